@@ -1,0 +1,46 @@
+"""What code generation hands to the toolchain."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ingot.ir.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Section:
+    """A block of bytes: arrays, each laid down in row-major order at its offset, and zeros."""
+
+    size: int
+    arrays: tuple[tuple[int, Array], ...]
+
+
+@dataclass(frozen=True)
+class PortSummary:
+    """An input or output as people read it. Dynamic axes of `shape` are formulas."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    mutated: bool = False
+
+
+@dataclass(frozen=True)
+class EntrySummary:
+    name: str
+    inputs: tuple[PortSummary, ...]
+    outputs: tuple[PortSummary, ...]
+    ranges: Mapping[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A compiled model before the C compiler has seen it. Nothing in it depends on a CPU."""
+
+    sources: Mapping[str, str]
+    """Generated C and headers, by file name. They include the runtime's headers by bare name."""
+    libraries: frozenset[str]
+    """The hand-written kernels that it calls: matmul, conv, depthwise, attention."""
+    plan_hash: bytes
+    weights: Section
+    state: Section
+    entries: tuple[EntrySummary, ...]

@@ -1,0 +1,22 @@
+/* Convolution of each channel with a filter of its own, in a channels-last layout. */
+#ifndef IG_DEPTHWISE_H
+#define IG_DEPTHWISE_H
+
+#include "conv.h"
+
+/* As for a convolution, but the filter is a dense float32 matrix of taps by channels. */
+typedef struct {
+  int64_t batch, batch_stride;
+  ig_conv_axis axes[3];
+  int64_t channels;
+} ig_depthwise_shape;
+
+#define ig_depthwise_divide IG_LINK_NAME(depthwise_divide)
+void ig_depthwise_divide(const ig_depthwise_shape *shape, int threads, ig_work *work);
+
+#define ig_depthwise IG_LINK_NAME(depthwise)
+void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const float *filter,
+                  ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
+                  void *scratch);
+
+#endif

@@ -1,0 +1,62 @@
+/* What a kernel is: a function of its operands, the sizes, a range of work and scratch memory. */
+#ifndef IG_KERNEL_H
+#define IG_KERNEL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Defines IG_PREFIX, the model's name. */
+#include "config.h"
+
+/* Names with linkage carry the model's prefix, so that two models link into one program. */
+#define IG_PASTE(prefix, name) prefix##_ig_##name
+#define IG_EXPAND(prefix, name) IG_PASTE(prefix, name)
+#define IG_LINK_NAME(name) IG_EXPAND(IG_PREFIX, name)
+
+typedef enum {
+  IG_BOOL, IG_UINT8, IG_INT8, IG_UINT16, IG_INT16, IG_UINT32, IG_INT32, IG_UINT64, IG_INT64,
+  IG_FLOAT16, IG_BFLOAT16, IG_FLOAT32, IG_FLOAT64
+} ig_dtype;
+
+/* How a kernel divides its work. It is decided when the sizes change, not on each call. */
+typedef struct {
+  int64_t units;    /* Independent pieces of about equal cost; 0 if there is nothing to do. */
+  int64_t cost;     /* Of them all, roughly in cycles. Cheap kernels stay on one thread. */
+  int64_t scratch;  /* Bytes for each thread. */
+  int64_t block[6]; /* The kernel's own notes, such as its block sizes. */
+} ig_work;
+
+typedef struct ig_run ig_run;
+
+typedef struct {
+  void *const *operands; /* What the kernel reads, then what it writes. */
+  const int64_t *sizes;  /* The dynamic sizes and loop counters. */
+  const ig_work *work;
+  const char *origin; /* The operator and the model's source line, if the kernel can fail. */
+  ig_run *run;
+} ig_call;
+
+typedef struct {
+  void (*divide)(const int64_t *sizes, int threads, ig_work *work);
+  /* Does the units from `begin` up to `end`, and returns 0 or what `ig_fail` gave.
+     `scratch` is aligned to 64 bytes and holds nothing from earlier calls. */
+  int (*run)(const ig_call *call, int64_t begin, int64_t end, void *scratch);
+} ig_kernel;
+
+typedef enum {
+  IG_FAULT_INDEX,    /* The index `value` is out of bounds for an axis of size `limit`. */
+  IG_FAULT_DIVISION, /* An integer was divided by zero. */
+  IG_FAULT_CHECK     /* A condition on the data does not hold; the origin says which. */
+} ig_fault;
+
+/* Records the run's first fault, from any thread, and returns a status that is not 0. */
+#define ig_fail IG_LINK_NAME(fail)
+int ig_fail(const ig_call *call, ig_fault fault, int64_t value, int64_t limit);
+
+/* Matmul, convolution and attention see their result as a matrix, and never store it. They hand
+   each finished tile, while it is still in the first cache, to a generated epilogue. `tile` holds
+   `rows` by `columns` elements, its rows `stride` apart, and starts at (`row`, `column`). */
+typedef void ig_epilogue(const ig_call *call, const float *tile, int64_t stride, int64_t row,
+                         int64_t rows, int64_t column, int64_t columns);
+
+#endif

@@ -1,0 +1,62 @@
+/* What the compiler generates for a model, and what the runtime offers to that code. */
+#ifndef IG_PROGRAM_H
+#define IG_PROGRAM_H
+
+#include "kernel.h"
+
+/* An input or an output: a dense, row-major tensor. */
+typedef struct {
+  const char *name;
+  ig_dtype dtype;
+  int rank;
+  int mutated; /* Whether a run writes to this input. */
+} ig_port;
+
+/* A dynamic size. Axis `axis` of input `input` is `scale * size + offset` long. */
+typedef struct {
+  const char *name;
+  int slot; /* Its place in the array of sizes. */
+  int input, axis;
+  int64_t scale, offset;
+  int64_t min, max;
+} ig_symbol;
+
+/* The part of a run that generated code sees. */
+struct ig_run {
+  void *const *ports; /* The data of the inputs, then of the outputs. */
+  char *weights;      /* Read only. Like `state` and `arena`, it is aligned to 64 bytes. */
+  char *state;
+  char *arena;
+  int64_t *sizes;
+};
+
+typedef struct {
+  const char *name;
+  int input_count, output_count, symbol_count, kernel_count;
+  const ig_port *ports; /* Inputs, then outputs. */
+  const ig_symbol *symbols;
+  const ig_kernel *const *kernels;
+  /* The text of a condition that the sizes break although each is in its range, or NULL. */
+  const char *(*violated)(const int64_t *sizes);
+  /* Writes the shape of every port, one after another. */
+  void (*shapes)(const int64_t *sizes, int64_t *dims);
+  int64_t (*arena_bytes)(const int64_t *sizes);
+  int (*run)(ig_run *run);
+} ig_entry;
+
+typedef struct {
+  unsigned char plan_hash[32];
+  int64_t weight_bytes, state_bytes;
+  int size_count; /* The length of the array of sizes, which all entry points share. */
+  int entry_count;
+  const ig_entry *entries;
+} ig_program;
+
+#define ig_compiled IG_LINK_NAME(compiled)
+extern const ig_program ig_compiled;
+
+/* Runs all the units of the entry point's kernel number `kernel`, and returns its status. */
+#define ig_launch IG_LINK_NAME(launch)
+int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin);
+
+#endif
