@@ -1,0 +1,130 @@
+/* Operations across the lanes of vectors: shuffles, reductions and the transpose. */
+#ifndef IG_SIMD_LANES_H
+#define IG_SIMD_LANES_H
+
+#include "simd_arithmetic.h"
+
+/* An initializer list of `f(0)`, `f(1)` and so on. */
+#if IG_LANES == 16
+#define IG_EACH_LANE(f) \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
+  f(15)
+#elif IG_LANES == 8
+#define IG_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define IG_EACH_LANE(f) f(0), f(1), f(2), f(3)
+#endif
+
+IG_INLINE ig_mask ig_lane_numbers(void) { return (ig_mask){IG_EACH_LANE(+)}; }
+
+IG_INLINE ig_mask ig_first_lanes(int count) { return ig_lane_numbers() < count; }
+
+/* Lane i is `table[index[i] % IG_LANES]`, for any index. */
+IG_INLINE ig_vec ig_permute(ig_vec table, ig_mask index) {
+#if !defined(__clang__)
+  return __builtin_shuffle(table, index);
+#elif defined(IG_AVX512)
+  return __builtin_ia32_permvarsf512(table, index);
+#elif defined(IG_AVX2)
+  return __builtin_ia32_permvarsf256(table, index);
+#else
+  return __builtin_shufflevector(table, index);
+#endif
+}
+
+/* The same from the lanes of `a` and then `b`. Fast only where the index is a constant. */
+IG_INLINE ig_vec ig_permute_pair(ig_vec a, ig_vec b, ig_mask index) {
+#if !defined(__clang__)
+  return __builtin_shuffle(a, b, index);
+#elif defined(IG_AVX512)
+  return __builtin_ia32_vpermi2varps512(a, index, b);
+#else
+#define IG_PICK(lane) (index[lane] & IG_LANES ? b : a)[index[lane] & (IG_LANES - 1)]
+  return (ig_vec){IG_EACH_LANE(IG_PICK)};
+#undef IG_PICK
+#endif
+}
+
+IG_INLINE int ig_any(ig_mask mask) {
+#if defined(IG_AVX512)
+  enum { NOT_EQUAL = 4 };
+  return __builtin_ia32_cmpd512_mask(mask, (ig_mask){0}, NOT_EQUAL, IG_UNMASKED) != 0;
+#elif defined(IG_AVX2)
+  return __builtin_ia32_movmskps256((ig_vec)mask) != 0;
+#elif defined(IG_SSE2)
+  return __builtin_ia32_movmskps((ig_vec)mask) != 0;
+#elif defined(IG_NEON)
+  typedef uint64_t halves __attribute__((vector_size(16)));
+  __asm__("umaxp %0.4s, %1.4s, %1.4s" : "=w"(mask) : "w"(mask));
+  return ((halves)mask)[0] != 0;
+#else
+  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
+
+IG_INLINE int ig_all(ig_mask mask) { return !ig_any(~mask); }
+
+/* Exchanges the lanes that are `distance` apart, a power of two. */
+IG_INLINE ig_vec ig_swap_lanes(ig_vec v, int distance) {
+  return ig_permute(v, ig_lane_numbers() ^ distance);
+}
+
+IG_INLINE float ig_sum_lanes(ig_vec v) {
+#pragma GCC unroll 4
+  for (int distance = IG_LANES / 2; distance > 0; distance /= 2) v += ig_swap_lanes(v, distance);
+  return v[0];
+}
+
+IG_INLINE float ig_product_lanes(ig_vec v) {
+#pragma GCC unroll 4
+  for (int distance = IG_LANES / 2; distance > 0; distance /= 2) v *= ig_swap_lanes(v, distance);
+  return v[0];
+}
+
+/* NaN if any lane is. One test beside the chain is quicker than one in each of its steps. */
+IG_INLINE float ig_max_lanes(ig_vec v) {
+  if (__builtin_expect(ig_any(v != v), 0)) return __builtin_nanf("");
+#pragma GCC unroll 4
+  for (int distance = IG_LANES / 2; distance > 0; distance /= 2)
+    v = ig_max_raw(v, ig_swap_lanes(v, distance));
+  return v[0];
+}
+
+IG_INLINE float ig_min_lanes(ig_vec v) {
+  if (__builtin_expect(ig_any(v != v), 0)) return __builtin_nanf("");
+#pragma GCC unroll 4
+  for (int distance = IG_LANES / 2; distance > 0; distance /= 2)
+    v = ig_min_raw(v, ig_swap_lanes(v, distance));
+  return v[0];
+}
+
+/* Replaces two rows by their lanes at `index`, and at `step` lanes further on. */
+IG_INLINE void ig_mix_rows(ig_vec *a, ig_vec *b, ig_mask index, int step) {
+  ig_vec first = ig_permute_pair(*a, *b, index);
+  *b = ig_permute_pair(*a, *b, index + step);
+  *a = first;
+}
+
+/* Transposes each 4 by 4 block, then moves whole blocks: every step is one cheap instruction. */
+IG_INLINE void ig_transpose(ig_vec rows[IG_LANES]) {
+  ig_mask lane = ig_lane_numbers(), block = lane & ~3;
+  ig_mask zip = block + ((lane & 3) >> 1) + (lane & 1) * IG_LANES;
+  ig_mask even_blocks = 2 * block + (lane & 3);
+#pragma GCC unroll 4
+  for (int row = 0; row < IG_LANES; row += 4) {
+    ig_mix_rows(&rows[row], &rows[row + 2], zip, 2);
+    ig_mix_rows(&rows[row + 1], &rows[row + 3], zip, 2);
+    ig_mix_rows(&rows[row], &rows[row + 1], zip, 2);
+    ig_mix_rows(&rows[row + 2], &rows[row + 3], zip, 2);
+  }
+#pragma GCC unroll 2
+  for (int distance = 4; distance < IG_LANES; distance *= 2) {
+#pragma GCC unroll 8
+    for (int pair = 0; pair < IG_LANES / 2; pair++) {
+      int row = pair + (pair & -distance);
+      ig_mix_rows(&rows[row], &rows[row + distance], even_blocks, 4);
+    }
+  }
+}
+
+#endif
