@@ -1,0 +1,1 @@
+"""The Graph and its parts. This package imports nothing else of Ingot."""

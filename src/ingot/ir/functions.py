@@ -1,0 +1,233 @@
+"""The pointwise functions and the ways to combine elements. A new one is one row of a table."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ingot.ir.dtypes import FLOATS, INTEGERS, SIGNED, UNSIGNED, Array, DType, storage
+
+Scalar: TypeAlias = bool | int | float
+Spellings: TypeAlias = Mapping[frozenset[DType], str]
+
+BOOL = frozenset({DType.bool})
+NUMBERS = FLOATS | INTEGERS
+ORDERED = NUMBERS | BOOL
+ANY = frozenset(DType)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A pointwise function. Its operands have one shape and, a condition apart, one dtype.
+
+    In a spelling, `{0}` and so on are the operands, `{f}` is libm's suffix for the dtype, `{dtype}`
+    its name and `{bits}` its width. The result is cast to the dtype, so narrow integers wrap.
+    """
+
+    name: str
+    arity: int
+    scalar: Spellings = field(repr=False)
+    """The C expression for each set of dtypes that the function accepts."""
+    vector: str | None = field(repr=False)
+    """The C expression on vectors of float32, and on masks if it accepts bool."""
+    evaluate: Callable[..., Array] | None = field(repr=False)
+    cost: int = 1
+    """Roughly in additions."""
+    predicate: bool = False
+    """Whether the result is bool."""
+    conditional: bool = False
+    """Whether the first operand is a bool condition."""
+    divides: bool = False
+    """Whether an integer 0 as the second operand is an error."""
+
+    def spelling(self, dtype: DType) -> str | None:
+        return next((text for accepted, text in self.scalar.items() if dtype in accepted), None)
+
+
+def _operator(name: str, symbol: str, accepted: frozenset[DType], evaluate: Any) -> Function:
+    text = f"{{0}} {symbol} {{1}}"
+    return Function(name, 2, {accepted: text}, text, evaluate)
+
+
+def _comparison(name: str, symbol: str, evaluate: Any) -> Function:
+    text = f"{{0}} {symbol} {{1}}"
+    return Function(name, 2, {NUMBERS: text}, text, evaluate, predicate=True)
+
+
+def _exact(name: str, libm: str, evaluate: Any, cost: int = 1) -> Function:
+    return Function(name, 1, {FLOATS: f"{libm}{{f}}({{0}})"}, f"ig_{name}({{0}})", evaluate, cost)
+
+
+def _approximate(name: str, evaluate: Any, double: str | None = None) -> Function:
+    """Scalar float32 runs the vector code too, so that no result depends on how it was fused."""
+    scalar = {
+        frozenset({DType.float32}): f"ig_{name}(ig_splat({{0}}))[0]",
+        frozenset({DType.float64}): double or f"{name}({{0}})",
+    }
+    return Function(name, 1, scalar, f"ig_{name}({{0}})", evaluate, cost=16)
+
+
+def _libm(name: str, evaluate: Any, arity: int = 1) -> Function:
+    operands = ", ".join(f"{{{position}}}" for position in range(arity))
+    return Function(name, arity, {FLOATS: f"{name}{{f}}({operands})"}, None, evaluate, cost=64)
+
+
+def _extreme(name: str, symbol: str, evaluate: Any) -> Function:
+    scalar = {
+        FLOATS: f"{{0}} {symbol} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}",
+        INTEGERS: f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}",
+    }
+    return Function(name, 2, scalar, f"ig_{name}({{0}}, {{1}})", evaluate)
+
+
+def _division(name: str, symbol: str, floats: str, evaluate: Any) -> Function:
+    scalar = {
+        FLOATS: floats,
+        SIGNED: f"ig_{name}_int64({{0}}, {{1}})",
+        UNSIGNED: f"{{0}} {symbol} {{1}}",
+    }
+    return Function(name, 2, scalar, None, evaluate, cost=32, divides=True)
+
+
+def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    return np.vectorize(function, otypes=[np.float64])
+
+
+def _trunc_divide(top: Array, bottom: Array) -> Array:
+    exact = (
+        np.trunc(top / bottom) if top.dtype.kind == "f" else (top - np.fmod(top, bottom)) // bottom
+    )
+    return np.asarray(exact)
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind != "i":
+        return np.asarray(np.power(base, exponent))
+    reciprocal = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
+    return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
+
+
+_SHIFT_FITS = "(uint64_t){1} < {bits}"
+_TABLE = (
+    Function("copy", 1, {ANY: "{0}"}, "{0}", np.asarray, cost=0),
+    Function(
+        "where", 3, {ANY: "{0} ? {1} : {2}"}, "ig_select({0}, {1}, {2})", np.where, conditional=True
+    ),
+    _operator("add", "+", NUMBERS, np.add),
+    _operator("sub", "-", NUMBERS, np.subtract),
+    _operator("mul", "*", NUMBERS, np.multiply),
+    Function("div", 2, {FLOATS: "{0} / {1}"}, "{0} / {1}", np.divide, cost=6),
+    Function("neg", 1, {NUMBERS: "-{0}"}, "-{0}", np.negative),
+    Function(
+        "abs", 1, {FLOATS: "fabs{f}({0})", SIGNED: "{0} < 0 ? -{0} : {0}"}, "ig_abs({0})", np.abs
+    ),
+    Function(
+        "copysign", 2, {FLOATS: "copysign{f}({0}, {1})"}, "ig_copysign({0}, {1})", np.copysign
+    ),
+    _extreme("max", ">", np.maximum),
+    _extreme("min", "<", np.minimum),
+    _division("floor_divide", "/", "ig_floor_divide_{dtype}({0}, {1})", np.floor_divide),
+    _division("trunc_divide", "/", "trunc{f}({0} / {1})", _trunc_divide),
+    _division("remainder", "%", "ig_remainder_{dtype}({0}, {1})", np.remainder),
+    _division("fmod", "%", "fmod{f}({0}, {1})", np.fmod),
+    Function(
+        "pow",
+        2,
+        {FLOATS: "pow{f}({0}, {1})", INTEGERS: "ig_power_int64({0}, {1})"},
+        None,
+        _power,
+        64,
+    ),
+    _comparison("eq", "==", np.equal),
+    _comparison("ne", "!=", np.not_equal),
+    _comparison("lt", "<", np.less),
+    _comparison("le", "<=", np.less_equal),
+    _operator("and", "&", INTEGERS | BOOL, np.bitwise_and),
+    _operator("or", "|", INTEGERS | BOOL, np.bitwise_or),
+    _operator("xor", "^", INTEGERS | BOOL, np.bitwise_xor),
+    Function("not", 1, {INTEGERS: "~{0}", BOOL: "!{0}"}, "~{0}", np.invert),
+    Function(
+        "shift_left",
+        2,
+        {INTEGERS: _SHIFT_FITS + " ? (uint64_t){0} << {1} : 0"},
+        None,
+        np.left_shift,
+    ),
+    Function(
+        "shift_right",
+        2,
+        {
+            SIGNED: "{0} >> (" + _SHIFT_FITS + " ? {1} : {bits} - 1)",
+            UNSIGNED: _SHIFT_FITS + " ? {0} >> {1} : 0",
+        },
+        None,
+        np.right_shift,
+    ),
+    _exact("sqrt", "sqrt", np.sqrt, cost=8),
+    _exact("floor", "floor", np.floor),
+    _exact("ceil", "ceil", np.ceil),
+    _exact("trunc", "trunc", np.trunc),
+    _exact("round", "rint", np.rint),
+    _approximate("exp", np.exp),
+    _approximate("exp2", np.exp2),
+    _approximate("expm1", np.expm1),
+    _approximate("log", np.log),
+    _approximate("log2", np.log2),
+    _approximate("log10", np.log10),
+    _approximate("log1p", np.log1p),
+    _approximate("tanh", np.tanh),
+    _approximate("sigmoid", lambda x: 1 / (1 + np.exp(-x)), double="1 / (1 + exp(-{0}))"),
+    _approximate("erf", _each(math.erf)),
+    _approximate("sin", np.sin),
+    _approximate("cos", np.cos),
+    _libm("tan", np.tan),
+    _libm("asin", np.arcsin),
+    _libm("acos", np.arccos),
+    _libm("atan", np.arctan),
+    _libm("sinh", np.sinh),
+    _libm("cosh", np.cosh),
+    _libm("asinh", np.arcsinh),
+    _libm("acosh", np.arccosh),
+    _libm("atanh", np.arctanh),
+    _libm("erfc", _each(math.erfc)),
+    _libm("atan2", np.arctan2, arity=2),
+    _libm("hypot", np.hypot, arity=2),
+    _libm("nextafter", np.nextafter, arity=2),
+)
+FUNCTIONS: Mapping[str, Function] = MappingProxyType({row.name: row for row in _TABLE})
+
+
+@dataclass(frozen=True, eq=False)
+class Combiner:
+    """An associative function, as reductions, scans and scatters use it."""
+
+    function: Function
+    ufunc: np.ufunc = field(repr=False)
+    identity: Callable[[DType], Scalar] = field(repr=False)
+    across_lanes: str = field(repr=False)
+    """The C function that combines the lanes of a vector of float32, or of a mask."""
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+
+def _limit(dtype: DType, highest: bool) -> Scalar:
+    if dtype in FLOATS:
+        return math.inf if highest else -math.inf
+    limits = np.iinfo(storage(dtype))
+    return int(limits.max if highest else limits.min)
+
+
+_COMBINERS = (
+    Combiner(FUNCTIONS["add"], np.add, lambda _: 0, "ig_sum_lanes"),
+    Combiner(FUNCTIONS["mul"], np.multiply, lambda _: 1, "ig_product_lanes"),
+    Combiner(FUNCTIONS["max"], np.maximum, lambda t: _limit(t, highest=False), "ig_max_lanes"),
+    Combiner(FUNCTIONS["min"], np.minimum, lambda t: _limit(t, highest=True), "ig_min_lanes"),
+    Combiner(FUNCTIONS["or"], np.bitwise_or, lambda _: 0, "ig_any"),
+    Combiner(FUNCTIONS["and"], np.bitwise_and, lambda _: -1, "ig_all"),
+)
+COMBINERS: Mapping[str, Combiner] = MappingProxyType({row.name: row for row in _COMBINERS})

@@ -1,0 +1,48 @@
+"""Runs a Graph in NumPy: the meaning of the IR, for folding constants and for tests."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ingot.ir import sizes
+from ingot.ir.control import Loop
+from ingot.ir.dtypes import Array, storage
+from ingot.ir.graph import Graph, InvalidIRError, Node, Value
+from ingot.ir.primitives import Known, concrete
+
+
+def evaluate(node: Node, arrays: Sequence[Array], known: Known) -> Array | None:
+    """The result of a node without bodies, or None if its primitive has no evaluator."""
+    with np.errstate(all="ignore"):
+        result = node.op.evaluate([value.type for value in node.inputs], arrays, known)
+        return None if result is None else np.asarray(result, storage(node.output.dtype))
+
+
+def interpret(
+    graph: Graph, arguments: Sequence[Array], known: Known, outer: Mapping[Value, Array] = {}
+) -> list[Array]:
+    held = {**outer, **dict(zip(graph.params, arguments, strict=True))}
+    for node in graph.nodes:
+        arrays = [held[value] for value in node.inputs]
+        if isinstance(node.op, Loop):
+            captured = {value: held[value] for value in node.captures}
+            results = _run_loop(node, node.op, arrays, known, captured)
+        elif (result := evaluate(node, arrays, known)) is not None:
+            results = [result]
+        else:
+            raise InvalidIRError(f"{node.op} has no evaluator")
+        held.update(zip(node.outputs, results, strict=True))
+    return [held[value] for value in graph.results]
+
+
+def _run_loop(
+    node: Node, loop: Loop, carried: list[Array], known: Known, outer: Mapping[Value, Array]
+) -> list[Array]:
+    stacked = node.outputs[len(carried) :]
+    stacks = [np.empty(concrete(value.shape, known), storage(value.dtype)) for value in stacked]
+    for step in range(sizes.evaluate(loop.count, known.__getitem__)):
+        results = interpret(loop.body, carried, {**known, loop.counter: step}, outer)
+        carried = results[: len(carried)]
+        for stack, result in zip(stacks, results[len(carried) :], strict=True):
+            stack[step] = result
+    return carried + stacks
