@@ -1,0 +1,1 @@
+"""From PyTorch to the Graph: capture, import and the lowerings of ATen operators."""
