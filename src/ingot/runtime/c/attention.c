@@ -1,0 +1,329 @@
+/* Attention with an online softmax over blocks of keys.
+
+   A block of queries works transposed, one query in each lane. Keys and values are then the left
+   operands of the register tile and are read where they lie, and the softmax needs no sums across
+   lanes. Too few queries to fill the lanes are taken one at a time, with the keys in the lanes. */
+#include "attention.h"
+
+#include "tile.h"
+#include "vmath.h"
+
+enum { QUERY_BLOCK, KEY_BLOCK, SCORES_SIZE };
+
+/* In floats. The scores always fit; the other buffers follow them if they do too. */
+#define STACK_SIZE 6656
+#define MOST_KEYS 96
+#define MOST_KEYS_OF_ONE 512
+/* Short blocks along the causal diagonal let the queries that cannot see them drop out. */
+#define DIAGONAL_KEYS 32
+#define HIDDEN (-__builtin_inff())
+
+/* One unit: some queries of one head. The pointers are to its first query and first key. */
+typedef struct {
+  const ig_attention_shape *shape;
+  const float *query, *key, *value;
+  const char *mask;
+  int64_t first_query, queries, keys; /* `keys` leaves out those that causality hides from all. */
+  int64_t key_block, width;           /* `width` is the stride of the three buffers. */
+  float *scores, *sums, *turned_query;
+  ig_epilogue *epilogue;
+  const ig_call *call;
+  int64_t row, column;
+} unit;
+
+/* exp(x) for x up to 0. What would be subnormal, and slow to multiply, is 0. */
+IG_INLINE ig_vec weigh(ig_vec x) {
+  x = ig_max(x, ig_splat(-127 * IG_LN2));
+  ig_vec shifted = ig_add_scaled(ig_splat(IG_SHIFT), x, IG_LOG2E);
+  ig_vec power = ig_power_of_two(shifted);
+  return ig_fma(power, ig_expm1_reduced(ig_add_scaled(x, shifted - IG_SHIFT, -IG_LN2)), power);
+}
+
+/* What to subtract from the scores: their peak, unless nothing was visible so far. */
+IG_INLINE ig_vec origin_of(ig_vec peak) { return ig_select(peak == HIDDEN, (ig_vec){0}, peak); }
+
+IG_INLINE ig_vec normalize(ig_vec sum, ig_vec total, ig_vec reciprocal) {
+  return ig_select(total == 0, (ig_vec){0}, sum * reciprocal);
+}
+
+/* What the mask adds to the scores of `count` keys of one query. */
+IG_INLINE ig_vec load_mask(const unit *u, int64_t query, int64_t key, int count) {
+  int64_t at = query * u->shape->mask.row + key;
+  if (u->shape->mask_kind == IG_MASK_ADDED) return ig_load_first((const float *)u->mask + at, count);
+  ig_mask visible = ig_load_bools((const uint8_t *)u->mask + at, count);
+  return ig_select(visible | ~ig_first_lanes(count), (ig_vec){0}, ig_splat(HIDDEN));
+}
+
+/* Transposes `rows` by `columns` floats. */
+static void turn(const float *from, int64_t from_stride, int64_t rows, int64_t columns, float *to,
+                 int64_t to_stride) {
+  ig_block block = {.start = (const char *)from,
+                    .dtype = IG_FLOAT32,
+                    .rows = columns,
+                    .columns = rows,
+                    .row_bytes = sizeof(float),
+                    .column_bytes = from_stride * sizeof(float),
+                    .panel_bytes = from_stride * sizeof(float) * IG_PANEL};
+  ig_tile_copy(&block, to, to_stride);
+}
+
+/* Multiplies a strided matrix by one of the unit's buffers into another, from column `skip` on. */
+static void multiply(const unit *u, const float *left, int64_t row_stride, int64_t step,
+                     int64_t rows, int64_t depth, const float *right, float *sums, int64_t skip,
+                     int resume) {
+  ig_span span;
+  ig_tile tile = {.columns = u->queries - skip,
+                  .spans = &span,
+                  .spans_end = &span + (depth > 0),
+                  .left_step = step,
+                  .right = (const char *)(right + skip),
+                  .dtype = IG_FLOAT32,
+                  .row_bytes = u->width * sizeof(float),
+                  .panel_bytes = IG_PANEL * sizeof(float),
+                  .stride = u->width,
+                  .resume = resume,
+                  .ahead = (uintptr_t)right};
+  for (int64_t row = 0; row < rows; row += IG_TILE_ROWS) {
+    tile.rows = ig_least(IG_TILE_ROWS, rows - row);
+    tile.sums = sums + row * u->width + skip;
+    span = ig_strided_span(left + row * row_stride, row_stride, tile.rows, depth);
+    ig_tile_multiply(&tile);
+  }
+}
+
+/* Adds the mask to the scores of the vector of queries that starts at `query`. */
+static void add_mask(const unit *u, int64_t query, int64_t first_key, int64_t keys) {
+  int shared = u->shape->mask.row == 0;
+  int64_t queries = shared ? 1 : ig_least(IG_LANES, u->queries - query);
+  for (int64_t key = 0; key < keys; key += IG_LANES) {
+    int count = ig_least(IG_LANES, keys - key);
+    _Alignas(ig_vec) float square[IG_LANES][IG_LANES];
+    ig_mask changes = {0};
+    for (int64_t i = 0; i < queries; i++) {
+      ig_vec added = load_mask(u, query + i, first_key + key, count);
+      changes |= (ig_mask)added;
+      ig_store(square[i], added);
+    }
+    if (!ig_any(changes != 0)) continue;
+    if (!shared) turn(*square, IG_LANES, queries, IG_LANES, *square, IG_LANES);
+    for (int i = 0; i < count; i++) {
+      float *scores = u->scores + (key + i) * u->width + query;
+      ig_store(scores, ig_load(scores) + (shared ? ig_splat(square[0][i]) : ig_load(square[i])));
+    }
+  }
+}
+
+static void hide_future(const unit *u, int64_t query, int64_t first_key, int64_t keys) {
+  int64_t diagonal = u->first_query + query - first_key;
+  for (int64_t key = ig_greatest(diagonal + 1, 0); key < keys; key++) {
+    float *scores = u->scores + key * u->width + query;
+    ig_store(scores, ig_select(ig_first_lanes(key - diagonal), ig_splat(HIDDEN), ig_load(scores)));
+  }
+}
+
+/* Turns the scores of one vector of queries into weights, and rescales what earlier keys gave. */
+static void soften(const unit *u, int64_t query, int64_t keys, int resume, ig_vec *peak,
+                   ig_vec *total) {
+  float *scores = u->scores + query;
+  int64_t width = u->width;
+  ig_vec even = *peak, odd = ig_load(scores + (keys - 1) * width);
+  for (int64_t key = 0; key + 1 < keys; key += 2) {
+    even = ig_max_raw(even, ig_load(scores + key * width));
+    odd = ig_max_raw(odd, ig_load(scores + (key + 1) * width));
+  }
+  /* A NaN may be lost here, but not from its own weight. */
+  ig_vec raised = ig_max_raw(even, odd), origin = origin_of(raised);
+  ig_vec fade = weigh(*peak - origin), sum = {0};
+  for (int64_t key = 0; key < keys; key++) {
+    ig_vec weight = weigh(ig_load(scores + key * width) - origin);
+    ig_store(scores + key * width, weight);
+    sum += weight;
+  }
+  *peak = raised;
+  *total = ig_fma(*total, fade, sum);
+  if (!resume || ig_all(fade == 1)) return;
+  float *sums = u->sums + query;
+  for (int64_t i = 0, count = u->shape->value_depth; i < count; i++)
+    ig_store(sums + i * width, ig_load(sums + i * width) * fade);
+}
+
+static void finish_block(const unit *u, const ig_vec *totals) {
+  int64_t value_depth = u->shape->value_depth, width = u->width;
+  for (int64_t query = 0; query < u->queries; query += IG_LANES) {
+    ig_vec total = totals[query / IG_LANES], reciprocal = 1 / total;
+    float *sums = u->sums + query;
+    for (int64_t i = 0; i < value_depth; i++)
+      ig_store(sums + i * width, normalize(ig_load(sums + i * width), total, reciprocal));
+    for (int64_t first = 0; first < value_depth; first += IG_STRIP) {
+      int64_t columns = ig_least(IG_STRIP, value_depth - first);
+      turn(sums + first * width, width, columns, IG_LANES, u->scores, IG_STRIP);
+      u->epilogue(u->call, u->scores, IG_STRIP, u->row + query,
+                  ig_least(IG_LANES, u->queries - query), u->column + first, columns);
+    }
+  }
+}
+
+static void attend_block(const unit *u) {
+  const ig_attention_shape *shape = u->shape;
+  ig_vec peaks[IG_STRIP / IG_LANES], totals[IG_STRIP / IG_LANES];
+  turn(u->query, shape->query.row, u->queries, shape->depth, u->turned_query, u->width);
+  for (int64_t query = 0; query < u->queries; query += IG_LANES) {
+    peaks[query / IG_LANES] = ig_splat(HIDDEN);
+    totals[query / IG_LANES] = (ig_vec){0};
+    ig_vec scale = ig_splat(shape->scale);
+    for (float *at = u->turned_query + query, *end = at + shape->depth * u->width; at != end;
+         at += u->width)
+      ig_store(at, ig_load(at) * scale);
+  }
+
+  for (int64_t first = 0, keys; first < u->keys; first += keys) {
+    keys = ig_least(u->key_block, u->keys - first);
+    int64_t skip = 0;
+    if (shape->causal) {
+      int64_t past = first - u->first_query;
+      keys = ig_least(keys, DIAGONAL_KEYS + ig_greatest(-past, 0));
+      skip = ig_greatest(past, 0) / IG_LANES * IG_LANES;
+    }
+    multiply(u, u->key + first * shape->key.row, shape->key.row, 1, keys, shape->depth,
+             u->turned_query, u->scores, skip, 0);
+    for (int64_t query = skip; query < u->queries; query += IG_LANES) {
+      if (shape->mask_kind != IG_MASK_NONE) add_mask(u, query, first, keys);
+      if (shape->causal) hide_future(u, query, first, keys);
+      soften(u, query, keys, first > 0, &peaks[query / IG_LANES], &totals[query / IG_LANES]);
+    }
+    multiply(u, u->value + first * shape->value.row, 1, shape->value.row, shape->value_depth, keys,
+             u->scores, u->sums, skip, first > 0);
+  }
+  finish_block(u, totals);
+}
+
+/* Adds the values of some keys to the sums of one query, by the weights in `u->scores`. */
+static void add_values(const unit *u, int64_t first, int64_t keys) {
+  int64_t value_depth = u->shape->value_depth, stride = u->shape->value.row;
+  const float *value = u->value + first * stride;
+  ig_span span = {.rows = {u->scores}, .length = keys};
+  ig_tile tile = {.rows = 1,
+                  .columns = stride == 0 ? 0 : value_depth - value_depth % IG_LANES,
+                  .spans = &span,
+                  .spans_end = &span + 1,
+                  .left_step = 1,
+                  .right = (const char *)value,
+                  .dtype = IG_FLOAT32,
+                  .row_bytes = stride * sizeof(float),
+                  .panel_bytes = IG_PANEL * sizeof(float),
+                  .sums = u->sums,
+                  .resume = 1};
+  ig_tile_multiply(&tile);
+  for (int64_t column = tile.columns; column < value_depth; column += IG_LANES) {
+    int count = ig_least(IG_LANES, value_depth - column);
+    ig_vec sum = ig_load(u->sums + column);
+    for (int64_t key = 0; key < keys; key++)
+      sum = ig_fma(ig_splat(u->scores[key]), ig_load_first(value + key * stride + column, count), sum);
+    ig_store(u->sums + column, sum);
+  }
+}
+
+static void attend_one(const unit *u) {
+  const ig_attention_shape *shape = u->shape;
+  float *scores = u->scores, *sums = u->sums;
+  ig_vec peak = ig_splat(HIDDEN), total = {0};
+  for (int64_t i = 0; i < shape->value_depth; i += IG_LANES) ig_store(sums + i, (ig_vec){0});
+  for (int64_t first = 0; first < u->keys; first += u->key_block) {
+    int64_t keys = ig_least(u->key_block, u->keys - first);
+    ig_tile_dots(u->query, u->key + first * shape->key.row, shape->key.row, keys, shape->depth,
+                 scores);
+    ig_vec raised = peak;
+    for (int64_t key = 0; key < keys; key += IG_LANES) {
+      int count = ig_least(IG_LANES, keys - key);
+      ig_vec score = ig_load_first(scores + key, count) * shape->scale;
+      if (shape->mask_kind != IG_MASK_NONE) score += load_mask(u, 0, first + key, count);
+      score = ig_select(ig_first_lanes(count), score, ig_splat(HIDDEN));
+      ig_store(scores + key, score);
+      raised = ig_max_raw(raised, score);
+    }
+    raised = ig_splat(ig_max_lanes(raised));
+    ig_vec origin = origin_of(raised), fade = weigh(peak - origin);
+    peak = raised;
+    total *= fade;
+    for (int64_t key = 0; key < keys; key += IG_LANES) {
+      ig_vec weight = weigh(ig_load(scores + key) - origin);
+      ig_store(scores + key, weight);
+      total += weight;
+    }
+    for (int64_t i = 0; i < shape->value_depth; i += IG_LANES)
+      ig_store(sums + i, ig_load(sums + i) * fade);
+    add_values(u, first, keys);
+  }
+  total = ig_splat(ig_sum_lanes(total));
+  for (int64_t i = 0; i < shape->value_depth; i += IG_LANES)
+    ig_store(sums + i, normalize(ig_load(sums + i), total, 1 / total));
+  u->epilogue(u->call, sums, shape->value_depth, u->row, 1, u->column, shape->value_depth);
+}
+
+/* In floats, for a block of `width` queries. */
+static int64_t sums_size(const ig_attention_shape *shape, int64_t width) {
+  return ig_round_up(shape->value_depth, width == 1 ? IG_LANES : 2) * width;
+}
+
+/* Blocks do not depend on the threads, since the rounding of the online softmax depends on them. */
+void ig_attention_divide(const ig_attention_shape *shape, int threads, ig_work *work) {
+  (void)threads;
+  int64_t heads = shape->batch * shape->heads, depths = shape->depth + shape->value_depth;
+  *work = (ig_work){0};
+  if (heads == 0 || shape->queries == 0 || shape->value_depth == 0) return;
+
+  int alone = shape->queries <= IG_LANES / 3;
+  int64_t width = alone ? 1 : ig_even_block(shape->queries, IG_STRIP, IG_LANES);
+  int64_t key_block = alone ? MOST_KEYS_OF_ONE : ig_even_block(shape->keys, MOST_KEYS, IG_TILE_ROWS);
+  int64_t operands = heads * (shape->queries + shape->keys) * depths, scores, others;
+  for (;; width -= IG_LANES) {
+    /* The scores' place later holds a finished tile. */
+    scores = ig_greatest(key_block * width, IG_LANES * IG_STRIP);
+    others = sums_size(shape, width) + (alone ? 0 : shape->depth * width);
+    if (scores + others <= STACK_SIZE) others = 0;
+    if (others <= operands / 20 || width <= IG_LANES) break;
+  }
+  int64_t keys = shape->causal ? ig_least(shape->keys, shape->queries / 2 + 1) : shape->keys;
+  work->units = heads * ig_pieces(shape->queries, width);
+  work->cost = work->units * (keys + 8) * (depths + 16) * ig_greatest(width, 4) / IG_LANES / 2;
+  work->scratch = others * sizeof(float);
+  work->block[QUERY_BLOCK] = width;
+  work->block[KEY_BLOCK] = key_block;
+  work->block[SCORES_SIZE] = scores;
+}
+
+void ig_attention(const ig_attention_shape *shape, const float *query, const float *key,
+                  const float *value, const void *mask, ig_epilogue *epilogue, const ig_call *call,
+                  int64_t begin, int64_t end, void *scratch) {
+  if (begin >= end) return;
+  const int64_t *notes = call->work->block;
+  _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];
+  unit u = {.shape = shape,
+            .key_block = notes[KEY_BLOCK],
+            .width = notes[QUERY_BLOCK],
+            .scores = stack,
+            .sums = call->work->scratch ? scratch : stack + notes[SCORES_SIZE],
+            .epilogue = epilogue,
+            .call = call};
+  u.turned_query = u.sums + sums_size(shape, u.width);
+  int64_t blocks = ig_pieces(shape->queries, u.width), group = shape->heads / shape->key_heads;
+  for (int64_t index = begin; index < end; index++) {
+    int64_t batch = index / blocks / shape->heads, head = index / blocks % shape->heads;
+    u.first_query = index % blocks * u.width;
+    u.queries = ig_least(u.width, shape->queries - u.first_query);
+    u.keys = shape->causal ? ig_least(shape->keys, u.first_query + u.queries) : shape->keys;
+    u.query = query + batch * shape->query.batch + head * shape->query.head +
+              u.first_query * shape->query.row;
+    u.key = key + batch * shape->key.batch + head / group * shape->key.head;
+    u.value = value + batch * shape->value.batch + head / group * shape->value.head;
+    if (shape->mask_kind != IG_MASK_NONE) {
+      int64_t offset =
+          batch * shape->mask.batch + head * shape->mask.head + u.first_query * shape->mask.row;
+      u.mask = (const char *)mask + offset * (shape->mask_kind == IG_MASK_ADDED ? 4 : 1);
+    }
+    u.row = batch * shape->queries + u.first_query;
+    u.column = head * shape->value_depth;
+    if (u.width == 1) attend_one(&u);
+    else attend_block(&u);
+  }
+}

@@ -1,0 +1,126 @@
+/* Matrix products: blocked in general, and by shorter ways where one operand is a vector. */
+#include "matmul.h"
+
+#include "tile_product.h"
+
+typedef enum {
+  BLOCKED,
+  ONE_ROW, /* A single row times packed float32, without the cost of setting up blocks. */
+  DOTS     /* Both operands are dense along the depth, and one is too thin to pay for a copy. */
+} method;
+
+#define ROW_UNIT 128
+#define DOTS_THIN 4
+#define DOTS_UNIT 32
+
+static void multiply(const ig_product *product, const ig_place *place, ig_tile *tile) {
+  const ig_matrix *left = &((const ig_matmul_shape *)product->shape)->left;
+  int64_t offset = place->batch[0] * left->batch_stride[0] +
+                   place->batch[1] * left->batch_stride[1] + place->row * left->row_stride +
+                   place->from * left->column_stride;
+  ig_span span = ig_strided_span(product->left + offset, left->row_stride, tile->rows,
+                                 place->to - place->from);
+  tile->spans = &span;
+  tile->spans_end = &span + (span.length > 0);
+  tile->left_step = left->column_stride;
+  ig_tile_multiply(tile);
+}
+
+static ig_product describe(const ig_matmul_shape *shape, const float *left) {
+  ig_product product = {
+      .batch = {shape->batch[0], shape->batch[1]},
+      .groups = 1,
+      .rows = shape->rows,
+      .depth = shape->depth,
+      .columns = shape->columns,
+      .right = &shape->right,
+      .right_batch_stride = {shape->right.batch_stride[0], shape->right.batch_stride[1]},
+      .multiply = multiply,
+      .shape = shape,
+      .left = left};
+  /* Batches that share the right operand, and follow on from each other, are just more rows. */
+  for (int axis = 1; axis >= 0; axis--) {
+    int follows = shape->left.batch_stride[axis] == product.rows * shape->left.row_stride;
+    if (shape->batch[axis] != 1 && !(follows && shape->right.batch_stride[axis] == 0)) break;
+    product.rows *= shape->batch[axis];
+    product.batch[axis] = 1;
+  }
+  return product;
+}
+
+static void run_one_row(const ig_matmul_shape *shape, const float *left, const float *right,
+                        ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end) {
+  _Alignas(IG_CACHE_LINE) float sums[ROW_UNIT];
+  ig_span span = {.rows = {left}, .length = shape->depth};
+  ig_tile tile = {.rows = 1,
+                  .spans = &span,
+                  .spans_end = &span + 1,
+                  .left_step = shape->left.column_stride,
+                  .dtype = IG_FLOAT32,
+                  .row_bytes = IG_PANEL * sizeof(float),
+                  .panel_bytes = shape->depth * IG_PANEL * sizeof(float),
+                  .sums = sums};
+  for (int64_t column = begin * ROW_UNIT; column < end * ROW_UNIT; column += ROW_UNIT) {
+    tile.columns = ig_least(ROW_UNIT, shape->columns - column);
+    tile.right = (const char *)(right + column * shape->depth);
+    ig_tile_multiply(&tile);
+    epilogue(call, sums, ROW_UNIT, 0, 1, column, tile.columns);
+  }
+}
+
+/* A unit is all of the thin side by DOTS_UNIT of the other. */
+static void run_dots(const ig_matmul_shape *shape, const float *left, const float *right,
+                     ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end) {
+  int flat = shape->rows <= shape->columns;
+  int64_t thin = flat ? shape->rows : shape->columns, wide = flat ? shape->columns : shape->rows;
+  int64_t thin_stride = flat ? shape->left.row_stride : shape->right.column_stride;
+  int64_t wide_stride = flat ? shape->right.column_stride : shape->left.row_stride;
+  int64_t pieces = ig_pieces(wide, DOTS_UNIT);
+  for (int64_t unit = begin; unit < end; unit++) {
+    int64_t batch = unit / pieces, first = unit % pieces * DOTS_UNIT;
+    int64_t outer = batch / shape->batch[1], inner = batch % shape->batch[1];
+    const float *a = left + outer * shape->left.batch_stride[0] +
+                     inner * shape->left.batch_stride[1];
+    const float *b = right + outer * shape->right.batch_stride[0] +
+                     inner * shape->right.batch_stride[1];
+    int64_t count = ig_least(DOTS_UNIT, wide - first), row = batch * shape->rows;
+    _Alignas(IG_CACHE_LINE) float sums[DOTS_UNIT];
+    for (int64_t i = 0; i < thin; i++) {
+      ig_tile_dots((flat ? a : b) + i * thin_stride, (flat ? b : a) + first * wide_stride,
+                   wide_stride, count, shape->depth, sums);
+      if (flat) epilogue(call, sums, DOTS_UNIT, row + i, 1, first, count);
+      else epilogue(call, sums, 1, row + first, count, i, 1);
+    }
+  }
+}
+
+void ig_matmul_divide(const ig_matmul_shape *shape, int threads, ig_work *work) {
+  ig_product product = describe(shape, NULL);
+  ig_product_divide(&product, threads, work);
+  if (work->units == 0 || shape->depth == 0 || shape->right.dtype != IG_FLOAT32) return;
+  int64_t batches = shape->batch[0] * shape->batch[1];
+  if (shape->right.packed) {
+    if (batches * shape->rows > 1) return;
+    work->block[IG_CALLER_NOTE] = ONE_ROW;
+    work->units = ig_pieces(shape->columns, ROW_UNIT);
+  } else if (shape->left.column_stride == 1 && shape->right.row_stride == 1 &&
+             ig_least(product.rows, shape->columns) <= DOTS_THIN && shape->depth >= IG_LANES) {
+    work->block[IG_CALLER_NOTE] = DOTS;
+    work->units = batches * ig_pieces(ig_greatest(shape->rows, shape->columns), DOTS_UNIT);
+    work->scratch = 0;
+  }
+}
+
+void ig_matmul(const ig_matmul_shape *shape, const float *left, const void *right,
+               ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
+               void *scratch) {
+  method chosen = call->work->block[IG_CALLER_NOTE];
+  if (chosen == ONE_ROW) {
+    run_one_row(shape, left, right, epilogue, call, begin, end);
+  } else if (chosen == DOTS) {
+    run_dots(shape, left, right, epilogue, call, begin, end);
+  } else {
+    ig_product product = describe(shape, left);
+    ig_product_run(&product, right, epilogue, call, begin, end, scratch);
+  }
+}

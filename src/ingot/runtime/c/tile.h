@@ -1,0 +1,91 @@
+/* The register tile: the one inner loop that matmul, convolution and attention share. */
+#ifndef IG_TILE_H
+#define IG_TILE_H
+
+#include "matmul.h"
+#include "simd.h"
+
+/* Six rows of sums, one row of the right operand and a splat fill the registers. */
+#define IG_TILE_ROWS 6
+#define IG_TILE_VECTORS (IG_REGISTERS / 8)
+/* Callers walk the result in strips this wide, whatever the width of a vector. */
+#define IG_STRIP 64
+#define IG_CACHE_LINE 64
+
+/* A loop that is always unrolled, so that the arrays it indexes live in registers. `count` may be a
+   parameter of an inlined function; `limit` bounds it, and is a constant even before inlining. */
+#define IG_UNROLLED(index, count, limit) \
+  _Pragma("GCC unroll 32") for (int index = 0; index < (limit); index++) if (index < (count))
+
+IG_INLINE int64_t ig_least(int64_t a, int64_t b) { return a < b ? a : b; }
+IG_INLINE int64_t ig_greatest(int64_t a, int64_t b) { return a > b ? a : b; }
+IG_INLINE int64_t ig_pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
+IG_INLINE int64_t ig_round_up(int64_t size, int64_t step) { return ig_pieces(size, step) * step; }
+
+/* The size that cuts `size` into the fewest equal blocks of about `limit` at most. */
+IG_INLINE int64_t ig_even_block(int64_t size, int64_t limit, int64_t multiple) {
+  if (size == 0) return multiple;
+  return ig_round_up(ig_pieces(size, ig_pieces(size, limit)), multiple);
+}
+
+IG_INLINE int64_t ig_element_bytes(ig_dtype dtype) { return dtype == IG_FLOAT32 ? 4 : 2; }
+
+IG_INLINE ig_vec ig_load_widened(const void *from, ig_dtype dtype) {
+  if (dtype == IG_FLOAT32) return ig_load(from);
+  return dtype == IG_FLOAT16 ? ig_load_float16(from, IG_LANES) : ig_load_bfloat16(from, IG_LANES);
+}
+
+/* A stretch of the depth over which each row of the left operand has a constant step. */
+typedef struct {
+  const float *rows[IG_TILE_ROWS]; /* Those past the tile's last row are readable too. */
+  int64_t first, length;           /* The rows of the right operand that it meets; 1 or more. */
+} ig_span;
+
+/* Up to IG_TILE_ROWS rows of a product. Work is done in whole vectors and, above one row, in pairs
+   of rows: the right operand and the sums have room for that. A 16-bit right operand takes at most
+   two rows, and whole strips. */
+typedef struct {
+  int rows, columns;
+  const ig_span *spans, *spans_end;
+  int64_t left_step; /* In elements. */
+  const char *right;
+  ig_dtype dtype;
+  int64_t row_bytes, panel_bytes; /* To the next row (not 0), and to IG_PANEL columns further. */
+  float *sums;
+  int64_t stride;
+  int resume; /* Whether to add to the sums that are there. */
+  /* An address that is prefetched, and moved on, at each step of the depth. */
+  uintptr_t ahead, ahead_step;
+} ig_tile;
+
+/* Each sum takes its terms one by one in the order of the spans, so how a product is cut into
+   tiles and blocks never changes a bit of it. */
+#define ig_tile_multiply IG_LINK_NAME(tile_multiply)
+void ig_tile_multiply(ig_tile *tile);
+
+/* The span of `count` rows that are `stride` apart. */
+IG_INLINE ig_span ig_strided_span(const float *row, int64_t stride, int count, int64_t length) {
+  ig_span span = {.length = length};
+  IG_UNROLLED(r, IG_TILE_ROWS, IG_TILE_ROWS) span.rows[r] = r < count ? row + r * stride : row;
+  return span;
+}
+
+/* A part of a matrix. Strides count bytes. */
+typedef struct {
+  const char *start;
+  ig_dtype dtype;
+  int64_t rows, columns;
+  int64_t row_bytes, column_bytes, panel_bytes;
+} ig_block;
+
+/* Copies a block as float32, into rows `stride` apart that zeros fill up to a whole vector.
+   A single square of IG_LANES may be transposed in place. */
+#define ig_tile_copy IG_LINK_NAME(tile_copy)
+void ig_tile_copy(const ig_block *block, float *to, int64_t stride);
+
+/* `to[i]` is the dot product of `vector` and the i-th of `count` dense rows, `stride` apart. */
+#define ig_tile_dots IG_LINK_NAME(tile_dots)
+void ig_tile_dots(const float *vector, const float *rows, int64_t stride, int64_t count,
+                  int64_t depth, float *to);
+
+#endif
