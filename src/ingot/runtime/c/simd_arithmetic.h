@@ -38,6 +38,14 @@
 
 #define IG_INLINE static inline __attribute__((always_inline, unused))
 
+/* For a short loop whose length is a constant once it is inlined. Given a count, clang would unroll
+   by that much before inlining, and leave a loop for the remainder. */
+#if defined(__clang__)
+#define IG_UNROLL_FULLY _Pragma("clang loop unroll(full)")
+#else
+#define IG_UNROLL_FULLY _Pragma("GCC unroll 16")
+#endif
+
 typedef float ig_vec __attribute__((vector_size(4 * IG_LANES)));
 /* What comparing two vectors gives: each lane is 0 or -1. Also holds other small integers. */
 typedef int32_t ig_mask __attribute__((vector_size(4 * IG_LANES)));
@@ -48,12 +56,17 @@ IG_INLINE ig_vec ig_splat(float x) { return x - (ig_vec){0}; }
 
 IG_INLINE ig_mask ig_splat_mask(int truth) { return (ig_mask){0} - (truth != 0); }
 
-IG_INLINE ig_vec ig_select(ig_mask mask, ig_vec yes, ig_vec no) {
-  return (ig_vec)((mask & (ig_mask)yes) | (~mask & (ig_mask)no));
+IG_INLINE ig_mask ig_select_integers(ig_mask mask, ig_mask yes, ig_mask no) {
+#if defined(IG_AVX512) && !defined(__clang__)
+  /* gcc 12 makes one blend of a sum, and two masked operations of the usual form. */
+  return (mask & yes) + (~mask & no);
+#else
+  return (mask & yes) | (~mask & no);
+#endif
 }
 
-IG_INLINE ig_mask ig_select_integers(ig_mask mask, ig_mask yes, ig_mask no) {
-  return (mask & yes) | (~mask & no);
+IG_INLINE ig_vec ig_select(ig_mask mask, ig_vec yes, ig_vec no) {
+  return (ig_vec)ig_select_integers(mask, (ig_mask)yes, (ig_mask)no);
 }
 
 /* a * b + c, rounded once where the CPU can. Builds turn the compiler's own contraction off. */

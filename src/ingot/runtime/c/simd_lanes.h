@@ -70,13 +70,13 @@ IG_INLINE ig_vec ig_swap_lanes(ig_vec v, int distance) {
 }
 
 IG_INLINE float ig_sum_lanes(ig_vec v) {
-#pragma GCC unroll 4
+  IG_UNROLL_FULLY
   for (int distance = IG_LANES / 2; distance > 0; distance /= 2) v += ig_swap_lanes(v, distance);
   return v[0];
 }
 
 IG_INLINE float ig_product_lanes(ig_vec v) {
-#pragma GCC unroll 4
+  IG_UNROLL_FULLY
   for (int distance = IG_LANES / 2; distance > 0; distance /= 2) v *= ig_swap_lanes(v, distance);
   return v[0];
 }
@@ -84,7 +84,7 @@ IG_INLINE float ig_product_lanes(ig_vec v) {
 /* NaN if any lane is. One test beside the chain is quicker than one in each of its steps. */
 IG_INLINE float ig_max_lanes(ig_vec v) {
   if (__builtin_expect(ig_any(v != v), 0)) return __builtin_nanf("");
-#pragma GCC unroll 4
+  IG_UNROLL_FULLY
   for (int distance = IG_LANES / 2; distance > 0; distance /= 2)
     v = ig_max_raw(v, ig_swap_lanes(v, distance));
   return v[0];
@@ -92,7 +92,7 @@ IG_INLINE float ig_max_lanes(ig_vec v) {
 
 IG_INLINE float ig_min_lanes(ig_vec v) {
   if (__builtin_expect(ig_any(v != v), 0)) return __builtin_nanf("");
-#pragma GCC unroll 4
+  IG_UNROLL_FULLY
   for (int distance = IG_LANES / 2; distance > 0; distance /= 2)
     v = ig_min_raw(v, ig_swap_lanes(v, distance));
   return v[0];
@@ -110,16 +110,16 @@ IG_INLINE void ig_transpose(ig_vec rows[IG_LANES]) {
   ig_mask lane = ig_lane_numbers(), block = lane & ~3;
   ig_mask zip = block + ((lane & 3) >> 1) + (lane & 1) * IG_LANES;
   ig_mask even_blocks = 2 * block + (lane & 3);
-#pragma GCC unroll 4
+  IG_UNROLL_FULLY
   for (int row = 0; row < IG_LANES; row += 4) {
     ig_mix_rows(&rows[row], &rows[row + 2], zip, 2);
     ig_mix_rows(&rows[row + 1], &rows[row + 3], zip, 2);
     ig_mix_rows(&rows[row], &rows[row + 1], zip, 2);
     ig_mix_rows(&rows[row + 2], &rows[row + 3], zip, 2);
   }
-#pragma GCC unroll 2
+  IG_UNROLL_FULLY
   for (int distance = 4; distance < IG_LANES; distance *= 2) {
-#pragma GCC unroll 8
+    IG_UNROLL_FULLY
     for (int pair = 0; pair < IG_LANES / 2; pair++) {
       int row = pair + (pair & -distance);
       ig_mix_rows(&rows[row], &rows[row + distance], even_blocks, 4);

@@ -57,7 +57,7 @@ IG_INLINE ig_vec ig_load_spaced(const float *from, int stride, int count) {
   int span = (count - 1) * stride + 1;
   ig_mask lane = ig_lane_numbers(), wanted = lane * stride;
   ig_vec v = ig_load_first(from, span < IG_LANES ? span : IG_LANES);
-#pragma GCC unroll 3
+  IG_UNROLL_FULLY
   for (int part = 1; part < stride; part++) {
     int start = part * IG_LANES, left = span - start;
     if (IG_KNOWN(count == IG_LANES) && left < IG_LANES) {
@@ -98,7 +98,7 @@ IG_INLINE void ig_store_strided(float *to, int64_t stride, ig_vec v, int count) 
   } else if (IG_KNOWN(stride >= 2 && stride <= 4) && __builtin_constant_p(stride)) {
     uint64_t every = stride == 2 ? 0x55555555 : stride == 3 ? 0x249249249249 : 0x1111111111111111;
     uint64_t written = every & (UINT64_MAX >> (63 - (count - 1) * stride));
-#pragma GCC unroll 4
+    IG_UNROLL_FULLY
     for (int part = 0; part < stride; part++) {
       uint16_t bits = (uint16_t)(written >> part * IG_LANES);
       ig_vec spread = ig_permute(v, (ig_lane_numbers() + part * IG_LANES) / (int)stride);
@@ -108,7 +108,6 @@ IG_INLINE void ig_store_strided(float *to, int64_t stride, ig_vec v, int count) 
   } else {
     float lanes[IG_LANES];
     ig_store(lanes, v);
-#pragma GCC unroll 4
     for (int lane = 0; lane < count; lane++) to[lane * stride] = lanes[lane];
   }
 }

@@ -18,7 +18,7 @@
 
 IG_INLINE ig_vec ig_horner(ig_vec x, const float *coefficients, int count) {
   ig_vec sum = ig_splat(coefficients[count - 1]);
-#pragma GCC unroll 16
+  IG_UNROLL_FULLY
   for (int power = count - 2; power >= 0; power--)
     sum = ig_fma(sum, x, ig_splat(coefficients[power]));
   return sum;
@@ -139,7 +139,7 @@ IG_INLINE ig_vec ig_erf(ig_vec x) {
   ig_vec piece = ig_add_scaled(ig_splat(0x1p23f), size, 1 / step);
   ig_vec r = ig_add_scaled(size, piece - 0x1p23f, -step);
   ig_vec sum = ig_permute(table[5], (ig_mask)piece);
-#pragma GCC unroll 5
+  IG_UNROLL_FULLY
   for (int power = 4; power >= 0; power--)
     sum = ig_fma(sum, r, ig_permute(table[power], (ig_mask)piece));
   return ig_copysign(sum, x);
