@@ -1,0 +1,48 @@
+# Each target sets up what it needs in a virtual environment.
+#   make demo                  build a small model, check it, and print its size and speed
+#   make test [TORCH=x.y.z]    lint, type-check and test
+#   make bench [ARGS=small]    time Ingot against its peers
+
+PYTHON ?= python3
+PINNED_TORCH := 2.13.0
+TORCH ?= $(PINNED_TORCH)
+VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
+RUN := $(VENV)/bin/python -m
+INSTALL := $(RUN) pip install --disable-pip-version-check
+
+.PHONY: demo test bench
+.NOTPARALLEL:
+
+demo: $(VENV)/.has-package
+	$(VENV)/bin/python examples/demo.py
+
+test: $(VENV)/.has-tools
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) pytest -n 2 $(ARGS)
+
+bench: $(VENV)/.has-peers
+	$(RUN) benchmarks.run $(ARGS)
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "Ingot needs Python 3.11 or newer: name one with PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes in first and alone. As a dependency, pip would pick the newest one.
+$(VENV)/.has-torch-$(TORCH): | $(VENV)/bin/pip
+	$(INSTALL) torch==$(TORCH)
+	touch $@
+
+$(VENV)/.has-package: pyproject.toml $(VENV)/.has-torch-$(TORCH)
+	$(INSTALL) torch==$(TORCH) --editable .
+	touch $@
+
+$(VENV)/.has-tools: requirements-dev.txt $(VENV)/.has-package
+	$(INSTALL) torch==$(TORCH) --requirement $<
+	touch $@
+
+$(VENV)/.has-peers: benchmarks/requirements.txt $(VENV)/.has-package
+	$(INSTALL) torch==$(TORCH) --requirement $<
+	touch $@

@@ -1,0 +1,68 @@
+"""Times Ingot against its peers, interleaved in one process, and prints Markdown tables.
+
+Each result is checked against eager PyTorch first. The exit status is 1 if any runner failed.
+"""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import torch
+
+from benchmarks import machine, report
+from benchmarks.case import make_case
+from benchmarks.limits import Probes
+from benchmarks.measure import measure
+from benchmarks.runners import PEERS, RUNNERS
+from benchmarks.workloads import GROUPS, WORKLOADS
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    known = [*GROUPS, *WORKLOADS]
+    parser = argparse.ArgumentParser("python -m benchmarks.run", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"{', '.join(known)} (default: all)")
+    add("--json", type=Path, metavar="FILE", help="also write the results there")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all")
+    add("--no-ingot", action="store_true", help="run the peers alone")
+    add("--rounds", type=positive, default=5, help="default: 5")
+    add("--threads", type=positive, default=machine.cores(), help="the small group always has 1")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"no workload or group is called {unknown[0]}; choose from {', '.join(known)}")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"the folder {options.json.parent} does not exist")
+    chosen = (name for entry in options.names or GROUPS for name in GROUPS.get(entry, [entry]))
+    options.names = list(dict.fromkeys(chosen))
+    return options
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(arguments)
+    runners = {name: PEERS[name] for name in options.peers}
+    if not options.no_ingot:
+        runners["ingot"] = RUNNERS["ingot"]
+    probes, description, results = Probes(), machine.describe(), []
+    # Progress, and whatever the tools print, stays out of the tables.
+    with redirect_stdout(sys.stderr), torch.no_grad():
+        for number, name in enumerate(options.names, 1):
+            print(f"[{number}/{len(options.names)}] {name}", flush=True)
+            case = make_case(name, options.threads)
+            results.append(measure(case, runners, options.rounds, probes))
+            if options.json:
+                data = report.as_data(results, description)
+                options.json.write_text(json.dumps(data, indent=2) + "\n")
+    print(report.as_markdown(results, description))
+    return 1 if report.failures(results) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
