@@ -1,0 +1,281 @@
+/* Checking a caller's tensors against an entry point, and binding its sizes to theirs. */
+#include "runtime.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* No tensor or arena is larger. The headroom lets sums of byte counts go unchecked. */
+#define MAX_BYTES (sizeof(size_t) > 4 ? INT64_C(1) << 48 : INT64_C(1) << 30)
+
+static const char dtype_names[][9] = {"bool",    "uint8",    "int8",    "uint16", "int16",
+                                      "uint32",  "int32",    "uint64",  "int64",  "float16",
+                                      "bfloat16", "float32", "float64"};
+static const unsigned char item_bytes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
+
+static int port_count(const ig_entry *entry) { return entry->input_count + entry->output_count; }
+
+static const char *role(const ig_entry *entry, int port) {
+  return port < entry->input_count ? "input" : "output";
+}
+
+IG_COLD int ig_binding_init(ig_binding *binding, const ig_entry *entry, int size_count) {
+  size_t ports = port_count(entry), dims = 0;
+  for (size_t port = 0; port < ports; port++) dims += entry->ports[port].rank;
+  /* The spare byte keeps the block from being empty. */
+  binding->steps = calloc(1, entry->kernel_count * sizeof(ig_step) +
+                                 (size_count + dims + ports) * sizeof(int64_t) +
+                                 ports * (sizeof(void *) + sizeof(int)) + 1);
+  if (!binding->steps) return 0;
+  binding->entry = entry;
+  binding->sizes = (int64_t *)(binding->steps + entry->kernel_count);
+  binding->dims = binding->sizes + size_count;
+  binding->port_bytes = binding->dims + dims;
+  binding->ports = (void **)(binding->port_bytes + ports);
+  binding->by_address = (int *)(binding->ports + ports);
+  for (size_t port = 0; port < ports; port++) binding->by_address[port] = port;
+  return 1;
+}
+
+static inline int matches(const ingot_tensor *tensor, const ig_port *port, const int64_t *dims) {
+  if (tensor->dtype != (int)port->dtype || tensor->rank != port->rank) return 0;
+  for (int axis = 0; axis < port->rank; axis++)
+    if (tensor->shape[axis] != dims[axis]) return 0;
+  return 1;
+}
+
+typedef struct {
+  char text[INGOT_MAX_RANK * sizeof "-9223372036854775808, "];
+} shape_text;
+
+IG_COLD static const char *spell(const int64_t *shape, int rank, shape_text *out) {
+  char *end = out->text;
+  *end = 0;
+  for (int axis = 0; axis < rank; axis++)
+    end += snprintf(end, out->text + sizeof out->text - end, "%s%lld", axis ? ", " : "",
+                    (long long)shape[axis]);
+  return out->text;
+}
+
+/* Without `dims`, only the dtype and the rank are checked. */
+IG_COLD static ingot_status check_tensor(const ig_entry *entry, int index,
+                                         const ingot_tensor *tensor, const int64_t *dims,
+                                         ingot_error *error) {
+  const ig_port *port = &entry->ports[index];
+  if (tensor->dtype != (int)port->dtype) {
+    int known = tensor->dtype >= 0 && tensor->dtype < (int)sizeof item_bytes;
+    return ig_report(error, INGOT_ERROR_INPUT, "%s '%s' has dtype %s, expected %s",
+                     role(entry, index), port->name, known ? dtype_names[tensor->dtype] : "unknown",
+                     dtype_names[port->dtype]);
+  }
+  if (tensor->rank != port->rank)
+    return ig_report(error, INGOT_ERROR_INPUT, "%s '%s' has rank %d, expected %d",
+                     role(entry, index), port->name, (int)tensor->rank, port->rank);
+  if (!dims || matches(tensor, port, dims)) return INGOT_OK;
+  shape_text actual, expected;
+  return ig_report(error, INGOT_ERROR_INPUT, "%s '%s' has shape [%s], expected [%s]",
+                   role(entry, index), port->name, spell(tensor->shape, port->rank, &actual),
+                   spell(dims, port->rank, &expected));
+}
+
+static int64_t size_of(const ig_symbol *symbol, const ingot_tensor *inputs) {
+  return (inputs[symbol->input].shape[symbol->axis] - symbol->offset) / symbol->scale;
+}
+
+IG_COLD static int64_t length_at(const ig_symbol *symbol, int64_t size) {
+  int64_t length;
+  if (__builtin_mul_overflow(symbol->scale, size, &length) ||
+      __builtin_add_overflow(length, symbol->offset, &length))
+    return INT64_MAX;
+  return length;
+}
+
+IG_COLD static ingot_status check_symbol(const ig_entry *entry, const ig_symbol *symbol,
+                                         const ingot_tensor *inputs, ingot_error *error) {
+  const char *input = entry->ports[symbol->input].name;
+  long long length = inputs[symbol->input].shape[symbol->axis];
+  int64_t size = length < 0 ? 0 : size_of(symbol, inputs);
+  if (length < 0 || size < symbol->min || size > symbol->max) {
+    long long least = length_at(symbol, symbol->min), most = length_at(symbol, symbol->max);
+    if (most >= MAX_BYTES && length < least)
+      return ig_report(error, INGOT_ERROR_INPUT,
+                       "input '%s' has size %lld on axis %d (%s), expected at least %lld", input,
+                       length, symbol->axis, symbol->name, least);
+    return ig_report(error, INGOT_ERROR_INPUT,
+                     "input '%s' has size %lld on axis %d (%s), expected %lld to %lld", input,
+                     length, symbol->axis, symbol->name, least, most);
+  }
+  if (length_at(symbol, size) != length)
+    return ig_report(error, INGOT_ERROR_INPUT,
+                     "input '%s' has size %lld on axis %d, expected %lld * %s + %lld", input,
+                     length, symbol->axis, (long long)symbol->scale, symbol->name,
+                     (long long)symbol->offset);
+  return INGOT_OK;
+}
+
+/* Binds each size to the inputs', but to no more than `cap`. Returns whether one was capped. */
+IG_COLD static int bind_sizes(ig_binding *binding, const ingot_tensor *inputs, int64_t cap) {
+  int capped = 0;
+  for (int i = 0; i < binding->entry->symbol_count; i++) {
+    const ig_symbol *symbol = &binding->entry->symbols[i];
+    int64_t size = size_of(symbol, inputs), limit = cap > symbol->min ? cap : symbol->min;
+    capped |= size > limit;
+    binding->sizes[symbol->slot] = size > limit ? limit : size;
+  }
+  return capped;
+}
+
+/* Works out the shapes and the byte counts, and returns whether they are all within bounds. */
+IG_COLD static int measure(ig_binding *binding) {
+  const ig_entry *entry = binding->entry;
+  entry->shapes(binding->sizes, binding->dims);
+  const int64_t *dim = binding->dims;
+  for (int port = 0; port < port_count(entry); port++) {
+    int64_t bytes = item_bytes[entry->ports[port].dtype];
+    for (int axis = 0; axis < entry->ports[port].rank; axis++)
+      if (__builtin_mul_overflow(bytes, *dim++, &bytes) || bytes > MAX_BYTES) return 0;
+    binding->port_bytes[port] = bytes;
+  }
+  int64_t arena = entry->arena_bytes(binding->sizes);
+  binding->arena_bytes = arena;
+  return arena <= MAX_BYTES;
+}
+
+static size_t round_up(size_t bytes) {
+  return (bytes + INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
+}
+
+IG_COLD static ingot_status too_large(const ig_entry *entry, const ingot_tensor *inputs,
+                                      ingot_error *error) {
+  const ig_symbol *largest = entry->symbols;
+  if (!entry->symbol_count)
+    return ig_report(error, INGOT_ERROR_MEMORY, "the model is too large for this machine");
+  for (int i = 1; i < entry->symbol_count; i++)
+    if (size_of(&entry->symbols[i], inputs) > size_of(largest, inputs))
+      largest = &entry->symbols[i];
+  return ig_report(error, INGOT_ERROR_INPUT,
+                   "input '%s' has size %lld on axis %d (%s), too large for any memory",
+                   entry->ports[largest->input].name,
+                   (long long)inputs[largest->input].shape[largest->axis], largest->axis,
+                   largest->name);
+}
+
+IG_COLD __attribute__((noinline))
+static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot_tensor *inputs,
+                           ingot_error *error) {
+  const ig_entry *entry = binding->entry;
+  ingot_status status;
+  binding->bound = 0;
+  for (int i = 0; i < entry->input_count; i++)
+    if ((status = check_tensor(entry, i, &inputs[i], NULL, error))) return status;
+  for (int i = 0; i < entry->symbol_count; i++)
+    if ((status = check_symbol(entry, &entry->symbols[i], inputs, error))) return status;
+
+  memset(binding->sizes, 0, session->model->program->size_count * sizeof *binding->sizes);
+  bind_sizes(binding, inputs, INT64_MAX);
+  const char *condition = entry->violated ? entry->violated(binding->sizes) : NULL;
+  if (condition) {
+    ig_report(error, INGOT_ERROR_INPUT, "the inputs must satisfy %s, but", condition);
+    for (int i = 0; error && i < entry->symbol_count; i++) {
+      const ig_symbol *symbol = &entry->symbols[i];
+      size_t used = strlen(error->message);
+      snprintf(error->message + used, sizeof error->message - used,
+               "%s %s is %lld (axis %d of '%s')", i ? "," : "", symbol->name,
+               (long long)binding->sizes[symbol->slot], symbol->axis,
+               entry->ports[symbol->input].name);
+    }
+    return INGOT_ERROR_INPUT;
+  }
+
+  /* Generated formulas wrap around silently. So approach large sizes by doubling: a byte count
+     then passes MAX_BYTES at some step before it can overflow. */
+  for (int64_t cap = 1024, capped = 1; capped; cap *= 2) {
+    capped = bind_sizes(binding, inputs, cap);
+    if (cap > MAX_BYTES || !measure(binding)) return too_large(entry, inputs, error);
+  }
+  const int64_t *dims = binding->dims;
+  for (int i = 0; i < entry->input_count; dims += entry->ports[i++].rank)
+    if ((status = check_tensor(entry, i, &inputs[i], dims, error))) return status;
+
+  int64_t scratch = ig_divide(binding, session->threads);
+  int negative = binding->arena_bytes > (size_t)MAX_BYTES;
+  for (int i = 0; i < port_count(entry); i++) negative |= binding->port_bytes[i] < 0;
+  if (negative || scratch > MAX_BYTES / session->threads) return too_large(entry, inputs, error);
+  binding->arena_bytes = round_up(binding->arena_bytes);
+  binding->scratch_bytes = round_up(scratch);
+  binding->workspace_bytes = binding->arena_bytes + session->threads * binding->scratch_bytes;
+  binding->bound = 1;
+  return INGOT_OK;
+}
+
+ingot_status ig_bind(ig_session *session, int index, const ingot_tensor *inputs, int input_count,
+                     ingot_error *error) {
+  if (!session || (input_count && !inputs))
+    return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+  int entry_count = session->model->program->entry_count;
+  if (index < 0 || index >= entry_count)
+    return ig_report(error, INGOT_ERROR_USAGE, "there is no entry point %d; the model has %d",
+                     index, entry_count);
+  ig_binding *binding = &session->bindings[index];
+  const ig_entry *entry = binding->entry;
+  if (input_count != entry->input_count)
+    return ig_report(error, INGOT_ERROR_INPUT, "'%s' has %d %s, but got %d", entry->name,
+                     entry->input_count, "inputs", input_count);
+
+  int unchanged = binding->bound;
+  const int64_t *dims = binding->dims;
+  for (int i = 0; unchanged && i < input_count; dims += entry->ports[i++].rank)
+    unchanged = matches(&inputs[i], &entry->ports[i], dims);
+  return unchanged ? INGOT_OK : rebind(session, binding, inputs, error);
+}
+
+/* Sweeps the ports by address. The order of the last run makes the sort linear as a rule. */
+static ingot_status check_overlap(ig_binding *binding, ingot_error *error) {
+  const ig_entry *entry = binding->entry;
+  int *order = binding->by_address, count = port_count(entry);
+  for (int i = 1; i < count; i++) {
+    int port = order[i], at = i;
+    for (; at && (uintptr_t)binding->ports[order[at - 1]] > (uintptr_t)binding->ports[port]; at--)
+      order[at] = order[at - 1];
+    order[at] = port;
+  }
+  /* The port that reaches furthest so far. One that is written cannot hide behind it, since the
+     two would have overlapped. */
+  uintptr_t reach = 0;
+  int furthest = 0, furthest_is_written = 0;
+  for (int i = 0; i < count; i++) {
+    int port = order[i], is_written = port >= entry->input_count || entry->ports[port].mutated;
+    uintptr_t start = (uintptr_t)binding->ports[port], end = start + binding->port_bytes[port];
+    if (start == end) continue;
+    if (start < reach && (is_written || furthest_is_written))
+      return ig_report(error, INGOT_ERROR_INPUT,
+                       "%s '%s' overlaps %s '%s', and the run writes to one of them",
+                       role(entry, port), entry->ports[port].name, role(entry, furthest),
+                       entry->ports[furthest].name);
+    if (end > reach) reach = end, furthest = port, furthest_is_written = is_written;
+  }
+  return INGOT_OK;
+}
+
+ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
+                       const ingot_tensor *outputs, ingot_error *error) {
+  const ig_entry *entry = binding->entry;
+  const int64_t *dims = binding->dims;
+  for (int i = 0; i < port_count(entry); dims += entry->ports[i++].rank) {
+    const ig_port *port = &entry->ports[i];
+    int is_input = i < entry->input_count;
+    const ingot_tensor *tensor = is_input ? &inputs[i] : &outputs[i - entry->input_count];
+    if (!is_input && !matches(tensor, port, dims))
+      return check_tensor(entry, i, tensor, dims, error);
+    if (binding->port_bytes[i]) {
+      if (!tensor->data)
+        return ig_report(error, INGOT_ERROR_INPUT, "the data of %s '%s' is NULL", role(entry, i),
+                         port->name);
+      if ((uintptr_t)tensor->data & (item_bytes[port->dtype] - 1))
+        return ig_report(error, INGOT_ERROR_INPUT, "the data of %s '%s' is not aligned to %d bytes",
+                         role(entry, i), port->name, item_bytes[port->dtype]);
+    }
+    binding->ports[i] = tensor->data;
+  }
+  return check_overlap(binding, error);
+}

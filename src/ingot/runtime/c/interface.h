@@ -1,0 +1,123 @@
+/* The public interface. A build's NAME.h is this file from its first #include on, with each
+   IG_PUBLIC(x) spelled NAME_x. The runtime itself reaches it through runtime.h. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Every Ingot library has the same definitions of these types. */
+#ifndef INGOT_TYPES_1
+#define INGOT_TYPES_1
+
+#define INGOT_MAX_RANK 16
+#define INGOT_ALIGNMENT 64
+
+typedef enum {
+  INGOT_OK,
+  INGOT_ERROR_USAGE,  /* An argument other than a tensor is wrong. */
+  INGOT_ERROR_INPUT,  /* The tensors are not what the entry point accepts. Nothing has run. */
+  INGOT_ERROR_RUN,    /* The run stopped on its data, such as an index out of bounds. */
+  INGOT_ERROR_STATE,  /* An earlier run stopped half way, so the session must be reset. */
+  INGOT_ERROR_FILE,   /* The .ingot file is missing, damaged, too new, or for another model. */
+  INGOT_ERROR_MEMORY  /* Memory or threads ran out, or the caller's workspace is too small. */
+} ingot_status;
+
+typedef enum {
+  INGOT_BOOL, INGOT_UINT8, INGOT_INT8, INGOT_UINT16, INGOT_INT16, INGOT_UINT32, INGOT_INT32,
+  INGOT_UINT64, INGOT_INT64, INGOT_FLOAT16, INGOT_BFLOAT16, INGOT_FLOAT32, INGOT_FLOAT64
+} ingot_dtype;
+
+/* A call that fails says why here. Pass NULL for the status alone. */
+typedef struct {
+  char message[512];
+} ingot_error;
+
+/* Dense and row-major. The caller owns `data`, which is aligned to one element. */
+typedef struct {
+  void *data;
+  int32_t dtype; /* An ingot_dtype. */
+  int32_t rank;
+  int64_t shape[INGOT_MAX_RANK];
+} ingot_tensor;
+
+typedef struct {
+  const char *name;
+  int32_t input_count, output_count;
+} ingot_entry;
+
+typedef struct {
+  const char *name;
+  int32_t dtype, rank;
+  int32_t mutated; /* Whether a run writes to this input. */
+} ingot_port;
+
+/* Calls task(argument, i) once for each i from 0 to count - 1, in any order and on any threads,
+   and returns when all have returned. */
+typedef void ingot_task(void *argument, int index);
+typedef void ingot_parallel_for(void *context, int count, ingot_task *task, void *argument);
+
+#endif
+
+/* A model is immutable, and threads may share it. It must outlive its sessions. */
+typedef struct IG_PUBLIC(model) IG_PUBLIC(model);
+
+ingot_status IG_PUBLIC(open)(const char *path, IG_PUBLIC(model) **model, ingot_error *error);
+/* `file` is aligned to INGOT_ALIGNMENT and outlives the model. */
+ingot_status IG_PUBLIC(open_memory)(
+    const void *file, size_t size, IG_PUBLIC(model) **model, ingot_error *error);
+void IG_PUBLIC(close)(IG_PUBLIC(model) *model);
+
+/* Entry points and ports count from 0. Past the last one, `name` is NULL. */
+int IG_PUBLIC(find_entry)(const IG_PUBLIC(model) *model, const char *name); /* Or -1. */
+ingot_entry IG_PUBLIC(entry)(const IG_PUBLIC(model) *model, int entry);
+ingot_port IG_PUBLIC(input)(const IG_PUBLIC(model) *model, int entry, int index);
+ingot_port IG_PUBLIC(output)(const IG_PUBLIC(model) *model, int entry, int index);
+/* Whether a run leaves something in its session for later runs. */
+int IG_PUBLIC(has_state)(const IG_PUBLIC(model) *model);
+
+/* A session holds the workspace, the state and the threads. It has one caller at a time. */
+typedef struct IG_PUBLIC(session) IG_PUBLIC(session);
+
+/* `threads` counts the caller; 0 stands for the default. */
+ingot_status IG_PUBLIC(session_create)(
+    const IG_PUBLIC(model) *model, int threads, IG_PUBLIC(session) **session, ingot_error *error);
+void IG_PUBLIC(session_destroy)(IG_PUBLIC(session) *session);
+/* Puts the state back to what it was when the model was built. */
+void IG_PUBLIC(reset)(IG_PUBLIC(session) *session);
+
+/* Sets the dtype, rank and shape of each output. It ignores `data` on both sides. */
+ingot_status IG_PUBLIC(output_shapes)(
+    IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
+    ingot_tensor *outputs, int output_count, ingot_error *error);
+/* Writes to the outputs' data. It allocates only if the workspace has to grow. */
+ingot_status IG_PUBLIC(run)(
+    IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
+    const ingot_tensor *outputs, int output_count, ingot_error *error);
+
+/* The bytes that a run on inputs of these shapes needs, with the session's threads. */
+ingot_status IG_PUBLIC(workspace_size)(
+    IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
+    size_t *size, ingot_error *error);
+ingot_status IG_PUBLIC(reserve)(IG_PUBLIC(session) *session, size_t size, ingot_error *error);
+/* Lends memory aligned to INGOT_ALIGNMENT, which then never grows. NULL takes it back. */
+ingot_status IG_PUBLIC(set_workspace)(
+    IG_PUBLIC(session) *session, void *workspace, size_t size, ingot_error *error);
+
+/* Replaces the session's own threads. `count` will be at most `threads`. */
+ingot_status IG_PUBLIC(set_parallel_for)(
+    IG_PUBLIC(session) *session, int threads, ingot_parallel_for *parallel_for, void *context,
+    ingot_error *error);
+
+/* The processors that this process may use, by its affinity and its container's quota. */
+int IG_PUBLIC(default_threads)(void);
+
+/* Threads to share among sessions and models: pool_run is a parallel-for, `pool` its context. */
+ingot_status IG_PUBLIC(pool_create)(int threads, void **pool, ingot_error *error);
+void IG_PUBLIC(pool_run)(void *pool, int count, ingot_task *task, void *argument);
+void IG_PUBLIC(pool_destroy)(void *pool);
+
+#ifdef __cplusplus
+}
+#endif

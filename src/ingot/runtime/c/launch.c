@@ -1,0 +1,94 @@
+/* Running one kernel: on the caller if it is cheap, or else spread over the session's threads. */
+#include "runtime.h"
+
+enum {
+  MIN_THREAD_COST = 4000, /* The cycles of work that repay handing it to one more thread. */
+  MIN_CHUNK_COST = 16000, /* Chunks even out the threads, but each repeats a kernel's setup. */
+  MAX_CHUNKS = 4          /* In one thread's share. */
+};
+
+static int64_t clamp(int64_t value, int64_t least, int64_t most) {
+  return value < least ? least : value > most ? most : value;
+}
+
+IG_COLD int64_t ig_divide(ig_binding *binding, int threads) {
+  int64_t scratch = 0;
+  for (int i = 0; i < binding->entry->kernel_count; i++) {
+    const ig_kernel *kernel = binding->entry->kernels[i];
+    ig_step *step = &binding->steps[i];
+    *step = (ig_step){.run = kernel->run};
+    kernel->divide(binding->sizes, threads, &step->work);
+    int worthwhile = clamp(step->work.cost / MIN_THREAD_COST, 1, threads);
+    if (worthwhile < threads) {
+      step->work = (ig_work){0};
+      kernel->divide(binding->sizes, worthwhile, &step->work);
+    }
+    step->threads = clamp(step->work.units, 0, worthwhile);
+    if (step->threads && step->work.scratch > scratch) scratch = step->work.scratch;
+  }
+  return scratch;
+}
+
+typedef struct {
+  const ig_call *call;
+  const ig_step *step;
+  ig_share *shares;
+  char *scratch;
+  size_t scratch_bytes;
+  int chunks; /* In each share. */
+} job;
+
+static int64_t chunk_start(int64_t units, int64_t chunks, int64_t chunk) {
+  return units / chunks * chunk + units % chunks * chunk / chunks;
+}
+
+/* A thread starts on the same share in every kernel, so it rereads what it wrote in the last.
+   Then it takes what is left of the others. */
+static void take_chunks(void *argument, int thread) {
+  const job *work = argument;
+  int threads = work->step->threads, chunks = work->chunks;
+  int64_t units = work->step->work.units;
+  void *scratch = (void *)((uintptr_t)work->scratch + thread * work->scratch_bytes);
+  for (int visited = 0, share = thread; visited < threads; visited++) {
+    atomic_int *next = &work->shares[share].next;
+    /* Looking first spares the cache line of a share that is finished. */
+    while (atomic_load_explicit(next, memory_order_relaxed) < chunks) {
+      int chunk = atomic_fetch_add_explicit(next, 1, memory_order_relaxed);
+      if (chunk >= chunks) break;
+      int64_t begin = chunk_start(units, threads * chunks, share * chunks + chunk);
+      int64_t end = chunk_start(units, threads * chunks, share * chunks + chunk + 1);
+      if (begin < end && work->step->run(work->call, begin, end, scratch)) return;
+    }
+    if (++share == threads) share = 0;
+  }
+}
+
+__attribute__((noinline))
+static int spread(ig_session *session, const ig_step *step, const ig_call *call) {
+  int chunks = clamp(step->work.cost / step->threads / MIN_CHUNK_COST, 1, MAX_CHUNKS);
+  job work = {call, step, session->shares, session->scratch, session->scratch_bytes, chunks};
+  for (int share = 0; share < step->threads; share++)
+    atomic_store_explicit(&session->shares[share].next, 0, memory_order_relaxed);
+  session->parallel_for(session->context, step->threads, take_chunks, &work);
+  return atomic_load_explicit(&session->failed, memory_order_relaxed);
+}
+
+int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin) {
+  ig_session *session = (ig_session *)run;
+  const ig_step *step = &session->steps[kernel];
+  ig_call call = {operands, run->sizes, &step->work, origin, run};
+  if (step->threads == 1) return step->run(&call, 0, step->work.units, session->scratch);
+  return step->threads ? spread(session, step, &call) : 0;
+}
+
+IG_COLD int ig_fail(const ig_call *call, ig_fault fault, int64_t value, int64_t limit) {
+  ig_session *session = (ig_session *)call->run;
+  /* The end of the parallel-for publishes these to the caller. */
+  if (!atomic_exchange_explicit(&session->failed, 1, memory_order_relaxed)) {
+    session->fault = fault;
+    session->fault_value = value;
+    session->fault_limit = limit;
+    session->fault_origin = call->origin;
+  }
+  return 1;
+}

@@ -1,0 +1,226 @@
+/* Models: checking a .ingot file, mapping it, and describing the entry points. */
+#include "runtime.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "Ingot's files are little-endian, and are used in place."
+#endif
+
+enum { FORMAT_VERSION = 1, MAX_SECTIONS = 256, SECTION_REQUIRED = 1, CHECKSUM_BLOCK = 4096 };
+
+typedef struct {
+  char magic[8];
+  uint32_t version;
+  uint32_t checksum; /* The CRC-32 of what follows, up to the end of the section table. */
+  uint64_t file_bytes;
+  uint64_t section_count;
+} file_header;
+
+typedef struct {
+  char tag[4];
+  uint32_t flags;
+  uint64_t offset, bytes;
+  uint64_t checksum;
+} file_section;
+
+ingot_status ig_report(ingot_error *error, ingot_status status, const char *format, ...) {
+  if (error) {
+    va_list values;
+    va_start(values, format);
+    vsnprintf(error->message, sizeof error->message, format, values);
+    va_end(values);
+  }
+  return status;
+}
+
+IG_COLD static uint32_t crc32_update(uint32_t crc, const void *data, size_t bytes) {
+  crc = ~crc;
+  for (size_t i = 0; i < bytes; i++) {
+    crc ^= ((const unsigned char *)data)[i];
+    for (int bit = 0; bit < 8; bit++) crc = (crc >> 1) ^ (crc & 1 ? 0xEDB88320u : 0);
+  }
+  return ~crc;
+}
+
+/* The CRC-32 of the sums of each block's 64-bit words. */
+IG_COLD static uint32_t section_checksum(const char *data, size_t bytes) {
+  uint32_t crc = 0;
+  for (size_t block = 0; block < bytes; block += CHECKSUM_BLOCK) {
+    size_t end = bytes - block < CHECKSUM_BLOCK ? bytes : block + CHECKSUM_BLOCK;
+    uint64_t sum = 0, word;
+    size_t at = block;
+    for (; at + sizeof word <= end; at += sizeof word) {
+      memcpy(&word, data + at, sizeof word);
+      sum += word;
+    }
+    word = 0;
+    memcpy(&word, data + at, end - at);
+    sum += word;
+    crc = crc32_update(crc, &sum, sizeof sum);
+  }
+  return crc;
+}
+
+IG_COLD static ingot_status damaged(const char *name, const char *reason, ingot_error *error) {
+  return ig_report(error, INGOT_ERROR_FILE, "%s is damaged: %s; build or copy it again", name,
+                   reason);
+}
+
+IG_COLD static ingot_status check_header(const char *file, size_t bytes, const char *name,
+                                         ingot_error *error) {
+  const file_header *header = (const file_header *)file;
+  if (bytes < sizeof header->magic || memcmp(header->magic, "\x89INGOT\r\n", 8))
+    return ig_report(error, INGOT_ERROR_FILE, "%s is not an Ingot file", name);
+  if (bytes < sizeof *header) return damaged(name, "it is cut short", error);
+  if (header->version > FORMAT_VERSION)
+    return ig_report(error, INGOT_ERROR_FILE,
+                     "%s has format version %lu, but this library reads up to version %d; "
+                     "use a newer Ingot", name, (unsigned long)header->version, FORMAT_VERSION);
+  if (header->version < 1 || header->section_count > MAX_SECTIONS)
+    return damaged(name, "its header is wrong", error);
+  size_t end = sizeof *header + header->section_count * sizeof(file_section);
+  size_t start = offsetof(file_header, file_bytes);
+  if (bytes < end) return damaged(name, "it is cut short", error);
+  if (crc32_update(0, file + start, end - start) != header->checksum)
+    return damaged(name, "its header is wrong", error);
+  if (bytes != header->file_bytes)
+    return damaged(name, bytes < header->file_bytes ? "it is cut short" : "it is too long", error);
+  return INGOT_OK;
+}
+
+IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char *name,
+                                      ig_model **model, ingot_error *error) {
+  ingot_status status = check_header(file, bytes, name, error);
+  if (status) return status;
+
+  size_t count = ((const file_header *)file)->section_count;
+  const file_section *table = (const file_section *)(file + sizeof(file_header));
+  const file_section *hash = NULL, *weights = NULL, *state = NULL;
+  uint64_t used = sizeof(file_header) + count * sizeof *table;
+  for (const file_section *section = table; section < table + count; section++) {
+    const file_section **known = !memcmp(section->tag, "HASH", 4)   ? &hash
+                                 : !memcmp(section->tag, "WGHT", 4) ? &weights
+                                 : !memcmp(section->tag, "STAT", 4) ? &state
+                                                                    : NULL;
+    if (section->offset % INGOT_ALIGNMENT || section->offset < used || section->offset > bytes ||
+        section->bytes > bytes - section->offset || (known && *known))
+      return damaged(name, "its section table is wrong", error);
+    used = section->offset + section->bytes;
+    if (known)
+      *known = section;
+    else if (section->flags & SECTION_REQUIRED)
+      return ig_report(error, INGOT_ERROR_FILE,
+                       "%s needs support for section '%.4s'; use a newer Ingot", name,
+                       section->tag);
+    /* Reading the weights here would page in what a run may never touch. */
+    if (section != weights &&
+        section_checksum(file + section->offset, section->bytes) != section->checksum)
+      return damaged(name, "a section does not match its checksum", error);
+  }
+
+  const ig_program *program = &ig_compiled;
+  if (!hash || !weights || !state) return damaged(name, "a section is missing", error);
+  if (hash->bytes != sizeof program->plan_hash ||
+      memcmp(file + hash->offset, program->plan_hash, sizeof program->plan_hash))
+    return ig_report(error, INGOT_ERROR_FILE,
+                     "%s was made for another model; use the file built with this library", name);
+  if (weights->bytes != (uint64_t)program->weight_bytes ||
+      state->bytes > (uint64_t)program->state_bytes)
+    return damaged(name, "a section has the wrong size", error);
+
+  *model = malloc(sizeof **model);
+  if (!*model) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  **model = (ig_model){.program = program,
+                       .weights = file + weights->offset,
+                       .initial_state = file + state->offset,
+                       .initial_state_bytes = state->bytes};
+  return INGOT_OK;
+}
+
+IG_COLD ingot_status IG_PUBLIC(open_memory)(const void *file, size_t size, ig_model **model,
+                                            ingot_error *error) {
+  if (model) *model = NULL;
+  if (!file || !model) return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+  if ((uintptr_t)file % INGOT_ALIGNMENT)
+    return ig_report(error, INGOT_ERROR_USAGE, "the %s must be aligned to %d bytes",
+                     "file in memory", INGOT_ALIGNMENT);
+  return read_file(file, size, "the file in memory", model, error);
+}
+
+IG_COLD ingot_status IG_PUBLIC(open)(const char *path, ig_model **model, ingot_error *error) {
+  if (model) *model = NULL;
+  if (!path || !model) return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+  /* Without O_NONBLOCK, the name of a pipe would wait here for ever. */
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  struct stat about;
+  void *mapping = MAP_FAILED;
+  if (descriptor >= 0 && !fstat(descriptor, &about))
+    mapping = S_ISREG(about.st_mode) && about.st_size > 0
+                  ? mmap(NULL, about.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
+                  : NULL;
+  int cause = errno;
+  if (descriptor >= 0) close(descriptor);
+  if (mapping == MAP_FAILED)
+    return ig_report(error, INGOT_ERROR_FILE, "cannot open %s: %s", path, strerror(cause));
+  if (!mapping) return ig_report(error, INGOT_ERROR_FILE, "%s is not an Ingot file", path);
+
+  ingot_status status = read_file(mapping, about.st_size, path, model, error);
+  if (status) {
+    munmap(mapping, about.st_size);
+    return status;
+  }
+  (*model)->mapping = mapping;
+  (*model)->mapping_bytes = about.st_size;
+  return INGOT_OK;
+}
+
+IG_COLD void IG_PUBLIC(close)(ig_model *model) {
+  if (model && model->mapping) munmap(model->mapping, model->mapping_bytes);
+  free(model);
+}
+
+IG_COLD static const ig_entry *entry_at(const ig_model *model, int entry) {
+  if (!model || entry < 0 || entry >= model->program->entry_count) return NULL;
+  return &model->program->entries[entry];
+}
+
+IG_COLD int IG_PUBLIC(find_entry)(const ig_model *model, const char *name) {
+  for (int entry = 0; name && entry_at(model, entry); entry++)
+    if (!strcmp(entry_at(model, entry)->name, name)) return entry;
+  return -1;
+}
+
+IG_COLD ingot_entry IG_PUBLIC(entry)(const ig_model *model, int entry) {
+  const ig_entry *found = entry_at(model, entry);
+  if (!found) return (ingot_entry){0};
+  return (ingot_entry){found->name, found->input_count, found->output_count};
+}
+
+static ingot_port describe(const ig_port *port) {
+  return (ingot_port){port->name, port->dtype, port->rank, port->mutated};
+}
+
+IG_COLD ingot_port IG_PUBLIC(input)(const ig_model *model, int entry, int index) {
+  const ig_entry *found = entry_at(model, entry);
+  if (!found || index < 0 || index >= found->input_count) return (ingot_port){0};
+  return describe(&found->ports[index]);
+}
+
+IG_COLD ingot_port IG_PUBLIC(output)(const ig_model *model, int entry, int index) {
+  const ig_entry *found = entry_at(model, entry);
+  if (!found || index < 0 || index >= found->output_count) return (ingot_port){0};
+  return describe(&found->ports[found->input_count + index]);
+}
+
+IG_COLD int IG_PUBLIC(has_state)(const ig_model *model) {
+  return model && model->program->state_bytes > 0;
+}

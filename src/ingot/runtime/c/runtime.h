@@ -1,0 +1,108 @@
+/* What the runtime's own files share: models, sessions, and the reporting of errors. */
+#ifndef IG_RUNTIME_H
+#define IG_RUNTIME_H
+
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE /* For sched_getaffinity and MADV_HUGEPAGE. */
+#endif
+
+#include <stdatomic.h>
+
+#include "program.h"
+
+#define IG_PASTE_PUBLIC(prefix, name) prefix##_##name
+#define IG_EXPAND_PUBLIC(prefix, name) IG_PASTE_PUBLIC(prefix, name)
+#define IG_PUBLIC(name) IG_EXPAND_PUBLIC(IG_PREFIX, name)
+
+#pragma GCC visibility push(default)
+#include "interface.h"
+#pragma GCC visibility pop
+
+/* Code off the path of a run is compiled for size. */
+#define IG_COLD __attribute__((cold))
+#define IG_CACHE_LINE 64
+#define IG_MAX_THREADS 1024
+
+typedef struct IG_PUBLIC(model) {
+  const ig_program *program;
+  const char *weights;
+  const char *initial_state; /* The rest of the state starts as zeros. */
+  size_t initial_state_bytes;
+  void *mapping; /* NULL if the memory is the caller's. */
+  size_t mapping_bytes;
+} ig_model;
+
+/* A kernel, with its work divided for the bound sizes. */
+typedef struct {
+  int (*run)(const ig_call *call, int64_t begin, int64_t end, void *scratch);
+  int threads; /* 0 if there is nothing to do. */
+  ig_work work;
+} ig_step;
+
+/* All that follows from the shapes of an entry point's inputs. It is kept until they change. */
+typedef struct {
+  const ig_entry *entry;
+  int bound;
+  size_t arena_bytes, scratch_bytes, workspace_bytes;
+  ig_step *steps;
+  int64_t *sizes;
+  int64_t *dims;       /* The shape of every port, one after another. */
+  int64_t *port_bytes;
+  void **ports;
+  int *by_address;     /* The ports in the order of their data, as of the last run. */
+} ig_binding;
+
+/* The next chunk in one thread's share of a kernel. */
+typedef struct {
+  _Alignas(IG_CACHE_LINE) atomic_int next;
+} ig_share;
+
+typedef struct IG_PUBLIC(session) {
+  ig_run run; /* First, so that the `run` that generated code hands back leads to its session. */
+  const ig_step *steps;
+  char *scratch;
+  size_t scratch_bytes;
+
+  const ig_model *model;
+  size_t workspace_bytes; /* The workspace starts at `run.arena`. */
+  int workspace_is_lent;
+  int unfinished; /* Whether the last run left the state half updated. */
+
+  int threads;
+  ingot_parallel_for *parallel_for;
+  void *context;
+  void *own_pool;
+  ig_share *shares;
+
+  atomic_int failed;
+  ig_fault fault;
+  int64_t fault_value, fault_limit;
+  const char *fault_origin;
+
+  ig_binding bindings[];
+} ig_session;
+
+/* Writes the message if the caller asked for one, and returns `status`. */
+#define ig_report IG_LINK_NAME(report)
+IG_COLD __attribute__((format(printf, 3, 4)))
+ingot_status ig_report(ingot_error *error, ingot_status status, const char *format, ...);
+
+/* Allocates a binding's tables as one block, which starts at `steps`. Returns 0 if it cannot. */
+#define ig_binding_init IG_LINK_NAME(binding_init)
+int ig_binding_init(ig_binding *binding, const ig_entry *entry, int size_count);
+
+/* Checks the types and shapes of the inputs, and brings the entry point's binding up to date. */
+#define ig_bind IG_LINK_NAME(bind)
+ingot_status ig_bind(ig_session *session, int entry, const ingot_tensor *inputs, int input_count,
+                     ingot_error *error);
+
+/* Checks the shapes of the outputs and the data of every port, and fills `ports`. */
+#define ig_attach IG_LINK_NAME(attach)
+ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
+                       const ingot_tensor *outputs, ingot_error *error);
+
+/* Divides each kernel's work for the binding's sizes, and returns the largest scratch. */
+#define ig_divide IG_LINK_NAME(divide)
+int64_t ig_divide(ig_binding *binding, int threads);
+
+#endif

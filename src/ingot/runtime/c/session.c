@@ -1,0 +1,205 @@
+/* Sessions: their workspace, state and threads, and the run itself. */
+#include "runtime.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+IG_COLD static void *allocate(size_t bytes) {
+  void *memory;
+  if (posix_memalign(&memory, bytes < HUGE_PAGE ? INGOT_ALIGNMENT : HUGE_PAGE, bytes ? bytes : 1))
+    return NULL;
+#ifdef MADV_HUGEPAGE
+  /* Only advice: where it is refused, small pages serve. */
+  if (bytes >= HUGE_PAGE) madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+  return memory;
+}
+
+IG_COLD static ingot_status null_argument(ingot_error *error) {
+  return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+}
+
+IG_COLD ingot_status IG_PUBLIC(set_parallel_for)(ig_session *session, int threads,
+                                                 ingot_parallel_for *parallel_for, void *context,
+                                                 ingot_error *error) {
+  if (!session || (threads > 1 && !parallel_for)) return null_argument(error);
+  if (threads < 1 || threads > IG_MAX_THREADS)
+    return ig_report(error, INGOT_ERROR_USAGE, "threads is %d, expected 1 to %d", threads,
+                     IG_MAX_THREADS);
+  ig_share *shares = allocate(threads * sizeof *shares);
+  if (!shares) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  free(session->shares);
+  IG_PUBLIC(pool_destroy)(session->own_pool);
+  session->own_pool = NULL;
+  session->shares = shares;
+  session->threads = threads;
+  session->parallel_for = parallel_for;
+  session->context = context;
+  for (int entry = 0; entry < session->model->program->entry_count; entry++)
+    session->bindings[entry].bound = 0;
+  return INGOT_OK;
+}
+
+IG_COLD static ingot_status start_threads(ig_session *session, int threads, ingot_error *error) {
+  if (!threads) threads = IG_PUBLIC(default_threads)();
+  ingot_status status =
+      IG_PUBLIC(set_parallel_for)(session, threads, IG_PUBLIC(pool_run), NULL, error);
+  if (status || threads == 1) return status;
+  status = IG_PUBLIC(pool_create)(threads, &session->own_pool, error);
+  session->context = session->own_pool;
+  return status;
+}
+
+IG_COLD ingot_status IG_PUBLIC(session_create)(const ig_model *model, int threads,
+                                               ig_session **result, ingot_error *error) {
+  if (result) *result = NULL;
+  if (!model || !result) return null_argument(error);
+  const ig_program *program = model->program;
+  ig_session *session = calloc(1, sizeof *session + program->entry_count * sizeof(ig_binding));
+  if (!session) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  session->model = model;
+  session->run.weights = (char *)model->weights;
+  session->run.state = allocate(program->state_bytes);
+
+  int complete = session->run.state != NULL;
+  for (int i = 0; complete && i < program->entry_count; i++)
+    complete = ig_binding_init(&session->bindings[i], &program->entries[i], program->size_count);
+  ingot_status status = complete ? start_threads(session, threads, error)
+                                 : ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  if (status) {
+    IG_PUBLIC(session_destroy)(session);
+    return status;
+  }
+  IG_PUBLIC(reset)(session);
+  *result = session;
+  return INGOT_OK;
+}
+
+IG_COLD void IG_PUBLIC(session_destroy)(ig_session *session) {
+  if (!session) return;
+  IG_PUBLIC(pool_destroy)(session->own_pool);
+  for (int entry = 0; entry < session->model->program->entry_count; entry++)
+    free(session->bindings[entry].steps);
+  if (!session->workspace_is_lent) free(session->run.arena);
+  free(session->run.state);
+  free(session->shares);
+  free(session);
+}
+
+void IG_PUBLIC(reset)(ig_session *session) {
+  if (!session) return;
+  const ig_model *model = session->model;
+  size_t stored = model->initial_state_bytes;
+  memcpy(session->run.state, model->initial_state, stored);
+  memset(session->run.state + stored, 0, model->program->state_bytes - stored);
+  session->unfinished = 0;
+}
+
+IG_COLD ingot_status IG_PUBLIC(set_workspace)(ig_session *session, void *workspace, size_t size,
+                                              ingot_error *error) {
+  if (!session) return null_argument(error);
+  if ((uintptr_t)workspace % INGOT_ALIGNMENT)
+    return ig_report(error, INGOT_ERROR_USAGE, "the %s must be aligned to %d bytes", "workspace",
+                     INGOT_ALIGNMENT);
+  if (!session->workspace_is_lent) free(session->run.arena);
+  session->run.arena = workspace;
+  session->workspace_bytes = workspace ? size : 0;
+  session->workspace_is_lent = workspace != NULL;
+  return INGOT_OK;
+}
+
+IG_COLD ingot_status IG_PUBLIC(reserve)(ig_session *session, size_t size, ingot_error *error) {
+  if (!session) return null_argument(error);
+  if (size <= session->workspace_bytes) return INGOT_OK;
+  if (session->workspace_is_lent)
+    return ig_report(error, INGOT_ERROR_MEMORY, "the workspace has %zu bytes, but %zu are needed",
+                     session->workspace_bytes, size);
+  /* Allocating first keeps what was reserved if this fails, and untouched pages cost nothing. */
+  char *workspace = allocate(size);
+  if (!workspace)
+    return ig_report(error, INGOT_ERROR_MEMORY, "cannot allocate a workspace of %zu bytes", size);
+  free(session->run.arena);
+  session->run.arena = workspace;
+  session->workspace_bytes = size;
+  return INGOT_OK;
+}
+
+IG_COLD ingot_status IG_PUBLIC(workspace_size)(ig_session *session, int entry,
+                                               const ingot_tensor *inputs, int input_count,
+                                               size_t *size, ingot_error *error) {
+  if (!size) return null_argument(error);
+  ingot_status status = ig_bind(session, entry, inputs, input_count, error);
+  if (!status) *size = session->bindings[entry].workspace_bytes;
+  return status;
+}
+
+static ingot_status bind_with_outputs(ig_session *session, int index, const ingot_tensor *inputs,
+                                      int input_count, const ingot_tensor *outputs,
+                                      int output_count, ingot_error *error) {
+  ingot_status status = ig_bind(session, index, inputs, input_count, error);
+  if (status) return status;
+  const ig_entry *entry = session->bindings[index].entry;
+  if (output_count != entry->output_count)
+    return ig_report(error, INGOT_ERROR_INPUT, "'%s' has %d %s, but got %d", entry->name,
+                     entry->output_count, "outputs", output_count);
+  return output_count && !outputs ? null_argument(error) : INGOT_OK;
+}
+
+ingot_status IG_PUBLIC(output_shapes)(ig_session *session, int entry, const ingot_tensor *inputs,
+                                      int input_count, ingot_tensor *outputs, int output_count,
+                                      ingot_error *error) {
+  ingot_status status =
+      bind_with_outputs(session, entry, inputs, input_count, outputs, output_count, error);
+  if (status) return status;
+  const ig_port *port = session->bindings[entry].entry->ports;
+  const int64_t *dim = session->bindings[entry].dims;
+  for (int i = 0; i < input_count; i++) dim += port++->rank;
+  for (int i = 0; i < output_count; i++, port++) {
+    outputs[i].dtype = port->dtype;
+    outputs[i].rank = port->rank;
+    for (int axis = 0; axis < port->rank; axis++) outputs[i].shape[axis] = *dim++;
+  }
+  return INGOT_OK;
+}
+
+IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error) {
+  atomic_store_explicit(&session->failed, 0, memory_order_relaxed);
+  const char *origin = session->fault_origin ? session->fault_origin : "the model";
+  if (session->fault == IG_FAULT_INDEX)
+    return ig_report(error, INGOT_ERROR_RUN,
+                     "index %lld is out of bounds for an axis of size %lld, in %s",
+                     (long long)session->fault_value, (long long)session->fault_limit, origin);
+  if (session->fault == IG_FAULT_DIVISION)
+    return ig_report(error, INGOT_ERROR_RUN, "integer division by zero, in %s", origin);
+  return ig_report(error, INGOT_ERROR_RUN, "a check failed, in %s", origin);
+}
+
+ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *inputs,
+                            int input_count, const ingot_tensor *outputs, int output_count,
+                            ingot_error *error) {
+  ingot_status status =
+      bind_with_outputs(session, entry, inputs, input_count, outputs, output_count, error);
+  if (status) return status;
+  ig_binding *binding = &session->bindings[entry];
+  if ((status = ig_attach(binding, inputs, outputs, error))) return status;
+  if (session->unfinished)
+    return ig_report(error, INGOT_ERROR_STATE,
+                     "an earlier run stopped with the state half updated; reset it first");
+  if (binding->workspace_bytes > session->workspace_bytes &&
+      (status = IG_PUBLIC(reserve)(session, binding->workspace_bytes, error)))
+    return status;
+
+  session->run.ports = binding->ports;
+  session->run.sizes = binding->sizes;
+  session->steps = binding->steps;
+  /* With no workspace the arena is NULL, to which C cannot add even 0. */
+  session->scratch = (char *)((uintptr_t)session->run.arena + binding->arena_bytes);
+  session->scratch_bytes = binding->scratch_bytes;
+  session->unfinished = session->model->program->state_bytes > 0;
+  if (binding->entry->run(&session->run)) return report_fault(session, error);
+  session->unfinished = 0;
+  return INGOT_OK;
+}

@@ -1,0 +1,83 @@
+"""Runs an entry point on flat lists: through the extension, or ctypes where it was not built."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ingot.ir.dtypes import DType, storage
+from ingot.runtime.library import MAX_RANK, Signature, Tensor, error_for
+from ingot.runtime.sessions import Sessions
+
+View: TypeAlias = tuple[int, int, tuple[int, ...]]
+"""A dense tensor in memory: its address, the value of its DType, and its shape."""
+
+Allocate: TypeAlias = Callable[[int, tuple[int, ...]], tuple[Any, int]]
+"""Makes the output with this number and shape, and returns it with its address."""
+
+
+class Caller(NamedTuple):
+    on_arrays: Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
+    """The short cut for dense NumPy arrays. For anything else it does nothing and gives None."""
+    on_views: Callable[[tuple[View, ...], Allocate], tuple[Any, ...]]
+
+
+def find_extension() -> ModuleType | None:
+    try:
+        return import_module("ingot.runtime._call")
+    except ImportError:
+        return None
+
+
+def caller_for(sessions: Sessions, signature: Signature) -> Caller:
+    extension = find_extension()
+    if extension is None:
+        return Caller(_decline, partial(_run_with_ctypes, sessions, signature))
+    library = sessions.program.library
+    on_arrays, on_views = extension.bind(
+        (
+            signature.index,
+            library.address("output_shapes"),
+            library.address("run"),
+            sessions.take,
+            sessions.acquire,
+            sessions.give,
+            error_for,
+            np.ndarray,
+            np.empty,
+            bytes(port.mutated for port in signature.inputs),
+            tuple(storage(port.dtype) for port in signature.outputs),
+        )
+    )
+    if any(port.dtype is DType.bfloat16 for port in signature.outputs):
+        on_arrays = _decline
+    return Caller(on_arrays, on_views)
+
+
+def _decline(_arrays: tuple[Any, ...]) -> None:
+    return None
+
+
+def _run_with_ctypes(
+    sessions: Sessions, signature: Signature, views: tuple[View, ...], allocate: Allocate
+) -> tuple[Any, ...]:
+    inputs, outputs = (Tensor * len(views))(), (Tensor * len(signature.outputs))()
+    for tensor, (address, dtype, shape) in zip(inputs, views, strict=True):
+        tensor.data, tensor.dtype, tensor.rank = address, dtype, len(shape)
+        tensor.shape[: min(len(shape), MAX_RANK)] = shape[:MAX_RANK]
+    library = sessions.program.library
+    arguments = (signature.index, inputs, len(inputs), outputs, len(outputs))
+    results = []
+    session = sessions.acquire()
+    try:
+        library.call("output_shapes", session, *arguments)
+        for index, tensor in enumerate(outputs):
+            result, tensor.data = allocate(index, tuple(tensor.shape[: tensor.rank]))
+            results.append(result)
+        library.call("run", session, *arguments)
+    finally:
+        sessions.give(session)
+    return tuple(results)

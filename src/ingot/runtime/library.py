@@ -1,0 +1,180 @@
+"""A model's shared library and its open weights: c/interface.h as ctypes sees it."""
+
+import _ctypes
+import ctypes
+import mmap
+import os
+import struct
+import weakref
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_int32, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ingot.errors import FormatError, IngotError, InputError
+from ingot.ir.dtypes import DType
+
+MAX_RANK = 16
+MAX_THREADS = 1024
+MESSAGE_BYTES = 512
+
+_ERRORS = {2: InputError, 3: InputError, 4: InputError, 5: FormatError}
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("shape", ctypes.c_int64 * MAX_RANK),
+    )
+
+
+class _Entry(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("input_count", c_int32), ("output_count", c_int32))
+
+
+class _Port(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("dtype", c_int32), ("rank", c_int32), ("mutated", c_int32))
+
+
+_CALL = (c_int, c_void_p, c_int, c_void_p, c_int, c_void_p, c_int, c_void_p)
+_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "open": (c_int, c_char_p, c_void_p, c_void_p),
+    "open_memory": (c_int, c_void_p, c_size_t, c_void_p, c_void_p),
+    "close": (None, c_void_p),
+    "entry": (_Entry, c_void_p, c_int),
+    "input": (_Port, c_void_p, c_int, c_int),
+    "output": (_Port, c_void_p, c_int, c_int),
+    "has_state": (c_int, c_void_p),
+    "session_create": (c_int, c_void_p, c_int, c_void_p, c_void_p),
+    "session_destroy": (None, c_void_p),
+    "reset": (None, c_void_p),
+    "output_shapes": _CALL,
+    "run": _CALL,
+    "set_parallel_for": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p),
+    "default_threads": (c_int,),
+    "pool_create": (c_int, c_int, c_void_p, c_void_p),
+    "pool_run": (None, c_void_p, c_int, c_void_p, c_void_p),
+    "pool_destroy": (None, c_void_p),
+}
+
+
+def error_for(status: int, message: bytes) -> IngotError:
+    return _ERRORS.get(status, IngotError)(message.decode(errors="replace"))
+
+
+def on_collection(owner: object, release: Callable[..., object], *args: object) -> None:
+    """Calls `release` when `owner` goes, but not at exit, when a thread may still be in a run."""
+    weakref.finalize(owner, release, *args).atexit = False
+
+
+class Library:
+    """A loaded library. Whatever uses its code must hold a reference to it."""
+
+    def __init__(self, path: Path, prefix: str) -> None:
+        try:
+            _check_complete(path)
+            handle = ctypes.CDLL(_name_for_this_version(path))
+        except OSError as error:
+            reason = error.strerror or str(error).rpartition(": ")[2]
+            raise FormatError(f"cannot load {path}: {reason}; build it again") from None
+        on_collection(self, _ctypes.dlclose, handle._handle)
+        self.functions: dict[str, Any] = {}
+        for name, (result, *parameters) in _PROTOTYPES.items():
+            try:
+                function = handle[f"{prefix}_{name}"]
+            except AttributeError:
+                raise FormatError(
+                    f"{path} is not the library of an Ingot model named '{prefix}'; "
+                    "a build's files must keep their names"
+                ) from None
+            function.restype, function.argtypes = result, parameters
+            self.functions[name] = function
+
+    def address(self, name: str) -> int:
+        return ctypes.cast(self.functions[name], c_void_p).value or 0
+
+    def call(self, name: str, *args: object) -> None:
+        """Calls a function that returns a status, and raises its error."""
+        message = ctypes.create_string_buffer(MESSAGE_BYTES)
+        if status := self.functions[name](*args, message):
+            raise error_for(status, message.value)
+
+    def create(self, name: str, *args: object) -> int:
+        """Calls a function that makes an object, and returns its address."""
+        result = c_void_p()
+        self.call(name, *args, ctypes.byref(result))
+        return result.value or 0
+
+
+def _check_complete(path: Path) -> None:
+    """The dynamic loader would map a truncated library and then die of a bus error."""
+    with path.open("rb") as file:
+        header = file.read(64)
+    if len(header) == 64 and header.startswith(b"\x7fELF\x02\x01"):
+        table, entry_size, count = struct.unpack_from("<Q10xHH", header, 40)
+        if path.stat().st_size < table + entry_size * count:
+            raise FormatError(f"{path} is damaged: it is cut short; build or copy it again")
+
+
+def _name_for_this_version(path: Path) -> str:
+    """Spells the file's inode into its path, with separators that change nothing.
+
+    For a name that it has seen, the dynamic loader hands back the old library, even if the file
+    has since been replaced.
+    """
+    path = path.resolve()
+    steps = "".join("/." if bit == "1" else "//" for bit in f"{path.stat().st_ino:b}")
+    return f"{path.parent}{steps}/{path.name}"
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: DType
+    rank: int
+    mutated: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    index: int
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+class Program:
+    """A library with its weights open: what the C interface calls a model."""
+
+    def __init__(self, library: Library, file: Path | mmap.mmap) -> None:
+        self.library = library
+        if isinstance(file, Path):
+            self.address = library.create("open", os.fsencode(file))
+        else:
+            start = ctypes.addressof(ctypes.c_char.from_buffer(file))
+            self.address = library.create("open_memory", start, len(file))
+        on_collection(self, self._close, library, self.address, file)
+        self.has_state = bool(library.functions["has_state"](self.address))
+
+    @staticmethod
+    def _close(library: Library, address: int, _memory_in_use: object) -> None:
+        library.functions["close"](address)
+
+    def signatures(self) -> list[Signature]:
+        found: list[Signature] = []
+        while (entry := self.library.functions["entry"](self.address, len(found))).name is not None:
+            index = len(found)
+            inputs = self._ports("input", index, entry.input_count)
+            outputs = self._ports("output", index, entry.output_count)
+            found.append(Signature(index, entry.name.decode(), inputs, outputs))
+        return found
+
+    def _ports(self, role: str, entry: int, count: int) -> tuple[Port, ...]:
+        ports = (self.library.functions[role](self.address, entry, i) for i in range(count))
+        return tuple(
+            Port(port.name.decode(), DType(port.dtype), port.rank, bool(port.mutated))
+            for port in ports
+        )

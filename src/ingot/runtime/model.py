@@ -1,0 +1,182 @@
+"""A compiled model as Python calls it, and the loading of one from a build folder."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ingot.errors import FormatError, IngotError, InputError
+from ingot.ir.convention import Convention, Leaf
+from ingot.runtime import operands, trees
+from ingot.runtime.calls import caller_for
+from ingot.runtime.file_format import verify_and_read_conventions
+from ingot.runtime.library import Library, Program, Signature
+from ingot.runtime.sessions import Sessions, requested_threads
+from ingot.runtime.trees import Restructure
+
+
+class Entry:
+    """One entry point of a model."""
+
+    def __init__(
+        self,
+        sessions: Sessions,
+        signature: Signature,
+        convention: Convention,
+        restructure: Restructure | None,
+        tensors_by_default: bool,
+    ) -> None:
+        self.signature = signature
+        self._convention = convention
+        self._caller = caller_for(sessions, signature)
+        arguments = [tree for _, tree in convention.parameters]
+        ports = [leaf for tree in arguments for leaf in trees.leaves(tree) if type(leaf) is Leaf]
+        results = [leaf for leaf in trees.leaves(convention.result) if type(leaf) is Leaf]
+        if (len(ports), len(results)) != (len(signature.inputs), len(signature.outputs)):
+            raise ValueError(f"the convention of '{signature.name}' does not fit its ports")
+        self._scalars = [index for index, leaf in enumerate(ports) if leaf.scalar]
+        self._always_tensors = tensors_by_default and len(self._scalars) == len(ports)
+
+        is_flat = convention.positional == len(arguments) and all(t == Leaf() for t in arguments)
+        self._flat_count = len(arguments) if is_flat and arguments else -1
+        self._result: Callable[[tuple[Any, ...]], Any]
+        if convention.result == Leaf():
+            self._result = itemgetter(0)
+        else:
+            self._result = trees.result_builder(convention.result, restructure)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != self._flat_count:
+            return self._result(self.run(trees.flatten_arguments(self._convention, args, kwargs)))
+        outputs = self._caller.on_arrays(args)
+        if outputs is None:
+            outputs = operands.run(self._caller, self.signature, args, tensors=False)
+        return self._result(outputs)
+
+    def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """Maps one value for each input port to one for each output port."""
+        values = list(inputs)
+        for index in self._scalars:
+            values[index] = operands.scalar_array(self.signature.inputs[index], values[index])
+        outputs = None if self._always_tensors else self._caller.on_arrays(tuple(values))
+        if outputs is None:
+            return operands.run(self._caller, self.signature, values, self._always_tensors)
+        return outputs
+
+    def __repr__(self) -> str:
+        return f"<entry point '{self.signature.name}' of an ingot.Model>"
+
+
+class Model:
+    """A compiled model, from `ingot.compile` or `ingot.load`. Call it like its source.
+
+    It takes torch tensors or NumPy arrays, and returns the kind that it was given. Several threads
+    may call it at once; a model with state takes their calls one at a time.
+    """
+
+    __iter__ = None
+
+    def __init__(self, sessions: Sessions, entries: Mapping[str, Entry]) -> None:
+        self._sessions = sessions
+        self._entries = entries
+        only = next(iter(entries.values())) if len(entries) == 1 else entries.get("forward")
+        self._default = only.__call__ if only else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._default is None:
+            raise InputError(
+                f"the model has the entry points {list(self._entries)}; "
+                f"choose one, as in model[{next(iter(self._entries))!r}](...)"
+            )
+        return self._default(*args, **kwargs)
+
+    def __getitem__(self, entry: str) -> Callable[..., Any]:
+        """The entry point of that name."""
+        if entry not in self._entries:
+            raise InputError(f"there is no entry point {entry!r}; there are {list(self._entries)}")
+        return self._entries[entry]
+
+    def reset(self) -> None:
+        """Puts the state back to what it was when the model was compiled."""
+        self._sessions.reset()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an ingot.Model cannot be pickled or copied; "
+            "use ingot.build, and ingot.load wherever it is needed"
+        )
+
+    def __repr__(self) -> str:
+        return f"<ingot.Model with entry points {list(self._entries)}>"
+
+
+def entries_of(model: Model) -> Mapping[str, Entry]:
+    """The entry points with their ports, for Ingot's own tools."""
+    return model._entries
+
+
+def make_model(
+    program: Program,
+    conventions: Mapping[str, Convention],
+    *,
+    threads: int | None,
+    restructure: Mapping[str, Restructure],
+    tensors_by_default: bool,
+) -> Model:
+    signatures = program.signatures()
+    if {signature.name for signature in signatures} != set(conventions):
+        raise ValueError("the conventions do not name the entry points")
+    sessions = Sessions(program, threads)
+    entries = {
+        s.name: Entry(sessions, s, conventions[s.name], restructure.get(s.name), tensors_by_default)
+        for s in signatures
+    }
+    return Model(sessions, entries)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    runtime: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+) -> Model:
+    """Loads a build folder. It holds native code, so load only what you trust."""
+    if runtime is not None:
+        raise IngotError(
+            "this version of Ingot has no separate runtimes; "
+            "load a folder made by ingot.build, without `runtime`"
+        )
+    threads = requested_threads(threads)
+    try:
+        weights, library = _find_build(Path(path))
+        program = Program(Library(library, weights.stem), weights)
+        encoded = verify_and_read_conventions(weights)
+    except OSError as error:
+        raise FormatError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    try:
+        conventions = trees.conventions_from_json(encoded)
+        return make_model(
+            program, conventions, threads=threads, restructure={}, tensors_by_default=False
+        )
+    except ValueError as error:
+        raise FormatError(f"{weights} is damaged: {error}; build it again") from None
+
+
+def _find_build(folder: Path) -> tuple[Path, Path]:
+    """The weights and the library in a build folder."""
+    if folder.is_file():
+        raise FormatError(f"{folder} is a file; load the folder that ingot.build wrote")
+    names = sorted(os.listdir(folder))
+    weights = {name.removesuffix(".ingot") for name in names if name.endswith(".ingot")}
+    libraries = {name[3:-3] for name in names if name.startswith("lib") and name.endswith(".so")}
+    builds = sorted(weights & libraries)
+    if len(builds) == 1:
+        return folder / f"{builds[0]}.ingot", folder / f"lib{builds[0]}.so"
+    if builds:
+        raise FormatError(f"{folder} holds several builds, {builds}; give each its own folder")
+    if len(weights) == 1:
+        raise FormatError(f"{folder / f'lib{min(weights)}.so'} is missing; build it again")
+    if len(libraries) == 1 and f"{min(libraries)}.h" in names:
+        raise FormatError(f"{folder / f'{min(libraries)}.ingot'} is missing; build it again")
+    raise FormatError(f"{folder} is not a build folder: it has no NAME.ingot and libNAME.so")

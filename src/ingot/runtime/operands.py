@@ -1,0 +1,193 @@
+"""Brings a caller's tensors, arrays and numbers into dense memory, and makes the outputs."""
+
+import numbers
+import sys
+from collections.abc import Sequence
+from functools import cache, partial
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ingot.errors import InputError
+from ingot.ir.dtypes import INTEGERS, Array, DType, convert, storage
+from ingot.runtime.calls import Caller, View
+from ingot.runtime.library import Port, Signature
+
+_NUMPY_CODES = {storage(dtype): dtype.value for dtype in DType if dtype is not DType.bfloat16}
+
+
+@cache
+def _torch_dtypes(torch: Any) -> tuple[dict[Any, int], dict[DType, Any]]:
+    dtypes = {dtype: getattr(torch, dtype.name) for dtype in DType}
+    return {theirs: ours.value for ours, theirs in dtypes.items()}, dtypes
+
+
+def scalar_array(port: Port, value: Any) -> Any:
+    """The array of rank 0 for a Python number. Tensors and arrays pass through."""
+    if not isinstance(value, numbers.Number | np.bool_):
+        return value
+    if isinstance(value, bool | np.bool_):
+        fits = port.dtype is DType.bool
+    elif port.dtype in INTEGERS:
+        limits = np.iinfo(storage(port.dtype))
+        fits = isinstance(value, numbers.Integral) and limits.min <= int(value) <= limits.max
+    else:
+        fits = port.dtype is not DType.bool and isinstance(value, numbers.Real)
+    try:
+        if fits:
+            return np.array(value, storage(port.dtype))
+    except OverflowError:
+        pass
+    raise InputError(f"input '{port.name}' is {value!r}, expected a number of type {port.dtype}")
+
+
+def run(
+    caller: Caller, signature: Signature, values: Sequence[Any], tensors: bool
+) -> tuple[Any, ...]:
+    """Runs on inputs of any kind and layout. The outputs are tensors if asked, or if one is."""
+    # Whoever holds a tensor has imported torch.
+    torch: Any = import_module("torch") if tensors else sys.modules.get("torch")
+    views, operands, mutated = [], [], []
+    for port, value in zip(signature.inputs, values, strict=True):
+        if torch is not None and isinstance(value, torch.Tensor):
+            tensors = True
+            dense, view = _dense_tensor(torch, port, value)
+        else:
+            dense, view = _dense_array(port, value)
+        views.append(view)
+        operands.append(dense)
+        if port.mutated:
+            mutated.append((value, dense))
+    if mutated and any(dense is not value for dense, value in zip(operands, values, strict=True)):
+        _check_no_overlap(signature.inputs, values)
+
+    ports = signature.outputs
+    allocate = partial(_new_tensor, torch, ports) if tensors else partial(_new_array, ports)
+    outputs = caller.on_views(tuple(views), allocate)
+
+    for value, dense in mutated:
+        if isinstance(value, np.ndarray):
+            if dense is not value:
+                np.copyto(value, dense)
+        elif dense is not value:
+            with torch.inference_mode(value.is_inference()), torch.no_grad():
+                value.copy_(dense)
+        elif not value.is_inference():
+            torch.autograd.graph.increment_version(value)
+    return outputs if tensors else _spell_bfloat16(ports, outputs, operands)
+
+
+def _wrong_dtype(port: Port, dtype: object) -> InputError:
+    name = str(dtype).removeprefix("torch.")
+    return InputError(f"input '{port.name}' has dtype {name}, expected {port.dtype}")
+
+
+def _cannot_write(port: Port, reason: str) -> InputError:
+    return InputError(f"the model writes to input '{port.name}', but {reason}; pass a copy")
+
+
+def _repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return 0 not in shape and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
+
+
+def _dense_tensor(torch: Any, port: Port, value: Any) -> tuple[Any, View]:
+    code = _torch_dtypes(torch)[0].get(value.dtype)
+    if code is None:
+        raise _wrong_dtype(port, value.dtype)
+    if not value.is_cpu:
+        raise InputError(f"input '{port.name}' is on {value.device}; move it with .cpu()")
+    if value.layout is not torch.strided or value.is_nested:
+        raise InputError(f"input '{port.name}' is a sparse or nested tensor; make it dense")
+    if port.mutated:
+        if value.requires_grad and torch.is_grad_enabled():
+            raise _cannot_write(port, "it requires a gradient")
+        if _repeats_elements(value.shape, value.stride()):
+            raise _cannot_write(port, "its elements share memory")
+    dense = value
+    try:
+        if not value.is_contiguous() or value.is_neg() or value.data_ptr() % value.itemsize:
+            dense = value.detach().resolve_neg().clone(memory_format=torch.contiguous_format)
+        return dense, (dense.data_ptr(), code, dense.shape)
+    except RuntimeError as error:
+        raise InputError(f"input '{port.name}' has no data of its own: {error}") from None
+
+
+def _dense_array(port: Port, value: Any) -> tuple[Array, View]:
+    if not isinstance(value, np.ndarray | np.generic) or hasattr(value, "mask"):
+        raise InputError(
+            f"input '{port.name}' is of type {type(value).__name__}, "
+            "expected a torch tensor or a NumPy array"
+        )
+    dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
+    code = _NUMPY_CODES.get(dtype)
+    if code is None:
+        if dtype.name != "bfloat16":
+            raise _wrong_dtype(port, dtype)
+        code = DType.bfloat16.value
+    flags = value.flags
+    if port.mutated:
+        if isinstance(value, np.generic) or not flags.writeable:
+            raise _cannot_write(port, "it is read-only")
+        if _repeats_elements(value.shape, value.strides):
+            raise _cannot_write(port, "its elements share memory")
+    if isinstance(value, np.ndarray) and flags.c_contiguous and flags.aligned:
+        dense = value if dtype is value.dtype else value.astype(dtype)
+    else:
+        dense = np.array(value, dtype, order="C")
+    return dense, (dense.ctypes.data, code, dense.shape)
+
+
+def _check_no_overlap(ports: Sequence[Port], values: Sequence[Any]) -> None:
+    """The runtime makes this check too, but cannot see through the copies made here."""
+    memory = [_memory_of(value) for value in values]
+    for index, port in enumerate(ports):
+        for other_index, other in enumerate(ports if port.mutated else ()):
+            if index != other_index and np.shares_memory(memory[index], memory[other_index]):
+                raise _cannot_write(port, f"it overlaps input '{other.name}'")
+
+
+def _memory_of(value: Any) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not value.data_ptr():
+        return np.empty(0)
+    interface = {
+        "version": 3,
+        "data": (value.data_ptr(), True),
+        "typestr": f"|V{value.itemsize}",
+        "shape": tuple(value.shape),
+        "strides": tuple(stride * value.itemsize for stride in value.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _new_tensor(
+    torch: Any, ports: Sequence[Port], index: int, shape: tuple[int, ...]
+) -> tuple[Any, int]:
+    dtype = _torch_dtypes(torch)[1][ports[index].dtype]
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    return tensor, tensor.data_ptr()
+
+
+def _new_array(ports: Sequence[Port], index: int, shape: tuple[int, ...]) -> tuple[Array, int]:
+    array = np.empty(shape, storage(ports[index].dtype))
+    return array, array.ctypes.data
+
+
+def _spell_bfloat16(
+    ports: Sequence[Port], outputs: tuple[Array, ...], inputs: Sequence[Array]
+) -> tuple[Array, ...]:
+    """NumPy has no bfloat16. Use the caller's, from ml_dtypes, or else float32, which is exact."""
+
+    def spell(bits: Array) -> Array:
+        for given in inputs:
+            if given.dtype.name == "bfloat16":
+                return bits.view(given.dtype)
+        return convert(bits, DType.bfloat16, DType.float32)
+
+    return tuple(
+        spell(output) if port.dtype is DType.bfloat16 else output
+        for port, output in zip(ports, outputs, strict=True)
+    )

@@ -1,0 +1,155 @@
+"""Lends C sessions to Python's threads, and keeps the one thread pool that they all share."""
+
+import operator
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+
+from ingot.errors import IngotError
+from ingot.runtime.library import MAX_THREADS, Library, Program, on_collection
+
+
+def requested_threads(threads: int | None) -> int | None:
+    """The count that the caller or the environment asks for, checked."""
+    what, given = "threads", threads
+    try:
+        if threads is None:
+            text = os.environ.get("INGOT_NUM_THREADS", "").strip()
+            if not text:
+                return None
+            what, shown = "INGOT_NUM_THREADS", repr(text)
+            given = int(text)
+        else:
+            shown = repr(threads)
+            given = operator.index(threads)
+    except (TypeError, ValueError):
+        given = 0
+    if isinstance(threads, bool) or not 1 <= given <= MAX_THREADS:
+        raise IngotError(f"{what} is {shown}, expected a whole number from 1 to {MAX_THREADS}")
+    return given
+
+
+class _Pool:
+    def __init__(self, library: Library, threads: int) -> None:
+        self.threads = threads
+        self.parallel_for = library.address("pool_run")
+        self.address = library.create("pool_create", threads)
+        on_collection(self, self._destroy, library, self.address, os.getpid())
+
+    @staticmethod
+    def _destroy(library: Library, address: int, process: int) -> None:
+        if os.getpid() == process:  # A forked child has no workers to wait for.
+            library.functions["pool_destroy"](address)
+
+
+class _Process:
+    """What belongs to the process as a whole, since its cores and its forks do."""
+
+    def __init__(self) -> None:
+        self.lenders: weakref.WeakSet[Sessions] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._pool: _Pool | None = None
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def pool(self, library: Library, threads: int) -> _Pool:
+        with self._lock:
+            if self._pool is None or self._pool.threads < threads:
+                self._pool = _Pool(library, threads)
+            return self._pool
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._pool = None
+        for sessions in self.lenders:
+            sessions.detach_threads()
+
+
+_PROCESS = _Process()
+
+
+class Sessions:
+    """A program's sessions: one for each concurrent caller, or just one if it has state.
+
+    A caller tries `take`, turns to `acquire` if that raises, and ends with `give`. The first and
+    the last are methods of built-in containers, so a call from C runs no Python.
+    """
+
+    take: Callable[[], int]
+    give: Callable[[int], None]
+
+    def __init__(self, program: Program, threads: int | None) -> None:
+        self.program = program
+        self._threads = threads or int(program.library.functions["default_threads"]())
+        self._pools: dict[int, _Pool | None] = {}  # Every session, with the pool that it uses.
+        self._detached: list[int] = []  # Sessions that are still to be given their threads.
+        self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
+        if program.has_state:
+            self.take, self.give = self._waiting.get_nowait, self._waiting.put
+        else:
+            idle: list[int] = []  # A stack, so that the warmest workspace is used again.
+            self.take, self.give = idle.pop, idle.append
+        on_collection(self, self._destroy, program, self._pools)
+        self._detached.append(self._create())
+        _PROCESS.lenders.add(self)
+
+    @staticmethod
+    def _destroy(program: Program, sessions: dict[int, _Pool | None]) -> None:
+        for session in sessions:
+            program.library.functions["session_destroy"](session)
+
+    def _create(self) -> int:
+        session = self.program.library.create("session_create", self.program.address, 1)
+        self._pools[session] = None
+        return session
+
+    def acquire(self) -> int:
+        while True:
+            try:
+                return self.take()
+            except (IndexError, queue.Empty):
+                pass
+            try:
+                session = self._detached.pop()
+            except IndexError:
+                if not self.program.has_state:
+                    return self._attach_threads(self._create())
+                # The wait has a limit since the holder may fail to start its threads.
+                try:
+                    return self._waiting.get(timeout=1)
+                except queue.Empty:
+                    continue
+            return self._attach_threads(session)
+
+    def _attach_threads(self, session: int) -> int:
+        if self._threads > 1:
+            library = self.program.library
+            try:
+                pool = self._pools[session] = _PROCESS.pool(library, self._threads)
+                library.call(
+                    "set_parallel_for", session, self._threads, pool.parallel_for, pool.address
+                )
+            except BaseException:
+                self._detached.append(session)
+                raise
+        return session
+
+    def detach_threads(self) -> None:
+        """Takes back every session after a fork, which the pool and other callers do not survive.
+
+        A session that was in mid-run knows it, and will ask for its state to be reset.
+        """
+        try:
+            while True:
+                self.take()
+        except (IndexError, queue.Empty):
+            self._detached = list(self._pools)
+
+    def reset(self) -> None:
+        if self.program.has_state:
+            session = self.acquire()
+            try:
+                self.program.library.functions["reset"](session)
+            finally:
+                self.give(session)

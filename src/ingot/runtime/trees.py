@@ -1,0 +1,207 @@
+"""Applies Conventions: arguments to flat lists, flat lists to results, and to and from JSON."""
+
+import json
+from collections import namedtuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ingot.errors import InputError
+from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence, Tree
+
+Restructure: TypeAlias = Callable[[list[Any]], Any]
+
+
+def leaves(tree: Tree) -> Iterator[Leaf | Fixed]:
+    match tree:
+        case Sequence(items):
+            for item in items:
+                yield from leaves(item)
+        case Fields(fields):
+            for _, item in fields:
+                yield from leaves(item)
+        case _:
+            yield tree
+
+
+def flatten_arguments(
+    convention: Convention, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> list[Any]:
+    """The value for each input port."""
+    names = [name for name, _ in convention.parameters]
+    if len(args) > convention.positional:
+        raise InputError(
+            f"got {len(args)} positional arguments, but the model takes {_signature(convention)}"
+        )
+    given = dict(zip(names, args, strict=False))
+    for name, value in kwargs.items():
+        if name in given:
+            raise InputError(f"argument '{name}' was given twice")
+        if name not in names:
+            raise InputError(f"unknown argument '{name}'; the model takes {_signature(convention)}")
+        given[name] = value
+    flat: list[Any] = []
+    for name, tree in convention.parameters:
+        if name not in given:
+            raise InputError(
+                f"argument '{name}' is missing; the model takes {_signature(convention)}"
+            )
+        _flatten(tree, given[name], name, flat)
+    return flat
+
+
+def _signature(convention: Convention) -> str:
+    parts = [
+        f"{name}={tree.value!r}" if isinstance(tree, Fixed) else name
+        for name, tree in convention.parameters
+    ]
+    if convention.positional < len(parts):
+        parts.insert(convention.positional, "*")
+    return f"({', '.join(parts)})"
+
+
+def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
+    if isinstance(tree, Leaf):
+        flat.append(value)
+    elif isinstance(tree, Fixed):
+        _check_fixed(tree, value, path)
+    elif isinstance(tree, Sequence):
+        if not isinstance(value, tuple | list) or len(value) != len(tree.items):
+            raise InputError(
+                f"argument '{path}' is {_describe(value)}, "
+                f"expected a {'list' if tree.is_list else 'tuple'} of {len(tree.items)}"
+            )
+        for index, item in enumerate(tree.items):
+            _flatten(item, value[index], f"{path}[{index}]", flat)
+    else:
+        for (key, item), field in zip(tree.items, _fields(tree, value, path), strict=True):
+            _flatten(item, field, f"{path}[{key!r}]", flat)
+
+
+def _check_fixed(tree: Fixed, value: Any, path: str) -> None:
+    plain = value.item() if isinstance(value, np.generic) else value
+    # PyTorch tells 1 from 1.0 and from True, and so does repr, which also equates two NaNs.
+    if type(plain) is not type(tree.value) or repr(plain) != repr(tree.value):
+        is_plain = plain is None or isinstance(plain, int | float | str)
+        raise InputError(
+            f"argument '{path}' is {repr(plain) if is_plain else _describe(value)}, but the model "
+            f"was compiled with {tree.value!r}; compile it again for another value"
+        )
+
+
+def _fields(tree: Fields, value: Any, path: str) -> list[Any]:
+    keys = [key for key, _ in tree.items]
+    if isinstance(value, Mapping):
+        if set(value) != set(keys):
+            raise InputError(f"argument '{path}' has the keys {list(value)}, expected {keys}")
+        return [value[key] for key in keys]
+    if tree.is_tuple and type(value) is tuple and len(value) == len(keys):
+        return list(value)
+    if not all(isinstance(key, str) and hasattr(value, key) for key in keys):
+        raise InputError(f"argument '{path}' is {_describe(value)}, expected the fields {keys}")
+    return [getattr(value, str(key)) for key in keys]
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"of type {type(value).__name__}"
+
+
+def result_builder(
+    tree: Tree, restructure: Restructure | None
+) -> Callable[[tuple[Any, ...]], Any]:
+    """A function from the outputs of a run to the result that the caller sees."""
+    all_leaves = list(leaves(tree))
+    if restructure is not None:
+        fills = [_builder(leaf) for leaf in all_leaves]
+
+        def restructured(outputs: tuple[Any, ...]) -> Any:
+            remaining = iter(outputs)
+            return restructure([fill(remaining) for fill in fills])
+
+        return restructured
+    if isinstance(tree, Sequence) and all(item == Leaf() for item in tree.items):
+        return list if tree.is_list else tuple
+    build = _builder(tree)
+    return lambda outputs: build(iter(outputs))
+
+
+def _builder(tree: Tree) -> Callable[[Iterator[Any]], Any]:
+    if isinstance(tree, Leaf):
+        return (lambda outputs: next(outputs).item()) if tree.scalar else next
+    if isinstance(tree, Fixed):
+        return lambda _: tree.value
+    make: Callable[[list[Any]], Any]
+    if isinstance(tree, Sequence):
+        parts = [_builder(item) for item in tree.items]
+        make = list if tree.is_list else tuple
+    else:
+        parts = [_builder(item) for _, item in tree.items]
+        make = _fields_maker(tree)
+    return lambda outputs: make([part(outputs) for part in parts])
+
+
+def _fields_maker(tree: Fields) -> Callable[[list[Any]], Any]:
+    keys = [key for key, _ in tree.items]
+    if tree.is_tuple:
+        return namedtuple("Result", map(str, keys), rename=True)._make  # type: ignore[attr-defined,no-any-return]
+    return lambda values: dict(zip(keys, values, strict=True))
+
+
+def conventions_to_json(conventions: Mapping[str, Convention]) -> bytes:
+    encoded = {
+        entry: {
+            "parameters": [[name, _encode(tree)] for name, tree in convention.parameters],
+            "positional": convention.positional,
+            "result": _encode(convention.result),
+        }
+        for entry, convention in conventions.items()
+    }
+    return json.dumps(encoded, separators=(",", ":"), sort_keys=True).encode()
+
+
+def conventions_from_json(text: bytes) -> dict[str, Convention]:
+    """Raises ValueError if `text` is not what `conventions_to_json` writes."""
+    try:
+        return {
+            entry: Convention(
+                tuple((str(name), _decode(tree)) for name, tree in fields["parameters"]),
+                int(fields["positional"]),
+                _decode(fields["result"]),
+            )
+            for entry, fields in json.loads(text).items()
+        }
+    except (AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError("malformed conventions") from error
+
+
+def _encode(tree: Tree) -> list[Any]:
+    match tree:
+        case Leaf(scalar):
+            return ["scalar" if scalar else "tensor"]
+        case Fixed(float(value)):
+            return ["float", repr(float(value))]  # JSON has no infinities and no NaN.
+        case Fixed(value):
+            return ["fixed", value]
+        case Sequence(items, is_list):
+            return ["list" if is_list else "tuple", [_encode(item) for item in items]]
+        case Fields(fields, is_tuple):
+            kind = "namedtuple" if is_tuple else "dict"
+            return [kind, [[key, _encode(item)] for key, item in fields]]
+
+
+def _decode(encoded: Any) -> Tree:
+    match encoded:
+        case ["tensor" | "scalar" as kind]:
+            return Leaf(kind == "scalar")
+        case ["float", str(text)]:
+            return Fixed(float(text))
+        case ["fixed", None | int() | str() as value]:
+            return Fixed(value)
+        case ["list" | "tuple" as kind, list(items)]:
+            return Sequence(tuple(map(_decode, items)), kind == "list")
+        case ["dict" | "namedtuple" as kind, list(fields)]:
+            return Fields(tuple((key, _decode(item)) for key, item in fields), kind != "dict")
+    raise ValueError("malformed conventions")

@@ -1,0 +1,113 @@
+"""The two things to make of an Artifact: a build folder, or a model in this process."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from ingot.codegen.artifact import Artifact
+from ingot.errors import FormatError, ToolchainError
+from ingot.ir.convention import Convention
+from ingot.runtime.library import Library, Program
+from ingot.runtime.model import Model, make_model
+from ingot.runtime.sessions import requested_threads
+from ingot.runtime.trees import Restructure
+from ingot.toolchain import weights_file
+from ingot.toolchain.compiler import find_archiver, find_compiler
+from ingot.toolchain.folder import check_folder, replacing_build
+from ingot.toolchain.objects import Recipe
+from ingot.toolchain.project import TEMPLATES, check_name, project_files
+from ingot.toolchain.sources import RUNTIME_FOLDER, gather_sources
+
+
+def _silent(_message: str) -> None:
+    """Shows no progress."""
+
+
+@contextmanager
+def _reporting_os_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise ToolchainError(f"cannot {action}: {error.strerror or error}{where}") from None
+
+
+def check_request(out: Path, name: str, target: str) -> None:
+    """Raises what `build_folder` would about its name, target, tools and folder. Writes nothing."""
+    check_name(name)
+    find_compiler(target)
+    find_archiver()
+    files = [f"{name}.h", f"{name}.ingot", f"lib{name}.so", f"lib{name}.a", *TEMPLATES]
+    files += ["src/config.h", *(f"src/{path.name}" for path in sorted(RUNTIME_FOLDER.glob("*.h")))]
+    with _reporting_os_errors(f"build in {out}"):
+        check_folder(out, name, files)
+
+
+def build_folder(
+    artifact: Artifact,
+    conventions: Mapping[str, Convention],
+    out: Path,
+    *,
+    name: str = "model",
+    target: str = "native",
+    dump: Path | None = None,
+    progress: Callable[[str], None] = _silent,
+) -> None:
+    """Writes a build folder. If that fails, `out` is left as it was."""
+    check_request(out, name, target)
+    with _reporting_os_errors(f"build in {out}"):
+        sources = gather_sources(artifact, name)
+        recipe = Recipe(name, sources, find_compiler(target), find_archiver())
+        if dump is not None:
+            recipe.dump(dump / "c")
+        with replacing_build(out, name) as folder:
+            recipe.make(folder / "src", progress)
+            for library in (recipe.shared_library, recipe.static_library):
+                os.replace(folder / "src" / library, folder / library)
+            for leftover in set(os.listdir(folder / "src")) - set(sources):
+                (folder / "src" / leftover).unlink()
+            for file, text in project_files(name, artifact.entries, sources).items():
+                (folder / file).write_text(text, encoding="utf-8")
+            progress("Writing weights")
+            weights_file.write_file(artifact, conventions, folder / f"{name}.ingot")
+
+
+def build_model(
+    artifact: Artifact,
+    conventions: Mapping[str, Convention],
+    *,
+    threads: int | None = None,
+    dump: Path | None = None,
+    progress: Callable[[str], None] = _silent,
+    restructure: Mapping[str, Restructure] | None = None,
+    tensors_by_default: bool = True,
+) -> Model:
+    """Compiles and loads a model, leaving no file behind but those in the cache.
+
+    `restructure[entry]` makes the source's own result from the leaves of the result tree.
+    `tensors_by_default` decides the kind of the outputs where there are no inputs to go by.
+    """
+    threads = requested_threads(threads)
+    with _reporting_os_errors("compile the model"):
+        recipe = Recipe("model", gather_sources(artifact, "model"), find_compiler("native"), None)
+        if dump is not None:
+            recipe.dump(dump / "c")
+        with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
+            recipe.make(Path(folder), progress)
+            try:
+                library = Library(Path(folder, recipe.shared_library), recipe.name)
+            except FormatError as error:
+                raise ToolchainError(
+                    f"{str(error).rpartition(';')[0]}; CC must compile for this machine, "
+                    "and TMPDIR must name a folder from which code may run"
+                ) from None
+        program = Program(library, weights_file.write_memory(artifact, conventions))
+    return make_model(
+        program,
+        conventions,
+        threads=threads,
+        restructure=restructure or {},
+        tensors_by_default=tensors_by_default,
+    )

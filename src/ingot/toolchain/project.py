@@ -1,0 +1,86 @@
+"""The text files of a build folder: the header, the example, the Makefile and the CMake file."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ingot.codegen.artifact import EntrySummary, PortSummary
+from ingot.errors import IngotError
+from ingot.toolchain.compiler import COMPILE_FLAGS, SYSTEM_LIBRARIES, link_flags, native_flags
+from ingot.toolchain.sources import translation_units
+
+TEMPLATES = ("CMakeLists.txt", "Makefile", "example.c")
+
+_TEMPLATE_FOLDER = Path(__file__).parent / "templates"
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_UNBOUNDED = 1 << 48
+
+# As NAME.h or libNAME.so these would hide a file of the system, and as a prefix they would be
+# taken for a macro or would clash with the runtime's own names.
+_RESERVED = re.compile(
+    "assert|complex|ctype|errno|fcntl|features|fenv|float|inttypes|limits|locale|math|memory"
+    "|pthread|sched|setjmp|signal|std(align|arg|atomic|bool|def|err|in|int|io|lib|out)"
+    "|strings?|threads|time|unistd|wchar|alloca|endian|c|m|dl|rt|gcc|gcc_s"
+    "|linux|unix|i386|bool|true|false|ig|(ig|IG|INGOT)_.*|NULL|EOF|I|NAN|INFINITY|BUFSIZ"
+    r"|[A-Z0-9]+_(MIN|MAX)|M_[A-Z0-9_]+|ingot"
+)
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise IngotError(
+            f"the name {name!r} cannot prefix C symbols; "
+            "use up to 64 ASCII letters, digits and underscores, starting with a letter"
+        )
+    if _RESERVED.fullmatch(name):
+        raise IngotError(f"the name {name!r} is taken by C or by Ingot; try 'my_{name}'")
+
+
+def project_files(
+    name: str, entries: Sequence[EntrySummary], sources: Mapping[str, bytes]
+) -> dict[str, str]:
+    values = {
+        "NAME": name,
+        "SOURCES": " ".join(f"src/{unit}" for unit in translation_units(sources)),
+        "COMPILE_FLAGS": " ".join(COMPILE_FLAGS),
+        "ARCH_FLAGS": " ".join(native_flags()),
+        "LINK_FLAGS": " ".join(link_flags(f"lib{name}.so", strip=True)),
+        "LIBRARIES": " ".join(SYSTEM_LIBRARIES),
+    }
+    files = {f"{name}.h": _header(name, entries, sources["interface.h"].decode())}
+    for file in TEMPLATES:
+        template = (_TEMPLATE_FOLDER / f"{file}.in").read_text(encoding="utf-8")
+        files[file] = re.sub(r"@([A-Z_]+)@", lambda match: values[match[1]], template)
+    return files
+
+
+def _header(name: str, entries: Sequence[EntrySummary], interface: str) -> str:
+    summary = [f"The model '{name}', compiled by Ingot. Its weights are in {name}.ingot."]
+    for index, entry in enumerate(entries):
+        summary += ["", *_describe_entry(index, entry)]
+    comment = "\n".join(f"   {_as_comment(line)}".rstrip() for line in summary)
+    declarations = re.sub(
+        r"IG_PUBLIC\((\w+)\)", rf"{name}_\1", interface[interface.index("\n#include") :]
+    )
+    guard = f"INGOT_{name}_H"
+    return f"/*{comment[2:]}\n*/\n#ifndef {guard}\n#define {guard}\n{declarations}\n#endif\n"
+
+
+def _describe_entry(index: int, entry: EntrySummary) -> Iterator[str]:
+    yield f"Entry point {index}: {entry.name}"
+    for role, ports in (("input", entry.inputs), ("output", entry.outputs)):
+        for position, port in enumerate(ports):
+            yield f"  {role} {position}: {_describe_port(port)}"
+    for symbol, (least, most) in entry.ranges.items():
+        yield f"  where {least} <= {symbol}" + (f" <= {most}" if most < _UNBOUNDED else "")
+
+
+def _describe_port(port: PortSummary) -> str:
+    shape = ", ".join(map(str, port.shape))
+    return f"{port.name}, {port.dtype}[{shape}]" + (", written to" if port.mutated else "")
+
+
+def _as_comment(text: str) -> str:
+    """Keeps a model's text from ending the comment, nesting another, or forming a trigraph."""
+    printable = "".join(c if c.isprintable() and c != "\\" else "_" for c in text)
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", printable)
