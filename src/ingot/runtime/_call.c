@@ -1,0 +1,247 @@
+/* The fast way from Python into a model's library. calls.py has the same in ctypes.
+
+   It uses Python's stable ABI, and reaches NumPy only through the buffer protocol and
+   numpy.empty, so one build serves every later version of both. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#define IG_PUBLIC(name) unlinked_##name
+#include "c/interface.h"
+
+typedef __typeof__(IG_PUBLIC(output_shapes)) shapes_function;
+typedef __typeof__(IG_PUBLIC(run)) run_function;
+
+/* The fields of the tuple that describes an entry point. calls.py makes it. */
+enum {
+  ENTRY, SHAPES_ADDRESS, RUN_ADDRESS, TAKE, ACQUIRE, GIVE, ERROR_FOR, NDARRAY, EMPTY, MUTATED,
+  OUTPUT_DTYPES, FIELD_COUNT
+};
+
+/* That tuple, unpacked. Its objects are borrowed from `owner`. */
+typedef struct {
+  PyObject *owner;
+  PyObject *field[FIELD_COUNT];
+  shapes_function *output_shapes;
+  run_function *run;
+  const char *mutated;
+  int index, input_count, output_count;
+} entry_point;
+
+enum { PORTS_ON_STACK = 16 };
+
+static void release_entry_point(PyObject *capsule) {
+  entry_point *entry = PyCapsule_GetPointer(capsule, NULL);
+  Py_DECREF(entry->owner);
+  PyMem_Free(entry);
+}
+
+/* Gives -1 for anything but one native, aligned number of a type that a port can have. */
+static int dtype_of(const Py_buffer *buffer) {
+  if (!buffer->format[0] || buffer->format[1]) return -1;
+  int wider = buffer->itemsize == 8 ? 3 : buffer->itemsize / 2;
+  switch (buffer->format[0]) {
+    case 'e': return INGOT_FLOAT16;
+    case 'f': return INGOT_FLOAT32;
+    case 'd': return INGOT_FLOAT64;
+    case '?': return INGOT_BOOL;
+    case 'b': case 'h': case 'i': case 'l': case 'q': return INGOT_INT8 + 2 * wider;
+    case 'B': case 'H': case 'I': case 'L': case 'Q': return INGOT_UINT8 + 2 * wider;
+    default: return -1;
+  }
+}
+
+/* Returns whether the array can be used as it is, and never raises. The data outlives the
+   buffer, since NumPy will not resize an array that the caller still refers to. */
+static int read_array(const entry_point *entry, int index, PyObject *array, ingot_tensor *tensor) {
+  Py_buffer buffer;
+  if ((PyObject *)Py_TYPE(array) != entry->field[NDARRAY]) return 0;
+  if (PyObject_GetBuffer(array, &buffer, PyBUF_RECORDS_RO)) {
+    PyErr_Clear();
+    return 0;
+  }
+  tensor->data = buffer.buf;
+  tensor->dtype = dtype_of(&buffer);
+  tensor->rank = buffer.ndim;
+  int usable = tensor->dtype >= 0 && buffer.ndim <= INGOT_MAX_RANK &&
+               !(entry->mutated[index] && buffer.readonly) && PyBuffer_IsContiguous(&buffer, 'C');
+  for (int axis = 0; usable && axis < buffer.ndim; axis++) tensor->shape[axis] = buffer.shape[axis];
+  PyBuffer_Release(&buffer);
+  return usable;
+}
+
+/* Reads (address, dtype, shape), and returns 0 if that raised. */
+static int read_view(PyObject *view, ingot_tensor *tensor) {
+  PyObject *shape = PyTuple_GetItem(view, 2);
+  if (!shape) return 0;
+  tensor->data = PyLong_AsVoidPtr(PyTuple_GetItem(view, 0));
+  tensor->dtype = PyLong_AsLong(PyTuple_GetItem(view, 1));
+  tensor->rank = PyTuple_Size(shape);
+  for (int axis = 0; axis < tensor->rank && axis < INGOT_MAX_RANK; axis++)
+    tensor->shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
+  return !PyErr_Occurred();
+}
+
+static PyObject *shape_of(const ingot_tensor *tensor) {
+  PyObject *shape = PyTuple_New(tensor->rank);
+  for (int axis = 0; shape && axis < tensor->rank; axis++) {
+    PyObject *length = PyLong_FromLongLong(tensor->shape[axis]);
+    if (!length || PyTuple_SetItem(shape, axis, length)) Py_CLEAR(shape);
+  }
+  return shape;
+}
+
+static PyObject *new_array(const entry_point *entry, int index, PyObject *shape, void **data) {
+  PyObject *dtype = PyTuple_GetItem(entry->field[OUTPUT_DTYPES], index);
+  PyObject *array = PyObject_CallFunctionObjArgs(entry->field[EMPTY], shape, dtype, NULL);
+  Py_buffer buffer;
+  if (!array || PyObject_GetBuffer(array, &buffer, PyBUF_WRITABLE)) {
+    Py_XDECREF(array);
+    return NULL;
+  }
+  *data = buffer.buf;
+  PyBuffer_Release(&buffer);
+  return array;
+}
+
+static PyObject *new_by_callback(PyObject *allocate, int index, PyObject *shape, void **data) {
+  PyObject *pair = PyObject_CallFunction(allocate, "iO", index, shape);
+  if (!pair) return NULL;
+  PyObject *address = PyTuple_GetItem(pair, 1);
+  if (address) *data = PyLong_AsVoidPtr(address);
+  PyObject *output = PyErr_Occurred() ? NULL : Py_NewRef(PyTuple_GetItem(pair, 0));
+  Py_DECREF(pair);
+  return output;
+}
+
+static PyObject *new_outputs(const entry_point *entry, PyObject *allocate, ingot_tensor *outputs) {
+  PyObject *results = PyTuple_New(entry->output_count);
+  for (int i = 0; results && i < entry->output_count; i++) {
+    PyObject *shape = shape_of(&outputs[i]), *output = NULL;
+    if (shape) {
+      output = allocate ? new_by_callback(allocate, i, shape, &outputs[i].data)
+                        : new_array(entry, i, shape, &outputs[i].data);
+      Py_DECREF(shape);
+    }
+    if (!output || PyTuple_SetItem(results, i, output)) Py_CLEAR(results);
+  }
+  return results;
+}
+
+static PyObject *raise_status(const entry_point *entry, int status, const ingot_error *error) {
+  PyObject *raised = PyObject_CallFunction(entry->field[ERROR_FOR], "iy", status, error->message);
+  if (raised) PyErr_SetObject((PyObject *)Py_TYPE(raised), raised);
+  Py_XDECREF(raised);
+  return NULL;
+}
+
+static PyObject *run_in(const entry_point *entry, void *session, ingot_tensor *inputs,
+                        PyObject *allocate) {
+  ingot_tensor *outputs = inputs + entry->input_count;
+  ingot_error error;
+  ingot_status status = entry->output_shapes(session, entry->index, inputs, entry->input_count,
+                                             outputs, entry->output_count, &error);
+  if (status) return raise_status(entry, status, &error);
+  PyObject *results = new_outputs(entry, allocate, outputs);
+  if (!results) return NULL;
+  Py_BEGIN_ALLOW_THREADS
+  status = entry->run(session, entry->index, inputs, entry->input_count, outputs,
+                      entry->output_count, &error);
+  Py_END_ALLOW_THREADS
+  if (!status) return results;
+  Py_DECREF(results);
+  return raise_status(entry, status, &error);
+}
+
+static PyObject *run_in_lent_session(const entry_point *entry, ingot_tensor *inputs,
+                                     PyObject *allocate) {
+  PyObject *session = PyObject_CallNoArgs(entry->field[TAKE]);
+  if (!session) {
+    PyErr_Clear();
+    if (!(session = PyObject_CallNoArgs(entry->field[ACQUIRE]))) return NULL;
+  }
+  PyObject *results = run_in(entry, PyLong_AsVoidPtr(session), inputs, allocate);
+
+  PyObject *type, *value, *traceback;
+  if (!results) PyErr_Fetch(&type, &value, &traceback);
+  PyObject *given = PyObject_CallFunctionObjArgs(entry->field[GIVE], session, NULL);
+  if (!results)
+    PyErr_Restore(type, value, traceback);
+  else if (!given)
+    Py_CLEAR(results);
+  Py_XDECREF(given);
+  Py_DECREF(session);
+  return results;
+}
+
+/* With `allocate` the inputs are views. Without, they may be anything, and the result is None
+   unless all are dense NumPy arrays. */
+static PyObject *call(PyObject *capsule, PyObject *inputs, PyObject *allocate) {
+  const entry_point *entry = PyCapsule_GetPointer(capsule, NULL);
+  if (PyTuple_Size(inputs) != entry->input_count)
+    return PyErr_Format(PyExc_TypeError, "expected a tuple of %d inputs", entry->input_count);
+  ingot_tensor on_stack[PORTS_ON_STACK], *tensors = on_stack;
+  int port_count = entry->input_count + entry->output_count;
+  if (port_count > PORTS_ON_STACK && !(tensors = PyMem_Malloc(port_count * sizeof *tensors)))
+    return PyErr_NoMemory();
+
+  int readable = 1;
+  for (int i = 0; readable && i < entry->input_count; i++) {
+    PyObject *input = PyTuple_GetItem(inputs, i);
+    readable = allocate ? read_view(input, &tensors[i]) : read_array(entry, i, input, &tensors[i]);
+  }
+  PyObject *results = readable   ? run_in_lent_session(entry, tensors, allocate)
+                      : allocate ? NULL
+                                 : Py_NewRef(Py_None);
+  if (tensors != on_stack) PyMem_Free(tensors);
+  return results;
+}
+
+static PyObject *on_arrays(PyObject *capsule, PyObject *arrays) {
+  return call(capsule, arrays, NULL);
+}
+
+static PyObject *on_views(PyObject *capsule, PyObject *arguments) {
+  PyObject *views, *allocate;
+  if (!PyArg_UnpackTuple(arguments, "on_views", 2, 2, &views, &allocate)) return NULL;
+  return call(capsule, views, allocate);
+}
+
+static PyMethodDef on_arrays_method = {"on_arrays", on_arrays, METH_O, NULL};
+static PyMethodDef on_views_method = {"on_views", on_views, METH_VARARGS, NULL};
+
+static PyObject *bind(PyObject *module, PyObject *fields) {
+  (void)module;
+  entry_point unpacked = {.owner = fields};
+  for (int i = 0; i < FIELD_COUNT; i++)
+    if (!(unpacked.field[i] = PyTuple_GetItem(fields, i))) return NULL;
+  unpacked.index = PyLong_AsLong(unpacked.field[ENTRY]);
+  unpacked.output_shapes = (shapes_function *)PyLong_AsVoidPtr(unpacked.field[SHAPES_ADDRESS]);
+  unpacked.run = (run_function *)PyLong_AsVoidPtr(unpacked.field[RUN_ADDRESS]);
+  unpacked.mutated = PyBytes_AsString(unpacked.field[MUTATED]);
+  unpacked.input_count = PyBytes_Size(unpacked.field[MUTATED]);
+  unpacked.output_count = PyTuple_Size(unpacked.field[OUTPUT_DTYPES]);
+  if (PyErr_Occurred()) return NULL;
+
+  entry_point *entry = PyMem_Malloc(sizeof *entry);
+  if (!entry) return PyErr_NoMemory();
+  *entry = unpacked;
+  PyObject *capsule = PyCapsule_New(entry, NULL, release_entry_point);
+  if (!capsule) {
+    PyMem_Free(entry);
+    return NULL;
+  }
+  Py_INCREF(fields);
+  PyObject *pair = Py_BuildValue("NN", PyCFunction_New(&on_arrays_method, capsule),
+                                 PyCFunction_New(&on_views_method, capsule));
+  Py_DECREF(capsule);
+  return pair;
+}
+
+static PyMethodDef methods[] = {
+    {"bind", bind, METH_O, "Gives on_arrays and on_views for an entry point."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_call", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__call(void) { return PyModuleDef_Init(&module); }
