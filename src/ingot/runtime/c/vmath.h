@@ -93,7 +93,7 @@ IG_INLINE ig_vec ig_expm1(ig_vec x) {
   return ig_select(ig_abs(x) < 0x1p-25f, x, half + half);
 }
 
-/* Within 3.5 ULP, and never outside 0 to 1. */
+/* Within 4.0 ULP, and never outside 0 to 1. */
 IG_INLINE ig_vec ig_sigmoid(ig_vec x) {
   ig_vec small = ig_exp_in_range(ig_max(-ig_abs(x), ig_splat(-104)));
   return ig_select(x < 0, small, ig_splat(1)) / (1 + small);
@@ -183,25 +183,25 @@ IG_INLINE ig_vec ig_log_parts(ig_vec x, ig_vec *n) {
   return ig_fma(r * r, tail, r);
 }
 
-/* Within 2.0 ULP. */
+/* Within 1.5 ULP. */
 IG_INLINE ig_vec ig_log(ig_vec x) {
   ig_vec n, small = ig_log_parts(x, &n);
   return ig_add_scaled(small, n, IG_LN2);
 }
 
-/* Within 2.5 ULP, and exact for powers of two. */
+/* Within 3.0 ULP, and exact for powers of two. */
 IG_INLINE ig_vec ig_log2(ig_vec x) {
   ig_vec n, small = ig_log_parts(x, &n);
   return ig_add_scaled(n, small, IG_LOG2E);
 }
 
-/* Within 3.0 ULP, and exact for powers of ten: for that, log10(2) comes in two parts. */
+/* Within 3.5 ULP, and exact for 10^0 to 10^10: for that, log10(2) comes in two parts. */
 IG_INLINE ig_vec ig_log10(ig_vec x) {
   ig_vec n, small = ig_log_parts(x, &n) * 0.4342945f;
   return ig_add_scaled(ig_add_scaled(small, n, 4.605039e-06f), n, 0x1.344p-2f);
 }
 
-/* Within 2.5 ULP. */
+/* Within 2.0 ULP. */
 IG_INLINE ig_vec ig_log1p(ig_vec x) {
   /* What the sum loses to rounding comes back through the derivative. */
   ig_vec sum = 1 + x, lost = (x - (sum - 1)) / sum;
