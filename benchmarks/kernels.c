@@ -18,7 +18,6 @@
 
 typedef struct {
   const char *wanted;
-  double peak;
   float *pool, *input, *output, *bias;
   void *scratch;
 } bench;
@@ -36,12 +35,12 @@ static double now(void) {
   return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-/* Multiply-adds per second. */
+/* Multiply-adds per second. The clock speed wanders, so each case measures this anew. */
 static double measure_peak(void) {
-  enum { CHAINS = 12, STEPS = 20000 };
+  enum { CHAINS = 12, STEPS = 10000 };
   volatile float seed = 0.5f;
   double best = 1e9;
-  for (int round = 0; round < 500; round++) {
+  for (int round = 0; round < 3; round++) {
     ig_vec sums[CHAINS], factor = ig_splat(seed);
 #pragma GCC unroll 12
     for (int i = 0; i < CHAINS; i++) sums[i] = ig_splat(seed);
@@ -98,16 +97,18 @@ static void report(const bench *b, const char *name, problem p) {
   /* Tiny products belong to small models and recurrent loops, whose weights stay in the cache. */
   int tiny = p.products < 1e6 && p.weights < 1 << 15, repeats = tiny ? 100 : 1;
   int64_t step = tiny ? 0 : (p.weights + 1023) / 1024 * 1024, offset = 0;
-  double best = 1e9, stop = now() + SECONDS_PER_CASE;
+  double best = 1e9, peak = 0, stop = now() + SECONDS_PER_CASE;
   for (int round = 0; round < 5 || now() < stop; round++) {
     offset = offset + 2 * step > POOL_SIZE ? 0 : offset + step;
     double start = now();
     for (int i = 0; i < repeats; i++) run_once(b, &p, &call, b->pool + offset);
     double time = (now() - start) / repeats;
     if (time < best) best = time;
+    double rate = measure_peak();
+    if (rate > peak) peak = rate;
   }
   printf("%-44s %10.3f us %6.1f GFLOP/s %4.0f%% %6.1f GB/s of weights\n", name, best * 1e6,
-         2e-9 * p.products / best, 100 * p.products / best / b->peak, 4e-9 * p.weights / best);
+         2e-9 * p.products / best, 100 * p.products / best / peak, 4e-9 * p.weights / best);
 }
 
 typedef enum { PACKED, BFLOAT16, ROW_MAJOR, TRANSPOSED, LEFT_TRANSPOSED } layout;
@@ -167,10 +168,9 @@ static float *random_floats(int64_t count) {
 }
 
 int main(int count, char **arguments) {
-  bench b = {count > 1 ? arguments[1] : "", measure_peak(), random_floats(POOL_SIZE),
+  bench b = {count > 1 ? arguments[1] : "", random_floats(POOL_SIZE),
              random_floats(TENSOR_SIZE), random_floats(TENSOR_SIZE), random_floats(TENSOR_SIZE),
              random_floats(TENSOR_SIZE)};
-  printf("peak %.1f GFLOP/s\n", 2e-9 * b.peak);
 
   static const int products[][3] = {
       {128, 384, 384},  {128, 384, 1536}, {128, 1536, 384}, {197, 768, 768},   {197, 768, 3072},

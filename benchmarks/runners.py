@@ -6,6 +6,7 @@ several ways to be called, the fastest for the case is the one that is timed.
 """
 
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -68,6 +69,8 @@ def onnxruntime(case: Case) -> Runner:
 
 
 def openvino(case: Case) -> Runner:
+    # Its telemetry is in the model converter, which reports even being imported, and is optional.
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino as ov
 
     file, arrays = artifacts.onnx_file(case), case.arrays
