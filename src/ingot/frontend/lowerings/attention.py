@@ -1,0 +1,110 @@
+"""Scaled dot-product attention."""
+
+import math
+
+from ingot.frontend.lowering import Context, DeclinedError, Lowered, Number
+from ingot.frontend.lowerings.common import finish, operand, table, unrounded
+from ingot.frontend.lowerings.factories import diagonal_number
+from ingot.frontend.lowerings.normalization import safe_softmax
+from ingot.frontend.lowerings.products import multiply
+from ingot.frontend.lowerings.terms import Term, where
+from ingot.frontend.lowerings.views import repeat_each, swap
+from ingot.ir import sizes
+from ingot.ir.builder import Builder
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Value
+from ingot.ir.library import Attention
+from ingot.ir.sizes import Size
+
+
+def _heads(source: Value) -> Size:
+    return source.shape[-3] if source.rank > 2 else 1
+
+
+def _with_heads(builder: Builder, source: Value, heads: Size) -> Value:
+    """Repeats each head for the group of queries that shares it."""
+    if _heads(source) in (1, heads):
+        return source
+    return repeat_each(builder, source, source.rank - 3, heads // _heads(source))
+
+
+def _scores(query: Term, key: Value, scale: Term, mask: Value | None, causal: bool) -> Term:
+    builder = query.builder
+    scores = multiply(query, swap(builder, key, -1, -2)) * scale
+    if causal:
+        scores = where(diagonal_number(builder, scores.shape) <= 0, scores, -math.inf)
+    if mask is None:
+        return scores
+    bias = Term(builder, mask)
+    return scores + (where(bias, scores.lift(0), -math.inf) if mask.dtype is DType.bool else bias)
+
+
+def _attention(
+    context: Context,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    dropout: float,
+    causal: bool,
+    *,
+    scale: Number | None,
+    enable_gqa: bool = True,
+) -> Value:
+    if dropout:
+        raise DeclinedError("its dropout is random; call .eval() on the model")
+    builder, (*leading, queries, width) = context.builder, context.result.shape
+    query, key, value = (operand(context, x).value for x in (query, key, value))
+    if mask and mask.dtype is not DType.bool:
+        mask = unrounded(context, mask).value
+    *batch, heads = leading or [1]
+    depth, keys = query.shape[-1], key.shape[-2]
+    if scale is None and isinstance(depth, int):
+        scale = 1 / math.sqrt(max(depth, 1))
+    suits_kernel = query.dtype is DType.float32 and 0 not in (depth, keys)
+    if not suits_kernel or not isinstance(scale, int | float):
+        key, value = (_with_heads(builder, x, heads) for x in (key, value))
+        factor = unrounded(context, depth).rsqrt() if scale is None else unrounded(context, scale)
+        scores = _scores(Term(builder, query), key, factor, mask, causal)
+        return finish(context, multiply(safe_softmax(scores, [scores.value.rank - 1]), value))
+
+    def batched(source: Value, *shape: Size) -> Value:
+        spread = builder.broadcast(source, (*batch, *shape))
+        return builder.reshape(spread, (sizes.product(batch), *shape))
+
+    shared = _heads(key)
+    if shared != _heads(value) or heads % shared != 0:
+        key, value = (_with_heads(builder, x, heads) for x in (key, value))
+        shared = heads
+    mixed = builder.apply(
+        Attention(float(scale), causal),
+        batched(query, heads, queries, depth),
+        batched(key, shared, keys, depth),
+        batched(value, shared, keys, width),
+        *([batched(mask, heads, queries, keys)] if mask else []),
+    )
+    mixed = swap(builder, builder.reshape(mixed, (*batch, queries, heads, width)), -2, -3)
+    return finish(context, Term(builder, mixed).reshape(context.result.shape))
+
+
+def _flash_attention(
+    context: Context,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Value | None,
+    scale: Number | None,
+) -> Lowered:
+    """The kernel does not give the second result, the logarithm of each row's sum."""
+    return _attention(context, query, key, value, attn_mask, dropout, causal, scale=scale), None
+
+
+TABLE = table(
+    {
+        "scaled_dot_product_attention": _attention,
+        "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
+    }
+)

@@ -1,0 +1,212 @@
+"""Softmax and the normalization layers."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ingot.frontend.lowering import Context, DeclinedError, Lowered, Lowering
+from ingot.frontend.lowerings.common import axes_of, finish, operand, rounded, table, unrounded
+from ingot.frontend.lowerings.reductions import moments
+from ingot.frontend.lowerings.terms import Term, where
+from ingot.ir import sizes
+from ingot.ir.dtypes import storage
+from ingot.ir.graph import Value
+from ingot.ir.sizes import Shape, Size
+
+
+def _softmax(x: Term, axes: Sequence[int]) -> Term:
+    weights = (x - x.reduce("max", axes)).map("exp")
+    return weights * (1 / weights.reduce("add", axes))
+
+
+def safe_softmax(x: Term, axes: Sequence[int]) -> Term:
+    """Gives zeros where a whole row is -inf."""
+    peak = x.reduce("max", axes)
+    weights = (x - peak).map("exp")
+    return where(peak.equals(-math.inf), 0, weights * (1 / weights.reduce("add", axes)))
+
+
+def _log_softmax(x: Term, axes: Sequence[int]) -> Term:
+    shifted = x - x.reduce("max", axes)
+    return shifted - shifted.map("exp").reduce("add", axes).map("log")
+
+
+def _over_axis(formula: Callable[[Term, Sequence[int]], Term]) -> Lowering:
+    return lambda context, source, dim, _: finish(
+        context, formula(operand(context, source), axes_of(dim, source.rank))
+    )
+
+
+def _first(lowering: Callable[..., Sequence[Value | None]]) -> Lowering:
+    """For the form of an operator that does not return its statistics."""
+    return lambda *arguments: lowering(*arguments)[0]
+
+
+def _standardize(x: Term, axes: Sequence[int], eps: float) -> tuple[Term, Term, Term]:
+    """The standardized input, its mean, and the reciprocal of its deviation."""
+    mean, deviations, squares = moments(x, axes)
+    scale = (squares / sizes.product(x.shape[axis] for axis in axes) + eps).rsqrt()
+    return deviations * scale, mean, scale
+
+
+def _affine(
+    context: Context, x: Term, weight: Value | None, bias: Value | None, shape: Shape
+) -> Term:
+    if weight:
+        x = x * unrounded(context, weight).reshape(shape)
+    return x + unrounded(context, bias).reshape(shape) if bias else x
+
+
+def _channel_shape(source: Value) -> Shape:
+    """The shape in which a vector broadcasts along the channels."""
+    return (source.shape[1], *(1,) * (source.rank - 2))
+
+
+def _layer_norm(
+    context: Context,
+    source: Value,
+    shape: Shape,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    *_: bool,
+) -> Sequence[Value]:
+    axes = range(source.rank - len(shape), source.rank)
+    x, mean, scale = _standardize(operand(context, source), axes, eps)
+    return rounded(context, _affine(context, x, weight, bias, shape), mean, scale)
+
+
+def _rms_norm(
+    context: Context, source: Value, shape: Shape, weight: Value | None, eps: float | None
+) -> Sequence[Value]:
+    x, axes = operand(context, source), range(source.rank - len(shape), source.rank)
+    eps = float(np.finfo(storage(x.dtype)).eps) if eps is None else eps
+    scale = ((x * x).mean(axes) + eps).rsqrt()
+    return rounded(context, _affine(context, x * scale, weight, None, shape), scale)
+
+
+def _group_norm(
+    context: Context,
+    source: Value,
+    groups: Size,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    *_: bool,
+) -> Sequence[Value]:
+    batch, channels, *spatial = source.shape
+    grouped = operand(context, source).reshape((batch, groups, channels // groups, *spatial))
+    x, *statistics = _standardize(grouped, range(2, source.rank + 1), eps)
+    x = _affine(context, x.reshape(source.shape), weight, bias, _channel_shape(source))
+    return rounded(context, x, *(term.reshape((batch, groups)) for term in statistics))
+
+
+def _native_group_norm(
+    context: Context, source: Value, weight: Value | None, bias: Value | None, *numbers: Size
+) -> Lowered:
+    *_, groups, eps = numbers
+    assert isinstance(eps, int | float)
+    return _group_norm(context, source, groups, weight, bias, eps)
+
+
+def _frozen_norm(
+    context: Context,
+    source: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    eps: float,
+) -> Value:
+    """`x * scale + shift`, the form that is folded into a convolution's weights."""
+    scale = (unrounded(context, variance) + eps).rsqrt()
+    if weight:
+        scale = scale * unrounded(context, weight)
+    centre = unrounded(context, mean) * scale
+    shift = unrounded(context, bias) - centre if bias else -centre
+    shape = _channel_shape(source)
+    return finish(context, operand(context, source) * scale.reshape(shape) + shift.reshape(shape))
+
+
+def _batch_norm(
+    context: Context,
+    source: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_variance: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Sequence[Value | None]:
+    """Gives the result, the batch's statistics, and the next running ones if they are results."""
+    returns_running = len(context.results) == 5
+    if not training:
+        assert running_mean and running_variance
+        result = _frozen_norm(context, source, weight, bias, running_mean, running_variance, eps)
+        unused = [_nothing(context, position) for position in range(1, len(context.results))]
+        running = [running_mean, running_variance] if returns_running else unused[2:]
+        return [result, *unused[:2], *running]
+    if running_mean and not returns_running:
+        raise DeclinedError("it updates its running statistics in place")
+    axes = (0, *range(2, source.rank))
+    count = sizes.product(source.shape[axis] for axis in axes)
+    mean, deviations, squares = moments(operand(context, source), axes)
+    scale = (squares / count + eps).rsqrt()
+    x = _affine(context, deviations * scale, weight, bias, _channel_shape(source))
+    statistics = [term.reshape(source.shape[1:2]) for term in (mean, scale)]
+    for old, new in ((running_mean, mean), (running_variance, squares / (count - 1))):
+        if old:
+            kept = unrounded(context, old) * (1 - momentum)
+            statistics.append(kept + new.reshape(old.shape) * momentum)
+    return rounded(context, x, *statistics)
+
+
+def _nothing(context: Context, position: int) -> Value | None:
+    """A result that eager leaves empty."""
+    result = context.results[position]
+    empty = result and 0 in result.shape
+    return context.builder.full(result.shape, 0, result.dtype) if result and empty else None
+
+
+def _instance_norm(
+    context: Context,
+    source: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    use_input_statistics: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Value:
+    if not mean or not variance:
+        return _group_norm(context, source, source.shape[1], weight, bias, eps)[0]
+    if use_input_statistics:
+        raise DeclinedError("it updates its running statistics in place")
+    return _frozen_norm(context, source, weight, bias, mean, variance, eps)
+
+
+TABLE = table(
+    {
+        "softmax.int _softmax": _over_axis(_softmax),
+        "log_softmax.int _log_softmax": _over_axis(_log_softmax),
+        "_safe_softmax": _over_axis(safe_softmax),
+        "layer_norm": _first(_layer_norm),
+        "native_layer_norm": _layer_norm,
+        "rms_norm": _first(_rms_norm),
+        "_fused_rms_norm": _rms_norm,
+        "group_norm": _first(_group_norm),
+        "native_group_norm": _native_group_norm,
+        "instance_norm": _instance_norm,
+        "native_batch_norm _native_batch_norm_legit_functional": _batch_norm,
+        "_native_batch_norm_legit_no_training _batch_norm_no_update": lambda *given: _batch_norm(
+            *given[:6], False, *given[6:]
+        ),
+        "_native_batch_norm_legit.no_stats": lambda *given: _batch_norm(
+            *given[:4], None, None, *given[4:]
+        ),
+    }
+)

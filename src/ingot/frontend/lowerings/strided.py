@@ -1,0 +1,69 @@
+"""Views given by strides. Values have no strides, so these are resolved from eager's layouts."""
+
+from ingot.frontend.lowering import Context, Layout, RefusedError
+from ingot.frontend.lowerings.common import demand_at_most, table
+from ingot.frontend.lowerings.views import write
+from ingot.ir import indexing, sizes
+from ingot.ir.graph import Value
+from ingot.ir.indexing import Index
+from ingot.ir.sizes import Shape, Size
+
+_REMEDY = "call .contiguous() first, or use slicing, unfold or expand in place of as_strided"
+
+
+def _dense_order(layout: Layout) -> list[int] | None:
+    """The axes, outermost first, if the elements lie in memory without gaps or overlaps."""
+    shape = layout.value.shape
+    order = sorted(range(len(shape)), key=lambda axis: -sizes.typical(layout.strides[axis]))
+    rows = zip(shape, layout.strides, indexing.dense_strides(shape, order), strict=True)
+    return order if all(size == 1 or given == dense for size, given, dense in rows) else None
+
+
+def _locate(context: Context, owner: Layout, shape: Shape, strides: Shape, offset: Size) -> Index:
+    """The index into the owner of a storage of each element of a view of that storage."""
+    order = _dense_order(owner)
+    if order is None:
+        raise RefusedError(f"it addresses the memory of a tensor that is not dense; {_REMEDY}")
+    first = offset - owner.offset
+    last = first + indexing.address(tuple(size - 1 for size in shape), strides)
+    count = owner.value.type.numel
+    if sizes.at_most(first, -1) or sizes.at_most(count, last):
+        raise RefusedError(f"it addresses memory outside of its tensor; {_REMEDY}")
+    margin = sizes.minimum(first, count - 1 - last)
+    is_empty = -sizes.product(shape)
+    demand_at_most(context.builder, 0, sizes.maximum(margin, is_empty), "as_strided is in bounds")
+    address = first + indexing.address(indexing.axes(shape), strides)
+    return indexing.unflatten(address, owner.value.shape, order)
+
+
+def _as_strided(
+    context: Context, source: Value, shape: Shape, strides: Shape, offset: Size | None = None
+) -> Value:
+    own = context.layout(0)
+    offset = own.offset if offset is None else offset
+    if (shape, strides, offset) == (source.shape, own.strides, own.offset):
+        return source
+    owner = context.base(0)
+    return context.builder.view(owner.value, shape, _locate(context, owner, shape, strides, offset))
+
+
+def _as_strided_scatter(
+    context: Context, base: Value, update: Value, shape: Shape, strides: Shape, offset: Size | None
+) -> Value:
+    builder, own, owner = context.builder, context.layout(0), context.base(0)
+    if 0 in shape:
+        return base
+    index = _locate(context, owner, shape, strides, own.offset if offset is None else offset)
+    update = builder.broadcast(builder.cast(update, base.dtype), shape)
+    written = write(builder, owner.value, update, index)
+    return builder.view(
+        written, base.shape, _locate(context, owner, base.shape, own.strides, own.offset)
+    )
+
+
+TABLE = table(
+    {
+        "as_strided as_strided_copy _reshape_alias prims::as_strided": _as_strided,
+        "as_strided_scatter prims::as_strided_scatter": _as_strided_scatter,
+    }
+)
