@@ -5,7 +5,6 @@ from types import MappingProxyType
 from ingot.frontend.lowering import Table
 from ingot.frontend.lowerings import (
     activations,
-    assertions,
     attention,
     convolution,
     factories,
@@ -17,6 +16,7 @@ from ingot.frontend.lowerings import (
     products,
     recurrent,
     reductions,
+    resampling,
     strided,
     views,
 )
@@ -26,7 +26,6 @@ LOWERINGS: Table = MappingProxyType(
     merge(
         [
             activations.TABLE,
-            assertions.TABLE,
             attention.TABLE,
             convolution.TABLE,
             factories.TABLE,
@@ -38,6 +37,7 @@ LOWERINGS: Table = MappingProxyType(
             products.TABLE,
             recurrent.TABLE,
             reductions.TABLE,
+            resampling.TABLE,
             strided.TABLE,
             views.TABLE,
         ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ingot.frontend.lowering import Context, DeclinedError, Lowering, Number
 from ingot.frontend.lowerings.common import (
@@ -239,7 +240,7 @@ TABLE = table(
         "index_put _unsafe_index_put": _index_put,
         "scatter.src scatter.value scatter.reduce scatter.value_reduce"
         " scatter_reduce.two": _scatter,
-        "scatter_add": lambda *arguments: _scatter(*arguments, reduce="add"),  # type: ignore[misc]
+        "scatter_add": partial(_scatter, reduce="add"),
         "index_copy index_reduce": _slice_update(),
         "index_fill.int_Scalar index_fill.int_Tensor": _slice_update(wraps=True),
         "index_add": _index_add,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -103,10 +104,9 @@ def _group_norm(
 
 
 def _native_group_norm(
-    context: Context, source: Value, weight: Value | None, bias: Value | None, *numbers: Size
+    context: Context, source: Value, weight: Value | None, bias: Value | None, *numbers: Any
 ) -> Lowered:
     *_, groups, eps = numbers
-    assert isinstance(eps, int | float)
     return _group_norm(context, source, groups, weight, bias, eps)
 
 
@@ -163,11 +163,22 @@ def _batch_norm(
     return rounded(context, x, *statistics)
 
 
+def _inserting(position: int, *implied: bool | None) -> Lowering:
+    """For the forms of batch norm that leave some of its arguments out."""
+
+    def lower(context: Context, *given: Any) -> Lowered:
+        arguments: tuple[Any, ...] = (*given[:position], *implied, *given[position:])
+        return _batch_norm(context, *arguments)
+
+    return lower
+
+
 def _nothing(context: Context, position: int) -> Value | None:
     """A result that eager leaves empty."""
     result = context.results[position]
-    empty = result and 0 in result.shape
-    return context.builder.full(result.shape, 0, result.dtype) if result and empty else None
+    if result is None or 0 not in result.shape:
+        return None
+    return context.builder.full(result.shape, 0, result.dtype)
 
 
 def _instance_norm(
@@ -202,11 +213,7 @@ TABLE = table(
         "native_group_norm": _native_group_norm,
         "instance_norm": _instance_norm,
         "native_batch_norm _native_batch_norm_legit_functional": _batch_norm,
-        "_native_batch_norm_legit_no_training _batch_norm_no_update": lambda *given: _batch_norm(
-            *given[:6], False, *given[6:]
-        ),
-        "_native_batch_norm_legit.no_stats": lambda *given: _batch_norm(
-            *given[:4], None, None, *given[4:]
-        ),
+        "_native_batch_norm_legit_no_training _batch_norm_no_update": _inserting(5, False),
+        "_native_batch_norm_legit.no_stats": _inserting(3, None, None),
     }
 )

@@ -60,7 +60,7 @@ def _lstm(from_input: Term, from_hidden: Term, hidden: Term, cell: Term) -> Sequ
 def _direction(
     cell: Cell, sequence: Term, time: int, initial: Sequence[Value], weights: _Weights, back: bool
 ) -> tuple[Value, Sequence[Value]]:
-    """The hidden values of all steps, along the axis `time` as in `sequence`, and the last state."""
+    """The hidden values of all steps, along the axis `time`, and the last state."""
     builder, length = sequence.builder, sequence.shape[time]
     given = _linear(sequence, weights.from_input, weights.input_bias).value
 
