@@ -1,0 +1,17 @@
+"""Compiles PyTorch models into small, fast C. Every name not listed here is private."""
+
+from ingot.api import build, compile
+from ingot.errors import FormatError, IngotError, InputError, ToolchainError, UnsupportedError
+from ingot.runtime import Model, load
+
+__all__ = [
+    "FormatError",
+    "IngotError",
+    "InputError",
+    "Model",
+    "ToolchainError",
+    "UnsupportedError",
+    "build",
+    "compile",
+    "load",
+]

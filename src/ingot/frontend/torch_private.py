@@ -1,5 +1,239 @@
 """The only module that touches PyTorch's private APIs. It works on PyTorch 2.11 and newer."""
 
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._decomp import decomposition_table
+from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import Dim, ExportedProgram
+from torch.export.dynamic_shapes import _DerivedDim, _DimHint
+from torch.export.pt2_archive._package import load_pt2
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils import _pytree as pytree
 
 __all__ = ["OpOverload"]
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+SYMBOLIC_MATH = {
+    name: getattr(torch, f"_sym_{name}")
+    for name in (
+        "sqrt",
+        "log2",
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asin",
+        "acos",
+        "atan",
+    )
+}
+"""What a trace records for the functions of `math`."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument in an operator's schema."""
+
+    name: str
+    type: str
+    default: Any
+    keyword_only: bool
+    length: int | None
+    """The N of `int[N]`."""
+
+
+@functools.cache
+def parameters(operator: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(a.name, str(a.real_type), a.default_value, a.kwarg_only, a.N)  # type: ignore[attr-defined]
+        for a in operator._schema.arguments
+    )
+
+
+def mutates(operator: object) -> bool:
+    return isinstance(operator, OpOverload) and operator._schema.is_mutable
+
+
+def returns_nothing(operator: OpOverload) -> bool:
+    return not operator._schema.returns
+
+
+def returns_view(operator: object) -> bool:
+    """Whether the results share the storage of the first argument."""
+    return isinstance(operator, OpOverload) and operator.is_view
+
+
+def registered_decomposition(operator: OpOverload) -> Callable[..., Any] | None:
+    return decomposition_table.get(operator)
+
+
+def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
+    """The definition of an operator that PyTorch itself computes by calling others."""
+    return operator.decompose if operator._can_decompose() else None
+
+
+def expression(number: Any) -> Any:
+    """A number, symbolic or not, in sympy."""
+    return number.node.expr if isinstance(number, Symbolic) else sympy.sympify(number)
+
+
+def example_size(size: torch.SymInt) -> int | None:
+    hint = size.node.hint
+    return None if hint is None else int(hint)
+
+
+class Tracer:
+    """Traces one function on tensors without data, with symbols that no other trace shares."""
+
+    def __init__(self) -> None:
+        self._sizes = ShapeEnv(duck_shape=False)
+        self._mode = FakeTensorMode(shape_env=self._sizes, allow_non_fake_inputs=True)
+
+    def size(self, name: str, example: int) -> torch.SymInt:
+        source = ConstantSource(name)
+        create = self._sizes.create_symbol if example > 1 else self._sizes.create_unspecified_symbol
+        symbol = create(example, source, DimDynamic.DYNAMIC)
+        size = self._sizes.create_symintnode(symbol, hint=example, source=source)
+        assert isinstance(size, torch.SymInt)
+        return size
+
+    def unknown(self, dtype: torch.dtype) -> Any:
+        """A number of which the function can learn nothing."""
+        if dtype.is_floating_point:
+            return self._sizes.create_unbacked_symfloat()
+        if dtype is torch.bool:
+            return self._sizes.create_unbacked_symbool()
+        return self._sizes.create_unbacked_symint()
+
+    def tensor(self, shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+        with self._mode:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def trace(self, function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
+        """A graph without mutation, with composite operators whole unless that would need it."""
+        with self._mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+            self._sizes.pending_fresh_unbacked_symbols.clear()
+            traced = make_fx(function, pre_dispatch=True)(*inputs)
+            if any(mutates(node.target) for node in traced.graph.nodes):
+                functional = torch._subclasses.functional_tensor.dispatch_functionalize(
+                    traced.forward, torch._subclasses.functional_tensor.FunctionalTensorMode()
+                )
+                traced = make_fx(functional)(*inputs)
+        return traced
+
+    def assumptions(self) -> list[Any]:
+        """What the trace took to be true of the sizes."""
+        deferred = self._sizes.deferred_runtime_asserts.get(None, [])
+        return [guard.expr for guard in (*self._sizes.guards, *deferred)]
+
+
+@dataclass(frozen=True)
+class DimRequest:
+    """What a dynamic entry of `dynamic_shapes` asks for: an axis of `scale * root + offset`."""
+
+    root: str | None
+    """The name of the user's `Dim`; None for `Dim.AUTO` and `Dim.DYNAMIC`."""
+    low: int | None
+    high: int | None
+    scale: int = 1
+    offset: int = 0
+    optional: bool = False
+
+
+def dim_request(dim: object) -> DimRequest | None:
+    """None for a static axis. It raises `TypeError` for what is no kind of `Dim`."""
+    if isinstance(dim, _DimHint):
+        request = DimRequest(None, dim.min, dim.max, optional=dim.type.name == "AUTO")
+        return None if dim.type.name == "STATIC" else request
+    if isinstance(dim, Dim):
+        root, size = (dim.root, dim.fn) if isinstance(dim, _DerivedDim) else (dim, int)
+        high = root.max if isinstance(root.max, int) else None
+        return DimRequest(root.__name__, root.min, high, size(1) - size(0), size(0))
+    if dim is None or isinstance(dim, int):
+        return None
+    raise TypeError(dim)
+
+
+def guards_code(program: ExportedProgram) -> list[str]:
+    """Python expressions that the sizes of the inputs must satisfy."""
+    return list(program._guards_code)
+
+
+def load_program(file: Any) -> ExportedProgram:
+    """Like `torch.export.load`, which logs the true cause of a failure and raises another."""
+    try:
+        return load_pt2(file).exported_programs["model"]
+    except (RuntimeError, KeyError) as error:
+        file.seek(0)
+        try:
+            return torch.export.load(file)
+        except Exception:
+            raise error from None
+
+
+def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
+    return pytree.tree_unflatten(leaves, spec)
+
+
+def open_container(container: object) -> tuple[list[tuple[Any, Any]], Callable[..., Any]] | None:
+    """If PyTorch knows the type: its keys with their items, and what rebuilds it from items."""
+    definition = pytree.SUPPORTED_NODES.get(pytree._get_node_type(container))
+    if definition is None:
+        return None
+    items, context = definition.flatten_fn(container)
+    keys: list[Any] = list(range(len(items)))
+    if definition.flatten_with_keys_fn:
+        entries: list[Any] = [entry for entry, _ in definition.flatten_with_keys_fn(container)[0]]
+        keys = [getattr(entry, dataclasses.fields(entry)[0].name) for entry in entries]
+    return list(zip(keys, items, strict=True)), lambda new: definition.unflatten_fn(new, context)
+
+
+@contextlib.contextmanager
+def recurrent_layers_whole() -> Iterator[None]:
+    """PyTorch finds the shapes of a recurrent layer by unrolling it, which fixes its length."""
+    operators = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+    saved = {operator: dict(operator.py_kernels) for operator in operators}
+    try:
+        for operator, kernels in saved.items():
+            original = kernels.get(_COMPOSITE) or functools.partial(operator._op_dk, _COMPOSITE)
+            operator.py_kernels[_COMPOSITE] = functools.partial(_recurrent_shapes, original)
+            operator._dispatch_cache.clear()
+        yield
+    finally:
+        for operator, kernels in saved.items():
+            operator.py_kernels.clear()
+            operator.py_kernels.update(kernels)
+            operator._dispatch_cache.clear()
+
+
+def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
+    sequence, hidden, weights, _, layers, _, _, bidirectional, batch_first = arguments
+    if not isinstance(sequence, FakeTensor | torch._subclasses.functional_tensor.FunctionalTensor):
+        return original(*arguments)
+    states = hidden if isinstance(hidden, list | tuple) else [hidden]
+    steps = sequence.transpose(0, 1) if batch_first else sequence
+    directions = 2 if bidirectional else 1
+    torch._check(steps.shape[2] == weights[0].shape[1], lambda: "the input has the wrong width")
+    for state in states:
+        torch._check(state.shape[0] == layers * directions, lambda: "the state has wrong layers")
+        torch._check(state.shape[1] == steps.shape[1], lambda: "the state has another batch size")
+    output = steps.new_empty((*steps.shape[:2], directions * states[0].shape[2]))
+    finals = (state.new_empty(state.shape) for state in states)
+    return output.transpose(0, 1) if batch_first else output, *finals

@@ -1,0 +1,47 @@
+"""A set of rules from one source, by operator."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from ingot.errors import IngotError
+from ingot.frontend.lowering import OpOverload
+from ingot.frontend.rule import Rule, Source
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Registry(Mapping[OpOverload, Rule]):
+    def __init__(self, rules: Iterable[tuple[OpOverload, Rule]] = ()) -> None:
+        self._rules: dict[OpOverload, Rule] = {}
+        for operator, rule in rules:
+            self.add(operator, rule)
+
+    def add(self, operator: OpOverload, rule: Rule) -> None:
+        if operator in self._rules:
+            raise IngotError(f"{operator} has two decompositions from one source; remove one")
+        self._rules[operator] = rule
+
+    def __getitem__(self, operator: OpOverload) -> Rule:
+        return self._rules[operator]
+
+    def __iter__(self) -> Iterator[OpOverload]:
+        return iter(self._rules)
+
+    def __len__(self) -> int:
+        return len(self._rules)
+
+
+class Category(Registry):
+    """A registry that one module fills, with the decorator `rule`."""
+
+    def __init__(self, name: str, source: Source = "ingot") -> None:
+        super().__init__()
+        self._name, self._source = name, source
+
+    def rule(self, *operators: OpOverload) -> Callable[[_Function], _Function]:
+        def register(function: _Function) -> _Function:
+            for operator in operators:
+                self.add(operator, Rule(function, self._source, self._name))
+            return function
+
+        return register

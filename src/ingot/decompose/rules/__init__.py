@@ -1,0 +1,6 @@
+"""Ingot's own rules, one module for each category."""
+
+from ingot.decompose.registry import Registry
+from ingot.decompose.rules import indexing, linear_algebra
+
+RULES = Registry(item for module in (indexing, linear_algebra) for item in module.RULES.items())

@@ -1,0 +1,85 @@
+"""Puts the arguments of a call into the form that its operator's schema gives them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ingot.frontend import torch_private
+from ingot.frontend.lowering import OpOverload, RefusedError, RuntimeNumber
+from ingot.frontend.tensors import dtype_of
+from ingot.frontend.torch_private import Parameter
+from ingot.ir.sizes import Expr
+
+# A schema spells defaults of these types as numbers.
+_ENUMERATIONS: Mapping[str, Mapping[int, object]] = {
+    "ScalarType": {4: torch.int64},
+    "MemoryFormat": {0: torch.contiguous_format},
+    "Layout": {0: torch.strided},
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """All the arguments of an operator, in its schema's order, with tuples for lists."""
+
+    operator: OpOverload
+    arguments: tuple[Any, ...]
+
+    @staticmethod
+    def bind(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
+        parameters = torch_private.parameters(operator)
+        rest = (kwargs.get(p.name, p.default) for p in parameters[len(args) :])
+        return Call(operator, tuple(map(_normalized, parameters, (*args, *rest))))
+
+    def map(self, change: Callable[[Any], Any]) -> "Call":
+        return Call(self.operator, map_leaves(change, self.arguments))
+
+    def apply(self, function: Callable[..., Any], *leading: Any) -> Any:
+        pairs = list(zip(torch_private.parameters(self.operator), self.arguments, strict=True))
+        positional = (argument for parameter, argument in pairs if not parameter.keyword_only)
+        keywords = {p.name: argument for p, argument in pairs if p.keyword_only}
+        return function(*leading, *positional, **keywords)
+
+    def for_lowering(self) -> "Call":
+        parameters = torch_private.parameters(self.operator)
+        for parameter, argument in zip(parameters, self.arguments, strict=True):
+            takes_numbers = "Tensor" in parameter.type or "number" in parameter.type
+            for leaf in leaves(argument):
+                if isinstance(leaf, complex):
+                    raise RefusedError("complex numbers are not supported; use real ones")
+                sized = isinstance(leaf, Expr) and "SymInt" not in parameter.type
+                if not takes_numbers and (sized or isinstance(leaf, RuntimeNumber)):
+                    raise RefusedError(
+                        f"its argument '{parameter.name}' is known only at run time; "
+                        "make it a constant, or use an operator that takes it as a tensor"
+                    )
+        return self.map(lambda leaf: dtype_of(leaf) if isinstance(leaf, torch.dtype) else leaf)
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        return tuple(map_leaves(change, item) for item in tree)
+    return change(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, list | tuple):
+        return [leaf for item in tree for leaf in leaves(item)]
+    return [tree]
+
+
+def _normalized(parameter: Parameter, argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return tuple(argument)
+    if argument is None:
+        return None
+    if "List[" in parameter.type:
+        return (argument,) * (parameter.length or 1)
+    if type(argument) is int:
+        plain = parameter.type.removeprefix("Optional[").removesuffix("]")
+        if plain in ("float", "bool"):
+            return float(argument) if plain == "float" else bool(argument)
+        return _ENUMERATIONS.get(plain, {}).get(argument, argument)
+    return argument

@@ -1,0 +1,233 @@
+"""Captures a source as a Program, with what Python needs in order to call its entry points."""
+
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from ingot.errors import IngotError, UnsupportedError
+from ingot.frontend import arithmetic, guards, sources, structure
+from ingot.frontend.diagnostics import Problem, quiet, unsupported
+from ingot.frontend.importer import MISSING, Importer
+from ingot.frontend.lowering import RefusedError
+from ingot.frontend.origins import user_path
+from ingot.frontend.rule import Chooser
+from ingot.frontend.sources import Exported
+from ingot.frontend.structure import Structure
+from ingot.frontend.symbols import bind_sizes
+from ingot.frontend.tensors import WeightTable, array_of
+from ingot.ir.builder import Builder
+from ingot.ir.convention import Convention
+from ingot.ir.graph import Origin, Value, Weight
+from ingot.ir.program import Entry, Program, Signature
+
+ONLY_ENTRY = "forward"
+"""The name of the entry point of a source that is not a dict."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    """Its weights share memory with the source's, so they are not yet frozen."""
+
+    program: Program
+    conventions: Mapping[str, Convention]
+    results: Mapping[str, Structure]
+    """For each entry point, what turns its flat outputs into the source's own types."""
+
+
+def capture(
+    source: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    chooser: Chooser,
+    show_graph: Callable[[str, ExportedProgram], None] = lambda name, program: None,
+) -> Capture:
+    """`show_graph` sees the ATen graph of each entry point before that is imported."""
+    with quiet():
+        requests = _requests(source, example_inputs, dynamic_shapes)
+        exports = {name: sources.export_source(*request) for name, request in requests.items()}
+        for name, exported in exports.items():
+            show_graph(name, exported.program)
+        table, problems = WeightTable(), list[Problem]()
+        weights = {name: _weights(x.program, table, problems) for name, x in exports.items()}
+        state = {
+            weights[name][spec.target]
+            for name, exported in exports.items()
+            for spec in exported.program.graph_signature.output_specs
+            if spec.kind in _STATE_UPDATES and spec.target in weights[name]
+        }
+        _require_own_memory(state, {x for used in weights.values() for x in used.values()})
+        entries = [
+            _import_entry(name, exported, weights[name], state, table, chooser, problems)
+            for name, exported in exports.items()
+        ]
+    if problems:
+        raise unsupported(problems)
+    return Capture(
+        Program(tuple(entry for entry in entries if entry)),
+        {name: _convention(exported) for name, exported in exports.items()},
+        {name: exported.result for name, exported in exports.items()},
+    )
+
+
+_STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:
+    if not isinstance(source, Mapping):
+        source, examples = {ONLY_ENTRY: source}, {ONLY_ENTRY: examples}
+        dynamic_shapes = {ONLY_ENTRY: dynamic_shapes}
+    if not source:
+        raise IngotError("the dict of entry points is empty")
+    for name in source:
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise IngotError(f"the entry point {name!r} needs a name that is a C identifier")
+    for what, given in (("example_inputs", examples), ("dynamic_shapes", dynamic_shapes)):
+        if given is not None and not (isinstance(given, Mapping) and set(given) <= set(source)):
+            raise IngotError(f"{what} must be a dict by entry point: {', '.join(source)}")
+    files = {
+        n: sources.load_program(x) for n, x in source.items() if isinstance(x, str | os.PathLike)
+    }
+    for first, second in itertools.combinations(files.values(), 2):
+        _share_if_one_module(first, second)
+    return {
+        name: (files.get(name, entry), (examples or {}).get(name), (dynamic_shapes or {}).get(name))
+        for name, entry in source.items()
+    }
+
+
+def _tensors(program: ExportedProgram) -> dict[str, Any]:
+    return {**program.state_dict, **program.constants}
+
+
+def _share_if_one_module(first: ExportedProgram, second: ExportedProgram) -> None:
+    """Files do not say which tensors were shared. All were, if all names and values agree."""
+
+    def named(program: ExportedProgram) -> dict[str, torch.Tensor]:
+        signature, tensors = program.graph_signature, _tensors(program)
+        return {name: tensors[name] for name in (*signature.parameters, *signature.buffers)}
+
+    def equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+        alike = (left.dtype, left.shape) == (right.dtype, right.shape)
+        return alike and array_of(left).tobytes() == array_of(right).tobytes()
+
+    ours, theirs = named(first), named(second)
+    if ours.keys() == theirs.keys() and all(equal(ours[name], theirs[name]) for name in ours):
+        for name, tensor in ours.items():
+            (second.state_dict if name in second.state_dict else second.constants)[name] = tensor
+
+
+def _weights(
+    program: ExportedProgram, table: WeightTable, problems: list[Problem]
+) -> dict[str, Weight]:
+    """The weights that the program reads or writes, by their names in it."""
+    signature, tensors, weights = program.graph_signature, _tensors(program), {}
+    written = {spec.target for spec in signature.output_specs if spec.kind in _STATE_UPDATES}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for spec, node in zip(signature.input_specs, placeholders, strict=True):
+        if spec.target is not None and (node.users or spec.target in written):
+            name, tensor = user_path(spec.target), tensors[spec.target]
+            try:
+                if not isinstance(tensor, torch.Tensor):
+                    raise RefusedError("it is an object of a custom class; use tensors")
+                weights[spec.target] = table.weight(name, tensor)
+            except RefusedError as error:
+                problems.append(Problem(Origin(f"the weight '{name}'"), str(error)))
+    return weights
+
+
+def _require_own_memory(state: set[Weight], weights: set[Weight]) -> None:
+    for changed, other in itertools.product(state, weights):
+        if changed is not other and np.shares_memory(changed.array, other.array):
+            raise UnsupportedError(
+                f"the model changes '{changed.name}', which shares memory with '{other.name}'; "
+                "keep one buffer, and take views of it in forward"
+            )
+
+
+def _import_entry(
+    name: str,
+    exported: Exported,
+    weights: Mapping[str, Weight],
+    state: set[Weight],
+    table: WeightTable,
+    chooser: Chooser,
+    problems: list[Problem],
+) -> Entry | None:
+    program, ports, builder = exported.program, exported.arguments.ports, Builder()
+    nodes = sources.user_inputs(program)
+    examples = {n.name: x for n in nodes if isinstance(x := n.meta.get("val"), torch.Tensor)}
+    dynamic = bind_sizes(exported, list(examples.values()))
+    held: dict[str | Weight, Any] = {node.name: node.meta.get("val") for node in nodes}
+    for port, (placeholder, example) in zip(ports, examples.items(), strict=True):
+        try:
+            held[placeholder] = builder.param(dynamic.table.type(example))
+        except RefusedError as error:
+            held[placeholder] = MISSING
+            problems.append(Problem(Origin(f"the input '{port}'"), str(error)))
+    own_state = tuple(dict.fromkeys(weight for weight in weights.values() if weight in state))
+    for weight in dict.fromkeys(weights.values()):
+        held[weight] = builder.param(weight.type) if weight in state else builder.constant(weight)
+
+    by_path = dict(zip(exported.guard_paths, examples.values(), strict=True))
+    for code in exported.guards:
+        try:
+            condition = dynamic.table.condition(guards.parse_guard(code, by_path))
+            builder.demand(condition.margin, condition.text)
+        except RefusedError as error:
+            problems.append(Problem(Origin("a condition on the inputs"), str(error)))
+
+    def operand(target: str | None) -> Any:
+        return held.get(weights.get(target or "", target or ""), MISSING)
+
+    importer = Importer(builder, chooser, table, dynamic.examples)
+    specs = program.graph_signature
+    arguments = [operand(spec.target or spec.arg.name) for spec in specs.input_specs]
+    results = importer.run(program.graph_module, dynamic.table, arguments)
+    problems += importer.problems.values()
+    if problems:
+        return None
+
+    returned, updates = [], {}
+    for spec, result in zip(specs.output_specs, results, strict=True):
+        if spec.kind is not OutputKind.USER_OUTPUT:
+            param = operand(spec.target)
+            new = builder.broadcast(builder.cast(result, param.dtype), param.shape)
+            updates[builder.params.index(param)] = new
+        else:
+            returned.append(result)
+    outputs = [
+        result if isinstance(result, Value) else arithmetic.as_tensor(builder, result)
+        for result in itertools.compress(returned, exported.is_port)
+    ]
+    updated = tuple(sorted(updates))
+    graph = builder.finish([*outputs, *(updates[position] for position in updated)])
+    signature = Signature(
+        name,
+        ports,
+        _output_names(exported.result, ports),
+        own_state,
+        updated,
+        tuple(dynamic.bindings),
+        tuple(builder.conditions),
+    )
+    return Entry(signature, graph)
+
+
+def _output_names(result: Structure, inputs: tuple[str, ...]) -> tuple[str, ...]:
+    """A named field lends its name, without the prefix. No output is named like an input."""
+    paths = [p[1:] if len(p) > 1 and isinstance(p[1], str) else p for p in result.paths]
+    return structure.port_names([*((name,) for name in inputs), *paths])[len(inputs) :]
+
+
+def _convention(exported: Exported) -> Convention:
+    arguments = exported.arguments
+    trees = (argument.tree for argument in arguments.structures)
+    parameters = tuple(zip(arguments.values, trees, strict=True))
+    return Convention(parameters, arguments.positional, exported.result.tree)

@@ -1,0 +1,81 @@
+"""The arguments of an entry point: their names, their nesting, and their ports."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ingot.errors import IngotError
+from ingot.frontend import structure
+from ingot.frontend.structure import Path, Structure
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Example arguments by name. The first `positional` can be passed without one."""
+
+    values: Mapping[str, Any]
+    positional: int
+    structures: tuple[Structure, ...]
+    tensors: tuple[Any, ...]
+
+    @staticmethod
+    def of(values: Mapping[str, Any], positional: int) -> "Arguments":
+        flat = [structure.flatten(value, name) for name, value in values.items()]
+        tensors = tuple(tensor for _, leaves in flat for tensor in leaves)
+        return Arguments(values, positional, tuple(shape for shape, _ in flat), tensors)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for argument in self.structures for path in argument.paths]
+
+    @property
+    def ports(self) -> tuple[str, ...]:
+        return structure.port_names(self.paths)
+
+    def rebuild(self, tensors: Sequence[Any]) -> list[Any]:
+        """The arguments in order, with other tensors in them."""
+        remaining = iter(tensors)
+        return [argument.rebuild(remaining) for argument in self.structures]
+
+
+@dataclass(frozen=True)
+class BoundExamples:
+    arguments: Arguments
+    unnamed: int
+    """How many were given by position. The others are passed by name, as decorators may expect."""
+    groups: Mapping[str, tuple[str, ...] | dict[str, str]]
+    """For a `*args` or `**kwargs` parameter, the names of the arguments that it collects."""
+
+
+def bind_examples(function: Callable[..., Any], examples: Any) -> BoundExamples:
+    """`examples` is a tuple of arguments, a dict of them by name, or the only one."""
+    if examples is None:
+        examples = ()
+    by_name = isinstance(examples, Mapping)
+    args = () if by_name else tuple(examples) if type(examples) in (tuple, list) else (examples,)
+    signature = _signature(function)
+    try:
+        bound = signature.bind(*args, **(examples if by_name else {}))
+    except TypeError as error:
+        raise IngotError(f"the example inputs do not fit the model: {error}") from None
+    values: dict[str, Any] = {}
+    groups: dict[str, tuple[str, ...] | dict[str, str]] = {}
+    for name, value in bound.arguments.items():
+        match signature.parameters[name].kind:
+            case inspect.Parameter.VAR_POSITIONAL:
+                groups[name] = tuple(f"{name}_{position}" for position in range(len(value)))
+                values.update(zip(groups[name], value, strict=True))
+            case inspect.Parameter.VAR_KEYWORD:
+                groups[name] = {key: key for key in value}
+                values.update(value)
+            case _:
+                values[name] = value
+    return BoundExamples(Arguments.of(values, len(bound.args)), len(args), groups)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # Built-in functions have none.
+        return inspect.signature(lambda *inputs, **keywords: None)

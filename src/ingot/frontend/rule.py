@@ -1,0 +1,26 @@
+"""The contract between the importer and whoever chooses how each operator is compiled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from ingot.frontend.lowering import Lowering, OpOverload
+
+Source: TypeAlias = Literal["pytorch", "ingot", "user"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A decomposition: a plain PyTorch function that takes the arguments of its operator.
+
+    It declines a call by returning `NotImplemented`, or by raising `DeclinedError` with a reason.
+    """
+
+    function: Callable[..., Any]
+    source: Source
+    category: str
+
+
+class Chooser(Protocol):
+    def choices(self, operator: OpOverload) -> Sequence[Lowering | Rule]:
+        """What to try for a call, in order, until one does not decline."""

@@ -1,0 +1,298 @@
+"""Turns each kind of source into a functional exported program, with its Python interface."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import io
+import os
+import re
+import traceback
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from ingot.errors import FormatError, IngotError, UnsupportedError
+from ingot.frontend import dynamic, origins, structure, torch_private
+from ingot.frontend.diagnostics import first_line
+from ingot.frontend.dynamic import Axis, Dims
+from ingot.frontend.interface import Arguments, BoundExamples, bind_examples
+from ingot.frontend.structure import Structure
+
+_INPUTS = "ingot_inputs"
+_OUTPUT = "output"
+
+
+@dataclass(frozen=True)
+class Exported:
+    program: ExportedProgram
+    """It mutates nothing: new values of inputs and buffers are among its results."""
+    arguments: Arguments
+    result: Structure
+    is_port: tuple[bool, ...]
+    """For each of the program's own outputs, whether it is a leaf of `result` or is frozen."""
+    dims: Dims
+    guards: tuple[str, ...]
+    guard_paths: tuple[structure.Path, ...]
+    """What the guards call each input port."""
+    ranges: Mapping[Any, Any]
+    """The range of each sympy symbol."""
+
+
+def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
+    with torch_private.recurrent_layers_whole():
+        if isinstance(source, ExportedProgram):
+            return _adopt(source, dynamic_shapes)
+        if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            raise UnsupportedError("TorchScript cannot be compiled; pass the original module")
+        if not callable(source) or isinstance(source, type):
+            raise IngotError(
+                "the source must be a module, a function, an ExportedProgram, the path of a .pt2 "
+                f"file, or a dict of those, not {type(source).__name__}"
+            )
+        return _export(source, examples, dynamic_shapes)
+
+
+def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
+    try:
+        with open(path, "rb") as file:
+            with zipfile.ZipFile(file) as archive:
+                # PyTorch does not check the sums, and would load damaged weights.
+                if (damaged := archive.testzip()) is not None:
+                    raise zipfile.BadZipFile(f"{damaged} is damaged")
+            return _load_with_types(file)
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror or error}") from None
+    except Exception as error:
+        raise FormatError(
+            f"cannot load {path} as a .pt2 file ({first_line(error)}); "
+            "write it again with torch.export.save"
+        ) from None
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    pairs = zip(program.graph_signature.input_specs, placeholders, strict=True)
+    return [node for spec, node in pairs if spec.kind is InputKind.USER_INPUT]
+
+
+def example_of(argument: Any) -> Any:
+    return argument.meta.get("val") if isinstance(argument, Node) else argument
+
+
+def _load_with_types(file: io.BufferedReader) -> ExportedProgram:
+    """A program that takes or returns a library's own class loads once that is imported."""
+    imported: set[str] = set()
+    while True:
+        file.seek(0)
+        try:
+            return torch_private.load_program(file)
+        except Exception as error:
+            causes = f"{error} {error.__cause__}"
+            needed = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", causes)
+            if not needed or needed[1] in imported:
+                raise
+            imported.add(needed[1])
+            importlib.import_module(needed[1])
+
+
+def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
+    inputs = [example_of(node) for node in user_inputs(program)]
+    args, kwargs = torch_private.unflatten(inputs, program.call_spec.in_spec)
+    signature = program.module_call_graph[0].signature
+    names = (signature.forward_arg_names if signature else None) or []
+    names = [*names[: len(args)], *(f"args_{at}" for at in range(len(names), len(args)))]
+    arguments = Arguments.of({**dict(zip(names, args, strict=True)), **kwargs}, len(args))
+    for path, example in zip(arguments.paths, arguments.tensors, strict=True):
+        if not isinstance(example, torch.Tensor):
+            raise UnsupportedError(
+                f"the input {structure.spell(path)} is a dynamic number; pass it as a tensor"
+            )
+    pairs = zip(
+        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
+    )
+    outputs = [example_of(x) for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
+    returned = torch_private.unflatten(outputs, program.call_spec.out_spec)
+    result, _ = structure.flatten(returned, _OUTPUT)
+    dims = dynamic.read_dims(dynamic_shapes, arguments, {})
+    with _explained(arguments):
+        is_port = [isinstance(x, torch.Tensor | torch_private.Symbolic) for x in outputs]
+        return _functional(program, arguments, result, is_port, dims, arguments.paths)
+
+
+class _Flat(nn.Module):
+    """Calls a source with flat tensors, so that export need not understand its interface."""
+
+    def __init__(self, source: Callable[..., Any], bound: BoundExamples) -> None:
+        super().__init__()
+        self.results: list[Structure] = []
+        for number, module in enumerate(_modules_of(source)):
+            self.add_module(f"{origins.ROOT}{number}", module)
+        # Export puts attributes back after it has traced, so the result leaves by a closure.
+        record = self.results.append
+
+        def call(*tensors: torch.Tensor) -> tuple[Any, ...]:
+            values, unnamed = bound.arguments.rebuild(tensors), bound.unnamed
+            keywords = zip(list(bound.arguments.values)[unnamed:], values[unnamed:], strict=True)
+            result, leaves = structure.flatten(source(*values[:unnamed], **dict(keywords)), _OUTPUT)
+            record(result)
+            return tuple(leaves)
+
+        self.call = call
+
+    def forward(self, *ingot_inputs: torch.Tensor) -> tuple[Any, ...]:
+        return self.call(*ingot_inputs)
+
+
+def _modules_of(source: Any) -> list[nn.Module]:
+    """The modules that a source is seen to use. Their buffers can be state, and have names."""
+    found: list[nn.Module] = []
+    pending, seen = [source], set()
+    while pending:
+        item = pending.pop(0)
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, nn.Module):
+            found.append(item)
+        elif isinstance(item, functools.partial):
+            pending += [item.func, *item.args, *item.keywords.values()]
+        elif inspect.ismethod(item):
+            pending.append(item.__self__)
+        elif inspect.isfunction(item) and (item is source or not found):
+            with contextlib.suppress(ValueError):  # A cell may be empty.
+                used = inspect.getclosurevars(item)
+                modules = (x for x in used.globals.values() if isinstance(x, nn.Module))
+                pending += [*used.nonlocals.values(), *modules]
+    return found
+
+
+def _export(source: Callable[..., Any], examples: Any, dynamic_shapes: Any) -> Exported:
+    function = source.forward if isinstance(source, nn.Module) else source
+    bound = bind_examples(function, examples)
+    arguments = bound.arguments
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
+        values = list(arguments.values.items())
+        args, kwargs = tuple(x for _, x in values[: bound.unnamed]), dict(values[bound.unnamed :])
+        with _explained(arguments):
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(function, args, kwargs)
+    dims = dynamic.read_dims(dynamic_shapes, arguments, bound.groups)
+    widened = dynamic.widened_sizes(arguments, dims)
+    requests = dynamic.requests(dims)
+    required = {axis: size for axis, size in widened.items() if not requests[axis].optional}
+    if required != widened:
+        # `Dim.AUTO` on an axis of size 1 may mean a batch, or an axis that broadcasts.
+        with contextlib.suppress(IngotError):
+            exported = _export_widened(source, bound, dims, widened)
+            if _vary_alone(exported.program, widened):
+                return exported
+    return _export_widened(source, bound, dims, required)
+
+
+def _export_widened(
+    source: Callable[..., Any], bound: BoundExamples, dims: Dims, widened: Mapping[Axis, int]
+) -> Exported:
+    def of_port(table: Mapping[Axis, Any], port: int) -> dict[int, Any]:
+        return {axis: entry for (owner, axis), entry in table.items() if owner == port}
+
+    arguments, flat = bound.arguments, _Flat(source, bound)
+    results = flat.results
+    with _explained(arguments), torch.no_grad():
+        shapes = tuple(of_port(dims, port) for port in range(len(arguments.tensors)))
+        inputs = tuple(
+            dynamic.stand_in(example, of_port(widened, port), dynamic=bool(shapes[port]))
+            for port, example in enumerate(arguments.tensors)
+        )
+        program = torch.export.export(
+            flat,
+            inputs,
+            dynamic_shapes=(shapes,) if dims else None,
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+        paths = [(_INPUTS, port) for port in range(len(inputs))]
+        return _functional(
+            program, arguments, results[-1], [True] * len(results[-1].paths), dims, paths
+        )
+
+
+def _vary_alone(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:
+    """Whether the widened axes can go back to the example's sizes while the others stay."""
+    symbols = {
+        (port, axis): torch_private.expression(size).free_symbols
+        for port, node in enumerate(user_inputs(program))
+        for axis, size in enumerate(node.meta["val"].shape)
+    }
+    others = {symbol for at, found in symbols.items() if at not in widened for symbol in found}
+    return all(symbols[at] and not symbols[at] & others for at in widened)
+
+
+def _functional(
+    program: ExportedProgram,
+    arguments: Arguments,
+    result: Structure,
+    is_port: list[bool],
+    dims: Dims,
+    paths: list[Any],
+) -> Exported:
+    functional = program.run_decompositions({})
+    guards = (*torch_private.guards_code(program), *torch_private.guards_code(functional))
+    ranges = {**functional.range_constraints, **program.range_constraints}
+    return Exported(
+        functional,
+        arguments,
+        result,
+        tuple(is_port),
+        dims,
+        tuple(dict.fromkeys(guards)),
+        tuple(paths),
+        ranges,
+    )
+
+
+@contextlib.contextmanager
+def _explained(arguments: Arguments) -> Iterator[None]:
+    """Makes one IngotError of a failure in export, which also prints the graph that it had."""
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    except IngotError:
+        raise
+    except Exception as error:
+        raise _explain(error, arguments.ports) from error
+
+
+def _explain(error: Exception, ports: tuple[str, ...]) -> IngotError:
+    own = Path(__file__).parent
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if (file := Path(frame.filename)).parent != own
+        and not origins.is_pytorch_file(file)
+        and frame.line
+        and file.name != "contextlib.py"
+    ]
+    place = ""
+    if frames:
+        place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno} ({frames[-1].line})"
+    if "DataDependent" in type(error).__name__:
+        return UnsupportedError(
+            f"the model's control flow or sizes depend on the values in a tensor{place}; "
+            "compute both ways and choose with torch.where"
+        )
+    # A violated constraint has a general heading, then its causes and the suggested fixes.
+    lines = str(error).split("The error above occurred")[0].strip().splitlines()
+    violated = bool(lines) and lines[0].startswith("Constraints violated")
+    text = " ".join(line.strip(" -") for line in lines[1:]) if violated else first_line(error)
+    text = re.sub(rf"(?:L\[')?{_INPUTS}(?:'\])?\[(\d+)\]", lambda m: ports[int(m[1])], text)
+    if violated:
+        return IngotError(f"the model does not allow these dynamic shapes: {text.strip()}")
+    return IngotError(f"torch.export cannot capture the model{place}: {text}")

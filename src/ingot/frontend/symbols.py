@@ -1,0 +1,108 @@
+"""Gives the dynamic sizes of an entry point their names, ranges and bindings."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ingot.errors import IngotError, UnsupportedError
+from ingot.frontend import dynamic, torch_private
+from ingot.frontend.sources import Exported
+from ingot.frontend.symbolic import SizeTable
+from ingot.frontend.tensors import claim
+from ingot.frontend.torch_private import DimRequest
+from ingot.ir import sizes
+from ingot.ir.program import Binding
+from ingot.ir.sizes import LARGEST_SIZE, Symbol
+
+_RESERVED = re.compile(
+    r"(i|r|step)\d+|asm|auto|bool|break|case|char|const|continue|default|do|double|else|enum|extern"
+    r"|false|float|for|goto|if|inline|int|linux|long|register|restrict|return|short|signed|sizeof"
+    r"|static|struct|switch|true|typedef|typeof|union|unix|unsigned|void|volatile|while"
+)
+
+
+@dataclass
+class DynamicSizes:
+    table: SizeTable = field(default_factory=SizeTable)
+    bindings: list[Binding] = field(default_factory=list)
+    examples: dict[Symbol, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Use:
+    """An input's axis whose size is `scale * symbol + offset`."""
+
+    port: int
+    axis: int
+    scale: int
+    offset: int
+    size: torch.SymInt
+    request: DimRequest | None
+
+
+def bind_sizes(exported: Exported, inputs: list[torch.Tensor]) -> DynamicSizes:
+    ports, requests = exported.arguments.ports, dynamic.requests(exported.dims)
+    uses: dict[Any, list[_Use]] = {}
+    for port, tensor in enumerate(inputs):
+        for axis, size in enumerate(tensor.shape):
+            formula, request = torch_private.expression(size), requests.get((port, axis))
+            if formula.is_number and request and not request.optional:
+                raise IngotError(
+                    f"axis {axis} of '{ports[port]}' is fixed at {formula} in the exported "
+                    "program; export the model again with that axis in dynamic_shapes"
+                )
+            offset, term = formula.as_coeff_Add()
+            scale, symbol = term.as_coeff_Mul()
+            if symbol.is_Symbol and scale > 0:
+                use = _Use(port, axis, int(scale), int(offset), size, request)  # type: ignore[arg-type]
+                uses.setdefault(symbol, []).append(use)
+    found, taken = DynamicSizes(), set[str]()
+    for symbol, places in uses.items():
+        use = min(places, key=lambda use: (use.scale, abs(use.offset)))
+        named = (place.request.root for place in places if place.request and place.request.root)
+        name = claim(_identifier(next(named, f"{ports[use.port]}_dim{use.axis}")), taken)
+        own = Symbol(name, *_range(name, exported.ranges.get(symbol), places))
+        example = torch_private.example_size(use.size)
+        found.table.define(symbol, own)
+        found.bindings.append(Binding(own, use.port, use.axis, use.scale, use.offset))
+        found.examples[own] = (
+            sizes.typical(own) if example is None else (example - use.offset) // use.scale
+        )
+    for name, tensor in zip(ports, inputs, strict=True):
+        if any(torch_private.expression(size).free_symbols - set(uses) for size in tensor.shape):
+            raise UnsupportedError(
+                f"the sizes of '{name}' cannot be told apart; give each its own torch.export.Dim"
+            )
+    return found
+
+
+def _range(name: str, exported: Any, uses: list[_Use]) -> tuple[int, int]:
+    low, high = 0, LARGEST_SIZE
+    if exported is not None:
+        low, high = int(max(exported.lower, 0)), int(min(exported.upper, high))
+    # Export traces as if each size were at least 2, and reports that if it was given no minimum.
+    if low == 2 and (high == LARGEST_SIZE or any(use.request for use in uses)):
+        low = 0 if any(use.request and use.request.low == 0 for use in uses) else 1
+    for use in uses:
+        low = max(low, -(use.offset // use.scale))
+        if (request := use.request) is None:
+            continue
+        if request.low is not None:
+            least = request.scale * request.low + request.offset
+            low = max(low, -((use.offset - least) // use.scale))
+        if request.high is not None:
+            most = request.scale * request.high + request.offset
+            high = min(high, (most - use.offset) // use.scale)
+    if low > high:
+        raise IngotError(f"the range asked for {name} lies outside the one that the model allows")
+    return low, high
+
+
+def _identifier(name: str) -> str:
+    """A name that is safe in C, and is not that of a counter."""
+    plain = re.sub(r"[^A-Za-z0-9_]", "_", name).lstrip("_")
+    if not plain[:1].isalpha():
+        plain = f"size_{plain}"
+    return f"{plain}_" if _RESERVED.fullmatch(plain) else plain

@@ -1,0 +1,65 @@
+"""PyTorch's dtypes and tensors as the IR's dtypes and weights."""
+
+from collections.abc import Hashable
+
+import torch
+
+from ingot.frontend.lowering import RefusedError
+from ingot.ir.dtypes import Array, DType
+from ingot.ir.graph import Weight
+
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        remedy = "keep real and imaginary parts apart" if dtype.is_complex else "convert it"
+        raise RefusedError(f"the dtype {dtype} is not supported; {remedy}")
+    return _DTYPES[dtype]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """The tensor's own memory, read-only, in the NumPy type that stores its dtype."""
+    plain = tensor.detach().cpu().resolve_neg()
+    array = (plain.view(torch.uint16) if plain.dtype is torch.bfloat16 else plain).numpy()
+    array.flags.writeable = False
+    return array
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same elements of the same memory."""
+    where = tensor.data_ptr() or id(tensor)
+    return where, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.is_neg()
+
+
+class WeightTable:
+    """Makes one Weight of each tensor, under however many names it goes. It copies nothing."""
+
+    def __init__(self) -> None:
+        # Holding the tensor keeps its address from being used again.
+        self._weights: dict[Hashable, tuple[Weight, torch.Tensor]] = {}
+        self._names: set[str] = set()
+
+    def weight(self, name: str, tensor: torch.Tensor) -> Weight:
+        if tensor.layout is not torch.strided or tensor.is_meta:
+            raise RefusedError("it is not a dense tensor with data; load it, or use to_dense()")
+        key = identity(tensor)
+        if key not in self._weights:
+            dtype = dtype_of(tensor.dtype)
+            self._weights[key] = Weight(claim(name, self._names), dtype, array_of(tensor)), tensor
+        return self._weights[key][0]
+
+
+def claim(name: str, taken: set[str]) -> str:
+    """Adds `name` to `taken`, with a number after it if it is there already."""
+    free, number = name, 1
+    while free in taken:
+        number += 1
+        free = f"{name}_{number}"
+    taken.add(free)
+    return free

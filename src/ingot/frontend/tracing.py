@@ -1,0 +1,117 @@
+"""Traces a decomposition rule into an FX graph, once for each signature that it is called with."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ingot.frontend import torch_private
+from ingot.frontend.arguments import Call, leaves, map_leaves
+from ingot.frontend.diagnostics import first_line
+from ingot.frontend.lowering import DeclinedError, RefusedError, RuntimeNumber
+from ingot.frontend.rule import Rule
+from ingot.frontend.symbolic import SizeTable
+from ingot.frontend.tensors import torch_dtype
+from ingot.ir import sizes
+from ingot.ir.graph import Value
+from ingot.ir.program import Condition
+from ingot.ir.sizes import Atom, Expr, Size, Symbol
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph that takes the `operands` of a call, and holds wherever its conditions do."""
+
+    module: GraphModule
+    sizes: SizeTable
+    conditions: tuple[Condition, ...]
+
+
+def operands(call: Call) -> list[Any]:
+    return [leaf for leaf in leaves(call.arguments) if _is_operand(leaf)]
+
+
+def signature(call: Call) -> Call:
+    """The call with types in place of its operands."""
+    return call.map(_signature)
+
+
+class RuleTracer:
+    def __init__(self, examples: Mapping[Symbol, int]) -> None:
+        """Where a rule branches on a size, it takes the branch of the sizes in `examples`."""
+        self._examples = examples
+        self._traces: dict[Hashable, Trace | DeclinedError] = {}
+
+    def trace(self, rule: Rule, call: Call) -> Trace:
+        key = rule, signature(call)
+        if key not in self._traces:
+            try:
+                self._traces[key] = _trace(rule, call, self._examples)
+            except DeclinedError as declined:
+                self._traces[key] = declined
+        found = self._traces[key]
+        if isinstance(found, DeclinedError):
+            raise found
+        return found
+
+
+def _is_operand(leaf: object) -> bool:
+    return isinstance(leaf, Value | Expr | RuntimeNumber)
+
+
+def _signature(leaf: Any) -> Hashable:
+    if isinstance(leaf, RuntimeNumber):
+        return leaf.value.dtype
+    if isinstance(leaf, Value):
+        return leaf.type
+    return leaf if isinstance(leaf, Expr) else repr(leaf)  # As text, 1, 1.0 and True all differ.
+
+
+def _trace(rule: Rule, call: Call, examples: Mapping[Symbol, int]) -> Trace:
+    tracer, table = torch_private.Tracer(), SizeTable()
+    symbols: dict[Atom, torch.SymInt] = {}
+
+    def symbol(atom: Atom) -> torch.SymInt:
+        if atom not in symbols:
+            example = sizes.evaluate(atom, examples.__getitem__)
+            symbols[atom] = tracer.size(f"size{len(symbols)}", example)
+            table.define(torch_private.expression(symbols[atom]), atom)
+        return symbols[atom]
+
+    def symbolic(size: Size) -> Any:
+        total: Any = 0
+        for monomial, coefficient in sizes.terms(size).items():
+            term: Any = coefficient
+            for atom in monomial:
+                term = term * symbol(atom)
+            total = total + term
+        return total
+
+    def stand_in(operand: Value | Expr | RuntimeNumber) -> Any:
+        if isinstance(operand, RuntimeNumber):
+            return tracer.unknown(torch_dtype(operand.value.dtype))
+        if isinstance(operand, Expr):
+            return symbolic(operand)
+        return tracer.tensor([symbolic(size) for size in operand.shape], torch_dtype(operand.dtype))
+
+    def run(*inputs: Any) -> Any:
+        remaining = iter(inputs)
+        filled = map_leaves(lambda x: next(remaining) if _is_operand(x) else x, call.arguments)
+        listed = tuple(list(x) if isinstance(x, tuple) else x for x in filled)
+        result = Call(call.operator, listed).apply(rule.function)
+        if result is NotImplemented:
+            raise DeclinedError("")
+        return leaves(result)
+
+    try:
+        module = tracer.trace(run, [stand_in(operand) for operand in operands(call)])
+    except (DeclinedError, RefusedError):
+        raise
+    except Exception as error:
+        raise DeclinedError(f"its decomposition cannot be traced: {first_line(error)}") from error
+    for atom, size in symbols.items():
+        if torch_private.expression(size).is_number:
+            raise DeclinedError(f"it needs a static size in place of {atom}; make that axis static")
+    return Trace(module, table, tuple(map(table.condition, tracer.assumptions())))
