@@ -237,7 +237,34 @@ static PyObject *bind(PyObject *module, PyObject *fields) {
   return pair;
 }
 
+/* `parts` is (arity, on_arrays, result, general), as calls.py describes. */
+static PyObject *try_arrays_first(PyObject *parts, PyObject *args, PyObject *keywords) {
+  if ((!keywords || !PyDict_Size(keywords)) &&
+      PyTuple_Size(args) == PyLong_AsSsize_t(PyTuple_GetItem(parts, 0))) {
+    PyObject *outputs = PyObject_CallFunctionObjArgs(PyTuple_GetItem(parts, 1), args, NULL);
+    if (!outputs) return NULL;
+    if (outputs != Py_None) {
+      PyObject *result = PyObject_CallFunctionObjArgs(PyTuple_GetItem(parts, 2), outputs, NULL);
+      Py_DECREF(outputs);
+      return result;
+    }
+    Py_DECREF(outputs);
+  }
+  return PyObject_Call(PyTuple_GetItem(parts, 3), args, keywords);
+}
+
+static PyMethodDef entry_point_method = {
+    "entry_point", (PyCFunction)(void (*)(void))try_arrays_first, METH_VARARGS | METH_KEYWORDS,
+    "Runs an entry point of an ingot.Model."};
+
+static PyObject *shortcut(PyObject *module, PyObject *parts) {
+  (void)module;
+  if (!PyTuple_GetItem(parts, 3)) return NULL;
+  return PyCFunction_New(&entry_point_method, parts);
+}
+
 static PyMethodDef methods[] = {
+    {"shortcut", shortcut, METH_VARARGS, "Puts on_arrays in front of a general call."},
     {"bind", bind, METH_O, "Gives on_arrays and on_views for an entry point."},
     {NULL, NULL, 0, NULL},
 };

@@ -57,6 +57,17 @@ def caller_for(sessions: Sessions, signature: Signature) -> Caller:
     return Caller(on_arrays, on_views)
 
 
+def shortcut(
+    arity: int, caller: Caller, result: Callable[..., Any], general: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The same as `general`, but `arity` dense arrays give `result(outputs)` with no Python run."""
+    extension = find_extension()
+    if extension is None:
+        return general
+    fast: Callable[..., Any] = extension.shortcut(arity, caller.on_arrays, result, general)
+    return fast
+
+
 def _decline(_arrays: tuple[Any, ...]) -> None:
     return None
 

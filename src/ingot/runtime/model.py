@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from functools import partial
+from operator import attrgetter, itemgetter
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ingot.errors import FormatError, IngotError, InputError
 from ingot.ir.convention import Convention, Leaf
 from ingot.runtime import operands, trees
-from ingot.runtime.calls import caller_for
+from ingot.runtime.calls import caller_for, shortcut
 from ingot.runtime.file_format import verify_and_read_conventions
 from ingot.runtime.library import Library, Program, Signature
 from ingot.runtime.sessions import Sessions, requested_threads
@@ -46,13 +47,14 @@ class Entry:
         else:
             self._result = trees.result_builder(convention.result, restructure)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def as_function(self) -> Callable[..., Any]:
+        """A function with the arguments and the result of the source."""
+        return shortcut(self._flat_count, self._caller, self._result, self._call)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._flat_count:
             return self._result(self.run(trees.flatten_arguments(self._convention, args, kwargs)))
-        outputs = self._caller.on_arrays(args)
-        if outputs is None:
-            outputs = operands.run(self._caller, self.signature, args, tensors=False)
-        return self._result(outputs)
+        return self._result(operands.run(self._caller, self.signature, args, tensors=False))
 
     def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Maps one value for each input port to one for each output port."""
@@ -63,9 +65,6 @@ class Entry:
         if outputs is None:
             return operands.run(self._caller, self.signature, values, self._always_tensors)
         return outputs
-
-    def __repr__(self) -> str:
-        return f"<entry point '{self.signature.name}' of an ingot.Model>"
 
 
 class Model:
@@ -80,22 +79,23 @@ class Model:
     def __init__(self, sessions: Sessions, entries: Mapping[str, Entry]) -> None:
         self._sessions = sessions
         self._entries = entries
-        only = next(iter(entries.values())) if len(entries) == 1 else entries.get("forward")
-        self._default = only.__call__ if only else None
+        self._functions = {name: entry.as_function() for name, entry in entries.items()}
+        default = next(iter(entries)) if len(entries) == 1 else "forward"
+        self._default = self._functions.get(default) or partial(_ask_for_entry, list(entries))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._default is None:
-            raise InputError(
-                f"the model has the entry points {list(self._entries)}; "
-                f"choose one, as in model[{next(iter(self._entries))!r}](...)"
-            )
-        return self._default(*args, **kwargs)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    else:
+        # A method would cost as much as all the rest of a small model's call.
+        __call__ = property(attrgetter("_default"), doc="Runs the only entry point, or forward.")
 
     def __getitem__(self, entry: str) -> Callable[..., Any]:
         """The entry point of that name."""
         if entry not in self._entries:
             raise InputError(f"there is no entry point {entry!r}; there are {list(self._entries)}")
-        return self._entries[entry]
+        return self._functions[entry]
 
     def reset(self) -> None:
         """Puts the state back to what it was when the model was compiled."""
@@ -109,6 +109,12 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<ingot.Model with entry points {list(self._entries)}>"
+
+
+def _ask_for_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn:
+    raise InputError(
+        f"the model has the entry points {names}; choose one, as in model[{names[0]!r}](...)"
+    )
 
 
 def entries_of(model: Model) -> Mapping[str, Entry]:

@@ -4,14 +4,13 @@ import numbers
 import sys
 from collections.abc import Sequence
 from functools import cache, partial
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ingot.errors import InputError
-from ingot.ir.dtypes import INTEGERS, Array, DType, convert, storage
+from ingot.ir.dtypes import FLOATS, INTEGERS, Array, DType, convert, storage
 from ingot.runtime.calls import Caller, View
 from ingot.runtime.library import Port, Signature
 
@@ -34,7 +33,7 @@ def scalar_array(port: Port, value: Any) -> Any:
         limits = np.iinfo(storage(port.dtype))
         fits = isinstance(value, numbers.Integral) and limits.min <= int(value) <= limits.max
     else:
-        fits = port.dtype is not DType.bool and isinstance(value, numbers.Real)
+        fits = port.dtype in FLOATS and isinstance(value, numbers.Real)
     try:
         if fits:
             return np.array(value, storage(port.dtype))
@@ -48,7 +47,8 @@ def run(
 ) -> tuple[Any, ...]:
     """Runs on inputs of any kind and layout. The outputs are tensors if asked, or if one is."""
     # Whoever holds a tensor has imported torch.
-    torch: Any = import_module("torch") if tensors else sys.modules.get("torch")
+    torch: Any = sys.modules.get("torch")
+    tensors = tensors and torch is not None
     views, operands, mutated = [], [], []
     for port, value in zip(signature.inputs, values, strict=True):
         if torch is not None and isinstance(value, torch.Tensor):

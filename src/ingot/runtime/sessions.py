@@ -1,34 +1,29 @@
 """Lends C sessions to Python's threads, and keeps the one thread pool that they all share."""
 
-import operator
 import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
+from numbers import Integral
 
 from ingot.errors import IngotError
 from ingot.runtime.library import MAX_THREADS, Library, Program, on_collection
 
 
-def requested_threads(threads: int | None) -> int | None:
+def requested_threads(threads: object) -> int | None:
     """The count that the caller or the environment asks for, checked."""
-    what, given = "threads", threads
-    try:
-        if threads is None:
-            text = os.environ.get("INGOT_NUM_THREADS", "").strip()
-            if not text:
-                return None
-            what, shown = "INGOT_NUM_THREADS", repr(text)
-            given = int(text)
-        else:
-            shown = repr(threads)
-            given = operator.index(threads)
-    except (TypeError, ValueError):
-        given = 0
-    if isinstance(threads, bool) or not 1 <= given <= MAX_THREADS:
-        raise IngotError(f"{what} is {shown}, expected a whole number from 1 to {MAX_THREADS}")
-    return given
+    if threads is not None:
+        what = f"threads is {threads!r}"
+        count = int(threads) if isinstance(threads, Integral) and type(threads) is not bool else 0
+    elif text := os.environ.get("INGOT_NUM_THREADS", "").strip():
+        what = f"INGOT_NUM_THREADS is {text!r}"
+        count = int(text) if text.isdecimal() else 0
+    else:
+        return None
+    if not 1 <= count <= MAX_THREADS:
+        raise IngotError(f"{what}, expected a whole number from 1 to {MAX_THREADS}")
+    return count
 
 
 class _Pool:

@@ -109,12 +109,12 @@ def _describe(value: Any) -> str:
     return f"of type {type(value).__name__}"
 
 
-def result_builder(
-    tree: Tree, restructure: Restructure | None
-) -> Callable[[tuple[Any, ...]], Any]:
+def result_builder(tree: Tree, restructure: Restructure | None) -> Callable[[tuple[Any, ...]], Any]:
     """A function from the outputs of a run to the result that the caller sees."""
     all_leaves = list(leaves(tree))
     if restructure is not None:
+        if all(leaf == Leaf() for leaf in all_leaves):
+            return lambda outputs: restructure(list(outputs))
         fills = [_builder(leaf) for leaf in all_leaves]
 
         def restructured(outputs: tuple[Any, ...]) -> Any:

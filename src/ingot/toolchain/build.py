@@ -18,7 +18,7 @@ from ingot.toolchain.compiler import find_archiver, find_compiler
 from ingot.toolchain.folder import check_folder, replacing_build
 from ingot.toolchain.objects import Recipe
 from ingot.toolchain.project import TEMPLATES, check_name, project_files
-from ingot.toolchain.sources import RUNTIME_FOLDER, gather_sources
+from ingot.toolchain.sources import gather_sources, runtime_sources
 
 
 def _silent(_message: str) -> None:
@@ -40,8 +40,8 @@ def check_request(out: Path, name: str, target: str) -> None:
     find_compiler(target)
     find_archiver()
     files = [f"{name}.h", f"{name}.ingot", f"lib{name}.so", f"lib{name}.a", *TEMPLATES]
-    files += ["src/config.h", *(f"src/{path.name}" for path in sorted(RUNTIME_FOLDER.glob("*.h")))]
     with _reporting_os_errors(f"build in {out}"):
+        files += [f"src/{file}" for file in runtime_sources(name, frozenset())]
         check_folder(out, name, files)
 
 
@@ -59,9 +59,10 @@ def build_folder(
     check_request(out, name, target)
     with _reporting_os_errors(f"build in {out}"):
         sources = gather_sources(artifact, name)
+        check_folder(out, name, [f"src/{file}" for file in sources])
         recipe = Recipe(name, sources, find_compiler(target), find_archiver())
         if dump is not None:
-            recipe.dump(dump / "c")
+            recipe.dump(dump)
         with replacing_build(out, name) as folder:
             recipe.make(folder / "src", progress)
             for library in (recipe.shared_library, recipe.static_library):
@@ -93,7 +94,7 @@ def build_model(
     with _reporting_os_errors("compile the model"):
         recipe = Recipe("model", gather_sources(artifact, "model"), find_compiler("native"), None)
         if dump is not None:
-            recipe.dump(dump / "c")
+            recipe.dump(dump)
         with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
             recipe.make(Path(folder), progress)
             try:

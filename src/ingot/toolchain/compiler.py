@@ -26,6 +26,11 @@ COMPILE_FLAGS = (
     "-fvisibility=hidden",
     "-ffunction-sections",
     "-fdata-sections",
+    # These only save space: a fifth of a small library. Nothing ever unwinds through a model.
+    "-fno-asynchronous-unwind-tables",
+    "-fno-unwind-tables",
+    "-fno-plt",
+    "-fno-ident",
 )
 SYSTEM_LIBRARIES = ("-lm", "-pthread")
 
@@ -52,9 +57,13 @@ def link_flags(library: str, *, strip: bool) -> list[str]:
     if sys.platform == "darwin":
         flags = ["-dynamiclib", "-Wl,-dead_strip", f"-Wl,-install_name,@rpath/{library}"]
         return [*flags, "-Wl,-x"] if strip else flags
-    # Separate code segments would pad a small library by up to three pages.
-    flags = ["-shared", "-Wl,--gc-sections,--as-needed,-z,noseparate-code"]
-    flags.append(f"-Wl,-soname,{library}")
+    flags = [
+        "-shared",
+        "-nostartfiles",  # They serve only C++ destructors.
+        "-Wl,--gc-sections,--as-needed,-Bsymbolic",
+        "-Wl,-z,noseparate-code,-z,norelro",  # Each further segment is padded to a page.
+        f"-Wl,-soname,{library}",
+    ]
     return [*flags, "-s"] if strip else flags
 
 

@@ -8,12 +8,25 @@ from ingot.codegen.artifact import Artifact
 from ingot.errors import UnsupportedError
 from ingot.runtime import library
 
-RUNTIME_FOLDER = Path(library.__file__).parent / "c"
+_RUNTIME_FOLDER = Path(library.__file__).parent / "c"
 
 _RUNTIME = ("binding.c", "launch.c", "loader.c", "pool.c", "session.c")
 _ALSO_NEEDS = {"conv": ("matmul",)}
 _FILE_NAME = re.compile(r"\w[\w-]*\.[ch]", re.ASCII)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
+
+
+def runtime_sources(name: str, libraries: frozenset[str]) -> dict[str, bytes]:
+    """The hand-written files that a model calling these kernels needs, by name."""
+    kernels = {*libraries}
+    kernels.update(other for used in libraries for other in _ALSO_NEEDS.get(used, ()))
+    paths = [*_RUNTIME_FOLDER.glob("*.h"), *(_RUNTIME_FOLDER / file for file in _RUNTIME)]
+    if kernels:
+        paths += [_RUNTIME_FOLDER / f"{kernel}.c" for kernel in kernels]
+        paths += _RUNTIME_FOLDER.glob("tile*.c")
+    sources = {path.name: path.read_bytes() for path in paths}
+    sources["config.h"] = f"#define IG_PREFIX {name}\n".encode()
+    return dict(sorted(sources.items()))
 
 
 def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
@@ -25,14 +38,7 @@ def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
                     f"'{port.name}' has {len(port.shape)} axes, but an input or output can have "
                     f"at most {library.MAX_RANK}; reshape it outside the model"
                 )
-    kernels = {*artifact.libraries}
-    kernels.update(other for used in artifact.libraries for other in _ALSO_NEEDS.get(used, ()))
-    paths = [*RUNTIME_FOLDER.glob("*.h"), *(RUNTIME_FOLDER / file for file in _RUNTIME)]
-    if kernels:
-        paths += [RUNTIME_FOLDER / f"{kernel}.c" for kernel in kernels]
-        paths += RUNTIME_FOLDER.glob("tile*.c")
-    sources = {path.name: path.read_bytes() for path in paths}
-    sources["config.h"] = f"#define IG_PREFIX {name}\n".encode()
+    sources = runtime_sources(name, artifact.libraries)
     for file, text in artifact.sources.items():
         if file in sources or not _FILE_NAME.fullmatch(file):
             raise ValueError(f"a generated file cannot be named {file!r}")

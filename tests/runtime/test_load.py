@@ -1,0 +1,154 @@
+"""Loading a build folder, whole or damaged."""
+
+import math
+import shutil
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+from runtime import sample
+from runtime.sample import rows
+
+from ingot.errors import FormatError, IngotError
+from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence
+from ingot.runtime import file_format, load, trees
+from ingot.toolchain import build_folder
+
+TABLE = file_format.PREAMBLE.size + file_format.EXTENT.size
+TABLE_END = TABLE + 4 * file_format.SECTION.size
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    out = tmp_path_factory.mktemp("build")
+    build_folder(sample.artifact(state=True), sample.CONVENTIONS, out)
+    return out
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "moved to é")
+
+
+def sections(content):
+    records = file_format.SECTION.iter_unpack(content[TABLE:TABLE_END])
+    return [file_format.SectionRecord(*record) for record in records]
+
+
+def test_a_moved_folder_runs_without_torch_or_a_compiler(folder):
+    script = (
+        "import sys, numpy; from ingot.runtime import load; model = load(sys.argv[1]);"
+        "print(model(numpy.ones((1, 4), 'f4')), model['halves'](), 'torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, folder]
+    done = subprocess.run(command, capture_output=True, text=True, env={"PATH": ""})
+    assert (done.stderr, done.stdout) == ("", "[[2. 3. 4. 5.]] [ 1.5 -2. ] False\n")
+
+
+def test_every_byte_that_matters_is_checked(folder):
+    path = folder / "model.ingot"
+    content = path.read_bytes()
+    used = [at for s in sections(content) for at in range(s.offset, s.offset + s.size)]
+    for at in (*range(TABLE_END), *used):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1 << at % 8]) + content[at + 1 :])
+        with pytest.raises(FormatError):
+            load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: b"", "is not an Ingot file"),
+        (lambda content: b"PK" + content, "is not an Ingot file"),
+        (lambda content: content[:-1], "cut short"),
+        (lambda content: content + b"\0", "too long"),
+        (lambda content: content[:-1] + b"\xff", "the weights do not match their checksum"),
+        (lambda content: content[:8] + b"\x07" + content[9:], "format version 7, but .* version 1"),
+    ],
+)
+def test_damage_is_named(folder, change, message):
+    path = folder / "model.ingot"
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(FormatError, match=rf"model\.ingot .*{message}"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("index", "change", "message"),
+    [
+        (3, {"offset": 2**64 - 64}, "section table is wrong"),
+        (3, {"size": 2**64 - 1}, "section table is wrong"),
+        (3, {"offset": 0}, "section table is wrong"),
+        (3, {"size": 8}, "wrong size"),
+        (1, {"tag": b"HASH"}, "section table is wrong"),
+        (1, {"tag": b"NEXT", "flags": 1}, "needs support for section 'NEXT'"),
+        (1, {"tag": b"NEXT"}, "does not say how Python calls it"),
+        (2, {"tag": b"NEXT", "flags": 0}, "a section is missing"),
+    ],
+)
+def test_a_wrong_table_is_refused_although_its_checksum_holds(folder, index, change, message):
+    content = (folder / "model.ingot").read_bytes()
+    records = sections(content)
+    records[index] = records[index]._replace(**change)
+    table = content[16:TABLE] + b"".join(file_format.SECTION.pack(*record) for record in records)
+    preamble = file_format.PREAMBLE.pack(file_format.MAGIC, 1, zlib.crc32(table))
+    (folder / "model.ingot").write_bytes(preamble + table + content[TABLE_END:])
+    with pytest.raises(FormatError, match=message):
+        load(folder)
+
+
+def test_weights_must_be_for_the_same_plan(folder, tmp_path):
+    retrained = sample.artifact(state=True, weight=np.float32([5, 5, 5, 5]))
+    build_folder(retrained, sample.CONVENTIONS, tmp_path / "new")
+    shutil.copy(tmp_path / "new" / "model.ingot", folder)
+    assert load(folder)(rows(1)).tolist() == [[1, 6, 11, 16]]
+
+    build_folder(sample.artifact(state=True, bias=2), sample.CONVENTIONS, tmp_path / "new")
+    shutil.copy(tmp_path / "new" / "model.ingot", folder)
+    with pytest.raises(FormatError, match="made for another model"):
+        load(folder)
+
+
+def test_a_rebuilt_folder_loads_anew_while_the_old_model_lives(folder):
+    old = load(folder)
+    build_folder(sample.artifact(bias=2, weight=np.float32([0] * 4)), sample.CONVENTIONS, folder)
+    assert load(folder)(rows(1)).tolist() == [[2, 2, 2, 2]]
+    assert old(rows(1)).tolist() == [[1, 3, 7, 13]]
+
+
+@pytest.mark.parametrize("file", ["model.ingot", "libmodel.so"])
+def test_a_missing_file_is_named(folder, file):
+    (folder / file).unlink()
+    with pytest.raises(FormatError, match=f"{file} is missing"):
+        load(folder)
+
+
+@pytest.mark.parametrize("length", [0, 30, 5000])
+def test_a_truncated_library(folder, length):
+    path = folder / "libmodel.so"
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(FormatError, match=r"libmodel\.so"):
+        load(folder)
+
+
+def test_paths_that_are_no_build(folder):
+    for path, message in [
+        (folder / "absent", "No such file"),
+        (folder / "src", "not a build folder"),
+        (folder / "model.ingot", "load the folder"),
+    ]:
+        with pytest.raises(FormatError, match=message):
+            load(path)
+    with pytest.raises(IngotError, match="without `runtime`"):
+        load(folder, runtime=folder)
+
+
+def test_conventions_survive_json():
+    values = (None, True, 1, 1.0, -0.0, math.inf, math.nan, 2**70, 'a"é')
+    fields = Fields(((0, Leaf()), ("0", Fields((("a", Leaf(scalar=True)),), is_tuple=True))))
+    parameters = (("x", Sequence(tuple(map(Fixed, values)), is_list=True)), ("y", fields))
+    conventions = {"é": Convention(parameters, 1, Sequence(()))}
+    decoded = trees.conventions_from_json(trees.conventions_to_json(conventions))
+    assert repr(decoded) == repr(conventions)

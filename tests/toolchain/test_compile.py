@@ -1,0 +1,142 @@
+"""Finding the compiler, the object cache, and the writing of weights."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from runtime import sample
+from runtime.sample import rows
+
+from ingot.codegen.artifact import Section
+from ingot.errors import ToolchainError
+from ingot.runtime import file_format
+from ingot.toolchain import build_model, check_request, weights_file
+from ingot.toolchain.cache import ObjectCache
+from ingot.toolchain.compiler import find_compiler
+from ingot.toolchain.sources import runtime_sources
+
+
+def answer(bias=1, **options):
+    return build_model(sample.artifact(bias=bias), sample.CONVENTIONS, **options)(rows(1))[0, 0]
+
+
+def script(path, body):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_only_what_changed_is_compiled_again(tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    body = f'echo "$@" >> {shlex.quote(str(log))}; exec cc "$@"'
+    monkeypatch.setenv("CC", str(script(tmp_path / "my tools" / "cc", body)))
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path / "cache"))
+
+    def compiled(bias):
+        log.write_text("")
+        assert answer(bias) == bias
+        return [word for word in log.read_text().split() if word.endswith(".c")]
+
+    everything = compiled(1)
+    assert "pool.c" in everything
+    assert compiled(1) == []
+    assert compiled(2) == ["sample.c"]
+    for entry in (tmp_path / "cache" / "objects").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert sorted(compiled(1)) == sorted(everything)
+    monkeypatch.setenv("CC", os.environ["CC"] + " -DOTHER")
+    assert sorted(compiled(1)) == sorted(everything)
+
+
+def test_an_unusable_cache_is_survived_and_nothing_is_left(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert answer() == 1
+    assert os.listdir(tmp_path) == ["file"]
+
+
+def test_the_cache_drops_what_was_used_least_recently(tmp_path):
+    cache, keys = ObjectCache(tmp_path, limit=300), [digit * 64 for digit in "120"]
+    (tmp_path / "notes").write_bytes(bytes(1000))
+    for age, key in enumerate(keys[:2]):
+        cache.put(key, bytes(100))
+        os.utime(tmp_path / key, (age, age))
+    assert cache.get(keys[0]) == bytes(100)
+    cache.put(keys[2], bytes(100))
+    assert sorted(os.listdir(tmp_path)) == [keys[2], keys[0], "notes"]
+
+
+@pytest.mark.parametrize("spelling", ["{}", "{} -DA", "'{}' -DA"])
+def test_cc_may_hold_spaces(tmp_path, monkeypatch, spelling):
+    path = script(tmp_path / "my tools" / "my cc", 'exec cc "$@"')
+    monkeypatch.setenv("CC", spelling.format(path))
+    assert find_compiler("native").command == (str(path), *["-DA"] * ("-DA" in spelling))
+
+
+def test_clang(monkeypatch):
+    if not shutil.which("clang"):
+        pytest.skip("clang is not installed")
+    monkeypatch.setenv("CC", "clang -Wall -Wextra -Werror")
+    assert answer() == 1
+
+
+def test_a_missing_or_failing_compiler_gets_one_line(tmp_path, monkeypatch):
+    failing = script(tmp_path / "failing", "echo one >&2; echo 'error: two' >&2; exit 1")
+    for variables, message in [
+        ({"CC": "absent-cc -O1"}, "CC='absent-cc -O1' was not found"),
+        ({"CC": "'cc"}, "cannot read CC"),
+        ({"CC": str(failing)}, "^failing failed: error: two$"),
+        ({"CC": "true"}, "is not gcc or clang"),
+        ({"CC": "", "PATH": str(tmp_path)}, "no C compiler found; install gcc or clang"),
+    ]:
+        for variable, value in variables.items():
+            monkeypatch.setenv(variable, value)
+        with pytest.raises(ToolchainError, match=message):
+            check_request(tmp_path / "out", "model", "native")
+
+
+def test_the_dumped_commands_build_the_library(tmp_path):
+    messages = []
+    assert answer(dump=tmp_path / "a dump", progress=messages.append) == 1
+    assert messages[-1] == "Linking"
+    subprocess.run(["sh", tmp_path / "a dump" / "build.sh"], check=True)
+    assert (tmp_path / "a dump" / "libmodel.so").is_file()
+
+
+def test_kernels_bring_what_they_need():
+    extra = set(runtime_sources("m", frozenset({"conv"}))) - set(runtime_sources("m", frozenset()))
+    assert {"conv.c", "matmul.c", "tile.c"} <= extra
+    assert "attention.c" not in extra
+
+
+def test_weights_are_written_in_row_major_order_without_a_copy(tmp_path):
+    large = np.arange(8 << 20, dtype=np.float32).reshape(1, 2048, -1).transpose(0, 2, 1)
+    arrays = ((128, large), (0, np.array(3, ">i2")), (64, np.zeros((0, 2), np.int8)))
+    artifact = replace(sample.artifact(), weights=Section(large.nbytes + 131, arrays))
+    tracemalloc.start()
+    try:
+        weights_file.write_file(artifact, sample.CONVENTIONS, tmp_path / "file")
+        assert tracemalloc.get_traced_memory()[1] < large.nbytes / 4
+    finally:
+        tracemalloc.stop()
+    content = (tmp_path / "file").read_bytes()
+    assert content.endswith(b"\3" + bytes(127) + large.tobytes() + bytes(3))
+    assert weights_file.write_memory(artifact, sample.CONVENTIONS)[:] == content
+    assert file_format.verify_and_read_conventions(tmp_path / "file").startswith(b"{")
+
+
+def test_state_of_zeros_takes_no_room():
+    def size(*arrays):
+        artifact = replace(sample.artifact(), state=Section(1 << 20, arrays))
+        return len(weights_file.write_memory(artifact, sample.CONVENTIONS))
+
+    assert size((0, np.zeros(1 << 16))) == size()
+    assert size((0, -np.zeros(1 << 16))) == size() + (8 << 16)
