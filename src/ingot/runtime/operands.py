@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,29 +14,34 @@ from ingot.ir.dtypes import FLOATS, INTEGERS, Array, DType, convert, storage
 from ingot.runtime.calls import Caller, View
 from ingot.runtime.library import Port, Signature
 
-_NUMPY_CODES = {storage(dtype): dtype.value for dtype in DType if dtype is not DType.bfloat16}
+_STORAGE = {dtype: storage(dtype) for dtype in DType}
+_NUMPY_CODES = {_STORAGE[dtype]: dtype.value for dtype in DType if dtype is not DType.bfloat16}
 
 
 @cache
-def _torch_dtypes(torch: Any) -> tuple[dict[Any, int], dict[DType, Any]]:
-    dtypes = {dtype: getattr(torch, dtype.name) for dtype in DType}
-    return {theirs: ours.value for ours, theirs in dtypes.items()}, dtypes
+def _torch_codes(torch: Any) -> dict[Any, int]:
+    return {getattr(torch, dtype.name): dtype.value for dtype in DType}
+
+
+@cache
+def _tensor_maker(torch: Any, dtype: DType) -> Callable[[tuple[int, ...]], Any]:
+    return partial(torch.empty, dtype=getattr(torch, dtype.name), device=torch.device("cpu"))
 
 
 def scalar_array(port: Port, value: Any) -> Any:
     """The array of rank 0 for a Python number. Tensors and arrays pass through."""
     if not isinstance(value, numbers.Number | np.bool_):
         return value
-    if isinstance(value, bool | np.bool_):
-        fits = port.dtype is DType.bool
-    elif port.dtype in INTEGERS:
-        limits = np.iinfo(storage(port.dtype))
-        fits = isinstance(value, numbers.Integral) and limits.min <= int(value) <= limits.max
-    else:
-        fits = port.dtype in FLOATS and isinstance(value, numbers.Real)
     try:
-        if fits:
-            return np.array(value, storage(port.dtype))
+        if isinstance(value, bool | np.bool_):
+            if port.dtype is DType.bool:
+                return np.array(value)
+        elif isinstance(value, numbers.Integral) and port.dtype in INTEGERS:
+            array = np.array(int(value), _STORAGE[port.dtype])
+            if array.item() == value:  # NumPy 1 wraps around, where NumPy 2 raises.
+                return array
+        elif isinstance(value, numbers.Real) and port.dtype in FLOATS:
+            return np.array(float(value), _STORAGE[port.dtype])
     except OverflowError:
         pass
     raise InputError(f"input '{port.name}' is {value!r}, expected a number of type {port.dtype}")
@@ -93,7 +98,7 @@ def _repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def _dense_tensor(torch: Any, port: Port, value: Any) -> tuple[Any, View]:
-    code = _torch_dtypes(torch)[0].get(value.dtype)
+    code = _torch_codes(torch).get(value.dtype)
     if code is None:
         raise _wrong_dtype(port, value.dtype)
     if not value.is_cpu:
@@ -166,13 +171,12 @@ def _memory_of(value: Any) -> Array:
 def _new_tensor(
     torch: Any, ports: Sequence[Port], index: int, shape: tuple[int, ...]
 ) -> tuple[Any, int]:
-    dtype = _torch_dtypes(torch)[1][ports[index].dtype]
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = _tensor_maker(torch, ports[index].dtype)(shape)
     return tensor, tensor.data_ptr()
 
 
 def _new_array(ports: Sequence[Port], index: int, shape: tuple[int, ...]) -> tuple[Array, int]:
-    array = np.empty(shape, storage(ports[index].dtype))
+    array = np.empty(shape, _STORAGE[ports[index].dtype])
     return array, array.ctypes.data
 
 

@@ -1,21 +1,23 @@
 """Lends C sessions to Python's threads, and keeps the one thread pool that they all share."""
 
+import operator
 import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
-from numbers import Integral
+from typing import SupportsIndex
 
 from ingot.errors import IngotError
 from ingot.runtime.library import MAX_THREADS, Library, Program, on_collection
 
 
-def requested_threads(threads: object) -> int | None:
+def requested_threads(threads: int | None) -> int | None:
     """The count that the caller or the environment asks for, checked."""
     if threads is not None:
         what = f"threads is {threads!r}"
-        count = int(threads) if isinstance(threads, Integral) and type(threads) is not bool else 0
+        is_whole = isinstance(threads, SupportsIndex) and not isinstance(threads, bool)
+        count = operator.index(threads) if is_whole else 0
     elif text := os.environ.get("INGOT_NUM_THREADS", "").strip():
         what = f"INGOT_NUM_THREADS is {text!r}"
         count = int(text) if text.isdecimal() else 0

@@ -1,0 +1,3 @@
+from runtime.conftest import temporary_cache
+
+__all__ = ["temporary_cache"]
