@@ -104,7 +104,10 @@ def _trunc_divide(top: Array, bottom: Array) -> Array:
 
 
 def _power(base: Array, exponent: Array) -> Array:
-    if base.dtype.kind != "i":
+    if base.dtype.kind == "f":
+        # `np.power` takes a square root for an exponent of 0.5, which differs at -inf.
+        return np.asarray(np.float_power(base, exponent))
+    if base.dtype.kind == "u":
         return np.asarray(np.power(base, exponent))
     reciprocal = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
     return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
