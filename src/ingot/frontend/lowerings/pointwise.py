@@ -19,6 +19,9 @@ Formula = Callable[..., Term]
 _LARGEST_MULTIPLIED_POWER = 8
 """Each multiplication rounds, so higher powers of floats are left to `pow`."""
 
+_WIDEST_EXPONENT_RANGE = 2200
+"""This many doublings take the smallest float64 past the largest."""
+
 
 def elementwise(formula: Formula, operands: int | None = None) -> Lowering:
     """Lowers by a formula of Terms, whose result is rounded once.
@@ -56,12 +59,15 @@ def _rounding(name: str) -> Lowering:
     return elementwise(lambda x: x.map(name) if x.dtype in FLOATS else x)
 
 
-def _scaling(formula: Formula) -> Lowering:
+def _is_single(argument: Argument) -> bool:
+    return not isinstance(argument, Value) or argument.type.numel == 1
+
+
+def _scaling(formula: Formula) -> Callable[..., Value]:
     """Eager multiplies and divides 16-bit tensors by a single number without rounding it first."""
 
     def lower(context: Context, left: Argument, right: Argument, **keywords: str | None) -> Value:
-        single = not isinstance(right, Value) or right.type.numel == 1
-        factor = (unrounded if single else operand)(context, right)
+        factor = (unrounded if _is_single(right) else operand)(context, right)
         return finish(context, formula(operand(context, left), factor, **keywords))
 
     return lower
@@ -76,15 +82,11 @@ def _divide(top: Term, bottom: Term, rounding_mode: str | None = None) -> Term:
 def _divide_rounding(
     context: Context, top: Argument, bottom: Argument, *, rounding_mode: str | None
 ) -> Value:
-    dtype = context.result.dtype
-    single = not isinstance(bottom, Value) or bottom.type.numel == 1
-    if rounding_mode == "trunc" and dtype in HALVES and not single:
+    if rounding_mode == "trunc" and context.result.dtype in HALVES and not _is_single(bottom):
         # Here eager rounds the quotient to 16 bits before it truncates.
         quotient = finish(context, operand(context, top) / operand(context, bottom))
         return finish(context, operand(context, quotient).map("trunc"))
-    lowered = _scaling(_divide)(context, top, bottom, rounding_mode=rounding_mode)
-    assert isinstance(lowered, Value)
-    return lowered
+    return _scaling(_divide)(context, top, bottom, rounding_mode=rounding_mode)
 
 
 def _magnitude(x: Term) -> Term:
@@ -139,6 +141,20 @@ def _power_of_number(context: Context, base: Value, exponent: Number) -> Value:
     avoids_root = context.result.dtype is DType.float16 and y.literal in (0.5, -0.5)
     general = y.literal is None or avoids_root
     return finish(context, x.map("pow", y) if general else power(x, y.literal or 0))
+
+
+def _ldexp(context: Context, source: Value, exponent: Value) -> Value:
+    if source.dtype in FLOATS | HALVES and exponent.dtype not in FLOATS | HALVES:
+        # Exact, in three steps, because the whole power may overflow where the result does not.
+        x, total = (operand(context, given, DType.float64) for given in (source, exponent))
+        total = total.clamp(-_WIDEST_EXPONENT_RANGE, _WIDEST_EXPONENT_RANGE)
+        third = (total / 3).map("trunc")
+        step = third.map("exp2")
+        return finish(context, x * (total - 2 * third).map("exp2") * step * step)
+    is_plain = source.dtype not in {DType.float64, *HALVES}
+    dtype = common_dtype(2.0 if is_plain else context.tensor(2, source.dtype), exponent)
+    scale = operand(context, exponent, dtype).map("exp2").cast(dtype).value
+    return _scaling(operator.mul)(context, source, scale)
 
 
 def _where(context: Context, condition: Value, chosen: Argument, otherwise: Argument) -> Value:
@@ -205,6 +221,7 @@ TABLE = table(
         f"{_overloads('fmod')} prims::fmod": _function("fmod"),
         "pow.Tensor_Tensor pow.Scalar prims::pow": _function("pow"),
         "pow.Tensor_Scalar": _power_of_number,
+        "ldexp.Tensor": _ldexp,
         "square": elementwise(lambda x: x * x),
         "reciprocal prims::reciprocal": elementwise(lambda x: 1 / x),
         "rsqrt prims::rsqrt": elementwise(Term.rsqrt),

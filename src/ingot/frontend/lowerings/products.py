@@ -10,6 +10,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.library import Matmul
 from ingot.ir.primitives import View
+from ingot.ir.sizes import Shape
 
 
 def multiply(left: Term, right: Value) -> Term:
@@ -33,8 +34,10 @@ def multiply(left: Term, right: Value) -> Term:
     for axis in shared:
         right = builder.slice(right, axis, 0, 1)
     owned, repeats = [batch[axis] for axis in own], sizes.product(batch[axis] for axis in shared)
+    left_batch: Shape
+    right_batch: Shape
     if not own:
-        left_batch = right_batch = sizes.product(()), sizes.product(())
+        left_batch = right_batch = 1, 1
     elif repeats == 1:
         left_batch = right_batch = sizes.product(owned[:-1]), owned[-1]
     else:
