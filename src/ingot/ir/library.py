@@ -7,7 +7,6 @@ kernel hands to its epilogue.
 from __future__ import annotations
 
 import itertools
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,9 +32,9 @@ def pack(matrices: Array) -> Array:
 
 
 class LibraryOp(Primitive):
-    @abstractmethod
-    def dense_axis(self, operand: int) -> int | None:
-        """The axis along which that operand's elements must be adjacent, if there is one."""
+    def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
+        """Whether the kernel can read that operand where it lies. Row-major always will do."""
+        return shape[-1] == 1 or strides[-1] == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +61,8 @@ class Product(LibraryOp):
 class Matmul(Product):
     """[a, b, rows, depth] times [a, b, depth, columns]; a right batch axis of size 1 is shared."""
 
-    def dense_axis(self, operand: int) -> int | None:
-        return None
+    def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
+        return True
 
     def result_type(self, *operands: TensorType) -> TensorType:
         left, right = operands[0], self.matrix_shape(operands[1])
@@ -119,8 +118,8 @@ class Conv(Product):
 
     windows: tuple[Window, ...]
 
-    def dense_axis(self, operand: int) -> int | None:
-        return -1 if operand == 0 else None
+    def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
+        return operand == 1 or super().accepts(operand, shape, strides)
 
     def result_type(self, *operands: TensorType) -> TensorType:
         groups, depth, outputs = self.matrix_shape(operands[1])
@@ -142,8 +141,9 @@ class Depthwise(LibraryOp):
 
     windows: tuple[Window, ...]
 
-    def dense_axis(self, operand: int) -> int | None:
-        return -1
+    def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
+        rows_adjoin = operand == 0 or shape[0] == 1 or strides[0] == shape[1]
+        return rows_adjoin and super().accepts(operand, shape, strides)
 
     def result_type(self, *operands: TensorType) -> TensorType:
         image, filters = operands
@@ -165,9 +165,6 @@ class Attention(LibraryOp):
 
     scale: float
     causal: bool = False
-
-    def dense_axis(self, operand: int) -> int | None:
-        return -1
 
     def result_type(self, *operands: TensorType) -> TensorType:
         query, key, value, *masks = operands

@@ -1,0 +1,124 @@
+"""Describes a library call to the hand-written kernel that computes it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ingot.codegen import c_syntax
+from ingot.ir import layout
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Node, Value
+from ingot.ir.layout import Orders
+from ingot.ir.library import Attention, Conv, Depthwise, Matmul, Product, Window
+from ingot.ir.sizes import Expr, Shape, Size
+
+Initializer: TypeAlias = Size | str | Sequence["Initializer"] | Mapping[str, "Initializer"]
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    name: str
+    """Of the C file; its functions and types are `ig_NAME`, `ig_NAME_divide`, `ig_NAME_shape`."""
+    shape: Mapping[str, Initializer]
+    operands: tuple[tuple[Value, Size] | None, ...]
+    """Each as a parameter of the kernel and the element at which it starts."""
+
+
+def describe(node: Node, orders: Orders) -> LibraryCall:
+    operands: list[tuple[Value, Size] | None] = []
+    strides: list[Shape] = []
+    for value in node.inputs:
+        place = layout.placement(value, orders)
+        assert place is not None
+        operands.append((layout.beneath(value)[0], place[0]))
+        strides.append((*place[1][:-1], 1) if value.shape[-1] == 1 else place[1])
+    first, second = node.inputs[:2]
+    shape: dict[str, Initializer]
+    match node.op:
+        case Matmul():
+            shape = {
+                "batch": first.shape[:2],
+                "rows": first.shape[2],
+                "depth": first.shape[3],
+                "columns": node.output.shape[3],
+                "left": _matrices(first, strides[0], packed=False),
+                "right": _right_matrices(node.op, second, strides[1]),
+            }
+        case Conv(windows):
+            groups, _, outputs = node.op.matrix_shape(second.type)
+            shape = _image(node, windows, strides[0]) | {
+                "groups": groups,
+                "input_channels": first.shape[-1] // groups,
+                "output_channels": outputs,
+                "filter": _right_matrices(node.op, second, strides[1]),
+            }
+        case Depthwise(windows):
+            shape = _image(node, windows, strides[0]) | {"channels": first.shape[-1]}
+        case op:
+            assert isinstance(op, Attention)
+            shape = _attention(node, op, strides)
+            operands += [None] * (4 - len(operands))
+    return LibraryCall(type(node.op).__name__.lower(), shape, tuple(operands))
+
+
+def formulas(initializer: Initializer) -> Iterator[Size]:
+    if isinstance(initializer, int | Expr):
+        yield initializer
+    elif not isinstance(initializer, str):
+        for part in initializer.values() if isinstance(initializer, Mapping) else initializer:
+            yield from formulas(part)
+
+
+def initializer_text(initializer: Initializer) -> str:
+    if isinstance(initializer, int | Expr):
+        return c_syntax.size_text(initializer)
+    if isinstance(initializer, str):
+        return initializer
+    if isinstance(initializer, Mapping):
+        parts = [f".{name} = {initializer_text(part)}" for name, part in initializer.items()]
+    else:
+        parts = [initializer_text(part) for part in initializer]
+    return "{" + ", ".join(parts) + "}"
+
+
+def _right_matrices(op: Product, value: Value, strides: Shape) -> Initializer:
+    return _matrices(value, strides, packed=op.packed_columns is not None)
+
+
+def _matrices(value: Value, strides: Shape, packed: bool) -> Initializer:
+    return {
+        "dtype": c_syntax.dtype_code(value.dtype),
+        "packed": int(packed),
+        "batch_stride": strides[: -3 if packed else -2],
+        "row_stride": strides[-2],
+        "column_stride": strides[-1],
+    }
+
+
+def _image(node: Node, windows: Sequence[Window], strides: Shape) -> dict[str, Initializer]:
+    image, result = node.inputs[0].shape, node.output.shape
+    spatial = list(zip(image[1:], result[1:], strides[1:], windows, strict=False))
+    axes = [
+        (size, output, stride, window.taps, window.step, window.dilation, window.before)
+        for size, output, stride, window in [(1, 1, 0, Window(1))] * (3 - len(windows)) + spatial
+    ]
+    return {"batch": image[0], "batch_stride": strides[0], "axes": axes}
+
+
+def _attention(node: Node, op: Attention, strides: Sequence[Shape]) -> dict[str, Initializer]:
+    query, key, value, *masks = node.inputs
+    mask_kind = "NONE" if not masks else "BOOL" if masks[0].dtype is DType.bool else "ADDED"
+    names = ("query", "key", "value", "mask")
+    return {
+        "batch": query.shape[0],
+        "heads": query.shape[1],
+        "key_heads": key.shape[1],
+        "queries": query.shape[2],
+        "keys": key.shape[2],
+        "depth": query.shape[3],
+        "value_depth": value.shape[3],
+        **{name: each[:3] for name, each in zip(names, strides, strict=False)},
+        "mask_kind": f"IG_MASK_{mask_kind}",
+        "causal": int(op.causal),
+        "scale": c_syntax.literal(op.scale, DType.float32),
+    }

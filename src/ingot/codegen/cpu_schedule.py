@@ -1,0 +1,39 @@
+"""The steps from a Kernel to the loops that a CPU runs."""
+
+from dataclasses import dataclass
+
+from ingot.codegen.block_sums import block_sums
+from ingot.codegen.build_loops import build_loops
+from ingot.codegen.cost import cost
+from ingot.codegen.distribute import distribute
+from ingot.codegen.loops import Block
+from ingot.codegen.merge_loops import merge_loops
+from ingot.codegen.vectorize import vectorize
+from ingot.ir import sizes
+from ingot.ir.plan import Kernel
+from ingot.ir.primitives import Scatter
+from ingot.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """For a library call these are the loops of its epilogue, and the library divides the work."""
+
+    block: Block
+    units: Size = 0
+    cost: Size = 0
+
+
+def schedule_for_cpu(kernel: Kernel) -> Scheduled:
+    block = build_loops(kernel)
+    if kernel.library_node:
+        return Scheduled(vectorize(block))
+    block, elements = merge_loops(block), sizes.product(kernel.domain)
+    # Two updates of a scatter may meet, so they are made one at a time.
+    if isinstance(kernel.body.results[0].op, Scatter):
+        return Scheduled(block_sums(block), sizes.minimum(1, elements), cost(block))
+    block = vectorize(block)
+    divided, units = distribute(block)
+    if not sizes.at_most(1, elements):
+        units = sizes.minimum(units, elements)
+    return Scheduled(block_sums(divided), units, cost(block))

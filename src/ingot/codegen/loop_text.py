@@ -1,0 +1,71 @@
+"""The text form and the verifier of the loop IR."""
+
+from collections.abc import Iterator, Set
+
+from ingot.codegen import loops
+from ingot.codegen.loops import (
+    Apply,
+    Block,
+    Define,
+    Formula,
+    Literal,
+    Load,
+    Locate,
+    Loop,
+    Reserve,
+    Store,
+    Variable,
+)
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import InvalidIRError, require
+from ingot.ir.text import op_name
+
+
+def loop_lines(block: Block, indent: str = "    ") -> Iterator[str]:
+    for statement in block:
+        match statement:
+            case Literal(result, value):
+                yield f"{indent}{result}: {result.dtype} = {value!r}"
+            case Formula(result, size):
+                test = " >= 0" if result.dtype is DType.bool else ""
+                yield f"{indent}{result}: {result.dtype} = {size}{test}"
+            case Apply(result, op, operands):
+                arguments = ", ".join(map(str, operands))
+                yield f"{indent}{result}: {result.dtype} = {op_name(op)}({arguments})"
+            case Load(result, memory, address):
+                yield f"{indent}{result}: {result.dtype} = {memory}[{address}]"
+            case Store(memory, address, value):
+                yield f"{indent}{memory}[{address}] = {value}"
+            case Locate(symbol, index, limit, wraps):
+                yield f"{indent}{symbol} = locate({index}, {limit}, wraps={wraps})"
+            case Define(symbol, size):
+                yield f"{indent}{symbol} = {size}"
+            case Reserve(memory, length):
+                yield f"{indent}{memory} = scratch({memory.dtype}, {length})"
+            case Loop(counter, start, stop, body, fold, after, vector):
+                yield f"{indent}for {counter} in {'lanes' if vector else 'range'}({start}, {stop}):"
+                yield from loop_lines(body, indent + "    ")
+                if fold:
+                    yield f"{indent}    {fold.result} = fold({fold.combiner.name}, {fold.value})"
+                yield from loop_lines(after, indent + "    ")
+
+
+def verify_loops(block: Block, given: Set[Variable], in_lanes: bool = False) -> set[Variable]:
+    """Checks that each variable is defined once, before its uses. Returns all that is in scope."""
+    scope = set(given)
+    for statement in block:
+        visible = scope
+        if isinstance(statement, Loop):
+            require(not (in_lanes and statement.vector), "a vector loop is inside another")
+            require(not (statement.after and statement.vector), "a scan runs in lanes")
+            require(statement.counter not in scope, "a counter is in use")
+            lanes = in_lanes or statement.vector
+            visible = verify_loops(statement.body, scope | {statement.counter}, lanes)
+            if statement.fold:
+                verify_loops(statement.after, visible | {statement.fold.result}, lanes)
+        if missing := loops.uses(statement) - visible:
+            raise InvalidIRError(f"{', '.join(sorted(map(str, missing)))} is not defined here")
+        if (result := loops.result_of(statement)) is not None:
+            require(result not in scope, "a variable is defined twice")
+            scope.add(result)
+    return scope

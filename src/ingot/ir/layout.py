@@ -1,0 +1,40 @@
+"""How tensors lie in memory. Buffers are dense, so a layout is an order of the axes."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from ingot.ir import indexing
+from ingot.ir.graph import Value
+from ingot.ir.indexing import Index
+from ingot.ir.primitives import View
+from ingot.ir.sizes import Shape, Size
+
+Order: TypeAlias = tuple[int, ...]
+"""The axes that are not of size 1, outermost first."""
+
+Orders: TypeAlias = Mapping[Value, Order]
+
+
+def order_of(shape: Shape, axes: Iterable[int]) -> Order:
+    return tuple(axis for axis in axes if shape[axis] != 1)
+
+
+def row_major(shape: Shape) -> Order:
+    return order_of(shape, range(len(shape)))
+
+
+def offset(value: Value, index: Index, orders: Orders) -> Size:
+    """Where an element would lie if `value` were stored."""
+    return indexing.address(index, indexing.dense_strides(value.shape, orders[value]))
+
+
+def beneath(value: Value) -> tuple[Value, Index]:
+    """The tensor that `value` is a view of, or `value` itself, and the index map to it."""
+    if isinstance(value.op, View):
+        return value.operands[0], value.op.index
+    return value, indexing.axes(value.shape)
+
+
+def placement(value: Value, orders: Orders) -> tuple[Size, Shape] | None:
+    """The start and strides of `value` in the buffer beneath it, if strides can describe it."""
+    return indexing.as_strides(offset(*beneath(value), orders), value.shape)

@@ -1,0 +1,188 @@
+"""The Plan: buffers, their places, and the ordered calls of each entry point. It knows no CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TypeAlias
+
+from ingot.ir.dtypes import INTEGERS
+from ingot.ir.graph import Graph, Node, Origin, TensorType, Value, Weight
+from ingot.ir.indexing import Index
+from ingot.ir.layout import Order, Orders
+from ingot.ir.library import LibraryOp
+from ingot.ir.primitives import Check, Indexed, Pointwise
+from ingot.ir.program import Signature
+from ingot.ir.sizes import Shape, Size, Symbol
+
+ALIGNMENT = 64
+"""Of every buffer that Ingot places, in bytes: a cache line, and the widest vector."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One loop nest, or a library call with its epilogue.
+
+    It reads a buffer for each parameter of its body and writes one for each result. A result that
+    is a `Scatter` is written over its base, which must be in that buffer already.
+    """
+
+    body: Graph
+    domain: Shape
+    nesting: Order
+    """The axes of the domain in the order of their loops, outermost first."""
+    positions: tuple[Index, ...]
+    """The element of each result that is written at a point of the domain."""
+    orders: Orders
+    staged: Mapping[Value, tuple[int, ...]] = field(default_factory=dict)
+    """Values that are computed a row at a time into scratch memory, with the axes of a row."""
+
+    @property
+    def library_node(self) -> Node | None:
+        return next((node for node in self.body.nodes if isinstance(node.op, LibraryOp)), None)
+
+    @property
+    def fallible_nodes(self) -> list[Node]:
+        return [node for node in self.body.nodes if can_fail(node)]
+
+
+def can_fail(node: Node) -> bool:
+    divides = isinstance(node.op, Pointwise) and node.op.function.divides
+    return isinstance(node.op, Check | Indexed) or (divides and node.output.dtype in INTEGERS)
+
+
+class Space(Enum):
+    PORT = "port"
+    WEIGHTS = "weights"
+    STATE = "state"
+    ARENA = "arena"
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    type: TensorType
+    space: Space
+    contents: Weight | None = None
+    """Of a weight, or of state at the start."""
+    reason: str = ""
+    """Why a value was stored rather than fused."""
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    origins: tuple[Origin, ...]
+    """One for each node of the kernel, which other calls may share."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Copies all of `source` into `target`, starting at byte `offset`."""
+
+    source: Buffer
+    target: Buffer
+    offset: Size = 0
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.target,)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    counter: Symbol
+    steps: tuple[Step, ...]
+
+
+Step: TypeAlias = Call | Copy | Repeat
+
+
+def leaves(steps: Iterable[Step]) -> Iterator[Call | Copy]:
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from leaves(step.steps)
+        else:
+            yield step
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """An entry point as steps on buffers."""
+
+    signature: Signature
+    ports: tuple[Buffer, ...]
+    """The inputs, then the outputs."""
+    steps: tuple[Step, ...]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [step for step in leaves(self.steps) if isinstance(step, Call)]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(call.kernel for call in self.calls))
+
+    @property
+    def counters(self) -> set[Symbol]:
+        def within(steps: Iterable[Step]) -> set[Symbol]:
+            loops = [step for step in steps if isinstance(step, Repeat)]
+            return {symbol for loop in loops for symbol in (loop.counter, *within(loop.steps))}
+
+        return within(self.steps)
+
+    def buffers(self, space: Space) -> list[Buffer]:
+        used = (buffer for step in leaves(self.steps) for buffer in step.reads + step.writes)
+        return [buffer for buffer in dict.fromkeys(used) if buffer.space is space]
+
+    def lifetimes(self) -> dict[Buffer, range]:
+        """For each buffer, the positions among `leaves` at which it must keep its contents."""
+        spans: dict[Buffer, range] = {}
+        loops: list[tuple[range, set[Buffer]]] = []
+
+        def visit(steps: Iterable[Step], now: int) -> int:
+            for step in steps:
+                if isinstance(step, Repeat):
+                    start, now = now, visit(step.steps, now)
+                    used = {b for leaf in leaves(step.steps) for b in leaf.reads + leaf.writes}
+                    loops.append((range(start, now), used))
+                    continue
+                for buffer in step.reads + step.writes:
+                    spans[buffer] = range(spans[buffer].start if buffer in spans else now, now + 1)
+                now += 1
+            return now
+
+        visit(self.steps, 0)
+        for loop, used in loops:
+            for buffer in used:
+                span = spans[buffer]
+                if span.start < loop.start or span.stop > loop.stop:
+                    spans[buffer] = range(min(span.start, loop.start), max(span.stop, loop.stop))
+        return spans
+
+
+@dataclass(frozen=True)
+class Region:
+    """Buffers placed in one block of memory. Offsets and the size are in bytes."""
+
+    offsets: Mapping[Buffer, Size]
+    size: Size
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedules: tuple[Schedule, ...]
+    arenas: tuple[Region, ...]
+    """One for each schedule."""
+    weights: Region
+    state: Region
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(k for schedule in self.schedules for k in schedule.kernels))

@@ -1,0 +1,75 @@
+"""The text form of Kernels and Plans. Without comments it is what identifies them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from ingot.ir.layout import row_major
+from ingot.ir.plan import Buffer, Call, Copy, Kernel, Plan, Region, Repeat, Schedule, Step
+from ingot.ir.text import Names, graph_lines, signature_lines
+
+
+def kernel_text(kernel: Kernel, name: str = "kernel", comments: bool = False) -> str:
+    names, body = Names(), kernel.body
+    lines = list(graph_lines(body, name, names, comments))
+    lines.append(f"    loop over {list(kernel.domain)} in order {list(kernel.nesting)}")
+    for result, position in zip(body.results, kernel.positions, strict=True):
+        lines.append(f"    store {names(result)}{list(position)}")
+    values = [*body.params, *(node.output for node in body.nodes)]
+    for value in values:
+        if value in kernel.staged:
+            lines.append(f"    stage {names(value)} along {list(kernel.staged[value])}")
+        if kernel.orders[value] != row_major(value.shape):
+            lines.append(f"    {names(value)} lies in order {list(kernel.orders[value])}")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def plan_text(plan: Plan, comments: bool = True) -> str:
+    kernels = {kernel: f"kernel{number}" for number, kernel in enumerate(plan.kernels)}
+    parts = [kernel_text(kernel, name, comments) for kernel, name in kernels.items()]
+    shared: dict[Buffer, str] = {}
+    for title, region in (("weights", plan.weights), ("state", plan.state)):
+        parts.append("\n".join(_region_lines(title, region, shared, comments)) + "\n")
+    for schedule, arena in zip(plan.schedules, plan.arenas, strict=True):
+        lines = _schedule_lines(schedule, arena, dict(shared), kernels, comments)
+        parts.append("\n".join(lines) + "\n")
+    return "\n".join(parts)
+
+
+def _region_lines(
+    title: str, region: Region, names: dict[Buffer, str], comments: bool
+) -> Iterator[str]:
+    yield f"{title}: {region.size} bytes"
+    for number, (buffer, offset) in enumerate(region.offsets.items()):
+        names[buffer] = f"{title[0]}{number}"
+        note = repr(buffer.contents.name) if buffer.contents else buffer.reason
+        comment = f"  # {note}" if comments and note else ""
+        yield f"    {names[buffer]}: {buffer.type} at {offset}{comment}"
+
+
+def _schedule_lines(
+    schedule: Schedule,
+    arena: Region,
+    names: dict[Buffer, str],
+    kernels: Mapping[Kernel, str],
+    comments: bool,
+) -> Iterator[str]:
+    def listed(buffers: Iterable[Buffer]) -> str:
+        return ", ".join(names[buffer] for buffer in buffers)
+
+    def step_lines(steps: Iterable[Step], indent: str) -> Iterator[str]:
+        for step in steps:
+            match step:
+                case Call(kernel, reads, writes, origins):
+                    comment = f"  # {origins[-1]}" if comments and origins[-1].operator else ""
+                    yield f"{indent}{listed(writes)} = {kernels[kernel]}({listed(reads)}){comment}"
+                case Copy(source, target, offset):
+                    yield f"{indent}{names[target]}[{offset}:] = {names[source]}"
+                case Repeat(counter, inner):
+                    yield f"{indent}for {counter} in range({counter.extent}):"
+                    yield from step_lines(inner, indent + "    ")
+
+    names.update((port, f"p{number}") for number, port in enumerate(schedule.ports))
+    yield from _region_lines("arena", arena, names, comments)
+    yield from signature_lines(schedule.signature)
+    ports = ", ".join(f"{names[port]}: {port.type}" for port in schedule.ports)
+    yield f"def {schedule.signature.name}({ports}):"
+    yield from step_lines(schedule.steps, "    ")

@@ -1,0 +1,72 @@
+"""Checks that a Plan reads only what was written, and that live buffers never share memory."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
+
+from ingot.ir import sizes
+from ingot.ir.graph import require
+from ingot.ir.plan import ALIGNMENT, Buffer, Call, Plan, Region, Schedule, Space, leaves
+from ingot.ir.primitives import Scatter
+from ingot.ir.sizes import Size, Symbol
+from ingot.ir.verify import verify_graph
+
+
+def verify_plan(plan: Plan) -> None:
+    for region in (plan.weights, plan.state):
+        _verify_region(region, dict.fromkeys(region.offsets, range(1)), sizes.typical)
+    for schedule, arena in zip(plan.schedules, plan.arenas, strict=True):
+        _verify_steps(schedule, {*plan.weights.offsets, *plan.state.offsets})
+        require(set(arena.offsets) == set(schedule.buffers(Space.ARENA)), "a buffer has no place")
+        for measure in _measures(schedule):
+            _verify_region(arena, schedule.lifetimes(), measure)
+
+
+def _verify_steps(schedule: Schedule, written: set[Buffer]) -> None:
+    written.update(schedule.ports[: len(schedule.signature.inputs)])
+    for step in leaves(schedule.steps):
+        require(written.issuperset(step.reads), "a buffer is read before it is written")
+        in_place = isinstance(step, Call) and isinstance(step.kernel.body.results[0].op, Scatter)
+        require(in_place or set(step.reads).isdisjoint(step.writes), "a step overwrites its input")
+        require(all(b.space is not Space.WEIGHTS for b in step.writes), "a weight is written")
+        written.update(step.writes)
+        if isinstance(step, Call):
+            body = step.kernel.body
+            expected = [value.type for value in body.params + body.results]
+            actual = [buffer.type for buffer in step.reads + step.writes]
+            require(expected == actual, "a call's buffers do not fit its kernel")
+    require(written.issuperset(schedule.ports), "an output is never written")
+    bound = {binding.symbol for binding in schedule.signature.bindings}
+    known = bound | schedule.counters
+    for kernel in schedule.kernels:
+        verify_graph(kernel.body, known)
+        shapes = (size for value in kernel.orders for size in value.shape)
+        require(all(sizes.symbols(size) <= bound for size in shapes), "a size varies in a loop")
+
+
+def _measures(schedule: Schedule) -> Iterable[Callable[[Size], int]]:
+    """Evaluators of sizes at a few points that the entry point accepts."""
+
+    def at(point: Callable[[Symbol], int]) -> Callable[[Size], int]:
+        return lambda size: int(sizes.evaluate(size, point))
+
+    extremes = [at(lambda s: s.low), at(lambda s: s.high)] if schedule.signature.bindings else []
+    for measure in (sizes.typical, *extremes):
+        if all(measure(condition.margin) >= 0 for condition in schedule.signature.conditions):
+            yield measure
+
+
+def _verify_region(
+    region: Region, lifetimes: Mapping[Buffer, range], measure: Callable[[Size], int]
+) -> None:
+    live: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    size = measure(region.size)
+    for buffer, offset in region.offsets.items():
+        start, stop = measure(offset), measure(offset + buffer.type.nbytes)
+        require(start % ALIGNMENT == 0, "a buffer is not aligned")
+        require(0 <= start <= stop <= size, "a buffer lies outside its region")
+        for moment in lifetimes[buffer] if start < stop else ():
+            live[moment].append((start, stop))
+    for spans in live.values():
+        apart = all(first[1] <= second[0] for first, second in pairwise(sorted(spans)))
+        require(apart, "two live buffers overlap")

@@ -1,0 +1,152 @@
+"""Chooses the order in which each value's axes lie, and copies where that order will not do.
+
+A value follows its operands, and a library result most of all. So the tensors between two
+convolutions stay channels-last, and the permutes around each convolution cost nothing. A `copy`
+is always row-major; like any pointwise node, it fuses with what computes its operand.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+
+from ingot.ir import indexing, layout, sizes
+from ingot.ir.builder import Builder
+from ingot.ir.functions import FUNCTIONS
+from ingot.ir.graph import Graph, Node, Op, Value
+from ingot.ir.layout import Order
+from ingot.ir.library import LibraryOp
+from ingot.ir.primitives import (
+    Concat,
+    Constant,
+    Elementwise,
+    Full,
+    Iota,
+    Pointwise,
+    Reduce,
+    Scatter,
+    View,
+)
+from ingot.ir.program import Program
+from ingot.passes.rewrite import rewrite, varying_axes, without_repeats
+
+_COPY = Pointwise(FUNCTIONS["copy"])
+
+
+class _Strength(IntEnum):
+    NONE = 0
+    MEMORY = 1
+    LIBRARY = 2
+
+
+@dataclass(frozen=True)
+class _Preference:
+    order: Order
+    strength: _Strength
+
+
+class Layouts(Mapping[Value, Order]):
+    """The order of any value, worked out from the nodes before it when it is first asked for."""
+
+    def __init__(self) -> None:
+        self._known: dict[Value, _Preference] = {}
+
+    def __getitem__(self, value: Value) -> Order:
+        pending = [value]
+        while pending:
+            missing = [x for x in pending[-1].operands if x not in self._known]
+            if missing:
+                pending += missing
+            elif (ready := pending.pop()) not in self._known:
+                self._known[ready] = self._prefer(ready)
+        return self._known[value].order
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self._known)
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def _prefer(self, value: Value) -> _Preference:
+        plain = layout.row_major(value.shape)
+        operands = [self._known[operand] for operand in value.operands]
+        match value.op:
+            case LibraryOp():
+                return _Preference(plain, _Strength.LIBRARY)
+            case Full() | Iota():
+                return _Preference(plain, _Strength.NONE)
+            case View() if varying_axes(value) != set(plain):
+                return _Preference(plain, _Strength.NONE)
+            case View():
+                return _Preference(self._order_by_stride(value), operands[0].strength)
+            case Reduce(axes=reduced):
+                kept = [axis for axis in range(value.operands[0].rank) if axis not in reduced]
+                order = tuple(kept.index(axis) for axis in operands[0].order if axis in kept)
+                return _Preference(order, operands[0].strength)
+            case Elementwise() | Concat() if value.op != _COPY:
+                leader = max(operands, key=lambda x: (x.strength, len(x.order)))
+                added = tuple(axis for axis in plain if axis not in leader.order)
+                # Stacking adds an axis, which keeps its place if the others are in theirs.
+                in_place = list(leader.order) == sorted(leader.order)
+                return _Preference(plain if in_place else added + leader.order, leader.strength)
+        return _Preference(plain, _Strength.MEMORY)
+
+    def _order_by_stride(self, view: Value) -> Order:
+        address = layout.offset(*layout.beneath(view), self)
+
+        def at(step: int | None) -> int:
+            position = tuple(int(axis == step) for axis in range(view.rank))
+            return sizes.typical(indexing.compose((address,), view.shape, position)[0])
+
+        strides = {axis: abs(at(axis) - at(None)) for axis in layout.row_major(view.shape)}
+        irregular = 0 in strides.values()
+        return tuple(strides if irregular else sorted(strides, key=lambda axis: -strides[axis]))
+
+
+def choose_layouts(program: Program) -> Program:
+    return program.transform(_insert_copies)
+
+
+def _insert_copies(graph: Graph) -> Graph:
+    layouts = Layouts()
+
+    def is_plain_buffer(value: Value) -> bool:
+        formula = isinstance(value.op, View | Full | Iota)
+        return not formula and layouts[value] == layout.row_major(value.shape)
+
+    @cache
+    def readable(builder: Builder, op: LibraryOp, position: int, value: Value) -> Value:
+        place = layout.placement(value, layouts)
+        stored = not isinstance(layout.beneath(value)[0].op, Full | Iota)
+        if stored and place and op.accepts(position, value.shape, place[1]):
+            return value
+        smaller = without_repeats(builder, value, varying_axes(value) | {value.rank - 1})
+        repeated = builder.broadcast(builder.apply(_COPY, smaller), value.shape)
+        place = layout.placement(repeated, layouts)
+        fits = place and op.accepts(position, value.shape, place[1])
+        return repeated if fits else builder.apply(_COPY, value)
+
+    def rule(builder: Builder, node: Node, op: Op, old: Sequence[Value]) -> Sequence[Value] | None:
+        if isinstance(op, LibraryOp):
+            inputs = [readable(builder, op, position, x) for position, x in enumerate(old)]
+        elif isinstance(op, Scatter):
+            inputs = [builder.emit(_COPY, old[0])[0], *old[1:]]
+        elif op.bodies:
+            inputs = [x if is_plain_buffer(x) else builder.emit(_COPY, x)[0] for x in old]
+        else:
+            return None
+        return builder.emit(op, *inputs)
+
+    def own_buffers(builder: Builder, results: Sequence[Value]) -> list[Value]:
+        """Each result is computed here, row-major, into a buffer that no other result has."""
+        local = set(builder.nodes)
+        owned: dict[Value, None] = {}
+        for value in results:
+            computed = value.node in local and not isinstance(value.op, Constant)
+            if not computed or not is_plain_buffer(value) or value in owned:
+                builder.origin = value.node.origin if value.node else builder.origin
+                value = builder.emit(_COPY, value)[0]
+            owned[value] = None
+        return list(owned)
+
+    return rewrite(graph, rule, own_buffers)

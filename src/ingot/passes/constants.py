@@ -1,0 +1,57 @@
+"""The values that are known at compile time, and the weights that passes derive from them."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from ingot.ir import indexing, sizes
+from ingot.ir.dtypes import Array, DType
+from ingot.ir.graph import Value, Weight
+from ingot.ir.interpret import evaluate
+from ingot.ir.layout import beneath
+from ingot.ir.primitives import Constant, Full, Iota, View
+from ingot.ir.sizes import Size
+
+
+def is_known(value: Value) -> bool:
+    """Whether `value` is a weight, a view of one, or a formula, and depends on no dynamic size."""
+    from_counters: tuple[Size, ...]
+    match value.op:
+        case Constant() | Full():
+            from_counters = ()
+        case Iota(formula=formula):
+            from_counters = (formula,)
+        case View(index=index) if is_known(value.operands[0]):
+            from_counters = index
+        case _:
+            return False
+    own = indexing.binding(value.shape, value.shape).keys()
+    static = all(isinstance(size, int) for size in value.shape)
+    return static and all(sizes.symbols(formula) <= own for formula in from_counters)
+
+
+def contents(value: Value) -> Array:
+    assert value.node is not None
+    array = evaluate(value.node, [contents(operand) for operand in value.operands], {})
+    assert array is not None
+    return array
+
+
+def weight_beneath(value: Value) -> Weight | None:
+    source = beneath(value)[0].op
+    return source.weight if isinstance(source, Constant) else None
+
+
+class Derivations:
+    """Makes each derived weight once, so that all uses and entry points share it."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Weight] = {}
+
+    def derive(
+        self, recipe: Hashable, sources: Sequence[Value], dtype: DType, make: Callable[[], Array]
+    ) -> Weight:
+        """The result of `make`, which depends on nothing but `recipe` and the known `sources`."""
+        key = (recipe, *((value.op, beneath(value)[0].op) for value in sources))
+        if key not in self._made:
+            name = next((weight.name for x in sources if (weight := weight_beneath(x))), "")
+            self._made[key] = Weight(name, dtype, make())
+        return self._made[key]

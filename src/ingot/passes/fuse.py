@@ -1,0 +1,297 @@
+"""Decides which values are stored, and which stored values share a loop nest.
+
+The walk goes from the last node to the first, so that when it reaches a value it knows every index
+at which any kernel needs it. The value is inlined there if that repeats little work. A statement
+is hoisted out of the loops that it does not depend on, so a row's maximum is not repeated for
+each element, and softmax and the norms become one kernel with no pattern written for them.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from ingot.ir import access, indexing, layout, sizes
+from ingot.ir.graph import Graph, Node, Value
+from ingot.ir.indexing import Index
+from ingot.ir.layout import Orders
+from ingot.ir.library import LibraryOp
+from ingot.ir.plan import can_fail
+from ingot.ir.primitives import (
+    Concat,
+    Constant,
+    Full,
+    Iota,
+    Pointwise,
+    Reduce,
+    Scan,
+    Scatter,
+    View,
+)
+from ingot.ir.sizes import Symbol
+from ingot.passes.find_epilogues import find_epilogues
+from ingot.passes.groups import Access, Group, Kind, Level
+
+# Costs are in additions, and count all that a value is computed from.
+_LOAD_COST = 2
+_COST_TO_DUPLICATE = 3
+"""A value this cheap is computed again by each kernel that needs it."""
+_COST_TO_REREAD = 4
+"""A value this cheap is computed again, not staged, when a kernel passes over its row twice."""
+_COST_TO_REPEAT = 12
+"""A value this cheap may be computed any number of times in one kernel."""
+_MOST_ACCESSES = 16
+_MOST_NODES = 96
+_MOST_STORES = 8
+_MOST_INDEX_ATOMS = 100
+_MOST_ROW_BYTES = 1 << 18
+_SOURCES_TRACKED = 16
+_SIBLINGS_TRIED = 4
+
+
+@dataclass(frozen=True)
+class Fusion:
+    units: list[Group | Node]
+    """Kernels and control-flow nodes, in the order in which they run."""
+    reasons: dict[Value, str]
+    """Why each computed value is stored."""
+
+
+@dataclass(frozen=True)
+class _Inlining:
+    """How a kernel can compute a value itself."""
+
+    hoisted: tuple[Level, ...] = ()
+    row: tuple[int, ...] | None = None
+
+
+def fuse(graph: Graph, orders: Orders) -> Fusion:
+    return _Fuser(graph, orders).run()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, orders: Orders) -> None:
+        self.graph, self.orders = graph, orders
+        epilogues = find_epilogues(graph, orders)
+        self.tails = {epilogue.tail for epilogue in epilogues}
+        self.in_epilogue = {node for epilogue in epilogues for node in epilogue.nodes[:-1]}
+        self.needs: defaultdict[Value, dict[Group, dict[Index | None, float]]] = defaultdict(dict)
+        self.pinned = dict.fromkeys(graph.results, len(graph.nodes))
+        """Values that must be in memory, with the place by which they must be there."""
+        self.groups: list[Group] = []
+        self.reasons: dict[Value, str] = {}
+        self.costs: dict[Value, int] = {}
+        self.sources: dict[Value, Sequence[Value]] = {}
+        for node in graph.nodes:
+            self._estimate(node)
+
+    def run(self) -> Fusion:
+        units: dict[int, Group | Node] = {}
+        for place, node in reversed(list(enumerate(self.graph.nodes))):
+            if node.op.bodies:
+                units[place] = node
+                self.pinned.update(dict.fromkeys(node.reads, place))
+            elif not isinstance(node.op, Constant):
+                self._decide(node, place)
+        units.update((group.place, group) for group in self.groups)
+        return Fusion([units[place] for place in sorted(units)], self.reasons)
+
+    def _estimate(self, node: Node) -> None:
+        """What a value would cost if all were inlined that is not sure to be stored or hoisted."""
+        if node.op.bodies or isinstance(node.op, Constant | Scan | Scatter | LibraryOp):
+            return
+        value = node.output
+        if value in self.tails:
+            return
+        found = (x for operand in node.inputs for x in self.sources.get(operand, [operand]))
+        self.sources[value] = list(islice(dict.fromkeys(found), _SOURCES_TRACKED))
+        if not isinstance(node.op, Reduce):
+            own = node.op.function.cost if isinstance(node.op, Pointwise) else 1
+            operands = sum(self.costs.get(operand, _LOAD_COST) for operand in set(node.inputs))
+            free = isinstance(node.op, View | Full)
+            self.costs[value] = min((0 if free else own) + operands, 1000)
+
+    def _decide(self, node: Node, place: int) -> None:
+        value = node.output
+        needs = {
+            group: [Access(index, share) for index, share in shares.items()]
+            for group, shares in self.needs.pop(value, {}).items()
+        }
+        if not needs and value not in self.pinned and not node.has_effect:
+            return
+        if isinstance(node.op, View | Full | Iota) or node in self.in_epilogue:
+            for group, accesses in needs.items():
+                self._inline(node, group, accesses, _Inlining())
+            return
+        if reason := self._reason_for_own_kernel(node):
+            self.reasons[value] = reason
+            self._start_group(node, place)
+            return
+        ways = {group: self._way(node, group, needs[group]) for group in needs}
+        obstacles = [way for way in ways.values() if isinstance(way, str)]
+        if value in self.pinned or node.has_effect:
+            obstacles.insert(0, "it is a result, a check, or used by control flow")
+        if len(needs) > 1 and self.costs.get(value, 1000) > _COST_TO_DUPLICATE:
+            obstacles.append("several kernels need it")
+        if not obstacles:
+            for group, way in ways.items():
+                assert isinstance(way, _Inlining)
+                self._inline(node, group, needs[group], way)
+            return
+        self.reasons[value] = obstacles[0]
+        deadline = self.pinned.get(value, len(self.graph.nodes))
+        first = min(needs, key=lambda group: group.place, default=None)
+        if first and first.place < deadline:
+            deadline, way, accesses = first.place, ways[first], needs[first]
+            if isinstance(way, _Inlining) and self._store_on_the_way(value, first, accesses):
+                self._inline(node, first, accesses, way)
+                return
+        if sibling := self._sibling(node, deadline):
+            self._store(node, sibling)
+        else:
+            self._start_group(node, place)
+
+    def _reason_for_own_kernel(self, node: Node) -> str | None:
+        if node.output in self.tails:
+            return "it ends a library call's epilogue"
+        if isinstance(node.op, Scan | Scatter):
+            return "its elements are computed in order"
+        pieces = access.pieces(node) if isinstance(node.op, Concat) else []
+        if not all(sizes.at_most(piece.start + 1, piece.stop) for piece in pieces):
+            return "it joins pieces that may be empty"
+        return None
+
+    def _way(self, node: Node, group: Group, accesses: Sequence[Access]) -> _Inlining | str:
+        """How `group` can compute the node's value itself, or why it should not."""
+        value = node.output
+        indices = [each.index for each in accesses if each.index is not None]
+        if len(indices) < len(accesses):
+            return "it is read in an order of the reader's own"
+        if group.size >= _MOST_NODES:
+            return "the kernel that needs it is large enough"
+        if max(sum(map(sizes.complexity, index)) for index in indices) > _MOST_INDEX_ATOMS:
+            return "its index is too intricate"
+        if group.kind is Kind.EPILOGUE and (isinstance(node.op, Reduce | Concat) or can_fail(node)):
+            return "an epilogue cannot compute it"
+        if isinstance(node.op, Concat):
+            tensors = sum(not isinstance(piece.op, Full) for piece in node.inputs)
+            if tensors > 2 and not all(_is_cut(node, index) for index in indices):
+                return "all of its pieces would be read for each element"
+        reduces = isinstance(node.op, Reduce)
+        if reduces and len(accesses) > 1:
+            return "it is a reduction that is needed in several places"
+        levels = [group.level(index) for index in indices]
+        trips = sum(
+            a.share * group.trips(x, reduces) for a, x in zip(accesses, levels, strict=True)
+        )
+        allowed = 1.01 * max(1, sizes.typical(value.type.numel))
+        cost = self.costs.get(value, 1000)
+        few = len(accesses) <= _MOST_ACCESSES
+        if few and cost <= _COST_TO_REREAD:
+            return _Inlining()
+        if few and trips <= allowed:
+            return _Inlining(tuple(level for level in levels if group.can_hoist(level, reduces)))
+        if len(accesses) > 1 and (staging := self._staging(value, group, indices, allowed)):
+            return staging
+        return _Inlining() if few and cost <= _COST_TO_REPEAT else "inlining would repeat its work"
+
+    def _staging(
+        self, value: Value, group: Group, indices: Sequence[Index], allowed: float
+    ) -> _Inlining | None:
+        """A row of scratch memory, if the accesses agree outside it and a reduction walks it."""
+        row = tuple(axis for axis in range(value.rank) if len({x[axis] for x in indices}) > 1)
+        level = group.level(at for axis, at in enumerate(indices[0]) if axis not in row)
+        length = sizes.typical(sizes.product(value.shape[axis] for axis in row))
+        walked = any(not group.level(index) <= group.innermost | level for index in indices)
+        fits = length * sizes.typical(value.type.nbytes) <= _MOST_ROW_BYTES * allowed
+        if row and walked and fits and group.can_hoist(level, reorder=False):
+            return _Inlining((level,), row) if group.trips(level) * length <= allowed else None
+        return None
+
+    def _inline(self, node: Node, group: Group, accesses: Sequence[Access], way: _Inlining) -> None:
+        group.nodes.append(node)
+        group.size += not isinstance(node.op, View | Full)
+        for level in way.hoisted:
+            group.hoist(level)
+        if way.row is not None:
+            group.staged[node.output] = way.row
+            extents = {axis: node.output.shape[axis] for axis in way.row}
+            counters = group.open_loops(way.hoisted[0], extents)
+            fixed = enumerate(accesses[0].index or ())
+            accesses = [Access(tuple(counters.get(axis, at) for axis, at in fixed))]
+        for each in accesses:
+            for operand, needed in self._operand_accesses(node, group, each):
+                shares = self.needs[operand].setdefault(group, {})
+                shares[needed.index] = min(1, shares.get(needed.index, 0) + needed.share)
+                group.needed.add(operand)
+
+    def _operand_accesses(self, node: Node, group: Group, at: Access) -> list[tuple[Value, Access]]:
+        if at.index is None or isinstance(node.op, LibraryOp):
+            return [(operand, Access(None)) for operand in node.inputs]
+        if isinstance(node.op, Scatter):
+            return [(node.inputs[0], Access(None)), *((x, at) for x in node.inputs[1:])]
+        reduced = node.op.axes if isinstance(node.op, Reduce) else ()
+        extents = {axis: node.inputs[0].shape[axis] for axis in reduced}
+        counters = group.open_loops(group.level(at.index), extents) if reduced else {}
+        operands = list(access.operand_indices(node, at.index, lambda axis, _: counters[axis]))
+        shared = isinstance(node.op, Concat) and len(operands) > 1 and _is_cut(node, at.index)
+        whole = max(1, sizes.typical(node.output.type.numel)) if shared else 1
+        return [
+            (x, Access(index, at.share * (sizes.typical(x.type.numel) / whole if shared else 1)))
+            for x, index in operands
+        ]
+
+    def _store_on_the_way(self, value: Value, group: Group, accesses: Sequence[Access]) -> bool:
+        """Has `group` store `value` too, if it computes each element of it exactly once."""
+        if group.kind is not Kind.OPEN or len(group.stores) >= _MOST_STORES:
+            return False
+        for each in accesses:
+            assert each.index is not None
+            spanned = [(at, n) for at, n in zip(each.index, value.shape, strict=True) if n != 1]
+            level = frozenset(at for at, n in spanned if isinstance(at, Symbol) and at.extent == n)
+            others = (symbol.extent for symbol in group.innermost - level)
+            covers = len(level) == len(spanned) and level <= group.innermost
+            never_empty = all(size is not None and sizes.at_most(1, size) for size in others)
+            if covers and never_empty and group.can_hoist(level, reorder=False):
+                group.hoist(level)
+                group.stores[value] = each.index
+                return True
+        return False
+
+    def _sibling(self, node: Node, deadline: int) -> Group | None:
+        """A kernel that runs in time, loops over the same shape, and loads some of the same."""
+        value = node.output
+        for group in reversed(self.groups[-_SIBLINGS_TRIED:]):
+            room = len(group.stores) < _MOST_STORES and group.size < _MOST_NODES // 2
+            alike = (group.domain, group.order) == (value.shape, self.orders[value])
+            related = not group.sources.isdisjoint(self.sources[value])
+            if group.kind is Kind.OPEN and group.place < deadline and room and alike and related:
+                return group
+        return None
+
+    def _start_group(self, node: Node, place: int) -> None:
+        value = node.output
+        shape, order = value.shape, self.orders[value]
+        if isinstance(node.op, Scatter):
+            shape = node.inputs[1].shape
+            order = layout.row_major(shape)
+        elif isinstance(node.op, Scan):
+            scanned = node.op.axis
+            order = tuple(sorted(order, key=lambda axis: axis == scanned))
+        kind = Kind.CLOSED if self._reason_for_own_kernel(node) else Kind.OPEN
+        self.groups.append(
+            Group(place, Kind.EPILOGUE if value in self.tails else kind, shape, order)
+        )
+        self._store(node, self.groups[-1])
+
+    def _store(self, node: Node, group: Group) -> None:
+        index = indexing.axes(group.domain)
+        group.stores[node.output] = index
+        group.sources.update(self.sources.get(node.output, ()))
+        self._inline(node, group, [Access(index)], _Inlining())
+
+
+def _is_cut(concat: Node, index: Index) -> bool:
+    """Whether one loop moves along the joined axis, so that it can be cut at the pieces' edges."""
+    assert isinstance(concat.op, Concat)
+    return sum(s.extent is not None for s in sizes.symbols(index[concat.op.axis])) <= 1

@@ -1,0 +1,101 @@
+"""Gives each buffer an offset, so that buffers which are never alive together share memory.
+
+Buffers are packed for typical sizes. What is kept of that packing is only which buffer lies above
+which, so the offsets are formulas that are right for all sizes.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+
+from ingot.ir import sizes
+from ingot.ir.plan import ALIGNMENT, Buffer, Plan, Region, Schedule, Space
+from ingot.ir.sizes import Size
+
+_MOST_ALTERNATIVES = 4
+"""An offset is the largest of a few sums. More than this are replaced by one bound on them all."""
+
+
+def plan_memory(schedules: Sequence[Schedule]) -> Plan:
+    def shared(space: Space) -> Region:
+        return _in_sequence(buffer for schedule in schedules for buffer in schedule.buffers(space))
+
+    arenas = tuple(map(_arena, schedules))
+    return Plan(tuple(schedules), arenas, shared(Space.WEIGHTS), shared(Space.STATE))
+
+
+def _padded(buffer: Buffer) -> Size:
+    return sizes.ceil_divide(buffer.type.nbytes, ALIGNMENT) * ALIGNMENT
+
+
+def _in_sequence(buffers: Iterable[Buffer]) -> Region:
+    offsets: dict[Buffer, Size] = {}
+    end: Size = 0
+    for buffer in dict.fromkeys(buffers):
+        offsets[buffer], end = end, end + _padded(buffer)
+    return Region(offsets, end)
+
+
+def _arena(schedule: Schedule) -> Region:
+    buffers, lifetimes = schedule.buffers(Space.ARENA), schedule.lifetimes()
+    alive: defaultdict[int, list[Buffer]] = defaultdict(list)
+    for buffer in buffers:
+        for moment in lifetimes[buffer]:
+            alive[moment].append(buffer)
+    rivals = {b: list(dict.fromkeys(x for t in lifetimes[b] for x in alive[t])) for b in buffers}
+    padded = {buffer: _padded(buffer) for buffer in buffers}
+    likely = {buffer: max(1, sizes.typical(padded[buffer])) for buffer in buffers}
+    crowd = {moment: sum(likely[buffer] for buffer in group) for moment, group in alive.items()}
+    # No one order is best for all graphs.
+    orders = (
+        sorted(buffers, key=lambda b: -likely[b]),
+        sorted(buffers, key=lambda b: (-max(crowd[t] for t in lifetimes[b]), -likely[b])),
+        sorted(buffers, key=lambda b: -likely[b] * len(lifetimes[b])),
+        buffers,
+    )
+    packed = min(
+        (_first_fit(order, likely, rivals) for order in orders),
+        key=lambda offsets: max((offsets[b] + likely[b] for b in buffers), default=0),
+    )
+    starts: dict[Buffer, list[Size]] = {}
+    ends: dict[Buffer, list[Size]] = {}
+    for buffer in sorted(buffers, key=packed.__getitem__):
+        starts[buffer] = _largest(end for below in rivals[buffer] for end in ends.get(below, ()))
+        ends[buffer] = [start + padded[buffer] for start in starts[buffer]]
+    size = _largest(end for alternatives in ends.values() for end in alternatives)
+    offsets = {buffer: reduce(sizes.maximum, starts[buffer]) for buffer in buffers}
+    return Region(offsets, reduce(sizes.maximum, size))
+
+
+def _first_fit(
+    order: Sequence[Buffer], lengths: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]]
+) -> dict[Buffer, int]:
+    offsets: dict[Buffer, int] = {}
+    for buffer in order:
+        start = 0
+        for taken, length in sorted(
+            (offsets[x], lengths[x]) for x in rivals[buffer] if x in offsets
+        ):
+            if start + lengths[buffer] <= taken:
+                break
+            start = max(start, taken + length)
+        offsets[buffer] = start
+    return offsets
+
+
+def _largest(candidates: Iterable[Size]) -> list[Size]:
+    """A few sizes whose maximum is at least 0 and at least each candidate."""
+    front: list[Size] = [0]
+    for candidate in dict.fromkeys(candidates):
+        if not any(sizes.at_most(candidate, other) for other in front):
+            front = [*(other for other in front if not sizes.at_most(other, candidate)), candidate]
+        if len(front) > _MOST_ALTERNATIVES:
+            front.sort(key=sizes.typical)
+            front[:2] = [_bound(*front[:2])]
+    return front
+
+
+def _bound(left: Size, right: Size) -> Size:
+    """At least both: `left`, plus each term of the difference that can be positive."""
+    gains = (c * sizes.product(atoms) for atoms, c in sizes.terms(right - left).items())
+    return left + sizes.total(sizes.maximum(gain, 0) for gain in gains)

@@ -1,0 +1,69 @@
+"""Rebuilds a Graph node by node. Every pass over Graphs is a rule for this one walk."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from ingot.ir import indexing, sizes
+from ingot.ir.builder import Builder
+from ingot.ir.graph import Graph, Node, Op, Value
+from ingot.ir.primitives import Constant, Full, Iota, View
+
+Rule: TypeAlias = Callable[[Builder, Node, Op, Sequence[Value]], Sequence[Value] | None]
+"""Given the old node and its new primitive and inputs: its new outputs, or None to keep it."""
+Ending: TypeAlias = Callable[[Builder, Sequence[Value]], Sequence[Value]]
+
+
+def rewrite(
+    graph: Graph,
+    rule: Rule,
+    ending: Ending = lambda builder, results: results,
+    outer: Mapping[Value, Value] = {},
+) -> Graph:
+    """`ending` may replace the results of the Graph and of each body."""
+    builder = Builder()
+    new = {old: _rebuilt_locally(builder, value) for old, value in outer.items()}
+    new.update((param, builder.param(param.type)) for param in graph.params)
+    for node in graph.nodes:
+        builder.origin = node.origin
+        captured = {value: new[value] for value in node.captures}
+        op = node.op.with_bodies([rewrite(x, rule, ending, captured) for x in node.op.bodies])
+        inputs = [new[value] for value in node.inputs]
+        outputs = rule(builder, node, op, inputs)
+        new.update(zip(node.outputs, outputs or keep(builder, op, inputs), strict=True))
+    result = builder.finish(ending(builder, [new[value] for value in graph.results]))
+    assert not builder.conditions, "a pass may not add conditions"
+    return result
+
+
+def keep(builder: Builder, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+    """Adds a node as it is, except that a view still merges with the view beneath it."""
+    if isinstance(op, View) and isinstance(inputs[0].op, View | Full | Iota):
+        return [builder.apply(op, *inputs)]
+    return builder.emit(op, *inputs)
+
+
+def _rebuilt_locally(builder: Builder, value: Value) -> Value:
+    """A body makes its own copy of what needs no buffer, and so captures only stored tensors."""
+    if isinstance(value.op, Constant | Full | Iota | View):
+        return builder.emit(value.op, *(_rebuilt_locally(builder, x) for x in value.operands))[0]
+    return value
+
+
+def varying_axes(value: Value) -> set[int]:
+    """The axes along which `value` is not known to repeat itself."""
+    match value.op:
+        case Full():
+            return set()
+        case Iota(formula=formula):
+            used = sizes.symbols(formula)
+        case View(index=index):
+            used = frozenset().union(*map(sizes.symbols, index))
+        case _:
+            return {axis for axis, size in enumerate(value.shape) if size != 1}
+    return {axis for axis, counter in enumerate(indexing.axes(value.shape)) if counter in used}
+
+
+def without_repeats(builder: Builder, value: Value, kept: set[int]) -> Value:
+    """Cuts the axes outside `kept`, along which `value` repeats itself, down to size 1."""
+    shape = tuple(size if axis in kept else 1 for axis, size in enumerate(value.shape))
+    return builder.view(value, shape, indexing.axes(shape))

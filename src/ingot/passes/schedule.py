@@ -1,0 +1,92 @@
+"""Turns each entry point's Graph into calls on buffers. Equal kernels become one."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from ingot.ir.control import Loop
+from ingot.ir.graph import Graph, Node, Value, Weight
+from ingot.ir.plan import Buffer, Call, Copy, Kernel, Repeat, Schedule, Space, Step
+from ingot.ir.plan_text import kernel_text
+from ingot.ir.primitives import Constant, Scatter
+from ingot.ir.program import Entry, Program
+from ingot.passes.choose_layouts import Layouts
+from ingot.passes.fuse import fuse
+from ingot.passes.groups import Group
+
+
+def schedule(program: Program) -> tuple[Schedule, ...]:
+    scheduler = _Scheduler()
+    return tuple(scheduler.entry(entry) for entry in program.entries)
+
+
+class _Scheduler:
+    def __init__(self) -> None:
+        self.layouts = Layouts()
+        self.kernels: dict[Hashable, Kernel] = {}
+        self.shared: dict[tuple[Space, Weight], Buffer] = {}
+        self.buffers: dict[Value, Buffer] = {}
+        self.reasons: dict[Value, str] = {}
+
+    def entry(self, entry: Entry) -> Schedule:
+        signature, graph = entry.signature, entry.graph
+        inputs, outputs = len(signature.inputs), len(signature.outputs)
+        ported = graph.params[:inputs] + graph.results[:outputs]
+        ports = tuple(Buffer(value.type, Space.PORT) for value in ported)
+        self.buffers.update(zip(map(_holder, ported), ports, strict=True))
+        for param, weight in zip(graph.params[inputs:], signature.state, strict=True):
+            self.buffers[param] = self._shared(Space.STATE, weight)
+        steps = list(self._steps(graph))
+        # Updates come last, so that a run that fails leaves inputs and state as they were.
+        for position, value in zip(signature.updated, graph.results[outputs:], strict=True):
+            steps.append(Copy(self._buffer(value), self._buffer(graph.params[position])))
+        return Schedule(signature, ports, tuple(steps))
+
+    def _steps(self, graph: Graph) -> Iterator[Step]:
+        fusion = fuse(graph, self.layouts)
+        self.reasons.update(fusion.reasons)
+        for unit in fusion.units:
+            if isinstance(unit, Group):
+                yield self._call(unit)
+            else:
+                assert isinstance(unit.op, Loop)
+                yield from self._loop(unit, unit.op)
+
+    def _call(self, group: Group) -> Call:
+        kernel, reads = group.finish(self.layouts)
+        origins = tuple(node.origin for node in kernel.body.nodes)
+        # The text leaves out the ranges of symbols, on which the code may rely.
+        body = kernel.body
+        key = (kernel_text(kernel), *(x.type for x in body.params), *(x.op for x in body.nodes))
+        kernel = self.kernels.setdefault(key, kernel)
+        return Call(kernel, self._all(reads), self._all(list(group.stores)), origins)
+
+    def _loop(self, node: Node, loop: Loop) -> Iterator[Step]:
+        count = len(node.inputs)
+        carried, stacks = self._all(node.outputs[:count]), self._all(node.outputs[count:])
+        self.buffers.update(zip(loop.body.params, carried, strict=True))
+        yield from map(Copy, self._all(node.inputs), carried)
+        steps = list(self._steps(loop.body))
+        results = self._all(loop.body.results)
+        steps += map(Copy, results, carried)
+        for result, stack in zip(results[count:], stacks, strict=True):
+            steps.append(Copy(result, stack, loop.counter * result.type.nbytes))
+        yield Repeat(loop.counter, tuple(steps))
+
+    def _all(self, values: Sequence[Value]) -> tuple[Buffer, ...]:
+        return tuple(map(self._buffer, values))
+
+    def _buffer(self, value: Value) -> Buffer:
+        if isinstance(value.op, Constant):
+            return self._shared(Space.WEIGHTS, value.op.weight)
+        value = _holder(value)
+        if value not in self.buffers:
+            reason = self.reasons.get(value, "control flow makes it")
+            self.buffers[value] = Buffer(value.type, Space.ARENA, reason=reason)
+        return self.buffers[value]
+
+    def _shared(self, space: Space, weight: Weight) -> Buffer:
+        return self.shared.setdefault((space, weight), Buffer(weight.type, space, weight))
+
+
+def _holder(value: Value) -> Value:
+    """A scatter writes over its base, which is a copy that nothing else reads."""
+    return value.operands[0] if isinstance(value.op, Scatter) else value

@@ -1,0 +1,77 @@
+"""The compiler's stages in order, from a Program to C."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from ingot.codegen.artifact import Artifact
+from ingot.codegen.cpu_schedule import schedule_for_cpu
+from ingot.codegen.generate import generate, loops_text
+from ingot.errors import ToolchainError
+from ingot.ir.plan import Plan
+from ingot.ir.plan_text import plan_text
+from ingot.ir.program import Program
+from ingot.ir.text import program_text
+from ingot.ir.verify import verify_program
+from ingot.ir.verify_plan import verify_plan
+from ingot.passes.choose_layouts import choose_layouts
+from ingot.passes.fold_batch_norm import fold_batch_norm
+from ingot.passes.fold_constants import fold_constants
+from ingot.passes.pack_weights import pack_weights
+from ingot.passes.plan_memory import plan_memory
+from ingot.passes.schedule import schedule
+from ingot.passes.simplify import simplify
+
+# Simplifying comes both before and after folding, since each makes work for the other.
+_GRAPH_PASSES = (
+    simplify,
+    fold_constants,
+    fold_batch_norm,
+    fold_constants,
+    simplify,
+    pack_weights,
+    choose_layouts,
+)
+
+
+class Dump:
+    """Writes each stage's text to a numbered file, if there is a folder for them."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder, self._count, self._last = folder, 0, ""
+
+    def write(self, stage: str, make_text: Callable[[], str]) -> None:
+        self._count += 1
+        if self._folder is None or (text := make_text()) == self._last:
+            return
+        self._last = text
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / f"{self._count:02}-{stage}.txt").write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise ToolchainError(f"cannot write the dump to {self._folder}: {error}") from None
+
+
+def make_plan(program: Program, dump: Dump) -> Plan:
+    dump.write("graph", partial(program_text, program))
+    verify_program(program)
+    for change in _GRAPH_PASSES:
+        program = change(program)
+        dump.write(change.__name__.replace("_", "-"), partial(program_text, program))
+    verify_program(program)
+    plan = plan_memory(schedule(program))
+    dump.write("plan", partial(plan_text, plan))
+    verify_plan(plan)
+    return plan
+
+
+def compile_program(
+    program: Program, *, dump: Path | None, progress: Callable[[str], None]
+) -> Artifact:
+    stages = Dump(dump)
+    progress("Optimizing")
+    plan = make_plan(program, stages)
+    progress(f"Generating {len(plan.kernels)} kernels")
+    scheduled = {kernel: schedule_for_cpu(kernel) for kernel in plan.kernels}
+    stages.write("loops", partial(loops_text, scheduled))
+    return generate(plan, scheduled)

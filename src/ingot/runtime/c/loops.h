@@ -1,0 +1,24 @@
+/* What generated loops use. */
+#ifndef IG_LOOPS_H
+#define IG_LOOPS_H
+
+#include "kernel.h"
+#include "scalar.h"
+#include "simd.h"
+#include "vmath.h"
+
+/* A model may well compare a tensor with itself. */
+#pragma GCC diagnostic ignored "-Wtautological-compare"
+
+/* For what has no vector form. Lanes from `count` on lie past the end of the loop. */
+#define IG_EACH_LANE for (int lane = 0; lane < count; lane++)
+
+/* The origin of a call is a run of strings, one for each place where its kernel can fail. */
+static __attribute__((cold, noinline, unused)) int
+ig_fail_at(const ig_call *call, int site, ig_fault fault, int64_t value, int64_t limit) {
+  ig_call here = *call;
+  while (site > 0) site -= *here.origin++ == 0;
+  return ig_fail(&here, fault, value, limit);
+}
+
+#endif

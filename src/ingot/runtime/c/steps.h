@@ -1,0 +1,22 @@
+/* What the generated code of an entry point uses. */
+#ifndef IG_STEPS_H
+#define IG_STEPS_H
+
+#include "program.h"
+#include "scalar.h"
+
+#define IG_TRY(step)           \
+  do {                         \
+    int status = (step);       \
+    if (status) return status; \
+  } while (0)
+
+#define IG_CALL(kernel, origin, ...) \
+  IG_TRY(ig_launch(run, kernel, (void *const[]){__VA_ARGS__}, origin))
+
+/* The data of an empty tensor may be NULL, which memcpy does not take. */
+static inline __attribute__((unused)) void ig_copy(void *to, const void *from, int64_t bytes) {
+  if (bytes > 0) __builtin_memcpy(to, from, (size_t)bytes);
+}
+
+#endif
