@@ -103,6 +103,12 @@ def test_a_missing_or_failing_compiler_gets_one_line(tmp_path, monkeypatch):
             check_request(tmp_path / "out", "model", "native")
 
 
+def test_a_failed_link_quotes_the_linker(monkeypatch):
+    monkeypatch.setenv("CC", "cc -labsent")
+    with pytest.raises(ToolchainError, match=r"failed: .*absent"):
+        answer()
+
+
 def test_the_dumped_commands_build_the_library(tmp_path):
     messages = []
     assert answer(dump=tmp_path / "a dump", progress=messages.append) == 1

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -33,6 +34,8 @@ COMPILE_FLAGS = (
     "-fno-ident",
 )
 SYSTEM_LIBRARIES = ("-lm", "-pthread")
+
+_LINK_SUMMARY = re.compile("^collect2: error|linker command failed")
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,8 @@ def run_tool(command: Sequence[str], folder: Path | None) -> str:
     if done.returncode == 0:
         return done.stdout
     lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
+    # The driver's summary of a failed link says less than the linker's own lines.
+    lines = [line for line in lines if not _LINK_SUMMARY.search(line)] or lines
     signs = ("No space left", "undefined reference", "multiple definition", "error")
     telling = [line for sign in signs for line in lines if sign in line] or lines
     if done.returncode < 0:
