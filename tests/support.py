@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from ingot import api, toolchain
 from ingot.decompose.policy import Policy
 from ingot.errors import InputError
 from ingot.frontend.capture import capture
@@ -15,6 +16,7 @@ from ingot.ir import sizes
 from ingot.ir.interpret import interpret
 from ingot.ir.primitives import concrete
 from ingot.ir.verify import verify_program
+from ingot.pipeline import compile_program
 from ingot.runtime import trees
 
 
@@ -83,7 +85,10 @@ def bound_sizes(signature, graph, inputs):
 
 def backends(captured):
     """Every way to run a Capture, by name. Each is called like an `ingot.Model`."""
-    return {"interpreter": Interpreted(captured)}
+    artifact = compile_program(captured.program, dump=None, progress=lambda _: None)
+    restructure = {name: api._restructure(x) for name, x in captured.results.items() if not x.plain}
+    compiled = toolchain.build_model(artifact, captured.conventions, restructure=restructure)
+    return {"interpreter": Interpreted(captured), "compiled": compiled}
 
 
 def assert_matches_eager(

@@ -45,7 +45,7 @@ class Call:
     def for_lowering(self) -> "Call":
         parameters = torch_private.parameters(self.operator)
         for parameter, argument in zip(parameters, self.arguments, strict=True):
-            takes_numbers = "Tensor" in parameter.type or "number" in parameter.type
+            takes_numbers = "Tensor" in parameter.type or "Number" in parameter.type
             for leaf in leaves(argument):
                 if isinstance(leaf, complex):
                     raise RefusedError("complex numbers are not supported; use real ones")
@@ -79,7 +79,7 @@ def _normalized(parameter: Parameter, argument: Any) -> Any:
         return (argument,) * (parameter.length or 1)
     if type(argument) is int:
         plain = parameter.type.removeprefix("Optional[").removesuffix("]")
-        if plain in ("float", "bool"):
-            return float(argument) if plain == "float" else bool(argument)
+        if plain in ("Float", "Bool"):
+            return float(argument) if plain == "Float" else bool(argument)
         return _ENUMERATIONS.get(plain, {}).get(argument, argument)
     return argument

@@ -1,15 +1,34 @@
 """Turns what goes wrong during capture into short messages, and keeps PyTorch's own noise out."""
 
 import contextlib
+import io
 import logging
+import re
+import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from ingot.errors import UnsupportedError
+from ingot.errors import IngotError, UnsupportedError
+from ingot.frontend.origins import user_frames
 from ingot.ir.graph import Origin
 
+INPUTS = "ingot_inputs"
+"""The parameter that takes the flat inputs during export."""
+
 _MOST_PLACES = 3
+_LIMITS = {
+    "is mutated in the forward method": (
+        "the model changes a tensor that is neither an input nor a buffer; "
+        "keep it in a module, with register_buffer"
+    ),
+    "expected compiled_fn to be GraphModule": (
+        "the model changes a buffer that shares memory with another; "
+        "keep one buffer, and take views of it in forward"
+    ),
+}
+"""What export says on meeting one of its limits, and what that means."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +71,40 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def explained(ports: Sequence[str]) -> Iterator[None]:
+    """Makes one IngotError of a failure in export, which also prints the graph that it had."""
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    except IngotError:
+        raise
+    except Exception as error:
+        raise _explain(error, ports) from error
+
+
+def _explain(error: Exception, ports: Sequence[str]) -> IngotError:
+    place = ""
+    for frame in user_frames(traceback.extract_tb(error.__traceback__))[-1:]:
+        text = f" ({frame.line})" if frame.line else ""
+        place = f" at {Path(frame.filename).name}:{frame.lineno}{text}"
+    if "DataDependent" in type(error).__name__:
+        return UnsupportedError(
+            f"the model's control flow or sizes depend on the values in a tensor{place}; "
+            "compute both ways and choose with torch.where"
+        )
+    text = str(error).split("The error above occurred")[0].strip() or type(error).__name__
+    for symptom, meaning in _LIMITS.items():
+        if symptom in text:
+            return UnsupportedError(meaning)
+    text = re.sub(rf"(?:L\[')?{INPUTS}(?:'\])?\[(\d+)\]", lambda m: ports[int(m[1])], text)
+    text = re.sub(rf"inputs\['{INPUTS}'\]\[(\d+)\]", lambda m: ports[int(m[1])], text)
+    heading, *details = text.splitlines()
+    if heading.startswith(("Constraints violated", "Found the following conflicts")):
+        causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))
+        return IngotError(
+            f"the model does not allow these dynamic shapes: {causes}".replace(":;", ":")
+        )
+    return IngotError(f"torch.export cannot capture the model{place}: {heading}")

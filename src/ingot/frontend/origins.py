@@ -2,8 +2,11 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
+from traceback import FrameSummary
 
+import torch
 from torch.fx import Node
 
 from ingot.frontend.lowering import OpOverload
@@ -12,6 +15,10 @@ from ingot.ir.graph import Origin
 ROOT = "ingot_root"
 """Begins the names of the attributes under which capture holds the user's modules."""
 
+_OWN_FOLDER = f"{PurePath(__file__).parent}/"
+_LIBRARY_FOLDERS = tuple(
+    f"{PurePath(file).parent}/" for file in (torch.__file__, functools.__file__)
+)
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
 _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
 
@@ -35,19 +42,32 @@ def user_path(path: str) -> str:
     return _ROOT_PREFIX.sub("", path)
 
 
+def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
+    """Of a stack that runs through capture, the frames of the model's own code."""
+    own = [at for at, frame in enumerate(frames) if frame.filename.startswith(_OWN_FOLDER)]
+    inside = frames[own[-1] + 1 :] if own else frames
+    return [frame for frame in inside if not _is_library_file(frame.filename)]
+
+
+def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
+    """A model made of PyTorch's layers alone has no line but theirs."""
+    return (user_frames(frames) or [frame for frame in frames if frame.name == "forward"])[-1:]
+
+
 @functools.lru_cache(maxsize=1 << 12)
 def _source_line(stack_trace: str) -> str:
-    frames = [(PurePath(file), line, text) for file, line, text in _FRAME.findall(stack_trace)]
-    frames = [frame for frame in frames if frame[0].parts[-3:-1] != ("ingot", "frontend")]
-    # A model made of PyTorch's layers alone has no line but theirs.
-    frames = [frame for frame in frames if not is_pytorch_file(frame[0])] or frames
+    frames = [
+        frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_OWN_FOLDER)
+    ]
+    frames = [frame for frame in frames if not _is_library_file(frame[0])] or frames
     if not frames:
         return ""
     file, line, text = frames[-1]
-    return f"{file.name}:{line}: {text.strip()}".removesuffix(": ")
+    return f"{PurePath(file).name}:{line}: {text.strip()}".removesuffix(": ")
 
 
-def is_pytorch_file(file: PurePath) -> bool:
-    """By its name alone, since a saved program may come from another machine."""
-    pairs = zip(file.parts, file.parts[1:], strict=False)
-    return any(outer.endswith("-packages") and inner == "torch" for outer, inner in pairs)
+def _is_library_file(file: str) -> bool:
+    """PyTorch's or Python's. A saved program may name those of another machine."""
+    if "-packages/" in file:
+        return "-packages/torch/" in file
+    return file.startswith((*_LIBRARY_FOLDERS, "<frozen ", "<eval_with_key>"))

@@ -1,17 +1,17 @@
 """Turns each kind of source into a functional exported program, with its Python interface."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
 import io
+import operator
 import os
 import re
-import traceback
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,12 +22,14 @@ from torch.fx import Node
 
 from ingot.errors import FormatError, IngotError, UnsupportedError
 from ingot.frontend import dynamic, origins, structure, torch_private
-from ingot.frontend.diagnostics import first_line
+from ingot.frontend.arguments import Call
+from ingot.frontend.arithmetic import ARITHMETIC
+from ingot.frontend.diagnostics import INPUTS, explained, first_line
 from ingot.frontend.dynamic import Axis, Dims
 from ingot.frontend.interface import Arguments, BoundExamples, bind_examples
+from ingot.frontend.lowering import OpOverload
 from ingot.frontend.structure import Structure
 
-_INPUTS = "ingot_inputs"
 _OUTPUT = "output"
 
 
@@ -45,6 +47,8 @@ class Exported:
     """What the guards call each input port."""
     ranges: Mapping[Any, Any]
     """The range of each sympy symbol."""
+    is_adopted: bool = False
+    """Whether the user exported it, so that `dims` can only narrow its ranges."""
 
 
 def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
@@ -123,9 +127,10 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
     returned = torch_private.unflatten(outputs, program.call_spec.out_spec)
     result, _ = structure.flatten(returned, _OUTPUT)
     dims = dynamic.read_dims(dynamic_shapes, arguments, {})
-    with _explained(arguments):
+    with explained(arguments.ports):
         is_port = [isinstance(x, torch.Tensor | torch_private.Symbolic) for x in outputs]
-        return _functional(program, arguments, result, is_port, dims, arguments.paths)
+        exported = _functional(program, arguments, result, is_port, dims, arguments.paths)
+    return dataclasses.replace(exported, is_adopted=True)
 
 
 class _Flat(nn.Module):
@@ -140,6 +145,7 @@ class _Flat(nn.Module):
         record = self.results.append
 
         def call(*tensors: torch.Tensor) -> tuple[Any, ...]:
+            torch_private.record_frames(origins.frames_to_record)
             values, unnamed = bound.arguments.rebuild(tensors), bound.unnamed
             keywords = zip(list(bound.arguments.values)[unnamed:], values[unnamed:], strict=True)
             result, leaves = structure.flatten(source(*values[:unnamed], **dict(keywords)), _OUTPUT)
@@ -182,7 +188,7 @@ def _export(source: Callable[..., Any], examples: Any, dynamic_shapes: Any) -> E
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         values = list(arguments.values.items())
         args, kwargs = tuple(x for _, x in values[: bound.unnamed]), dict(values[bound.unnamed :])
-        with _explained(arguments):
+        with explained(arguments.ports):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(function, args, kwargs)
     dims = dynamic.read_dims(dynamic_shapes, arguments, bound.groups)
     widened = dynamic.widened_sizes(arguments, dims)
@@ -205,7 +211,7 @@ def _export_widened(
 
     arguments, flat = bound.arguments, _Flat(source, bound)
     results = flat.results
-    with _explained(arguments), torch.no_grad():
+    with explained(arguments.ports), torch.no_grad():
         shapes = tuple(of_port(dims, port) for port in range(len(arguments.tensors)))
         inputs = tuple(
             dynamic.stand_in(example, of_port(widened, port), dynamic=bool(shapes[port]))
@@ -218,7 +224,7 @@ def _export_widened(
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
-        paths = [(_INPUTS, port) for port in range(len(inputs))]
+        paths = [(INPUTS, port) for port in range(len(inputs))]
         return _functional(
             program, arguments, results[-1], [True] * len(results[-1].paths), dims, paths
         )
@@ -235,6 +241,20 @@ def _vary_alone(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:
     return all(symbols[at] and not symbols[at] & others for at in widened)
 
 
+def _is_plain(node: Node) -> bool:
+    """Whether it neither mutates, wraps a graph, nor depends on which tensors share memory."""
+    target = node.target
+    if node.op != "call_function" or target is operator.getitem or target in ARITHMETIC:
+        return True
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
+        return False
+    arguments = Call.bind(target, node.args, node.kwargs).arguments
+    pairs = zip(torch_private.parameters(target), arguments, strict=True)
+    # In training, norms update their statistics although their schemas do not say so.
+    trains = any(p.name in ("train", "training", "use_input_stats") and x for p, x in pairs)
+    return not (trains or torch_private.mutates(target) or "as_strided" in target.name())
+
+
 def _functional(
     program: ExportedProgram,
     arguments: Arguments,
@@ -243,7 +263,9 @@ def _functional(
     dims: Dims,
     paths: list[Any],
 ) -> Exported:
-    functional = program.run_decompositions({})
+    # Tracing once more takes longer than all the rest of capture, and most models do not need it.
+    is_plain = all(map(_is_plain, program.graph.nodes))
+    functional = program if is_plain else program.run_decompositions({})
     guards = (*torch_private.guards_code(program), *torch_private.guards_code(functional))
     ranges = {**functional.range_constraints, **program.range_constraints}
     return Exported(
@@ -256,43 +278,3 @@ def _functional(
         tuple(paths),
         ranges,
     )
-
-
-@contextlib.contextmanager
-def _explained(arguments: Arguments) -> Iterator[None]:
-    """Makes one IngotError of a failure in export, which also prints the graph that it had."""
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
-    except IngotError:
-        raise
-    except Exception as error:
-        raise _explain(error, arguments.ports) from error
-
-
-def _explain(error: Exception, ports: tuple[str, ...]) -> IngotError:
-    own = Path(__file__).parent
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if (file := Path(frame.filename)).parent != own
-        and not origins.is_pytorch_file(file)
-        and frame.line
-        and file.name != "contextlib.py"
-    ]
-    place = ""
-    if frames:
-        place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno} ({frames[-1].line})"
-    if "DataDependent" in type(error).__name__:
-        return UnsupportedError(
-            f"the model's control flow or sizes depend on the values in a tensor{place}; "
-            "compute both ways and choose with torch.where"
-        )
-    # A violated constraint has a general heading, then its causes and the suggested fixes.
-    lines = str(error).split("The error above occurred")[0].strip().splitlines()
-    violated = bool(lines) and lines[0].startswith("Constraints violated")
-    text = " ".join(line.strip(" -") for line in lines[1:]) if violated else first_line(error)
-    text = re.sub(rf"(?:L\[')?{_INPUTS}(?:'\])?\[(\d+)\]", lambda m: ports[int(m[1])], text)
-    if violated:
-        return IngotError(f"the model does not allow these dynamic shapes: {text.strip()}")
-    return IngotError(f"torch.export cannot capture the model{place}: {text}")

@@ -41,6 +41,21 @@ class _Use:
     size: torch.SymInt
     request: DimRequest | None
 
+    @property
+    def least(self) -> int | None:
+        """The least value of the symbol that the request allows."""
+        if self.request is None or self.request.low is None:
+            return None
+        size = self.request.scale * self.request.low + self.request.offset
+        return -((self.offset - size) // self.scale)
+
+    @property
+    def most(self) -> int | None:
+        if self.request is None or self.request.high is None:
+            return None
+        size = self.request.scale * self.request.high + self.request.offset
+        return (size - self.offset) // self.scale
+
 
 def bind_sizes(exported: Exported, inputs: list[torch.Tensor]) -> DynamicSizes:
     ports, requests = exported.arguments.ports, dynamic.requests(exported.dims)
@@ -63,7 +78,7 @@ def bind_sizes(exported: Exported, inputs: list[torch.Tensor]) -> DynamicSizes:
         use = min(places, key=lambda use: (use.scale, abs(use.offset)))
         named = (place.request.root for place in places if place.request and place.request.root)
         name = claim(_identifier(next(named, f"{ports[use.port]}_dim{use.axis}")), taken)
-        own = Symbol(name, *_range(name, exported.ranges.get(symbol), places))
+        own = Symbol(name, *_range(name, exported.ranges.get(symbol), places, exported.is_adopted))
         example = torch_private.example_size(use.size)
         found.table.define(symbol, own)
         found.bindings.append(Binding(own, use.port, use.axis, use.scale, use.offset))
@@ -78,26 +93,24 @@ def bind_sizes(exported: Exported, inputs: list[torch.Tensor]) -> DynamicSizes:
     return found
 
 
-def _range(name: str, exported: Any, uses: list[_Use]) -> tuple[int, int]:
+def _range(name: str, exported: Any, uses: list[_Use], narrows_only: bool) -> tuple[int, int]:
     low, high = 0, LARGEST_SIZE
     if exported is not None:
         low, high = int(max(exported.lower, 0)), int(min(exported.upper, high))
+    least = [size for use in uses if (size := use.least) is not None]
+    most = [size for use in uses if (size := use.most) is not None]
     # Export traces as if each size were at least 2, and reports that if it was given no minimum.
     if low == 2 and (high == LARGEST_SIZE or any(use.request for use in uses)):
-        low = 0 if any(use.request and use.request.low == 0 for use in uses) else 1
-    for use in uses:
-        low = max(low, -(use.offset // use.scale))
-        if (request := use.request) is None:
-            continue
-        if request.low is not None:
-            least = request.scale * request.low + request.offset
-            low = max(low, -((use.offset - least) // use.scale))
-        if request.high is not None:
-            most = request.scale * request.high + request.offset
-            high = min(high, (most - use.offset) // use.scale)
-    if low > high:
-        raise IngotError(f"the range asked for {name} lies outside the one that the model allows")
-    return low, high
+        low = 0 if least == [0] * len(uses) and not narrows_only else 1
+    beyond = any(0 < size < low for size in least) or any(size > high for size in most)
+    lowest = max(low, *least, *(-(use.offset // use.scale) for use in uses))
+    highest = min([high, *most])
+    if lowest > highest or (beyond and narrows_only):
+        raise IngotError(
+            f"a dynamic shape can only narrow the range of {name}, which is {low}..{high}; "
+            "export the model again for another"
+        )
+    return lowest, highest
 
 
 def _identifier(name: str) -> str:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from traceback import FrameSummary, StackSummary
 from typing import Any
 
 import sympy
@@ -17,7 +18,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint
 from torch.export.pt2_archive._package import load_pt2
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
@@ -53,6 +54,7 @@ class Parameter:
 
     name: str
     type: str
+    """As in `Optional[List[SymInt]]`. A Scalar is a `Number`."""
     default: Any
     keyword_only: bool
     length: int | None
@@ -62,9 +64,16 @@ class Parameter:
 @functools.cache
 def parameters(operator: OpOverload) -> tuple[Parameter, ...]:
     return tuple(
-        Parameter(a.name, str(a.real_type), a.default_value, a.kwarg_only, a.N)  # type: ignore[attr-defined]
+        Parameter(a.name, _type_name(a.real_type), a.default_value, a.kwarg_only, a.N)  # type: ignore[attr-defined]
         for a in operator._schema.arguments
     )
+
+
+def _type_name(type: Any) -> str:
+    """PyTorch's own spelling does not tell `SymInt` from `int`."""
+    inner = ", ".join(map(_type_name, type.containedTypes()))
+    name: str = type.kind().removesuffix("Type")
+    return f"{name}[{inner}]" if inner else name
 
 
 def mutates(operator: object) -> bool:
@@ -126,11 +135,13 @@ class Tracer:
         with self._mode:
             return torch.empty(shape, dtype=dtype, device="cpu")
 
-    def trace(self, function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
-        """A graph without mutation, with composite operators whole unless that would need it."""
+    def trace(
+        self, function: Callable[..., Any], inputs: Sequence[Any], whole: bool
+    ) -> GraphModule:
+        """A graph without mutation. `whole` keeps composite operators, if nothing is mutated."""
         with self._mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
             self._sizes.pending_fresh_unbacked_symbols.clear()
-            traced = make_fx(function, pre_dispatch=True)(*inputs)
+            traced = make_fx(function, pre_dispatch=whole)(*inputs)
             if any(mutates(node.target) for node in traced.graph.nodes):
                 functional = torch._subclasses.functional_tensor.dispatch_functionalize(
                     traced.forward, torch._subclasses.functional_tensor.FunctionalTensorMode()
@@ -169,6 +180,13 @@ def dim_request(dim: object) -> DimRequest | None:
     if dim is None or isinstance(dim, int):
         return None
     raise TypeError(dim)
+
+
+def record_frames(keep: Callable[[Sequence[FrameSummary]], list[FrameSummary]]) -> None:
+    """Chooses the frames that the trace under way records. By default they are all `forward`s."""
+    tracer: Any = getattr(get_proxy_mode(), "tracer", None)
+    if tracer is not None:
+        tracer._filter_traceback_frames = lambda frames: StackSummary.from_list(keep(frames))
 
 
 def guards_code(program: ExportedProgram) -> list[str]:

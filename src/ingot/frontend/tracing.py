@@ -106,7 +106,9 @@ def _trace(rule: Rule, call: Call, examples: Mapping[Symbol, int]) -> Trace:
         return leaves(result)
 
     try:
-        module = tracer.trace(run, [stand_in(operand) for operand in operands(call)])
+        # PyTorch's rules are written for a tracer that opens composite operators.
+        inputs = [stand_in(operand) for operand in operands(call)]
+        module = tracer.trace(run, inputs, whole=rule.source != "pytorch")
     except (DeclinedError, RefusedError):
         raise
     except Exception as error:

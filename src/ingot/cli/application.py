@@ -1,0 +1,64 @@
+"""Gathers the subcommands, and turns each way of ending into one line and an exit status."""
+
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from ingot.cli.build import build
+from ingot.cli.run import run
+from ingot.errors import IngotError
+
+DONE, FAILED, WRONG_COMMAND_LINE = 0, 1, 2
+_INTERRUPTED = 130
+"""What typer returns after Ctrl-C."""
+
+# Typer exports only this subclass of the error for a wrong command line.
+_UsageError: Any = typer.BadParameter.__base__
+
+application = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+application.command()(build)
+application.command()(run)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"ingot {importlib.metadata.version('torch-ingot')}")
+        raise typer.Exit
+
+
+@application.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Compile PyTorch models into small, fast C libraries."""
+
+
+def main() -> NoReturn:
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Runs a command line and returns its exit status."""
+    try:
+        status = application(list(arguments), prog_name="ingot", standalone_mode=False)
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "ingot"
+        return _fail(f"{error.format_message()} (see '{command} --help')", WRONG_COMMAND_LINE)
+    except IngotError as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("out of memory")
+    except (KeyboardInterrupt, typer.Abort):
+        status = _INTERRUPTED
+    return _fail("interrupted") if status == _INTERRUPTED else status or DONE
+
+
+def _fail(message: str, status: int = FAILED) -> int:
+    print(f"ingot: {message}", file=sys.stderr)
+    return status

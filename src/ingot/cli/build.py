@@ -1,0 +1,69 @@
+"""`ingot build`: compiles a model into a build folder, and says what it made."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from ingot import api, toolchain
+from ingot.cli.models import parse_ranges, read_model
+from ingot.codegen.artifact import Artifact, PortSummary
+from ingot.ir.sizes import LARGEST_SIZE
+from ingot.options import PRECISIONS, Options
+from ingot.progress import shown_progress
+
+
+def build(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A .pt2 file, or file.py:function, which returns a module and its example inputs.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The build folder.")],
+    name: Annotated[str, typer.Option(help="Names the files and the C symbols.")] = "model",
+    target: Annotated[str, typer.Option(help="The machine to compile for.")] = "native",
+    precision: Annotated[str, typer.Option(help=f"{' or '.join(PRECISIONS)}.")] = "float32",
+    dynamic: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT:AXIS=MIN..MAX", help="Lets an axis vary. May be repeated."),
+    ] = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Writes each stage of the compiler here.")
+    ] = None,
+) -> None:
+    """Compile a model into a C library."""
+    started = time.monotonic()
+    if precision not in PRECISIONS:
+        raise typer.BadParameter(f"use {' or '.join(PRECISIONS)}", param_hint="--precision")
+    ranges = parse_ranges(dynamic or [])
+    options = Options.parse({"precision": precision, "dump": dump})
+    toolchain.check_request(out, name, target)
+    source, examples = read_model(model)
+    with shown_progress(in_logs=True) as progress:
+        progress("Loading PyTorch")
+        from ingot.frontend.dynamic import AxisRanges
+
+        shapes = AxisRanges(ranges) if ranges else None
+        artifact = api.build_folder(source, examples, shapes, out, name, target, options, progress)
+    print(f"Built {out} in {time.monotonic() - started:.1f} s")
+    print(*(f"  {line}" for line in _summary(artifact, out, name)), sep="\n")
+
+
+def _summary(artifact: Artifact, out: Path, name: str) -> Iterator[str]:
+    for entry in artifact.entries:
+        inputs, outputs = (", ".join(map(_port, ports)) for ports in (entry.inputs, entry.outputs))
+        yield f"{entry.name}({inputs}) -> {outputs or 'nothing'}"
+        for symbol, (low, high) in entry.ranges.items():
+            yield f"  {low} <= {symbol}" + (f" <= {high}" if high < LARGEST_SIZE else "")
+    for file, what in ((f"lib{name}.so", "code"), (f"{name}.ingot", "weights")):
+        yield f"{file}: {decimal((out / file).stat().st_size)} of {what}"
+
+
+def _port(port: PortSummary) -> str:
+    shape = ", ".join(map(str, port.shape))
+    return f"{port.name}: {port.dtype}[{shape}]" + (" (mutated)" if port.mutated else "")

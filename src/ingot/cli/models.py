@@ -1,0 +1,71 @@
+"""Reads the MODEL and --dynamic arguments, which the commands that compile have in common."""
+
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from ingot.errors import FormatError, IngotError
+
+
+def read_model(text: str) -> tuple[Any, Any]:
+    """A source and its example inputs, from the path of a `.pt2` file or `file.py:function`."""
+    file, _, function = text.rpartition(":")
+    if file.endswith(".py"):
+        return _call_maker(Path(file), function)
+    if text.endswith(".py"):
+        raise typer.BadParameter(f"name a function in it, as in {text}:make", param_hint="MODEL")
+    if not Path(text).exists():  # Said here, it does not wait for PyTorch to load.
+        raise FormatError(f"cannot read {text}: No such file or directory")
+    return Path(text), None
+
+
+def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int]]:
+    ranges: dict[tuple[str, int], tuple[int, int]] = {}
+    for option in options:
+        parts = re.fullmatch(r"(\w+):(-?\d{1,18})=(\d{1,18})\.\.(\d{1,18})", option)
+        if not parts:
+            raise _bad_range(option, "is not INPUT:AXIS=MIN..MAX, as in input_ids:1=1..512")
+        axis, low, high = map(int, parts.groups()[1:])
+        if low >= high:
+            raise _bad_range(option, "needs a MIN below its MAX")
+        if (parts[1], axis) in ranges:
+            raise _bad_range(option, "names an axis for the second time")
+        ranges[parts[1], axis] = low, high
+    return ranges
+
+
+def _bad_range(option: str, problem: str) -> typer.BadParameter:
+    return typer.BadParameter(f"{option!r} {problem}", param_hint="--dynamic")
+
+
+def _call_maker(file: Path, name: str) -> tuple[Any, Any]:
+    if not file.is_file():
+        raise FormatError(f"cannot read {file}: No such file")
+    # As for a script, the file can import its neighbours.
+    sys.path.insert(0, str(file.parent.resolve()))
+    module_name = "ingot_model" if file.stem in sys.modules else file.stem
+    spec = importlib.util.spec_from_file_location(module_name, file.resolve())
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+        maker = getattr(module, name, None)
+        if not callable(maker):
+            raise IngotError(f"{file} has no function '{name}'")
+        made = maker()
+    except IngotError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f":{frame.lineno}" for frame in frames if frame.filename == spec.origin]
+        cause = " ".join(str(error).split())
+        raise IngotError(f"{file}{''.join(lines[-1:])}: {type(error).__name__}: {cause}") from error
+    if not isinstance(made, tuple) or len(made) != 2:
+        raise IngotError(f"{file}:{name} must return a module and its example inputs, as a pair")
+    return made

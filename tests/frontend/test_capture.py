@@ -1,0 +1,341 @@
+"""Sources, interfaces, weights and state, as capture sees them."""
+
+import collections
+import dataclasses
+import functools
+import logging
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import Interpreted, assert_matches_eager, assert_rejects, assert_same, import_source
+from torch import nn
+
+from ingot import FormatError, IngotError, InputError, UnsupportedError
+from ingot.ir.primitives import Constant
+from ingot.ir.text import program_text
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    logits: torch.Tensor
+    extra: torch.Tensor | None = None
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        self.total += self.layer(x)
+        return self.total * 2
+
+    def peek(self):
+        return self.layer(self.total)
+
+
+def weights_of(entry):
+    return [node.op.weight for node in entry.graph.walk() if isinstance(node.op, Constant)]
+
+
+def saved(program, path):
+    torch.export.save(program, path)
+    return path
+
+
+def test_nested_and_frozen_values_keep_their_structure():
+    def f(batch, pair, scale, mode, nothing):
+        x = batch["x"] + batch["rest"][1] * scale
+        return {"sum": [x, None, 3], "pair": Pair(pair.high, mode), 7: Scores(x), "top": x.max(0)}
+
+    batch = {"x": torch.randn(2), "rest": [2.5, torch.randn(2)]}
+    inputs = batch, Pair(torch.ones(1), torch.zeros(1)), 2, "fast", None
+    signature = assert_matches_eager(f, inputs).entries[0].signature
+    assert signature.inputs == ("batch_x", "batch_rest_1", "pair_low", "pair_high")
+    assert signature.outputs == (
+        "sum_0",
+        "pair_low_2",
+        "output_7_logits",
+        "top_values",
+        "top_indices",
+    )
+    assert_rejects(f, inputs, (*inputs[:2], 3, "fast", None))
+
+
+def test_arguments_by_name_follow_the_signature():
+    def f(a, b, skipped=1.0, c=None, *, d, **more):
+        return a - b * skipped + c * d + more["e"]
+
+    inputs = {name: torch.randn(2) for name in "edcba"}
+    assert_matches_eager(f, inputs)
+    convention = import_source(f, inputs).conventions["forward"]
+    assert [name for name, _ in convention.parameters] == list("abcde")
+    assert convention.positional == 2
+
+
+@pytest.mark.parametrize("example", [torch.ones(2), [torch.ones(2)], np.ones(2, np.float32)])
+def test_a_single_example_needs_no_tuple(example):
+    assert_same(Interpreted(import_source(torch.neg, example))(torch.ones(2)), -torch.ones(2))
+
+
+def test_one_tensor_as_two_examples_makes_two_inputs():
+    x = torch.randn(3)
+    assert_matches_eager(lambda a, b: a - 2 * b, (x, x), other_inputs=[(x, torch.randn(3))])
+
+
+def test_inputs_weights_and_repeats_as_outputs():
+    layer = nn.Linear(2, 2)
+    assert_matches_eager(lambda x: (x, layer.bias.detach(), x, x + 1), (torch.randn(2),))
+
+
+def test_no_inputs_and_no_outputs():
+    assert_matches_eager(lambda: torch.arange(3) * 2, ())
+
+    def f(x):
+        x.add_(1)
+
+    assert_matches_eager(f, (torch.randn(2),))
+
+
+def test_numbers_read_from_tensors():
+    def f(x, n):
+        count, mean = n.item(), x.max().item()
+        return x * mean + count // -2, count % 3, mean / 2, count > 2, torch.full((2,), count)
+
+    x = torch.randn(4)
+    assert_matches_eager(f, (x, torch.tensor(7)), other_inputs=[(-x, torch.tensor(-4))])
+
+
+def test_assertions_on_data_are_checked():
+    def f(x, n):
+        torch._check(n.item() == 3)
+        torch._assert_async((x > 0).all(), "x must be positive")
+        return x + n.item()
+
+    good = torch.ones(2), torch.tensor(3)
+    assert_matches_eager(f, good)
+    assert_rejects(f, good, (torch.ones(2), torch.tensor(4)))
+    assert_rejects(f, good, (-torch.ones(2), torch.tensor(3)))
+
+
+def test_mutated_inputs():
+    def f(kept, changed):
+        changed[1:].mul_(kept[0])
+        return changed.sum()
+
+    program = assert_matches_eager(f, (torch.randn(3), torch.randn(3, 2).T))
+    assert program.entries[0].signature.updated == (1,)
+
+
+def test_mutation_through_an_alias_that_eager_may_or_may_not_copy():
+    def f(x):
+        y = x * 2
+        same, copied = y.contiguous(), y.T.contiguous()
+        y.relu_()
+        return same, copied
+
+    assert_matches_eager(f, (torch.randn(3, 2),))
+
+
+def test_buffers_become_state_and_the_module_is_left_alone():
+    module, x = Counter(), torch.randn(3)
+    program = assert_matches_eager(module, (x,), other_inputs=[(x,), (-x,)])
+    assert [weight.name for weight in program.entries[0].signature.state] == ["total"]
+    assert not module.total.any() and module.training and module.layer.weight.requires_grad
+
+
+def test_batch_norm_in_training_updates_its_statistics():
+    batches = [(torch.randn(4, 3),) for _ in range(2)]
+    program = assert_matches_eager(nn.BatchNorm1d(3), batches[0], other_inputs=batches)
+    assert len(program.entries[0].signature.state) == 3
+
+
+def test_a_mutated_tensor_that_is_no_buffer_is_refused_and_left_alone():
+    total = torch.zeros(2)
+    with pytest.raises(UnsupportedError, match="register_buffer"):
+        import_source(lambda x: total.add_(x) * 1, (torch.ones(2),))
+    assert not total.any()
+
+
+def test_entry_points_share_weights_and_state():
+    module, x = Counter(), torch.randn(3)
+    scaled = functools.partial(lambda m, x: m(x * 2), module)
+    source = {"step": module, "peek": module.peek, "scaled": scaled}
+    captured = import_source(source, {"step": (x,), "scaled": (x,)})
+    step, peek, _ = captured.program.entries
+    assert step.signature.state == peek.signature.state and not peek.signature.updated
+    assert weights_of(step) == weights_of(peek)
+    model = Interpreted(captured)
+    with torch.no_grad():
+        actual = model["step"](x), model["scaled"](x), model["peek"]()
+        assert_same(actual, (module(x), scaled(x), module.peek()))
+
+
+def test_files_of_one_module_share_state(tmp_path):
+    x, module = torch.randn(3), Counter()
+    modules = {"a": module, "b": module, "other": Counter()}
+    files = {
+        n: saved(torch.export.export(m, (x,)), tmp_path / f"{n}.pt2") for n, m in modules.items()
+    }
+    a, b, other = (entry.signature.state for entry in import_source(files).program.entries)
+    assert a == b != other
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_tied_weights_are_one_and_equal_weights_are_two(from_file, tmp_path):
+    module = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+    module[1].weight = module[0].weight
+    module[2].weight = nn.Parameter(module[0].weight.clone())
+    inputs = (torch.randn(1, 2),)
+    source = saved(torch.export.export(module, inputs), tmp_path / "m.pt2") if from_file else module
+    weights = set(weights_of(import_source(source, inputs).program.entries[0]))
+    assert len(weights) == 2 and "2.weight" in {weight.name for weight in weights}
+
+
+def test_weights_are_not_copied():
+    layer = nn.Linear(4, 4, bias=False).bfloat16()
+    (weight,) = weights_of(import_source(layer, torch.ones(4).bfloat16()).program.entries[0])
+    assert weight.array.ctypes.data == layer.weight.data_ptr()
+    assert not weight.array.flags.writeable
+
+
+def test_state_that_overlaps_another_buffer_is_refused():
+    module = Counter()
+    module.register_buffer("head", module.total[:2])
+    with pytest.raises(UnsupportedError, match="shares memory"):
+        import_source(lambda x: module(x)[:2] + module.head, torch.ones(3))
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_exported_programs_keep_their_interface(from_file, tmp_path):
+    class Module(Counter):
+        def forward(self, x, gain, *, extra):
+            x.mul_(gain)
+            return {"y": super().forward(x) + extra["bias"], "gain": gain, "none": None}
+
+    module, kwargs = Module(), {"extra": {"bias": torch.randn(3)}}
+    program = torch.export.export(module, (torch.randn(3), 2), kwargs)
+    before = str(program)
+    model = Interpreted(import_source(saved(program, tmp_path / "m.pt2") if from_file else program))
+    ours, theirs = torch.ones(3), torch.ones(3)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same((model(ours, 2, **kwargs), ours), (module(theirs, 2, **kwargs), theirs))
+    assert str(program) == before
+    with pytest.raises(InputError, match="gain"):
+        model(ours, 3, **kwargs)
+
+
+def test_grad_mode_and_autocast_regions():
+    def f(x, w):
+        with torch.enable_grad():
+            y = x + 1
+        with torch.autocast("cpu", torch.bfloat16):
+            return y @ w, y * 2
+
+    class Module(nn.Module):
+        def forward(self, x, w):
+            with torch.no_grad():
+                x = x * 2
+            return f(x, w)
+
+    inputs = torch.randn(2, 3), torch.randn(3, 2)
+    assert_matches_eager(f, inputs)
+    model = Interpreted(import_source(torch.export.export(Module(), inputs)))
+    assert_same(model(*inputs), Module()(*inputs))
+
+
+def test_transformer_layers_avoid_their_fused_eager_path():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    assert_matches_eager(layer, {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding})
+
+
+def test_origins_name_the_operator_the_line_and_the_module():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.Tanh()
+
+        def forward(self, x):
+            return self.act(x)
+
+    (node,) = import_source(nn.Sequential(Block()), torch.ones(2)).program.entries[0].graph.nodes
+    line = Block.forward.__code__.co_firstlineno + 1
+    assert node.origin.operator == "aten.tanh.default"
+    assert node.origin.line == f"test_capture.py:{line}: return self.act(x)"
+    assert node.origin.module == "0.act"
+
+
+def test_a_function_has_source_lines_too():
+    def f(x):
+        return torch.nn.functional.relu(x)
+
+    nodes = import_source(f, torch.ones(2)).program.entries[0].graph.nodes
+    assert nodes[-1].origin.line.endswith(": return torch.nn.functional.relu(x)")
+
+
+def test_capture_is_deterministic():
+    module = Counter()
+    first, second = (program_text(import_source(module, torch.ones(3)).program) for _ in range(2))
+    assert first == second
+
+
+def test_a_long_chain_needs_no_deep_recursion():
+    def f(x):
+        for _ in range(600):
+            x = x.T + 1
+        return x
+
+    assert_matches_eager(f, (torch.zeros(2, 3),))
+
+
+def branches_on_data(x):
+    return x if x.sum() > 0 else -x
+
+
+@pytest.mark.parametrize(
+    ("source", "inputs", "error", "text"),
+    [
+        (branches_on_data, torch.ones(2), UnsupportedError, r"test_capture.py:\d+ .*torch.where"),
+        (nn.Linear(3, 1), torch.ones(2), IngotError, "cannot capture"),
+        (nn.Linear(3, 1), None, IngotError, "missing a required argument"),
+        (lambda x: object(), torch.ones(2), UnsupportedError, "output is a object"),
+        (lambda x: x, ([set()],), UnsupportedError, r"x\[0\] is a set"),
+        (lambda x: x + 1, torch.ones(2).cfloat(), UnsupportedError, "input 'x'.*complex64"),
+        (nn.Linear(2, 1, device="meta"), torch.ones(2), IngotError, "meta|with data"),
+        (3, None, IngotError, "not int"),
+        ({}, None, IngotError, "empty"),
+        ({"a b": torch.neg}, None, IngotError, "identifier"),
+        ({"a": torch.neg}, (torch.ones(1),), IngotError, "dict by entry point"),
+    ],
+)
+def test_failures_are_one_quiet_error(source, inputs, error, text, capfd):
+    with warnings.catch_warnings(), pytest.raises(error, match=text):
+        warnings.simplefilter("error")
+        import_source(source, inputs)
+    assert capfd.readouterr() == ("", "")
+    assert logging.root.manager.disable == logging.NOTSET
+
+
+@pytest.mark.parametrize("damage", ["missing", "folder", "empty", "cut", "flipped", "checkpoint"])
+def test_bad_files(damage, tmp_path, capfd):
+    layer, path = nn.Linear(8, 8), tmp_path / "bad.pt2"
+    data = saved(torch.export.export(layer, (torch.ones(8),)), tmp_path / "good.pt2").read_bytes()
+    at = data.index(layer.weight.detach().numpy().tobytes())
+    contents = {"empty": b"", "cut": data[:-500], "flipped": data[:at] + b"xx" + data[at + 2 :]}
+    if damage in contents:
+        path.write_bytes(contents[damage])
+    elif damage == "folder":
+        path.mkdir()
+    elif damage == "checkpoint":
+        torch.save(layer.state_dict(), path)
+    with pytest.raises(FormatError, match=r"bad\.pt2") as raised:
+        import_source(path)
+    assert "\n" not in str(raised.value)
+    assert capfd.readouterr() == ("", "")
