@@ -2,7 +2,8 @@
 
    Usage: kernels [TEXT] runs the cases whose name holds TEXT; docs/kernels.md has the build line.
    As in a model, weights are never in the cache: each call takes the next ones from a large pool.
-   The epilogue adds a bias and stores the tile. Each figure is the best of many calls. */
+   The epilogue adds a bias, stores the tile and prefetches the place of the next. Each figure is
+   the best of many calls. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,8 +65,10 @@ static void store_tile(const ig_call *call, const float *tile, int64_t stride, i
   float *to = (float *)call->operands[1] + row * width + column;
   for (int64_t r = 0; r < rows; r++, to += width, tile += stride) {
     int64_t c = 0;
-    for (; c + IG_LANES <= columns; c += IG_LANES)
+    for (; c + IG_LANES <= columns; c += IG_LANES) {
+      __builtin_prefetch((const void *)((uintptr_t)(to + c) + rows * width * sizeof(float)), 1);
       ig_store(to + c, ig_load(tile + c) + ig_load(bias + c));
+    }
     int rest = columns - c;
     if (rest)
       ig_store_first(to + c, ig_load_first(tile + c, rest) + ig_load_first(bias + c, rest), rest);
@@ -114,21 +117,27 @@ static void report(const bench *b, const char *name, problem p) {
 typedef enum { PACKED, BFLOAT16, ROW_MAJOR, TRANSPOSED, LEFT_TRANSPOSED } layout;
 
 static void matmul(const bench *b, layout how, int rows, int depth, int columns) {
-  static const char *const names[] = {"packed", "bfloat16", "row-major", "transposed", "left-turned"};
-  ig_matmul_shape shape = {
-      {1, 1}, rows, depth, columns,
-      {IG_FLOAT32, 0, {0, 0}, how == LEFT_TRANSPOSED ? 1 : depth, how == LEFT_TRANSPOSED ? rows : 1},
-      {how == BFLOAT16 ? IG_BFLOAT16 : IG_FLOAT32, how <= BFLOAT16, {0, 0},
-       how == TRANSPOSED ? 1 : columns, how == TRANSPOSED ? depth : 1}};
+  static const char *const names[] = {"packed", "bfloat16", "row-major", "transposed",
+                                      "left-turned"};
+  ig_matrix left = {.dtype = IG_FLOAT32, .row_stride = depth, .column_stride = 1};
+  ig_matrix right = {.dtype = how == BFLOAT16 ? IG_BFLOAT16 : IG_FLOAT32,
+                     .packed = how == PACKED || how == BFLOAT16,
+                     .row_stride = columns,
+                     .column_stride = 1};
+  if (how == TRANSPOSED) right.row_stride = 1, right.column_stride = depth;
+  if (how == LEFT_TRANSPOSED) left.row_stride = 1, left.column_stride = rows;
+  ig_matmul_shape shape = {{1, 1}, rows, depth, columns, left, right};
   char name[64];
   snprintf(name, sizeof name, "matmul %s %dx%dx%d", names[how], rows, depth, columns);
-  int64_t weights = (int64_t)depth * (columns + IG_PANEL - 1) / (how == BFLOAT16 ? 2 : 1);
+  int64_t padded = (columns + IG_PANEL - 1) / IG_PANEL * IG_PANEL;
+  int64_t weights = depth * padded / (how == BFLOAT16 ? 2 : 1);
   report(b, name, (problem){MATMUL, &shape, weights, columns, (double)rows * depth * columns});
 }
 
 static ig_conv_axis axis(int size, int stride, int taps, int step) {
   int padding = taps == step ? 0 : (taps - 1) / 2;
-  return (ig_conv_axis){size, (size + 2 * padding - taps) / step + 1, stride, taps, step, 1, padding};
+  int output = (size + 2 * padding - taps) / step + 1;
+  return (ig_conv_axis){size, output, stride, taps, step, 1, padding};
 }
 
 /* With `outputs` 0, the convolution is depthwise. */

@@ -1,7 +1,7 @@
 /* Checks one hot kernel against float64 on random shapes and strides.
 
    Usage: kernels_driver matmul|conv|depthwise|attention FIRST_SEED COUNT. Operands and scratch are
-   allocated to the byte, so that AddressSanitizer sees any stray access, and their gaps hold NaN. */
+   allocated to the byte, so that AddressSanitizer sees any stray access. Their gaps hold NaN. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,6 +9,7 @@
 
 #include "attention.h"
 #include "depthwise.h"
+#include "tile.h"
 
 /* One random case, and the memory that it owns. */
 typedef struct {
@@ -113,8 +114,9 @@ static int64_t matrix_offset(const ig_matrix *m, int64_t depth, int64_t row, int
 }
 
 static void *random_right(trial *t, const int64_t sizes[4], ig_matrix *m) {
-  ig_dtype dtype = one_in(t, 4) ? (one_in(t, 2) ? IG_FLOAT16 : IG_BFLOAT16) : IG_FLOAT32;
-  if (one_in(t, 2)) {
+  ig_dtype dtype = IG_FLOAT32;
+  if (IG_NARROW_WEIGHTS && one_in(t, 4)) dtype = one_in(t, 2) ? IG_FLOAT16 : IG_BFLOAT16;
+  if (IG_PLAIN_WEIGHTS && one_in(t, 2)) {
     int64_t s[4];
     void *data = random_tensor(t, 4, sizes, 0, dtype, 0, s);
     *m = (ig_matrix){dtype, 0, {s[0], s[1]}, s[2], s[3]};
@@ -152,9 +154,8 @@ static void make_matmul(trial *t) {
   s->depth = size_up_to(t, limits[kind][1]);
   s->columns = size_up_to(t, limits[kind][2]);
   if (one_in(t, 60)) s->rows = between(t, 100, 140), s->depth = 1030, s->columns = 65;
-  int64_t l[4];
-  const float *left = t->operands[0] = random_tensor(
-      t, 4, (int64_t[]){s->batch[0], s->batch[1], s->rows, s->depth}, 0, IG_FLOAT32, t->poisoned, l);
+  int64_t sizes[] = {s->batch[0], s->batch[1], s->rows, s->depth}, l[4];
+  const float *left = t->operands[0] = random_tensor(t, 4, sizes, 0, IG_FLOAT32, t->poisoned, l);
   s->left = (ig_matrix){IG_FLOAT32, 0, {l[0], l[1]}, l[2], l[3]};
   t->operands[1] =
       random_right(t, (int64_t[]){s->batch[0], s->batch[1], s->depth, s->columns}, &s->right);
@@ -269,7 +270,8 @@ static void *random_mask(trial *t, ig_attention_shape *s) {
   void *mask = lay_out(t, 4, sizes, 1, added ? 4 : 1, m);
   s->mask = (ig_head_strides){m[0], m[1], sizes[2] == 1 ? 0 : m[2]};
   for (int64_t i = 0; i < s->batch * s->heads * sizes[2]; i++) {
-    int64_t row = row_offset(s->mask, i / sizes[2] / s->heads, i / sizes[2] % s->heads, i % sizes[2]);
+    int64_t head = i / sizes[2];
+    int64_t row = row_offset(s->mask, head / s->heads, head % s->heads, i % sizes[2]);
     int kind = plain && !one_in(t, 30) ? 0 : between(t, 0, 3);
     int64_t edge = kind == 1 ? s->keys : kind == 2 ? between(t, 0, s->keys) : 0;
     float hidden = one_in(t, 2) ? -INFINITY : -3.4e38f;
@@ -354,6 +356,9 @@ static float *compute(trial *t, kernel which, int threads) {
   if (which == CONV) ig_conv_divide(&t->conv, threads, &work);
   if (which == DEPTHWISE) ig_depthwise_divide(&t->depthwise, threads, &work);
   if (which == ATTENTION) ig_attention_divide(&t->attention, threads, &work);
+  if (which == MATMUL && t->matmul.right.packed)
+    require(t, work.scratch <= t->rows * (t->matmul.depth + t->columns) * 4 / 15,
+            "the scratch is large beside the input and output");
   t->result = allocate(t, t->rows * t->columns * sizeof(float), 0);
   t->visits = allocate(t, t->rows * t->columns, 0);
   void *scratch = allocate(t, work.scratch, 0);

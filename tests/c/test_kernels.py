@@ -22,10 +22,12 @@ FLAGS = [
     *("-fwrapv", "-Wall", "-Wextra", "-Werror"),
 ]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+LEAN = ["-DIG_PLAIN_WEIGHTS=0", "-DIG_NARROW_WEIGHTS=0"]
 
 # A compiler, its flags, and what runs the program.
 BUILDS = {
     "gcc-native-sanitized": ("gcc", ["-march=native", *SANITIZE], []),
+    "gcc-native-lean": ("gcc", ["-march=native", *LEAN], []),
     "gcc-avx2": ("gcc", ["-march=haswell"], []),
     "clang-native": ("clang", ["-march=native"], []),
     "clang-x86-64": ("clang", ["-march=x86-64"], []),

@@ -11,11 +11,12 @@
 enum { QUERY_BLOCK, KEY_BLOCK, SCORES_SIZE };
 
 /* In floats. The scores always fit; the other buffers follow them if they do too. */
-#define STACK_SIZE 6656
+#define STACK_SIZE 6144
 #define MOST_KEYS 96
 #define MOST_KEYS_OF_ONE 512
 /* Short blocks along the causal diagonal let the queries that cannot see them drop out. */
 #define DIAGONAL_KEYS 32
+#define WEIGHED (IG_REGISTERS / 8)
 #define HIDDEN (-__builtin_inff())
 
 /* One unit: some queries of one head. The pointers are to its first query and first key. */
@@ -31,12 +32,27 @@ typedef struct {
   int64_t row, column;
 } unit;
 
-/* exp(x) for x up to 0. What would be subnormal, and slow to multiply, is 0. */
+/* Replaces up to WEIGHED vectors, none above 0, by their exponentials. What would be subnormal, and
+   slow to multiply, is 0. They go in step, because one chain is too long for the CPU to overlap. */
+IG_INLINE void weigh_all(ig_vec *x, int count) {
+#define EACH IG_UNROLLED(i, count, WEIGHED)
+  /* The polynomial of `ig_exp2`. */
+  static const float terms[] = {1,            0.693147f,    0.24022247f,
+                                0.055507112f, 0.009671294f, 0.0013269406f};
+  ig_vec shifted[WEIGHED], sum[WEIGHED];
+  EACH x[i] = ig_max(x[i], ig_splat(-127 * IG_LN2));
+  EACH shifted[i] = ig_add_scaled(ig_splat(IG_SHIFT), x[i], IG_LOG2E);
+  EACH x[i] = ig_add_scaled(IG_SHIFT - shifted[i], x[i], IG_LOG2E);
+  EACH sum[i] = ig_splat(terms[5]);
+  IG_UNROLLED(step, 5, 5) {
+    EACH sum[i] = ig_in_register(ig_fma(sum[i], x[i], ig_splat(terms[4 - step])));
+  }
+  EACH x[i] = sum[i] * ig_power_of_two(shifted[i]);
+}
+
 IG_INLINE ig_vec weigh(ig_vec x) {
-  x = ig_max(x, ig_splat(-127 * IG_LN2));
-  ig_vec shifted = ig_add_scaled(ig_splat(IG_SHIFT), x, IG_LOG2E);
-  ig_vec power = ig_power_of_two(shifted);
-  return ig_fma(power, ig_expm1_reduced(ig_add_scaled(x, shifted - IG_SHIFT, -IG_LN2)), power);
+  weigh_all(&x, 1);
+  return x;
 }
 
 /* What to subtract from the scores: their peak, unless nothing was visible so far. */
@@ -49,7 +65,8 @@ IG_INLINE ig_vec normalize(ig_vec sum, ig_vec total, ig_vec reciprocal) {
 /* What the mask adds to the scores of `count` keys of one query. */
 IG_INLINE ig_vec load_mask(const unit *u, int64_t query, int64_t key, int count) {
   int64_t at = query * u->shape->mask.row + key;
-  if (u->shape->mask_kind == IG_MASK_ADDED) return ig_load_first((const float *)u->mask + at, count);
+  if (u->shape->mask_kind == IG_MASK_ADDED)
+    return ig_load_first((const float *)u->mask + at, count);
   ig_mask visible = ig_load_bools((const uint8_t *)u->mask + at, count);
   return ig_select(visible | ~ig_first_lanes(count), (ig_vec){0}, ig_splat(HIDDEN));
 }
@@ -67,27 +84,40 @@ static void turn(const float *from, int64_t from_stride, int64_t rows, int64_t c
   ig_tile_copy(&block, to, to_stride);
 }
 
-/* Multiplies a strided matrix by one of the unit's buffers into another, from column `skip` on. */
-static void multiply(const unit *u, const float *left, int64_t row_stride, int64_t step,
-                     int64_t rows, int64_t depth, const float *right, float *sums, int64_t skip,
-                     int resume) {
-  ig_span span;
+/* Some rows of the keys or the values, or their transpose. Strides count elements. */
+typedef struct {
+  const float *start;
+  int64_t rows, columns, row_stride, column_stride;
+} view;
+
+/* Multiplies `left` by one of the unit's buffers into another, from column `skip` on. Meanwhile
+   each tile prefetches a line or two of some rows of `ahead`, which may be pages apart. */
+static void multiply(const unit *u, const view *left, const float *right, float *sums,
+                     int64_t skip, int resume, const view *ahead) {
   ig_tile tile = {.columns = u->queries - skip,
-                  .spans = &span,
-                  .spans_end = &span + (depth > 0),
-                  .left_step = step,
+                  .left_step = left->column_stride,
                   .right = (const char *)(right + skip),
                   .dtype = IG_FLOAT32,
                   .row_bytes = u->width * sizeof(float),
                   .panel_bytes = IG_PANEL * sizeof(float),
                   .stride = u->width,
-                  .resume = resume,
-                  .ahead = (uintptr_t)right};
-  for (int64_t row = 0; row < rows; row += IG_TILE_ROWS) {
-    tile.rows = ig_least(IG_TILE_ROWS, rows - row);
+                  .resume = resume};
+  int64_t steps = left->columns * ig_pieces(tile.columns, IG_TILE_VECTORS * IG_LANES);
+  int64_t ahead_row = 0, ahead_column = 0;
+  for (int64_t row = 0; row < left->rows; row += IG_TILE_ROWS) {
+    tile.ahead = (uintptr_t)right;
+    tile.ahead_step = 0;
+    if (ahead_row < ahead->rows) {
+      int64_t first = ig_greatest(0, ig_least(ahead_row, ahead->rows - steps));
+      tile.ahead = (uintptr_t)(ahead->start + (first * ahead->row_stride + ahead_column));
+      tile.ahead_step = ahead->row_stride * sizeof(float);
+      ahead_column += IG_TILE_PREFETCHES * IG_PANEL;
+      if (ahead_column >= ahead->columns) ahead_row += steps, ahead_column = 0;
+    }
+    tile.rows = ig_least(IG_TILE_ROWS, left->rows - row);
     tile.sums = sums + row * u->width + skip;
-    span = ig_strided_span(left + row * row_stride, row_stride, tile.rows, depth);
-    ig_tile_multiply(&tile);
+    ig_tile_multiply_strided(&tile, left->start + row * left->row_stride, left->row_stride,
+                             left->columns);
   }
 }
 
@@ -134,7 +164,17 @@ static void soften(const unit *u, int64_t query, int64_t keys, int resume, ig_ve
   /* A NaN may be lost here, but not from its own weight. */
   ig_vec raised = ig_max_raw(even, odd), origin = origin_of(raised);
   ig_vec fade = weigh(*peak - origin), sum = {0};
-  for (int64_t key = 0; key < keys; key++) {
+  int64_t key = 0;
+  for (; key + WEIGHED <= keys; key += WEIGHED) {
+    ig_vec weights[WEIGHED];
+    IG_UNROLLED(i, WEIGHED, WEIGHED) weights[i] = ig_load(scores + (key + i) * width) - origin;
+    weigh_all(weights, WEIGHED);
+    IG_UNROLLED(i, WEIGHED, WEIGHED) {
+      ig_store(scores + (key + i) * width, weights[i]);
+      sum += weights[i];
+    }
+  }
+  for (; key < keys; key++) {
     ig_vec weight = weigh(ig_load(scores + key * width) - origin);
     ig_store(scores + key * width, weight);
     sum += weight;
@@ -184,15 +224,19 @@ static void attend_block(const unit *u) {
       keys = ig_least(keys, DIAGONAL_KEYS + ig_greatest(-past, 0));
       skip = ig_greatest(past, 0) / IG_LANES * IG_LANES;
     }
-    multiply(u, u->key + first * shape->key.row, shape->key.row, 1, keys, shape->depth,
-             u->turned_query, u->scores, skip, 0);
+    view key = {u->key + first * shape->key.row, keys, shape->depth, shape->key.row, 1};
+    view value = {u->value + first * shape->value.row, keys, shape->value_depth,
+                  shape->value.row, 1};
+    multiply(u, &key, u->turned_query, u->scores, skip, 0, &value);
     for (int64_t query = skip; query < u->queries; query += IG_LANES) {
       if (shape->mask_kind != IG_MASK_NONE) add_mask(u, query, first, keys);
       if (shape->causal) hide_future(u, query, first, keys);
       soften(u, query, keys, first > 0, &peaks[query / IG_LANES], &totals[query / IG_LANES]);
     }
-    multiply(u, u->value + first * shape->value.row, 1, shape->value.row, shape->value_depth, keys,
-             u->scores, u->sums, skip, first > 0);
+    key.rows = ig_least(u->key_block, u->keys - first - keys);
+    if (key.rows > 0) key.start += keys * key.row_stride;
+    view turned_value = {value.start, value.columns, value.rows, 1, value.row_stride};
+    multiply(u, &turned_value, u->scores, u->sums, skip, first > 0, &key);
   }
   finish_block(u, totals);
 }
@@ -217,8 +261,10 @@ static void add_values(const unit *u, int64_t first, int64_t keys) {
   for (int64_t column = tile.columns; column < value_depth; column += IG_LANES) {
     int count = ig_least(IG_LANES, value_depth - column);
     ig_vec sum = ig_load(u->sums + column);
-    for (int64_t key = 0; key < keys; key++)
-      sum = ig_fma(ig_splat(u->scores[key]), ig_load_first(value + key * stride + column, count), sum);
+    for (int64_t key = 0; key < keys; key++) {
+      ig_vec part = ig_load_first(value + key * stride + column, count);
+      sum = ig_fma(ig_splat(u->scores[key]), part, sum);
+    }
     ig_store(u->sums + column, sum);
   }
 }
@@ -262,7 +308,7 @@ static void attend_one(const unit *u) {
 
 /* In floats, for a block of `width` queries. */
 static int64_t sums_size(const ig_attention_shape *shape, int64_t width) {
-  return ig_round_up(shape->value_depth, width == 1 ? IG_LANES : 2) * width;
+  return ig_round_up(shape->value_depth, width == 1 ? IG_LANES : IG_TILE_ROWS) * width;
 }
 
 /* Blocks do not depend on the threads, since the rounding of the online softmax depends on them. */
@@ -274,7 +320,8 @@ void ig_attention_divide(const ig_attention_shape *shape, int threads, ig_work *
 
   int alone = shape->queries <= IG_LANES / 3;
   int64_t width = alone ? 1 : ig_even_block(shape->queries, IG_STRIP, IG_LANES);
-  int64_t key_block = alone ? MOST_KEYS_OF_ONE : ig_even_block(shape->keys, MOST_KEYS, IG_TILE_ROWS);
+  int64_t key_block =
+      alone ? MOST_KEYS_OF_ONE : ig_even_block(shape->keys, MOST_KEYS, IG_TILE_ROWS);
   int64_t operands = heads * (shape->queries + shape->keys) * depths, scores, others;
   for (;; width -= IG_LANES) {
     /* The scores' place later holds a finished tile. */

@@ -6,43 +6,57 @@
 
 /* Spans gathered before they are multiplied. */
 #define SPANS 32
-/* Taps join into runs where they have fewer channels than this; for more, it gains nothing. */
+/* With fewer channels than this, a span for each tap costs more than copying the patch. */
 #define FEW_CHANNELS 16
-/* In floats: the longest run of joined taps, and the room for those that cross the border. */
-#define LONGEST_RUN 128
-#define BORDER_SIZE 1024
+#define LARGEST_COPY 200
 
 /* What a tap outside the input reads. */
 static const float zeros[IG_DEPTH_BLOCK];
 
-/* An output pixel, by the input coordinates of its first tap and that tap's offset. */
+/* A tile's output pixels, by the input coordinates of their first taps and those taps' offsets. */
 typedef struct {
-  int64_t start[3], offset;
-} pixel;
+  int64_t start[3][IG_TILE_ROWS], offset[IG_TILE_ROWS];
+} pixels;
+
+#define EACH_PIXEL IG_UNROLLED(r, IG_TILE_ROWS, IG_TILE_ROWS)
+#define EACH_AXIS IG_UNROLLED(a, 3, 3)
 
 IG_INLINE int is_inside(const ig_conv_axis *axis, int64_t coordinate) {
   return (uint64_t)coordinate < (uint64_t)axis->input;
 }
 
-/* Finds the tile's pixels, and repeats the last to fill it. Returns whether no tap is padding. */
-static int find_pixels(const ig_conv_shape *shape, int64_t row, int count, pixel *pixels) {
+IG_INLINE int is_interior(const ig_conv_axis *axis, int64_t start) {
+  return (start >= 0) & (start + (axis->taps - 1) * axis->dilation < axis->input);
+}
+
+/* Takes the fastest digit off `number`, without dividing where that is easy. */
+IG_INLINE int64_t split(int64_t *number, int64_t size) {
+  if (size == 1) return 0;
+  int64_t whole = *number;
+  *number = whole < size ? 0 : whole / size;
+  return whole - *number * size;
+}
+
+/* Finds `count` pixels, and repeats the last to fill the tile. Returns whether no tap is padding;
+   then only the offsets matter. */
+static int find_pixels(const ig_conv_shape *shape, int64_t row, int count, pixels *found) {
   const ig_conv_axis *axes = shape->axes;
   int64_t at[3];
-  IG_UNROLLED(i, 3, 3) {
-    int64_t size = axes[2 - i].output;
-    at[2 - i] = size == 1 ? 0 : row < size ? row : row % size;
-    row = size == 1 ? row : row < size ? 0 : row / size;
-  }
+  EACH_AXIS at[2 - a] = split(&row, axes[2 - a].output);
   int interior = 1;
   for (int r = 0; r < IG_TILE_ROWS; r++) {
     int64_t offset = row * shape->batch_stride;
-    IG_UNROLLED(a, 3, 3) {
-      int64_t start = at[a] * axes[a].step - axes[a].padding;
-      interior &= (start >= 0) & (start + (axes[a].taps - 1) * axes[a].dilation < axes[a].input);
+    EACH_AXIS {
+      int64_t start = found->start[a][r] = at[a] * axes[a].step - axes[a].padding;
+      interior &= is_interior(&axes[a], start);
       offset += start * axes[a].input_stride;
-      pixels[r].start[a] = start;
     }
-    pixels[r].offset = offset;
+    found->offset[r] = offset;
+    if (r == 0 && interior && at[2] + IG_TILE_ROWS <= axes[2].output &&
+        is_interior(&axes[2], found->start[2][0] + (IG_TILE_ROWS - 1) * axes[2].step)) {
+      EACH_PIXEL found->offset[r] = offset + r * axes[2].step * axes[2].input_stride;
+      break;
+    }
     if (r + 1 >= count || ++at[2] < axes[2].output) continue;
     at[2] = 0;
     if (++at[1] < axes[1].output) continue;
@@ -54,84 +68,92 @@ static int find_pixels(const ig_conv_shape *shape, int64_t row, int count, pixel
   return interior;
 }
 
-/* How many neighbouring taps of the last axis are read as one run. */
-static int64_t joined_taps(const ig_conv_shape *shape) {
-  const ig_conv_axis *last = &shape->axes[2];
-  int64_t channels = shape->input_channels;
-  if (channels >= FEW_CHANNELS || last->dilation != 1 || last->input_stride != channels) return 1;
-  return last->taps * channels <= LONGEST_RUN ? last->taps : ig_pieces(LONGEST_RUN, FEW_CHANNELS);
+/* A tile's left operand: the patches of its pixels, for the depth from `from` up to `to`. */
+typedef struct {
+  const ig_conv_shape *shape;
+  const float *input;
+  int64_t from, to;
+  pixels found;
+} patches;
+
+/* Which taps of an axis lie inside the input, if the first is at `start`. */
+IG_INLINE ig_range taps_inside(const ig_conv_axis *axis, int64_t start) {
+  return ig_clip(start, axis->dilation, axis->taps, axis->input);
 }
 
-/* Writes `length` floats and then some, of which those from `from` up to `to` come from `source`
-   and the others are zero. */
-static void pad_run(float *run, int64_t length, const float *source, int64_t from, int64_t to) {
-  for (int64_t at = 0; at < length; at += IG_LANES) ig_store(run + at, (ig_vec){0});
-  for (int64_t at = 0; at < to - from; at += IG_LANES)
-    ig_store(run + from + at, ig_load_first(source + at, ig_least(IG_LANES, to - from - at)));
+/* Copies the patch of pixel `r`, whose taps along the last axis are contiguous. Stores are whole
+   vectors, in rising order, so the zeros that trail each run are overwritten or belong there. */
+IG_INLINE void copy_patch(const patches *left, int r, int64_t depth, float *patch) {
+  const ig_conv_axis *axes = left->shape->axes;
+  int64_t channels = left->shape->input_channels, run = axes[2].taps * channels;
+  int64_t x = left->found.start[2][r], skipped = ig_greatest(-x, 0) * channels;
+  int64_t length = ig_least((axes[2].input - x) * channels, run) - skipped;
+  for (int64_t at = 0; at < depth; at += IG_LANES)
+    ig_store(patch + at, ig_in_register((ig_vec){0}));
+  ig_range planes = taps_inside(&axes[0], left->found.start[0][r]);
+  ig_range lines = taps_inside(&axes[1], left->found.start[1][r]);
+  if (length <= 0) return;
+  int64_t whole = (length - 1) & -IG_LANES, line_stride = axes[1].dilation * axes[1].input_stride;
+  for (int64_t plane = planes.from; plane < planes.to; plane++) {
+    int64_t offset = left->found.offset[r] + plane * axes[0].dilation * axes[0].input_stride +
+                     lines.from * line_stride + skipped;
+    float *to = patch + (plane * axes[1].taps + lines.from) * run + skipped;
+    const float *input = left->input;
+    for (int64_t line = lines.from; line < lines.to; line++, offset += line_stride, to += run) {
+      for (int64_t at = 0; at < whole; at += IG_LANES)
+        ig_store(to + at, ig_in_register(ig_load(input + offset + at)));
+      ig_store(to + whole, ig_load_first(input + offset + whole, length - whole));
+    }
+  }
 }
 
-static void multiply_patches(const ig_product *product, const ig_place *place, ig_tile *tile) {
-  const ig_conv_shape *shape = product->shape;
-  const ig_conv_axis *axes = shape->axes;
-  int64_t channels = shape->input_channels, joined = joined_taps(shape);
-  const float *input = product->left + place->group * channels;
-  pixel pixels[IG_TILE_ROWS];
-  int interior = find_pixels(shape, place->row, tile->rows, pixels);
+static __attribute__((noinline)) void multiply_copies(const patches *left, int64_t depth,
+                                                      ig_tile *tile) {
+  float copies[IG_TILE_ROWS * LARGEST_COPY + IG_LANES];
+  for (int r = 0; r < tile->rows; r++) copy_patch(left, r, depth, copies + r * depth);
+  ig_tile_multiply_strided(tile, copies + left->from, depth, left->to - left->from);
+}
 
-  int64_t tap[3] = {0}, channel = 0;
-  if (place->from > 0) {
-    int64_t index = place->from / channels;
-    channel = place->from % channels;
-    tap[2] = index % axes[2].taps, index /= axes[2].taps;
-    tap[1] = index % axes[1].taps;
-    tap[0] = index / axes[1].taps;
+/* Each span is up to `joined` taps of the last axis. Those that are all padding are left out. */
+static __attribute__((noinline)) void multiply_spans(const patches *left, int interior,
+                                                     int64_t joined, ig_tile *tile) {
+  const ig_conv_axis *axes = left->shape->axes;
+  const pixels *found = &left->found;
+  int64_t channels = left->shape->input_channels;
+  int64_t tap[3] = {0}, rest = left->from, channel = 0;
+  if (rest > 0) {
+    channel = split(&rest, channels);
+    EACH_AXIS tap[2 - a] = split(&rest, axes[2 - a].taps);
   }
 
   ig_span spans[SPANS], *span = spans;
-  float border[BORDER_SIZE];
-  int64_t bordered = 0;
   tile->spans = spans;
-  tile->left_step = 1;
-  for (int64_t at = place->from; at < place->to;) {
-    if (span == spans + SPANS || bordered > BORDER_SIZE - IG_LANES - IG_TILE_ROWS * LONGEST_RUN) {
+  for (int64_t at = 0, depth = left->to - left->from; at < depth;) {
+    if (span == spans + SPANS) {
       tile->spans_end = span;
       ig_tile_multiply(tile);
       tile->resume = 1;
       span = spans;
-      bordered = 0;
     }
-    int64_t taps = ig_least(joined, axes[2].taps - tap[2]);
-    int64_t length = ig_least(taps * channels - channel, place->to - at);
-    int64_t shift[3], offset = channel;
-    IG_UNROLLED(a, 3, 3) {
+    int64_t taps = ig_least(joined, axes[2].taps - tap[2]), shift[3], offset = channel;
+    EACH_AXIS {
       shift[a] = tap[a] * axes[a].dilation;
       offset += shift[a] * axes[a].input_stride;
     }
-    span->first = at - place->from;
-    span->length = length;
-    if (interior) {
-      IG_UNROLLED(r, IG_TILE_ROWS, IG_TILE_ROWS) span->rows[r] = input + (pixels[r].offset + offset);
-    } else {
-      for (int r = 0; r < IG_TILE_ROWS; r++) {
-        const pixel *p = &pixels[r];
-        /* The part of the run that is inside the input. */
-        int64_t x = p->start[2] + shift[2];
-        int64_t from = ig_greatest(-x * channels - channel, 0);
-        int64_t to = ig_least((axes[2].input - x) * channels - channel, length);
-        if (from >= to || !is_inside(&axes[0], p->start[0] + shift[0]) ||
-            !is_inside(&axes[1], p->start[1] + shift[1])) {
-          span->rows[r] = zeros;
-        } else if (to - from == length) {
-          span->rows[r] = input + (p->offset + offset);
-        } else {
-          pad_run(border + bordered, length, input + (p->offset + offset + from), from, to);
-          span->rows[r] = border + bordered;
-          bordered += length;
-        }
+    uintptr_t moved = (uintptr_t)left->input + offset * sizeof(float);
+    int used = interior;
+    EACH_PIXEL span->rows[r] = (const float *)(moved + found->offset[r] * sizeof(float));
+    if (!interior) {
+      EACH_PIXEL {
+        int inside = 1;
+        EACH_AXIS inside &= is_inside(&axes[a], found->start[a][r] + shift[a]);
+        if (!inside) span->rows[r] = zeros;
+        used |= inside;
       }
     }
-    span++;
-    at += length;
+    span->first = at;
+    at += span->length = ig_least(taps * channels - channel, depth - at);
+    span += used;
     channel = 0;
     if ((tap[2] += taps) < axes[2].taps) continue;
     tap[2] = 0;
@@ -143,19 +165,21 @@ static void multiply_patches(const ig_product *product, const ig_place *place, i
   ig_tile_multiply(tile);
 }
 
-/* For one tap, no padding, and pixels that are evenly spaced in the input. */
-static void multiply_pixels(const ig_product *product, const ig_place *place, ig_tile *tile) {
+static void multiply_patches(const ig_product *product, const float *input, int64_t row,
+                             int64_t from, int64_t to, ig_tile *tile) {
   const ig_conv_shape *shape = product->shape;
-  int64_t stride = shape->axes[2].step * shape->axes[2].input_stride;
-  int64_t offset = place->row * stride + place->group * shape->input_channels + place->from;
-  ig_span span =
-      ig_strided_span(product->left + offset, stride, tile->rows, place->to - place->from);
-  tile->spans = &span;
-  tile->spans_end = &span + (span.length > 0);
-  tile->left_step = 1;
-  ig_tile_multiply(tile);
+  const ig_conv_axis *last = &shape->axes[2];
+  patches left;
+  left.shape = shape, left.input = input, left.from = from, left.to = to;
+  int interior = find_pixels(shape, row, tile->rows, &left.found);
+  int contiguous = last->dilation == 1 && last->input_stride == shape->input_channels;
+  if (!interior && contiguous && shape->input_channels < FEW_CHANNELS &&
+      product->depth <= LARGEST_COPY)
+    multiply_copies(&left, product->depth, tile);
+  else multiply_spans(&left, interior, interior && contiguous ? last->taps : 1, tile);
 }
 
+/* Whether there is one tap, no padding, and the pixels are evenly spaced in the input. */
 static int is_plain_product(const ig_conv_shape *shape) {
   int64_t stride = shape->axes[2].step * shape->axes[2].input_stride;
   for (int a = 2; a >= 0; a--) {
@@ -168,28 +192,34 @@ static int is_plain_product(const ig_conv_shape *shape) {
   return shape->batch == 1 || shape->batch_stride == stride;
 }
 
-static ig_product describe(const ig_conv_shape *shape, const float *input) {
+/* `input` is filled in, and has to outlive the result. */
+static ig_product describe(const ig_conv_shape *shape, ig_matrix *input) {
   const ig_conv_axis *axes = shape->axes;
+  *input = (ig_matrix){
+      .dtype = IG_FLOAT32, .row_stride = axes[2].step * axes[2].input_stride, .column_stride = 1};
   return (ig_product){.batch = {1, 1},
                       .groups = shape->groups,
                       .rows = shape->batch * axes[0].output * axes[1].output * axes[2].output,
                       .depth = axes[0].taps * axes[1].taps * axes[2].taps * shape->input_channels,
                       .columns = shape->output_channels,
+                      .left = input,
                       .right = &shape->filter,
+                      .left_group_stride = shape->input_channels,
                       .right_group_stride = shape->filter.batch_stride[0],
-                      .multiply = is_plain_product(shape) ? multiply_pixels : multiply_patches,
-                      .shape = shape,
-                      .left = input};
+                      .gather = is_plain_product(shape) ? NULL : multiply_patches,
+                      .shape = shape};
 }
 
 void ig_conv_divide(const ig_conv_shape *shape, int threads, ig_work *work) {
-  ig_product product = describe(shape, NULL);
+  ig_matrix matrix;
+  ig_product product = describe(shape, &matrix);
   ig_product_divide(&product, threads, work);
 }
 
 void ig_conv(const ig_conv_shape *shape, const float *input, const void *filter,
              ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
              void *scratch) {
-  ig_product product = describe(shape, input);
-  ig_product_run(&product, filter, epilogue, call, begin, end, scratch);
+  ig_matrix matrix;
+  ig_product product = describe(shape, &matrix);
+  ig_product_run(&product, input, filter, epilogue, call, begin, end, scratch);
 }

@@ -13,31 +13,14 @@ typedef enum {
 #define DOTS_THIN 4
 #define DOTS_UNIT 32
 
-static void multiply(const ig_product *product, const ig_place *place, ig_tile *tile) {
-  const ig_matrix *left = &((const ig_matmul_shape *)product->shape)->left;
-  int64_t offset = place->batch[0] * left->batch_stride[0] +
-                   place->batch[1] * left->batch_stride[1] + place->row * left->row_stride +
-                   place->from * left->column_stride;
-  ig_span span = ig_strided_span(product->left + offset, left->row_stride, tile->rows,
-                                 place->to - place->from);
-  tile->spans = &span;
-  tile->spans_end = &span + (span.length > 0);
-  tile->left_step = left->column_stride;
-  ig_tile_multiply(tile);
-}
-
-static ig_product describe(const ig_matmul_shape *shape, const float *left) {
-  ig_product product = {
-      .batch = {shape->batch[0], shape->batch[1]},
-      .groups = 1,
-      .rows = shape->rows,
-      .depth = shape->depth,
-      .columns = shape->columns,
-      .right = &shape->right,
-      .right_batch_stride = {shape->right.batch_stride[0], shape->right.batch_stride[1]},
-      .multiply = multiply,
-      .shape = shape,
-      .left = left};
+static ig_product describe(const ig_matmul_shape *shape) {
+  ig_product product = {.batch = {shape->batch[0], shape->batch[1]},
+                        .groups = 1,
+                        .rows = shape->rows,
+                        .depth = shape->depth,
+                        .columns = shape->columns,
+                        .left = &shape->left,
+                        .right = &shape->right};
   /* Batches that share the right operand, and follow on from each other, are just more rows. */
   for (int axis = 1; axis >= 0; axis--) {
     int follows = shape->left.batch_stride[axis] == product.rows * shape->left.row_stride;
@@ -94,12 +77,13 @@ static void run_dots(const ig_matmul_shape *shape, const float *left, const floa
   }
 }
 
-void ig_matmul_divide(const ig_matmul_shape *shape, int threads, ig_work *work) {
-  ig_product product = describe(shape, NULL);
+__attribute__((cold)) void ig_matmul_divide(const ig_matmul_shape *shape, int threads,
+                                            ig_work *work) {
+  ig_product product = describe(shape);
   ig_product_divide(&product, threads, work);
   if (work->units == 0 || shape->depth == 0 || shape->right.dtype != IG_FLOAT32) return;
   int64_t batches = shape->batch[0] * shape->batch[1];
-  if (shape->right.packed) {
+  if (!ig_is_plain(&shape->right)) {
     if (batches * shape->rows > 1) return;
     work->block[IG_CALLER_NOTE] = ONE_ROW;
     work->units = ig_pieces(shape->columns, ROW_UNIT);
@@ -117,10 +101,10 @@ void ig_matmul(const ig_matmul_shape *shape, const float *left, const void *righ
   method chosen = call->work->block[IG_CALLER_NOTE];
   if (chosen == ONE_ROW) {
     run_one_row(shape, left, right, epilogue, call, begin, end);
-  } else if (chosen == DOTS) {
+  } else if (IG_PLAIN_WEIGHTS && chosen == DOTS) {
     run_dots(shape, left, right, epilogue, call, begin, end);
   } else {
-    ig_product product = describe(shape, left);
-    ig_product_run(&product, right, epilogue, call, begin, end, scratch);
+    ig_product product = describe(shape);
+    ig_product_run(&product, left, right, epilogue, call, begin, end, scratch);
   }
 }

@@ -1,9 +1,19 @@
 /* The register tile's inner loop, compiled once for each shape that it takes. */
+
+#if defined(__x86_64__) && !defined(__clang__)
+/* The loop needs nearly all the integer registers. Tuned for AMD or for no CPU in particular, gcc
+   spills the rest to vector registers, and getting them back waits behind all the multiply-adds.
+   This tuning spills to the stack, and does not change which instructions exist. */
+#pragma GCC target("tune=skylake-avx512")
+#elif defined(__aarch64__) && !defined(__clang__)
+/* gcc would start all the loads first, and then have to spill sums. */
+#pragma GCC optimize("no-schedule-insns")
+#endif
+
 #include "tile.h"
 
-/* Fewer rows leave room for more vectors, and need them to hide the latency of a multiply-add. */
-#define ONE_ROW_VECTORS 8
-#define TWO_ROW_VECTORS 4
+/* A single row needs this many sums to hide the latency of a multiply-add. */
+#define MOST_VECTORS 8
 
 IG_INLINE int64_t column_offset(unsigned column, int64_t panel_bytes, ig_dtype dtype) {
   return column / IG_PANEL * panel_bytes + column % IG_PANEL * ig_element_bytes(dtype);
@@ -11,83 +21,106 @@ IG_INLINE int64_t column_offset(unsigned column, int64_t panel_bytes, ig_dtype d
 
 IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows, int vectors,
                         ig_dtype dtype) {
-  ig_vec sum[IG_TILE_ROWS][ONE_ROW_VECTORS];
 #define EACH_ROW IG_UNROLLED(r, rows, IG_TILE_ROWS)
-#define EACH_VECTOR IG_UNROLLED(v, vectors, ONE_ROW_VECTORS)
+#define EACH_VECTOR IG_UNROLLED(v, vectors, MOST_VECTORS)
+  ig_vec sum[IG_TILE_ROWS][MOST_VECTORS];
   EACH_ROW EACH_VECTOR sum[r][v] = (ig_vec){0};
   if (tile->resume) {
-    EACH_ROW EACH_VECTOR sum[r][v] = ig_load(sums + r * tile->stride + v * IG_LANES);
+    const float *row = sums;
+    EACH_ROW {
+      EACH_VECTOR sum[r][v] = ig_load(row + v * IG_LANES);
+      row += tile->stride;
+      IG_OPAQUE(row);
+    }
   }
+
   uintptr_t ahead = tile->ahead;
   for (const ig_span *span = tile->spans; span != tile->spans_end; span++) {
-    const char *line = right + span->first * tile->row_bytes;
-    const char *end = line + span->length * tile->row_bytes;
-    int64_t at = 0;
+    const float *left[IG_TILE_ROWS];
+    EACH_ROW left[r] = span->rows[r];
+    int64_t row_bytes = tile->row_bytes, panel_bytes = tile->panel_bytes;
+    int64_t left_step = tile->left_step, ahead_step = tile->ahead_step, at = 0;
+    const char *line = right + span->first * row_bytes, *end = line + span->length * row_bytes;
     do {
-      ig_vec factor[ONE_ROW_VECTORS];
+      ig_vec factor[MOST_VECTORS];
       EACH_VECTOR {
-        int64_t offset = column_offset(v * IG_LANES, tile->panel_bytes, dtype);
-        factor[v] = ig_load_widened(line + offset, dtype);
+        factor[v] = ig_load_widened(line + column_offset(v * IG_LANES, panel_bytes, dtype), dtype);
+        if (rows > 1) factor[v] = ig_in_register(factor[v]);
       }
       EACH_ROW {
-        ig_vec left = ig_splat(span->rows[r][at]);
-        EACH_VECTOR sum[r][v] = ig_fma(left, factor[v], sum[r][v]);
+        ig_vec element = ig_splat(left[r][at]);
+        EACH_VECTOR sum[r][v] = ig_fma(element, factor[v], sum[r][v]);
       }
-      if (rows > 1) {
-        __builtin_prefetch((const void *)ahead, 0, 2);
-        ahead += tile->ahead_step;
+      if (rows > 2) {
+        ig_prefetch(ahead);
+        if (IG_TILE_PREFETCHES == 2 && vectors > 1) ig_prefetch(ahead + panel_bytes);
+        ahead += ahead_step;
       }
-      at += tile->left_step;
-      line += tile->row_bytes;
+      at += left_step;
+      line += row_bytes;
     } while (line != end);
   }
-  tile->ahead = ahead;
+  if (rows > 2) tile->ahead = ahead;
+
   int64_t stride = tile->stride;
-  EACH_ROW EACH_VECTOR ig_store(sums + r * stride + v * IG_LANES, sum[r][v]);
+  EACH_ROW {
+    EACH_VECTOR ig_store(sums + v * IG_LANES, sum[r][v]);
+    sums += stride;
+    IG_OPAQUE(sums);
+  }
 }
 
-typedef void variant(ig_tile *tile, const char *right, float *sums);
-
-#define VARIANT(name, rows, vectors, dtype)                             \
-  static void name(ig_tile *tile, const char *right, float *sums) {     \
-    multiply(tile, right, sums, rows, vectors, dtype);                  \
-  }
-
-#define FLOAT32_VARIANT(rows, vectors) \
-  VARIANT(multiply_##rows##x##vectors, rows, vectors, IG_FLOAT32)
-#define FLOAT32_ENTRY(rows, vectors) [rows / 2][vectors - 1] = multiply_##rows##x##vectors,
-
+/* The shapes, as rows and vectors. Tiles are made of these few to keep the code small. */
 #if IG_TILE_VECTORS == 4
-#define TALL_SHAPES(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
+#define WIDEST_SHAPE(X, type, rows) X(type, rows, 4)
+#define MIDDLE_SHAPES(X) X(FLOAT32, 6, 2) X(FLOAT32, 6, 3)
 #else
-#define TALL_SHAPES(X, rows) X(rows, 1) X(rows, 2)
+#define WIDEST_SHAPE(X, type, rows) X(type, rows, 2)
+#define MIDDLE_SHAPES(X)
 #endif
-#define FLOAT32_SHAPES(X)                                         \
-  X(1, 1) X(1, 2) X(1, 3) X(1, 4) X(1, 5) X(1, 6) X(1, 7) X(1, 8) \
-  X(2, 1) X(2, 2) X(2, 3) X(2, 4) TALL_SHAPES(X, 4) TALL_SHAPES(X, 6)
+#define BASIC_SHAPES(X, type) X(type, 1, 1) X(type, 1, 4) X(type, 6, 1) WIDEST_SHAPE(X, type, 6)
+#if IG_NARROW_WEIGHTS
+#define NARROW_SHAPES(X) BASIC_SHAPES(X, FLOAT16) BASIC_SHAPES(X, BFLOAT16)
+#else
+#define NARROW_SHAPES(X)
+#endif
+#define SHAPES(X)                                                                              \
+  BASIC_SHAPES(X, FLOAT32) X(FLOAT32, 1, 2) X(FLOAT32, 1, 6) X(FLOAT32, 1, 8) X(FLOAT32, 2, 4) \
+  WIDEST_SHAPE(X, FLOAT32, 4) MIDDLE_SHAPES(X) NARROW_SHAPES(X)
 
-FLOAT32_SHAPES(FLOAT32_VARIANT)
+#define NAME(type, rows, vectors) multiply_##type##_##rows##x##vectors
+#define DEFINE(type, rows, vectors)                                                      \
+  static void NAME(type, rows, vectors)(ig_tile *tile, const char *right, float *sums) { \
+    multiply(tile, right, sums, rows, vectors, IG_##type);                               \
+  }
+SHAPES(DEFINE)
 
-/* Narrow weights are read in place only where memory sets the pace, so a few shapes are enough. */
-VARIANT(multiply_float16_row, 1, IG_TILE_VECTORS, IG_FLOAT16)
-VARIANT(multiply_float16_pair, 2, IG_TILE_VECTORS, IG_FLOAT16)
-VARIANT(multiply_bfloat16_row, 1, IG_TILE_VECTORS, IG_BFLOAT16)
-VARIANT(multiply_bfloat16_pair, 2, IG_TILE_VECTORS, IG_BFLOAT16)
+/* By type, by pairs of rows (0 for a single row) and by vectors. */
+typedef void shape(ig_tile *tile, const char *right, float *sums);
+#define ENTRY(type, rows, vectors) \
+  [IG_FLOAT32 - IG_##type][rows / 2][vectors - 1] = NAME(type, rows, vectors),
+static shape *const shapes[IG_NARROW_WEIGHTS ? 3 : 1][IG_TILE_ROWS / 2 + 1][MOST_VECTORS] = {
+    SHAPES(ENTRY)};
 
-void ig_tile_multiply(ig_tile *tile) {
-  static variant *const float32[IG_TILE_ROWS / 2 + 1][ONE_ROW_VECTORS] = {
-      FLOAT32_SHAPES(FLOAT32_ENTRY)};
-  static variant *const narrow[2][2] = {{multiply_float16_row, multiply_float16_pair},
-                                        {multiply_bfloat16_row, multiply_bfloat16_pair}};
-  unsigned pairs = tile->rows == 1 ? 0 : (tile->rows + 1u) / 2;
-  unsigned widest = pairs == 0 ? ONE_ROW_VECTORS : pairs == 1 ? TWO_ROW_VECTORS : IG_TILE_VECTORS;
-  if (tile->dtype != IG_FLOAT32) widest = IG_TILE_VECTORS;
-  for (unsigned column = 0, columns = tile->columns; column < columns;) {
-    unsigned vectors = ig_least(widest, (columns - column + IG_LANES - 1) / IG_LANES);
-    variant *chosen = tile->dtype == IG_FLOAT32 ? float32[pairs][vectors - 1]
-                                                : narrow[tile->dtype == IG_BFLOAT16][pairs];
+/* Covers the tile from left to right, each time with the widest shape that fits: of the tile's own
+   height if there is one, or else of the full height. */
+static __attribute__((noinline)) void multiply_in_parts(ig_tile *tile) {
+  unsigned type = IG_NARROW_WEIGHTS ? IG_FLOAT32 - tile->dtype : 0;
+  unsigned pairs = tile->rows == 1 ? 0 : (tile->rows + 1) >> 1;
+  shape *const *own = shapes[type][pairs], *const *full = shapes[type][IG_TILE_ROWS / 2];
+  unsigned vectors = MOST_VECTORS, columns = tile->columns;
+  for (unsigned column = 0; column < columns; column += vectors * IG_LANES) {
+    vectors = ig_least(vectors, (columns - column + IG_LANES - 1) / IG_LANES);
+    shape *chosen;
+    while (!(chosen = own[vectors - 1]) && !(pairs > 0 && (chosen = full[vectors - 1]))) vectors--;
     chosen(tile, tile->right + column_offset(column, tile->panel_bytes, tile->dtype),
            tile->sums + column);
-    column += vectors * IG_LANES;
   }
+}
+
+void ig_tile_multiply(ig_tile *tile) {
+  int whole = tile->rows == IG_TILE_ROWS && tile->columns == IG_TILE_VECTORS * IG_LANES;
+  if (whole && tile->dtype == IG_FLOAT32)
+    shapes[0][IG_TILE_ROWS / 2][IG_TILE_VECTORS - 1](tile, tile->right, tile->sums);
+  else multiply_in_parts(tile);
 }

@@ -5,17 +5,43 @@
 #include "matmul.h"
 #include "simd.h"
 
+/* A library whose right operands are all packed, or all float32, may say so in config.h by setting
+   these to 0. The code for the other kinds is then left out. */
+#ifndef IG_PLAIN_WEIGHTS
+#define IG_PLAIN_WEIGHTS 1
+#endif
+#ifndef IG_NARROW_WEIGHTS
+#define IG_NARROW_WEIGHTS 1
+#endif
+
 /* Six rows of sums, one row of the right operand and a splat fill the registers. */
 #define IG_TILE_ROWS 6
 #define IG_TILE_VECTORS (IG_REGISTERS / 8)
 /* Callers walk the result in strips this wide, whatever the width of a vector. */
 #define IG_STRIP 64
 #define IG_CACHE_LINE 64
+/* Lines prefetched at each step of the depth. Narrower vectors take more steps over a strip. */
+#define IG_TILE_PREFETCHES (IG_LANES == 16 ? 2 : 1)
 
 /* A loop that is always unrolled, so that the arrays it indexes live in registers. `count` may be a
    parameter of an inlined function; `limit` bounds it, and is a constant even before inlining. */
 #define IG_UNROLLED(index, count, limit) \
   _Pragma("GCC unroll 32") for (int index = 0; index < (limit); index++) if (index < (count))
+
+/* Keeps the compiler from working out ahead, and holding on to, all that follows from a value. */
+#define IG_OPAQUE(value) __asm__ volatile("" : "+r"(value))
+
+/* Makes the compiler produce a vector here, in a register. Otherwise gcc may load it anew for each
+   use, put off computing it, or turn a short loop of stores into a call. */
+IG_INLINE ig_vec ig_in_register(ig_vec v) {
+#if defined(IG_AVX512) || defined(IG_AVX2)
+  __asm__("" : "+v"(v));
+#endif
+  return v;
+}
+
+/* Into the second cache. The address need not be valid. */
+IG_INLINE void ig_prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 IG_INLINE int64_t ig_least(int64_t a, int64_t b) { return a < b ? a : b; }
 IG_INLINE int64_t ig_greatest(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -28,10 +54,24 @@ IG_INLINE int64_t ig_even_block(int64_t size, int64_t limit, int64_t multiple) {
   return ig_round_up(ig_pieces(size, ig_pieces(size, limit)), multiple);
 }
 
-IG_INLINE int64_t ig_element_bytes(ig_dtype dtype) { return dtype == IG_FLOAT32 ? 4 : 2; }
+typedef struct {
+  int64_t from, to;
+} ig_range;
+
+/* Which of `count` coordinates, `spacing` apart from `start` on, lie from 0 up to `size`. */
+IG_INLINE ig_range ig_clip(int64_t start, int64_t spacing, int64_t count, int64_t size) {
+  ig_range inside = {0, count};
+  while (inside.from < inside.to && start + inside.from * spacing < 0) inside.from++;
+  while (inside.from < inside.to && start + (inside.to - 1) * spacing >= size) inside.to--;
+  return inside;
+}
+
+IG_INLINE int ig_is_plain(const ig_matrix *matrix) { return IG_PLAIN_WEIGHTS && !matrix->packed; }
+IG_INLINE int ig_is_narrow(ig_dtype dtype) { return IG_NARROW_WEIGHTS && dtype != IG_FLOAT32; }
+IG_INLINE int64_t ig_element_bytes(ig_dtype dtype) { return ig_is_narrow(dtype) ? 2 : 4; }
 
 IG_INLINE ig_vec ig_load_widened(const void *from, ig_dtype dtype) {
-  if (dtype == IG_FLOAT32) return ig_load(from);
+  if (!ig_is_narrow(dtype)) return ig_load(from);
   return dtype == IG_FLOAT16 ? ig_load_float16(from, IG_LANES) : ig_load_bfloat16(from, IG_LANES);
 }
 
@@ -41,9 +81,8 @@ typedef struct {
   int64_t first, length;           /* The rows of the right operand that it meets; 1 or more. */
 } ig_span;
 
-/* Up to IG_TILE_ROWS rows of a product. Work is done in whole vectors and, above one row, in pairs
-   of rows: the right operand and the sums have room for that. A 16-bit right operand takes at most
-   two rows, and whole strips. */
+/* Up to IG_TILE_ROWS rows of a product. Work is done in whole vectors and, unless there is just one
+   row, may be done on all IG_TILE_ROWS: the right operand and the sums have room for that. */
 typedef struct {
   int rows, columns;
   const ig_span *spans, *spans_end;
@@ -54,7 +93,8 @@ typedef struct {
   float *sums;
   int64_t stride;
   int resume; /* Whether to add to the sums that are there. */
-  /* An address that is prefetched, and moved on, at each step of the depth. */
+  /* At each step of the depth, tiles of more than two rows prefetch `ahead` and move it on. The
+     second of IG_TILE_PREFETCHES is `panel_bytes` further. */
   uintptr_t ahead, ahead_step;
 } ig_tile;
 
@@ -63,11 +103,15 @@ typedef struct {
 #define ig_tile_multiply IG_LINK_NAME(tile_multiply)
 void ig_tile_multiply(ig_tile *tile);
 
-/* The span of `count` rows that are `stride` apart. */
-IG_INLINE ig_span ig_strided_span(const float *row, int64_t stride, int count, int64_t length) {
-  ig_span span = {.length = length};
-  IG_UNROLLED(r, IG_TILE_ROWS, IG_TILE_ROWS) span.rows[r] = r < count ? row + r * stride : row;
-  return span;
+/* The same for a left operand whose rows are `stride` apart. */
+IG_INLINE void ig_tile_multiply_strided(ig_tile *tile, const float *left, int64_t stride,
+                                        int64_t depth) {
+  ig_span span = {.length = depth};
+  IG_UNROLLED(r, IG_TILE_ROWS, IG_TILE_ROWS)
+    span.rows[r] = r < tile->rows ? left + r * stride : left;
+  tile->spans = &span;
+  tile->spans_end = &span + (depth > 0);
+  ig_tile_multiply(tile);
 }
 
 /* A part of a matrix. Strides count bytes. */

@@ -1,33 +1,40 @@
 /* Dot products of one vector with many rows, for operands that are read too few times to copy. */
 #include "tile.h"
 
-#define STREAMS 8
+#define STREAMS (IG_LANES < 8 ? IG_LANES : 8)
+#define EACH_STREAM IG_UNROLLED(i, STREAMS, STREAMS)
+
+/* The sums of neighbouring lanes: those of `a`, then those of `b`. */
+IG_INLINE ig_vec add_neighbours(ig_vec a, ig_vec b) {
+  ig_mask even = 2 * ig_lane_numbers();
+  return ig_permute_pair(a, b, even) + ig_permute_pair(a, b, even + 1);
+}
 
 void ig_tile_dots(const float *vector, const float *rows, int64_t stride, int64_t count,
                   int64_t depth, float *to) {
-  int64_t whole = depth - depth % IG_LANES;
+  int64_t whole = depth & -IG_LANES;
   for (int64_t first = 0; first < count; first += STREAMS) {
-    int64_t last = ig_least(STREAMS, count - first) - 1;
+    int streams = ig_least(STREAMS, count - first);
     const float *row[STREAMS];
     ig_vec sum[STREAMS];
-#define EACH_STREAM IG_UNROLLED(i, STREAMS, STREAMS)
     EACH_STREAM {
-      row[i] = rows + (first + ig_least(i, last)) * stride;
+      row[i] = rows + (first + ig_least(i, streams - 1)) * stride;
       sum[i] = (ig_vec){0};
     }
     for (int64_t at = 0; at < whole; at += IG_LANES) {
       ig_vec factor = ig_load(vector + at);
       EACH_STREAM sum[i] = ig_fma(factor, ig_load(row[i] + at), sum[i]);
     }
-    ig_vec sums[STREAMS];
-    EACH_STREAM sums[i] = sum[i];
-    for (int64_t i = 0; i <= last; i++) {
-      ig_vec total = sums[i];
-      if (whole < depth) {
-        ig_vec tail = ig_load_first(rows + (first + i) * stride + whole, depth - whole);
-        total = ig_fma(ig_load_first(vector + whole, depth - whole), tail, total);
-      }
-      to[first + i] = ig_sum_lanes(total);
+    if (whole < depth) {
+      ig_vec factor = ig_load_first(vector + whole, depth - whole);
+      EACH_STREAM sum[i] = ig_fma(factor, ig_load_first(row[i] + whole, depth - whole), sum[i]);
     }
+    /* Each round halves the vectors, and the lanes that each stream holds in them. */
+    IG_UNROLLED(round, __builtin_ctz(IG_LANES), 4) {
+      int pairs = STREAMS >> (round + 1);
+      IG_UNROLLED(i, pairs, STREAMS / 2) sum[i] = add_neighbours(sum[2 * i], sum[2 * i + 1]);
+      if (pairs == 0) sum[0] = add_neighbours(sum[0], sum[0]);
+    }
+    ig_store_first(to + first, sum[0], streams);
   }
 }

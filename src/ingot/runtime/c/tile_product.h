@@ -1,4 +1,4 @@
-/* Cache blocking and division of work for a product whose left operand is given span by span. */
+/* Cache blocking and division of work, shared by matmul and convolution. */
 #ifndef IG_TILE_PRODUCT_H
 #define IG_TILE_PRODUCT_H
 
@@ -7,25 +7,21 @@
 /* No block of the depth is longer. */
 #define IG_DEPTH_BLOCK 1024
 
-/* Which tile of which product, and which block of its depth. */
-typedef struct {
-  int64_t batch[2], group, row;
-  int64_t from, to;
-} ig_place;
-
 typedef struct ig_product ig_product;
+
+/* Gives a tile its left operand, from `row` on and for the depth from `from` up to `to`, and
+   multiplies. The first row of the tile's right operand is row `from` of the matrix. */
+typedef void ig_gather(const ig_product *product, const float *left, int64_t row, int64_t from,
+                       int64_t to, ig_tile *tile);
 
 /* One product for each batch index and group. Batches are stacked in the result's rows, and groups
    lie side by side in its columns. */
 struct ig_product {
   int64_t batch[2], groups, rows, depth, columns;
-  const ig_matrix *right;
-  int64_t right_batch_stride[2], right_group_stride;
-  /* Gives the tile its left operand, and multiplies. The first row of the tile's right operand is
-     row `place->from` of the matrix. */
-  void (*multiply)(const ig_product *product, const ig_place *place, ig_tile *tile);
-  const void *shape; /* For `multiply`, as is `left`. */
-  const float *left;
+  const ig_matrix *left, *right;
+  int64_t left_group_stride, right_group_stride;
+  ig_gather *gather; /* If not null, it stands in for the left operand's row stride. */
+  const void *shape; /* For `gather`. */
 };
 
 /* Leaves `work->block[IG_CALLER_NOTE]` to the caller. */
@@ -34,7 +30,8 @@ struct ig_product {
 void ig_product_divide(const ig_product *product, int threads, ig_work *work);
 
 #define ig_product_run IG_LINK_NAME(product_run)
-void ig_product_run(const ig_product *product, const void *right, ig_epilogue *epilogue,
-                    const ig_call *call, int64_t begin, int64_t end, void *scratch);
+void ig_product_run(const ig_product *product, const float *left, const void *right,
+                    ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
+                    void *scratch);
 
 #endif
