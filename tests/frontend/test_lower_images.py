@@ -7,7 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_matches_eager
+from torch import nn
 from torch.export import Dim
+
+from ingot.ir.library import Conv, Depthwise, LibraryOp
 
 SPATIAL = {1: (9,), 2: (6, 7), 3: (4, 5, 4)}
 FLOATS = [torch.float32, torch.float64]
@@ -126,6 +129,19 @@ def test_convolution_of_other_dtypes(dtype):
 
     inputs = (torch.randint(-2, 3, shape).to(dtype) for shape in ((1, 4, 5, 5), (4, 4, 3, 3)))
     assert_matches_eager(f, tuple(inputs))
+
+
+@pytest.mark.parametrize(
+    ("layer", "kernel"),
+    [
+        (nn.Conv2d(4, 6, 3, groups=2), Conv),
+        (nn.Conv2d(4, 8, 3, groups=4), Depthwise),
+        (nn.ConvTranspose2d(4, 6, 3), Conv),
+    ],
+)
+def test_convolutions_reach_their_kernels(layer, kernel):
+    (entry,) = assert_matches_eager(layer, (image(2),)).entries
+    assert [type(x.op) for x in entry.graph.nodes if isinstance(x.op, LibraryOp)] == [kernel]
 
 
 def test_dynamic_sizes():

@@ -151,6 +151,12 @@ def test_activations(dtype):
     assert_matches_eager(f, (x.to(dtype), torch.rand(3).to(dtype)))
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_rounding_to_decimals(dtype):
+    x = (torch.randn(50) * 20).to(dtype)
+    assert_matches_eager(lambda x: [x.round(decimals=n) for n in (-1, 0, 2)], (x,))
+
+
 def test_ldexp():
     def f(x, n):
         pairs = itertools.product([torch.int64, *FLOATS], [torch.int32, *FLOATS])

@@ -9,6 +9,9 @@ from support import assert_matches_eager
 from torch import nn
 from torch.export import Dim
 
+from ingot.ir.control import Loop
+from ingot.ir.library import Matmul
+
 attend = F.scaled_dot_product_attention
 
 
@@ -43,6 +46,21 @@ def test_products(dtype):
         ]
 
     assert_matches_eager(f, (whole(2, 3, 2, 4, 5, dtype=dtype), whole(2, 3, 2, 5, 6, dtype=dtype)))
+
+
+@pytest.mark.parametrize(
+    ("f", "left", "right"),
+    [
+        (lambda a, b: a @ b[0, 0], (1, 1, 24, 5), (1, 1, 5, 6)),
+        (lambda a, b: a @ b[0, 0].expand(2, 3, 5, 6), (1, 1, 24, 5), (1, 1, 5, 6)),
+        (lambda a, b: a @ b[:, :1], (2, 3, 4, 5), (2, 1, 5, 6)),
+        (lambda a, b: a @ b, (2, 3, 4, 5), (2, 3, 5, 6)),
+    ],
+)
+def test_a_repeated_right_operand_is_shared(f, left, right):
+    (entry,) = assert_matches_eager(f, (torch.randn(2, 3, 4, 5), torch.randn(2, 3, 5, 6))).entries
+    (node,) = (node for node in entry.graph.nodes if isinstance(node.op, Matmul))
+    assert [operand.shape for operand in node.inputs] == [left, right]
 
 
 def test_an_addend_of_weight_0_is_ignored():
@@ -111,6 +129,12 @@ def test_recurrent_layers(make):
     with torch.no_grad():
         _, state = layer(x)
     assert_matches_eager(layer, (x, state))
+
+
+def test_the_input_of_a_recurrent_layer_is_projected_before_its_loop():
+    (entry,) = assert_matches_eager(nn.GRU(3, 4).eval(), (torch.randn(5, 2, 3),)).entries
+    kinds = [type(node.op) for node in entry.graph.walk() if isinstance(node.op, Matmul | Loop)]
+    assert kinds == [Matmul, Loop, Matmul]
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_eager
+from support import assert_matches_eager, assert_rejects
 from torch.export import Dim
 
 aten = torch.ops.aten
@@ -125,6 +125,11 @@ def test_normalization_by_the_statistics_of_the_input(dtype):
         ]
 
     assert_matches_eager(f, (torch.randn(5, 3, 4).to(dtype), torch.randn(3), torch.rand(3)))
+
+
+def test_the_maximum_of_an_axis_that_turns_out_empty_is_refused():
+    inputs, empty = (torch.randn(5),), (torch.zeros(0),)
+    assert_rejects(lambda x: x.amax(0), inputs, empty, dynamic_shapes=[{0: Dim("n", min=0)}])
 
 
 def test_dynamic_sizes():

@@ -69,6 +69,7 @@ def _triangle(lower: bool) -> Lowering:
 TABLE = table(
     {
         "_to_copy clone alias alias_copy detach detach_copy lift_fresh lift_fresh_copy contiguous"
+        " to.dtype to.device to.dtype_layout to.other type_as"
         " scalar_tensor prims::convert_element_type prims::clone prims::view_of"
         " prims::copy_strided prims::device_put prims::scalar_tensor": _spread,
         "copy fill.Scalar fill.Tensor full full_like prims::fill prims::full"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ingot.frontend.lowerings.reductions import moments
 from ingot.frontend.lowerings.terms import Term, where
 from ingot.ir import sizes
 from ingot.ir.dtypes import storage
-from ingot.ir.graph import Value
+from ingot.ir.graph import TensorType, Value
 from ingot.ir.sizes import Shape, Size
 
 
@@ -145,9 +146,8 @@ def _batch_norm(
     if not training:
         assert running_mean and running_variance
         result = _frozen_norm(context, source, weight, bias, running_mean, running_variance, eps)
-        unused = [_nothing(context, position) for position in range(1, len(context.results))]
-        running = [running_mean, running_variance] if returns_running else unused[2:]
-        return [result, *unused[:2], *running]
+        passed = (None, None, running_mean, running_variance) if returns_running else (None,) * 3
+        return [result, *map(partial(_unchanged, context), passed, context.results[1:])]
     if running_mean and not returns_running:
         raise DeclinedError("it updates its running statistics in place")
     axes = (0, *range(2, source.rank))
@@ -173,12 +173,12 @@ def _inserting(position: int, *implied: bool | None) -> Lowering:
     return lower
 
 
-def _nothing(context: Context, position: int) -> Value | None:
-    """A result that eager leaves empty."""
-    result = context.results[position]
-    if result is None or 0 not in result.shape:
-        return None
-    return context.builder.full(result.shape, 0, result.dtype)
+def _unchanged(context: Context, given: Value | None, result: TensorType | None) -> Value | None:
+    """A result that inference does not compute: eager passes it through, or leaves it empty."""
+    assert result is not None
+    if given:
+        return context.tensor(given, result.dtype)
+    return context.builder.full(result.shape, 0, result.dtype) if 0 in result.shape else None
 
 
 def _instance_norm(

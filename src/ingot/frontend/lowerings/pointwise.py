@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ingot.frontend.lowering import Context, Lowering, Number
+from ingot.frontend.lowering import Context, Lowering, Number, RefusedError
 from ingot.frontend.lowerings.common import Argument, finish, operand, table, unrounded
 from ingot.frontend.lowerings.promotion import common_dtype
 from ingot.frontend.lowerings.terms import Term, where
@@ -143,6 +143,14 @@ def _power_of_number(context: Context, base: Value, exponent: Number) -> Value:
     return finish(context, x.map("pow", y) if general else power(x, y.literal or 0))
 
 
+def _round_decimals(context: Context, source: Value, *, decimals: int) -> Value:
+    x, scale = operand(context, source), unrounded(context, 10.0 ** abs(decimals))
+    if x.dtype not in FLOATS:
+        raise RefusedError("eager rounds only floats to decimals; cast the tensor first")
+    result = (x / scale).map("round") * scale if decimals < 0 else (x * scale).map("round") / scale
+    return finish(context, result)
+
+
 def _ldexp(context: Context, source: Value, exponent: Value) -> Value:
     if source.dtype in FLOATS | HALVES and exponent.dtype not in FLOATS | HALVES:
         # Exact, in three steps, because the whole power may overflow where the result does not.
@@ -221,6 +229,7 @@ TABLE = table(
         f"{_overloads('fmod')} prims::fmod": _function("fmod"),
         "pow.Tensor_Tensor pow.Scalar prims::pow": _function("pow"),
         "pow.Tensor_Scalar": _power_of_number,
+        "round.decimals": _round_decimals,
         "ldexp.Tensor": _ldexp,
         "square": elementwise(lambda x: x * x),
         "reciprocal prims::reciprocal": elementwise(lambda x: 1 / x),

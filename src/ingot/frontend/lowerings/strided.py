@@ -22,6 +22,8 @@ def _dense_order(layout: Layout) -> list[int] | None:
 def _locate(context: Context, owner: Layout, shape: Shape, strides: Shape, offset: Size) -> Index:
     """The index into the owner of a storage of each element of a view of that storage."""
     order = _dense_order(owner)
+    if owner.value.dtype is not context.result.dtype:
+        raise RefusedError("it addresses memory as another dtype; call .clone() first")
     if order is None:
         raise RefusedError(f"it addresses the memory of a tensor that is not dense; {_REMEDY}")
     first = offset - owner.offset

@@ -92,6 +92,10 @@ class Term:
     def is_nan(self) -> Term:
         return self.differs(self)
 
+    def _scaled(self, name: str, factor: Term) -> Term:
+        """Most coefficients, such as `alpha`, are 1."""
+        return self if factor.literal == 1 else self.map(name, factor)
+
     def __add__(self, other: Operand) -> Term:
         return self.map("add", other)
 
@@ -102,10 +106,10 @@ class Term:
         return self.lift(other) - self
 
     def __mul__(self, other: Operand) -> Term:
-        return self if self.lift(other).literal == 1 else self.map("mul", other)
+        return self._scaled("mul", self.lift(other))
 
     def __truediv__(self, other: Operand) -> Term:
-        return self if self.lift(other).literal == 1 else self.map("div", other)
+        return self._scaled("div", self.lift(other))
 
     def __rtruediv__(self, other: Operand) -> Term:
         return self.lift(other) / self
