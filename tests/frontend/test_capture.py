@@ -162,6 +162,27 @@ def test_a_mutated_tensor_that_is_no_buffer_is_refused_and_left_alone():
     assert not total.any()
 
 
+def test_state_in_a_plain_attribute_gets_a_warning():
+    class Smoother(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last, self.calls = torch.zeros(2), 0
+
+        def forward(self, x):
+            self.last, self.calls = (self.last + x) / 2, self.calls + 1
+            return self.last
+
+    module = Smoother()
+    with pytest.warns(UserWarning, match="assigns to last, .*register_buffer"):
+        import_source(module, torch.ones(2))
+    assert not module.last.any() and module.calls == 0
+
+
+def test_modules_that_a_function_reaches_through_a_container():
+    layers = {"all": [nn.Linear(2, 2), nn.BatchNorm1d(2).eval()]}
+    assert_matches_eager(lambda x: layers["all"][1](layers["all"][0](x)), (torch.randn(3, 2),))
+
+
 def test_entry_points_share_weights_and_state():
     module, x = Counter(), torch.randn(3)
     scaled = functools.partial(lambda m, x: m(x * 2), module)

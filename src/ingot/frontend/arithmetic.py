@@ -22,7 +22,9 @@ _KINDS = (DType.bool, DType.int64, DType.float64)
 def kind(number: Number) -> DType:
     if isinstance(number, RuntimeNumber):
         return number.value.dtype
-    return {bool: DType.bool, float: DType.float64}.get(type(number), DType.int64)
+    if isinstance(number, bool):
+        return DType.bool
+    return DType.float64 if isinstance(number, float) else DType.int64
 
 
 def as_tensor(builder: Builder, number: Number, dtype: DType | None = None) -> Value:

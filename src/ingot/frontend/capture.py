@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,10 @@ from ingot.ir.program import Entry, Program, Signature
 ONLY_ENTRY = "forward"
 """The name of the entry point of a source that is not a dict."""
 
+_STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_ONE_AT_A_TIME = threading.RLock()
+"""Export changes PyTorch's global tables while it runs."""
+
 
 @dataclass(frozen=True)
 class Capture:
@@ -49,7 +54,7 @@ def capture(
     show_graph: Callable[[str, ExportedProgram], None] = lambda name, program: None,
 ) -> Capture:
     """`show_graph` sees the ATen graph of each entry point before that is imported."""
-    with quiet():
+    with _ONE_AT_A_TIME, quiet():
         requests = _requests(source, example_inputs, dynamic_shapes)
         exports = {name: sources.export_source(*request) for name, request in requests.items()}
         for name, exported in exports.items():
@@ -74,9 +79,6 @@ def capture(
         {name: _convention(exported) for name, exported in exports.items()},
         {name: exported.result for name, exported in exports.items()},
     )
-
-
-_STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:

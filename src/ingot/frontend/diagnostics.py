@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend.origins import user_frames
+from ingot.frontend.origins import user_frames, user_path
 from ingot.ir.graph import Origin
 
 INPUTS = "ingot_inputs"
 """The parameter that takes the flat inputs during export."""
 
+_ATTRIBUTE = re.compile(r"\bself\.([^\s,]+)")
 _MOST_PLACES = 3
 _LIMITS = {
     "is mutated in the forward method": (
@@ -62,15 +63,27 @@ def first_line(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """PyTorch logs and warns about failures that it also raises, and about its own internals."""
+    """PyTorch logs and warns about failures that it also raises, and about its own internals.
+
+    Only its warning that some state will be lost concerns the user.
+    """
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             yield
     finally:
         logging.disable(disabled)
+    assigned = (str(x.message) for x in caught if "assigned during export" in str(x.message))
+    names = {user_path(name) for text in assigned for name in _ATTRIBUTE.findall(text)}
+    # Recurrent layers keep their parameters in a list as well.
+    if lost := sorted(name for name in names if "_flat_weights" not in name):
+        warnings.warn(
+            f"the model assigns to {', '.join(lost)}, which the compiled model will not do; "
+            "use register_buffer for whatever must last from one call to the next",
+            stacklevel=2,
+        )
 
 
 @contextlib.contextmanager
@@ -99,8 +112,7 @@ def _explain(error: Exception, ports: Sequence[str]) -> IngotError:
     for symptom, meaning in _LIMITS.items():
         if symptom in text:
             return UnsupportedError(meaning)
-    text = re.sub(rf"(?:L\[')?{INPUTS}(?:'\])?\[(\d+)\]", lambda m: ports[int(m[1])], text)
-    text = re.sub(rf"inputs\['{INPUTS}'\]\[(\d+)\]", lambda m: ports[int(m[1])], text)
+    text = re.sub(rf"(?:\w+\[')?{INPUTS}(?:'\])?\[(\d+)\]", lambda m: ports[int(m[1])], text)
     heading, *details = text.splitlines()
     if heading.startswith(("Constraints violated", "Found the following conflicts")):
         causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))

@@ -189,7 +189,8 @@ def _export(source: Callable[..., Any], examples: Any, dynamic_shapes: Any) -> E
         values = list(arguments.values.items())
         args, kwargs = tuple(x for _, x in values[: bound.unnamed]), dict(values[bound.unnamed :])
         with explained(arguments.ports):
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(function, args, kwargs)
+            infer: Callable[..., Any] = dynamic_shapes.dynamic_shapes
+            dynamic_shapes = infer(function, args, kwargs)
     dims = dynamic.read_dims(dynamic_shapes, arguments, bound.groups)
     widened = dynamic.widened_sizes(arguments, dims)
     requests = dynamic.requests(dims)
@@ -252,7 +253,7 @@ def _is_plain(node: Node) -> bool:
     pairs = zip(torch_private.parameters(target), arguments, strict=True)
     # In training, norms update their statistics although their schemas do not say so.
     trains = any(p.name in ("train", "training", "use_input_stats") and x for p, x in pairs)
-    return not (trains or torch_private.mutates(target) or "as_strided" in target.name())
+    return not (trains or torch_private.mutates(target) or "as_strided" in str(target))
 
 
 def _functional(

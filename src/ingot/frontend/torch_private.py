@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from traceback import FrameSummary, StackSummary
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
+from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint
@@ -26,6 +28,8 @@ __all__ = ["OpOverload"]
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+_check: Callable[..., None] = torch._check
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -139,20 +143,23 @@ class Tracer:
         self, function: Callable[..., Any], inputs: Sequence[Any], whole: bool
     ) -> GraphModule:
         """A graph without mutation. `whole` keeps composite operators, if nothing is mutated."""
-        with self._mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+        with self._mode, torch.no_grad(), enable_python_dispatcher():
             self._sizes.pending_fresh_unbacked_symbols.clear()
             traced = make_fx(function, pre_dispatch=whole)(*inputs)
             if any(mutates(node.target) for node in traced.graph.nodes):
-                functional = torch._subclasses.functional_tensor.dispatch_functionalize(
-                    traced.forward, torch._subclasses.functional_tensor.FunctionalTensorMode()
+                functional = functional_tensor.dispatch_functionalize(
+                    traced.forward, functional_tensor.FunctionalTensorMode()
                 )
                 traced = make_fx(functional)(*inputs)
         return traced
 
     def assumptions(self) -> list[Any]:
         """What the trace took to be true of the sizes."""
-        deferred = self._sizes.deferred_runtime_asserts.get(None, [])
-        return [guard.expr for guard in (*self._sizes.guards, *deferred)]
+        guards: list[Any] = [
+            *self._sizes.guards,
+            *self._sizes.deferred_runtime_asserts.get(None, []),
+        ]
+        return [guard.expr for guard in guards]
 
 
 @dataclass(frozen=True)
@@ -227,31 +234,29 @@ def open_container(container: object) -> tuple[list[tuple[Any, Any]], Callable[.
 def recurrent_layers_whole() -> Iterator[None]:
     """PyTorch finds the shapes of a recurrent layer by unrolling it, which fixes its length."""
     operators = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-    saved = {operator: dict(operator.py_kernels) for operator in operators}
-    try:
-        for operator, kernels in saved.items():
-            original = kernels.get(_COMPOSITE) or functools.partial(operator._op_dk, _COMPOSITE)
-            operator.py_kernels[_COMPOSITE] = functools.partial(_recurrent_shapes, original)
+    with contextlib.ExitStack() as undo:
+        for operator in operators:
+            undo.callback(operator._dispatch_cache.clear)
+            places: Any = (operator.py_kernels, _COMPOSITE), (decomposition_table, operator)
+            for table, key in places:
+                original = table[key]
+                undo.callback(table.__setitem__, key, original)
+                table[key] = functools.partial(_recurrent_shapes, original)
             operator._dispatch_cache.clear()
         yield
-    finally:
-        for operator, kernels in saved.items():
-            operator.py_kernels.clear()
-            operator.py_kernels.update(kernels)
-            operator._dispatch_cache.clear()
 
 
 def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
     sequence, hidden, weights, _, layers, _, _, bidirectional, batch_first = arguments
-    if not isinstance(sequence, FakeTensor | torch._subclasses.functional_tensor.FunctionalTensor):
+    if not isinstance(sequence, FakeTensor | functional_tensor.FunctionalTensor):
         return original(*arguments)
     states = hidden if isinstance(hidden, list | tuple) else [hidden]
     steps = sequence.transpose(0, 1) if batch_first else sequence
     directions = 2 if bidirectional else 1
-    torch._check(steps.shape[2] == weights[0].shape[1], lambda: "the input has the wrong width")
+    _check(steps.shape[2] == weights[0].shape[1], lambda: "the input has the wrong width")
     for state in states:
-        torch._check(state.shape[0] == layers * directions, lambda: "the state has wrong layers")
-        torch._check(state.shape[1] == steps.shape[1], lambda: "the state has another batch size")
+        _check(state.shape[0] == layers * directions, lambda: "the state has wrong layers")
+        _check(state.shape[1] == steps.shape[1], lambda: "the state has another batch size")
     output = steps.new_empty((*steps.shape[:2], directions * states[0].shape[2]))
     finals = (state.new_empty(state.shape) for state in states)
     return output.transpose(0, 1) if batch_first else output, *finals

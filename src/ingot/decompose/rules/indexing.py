@@ -22,7 +22,7 @@ def one_hot(classes: Tensor, num_classes: int = -1) -> Tensor:
 
 @RULES.rule(aten.masked_scatter.default)
 def masked_scatter(base: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    base, mask = torch.broadcast_tensors(base, mask)
+    base, mask = aten.broadcast_tensors([base, mask])
     chosen = mask.reshape(-1)
     # An element that is not chosen reads the spare one, which exists even if the source is empty.
     padded = torch.cat([source.new_zeros(1), source.reshape(-1)])

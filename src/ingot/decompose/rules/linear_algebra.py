@@ -14,7 +14,7 @@ RULES = Category("linear_algebra")
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, left_width, right_width = weight.shape
     mixed = functional.linear(right, weight.reshape(outputs * left_width, right_width))
-    result = (mixed.unflatten(-1, (outputs, left_width)) * left.unsqueeze(-2)).sum(-1)
+    result = (torch.unflatten(mixed, -1, (outputs, left_width)) * left.unsqueeze(-2)).sum(-1)
     return result if bias is None else result + bias
 
 

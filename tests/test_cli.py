@@ -1,0 +1,132 @@
+"""The `ingot` command: what it builds and runs, and how it fails."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import ingot
+from ingot.cli.application import execute
+
+MODEL = """
+import torch
+
+def mix(x, file):
+    file.add_(1)
+    return {"sum": x + file, "size": x.shape[0]}
+
+def make():
+    return mix, (torch.ones(1, 3), torch.ones(3))
+
+def broken():
+    raise ValueError("no\\nweights")
+
+def lonely():
+    return mix
+
+def interrupted():
+    raise KeyboardInterrupt
+"""
+X, FILE = np.arange(12, dtype=np.float32).reshape(4, 3), np.ones(3, np.float32)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    (folder / "cli_model.py").write_text(MODEL)
+    (folder / "junk").write_text("junk")
+    np.savez(folder / "ordered.npz", X, FILE)
+    np.savez(folder / "short.npz", x=X)
+    np.savez(folder / "doubles.npz", X.astype(np.float64), FILE)
+    np.savez(folder / "pickled.npz", np.array([None]), FILE)
+    command = ["build", f"{folder}/cli_model.py:make", "-o", f"{folder}/out"]
+    assert execute([*command, "--dynamic", "x:0=1..8"]) == 0
+    return folder
+
+
+def test_run_needs_no_torch_and_writes_outputs_and_mutated_inputs(folder, tmp_path):
+    command = ["run", folder / "out", folder / "ordered.npz", "-o", tmp_path / "result"]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "ingot", *command],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0
+    assert "torch" not in {line.split()[-1] for line in done.stderr.splitlines()}
+    with np.load(tmp_path / "result") as result:
+        assert {name: array.tolist() for name, array in result.items()} == {
+            "sum": (X + 2).tolist(),
+            "size": 4,
+            "file": [2, 2, 2],
+        }
+
+
+def test_build_from_a_file_and_run_by_name(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    layer, shapes = torch.nn.Linear(3, 2), ({0: torch.export.Dim("n", min=1, max=99)},)
+    program = torch.export.export(layer, (torch.ones(2, 3),), dynamic_shapes=shapes)
+    torch.export.save(program, "m.pt2")
+    assert execute(["build", "m.pt2", "-o", "out", "--name=net", "--dynamic=input:0=1..4"]) == 0
+    summary = capsys.readouterr().out
+    assert "1 <= input_dim0 <= 4" in summary and "libnet.so" in summary
+    np.savez("in.npz", input=X)
+    assert execute(["run", "out", "in.npz", "-o", "out.npz", "--threads", "2"]) == 0
+    with np.load("out.npz") as result:
+        torch.testing.assert_close(torch.tensor(result["output"]), layer(torch.tensor(X)))
+
+
+def test_entry_points(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = torch.tensor(X)
+    ingot.build({"neg": torch.neg, "abs": torch.abs}, {"neg": x, "abs": x}, out="out")
+    np.savez("in.npz", X)
+    assert execute(["run", "out", "in.npz", "-o", "out.npz"]) == 1
+    assert execute(["run", "out", "in.npz", "-o", "out.npz", "--entry", "neg"]) == 0
+    with np.load("out.npz") as result:
+        assert (result["output"] == -X).all()
+
+
+def test_version(capsys):
+    assert execute(["--version"]) == 0
+    assert capsys.readouterr().out.startswith("ingot 0.")
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "text"),
+    [
+        ("", 2, "Missing command"),
+        ("melt", 2, "melt"),
+        ("build m.pt2", 2, "-o"),
+        ("build m.pt2 -o new --precision float8", 2, "float32"),
+        ("build m.pt2 -o new --dynamic x:0", 2, "INPUT:AXIS=MIN..MAX"),
+        ("build m.pt2 -o new --dynamic x:0=5..2", 2, "MIN below"),
+        ("build cli_model.py -o new", 2, "name a function"),
+        ("build m.pt2 -o new", 1, "cannot read m.pt2"),
+        ("build junk -o new", 1, ".pt2 file"),
+        ("build none.py:make -o new", 1, "cannot read none.py"),
+        ("build cli_model.py:absent -o new", 1, "no function 'absent'"),
+        ("build cli_model.py:broken -o new", 1, "cli_model.py:12: ValueError: no weights"),
+        ("build cli_model.py:lonely -o new", 1, "as a pair"),
+        ("build cli_model.py:interrupted -o new", 1, "interrupted"),
+        ("build cli_model.py:make -o new --dynamic y:0=1..2", 1, "it has x, file"),
+        ("build cli_model.py:make -o new --dynamic x:1=1..9", 1, "does not allow"),
+        ("build cli_model.py:make -o junk", 1, "junk"),
+        ("run none ordered.npz -o new", 1, "none"),
+        ("run out none.npz -o new", 1, "cannot read none.npz"),
+        ("run out junk -o new", 1, "numpy.savez"),
+        ("run out pickled.npz -o new", 1, "numpy.savez"),
+        ("run out short.npz -o new", 1, "takes x, file"),
+        ("run out doubles.npz -o new", 1, "float64"),
+        ("run out ordered.npz -o ordered.npz", 1, "replace the inputs"),
+        ("run out ordered.npz -o new/deep.npz", 1, "cannot write"),
+        ("run out ordered.npz -o new --threads 0", 2, "--threads"),
+    ],
+)
+def test_a_failure_is_one_line(command, status, text, folder, monkeypatch, capfd):
+    monkeypatch.chdir(folder)
+    assert execute(command.split()) == status
+    out, error = capfd.readouterr()
+    assert not out and error.startswith("ingot: ") and error.count("\n") == 1 and text in error
+    assert not (folder / "new").exists()
