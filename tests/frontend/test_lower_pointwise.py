@@ -163,7 +163,9 @@ def test_ldexp():
         return [torch.ldexp(x.to(left), n.to(right)) for left, right in pairs]
 
     x = torch.tensor([0, 1e-3, -3, 1000], dtype=torch.float64)
-    assert_matches_eager(f, (x[:, None], torch.tensor([0, 3, -5, 20, 130, 1030, -9000])))
+    assert_matches_eager(
+        f, (x[:, None].repeat(1, 7), torch.tensor([0, 3, -5, 20, 130, 1030, -9000]))
+    )
 
 
 def test_casts_and_copies():
