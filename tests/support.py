@@ -16,7 +16,7 @@ from ingot.ir import sizes
 from ingot.ir.interpret import interpret
 from ingot.ir.primitives import concrete
 from ingot.ir.verify import verify_program
-from ingot.pipeline import compile_program
+from ingot.pipeline import Dump, compile_program, make_plan
 from ingot.runtime import trees
 
 
@@ -149,3 +149,13 @@ def assert_same(actual, expected, where="result", **tolerances):
             assert_same(actual[key], expected[key], f"{where}[{key!r}]", **tolerances)
     else:
         assert repr(actual) == repr(expected), f"{where} is {actual!r}, expected {expected!r}"
+
+
+def checked_plan(source, inputs, **arguments):
+    """The Plan of a source, once it has been seen to match eager."""
+    return make_plan(assert_matches_eager(source, inputs, **arguments), Dump())
+
+
+def kernel_count(plan):
+    """The number of calls in the Plan, counting one in a loop once."""
+    return sum(len(schedule.calls) for schedule in plan.schedules)

@@ -155,7 +155,7 @@ class _Printer:
 
         if not self._varies(total):
             return [self._assign(total, start)], list(update(self)), []
-        before = [f"{self._declaration(total)} = {{0}};", f"IG_EACH_LANE {total}[lane] = {start};"]
+        before = [f"{self._declaration(total)} = {{0}};", f"IG_LIVE_LANES {total}[lane] = {start};"]
         return before, list(self._each_lane(update)), []
 
     def _across(self, fold: Fold, inner: "_Printer") -> tuple[list[str], list[str], list[str]]:
@@ -174,9 +174,9 @@ class _Printer:
     def _each_lane(self, lines: Callable[["_Printer"], Iterator[str]]) -> Iterator[str]:
         body = list(lines(replace(self, one_lane=True)))
         if len(body) == 1:
-            yield f"IG_EACH_LANE {body[0]}"
+            yield f"IG_LIVE_LANES {body[0]}"
         else:
-            yield from ("IG_EACH_LANE {", *(f"  {line}" for line in body), "}")
+            yield from ("IG_LIVE_LANES {", *(f"  {line}" for line in body), "}")
 
     def _varies(self, variable: loops.Variable) -> bool:
         return self.lanes is not None and variable in self.lanes.varying

@@ -31,6 +31,7 @@ from ingot.ir.primitives import (
 from ingot.ir.sizes import Symbol
 from ingot.passes.find_epilogues import find_epilogues
 from ingot.passes.groups import Access, Group, Kind, Level
+from ingot.passes.rewrite import varying_axes
 
 # Costs are in additions, and count all that a value is computed from.
 _LOAD_COST = 2
@@ -40,6 +41,7 @@ _COST_TO_REREAD = 4
 """A value this cheap is computed again, not staged, when a kernel passes over its row twice."""
 _COST_TO_REPEAT = 12
 """A value this cheap may be computed any number of times in one kernel."""
+_COSTLY = 1000
 _MOST_ACCESSES = 16
 _MOST_NODES = 96
 _MOST_STORES = 8
@@ -81,6 +83,7 @@ class _Fuser:
         self.groups: list[Group] = []
         self.reasons: dict[Value, str] = {}
         self.costs: dict[Value, int] = {}
+        self.staged_anyway: set[Value] = set()
         self.sources: dict[Value, Sequence[Value]] = {}
         for node in graph.nodes:
             self._estimate(node)
@@ -105,11 +108,20 @@ class _Fuser:
             return
         found = (x for operand in node.inputs for x in self.sources.get(operand, [operand]))
         self.sources[value] = list(islice(dict.fromkeys(found), _SOURCES_TRACKED))
-        if not isinstance(node.op, Reduce):
-            own = node.op.function.cost if isinstance(node.op, Pointwise) else 1
-            operands = sum(self.costs.get(operand, _LOAD_COST) for operand in set(node.inputs))
-            free = isinstance(node.op, View | Full)
-            self.costs[value] = min((0 if free else own) + operands, 1000)
+        if isinstance(node.op, Reduce):
+            # Whatever else needs a costly operand will find it staged.
+            if self.costs.get(node.inputs[0], 0) > _COST_TO_REREAD:
+                self.staged_anyway.add(node.inputs[0])
+            return
+        own = node.op.function.cost if isinstance(node.op, Pointwise) else 1
+        operands = sum(
+            _LOAD_COST if x in self.staged_anyway else self.costs.get(x, _LOAD_COST)
+            for x in set(node.inputs)
+        )
+        self.costs[value] = min(operands + (0 if isinstance(node.op, Full) else own), _COSTLY)
+        if isinstance(node.op, View):
+            repeats = len(varying_axes(value)) < len(layout.row_major(value.shape))
+            self.costs[value] = min(operands, 1) if repeats else operands
 
     def _decide(self, node: Node, place: int) -> None:
         value = node.output
@@ -131,7 +143,7 @@ class _Fuser:
         obstacles = [way for way in ways.values() if isinstance(way, str)]
         if value in self.pinned or node.has_effect:
             obstacles.insert(0, "it is a result, a check, or used by control flow")
-        if len(needs) > 1 and self.costs.get(value, 1000) > _COST_TO_DUPLICATE:
+        if len(needs) > 1 and self.costs.get(value, _COSTLY) > _COST_TO_DUPLICATE:
             obstacles.append("several kernels need it")
         if not obstacles:
             for group, way in ways.items():
@@ -185,7 +197,7 @@ class _Fuser:
             a.share * group.trips(x, reduces) for a, x in zip(accesses, levels, strict=True)
         )
         allowed = 1.01 * max(1, sizes.typical(value.type.numel))
-        cost = self.costs.get(value, 1000)
+        cost = self.costs.get(value, _COSTLY)
         few = len(accesses) <= _MOST_ACCESSES
         if few and cost <= _COST_TO_REREAD:
             return _Inlining()
@@ -209,7 +221,7 @@ class _Fuser:
         return None
 
     def _inline(self, node: Node, group: Group, accesses: Sequence[Access], way: _Inlining) -> None:
-        group.nodes.append(node)
+        group.nodes.add(node)
         group.size += not isinstance(node.op, View | Full)
         for level in way.hoisted:
             group.hoist(level)

@@ -46,8 +46,7 @@ class Group:
     domain: Shape
     order: Order
     stores: dict[Value, Index] = field(default_factory=dict)
-    nodes: list[Node] = field(default_factory=list)
-    """Latest first."""
+    nodes: set[Node] = field(default_factory=set)
     staged: dict[Value, tuple[int, ...]] = field(default_factory=dict)
     needed: set[Value] = field(default_factory=set)
     """All operands of its nodes, but for pieces of a concatenation that it never reaches."""
@@ -110,22 +109,25 @@ class Group:
         """The kernel, as a Graph of its own, and the values that it reads."""
         inside: dict[Value, Value] = {}
         reads: list[Value] = []
-        nodes = []
-        for node in reversed(self.nodes):
-            for value in node.inputs:
-                if value in inside:
-                    continue
-                if value in self.needed:
-                    inside[value] = Value(value.type)
-                    reads.append(value)
-                else:
-                    nodes.append(Node(Full(value.type, 0), ()))
-                    inside[value] = nodes[-1].output
-            nodes.append(Node(node.op, tuple(inside[x] for x in node.inputs), node.origin))
-            inside[node.output] = nodes[-1].output
+        nodes: list[Node] = []
+
+        # Depth first, so that kernels which compute the same list their nodes in the same order.
+        def visit(value: Value) -> Value:
+            if value in inside:
+                return inside[value]
+            if value not in self.needed and value not in self.stores:
+                nodes.append(Node(Full(value.type, 0), ()))
+            elif (node := value.node) and node in self.nodes:
+                nodes.append(Node(node.op, tuple(map(visit, node.inputs)), node.origin))
+            else:
+                reads.append(value)
+                return inside.setdefault(value, Value(value.type))
+            return inside.setdefault(value, nodes[-1].output)
+
+        results = tuple(map(visit, self.stores))
         params = tuple(inside[value] for value in reads)
         kernel = Kernel(
-            Graph(params, tuple(nodes), tuple(inside[value] for value in self.stores)),
+            Graph(params, tuple(nodes), results),
             self.domain,
             self.nesting(),
             tuple(self.stores.values()),

@@ -2,6 +2,8 @@
 #ifndef IG_LOOPS_H
 #define IG_LOOPS_H
 
+#include <math.h>
+
 #include "kernel.h"
 #include "scalar.h"
 #include "simd.h"
@@ -11,7 +13,7 @@
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 
 /* For what has no vector form. Lanes from `count` on lie past the end of the loop. */
-#define IG_EACH_LANE for (int lane = 0; lane < count; lane++)
+#define IG_LIVE_LANES for (int lane = 0; lane < count; lane++)
 
 /* The origin of a call is a run of strings, one for each place where its kernel can fail. */
 static __attribute__((cold, noinline, unused)) int

@@ -1,0 +1,41 @@
+"""Generated C against the interpreter, on random Graphs."""
+
+import dataclasses
+import platform
+import re
+import shutil
+
+import pytest
+import random_graphs
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_native(seed):
+    random_graphs.check(seed)
+
+
+@pytest.mark.parametrize("compiler", ["clang", "gcc -march=x86-64-v3", "gcc -march=x86-64"])
+def test_other_compilers_and_vector_widths(compiler, monkeypatch):
+    if not shutil.which(compiler.split()[0]):
+        pytest.skip(f"{compiler} is not installed")
+    if "x86" in compiler and platform.machine() != "x86_64":
+        pytest.skip("this machine is not x86-64")
+    monkeypatch.setenv("CC", f"{compiler} -Wall -Wextra -Werror")
+    for seed in range(100, 120):
+        random_graphs.check(seed)
+
+
+def test_a_planted_error_is_caught(monkeypatch):
+    compile_program = random_graphs.compile_program
+
+    def with_wrong_sign(*args, **kwargs):
+        artifact = compile_program(*args, **kwargs)
+        sources = {
+            name: re.sub(r"(= t\d+) - ", r"\1 + ", c) for name, c in artifact.sources.items()
+        }
+        return dataclasses.replace(artifact, sources=sources)
+
+    monkeypatch.setattr(random_graphs, "compile_program", with_wrong_sign)
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        for seed in range(20):
+            random_graphs.check(seed)

@@ -1,3 +1,0 @@
-from runtime.conftest import temporary_cache
-
-__all__ = ["temporary_cache"]
