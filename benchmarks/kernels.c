@@ -30,9 +30,10 @@ typedef struct {
   double products;
 } problem;
 
+/* The thread's own time, so that other processes do not count. */
 static double now(void) {
   struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
@@ -156,6 +157,16 @@ static void conv(const bench *b, int height, int width, int inputs, int outputs,
   else report(b, name, (problem){DEPTHWISE, &depthwise, weights, inputs, products});
 }
 
+static void grouped_conv(const bench *b, int size, int groups, int channels) {
+  int all = groups * channels, each = 9 * channels * ((channels + IG_PANEL - 1) & -IG_PANEL);
+  ig_conv_axis z = axis(1, 0, 1, 1), y = axis(size, size * all, 3, 1), x = axis(size, all, 3, 1);
+  ig_conv_shape shape = {1, 0, {z, y, x}, groups, channels, channels,
+                         {IG_FLOAT32, 1, {each, 0}, 0, 0}};
+  char name[64];
+  snprintf(name, sizeof name, "conv %dx%dx%d in %d groups, 3x3/1", size, size, all, groups);
+  report(b, name, (problem){CONV, &shape, groups * each, all, 9.0 * size * size * all * channels});
+}
+
 /* Query, key and value lie side by side, as one projection leaves them. */
 static void attention(const bench *b, int heads, int queries, int keys, int depth, int causal,
                       ig_mask_kind mask) {
@@ -204,6 +215,9 @@ int main(int count, char **arguments) {
     const int *s = squares[i];
     conv(&b, s[0], s[0], s[1], s[2], s[3], s[3], s[4]);
   }
+  grouped_conv(&b, 56, 32, 4);
+  grouped_conv(&b, 28, 32, 8);
+  grouped_conv(&b, 14, 32, 16);
   conv(&b, 49, 10, 1, 64, 10, 4, 2);
   conv(&b, 1, 3000, 80, 384, 1, 3, 1);
   conv(&b, 25, 5, 64, 0, 3, 3, 1);

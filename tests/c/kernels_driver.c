@@ -181,7 +181,7 @@ static int64_t random_image(trial *t, ig_conv_shape *s, int64_t channels, int mo
     ig_conv_axis *axis = &s->axes[a];
     *axis = (ig_conv_axis){.input = 1, .output = 1, .taps = 1, .step = 1, .dilation = 1};
     if (a < 3 - rank) continue;
-    axis->input = size_up_to(t, rank == 1 ? 60 : a == 2 ? 20 : 9 - 2 * rank);
+    axis->input = size_up_to(t, rank == 1 ? 90 : a == 2 ? 70 - 18 * rank : 9 - 2 * rank);
     axis->taps = pointwise ? 1 : between(t, 1, rank == 3 && most_taps > 4 ? 4 : most_taps);
     if (one_in(t, 3)) axis->step = between(t, 2, 3);
     if (one_in(t, 5)) axis->dilation = between(t, 2, 3);

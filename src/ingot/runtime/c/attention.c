@@ -13,7 +13,7 @@ enum { QUERY_BLOCK, KEY_BLOCK, SCORES_SIZE };
 /* In floats. The scores always fit; the other buffers follow them if they do too. */
 #define STACK_SIZE 6144
 #define MOST_KEYS 96
-#define MOST_KEYS_OF_ONE 512
+#define MOST_KEYS_OF_ONE 256
 /* Short blocks along the causal diagonal let the queries that cannot see them drop out. */
 #define DIAGONAL_KEYS 32
 #define WEIGHED (IG_REGISTERS / 8)
@@ -260,12 +260,12 @@ static void add_values(const unit *u, int64_t first, int64_t keys) {
   ig_tile_multiply(&tile);
   for (int64_t column = tile.columns; column < value_depth; column += IG_LANES) {
     int count = ig_least(IG_LANES, value_depth - column);
-    ig_vec sum = ig_load(u->sums + column);
+    ig_vec sum = {0};
     for (int64_t key = 0; key < keys; key++) {
       ig_vec part = ig_load_first(value + key * stride + column, count);
       sum = ig_fma(ig_splat(u->scores[key]), part, sum);
     }
-    ig_store(u->sums + column, sum);
+    ig_store(u->sums + column, ig_load(u->sums + column) + sum);
   }
 }
 

@@ -8,7 +8,7 @@
 #define SPANS 32
 /* With fewer channels than this, a span for each tap costs more than copying the patch. */
 #define FEW_CHANNELS 16
-#define LARGEST_COPY 200
+#define LARGEST_COPY 160
 
 /* What a tap outside the input reads. */
 static const float zeros[IG_DEPTH_BLOCK];
@@ -38,7 +38,7 @@ IG_INLINE int64_t split(int64_t *number, int64_t size) {
 }
 
 /* Finds `count` pixels, and repeats the last to fill the tile. Returns whether no tap is padding;
-   then only the offsets matter. */
+   then only the offsets and the first pixel's coordinates are set for sure. */
 static int find_pixels(const ig_conv_shape *shape, int64_t row, int count, pixels *found) {
   const ig_conv_axis *axes = shape->axes;
   int64_t at[3];
@@ -68,12 +68,20 @@ static int find_pixels(const ig_conv_shape *shape, int64_t row, int count, pixel
   return interior;
 }
 
-/* A tile's left operand: the patches of its pixels, for the depth from `from` up to `to`. */
+/* The latest tile's left operand: the patches of its pixels, from depth `from` up to `to`. */
 typedef struct {
   const ig_conv_shape *shape;
   const float *input;
-  int64_t from, to;
+  int64_t row, from, to;
+  /* Later tiles that start before this row are on the same line and meet no padding, so the same
+     spans serve them, shifted. */
+  int64_t shifts_until;
   pixels found;
+  const ig_span *spans_end;
+  union {
+    ig_span spans[SPANS];
+    float copies[IG_TILE_ROWS * LARGEST_COPY + IG_LANES];
+  };
 } patches;
 
 /* Which taps of an axis lie inside the input, if the first is at `start`. */
@@ -107,16 +115,13 @@ IG_INLINE void copy_patch(const patches *left, int r, int64_t depth, float *patc
   }
 }
 
-static __attribute__((noinline)) void multiply_copies(const patches *left, int64_t depth,
-                                                      ig_tile *tile) {
-  float copies[IG_TILE_ROWS * LARGEST_COPY + IG_LANES];
-  for (int r = 0; r < tile->rows; r++) copy_patch(left, r, depth, copies + r * depth);
-  ig_tile_multiply_strided(tile, copies + left->from, depth, left->to - left->from);
+static void multiply_copies(patches *left, int64_t depth, ig_tile *tile) {
+  for (int r = 0; r < tile->rows; r++) copy_patch(left, r, depth, left->copies + r * depth);
+  ig_tile_multiply_strided(tile, left->copies + left->from, depth, left->to - left->from);
 }
 
 /* Each span is up to `joined` taps of the last axis. Those that are all padding are left out. */
-static __attribute__((noinline)) void multiply_spans(const patches *left, int interior,
-                                                     int64_t joined, ig_tile *tile) {
+static void multiply_spans(patches *left, int interior, int64_t joined, ig_tile *tile) {
   const ig_conv_axis *axes = left->shape->axes;
   const pixels *found = &left->found;
   int64_t channels = left->shape->input_channels;
@@ -126,13 +131,15 @@ static __attribute__((noinline)) void multiply_spans(const patches *left, int in
     EACH_AXIS tap[2 - a] = split(&rest, axes[2 - a].taps);
   }
 
-  ig_span spans[SPANS], *span = spans;
+  ig_span *spans = left->spans, *span = spans;
+  tile->left_shift = 0;
   tile->spans = spans;
   for (int64_t at = 0, depth = left->to - left->from; at < depth;) {
     if (span == spans + SPANS) {
       tile->spans_end = span;
       ig_tile_multiply(tile);
       tile->resume = 1;
+      left->shifts_until = 0;
       span = spans;
     }
     int64_t taps = ig_least(joined, axes[2].taps - tap[2]), shift[3], offset = channel;
@@ -161,22 +168,42 @@ static __attribute__((noinline)) void multiply_spans(const patches *left, int in
     tap[1] = 0;
     tap[0]++;
   }
-  tile->spans_end = span;
+  tile->spans_end = left->spans_end = span;
   ig_tile_multiply(tile);
 }
 
-static void multiply_patches(const ig_product *product, const float *input, int64_t row,
-                             int64_t from, int64_t to, ig_tile *tile) {
-  const ig_conv_shape *shape = product->shape;
-  const ig_conv_axis *last = &shape->axes[2];
-  patches left;
-  left.shape = shape, left.input = input, left.from = from, left.to = to;
-  int interior = find_pixels(shape, row, tile->rows, &left.found);
+static __attribute__((noinline)) void multiply_anew(patches *left, ig_tile *tile) {
+  const ig_conv_shape *shape = left->shape;
+  const ig_conv_axis *axes = shape->axes, *last = &axes[2];
+  int interior = find_pixels(shape, left->row, tile->rows, &left->found);
+  left->shifts_until = 0;
+  if (interior && last->output >= 3 * IG_TILE_ROWS) {
+    int64_t start = left->found.start[2][0];
+    int64_t to_border = last->input - 1 - (last->taps - 1) * last->dilation - start;
+    int64_t to_line_end = (last->output - 1) * last->step - last->padding - start;
+    int64_t more_pixels = ig_least(to_border, to_line_end) / last->step;
+    left->shifts_until = left->row + more_pixels + 2 - IG_TILE_ROWS;
+  }
   int contiguous = last->dilation == 1 && last->input_stride == shape->input_channels;
-  if (!interior && contiguous && shape->input_channels < FEW_CHANNELS &&
-      product->depth <= LARGEST_COPY)
-    multiply_copies(&left, product->depth, tile);
-  else multiply_spans(&left, interior, interior && contiguous ? last->taps : 1, tile);
+  int64_t depth = axes[0].taps * axes[1].taps * last->taps * shape->input_channels;
+  if (!interior && contiguous && shape->input_channels < FEW_CHANNELS && depth <= LARGEST_COPY)
+    multiply_copies(left, depth, tile);
+  else multiply_spans(left, interior, interior && contiguous ? last->taps : 1, tile);
+}
+
+static void multiply_patches(void *state, const float *input, int64_t row, int64_t from, int64_t to,
+                             ig_tile *tile) {
+  patches *left = state;
+  if (row > left->row && row < left->shifts_until && from == left->from && input == left->input) {
+    const ig_conv_axis *last = &left->shape->axes[2];
+    tile->spans = left->spans;
+    tile->spans_end = left->spans_end;
+    tile->left_shift = (row - left->row) * last->step * last->input_stride;
+    ig_tile_multiply(tile);
+  } else {
+    left->input = input, left->row = row, left->from = from, left->to = to;
+    multiply_anew(left, tile);
+  }
 }
 
 /* Whether there is one tap, no padding, and the pixels are evenly spaced in the input. */
@@ -206,8 +233,7 @@ static ig_product describe(const ig_conv_shape *shape, ig_matrix *input) {
                       .right = &shape->filter,
                       .left_group_stride = shape->input_channels,
                       .right_group_stride = shape->filter.batch_stride[0],
-                      .gather = is_plain_product(shape) ? NULL : multiply_patches,
-                      .shape = shape};
+                      .gather = is_plain_product(shape) ? NULL : multiply_patches};
 }
 
 void ig_conv_divide(const ig_conv_shape *shape, int threads, ig_work *work) {
@@ -221,5 +247,9 @@ void ig_conv(const ig_conv_shape *shape, const float *input, const void *filter,
              void *scratch) {
   ig_matrix matrix;
   ig_product product = describe(shape, &matrix);
+  patches left;
+  left.shape = shape;
+  left.row = left.shifts_until = 0;
+  product.state = &left;
   ig_product_run(&product, input, filter, epilogue, call, begin, end, scratch);
 }

@@ -25,21 +25,12 @@ IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows,
 #define EACH_VECTOR IG_UNROLLED(v, vectors, MOST_VECTORS)
   ig_vec sum[IG_TILE_ROWS][MOST_VECTORS];
   EACH_ROW EACH_VECTOR sum[r][v] = (ig_vec){0};
-  if (tile->resume) {
-    const float *row = sums;
-    EACH_ROW {
-      EACH_VECTOR sum[r][v] = ig_load(row + v * IG_LANES);
-      row += tile->stride;
-      IG_OPAQUE(row);
-    }
-  }
-
   uintptr_t ahead = tile->ahead;
   for (const ig_span *span = tile->spans; span != tile->spans_end; span++) {
     const float *left[IG_TILE_ROWS];
     EACH_ROW left[r] = span->rows[r];
     int64_t row_bytes = tile->row_bytes, panel_bytes = tile->panel_bytes;
-    int64_t left_step = tile->left_step, ahead_step = tile->ahead_step, at = 0;
+    int64_t left_step = tile->left_step, ahead_step = tile->ahead_step, at = tile->left_shift;
     const char *line = right + span->first * row_bytes, *end = line + span->length * row_bytes;
     do {
       ig_vec factor[MOST_VECTORS];
@@ -63,6 +54,14 @@ IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows,
   if (rows > 2) tile->ahead = ahead;
 
   int64_t stride = tile->stride;
+  if (tile->resume) {
+    const float *row = sums;
+    EACH_ROW {
+      EACH_VECTOR sum[r][v] += ig_load(row + v * IG_LANES);
+      row += stride;
+      IG_OPAQUE(row);
+    }
+  }
   EACH_ROW {
     EACH_VECTOR ig_store(sums + v * IG_LANES, sum[r][v]);
     sums += stride;

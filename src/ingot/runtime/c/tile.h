@@ -86,7 +86,7 @@ typedef struct {
 typedef struct {
   int rows, columns;
   const ig_span *spans, *spans_end;
-  int64_t left_step; /* In elements. */
+  int64_t left_shift, left_step; /* In elements. The shift moves the rows of all spans. */
   const char *right;
   ig_dtype dtype;
   int64_t row_bytes, panel_bytes; /* To the next row (not 0), and to IG_PANEL columns further. */
@@ -98,8 +98,8 @@ typedef struct {
   uintptr_t ahead, ahead_step;
 } ig_tile;
 
-/* Each sum takes its terms one by one in the order of the spans, so how a product is cut into
-   tiles and blocks never changes a bit of it. */
+/* Each sum starts from zero and takes its terms in the order of the spans, whatever the tile's
+   shape. What `resume` keeps is added last, so that rounding errors do not pile up over blocks. */
 #define ig_tile_multiply IG_LINK_NAME(tile_multiply)
 void ig_tile_multiply(ig_tile *tile);
 
@@ -109,6 +109,7 @@ IG_INLINE void ig_tile_multiply_strided(ig_tile *tile, const float *left, int64_
   ig_span span = {.length = depth};
   IG_UNROLLED(r, IG_TILE_ROWS, IG_TILE_ROWS)
     span.rows[r] = r < tile->rows ? left + r * stride : left;
+  tile->left_shift = 0;
   tile->spans = &span;
   tile->spans_end = &span + (depth > 0);
   ig_tile_multiply(tile);

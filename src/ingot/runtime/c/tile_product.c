@@ -118,6 +118,7 @@ __attribute__((cold)) void ig_product_divide(const ig_product *product, int thre
   /* Among a few strips, a narrow last one is no fair share. */
   int ragged = across < 8 && columns % IG_STRIP != 0 && rows > FEW_ROWS;
   notes[ROW_BLOCK] = share_rows(rows, row_limit, products * (ragged ? 1 : across), threads);
+  /* Rounding depends on this alone, so it must not depend on the threads. */
   notes[DEPTH_BLOCK] = ig_even_block(depth, depth_limit, IG_PANEL);
 
   buffers sizes = size_buffers(product, notes);
@@ -278,9 +279,12 @@ static void run_block(const job *j, const corner *at, const corner *next, int64_
   const float *left = j->left + matrix_offset(product->left, product->left_group_stride, at);
   int64_t left_stride = product->left->row_stride, left_step = product->left->column_stride;
   /* Earlier rows have left a small right operand in the cache, but these rows are new. */
-  if (at->row > 0 && at->column == 0 && !product->gather && prefetch == PREFETCH_PANELS &&
-      left_stride == product->depth && product->depth * product->columns <= 2 * CACHED_SIZE)
-    prefetch = PREFETCH_LEFT;
+  if (at->row > 0 && prefetch == PREFETCH_PANELS) {
+    int64_t size = product->groups * product->depth * product->columns;
+    int dense = !product->gather && left_stride == product->depth;
+    if (size <= 2 * CACHED_SIZE && at->column == 0 && dense) prefetch = PREFETCH_LEFT;
+    else if (size <= CACHED_SIZE / 2) prefetch = PREFETCH_NONE;
+  }
   /* Tiles of one or two rows do not prefetch. */
   unsigned tall_tiles = (unsigned)(rows + IG_TILE_ROWS - 3) / IG_TILE_ROWS;
   ig_tile tile;
@@ -300,7 +304,7 @@ static void run_block(const job *j, const corner *at, const corner *next, int64_
         prefetch_panels(&ahead, index, tall_tiles, &tile);
       if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_ROWS) prefetch_rows(&ahead, index, &tile);
       if (product->gather) {
-        product->gather(product, left, at->row + row, from, to, &tile);
+        product->gather(product->state, left, at->row + row, from, to, &tile);
       } else {
         const float *start = left + ((at->row + row) * left_stride + from * left_step);
         if (prefetch == PREFETCH_LEFT) prefetch_left(start, left_stride, &tile);

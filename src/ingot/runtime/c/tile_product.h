@@ -7,22 +7,20 @@
 /* No block of the depth is longer. */
 #define IG_DEPTH_BLOCK 1024
 
-typedef struct ig_product ig_product;
-
 /* Gives a tile its left operand, from `row` on and for the depth from `from` up to `to`, and
    multiplies. The first row of the tile's right operand is row `from` of the matrix. */
-typedef void ig_gather(const ig_product *product, const float *left, int64_t row, int64_t from,
-                       int64_t to, ig_tile *tile);
+typedef void ig_gather(void *state, const float *left, int64_t row, int64_t from, int64_t to,
+                       ig_tile *tile);
 
 /* One product for each batch index and group. Batches are stacked in the result's rows, and groups
    lie side by side in its columns. */
-struct ig_product {
+typedef struct {
   int64_t batch[2], groups, rows, depth, columns;
   const ig_matrix *left, *right;
   int64_t left_group_stride, right_group_stride;
   ig_gather *gather; /* If not null, it stands in for the left operand's row stride. */
-  const void *shape; /* For `gather`. */
-};
+  void *state;       /* For `gather`. */
+} ig_product;
 
 /* Leaves `work->block[IG_CALLER_NOTE]` to the caller. */
 #define IG_CALLER_NOTE 5
