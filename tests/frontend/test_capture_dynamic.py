@@ -123,7 +123,7 @@ def test_arithmetic_on_sizes():
         n = x.shape[0]
         numbers = n, n * n - 1, n / 4, n > 3, -n // 3, n % 4, math.ceil(n / 3), x.shape
         scaled = x / n**0.5 + n, x * (1 / n), torch.arange(math.floor(n * 1.7) + 2)
-        return numbers[:-1], list(numbers[-1]), scaled
+        return numbers, scaled
 
     others = [vectors(n) for n in (1, 3, 10, 64)]
     assert_matches_eager(f, vectors(6), dynamic_shapes=({0: N},), other_inputs=others)

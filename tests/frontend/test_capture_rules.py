@@ -33,6 +33,12 @@ def with_rules(rules):
 
 
 OWN = {
+    "bucketize": (
+        lambda x, b: (torch.bucketize(x, b), torch.bucketize(x, b, right=True, out_int32=True)),
+        (torch.tensor([[-1, 0, 1.5], [2, 9, torch.nan]]), torch.tensor([0.0, 2, 2, 3])),
+    ),
+    "select": (lambda x, i: (x[i], x[:, i.item()]), (r(3, 4), torch.tensor(-2))),
+    "rrelu_with_noise_functional": (functional.rrelu, (r(9),)),
     "one_hot": (lambda x: functional.one_hot(x, 4), (torch.tensor([[3, 0], [1, 1]]),)),
     "masked_scatter": (torch.masked_scatter, (r(3, 4), r(4) > 0, r(2, 7))),
     "bilinear": (functional.bilinear, (r(2, 5, 3), r(2, 5, 4), r(6, 3, 4), r(6))),
@@ -71,6 +77,7 @@ def test_each_own_rule_has_a_case():
 
 def test_own_rules_reject_what_eager_rejects():
     assert_rejects(OWN["one_hot"][0], (torch.tensor([1]),), (torch.tensor([4]),))
+    assert_rejects(*OWN["select"], (r(3, 4), torch.tensor(3)))
     base, source = r(3), r(2)
     assert_rejects(torch.masked_scatter, (base, base > 9, source), (base, base < 9, source))
 

@@ -20,7 +20,7 @@ _CURATED = {
     """,
     "indexing": """
         _unsafe_index _unsafe_index_put _unsafe_masked_index _unsafe_masked_index_put_accumulate
-        bucketize diagonal_scatter embedding index_add index_copy index_fill index_select isin
+        diagonal_scatter embedding index_add index_copy index_fill index_select isin
         masked_fill select_scatter slice_scatter take tril triu
     """,
     "linear_algebra": """

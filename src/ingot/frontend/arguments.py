@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ingot.frontend import torch_private
-from ingot.frontend.lowering import OpOverload, RefusedError, RuntimeNumber
+from ingot.frontend.lowering import DeclinedError, OpOverload, RefusedError, RuntimeNumber
 from ingot.frontend.tensors import dtype_of
 from ingot.frontend.torch_private import Parameter
 from ingot.ir.sizes import Expr
@@ -51,7 +51,7 @@ class Call:
                     raise RefusedError("complex numbers are not supported; use real ones")
                 sized = isinstance(leaf, Expr) and "SymInt" not in parameter.type
                 if not takes_numbers and (sized or isinstance(leaf, RuntimeNumber)):
-                    raise RefusedError(
+                    raise DeclinedError(
                         f"its argument '{parameter.name}' is known only at run time; "
                         "make it a constant, or use an operator that takes it as a tensor"
                     )

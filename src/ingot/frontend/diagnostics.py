@@ -82,7 +82,7 @@ def quiet() -> Iterator[None]:
         warnings.warn(
             f"the model assigns to {', '.join(lost)}, which the compiled model will not do; "
             "use register_buffer for whatever must last from one call to the next",
-            stacklevel=2,
+            stacklevel=3,
         )
 
 

@@ -45,7 +45,7 @@ def flatten(value: Any, root: str) -> tuple[Structure, list[Any]]:
 def children(value: Any) -> tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]] | None:
     """If it is a container: its keys with their items, and what makes another from items."""
     if isinstance(value, torch.Size):
-        return list(enumerate(value)), tuple
+        return list(enumerate(value)), torch.Size
     if opened := torch_private.open_container(value):
         return opened
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -78,7 +78,7 @@ def _flatten(value: Any, path: Path, found: dict[Path, Any]) -> tuple[Tree, _Bui
     if opened is None or not all(isinstance(key, str | int) for key, _ in opened[0]):
         raise UnsupportedError(
             f"{spell(path)} is a {type(value).__name__}, which a compiled model cannot take or "
-            "return; use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
+            "return; leave it out, or use tensors in tuples, lists, dicts or dataclasses"
         )
     items, make = opened
     names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)

@@ -1,6 +1,8 @@
 """Ingot's own rules, one module for each category."""
 
 from ingot.decompose.registry import Registry
-from ingot.decompose.rules import indexing, linear_algebra
+from ingot.decompose.rules import activation, indexing, linear_algebra
 
-RULES = Registry(item for module in (indexing, linear_algebra) for item in module.RULES.items())
+RULES = Registry(
+    item for module in (activation, indexing, linear_algebra) for item in module.RULES.items()
+)

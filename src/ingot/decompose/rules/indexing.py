@@ -10,6 +10,14 @@ aten = torch.ops.aten
 RULES = Category("indexing")
 
 
+@RULES.rule(aten.select.int)
+def select(source: Tensor, dim: int, index: int) -> Tensor:
+    """For an index that is read from a tensor, which no view can express."""
+    position = torch.full((1,), index, dtype=torch.int64)
+    picked: Tensor = aten.index.Tensor(source, [None] * (dim % source.ndim) + [position])
+    return picked.squeeze(dim)
+
+
 @RULES.rule(aten.one_hot.default)
 def one_hot(classes: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes == -1:
@@ -28,3 +36,13 @@ def masked_scatter(base: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     padded = torch.cat([source.new_zeros(1), source.reshape(-1)])
     taken = padded.index_select(0, chosen.cumsum(0) * chosen)
     return torch.where(mask, taken.reshape(base.shape), base)
+
+
+@RULES.rule(aten.bucketize.Tensor)
+def bucketize(
+    source: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
+) -> Tensor:
+    """Counts the boundaries that do not stop an element, which puts NaN past the last."""
+    element = source.unsqueeze(-1)
+    stops = boundaries > element if right else boundaries >= element
+    return (~stops).sum(-1).to(torch.int32 if out_int32 else torch.int64)

@@ -1,0 +1,25 @@
+"""Rules for activation functions."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ingot.decompose.registry import Category
+from ingot.frontend.lowering import DeclinedError
+
+aten = torch.ops.aten
+RULES = Category("activation")
+
+
+@RULES.rule(aten.rrelu_with_noise_functional.default)
+def rrelu(
+    source: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    if training:
+        raise DeclinedError("it draws random slopes in training; call eval() on the model")
+    return functional.leaky_relu(source, (lower + upper) / 2), noise.clone()
