@@ -11,12 +11,13 @@ import numpy as np
 from ingot import toolchain
 from ingot.ir import convention, indexing, sizes
 from ingot.ir.builder import Builder
+from ingot.ir.control import Branch, While
 from ingot.ir.dtypes import DType, storage
 from ingot.ir.functions import COMBINERS
 from ingot.ir.graph import TensorType, Weight
 from ingot.ir.interpret import interpret
 from ingot.ir.library import Conv, Depthwise, Matmul, Window
-from ingot.ir.primitives import Gather, Scan, Scatter, concrete
+from ingot.ir.primitives import Argsort, Bitcast, Gather, Scan, Scatter, concrete
 from ingot.ir.program import Binding, Entry, Program, Signature
 from ingot.pipeline import compile_program
 
@@ -235,9 +236,31 @@ def recur(g, b, x):
     return stack
 
 
-ANY_RANK = [arithmetic, arithmetic, costly, choose, other_dtype, counted, repeat]
+def order(g, b, x):
+    axis = g.axis(x)
+    keep = sizes.minimum(g.random.choice([1, 3, 99]), x.shape[axis])
+    bits = b.apply(Bitcast(DType.int32), b.pointwise("add", x, 1000))
+    return g.tamed(b.cast(b.apply(Argsort(axis, keep), b.cast(bits, DType.int64)), F32))
+
+
+def branch(g, b, x):
+    def arm(name):
+        return b.body([], lambda inner, _: [inner.pointwise(name, x, 1), x])
+
+    total = b.reduce("add", x, range(x.rank))
+    return b.emit(Branch(arm("add"), arm("sub")), b.pointwise("lt", total, 0))[0]
+
+
+def count_up(g, b, x):
+    start = [x, g.tamed(b.reduce("add", x, range(x.rank)))]
+    test = b.body(start, lambda inner, v: [inner.pointwise("lt", v[1], 3)])
+    body = b.body(start, lambda c, v: [c.pointwise("sub", x, v[0]), c.pointwise("add", v[1], 2)])
+    return b.emit(While(test, body), *start)[0]
+
+
+ANY_RANK = [arithmetic, arithmetic, costly, choose, other_dtype, counted, repeat, branch, count_up]
 WITH_AXES = [permute, permute, reshape, reshape, cut, join, pad, pool, reduce, normalize]
-WITH_AXES += [normalize, scan, indexed, multiply, convolve, recur]
+WITH_AXES += [normalize, scan, indexed, multiply, convolve, recur, order]
 
 
 def random_program(seed):

@@ -22,6 +22,7 @@ from ingot.codegen.loops import (
     Loop,
     Memory,
     Reserve,
+    Sort,
     Store,
     Temp,
     Variable,
@@ -35,6 +36,7 @@ from ingot.ir.graph import InvalidIRError, Node, Value, require
 from ingot.ir.indexing import Index
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import (
+    Argsort,
     Concat,
     Elementwise,
     Full,
@@ -107,10 +109,11 @@ class _LoopBuilder:
             for result, position in zip(kernel.body.results, kernel.positions, strict=True)
         ]
         counters = [point[axis] for axis in kernel.nesting]
-        scan = reads[0][0].op
-        if isinstance(scan, Scan):
-            counters = [counter for counter in counters if counter != point[scan.axis]]
-            self._nest(self.root, counters, reads, _Nest(self._scan), refine=False)
+        op = reads[0][0].op
+        if isinstance(op, Scan | Argsort):
+            counters = [counter for counter in counters if counter != point[op.axis]]
+            whole_row = _Nest(self._scan if isinstance(op, Scan) else self._sort)
+            self._nest(self.root, counters, reads, whole_row, refine=False)
         else:
             self._nest(self.root, counters, reads, _Nest(self._store))
 
@@ -218,6 +221,26 @@ class _LoopBuilder:
         store = Store(self.memory[value], address, fold.result)
         length = value.shape[value.op.axis]
         scope.add(Loop(counter, 0, length, tuple(body.statements), fold, (store,)))
+
+    def _sort(self, scope: Scope, value: Value, index: Index) -> None:
+        assert isinstance(value.op, Argsort)
+        (keys,), axis, keep = value.operands, value.op.axis, value.op.keep
+        pairs = Memory(f"row{next(self.numbers)}", DType.int64, scratch=True)
+
+        def fill(inner: Scope, keys: Value, at: Index) -> None:
+            inner.add(Store(pairs, 2 * at[axis], self._value(inner, keys, at)))
+            inner.add(Store(pairs, 2 * at[axis] + 1, self._formula(inner, DType.int64, at[axis])))
+
+        def drain(inner: Scope, value: Value, at: Index) -> None:
+            position = self._temp(DType.int64)
+            inner.add(Load(position, pairs, 2 * at[axis] + 1))
+            inner.add(Store(self.memory[value], layout.offset(value, at, self.orders), position))
+
+        scope.add(Reserve(pairs, 2 * keys.shape[axis]))
+        self._nest(scope, [index[axis]], [(keys, index)], _Nest(fill))
+        scope.add(Sort(pairs, keys.shape[axis], keep))
+        kept = (*index[:axis], self._counter(keep), *index[axis + 1 :])
+        self._nest(scope, [kept[axis]], [(value, kept)], _Nest(drain), refine=False)
 
     def _value(self, scope: Scope, value: Value, index: Index) -> Temp:
         """The element of `value` at `index`, for use in `scope`."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ingot.codegen.c_syntax import value_type
+from ingot.codegen.c_syntax import memory_type, value_type
 from ingot.ir.dtypes import FLOATS, HALVES, INTEGERS, DType, item_size
-from ingot.ir.primitives import Cast, Elementwise, Pointwise
+from ingot.ir.primitives import Bitcast, Cast, Elementwise, Pointwise
 
 
 def vector_type(dtype: DType) -> str:
@@ -41,6 +41,10 @@ def scalar_expression(op: Elementwise, operands: Sequence[str], dtype: DType) ->
     """`dtype` is that of the last operand."""
     if isinstance(op, Cast):
         return _scalar_cast(operands[0], dtype, op.dtype)
+    if isinstance(op, Bitcast):
+        bits = f"ig_to_{dtype}({operands[0]})" if dtype in HALVES else operands[0]
+        same = f"IG_REINTERPRET({memory_type(dtype)}, {memory_type(op.dtype)}, {bits})"
+        return scalar_load(same, op.dtype)
     if not isinstance(op, Pointwise):
         return operands[0]
     spelling = op.function.spelling(dtype)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ingot.codegen import c_syntax
 from ingot.codegen.c_syntax import function, size_declarations, size_text, string
-from ingot.ir.plan import Buffer, Call, Copy, Kernel, Plan, Repeat, Step
+from ingot.ir.plan import Buffer, Call, Choose, Copy, Kernel, Leave, Plan, Repeat, Step
 from ingot.ir.primitives import Check
-from ingot.ir.sizes import Size
+from ingot.ir.sizes import Size, Symbol
 
 _STEPS_IN_A_FUNCTION = 128
 """C compilers take more than linear time on a long function."""
@@ -118,6 +118,9 @@ class EntryPrinter:
             region = buffer.space.value
             return f"run->{region} + ({size(self.regions[region].offsets[buffer] + offset)})"
 
+        def indented(inner: Iterable[Step]) -> Iterator[str]:
+            return (f"  {line}" for line in self._lines(inner, formulas))
+
         for step in steps:
             match step:
                 case Call(kernel, reads, writes):
@@ -127,13 +130,19 @@ class EntryPrinter:
                 case Copy(source, target, offset):
                     length = size(source.type.nbytes)
                     yield f"ig_copy({pointer(target, offset)}, {pointer(source)}, {length});"
-                case Repeat(counter, inner):
+                case Leave(unless):
+                    yield f"if (!*(const uint8_t *)({pointer(unless)})) break;"
+                case Choose(condition, then, otherwise):
+                    yield f"if (*(const uint8_t *)({pointer(condition)})) {{"
+                    yield from (*indented(then), "} else {", *indented(otherwise), "}")
+                case Repeat(None, inner):
+                    yield from ("for (;;) {", *indented(inner), "}")
+                case Repeat(Symbol() as counter, inner):
                     assert counter.extent is not None
                     name = c_syntax.size_name(counter)
                     yield f"for (int64_t {name} = 0; {name} < {size(counter.extent)}; {name}++) {{"
                     yield f"  run->sizes[{self.slots[counter.name]}] = {name};"
-                    yield from (f"  {line}" for line in self._lines(inner, formulas))
-                    yield "}"
+                    yield from (*indented(inner), "}")
 
 
 def _sites(call: Call) -> str:

@@ -1,13 +1,14 @@
 """A rough count of cycles, to choose among schedules and to tell small kernels from large."""
 
 from ingot.codegen.lanes import MOST_LANES, Lanes
-from ingot.codegen.loops import Apply, Block, Literal, Load, Loop, Statement, Store
+from ingot.codegen.loops import Apply, Block, Literal, Load, Loop, Sort, Statement, Store
 from ingot.ir import sizes
 from ingot.ir.primitives import Pointwise
 from ingot.ir.sizes import Size
 
 _SHUFFLED_STRIDES = (-1, 2, 3, 4)
 _ACROSS_LANES = 8
+_SORT_COST = 64
 
 
 def cost(block: Block, lanes: Lanes | None = None) -> Size:
@@ -25,6 +26,8 @@ def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:
         trips = sizes.ceil_divide(statement.extent, MOST_LANES if statement.vector else 1)
         finish = _ACROSS_LANES if statement.vector and statement.fold else 0
         return trips * iteration_cost(statement, lanes) + finish
+    if isinstance(statement, Sort):
+        return 2 * statement.count + _SORT_COST * statement.keep
     each = 0 if isinstance(statement, Literal) else 1
     if isinstance(statement, Apply) and isinstance(statement.op, Pointwise):
         each = statement.op.function.cost

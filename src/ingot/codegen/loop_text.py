@@ -13,6 +13,7 @@ from ingot.codegen.loops import (
     Locate,
     Loop,
     Reserve,
+    Sort,
     Store,
     Variable,
 )
@@ -42,6 +43,8 @@ def loop_lines(block: Block, indent: str = "    ") -> Iterator[str]:
                 yield f"{indent}{symbol} = {size}"
             case Reserve(memory, length):
                 yield f"{indent}{memory} = scratch({memory.dtype}, {length})"
+            case Sort(memory, count, keep):
+                yield f"{indent}sort({memory}, {count}, keep={keep})"
             case Loop(counter, start, stop, body, fold, after, vector):
                 yield f"{indent}for {counter} in {'lanes' if vector else 'range'}({start}, {stop}):"
                 yield from loop_lines(body, indent + "    ")

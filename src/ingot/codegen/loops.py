@@ -100,6 +100,15 @@ class Reserve:
 
 
 @dataclass(frozen=True)
+class Sort:
+    """Sorts `count` pairs of a key and a position, far enough to know the first `keep`."""
+
+    memory: Memory
+    count: Size
+    keep: Size
+
+
+@dataclass(frozen=True)
 class Fold:
     """Makes `result`, which outlives its loop, the combination of each iteration's `value`."""
 
@@ -126,7 +135,9 @@ class Loop:
         return self.counter.extent
 
 
-Statement: TypeAlias = Literal | Formula | Apply | Load | Store | Locate | Define | Reserve | Loop
+Statement: TypeAlias = (
+    Literal | Formula | Apply | Load | Store | Locate | Define | Reserve | Sort | Loop
+)
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -144,8 +155,8 @@ def formulas(statement: Statement) -> tuple[Size, ...]:
             return (size,)
         case Load(address=address) | Store(address=address):
             return (address,)
-        case Loop(start=start, stop=stop):
-            return (start, stop)
+        case Loop(start=first, stop=second) | Sort(count=first, keep=second):
+            return (first, second)
     return ()
 
 
@@ -155,7 +166,7 @@ def uses(statement: Statement) -> set[Variable]:
     match statement:
         case Apply(operands=operands):
             used.update(operands)
-        case Load(memory=memory):
+        case Load(memory=memory) | Sort(memory=memory):
             used.add(memory)
         case Store(memory=memory, value=value):
             used.update((memory, value))
@@ -167,7 +178,7 @@ def uses(statement: Statement) -> set[Variable]:
 def result_of(statement: Statement) -> Variable | None:
     if isinstance(statement, Loop):
         return statement.fold.result if statement.fold else None
-    return None if isinstance(statement, Store) else statement.result
+    return None if isinstance(statement, Store | Sort) else statement.result
 
 
 def writes_result(statement: Statement) -> bool:

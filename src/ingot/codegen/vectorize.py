@@ -8,7 +8,7 @@ from dataclasses import replace
 from ingot.codegen import loops
 from ingot.codegen.cost import cost
 from ingot.codegen.lanes import VECTOR_DTYPES
-from ingot.codegen.loops import Block, Loop, Store
+from ingot.codegen.loops import Block, Loop, Sort, Store
 from ingot.ir import sizes
 
 
@@ -25,6 +25,8 @@ def _cheapest(loop: Loop) -> Loop:
 
 def _can_run_in_lanes(loop: Loop) -> bool:
     inside = list(loops.walk(loop.body))
+    if any(isinstance(statement, Sort) for statement in inside):
+        return False
     own = {loops.result_of(statement) for statement in inside}
     stores = (x for x in inside if isinstance(x, Store) and x.memory not in own)
     apart = all(loop.counter in sizes.symbols(store.address) for store in stores)

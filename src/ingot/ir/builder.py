@@ -191,6 +191,13 @@ class Builder:
         results = step(body, counter, [body.param(value.type) for value in initial])
         return self.emit(Loop(counter, body.finish(results)), *initial)
 
+    def body(
+        self, params: Sequence[Value], build: Callable[[Builder, Sequence[Value]], Sequence[Value]]
+    ) -> Graph:
+        """A Graph for a `While` or a `Branch`, with parameters of the types of `params`."""
+        inner = Builder(self)
+        return inner.finish(build(inner, [inner.param(value.type) for value in params]))
+
 
 def broadcast_shape(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))

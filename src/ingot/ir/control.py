@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ingot.ir.graph import Graph, Op, TensorType, require
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Graph, Op, TensorType, Value, require
 from ingot.ir.sizes import Size, Symbol
+
+_TRUTH = TensorType(DType.bool, ())
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,54 @@ class Loop(Op):
         return replace(self, body=bodies[0])
 
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        results = tuple(value.type for value in self.body.results)
-        params = tuple(value.type for value in self.body.params)
+        params, results = _types(self.body.params), _types(self.body.results)
         require(operands == params == results[: len(params)], "a carried value changes its type")
         stacks = (TensorType(t.dtype, (self.count, *t.shape)) for t in results[len(params) :])
         return (*params, *stacks)
+
+
+@dataclass(frozen=True)
+class While(Op):
+    """Replaces its operands by what `body` makes of them, for as long as `test` says so."""
+
+    test: Graph
+    body: Graph
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.test, self.body)
+
+    def with_bodies(self, bodies: Sequence[Graph]) -> Op:
+        return While(*bodies)
+
+    def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        require(_types(self.test.results) == (_TRUTH,), "a test gives one bool")
+        carried = (self.test.params, self.body.params, self.body.results)
+        require(all(_types(x) == operands for x in carried), "a carried value changes its type")
+        return operands
+
+
+@dataclass(frozen=True)
+class Branch(Op):
+    """Gives the results of one of two Graphs without parameters, chosen by its operand."""
+
+    then: Graph
+    otherwise: Graph
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.then, self.otherwise)
+
+    def with_bodies(self, bodies: Sequence[Graph]) -> Op:
+        return Branch(*bodies)
+
+    def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        require(operands == (_TRUTH,), "a branch takes one bool")
+        require(not self.then.params + self.otherwise.params, "a branch has no parameters")
+        results = _types(self.then.results)
+        require(results == _types(self.otherwise.results), "the branches give different types")
+        return results
+
+
+def _types(values: Sequence[Value]) -> tuple[TensorType, ...]:
+    return tuple(value.type for value in values)

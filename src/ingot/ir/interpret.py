@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ingot.ir import sizes
-from ingot.ir.control import Loop
+from ingot.ir.control import Branch, Loop, While
 from ingot.ir.dtypes import Array, storage
 from ingot.ir.graph import Graph, InvalidIRError, Node, Value
 from ingot.ir.primitives import Known, concrete
@@ -24,13 +24,20 @@ def interpret(
     held = {**outer, **dict(zip(graph.params, arguments, strict=True))}
     for node in graph.nodes:
         arrays = [held[value] for value in node.inputs]
-        if isinstance(node.op, Loop):
-            captured = {value: held[value] for value in node.captures}
-            results = _run_loop(node, node.op, arrays, known, captured)
-        elif (result := evaluate(node, arrays, known)) is not None:
-            results = [result]
-        else:
-            raise InvalidIRError(f"{node.op} has no evaluator")
+        captured = {value: held[value] for value in node.captures}
+        match node.op:
+            case Loop():
+                results = _run_loop(node, node.op, arrays, known, captured)
+            case While(test, body):
+                results = arrays
+                while interpret(test, results, known, captured)[0]:
+                    results = interpret(body, results, known, captured)
+            case Branch(then, otherwise):
+                results = interpret(then if arrays[0] else otherwise, [], known, captured)
+            case _:
+                if (result := evaluate(node, arrays, known)) is None:
+                    raise InvalidIRError(f"{node.op} has no evaluator")
+                results = [result]
         held.update(zip(node.outputs, results, strict=True))
     return [held[value] for value in graph.results]
 

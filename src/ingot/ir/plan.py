@@ -96,20 +96,55 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Leave:
+    """Ends the `Repeat` around it, unless the bool in `unless` is true."""
+
+    unless: Buffer
+    writes = ()
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.unless,)
+
+
+@dataclass(frozen=True)
 class Repeat:
-    counter: Symbol
+    counter: Symbol | None
+    """Without one, it goes on until it is left."""
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Call | Copy | Repeat
+@dataclass(frozen=True)
+class Choose:
+    condition: Buffer
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+    writes = ()
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.condition,)
 
 
-def leaves(steps: Iterable[Step]) -> Iterator[Call | Copy]:
+BufferStep: TypeAlias = Call | Copy | Leave | Choose
+"""A step that itself touches buffers."""
+Step: TypeAlias = BufferStep | Repeat
+
+
+def inner_steps(step: Step) -> tuple[Step, ...]:
+    if isinstance(step, Choose):
+        return step.then + step.otherwise
+    return step.steps if isinstance(step, Repeat) else ()
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
-        if isinstance(step, Repeat):
-            yield from leaves(step.steps)
-        else:
-            yield step
+        yield step
+        yield from walk(inner_steps(step))
+
+
+def accesses(steps: Iterable[Step]) -> Iterator[BufferStep]:
+    return (step for step in walk(steps) if not isinstance(step, Repeat))
 
 
 @dataclass(frozen=True)
@@ -123,7 +158,7 @@ class Schedule:
 
     @property
     def calls(self) -> list[Call]:
-        return [step for step in leaves(self.steps) if isinstance(step, Call)]
+        return [step for step in accesses(self.steps) if isinstance(step, Call)]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -131,18 +166,15 @@ class Schedule:
 
     @property
     def counters(self) -> set[Symbol]:
-        def within(steps: Iterable[Step]) -> set[Symbol]:
-            loops = [step for step in steps if isinstance(step, Repeat)]
-            return {symbol for loop in loops for symbol in (loop.counter, *within(loop.steps))}
-
-        return within(self.steps)
+        loops = (step for step in walk(self.steps) if isinstance(step, Repeat))
+        return {loop.counter for loop in loops if loop.counter is not None}
 
     def buffers(self, space: Space) -> list[Buffer]:
-        used = (buffer for step in leaves(self.steps) for buffer in step.reads + step.writes)
+        used = (buffer for step in accesses(self.steps) for buffer in step.reads + step.writes)
         return [buffer for buffer in dict.fromkeys(used) if buffer.space is space]
 
     def lifetimes(self) -> dict[Buffer, range]:
-        """For each buffer, the positions among `leaves` at which it must keep its contents."""
+        """For each buffer, the positions among `accesses` at which it must keep its contents."""
         spans: dict[Buffer, range] = {}
         loops: list[tuple[range, set[Buffer]]] = []
 
@@ -150,12 +182,12 @@ class Schedule:
             for step in steps:
                 if isinstance(step, Repeat):
                     start, now = now, visit(step.steps, now)
-                    used = {b for leaf in leaves(step.steps) for b in leaf.reads + leaf.writes}
+                    used = {b for x in accesses(step.steps) for b in x.reads + x.writes}
                     loops.append((range(start, now), used))
                     continue
                 for buffer in step.reads + step.writes:
                     spans[buffer] = range(spans[buffer].start if buffer in spans else now, now + 1)
-                now += 1
+                now = visit(inner_steps(step), now + 1)
             return now
 
         visit(self.steps, 0)

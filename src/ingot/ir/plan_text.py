@@ -3,7 +3,19 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from ingot.ir.layout import row_major
-from ingot.ir.plan import Buffer, Call, Copy, Kernel, Plan, Region, Repeat, Schedule, Step
+from ingot.ir.plan import (
+    Buffer,
+    Call,
+    Choose,
+    Copy,
+    Kernel,
+    Leave,
+    Plan,
+    Region,
+    Repeat,
+    Schedule,
+    Step,
+)
 from ingot.ir.text import Names, graph_lines, signature_lines
 
 
@@ -64,8 +76,18 @@ def _schedule_lines(
                 case Copy(source, target, offset):
                     yield f"{indent}{names[target]}[{offset}:] = {names[source]}"
                 case Repeat(counter, inner):
-                    yield f"{indent}for {counter} in range({counter.extent}):"
-                    yield from step_lines(inner, indent + "    ")
+                    head = (
+                        "loop" if counter is None else f"for {counter} in range({counter.extent})"
+                    )
+                    yield from (f"{indent}{head}:", *step_lines(inner, indent + "    "))
+                case Leave(unless):
+                    yield f"{indent}if not {names[unless]}: break"
+                case Choose(condition, then, otherwise):
+                    yield from (
+                        f"{indent}if {names[condition]}:",
+                        *step_lines(then, indent + "    "),
+                    )
+                    yield from (f"{indent}else:", *step_lines(otherwise, indent + "    "))
 
     names.update((port, f"p{number}") for number, port in enumerate(schedule.ports))
     yield from _region_lines("arena", arena, names, comments)

@@ -10,7 +10,7 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from ingot.ir import indexing, sizes
-from ingot.ir.dtypes import INTEGERS, Array, DType, convert, storage
+from ingot.ir.dtypes import INTEGERS, Array, DType, convert, item_size, storage
 from ingot.ir.functions import Combiner, Function, Scalar
 from ingot.ir.graph import Op, TensorType, Weight, require
 from ingot.ir.indexing import Index
@@ -123,6 +123,21 @@ class Cast(Elementwise):
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
         return convert(arrays[0], types[0].dtype, self.dtype)
+
+
+@dataclass(frozen=True)
+class Bitcast(Elementwise):
+    """The same bits as another dtype of the same width."""
+
+    dtype: DType
+
+    def result_type(self, *operands: TensorType) -> TensorType:
+        pair = (operands[0].dtype, self.dtype)
+        require(DType.bool not in pair and len(set(map(item_size, pair))) == 1, "widths differ")
+        return TensorType(self.dtype, operands[0].shape)
+
+    def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
+        return arrays[0].view(storage(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -289,3 +304,21 @@ class Scan(Primitive):
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
         return self.combiner.ufunc.accumulate(arrays[0], self.axis, arrays[0].dtype)
+
+
+@dataclass(frozen=True)
+class Argsort(Primitive):
+    """The positions of the `keep` smallest int64 keys along `axis`, in order. It is stable."""
+
+    axis: int
+    keep: Size
+
+    def result_type(self, *operands: TensorType) -> TensorType:
+        (keys,) = operands
+        require(keys.dtype is DType.int64, "keys are int64")
+        shape = (*keys.shape[: self.axis], self.keep, *keys.shape[self.axis + 1 :])
+        return TensorType(DType.int64, shape)
+
+    def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
+        kept = np.arange(*concrete((self.keep,), known))
+        return np.argsort(arrays[0], self.axis, kind="stable").take(kept, self.axis)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ingot.ir import sizes
 from ingot.ir.graph import require
-from ingot.ir.plan import ALIGNMENT, Buffer, Call, Plan, Region, Schedule, Space, leaves
+from ingot.ir.plan import ALIGNMENT, Buffer, Call, Plan, Region, Schedule, Space, accesses
 from ingot.ir.primitives import Scatter
 from ingot.ir.sizes import Size, Symbol
 from ingot.ir.verify import verify_graph
@@ -24,7 +24,7 @@ def verify_plan(plan: Plan) -> None:
 
 def _verify_steps(schedule: Schedule, written: set[Buffer]) -> None:
     written.update(schedule.ports[: len(schedule.signature.inputs)])
-    for step in leaves(schedule.steps):
+    for step in accesses(schedule.steps):
         require(written.issuperset(step.reads), "a buffer is read before it is written")
         in_place = isinstance(step, Call) and isinstance(step.kernel.body.results[0].op, Scatter)
         require(in_place or set(step.reads).isdisjoint(step.writes), "a step overwrites its input")

@@ -18,6 +18,7 @@ from ingot.ir.layout import Orders
 from ingot.ir.library import LibraryOp
 from ingot.ir.plan import can_fail
 from ingot.ir.primitives import (
+    Argsort,
     Concat,
     Constant,
     Full,
@@ -32,6 +33,8 @@ from ingot.ir.sizes import Symbol
 from ingot.passes.find_epilogues import find_epilogues
 from ingot.passes.groups import Access, Group, Kind, Level
 from ingot.passes.rewrite import varying_axes
+
+_Sequential = Scan | Scatter | Argsort
 
 # Costs are in additions, and count all that a value is computed from.
 _LOAD_COST = 2
@@ -101,7 +104,7 @@ class _Fuser:
 
     def _estimate(self, node: Node) -> None:
         """What a value would cost if all were inlined that is not sure to be stored or hoisted."""
-        if node.op.bodies or isinstance(node.op, Constant | Scan | Scatter | LibraryOp):
+        if node.op.bodies or isinstance(node.op, Constant | _Sequential | LibraryOp):
             return
         value = node.output
         if value in self.tails:
@@ -166,7 +169,7 @@ class _Fuser:
     def _reason_for_own_kernel(self, node: Node) -> str | None:
         if node.output in self.tails:
             return "it ends a library call's epilogue"
-        if isinstance(node.op, Scan | Scatter):
+        if isinstance(node.op, _Sequential):
             return "its elements are computed in order"
         pieces = access.pieces(node) if isinstance(node.op, Concat) else []
         if not all(sizes.at_most(piece.start + 1, piece.stop) for piece in pieces):
@@ -287,9 +290,9 @@ class _Fuser:
         if isinstance(node.op, Scatter):
             shape = node.inputs[1].shape
             order = layout.row_major(shape)
-        elif isinstance(node.op, Scan):
-            scanned = node.op.axis
-            order = tuple(sorted(order, key=lambda axis: axis == scanned))
+        elif isinstance(node.op, Scan | Argsort):
+            shape, along = node.inputs[0].shape, node.op.axis
+            order = tuple(sorted(layout.row_major(shape), key=lambda axis: axis == along))
         kind = Kind.CLOSED if self._reason_for_own_kernel(node) else Kind.OPEN
         self.groups.append(
             Group(place, Kind.EPILOGUE if value in self.tails else kind, shape, order)

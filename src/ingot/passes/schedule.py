@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
-from ingot.ir.control import Loop
+from ingot.ir.control import Branch, Loop, While
 from ingot.ir.graph import Graph, Node, Value, Weight
-from ingot.ir.plan import Buffer, Call, Copy, Kernel, Repeat, Schedule, Space, Step
+from ingot.ir.plan import Buffer, Call, Choose, Copy, Kernel, Leave, Repeat, Schedule, Space, Step
 from ingot.ir.plan_text import kernel_text
 from ingot.ir.primitives import Constant, Scatter
 from ingot.ir.program import Entry, Program
@@ -46,8 +46,11 @@ class _Scheduler:
         for unit in fusion.units:
             if isinstance(unit, Group):
                 yield self._call(unit)
+            elif isinstance(unit.op, Branch):
+                then, otherwise = (self._arm(unit, body) for body in unit.op.bodies)
+                yield Choose(self._buffer(unit.inputs[0]), then, otherwise)
             else:
-                assert isinstance(unit.op, Loop)
+                assert isinstance(unit.op, Loop | While)
                 yield from self._loop(unit, unit.op)
 
     def _call(self, group: Group) -> Call:
@@ -59,14 +62,23 @@ class _Scheduler:
         kernel = self.kernels.setdefault(key, kernel)
         return Call(kernel, self._all(reads), self._all(list(group.stores)), origins)
 
-    def _loop(self, node: Node, loop: Loop) -> Iterator[Step]:
+    def _arm(self, node: Node, body: Graph) -> tuple[Step, ...]:
+        self.buffers.update(zip(map(_holder, body.results), self._all(node.outputs), strict=True))
+        return tuple(self._steps(body))
+
+    def _loop(self, node: Node, loop: Loop | While) -> Iterator[Step]:
         count = len(node.inputs)
         carried, stacks = self._all(node.outputs[:count]), self._all(node.outputs[count:])
-        self.buffers.update(zip(loop.body.params, carried, strict=True))
+        for body in loop.bodies:
+            self.buffers.update(zip(body.params, carried, strict=True))
         yield from map(Copy, self._all(node.inputs), carried)
         steps = list(self._steps(loop.body))
         results = self._all(loop.body.results)
         steps += map(Copy, results, carried)
+        if isinstance(loop, While):
+            test = (*self._steps(loop.test), Leave(self._buffer(loop.test.results[0])))
+            yield Repeat(None, (*test, *steps))
+            return
         for result, stack in zip(results[count:], stacks, strict=True):
             steps.append(Copy(result, stack, loop.counter * result.type.nbytes))
         yield Repeat(loop.counter, tuple(steps))

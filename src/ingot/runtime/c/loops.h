@@ -7,6 +7,7 @@
 #include "kernel.h"
 #include "scalar.h"
 #include "simd.h"
+#include "sort.h"
 #include "vmath.h"
 
 /* A model may well compare a tensor with itself. */
@@ -14,6 +15,8 @@
 
 /* For what has no vector form. Lanes from `count` on lie past the end of the loop. */
 #define IG_LIVE_LANES for (int lane = 0; lane < count; lane++)
+
+#define IG_REINTERPRET(from, to, value) (((union { from before; to after; }){value}).after)
 
 /* The origin of a call is a run of strings, one for each place where its kernel can fail. */
 static __attribute__((cold, noinline, unused)) int
