@@ -30,10 +30,10 @@ typedef struct {
   double products;
 } problem;
 
-/* The thread's own time, so that other processes do not count. */
+/* Not the thread's own clock: in a virtual machine, that sometimes runs short. */
 static double now(void) {
   struct timespec time;
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
