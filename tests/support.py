@@ -86,7 +86,7 @@ def bound_sizes(signature, graph, inputs):
 def backends(captured):
     """Every way to run a Capture, by name. Each is called like an `ingot.Model`."""
     artifact = compile_program(captured.program, dump=None, progress=lambda _: None)
-    restructure = {name: api._restructure(x) for name, x in captured.results.items() if not x.plain}
+    restructure = {name: api.restructurer(x) for name, x in captured.results.items() if not x.plain}
     compiled = toolchain.build_model(artifact, captured.conventions, restructure=restructure)
     return {"interpreter": Interpreted(captured), "compiled": compiled}
 

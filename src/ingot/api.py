@@ -114,14 +114,14 @@ def _compile(
     captured = capture(source, example_inputs, dynamic_shapes, Policy(), exported)
     artifact = compile_program(captured.program, dump=options.dump, progress=progress)
     restructure = {
-        entry: _restructure(result)
+        entry: restructurer(result)
         for entry, result in captured.results.items()
         if not result.plain
     }
     return _Compiled(artifact, captured.conventions, restructure)
 
 
-def _restructure(result: "Structure") -> trees.Restructure:
+def restructurer(result: "Structure") -> trees.Restructure:
     is_port = [isinstance(leaf, Leaf) for leaf in trees.leaves(result.tree)]
     return lambda leaves: result.rebuild(itertools.compress(leaves, is_port))
 

@@ -44,3 +44,5 @@ class Artifact:
     weights: Section
     state: Section
     entries: tuple[EntrySummary, ...]
+    unused: tuple[str, ...] = ()
+    """Macros to define as 0, each of which leaves a part out of the hand-written kernels."""

@@ -61,6 +61,16 @@ def describe(node: Node, orders: Orders) -> LibraryCall:
     return LibraryCall(type(node.op).__name__.lower(), shape, tuple(operands))
 
 
+def unused_parts(nodes: Sequence[Node]) -> tuple[str, ...]:
+    """The macros for the kinds of right operand that none of these library calls has."""
+    products = [(x.op, x.inputs[1].dtype) for x in nodes if isinstance(x.op, Product)]
+    used = {
+        "IG_PLAIN_WEIGHTS": any(op.packed_columns is None for op, _ in products),
+        "IG_NARROW_WEIGHTS": any(dtype is not DType.float32 for _, dtype in products),
+    }
+    return tuple(macro for macro in used if nodes and not used[macro])
+
+
 def formulas(initializer: Initializer) -> Iterator[Size]:
     if isinstance(initializer, int | Expr):
         yield initializer

@@ -17,6 +17,7 @@ from ingot.codegen.loops import (
     Locate,
     Loop,
     Memory,
+    Prefetch,
     Reserve,
     Sort,
     Statement,
@@ -62,6 +63,8 @@ class _Printer:
         for statement in block:
             if isinstance(statement, Loop):
                 yield from self._loop(statement)
+            elif isinstance(statement, Prefetch):
+                yield f"IG_PREFETCH({statement.memory}, {self._size(statement.address)});"
             elif not self.lanes or not self.lanes.touch(statement):
                 yield from self._scalar(statement)
             elif self.lanes.has_vector_form(statement):

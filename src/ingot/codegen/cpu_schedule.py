@@ -8,6 +8,7 @@ from ingot.codegen.cost import cost
 from ingot.codegen.distribute import distribute
 from ingot.codegen.loops import Block
 from ingot.codegen.merge_loops import merge_loops
+from ingot.codegen.prefetch import prefetch_next_tile
 from ingot.codegen.vectorize import vectorize
 from ingot.ir import sizes
 from ingot.ir.plan import Kernel
@@ -27,7 +28,7 @@ class Scheduled:
 def schedule_for_cpu(kernel: Kernel) -> Scheduled:
     block = build_loops(kernel)
     if kernel.library_node:
-        return Scheduled(vectorize(block))
+        return Scheduled(prefetch_next_tile(vectorize(block)))
     block, elements = merge_loops(block), sizes.product(kernel.domain)
     # Two updates of a scatter may meet, so they are made one at a time.
     if isinstance(kernel.body.results[0].op, Scatter):

@@ -7,6 +7,7 @@ from ingot.codegen import c_syntax
 from ingot.codegen.artifact import Artifact, EntrySummary, PortSummary, Section
 from ingot.codegen.c_entry import EntryPrinter
 from ingot.codegen.c_kernel import KernelSource, kernel_name, print_kernel
+from ingot.codegen.c_library import unused_parts
 from ingot.codegen.cpu_schedule import Scheduled
 from ingot.codegen.loop_text import loop_lines
 from ingot.ir import sizes
@@ -41,6 +42,7 @@ def generate(plan: Plan, scheduled: Mapping[Kernel, Scheduled]) -> Artifact:
         _section(plan.weights),
         _section(plan.state),
         tuple(map(_summary, plan.schedules)),
+        unused_parts([node for kernel in scheduled if (node := kernel.library_node)]),
     )
 
 

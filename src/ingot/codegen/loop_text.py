@@ -12,6 +12,7 @@ from ingot.codegen.loops import (
     Load,
     Locate,
     Loop,
+    Prefetch,
     Reserve,
     Sort,
     Store,
@@ -43,6 +44,8 @@ def loop_lines(block: Block, indent: str = "    ") -> Iterator[str]:
                 yield f"{indent}{symbol} = {size}"
             case Reserve(memory, length):
                 yield f"{indent}{memory} = scratch({memory.dtype}, {length})"
+            case Prefetch(memory, address):
+                yield f"{indent}prefetch({memory}[{address}])"
             case Sort(memory, count, keep):
                 yield f"{indent}sort({memory}, {count}, keep={keep})"
             case Loop(counter, start, stop, body, fold, after, vector):

@@ -75,6 +75,14 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """A hint. The address need not be in bounds."""
+
+    memory: Memory
+    address: Size
+
+
+@dataclass(frozen=True)
 class Locate:
     """Checks an element that is an index into an axis of size `limit`, and makes it a symbol."""
 
@@ -136,7 +144,7 @@ class Loop:
 
 
 Statement: TypeAlias = (
-    Literal | Formula | Apply | Load | Store | Locate | Define | Reserve | Sort | Loop
+    Literal | Formula | Apply | Load | Store | Prefetch | Locate | Define | Reserve | Sort | Loop
 )
 Block: TypeAlias = tuple[Statement, ...]
 
@@ -153,7 +161,7 @@ def formulas(statement: Statement) -> tuple[Size, ...]:
     match statement:
         case Formula(size=size) | Define(size=size) | Reserve(length=size) | Locate(limit=size):
             return (size,)
-        case Load(address=address) | Store(address=address):
+        case Load(address=address) | Store(address=address) | Prefetch(address=address):
             return (address,)
         case Loop(start=first, stop=second) | Sort(count=first, keep=second):
             return (first, second)
@@ -166,7 +174,7 @@ def uses(statement: Statement) -> set[Variable]:
     match statement:
         case Apply(operands=operands):
             used.update(operands)
-        case Load(memory=memory) | Sort(memory=memory):
+        case Load(memory=memory) | Sort(memory=memory) | Prefetch(memory=memory):
             used.add(memory)
         case Store(memory=memory, value=value):
             used.update((memory, value))
@@ -178,7 +186,7 @@ def uses(statement: Statement) -> set[Variable]:
 def result_of(statement: Statement) -> Variable | None:
     if isinstance(statement, Loop):
         return statement.fold.result if statement.fold else None
-    return None if isinstance(statement, Store | Sort) else statement.result
+    return None if isinstance(statement, Store | Sort | Prefetch) else statement.result
 
 
 def writes_result(statement: Statement) -> bool:
@@ -193,7 +201,7 @@ def map_formulas(block: Block, change: Callable[[Size], Size]) -> Block:
         match statement:
             case Formula() | Define():
                 return replace(statement, size=change(statement.size))
-            case Load() | Store():
+            case Load() | Store() | Prefetch():
                 return replace(statement, address=change(statement.address))
             case Loop(start=start, stop=stop, body=body, after=after):
                 body, after = map_formulas(body, change), map_formulas(after, change)

@@ -39,6 +39,7 @@ def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
                     f"at most {library.MAX_RANK}; reshape it outside the model"
                 )
     sources = runtime_sources(name, artifact.libraries)
+    sources["config.h"] += "".join(f"#define {macro} 0\n" for macro in artifact.unused).encode()
     for file, text in artifact.sources.items():
         if file in sources or not _FILE_NAME.fullmatch(file):
             raise ValueError(f"a generated file cannot be named {file!r}")

@@ -16,6 +16,10 @@
 /* For what has no vector form. Lanes from `count` on lie past the end of the loop. */
 #define IG_LIVE_LANES for (int lane = 0; lane < count; lane++)
 
+/* In integers, since even forming a pointer out of bounds is undefined. */
+#define IG_PREFETCH(array, index) \
+  __builtin_prefetch((const void *)((uintptr_t)(array) + (index) * sizeof *(array)))
+
 #define IG_REINTERPRET(from, to, value) (((union { from before; to after; }){value}).after)
 
 /* The origin of a call is a run of strings, one for each place where its kernel can fail. */

@@ -1,0 +1,59 @@
+"""`ingot build` works when the package is installed far from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+CHECKOUT = Path(__file__).parent.parent
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation"]
+
+
+def run(*command, **options):
+    return subprocess.check_output([str(word) for word in command], text=True, **options)
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A repository with what a commit of the working tree would hold."""
+    if not shutil.which("git") or not (CHECKOUT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    folder = tmp_path / "repository"
+    listed = run(
+        "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
+    )
+    for name in listed.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_ingot_builds_and_runs(way, repository, tmp_path):
+    requirement = f"git+{repository.as_uri()}"
+    if way == "wheel":
+        run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository)
+        (requirement,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    run(*PIP, "install", *OFFLINE, "--target", site, requirement)
+    shutil.rmtree(repository)
+    there = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert str(site) in run(sys.executable, "-c", "import ingot; print(ingot.__file__)", **there)
+
+    model, x = torch.nn.Linear(5, 3), torch.randn(2, 5)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    np.savez(tmp_path / "in.npz", x.numpy())
+    run(site / "bin/ingot", "build", "model.pt2", "-o", "out", **there)
+    run(site / "bin/ingot", "run", "out", "in.npz", "-o", "result.npz", **there)
+    (result,) = np.load(tmp_path / "result.npz").values()
+    torch.testing.assert_close(torch.from_numpy(result), model(x).detach())
