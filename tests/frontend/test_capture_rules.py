@@ -91,7 +91,7 @@ def test_pytorch_rules_with_a_dynamic_batch(name):
 
 
 def test_each_curated_name_has_a_rule():
-    for name in pytorch.CATEGORIES:
+    for name in pytorch.CURATED:
         packet = getattr(aten, name.removeprefix("aten."))
         assert any(pytorch.curated_rule(getattr(packet, x)) for x in packet.overloads()), name
 

@@ -34,14 +34,15 @@ class Registry(Mapping[OpOverload, Rule]):
 class Category(Registry):
     """A registry that one module fills, with the decorator `rule`."""
 
-    def __init__(self, name: str, source: Source = "ingot") -> None:
+    def __init__(self, name: str, source: Source = "ingot", curated: str = "") -> None:
+        """`curated` lists the operators of this category for which PyTorch's rules will do."""
         super().__init__()
-        self._name, self._source = name, source
+        self.name, self.curated, self._source = name, curated.split(), source
 
     def rule(self, *operators: OpOverload) -> Callable[[_Function], _Function]:
         def register(function: _Function) -> _Function:
             for operator in operators:
-                self.add(operator, Rule(function, self._source, self._name))
+                self.add(operator, Rule(function, self._source, self.name))
             return function
 
         return register

@@ -8,7 +8,14 @@ from ingot.decompose.registry import Category
 from ingot.frontend.lowering import DeclinedError
 
 aten = torch.ops.aten
-RULES = Category("activation")
+RULES = Category(
+    "activation",
+    curated="""
+        _log_softmax _prelu_kernel _safe_softmax _softmax celu elu gelu glu hardshrink hardsigmoid
+        hardswish hardtanh leaky_relu log_sigmoid_forward logit mish relu silu softplus softshrink
+        threshold
+    """,
+)
 
 
 @RULES.rule(aten.rrelu_with_noise_functional.default)

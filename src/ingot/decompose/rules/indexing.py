@@ -7,7 +7,14 @@ from ingot.decompose.registry import Category
 from ingot.frontend.lowering import DeclinedError
 
 aten = torch.ops.aten
-RULES = Category("indexing")
+RULES = Category(
+    "indexing",
+    curated="""
+        _unsafe_index _unsafe_index_put _unsafe_masked_index _unsafe_masked_index_put_accumulate
+        diagonal_scatter embedding index_add index_copy index_fill index_select isin masked_fill
+        select_scatter slice_scatter take tril triu
+    """,
+)
 
 
 @RULES.rule(aten.select.int)

@@ -7,7 +7,12 @@ from torch.nn import functional
 from ingot.decompose.registry import Category
 
 aten = torch.ops.aten
-RULES = Category("linear_algebra")
+RULES = Category(
+    "linear_algebra",
+    curated="""
+        _addmm_activation _euclidean_dist addmm addmv addr baddbmm dot linalg_cross mv trace vdot
+    """,
+)
 
 
 @RULES.rule(aten.bilinear.default)
