@@ -2,6 +2,7 @@
 #   make demo                  build a small model, check it, and print its size and speed
 #   make test [TORCH=x.y.z]    lint, type-check and test
 #   make bench [ARGS=small]    time Ingot against its peers
+#   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
 
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
@@ -10,7 +11,7 @@ VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --disable-pip-version-check
 
-.PHONY: demo test bench
+.PHONY: demo test bench conformance
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-package
@@ -24,6 +25,9 @@ test: $(VENV)/.has-tools
 
 bench: $(VENV)/.has-peers
 	$(RUN) benchmarks.run $(ARGS)
+
+conformance: $(VENV)/.has-tools
+	$(RUN) tests.conformance $(ARGS)
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

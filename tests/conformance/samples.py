@@ -1,0 +1,115 @@
+"""The samples of `op_db`, as functions of flat tensors.
+
+Importing this freezes the flags of `torch.backends`, so it belongs in a process of its own.
+"""
+
+import copy
+import dataclasses
+import random
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.testing._internal import common_methods_invocations
+from torch.testing._internal.common_utils import noncontiguous_like
+from torch.utils import _pytree as pytree
+
+# OpInfos wrap what may be random in this, which reseeds and so hides whether a sample is.
+common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+OPINFOS = {info.full_name: info for info in common_methods_invocations.op_db}
+
+
+@dataclass(frozen=True)
+class Variant:
+    dtype: torch.dtype
+    lay_out: Callable = lambda tensor: tensor
+
+
+VARIANTS = {
+    "float32": Variant(torch.float32),
+    "int64": Variant(torch.int64),
+    "bool": Variant(torch.bool),
+    "bfloat16": Variant(torch.bfloat16),
+    "noncontiguous": Variant(torch.float32, noncontiguous_like),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One call. Every tensor in it, however deeply nested, is an input."""
+
+    number: int
+    function: Callable
+    leaves: tuple
+    nesting: pytree.TreeSpec
+
+    @property
+    def tensors(self):
+        return [leaf for leaf in self.leaves if torch.is_tensor(leaf)]
+
+    def inputs(self):
+        """Copies of the tensors, with their strides, for one run to use and perhaps change."""
+        return [copy.deepcopy(tensor) for tensor in self.tensors]
+
+    def arguments(self, tensors):
+        remaining = iter(tensors)
+        leaves = [next(remaining) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
+        return pytree.tree_unflatten(leaves, self.nesting)
+
+    def __call__(self, tensors):
+        """The results, as a flat list of tensors and numbers."""
+        args, kwargs = self.arguments(tensors)
+        result = self.function(*args, **kwargs)
+        return [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
+
+    def map(self, change):
+        return dataclasses.replace(self, leaves=tuple(map(change, self.leaves)))
+
+    def __str__(self):
+        args, kwargs = self.arguments(_Shown(tensor) for tensor in self.tensors)
+        return ", ".join([*map(repr, args), *(f"{key}={x!r}" for key, x in kwargs.items())])
+
+
+@dataclass(frozen=True)
+class _Shown:
+    tensor: torch.Tensor
+
+    def __repr__(self):
+        return f"{str(self.tensor.dtype).removeprefix('torch.')}{list(self.tensor.shape)}"
+
+
+class Batch(torch.nn.Module):
+    """Several samples as one model, since a compile costs far more than one more operator."""
+
+    def __init__(self, samples):
+        super().__init__()
+        self.calls = tuple(sample.__call__ for sample in samples)
+
+    def forward(self, inputs):
+        return [call(tensors) for call, tensors in zip(self.calls, inputs, strict=True)]
+
+
+def applies(name, variant):
+    return VARIANTS[variant].dtype in OPINFOS[name].supported_dtypes("cpu")
+
+
+def samples_of(name, variant, limit=None, seed=0):
+    """All samples of an OpInfo, or `limit` of them chosen by `seed`. Their values never vary."""
+    info, chosen = OPINFOS[name], VARIANTS[variant]
+
+    def prepared(leaf):
+        if not torch.is_tensor(leaf):
+            return leaf
+        return chosen.lay_out(leaf.detach()) if leaf.layout is torch.strided else leaf
+
+    torch.manual_seed(zlib.crc32(name.encode()))
+    random.seed(name)
+    samples = []
+    for number, given in enumerate(info.sample_inputs_func(info, "cpu", chosen.dtype, False)):
+        leaves, nesting = pytree.tree_flatten(((given.input, *given.args), dict(given.kwargs)))
+        samples.append(Sample(number, info.op, tuple(leaves), nesting).map(prepared))
+    if limit is not None and limit < len(samples):
+        samples = sorted(random.Random(seed).sample(samples, limit), key=lambda x: x.number)
+    return samples

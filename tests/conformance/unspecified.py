@@ -1,0 +1,86 @@
+"""Where PyTorch leaves part of a result open, what the result must satisfy instead.
+
+Each function takes a call's arguments and results, and gives values that all right answers share.
+"""
+
+import torch
+
+
+def _metadata(args, kwargs, results):
+    """New memory holds anything."""
+    return [torch.zeros_like(result) for result in results]
+
+
+def _argument(args, kwargs, position, name, default):
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+def _picked(source, dim, indices):
+    source = torch.atleast_1d(source)
+    shape = list(source.shape)
+    shape[dim] = 1 if indices.ndim < source.ndim else indices.shape[dim]
+    return source.gather(dim, indices.reshape(shape))
+
+
+def _any_tie(dim_position):
+    """Of equal elements, any one's index will do, so compare the elements that they name."""
+
+    def determined(args, kwargs, results):
+        if len(results) == 1:
+            return results
+        values, indices = results
+        dim = _argument(args, kwargs, dim_position, "dim", -1)
+        return [values, torch.zeros_like(indices), _picked(args[0], dim, indices)]
+
+    return determined
+
+
+def _top(args, kwargs, results):
+    """Ties may be broken in any way, but no index may repeat. Unsorted means in any order."""
+    values, indices = map(torch.atleast_1d, results)
+    dim = _argument(args, kwargs, 2, "dim", -1)
+    if not _argument(args, kwargs, 4, "sorted", True):
+        values, order = values.sort(dim)
+        indices = indices.gather(dim, order)
+    repeats = indices.sort(dim).values.diff(dim=dim) == 0
+    return [*_metadata(args, kwargs, results), values, _picked(args[0], dim, indices), repeats]
+
+
+def _orthonormal(vectors):
+    return vectors.mT @ vectors
+
+
+def _eigenvectors(args, kwargs, results):
+    """Each vector may have either sign."""
+    values, vectors = results
+    return [values, (vectors * values.unsqueeze(-2)) @ vectors.mT, _orthonormal(vectors)]
+
+
+def _singular_vectors(transposed):
+    """Each pair of vectors may have either sign, and the spare ones are any orthonormal set."""
+
+    def determined(args, kwargs, results):
+        left, values, right = results
+        right, rank = right.mT if transposed else right, values.shape[-1]
+        product = (left[..., :rank] * values.unsqueeze(-2)) @ right[..., :rank].mT
+        return [values, product, _orthonormal(left), _orthonormal(right)]
+
+    return determined
+
+
+_BY_NAME = {
+    "kthvalue": _any_tie(2),
+    "median": _any_tie(1),
+    "nanmedian": _any_tie(1),
+    "mode": _any_tie(1),
+    "topk": _top,
+    "linalg.eigh": _eigenvectors,
+    "svd": _singular_vectors(transposed=False),
+    "linalg.svd": _singular_vectors(transposed=True),
+}
+
+
+def determined(info, sample, results):
+    """The results, or where those are not fully specified, what is specified of them."""
+    reduce = _metadata if info.has_nondeterministic_output else _BY_NAME.get(info.name)
+    return reduce(*sample.arguments(sample.tensors), results) if reduce else results
