@@ -1,7 +1,7 @@
 """The pointwise functions and the ways to combine elements. A new one is one row of a table."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -71,8 +71,27 @@ def _approximate(name: str, evaluate: Any, double: str | None = None) -> Functio
 
 
 def _libm(name: str, evaluate: Any, arity: int = 1) -> Function:
-    operands = ", ".join(f"{{{position}}}" for position in range(arity))
-    return Function(name, arity, {FLOATS: f"{name}{{f}}({operands})"}, None, evaluate, cost=64)
+    scalar = {FLOATS: f"{name}{{f}}({_operands(arity)})"}
+    return Function(name, arity, scalar, None, evaluate, cost=64)
+
+
+def _special(name: str, call: str | None = None, arity: int = 1, evaluate: Any = None) -> Function:
+    """A function of special.h, which computes in double. NumPy has few of them."""
+    call = call or f"ig_{name}({_operands(arity)})"
+    scalar = {frozenset({DType.float32}): f"(float){call}", frozenset({DType.float64}): call}
+    return Function(name, arity, scalar, None, evaluate, cost=128)
+
+
+def _bessel(order: int) -> Iterator[Function]:
+    for kind in "jy":
+        yield _special(f"bessel_{kind}{order}", f"ig_bessel_{kind}({order}, {{0}})")
+    for kind in "ik":
+        yield _special(f"bessel_{kind}{order}", f"ig_bessel_{kind}({order}, {{0}}, 0)")
+        yield _special(f"bessel_{kind}{order}e", f"ig_bessel_{kind}({order}, {{0}}, 1)")
+
+
+def _operands(arity: int) -> str:
+    return ", ".join(f"{{{position}}}" for position in range(arity))
 
 
 def _extreme(name: str, symbol: str, evaluate: Any) -> Function:
@@ -199,6 +218,24 @@ _TABLE = (
     _libm("atan2", np.arctan2, arity=2),
     _libm("hypot", np.hypot, arity=2),
     _libm("nextafter", np.nextafter, arity=2),
+    *map(_special, ("lgamma", "digamma", "erfcx", "erfinv", "ndtri", "airy_ai")),
+    *_bessel(0),
+    *_bessel(1),
+    *(_special(name, arity=2) for name in ("zeta", "polygamma")),
+    _special("igamma", "ig_igamma({0}, {1}, 0)", arity=2),
+    _special("igammac", "ig_igamma({0}, {1}, 1)", arity=2),
+    *(_special(name, arity=2) for name in ("hermite_h", "hermite_he", "laguerre", "legendre")),
+    _special("chebyshev", arity=3),
+    _special("mantissa", evaluate=lambda x: np.frexp(x)[0]),
+    _special("exponent", evaluate=lambda x: np.frexp(x)[1]),
+    Function(
+        "gcd",
+        2,
+        {SIGNED: "ig_gcd(ig_magnitude({0}), ig_magnitude({1}))", UNSIGNED: "ig_gcd({0}, {1})"},
+        None,
+        np.gcd,
+        cost=128,
+    ),
 )
 FUNCTIONS: Mapping[str, Function] = MappingProxyType({row.name: row for row in _TABLE})
 

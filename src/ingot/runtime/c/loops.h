@@ -8,6 +8,7 @@
 #include "scalar.h"
 #include "simd.h"
 #include "sort.h"
+#include "special.h"
 #include "vmath.h"
 
 /* A model may well compare a tensor with itself. */
