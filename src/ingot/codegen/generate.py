@@ -70,7 +70,8 @@ def _program(
     records = [f"{entry.record()}," for entry in entries]
     fields = [
         "{" + ", ".join(map(str, plan_hash)) + "},",
-        f"{plan.weights.size}, {plan.state.size}, {len(slots)}, {len(entries)}, entries,",
+        f"{plan.weights.size}, {plan.state.size}, {_generator_offset(plan)},",
+        f"{len(slots)}, {len(entries)}, entries,",
     ]
     return "\n".join(
         [
@@ -81,6 +82,12 @@ def _program(
             c_syntax.definition("const ig_program ig_compiled", fields),
         ]
     )
+
+
+def _generator_offset(plan: Plan) -> int:
+    generators = {schedule.signature.generator for schedule in plan.schedules}
+    placed = plan.state.offsets.items()
+    return next((sizes.typical(at) for x, at in placed if x.contents in generators), -1)
 
 
 def _section(region: Region) -> Section:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ingot.frontend import torch_private
-from ingot.frontend.lowering import DeclinedError, OpOverload, RefusedError, RuntimeNumber
+from ingot.frontend.lowering import DeclinedError, OpOverload, RuntimeNumber
 from ingot.frontend.tensors import dtype_of
 from ingot.frontend.torch_private import Parameter
 from ingot.ir.sizes import Expr
@@ -47,15 +47,13 @@ class Call:
         for parameter, argument in zip(parameters, self.arguments, strict=True):
             takes_numbers = "Tensor" in parameter.type or "Number" in parameter.type
             for leaf in leaves(argument):
-                if isinstance(leaf, complex):
-                    raise RefusedError("complex numbers are not supported; use real ones")
                 sized = isinstance(leaf, Expr) and "SymInt" not in parameter.type
                 if not takes_numbers and (sized or isinstance(leaf, RuntimeNumber)):
                     raise DeclinedError(
                         f"its argument '{parameter.name}' is known only at run time; "
                         "make it a constant, or use an operator that takes it as a tensor"
                     )
-        return self.map(lambda leaf: dtype_of(leaf) if isinstance(leaf, torch.dtype) else leaf)
+        return self.map(lambda x: dtype_of(x.to_real()) if isinstance(x, torch.dtype) else x)
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ingot.frontend import torch_private
+from ingot.frontend.complex_values import Complex, stored
 from ingot.frontend.lowering import Number, RuntimeNumber
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import FLOATS, HALVES, DType
@@ -34,6 +35,11 @@ def as_tensor(builder: Builder, number: Number, dtype: DType | None = None) -> V
     if isinstance(number, Expr):
         return builder.iota((), number, dtype)
     return builder.full((), number, dtype)
+
+
+def in_memory(builder: Builder, held: Value | Complex | Number) -> Value:
+    """Whatever a graph can return, as the one real tensor that stores it."""
+    return stored(builder, held) if isinstance(held, Value | Complex) else as_tensor(builder, held)
 
 
 def item(builder: Builder, tensor: Value) -> Value:

@@ -4,18 +4,23 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import InputSpec, OutputKind
+from torch.fx import Node
 
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import arithmetic, guards, sources, structure
+from ingot.frontend import arithmetic, complex_values, guards, sources, structure
+from ingot.frontend.complex_values import stored_type
+from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
-from ingot.frontend.importer import MISSING, Importer
+from ingot.frontend.draws import STATE
+from ingot.frontend.frames import MISSING
+from ingot.frontend.importer import Importer
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.origins import user_path
 from ingot.frontend.rule import Chooser
@@ -44,6 +49,25 @@ class Capture:
     conventions: Mapping[str, Convention]
     results: Mapping[str, Structure]
     """For each entry point, what turns its flat outputs into the source's own types."""
+    decisions: tuple[Decision, ...]
+
+
+@dataclass
+class _Shared:
+    """What the entry points of a source have in common."""
+
+    chooser: Chooser
+    table: WeightTable = field(default_factory=WeightTable)
+    state: set[Weight] = field(default_factory=set)
+    generator: Weight = field(
+        default_factory=lambda: Weight("random generator", STATE.dtype, np.zeros((), np.uint64))
+    )
+    problems: list[Problem] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+
+
+def _ignore(name: str, program: ExportedProgram) -> None:
+    """Shows no graph."""
 
 
 def capture(
@@ -51,34 +75,53 @@ def capture(
     example_inputs: Any,
     dynamic_shapes: Any,
     chooser: Chooser,
-    show_graph: Callable[[str, ExportedProgram], None] = lambda name, program: None,
+    show_graph: Callable[[str, ExportedProgram], None] = _ignore,
 ) -> Capture:
     """`show_graph` sees the ATen graph of each entry point before that is imported."""
+    exports, entries, shared = _import_source(
+        source, example_inputs, dynamic_shapes, chooser, show_graph
+    )
+    if shared.problems:
+        raise unsupported(shared.problems)
+    return Capture(
+        Program(tuple(entry for entry in entries if entry)),
+        {name: _convention(exported) for name, exported in exports.items()},
+        {name: exported.result for name, exported in exports.items()},
+        tuple(shared.decisions),
+    )
+
+
+def survey(
+    source: Any, example_inputs: Any, dynamic_shapes: Any, chooser: Chooser
+) -> tuple[list[Decision], list[Problem]]:
+    """How each call would be compiled, and all that stands in the way, which is no error here."""
+    shared = _import_source(source, example_inputs, dynamic_shapes, chooser, _ignore)[2]
+    return shared.decisions, shared.problems
+
+
+def _import_source(
+    source: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    chooser: Chooser,
+    show_graph: Callable[[str, ExportedProgram], None],
+) -> tuple[dict[str, Exported], list[Entry | None], _Shared]:
     with _ONE_AT_A_TIME, quiet():
         requests = _requests(source, example_inputs, dynamic_shapes)
         exports = {name: sources.export_source(*request) for name, request in requests.items()}
         for name, exported in exports.items():
             show_graph(name, exported.program)
-        table, problems = WeightTable(), list[Problem]()
-        weights = {name: _weights(x.program, table, problems) for name, x in exports.items()}
-        state = {
+        shared = _Shared(chooser)
+        weights = {name: _weights(x.program, shared) for name, x in exports.items()}
+        shared.state.update(
             weights[name][spec.target]
             for name, exported in exports.items()
             for spec in exported.program.graph_signature.output_specs
             if spec.kind in _STATE_UPDATES and spec.target in weights[name]
-        }
-        _require_own_memory(state, {x for used in weights.values() for x in used.values()})
-        entries = [
-            _import_entry(name, exported, weights[name], state, table, chooser, problems)
-            for name, exported in exports.items()
-        ]
-    if problems:
-        raise unsupported(problems)
-    return Capture(
-        Program(tuple(entry for entry in entries if entry)),
-        {name: _convention(exported) for name, exported in exports.items()},
-        {name: exported.result for name, exported in exports.items()},
-    )
+        )
+        _require_own_memory(shared.state, {x for used in weights.values() for x in used.values()})
+        entries = [_import_entry(name, x, weights[name], shared) for name, x in exports.items()]
+    return exports, entries, shared
 
 
 def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:
@@ -125,9 +168,7 @@ def _share_if_one_module(first: ExportedProgram, second: ExportedProgram) -> Non
             (second.state_dict if name in second.state_dict else second.constants)[name] = tensor
 
 
-def _weights(
-    program: ExportedProgram, table: WeightTable, problems: list[Problem]
-) -> dict[str, Weight]:
+def _weights(program: ExportedProgram, shared: _Shared) -> dict[str, Weight]:
     """The weights that the program reads or writes, by their names in it."""
     signature, tensors, weights = program.graph_signature, _tensors(program), {}
     written = {spec.target for spec in signature.output_specs if spec.kind in _STATE_UPDATES}
@@ -138,9 +179,9 @@ def _weights(
             try:
                 if not isinstance(tensor, torch.Tensor):
                     raise RefusedError("it is an object of a custom class; use tensors")
-                weights[spec.target] = table.weight(name, tensor)
+                weights[spec.target] = shared.table.weight(name, tensor)
             except RefusedError as error:
-                problems.append(Problem(Origin(f"the weight '{name}'"), str(error)))
+                shared.problems.append(Problem(Origin(f"the weight '{name}'"), str(error)))
     return weights
 
 
@@ -157,11 +198,9 @@ def _import_entry(
     name: str,
     exported: Exported,
     weights: Mapping[str, Weight],
-    state: set[Weight],
-    table: WeightTable,
-    chooser: Chooser,
-    problems: list[Problem],
+    shared: _Shared,
 ) -> Entry | None:
+    state, problems = shared.state, shared.problems
     program, ports, builder = exported.program, exported.arguments.ports, Builder()
     nodes = sources.user_inputs(program)
     examples = {n.name: x for n in nodes if isinstance(x := n.meta.get("val"), torch.Tensor)}
@@ -169,7 +208,7 @@ def _import_entry(
     held: dict[str | Weight, Any] = {node.name: node.meta.get("val") for node in nodes}
     for port, (placeholder, example) in zip(ports, examples.items(), strict=True):
         try:
-            held[placeholder] = builder.param(dynamic.table.type(example))
+            held[placeholder] = builder.param(stored_type(dynamic.table.type(example)))
         except RefusedError as error:
             held[placeholder] = MISSING
             problems.append(Problem(Origin(f"the input '{port}'"), str(error)))
@@ -188,26 +227,35 @@ def _import_entry(
     def operand(target: str | None) -> Any:
         return held.get(weights.get(target or "", target or ""), MISSING)
 
-    importer = Importer(builder, chooser, table, dynamic.examples)
+    def argument(spec: InputSpec, node: Node) -> Any:
+        value, example = operand(spec.target or spec.arg.name), node.meta.get("val")
+        is_complex = isinstance(value, Value) and example is not None and example.is_complex()
+        return complex_values.loaded(builder, value, is_complex)
+
+    importer = Importer(builder, shared.chooser, shared.table, dynamic.examples)
     specs = program.graph_signature
-    arguments = [operand(spec.target or spec.arg.name) for spec in specs.input_specs]
-    results = importer.run(program.graph_module, dynamic.table, arguments)
+    arguments = map(argument, specs.input_specs, program.graph.find_nodes(op="placeholder"))
+    results = importer.run(program.graph_module, dynamic.table, list(arguments))
     problems += importer.problems.values()
+    shared.decisions += importer.decisions
     if problems:
         return None
 
     returned, updates = [], {}
     for spec, result in zip(specs.output_specs, results, strict=True):
         if spec.kind is not OutputKind.USER_OUTPUT:
-            param = operand(spec.target)
-            new = builder.broadcast(builder.cast(result, param.dtype), param.shape)
+            param, new = operand(spec.target), arithmetic.in_memory(builder, result)
+            new = builder.broadcast(builder.cast(new, param.dtype), param.shape)
             updates[builder.params.index(param)] = new
         else:
             returned.append(result)
     outputs = [
-        result if isinstance(result, Value) else arithmetic.as_tensor(builder, result)
-        for result in itertools.compress(returned, exported.is_port)
+        arithmetic.in_memory(builder, x) for x in itertools.compress(returned, exported.is_port)
     ]
+    generator = shared.generator if importer.draws.state else None
+    if generator:
+        own_state += (generator,)
+        updates[len(builder.params) - 1] = importer.draws.advanced()
     updated = tuple(sorted(updates))
     graph = builder.finish([*outputs, *(updates[position] for position in updated)])
     signature = Signature(
@@ -218,6 +266,7 @@ def _import_entry(
         updated,
         tuple(dynamic.bindings),
         tuple(builder.conditions),
+        generator,
     )
     return Entry(signature, graph)
 

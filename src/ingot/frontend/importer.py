@@ -4,20 +4,23 @@ It knows nothing of where the graph came from. It needs only an example in each 
 """
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ingot.frontend import arithmetic, torch_private, tracing
+from ingot.frontend import arithmetic, complex_rules, complex_values, torch_private, tracing
 from ingot.frontend.arguments import Call, leaves, map_leaves
+from ingot.frontend.complex_values import Complex, ComplexType
+from ingot.frontend.control_flow import HIGHER_ORDER, Place
+from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem
+from ingot.frontend.draws import STATE, Draws
+from ingot.frontend.frames import MISSING, Frame
 from ingot.frontend.lowering import (
     Context,
     DeclinedError,
-    Layout,
     Lowering,
     OpOverload,
     RefusedError,
@@ -36,9 +39,6 @@ from ingot.ir.sizes import Symbol
 
 aten = torch.ops.aten
 
-MISSING: Any = object()
-"""Stands for the result of a node that could not be imported."""
-
 _ASSERTIONS = {aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default}
 _HINTS = {
     aten._assert_tensor_metadata.default,
@@ -50,32 +50,8 @@ _HINTS = {
 _DEEPEST_NESTING = 40
 
 
-@dataclass
-class _Frame:
-    """One graph being imported: the model's, or that of a rule for the last call in `path`."""
-
-    module: GraphModule
-    sizes: SizeTable
-    path: tuple[Call, ...] = ()
-    held: dict[Node, Any] = field(default_factory=dict)
-    live: set[Node] = field(default_factory=set)
-    from_data: set[Node] = field(default_factory=set)
-    """Numbers read from tensors. What the tracer deduced of them holds only once checked."""
-
-    def read(self, argument: Any) -> Any:
-        return map_leaves(lambda x: self.held[x] if isinstance(x, Node) else x, argument)
-
-    def layout(self, node: Node) -> Layout:
-        example = node.meta["val"]
-        strides = self.sizes.shape(example.stride())
-        return Layout(self.held[node], strides, self.sizes.size(example.storage_offset()))
-
-    def used_results(self, node: Node) -> Collection[int]:
-        users = [user for user in node.users if user in self.live]
-        if users and all(user.target is operator.getitem for user in users):
-            count = len(node.meta["val"])
-            return {position % count for user in users for position in leaves(user.args[1])}
-        return range(len(leaves(node.meta.get("val"))))
+class _ReportedError(Exception):
+    """A body lacks a result, for a reason that is among the problems already."""
 
 
 class Importer:
@@ -89,6 +65,9 @@ class Importer:
         examples: Mapping[Symbol, int],
     ) -> None:
         self.problems: dict[Node, Problem] = {}
+        self.decisions: list[Decision] = []
+        self.draws = Draws(builder, lambda: builder.param(STATE))
+        """If a graph draws random numbers, the generator becomes the builder's last parameter."""
         self._builder = builder
         self._chooser = chooser
         self._weights = weights
@@ -96,10 +75,10 @@ class Importer:
 
     def run(self, module: GraphModule, sizes: SizeTable, arguments: Sequence[Any]) -> list[Any]:
         """The graph's results, given a Value or a Number for each of its placeholders."""
-        return self._import_graph(_Frame(module, sizes), arguments, None)
+        return self._import_graph(Frame(module, sizes, self._builder, self.draws), arguments)
 
     def _import_graph(
-        self, frame: _Frame, arguments: Sequence[Any], wanted: Collection[int] | None
+        self, frame: Frame, arguments: Sequence[Any], wanted: Collection[int] | None = None
     ) -> list[Any]:
         graph = frame.module.graph
         results = [
@@ -118,62 +97,90 @@ class Importer:
                 frame.held[node] = step(frame, node)
         return list(frame.read(results))
 
-    def _import_or_report(self, frame: _Frame, node: Node) -> Any:
-        self._builder.origin = origin = origin_of(node)
+    def _import_or_report(self, frame: Frame, node: Node) -> Any:
+        frame.builder.origin = origin = origin_of(node)
+        target, recorded = node.target, len(self.decisions)
         try:
             if not any(frame.held[source] is MISSING for source in node.all_input_nodes):
                 return self._import_node(frame, node)
-            target = node.target
             if isinstance(target, OpOverload) and not _is_built_in(node):
-                self._choices(target)
+                likely = self._choices(target, _has_complex_example(node))[0]
+                self.decisions.append(Decision(target, likely, 0, origin))
             return MISSING
+        except _ReportedError:
+            pass
         except (DeclinedError, RefusedError) as error:
             self.problems[node] = Problem(origin, str(error))
+            if isinstance(target, OpOverload):
+                self.decisions[recorded:] = [Decision(target, None, 0, origin, str(error))]
         except InvalidIRError as error:
             raise InvalidIRError(f"{origin}: {error}") from error
         try:
             # With zeros in place of the result, the problems of later nodes come to light too.
             return map_leaves(
-                lambda example: self._zeros(frame.sizes.type(example)), _tensor_examples(node)
+                lambda example: complex_values.zeros(frame.builder, frame.sizes.type(example)),
+                _tensor_examples(node),
             )
         except RefusedError:
             return MISSING
 
-    def _import_node(self, frame: _Frame, node: Node) -> Any:
+    def _import_node(self, frame: Frame, node: Node) -> Any:
         target = node.target
         if node.op == "get_attr":
-            return self._attribute(frame.module, str(target))
+            return self._attribute(frame, str(target))
         if target in _HINTS:
             return None
         if target in _ASSERTIONS:
             return self._assert(frame, *node.args)
         if target is operator.getitem:
-            return operator.getitem(*frame.read(node.args))
+            item = operator.getitem(*frame.read(node.args))
+            if isinstance(item, RuntimeNumber):
+                frame.from_data.add(node)
+            return item
         if _is_number(node) and (number := self._number(frame, node)) is not None:
             return number
+        if _is_higher_order(target) and operator_name(node) in HIGHER_ORDER:
+            return self._control_flow(frame, node)
         if not isinstance(target, OpOverload):
             raise DeclinedError(_no_way(operator_name(node)))
         return self._call(frame, node, Call.bind(target, node.args, node.kwargs))
 
-    def _attribute(self, module: GraphModule, name: str) -> Any:
-        attribute = operator.attrgetter(name)(module)
-        if isinstance(attribute, torch.Tensor):
-            return self._builder.constant(self._weights.weight("constant", attribute))
-        return attribute
+    def _attribute(self, frame: Frame, name: str) -> Any:
+        attribute = operator.attrgetter(name)(frame.module)
+        if not isinstance(attribute, torch.Tensor):
+            return attribute
+        constant = frame.builder.constant(self._weights.weight("constant", attribute))
+        return complex_values.loaded(frame.builder, constant, attribute.is_complex())
 
-    def _assert(self, frame: _Frame, claim: Any, message: Any = "an assertion failed") -> None:
+    def _control_flow(self, frame: Frame, node: Node) -> Any:
+        def run(module: GraphModule, inner: Builder, draws: Draws, held: Sequence[Any]) -> Any:
+            results = self._import_graph(Frame(module, frame.sizes, inner, draws, frame.path), held)
+            if any(result is MISSING for result in results):
+                raise _ReportedError
+            return results
+
+        place = Place(frame.builder, frame.draws, run)
+        results = HIGHER_ORDER[operator_name(node)](place, *frame.read(node.args))
+        return [
+            _respelt(frame.builder, result, frame.sizes.type(example))
+            if isinstance(example, torch.Tensor)
+            else result
+            for result, example in zip(results, leaves(node.meta["val"]), strict=True)
+        ]
+
+    def _assert(self, frame: Frame, claim: Any, message: Any = "an assertion failed") -> None:
         if isinstance(claim, Node) and _is_number(claim) and claim not in frame.from_data:
             try:
                 condition = frame.sizes.condition(torch_private.expression(claim.meta["val"]))
-                return self._builder.demand(condition.margin, condition.text)
+                return frame.builder.demand(condition.margin, condition.text)
             except NotASizeError:
                 pass
         held = frame.read(claim)
-        truth = held if isinstance(held, Value) else arithmetic.as_tensor(self._builder, held)
-        self._builder.emit(Check(message), self._builder.cast(truth, DType.bool))
+        truth = held if isinstance(held, Value) else arithmetic.as_tensor(frame.builder, held)
+        frame.builder.emit(Check(message), frame.builder.cast(truth, DType.bool))
         return None
 
-    def _number(self, frame: _Frame, node: Node) -> Any:
+    def _number(self, frame: Frame, node: Node) -> Any:
         example = node.meta["val"]
         reads_data = node.target is aten.item.default or _tagged(
             node.target, torch.Tag.data_dependent_output
@@ -191,98 +198,136 @@ class Importer:
         compute = arithmetic.ARITHMETIC.get(node.target)
         if compute is None or (node.target is round and len(node.args) > 1):
             return None
-        return RuntimeNumber(compute(self._builder, *frame.read(node.args)))
+        return RuntimeNumber(compute(frame.builder, *frame.read(node.args)))
 
-    def _choices(self, target: OpOverload) -> Sequence[Lowering | Rule]:
+    def _choices(self, target: OpOverload, is_complex: bool) -> Sequence[Lowering | Rule]:
         if torch_private.mutates(target):
             raise RefusedError("it changes a tensor in place; use the form that returns a new one")
         choices = self._chooser.choices(target)
+        if is_complex:
+            choices = complex_rules.choices(target, choices)
         if not choices:
             raise DeclinedError(
                 _no_way(str(target), _tagged(target, torch.Tag.nondeterministic_seeded))
             )
         return choices
 
-    def _call(self, frame: _Frame, node: Node, bound: Call) -> Any:
+    def _call(self, frame: Frame, node: Node, bound: Call) -> Any:
         examples = node.meta.get("val")
         types = tuple(
             frame.sizes.type(example) if isinstance(example, torch.Tensor) else None
             for example in leaves(examples)
         )
         results: Sequence[Any]
-        if all(type and 0 in type.shape for type in types):
-            results = [self._zeros(type) for type in types if type]
+        if all(type and 0 in type.shape for type in types) and not _has_effect(node):
+            results = [complex_values.zeros(frame.builder, type) for type in types if type]
         else:
             results = self._first_accepted(frame, node, bound, types)
         remaining = iter(results)
         return map_leaves(lambda _: next(remaining), examples)
 
     def _first_accepted(
-        self, frame: _Frame, node: Node, bound: Call, types: tuple[TensorType | None, ...]
+        self, frame: Frame, node: Node, bound: Call, types: tuple[TensorType | None, ...]
     ) -> list[Any]:
-        builder, call, used = self._builder, bound.map(frame.read), frame.used_results(node)
-        reasons = []
-        for choice in self._choices(call.operator):
-            nodes, conditions = len(builder.nodes), len(builder.conditions)
+        builder, call, used = frame.builder, bound.map(frame.read), frame.used_results(node)
+        context = Context(
+            builder,
+            call.operator,
+            types,
+            lambda position: frame.layout(bound.arguments[position]),
+            lambda position: frame.base_layout(bound.arguments[position]),
+            frame.draws.bits,
+        )
+        involved = (*leaves(call.arguments), *types)
+        is_complex = any(isinstance(x, Complex | ComplexType | complex) for x in involved)
+        growing: list[list[Any]] = [builder.nodes, builder.conditions, self.decisions]
+        lengths, reasons = list(map(len, growing)), []
+        for choice in self._choices(call.operator, is_complex):
+            self.decisions.append(Decision(call.operator, choice, len(frame.path), builder.origin))
             try:
                 if isinstance(choice, Rule):
                     results = self._decompose(frame, choice, call, used)
                 else:
-                    context = Context(builder, call.operator, types, *_layouts(frame, bound))
                     results = leaves(call.for_lowering().apply(choice, context))
-                require(len(results) == len(types), f"{call.operator} gave {len(results)} results")
-                return [
-                    self._reconcile(call, result, type) if position in used else None
-                    for position, (result, type) in enumerate(zip(results, types, strict=True))
-                ]
+                return _reconciled(builder, choice, call, results or [None], types, used)
             except DeclinedError as declined:
-                del builder.nodes[nodes:], builder.conditions[conditions:]
+                for items, length in zip(growing, lengths, strict=True):
+                    del items[length:]
                 reasons.append(str(declined))
         raise DeclinedError(
             next(filter(None, reasons), "it is not supported with these arguments; use others")
         )
 
-    def _decompose(self, frame: _Frame, rule: Rule, call: Call, used: Collection[int]) -> list[Any]:
-        signature = tracing.signature(call)
-        if signature in frame.path or len(frame.path) >= _DEEPEST_NESTING:
-            start = frame.path.index(signature) if signature in frame.path else 0
-            cycle = " -> ".join(str(step.operator) for step in (*frame.path[start:], call))
-            raise DeclinedError(f"its decompositions form a cycle: {cycle}; change one of them")
+    def _decompose(self, frame: Frame, rule: Rule, call: Call, used: Collection[int]) -> list[Any]:
+        step = rule, tracing.signature(call)
+        calls = [earlier for _, earlier in frame.path]
+        if step[1] in calls or len(calls) >= _DEEPEST_NESTING:
+            cycle = (*frame.path[calls.index(step[1]) if step[1] in calls else 0 :], step)
+            path = " -> ".join(str(each.operator) for _, each in cycle)
+            # PyTorch's rules may be written in terms of each other; a lowering then ends it.
+            error = RefusedError if any(x.source == "user" for x, _ in cycle) else DeclinedError
+            raise error(f"its decompositions form a cycle: {path}; change one of them")
         trace = self._tracer.trace(rule, call)
         for condition in trace.conditions:
-            self._builder.demand(condition.margin, condition.text)
-        inner = _Frame(trace.module, trace.sizes, (*frame.path, signature))
+            frame.builder.demand(condition.margin, condition.text)
+        inner = Frame(trace.module, trace.sizes, frame.builder, frame.draws, (*frame.path, step))
         return self._import_graph(inner, tracing.operands(call), used)
 
-    def _reconcile(self, call: Call, result: Any, type: TensorType | None) -> Any:
-        """`result` with exactly PyTorch's type, whose sizes may be spelt in another way."""
-        if type is None or (isinstance(result, Value) and result.type == type):
+
+def _reconciled(
+    builder: Builder,
+    choice: Lowering | Rule,
+    call: Call,
+    results: Sequence[Any],
+    types: Sequence[TensorType | None],
+    used: Collection[int],
+) -> list[Any]:
+    """The used results, with exactly PyTorch's types."""
+
+    def check(holds: bool, given: object, wanted: object) -> None:
+        if not holds and isinstance(choice, Rule) and choice.source == "user":
+            raise RefusedError(f"its decomposition gave {given} in place of {wanted}; mend it")
+        require(holds, f"{call.operator} gave {given} in place of {wanted}")
+
+    def one(result: Any, type: TensorType | None) -> Any:
+        if type is None:
             return result
         if result is None:
             raise DeclinedError("one of its results is not supported; leave that one unused")
-        fits = isinstance(result, Value) and (result.dtype, result.rank) == (
-            type.dtype,
-            len(type.shape),
-        )
-        require(fits, f"{call.operator} gave {result} in place of {type}")
-        for size, wanted in zip(result.shape, type.shape, strict=True):
-            self._builder.demand_equal(size, wanted)
-        return self._builder.view(result, type.shape, indexing.axes(type.shape))
+        given = result.type if isinstance(result, Value | Complex) else result
+        check(isinstance(given, TensorType) and _may_equal(given, type), given, type)
+        return _respelt(builder, result, type)
 
-    def _zeros(self, type: TensorType) -> Value:
-        return self._builder.full(type.shape, 0, type.dtype)
+    check(len(results) == len(types), f"{len(results)} results", len(types))
+    pairs = enumerate(zip(results, types, strict=True))
+    return [one(result, type) if position in used else None for position, (result, type) in pairs]
 
 
-def _layouts(frame: _Frame, bound: Call) -> tuple[Callable[[int], Layout], Callable[[int], Layout]]:
-    def base(position: int) -> Layout:
-        node = bound.arguments[position]
-        while True:
-            maker = node.args[0] if node.target is operator.getitem else node
-            if not torch_private.returns_view(maker.target):
-                return frame.layout(node)
-            node = maker.args[0]
+def _may_equal(left: TensorType, right: TensorType) -> bool:
+    if (type(left), left.dtype, len(left.shape)) != (type(right), right.dtype, len(right.shape)):
+        return False
+    differences = (x - y for x, y in zip(left.shape, right.shape, strict=True))
+    return not any(isinstance(difference, int) and difference for difference in differences)
 
-    return lambda position: frame.layout(bound.arguments[position]), base
+
+def _respelt(builder: Builder, result: Any, type: TensorType) -> Any:
+    """The tensor with the sizes of `type`, which are its own spelt in another way."""
+    if isinstance(result, Complex):
+        return result.map(lambda part: _respelt(builder, part, type))
+    for size, wanted in zip(result.shape, type.shape, strict=True):
+        builder.demand_equal(size, wanted)
+    if result.shape == type.shape:
+        return result
+    return builder.view(result, type.shape, indexing.axes(type.shape))
+
+
+def _has_complex_example(node: Node) -> bool:
+    examples = leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
+
+
+def _is_higher_order(target: object) -> bool:
+    return getattr(target, "namespace", None) == "higher_order"
 
 
 def _tensor_examples(node: Node) -> Any:
@@ -307,6 +352,11 @@ def _is_built_in(node: Node) -> bool:
 def _has_effect(node: Node) -> bool:
     """An operator without results is there for its effect."""
     target = node.target
+    if _is_higher_order(target):
+        bodies = (x for x in node.all_input_nodes if x.op == "get_attr")
+        graphs = (operator.attrgetter(str(x.target))(node.graph.owning_module) for x in bodies)
+        inner = (x for body in graphs if isinstance(body, GraphModule) for x in body.graph.nodes)
+        return any(_has_effect(each) and each.target not in _HINTS for each in inner)
     if not isinstance(target, OpOverload):
         return False
     return torch_private.mutates(target) or torch_private.returns_nothing(target)

@@ -25,6 +25,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ingot.frontend.complex_values import Complex
 from ingot.frontend.torch_private import OpOverload
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
@@ -78,6 +79,8 @@ class Context:
     """The layout of the tensor argument at a position."""
     base: Callable[[int], Layout]
     """The layout of the tensor that owns that argument's storage: itself, unless it is a view."""
+    random_bits: Callable[[Shape], Value]
+    """Fresh random uint64s, which differ in each call of the model."""
 
     @property
     def result(self) -> TensorType:
@@ -105,6 +108,6 @@ class RefusedError(Exception):
     """This call cannot be compiled. The text tells users why, and what to do instead."""
 
 
-Lowered: TypeAlias = Value | Number | Sequence["Lowered"] | None
+Lowered: TypeAlias = Value | Complex | Number | Sequence["Lowered"] | None
 Lowering: TypeAlias = Callable[..., Lowered]
 Table: TypeAlias = Mapping[OpOverload, Lowering]

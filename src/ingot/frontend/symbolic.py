@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ingot.frontend import torch_private
+from ingot.frontend.complex_values import ComplexType
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.tensors import dtype_of
 from ingot.ir import sizes
@@ -50,7 +51,8 @@ class SizeTable:
     def type(self, tensor: torch.Tensor) -> TensorType:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise RefusedError("only dense tensors are supported; use to_dense() or padding")
-        return TensorType(dtype_of(tensor.dtype), self.shape(tensor.shape))
+        kind = ComplexType if tensor.is_complex() else TensorType
+        return kind(dtype_of(tensor.dtype.to_real()), self.shape(tensor.shape))
 
     def convert(self, expression: Any) -> Size:
         if expression not in self._known:

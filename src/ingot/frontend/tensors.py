@@ -13,8 +13,7 @@ _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 
 def dtype_of(dtype: torch.dtype) -> DType:
     if dtype not in _DTYPES:
-        remedy = "keep real and imaginary parts apart" if dtype.is_complex else "convert it"
-        raise RefusedError(f"the dtype {dtype} is not supported; {remedy}")
+        raise RefusedError(f"the dtype {dtype} is not supported; convert it")
     return _DTYPES[dtype]
 
 
@@ -24,8 +23,12 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """The tensor's own memory, read-only, in the NumPy type that stores its dtype."""
-    plain = tensor.detach().cpu().resolve_neg()
+    """The tensor's own memory, read-only, in the NumPy type that stores its dtype.
+
+    A complex tensor gains a last axis for its two parts.
+    """
+    plain = tensor.detach().cpu().resolve_neg().resolve_conj()
+    plain = torch.view_as_real(plain) if plain.is_complex() else plain
     array = (plain.view(torch.uint16) if plain.dtype is torch.bfloat16 else plain).numpy()
     array.flags.writeable = False
     return array
@@ -34,7 +37,14 @@ def array_of(tensor: torch.Tensor) -> Array:
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements of the same memory."""
     where = tensor.data_ptr() or id(tensor)
-    return where, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.is_neg()
+    return (
+        where,
+        tensor.dtype,
+        tuple(tensor.shape),
+        tensor.stride(),
+        tensor.is_neg(),
+        tensor.is_conj(),
+    )
 
 
 class WeightTable:
@@ -50,7 +60,7 @@ class WeightTable:
             raise RefusedError("it is not a dense tensor with data; load it, or use to_dense()")
         key = identity(tensor)
         if key not in self._weights:
-            dtype = dtype_of(tensor.dtype)
+            dtype = dtype_of(tensor.dtype.to_real())
             self._weights[key] = Weight(claim(name, self._names), dtype, array_of(tensor)), tensor
         return self._weights[key][0]
 

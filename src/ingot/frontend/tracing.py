@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call, leaves, map_leaves
+from ingot.frontend.complex_values import Complex
 from ingot.frontend.diagnostics import first_line
 from ingot.frontend.lowering import DeclinedError, RefusedError, RuntimeNumber
 from ingot.frontend.rule import Rule
@@ -58,13 +59,13 @@ class RuleTracer:
 
 
 def _is_operand(leaf: object) -> bool:
-    return isinstance(leaf, Value | Expr | RuntimeNumber)
+    return isinstance(leaf, Value | Complex | Expr | RuntimeNumber)
 
 
 def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, RuntimeNumber):
         return leaf.value.dtype
-    if isinstance(leaf, Value):
+    if isinstance(leaf, Value | Complex):
         return leaf.type
     return leaf if isinstance(leaf, Expr) else repr(leaf)  # As text, 1, 1.0 and True all differ.
 
@@ -89,12 +90,13 @@ def _trace(rule: Rule, call: Call, examples: Mapping[Symbol, int]) -> Trace:
             total = total + term
         return total
 
-    def stand_in(operand: Value | Expr | RuntimeNumber) -> Any:
+    def stand_in(operand: Value | Complex | Expr | RuntimeNumber) -> Any:
         if isinstance(operand, RuntimeNumber):
             return tracer.unknown(torch_dtype(operand.value.dtype))
         if isinstance(operand, Expr):
             return symbolic(operand)
-        return tracer.tensor([symbolic(size) for size in operand.shape], torch_dtype(operand.dtype))
+        shape, dtype = list(map(symbolic, operand.type.shape)), torch_dtype(operand.type.dtype)
+        return tracer.tensor(shape, dtype.to_complex() if isinstance(operand, Complex) else dtype)
 
     def run(*inputs: Any) -> Any:
         remaining = iter(inputs)

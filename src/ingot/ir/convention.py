@@ -9,6 +9,8 @@ class Leaf:
     """The next port. With `scalar`, Python sees a number and the port is a tensor of rank 0."""
 
     scalar: bool = False
+    complex: bool = False
+    """Whether Python sees a complex tensor, and the port has a last axis for its two parts."""
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ class Signature:
     updated: tuple[int, ...] = ()
     bindings: tuple[Binding, ...] = ()
     conditions: tuple[Condition, ...] = ()
+    generator: Weight | None = None
+    """The state that random operators draw from, if there are any. A seed replaces it."""
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "session_create": (c_int, c_void_p, c_int, c_void_p, c_void_p),
     "session_destroy": (None, c_void_p),
     "reset": (None, c_void_p),
+    "seed": (c_int, c_void_p, ctypes.c_uint64),
     "output_shapes": _CALL,
     "run": _CALL,
     "set_parallel_for": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p),

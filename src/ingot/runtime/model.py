@@ -1,7 +1,10 @@
 """A compiled model as Python calls it, and the loading of one from a build folder."""
 
+import numbers
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter, itemgetter
 from pathlib import Path
@@ -37,10 +40,14 @@ class Entry:
         if (len(ports), len(results)) != (len(signature.inputs), len(signature.outputs)):
             raise ValueError(f"the convention of '{signature.name}' does not fit its ports")
         self._scalars = [index for index, leaf in enumerate(ports) if leaf.scalar]
+        self._complex_inputs = [index for index, leaf in enumerate(ports) if leaf.complex]
+        self._complex_outputs = {index for index, leaf in enumerate(results) if leaf.complex}
         self._always_tensors = tensors_by_default and len(self._scalars) == len(ports)
 
         is_flat = convention.positional == len(arguments) and all(t == Leaf() for t in arguments)
-        self._flat_count = len(arguments) if is_flat and arguments else -1
+        self._flat_count = (
+            len(arguments) if is_flat and arguments and not self._complex_outputs else -1
+        )
         self._result: Callable[[tuple[Any, ...]], Any]
         if convention.result == Leaf():
             self._result = itemgetter(0)
@@ -61,10 +68,28 @@ class Entry:
         values = list(inputs)
         for index in self._scalars:
             values[index] = operands.scalar_array(self.signature.inputs[index], values[index])
+        for index in self._complex_inputs:
+            values[index] = operands.as_pairs(self.signature.inputs[index], values[index])
         outputs = None if self._always_tensors else self._caller.on_arrays(tuple(values))
         if outputs is None:
-            return operands.run(self._caller, self.signature, values, self._always_tensors)
-        return outputs
+            outputs = operands.run(self._caller, self.signature, values, self._always_tensors)
+        return tuple(
+            operands.as_complex(output) if index in self._complex_outputs else output
+            for index, output in enumerate(outputs)
+        )
+
+
+@dataclass
+class _Seeding:
+    """Lets `torch.manual_seed` govern a compiled model, as it does the source."""
+
+    sessions: Sessions
+    follows_torch: bool
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.follows_torch:
+            self.sessions.seed(operands.seed_from(sys.modules["torch"]))
+        return function(*args, **kwargs)
 
 
 class Model:
@@ -76,10 +101,15 @@ class Model:
 
     __iter__ = None
 
-    def __init__(self, sessions: Sessions, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, sessions: Sessions, entries: Mapping[str, Entry], in_torch: bool) -> None:
         self._sessions = sessions
         self._entries = entries
         self._functions = {name: entry.as_function() for name, entry in entries.items()}
+        self._seeding = _Seeding(sessions, follows_torch=in_torch)
+        if sessions.is_random and in_torch:
+            self._functions = {
+                k: partial(self._seeding.call, x) for k, x in self._functions.items()
+            }
         default = next(iter(entries)) if len(entries) == 1 else "forward"
         self._default = self._functions.get(default) or partial(_ask_for_entry, list(entries))
 
@@ -100,6 +130,13 @@ class Model:
     def reset(self) -> None:
         """Puts the state back to what it was when the model was compiled."""
         self._sessions.reset()
+
+    def seed(self, seed: int) -> None:
+        """Seeds the model's random operators. From then on they ignore PyTorch's generator."""
+        if not isinstance(seed, numbers.Integral):
+            raise InputError(f"the seed is {seed!r}, expected a whole number")
+        self._seeding.follows_torch = False
+        self._sessions.seed(int(seed))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -138,7 +175,7 @@ def make_model(
         s.name: Entry(sessions, s, conventions[s.name], restructure.get(s.name), tensors_by_default)
         for s in signatures
     }
-    return Model(sessions, entries)
+    return Model(sessions, entries, in_torch=tensors_by_default)
 
 
 def load(

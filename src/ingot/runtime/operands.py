@@ -47,6 +47,30 @@ def scalar_array(port: Port, value: Any) -> Any:
     raise InputError(f"input '{port.name}' is {value!r}, expected a number of type {port.dtype}")
 
 
+def seed_from(torch: Any) -> int:
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+
+def as_pairs(port: Port, value: Any) -> Any:
+    """A view of a complex tensor or array, with a last axis for its two parts."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c":
+        return np.asarray(value)[..., None].view(value.real.dtype)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor) and value.is_complex():
+        if port.mutated and value.is_conj():
+            raise _cannot_write(port, "it is a conjugate view")
+        return torch.view_as_real(value.resolve_conj())
+    kind = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+    raise InputError(f"input '{port.name}' is {kind}, expected a complex tensor or array")
+
+
+def as_complex(pairs: Any) -> Any:
+    if isinstance(pairs, np.ndarray):
+        wide = pairs.astype(np.promote_types(pairs.dtype, np.float32), copy=False)
+        return wide.view(np.promote_types(wide.dtype, np.complex64))[..., 0]
+    return sys.modules["torch"].view_as_complex(pairs)
+
+
 def run(
     caller: Caller, signature: Signature, values: Sequence[Any], tensors: bool
 ) -> tuple[Any, ...]:

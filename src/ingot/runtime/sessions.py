@@ -89,6 +89,7 @@ class Sessions:
             self.take, self.give = idle.pop, idle.append
         on_collection(self, self._destroy, program, self._pools)
         self._detached.append(self._create())
+        self.is_random = bool(program.library.functions["seed"](self._detached[0], 0))
         _PROCESS.lenders.add(self)
 
     @staticmethod
@@ -145,8 +146,15 @@ class Sessions:
 
     def reset(self) -> None:
         if self.program.has_state:
-            session = self.acquire()
-            try:
-                self.program.library.functions["reset"](session)
-            finally:
-                self.give(session)
+            self._call("reset")
+
+    def seed(self, seed: int) -> None:
+        if self.is_random:
+            self._call("seed", seed % 2**64)
+
+    def _call(self, function: str, *arguments: object) -> None:
+        session = self.acquire()
+        try:
+            self.program.library.functions[function](session, *arguments)
+        finally:
+            self.give(session)

@@ -179,8 +179,8 @@ def conventions_from_json(text: bytes) -> dict[str, Convention]:
 
 def _encode(tree: Tree) -> list[Any]:
     match tree:
-        case Leaf(scalar):
-            return ["scalar" if scalar else "tensor"]
+        case Leaf(scalar, is_complex):
+            return ["scalar" if scalar else "complex" if is_complex else "tensor"]
         case Fixed(float(value)):
             return ["float", repr(float(value))]  # JSON has no infinities and no NaN.
         case Fixed(value):
@@ -194,8 +194,8 @@ def _encode(tree: Tree) -> list[Any]:
 
 def _decode(encoded: Any) -> Tree:
     match encoded:
-        case ["tensor" | "scalar" as kind]:
-            return Leaf(kind == "scalar")
+        case ["tensor" | "scalar" | "complex" as kind]:
+            return Leaf(kind == "scalar", kind == "complex")
         case ["float", str(text)]:
             return Fixed(float(text))
         case ["fixed", None | int() | str() as value]:

@@ -86,6 +86,8 @@ ingot_status IG_PUBLIC(session_create)(
 void IG_PUBLIC(session_destroy)(IG_PUBLIC(session) *session);
 /* Puts the state back to what it was when the model was built. */
 void IG_PUBLIC(reset)(IG_PUBLIC(session) *session);
+/* Seeds the random generator, which starts as if seeded with 0. Returns whether there is one. */
+int IG_PUBLIC(seed)(IG_PUBLIC(session) *session, uint64_t seed);
 
 /* Sets the dtype, rank and shape of each output. It ignores `data` on both sides. */
 ingot_status IG_PUBLIC(output_shapes)(

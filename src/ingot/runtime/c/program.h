@@ -47,6 +47,7 @@ typedef struct {
 typedef struct {
   unsigned char plan_hash[32];
   int64_t weight_bytes, state_bytes;
+  int64_t generator; /* Where in the state the random generator lies, or -1. */
   int size_count; /* The length of the array of sizes, which all entry points share. */
   int entry_count;
   const ig_entry *entries;

@@ -98,6 +98,12 @@ void IG_PUBLIC(reset)(ig_session *session) {
   session->unfinished = 0;
 }
 
+int IG_PUBLIC(seed)(ig_session *session, uint64_t seed) {
+  if (!session || session->model->program->generator < 0) return 0;
+  memcpy(session->run.state + session->model->program->generator, &seed, sizeof seed);
+  return 1;
+}
+
 IG_COLD ingot_status IG_PUBLIC(set_workspace)(ig_session *session, void *workspace, size_t size,
                                               ingot_error *error) {
   if (!session) return null_argument(error);
