@@ -82,7 +82,11 @@ def definitions():
         order, suffix = mp.mpmathify(text), f"of order {text}, in t ="
         yield f"k{name}", f"sqrt(x) exp(x) K(x) {suffix} 4 / x - 1", partial(bessel_k, order)
         yield f"p{name}", f"Hankel's P(x) {suffix} 32 / x^2 - 1", partial(hankel, order, False)
-        yield f"q{name}", f"x times Hankel's Q(x) {suffix} 32 / x^2 - 1", partial(hankel, order, True)
+        yield (
+            f"q{name}",
+            f"x times Hankel's Q(x) {suffix} 32 / x^2 - 1",
+            partial(hankel, order, True),
+        )
 
 
 def header():

@@ -1,5 +1,7 @@
 """Rules for products and distances."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -26,5 +28,22 @@ def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = 
 @RULES.rule(aten.cdist.default, aten._cdist_forward.default)
 def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
     """Always from the differences: the form with a matrix product cancels for near points."""
-    distances: Tensor = torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), p, -1)
-    return distances
+    return _lengths(left.unsqueeze(-2) - right.unsqueeze(-3), p)
+
+
+@RULES.rule(aten.pdist.default, aten._pdist_forward.default)
+def pdist(points: Tensor, p: float = 2) -> Tensor:
+    count = points.shape[0]
+    pairs = count * (count - 1) // 2
+    # From the end, the rows of the triangle of pairs have 1, 2, 3, ... elements.
+    left = pairs - 1 - torch.arange(pairs, device=points.device)
+    row = (((8 * left + 1).double().sqrt() - 1) / 2).long()
+    first, second = count - 2 - row, count - 1 - left + row * (row + 1) // 2
+    return _lengths(points.index_select(0, first) - points.index_select(0, second), p)
+
+
+def _lengths(differences: Tensor, p: float) -> Tensor:
+    """Points without coordinates coincide, though there is no largest of no elements."""
+    order = 1 if p == math.inf and differences.shape[-1] == 0 else p
+    lengths: Tensor = torch.linalg.vector_norm(differences, order, -1)
+    return lengths
