@@ -11,7 +11,7 @@ RULES = Category(
     "indexing",
     curated="""
         _unsafe_index _unsafe_index_put _unsafe_masked_index _unsafe_masked_index_put_accumulate
-        diagonal_scatter embedding index_add index_copy index_fill index_select isin masked_fill
+        diagonal_scatter embedding index_add index_copy index_fill index_select masked_fill
         select_scatter slice_scatter take tril triu
     """,
 )
@@ -45,11 +45,18 @@ def masked_scatter(base: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, taken.reshape(base.shape), base)
 
 
-@RULES.rule(aten.bucketize.Tensor)
-def bucketize(
-    source: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
-) -> Tensor:
-    """Counts the boundaries that do not stop an element, which puts NaN past the last."""
-    element = source.unsqueeze(-1)
-    stops = boundaries > element if right else boundaries >= element
-    return (~stops).sum(-1).to(torch.int32 if out_int32 else torch.int64)
+@RULES.rule(aten.put.default)
+def put(base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    written = base.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate)
+    return written.reshape(base.shape)
+
+
+@RULES.rule(aten.embedding_renorm.default)
+def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """A row that is named twice is written twice, with the same values."""
+    used = indices.reshape(-1)
+    rows = weight[used]
+    norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True).double()
+    scales = torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    return weight.index_put([used], (rows * scales.to(wide)).to(weight.dtype))

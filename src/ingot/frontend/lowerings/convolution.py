@@ -1,4 +1,4 @@
-"""Convolutions, plain and transposed. The library's primitives are channels-last."""
+"""Convolutions, plain and transposed, and their patches. Library primitives are channels-last."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from ingot.frontend.lowerings.terms import Term, where
 from ingot.frontend.lowerings.views import flip, move, repeat_each, swap
 from ingot.frontend.lowerings.windows import Sweep, sliding, windows
 from ingot.ir import indexing, sizes
+from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.library import Conv, Depthwise, Window
@@ -38,13 +39,17 @@ class _Axis:
         return None
 
 
+def _sweeps(builder: Builder, spatial: Shape, axes: Sequence[_Axis]) -> list[Sweep]:
+    return [
+        sliding(builder, size, axis.taps, axis.step, axis.dilation, (axis.before, axis.after))
+        for size, axis in zip(spatial, axes, strict=True)
+    ]
+
+
 def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
     """Takes [batch, channels, *spatial] and [groups, outputs, inputs, *taps]."""
     builder = image.builder
-    sweeps = [
-        sliding(builder, size, axis.taps, axis.step, axis.dilation, (axis.before, axis.after))
-        for size, axis in zip(image.shape[2:], axes, strict=True)
-    ]
+    sweeps = _sweeps(builder, image.shape[2:], axes)
     groups, outputs, inputs, *taps = filters.shape
     builder.demand_equal(image.shape[1], groups * inputs)
     fixed = tuple(filter(None, (axis.window() for axis in axes)))
@@ -185,8 +190,40 @@ def _transposed(
     return _convolution(context, source, weight, bias, steps, padding, gaps, True, extra, groups)
 
 
+def _patch_axes(*settings: Shape) -> list[_Axis]:
+    """From the taps, the dilations, the padding and the steps of `fold` or `unfold`."""
+    columns = zip(*(per_axis(row, 2) for row in settings), strict=True)
+    return [_Axis(taps, step, gap, pad, pad) for taps, gap, pad, step in columns]
+
+
+def _im2col(context: Context, source: Value, *settings: Shape) -> Value:
+    builder, leading = context.builder, source.rank - 2
+    patches = windows(
+        builder, source, _sweeps(builder, source.shape[-2:], _patch_axes(*settings)), 0
+    )
+    order = (*range(leading), leading + 2, leading + 3, leading, leading + 1)
+    return builder.reshape(builder.permute(patches, order), context.result.shape)
+
+
+def _col2im(context: Context, source: Value, lengths: Shape, *settings: Shape) -> Value:
+    builder, axes, lengths = context.builder, _patch_axes(*settings), per_axis(lengths, 2)
+    counts = [sweep.count for sweep in _sweeps(builder, lengths, axes)]
+    planes = sizes.product(context.result.shape[:-2])
+    patches = builder.reshape(source, (1, planes, *(axis.taps for axis in axes), *counts, 1))
+    patches = builder.permute(patches, (0, 1, 4, 5, 2, 3, 6))
+    # What no window reaches is the same as a transposed convolution's output padding.
+    axes = [
+        replace(a, after=(count - 1) * a.step + a.span + 1 - a.before - length)
+        for a, count, length in zip(axes, counts, lengths, strict=True)
+    ]
+    total = _overlap_add(operand(context, patches), counts, axes)
+    return finish(context, total.reshape(context.result.shape))
+
+
 TABLE = table(
     {
+        "im2col": _im2col,
+        "col2im": _col2im,
         "convolution _convolution": _convolution,
         "conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding": _plain,
         "conv_transpose1d conv_transpose2d.input conv_transpose3d.input": _transposed,

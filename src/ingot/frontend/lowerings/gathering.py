@@ -15,13 +15,13 @@ from ingot.frontend.lowerings.common import (
     replaced,
     table,
 )
-from ingot.frontend.lowerings.terms import Term, function_for
+from ingot.frontend.lowerings.terms import Term, function_for, where
 from ingot.ir import indexing
 from ingot.ir.builder import Builder, broadcast_shape
 from ingot.ir.dtypes import FLOATS, DType
 from ingot.ir.functions import COMBINERS
 from ingot.ir.graph import Value
-from ingot.ir.primitives import Gather, Picks, Scatter
+from ingot.ir.primitives import Check, Gather, Picks, Scan, Scatter
 from ingot.ir.sizes import Shape
 
 _MASKS = (DType.bool, DType.uint8)
@@ -59,21 +59,27 @@ class Selection:
         return builder.apply(scatter, base, builder.broadcast(update, self.shape), *self.indices)
 
 
-def _with_an_axis(builder: Builder, source: Value) -> Value:
+def check(claim: Term, message: str) -> None:
+    """Fails a run in which any element of `claim` is false."""
+    if 0 not in claim.shape:
+        claim.builder.emit(Check(message), claim.value)
+
+
+def with_an_axis(builder: Builder, source: Value) -> Value:
     return source if source.rank else builder.reshape(source, (1,))
 
 
 def slices(builder: Builder, source: Value, dim: int, index: Value, wraps: bool) -> Selection:
     """Whole slices across one axis, as `index_select` takes them."""
-    axis, index = axis_of(dim, source.rank), _with_an_axis(builder, index)
+    axis, index = axis_of(dim, source.rank), with_an_axis(builder, index)
     shape = replaced(source.shape, axis, index.shape[0])
     picks: Picks = indexing.axes(shape)
     return Selection(replaced(picks, axis, None), (along(builder, index, axis, shape),), wraps)
 
 
-def _elements(builder: Builder, source: Value, dim: int, index: Value) -> Selection:
+def elements(builder: Builder, source: Value, dim: int, index: Value) -> Selection:
     """One element for each of `index`, as `gather` takes them."""
-    axis, index = axis_of(dim, source.rank), _with_an_axis(builder, index)
+    axis, index = axis_of(dim, source.rank), with_an_axis(builder, index)
     for size, limit in zip(replaced(index.shape, axis), replaced(source.shape, axis), strict=False):
         demand_at_most(builder, size, limit, "an index is no larger than what it indexes")
     picks: Picks = indexing.axes(index.shape)
@@ -105,14 +111,14 @@ def _embedding(context: Context, rows: Value, index: Value, *_: object) -> Value
 
 
 def _index_select(context: Context, source: Value, dim: int, index: Value) -> Value:
-    builder, source = context.builder, _with_an_axis(context.builder, source)
+    builder, source = context.builder, with_an_axis(context.builder, source)
     picked = slices(builder, source, dim, index, wraps=False).read(builder, source)
     return builder.reshape(picked, context.result.shape)
 
 
 def _gather(context: Context, source: Value, dim: int, index: Value, **_: bool) -> Value:
-    builder, source = context.builder, _with_an_axis(context.builder, source)
-    picked = _elements(builder, source, dim, index).read(builder, source)
+    builder, source = context.builder, with_an_axis(context.builder, source)
+    picked = elements(builder, source, dim, index).read(builder, source)
     return builder.reshape(picked, index.shape)
 
 
@@ -167,10 +173,10 @@ def _scatter(
     builder = context.builder
     if 0 in index.shape:
         return base
-    base = _with_an_axis(builder, base)
-    selection = _elements(builder, base, dim, index)
+    base = with_an_axis(builder, base)
+    selection = elements(builder, base, dim, index)
     if isinstance(update, Value):
-        update = _with_an_axis(builder, update)
+        update = with_an_axis(builder, update)
         for size, limit in zip(selection.shape, update.shape, strict=True):
             demand_at_most(builder, size, limit, "an index is no larger than what it scatters")
         update = builder.view(update, selection.shape, indexing.axes(selection.shape))
@@ -187,7 +193,7 @@ def _slice_update(wraps: bool = False) -> Lowering:
         reduce: str | None = None,
         include_self: bool = True,
     ) -> Value:
-        base = _with_an_axis(context.builder, base)
+        base = with_an_axis(context.builder, base)
         selection = slices(context.builder, base, dim, index, wraps)
         return _update(context, base, selection, update, reduce, include_self)
 
@@ -197,7 +203,7 @@ def _slice_update(wraps: bool = False) -> Lowering:
 def _index_add(
     context: Context, base: Value, dim: int, index: Value, update: Value, *, alpha: Number
 ) -> Value:
-    base = _with_an_axis(context.builder, base)
+    base = with_an_axis(context.builder, base)
     selection = slices(context.builder, base, dim, index, wraps=False)
     scaled = operand(context, update) * operand(context, alpha)
     return _update(context, base, selection, scaled.value, "add")
@@ -218,16 +224,36 @@ def _index_put(
 def _masked_put(
     context: Context, base: Value, axis: int, mask: Value, update: Value, accumulate: bool
 ) -> Value:
-    """A choice, if every selected position gets the same update."""
+    """A choice between each element and the update that it would get."""
     builder, trailing = context.builder, base.rank - axis - mask.rank
-    split = max(update.rank - trailing, 0)
-    if any(size != 1 for size in update.shape[:split]):
-        raise DeclinedError("the positions that a mask selects get different values; use where")
-    update = builder.cast(builder.reshape(update, update.shape[split:]), base.dtype)
+    mask, split = builder.cast(mask, DType.bool), max(update.rank - trailing - 1, 0)
+    update = builder.cast(update, base.dtype)
+    if update.rank > trailing and update.shape[split] != 1:
+        update = _dealt(Term(builder, mask), update, split)
+    elif update.rank > trailing:
+        spread = (*update.shape[:split], *(1,) * mask.rank, *update.shape[split + 1 :])
+        update = builder.reshape(update, spread)
+    update = builder.reshape(update, update.shape[max(update.rank - base.rank, 0) :])
     if accumulate:
         update = finish(context, operand(context, base) + operand(context, update))
-    chosen = builder.reshape(builder.cast(mask, DType.bool), (*mask.shape, *(1,) * trailing))
+    chosen = builder.reshape(mask, (*mask.shape, *(1,) * trailing))
     return builder.pointwise("where", chosen, update, base)
+
+
+def _dealt(mask: Term, update: Value, axis: int) -> Value:
+    """Replaces an axis of `update` by those of `mask`, whose true elements take its slices."""
+    builder, count = mask.builder, update.shape[axis]
+    chosen = mask.reshape((mask.value.type.numel,))
+    ones = chosen.cast(DType.int64)
+    total = ones.reduce("add", [0])
+    # A dynamic size of 1 broadcasts.
+    fits = total.equals(count) | total.lift(count).equals(1)
+    check(fits, "a mask selects another number of elements than are assigned to them")
+    ranks = Term(builder, builder.apply(Scan(COMBINERS["add"], 0), ones.value))
+    padded = builder.pad(update, axis, 1, 0, 0)
+    at = where(chosen, ranks, 0).clamp(high=count).value
+    picked = slices(builder, padded, axis, at, wraps=False).read(builder, padded)
+    return builder.reshape(picked, replaced(update.shape, axis, *mask.shape))
 
 
 TABLE = table(
