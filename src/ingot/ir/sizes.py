@@ -9,6 +9,8 @@ together again, as by two reshapes, cancels by ordinary addition.
 from __future__ import annotations
 
 import math
+import operator
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, Union
@@ -24,6 +26,7 @@ LARGEST_SIZE = 2**40
 
 _TYPICAL_SIZE = 128
 _PROOF_DEPTH = 12
+_TRIALS = 8
 
 
 class Expr:
@@ -33,6 +36,15 @@ class Expr:
     """Identifies the expression, the ranges of its symbols included."""
     bounds: Bounds
     symbols: frozenset[Symbol]
+
+    @cached_property
+    def trials(self) -> tuple[float, ...]:
+        """Its values for a few fixed choices of the symbols; NaN where it has no meaning."""
+        totals: list[float] = [0] * _TRIALS
+        for monomial, coefficient in terms(self).items():
+            factors = zip([coefficient] * _TRIALS, *(x.trials for x in monomial), strict=True)
+            totals = [t + math.prod(row) for t, row in zip(totals, factors, strict=True)]
+        return tuple(totals)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.key == other.key
@@ -47,9 +59,11 @@ class Expr:
         raise TypeError(f"the size {self} is not known at compile time")
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other))
+        return self if other == 0 else total((self, other))
 
     def __mul__(self, other: Size) -> Size:
+        if other == 1:
+            return self
         result: dict[Monomial, int] = {}
         for left, a in terms(self).items():
             for right, b in terms(other).items():
@@ -94,6 +108,14 @@ class Atom(Expr):
         """This atom's function, on other operands: sizes, or arrays of integers."""
         raise AssertionError("a symbol has no operands")
 
+    @cached_property
+    def trials(self) -> tuple[float, ...]:
+        rows = zip(*map(_trials, self.operands), strict=True)
+        return tuple(self.apply(*row) if self._is_defined(row) else math.nan for row in rows)
+
+    def _is_defined(self, operands: tuple[float, ...]) -> bool:
+        return all(isinstance(operand, int) for operand in operands)
+
 
 class Symbol(Atom):
     """A dynamic size with its inclusive range. See `counter` for the other kind of symbol."""
@@ -105,6 +127,21 @@ class Symbol(Atom):
         self.key = f"{name}[{low}:{high}]" if extent is None else f"{name}[{_key(extent)}]"
         self.bounds = (low, high)
         self.symbols = frozenset({self})
+
+    @cached_property
+    def trials(self) -> tuple[float, ...]:
+        """The name decides the choices, so that symbols vary apart and builds reproduce."""
+        lasts = [self.high] * _TRIALS if self.extent is None else _trials(self.extent - 1)
+        noise = zlib.crc32(self.name.encode())
+        steps = (
+            0,
+            self.high,
+            *((0, 1, noise % 97, self.high)[noise >> 2 * n & 3] for n in range(2, _TRIALS)),
+        )
+        pairs = zip(steps, lasts, strict=True)
+        return tuple(
+            min(self.low + step, last) if last >= self.low else math.nan for step, last in pairs
+        )
 
     def __str__(self) -> str:
         return self.name
@@ -122,6 +159,9 @@ class Quotient(Atom):
     def apply(self, *operands: Any) -> Any:
         numerator, divisor = operands
         return 0 if isinstance(divisor, int) and divisor == 0 else numerator // divisor
+
+    def _is_defined(self, operands: tuple[float, ...]) -> bool:
+        return super()._is_defined(operands) and operands[1] > 0
 
     def __str__(self) -> str:
         return "(" + " // ".join(map(_grouped, self.operands)) + ")"
@@ -185,6 +225,7 @@ class Sum(Expr):
         return spell(self, str)
 
 
+@lru_cache(maxsize=1 << 12)
 def counter(name: str, extent: Size) -> Symbol:
     """A symbol that counts from 0 up to `extent`, which it never reaches."""
     return Symbol(name, 0, max(0, int(bounds(extent)[1]) - 1), extent)
@@ -295,7 +336,9 @@ def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
 
 def at_most(left: Size, right: Size) -> bool:
     """Whether `left <= right` can be proved for all values of the symbols."""
-    return _nonnegative(right - left, _PROOF_DEPTH)
+    if bounds(left)[1] <= bounds(right)[0]:
+        return True
+    return not _refuted(left, right) and _nonnegative(right - left, _PROOF_DEPTH)
 
 
 def spell(size: Size, spell_atom: Callable[[Atom], str]) -> str:
@@ -308,6 +351,15 @@ def spell(size: Size, spell_atom: Callable[[Atom], str]) -> str:
         sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
         text += sign + " * ".join(factors)
     return text or "0"
+
+
+def _trials(size: Size) -> tuple[float, ...]:
+    return size.trials if isinstance(size, Expr) else (size,) * _TRIALS
+
+
+def _refuted(left: Size, right: Size) -> bool:
+    """Whether a trial has `left > right`. A search for a proof would take far longer to fail."""
+    return any(map(operator.gt, _trials(left), _trials(right)))
 
 
 def _key(size: Size) -> str:
@@ -427,7 +479,7 @@ def _nonnegative(size: Size, depth: int) -> bool:
     low, high = bounds(size)
     if low >= 0:
         return True
-    if high < 0 or depth == 0:
+    if high < 0 or depth == 0 or _refuted(0, size):
         return False
     atom = max((atom for monomial in terms(size) for atom in monomial), key=_elimination_rank)
     split = _split(size, atom)
