@@ -10,7 +10,7 @@ import operator
 import os
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +18,17 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ingot.errors import FormatError, IngotError, UnsupportedError
-from ingot.frontend import dynamic, origins, structure, torch_private
+from ingot.frontend import dynamic, inplace, origins, steering, structure, torch_private
 from ingot.frontend.arguments import Call
 from ingot.frontend.arithmetic import ARITHMETIC
 from ingot.frontend.diagnostics import INPUTS, explained, first_line
 from ingot.frontend.dynamic import Axis, Dims
 from ingot.frontend.interface import Arguments, BoundExamples, bind_examples
 from ingot.frontend.lowering import OpOverload
+from ingot.frontend.steering import Setting
 from ingot.frontend.structure import Structure
 
 _OUTPUT = "output"
@@ -125,7 +126,7 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
     )
     outputs = [example_of(x) for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
     returned = torch_private.unflatten(outputs, program.call_spec.out_spec)
-    result, _ = structure.flatten(returned, _OUTPUT)
+    result, _ = structure.flatten(returned, _OUTPUT, is_result=True)
     dims = dynamic.read_dims(dynamic_shapes, arguments, {})
     with explained(arguments.ports):
         is_port = [isinstance(x, torch.Tensor | torch_private.Symbolic) for x in outputs]
@@ -136,7 +137,9 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
 class _Flat(nn.Module):
     """Calls a source with flat tensors, so that export need not understand its interface."""
 
-    def __init__(self, source: Callable[..., Any], bound: BoundExamples) -> None:
+    def __init__(
+        self, source: Callable[..., Any], bound: BoundExamples, settings: Sequence[Setting]
+    ) -> None:
         super().__init__()
         self.results: list[Structure] = []
         for number, module in enumerate(_modules_of(source)):
@@ -148,7 +151,9 @@ class _Flat(nn.Module):
             torch_private.record_frames(origins.frames_to_record)
             values, unnamed = bound.arguments.rebuild(tensors), bound.unnamed
             keywords = zip(list(bound.arguments.values)[unnamed:], values[unnamed:], strict=True)
-            result, leaves = structure.flatten(source(*values[:unnamed], **dict(keywords)), _OUTPUT)
+            with steering.as_literals(settings):
+                returned = source(*values[:unnamed], **dict(keywords))
+            result, leaves = structure.flatten(returned, _OUTPUT, is_result=True)
             record(result)
             return tuple(leaves)
 
@@ -210,14 +215,9 @@ def _export_widened(
     def of_port(table: Mapping[Axis, Any], port: int) -> dict[int, Any]:
         return {axis: entry for (owner, axis), entry in table.items() if owner == port}
 
-    arguments, flat = bound.arguments, _Flat(source, bound)
-    results = flat.results
-    with explained(arguments.ports), torch.no_grad():
-        shapes = tuple(of_port(dims, port) for port in range(len(arguments.tensors)))
-        inputs = tuple(
-            dynamic.stand_in(example, of_port(widened, port), dynamic=bool(shapes[port]))
-            for port, example in enumerate(arguments.tensors)
-        )
+    def trace(settings: Sequence[Setting]) -> tuple[ExportedProgram, Structure]:
+        flat = _Flat(source, bound, settings)
+        results = flat.results
         program = torch.export.export(
             flat,
             inputs,
@@ -225,10 +225,29 @@ def _export_widened(
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
-        paths = [(INPUTS, port) for port in range(len(inputs))]
-        return _functional(
-            program, arguments, results[-1], [True] * len(results[-1].paths), dims, paths
+        return program, results[-1]
+
+    arguments = bound.arguments
+    with explained(arguments.ports), torch.no_grad():
+        shapes = tuple(of_port(dims, port) for port in range(len(arguments.tensors)))
+        inputs = tuple(
+            dynamic.stand_in(example, of_port(widened, port), dynamic=bool(shapes[port]))
+            for port, example in enumerate(arguments.tensors)
         )
+        try:
+            program, result = trace(())
+        except Exception as error:
+            needs_values = "DataDependent" in type(error).__name__
+            if not needs_values or not (settings := steering.settings_of(_modules_of(source))):
+                raise
+            program, result = trace(settings)
+        if not _all_plain(program.graph):
+            inplace.alias_idle_dropout(program.graph_module)
+            simpler = inplace.without_simple_effects(program.graph_module)
+            if _all_plain(simpler):
+                program.graph_module.graph = simpler
+        paths = [(INPUTS, port) for port in range(len(inputs))]
+        return _functional(program, arguments, result, [True] * len(result.paths), dims, paths)
 
 
 def _vary_alone(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:
@@ -240,6 +259,10 @@ def _vary_alone(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:
     }
     others = {symbol for at, found in symbols.items() if at not in widened for symbol in found}
     return all(symbols[at] and not symbols[at] & others for at in widened)
+
+
+def _all_plain(graph: Graph) -> bool:
+    return all(map(_is_plain, graph.nodes))
 
 
 def _is_plain(node: Node) -> bool:
@@ -265,8 +288,7 @@ def _functional(
     paths: list[Any],
 ) -> Exported:
     # Tracing once more takes longer than all the rest of capture, and most models do not need it.
-    is_plain = all(map(_is_plain, program.graph.nodes))
-    functional = program if is_plain else program.run_decompositions({})
+    functional = program if _all_plain(program.graph) else program.run_decompositions({})
     guards = (*torch_private.guards_code(program), *torch_private.guards_code(functional))
     ranges = {**functional.range_constraints, **program.range_constraints}
     return Exported(

@@ -64,7 +64,7 @@ def children(value: Any) -> _Opened | None:
 
 
 def _result_children(value: Any) -> _Opened | None:
-    kind = type(value)
+    kind: Any = type(value)
     has_slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
     is_ordinary = kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not has_slots
     if (opened := children(value)) or not is_ordinary or callable(value):
