@@ -7,36 +7,46 @@ from ingot.frontend.lowerings.common import finish, operand, table, unrounded
 from ingot.frontend.lowerings.factories import diagonal_number
 from ingot.frontend.lowerings.normalization import safe_softmax
 from ingot.frontend.lowerings.products import multiply
-from ingot.frontend.lowerings.terms import Term, where
+from ingot.frontend.lowerings.terms import Term, computing, where
 from ingot.frontend.lowerings.views import repeat_each, swap
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.library import Attention
-from ingot.ir.sizes import Size
+from ingot.ir.sizes import Shape, Size
 
 
-def _heads(source: Value) -> Size:
-    return source.shape[-3] if source.rank > 2 else 1
+def _heads(shape: Shape) -> Size:
+    return shape[-3] if len(shape) > 2 else 1
 
 
 def _with_heads(builder: Builder, source: Value, heads: Size) -> Value:
     """Repeats each head for the group of queries that shares it."""
-    if _heads(source) in (1, heads):
+    if _heads(source.shape) in (1, heads):
         return source
-    return repeat_each(builder, source, source.rank - 3, heads // _heads(source))
+    return repeat_each(builder, source, source.rank - 3, heads // _heads(source.shape))
 
 
-def _scores(query: Term, key: Value, scale: Term, mask: Value | None, causal: bool) -> Term:
-    builder = query.builder
-    scores = multiply(query, swap(builder, key, -1, -2)) * scale
+def _scores(
+    context: Context,
+    query: Value,
+    key: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: Number | None,
+) -> Term:
+    builder, depth = context.builder, sizes.maximum(query.shape[-1], 1)
+    key = _with_heads(builder, key, _heads(context.result.shape))
+    factor = unrounded(context, depth).rsqrt() if scale is None else unrounded(context, scale)
+    scores = multiply(operand(context, query), swap(builder, key, -1, -2)) * factor
     if causal:
         scores = where(diagonal_number(builder, scores.shape) <= 0, scores, -math.inf)
     if mask is None:
         return scores
-    bias = Term(builder, mask)
-    return scores + (where(bias, scores.lift(0), -math.inf) if mask.dtype is DType.bool else bias)
+    if mask.dtype is DType.bool:
+        return scores + where(Term(builder, mask), scores.lift(0), -math.inf)
+    return scores + unrounded(context, mask)
 
 
 def _attention(
@@ -54,26 +64,25 @@ def _attention(
     if dropout:
         raise DeclinedError("its dropout is random; call .eval() on the model")
     builder, (*leading, queries, width) = context.builder, context.result.shape
-    query, key, value = (operand(context, x).value for x in (query, key, value))
-    if mask and mask.dtype is not DType.bool:
-        mask = unrounded(context, mask).value
     *batch, heads = leading or [1]
     depth, keys = query.shape[-1], key.shape[-2]
     if scale is None and isinstance(depth, int):
         scale = 1 / math.sqrt(max(depth, 1))
-    suits_kernel = query.dtype is DType.float32 and 0 not in (depth, keys)
+    suits_kernel = computing(query.dtype) is DType.float32 and 0 not in (depth, keys)
     if not suits_kernel or not isinstance(scale, int | float):
-        key, value = (_with_heads(builder, x, heads) for x in (key, value))
-        factor = unrounded(context, depth).rsqrt() if scale is None else unrounded(context, scale)
-        scores = _scores(Term(builder, query), key, factor, mask, causal)
-        return finish(context, multiply(safe_softmax(scores, [scores.value.rank - 1]), value))
+        scores = _scores(context, query, key, mask, causal, scale)
+        weights = safe_softmax(scores, [scores.value.rank - 1])
+        return finish(context, multiply(weights, _with_heads(builder, value, heads)))
+    query, key, value = (operand(context, x).value for x in (query, key, value))
+    if mask and mask.dtype is not DType.bool:
+        mask = unrounded(context, mask).value
 
     def batched(source: Value, *shape: Size) -> Value:
         spread = builder.broadcast(source, (*batch, *shape))
         return builder.reshape(spread, (sizes.product(batch), *shape))
 
-    shared = _heads(key)
-    if shared != _heads(value) or heads % shared != 0:
+    shared = _heads(key.shape)
+    if shared != _heads(value.shape) or heads % shared != 0:
         key, value = (_with_heads(builder, x, heads) for x in (key, value))
         shared = heads
     mixed = builder.apply(
@@ -98,8 +107,16 @@ def _flash_attention(
     attn_mask: Value | None,
     scale: Number | None,
 ) -> Lowered:
-    """The kernel does not give the second result, the logarithm of each row's sum."""
-    return _attention(context, query, key, value, attn_mask, dropout, causal, scale=scale), None
+    """The second result is the logarithm of each row's sum, or 0 if the row sees no key.
+
+    The kernel does not give it, so it is computed apart, and dropped unless the model uses it.
+    """
+    mixed = _attention(context, query, key, value, attn_mask, dropout, causal, scale=scale)
+    scores = _scores(context, query, key, attn_mask, causal, scale)
+    last = [scores.value.rank - 1]
+    peak = scores.reduce("max", last)
+    logarithm = peak + (scores - peak).map("exp").reduce("add", last).map("log")
+    return mixed, where(peak.equals(-math.inf), 0, logarithm).reshape(scores.shape[:-1]).value
 
 
 TABLE = table(

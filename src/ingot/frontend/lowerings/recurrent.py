@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ingot.frontend.lowering import Context, DeclinedError, Lowered, Lowering
 from ingot.frontend.lowerings.common import demand_at_most, operand, rounded, table
@@ -15,6 +15,8 @@ from ingot.ir.sizes import Symbol
 
 Cell: TypeAlias = Callable[..., Sequence[Term]]
 """Gives the next state from the input's part in the gates, the hidden part, and the state."""
+
+_ONEDNN_LSTM = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,35 @@ def _lstm(from_input: Term, from_hidden: Term, hidden: Term, cell: Term) -> Sequ
     write, keep, candidate, show = _gates(from_hidden + from_input, 4)
     cell = keep.map("sigmoid") * cell + write.map("sigmoid") * candidate.map("tanh")
     return [show.map("sigmoid") * cell.map("tanh"), cell]
+
+
+def _tanh(from_input: Term, from_hidden: Term, hidden: Term) -> Sequence[Term]:
+    return [(from_hidden + from_input).map("tanh")]
+
+
+def _relu(from_input: Term, from_hidden: Term, hidden: Term) -> Sequence[Term]:
+    return [(from_hidden + from_input).clamp(low=0)]
+
+
+def _one_step(cell: Cell) -> Lowering:
+    def lower(
+        context: Context,
+        source: Value,
+        initial: Value | Sequence[Value],
+        from_input: Value,
+        from_hidden: Value,
+        input_bias: Value | None,
+        hidden_bias: Value | None,
+    ) -> Lowered:
+        state = [operand(context, x) for x in _listed(initial)]
+        given = _linear(operand(context, source), from_input, input_bias)
+        return rounded(context, *cell(given, _linear(state[0], from_hidden, hidden_bias), *state))
+
+    return lower
+
+
+def _listed(state: Value | Sequence[Value]) -> Sequence[Value]:
+    return [state] if isinstance(state, Value) else state
 
 
 def _direction(
@@ -98,7 +129,7 @@ def _layers(cell: Cell) -> Lowering:
             builder.broadcast(
                 operand(context, x).value, (x.shape[0], source.shape[1 - time], x.shape[2])
             )
-            for x in ([initial] if isinstance(initial, Value) else initial)
+            for x in _listed(initial)
         ]
         share = len(params) // (layers * directions)
         sequence, finals = operand(context, source), []
@@ -118,11 +149,25 @@ def _layers(cell: Cell) -> Lowering:
     return lower
 
 
+def _onednn_layer(context: Context, source: Value, *arguments: Any) -> Lowered:
+    """One direction of an LSTM's layer, which PyTorch's own decomposition of one may call."""
+    *params, hidden, cell, back, packed_sizes, mode, _, _, has_biases, _, _, _ = arguments
+    if mode != _ONEDNN_LSTM or packed_sizes:
+        raise DeclinedError("it must be an LSTM on a padded batch; use nn.LSTM, nn.GRU or nn.RNN")
+    demand_at_most(context.builder, 1, source.shape[0], "a recurrent layer needs a step")
+    initial = [operand(context, x).reshape(x.shape[-2:]).value for x in (hidden, cell)]
+    weights = _Weights.of(params, has_biases)
+    steps, last = _direction(_lstm, operand(context, source), 0, initial, weights, back)
+    finals = (Term(context.builder, x).reshape(hidden.shape) for x in last)
+    return *rounded(context, Term(context.builder, steps), *finals), None
+
+
+_CELLS: dict[str, Cell] = {"gru": _gru, "lstm": _lstm, "rnn_tanh": _tanh, "rnn_relu": _relu}
+
 TABLE = table(
     {
-        "gru.input": _layers(_gru),
-        "lstm.input": _layers(_lstm),
-        "rnn_tanh.input": _layers(lambda given, recalled, _: [(recalled + given).map("tanh")]),
-        "rnn_relu.input": _layers(lambda given, recalled, _: [(recalled + given).clamp(low=0)]),
+        **{f"{name}.input": _layers(cell) for name, cell in _CELLS.items()},
+        **{f"{name}_cell": _one_step(cell) for name, cell in _CELLS.items()},
+        "mkldnn_rnn_layer": _onednn_layer,
     }
 )
