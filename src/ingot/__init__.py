@@ -1,10 +1,12 @@
 """Compiles PyTorch models into small, fast C. Every name not listed here is private."""
 
 from ingot.api import build, compile
+from ingot.decompose.public import Decompositions, decomposition
 from ingot.errors import FormatError, IngotError, InputError, ToolchainError, UnsupportedError
 from ingot.runtime import Model, load
 
 __all__ = [
+    "Decompositions",
     "FormatError",
     "IngotError",
     "InputError",
@@ -13,5 +15,6 @@ __all__ = [
     "UnsupportedError",
     "build",
     "compile",
+    "decomposition",
     "load",
 ]

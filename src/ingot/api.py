@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ingot.decompose.public import policy_of
 from ingot.errors import ToolchainError
 from ingot.ir.convention import Convention, Leaf
 from ingot.options import Options, as_path
@@ -25,7 +26,8 @@ def compile(
 
     `source` is a module, a function, an `ExportedProgram`, the path of a `.pt2` file, or a dict of
     those by entry point. `example_inputs` is a tuple of arguments, or a dict of them by name.
-    `dynamic_shapes` is as for `torch.export`. The options are `threads`, `precision` and `dump`.
+    `dynamic_shapes` is as for `torch.export`. The options are `threads`, `precision`,
+    `decompositions` and `dump`.
     """
     from ingot import toolchain
 
@@ -99,7 +101,6 @@ def _compile(
 ) -> _Compiled:
     progress("Capturing the model")
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
-    from ingot.decompose.policy import Policy
     from ingot.frontend.capture import capture
     from ingot.pipeline import compile_program
 
@@ -111,7 +112,8 @@ def _compile(
             graphs.append(f"# entry point {entry}\n{program}")
             _write(options.dump / "00-aten.txt", "\n".join(graphs))
 
-    captured = capture(source, example_inputs, dynamic_shapes, Policy(), exported)
+    policy = policy_of(options.decompositions)
+    captured = capture(source, example_inputs, dynamic_shapes, policy, exported)
     artifact = compile_program(captured.program, dump=options.dump, progress=progress)
     restructure = {
         entry: restructurer(result)

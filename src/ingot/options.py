@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ingot.decompose.public import Decompositions
 from ingot.errors import IngotError
 from ingot.runtime.library import MAX_THREADS
 
@@ -18,6 +19,7 @@ PRECISIONS = ("float32",)
 class Options:
     threads: int | None = None
     precision: str = "float32"
+    decompositions: Decompositions = dataclasses.field(default_factory=Decompositions)
     dump: Path | None = None
 
     @staticmethod
@@ -37,7 +39,14 @@ class Options:
             raise IngotError(f"threads is {threads!r}; give a number from 1 to {MAX_THREADS}")
         if options.precision not in PRECISIONS:
             raise IngotError(f"precision is {options.precision!r}; use {' or '.join(PRECISIONS)}")
-        return dataclasses.replace(options, dump=None if dump is None else as_path(dump, "dump"))
+        policy = Decompositions() if given.get("decompositions") is None else options.decompositions
+        if not isinstance(policy, Decompositions):
+            raise IngotError(
+                f"decompositions is a {type(policy).__name__}; give an ingot.Decompositions, "
+                "and register rules with ingot.decomposition"
+            )
+        folder = None if dump is None else as_path(dump, "dump")
+        return dataclasses.replace(options, decompositions=policy, dump=folder)
 
 
 def as_path(path: object, name: str) -> Path:

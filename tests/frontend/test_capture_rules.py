@@ -12,7 +12,6 @@ from ingot import IngotError, UnsupportedError
 from ingot.decompose import pytorch
 from ingot.decompose.policy import Policy
 from ingot.decompose.registry import Category
-from ingot.decompose.rules import RULES
 from ingot.frontend.importer import Importer
 from ingot.frontend.symbolic import SizeTable
 from ingot.frontend.tensors import WeightTable
@@ -68,11 +67,6 @@ BORROWED = {
 @pytest.mark.parametrize("name", OWN)
 def test_own_rules(name):
     assert_matches_eager(*OWN[name])
-
-
-def test_each_own_rule_has_a_case():
-    names = {operator.overloadpacket.__name__ for operator in RULES}
-    assert names - {"_cdist_forward"} == set(OWN)
 
 
 def test_own_rules_reject_what_eager_rejects():

@@ -1,13 +1,16 @@
 """Gathers the subcommands, and turns each way of ending into one line and an exit status."""
 
+import contextlib
 import importlib.metadata
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 from ingot.cli.build import build
+from ingot.cli.ops import ops
 from ingot.cli.run import run
 from ingot.errors import IngotError
 
@@ -21,6 +24,7 @@ _UsageError: Any = typer.BadParameter.__base__
 application = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 application.command()(build)
 application.command()(run)
+application.add_typer(ops, name="ops")
 
 
 def _show_version(asked: bool) -> None:
@@ -46,7 +50,8 @@ def main() -> NoReturn:
 def execute(arguments: Sequence[str]) -> int:
     """Runs a command line and returns its exit status."""
     try:
-        status = application(list(arguments), prog_name="ingot", standalone_mode=False)
+        with _plain_warnings():
+            status = application(list(arguments), prog_name="ingot", standalone_mode=False)
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "ingot"
         return _fail(f"{error.format_message()} (see '{command} --help')", WRONG_COMMAND_LINE)
@@ -57,6 +62,21 @@ def execute(arguments: Sequence[str]) -> int:
     except (KeyboardInterrupt, typer.Abort):
         status = _INTERRUPTED
     return _fail("interrupted") if status == _INTERRUPTED else status or DONE
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Each is shown once, without the line of Python that it is charged to."""
+    shown: set[str] = set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            print(f"ingot: warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
 
 
 def _fail(message: str, status: int = FAILED) -> int:

@@ -9,7 +9,8 @@ import typer
 from rich.filesize import decimal
 
 from ingot import api, toolchain
-from ingot.cli.models import parse_ranges, read_model
+from ingot.cli.models import Dynamic, Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.codegen.artifact import Artifact, PortSummary
 from ingot.ir.sizes import LARGEST_SIZE
 from ingot.options import PRECISIONS, Options
@@ -17,21 +18,15 @@ from ingot.progress import shown_progress
 
 
 def build(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help="A .pt2 file, or file.py:function, which returns a module and its example inputs.",
-        ),
-    ],
+    model: Model,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The build folder.")],
     name: Annotated[str, typer.Option(help="Names the files and the C symbols.")] = "model",
     target: Annotated[str, typer.Option(help="The machine to compile for.")] = "native",
     precision: Annotated[str, typer.Option(help=f"{' or '.join(PRECISIONS)}.")] = "float32",
-    dynamic: Annotated[
-        list[str] | None,
-        typer.Option(metavar="INPUT:AXIS=MIN..MAX", help="Lets an axis vary. May be repeated."),
-    ] = None,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
     dump: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Writes each stage of the compiler here.")
     ] = None,
@@ -41,14 +36,12 @@ def build(
     if precision not in PRECISIONS:
         raise typer.BadParameter(f"use {' or '.join(PRECISIONS)}", param_hint="--precision")
     ranges = parse_ranges(dynamic or [])
-    options = Options.parse({"precision": precision, "dump": dump})
     toolchain.check_request(out, name, target)
     source, examples = read_model(model)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        from ingot.frontend.dynamic import AxisRanges
-
-        shapes = AxisRanges(ranges) if ranges else None
+        shapes, policy = dynamic_shapes(ranges), read_policy(decompose, keep, experimental)
+        options = Options.parse({"precision": precision, "decompositions": policy, "dump": dump})
         artifact = api.build_folder(source, examples, shapes, out, name, target, options, progress)
     print(f"Built {out} in {time.monotonic() - started:.1f} s")
     print(*(f"  {line}" for line in _summary(artifact, out, name)), sep="\n")

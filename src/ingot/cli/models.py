@@ -4,13 +4,25 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
 from ingot.errors import FormatError, IngotError
+
+_MODEL = typer.Argument(
+    metavar="MODEL",
+    help="A .pt2 file, or file.py:function, which returns a module and its example inputs.",
+)
+Model: TypeAlias = Annotated[str, _MODEL]
+OptionalModel: TypeAlias = Annotated[str | None, _MODEL]
+Dynamic: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(metavar="INPUT:AXIS=MIN..MAX", help="Lets an axis vary. May be repeated."),
+]
 
 
 def read_model(text: str) -> tuple[Any, Any]:
@@ -23,6 +35,11 @@ def read_model(text: str) -> tuple[Any, Any]:
     if not Path(text).exists():  # Said here, it does not wait for PyTorch to load.
         raise FormatError(f"cannot read {text}: No such file or directory")
     return Path(text), None
+
+
+def is_model(text: str) -> bool:
+    """Whether an argument has the look of a MODEL, whatever the name of its file."""
+    return bool(re.search(r"\.(pt2|py|py:\w+)$", text)) or zipfile.is_zipfile(text)
 
 
 def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int]]:
@@ -38,6 +55,13 @@ def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int
             raise _bad_range(option, "names an axis for the second time")
         ranges[parts[1], axis] = low, high
     return ranges
+
+
+def dynamic_shapes(ranges: Mapping[tuple[str, int], tuple[int, int]]) -> object:
+    """What capture takes for the result of `parse_ranges`. This loads PyTorch."""
+    from ingot.frontend.dynamic import AxisRanges
+
+    return AxisRanges(ranges) if ranges else None
 
 
 def _bad_range(option: str, problem: str) -> typer.BadParameter:

@@ -1,6 +1,5 @@
 """`ingot run`: calls a built model on the arrays of an `.npz` file. It never imports torch."""
 
-import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from ingot.cli.files import replaced
 from ingot.errors import FormatError, IngotError, InputError
 from ingot.ir.dtypes import Array
 from ingot.runtime import load
@@ -82,20 +82,8 @@ def _match(arrays: Mapping[str, Array], ports: Sequence[Port], file: Path) -> li
 
 
 def _write(file: Path, arrays: Mapping[str, Array]) -> None:
-    """A failure leaves an earlier file intact. `numpy.savez` would not, and it reserves names."""
-    try:
-        is_plain = file.is_file() or not file.exists()
-        final = file.resolve() if is_plain else file
-        draft = final.with_name(f".{final.name}.{os.getpid()}") if is_plain else file
-        try:
-            with open(draft, "wb") as stream, zipfile.ZipFile(stream, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array)
-            if is_plain:
-                os.replace(draft, final)
-        finally:
-            if is_plain:
-                draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise IngotError(f"cannot write {file}: {error.strerror or error}") from None
+    """`numpy.savez` would not do: it reserves some names."""
+    with replaced(file) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)

@@ -1,5 +1,9 @@
-"""The rules of PyTorch's own that Ingot uses by default."""
+"""PyTorch's rules: those that Ingot trusts, and the others."""
 
+from collections.abc import Callable
+from typing import Any
+
+from ingot.decompose.categories import category_of
 from ingot.decompose.rules import CURATED
 from ingot.frontend import torch_private
 from ingot.frontend.lowering import OpOverload
@@ -7,9 +11,20 @@ from ingot.frontend.rule import Rule
 
 
 def curated_rule(operator: OpOverload) -> Rule | None:
-    category = CURATED.get(str(operator.overloadpacket))
-    function = torch_private.registered_decomposition(operator) if category else None
-    if category and function:
-        return Rule(function, "pytorch", category)
-    function = torch_private.composite_kernel(operator)
-    return Rule(function, "pytorch", "composite") if function else None
+    """A rule on Ingot's list, or else the definition by which eager itself computes it."""
+    listed = torch_private.registered_decomposition(operator) if _is_listed(operator) else None
+    return _rule(operator, listed or torch_private.composite_kernel(operator))
+
+
+def experimental_rule(operator: OpOverload) -> Rule | None:
+    if _is_listed(operator):
+        return None
+    return _rule(operator, torch_private.registered_decomposition(operator))
+
+
+def _is_listed(operator: OpOverload) -> bool:
+    return str(operator) in CURATED or str(operator.overloadpacket) in CURATED
+
+
+def _rule(operator: OpOverload, function: Callable[..., Any] | None) -> Rule | None:
+    return Rule(function, "pytorch", category_of(operator)) if function else None

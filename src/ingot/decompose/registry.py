@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from ingot.decompose.signatures import fitted
 from ingot.errors import IngotError
 from ingot.frontend.lowering import OpOverload
 from ingot.frontend.rule import Rule, Source
@@ -18,7 +19,7 @@ class Registry(Mapping[OpOverload, Rule]):
 
     def add(self, operator: OpOverload, rule: Rule) -> None:
         if operator in self._rules:
-            raise IngotError(f"{operator} has two decompositions from one source; remove one")
+            raise duplicate(operator, self._rules[operator], rule)
         self._rules[operator] = rule
 
     def __getitem__(self, operator: OpOverload) -> Rule:
@@ -35,14 +36,23 @@ class Category(Registry):
     """A registry that one module fills, with the decorator `rule`."""
 
     def __init__(self, name: str, source: Source = "ingot", curated: str = "") -> None:
-        """`curated` lists the operators of this category for which PyTorch's rules will do."""
+        """`curated` lists the packets and overloads here for which PyTorch's rules will do."""
         super().__init__()
         self.name, self.curated, self._source = name, curated.split(), source
 
     def rule(self, *operators: OpOverload) -> Callable[[_Function], _Function]:
         def register(function: _Function) -> _Function:
+            code = getattr(function, "__code__", None)
+            place = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
             for operator in operators:
-                self.add(operator, Rule(function, self._source, self.name))
+                self.add(operator, Rule(fitted(function, operator), self._source, self.name, place))
             return function
 
         return register
+
+
+def duplicate(operator: OpOverload, first: Rule, second: Rule) -> IngotError:
+    return IngotError(
+        f"{operator} has two decompositions from one source: one is already registered at "
+        f"{first.place}, and the other is at {second.place}; remove one"
+    )

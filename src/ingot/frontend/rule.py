@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from ingot.frontend.lowering import Lowering, OpOverload
+from ingot.frontend.lowering import Lowering, OpOverload, RefusedError
 
 Source: TypeAlias = Literal["pytorch", "ingot", "user"]
 
@@ -19,8 +19,17 @@ class Rule:
     function: Callable[..., Any]
     source: Source
     category: str
+    place: str = ""
+    """The file and line of its registration, unless it is PyTorch's."""
+
+
+class FaultyRuleError(RefusedError):
+    """A rule of the user's is at fault. No other choice is tried, since that would hide it."""
 
 
 class Chooser(Protocol):
     def choices(self, operator: OpOverload) -> Sequence[Lowering | Rule]:
-        """What to try for a call, in order, until one does not decline."""
+        """What to try for a call, in order, until one does not decline.
+
+        It may raise `DeclinedError` to say why there is nothing.
+        """

@@ -13,7 +13,8 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._ops import OpOverload
+from torch._export.utils import _get_decomp_for_cia
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import Dim, ExportedProgram
@@ -23,6 +24,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["OpOverload"]
 
@@ -99,7 +101,75 @@ def registered_decomposition(operator: OpOverload) -> Callable[..., Any] | None:
 
 def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
     """The definition of an operator that PyTorch itself computes by calling others."""
-    return operator.decompose if operator._can_decompose() else None
+    # `operator.decompose` would lead to whatever a table has put in its place.
+    return _get_decomp_for_cia(operator) if operator._can_decompose() else None
+
+
+def schema(operator: OpOverload) -> str:
+    return str(operator._schema)
+
+
+def is_functional(operator: OpOverload) -> bool:
+    """Whether a functional graph can hold it. It cannot hold named tensors."""
+    return not mutates(operator) and "name" not in operator._overloadname.lower()
+
+
+def operator_name(operator: object) -> str | None:
+    """The name of an overload, a packet or a custom operator. None for anything else."""
+    operator = getattr(operator, "_opoverload", operator)
+    return str(operator) if isinstance(operator, OpOverload | OpOverloadPacket) else None
+
+
+def dispatched_names() -> list[str]:
+    """The overloads of every library that is loaded, as in `aten::add.Tensor`."""
+    return list(torch._C._dispatch_get_all_op_names())
+
+
+def overloads(namespace: str, name: str) -> list[OpOverload]:
+    """Those of a packet, if there is one. Most that only TorchScript knows are left out."""
+    is_word = (namespace + name).isascii() and namespace.isidentifier() and name.isidentifier()
+    if not is_word or not torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}"):
+        return []
+    packet = getattr(getattr(torch.ops, namespace), name)
+    every = [getattr(packet, overload) for overload in packet.overloads()]
+    return [x for x in every if torch._C._dispatch_has_kernel(x.name())] or every
+
+
+def aten_operators() -> list[OpOverload]:
+    names = sorted(x.removeprefix("aten::") for x in dispatched_names() if x.startswith("aten::"))
+    parts = (name.partition(".") for name in names)
+    return [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in parts]
+
+
+def as_aten(prim: Any) -> Callable[..., Any]:
+    """What computes one of the `prims` with ATen operators."""
+    function: Callable[..., Any] = prim.impl_aten
+    return function
+
+
+def intercepted(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Within it, `handle(operator, args, kwargs)` takes the place of each call of an operator."""
+    return _Interceptor(handle)
+
+
+class _Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+
+def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
+    mode = functional_tensor.FunctionalTensorMode()
+    return functional_tensor.dispatch_functionalize(function, mode)
+
+
+def is_functionalizing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
 def expression(number: Any) -> Any:
@@ -139,6 +209,11 @@ class Tracer:
         with self._mode:
             return torch.empty(shape, dtype=dtype, device="cpu")
 
+    def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """The results, without data and without a graph."""
+        with self._mode, torch.no_grad(), enable_python_dispatcher():
+            return function(*inputs)
+
     def trace(
         self, function: Callable[..., Any], inputs: Sequence[Any], whole: bool
     ) -> GraphModule:
@@ -147,10 +222,7 @@ class Tracer:
             self._sizes.pending_fresh_unbacked_symbols.clear()
             traced = make_fx(function, pre_dispatch=whole)(*inputs)
             if any(mutates(node.target) for node in traced.graph.nodes):
-                functional = functional_tensor.dispatch_functionalize(
-                    traced.forward, functional_tensor.FunctionalTensorMode()
-                )
-                traced = make_fx(functional)(*inputs)
+                traced = make_fx(functionalized(traced.forward))(*inputs)
         return traced
 
     def assumptions(self) -> list[Any]:

@@ -1,0 +1,74 @@
+"""`ingot ops`: what Ingot makes of operators. Each command here loads PyTorch only once it runs."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ingot.cli.models import Dynamic, OptionalModel, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.reports import Json, ReportCommand, deliver
+from ingot.decompose.public import policy_of
+from ingot.progress import shown_progress
+from ingot.reports.coverage import Coverage
+
+ops = typer.Typer(help="Look at operators, and how they are supported.")
+
+
+@ops.command(cls=ReportCommand)
+def show(
+    operator: Annotated[
+        str,
+        typer.Argument(metavar="OP", help="As in aten.var.correction, or var for all overloads."),
+    ],
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+    json: Json = None,
+) -> None:
+    """Show an operator's schema, its rule, and the primitives that it comes down to."""
+    from ingot.decompose import names
+    from ingot.decompose.coverage import describe
+
+    overloads = names.compilable(names.canonical(operator))
+    policy = policy_of(read_policy(decompose, keep, experimental))
+    found = [describe(overload, policy) for overload in overloads]
+    deliver("\n\n".join(x.text() for x in found), {"operators": [x.data() for x in found]}, json)
+
+
+@ops.command(cls=ReportCommand)
+def coverage(
+    model: OptionalModel = None,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+    json: Json = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="OLD.json", help="Lists what changed since that report.")
+    ] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Prints it as Markdown.")] = False,
+) -> None:
+    """List how each operator of MODEL is supported, or without one each core ATen operator."""
+    ranges = parse_ranges(dynamic or [])
+    if ranges and model is None:
+        raise typer.BadParameter("it needs a MODEL", param_hint="--dynamic")
+    if markdown and against:
+        raise typer.BadParameter("it does not go with --against", param_hint="--markdown")
+    old = Coverage.read(against) if against else None
+    source, examples = (None, None) if model is None else read_model(model)
+    with shown_progress() as progress:
+        progress("Trying operators")
+        from ingot.decompose.coverage import core_coverage, model_coverage
+
+        policy = policy_of(read_policy(decompose, keep, experimental))
+        if model is None:
+            report = core_coverage(policy)
+        else:
+            report = model_coverage(model, source, examples, dynamic_shapes(ranges), policy)
+    if old is None:
+        deliver(report.markdown() if markdown else report.text(), report.data(), json)
+    else:
+        changes = [dataclasses.asdict(change) for change in report.changes_since(old)]
+        deliver(report.comparison(old), {**report.data(), "changes": changes}, json)

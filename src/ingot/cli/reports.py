@@ -1,0 +1,47 @@
+"""`--json`, which every report takes: with a file it saves the report, and alone it prints it."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import typer
+from typer.core import TyperCommand
+
+from ingot.cli.files import replaced
+from ingot.cli.models import is_model
+
+_FLAG, _STANDARD_OUTPUT = "--json", "-"
+
+Json: TypeAlias = Annotated[
+    str | None,
+    typer.Option(_FLAG, metavar="[FILE.json]", help="Saves the report; alone, prints it as JSON."),
+]
+
+
+class ReportCommand(TyperCommand):
+    """Lets `--json` go without a value, which typer does not."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pairs = itertools.zip_longest(args, args[1:], fillvalue="--")
+        bare = f"{_FLAG}={_STANDARD_OUTPUT}"
+        spelt = [bare if x == _FLAG and not self._is_file(after) else x for x, after in pairs]
+        return super().parse_args(ctx, spelt)
+
+    def _is_file(self, argument: str) -> bool:
+        """What follows the flag may instead be an option, or the subject of the report."""
+        if argument.startswith("-"):
+            return argument == _STANDARD_OUTPUT
+        may_be_subject = any(x.required for x in self.params) or is_model(argument)
+        return argument.lower().endswith(".json") or not may_be_subject
+
+
+def deliver(text: str, data: object, destination: str | None) -> None:
+    if destination is not None:
+        serialized = json.dumps(data, indent=2)
+        if destination == _STANDARD_OUTPUT:
+            text = serialized
+        else:
+            with replaced(Path(destination)) as stream:
+                stream.write(f"{serialized}\n".encode())
+    print(text)

@@ -1,0 +1,202 @@
+"""Invents calls of an operator from its schema, so that its support can be tried without a model.
+
+Every axis has the same size, which satisfies most operators. Each argument has a few guesses, and
+PyTorch's inference of shapes judges their combinations, the likeliest first.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ingot.frontend import torch_private
+from ingot.frontend.arguments import Call, leaves, map_leaves
+from ingot.frontend.lowering import OpOverload
+from ingot.frontend.torch_private import Parameter, Tracer
+
+_SIZE = 3
+_RANKS = (2, 4, 3, 5, 1)
+_MOST_ATTEMPTS = 400
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands for a tensor in a sample."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+def _cube(rank: int, dtype: torch.dtype = torch.float32) -> Operand:
+    return Operand((_SIZE,) * rank, dtype)
+
+
+_GIVEN: Mapping[str, Mapping[str, Any]] = {
+    "_embedding_bag": {"weight": _cube(2), "indices": _cube(1, torch.int64)},
+    "_local_scalar_dense": {"self": _cube(0)},
+    "item": {"self": _cube(0)},
+    "index_select": {"index": _cube(1, torch.int64)},
+    "select_scatter": {"self": _cube(2), "src": _cube(1)},
+    "embedding_dense_backward": {"grad_output": _cube(2), "indices": _cube(1, torch.int64)},
+    "col2im": {"self": Operand((2, 9)), "output_size": (3, 3)},
+    "grid_sampler": {"input": _cube(4), "grid": Operand((3, 3, 3, 2))},
+    "grid_sampler_2d": {"input": _cube(4), "grid": Operand((3, 3, 3, 2))},
+    "native_group_norm": {"input": _cube(3)},
+    "native_group_norm_backward": {
+        **dict.fromkeys(("grad_out", "input"), _cube(3)),
+        **dict.fromkeys(("mean", "rstd"), Operand((3, 1))),
+    },
+    "native_layer_norm_backward": dict.fromkeys(("mean", "rstd"), Operand((3, 1))),
+    "split_with_sizes": {"split_sizes": (1, 2)},
+    "convolution_backward": {"grad_output": Operand((3, 3, 1, 1)), "input": _cube(4)},
+    "as_strided": {"stride": (1, 3)},
+    "empty_strided": {"stride": (1, 3)},
+}
+"""Arguments that guessing would not find, by packet."""
+
+_INDICES = {"index", "indices", "offsets", "repeats", "sorter"}
+_MASKS = {"mask", "condition"}
+_PER_CHANNEL = ("bias", "running_", "save_", "offsets", "boundaries", "window", "vec")
+_COUNTS = {"groups", "group", "step", "reduction", "stride", "dilation", "kernel_size"}
+_ZEROS = ("dim", "mode", "padding", "index", "start", "offset", "normalization", "axis")
+_WORDS = {"reduce": ("sum", "add"), "equation": ("ij,jk->ik",), "rounding_mode": ("floor",)}
+
+
+def samples(operator: OpOverload) -> Iterator[Call]:
+    """Calls that PyTorch accepts, with an `Operand` for each tensor. There may be none."""
+    parameters, tracer = torch_private.parameters(operator), Tracer()
+    given = _GIVEN.get(operator.overloadpacket.__name__, {})
+    scenes = [
+        [(given[p.name],) if p.name in given else _guesses(operator, p, rank) for p in parameters]
+        for rank in _ranks(operator)
+    ]
+    combinations = (x for cost in range(4) for scene in scenes for x in _costing(scene, cost))
+    for arguments in itertools.islice(combinations, _MOST_ATTEMPTS):
+        call = Call.bind(operator, arguments, {})
+        try:
+            results = leaves(tracer.call(lambda x: x.apply(operator), [with_tensors(call, tracer)]))
+        except Exception:
+            continue
+        sizes = [x.numel() for x in results if isinstance(x, torch.Tensor)]
+        if not sizes or not all(isinstance(size, int) and size == 0 for size in sizes):
+            yield call
+
+
+def with_tensors(call: Call, tracer: Tracer) -> Call:
+    def tensor(leaf: object) -> object:
+        return tracer.tensor(leaf.shape, leaf.dtype) if isinstance(leaf, Operand) else leaf
+
+    return Call(call.operator, map_leaves(tensor, call.arguments))
+
+
+def runs_eagerly(call: Call) -> bool:
+    """Inferring shapes lets through some calls that eager rejects."""
+
+    def tensor(leaf: object) -> object:
+        if not isinstance(leaf, Operand):
+            return leaf
+        is_square = leaf.shape[-2:] == (_SIZE, _SIZE)  # It may have to be positive definite.
+        values = torch.full(leaf.shape, 0.25) + (torch.eye(_SIZE) / 2 if is_square else 0)
+        return values.to(leaf.dtype)
+
+    try:
+        call.map(tensor).apply(call.operator)
+    except Exception:
+        return False
+    return True
+
+
+def _ranks(operator: OpOverload) -> Sequence[int]:
+    """Batched operators say in their names how many more axes they have."""
+    name = operator.overloadpacket.__name__
+    hinted = [n + 2 for n in (1, 2, 3) if f"{n}d" in name]
+    if "conv" in name or "attention" in name:
+        hinted.append(4)
+    return hinted[:1] or _RANKS
+
+
+def _costing(guesses: Sequence[Sequence[Any]], cost: int) -> Iterator[tuple[Any, ...]]:
+    """The combinations in which exactly `cost` arguments depart from their first guess."""
+    for changed in itertools.combinations(range(len(guesses)), cost):
+        yield from itertools.product(
+            *(x[1:] if at in changed else x[:1] for at, x in enumerate(guesses))
+        )
+
+
+def _guesses(operator: OpOverload, parameter: Parameter, rank: int) -> Sequence[Any]:
+    name, kind = parameter.name, parameter.type
+    if parameter.default is not None:
+        return (parameter.default,)
+    if kind.startswith("Optional["):
+        inner = kind.removeprefix("Optional[")[:-1]
+        if parameter.keyword_only and inner != "String":
+            return (None,)
+        others = _of_type(operator, parameter, inner, rank)
+        is_needed = name in ("min", "output_size", "bias_sizes") or name.startswith("running_")
+        return (*others, None) if is_needed else (None, *others[:2])
+    return _of_type(operator, parameter, kind, rank)
+
+
+def _of_type(operator: OpOverload, parameter: Parameter, kind: str, rank: int) -> Sequence[Any]:
+    name = parameter.name
+    match kind:
+        case "Tensor":
+            return _tensors(operator, name, rank)
+        case "List[Tensor]":
+            return [(x, x) for x in _tensors(operator, name, rank)]
+        case "List[Optional[Tensor]]":
+            return [(_cube(1, torch.int64),)]
+        case "List[Int]" | "List[SymInt]":
+            return _lists(parameter, rank)
+        case "List[Bool]":
+            return [(True,) * (parameter.length or 1), (True, False, False)]
+        case "Int" | "SymInt":
+            if name in _COUNTS or name in ("dim1", "dim2"):
+                return (1, 0)
+            is_zero = any(part in name for part in _ZEROS) and "size" not in name
+            return (0, 1) if is_zero else (_SIZE, 1, 2)
+        case "Float":
+            return (2.0, 0.5) if "dist" in str(operator) else (0.5, 2.0)
+        case "Number":
+            return {"start": (0,), "min": (0,)}.get(name, (2, 0.5))
+        case "Bool":
+            return (False, True)
+        case "String":
+            return _WORDS.get(name, ("none",))
+        case "ScalarType":
+            return (torch.float64,)
+    return {"Device": (torch.device("cpu"),), "Layout": (torch.strided,)}.get(kind, (None,))
+
+
+def _tensors(operator: OpOverload, name: str, rank: int) -> Sequence[Operand]:
+    packet = operator.overloadpacket.__name__
+    dtype = torch.float32
+    if name in _INDICES or packet.strip("_").startswith(("bitwise_", "gcd", "lcm")):
+        dtype = torch.int64
+    elif name in _MASKS:
+        dtype = torch.bool
+    elif "_c2" in packet:
+        dtype = torch.complex64
+    is_vector = name.startswith(_PER_CHANNEL) or (name == "weight" and "norm" in packet)
+    ranks = dict.fromkeys((1 if is_vector else rank, 1, max(rank - 1, 1), 0))
+    other = (_cube(1, torch.int64), _cube(rank, torch.int64), _cube(rank, torch.complex64))
+    return (*(_cube(each, dtype) for each in ranks), *other)
+
+
+def _lists(parameter: Parameter, rank: int) -> Sequence[tuple[int, ...]]:
+    name, count = parameter.name, parameter.length or max(rank - 2, 1)
+    if name in _COUNTS:
+        return [(1,) * count]
+    if "pad" in name:
+        is_margin = name == "pad" or count == 2 * (rank - 2)
+        return [(1,) * max(count, 2)] if is_margin else [(0,) * count, (1,) * count]
+    if name.startswith("dim") or name == "axis":
+        return [(rank - 1,), tuple(reversed(range(rank)))]
+    whole = name in ("size", "shape", "repeats", "input_size", "input_sizes", "sizes")
+    lengths = (rank, 1) if whole else (1,) if name == "bias_sizes" else (count, rank)
+    return [(_SIZE,) * length for length in lengths]
