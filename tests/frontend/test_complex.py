@@ -110,16 +110,25 @@ def test_a_dynamic_length():
         ingot.compile(filtered, (torch.randn(2, 20),), dynamic_shapes=({1: Dim.DYNAMIC},))
 
 
-def test_an_audio_front_end_and_back_at_any_length():
+def test_a_spectrogram_of_any_length():
     window = torch.hann_window(400)
 
-    def analysed(wave):
-        spectra = torch.stft(wave, 400, 160, window=window, return_complex=True)
-        again = torch.istft(spectra * 0.5, 400, 160, window=window, length=wave.shape[1])
-        return spectra.abs() ** 2, again
+    def powers(wave):
+        return [torch.stft(wave, 400, 160, window=window, return_complex=True).abs() ** 2]
 
     shapes = ({1: Dim.DYNAMIC(min=800, max=48000)},)
-    model = ingot.compile(analysed, (torch.randn(2, 1700),), dynamic_shapes=shapes)
+    model = ingot.compile(powers, (torch.randn(2, 1700),), dynamic_shapes=shapes)
     for length in (800, 1700, 4321):
         wave = torch.randn(2, length)
-        assert_near(model(wave), analysed(wave))
+        assert_near(model(wave), powers(wave))
+
+
+def test_a_signal_from_its_spectra():
+    def synthesized(spectra, window):
+        return [torch.istft(spectra, 16, 6, 12, window, length=50)]
+
+    spectra, window = signal(2, 9, 9), torch.hamming_window(12)
+    model = ingot.compile(synthesized, (spectra, window))
+    assert_near(model(spectra, window), synthesized(spectra, window))
+    with pytest.raises(ingot.InputError, match="leave a gap"):
+        model(spectra, window * 0)

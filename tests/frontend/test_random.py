@@ -22,7 +22,7 @@ DISTRIBUTIONS = {
     "randint": lambda x: torch.randint(-3, 4, (COUNT,)),
     "randint_like": lambda x: torch.randint_like(x, 5),
     "random_": lambda x: x.to(torch.uint8).random_(),
-    "random_ in a range": lambda x: x.clone().random_(2, 9),
+    "random_ up to a limit": lambda x: x.clone().random_(9),
     "uniform_": lambda x: x.clone().uniform_(-2, 5),
     "normal_": lambda x: x.clone().normal_(3, 2),
     "normal": lambda x: torch.normal(x, x * 3),

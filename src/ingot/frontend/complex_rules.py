@@ -31,11 +31,16 @@ _PARTWISE = """
 """
 
 
-def choices(operator: OpOverload, usual: Sequence[Lowering | Rule]) -> Sequence[Lowering | Rule]:
+def choices(
+    operator: OpOverload, usual: Callable[[OpOverload], Sequence[Lowering | Rule]]
+) -> Sequence[Lowering | Rule]:
     """What to try for a call with a complex argument or result. Most lowerings know only reals."""
     if operator in complex_parts.TABLE or operator in fourier.TABLE:
-        return usual
-    rules = [choice for choice in usual if isinstance(choice, Rule)]
+        return usual(operator)
+    try:
+        rules = [choice for choice in usual(operator) if isinstance(choice, Rule)]
+    except DeclinedError:
+        rules = []
     own = [_RULES[operator]] if operator in _RULES else []
     return [*sorted(own + rules, key=lambda rule: rule.source != "user"), _decline]
 
@@ -172,7 +177,6 @@ def _normal(shape: Sequence[int], dtype: torch.dtype, **_: object) -> Tensor:
 
 
 _FORMULAS: Mapping[str, Callable[..., Any]] = {
-    _PARTWISE: _partwise,
     "_to_copy prims::convert_element_type": _converted,
     "copy": lambda target, source, _: source.to(target.dtype).expand(target.shape),
     "add.Tensor add.Scalar prims::add": _add,
@@ -204,7 +208,5 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "randn_like": lambda z, dtype, **_: _normal(z.shape, dtype or z.dtype),
 }
 
-_RULES: Mapping[OpOverload, Rule] = {
-    operator: Rule(_partwise(operator) if function is _partwise else function, "ingot", "complex")
-    for operator, function in table(_FORMULAS).items()
-}
+_FUNCTIONS = {**table(_FORMULAS), **{x: _partwise(x) for x in table({_PARTWISE: _decline})}}
+_RULES = {operator: Rule(function, "ingot", "complex") for operator, function in _FUNCTIONS.items()}

@@ -14,7 +14,7 @@ from ingot.frontend.lowering import Layout, RefusedError
 from ingot.frontend.rule import Rule
 from ingot.frontend.symbolic import SizeTable
 from ingot.ir.builder import Builder
-from ingot.ir.graph import Value
+from ingot.ir.graph import Origin, Value
 
 MISSING: Any = object()
 """Stands for the result of a node that could not be imported."""
@@ -29,6 +29,8 @@ class Frame:
     builder: Builder
     draws: Draws
     path: tuple[tuple[Rule, Call], ...] = ()
+    caller: Origin | None = None
+    """Of the node that owns it, if it is a body."""
     held: dict[Node, Any] = field(default_factory=dict)
     live: set[Node] = field(default_factory=set)
     from_data: set[Node] = field(default_factory=set)

@@ -5,6 +5,7 @@ It knows nothing of where the graph came from. It needs only an example in each 
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -98,7 +99,10 @@ class Importer:
         return list(frame.read(results))
 
     def _import_or_report(self, frame: Frame, node: Node) -> Any:
-        frame.builder.origin = origin = origin_of(node)
+        origin = origin_of(node)
+        if frame.caller and origin.line[:1] in "<":  # A body that Dynamo traced has no lines.
+            origin = replace(frame.caller, operator=origin.operator)
+        frame.builder.origin = origin
         target, recorded = node.target, len(self.decisions)
         try:
             if not any(frame.held[source] is MISSING for source in node.all_input_nodes):
@@ -154,7 +158,8 @@ class Importer:
 
     def _control_flow(self, frame: Frame, node: Node) -> Any:
         def run(module: GraphModule, inner: Builder, draws: Draws, held: Sequence[Any]) -> Any:
-            results = self._import_graph(Frame(module, frame.sizes, inner, draws, frame.path), held)
+            body = Frame(module, frame.sizes, inner, draws, frame.path, frame.builder.origin)
+            results = self._import_graph(body, held)
             if any(result is MISSING for result in results):
                 raise _ReportedError
             return results
@@ -203,9 +208,8 @@ class Importer:
     def _choices(self, target: OpOverload, is_complex: bool) -> Sequence[Lowering | Rule]:
         if torch_private.mutates(target):
             raise RefusedError("it changes a tensor in place; use the form that returns a new one")
-        choices = self._chooser.choices(target)
-        if is_complex:
-            choices = complex_rules.choices(target, choices)
+        usual = self._chooser.choices
+        choices = complex_rules.choices(target, usual) if is_complex else usual(target)
         if not choices:
             raise DeclinedError(
                 _no_way(str(target), _tagged(target, torch.Tag.nondeterministic_seeded))
@@ -292,6 +296,8 @@ def _reconciled(
     def one(result: Any, type: TensorType | None) -> Any:
         if type is None:
             return result
+        if isinstance(result, DeclinedError):
+            raise result
         if result is None:
             raise DeclinedError("one of its results is not supported; leave that one unused")
         given = result.type if isinstance(result, Value | Complex) else result

@@ -14,8 +14,9 @@ operator's schema, defaults filled in. Only those after the schema's `*` come by
 | Device, Layout and others | PyTorch's own object; tensors are always dense and on the CPU      |
 
 It returns what the schema returns, with Values for tensors and a sequence for several. In place of
-a result that it does not compute, it may put None: if the model uses that one, it has declined.
-The importer checks each dtype and shape against PyTorch's, and reconciles the spelling of sizes.
+a result that it does not compute, it may put None, or a `DeclinedError` that says why: if the model
+uses that one, it has declined. The importer checks each dtype and shape against PyTorch's, and
+reconciles the spelling of sizes.
 
 Operators are functional, and PyTorch has already checked their arguments' ranks and static sizes.
 No lowering is called if all results are empty tensors. Nodes that end up unused are dropped.
@@ -108,6 +109,6 @@ class RefusedError(Exception):
     """This call cannot be compiled. The text tells users why, and what to do instead."""
 
 
-Lowered: TypeAlias = Value | Complex | Number | Sequence["Lowered"] | None
+Lowered: TypeAlias = Value | Complex | Number | Sequence["Lowered"] | DeclinedError | None
 Lowering: TypeAlias = Callable[..., Lowered]
 Table: TypeAlias = Mapping[OpOverload, Lowering]
