@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from ingot.frontend.lowering import Context, Lowered, RefusedError
@@ -14,9 +13,11 @@ from ingot.frontend.lowerings.matrices import (
     column_numbers,
     combined,
     diagonal,
-    expanded,
-    first_row,
+    exchange,
+    first_failure,
     identity,
+    largest_row,
+    mirrored,
     offsets,
     part,
     repeat,
@@ -25,6 +26,7 @@ from ingot.frontend.lowerings.matrices import (
     take_rows,
     transposed,
     upper_triangle,
+    zeros,
 )
 from ingot.frontend.lowerings.terms import Term, where
 from ingot.ir import sizes
@@ -49,12 +51,6 @@ def _substitute(triangle: Term, given: Term, upper: bool, unit: bool = False) ->
     return given if 0 in given.shape else repeat(given.shape[-2], step, given, backward=upper)[1]
 
 
-def _first_failure(failed: Term) -> Term:
-    """LAPACK's `info`: the first row that fails, counted from 1, or else 0."""
-    first = first_row(failed, row_numbers(failed))
-    return where(first < math.inf, first + 1, 0)
-
-
 def _upper_factor(matrix: Term) -> Term:
     """Cholesky's factor, from the upper triangle alone."""
 
@@ -72,7 +68,7 @@ def _cholesky_ex(context: Context, source: Value, *, upper: bool, check_errors: 
     positive = diagonal(factor) > 0
     if check_errors:
         check(positive, _INDEFINITE)
-    terms = transposed(factor, not upper), _first_failure(~positive)
+    terms = transposed(factor, not upper), first_failure(~positive)
     return results(context, *terms[: len(context.results)])
 
 
@@ -90,7 +86,7 @@ def _cholesky_inverse(context: Context, source: Value, upper: bool) -> Lowered:
     factor = operand(context, source)
     check(diagonal(factor).differs(0), _SINGULAR)
     inverse = _solve_by_factor(factor, identity(factor, *factor.shape[-2:]), upper)
-    return results(context, where(offsets(inverse) < 0, inverse, transposed(inverse)))
+    return results(context, mirrored(inverse))
 
 
 @dataclass(frozen=True)
@@ -106,26 +102,26 @@ class _Factors:
     def of(matrix: Term) -> _Factors:
         count = sizes.minimum(*matrix.shape[-2:])
         if 0 in matrix.shape:
-            pivots = expanded(matrix.lift(0), (*matrix.shape[:-2], count, 1))
-            return _Factors(matrix, pivots.cast(DType.int32))
+            return _Factors(matrix, zeros(matrix, count, 1))
         return _Factors(*repeat(count, _eliminate, matrix))
 
     @staticmethod
     def given(context: Context, packed: Value, pivots: Value) -> _Factors:
         from_one = operand(context, pivots, DType.int32).reshape((*pivots.shape, 1))
+        check((from_one > 0) & (from_one <= packed.shape[-2]), "a pivot is out of bounds")
         return _Factors(operand(context, packed, packed.dtype), from_one - 1)
 
     def info(self, checked: bool) -> Term:
         regular = diagonal(self.packed).differs(0)
         if checked:
             check(regular, _SINGULAR)
-        return _first_failure(~regular)
+        return first_failure(~regular)
 
     def order(self, inverse: bool = False) -> Term:
         """A column: the row of the matrix that each row of `L @ U` is, or the other way round."""
 
         def step(at: Step, order: Term) -> list[Term]:
-            return [_exchange(at, order, at.row(self.pivots))[0]]
+            return [exchange(order, at.index, at.row(self.pivots))[0]]
 
         numbers = batched_like(row_numbers(self.packed), self.pivots)
         count = 0 if 0 in numbers.shape else self.pivots.shape[-2]
@@ -156,21 +152,12 @@ class _Factors:
         )
 
 
-def _exchange(at: Step, x: Term, other: Term) -> tuple[Term, Term]:
-    """`x` with the step's row and another exchanged, and that other row."""
-    rows, taken = row_numbers(x), take_rows(x, other)
-    moved = where(rows.equals(other.cast(rows.dtype)), at.row(x), x)
-    return where(rows.equals(at.index), taken, moved), taken
-
-
 def _eliminate(at: Step, matrix: Term) -> tuple[Term, Term]:
     """One column of Gaussian elimination. The pivot is the first of its largest elements."""
     rows, columns = row_numbers(matrix), column_numbers(matrix)
-    size = where(rows < at.index, -1, abs(at.column(matrix)))
-    largest = size.equals(combined(size, "max", -2)) | size.is_nan()
-    chosen = first_row(largest, rows).cast(DType.int32)
-    exchanged, top = _exchange(at, matrix, chosen)
-    column, pivot = _exchange(at, at.column(matrix), chosen)
+    chosen = largest_row(where(rows < at.index, -1, abs(at.column(matrix))))
+    exchanged, top = exchange(matrix, at.index, chosen)
+    column, pivot = exchange(at.column(matrix), at.index, chosen)
     factors = column / where(pivot.equals(0), 1, pivot)
     reduced = where(columns > at.index, exchanged - factors * top, factors)
     return where((rows > at.index) & (columns >= at.index), reduced, exchanged), chosen
@@ -184,7 +171,9 @@ def _factors(context: Context, source: Value, pivot: bool = True) -> _Factors:
 
 def _lu_factor(context: Context, source: Value, *, pivot: bool, check_errors: bool) -> Lowered:
     factors = _factors(context, source, pivot)
-    return results(context, factors.packed, factors.pivots + 1, factors.info(check_errors))
+    return results(
+        context, factors.packed, factors.pivots.cast(DType.int32) + 1, factors.info(check_errors)
+    )
 
 
 def _lu(context: Context, source: Value, *, pivot: bool) -> Lowered:

@@ -6,7 +6,6 @@ from ingot.frontend.lowerings.matrices import (
     Step,
     column_numbers,
     combined,
-    expanded,
     identity,
     part,
     repeat,
@@ -14,6 +13,7 @@ from ingot.frontend.lowerings.matrices import (
     row_numbers,
     transposed,
     upper_triangle,
+    zeros,
 )
 from ingot.frontend.lowerings.terms import Term, where
 from ingot.ir import sizes
@@ -47,7 +47,7 @@ def _factor(matrix: Term) -> list[Term]:
     """R with the tails of the normals below it, and a column of their weights."""
     count = sizes.minimum(*matrix.shape[-2:])
     if 0 in matrix.shape:
-        return [matrix, expanded(matrix.lift(0), (*matrix.shape[:-2], count, 1))]
+        return [matrix, zeros(matrix, count, 1)]
     return repeat(count, _clear_column, matrix)
 
 

@@ -4,10 +4,11 @@ Each algorithm is a loop whose body updates a whole matrix under masks, since no
 the step. That repeats some arithmetic, but the code is the same few kernels for any size.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ingot.frontend.lowering import Context, Lowered
+from ingot.frontend.lowering import Context, DeclinedError, Lowered
 from ingot.frontend.lowerings.common import counting
 from ingot.frontend.lowerings.terms import Term, where
 from ingot.frontend.lowerings.views import flip, swap
@@ -20,6 +21,8 @@ from ingot.ir.primitives import Check, Gather
 from ingot.ir.sizes import Shape, Size, Symbol
 
 _WHOLE_NUMBERS_IN_FLOAT32 = 2**24
+_MOST_ROWS_TO_MASK = 16
+"""Up to here a row is quicker to pick by a mask, which has a vector form, than by a gather."""
 
 
 @dataclass(frozen=True)
@@ -47,21 +50,30 @@ def repeat(
 
     The results are the last values, then a matrix of each of those rows, in the order of the steps.
     """
-    builder = initial[0].builder
+    if count == 0:
+        return list(initial)
+    builder, shape = initial[0].builder, initial[0].shape
+    # Many small matrices are kept with the batch innermost, where it fills the lanes of a vector.
+    batch, rank = sizes.typical(sizes.product(shape[:-2])), len(shape)
+    turn = rank - 2 if batch > sizes.typical(shape[-1]) and initial[0].dtype is DType.float32 else 0
+
+    def stored(x: Term) -> Value:
+        return x.builder.permute(x.value, [(axis + turn) % rank for axis in range(rank)])
+
+    def loaded(inner: Builder, value: Value) -> Term:
+        return Term(inner, inner.permute(value, [(axis - turn) % rank for axis in range(rank)]))
 
     def step(inner: Builder, counter: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
         at = Step(inner, count - 1 - counter if backward else counter)
-        return [x.value for x in body(at, *(Term(inner, value) for value in carried))]
+        return [stored(x) for x in body(at, *(loaded(inner, value) for value in carried))]
 
     def matrix(stack: Value) -> Value:
-        rows = swap(builder, flip(builder, stack, [0] if backward else []), 0, stack.rank - 2)
-        return builder.select(rows, 0, 0)
+        steps = flip(builder, stack, [0] if backward else [])
+        return builder.select(swap(builder, steps, 0, 1 + (-2 - turn) % rank), 0, 0)
 
-    if count == 0:
-        return list(initial)
-    results = builder.loop(count, [x.value for x in initial], step)
+    results = builder.loop(count, [stored(x) for x in initial], step)
     last, stacks = results[: len(initial)], results[len(initial) :]
-    return [Term(builder, value) for value in (*last, *map(matrix, stacks))]
+    return [loaded(builder, value) for value in (*last, *map(matrix, stacks))]
 
 
 def repeat_while(
@@ -122,14 +134,23 @@ def offsets(x: Term) -> Term:
     return Term(x.builder, x.builder.iota(x.shape[-2:], column - row))
 
 
+def zeros(like: Term, rows: Size, columns: Size) -> Term:
+    """With the batch and the dtype of `like`."""
+    return expanded(like.lift(0), (*like.shape[:-2], rows, columns))
+
+
 def identity(like: Term, rows: Size, columns: Size) -> Term:
-    """Ones on the diagonal, with the batch and the dtype of `like`."""
-    blank = expanded(like.lift(0), (*like.shape[:-2], rows, columns))
+    blank = zeros(like, rows, columns)
     return where(offsets(blank).equals(0), 1, blank)
 
 
 def upper_triangle(x: Term) -> Term:
     return where(offsets(x) >= 0, x, 0)
+
+
+def mirrored(x: Term, upper: bool = False) -> Term:
+    """The symmetric matrix that one triangle stands for."""
+    return where(offsets(x) > 0, transposed(x, not upper), transposed(x, upper))
 
 
 def diagonal(x: Term) -> Term:
@@ -150,9 +171,39 @@ def take_rows(x: Term, numbers: Term) -> Term:
     return Term(x.builder, x.builder.apply(gather, x.value, expanded(numbers, shape).value))
 
 
-def first_row(condition: Term, numbers: Term) -> Term:
-    """The number of the first row where a column is true, or else infinity."""
-    return combined(where(condition, numbers, float("inf")), "min", -2)
+def row_at(x: Term, number: Term) -> Term:
+    """Of each matrix, the row of its own number, which exists."""
+    if sizes.typical(x.shape[-2]) > _MOST_ROWS_TO_MASK:
+        return take_rows(x, number.cast(DType.int32))
+    rows = row_numbers(x)
+    return combined(where(rows.equals(number.cast(rows.dtype)), x, 0), "add", -2)
+
+
+def exchange(x: Term, first: Term | Size, second: Term) -> tuple[Term, Term]:
+    """`x` with two rows exchanged, and the one that has moved to `first`."""
+    rows, taken = row_numbers(x), row_at(x, second)
+    if isinstance(first, Term):
+        given, first = row_at(x, first), first.cast(rows.dtype)
+    else:
+        given = part(x, -2, first, 1)
+    moved = where(rows.equals(second.cast(rows.dtype)), given, x)
+    return where(rows.equals(first), taken, moved), taken
+
+
+def _first_row(condition: Term, numbers: Term) -> Term:
+    return combined(where(condition, numbers, math.inf), "min", -2)
+
+
+def largest_row(column: Term) -> Term:
+    """The number of the first row that holds the largest element, or NaN."""
+    largest = column.equals(combined(column, "max", -2)) | column.is_nan()
+    return _first_row(largest, row_numbers(column))
+
+
+def first_failure(failed: Term) -> Term:
+    """LAPACK's `info`: the first row that fails, counted from 1, or else 0."""
+    first = _first_row(failed, row_numbers(failed))
+    return where(first < math.inf, first + 1, 0)
 
 
 def check(truth: Term, message: str) -> None:
@@ -160,13 +211,15 @@ def check(truth: Term, message: str) -> None:
         truth.builder.emit(Check(message), truth.value)
 
 
-def results(context: Context, *terms: Term | None) -> Lowered:
+def results(context: Context, *terms: Term | DeclinedError | None) -> Lowered:
     """The Terms in the types of the operator's results. Those not asked for are empty."""
-    builder, fitted = context.builder, list[Value | None]()
+    builder, fitted = context.builder, list[Lowered]()
     for term, type in zip(terms, context.results, strict=True):
         assert type is not None
         if 0 in type.shape:
             fitted.append(builder.full(type.shape, 0, type.dtype))
+        elif isinstance(term, Term):
+            fitted.append(term.cast(type.dtype).reshape(type.shape).value)
         else:
-            fitted.append(term and term.cast(type.dtype).reshape(type.shape).value)
+            fitted.append(term)
     return fitted

@@ -52,7 +52,7 @@ def _applying(name: str) -> Lowering:
     return elementwise(lambda x, *others: x.map(name, *others))
 
 
-def _polygamma(context: Context, order: int, source: Value) -> Value:
+def _polygamma(context: Context, order: int, source: Value) -> Lowered:
     if order < 0:
         raise RefusedError("the order of polygamma is negative; use one from 0 on")
     x = operand(context, source)
@@ -100,6 +100,8 @@ def _polynomial(name: str) -> str:
 
 TABLE = table(
     {
+        "polygamma": _polygamma,
+        "frexp.Tensor prims::frexp": _frexp,
         **{operators: _applying(name) for name, operators in _OPERATORS.items()},
         **{
             _polynomial(f"{prefix}chebyshev_polynomial_{kind}"): _chebyshev(kind, bool(prefix))
@@ -110,9 +112,7 @@ TABLE = table(
         _polynomial("hermite_polynomial_he"): _hermite("hermite_he"),
         _polynomial("laguerre_polynomial_l"): _applying("laguerre"),
         _polynomial("legendre_polynomial_p"): _applying("legendre"),
-        "polygamma": _polygamma,
         "special_spherical_bessel_j0 prims::spherical_bessel_j0": elementwise(_spherical_bessel),
         "lcm": elementwise(_lcm),
-        "frexp.Tensor prims::frexp": _frexp,
     }
 )

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from ingot.frontend.lowering import Context, Lowered
+from ingot.frontend.lowering import Context, DeclinedError, Lowered
 from ingot.frontend.lowerings.common import operand, table
 from ingot.frontend.lowerings.matrices import (
     Step,
@@ -16,7 +16,7 @@ from ingot.frontend.lowerings.matrices import (
     combined,
     expanded,
     identity,
-    offsets,
+    mirrored,
     part,
     repeat,
     repeat_while,
@@ -44,11 +44,6 @@ _TAYLOR_DEGREE = 18
 
 def _wide(context: Context, source: Value) -> Term:
     return operand(context, source, DType.float64)
-
-
-def _mirrored(x: Term, upper: bool = False) -> Term:
-    """The symmetric matrix that one triangle stands for."""
-    return where(offsets(x) > 0, transposed(x, not upper), transposed(x, upper))
 
 
 def _scale(x: Term) -> Term:
@@ -114,19 +109,28 @@ def _reject_nan(x: Term) -> None:
     check(~x.is_nan(), "a matrix that holds NaN has no singular values")
 
 
+def _vectors(remedy: str) -> DeclinedError:
+    return DeclinedError(
+        "its vectors have no unique sign, so they would not agree with eager's; "
+        f"use only the values, as {remedy} gives them, or compute the vectors outside the model"
+    )
+
+
 def _singular_values(context: Context, source: Value, *_: bool, **__: object) -> Lowered:
+    vectors = _vectors("linalg.svdvals")
     if 0 in source.shape:
-        return results(context, None, None, None)
+        return results(context, vectors, None, vectors)
     x = _wide(context, source)
     _reject_nan(x)
     x, scale = transposed(x, _is_tall(x)), _scale(x)
     rows = _orthogonalize(x / scale, x.shape[-1])
     lengths = _dots(rows, rows).map("sqrt") * scale
-    return results(context, None, -_smallest(-lengths, sizes.minimum(*x.shape[-2:])), None)
+    values = -_smallest(-lengths, sizes.minimum(*x.shape[-2:]))
+    return results(context, vectors, values, vectors)
 
 
 def _eigenvalues(context: Context, source: Value, triangle: str, _: bool) -> Lowered:
-    x, count = _mirrored(_wide(context, source), triangle.upper() == "U"), source.shape[-1]
+    x, count = mirrored(_wide(context, source), triangle.upper() == "U"), source.shape[-1]
     scale = _scale(x)
     x = x / scale
     # Once shifted to be positive-definite, it has its eigenvectors for singular vectors.
@@ -134,7 +138,7 @@ def _eigenvalues(context: Context, source: Value, triangle: str, _: bool) -> Low
     vectors = _orthogonalize(x + shift * identity(x, count, count), count)
     # Rayleigh's quotient keeps the small eigenvalues, which undoing the shift would round away.
     values = _dots(multiply(vectors, x.value), vectors) / _dots(vectors, vectors)
-    return results(context, _smallest(values * scale, count), None)
+    return results(context, _smallest(values * scale, count), _vectors("linalg.eigvalsh"))
 
 
 def _cutoff(context: Context, source: Value, atol: Value | None, rtol: Value | None) -> list[Term]:
@@ -154,7 +158,7 @@ def _pseudoinverse(
     context: Context, source: Value, *, atol: Value | None, rtol: Value | None, hermitian: bool
 ) -> Lowered:
     builder, x = context.builder, _wide(context, source)
-    x = _mirrored(x) if hermitian else x
+    x = mirrored(x) if hermitian else x
     _reject_nan(x)
     tall, scale = _is_tall(x), _scale(x)
     x = transposed(x, tall) / scale
