@@ -275,7 +275,14 @@ class Importer:
         for condition in trace.conditions:
             frame.builder.demand(condition.margin, condition.text)
         inner = Frame(trace.module, trace.sizes, frame.builder, frame.draws, (*frame.path, step))
-        return self._import_graph(inner, tracing.operands(call), used)
+        try:
+            return self._import_graph(inner, tracing.operands(call), used)
+        except DeclinedError as declined:
+            if rule.source != "user":
+                raise
+            raise RefusedError(
+                f"the decomposition at {rule.place} uses what Ingot cannot compile: {declined}"
+            ) from None
 
 
 def _reconciled(

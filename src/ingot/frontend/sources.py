@@ -53,7 +53,7 @@ class Exported:
 
 
 def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
-    with torch_private.recurrent_layers_whole():
+    with torch_private.own_shape_rules():
         if isinstance(source, ExportedProgram):
             return _adopt(source, dynamic_shapes)
         if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):

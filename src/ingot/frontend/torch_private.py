@@ -302,20 +302,37 @@ def open_container(container: object) -> tuple[list[tuple[Any, Any]], Callable[.
     return list(zip(keys, items, strict=True)), lambda new: definition.unflatten_fn(new, context)
 
 
+RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
+
+
 @contextlib.contextmanager
-def recurrent_layers_whole() -> Iterator[None]:
-    """PyTorch finds the shapes of a recurrent layer by unrolling it, which fixes its length."""
-    operators = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+def own_shape_rules() -> Iterator[None]:
+    """For a trace that keeps these operators whole, whose shapes PyTorch finds by running them.
+
+    It would unroll a recurrent layer, which fixes its length, and read the lengths of a CTC loss.
+    """
     with contextlib.ExitStack() as undo:
-        for operator in operators:
-            undo.callback(operator._dispatch_cache.clear)
+        for operator in RECURRENT:
             places: Any = (operator.py_kernels, _COMPOSITE), (decomposition_table, operator)
             for table, key in places:
-                original = table[key]
-                undo.callback(table.__setitem__, key, original)
-                table[key] = functools.partial(_recurrent_shapes, original)
+                shapes = functools.partial(_recurrent_shapes, table[key])
+                undo.callback(table.__setitem__, key, table[key])
+                table[key] = shapes
+        for operator in _CTC:
+            undo.callback(operator.py_kernels.pop, _COMPOSITE)
+            operator.py_kernels[_COMPOSITE] = functools.partial(_ctc_shape, operator)
+        for operator in (*RECURRENT, *_CTC):
             operator._dispatch_cache.clear()
+            undo.callback(operator._dispatch_cache.clear)
         yield
+
+
+def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:
+    if not isinstance(scores, FakeTensor | functional_tensor.FunctionalTensor):
+        return operator._op_dk(_COMPOSITE, scores, *others)
+    is_reduced = len(others) < 5 or others[4] != 0
+    return scores.new_empty(() if is_reduced else scores.shape[1:-1])
 
 
 def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
