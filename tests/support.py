@@ -14,7 +14,7 @@ from ingot.frontend.capture import capture
 from ingot.frontend.tensors import array_of, torch_dtype
 from ingot.ir import sizes
 from ingot.ir.interpret import interpret
-from ingot.ir.primitives import concrete
+from ingot.ir.primitives import Pointwise, concrete
 from ingot.ir.verify import verify_program
 from ingot.pipeline import Dump, compile_program, make_plan
 from ingot.runtime import trees
@@ -44,7 +44,8 @@ class Interpreted:
     def _run(self, name, args, kwargs):
         signature, graph = self.entries[name].signature, self.entries[name].graph
         convention = self.captured.conventions[name]
-        inputs = trees.flatten_arguments(convention, args, kwargs)
+        given = trees.flatten_arguments(convention, args, kwargs)
+        inputs = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in given]
         known = bound_sizes(signature, graph, inputs)
         arrays = [array_of(x.clone()) for x in inputs] + [self.state[w] for w in signature.state]
         try:
@@ -62,8 +63,14 @@ class Interpreted:
             else:
                 self.state[signature.state[position - len(inputs)]] = array_of(new)
         leaves = [leaf for leaf in trees.leaves(convention.result) if hasattr(leaf, "scalar")]
-        outputs = [x.item() if leaf.scalar else x for leaf, x in zip(leaves, tensors, strict=False)]
+        outputs = [as_leaf(leaf, x) for leaf, x in zip(leaves, tensors, strict=False)]
         return self.captured.results[name].rebuild(outputs)
+
+
+def as_leaf(leaf, port):
+    if leaf.complex:
+        return torch.view_as_complex(port.clone(memory_format=torch.contiguous_format))
+    return port.item() if leaf.scalar else port
 
 
 def bound_sizes(signature, graph, inputs):
@@ -88,7 +95,14 @@ def backends(captured):
     artifact = compile_program(captured.program, dump=None, progress=lambda _: None)
     restructure = {name: api.restructurer(x) for name, x in captured.results.items() if not x.plain}
     compiled = toolchain.build_model(artifact, captured.conventions, restructure=restructure)
-    return {"interpreter": Interpreted(captured), "compiled": compiled}
+    interpreted = {"interpreter": Interpreted(captured)} if can_interpret(captured) else {}
+    return {**interpreted, "compiled": compiled}
+
+
+def can_interpret(captured):
+    """NumPy lacks most special functions."""
+    ops = (node.op for entry in captured.program.entries for node in entry.graph.walk())
+    return all(op.function.evaluate for op in ops if isinstance(op, Pointwise))
 
 
 def assert_matches_eager(

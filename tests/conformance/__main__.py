@@ -14,8 +14,9 @@ from pathlib import Path
 import torch
 
 from . import report, results
+from .executors import EXECUTORS
 from .results import CRASHED, PASSED, REFUSED, WRONG, Outcome, Result
-from .samples import OPINFOS, VARIANTS, applies
+from .samples import DEFAULT_VARIANTS, OPINFOS, VARIANTS, applies
 from .trial import outcomes_of
 from .workers import LostError, in_workers
 
@@ -27,7 +28,7 @@ def parse_arguments():
     add = parser.add_argument
     add("names", nargs="*", default=["*"], help="OpInfos, such as div.* or 'linalg.*' (all)")
     add("--exclude", nargs="+", default=[], metavar="NAME", help="OpInfos to leave out")
-    add("--variant", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="(all)")
+    add("--variant", nargs="+", choices=VARIANTS, default=DEFAULT_VARIANTS, help="(the first five)")
     add("--interpret", action="store_true", help="use the NumPy interpreter in place of C")
     add("--max-samples", type=int, metavar="N", help="choose N samples of each OpInfo")
     add("--part", type=int, metavar="N", help="choose N of the OpInfos for each variant")
@@ -64,7 +65,8 @@ def run_case(settings, case):
         return sum(os.times()[:4])
 
     variant, name = case
-    start, outcomes = cpu_seconds(), outcomes_of(name, variant, **settings)
+    start, executor = cpu_seconds(), EXECUTORS[settings["executor"]]
+    outcomes = outcomes_of(name, variant, executor, settings["limit"], settings["seed"])
     return Result(name, variant, settings, round(cpu_seconds() - start, 2), outcomes)
 
 
@@ -95,11 +97,12 @@ def new_refusals(found, record):
     """The cases that are refused although the file of known refusals does not list them."""
     lines = (line.split() for line in KNOWN_REFUSALS.read_text().splitlines())
     known = {(variant, name) for name, *variants in lines for variant in variants}
+    found = [result for result in found if result.variant in DEFAULT_VARIANTS]
     refused = {result.key for result in found if result.status == REFUSED}
     if record:
         known = (known - {result.key for result in found}) | refused
         rows = (
-            [name, *(variant for variant in VARIANTS if (variant, name) in known)]
+            [name, *(variant for variant in DEFAULT_VARIANTS if (variant, name) in known)]
             for name in sorted({name for _, name in known})
         )
         KNOWN_REFUSALS.write_text("".join(f"{' '.join(row)}\n" for row in rows))

@@ -8,8 +8,9 @@ import io
 from dataclasses import dataclass
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .samples import Batch
+from .samples import export_arguments
 
 RANDOM = "it draws random numbers"
 SPARSE = "it takes or gives a sparse tensor"
@@ -60,9 +61,10 @@ def uncounted(info, expected):
 
 def unexportable(samples):
     """The samples that plain `torch.export` does not take with static sizes, with reasons."""
+    model, inputs, dynamic_shapes = export_arguments(samples)
     try:
         with contextlib.redirect_stderr(io.StringIO()):
-            program = torch.export.export(Batch(samples), ([x.inputs() for x in samples],))
+            program = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
     except Exception:
         if len(samples) == 1:
             return {samples[0]: NOT_EXPORTED}
@@ -75,8 +77,7 @@ def unexportable(samples):
 
 
 def _is_static(result):
-    sizes = result.shape if torch.is_tensor(result) else ()
-    return all(isinstance(size, int) or size.node.expr.is_number for size in sizes)
+    return not (torch.is_tensor(result) and free_unbacked_symbols(result.shape))
 
 
 def _are_dense(values):

@@ -42,8 +42,12 @@ def judge(info, sample, actual, expected):
     kinds = [list(map(_kind, observed.results)) for observed in (actual, expected)]
     if kinds[0] != kinds[1]:
         raise WrongError(f"the results are {kinds[0]}, not {kinds[1]}")
+    try:
+        parts = compared(actual)
+    except (IndexError, RuntimeError) as error:
+        raise WrongError(f"its indices are not valid: {error}") from error
     grounds = [DEFAULT]
-    for at, pair in enumerate(zip(compared(actual), compared(expected), strict=True)):
+    for at, pair in enumerate(zip(parts, compared(expected), strict=True)):
         ours, theirs = map(_tensor, pair)
         tolerance = default_tolerances(theirs)
         if _close(ours, theirs, tolerance).all():

@@ -5,12 +5,14 @@ Importing this freezes the flags of `torch.backends`, so it belongs in a process
 
 import copy
 import dataclasses
+import math
 import random
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.export import Dim
 from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils import _pytree as pytree
@@ -24,7 +26,18 @@ OPINFOS = {info.full_name: info for info in common_methods_invocations.op_db}
 @dataclass(frozen=True)
 class Variant:
     dtype: torch.dtype
-    lay_out: Callable = lambda tensor: tensor
+    change: Callable = lambda tensor: tensor
+    dynamic: bool = False
+    """Whether every axis is dynamic where the operator lets it be."""
+
+
+def _with_extremes(tensor):
+    """Puts a zero, an infinity or a NaN in place of about one float in four."""
+    if not tensor.is_floating_point():
+        return tensor
+    extremes = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan], dtype=tensor.dtype)
+    picked = extremes[torch.randint(len(extremes), tensor.shape)]
+    return torch.where(torch.rand(tensor.shape) < 0.25, picked, tensor)
 
 
 VARIANTS = {
@@ -33,7 +46,13 @@ VARIANTS = {
     "bool": Variant(torch.bool),
     "bfloat16": Variant(torch.bfloat16),
     "noncontiguous": Variant(torch.float32, noncontiguous_like),
+    "float16": Variant(torch.float16),
+    "float64": Variant(torch.float64),
+    "uint8": Variant(torch.uint8),
+    "dynamic": Variant(torch.float32, dynamic=True),
+    "extremes": Variant(torch.float32, _with_extremes),
 }
+DEFAULT_VARIANTS = ["float32", "int64", "bool", "bfloat16", "noncontiguous"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +63,7 @@ class Sample:
     function: Callable
     leaves: tuple
     nesting: pytree.TreeSpec
+    dynamic: bool
 
     @property
     def tensors(self):
@@ -91,6 +111,17 @@ class Batch(torch.nn.Module):
         return [call(tensors) for call, tensors in zip(self.calls, inputs, strict=True)]
 
 
+def export_arguments(samples):
+    """The model, the example inputs and the dynamic shapes of a batch."""
+
+    def axes(tensor):
+        return {axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
+
+    inputs = [sample.inputs() for sample in samples]
+    is_dynamic = any(sample.dynamic and sample.tensors for sample in samples)
+    return Batch(samples), (inputs,), (pytree.tree_map(axes, inputs),) if is_dynamic else None
+
+
 def applies(name, variant):
     return VARIANTS[variant].dtype in OPINFOS[name].supported_dtypes("cpu")
 
@@ -102,14 +133,15 @@ def samples_of(name, variant, limit=None, seed=0):
     def prepared(leaf):
         if not torch.is_tensor(leaf):
             return leaf
-        return chosen.lay_out(leaf.detach()) if leaf.layout is torch.strided else leaf
+        return chosen.change(leaf.detach()) if leaf.layout is torch.strided else leaf
 
     torch.manual_seed(zlib.crc32(name.encode()))
     random.seed(name)
     samples = []
     for number, given in enumerate(info.sample_inputs_func(info, "cpu", chosen.dtype, False)):
         leaves, nesting = pytree.tree_flatten(((given.input, *given.args), dict(given.kwargs)))
-        samples.append(Sample(number, info.op, tuple(leaves), nesting).map(prepared))
+        sample = Sample(number, info.op, tuple(leaves), nesting, chosen.dynamic)
+        samples.append(sample.map(prepared))
     if limit is not None and limit < len(samples):
         samples = sorted(random.Random(seed).sample(samples, limit), key=lambda x: x.number)
     return samples

@@ -6,20 +6,20 @@ from pathlib import Path
 import torch
 
 import ingot
+from tests.support import import_source
 
 from . import eligibility
 from .eligibility import IneligibleError, Observed
-from .executors import EXECUTORS, interpreted
 from .judge import WrongError, judge
 from .results import CRASHED, PASSED, REFUSED, WRONG, Outcome
-from .samples import OPINFOS, Batch, samples_of
+from .samples import OPINFOS, export_arguments, samples_of
 
 BATCH_SIZE = 96
 
 
 def outcomes_of(name, variant, executor, limit, seed):
     samples = samples_of(name, variant, limit, seed)
-    trial = _Trial(OPINFOS[name], EXECUTORS[executor])
+    trial = _Trial(OPINFOS[name], executor)
     with torch.no_grad():
         for start in range(0, len(samples), BATCH_SIZE):
             trial.run(samples[start : start + BATCH_SIZE])
@@ -54,7 +54,7 @@ class _Trial:
     def _imports(self, sample):
         """Most failures are refusals, which show without a C compiler."""
         try:
-            interpreted(Batch([sample]), ([sample.inputs()],))
+            import_source(*export_arguments([sample]))
         except Exception as error:
             self._verdicts[sample] = _failure(error)
         return sample not in self._verdicts
@@ -76,7 +76,7 @@ class _Trial:
             return None
         inputs = [sample.inputs() for sample in samples]
         try:
-            results = self._executor(Batch(samples), (inputs,))(inputs)
+            results = self._executor(*export_arguments(samples))(inputs)
         except Exception as error:
             return _failure(error)
         for sample, *parts in zip(samples, results, inputs, strict=True):

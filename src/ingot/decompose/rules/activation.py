@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ingot.decompose.registry import Category
-from ingot.frontend.lowering import DeclinedError
 
 aten = torch.ops.aten
 RULES = Category(
@@ -27,6 +26,8 @@ def rrelu(
     training: bool = False,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if training:
-        raise DeclinedError("it draws random slopes in training; call eval() on the model")
-    return functional.leaky_relu(source, (lower + upper) / 2), noise.clone()
+    if not training:
+        return functional.leaky_relu(source, (lower + upper) / 2), noise.clone()
+    drawn = aten.uniform.default(source, lower, upper, generator=generator)
+    slopes = torch.where(source <= 0, drawn, 1)
+    return source * slopes, slopes

@@ -69,7 +69,7 @@ def _triangle(lower: bool) -> Lowering:
 TABLE = table(
     {
         "_to_copy clone alias alias_copy detach detach_copy lift_fresh lift_fresh_copy contiguous"
-        " to.dtype to.device to.dtype_layout to.other type_as"
+        " to.dtype to.device to.dtype_layout to.other type_as lift _lazy_clone"
         " scalar_tensor prims::convert_element_type prims::clone prims::view_of"
         " prims::copy_strided prims::device_put prims::scalar_tensor": _spread,
         "copy fill.Scalar fill.Tensor full full_like prims::fill prims::full"
@@ -78,7 +78,7 @@ TABLE = table(
         "ones ones_like new_ones": _filled(1),
         "zero zeros zeros_like new_zeros empty.memory_format empty_like empty_strided"
         " empty_permuted new_empty new_empty_strided prims::empty prims::empty_strided"
-        " prims::empty_permuted": _filled(0),
+        " prims::empty_permuted _efficientzerotensor": _filled(0),
         "arange": lambda context, end, **_: _progression(context, 0, 1),
         "arange.start arange.start_step": lambda context, start, end, step=1, **_: _progression(
             context, start, step

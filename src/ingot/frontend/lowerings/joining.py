@@ -96,7 +96,7 @@ def _padding(mode: str) -> Lowering:
 TABLE = table(
     {
         "cat concat concatenate prims::cat": _cat,
-        "stack": _stack,
+        "stack _stack": _stack,
         "pad": _pad,
         "constant_pad_nd": _padding("constant"),
         "reflection_pad1d reflection_pad2d reflection_pad3d": _padding("reflect"),

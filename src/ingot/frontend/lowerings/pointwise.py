@@ -101,6 +101,10 @@ def _sign_bit(x: Term) -> Term:
     return (x.lift(1).map("copysign", x) if x.dtype in FLOATS else x) < 0
 
 
+def _angle(x: Term) -> Term:
+    return where(x.is_nan(), x, where(x < 0, x.lift(math.pi), 0))
+
+
 def _is_finite(x: Term) -> Term:
     return abs(x) < math.inf if x.dtype in FLOATS else x.equals(x)
 
@@ -237,6 +241,7 @@ TABLE = table(
         "sigmoid": _function("sigmoid"),
         "abs prims::abs": elementwise(_magnitude),
         "sign sgn prims::sign": elementwise(_sign),
+        "angle": elementwise(_angle),
         _overloads("copysign"): _function("copysign"),
         "maximum max.other clamp_min clamp_min.Tensor prims::maximum": _function("max"),
         "minimum min.other clamp_max clamp_max.Tensor prims::minimum": _function("min"),

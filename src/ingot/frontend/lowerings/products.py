@@ -91,10 +91,21 @@ def _add_product(
     return finish(context, total)
 
 
+def _add_summed_products(
+    context: Context, addend: Value, left: Value, right: Value, **weights: Number
+) -> Value:
+    """A sum of products is one product, of the matrices side by side with those in a stack."""
+    builder, (count, rows, depth) = context.builder, left.shape
+    beside = builder.reshape(swap(builder, left, 0, 1), (rows, count * depth))
+    stacked = builder.reshape(right, (count * depth, right.shape[-1]))
+    return _add_product(context, addend, beside, stacked, **weights)
+
+
 TABLE = table(
     {
-        "matmul mm bmm mv dot vdot": _matmul,
+        "matmul mm bmm mv dot vdot _int_mm": _matmul,
         "linear": _linear,
         "addmm addmv baddbmm": _add_product,
+        "addbmm": _add_summed_products,
     }
 )

@@ -161,6 +161,8 @@ def _scan(combiner: str) -> Lowering:
     def lower(context: Context, source: Value, dim: int, **_: object) -> Value:
         x, axis = operand(context, source), axis_of(dim, source.rank)
         if source.rank and source.shape[axis] != 1:
+            # A running total drifts, so eager keeps it in a wider dtype.
+            x = x.cast(DType.float64) if context.result.dtype is DType.float32 else x
             scan = Scan(COMBINERS[function_for(combiner, x.dtype)], axis)
             x = Term(x.builder, x.builder.apply(scan, x.value))
         return finish(context, x)
@@ -197,8 +199,8 @@ TABLE = table(
         "prod prod.dim_int": _combining("mul"),
         "max amax": _extremes("max"),
         "min amin": _extremes("min"),
-        "any any.dim": _logical("or"),
-        "all all.dim": _logical("and"),
+        "any any.dim _is_any_true": _logical("or"),
+        "all all.dim _is_all_true": _logical("and"),
         "any.dims": _literal_axes(_logical("or")),
         "all.dims": _literal_axes(_logical("and")),
         "prims::sum": _literal_axes(_combining("add")),

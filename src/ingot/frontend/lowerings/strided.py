@@ -1,5 +1,7 @@
 """Views given by strides. Values have no strides, so these are resolved from eager's layouts."""
 
+import torch
+
 from ingot.frontend.lowering import Context, Layout, RefusedError
 from ingot.frontend.lowerings.common import demand_at_most, table
 from ingot.frontend.lowerings.views import write
@@ -63,9 +65,20 @@ def _as_strided_scatter(
     )
 
 
+def _resize(context: Context, source: Value, _: object, *, memory_format: object) -> Value:
+    """The same memory under a new shape, which must fit in it."""
+    shape = context.result.shape
+    if shape == source.shape and memory_format is None:
+        return source
+    if memory_format not in (None, torch.contiguous_format):
+        raise RefusedError("it resizes to a memory format; use slicing or reshape")
+    return _as_strided(context, source, shape, indexing.dense_strides(shape))
+
+
 TABLE = table(
     {
-        "as_strided as_strided_copy _reshape_alias prims::as_strided": _as_strided,
+        "as_strided as_strided_copy _reshape_alias _reshape_alias_copy prims::as_strided": _as_strided,
         "as_strided_scatter prims::as_strided_scatter": _as_strided_scatter,
+        "resize resize_as": _resize,
     }
 )

@@ -242,10 +242,10 @@ TABLE = table(
     {
         "view view_copy _unsafe_view reshape unsqueeze unsqueeze_copy flatten.using_ints"
         " unflatten.int view_as reshape_as prims::reshape prims::collapse prims::collapse_view"
-        " prims::split_dim prims::squeeze": _reshape,
+        " _reshape_copy prims::split_dim prims::squeeze": _reshape,
         "squeeze squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim"
         " squeeze_copy.dims": _squeeze,
-        "expand expand_copy expand_as": _expand,
+        "expand expand_copy expand_as broadcast_to": _expand,
         "prims::broadcast_in_dim": _broadcast_in_dim,
         "permute permute_copy prims::transpose": _permute,
         "transpose.int transpose_copy.int t t_copy": _swapping(0, -1),
