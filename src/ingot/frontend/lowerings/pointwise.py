@@ -50,7 +50,7 @@ def _function(name: str) -> Lowering:
 def _predicate(formula: Formula) -> Lowering:
     def lower(context: Context, *arguments: Argument) -> Value:
         dtype = common_dtype(*arguments)
-        return formula(*(operand(context, argument, dtype) for argument in arguments)).value
+        return finish(context, formula(*(operand(context, x, dtype) for x in arguments)))
 
     return lower
 

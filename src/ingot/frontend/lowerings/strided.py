@@ -77,7 +77,8 @@ def _resize(context: Context, source: Value, _: object, *, memory_format: object
 
 TABLE = table(
     {
-        "as_strided as_strided_copy _reshape_alias _reshape_alias_copy prims::as_strided": _as_strided,
+        "as_strided as_strided_copy _reshape_alias _reshape_alias_copy"
+        " prims::as_strided": _as_strided,
         "as_strided_scatter prims::as_strided_scatter": _as_strided_scatter,
         "resize resize_as": _resize,
     }
