@@ -29,6 +29,11 @@ def shrink_backward(gradient: Tensor, source: Tensor, limit: float) -> Tensor:
     return torch.where(source.abs() <= limit, 0, gradient)
 
 
+@RULES.rule(aten.native_dropout_backward.default)
+def dropout_backward(gradient: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return gradient * mask * scale
+
+
 @RULES.rule(aten._weight_norm_interface_backward.default)
 @in_float32
 def weight_norm_backward(

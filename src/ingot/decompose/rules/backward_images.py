@@ -18,7 +18,7 @@ from ingot.decompose.rules.helpers import (
     picked,
     surely,
 )
-from ingot.decompose.rules.resampling import METHODS, Method
+from ingot.decompose.rules.resampling import METHODS, Method, factor_of
 
 aten = torch.ops.aten
 RULES = Category("backward")
@@ -116,7 +116,7 @@ def _nearest_backward(centred: bool) -> Callable[..., Tensor]:
     def backward(gradient: Tensor, lengths: list[int], shape: list[int], *factors: Any) -> Tensor:
         for dim in range(-len(lengths), 0):
             size, length = shape[dim], lengths[dim]
-            factor = factors[dim] if len(factors) == len(lengths) else None
+            factor = factor_of(factors, lengths, dim)
             if surely(length == 2 * size) and factor in (None, 2):
                 gradient = torch.unflatten(gradient, dim, (size, 2)).sum(dim)
             else:
@@ -132,7 +132,9 @@ def _interpolation_backward(method: Method) -> Callable[..., Tensor]:
     def backward(
         gradient: Tensor, lengths: list[int], shape: list[int], aligned: bool, *factors: float
     ) -> Tensor:
-        for dim, taps in method.passes(shape, lengths, aligned, factors, gradient.dtype):
+        for dim, taps in method.passes(
+            shape, lengths, aligned, factors, gradient.dtype, backward=True
+        ):
             gradient = taps.transpose(gradient, dim, shape[dim])
         return gradient.clone()
 

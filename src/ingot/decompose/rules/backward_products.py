@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ingot.decompose.registry import Category
-from ingot.decompose.rules.helpers import in_float32, per_axis
+from ingot.decompose.rules.helpers import in_float32, per_axis, reshaped
 
 aten = torch.ops.aten
 RULES = Category("backward")
@@ -61,9 +61,9 @@ class _Convolution:
             pairs = patches * pixels[(..., *[None] * rank, slice(None), slice(None))]
             return pairs.sum(list(range(rank + 1))).flatten(-2).movedim(-1, 0).unsqueeze(1)
         count = math.prod(pixels.shape[:-2])
-        right = patches.movedim(-2, 0).reshape(self.groups, count, math.prod(taps) * inputs)
-        left = pixels.reshape(count, *pixels.shape[-2:]).permute(1, 2, 0)
-        return (left @ right).reshape(outputs, *taps, inputs).movedim(-1, 1)
+        right = reshaped(patches.movedim(-2, 0), self.groups, count, math.prod(taps) * inputs)
+        left = reshaped(pixels, count, *pixels.shape[-2:]).permute(1, 2, 0)
+        return torch.bmm(left, right).reshape(outputs, *taps, inputs).movedim(-1, 1)
 
 
 @RULES.rule(aten.convolution_backward.default)

@@ -126,20 +126,20 @@ class Resize:
         doubles = number(self.length - 2 * self.size) == 0
         return torch.where(self.keeps_size, at, torch.where(doubles, at // 2, places))
 
-    def plain(self, kernel: Kernel, unless: Tensor | None = None) -> Taps:
-        """The neighbours of each position. Where `unless` holds, it is the identity."""
+    def plain(self, kernel: Kernel, copied: Tensor) -> Taps:
+        """The neighbours of each position. If `copied` holds, it is the identity."""
         at = torch.arange(self.length).to(self.dtype)
         position = at * self.step if self.aligned else _fused(at + 0.5, self.step, -0.5)
         position = position.clamp(min=0) if kernel is LINEAR else position
-        position = position if unless is None else torch.where(unless, at, position)
+        position = torch.where(copied, at, position)
         first = position.floor().clamp(max=self.size - 1)
         offsets = torch.arange(1 - kernel.radius, 1 + kernel.radius)[:, None]
         weights = kernel.weight((offsets - (position - first).clamp(0, 1)).abs())
         return Taps((first.long() + offsets).clamp(0, self.size - 1), weights)
 
-    def antialiased(self, kernel: Kernel) -> Taps:
+    def antialiased(self, kernel: Kernel, copied: Tensor) -> Taps:
         """The kernel is stretched to the step, cut off at the edges, and normalized."""
-        step = torch.where(self.keeps_size, 1, self.step)
+        step = torch.where(copied, 1, self.step)
         stretch = step.clamp(min=1)
         reach, centre = stretch * kernel.radius, step * (torch.arange(self.length) + 0.5).to(step)
         first = (centre - reach + 0.5).long().clamp(min=0)

@@ -55,6 +55,11 @@ def picked(source: Tensor, places: Tensor, dim: int) -> Tensor:
     return result
 
 
+def reshaped(source: Tensor, *shape: int) -> Tensor:
+    """A plain reshape asks whether a view will do, which would put conditions on dynamic sizes."""
+    return source.clone(memory_format=torch.contiguous_format).view(shape)
+
+
 def ceil_divide(numerator: int, divisor: int) -> int:
     return (numerator + divisor - 1) // divisor
 

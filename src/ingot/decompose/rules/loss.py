@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ingot.decompose.registry import Category
 from ingot.decompose.rules.helpers import check, in_float32
+from ingot.frontend.lowering import DeclinedError
 
 aten = torch.ops.aten
 RULES = Category(
@@ -64,8 +65,10 @@ def multi_margin_loss(
     weight: Tensor | None = None,
     reduction: int = MEAN,
 ) -> Tensor:
+    if reduction == NONE and not target.ndim:
+        raise DeclinedError("PyTorch traces this with a wrong shape; add a batch axis")
     excess, weights, _ = class_margins(source, target, margin, weight)
-    return _reduced((excess**p * weights).mean(1).reshape(target.shape), reduction)
+    return _reduced((excess**p * weights).mean(1), reduction)
 
 
 def label_margins(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,7 +88,15 @@ def label_margins(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 @RULES.rule(aten.multilabel_margin_loss_forward.default)
 @in_float32
-def multilabel_margin_loss(source: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+def multilabel_margin_forward(
+    source: Tensor, target: Tensor, reduction: int
+) -> tuple[Tensor, Tensor]:
     excess, _, is_target = label_margins(source, target)
     losses = excess.sum(1).mean(1).reshape(source.shape[:-1])
     return _reduced(losses, reduction), is_target.to(source.dtype).reshape(target.shape)
+
+
+@RULES.rule(aten.multilabel_margin_loss.default)
+def multilabel_margin_loss(source: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    """A trace of PyTorch's composite would meet its rule, which counts the labels past the end."""
+    return multilabel_margin_forward(source, target, reduction)[0]

@@ -11,7 +11,7 @@ from ingot.decompose.registry import Category
 from ingot.decompose.rules import filters
 from ingot.decompose.rules.filters import Kernel, Resize, Taps
 from ingot.decompose.rules.grids import Samples
-from ingot.decompose.rules.helpers import in_float32, laid_along, larger, surely, truncated
+from ingot.decompose.rules.helpers import in_float32, laid_along, larger, number, surely, truncated
 
 aten = torch.ops.aten
 RULES = Category(
@@ -35,20 +35,35 @@ class Method:
         aligned: bool,
         factors: Sequence[float | None],
         dtype: torch.dtype,
+        backward: bool = False,
     ) -> Iterator[tuple[int, Taps]]:
-        """The taps for each axis that changes, innermost first."""
+        """The taps for each axis that changes, innermost first.
+
+        A factor close to 1 may leave an axis its size. Eager's kernels differ on whether it is
+        then copied: some copy it, and the other backward ones only if no axis changes.
+        """
         exact = dtype if dtype.is_floating_point else torch.float64
-        # Only the plain cubic on floats heeds a factor where an axis keeps its size.
-        skips = self.kernel is not filters.CUBIC or not dtype.is_floating_point
-        for dim in range(-1, -len(lengths) - 1, -1):
-            factor = factors[dim] if len(factors) == len(lengths) else None
-            resize = Resize(sizes[dim], lengths[dim], aligned, factor, exact)
-            if surely(resize.size == resize.length) and (skips or factor is None):
+        resizes = {
+            dim: Resize(sizes[dim], lengths[dim], aligned, factor_of(factors, lengths, dim), exact)
+            for dim in range(-1, -len(lengths) - 1, -1)
+        }
+        if self.antialias:
+            copies = not backward
+        else:
+            copies = self.kernel is filters.LINEAR or not dtype.is_floating_point
+        for dim, resize in resizes.items():
+            if surely(resize.size == resize.length) and (copies or resize.factor is None):
                 continue
-            if self.antialias:
-                yield dim, resize.antialiased(self.kernel)
-            else:
-                yield dim, resize.plain(self.kernel, resize.keeps_size if skips else None)
+            copied = resize.keeps_size if copies else number(backward, torch.bool)
+            for other in resizes.values() if backward and not copies else ():
+                copied = copied & other.keeps_size
+            taps = resize.antialiased if self.antialias else resize.plain
+            yield dim, taps(self.kernel, copied)
+
+
+def factor_of(factors: Sequence[float | None], lengths: Sequence[int], dim: int) -> float | None:
+    """Trailing arguments that are None may have been left out."""
+    return (*factors, *[None] * len(lengths))[len(lengths) + dim]
 
 
 METHODS = {
