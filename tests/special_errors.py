@@ -58,7 +58,9 @@ def upper_gamma(a, x):
     """By quadrature, since mpmath's own series gives up on large arguments."""
     scale = mp.loggamma(a)
     edges = [x + step * mp.sqrt(a) for step in (0, 1, 4, 10, 30)]
-    return mp.quad(lambda t: mp.exp((a - 1) * mp.log(t) - t - scale), edges)
+    return mp.quad(
+        lambda t: mp.exp((a - 1) * mp.log(t) - t - scale), edges, method="gauss-legendre"
+    )
 
 
 def inverse_normal(p):

@@ -50,8 +50,9 @@ def test_matrices_may_have_a_dynamic_size():
         return definite(size, size), matrices(size, size)
 
     size = Dim("size", min=3, max=100)
-    shapes, others = [{0: size, 1: size}] * 2, map(inputs, (3, 4, 20))
-    assert_matches_eager(everything, inputs(5), dynamic_shapes=shapes, other_inputs=others)
+    model = ingot.compile(everything, inputs(5), dynamic_shapes=[{0: size, 1: size}] * 2)
+    for given in map(inputs, (3, 4, 40)):
+        assert_same(model(*given), everything(*given))
 
 
 def test_large_matrices_take_no_more_kernels_than_small_ones():
@@ -61,8 +62,9 @@ def test_large_matrices_take_no_more_kernels_than_small_ones():
     def inputs(size):
         return definite(size, size, dtype=torch.float32), matrices(size, 2, dtype=torch.float32)
 
-    small, large = import_source(solve, inputs(8)).program, assert_matches_eager(solve, inputs(200))
-    assert kernel_count(make_plan(large, Dump())) <= kernel_count(make_plan(small, Dump()))
+    small, large = (make_plan(import_source(solve, inputs(n)).program, Dump()) for n in (20, 200))
+    assert kernel_count(large) <= kernel_count(small)
+    assert_same(ingot.compile(solve, inputs(200))(*inputs(200)), solve(*inputs(200)))
 
 
 SINGULAR = torch.tensor([[1.0, 2, 0], [2, 4, 0], [0, 0, 1]])

@@ -21,7 +21,8 @@ RULES = Category(
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, left_width, right_width = weight.shape
     mixed = functional.linear(right, weight.reshape(outputs * left_width, right_width))
-    result = (torch.unflatten(mixed, -1, (outputs, left_width)) * left.unsqueeze(-2)).sum(-1)
+    products = torch.unflatten(mixed, -1, (outputs, left_width)) * left.unsqueeze(-2)
+    result = products.sum(-1, dtype=left.dtype)
     return result if bias is None else result + bias
 
 
@@ -43,7 +44,10 @@ def pdist(points: Tensor, p: float = 2) -> Tensor:
 
 
 def _lengths(differences: Tensor, p: float) -> Tensor:
-    """Points without coordinates coincide, though there is no largest of no elements."""
+    if p == 0:
+        # Unlike the norm of order 0, this distance is NaN if a coordinate is.
+        return differences.abs().ceil().clamp(max=1).sum(-1)
+    # Points without coordinates coincide, though there is no largest of no elements.
     order = 1 if p == math.inf and differences.shape[-1] == 0 else p
     lengths: Tensor = torch.linalg.vector_norm(differences, order, -1)
     return lengths

@@ -81,7 +81,7 @@ def _factor(context: Context, source: Value, *, hermitian: bool, check_errors: b
         return results(context, None, None, zeros(matrix, 1, 1))
     start = matrix, zeros(matrix, size, 1), zeros(matrix, 1, 1)
     *_, columns, pivots = repeat(size, _eliminate, *start)
-    failed = (pivots > 0) & ~(abs(diagonal(columns)) > 0)
+    failed = (pivots > 0) & diagonal(columns).equals(0)
     if check_errors:
         check(~failed, "the matrix is singular")
     packed = where(offsets(matrix) > 0, 0, transposed(columns))
