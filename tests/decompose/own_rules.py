@@ -100,11 +100,19 @@ def assert_same_distribution(actual, expected):
         assert (ranks[0] - ranks[1]).abs().max() < 3.81 * len(first) ** 0.5
 
 
+def determined(call, results):
+    """Of equal elements, any one's index will do, so compare the elements that they name."""
+    if call.operator is not torch.ops.aten.mode.default or call.arguments[0].ndim == 0:
+        return leaves(results)
+    (source, dim, keepdim), (values, indices) = call.arguments, results
+    return [values, source.gather(dim, indices if keepdim else indices.unsqueeze(dim))]
+
+
 def compare(call):
     """Whether the rule took the call. It raises an error if the rule is wrong."""
     rule, again = RULES[call.operator], copy.deepcopy(call.arguments)
     state = torch.get_rng_state()
-    expected = leaves(Call(call.operator, again).apply(call.operator))
+    expected = determined(call, Call(call.operator, again).apply(call.operator))
     is_random = not torch.equal(state, torch.get_rng_state())
     listed = tuple(list(x) if isinstance(x, tuple) else x for x in call.arguments)
     try:
@@ -113,7 +121,7 @@ def compare(call):
         return False
     if actual is NotImplemented:
         return False
-    for ours, theirs in zip(leaves(actual), expected, strict=True):
+    for ours, theirs in zip(determined(call, actual), expected, strict=True):
         if ours is None or theirs is None:  # A rule may leave out a result, and so may eager.
             continue
         if is_random:
@@ -142,4 +150,6 @@ def failures():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    sys.exit("\n".join(failures()) or None)
+    found = list(failures())
+    print(*found, f"{len(RULES) - len(found)} of {len(RULES)} rules agree with eager", sep="\n")
+    sys.exit(bool(found))

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.nn import functional
 import ingot
 from ingot import Decompositions, IngotError, UnsupportedError
 from ingot.decompose import pytorch
+from ingot.decompose.categories import CATEGORIES
 from ingot.decompose.public import policy_of
 from ingot.frontend.rule import Rule
 
@@ -41,6 +43,11 @@ def opened(source, **request):
 def test_names_as_people_type_them(meaning, spellings):
     for name in spellings:
         assert Decompositions(name).enable == Decompositions(disable={name}).disable == (meaning,)
+
+
+def test_the_manual_lists_every_category():
+    page = (Path(__file__).parents[2] / "docs/decompositions.md").read_text()
+    assert {name for name in CATEGORIES if f'`"{name}"`' not in page} == set()
 
 
 def test_a_policy_is_a_value():

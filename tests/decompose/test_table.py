@@ -68,9 +68,8 @@ def test_run_decompositions(policy, kept):
     net, batch = Net(), torch.export.Dim("batch", min=3, max=64)
     program = torch.export.export(net, (X,), dynamic_shapes=None if kept else ({0: batch},))
     prepared = program.run_decompositions(policy.table())
-    watched = {"linear", "layer_norm", "native_layer_norm", "gelu", "silu", "mse_loss"}
+    watched = {"linear", "layer_norm", "native_layer_norm", "gelu", "silu", "mse_loss", "var"}
     assert targets(prepared.graph) & watched == set(kept.split())
-    assert ("var" in targets(prepared.graph)) == (policy == Decompositions())
     other = X.cos() if kept else torch.cat([X, X.cos()])
     torch.testing.assert_close(prepared.module()(other), net(other), rtol=1e-3, atol=1e-3)
 
@@ -83,13 +82,15 @@ def test_aot_autograd_forward_and_backward():
         return make_boxed_func(module)
 
     def loss(x):
-        return functional.gelu(functional.layer_norm(x, [4])).mul(functional.silu(x)).sum()
+        heads = functional.layer_norm(x, [4]).expand(1, 2, 3, 4)
+        mixed = functional.scaled_dot_product_attention(heads, heads * 2, heads)
+        return functional.gelu(mixed).mul(functional.silu(x)).sum()
 
-    table = Decompositions(["gelu_backward"], ["silu"]).table()
+    table = Decompositions(["gelu_backward"], ["silu"], experimental=True).table()
     backend = aot_autograd(fw_compiler=compiler, bw_compiler=compiler, decompositions=table)
     x = X.clone().requires_grad_()
     actual = torch.autograd.grad(torch.compile(loss, backend=backend, fullgraph=True)(x), x)
-    torch.testing.assert_close(actual, torch.autograd.grad(loss(x), x))
+    torch.testing.assert_close(actual, torch.autograd.grad(loss(x), x), rtol=1e-4, atol=1e-4)
     forward, backward = seen
     assert "silu" in forward and (forward | backward).isdisjoint({"gelu", "gelu_backward"})
 

@@ -19,9 +19,15 @@ _BY_NAME = {
     "activation": r"softmax|sigmoid$|elu6?$|elu_with|^tanh$",
     "linear_algebra": r"linalg_|^(linear|matmul|b?mm|einsum|tensordot|inner|outer|kron)$",
     "attention": r"attention",
+    "convolution": r"conv(\dd|_t|olution)",
+    "sorting": r"sort|topk",
+    "special": r"^special_",
     "fourier": r"fft",
     "random": r"^rand|dropout",
     "indexing": r"index|scatter|gather|embedding",
+    "creation": r"^(new_)?(empty|full|ones|zeros)|^scalar_tensor$",
+    "reduction": r"^(log)?cum",
+    "shape": r"^(con)?cat|stack$|^flip|^(repeat|tile)$",
 }
 """For an operator that no module of rules names. The first match counts."""
 
@@ -29,7 +35,7 @@ _BY_TAG = {"pointwise": torch.Tag.pointwise, "reduction": torch.Tag.reduction}
 _BY_PACKET = {str(x.overloadpacket): rule.category for x, rule in RULES.items()} | dict(CURATED)
 _OTHER = "other"
 
-CATEGORIES = frozenset({*_BY_PACKET.values(), *_BY_NAME, *_BY_TAG, "shape", _OTHER})
+CATEGORIES = frozenset({*_BY_PACKET.values(), *_BY_NAME, *_BY_TAG, _OTHER})
 
 WRAPPED: Mapping[str, tuple[str, ...]] = {
     f"aten.{outer}": tuple(f"aten.{name}" for name in inner.split())

@@ -101,6 +101,15 @@ def _listed(given: object) -> list[object]:
     return list(given)
 
 
+def operator_names(given: object) -> tuple[str, ...]:
+    """The canonical names of some operators, or of one."""
+    if not (items := [] if given is None else _listed(given)):
+        return ()
+    from ingot.decompose import names
+
+    return tuple(sorted(map(names.canonical, items)))
+
+
 def _canonical(given: object) -> tuple[str, ...]:
     items = [] if given is None else _listed(given)
     if not items:

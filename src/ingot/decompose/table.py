@@ -40,10 +40,12 @@ class _MutationError(DeclinedError):
     """The rule must start again, under functionalization."""
 
 
-def table_of(policy: Policy) -> dict[OpOverload, Callable[..., Any]]:
+def table_of(
+    policy: Policy, only: Sequence[OpOverload] = ()
+) -> dict[OpOverload, Callable[..., Any]]:
     named = [x for x in policy.enabled if not isinstance(x, str)]
     table = {}
-    for operator in dict.fromkeys((*torch_private.aten_operators(), *named, *policy.user_rules)):
+    for operator in only or (*torch_private.aten_operators(), *named, *policy.user_rules):
         if not policy.is_disabled(operator) and (rules := _rules(policy, operator)):
             table[operator] = _entry(operator, rules)
     return table
@@ -55,8 +57,7 @@ def _rules(policy: Policy, operator: OpOverload) -> list[Rule]:
         return []
     if lowering_of(operator) and not policy.is_enabled(operator):
         # Behind a lowering, Ingot's rule is for the odd call, unless it replaces one of PyTorch's.
-        replaces = curated_rule(operator) or (policy.experimental and experimental_rule(operator))
-        rules = rules if replaces else []
+        rules = rules if curated_rule(operator) or experimental_rule(operator) else []
     return [own, *rules] if own else rules
 
 
