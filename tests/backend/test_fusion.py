@@ -8,6 +8,8 @@ from torch import nn
 from torch.export import Dim
 
 from benchmarks.workloads import WORKLOADS
+from ingot.codegen import loops
+from ingot.codegen.cpu_schedule import schedule_for_cpu
 from ingot.ir.library import Attention
 from ingot.ir.plan import Repeat, Space
 from ingot.ir.primitives import Pointwise
@@ -144,3 +146,13 @@ def test_long_sums_stay_accurate():
         return x.sum(), x.view(-1, 2).sum(0), x.view(2, -1).mean(1)
 
     checked_plan(sums, (torch.full((1 << 22,), 0.1),), rtol=5e-6, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "in_lanes"), [(torch.float32, True), (torch.float64, False)])
+def test_only_loops_with_vector_work_run_in_lanes(dtype, in_lanes):
+    def centred(x):
+        return torch.where((x > 0) & (x < 1), x - x.sum(1, keepdim=True), x)
+
+    (kernel,) = checked_plan(centred, (torch.randn(40, 40, dtype=dtype),)).kernels
+    statements = loops.walk(schedule_for_cpu(kernel).block)
+    assert any(isinstance(x, loops.Loop) and x.vector for x in statements) == in_lanes

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from ingot.codegen import loops
 from ingot.codegen.cost import cost
-from ingot.codegen.lanes import VECTOR_DTYPES
-from ingot.codegen.loops import Block, Loop, Sort, Store
+from ingot.codegen.lanes import VECTOR_DTYPES, Lanes
+from ingot.codegen.loops import Apply, Block, Loop, Sort, Store
 from ingot.ir import sizes
+from ingot.ir.dtypes import DType
 
 
 def vectorize(block: Block) -> Block:
@@ -18,7 +19,7 @@ def vectorize(block: Block) -> Block:
 
 def _cheapest(loop: Loop) -> Loop:
     choices = [replace(loop, body=vectorize(loop.body))]
-    if _can_run_in_lanes(loop):
+    if _can_run_in_lanes(loop) and _has_vector_work(loop):
         choices.append(replace(loop, vector=True))
     return min(choices, key=lambda choice: sizes.typical(cost((choice,))))
 
@@ -31,3 +32,13 @@ def _can_run_in_lanes(loop: Loop) -> bool:
     stores = (x for x in inside if isinstance(x, Store) and x.memory not in own)
     apart = all(loop.counter in sizes.symbols(store.address) for store in stores)
     return apart and not loop.after and (not loop.fold or loop.fold.result.dtype in VECTOR_DTYPES)
+
+
+def _has_vector_work(loop: Loop) -> bool:
+    """Without it, lanes would save only the loop's overhead, and keep the values in memory."""
+    lanes = Lanes.of(loop)
+    return any(
+        lanes.touch(statement) and lanes.has_vector_form(statement)
+        for statement in loops.walk(loop.body)
+        if not (isinstance(statement, Apply) and statement.result.dtype is DType.bool)
+    )
