@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ingot.decompose.registry import Category
-from ingot.decompose.rules.helpers import in_float32, per_axis, reshaped
+from ingot.decompose.rules.helpers import in_float32, per_axis, reshaped, surely
 
 aten = torch.ops.aten
 RULES = Category("backward")
@@ -105,6 +105,8 @@ def _distance_slopes(differences: Tensor, distances: Tensor, p: float) -> Tensor
 def cdist_backward(
     gradient: Tensor, left: Tensor, right: Tensor, p: float, distances: Tensor
 ) -> Tensor:
+    if surely(gradient.numel() == 0):
+        return torch.zeros_like(left)
     slopes = _distance_slopes(left.unsqueeze(-2) - right.unsqueeze(-3), distances[..., None], p)
     return (slopes * gradient[..., None]).sum(-2)
 

@@ -40,23 +40,22 @@ class Method:
         """The taps for each axis that changes, innermost first.
 
         A factor close to 1 may leave an axis its size. Eager's kernels differ on whether it is
-        then copied: some copy it, and the other backward ones only if no axis changes.
+        then copied, and the backward pass of the plain cubic copies only if neither axis changes.
         """
         exact = dtype if dtype.is_floating_point else torch.float64
         resizes = {
             dim: Resize(sizes[dim], lengths[dim], aligned, factor_of(factors, lengths, dim), exact)
             for dim in range(-1, -len(lengths) - 1, -1)
         }
-        if self.antialias:
-            copies = not backward
-        else:
-            copies = self.kernel is filters.LINEAR or not dtype.is_floating_point
+        is_plain_cubic = self.kernel is filters.CUBIC and dtype.is_floating_point
+        copies = not is_plain_cubic and not (self.antialias and backward)
         for dim, resize in resizes.items():
             if surely(resize.size == resize.length) and (copies or resize.factor is None):
                 continue
-            copied = resize.keeps_size if copies else number(backward, torch.bool)
-            for other in resizes.values() if backward and not copies else ():
-                copied = copied & other.keeps_size
+            if is_plain_cubic and backward:
+                copied = resizes[-1].keeps_size & resizes[-2].keeps_size
+            else:
+                copied = resize.keeps_size if copies else number(False, torch.bool)
             taps = resize.antialiased if self.antialias else resize.plain
             yield dim, taps(self.kernel, copied)
 
