@@ -1,7 +1,12 @@
 """Rules for losses."""
 
+import contextlib
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ingot.decompose.registry import Category
 from ingot.decompose.rules.helpers import check, in_float32
@@ -100,3 +105,37 @@ def multilabel_margin_forward(
 def multilabel_margin_loss(source: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     """A trace of PyTorch's composite would meet its rule, which counts the labels past the end."""
     return multilabel_margin_forward(source, target, reduction)[0]
+
+
+@in_float32
+def _linear_cross_entropy(
+    source: Tensor,
+    matrix: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    reduction: str,
+    ignored: int,
+    smoothing: float = 0,
+    *_: object,
+) -> tuple[Tensor, None, None, None]:
+    """In one piece, and without the gradients that eager works out ahead of time."""
+    scores = functional.linear(source, matrix, bias)
+    loss = functional.cross_entropy(
+        scores, target, weight, None, ignored, None, reduction, smoothing
+    )
+    return loss, None, None, None
+
+
+def _linear_cross_entropies(*arguments: Any) -> Tensor:
+    source, matrix, target, bias, weight, ignored, *_ = arguments
+    return _linear_cross_entropy(source, matrix, target, bias, weight, "none", ignored)[0]
+
+
+# Newer versions of PyTorch define these operators, when their module is first imported.
+with contextlib.suppress(ModuleNotFoundError, AttributeError):
+    importlib.import_module("torch.nn.modules.linear_cross_entropy")
+    _CHUNKED = torch.ops.torch_nn._linear_cross_entropy_batch_chunked.default
+    RULES.rule(_CHUNKED)(_linear_cross_entropy)
+    _UNREDUCED = torch.ops.torch_nn._linear_cross_entropy_batch_chunked_no_reduction.default
+    RULES.rule(_UNREDUCED)(_linear_cross_entropies)
