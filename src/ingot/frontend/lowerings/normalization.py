@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ingot.frontend.lowering import Context, DeclinedError, Lowered, Lowering
+from ingot.frontend.lowering import Context, DeclinedError, Lowered, Lowering, RefusedError
 from ingot.frontend.lowerings.common import axes_of, finish, operand, rounded, table, unrounded
 from ingot.frontend.lowerings.reductions import moments
 from ingot.frontend.lowerings.terms import Term, where
@@ -196,7 +196,8 @@ def _instance_norm(
     if not mean or not variance:
         return _group_norm(context, source, source.shape[1], weight, bias, eps)[0]
     if use_input_statistics:
-        raise DeclinedError("it updates its running statistics in place")
+        # A decomposition would update copies of them.
+        raise RefusedError("it updates its running statistics in place; call eval() on the model")
     return _frozen_norm(context, source, weight, bias, mean, variance, eps)
 
 
