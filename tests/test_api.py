@@ -34,7 +34,15 @@ class Accumulator(nn.Module):
 def test_the_public_names():
     errors = {"IngotError", "UnsupportedError", "InputError", "FormatError", "ToolchainError"}
     decompositions = {"Decompositions", "decomposition"}
-    assert set(ingot.__all__) == {"compile", "build", "load", "Model", *decompositions, *errors}
+    assert set(ingot.__all__) == {
+        "compile",
+        "build",
+        "jit",
+        "load",
+        "Model",
+        *decompositions,
+        *errors,
+    }
     assert all(issubclass(getattr(ingot, name), ingot.IngotError) for name in errors)
 
 

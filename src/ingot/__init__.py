@@ -3,6 +3,7 @@
 from ingot.api import build, compile
 from ingot.decompose.public import Decompositions, decomposition
 from ingot.errors import FormatError, IngotError, InputError, ToolchainError, UnsupportedError
+from ingot.just_in_time.public import jit
 from ingot.runtime import Model, load
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "build",
     "compile",
     "decomposition",
+    "jit",
     "load",
 ]

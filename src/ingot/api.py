@@ -113,7 +113,7 @@ def _compile(
             _write(options.dump / "00-aten.txt", "\n".join(graphs))
 
     policy = policy_of(options.decompositions)
-    captured = capture(source, example_inputs, dynamic_shapes, policy, exported)
+    captured = capture(source, example_inputs, dynamic_shapes, policy, exported, options.gradients)
     artifact = compile_program(captured.program, dump=options.dump, progress=progress)
     restructure = {
         entry: restructurer(result)

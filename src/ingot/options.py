@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ingot.decompose.public import Decompositions
+from ingot.decompose.public import Decompositions, operator_names
 from ingot.errors import IngotError
 from ingot.runtime.library import MAX_THREADS
 
@@ -20,11 +20,13 @@ class Options:
     threads: int | None = None
     precision: str = "float32"
     decompositions: Decompositions = dataclasses.field(default_factory=Decompositions)
+    gradients: tuple[str, ...] = ()
+    """What to differentiate by: 'inputs', 'parameters', or some of them by name."""
     dump: Path | None = None
 
-    @staticmethod
-    def parse(given: Mapping[str, Any]) -> "Options":
-        known = sorted(field.name for field in dataclasses.fields(Options))
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        known = sorted(field.name for field in dataclasses.fields(cls))
         for name in given:
             if name not in known:
                 close = "".join(
@@ -33,7 +35,7 @@ class Options:
                 raise IngotError(
                     f"unknown option '{name}'{close}; the options are {', '.join(known)}"
                 )
-        options = Options(**given)
+        options = cls(**given)
         threads, dump = options.threads, given.get("dump")
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
             raise IngotError(f"threads is {threads!r}; give a number from 1 to {MAX_THREADS}")
@@ -46,7 +48,39 @@ class Options:
                 "and register rules with ingot.decomposition"
             )
         folder = None if dump is None else as_path(dump, "dump")
-        return dataclasses.replace(options, decompositions=policy, dump=folder)
+        return dataclasses.replace(
+            options,
+            decompositions=policy,
+            gradients=_differentiated(options.gradients),
+            dump=folder,
+        )
+
+
+@dataclass(frozen=True)
+class JitOptions(Options):
+    fallback: bool = True
+    torch_executed_ops: tuple[str, ...] = ()
+    min_block_size: int = 1
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        options = super().parse(given)
+        if not isinstance(options.fallback, bool):
+            raise IngotError(f"fallback is {options.fallback!r}; give True or False")
+        if type(options.min_block_size) is not int or options.min_block_size < 1:
+            raise IngotError(f"min_block_size is {options.min_block_size!r}; give 1 or more")
+        return dataclasses.replace(
+            options, torch_executed_ops=operator_names(options.torch_executed_ops)
+        )
+
+
+def _differentiated(given: object) -> tuple[str, ...]:
+    if given is None or isinstance(given, bool):
+        return ("inputs", "parameters") if given else ()
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple | set) or not all(isinstance(x, str) for x in names):
+        raise IngotError(f"gradients is {given!r}; give True, 'inputs', 'parameters', or names")
+    return tuple(names)
 
 
 def as_path(path: object, name: str) -> Path:

@@ -71,6 +71,7 @@ def test_the_cache_drops_what_was_used_least_recently(tmp_path):
         os.utime(tmp_path / key, (age, age))
     assert cache.get(keys[0]) == bytes(100)
     cache.put(keys[2], bytes(100))
+    cache.shrink(cache.limit)
     assert sorted(os.listdir(tmp_path)) == [keys[2], keys[0], "notes"]
 
 

@@ -10,7 +10,9 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from ingot.cli.build import build
+from ingot.cli.cache import cache
 from ingot.cli.ops import ops
+from ingot.cli.reports import ReportCommand
 from ingot.cli.run import run
 from ingot.errors import IngotError
 
@@ -24,6 +26,7 @@ _UsageError: Any = typer.BadParameter.__base__
 application = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 application.command()(build)
 application.command()(run)
+application.command(cls=ReportCommand)(cache)
 application.add_typer(ops, name="ops")
 
 

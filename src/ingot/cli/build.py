@@ -27,6 +27,13 @@ def build(
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Adds entry points for the gradients.")
+    ] = False,
+    gradients_of: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="The same, for only these. May be repeated."),
+    ] = None,
     dump: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Writes each stage of the compiler here.")
     ] = None,
@@ -41,7 +48,14 @@ def build(
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
         shapes, policy = dynamic_shapes(ranges), read_policy(decompose, keep, experimental)
-        options = Options.parse({"precision": precision, "decompositions": policy, "dump": dump})
+        options = Options.parse(
+            {
+                "precision": precision,
+                "decompositions": policy,
+                "gradients": gradients_of or gradients,
+                "dump": dump,
+            }
+        )
         artifact = api.build_folder(source, examples, shapes, out, name, target, options, progress)
     print(f"Built {out} in {time.monotonic() - started:.1f} s")
     print(*(f"  {line}" for line in _summary(artifact, out, name)), sep="\n")

@@ -32,7 +32,9 @@ class ReportCommand(TyperCommand):
         """What follows the flag may instead be an option, or the subject of the report."""
         if argument.startswith("-"):
             return argument == _STANDARD_OUTPUT
-        may_be_subject = any(x.required for x in self.params) or is_model(argument)
+        may_be_subject = any(x.required or x.name == "action" for x in self.params) or is_model(
+            argument
+        )
         return argument.lower().endswith(".json") or not may_be_subject
 
 

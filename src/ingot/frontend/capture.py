@@ -1,44 +1,50 @@
 """Captures a source as a Program, with what Python needs in order to call its entry points."""
 
+import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputSpec, OutputKind
-from torch.fx import Node
+from torch.export.graph_signature import OutputKind
 
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import arithmetic, complex_values, guards, sources, structure
-from ingot.frontend.complex_values import stored_type
+from ingot.frontend import (
+    gradients,
+    sources,
+    torch_private,
+)
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
-from ingot.frontend.draws import STATE
-from ingot.frontend.frames import MISSING
-from ingot.frontend.importer import Importer
+from ingot.frontend.entries import Callee, Shared, import_entry
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.origins import user_path
 from ingot.frontend.rule import Chooser
 from ingot.frontend.sources import Exported
 from ingot.frontend.structure import Structure
-from ingot.frontend.symbols import bind_sizes
-from ingot.frontend.tensors import WeightTable, array_of
-from ingot.ir.builder import Builder
+from ingot.frontend.tensors import array_of, claim
 from ingot.ir.convention import Convention
-from ingot.ir.graph import Origin, Value, Weight
-from ingot.ir.program import Entry, Program, Signature
+from ingot.ir.graph import Origin, Weight
+from ingot.ir.program import Program
 
 ONLY_ENTRY = "forward"
 """The name of the entry point of a source that is not a dict."""
 
 _STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-_ONE_AT_A_TIME = threading.RLock()
-"""Export changes PyTorch's global tables while it runs."""
+ONE_TRACE_AT_A_TIME: Any = threading.RLock()
+"""PyTorch's tracers change its global tables while they run."""
+os.register_at_fork(after_in_child=ONE_TRACE_AT_A_TIME._at_fork_reinit)
+
+
+@contextlib.contextmanager
+def tracing_alone() -> Iterator[None]:
+    with ONE_TRACE_AT_A_TIME, torch_private.outside_traces():
+        yield
 
 
 @dataclass(frozen=True)
@@ -52,20 +58,6 @@ class Capture:
     decisions: tuple[Decision, ...]
 
 
-@dataclass
-class _Shared:
-    """What the entry points of a source have in common."""
-
-    chooser: Chooser
-    table: WeightTable = field(default_factory=WeightTable)
-    state: set[Weight] = field(default_factory=set)
-    generator: Weight = field(
-        default_factory=lambda: Weight("random generator", STATE.dtype, np.zeros((), np.uint64))
-    )
-    problems: list[Problem] = field(default_factory=list)
-    decisions: list[Decision] = field(default_factory=list)
-
-
 def _ignore(name: str, program: ExportedProgram) -> None:
     """Shows no graph."""
 
@@ -76,17 +68,21 @@ def capture(
     dynamic_shapes: Any,
     chooser: Chooser,
     show_graph: Callable[[str, ExportedProgram], None] = _ignore,
+    differentiated: Collection[str] = (),
 ) -> Capture:
     """`show_graph` sees the ATen graph of each entry point before that is imported."""
-    exports, entries, shared = _import_source(
-        source, example_inputs, dynamic_shapes, chooser, show_graph
-    )
+    shared = Shared(chooser)
+    with ONE_TRACE_AT_A_TIME, quiet():
+        exports = _export(source, example_inputs, dynamic_shapes)
+        for name, exported in exports.items():
+            show_graph(name, exported.program)
+        callees = {name: x for name, x in _import(exports, differentiated, shared) if x}
     if shared.problems:
         raise unsupported(shared.problems)
     return Capture(
-        Program(tuple(entry for entry in entries if entry)),
-        {name: _convention(exported) for name, exported in exports.items()},
-        {name: exported.result for name, exported in exports.items()},
+        Program(tuple(callee.entry for callee in callees.values())),
+        {name: callee.convention for name, callee in callees.items()},
+        {name: callee.result for name, callee in callees.items()},
         tuple(shared.decisions),
     )
 
@@ -95,33 +91,46 @@ def survey(
     source: Any, example_inputs: Any, dynamic_shapes: Any, chooser: Chooser
 ) -> tuple[list[Decision], list[Problem]]:
     """How each call would be compiled, and all that stands in the way, which is no error here."""
-    shared = _import_source(source, example_inputs, dynamic_shapes, chooser, _ignore)[2]
+    shared = Shared(chooser)
+    with ONE_TRACE_AT_A_TIME, quiet():
+        _import(_export(source, example_inputs, dynamic_shapes), (), shared)
     return shared.decisions, shared.problems
 
 
-def _import_source(
-    source: Any,
-    example_inputs: Any,
-    dynamic_shapes: Any,
-    chooser: Chooser,
-    show_graph: Callable[[str, ExportedProgram], None],
-) -> tuple[dict[str, Exported], list[Entry | None], _Shared]:
-    with _ONE_AT_A_TIME, quiet():
-        requests = _requests(source, example_inputs, dynamic_shapes)
-        exports = {name: sources.export_source(*request) for name, request in requests.items()}
-        for name, exported in exports.items():
-            show_graph(name, exported.program)
-        shared = _Shared(chooser)
-        weights = {name: _weights(x.program, shared) for name, x in exports.items()}
-        shared.state.update(
-            weights[name][spec.target]
-            for name, exported in exports.items()
-            for spec in exported.program.graph_signature.output_specs
-            if spec.kind in _STATE_UPDATES and spec.target in weights[name]
-        )
-        _require_own_memory(shared.state, {x for used in weights.values() for x in used.values()})
-        entries = [_import_entry(name, x, weights[name], shared) for name, x in exports.items()]
-    return exports, entries, shared
+def _export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, Exported]:
+    requests = _requests(source, example_inputs, dynamic_shapes)
+    return {name: sources.export_source(*request) for name, request in requests.items()}
+
+
+def _import(
+    exports: Mapping[str, Exported], differentiated: Collection[str], shared: Shared
+) -> list[tuple[str, Callee | None]]:
+    weights = {name: _weights(x.program, shared) for name, x in exports.items()}
+    chosen, trained = {}, dict[Weight, str]()
+    if differentiated:
+        available = {k: gradients.differentiable(x, weights[k]) for k, x in exports.items()}
+        chosen = gradients.select(available, differentiated)
+    for name, exported in exports.items():
+        signature = exported.program.graph_signature
+        updates = (x.target for x in signature.output_specs if x.kind in _STATE_UPDATES)
+        shared.state.update(weights[name][x] for x in updates if x in weights[name])
+        for path, at in chosen[name]["parameters"].items() if chosen else ():
+            trained.setdefault(weights[name][signature.input_specs[at].target or ""], path)
+    shared.state.update(trained)
+    _require_own_memory(shared.state, {x for used in weights.values() for x in used.values()})
+    callees = [(name, import_entry(name, x, weights[name], shared)) for name, x in exports.items()]
+    for name in chosen:
+        product = f"{name}_vjp"
+        made = gradients.import_product(product, exports[name], weights[name], chosen[name], shared)
+        callees.append((product, made))
+    if trained:
+        taken: set[str] = set()
+        callees += gradients.training_entries(
+            {claim(x, taken): w for w, x in trained.items()}
+        ).items()
+    if taken_twice := [name for name, _ in callees[len(exports) :] if name in exports]:
+        raise IngotError(f"gradients adds an entry point '{taken_twice[0]}'; rename yours")
+    return callees
 
 
 def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:
@@ -168,7 +177,7 @@ def _share_if_one_module(first: ExportedProgram, second: ExportedProgram) -> Non
             (second.state_dict if name in second.state_dict else second.constants)[name] = tensor
 
 
-def _weights(program: ExportedProgram, shared: _Shared) -> dict[str, Weight]:
+def _weights(program: ExportedProgram, shared: Shared) -> dict[str, Weight]:
     """The weights that the program reads or writes, by their names in it."""
     signature, tensors, weights = program.graph_signature, _tensors(program), {}
     written = {spec.target for spec in signature.output_specs if spec.kind in _STATE_UPDATES}
@@ -192,93 +201,3 @@ def _require_own_memory(state: set[Weight], weights: set[Weight]) -> None:
                 f"the model changes '{changed.name}', which shares memory with '{other.name}'; "
                 "keep one buffer, and take views of it in forward"
             )
-
-
-def _import_entry(
-    name: str,
-    exported: Exported,
-    weights: Mapping[str, Weight],
-    shared: _Shared,
-) -> Entry | None:
-    state, problems = shared.state, shared.problems
-    program, ports, builder = exported.program, exported.arguments.ports, Builder()
-    nodes = sources.user_inputs(program)
-    examples = {n.name: x for n in nodes if isinstance(x := n.meta.get("val"), torch.Tensor)}
-    dynamic = bind_sizes(exported, list(examples.values()))
-    held: dict[str | Weight, Any] = {node.name: node.meta.get("val") for node in nodes}
-    for port, (placeholder, example) in zip(ports, examples.items(), strict=True):
-        try:
-            held[placeholder] = builder.param(stored_type(dynamic.table.type(example)))
-        except RefusedError as error:
-            held[placeholder] = MISSING
-            problems.append(Problem(Origin(f"the input '{port}'"), str(error)))
-    own_state = tuple(dict.fromkeys(weight for weight in weights.values() if weight in state))
-    for weight in dict.fromkeys(weights.values()):
-        held[weight] = builder.param(weight.type) if weight in state else builder.constant(weight)
-
-    by_path = dict(zip(exported.guard_paths, examples.values(), strict=True))
-    for code in exported.guards:
-        try:
-            condition = dynamic.table.condition(guards.parse_guard(code, by_path))
-            builder.demand(condition.margin, condition.text)
-        except RefusedError as error:
-            problems.append(Problem(Origin("a condition on the inputs"), str(error)))
-
-    def operand(target: str | None) -> Any:
-        return held.get(weights.get(target or "", target or ""), MISSING)
-
-    def argument(spec: InputSpec, node: Node) -> Any:
-        value, example = operand(spec.target or spec.arg.name), node.meta.get("val")
-        is_complex = isinstance(value, Value) and example is not None and example.is_complex()
-        return complex_values.loaded(builder, value, is_complex)
-
-    importer = Importer(builder, shared.chooser, shared.table, dynamic.examples)
-    specs = program.graph_signature
-    arguments = map(argument, specs.input_specs, program.graph.find_nodes(op="placeholder"))
-    results = importer.run(program.graph_module, dynamic.table, list(arguments))
-    problems += importer.problems.values()
-    shared.decisions += importer.decisions
-    if problems:
-        return None
-
-    returned, updates = [], {}
-    for spec, result in zip(specs.output_specs, results, strict=True):
-        if spec.kind is not OutputKind.USER_OUTPUT:
-            param, new = operand(spec.target), arithmetic.in_memory(builder, result)
-            new = builder.broadcast(builder.cast(new, param.dtype), param.shape)
-            updates[builder.params.index(param)] = new
-        else:
-            returned.append(result)
-    outputs = [
-        arithmetic.in_memory(builder, x) for x in itertools.compress(returned, exported.is_port)
-    ]
-    generator = shared.generator if importer.draws.state else None
-    if generator:
-        own_state += (generator,)
-        updates[len(builder.params) - 1] = importer.draws.advanced()
-    updated = tuple(sorted(updates))
-    graph = builder.finish([*outputs, *(updates[position] for position in updated)])
-    signature = Signature(
-        name,
-        ports,
-        _output_names(exported.result, ports),
-        own_state,
-        updated,
-        tuple(dynamic.bindings),
-        tuple(builder.conditions),
-        generator,
-    )
-    return Entry(signature, graph)
-
-
-def _output_names(result: Structure, inputs: tuple[str, ...]) -> tuple[str, ...]:
-    """A named field lends its name, without the prefix. No output is named like an input."""
-    paths = [p[1:] if len(p) > 1 and isinstance(p[1], str) else p for p in result.paths]
-    return structure.port_names([*((name,) for name in inputs), *paths])[len(inputs) :]
-
-
-def _convention(exported: Exported) -> Convention:
-    arguments = exported.arguments
-    trees = (argument.tree for argument in arguments.structures)
-    parameters = tuple(zip(arguments.values, trees, strict=True))
-    return Convention(parameters, arguments.positional, exported.result.tree)

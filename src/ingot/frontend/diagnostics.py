@@ -40,7 +40,9 @@ class Problem:
     reason: str
 
 
-def unsupported(problems: Iterable[Problem]) -> UnsupportedError:
+def unsupported(
+    problems: Iterable[Problem], heading: str = "Ingot cannot compile this model:"
+) -> UnsupportedError:
     """One error that lists each operator once for each reason, with the places that call it."""
     groups: dict[tuple[str, str], dict[str, str]] = {}
     for problem in problems:
@@ -48,7 +50,7 @@ def unsupported(problems: Iterable[Problem]) -> UnsupportedError:
         places = groups.setdefault((origin.operator, problem.reason), {})
         if origin.line:
             places.setdefault(origin.line, f"  (in {origin.module})" if origin.module else "")
-    lines = ["Ingot cannot compile this model:"]
+    lines = [heading]
     for (operator, reason), places in groups.items():
         lines.append(f"  {operator}: {reason}")
         lines += [f"    at {line}{module}" for line, module in places.items()][:_MOST_PLACES]
@@ -96,6 +98,13 @@ def explained(ports: Sequence[str]) -> Iterator[None]:
         raise
     except Exception as error:
         raise _explain(error, ports) from error
+
+
+def explain_trace(error: Exception) -> UnsupportedError:
+    """For a function that has just run eagerly, so that the fault is not its own."""
+    explained = _explain(error, ())
+    text = str(explained).replace("torch.export cannot capture the model", "it cannot be traced")
+    return UnsupportedError(text.replace("the model's", "its"))
 
 
 def _explain(error: Exception, ports: Sequence[str]) -> IngotError:

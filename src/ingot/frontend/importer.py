@@ -91,7 +91,9 @@ class Importer:
         frame.live.update(result for result in results if isinstance(result, Node))
         for node in reversed(graph.nodes):
             if node in frame.live or _has_effect(node):
-                frame.live.update((node, *node.all_input_nodes))
+                frame.live.update(
+                    (node, *(() if _is_known_size(frame, node) else node.all_input_nodes))
+                )
         step = self._import_node if frame.path else self._import_or_report
         for node in graph.nodes:
             if node in frame.live and node.op != "placeholder":
@@ -105,7 +107,7 @@ class Importer:
         frame.builder.origin = origin
         target, recorded = node.target, len(self.decisions)
         try:
-            if not any(frame.held[source] is MISSING for source in node.all_input_nodes):
+            if not any(frame.held.get(source) is MISSING for source in node.all_input_nodes):
                 return self._import_node(frame, node)
             if isinstance(target, OpOverload) and not _is_built_in(node):
                 likely = self._choices(target, _has_complex_example(node))[0]
@@ -332,6 +334,14 @@ def _respelt(builder: Builder, result: Any, type: TensorType) -> Any:
     if result.shape == type.shape:
         return result
     return builder.view(result, type.shape, indexing.axes(type.shape))
+
+
+def _is_known_size(frame: Frame, node: Node) -> bool:
+    """Asking a tensor for its size is no use of its elements."""
+    try:
+        return node.target is aten.sym_size.int and frame.sizes.size(node.meta["val"]) is not None
+    except NotASizeError:
+        return False
 
 
 def _has_complex_example(node: Node) -> bool:

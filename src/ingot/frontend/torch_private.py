@@ -3,28 +3,39 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from traceback import FrameSummary, StackSummary
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch._C._dynamo import guards as native_guards
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._export.utils import _get_decomp_for_cia
+from torch._export.utils import (
+    _check_valid_to_preserve,
+    _get_decomp_for_cia,
+    _special_op_to_preserve_cia,
+)
+from torch._functorch import aot_autograd, partitioners
+from torch._guards import TracingContext, tracing
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import Dim, ExportedProgram
+from torch.export._trace import _ignore_backend_decomps
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint
+from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.export.pt2_archive._package import load_pt2
 from torch.fx import GraphModule
+from torch.fx.experimental import _config as size_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_symbols
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["OpOverload"]
 
@@ -182,6 +193,18 @@ def example_size(size: torch.SymInt) -> int | None:
     return None if hint is None else int(hint)
 
 
+def size_range(size: torch.SymInt) -> tuple[float, float]:
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    return float(bounds.lower), float(bounds.upper)
+
+
+def symbols_in(example: object) -> list[Any]:
+    """The sympy symbols in a number, or in the sizes and strides of a tensor."""
+    if isinstance(example, torch.Tensor):
+        return list(free_symbols(example)) if example.layout is torch.strided else []
+    return list(free_symbols(example)) if isinstance(example, Symbolic) else []
+
+
 class Tracer:
     """Traces one function on tensors without data, with symbols that no other trace shares."""
 
@@ -209,6 +232,22 @@ class Tracer:
         with self._mode:
             return torch.empty(shape, dtype=dtype, device="cpu")
 
+    def like(
+        self, real: torch.Tensor, shape: Sequence[Any], strides: Sequence[Any]
+    ) -> torch.Tensor:
+        """With memory of its own, and the part that `real` has in autograd."""
+        with self._mode, torch.inference_mode(False), torch.enable_grad():
+            made = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
+            if real.is_leaf or 0 in real.stride():
+                return made.requires_grad_(real.requires_grad)
+            return made.copy_(torch.empty_like(made, requires_grad=True))
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """For a trace by `aot_compile`, which finds its symbols here."""
+        with tracing(TracingContext(self._mode)):
+            yield
+
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """The results, without data and without a graph."""
         with self._mode, torch.no_grad(), enable_python_dispatcher():
@@ -218,7 +257,15 @@ class Tracer:
         self, function: Callable[..., Any], inputs: Sequence[Any], whole: bool
     ) -> GraphModule:
         """A graph without mutation. `whole` keeps composite operators, if nothing is mutated."""
-        with self._mode, torch.no_grad(), enable_python_dispatcher():
+        # Otherwise the choice of a back end, or of a view over a copy, would constrain the sizes.
+        oblivious = size_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,unused-ignore]
+        with (
+            _ignore_backend_decomps(),
+            oblivious,
+            self._mode,
+            torch.no_grad(),
+            enable_python_dispatcher(),
+        ):
             self._sizes.pending_fresh_unbacked_symbols.clear()
             traced = make_fx(function, pre_dispatch=whole)(*inputs)
             if any(mutates(node.target) for node in traced.graph.nodes):
@@ -312,7 +359,7 @@ def own_shape_rules() -> Iterator[None]:
 
     It would unroll a recurrent layer, which fixes its length, and read the lengths of a CTC loss.
     """
-    with contextlib.ExitStack() as undo:
+    with _without_faulty_rules(), contextlib.ExitStack() as undo:
         for operator in RECURRENT:
             places: Any = (operator.py_kernels, _COMPOSITE), (decomposition_table, operator)
             for table, key in places:
@@ -325,6 +372,22 @@ def own_shape_rules() -> Iterator[None]:
         for operator in (*RECURRENT, *_CTC):
             operator._dispatch_cache.clear()
             undo.callback(operator._dispatch_cache.clear)
+        yield
+
+
+@contextlib.contextmanager
+def _without_faulty_rules() -> Iterator[None]:
+    """PyTorch's tracers would open these before Ingot sees them, by rules that are wrong."""
+    autograd = torch._C.DispatchKey.Autograd
+    with contextlib.ExitStack() as undo:
+        for operator in (
+            aten.multilabel_margin_loss_forward.default,
+            aten.multi_margin_loss.default,
+        ):
+            if (rule := operator.py_kernels.pop(autograd, None)) is not None:
+                operator._dispatch_cache.clear()
+                undo.callback(operator._dispatch_cache.clear)
+                undo.callback(operator.py_kernels.__setitem__, autograd, rule)
         yield
 
 
@@ -349,3 +412,128 @@ def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
     output = steps.new_empty((*steps.shape[:2], directions * states[0].shape[2]))
     finals = (state.new_empty(state.shape) for state in states)
     return output.transpose(0, 1) if batch_first else output, *finals
+
+
+@contextlib.contextmanager
+def kept_whole(composites: Iterable[OpOverload]) -> Iterator[None]:
+    """Keeps these and the recurrent layers whole in a trace by `aot_compile`, without gradients."""
+    override: Any = _override_composite_implicit_decomp
+    kept = dict.fromkeys((*composites, *RECURRENT, *_CTC), _special_op_to_preserve_cia)
+    with own_shape_rules(), override(kept):
+        yield
+
+
+can_keep_whole: Callable[[OpOverload], bool] = _check_valid_to_preserve
+
+
+@contextlib.contextmanager
+def outside_traces() -> Iterator[None]:
+    """Sets aside the trace and the modes of whoever called, so that another can be made."""
+    no_autocast: Any = torch._C._DisableAutocast
+    with (
+        _disable_current_modes(),
+        tracing(None),
+        no_autocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def aot_compile(
+    module: Any,
+    examples: Sequence[Any],
+    inference: Callable[..., Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    decompositions: dict[OpOverload, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Traces a module for the three compilers. A minimum cut chooses what backward finds saved."""
+    unseen: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
+    with _without_faulty_rules():
+        return aot_autograd.aot_module_simplified(
+            module,
+            examples,
+            fw_compiler=forward,
+            bw_compiler=unseen(lambda *given: boxed(unseen(backward(*given).run))),
+            inference_compiler=inference,
+            partition_fn=partitioners.min_cut_rematerialization_partition,
+            decompositions=decompositions,
+        )
+
+
+def boxed(run: Callable[..., Any]) -> Any:
+    """As AOTAutograd calls a graph: with a list, which it may empty to free memory sooner."""
+
+    def call(arguments: list[Any]) -> Any:
+        return run(*arguments)
+
+    vars(call).update(_boxed_call=True, run=run)
+    return call
+
+
+def traced_interface() -> tuple[list[int], bool]:
+    """Of the function being compiled: the inputs that it writes to, and whether its graph takes
+    and returns just what it does."""
+    about = TracingContext.get().fw_metadata
+    assert about is not None
+    mutated = list(about.mutated_inp_runtime_indices)
+    wrapped = about.tokens or about.grad_enabled_mutation is not None
+    subclasses = any(type(x).__name__ != "PlainTensorMeta" for x in about.subclass_inp_meta)
+    return mutated, not (mutated or wrapped or subclasses)
+
+
+@contextlib.contextmanager
+def custom_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
+    """Changes what this thread passes to an `autograd.Function`, which no mode gets to see."""
+    original, thread = vars(torch.autograd.Function)["apply"], threading.get_ident()
+
+    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+        return original.__func__(
+            kind, *(change(args) if threading.get_ident() == thread else args), **kwargs
+        )
+
+    setattr(torch.autograd.Function, "apply", classmethod(apply))  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(torch.autograd.Function, "apply", original)  # noqa: B010
+
+
+def is_stand_in(value: object) -> bool:
+    return isinstance(value, FakeTensor | functional_tensor.FunctionalTensor)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+
+
+def is_transforming(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether another tracer, `vmap` or forward-mode autograd is at work."""
+    return (
+        any(map(is_stand_in, tensors))
+        or get_proxy_mode() is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test for as many tensors with the same metadata, under the same dispatch keys."""
+    unknown: Any = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    return native_guards.TensorGuards(*tensors, **unknown).check
+
+
+def modes() -> tuple[object, ...]:
+    """The settings that change what a call does, or who must see it."""
+    return (
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        torch._C._is_any_autocast_enabled() and torch.get_autocast_dtype("cpu"),
+        torch._C._is_tracing(),
+        torch.autograd.forward_ad._current_level,
+    )
+
+
+empty_strided: Callable[..., torch.Tensor] = native_guards._empty_strided_cpu  # type: ignore[attr-defined]

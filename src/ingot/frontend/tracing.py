@@ -1,6 +1,6 @@
 """Traces a decomposition rule into an FX graph, once for each signature that it is called with."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ class Trace:
 
 
 def operands(call: Call) -> list[Any]:
-    return [leaf for leaf in leaves(call.arguments) if _is_operand(leaf)]
+    return [leaf for leaf in leaves(call.arguments) if is_operand(leaf)]
 
 
 def signature(call: Call) -> Call:
@@ -58,7 +58,7 @@ class RuleTracer:
         return found
 
 
-def _is_operand(leaf: object) -> bool:
+def is_operand(leaf: object) -> bool:
     return isinstance(leaf, Value | Complex | Expr | RuntimeNumber)
 
 
@@ -71,6 +71,23 @@ def _signature(leaf: Any) -> Hashable:
 
 
 def _trace(rule: Rule, call: Call, examples: Mapping[Symbol, int]) -> Trace:
+    def run(*inputs: Any) -> Any:
+        remaining = iter(inputs)
+        filled = map_leaves(lambda x: next(remaining) if is_operand(x) else x, call.arguments)
+        listed = tuple(list(x) if isinstance(x, tuple) else x for x in filled)
+        result = Call(call.operator, listed).apply(rule.function)
+        if result is NotImplemented:
+            raise DeclinedError("")
+        return leaves(result)
+
+    # PyTorch's rules are written for a tracer that opens composite operators.
+    return trace_function(run, operands(call), examples, whole=rule.source != "pytorch")
+
+
+def trace_function(
+    function: Callable[..., Any], given: Sequence[Any], examples: Mapping[Symbol, int], whole: bool
+) -> Trace:
+    """Traces a function of some operands. `whole` keeps composite operators."""
     tracer, table = torch_private.Tracer(), SizeTable()
     symbols: dict[Atom, torch.SymInt] = {}
 
@@ -98,19 +115,8 @@ def _trace(rule: Rule, call: Call, examples: Mapping[Symbol, int]) -> Trace:
         shape, dtype = list(map(symbolic, operand.type.shape)), torch_dtype(operand.type.dtype)
         return tracer.tensor(shape, dtype.to_complex() if isinstance(operand, Complex) else dtype)
 
-    def run(*inputs: Any) -> Any:
-        remaining = iter(inputs)
-        filled = map_leaves(lambda x: next(remaining) if _is_operand(x) else x, call.arguments)
-        listed = tuple(list(x) if isinstance(x, tuple) else x for x in filled)
-        result = Call(call.operator, listed).apply(rule.function)
-        if result is NotImplemented:
-            raise DeclinedError("")
-        return leaves(result)
-
     try:
-        # PyTorch's rules are written for a tracer that opens composite operators.
-        inputs = [stand_in(operand) for operand in operands(call)]
-        module = tracer.trace(run, inputs, whole=rule.source != "pytorch")
+        module = tracer.trace(function, list(map(stand_in, given)), whole)
     except (DeclinedError, RefusedError):
         raise
     except Exception as error:

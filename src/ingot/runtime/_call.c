@@ -4,6 +4,7 @@
    numpy.empty, so one build serves every later version of both. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <string.h>
 
 #define IG_PUBLIC(name) unlinked_##name
 #include "c/interface.h"
@@ -24,6 +25,7 @@ typedef struct {
   shapes_function *output_shapes;
   run_function *run;
   const char *mutated;
+  PyObject *data_ptr; /* The name of that method. */
   int index, input_count, output_count;
 } entry_point;
 
@@ -32,6 +34,7 @@ enum { PORTS_ON_STACK = 16 };
 static void release_entry_point(PyObject *capsule) {
   entry_point *entry = PyCapsule_GetPointer(capsule, NULL);
   Py_DECREF(entry->owner);
+  Py_XDECREF(entry->data_ptr);
   PyMem_Free(entry);
 }
 
@@ -134,14 +137,19 @@ static PyObject *raise_status(const entry_point *entry, int status, const ingot_
   return NULL;
 }
 
+/* If `allocate` is None, the caller has made the outputs. */
 static PyObject *run_in(const entry_point *entry, void *session, ingot_tensor *inputs,
                         PyObject *allocate) {
   ingot_tensor *outputs = inputs + entry->input_count;
   ingot_error error;
-  ingot_status status = entry->output_shapes(session, entry->index, inputs, entry->input_count,
-                                             outputs, entry->output_count, &error);
+  ingot_status status = allocate == Py_None
+                            ? INGOT_OK
+                            : entry->output_shapes(session, entry->index, inputs,
+                                                   entry->input_count, outputs,
+                                                   entry->output_count, &error);
   if (status) return raise_status(entry, status, &error);
-  PyObject *results = new_outputs(entry, allocate, outputs);
+  PyObject *results =
+      allocate == Py_None ? Py_NewRef(Py_None) : new_outputs(entry, allocate, outputs);
   if (!results) return NULL;
   Py_BEGIN_ALLOW_THREADS
   status = entry->run(session, entry->index, inputs, entry->input_count, outputs,
@@ -206,6 +214,37 @@ static PyObject *on_views(PyObject *capsule, PyObject *arguments) {
   return call(capsule, views, allocate);
 }
 
+/* Sets the data of each port, and returns 0 if that raised. */
+static int read_addresses(const entry_point *entry, PyObject *tensors, ingot_tensor *ports) {
+  for (int i = 0; i < entry->input_count + entry->output_count; i++) {
+    PyObject *tensor = PyTuple_GetItem(tensors, i);
+    if (!tensor) return 0;
+    if (tensor == Py_None) continue;
+    PyObject *address = PyObject_CallMethodObjArgs(tensor, entry->data_ptr, NULL);
+    if (!address) return 0;
+    ports[i].data = PyLong_AsVoidPtr(address);
+    Py_DECREF(address);
+  }
+  return !PyErr_Occurred();
+}
+
+static PyObject *on_tensors(PyObject *capsule, PyObject *arguments) {
+  const entry_point *entry = PyCapsule_GetPointer(capsule, NULL);
+  PyObject *description, *tensors;
+  if (!PyArg_UnpackTuple(arguments, "on_tensors", 2, 2, &description, &tensors)) return NULL;
+  ingot_tensor on_stack[PORTS_ON_STACK], *ports = on_stack;
+  size_t bytes = (entry->input_count + entry->output_count) * sizeof *ports;
+  if ((size_t)PyBytes_Size(description) != bytes)
+    return PyErr_Format(PyExc_TypeError, "expected a description of %zu bytes", bytes);
+  if (bytes > sizeof on_stack && !(ports = PyMem_Malloc(bytes))) return PyErr_NoMemory();
+  memcpy(ports, PyBytes_AsString(description), bytes);
+  PyObject *result =
+      read_addresses(entry, tensors, ports) ? run_in_lent_session(entry, ports, Py_None) : NULL;
+  if (ports != on_stack) PyMem_Free(ports);
+  return result;
+}
+
+static PyMethodDef on_tensors_method = {"on_tensors", on_tensors, METH_VARARGS, NULL};
 static PyMethodDef on_arrays_method = {"on_arrays", on_arrays, METH_O, NULL};
 static PyMethodDef on_views_method = {"on_views", on_views, METH_VARARGS, NULL};
 
@@ -231,10 +270,13 @@ static PyObject *bind(PyObject *module, PyObject *fields) {
     return NULL;
   }
   Py_INCREF(fields);
-  PyObject *pair = Py_BuildValue("NN", PyCFunction_New(&on_arrays_method, capsule),
-                                 PyCFunction_New(&on_views_method, capsule));
+  PyObject *callers = NULL;
+  if ((entry->data_ptr = PyUnicode_InternFromString("data_ptr")))
+    callers = Py_BuildValue("NNN", PyCFunction_New(&on_arrays_method, capsule),
+                            PyCFunction_New(&on_views_method, capsule),
+                            PyCFunction_New(&on_tensors_method, capsule));
   Py_DECREF(capsule);
-  return pair;
+  return callers;
 }
 
 /* `parts` is (arity, on_arrays, result, general), as calls.py describes. */
@@ -265,7 +307,7 @@ static PyObject *shortcut(PyObject *module, PyObject *parts) {
 
 static PyMethodDef methods[] = {
     {"shortcut", shortcut, METH_VARARGS, "Puts on_arrays in front of a general call."},
-    {"bind", bind, METH_O, "Gives on_arrays and on_views for an entry point."},
+    {"bind", bind, METH_O, "Gives on_arrays, on_views and on_tensors for an entry point."},
     {NULL, NULL, 0, NULL},
 };
 

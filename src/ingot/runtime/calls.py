@@ -1,6 +1,7 @@
 """Runs an entry point on flat lists: through the extension, or ctypes where it was not built."""
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -23,6 +24,13 @@ class Caller(NamedTuple):
     on_arrays: Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
     """The short cut for dense NumPy arrays. For anything else it does nothing and gives None."""
     on_views: Callable[[tuple[View, ...], Allocate], tuple[Any, ...]]
+    on_tensors: Callable[[bytes, tuple[Any, ...]], None]
+    """Takes `describe_ports`, and a torch tensor or None for each port. It trusts that they fit."""
+
+
+def describe_ports(ports: Sequence[tuple[DType, tuple[int, ...]]]) -> bytes:
+    """The inputs and then the outputs as the C interface takes them, but for their data."""
+    return b"".join(bytes(Tensor(None, dtype.value, len(shape), shape)) for dtype, shape in ports)
 
 
 def find_extension() -> ModuleType | None:
@@ -35,9 +43,10 @@ def find_extension() -> ModuleType | None:
 def caller_for(sessions: Sessions, signature: Signature) -> Caller:
     extension = find_extension()
     if extension is None:
-        return Caller(_decline, partial(_run_with_ctypes, sessions, signature))
+        on_views = partial(_run_with_ctypes, sessions, signature)
+        return Caller(_decline, on_views, partial(_run_on_tensors, sessions, signature))
     library = sessions.program.library
-    on_arrays, on_views = extension.bind(
+    on_arrays, on_views, on_tensors = extension.bind(
         (
             signature.index,
             library.address("output_shapes"),
@@ -54,7 +63,7 @@ def caller_for(sessions: Sessions, signature: Signature) -> Caller:
     )
     if any(port.dtype is DType.bfloat16 for port in signature.outputs):
         on_arrays = _decline
-    return Caller(on_arrays, on_views)
+    return Caller(on_arrays, on_views, on_tensors)
 
 
 def shortcut(
@@ -70,6 +79,21 @@ def shortcut(
 
 def _decline(_arrays: tuple[Any, ...]) -> None:
     return None
+
+
+def _run_on_tensors(
+    sessions: Sessions, signature: Signature, description: bytes, tensors: tuple[Any, ...]
+) -> None:
+    ports, count = (Tensor * len(tensors)).from_buffer_copy(description), len(signature.inputs)
+    for port, tensor in zip(ports, tensors, strict=True):
+        port.data = None if tensor is None else tensor.data_ptr()
+    outputs = ctypes.addressof(ports) + count * ctypes.sizeof(Tensor)
+    session = sessions.acquire()
+    try:
+        arguments = signature.index, ports, count, outputs, len(signature.outputs)
+        sessions.program.library.call("run", session, *arguments)
+    finally:
+        sessions.give(session)
 
 
 def _run_with_ctypes(

@@ -88,7 +88,7 @@ class _Seeding:
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.follows_torch:
-            self.sessions.seed(operands.seed_from(sys.modules["torch"]))
+            self.sessions.seed(int(operands.seed_from(sys.modules["torch"])))
         return function(*args, **kwargs)
 
 

@@ -47,8 +47,9 @@ def scalar_array(port: Port, value: Any) -> Any:
     raise InputError(f"input '{port.name}' is {value!r}, expected a number of type {port.dtype}")
 
 
-def seed_from(torch: Any) -> int:
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+def seed_from(torch: Any) -> Any:
+    """A tensor of rank 0, from PyTorch's generator."""
+    return torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
 def as_pairs(port: Port, value: Any) -> Any:
@@ -170,14 +171,14 @@ def _dense_array(port: Port, value: Any) -> tuple[Array, View]:
 
 def _check_no_overlap(ports: Sequence[Port], values: Sequence[Any]) -> None:
     """The runtime makes this check too, but cannot see through the copies made here."""
-    memory = [_memory_of(value) for value in values]
+    memory = [memory_of(value) for value in values]
     for index, port in enumerate(ports):
         for other_index, other in enumerate(ports if port.mutated else ()):
             if index != other_index and np.shares_memory(memory[index], memory[other_index]):
                 raise _cannot_write(port, f"it overlaps input '{other.name}'")
 
 
-def _memory_of(value: Any) -> Array:
+def memory_of(value: Any) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if not value.data_ptr():

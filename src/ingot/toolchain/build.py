@@ -75,22 +75,14 @@ def build_folder(
             weights_file.write_file(artifact, conventions, folder / f"{name}.ingot")
 
 
-def build_model(
+def load_program(
     artifact: Artifact,
     conventions: Mapping[str, Convention],
     *,
-    threads: int | None = None,
     dump: Path | None = None,
     progress: Callable[[str], None] = _silent,
-    restructure: Mapping[str, Restructure] | None = None,
-    tensors_by_default: bool = True,
-) -> Model:
-    """Compiles and loads a model, leaving no file behind but those in the cache.
-
-    `restructure[entry]` makes the source's own result from the leaves of the result tree.
-    `tensors_by_default` decides the kind of the outputs where there are no inputs to go by.
-    """
-    threads = requested_threads(threads)
+) -> Program:
+    """Compiles a library and opens its weights, leaving no file behind but those in the cache."""
     with _reporting_os_errors("compile the model"):
         recipe = Recipe("model", gather_sources(artifact, "model"), find_compiler("native"), None)
         if dump is not None:
@@ -104,7 +96,26 @@ def build_model(
                     f"{str(error).rpartition(';')[0]}; CC must compile for this machine, "
                     "and TMPDIR must name a folder from which code may run"
                 ) from None
-        program = Program(library, weights_file.write_memory(artifact, conventions))
+        return Program(library, weights_file.write_memory(artifact, conventions))
+
+
+def build_model(
+    artifact: Artifact,
+    conventions: Mapping[str, Convention],
+    *,
+    threads: int | None = None,
+    dump: Path | None = None,
+    progress: Callable[[str], None] = _silent,
+    restructure: Mapping[str, Restructure] | None = None,
+    tensors_by_default: bool = True,
+) -> Model:
+    """Compiles and loads a model.
+
+    `restructure[entry]` makes the source's own result from the leaves of the result tree.
+    `tensors_by_default` decides the kind of the outputs where there are no inputs to go by.
+    """
+    threads = requested_threads(threads)
+    program = load_program(artifact, conventions, dump=dump, progress=progress)
     return make_model(
         program,
         conventions,

@@ -1,4 +1,4 @@
-"""A cache of object files. It only ever saves time: any fault in it counts as a miss."""
+"""A cache of compiled code, which processes may share. Any fault in it counts as a miss."""
 
 import hashlib
 import os
@@ -10,8 +10,11 @@ from pathlib import Path
 
 import platformdirs
 
+from ingot.errors import ToolchainError
+
 _DIGEST_BYTES = 32
-_ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}|incomplete-\w+")
+_DEFAULT_MEGABYTES = 256
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,15 @@ class ObjectCache:
     """Each entry is a file named by its key, which holds a digest and then the object."""
 
     folder: Path
-    limit: int = 1 << 30
+    limit: int
 
     @staticmethod
     def from_environment() -> "ObjectCache":
         root = os.environ.get("INGOT_CACHE_DIR") or platformdirs.user_cache_dir("ingot")
-        return ObjectCache(Path(os.path.expanduser(root), "objects"))
+        limit = os.environ.get("INGOT_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+        if not limit.isdecimal():
+            raise ToolchainError(f"INGOT_CACHE_MB is {limit!r}, expected a whole number")
+        return ObjectCache(Path(os.path.expanduser(root), "objects"), int(limit) * 10**6)
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -48,18 +54,27 @@ class ObjectCache:
                 os.replace(temporary, self.folder / key)
             finally:
                 Path(temporary).unlink(missing_ok=True)
-            if key.startswith("00"):  # Keys are uniform, so this is one new entry in 256.
-                self._evict()
 
-    def _evict(self) -> None:
-        """Keeps the most recently used entries that fit in the limit."""
-        paths = [path for path in self.folder.iterdir() if _ENTRY_NAME.fullmatch(path.name)]
-        entries = [(path.stat(), path) for path in paths]
+    def entries(self) -> list[tuple[Path, os.stat_result]]:
+        """The most recently used first."""
+        found = []
+        with suppress(OSError), os.scandir(self.folder) as listing:
+            for entry in (x for x in listing if _ENTRY_NAME.fullmatch(x.name)):
+                with suppress(OSError):  # Another process may have removed it.
+                    found.append((Path(entry.path), entry.stat()))
+        return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
+
+    def shrink(self, limit: int) -> None:
+        """Keeps the most recently used entries that fit in that many bytes."""
         total = 0
-        for about, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        for path, about in self.entries():
             total += about.st_size
-            if total > self.limit:
+            if total > limit or not limit:
                 path.unlink(missing_ok=True)
+
+
+def key_for(*inputs: object) -> str:
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()
 
 
 def _digest(key: str, content: bytes) -> bytes:

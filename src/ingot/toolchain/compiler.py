@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from ingot.errors import ToolchainError
+from ingot.toolchain.cache import ObjectCache, key_for
 
 TARGETS = ("native",)
 
@@ -122,7 +123,11 @@ def _probe(command: tuple[str, ...], stamp: tuple[int, int]) -> Compiler:
     has_cpu = any(word.startswith(("-march=", "-mcpu=")) for word in command)
     flags = () if has_cpu else native_flags()
     # The predefined macros give the version, and the instructions that "native" stands for.
-    macros = run_tool([*command, *flags, "-dM", "-E", "-x", "c", os.devnull], None)
+    objects, key = ObjectCache.from_environment(), key_for(command, stamp, _cpu_model())
+    macros = (objects.get(key) or b"").decode()
+    if not macros:
+        macros = run_tool([*command, *flags, "-dM", "-E", "-x", "c", os.devnull], None)
+        objects.put(key, macros.encode())
     if "__GNUC__" not in macros:
         raise ToolchainError(f"{command[0]} is not gcc or clang; set CC to one of those")
     return Compiler(command, flags, repr((stamp, _cpu_model(), sorted(macros.splitlines()))))
@@ -130,7 +135,7 @@ def _probe(command: tuple[str, ...], stamp: tuple[int, int]) -> Compiler:
 
 def _cpu_model() -> list[str]:
     """Names the CPU, since "native" also tunes for it."""
-    keys = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+    keys = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "flags", "Features")
     try:
         with open("/proc/cpuinfo", errors="replace") as file:
             first_processor = file.read(8192).partition("\n\n")[0]

@@ -2,15 +2,20 @@
 
 import hashlib
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ingot.toolchain.cache import ObjectCache
+from ingot.toolchain.cache import ObjectCache, key_for
 from ingot.toolchain.compiler import Compiler, run_tool
 from ingot.toolchain.sources import included_by, translation_units
+
+_LEADING_COMMENT = re.compile(rb"^/\*.*?\*/", re.MULTILINE | re.DOTALL)
+"""Those of kernels quote the model's source, which equal kernels need not share."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,32 @@ class Recipe:
         (folder / "build.sh").write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
     def make(self, folder: Path, progress: Callable[[str], None]) -> None:
-        """Leaves the libraries in `folder`, among their sources and objects."""
-        self._write_sources(folder)
+        """Leaves the libraries in `folder`; those that ship, among their sources and objects."""
         cache = ObjectCache.from_environment()
+        keys = {unit: self._key(unit) for unit in translation_units(self.sources)}
+        library, whole = folder / self.shared_library, key_for(keys, self._links())
+        if self.archiver is None and (content := cache.get(whole)) is not None:
+            library.write_bytes(content)
+            return
+        self._write_sources(folder)
+        self._compile_all(keys, cache, folder, progress)
+        progress("Linking")
+        for command in self._links():
+            run_tool(command, folder)
+        if self.archiver is None:
+            cache.put(whole, library.read_bytes())
+        with suppress(OSError):
+            cache.shrink(cache.limit)
+
+    def _compile_all(
+        self,
+        keys: Mapping[str, str],
+        cache: ObjectCache,
+        folder: Path,
+        progress: Callable[[str], None],
+    ) -> None:
         missing = {}
-        for unit in translation_units(self.sources):
-            key = self._key(unit)
+        for unit, key in keys.items():
             if (content := cache.get(key)) is None:
                 missing[unit] = key
             else:
@@ -65,9 +90,6 @@ class Recipe:
                     progress(f"Compiling C ({count} of {len(missing)} files)")
             finally:
                 workers.shutdown(cancel_futures=True)
-        progress("Linking")
-        for command in self._links():
-            run_tool(command, folder)
 
     def _write_sources(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,11 +110,10 @@ class Recipe:
 
     def _key(self, unit: str) -> str:
         files = [
-            (file, hashlib.sha256(self.sources[file]).hexdigest())
+            (file, hashlib.sha256(_LEADING_COMMENT.sub(b"", self.sources[file])).hexdigest())
             for file in included_by(unit, self.sources)
         ]
-        inputs = (self.compiler.identity, self._compile(unit), files)
-        return hashlib.sha256(ascii(inputs).encode()).hexdigest()
+        return key_for(self.compiler.identity, self._compile(unit), files)
 
 
 def _object(unit: str) -> str:

@@ -1,0 +1,40 @@
+"""`ingot cache`: shows the cache of compiled code, or clears it."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from ingot.cli.reports import Json, deliver
+from ingot.errors import ToolchainError
+from ingot.toolchain.cache import ObjectCache
+
+
+class Action(StrEnum):
+    show = "show"
+    clear = "clear"
+
+
+def cache(
+    action: Annotated[Action, typer.Argument()] = Action.show,
+    clear: Annotated[bool, typer.Option("--clear", help="The same as `clear`.")] = False,
+    json: Json = None,
+) -> None:
+    """Show or clear the cache of compiled code."""
+    objects = ObjectCache.from_environment()
+    if clear or action is Action.clear:
+        try:
+            objects.shrink(0)
+        except OSError as error:
+            raise ToolchainError(f"cannot clear {objects.folder}: {error.strerror}") from None
+    entries = objects.entries()
+    size = sum(about.st_size for _, about in entries)
+    data = {
+        "folder": str(objects.folder),
+        "entries": len(entries),
+        "bytes": size,
+        "limit": objects.limit,
+    }
+    held = f"{len(entries)} entries, {decimal(size)} of at most {decimal(objects.limit)}"
+    deliver(f"{objects.folder}: {held}", data, json)

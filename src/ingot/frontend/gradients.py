@@ -1,0 +1,193 @@
+"""The entry points that the `gradients` option adds, with which a C program can train a model."""
+
+import difflib
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from ingot.errors import IngotError
+from ingot.frontend import sources, structure, tracing
+from ingot.frontend.diagnostics import Problem
+from ingot.frontend.entries import Callee, Opening, Shared, convention_of, output_names
+from ingot.frontend.lowering import DeclinedError, RefusedError
+from ingot.frontend.origins import user_path
+from ingot.frontend.sources import Exported
+from ingot.ir.builder import Builder
+from ingot.ir.convention import Convention, Leaf
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Origin, TensorType, Weight
+from ingot.ir.program import Entry, Signature
+
+_GROUPS = _INPUTS, _PARAMETERS = "inputs", "parameters"
+
+
+def differentiable(exported: Exported, weights: Mapping[str, Weight]) -> dict[str, dict[str, int]]:
+    """By group and by name, the placeholders that can have a gradient."""
+    program, ports = exported.program, iter(exported.arguments.ports)
+    found: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for at, (spec, node) in enumerate(
+        zip(program.graph_signature.input_specs, placeholders, strict=True)
+    ):
+        if not isinstance(example := node.meta.get("val"), torch.Tensor):
+            continue
+        if spec.kind is InputKind.USER_INPUT:
+            group, name, trains = _INPUTS, next(ports), True
+        elif spec.kind is InputKind.PARAMETER and spec.target in weights:
+            group, name = _PARAMETERS, user_path(spec.target)
+            trains = program.state_dict[spec.target].requires_grad
+        else:
+            continue
+        if trains and example.is_floating_point():
+            found[group][name] = at
+    return found
+
+
+def select(
+    available: Mapping[str, Mapping[str, Mapping[str, int]]], wanted: Collection[str]
+) -> dict[str, dict[str, dict[str, int]]]:
+    """For each entry point, what `wanted` names: a group, a tensor, or a module that holds some."""
+
+    def chooses(choice: str, group: str, name: str) -> bool:
+        return choice in (group, name) or name.startswith(f"{choice}.")
+
+    every = [
+        (group, name) for found in available.values() for group in found for name in found[group]
+    ]
+    for choice in wanted:
+        if choice not in _GROUPS and not any(chooses(choice, *each) for each in every):
+            close = difflib.get_close_matches(choice, [*_GROUPS, *(name for _, name in every)], 1)
+            raise IngotError(
+                f"gradients names '{choice}', which is no floating-point input and no trainable "
+                f"parameter{''.join(f' (did you mean {x!r}?)' for x in close)}"
+            )
+    if not any(chooses(choice, *each) for choice in wanted for each in every):
+        raise IngotError(
+            f"the model has no floating-point {' or trainable '.join(wanted)} to differentiate"
+        )
+    return {
+        entry: {
+            group: {k: at for k, at in names.items() if any(chooses(x, group, k) for x in wanted)}
+            for group, names in found.items()
+        }
+        for entry, found in available.items()
+    }
+
+
+def import_product(
+    name: str,
+    exported: Exported,
+    weights: Mapping[str, Weight],
+    chosen: Mapping[str, Mapping[str, int]],
+    shared: Shared,
+) -> Callee | None:
+    """The vector-Jacobian product. It runs the model again, and changes no state."""
+    program, ports = exported.program, exported.arguments.ports
+    specs, results = program.graph_signature.output_specs, program.graph.output_node().args[0]
+    returned = (at for at, spec in enumerate(specs) if spec.kind is OutputKind.USER_OUTPUT)
+    outputs = zip(
+        output_names(exported.result, ports),
+        itertools.compress(returned, exported.is_port),
+        strict=True,
+    )
+    examples = {f"grad_{port}": (at, sources.example_of(results[at])) for port, at in outputs}  # type: ignore[index]
+    seeded = {
+        k: x
+        for k, x in examples.items()
+        if isinstance(x[1], torch.Tensor) and x[1].is_floating_point()
+    }
+    opening = Opening(exported, weights, shared, [example for _, example in seeded.values()])
+    if shared.problems:
+        return None
+    # A tied parameter has a placeholder for each of its names, but one Value and one gradient.
+    operands = list(dict.fromkeys(x for x in opening.arguments if tracing.is_operand(x)))
+    targets: dict[str, dict[Any, str]] = {group: {} for group in chosen}
+    for group, positions in chosen.items():
+        for path, at in positions.items():
+            targets[group].setdefault(opening.arguments[at], path)
+    wanted = [value for group in targets.values() for value in group]
+
+    def product(*stand_ins: torch.Tensor) -> Sequence[torch.Tensor]:
+        given = dict(zip(operands, stand_ins, strict=False))
+        given.update({value: given[value].detach().requires_grad_() for value in wanted})
+        with torch.enable_grad():
+            computed = program.graph_module(
+                *(given.get(x, x) if tracing.is_operand(x) else x for x in opening.arguments)
+            )
+        pairs = zip(seeded.values(), stand_ins[len(operands) :], strict=True)
+        live = [(computed[at], vector) for (at, _), vector in pairs if computed[at].requires_grad]
+        leaves = [given[value] for value in wanted]
+        if not live or not leaves:
+            return list(map(torch.zeros_like, leaves))
+        roots, vectors = zip(*live, strict=True)
+        found = torch.autograd.grad(roots, leaves, vectors, allow_unused=True)
+        return [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found, strict=True)]
+
+    try:
+        trace = tracing.trace_function(
+            product, [*operands, *opening.more], opening.dynamic.examples, whole=False
+        )
+    except (DeclinedError, RefusedError) as error:
+        shared.problems.append(Problem(Origin(f"the entry point {name}"), str(error)))
+        return None
+    for condition in trace.conditions:
+        opening.builder.demand(condition.margin, condition.text)
+    gradients = opening.run(trace.module, trace.sizes, [*operands, *opening.more])
+    if opening.importer.draws.state:
+        why = "it would draw other random numbers than the call that it differentiates; call eval()"
+        shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
+    if gradients is None or shared.problems:
+        return None
+    result = _result({group: names.values() for group, names in targets.items()})
+    names = structure.port_names(
+        [*((x,) for x in (*ports, *seeded)), *(("grad", x[-1]) for x in result.paths)]
+    )
+    inputs, count = convention_of(exported), len(ports) + len(seeded)
+    parameters = (*inputs.parameters, *((port, Leaf()) for port in names[len(ports) : count]))
+    positional = (
+        len(parameters) if inputs.positional == len(inputs.parameters) else inputs.positional
+    )
+    entry = opening.finish(
+        name, names[:count], dict(zip(names[count:], gradients, strict=True)), {}
+    )
+    return Callee(entry, Convention(parameters, positional, result.tree), result)
+
+
+def _result(groups: Mapping[str, Collection[str]]) -> structure.Structure:
+    example = {group: dict.fromkeys(names, torch.empty(0)) for group, names in groups.items()}
+    return structure.flatten(example, "output")[0]
+
+
+def training_entries(parameters: Mapping[str, Weight]) -> dict[str, Callee]:
+    """`update` takes a step of gradient descent, and `parameters` reads the result."""
+    state, ports = tuple(parameters.values()), structure.port_names([(x,) for x in parameters])
+    listing = structure.flatten(dict.fromkeys(parameters, torch.empty(0)), "output")[0]
+
+    reader = Builder()
+    read = reader.finish([reader.param(weight.type) for weight in state])
+    builder = Builder()
+    gradients = [builder.param(weight.type) for weight in state]
+    rate = builder.param(TensorType(DType.float64, ()))
+    stepped = []
+    for gradient, weight in zip(gradients, state, strict=True):
+        wide = DType.float64 if weight.dtype is DType.float64 else DType.float32
+        step = builder.pointwise("mul", builder.cast(gradient, wide), builder.cast(rate, wide))
+        old = builder.cast(builder.param(weight.type), wide)
+        stepped.append(builder.cast(builder.pointwise("sub", old, step), weight.dtype))
+    inputs = (*(f"grad_{port}" for port in ports), "rate")
+    updated = tuple(range(len(inputs), len(builder.params)))
+    nothing = structure.flatten(None, "output")[0]
+    return {
+        "update": Callee(
+            Entry(Signature("update", inputs, (), state, updated), builder.finish(stepped)),
+            Convention((("gradients", listing.tree), ("rate", Leaf(scalar=True))), 2, nothing.tree),
+            nothing,
+        ),
+        "parameters": Callee(
+            Entry(Signature("parameters", (), ports, state), read),
+            Convention((), 0, listing.tree),
+            listing,
+        ),
+    }

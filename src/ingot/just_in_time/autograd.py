@@ -1,0 +1,89 @@
+"""Has AOTAutograd functionalize and differentiate a function, and compiles the graphs it gives."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ingot.decompose.table import table_of
+from ingot.frontend import torch_private
+from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
+from ingot.frontend.lowering import OpOverload
+from ingot.just_in_time.graphs import CompiledGraph, GraphCompiler
+
+aten = torch.ops.aten
+
+_OPENED_BEFORE_THE_CUT = (aten._scaled_dot_product_flash_attention_for_cpu_backward.default,)
+"""Their rules need less of the forward pass than their schemas ask for."""
+
+
+@dataclass
+class Compiled:
+    run: Callable[..., Sequence[Any]] = field(init=False)
+    mutated: Sequence[int] = ()
+    """The positions of the arguments that it writes to."""
+    merges_arguments: bool = False
+    """Whether AOTAutograd found that they share memory, which it does not always get right."""
+    graphs: dict[str, CompiledGraph] = field(default_factory=dict)
+    """By role. The backward graph appears when it is first needed."""
+
+
+def compile_function(
+    function: torch.nn.Module,
+    examples: Sequence[Any],
+    compiler: GraphCompiler,
+    before_compiling: Callable[[], None] = lambda: None,
+) -> Compiled:
+    """`function` takes and returns flat sequences."""
+    compiled, plain_results = Compiled(), list[bool]()
+
+    def compiling(role: str) -> Callable[[GraphModule, Sequence[Any]], Any]:
+        def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
+            if role != "backward":
+                before_compiling()
+                compiled.mutated, is_plain = torch_private.traced_interface()
+                compiled.merges_arguments = len(inputs) < len(examples)
+                plain_results.append(is_plain and len(inputs) == len(examples))
+            compiled.graphs[role] = compiler.compile(module, role)
+            return torch_private.boxed(compiled.graphs[role].run)
+
+        return compile_graph
+
+    with ONE_TRACE_AT_A_TIME, _composites_whole(examples, compiler):
+        compiled.run = torch_private.aot_compile(
+            function,
+            examples,
+            *map(compiling, ("inference", "forward", "backward")),
+            table_of(compiler.policy, _OPENED_BEFORE_THE_CUT),
+        )
+    if "inference" in compiled.graphs and plain_results == [True]:
+        # AOTAutograd's wrapper would have nothing to do, and takes longer than a small model.
+        graph = compiled.graphs["inference"]
+        requires_grad = any(getattr(x, "requires_grad", False) for x in examples)
+        if not graph.left and not (requires_grad and torch.is_grad_enabled()):
+            compiled.run = graph.run
+    return compiled
+
+
+def _composites_whole(
+    examples: Sequence[Any], compiler: GraphCompiler
+) -> contextlib.AbstractContextManager[None]:
+    """Autograd knows a composite operator only by its parts, so only inference can keep one."""
+    policy = compiler.policy
+    disabled = (x for x in policy.disabled if isinstance(x, OpOverload))
+    named = {*disabled, *policy.user_rules, *compiler.torch_executed}
+    composites = sorted(filter(torch_private.composite_kernel, named), key=str)
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
+    kept = [] if trains else list(filter(torch_private.can_keep_whole, composites))
+    asked = [x for x in composites if x not in policy.user_rules and torch_private.is_functional(x)]
+    if opened := [str(x) for x in asked if x not in kept]:
+        warnings.warn(
+            f"PyTorch opens {', '.join(opened)} before Ingot sees it, so it cannot be kept whole "
+            "or left to PyTorch; name the operators that it consists of",
+            stacklevel=2,
+        )
+    return contextlib.nullcontext() if trains else torch_private.kept_whole(kept)

@@ -1,0 +1,51 @@
+"""The back end of `torch.compile`, which PyTorch finds through the package's entry point."""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ingot.errors import IngotError, UnsupportedError
+from ingot.just_in_time.autograd import compile_function
+from ingot.just_in_time.graphs import GraphCompiler
+from ingot.just_in_time.hazards import SHARED_MEMORY, Hazards
+from ingot.options import JitOptions
+
+
+def compile_graph(
+    module: GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    if mode not in (None, "default"):
+        raise IngotError(f"Ingot has no mode {mode!r}; leave `mode` out, and use `options`")
+    parsed = JitOptions.parse(options or {})
+
+    @functools.cache
+    def report(reason: str) -> None:
+        if not parsed.fallback:
+            raise UnsupportedError(f"with fallback=False, Ingot cannot run this call: {reason}")
+        logging.getLogger("ingot").warning("Ingot leaves a call to PyTorch: %s", reason)
+
+    compiled = compile_function(module, examples, GraphCompiler(parsed))
+    if compiled.merges_arguments:
+        report(SHARED_MEMORY)
+        forward: Callable[..., Any] = module.forward
+        return forward
+    tensors = {at: x for at, x in enumerate(examples) if isinstance(x, torch.Tensor)}
+    addresses = any("as_strided" in str(node.target) for node in module.graph.nodes)
+    offsets = {at: int(x.storage_offset()) for at, x in tensors.items()} if addresses else {}
+    hazards, run = Hazards(compiled.mutated, offsets), compiled.run
+
+    def guarded(*arguments: Any) -> Any:
+        if reason := hazards.found_in(arguments):
+            report(reason)
+            return module.forward(*arguments)
+        return run(*arguments)
+
+    return guarded if hazards else run

@@ -1,0 +1,164 @@
+"""What must hold for a specialization to serve a call.
+
+`failure` is the truth, and explains itself. `passes_quickly` only recognizes a call that is like
+the last one that passed, down to the identities of the Python values.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot.frontend import torch_private
+from ingot.just_in_time import inputs, places
+from ingot.just_in_time.inputs import PLAIN, Inputs
+from ingot.just_in_time.places import Place, Reach
+
+_REMEMBERED_SIZES = 256
+_READS_GRAD_MODE = {"is_grad_enabled", "enable_grad", "set_grad_enabled", "requires_grad", "grad"}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes and strides of some tensors, as numbers or sympy formulas, and what they obey."""
+
+    shapes: Sequence[Sequence[Any]]
+    strides: Sequence[Sequence[Any]]
+    assumptions: Sequence[Any] = ()
+
+    def failure(self, names: Sequence[str], found: Sequence[tuple[Any, Any]]) -> str | None:
+        values: dict[Any, int] = {}
+        for kind, formulas in enumerate((self.shapes, self.strides)):
+            for name, wanted, actual in zip(names, formulas, found, strict=True):
+                shape, numbers = actual[0], actual[kind]
+                fits = len(wanted) == len(numbers)
+                for formula, number, size in zip(wanted, numbers, shape, strict=False):
+                    if getattr(formula, "is_Symbol", False) and number > 1:
+                        values.setdefault(formula, number)
+                    value = formula if isinstance(formula, int) else formula.xreplace(values)
+                    fits = fits and (value == number or (kind == 1 and size == 1))
+                if not fits:
+                    what = ("shape", "strides")[kind]
+                    return f"{name} has the {what} {list(numbers)}, not {list(wanted)}"
+        broken = (x for x in self.assumptions if x.xreplace(values) != True)  # noqa: E712
+        return next((f"the sizes {values} break {claim}" for claim in broken), None)
+
+
+def _modes() -> dict[str, object]:
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return {"autocast": autocast, "the default dtype": torch.get_default_dtype()}
+
+
+class Guard:
+    """Made before the call that it describes, whose tensors may change in it."""
+
+    def __init__(self, given: Inputs) -> None:
+        self.given = Inputs({}, given.key, given.objects)
+        self.is_flat = len(given.key) == len(given.tensors) + 1 == given.key["the call"][0] + 1  # type: ignore[index]
+        """Whether the arguments are all tensors, and none has a keyword."""
+        self.names: list[str] = list(given.tensors)
+        self.arity = len(given.tensors)
+        self._modes, self._grad_enabled = _modes(), torch.is_grad_enabled()
+        self._quick: tuple[Any, ...] | None = None
+
+    def watch(
+        self, given: Inputs, reach: Reach, live: Sequence[Place], names: set[str]
+    ) -> list[Tensor]:
+        """Takes in the places, of which `live` hold tensors. It gives the distinct tensors."""
+        self._live = live
+        self._fixed = [x for x in reach.places if not isinstance(x.value, Tensor)]
+        self._lengths = reach.lengths
+        self.names += [place.path for place in live]
+        self._exact_grad_mode = not names.isdisjoint(_READS_GRAD_MODE)
+        tensors = [*given.tensors.values(), *(place.value for place in live)]
+        self._traits = [self._traits_of(x, self._grad_enabled) for x in tensors]
+        first: dict[int, int] = {}
+        self._twins = [first.setdefault(id(x), position) for position, x in enumerate(tensors)]
+        self.distinct = list(first.values())
+        return [tensors[position] for position in self.distinct]
+
+    def ignore(self, paths: Sequence[str]) -> None:
+        self._fixed = [place for place in self._fixed if place.path not in paths]
+        self._lengths = [place for place in self._lengths if place.path not in paths]
+
+    def set_sizes(self, sizes: Sizes) -> None:
+        names = [self.names[position] for position in self.distinct]
+        self._sizes_failure = functools.lru_cache(_REMEMBERED_SIZES)(
+            functools.partial(sizes.failure, names)
+        )
+        # A specialization must not keep the weights that it was traced with alive.
+        self._live = [Place(x.container, x.key, None, x.path) for x in self._live]
+        self._containers = [x.container for x in (*self._live, *self._fixed)]
+        self._keys = [x.key for x in (*self._live, *self._fixed)]
+        self._empty = [x.container for x in self._lengths if not x.value]
+        self._filled = [x.container for x in self._lengths if x.value]
+        self._counts = [x.value for x in self._lengths if x.value]
+        self._pairs = [(at, twin) for at, twin in enumerate(self._twins) if at != twin]
+
+    def _traits_of(self, tensor: Tensor, grad_enabled: bool) -> dict[str, object]:
+        traits = {
+            "dtype": tensor.dtype,
+            "device": tensor.device,
+            "layout": tensor.layout,
+            "requires_grad": tensor.requires_grad and (grad_enabled or self._exact_grad_mode),
+        }
+        return traits if torch_private.is_ordinary(tensor) else traits | {"type": type(tensor)}
+
+    def passes_quickly(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """The distinct tensors, if it passes. The caller has compared the other arguments."""
+        if (quick := self._quick) is None:
+            return None
+        same_tensors, expected, modes = quick
+        try:
+            found = (*arguments, *map(operator.getitem, self._containers, self._keys))
+        except (LookupError, ValueError):
+            return None
+        tensors = found[: len(self._twins)]
+        if (
+            same_tensors(*tensors)
+            and all(map(operator.is_, found[len(tensors) :], expected))
+            and not any(self._empty)
+            and list(map(len, self._filled)) == self._counts
+            and torch_private.modes() == modes
+        ):
+            if not self._pairs:
+                return tensors
+            if all(tensors[at] is tensors[twin] for at, twin in self._pairs):
+                return tuple(tensors[position] for position in self.distinct)
+        return None
+
+    def failure(self, given: Inputs) -> str | tuple[Any, ...]:
+        """Why the call does not pass; or, if it does, its distinct tensors."""
+        if given.key != self.given.key:
+            return next(inputs.differences(given, self.given.key))
+        for name, now in _modes().items():
+            if now != self._modes[name]:
+                return f"{name} is {now}, not {self._modes[name]}"
+        for place, values in places.changes(Reach(self._fixed, self._lengths)):
+            if place.key is not None and isinstance(place.value, PLAIN):
+                return f"{place.path} is {values[0]!r:.40}, not {place.value!r:.40}"
+            return f"{place.path} has changed"
+        grad_enabled = torch.is_grad_enabled()
+        if self._exact_grad_mode and grad_enabled != self._grad_enabled:
+            return f"grad mode is {grad_enabled}, not {self._grad_enabled}"
+        tensors = (*given.tensors.values(), *map(places.current, self._live))
+        for name, tensor, traits, twin in zip(
+            self.names, tensors, self._traits, self._twins, strict=True
+        ):
+            if not isinstance(tensor, Tensor):
+                return f"{name} is no longer a tensor"
+            if tensor is not tensors[twin]:
+                return f"{name} is no longer the same tensor as {self.names[twin]}"
+            for trait, now in self._traits_of(tensor, grad_enabled).items():
+                if now != traits.get(trait):
+                    return f"the {trait} of {name} is {now}, not {traits.get(trait, Tensor)}"
+        distinct = tuple(tensors[position] for position in self.distinct)
+        if reason := self._sizes_failure(tuple((x.shape, x.stride()) for x in distinct)):
+            return reason
+        same_tensors: Callable[..., bool] = torch_private.tensor_guard(tensors)
+        self._quick = same_tensors, list(map(places.current, self._fixed)), torch_private.modes()
+        return distinct

@@ -1,0 +1,47 @@
+"""The calls that a trace cannot stand for, although their sizes and strides are those traced."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ingot.runtime.operands import memory_of
+
+SHARED_MEMORY = "it writes to a tensor that shares memory with another of its inputs; pass a clone"
+MOVED = "it addresses memory with as_strided, and an input's offset is not that of the trace"
+
+
+@dataclass(frozen=True)
+class Hazards:
+    mutated: Sequence[int] = ()
+    offsets: Mapping[int, int] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.mutated or self.offsets)
+
+    def found_in(self, arguments: Sequence[Any]) -> str | None:
+        if any(arguments[at].storage_offset() != offset for at, offset in self.offsets.items()):
+            return MOVED
+        return SHARED_MEMORY if self.mutated and overlaps(arguments, self.mutated) else None
+
+
+def overlaps(arguments: Sequence[Any], written: Sequence[int]) -> bool:
+    """Whether an argument at one of these positions has elements in common with any other."""
+    blocks = []
+    for position, argument in enumerate(arguments):
+        if isinstance(argument, torch.Tensor) and argument.layout is torch.strided:
+            storage = argument.untyped_storage()
+            blocks.append((start := storage.data_ptr(), start + storage.nbytes(), position))
+    open_blocks: list[tuple[int, int]] = []
+    for start, end, position in sorted(blocks):
+        open_blocks = [block for block in open_blocks if block[0] > start]
+        for _, other in open_blocks:
+            pair = arguments[position], arguments[other]
+            if (position in written or other in written) and np.shares_memory(
+                *map(memory_of, pair)
+            ):
+                return True
+        open_blocks.append((end, position))
+    return False

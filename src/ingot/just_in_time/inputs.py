@@ -1,0 +1,69 @@
+"""Takes a call's arguments apart into tensors, and a key for everything else."""
+
+import enum
+import types
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ingot.frontend import structure
+
+PLAIN = (
+    *(bool, int, float, complex, str, bytes, types.NoneType, types.EllipsisType, range, enum.Enum),
+    *(np.generic, torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+"""The types whose values are compared, not their identities."""
+
+_TENSOR = "a tensor"
+
+
+@dataclass
+class Inputs:
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    """By path."""
+    key: dict[str, Hashable] = field(default_factory=dict)
+    """By path, what a specialization takes for granted about each argument and each item."""
+    objects: dict[str, object] = field(default_factory=dict)
+    """The arguments that are known by their identity."""
+
+    @staticmethod
+    def of(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Inputs":
+        inputs = Inputs()
+        inputs.key["the call"] = len(args), *kwargs
+        for position, value in enumerate(args):
+            inputs._add(names[position] if position < len(names) else f"args[{position}]", value)
+        for name, value in kwargs.items():
+            inputs._add(name, value)
+        return inputs
+
+    def _add(self, path: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors[path], self.key[path] = value, _TENSOR
+        elif isinstance(value, (*PLAIN, slice)):
+            self.key[path] = f"{value!r} ({type(value).__name__})"
+        elif (opened := structure.children(value)) is not None:
+            self.key[path] = f"a {type(value).__name__} with the keys {[k for k, _ in opened[0]]}"
+            for key, item in opened[0]:
+                self._add(f"{path}[{key!r}]", item)
+        else:
+            self.objects[path] = value
+            self.key[path] = f"the {type(value).__name__} at {id(value):#x}"
+
+
+def replaced(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A copy of an argument with other tensors in it."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    opened = None if isinstance(value, (*PLAIN, slice)) else structure.children(value)
+    return value if opened is None else opened[1]([replaced(x, change) for _, x in opened[0]])
+
+
+def differences(now: Inputs, then: Mapping[str, Hashable]) -> Iterator[str]:
+    for path, found in now.key.items():
+        if path == "the call" and found != then[path]:
+            yield "the call has other arguments"
+        elif found != then.get(path, found):
+            yield f"{path} is {found}, not {then[path]}"

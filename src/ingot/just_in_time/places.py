@@ -1,0 +1,172 @@
+"""Finds what a function reaches besides its arguments, so that each call can look there again.
+
+A place is a key in a container: a module's parameter, a global, a cell of a closure, an item of a
+list. The container is held directly; that it is still the right one is the place above's concern.
+"""
+
+import contextlib
+import functools
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ingot.just_in_time.inputs import PLAIN
+from ingot.just_in_time.profiling import Profile, is_library_file
+
+_MOST_ITEMS = 4096
+"""A larger container is taken for data: of its contents, only tensors and modules are followed."""
+_SEQUENCES = list | tuple | deque
+
+
+@dataclass(frozen=True)
+class Place:
+    container: Any
+    key: Any
+    value: Any
+    path: str
+
+
+@dataclass(frozen=True)
+class Reach:
+    places: list[Place]
+    lengths: list[Place]
+    """Containers that may be walked, with their lengths as values."""
+
+
+class _Attributes:
+    """An object's attributes as items, for cells and slots."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self.owner, name, None)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        setattr(self.owner, name, value)
+
+
+def same_plain_value(left: object, right: object) -> bool:
+    """PyTorch tells 1 from 1.0 and from True, and 0.0 from -0.0."""
+    return type(left) is type(right) and isinstance(left, PLAIN) and repr(left) == repr(right)
+
+
+def reach(roots: Mapping[str, object], profile: Profile) -> Reach:
+    search = _Search(profile)
+    search.pending += roots.items()
+    for namespace, names in profile.namespaces.values():
+        search.add(namespace, sorted(names & namespace.keys()), "{}")
+    while search.pending:
+        path, value = search.pending.popleft()
+        if id(value) not in search.seen and not isinstance(value, (*PLAIN, torch.Tensor)):
+            search.seen[id(value)] = value
+            search.expand(path, value)
+    return Reach(search.places, search.lengths)
+
+
+class _Search:
+    def __init__(self, profile: Profile) -> None:
+        self.names = profile.names
+        self.places: list[Place] = []
+        self.lengths: list[Place] = []
+        self.pending: deque[tuple[str, Any]] = deque()
+        self.seen: dict[int, object] = {}
+
+    def add(self, container: Any, keys: Iterable[Any], spelling: str, prefix: str = "") -> None:
+        for key in keys:
+            value, path = container[key], prefix + spelling.format(key)
+            self.places.append(Place(container, key, value, path))
+            self.pending.append((path, value))
+
+    def expand(self, path: str, value: Any) -> None:
+        if isinstance(value, dict | _SEQUENCES):
+            self._items(value, "[{!r}]", path)
+        if isinstance(value, types.FunctionType):
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # It may be empty.
+                    self.add(_Attributes(cell), ["cell_contents"], "", name)
+            self.pending += ((path, x) for x in (value.__defaults__, value.__kwdefaults__))
+        elif isinstance(value, types.MethodType):
+            self.pending += (("self", value.__self__), (path, value.__func__))
+        elif isinstance(value, functools.partial):
+            self.pending += ((path, x) for x in (value.func, value.args, value.keywords))
+        elif isinstance(value, type):
+            for ancestor in filter(_is_users, value.__mro__):
+                self._attributes(vars(ancestor), path)
+        elif isinstance(value, types.ModuleType):
+            if _is_users(value):
+                self._attributes(vars(value), path)
+        elif hasattr(type(value), "jitted_source"):
+            self.pending.append((path, value.jitted_source))
+        elif isinstance(value, nn.Module) or _is_users(type(value)) or _is_namespace(value):
+            self._object(path, value)
+
+    def _items(self, container: Any, spelling: str, path: str) -> None:
+        keys = list(container) if isinstance(container, dict) else range(len(container))
+        if len(keys) > _MOST_ITEMS:
+            keys = [key for key in keys if isinstance(container[key], torch.Tensor | nn.Module)]
+        self.lengths.append(Place(container, None, len(container), path))
+        self.add(container, keys, spelling, path)
+
+    def _object(self, path: str, value: Any) -> None:
+        attributes = getattr(value, "__dict__", {})
+        self.pending.append((type(value).__name__, type(value)))
+        slots = (x for kind in type(value).__mro__ for x in vars(kind).get("__slots__", ()))
+        self.add(_Attributes(value), self.names.intersection(slots), ".{}", path)
+        self._attributes(attributes, path, tables_stay=isinstance(value, nn.Module))
+
+    def _attributes(
+        self, attributes: Mapping[str, Any], path: str, tables_stay: bool = False
+    ) -> None:
+        """A module never replaces its tables of parameters and hooks, so those need no place."""
+        for name, value in list(attributes.items()):
+            if tables_stay and name in _module_tables():
+                if name in self.names or name in ("_parameters", "_buffers", "_modules"):
+                    self._items(value, ".{}" if "hook" not in name else f".{name}[{{}}]", path)
+            elif name in self.names or isinstance(value, torch.Tensor | nn.Module):
+                self.add(attributes, [name], ".{}", path)
+
+
+@functools.cache
+def _module_tables() -> frozenset[str]:
+    return frozenset(name for name, x in vars(nn.Module()).items() if isinstance(x, dict))
+
+
+def _is_namespace(value: object) -> bool:
+    return type(value).__name__.endswith("Namespace")
+
+
+def _is_users(defined: type | types.ModuleType) -> bool:
+    module = sys.modules.get(defined.__module__) if isinstance(defined, type) else defined
+    if module is None or module.__name__ == "__main__":
+        return True
+    file = getattr(module, "__file__", None)
+    return file is not None and not is_library_file(file)
+
+
+def changes(before: Reach) -> Iterator[tuple[Place, list[Any]]]:
+    """Each place or container that differs now, with the values that are new in it."""
+    for place in before.places:
+        now = current(place)
+        if now is not place.value and not same_plain_value(now, place.value):
+            yield place, [now]
+    for place in before.lengths:
+        if len(place.container) != place.value:
+            items = (
+                place.container.values() if isinstance(place.container, dict) else place.container
+            )
+            yield place, list(items)[place.value :]
+
+
+def current(place: Place) -> Any:
+    try:
+        return operator.getitem(place.container, place.key)
+    except (LookupError, ValueError):
+        return None

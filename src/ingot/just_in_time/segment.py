@@ -1,0 +1,211 @@
+"""Compiles a graph of operators that Ingot supports into one native call on PyTorch's tensors."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ingot import toolchain
+from ingot.errors import InputError
+from ingot.frontend import arithmetic, torch_private
+from ingot.frontend.capture import tracing_alone
+from ingot.frontend.diagnostics import Problem, unsupported
+from ingot.frontend.importer import Importer
+from ingot.frontend.lowering import RuntimeNumber
+from ingot.frontend.rule import Chooser
+from ingot.frontend.symbolic import SizeTable
+from ingot.frontend.tensors import WeightTable
+from ingot.ir import sizes
+from ingot.ir.builder import Builder
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import TensorType
+from ingot.ir.primitives import concrete
+from ingot.ir.program import Binding, Entry, Program, Signature
+from ingot.ir.sizes import Symbol
+from ingot.just_in_time.layouts import Placement, Strided
+from ingot.pipeline import compile_program
+from ingot.runtime import operands
+from ingot.runtime.calls import caller_for, describe_ports
+from ingot.runtime.sessions import Sessions
+
+_REMEMBERED_SIZES = 256
+_MOST_VARIANTS = 8
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph whose parameters are tensors, and the meaning of the symbols in its sizes.
+
+    A parameter whose example is a number arrives as a tensor of rank 0.
+    """
+
+    module: GraphModule
+    table: SizeTable
+    examples: Mapping[Symbol, int]
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Its ports are the tensors, one empty tensor for each symbol, and the seed if it needs one."""
+
+    entry: Entry | None
+    problems: Mapping[Node, Problem]
+    inputs: tuple[Strided, ...] = ()
+    outputs: tuple[Strided, ...] = ()
+    is_random: bool = False
+
+
+def import_subgraph(
+    subgraph: Subgraph, examples: Mapping[Symbol, int], chooser: Chooser
+) -> Imported:
+    builder, table, graph = Builder(), subgraph.table, subgraph.module.graph
+    inputs, arguments = [], list[Any]()
+    for node in graph.find_nodes(op="placeholder"):
+        example = node.meta["val"]
+        if isinstance(example, torch.Tensor):
+            inputs.append(Strided.of(example, table))
+            arguments.append(inputs[-1].read(builder))
+        else:
+            dtype = number_dtype(example)
+            inputs.append(Strided.of(torch.empty((), dtype=dtype), table))
+            arguments.append(RuntimeNumber(arithmetic.in_memory(builder, inputs[-1].read(builder))))
+    bindings = []
+    for symbol in examples:
+        offset = max(0, -symbol.low)
+        bindings.append(Binding(symbol, len(builder.params), 1, offset=offset))
+        builder.param(TensorType(DType.bool, (0, symbol + offset)))
+    importer = Importer(builder, chooser, WeightTable(), examples)
+    results = importer.run(subgraph.module, table, arguments)
+    if importer.problems:
+        return Imported(None, importer.problems)
+    outputs = [Strided.of(node.meta["val"], table) for node in graph.output_node().all_input_nodes]
+    written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
+    signature = Signature(
+        "forward",
+        tuple(f"input{number}" for number in range(len(builder.params))),
+        tuple(f"output{number}" for number in range(len(written))),
+        bindings=tuple(bindings),
+        conditions=tuple(builder.conditions),
+    )
+    entry = Entry(signature, builder.finish(written))
+    return Imported(entry, {}, tuple(inputs), tuple(outputs), importer.draws.state is not None)
+
+
+def number_dtype(example: object) -> torch.dtype:
+    if isinstance(example, bool | torch.SymBool):
+        return torch.bool
+    return torch.int64 if isinstance(example, int | torch.SymInt) else torch.float64
+
+
+class Native:
+    """An imported graph, compiled and loaded."""
+
+    def __init__(self, imported: Imported, threads: int, dump: Path | None) -> None:
+        assert imported.entry is not None
+        self.imported, self._signature = imported, imported.entry.signature
+        graph = imported.entry.graph
+        self._ports = [value.type for value in graph.params + graph.results]
+        artifact = compile_program(Program((imported.entry,)), dump=dump, progress=lambda _: None)
+        program = toolchain.load_program(artifact, {}, dump=dump)
+        (signature,) = program.signatures()
+        self._run = caller_for(Sessions(program, threads), signature).on_tensors
+
+    def unmet_condition(self, known: Mapping[Symbol, int]) -> str | None:
+        conditions = self._signature.conditions
+        unmet = (x.text for x in conditions if sizes.evaluate(x.margin, known.__getitem__) < 0)
+        return next(unmet, None)
+
+    def call_for(self, known: Mapping[Symbol, int]) -> "SizedCall":
+        ports = describe_ports([(x.dtype, concrete(x.shape, known)) for x in self._ports])
+        return SizedCall(self.imported, known, functools.partial(self._run, ports))
+
+
+class SizedCall:
+    """All that follows from the values of the symbols, worked out once."""
+
+    def __init__(
+        self,
+        imported: Imported,
+        known: Mapping[Symbol, int],
+        run: Callable[[tuple[Any, ...]], None],
+    ) -> None:
+        self._run, self._is_random = run, imported.is_random
+        self._inputs = [layout.at(known) for layout in imported.inputs]
+        self._no_data = (None,) * len(known)
+        self._seen: Callable[..., bool] = lambda *_: False
+        self._makers: list[Callable[[], torch.Tensor]] = []
+        self._with_gaps: dict[int, Placement] = {}
+        for position, layout in enumerate(imported.outputs):
+            made, dense = layout.at(known), layout.dense.at(known)
+            if not made.lies_like(dense.strides):
+                self._with_gaps[position], made = made, dense
+            make = functools.partial(
+                torch_private.empty_strided, made.shape, made.strides, made.dtype
+            )
+            self._makers.append(make)
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        if not self._seen(*tensors):
+            tensors = self._placed(tensors)
+        outputs = [make() for make in self._makers]
+        if self._is_random:
+            self._run((*tensors, *self._no_data, operands.seed_from(torch), *outputs))
+        else:
+            self._run((*tensors, *self._no_data, *outputs))
+        for position, placement in self._with_gaps.items():
+            outputs[position] = placement.copy_of(outputs[position])
+        return outputs
+
+    def _placed(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """Now and then an operator's strides are not those that PyTorch predicted for it."""
+        placed = []
+        for tensor, wanted in zip(tensors, self._inputs, strict=True):
+            if (tensor.shape, tensor.dtype) != (wanted.shape, wanted.dtype) or not tensor.is_cpu:
+                raise InputError(
+                    f"got {tensor.dtype}{list(tensor.shape)} on {tensor.device} where the trace "
+                    f"had {wanted.dtype}{list(wanted.shape)}; if a custom operator made it, "
+                    "mend its fake implementation"
+                )
+            placed.append(tensor if wanted.holds(tensor) else wanted.copy_of(tensor))
+        if all(new is old for new, old in zip(placed, tensors, strict=True)):
+            self._seen = torch_private.tensor_guard(tensors)
+        return tuple(placed)
+
+
+class Segment:
+    """Finds the native call for the sizes at hand.
+
+    A rule that branches on a size is traced along one branch, so other sizes may need a variant.
+    """
+
+    def __init__(
+        self,
+        subgraph: Subgraph,
+        first: Native,
+        chooser: Chooser,
+        load: Callable[[Imported], Native],
+    ) -> None:
+        self._subgraph, self._chooser, self._load = subgraph, chooser, load
+        self._variants = [first]
+        self.call_for = functools.lru_cache(_REMEMBERED_SIZES)(self._call_for)
+
+    def _call_for(self, *values: int) -> SizedCall:
+        known = dict(zip(self._subgraph.examples, values, strict=True))
+        for variant in self._variants:
+            if (unmet := variant.unmet_condition(known)) is None:
+                return variant.call_for(known)
+        if len(self._variants) < _MOST_VARIANTS:
+            with tracing_alone():
+                imported = import_subgraph(self._subgraph, known, self._chooser)
+                if imported.problems:
+                    raise unsupported(imported.problems.values())
+                variant = self._load(imported)
+            if (unmet := variant.unmet_condition(known)) is None:
+                self._variants.append(variant)
+                return variant.call_for(known)
+        given = ", ".join(f"{symbol} is {value}" for symbol, value in known.items())
+        raise InputError(f"the sizes must satisfy {unmet}, but {given}")

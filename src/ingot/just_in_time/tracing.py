@@ -1,0 +1,132 @@
+"""Runs a function on stand-ins for AOTAutograd, and refuses what a trace would get wrong."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ingot.errors import UnsupportedError
+from ingot.frontend import origins, structure, torch_private
+from ingot.frontend.arguments import leaves
+from ingot.just_in_time import places
+from ingot.just_in_time.inputs import PLAIN, Inputs, replaced
+from ingot.just_in_time.places import Place, Reach
+from ingot.just_in_time.profiling import observed
+
+_BEYOND_A_TRACE = {
+    Tensor.backward: "calls backward(); call that on its result instead",
+    torch.autograd.backward: "calls backward(); call that on its result instead",
+    Tensor.register_hook: "registers a hook on a tensor; do that outside it",
+    Tensor.retain_grad: "calls retain_grad(); do that outside it",
+    Tensor.grad.__get__: "reads .grad; pass the gradient as an argument",  # type: ignore[union-attr,unused-ignore]
+    Tensor.data.__set__: "assigns to .data; use copy_() instead",  # type: ignore[attr-defined,unused-ignore]
+    Tensor.numpy: "converts a tensor to NumPy; use PyTorch's operators",
+    Tensor.__array__: "converts a tensor to NumPy; use PyTorch's operators",
+    Tensor.data_ptr: "reads a tensor's address; use a custom operator",
+}
+
+
+class Traced(torch.nn.Module):
+    """The function, from a flat list of distinct tensors to a flat list of results."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        call: tuple[Sequence[Any], Mapping[str, Any]],
+        tensors: Sequence[Tensor],
+        search: Callable[[], Reach],
+    ) -> None:
+        super().__init__()
+        # In a tuple, a module is not taken for a submodule, whose weights AOTAutograd would lift.
+        self._given = function, call, [id(tensor) for tensor in tensors], search
+        self._logs: list[list[Any]] = []
+        self.result: structure.Structure
+        self.side_effects: dict[str, None] = {}
+        """The paths of the Python values that it changes."""
+
+    def forward(self, *stand_ins: Tensor) -> list[Any]:
+        function, (args, kwargs), identities, search = self._given
+        mode = _StandIns(dict(zip(identities, stand_ins, strict=True)))
+        args, kwargs = replaced((tuple(args), dict(kwargs)), mode.replace)
+        given, before = Inputs.of((), args, kwargs), search()
+        torch_private.record_frames(origins.frames_to_record)
+        try:
+            with observed(), mode, torch_private.custom_function_arguments(mode.replace):
+                returned = function(*args, **kwargs)
+        finally:
+            kept = self._undo(before, search)
+        after = Inputs.of((), args, kwargs)
+        if after.key != given.key or list(map(id, after.tensors.values())) != list(
+            map(id, given.tensors.values())
+        ):
+            raise UnsupportedError("it changes a container among its arguments; return the new one")
+        if kept:
+            raise UnsupportedError(
+                f"it keeps a tensor in {kept[0]}; return it, or write into a buffer with copy_()"
+            )
+        self._logs.append(mode.log)
+        if mode.log != self._logs[0]:
+            raise UnsupportedError(
+                "it does not do the same each time, as with a counter or Python's random numbers; "
+                "pass what varies as a tensor"
+            )
+        self.result, results = structure.flatten(returned, "output", is_result=True)
+        if not all(isinstance(x, Tensor | torch_private.Symbolic) for x in results):
+            raise UnsupportedError("it returns a NumPy array; convert the result outside it")
+        return [mode.replace(x) for x in results]
+
+    def _undo(self, before: Reach, search: Callable[[], Reach]) -> list[str]:
+        """A trace leaves no mark on the program. It gives the places where tensors were put."""
+        known = {(id(x.container), x.key) for x in before.places}
+        added = [x for x in search().places if (id(x.container), x.key) not in known]
+        kept = [x.path for x in added if torch_private.is_stand_in(x.value)]
+        for place, values in list(places.changes(before)):
+            self.side_effects[place.path] = None
+            kept += [place.path for x in leaves(values) if torch_private.is_stand_in(x)]
+            _restore(place)
+        for place in added:
+            if torch_private.is_stand_in(place.value) and isinstance(place.container, dict):
+                place.container.pop(place.key, None)
+        return kept
+
+
+def _restore(place: Place) -> None:
+    container = place.container
+    if place.key is not None:
+        with contextlib.suppress(TypeError, IndexError):  # A class's attributes are read-only here.
+            container[place.key] = place.value
+    while place.key is None and len(container) > place.value:
+        container.popitem() if isinstance(container, dict) else container.pop()
+
+
+class _StandIns(TorchFunctionMode):
+    """Hands operators a stand-in for each real tensor, so the user's modules stay as they are."""
+
+    def __init__(self, stand_ins: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self.stand_ins = stand_ins
+        self.log: list[Any] = []
+
+    def replace(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self.replace, value))
+        if not isinstance(value, Tensor) or torch_private.is_stand_in(value):
+            return value
+        if id(value) not in self.stand_ins:
+            raise UnsupportedError(
+                f"it uses a tensor of shape {list(value.shape)} that Ingot cannot find again; "
+                "pass it as an argument, or keep it in a module, a global or a closure"
+            )
+        return self.stand_ins[id(value)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _BEYOND_A_TRACE:
+            raise UnsupportedError(f"it {_BEYOND_A_TRACE[func]}")
+        keywords = {name: self.replace(value) for name, value in (kwargs or {}).items()}
+        numbers = (x for x in leaves([args, [*keywords.values()]]) if isinstance(x, PLAIN))
+        self.log.append((getattr(func, "__name__", None), *map(repr, numbers)))
+        func = Tensor.detach if func == Tensor.data.__get__ else func  # type: ignore[attr-defined,unused-ignore]
+        return func(*self.replace(tuple(args)), **keywords)
