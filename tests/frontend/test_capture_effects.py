@@ -131,3 +131,10 @@ def test_a_buffer_that_steers_may_not_change():
     model["widen"]()
     with pytest.raises(ingot.InputError, match="'margin' steers the model"):
         model["pad"](x)
+
+
+def test_an_instance_norm_in_training_updates_its_statistics():
+    def normalize(x, mean, variance):
+        return nn.functional.instance_norm(x, mean, variance, use_input_stats=True)
+
+    assert_matches_eager(normalize, (torch.randn(2, 3, 5), torch.randn(3), torch.rand(3)))

@@ -279,6 +279,14 @@ def _is_plain(node: Node) -> bool:
     return not (trains or torch_private.mutates(target) or "as_strided" in str(target))
 
 
+def _rules_that_show_writes(graph: Graph) -> dict[Any, Any]:
+    """Kept whole, an instance norm in training would hide that it updates its statistics."""
+    norm = torch.ops.aten.instance_norm.default
+    calls = graph.find_nodes(op="call_function", target=norm)
+    updates = any(call.args[3] is not None and not _is_plain(call) for call in calls)
+    return {norm: torch.export.default_decompositions()[norm]} if updates else {}
+
+
 def _functional(
     program: ExportedProgram,
     arguments: Arguments,
@@ -288,7 +296,9 @@ def _functional(
     paths: list[Any],
 ) -> Exported:
     # Tracing once more takes longer than all the rest of capture, and most models do not need it.
-    functional = program if _all_plain(program.graph) else program.run_decompositions({})
+    functional = program
+    if not _all_plain(program.graph):
+        functional = program.run_decompositions(_rules_that_show_writes(program.graph))
     guards = (*torch_private.guards_code(program), *torch_private.guards_code(functional))
     ranges = {**functional.range_constraints, **program.range_constraints}
     return Exported(
