@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from . import report, results
+from . import gradients, report, results
 from .executors import EXECUTORS
 from .results import CRASHED, PASSED, REFUSED, WRONG, Outcome, Result
 from .samples import DEFAULT_VARIANTS, OPINFOS, VARIANTS, applies
@@ -66,7 +66,10 @@ def run_case(settings, case):
 
     variant, name = case
     start, executor = cpu_seconds(), EXECUTORS[settings["executor"]]
-    outcomes = outcomes_of(name, variant, executor, settings["limit"], settings["seed"])
+    if VARIANTS[variant].requires_grad:
+        outcomes = gradients.outcomes_of(name, settings["limit"], settings["seed"])
+    else:
+        outcomes = outcomes_of(name, variant, executor, settings["limit"], settings["seed"])
     return Result(name, variant, settings, round(cpu_seconds() - start, 2), outcomes)
 
 

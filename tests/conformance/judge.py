@@ -25,11 +25,12 @@ class WrongError(Exception):
     pass
 
 
-def judge(info, sample, actual, expected):
+def judge(info, sample, actual, expected, whole=False):
     """The weakest ground that a part of `actual` needs. It raises `WrongError` if there is none."""
 
     def compared(observed):
-        return [*determined(info, sample, observed.results), *observed.inputs]
+        results = observed.results if whole else determined(info, sample, observed.results)
+        return [*results, *observed.inputs]
 
     @functools.cache
     def exact():

@@ -29,6 +29,7 @@ class Variant:
     change: Callable = lambda tensor: tensor
     dynamic: bool = False
     """Whether every axis is dynamic where the operator lets it be."""
+    requires_grad: bool = False
 
 
 def _with_extremes(tensor):
@@ -50,6 +51,7 @@ VARIANTS = {
     "float64": Variant(torch.float64),
     "uint8": Variant(torch.uint8),
     "dynamic": Variant(torch.float32, dynamic=True),
+    "gradients": Variant(torch.float32, requires_grad=True),
     "extremes": Variant(torch.float32, _with_extremes),
 }
 DEFAULT_VARIANTS = ["float32", "int64", "bool", "bfloat16", "noncontiguous"]
@@ -123,7 +125,10 @@ def export_arguments(samples):
 
 
 def applies(name, variant):
-    return VARIANTS[variant].dtype in OPINFOS[name].supported_dtypes("cpu")
+    info, chosen = OPINFOS[name], VARIANTS[variant]
+    if chosen.requires_grad:
+        return info.supports_autograd and chosen.dtype in info.supported_backward_dtypes("cpu")
+    return chosen.dtype in info.supported_dtypes("cpu")
 
 
 def samples_of(name, variant, limit=None, seed=0):
@@ -133,12 +138,18 @@ def samples_of(name, variant, limit=None, seed=0):
     def prepared(leaf):
         if not torch.is_tensor(leaf):
             return leaf
-        return chosen.change(leaf.detach()) if leaf.layout is torch.strided else leaf
+        if leaf.layout is not torch.strided:
+            return leaf
+        return chosen.change(leaf.detach()).requires_grad_(
+            chosen.requires_grad and leaf.requires_grad
+        )
 
     torch.manual_seed(zlib.crc32(name.encode()))
     random.seed(name)
     samples = []
-    for number, given in enumerate(info.sample_inputs_func(info, "cpu", chosen.dtype, False)):
+    for number, given in enumerate(
+        info.sample_inputs_func(info, "cpu", chosen.dtype, chosen.requires_grad)
+    ):
         leaves, nesting = pytree.tree_flatten(((given.input, *given.args), dict(given.kwargs)))
         sample = Sample(number, info.op, tuple(leaves), nesting, chosen.dynamic)
         samples.append(sample.map(prepared))

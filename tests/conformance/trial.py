@@ -56,7 +56,7 @@ class _Trial:
         try:
             import_source(*export_arguments([sample]))
         except Exception as error:
-            self._verdicts[sample] = _failure(error)
+            self._verdicts[sample] = failure_of(error)
         return sample not in self._verdicts
 
     def _bisect(self, samples):
@@ -78,7 +78,7 @@ class _Trial:
         try:
             results = self._executor(*export_arguments(samples))(inputs)
         except Exception as error:
-            return _failure(error)
+            return failure_of(error)
         for sample, *parts in zip(samples, results, inputs, strict=True):
             try:
                 ground = judge(self._info, sample, Observed(*parts), self._expected[sample])
@@ -88,7 +88,7 @@ class _Trial:
         return None
 
 
-def _failure(error):
+def failure_of(error):
     lines = str(error).strip().splitlines() or [""]
     if isinstance(error, ingot.UnsupportedError):
         return REFUSED, lines[min(1, len(lines) - 1)].strip()

@@ -3,6 +3,7 @@
 import difflib
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind

@@ -83,13 +83,15 @@ def specialize(
         if is_traced or isinstance(error, IngotError):
             raise
         raise explain_trace(error) from error
-    if traced.side_effects:
+    finally:
+        side_effects = traced.undo(reach)
+    if side_effects:
         warnings.warn(
-            f"a jitted function changes {', '.join(traced.side_effects)}, "
+            f"a jitted function changes {', '.join(side_effects)}, "
             "which its compiled calls will not do",
             stacklevel=4,
         )
-    guard.ignore(list(traced.side_effects))
+    guard.ignore(side_effects)
     guard.set_sizes(Sizes(shapes, strides, tracer.assumptions()))
 
     described = zip(guard.distinct, stand_ins, strict=True)

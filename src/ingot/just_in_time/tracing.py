@@ -44,29 +44,25 @@ class Traced(torch.nn.Module):
         self._given = function, call, [id(tensor) for tensor in tensors], search
         self._logs: list[list[Any]] = []
         self.result: structure.Structure
-        self.side_effects: dict[str, None] = {}
-        """The paths of the Python values that it changes."""
 
     def forward(self, *stand_ins: Tensor) -> list[Any]:
         function, (args, kwargs), identities, search = self._given
         mode = _StandIns(dict(zip(identities, stand_ins, strict=True)))
         args, kwargs = replaced((tuple(args), dict(kwargs)), mode.replace)
-        given, before = Inputs.of((), args, kwargs), search()
+        given = Inputs.of((), args, kwargs)
         torch_private.record_frames(origins.frames_to_record)
-        try:
-            with observed(), mode, torch_private.custom_function_arguments(mode.replace):
-                returned = function(*args, **kwargs)
-        finally:
-            kept = self._undo(before, search)
+        with observed(), mode, torch_private.custom_function_arguments(mode.replace):
+            returned = function(*args, **kwargs)
         after = Inputs.of((), args, kwargs)
         if after.key != given.key or list(map(id, after.tensors.values())) != list(
             map(id, given.tensors.values())
         ):
             raise UnsupportedError("it changes a container among its arguments; return the new one")
-        if kept:
+        if kept := [x.path for x in search().places if torch_private.is_stand_in(x.value)]:
             raise UnsupportedError(
                 f"it keeps a tensor in {kept[0]}; return it, or write into a buffer with copy_()"
             )
+        # AOTAutograd runs it at least twice, and nothing is put back in between.
         self._logs.append(mode.log)
         if mode.log != self._logs[0]:
             raise UnsupportedError(
@@ -78,19 +74,15 @@ class Traced(torch.nn.Module):
             raise UnsupportedError("it returns a NumPy array; convert the result outside it")
         return [mode.replace(x) for x in results]
 
-    def _undo(self, before: Reach, search: Callable[[], Reach]) -> list[str]:
-        """A trace leaves no mark on the program. It gives the places where tensors were put."""
-        known = {(id(x.container), x.key) for x in before.places}
-        added = [x for x in search().places if (id(x.container), x.key) not in known]
-        kept = [x.path for x in added if torch_private.is_stand_in(x.value)]
-        for place, values in list(places.changes(before)):
-            self.side_effects[place.path] = None
-            kept += [place.path for x in leaves(values) if torch_private.is_stand_in(x)]
+    def undo(self, before: Reach) -> list[str]:
+        """A trace leaves no mark on the program. Gives the paths of what it had changed."""
+        changed = [place for place, _ in places.changes(before)]
+        for place in changed:
             _restore(place)
-        for place in added:
+        for place in self._given[3]().places:
             if torch_private.is_stand_in(place.value) and isinstance(place.container, dict):
-                place.container.pop(place.key, None)
-        return kept
+                del place.container[place.key]
+        return [place.path for place in changed]
 
 
 def _restore(place: Place) -> None:

@@ -40,6 +40,8 @@ _Sequential = Scan | Scatter | Argsort
 _LOAD_COST = 2
 _COST_TO_DUPLICATE = 3
 """A value this cheap is computed again by each kernel that needs it."""
+_COST_TO_SAVE_TRAFFIC = 8
+"""So is one this cheap, if that moves fewer elements than storing and loading it would."""
 _COST_TO_REREAD = 4
 """A value this cheap is computed again, not staged, when a kernel passes over its row twice."""
 _COST_TO_REPEAT = 12
@@ -146,7 +148,7 @@ class _Fuser:
         obstacles = [way for way in ways.values() if isinstance(way, str)]
         if value in self.pinned or node.has_effect:
             obstacles.insert(0, "it is a result, a check, or used by control flow")
-        if len(needs) > 1 and self.costs.get(value, _COSTLY) > _COST_TO_DUPLICATE:
+        if len(needs) > 1 and not self._worth_duplicating(value, len(needs)):
             obstacles.append("several kernels need it")
         if not obstacles:
             for group, way in ways.items():
@@ -165,6 +167,13 @@ class _Fuser:
             self._store(node, sibling)
         else:
             self._start_group(node, place)
+
+    def _worth_duplicating(self, value: Value, kernels: int) -> bool:
+        cost, size = self.costs.get(value, _COSTLY), sizes.typical(value.type.numel)
+        if cost <= _COST_TO_DUPLICATE or cost > _COST_TO_SAVE_TRAFFIC:
+            return cost <= _COST_TO_DUPLICATE
+        loads = sum(min(size, sizes.typical(x.type.numel)) for x in self.sources[value])
+        return kernels * loads < loads + (1 + kernels) * size
 
     def _reason_for_own_kernel(self, node: Node) -> str | None:
         if node.output in self.tails:

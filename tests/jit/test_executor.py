@@ -1,0 +1,284 @@
+"""ingot.jit: its guards, its live weights, and what it refuses."""
+
+import copy
+import itertools
+import pickle
+import random
+import threading
+import warnings
+
+import pytest
+import torch
+from jit_support import assert_agrees, through_jit
+from support import assert_same
+from torch import nn
+
+import ingot
+
+GAIN = torch.ones(3)
+SHIFT = 1.0
+
+
+def affine(x):
+    return x * GAIN + SHIFT
+
+
+def reasons(fast):
+    return " | ".join(reason for x in fast.specializations for reason in x.failures)
+
+
+def test_two_static_specializations_then_symbolic_ones():
+    fast = through_jit(affine)
+    for rows in (2, 2, 3, 3, 3, 4, 5, 6, 77, 2):
+        x = torch.randn(rows, 3)
+        assert_same(fast(x), affine(x))
+    assert [(x.kind, x.hits) for x in fast.specializations] == [
+        ("static", 2),
+        ("static", 2),
+        ("dynamic", 3),
+    ]
+    assert fast.specializations[0].signature == "x: float32[2, 3]"
+    assert "x has the shape [3, 3], not [2, 3]" in fast.specializations[0].failures
+
+
+def test_past_its_strategy_it_runs_eagerly_with_one_warning():
+    fast = ingot.jit(affine, strategy=[("STATIC", 1)])
+    with pytest.warns(UserWarning, match="used up its 1 specializations") as caught:
+        for rows in (2, 3, 4, 2):
+            assert_same(fast(torch.ones(rows, 3)), affine(torch.ones(rows, 3)))
+    assert len(caught) == 1 and fast.specializations[0].hits == 1
+    with pytest.raises(ingot.IngotError, match="pairs of a kind and a count"):
+        ingot.jit(affine, strategy="static")
+
+
+def test_a_branch_on_a_symbolic_size_is_guarded():
+    def by_length(x):
+        return x.sin() if x.shape[0] % 3 else x.cos()[:-2]
+
+    fast = through_jit(by_length, dynamic=True)
+    for length in (4, 5, 6, 9, 7, 1):
+        assert_agrees(fast, by_length, lambda: [torch.randn(length)])  # noqa: B023
+    assert len(fast.specializations) == 3
+
+
+def test_each_guard_says_why_it_failed():
+    def mix(x, extras, *, factor=1):
+        return x * factor + sum(extras.values())
+
+    x, fast = torch.randn(3, 3), ingot.jit(mix, strategy={"static": 9}, fallback=False)
+    calls = [
+        ((x, {"a": x + 1}), {"factor": 1}),
+        ((x.long(), {"a": x + 1}), {"factor": 1}),
+        ((x.T, {"a": x + 1}), {"factor": 1}),
+        ((x, {"a": x + 1}), {"factor": 1.0}),
+        ((x, {"b": x + 1}), {"factor": 1}),
+        ((x.clone().requires_grad_(), {"a": x + 1}), {"factor": 1}),
+    ]
+    for args, kwargs in calls * 2:
+        assert_same(fast(*args, **kwargs), mix(*args, **kwargs))
+    assert [x.hits for x in fast.specializations] == [1] * 6
+    for text in (
+        "dtype of x is torch.int64",
+        "strides [1, 3]",
+        "factor is 1.0",
+        "['b']",
+        "requires_grad of x",
+    ):
+        assert text in reasons(fast)
+
+
+def test_grad_mode_and_training_mode():
+    module = nn.Sequential(nn.Linear(3, 3), nn.Dropout(1.0))
+    fast, x = ingot.jit(module, strategy={"static": 5}, fallback=False), torch.randn(2, 3)
+    with torch.no_grad():
+        assert not fast(x).any() and not fast(x).requires_grad
+    assert_agrees(fast.eval(), module, lambda: [x])
+    assert not module.training and "training is False" in reasons(fast)
+    module.train().requires_grad_(False)
+    assert not fast(x).any()
+    assert [x.graphs for x in fast.specializations] == [("inference",), ("forward", "backward")]
+
+
+def test_weights_stay_live():
+    module = nn.Linear(3, 2)
+    fast, x = through_jit(module), torch.randn(4, 3)
+    optimizer = torch.optim.SGD(fast.parameters(), 0.5)
+    changes = [
+        lambda: (fast(x).sum().backward(), optimizer.step()),
+        lambda: fast.load_state_dict(nn.Linear(3, 2).state_dict()),
+        lambda: module.weight.data.mul_(3),
+        lambda: setattr(module.bias, "data", torch.randn(2)),
+        lambda: setattr(module, "weight", nn.Parameter(torch.randn(2, 3))),
+    ]
+    for change in changes:
+        change()
+        assert_agrees(fast, module, lambda: [x])
+    assert len(fast.specializations) == 1
+    module.register_forward_hook(lambda _, __, output: -output)
+    assert_agrees(fast, module, lambda: [x])
+
+
+def test_globals_and_closures_stay_live(monkeypatch):
+    held = {"layers": [torch.randn(3, requires_grad=True)]}
+    offset = torch.zeros(3)
+
+    def function(x):
+        return affine(x) * held["layers"][0] + offset
+
+    fast, x = through_jit(function), torch.randn(2, 3)
+    fast(x)
+    monkeypatch.setitem(globals(), "GAIN", torch.randn(3))
+    offset, held["layers"][0] = torch.randn(3), torch.randn(3, requires_grad=True)
+    assert_same(
+        *(torch.autograd.grad(f(x).square().sum(), held["layers"]) for f in (fast, function))
+    )
+    assert fast.specializations[0].hits == 1
+    monkeypatch.setitem(globals(), "SHIFT", 2.0)
+    assert_same(fast(x), function(x))
+    assert "SHIFT is 2.0, not 1.0" in reasons(fast)
+
+
+def test_a_custom_function_on_a_weight_keeps_its_gradient():
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.round())
+        backward = staticmethod(lambda context, grad: grad * 2)
+
+    class Quantized(nn.Linear):
+        def forward(self, x):
+            return x @ Rounded.apply(self.weight).T + self.bias
+
+    module = Quantized(3, 2)
+    assert_agrees(through_jit(module), module, lambda: [torch.randn(4, 3)])
+
+
+def test_one_tensor_in_two_roles():
+    def bump(x, y):
+        return x.add_(1) * y
+
+    fast = through_jit(bump)
+    assert_agrees(fast, bump, lambda: [torch.randn(4), torch.randn(4)])
+    assert_agrees(fast, bump, lambda: [torch.randn(4)] * 2)
+    assert_agrees(fast, bump, lambda: torch.randn(8).chunk(2))
+
+
+class Keeper(nn.Module):
+    def forward(self, x):
+        self.last = x * 2
+        return x + 1
+
+
+def counting():
+    steps = [0]
+
+    def stepped(x):
+        steps[0] += 1
+        return x * steps[0]
+
+    return stepped
+
+
+def hidden_tensor():
+    endless = itertools.repeat([torch.ones(3)])
+    return lambda x: x * next(endless)[0]
+
+
+REFUSED = {
+    "depend on the values": lambda: lambda x: x.sin() if x.sum() > 0 else x.cos(),
+    "keeps a tensor in self.last": Keeper,
+    "the same each time": counting,
+    "cannot find again": hidden_tensor,
+    "NumPy": lambda: lambda x: torch.from_numpy(x.numpy() * 2),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_a_trace_would_freeze_runs_eagerly_or_raises(reason):
+    eager, source = REFUSED[reason](), REFUSED[reason]()
+    fast = ingot.jit(source)
+    with pytest.warns(UserWarning, match=reason) as caught:
+        for x in (torch.ones(3), -torch.ones(3), torch.ones(2, 3)):
+            assert_same(fast(x), eager(x))
+            assert_same(getattr(source, "last", 0), getattr(eager, "last", 0))
+    assert len(caught) == 1
+    with pytest.raises(ingot.UnsupportedError, match=reason):
+        through_jit(REFUSED[reason]())(torch.ones(3))
+
+
+def test_pythons_random_numbers_are_not_frozen():
+    with pytest.raises(ingot.UnsupportedError, match="the same each time"):
+        through_jit(lambda x: x * random.random())(torch.ones(2))
+
+
+def test_a_side_effect_is_announced_and_python_no_longer_runs():
+    calls = []
+    fast = through_jit(lambda x: calls.append(1) or x + 1)
+    with pytest.warns(UserWarning, match="changes calls"):
+        for _ in range(3):
+            assert fast(torch.ones(2)).tolist() == [2, 2]
+    assert calls == [1]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+
+    @ingot.jit(fallback=False)
+    def forward(self, x):
+        return self.linear(x).tanh()
+
+
+def test_methods_inlining_and_copies():
+    stack = nn.Sequential(Block(), Block())
+    fast = through_jit(stack)
+    plain = lambda x: stack[1].linear(stack[0].linear(x).tanh()).tanh()  # noqa: E731
+    assert_agrees(fast, plain, lambda: [torch.randn(2, 3, requires_grad=True)])
+    assert stack[0].forward.specializations == ()
+    x = torch.randn(2, 3)
+    assert_same(ingot.compile(stack, (x,))(x), plain(x))
+    for twin in (stack, copy.deepcopy(stack), pickle.loads(pickle.dumps(fast))):
+        for _ in range(2):
+            assert_same(twin(x), plain(x))
+    assert stack[0].forward.specializations[0].hits == 1
+
+
+def test_a_recurrent_layer_stays_a_loop():
+    module = nn.GRU(2, 5)
+    fast = through_jit(module, dynamic=True)
+    with torch.no_grad():
+        for length in (3, 40):
+            assert_agrees(fast, module, lambda: [torch.randn(length, 2, 2)])  # noqa: B023
+    assert len(fast.specializations) == 1
+
+
+def test_threads_call_at_once_from_the_first_call_on():
+    module = nn.Sequential(nn.Linear(64, 300), nn.GELU(), nn.Linear(300, 64))
+    fast, done = through_jit(module, dynamic=True, threads=2), []
+
+    def work(rows):
+        for _ in range(20):
+            x = torch.randn(rows, 64, requires_grad=True)
+            ours, theirs = ((y := f(x), *torch.autograd.grad(y.sum(), x)) for f in (fast, module))
+            assert_same(ours, theirs)
+        done.append(rows)
+
+    threads = [threading.Thread(target=work, args=(rows,), daemon=True) for rows in range(20, 26)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(200)
+    assert len(done) == 6 and len(fast.specializations) == 1
+
+
+def test_forked_workers_call_and_compile():
+    def augment(x):
+        return (x @ x.T).tanh()
+
+    fast = through_jit(augment, threads=2)
+    items = [torch.randn(size, 64) for size in (200, 200, 30, 30) for _ in range(2)]
+    assert_agrees(fast, augment, lambda: items[:1], rtol=1e-4, atol=1e-4)
+    with warnings.catch_warnings(action="ignore"):
+        loader = torch.utils.data.DataLoader(
+            items, None, collate_fn=fast, num_workers=2, timeout=200, multiprocessing_context="fork"
+        )
+        assert_same(list(loader), list(map(augment, items)), rtol=1e-4, atol=1e-4)
