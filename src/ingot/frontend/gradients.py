@@ -93,7 +93,7 @@ def import_product(
         itertools.compress(returned, exported.is_port),
         strict=True,
     )
-    examples = {f"grad_{port}": (at, sources.example_of(results[at])) for port, at in outputs}  # type: ignore[index]
+    examples = {f"grad_{port}": (at, sources.example_of(results[at])) for port, at in outputs}
     seeded = {
         k: x
         for k, x in examples.items()

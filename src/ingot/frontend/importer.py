@@ -147,6 +147,11 @@ class Importer:
             return number
         if _is_higher_order(target) and operator_name(node) in HIGHER_ORDER:
             return self._control_flow(frame, node)
+        if _is_ordered_check(node):
+            # A Graph keeps its checks in order without a token.
+            token, check, *arguments = list[Any](node.args)
+            self._first_accepted(frame, node, Call.bind(check, arguments, node.kwargs), (None,))
+            return frame.read(token), None
         if not isinstance(target, OpOverload):
             raise DeclinedError(_no_way(operator_name(node)))
         return self._call(frame, node, Call.bind(target, node.args, node.kwargs))
@@ -347,6 +352,15 @@ def _is_known_size(frame: Frame, node: Node) -> bool:
 def _has_complex_example(node: Node) -> bool:
     examples = leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     return any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
+
+
+def _is_ordered_check(node: Node) -> bool:
+    wraps = _is_higher_order(node.target) and getattr(node.target, "__name__", "") == "with_effects"
+    return (
+        wraps
+        and isinstance(inner := node.args[1], OpOverload)
+        and torch_private.returns_nothing(inner)
+    )
 
 
 def _is_higher_order(target: object) -> bool:

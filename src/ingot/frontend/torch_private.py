@@ -501,7 +501,9 @@ def custom_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
 
 
 def is_stand_in(value: object) -> bool:
-    return isinstance(value, FakeTensor | functional_tensor.FunctionalTensor)
+    if isinstance(value, FakeTensor | functional_tensor.FunctionalTensor):
+        return True
+    return isinstance(value, torch.Tensor) and torch._is_functional_tensor(value)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

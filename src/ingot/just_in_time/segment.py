@@ -163,7 +163,8 @@ class SizedCall:
     def _placed(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """Now and then an operator's strides are not those that PyTorch predicted for it."""
         placed = []
-        for tensor, wanted in zip(tensors, self._inputs, strict=True):
+        for given, wanted in zip(tensors, self._inputs, strict=True):
+            tensor = torch.empty(0) if given is None else given  # A token that orders effects.
             if (tensor.shape, tensor.dtype) != (wanted.shape, wanted.dtype) or not tensor.is_cpu:
                 raise InputError(
                     f"got {tensor.dtype}{list(tensor.shape)} on {tensor.device} where the trace "
