@@ -244,9 +244,16 @@ class Tracer:
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        """For a trace by `aot_compile`, which finds its symbols here."""
-        with tracing(TracingContext(self._mode)):
-            yield
+        """For a trace by `aot_compile`, which finds its symbols here.
+
+        Libraries ask `is_compiling` before they look at a tensor's values for a short cut.
+        """
+        before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+        try:
+            with tracing(TracingContext(self._mode)):
+                yield
+        finally:
+            torch.compiler._is_compiling_flag = before
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """The results, without data and without a graph."""
