@@ -37,8 +37,11 @@ def test_the_public_names():
     assert set(ingot.__all__) == {
         "compile",
         "build",
+        "explain",
         "jit",
         "load",
+        "profile",
+        "verify",
         "Model",
         *decompositions,
         *errors,

@@ -3,6 +3,7 @@
 from ingot.api import build, compile
 from ingot.decompose.public import Decompositions, decomposition
 from ingot.errors import FormatError, IngotError, InputError, ToolchainError, UnsupportedError
+from ingot.inspection.public import explain, profile, verify
 from ingot.just_in_time.public import jit
 from ingot.runtime import Model, load
 
@@ -17,6 +18,9 @@ __all__ = [
     "build",
     "compile",
     "decomposition",
+    "explain",
     "jit",
     "load",
+    "profile",
+    "verify",
 ]

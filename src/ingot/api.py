@@ -13,6 +13,7 @@ from ingot.ir.convention import Convention, Leaf
 from ingot.options import Options, as_path
 from ingot.progress import Progress, shown_progress
 from ingot.runtime import Model, trees
+from ingot.runtime.model import entries_of
 
 if TYPE_CHECKING:
     from ingot.codegen.artifact import Artifact
@@ -34,7 +35,7 @@ def compile(
     parsed = Options.parse(options)
     with shown_progress() as progress:
         compiled = _compile(source, example_inputs, dynamic_shapes, parsed, progress)
-        return toolchain.build_model(
+        model = toolchain.build_model(
             compiled.artifact,
             compiled.conventions,
             threads=parsed.threads,
@@ -42,6 +43,11 @@ def compile(
             progress=progress,
             restructure=compiled.restructure,
         )
+    from ingot.frontend.torch_private import is_profiling
+
+    for entry in entries_of(model).values():
+        entry.is_profiling = is_profiling
+    return model
 
 
 def build(

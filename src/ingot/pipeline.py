@@ -1,6 +1,6 @@
 """The compiler's stages in order, from a Program to C."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -52,12 +52,18 @@ class Dump:
             raise ToolchainError(f"cannot write the dump to {self._folder}: {error}") from None
 
 
-def make_plan(program: Program, dump: Dump) -> Plan:
-    dump.write("graph", partial(program_text, program))
-    verify_program(program)
+def optimized(program: Program) -> Iterator[tuple[str, Program]]:
+    """The name of each pass over Graphs, with the Program after it."""
     for change in _GRAPH_PASSES:
         program = change(program)
-        dump.write(change.__name__.replace("_", "-"), partial(program_text, program))
+        yield change.__name__.replace("_", "-"), program
+
+
+def make_plan(source: Program, dump: Dump) -> Plan:
+    dump.write("graph", partial(program_text, source))
+    verify_program(source)
+    for stage, program in optimized(source):
+        dump.write(stage, partial(program_text, program))
     verify_program(program)
     plan = plan_memory(schedule(program))
     dump.write("plan", partial(plan_text, plan))
@@ -72,6 +78,10 @@ def compile_program(
     progress("Optimizing")
     plan = make_plan(program, stages)
     progress(f"Generating {len(plan.kernels)} kernels")
+    return compile_plan(plan, stages)
+
+
+def compile_plan(plan: Plan, dump: Dump) -> Artifact:
     scheduled = {kernel: schedule_for_cpu(kernel) for kernel in plan.kernels}
-    stages.write("loops", partial(loops_text, scheduled))
+    dump.write("loops", partial(loops_text, scheduled))
     return generate(plan, scheduled)

@@ -11,6 +11,7 @@ import typer
 
 from ingot.cli.build import build
 from ingot.cli.cache import cache
+from ingot.cli.inspection import explain, profile, verify
 from ingot.cli.ops import ops
 from ingot.cli.reports import ReportCommand
 from ingot.cli.run import run
@@ -26,7 +27,8 @@ _UsageError: Any = typer.BadParameter.__base__
 application = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 application.command()(build)
 application.command()(run)
-application.command(cls=ReportCommand)(cache)
+for _report in (explain, verify, profile, cache):
+    application.command(cls=ReportCommand)(_report)
 application.add_typer(ops, name="ops")
 
 

@@ -1,7 +1,7 @@
 """What code generation hands to the toolchain."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ingot.ir.dtypes import Array
 
@@ -46,3 +46,7 @@ class Artifact:
     entries: tuple[EntrySummary, ...]
     unused: tuple[str, ...] = ()
     """Macros to define as 0, each of which leaves a part out of the hand-written kernels."""
+    kernels: Mapping[str, str] = field(default_factory=dict)
+    """The C of each of the Plan's kernels, in their order, by name."""
+    slots: Mapping[str, int] = field(default_factory=dict)
+    """The place of each symbol in the array of sizes, by name."""

@@ -43,6 +43,8 @@ def generate(plan: Plan, scheduled: Mapping[Kernel, Scheduled]) -> Artifact:
         _section(plan.state),
         tuple(map(_summary, plan.schedules)),
         unused_parts([node for kernel in scheduled if (node := kernel.library_node)]),
+        {kernel.name: kernel.text for kernel in kernels},
+        slots,
     )
 
 

@@ -13,7 +13,7 @@ from ingot.decompose.policy import Policy
 from ingot.decompose.samples import Operand, runs_eagerly, samples, with_tensors
 from ingot.frontend import arithmetic, complex_values, torch_private
 from ingot.frontend.arguments import Call, leaves
-from ingot.frontend.capture import survey
+from ingot.frontend.capture import try_capture
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import first_line, quiet
 from ingot.frontend.importer import Importer
@@ -49,7 +49,8 @@ def model_coverage(
     name: str, source: Any, example_inputs: Any, dynamic_shapes: Any, policy: Policy
 ) -> Coverage:
     """An operator whose calls fare differently is listed as the worst of them."""
-    decisions, problems = survey(source, example_inputs, dynamic_shapes, policy)
+    captured, problems = try_capture(source, example_inputs, dynamic_shapes, policy)
+    decisions = captured.decisions
     calls = [_row(x.operator, x.choice, x.reason) for x in decisions if x.depth == 0]
     listed = {x.origin for x in decisions if x.choice is None}
     calls += [

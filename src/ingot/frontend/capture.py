@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx import Node
 
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import (
@@ -31,6 +32,7 @@ from ingot.frontend.tensors import array_of, claim
 from ingot.ir.convention import Convention
 from ingot.ir.graph import Origin, Weight
 from ingot.ir.program import Program
+from ingot.ir.sizes import Symbol
 
 ONLY_ENTRY = "forward"
 """The name of the entry point of a source that is not a dict."""
@@ -56,6 +58,10 @@ class Capture:
     results: Mapping[str, Structure]
     """For each entry point, what turns its flat outputs into the source's own types."""
     decisions: tuple[Decision, ...]
+    exports: Mapping[str, Exported]
+    example_sizes: Mapping[str, Mapping[Symbol, int]]
+    values: Mapping[str, Mapping[Node, Any]]
+    """For each entry point, what each node of PyTorch's graph became."""
 
 
 def _ignore(name: str, program: ExportedProgram) -> None:
@@ -71,30 +77,39 @@ def capture(
     differentiated: Collection[str] = (),
 ) -> Capture:
     """`show_graph` sees the ATen graph of each entry point before that is imported."""
+    captured, problems = try_capture(
+        source, example_inputs, dynamic_shapes, chooser, show_graph, differentiated
+    )
+    if problems:
+        raise unsupported(problems)
+    return captured
+
+
+def try_capture(
+    source: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    chooser: Chooser,
+    show_graph: Callable[[str, ExportedProgram], None] = _ignore,
+    differentiated: Collection[str] = (),
+) -> tuple[Capture, list[Problem]]:
+    """All that stands in the way is listed, and is no error. Then entry points are missing."""
     shared = Shared(chooser)
     with ONE_TRACE_AT_A_TIME, quiet():
         exports = _export(source, example_inputs, dynamic_shapes)
         for name, exported in exports.items():
             show_graph(name, exported.program)
         callees = {name: x for name, x in _import(exports, differentiated, shared) if x}
-    if shared.problems:
-        raise unsupported(shared.problems)
-    return Capture(
+    captured = Capture(
         Program(tuple(callee.entry for callee in callees.values())),
         {name: callee.convention for name, callee in callees.items()},
         {name: callee.result for name, callee in callees.items()},
         tuple(shared.decisions),
+        exports,
+        shared.example_sizes,
+        shared.values,
     )
-
-
-def survey(
-    source: Any, example_inputs: Any, dynamic_shapes: Any, chooser: Chooser
-) -> tuple[list[Decision], list[Problem]]:
-    """How each call would be compiled, and all that stands in the way, which is no error here."""
-    shared = Shared(chooser)
-    with ONE_TRACE_AT_A_TIME, quiet():
-        _import(_export(source, example_inputs, dynamic_shapes), (), shared)
-    return shared.decisions, shared.problems
+    return captured, shared.problems
 
 
 def _export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, Exported]:

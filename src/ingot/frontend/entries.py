@@ -27,6 +27,7 @@ from ingot.ir.builder import Builder
 from ingot.ir.convention import Convention
 from ingot.ir.graph import Origin, TensorType, Value, Weight
 from ingot.ir.program import Entry, Signature
+from ingot.ir.sizes import Symbol
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Shared:
     )
     problems: list[Problem] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
+    example_sizes: dict[str, Mapping[Symbol, int]] = field(default_factory=dict)
+    values: dict[str, Mapping[Node, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,8 @@ class Opening:
         outputs: Mapping[str, Any],
         updates: Mapping[Value, Value],
     ) -> Entry:
+        self._shared.example_sizes[name] = self.dynamic.examples
+        self._shared.values[name] = self.importer.values
         builder, draws, state = self.builder, self.importer.draws, self.state
         results = [arithmetic.in_memory(builder, x) for x in outputs.values()]
         if draws.state:

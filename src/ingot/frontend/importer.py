@@ -67,6 +67,7 @@ class Importer:
     ) -> None:
         self.problems: dict[Node, Problem] = {}
         self.decisions: list[Decision] = []
+        self.values: dict[Node, Any] = {}
         self.draws = Draws(builder, lambda: builder.param(STATE))
         """If a graph draws random numbers, the generator becomes the builder's last parameter."""
         self._builder = builder
@@ -76,7 +77,8 @@ class Importer:
 
     def run(self, module: GraphModule, sizes: SizeTable, arguments: Sequence[Any]) -> list[Any]:
         """The graph's results, given a Value or a Number for each of its placeholders."""
-        return self._import_graph(Frame(module, sizes, self._builder, self.draws), arguments)
+        frame = Frame(module, sizes, self._builder, self.draws, held=self.values)
+        return self._import_graph(frame, arguments)
 
     def _import_graph(
         self, frame: Frame, arguments: Sequence[Any], wanted: Collection[int] | None = None

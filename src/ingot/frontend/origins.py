@@ -26,7 +26,9 @@ _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
 def origin_of(node: Node) -> Origin:
     modules = list(node.meta.get("nn_module_stack", {}).values())
     path = user_path(modules[-1][0]) if modules else ""
-    return Origin(operator_name(node), _source_line(node.meta.get("stack_trace") or ""), path)
+    return Origin(
+        operator_name(node), _source_line(node.meta.get("stack_trace") or ""), path, node.name
+    )
 
 
 def operator_name(node: Node) -> str:

@@ -50,6 +50,10 @@ class Exported:
     """The range of each sympy symbol."""
     is_adopted: bool = False
     """Whether the user exported it, so that `dims` can only narrow its ranges."""
+    examples: tuple[Any, ...] | None = None
+    """One for each input port. A saved program may have none."""
+    call: Callable[..., tuple[Any, ...]] | None = None
+    """The source itself, from flat inputs to flat outputs, unless that was a program."""
 
 
 def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
@@ -131,7 +135,17 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
     with explained(arguments.ports):
         is_port = [isinstance(x, torch.Tensor | torch_private.Symbolic) for x in outputs]
         exported = _functional(program, arguments, result, is_port, dims, arguments.paths)
-    return dataclasses.replace(exported, is_adopted=True)
+    return dataclasses.replace(
+        exported, is_adopted=True, examples=_saved_examples(program, arguments)
+    )
+
+
+def _saved_examples(program: ExportedProgram, arguments: Arguments) -> tuple[Any, ...] | None:
+    if program.example_inputs is None:
+        return None
+    args, kwargs = program.example_inputs
+    given = dict(zip(arguments.values, args, strict=False)) | dict(kwargs)
+    return Arguments.of({name: given[name] for name in arguments.values}, len(args)).tensors
 
 
 class _Flat(nn.Module):
@@ -247,7 +261,10 @@ def _export_widened(
             if _all_plain(simpler):
                 program.graph_module.graph = simpler
         paths = [(INPUTS, port) for port in range(len(inputs))]
-        return _functional(program, arguments, result, [True] * len(result.paths), dims, paths)
+        exported = _functional(program, arguments, result, [True] * len(result.paths), dims, paths)
+    return dataclasses.replace(
+        exported, examples=arguments.tensors, call=_Flat(source, bound, ()).call
+    )
 
 
 def _vary_alone(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:

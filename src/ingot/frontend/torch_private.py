@@ -507,6 +507,9 @@ def custom_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
         setattr(torch.autograd.Function, "apply", original)  # noqa: B010
 
 
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
 def is_stand_in(value: object) -> bool:
     if isinstance(value, FakeTensor | functional_tensor.FunctionalTensor):
         return True

@@ -47,6 +47,8 @@ class Origin:
     line: str = ""
     """A file's name, without its folder, then a line number and that line's text."""
     module: str = ""
+    node: str = ""
+    """The name of the call in PyTorch's graph."""
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.line}" if self.line else self.operator

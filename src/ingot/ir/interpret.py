@@ -1,6 +1,6 @@
 """Runs a Graph in NumPy: the meaning of the IR, for folding constants and for tests."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +22,24 @@ def interpret(
     graph: Graph, arguments: Sequence[Array], known: Known, outer: Mapping[Value, Array] = {}
 ) -> list[Array]:
     held = {**outer, **dict(zip(graph.params, arguments, strict=True))}
+    for _ in _run(graph, held, known, lambda value: None):
+        pass
+    return [held[value] for value in graph.results]
+
+
+def interpret_each(
+    graph: Graph,
+    arguments: Sequence[Array],
+    known: Known,
+    stand_in: Callable[[Value], Array | None],
+) -> Iterator[tuple[Value, Array]]:
+    """Each value in its turn. `stand_in` may supply those whose primitive has no evaluator."""
+    return _run(graph, dict(zip(graph.params, arguments, strict=True)), known, stand_in)
+
+
+def _run(
+    graph: Graph, held: dict[Value, Array], known: Known, stand_in: Callable[[Value], Array | None]
+) -> Iterator[tuple[Value, Array]]:
     for node in graph.nodes:
         arrays = [held[value] for value in node.inputs]
         captured = {value: held[value] for value in node.captures}
@@ -35,11 +53,12 @@ def interpret(
             case Branch(then, otherwise):
                 results = interpret(then if arrays[0] else otherwise, [], known, captured)
             case _:
-                if (result := evaluate(node, arrays, known)) is None:
+                result = evaluate(node, arrays, known)
+                if result is None and (result := stand_in(node.output)) is None:
                     raise InvalidIRError(f"{node.op} has no evaluator")
                 results = [result]
         held.update(zip(node.outputs, results, strict=True))
-    return [held[value] for value in graph.results]
+        yield from zip(node.outputs, results, strict=True)
 
 
 def _run_loop(

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from ingot.frontend.lowering import RefusedError
 from ingot.frontend.origins import origin_of
 from ingot.frontend.tensors import dtype_of
 from ingot.just_in_time.partition import Partition, is_free
-from ingot.just_in_time.segment import Imported, Native, Segment, import_subgraph
+from ingot.just_in_time.segment import Imported, Native, Segment, Subgraph, import_subgraph
 from ingot.options import JitOptions
 from ingot.runtime.library import MAX_RANK
 from ingot.runtime.sessions import requested_threads
@@ -32,9 +32,16 @@ _LOG = logging.getLogger("ingot")
 @dataclass(frozen=True)
 class CompiledGraph:
     run: Callable[..., Any]
-    segments: int
     left: tuple[Problem, ...]
     """What runs in PyTorch, and why."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    partition: Partition
+    subgraphs: Mapping[int, Subgraph]
+    imports: Mapping[int, Imported]
+    left: tuple[Problem, ...]
 
 
 class GraphCompiler:
@@ -44,34 +51,36 @@ class GraphCompiler:
         self.torch_executed = {overload for name in listed for overload in names.overloads(name)}
         self._logged: set[tuple[str, str]] = set()
 
+    def cut(self, module: GraphModule) -> Cut:
+        """What fails to import is left out, and the rest is cut again."""
+        left = {node: Problem(origin_of(node), why) for node, why in self._barred(module)}
+        while True:
+            partition, count = Partition(module, left), len(left)
+            subgraphs = partition.subgraphs()
+            imports = {k: import_subgraph(x, x.examples, self.policy) for k, x in subgraphs.items()}
+            for level, imported in imports.items():
+                originals = partition.parts[level].originals
+                left.update((originals[x], why) for x, why in imported.problems.items())
+            if len(left) == count:
+                left.update(self._too_small(partition))
+            if len(left) == count:
+                problems = tuple(left[node] for node in module.graph.nodes if node in left)
+                return Cut(partition, subgraphs, imports, problems)
+
     def compile(self, module: GraphModule, role: str) -> CompiledGraph:
         with tracing_alone():
-            left = {node: Problem(origin_of(node), why) for node, why in self._barred(module)}
-            while True:
-                partition, count = Partition(module, left), len(left)
-                subgraphs = partition.subgraphs()
-                imports = {
-                    k: import_subgraph(x, x.examples, self.policy) for k, x in subgraphs.items()
-                }
-                for level, imported in imports.items():
-                    originals = partition.parts[level].originals
-                    left.update((originals[x], why) for x, why in imported.problems.items())
-                if len(left) == count:
-                    left.update(self._too_small(partition))
-                if len(left) == count:
-                    break
-            problems = tuple(left[node] for node in module.graph.nodes if node in left)
-            self._report(problems)
+            cut = self.cut(module)
+            self._report(cut.left)
 
             def load(imported: Imported) -> Native:
                 threads = requested_threads(self.options.threads) or torch.get_num_threads()
-                return Native(imported, threads, self._dump_folder(role, module))
+                return Native(imported, f"ingot::{role}", threads, self._dump_folder(role, module))
 
             calls = {
-                level: Segment(subgraphs[level], load(imports[level]), self.policy, load).call_for
-                for level in sorted(imports)
+                level: Segment(cut.subgraphs[level], load(imported), self.policy, load).call_for
+                for level, imported in sorted(cut.imports.items())
             }
-            return CompiledGraph(partition.stitched(calls), len(calls), problems)
+            return CompiledGraph(cut.partition.stitched(calls), cut.left)
 
     def _barred(self, module: GraphModule) -> Iterator[tuple[Node, str]]:
         for node in module.graph.nodes:

@@ -104,10 +104,10 @@ def number_dtype(example: object) -> torch.dtype:
 class Native:
     """An imported graph, compiled and loaded."""
 
-    def __init__(self, imported: Imported, threads: int, dump: Path | None) -> None:
+    def __init__(self, imported: Imported, name: str, threads: int, dump: Path | None) -> None:
         assert imported.entry is not None
         self.imported, self._signature = imported, imported.entry.signature
-        graph = imported.entry.graph
+        graph, self._name = imported.entry.graph, name
         self._ports = [value.type for value in graph.params + graph.results]
         artifact = compile_program(Program((imported.entry,)), dump=dump, progress=lambda _: None)
         program = toolchain.load_program(artifact, {}, dump=dump)
@@ -121,7 +121,7 @@ class Native:
 
     def call_for(self, known: Mapping[Symbol, int]) -> "SizedCall":
         ports = describe_ports([(x.dtype, concrete(x.shape, known)) for x in self._ports])
-        return SizedCall(self.imported, known, functools.partial(self._run, ports))
+        return SizedCall(self.imported, self._name, known, functools.partial(self._run, ports))
 
 
 class SizedCall:
@@ -130,10 +130,11 @@ class SizedCall:
     def __init__(
         self,
         imported: Imported,
+        name: str,
         known: Mapping[Symbol, int],
         run: Callable[[tuple[Any, ...]], None],
     ) -> None:
-        self._run, self._is_random = run, imported.is_random
+        self._run, self._name, self._is_random = run, name, imported.is_random
         self._inputs = [layout.at(known) for layout in imported.inputs]
         self._no_data = (None,) * len(known)
         self._seen: Callable[..., bool] = lambda *_: False
@@ -152,10 +153,13 @@ class SizedCall:
         if not self._seen(*tensors):
             tensors = self._placed(tensors)
         outputs = [make() for make in self._makers]
-        if self._is_random:
-            self._run((*tensors, *self._no_data, operands.seed_from(torch), *outputs))
+        seed = (operands.seed_from(torch),) if self._is_random else ()
+        ports = (*tensors, *self._no_data, *seed, *outputs)
+        if torch_private.is_profiling():
+            with torch.profiler.record_function(self._name):
+                self._run(ports)
         else:
-            self._run((*tensors, *self._no_data, *outputs))
+            self._run(ports)
         for position, placement in self._with_gaps.items():
             outputs[position] = placement.copy_of(outputs[position])
         return outputs

@@ -82,6 +82,7 @@ class Library:
             reason = error.strerror or str(error).rpartition(": ")[2]
             raise FormatError(f"cannot load {path}: {reason}; build it again") from None
         on_collection(self, _ctypes.dlclose, handle._handle)
+        self._handle, self._prefix = handle, prefix
         self.functions: dict[str, Any] = {}
         for name, (result, *parameters) in _PROTOTYPES.items():
             try:
@@ -96,6 +97,9 @@ class Library:
 
     def address(self, name: str) -> int:
         return ctypes.cast(self.functions[name], c_void_p).value or 0
+
+    def variable(self, name: str) -> int:
+        return ctypes.addressof(ctypes.c_char.in_dll(self._handle, f"{self._prefix}_{name}"))
 
     def call(self, name: str, *args: object) -> None:
         """Calls a function that returns a status, and raises its error."""

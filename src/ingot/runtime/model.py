@@ -32,6 +32,8 @@ class Entry:
         tensors_by_default: bool,
     ) -> None:
         self.signature = signature
+        self.is_profiling: Callable[[], bool] = bool
+        """Whether PyTorch's profiler is on, if someone who can tell has set this."""
         self._convention = convention
         self._caller = caller_for(sessions, signature)
         arguments = [tree for _, tree in convention.parameters]
@@ -59,6 +61,12 @@ class Entry:
         return shortcut(self._flat_count, self._caller, self._result, self._call)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_profiling():
+            return self._call_plainly(args, kwargs)
+        with sys.modules["torch"].profiler.record_function(f"ingot::{self.signature.name}"):
+            return self._call_plainly(args, kwargs)
+
+    def _call_plainly(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if kwargs or len(args) != self._flat_count:
             return self._result(self.run(trees.flatten_arguments(self._convention, args, kwargs)))
         return self._result(operands.run(self._caller, self.signature, args, tensors=False))
@@ -157,6 +165,14 @@ def _ask_for_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn
 def entries_of(model: Model) -> Mapping[str, Entry]:
     """The entry points with their ports, for Ingot's own tools."""
     return model._entries
+
+
+def program_of(model: Model) -> Program:
+    return model._sessions.program
+
+
+def threads_of(model: Model) -> int:
+    return model._sessions.threads
 
 
 def make_model(

@@ -78,7 +78,7 @@ class Sessions:
 
     def __init__(self, program: Program, threads: int | None) -> None:
         self.program = program
-        self._threads = threads or int(program.library.functions["default_threads"]())
+        self.threads = threads or int(program.library.functions["default_threads"]())
         self._pools: dict[int, _Pool | None] = {}  # Every session, with the pool that it uses.
         self._detached: list[int] = []  # Sessions that are still to be given their threads.
         self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -121,12 +121,12 @@ class Sessions:
             return self._attach_threads(session)
 
     def _attach_threads(self, session: int) -> int:
-        if self._threads > 1:
+        if self.threads > 1:
             library = self.program.library
             try:
-                pool = self._pools[session] = _PROCESS.pool(library, self._threads)
+                pool = self._pools[session] = _PROCESS.pool(library, self.threads)
                 library.call(
-                    "set_parallel_for", session, self._threads, pool.parallel_for, pool.address
+                    "set_parallel_for", session, self.threads, pool.parallel_for, pool.address
                 )
             except BaseException:
                 self._detached.append(session)

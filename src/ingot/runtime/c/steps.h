@@ -19,4 +19,8 @@ static inline __attribute__((unused)) void ig_copy(void *to, const void *from, i
   if (bytes > 0) __builtin_memcpy(to, from, (size_t)bytes);
 }
 
+#ifdef IG_OBSERVED
+#include "observe.h"
+#endif
+
 #endif

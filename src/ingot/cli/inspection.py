@@ -1,0 +1,136 @@
+"""`ingot explain`, `ingot verify` and `ingot profile`."""
+
+import json as json_format
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import typer
+
+from ingot.cli.arrays import read_inputs
+from ingot.cli.files import replaced
+from ingot.cli.models import Dynamic, Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.reports import Json, deliver
+from ingot.errors import IngotError
+from ingot.inspection import public
+from ingot.options import Options
+from ingot.progress import shown_progress
+from ingot.runtime.library import MAX_THREADS
+
+if TYPE_CHECKING:
+    from ingot.inspection.subject import Inputs, Subject
+
+Threads: TypeAlias = Annotated[
+    int | None, typer.Option(min=1, max=MAX_THREADS, help="How many threads to use.")
+]
+EntryName: TypeAlias = Annotated[
+    str | None, typer.Option("--entry", help="The entry point that --inputs are for.")
+]
+
+
+def explain(
+    model: Model,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also writes it as one page.")
+    ] = None,
+    json: Json = None,
+) -> None:
+    """Show what the compiler makes of a model, without running a C compiler."""
+    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model)
+    with shown_progress() as progress:
+        progress("Compiling")
+        policy = read_policy(decompose, keep, experimental)
+        report = public.explain(
+            source, examples, dynamic_shapes=dynamic_shapes(ranges), decompositions=policy
+        )
+    if html:
+        _write(html, report.html())
+    deliver(str(report), report.data(), json)
+
+
+def verify(
+    model: Model,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.npz", help="More inputs to try. May be repeated."),
+    ] = None,
+    entry: EntryName = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="DIR", help="Where a script that reproduces a mismatch goes."
+        ),
+    ] = None,
+    threads: Threads = None,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+    json: Json = None,
+) -> None:
+    """Compare the compiled model with eager PyTorch, and find the kernel to blame."""
+    with shown_progress() as progress:
+        progress("Compiling")
+        subject = _subject(model, dynamic, threads, decompose, keep, experimental)
+        progress("Comparing")
+        from ingot.inspection.verifying import verification
+
+        report = verification(subject, [_read(subject, file, entry) for file in inputs or ()], out)
+    deliver(str(report), report.data(), json)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def profile(
+    model: Model,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE.npz", help="Inputs in place of the example.")
+    ] = None,
+    entry: EntryName = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Writes a trace that Perfetto opens.")
+    ] = None,
+    threads: Threads = None,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+    json: Json = None,
+) -> None:
+    """Time each kernel of a model."""
+    with shown_progress() as progress:
+        progress("Compiling")
+        subject = _subject(model, dynamic, threads, decompose, keep, experimental)
+    from ingot.inspection.timing import timed
+
+    report = timed(subject, _read(subject, inputs, entry) if inputs else {})
+    if trace:
+        _write(trace, json_format.dumps(report.trace()))
+    deliver(str(report), report.data(), json)
+
+
+def _subject(model: str, dynamic: list[str] | None, threads: int | None, *policy: Any) -> "Subject":
+    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model)
+    from ingot.inspection.subject import Subject
+
+    options = Options.parse({"threads": threads, "decompositions": read_policy(*policy)})
+    return Subject(source, examples, dynamic_shapes(ranges), options)
+
+
+def _read(subject: "Subject", file: Path, entry: str | None) -> "Inputs":
+    from ingot.inspection.subject import as_input
+
+    names = list(subject.captured.exports)
+    name = entry or (names[0] if len(names) == 1 else "forward")
+    if name not in names:
+        raise IngotError(f"the entry points are {', '.join(names)}; choose one with --entry")
+    return {name: list(map(as_input, read_inputs(file, subject.schedules[name].signature.inputs)))}
+
+
+def _write(file: Path, text: str) -> None:
+    with replaced(file) as stream:
+        stream.write(text.encode(errors="backslashreplace"))

@@ -1,0 +1,142 @@
+"""Runs an exported program in PyTorch, in its own dtypes or in float64, and measures errors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Interpreter, Node
+
+from ingot.frontend.arguments import map_leaves
+from ingot.frontend.sources import Exported, user_inputs
+
+_NOISE_FACTOR = 8
+"""An error may be this many times what PyTorch's own rounding makes of the same graph."""
+_FLOORS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+"""And by the dtype of the result, it may always be this large."""
+
+
+def error_of(actual: Tensor, exact: Tensor) -> float:
+    """The larger of the relative L2 error and the largest error over the largest element.
+
+    It is infinite if they differ in shape, or in where they are not finite.
+    """
+    if actual.shape != exact.shape:
+        return math.inf
+    if not (exact.is_floating_point() or exact.is_complex()):
+        return float((actual != exact).double().mean()) if exact.numel() else 0.0
+    wide = torch.complex128 if exact.is_complex() else torch.float64
+    finite = actual.isfinite()
+    rounded = exact.to(actual.dtype)[~finite]
+    if not torch.isclose(actual[~finite], rounded, equal_nan=True).all():
+        return math.inf
+    wanted = exact.to(wide)[finite]
+    difference = (actual.to(wide)[finite] - wanted).abs()
+    if not difference.any():
+        return 0.0
+    error = float(max(difference.norm() / wanted.norm(), difference.max() / wanted.abs().max()))
+    return math.inf if math.isnan(error) else error
+
+
+def limit_for(dtype: torch.dtype, noise: float = 0) -> float:
+    floor = _FLOORS.get(dtype.to_real(), 0)
+    return max(floor, _NOISE_FACTOR * noise) if math.isfinite(noise) else floor
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return (
+            torch.promote_types(value, torch.float64)
+            if value.is_floating_point or value.is_complex
+            else value
+        )
+    return value.to(_widened(value.dtype)) if isinstance(value, Tensor) else value
+
+
+class Run(Interpreter):
+    """One run of a program. With `keep`, `env` holds the value of every node afterwards."""
+
+    def __init__(
+        self, exported: Exported, inputs: Sequence[Tensor], wide: bool = False, keep: bool = False
+    ) -> None:
+        program = exported.program
+        super().__init__(program.graph_module, garbage_collect_values=not keep)
+        self._wide, self.extra_traceback = wide, False
+        tensors, remaining = {**program.state_dict, **program.constants}, iter(inputs)
+        arguments = [
+            tensors[spec.target]
+            if spec.kind is not InputKind.USER_INPUT and spec.target
+            else next(remaining)
+            if isinstance(example := node.meta.get("val"), Tensor)
+            else example
+            for spec, node in zip(
+                program.graph_signature.input_specs,
+                program.graph.find_nodes(op="placeholder"),
+                strict=True,
+            )
+        ]
+        with torch.no_grad():
+            results = self.run(*arguments)
+        pairs = zip(program.graph_signature.output_specs, results, strict=True)
+        returned = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
+        kept = zip(returned, exported.is_port, strict=True)
+        self.outputs = [as_tensor(x) for x, is_port in kept if is_port]
+        pairs = zip(program.graph_signature.output_specs, results, strict=True)
+        written = {x.target: new for x, new in pairs if x.kind is OutputKind.USER_INPUT_MUTATION}
+        ports = (x for x in user_inputs(program) if isinstance(x.meta.get("val"), Tensor))
+        self.mutated = {at: written[x.name] for at, x in enumerate(ports) if x.name in written}
+        self.results = [*self.outputs, *self.mutated.values()]
+
+    def run_node(self, n: Node) -> Any:
+        if not self._wide or n.op == "output":
+            return super().run_node(n)
+        if n.op != "call_function":
+            return _widened(super().run_node(n))
+        args, kwargs = self.fetch_args_kwargs_from_env(n)
+        function: Any = n.target
+        if function is torch.ops.aten._assert_tensor_metadata.default:
+            return None
+        if function is not torch.ops.aten.view.dtype:
+            try:
+                wide = function(
+                    *map_leaves(_widened, args), **{k: _widened(x) for k, x in kwargs.items()}
+                )
+                return map_leaves(_widened, wide)
+            except RuntimeError:
+                pass
+        # It has no float64 form, or depends on the bits.
+        args, kwargs = torch.fx.node.map_arg((n.args, n.kwargs), self._narrowed)
+        return map_leaves(_widened, function(*args, **kwargs))
+
+    def _narrowed(self, node: Node) -> Any:
+        value = self.env[node]
+        return value.to(node.meta["val"].dtype) if isinstance(value, Tensor) else value
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
+def eager_outputs(exported: Exported, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Calls the source itself, which may write to `inputs`. Its buffers end as they began."""
+    program = exported.program
+    if exported.call is None:
+        run = Run(exported, inputs)
+        for position, new in run.mutated.items():
+            inputs[position].copy_(new)
+        return run.outputs
+    tensors = {**program.state_dict, **program.constants}
+    changed = [
+        tensors[x.target] for x in program.graph_signature.output_specs if x.target in tensors
+    ]
+    before = [x.clone() for x in changed]
+    with torch.no_grad():
+        try:
+            return [as_tensor(x).clone() for x in exported.call(*inputs)]
+        finally:
+            for tensor, value in zip(changed, before, strict=True):
+                tensor.copy_(value)

@@ -1,0 +1,41 @@
+/* Lets Ingot's own tools watch each call of a kernel. Only the builds that they make have it. */
+#ifndef IG_OBSERVE_H
+#define IG_OBSERVE_H
+
+#include <time.h>
+
+typedef struct {
+  /* Is told of each call before and after it runs, unless it is NULL. */
+  void (*watch)(int call, int is_done, void *const *operands, const int64_t *sizes);
+  /* Pairs of a call's number and the time in nanoseconds: one as it starts, one as it ends. */
+  int64_t (*events)[2];
+  int64_t count, capacity;
+} ig_observer;
+
+__attribute__((visibility("default"))) ig_observer IG_LINK_NAME(observer);
+
+__attribute__((unused))
+static void ig_observe(int call, int is_done, void *const *operands, const int64_t *sizes) {
+  ig_observer *observer = &IG_LINK_NAME(observer);
+  if (observer->watch) observer->watch(call, is_done, operands, sizes);
+  if (observer->count < observer->capacity) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    observer->events[observer->count][0] = call;
+    observer->events[observer->count][1] = now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+  }
+  observer->count++;
+}
+
+/* Calls are numbered in the order of the text. */
+#undef IG_CALL
+#define IG_CALL(kernel, origin, ...)                      \
+  do {                                                    \
+    enum { call = __COUNTER__ };                          \
+    void *const operands[] = {__VA_ARGS__};               \
+    ig_observe(call, 0, operands, run->sizes);            \
+    IG_TRY(ig_launch(run, kernel, operands, origin));     \
+    ig_observe(call, 1, operands, run->sizes);            \
+  } while (0)
+
+#endif
