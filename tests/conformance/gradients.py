@@ -20,6 +20,7 @@ NO_FORWARD = "Ingot does not support it without gradients"
 BATCH_SIZE = 32
 
 
+@torch.no_grad()
 def outcomes_of(name, limit, seed):
     info, samples = OPINFOS[name], samples_of(name, "gradients", limit, seed)
     outcomes, expected = {}, {}
@@ -111,6 +112,7 @@ def _differentiated(sample):
     return dataclasses.replace(sample, function=gradients)
 
 
+@torch.enable_grad()
 def _compiled_gradients(batch):
     calls = [sample.__call__ for sample in batch]
     fast = ingot.jit(

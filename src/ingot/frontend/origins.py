@@ -17,7 +17,8 @@ ROOT = "ingot_root"
 
 _OWN_FOLDER = f"{PurePath(__file__).parent}/"
 _LIBRARY_FOLDERS = tuple(
-    f"{PurePath(file).parent}/" for file in (torch.__file__, functools.__file__)
+    f"{PurePath(file).parent}/"
+    for file in (torch.__file__, functools.__file__, PurePath(__file__).parent)
 )
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
 _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")

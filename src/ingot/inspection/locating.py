@@ -99,7 +99,8 @@ def _faulty_operator(
 
     try:
         for value, array in interpret_each(graph, *_arguments(subject, name, inputs), stand_in):
-            if node := nodes.get(value):
+            if value in nodes:
+                node = nodes[value]
                 ours, eager, true = _as_tensor(array, value.dtype), run.env[node], exact.env[node]
                 limit = limit_for(ours.dtype, error_of(eager, true))
                 if error_of(ours, true) > limit and error_of(ours, eager) > limit_for(ours.dtype):
@@ -151,7 +152,7 @@ def _operands(kernel: Kernel, addresses: Any, known: Mapping[Symbol, int]) -> It
         )
         order = (*(axis for axis in range(value.rank) if axis not in order), *order)
         count = int(np.prod(shape)) * dtype.itemsize
-        memory = (ctypes.c_char * count).from_address(addresses[position]) if count else b""
+        memory: Any = (ctypes.c_char * count).from_address(addresses[position]) if count else b""
         yield (
             np.frombuffer(memory, dtype)
             .reshape([shape[x] for x in order])

@@ -177,7 +177,7 @@ class _Fuser:
 
     def _reason_for_own_kernel(self, node: Node) -> str | None:
         if node.output in self.tails:
-            return "it ends a library call's epilogue"
+            return "what follows cannot run in its epilogue, a tile at a time"
         if isinstance(node.op, _Sequential):
             return "its elements are computed in order"
         pieces = access.pieces(node) if isinstance(node.op, Concat) else []
@@ -190,7 +190,7 @@ class _Fuser:
         value = node.output
         indices = [each.index for each in accesses if each.index is not None]
         if len(indices) < len(accesses):
-            return "it is read in an order of the reader's own"
+            return "a library call or a lookup needs it in memory"
         if group.size >= _MOST_NODES:
             return "the kernel that needs it is large enough"
         if max(sum(map(sizes.complexity, index)) for index in indices) > _MOST_INDEX_ATOMS:

@@ -51,3 +51,24 @@ def _lengths(differences: Tensor, p: float) -> Tensor:
     order = 1 if p == math.inf and differences.shape[-1] == 0 else p
     lengths: Tensor = torch.linalg.vector_norm(differences, order, -1)
     return lengths
+
+
+@RULES.rule(aten._trilinear.default)
+def trilinear(
+    first: Tensor,
+    second: Tensor,
+    third: Tensor,
+    first_gaps: list[int],
+    second_gaps: list[int],
+    third_gaps: list[int],
+    summed: list[int],
+    unrolled: int = 1,
+) -> Tensor:
+    """What autograd makes of `bilinear`: each operand lacks some axes of a common shape."""
+    rank = first.ndim + len(first_gaps)
+    terms = (
+        [axis for axis in range(rank) if axis not in {gap % rank for gap in gaps}]
+        for gaps in (first_gaps, second_gaps, third_gaps, summed)
+    )
+    left, middle, right, result = ("".join(chr(ord("a") + axis) for axis in x) for x in terms)
+    return torch.einsum(f"{left},{middle},{right}->{result}", first, second, third)
