@@ -93,7 +93,7 @@ def test_a_build_loads_without_torch_and_the_dump_has_each_stage(tmp_path):
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"thread": 2}, r"did you mean 'threads'.*dump, precision, threads"),
+        ({"thread": 2}, r"did you mean 'threads'.*dump, gradients, precision, threads"),
         ({"threads": 0}, "from 1 to"),
         ({"threads": True}, "from 1 to"),
         ({"precision": "float8"}, "float32"),

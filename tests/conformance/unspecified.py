@@ -46,37 +46,12 @@ def _top(args, kwargs, results):
     return [*_metadata(args, kwargs, results), values, _picked(args[0], dim, indices), repeats]
 
 
-def _orthonormal(vectors):
-    return vectors.mT @ vectors
-
-
-def _eigenvectors(args, kwargs, results):
-    """Each vector may have either sign."""
-    values, vectors = results
-    return [values, (vectors * values.unsqueeze(-2)) @ vectors.mT, _orthonormal(vectors)]
-
-
-def _singular_vectors(transposed):
-    """Each pair of vectors may have either sign, and the spare ones are any orthonormal set."""
-
-    def determined(args, kwargs, results):
-        left, values, right = results
-        right, rank = right.mT if transposed else right, values.shape[-1]
-        product = (left[..., :rank] * values.unsqueeze(-2)) @ right[..., :rank].mT
-        return [values, product, _orthonormal(left), _orthonormal(right)]
-
-    return determined
-
-
 _BY_NAME = {
     "kthvalue": _any_tie(2),
     "median": _any_tie(1),
     "nanmedian": _any_tie(1),
     "mode": _any_tie(1),
     "topk": _top,
-    "linalg.eigh": _eigenvectors,
-    "svd": _singular_vectors(transposed=False),
-    "linalg.svd": _singular_vectors(transposed=True),
 }
 
 

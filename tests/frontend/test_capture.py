@@ -328,7 +328,12 @@ def branches_on_data(x):
         (nn.Linear(3, 1), None, IngotError, "missing a required argument"),
         (lambda x: object(), torch.ones(2), UnsupportedError, "output is a object"),
         (lambda x: x, ([set()],), UnsupportedError, r"x\[0\] is a set"),
-        (lambda x: x + 1, torch.ones(2).to(torch.float8_e5m2), UnsupportedError, "input 'x'.*float8"),
+        (
+            lambda x: x + 1,
+            torch.ones(2).to(torch.float8_e5m2),
+            UnsupportedError,
+            "input 'x'.*float8",
+        ),
         (nn.Linear(2, 1, device="meta"), torch.ones(2), IngotError, "meta|with data"),
         (3, None, IngotError, "not int"),
         ({}, None, IngotError, "empty"),

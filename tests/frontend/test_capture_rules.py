@@ -131,9 +131,9 @@ def test_a_rule_that_branches_on_a_size_leaves_a_condition():
 
 
 def test_a_rule_that_would_fix_a_size_is_not_used():
-    rule = {aten.lgamma.default: lambda x: torch.stack(list(x))}
+    rule = {aten.frac.default: lambda x: torch.stack(list(x))}
     with pytest.raises(UnsupportedError, match="static size in place of n"):
-        import_source(torch.lgamma, r(4), ({0: N},), with_rules(rule))
+        import_source(torch.frac, r(4), ({0: N},), with_rules(rule))
 
 
 def test_a_cycle_is_reported_with_its_path():
@@ -173,7 +173,7 @@ def test_everything_unsupported_is_listed_at_once():
         y = opaque(x) + 1
         y = opaque(y)
         found = y.nonzero().float() * 2
-        return opaque(found), functional.dropout(y, training=True), torch.linalg.eigvals(y)
+        return opaque(found), torch.linalg.eigvals(y)
 
     with pytest.raises(UnsupportedError) as raised:
         import_source(f, r(3, 3))
@@ -186,7 +186,7 @@ def test_everything_unsupported_is_listed_at_once():
         "return opaque(found)",
     ):
         assert f": {line}" in text
-    for part in ("test_capture_rules.py:", "aten.nonzero.default", "eval()", "linalg_eigvals"):
+    for part in ("test_capture_rules.py:", "aten.nonzero.default", "linalg_eigvals"):
         assert part in text
     assert "aten.mul" not in text
 

@@ -54,13 +54,19 @@ def test_functions_of_two_arguments_at_their_edges():
 
 
 def test_the_documented_departures_from_eager():
-    def departures(pole, infinite, nan):
-        limits = pole.polygamma(1), infinite.polygamma(2), special.zeta(3, infinite)
-        return torch.stack([*limits, torch.igamma(infinite, nan), torch.igammac(nan, 0 * pole)])
+    def departures(number, infinite, nan):
+        limits = infinite.polygamma(2), special.zeta(3, infinite)
+        return torch.stack([*limits, torch.igamma(infinite, nan), torch.igammac(nan, 0 * number)])
 
     inputs = tuple(torch.tensor([-7, math.inf, math.nan]))
-    expected = torch.tensor([math.inf, 0, 0, math.nan, math.nan])
+    expected = torch.tensor([0, 0, math.nan, math.nan])
     assert_same(ingot.compile(departures, inputs)(*inputs), expected)
+
+
+def test_trigamma_is_finite_at_negative_poles_as_in_eager():
+    for dtype in (torch.float32, torch.float64):
+        poles = torch.tensor([-1, -2, -7, -0.0, -math.inf], dtype=dtype)
+        assert_compiled_matches_eager({"trigamma": lambda x: x.polygamma(1)}, poles)
 
 
 def test_polynomials_of_any_degree():

@@ -57,7 +57,9 @@ def compile_function(
         compiled.run = torch_private.aot_compile(
             function,
             examples,
-            *map(compiling, ("inference", "forward", "backward")),
+            compiling("inference"),
+            compiling("forward"),
+            compiling("backward"),
             table_of(compiler.policy, _OPENED_BEFORE_THE_CUT),
         )
     if "inference" in compiled.graphs and plain_results == [True]:

@@ -38,9 +38,8 @@ def overlaps(arguments: Sequence[Any], written: Sequence[int]) -> bool:
     for start, end, position in sorted(blocks):
         open_blocks = [block for block in open_blocks if block[0] > start]
         for _, other in open_blocks:
-            pair = arguments[position], arguments[other]
             if (position in written or other in written) and np.shares_memory(
-                *map(memory_of, pair)
+                memory_of(arguments[position]), memory_of(arguments[other])
             ):
                 return True
         open_blocks.append((end, position))

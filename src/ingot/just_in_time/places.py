@@ -22,7 +22,6 @@ from ingot.just_in_time.profiling import Profile, is_library_file
 
 _MOST_ITEMS = 4096
 """A larger container is taken for data: of its contents, only tensors and modules are followed."""
-_SEQUENCES = list | tuple | deque
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class _Search:
             self.pending.append((path, value))
 
     def expand(self, path: str, value: Any) -> None:
-        if isinstance(value, dict | _SEQUENCES):
+        if isinstance(value, dict | list | tuple | deque):
             self._items(value, "[{!r}]", path)
         if isinstance(value, types.FunctionType):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):

@@ -56,7 +56,12 @@ def _polygamma(context: Context, order: int, source: Value) -> Lowered:
     if order < 0:
         raise RefusedError("the order of polygamma is negative; use one from 0 on")
     x = operand(context, source)
-    return finish(context, x.lift(order).map("polygamma", x) if order else x.map("digamma"))
+    result = x.lift(order).map("polygamma", x) if order else x.map("digamma")
+    if order == 1:
+        # Eager reflects with a rounded pi, so at the poles left of 0 it is huge but finite.
+        ratio = math.pi / (x * math.pi).map("sin")
+        result = where((x < 0) & x.equals(x.map("floor")), ratio * ratio, result)
+    return finish(context, result)
 
 
 def _spherical_bessel(x: Term) -> Term:
