@@ -131,9 +131,9 @@ def test_a_rule_that_branches_on_a_size_leaves_a_condition():
 
 
 def test_a_rule_that_would_fix_a_size_is_not_used():
-    rule = {aten.frac.default: lambda x: torch.stack(list(x))}
+    rule = {torch.ops.capture_test.opaque.default: lambda x: torch.stack(list(x))}
     with pytest.raises(UnsupportedError, match="static size in place of n"):
-        import_source(torch.frac, r(4), ({0: N},), with_rules(rule))
+        import_source(lambda x: opaque(x), r(4), ({0: N},), with_rules(rule))
 
 
 def test_a_cycle_is_reported_with_its_path():

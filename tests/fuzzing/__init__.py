@@ -1,0 +1,1 @@
+"""A differential fuzzer: random PyTorch programs, run eagerly and through Ingot."""

@@ -1,0 +1,166 @@
+"""The ways through Ingot. Each takes some programs as one model, and raises if any goes wrong."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.export import Dim
+
+import ingot
+from ingot.inspection.reference import error_of, limit_for
+
+from .programs import DYNAMIC
+
+OTHER_SIZES = (2, 16, 37)
+
+
+class SkippedError(Exception):
+    """PyTorch itself cannot do it, so there is nothing to compare."""
+
+
+def _together(programs):
+    functions = [program.function() for program in programs]
+    return lambda inputs: [f(*own) for f, own in zip(functions, inputs, strict=True)]
+
+
+def _in_pytorch(run):
+    try:
+        return run()
+    except Exception as error:
+        raise SkippedError(str(error)) from error
+
+
+def _widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _assert_agrees(program, ours, eager, in_float64):
+    """A narrow value anywhere in a program limits the precision of all that follows."""
+    narrow = [dtype for dtype in ("bfloat16", "float16") if dtype in str(program)]
+    floor = limit_for(getattr(torch, narrow[0] if narrow else "float32"))
+    for at, (x, y) in enumerate(zip(ours, eager, strict=True)):
+        assert (x.dtype, x.shape) == (y.dtype, y.shape), (
+            f"value {at} is {x.dtype}{x.shape}, not {y.dtype}{y.shape}"
+        )
+        if not x.is_floating_point():
+            assert torch.equal(x, y), f"value {at} differs"
+        # Inputs are about 1, so a result that cancels to nothing still has an error of that scale.
+        elif error_of(x, y) > floor and not torch.allclose(x, y, 0, floor / 10, equal_nan=True):
+            exact = in_float64()[at]
+            error, limit = error_of(x, exact), max(floor, limit_for(x.dtype, error_of(y, exact)))
+            assert error <= limit, f"value {at} is off by {error:.1e}, more than {limit:.1e}"
+
+
+def _forward(program, n, change=lambda x: x):
+    inputs = list(map(change, program.tensors(n)))
+    return [*program.function()(*inputs), *inputs]
+
+
+def static(programs):
+    """`ingot.compile`, at the example's size and at others."""
+    axes = [
+        [{at: Dim.AUTO for at, size in enumerate(x.shape) if size == DYNAMIC} for x in p.inputs]
+        for p in programs
+    ]
+    example = ([program.tensors() for program in programs],)
+    try:
+        model = ingot.compile(_together(programs), example, dynamic_shapes=(axes,), threads=2)
+    except ingot.IngotError as error:
+        if "torch.export cannot" in str(error) or "does not allow" in str(error):
+            raise SkippedError(str(error)) from error
+        raise
+
+    def check(sizes):
+        expected = [
+            _in_pytorch(functools.partial(_forward, p, n))
+            for p, n in zip(programs, sizes, strict=True)
+        ]
+        inputs = [program.tensors(n) for program, n in zip(programs, sizes, strict=True)]
+        for program, n, results, own, eager in zip(
+            programs, sizes, model(inputs), inputs, expected, strict=True
+        ):
+            _assert_agrees(
+                program,
+                [*results, *own],
+                eager,
+                functools.partial(_forward, program, n, _widened),
+            )
+
+    check([None] * len(programs))
+    for at in (at for at, own in enumerate(axes) if any(own)):
+        for n in OTHER_SIZES:
+            try:
+                check([n if other == at else None for other in range(len(programs))])
+            except SkippedError:
+                pass
+            except ingot.InputError as error:  # The trace may hold for only some sizes.
+                if "expected" not in str(error) and "must satisfy" not in str(error):
+                    raise
+
+
+def _trained(function, programs, change=lambda x: x):
+    """For each program: its results, its inputs afterwards, and their gradients."""
+    leaves = [
+        [change(x).detach().requires_grad_(x.is_floating_point()) for x in p.tensors()]
+        for p in programs
+    ]
+    # A leaf may not be written to, so an input of a program that writes is computed from one.
+    inputs = [
+        [x.clone() if "_(" in p.text else x for x in own]
+        for p, own in zip(programs, leaves, strict=True)
+    ]
+    results, roots, vectors = function(inputs), [], []
+    for own in results:
+        generator = torch.Generator().manual_seed(0)
+        for x in (x for x in own if x.requires_grad):
+            roots.append(x)
+            vectors.append(torch.randint(-2, 3, x.shape, generator=generator).to(x.dtype))
+    wanted = [x for own in leaves for x in own if x.requires_grad]
+    found = iter(
+        torch.autograd.grad(roots, wanted, vectors, materialize_grads=True)
+        if roots
+        else map(torch.zeros_like, wanted)
+    )
+    rows = zip(results, inputs, leaves, strict=True)
+    return [
+        [x.detach() for x in (*own, *given, *(next(found) for y in first if y.requires_grad))]
+        for own, given, first in rows
+    ]
+
+
+def gradients(programs, **options):
+    """`ingot.jit`, forward and backward."""
+    eager = _together(programs)
+    expected = _in_pytorch(lambda: _trained(eager, programs))
+    fast = ingot.jit(eager, fallback=False, threads=2, **options)
+    _trained(fast, programs)
+    found = _trained(fast, programs)
+    assert fast.specializations[0].hits == 1
+    for program, ours, theirs in zip(programs, found, expected, strict=True):
+        _assert_agrees(
+            program, ours, theirs, lambda p=program: _trained(_together([p]), [p], _widened)[0]
+        )
+
+
+def _eager_differentiates(program):
+    try:
+        _trained(_together([program]), [program])
+    except RuntimeError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Path:
+    run: Callable
+    takes: Callable = lambda program: True
+
+
+PATHS = {
+    "static": Path(static),
+    "gradients": Path(gradients, _eager_differentiates),
+    "symbolic": Path(
+        functools.partial(gradients, strategy=[("dynamic", 1)]), _eager_differentiates
+    ),
+}
