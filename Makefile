@@ -39,7 +39,7 @@ $(VENV)/.has-torch-$(TORCH): | $(VENV)/bin/pip
 	$(INSTALL) torch==$(TORCH)
 	touch $@
 
-$(VENV)/.has-package: pyproject.toml $(VENV)/.has-torch-$(TORCH)
+$(VENV)/.has-package: pyproject.toml setup.py $(wildcard src/ingot/*/*.c) $(VENV)/.has-torch-$(TORCH)
 	$(INSTALL) torch==$(TORCH) --editable .
 	touch $@
 

@@ -282,3 +282,10 @@ def test_forked_workers_call_and_compile():
             items, None, collate_fn=fast, num_workers=2, timeout=200, multiprocessing_context="fork"
         )
         assert_same(list(loader), list(map(augment, items)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_pending_conjugation_is_not_mistaken_for_the_plain_tensor():
+    fast, plain = ingot.jit(lambda x: x * 2, fallback=False), torch.randn(5, dtype=torch.complex64)
+    for x in (plain, plain, plain, plain.conj(), plain.conj(), plain.conj(), plain):
+        assert_same(fast(x), x * 2)
+    assert [x.hits for x in fast.specializations] == [3, 2]

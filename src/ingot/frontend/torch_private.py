@@ -537,15 +537,14 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return native_guards.TensorGuards(*tensors, **unknown).check
 
 
-def modes() -> tuple[object, ...]:
-    """The settings that change what a call does, or who must see it."""
-    return (
-        torch.is_grad_enabled(),
-        torch.get_default_dtype(),
-        torch._C._is_any_autocast_enabled() and torch.get_autocast_dtype("cpu"),
-        torch._C._is_tracing(),
-        torch.autograd.forward_ad._current_level,
-    )
-
+SETTINGS: tuple[Callable[[], object], ...] = (
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+    torch._C._is_any_autocast_enabled,
+    functools.partial(torch.get_autocast_dtype, "cpu"),
+    torch._C._is_tracing,
+    functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
+)
+"""Each reads something that changes what a call does, or who must see it."""
 
 empty_strided: Callable[..., torch.Tensor] = native_guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
@@ -26,13 +27,13 @@ class Executor:
     ) -> None:
         self.specializations: list[Specialization] = []
         self._source, self._kinds, self._options = source, kinds, options
-        self._compiler = GraphCompiler(options)
+        self._compiler = GraphCompiler(options, guards_arguments=True)
         self._names = _parameter_names(source)
         self._refusal: str | None = None
         self._warned: set[str] = set()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or OBSERVED.get():
+        if is_dynamo_compiling() or OBSERVED.get():
             return self._source(*args, **kwargs)
         given = None
         for specialization in self.specializations:

@@ -45,7 +45,8 @@ class Cut:
 
 
 class GraphCompiler:
-    def __init__(self, options: JitOptions) -> None:
+    def __init__(self, options: JitOptions, guards_arguments: bool = False) -> None:
+        self._guards_arguments = guards_arguments
         self.options, self.policy = options, policy_of(options.decompositions)
         listed = (names.canonical(name) for name in options.torch_executed_ops)
         self.torch_executed = {overload for name in listed for overload in names.overloads(name)}
@@ -76,9 +77,10 @@ class GraphCompiler:
                 threads = requested_threads(self.options.threads) or torch.get_num_threads()
                 return Native(imported, f"ingot::{role}", threads, self._dump_folder(role, module))
 
+            guarded = self._guards_arguments and role != "backward"
             calls = {
-                level: Segment(cut.subgraphs[level], load(imported), self.policy, load).call_for
-                for level, imported in sorted(cut.imports.items())
+                level: Segment(cut.subgraphs[level], load(x), self.policy, load, guarded).call_for
+                for level, x in sorted(cut.imports.items())
             }
             return CompiledGraph(cut.partition.stitched(calls), cut.left)
 

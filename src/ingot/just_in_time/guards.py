@@ -17,6 +17,7 @@ from ingot.frontend import torch_private
 from ingot.just_in_time import inputs, places
 from ingot.just_in_time.inputs import PLAIN, Inputs
 from ingot.just_in_time.places import Place, Reach
+from ingot.just_in_time.watch import Watch, look
 
 _REMEMBERED_SIZES = 256
 _READS_GRAD_MODE = {"is_grad_enabled", "enable_grad", "set_grad_enabled", "requires_grad", "grad"}
@@ -63,7 +64,7 @@ class Guard:
         self.names: list[str] = list(given.tensors)
         self.arity = len(given.tensors)
         self._modes, self._grad_enabled = _modes(), torch.is_grad_enabled()
-        self._quick: tuple[Any, ...] | None = None
+        self._quick: tuple[Watch, Callable[..., bool]] | None = None
 
     def watch(
         self, given: Inputs, reach: Reach, live: Sequence[Place], names: set[str]
@@ -92,11 +93,6 @@ class Guard:
         )
         # A specialization must not keep the weights that it was traced with alive.
         self._live = [Place(x.container, x.key, None, x.path) for x in self._live]
-        self._containers = [x.container for x in (*self._live, *self._fixed)]
-        self._keys = [x.key for x in (*self._live, *self._fixed)]
-        self._empty = [x.container for x in self._lengths if not x.value]
-        self._filled = [x.container for x in self._lengths if x.value]
-        self._counts = [x.value for x in self._lengths if x.value]
         self._pairs = [(at, twin) for at, twin in enumerate(self._twins) if at != twin]
 
     def _traits_of(self, tensor: Tensor, grad_enabled: bool) -> dict[str, object]:
@@ -104,6 +100,7 @@ class Guard:
             "dtype": tensor.dtype,
             "device": tensor.device,
             "layout": tensor.layout,
+            "pending negation or conjugation": (tensor.is_neg(), tensor.is_conj()),
             "requires_grad": tensor.requires_grad and (grad_enabled or self._exact_grad_mode),
         }
         return traits if torch_private.is_ordinary(tensor) else traits | {"type": type(tensor)}
@@ -112,23 +109,13 @@ class Guard:
         """The distinct tensors, if it passes. The caller has compared the other arguments."""
         if (quick := self._quick) is None:
             return None
-        same_tensors, expected, modes = quick
-        try:
-            found = (*arguments, *map(operator.getitem, self._containers, self._keys))
-        except (LookupError, ValueError):
+        watch, same_tensors = quick
+        if (tensors := look(watch, arguments)) is None or not same_tensors(*tensors):
             return None
-        tensors = found[: len(self._twins)]
-        if (
-            same_tensors(*tensors)
-            and all(map(operator.is_, found[len(tensors) :], expected))
-            and not any(self._empty)
-            and list(map(len, self._filled)) == self._counts
-            and torch_private.modes() == modes
-        ):
-            if not self._pairs:
-                return tensors
-            if all(tensors[at] is tensors[twin] for at, twin in self._pairs):
-                return tuple(tensors[position] for position in self.distinct)
+        if not self._pairs:
+            return tensors
+        if all(tensors[at] is tensors[twin] for at, twin in self._pairs):
+            return tuple(tensors[position] for position in self.distinct)
         return None
 
     def failure(self, given: Inputs) -> str | tuple[Any, ...]:
@@ -159,6 +146,17 @@ class Guard:
         distinct = tuple(tensors[position] for position in self.distinct)
         if reason := self._sizes_failure(tuple((x.shape, x.stride()) for x in distinct)):
             return reason
-        same_tensors: Callable[..., bool] = torch_private.tensor_guard(tensors)
-        self._quick = same_tensors, list(map(places.current, self._fixed)), torch_private.modes()
+        self._quick = self._as_it_is_now(), torch_private.tensor_guard(tensors)
         return distinct
+
+    def _as_it_is_now(self) -> Watch:
+        watched, settings = (*self._live, *self._fixed), torch_private.SETTINGS
+        return Watch(
+            tuple(place.container for place in watched),
+            tuple(place.key for place in watched),
+            tuple(map(places.current, self._fixed)),
+            tuple(place.container for place in self._lengths),
+            tuple(place.value for place in self._lengths),
+            settings,
+            tuple(map(operator.call, settings)),
+        )

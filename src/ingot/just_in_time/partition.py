@@ -178,7 +178,8 @@ class Partition:
         part.originals = {copy: node for node, copy in copies.items()}
         graph.output([copies[node] for node in part.outputs])
         examples = {symbol: source.example for symbol, source in part.symbols.items()}
-        return Subgraph(GraphModule(self._module, graph), self._table, examples)
+        direct = all(node.op == "placeholder" for node in part.inputs)
+        return Subgraph(GraphModule(self._module, graph), self._table, examples, direct)
 
     def _is_size(self, node: Node) -> bool:
         example = node.meta.get("val")

@@ -1,10 +1,11 @@
 """Compiles a graph of operators that Ingot supports into one native call on PyTorch's tensors."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
@@ -35,6 +36,8 @@ from ingot.runtime.sessions import Sessions
 _REMEMBERED_SIZES = 256
 _MOST_VARIANTS = 8
 
+Run: TypeAlias = Callable[..., list[torch.Tensor]]
+
 
 @dataclass(frozen=True)
 class Subgraph:
@@ -46,6 +49,8 @@ class Subgraph:
     module: GraphModule
     table: SizeTable
     examples: Mapping[Symbol, int]
+    reads_only_arguments: bool
+    """Whether its parameters are all parameters of the whole graph too."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +124,11 @@ class Native:
         unmet = (x.text for x in conditions if sizes.evaluate(x.margin, known.__getitem__) < 0)
         return next(unmet, None)
 
-    def call_for(self, known: Mapping[Symbol, int]) -> "SizedCall":
+    def call_for(self, known: Mapping[Symbol, int], is_guarded: bool) -> Run:
+        """A guarded call's tensors have the same metadata every time."""
         ports = describe_ports([(x.dtype, concrete(x.shape, known)) for x in self._ports])
-        return SizedCall(self.imported, self._name, known, functools.partial(self._run, ports))
+        run = functools.partial(self._run, ports)
+        return SizedCall(self.imported, self._name, known, run, is_guarded).run
 
 
 class SizedCall:
@@ -133,26 +140,29 @@ class SizedCall:
         name: str,
         known: Mapping[Symbol, int],
         run: Callable[[tuple[Any, ...]], None],
+        is_guarded: bool,
     ) -> None:
+        self._is_guarded, self._is_settled = is_guarded, False
         self._run, self._name, self._is_random = run, name, imported.is_random
         self._inputs = [layout.at(known) for layout in imported.inputs]
         self._no_data = (None,) * len(known)
         self._seen: Callable[..., bool] = lambda *_: False
         self._makers: list[Callable[[], torch.Tensor]] = []
-        self._with_gaps: dict[int, Placement] = {}
+        self._with_gaps: list[tuple[int, Placement]] = []
         for position, layout in enumerate(imported.outputs):
             made, dense = layout.at(known), layout.dense.at(known)
             if not made.lies_like(dense.strides):
-                self._with_gaps[position], made = made, dense
+                self._with_gaps.append((position, made))
+                made = dense
             make = functools.partial(
                 torch_private.empty_strided, made.shape, made.strides, made.dtype
             )
             self._makers.append(make)
 
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        if not self._seen(*tensors):
+    def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        if not self._is_settled and not self._seen(*tensors):
             tensors = self._placed(tensors)
-        outputs = [make() for make in self._makers]
+        outputs = list(map(operator.call, self._makers))
         seed = (operands.seed_from(torch),) if self._is_random else ()
         ports = (*tensors, *self._no_data, *seed, *outputs)
         if torch_private.is_profiling():
@@ -160,7 +170,7 @@ class SizedCall:
                 self._run(ports)
         else:
             self._run(ports)
-        for position, placement in self._with_gaps.items():
+        for position, placement in self._with_gaps:
             outputs[position] = placement.copy_of(outputs[position])
         return outputs
 
@@ -177,7 +187,7 @@ class SizedCall:
                 )
             placed.append(tensor if wanted.holds(tensor) else wanted.copy_of(tensor))
         if all(new is old for new, old in zip(placed, tensors, strict=True)):
-            self._seen = torch_private.tensor_guard(tensors)
+            self._seen, self._is_settled = torch_private.tensor_guard(tensors), self._is_guarded
         return tuple(placed)
 
 
@@ -193,16 +203,18 @@ class Segment:
         first: Native,
         chooser: Chooser,
         load: Callable[[Imported], Native],
+        arguments_are_guarded: bool,
     ) -> None:
+        self._is_guarded = arguments_are_guarded and subgraph.reads_only_arguments
         self._subgraph, self._chooser, self._load = subgraph, chooser, load
         self._variants = [first]
         self.call_for = functools.lru_cache(_REMEMBERED_SIZES)(self._call_for)
 
-    def _call_for(self, *values: int) -> SizedCall:
+    def _call_for(self, *values: int) -> Run:
         known = dict(zip(self._subgraph.examples, values, strict=True))
         for variant in self._variants:
             if (unmet := variant.unmet_condition(known)) is None:
-                return variant.call_for(known)
+                return variant.call_for(known, self._is_guarded)
         if len(self._variants) < _MOST_VARIANTS:
             with tracing_alone():
                 imported = import_subgraph(self._subgraph, known, self._chooser)
@@ -211,6 +223,6 @@ class Segment:
                 variant = self._load(imported)
             if (unmet := variant.unmet_condition(known)) is None:
                 self._variants.append(variant)
-                return variant.call_for(known)
+                return variant.call_for(known, self._is_guarded)
         given = ", ".join(f"{symbol} is {value}" for symbol, value in known.items())
         raise InputError(f"the sizes must satisfy {unmet}, but {given}")

@@ -1,5 +1,6 @@
 """Traces and compiles a function for the call that was just profiled."""
 
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -102,12 +103,8 @@ def specialize(
     offsets = dict.fromkeys(range(len(tensors)), 0) if addresses else {}
     made._guard, made._compiled = guard, compiled
     made._hazards = Hazards(compiled.mutated, offsets) or None
-    made._result = _first if traced.result.tree == Leaf() else traced.result.rebuild
+    made._result = operator.itemgetter(0) if traced.result.tree == Leaf() else traced.result.rebuild
     return made
-
-
-def _first(results: Sequence[Any]) -> Any:
-    return results[0]
 
 
 def _stand_in(tracer: torch_private.Tracer, tensor: Tensor, name: str | None) -> Tensor:

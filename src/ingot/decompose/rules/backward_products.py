@@ -81,6 +81,13 @@ def convolution_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    if surely(gradient.numel() == 0):
+        shapes = source.shape, weight.shape, bias_sizes or ()
+        first, second, third = (
+            gradient.new_zeros(shape) if is_wanted else None
+            for shape, is_wanted in zip(shapes, wanted, strict=True)
+        )
+        return first, second, third
     steps, padding, dilations = (per_axis(x, weight.ndim - 2) for x in (steps, padding, dilations))
     convolution = _Convolution(weight, steps, padding, dilations, groups)
     fine, coarse = (gradient, source) if transposed else (source, gradient)

@@ -1,0 +1,24 @@
+import pytest
+
+from ingot.just_in_time import watch
+
+
+@pytest.mark.parametrize("look", [watch.look, watch.look_in_python], ids=["usual", "python"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table, hooks, mode: table.update(fixed=[]),
+        lambda table, hooks, mode: table.pop("fixed"),
+        lambda table, hooks, mode: table.pop("live"),
+        lambda table, hooks, mode: hooks.append(1),
+        lambda table, hooks, mode: mode.append(False),
+    ],
+)
+def test_a_watch_gives_live_items_until_something_changes(look, change):
+    table, hooks, mode = {"live": 1, "fixed": []}, [], [True]
+    items = (table, table), ("live", "fixed"), (table["fixed"],)
+    made = watch.Watch(*items, (hooks,), (0,), (lambda: mode[-1],), (True,))
+    table["live"] = 2
+    assert look(made, ("argument",)) == ("argument", 2)
+    change(table, hooks, mode)
+    assert look(made, ("argument",)) is None
