@@ -17,6 +17,7 @@ from ingot.ir.verify_plan import verify_plan
 from ingot.passes.choose_layouts import choose_layouts
 from ingot.passes.fold_batch_norm import fold_batch_norm
 from ingot.passes.fold_constants import fold_constants
+from ingot.passes.narrow import narrow
 from ingot.passes.pack_weights import pack_weights
 from ingot.passes.plan_memory import plan_memory
 from ingot.passes.schedule import schedule
@@ -29,6 +30,7 @@ _GRAPH_PASSES = (
     fold_batch_norm,
     fold_constants,
     simplify,
+    narrow,
     pack_weights,
     choose_layouts,
 )

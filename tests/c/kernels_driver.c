@@ -1,6 +1,6 @@
 /* Checks one hot kernel against float64 on random shapes and strides.
 
-   Usage: kernels_driver matmul|conv|depthwise|attention FIRST_SEED COUNT. Operands and scratch are
+   Usage: kernels_driver KERNEL FIRST_SEED COUNT. Operands and scratch are
    allocated to the byte, so that AddressSanitizer sees any stray access. Their gaps hold NaN. */
 #include <math.h>
 #include <stdio.h>
@@ -10,6 +10,7 @@
 #include "attention.h"
 #include "depthwise.h"
 #include "tile.h"
+#include "winograd.h"
 
 /* One random case, and the memory that it owns. */
 typedef struct {
@@ -239,6 +240,30 @@ static void make_conv(trial *t) {
   expect_conv(t, s, pixels);
 }
 
+/* Large enough, as a rule, for the kernel to take its own way. */
+static void make_winograd(trial *t) {
+  ig_conv_shape *s = &t->conv;
+  int deep = one_in(t, 2);
+  *s = (ig_conv_shape){.batch = between(t, 1, 2), .groups = 1, .axes = {{1, 1, 0, 1, 1, 1, 0}}};
+  s->input_channels = deep ? between(t, 100, 200) : between(t, 16, 70);
+  s->output_channels = between(t, 33, deep ? 140 : 70);
+  int64_t pixels = s->batch, strides[4];
+  for (int a = 1; a < 3; a++) {
+    int64_t input = deep ? between(t, 7, 14) : between(t, 18, 30), padding = between(t, 0, 3);
+    s->axes[a] = (ig_conv_axis){input, input + padding - between(t, 0, 2), 0, 3, 1, 1, padding};
+    pixels *= s->axes[a].output;
+  }
+  int64_t image[] = {s->batch, s->axes[1].input, s->axes[2].input, s->input_channels};
+  t->operands[0] = random_tensor(t, 4, image, 1, IG_FLOAT32, t->poisoned |= one_in(t, 3), strides);
+  s->batch_stride = strides[0];
+  for (int a = 1; a < 3; a++) s->axes[a].input_stride = strides[a];
+  int64_t sizes[] = {1, 1, 9 * s->input_channels, s->output_channels};
+  t->operands[1] = random_right(t, sizes, &s->filter);
+  expect_conv(t, s, pixels);
+  /* An error comes from the whole patch, also to a pixel whose own taps are mostly padding. */
+  for (int64_t i = 0; i < t->rows * t->columns; i++) t->magnitude[i] = 9 * s->input_channels / 4.;
+}
+
 static void make_depthwise(trial *t) {
   int64_t channels = size_up_to(t, one_in(t, 4) ? 300 : 40), strides[2];
   ig_conv_shape s = {.groups = channels, .input_channels = 1, .output_channels = 1};
@@ -346,7 +371,7 @@ static void record(const ig_call *call, const float *tile, int64_t stride, int64
   }
 }
 
-typedef enum { MATMUL, CONV, DEPTHWISE, ATTENTION } kernel;
+typedef enum { MATMUL, CONV, WINOGRAD, DEPTHWISE, ATTENTION } kernel;
 
 /* One thread takes all units at once; more take short ranges, last first. */
 static float *compute(trial *t, kernel which, int threads) {
@@ -354,6 +379,7 @@ static float *compute(trial *t, kernel which, int threads) {
   ig_call call = {.operands = (void *[]){t}, .work = &work};
   if (which == MATMUL) ig_matmul_divide(&t->matmul, threads, &work);
   if (which == CONV) ig_conv_divide(&t->conv, threads, &work);
+  if (which == WINOGRAD) ig_winograd_divide(&t->conv, threads, &work);
   if (which == DEPTHWISE) ig_depthwise_divide(&t->depthwise, threads, &work);
   if (which == ATTENTION) ig_attention_divide(&t->attention, threads, &work);
   if (which == MATMUL && t->matmul.right.packed)
@@ -368,6 +394,7 @@ static float *compute(trial *t, kernel which, int threads) {
     memset(scratch, 0xff, work.scratch);
     if (which == MATMUL) ig_matmul(&t->matmul, x[0], x[1], record, &call, begin, end, scratch);
     if (which == CONV) ig_conv(&t->conv, x[0], x[1], record, &call, begin, end, scratch);
+    if (which == WINOGRAD) ig_winograd(&t->conv, x[0], x[1], record, &call, begin, end, scratch);
     if (which == DEPTHWISE)
       ig_depthwise(&t->depthwise, x[0], x[1], record, &call, begin, end, scratch);
     if (which == ATTENTION)
@@ -381,7 +408,8 @@ static float *compute(trial *t, kernel which, int threads) {
 static int same(double a, double b) { return isnan(a) ? isnan(b) : !memcmp(&a, &b, sizeof a); }
 
 static void check(kernel which, int seed) {
-  static void (*const makers[])(trial *) = {make_matmul, make_conv, make_depthwise, make_attention};
+  static void (*const makers[])(trial *) = {make_matmul, make_conv, make_winograd, make_depthwise,
+                                            make_attention};
   trial t = {.seed = seed, .random = (seed + 1) * 0x9e3779b97f4a7c15u};
   t.poisoned = one_in(&t, 8);
   makers[which](&t);
@@ -400,7 +428,7 @@ static void check(kernel which, int seed) {
 }
 
 int main(int count, char **arguments) {
-  static const char *const names[] = {"matmul", "conv", "depthwise", "attention"};
+  static const char *const names[] = {"matmul", "conv", "winograd", "depthwise", "attention"};
   for (kernel which = MATMUL; count == 4 && which <= ATTENTION; which++) {
     if (strcmp(arguments[1], names[which]) != 0) continue;
     int first = atoi(arguments[2]), trials = atoi(arguments[3]);

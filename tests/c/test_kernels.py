@@ -15,7 +15,7 @@ import ingot
 
 RUNTIME = Path(ingot.__file__).parent / "runtime" / "c"
 DRIVER = Path(__file__).with_name("kernels_driver.c")
-KERNELS = ["matmul", "conv", "depthwise", "attention"]
+KERNELS = ["matmul", "conv", "winograd", "depthwise", "attention"]
 TRIALS = int(os.environ.get("INGOT_KERNEL_TRIALS", "200"))
 FLAGS = [
     *("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
@@ -67,6 +67,7 @@ def driver(request, tmp_path_factory):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_kernel_agrees_with_float64_whatever_the_threads(driver, kernel):
     command, first_seed, trials = driver
+    trials //= 25 if kernel == "winograd" else 1  # Its cases are large.
     run = subprocess.run(
         [*command, kernel, str(first_seed), str(trials)], capture_output=True, text=True
     )

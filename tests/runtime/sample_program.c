@@ -52,7 +52,9 @@ static const ig_kernel multiply_kernel = {by_rows, multiply}, bias_kernel = {by_
 static const ig_kernel *const kernels[] = {&multiply_kernel, &bias_kernel, &gather_kernel};
 
 static const char *always_fine(const int64_t *sizes) { return (void)sizes, NULL; }
-static int64_t no_arena(const int64_t *sizes) { return (void)sizes, 0; }
+static int64_t no_arena(const int64_t *sizes, int kernel) {
+  return (void)kernel, (void)sizes, 0;
+}
 
 /* forward(x[rows, 4]) = x * weight + BIAS */
 static const ig_port forward_ports[] = {{"x", IG_FLOAT32, 2, 0}, {"y", IG_FLOAT32, 2, 0}};
@@ -61,7 +63,9 @@ static void forward_shapes(const int64_t *sizes, int64_t *dims) {
   dims[0] = dims[2] = sizes[ROWS];
   dims[1] = dims[3] = 4;
 }
-static int64_t forward_arena(const int64_t *sizes) { return sizes[ROWS] * 16; }
+static int64_t forward_arena(const int64_t *sizes, int kernel) {
+  return (void)kernel, sizes[ROWS] * 16;
+}
 static int forward(ig_run *run) {
   return ig_launch(run, 0, (void *[]){run->ports[0], run->weights, run->arena}, NULL) ||
          ig_launch(run, 1, (void *[]){run->arena, run->ports[1]}, NULL);
@@ -71,7 +75,9 @@ static int forward(ig_run *run) {
 static const ig_port lookup_ports[] = {{"index", IG_INT64, 1, 0}, {"found", IG_FLOAT32, 1, 0}};
 static const ig_symbol lookup_symbols[] = {{"count", COUNT, 0, 0, 1, 0, 1, INT64_MAX}};
 static void lookup_shapes(const int64_t *sizes, int64_t *dims) { dims[0] = dims[1] = sizes[COUNT]; }
-static int64_t lookup_arena(const int64_t *sizes) { return sizes[COUNT] * sizes[COUNT]; }
+static int64_t lookup_arena(const int64_t *sizes, int kernel) {
+  return (void)kernel, sizes[COUNT] * sizes[COUNT];
+}
 static int lookup(ig_run *run) {
   return ig_launch(run, 2, (void *[]){run->ports[0], run->weights, run->ports[1]},
                    "aten.index at sample.py:7");

@@ -78,10 +78,14 @@ class EntryPrinter:
             dims,
             [f"dims[{n}] = {size_text(size)};" for n, size in enumerate(dims)] or ["(void)dims;"],
         )
+        tops = {
+            self.kernels[k]: top for k, top in self.arena.tops.items() if top != self.arena.size
+        }
+        lower = [f"if (kernel == {k}) return {size_text(top)};" for k, top in tops.items()]
         yield over_sizes(
-            f"static int64_t {self.prefix}_arena_bytes(const int64_t *sizes)",
-            [self.arena.size],
-            [f"return {size_text(self.arena.size)};"],
+            f"static int64_t {self.prefix}_arena_bytes(const int64_t *sizes, int kernel)",
+            [self.arena.size, *tops.values()],
+            [*(lower or ["(void)kernel;"]), f"return {size_text(self.arena.size)};"],
         )
 
     def _run_functions(self) -> Iterator[str]:

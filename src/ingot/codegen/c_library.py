@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ingot.codegen import c_syntax
-from ingot.ir import layout
+from ingot.ir import layout, sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Node, Value
 from ingot.ir.layout import Orders
-from ingot.ir.library import Attention, Conv, Depthwise, Matmul, Product, Window
+from ingot.ir.library import PANEL, Attention, Conv, Depthwise, Matmul, Product, Window
 from ingot.ir.sizes import Expr, Shape, Size
 
 Initializer: TypeAlias = Size | str | Sequence["Initializer"] | Mapping[str, "Initializer"]
@@ -33,6 +33,7 @@ def describe(node: Node, orders: Orders) -> LibraryCall:
         operands.append((layout.beneath(value)[0], place[0]))
         strides.append((*place[1][:-1], 1) if value.shape[-1] == 1 else place[1])
     first, second = node.inputs[:2]
+    name = type(node.op).__name__.lower()
     shape: dict[str, Initializer]
     match node.op:
         case Matmul():
@@ -52,13 +53,24 @@ def describe(node: Node, orders: Orders) -> LibraryCall:
                 "output_channels": outputs,
                 "filter": _right_matrices(node.op, second, strides[1]),
             }
+            name = "winograd" if _may_suit_winograd(node, node.op) else name
         case Depthwise(windows):
             shape = _image(node, windows, strides[0]) | {"channels": first.shape[-1]}
         case op:
             assert isinstance(op, Attention)
             shape = _attention(node, op, strides)
             operands += [None] * (4 - len(operands))
-    return LibraryCall(type(node.op).__name__.lower(), shape, tuple(operands))
+    return LibraryCall(name, shape, tuple(operands))
+
+
+def _may_suit_winograd(node: Node, op: Conv) -> bool:
+    """That kernel decides for itself, once it knows the size of the image."""
+    groups, depth, outputs = op.matrix_shape(node.inputs[1].type)
+    dense = [(window.taps, window.step, window.dilation) for window in op.windows] == [
+        (3, 1, 1)
+    ] * 2
+    wide = sizes.at_most(9 * PANEL, depth) and sizes.at_most(PANEL, outputs)
+    return dense and wide and groups == 1
 
 
 def unused_parts(nodes: Sequence[Node]) -> tuple[str, ...]:

@@ -205,6 +205,8 @@ class Region:
 
     offsets: Mapping[Buffer, Size]
     size: Size
+    tops: Mapping[Kernel, Size] = field(default_factory=dict)
+    """For some kernels, an offset above which nothing is alive while they run."""
 
 
 @dataclass(frozen=True)

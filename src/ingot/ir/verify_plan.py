@@ -19,7 +19,11 @@ def verify_plan(plan: Plan) -> None:
         _verify_steps(schedule, {*plan.weights.offsets, *plan.state.offsets})
         require(set(arena.offsets) == set(schedule.buffers(Space.ARENA)), "a buffer has no place")
         for measure in _measures(schedule):
-            _verify_region(arena, schedule.lifetimes(), measure)
+            tops = _verify_region(arena, schedule.lifetimes(), measure)
+            for moment, step in enumerate(accesses(schedule.steps)):
+                if isinstance(step, Call) and step.kernel in arena.tops:
+                    clear = tops.get(moment, 0) <= measure(arena.tops[step.kernel])
+                    require(clear, "a live buffer lies in a kernel's scratch")
 
 
 def _verify_steps(schedule: Schedule, written: set[Buffer]) -> None:
@@ -58,7 +62,8 @@ def _measures(schedule: Schedule) -> Iterable[Callable[[Size], int]]:
 
 def _verify_region(
     region: Region, lifetimes: Mapping[Buffer, range], measure: Callable[[Size], int]
-) -> None:
+) -> dict[int, int]:
+    """Gives the end of the highest live buffer at each moment."""
     live: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     size = measure(region.size)
     for buffer, offset in region.offsets.items():
@@ -70,3 +75,4 @@ def _verify_region(
     for spans in live.values():
         apart = all(first[1] <= second[0] for first, second in pairwise(sorted(spans)))
         require(apart, "two live buffers overlap")
+    return {moment: max(spans)[1] for moment, spans in live.items()}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 from ingot.ir import sizes
-from ingot.ir.plan import ALIGNMENT, Buffer, Plan, Region, Schedule, Space
+from ingot.ir.plan import ALIGNMENT, Buffer, Call, Kernel, Plan, Region, Schedule, Space, accesses
 from ingot.ir.sizes import Size
 
 _MOST_ALTERNATIVES = 4
@@ -64,7 +64,15 @@ def _arena(schedule: Schedule) -> Region:
         ends[buffer] = [start + padded[buffer] for start in starts[buffer]]
     size = _largest(end for alternatives in ends.values() for end in alternatives)
     offsets = {buffer: reduce(sizes.maximum, starts[buffer]) for buffer in buffers}
-    return Region(offsets, reduce(sizes.maximum, size))
+    beside: defaultdict[Kernel, list[Buffer]] = defaultdict(list)
+    for moment, step in enumerate(accesses(schedule.steps)):
+        if isinstance(step, Call) and step.kernel.library_node:
+            beside[step.kernel] += alive[moment]
+    tops = {
+        kernel: reduce(sizes.maximum, _largest(end for x in others for end in ends[x]))
+        for kernel, others in beside.items()
+    }
+    return Region(offsets, reduce(sizes.maximum, size), tops)
 
 
 def _first_fit(

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from ingot.ir import sizes
+from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import FLOATS, HALVES, INTEGERS, DType
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.library import Attention
-from ingot.ir.primitives import Cast, Elementwise, Full, Iota, Pointwise
+from ingot.ir.primitives import Cast, Elementwise, Full, Iota, Pointwise, View
 from ingot.ir.program import Program
 from ingot.ir.sizes import Size
 from ingot.passes.rewrite import keep, rewrite, varying_axes, without_repeats
@@ -32,9 +32,9 @@ def _merge_common(graph: Graph) -> Graph:
 def _simplify_node(
     builder: Builder, node: Node, op: Op, inputs: Sequence[Value]
 ) -> Sequence[Value] | None:
-    if isinstance(op, Attention) and len(inputs) == 4:
-        hides_nothing = _number(inputs[3]) == (inputs[3].dtype is DType.bool)
-        return builder.emit(op, *inputs[:3]) if hides_nothing else None
+    if isinstance(op, Attention):
+        masks = [mask for mask in inputs[3:] if _number(mask) != (mask.dtype is DType.bool)]
+        return builder.emit(op, inputs[0], *_distinct_heads(builder, inputs[1:3]), *masks)
     if not isinstance(op, Elementwise):
         return None
     if (same := _identity(builder, op, inputs)) is not None:
@@ -47,6 +47,22 @@ def _simplify_node(
         return None
     smaller = builder.apply(op, *(without_repeats(builder, value, varying) for value in inputs))
     return [builder.broadcast(smaller, shape)]
+
+
+def _distinct_heads(builder: Builder, tensors: Sequence[Value]) -> Sequence[Value]:
+    """Keys and values without the repeats that models make for grouped queries."""
+
+    def repeats(value: Value, times: int) -> bool:
+        batch, head, *rest = indexing.axes(value.shape)
+        first = (batch, head // times * times, *rest)
+        op = value.op
+        return isinstance(op, View) and indexing.compose(op.index, op.shape, first) == op.index
+
+    heads = tensors[0].shape[1]
+    for times in range(heads, 1, -1) if isinstance(heads, int) else ():
+        if heads % times == 0 and all(repeats(value, times) for value in tensors):
+            return [builder.slice(value, 1, 0, heads // times, times) for value in tensors]
+    return tensors
 
 
 def _identity(builder: Builder, op: Elementwise, inputs: Sequence[Value]) -> Value | None:

@@ -11,7 +11,7 @@ from ingot.runtime import library
 _RUNTIME_FOLDER = Path(library.__file__).parent / "c"
 
 _RUNTIME = ("binding.c", "launch.c", "loader.c", "pool.c", "session.c")
-_ALSO_NEEDS = {"conv": ("matmul",)}
+_ALSO_NEEDS = {"conv": ("matmul",), "winograd": ("conv", "matmul")}
 _FILE_NAME = re.compile(r"\w[\w-]*\.[ch]", re.ASCII)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 

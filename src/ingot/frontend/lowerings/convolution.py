@@ -14,7 +14,11 @@ from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.library import Conv, Depthwise, Window
+from ingot.ir.primitives import Concat, Full
 from ingot.ir.sizes import Shape, Size
+
+_FEW_CHANNELS = 4
+"""Such an image is cheaper to copy with its padding than to read tap by tap along its borders."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,11 @@ def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
     if image.dtype is not DType.float32 or not is_static or depth == 1 or 0 in image.shape:
         return _convolve_plainly(image, filters, sweeps)
     pixels = builder.broadcast(image.value, (image.shape[0], groups * inputs, *image.shape[2:]))
+    pixels, fixed = _without_borders(pixels, fixed)
+    if groups == 1 and sizes.at_most(inputs, _FEW_CHANNELS):
+        for axis, window in enumerate(fixed, 2):
+            pixels = builder.pad(pixels, axis, window.before, window.after, 0)
+        fixed = tuple(replace(window, before=0, after=0) for window in fixed)
     pixels = move(builder, pixels, 1, -1)
     if inputs == 1 and groups != 1:
         rows = builder.reshape(builder.cast(filters, image.dtype), (groups * outputs, depth))
@@ -68,6 +77,21 @@ def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
         matrices = builder.reshape(ordered, (groups, depth, outputs))
         result = builder.apply(Conv(fixed), pixels, matrices)
     return Term(builder, move(builder, result, -1, 1))
+
+
+def _without_borders(image: Value, given: Sequence[Window]) -> tuple[Value, tuple[Window, ...]]:
+    """Zeros that were joined to an image become the padding of its windows."""
+    moved = list(given)
+    while isinstance(image.op, Concat) and image.op.axis >= 2:
+        axis, pieces = image.op.axis, image.operands
+        kept = [at for at, x in enumerate(pieces) if not isinstance(x.op, Full) or x.op.value != 0]
+        if len(kept) != 1:
+            break
+        before = sizes.total(x.shape[axis] for x in pieces[: kept[0]])
+        after = sizes.total(x.shape[axis] for x in pieces[kept[0] + 1 :])
+        window, image = moved[axis - 2], pieces[kept[0]]
+        moved[axis - 2] = replace(window, before=window.before + before, after=window.after + after)
+    return image, tuple(moved)
 
 
 def _convolve_plainly(image: Term, filters: Value, sweeps: Sequence[Sweep]) -> Term:

@@ -136,7 +136,7 @@ IG_COLD static int measure(ig_binding *binding) {
       if (__builtin_mul_overflow(bytes, *dim++, &bytes) || bytes > MAX_BYTES) return 0;
     binding->port_bytes[port] = bytes;
   }
-  int64_t arena = entry->arena_bytes(binding->sizes);
+  int64_t arena = entry->arena_bytes(binding->sizes, -1);
   binding->arena_bytes = arena;
   return arena <= MAX_BYTES;
 }
@@ -158,6 +158,22 @@ IG_COLD static ingot_status too_large(const ig_entry *entry, const ingot_tensor 
                    entry->ports[largest->input].name,
                    (long long)inputs[largest->input].shape[largest->axis], largest->axis,
                    largest->name);
+}
+
+/* A kernel's scratch lies above the tensors that are alive meanwhile. Gives 0 if it is too big. */
+IG_COLD static int place_scratch(ig_binding *binding) {
+  binding->workspace_bytes = round_up(binding->arena_bytes);
+  for (int i = 0; i < binding->entry->kernel_count; i++) {
+    ig_step *step = &binding->steps[i];
+    if (!step->threads || !step->work.scratch) continue;
+    if (step->work.scratch > MAX_BYTES / step->threads) return 0;
+    size_t top = binding->entry->arena_bytes(binding->sizes, i);
+    step->scratch_start = round_up(top < binding->arena_bytes ? top : binding->arena_bytes);
+    step->scratch_bytes = round_up(step->work.scratch);
+    size_t end = step->scratch_start + step->threads * step->scratch_bytes;
+    if (end > binding->workspace_bytes) binding->workspace_bytes = end;
+  }
+  return 1;
 }
 
 IG_COLD __attribute__((noinline))
@@ -197,13 +213,10 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
   for (int i = 0; i < entry->input_count; dims += entry->ports[i++].rank)
     if ((status = check_tensor(entry, i, &inputs[i], dims, error))) return status;
 
-  int64_t scratch = ig_divide(binding, session->threads);
+  ig_divide(binding, session->threads);
   int negative = binding->arena_bytes > (size_t)MAX_BYTES;
   for (int i = 0; i < port_count(entry); i++) negative |= binding->port_bytes[i] < 0;
-  if (negative || scratch > MAX_BYTES / session->threads) return too_large(entry, inputs, error);
-  binding->arena_bytes = round_up(binding->arena_bytes);
-  binding->scratch_bytes = round_up(scratch);
-  binding->workspace_bytes = binding->arena_bytes + session->threads * binding->scratch_bytes;
+  if (negative || !place_scratch(binding)) return too_large(entry, inputs, error);
   binding->bound = 1;
   return INGOT_OK;
 }

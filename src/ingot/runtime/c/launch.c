@@ -11,8 +11,7 @@ static int64_t clamp(int64_t value, int64_t least, int64_t most) {
   return value < least ? least : value > most ? most : value;
 }
 
-IG_COLD int64_t ig_divide(ig_binding *binding, int threads) {
-  int64_t scratch = 0;
+IG_COLD void ig_divide(ig_binding *binding, int threads) {
   for (int i = 0; i < binding->entry->kernel_count; i++) {
     const ig_kernel *kernel = binding->entry->kernels[i];
     ig_step *step = &binding->steps[i];
@@ -24,17 +23,18 @@ IG_COLD int64_t ig_divide(ig_binding *binding, int threads) {
       kernel->divide(binding->sizes, worthwhile, &step->work);
     }
     step->threads = clamp(step->work.units, 0, worthwhile);
-    if (step->threads && step->work.scratch > scratch) scratch = step->work.scratch;
   }
-  return scratch;
+}
+
+/* With no workspace the arena is NULL, to which C cannot add even 0. */
+static void *scratch_of(const ig_call *call, const ig_step *step, int thread) {
+  return (void *)((uintptr_t)call->run->arena + step->scratch_start + thread * step->scratch_bytes);
 }
 
 typedef struct {
   const ig_call *call;
   const ig_step *step;
   ig_share *shares;
-  char *scratch;
-  size_t scratch_bytes;
   int chunks; /* In each share. */
 } job;
 
@@ -48,7 +48,7 @@ static void take_chunks(void *argument, int thread) {
   const job *work = argument;
   int threads = work->step->threads, chunks = work->chunks;
   int64_t units = work->step->work.units;
-  void *scratch = (void *)((uintptr_t)work->scratch + thread * work->scratch_bytes);
+  void *scratch = scratch_of(work->call, work->step, thread);
   for (int visited = 0, share = thread; visited < threads; visited++) {
     atomic_int *next = &work->shares[share].next;
     /* Looking first spares the cache line of a share that is finished. */
@@ -66,7 +66,7 @@ static void take_chunks(void *argument, int thread) {
 __attribute__((noinline))
 static int spread(ig_session *session, const ig_step *step, const ig_call *call) {
   int chunks = clamp(step->work.cost / step->threads / MIN_CHUNK_COST, 1, MAX_CHUNKS);
-  job work = {call, step, session->shares, session->scratch, session->scratch_bytes, chunks};
+  job work = {call, step, session->shares, chunks};
   for (int share = 0; share < step->threads; share++)
     atomic_store_explicit(&session->shares[share].next, 0, memory_order_relaxed);
   session->parallel_for(session->context, step->threads, take_chunks, &work);
@@ -77,7 +77,7 @@ int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin
   ig_session *session = (ig_session *)run;
   const ig_step *step = &session->steps[kernel];
   ig_call call = {operands, run->sizes, &step->work, origin, run};
-  if (step->threads == 1) return step->run(&call, 0, step->work.units, session->scratch);
+  if (step->threads == 1) return step->run(&call, 0, step->work.units, scratch_of(&call, step, 0));
   return step->threads ? spread(session, step, &call) : 0;
 }
 

@@ -40,7 +40,8 @@ typedef struct {
   const char *(*violated)(const int64_t *sizes);
   /* Writes the shape of every port, one after another. */
   void (*shapes)(const int64_t *sizes, int64_t *dims);
-  int64_t (*arena_bytes)(const int64_t *sizes);
+  /* As much of the arena as is in use while that kernel runs; for -1, all of it. */
+  int64_t (*arena_bytes)(const int64_t *sizes, int kernel);
   int (*run)(ig_run *run);
 } ig_entry;
 

@@ -37,13 +37,14 @@ typedef struct {
   int (*run)(const ig_call *call, int64_t begin, int64_t end, void *scratch);
   int threads; /* 0 if there is nothing to do. */
   ig_work work;
+  size_t scratch_start, scratch_bytes; /* In the workspace; the second for each thread. */
 } ig_step;
 
 /* All that follows from the shapes of an entry point's inputs. It is kept until they change. */
 typedef struct {
   const ig_entry *entry;
   int bound;
-  size_t arena_bytes, scratch_bytes, workspace_bytes;
+  size_t arena_bytes, workspace_bytes;
   ig_step *steps;
   int64_t *sizes;
   int64_t *dims;       /* The shape of every port, one after another. */
@@ -60,8 +61,6 @@ typedef struct {
 typedef struct IG_PUBLIC(session) {
   ig_run run; /* First, so that the `run` that generated code hands back leads to its session. */
   const ig_step *steps;
-  char *scratch;
-  size_t scratch_bytes;
 
   const ig_model *model;
   size_t workspace_bytes; /* The workspace starts at `run.arena`. */
@@ -101,8 +100,8 @@ ingot_status ig_bind(ig_session *session, int entry, const ingot_tensor *inputs,
 ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
                        const ingot_tensor *outputs, ingot_error *error);
 
-/* Divides each kernel's work for the binding's sizes, and returns the largest scratch. */
+/* Divides each kernel's work for the binding's sizes. */
 #define ig_divide IG_LINK_NAME(divide)
-int64_t ig_divide(ig_binding *binding, int threads);
+void ig_divide(ig_binding *binding, int threads);
 
 #endif

@@ -201,9 +201,6 @@ ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *
   session->run.ports = binding->ports;
   session->run.sizes = binding->sizes;
   session->steps = binding->steps;
-  /* With no workspace the arena is NULL, to which C cannot add even 0. */
-  session->scratch = (char *)((uintptr_t)session->run.arena + binding->arena_bytes);
-  session->scratch_bytes = binding->scratch_bytes;
   session->unfinished = session->model->program->state_bytes > 0;
   if (binding->entry->run(&session->run)) return report_fault(session, error);
   session->unfinished = 0;

@@ -27,6 +27,7 @@ enum {
 #define MOST_ROWS 264
 /* Up to this many rows, a product is bound by reading the right operand once. */
 #define FEW_ROWS 12
+#define OWN_ROWS 40
 #define COPY_DEPTH 384
 #define STACKED_COPY_DEPTH 64
 #define BAND_DEPTH 32
@@ -118,6 +119,14 @@ __attribute__((cold)) void ig_product_divide(const ig_product *product, int thre
   /* Among a few strips, a narrow last one is no fair share. */
   int ragged = across < 8 && columns % IG_STRIP != 0 && rows > FEW_ROWS;
   notes[ROW_BLOCK] = share_rows(rows, row_limit, products * (ragged ? 1 : across), threads);
+  /* A thread that keeps its rows from layer to layer finds them in its own cache. In return each
+     thread reads all of the right operand, so there must be rows enough to hide that. */
+  int small = product->groups * depth * columns <= CACHED_SIZE;
+  int64_t least = (small ? FEW_ROWS : OWN_ROWS) * (notes[COPIES] == COPY_ALL ? 4 : 1);
+  if (products == product->groups && threads > 1 && rows >= threads * least) {
+    int64_t blocks = ig_round_up(ig_pieces(rows, row_limit), threads);
+    notes[ROW_BLOCK] = ig_round_up(ig_pieces(rows, blocks), 2);
+  }
   /* Rounding depends on this alone, so it must not depend on the threads. */
   notes[DEPTH_BLOCK] = ig_even_block(depth, depth_limit, IG_PANEL);
 
@@ -174,6 +183,7 @@ typedef struct {
   float *sums, *copy;
   ig_epilogue *epilogue;
   const ig_call *call;
+  int64_t first_row;
 } job;
 
 /* A unit's part of the right operand, for the block of depth that starts at `from`. */
@@ -279,7 +289,7 @@ static void run_block(const job *j, const corner *at, const corner *next, int64_
   const float *left = j->left + matrix_offset(product->left, product->left_group_stride, at);
   int64_t left_stride = product->left->row_stride, left_step = product->left->column_stride;
   /* Earlier rows have left a small right operand in the cache, but these rows are new. */
-  if (at->row > 0 && prefetch == PREFETCH_PANELS) {
+  if (at->row > j->first_row && prefetch == PREFETCH_PANELS) {
     int64_t size = product->groups * product->depth * product->columns;
     int dense = !product->gather && left_stride == product->depth;
     if (size <= 2 * CACHED_SIZE && at->column == 0 && dense) prefetch = PREFETCH_LEFT;
@@ -324,12 +334,12 @@ void ig_product_run(const ig_product *product, const float *left, const void *ri
   const int64_t *notes = call->work->block;
   _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];
   buffers sizes = size_buffers(product, notes);
-  job j = {product, notes, left, right, stack, stack, epilogue, call};
+  corner at = unit_corner(product, notes, begin);
+  job j = {product, notes, left, right, stack, stack, epilogue, call, at.row};
   if (!sizes.sums_stacked) j.sums = scratch;
   if (!sizes.copy_stacked) j.copy = scratch;
   if (sizes.sums_stacked == sizes.copy_stacked) j.copy += sizes.sums;
 
-  corner at = unit_corner(product, notes, begin);
   for (int64_t unit = begin; unit < end; unit++) {
     corner next = next_corner(product, notes, at);
     /* A depth of 0 still has a block, which gives zeros. */

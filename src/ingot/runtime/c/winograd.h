@@ -1,0 +1,18 @@
+/* Convolution with 3 by 3 taps, in a quarter of the multiplications where that is quicker. */
+#ifndef IG_WINOGRAD_H
+#define IG_WINOGRAD_H
+
+#include "conv.h"
+
+/* It has one plane and one group, and its steps and dilations are 1. */
+typedef ig_conv_shape ig_winograd_shape;
+
+#define ig_winograd_divide IG_LINK_NAME(winograd_divide)
+void ig_winograd_divide(const ig_winograd_shape *shape, int threads, ig_work *work);
+
+#define ig_winograd IG_LINK_NAME(winograd)
+void ig_winograd(const ig_winograd_shape *shape, const float *input, const void *filter,
+                 ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
+                 void *scratch);
+
+#endif
