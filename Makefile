@@ -3,6 +3,7 @@
 #   make test [TORCH=x.y.z]    lint, type-check and test
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
+#   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
 
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
@@ -11,7 +12,7 @@ VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --disable-pip-version-check
 
-.PHONY: demo test bench conformance
+.PHONY: demo test bench conformance fuzz
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-package
@@ -24,10 +25,18 @@ test: $(VENV)/.has-tools
 	$(RUN) pytest -n 2 $(ARGS)
 
 bench: $(VENV)/.has-peers
-	$(RUN) benchmarks.run $(ARGS)
+	mkdir -p build/bench
+	$(RUN) benchmarks.run $(or $(ARGS),--json build/bench/speed.json --chart docs/speed.svg)
+ifndef ARGS
+	$(RUN) benchmarks.jit --json build/bench/jit.json
+	$(RUN) benchmarks.scaling --json build/bench/scaling.json
+endif
 
 conformance: $(VENV)/.has-tools
 	$(RUN) tests.conformance $(ARGS)
+
+fuzz: $(VENV)/.has-tools
+	$(RUN) tests.fuzzing $(ARGS)
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

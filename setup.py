@@ -12,6 +12,7 @@ setup(
     ext_modules=[
         extension("ingot.runtime._call", "src/ingot/runtime/c/interface.h"),
         extension("ingot.just_in_time._watch"),
+        extension("ingot.just_in_time._team"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

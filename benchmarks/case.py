@@ -40,8 +40,9 @@ class Case:
 
     def flops(self) -> int:
         """Twice the multiply-adds in matmuls, convolutions and attention, done the plain way."""
-        # The counter does not see into the fused CPU kernel for attention.
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        # The counter does not see into the fused CPU kernels for attention and LSTM.
+        plain = torch.backends.mkldnn.flags(enabled=False)
+        with plain, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             self.module(*self.inputs)
         return int(counter.get_total_flops())
 

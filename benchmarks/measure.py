@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks import timing
+from benchmarks import cold_start, timing
 from benchmarks.case import Case
 from benchmarks.limits import Probes
-from benchmarks.runners import Call, Runner
+from benchmarks.runners import PEERS, Call, Runner
 
 TOLERANCE = 1e-4
 
@@ -51,7 +51,7 @@ class Result:
 
     @property
     def fastest_peer(self) -> str | None:
-        peers = (name for name in self.times if name != "ingot")
+        peers = (name for name in self.times if name in PEERS)
         return min(peers, key=self.times.__getitem__, default=None)
 
     @property
@@ -65,7 +65,7 @@ class Result:
         return self.limit.seconds / self.times[runner] if runner in self.times else None
 
 
-def set_up(case: Case, make: Callable[[Case], Runner]) -> tuple[Outcome, Call | None]:
+def set_up(case: Case, name: str, make: Callable[[Case], Runner]) -> tuple[Outcome, Call | None]:
     """The runner's fastest call, unless it fails or is wrong. That must not end the whole run."""
     try:
         runner = make(case)
@@ -73,11 +73,13 @@ def set_up(case: Case, make: Callable[[Case], Runner]) -> tuple[Outcome, Call | 
         error = max(case.error(call()) for call in runner.calls.values() for _ in range(2))
         if error >= TOLERANCE:
             return Outcome(failure=f"relative error {error:.1e}", facts=runner.facts), None
-        way = timing.fastest(runner.calls)
+        way, facts = timing.fastest(runner.calls), dict(runner.facts)
+        if runner.file:
+            facts |= cold_start.measure(name, runner.file, case.threads, case.arrays)
     except Exception as problem:
         traceback.print_exc()
         return Outcome(failure=f"{type(problem).__name__}: {problem}".splitlines()[0]), None
-    return Outcome(error=error, facts={**runner.facts, "call": way}), runner.calls[way]
+    return Outcome(error=error, facts=facts | {"call": way}), runner.calls[way]
 
 
 def measure(
@@ -85,7 +87,7 @@ def measure(
 ) -> Result:
     outcomes, calls = {}, {}
     for name, make in runners.items():
-        outcomes[name], call = set_up(case, make)
+        outcomes[name], call = set_up(case, name, make)
         if call is not None:
             calls[name] = call
     for name, medians in timing.interleave(calls, rounds).items():

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from benchmarks.measure import Result
+from benchmarks.cold_start import LOADERS
+from benchmarks.measure import Outcome, Result
 
 TITLES = {
     "eager": "eager",
@@ -13,6 +14,7 @@ TITLES = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "ingot": "Ingot",
+    "ingot_avx2": "Ingot, AVX2",
 }
 
 
@@ -59,6 +61,8 @@ def as_markdown(results: Sequence[Result], machine: dict[str, Any]) -> str:
     if built := [build_row(result) for result in results if "ingot" in result.times]:
         parts += ["Ingot's builds. The error is relative L2, against eager.", table(built)]
     parts += [
+        "A new Python process: milliseconds from its start to the first result, and its peak MB.",
+        table([start_row(result) for result in results]),
         "The limit is the time of the multiply-adds at the peak rate or, if that is longer, of "
         "reading as many bytes as the weights, inputs and outputs hold.",
         table([limit_row(result) for result in results]),
@@ -77,14 +81,27 @@ def speed_row(result: Result) -> dict[str, str]:
 
 
 def build_row(result: Result) -> dict[str, str]:
-    outcome = result.outcomes["ingot"]
+    outcome, peer = result.outcomes["ingot"], result.outcomes.get("aotinductor", Outcome())
     return {
         "Workload": result.name,
         "Error": optional(outcome.error, "{:.1e}"),
         "Cold build, s": f"{outcome.facts['build_seconds']:.1f}",
+        "After export, s": f"{outcome.facts['own_build_seconds']:.1f}",
+        "AOTInductor's, s": optional(peer.facts.get("build_seconds"), "{:.0f}"),
         "Stripped library, KB": f"{outcome.facts['library_bytes'] / 1e3:.0f}",
         "Needs": ", ".join(outcome.facts["needs"]),
     }
+
+
+def start_row(result: Result) -> dict[str, str]:
+    def cell(facts: dict[str, Any]) -> str:
+        if "start_seconds" not in facts:
+            return ""
+        peak = f", {facts['peak_bytes'] / 1e6:.0f} MB" if "peak_bytes" in facts else ""
+        return f"{facts['start_seconds'] * 1e3:.0f} ms{peak}"
+
+    tools = (tool for tool in LOADERS if tool in result.outcomes)
+    return {"Workload": result.name} | {TITLES[x]: cell(result.outcomes[x].facts) for x in tools}
 
 
 def limit_row(result: Result) -> dict[str, str]:

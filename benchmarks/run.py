@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import machine, report
+from benchmarks import chart, machine, report
 from benchmarks.case import make_case
 from benchmarks.limits import Probes
 from benchmarks.measure import measure
-from benchmarks.runners import PEERS, RUNNERS
+from benchmarks.runners import OURS, PEERS
 from benchmarks.workloads import GROUPS, WORKLOADS
 
 
@@ -32,14 +32,16 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help=f"{', '.join(known)} (default: all)")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all")
-    add("--no-ingot", action="store_true", help="run the peers alone")
+    add("--ours", nargs="*", choices=OURS, default=list(OURS), help="default: all")
+    add("--chart", type=Path, metavar="FILE", help="draw the speed-ups there")
     add("--rounds", type=positive, default=5, help="default: 5")
     add("--threads", type=positive, default=machine.cores(), help="the small group always has 1")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no workload or group is called {unknown[0]}; choose from {', '.join(known)}")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"the folder {options.json.parent} does not exist")
+    for file in filter(None, (options.json, options.chart)):
+        if not file.parent.is_dir():
+            parser.error(f"the folder {file.parent} does not exist")
     chosen = (name for entry in options.names or GROUPS for name in GROUPS.get(entry, [entry]))
     options.names = list(dict.fromkeys(chosen))
     return options
@@ -48,8 +50,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     runners = {name: PEERS[name] for name in options.peers}
-    if not options.no_ingot:
-        runners["ingot"] = RUNNERS["ingot"]
+    runners |= {name: OURS[name] for name in options.ours}
     probes, description, results = Probes(), machine.describe(), []
     # Progress, and whatever the tools print, stays out of the tables.
     with redirect_stdout(sys.stderr), torch.no_grad():
@@ -61,6 +62,8 @@ def main(arguments: list[str] | None = None) -> int:
                 data = report.as_data(results, description)
                 options.json.write_text(json.dumps(data, indent=2) + "\n")
     print(report.as_markdown(results, description))
+    if options.chart:
+        chart.draw(results, options.chart)
     return 1 if report.failures(results) else 0
 
 

@@ -6,18 +6,19 @@ several ways to be called, the fastest for the case is the one that is timed.
 """
 
 import os
-import sys
+import shlex
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 
-from benchmarks import artifacts, footprint
+from benchmarks import artifacts, cold_start, footprint, machine
 from benchmarks.case import Case
 
 Call = Callable[[], Any]
@@ -27,6 +28,8 @@ Call = Callable[[], Any]
 class Runner:
     calls: dict[str, Call]
     facts: dict[str, Any] = field(default_factory=dict)
+    file: Path | None = None
+    """What a new process would load."""
 
 
 def eager(case: Case) -> Runner:
@@ -41,17 +44,13 @@ def aotinductor(case: Case) -> Runner:
     # `run_single_threaded` means one caller, with no locks. The kernels still use every thread.
     run = aoti_load_package(str(package.path), run_single_threaded=True).loader.boxed_run
     inputs = case.inputs
-    return Runner({"loader": lambda: run([*inputs])}, {"build_seconds": package.build_seconds})
+    calls = {"loader": lambda: run([*inputs])}
+    return Runner(calls, {"build_seconds": package.build_seconds}, package.path)
 
 
 def onnxruntime(case: Case) -> Runner:
-    import onnxruntime as ort
-
-    ort.disable_telemetry_events()
     file = artifacts.onnx_file(case)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = case.threads, 1
-    session = ort.InferenceSession(file.path, options, providers=["CPUExecutionProvider"])
+    session = cold_start.onnxruntime_session(file.path, case.threads)
     feed = dict(zip((entry.name for entry in session.get_inputs()), case.arrays, strict=True))
     names = [entry.name for entry in session.get_outputs()]
     binding, outputs = session.io_binding(), [np.empty(x.shape, x.dtype) for x in case.expected]
@@ -65,22 +64,14 @@ def onnxruntime(case: Case) -> Runner:
         return outputs
 
     calls = {"run": lambda: session.run(names, feed), "io_binding": bound}
-    return Runner(calls, {"build_seconds": file.build_seconds})
+    return Runner(calls, {"build_seconds": file.build_seconds}, file.path)
 
 
 def openvino(case: Case) -> Runner:
-    # Its telemetry is in the model converter, which reports even being imported, and is optional.
-    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
-    import openvino as ov
-
     file, arrays = artifacts.onnx_file(case), case.arrays
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # It would pick bfloat16 where the CPU has it.
-        "INFERENCE_NUM_THREADS": case.threads,
-        "PERFORMANCE_HINT": "LATENCY",
-    }
     start = time.perf_counter()
-    model = ov.Core().compile_model(file.path, "CPU", settings)
+    model = cold_start.openvino_model(file.path, case.threads)
+    ov = import_module("openvino")
     seconds = file.build_seconds + time.perf_counter() - start
     request = model.create_infer_request()
     outputs = [np.empty(x.shape, x.dtype) for x in case.expected]
@@ -93,29 +84,53 @@ def openvino(case: Case) -> Runner:
         infer(tensors, share_outputs=True, decode_strings=False)
         return outputs
 
-    return Runner({"shared_tensors": bound}, {"build_seconds": seconds})
+    return Runner({"shared_tensors": bound}, {"build_seconds": seconds}, file.path)
 
 
-def ingot(case: Case) -> Runner:
-    from ingot import build, load
+def cold_build(module: Any, inputs: Any, folder: Path) -> tuple[float, float]:
+    """Seconds for a build with an empty cache: in all, and after export and functionalization."""
+    from ingot import build
+    from ingot.frontend import capture
 
-    with tempfile.TemporaryDirectory(prefix="ingot-bench-") as scratch:
-        folder = Path(scratch, "out")
-        # An empty cache makes it a cold build.
-        with mock.patch.dict(os.environ, INGOT_CACHE_DIR=str(Path(scratch, "cache"))):
-            start = time.perf_counter()
-            build(case.module, case.inputs, out=folder)
-            seconds = time.perf_counter() - start
-        model, arrays = load(folder, threads=case.threads), case.arrays
-        library = folder / "libmodel.so"
-        facts = {
-            "build_seconds": seconds,
-            "library_bytes": footprint.stripped_size(library),
-            "needs": footprint.needed_libraries(library),
-        }
-        model(*arrays)  # Whatever it opens lazily is open before the folder goes.
-    return Runner({"model": lambda: model(*arrays)}, facts)
+    export, exported = capture._export, []
+
+    def timed_export(*args: Any) -> Any:
+        result = export(*args)
+        exported.append(time.perf_counter())
+        return result
+
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, INGOT_CACHE_DIR=cache),
+        mock.patch.object(capture, "_export", timed_export),
+    ):
+        start = time.perf_counter()
+        build(module, inputs, out=folder)
+        end = time.perf_counter()
+    return end - start, end - exported[-1]
+
+
+def ingot(case: Case, kind: str = "ingot") -> Runner:
+    from ingot import load
+
+    folder = artifacts.CACHE / f"{case.name}-{kind}"
+    total, own = cold_build(case.module, case.inputs, folder)
+    model, arrays, library = load(folder, threads=case.threads), case.arrays, folder / "libmodel.so"
+    facts = {
+        "build_seconds": total,
+        "own_build_seconds": own,
+        "library_bytes": footprint.stripped_size(library),
+        "needs": footprint.needed_libraries(library),
+    }
+    return Runner({"model": lambda: model(*arrays)}, facts, folder if kind == "ingot" else None)
+
+
+def ingot_avx2(case: Case) -> Runner:
+    with mock.patch.dict(os.environ, CC=shlex.join([*machine.compiler(), "-march=x86-64-v3"])):
+        return ingot(case, "ingot-avx2")
 
 
 PEERS = {peer.__name__: peer for peer in (eager, aotinductor, onnxruntime, openvino)}
-RUNNERS = {**PEERS, "ingot": ingot}
+OURS: dict[str, Callable[[Case], Runner]] = {"ingot": ingot}
+if "avx512f" in machine.instruction_sets():
+    OURS["ingot_avx2"] = ingot_avx2

@@ -25,7 +25,7 @@ typedef struct {
     ig_attention_shape attention;
   };
   const void *operands[4];
-  int64_t rows, columns;
+  int64_t rows, columns, band;
   double *expected, *magnitude; /* The second sums the absolute values of the terms. */
   float *result;
   uint8_t *visits;
@@ -364,6 +364,7 @@ static void record(const ig_call *call, const float *tile, int64_t stride, int64
   require(t, row >= 0 && rows > 0 && row + rows <= t->rows, "a tile's rows are out of range");
   require(t, column >= 0 && columns > 0 && column + columns <= t->columns,
           "a tile's columns are out of range");
+  require(t, t->band % IG_PANEL || (column | columns) % IG_PANEL == 0, "a tile cuts a panel");
   for (int64_t i = 0; i < rows * columns; i++) {
     int64_t at = (row + i / columns) * t->columns + column + i % columns;
     t->result[at] = tile[i / columns * stride + i % columns];
@@ -413,6 +414,8 @@ static void check(kernel which, int seed) {
   trial t = {.seed = seed, .random = (seed + 1) * 0x9e3779b97f4a7c15u};
   t.poisoned = one_in(&t, 8);
   makers[which](&t);
+  t.band = which == CONV ? t.conv.output_channels
+                         : which == ATTENTION ? t.attention.value_depth : t.columns;
   const float *serial = compute(&t, which, 1), *parallel = compute(&t, which, between(&t, 2, 9));
   /* The rounding of a score is an error in an exponent. */
   double tolerance = which == ATTENTION ? 1e-5 : 2e-6;

@@ -13,13 +13,14 @@ import warnings
 from collections import Counter
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+PATH_NAMES = ("static", "gradients", "symbolic")
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzzing", description=__doc__)
     parser.add_argument("--programs", type=int, default=200, metavar="N")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--paths", nargs="+", default=["static", "gradients"], metavar="PATH")
+    parser.add_argument("--paths", nargs="+", default=["static", "gradients"], choices=PATH_NAMES)
     parser.add_argument(
         "--batch", type=int, default=20, metavar="N", help="programs in one compile"
     )
@@ -38,7 +39,8 @@ def restart_under_sanitizers():
     )
     preloaded = " ".join(subprocess.check_output(x, text=True).strip() for x in asking)
     changes = {
-        "CC": f"{compiler} {SANITIZERS}",
+        # The last -O counts, and sanitized code takes twice as long to compile at -O2.
+        "CC": shlex.join(["sh", "-c", f'exec {compiler} {SANITIZERS} "$@" -O1', "cc"]),
         "LD_PRELOAD": preloaded,
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
     }

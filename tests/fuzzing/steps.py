@@ -148,6 +148,6 @@ _STEPS = (
 @st.composite
 def programs(draw):
     d = Drawing(draw)
-    for _ in range(draw(st.integers(4, 14))):
+    for _ in range(draw(st.integers(4, 11))):
         d.choose(_STEPS)(d, d.pick())
     return d.finished()

@@ -22,6 +22,14 @@ def test_two_hundred_steps(kind, door):
     training.assert_follows_eager(getattr(training, kind), DOORS[door])
 
 
+@pytest.mark.parametrize("door", DOORS.values(), ids=DOORS)
+def test_an_output_whose_windows_overlap_gets_all_of_its_gradient(door):
+    def windows(x):
+        return (2 - x).unfold(0, 3, 1)
+
+    assert_agrees(door(windows), windows, lambda: (torch.randn(11, 7, requires_grad=True),))
+
+
 def test_two_ranks_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -34,6 +34,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.functions import FUNCTIONS, Combiner
 from ingot.ir.graph import InvalidIRError, Node, Value, require
 from ingot.ir.indexing import Index
+from ingot.ir.library import PANEL, LibraryOp
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import (
     Argsort,
@@ -146,7 +147,11 @@ class _LoopBuilder:
         (result,) = self.kernel.body.results
         index = indexing.unflatten(row * width + column, result.shape, self.orders[result])
         self._store(columns, result, index)
-        rows.add(Loop(column, COLUMN, COLUMN + COLUMNS, tuple(columns.statements)))
+        assert isinstance(product.op, LibraryOp)
+        step = PANEL if product.op.band(*(x.type for x in product.operands)) % PANEL == 0 else 1
+        # Spelt as multiples, the bounds show that every vector is full.
+        start, stop = COLUMN // step * step, (COLUMN + COLUMNS) // step * step
+        rows.add(Loop(column, start, stop, tuple(columns.statements)))
         self.root.add(Loop(row, ROW, ROW + ROWS, tuple(rows.statements)))
 
     def _nest(

@@ -21,6 +21,7 @@ from torch._export.utils import (
     _special_op_to_preserve_cia,
 )
 from torch._functorch import aot_autograd, partitioners
+from torch._functorch import config as autograd_config
 from torch._guards import TracingContext, tracing
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import functional_tensor
@@ -457,7 +458,9 @@ def aot_compile(
 ) -> Callable[..., Any]:
     """Traces a module for the three compilers. A minimum cut chooses what backward finds saved."""
     unseen: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
-    with _without_faulty_rules():
+    # A tangent with the strides of an output would lose elements where that one's windows overlap.
+    dense_tangents = autograd_config.patch(guess_tangent_strides_as_outputs=False)
+    with _without_faulty_rules(), dense_tangents:
         return aot_autograd.aot_module_simplified(
             module,
             examples,
@@ -547,4 +550,5 @@ SETTINGS: tuple[Callable[[], object], ...] = (
 )
 """Each reads something that changes what a call does, or who must see it."""
 
+NATIVE_LIBRARY: str = torch._C.__file__
 empty_strided: Callable[..., torch.Tensor] = native_guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -36,6 +36,10 @@ class LibraryOp(Primitive):
         """Whether the kernel can read that operand where it lies. Row-major always will do."""
         return shape[-1] == 1 or strides[-1] == 1
 
+    def band(self, *operands: TensorType) -> Size:
+        """The result's columns come in bands this wide, which a tile cuts only between panels."""
+        return self.result_type(*operands).shape[-1]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Product(LibraryOp):
@@ -49,6 +53,9 @@ class Product(LibraryOp):
         if self.packed_columns is None:
             return operand.shape
         return (*operand.shape[:-3], operand.shape[-2], self.packed_columns)
+
+    def band(self, *operands: TensorType) -> Size:
+        return self.matrix_shape(operands[1])[-1]
 
     def _matrices(self, operand: TensorType, array: Array) -> Array:
         if self.packed_columns is not None:
@@ -165,6 +172,9 @@ class Attention(LibraryOp):
 
     scale: float
     causal: bool = False
+
+    def band(self, *operands: TensorType) -> Size:
+        return operands[2].shape[-1]
 
     def result_type(self, *operands: TensorType) -> TensorType:
         query, key, value, *masks = operands

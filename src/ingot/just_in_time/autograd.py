@@ -17,8 +17,12 @@ from ingot.just_in_time.graphs import CompiledGraph, GraphCompiler
 
 aten = torch.ops.aten
 
-_OPENED_BEFORE_THE_CUT = (aten._scaled_dot_product_flash_attention_for_cpu_backward.default,)
-"""Their rules need less of the forward pass than their schemas ask for."""
+_OPENED_BEFORE_THE_CUT = (
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+)
+"""In pieces they need less of the forward pass, or can be computed again in place of saving it."""
 
 
 @dataclass

@@ -74,7 +74,7 @@ class GraphCompiler:
             self._report(cut.left)
 
             def load(imported: Imported) -> Native:
-                threads = requested_threads(self.options.threads) or torch.get_num_threads()
+                threads = requested_threads(self.options.threads)
                 return Native(imported, f"ingot::{role}", threads, self._dump_folder(role, module))
 
             guarded = self._guards_arguments and role != "backward"

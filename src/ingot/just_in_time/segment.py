@@ -28,6 +28,7 @@ from ingot.ir.primitives import concrete
 from ingot.ir.program import Binding, Entry, Program, Signature
 from ingot.ir.sizes import Symbol
 from ingot.just_in_time.layouts import Placement, Strided
+from ingot.just_in_time.team import team_of_torch
 from ingot.pipeline import compile_program
 from ingot.runtime import operands
 from ingot.runtime.calls import caller_for, describe_ports
@@ -109,7 +110,9 @@ def number_dtype(example: object) -> torch.dtype:
 class Native:
     """An imported graph, compiled and loaded."""
 
-    def __init__(self, imported: Imported, name: str, threads: int, dump: Path | None) -> None:
+    def __init__(
+        self, imported: Imported, name: str, threads: int | None, dump: Path | None
+    ) -> None:
         assert imported.entry is not None
         self.imported, self._signature = imported, imported.entry.signature
         graph, self._name = imported.entry.graph, name
@@ -117,7 +120,9 @@ class Native:
         artifact = compile_program(Program((imported.entry,)), dump=dump, progress=lambda _: None)
         program = toolchain.load_program(artifact, {}, dump=dump)
         (signature,) = program.signatures()
-        self._run = caller_for(Sessions(program, threads), signature).on_tensors
+        threads = threads or torch.get_num_threads()
+        lent = team_of_torch() if threads == torch.get_num_threads() else None
+        self._run = caller_for(Sessions(program, threads, lent), signature).on_tensors
 
     def unmet_condition(self, known: Mapping[Symbol, int]) -> str | None:
         conditions = self._signature.conditions

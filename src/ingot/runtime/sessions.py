@@ -6,7 +6,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from typing import SupportsIndex
+from typing import Protocol, SupportsIndex
 
 from ingot.errors import IngotError
 from ingot.runtime.library import MAX_THREADS, Library, Program, on_collection
@@ -26,6 +26,13 @@ def requested_threads(threads: int | None) -> int | None:
     if not 1 <= count <= MAX_THREADS:
         raise IngotError(f"{what}, expected a whole number from 1 to {MAX_THREADS}")
     return count
+
+
+class Threads(Protocol):
+    """The addresses of an `ingot_parallel_for` and of its context."""
+
+    parallel_for: int
+    address: int
 
 
 class _Pool:
@@ -76,10 +83,11 @@ class Sessions:
     take: Callable[[], int]
     give: Callable[[int], None]
 
-    def __init__(self, program: Program, threads: int | None) -> None:
-        self.program = program
+    def __init__(self, program: Program, threads: int | None, lent: Threads | None = None) -> None:
+        """`lent` threads stand in for the shared pool."""
+        self.program, self._lent = program, lent
         self.threads = threads or int(program.library.functions["default_threads"]())
-        self._pools: dict[int, _Pool | None] = {}  # Every session, with the pool that it uses.
+        self._pools: dict[int, Threads | None] = {}  # Every session, with the pool that it uses.
         self._detached: list[int] = []  # Sessions that are still to be given their threads.
         self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
         if program.has_state:
@@ -93,7 +101,7 @@ class Sessions:
         _PROCESS.lenders.add(self)
 
     @staticmethod
-    def _destroy(program: Program, sessions: dict[int, _Pool | None]) -> None:
+    def _destroy(program: Program, sessions: dict[int, Threads | None]) -> None:
         for session in sessions:
             program.library.functions["session_destroy"](session)
 
@@ -124,7 +132,7 @@ class Sessions:
         if self.threads > 1:
             library = self.program.library
             try:
-                pool = self._pools[session] = _PROCESS.pool(library, self.threads)
+                pool = self._pools[session] = self._lent or _PROCESS.pool(library, self.threads)
                 library.call(
                     "set_parallel_for", session, self.threads, pool.parallel_for, pool.address
                 )
@@ -142,7 +150,7 @@ class Sessions:
             while True:
                 self.take()
         except (IndexError, queue.Empty):
-            self._detached = list(self._pools)
+            self._detached, self._lent = list(self._pools), None
 
     def reset(self) -> None:
         if self.program.has_state:

@@ -1,0 +1,33 @@
+"""Runs compiled segments on PyTorch's own threads.
+
+Those spin for milliseconds after each operator, so threads of Ingot's would find their cores taken.
+"""
+
+import ctypes
+import functools
+from importlib import import_module
+
+import torch
+
+from ingot.frontend import torch_private
+from ingot.runtime.sessions import Threads
+
+_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+
+
+class _Team:
+    def __init__(self) -> None:
+        # A library's handle also finds the symbols of those that it depends on.
+        library = ctypes.CDLL(torch_private.NATIVE_LIBRARY)
+        found = (ctypes.cast(getattr(library, name), ctypes.c_void_p) for name in _FUNCTIONS)
+        self._context = (ctypes.c_void_p * len(_FUNCTIONS))(*found)
+        self.address = ctypes.addressof(self._context)
+        self.parallel_for: int = import_module("ingot.just_in_time._team").parallel_for()
+
+
+@functools.cache
+def team_of_torch() -> Threads | None:
+    try:
+        return _Team() if torch.backends.openmp.is_available() else None  # type: ignore[no-untyped-call]
+    except (AttributeError, ImportError, OSError):
+        return None
