@@ -22,6 +22,7 @@ from ingot.passes.pack_weights import pack_weights
 from ingot.passes.plan_memory import plan_memory
 from ingot.passes.schedule import schedule
 from ingot.passes.simplify import simplify
+from ingot.passes.split_reductions import split_reductions
 
 # Simplifying comes both before and after folding, since each makes work for the other.
 _GRAPH_PASSES = (
@@ -32,6 +33,7 @@ _GRAPH_PASSES = (
     simplify,
     narrow,
     pack_weights,
+    split_reductions,
     choose_layouts,
 )
 

@@ -9,6 +9,7 @@ from ingot.codegen.distribute import distribute
 from ingot.codegen.loops import Block
 from ingot.codegen.merge_loops import merge_loops
 from ingot.codegen.prefetch import prefetch_next_tile
+from ingot.codegen.stage_strided import stage_strided
 from ingot.codegen.vectorize import vectorize
 from ingot.ir import sizes
 from ingot.ir.plan import Kernel
@@ -33,7 +34,7 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
     # Two updates of a scatter may meet, so they are made one at a time.
     if isinstance(kernel.body.results[0].op, Scatter):
         return Scheduled(block_sums(block), sizes.minimum(1, elements), cost(block))
-    block = vectorize(block)
+    block = stage_strided(vectorize(block))
     divided, units = distribute(block)
     if not sizes.at_most(1, elements):
         units = sizes.minimum(units, elements)

@@ -3,16 +3,20 @@
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from ingot.ir import indexing
+from ingot.ir import indexing, sizes
 from ingot.ir.graph import Value
 from ingot.ir.indexing import Index
-from ingot.ir.primitives import View
+from ingot.ir.primitives import Reduce, View
 from ingot.ir.sizes import Shape, Size
 
 Order: TypeAlias = tuple[int, ...]
 """The axes that are not of size 1, outermost first."""
 
 Orders: TypeAlias = Mapping[Value, Order]
+
+LARGE_REDUCTION = 1 << 17
+"""With this many terms in all, it is worth a kernel of its own."""
+_SHORT_AXIS = 8
 
 
 def order_of(shape: Shape, axes: Iterable[int]) -> Order:
@@ -21,6 +25,12 @@ def order_of(shape: Shape, axes: Iterable[int]) -> Order:
 
 def row_major(shape: Shape) -> Order:
     return order_of(shape, range(len(shape)))
+
+
+def runs_along_rows(reduction: Reduce, source: Value, orders: Orders) -> bool:
+    """Whether the innermost long axis is reduced. If not, whole rows are combined with others."""
+    long = [axis for axis in orders[source] if sizes.typical(source.shape[axis]) >= _SHORT_AXIS]
+    return not long or long[-1] in reduction.axes
 
 
 def offset(value: Value, index: Index, orders: Orders) -> Size:

@@ -29,7 +29,7 @@ from ingot.ir.primitives import (
     Scatter,
     View,
 )
-from ingot.ir.sizes import Symbol
+from ingot.ir.sizes import Quotient, Symbol
 from ingot.passes.find_epilogues import find_epilogues
 from ingot.passes.groups import Access, Group, Kind, Level
 from ingot.passes.rewrite import varying_axes
@@ -47,6 +47,8 @@ _COST_TO_REREAD = 4
 _COST_TO_REPEAT = 12
 """A value this cheap may be computed any number of times in one kernel."""
 _COSTLY = 1000
+_MANY_REPEATS = 256
+_FEW_RESULTS = 128
 _MOST_ACCESSES = 16
 _MOST_NODES = 96
 _MOST_STORES = 8
@@ -204,6 +206,11 @@ class _Fuser:
         reduces = isinstance(node.op, Reduce)
         if reduces and len(accesses) > 1:
             return "it is a reduction that is needed in several places"
+        if self._crosses(node, group):
+            return "it reduces along rows where another reduces across them, or the reverse"
+        is_partial = sizes.typical(value.type.numel) > sizes.typical(sizes.product(group.domain))
+        if is_partial and self._direction(node) is not None and _is_narrow(group):
+            return "the kernel that needs it has too few results to share it among threads"
         levels = [group.level(index) for index in indices]
         trips = sum(
             a.share * group.trips(x, reduces) for a, x in zip(accesses, levels, strict=True)
@@ -211,6 +218,8 @@ class _Fuser:
         allowed = 1.01 * max(1, sizes.typical(value.type.numel))
         cost = self.costs.get(value, _COSTLY)
         few = len(accesses) <= _MOST_ACCESSES
+        if trips > _MANY_REPEATS * allowed and any(map(_divides_its_index, node.inputs)):
+            return "inlining would break up the loop that repeats it"
         if few and cost <= _COST_TO_REREAD:
             return _Inlining()
         if few and trips <= allowed:
@@ -218,6 +227,16 @@ class _Fuser:
         if len(accesses) > 1 and (staging := self._staging(value, group, indices, allowed)):
             return staging
         return _Inlining() if few and cost <= _COST_TO_REPEAT else "inlining would repeat its work"
+
+    def _direction(self, node: Node) -> bool | None:
+        """For a large reduction, whether it runs along rows."""
+        if not isinstance(node.op, Reduce):
+            return None
+        is_large = sizes.typical(node.inputs[0].type.numel) >= layout.LARGE_REDUCTION
+        return layout.runs_along_rows(node.op, node.inputs[0], self.orders) if is_large else None
+
+    def _crosses(self, node: Node, group: Group) -> bool:
+        return {self._direction(node), group.along_rows} == {True, False}
 
     def _staging(
         self, value: Value, group: Group, indices: Sequence[Index], allowed: float
@@ -234,6 +253,8 @@ class _Fuser:
 
     def _inline(self, node: Node, group: Group, accesses: Sequence[Access], way: _Inlining) -> None:
         group.nodes.add(node)
+        if (direction := self._direction(node)) is not None:
+            group.along_rows = direction
         group.size += not isinstance(node.op, View | Full)
         for level in way.hoisted:
             group.hoist(level)
@@ -289,7 +310,8 @@ class _Fuser:
             room = len(group.stores) < _MOST_STORES and group.size < _MOST_NODES // 2
             alike = (group.domain, group.order) == (value.shape, self.orders[value])
             related = not group.sources.isdisjoint(self.sources[value])
-            if group.kind is Kind.OPEN and group.place < deadline and room and alike and related:
+            is_free = group.kind is Kind.OPEN and group.place < deadline and room
+            if is_free and alike and related and not self._crosses(node, group):
                 return group
         return None
 
@@ -313,6 +335,15 @@ class _Fuser:
         group.stores[node.output] = index
         group.sources.update(self.sources.get(node.output, ()))
         self._inline(node, group, [Access(index)], _Inlining())
+
+
+def _is_narrow(group: Group) -> bool:
+    return sizes.typical(sizes.product(group.domain)) < _FEW_RESULTS
+
+
+def _divides_its_index(value: Value) -> bool:
+    index = value.op.index if isinstance(value.op, View) else ()
+    return any(isinstance(atom, Quotient) for at in index for atom in sizes.atoms(at))
 
 
 def _is_cut(concat: Node, index: Index) -> bool:

@@ -53,6 +53,8 @@ class Group:
     sources: set[Value] = field(default_factory=set)
     """Some of the tensors that it loads, to tell whether another value shares its traffic."""
     size: int = 0
+    along_rows: bool | None = None
+    """The direction of its large reductions. The two need their lanes along different axes."""
     _hoisted: set[Level] = field(default_factory=set)
     """Levels that work was hoisted to. Each contains the smaller ones, so one nest has them all."""
     _inner: dict[Symbol, Level] = field(default_factory=dict)

@@ -11,6 +11,7 @@ from ingot.frontend.lowering import Context, DeclinedError, Lowered, Lowering, R
 from ingot.frontend.lowerings.common import axes_of, finish, operand, rounded, table, unrounded
 from ingot.frontend.lowerings.reductions import moments
 from ingot.frontend.lowerings.terms import Term, where
+from ingot.frontend.lowerings.views import repeat_each
 from ingot.ir import sizes
 from ingot.ir.dtypes import storage
 from ingot.ir.graph import TensorType, Value
@@ -98,10 +99,23 @@ def _group_norm(
     *_: bool,
 ) -> Sequence[Value]:
     batch, channels, *spatial = source.shape
-    grouped = operand(context, source).reshape((batch, groups, channels // groups, *spatial))
-    x, *statistics = _standardize(grouped, range(2, source.rank + 1), eps)
-    x = _affine(context, x.reshape(source.shape), weight, bias, _channel_shape(source))
-    return rounded(context, x, *(term.reshape((batch, groups)) for term in statistics))
+    x, width, shape = operand(context, source), channels // groups, _channel_shape(source)
+    count = width * sizes.product(spatial)
+
+    # All work on pixels is by channel, so that it runs in lanes whichever axis is innermost.
+    def total(term: Term) -> Term:
+        by_channel = term.reduce("add", range(2, source.rank)) if spatial else term
+        return by_channel.reshape((batch, groups, width)).reduce("add", [2], keep_axes=False)
+
+    def spread(term: Term) -> Term:
+        repeated = repeat_each(context.builder, term.value, 1, width)
+        return Term(context.builder, repeated).reshape((batch, *shape))
+
+    sums = total(x)
+    deviations = x - spread(sums) / count
+    variance = total(deviations * deviations) / count + eps
+    x = _affine(context, deviations * spread(variance).rsqrt(), weight, bias, shape)
+    return rounded(context, x, sums / count, variance.rsqrt())
 
 
 def _native_group_norm(
