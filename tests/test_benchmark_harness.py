@@ -32,7 +32,7 @@ def case():
     ],
 )
 def test_only_right_answers_are_timed(case, spoil, accepted):
-    outcome, call = set_up(case, lambda _: Runner({"call": lambda: spoil(*case.expected)}))
+    outcome, call = set_up(case, "tool", lambda _: Runner({"call": lambda: spoil(*case.expected)}))
     assert (call is not None, outcome.failure is None) == (accepted, accepted)
 
 
@@ -56,7 +56,7 @@ def test_an_artifact_is_made_again_only_for_other_weights(case, tmp_path, monkey
 
 
 def test_the_report_compares_with_the_fastest_peer_that_was_right():
-    facts = {"build_seconds": 1.0, "library_bytes": 30_000, "needs": ["libc.so.6"]}
+    facts = {"build_seconds": 1.0, "own_build_seconds": 0.5, "library_bytes": 30_000, "needs": []}
     outcomes = {
         "eager": Outcome(0.012),
         "onnxruntime": Outcome(0.006),

@@ -110,7 +110,8 @@ def test_a_failed_link_quotes_the_linker(monkeypatch):
         answer()
 
 
-def test_the_dumped_commands_build_the_library(tmp_path):
+def test_the_dumped_commands_build_the_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path / "empty"))
     messages = []
     assert answer(dump=tmp_path / "a dump", progress=messages.append) == 1
     assert messages[-1] == "Linking"

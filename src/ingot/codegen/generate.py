@@ -11,7 +11,7 @@ from ingot.codegen.c_library import unused_parts
 from ingot.codegen.cpu_schedule import Scheduled
 from ingot.codegen.loop_text import loop_lines
 from ingot.ir import sizes
-from ingot.ir.plan import Kernel, Plan, Region, Schedule
+from ingot.ir.plan import Kernel, Plan, Region, Repeat, Schedule, walk
 from ingot.ir.plan_text import plan_text
 
 _LINES_IN_A_SHARD = 500
@@ -112,4 +112,6 @@ def _summary(schedule: Schedule) -> EntrySummary:
         )
     )
     ranges = {x.symbol.name: (x.symbol.low, x.symbol.high) for x in signature.bindings}
-    return EntrySummary(signature.name, ports[:inputs], ports[inputs:], ranges)
+    repeats = any(isinstance(step, Repeat) for step in walk(schedule.steps))
+    calls = None if repeats else len(schedule.calls)
+    return EntrySummary(signature.name, ports[:inputs], ports[inputs:], ranges, calls)

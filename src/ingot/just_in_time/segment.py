@@ -28,7 +28,7 @@ from ingot.ir.primitives import concrete
 from ingot.ir.program import Binding, Entry, Program, Signature
 from ingot.ir.sizes import Symbol
 from ingot.just_in_time.layouts import Placement, Strided
-from ingot.just_in_time.team import team_of_torch
+from ingot.just_in_time.team import team_for
 from ingot.pipeline import compile_program
 from ingot.runtime import operands
 from ingot.runtime.calls import caller_for, describe_ports
@@ -121,7 +121,7 @@ class Native:
         program = toolchain.load_program(artifact, {}, dump=dump)
         (signature,) = program.signatures()
         threads = threads or torch.get_num_threads()
-        lent = team_of_torch() if threads == torch.get_num_threads() else None
+        lent = team_for(threads, artifact.entries[0].calls)
         self._run = caller_for(Sessions(program, threads, lent), signature).on_tensors
 
     def unmet_condition(self, known: Mapping[Symbol, int]) -> str | None:

@@ -1,4 +1,4 @@
-"""Runs compiled segments on PyTorch's own threads.
+"""Runs short segments on PyTorch's own threads.
 
 Those spin for milliseconds after each operator, so threads of Ingot's would find their cores taken.
 """
@@ -13,6 +13,8 @@ from ingot.frontend import torch_private
 from ingot.runtime.sessions import Threads
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+_MOST_CALLS = 8
+"""OpenMP waits for all its threads after each kernel, which takes long on a busy machine."""
 
 
 class _Team:
@@ -25,8 +27,13 @@ class _Team:
         self.parallel_for: int = import_module("ingot.just_in_time._team").parallel_for()
 
 
+def team_for(threads: int, calls: int | None) -> Threads | None:
+    is_short = calls is not None and calls <= _MOST_CALLS
+    return _team() if is_short and threads == torch.get_num_threads() else None
+
+
 @functools.cache
-def team_of_torch() -> Threads | None:
+def _team() -> Threads | None:
     try:
         return _Team() if torch.backends.openmp.is_available() else None  # type: ignore[no-untyped-call]
     except (AttributeError, ImportError, OSError):

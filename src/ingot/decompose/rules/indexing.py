@@ -58,5 +58,4 @@ def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type
     rows = weight[used]
     norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True).double()
     scales = torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    return weight.index_put([used], (rows * scales.to(wide)).to(weight.dtype))
+    return weight.index_put([used], rows * scales.to(weight.dtype))

@@ -134,14 +134,13 @@ def _frozen_norm(
     variance: Value,
     eps: float,
 ) -> Value:
-    """`x * scale + shift`, the form that is folded into a convolution's weights."""
+    """Only sums and products with vectors, which can be folded into a convolution's weights."""
     scale = (unrounded(context, variance) + eps).rsqrt()
     if weight:
         scale = scale * unrounded(context, weight)
-    centre = unrounded(context, mean) * scale
-    shift = unrounded(context, bias) - centre if bias else -centre
     shape = _channel_shape(source)
-    return finish(context, operand(context, source) * scale.reshape(shape) + shift.reshape(shape))
+    centred = operand(context, source) + (-unrounded(context, mean)).reshape(shape)
+    return finish(context, _affine(context, centred * scale.reshape(shape), None, bias, shape))
 
 
 def _batch_norm(

@@ -125,7 +125,8 @@ __attribute__((cold)) void ig_product_divide(const ig_product *product, int thre
   int64_t least = (small ? FEW_ROWS : OWN_ROWS) * (notes[COPIES] == COPY_ALL ? 4 : 1);
   if (products == product->groups && threads > 1 && rows >= threads * least) {
     int64_t blocks = ig_round_up(ig_pieces(rows, row_limit), threads);
-    notes[ROW_BLOCK] = ig_round_up(ig_pieces(rows, blocks), 2);
+    /* How a gathered row rounds can depend on the others in its tile. */
+    notes[ROW_BLOCK] = ig_round_up(ig_pieces(rows, blocks), product->gather ? IG_TILE_ROWS : 2);
   }
   /* Rounding depends on this alone, so it must not depend on the threads. */
   notes[DEPTH_BLOCK] = ig_even_block(depth, depth_limit, IG_PANEL);
