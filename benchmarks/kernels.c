@@ -147,7 +147,7 @@ static void conv(const bench *b, int height, int width, int inputs, int outputs,
   ig_conv_axis z = axis(1, 0, 1, 1), y = axis(height, width * inputs, taps_y, step);
   ig_conv_axis x = axis(width, inputs, taps_x, step);
   ig_conv_shape full = {1, 0, {z, y, x}, 1, inputs, outputs, {IG_FLOAT32, 1, {0, 0}, 0, 0}};
-  ig_depthwise_shape depthwise = {1, 0, {z, y, x}, inputs};
+  ig_depthwise_shape depthwise = {1, 0, {z, y, x}, inputs, 1};
   int64_t weights = (int64_t)taps_y * taps_x * inputs * (outputs ? outputs : 1);
   double products = (double)weights * y.output * x.output;
   char name[64];

@@ -12,7 +12,7 @@ from ingot.codegen import loops
 from ingot.codegen.cpu_schedule import schedule_for_cpu
 from ingot.codegen.lanes import Lanes
 from ingot.ir import sizes
-from ingot.ir.library import Attention, Matmul
+from ingot.ir.library import Attention, Depthwise, Matmul
 
 
 def library_nodes(plan, kind):
@@ -133,3 +133,12 @@ def test_winograd_at_any_size_keeps_a_nan_to_its_neighbours():
     image[1, 3, 17, 5], image[0, 0, 0, 29] = torch.nan, torch.inf
     for x in (image, image[..., :3, :4], torch.randn(2, 40, 61, 47)):
         assert_same(model(x), conv(x), rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(("width", "step", "taps"), [(2, 1, 3), (4, 2, 3), (8, 1, 3), (8, 3, 5)])
+def test_narrow_groups_fill_the_lanes(width, step, taps):
+    conv = nn.Conv2d(40, 40, taps, step, 1, groups=40 // width)
+    plan = checked_plan(
+        nn.Sequential(conv, nn.BatchNorm2d(40)).eval(), (torch.randn(2, 40, 9, 21),)
+    )
+    assert [node.op.group for node in library_nodes(plan, Depthwise)] == [width]

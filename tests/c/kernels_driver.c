@@ -265,14 +265,15 @@ static void make_winograd(trial *t) {
 }
 
 static void make_depthwise(trial *t) {
-  int64_t channels = size_up_to(t, one_in(t, 4) ? 300 : 40), strides[2];
-  ig_conv_shape s = {.groups = channels, .input_channels = 1, .output_channels = 1};
+  int64_t group = one_in(t, 3) ? 1 << between(t, 1, 3) : 1, strides[2];
+  int64_t channels = size_up_to(t, one_in(t, 4) ? 300 : 40) / group * group;
+  ig_conv_shape s = {.groups = channels / group, .input_channels = group, .output_channels = group};
   int64_t pixels = random_image(t, &s, channels, one_in(t, 2) ? 7 : 15);
-  s.filter = (ig_matrix){IG_FLOAT32, 0, {1, 0}, channels, 0};
-  t->operands[1] =
-      random_tensor(t, 2, (int64_t[]){tap_count(&s), channels}, 2, IG_FLOAT32, 0, strides);
-  t->depthwise =
-      (ig_depthwise_shape){s.batch, s.batch_stride, {s.axes[0], s.axes[1], s.axes[2]}, channels};
+  s.filter = (ig_matrix){IG_FLOAT32, 0, {group, 0}, channels, 1};
+  int64_t sizes[] = {tap_count(&s) * group, channels};
+  t->operands[1] = random_tensor(t, 2, sizes, 2, IG_FLOAT32, 0, strides);
+  t->depthwise = (ig_depthwise_shape){
+      s.batch, s.batch_stride, {s.axes[0], s.axes[1], s.axes[2]}, channels, group};
   expect_conv(t, &s, pixels);
 }
 

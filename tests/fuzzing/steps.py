@@ -98,8 +98,8 @@ def _convolution(d, x):
     if d.scope[x].ndim not in (3, 4) or not d.scope[x].is_floating_point():
         x = d.new([d.choose((1, 2)), *(d.size() or 3 for _ in range(d.choose((2, 3))))], "float32")
     (_, channels, *image), dtype = d.scope[x].shape, d.dtype(x)
-    groups = d.choose([g for g in (1, 1, 2, channels) if g and channels % g == 0])
-    taps, each = [d.choose((3, 1, 2)) for _ in image], d.choose((1, 3, 17))
+    groups = d.choose([g for g in (1, 1, 2, 4, channels) if g and channels % g == 0])
+    taps, each = [d.choose((3, 1, 2)) for _ in image], d.choose((1, 3, 17, channels // groups))
     window = d.fill("stride=(:1|2:), padding=(:1|0|2:), dilation=(:1|1|2:)", x)
     if d.choose((False, False, True)):
         name, weights = "conv_transpose", d.new([channels, each, *taps], dtype)

@@ -54,8 +54,11 @@ def describe(node: Node, orders: Orders) -> LibraryCall:
                 "filter": _right_matrices(node.op, second, strides[1]),
             }
             name = "winograd" if _may_suit_winograd(node, node.op) else name
-        case Depthwise(windows):
-            shape = _image(node, windows, strides[0]) | {"channels": first.shape[-1]}
+        case Depthwise(windows, group):
+            shape = _image(node, windows, strides[0]) | {
+                "channels": first.shape[-1],
+                "group": group,
+            }
         case op:
             assert isinstance(op, Attention)
             shape = _attention(node, op, strides)
@@ -74,11 +77,12 @@ def _may_suit_winograd(node: Node, op: Conv) -> bool:
 
 
 def unused_parts(nodes: Sequence[Node]) -> tuple[str, ...]:
-    """The macros for the kinds of right operand that none of these library calls has."""
+    """The macros for the kinds of filter or right operand that none of these library calls has."""
     products = [(x.op, x.inputs[1].dtype) for x in nodes if isinstance(x.op, Product)]
     used = {
         "IG_PLAIN_WEIGHTS": any(op.packed_columns is None for op, _ in products),
         "IG_NARROW_WEIGHTS": any(dtype is not DType.float32 for _, dtype in products),
+        "IG_NARROW_GROUPS": any(isinstance(x.op, Depthwise) and x.op.group > 1 for x in nodes),
     }
     return tuple(macro for macro in used if nodes and not used[macro])
 

@@ -20,6 +20,7 @@ from ingot.ir.sizes import Shape, Size
 
 PANEL = 16
 """The columns in a panel of a packed matrix: one vector of AVX-512, two of AVX2, four of NEON."""
+NARROW_GROUPS = (1, 2, 4, 8)
 
 
 def pack(matrices: Array) -> Array:
@@ -144,9 +145,11 @@ class Conv(Product):
 
 @dataclass(frozen=True)
 class Depthwise(LibraryOp):
-    """Takes [batch, *spatial, channels] and a float32 filter [taps, channels]."""
+    """Takes [batch, *spatial, channels] and a float32 filter [taps * group, channels]."""
 
     windows: tuple[Window, ...]
+    group: int = 1
+    """How many neighbouring channels mix with each other: one of `NARROW_GROUPS`."""
 
     def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
         rows_adjoin = operand == 0 or shape[0] == 1 or strides[0] == shape[1]
@@ -154,12 +157,16 @@ class Depthwise(LibraryOp):
 
     def result_type(self, *operands: TensorType) -> TensorType:
         image, filters = operands
-        shape = (sizes.product(window.taps for window in self.windows), image.shape[-1])
+        require(self.group in NARROW_GROUPS, "the groups are too wide")
+        shape = (self.group * sizes.product(x.taps for x in self.windows), image.shape[-1])
         require(filters == TensorType(DType.float32, shape), "the filter does not fit the input")
         return _convolved(image, self.windows, image.shape[-1])
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
-        return np.asarray((_patches(arrays[0], self.windows, known) * arrays[1]).sum(-2))
+        patches, channels = _patches(arrays[0], self.windows, known), arrays[0].shape[-1]
+        members = np.arange(self.group)[:, None] + np.arange(channels) // self.group * self.group
+        terms = patches[..., members] * arrays[1].reshape(-1, self.group, channels)
+        return np.asarray(terms.sum((-3, -2)))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define IG_PUBLIC(name) unlinked_##name
 #include "c/interface.h"
@@ -137,6 +138,21 @@ static PyObject *raise_status(const entry_point *entry, int status, const ingot_
   return NULL;
 }
 
+/* A large new tensor is new memory, and faulting that in can take longer than filling it. NumPy
+   gives this advice for its own arrays. */
+static void advise_huge_pages(const ingot_tensor *tensor) {
+#ifdef MADV_HUGEPAGE
+  static const int item_bytes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
+  const uintptr_t page = 2 << 20;
+  uintptr_t bytes = item_bytes[tensor->dtype], data = (uintptr_t)tensor->data;
+  for (int axis = 0; axis < tensor->rank; axis++) bytes *= tensor->shape[axis];
+  uintptr_t start = (data + page - 1) & -page, end = (data + bytes) & -page;
+  if (bytes >= 2 * page) madvise((void *)start, end - start, MADV_HUGEPAGE);
+#else
+  (void)tensor;
+#endif
+}
+
 /* If `allocate` is None, the caller has made the outputs. */
 static PyObject *run_in(const entry_point *entry, void *session, ingot_tensor *inputs,
                         PyObject *allocate) {
@@ -151,6 +167,7 @@ static PyObject *run_in(const entry_point *entry, void *session, ingot_tensor *i
   PyObject *results =
       allocate == Py_None ? Py_NewRef(Py_None) : new_outputs(entry, allocate, outputs);
   if (!results) return NULL;
+  for (int i = 0; allocate && i < entry->output_count; i++) advise_huge_pages(&outputs[i]);
   Py_BEGIN_ALLOW_THREADS
   status = entry->run(session, entry->index, inputs, entry->input_count, outputs,
                       entry->output_count, &error);

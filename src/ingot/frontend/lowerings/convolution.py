@@ -13,7 +13,7 @@ from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
-from ingot.ir.library import Conv, Depthwise, Window
+from ingot.ir.library import NARROW_GROUPS, Conv, Depthwise, Window
 from ingot.ir.primitives import Concat, Full
 from ingot.ir.sizes import Shape, Size
 
@@ -72,6 +72,12 @@ def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
         rows = builder.reshape(builder.cast(filters, image.dtype), (groups * outputs, depth))
         pixels = repeat_each(builder, pixels, pixels.rank - 1, outputs)
         result = builder.apply(Depthwise(fixed), pixels, swap(builder, rows, 0, 1))
+    elif inputs == outputs and inputs in NARROW_GROUPS and groups != 1:
+        ordered = builder.permute(
+            builder.cast(filters, image.dtype), (*range(3, filters.rank), 2, 0, 1)
+        )
+        rows = builder.reshape(ordered, (depth, groups * outputs))
+        result = builder.apply(Depthwise(fixed, sizes.typical(inputs)), pixels, rows)
     else:
         ordered = builder.permute(filters, (0, *range(3, filters.rank), 2, 1))
         matrices = builder.reshape(ordered, (groups, depth, outputs))

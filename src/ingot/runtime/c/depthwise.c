@@ -1,8 +1,14 @@
 /* Depthwise convolution. A tile is a few neighbouring pixels of one output line; each vector of its
-   channels slides over the input lines, so that an input is loaded once for all its taps. */
+   channels slides over the input lines, so that an input is loaded once for all its taps.
+   With groups it slides once for each member, which is copied to all the lanes of its group. */
 #include "depthwise.h"
 
 #include "tile.h"
+
+/* A library without groups may say so in config.h. */
+#ifndef IG_NARROW_GROUPS
+#define IG_NARROW_GROUPS 1
+#endif
 
 #define PIXELS 8
 #define TILE_CHANNELS 128
@@ -18,12 +24,12 @@ typedef struct {
   const float *filter;
   int64_t tap_stride, line_stride;
   int64_t lines;
-  int channels, resume;
+  int channels, group, resume;
   float *sums;
 } pass;
 
 /* Output pixel p takes tap t from position p * step + t of the window. */
-IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step) {
+IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step, int grouped) {
 #define EACH_PIXEL IG_UNROLLED(p, PIXELS, PIXELS)
 #define EACH_TAP IG_UNROLLED(t, taps, MOST_TAPS)
   float *sums = job->sums + channel;
@@ -32,16 +38,22 @@ IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step
   if (job->resume) {
     EACH_PIXEL sum[p] = ig_load(sums + p * TILE_CHANNELS);
   }
-  for (int64_t line = 0; line < job->lines; line++) {
+  int group = grouped ? job->group : 1, shift = __builtin_ctz(group);
+  for (int64_t round = 0; round < job->lines * group; round++) {
+    int64_t line = round >> shift, member = round & (group - 1);
+    ig_mask source = (ig_lane_numbers() & -group) + (int)member;
     ig_vec weight[MOST_TAPS];
-    const float *filter = job->filter + line * job->line_stride + channel;
+    const float *filter =
+        job->filter + line * job->line_stride + member * (job->tap_stride >> shift) + channel;
     EACH_TAP weight[t] = ig_load_first(filter + t * job->tap_stride, lanes);
-    uintptr_t input = job->input + line * job->line_bytes + channel * sizeof(float);
+    int64_t first = (channel & -group) + (member & -IG_LANES); /* A group may be two vectors. */
+    uintptr_t input = job->input + line * job->line_bytes + first * sizeof(float);
     uint32_t inside = job->inside;
     IG_OPAQUE(inside);
     IG_UNROLLED(position, (PIXELS - 1) * step + taps, WIDEST_WINDOW) {
       if (__builtin_expect((inside & 1u << position) != 0, 1)) {
         ig_vec x = ig_in_register(ig_load_first((const float *)input, lanes));
+        if (grouped) x = ig_permute(x, source);
         EACH_PIXEL {
           int t = position - p * step;
           if (t >= 0 && t < taps) sum[p] = ig_fma(x, weight[t], sum[p]);
@@ -56,14 +68,16 @@ IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step
 
 typedef void variant(const pass *job);
 
-#define VARIANT(taps, step)                                               \
-  static void slide_##taps##_##step(const pass *job) {                    \
+#define VARIANT(name, taps, step, grouped)                                \
+  static void name##_##taps##_##step(const pass *job) {                   \
     for (int channel = 0; channel < job->channels; channel += IG_LANES)   \
-      slide(job, channel, IG_LANES, taps, step);                          \
+      slide(job, channel, IG_LANES, taps, step, grouped);                 \
   }
-VARIANT(1, 1) VARIANT(3, 1) VARIANT(5, 1) VARIANT(7, 1) VARIANT(3, 2) VARIANT(5, 2)
+VARIANT(slide, 1, 1, 0) VARIANT(slide, 3, 1, 0) VARIANT(slide, 5, 1, 0) VARIANT(slide, 7, 1, 0)
+VARIANT(slide, 3, 2, 0) VARIANT(slide, 5, 2, 0)
+VARIANT(mix, 1, 1, 1) VARIANT(mix, 3, 1, 1) VARIANT(mix, 3, 2, 1)
 
-static void slide_part(const pass *job) { slide(job, 0, job->channels, 1, 1); }
+static void slide_part(const pass *job) { slide(job, 0, job->channels, 1, 1, IG_NARROW_GROUPS); }
 
 /* How the taps of the last axis are cut into passes. A step equal to the dilation, or twice it, is
    a step of 1 or 2 over every so many pixels. Any other takes its taps one by one. */
@@ -73,7 +87,14 @@ typedef struct {
   int64_t spacing; /* Input pixels between positions of the window. */
 } method;
 
-static method choose_method(const ig_conv_axis *axis) {
+static method choose_method(const ig_conv_axis *axis, int64_t group) {
+  if (IG_NARROW_GROUPS && group > 1) {
+    if (axis->taps % 3 == 0 && axis->step == axis->dilation)
+      return (method){mix_3_1, 3, PIXELS + 2, axis->step};
+    if (axis->taps % 3 == 0 && axis->step == 2 * axis->dilation)
+      return (method){mix_3_2, 3, 2 * PIXELS + 1, axis->dilation};
+    return (method){mix_1_1, 1, PIXELS, axis->step};
+  }
   if (axis->step == axis->dilation) {
     if (axis->taps % 7 == 0) return (method){slide_7_1, 7, PIXELS + 6, axis->step};
     if (axis->taps % 5 == 0) return (method){slide_5_1, 5, PIXELS + 4, axis->step};
@@ -120,7 +141,7 @@ void ig_depthwise_divide(const ig_depthwise_shape *shape, int threads, ig_work *
   (void)threads;
   const ig_conv_axis *axes = shape->axes;
   int64_t lines = shape->batch * axes[0].output * axes[1].output;
-  int64_t taps = axes[0].taps * axes[1].taps * axes[2].taps;
+  int64_t taps = axes[0].taps * axes[1].taps * axes[2].taps * shape->group;
   *work = (ig_work){.units = shape->channels ? lines * ig_pieces(axes[2].output, PIXELS) : 0};
   work->cost = work->units * PIXELS * ig_pieces(shape->channels, IG_LANES) * (taps + 4) * 2 / 3;
 }
@@ -132,11 +153,13 @@ void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const flo
   if (begin >= end) return;
   const ig_conv_axis *axes = shape->axes;
   /* The second is for the channels that whole vectors leave over. */
-  const method methods[2] = {choose_method(&axes[2]), {slide_part, 1, PIXELS, axes[2].step}};
+  const method methods[2] = {choose_method(&axes[2], shape->group),
+                             {slide_part, 1, PIXELS, axes[2].step}};
   _Alignas(IG_CACHE_LINE) float sums[PIXELS * TILE_CHANNELS];
   pass job = {.line_bytes = axes[1].dilation * axes[1].input_stride * sizeof(float),
-              .tap_stride = shape->channels,
-              .line_stride = axes[2].taps * shape->channels,
+              .tap_stride = shape->group * shape->channels,
+              .line_stride = axes[2].taps * shape->group * shape->channels,
+              .group = shape->group,
               .sums = sums};
 
   int64_t across = ig_pieces(axes[2].output, PIXELS), line = begin / across;

@@ -1,14 +1,15 @@
-/* Convolution of each channel with a filter of its own, in a channels-last layout. */
+/* Convolution of each channel alone, or of narrow groups of them, in a channels-last layout. */
 #ifndef IG_DEPTHWISE_H
 #define IG_DEPTHWISE_H
 
 #include "conv.h"
 
-/* As for a convolution, but the filter is a dense float32 matrix of taps by channels. */
+/* As for a convolution, but the filter is a dense float32 matrix with a column for each channel
+   and a row for each tap and member of a group (members vary fastest). */
 typedef struct {
   int64_t batch, batch_stride;
   ig_conv_axis axes[3];
-  int64_t channels;
+  int64_t channels, group; /* The size of a group is 1, 2, 4 or 8. */
 } ig_depthwise_shape;
 
 #define ig_depthwise_divide IG_LINK_NAME(depthwise_divide)
