@@ -41,7 +41,7 @@ class Case:
     def flops(self) -> int:
         """Twice the multiply-adds in matmuls, convolutions and attention, done the plain way."""
         # The counter does not see into the fused CPU kernels for attention and LSTM.
-        plain = torch.backends.mkldnn.flags(enabled=False)
+        plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
         with plain, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             self.module(*self.inputs)
         return int(counter.get_total_flops())

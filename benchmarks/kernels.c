@@ -215,8 +215,6 @@ int main(int count, char **arguments) {
     const int *s = squares[i];
     conv(&b, s[0], s[0], s[1], s[2], s[3], s[3], s[4]);
   }
-  grouped_conv(&b, 56, 32, 4);
-  grouped_conv(&b, 28, 32, 8);
   grouped_conv(&b, 14, 32, 16);
   conv(&b, 49, 10, 1, 64, 10, 4, 2);
   conv(&b, 1, 3000, 80, 384, 1, 3, 1);

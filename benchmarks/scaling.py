@@ -51,14 +51,14 @@ def sizes(rounds: int) -> list[Row]:
 
 
 def threads(rounds: int) -> list[Row]:
-    rows = []
+    rows, counts = [], (1, 2, 4 * machine.cores())
     for name in GROUPS["models"]:
         case = make_case(name, 2)
         with tempfile.TemporaryDirectory() as folder:
             ingot.build(case.module, case.inputs, out=folder)
-            models = {f"ms on {n}": (case, ingot.load(folder, threads=n)) for n in (1, 2)}
+            models = {f"ms on {n}": (case, ingot.load(folder, threads=n)) for n in counts}
             found = milliseconds(models, rounds)
-        rows.append({"Workload": name, **found, "ratio": found["ms on 1"] / found["ms on 2"]})
+        rows.append({"Workload": name, **found, "1 over 2": found["ms on 1"] / found["ms on 2"]})
     return rows
 
 

@@ -121,7 +121,8 @@ class Native:
         program = toolchain.load_program(artifact, {}, dump=dump)
         (signature,) = program.signatures()
         threads = threads or torch.get_num_threads()
-        lent = team_for(threads, artifact.entries[0].calls)
+        largest = max((sizes.typical(port.numel) for port in self._ports), default=0)
+        lent = team_for(threads, artifact.entries[0].calls, largest)
         self._run = caller_for(Sessions(program, threads, lent), signature).on_tensors
 
     def unmet_condition(self, known: Mapping[Symbol, int]) -> str | None:

@@ -5,6 +5,8 @@ Those spin for milliseconds after each operator, so threads of Ingot's would fin
 
 import ctypes
 import functools
+import multiprocessing
+import os
 from importlib import import_module
 
 import torch
@@ -15,6 +17,9 @@ from ingot.runtime.sessions import Threads
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _MOST_CALLS = 8
 """OpenMP waits for all its threads after each kernel, which takes long on a busy machine."""
+_FEWEST_ELEMENTS = 1 << 16
+"""On tensors this large PyTorch uses its threads too."""
+_FIRST_PROCESS = os.getpid()
 
 
 class _Team:
@@ -27,9 +32,12 @@ class _Team:
         self.parallel_for: int = import_module("ingot.just_in_time._team").parallel_for()
 
 
-def team_for(threads: int, calls: int | None) -> Threads | None:
+def team_for(threads: int, calls: int | None, largest_tensor: int) -> Threads | None:
     is_short = calls is not None and calls <= _MOST_CALLS
-    return _team() if is_short and threads == torch.get_num_threads() else None
+    suits = is_short and largest_tensor >= _FEWEST_ELEMENTS and threads == torch.get_num_threads()
+    # OpenMP's threads do not survive a fork, and it would wait for them forever.
+    is_child = os.getpid() != _FIRST_PROCESS or multiprocessing.parent_process() is not None
+    return _team() if suits and not is_child else None
 
 
 @functools.cache

@@ -1,0 +1,44 @@
+"""Short segments on PyTorch's own threads."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import assert_same
+
+import ingot
+from ingot.just_in_time.team import team_for
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="PyTorch has no OpenMP")
+def test_only_short_segments_on_large_tensors_take_them():
+    assert team_for(2, 3, 10**6)
+    assert not any(
+        team_for(*x) for x in [(3, 3, 10**6), (2, 99, 10**6), (2, None, 10**6), (2, 3, 9)]
+    )
+
+
+def test_from_several_threads_with_any_setting_and_after_a_fork():
+    fast, x = ingot.jit(torch.sigmoid, fallback=False), torch.randn(500, 500)
+    expected = fast(x)
+    with ThreadPoolExecutor(3) as callers:
+        assert_same(list(callers.map(fast, [x] * 6)), [expected] * 6)
+    torch.set_num_threads(1)
+    assert_same(fast(x), expected)
+    torch.set_num_threads(2)
+    compiled = fast(x).numpy()
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(int((fast(x).numpy() != compiled).any()))
+    assert os.waitpid(child, 0)[1] == 0
+    assert fast.specializations[0].hits == 8
