@@ -111,7 +111,7 @@ def check(name, programs, tally):
             tally[name, "failed"] += 1
             print(f"These fail only together on the {name} path: {fault!r}", *programs, sep="\n")
     elif isinstance(fault, SkippedError):
-        tally[name, "beyond PyTorch"] += 1
+        tally[name, "skipped"] += 1
     else:
         tally[name, "failed"] += 1
         program, fault = shrunk(PATHS[name].run, programs[0], fault)
@@ -142,7 +142,7 @@ def main():
         for name in options.paths:
             batch = programs[start : start + options.batch]
             possible = list(filter(PATHS[name].takes, batch))
-            tally[name, "beyond PyTorch"] += len(batch) - len(possible)
+            tally[name, "skipped"] += len(batch) - len(possible)
             if possible:
                 check(name, possible, tally)
     print(

@@ -16,7 +16,7 @@ OTHER_SIZES = (2, 16, 37)
 
 
 class SkippedError(Exception):
-    """PyTorch itself cannot do it, so there is nothing to compare."""
+    """There is nothing to compare, as where PyTorch itself cannot do it."""
 
 
 def _together(programs):
@@ -143,6 +143,16 @@ def gradients(programs, **options):
         )
 
 
+def symbolic(programs):
+    """The same with every size symbolic, which some rules decline, as for a filter's taps."""
+    try:
+        gradients(programs, strategy=[("dynamic", 1)])
+    except ingot.UnsupportedError as error:
+        if "needs a static size" in str(error):
+            raise SkippedError(str(error)) from error
+        raise
+
+
 def _eager_differentiates(program):
     try:
         _trained(_together([program]), [program])
@@ -160,7 +170,5 @@ class Path:
 PATHS = {
     "static": Path(static),
     "gradients": Path(gradients, _eager_differentiates),
-    "symbolic": Path(
-        functools.partial(gradients, strategy=[("dynamic", 1)]), _eager_differentiates
-    ),
+    "symbolic": Path(symbolic, _eager_differentiates),
 }

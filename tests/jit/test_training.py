@@ -30,6 +30,18 @@ def test_an_output_whose_windows_overlap_gets_all_of_its_gradient(door):
     assert_agrees(door(windows), windows, lambda: (torch.randn(11, 7, requires_grad=True),))
 
 
+@pytest.mark.parametrize("door", DOORS.values(), ids=DOORS)
+def test_backward_does_not_compute_again_from_an_input_that_was_changed(door):
+    def count(x, counter):
+        scale = counter + torch.ones(9, 1)
+        counter.mul_(-2)
+        return x * scale
+
+    assert_agrees(
+        door(count), count, lambda: (torch.randn(9, 5, requires_grad=True), torch.rand(5))
+    )
+
+
 def test_two_ranks_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -37,6 +37,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["OpOverload"]
 
@@ -448,6 +449,21 @@ def outside_traces() -> Iterator[None]:
         yield
 
 
+def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A mutated input has changed by the time that backward runs, so only a copy may be saved."""
+    graph, parameters = joint.graph, joint.graph.find_nodes(op="placeholder")
+    mutated = [getattr(x, "mutated_input", None) for x in graph.output_node().meta["desc"]]
+    for given in (x for x in parameters if x.meta["desc"] in mutated):
+        with graph.inserting_after(parameters[-1]):
+            copy = graph.call_function(aten.clone.default, (given,))
+        with given.meta["val"].fake_mode:
+            copy.meta = {"val": given.meta["val"].clone(), "recompute": CheckpointPolicy.MUST_SAVE}
+        for user in [x for x in given.users if x is not copy and x.op != "output"]:
+            if "as_strided" not in str(user.target):
+                user.replace_input_with(given, copy)
+    return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
 def aot_compile(
     module: Any,
     examples: Sequence[Any],
@@ -467,7 +483,7 @@ def aot_compile(
             fw_compiler=forward,
             bw_compiler=unseen(lambda *given: boxed(unseen(backward(*given).run))),
             inference_compiler=inference,
-            partition_fn=partitioners.min_cut_rematerialization_partition,
+            partition_fn=_minimum_cut,
             decompositions=decompositions,
         )
 
