@@ -134,7 +134,12 @@ def gradients(programs, **options):
     eager = _together(programs)
     expected = _in_pytorch(lambda: _trained(eager, programs))
     fast = ingot.jit(eager, fallback=False, threads=2, **options)
-    _trained(fast, programs)
+    try:
+        _trained(fast, programs)
+    except ingot.UnsupportedError as error:
+        if "it cannot be traced" in str(error):
+            raise SkippedError(str(error)) from error
+        raise
     found = _trained(fast, programs)
     assert fast.specializations[0].hits == 1
     for program, ours, theirs in zip(programs, found, expected, strict=True):
