@@ -12,6 +12,7 @@ from ingot import IngotError, UnsupportedError
 from ingot.decompose import pytorch
 from ingot.decompose.policy import Policy
 from ingot.decompose.registry import Category
+from ingot.frontend import tracing
 from ingot.frontend.importer import Importer
 from ingot.frontend.symbolic import SizeTable
 from ingot.frontend.tensors import WeightTable
@@ -207,3 +208,11 @@ def test_the_importer_takes_graphs_that_export_did_not_make():
     assert not importer.problems
     (actual,) = interpret(builder.finish(results), [x.numpy(), w.numpy()], {})
     torch.testing.assert_close(torch.tensor(actual), gradient(x, w))
+
+
+def test_a_composite_operator_is_traced_once_for_a_signature(monkeypatch):
+    traced, trace = [], tracing._trace
+    monkeypatch.setattr(tracing, "_trace", lambda *given: traced.append(1) or trace(*given))
+    norms = torch.nn.Sequential(*(torch.nn.BatchNorm1d(3) for _ in range(4))).eval()
+    import_source(norms, r(2, 3))
+    assert len(traced) == 1

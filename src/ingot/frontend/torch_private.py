@@ -115,7 +115,15 @@ def registered_decomposition(operator: OpOverload) -> Callable[..., Any] | None:
 def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
     """The definition of an operator that PyTorch itself computes by calling others."""
     # `operator.decompose` would lead to whatever a table has put in its place.
-    return _get_decomp_for_cia(operator) if operator._can_decompose() else None
+    kernel = _get_decomp_for_cia(operator) if operator._can_decompose() else None
+    is_native = kernel is not None and kernel is not operator.py_kernels.get(_COMPOSITE)
+    return _native_composite(operator) if is_native else kernel
+
+
+@functools.cache
+def _native_composite(operator: OpOverload) -> Callable[..., Any]:
+    """The same function each time, so that its traces are found again."""
+    return functools.partial(operator._op_dk, _COMPOSITE)
 
 
 def schema(operator: OpOverload) -> str:
