@@ -119,3 +119,13 @@ def test_fine_tuning_a_head_without_autograd():
 def test_gradients_that_cannot_be_had(source, wanted, text):
     with pytest.raises(ingot.IngotError, match=text):
         ingot.compile(source, (torch.ones(2),), gradients=wanted)
+
+
+def test_the_gradients_of_a_convolution_without_channels():
+    def inputs():
+        return tuple(torch.randn(x, requires_grad=True) for x in [(2, 0, 9), (5, 0, 3), (5,)])
+
+    def convolve(x, weight, bias):
+        return functional.conv1d(x, weight, bias)
+
+    assert_agrees(through_jit(convolve), convolve, inputs)
