@@ -51,4 +51,4 @@ def test_one_module_imports_private_parts_of_torch():
         return name.startswith("torch.") and "._" in name
 
     guilty = {module for module in MODULES if any(map(is_private, imports(module)))}
-    assert guilty == {"ingot.frontend.torch_private"}
+    assert {module.rpartition(".")[0] for module in guilty} == {"ingot.frontend.torch_private"}

@@ -21,6 +21,7 @@ from ingot.frontend.lowering import RefusedError
 from ingot.frontend.origins import origin_of
 from ingot.frontend.tensors import dtype_of
 from ingot.just_in_time.partition import Partition, is_free
+from ingot.just_in_time.recycling import Recycler
 from ingot.just_in_time.segment import Imported, Native, Segment, Subgraph, import_subgraph
 from ingot.options import JitOptions
 from ingot.runtime.library import MAX_RANK
@@ -51,6 +52,7 @@ class GraphCompiler:
         listed = (names.canonical(name) for name in options.torch_executed_ops)
         self.torch_executed = {overload for name in listed for overload in names.overloads(name)}
         self._logged: set[tuple[str, str]] = set()
+        self._recycler = Recycler()
 
     def cut(self, module: GraphModule) -> Cut:
         """What fails to import is left out, and the rest is cut again."""
@@ -75,7 +77,10 @@ class GraphCompiler:
 
             def load(imported: Imported) -> Native:
                 threads = requested_threads(self.options.threads)
-                return Native(imported, f"ingot::{role}", threads, self._dump_folder(role, module))
+                dump = self._dump_folder(role, module)
+                # In inference, results that were kept would outweigh all that is alive at once.
+                recycler = None if role == "inference" else self._recycler
+                return Native(imported, f"ingot::{role}", threads, dump, recycler)
 
             guarded = self._guards_arguments and role != "backward"
             calls = {

@@ -28,6 +28,7 @@ from ingot.ir.primitives import concrete
 from ingot.ir.program import Binding, Entry, Program, Signature
 from ingot.ir.sizes import Symbol
 from ingot.just_in_time.layouts import Placement, Strided
+from ingot.just_in_time.recycling import Recycler, new_tensor
 from ingot.just_in_time.team import team_for
 from ingot.pipeline import compile_program
 from ingot.runtime import operands
@@ -111,8 +112,14 @@ class Native:
     """An imported graph, compiled and loaded."""
 
     def __init__(
-        self, imported: Imported, name: str, threads: int | None, dump: Path | None
+        self,
+        imported: Imported,
+        name: str,
+        threads: int | None,
+        dump: Path | None,
+        recycler: Recycler | None,
     ) -> None:
+        self._recycler, self._identity = recycler, object()
         assert imported.entry is not None
         self.imported, self._signature = imported, imported.entry.signature
         graph, self._name = imported.entry.graph, name
@@ -134,7 +141,12 @@ class Native:
         """A guarded call's tensors have the same metadata every time."""
         ports = describe_ports([(x.dtype, concrete(x.shape, known)) for x in self._ports])
         run = functools.partial(self._run, ports)
-        return SizedCall(self.imported, self._name, known, run, is_guarded).run
+        return SizedCall(self.imported, self._name, known, run, self._maker, is_guarded).run
+
+    def _maker(self, position: int, dense: Placement) -> Callable[[], torch.Tensor]:
+        if self._recycler is None:
+            return new_tensor(dense)
+        return self._recycler.maker((self._identity, position), dense)
 
 
 class SizedCall:
@@ -146,6 +158,7 @@ class SizedCall:
         name: str,
         known: Mapping[Symbol, int],
         run: Callable[[tuple[Any, ...]], None],
+        maker: Callable[[int, Placement], Callable[[], torch.Tensor]],
         is_guarded: bool,
     ) -> None:
         self._is_guarded, self._is_settled = is_guarded, False
@@ -160,10 +173,7 @@ class SizedCall:
             if not made.lies_like(dense.strides):
                 self._with_gaps.append((position, made))
                 made = dense
-            make = functools.partial(
-                torch_private.empty_strided, made.shape, made.strides, made.dtype
-            )
-            self._makers.append(make)
+            self._makers.append(maker(position, made))
 
     def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         if not self._is_settled and not self._seen(*tensors):

@@ -1,0 +1,98 @@
+"""AOTAutograd and its minimum cut."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._functorch import aot_autograd, partitioners
+from torch._functorch import config as autograd_config
+from torch._guards import TracingContext
+from torch._ops import OpOverload
+from torch.fx import GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ingot.frontend.torch_private.operators import (
+    aten,
+)
+from ingot.frontend.torch_private.overrides import (
+    without_faulty_rules,
+)
+
+
+def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A mutated input has changed by the time that backward runs, so only a copy may be saved."""
+    graph, parameters = joint.graph, joint.graph.find_nodes(op="placeholder")
+    mutated = [getattr(x, "mutated_input", None) for x in graph.output_node().meta["desc"]]
+    for given in (x for x in parameters if x.meta["desc"] in mutated):
+        with graph.inserting_after(parameters[-1]):
+            copy = graph.call_function(aten.clone.default, (given,))
+        with given.meta["val"].fake_mode:
+            copy.meta = {"val": given.meta["val"].clone(), "recompute": CheckpointPolicy.MUST_SAVE}
+        for user in [x for x in given.users if x is not copy and x.op != "output"]:
+            if "as_strided" not in str(user.target):
+                user.replace_input_with(given, copy)
+    return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def aot_compile(
+    module: Any,
+    examples: Sequence[Any],
+    inference: Callable[..., Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    decompositions: dict[OpOverload, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Traces a module for the three compilers. A minimum cut chooses what backward finds saved."""
+    unseen: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
+    # A tangent with the strides of an output would lose elements where that one's windows overlap.
+    dense_tangents = autograd_config.patch(guess_tangent_strides_as_outputs=False)
+    with without_faulty_rules(), dense_tangents:
+        return aot_autograd.aot_module_simplified(
+            module,
+            examples,
+            fw_compiler=forward,
+            bw_compiler=unseen(lambda *given: boxed(unseen(backward(*given).run))),
+            inference_compiler=inference,
+            partition_fn=_minimum_cut,
+            decompositions=decompositions,
+        )
+
+
+def boxed(run: Callable[..., Any]) -> Any:
+    """As AOTAutograd calls a graph: with a list, which it may empty to free memory sooner."""
+
+    def call(arguments: list[Any]) -> Any:
+        return run(*arguments)
+
+    vars(call).update(_boxed_call=True, run=run)
+    return call
+
+
+def traced_interface() -> tuple[list[int], bool]:
+    """Of the function being compiled: the inputs that it writes to, and whether its graph takes
+    and returns just what it does."""
+    about = TracingContext.get().fw_metadata
+    assert about is not None
+    mutated = list(about.mutated_inp_runtime_indices)
+    wrapped = about.tokens or about.grad_enabled_mutation is not None
+    subclasses = any(type(x).__name__ != "PlainTensorMeta" for x in about.subclass_inp_meta)
+    return mutated, not (mutated or wrapped or subclasses)
+
+
+@contextlib.contextmanager
+def custom_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
+    """Changes what this thread passes to an `autograd.Function`, which no mode gets to see."""
+    original, thread = vars(torch.autograd.Function)["apply"], threading.get_ident()
+
+    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+        return original.__func__(
+            kind, *(change(args) if threading.get_ident() == thread else args), **kwargs
+        )
+
+    setattr(torch.autograd.Function, "apply", classmethod(apply))  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(torch.autograd.Function, "apply", original)  # noqa: B010

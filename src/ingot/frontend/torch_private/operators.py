@@ -1,0 +1,137 @@
+"""Schemas, the dispatcher, and PyTorch's own decompositions."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._export.utils import (
+    _get_decomp_for_cia,
+)
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument in an operator's schema."""
+
+    name: str
+    type: str
+    """As in `Optional[List[SymInt]]`. A Scalar is a `Number`."""
+    default: Any
+    keyword_only: bool
+    length: int | None
+    """The N of `int[N]`."""
+
+
+@functools.cache
+def parameters(operator: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(a.name, _type_name(a.real_type), a.default_value, a.kwarg_only, a.N)  # type: ignore[attr-defined]
+        for a in operator._schema.arguments
+    )
+
+
+def _type_name(type: Any) -> str:
+    """PyTorch's own spelling does not tell `SymInt` from `int`."""
+    inner = ", ".join(map(_type_name, type.containedTypes()))
+    name: str = type.kind().removesuffix("Type")
+    return f"{name}[{inner}]" if inner else name
+
+
+def mutates(operator: object) -> bool:
+    return isinstance(operator, OpOverload) and operator._schema.is_mutable
+
+
+def returns_nothing(operator: OpOverload) -> bool:
+    return not operator._schema.returns
+
+
+def returns_view(operator: object) -> bool:
+    """Whether the results share the storage of the first argument."""
+    return isinstance(operator, OpOverload) and operator.is_view
+
+
+def registered_decomposition(operator: OpOverload) -> Callable[..., Any] | None:
+    return decomposition_table.get(operator)
+
+
+def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
+    """The definition of an operator that PyTorch itself computes by calling others."""
+    # `operator.decompose` would lead to whatever a table has put in its place.
+    kernel = _get_decomp_for_cia(operator) if operator._can_decompose() else None
+    is_native = kernel is not None and kernel is not operator.py_kernels.get(COMPOSITE)
+    return _native_composite(operator) if is_native else kernel
+
+
+@functools.cache
+def _native_composite(operator: OpOverload) -> Callable[..., Any]:
+    """The same function each time, so that its traces are found again."""
+    return functools.partial(operator._op_dk, COMPOSITE)
+
+
+def schema(operator: OpOverload) -> str:
+    return str(operator._schema)
+
+
+def is_functional(operator: OpOverload) -> bool:
+    """Whether a functional graph can hold it. It cannot hold named tensors."""
+    return not mutates(operator) and "name" not in operator._overloadname.lower()
+
+
+def operator_name(operator: object) -> str | None:
+    """The name of an overload, a packet or a custom operator. None for anything else."""
+    operator = getattr(operator, "_opoverload", operator)
+    return str(operator) if isinstance(operator, OpOverload | OpOverloadPacket) else None
+
+
+def dispatched_names() -> list[str]:
+    """The overloads of every library that is loaded, as in `aten::add.Tensor`."""
+    return list(torch._C._dispatch_get_all_op_names())
+
+
+def overloads(namespace: str, name: str) -> list[OpOverload]:
+    """Those of a packet, if there is one. Most that only TorchScript knows are left out."""
+    is_word = (namespace + name).isascii() and namespace.isidentifier() and name.isidentifier()
+    if not is_word or not torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}"):
+        return []
+    packet = getattr(getattr(torch.ops, namespace), name)
+    every = [getattr(packet, overload) for overload in packet.overloads()]
+    return [x for x in every if torch._C._dispatch_has_kernel(x.name())] or every
+
+
+def aten_operators() -> list[OpOverload]:
+    names = sorted(x.removeprefix("aten::") for x in dispatched_names() if x.startswith("aten::"))
+    parts = (name.partition(".") for name in names)
+    return [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in parts]
+
+
+def as_aten(prim: Any) -> Callable[..., Any]:
+    """What computes one of the `prims` with ATen operators."""
+    function: Callable[..., Any] = prim.impl_aten
+    return function
+
+
+def intercepted(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Within it, `handle(operator, args, kwargs)` takes the place of each call of an operator."""
+    return _Interceptor(handle)
+
+
+class _Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})

@@ -1,0 +1,73 @@
+"""Exported programs, their dynamic shapes and their containers."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.dynamic_shapes import _DerivedDim, _DimHint
+from torch.export.pt2_archive._package import load_pt2
+from torch.utils import _pytree as pytree
+
+
+@dataclass(frozen=True)
+class DimRequest:
+    """What a dynamic entry of `dynamic_shapes` asks for: an axis of `scale * root + offset`."""
+
+    root: str | None
+    """The name of the user's `Dim`; None for `Dim.AUTO` and `Dim.DYNAMIC`."""
+    low: int | None
+    high: int | None
+    scale: int = 1
+    offset: int = 0
+    optional: bool = False
+
+
+def dim_request(dim: object) -> DimRequest | None:
+    """None for a static axis. It raises `TypeError` for what is no kind of `Dim`."""
+    if isinstance(dim, _DimHint):
+        request = DimRequest(None, dim.min, dim.max, optional=dim.type.name == "AUTO")
+        return None if dim.type.name == "STATIC" else request
+    if isinstance(dim, Dim):
+        root, size = (dim.root, dim.fn) if isinstance(dim, _DerivedDim) else (dim, int)
+        high = root.max if isinstance(root.max, int) else None
+        return DimRequest(root.__name__, root.min, high, size(1) - size(0), size(0))
+    if dim is None or isinstance(dim, int):
+        return None
+    raise TypeError(dim)
+
+
+def guards_code(program: ExportedProgram) -> list[str]:
+    """Python expressions that the sizes of the inputs must satisfy."""
+    return list(program._guards_code)
+
+
+def load_program(file: Any) -> ExportedProgram:
+    """Like `torch.export.load`, which logs the true cause of a failure and raises another."""
+    try:
+        return load_pt2(file).exported_programs["model"]
+    except (RuntimeError, KeyError) as error:
+        file.seek(0)
+        try:
+            return torch.export.load(file)
+        except Exception:
+            raise error from None
+
+
+def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
+    return pytree.tree_unflatten(leaves, spec)
+
+
+def open_container(container: object) -> tuple[list[tuple[Any, Any]], Callable[..., Any]] | None:
+    """If PyTorch knows the type: its keys with their items, and what rebuilds it from items."""
+    definition = pytree.SUPPORTED_NODES.get(pytree._get_node_type(container))
+    if definition is None:
+        return None
+    items, context = definition.flatten_fn(container)
+    keys: list[Any] = list(range(len(items)))
+    if definition.flatten_with_keys_fn:
+        entries: list[Any] = [entry for entry, _ in definition.flatten_with_keys_fn(container)[0]]
+        keys = [getattr(entry, dataclasses.fields(entry)[0].name) for entry in entries]
+    return list(zip(keys, items, strict=True)), lambda new: definition.unflatten_fn(new, context)

@@ -1,0 +1,65 @@
+"""What a compiled call asks of real tensors, and of the modes that it runs in."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo import guards as native_guards
+from torch._subclasses import functional_tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def is_stand_in(value: object) -> bool:
+    if isinstance(value, FakeTensor | functional_tensor.FunctionalTensor):
+        return True
+    return isinstance(value, torch.Tensor) and torch._is_functional_tensor(value)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+
+
+def is_transforming(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether another tracer, `vmap` or forward-mode autograd is at work."""
+    return (
+        any(map(is_stand_in, tensors))
+        or get_proxy_mode() is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test for as many tensors with the same metadata, under the same dispatch keys."""
+    unknown: Any = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    return native_guards.TensorGuards(*tensors, **unknown).check
+
+
+SETTINGS: tuple[Callable[[], object], ...] = (
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+    torch._C._is_any_autocast_enabled,
+    functools.partial(torch.get_autocast_dtype, "cpu"),
+    torch._C._is_tracing,
+    functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
+)
+"""Each reads something that changes what a call does, or who must see it."""
+
+
+NATIVE_LIBRARY: str = torch._C.__file__
+
+
+empty_strided: Callable[..., torch.Tensor] = native_guards._empty_strided_cpu  # type: ignore[attr-defined]
+same_memory: Callable[..., torch.Tensor] = native_guards._reinterpret_tensor  # type: ignore[attr-defined]
+"""Takes a tensor, a shape, strides and an offset. Autograd does not see the result as a view."""
+
+
+def holders(storage: torch.UntypedStorage) -> int:
+    """A count that rises with each tensor, and each reference from Python, that holds it."""
+    return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
