@@ -211,6 +211,8 @@ class _Fuser:
         is_partial = sizes.typical(value.type.numel) > sizes.typical(sizes.product(group.domain))
         if is_partial and self._direction(node) is not None and _is_narrow(group):
             return "the kernel that needs it has too few results to share it among threads"
+        if is_partial and self._direction(node) is False:
+            return "threads share it better by rows"
         levels = [group.level(index) for index in indices]
         trips = sum(
             a.share * group.trips(x, reduces) for a, x in zip(accesses, levels, strict=True)
@@ -229,9 +231,11 @@ class _Fuser:
         return _Inlining() if few and cost <= _COST_TO_REPEAT else "inlining would repeat its work"
 
     def _direction(self, node: Node) -> bool | None:
-        """For a large reduction, whether it runs along rows."""
+        """For a large reduction, or the second step of one, whether it runs along rows."""
         if not isinstance(node.op, Reduce):
             return None
+        if (first := node.inputs[0].node) and self._direction(first) is False:
+            return False
         is_large = sizes.typical(node.inputs[0].type.numel) >= layout.LARGE_REDUCTION
         return layout.runs_along_rows(node.op, node.inputs[0], self.orders) if is_large else None
 

@@ -14,6 +14,8 @@ from ingot.passes.rewrite import rewrite
 
 _ENOUGH_ROWS = 4
 _ENOUGH_COLUMNS = 128
+_TALL = 256
+"""Down this many rows, a thread does better to stay among those that it has written."""
 _PARTS = range(32, 1, -1)
 
 
@@ -28,7 +30,9 @@ def _split(graph: Graph) -> Graph:
         if not isinstance(op, Reduce) or _elements(source := inputs[0]) < LARGE_REDUCTION:
             return None
         along_rows = runs_along_rows(op, source, layouts)
-        if _elements(node.output) >= (_ENOUGH_ROWS if along_rows else _ENOUGH_COLUMNS):
+        results = _elements(node.output)
+        is_tall = not along_rows and _elements(source) >= _TALL * results
+        if results >= (_ENOUGH_ROWS if along_rows else _ENOUGH_COLUMNS) and not is_tall:
             return None
         # A softmax or a norm stays one kernel, which has its row in the cache.
         if along_rows and spread.get(node.output, 0) >= _elements(source):
