@@ -30,6 +30,8 @@ bench: $(VENV)/.has-peers
 ifndef ARGS
 	$(RUN) benchmarks.jit --json build/bench/jit.json
 	$(RUN) benchmarks.scaling --json build/bench/scaling.json
+	$(RUN) benchmarks.precision
+	$(RUN) benchmarks.decoding
 endif
 
 conformance: $(VENV)/.has-tools

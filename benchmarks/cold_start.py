@@ -44,13 +44,13 @@ def onnxruntime(file: str, threads: int, arrays: Arrays) -> Call:
     return lambda: session.run(None, feed)
 
 
-def openvino_model(file: str | Path, threads: int) -> Any:
+def openvino_model(file: str | Path, threads: int, precision: str = "f32") -> Any:
     # Its telemetry is in the model converter, which reports even being imported, and is optional.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino as ov
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # It would pick bfloat16 where the CPU has it.
+        "INFERENCE_PRECISION_HINT": precision,  # It would pick bfloat16 where the CPU has it.
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
     }

@@ -9,10 +9,12 @@ import torch
 
 from ingot import api, toolchain
 from ingot.decompose.policy import Policy
+from ingot.decompose.user import IMPLEMENTED
 from ingot.errors import InputError
 from ingot.frontend.capture import capture
 from ingot.frontend.tensors import array_of, torch_dtype
 from ingot.ir import sizes
+from ingot.ir.custom import Custom
 from ingot.ir.interpret import interpret
 from ingot.ir.primitives import Pointwise, concrete
 from ingot.ir.verify import verify_program
@@ -22,7 +24,7 @@ from ingot.runtime import trees
 
 def import_source(source, inputs=None, dynamic_shapes=None, policy=None):
     """The verified Capture of a source."""
-    captured = capture(source, inputs, dynamic_shapes, policy or Policy())
+    captured = capture(source, inputs, dynamic_shapes, policy or Policy(custom=IMPLEMENTED))
     verify_program(captured.program)
     return captured
 
@@ -100,9 +102,10 @@ def backends(captured):
 
 
 def can_interpret(captured):
-    """NumPy lacks most special functions."""
-    ops = (node.op for entry in captured.program.entries for node in entry.graph.walk())
-    return all(op.function.evaluate for op in ops if isinstance(op, Pointwise))
+    """NumPy lacks most special functions, and the user's C."""
+    ops = [node.op for entry in captured.program.entries for node in entry.graph.walk()]
+    known = all(op.function.evaluate for op in ops if isinstance(op, Pointwise))
+    return known and not any(isinstance(op, Custom) for op in ops)
 
 
 def assert_matches_eager(

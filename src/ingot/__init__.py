@@ -5,6 +5,7 @@ from ingot.decompose.public import Decompositions, decomposition
 from ingot.errors import FormatError, IngotError, InputError, ToolchainError, UnsupportedError
 from ingot.inspection.public import explain, profile, verify
 from ingot.just_in_time.public import jit
+from ingot.library.public import Library
 from ingot.runtime import Model, load
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "FormatError",
     "IngotError",
     "InputError",
+    "Library",
     "Model",
     "ToolchainError",
     "UnsupportedError",

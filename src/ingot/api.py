@@ -28,7 +28,7 @@ def compile(
     `source` is a module, a function, an `ExportedProgram`, the path of a `.pt2` file, or a dict of
     those by entry point. `example_inputs` is a tuple of arguments, or a dict of them by name.
     `dynamic_shapes` is as for `torch.export`. The options are `threads`, `precision`,
-    `decompositions` and `dump`.
+    `keep_float32`, `decompositions`, `gradients` and `dump`.
     """
     from ingot import toolchain
 
@@ -120,7 +120,9 @@ def _compile(
 
     policy = policy_of(options.decompositions)
     captured = capture(source, example_inputs, dynamic_shapes, policy, exported, options.gradients)
-    artifact = compile_program(captured.program, dump=options.dump, progress=progress)
+    artifact = compile_program(
+        options.applied(captured.program), dump=options.dump, progress=progress
+    )
     restructure = {
         entry: restructurer(result)
         for entry, result in captured.results.items()

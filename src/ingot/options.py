@@ -10,19 +10,26 @@ from typing import Any, Self
 
 from ingot.decompose.public import Decompositions, operator_names
 from ingot.errors import IngotError
+from ingot.ir.dtypes import DType
+from ingot.ir.program import Precision, Program
 from ingot.runtime.library import MAX_THREADS
 
-PRECISIONS = ("float32",)
+PRECISIONS = ("float32", "bfloat16", "int8")
 
 
 @dataclass(frozen=True)
 class Options:
     threads: int | None = None
     precision: str = "float32"
+    keep_float32: tuple[str, ...] = ()
     decompositions: Decompositions = dataclasses.field(default_factory=Decompositions)
     gradients: tuple[str, ...] = ()
     """What to differentiate by: 'inputs', 'parameters', or some of them by name."""
     dump: Path | None = None
+
+    def applied(self, program: Program) -> Program:
+        precision = Precision(DType[self.precision], self.keep_float32)
+        return dataclasses.replace(program, precision=precision)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -40,7 +47,9 @@ class Options:
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
             raise IngotError(f"threads is {threads!r}; give a number from 1 to {MAX_THREADS}")
         if options.precision not in PRECISIONS:
-            raise IngotError(f"precision is {options.precision!r}; use {' or '.join(PRECISIONS)}")
+            raise IngotError(
+                f"precision is {options.precision!r}; use one of {', '.join(PRECISIONS)}"
+            )
         policy = Decompositions() if given.get("decompositions") is None else options.decompositions
         if not isinstance(policy, Decompositions):
             raise IngotError(
@@ -50,6 +59,7 @@ class Options:
         folder = None if dump is None else as_path(dump, "dump")
         return dataclasses.replace(
             options,
+            keep_float32=_layers(options.keep_float32),
             decompositions=policy,
             gradients=_differentiated(options.gradients),
             dump=folder,
@@ -63,6 +73,16 @@ class JitOptions(Options):
     min_block_size: int = 1
 
     @classmethod
+    def for_live_weights(cls, given: Mapping[str, Any]) -> Self:
+        options = cls.parse(given)
+        if options.precision != "float32":
+            raise IngotError(
+                f"precision={options.precision!r} packs weights once, but the JIT reads them on "
+                "each call; use ingot.compile, or torch.autocast"
+            )
+        return options
+
+    @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         options = super().parse(given)
         if not isinstance(options.fallback, bool):
@@ -72,6 +92,13 @@ class JitOptions(Options):
         return dataclasses.replace(
             options, torch_executed_ops=operator_names(options.torch_executed_ops)
         )
+
+
+def _layers(given: object) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else given or ()
+    if not isinstance(names, list | tuple | set) or not all(isinstance(x, str) for x in names):
+        raise IngotError(f"keep_float32 is {given!r}; give the paths of layers, such as 'lm_head'")
+    return tuple(sorted(names))
 
 
 def _differentiated(given: object) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The compiler's stages in order, from a Program to C."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,12 +18,17 @@ from ingot.ir.verify_plan import verify_plan
 from ingot.passes.choose_layouts import choose_layouts
 from ingot.passes.fold_batch_norm import fold_batch_norm
 from ingot.passes.fold_constants import fold_constants
+from ingot.passes.identify_state import identify_state
 from ingot.passes.narrow import narrow
+from ingot.passes.overwrite_bases import overwrite_bases
 from ingot.passes.pack_weights import pack_weights
 from ingot.passes.plan_memory import plan_memory
+from ingot.passes.quantize_weights import quantize_weights
+from ingot.passes.scatter_patches import scatter_patches
 from ingot.passes.schedule import schedule
 from ingot.passes.simplify import simplify
 from ingot.passes.split_reductions import split_reductions
+from ingot.passes.update_directly import update_directly
 
 # Simplifying comes both before and after folding, since each makes work for the other.
 _GRAPH_PASSES = (
@@ -32,9 +38,12 @@ _GRAPH_PASSES = (
     fold_constants,
     simplify,
     narrow,
+    quantize_weights,
     pack_weights,
     split_reductions,
+    scatter_patches,
     choose_layouts,
+    overwrite_bases,
 )
 
 
@@ -69,7 +78,7 @@ def make_plan(source: Program, dump: Dump) -> Plan:
     for stage, program in optimized(source):
         dump.write(stage, partial(program_text, program))
     verify_program(program)
-    plan = plan_memory(schedule(program))
+    plan = plan_memory(update_directly(schedule(program)))
     dump.write("plan", partial(plan_text, plan))
     verify_plan(plan)
     return plan
@@ -82,7 +91,7 @@ def compile_program(
     progress("Optimizing")
     plan = make_plan(program, stages)
     progress(f"Generating {len(plan.kernels)} kernels")
-    return compile_plan(plan, stages)
+    return replace(compile_plan(plan, stages), state_identity=identify_state(program))
 
 
 def compile_plan(plan: Plan, dump: Dump) -> Artifact:

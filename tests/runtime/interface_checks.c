@@ -132,7 +132,7 @@ static void check_state(void) {
   CHECK(!tally(other, 100, &total) && total == 6);
   FAILS(tally(session, 0, &total), INGOT_ERROR_RUN, "division by zero, in aten.div");
   FAILS(tally(session, 1, &total), INGOT_ERROR_STATE, "reset");
-  model_reset(session);
+  model_reset(session, NULL);
   CHECK(!tally(session, 50, &total) && total == 7);
   model_session_destroy(session);
   model_session_destroy(other);
@@ -197,7 +197,7 @@ static void *keep_running(void *pool) {
   ingot_tensor input = {index, INGOT_INT64, 1, {2000}}, output = {found, INGOT_FLOAT32, 1, {2000}};
   FAILS(model_run(session, LOOKUP, &input, 1, &output, 1, &error), INGOT_ERROR_RUN,
         "index 4 is out of bounds for an axis of size 4, in aten.index at sample.py:7");
-  model_reset(session);
+  model_reset(session, NULL);
   run_forward(session, ROWS);
   model_session_destroy(session);
   return NULL;

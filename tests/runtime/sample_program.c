@@ -134,4 +134,4 @@ static const ig_entry entries[] = {
     {"swap", 1, 1, 0, 0, half_ports, NULL, NULL, always_fine, swap_shapes, no_arena, swap},
 };
 
-const ig_program ig_compiled = {{PLAN}, 16, STATE_BYTES, -1, 2, 6, entries};
+const ig_program ig_compiled = {{PLAN}, 16, STATE_BYTES, -1, 2, 6, entries, 0, NULL};

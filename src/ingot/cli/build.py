@@ -9,11 +9,12 @@ import typer
 from rich.filesize import decimal
 
 from ingot import api, toolchain
-from ingot.cli.models import Dynamic, Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.precision import KeepFloat32, Precision
 from ingot.codegen.artifact import Artifact, PortSummary
 from ingot.ir.sizes import LARGEST_SIZE
-from ingot.options import PRECISIONS, Options
+from ingot.options import Options
 from ingot.progress import shown_progress
 
 
@@ -22,7 +23,9 @@ def build(
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The build folder.")],
     name: Annotated[str, typer.Option(help="Names the files and the C symbols.")] = "model",
     target: Annotated[str, typer.Option(help="The machine to compile for.")] = "native",
-    precision: Annotated[str, typer.Option(help=f"{' or '.join(PRECISIONS)}.")] = "float32",
+    precision: Precision = "float32",
+    keep_float32: KeepFloat32 = None,
+    library: Libraries = None,
     dynamic: Dynamic = None,
     decompose: Decompose = None,
     keep: Keep = None,
@@ -40,17 +43,16 @@ def build(
 ) -> None:
     """Compile a model into a C library."""
     started = time.monotonic()
-    if precision not in PRECISIONS:
-        raise typer.BadParameter(f"use {' or '.join(PRECISIONS)}", param_hint="--precision")
     ranges = parse_ranges(dynamic or [])
     toolchain.check_request(out, name, target)
-    source, examples = read_model(model)
+    source, examples = read_model(model, library)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
         shapes, policy = dynamic_shapes(ranges), read_policy(decompose, keep, experimental)
         options = Options.parse(
             {
                 "precision": precision,
+                "keep_float32": keep_float32,
                 "decompositions": policy,
                 "gradients": gradients_of or gradients,
                 "dump": dump,

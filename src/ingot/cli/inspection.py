@@ -8,8 +8,9 @@ import typer
 
 from ingot.cli.arrays import read_inputs
 from ingot.cli.files import replaced
-from ingot.cli.models import Dynamic, Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.precision import KeepFloat32, Precision
 from ingot.cli.reports import Json, deliver
 from ingot.errors import IngotError
 from ingot.inspection import public
@@ -30,6 +31,9 @@ EntryName: TypeAlias = Annotated[
 
 def explain(
     model: Model,
+    precision: Precision = "float32",
+    keep_float32: KeepFloat32 = None,
+    library: Libraries = None,
     dynamic: Dynamic = None,
     decompose: Decompose = None,
     keep: Keep = None,
@@ -40,12 +44,17 @@ def explain(
     json: Json = None,
 ) -> None:
     """Show what the compiler makes of a model, without running a C compiler."""
-    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model)
+    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library)
     with shown_progress() as progress:
         progress("Compiling")
         policy = read_policy(decompose, keep, experimental)
         report = public.explain(
-            source, examples, dynamic_shapes=dynamic_shapes(ranges), decompositions=policy
+            source,
+            examples,
+            dynamic_shapes=dynamic_shapes(ranges),
+            decompositions=policy,
+            precision=precision,
+            keep_float32=keep_float32,
         )
     if html:
         _write(html, report.html())
@@ -66,6 +75,9 @@ def verify(
         ),
     ] = None,
     threads: Threads = None,
+    precision: Precision = "float32",
+    keep_float32: KeepFloat32 = None,
+    library: Libraries = None,
     dynamic: Dynamic = None,
     decompose: Decompose = None,
     keep: Keep = None,
@@ -75,7 +87,8 @@ def verify(
     """Compare the compiled model with eager PyTorch, and find the kernel to blame."""
     with shown_progress() as progress:
         progress("Compiling")
-        subject = _subject(model, dynamic, threads, decompose, keep, experimental)
+        given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
+        subject = _subject(model, library, dynamic, given, decompose, keep, experimental)
         progress("Comparing")
         from ingot.inspection.verifying import verification
 
@@ -95,6 +108,9 @@ def profile(
         Path | None, typer.Option(metavar="FILE.json", help="Writes a trace that Perfetto opens.")
     ] = None,
     threads: Threads = None,
+    precision: Precision = "float32",
+    keep_float32: KeepFloat32 = None,
+    library: Libraries = None,
     dynamic: Dynamic = None,
     decompose: Decompose = None,
     keep: Keep = None,
@@ -104,7 +120,8 @@ def profile(
     """Time each kernel of a model."""
     with shown_progress() as progress:
         progress("Compiling")
-        subject = _subject(model, dynamic, threads, decompose, keep, experimental)
+        given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
+        subject = _subject(model, library, dynamic, given, decompose, keep, experimental)
     from ingot.inspection.timing import timed
 
     report = timed(subject, _read(subject, inputs, entry) if inputs else {})
@@ -113,11 +130,17 @@ def profile(
     deliver(str(report), report.data(), json)
 
 
-def _subject(model: str, dynamic: list[str] | None, threads: int | None, *policy: Any) -> "Subject":
-    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model)
+def _subject(
+    model: str,
+    library: list[Path] | None,
+    dynamic: list[str] | None,
+    given: dict[str, Any],
+    *policy: Any,
+) -> "Subject":
+    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library)
     from ingot.inspection.subject import Subject
 
-    options = Options.parse({"threads": threads, "decompositions": read_policy(*policy)})
+    options = Options.parse({**given, "decompositions": read_policy(*policy)})
     return Subject(source, examples, dynamic_shapes(ranges), options)
 
 

@@ -1,12 +1,15 @@
 """Reads the MODEL and --dynamic arguments, which the commands that compile have in common."""
 
+import contextlib
+import importlib.machinery
 import importlib.util
 import re
 import sys
 import traceback
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any, TypeAlias
 
 import typer
@@ -25,8 +28,23 @@ Dynamic: TypeAlias = Annotated[
 ]
 
 
-def read_model(text: str) -> tuple[Any, Any]:
+Libraries: TypeAlias = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--library", metavar="FILE.py", help="Defines custom operators or rules. May be repeated."
+    ),
+]
+
+
+def load_libraries(files: Sequence[Path] | None) -> None:
+    for file in files or ():
+        with _running(file):
+            _imported(file)
+
+
+def read_model(text: str, libraries: Sequence[Path] | None) -> tuple[Any, Any]:
     """A source and its example inputs, from the path of a `.pt2` file or `file.py:function`."""
+    load_libraries(libraries)
     file, _, function = text.rpartition(":")
     if file.endswith(".py"):
         return _call_maker(Path(file), function)
@@ -69,27 +87,47 @@ def _bad_range(option: str, problem: str) -> typer.BadParameter:
 
 
 def _call_maker(file: Path, name: str) -> tuple[Any, Any]:
-    if not file.is_file():
-        raise FormatError(f"cannot read {file}: No such file")
-    # As for a script, the file can import its neighbours.
-    sys.path.insert(0, str(file.parent.resolve()))
-    module_name = "ingot_model" if file.stem in sys.modules else file.stem
-    spec = importlib.util.spec_from_file_location(module_name, file.resolve())
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-        maker = getattr(module, name, None)
+    with _running(file):
+        maker = getattr(_imported(file), name, None)
         if not callable(maker):
             raise IngotError(f"{file} has no function '{name}'")
         made = maker()
+    if not isinstance(made, tuple) or len(made) != 2:
+        raise IngotError(f"{file}:{name} must return a module and its example inputs, as a pair")
+    return made
+
+
+def _imported(file: Path) -> ModuleType:
+    """A library runs once, although it may be named again, or imported by the model's file."""
+    if not file.is_file():
+        raise FormatError(f"cannot read {file}: No such file")
+    path = file.resolve()
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType) and vars(module).get("__file__") == str(path):
+            return module
+    # As for a script, the file can import its neighbours.
+    sys.path.insert(0, str(path.parent))
+    name = f"ingot_file{len(sys.modules)}" if file.stem in sys.modules else file.stem
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+@contextlib.contextmanager
+def _running(file: Path) -> Iterator[None]:
+    try:
+        yield
     except IngotError:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [f":{frame.lineno}" for frame in frames if frame.filename == spec.origin]
+        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(file.resolve())]
         cause = " ".join(str(error).split())
         raise IngotError(f"{file}{''.join(lines[-1:])}: {type(error).__name__}: {cause}") from error
-    if not isinstance(made, tuple) or len(made) != 2:
-        raise IngotError(f"{file}:{name} must return a module and its example inputs, as a pair")
-    return made

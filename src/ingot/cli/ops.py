@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from ingot.cli.models import Dynamic, OptionalModel, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.models import (
+    Dynamic,
+    Libraries,
+    OptionalModel,
+    dynamic_shapes,
+    load_libraries,
+    parse_ranges,
+    read_model,
+)
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.reports import Json, ReportCommand, deliver
 from ingot.decompose.public import policy_of
@@ -22,6 +30,7 @@ def show(
         str,
         typer.Argument(metavar="OP", help="As in aten.var.correction, or var for all overloads."),
     ],
+    library: Libraries = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -31,6 +40,7 @@ def show(
     from ingot.decompose import names
     from ingot.decompose.coverage import describe
 
+    load_libraries(library)
     overloads = names.compilable(names.canonical(operator))
     policy = policy_of(read_policy(decompose, keep, experimental))
     found = [describe(overload, policy) for overload in overloads]
@@ -41,6 +51,7 @@ def show(
 def coverage(
     model: OptionalModel = None,
     dynamic: Dynamic = None,
+    library: Libraries = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -57,7 +68,8 @@ def coverage(
     if markdown and against:
         raise typer.BadParameter("it does not go with --against", param_hint="--markdown")
     old = Coverage.read(against) if against else None
-    source, examples = (None, None) if model is None else read_model(model)
+    load_libraries(library)
+    source, examples = (None, None) if model is None else read_model(model, None)
     with shown_progress() as progress:
         progress("Trying operators")
         from ingot.decompose.coverage import core_coverage, model_coverage

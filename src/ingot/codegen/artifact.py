@@ -50,5 +50,8 @@ class Artifact:
     """Macros to define as 0, each of which leaves a part out of the hand-written kernels."""
     kernels: Mapping[str, str] = field(default_factory=dict)
     """The C of each of the Plan's kernels, in their order, by name."""
+    objects: tuple[bytes, ...] = ()
+    """The first state of each object."""
+    state_identity: bytes = bytes(32)
     slots: Mapping[str, int] = field(default_factory=dict)
     """The place of each symbol in the array of sizes, by name."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 
-from ingot.codegen import c_library, c_syntax, loops
+from ingot.codegen import c_custom, c_library, c_syntax, loops
 from ingot.codegen.build_loops import TILE, TILE_SYMBOLS, operand_memory
 from ingot.codegen.c_loops import print_loops, scratch_offsets
 from ingot.codegen.c_syntax import function, size_declarations, size_text
@@ -11,9 +11,10 @@ from ingot.codegen.cpu_schedule import Scheduled
 from ingot.codegen.distribute import BEGIN, END
 from ingot.codegen.loop_text import verify_loops
 from ingot.ir import sizes
+from ingot.ir.custom import Custom
 from ingot.ir.graph import Node
 from ingot.ir.plan import Kernel
-from ingot.ir.primitives import Constant, Full, View
+from ingot.ir.primitives import Constant, Full, Pointwise, View
 from ingot.ir.sizes import Symbol
 from ingot.ir.text import op_name
 
@@ -32,6 +33,9 @@ class KernelSource:
     name: str
     text: str
     library: str | None
+    headers: tuple[str, ...] = ()
+    definitions: tuple[str, ...] = ()
+    """What must come before it, once in each file."""
 
 
 def kernel_name(kernel: Kernel, number: int) -> str:
@@ -49,11 +53,16 @@ def print_kernel(
     """`known` holds the symbols in the array of sizes, and `slots` their places by name."""
     memory = {TILE, *operand_memory(kernel).values()}
     verify_loops(scheduled.block, {*known, BEGIN, END, *TILE_SYMBOLS} | memory)
-    body = list(_body(kernel, scheduled, known, slots))
-    library = None
+    body = [*_body(kernel, scheduled, known, slots), *["return 0;"] * (not kernel.library_node)]
+    ops = [node.op for node in kernel.body.nodes]
+    definitions = [op.function.definition for op in ops if isinstance(op, Pointwise)]
+    library, headers = None, list[str]()
+    if isinstance(custom := ops[-1], Custom):
+        body = list(c_custom.call_lines(kernel.body.nodes[-1], custom, slots))
+        headers, definitions = ["custom", "program"], [c_custom.declaration(custom)]
     if node := kernel.library_node:
         call = c_library.describe(node, kernel.orders)
-        library = call.name
+        library, headers = call.name, [call.name]
         parts = [function(_EPILOGUE.format(name), body), *_library_call(kernel, call, name, slots)]
     else:
         work = {
@@ -66,10 +75,11 @@ def print_kernel(
             "(void)threads;",
             f"*work = (ig_work){c_library.initializer_text(work)};",
         ]
-        run = ["(void)begin, (void)end, (void)scratch;", *body, "return 0;"]
+        run = ["(void)begin, (void)end, (void)scratch;", *body]
         parts = [function(_DIVIDE.format(name), divide), function(_RUN.format(name), run)]
     parts.append(f"const ig_kernel IG_LINK_NAME({name}) = {{{name}_divide, {name}_run}};\n")
-    return KernelSource(name, _description(kernel) + "\n" + "\n".join(parts), library)
+    text = _description(kernel) + "\n" + "\n".join(parts)
+    return KernelSource(name, text, library, tuple(headers), tuple(filter(None, definitions)))
 
 
 def _working_nodes(kernel: Kernel) -> list[Node]:
@@ -91,7 +101,8 @@ def _body(
     for position, (value, memory) in enumerate(operand_memory(kernel).items()):
         if memory in used:
             kind = ("const " if value.node is None else "") + c_syntax.memory_type(memory.dtype)
-            yield f"{kind} *restrict {memory} = call->operands[{position}];"
+            pointer = "*" if kernel.overwrites else "*restrict "
+            yield f"{kind} {pointer}{memory} = call->operands[{position}];"
     offsets = scratch_offsets(scheduled.block)[0].values()
     # The length of a row is only needed for the offset of the next.
     printed = [

@@ -10,6 +10,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.graph import Node, Value
 from ingot.ir.layout import Orders
 from ingot.ir.library import PANEL, Attention, Conv, Depthwise, Matmul, Product, Window
+from ingot.ir.quantized import Quantized
 from ingot.ir.sizes import Expr, Shape, Size
 
 Initializer: TypeAlias = Size | str | Sequence["Initializer"] | Mapping[str, "Initializer"]
@@ -54,6 +55,13 @@ def describe(node: Node, orders: Orders) -> LibraryCall:
                 "filter": _right_matrices(node.op, second, strides[1]),
             }
             name = "winograd" if _may_suit_winograd(node, node.op) else name
+        case Quantized(windows, columns):
+            shape = _image(node, windows, strides[0]) | {
+                "input_channels": first.shape[-1],
+                "output_channels": columns,
+                "dtype": "IG_INT8" if second.dtype is DType.uint8 else "IG_BFLOAT16",
+            }
+            operands += [None] * (3 - len(operands))
         case Depthwise(windows, group):
             shape = _image(node, windows, strides[0]) | {
                 "channels": first.shape[-1],
@@ -79,7 +87,10 @@ def _may_suit_winograd(node: Node, op: Conv) -> bool:
 def unused_parts(nodes: Sequence[Node]) -> tuple[str, ...]:
     """The macros for the kinds of filter or right operand that none of these library calls has."""
     products = [(x.op, x.inputs[1].dtype) for x in nodes if isinstance(x.op, Product)]
+    quantized = {x.inputs[1].dtype for x in nodes if isinstance(x.op, Quantized)}
     used = {
+        "IG_INT8_WEIGHTS": DType.uint8 in quantized,
+        "IG_BFLOAT16_WEIGHTS": DType.bfloat16 in quantized,
         "IG_PLAIN_WEIGHTS": any(op.packed_columns is None for op, _ in products),
         "IG_NARROW_WEIGHTS": any(dtype is not DType.float32 for _, dtype in products),
         "IG_NARROW_GROUPS": any(isinstance(x.op, Depthwise) and x.op.group > 1 for x in nodes),

@@ -27,6 +27,8 @@ class Scheduled:
 
 
 def schedule_for_cpu(kernel: Kernel) -> Scheduled:
+    if kernel.custom_node:
+        return Scheduled((), units=1)
     block = build_loops(kernel)
     if kernel.library_node:
         return Scheduled(prefetch_next_tile(vectorize(block)))

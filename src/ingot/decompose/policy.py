@@ -7,6 +7,7 @@ from ingot.decompose import names
 from ingot.decompose.categories import WRAPPED, category_of
 from ingot.decompose.pytorch import curated_rule, experimental_rule
 from ingot.decompose.rules import RULES
+from ingot.decompose.user import Implementation
 from ingot.errors import IngotError
 from ingot.frontend import torch_private
 from ingot.frontend.lowering import DeclinedError, Lowering, OpOverload, RefusedError
@@ -25,6 +26,7 @@ class Policy:
     disabled: frozenset[OpOverload | str] = frozenset()
     """Operators and categories to keep whole."""
     experimental: bool = False
+    custom: Mapping[OpOverload, Implementation] = field(default_factory=dict)
 
     @staticmethod
     def named(
@@ -32,6 +34,7 @@ class Policy:
         disable: Sequence[str],
         experimental: bool,
         user_rules: Mapping[OpOverload, Rule],
+        custom: Mapping[OpOverload, Implementation],
     ) -> "Policy":
         """The policy for canonical names."""
         enabled, disabled = (
@@ -44,10 +47,11 @@ class Policy:
             raise IngotError(f"{both} is both enabled and disabled{how}; leave one of them out")
         inner = {x for name in enable for x in _wrapped(".".join(name.split(".")[:2]))}
         opened = frozenset(enabled.keys() | (inner - disabled.keys()))
-        return Policy(user_rules, opened, frozenset(disabled), experimental)
+        return Policy(user_rules, opened, frozenset(disabled), experimental, custom)
 
     def choices(self, operator: OpOverload) -> Sequence[Lowering | Rule]:
-        own, lowering, rules = self.user_rule(operator), lowering_of(operator), self.rules(operator)
+        own, rules = self.user_rule(operator), self.rules(operator)
+        lowering = self.lowering(operator)
         ordered: list[Lowering | Rule | None]
         if self.is_disabled(operator) and (rules or not lowering):
             if not own and not lowering:
@@ -65,6 +69,9 @@ class Policy:
             )
         return found
 
+    def lowering(self, operator: OpOverload) -> Lowering | None:
+        return self.custom.get(operator, Implementation()).lowering or lowering_of(operator)
+
     def user_rule(self, operator: OpOverload) -> Rule | None:
         rule = self.user_rules.get(operator)
         is_off = rule and rule.category in self.disabled and operator not in self.enabled
@@ -74,7 +81,8 @@ class Policy:
         """Ingot's and PyTorch's rules, best first, whether or not the operator is disabled."""
         takes_any = self.experimental or operator in self.enabled
         extra = experimental_rule(operator) if takes_any else None
-        return [rule for rule in (RULES.get(operator), curated_rule(operator), extra) if rule]
+        own = self.custom.get(operator, Implementation()).rule or RULES.get(operator)
+        return [rule for rule in (own, curated_rule(operator), extra) if rule]
 
     def is_enabled(self, operator: OpOverload) -> bool:
         return _selects(self.enabled, self.disabled, operator)

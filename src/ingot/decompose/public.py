@@ -76,9 +76,10 @@ def decomposition(aten_op: Any, category: str | None = None) -> Callable[[_Funct
 
 def _resolved(request: Decompositions) -> "Policy":
     from ingot.decompose.policy import Policy
-    from ingot.decompose.user import user_rules
+    from ingot.decompose.user import IMPLEMENTED, user_rules
 
-    return Policy.named(request.enable, request.disable, request.experimental, user_rules())
+    own = user_rules(), dict(IMPLEMENTED)
+    return Policy.named(request.enable, request.disable, request.experimental, *own)
 
 
 def _warn(messages: Iterable[str]) -> None:

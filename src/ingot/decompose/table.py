@@ -18,7 +18,6 @@ from ingot.errors import IngotError
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call, leaves, map_leaves
 from ingot.frontend.lowering import DeclinedError, OpOverload
-from ingot.frontend.lowerings import lowering_of
 from ingot.frontend.rule import FaultyRuleError, Rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -55,7 +54,7 @@ def _rules(policy: Policy, operator: OpOverload) -> list[Rule]:
     own, rules = policy.user_rule(operator), policy.rules(operator)
     if torch_private.mutates(operator) and not policy.experimental:
         return []
-    if lowering_of(operator) and not policy.is_enabled(operator):
+    if policy.lowering(operator) and not policy.is_enabled(operator):
         # Behind a lowering, Ingot's rule is for the odd call, unless it replaces one of PyTorch's.
         rules = rules if curated_rule(operator) or experimental_rule(operator) else []
     return [own, *rules] if own else rules

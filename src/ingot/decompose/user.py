@@ -1,4 +1,4 @@
-"""The user's own rules. A decorator has nowhere to put them but in the process."""
+"""The user's own rules and operators. They have nowhere to be kept but in the process."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from ingot.decompose.signatures import fitted
 from ingot.errors import IngotError
 from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import first_line
-from ingot.frontend.lowering import DeclinedError, OpOverload, RefusedError
+from ingot.frontend.lowering import DeclinedError, Lowering, OpOverload, RefusedError
 from ingot.frontend.rule import FaultyRuleError, Rule
 
 
@@ -45,7 +45,16 @@ class _Site:
         return same_name and self.code is not old.code and not is_neighbour
 
 
+@dataclass(frozen=True)
+class Implementation:
+    """How an `ingot.Library` compiles one of its operators."""
+
+    lowering: Lowering | None = None
+    rule: Rule | None = None
+
+
 REGISTERED: dict[OpOverload, tuple[Rule, _Site]] = {}
+IMPLEMENTED: dict[OpOverload, Implementation] = {}
 
 
 def user_rules() -> Mapping[OpOverload, Rule]:
@@ -75,7 +84,7 @@ def register(
     place, rules = f"{site.code.co_filename}:{site.line}", {}
     for operator in operators:
         try:
-            guarded = _guarded(fitted(function, operator), operator, place)
+            rules[operator] = user_rule(operator, function, category, place)
         except IngotError as error:
             if len(operators) == 1:
                 raise
@@ -83,10 +92,15 @@ def register(
             raise IngotError(
                 f"{error}. To write a rule for one overload, name it: {choice}"
             ) from None
-        rules[operator] = Rule(guarded, "user", category, place)
         if operator in REGISTERED and not site.redefines(REGISTERED[operator][1]):
             raise duplicate(operator, REGISTERED[operator][0], rules[operator])
     REGISTERED.update((operator, (rule, site)) for operator, rule in rules.items())
+
+
+def user_rule(
+    operator: OpOverload, function: Callable[..., Any], category: str, place: str
+) -> Rule:
+    return Rule(_guarded(fitted(function, operator), operator, place), "user", category, place)
 
 
 def _guarded(function: Callable[..., Any], operator: OpOverload, place: str) -> Callable[..., Any]:

@@ -24,6 +24,7 @@ from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
 from ingot.frontend.entries import Callee, Shared, import_entry
 from ingot.frontend.lowering import RefusedError
+from ingot.frontend.objects import custom_object
 from ingot.frontend.origins import user_path
 from ingot.frontend.rule import Chooser
 from ingot.frontend.sources import Exported
@@ -163,6 +164,11 @@ def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tupl
     files = {
         n: sources.load_program(x) for n, x in source.items() if isinstance(x, str | os.PathLike)
     }
+    if sum(any(map(custom_object, x.constants.values())) for x in files.values()) > 1:
+        raise UnsupportedError(
+            "files do not say which of their objects are one and the same; "
+            "compile these entry points from their module"
+        )
     for first, second in itertools.combinations(files.values(), 2):
         _share_if_one_module(first, second)
     return {
@@ -201,9 +207,13 @@ def _weights(program: ExportedProgram, shared: Shared) -> dict[str, Weight]:
         if spec.target is not None and (node.users or spec.target in written):
             name, tensor = user_path(spec.target), tensors[spec.target]
             try:
-                if not isinstance(tensor, torch.Tensor):
-                    raise RefusedError("it is an object of a custom class; use tensors")
-                weights[spec.target] = shared.table.weight(name, tensor)
+                if custom := custom_object(tensor):
+                    weights[spec.target] = shared.table.instance(custom)
+                    shared.state.add(weights[spec.target])
+                elif isinstance(tensor, torch.Tensor):
+                    weights[spec.target] = shared.table.weight(name, tensor)
+                else:
+                    raise RefusedError("its class is not one of an ingot.Library; define it there")
             except RefusedError as error:
                 shared.problems.append(Problem(Origin(f"the weight '{name}'"), str(error)))
     return weights

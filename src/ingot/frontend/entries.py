@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export.graph_signature import InputSpec, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import GraphModule, Node
 
 from ingot.frontend import arithmetic, complex_values, guards, sources, structure
@@ -25,6 +25,7 @@ from ingot.frontend.symbols import bind_sizes
 from ingot.frontend.tensors import WeightTable
 from ingot.ir.builder import Builder
 from ingot.ir.convention import Convention
+from ingot.ir.dtypes import DType
 from ingot.ir.graph import Origin, TensorType, Value, Weight
 from ingot.ir.program import Entry, Signature
 from ingot.ir.sizes import Symbol
@@ -106,7 +107,9 @@ class Opening:
 
     def _argument(self, spec: InputSpec, node: Node) -> Any:
         value, example = self.stored(spec.target or spec.arg.name), node.meta.get("val")
-        is_complex = isinstance(value, Value) and example is not None and example.is_complex()
+        if spec.kind is InputKind.TOKEN:
+            return self.builder.full((0,), 0, DType.float32)
+        is_complex = isinstance(value, Value) and torch.is_tensor(example) and example.is_complex()
         return complex_values.loaded(self.builder, value, is_complex)
 
     def run(
@@ -160,7 +163,7 @@ def import_entry(
     for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:
             returned.append(result)
-        else:
+        elif spec.kind is not OutputKind.TOKEN:
             param, new = opening.stored(spec.target), arithmetic.in_memory(builder, result)
             updates[param] = builder.broadcast(builder.cast(new, param.dtype), param.shape)
     ports = exported.arguments.ports

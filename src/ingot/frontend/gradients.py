@@ -100,6 +100,9 @@ def import_product(
         if isinstance(x[1], torch.Tensor) and x[1].is_floating_point()
     }
     opening = Opening(exported, weights, shared, [example for _, example in seeded.values()])
+    if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs):
+        why = "it would call an operator with an effect once more; build without `gradients`"
+        shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
     if shared.problems:
         return None
     # A tied parameter has a placeholder for each of its names, but one Value and one gradient.

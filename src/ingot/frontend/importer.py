@@ -31,6 +31,7 @@ from ingot.frontend.origins import operator_name, origin_of
 from ingot.frontend.rule import Chooser, Rule
 from ingot.frontend.symbolic import NotASizeError, SizeTable
 from ingot.frontend.tensors import WeightTable
+from ingot.frontend.wrappers import wrapped_call
 from ingot.ir import indexing
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
@@ -149,14 +150,18 @@ class Importer:
             return number
         if _is_higher_order(target) and operator_name(node) in HIGHER_ORDER:
             return self._control_flow(frame, node)
-        if _is_ordered_check(node):
-            # A Graph keeps its checks in order without a token.
-            token, check, *arguments = list[Any](node.args)
-            self._first_accepted(frame, node, Call.bind(check, arguments, node.kwargs), (None,))
-            return frame.read(token), None
+        if (wrapped := wrapped_call(node)) is not None:
+            # A Graph keeps its effects in order without a token.
+            tokens = frame.read(wrapped.tokens)
+            examples = node.meta["val"][len(tokens) :]
+            used = range(len(leaves(examples)))
+            return *tokens, *self._call(frame, node, wrapped.call, examples, used)
         if not isinstance(target, OpOverload):
             raise DeclinedError(_no_way(operator_name(node)))
-        return self._call(frame, node, Call.bind(target, node.args, node.kwargs))
+        if torch_private.mutates(target):
+            raise RefusedError("it changes a tensor in place; use the form that returns a new one")
+        call, examples = Call.bind(target, node.args, node.kwargs), node.meta.get("val")
+        return self._call(frame, node, call, examples, frame.used_results(node))
 
     def _attribute(self, frame: Frame, name: str) -> Any:
         attribute = operator.attrgetter(name)(frame.module)
@@ -215,8 +220,6 @@ class Importer:
         return RuntimeNumber(compute(frame.builder, *frame.read(node.args)))
 
     def _choices(self, target: OpOverload, is_complex: bool) -> Sequence[Lowering | Rule]:
-        if torch_private.mutates(target):
-            raise RefusedError("it changes a tensor in place; use the form that returns a new one")
         usual = self._chooser.choices
         choices = complex_rules.choices(target, usual) if is_complex else usual(target)
         if not choices:
@@ -225,24 +228,26 @@ class Importer:
             )
         return choices
 
-    def _call(self, frame: Frame, node: Node, bound: Call) -> Any:
-        examples = node.meta.get("val")
+    def _call(
+        self, frame: Frame, node: Node, bound: Call, examples: Any, used: Collection[int]
+    ) -> Any:
         types = tuple(
             frame.sizes.type(example) if isinstance(example, torch.Tensor) else None
             for example in leaves(examples)
         )
         results: Sequence[Any]
-        if all(type and 0 in type.shape for type in types) and not _has_effect(node):
+        is_empty = all(type and 0 in type.shape for type in types)
+        if is_empty and node.target is bound.operator and not _has_effect(node):
             results = [complex_values.zeros(frame.builder, type) for type in types if type]
         else:
-            results = self._first_accepted(frame, node, bound, types)
+            results = self._first_accepted(frame, bound, types, used)
         remaining = iter(results)
         return map_leaves(lambda _: next(remaining), examples)
 
     def _first_accepted(
-        self, frame: Frame, node: Node, bound: Call, types: tuple[TensorType | None, ...]
+        self, frame: Frame, bound: Call, types: tuple[TensorType | None, ...], used: Collection[int]
     ) -> list[Any]:
-        builder, call, used = frame.builder, bound.map(frame.read), frame.used_results(node)
+        builder, call = frame.builder, bound.map(frame.read)
         context = Context(
             builder,
             call.operator,
@@ -356,15 +361,6 @@ def _has_complex_example(node: Node) -> bool:
     return any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
 
 
-def _is_ordered_check(node: Node) -> bool:
-    wraps = _is_higher_order(node.target) and getattr(node.target, "__name__", "") == "with_effects"
-    return (
-        wraps
-        and isinstance(inner := node.args[1], OpOverload)
-        and torch_private.returns_nothing(inner)
-    )
-
-
 def _is_higher_order(target: object) -> bool:
     return getattr(target, "namespace", None) == "higher_order"
 
@@ -404,4 +400,6 @@ def _has_effect(node: Node) -> bool:
 def _no_way(name: str, random: bool = False) -> str:
     if random:
         return f"{name} draws random numbers; call eval() on the model, or pass them as an input"
-    return f"there is no lowering or decomposition of {name}; write it with other operators"
+    is_custom = name.count(".") == 2 and not name.startswith(("aten.", "prims."))
+    remedy = ", or implement it in an ingot.Library" * is_custom
+    return f"there is no lowering or decomposition of {name}; write it with other operators{remedy}"

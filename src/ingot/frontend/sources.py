@@ -57,7 +57,7 @@ class Exported:
 
 
 def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
-    with torch_private.own_shape_rules():
+    with torch_private.own_shape_rules(), torch_private.plain_mutation():
         if isinstance(source, ExportedProgram):
             return _adopt(source, dynamic_shapes)
         if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
@@ -80,7 +80,14 @@ def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
             return _load_with_types(file)
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror or error}") from None
+    except IngotError as error:
+        raise FormatError(f"cannot load {path}: {error}") from None
     except Exception as error:
+        if unknown := re.search(r"resolve (torch\.ops\.[\w.]+)", f"{error} {error.__cause__}"):
+            raise FormatError(
+                f"{path} uses {unknown[1].rstrip('.')}, which is not defined; "
+                "first import the file that defines it, or pass --library"
+            ) from None
         raise FormatError(
             f"cannot load {path} as a .pt2 file ({first_line(error)}); "
             "write it again with torch.export.save"

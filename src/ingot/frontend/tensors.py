@@ -1,10 +1,12 @@
 """PyTorch's dtypes and tensors as the IR's dtypes and weights."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 
 from ingot.frontend.lowering import RefusedError
+from ingot.frontend.objects import CustomObject
 from ingot.ir.dtypes import Array, DType
 from ingot.ir.graph import Weight
 
@@ -52,7 +54,7 @@ class WeightTable:
 
     def __init__(self) -> None:
         # Holding the tensor keeps its address from being used again.
-        self._weights: dict[Hashable, tuple[Weight, torch.Tensor]] = {}
+        self._weights: dict[Hashable, tuple[Weight, object]] = {}
         self._names: set[str] = set()
 
     def weight(self, name: str, tensor: torch.Tensor) -> Weight:
@@ -61,8 +63,16 @@ class WeightTable:
         key = identity(tensor)
         if key not in self._weights:
             dtype = dtype_of(tensor.dtype.to_real())
-            self._weights[key] = Weight(claim(name, self._names), dtype, array_of(tensor)), tensor
+            role: Any = "parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor"
+            weight = Weight(claim(name, self._names), dtype, array_of(tensor), role)
+            self._weights[key] = weight, tensor
         return self._weights[key][0]
+
+    def instance(self, custom: CustomObject) -> Weight:
+        if id(custom) not in self._weights:
+            instance = custom._frozen(lambda name: claim(name, self._names))
+            self._weights[id(custom)] = instance, custom
+        return self._weights[id(custom)][0]
 
 
 def claim(name: str, taken: set[str]) -> str:

@@ -46,7 +46,7 @@ def explanation(
                 known[signature.name] = cut.subgraphs[level].examples
         program = Program(tuple(entries)) if problems else program
     dump = Dump(options.dump)
-    plan = make_plan(program, dump)
+    plan = make_plan(options.applied(program), dump)
     kernels = dict(compile_plan(plan, dump).kernels)
     names = dict(zip(plan.kernels, kernels, strict=True))
     pairs = zip(plan.schedules, plan.arenas, strict=True)

@@ -1,15 +1,18 @@
 """Runs an exported program in PyTorch, in its own dtypes or in float64, and measures errors."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Interpreter, Node
 
+from ingot.errors import InputError
 from ingot.frontend.arguments import map_leaves
+from ingot.frontend.objects import custom_object
 from ingot.frontend.sources import Exported, user_inputs
 
 _NOISE_FACTOR = 8
@@ -65,18 +68,18 @@ class Run(Interpreter):
         super().__init__(program.graph_module, garbage_collect_values=not keep)
         self._wide, self.extra_traceback = wide, False
         tensors, remaining = {**program.state_dict, **program.constants}, iter(inputs)
-        arguments = [
-            tensors[spec.target]
-            if spec.kind is not InputKind.USER_INPUT and spec.target
-            else next(remaining)
-            if isinstance(example := node.meta.get("val"), Tensor)
-            else example
-            for spec, node in zip(
-                program.graph_signature.input_specs,
-                program.graph.find_nodes(op="placeholder"),
-                strict=True,
-            )
-        ]
+
+        def argument(spec: InputSpec, node: Node) -> Any:
+            if spec.kind is InputKind.TOKEN:
+                return torch.empty(0)
+            if spec.kind is not InputKind.USER_INPUT and spec.target:
+                held = tensors[spec.target]
+                return copy.deepcopy(custom) if (custom := custom_object(held)) else held
+            example = node.meta.get("val")
+            return next(remaining) if isinstance(example, Tensor) else example
+
+        placeholders = program.graph.find_nodes(op="placeholder")
+        arguments = list(map(argument, program.graph_signature.input_specs, placeholders))
         with torch.no_grad():
             results = self.run(*arguments)
         pairs = zip(program.graph_signature.output_specs, results, strict=True)
@@ -104,7 +107,7 @@ class Run(Interpreter):
                     *map_leaves(_widened, args), **{k: _widened(x) for k, x in kwargs.items()}
                 )
                 return map_leaves(_widened, wide)
-            except RuntimeError:
+            except (RuntimeError, InputError):
                 pass
         # It has no float64 form, or depends on the bits.
         args, kwargs = torch.fx.node.map_arg((n.args, n.kwargs), self._narrowed)
@@ -122,7 +125,7 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def eager_outputs(exported: Exported, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Calls the source itself, which may write to `inputs`. Its buffers end as they began."""
+    """Calls the source itself, which may write to `inputs`. Its state ends as it began."""
     program = exported.program
     if exported.call is None:
         run = Run(exported, inputs)
@@ -134,9 +137,12 @@ def eager_outputs(exported: Exported, inputs: Sequence[Tensor]) -> list[Tensor]:
         tensors[x.target] for x in program.graph_signature.output_specs if x.target in tensors
     ]
     before = [x.clone() for x in changed]
+    objects = [(x, x._state()) for x in map(custom_object, tensors.values()) if x]
     with torch.no_grad():
         try:
             return [as_tensor(x).clone() for x in exported.call(*inputs)]
         finally:
             for tensor, value in zip(changed, before, strict=True):
                 tensor.copy_(value)
+            for custom, state in objects:
+                custom._rewind(state)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ingot.frontend.origins import origin_of
 from ingot.frontend.sources import Exported
 from ingot.inspection.reference import Run
+from ingot.ir.quantized import SCALE_GROUP
 from ingot.reports.verification import LayerLoss
 
 aten = torch.ops.aten
@@ -47,8 +48,11 @@ def layer_losses(exported: Exported, inputs: Sequence[Tensor]) -> Iterator[Layer
             changed = list(args)
             changed[weights] = rounded(args[weights], [channel])
             if activations is not None:
-                rows = range(args[activations].ndim - 1) if packet in _ROWWISE else [0]
-                changed[activations] = rounded(args[activations], rows)
+                groups = args[activations].split(
+                    SCALE_GROUP, axis := -1 if packet in _ROWWISE else 1
+                )
+                others = [x for x in range(groups[0].ndim) if x != axis % groups[0].ndim]
+                changed[activations] = torch.cat([rounded(x, others) for x in groups], axis)
             function: Callable[..., Tensor] = node.target
             with torch.no_grad():
                 errors.append(float((function(*changed, **kwargs) - result).norm() / result.norm()))

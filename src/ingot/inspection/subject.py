@@ -33,7 +33,7 @@ class Subject:
             source, examples, dynamic_shapes, self.policy, differentiated=options.gradients
         )
         dump = Dump(options.dump)
-        self.plan = make_plan(self.captured.program, dump)
+        self.plan = make_plan(options.applied(self.captured.program), dump)
         self.artifact = compile_plan(self.plan, dump)
         self.schedules = {x.signature.name: x for x in self.plan.schedules}
         self.calls: list[Call] = [call for x in self.plan.schedules for call in x.calls]

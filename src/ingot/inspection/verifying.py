@@ -21,6 +21,8 @@ from ingot.runtime.model import entries_of
 
 _COMPILED_IS_OFF = "the compiled model is wrong"
 _TRACE_IS_OFF = "eager differs from its own trace"
+_LOSES_TOO_MUCH = "the precision loses too much; keep the layers that lose most in float32"
+_ROUNDED_LIMITS = {"bfloat16": 0.05, "int8": 0.15}
 _FROZEN = (
     "the model does something else on these inputs than when PyTorch traced it, as with a branch "
     "on a size of 0 or 1, or on a value of Python's that changes"
@@ -104,14 +106,18 @@ def _compare(
             yield replace(row, problem=_TRACE_IS_OFF)
             return
         for port, *results in zip(ports, compiled, eager, traced, exact, strict=True):
-            yield _judged(replace(row, output=port.name), *results)
+            yield _judged(replace(row, output=port.name), subject.options.precision, *results)
 
 
 def _judged(
-    row: Comparison, compiled: Tensor, eager: Tensor, traced: Tensor, exact: Tensor
+    row: Comparison, precision: str, compiled: Tensor, eager: Tensor, traced: Tensor, exact: Tensor
 ) -> Comparison:
     ours, theirs = error_of(compiled, exact), error_of(eager, exact)
     limit = limit_for(compiled.dtype, error_of(traced, exact))
+    if precision in _ROUNDED_LIMITS:
+        limit = max(limit, _ROUNDED_LIMITS[precision])
+        problem = _LOSES_TOO_MUCH * (ours > limit)
+        return replace(row, compiled_error=ours, eager_error=theirs, limit=limit, problem=problem)
     # Where float64 takes another path, as at an overflow or a tie, agreeing with eager is enough.
     agrees = error_of(compiled, eager) <= limit_for(compiled.dtype)
     problem = (

@@ -7,6 +7,7 @@ from ingot.ir.graph import Node, Origin
 from ingot.ir.library import Attention, Depthwise, Product
 from ingot.ir.plan import Call, Kernel
 from ingot.ir.primitives import Full, Gather, Pointwise, Reduce, Scan, View
+from ingot.ir.quantized import Quantized
 from ingot.ir.sizes import Size, Symbol
 
 
@@ -20,10 +21,12 @@ def flops(kernel: Kernel) -> Size:
 
 
 def _flops(node: Node) -> Size:
-    elements = node.output.type.numel
+    elements = node.outputs[0].type.numel if node.outputs else 0
     match node.op:
         case Product() as product:
             return 2 * elements * product.matrix_shape(node.inputs[1].type)[-2]
+        case Quantized() as product:
+            return 2 * elements * product.depth(node.inputs[0].type)
         case Depthwise():
             return 2 * elements * node.inputs[1].shape[0]
         case Attention():

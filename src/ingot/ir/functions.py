@@ -42,6 +42,8 @@ class Function:
     """Whether the first operand is a bool condition."""
     divides: bool = False
     """Whether an integer 0 as the second operand is an error."""
+    definition: str = field(default="", repr=False)
+    """C that its spelling needs, unless the runtime's headers have it."""
 
     def spelling(self, dtype: DType) -> str | None:
         return next((text for accepted, text in self.scalar.items() if dtype in accepted), None)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Literal
 
 from ingot.ir import sizes
 from ingot.ir.dtypes import Array, DType, item_size
@@ -57,8 +57,10 @@ class Origin:
 class Op(ABC):
     """A primitive with its attributes. Subclasses are frozen dataclasses."""
 
-    has_effect: ClassVar[bool] = False
-    """Whether it must run, in program order, even if its results are unused."""
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run, in program order, even if its results are unused."""
+        return False
 
     @property
     def bodies(self) -> tuple[Graph, ...]:
@@ -183,6 +185,8 @@ class Weight:
     name: str
     dtype: DType
     array: Array = field(repr=False)
+    role: Literal["parameter", "tensor", ""] = ""
+    """What it is, or derives from, in the user's model. It is empty if Ingot made it up."""
 
     @property
     def type(self) -> TensorType:

@@ -6,8 +6,9 @@ import numpy as np
 
 from ingot.ir import sizes
 from ingot.ir.control import Branch, Loop, While
+from ingot.ir.custom import Custom
 from ingot.ir.dtypes import Array, storage
-from ingot.ir.graph import Graph, InvalidIRError, Node, Value
+from ingot.ir.graph import Graph, InvalidIRError, Node, Value, require
 from ingot.ir.primitives import Known, concrete
 
 
@@ -52,6 +53,10 @@ def _run(
                     results = interpret(body, results, known, captured)
             case Branch(then, otherwise):
                 results = interpret(then if arrays[0] else otherwise, [], known, captured)
+            case Custom():
+                found = list(map(stand_in, node.outputs))
+                results = [array for array in found if array is not None]
+                require(len(results) == len(found), "the user's C has no evaluator")
             case _:
                 result = evaluate(node, arrays, known)
                 if result is None and (result := stand_in(node.output)) is None:

@@ -99,14 +99,14 @@ class Window:
         return (size + self.before + self.after - reach - 1) // self.step + 1
 
 
-def _convolved(image: TensorType, windows: Sequence[Window], channels: Size) -> TensorType:
+def convolved(image: TensorType, windows: Sequence[Window], channels: Size) -> TensorType:
     require(image.dtype is DType.float32, "a convolution's input is float32")
     require(len(image.shape) - 2 == len(windows) <= 3, "a convolution has up to 3 spatial axes")
     spatial = map(Window.output_size, windows, image.shape[1:-1])
     return TensorType(DType.float32, (image.shape[0], *spatial, channels))
 
 
-def _patches(image: Array, windows: Sequence[Window], known: Known) -> Array:
+def patches(image: Array, windows: Sequence[Window], known: Known) -> Array:
     """[batch, *output, taps, channels]: the pixels that meet each tap."""
     padding = [concrete((window.before, window.after), known) for window in windows]
     padded = np.pad(image, [(0, 0), *padding, (0, 0)])
@@ -133,12 +133,12 @@ class Conv(Product):
         groups, depth, outputs = self.matrix_shape(operands[1])
         taps = sizes.product(window.taps for window in self.windows)
         require(depth * groups == taps * operands[0].shape[-1], "the filter does not fit the input")
-        return _convolved(operands[0], self.windows, groups * outputs)
+        return convolved(operands[0], self.windows, groups * outputs)
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
-        patches = _patches(arrays[0], self.windows, known)
+        pixels = patches(arrays[0], self.windows, known)
         filters = self._matrices(types[1], arrays[1])
-        groups = np.split(patches, len(filters), axis=-1)
+        groups = np.split(pixels, len(filters), axis=-1)
         rows = (group.reshape(*group.shape[:-2], filters.shape[1]) for group in groups)
         return np.concatenate(list(map(np.matmul, rows, filters)), axis=-1)
 
@@ -160,12 +160,12 @@ class Depthwise(LibraryOp):
         require(self.group in NARROW_GROUPS, "the groups are too wide")
         shape = (self.group * sizes.product(x.taps for x in self.windows), image.shape[-1])
         require(filters == TensorType(DType.float32, shape), "the filter does not fit the input")
-        return _convolved(image, self.windows, image.shape[-1])
+        return convolved(image, self.windows, image.shape[-1])
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
-        patches, channels = _patches(arrays[0], self.windows, known), arrays[0].shape[-1]
+        pixels, channels = patches(arrays[0], self.windows, known), arrays[0].shape[-1]
         members = np.arange(self.group)[:, None] + np.arange(channels) // self.group * self.group
-        terms = patches[..., members] * arrays[1].reshape(-1, self.group, channels)
+        terms = pixels[..., members] * arrays[1].reshape(-1, self.group, channels)
         return np.asarray(terms.sum((-3, -2)))
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
 
+from ingot.ir.custom import Custom
 from ingot.ir.dtypes import INTEGERS
 from ingot.ir.graph import Graph, Node, Origin, TensorType, Value, Weight
 from ingot.ir.indexing import Index
@@ -22,7 +23,7 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One loop nest, or a library call with its epilogue.
+    """One loop nest, a library call with its epilogue, or a call of the user's C.
 
     It reads a buffer for each parameter of its body and writes one for each result. A result that
     is a `Scatter` is written over its base, which must be in that buffer already.
@@ -37,10 +38,16 @@ class Kernel:
     orders: Orders
     staged: Mapping[Value, tuple[int, ...]] = field(default_factory=dict)
     """Values that are computed a row at a time into scratch memory, with the axes of a row."""
+    overwrites: bool = False
+    """Whether a result may lie in the buffer of a parameter, and replace it element by element."""
 
     @property
     def library_node(self) -> Node | None:
         return next((node for node in self.body.nodes if isinstance(node.op, LibraryOp)), None)
+
+    @property
+    def custom_node(self) -> Node | None:
+        return next((node for node in self.body.nodes if isinstance(node.op, Custom)), None)
 
     @property
     def fallible_nodes(self) -> list[Node]:
@@ -49,7 +56,8 @@ class Kernel:
 
 def can_fail(node: Node) -> bool:
     divides = isinstance(node.op, Pointwise) and node.op.function.divides
-    return isinstance(node.op, Check | Indexed) or (divides and node.output.dtype in INTEGERS)
+    checks = isinstance(node.op, Check | Indexed | Custom)
+    return checks or (divides and node.output.dtype in INTEGERS)
 
 
 class Space(Enum):
@@ -145,6 +153,28 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
 
 def accesses(steps: Iterable[Step]) -> Iterator[BufferStep]:
     return (step for step in walk(steps) if not isinstance(step, Repeat))
+
+
+def renamed(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> tuple[Step, ...]:
+    """The steps, with other buffers in place of some."""
+
+    def new(*buffers: Buffer) -> tuple[Buffer, ...]:
+        return tuple(names.get(buffer, buffer) for buffer in buffers)
+
+    def changed(step: Step) -> Step:
+        match step:
+            case Call(reads=reads, writes=writes):
+                return replace(step, reads=new(*reads), writes=new(*writes))
+            case Copy(source, target, offset):
+                return Copy(new(source)[0], new(target)[0], offset)
+            case Leave(unless):
+                return Leave(*new(unless))
+            case Choose(condition, then, otherwise):
+                return Choose(new(condition)[0], renamed(then, names), renamed(otherwise, names))
+            case Repeat(counter, inner):
+                return Repeat(counter, renamed(inner, names))
+
+    return tuple(map(changed, steps))
 
 
 @dataclass(frozen=True)

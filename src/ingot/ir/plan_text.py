@@ -22,6 +22,9 @@ from ingot.ir.text import Names, graph_lines, signature_lines
 def kernel_text(kernel: Kernel, name: str = "kernel", comments: bool = False) -> str:
     names, body = Names(), kernel.body
     lines = list(graph_lines(body, name, names, comments))
+    lines += ["    in place"] * kernel.overwrites
+    if kernel.custom_node:
+        return "".join(f"{line}\n" for line in lines)
     lines.append(f"    loop over {list(kernel.domain)} in order {list(kernel.nesting)}")
     for result, position in zip(body.results, kernel.positions, strict=True):
         lines.append(f"    store {names(result)}{list(position)}")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import INTEGERS, Array, DType, convert, item_size, storage
-from ingot.ir.functions import Combiner, Function, Scalar
+from ingot.ir.functions import FUNCTIONS, Combiner, Function, Scalar
 from ingot.ir.graph import Op, TensorType, Weight, require
 from ingot.ir.indexing import Index
 from ingot.ir.sizes import Shape, Size, Symbol
@@ -114,6 +114,9 @@ class Pointwise(Elementwise):
         return self.function.evaluate(*arrays) if self.function.evaluate else None
 
 
+COPY = Pointwise(FUNCTIONS["copy"])
+
+
 @dataclass(frozen=True)
 class Cast(Elementwise):
     dtype: DType
@@ -145,7 +148,10 @@ class Check(Elementwise):
     """Fails the run unless all of its operand is true, and gives that operand back."""
 
     message: str
-    has_effect: ClassVar[bool] = True
+
+    @property
+    def has_effect(self) -> bool:
+        return True
 
     def result_type(self, *operands: TensorType) -> TensorType:
         require(operands[0].dtype is DType.bool, "a check takes bool")

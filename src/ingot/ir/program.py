@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from ingot.ir.graph import Graph, Weight
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Graph, Value, Weight
 from ingot.ir.sizes import Size, Symbol
 
 
@@ -51,10 +53,29 @@ class Entry:
     signature: Signature
     graph: Graph
 
+    @cached_property
+    def updates(self) -> dict[Value, Value]:
+        """The new value of each parameter that it changes."""
+        params = (self.graph.params[position] for position in self.signature.updated)
+        return dict(zip(params, self.graph.results[len(self.signature.outputs) :], strict=True))
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Of the weights and products of layers. Float32 leaves them as they are."""
+
+    dtype: DType = DType.float32
+    kept: tuple[str, ...] = ()
+    """Patterns for the paths of the layers and weights that it does not apply to."""
+
 
 @dataclass(frozen=True)
 class Program:
     entries: tuple[Entry, ...]
+    precision: Precision = Precision()
 
     def transform(self, change: Callable[[Graph], Graph]) -> "Program":
-        return Program(tuple(replace(entry, graph=change(entry.graph)) for entry in self.entries))
+        return self.transform_entries(lambda entry: change(entry.graph))
+
+    def transform_entries(self, change: Callable[[Entry], Graph]) -> "Program":
+        return replace(self, entries=tuple(replace(x, graph=change(x)) for x in self.entries))

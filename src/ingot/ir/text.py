@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from ingot.ir.custom import Custom, Export
 from ingot.ir.functions import Combiner, Function
 from ingot.ir.graph import Graph, Node, Op, TensorType, Value, Weight
 from ingot.ir.primitives import Pointwise
@@ -55,7 +56,7 @@ def graph_lines(graph: Graph, name: str, names: Names, origins: bool) -> Iterato
 
 
 def op_name(op: Op) -> str:
-    return op.function.name if isinstance(op, Pointwise) else type(op).__name__.lower()
+    return op.function.name if isinstance(op, Pointwise | Custom) else type(op).__name__.lower()
 
 
 def _node_text(node: Node, names: Names) -> str:
@@ -63,8 +64,13 @@ def _node_text(node: Node, names: Names) -> str:
     assert dataclasses.is_dataclass(node.op)
     for field in dataclasses.fields(node.op):
         attribute = getattr(node.op, field.name)
-        shown_elsewhere = isinstance(attribute, Function | Graph | TensorType)
-        if field.repr and field.name != "shape" and attribute is not None and not shown_elsewhere:
+        shown_elsewhere = isinstance(attribute, Function | Export | Graph | TensorType)
+        if (
+            field.repr
+            and field.name not in ("shape", "results")
+            and attribute is not None
+            and not shown_elsewhere
+        ):
             arguments.append(f"{field.name}={_attribute_text(attribute)}")
     results = ", ".join(map(names.declare, node.outputs))
     return f"{results} = {op_name(node.op)}({', '.join(arguments)})"

@@ -30,7 +30,9 @@ def _verify_steps(schedule: Schedule, written: set[Buffer]) -> None:
     written.update(schedule.ports[: len(schedule.signature.inputs)])
     for step in accesses(schedule.steps):
         require(written.issuperset(step.reads), "a buffer is read before it is written")
-        in_place = isinstance(step, Call) and isinstance(step.kernel.body.results[0].op, Scatter)
+        in_place = isinstance(step, Call) and (
+            step.kernel.overwrites or isinstance(step.kernel.body.nodes[-1].op, Scatter)
+        )
         require(in_place or set(step.reads).isdisjoint(step.writes), "a step overwrites its input")
         require(all(b.space is not Space.WEIGHTS for b in step.writes), "a weight is written")
         written.update(step.writes)

@@ -24,7 +24,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     if mode not in (None, "default"):
         raise IngotError(f"Ingot has no mode {mode!r}; leave `mode` out, and use `options`")
-    parsed = JitOptions.parse(options or {})
+    parsed = JitOptions.for_live_weights(options or {})
 
     @functools.cache
     def report(reason: str) -> None:

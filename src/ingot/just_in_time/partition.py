@@ -19,6 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
 from ingot.frontend.lowering import RefusedError
+from ingot.frontend.objects import custom_object
 from ingot.frontend.symbolic import SizeTable
 from ingot.ir import sizes
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
@@ -48,6 +49,21 @@ def is_free(node: Node) -> bool:
 
 def _is_number(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch_private.Symbolic | bool | int | float)
+
+
+_HANDLE = torch.empty((), dtype=torch.uint64, device="meta")
+
+
+def _is_object(node: Node) -> bool:
+    if node.op == "get_attr":
+        return bool(custom_object(operator.attrgetter(str(node.target))(node.graph.owning_module)))
+    return bool(custom_object(node.meta.get("val")))
+
+
+def _handle_of(value: Any) -> torch.Tensor:
+    custom = custom_object(value)
+    assert custom is not None
+    return custom._handle
 
 
 @dataclass(frozen=True)
@@ -96,7 +112,7 @@ class Partition:
         level = max((self._levels[x] for x in (*needs, *(s.node for s in sources))), default=0)
         producer = node.all_input_nodes[0] if node.target is operator.getitem else node
         stays = producer in excluded or (producer is not node and self._is_outside(producer))
-        if node.op == "placeholder" or (stays and node not in self._formulas):
+        if node.op == "placeholder" or _is_object(node) or (stays and node not in self._formulas):
             # PyTorch's operators keep their order, since they may have effects.
             latest = self._levels[self._outside[-1]] if self._outside else 0
             level = max(level + level % 2, 0 if node.op == "placeholder" else latest)
@@ -174,7 +190,7 @@ class Partition:
                 part.inputs.insert(0, node)
                 if self._levels[node] % 2:
                     self.parts[self._levels[node]].outputs[node] = None
-            copies[node].meta = node.meta
+            copies[node].meta = {"val": _HANDLE} if _is_object(node) else node.meta
         part.originals = {copy: node for node, copy in copies.items()}
         graph.output([copies[node] for node in part.outputs])
         examples = {symbol: source.example for symbol, source in part.symbols.items()}
@@ -199,6 +215,8 @@ class Partition:
             return graph.call_method(source.method.__name__, (copies[source.node], source.axis))
 
         def argument(node: Node) -> Node:
+            if _is_object(node):
+                return graph.call_function(_handle_of, (copies[node],))
             if not _is_number(node):
                 return copies[node]
             dtype = number_dtype(node.meta["val"])
@@ -215,6 +233,8 @@ class Partition:
                 results = graph.call_function(run, tuple(map(argument, part.inputs)))
             for position, node in enumerate(part.outputs):
                 copies[node] = graph.call_function(operator.getitem, (results, position))
+                if _is_number(node):
+                    copies[node] = graph.call_method("item", (copies[node],))
 
         waiting = sorted(self.parts, reverse=True)
         outside = {*self._outside, *self._needed_outside}

@@ -24,7 +24,7 @@ def jit(
     """
     kinds, parsed = (
         _kinds(_DEFAULT_STRATEGY if strategy is None else strategy),
-        JitOptions.parse(options),
+        JitOptions.for_live_weights(options),
     )
     if function_or_module is None:
         return functools.partial(jit, strategy=[(kind, 1) for kind in kinds], **options)

@@ -45,7 +45,7 @@ Run: TypeAlias = Callable[..., list[torch.Tensor]]
 class Subgraph:
     """A graph whose parameters are tensors, and the meaning of the symbols in its sizes.
 
-    A parameter whose example is a number arrives as a tensor of rank 0.
+    A number arrives as a tensor of rank 0, and an object as its handle.
     """
 
     module: GraphModule
@@ -89,7 +89,10 @@ def import_subgraph(
     results = importer.run(subgraph.module, table, arguments)
     if importer.problems:
         return Imported(None, importer.problems)
-    outputs = [Strided.of(node.meta["val"], table) for node in graph.output_node().all_input_nodes]
+    given = (node.meta["val"] for node in graph.output_node().all_input_nodes)
+    tensors = (x if torch.is_tensor(x) else torch.empty((), dtype=number_dtype(x)) for x in given)
+    outputs = [Strided.of(example, table) for example in tensors]
+    results = [x.value if isinstance(x, RuntimeNumber) else x for x in results]
     written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
     signature = Signature(
         "forward",

@@ -12,25 +12,23 @@ from functools import cache
 
 from ingot.ir import indexing, layout, sizes
 from ingot.ir.builder import Builder
-from ingot.ir.functions import FUNCTIONS
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.layout import Order
 from ingot.ir.library import LibraryOp
 from ingot.ir.primitives import (
+    COPY,
     Concat,
     Constant,
     Elementwise,
     Full,
     Iota,
-    Pointwise,
+    Primitive,
     Reduce,
     Scatter,
     View,
 )
 from ingot.ir.program import Program
 from ingot.passes.rewrite import rewrite, varying_axes, without_repeats
-
-_COPY = Pointwise(FUNCTIONS["copy"])
 
 
 class _Strength(IntEnum):
@@ -83,7 +81,7 @@ class Layouts(Mapping[Value, Order]):
                 kept = [axis for axis in range(value.operands[0].rank) if axis not in reduced]
                 order = tuple(kept.index(axis) for axis in operands[0].order if axis in kept)
                 return _Preference(order, operands[0].strength)
-            case Elementwise() | Concat() if value.op != _COPY:
+            case Elementwise() | Concat() if value.op != COPY:
                 leader = max(operands, key=lambda x: (x.strength, len(x.order)))
                 added = tuple(axis for axis in plain if axis not in leader.order)
                 # Stacking adds an axis, which keeps its place if the others are in theirs.
@@ -121,18 +119,18 @@ def _insert_copies(graph: Graph) -> Graph:
         if stored and place and op.accepts(position, value.shape, place[1]):
             return value
         smaller = without_repeats(builder, value, varying_axes(value) | {value.rank - 1})
-        repeated = builder.broadcast(builder.apply(_COPY, smaller), value.shape)
+        repeated = builder.broadcast(builder.apply(COPY, smaller), value.shape)
         place = layout.placement(repeated, layouts)
         fits = place and op.accepts(position, value.shape, place[1])
-        return repeated if fits else builder.apply(_COPY, value)
+        return repeated if fits else builder.apply(COPY, value)
 
     def rule(builder: Builder, node: Node, op: Op, old: Sequence[Value]) -> Sequence[Value] | None:
         if isinstance(op, LibraryOp):
             inputs = [readable(builder, op, position, x) for position, x in enumerate(old)]
         elif isinstance(op, Scatter):
-            inputs = [builder.emit(_COPY, old[0])[0], *old[1:]]
-        elif op.bodies:
-            inputs = [x if is_plain_buffer(x) else builder.emit(_COPY, x)[0] for x in old]
+            inputs = [builder.emit(COPY, old[0])[0], *old[1:]]
+        elif not isinstance(op, Primitive):
+            inputs = [x if is_plain_buffer(x) else builder.emit(COPY, x)[0] for x in old]
         else:
             return None
         return builder.emit(op, *inputs)
@@ -141,12 +139,12 @@ def _insert_copies(graph: Graph) -> Graph:
         """Each result is computed here, row-major, into a buffer that no other result has."""
         local = set(builder.nodes)
         owned: dict[Value, None] = {}
-        for value in results:
+        for value in reversed(results):  # New state comes last, and gains most from its own.
             computed = value.node in local and not isinstance(value.op, Constant)
             if not computed or not is_plain_buffer(value) or value in owned:
                 builder.origin = value.node.origin if value.node else builder.origin
-                value = builder.emit(_COPY, value)[0]
+                value = builder.emit(COPY, value)[0]
             owned[value] = None
-        return list(owned)
+        return list(reversed(owned))
 
     return rewrite(graph, rule, own_buffers)

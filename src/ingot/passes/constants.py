@@ -40,6 +40,17 @@ def weight_beneath(value: Value) -> Weight | None:
     return source.weight if isinstance(source, Constant) else None
 
 
+def transposed_table(matrices: Value) -> Weight | None:
+    """The weight of rank 2, if `matrices` is just its transpose."""
+    table, index = beneath(matrices)
+    is_whole = table.rank == 2 and matrices.shape == (
+        *[1] * (matrices.rank - 2),
+        *table.shape[::-1],
+    )
+    is_turned = is_whole and index == indexing.axes(matrices.shape)[:-3:-1]
+    return weight_beneath(matrices) if is_turned else None
+
+
 class Derivations:
     """Makes each derived weight once, so that all uses and entry points share it."""
 
@@ -52,6 +63,8 @@ class Derivations:
         """The result of `make`, which depends on nothing but `recipe` and the known `sources`."""
         key = (recipe, *((value.op, beneath(value)[0].op) for value in sources))
         if key not in self._made:
-            name = next((weight.name for x in sources if (weight := weight_beneath(x))), "")
-            self._made[key] = Weight(name, dtype, make())
+            weights = [weight for value in sources if (weight := weight_beneath(value))]
+            main = max(weights, key=lambda x: x.role == "parameter", default=None)
+            name, role = (main.name, main.role) if main else ("", None)
+            self._made[key] = Weight(name, dtype, make(), role or "")
         return self._made[key]

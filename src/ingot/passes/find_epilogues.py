@@ -25,7 +25,8 @@ class Epilogue:
         return self.nodes[-1].output
 
 
-def find_epilogues(graph: Graph, orders: Orders) -> list[Epilogue]:
+def find_epilogues(graph: Graph, orders: Orders, limits: Mapping[Node, int]) -> list[Epilogue]:
+    """A node in `limits` must run before that place."""
     users = graph.users()
     places = {node: place for place, node in enumerate(graph.nodes)}
     claimed: set[Node] = set()
@@ -33,7 +34,7 @@ def find_epilogues(graph: Graph, orders: Orders) -> list[Epilogue]:
     # Where two results meet, the later call takes the sum, since the other is ready by then.
     for node in reversed(graph.nodes):
         if isinstance(node.op, LibraryOp):
-            epilogues.append(_grow(node, graph.nodes, users, places, claimed, orders))
+            epilogues.append(_grow(node, graph.nodes, users, places, limits, claimed, orders))
             claimed.update(epilogues[-1].nodes)
     return epilogues
 
@@ -43,6 +44,7 @@ def _grow(
     nodes: Sequence[Node],
     users: Mapping[Value, Sequence[Node | None]],
     places: Mapping[Node, int],
+    limits: Mapping[Node, int],
     claimed: Set[Node],
     orders: Orders,
 ) -> Epilogue:
@@ -57,6 +59,8 @@ def _grow(
             break
         node = nodes[place]
         if node in claimed or not _keeps_order(node, chain, orders):
+            break
+        if any(limits.get(earlier, len(nodes)) <= place for earlier in chain):
             break
         chain.append(node)
         if not waiting and not isinstance(node.op, View):

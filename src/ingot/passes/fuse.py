@@ -24,6 +24,7 @@ from ingot.ir.primitives import (
     Full,
     Iota,
     Pointwise,
+    Primitive,
     Reduce,
     Scan,
     Scatter,
@@ -61,7 +62,7 @@ _SIBLINGS_TRIED = 4
 @dataclass(frozen=True)
 class Fusion:
     units: list[Group | Node]
-    """Kernels and control-flow nodes, in the order in which they run."""
+    """Kernels, and nodes that are steps of their own, in the order in which they run."""
     reasons: dict[Value, str]
     """Why each computed value is stored."""
 
@@ -81,7 +82,8 @@ def fuse(graph: Graph, orders: Orders) -> Fusion:
 class _Fuser:
     def __init__(self, graph: Graph, orders: Orders) -> None:
         self.graph, self.orders = graph, orders
-        epilogues = find_epilogues(graph, orders)
+        self.limits = _read_before_overwritten(graph)
+        epilogues = find_epilogues(graph, orders, self.limits)
         self.tails = {epilogue.tail for epilogue in epilogues}
         self.in_epilogue = {node for epilogue in epilogues for node in epilogue.nodes[:-1]}
         self.needs: defaultdict[Value, dict[Group, dict[Index | None, float]]] = defaultdict(dict)
@@ -98,7 +100,7 @@ class _Fuser:
     def run(self) -> Fusion:
         units: dict[int, Group | Node] = {}
         for place, node in reversed(list(enumerate(self.graph.nodes))):
-            if node.op.bodies:
+            if not isinstance(node.op, Primitive):
                 units[place] = node
                 self.pinned.update(dict.fromkeys(node.reads, place))
             elif not isinstance(node.op, Constant):
@@ -108,7 +110,8 @@ class _Fuser:
 
     def _estimate(self, node: Node) -> None:
         """What a value would cost if all were inlined that is not sure to be stored or hoisted."""
-        if node.op.bodies or isinstance(node.op, Constant | _Sequential | LibraryOp):
+        stored = isinstance(node.op, Constant | _Sequential | LibraryOp)
+        if stored or not isinstance(node.op, Primitive):
             return
         value = node.output
         if value in self.tails:
@@ -149,7 +152,10 @@ class _Fuser:
         ways = {group: self._way(node, group, needs[group]) for group in needs}
         obstacles = [way for way in ways.values() if isinstance(way, str)]
         if value in self.pinned or node.has_effect:
-            obstacles.insert(0, "it is a result, a check, or used by control flow")
+            obstacles.insert(0, "it is a result, a check, or used by control flow or custom C")
+        limit = self.limits.get(node, len(self.graph.nodes))
+        if any(group.place >= limit for group in needs):
+            obstacles.append("what it reads is written over before it is needed")
         if len(needs) > 1 and not self._worth_duplicating(value, len(needs)):
             obstacles.append("several kernels need it")
         if not obstacles:
@@ -158,7 +164,7 @@ class _Fuser:
                 self._inline(node, group, needs[group], way)
             return
         self.reasons[value] = obstacles[0]
-        deadline = self.pinned.get(value, len(self.graph.nodes))
+        deadline = min(self.pinned.get(value, limit), limit)
         first = min(needs, key=lambda group: group.place, default=None)
         if first and first.place < deadline:
             deadline, way, accesses = first.place, ways[first], needs[first]
@@ -339,6 +345,17 @@ class _Fuser:
         group.stores[node.output] = index
         group.sources.update(self.sources.get(node.output, ()))
         self._inline(node, group, [Access(index)], _Inlining())
+
+
+def _read_before_overwritten(graph: Graph) -> dict[Node, int]:
+    """For each node that reads the base of a scatter, the place of that scatter."""
+    ends = {x.inputs[0]: at for at, x in enumerate(graph.nodes) if isinstance(x.op, Scatter)}
+    limits = {}
+    for node in graph.nodes if ends else ():
+        sources = (layout.beneath(value)[0] for value in node.inputs)
+        if found := [ends[source] for source in sources if source in ends]:
+            limits[node] = min(found)
+    return limits
 
 
 def _is_narrow(group: Group) -> bool:

@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ingot.ir import sizes
+from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
-from ingot.ir.graph import Node, Op, Value
-from ingot.ir.library import Depthwise, Product, pack
+from ingot.ir.graph import Node, Op, Value, Weight
+from ingot.ir.library import PANEL, Depthwise, Product, pack
+from ingot.ir.primitives import Constant, Gather
 from ingot.ir.program import Program
-from ingot.passes.constants import Derivations, contents, is_known
+from ingot.passes.constants import Derivations, contents, is_known, transposed_table
 from ingot.passes.rewrite import rewrite
 
 
 def pack_weights(program: Program) -> Program:
     derivations = Derivations()
+    tied: dict[Weight | None, Weight] = {}
 
-    def rule(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
+    def product(builder: Builder, _: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
         if not isinstance(op, Product | Depthwise) or not is_known(inputs[1]):
             return None
         left, right = inputs
@@ -23,7 +25,24 @@ def pack_weights(program: Program) -> Program:
             dense = derivations.derive(Depthwise, [right], right.dtype, lambda: contents(right))
             return [builder.apply(op, left, builder.constant(dense))]
         panels = derivations.derive(pack, [right], right.dtype, lambda: pack(contents(right)))
+        tied[transposed_table(right)] = panels
         packed = replace(op, packed_columns=sizes.typical(right.shape[-1]))
         return [builder.apply(packed, left, builder.constant(panels))]
 
-    return program.transform(lambda graph: rewrite(graph, rule))
+    def lookup(builder: Builder, _: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
+        """An embedding reads the panels of the product that it is tied to."""
+        source = inputs[0].op if isinstance(op, Gather) else None
+        if not isinstance(source, Constant) or source.weight not in tied:
+            return None
+        panels, (row, column) = (
+            builder.constant(tied[source.weight]),
+            indexing.axes(inputs[0].shape),
+        )
+        index = (*[0] * (panels.rank - 3), row // PANEL, column, row % PANEL)
+        return [builder.apply(op, builder.view(panels, inputs[0].shape, index), *inputs[1:])]
+
+    program = program.transform(lambda graph: rewrite(graph, product))
+    ops = (node.op for entry in program.entries for node in entry.graph.walk())
+    if not any(isinstance(op, Constant) and op.weight in tied for op in ops):
+        return program
+    return program.transform(lambda graph: rewrite(graph, lookup))

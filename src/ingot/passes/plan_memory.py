@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 from ingot.ir import sizes
+from ingot.ir.custom import Instance
 from ingot.ir.plan import ALIGNMENT, Buffer, Call, Kernel, Plan, Region, Schedule, Space, accesses
 from ingot.ir.sizes import Size
 
@@ -17,11 +18,18 @@ _MOST_ALTERNATIVES = 4
 
 
 def plan_memory(schedules: Sequence[Schedule]) -> Plan:
-    def shared(space: Space) -> Region:
-        return _in_sequence(buffer for schedule in schedules for buffer in schedule.buffers(space))
+    def shared(space: Space) -> list[Buffer]:
+        return [buffer for schedule in schedules for buffer in schedule.buffers(space)]
 
+    weights, state = shared(Space.WEIGHTS), sorted(shared(Space.STATE), key=_place_in_saved_state)
     arenas = tuple(map(_arena, schedules))
-    return Plan(tuple(schedules), arenas, shared(Space.WEIGHTS), shared(Space.STATE))
+    return Plan(tuple(schedules), arenas, _in_sequence(weights), _in_sequence(state))
+
+
+def _place_in_saved_state(buffer: Buffer) -> tuple[bool, str]:
+    """This order is part of the format."""
+    assert buffer.contents is not None
+    return isinstance(buffer.contents, Instance), buffer.contents.name
 
 
 def _padded(buffer: Buffer) -> Size:

@@ -29,7 +29,8 @@ def rewrite(
         op = node.op.with_bodies([rewrite(x, rule, ending, captured) for x in node.op.bodies])
         inputs = [new[value] for value in node.inputs]
         outputs = rule(builder, node, op, inputs)
-        new.update(zip(node.outputs, outputs or keep(builder, op, inputs), strict=True))
+        outputs = keep(builder, op, inputs) if outputs is None else outputs
+        new.update(zip(node.outputs, outputs, strict=True))
     result = builder.finish(ending(builder, [new[value] for value in graph.results]))
     assert not builder.conditions, "a pass may not add conditions"
     return result

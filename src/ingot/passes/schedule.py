@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from ingot.ir.control import Branch, Loop, While
+from ingot.ir.custom import Custom
 from ingot.ir.graph import Graph, Node, Value, Weight
+from ingot.ir.layout import row_major
 from ingot.ir.plan import Buffer, Call, Choose, Copy, Kernel, Leave, Repeat, Schedule, Space, Step
 from ingot.ir.plan_text import kernel_text
 from ingot.ir.primitives import Constant, Scatter
@@ -35,9 +37,7 @@ class _Scheduler:
         for param, weight in zip(graph.params[inputs:], signature.state, strict=True):
             self.buffers[param] = self._shared(Space.STATE, weight)
         steps = list(self._steps(graph))
-        # Updates come last, so that a run that fails leaves inputs and state as they were.
-        for position, value in zip(signature.updated, graph.results[outputs:], strict=True):
-            steps.append(Copy(self._buffer(value), self._buffer(graph.params[position])))
+        steps += (Copy(self._buffer(new), self._buffer(old)) for old, new in entry.updates.items())
         return Schedule(signature, ports, tuple(steps))
 
     def _steps(self, graph: Graph) -> Iterator[Step]:
@@ -46,6 +46,8 @@ class _Scheduler:
         for unit in fusion.units:
             if isinstance(unit, Group):
                 yield self._call(unit)
+            elif isinstance(unit.op, Custom):
+                yield self._custom_call(unit)
             elif isinstance(unit.op, Branch):
                 then, otherwise = (self._arm(unit, body) for body in unit.op.bodies)
                 yield Choose(self._buffer(unit.inputs[0]), then, otherwise)
@@ -54,13 +56,21 @@ class _Scheduler:
                 yield from self._loop(unit, unit.op)
 
     def _call(self, group: Group) -> Call:
-        kernel, reads = group.finish(self.layouts)
+        return self._call_of(*group.finish(self.layouts), list(group.stores))
+
+    def _custom_call(self, node: Node) -> Call:
+        inner = Node(node.op, tuple(Value(value.type) for value in node.inputs), node.origin)
+        orders = {value: row_major(value.shape) for value in inner.inputs + inner.outputs}
+        kernel = Kernel(Graph(inner.inputs, (inner,), inner.outputs), (), (), (), orders)
+        return self._call_of(kernel, node.inputs, node.outputs)
+
+    def _call_of(self, kernel: Kernel, reads: Sequence[Value], writes: Sequence[Value]) -> Call:
         origins = tuple(node.origin for node in kernel.body.nodes)
         # The text leaves out the ranges of symbols, on which the code may rely.
         body = kernel.body
         key = (kernel_text(kernel), *(x.type for x in body.params), *(x.op for x in body.nodes))
         kernel = self.kernels.setdefault(key, kernel)
-        return Call(kernel, self._all(reads), self._all(list(group.stores)), origins)
+        return Call(kernel, self._all(reads), self._all(writes), origins)
 
     def _arm(self, node: Node, body: Graph) -> tuple[Step, ...]:
         self.buffers.update(zip(map(_holder, body.results), self._all(node.outputs), strict=True))
@@ -91,7 +101,7 @@ class _Scheduler:
             return self._shared(Space.WEIGHTS, value.op.weight)
         value = _holder(value)
         if value not in self.buffers:
-            reason = self.reasons.get(value, "control flow makes it")
+            reason = self.reasons.get(value, "control flow or custom C makes it")
             self.buffers[value] = Buffer(value.type, Space.ARENA, reason=reason)
         return self.buffers[value]
 
@@ -100,5 +110,7 @@ class _Scheduler:
 
 
 def _holder(value: Value) -> Value:
-    """A scatter writes over its base, which is a copy that nothing else reads."""
-    return value.operands[0] if isinstance(value.op, Scatter) else value
+    """A scatter writes over its base, which nothing reads afterwards."""
+    while isinstance(value.op, Scatter):
+        value = value.operands[0]
+    return value

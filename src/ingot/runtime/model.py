@@ -139,6 +139,18 @@ class Model:
         """Puts the state back to what it was when the model was compiled."""
         self._sessions.reset()
 
+    def save_state(self) -> bytes:
+        """The state as it is now, for `restore_state` here or in C."""
+        return self._sessions.save_state()
+
+    def restore_state(self, saved: bytes | bytearray | memoryview) -> None:
+        """Takes what any build of this model has saved. If that fails, nothing has changed."""
+        if not isinstance(saved, bytes | bytearray | memoryview):
+            raise InputError(
+                f"the state is a {type(saved).__name__}, expected bytes from save_state"
+            )
+        self._sessions.restore_state(bytes(saved))
+
     def seed(self, seed: int) -> None:
         """Seeds the model's random operators. From then on they ignore PyTorch's generator."""
         if not isinstance(seed, numbers.Integral):

@@ -1,11 +1,13 @@
 """Lends C sessions to Python's threads, and keeps the one thread pool that they all share."""
 
+import contextlib
+import ctypes
 import operator
 import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol, SupportsIndex
 
 from ingot.errors import IngotError
@@ -153,16 +155,29 @@ class Sessions:
             self._detached, self._lent = list(self._pools), None
 
     def reset(self) -> None:
-        if self.program.has_state:
-            self._call("reset")
+        with self._lent_session() as session:
+            self.program.library.call("reset", session)
 
     def seed(self, seed: int) -> None:
         if self.is_random:
-            self._call("seed", seed % 2**64)
+            with self._lent_session() as session:
+                self.program.library.functions["seed"](session, seed % 2**64)
 
-    def _call(self, function: str, *arguments: object) -> None:
+    def save_state(self) -> bytes:
+        library = self.program.library
+        with self._lent_session() as session:
+            saved = ctypes.create_string_buffer(library.functions["state_size"](session))
+            library.call("save_state", session, saved, len(saved))
+        return saved.raw
+
+    def restore_state(self, saved: bytes) -> None:
+        with self._lent_session() as session:
+            self.program.library.call("restore_state", session, saved, len(saved))
+
+    @contextlib.contextmanager
+    def _lent_session(self) -> Iterator[int]:
         session = self.acquire()
         try:
-            self.program.library.functions[function](session, *arguments)
+            yield session
         finally:
             self.give(session)

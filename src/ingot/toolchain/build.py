@@ -1,5 +1,6 @@
 """The two things to make of an Artifact: a build folder, or a model in this process."""
 
+import ctypes
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -97,6 +98,17 @@ def load_program(
                     "and TMPDIR must name a folder from which code may run"
                 ) from None
         return Program(library, weights_file.write_memory(artifact, conventions))
+
+
+def load_unit(file: str, text: str) -> ctypes.CDLL:
+    """Compiles and loads one file of C, with all its symbols. It may use the runtime's headers."""
+    with _reporting_os_errors("compile the library"):
+        sources = {k: x for k, x in runtime_sources("model", frozenset()).items() if k[-1] == "h"}
+        sources[file] = b"#pragma GCC visibility push(default)\n" + text.encode(errors="replace")
+        recipe = Recipe("custom", sources, find_compiler("native"), None)
+        with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
+            recipe.make(Path(folder), _silent)
+            return ctypes.CDLL(str(Path(folder, recipe.shared_library)))
 
 
 def build_model(

@@ -170,4 +170,7 @@ def run_tool(command: Sequence[str], folder: Path | None) -> str:
         reason = f"it was killed by signal {-done.returncode}"
     else:
         reason = telling[0] if telling else f"exit status {done.returncode}"
+        if "conflicting types" in reason:  # The next note has the type that a schema asks for.
+            notes = (x for x in lines[lines.index(reason) :] if "note: previous" in x)
+            reason += f"; {next(notes, '')}"
     raise ToolchainError(f"{name} failed: {reason}")

@@ -47,7 +47,8 @@ def project_files(
         "LINK_FLAGS": " ".join(link_flags(f"lib{name}.so", strip=True)),
         "LIBRARIES": " ".join(SYSTEM_LIBRARIES),
     }
-    files = {f"{name}.h": _header(name, entries, sources["interface.h"].decode())}
+    interface = sources["interface.h"].replace(b'#include "types.h"\n', sources["types.h"])
+    files = {f"{name}.h": _header(name, entries, interface.decode())}
     for file in TEMPLATES:
         template = (_TEMPLATE_FOLDER / f"{file}.in").read_text(encoding="utf-8")
         files[file] = re.sub(r"@([A-Z_]+)@", lambda match: values[match[1]], template)

@@ -10,7 +10,7 @@ from ingot.runtime import library
 
 _RUNTIME_FOLDER = Path(library.__file__).parent / "c"
 
-_RUNTIME = ("binding.c", "launch.c", "loader.c", "pool.c", "session.c")
+_RUNTIME = ("binding.c", "launch.c", "loader.c", "pool.c", "session.c", "state.c")
 _ALSO_NEEDS = {"conv": ("matmul",), "winograd": ("conv", "matmul")}
 _FILE_NAME = re.compile(r"\w[\w-]*\.[ch]", re.ASCII)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
@@ -21,8 +21,8 @@ def runtime_sources(name: str, libraries: frozenset[str]) -> dict[str, bytes]:
     kernels = {*libraries}
     kernels.update(other for used in libraries for other in _ALSO_NEEDS.get(used, ()))
     paths = [*_RUNTIME_FOLDER.glob("*.h"), *(_RUNTIME_FOLDER / file for file in _RUNTIME)]
-    if kernels:
-        paths += [_RUNTIME_FOLDER / f"{kernel}.c" for kernel in kernels]
+    paths += [_RUNTIME_FOLDER / f"{kernel}.c" for kernel in kernels]
+    if not kernels.isdisjoint(("matmul", "attention")):
         paths += _RUNTIME_FOLDER.glob("tile*.c")
     sources = {path.name: path.read_bytes() for path in paths}
     sources["config.h"] = f"#define IG_PREFIX {name}\n".encode()

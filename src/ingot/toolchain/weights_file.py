@@ -57,7 +57,9 @@ def _place(artifact: Artifact, conventions: Mapping[str, Convention]) -> list[_P
     contents = (
         (layout.PLAN_HASH, layout.REQUIRED, _of_bytes(artifact.plan_hash)),
         (layout.CONVENTIONS, 0, _of_bytes(conventions_to_json(conventions))),
+        (layout.IDENTITY, layout.REQUIRED, _of_bytes(artifact.state_identity)),
         (layout.STATE, layout.REQUIRED, _without_trailing_zeros(artifact.state)),
+        (layout.OBJECTS, layout.REQUIRED, _of_bytes(b"".join(map(_record, artifact.objects)))),
         (layout.WEIGHTS, layout.REQUIRED, artifact.weights),
     )
     end = layout.PREAMBLE.size + layout.EXTENT.size + len(contents) * layout.SECTION.size
@@ -70,6 +72,11 @@ def _place(artifact: Artifact, conventions: Mapping[str, Convention]) -> list[_P
 
 def _of_bytes(content: bytes) -> Section:
     return Section(len(content), ((0, np.frombuffer(content, np.uint8)),))
+
+
+def _record(state: bytes) -> bytes:
+    length = len(state).to_bytes(layout.ALIGNMENT, "little")
+    return length + state + bytes(-len(state) % layout.ALIGNMENT)
 
 
 def _without_trailing_zeros(state: Section) -> Section:

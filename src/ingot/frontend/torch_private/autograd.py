@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ingot.frontend.torch_private.custom import plain_mutation
 from ingot.frontend.torch_private.operators import (
     aten,
 )
@@ -48,7 +49,7 @@ def aot_compile(
     unseen: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
     # A tangent with the strides of an output would lose elements where that one's windows overlap.
     dense_tangents = autograd_config.patch(guess_tangent_strides_as_outputs=False)
-    with without_faulty_rules(), dense_tangents:
+    with without_faulty_rules(), plain_mutation(), dense_tangents:
         return aot_autograd.aot_module_simplified(
             module,
             examples,

@@ -36,14 +36,14 @@ class Parameter:
 @functools.cache
 def parameters(operator: OpOverload) -> tuple[Parameter, ...]:
     return tuple(
-        Parameter(a.name, _type_name(a.real_type), a.default_value, a.kwarg_only, a.N)  # type: ignore[attr-defined]
+        Parameter(a.name, type_name(a.real_type), a.default_value, a.kwarg_only, a.N)  # type: ignore[attr-defined]
         for a in operator._schema.arguments
     )
 
 
-def _type_name(type: Any) -> str:
+def type_name(type: Any) -> str:
     """PyTorch's own spelling does not tell `SymInt` from `int`."""
-    inner = ", ".join(map(_type_name, type.containedTypes()))
+    inner = ", ".join(map(type_name, type.containedTypes()))
     name: str = type.kind().removesuffix("Type")
     return f"{name}[{inner}]" if inner else name
 

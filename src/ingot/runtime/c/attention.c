@@ -18,6 +18,8 @@ enum { QUERY_BLOCK, KEY_BLOCK, SCORES_SIZE };
 #define DIAGONAL_KEYS 32
 #define WEIGHED (IG_REGISTERS / 8)
 #define HIDDEN (-__builtin_inff())
+/* Models often add the lowest finite number in place of an infinity. */
+#define AS_GOOD_AS_HIDDEN (-1e30f)
 
 /* One unit: some queries of one head. The pointers are to its first query and first key. */
 typedef struct {
@@ -306,6 +308,36 @@ static void attend_one(const unit *u) {
   u->epilogue(u->call, sums, shape->value_depth, u->row, 1, u->column, shape->value_depth);
 }
 
+/* The end of the keys that the mask lets a query see, rounded up; 0 if there are none. */
+static int64_t last_visible(const unit *u, int64_t query) {
+  int64_t end = u->keys;
+  if (u->shape->mask_kind == IG_MASK_BOOL) {
+    const char *row = u->mask + query * u->shape->mask.row;
+    for (ig_mask bytes; end >= (int64_t)sizeof bytes; end -= sizeof bytes) {
+      __builtin_memcpy(&bytes, row + end - sizeof bytes, sizeof bytes);
+      if (ig_any(bytes != 0)) break;
+    }
+  }
+  for (; end > 0; end = (end - 1) & -IG_LANES) {
+    int64_t first = (end - 1) & -IG_LANES;
+    ig_mask hidden = load_mask(u, query, first, end - first) <= AS_GOOD_AS_HIDDEN;
+    if (ig_any(~hidden & ig_first_lanes(end - first))) break;
+  }
+  return end;
+}
+
+/* Leaves out the last keys if the mask hides them from all queries, as in a cache with room. */
+static int64_t keys_in_use(const unit *u) {
+  int64_t used = 0, queries = u->shape->mask.row == 0 ? 1 : u->queries;
+  for (int64_t query = queries - 1; query >= 0 && used < u->keys; query--) {
+    int64_t end = last_visible(u, query);
+    /* With nothing but finite scores far below zero, all keys count alike. */
+    if (end == 0 && u->shape->mask_kind == IG_MASK_ADDED) return u->keys;
+    used = ig_greatest(used, end);
+  }
+  return ig_least(ig_greatest(used, 1), u->keys);
+}
+
 /* In floats, for a block of `width` queries. */
 static int64_t sums_size(const ig_attention_shape *shape, int64_t width) {
   return ig_round_up(shape->value_depth, width == 1 ? IG_LANES : IG_TILE_ROWS) * width;
@@ -367,6 +399,7 @@ void ig_attention(const ig_attention_shape *shape, const float *query, const flo
       int64_t offset =
           batch * shape->mask.batch + head * shape->mask.head + u.first_query * shape->mask.row;
       u.mask = (const char *)mask + offset * (shape->mask_kind == IG_MASK_ADDED ? 4 : 1);
+      u.keys = keys_in_use(&u);
     }
     u.row = batch * shape->queries + u.first_query;
     u.column = head * shape->value_depth;

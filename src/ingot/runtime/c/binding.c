@@ -224,7 +224,7 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
 ingot_status ig_bind(ig_session *session, int index, const ingot_tensor *inputs, int input_count,
                      ingot_error *error) {
   if (!session || (input_count && !inputs))
-    return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+    return ig_null_argument(error);
   int entry_count = session->model->program->entry_count;
   if (index < 0 || index >= entry_count)
     return ig_report(error, INGOT_ERROR_USAGE, "there is no entry point %d; the model has %d",

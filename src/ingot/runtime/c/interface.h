@@ -1,5 +1,5 @@
-/* The public interface. A build's NAME.h is this file from its first #include on, with each
-   IG_PUBLIC(x) spelled NAME_x. The runtime itself reaches it through runtime.h. */
+/* The public interface. A build's NAME.h is this file from its first #include on, with types.h in
+   its place and each IG_PUBLIC(x) spelled NAME_x. The runtime reaches it through runtime.h. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -7,58 +7,7 @@
 extern "C" {
 #endif
 
-/* Every Ingot library has the same definitions of these types. */
-#ifndef INGOT_TYPES_1
-#define INGOT_TYPES_1
-
-#define INGOT_MAX_RANK 16
-#define INGOT_ALIGNMENT 64
-
-typedef enum {
-  INGOT_OK,
-  INGOT_ERROR_USAGE,  /* An argument other than a tensor is wrong. */
-  INGOT_ERROR_INPUT,  /* The tensors are not what the entry point accepts. Nothing has run. */
-  INGOT_ERROR_RUN,    /* The run stopped on its data, such as an index out of bounds. */
-  INGOT_ERROR_STATE,  /* An earlier run stopped half way, so the session must be reset. */
-  INGOT_ERROR_FILE,   /* The .ingot file is missing, damaged, too new, or for another model. */
-  INGOT_ERROR_MEMORY  /* Memory or threads ran out, or the caller's workspace is too small. */
-} ingot_status;
-
-typedef enum {
-  INGOT_BOOL, INGOT_UINT8, INGOT_INT8, INGOT_UINT16, INGOT_INT16, INGOT_UINT32, INGOT_INT32,
-  INGOT_UINT64, INGOT_INT64, INGOT_FLOAT16, INGOT_BFLOAT16, INGOT_FLOAT32, INGOT_FLOAT64
-} ingot_dtype;
-
-/* A call that fails says why here. Pass NULL for the status alone. */
-typedef struct {
-  char message[512];
-} ingot_error;
-
-/* Dense and row-major. The caller owns `data`, which is aligned to one element. */
-typedef struct {
-  void *data;
-  int32_t dtype; /* An ingot_dtype. */
-  int32_t rank;
-  int64_t shape[INGOT_MAX_RANK];
-} ingot_tensor;
-
-typedef struct {
-  const char *name;
-  int32_t input_count, output_count;
-} ingot_entry;
-
-typedef struct {
-  const char *name;
-  int32_t dtype, rank;
-  int32_t mutated; /* Whether a run writes to this input. */
-} ingot_port;
-
-/* Calls task(argument, i) once for each i from 0 to count - 1, in any order and on any threads,
-   and returns when all have returned. */
-typedef void ingot_task(void *argument, int index);
-typedef void ingot_parallel_for(void *context, int count, ingot_task *task, void *argument);
-
-#endif
+#include "types.h"
 
 /* A model is immutable, and threads may share it. It must outlive its sessions. */
 typedef struct IG_PUBLIC(model) IG_PUBLIC(model);
@@ -85,7 +34,14 @@ ingot_status IG_PUBLIC(session_create)(
     const IG_PUBLIC(model) *model, int threads, IG_PUBLIC(session) **session, ingot_error *error);
 void IG_PUBLIC(session_destroy)(IG_PUBLIC(session) *session);
 /* Puts the state back to what it was when the model was built. */
-void IG_PUBLIC(reset)(IG_PUBLIC(session) *session);
+ingot_status IG_PUBLIC(reset)(IG_PUBLIC(session) *session, ingot_error *error);
+/* The bytes that the state takes when saved. If the model has objects, a run may change that. */
+size_t IG_PUBLIC(state_size)(const IG_PUBLIC(session) *session);
+ingot_status IG_PUBLIC(save_state)(
+    const IG_PUBLIC(session) *session, void *saved, size_t size, ingot_error *error);
+/* Takes what any session of this model has saved. If it fails, the session is as it was. */
+ingot_status IG_PUBLIC(restore_state)(
+    IG_PUBLIC(session) *session, const void *saved, size_t size, ingot_error *error);
 /* Seeds the random generator, which starts as if seeded with 0. Returns whether there is one. */
 int IG_PUBLIC(seed)(IG_PUBLIC(session) *session, uint64_t seed);
 

@@ -5,13 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Defines IG_PREFIX, the model's name. */
-#include "config.h"
-
-/* Names with linkage carry the model's prefix, so that two models link into one program. */
-#define IG_PASTE(prefix, name) prefix##_ig_##name
-#define IG_EXPAND(prefix, name) IG_PASTE(prefix, name)
-#define IG_LINK_NAME(name) IG_EXPAND(IG_PREFIX, name)
+#include "names.h"
 
 typedef enum {
   IG_BOOL, IG_UINT8, IG_INT8, IG_UINT16, IG_INT16, IG_UINT32, IG_INT32, IG_UINT64, IG_INT64,
@@ -46,7 +40,8 @@ typedef struct {
 typedef enum {
   IG_FAULT_INDEX,    /* The index `value` is out of bounds for an axis of size `limit`. */
   IG_FAULT_DIVISION, /* An integer was divided by zero. */
-  IG_FAULT_CHECK     /* A condition on the data does not hold; the origin says which. */
+  IG_FAULT_CHECK,    /* A condition on the data does not hold; the origin says which. */
+  IG_FAULT_CUSTOM    /* The user's C returned the status `value`, and may have said why. */
 } ig_fault;
 
 /* Records the run's first fault, from any thread, and returns a status that is not 0. */

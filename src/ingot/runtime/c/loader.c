@@ -17,6 +17,9 @@
 
 enum { FORMAT_VERSION = 1, MAX_SECTIONS = 256, SECTION_REQUIRED = 1, CHECKSUM_BLOCK = 4096 };
 
+enum { HASH, IDENTITY, STATE, OBJECTS, WEIGHTS, SECTION_KINDS };
+static const char tags[SECTION_KINDS][5] = {"HASH", "IDEN", "STAT", "OBJS", "WGHT"};
+
 typedef struct {
   char magic[8];
   uint32_t version;
@@ -51,8 +54,7 @@ IG_COLD static uint32_t crc32_update(uint32_t crc, const void *data, size_t byte
   return ~crc;
 }
 
-/* The CRC-32 of the sums of each block's 64-bit words. */
-IG_COLD static uint32_t section_checksum(const char *data, size_t bytes) {
+IG_COLD uint32_t ig_checksum(const char *data, size_t bytes) {
   uint32_t crc = 0;
   for (size_t block = 0; block < bytes; block += CHECKSUM_BLOCK) {
     size_t end = bytes - block < CHECKSUM_BLOCK ? bytes : block + CHECKSUM_BLOCK;
@@ -104,13 +106,12 @@ IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char
 
   size_t count = ((const file_header *)file)->section_count;
   const file_section *table = (const file_section *)(file + sizeof(file_header));
-  const file_section *hash = NULL, *weights = NULL, *state = NULL;
+  const file_section *found[SECTION_KINDS] = {0};
   uint64_t used = sizeof(file_header) + count * sizeof *table;
   for (const file_section *section = table; section < table + count; section++) {
-    const file_section **known = !memcmp(section->tag, "HASH", 4)   ? &hash
-                                 : !memcmp(section->tag, "WGHT", 4) ? &weights
-                                 : !memcmp(section->tag, "STAT", 4) ? &state
-                                                                    : NULL;
+    const file_section **known = NULL;
+    for (int kind = 0; kind < SECTION_KINDS; kind++)
+      if (!memcmp(section->tag, tags[kind], 4)) known = &found[kind];
     if (section->offset % INGOT_ALIGNMENT || section->offset < used || section->offset > bytes ||
         section->bytes > bytes - section->offset || (known && *known))
       return damaged(name, "its section table is wrong", error);
@@ -122,19 +123,22 @@ IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char
                        "%s needs support for section '%.4s'; use a newer Ingot", name,
                        section->tag);
     /* Reading the weights here would page in what a run may never touch. */
-    if (section != weights &&
-        section_checksum(file + section->offset, section->bytes) != section->checksum)
+    if (section != found[WEIGHTS] &&
+        ig_checksum(file + section->offset, section->bytes) != section->checksum)
       return damaged(name, "a section does not match its checksum", error);
   }
 
   const ig_program *program = &ig_compiled;
-  if (!hash || !weights || !state) return damaged(name, "a section is missing", error);
+  for (int kind = 0; kind < SECTION_KINDS; kind++)
+    if (!found[kind]) return damaged(name, "a section is missing", error);
+  const file_section *hash = found[HASH], *weights = found[WEIGHTS], *state = found[STATE];
   if (hash->bytes != sizeof program->plan_hash ||
       memcmp(file + hash->offset, program->plan_hash, sizeof program->plan_hash))
     return ig_report(error, INGOT_ERROR_FILE,
                      "%s was made for another model; use the file built with this library", name);
   if (weights->bytes != (uint64_t)program->weight_bytes ||
-      state->bytes > (uint64_t)program->state_bytes)
+      state->bytes > (uint64_t)program->state_bytes - program->object_count * INGOT_ALIGNMENT ||
+      found[IDENTITY]->bytes != 32)
     return damaged(name, "a section has the wrong size", error);
 
   *model = malloc(sizeof **model);
@@ -142,14 +146,17 @@ IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char
   **model = (ig_model){.program = program,
                        .weights = file + weights->offset,
                        .initial_state = file + state->offset,
-                       .initial_state_bytes = state->bytes};
+                       .initial_state_bytes = state->bytes,
+                       .objects = file + found[OBJECTS]->offset,
+                       .object_bytes = found[OBJECTS]->bytes,
+                       .identity = file + found[IDENTITY]->offset};
   return INGOT_OK;
 }
 
 IG_COLD ingot_status IG_PUBLIC(open_memory)(const void *file, size_t size, ig_model **model,
                                             ingot_error *error) {
   if (model) *model = NULL;
-  if (!file || !model) return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+  if (!file || !model) return ig_null_argument(error);
   if ((uintptr_t)file % INGOT_ALIGNMENT)
     return ig_report(error, INGOT_ERROR_USAGE, "the %s must be aligned to %d bytes",
                      "file in memory", INGOT_ALIGNMENT);
@@ -158,7 +165,7 @@ IG_COLD ingot_status IG_PUBLIC(open_memory)(const void *file, size_t size, ig_mo
 
 IG_COLD ingot_status IG_PUBLIC(open)(const char *path, ig_model **model, ingot_error *error) {
   if (model) *model = NULL;
-  if (!path || !model) return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+  if (!path || !model) return ig_null_argument(error);
   /* Without O_NONBLOCK, the name of a pipe would wait here for ever. */
   int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   struct stat about;

@@ -111,7 +111,7 @@ void IG_PUBLIC(pool_run)(void *context, int count, ingot_task *task, void *argum
 }
 
 IG_COLD ingot_status IG_PUBLIC(pool_create)(int threads, void **result, ingot_error *error) {
-  if (!result) return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+  if (!result) return ig_null_argument(error);
   *result = NULL;
   if (!threads) threads = IG_PUBLIC(default_threads)();
   if (threads < 1 || threads > IG_MAX_THREADS)

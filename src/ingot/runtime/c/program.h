@@ -3,6 +3,7 @@
 #define IG_PROGRAM_H
 
 #include "kernel.h"
+#include "types.h"
 
 /* An input or an output: a dense, row-major tensor. */
 typedef struct {
@@ -28,6 +29,7 @@ struct ig_run {
   char *state;
   char *arena;
   int64_t *sizes;
+  ingot_error failure; /* What the user's C says when it fails. */
 };
 
 typedef struct {
@@ -52,6 +54,8 @@ typedef struct {
   int size_count; /* The length of the array of sizes, which all entry points share. */
   int entry_count;
   const ig_entry *entries;
+  int object_count;
+  const struct ig_class *const *classes; /* One for each object. */
 } ig_program;
 
 #define ig_compiled IG_LINK_NAME(compiled)
@@ -60,5 +64,10 @@ extern const ig_program ig_compiled;
 /* Runs all the units of the entry point's kernel number `kernel`, and returns its status. */
 #define ig_launch IG_LINK_NAME(launch)
 int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin);
+
+/* The data of an empty tensor may be NULL, which memcpy does not take. */
+static inline __attribute__((unused)) void ig_copy(void *to, const void *from, int64_t bytes) {
+  if (bytes > 0) __builtin_memcpy(to, from, (size_t)bytes);
+}
 
 #endif

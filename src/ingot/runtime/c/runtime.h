@@ -28,6 +28,9 @@ typedef struct IG_PUBLIC(model) {
   const char *weights;
   const char *initial_state; /* The rest of the state starts as zeros. */
   size_t initial_state_bytes;
+  const char *objects; /* The records of their first states. */
+  size_t object_bytes;
+  const char *identity; /* Saved state carries these 32 bytes. */
   void *mapping; /* NULL if the memory is the caller's. */
   size_t mapping_bytes;
 } ig_model;
@@ -85,6 +88,22 @@ typedef struct IG_PUBLIC(session) {
 #define ig_report IG_LINK_NAME(report)
 IG_COLD __attribute__((format(printf, 3, 4)))
 ingot_status ig_report(ingot_error *error, ingot_status status, const char *format, ...);
+
+static inline __attribute__((unused)) ingot_status ig_null_argument(ingot_error *error) {
+  return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
+}
+
+static inline __attribute__((unused)) ingot_status ig_unfinished(ingot_error *error) {
+  return ig_report(error, INGOT_ERROR_STATE,
+                   "an earlier run stopped with the state half updated; reset or restore it first");
+}
+
+/* The CRC-32 of the sums of each block's 64-bit words. */
+#define ig_checksum IG_LINK_NAME(checksum)
+uint32_t ig_checksum(const char *data, size_t bytes);
+
+#define ig_destroy_objects IG_LINK_NAME(destroy_objects)
+void ig_destroy_objects(ig_session *session);
 
 /* Allocates a binding's tables as one block, which starts at `steps`. Returns 0 if it cannot. */
 #define ig_binding_init IG_LINK_NAME(binding_init)

@@ -1,4 +1,4 @@
-/* Sessions: their workspace, state and threads, and the run itself. */
+/* Sessions: their workspace and threads, and the run itself. */
 #include "runtime.h"
 
 #include <stdlib.h>
@@ -18,14 +18,10 @@ IG_COLD static void *allocate(size_t bytes) {
   return memory;
 }
 
-IG_COLD static ingot_status null_argument(ingot_error *error) {
-  return ig_report(error, INGOT_ERROR_USAGE, "an argument is NULL");
-}
-
 IG_COLD ingot_status IG_PUBLIC(set_parallel_for)(ig_session *session, int threads,
                                                  ingot_parallel_for *parallel_for, void *context,
                                                  ingot_error *error) {
-  if (!session || (threads > 1 && !parallel_for)) return null_argument(error);
+  if (!session || (threads > 1 && !parallel_for)) return ig_null_argument(error);
   if (threads < 1 || threads > IG_MAX_THREADS)
     return ig_report(error, INGOT_ERROR_USAGE, "threads is %d, expected 1 to %d", threads,
                      IG_MAX_THREADS);
@@ -56,7 +52,7 @@ IG_COLD static ingot_status start_threads(ig_session *session, int threads, ingo
 IG_COLD ingot_status IG_PUBLIC(session_create)(const ig_model *model, int threads,
                                                ig_session **result, ingot_error *error) {
   if (result) *result = NULL;
-  if (!model || !result) return null_argument(error);
+  if (!model || !result) return ig_null_argument(error);
   const ig_program *program = model->program;
   ig_session *session = calloc(1, sizeof *session + program->entry_count * sizeof(ig_binding));
   if (!session) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
@@ -65,15 +61,16 @@ IG_COLD ingot_status IG_PUBLIC(session_create)(const ig_model *model, int thread
   session->run.state = allocate(program->state_bytes);
 
   int complete = session->run.state != NULL;
+  size_t handles = program->object_count * INGOT_ALIGNMENT;
+  if (complete) memset(session->run.state + program->state_bytes - handles, 0, handles);
   for (int i = 0; complete && i < program->entry_count; i++)
     complete = ig_binding_init(&session->bindings[i], &program->entries[i], program->size_count);
   ingot_status status = complete ? start_threads(session, threads, error)
                                  : ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
-  if (status) {
+  if (status || (status = IG_PUBLIC(reset)(session, error))) {
     IG_PUBLIC(session_destroy)(session);
     return status;
   }
-  IG_PUBLIC(reset)(session);
   *result = session;
   return INGOT_OK;
 }
@@ -84,29 +81,15 @@ IG_COLD void IG_PUBLIC(session_destroy)(ig_session *session) {
   for (int entry = 0; entry < session->model->program->entry_count; entry++)
     free(session->bindings[entry].steps);
   if (!session->workspace_is_lent) free(session->run.arena);
+  if (session->run.state) ig_destroy_objects(session);
   free(session->run.state);
   free(session->shares);
   free(session);
 }
 
-void IG_PUBLIC(reset)(ig_session *session) {
-  if (!session) return;
-  const ig_model *model = session->model;
-  size_t stored = model->initial_state_bytes;
-  memcpy(session->run.state, model->initial_state, stored);
-  memset(session->run.state + stored, 0, model->program->state_bytes - stored);
-  session->unfinished = 0;
-}
-
-int IG_PUBLIC(seed)(ig_session *session, uint64_t seed) {
-  if (!session || session->model->program->generator < 0) return 0;
-  memcpy(session->run.state + session->model->program->generator, &seed, sizeof seed);
-  return 1;
-}
-
 IG_COLD ingot_status IG_PUBLIC(set_workspace)(ig_session *session, void *workspace, size_t size,
                                               ingot_error *error) {
-  if (!session) return null_argument(error);
+  if (!session) return ig_null_argument(error);
   if ((uintptr_t)workspace % INGOT_ALIGNMENT)
     return ig_report(error, INGOT_ERROR_USAGE, "the %s must be aligned to %d bytes", "workspace",
                      INGOT_ALIGNMENT);
@@ -118,11 +101,11 @@ IG_COLD ingot_status IG_PUBLIC(set_workspace)(ig_session *session, void *workspa
 }
 
 IG_COLD ingot_status IG_PUBLIC(reserve)(ig_session *session, size_t size, ingot_error *error) {
-  if (!session) return null_argument(error);
+  if (!session) return ig_null_argument(error);
   if (size <= session->workspace_bytes) return INGOT_OK;
   if (session->workspace_is_lent)
-    return ig_report(error, INGOT_ERROR_MEMORY, "the workspace has %zu bytes, but %zu are needed",
-                     session->workspace_bytes, size);
+    return ig_report(error, INGOT_ERROR_MEMORY, "the %s has %zu bytes, but %zu are needed",
+                     "workspace", session->workspace_bytes, size);
   /* Allocating first keeps what was reserved if this fails, and untouched pages cost nothing. */
   char *workspace = allocate(size);
   if (!workspace)
@@ -136,7 +119,7 @@ IG_COLD ingot_status IG_PUBLIC(reserve)(ig_session *session, size_t size, ingot_
 IG_COLD ingot_status IG_PUBLIC(workspace_size)(ig_session *session, int entry,
                                                const ingot_tensor *inputs, int input_count,
                                                size_t *size, ingot_error *error) {
-  if (!size) return null_argument(error);
+  if (!size) return ig_null_argument(error);
   ingot_status status = ig_bind(session, entry, inputs, input_count, error);
   if (!status) *size = session->bindings[entry].workspace_bytes;
   return status;
@@ -151,7 +134,7 @@ static ingot_status bind_with_outputs(ig_session *session, int index, const ingo
   if (output_count != entry->output_count)
     return ig_report(error, INGOT_ERROR_INPUT, "'%s' has %d %s, but got %d", entry->name,
                      entry->output_count, "outputs", output_count);
-  return output_count && !outputs ? null_argument(error) : INGOT_OK;
+  return output_count && !outputs ? ig_null_argument(error) : INGOT_OK;
 }
 
 ingot_status IG_PUBLIC(output_shapes)(ig_session *session, int entry, const ingot_tensor *inputs,
@@ -180,6 +163,10 @@ IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error
                      (long long)session->fault_value, (long long)session->fault_limit, origin);
   if (session->fault == IG_FAULT_DIVISION)
     return ig_report(error, INGOT_ERROR_RUN, "integer division by zero, in %s", origin);
+  const char *said = session->run.failure.message;
+  if (session->fault == IG_FAULT_CUSTOM)
+    return ig_report(error, INGOT_ERROR_RUN, "%.350s%sstatus %d, in %s", said, *said ? "; " : "",
+                     (int)session->fault_value, origin);
   return ig_report(error, INGOT_ERROR_RUN, "a check failed, in %s", origin);
 }
 
@@ -191,9 +178,7 @@ ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *
   if (status) return status;
   ig_binding *binding = &session->bindings[entry];
   if ((status = ig_attach(binding, inputs, outputs, error))) return status;
-  if (session->unfinished)
-    return ig_report(error, INGOT_ERROR_STATE,
-                     "an earlier run stopped with the state half updated; reset it first");
+  if (session->unfinished) return ig_unfinished(error);
   if (binding->workspace_bytes > session->workspace_bytes &&
       (status = IG_PUBLIC(reserve)(session, binding->workspace_bytes, error)))
     return status;

@@ -14,11 +14,6 @@
 #define IG_CALL(kernel, origin, ...) \
   IG_TRY(ig_launch(run, kernel, (void *const[]){__VA_ARGS__}, origin))
 
-/* The data of an empty tensor may be NULL, which memcpy does not take. */
-static inline __attribute__((unused)) void ig_copy(void *to, const void *from, int64_t bytes) {
-  if (bytes > 0) __builtin_memcpy(to, from, (size_t)bytes);
-}
-
 #ifdef IG_OBSERVED
 #include "observe.h"
 #endif

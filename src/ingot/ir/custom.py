@@ -1,0 +1,76 @@
+"""Calls of the user's own C functions, and the objects that they work on."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Op, TensorType, Weight
+from ingot.ir.sizes import Size
+
+HANDLE = TensorType(DType.uint64, ())
+"""An object, in a Graph, is its address."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """A function or a class that a library's C offers to generated code."""
+
+    name: str
+    """As users know it: `namespace::name`."""
+    symbol: str = field(repr=False)
+    file: str = field(repr=False)
+    text: str = field(repr=False)
+    """Of that file, a translation unit."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Instance(Weight):
+    """The handle of an object. Each session makes one of its own, from `state`."""
+
+    kind: Export
+    state: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Tensors:
+    operands: tuple[int, ...]
+    """These count the node's inputs, and then its outputs."""
+
+
+@dataclass(frozen=True)
+class Element:
+    """An operand of rank 0, which C sees as a number or an object."""
+
+    operand: int
+
+
+@dataclass(frozen=True)
+class Numbers:
+    dtype: DType
+    values: tuple[Size | float, ...] = field(compare=False)
+    spelling: str = field(init=False, repr=False)
+    """Compared in place of the values, as for `Full`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spelling", repr(self.values))
+
+
+Argument: TypeAlias = Tensors | Element | Numbers | str | None
+
+
+@dataclass(frozen=True)
+class Custom(Op):
+    function: Export
+    arguments: tuple[Argument, ...]
+    """One for each argument of the schema, and then for each result."""
+    results: tuple[TensorType, ...]
+    copies: tuple[tuple[int, int], ...] = ()
+    """Pairs of an input that the function writes to, and the output that it is copied to first."""
+    is_ordered: bool = False
+
+    @property
+    def has_effect(self) -> bool:
+        return self.is_ordered
+
+    def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return self.results

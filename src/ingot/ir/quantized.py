@@ -1,0 +1,90 @@
+"""Products in a lower precision: how their weights are stored, and what they compute."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ingot.ir import sizes
+from ingot.ir.dtypes import Array, DType, convert, item_size, storage
+from ingot.ir.graph import TensorType, require
+from ingot.ir.library import PANEL, LibraryOp, Window, convolved, patches
+from ingot.ir.primitives import Known, Types
+from ingot.ir.sizes import Size
+
+BIAS = 128
+"""An int8 weight is stored plus this, as uint8, which is what x86 multiplies by."""
+SCALE_GROUP = 64
+"""The inputs that share a scale. With one scale for a row, its outliers would drown the rest."""
+_LARGEST = np.float32(127)
+
+
+def to_int8(rows: Array) -> tuple[Array, Array]:
+    """Float32 as biased integers, and the scale of each row."""
+    scales = np.maximum(rows.max(-1), -rows.min(-1)) / _LARGEST
+    steps = rows / np.where(scales > 0, scales, 1)[..., None]
+    np.rint(steps, out=steps)
+    return (steps.clip(-127, 127, out=steps) + BIAS).astype(np.uint8), scales
+
+
+def in_words(columns: Array) -> Array:
+    """Turns [columns, depth] into [panels, words, PANEL, the elements of 32 bits]."""
+    per_word, zero = 4 // columns.itemsize, BIAS if columns.dtype == np.uint8 else 0
+    padding = [
+        (0, -size % step) for size, step in zip(columns.shape, (PANEL, per_word), strict=True)
+    ]
+    words = np.ascontiguousarray(np.pad(columns, padding, constant_values=zero)).view(np.uint32)
+    panels = words.reshape(-1, PANEL, words.shape[1]).swapaxes(1, 2)
+    return np.ascontiguousarray(panels)[..., None].view(columns.dtype)
+
+
+def word_index(column: Size, depth: Size, dtype: DType) -> tuple[Size, ...]:
+    """Where `in_words` puts an element."""
+    per_word = 4 // item_size(dtype)
+    return column // PANEL, depth // per_word, column % PANEL, depth % per_word
+
+
+@dataclass(frozen=True)
+class Quantized(LibraryOp):
+    """A `Conv` without groups, on weights `in_words`; if those are uint8, also on their scales.
+
+    The input is rounded to bfloat16 or int8 too. A matmul is this with windows of one tap.
+    """
+
+    windows: tuple[Window, ...]
+    columns: int
+
+    def depth(self, image: TensorType) -> Size:
+        return sizes.product(window.taps for window in self.windows) * image.shape[-1]
+
+    def result_type(self, *operands: TensorType) -> TensorType:
+        image, words, *scales = operands
+        panels, per_word = -(-self.columns // PANEL), 4 // item_size(words.dtype)
+        shape = (panels, sizes.ceil_divide(self.depth(image), per_word), PANEL, per_word)
+        require(words.dtype in (DType.uint8, DType.bfloat16), f"cannot multiply by {words}")
+        require(words.shape == shape, "the weights do not fit the input")
+        wanted = [TensorType(DType.float32, (panels * PANEL,))] * (words.dtype is DType.uint8)
+        require(scales == wanted, "int8 weights, and only those, have scales")
+        return convolved(image, self.windows, self.columns)
+
+    def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
+        image, words, *scales = arrays
+        depth = sizes.typical(self.depth(types[0]))
+        rows = patches(image, self.windows, known)
+        rows = rows.reshape(*rows.shape[:-2], depth)
+        stored = words.swapaxes(1, 2).reshape(len(words) * PANEL, -1)[: self.columns, :depth]
+        weights = convert(stored, types[1].dtype, DType.float32)
+        if scales:
+            return np.asarray(_as_int8(rows) @ (weights - BIAS).T * scales[0][: self.columns])
+        halves = convert(rows, DType.float32, DType.bfloat16)
+        return np.asarray(convert(halves, DType.bfloat16, DType.float32) @ weights.T)
+
+
+def _as_int8(rows: Array) -> Array:
+    rounded = np.empty(rows.shape, storage(DType.float32))
+    for start in range(0, rows.shape[-1], SCALE_GROUP):
+        group = rows[..., start : start + SCALE_GROUP]
+        largest = np.abs(group).max(-1, keepdims=True)
+        steps = np.rint(group * np.where(largest > 2.0**-100, _LARGEST / largest, 0))
+        rounded[..., start : start + SCALE_GROUP] = steps * (largest / _LARGEST)
+    return rounded

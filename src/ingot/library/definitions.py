@@ -1,0 +1,31 @@
+"""What libraries have defined. Like PyTorch's own table of operators, this is of the process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ingot.errors import IngotError
+from ingot.frontend.lowering import OpOverload
+from ingot.library.site import Site
+
+
+@dataclass(frozen=True)
+class Ways:
+    """The implementations that the user gave."""
+
+    c: str | None
+    expression: str | None
+    decomposition: Callable[..., Any] | None
+    dtypes: Any
+
+    def __post_init__(self) -> None:
+        if self.c is not None and self.expression is not None:
+            raise IngotError("give `c` or `expression`, not both")
+        if self.c is None and self.expression is None and self.decomposition is None:
+            raise IngotError("give an implementation: `c`, `expression` or `decomposition`")
+
+
+NAMESPACES: dict[str, Site] = {}
+SITES: dict[OpOverload, Site] = {}
+CLASSES: dict[str, Any] = {}
+"""By `namespace::Name`."""

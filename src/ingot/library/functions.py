@@ -1,0 +1,164 @@
+"""An operator that is a C function: how eager calls it, and how it is lowered."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ingot.errors import IngotError, InputError
+from ingot.frontend import torch_private
+from ingot.frontend.lowering import Context, Lowered, RefusedError, RuntimeNumber
+from ingot.frontend.objects import custom_object
+from ingot.frontend.tensors import torch_dtype
+from ingot.ir.custom import Argument, Custom, Element, Export, Numbers, Tensors
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import TensorType, Value
+from ingot.library import eager
+from ingot.library.signature import Accepted, Signature, Slot
+from ingot.runtime.library import MAX_RANK
+
+_NUMBER = TensorType(DType.int64, ())
+
+
+class CFunction:
+    def __init__(
+        self,
+        name: str,
+        signature: Signature,
+        accepted: Accepted,
+        export: Callable[[], Export],
+        shape: Callable[..., Any] | None,
+    ) -> None:
+        """`export` is asked late, so that all of a library's definitions share one unit."""
+        self._name, self._signature, self._accepted = name, signature, accepted
+        self._export, self._shape = export, shape
+
+    @cached_property
+    def _native(self) -> eager.Function:
+        signature = self._signature
+        return eager.Function(self._export(), signature.arguments + signature.results)
+
+    def run(self, *values: Any) -> list[Any]:
+        slots, tensors = self._signature.results, iter(self._empty_results(values))
+        results = [
+            next(tensors)
+            if x.kind == "Tensor"
+            else torch.zeros((), dtype=torch.int64, device="cpu")
+            for x in slots
+        ]
+        self._native([*values, *results])
+        pairs = zip(slots, results, strict=True)
+        return [result if slot.kind == "Tensor" else result.item() for slot, result in pairs]
+
+    def fake(self, *values: Any) -> list[Any]:
+        tensors = iter(self._empty_results(values))
+        return [
+            next(tensors) if slot.kind == "Tensor" else torch_private.unknown_integer()
+            for slot in self._signature.results
+        ]
+
+    def _empty_results(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        self._signature.check_objects(self._name, values)
+        tensors = list(self._signature.tensors(values))
+        for slot, tensor in tensors:
+            self._accepted.check(self._name, slot, tensor.dtype)
+        count = sum(slot.kind == "Tensor" for slot in self._signature.results)
+        first = tensors[0][1] if tensors else None
+        described: Any = [first] * count
+        if self._shape and count:
+            described = self._shape(*(custom_object(x) or x for x in values))
+            described = [described] if count == 1 else described
+        if not isinstance(described, list | tuple) or len(described) != count:
+            raise IngotError(f"the shape function of {self._name} must describe {count} tensors")
+        return [self._empty(each, first) for each in described]
+
+    def _empty(self, described: Any, first: torch.Tensor | None) -> torch.Tensor:
+        device = "cpu" if first is None else first.device
+        if isinstance(described, torch.Tensor):
+            return torch.empty(described.shape, dtype=described.dtype, device=device)
+        is_shape = isinstance(described, list | tuple)
+        if not is_shape or not all(isinstance(x, int | torch.SymInt) for x in described):
+            raise IngotError(
+                f"the shape function of {self._name} gave {described!r}; give a tuple of sizes, "
+                "or an empty tensor like the result"
+            )
+        dtype = torch.float32 if first is None else first.dtype
+        return torch.empty(described, dtype=dtype, device=device)
+
+    def lower(self, context: Context, *args: Any, **kwargs: Any) -> Lowered:
+        """Gives the results, or None if there are none, and then the tensors that it writes to."""
+        signature, values = self._signature, [*args, *kwargs.values()]
+        for slot, tensor in signature.tensors(values):
+            check_operand(self._name, self._accepted, slot, tensor)
+        types = [kind or _NUMBER for kind in context.results[: len(signature.results)]]
+        call = _Call(context, types, _operand_count(signature, values))
+        arguments = list(map(call.argument, signature.arguments, values))
+        for at, slot in enumerate(signature.results, len(call.inputs)):
+            arguments.append(Tensors((at,)) if slot.kind == "Tensor" else Element(at))
+        if any(len(x.shape) > MAX_RANK or type(x) is not TensorType for x in types):
+            raise RefusedError(f"C gives only real tensors of up to {MAX_RANK} axes")
+        op = Custom(
+            self._export(), tuple(arguments), tuple(types), tuple(call.copies), signature.is_ordered
+        )
+        outputs = iter(context.builder.emit(op, *call.inputs))
+        results: list[Lowered] = [
+            next(outputs) if slot.kind == "Tensor" else RuntimeNumber(next(outputs))
+            for slot in signature.results
+        ]
+        written = (
+            x for slot, x in zip(signature.arguments, values, strict=True) if slot.is_written
+        )
+        return [*(results or [None]), *(_replaced(each, outputs) for each in written)]
+
+
+def check_operand(name: str, accepted: Accepted, slot: Slot, tensor: object) -> None:
+    if not isinstance(tensor, Value) or tensor.rank > MAX_RANK:
+        raise RefusedError(f"C takes '{slot.name}' only as a real tensor of up to {MAX_RANK} axes")
+    try:
+        accepted.check(name, slot, torch_dtype(tensor.dtype))
+    except InputError as error:
+        raise RefusedError(str(error)) from None
+
+
+def _replaced(old: Any, outputs: Any) -> Any:
+    if isinstance(old, tuple):
+        return [next(outputs) for _ in old]
+    return None if old is None else next(outputs)
+
+
+def _operand_count(signature: Signature, values: Sequence[Any]) -> int:
+    single = sum(isinstance(x, Value | RuntimeNumber) for x in values)
+    listed = (x for slot, x in signature.tensors(values) if slot.is_list)
+    return single + len(list(listed))
+
+
+class _Call:
+    """Gathers a node's inputs, and adds an output for each that the function writes to."""
+
+    def __init__(self, context: Context, types: list[TensorType], input_count: int) -> None:
+        self.inputs: list[Value] = []
+        self.copies: list[tuple[int, int]] = []
+        self._context, self._types, self._input_count = context, types, input_count
+
+    def argument(self, slot: Slot, value: Any) -> Argument:
+        if value is None or slot.kind == "String":
+            return value  # type: ignore[no-any-return]
+        items = value if slot.is_list else (value,)
+        if slot.kind == "Tensor":
+            return Tensors(tuple(self._operand(x, slot.is_written) for x in items))
+        if slot.kind == "Object":
+            return Element(self._operand(value))
+        if isinstance(value, RuntimeNumber):
+            return Element(self._operand(self._context.tensor(value, slot.dtype)))
+        if any(isinstance(x, RuntimeNumber) for x in items):
+            raise RefusedError(f"'{slot.name}' holds numbers that depend on data; pass a tensor")
+        return Numbers(slot.dtype, tuple(x.value if isinstance(x, DType) else x for x in items))
+
+    def _operand(self, value: Value, is_written: bool = False) -> int:
+        self.inputs.append(value)
+        if not is_written:
+            return len(self.inputs) - 1
+        self.copies.append((len(self.inputs) - 1, len(self._types)))
+        self._types.append(value.type)
+        return self._input_count + len(self._types) - 1

@@ -1,0 +1,212 @@
+"""Turns what an `ingot.Library` is told into operators, classes, C and rules for the compiler."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ingot.decompose import names
+from ingot.decompose.user import IMPLEMENTED, Implementation, user_rule
+from ingot.errors import IngotError
+from ingot.frontend import torch_private
+from ingot.frontend.diagnostics import first_line
+from ingot.frontend.lowering import OpOverload
+from ingot.library.c_unit import Unit
+from ingot.library.classes import Kind, Object
+from ingot.library.definitions import CLASSES, NAMESPACES, SITES, Ways
+from ingot.library.expressions import Expression
+from ingot.library.functions import CFunction
+from ingot.library.registration import Decomposed, register
+from ingot.library.signature import Accepted, Signature
+from ingot.library.site import Site, defined_twice
+
+_WORD = r"[A-Za-z_]\w*"
+_HEAD = re.compile(rf"\s*(?:({_WORD})::)?({_WORD})(?:\.({_WORD}))?\s*(\(.*)", re.ASCII | re.DOTALL)
+_PYTORCHS = ("aten", "prim", "prims", "higher_order", "quantized", "profiler")
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_LIFETIME = ("create", "destroy", "get_state", "set_state")
+
+
+class Namespace:
+    def __init__(
+        self, name: str, sources: Sequence[str | os.PathLike[str]], code: str, site: Site
+    ) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+            raise IngotError(
+                f"the namespace is {name!r}; use ASCII letters, digits and underscores"
+            )
+        if name in _PYTORCHS:
+            raise IngotError(f"the namespace '{name}' is PyTorch's; choose one of your own")
+        if name in NAMESPACES:
+            raise defined_twice(f"the namespace '{name}'", NAMESPACES[name], site)
+        folder = Path(site.file).parent if Path(site.file).is_file() else Path()
+        self.name, self._unit = name, Unit(name, [folder / x for x in sources], code, site)
+        self._classes: dict[str, Any] = {}
+        self._type_names: dict[str, str] = {}
+        """What PyTorch calls each class."""
+        NAMESPACES[name] = site
+
+    def define(
+        self,
+        text: str,
+        ways: Ways,
+        shape: Callable[..., Any] | None,
+        backward: Callable[..., Any] | None,
+        site: Site,
+    ) -> OpOverload:
+        name, overload, rest = self._split(text, "name(Tensor x, float y) -> Tensor")
+        owner, method = (self._classes[name], overload) if name in self._classes else (None, "")
+        if owner:
+            if not method or method.startswith("_") or method in owner._kind.argument_names:
+                raise IngotError(f"{text!r} needs a method's name that the class does not use")
+            is_bare = rest[1:].lstrip().startswith(")")
+            name, overload = f"{name}_{method}", ""
+            rest = f"({owner.__name__} self{', ' * (not is_bare)}{rest[1:]}"
+        full = f"{self.name}::{name}{'.' * bool(overload)}{overload}"
+        self._require_new(full, site)
+        with _defining(full):
+            typed = re.findall(r"[(,]\s*(\w+)\??\s+(\w+)", rest)
+            classes = {x: self._classes[kind] for kind, x in typed if kind in self._classes}
+            rest = self._for_pytorch(rest)
+            schema = torch_private.parse_schema(full + rest)
+            writes = any(x.alias_info and x.alias_info.is_write for x in schema.arguments)
+            if writes and (backward or ways.decomposition):
+                raise IngotError("it writes to a tensor, so it has no backward or decomposition")
+            native, is_ordered = self._native(full, schema, classes, ways, shape, site)
+            if ways.decomposition:
+                composite = Decomposed(schema, ways.decomposition)
+                run, fake, backward = composite.run, composite.run, backward or composite.backward
+            if native:
+                run, fake = native.run, native.fake
+            operator = register(full, rest, run, fake, backward)
+            self._record(operator, native, ways, site)
+        if is_ordered:
+            torch_private.keep_in_order(operator)
+        if owner:
+            setattr(owner, method, _method(operator))
+            torch_private.register_method(owner, method)
+        return operator
+
+    def implement(self, given: Any, ways: Ways, site: Site) -> None:
+        name = names.canonical(given)
+        operator, *others = names.overloads(name)
+        if others:
+            every = ", ".join(map(str, (operator, *others)))
+            raise IngotError(f"{name} has several overloads; implement one of {every}")
+        if operator.namespace in _PYTORCHS:
+            raise IngotError(
+                f"{operator} is PyTorch's; define an operator of your own, and put it in its place "
+                "with ingot.decomposition"
+            )
+        if operator in SITES:
+            raise defined_twice(str(operator), SITES[operator], site)
+        with _defining(_full_name(operator)):
+            schema = torch_private.schema_of(operator)
+            native, is_ordered = self._native(
+                _full_name(operator), schema, {}, ways, lambda: None, site
+            )
+            self._record(operator, native, ways, site)
+        if is_ordered:
+            torch_private.keep_in_order(operator)
+
+    def define_class(self, text: str, struct: str, dtypes: Any, site: Site) -> Any:
+        name, overload, rest = self._split(text, "Name(int size)")
+        full = f"{self.name}::{name}"
+        if full in CLASSES:
+            raise defined_twice(f"the class {full}", CLASSES[full]._kind.site, site)
+        with _defining(full):
+            schema = torch_private.parse_schema(f"{full}{rest} -> ()")
+            signature = Signature.of(schema, {})
+            if overload or signature.mutates or any(x.name[0] == "_" for x in signature.arguments):
+                raise IngotError("give its name, and plain arguments without a leading underscore")
+            accepted = Accepted(dtypes, signature, [torch.float32])
+            self._unit.require(*(f"{struct}_{x}" for x in _LIFETIME))
+        symbols = self._unit.add_class(full, struct, signature.arguments, site)
+        record, constructor = (functools.partial(self._unit.export, full, x) for x in symbols)
+        kind = Kind(full, struct, site, schema, signature, accepted, record, constructor)
+        members = {"_kind": kind, "__module__": f"ingot_classes.{self.name}"}
+        made = self._classes[name] = CLASSES[full] = type(Object)(name, (Object,), members)  # type: ignore[misc]
+        self._type_names[name] = torch_private.register_class(made, kind.argument_names)
+        return made
+
+    def _split(self, text: str, example: str) -> tuple[str, str, str]:
+        if not isinstance(text, str) or not (parts := _HEAD.fullmatch(text)):
+            raise IngotError(f"{text!r} is no schema; write one such as '{example}'")
+        if parts[1] not in (None, self.name):
+            raise IngotError(f"{text!r} is not in this library's namespace, '{self.name}'")
+        return parts[2], parts[3] or "", parts[4]
+
+    def _for_pytorch(self, text: str) -> str:
+        """A trace learns of an integer that is returned only if it may be symbolic."""
+        arguments, arrow, results = text.rpartition("->")
+        for name, full in self._type_names.items():
+            arguments = re.sub(rf"(?<=[(,])\s*{name}(?=\??\s)", f" {full}", arguments)
+        return arguments + arrow + re.sub(r"\bint\b(?!\[)", "SymInt", results)
+
+    def _require_new(self, full: str, site: Site) -> None:
+        packet = full.partition("::")[2].partition(".")[0]
+        for operator in torch_private.overloads(self.name, packet):
+            if _full_name(operator) == full and operator in SITES:
+                raise defined_twice(f"the operator {full}", SITES[operator], site)
+            if _full_name(operator) == full:
+                raise IngotError(f"the operator {full} exists already; use `implement` for it")
+
+    def _native(
+        self,
+        name: str,
+        schema: Any,
+        classes: dict[str, Any],
+        ways: Ways,
+        shape: Callable[..., Any] | None,
+        site: Site,
+    ) -> tuple[CFunction | Expression | None, bool]:
+        """Also says whether its calls must keep their order."""
+        if ways.c is None and ways.expression is None:
+            return None, False
+        signature = Signature.of(schema, classes)
+        if ways.expression is not None:
+            accepted = Accepted(ways.dtypes, signature, _FLOATS)
+            return Expression(name, signature, accepted, ways.expression, site), False
+        assert ways.c is not None
+        self._unit.require(ways.c)
+        accepted = Accepted(ways.dtypes, signature, [torch.float32])
+        has_model = any(x.kind == "Tensor" and not x.is_optional for x in signature.arguments)
+        if not shape and not has_model and any(x.kind == "Tensor" for x in signature.results):
+            raise IngotError("give `shape`, since it has no tensor for its results to be like")
+        symbol = self._unit.add_function(ways.c, signature.arguments + signature.results, site)
+        export = functools.partial(self._unit.export, name, symbol)
+        return CFunction(name, signature, accepted, export, shape), signature.is_ordered
+
+    def _record(
+        self, operator: OpOverload, native: CFunction | Expression | None, ways: Ways, site: Site
+    ) -> None:
+        function = ways.decomposition
+        rule = user_rule(operator, function, "custom", str(site)) if function else None
+        SITES[operator] = site
+        IMPLEMENTED[operator] = Implementation(native.lower if native else None, rule)
+
+
+@contextlib.contextmanager
+def _defining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (IngotError, RuntimeError, ValueError) as error:
+        cause = str(error) if isinstance(error, IngotError) else first_line(error).rstrip(":")
+        raise IngotError(f"cannot define {name}: {cause}") from None
+
+
+def _full_name(operator: OpOverload) -> str:
+    return str(operator).replace(".", "::", 1).removesuffix(".default")
+
+
+def _method(operator: OpOverload) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return operator(self, *args, **kwargs)
+
+    method.__doc__ = torch_private.schema(operator)
+    return method

@@ -1,0 +1,24 @@
+/* How generated code and the runtime reach the functions and classes of an ingot.Library. */
+#ifndef IG_CUSTOM_H
+#define IG_CUSTOM_H
+
+#include "names.h"
+#include "types.h"
+
+/* The tensors, numbers or characters of one argument or result. None is NULL. */
+typedef struct {
+  void *items;
+  int64_t count;
+} ig_argument;
+
+/* Unpacks the arguments as its schema says, and calls the user's function. */
+typedef int ig_function(const ig_argument *arguments, ingot_error *error);
+
+typedef struct ig_class {
+  const char *name;
+  void (*destroy)(void *object);
+  size_t (*get_state)(const void *object, void *bytes, size_t capacity);
+  int (*set_state)(const void *bytes, size_t size, void **object, ingot_error *error);
+} ig_class;
+
+#endif

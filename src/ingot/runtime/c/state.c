@@ -1,0 +1,167 @@
+/* A session's state: its buffers and its objects, made from the file or from saved bytes. */
+#include "runtime.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "custom.h"
+
+enum { STATE_VERSION = 1 };
+
+/* docs/file-format.md specifies it. The buffers follow, and then the objects. */
+typedef struct {
+  char magic[8];
+  uint32_t version, checksum;
+  uint64_t bytes;
+  unsigned char identity[32];
+  uint64_t unused;
+} state_header;
+
+static const char magic[] = "\x89ISTAT\r\n";
+
+/* The handles of the objects end the state, each in a slot of its own. */
+static size_t buffer_bytes(const ig_program *program) {
+  return program->state_bytes - program->object_count * INGOT_ALIGNMENT;
+}
+
+static void **handle(const ig_session *session, int object) {
+  size_t start = buffer_bytes(session->model->program);
+  return (void **)(session->run.state + start + object * INGOT_ALIGNMENT);
+}
+
+/* An object's record is its length, and from INGOT_ALIGNMENT on what its get_state wrote. */
+static size_t record_bytes(size_t length) {
+  return (length + 2 * INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
+}
+
+IG_COLD void ig_destroy_objects(ig_session *session) {
+  const ig_program *program = session->model->program;
+  for (int i = 0; i < program->object_count; i++)
+    if (*handle(session, i)) program->classes[i]->destroy(*handle(session, i));
+}
+
+/* Replaces all the objects or none. */
+IG_COLD static ingot_status load_objects(ig_session *session, const char *records, size_t bytes,
+                                         ingot_error *error) {
+  const ig_program *program = session->model->program;
+  if (!program->object_count) return INGOT_OK;
+  void **made = calloc(program->object_count, sizeof *made);
+  if (!made) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  ingot_status status = INGOT_OK;
+  int count = 0;
+  for (; count < program->object_count; count++) {
+    const ig_class *kind = program->classes[count];
+    uint64_t length = UINT64_MAX;
+    if (bytes >= INGOT_ALIGNMENT) memcpy(&length, records, sizeof length);
+    ingot_error cause = {"its record is cut short"};
+    if (length <= bytes && record_bytes(length) <= bytes) {
+      strcpy(cause.message, "it gave no object");
+      int failed = kind->set_state(records + INGOT_ALIGNMENT, length, &made[count], &cause);
+      if (failed) made[count] = NULL;
+    }
+    if (!made[count]) {
+      status = ig_report(error, INGOT_ERROR_FILE, "cannot make a %s from its state: %.400s",
+                         kind->name, cause.message);
+      break;
+    }
+    records += record_bytes(length);
+    bytes -= record_bytes(length);
+  }
+  if (!status) ig_destroy_objects(session);
+  for (int i = 0; i < count; i++) {
+    if (status) program->classes[i]->destroy(made[i]);
+    else *handle(session, i) = made[i];
+  }
+  free(made);
+  return status;
+}
+
+ingot_status IG_PUBLIC(reset)(ig_session *session, ingot_error *error) {
+  if (!session) return ig_null_argument(error);
+  const ig_model *model = session->model;
+  ingot_status status = load_objects(session, model->objects, model->object_bytes, error);
+  if (status) return status;
+  size_t stored = model->initial_state_bytes;
+  memcpy(session->run.state, model->initial_state, stored);
+  memset(session->run.state + stored, 0, buffer_bytes(model->program) - stored);
+  session->unfinished = 0;
+  return INGOT_OK;
+}
+
+int IG_PUBLIC(seed)(ig_session *session, uint64_t seed) {
+  if (!session || session->model->program->generator < 0) return 0;
+  memcpy(session->run.state + session->model->program->generator, &seed, sizeof seed);
+  return 1;
+}
+
+IG_COLD size_t IG_PUBLIC(state_size)(const ig_session *session) {
+  if (!session) return 0;
+  const ig_program *program = session->model->program;
+  size_t bytes = sizeof(state_header) + buffer_bytes(program);
+  for (int i = 0; i < program->object_count; i++)
+    bytes += record_bytes(program->classes[i]->get_state(*handle(session, i), NULL, 0));
+  return bytes;
+}
+
+IG_COLD ingot_status IG_PUBLIC(save_state)(const ig_session *session, void *saved, size_t size,
+                                           ingot_error *error) {
+  if (!session || !saved) return ig_null_argument(error);
+  if (session->unfinished) return ig_unfinished(error);
+  const ig_program *program = session->model->program;
+  state_header header = {.version = STATE_VERSION, .bytes = IG_PUBLIC(state_size)(session)};
+  if (size < header.bytes)
+    return ig_report(error, INGOT_ERROR_MEMORY, "the %s has %zu bytes, but %zu are needed",
+                     "room for the state", size, (size_t)header.bytes);
+  char *start = (char *)saved + sizeof header, *end = (char *)saved + header.bytes;
+  char *record = start + buffer_bytes(program);
+  memcpy(start, session->run.state, record - start);
+  memset(record, 0, end - record);
+  for (int i = 0; i < program->object_count; i++) {
+    const ig_class *kind = program->classes[i];
+    uint64_t length = kind->get_state(*handle(session, i), NULL, 0);
+    if (record_bytes(length) > (size_t)(end - record) ||
+        kind->get_state(*handle(session, i), record + INGOT_ALIGNMENT, length) != length)
+      return ig_report(error, INGOT_ERROR_RUN, "the size of a %s's state keeps changing",
+                       kind->name);
+    memcpy(record, &length, sizeof length);
+    record += record_bytes(length);
+  }
+  memcpy(header.magic, magic, sizeof header.magic);
+  memcpy(header.identity, session->model->identity, sizeof header.identity);
+  header.checksum = ig_checksum(start, end - start);
+  memcpy(saved, &header, sizeof header);
+  return INGOT_OK;
+}
+
+/* What is wrong with saved state, or NULL. */
+IG_COLD static const char *flaw(const ig_model *model, const char *saved, size_t size) {
+  state_header header;
+  if (memcmp(saved, magic, size < sizeof header.magic ? size : sizeof header.magic))
+    return "is not one that Ingot saved";
+  if (size < sizeof header) return "is cut short";
+  memcpy(&header, saved, sizeof header);
+  if (header.version > STATE_VERSION) return "was saved by a newer Ingot";
+  if (memcmp(header.identity, model->identity, sizeof header.identity))
+    return "was saved from another model, or with other weights";
+  if (size != header.bytes) return size < header.bytes ? "is cut short" : "is too long";
+  size -= sizeof header;
+  int intact = header.version && !header.unused && size >= buffer_bytes(model->program) &&
+               ig_checksum(saved + sizeof header, size) == header.checksum;
+  return intact ? NULL : "is damaged";
+}
+
+IG_COLD ingot_status IG_PUBLIC(restore_state)(ig_session *session, const void *saved, size_t size,
+                                              ingot_error *error) {
+  if (!session || !saved) return ig_null_argument(error);
+  const char *problem = flaw(session->model, saved, size);
+  if (problem)
+    return ig_report(error, INGOT_ERROR_FILE, "the state %s; the session is as it was", problem);
+  const char *buffers = (const char *)saved + sizeof(state_header);
+  size_t bytes = buffer_bytes(session->model->program);
+  ingot_status status =
+      load_objects(session, buffers + bytes, size - sizeof(state_header) - bytes, error);
+  if (status) return status;
+  memcpy(session->run.state, buffers, bytes);
+  session->unfinished = 0;
+  return INGOT_OK;
+}

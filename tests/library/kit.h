@@ -1,0 +1,2 @@
+#pragma once
+#define FLOATS(tensor) ((float *)(tensor)->data)
