@@ -71,12 +71,15 @@ def measure(folder: Path) -> list[dict[str, str]]:
         sizes["llama.cpp, Q8_0"] = (folder / "model.gguf").stat().st_size
 
     rounds: dict[str, list[float]] = {name: [] for name in runs}
+    rates: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(ROUNDS):
         for name, run in runs.items():
             time.sleep(timing.PAUSE_SECONDS)
             rounds[name].append(run())
+            time.sleep(timing.PAUSE_SECONDS)
+            rates[name].append(probes.read_bandwidth(threads, sizes[name]))
     times = {name: statistics.median(each) for name, each in rounds.items()}
-    limits = {name: probes.read_bandwidth(threads, size) for name, size in sizes.items()}
+    limits = {name: statistics.median(each) for name, each in rates.items()}
     return [
         {
             "SmolLM2-135M": name,

@@ -12,6 +12,13 @@ from support import assert_matches_eager, assert_same, checked_plan, kernel_coun
 import ingot
 
 NUMBERS = itertools.count()
+DOUBLE = "(Tensor x) -> Tensor"
+WRONG = """
+int wrong(const ingot_tensor *x, ingot_tensor *y, ingot_error *error) {
+  for (int64_t i = 0; i < ingot_count(x); i++) ((float *)y->data)[i] = 1;
+  return !error;
+}
+"""
 
 
 def library(code=""):
@@ -185,3 +192,13 @@ def test_two_models_with_one_library_link_into_one_program(tmp_path):
     subprocess.run(["./a.out"], cwd=tmp_path, check=True)
     texts = b"".join(x.read_bytes() for x in (tmp_path / "first/src").iterdir())
     assert b"tests/library" not in texts
+
+
+@pytest.mark.parametrize("way", [{"c": "wrong"}, {"expression": "x * 3"}])
+def test_verify_blames_c_that_differs_from_the_eager_kernel(way, tmp_path):
+    name = f"oracle{next(NUMBERS)}::double"
+    double = torch.library.custom_op(name, lambda x: x * 2, mutates_args=(), schema=DOUBLE)
+    double.register_fake(lambda x: torch.empty_like(x))
+    library(WRONG).implement(double, **way)
+    report = ingot.verify(lambda x: double(x.cumsum(0)).cumsum(0), (torch.ones(3),), out=tmp_path)
+    assert not report.passed and any("double" in x for x in report.divergence.operators)

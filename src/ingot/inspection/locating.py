@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ingot.frontend.arguments import leaves
 from ingot.frontend.origins import origin_of
 from ingot.frontend.rule import Rule
 from ingot.frontend.tensors import array_of, torch_dtype
@@ -22,7 +23,7 @@ from ingot.ir.dtypes import Array, DType, storage
 from ingot.ir.graph import Graph, InvalidIRError, Origin, Value
 from ingot.ir.interpret import interpret, interpret_each
 from ingot.ir.plan import Call, Kernel
-from ingot.ir.primitives import concrete
+from ingot.ir.primitives import Pointwise, concrete
 from ingot.ir.sizes import Symbol
 from ingot.pipeline import optimized
 from ingot.reports.verification import Divergence
@@ -36,7 +37,7 @@ def locate(
 ) -> tuple[Divergence, set[str]]:
     """Also gives the names of the program's nodes that are involved. `run` has kept its values."""
     calls, suspects = subject.schedules[name].calls, list[tuple[int, Origin, str]]()
-    if (faulty := _faulty_call(subject, name, inputs)) is not None:
+    if (faulty := _faulty_call(subject, name, inputs, run)) is not None:
         position = next(at for at, call in enumerate(calls) if call is faulty)
         cause = "a kernel's C does not compute what the kernel stands for"
         suspects.append((position, work.main_origin(faulty), cause))
@@ -110,11 +111,30 @@ def _faulty_operator(
     return None
 
 
-def _faulty_call(subject: Subject, name: str, inputs: Sequence[Tensor]) -> Call | None:
+def _faulty_call(subject: Subject, name: str, inputs: Sequence[Tensor], run: Run) -> Call | None:
     (model, observer), signature = subject.observed, subject.schedules[name].signature
     symbols = [*(x.symbol for x in signature.bindings), *subject.schedules[name].counters]
     expected: list[Array] = []
     found: list[Call] = []
+    by_name = {node.name: held for node, held in run.env.items()}
+
+    def computed(call: Call, operands: list[Array], known: Mapping[Symbol, int]) -> list[Array]:
+        """What NumPy cannot compute, such as the user's C, is taken from eager."""
+        body = call.kernel.body
+        origins = dict(zip(body.nodes, call.origins, strict=True))
+
+        def stand_in(value: Value) -> Array | None:
+            assert value.node is not None
+            eager = leaves(by_name.get(origins[value.node].node))
+            if len(eager) != len(value.node.outputs):
+                return None
+            tensor = eager[value.node.outputs.index(value)]
+            fits = isinstance(tensor, Tensor) and tensor.shape == concrete(value.shape, known)
+            is_users = not isinstance(value.op, Pointwise) or value.op.function.definition
+            return array_of(tensor) if fits and is_users else None
+
+        values = dict(interpret_each(body, operands, known, stand_in))
+        return [np.array(values[result]) for result in body.results]
 
     def watch(number: int, is_done: bool, addresses: Any, values: Any) -> None:
         call = subject.calls[number]
@@ -124,9 +144,7 @@ def _faulty_call(subject: Subject, name: str, inputs: Sequence[Tensor]) -> Call 
         operands = list(_operands(call.kernel, addresses, known))
         if not is_done:
             try:
-                expected[:] = map(
-                    np.array, interpret(call.kernel.body, operands[: len(call.reads)], known)
-                )
+                expected[:] = computed(call, operands[: len(call.reads)], known)
             except _NOT_INTERPRETED:
                 expected.clear()
         for buffer, ours, wanted in zip(

@@ -17,6 +17,7 @@ from ingot.frontend.diagnostics import quiet
 from ingot.frontend.sources import user_inputs
 from ingot.inspection.reference import Run, error_of, limit_for
 from ingot.inspection.subject import Subject
+from ingot.library.definitions import SITES
 
 _SCRIPT = '''\
 """Compiles the part of a model in which `ingot verify` found a mismatch, and compares it again."""
@@ -55,6 +56,7 @@ def write_script(
     if not chosen or not _goes_wrong(part, inputs, subject):
         part, inputs = _extract(run, computing, varying)
     files = {rule.place.rpartition(":")[0] for rule in subject.policy.user_rules.values()}
+    files |= {SITES[node.target].file for node in part.graph.nodes if node.target in SITES}
     text = _SCRIPT.format(
         rules=sorted(str(Path(x).resolve()) for x in files if Path(x).is_file()),
         policy=subject.options.decompositions,

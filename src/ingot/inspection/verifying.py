@@ -16,6 +16,7 @@ from ingot.inspection.reproducing import write_script
 from ingot.inspection.sensitivity import layer_losses
 from ingot.inspection.subject import Inputs, Subject, by_name, sizes_of
 from ingot.inspection.trials import other_sizes
+from ingot.ir.custom import Instance
 from ingot.reports.verification import Comparison, Divergence, Verification
 from ingot.runtime.model import entries_of
 
@@ -133,4 +134,6 @@ def _divergence(
         return Divergence(_FROZEN if _TRACE_IS_OFF in problems else problems[0])
     run = Run(subject.captured.exports[name], inputs, keep=True)
     found, nodes = locate(subject, name, inputs, run)
+    if any(isinstance(x, Instance) for x in subject.schedules[name].signature.state):
+        return found  # A part of the model would lose the calls that filled its objects.
     return replace(found, script=str(write_script(subject, name, run, nodes, out)))

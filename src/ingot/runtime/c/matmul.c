@@ -10,6 +10,8 @@ typedef enum {
 } method;
 
 #define ROW_UNIT 128
+/* Above this many weights memory sets the pace, and finer units share them out more evenly. */
+#define STREAMED_SIZE 65536
 #define DOTS_THIN 4
 #define DOTS_UNIT 32
 
@@ -31,6 +33,10 @@ static ig_product describe(const ig_matmul_shape *shape) {
   return product;
 }
 
+static int64_t row_unit(const ig_matmul_shape *shape) {
+  return shape->depth * shape->columns > STREAMED_SIZE ? ROW_UNIT / 2 : ROW_UNIT;
+}
+
 static void run_one_row(const ig_matmul_shape *shape, const float *left, const float *right,
                         ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end) {
   _Alignas(IG_CACHE_LINE) float sums[ROW_UNIT];
@@ -43,8 +49,9 @@ static void run_one_row(const ig_matmul_shape *shape, const float *left, const f
                   .row_bytes = IG_PANEL * sizeof(float),
                   .panel_bytes = shape->depth * IG_PANEL * sizeof(float),
                   .sums = sums};
-  for (int64_t column = begin * ROW_UNIT; column < end * ROW_UNIT; column += ROW_UNIT) {
-    tile.columns = ig_least(ROW_UNIT, shape->columns - column);
+  int64_t unit = row_unit(shape);
+  for (int64_t column = begin * unit; column < end * unit; column += unit) {
+    tile.columns = ig_least(unit, shape->columns - column);
     tile.right = (const char *)(right + column * shape->depth);
     ig_tile_multiply(&tile);
     epilogue(call, sums, ROW_UNIT, 0, 1, column, tile.columns);
@@ -86,7 +93,7 @@ __attribute__((cold)) void ig_matmul_divide(const ig_matmul_shape *shape, int th
   if (!ig_is_plain(&shape->right)) {
     if (batches * shape->rows > 1) return;
     work->block[IG_CALLER_NOTE] = ONE_ROW;
-    work->units = ig_pieces(shape->columns, ROW_UNIT);
+    work->units = ig_pieces(shape->columns, row_unit(shape));
   } else if (shape->left.column_stride == 1 && shape->right.row_stride == 1 &&
              ig_least(product.rows, shape->columns) <= DOTS_THIN && shape->depth >= IG_LANES) {
     work->block[IG_CALLER_NOTE] = DOTS;
