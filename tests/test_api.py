@@ -35,6 +35,7 @@ def test_the_public_names():
     errors = {"IngotError", "UnsupportedError", "InputError", "FormatError", "ToolchainError"}
     decompositions = {"Decompositions", "decomposition"}
     assert set(ingot.__all__) == {
+        "Library",
         "compile",
         "build",
         "explain",
@@ -93,7 +94,10 @@ def test_a_build_loads_without_torch_and_the_dump_has_each_stage(tmp_path):
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"thread": 2}, r"did you mean 'threads'.*dump, gradients, precision, threads"),
+        (
+            {"thread": 2},
+            r"did you mean 'threads'.*dump, gradients, keep_float32, precision, threads",
+        ),
         ({"threads": 0}, "from 1 to"),
         ({"threads": True}, "from 1 to"),
         ({"precision": "float8"}, "float32"),

@@ -64,13 +64,24 @@ def each_element(m, x, at):
     return m.cache.amax((0, 1))
 
 
+def at_a_number(m, x, at):
+    start = at[0].item() % 60
+    torch._check(start >= 0)
+    torch._check(start + 4 <= 64)
+    m.cache[0].narrow(0, start, 2).copy_(x)
+    m.cache[1, start : start + 4 : 2] = x
+    m.cache.select(1, start).add_(x[0])
+    return m.cache[:, start : start + 3] * 2, m.cache.select(1, start - 64) * 2
+
+
 def returned(m, x, at):
     m.cache[:, at] = x
     return m.cache.clone()
 
 
 @pytest.mark.parametrize(
-    "step", [by_index, in_layers, by_slices, read_first, from_itself, each_element, returned]
+    "step",
+    [by_index, in_layers, by_slices, read_first, from_itself, each_element, returned, at_a_number],
 )
 def test_the_state_is_not_copied(step):
     first, *others = calls()

@@ -17,7 +17,7 @@ from ingot.runtime import file_format, load, trees
 from ingot.toolchain import build_folder
 
 TABLE = file_format.PREAMBLE.size + file_format.EXTENT.size
-TABLE_END = TABLE + 4 * file_format.SECTION.size
+TABLE_END = TABLE + 6 * file_format.SECTION.size
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +78,10 @@ def test_damage_is_named(folder, change, message):
 @pytest.mark.parametrize(
     ("index", "change", "message"),
     [
-        (3, {"offset": 2**64 - 64}, "section table is wrong"),
-        (3, {"size": 2**64 - 1}, "section table is wrong"),
-        (3, {"offset": 0}, "section table is wrong"),
-        (3, {"size": 8}, "wrong size"),
+        (5, {"offset": 2**64 - 64}, "section table is wrong"),
+        (5, {"size": 2**64 - 1}, "section table is wrong"),
+        (5, {"offset": 0}, "section table is wrong"),
+        (5, {"size": 8}, "wrong size"),
         (1, {"tag": b"HASH"}, "section table is wrong"),
         (1, {"tag": b"NEXT", "flags": 1}, "needs support for section 'NEXT'"),
         (1, {"tag": b"NEXT"}, "does not say how Python calls it"),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ingot.frontend import torch_private
-from ingot.frontend.lowering import DeclinedError, OpOverload, RuntimeNumber
+from ingot.frontend.lowering import DeclinedError, EarlyOrLate, Lowering, OpOverload, RuntimeNumber
 from ingot.frontend.tensors import dtype_of
 from ingot.frontend.torch_private import Parameter
 from ingot.ir.sizes import Expr
@@ -42,10 +42,11 @@ class Call:
         keywords = {p.name: argument for p, argument in pairs if p.keyword_only}
         return function(*leading, *positional, **keywords)
 
-    def for_lowering(self) -> "Call":
+    def for_lowering(self, lowering: Lowering) -> "Call":
         parameters = torch_private.parameters(self.operator)
         for parameter, argument in zip(parameters, self.arguments, strict=True):
             takes_numbers = "Tensor" in parameter.type or "Number" in parameter.type
+            takes_numbers |= isinstance(lowering, EarlyOrLate) and "SymInt" in parameter.type
             for leaf in leaves(argument):
                 sized = isinstance(leaf, Expr) and "SymInt" not in parameter.type
                 if not takes_numbers and (sized or isinstance(leaf, RuntimeNumber)):

@@ -266,7 +266,7 @@ class Importer:
                 if isinstance(choice, Rule):
                     results = self._decompose(frame, choice, call, used)
                 else:
-                    results = leaves(call.for_lowering().apply(choice, context))
+                    results = leaves(call.for_lowering(choice).apply(choice, context))
                 return _reconciled(builder, choice, call, results or [None], types, used)
             except DeclinedError as declined:
                 for items, length in zip(growing, lengths, strict=True):

@@ -37,6 +37,7 @@ from ingot.ir.sizes import Expr, Shape, Size
 __all__ = [
     "Context",
     "DeclinedError",
+    "EarlyOrLate",
     "Layout",
     "Lowered",
     "Lowering",
@@ -99,6 +100,18 @@ class Context:
                 return self.builder.iota((), operand, dtype)
             case _:
                 return self.builder.full((), operand, dtype)
+
+
+@dataclass(frozen=True)
+class EarlyOrLate:
+    """A lowering, with another for the calls in which a `SymInt` is a `RuntimeNumber`."""
+
+    early: "Lowering"
+    late: "Lowering"
+
+    def __call__(self, context: Context, *arguments: object) -> "Lowered":
+        is_late = any(isinstance(argument, RuntimeNumber) for argument in arguments)
+        return (self.late if is_late else self.early)(context, *arguments)
 
 
 class DeclinedError(Exception):

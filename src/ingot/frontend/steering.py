@@ -61,7 +61,8 @@ def as_literals(settings: Sequence[Setting]) -> Iterator[None]:
             ):
                 raise UnsupportedError(
                     f"the model's control flow or sizes depend on tensors, and it changes the "
-                    f"buffer '{setting.name}'; compute both ways and choose with torch.where"
+                    f"buffer '{setting.name}'; compute both ways and choose with torch.where, "
+                    "or to index by it, give it an axis, as in cache[:, position[None]]"
                 )
 
 

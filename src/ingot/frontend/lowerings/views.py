@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from ingot.frontend.lowering import Context, Lowering
+from ingot.frontend.lowering import Context, EarlyOrLate, Lowering
+from ingot.frontend.lowerings import positions
 from ingot.frontend.lowerings.common import axis_of, demand_at_most, replaced, table
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
@@ -249,9 +250,9 @@ TABLE = table(
         "prims::broadcast_in_dim": _broadcast_in_dim,
         "permute permute_copy prims::transpose": _permute,
         "transpose.int transpose_copy.int t t_copy": _swapping(0, -1),
-        "slice.Tensor slice_copy.Tensor": _slice,
-        "narrow narrow_copy": _narrow,
-        "select.int select_copy.int": _select,
+        "slice.Tensor slice_copy.Tensor": EarlyOrLate(_slice, positions.slice_),
+        "narrow narrow_copy": EarlyOrLate(_narrow, positions.narrow),
+        "select.int select_copy.int": EarlyOrLate(_select, positions.select),
         "split.Tensor split.sizes split_copy.Tensor split_with_sizes split_with_sizes_copy chunk"
         " unsafe_split.Tensor unsafe_split_with_sizes unsafe_chunk": _split,
         "unbind.int unbind_copy.int": _unbind,
@@ -261,8 +262,8 @@ TABLE = table(
         "roll": _roll,
         "repeat": _repeat,
         "repeat_interleave.self_int": _repeat_interleave,
-        "slice_scatter": _slice_scatter,
-        "select_scatter": _select_scatter,
+        "slice_scatter": EarlyOrLate(_slice_scatter, positions.slice_scatter),
+        "select_scatter": EarlyOrLate(_select_scatter, positions.select_scatter),
         "diagonal_scatter": _diagonal_scatter,
     }
 )

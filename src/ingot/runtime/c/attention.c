@@ -16,6 +16,8 @@ enum { QUERY_BLOCK, KEY_BLOCK, SCORES_SIZE };
 #define MOST_KEYS_OF_ONE 256
 /* Short blocks along the causal diagonal let the queries that cannot see them drop out. */
 #define DIAGONAL_KEYS 32
+/* A shorter run of hidden keys is not worth leaving out. */
+#define FEWEST_SKIPPED 64
 #define WEIGHED (IG_REGISTERS / 8)
 #define HIDDEN (-__builtin_inff())
 /* Models often add the lowest finite number in place of an infinity. */
@@ -329,13 +331,13 @@ static int64_t last_visible(const unit *u, int64_t query) {
 /* Leaves out the last keys if the mask hides them from all queries, as in a cache with room. */
 static int64_t keys_in_use(const unit *u) {
   int64_t used = 0, queries = u->shape->mask.row == 0 ? 1 : u->queries;
-  for (int64_t query = queries - 1; query >= 0 && used < u->keys; query--) {
+  for (int64_t query = queries - 1; query >= 0 && u->keys - used >= FEWEST_SKIPPED; query--) {
     int64_t end = last_visible(u, query);
     /* With nothing but finite scores far below zero, all keys count alike. */
-    if (end == 0 && u->shape->mask_kind == IG_MASK_ADDED) return u->keys;
+    if (end == 0) return u->keys;
     used = ig_greatest(used, end);
   }
-  return ig_least(ig_greatest(used, 1), u->keys);
+  return u->keys - used < FEWEST_SKIPPED ? u->keys : used;
 }
 
 /* In floats, for a block of `width` queries. */
