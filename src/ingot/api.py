@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ingot.decompose.public import policy_of
 from ingot.errors import ToolchainError
-from ingot.ir.convention import Convention, Leaf
+from ingot.ir.convention import Leaf
 from ingot.options import Options, as_path
 from ingot.progress import Progress, shown_progress
 from ingot.runtime import Model, trees
@@ -17,6 +17,7 @@ from ingot.runtime.model import entries_of
 
 if TYPE_CHECKING:
     from ingot.codegen.artifact import Artifact
+    from ingot.frontend.capture import Capture
     from ingot.frontend.structure import Structure
 
 
@@ -37,7 +38,7 @@ def compile(
         compiled = _compile(source, example_inputs, dynamic_shapes, parsed, progress)
         model = toolchain.build_model(
             compiled.artifact,
-            compiled.conventions,
+            compiled.captured.conventions,
             threads=parsed.threads,
             dump=parsed.dump,
             progress=progress,
@@ -82,13 +83,16 @@ def build_folder(
     from ingot import toolchain
 
     toolchain.check_request(out, name, target)
+    from ingot.selective.usage import usage
+
     compiled = _compile(source, example_inputs, dynamic_shapes, options, progress)
     toolchain.build_folder(
         compiled.artifact,
-        compiled.conventions,
+        compiled.captured.conventions,
         out,
         name=name,
         target=target,
+        operators=usage(compiled.captured, name, bool(options.gradients)).text(),
         dump=options.dump,
         progress=progress,
     )
@@ -98,7 +102,7 @@ def build_folder(
 @dataclass(frozen=True)
 class _Compiled:
     artifact: "Artifact"
-    conventions: Mapping[str, Convention]
+    captured: "Capture"
     restructure: Mapping[str, trees.Restructure]
 
 
@@ -128,7 +132,7 @@ def _compile(
         for entry, result in captured.results.items()
         if not result.plain
     }
-    return _Compiled(artifact, captured.conventions, restructure)
+    return _Compiled(artifact, captured, restructure)
 
 
 def restructurer(result: "Structure") -> trees.Restructure:

@@ -88,11 +88,13 @@ def verify(
     with shown_progress() as progress:
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
-        subject = _subject(model, library, dynamic, given, decompose, keep, experimental)
+        subject = subject_of(model, library, dynamic, given, decompose, keep, experimental)
         progress("Comparing")
         from ingot.inspection.verifying import verification
 
-        report = verification(subject, [_read(subject, file, entry) for file in inputs or ()], out)
+        report = verification(
+            subject, [read_sample(subject, file, entry) for file in inputs or ()], out
+        )
     deliver(str(report), report.data(), json)
     if not report.passed:
         raise typer.Exit(1)
@@ -121,16 +123,16 @@ def profile(
     with shown_progress() as progress:
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
-        subject = _subject(model, library, dynamic, given, decompose, keep, experimental)
+        subject = subject_of(model, library, dynamic, given, decompose, keep, experimental)
     from ingot.inspection.timing import timed
 
-    report = timed(subject, _read(subject, inputs, entry) if inputs else {})
+    report = timed(subject, read_sample(subject, inputs, entry) if inputs else {})
     if trace:
         _write(trace, json_format.dumps(report.trace()))
     deliver(str(report), report.data(), json)
 
 
-def _subject(
+def subject_of(
     model: str,
     library: list[Path] | None,
     dynamic: list[str] | None,
@@ -144,7 +146,7 @@ def _subject(
     return Subject(source, examples, dynamic_shapes(ranges), options)
 
 
-def _read(subject: "Subject", file: Path, entry: str | None) -> "Inputs":
+def read_sample(subject: "Subject", file: Path, entry: str | None) -> "Inputs":
     from ingot.inspection.subject import as_input
 
     names = list(subject.captured.exports)

@@ -17,11 +17,15 @@ from ingot.cli.models import (
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.reports import Json, ReportCommand, deliver
+from ingot.cli.selection import list_operators, merge, trace
 from ingot.decompose.public import policy_of
 from ingot.progress import shown_progress
 from ingot.reports.coverage import Coverage
 
 ops = typer.Typer(help="Look at operators, and how they are supported.")
+ops.command("list")(list_operators)
+ops.command()(trace)
+ops.command()(merge)
 
 
 @ops.command(cls=ReportCommand)

@@ -58,6 +58,24 @@ def _widened(value: Any) -> Any:
     return value.to(_widened(value.dtype)) if isinstance(value, Tensor) else value
 
 
+def program_arguments(exported: Exported, inputs: Sequence[Tensor]) -> list[Any]:
+    """What its graph takes. Objects are copies, since a run changes them."""
+    program = exported.program
+    tensors, remaining = {**program.state_dict, **program.constants}, iter(inputs)
+
+    def argument(spec: InputSpec, node: Node) -> Any:
+        if spec.kind is InputKind.TOKEN:
+            return torch.empty(0)
+        if spec.kind is not InputKind.USER_INPUT and spec.target:
+            held = tensors[spec.target]
+            return copy.deepcopy(custom) if (custom := custom_object(held)) else held
+        example = node.meta.get("val")
+        return next(remaining) if isinstance(example, Tensor) else example
+
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return list(map(argument, program.graph_signature.input_specs, placeholders))
+
+
 class Run(Interpreter):
     """One run of a program. With `keep`, `env` holds the value of every node afterwards."""
 
@@ -67,21 +85,8 @@ class Run(Interpreter):
         program = exported.program
         super().__init__(program.graph_module, garbage_collect_values=not keep)
         self._wide, self.extra_traceback = wide, False
-        tensors, remaining = {**program.state_dict, **program.constants}, iter(inputs)
-
-        def argument(spec: InputSpec, node: Node) -> Any:
-            if spec.kind is InputKind.TOKEN:
-                return torch.empty(0)
-            if spec.kind is not InputKind.USER_INPUT and spec.target:
-                held = tensors[spec.target]
-                return copy.deepcopy(custom) if (custom := custom_object(held)) else held
-            example = node.meta.get("val")
-            return next(remaining) if isinstance(example, Tensor) else example
-
-        placeholders = program.graph.find_nodes(op="placeholder")
-        arguments = list(map(argument, program.graph_signature.input_specs, placeholders))
         with torch.no_grad():
-            results = self.run(*arguments)
+            results = self.run(*program_arguments(exported, inputs))
         pairs = zip(program.graph_signature.output_specs, results, strict=True)
         returned = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
         kept = zip(returned, exported.is_port, strict=True)

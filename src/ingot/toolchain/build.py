@@ -18,7 +18,7 @@ from ingot.toolchain import weights_file
 from ingot.toolchain.compiler import find_archiver, find_compiler
 from ingot.toolchain.folder import check_folder, replacing_build
 from ingot.toolchain.objects import Recipe
-from ingot.toolchain.project import TEMPLATES, check_name, project_files
+from ingot.toolchain.project import OPERATOR_LIST, TEMPLATES, check_name, project_files
 from ingot.toolchain.sources import gather_sources, runtime_sources
 
 
@@ -41,6 +41,7 @@ def check_request(out: Path, name: str, target: str) -> None:
     find_compiler(target)
     find_archiver()
     files = [f"{name}.h", f"{name}.ingot", f"lib{name}.so", f"lib{name}.a", *TEMPLATES]
+    files.append(OPERATOR_LIST)
     with _reporting_os_errors(f"build in {out}"):
         files += [f"src/{file}" for file in runtime_sources(name, frozenset())]
         check_folder(out, name, files)
@@ -53,10 +54,14 @@ def build_folder(
     *,
     name: str = "model",
     target: str = "native",
+    operators: str = "",
     dump: Path | None = None,
     progress: Callable[[str], None] = _silent,
 ) -> None:
-    """Writes a build folder. If that fails, `out` is left as it was."""
+    """Writes a build folder. If that fails, `out` is left as it was.
+
+    `operators` is the text of the model's list of operators.
+    """
     check_request(out, name, target)
     with _reporting_os_errors(f"build in {out}"):
         sources = gather_sources(artifact, name)
@@ -70,7 +75,8 @@ def build_folder(
                 os.replace(folder / "src" / library, folder / library)
             for leftover in set(os.listdir(folder / "src")) - set(sources):
                 (folder / "src" / leftover).unlink()
-            for file, text in project_files(name, artifact.entries, sources).items():
+            files = project_files(name, artifact.entries, sources)
+            for file, text in (files | {OPERATOR_LIST: operators} if operators else files).items():
                 (folder / file).write_text(text, encoding="utf-8")
             progress("Writing weights")
             weights_file.write_file(artifact, conventions, folder / f"{name}.ingot")

@@ -10,6 +10,7 @@ from ingot.toolchain.compiler import COMPILE_FLAGS, SYSTEM_LIBRARIES, link_flags
 from ingot.toolchain.sources import translation_units
 
 TEMPLATES = ("CMakeLists.txt", "Makefile", "example.c")
+OPERATOR_LIST = "selected_operators.yaml"
 
 _TEMPLATE_FOLDER = Path(__file__).parent / "templates"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")

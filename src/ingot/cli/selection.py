@@ -1,0 +1,97 @@
+"""`ingot ops list`, `trace` and `merge`, which write lists of operators."""
+
+import functools
+import operator
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import typer
+
+from ingot.cli.files import replaced
+from ingot.cli.inspection import EntryName, read_sample, subject_of
+from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.decompose.public import policy_of
+from ingot.errors import IngotError
+from ingot.options import Options
+from ingot.progress import shown_progress
+from ingot.selective.operator_list import OperatorList
+from ingot.selective.reading import read_list
+
+Out: TypeAlias = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", "-o", metavar="FILE.yaml", help="Saves the list in place of printing it."
+    ),
+]
+
+
+def list_operators(
+    model: Model,
+    out: Out = None,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Adds what training needs, and marks all as such.")
+    ] = False,
+    library: Libraries = None,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+) -> None:
+    """List the operators, dtypes and classes in a model's graph."""
+    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library)
+    with shown_progress() as progress:
+        progress("Capturing the model")
+        from ingot.frontend.capture import capture
+        from ingot.selective.usage import usage
+
+        policy = policy_of(read_policy(decompose, keep, experimental))
+        wanted = Options.parse({"gradients": gradients}).gradients
+        captured = capture(source, examples, dynamic_shapes(ranges), policy, differentiated=wanted)
+    _deliver(usage(captured, Path(model).name, gradients), out)
+
+
+def trace(
+    model: Model,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.npz", help="A sample in place of the example. May be repeated."),
+    ] = None,
+    entry: EntryName = None,
+    out: Out = None,
+    library: Libraries = None,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+) -> None:
+    """List the operators, dtypes and classes that sample inputs really use."""
+    with shown_progress() as progress:
+        progress("Capturing the model")
+        subject = subject_of(model, library, dynamic, {}, decompose, keep, experimental)
+        from ingot.inspection.reaching import reached
+        from ingot.selective.usage import usage
+
+        given = [read_sample(subject, file, entry) for file in inputs or ()] or [subject.examples()]
+        if not (samples := [sample for each in given for sample in each.items()]):
+            raise IngotError(
+                "the program was saved without example inputs; give some with --inputs"
+            )
+        roots = reached(subject.captured.exports, samples)
+    _deliver(usage(subject.captured, Path(model).name, False, roots), out)
+
+
+def merge(
+    lists: Annotated[list[Path], typer.Argument(metavar="FILE", help="Lists of operators.")],
+    out: Out = None,
+) -> None:
+    """Unite lists of operators."""
+    _deliver(functools.reduce(operator.or_, map(read_list, lists)), out)
+
+
+def _deliver(listing: OperatorList, out: Path | None) -> None:
+    if out is None:
+        print(listing.text(), end="")
+        return
+    with replaced(out) as stream:
+        stream.write(listing.text().encode())

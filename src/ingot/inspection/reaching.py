@@ -1,0 +1,72 @@
+"""Finds which of a model's operators some sample inputs really reach."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from ingot.errors import InputError
+from ingot.frontend.diagnostics import first_line
+from ingot.frontend.origins import operator_name, origin_of
+from ingot.frontend.sources import Exported
+from ingot.inspection.reference import program_arguments
+
+
+def reached(
+    exports: Mapping[str, Exported], samples: Sequence[tuple[str, Sequence[Tensor]]]
+) -> set[str]:
+    """The names of those operators. It warns of each entry point and branch that was left out."""
+    visited: set[Node] = set()
+    for name, inputs in samples:
+        try:
+            module = exports[name].program.graph_module
+            _Visitor(module, visited).run(*program_arguments(exports[name], inputs))
+        except (RuntimeError, IndexError, AssertionError) as error:
+            raise InputError(f"'{name}' fails on a sample: {first_line(error)}") from None
+    for name, exported in exports.items():
+        for what in _missed(f"the entry point '{name}'", exported.program.graph_module, visited):
+            warnings.warn(f"no sample ran {what}, so its operators may be missing", stacklevel=2)
+    return {operator_name(node) for node in visited}
+
+
+def _bodies(node: Node) -> list[GraphModule]:
+    attributes = (x for x in node.all_input_nodes if x.op == "get_attr")
+    found = (getattr(node.graph.owning_module, str(x.target)) for x in attributes)
+    return [body for body in found if isinstance(body, GraphModule)]
+
+
+def _missed(what: str, module: GraphModule, visited: set[Node]) -> Iterator[str]:
+    if module.graph.output_node() not in visited:
+        yield what
+        return
+    for node in module.graph.nodes:
+        is_branch = operator_name(node) == "cond"
+        for body, side in zip(_bodies(node), ("true", "false"), strict=False):
+            part = f"the {side} branch" if is_branch else "the body"
+            yield from _missed(f"{part} of {origin_of(node)}", body, visited)
+
+
+class _Visitor(Interpreter):
+    def __init__(self, module: GraphModule, visited: set[Node]) -> None:
+        super().__init__(module)
+        self._visited, self.extra_traceback = visited, False
+
+    def run_node(self, n: Node) -> Any:
+        self._visited.add(n)
+        if not (bodies := _bodies(n)):
+            return super().run_node(n)
+        match operator_name(n), self.fetch_args_kwargs_from_env(n)[0]:
+            case "cond", (condition, then, otherwise, operands):
+                return self._inside(then if condition else otherwise, operands)
+            case "while_loop", (test, step, carried, constants):
+                while self._inside(test, [*carried, *constants]):
+                    carried = self._inside(step, [*carried, *constants])
+                return carried
+        for inner in (x for body in bodies for x in body.modules() if isinstance(x, GraphModule)):
+            self._visited.update(inner.graph.nodes)
+        return super().run_node(n)
+
+    def _inside(self, body: GraphModule, operands: Sequence[Any]) -> Any:
+        return _Visitor(body, self._visited).run(*operands)
