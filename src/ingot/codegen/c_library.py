@@ -77,11 +77,8 @@ def describe(node: Node, orders: Orders) -> LibraryCall:
 def _may_suit_winograd(node: Node, op: Conv) -> bool:
     """That kernel decides for itself, once it knows the size of the image."""
     groups, depth, outputs = op.matrix_shape(node.inputs[1].type)
-    dense = [(window.taps, window.step, window.dilation) for window in op.windows] == [
-        (3, 1, 1)
-    ] * 2
     wide = sizes.at_most(9 * PANEL, depth) and sizes.at_most(PANEL, outputs)
-    return dense and wide and groups == 1
+    return op.is_three_by_three and wide and groups == 1
 
 
 def unused_parts(nodes: Sequence[Node]) -> tuple[str, ...]:

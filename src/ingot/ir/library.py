@@ -126,6 +126,11 @@ class Conv(Product):
 
     windows: tuple[Window, ...]
 
+    @property
+    def is_three_by_three(self) -> bool:
+        """Whether it also moves by single pixels, as Winograd's method needs."""
+        return [(x.taps, x.step, x.dilation) for x in self.windows] == [(3, 1, 1)] * 2
+
     def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
         return operand == 1 or super().accepts(operand, shape, strides)
 

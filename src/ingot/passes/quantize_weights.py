@@ -26,6 +26,7 @@ _LAYERS = re.compile(r"aten\.(linear|addmm|_?conv|gru|lstm|rnn|mkldnn_rnn|_?embe
 _LEAST_DEPTH = 16
 _LEAST_CHANNELS = 32
 """With fewer on either side of a convolution, rounding its input costs more than it saves."""
+_LEAST_CHANNELS_OVER_WINOGRAD = 256
 _SMALLEST_TABLE = 1 << 14
 
 
@@ -94,11 +95,12 @@ class _Quantizer:
             return None
         left, right = inputs
         *stack, depth, columns = map(sizes.typical, right.shape)
-        narrow = (
-            isinstance(op, Conv) and min(sizes.typical(left.shape[-1]), columns) < _LEAST_CHANNELS
-        )
-        if set(stack) != {1} or depth < _LEAST_DEPTH or narrow:
+        if set(stack) != {1} or depth < _LEAST_DEPTH:
             return None
+        if isinstance(op, Conv):
+            least = _LEAST_CHANNELS_OVER_WINOGRAD if op.is_three_by_three else _LEAST_CHANNELS
+            if min(sizes.typical(left.shape[-1]), columns) < least:
+                return None
         key = transposed_table(right) or (right.op, weight_beneath(right))
         if key not in self.made:
             self.made[key] = self._convert(
