@@ -56,6 +56,12 @@ _GIVEN: Mapping[str, Mapping[str, Any]] = {
     "convolution_backward": {"grad_output": Operand((3, 3, 1, 1)), "input": _cube(4)},
     "as_strided": {"stride": (1, 3)},
     "empty_strided": {"stride": (1, 3)},
+    **{
+        f"{kind}_cell": dict.fromkeys(("w_ih", "w_hh"), Operand((gates * _SIZE, _SIZE)))
+        for kind, gates in (("gru", 3), ("lstm", 4))
+    },
+    "nll_loss2d": {"target": _cube(3, torch.int64)},
+    "lu_solve": {"LU_pivots": _cube(1, torch.int32)},
 }
 """Arguments that guessing would not find, by packet."""
 
@@ -64,17 +70,26 @@ _MASKS = {"mask", "condition"}
 _PER_CHANNEL = ("bias", "running_", "save_", "offsets", "boundaries", "window", "vec")
 _COUNTS = {"groups", "group", "step", "reduction", "stride", "dilation", "kernel_size"}
 _ZEROS = ("dim", "mode", "padding", "index", "start", "offset", "normalization", "axis")
-_WORDS = {"reduce": ("sum", "add"), "equation": ("ij,jk->ik",), "rounding_mode": ("floor",)}
+_WORDS = {
+    "mode": "constant reflect replicate circular reduced complete r",
+    "pad_mode": "constant reflect",
+    "padding": "same valid",
+    "reduce": "sum add prod multiply mean amax amin max min",
+    "rounding_mode": "floor trunc",
+    "approximate": "none tanh",
+    "ord": "fro nuc",
+    "p": "fro nuc",
+    "interpolation": "linear lower higher midpoint nearest",
+    "norm": "forward ortho",
+    "equation": "ij,jk->ik ij,ij->ij ii,jk->k ij->j",
+    "UPLO": "L U",
+    "indexing": "ij xy",
+}
 
 
 def samples(operator: OpOverload) -> Iterator[Call]:
     """Calls that PyTorch accepts, with an `Operand` for each tensor. There may be none."""
-    parameters, tracer = torch_private.parameters(operator), Tracer()
-    given = _GIVEN.get(operator.overloadpacket.__name__, {})
-    scenes = [
-        [(given[p.name],) if p.name in given else _guesses(operator, p, rank) for p in parameters]
-        for rank in _ranks(operator)
-    ]
+    scenes, tracer = _scenes(operator), Tracer()
     combinations = (x for cost in range(4) for scene in scenes for x in _costing(scene, cost))
     for arguments in itertools.islice(combinations, _MOST_ATTEMPTS):
         call = Call.bind(operator, arguments, {})
@@ -85,6 +100,21 @@ def samples(operator: OpOverload) -> Iterator[Call]:
         sizes = [x.numel() for x in results if isinstance(x, torch.Tensor)]
         if not sizes or not all(isinstance(size, int) and size == 0 for size in sizes):
             yield call
+
+
+def likeliest(operator: OpOverload) -> Iterator[Call]:
+    """The first guess at each rank, which PyTorch may not accept."""
+    return (Call.bind(operator, [x[0] for x in scene], {}) for scene in _scenes(operator))
+
+
+def _scenes(operator: OpOverload) -> list[list[Sequence[Any]]]:
+    """For each rank, the guesses for each argument."""
+    parameters = torch_private.parameters(operator)
+    given = _GIVEN.get(operator.overloadpacket.__name__, {})
+    return [
+        [(given[p.name],) if p.name in given else _guesses(operator, p, rank) for p in parameters]
+        for rank in _ranks(operator)
+    ]
 
 
 def with_tensors(call: Call, tracer: Tracer) -> Call:
@@ -136,13 +166,13 @@ def _guesses(operator: OpOverload, parameter: Parameter, rank: int) -> Sequence[
         inner = kind.removeprefix("Optional[")[:-1]
         if parameter.keyword_only and inner != "String":
             return (None,)
-        others = _of_type(operator, parameter, inner, rank)
+        others = of_type(operator, parameter, inner, rank)
         is_needed = name in ("min", "output_size", "bias_sizes") or name.startswith("running_")
         return (*others, None) if is_needed else (None, *others[:2])
-    return _of_type(operator, parameter, kind, rank)
+    return of_type(operator, parameter, kind, rank)
 
 
-def _of_type(operator: OpOverload, parameter: Parameter, kind: str, rank: int) -> Sequence[Any]:
+def of_type(operator: OpOverload, parameter: Parameter, kind: str, rank: int) -> Sequence[Any]:
     name = parameter.name
     match kind:
         case "Tensor":
@@ -167,10 +197,10 @@ def _of_type(operator: OpOverload, parameter: Parameter, kind: str, rank: int) -
         case "Bool":
             return (False, True)
         case "String":
-            return _WORDS.get(name, ("none",))
+            return _WORDS.get(name, "none").split()
         case "ScalarType":
             return (torch.float64,)
-    return {"Device": (torch.device("cpu"),), "Layout": (torch.strided,)}.get(kind, (None,))
+    return {"DeviceObj": (torch.device("cpu"),), "Layout": (torch.strided,)}.get(kind, (None,))
 
 
 def _tensors(operator: OpOverload, name: str, rank: int) -> Sequence[Operand]:
@@ -195,6 +225,8 @@ def _lists(parameter: Parameter, rank: int) -> Sequence[tuple[int, ...]]:
     if "pad" in name:
         is_margin = name == "pad" or count == 2 * (rank - 2)
         return [(1,) * max(count, 2)] if is_margin else [(0,) * count, (1,) * count]
+    if name in ("source", "destination"):
+        return [(0,)]
     if name.startswith("dim") or name == "axis":
         return [(rank - 1,), tuple(reversed(range(rank)))]
     whole = name in ("size", "shape", "repeats", "input_size", "input_sizes", "sizes")

@@ -71,6 +71,17 @@ def boxed(run: Callable[..., Any]) -> Any:
     return call
 
 
+def with_python_warnings(function: Callable[[], None]) -> None:
+    """Runs it where warnings from C++ become Python's. Elsewhere they go straight to stderr."""
+
+    class Scope(torch.autograd.Function):
+        @staticmethod
+        def forward(_: Any) -> None:
+            function()
+
+    Scope.apply()  # type: ignore[no-untyped-call]
+
+
 def traced_interface() -> tuple[list[int], bool]:
     """Of the function being compiled: the inputs that it writes to, and whether its graph takes
     and returns just what it does."""

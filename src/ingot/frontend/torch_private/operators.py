@@ -56,6 +56,10 @@ def returns_nothing(operator: OpOverload) -> bool:
     return not operator._schema.returns
 
 
+def returns_tensors(operator: OpOverload) -> bool:
+    return any("Tensor" in type_name(x.type) for x in operator._schema.returns)
+
+
 def returns_view(operator: object) -> bool:
     """Whether the results share the storage of the first argument."""
     return isinstance(operator, OpOverload) and operator.is_view
@@ -79,6 +83,21 @@ def _native_composite(operator: OpOverload) -> Callable[..., Any]:
     return functools.partial(operator._op_dk, COMPOSITE)
 
 
+def is_native(rule: object) -> bool:
+    """Whether it is a `composite_kernel` in C++."""
+    return isinstance(rule, functools.partial) and rule.args == (COMPOSITE,)
+
+
+def holds_formulas(module: str) -> bool:
+    """Whether a module of PyTorch's computes with tensors, and not just with their types."""
+    packages = ("torch._refs", "torch._decomp.", "torch.nn.modules")
+    return module.startswith(packages) or module in (
+        "torch._tensor",
+        "torch.functional",
+        "torch.nn.functional",
+    )
+
+
 def schema(operator: OpOverload) -> str:
     return str(operator._schema)
 
@@ -94,6 +113,22 @@ def operator_name(operator: object) -> str | None:
     return str(operator) if isinstance(operator, OpOverload | OpOverloadPacket) else None
 
 
+def is_packet(item: object) -> bool:
+    return isinstance(item, OpOverloadPacket)
+
+
+def is_dispatched(operator: OpOverload) -> bool:
+    """If not, only TorchScript's interpreter knows it."""
+    return torch._C._dispatch_has_kernel(operator.name())
+
+
+def has_schema(name: str) -> bool:
+    """Whether PyTorch, or just TorchScript, has an overload such as `aten::add.int`."""
+    packet, _, overload = name.partition(".")
+    schemas = torch._C._jit_get_schemas_for_operator(packet)
+    return any(x.overload_name == overload for x in schemas)
+
+
 def dispatched_names() -> list[str]:
     """The overloads of every library that is loaded, as in `aten::add.Tensor`."""
     return list(torch._C._dispatch_get_all_op_names())
@@ -106,7 +141,7 @@ def overloads(namespace: str, name: str) -> list[OpOverload]:
         return []
     packet = getattr(getattr(torch.ops, namespace), name)
     every = [getattr(packet, overload) for overload in packet.overloads()]
-    return [x for x in every if torch._C._dispatch_has_kernel(x.name())] or every
+    return [x for x in every if is_dispatched(x)] or every
 
 
 def aten_operators() -> list[OpOverload]:

@@ -1,0 +1,55 @@
+"""What a list of operators may need of a runtime, derived from the lowerings and rules."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+from ingot import pipeline
+from ingot.decompose.policy import Policy
+from ingot.frontend import arithmetic, control_flow, torch_private
+from ingot.frontend.capture import tracing_alone
+from ingot.frontend.diagnostics import quiet
+from ingot.frontend.importer import Importer
+from ingot.selective.dependencies.graph import DependencyGraph
+from ingot.selective.dependencies.listed import meanings
+from ingot.selective.dependencies.mentions import Reader
+from ingot.selective.dependencies.needs import Needs
+from ingot.selective.dependencies.primitives import LIBRARY, emitted
+from ingot.selective.operator_list import OperatorList
+
+__all__ = ["Needs", "base", "closure"]
+
+
+def base() -> Needs:
+    """What passes, control flow and arithmetic on run-time numbers emit. No list names those."""
+    reader = Reader()
+    listed = {x for name, x in torch_private.SYMBOLIC_MATH.items() if name != "sqrt"}
+    numbers = emitted(reader, [x for key, x in arithmetic.ARITHMETIC.items() if key not in listed])
+    passes = reader.reachable([pipeline.optimized], pipeline.__name__.__eq__, lambda _: ())
+    others = emitted(reader, [*passes.objects, control_flow.HIGHER_ORDER, Importer._assert])
+    # These only keep or change the library calls and the dtypes that operators have brought.
+    return numbers | Needs(others.primitives - LIBRARY)
+
+
+def closure(listing: OperatorList, policy: Policy, gradients: bool = False) -> dict[str, Needs]:
+    """By each listed name. One that needs no kernel, or cannot be compiled, needs nothing."""
+    graph, named = DependencyGraph(policy), meanings(listing.operators)
+    with deriving():
+        found = {name: graph.needs(operators, gradients) for name, operators in named.items()}
+    skipped = [
+        name
+        for name, operators in named.items()
+        if any(map(torch_private.returns_tensors, operators))
+        and not any(map(graph.is_supported, operators))
+    ]
+    if skipped:
+        warnings.warn(
+            f"Ingot cannot compile these, so it leaves them out: {', '.join(skipped)}", stacklevel=2
+        )
+    return found
+
+
+@contextlib.contextmanager
+def deriving() -> Iterator[None]:
+    with tracing_alone(), quiet():
+        yield
