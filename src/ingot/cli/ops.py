@@ -17,7 +17,7 @@ from ingot.cli.models import (
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.reports import Json, ReportCommand, deliver
-from ingot.cli.selection import list_operators, merge, trace
+from ingot.cli.selection import graph, list_operators, merge, trace
 from ingot.decompose.public import policy_of
 from ingot.progress import shown_progress
 from ingot.reports.coverage import Coverage
@@ -25,6 +25,7 @@ from ingot.reports.coverage import Coverage
 ops = typer.Typer(help="Look at operators, and how they are supported.")
 ops.command("list")(list_operators)
 ops.command()(trace)
+ops.command()(graph)
 ops.command()(merge)
 
 

@@ -1,4 +1,4 @@
-"""`ingot ops list`, `trace` and `merge`, which write lists of operators."""
+"""`ingot ops list`, `trace`, `merge` and `graph`, which write YAML about operators."""
 
 import functools
 import operator
@@ -9,29 +9,35 @@ import typer
 
 from ingot.cli.files import replaced
 from ingot.cli.inspection import EntryName, read_sample, subject_of
-from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.models import (
+    Dynamic,
+    Libraries,
+    Model,
+    dynamic_shapes,
+    load_libraries,
+    parse_ranges,
+    read_model,
+)
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.decompose.public import policy_of
 from ingot.errors import IngotError
 from ingot.options import Options
 from ingot.progress import shown_progress
-from ingot.selective.operator_list import OperatorList
 from ingot.selective.reading import read_list
 
 Out: TypeAlias = Annotated[
     Path | None,
-    typer.Option(
-        "--out", "-o", metavar="FILE.yaml", help="Saves the list in place of printing it."
-    ),
+    typer.Option("--out", "-o", metavar="FILE.yaml", help="Saves it in place of printing it."),
+]
+Training: TypeAlias = Annotated[
+    bool, typer.Option("--gradients", help="Adds what training needs, and marks all as such.")
 ]
 
 
 def list_operators(
     model: Model,
     out: Out = None,
-    gradients: Annotated[
-        bool, typer.Option("--gradients", help="Adds what training needs, and marks all as such.")
-    ] = False,
+    gradients: Training = False,
     library: Libraries = None,
     dynamic: Dynamic = None,
     decompose: Decompose = None,
@@ -48,7 +54,7 @@ def list_operators(
         policy = policy_of(read_policy(decompose, keep, experimental))
         wanted = Options.parse({"gradients": gradients}).gradients
         captured = capture(source, examples, dynamic_shapes(ranges), policy, differentiated=wanted)
-    _deliver(usage(captured, Path(model).name, gradients), out)
+    _deliver(usage(captured, Path(model).name, gradients).text(), out)
 
 
 def trace(
@@ -59,6 +65,7 @@ def trace(
     ] = None,
     entry: EntryName = None,
     out: Out = None,
+    gradients: Training = False,
     library: Libraries = None,
     dynamic: Dynamic = None,
     decompose: Decompose = None,
@@ -68,8 +75,9 @@ def trace(
     """List the operators, dtypes and classes that sample inputs really use."""
     with shown_progress() as progress:
         progress("Capturing the model")
-        subject = subject_of(model, library, dynamic, {}, decompose, keep, experimental)
-        from ingot.inspection.reaching import reached
+        options = {"gradients": gradients}
+        subject = subject_of(model, library, dynamic, options, decompose, keep, experimental)
+        from ingot.inspection.reaching import differentiated, reached
         from ingot.selective.usage import usage
 
         given = [read_sample(subject, file, entry) for file in inputs or ()] or [subject.examples()]
@@ -78,7 +86,9 @@ def trace(
                 "the program was saved without example inputs; give some with --inputs"
             )
         roots = reached(subject.captured.exports, samples)
-    _deliver(usage(subject.captured, Path(model).name, False, roots), out)
+        if gradients:
+            roots |= differentiated(subject.captured, {name for name, _ in samples})
+    _deliver(usage(subject.captured, Path(model).name, gradients, roots).text(), out)
 
 
 def merge(
@@ -86,12 +96,37 @@ def merge(
     out: Out = None,
 ) -> None:
     """Unite lists of operators."""
-    _deliver(functools.reduce(operator.or_, map(read_list, lists)), out)
+    _deliver(functools.reduce(operator.or_, map(read_list, lists)).text(), out)
 
 
-def _deliver(listing: OperatorList, out: Path | None) -> None:
+def graph(
+    operators: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[OP]...", help="Where to begin. Without any, at every operator."),
+    ] = None,
+    out: Out = None,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Puts what their gradients need under __ROOT__.")
+    ] = False,
+    library: Libraries = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+) -> None:
+    """Derive which operators and primitives each operator may need."""
+    load_libraries(library)
+    with shown_progress() as progress:
+        progress("Deriving dependencies")
+        from ingot.selective.dependencies.export import graph_text
+
+        policy = policy_of(read_policy(decompose, keep, experimental))
+        text = graph_text(operators or [], policy, gradients)
+    _deliver(text, out)
+
+
+def _deliver(text: str, out: Path | None) -> None:
     if out is None:
-        print(listing.text(), end="")
+        print(text, end="")
         return
     with replaced(out) as stream:
-        stream.write(listing.text().encode())
+        stream.write(text.encode())

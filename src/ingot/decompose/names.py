@@ -1,10 +1,11 @@
 """Finds operators and categories by the names that people type."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 
+from ingot.decompose.forms import functional_forms
 from ingot.errors import IngotError
 from ingot.frontend import torch_private
 from ingot.frontend.lowering import OpOverload
@@ -52,6 +53,12 @@ def compilable(name: str) -> list[OpOverload]:
     """The `overloads` that a graph can hold once it is functional, if there are any."""
     every = overloads(name)
     return [x for x in every if torch_private.is_functional(x)] or every
+
+
+def declared(given: Iterable[object]) -> frozenset[OpOverload]:
+    """The overloads that a rule may call, if it declares these operators."""
+    every = (x for item in given for x in overloads(canonical(item)))
+    return frozenset(form for x in every for form in functional_forms(x))
 
 
 def core_operators() -> list[OpOverload]:

@@ -55,20 +55,24 @@ def policy_of(request: Decompositions) -> "Policy":
     return policy
 
 
-def decomposition(aten_op: Any, category: str | None = None) -> Callable[[_Function], _Function]:
+def decomposition(
+    aten_op: Any, category: str | None = None, *, emits: Any = None
+) -> Callable[[_Function], _Function]:
     """Registers the decorated function as the rule for an overload, or for all those of a packet.
 
     The function takes the arguments of the schema in their order, and computes the result with
     other operators, or returns `NotImplemented` to decline. It wins over Ingot's rules and kernels.
+    `emits` declares all the operators that it can call, for runtimes built from a list of names.
     """
-    from ingot.decompose import user
+    from ingot.decompose import names, user
 
     if category is not None and not (isinstance(category, str) and _is_word(category)):
         raise IngotError(f"category is {category!r}; give one word, such as 'activation'")
     operators = [x for given in _listed(aten_op) for x in user.operators_for(given)]
+    declared = None if emits is None else names.declared(_listed(emits))
 
     def register(function: _Function) -> _Function:
-        user.register(operators, function, category or "user", sys._getframe(1))
+        user.register(operators, function, category or "user", sys._getframe(1), declared)
         return function
 
     return register

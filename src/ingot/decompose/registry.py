@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from ingot.decompose import names
 from ingot.decompose.signatures import fitted
 from ingot.errors import IngotError
 from ingot.frontend.lowering import OpOverload
@@ -40,12 +41,18 @@ class Category(Registry):
         super().__init__()
         self.name, self.curated, self._source = name, curated.split(), source
 
-    def rule(self, *operators: OpOverload) -> Callable[[_Function], _Function]:
+    def rule(
+        self, *operators: OpOverload, emits: Iterable[object] | None = None
+    ) -> Callable[[_Function], _Function]:
+        """`emits` declares the operators that it calls, where its code does not show them."""
+        declared = None if emits is None else names.declared(emits)
+
         def register(function: _Function) -> _Function:
             code = getattr(function, "__code__", None)
             place = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
             for operator in operators:
-                self.add(operator, Rule(fitted(function, operator), self._source, self.name, place))
+                fit = fitted(function, operator)
+                self.add(operator, Rule(fit, self._source, self.name, place, declared))
             return function
 
         return register

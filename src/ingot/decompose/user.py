@@ -4,7 +4,7 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -75,7 +75,11 @@ def operators_for(given: object) -> list[OpOverload]:
 
 
 def register(
-    operators: list[OpOverload], function: Callable[..., Any], category: str, caller: FrameType
+    operators: list[OpOverload],
+    function: Callable[..., Any],
+    category: str,
+    caller: FrameType,
+    emits: frozenset[OpOverload] | None,
 ) -> None:
     """Registers `function` for all of the operators, or for none."""
     if not callable(function):
@@ -84,7 +88,7 @@ def register(
     place, rules = f"{site.code.co_filename}:{site.line}", {}
     for operator in operators:
         try:
-            rules[operator] = user_rule(operator, function, category, place)
+            rules[operator] = replace(user_rule(operator, function, category, place), emits=emits)
         except IngotError as error:
             if len(operators) == 1:
                 raise

@@ -286,6 +286,7 @@ class Importer:
             error = RefusedError if any(x.source == "user" for x, _ in cycle) else DeclinedError
             raise error(f"its decompositions form a cycle: {path}; change one of them")
         trace = self._tracer.trace(rule, call)
+        rule.check_calls(call.operator, trace.module)
         for condition in trace.conditions:
             frame.builder.demand(condition.margin, condition.text)
         inner = Frame(trace.module, trace.sizes, frame.builder, frame.draws, (*frame.path, step))

@@ -1,13 +1,14 @@
 """Finds which of a model's operators some sample inputs really reach."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from ingot.errors import InputError
+from ingot.frontend.capture import Capture
 from ingot.frontend.diagnostics import first_line
 from ingot.frontend.origins import operator_name, origin_of
 from ingot.frontend.sources import Exported
@@ -29,6 +30,15 @@ def reached(
         for what in _missed(f"the entry point '{name}'", exported.program.graph_module, visited):
             warnings.warn(f"no sample ran {what}, so its operators may be missing", stacklevel=2)
     return {operator_name(node) for node in visited}
+
+
+def differentiated(captured: Capture, entries: Iterable[str]) -> set[str]:
+    """The operators in the gradients of some entry points, on all of their branches."""
+    graphs = {node.graph for name in entries for node in captured.values.get(f"{name}_vjp", ())}
+    owners = filter(None, (graph.owning_module for graph in graphs))
+    modules = (module for owner in owners for module in owner.modules())
+    bodies = (module for module in modules if isinstance(module, GraphModule))
+    return {operator_name(node) for body in bodies for node in body.graph.nodes}
 
 
 def _bodies(node: Node) -> list[GraphModule]:

@@ -119,7 +119,7 @@ def is_packet(item: object) -> bool:
 
 def is_dispatched(operator: OpOverload) -> bool:
     """If not, only TorchScript's interpreter knows it."""
-    return torch._C._dispatch_has_kernel(operator.name())
+    return torch._C._dispatch_has_kernel(operator._name)
 
 
 def has_schema(name: str) -> bool:

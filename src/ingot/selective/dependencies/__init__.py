@@ -1,16 +1,10 @@
 """What a list of operators may need of a runtime, derived from the lowerings and rules."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator
-
 from ingot import pipeline
 from ingot.decompose.policy import Policy
 from ingot.frontend import arithmetic, control_flow, torch_private
-from ingot.frontend.capture import tracing_alone
-from ingot.frontend.diagnostics import quiet
 from ingot.frontend.importer import Importer
-from ingot.selective.dependencies.graph import DependencyGraph
+from ingot.selective.dependencies.graph import DependencyGraph, deriving
 from ingot.selective.dependencies.listed import meanings
 from ingot.selective.dependencies.mentions import Reader
 from ingot.selective.dependencies.needs import Needs
@@ -36,20 +30,5 @@ def closure(listing: OperatorList, policy: Policy, gradients: bool = False) -> d
     graph, named = DependencyGraph(policy), meanings(listing.operators)
     with deriving():
         found = {name: graph.needs(operators, gradients) for name, operators in named.items()}
-    skipped = [
-        name
-        for name, operators in named.items()
-        if any(map(torch_private.returns_tensors, operators))
-        and not any(map(graph.is_supported, operators))
-    ]
-    if skipped:
-        warnings.warn(
-            f"Ingot cannot compile these, so it leaves them out: {', '.join(skipped)}", stacklevel=2
-        )
+    graph.warn_of_unsupported(named)
     return found
-
-
-@contextlib.contextmanager
-def deriving() -> Iterator[None]:
-    with tracing_alone(), quiet():
-        yield

@@ -8,9 +8,9 @@ from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorTy
 
 import torch
 
+from ingot.decompose.forms import functional_forms
 from ingot.frontend import torch_private
 from ingot.frontend.lowering import OpOverload
-from ingot.selective.dependencies.forms import functional_forms
 from ingot.selective.dependencies.mentions import Reader, functions_of
 
 _SPECIAL_METHODS = {
@@ -70,9 +70,8 @@ def mentioned(reader: Reader, function: object) -> Callees | None:
 @functools.lru_cache(maxsize=1 << 12)
 def _overloads(name: str) -> Iterable[OpOverload]:
     namespace, packet, *overload = name.split(".")
-    every = torch_private.overloads(namespace, packet)
+    every = filter(torch_private.is_dispatched, torch_private.overloads(namespace, packet))
     chosen = (x for x in every if str(x) == name or not overload)
-    chosen = filter(torch_private.is_dispatched, chosen)
     return {form for x in chosen for form in functional_forms(x)}
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from ingot.decompose import names
+from ingot.decompose.forms import functional_forms
 from ingot.errors import IngotError
 from ingot.frontend import torch_private
 from ingot.frontend.lowering import OpOverload
-from ingot.selective.dependencies.forms import functional_forms
 from ingot.selective.operator_list import Use
 
 _OF_INTERPRETERS = ("prim", "executorch_prim", "dim_order_ops", "profiler")

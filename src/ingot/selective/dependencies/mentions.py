@@ -11,7 +11,7 @@ import inspect
 import linecache
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -21,6 +21,7 @@ from ingot.frontend import torch_private
 
 _Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _UNKNOWN = object()
+_SEQUENCE = re.compile(r"(list|tuple|Sequence)\[.*\]")
 _OPERATORS: Mapping[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
     **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.MatMult: "matmul", ast.USub: "neg"},
@@ -95,14 +96,15 @@ class Reader:
 
 def _definitions(source: str) -> Mapping[tuple[str, int], list[_Definition]]:
     """By name and first line."""
-    found = defaultdict(list)
+    found: defaultdict[tuple[str, int], list[_Definition]] = defaultdict(list)
     with contextlib.suppress(SyntaxError):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.FunctionDef):
-                found[node.name, min(x.lineno for x in (node, *node.decorator_list))].append(node)
+                first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+                found[node.name, first].append(node)
             elif isinstance(node, ast.Lambda):
-                found["<lambda>", node.lineno].append(node)  # type: ignore[arg-type]
-    return found  # type: ignore[return-value]
+                found["<lambda>", node.lineno].append(node)
+    return found
 
 
 def _parts(item: object, follows: Callable[[str], bool]) -> Iterable[object]:
@@ -157,7 +159,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 class _Visitor(ast.NodeVisitor):
     def __init__(self, function: FunctionType) -> None:
-        self.found, code = Mentions(), function.__code__
+        self.found, self._containers, code = Mentions(), set[str](), function.__code__
         spaces = function.__globals__, vars(builtins)
         used = set(_global_names(code)) - {*code.co_varnames, *code.co_cellvars}
         self._values = {k: space[k] for space in spaces[::-1] for k in used if k in space}
@@ -193,6 +195,7 @@ class _Visitor(ast.NodeVisitor):
             self._visit_all(self._enter(node))
 
     def visit_body(self, node: _Definition) -> None:
+        self._containers = _containers(node)
         self._visit_all(node.body if isinstance(node.body, list) else [node.body])
 
     def _visit_all(self, nodes: Iterable[ast.AST | None]) -> None:
@@ -206,6 +209,8 @@ class _Visitor(ast.NodeVisitor):
                 self.found.attributes.add(name)
             case ast.Subscript(ast.Attribute(attr="shape")):
                 pass
+            case ast.Subscript(ast.Name(name)) if name in self._containers:
+                pass
             case ast.Subscript(slice=index, ctx=ast.Store()):
                 self.found.attributes.add("__setitem__")
             case ast.Subscript(slice=index) if not _is_basic(index):
@@ -217,11 +222,11 @@ class _Visitor(ast.NodeVisitor):
             case ast.Import(aliases):
                 for alias in aliases:
                     top = alias.name if alias.asname else alias.name.partition(".")[0]
-                    self._import(alias.asname or top, sys.modules.get(top, _UNKNOWN))
+                    self._values[alias.asname or top] = sys.modules.get(top, _UNKNOWN)
             case ast.ImportFrom(module, aliases):
                 for alias in aliases:
                     value = getattr(sys.modules.get(module or ""), alias.name, _UNKNOWN)
-                    self._import(alias.asname or alias.name, value)
+                    self._values[alias.asname or alias.name] = value
             case ast.Compare(left, operators, others):
                 return *operators, *(x for x in (left, *others) if not self._is_fixed(x))
             case ast.Call(function, [subject, _]) if self._value(function) is isinstance:
@@ -236,8 +241,29 @@ class _Visitor(ast.NodeVisitor):
                 return [error]
         return ast.iter_child_nodes(node)
 
-    def _import(self, name: str, value: object) -> None:
-        self._values[name] = value
+
+def _containers(function: _Definition) -> set[str]:
+    """The local names that only ever hold a list or the like, so that indexing them is Python's."""
+    bindings, plain = Counter[str](), Counter[str]()
+    for node in ast.walk(function):
+        match node:
+            case ast.Name(name, ast.Store()):
+                bindings[name] += 1
+            case ast.arg(name, annotation):
+                bindings[name] += 1
+                plain[name] += bool(annotation and _SEQUENCE.fullmatch(ast.unparse(annotation)))
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                plain[name] += _is_container(value)
+    return {name for name, count in bindings.items() if plain[name] == count}
+
+
+def _is_container(value: ast.expr | None) -> bool:
+    match value:
+        case ast.BinOp(left, ast.Add() | ast.Mult()):
+            return _is_container(left)
+        case ast.Call(ast.Name("list" | "tuple" | "dict" | "sorted")) | ast.Attribute(attr="shape"):
+            return True
+    return isinstance(value, ast.List | ast.Tuple | ast.Dict | ast.ListComp | ast.DictComp)
 
 
 def _is_basic(index: ast.expr) -> bool:

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from ingot.decompose.forms import functional_forms
 from ingot.decompose.samples import Operand, samples
 from ingot.decompose.variations import seeds, variations
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call, leaves
 from ingot.frontend.lowering import OpOverload
 from ingot.selective.dependencies.callees import Callees
-from ingot.selective.dependencies.forms import functional_forms
 
 _MOST_CALLS = 150
 
