@@ -1,6 +1,6 @@
-"""Random Graphs, to compare generated C with the interpreter. They need no PyTorch, so are quick.
+"""Random Graphs, to compare generated C with the interpreter..
 
-`python tests/random_graphs.py FIRST LAST` checks the seeds in that range.
+`python -m tests.random_graphs FIRST LAST [WAY]` checks the seeds in that range.
 """
 
 import random
@@ -20,6 +20,7 @@ from ingot.ir.library import Conv, Depthwise, Matmul, Window
 from ingot.ir.primitives import Argsort, Bitcast, Gather, Scan, Scatter, concrete
 from ingot.ir.program import Binding, Entry, Program, Signature
 from ingot.pipeline import compile_program
+from tests.runtimes import executed
 
 F32 = DType.float32
 LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 32, 35)
@@ -280,23 +281,38 @@ def random_program(seed):
     return g, Program((Entry(signature, graph),))
 
 
-def compiled(program, dump=None):
+def conventions(program):
     signature, leaf = program.entries[0].signature, convention.Leaf()
     calling = convention.Convention(
         tuple((name, leaf) for name in signature.inputs),
         len(signature.inputs),
         convention.Sequence((leaf,) * len(signature.outputs)),
     )
+    return {"forward": calling}
+
+
+def compiled(program, dump=None):
     artifact = compile_program(program, dump=dump, progress=lambda _: None)
     return toolchain.build_model(
-        artifact, {"forward": calling}, threads=2, dump=dump, tensors_by_default=False
+        artifact, conventions(program), threads=2, dump=dump, tensors_by_default=False
     )
 
 
-def check(seed, dump=None):
+def generic(program, dump=None):
+    return executed(program, conventions(program), threads=2, in_torch=False)
+
+
+def in_its_runtime(program, dump=None):
+    return executed(program, conventions(program), threads=2, in_torch=False, compiles=True)
+
+
+WAYS = {way.__name__: way for way in (compiled, generic, in_its_runtime)}
+
+
+def check(seed, dump=None, way="compiled"):
     g, program = random_program(seed)
     (entry,) = program.entries
-    model, signature = compiled(program, dump), entry.signature
+    model, signature = WAYS[way](program, dump), entry.signature
     for _ in range(5 if g.symbols else 1):
         known = {s: g.random.choice([s.low, s.low + 1, 3, 16, 19, s.high]) for s in g.symbols}
         inputs = [g.data(concrete(x.shape, known), x.dtype) for x in entry.graph.params]
@@ -311,4 +327,4 @@ def check(seed, dump=None):
 if __name__ == "__main__":
     for number in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         print(number, end=" ", flush=True)
-        check(number)
+        check(number, way=sys.argv[3] if sys.argv[3:] else "compiled")

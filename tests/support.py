@@ -20,6 +20,7 @@ from ingot.ir.primitives import Pointwise, concrete
 from ingot.ir.verify import verify_program
 from ingot.pipeline import Dump, compile_program, make_plan
 from ingot.runtime import trees
+from tests.runtimes import executed
 
 
 def import_source(source, inputs=None, dynamic_shapes=None, policy=None):
@@ -98,7 +99,8 @@ def backends(captured):
     restructure = {name: api.restructurer(x) for name, x in captured.results.items() if not x.plain}
     compiled = toolchain.build_model(artifact, captured.conventions, restructure=restructure)
     interpreted = {"interpreter": Interpreted(captured)} if can_interpret(captured) else {}
-    return {**interpreted, "compiled": compiled}
+    executor = executed(captured.program, captured.conventions, restructure)
+    return {**interpreted, "compiled": compiled, "executor": executor}
 
 
 def can_interpret(captured):

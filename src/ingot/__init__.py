@@ -1,6 +1,6 @@
 """Compiles PyTorch models into small, fast C. Every name not listed here is private."""
 
-from ingot.api import build, compile
+from ingot.api import build, compile, pack
 from ingot.decompose.public import Decompositions, decomposition
 from ingot.errors import FormatError, IngotError, InputError, ToolchainError, UnsupportedError
 from ingot.inspection.public import explain, profile, verify
@@ -23,6 +23,7 @@ __all__ = [
     "explain",
     "jit",
     "load",
+    "pack",
     "profile",
     "verify",
 ]

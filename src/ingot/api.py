@@ -1,15 +1,15 @@
-"""`compile` and `build`: from a source, through capture and the pipeline, to the toolchain."""
+"""`compile`, `build` and `pack`: from a source, through the pipeline, to the toolchain."""
 
 import itertools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingot.decompose.public import policy_of
 from ingot.errors import ToolchainError
-from ingot.ir.convention import Leaf
+from ingot.ir.convention import Convention, Leaf
 from ingot.options import Options, as_path
 from ingot.progress import Progress, shown_progress
 from ingot.runtime import Model, trees
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ingot.codegen.artifact import Artifact
     from ingot.frontend.capture import Capture
     from ingot.frontend.structure import Structure
+    from ingot.packing.pack_plan import Packing
+    from ingot.selective.operator_list import OperatorList
 
 
 def compile(
@@ -32,17 +34,19 @@ def compile(
     `keep_float32`, `decompositions`, `gradients` and `dump`.
     """
     from ingot import toolchain
+    from ingot.pipeline import compile_program
 
     parsed = Options.parse(options)
     with shown_progress() as progress:
-        compiled = _compile(source, example_inputs, dynamic_shapes, parsed, progress)
+        captured = _capture(source, example_inputs, dynamic_shapes, parsed, progress)
+        program, results = parsed.applied(captured.program), captured.results.items()
         model = toolchain.build_model(
-            compiled.artifact,
-            compiled.captured.conventions,
+            compile_program(program, dump=parsed.dump, progress=progress),
+            captured.conventions,
             threads=parsed.threads,
             dump=parsed.dump,
             progress=progress,
-            restructure=compiled.restructure,
+            restructure={entry: restructurer(x) for entry, x in results if not x.plain},
         )
     from ingot.frontend.torch_private import is_profiling
 
@@ -83,36 +87,103 @@ def build_folder(
     from ingot import toolchain
 
     toolchain.check_request(out, name, target)
-    from ingot.selective.usage import usage
+    captured = _capture(source, example_inputs, dynamic_shapes, options, progress)
+    from ingot.pipeline import compile_program
+    from ingot.selective.choosing import reasons
 
-    compiled = _compile(source, example_inputs, dynamic_shapes, options, progress)
+    program, listing = options.applied(captured.program), _listing(captured, name, options)
+    artifact = compile_program(
+        program, dump=options.dump, progress=progress, schemas=captured.schemas
+    )
+    artifact = replace(artifact, operators=listing.text())
     toolchain.build_folder(
-        compiled.artifact,
-        compiled.captured.conventions,
+        artifact,
+        captured.conventions,
         out,
         name=name,
         target=target,
-        operators=usage(compiled.captured, name, bool(options.gradients)).text(),
+        reasons=reasons(listing),
         dump=options.dump,
         progress=progress,
     )
-    return compiled.artifact
+    return artifact
+
+
+def pack(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    out: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    embed: bool = False,
+    **options: Any,
+) -> None:
+    """Writes `source` as the one file `out`, which a runtime loads. It needs no C compiler.
+
+    With `embed`, the file is C that defines the same bytes as an array, named after the file.
+    The rest is as for `compile`.
+    """
+    parsed, file = Options.parse(options), as_path(out, "out", "file")
+    with shown_progress() as progress:
+        pack_file(source, example_inputs, dynamic_shapes, file, embed, parsed, progress)
+
+
+def pack_file(
+    source: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    out: Path,
+    embed: bool,
+    options: Options,
+    progress: Progress,
+) -> "Artifact":
+    from ingot.toolchain import packed_file
+
+    packed_file.check_target(out, embed)
+    made = packed(source, example_inputs, dynamic_shapes, out.stem, options, progress)
+    progress("Writing weights")
+    packed_file.write(made.artifact, made.conventions, out, embed)
+    return made.artifact
 
 
 @dataclass(frozen=True)
-class _Compiled:
+class Packed:
     artifact: "Artifact"
-    captured: "Capture"
-    restructure: Mapping[str, trees.Restructure]
+    conventions: Mapping[str, Convention]
+    packing: "Packing"
+    listing: "OperatorList"
 
 
-def _compile(
+def packed(
+    source: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    name: str,
+    options: Options,
+    progress: Progress,
+) -> Packed:
+    captured = _capture(source, example_inputs, dynamic_shapes, options, progress)
+    from ingot.pipeline import pack_program
+
+    progress("Optimizing")
+    listing = _listing(captured, name, options)
+    made, packing = pack_program(options.applied(captured.program), captured.schemas, options.dump)
+    return Packed(replace(made, operators=listing.text()), captured.conventions, packing, listing)
+
+
+def _listing(captured: "Capture", name: str, options: Options) -> "OperatorList":
+    from ingot.selective.choosing import of_precision
+    from ingot.selective.usage import usage
+
+    return usage(captured, name, bool(options.gradients)) | of_precision(options.precision)
+
+
+def _capture(
     source: Any, example_inputs: Any, dynamic_shapes: Any, options: Options, progress: Progress
-) -> _Compiled:
+) -> "Capture":
     progress("Capturing the model")
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
     from ingot.frontend.capture import capture
-    from ingot.pipeline import compile_program
 
     graphs: list[str] = []
 
@@ -123,16 +194,7 @@ def _compile(
             _write(options.dump / "00-aten.txt", "\n".join(graphs))
 
     policy = policy_of(options.decompositions)
-    captured = capture(source, example_inputs, dynamic_shapes, policy, exported, options.gradients)
-    artifact = compile_program(
-        options.applied(captured.program), dump=options.dump, progress=progress
-    )
-    restructure = {
-        entry: restructurer(result)
-        for entry, result in captured.results.items()
-        if not result.plain
-    }
-    return _Compiled(artifact, captured, restructure)
+    return capture(source, example_inputs, dynamic_shapes, policy, exported, options.gradients)
 
 
 def restructurer(result: "Structure") -> trees.Restructure:

@@ -110,7 +110,7 @@ def _differentiated(given: object) -> tuple[str, ...]:
     return tuple(names)
 
 
-def as_path(path: object, name: str) -> Path:
+def as_path(path: object, name: str, kind: str = "folder") -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise IngotError(f"{name} is {path!r}; give the path of a folder")
+        raise IngotError(f"{name} is {path!r}; give the path of a {kind}")
     return Path(path)

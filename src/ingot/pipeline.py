@@ -1,13 +1,13 @@
-"""The compiler's stages in order, from a Program to C."""
+"""The compiler's stages in order, from a Program to C or to data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ingot.codegen.artifact import Artifact
 from ingot.codegen.cpu_schedule import schedule_for_cpu
-from ingot.codegen.generate import generate, loops_text
+from ingot.codegen.generate import generate, loops_text, without_code
 from ingot.errors import ToolchainError
 from ingot.ir.plan import Plan
 from ingot.ir.plan_text import plan_text
@@ -15,6 +15,7 @@ from ingot.ir.program import Program
 from ingot.ir.text import program_text
 from ingot.ir.verify import verify_program
 from ingot.ir.verify_plan import verify_plan
+from ingot.packing.pack_plan import Packing, pack_plan
 from ingot.passes.choose_layouts import choose_layouts
 from ingot.passes.fold_batch_norm import fold_batch_norm
 from ingot.passes.fold_constants import fold_constants
@@ -29,6 +30,7 @@ from ingot.passes.schedule import schedule
 from ingot.passes.simplify import simplify
 from ingot.passes.split_reductions import split_reductions
 from ingot.passes.update_directly import update_directly
+from ingot.runtime.plan_format import encode
 
 # Simplifying comes both before and after folding, since each makes work for the other.
 _GRAPH_PASSES = (
@@ -85,13 +87,31 @@ def make_plan(source: Program, dump: Dump) -> Plan:
 
 
 def compile_program(
-    program: Program, *, dump: Path | None, progress: Callable[[str], None]
+    program: Program,
+    *,
+    dump: Path | None,
+    progress: Callable[[str], None],
+    schemas: Mapping[str, str] | None = None,
 ) -> Artifact:
+    """Given the `schemas` of its operators, it also packs the Plan for runtimes."""
     stages = Dump(dump)
     progress("Optimizing")
     plan = make_plan(program, stages)
     progress(f"Generating {len(plan.kernels)} kernels")
-    return replace(compile_plan(plan, stages), state_identity=identify_state(program))
+    packed = b"" if schemas is None else encode(pack_plan(plan, schemas).plan)
+    return replace(
+        compile_plan(plan, stages), state_identity=identify_state(program), packed_plan=packed
+    )
+
+
+def pack_program(
+    program: Program, schemas: Mapping[str, str], dump: Path | None = None
+) -> tuple[Artifact, Packing]:
+    """The Artifact has no code."""
+    plan = make_plan(program, Dump(dump))
+    packing, identity = pack_plan(plan, schemas), identify_state(program)
+    outline = replace(without_code(plan), state_identity=identity, packed_plan=encode(packing.plan))
+    return outline, packing
 
 
 def compile_plan(plan: Plan, dump: Dump) -> Artifact:

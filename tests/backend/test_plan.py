@@ -100,12 +100,13 @@ def test_retraining_changes_neither_code_nor_hash():
 
 def test_the_c_is_the_same_in_every_process():
     script = (
-        "import hashlib, random_graphs as r\n"
+        "import hashlib, tests.random_graphs as r\n"
         "programs = [r.random_program(n)[1] for n in range(25)]\n"
-        "made = [r.compile_program(p, dump=None, progress=len) for p in programs]\n"
-        "print(hashlib.sha256(repr([(a.sources, a.plan_hash) for a in made]).encode()).hexdigest())"
+        "made = [r.compile_program(p, dump=None, progress=len, schemas={}) for p in programs]\n"
+        "parts = [(a.sources, a.plan_hash, a.packed_plan) for a in made]\n"
+        "print(hashlib.sha256(repr(parts).encode()).hexdigest())"
     )
-    folder = Path(random_graphs.__file__).parent
+    folder = Path(random_graphs.__file__).parents[1]
     digests = {
         subprocess.check_output(
             [sys.executable, "-c", script], cwd=folder, env={**os.environ, "PYTHONHASHSEED": seed}

@@ -14,6 +14,20 @@ def test_native(seed):
     random_graphs.check(seed)
 
 
+def test_a_product_of_empty_tensors():
+    random_graphs.check(2239)
+
+
+def test_generic_kernels():
+    for seed in range(200):
+        random_graphs.check(seed, way="generic")
+
+
+def test_compiled_kernels_in_a_runtime():
+    for seed in range(8):
+        random_graphs.check(seed, way="in_its_runtime")
+
+
 @pytest.mark.parametrize("compiler", ["clang", "gcc -march=x86-64-v3", "gcc -march=x86-64"])
 def test_other_compilers_and_vector_widths(compiler, monkeypatch):
     if not shutil.which(compiler.split()[0]):

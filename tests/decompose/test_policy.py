@@ -140,7 +140,6 @@ def test_composite_operators_stay_whole_in_a_model_that_must_be_functionalized()
         ("mse_loss", lambda x: functional.mse_loss(x, -x)),
         ("loss", lambda x: functional.mse_loss(x, -x)),
         ("cosine_similarity", lambda x: functional.cosine_similarity(x, -x)),
-        ("select", lambda x: x[x.argmin().item()]),
     ],
 )
 def test_disabling_what_nothing_runs_whole_says_so(name, function):

@@ -17,7 +17,7 @@ from ingot.runtime import file_format, load, trees
 from ingot.toolchain import build_folder
 
 TABLE = file_format.PREAMBLE.size + file_format.EXTENT.size
-TABLE_END = TABLE + 6 * file_format.SECTION.size
+TABLE_END = TABLE + 8 * file_format.SECTION.size
 
 
 @pytest.fixture(scope="module")
@@ -78,14 +78,14 @@ def test_damage_is_named(folder, change, message):
 @pytest.mark.parametrize(
     ("index", "change", "message"),
     [
-        (5, {"offset": 2**64 - 64}, "section table is wrong"),
-        (5, {"size": 2**64 - 1}, "section table is wrong"),
-        (5, {"offset": 0}, "section table is wrong"),
-        (5, {"size": 8}, "wrong size"),
+        (-1, {"offset": 2**64 - 64}, "section table is wrong"),
+        (-1, {"size": 2**64 - 1}, "section table is wrong"),
+        (-1, {"offset": 0}, "section table is wrong"),
+        (-1, {"size": 8}, "wrong size"),
         (1, {"tag": b"HASH"}, "section table is wrong"),
         (1, {"tag": b"NEXT", "flags": 1}, "needs support for section 'NEXT'"),
-        (1, {"tag": b"NEXT"}, "does not say how Python calls it"),
-        (2, {"tag": b"NEXT", "flags": 0}, "a section is missing"),
+        (1, {"tag": b"NEXT"}, "a section is missing"),
+        (4, {"tag": b"NEXT", "flags": 0}, "a section is missing"),
     ],
 )
 def test_a_wrong_table_is_refused_although_its_checksum_holds(folder, index, change, message):
@@ -141,7 +141,7 @@ def test_paths_that_are_no_build(folder):
     ]:
         with pytest.raises(FormatError, match=message):
             load(path)
-    with pytest.raises(IngotError, match="without `runtime`"):
+    with pytest.raises(IngotError, match="is not a runtime folder"):
         load(folder, runtime=folder)
 
 

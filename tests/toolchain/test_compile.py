@@ -138,7 +138,7 @@ def test_weights_are_written_in_row_major_order_without_a_copy(tmp_path):
     content = (tmp_path / "file").read_bytes()
     assert content.endswith(b"\3" + bytes(127) + large.tobytes() + bytes(3))
     assert weights_file.write_memory(artifact, sample.CONVENTIONS)[:] == content
-    assert file_format.verify_and_read_conventions(tmp_path / "file").startswith(b"{")
+    assert file_format.read_file(tmp_path / "file")[b"PYTH"].startswith(b"{")
 
 
 def test_state_of_zeros_takes_no_room():

@@ -52,7 +52,7 @@ def test_builds_are_reproducible_and_hold_no_paths(folder, tmp_path, monkeypatch
     assert contents(build(tmp_path / "deeper" / "again")) == files
     assert {file for file in files if "/" not in file} == {
         *("model.h", "libmodel.so", "libmodel.a", "model.ingot", "src", "example.c"),
-        *("Makefile", "CMakeLists.txt", ".ingot-build.json"),
+        *("Makefile", "CMakeLists.txt", ".ingot-build.json", "size_report.txt"),
     }
     for place in (tmp_path, weights_file.__file__.rpartition("/toolchain")[0]):
         assert not [file for file, data in files.items() if data and os.fsencode(place) in data]

@@ -9,12 +9,14 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from ingot.cli.build import build
+from ingot.cli.build import build, pack
 from ingot.cli.cache import cache
+from ingot.cli.contents import inspect
 from ingot.cli.inspection import explain, profile, verify
 from ingot.cli.ops import ops
 from ingot.cli.reports import ReportCommand
 from ingot.cli.run import run
+from ingot.cli.runtime import runtime
 from ingot.errors import IngotError
 
 DONE, FAILED, WRONG_COMMAND_LINE = 0, 1, 2
@@ -26,8 +28,10 @@ _UsageError: Any = typer.BadParameter.__base__
 
 application = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 application.command()(build)
+application.command()(pack)
+application.command()(runtime)
 application.command()(run)
-for _report in (explain, verify, profile, cache):
+for _report in (inspect, explain, verify, profile, cache):
     application.command(cls=ReportCommand)(_report)
 application.add_typer(ops, name="ops")
 

@@ -1,9 +1,9 @@
-"""`ingot build`: compiles a model into a build folder, and says what it made."""
+"""`ingot build` and `pack`: compile a model into a folder or a file, and say what they made."""
 
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import typer
 from rich.filesize import decimal
@@ -13,16 +13,30 @@ from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ra
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.precision import KeepFloat32, Precision
 from ingot.codegen.artifact import Artifact, PortSummary
+from ingot.decompose.public import Decompositions
 from ingot.ir.sizes import LARGEST_SIZE
 from ingot.options import Options
 from ingot.progress import shown_progress
+from ingot.toolchain import packed_file
+
+Gradients: TypeAlias = Annotated[
+    bool, typer.Option("--gradients", help="Adds entry points for the gradients.")
+]
+GradientsOf: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="The same, for only these. May be repeated."),
+]
+Dump: TypeAlias = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Writes each stage of the compiler here.")
+]
+Target: TypeAlias = Annotated[str, typer.Option(help="The machine to compile for.")]
 
 
 def build(
     model: Model,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The build folder.")],
     name: Annotated[str, typer.Option(help="Names the files and the C symbols.")] = "model",
-    target: Annotated[str, typer.Option(help="The machine to compile for.")] = "native",
+    target: Target = "native",
     precision: Precision = "float32",
     keep_float32: KeepFloat32 = None,
     library: Libraries = None,
@@ -30,16 +44,9 @@ def build(
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
-    gradients: Annotated[
-        bool, typer.Option("--gradients", help="Adds entry points for the gradients.")
-    ] = False,
-    gradients_of: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="The same, for only these. May be repeated."),
-    ] = None,
-    dump: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Writes each stage of the compiler here.")
-    ] = None,
+    gradients: Gradients = False,
+    gradients_of: GradientsOf = None,
+    dump: Dump = None,
 ) -> None:
     """Compile a model into a C library."""
     started = time.monotonic()
@@ -48,29 +55,62 @@ def build(
     source, examples = read_model(model, library)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        shapes, policy = dynamic_shapes(ranges), read_policy(decompose, keep, experimental)
-        options = Options.parse(
-            {
-                "precision": precision,
-                "keep_float32": keep_float32,
-                "decompositions": policy,
-                "gradients": gradients_of or gradients,
-                "dump": dump,
-            }
-        )
+        policy, shapes = read_policy(decompose, keep, experimental), dynamic_shapes(ranges)
+        options = read_options(precision, keep_float32, policy, gradients_of or gradients, dump)
         artifact = api.build_folder(source, examples, shapes, out, name, target, options, progress)
     print(f"Built {out} in {time.monotonic() - started:.1f} s")
-    print(*(f"  {line}" for line in _summary(artifact, out, name)), sep="\n")
+    print(*(f"  {line}" for line in _entries(artifact)), sep="\n")
+    for file, what in ((f"lib{name}.so", "code"), (f"{name}.ingot", "weights")):
+        print(f"  {file}: {decimal((out / file).stat().st_size)} of {what}")
 
 
-def _summary(artifact: Artifact, out: Path, name: str) -> Iterator[str]:
+def pack(
+    model: Model,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE.ingot", help="The file.")],
+    embed: Annotated[
+        bool, typer.Option("--embed", help="Writes it as C: an array named after the file.")
+    ] = False,
+    precision: Precision = "float32",
+    keep_float32: KeepFloat32 = None,
+    library: Libraries = None,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+    gradients: Gradients = False,
+    gradients_of: GradientsOf = None,
+    dump: Dump = None,
+) -> None:
+    """Write a model as one file of data, for a runtime to load."""
+    ranges = parse_ranges(dynamic or [])
+    packed_file.check_target(out, embed)
+    source, examples = read_model(model, library)
+    with shown_progress(in_logs=True) as progress:
+        progress("Loading PyTorch")
+        policy, shapes = read_policy(decompose, keep, experimental), dynamic_shapes(ranges)
+        options = read_options(precision, keep_float32, policy, gradients_of or gradients, dump)
+        artifact = api.pack_file(source, examples, shapes, out, embed, options, progress)
+    print(f"Packed {out}: {decimal(out.stat().st_size)}")
+    print(*(f"  {line}" for line in _entries(artifact)), sep="\n")
+
+
+def read_options(
+    precision: str,
+    keep_float32: list[str] | None,
+    policy: Decompositions,
+    gradients: list[str] | bool,
+    dump: Path | None = None,
+) -> Options:
+    given = {"precision": precision, "keep_float32": keep_float32, "gradients": gradients}
+    return Options.parse({**given, "decompositions": policy, "dump": dump})
+
+
+def _entries(artifact: Artifact) -> Iterator[str]:
     for entry in artifact.entries:
         inputs, outputs = (", ".join(map(_port, ports)) for ports in (entry.inputs, entry.outputs))
         yield f"{entry.name}({inputs}) -> {outputs or 'nothing'}"
         for symbol, (low, high) in entry.ranges.items():
             yield f"  {low} <= {symbol}" + (f" <= {high}" if high < LARGEST_SIZE else "")
-    for file, what in ((f"lib{name}.so", "code"), (f"{name}.ingot", "weights")):
-        yield f"{file}: {decimal((out / file).stat().st_size)} of {what}"
 
 
 def _port(port: PortSummary) -> str:

@@ -14,13 +14,16 @@ from ingot.runtime.model import Entry, entries_of
 
 
 def run(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A build folder.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A build folder, or a .ingot file.")],
     inputs: Annotated[
         Path, typer.Argument(metavar="INPUTS.npz", help="Arrays by input name, or in order.")
     ],
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="OUTPUTS.npz", help="Where the outputs go.")
     ],
+    runtime: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The runtime for a .ingot file.")
+    ] = None,
     entry: Annotated[
         str | None, typer.Option(help="The entry point, if there are several.")
     ] = None,
@@ -29,7 +32,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a built model on NumPy arrays."""
-    chosen = _choose(entries_of(load(path, threads=threads)), entry)
+    chosen = _choose(entries_of(load(path, runtime=runtime, threads=threads)), entry)
     signature = chosen.signature
     arrays = read_inputs(inputs, [port.name for port in signature.inputs])
     if out.exists() and out.samefile(inputs):

@@ -35,6 +35,16 @@ class EntrySummary:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some code of a library, for the report of its size."""
+
+    symbol: str = ""
+    """It is in the names of its generated functions."""
+    files: tuple[str, ...] = ()
+    """Those that it needs whole, and may share; without their suffix."""
+
+
+@dataclass(frozen=True)
 class Artifact:
     """A compiled model before the C compiler has seen it. Nothing in it depends on a CPU."""
 
@@ -55,3 +65,9 @@ class Artifact:
     state_identity: bytes = bytes(32)
     slots: Mapping[str, int] = field(default_factory=dict)
     """The place of each symbol in the array of sizes, by name."""
+    packed_plan: bytes = b""
+    """The Plan as data, for runtimes. A model that stays in this process has no need of it."""
+    operators: str = ""
+    """The text of its list of operators."""
+    parts: Mapping[Part, frozenset[str]] = field(default_factory=dict)
+    """The code of each kernel, with the operators that it serves."""

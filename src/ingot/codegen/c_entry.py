@@ -35,6 +35,7 @@ class EntryPrinter:
             *(str(len(counted)) for counted in counts),
             *(f"{prefix}_{table}" if rows else "NULL" for table, rows in tables.items()),
             *(f"{prefix}_{name}" for name in ("violated", "shapes", "arena_bytes", "run")),
+            "NULL",
         ]
         return "{" + ", ".join(fields) + "}"
 
@@ -150,10 +151,14 @@ class EntryPrinter:
 
 
 def _sites(call: Call) -> str:
+    return string("\0".join(texts)) if (texts := site_texts(call)) else "NULL"
+
+
+def site_texts(call: Call) -> list[str]:
     """What to say of each place where the call can fail."""
     origins = dict(zip(call.kernel.body.nodes, call.origins, strict=True))
     texts = [
         f"{node.op.message} ({origins[node]})" if isinstance(node.op, Check) else str(origins[node])
         for node in call.kernel.fallible_nodes
     ]
-    return string("\0".join(text.replace("\0", " ") for text in texts)) if texts else "NULL"
+    return [text.replace("\0", " ") for text in texts]

@@ -122,7 +122,7 @@ def _body(
 def _library_call(
     kernel: Kernel, call: c_library.LibraryCall, name: str, slots: Mapping[str, int]
 ) -> Iterator[str]:
-    kind, formulas = f"ig_{call.name}_shape", list(c_library.formulas(call.shape))
+    kind, formulas = f"ig_{call.name}_shape", list(c_library.numbers(call.shape))
     fields = [f".{key} = {c_library.initializer_text(part)}," for key, part in call.shape.items()]
     if all(isinstance(size, int) for size in formulas):
         yield c_syntax.definition(f"static const {kind} {name}_shape", fields)

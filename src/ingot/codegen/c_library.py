@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from ingot.codegen import c_syntax
 from ingot.ir import layout, sizes
 from ingot.ir.dtypes import DType
@@ -13,7 +15,16 @@ from ingot.ir.library import PANEL, Attention, Conv, Depthwise, Matmul, Product,
 from ingot.ir.quantized import Quantized
 from ingot.ir.sizes import Expr, Shape, Size
 
-Initializer: TypeAlias = Size | str | Sequence["Initializer"] | Mapping[str, "Initializer"]
+
+@dataclass(frozen=True)
+class Spelt:
+    """A constant as C spells it, and as a file holds it."""
+
+    text: str
+    bits: int
+
+
+Initializer: TypeAlias = Size | Spelt | Sequence["Initializer"] | Mapping[str, "Initializer"]
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ def describe(node: Node, orders: Orders) -> LibraryCall:
             shape = _image(node, windows, strides[0]) | {
                 "input_channels": first.shape[-1],
                 "output_channels": columns,
-                "dtype": "IG_INT8" if second.dtype is DType.uint8 else "IG_BFLOAT16",
+                "dtype": _code(DType.int8 if second.dtype is DType.uint8 else second.dtype),
             }
             operands += [None] * (3 - len(operands))
         case Depthwise(windows, group):
@@ -95,24 +106,29 @@ def unused_parts(nodes: Sequence[Node]) -> tuple[str, ...]:
     return tuple(macro for macro in used if nodes and not used[macro])
 
 
-def formulas(initializer: Initializer) -> Iterator[Size]:
-    if isinstance(initializer, int | Expr):
-        yield initializer
-    elif not isinstance(initializer, str):
+def numbers(initializer: Initializer) -> Iterator[Size]:
+    """The fields in order, which is part of the file format."""
+    if isinstance(initializer, int | Expr | Spelt):
+        yield initializer.bits if isinstance(initializer, Spelt) else initializer
+    else:
         for part in initializer.values() if isinstance(initializer, Mapping) else initializer:
-            yield from formulas(part)
+            yield from numbers(part)
 
 
 def initializer_text(initializer: Initializer) -> str:
     if isinstance(initializer, int | Expr):
         return c_syntax.size_text(initializer)
-    if isinstance(initializer, str):
-        return initializer
+    if isinstance(initializer, Spelt):
+        return initializer.text
     if isinstance(initializer, Mapping):
         parts = [f".{name} = {initializer_text(part)}" for name, part in initializer.items()]
     else:
         parts = [initializer_text(part) for part in initializer]
     return "{" + ", ".join(parts) + "}"
+
+
+def _code(dtype: DType) -> Spelt:
+    return Spelt(c_syntax.dtype_code(dtype), dtype.value)
 
 
 def _right_matrices(op: Product, value: Value, strides: Shape) -> Initializer:
@@ -121,9 +137,9 @@ def _right_matrices(op: Product, value: Value, strides: Shape) -> Initializer:
 
 def _matrices(value: Value, strides: Shape, packed: bool) -> Initializer:
     return {
-        "dtype": c_syntax.dtype_code(value.dtype),
+        "dtype": _code(value.dtype),
         "packed": int(packed),
-        "batch_stride": strides[: -3 if packed else -2],
+        "batch_stride": (*strides[: -3 if packed else -2], 0)[:2],
         "row_stride": strides[-2],
         "column_stride": strides[-1],
     }
@@ -141,7 +157,7 @@ def _image(node: Node, windows: Sequence[Window], strides: Shape) -> dict[str, I
 
 def _attention(node: Node, op: Attention, strides: Sequence[Shape]) -> dict[str, Initializer]:
     query, key, value, *masks = node.inputs
-    mask_kind = "NONE" if not masks else "BOOL" if masks[0].dtype is DType.bool else "ADDED"
+    mask_kind = 0 if not masks else 1 if masks[0].dtype is DType.bool else 2
     names = ("query", "key", "value", "mask")
     return {
         "batch": query.shape[0],
@@ -151,8 +167,10 @@ def _attention(node: Node, op: Attention, strides: Sequence[Shape]) -> dict[str,
         "keys": key.shape[2],
         "depth": query.shape[3],
         "value_depth": value.shape[3],
-        **{name: each[:3] for name, each in zip(names, strides, strict=False)},
-        "mask_kind": f"IG_MASK_{mask_kind}",
+        **{name: each[:3] for name, each in zip(names, [*strides, (0, 0, 0)], strict=False)},
+        "mask_kind": Spelt(f"IG_MASK_{('NONE', 'BOOL', 'ADDED')[mask_kind]}", mask_kind),
         "causal": int(op.causal),
-        "scale": c_syntax.literal(op.scale, DType.float32),
+        "scale": Spelt(
+            c_syntax.literal(op.scale, DType.float32), int(np.float32(op.scale).view(np.uint32))
+        ),
     }

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ingot.codegen import c_syntax
-from ingot.codegen.artifact import Artifact, EntrySummary, PortSummary, Section
+from ingot.codegen.artifact import Artifact, EntrySummary, Part, PortSummary, Section
 from ingot.codegen.c_entry import EntryPrinter
 from ingot.codegen.c_kernel import KernelSource, kernel_name, print_kernel
 from ingot.codegen.c_library import unused_parts
@@ -33,40 +34,59 @@ def generate(plan: Plan, scheduled: Mapping[Kernel, Scheduled]) -> Artifact:
     slots = {name: slot for slot, name in enumerate(sorted({symbol.name for symbol in known}))}
     names = {kernel: kernel_name(kernel, number) for number, kernel in enumerate(scheduled)}
     kernels = [print_kernel(k, loops, names[k], known, slots) for k, loops in scheduled.items()]
-    plan_hash = hashlib.sha256(plan_text(plan, comments=False).encode()).digest()
-    sources = {f"kernels{number}.c": text for number, text in enumerate(_shards(kernels))}
-    sources["program.c"] = _program(plan, plan_hash, names, slots)
+    outline = without_code(plan)
+    sources = {f"kernels{number}.c": text for number, text in enumerate(shards(kernels))}
+    sources["program.c"] = _program(plan, outline.plan_hash, names, slots)
     ops = (node.op for kernel in scheduled for node in kernel.body.nodes)
     exports = [op.function for op in ops if isinstance(op, Custom)]
-    sources |= {x.file: x.text for x in (*exports, *(each.kind for each in _objects(plan)))}
-    return Artifact(
-        sources,
-        frozenset(kernel.library for kernel in kernels if kernel.library),
-        plan_hash,
-        _section(plan.weights),
-        _section(plan.state),
-        tuple(map(_summary, plan.schedules)),
-        unused_parts([node for kernel in scheduled if (node := kernel.library_node)]),
-        {kernel.name: kernel.text for kernel in kernels},
-        tuple(instance.state for instance in _objects(plan)),
+    sources |= {x.file: x.text for x in (*exports, *(each.kind for each in objects_of(plan)))}
+    return replace(
+        outline,
+        sources=sources,
+        libraries=frozenset(kernel.library for kernel in kernels if kernel.library),
+        unused=unused_parts([node for kernel in scheduled if (node := kernel.library_node)]),
+        kernels={kernel.name: kernel.text for kernel in kernels},
         slots=slots,
+        parts=_parts(plan, dict(zip(scheduled, kernels, strict=True))),
     )
 
 
-def _objects(plan: Plan) -> list[Instance]:
+def _parts(plan: Plan, printed: Mapping[Kernel, KernelSource]) -> dict[Part, frozenset[str]]:
+    parts: dict[Part, frozenset[str]] = {}
+    for call in (call for schedule in plan.schedules for call in schedule.calls):
+        source, op = printed[call.kernel], call.kernel.body.nodes[-1].op
+        file = op.function.file.removesuffix(".c") if isinstance(op, Custom) else source.library
+        part = Part(source.name, (file,) if file else ())
+        parts[part] = parts.get(part, frozenset()) | call.operators
+    return parts
+
+
+def without_code(plan: Plan) -> Artifact:
+    return Artifact(
+        {},
+        frozenset(),
+        hashlib.sha256(plan_text(plan, comments=False).encode()).digest(),
+        _section(plan.weights),
+        _section(plan.state),
+        tuple(map(_summary, plan.schedules)),
+        objects=tuple(instance.state for instance in objects_of(plan)),
+    )
+
+
+def objects_of(plan: Plan) -> list[Instance]:
     return [x.contents for x in plan.state.offsets if isinstance(x.contents, Instance)]
 
 
-def _shards(kernels: Sequence[KernelSource]) -> Iterator[str]:
-    shards: list[list[KernelSource]] = []
+def shards(kernels: Sequence[KernelSource]) -> Iterator[str]:
+    groups: list[list[KernelSource]] = []
     room = 0
     for kernel in kernels:
         if room <= 0:
-            shards.append([])
+            groups.append([])
             room = _LINES_IN_A_SHARD
-        shards[-1].append(kernel)
+        groups[-1].append(kernel)
         room -= kernel.text.count("\n")
-    for shard in shards:
+    for shard in groups:
         headers = sorted({"loops", *(header for kernel in shard for header in kernel.headers)})
         includes = "".join(f'#include "{header}.h"\n' for header in headers)
         definitions = dict.fromkeys(text for kernel in shard for text in kernel.definitions)
@@ -81,10 +101,10 @@ def _program(
     records = [f"{entry.record()}," for entry in entries]
     fields = [
         "{" + ", ".join(map(str, plan_hash)) + "},",
-        f"{plan.weights.size}, {plan.state.size}, {_generator_offset(plan)},",
+        f"{plan.weights.size}, {plan.state.size}, {generator_offset(plan)},",
         f"{len(slots)}, {len(entries)}, entries,",
     ]
-    classes = [f"IG_LINK_NAME({instance.kind.symbol})" for instance in _objects(plan)]
+    classes = [f"IG_LINK_NAME({instance.kind.symbol})" for instance in objects_of(plan)]
     table = [f"extern const struct ig_class {name};\n" for name in dict.fromkeys(classes)]
     rows = [f"&{name}," for name in classes]
     table += [c_syntax.definition("static const struct ig_class *const classes[]", rows)]
@@ -101,7 +121,7 @@ def _program(
     )
 
 
-def _generator_offset(plan: Plan) -> int:
+def generator_offset(plan: Plan) -> int:
     generators = {schedule.signature.generator for schedule in plan.schedules}
     placed = plan.state.offsets.items()
     return next((sizes.typical(at) for x, at in placed if x.contents in generators), -1)

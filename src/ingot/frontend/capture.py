@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ from ingot.ir.sizes import Symbol
 ONLY_ENTRY = "forward"
 """The name of the entry point of a source that is not a dict."""
 
+_ENTRY_NAME = re.compile(r"[A-Za-z_]\w*(::[\w.]+(\([ -~]*)?)?", re.ASCII)
 _STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 ONE_TRACE_AT_A_TIME: Any = threading.RLock()
 """PyTorch's tracers change its global tables while they run."""
@@ -63,6 +65,12 @@ class Capture:
     example_sizes: Mapping[str, Mapping[Symbol, int]]
     values: Mapping[str, Mapping[Node, Any]]
     """For each entry point, what each node of PyTorch's graph became."""
+
+    @property
+    def schemas(self) -> dict[str, str]:
+        """Of its operators, by the names that origins give them."""
+        operators = {decision.operator for decision in self.decisions}
+        return {str(operator): torch_private.schema(operator) for operator in operators}
 
 
 def _ignore(name: str, program: ExportedProgram) -> None:
@@ -156,8 +164,10 @@ def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tupl
     if not source:
         raise IngotError("the dict of entry points is empty")
     for name in source:
-        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
-            raise IngotError(f"the entry point {name!r} needs a name that is a C identifier")
+        if not (isinstance(name, str) and _ENTRY_NAME.fullmatch(name)):
+            raise IngotError(
+                f"the entry point {name!r} needs a name that is a C identifier, or a schema"
+            )
     for what, given in (("example_inputs", examples), ("dynamic_shapes", dynamic_shapes)):
         if given is not None and not (isinstance(given, Mapping) and set(given) <= set(source)):
             raise IngotError(f"{what} must be a dict by entry point: {', '.join(source)}")

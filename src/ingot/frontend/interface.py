@@ -1,12 +1,13 @@
 """The arguments of an entry point: their names, their nesting, and their ports."""
 
 import inspect
+import keyword
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ingot.errors import IngotError
-from ingot.frontend import structure
+from ingot.frontend import structure, torch_private
 from ingot.frontend.structure import Path, Structure
 
 
@@ -74,7 +75,16 @@ def bind_examples(function: Callable[..., Any], examples: Any) -> BoundExamples:
     return BoundExamples(Arguments.of(values, len(bound.args)), len(args), groups)
 
 
+def _parameter(declared: torch_private.Parameter) -> inspect.Parameter:
+    """The operator itself says what is missing, so all have a default."""
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    name = declared.name + "_" * keyword.iskeyword(declared.name)
+    return inspect.Parameter(name, kinds[declared.keyword_only], default=None)
+
+
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    if isinstance(function, torch_private.OpOverload):
+        return inspect.Signature(list(map(_parameter, torch_private.parameters(function))))
     try:
         return inspect.signature(function)
     except ValueError:  # Built-in functions have none.

@@ -1,7 +1,7 @@
 """Calls of the user's own C functions, and the objects that they work on."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Op, TensorType, Weight
@@ -9,6 +9,21 @@ from ingot.ir.sizes import Size
 
 HANDLE = TensorType(DType.uint64, ())
 """An object, in a Graph, is its address."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument or a result of a custom operator, for a runtime to check calls against."""
+
+    kind: Literal["tensor", "number", "string", "instance"]
+    dtypes: frozenset[DType] = frozenset()
+    is_list: bool = False
+    is_optional: bool = False
+    is_written: bool = False
+    is_like_first: bool = False
+    """Whether it has the type of the first tensor."""
+    owner: "Export | None" = None
+    """The class of an instance."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,7 @@ class Export:
     file: str = field(repr=False)
     text: str = field(repr=False)
     """Of that file, a translation unit."""
+    parameters: tuple[Parameter, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

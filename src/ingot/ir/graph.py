@@ -50,6 +50,12 @@ class Origin:
     node: str = ""
     """The name of the call in PyTorch's graph."""
 
+    @property
+    def listed(self) -> frozenset[str]:
+        """The operator as lists name it, as in `aten::add.Tensor`; nothing if it is none."""
+        name = self.operator.replace(".", "::", 1).removesuffix(".default")
+        return frozenset([name] if "::" in name else [])
+
     def __str__(self) -> str:
         return f"{self.operator} at {self.line}" if self.line else self.operator
 

@@ -85,6 +85,10 @@ class Call:
     origins: tuple[Origin, ...]
     """One for each node of the kernel, which other calls may share."""
 
+    @property
+    def operators(self) -> frozenset[str]:
+        return frozenset().union(*(origin.listed for origin in self.origins))
+
 
 @dataclass(frozen=True)
 class Copy:

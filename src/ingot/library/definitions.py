@@ -27,5 +27,7 @@ class Ways:
 
 NAMESPACES: dict[str, Site] = {}
 SITES: dict[OpOverload, Site] = {}
+NATIVES: dict[OpOverload, Any] = {}
+"""The `CFunction` or `Expression` of each operator that has one."""
 CLASSES: dict[str, Any] = {}
 """By `namespace::Name`."""

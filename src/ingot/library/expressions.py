@@ -117,6 +117,17 @@ class Expression:
         function = self._function(wide, len(operands), ", ".join(spelt))
         return builder.cast(builder.apply(Pointwise(function), *operands), result.dtype)
 
+    def functions(self) -> list[Function]:
+        """Those that its calls can use. An integer argument would be part of the function."""
+        slots = self._signature.arguments
+        accepted = (x for slot in slots if slot.kind == "Tensor" for x in self._accepted.of(slot))
+        spelt = ", ".join(f"{{{at}}}" for at in range(len(slots)))
+        return [
+            self._function(dtype, len(slots), spelt)
+            for dtype in set(map(computing, accepted))
+            if all(_is_element(slot, dtype) for slot in slots)
+        ]
+
     def _row(self, dtype: DType, arity: int, operands: str) -> Function:
         call = f"{self._symbol}_{dtype}({operands})"
         scalar, definition = {frozenset({dtype}): call}, self._definition(dtype)

@@ -1,6 +1,7 @@
 """An operator that is a C function: how eager calls it, and how it is lowered."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ from ingot.frontend import torch_private
 from ingot.frontend.lowering import Context, Lowered, RefusedError, RuntimeNumber
 from ingot.frontend.objects import custom_object
 from ingot.frontend.tensors import torch_dtype
-from ingot.ir.custom import Argument, Custom, Element, Export, Numbers, Tensors
+from ingot.ir.custom import Argument, Custom, Element, Export, Numbers, Parameter, Tensors
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import TensorType, Value
 from ingot.library import eager
@@ -38,6 +39,23 @@ class CFunction:
     def _native(self) -> eager.Function:
         signature = self._signature
         return eager.Function(self._export(), signature.arguments + signature.results)
+
+    def export(self) -> Export:
+        signature = self._signature
+        slots = [(x, False) for x in signature.arguments] + [(x, True) for x in signature.results]
+        return replace(self._export(), parameters=tuple(self._parameter(*each) for each in slots))
+
+    def _parameter(self, slot: Slot, is_result: bool) -> Parameter:
+        flags = slot.is_list, slot.is_optional, slot.is_written
+        if slot.kind == "Tensor":
+            dtypes = frozenset(DType) if is_result else self._accepted.of(slot)
+            return Parameter("tensor", dtypes, *flags, is_result and not self._shape)
+        if slot.kind == "Object":
+            owner = slot.python_class._kind.export()
+            return Parameter("instance", is_optional=slot.is_optional, owner=owner)
+        if slot.kind == "String":
+            return Parameter("string", is_optional=slot.is_optional)
+        return Parameter("number", frozenset({slot.dtype}), *flags)
 
     def run(self, *values: Any) -> list[Any]:
         slots, tensors = self._signature.results, iter(self._empty_results(values))
@@ -99,7 +117,7 @@ class CFunction:
         if any(len(x.shape) > MAX_RANK or type(x) is not TensorType for x in types):
             raise RefusedError(f"C gives only real tensors of up to {MAX_RANK} axes")
         op = Custom(
-            self._export(), tuple(arguments), tuple(types), tuple(call.copies), signature.is_ordered
+            self.export(), tuple(arguments), tuple(types), tuple(call.copies), signature.is_ordered
         )
         outputs = iter(context.builder.emit(op, *call.inputs))
         results: list[Lowered] = [

@@ -18,7 +18,7 @@ from ingot.frontend.diagnostics import first_line
 from ingot.frontend.lowering import OpOverload
 from ingot.library.c_unit import Unit
 from ingot.library.classes import Kind, Object
-from ingot.library.definitions import CLASSES, NAMESPACES, SITES, Ways
+from ingot.library.definitions import CLASSES, NAMESPACES, NATIVES, SITES, Ways
 from ingot.library.expressions import Expression
 from ingot.library.functions import CFunction
 from ingot.library.registration import Decomposed, register
@@ -188,6 +188,8 @@ class Namespace:
         function = ways.decomposition
         rule = user_rule(operator, function, "custom", str(site)) if function else None
         SITES[operator] = site
+        if native:
+            NATIVES[operator] = native
         IMPLEMENTED[operator] = Implementation(native.lower if native else None, rule)
 
 

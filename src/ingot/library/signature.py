@@ -9,6 +9,7 @@ import torch
 
 from ingot.errors import IngotError, InputError
 from ingot.frontend import torch_private
+from ingot.frontend.tensors import dtype_of
 from ingot.ir.dtypes import DType
 
 _NUMBERS = {
@@ -128,6 +129,9 @@ class Accepted:
         if unknown := [name for name in by_name if name not in names]:
             raise IngotError(f"dtypes names {unknown[0]!r}, but the tensors are {names}")
         self._dtypes = {name: _dtypes(by_name.get(name) or default) for name in names}
+
+    def of(self, slot: Slot) -> frozenset[DType]:
+        return frozenset(map(dtype_of, self._dtypes[slot.name]))
 
     def check(self, operator: str, slot: Slot, dtype: torch.dtype) -> None:
         if dtype not in (accepted := self._dtypes[slot.name]):

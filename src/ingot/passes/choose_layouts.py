@@ -118,6 +118,8 @@ def _insert_copies(graph: Graph) -> Graph:
         stored = not isinstance(layout.beneath(value)[0].op, Full | Iota)
         if stored and place and op.accepts(position, value.shape, place[1]):
             return value
+        if 0 in value.shape:  # The builder would turn any view or copy of it into a `Full`.
+            return builder.emit(COPY, value)[0]
         smaller = without_repeats(builder, value, varying_axes(value) | {value.rank - 1})
         repeated = builder.broadcast(builder.apply(COPY, smaller), value.shape)
         place = layout.placement(repeated, layouts)

@@ -45,7 +45,18 @@ def _in_sequence(buffers: Iterable[Buffer]) -> Region:
 
 
 def _arena(schedule: Schedule) -> Region:
-    buffers, lifetimes = schedule.buffers(Space.ARENA), schedule.lifetimes()
+    lifetimes = schedule.lifetimes()
+    moments = {
+        moment: step.kernel
+        for moment, step in enumerate(accesses(schedule.steps))
+        if isinstance(step, Call) and step.kernel.library_node
+    }
+    return place_buffers({x: lifetimes[x] for x in schedule.buffers(Space.ARENA)}, moments)
+
+
+def place_buffers(lifetimes: Mapping[Buffer, range], kernels: Mapping[int, Kernel] = {}) -> Region:
+    """`kernels` are those whose tops are wanted, by the moments at which they run."""
+    buffers = list(lifetimes)
     alive: defaultdict[int, list[Buffer]] = defaultdict(list)
     for buffer in buffers:
         for moment in lifetimes[buffer]:
@@ -73,9 +84,8 @@ def _arena(schedule: Schedule) -> Region:
     size = _largest(end for alternatives in ends.values() for end in alternatives)
     offsets = {buffer: reduce(sizes.maximum, starts[buffer]) for buffer in buffers}
     beside: defaultdict[Kernel, list[Buffer]] = defaultdict(list)
-    for moment, step in enumerate(accesses(schedule.steps)):
-        if isinstance(step, Call) and step.kernel.library_node:
-            beside[step.kernel] += alive[moment]
+    for moment, kernel in kernels.items():
+        beside[kernel] += alive[moment]
     tops = {
         kernel: reduce(sizes.maximum, _largest(end for x in others for end in ends[x]))
         for kernel, others in beside.items()

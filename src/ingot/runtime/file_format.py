@@ -1,9 +1,12 @@
 """The layout of a .ingot file, and its checksums. docs/file-format.md specifies both."""
 
+import os
 import struct
 import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,8 +22,12 @@ SECTION = struct.Struct("<4sIQQQ")
 
 REQUIRED = 1
 PLAN_HASH, CONVENTIONS, STATE, WEIGHTS = b"HASH", b"PYTH", b"STAT", b"WGHT"
-IDENTITY, OBJECTS = b"IDEN", b"OBJS"
+IDENTITY, OBJECTS, PLAN, OPERATORS = b"IDEN", b"OBJS", b"PLAN", b"OPER"
 
+_KNOWN = frozenset({PLAN_HASH, IDENTITY, STATE, OBJECTS, WEIGHTS})
+"""Those that every reader needs."""
+_BAD_SECTION = "a section does not match its checksum"
+_MOST_SECTIONS = 256
 _BLOCK = 4096
 _CHUNK = 64 * _BLOCK
 
@@ -49,20 +56,81 @@ def checksum(file: Readable, offset: int, size: int) -> int:
     return crc
 
 
-def verify_and_read_conventions(path: Path) -> bytes:
-    """Checks the weights of a file that the C loader has accepted, which checks all the rest."""
-    with path.open("rb") as file:
-        file.seek(PREAMBLE.size)
-        _, count = EXTENT.unpack(file.read(EXTENT.size))
-        records = map(SectionRecord._make, SECTION.iter_unpack(file.read(count * SECTION.size)))
-        sections = {record.tag: record for record in records}
-        weights = sections[WEIGHTS]
-        if checksum(file, weights.offset, weights.size) != weights.checksum:
-            raise FormatError(
-                f"{path} is damaged: the weights do not match their checksum; "
-                "build or copy it again"
-            )
-        if CONVENTIONS not in sections:
-            raise FormatError(f"{path} does not say how Python calls it; build it again")
-        file.seek(sections[CONVENTIONS].offset)
-        return file.read(sections[CONVENTIONS].size)
+@dataclass(frozen=True)
+class File:
+    """A file whose header and checksums are right."""
+
+    path: Path
+    version: int
+    sizes: Mapping[bytes, int]
+    contents: Mapping[bytes, bytes]
+    """Of the sections that Python reads."""
+
+    def __getitem__(self, tag: bytes) -> bytes:
+        if tag not in self.contents:
+            raise damaged(self.path, "a section is missing")
+        return self.contents[tag]
+
+
+def read_file(path: Path) -> File:
+    """Unlike the C loader, this checks the weights too."""
+    try:
+        if path.exists() and not path.is_file():
+            raise FormatError(f"{path} is not an Ingot file")
+        with path.open("rb") as file:
+            version, records = _read_table(path, file)
+            contents = {}
+            for tag, flags, offset, size, expected in records:
+                if flags & REQUIRED and tag not in _KNOWN:
+                    name = tag.decode(errors="replace")
+                    raise FormatError(
+                        f"{path} needs support for section '{name}'; use a newer Ingot"
+                    )
+                if checksum(file, offset, size) != expected:
+                    weights = "the weights do not match their checksum"
+                    raise damaged(path, weights if tag == WEIGHTS else _BAD_SECTION)
+                if tag in (CONVENTIONS, PLAN, OPERATORS):
+                    file.seek(offset)
+                    contents[tag] = file.read(size)
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+    sizes = {record.tag: record.size for record in records}
+    if not sizes.keys() >= _KNOWN:
+        raise damaged(path, "a section is missing")
+    return File(path, version, sizes, contents)
+
+
+def damaged(path: Path, reason: object) -> FormatError:
+    return FormatError(f"{path} is damaged: {reason}; build or copy it again")
+
+
+def _read_table(path: Path, file: BinaryIO) -> tuple[int, list[SectionRecord]]:
+    head, length = file.read(PREAMBLE.size + EXTENT.size), os.fstat(file.fileno()).st_size
+    if not head.startswith(MAGIC):
+        raise FormatError(f"{path} is not an Ingot file")
+    if len(head) < PREAMBLE.size + EXTENT.size:
+        raise damaged(path, "it is cut short")
+    (_, version, crc), (size, count) = (
+        PREAMBLE.unpack_from(head),
+        EXTENT.unpack(head[PREAMBLE.size :]),
+    )
+    if version > VERSION:
+        raise FormatError(
+            f"{path} has format version {version}, but this Ingot reads up to version {VERSION}; "
+            "use a newer Ingot"
+        )
+    table = file.read(min(count, _MOST_SECTIONS) * SECTION.size)
+    if (
+        not version
+        or len(table) != count * SECTION.size
+        or zlib.crc32(head[PREAMBLE.size :] + table) != crc
+    ):
+        raise damaged(path, "it is cut short" if length < size else "its header is wrong")
+    if length != size:
+        raise damaged(path, "it is cut short" if length < size else "it is too long")
+    records, used = list(map(SectionRecord._make, SECTION.iter_unpack(table))), file.tell()
+    for record in records:
+        if record.offset % ALIGNMENT or not used <= record.offset <= size - record.size:
+            raise damaged(path, "its section table is wrong")
+        used = record.offset + record.size
+    return version, records

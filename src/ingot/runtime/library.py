@@ -177,12 +177,14 @@ class Program:
             index = len(found)
             inputs = self._ports("input", index, entry.input_count)
             outputs = self._ports("output", index, entry.output_count)
-            found.append(Signature(index, entry.name.decode(), inputs, outputs))
+            found.append(Signature(index, entry.name.decode(errors="replace"), inputs, outputs))
         return found
 
     def _ports(self, role: str, entry: int, count: int) -> tuple[Port, ...]:
         ports = (self.library.functions[role](self.address, entry, i) for i in range(count))
         return tuple(
-            Port(port.name.decode(), DType(port.dtype), port.rank, bool(port.mutated))
+            Port(
+                port.name.decode(errors="replace"), DType(port.dtype), port.rank, bool(port.mutated)
+            )
             for port in ports
         )

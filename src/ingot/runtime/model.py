@@ -1,22 +1,19 @@
-"""A compiled model as Python calls it, and the loading of one from a build folder."""
+"""A compiled model as Python calls it."""
 
 import numbers
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter, itemgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ingot.errors import FormatError, IngotError, InputError
+from ingot.errors import InputError
 from ingot.ir.convention import Convention, Leaf
 from ingot.runtime import operands, trees
 from ingot.runtime.calls import caller_for, shortcut
-from ingot.runtime.file_format import verify_and_read_conventions
-from ingot.runtime.library import Library, Program, Signature
-from ingot.runtime.sessions import Sessions, requested_threads
+from ingot.runtime.library import Program, Signature
+from ingot.runtime.sessions import Sessions
 from ingot.runtime.trees import Restructure
 
 
@@ -204,50 +201,3 @@ def make_model(
         for s in signatures
     }
     return Model(sessions, entries, in_torch=tensors_by_default)
-
-
-def load(
-    path: str | os.PathLike[str],
-    *,
-    runtime: str | os.PathLike[str] | None = None,
-    threads: int | None = None,
-) -> Model:
-    """Loads a build folder. It holds native code, so load only what you trust."""
-    if runtime is not None:
-        raise IngotError(
-            "this version of Ingot has no separate runtimes; "
-            "load a folder made by ingot.build, without `runtime`"
-        )
-    threads = requested_threads(threads)
-    try:
-        weights, library = _find_build(Path(path))
-        program = Program(Library(library, weights.stem), weights)
-        encoded = verify_and_read_conventions(weights)
-    except OSError as error:
-        raise FormatError(f"cannot read {error.filename or path}: {error.strerror}") from None
-    try:
-        conventions = trees.conventions_from_json(encoded)
-        return make_model(
-            program, conventions, threads=threads, restructure={}, tensors_by_default=False
-        )
-    except ValueError as error:
-        raise FormatError(f"{weights} is damaged: {error}; build it again") from None
-
-
-def _find_build(folder: Path) -> tuple[Path, Path]:
-    """The weights and the library in a build folder."""
-    if folder.is_file():
-        raise FormatError(f"{folder} is a file; load the folder that ingot.build wrote")
-    names = sorted(os.listdir(folder))
-    weights = {name.removesuffix(".ingot") for name in names if name.endswith(".ingot")}
-    libraries = {name[3:-3] for name in names if name.startswith("lib") and name.endswith(".so")}
-    builds = sorted(weights & libraries)
-    if len(builds) == 1:
-        return folder / f"{builds[0]}.ingot", folder / f"lib{builds[0]}.so"
-    if builds:
-        raise FormatError(f"{folder} holds several builds, {builds}; give each its own folder")
-    if len(weights) == 1:
-        raise FormatError(f"{folder / f'lib{min(weights)}.so'} is missing; build it again")
-    if len(libraries) == 1 and f"{min(libraries)}.h" in names:
-        raise FormatError(f"{folder / f'{min(libraries)}.ingot'} is missing; build it again")
-    raise FormatError(f"{folder} is not a build folder: it has no NAME.ingot and libNAME.so")

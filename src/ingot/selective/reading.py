@@ -42,14 +42,19 @@ def read_list(path: Path) -> OperatorList:
     try:
         content = path.read_bytes()
         is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return _parse(content.decode("utf-16" if is_wide else "utf-8-sig"))
+        return parse_list(content.decode("utf-16" if is_wide else "utf-8-sig"), str(path))
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise FormatError(f"{path} is not UTF-8 text, so it is no list of operators") from None
+
+
+def parse_list(text: str, source: str) -> OperatorList:
+    try:
+        return _parse(text)
     except (_MistakeError, yaml.YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).replace(' in "<unicode string>",', " at").split())
-        raise FormatError(f"{path} is no list of operators: {cause}") from None
+        raise FormatError(f"{source} is no list of operators: {cause}") from None
 
 
 def _parse(text: str) -> OperatorList:

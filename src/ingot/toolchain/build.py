@@ -1,4 +1,4 @@
-"""The two things to make of an Artifact: a build folder, or a model in this process."""
+"""What to make of generated C: a build folder, a runtime folder, or a model in this process."""
 
 import ctypes
 import os
@@ -10,6 +10,8 @@ from pathlib import Path
 from ingot.codegen.artifact import Artifact
 from ingot.errors import FormatError, ToolchainError
 from ingot.ir.convention import Convention
+from ingot.packing.c_runtime import RuntimeSource
+from ingot.runtime.contents import CONTENTS, Contents
 from ingot.runtime.library import Library, Program
 from ingot.runtime.model import Model, make_model
 from ingot.runtime.sessions import requested_threads
@@ -18,8 +20,16 @@ from ingot.toolchain import weights_file
 from ingot.toolchain.compiler import find_archiver, find_compiler
 from ingot.toolchain.folder import check_folder, replacing_build
 from ingot.toolchain.objects import Recipe
-from ingot.toolchain.project import OPERATOR_LIST, TEMPLATES, check_name, project_files
-from ingot.toolchain.sources import gather_sources, runtime_sources
+from ingot.toolchain.project import (
+    OPERATOR_LIST,
+    SIZE_REPORT,
+    TEMPLATES,
+    check_name,
+    describe_model,
+    project_files,
+)
+from ingot.toolchain.size_report import Blame, size_report
+from ingot.toolchain.sources import executor_sources, gather_sources, runtime_sources
 
 
 def _silent(_message: str) -> None:
@@ -41,7 +51,7 @@ def check_request(out: Path, name: str, target: str) -> None:
     find_compiler(target)
     find_archiver()
     files = [f"{name}.h", f"{name}.ingot", f"lib{name}.so", f"lib{name}.a", *TEMPLATES]
-    files.append(OPERATOR_LIST)
+    files += [OPERATOR_LIST, SIZE_REPORT]
     with _reporting_os_errors(f"build in {out}"):
         files += [f"src/{file}" for file in runtime_sources(name, frozenset())]
         check_folder(out, name, files)
@@ -54,32 +64,64 @@ def build_folder(
     *,
     name: str = "model",
     target: str = "native",
-    operators: str = "",
+    reasons: Mapping[str, str] = {},
     dump: Path | None = None,
     progress: Callable[[str], None] = _silent,
 ) -> None:
-    """Writes a build folder. If that fails, `out` is left as it was.
-
-    `operators` is the text of the model's list of operators.
-    """
+    """Writes a build folder. `reasons` says why each operator is there."""
     check_request(out, name, target)
+    recipe = Recipe(name, gather_sources(artifact, name), find_compiler(target), find_archiver())
+    files = project_files(name, describe_model(name, artifact.entries), recipe.sources)
+    files |= {OPERATOR_LIST: artifact.operators} if artifact.operators else {}
     with _reporting_os_errors(f"build in {out}"):
-        sources = gather_sources(artifact, name)
-        check_folder(out, name, [f"src/{file}" for file in sources])
-        recipe = Recipe(name, sources, find_compiler(target), find_archiver())
         if dump is not None:
             recipe.dump(dump)
-        with replacing_build(out, name) as folder:
-            recipe.make(folder / "src", progress)
-            for library in (recipe.shared_library, recipe.static_library):
-                os.replace(folder / "src" / library, folder / library)
-            for leftover in set(os.listdir(folder / "src")) - set(sources):
-                (folder / "src" / leftover).unlink()
-            files = project_files(name, artifact.entries, sources)
-            for file, text in (files | {OPERATOR_LIST: operators} if operators else files).items():
-                (folder / file).write_text(text, encoding="utf-8")
+        with _built(recipe, out, files, Blame(artifact.parts, reasons), progress) as folder:
             progress("Writing weights")
             weights_file.write_file(artifact, conventions, folder / f"{name}.ingot")
+
+
+def build_runtime(
+    generated: RuntimeSource,
+    blame: Blame,
+    operators: str,
+    out: Path,
+    *,
+    name: str,
+    target: str = "native",
+    progress: Callable[[str], None] = _silent,
+) -> None:
+    """Writes a runtime folder. `operators` is the text of its list."""
+    check_request(out, name, target)
+    recipe = Recipe(name, executor_sources(name, generated), find_compiler(target), find_archiver())
+    summary = [f"The runtime '{name}', made by Ingot. It runs .ingot files; see {OPERATOR_LIST}."]
+    files = project_files(name, summary, recipe.sources)
+    files |= {OPERATOR_LIST: operators, CONTENTS: Contents(name, frozenset(generated.parts)).text()}
+    with _reporting_os_errors(f"build in {out}"), _built(recipe, out, files, blame, progress):
+        pass
+
+
+@contextmanager
+def _built(
+    recipe: Recipe,
+    out: Path,
+    files: Mapping[str, str],
+    blame: Blame,
+    progress: Callable[[str], None],
+) -> Iterator[Path]:
+    """Yields the new folder with its libraries. If anything fails, `out` is left as it was."""
+    check_folder(out, recipe.name, [*files, *(f"src/{file}" for file in recipe.sources)])
+    with replacing_build(out, recipe.name) as folder:
+        recipe.make(folder / "src", progress)
+        for library in (recipe.shared_library, recipe.static_library):
+            os.replace(folder / "src" / library, folder / library)
+        objects = sorted((folder / "src").glob("*.o"))
+        report = size_report(folder / recipe.shared_library, objects, blame)
+        for leftover in set(os.listdir(folder / "src")) - set(recipe.sources):
+            (folder / "src" / leftover).unlink()
+        for file, text in {**files, SIZE_REPORT: report}.items():
+            (folder / file).write_text(text, encoding="utf-8")
+        yield folder
 
 
 def load_program(

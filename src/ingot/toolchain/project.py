@@ -1,7 +1,7 @@
 """The text files of a build folder: the header, the example, the Makefile and the CMake file."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ingot.codegen.artifact import EntrySummary, PortSummary
@@ -10,7 +10,7 @@ from ingot.toolchain.compiler import COMPILE_FLAGS, SYSTEM_LIBRARIES, link_flags
 from ingot.toolchain.sources import translation_units
 
 TEMPLATES = ("CMakeLists.txt", "Makefile", "example.c")
-OPERATOR_LIST = "selected_operators.yaml"
+OPERATOR_LIST, SIZE_REPORT = "selected_operators.yaml", "size_report.txt"
 
 _TEMPLATE_FOLDER = Path(__file__).parent / "templates"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
@@ -38,8 +38,9 @@ def check_name(name: str) -> None:
 
 
 def project_files(
-    name: str, entries: Sequence[EntrySummary], sources: Mapping[str, bytes]
+    name: str, summary: Iterable[str], sources: Mapping[str, bytes]
 ) -> dict[str, str]:
+    """`summary` is the lines that open the header."""
     values = {
         "NAME": name,
         "SOURCES": " ".join(f"src/{unit}" for unit in translation_units(sources)),
@@ -49,17 +50,20 @@ def project_files(
         "LIBRARIES": " ".join(SYSTEM_LIBRARIES),
     }
     interface = sources["interface.h"].replace(b'#include "types.h"\n', sources["types.h"])
-    files = {f"{name}.h": _header(name, entries, interface.decode())}
+    files = {f"{name}.h": _header(name, summary, interface.decode())}
     for file in TEMPLATES:
         template = (_TEMPLATE_FOLDER / f"{file}.in").read_text(encoding="utf-8")
         files[file] = re.sub(r"@([A-Z_]+)@", lambda match: values[match[1]], template)
     return files
 
 
-def _header(name: str, entries: Sequence[EntrySummary], interface: str) -> str:
-    summary = [f"The model '{name}', compiled by Ingot. Its weights are in {name}.ingot."]
+def describe_model(name: str, entries: Sequence[EntrySummary]) -> Iterator[str]:
+    yield f"The model '{name}', compiled by Ingot. Its weights are in {name}.ingot."
     for index, entry in enumerate(entries):
-        summary += ["", *_describe_entry(index, entry)]
+        yield from ("", *_describe_entry(index, entry))
+
+
+def _header(name: str, summary: Iterable[str], interface: str) -> str:
     comment = "\n".join(f"   {_as_comment(line)}".rstrip() for line in summary)
     declarations = re.sub(
         r"IG_PUBLIC\((\w+)\)", rf"{name}_\1", interface[interface.index("\n#include") :]

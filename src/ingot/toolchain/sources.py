@@ -1,36 +1,61 @@
 """Gathers all the C of a build: the generated files, the runtime, and the kernels in use."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ingot.codegen.artifact import Artifact
 from ingot.errors import UnsupportedError
+from ingot.packing.c_runtime import RuntimeSource
 from ingot.runtime import library
 
 _RUNTIME_FOLDER = Path(library.__file__).parent / "c"
+_EXECUTOR_FOLDER = _RUNTIME_FOLDER.with_name("executor")
 
-_RUNTIME = ("binding.c", "launch.c", "loader.c", "pool.c", "session.c", "state.c")
-_ALSO_NEEDS = {"conv": ("matmul",), "winograd": ("conv", "matmul")}
+_RUNTIME = ("binding", "launch", "loader", "pool", "session", "state")
+_TILES = ("tile", "tile_copy", "tile_dots", "tile_product")
+_ALSO_NEEDS = {
+    "matmul": _TILES,
+    "attention": _TILES,
+    "conv": ("matmul", *_TILES),
+    "winograd": ("conv", "matmul", *_TILES),
+}
 _FILE_NAME = re.compile(r"\w[\w-]*\.[ch]", re.ASCII)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 
 
+def with_dependencies(files: Iterable[str]) -> set[str]:
+    """Those files of C, named without their suffix, and the others that they call."""
+    return {each for file in files for each in (file, *_ALSO_NEEDS.get(file, ()))}
+
+
 def runtime_sources(name: str, libraries: frozenset[str]) -> dict[str, bytes]:
     """The hand-written files that a model calling these kernels needs, by name."""
-    kernels = {*libraries}
-    kernels.update(other for used in libraries for other in _ALSO_NEEDS.get(used, ()))
-    paths = [*_RUNTIME_FOLDER.glob("*.h"), *(_RUNTIME_FOLDER / file for file in _RUNTIME)]
-    paths += [_RUNTIME_FOLDER / f"{kernel}.c" for kernel in kernels]
-    if not kernels.isdisjoint(("matmul", "attention")):
-        paths += _RUNTIME_FOLDER.glob("tile*.c")
-    sources = {path.name: path.read_bytes() for path in paths}
+    return _hand_written(name, ["compiled", *libraries], [_RUNTIME_FOLDER])
+
+
+def executor_sources(name: str, generated: RuntimeSource) -> dict[str, bytes]:
+    """The content of every file in the src/ of a runtime."""
+    files = [file for part in generated.parts.values() for file in part.files]
+    sources = _hand_written(name, ["executor", "plan", *files], [_RUNTIME_FOLDER, _EXECUTOR_FOLDER])
+    return _completed(sources, generated.sources, generated.unused)
+
+
+def _hand_written(name: str, files: Iterable[str], folders: Iterable[Path]) -> dict[str, bytes]:
+    units = with_dependencies([*_RUNTIME, *files])
+    paths = (path for folder in folders for path in folder.glob("*.[ch]"))
+    sources = {x.name: x.read_bytes() for x in paths if x.suffix == ".h" or x.stem in units}
     sources["config.h"] = f"#define IG_PREFIX {name}\n".encode()
     return dict(sorted(sources.items()))
 
 
 def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
     """The content of every file in src/, by name, in a fixed order."""
+    check_ports(artifact)
+    return _completed(runtime_sources(name, artifact.libraries), artifact.sources, artifact.unused)
+
+
+def check_ports(artifact: Artifact) -> None:
     for entry in artifact.entries:
         for port in (*entry.inputs, *entry.outputs):
             if len(port.shape) > library.MAX_RANK:
@@ -38,9 +63,13 @@ def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
                     f"'{port.name}' has {len(port.shape)} axes, but an input or output can have "
                     f"at most {library.MAX_RANK}; reshape it outside the model"
                 )
-    sources = runtime_sources(name, artifact.libraries)
-    sources["config.h"] += "".join(f"#define {macro} 0\n" for macro in artifact.unused).encode()
-    for file, text in artifact.sources.items():
+
+
+def _completed(
+    sources: dict[str, bytes], generated: Mapping[str, str], unused: Iterable[str]
+) -> dict[str, bytes]:
+    sources["config.h"] += "".join(f"#define {macro} 0\n" for macro in unused).encode()
+    for file, text in generated.items():
         if file in sources or not _FILE_NAME.fullmatch(file):
             raise ValueError(f"a generated file cannot be named {file!r}")
         sources[file] = text.encode(errors="backslashreplace")

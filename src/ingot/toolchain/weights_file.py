@@ -57,6 +57,8 @@ def _place(artifact: Artifact, conventions: Mapping[str, Convention]) -> list[_P
     contents = (
         (layout.PLAN_HASH, layout.REQUIRED, _of_bytes(artifact.plan_hash)),
         (layout.CONVENTIONS, 0, _of_bytes(conventions_to_json(conventions))),
+        (layout.PLAN, 0, _of_bytes(artifact.packed_plan)),
+        (layout.OPERATORS, 0, _of_bytes(artifact.operators.encode())),
         (layout.IDENTITY, layout.REQUIRED, _of_bytes(artifact.state_identity)),
         (layout.STATE, layout.REQUIRED, _without_trailing_zeros(artifact.state)),
         (layout.OBJECTS, layout.REQUIRED, _of_bytes(b"".join(map(_record, artifact.objects)))),

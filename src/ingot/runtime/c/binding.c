@@ -5,13 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* No tensor or arena is larger. The headroom lets sums of byte counts go unchecked. */
-#define MAX_BYTES (sizeof(size_t) > 4 ? INT64_C(1) << 48 : INT64_C(1) << 30)
-
 static const char dtype_names[][9] = {"bool",    "uint8",    "int8",    "uint16", "int16",
                                       "uint32",  "int32",    "uint64",  "int64",  "float16",
                                       "bfloat16", "float32", "float64"};
-static const unsigned char item_bytes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
 
 static int port_count(const ig_entry *entry) { return entry->input_count + entry->output_count; }
 
@@ -63,7 +59,7 @@ IG_COLD static ingot_status check_tensor(const ig_entry *entry, int index,
                                          ingot_error *error) {
   const ig_port *port = &entry->ports[index];
   if (tensor->dtype != (int)port->dtype) {
-    int known = tensor->dtype >= 0 && tensor->dtype < (int)sizeof item_bytes;
+    int known = tensor->dtype >= 0 && tensor->dtype <= IG_FLOAT64;
     return ig_report(error, INGOT_ERROR_INPUT, "%s '%s' has dtype %s, expected %s",
                      role(entry, index), port->name, known ? dtype_names[tensor->dtype] : "unknown",
                      dtype_names[port->dtype]);
@@ -97,7 +93,7 @@ IG_COLD static ingot_status check_symbol(const ig_entry *entry, const ig_symbol 
   int64_t size = length < 0 ? 0 : size_of(symbol, inputs);
   if (length < 0 || size < symbol->min || size > symbol->max) {
     long long least = length_at(symbol, symbol->min), most = length_at(symbol, symbol->max);
-    if (most >= MAX_BYTES && length < least)
+    if (most >= IG_MAX_BYTES && length < least)
       return ig_report(error, INGOT_ERROR_INPUT,
                        "input '%s' has size %lld on axis %d (%s), expected at least %lld", input,
                        length, symbol->axis, symbol->name, least);
@@ -128,17 +124,16 @@ IG_COLD static int bind_sizes(ig_binding *binding, const ingot_tensor *inputs, i
 /* Works out the shapes and the byte counts, and returns whether they are all within bounds. */
 IG_COLD static int measure(ig_binding *binding) {
   const ig_entry *entry = binding->entry;
-  entry->shapes(binding->sizes, binding->dims);
+  int64_t arena = ig_measure(binding);
   const int64_t *dim = binding->dims;
   for (int port = 0; port < port_count(entry); port++) {
-    int64_t bytes = item_bytes[entry->ports[port].dtype];
+    int64_t bytes = ig_width(entry->ports[port].dtype);
     for (int axis = 0; axis < entry->ports[port].rank; axis++)
-      if (__builtin_mul_overflow(bytes, *dim++, &bytes) || bytes > MAX_BYTES) return 0;
+      if (__builtin_mul_overflow(bytes, *dim++, &bytes) || bytes > IG_MAX_BYTES) return 0;
     binding->port_bytes[port] = bytes;
   }
-  int64_t arena = entry->arena_bytes(binding->sizes, -1);
   binding->arena_bytes = arena;
-  return arena <= MAX_BYTES;
+  return arena <= IG_MAX_BYTES;
 }
 
 static size_t round_up(size_t bytes) {
@@ -160,15 +155,14 @@ IG_COLD static ingot_status too_large(const ig_entry *entry, const ingot_tensor 
                    largest->name);
 }
 
-/* A kernel's scratch lies above the tensors that are alive meanwhile. Gives 0 if it is too big. */
+/* Gives 0 if a kernel's scratch is too big. */
 IG_COLD static int place_scratch(ig_binding *binding) {
   binding->workspace_bytes = round_up(binding->arena_bytes);
   for (int i = 0; i < binding->entry->kernel_count; i++) {
     ig_step *step = &binding->steps[i];
     if (!step->threads || !step->work.scratch) continue;
-    if (step->work.scratch > MAX_BYTES / step->threads) return 0;
-    size_t top = binding->entry->arena_bytes(binding->sizes, i);
-    step->scratch_start = round_up(top < binding->arena_bytes ? top : binding->arena_bytes);
+    if (step->work.scratch > IG_MAX_BYTES / step->threads) return 0;
+    step->scratch_start = round_up(step->scratch_start);
     step->scratch_bytes = round_up(step->work.scratch);
     size_t end = step->scratch_start + step->threads * step->scratch_bytes;
     if (end > binding->workspace_bytes) binding->workspace_bytes = end;
@@ -189,7 +183,7 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
 
   memset(binding->sizes, 0, session->model->program->size_count * sizeof *binding->sizes);
   bind_sizes(binding, inputs, INT64_MAX);
-  const char *condition = entry->violated ? entry->violated(binding->sizes) : NULL;
+  const char *condition = ig_violated(binding);
   if (condition) {
     ig_report(error, INGOT_ERROR_INPUT, "the inputs must satisfy %s, but", condition);
     for (int i = 0; error && i < entry->symbol_count; i++) {
@@ -204,19 +198,20 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
   }
 
   /* Generated formulas wrap around silently. So approach large sizes by doubling: a byte count
-     then passes MAX_BYTES at some step before it can overflow. */
+     then passes IG_MAX_BYTES at some step before it can overflow. */
   for (int64_t cap = 1024, capped = 1; capped; cap *= 2) {
     capped = bind_sizes(binding, inputs, cap);
-    if (cap > MAX_BYTES || !measure(binding)) return too_large(entry, inputs, error);
+    if (cap > IG_MAX_BYTES || !measure(binding)) return too_large(entry, inputs, error);
   }
   const int64_t *dims = binding->dims;
   for (int i = 0; i < entry->input_count; dims += entry->ports[i++].rank)
     if ((status = check_tensor(entry, i, &inputs[i], dims, error))) return status;
 
-  ig_divide(binding, session->threads);
-  int negative = binding->arena_bytes > (size_t)MAX_BYTES;
+  int negative = binding->arena_bytes > (size_t)IG_MAX_BYTES;
   for (int i = 0; i < port_count(entry); i++) negative |= binding->port_bytes[i] < 0;
-  if (negative || !place_scratch(binding)) return too_large(entry, inputs, error);
+  if (negative) return too_large(entry, inputs, error);
+  if ((status = ig_prepare(session, binding, error))) return status;
+  if (!place_scratch(binding)) return too_large(entry, inputs, error);
   binding->bound = 1;
   return INGOT_OK;
 }
@@ -284,9 +279,9 @@ ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
       if (!tensor->data)
         return ig_report(error, INGOT_ERROR_INPUT, "the data of %s '%s' is NULL", role(entry, i),
                          port->name);
-      if ((uintptr_t)tensor->data & (item_bytes[port->dtype] - 1))
+      if ((uintptr_t)tensor->data & (ig_width(port->dtype) - 1))
         return ig_report(error, INGOT_ERROR_INPUT, "the data of %s '%s' is not aligned to %d bytes",
-                         role(entry, i), port->name, item_bytes[port->dtype]);
+                         role(entry, i), port->name, ig_width(port->dtype));
     }
     binding->ports[i] = tensor->data;
   }

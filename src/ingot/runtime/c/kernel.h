@@ -12,6 +12,11 @@ typedef enum {
   IG_FLOAT16, IG_BFLOAT16, IG_FLOAT32, IG_FLOAT64
 } ig_dtype;
 
+/* The bytes of an element. */
+static inline __attribute__((unused)) int ig_width(ig_dtype dtype) {
+  return "\1\1\1\2\2\4\4\10\10\2\2\4\10"[dtype];
+}
+
 /* How a kernel divides its work. It is decided when the sizes change, not on each call. */
 typedef struct {
   int64_t units;    /* Independent pieces of about equal cost; 0 if there is nothing to do. */
@@ -41,7 +46,8 @@ typedef enum {
   IG_FAULT_INDEX,    /* The index `value` is out of bounds for an axis of size `limit`. */
   IG_FAULT_DIVISION, /* An integer was divided by zero. */
   IG_FAULT_CHECK,    /* A condition on the data does not hold; the origin says which. */
-  IG_FAULT_CUSTOM    /* The user's C returned the status `value`, and may have said why. */
+  IG_FAULT_CUSTOM,   /* The user's C returned the status `value`, and may have said why. */
+  IG_FAULT_PLAN      /* The executor stopped with the status `value`; the origin says why. */
 } ig_fault;
 
 /* Records the run's first fault, from any thread, and returns a status that is not 0. */

@@ -11,19 +11,15 @@ static int64_t clamp(int64_t value, int64_t least, int64_t most) {
   return value < least ? least : value > most ? most : value;
 }
 
-IG_COLD void ig_divide(ig_binding *binding, int threads) {
-  for (int i = 0; i < binding->entry->kernel_count; i++) {
-    const ig_kernel *kernel = binding->entry->kernels[i];
-    ig_step *step = &binding->steps[i];
-    *step = (ig_step){.run = kernel->run};
-    kernel->divide(binding->sizes, threads, &step->work);
-    int worthwhile = clamp(step->work.cost / MIN_THREAD_COST, 1, threads);
-    if (worthwhile < threads) {
-      step->work = (ig_work){0};
-      kernel->divide(binding->sizes, worthwhile, &step->work);
-    }
-    step->threads = clamp(step->work.units, 0, worthwhile);
+IG_COLD void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, int threads) {
+  *step = (ig_step){.run = kernel->run};
+  kernel->divide(sizes, threads, &step->work);
+  int worthwhile = clamp(step->work.cost / MIN_THREAD_COST, 1, threads);
+  if (worthwhile < threads) {
+    step->work = (ig_work){0};
+    kernel->divide(sizes, worthwhile, &step->work);
   }
+  step->threads = clamp(step->work.units, 0, worthwhile);
 }
 
 /* With no workspace the arena is NULL, to which C cannot add even 0. */
@@ -75,7 +71,7 @@ static int spread(ig_session *session, const ig_step *step, const ig_call *call)
 
 int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin) {
   ig_session *session = (ig_session *)run;
-  const ig_step *step = &session->steps[kernel];
+  const ig_step *step = &session->binding->steps[kernel];
   ig_call call = {operands, run->sizes, &step->work, origin, run};
   if (step->threads == 1) return step->run(&call, 0, step->work.units, scratch_of(&call, step, 0));
   return step->threads ? spread(session, step, &call) : 0;

@@ -17,8 +17,9 @@
 
 enum { FORMAT_VERSION = 1, MAX_SECTIONS = 256, SECTION_REQUIRED = 1, CHECKSUM_BLOCK = 4096 };
 
-enum { HASH, IDENTITY, STATE, OBJECTS, WEIGHTS, SECTION_KINDS };
-static const char tags[SECTION_KINDS][5] = {"HASH", "IDEN", "STAT", "OBJS", "WGHT"};
+/* Only the last may be missing. */
+enum { HASH, IDENTITY, STATE, OBJECTS, WEIGHTS, PLAN, SECTION_KINDS };
+static const char tags[SECTION_KINDS][5] = {"HASH", "IDEN", "STAT", "OBJS", "WGHT", "PLAN"};
 
 typedef struct {
   char magic[8];
@@ -72,30 +73,26 @@ IG_COLD uint32_t ig_checksum(const char *data, size_t bytes) {
   return crc;
 }
 
-IG_COLD static ingot_status damaged(const char *name, const char *reason, ingot_error *error) {
-  return ig_report(error, INGOT_ERROR_FILE, "%s is damaged: %s; build or copy it again", name,
-                   reason);
-}
-
 IG_COLD static ingot_status check_header(const char *file, size_t bytes, const char *name,
                                          ingot_error *error) {
   const file_header *header = (const file_header *)file;
   if (bytes < sizeof header->magic || memcmp(header->magic, "\x89INGOT\r\n", 8))
     return ig_report(error, INGOT_ERROR_FILE, "%s is not an Ingot file", name);
-  if (bytes < sizeof *header) return damaged(name, "it is cut short", error);
+  if (bytes < sizeof *header) return ig_damaged(name, "it is cut short", error);
   if (header->version > FORMAT_VERSION)
     return ig_report(error, INGOT_ERROR_FILE,
                      "%s has format version %lu, but this library reads up to version %d; "
                      "use a newer Ingot", name, (unsigned long)header->version, FORMAT_VERSION);
   if (header->version < 1 || header->section_count > MAX_SECTIONS)
-    return damaged(name, "its header is wrong", error);
+    return ig_damaged(name, "its header is wrong", error);
   size_t end = sizeof *header + header->section_count * sizeof(file_section);
   size_t start = offsetof(file_header, file_bytes);
-  if (bytes < end) return damaged(name, "it is cut short", error);
+  if (bytes < end) return ig_damaged(name, "it is cut short", error);
   if (crc32_update(0, file + start, end - start) != header->checksum)
-    return damaged(name, "its header is wrong", error);
+    return ig_damaged(name, "its header is wrong", error);
   if (bytes != header->file_bytes)
-    return damaged(name, bytes < header->file_bytes ? "it is cut short" : "it is too long", error);
+    return ig_damaged(name, bytes < header->file_bytes ? "it is cut short" : "it is too long",
+                      error);
   return INGOT_OK;
 }
 
@@ -106,51 +103,49 @@ IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char
 
   size_t count = ((const file_header *)file)->section_count;
   const file_section *table = (const file_section *)(file + sizeof(file_header));
-  const file_section *found[SECTION_KINDS] = {0};
+  ig_section found[SECTION_KINDS] = {0};
   uint64_t used = sizeof(file_header) + count * sizeof *table;
   for (const file_section *section = table; section < table + count; section++) {
-    const file_section **known = NULL;
+    ig_section *known = NULL;
     for (int kind = 0; kind < SECTION_KINDS; kind++)
       if (!memcmp(section->tag, tags[kind], 4)) known = &found[kind];
     if (section->offset % INGOT_ALIGNMENT || section->offset < used || section->offset > bytes ||
-        section->bytes > bytes - section->offset || (known && *known))
-      return damaged(name, "its section table is wrong", error);
+        section->bytes > bytes - section->offset || (known && known->start))
+      return ig_damaged(name, "its section table is wrong", error);
     used = section->offset + section->bytes;
     if (known)
-      *known = section;
+      *known = (ig_section){file + section->offset, section->bytes};
     else if (section->flags & SECTION_REQUIRED)
       return ig_report(error, INGOT_ERROR_FILE,
                        "%s needs support for section '%.4s'; use a newer Ingot", name,
                        section->tag);
     /* Reading the weights here would page in what a run may never touch. */
-    if (section != found[WEIGHTS] &&
+    if (known != &found[WEIGHTS] &&
         ig_checksum(file + section->offset, section->bytes) != section->checksum)
-      return damaged(name, "a section does not match its checksum", error);
+      return ig_damaged(name, "a section does not match its checksum", error);
   }
 
-  const ig_program *program = &ig_compiled;
-  for (int kind = 0; kind < SECTION_KINDS; kind++)
-    if (!found[kind]) return damaged(name, "a section is missing", error);
-  const file_section *hash = found[HASH], *weights = found[WEIGHTS], *state = found[STATE];
-  if (hash->bytes != sizeof program->plan_hash ||
-      memcmp(file + hash->offset, program->plan_hash, sizeof program->plan_hash))
-    return ig_report(error, INGOT_ERROR_FILE,
-                     "%s was made for another model; use the file built with this library", name);
-  if (weights->bytes != (uint64_t)program->weight_bytes ||
-      state->bytes > (uint64_t)program->state_bytes - program->object_count * INGOT_ALIGNMENT ||
-      found[IDENTITY]->bytes != 32)
-    return damaged(name, "a section has the wrong size", error);
-
-  *model = malloc(sizeof **model);
-  if (!*model) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
-  **model = (ig_model){.program = program,
-                       .weights = file + weights->offset,
-                       .initial_state = file + state->offset,
-                       .initial_state_bytes = state->bytes,
-                       .objects = file + found[OBJECTS]->offset,
-                       .object_bytes = found[OBJECTS]->bytes,
-                       .identity = file + found[IDENTITY]->offset};
-  return INGOT_OK;
+  for (int kind = 0; kind < PLAN; kind++)
+    if (!found[kind].start) return ig_damaged(name, "a section is missing", error);
+  const ig_program *program;
+  status = ig_open_program(found[HASH], found[PLAN], found[WEIGHTS].bytes, name, &program, error);
+  if (status) return status;
+  uint64_t buffer_bytes = program->state_bytes - program->object_count * INGOT_ALIGNMENT;
+  if (found[WEIGHTS].bytes != (uint64_t)program->weight_bytes ||
+      found[STATE].bytes > buffer_bytes || found[IDENTITY].bytes != 32)
+    status = ig_damaged(name, "a section has the wrong size", error);
+  else if (!(*model = malloc(sizeof **model)))
+    status = ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  else
+    **model = (ig_model){.program = program,
+                         .weights = found[WEIGHTS].start,
+                         .initial_state = found[STATE].start,
+                         .initial_state_bytes = found[STATE].bytes,
+                         .objects = found[OBJECTS].start,
+                         .object_bytes = found[OBJECTS].bytes,
+                         .identity = found[IDENTITY].start};
+  if (status) ig_close_program(program);
+  return status;
 }
 
 IG_COLD ingot_status IG_PUBLIC(open_memory)(const void *file, size_t size, ig_model **model,
@@ -191,7 +186,9 @@ IG_COLD ingot_status IG_PUBLIC(open)(const char *path, ig_model **model, ingot_e
 }
 
 IG_COLD void IG_PUBLIC(close)(ig_model *model) {
-  if (model && model->mapping) munmap(model->mapping, model->mapping_bytes);
+  if (!model) return;
+  ig_close_program(model->program);
+  if (model->mapping) munmap(model->mapping, model->mapping_bytes);
   free(model);
 }
 

@@ -45,6 +45,8 @@ typedef struct {
   /* As much of the arena as is in use while that kernel runs; for -1, all of it. */
   int64_t (*arena_bytes)(const int64_t *sizes, int kernel);
   int (*run)(ig_run *run);
+  /* If it came from a file, this stands in for `kernels` and the functions of the sizes. */
+  const struct ig_packed_entry *packed;
 } ig_entry;
 
 typedef struct {

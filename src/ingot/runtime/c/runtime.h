@@ -22,6 +22,8 @@
 #define IG_COLD __attribute__((cold))
 #define IG_CACHE_LINE 64
 #define IG_MAX_THREADS 1024
+/* No tensor or arena is larger. The headroom lets sums of byte counts go unchecked. */
+#define IG_MAX_BYTES (sizeof(size_t) > 4 ? INT64_C(1) << 48 : INT64_C(1) << 30)
 
 typedef struct IG_PUBLIC(model) {
   const ig_program *program;
@@ -63,7 +65,7 @@ typedef struct {
 
 typedef struct IG_PUBLIC(session) {
   ig_run run; /* First, so that the `run` that generated code hands back leads to its session. */
-  const ig_step *steps;
+  const ig_binding *binding; /* Of the run in progress. */
 
   const ig_model *model;
   size_t workspace_bytes; /* The workspace starts at `run.arena`. */
@@ -98,6 +100,12 @@ static inline __attribute__((unused)) ingot_status ig_unfinished(ingot_error *er
                    "an earlier run stopped with the state half updated; reset or restore it first");
 }
 
+static inline __attribute__((unused)) ingot_status
+ig_damaged(const char *name, const char *reason, ingot_error *error) {
+  return ig_report(error, INGOT_ERROR_FILE, "%s is damaged: %s; build or copy it again", name,
+                   reason);
+}
+
 /* The CRC-32 of the sums of each block's 64-bit words. */
 #define ig_checksum IG_LINK_NAME(checksum)
 uint32_t ig_checksum(const char *data, size_t bytes);
@@ -119,8 +127,34 @@ ingot_status ig_bind(ig_session *session, int entry, const ingot_tensor *inputs,
 ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
                        const ingot_tensor *outputs, ingot_error *error);
 
-/* Divides each kernel's work for the binding's sizes. */
+/* Divides a kernel's work for these sizes. */
 #define ig_divide IG_LINK_NAME(divide)
-void ig_divide(ig_binding *binding, int threads);
+void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, int threads);
+
+/* The rest depends on where the program comes from. A build has it in compiled.c, and a runtime,
+   which reads it from the file, in plan.c and executor.c. */
+
+typedef struct {
+  const char *start; /* NULL if the file has no such section. */
+  size_t bytes;
+} ig_section;
+
+#define ig_open_program IG_LINK_NAME(open_program)
+ingot_status ig_open_program(ig_section hash, ig_section plan, size_t weight_bytes,
+                             const char *name, const ig_program **program, ingot_error *error);
+#define ig_close_program IG_LINK_NAME(close_program)
+void ig_close_program(const ig_program *program);
+
+/* The text of a condition that the sizes break although each is in its range, or NULL. */
+#define ig_violated IG_LINK_NAME(violated)
+const char *ig_violated(ig_binding *binding);
+
+/* Fills `dims`, and gives the bytes of the arena. */
+#define ig_measure IG_LINK_NAME(measure)
+int64_t ig_measure(ig_binding *binding);
+
+/* Fills `steps`, with each `scratch_start` above the tensors that are alive meanwhile. */
+#define ig_prepare IG_LINK_NAME(prepare)
+ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_error *error);
 
 #endif

@@ -108,4 +108,9 @@ IG_SCALAR int64_t ig_to_int64(double x) {
   return __builtin_fabs(x) < 0x1p63 ? (int64_t)x : INT64_MIN;
 }
 
+/* A size times a float, rounded down. */
+IG_SCALAR int64_t ig_scale_size(int64_t size, double factor) {
+  return ig_to_int64(__builtin_floor(size * factor));
+}
+
 #endif

@@ -110,6 +110,8 @@ IG_COLD ingot_status IG_PUBLIC(reserve)(ig_session *session, size_t size, ingot_
   char *workspace = allocate(size);
   if (!workspace)
     return ig_report(error, INGOT_ERROR_MEMORY, "cannot allocate a workspace of %zu bytes", size);
+  /* A plan from a file could read what the heap held before. */
+  if (session->model->program->entries->packed) memset(workspace, 0, size);
   free(session->run.arena);
   session->run.arena = workspace;
   session->workspace_bytes = size;
@@ -163,6 +165,7 @@ IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error
                      (long long)session->fault_value, (long long)session->fault_limit, origin);
   if (session->fault == IG_FAULT_DIVISION)
     return ig_report(error, INGOT_ERROR_RUN, "integer division by zero, in %s", origin);
+  if (session->fault == IG_FAULT_PLAN) return ig_report(error, session->fault_value, "%s", origin);
   const char *said = session->run.failure.message;
   if (session->fault == IG_FAULT_CUSTOM)
     return ig_report(error, INGOT_ERROR_RUN, "%.350s%sstatus %d, in %s", said, *said ? "; " : "",
@@ -185,7 +188,7 @@ ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *
 
   session->run.ports = binding->ports;
   session->run.sizes = binding->sizes;
-  session->steps = binding->steps;
+  session->binding = binding;
   session->unfinished = session->model->program->state_bytes > 0;
   if (binding->entry->run(&session->run)) return report_fault(session, error);
   session->unfinished = 0;

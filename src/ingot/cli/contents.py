@@ -1,0 +1,49 @@
+"""`ingot inspect`: what a .ingot file holds, and whether a runtime can run it. It runs nothing."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ingot.cli.reports import Json, deliver
+from ingot.errors import FormatError
+from ingot.reports.packed import describe_file
+from ingot.runtime.contents import CONTENTS, Contents, lack_error
+from ingot.runtime.file_format import read_file
+from ingot.runtime.loading import model_file
+from ingot.toolchain.project import SIZE_REPORT
+
+
+def inspect(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A .ingot file, a build folder or a runtime.")
+    ],
+    runtime: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Fails unless this runtime can run it.")
+    ] = None,
+    plan: Annotated[bool, typer.Option("--plan", help="Lists every step.")] = False,
+    json: Json = None,
+) -> None:
+    """Print what a .ingot file holds, and how much of it a runtime has."""
+    if runtime is None and (path / CONTENTS).is_file():
+        _inspect_runtime(path, json)
+        return
+    file, contents = read_file(model_file(path)), Contents.read(runtime) if runtime else None
+    report = describe_file(file, contents)
+    deliver(report.text(plan), report.data(), json)
+    if runtime and contents and file.version > contents.version:
+        raise FormatError(
+            f"{path} has format version {file.version}, but {runtime} reads up to version "
+            f"{contents.version}; build it again"
+        )
+    if runtime and report.lacks:
+        raise lack_error(path, runtime, report.lacks)
+
+
+def _inspect_runtime(folder: Path, json: Json) -> None:
+    contents = Contents.read(folder)
+    try:
+        sizes = (folder / SIZE_REPORT).read_text(encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise FormatError(f"cannot read {folder / SIZE_REPORT}: {error.strerror}") from None
+    deliver(sizes.rstrip(), {**vars(contents), "offers": sorted(contents.offers)}, json)

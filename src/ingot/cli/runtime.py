@@ -1,0 +1,147 @@
+"""`ingot runtime`: builds a library that runs .ingot files, with only the operators chosen."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from ingot import api, toolchain
+from ingot.cli.build import GradientsOf, Target, read_options
+from ingot.cli.models import (
+    Dynamic,
+    Libraries,
+    dynamic_shapes,
+    load_libraries,
+    parse_ranges,
+    read_model,
+)
+from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.precision import KeepFloat32, Precision
+from ingot.decompose.public import policy_of
+from ingot.errors import FormatError
+from ingot.ir.dtypes import DType
+from ingot.progress import shown_progress
+from ingot.runtime import file_format
+from ingot.runtime.loading import model_file
+from ingot.selective.operator_list import OperatorList, Use
+from ingot.selective.reading import parse_list, read_list
+from ingot.toolchain.project import SIZE_REPORT
+
+
+def runtime(
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The runtime's folder.")],
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="Models, or .ingot files, that it must run."),
+    ] = None,
+    ops: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A list of operators. May be repeated."),
+    ] = None,
+    op: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="One operator. May be repeated.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="A dtype to add; names and --all get no others. May be repeated."
+        ),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Includes every operator.")] = False,
+    generic_only: Annotated[
+        bool, typer.Option("--generic-only", help="Leaves out the models' compiled kernels.")
+    ] = False,
+    name: Annotated[str, typer.Option(help="Names the files and the C symbols.")] = "runtime",
+    target: Target = "native",
+    precision: Precision = "float32",
+    keep_float32: KeepFloat32 = None,
+    library: Libraries = None,
+    dynamic: Dynamic = None,
+    decompose: Decompose = None,
+    keep: Keep = None,
+    experimental: Experimental = False,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Adds what training these operators needs.")
+    ] = False,
+    gradients_of: GradientsOf = None,
+) -> None:
+    """Build a library that loads models as data, with only the operators chosen."""
+    started, ranges = time.monotonic(), parse_ranges(dynamic or [])
+    dtypes = frozenset(map(_dtype, dtype or ()))
+    toolchain.check_request(out, name, target)
+    files = [x for x in models or () if x.endswith(".ingot") or Path(x).is_dir()]
+    sources = [x for x in models or () if x not in files]
+    lists = [*_given_lists(ops or (), op or (), everything), *map(_list_in, files)]
+    if not lists and not sources:
+        warnings.warn("no model or operator is named, so this is the executor alone", stacklevel=1)
+    if files and not generic_only:
+        warnings.warn("a packed model adds no compiled kernels; name its source", stacklevel=1)
+    load_libraries(library)
+    with shown_progress(in_logs=True) as progress:
+        progress("Loading PyTorch")
+        from ingot.selective.choosing import Selection, of_precision, with_dtypes
+
+        policy = read_policy(decompose, keep, experimental)
+        options = read_options(precision, keep_float32, policy, gradients_of or gradients)
+        selection = Selection(policy_of(policy))
+        for model in sources:
+            source, examples = read_model(model, None)
+            shapes = dynamic_shapes(ranges)
+            made = api.packed(source, examples, shapes, Path(model).name, options, progress)
+            selection.add_model(made.packing, compiles=not generic_only)
+            selection.add_list(with_dtypes(made.listing, dtypes))
+        progress("Choosing kernels")
+        for listing in [*lists, of_precision(precision)]:
+            wanted = with_dtypes(_trained(listing) if options.gradients else listing, dtypes)
+            selection.add_list(wanted, bool(options.gradients))
+        generated, blame = selection.generate()
+        listed = selection.listing.text()
+        toolchain.build_runtime(
+            generated, blame, listed, out, name=name, target=target, progress=progress
+        )
+    compiled = sum(offer.startswith("#") for offer in generated.parts)
+    print(f"Built {out} in {time.monotonic() - started:.1f} s")
+    print(f"  {compiled} compiled kernels, {len(generated.parts) - compiled} generic ones")
+    print(f"  lib{name}.so: {decimal((out / f'lib{name}.so').stat().st_size)}; see {SIZE_REPORT}")
+
+
+def _dtype(name: str) -> DType:
+    plain = name.removeprefix("torch.")
+    if plain not in DType.__members__:
+        known = ", ".join(DType.__members__)
+        raise typer.BadParameter(f"{name!r} is none of {known}", param_hint="--dtype")
+    return DType[plain]
+
+
+def _given_lists(
+    files: Sequence[Path], names: Sequence[str], everything: bool
+) -> Iterator[OperatorList]:
+    yield from (_credited(read_list(file), file.name) for file in files)
+    if names:
+        yield _credited(parse_list("\n".join(names), "--op"), "--op")
+    if everything:
+        yield OperatorList(include_all_operators=True, include_all_non_op_selectives=True)
+
+
+def _list_in(model: str) -> OperatorList:
+    file = file_format.read_file(model_file(Path(model)))
+    if not (text := file[file_format.OPERATORS].decode(errors="replace")):
+        raise FormatError(f"{model} lists no operators; pack it again")
+    return parse_list(text, f"the list in {model}")
+
+
+def _credited(listing: OperatorList, source: str) -> OperatorList:
+    """An operator that names no model is there because of the list itself."""
+    credit = Use(False, False, False, listing.debug_info or frozenset([source]))
+    operators = {k: use if use.debug_info else use | credit for k, use in listing.operators.items()}
+    return dataclasses.replace(listing, operators=operators)
+
+
+def _trained(listing: OperatorList) -> OperatorList:
+    operators = {k: use | Use(False, True, False) for k, use in listing.operators.items()}
+    return dataclasses.replace(listing, operators=operators)

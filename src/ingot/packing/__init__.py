@@ -1,0 +1,1 @@
+"""A Plan as data, and the C of the runtimes that run such data."""

@@ -1,0 +1,242 @@
+"""Turns a Plan into the records of a file."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ingot.codegen.c_entry import site_texts
+from ingot.codegen.generate import generator_offset, objects_of
+from ingot.ir import sizes
+from ingot.ir.custom import Export, Instance
+from ingot.ir.dtypes import DType, item_size
+from ingot.ir.plan import Buffer, Call, Choose, Copy, Leave, Plan, Repeat, Space, Step
+from ingot.ir.sizes import Size
+from ingot.packing.bodies import spell_body
+from ingot.packing.formulas import Formulas
+from ingot.packing.identity import Specialized
+from ingot.packing.offers import CustomClass, Generic, MapLoop, Offer, RowLoop
+from ingot.packing.terms import Instruction, Number, Stored, Use
+from ingot.passes.plan_memory import place_buffers
+from ingot.runtime import plan_format as packed
+from ingot.runtime.plan_format import Action, Place
+
+_SPACES = {Space.ARENA: packed.ARENA, Space.WEIGHTS: packed.WEIGHTS, Space.STATE: packed.STATE}
+
+
+@dataclass(frozen=True)
+class Packing:
+    plan: packed.PackedPlan
+    offers: Mapping[Offer, frozenset[str]]
+    """All that the bodies need, with the operators that need each."""
+    compiled: Mapping[Specialized, frozenset[str]]
+
+
+def pack_plan(plan: Plan, schemas: Mapping[str, str]) -> Packing:
+    """`schemas` has those of the operators, by the names that origins give them."""
+    needs = _Needs()
+    classes = tuple(needs.of(CustomClass(x.kind), frozenset()) for x in objects_of(plan))
+    entries = tuple(
+        _EntryPacker(plan, number, needs, schemas).run() for number in range(len(plan.schedules))
+    )
+    state, generator = sizes.typical(plan.state.size), generator_offset(plan)
+    return Packing(
+        packed.PackedPlan(tuple(needs.numbers), classes, state, generator, entries),
+        needs.offers,
+        needs.compiled,
+    )
+
+
+class _Needs:
+    def __init__(self) -> None:
+        self.numbers: dict[packed.Need, int] = {}
+        self.offers: dict[Offer, frozenset[str]] = {}
+        self.compiled: dict[Specialized, frozenset[str]] = {}
+
+    def named(self, name: str, options: str = "") -> int:
+        return self.numbers.setdefault(packed.Need(name, options), len(self.numbers))
+
+    def of(self, offer: Offer, operators: frozenset[str]) -> int:
+        self.offers[offer] = self.offers.get(offer, frozenset()) | operators
+        return self.named(offer.name, _options(offer, operators))
+
+
+def _options(offer: Offer, operators: frozenset[str]) -> str:
+    """What has `ingot runtime` include it."""
+    match offer:
+        case CustomClass(export) | (Export() as export):
+            return f"--op {export.name}"
+        case Generic("quantized", dtype):
+            return f"--precision {dtype}"
+        case MapLoop():
+            dtypes = [offer.dtype, offer.result][: 1 + (offer.result is not DType.bool)]
+        case RowLoop(dtype=dtype) | Generic(dtype=dtype):
+            dtypes = [dtype or DType.float32]
+    words = [f"--op {operator}" for operator in operators]
+    return " ".join([*words, *(f"--dtype {dtype}" for dtype in dict.fromkeys(dtypes))])
+
+
+class _EntryPacker:
+    def __init__(self, plan: Plan, number: int, needs: _Needs, schemas: Mapping[str, str]) -> None:
+        self.schedule, self.arena = plan.schedules[number], plan.arenas[number]
+        self.offsets = {**plan.weights.offsets, **plan.state.offsets, **self.arena.offsets}
+        self.ports = {port: at for at, port in enumerate(self.schedule.ports)}
+        self.objects, self.needs, self.schemas = objects_of(plan), needs, schemas
+        self.formula = Formulas()
+        self.routines: list[packed.Routine] = []
+        self.numbers: dict[Hashable, int] = {}
+        self.steps: list[packed.Step] = []
+
+    def run(self) -> packed.Entry:
+        signature, formula = self.schedule.signature, self.formula
+        inputs, names = len(signature.inputs), signature.inputs + signature.outputs
+        ports = tuple(
+            packed.Port(name, x.type.dtype.value, at < inputs and at in signature.updated, rank)
+            for name, (x, at) in zip(names, self.ports.items(), strict=True)
+            for rank in [len(x.type.shape)]
+        )
+        dims = tuple(formula(size) for port in self.ports for size in port.type.shape)
+        input_sizes = tuple(
+            packed.InputSize(s.name, formula(s), x.input, x.axis, x.scale, x.offset, s.low, s.high)
+            for x in signature.bindings
+            for s in [x.symbol]
+        )
+        conditions = tuple(
+            packed.Condition(formula(x.margin), x.text) for x in signature.conditions
+        )
+        arena = formula(self.arena.size)
+        self._add_steps(self.schedule.steps, [])
+        return packed.Entry(
+            signature.name,
+            tuple(formula.table),
+            ports,
+            inputs,
+            dims,
+            input_sizes,
+            conditions,
+            arena,
+            tuple(self.routines),
+            tuple(self.steps),
+        )
+
+    def _add_steps(self, steps: Iterable[Step], exits: list[int]) -> None:
+        """`exits` gathers the steps that leave the loop around these."""
+        for step in steps:
+            match step:
+                case Call():
+                    self.steps.append(self._call(step))
+                case Copy(source, target, offset):
+                    places = self._place(source), self._place(target, offset)
+                    length = self.formula(source.type.nbytes)
+                    self.steps.append(packed.Step(Action.COPY, amount=length, places=places))
+                case Leave(unless):
+                    exits.append(self._add(Action.JUMP_UNLESS, places=(self._place(unless),)))
+                case Choose(condition, then, otherwise):
+                    test = self._add(Action.JUMP_UNLESS, places=(self._place(condition),))
+                    self._add_steps(then, exits)
+                    skip = self._add(Action.JUMP)
+                    self._aim_here(test)
+                    self._add_steps(otherwise, exits)
+                    self._aim_here(skip)
+                case Repeat():
+                    self._add_loop(step)
+
+    def _add_loop(self, loop: Repeat) -> None:
+        start, exits = len(self.steps), []
+        if loop.counter is not None:
+            assert loop.counter.extent is not None
+            counter, rounds = self.formula(loop.counter), self.formula(loop.counter.extent)
+            self.steps.append(packed.Step(Action.REWIND, counter))
+            self.steps.append(packed.Step(Action.COUNT, counter, rounds))
+            exits.append(start := start + 1)
+        self._add_steps(loop.steps, exits)
+        self.steps.append(packed.Step(Action.JUMP, target=start))
+        for jump in exits:
+            self._aim_here(jump)
+
+    def _add(self, action: Action, places: tuple[Place, ...] = ()) -> int:
+        self.steps.append(packed.Step(action, places=places))
+        return len(self.steps) - 1
+
+    def _aim_here(self, jump: int) -> None:
+        self.steps[jump] = replace(self.steps[jump], target=len(self.steps))
+
+    def _place(self, buffer: Buffer, offset: Size = 0) -> Place:
+        if buffer in self.ports:
+            return Place(packed.FIRST_PORT + self.ports[buffer], self.formula(offset))
+        return Place(_SPACES[buffer.space], self.formula(self.offsets[buffer] + offset))
+
+    def _call(self, call: Call) -> packed.Step:
+        buffers = call.reads + call.writes
+        objects = {
+            at: x.contents for at, x in enumerate(buffers) if isinstance(x.contents, Instance)
+        }
+        key = (call.kernel, *objects.items())
+        if key not in self.numbers:
+            self.numbers[key] = len(self.routines)
+            self.routines.append(self._routine(call, objects))
+        operators = dict.fromkeys(x.operator for x in call.origins if x.operator)
+        return packed.Step(
+            Action.CALL,
+            self.numbers[key],
+            origin="\0".join(site_texts(call)),
+            schemas=tuple(self.schemas.get(name, name) for name in operators),
+            places=tuple(self._place(x) for at, x in enumerate(buffers) if at not in objects),
+        )
+
+    def _routine(self, call: Call, objects: Mapping[int, Instance]) -> packed.Routine:
+        kernel, buffers = call.kernel, call.reads + call.writes
+        kept = [at for at in range(len(buffers)) if at not in objects]
+        parameters = tuple(
+            packed.Parameter(x.dtype.value, at >= len(call.reads), self.formula(x.nbytes))
+            for at in kept
+            for x in [buffers[at].type]
+        )
+        body = spell_body(kernel, objects)
+        temporaries = place_buffers(_lifetimes(body))
+        sources = {at: packed.FIRST_PARAMETER + number for number, at in enumerate(kept)}
+        sites = {node: site for site, node in enumerate(kernel.fallible_nodes)}
+        assert len(sites) <= packed.MOST_SITES
+
+        def place(tensor: Stored) -> Place:
+            start = tensor.address * item_size(tensor.dtype)
+            match tensor.source:
+                case Buffer() as buffer:
+                    start += temporaries.offsets[buffer]
+                    return Place(packed.TEMPORARY, self.formula(start))
+                case Number(bits):
+                    return Place(packed.VALUES, self.formula(8 * self.formula(bits)))
+                case Instance() as instance:
+                    return Place(packed.OBJECT, self.formula(self.objects.index(instance)))
+                case at:
+                    return Place(sources[at], self.formula(start))
+
+        def need(use: Use) -> int:
+            return self.needs.of(use.offer, use.node.origin.listed)
+
+        instructions = tuple(
+            packed.Instruction(
+                need(x.kernel),
+                sites.get(x.kernel.node, 0),
+                tuple(-1 - need(y) if isinstance(y, Use) else self.formula(y) for y in x.sizes),
+                tuple(map(place, x.operands)),
+            )
+            for x in body
+        )
+        whole = self._compiled(call, [Place(x, self.formula(0)) for x in sources.values()])
+        return packed.Routine(parameters, whole, self.formula(temporaries.size), instructions)
+
+    def _compiled(self, call: Call, operands: Sequence[Place]) -> packed.Instruction:
+        """The user's C is no faster for knowing its sizes, so it has no compiled form."""
+        if call.kernel.custom_node:
+            return packed.Instruction(self.needs.named(""), 0, (), ())
+        kernel = Specialized.of(call.kernel, self.schedule)
+        self.needs.compiled[kernel] = call.operators
+        own = tuple(map(self.formula, kernel.symbols))
+        return packed.Instruction(self.needs.named(kernel.name), 0, own, tuple(operands))
+
+
+def _lifetimes(body: Sequence[Instruction]) -> dict[Buffer, range]:
+    spans: dict[Buffer, range] = {}
+    for now, instruction in enumerate(body):
+        for buffer in (x.source for x in instruction.operands if isinstance(x.source, Buffer)):
+            spans[buffer] = range(spans[buffer].start if buffer in spans else now, now + 1)
+    return spans

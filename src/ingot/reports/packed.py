@@ -1,0 +1,171 @@
+"""The report on a .ingot file. Its text is untrusted, so none reaches a terminal as it is."""
+
+import dataclasses
+import math
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from rich.filesize import decimal
+
+from ingot.ir.dtypes import DType
+from ingot.ir.sizes import LARGEST_SIZE
+from ingot.runtime import file_format, plan_format
+from ingot.runtime.contents import Contents, read_plan
+from ingot.runtime.plan_format import Action, Operation, PackedPlan
+
+_FORMS = {
+    Operation.ADD: "({} + {})",
+    Operation.MULTIPLY: "{} * {}",
+    Operation.DIVIDE: "({} // ({}))",
+    Operation.MINIMUM: "min({}, {})",
+    Operation.MAXIMUM: "max({}, {})",
+    Operation.SCALE: "floor({} * {})",
+}
+_LONGEST_FORMULA = 200
+
+
+@dataclass(frozen=True)
+class Step:
+    action: str
+    schemas: tuple[str, ...] = ()
+    primitives: tuple[str, ...] = ()
+    is_compiled: bool | None = None
+    """Of a call, if there is a runtime to ask. The user's C counts as compiled."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    conditions: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class FileReport:
+    version: int
+    weight_bytes: int
+    state_bytes: int
+    plan_bytes: int
+    classes: tuple[str, ...]
+    entries: tuple[Entry, ...]
+    lacks: tuple[str, ...] | None
+    """The options that would complete the runtime; None without one."""
+
+    def data(self) -> dict[str, Any]:
+        calls = self._calls()
+        verdict = {
+            "can_run": not self.lacks,
+            "compiled_calls": sum(bool(x.is_compiled) for x in calls),
+        }
+        counts = {"calls": len(calls), "operators": self._operators()}
+        return dataclasses.asdict(self) | counts | ({} if self.lacks is None else verdict)
+
+    def text(self, with_steps: bool) -> str:
+        lines = ("".join(c if c.isprintable() else "?" for c in x) for x in self._lines(with_steps))
+        return "\n".join(lines)
+
+    def _calls(self) -> list[Step]:
+        return [step for entry in self.entries for step in entry.steps if step.action == "call"]
+
+    def _operators(self) -> dict[str, int]:
+        return dict(sorted(Counter(x for call in self._calls() for x in call.schemas).items()))
+
+    def _lines(self, with_steps: bool) -> Iterator[str]:
+        yield (
+            f"Format version {self.version}: {decimal(self.weight_bytes)} of weights, "
+            f"{decimal(self.state_bytes)} of state, {decimal(self.plan_bytes)} of plan"
+        )
+        yield from (f"An object of {name}" for name in self.classes)
+        for entry in self.entries:
+            yield from ("", f"Entry point {entry.name}")
+            yield from (f"  input {port}" for port in entry.inputs)
+            yield from (f"  output {port}" for port in entry.outputs)
+            yield from (f"  where {condition}" for condition in entry.conditions)
+            for number, step in enumerate(entry.steps if with_steps else ()):
+                names = ", ".join(schema.partition("(")[0] for schema in step.schemas)
+                way = {True: " (compiled)", False: " (generic)", None: ""}[step.is_compiled]
+                yield f"  {number:4} {step.action} {names}".rstrip() + way
+                yield from [f"         {' '.join(step.primitives)}"] * bool(step.primitives)
+        yield from ("", "Calls  Operator")
+        yield from (f"{count:5}  {schema}" for schema, count in self._operators().items())
+        if self.lacks:
+            yield from ("", "The runtime cannot run it. It lacks:", *(f"  {x}" for x in self.lacks))
+        elif self.lacks is not None:
+            calls = self._calls()
+            compiled = sum(bool(call.is_compiled) for call in calls)
+            share = math.floor(100 * compiled / len(calls)) if calls else 100
+            yield from ("", "The runtime can run it.")
+            yield f"{compiled} of {len(calls)} calls ({share}%) run at compiled speed."
+
+
+def describe_file(file: file_format.File, runtime: Contents | None) -> FileReport:
+    plan = read_plan(file)
+    try:
+        entries = tuple(_entry(plan, entry, runtime) for entry in plan.entries)
+    except (ValueError, LookupError):
+        raise file_format.damaged(file.path, "its plan is not well formed") from None
+    return FileReport(
+        file.version,
+        file.sizes[file_format.WEIGHTS],
+        plan.state_bytes,
+        file.sizes[file_format.PLAN],
+        tuple(plan.needs[number].name for number in plan.classes),
+        entries,
+        tuple(runtime.lacks(plan)) if runtime else None,
+    )
+
+
+def _entry(plan: PackedPlan, entry: plan_format.Entry, runtime: Contents | None) -> Entry:
+    texts = _formulas(entry)
+    dims = (texts[number] for number in entry.dims)
+    ports = [
+        f"{x.name}: {DType(x.dtype)}[{', '.join(islice(dims, x.rank))}]"
+        + " (mutated)" * bool(x.mutated)
+        for x in entry.ports
+    ]
+    ranges = (
+        f"{x.low} <= {x.name}" + f" <= {x.high}" * (x.high < LARGEST_SIZE)
+        for x in entry.input_sizes
+    )
+    return Entry(
+        entry.name,
+        tuple(ports[: entry.input_count]),
+        tuple(ports[entry.input_count :]),
+        (*ranges, *(condition.text for condition in entry.conditions)),
+        tuple(_step(plan, entry, step, runtime) for step in entry.steps),
+    )
+
+
+def _formulas(entry: plan_format.Entry) -> list[str]:
+    names, texts = {size.formula: size.name for size in entry.input_sizes}, list[str]()
+    for number, formula in enumerate(entry.formulas):
+        if formula.operation not in _FORMS:
+            texts.append(names.get(number, str(formula.left)))
+            continue
+        left, right = texts[formula.left], texts[formula.right]
+        if formula.operation == Operation.SCALE:
+            right = repr(
+                *struct.unpack("<d", struct.pack("<q", entry.formulas[formula.right].left))
+            )
+        texts.append(_FORMS[Operation(formula.operation)].format(left, right)[:_LONGEST_FORMULA])
+    return texts
+
+
+def _step(
+    plan: PackedPlan, entry: plan_format.Entry, step: plan_format.Step, runtime: Contents | None
+) -> Step:
+    action = Action(step.action)
+    if action is not Action.CALL:
+        jumps = action in (Action.JUMP, Action.JUMP_UNLESS, Action.COUNT)
+        return Step(action.name.lower().replace("_", " ") + f" -> {step.target}" * jumps)
+    routine = entry.routines[step.subject]
+    needs = (plan.needs[x].name for instruction in routine.body for x in instruction.needs)
+    is_custom = not plan.needs[routine.compiled.kernel].name
+    is_compiled = (is_custom or runtime.has_compiled(plan, routine)) if runtime else None
+    return Step("call", step.schemas, tuple(needs), is_compiled)

@@ -1,0 +1,86 @@
+"""What a runtime folder holds, and whether that is enough for a file. Nothing here runs code."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ingot.errors import FormatError
+from ingot.runtime import file_format
+from ingot.runtime.plan_format import Action, Entry, PackedPlan, Routine, decode
+
+CONTENTS = "contents.json"
+
+
+@dataclass(frozen=True)
+class Contents:
+    name: str
+    offers: frozenset[str]
+    """The names of its kernels, loops and classes."""
+    version: int = file_format.VERSION
+    """The newest format that it reads."""
+
+    def text(self) -> str:
+        return json.dumps({**vars(self), "offers": sorted(self.offers)}, indent=1) + "\n"
+
+    @staticmethod
+    def read(folder: Path) -> "Contents":
+        try:
+            data = json.loads((folder / CONTENTS).read_bytes())
+            if re.fullmatch(r"\w+", data["name"], re.ASCII):
+                return Contents(data["name"], frozenset(data["offers"]), int(data["version"]))
+        except (FileNotFoundError, NotADirectoryError):
+            raise FormatError(
+                f"{folder} is not a runtime folder: it has no {CONTENTS}; "
+                "make one with ingot runtime"
+            ) from None
+        except OSError as error:
+            raise FormatError(f"cannot read {folder / CONTENTS}: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise file_format.damaged(folder / CONTENTS, "it does not describe a runtime")
+
+    def has_compiled(self, plan: PackedPlan, routine: Routine) -> bool:
+        return plan.needs[routine.compiled.kernel].name in self.offers
+
+    def lacks(self, plan: PackedPlan) -> list[str]:
+        """For each thing that the plan needs in vain, the options that would add it."""
+        routines = (routine for entry in plan.entries for routine in entry.routines)
+        bodies = (x for each in routines if not self.has_compiled(plan, each) for x in each.body)
+        needs = (plan.needs[x] for x in (*plan.classes, *(x for y in bodies for x in y.needs)))
+        return sorted({need.options for need in needs if need.name not in self.offers})
+
+
+def lack_error(file: Path, runtime: Path, lacks: Sequence[str]) -> FormatError:
+    options = dict.fromkeys(x for lack in lacks for x in re.findall(r"--\S+ \S+", lack))
+    return FormatError(
+        f"{file} needs what the runtime {runtime} lacks; "
+        f"give `ingot runtime` the model, or {' '.join(sorted(options, reverse=True))}"
+    )
+
+
+def read_plan(file: file_format.File) -> PackedPlan:
+    """Its needs and routines exist. Only a runtime checks the rest."""
+    try:
+        plan = decode(file[file_format.PLAN])
+    except ValueError as error:
+        raise file_format.damaged(file.path, error) from None
+    if not plan.entries or not all(0 <= number < count for number, count in _references(plan)):
+        raise file_format.damaged(file.path, "its plan is not well formed")
+    return plan
+
+
+def calls(entry: Entry) -> list[Routine]:
+    return [entry.routines[step.subject] for step in entry.steps if step.action == Action.CALL]
+
+
+def _references(plan: PackedPlan) -> Iterator[tuple[int, int]]:
+    yield from ((number, len(plan.needs)) for number in plan.classes)
+    for entry in plan.entries:
+        instructions = (x for each in entry.routines for x in (each.compiled, *each.body))
+        yield from ((number, len(plan.needs)) for x in instructions for number in x.needs)
+        yield from ((x.action, len(Action)) for x in entry.steps)
+        yield from (
+            (x.subject, len(entry.routines)) for x in entry.steps if x.action == Action.CALL
+        )

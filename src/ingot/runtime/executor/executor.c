@@ -1,0 +1,274 @@
+/* Runs a plan from a file. No kernel starts before its operands are known to lie in its routine's
+   parameters, and those in the memory of the model, the session or the caller. */
+#include "plan.h"
+
+#include <string.h>
+
+#include "scalar.h"
+
+struct ig_checker {
+  const ig_program *program;
+  const ig_packed_entry *entry;
+  const ig_routine *routine;
+  const int64_t *values;
+  const ig_place *next, *end;
+  int is_launch;
+};
+
+static const char misfit[] = "its plan reaches outside a buffer, or misuses a kernel";
+
+/* Returns 0 if the value does not fit. Inputs' sizes and counters are set from outside. */
+static int evaluate(const ig_formula *formula, const int64_t *values, int64_t *result) {
+  if (formula->operation == IG_CONSTANT) *result = formula->left;
+  if (formula->operation < IG_ADD) return 1;
+  int64_t left = values[formula->left], right = values[formula->right];
+  double factor;
+  switch (formula->operation) {
+  case IG_ADD: return !__builtin_add_overflow(left, right, result);
+  case IG_MULTIPLY: return !__builtin_mul_overflow(left, right, result);
+  case IG_DIVIDE: *result = ig_floor_div(left, ig_larger(right, 1)); return 1;
+  case IG_MINIMUM: *result = ig_smaller(left, right); return 1;
+  case IG_MAXIMUM: *result = ig_larger(left, right); return 1;
+  }
+  memcpy(&factor, &right, sizeof factor);
+  return (*result = ig_scale_size(left, factor)) != INT64_MIN;
+}
+
+IG_COLD static int evaluate_all(const ig_packed_entry *entry, int64_t *values) {
+  for (int i = 0; i < entry->formula_count; i++)
+    if (!evaluate(&entry->formulas[i], values, &values[i])) return 0;
+  return 1;
+}
+
+IG_COLD const char *ig_violated(ig_binding *binding) {
+  const ig_packed_entry *entry = binding->entry->packed;
+  if (!evaluate_all(entry, binding->sizes)) return NULL;
+  for (int i = 0; i < entry->condition_count; i++)
+    if (binding->sizes[entry->conditions[i].margin] < 0) return entry->conditions[i].text;
+  return NULL;
+}
+
+static int64_t aligned(int64_t bytes) { return (bytes + INGOT_ALIGNMENT - 1) & -INGOT_ALIGNMENT; }
+
+/* The routines' temporary tensors lie above the plan's own arena. */
+IG_COLD int64_t ig_measure(ig_binding *binding) {
+  const ig_packed_entry *entry = binding->entry->packed;
+  const int64_t *values = binding->sizes;
+  if (!evaluate_all(entry, binding->sizes)) return INT64_MAX;
+  for (int i = 0; i < entry->dim_count; i++) binding->dims[i] = values[entry->dims[i]];
+  int64_t arena = ig_larger(values[entry->arena], 0), temporary = 0;
+  for (const ig_routine *each = entry->routines; each < entry->routines + entry->routine_count;
+       each++)
+    if (each->temporary >= 0) temporary = ig_larger(temporary, values[each->temporary]);
+  return ig_larger(arena, temporary) > IG_MAX_BYTES ? INT64_MAX : aligned(arena) + temporary;
+}
+
+int64_t ig_points(int rank, const int64_t *extents) {
+  int64_t points = 1, is_empty = 0;
+  for (int axis = 0; axis < rank; axis++) {
+    is_empty |= !extents[axis];
+    if ((uint64_t)extents[axis] > IG_LARGEST ||
+        __builtin_mul_overflow(points, ig_larger(extents[axis], 1), &points) ||
+        points > IG_MOST_POINTS)
+      return -1;
+  }
+  return is_empty ? 0 : points;
+}
+
+static int is_modest(int64_t number) { return -IG_LARGEST <= number && number <= IG_LARGEST; }
+
+int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int64_t *extents,
+             const int64_t *strides) {
+  int64_t points = ig_points(rank, extents), lowest = 0, highest = 0, reach, bytes;
+  if (checker->next == checker->end || (uint64_t)dtype > IG_FLOAT64 || points < 0) return 0;
+  for (int axis = 0; axis < rank; axis++) {
+    if (!is_modest(strides[axis]) ||
+        __builtin_mul_overflow(strides[axis], extents[axis] - 1, &reach) || !is_modest(reach))
+      return 0;
+    *(reach < 0 ? &lowest : &highest) += reach;
+  }
+
+  const ig_place *place = checker->next++;
+  const ig_routine *routine = checker->routine;
+  if (place->source >= IG_FIRST_PARAMETER) {
+    const ig_parameter *parameter = &routine->parameters[place->source - IG_FIRST_PARAMETER];
+    if (parameter->dtype != dtype || access > parameter->is_written) return 0;
+    bytes = checker->values[parameter->bytes];
+  } else if (place->source == IG_TEMPORARY && routine->temporary >= 0) {
+    bytes = checker->values[routine->temporary];
+  } else if (place->source == IG_VALUES && access == IG_READS) {
+    bytes = checker->entry->formula_count * (int64_t)sizeof *checker->values;
+  } else {
+    return 0;
+  }
+  if (!checker->is_launch && checker->entry->formulas[place->start].varies) return 1;
+  int64_t start = checker->values[place->start], width = ig_width(dtype);
+  if (!is_modest(start) || start & (width - 1)) return 0;
+  return !points || (start + lowest * width >= 0 && start + (highest + 1) * width <= bytes);
+}
+
+int ig_touch_dense(ig_checker *checker, int64_t dtype, int access, int64_t elements) {
+  return ig_touch(checker, dtype, access, 1, &elements, &(int64_t){1});
+}
+
+IG_COLD int ig_touch_object(ig_checker *checker, const ig_class *kind) {
+  if (checker->next == checker->end) return 0;
+  const ig_place *place = checker->next++;
+  uint64_t number = checker->values[place->start];
+  return place->source == IG_OBJECT && number < (uint64_t)checker->program->object_count &&
+         checker->program->classes[number] == kind;
+}
+
+int ig_is_launch(const ig_checker *checker) { return checker->is_launch; }
+
+/* Brings the instruction's own sizes up to date, and has its kernel judge them. */
+static int is_safe(const ig_session *session, const ig_binding *binding, const ig_routine *routine,
+                   const ig_instruction *instruction, int is_launch) {
+  int64_t *values = binding->sizes, *sizes = values + instruction->first_size;
+  for (int i = 0; i < instruction->size_count; i++) {
+    int size = instruction->sizes[i];
+    sizes[i] = size < 0 ? -1 - size : values[size];
+  }
+  ig_checker checker = {session->model->program, binding->entry->packed, routine, values,
+                        instruction->operands, instruction->operands + instruction->operand_count,
+                        is_launch};
+  return instruction->offer->check(sizes, instruction->size_count, &checker) &&
+         checker.next == checker.end;
+}
+
+IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_error *error) {
+  const ig_packed_entry *entry = binding->entry->packed;
+  int64_t scratch = 0;
+  for (int i = 0; i < entry->dim_count; i++)
+    if (binding->dims[i] < 0) return ig_damaged("the model's file", misfit, error);
+  for (const ig_routine *routine = entry->routines;
+       routine < entry->routines + entry->routine_count; routine++) {
+    for (int i = 0; i < routine->instruction_count; i++) {
+      const ig_instruction *instruction = &routine->instructions[i];
+      if (!is_safe(session, binding, routine, instruction, !instruction->varies))
+        return ig_damaged("the model's file", misfit, error);
+      ig_step *step = &binding->steps[instruction->step];
+      ig_divide(step, instruction->offer->kernel, binding->sizes + instruction->first_size,
+                session->threads);
+      step->scratch_start = binding->arena_bytes;
+      scratch = ig_larger(scratch, ig_smaller(step->work.scratch, IG_MAX_BYTES) * step->threads);
+    }
+  }
+  if ((int64_t)binding->arena_bytes + scratch <= IG_MOST_WORKSPACE_BYTES) return INGOT_OK;
+  return ig_report(error, INGOT_ERROR_MEMORY,
+                   "these inputs need a workspace of %lld bytes, above this runtime's limit of "
+                   "%lld (IG_MOST_WORKSPACE_BYTES)", (long long)binding->arena_bytes + scratch,
+                   (long long)IG_MOST_WORKSPACE_BYTES);
+}
+
+IG_COLD static int stop(ig_run *run, ingot_status status, const char *why) {
+  return ig_fail(&(ig_call){.origin = why, .run = run}, IG_FAULT_PLAN, status, 0);
+}
+
+IG_COLD static int stop_damaged(ig_run *run) {
+  ig_damaged("the model's file", misfit, &run->failure);
+  return stop(run, INGOT_ERROR_FILE, run->failure.message);
+}
+
+static int64_t handles_at(const ig_program *program) {
+  return program->state_bytes - program->object_count * INGOT_ALIGNMENT;
+}
+
+/* The address of a step's buffer, or 0 if it may not be used so. A dtype of -1 is for any. */
+static uintptr_t locate(const ig_session *session, const ig_place *place, int dtype, int access,
+                        int64_t bytes) {
+  const ig_binding *binding = session->binding;
+  const ig_entry *entry = binding->entry;
+  const ig_program *program = session->model->program;
+  int64_t start = binding->sizes[place->start], room;
+  const void *base;
+  int port = place->source - IG_FIRST_PORT, is_writable = 1;
+  if (port >= 0) {
+    if (dtype >= 0 && dtype != (int)entry->ports[port].dtype) return 0;
+    base = binding->ports[port], room = binding->port_bytes[port];
+    is_writable = port >= entry->input_count || entry->ports[port].mutated;
+  } else if (place->source == IG_WEIGHTS) {
+    base = session->run.weights, room = program->weight_bytes, is_writable = 0;
+  } else if (place->source == IG_STATE) {
+    base = session->run.state, room = handles_at(program);
+  } else {
+    base = session->run.arena, room = binding->sizes[entry->packed->arena];
+  }
+  if (access > is_writable || start < 0 || start > room || bytes < 0 || bytes > room - start ||
+      (dtype >= 0 && start & (ig_width(dtype) - 1)))
+    return 0;
+  /* An empty tensor may have no address, and kernels add offsets even to those. */
+  return bytes ? (uintptr_t)base + start : (uintptr_t)session;
+}
+
+static int call(ig_session *session, const ig_action *step) {
+  const ig_binding *binding = session->binding;
+  const ig_packed_entry *entry = binding->entry->packed;
+  const ig_routine *routine = &entry->routines[step->subject];
+  int64_t *values = binding->sizes;
+  uintptr_t *parameters = (uintptr_t *)(values + entry->parameters_at);
+  void **operands = (void **)(values + entry->operands_at);
+  for (int i = 0; i < routine->parameter_count; i++) {
+    const ig_parameter *parameter = &routine->parameters[i];
+    parameters[i] = locate(session, &step->places[i], parameter->dtype, parameter->is_written,
+                           values[parameter->bytes]);
+    if (!parameters[i]) return stop_damaged(&session->run);
+  }
+  for (int i = 0; i < routine->instruction_count; i++) {
+    const ig_instruction *instruction = &routine->instructions[i];
+    if (instruction->varies && !is_safe(session, binding, routine, instruction, 1))
+      return stop_damaged(&session->run);
+    for (int j = 0; j < instruction->operand_count; j++) {
+      int source = instruction->operands[j].source;
+      uintptr_t start = values[instruction->operands[j].start];
+      if (source >= IG_FIRST_PARAMETER) start += parameters[source - IG_FIRST_PARAMETER];
+      else if (source == IG_VALUES) start += (uintptr_t)values;
+      else if (source == IG_OBJECT)
+        start = (uintptr_t)session->run.state + handles_at(session->model->program) +
+                start * INGOT_ALIGNMENT;
+      else if (!session->run.arena) start += (uintptr_t)session;
+      else start += (uintptr_t)session->run.arena + aligned(ig_larger(values[entry->arena], 0));
+      operands[j] = (void *)start;
+    }
+    session->run.sizes = values + instruction->first_size;
+    if (!ig_launch(&session->run, instruction->step, operands, step->origin)) continue;
+    if (session->fault_origin == step->origin)
+      for (int site = instruction->site; site > 0;) site -= !*session->fault_origin++;
+    return 1;
+  }
+  return 0;
+}
+
+int ig_execute(ig_run *run) {
+  ig_session *session = (ig_session *)run;
+  const ig_packed_entry *entry = session->binding->entry->packed;
+  int64_t *values = session->binding->sizes, iterations = 0;
+  for (int next = 0; next < entry->action_count;) {
+    const ig_action *step = &entry->actions[next++];
+    int64_t amount = values[step->amount];
+    int jumps = step->action == IG_JUMP;
+    if (step->action == IG_CALL_ROUTINE) {
+      if (call(session, step)) return 1;
+    } else if (step->action == IG_COPY) {
+      uintptr_t from = locate(session, &step->places[0], -1, IG_READS, amount);
+      uintptr_t to = locate(session, &step->places[1], -1, IG_WRITES, amount);
+      if (!from || !to) return stop_damaged(run);
+      memmove((void *)to, (const void *)from, amount);
+    } else if (step->action == IG_JUMP_UNLESS) {
+      uintptr_t truth = locate(session, step->places, IG_BOOL, IG_READS, 1);
+      if (!truth) return stop_damaged(run);
+      jumps = !*(const uint8_t *)truth;
+    } else if (step->action == IG_REWIND) {
+      values[step->subject] = -1;
+    } else if (step->action == IG_COUNT && !(jumps = ++values[step->subject] >= amount)) {
+      for (const int *each = entry->varying; each < entry->varying + entry->varying_count; each++)
+        if (!evaluate(&entry->formulas[*each], values, &values[*each])) return stop_damaged(run);
+    }
+    if (!jumps) continue;
+    if (step->target < next && ++iterations > IG_MOST_ITERATIONS)
+      return stop(run, INGOT_ERROR_RUN,
+                  "the model's loops exceed this runtime's limit (IG_MOST_ITERATIONS)");
+    next = step->target;
+  }
+  return 0;
+}

@@ -1,0 +1,30 @@
+/* The generic form of a call of the user's C. */
+#ifndef IG_GENERIC_CUSTOM_H
+#define IG_GENERIC_CUSTOM_H
+
+#include "offers.h"
+
+/* An argument or a result of a custom operator, as its schema has it. */
+typedef struct {
+  enum { IG_TENSOR, IG_NUMBER, IG_STRING, IG_INSTANCE } kind;
+  uint32_t dtypes; /* A bit for each that a tensor may have; a number has just one. */
+  uint8_t is_list, is_optional, is_written;
+  uint8_t is_like_first; /* Whether it has the dtype and shape of the first tensor. */
+  const ig_class *objects;
+} ig_slot;
+
+typedef struct {
+  ig_function *function;
+  int slot_count;
+  const ig_slot *slots;
+} ig_schema;
+
+#define ig_check_custom IG_LINK_NAME(check_custom)
+int ig_check_custom(const ig_schema *schema, const int64_t *sizes, int64_t count,
+                    ig_checker *checker);
+#define ig_divide_custom IG_LINK_NAME(divide_custom)
+void ig_divide_custom(const int64_t *sizes, int threads, ig_work *work);
+#define ig_run_custom IG_LINK_NAME(run_custom)
+int ig_run_custom(const ig_schema *schema, const ig_call *call, void *scratch);
+
+#endif

@@ -1,0 +1,81 @@
+"""Loads a model from a build folder, or from a file and a runtime."""
+
+import os
+from pathlib import Path
+
+from ingot.errors import FormatError
+from ingot.runtime import trees
+from ingot.runtime.contents import CONTENTS, Contents, lack_error, read_plan
+from ingot.runtime.file_format import CONVENTIONS, damaged, read_file
+from ingot.runtime.library import Library, Program
+from ingot.runtime.model import Model, make_model
+from ingot.runtime.sessions import requested_threads
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    runtime: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+) -> Model:
+    """Loads a build folder, or a `.ingot` file into the folder that `ingot runtime` wrote.
+
+    Those folders hold native code, so load only ones that you trust.
+    """
+    threads = requested_threads(threads)
+    try:
+        if runtime is None:
+            file, library = find_build(Path(path))
+            program = Program(Library(library, file.stem), file)
+        else:
+            file = model_file(Path(path))
+            program = _in_runtime(file, Path(runtime))
+    except OSError as error:
+        raise FormatError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    try:
+        conventions = trees.conventions_from_json(read_file(file)[CONVENTIONS])
+        return make_model(
+            program, conventions, threads=threads, restructure={}, tensors_by_default=False
+        )
+    except (ValueError, RecursionError) as error:
+        raise damaged(file, error) from None
+
+
+def model_file(path: Path) -> Path:
+    """The path itself, or if it is a build folder, the file in there."""
+    return find_build(path)[0] if path.is_dir() else path
+
+
+def _in_runtime(file: Path, folder: Path) -> Program:
+    contents = Contents.read(folder)
+    library = Library(folder / f"lib{contents.name}.so", contents.name)
+    try:
+        return Program(library, file)
+    except FormatError as error:
+        # A message from C has no room for a long list.
+        if " lacks; " in str(error) and (lacks := contents.lacks(read_plan(read_file(file)))):
+            raise lack_error(file, folder, lacks) from None
+        raise
+
+
+def find_build(folder: Path) -> tuple[Path, Path]:
+    """The weights and the library in a build folder."""
+    if folder.is_file():
+        raise FormatError(
+            f"{folder} is a file; load the folder that ingot.build wrote, or name a runtime for it"
+        )
+    if (folder / CONTENTS).exists():
+        raise FormatError(f"{folder} is a runtime; name a .ingot file to run in it")
+    names = sorted(os.listdir(folder))
+    weights = {name.removesuffix(".ingot") for name in names if name.endswith(".ingot")}
+    libraries = {name[3:-3] for name in names if name.startswith("lib") and name.endswith(".so")}
+    builds = sorted(weights & libraries)
+    if len(builds) == 1:
+        return folder / f"{builds[0]}.ingot", folder / f"lib{builds[0]}.so"
+    if builds:
+        raise FormatError(f"{folder} holds several builds, {builds}; give each its own folder")
+    if len(weights) == 1:
+        raise FormatError(f"{folder / f'lib{min(weights)}.so'} is missing; build it again")
+    if len(libraries) == 1 and f"{min(libraries)}.h" in names:
+        raise FormatError(f"{folder / f'{min(libraries)}.ingot'} is missing; build it again")
+    raise FormatError(f"{folder} is not a build folder: it has no NAME.ingot and libNAME.so")

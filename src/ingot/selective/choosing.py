@@ -1,0 +1,137 @@
+"""Works out what a runtime must offer, from lists of operators and from packed models."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, field, replace
+
+from ingot.codegen.artifact import Part
+from ingot.decompose.policy import Policy
+from ingot.frontend.lowering import OpOverload
+from ingot.ir.dtypes import DType
+from ingot.ir.primitives import Pointwise
+from ingot.library.definitions import CLASSES, NATIVES
+from ingot.library.functions import CFunction
+from ingot.packing import offers
+from ingot.packing.c_runtime import RuntimeSource, generate_runtime
+from ingot.packing.identity import Specialized
+from ingot.packing.offers import CustomClass, MapLoop, Offer
+from ingot.packing.pack_plan import Packing
+from ingot.selective import dependencies
+from ingot.selective.operator_list import OperatorList
+from ingot.selective.usage import SCALAR_TYPES
+from ingot.toolchain.size_report import BASE, Blame
+
+_ALWAYS = frozenset({DType.bool, DType.int64, DType.float32})
+_NAMED = {name: dtype for dtype, name in SCALAR_TYPES.items()} | {
+    "ComplexHalf": DType.float16,
+    "ComplexFloat": DType.float32,
+    "ComplexDouble": DType.float64,
+}
+_PRECISIONS = {f"precision={dtype}": dtype for dtype in (DType.bfloat16, DType.int8)}
+"""As `build_features`."""
+_EVERY = "__ALL__"
+
+
+def of_precision(precision: str) -> OperatorList:
+    return OperatorList(build_features=frozenset(_PRECISIONS) & {f"precision={precision}"})
+
+
+def with_dtypes(listing: OperatorList, dtypes: Set[DType]) -> OperatorList:
+    """These are added for all its operators, and take the place of "every dtype"."""
+    if not dtypes:
+        return listing
+    added = OperatorList(kernel_metadata={BASE: frozenset(SCALAR_TYPES[x] for x in dtypes)})
+    return replace(listing, include_all_non_op_selectives=False) | added
+
+
+def reasons(listing: OperatorList) -> dict[str, str]:
+    found = {_EVERY: "every operator was asked for"} if listing.include_all_operators else {}
+    for name, use in listing.operators.items():
+        role = "a root" if use.is_root_operator else "in a decomposition"
+        found[name] = f"{role} of {', '.join(sorted(use.debug_info)) or 'a list'}"
+    return found
+
+
+@dataclass
+class Selection:
+    policy: Policy
+    listing: OperatorList = field(default_factory=OperatorList)
+    offers: dict[Offer, frozenset[str]] = field(default_factory=dict)
+    """With the operators that need each."""
+    compiled: dict[Specialized, frozenset[str]] = field(default_factory=dict)
+
+    def add_model(self, packing: Packing, compiles: bool) -> None:
+        """Just what this model runs. Its list adds what others with its operators may need."""
+        for offer, operators in packing.offers.items():
+            self._add([offer], *operators)
+        self.compiled |= packing.compiled if compiles else {}
+
+    def add_list(self, listing: OperatorList, gradients: bool = False) -> None:
+        self.listing |= listing
+        every = _ALWAYS | _dtypes(listing, None)
+        if listing.include_all_operators:
+            self._add(_for_primitives(offers.every_primitive(), every), _EVERY)
+            self._add(
+                (x for each in _PRECISIONS.values() for x in offers.for_precision(each)), _EVERY
+            )
+            self._add((x for each in NATIVES for x in _for_custom(each)), _EVERY)
+            self._add((CustomClass(x._kind.export()) for x in CLASSES.values()), _EVERY)
+        classes = {*listing.custom_classes, *(listing.operators.keys() & CLASSES.keys())}
+        operators = {name: use for name, use in listing.operators.items() if name not in classes}
+        closed = dependencies.closure(replace(listing, operators=operators), self.policy, gradients)
+        for name, needs in closed.items():
+            dtypes = _ALWAYS | _dtypes(listing, name) | needs.dtypes
+            every |= dtypes
+            self._add(_for_primitives(needs.primitives, dtypes), name)
+            self._add((x for each in needs.custom for x in _for_custom(each)), name)
+        if operators or listing.include_all_operators:
+            base = dependencies.base()
+            self._add(offers.for_views(), BASE)
+            self._add(_for_primitives(base.primitives, every | base.dtypes), BASE)
+        for feature in listing.build_features & _PRECISIONS.keys():
+            self._add(offers.for_precision(_PRECISIONS[feature]), feature)
+        for name in sorted(classes):
+            if name in CLASSES:
+                self._add([CustomClass(CLASSES[name]._kind.export())], name)
+            else:
+                warnings.warn(
+                    f"no --library defines the class {name}; it is left out", stacklevel=2
+                )
+
+    def generate(self) -> tuple[RuntimeSource, Blame]:
+        made, parts = generate_runtime(self.offers, self.compiled), dict[Part, frozenset[str]]()
+        for needed, operators in (*self.offers.items(), *self.compiled.items()):
+            part = made.parts[needed.name]
+            parts[part] = parts.get(part, frozenset()) | operators
+        asked = dict.fromkeys(self.listing.build_features & _PRECISIONS.keys(), "it was asked for")
+        return made, Blame(parts, asked | reasons(self.listing))
+
+    def _add(self, added: Iterable[Offer], *operators: str) -> None:
+        for offer in added:
+            self.offers[offer] = self.offers.get(offer, frozenset()).union(operators)
+
+
+def _dtypes(listing: OperatorList, operator: str | None) -> frozenset[DType]:
+    """A tag that names no operator, as PyTorch's do not, counts for all of them."""
+    tags = listing.kernel_metadata
+    if listing.include_all_non_op_selectives or not tags:
+        return frozenset(DType)
+    counted = (
+        x for x in tags if x == operator or operator not in tags or x not in listing.operators
+    )
+    return frozenset(_NAMED[name] for tag in counted for name in tags[tag] & _NAMED.keys())
+
+
+def _for_primitives(names: Iterable[str], dtypes: frozenset[DType]) -> Iterator[Offer]:
+    return (offer for name in names for offer in offers.for_primitive(name, dtypes))
+
+
+def _for_custom(operator: OpOverload) -> Iterator[Offer]:
+    native = NATIVES[operator]
+    if isinstance(native, CFunction):
+        export = native.export()
+        yield export
+        yield from (CustomClass(x.owner) for x in export.parameters if x.owner)
+    else:
+        for function in native.functions():
+            yield from (MapLoop(Pointwise(function), x) for x in DType if function.spelling(x))

@@ -1,0 +1,78 @@
+"""Runs Programs as data, in runtimes that never leave this process."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from ingot.decompose.policy import Policy
+from ingot.decompose.user import IMPLEMENTED
+from ingot.ir.dtypes import DType
+from ingot.packing import offers
+from ingot.packing.c_runtime import generate_runtime
+from ingot.pipeline import pack_program
+from ingot.runtime.library import Library, Program
+from ingot.runtime.model import make_model
+from ingot.selective.choosing import Selection
+from ingot.selective.reading import parse_list
+from ingot.toolchain.compiler import find_compiler
+from ingot.toolchain.objects import Recipe
+from ingot.toolchain.sources import executor_sources
+from ingot.toolchain.weights_file import write_memory
+
+
+@functools.cache
+def every_offer():
+    found = [x for name in offers.every_primitive() for x in offers.for_primitive(name, set(DType))]
+    found += [x for dtype in (DType.int8, DType.bfloat16) for x in offers.for_precision(dtype)]
+    return frozenset([*found, *offers.for_views()])
+
+
+def library_of(chosen, compiled=()):
+    sources = executor_sources("runtime", generate_runtime(chosen, compiled))
+    recipe = Recipe("runtime", sources, find_compiler("native"), None)
+    with tempfile.TemporaryDirectory() as folder:
+        recipe.make(Path(folder), lambda _: None)
+        return Library(Path(folder, recipe.shared_library), recipe.name)
+
+
+@functools.cache
+def whole_library():
+    return library_of(every_offer())
+
+
+@functools.cache
+def offered_for(names):
+    """What a runtime for a bare list of these operators has."""
+    selection = Selection(Policy(custom=IMPLEMENTED))
+    selection.add_list(parse_list("\n".join(sorted(names)) or "aten::alias", "names"))
+    return frozenset(offer.name for offer in selection.offers)
+
+
+def executed(
+    program,
+    conventions,
+    restructure=None,
+    *,
+    threads=None,
+    in_torch=True,
+    compiles=False,
+    within=None,
+):
+    """The Program as a Model on generic kernels, or with `compiles` on compiled ones alone."""
+    artifact, packing = pack_program(program, {})
+    if within is not None:
+        beyond = {offer.name for offer in packing.offers} - within
+        assert not beyond, f"a runtime for its roots would lack {sorted(beyond)}"
+    if compiles:
+        library = library_of((), packing.compiled)
+    elif packing.offers.keys() <= every_offer():
+        library = whole_library()
+    else:
+        library = library_of(packing.offers)
+    return make_model(
+        Program(library, write_memory(artifact, conventions)),
+        conventions,
+        threads=threads,
+        restructure=restructure or {},
+        tensors_by_default=in_torch,
+    )
