@@ -13,7 +13,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.text import op_name
 from ingot.pipeline import optimized
 from ingot.selective.dependencies import Needs, base
-from ingot.selective.dependencies.graph import DependencyGraph, deriving
+from ingot.selective.dependencies.graph import DependencyGraph
 from ingot.selective.dependencies.listed import meanings
 from ingot.selective.dependencies.needs import ALWAYS
 from ingot.selective.dependencies.primitives import WITHOUT_KERNEL
@@ -25,6 +25,9 @@ class Checker:
 
     def __init__(self, policy):
         self._policy, self._graph, self._base = policy, DependencyGraph(policy), base()
+
+    def close(self):
+        self._graph.close()
 
     def capture(self, source, inputs, dynamic_shapes=None, gradients=False):
         wanted = ("inputs", "parameters") if gradients else ()
@@ -44,9 +47,8 @@ class Checker:
         listed = usage(captured, "", False, called).operators
         roots = meanings({name: use for name, use in listed.items() if use.is_root_operator})
         is_trained = len(captured.program.entries) > len(captured.exports)
-        with deriving():
-            forward = {name: self._graph.needs(x, False) for name, x in roots.items()}
-            whole = [self._graph.needs(x, is_trained) for x in roots.values()]
+        forward = {name: self._graph.needs(x, False) for name, x in roots.items()}
+        whole = [self._graph.needs(x, is_trained) for x in roots.values()]
         total, lacks = functools.reduce(Needs.__or__, whole, Needs()), defaultdict(set)
         # The step of the random generator belongs to no one operator.
         dtypes |= total.dtypes & {DType.uint64}

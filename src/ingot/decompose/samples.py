@@ -60,8 +60,53 @@ _GIVEN: Mapping[str, Mapping[str, Any]] = {
         f"{kind}_cell": dict.fromkeys(("w_ih", "w_hh"), Operand((gates * _SIZE, _SIZE)))
         for kind, gates in (("gru", 3), ("lstm", 4))
     },
-    "nll_loss2d": {"target": _cube(3, torch.int64)},
-    "lu_solve": {"LU_pivots": _cube(1, torch.int32)},
+    **{
+        kind: {
+            "num_layers": 1,
+            "input": _cube(3),
+            "data": _cube(2),
+            "batch_sizes": _cube(1, torch.int64),
+            "hx": (Operand((1, _SIZE, _SIZE)),) * 2
+            if kind == "lstm"
+            else Operand((1, _SIZE, _SIZE)),
+            "params": (Operand((gates * _SIZE, _SIZE)),) * 2,
+        }
+        for kind, gates in (("gru", 3), ("lstm", 4), ("rnn_tanh", 1), ("rnn_relu", 1))
+    },
+    **{f"nll_loss2d{x}": {"target": _cube(3, torch.int64)} for x in ("", "_forward")},
+    **{
+        f"nll_loss{kind}_backward": {
+            **dict.fromkeys(("grad_output", "total_weight"), _cube(0)),
+            "target": _cube(rank, torch.int64),
+        }
+        for kind, rank in (("", 1), ("2d", 3))
+    },
+    **{
+        f"{kind}_pad{rank}d_backward": {"grad_output": Operand((3, 3, *(5,) * rank))}
+        for kind in ("reflection", "replication")
+        for rank in (1, 2, 3)
+    },
+    **{
+        f"fractional_max_pool{rank}d": {
+            "random_samples": Operand((3, 3, rank)),
+            "output_size": (2,) * rank,
+        }
+        for rank in (2, 3)
+    },
+    **dict.fromkeys(
+        ("lu_solve", "linalg_lu_solve", "lu_unpack"),
+        dict.fromkeys(("pivots", "LU_pivots"), _cube(1, torch.int32)),
+    ),
+    **{f"view_as_complex{x}": {"self": Operand((3, 2))} for x in ("", "_copy")},
+    **{f"glu{x}": {"self": Operand((3, 6))} for x in ("", "_backward")},
+    "affine_grid_generator": {"theta": Operand((3, 2, 3)), "size": (3, 3, 3, 3)},
+    "ctc_loss": {"log_probs": _cube(3), "targets": _cube(2, torch.int64)},
+    "thnn_conv2d": {"kernel_size": (3, 3)},
+    "empty_permuted": {"size": (3, 3), "physical_layout": (1, 0)},
+    "istft": {"self": _cube(2, torch.complex64), "n_fft": 4},
+    "one_hot": {"self": _cube(1, torch.int64), "num_classes": 3},
+    "segment_reduce": {"lengths": _cube(1, torch.int64)},
+    "_int_mm": dict.fromkeys(("self", "mat2"), _cube(2, torch.int8)),
 }
 """Arguments that guessing would not find, by packet."""
 
@@ -89,10 +134,8 @@ _WORDS = {
 
 def samples(operator: OpOverload) -> Iterator[Call]:
     """Calls that PyTorch accepts, with an `Operand` for each tensor. There may be none."""
-    scenes, tracer = _scenes(operator), Tracer()
-    combinations = (x for cost in range(4) for scene in scenes for x in _costing(scene, cost))
-    for arguments in itertools.islice(combinations, _MOST_ATTEMPTS):
-        call = Call.bind(operator, arguments, {})
+    tracer = Tracer()
+    for call in candidates(operator):
         try:
             results = leaves(tracer.call(lambda x: x.apply(operator), [with_tensors(call, tracer)]))
         except Exception:
@@ -100,6 +143,13 @@ def samples(operator: OpOverload) -> Iterator[Call]:
         sizes = [x.numel() for x in results if isinstance(x, torch.Tensor)]
         if not sizes or not all(isinstance(size, int) and size == 0 for size in sizes):
             yield call
+
+
+def candidates(operator: OpOverload) -> Iterator[Call]:
+    """Guesses at a call, the likeliest first."""
+    scenes = _scenes(operator)
+    combinations = (x for cost in range(4) for scene in scenes for x in _costing(scene, cost))
+    return (Call.bind(operator, x, {}) for x in itertools.islice(combinations, _MOST_ATTEMPTS))
 
 
 def likeliest(operator: OpOverload) -> Iterator[Call]:
@@ -183,6 +233,8 @@ def of_type(operator: OpOverload, parameter: Parameter, kind: str, rank: int) ->
             return [(_cube(1, torch.int64),)]
         case "List[Int]" | "List[SymInt]":
             return _lists(parameter, rank)
+        case "List[Number]":
+            return [(2,), (2,) * rank]
         case "List[Bool]":
             return [(True,) * (parameter.length or 1), (True, False, False)]
         case "Int" | "SymInt":
@@ -199,7 +251,7 @@ def of_type(operator: OpOverload, parameter: Parameter, kind: str, rank: int) ->
         case "String":
             return _WORDS.get(name, "none").split()
         case "ScalarType":
-            return (torch.float64,)
+            return (torch.float64, torch.float32)
     return {"DeviceObj": (torch.device("cpu"),), "Layout": (torch.strided,)}.get(kind, (None,))
 
 
@@ -208,13 +260,17 @@ def _tensors(operator: OpOverload, name: str, rank: int) -> Sequence[Operand]:
     dtype = torch.float32
     if name in _INDICES or packet.strip("_").startswith(("bitwise_", "gcd", "lcm")):
         dtype = torch.int64
-    elif name in _MASKS:
+    elif name in _MASKS or packet.endswith("_true"):
         dtype = torch.bool
     elif "_c2" in packet:
         dtype = torch.complex64
     is_vector = name.startswith(_PER_CHANNEL) or (name == "weight" and "norm" in packet)
     ranks = dict.fromkeys((1 if is_vector else rank, 1, max(rank - 1, 1), 0))
     other = (_cube(1, torch.int64), _cube(rank, torch.int64), _cube(rank, torch.complex64))
+    if name == "start":
+        return [_cube(0, torch.int64)]
+    if name.endswith("_lengths"):
+        return [_cube(1, torch.int64)]
     return (*(_cube(each, dtype) for each in ranks), *other)
 
 
@@ -225,6 +281,8 @@ def _lists(parameter: Parameter, rank: int) -> Sequence[tuple[int, ...]]:
     if "pad" in name:
         is_margin = name == "pad" or count == 2 * (rank - 2)
         return [(1,) * max(count, 2)] if is_margin else [(0,) * count, (1,) * count]
+    if name.endswith("_lengths"):
+        return [(_SIZE,) * _SIZE]
     if name in ("source", "destination"):
         return [(0,)]
     if name.startswith("dim") or name == "axis":

@@ -4,18 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ingot.decompose.samples import Operand, likeliest, of_type
+from ingot.decompose.samples import Operand, of_type
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call
-from ingot.frontend.lowering import OpOverload
 from ingot.frontend.torch_private import Parameter
 
 _ORDERS = (0, 1, 2, -2, 3, 0.5, 1.5, math.inf)
-
-
-def seeds(operator: OpOverload) -> Iterator[Call]:
-    """The likeliest call at each rank. They need not be valid."""
-    return likeliest(operator)
 
 
 def variations(call: Call) -> Iterator[Call]:

@@ -6,8 +6,8 @@ from ingot.frontend.torch_private.autograd import (
     aot_compile,
     boxed,
     custom_function_arguments,
+    run_formula,
     traced_interface,
-    with_python_warnings,
 )
 from ingot.frontend.torch_private.custom import (
     Opaque,
@@ -79,6 +79,7 @@ from ingot.frontend.torch_private.tracers import (
     expression,
     functionalized,
     is_functionalizing,
+    needed_data,
     outside_traces,
     record_frames,
     size_range,
@@ -127,6 +128,7 @@ __all__ = [
     "kept_whole",
     "load_program",
     "mutates",
+    "needed_data",
     "open_container",
     "operator_name",
     "outside_traces",
@@ -144,6 +146,7 @@ __all__ = [
     "returns_nothing",
     "returns_tensors",
     "returns_view",
+    "run_formula",
     "same_memory",
     "schema",
     "schema_of",
@@ -154,5 +157,4 @@ __all__ = [
     "type_name",
     "unflatten",
     "unknown_integer",
-    "with_python_warnings",
 ]

@@ -71,15 +71,14 @@ def boxed(run: Callable[..., Any]) -> Any:
     return call
 
 
-def with_python_warnings(function: Callable[[], None]) -> None:
-    """Runs it where warnings from C++ become Python's. Elsewhere they go straight to stderr."""
-
-    class Scope(torch.autograd.Function):
-        @staticmethod
-        def forward(_: Any) -> None:
-            function()
-
-    Scope.apply()  # type: ignore[no-untyped-call]
+def run_formula(node: Any) -> None:
+    """Runs one node of autograd's graph on made-up gradients, if it has a formula for them."""
+    given = [torch.empty(x.shape, dtype=x.dtype) for x in node._input_metadata]
+    run = getattr(node, "apply", node)
+    # A formula may refuse a gradient for a later result.
+    for gradients in (given, [given[0], *[None] * len(given[1:])])[: len(given)]:
+        with contextlib.suppress(Exception):
+            run(*gradients)
 
 
 def traced_interface() -> tuple[list[int], bool]:

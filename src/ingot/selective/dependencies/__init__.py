@@ -1,10 +1,12 @@
 """What a list of operators may need of a runtime, derived from the lowerings and rules."""
 
+import contextlib
+
 from ingot import pipeline
 from ingot.decompose.policy import Policy
 from ingot.frontend import arithmetic, control_flow, torch_private
 from ingot.frontend.importer import Importer
-from ingot.selective.dependencies.graph import DependencyGraph, deriving
+from ingot.selective.dependencies.graph import DependencyGraph
 from ingot.selective.dependencies.listed import meanings
 from ingot.selective.dependencies.mentions import Reader
 from ingot.selective.dependencies.needs import Needs
@@ -28,7 +30,7 @@ def base() -> Needs:
 def closure(listing: OperatorList, policy: Policy, gradients: bool = False) -> dict[str, Needs]:
     """By each listed name. One that needs no kernel, or cannot be compiled, needs nothing."""
     graph, named = DependencyGraph(policy), meanings(listing.operators)
-    with deriving():
+    with contextlib.closing(graph):
         found = {name: graph.needs(operators, gradients) for name, operators in named.items()}
     graph.warn_of_unsupported(named)
     return found

@@ -1,5 +1,6 @@
 """Writes the dependency graph in PyTorch's format, which has no overloads."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +12,7 @@ from ingot.frontend import torch_private
 from ingot.frontend.gradients import training_entries
 from ingot.frontend.lowering import OpOverload
 from ingot.selective.dependencies import base
-from ingot.selective.dependencies.graph import DependencyGraph, Edges, deriving
+from ingot.selective.dependencies.graph import DependencyGraph, Edges
 from ingot.selective.dependencies.listed import meanings
 from ingot.selective.dependencies.mentions import Reader
 from ingot.selective.dependencies.primitives import emitted
@@ -31,7 +32,7 @@ def graph_text(typed: Sequence[str], policy: Policy, gradients: bool) -> str:
     wanted = (x for operators in named.values() for x in operators) if typed else usable
     roots = list(filter(graph.is_supported, wanted))
     depends = defaultdict[str, set[str]](set)
-    with deriving():
+    with contextlib.closing(graph):
         forward = graph.reachable(roots)
         training = graph.training(roots if gradients else ())
         for operator in filter(graph.is_supported, forward | graph.reachable(training.operators)):

@@ -3,21 +3,26 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 
 from ingot.decompose.policy import Policy
 from ingot.frontend import complex_rules, torch_private
-from ingot.frontend.capture import tracing_alone
+from ingot.frontend.arguments import Call
+from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
 from ingot.frontend.diagnostics import quiet
 from ingot.frontend.lowering import DeclinedError, Lowering, OpOverload, RefusedError
 from ingot.frontend.rule import INCIDENTAL, Rule
 from ingot.frontend.tensors import dtype_of, torch_dtype
+from ingot.selective.dependencies import probes
 from ingot.selective.dependencies.callees import Callees, mentioned
+from ingot.selective.dependencies.isolation import Isolated
 from ingot.selective.dependencies.mentions import Reader
 from ingot.selective.dependencies.needs import ALWAYS, Needs
 from ingot.selective.dependencies.primitives import EVERYTHING, emitted
-from ingot.selective.dependencies.probes import Prober
 
 _ANY_DTYPE = frozenset(map(torch_dtype, EVERYTHING.dtypes))
 
@@ -31,19 +36,16 @@ class Edges:
         return Edges(self.needs | other.needs, self.operators | other.operators)
 
 
-@contextlib.contextmanager
-def deriving() -> Iterator[None]:
-    with tracing_alone(), quiet():
-        yield
-
-
 class DependencyGraph:
-    """An operator's edges are derived when they are first asked for, which needs `deriving`."""
+    """An operator's edges are derived when they are first asked for. Close it after use."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._reader, self._prober = policy, Reader(), Prober()
+        self._policy, self._reader, self._prober = policy, Reader(), Isolated(self._explore)
         self.forward = functools.cache(self._forward)
         self.backward = functools.cache(self._backward)
+
+    def close(self) -> None:
+        self._prober.close()
 
     def is_supported(self, operator: OpOverload) -> bool:
         return bool(self._choices(operator))
@@ -86,39 +88,64 @@ class DependencyGraph:
         return found
 
     def _forward(self, operator: OpOverload) -> Edges:
-        return functools.reduce(Edges.__or__, self._each(operator), Edges())
+        total = Edges()
+        for position, choice in enumerate(self._choices(operator)):
+            if not isinstance(choice, Rule):
+                total |= Edges(self._lowered(operator, choice))
+                continue
+            callees = self._callees(operator, choice, position)
+            if choice.emits is not None:
+                # A declaration has no dtypes, so those are still derived.
+                dtypes = callees.dtypes if callees else _ANY_DTYPE
+                callees = Callees(choice.emits | INCIDENTAL, dtypes)
+            total |= _edges(callees)
+        return total
 
-    def _each(self, operator: OpOverload) -> Iterator[Edges]:
-        for choice in self._choices(operator):
-            if isinstance(choice, Rule):
-                yield _edges(self._callees(operator, choice))
-            elif operator in self._policy.custom:
-                yield Edges(Needs(frozenset({"cast"}), custom=frozenset({operator})))
-            else:
-                yield Edges(emitted(self._reader, [choice]))
+    def _lowered(self, operator: OpOverload, lowering: Lowering) -> Needs:
+        if operator in self._policy.custom:
+            return Needs(frozenset({"cast"}), custom=frozenset({operator}))
+        return emitted(self._reader, [lowering])
 
-    def _callees(self, operator: OpOverload, rule: Rule) -> Callees | None:
-        if rule.emits is not None:
-            # A declaration has no dtypes, so those are still derived.
-            derived = self._callees(operator, replace(rule, emits=None))
-            return Callees(rule.emits | INCIDENTAL, derived.dtypes if derived else _ANY_DTYPE)
+    def _callees(self, operator: OpOverload, rule: Rule, position: int) -> Callees | None:
         if torch_private.is_native(rule.function):
-            if not torch_private.returns_tensors(operator):
-                return Callees()
-            # These trust autograd for their arguments, and crash on invented ones.
-            is_formula = "_backward" in str(operator)
-            return None if is_formula else self._prober.rule(operator, rule.function)
+            computes = torch_private.returns_tensors(operator)
+            return self._probe(operator, position) if computes else Callees()
         read = mentioned(self._reader, rule.function)
-        if read and rule.source != "user":
-            return read
-        # A user's code may reach operators in ways that reading does not follow.
-        probed = self._prober.rule(operator, rule.function)
-        return read and read | (probed or Callees())
+        if read and rule.source == "user":
+            # A user's code may reach operators in ways that reading does not follow.
+            return read | (self._probe(operator, position) or Callees())
+        return read
 
     def _backward(self, operator: OpOverload) -> Edges:
         if not torch_private.returns_tensors(operator) or not self.is_supported(operator):
             return Edges()
-        return _edges(self._prober.gradient(operator))
+        return _edges(self._probe(operator, None))
+
+    def _probe(self, operator: OpOverload, position: int | None) -> Callees | None:
+        """What the choice at a position calls, or without one what autograd does."""
+        # A fork in the middle of another thread's trace would inherit the tables that it changed.
+        with ONE_TRACE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
+            answer = self._prober.answer((str(operator), position))
+        return answer and Callees(frozenset(map(_overload, answer[0])), answer[1])
+
+    def _explore(self, request: tuple[str, int | None], may_try: Callable[[str], bool]) -> Any:
+        """This runs in the other process. Overloads cannot be pickled, so they go by name."""
+        operator, position = _overload(request[0]), request[1]
+        choice = None if position is None else self._choices(operator)[position]
+
+        def run(call: Call) -> object:
+            if isinstance(choice, Rule):
+                return call.apply(choice.function)
+            return probes.differentiate(call)
+
+        with torch_private.outside_traces(), quiet():
+            found = probes.explore(operator, run, may_try)
+        return found and (list(map(str, found.operators)), found.dtypes)
+
+
+def _overload(name: str) -> OpOverload:
+    found: OpOverload = functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type]
+    return found
 
 
 def _edges(callees: Callees | None) -> Edges:

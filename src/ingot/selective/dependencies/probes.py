@@ -7,106 +7,91 @@ of a valid call is changed at a time, and a change that reaches new operators is
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from ingot.decompose.forms import functional_forms
-from ingot.decompose.samples import Operand, samples
-from ingot.decompose.variations import seeds, variations
+from ingot.decompose.samples import Operand, candidates, likeliest
+from ingot.decompose.variations import variations
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call, leaves
 from ingot.frontend.lowering import OpOverload
 from ingot.selective.dependencies.callees import Callees
 
-_MOST_CALLS = 150
+Run: TypeAlias = Callable[[Call], object]
+"""Gives `NotImplemented`, or raises, if the call is not valid."""
+
+_MOST_VARIATIONS = 150
 
 
-class Prober:
-    def __init__(self) -> None:
-        self._tracer = torch_private.Tracer()
+def explore(operator: OpOverload, run: Run, may_try: Callable[[str], bool]) -> Callees | None:
+    """None if no valid call was found. `may_try` is asked before each, with its text."""
+    found: Callees | None = None
+    tracer, tried, promising = torch_private.Tracer(), set[str](), list[Call]()
 
-    def rule(self, operator: OpOverload, function: Callable[..., Any]) -> Callees | None:
-        """None if no valid call of it was found."""
+    def attempt(call: Call) -> bool:
+        nonlocal found
+        if (text := repr(call)) in tried or not may_try(text):
+            return False
+        tried.add(text)
+        if (seen := _record(tracer, call, run)) is None:
+            return False
+        if found is None or not seen.operators <= found.operators:
+            promising.append(call)
+        found = seen | (found or Callees())
+        return True
 
-        def run(call: Call) -> bool:
-            return call.apply(function) is not NotImplemented
+    def varied() -> Iterator[Call]:
+        while promising:
+            yield from variations(promising.pop(0))
 
-        return self._explore(operator, run)
+    for call in likeliest(operator):
+        attempt(call)
+    if found is None:
+        any(map(attempt, candidates(operator)))
+    for call in itertools.islice(varied(), _MOST_VARIATIONS):
+        attempt(call)
+    return found
 
-    def gradient(self, operator: OpOverload) -> Callees | None:
-        """What autograd calls for it, forward and backward."""
-        return self._explore(operator, _differentiate)
 
-    def _explore(self, operator: OpOverload, run: Callable[[Call], bool]) -> Callees | None:
-        found, tried, pending = None, set[str](), list[Call]()
+def _record(tracer: torch_private.Tracer, sample: Call, run: Run) -> Callees | None:
+    operators, dtypes = set[OpOverload](), set[torch.dtype]()
 
-        def attempt(call: Call) -> bool:
-            """Whether it is valid."""
-            nonlocal found
-            if repr(call) in tried:
-                return False
-            tried.add(repr(call))
-            if (seen := self._record(call, run)) is None:
-                return False
-            if found is None or not seen.operators <= found.operators:
-                pending.append(call)
-            found = seen | (found or Callees())
-            return True
+    def handle(operator: Any, args: Any, kwargs: Any) -> Any:
+        results = operator(*args, **kwargs)
+        if isinstance(operator, OpOverload) and operator.namespace != "prim":
+            operators.add(operator)
+            dtypes.update(x.dtype for x in leaves(results) if isinstance(x, torch.Tensor))
+        return results
 
-        def search() -> None:
-            for call in seeds(operator):
-                attempt(call)
-            if found is None:
-                any(map(attempt, itertools.islice(samples(operator), 12)))
-            for call in itertools.islice(_all_variations(pending), _MOST_CALLS):
-                attempt(call)
+    def recorded(call: Call) -> object:
+        with torch_private.intercepted(handle):
+            return run(call)
 
-        torch_private.with_python_warnings(search)
-        return found
-
-    def _record(self, sample: Call, run: Callable[[Call], bool]) -> Callees | None:
-        operators, dtypes = set[OpOverload](), set[torch.dtype]()
-
-        def handle(operator: Any, args: Any, kwargs: Any) -> Any:
-            results = operator(*args, **kwargs)
-            if isinstance(operator, OpOverload) and operator.namespace != "prim":
-                operators.add(operator)
-                dtypes.update(x.dtype for x in leaves(results) if isinstance(x, torch.Tensor))
-            return results
-
-        def recorded(call: Call) -> bool:
-            with torch_private.intercepted(handle):
-                return run(call)
-
-        def tensor(leaf: object) -> object:
-            return (
-                self._tracer.tensor(leaf.shape, leaf.dtype) if isinstance(leaf, Operand) else leaf
-            )
-
-        try:
-            if not self._tracer.call(recorded, [sample.map(tensor)]):
-                return None
-        except Exception:
+    call = sample.map(lambda x: tracer.tensor(x.shape, x.dtype) if isinstance(x, Operand) else x)
+    try:
+        if tracer.call(recorded, [call]) is NotImplemented:
             return None
-        given = {getattr(x, "dtype", x) for x in leaves(sample.arguments)}
-        forms = (form for x in operators for form in functional_forms(x))
-        return Callees(frozenset(forms), frozenset(dtypes - given))
+    except Exception as error:
+        # A call that needs data, or a kernel that needs data, gets no further in the importer.
+        read_data = any(torch.Tag.data_dependent_output in x.tags for x in operators)
+        if not read_data and not torch_private.needed_data(error):
+            return None
+    given = {getattr(x, "dtype", x) for x in leaves(sample.arguments)}
+    forms = (form for x in operators for form in functional_forms(x))
+    return Callees(frozenset(forms), frozenset(dtypes - given))
 
 
-def _all_variations(pending: list[Call]) -> Iterator[Call]:
-    while pending:
-        yield from variations(pending.pop(0))
-
-
-def _differentiate(call: Call) -> bool:
-    tensors = [x for x in leaves(call.arguments) if isinstance(x, torch.Tensor)]
+def differentiate(call: Call) -> bool:
+    """Runs the operator as autograd opens it, and then each of the formulas that it recorded."""
+    tensors = (x for x in leaves(call.arguments) if isinstance(x, torch.Tensor))
     inexact = [x for x in tensors if x.is_floating_point() or x.is_complex()]
     try:
         _backward(call, inexact)
     except Exception:
-        # Some arguments have no gradient, and some operators have none at all.
-        call.map(lambda x: x.detach() if isinstance(x, torch.Tensor) else x).apply(call.operator)
+        # Some arguments must not ask for a gradient.
+        call.apply(call.operator)
         for tensor in inexact:
             for other in inexact:
                 other.requires_grad_(False)
@@ -120,5 +105,13 @@ def _backward(call: Call, wanted: list[torch.Tensor]) -> None:
         tensor.requires_grad_()
     with torch.enable_grad():
         results = leaves(call.apply(call.operator))
-    if roots := [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]:
-        torch.autograd.grad(roots, wanted, list(map(torch.empty_like, roots)), allow_unused=True)
+    pending = [x.grad_fn for x in results if isinstance(x, torch.Tensor) and x.grad_fn]
+    seen = set(pending)
+    # Autograd's engine refuses to run after a fork on a machine with a GPU, so this walks itself.
+    while pending:
+        node = pending.pop()
+        if node.next_functions:
+            torch_private.run_formula(node)
+        earlier = {x for x, _ in node.next_functions if x} - seen
+        seen |= earlier
+        pending += earlier

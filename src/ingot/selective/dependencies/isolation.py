@@ -1,0 +1,77 @@
+"""Runs probes in a forked process, since PyTorch's C++ can crash on invented arguments."""
+
+import faulthandler
+import gc
+import os
+import resource
+import signal
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn, TypeAlias
+
+Work: TypeAlias = Callable[[Any, Callable[[str], bool]], Any]
+"""Answers a request. Before each risky step it asks whether it may take it, by the step's name."""
+
+_MOST_CRASHES = 8
+_PATIENCE = 60
+"""In seconds, for one step. A step that hangs counts as one that crashed."""
+
+
+class Isolated:
+    """The process starts with the first request, and lasts so that PyTorch's caches stay warm."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._child: tuple[int, Connection] | None = None
+
+    def answer(self, request: Any) -> Any:
+        """It is tried again without each step that crashed. None if too many do."""
+        fatal: list[str] = []
+        while len(fatal) < _MOST_CRASHES:
+            _, pipe = self._child = self._child or self._start()
+            step = ""
+            try:
+                pipe.send((request, fatal))
+                while pipe.poll(_PATIENCE):
+                    is_final, message = pipe.recv()
+                    if is_final:
+                        return message
+                    step = message
+            except (EOFError, OSError):
+                pass
+            fatal.append(step)
+            self.close()
+        return None
+
+    def close(self) -> None:
+        if self._child:
+            (process, pipe), self._child = self._child, None
+            pipe.close()
+            os.kill(process, signal.SIGKILL)
+            os.waitpid(process, 0)
+
+    def _start(self) -> tuple[int, Connection]:
+        near, far = Pipe()
+        if not (process := os.fork()):
+            near.close()
+            self._serve(far)
+        far.close()
+        return process, near
+
+    def _serve(self, pipe: Connection) -> NoReturn:
+        def may_try(step: str) -> bool:
+            pipe.send((False, step))
+            return step not in fatal
+
+        try:
+            # A crash here is nobody's concern, and neither are the warnings that C++ prints.
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            gc.freeze()
+            while True:
+                request, fatal = pipe.recv()
+                pipe.send((True, self._work(request, may_try)))
+        finally:
+            os._exit(0)
