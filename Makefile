@@ -4,6 +4,7 @@
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
 #   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
+#   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
 
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
@@ -12,7 +13,7 @@ VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --disable-pip-version-check
 
-.PHONY: demo test bench conformance fuzz
+.PHONY: demo test bench conformance fuzz fuzz-files
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-package
@@ -32,6 +33,7 @@ ifndef ARGS
 	$(RUN) benchmarks.scaling --json build/bench/scaling.json
 	$(RUN) benchmarks.precision
 	$(RUN) benchmarks.decoding
+	$(RUN) benchmarks.runtimes
 endif
 
 conformance: $(VENV)/.has-tools
@@ -39,6 +41,9 @@ conformance: $(VENV)/.has-tools
 
 fuzz: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing $(ARGS)
+
+fuzz-files: $(VENV)/.has-tools
+	$(RUN) tests.fuzzing.files $(ARGS)
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -49,6 +49,9 @@ int ring_push(struct ring *self, const ingot_tensor *block, ingot_error *error) 
 /* Gives `count` samples, the first of which was pushed `delay` samples ago. */
 int ring_read(struct ring *self, int64_t delay, int64_t count, ingot_tensor *result,
               ingot_error *error) {
+  /* A runtime takes the result's type from a file, which need not agree with `shape`. */
+  if (result->dtype != INGOT_FLOAT32 || ingot_count(result) != count)
+    return ingot_fail(error, "the result must have %lld samples", (long long)count);
   if (count > delay || delay > self->capacity)
     return ingot_fail(error, "cannot read %lld samples from %lld ago in a ring of %lld",
                       (long long)count, (long long)delay, (long long)self->capacity);

@@ -49,8 +49,12 @@ int sparse_set_state(const void *bytes, size_t size, struct sparse **made, ingot
 }
 
 int sparse_apply(struct sparse *self, const ingot_tensor *x, ingot_tensor *y, ingot_error *error) {
-  if (x->rank < 1 || x->shape[x->rank - 1] != self->columns || y->shape[y->rank - 1] != self->rows)
+  if (x->rank < 1 || x->shape[x->rank - 1] != self->columns)
     return ingot_fail(error, "the input must have %d features", (int)self->columns);
+  /* A runtime takes the result's type from a file, which need not agree with `shape`. */
+  if (y->dtype != INGOT_FLOAT32 || y->rank != x->rank || y->shape[y->rank - 1] != self->rows ||
+      memcmp(x->shape, y->shape, (x->rank - 1) * sizeof *x->shape))
+    return ingot_fail(error, "the result must have %d features for each row", (int)self->rows);
   const float *from = x->data;
   float *to = y->data;
   for (int64_t left = ingot_count(y); left > 0; left -= self->rows) {

@@ -30,6 +30,7 @@ def parse_arguments():
     add("--exclude", nargs="+", default=[], metavar="NAME", help="OpInfos to leave out")
     add("--variant", nargs="+", choices=VARIANTS, default=DEFAULT_VARIANTS, help="(the first five)")
     add("--interpret", action="store_true", help="use the NumPy interpreter in place of C")
+    add("--packed", action="store_true", help="use the executor and generic kernels")
     add("--max-samples", type=int, metavar="N", help="choose N samples of each OpInfo")
     add("--part", type=int, metavar="N", help="choose N of the OpInfos for each variant")
     add("--seed", type=int, default=0, help="decides those two choices")
@@ -74,7 +75,7 @@ def run_case(settings, case):
 
 
 def run(options, cases):
-    executor = "interpreted" if options.interpret else "compiled"
+    executor = "interpreted" if options.interpret else "packed" if options.packed else "compiled"
     settings = {"executor": executor, "limit": options.max_samples, "seed": options.seed}
     saved = results.load(options.results) if options.results and not options.again else {}
     found = {

@@ -9,6 +9,8 @@ from torch.export import Dim
 
 import ingot
 from ingot.inspection.reference import error_of, limit_for
+from tests.runtimes import executed
+from tests.support import import_source
 
 from .programs import DYNAMIC
 
@@ -57,15 +59,24 @@ def _forward(program, n, change=lambda x: x):
     return [*program.function()(*inputs), *inputs]
 
 
-def static(programs):
-    """`ingot.compile`, at the example's size and at others."""
+def _compiled(source, example, dynamic_shapes):
+    return ingot.compile(source, example, dynamic_shapes=dynamic_shapes, threads=2)
+
+
+def _packed(source, example, dynamic_shapes):
+    captured = import_source(source, example, dynamic_shapes)
+    return executed(captured.program, captured.conventions, threads=2)
+
+
+def static(programs, make=_compiled):
+    """`ingot.compile` or a runtime, at the example's size and at others."""
     axes = [
         [{at: Dim.AUTO for at, size in enumerate(x.shape) if size == DYNAMIC} for x in p.inputs]
         for p in programs
     ]
     example = ([program.tensors() for program in programs],)
     try:
-        model = ingot.compile(_together(programs), example, dynamic_shapes=(axes,), threads=2)
+        model = make(_together(programs), example, (axes,))
     except ingot.IngotError as error:
         if "torch.export cannot" in str(error) or "does not allow" in str(error):
             raise SkippedError(str(error)) from error
@@ -174,6 +185,7 @@ class Path:
 
 PATHS = {
     "static": Path(static),
+    "packed": Path(functools.partial(static, make=_packed)),
     "gradients": Path(gradients, _eager_differentiates),
     "symbolic": Path(symbolic, _eager_differentiates),
 }

@@ -18,6 +18,8 @@ def compiled_check(kernel: Specialized, name: str) -> str:
     symbols, body = kernel.symbols, kernel.kernel.body
     lines = [f"if (count != {len(symbols)}) return 0;", "(void)sizes;"]
     lines += [f"const int64_t {size_name(x)} = sizes[{at}];" for at, x in enumerate(symbols)]
+    if rounds := " && ".join(_rounds(kernel)):
+        lines.append(f"if (ig_is_launch(checker)) return {rounds};")
     demands = [*_ranges(kernel)]
     for at, value in enumerate(body.params + body.results):
         access = "IG_READS" if at < len(body.params) else "IG_WRITES"
@@ -28,8 +30,7 @@ def compiled_check(kernel: Specialized, name: str) -> str:
 
 
 def _ranges(kernel: Specialized) -> Iterator[str]:
-    inputs = [symbol for symbol in kernel.symbols if symbol.extent is None]
-    for symbol in inputs:
+    for symbol in (x for x in kernel.symbols if x.extent is None):
         yield f"{symbol.low} <= {size_name(symbol)} && {size_name(symbol)} <= {symbol.high}"
     counts = [value.type.nbytes for value in kernel.kernel.orders]
     extents = [symbol.extent for symbol in kernel.symbols if symbol.extent is not None]
@@ -38,10 +39,13 @@ def _ranges(kernel: Specialized) -> Iterator[str]:
         yield f"{bound} < 0x1p56"  # Then no formula of the kernel wraps around.
     for margin in kernel.margins:
         yield f"{size_text(margin)} >= 0"
-    for counter in kernel.symbols[len(inputs) :]:
-        assert counter.extent is not None
-        name, extent = size_name(counter), size_text(counter.extent)
-        yield f"(!ig_is_launch(checker) || (0 <= {name} && {name} < {extent}))"
+
+
+def _rounds(kernel: Specialized) -> Iterator[str]:
+    for counter in kernel.symbols:
+        if counter.extent is not None:
+            name = size_name(counter)
+            yield f"0 <= {name} && {name} < {size_text(counter.extent)}"
 
 
 def _magnitude(size: Size) -> str:

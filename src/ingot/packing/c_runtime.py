@@ -19,7 +19,6 @@ from ingot.packing.identity import Specialized
 from ingot.packing.offers import CustomClass, Generic, MapLoop, Offer, RowLoop
 
 _LOOPS_IN_A_SHARD = 120
-_ALL_FIXED = 255
 
 _FILES = {
     **dict.fromkeys(("map", "iota"), ("generic_map", "grid")),
@@ -65,8 +64,8 @@ def generate_runtime(offers: Iterable[Offer], compiled: Iterable[Specialized]) -
                 made.parts[name] = Part(files=(export.file.removesuffix(".c"),))
     printed = [_compiled(kernel, number) for number, kernel in enumerate(kernels.values())]
     for (name, special), source in zip(kernels.items(), printed, strict=True):
-        fixed = sum(symbol.extent is None for symbol in special.symbols)
-        table.add_kernel(name, source.name, f"{source.name}_check", fixed)
+        counters = sum(symbol.extent is not None for symbol in special.symbols)
+        table.add_kernel(name, source.name, f"{source.name}_check", counters)
         made.parts[name] = Part(source.name, (source.library,) if source.library else ())
     made.sources |= {f"kernels{number}.c": text for number, text in enumerate(shards(printed))}
     made.sources |= {f"loops{number}.c": text for number, text in enumerate(_shards(loops))}
@@ -104,12 +103,12 @@ class _Table:
         self._declarations: dict[str, None] = {}
         self._rows: list[str] = []
 
-    def add_kernel(self, name: str, kernel: str, check: str, fixed: int = _ALL_FIXED) -> None:
+    def add_kernel(self, name: str, kernel: str, check: str, counters: int = 0) -> None:
         kernel, check = (
             self._declare("extern const ig_kernel", kernel),
             self._declare("ig_check", check),
         )
-        self._add(name, "KERNEL", f".fixed_sizes = {fixed}, .check = {check}, .kernel = &{kernel}")
+        self._add(name, "KERNEL", f".counters = {counters}, .check = {check}, .kernel = &{kernel}")
 
     def add_class(self, name: str, symbol: str) -> None:
         self._add(name, "CLASS", f".objects = &{self._declare('extern const ig_class', symbol)}")

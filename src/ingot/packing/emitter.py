@@ -14,6 +14,7 @@ from ingot.packing.formulas import double_bits
 from ingot.packing.offers import Generic, MapLoop, Offer
 from ingot.packing.terms import Grid, Instruction, Number, Pending, Stored, Term, Use
 
+_SHORT = 8
 _MOST_IN_A_MAP = 24
 """Operands and loops. Their patches should fit the first cache."""
 
@@ -44,7 +45,7 @@ class Emitter:
     def apply(self, loop: MapLoop, shape: Shape, *operands: Term) -> Pending:
         """An operand that varies along fewer axes is stored, or its work would be repeated."""
         spans = [terms.varying(operand, shape) for operand in operands]
-        crowded = sum(len(terms.unfolded(x)) for x in operands) >= _MOST_IN_A_MAP
+        crowded = len({part for x in operands for part in terms.unfolded(x)}) >= _MOST_IN_A_MAP
         ready = (
             self.stored(x, shape)
             if isinstance(terms.latest(x), Pending) and (crowded or span < set().union(*spans))
@@ -60,12 +61,13 @@ class Emitter:
             return term
         spanned = terms.varying(term, shape)
         axes = [x for x in (range(len(shape)) if order is None else order) if x in spanned]
+        axes = _long_last(term, shape, axes)
         target = self.temporary(term.dtype, shape, axes)
         self._store(term, target, shape, axes)
         return target
 
     def store(self, term: Term, target: Stored, shape: Shape, order: Sequence[int]) -> None:
-        self._store(terms.latest(term), target, shape, order)
+        self._store(terms.latest(term), target, shape, _long_last(term, shape, order))
 
     def _store(self, term: Term, target: Stored, shape: Shape, order: Sequence[int]) -> None:
         """Along the other axes it writes one element, unless they are empty."""
@@ -155,6 +157,17 @@ class Emitter:
         if isinstance(tensor.source, int):
             return self._parameters[tensor.source].numel
         return tensor.source.type.numel if isinstance(tensor.source, Buffer) else 1
+
+
+def _long_last(term: Term, shape: Shape, order: Sequence[int]) -> list[int]:
+    """A short last axis goes first if an operand is broadcast, since loops then cannot merge."""
+    if len(order) < 2 or not sizes.typical(shape[order[-1]]) < _SHORT <= sizes.typical(
+        shape[order[-2]]
+    ):
+        return list(order)
+    spans = (terms.varying(x, shape) for x in terms.unfolded(term) if isinstance(x, Stored))
+    is_broadcast = any(0 < len(span.intersection(order[-2:])) < 2 for span in spans)
+    return [order[-1], *order[:-1]] if is_broadcast else list(order)
 
 
 def _once(grid: Grid, outer: Sequence[int]) -> Grid:

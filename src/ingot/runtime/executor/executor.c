@@ -133,7 +133,7 @@ static int is_safe(const ig_session *session, const ig_binding *binding, const i
                         instruction->operands, instruction->operands + instruction->operand_count,
                         is_launch};
   return instruction->offer->check(sizes, instruction->size_count, &checker) &&
-         checker.next == checker.end;
+         (is_launch || checker.next == checker.end);
 }
 
 IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_error *error) {
@@ -145,7 +145,7 @@ IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_
        routine < entry->routines + entry->routine_count; routine++) {
     for (int i = 0; i < routine->instruction_count; i++) {
       const ig_instruction *instruction = &routine->instructions[i];
-      if (!is_safe(session, binding, routine, instruction, !instruction->varies))
+      if (!is_safe(session, binding, routine, instruction, 0))
         return ig_damaged("the model's file", misfit, error);
       ig_step *step = &binding->steps[instruction->step];
       ig_divide(step, instruction->offer->kernel, binding->sizes + instruction->first_size,

@@ -49,7 +49,8 @@ int64_t ig_points(int rank, const int64_t *extents);
 #define IG_POINTS(...) \
   ig_points(sizeof(int64_t[]){__VA_ARGS__} / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
 
-/* Whether the check is for a launch. Before that, the counters of loops mean nothing. */
+/* A check is made when the sizes are bound. If its kernel takes counters, or an operand starts where
+   they say, it is repeated for each launch, and need then look at only those. */
 #define ig_is_launch IG_LINK_NAME(is_launch)
 int ig_is_launch(const ig_checker *checker);
 
@@ -73,7 +74,7 @@ typedef enum { IG_KERNEL, IG_CLASS, IG_MAP_LOOP, IG_REDUCE_LOOP, IG_SCAN_LOOP } 
 typedef struct {
   const char *name;
   uint8_t kind;
-  uint8_t fixed_sizes; /* Of a compiled kernel: those after so many are counters. Else 255. */
+  uint8_t counters; /* Of a compiled kernel: how many of its last sizes count the rounds of loops. */
   uint8_t arity, result, first, others; /* Of a loop; the last three are dtypes. */
   union {
     ig_check *check;

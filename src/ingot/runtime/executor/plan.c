@@ -169,21 +169,20 @@ IG_COLD static void read_instruction(reader *in, ig_instruction *instruction, in
   const ig_offer *offer = instruction->offer = number < 0 ? NULL : &ig_offers[number];
   require(in, !offer || offer->kind == IG_KERNEL);
   instruction->site = below(in, IG_MOST_SITES);
+  int counters = offer ? offer->counters : INT_MAX;
   EACH(size, instruction->sizes, instruction->size_count) {
     *size = between(in, -in->need_count, in->entry->formula_count - 1);
-    if (*size < 0) {
-      *size = -1 - offered(in, -1 - *size, is_wanted);
-    } else if (varies(in, *size)) {
-      /* Work is divided once for all the rounds of a loop, by the other sizes. */
-      require(in, !offer || (offer->fixed_sizes < UINT8_MAX &&
-                             size - instruction->sizes >= offer->fixed_sizes));
-      instruction->varies = 1;
-    }
+    int is_counter = instruction->sizes + instruction->size_count - size <= counters;
+    /* Work is divided by the other sizes, once for all the rounds of a loop. */
+    if (*size >= 0) require(in, is_counter || !varies(in, *size));
+    else *size = -1 - offered(in, -1 - *size, is_wanted);
   }
   EACH(operand, instruction->operands, instruction->operand_count) {
     operand->source = below(in, IG_FIRST_PARAMETER + parameter_count);
     instruction->varies |= varies(in, operand->start = value(in));
   }
+  require(in, !offer || !counters || !instruction->varies);
+  instruction->varies |= counters > 0;
 }
 
 IG_COLD static void read_routine(reader *in, ig_routine *routine) {
