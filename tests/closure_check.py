@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from ingot.frontend.arguments import leaves
 from ingot.frontend.capture import capture
+from ingot.frontend.lowering import OpOverload
 from ingot.frontend.tensors import dtype_of
 from ingot.ir.dtypes import DType
 from ingot.ir.text import op_name
@@ -17,17 +18,18 @@ from ingot.selective.dependencies.graph import DependencyGraph
 from ingot.selective.dependencies.listed import meanings
 from ingot.selective.dependencies.needs import ALWAYS
 from ingot.selective.dependencies.primitives import WITHOUT_KERNEL
-from ingot.selective.usage import listed_name, usage
+from ingot.selective.operator_list import Use
+from ingot.selective.usage import listed_name
 
 
 class Checker:
     """Stricter than a bare list: each node must be explained by the very overload that made it."""
 
     def __init__(self, policy):
-        self._policy, self._graph, self._base = policy, DependencyGraph(policy), base()
+        self._policy, self.graph, self._base = policy, DependencyGraph(policy), base()
 
     def close(self):
-        self._graph.close()
+        self.graph.close()
 
     def capture(self, source, inputs, dynamic_shapes=None, gradients=False):
         wanted = ("inputs", "parameters") if gradients else ()
@@ -43,12 +45,11 @@ class Checker:
         ]
         examples = (x for node in nodes for x in leaves(node.meta.get("val")))
         dtypes = ALWAYS | {dtype_of(x.dtype.to_real()) for x in examples if torch.is_tensor(x)}
-        called = {str(x.target) for x in nodes} | {getattr(x.target, "__name__", "") for x in nodes}
-        listed = usage(captured, "", False, called).operators
-        roots = meanings({name: use for name, use in listed.items() if use.is_root_operator})
+        called = {listed_name(str(x.target)) for x in nodes if isinstance(x.target, OpOverload)}
+        roots = meanings(dict.fromkeys(called, Use(include_all_overloads=False)))
         is_trained = len(captured.program.entries) > len(captured.exports)
-        forward = {name: self._graph.needs(x, False) for name, x in roots.items()}
-        whole = [self._graph.needs(x, is_trained) for x in roots.values()]
+        forward = {name: self.graph.needs(x, False) for name, x in roots.items()}
+        whole = [self.graph.needs(x, is_trained) for x in roots.values()]
         total, lacks = functools.reduce(Needs.__or__, whole, Needs()), defaultdict(set)
         # The step of the random generator belongs to no one operator.
         dtypes |= total.dtypes & {DType.uint64}
@@ -68,7 +69,7 @@ class Checker:
             return
         if name not in needs.primitives | self._base.primitives:
             yield name
-        # The dtypes of the base are for its own primitives, and for single numbers.
+        # The dtypes of the base are for single numbers.
         for value in node.inputs + node.outputs:
             is_number = not value.shape or name == "cast"
             if value.dtype not in dtypes | needs.dtypes | (

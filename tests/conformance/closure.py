@@ -79,7 +79,7 @@ def main():
     totals = collections.defaultdict(collections.Counter)
     for (variant, name), result in in_workers(work, cases, options.jobs, options.timeout):
         count, misses = (0, {str(result)}) if isinstance(result, LostError) else result
-        totals[variant].update(cases=bool(count), samples=count, failed=bool(misses))
+        totals[variant].update(cases=min(count, 1), samples=count, failed=min(len(misses), 1))
         for miss in sorted(misses):
             print(f"{name} ({variant}): {miss}", flush=True)
     for variant, total in totals.items():

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterator
 
-from ingot.frontend import torch_private
 from ingot.frontend.capture import Capture
 from ingot.ir.custom import Instance
 from ingot.ir.dtypes import DType
@@ -15,9 +14,6 @@ SCALAR_TYPES = {
     **{DType.float32: "Float", DType.float64: "Double"},
 }
 """What the lists call each dtype."""
-
-_MATH = {x.__name__: f"aten::{name}" for name, x in torch_private.SYMBOLIC_MATH.items()}
-"""A function of `math` on a run-time number is listed as the operator that has its kernel."""
 
 
 def listed_name(operator: str) -> str:
@@ -36,10 +32,6 @@ def usage(
             if roots is None or decision.origin.operator in roots:
                 use = Use(decision.depth == 0, is_trained, False, needs)
                 yield listed_name(str(decision.operator)), use
-        for entry in captured.program.entries:
-            for name in {node.origin.operator for node in entry.graph.walk()} & _MATH.keys():
-                if roots is None or name in roots:
-                    yield _MATH[name], Use(True, is_trained, False, needs)
 
     operators, entries = united(uses()), captured.program.entries
     dtypes = (

@@ -1,6 +1,7 @@
 """What a list of operators may need of a runtime, derived from the lowerings and rules."""
 
 import contextlib
+import warnings
 
 from ingot import pipeline
 from ingot.decompose.policy import Policy
@@ -10,7 +11,7 @@ from ingot.selective.dependencies.graph import DependencyGraph
 from ingot.selective.dependencies.listed import meanings
 from ingot.selective.dependencies.mentions import Reader
 from ingot.selective.dependencies.needs import Needs
-from ingot.selective.dependencies.primitives import LIBRARY, emitted
+from ingot.selective.dependencies.primitives import EVERYTHING, LIBRARY, emitted
 from ingot.selective.operator_list import OperatorList
 
 __all__ = ["Needs", "base", "closure"]
@@ -19,8 +20,9 @@ __all__ = ["Needs", "base", "closure"]
 def base() -> Needs:
     """What passes, control flow and arithmetic on run-time numbers emit. No list names those."""
     reader = Reader()
-    listed = {x for name, x in torch_private.SYMBOLIC_MATH.items() if name != "sqrt"}
-    numbers = emitted(reader, [x for key, x in arithmetic.ARITHMETIC.items() if key not in listed])
+    # Only the JIT meets the other functions of `math`: export refuses them.
+    refused = {x for name, x in torch_private.SYMBOLIC_MATH.items() if name != "sqrt"}
+    numbers = emitted(reader, [x for key, x in arithmetic.ARITHMETIC.items() if key not in refused])
     passes = reader.reachable([pipeline.optimized], pipeline.__name__.__eq__, lambda _: ())
     others = emitted(reader, [*passes.objects, control_flow.HIGHER_ORDER, Importer._assert])
     # These only keep or change the library calls and the dtypes that operators have brought.
@@ -33,4 +35,10 @@ def closure(listing: OperatorList, policy: Policy, gradients: bool = False) -> d
     with contextlib.closing(graph):
         found = {name: graph.needs(operators, gradients) for name, operators in named.items()}
     graph.warn_of_unsupported(named)
+    if unknown := ", ".join(k for k, x in found.items() if x.primitives >= EVERYTHING.primitives):
+        warnings.warn(
+            f"it cannot be derived what these call, so they get every primitive: {unknown}; "
+            "leave them out, or give a rule of your own `emits`",
+            stacklevel=2,
+        )
     return found

@@ -44,10 +44,9 @@ class Mentions:
 
 
 class Reader:
-    """Reads each file and each function once."""
+    """Reads each function once."""
 
     def __init__(self) -> None:
-        self._definitions = functools.cache(_definitions)
         self._own = functools.cache(self._read)
 
     def reachable(
@@ -85,7 +84,7 @@ class Reader:
         code, visitor = function.__code__, _Visitor(function)
         lines = linecache.getlines(code.co_filename, function.__globals__)
         # Lambdas that share a line cannot be told apart, so each counts for all.
-        nodes = self._definitions("".join(lines))[code.co_name, code.co_firstlineno]
+        nodes = _definitions("".join(lines)).get((code.co_name, code.co_firstlineno), [])
         for node in nodes:
             visitor.visit_body(node)
         found = visitor.found
@@ -94,6 +93,7 @@ class Reader:
         return found
 
 
+@functools.lru_cache(maxsize=256)
 def _definitions(source: str) -> Mapping[tuple[str, int], list[_Definition]]:
     """By name and first line."""
     found: defaultdict[tuple[str, int], list[_Definition]] = defaultdict(list)
@@ -277,8 +277,8 @@ def _is_basic(index: ast.expr) -> bool:
 
 
 def functions_of(kind: type, name: str) -> list[object]:
-    """The method or property of a class, if it has one by that name."""
-    found = inspect.getattr_static(kind, name, None)
+    """The method or property that a class itself defines by that name, if any."""
+    found = vars(kind).get(name)
     return (
         [found] if isinstance(found, FunctionType | property) and not _is_generated(found) else []
     )
