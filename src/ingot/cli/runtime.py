@@ -15,7 +15,6 @@ from ingot.cli.build import GradientsOf, Target, read_options
 from ingot.cli.models import (
     Dynamic,
     Libraries,
-    dynamic_shapes,
     load_libraries,
     parse_ranges,
     read_model,
@@ -84,17 +83,20 @@ def runtime(
     load_libraries(library)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
+        from ingot.frontend.dynamic import AxisRanges
         from ingot.selective.choosing import Selection, of_precision, with_dtypes
 
         policy = read_policy(decompose, keep, experimental)
         options = read_options(precision, keep_float32, policy, gradients_of or gradients)
         selection = Selection(policy_of(policy))
+        shared, inputs = AxisRanges(ranges, is_shared=True), dict[str, None]()
         for model in sources:
-            source, examples = read_model(model, None)
-            shapes = dynamic_shapes(ranges)
+            (source, examples), shapes = read_model(model, None), shared if ranges else None
             made = api.packed(source, examples, shapes, Path(model).name, options, progress)
             selection.add_model(made.packing, compiles=not generic_only)
             selection.add_list(with_dtypes(made.listing, dtypes))
+            inputs |= {port.name: None for x in made.artifact.entries for port in x.inputs}
+        shared.require_among(inputs)
         progress("Choosing kernels")
         for listing in [*lists, of_precision(precision)]:
             wanted = with_dtypes(_trained(listing) if options.gradients else listing, dtypes)

@@ -1,6 +1,7 @@
 """Generates all the C of a Plan, and lays out its weights."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from ingot.codegen.cpu_schedule import Scheduled
 from ingot.codegen.loop_text import loop_lines
 from ingot.ir import sizes
 from ingot.ir.custom import Custom, Instance
+from ingot.ir.library import LibraryOp
 from ingot.ir.plan import Kernel, Plan, Region, Repeat, Schedule, walk
 from ingot.ir.plan_text import plan_text
 
@@ -52,13 +54,16 @@ def generate(plan: Plan, scheduled: Mapping[Kernel, Scheduled]) -> Artifact:
 
 
 def _parts(plan: Plan, printed: Mapping[Kernel, KernelSource]) -> dict[Part, frozenset[str]]:
-    parts: dict[Part, frozenset[str]] = {}
+    parts = defaultdict[Part, frozenset[str]](frozenset)
     for call in (call for schedule in plan.schedules for call in schedule.calls):
-        source, op = printed[call.kernel], call.kernel.body.nodes[-1].op
-        file = op.function.file.removesuffix(".c") if isinstance(op, Custom) else source.library
-        part = Part(source.name, (file,) if file else ())
-        parts[part] = parts.get(part, frozenset()) | call.operators
-    return parts
+        source = printed[call.kernel]
+        parts[Part(source.name)] |= call.operators
+        for node, origin in zip(call.kernel.body.nodes, call.origins, strict=True):
+            if isinstance(node.op, Custom):
+                parts[Part(files=(node.op.function.file.removesuffix(".c"),))] |= origin.listed
+            elif isinstance(node.op, LibraryOp) and source.library:
+                parts[Part(files=(source.library,))] |= origin.listed
+    return dict(parts)
 
 
 def without_code(plan: Plan) -> Artifact:

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from ingot.frontend import (
 )
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
+from ingot.frontend.dynamic import AxisRanges
 from ingot.frontend.entries import Callee, Shared, import_entry
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.objects import custom_object
@@ -122,8 +123,14 @@ def try_capture(
 
 
 def _export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, Exported]:
+    ranges = dynamic_shapes if isinstance(dynamic_shapes, AxisRanges) else None
+    if ranges and isinstance(source, Mapping):
+        dynamic_shapes = dict.fromkeys(source, replace(ranges, is_shared=True))
     requests = _requests(source, example_inputs, dynamic_shapes)
-    return {name: sources.export_source(*request) for name, request in requests.items()}
+    exports = {name: sources.export_source(*request) for name, request in requests.items()}
+    if ranges and not ranges.is_shared:
+        ranges.require_among({port: None for x in exports.values() for port in x.arguments.ports})
+    return exports
 
 
 def _import(

@@ -1,7 +1,7 @@
 """Reads `dynamic_shapes`, and widens the examples that `torch.export` would take for static."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -25,6 +25,12 @@ class AxisRanges:
     """Dynamic shapes as the command line gives them: a range for a port's name and an axis."""
 
     ranges: Mapping[tuple[str, int], tuple[int, int]]
+    is_shared: bool = False
+    """Whether it serves several entry points or models, each of which may lack a port."""
+
+    def require_among(self, ports: Collection[str]) -> None:
+        for name in (name for name, _ in self.ranges if name not in ports):
+            raise IngotError(f"the model has no input '{name}'; it has {', '.join(ports)}")
 
 
 def read_dims(dynamic_shapes: Any, arguments: Arguments, groups: Mapping[str, Any]) -> Dims:
@@ -109,9 +115,11 @@ def _describe(request: DimRequest) -> str:
 def _from_ranges(given: AxisRanges, arguments: Arguments) -> Dims:
     dims: Dims = {}
     ports = arguments.ports
+    if not given.is_shared:
+        given.require_among(ports)
     for (name, axis), (low, high) in given.ranges.items():
         if name not in ports:
-            raise IngotError(f"the model has no input '{name}'; it has {', '.join(ports)}")
+            continue
         port = ports.index(name)
         dim = Dim.DYNAMIC(min=low, max=high)
         (position,) = _axes({axis: dim}, (name,), arguments.tensors[port].ndim)

@@ -173,7 +173,7 @@ def conventions_from_json(text: bytes) -> dict[str, Convention]:
             )
             for entry, fields in json.loads(text).items()
         }
-    except (AttributeError, KeyError, TypeError, RecursionError) as error:
+    except (AttributeError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError("malformed conventions") from error
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from ingot.codegen.artifact import Part
 from ingot.decompose.policy import Policy
 from ingot.frontend.lowering import OpOverload
+from ingot.frontend.lowerings import LOWERINGS
 from ingot.ir.dtypes import DType
 from ingot.ir.primitives import Pointwise
 from ingot.library.definitions import CLASSES, NATIVES
@@ -17,6 +18,8 @@ from ingot.packing.identity import Specialized
 from ingot.packing.offers import CustomClass, MapLoop, Offer
 from ingot.packing.pack_plan import Packing
 from ingot.selective import dependencies
+from ingot.selective.dependencies.mentions import Reader
+from ingot.selective.dependencies.primitives import emitted
 from ingot.selective.operator_list import OperatorList
 from ingot.selective.usage import SCALAR_TYPES
 from ingot.toolchain.size_report import BASE, Blame
@@ -70,6 +73,7 @@ class Selection:
         self.listing |= listing
         every = _ALWAYS | _dtypes(listing, None)
         if listing.include_all_operators:
+            every |= emitted(Reader(), LOWERINGS.values()).dtypes  # What they compute in.
             self._add(_for_primitives(offers.every_primitive(), every), _EVERY)
             self._add(
                 (x for each in _PRECISIONS.values() for x in offers.for_precision(each)), _EVERY
@@ -100,9 +104,11 @@ class Selection:
 
     def generate(self) -> tuple[RuntimeSource, Blame]:
         made, parts = generate_runtime(self.offers, self.compiled), dict[Part, frozenset[str]]()
-        for needed, operators in (*self.offers.items(), *self.compiled.items()):
-            part = made.parts[needed.name]
+        for offer, operators in self.offers.items():
+            part = made.parts[offer.name]
             parts[part] = parts.get(part, frozenset()) | operators
+        # The library kernels that these call are charged to the operators of their generic forms.
+        parts |= {Part(made.parts[x.name].symbol): users for x, users in self.compiled.items()}
         asked = dict.fromkeys(self.listing.build_features & _PRECISIONS.keys(), "it was asked for")
         return made, Blame(parts, asked | reasons(self.listing))
 

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+
+from ingot.cli.application import execute
+
+MODELS = Path(__file__).with_name("models.py")
+
+
+def spelt(arguments):
+    """An argument such as `:mlp` stands for that function of models.py."""
+    return [f"{MODELS}{x}" if str(x)[0] == ":" else str(x) for x in arguments]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, and gives all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        actual, printed = execute(spelt(arguments)), capsys.readouterr()
+        assert actual == status, printed.err
+        return printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def runtime(tmp_path_factory):
+    """Builds a runtime once for each list of arguments."""
+    built = {}
+
+    def runtime(*arguments):
+        if arguments not in built:
+            built[arguments] = tmp_path_factory.mktemp("runtime")
+            assert not execute(spelt(["runtime", *arguments, "-o", built[arguments]]))
+        return built[arguments]
+
+    return runtime

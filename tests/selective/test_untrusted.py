@@ -1,0 +1,127 @@
+"""A file whose checksums are right may still lie."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+from selective import models
+
+import ingot
+from ingot import api
+from ingot.options import Options
+from ingot.runtime import plan_format
+from ingot.runtime.plan_format import Action, Formula, Operation, Place, Step
+from ingot.toolchain import packed_file
+from tests.fuzzing import files
+
+MISFIT, MALFORMED = "reaches outside a buffer, or misuses a kernel", "not well formed"
+
+
+@pytest.fixture(scope="module")
+def honest():
+    return api.packed(*models.mlp(), None, "mlp", Options(), len)
+
+
+def first(items, **changes):
+    return (replace(items[0], **changes), *items[1:])
+
+
+def in_call(entry, at, place):
+    places = list(entry.steps[0].places)
+    places[at] = place(places[at])
+    return {"steps": first(entry.steps, places=tuple(places))}
+
+
+def in_routine(entry, **changes):
+    return {"routines": first(entry.routines, **changes)}
+
+
+# Each takes the entry point, and the number of a formula whose value is 2^20.
+LIES = {
+    "a weight past the end": (
+        lambda e, big: in_call(e, 1, lambda x: replace(x, start=big)),
+        MISFIT,
+    ),
+    "a write to the weights": (lambda e, big: in_call(e, -1, lambda x: Place(1, 0)), MISFIT),
+    "a port that is none": (lambda e, big: in_call(e, 0, lambda x: Place(9, 0)), MALFORMED),
+    "an empty arena": (lambda e, big: {"arena_bytes": 0}, MISFIT),
+    "a short parameter": (
+        lambda e, big: in_routine(e, parameters=first(e.routines[0].parameters, bytes=0)),
+        MISFIT,
+    ),
+    "another dtype": (
+        lambda e, big: in_routine(e, parameters=first(e.routines[0].parameters, dtype=1)),
+        MISFIT,
+    ),
+    "a write to an input": (
+        lambda e, big: {"steps": (Step(Action.COPY, places=(Place(0, 0), Place(3, 0))),)},
+        MISFIT,
+    ),
+    "a jump to nowhere": (lambda e, big: {"steps": (Step(Action.JUMP, target=5),)}, MALFORMED),
+    "a formula of itself": (
+        lambda e, big: {"formulas": (*e.formulas, Formula(Operation.ADD, big + 1))},
+        MALFORMED,
+    ),
+    "an endless loop": (lambda e, big: {"steps": (Step(Action.JUMP),)}, "IG_MOST_ITERATIONS"),
+    "a huge workspace": (
+        lambda e, big: {
+            "formulas": (*e.formulas, Formula(Operation.MULTIPLY, big, big)),
+            "arena_bytes": big + 1,
+        },
+        "IG_MOST_WORKSPACE_BYTES",
+    ),
+}
+
+
+def write(honest, plan, file):
+    artifact = replace(honest.artifact, packed_plan=plan)
+    packed_file.write(artifact, honest.conventions, file, embed=False)
+    return file
+
+
+@pytest.mark.parametrize("kernels", [(), ("--generic-only",)])
+@pytest.mark.parametrize("lie", LIES)
+def test_a_lie_is_refused(honest, runtime, tmp_path, lie, kernels):
+    (entry,), (change, message) = honest.packing.plan.entries, LIES[lie]
+    entry = replace(entry, formulas=(*entry.formulas, Formula(Operation.CONSTANT, 1 << 20)))
+    entry = replace(entry, **change(entry, len(entry.formulas) - 1))
+    plan = plan_format.encode(replace(honest.packing.plan, entries=(entry,)))
+    file = write(honest, plan, tmp_path / "m.ingot")
+    with pytest.raises(ingot.IngotError, match=message):
+        ingot.load(file, runtime=runtime(":mlp", *kernels))(torch.zeros(3, 20))
+
+
+def test_a_plan_reads_back_and_is_refused_if_cut(honest, runtime, run, tmp_path):
+    plan = honest.artifact.packed_plan
+    assert plan_format.decode(plan) == honest.packing.plan
+    for length in range(0, len(plan), 97):
+        file = write(honest, plan[:length], tmp_path / "m.ingot")
+        assert "is damaged" in run("inspect", file, status=1)
+        with pytest.raises(ingot.FormatError, match="is damaged"):
+            ingot.load(file, runtime=runtime(":mlp"))
+
+
+def test_a_newer_version_is_refused_by_name(honest, runtime, run, tmp_path):
+    file = write(honest, honest.artifact.packed_plan, tmp_path / "m.ingot")
+    file.write_bytes(file.read_bytes()[:8] + b"\7" + file.read_bytes()[9:])
+    assert "format version 7" in run("inspect", file, status=1)
+    with pytest.raises(ingot.FormatError, match=r"format version 7, but .* up to version 1"):
+        ingot.load(file, runtime=runtime(":mlp"))
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="libFuzzer comes with clang")
+def test_a_seeded_run_of_libfuzzer_is_clean_and_finds_a_planted_fault(tmp_path):
+    def fuzz(fuzzer):
+        command = [fuzzer, "-runs=30000", "-seed=1", "corpus"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
+
+    sources = files.write_corpus(tmp_path / "corpus")
+    done = fuzz(files.build(sources, tmp_path, "-O0"))
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert int(done.stdout.split()[3]) > 1000, done.stdout
+    careless = sources["executor.c"].replace(b"return !points ||", b"return 1 ||")
+    assert (
+        "Sanitizer" in fuzz(files.build(sources | {"executor.c": careless}, tmp_path, "-O0")).stderr
+    )
