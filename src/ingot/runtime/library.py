@@ -79,13 +79,14 @@ class Library:
 
     def __init__(self, path: Path, prefix: str) -> None:
         try:
-            _check_complete(path)
+            self.code = path.read_bytes()  # For pickles, which may outlive the file.
+            _check_complete(path, self.code)
             handle = ctypes.CDLL(_name_for_this_version(path))
         except OSError as error:
             reason = error.strerror or str(error).rpartition(": ")[2]
             raise FormatError(f"cannot load {path}: {reason}; build it again") from None
         on_collection(self, _ctypes.dlclose, handle._handle)
-        self._handle, self._prefix = handle, prefix
+        self._handle, self.prefix = handle, prefix
         self.functions: dict[str, Any] = {}
         for name, (result, *parameters) in _PROTOTYPES.items():
             try:
@@ -102,7 +103,7 @@ class Library:
         return ctypes.cast(self.functions[name], c_void_p).value or 0
 
     def variable(self, name: str) -> int:
-        return ctypes.addressof(ctypes.c_char.in_dll(self._handle, f"{self._prefix}_{name}"))
+        return ctypes.addressof(ctypes.c_char.in_dll(self._handle, f"{self.prefix}_{name}"))
 
     def call(self, name: str, *args: object) -> None:
         """Calls a function that returns a status, and raises its error."""
@@ -117,13 +118,11 @@ class Library:
         return result.value or 0
 
 
-def _check_complete(path: Path) -> None:
+def _check_complete(path: Path, code: bytes) -> None:
     """The dynamic loader would map a truncated library and then die of a bus error."""
-    with path.open("rb") as file:
-        header = file.read(64)
-    if len(header) == 64 and header.startswith(b"\x7fELF\x02\x01"):
-        table, entry_size, count = struct.unpack_from("<Q10xHH", header, 40)
-        if path.stat().st_size < table + entry_size * count:
+    if len(code) >= 64 and code.startswith(b"\x7fELF\x02\x01"):
+        table, entry_size, count = struct.unpack_from("<Q10xHH", code, 40)
+        if len(code) < table + entry_size * count:
             raise FormatError(f"{path} is damaged: it is cut short; build or copy it again")
 
 
@@ -136,6 +135,11 @@ def _name_for_this_version(path: Path) -> str:
     path = path.resolve()
     steps = "".join("/." if bit == "1" else "//" for bit in f"{path.stat().st_ino:b}")
     return f"{path.parent}{steps}/{path.name}"
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,8 @@ class Program:
             start = ctypes.addressof(ctypes.c_char.from_buffer(file))
             self.address = library.create("open_memory", start, len(file))
         on_collection(self, self._close, library, self.address, file)
+        self.file = _mapped(file) if isinstance(file, Path) else file
+        """Its bytes, even after the file has been replaced or deleted."""
         self.has_state = bool(library.functions["has_state"](self.address))
 
     @staticmethod

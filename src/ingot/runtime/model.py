@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ingot.errors import InputError
 from ingot.ir.convention import Convention, Leaf
-from ingot.runtime import operands, trees
+from ingot.runtime import operands, result_types, trees
 from ingot.runtime.calls import caller_for, shortcut
+from ingot.runtime.images import Image
 from ingot.runtime.library import Program, Signature
-from ingot.runtime.sessions import Sessions
+from ingot.runtime.sessions import Sessions, requested_threads
 from ingot.runtime.trees import Restructure
 
 
@@ -31,7 +32,7 @@ class Entry:
         self.signature = signature
         self.is_profiling: Callable[[], bool] = bool
         """Whether PyTorch's profiler is on, if someone who can tell has set this."""
-        self._convention = convention
+        self.convention, self.restructure = convention, restructure
         self._caller = caller_for(sessions, signature)
         arguments = [tree for _, tree in convention.parameters]
         ports = [leaf for tree in arguments for leaf in trees.leaves(tree) if type(leaf) is Leaf]
@@ -65,7 +66,7 @@ class Entry:
 
     def _call_plainly(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if kwargs or len(args) != self._flat_count:
-            return self._result(self.run(trees.flatten_arguments(self._convention, args, kwargs)))
+            return self._result(self.run(trees.flatten_arguments(self.convention, args, kwargs)))
         return self._result(operands.run(self._caller, self.signature, args, tensors=False))
 
     def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -92,8 +93,8 @@ class _Seeding:
     follows_torch: bool
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.follows_torch:
-            self.sessions.seed(int(operands.seed_from(sys.modules["torch"])))
+        if self.follows_torch and (torch := sys.modules.get("torch")):
+            self.sessions.seed(int(operands.seed_from(torch)))
         return function(*args, **kwargs)
 
 
@@ -101,14 +102,15 @@ class Model:
     """A compiled model, from `ingot.compile` or `ingot.load`. Call it like its source.
 
     It takes torch tensors or NumPy arrays, and returns the kind that it was given. Several threads
-    may call it at once; a model with state takes their calls one at a time.
+    may call it at once; a model with state takes their calls one at a time. A pickle of it holds
+    its code, weights and state, so whoever loads that needs no files, PyTorch or compiler.
     """
 
     __iter__ = None
 
     def __init__(self, sessions: Sessions, entries: Mapping[str, Entry], in_torch: bool) -> None:
         self._sessions = sessions
-        self._entries = entries
+        self._entries, self._in_torch = entries, in_torch
         self._functions = {name: entry.as_function() for name, entry in entries.items()}
         self._seeding = _Seeding(sessions, follows_torch=in_torch)
         if sessions.is_random and in_torch:
@@ -155,14 +157,67 @@ class Model:
         self._seeding.follows_torch = False
         self._sessions.seed(int(seed))
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "an ingot.Model cannot be pickled or copied; "
-            "use ingot.build, and ingot.load wherever it is needed"
+    def __reduce__(self) -> tuple[Any, ...]:
+        conventions = {name: entry.convention for name, entry in self._entries.items()}
+        outlines = {
+            name: result_types.outline_of(entry.restructure, entry.convention.result)
+            for name, entry in self._entries.items()
+            if entry.restructure
+        }
+        image, threads = Image(self._sessions.program), self._sessions.asked_threads
+        arguments = image, trees.conventions_to_json(conventions), outlines, threads, self._in_torch
+        return _unpickled, arguments, self.__getstate__()
+
+    def __getstate__(self) -> tuple[bytes | None, bool]:
+        has_state = self._sessions.program.has_state
+        return self.save_state() if has_state else None, self._seeding.follows_torch
+
+    def __setstate__(self, state: tuple[bytes | None, bool]) -> None:
+        saved, self._seeding.follows_torch = state
+        if saved is not None:
+            self.restore_state(saved)
+
+    def __copy__(self) -> "Model":
+        """The copy has its own state. Code and weights never change, so those are shared."""
+        twin = make_model(
+            self._sessions.program,
+            {name: entry.convention for name, entry in self._entries.items()},
+            threads=self._sessions.asked_threads,
+            restructure={k: x.restructure for k, x in self._entries.items() if x.restructure},
+            tensors_by_default=self._in_torch,
         )
+        for name, entry in twin._entries.items():
+            entry.is_profiling = self._entries[name].is_profiling
+        twin.__setstate__(self.__getstate__())
+        return twin
+
+    def __deepcopy__(self, _memo: object) -> "Model":
+        return self.__copy__()
 
     def __repr__(self) -> str:
         return f"<ingot.Model with entry points {list(self._entries)}>"
+
+
+def _unpickled(
+    program: Program,
+    described: bytes,
+    outlines: Mapping[str, bytes | None],
+    threads: int | None,
+    in_torch: bool,
+) -> Model:
+    conventions = trees.conventions_from_json(described)
+    restructure = {
+        name: found
+        for name, outline in outlines.items()
+        if outline and (found := result_types.restructure_from(outline, conventions[name].result))
+    }
+    return make_model(
+        program,
+        conventions,
+        threads=requested_threads(threads),
+        restructure=restructure,
+        tensors_by_default=in_torch,
+    )
 
 
 def _ask_for_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn:

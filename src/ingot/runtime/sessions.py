@@ -88,6 +88,7 @@ class Sessions:
     def __init__(self, program: Program, threads: int | None, lent: Threads | None = None) -> None:
         """`lent` threads stand in for the shared pool."""
         self.program, self._lent = program, lent
+        self.asked_threads = threads
         self.threads = threads or int(program.library.functions["default_threads"]())
         self._pools: dict[int, Threads | None] = {}  # Every session, with the pool that it uses.
         self._detached: list[int] = []  # Sessions that are still to be given their threads.

@@ -1,9 +1,10 @@
 """Applies Conventions: arguments to flat lists, flat lists to results, and to and from JSON."""
 
+import functools
 import json
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -146,8 +147,21 @@ def _builder(tree: Tree) -> Callable[[Iterator[Any]], Any]:
 def _fields_maker(tree: Fields) -> Callable[[list[Any]], Any]:
     keys = [key for key, _ in tree.items]
     if tree.is_tuple:
-        return namedtuple("Result", map(str, keys), rename=True)._make  # type: ignore[attr-defined,no-any-return]
+        make: Callable[[list[Any]], Any] = _result_class(tuple(map(str, keys)))._make
+        return make
     return lambda values: dict(zip(keys, values, strict=True))
+
+
+@functools.cache
+def _result_class(fields: tuple[str, ...]) -> Any:
+    made: Any = cast(Any, namedtuple)("Result", fields, rename=True)
+    # Pickle cannot find this class by its name, and a worker must be able to send results back.
+    made.__reduce__ = lambda self: (_named_result, (fields, tuple(self)))
+    return made
+
+
+def _named_result(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _result_class(fields)._make(values)
 
 
 def conventions_to_json(conventions: Mapping[str, Convention]) -> bytes:
