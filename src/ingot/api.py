@@ -28,8 +28,9 @@ def compile(
 ) -> Model:
     """Compiles `source` for this machine, with its weights frozen, and returns it loaded.
 
-    `source` is a module, a function, an `ExportedProgram`, the path of a `.pt2` file, or a dict of
-    those by entry point. `example_inputs` is a tuple of arguments, or a dict of them by name.
+    `source` is a module, a function, an `ExportedProgram`, TorchScript, the path of a `.pt2` or
+    TorchScript file, `"hf:org/name"`, or a dict of those by entry point.
+    `example_inputs` is a tuple of arguments, or a dict of them by name.
     `dynamic_shapes` is as for `torch.export`. The options are `threads`, `precision`,
     `keep_float32`, `decompositions`, `gradients` and `dump`.
     """
@@ -194,7 +195,10 @@ def _capture(
             _write(options.dump / "00-aten.txt", "\n".join(graphs))
 
     policy = policy_of(options.decompositions)
-    return capture(source, example_inputs, dynamic_shapes, policy, exported, options.gradients)
+    captured = capture(source, example_inputs, dynamic_shapes, policy, exported, options.gradients)
+    if not options.gradients:
+        captured.warn_of_training()
+    return captured
 
 
 def restructurer(result: "Structure") -> trees.Restructure:

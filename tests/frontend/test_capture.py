@@ -178,6 +178,22 @@ def test_state_in_a_plain_attribute_gets_a_warning():
     assert not module.last.any() and module.calls == 0
 
 
+def test_assigning_to_a_buffer_changes_the_state():
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Buffer(torch.zeros(2)), nn.Buffer(torch.ones(2))
+
+        def forward(self, x):
+            oldest, self.second, self.first = self.second, self.first, x * 2
+            return oldest
+
+    later = [(torch.randn(2),) for _ in range(3)]
+    assert_matches_eager(nn.Sequential(Delay()), (torch.randn(2),), other_inputs=later)
+    with pytest.warns(UserWarning, match="'first' another shape"):
+        import_source(Delay(), torch.ones(3))
+
+
 def test_modules_that_a_function_reaches_through_a_container():
     layers = {"all": [nn.Linear(2, 2), nn.BatchNorm1d(2).eval()]}
     assert_matches_eager(lambda x: layers["all"][1](layers["all"][0](x)), (torch.randn(3, 2),))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 import typer
 
 from ingot.cli.arrays import read_inputs
+from ingot.cli.examples import Shapes
 from ingot.cli.files import replaced
 from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
@@ -35,6 +36,7 @@ def explain(
     keep_float32: KeepFloat32 = None,
     library: Libraries = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -44,7 +46,7 @@ def explain(
     json: Json = None,
 ) -> None:
     """Show what the compiler makes of a model, without running a C compiler."""
-    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library)
+    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
     with shown_progress() as progress:
         progress("Compiling")
         policy = read_policy(decompose, keep, experimental)
@@ -79,6 +81,7 @@ def verify(
     keep_float32: KeepFloat32 = None,
     library: Libraries = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -88,7 +91,8 @@ def verify(
     with shown_progress() as progress:
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
-        subject = subject_of(model, library, dynamic, given, decompose, keep, experimental)
+        policy = decompose, keep, experimental
+        subject = subject_of(model, library, dynamic, given, *policy, shapes=shapes)
         progress("Comparing")
         from ingot.inspection.verifying import verification
 
@@ -114,6 +118,7 @@ def profile(
     keep_float32: KeepFloat32 = None,
     library: Libraries = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -123,7 +128,8 @@ def profile(
     with shown_progress() as progress:
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
-        subject = subject_of(model, library, dynamic, given, decompose, keep, experimental)
+        policy = decompose, keep, experimental
+        subject = subject_of(model, library, dynamic, given, *policy, shapes=shapes)
     from ingot.inspection.timing import timed
 
     report = timed(subject, read_sample(subject, inputs, entry) if inputs else {})
@@ -138,8 +144,9 @@ def subject_of(
     dynamic: list[str] | None,
     given: dict[str, Any],
     *policy: Any,
+    shapes: list[str] | None = None,
 ) -> "Subject":
-    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library)
+    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
     from ingot.inspection.subject import Subject
 
     options = Options.parse({**given, "decompositions": read_policy(*policy)})

@@ -14,11 +14,14 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
+from ingot.cli.examples import bad_input, example_inputs, parse_shapes
 from ingot.errors import FormatError, IngotError
+from ingot.frontend.file_kinds import Kind, is_on_hub, kind_of
 
 _MODEL = typer.Argument(
     metavar="MODEL",
-    help="A .pt2 file, or file.py:function, which returns a module and its example inputs.",
+    help="A .pt2 or TorchScript file, hf:org/name, or file.py:function, "
+    "which returns a module and its example inputs.",
 )
 Model: TypeAlias = Annotated[str, _MODEL]
 OptionalModel: TypeAlias = Annotated[str | None, _MODEL]
@@ -42,22 +45,31 @@ def load_libraries(files: Sequence[Path] | None) -> None:
             _imported(file)
 
 
-def read_model(text: str, libraries: Sequence[Path] | None) -> tuple[Any, Any]:
-    """A source and its example inputs, from the path of a `.pt2` file or `file.py:function`."""
+def read_model(
+    text: str,
+    libraries: Sequence[Path] | None,
+    shapes: Sequence[str] | None = None,
+    is_shared: bool = False,
+) -> tuple[Any, Any]:
+    """A source and its example inputs. If `shapes` serve several models, TorchScript gets them."""
+    examples = parse_shapes(shapes or ())
     load_libraries(libraries)
+    if is_on_hub(text):
+        return text, example_inputs(examples) if examples and not is_shared else None
     file, _, function = text.rpartition(":")
-    if file.endswith(".py"):
-        return _call_maker(Path(file), function)
     if text.endswith(".py"):
         raise typer.BadParameter(f"name a function in it, as in {text}:make", param_hint="MODEL")
-    if not Path(text).exists():  # Said here, it does not wait for PyTorch to load.
-        raise FormatError(f"cannot read {text}: No such file or directory")
-    return Path(text), None
+    # Said here, what is wrong with a file does not wait for PyTorch to load.
+    if not file.endswith(".py") and kind_of(text) is Kind.TORCHSCRIPT:
+        return Path(text), example_inputs(examples) if examples else None
+    if examples and not is_shared:
+        raise bad_input(f"{text} is not TorchScript, and has its own example inputs")
+    return _call_maker(Path(file), function) if file.endswith(".py") else (Path(text), None)
 
 
 def is_model(text: str) -> bool:
     """Whether an argument has the look of a MODEL, whatever the name of its file."""
-    return bool(re.search(r"\.(pt2|py|py:\w+)$", text)) or zipfile.is_zipfile(text)
+    return bool(re.search(r"^hf:|\.(pt2?|py|py:\w+)$", text)) or zipfile.is_zipfile(text)
 
 
 def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int]]:

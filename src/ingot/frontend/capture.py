@@ -18,6 +18,8 @@ from torch.fx import Node
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import (
     gradients,
+    hub,
+    script,
     sources,
     torch_private,
 )
@@ -25,6 +27,8 @@ from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
 from ingot.frontend.dynamic import AxisRanges
 from ingot.frontend.entries import Callee, Shared, import_entry
+from ingot.frontend.file_kinds import is_on_hub
+from ingot.frontend.files import load_file
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.objects import custom_object
 from ingot.frontend.origins import user_path
@@ -32,6 +36,7 @@ from ingot.frontend.rule import Chooser
 from ingot.frontend.sources import Exported
 from ingot.frontend.structure import Structure
 from ingot.frontend.tensors import array_of, claim
+from ingot.frontend.training import warn_of_training
 from ingot.ir.convention import Convention
 from ingot.ir.graph import Origin, Weight
 from ingot.ir.program import Program
@@ -73,6 +78,9 @@ class Capture:
         operators = {decision.operator for decision in self.decisions}
         return {str(operator): torch_private.schema(operator) for operator in operators}
 
+    def warn_of_training(self) -> None:
+        warn_of_training(effect for x in self.exports.values() for effect in x.training)
+
 
 def _ignore(name: str, program: ExportedProgram) -> None:
     """Shows no graph."""
@@ -106,7 +114,7 @@ def try_capture(
     """All that stands in the way is listed, and is no error. Then entry points are missing."""
     shared = Shared(chooser)
     with ONE_TRACE_AT_A_TIME, quiet():
-        exports = _export(source, example_inputs, dynamic_shapes)
+        exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
         for name, exported in exports.items():
             show_graph(name, exported.program)
         callees = {name: x for name, x in _import(exports, differentiated, shared) if x}
@@ -122,15 +130,27 @@ def try_capture(
     return captured, shared.problems
 
 
-def _export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, Exported]:
+def _export(
+    source: Any, example_inputs: Any, dynamic_shapes: Any, differentiates: bool
+) -> dict[str, Exported]:
+    if is_on_hub(source):
+        name = os.fspath(source)
+        return hub.export_entries(name, example_inputs, dynamic_shapes, not differentiates)
     ranges = dynamic_shapes if isinstance(dynamic_shapes, AxisRanges) else None
     if ranges and isinstance(source, Mapping):
         dynamic_shapes = dict.fromkeys(source, replace(ranges, is_shared=True))
     requests = _requests(source, example_inputs, dynamic_shapes)
-    exports = {name: sources.export_source(*request) for name, request in requests.items()}
+    exports = {name: _export_one(*request) for name, request in requests.items()}
     if ranges and not ranges.is_shared:
         ranges.require_among({port: None for x in exports.values() for port in x.arguments.ports})
     return exports
+
+
+def _export_one(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
+    if is_on_hub(source):
+        return hub.export_entries(os.fspath(source), examples, dynamic_shapes, False)[ONLY_ENTRY]
+    export = script.export_script if script.is_script(source) else sources.export_source
+    return export(source, examples, dynamic_shapes)
 
 
 def _import(
@@ -178,15 +198,15 @@ def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tupl
     for what, given in (("example_inputs", examples), ("dynamic_shapes", dynamic_shapes)):
         if given is not None and not (isinstance(given, Mapping) and set(given) <= set(source)):
             raise IngotError(f"{what} must be a dict by entry point: {', '.join(source)}")
-    files = {
-        n: sources.load_program(x) for n, x in source.items() if isinstance(x, str | os.PathLike)
-    }
-    if sum(any(map(custom_object, x.constants.values())) for x in files.values()) > 1:
+    paths = {n: x for n, x in source.items() if isinstance(x, str | os.PathLike)}
+    files = {name: load_file(path) for name, path in paths.items() if not is_on_hub(path)}
+    programs = [x for x in files.values() if isinstance(x, ExportedProgram)]
+    if sum(any(map(custom_object, x.constants.values())) for x in programs) > 1:
         raise UnsupportedError(
             "files do not say which of their objects are one and the same; "
             "compile these entry points from their module"
         )
-    for first, second in itertools.combinations(files.values(), 2):
+    for first, second in itertools.combinations(programs, 2):
         _share_if_one_module(first, second)
     return {
         name: (files.get(name, entry), (examples or {}).get(name), (dynamic_shapes or {}).get(name))

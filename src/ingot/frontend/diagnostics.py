@@ -32,6 +32,10 @@ _LIMITS = {
 """What export says on meeting one of its limits, and what that means."""
 
 
+class LostStateWarning(UserWarning):
+    """Ingot's own, from within a trace. `quiet` passes it on."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """A call that cannot be compiled. The reason ends with a remedy."""
@@ -77,6 +81,8 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+    for text in dict.fromkeys(str(x.message) for x in caught if x.category is LostStateWarning):
+        warnings.warn(text, stacklevel=3)
     assigned = (str(x.message) for x in caught if "assigned during export" in str(x.message))
     names = {user_path(name) for text in assigned for name in _ATTRIBUTE.findall(text)}
     # Recurrent layers keep their parameters in a list as well.

@@ -3,13 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
 import inspect
-import io
 import operator
-import os
-import re
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,16 +15,18 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
-from ingot.errors import FormatError, IngotError, UnsupportedError
+from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import dynamic, inplace, origins, steering, structure, torch_private
 from ingot.frontend.arguments import Call
 from ingot.frontend.arithmetic import ARITHMETIC
-from ingot.frontend.diagnostics import INPUTS, explained, first_line
+from ingot.frontend.diagnostics import INPUTS, explained
 from ingot.frontend.dynamic import Axis, Dims
 from ingot.frontend.interface import Arguments, BoundExamples, bind_examples
 from ingot.frontend.lowering import OpOverload
+from ingot.frontend.rebinding import watch_buffers
 from ingot.frontend.steering import Setting
 from ingot.frontend.structure import Structure
+from ingot.frontend.training import training_effects
 
 _OUTPUT = "output"
 
@@ -54,44 +51,20 @@ class Exported:
     """One for each input port. A saved program may have none."""
     call: Callable[..., tuple[Any, ...]] | None = None
     """The source itself, from flat inputs to flat outputs, unless that was a program."""
+    training: frozenset[str] = frozenset()
+    """What it does only because it was left in training mode."""
 
 
 def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
     with torch_private.own_shape_rules(), torch_private.plain_mutation():
         if isinstance(source, ExportedProgram):
             return _adopt(source, dynamic_shapes)
-        if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            raise UnsupportedError("TorchScript cannot be compiled; pass the original module")
         if not callable(source) or isinstance(source, type):
             raise IngotError(
-                "the source must be a module, a function, an ExportedProgram, the path of a .pt2 "
-                f"file, or a dict of those, not {type(source).__name__}"
+                "the source must be a module, a function, an ExportedProgram, TorchScript, the "
+                f"path of a file, hf:org/name, or a dict of those, not {type(source).__name__}"
             )
         return _export(source, examples, dynamic_shapes)
-
-
-def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
-    try:
-        with open(path, "rb") as file:
-            with zipfile.ZipFile(file) as archive:
-                # PyTorch does not check the sums, and would load damaged weights.
-                if (damaged := archive.testzip()) is not None:
-                    raise zipfile.BadZipFile(f"{damaged} is damaged")
-            return _load_with_types(file)
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror or error}") from None
-    except IngotError as error:
-        raise FormatError(f"cannot load {path}: {error}") from None
-    except Exception as error:
-        if unknown := re.search(r"resolve (torch\.ops\.[\w.]+)", f"{error} {error.__cause__}"):
-            raise FormatError(
-                f"{path} uses {unknown[1].rstrip('.')}, which is not defined; "
-                "first import the file that defines it, or pass --library"
-            ) from None
-        raise FormatError(
-            f"cannot load {path} as a .pt2 file ({first_line(error)}); "
-            "write it again with torch.export.save"
-        ) from None
 
 
 def user_inputs(program: ExportedProgram) -> list[Node]:
@@ -102,22 +75,6 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 
 def example_of(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, Node) else argument
-
-
-def _load_with_types(file: io.BufferedReader) -> ExportedProgram:
-    """A program that takes or returns a library's own class loads once that is imported."""
-    imported: set[str] = set()
-    while True:
-        file.seek(0)
-        try:
-            return torch_private.load_program(file)
-        except Exception as error:
-            causes = f"{error} {error.__cause__}"
-            needed = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", causes)
-            if not needed or needed[1] in imported:
-                raise
-            imported.add(needed[1])
-            importlib.import_module(needed[1])
 
 
 def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
@@ -143,7 +100,10 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
         is_port = [isinstance(x, torch.Tensor | torch_private.Symbolic) for x in outputs]
         exported = _functional(program, arguments, result, is_port, dims, arguments.paths)
     return dataclasses.replace(
-        exported, is_adopted=True, examples=_saved_examples(program, arguments)
+        exported,
+        is_adopted=True,
+        examples=_saved_examples(program, arguments),
+        training=training_effects(program),
     )
 
 
@@ -163,7 +123,8 @@ class _Flat(nn.Module):
     ) -> None:
         super().__init__()
         self.results: list[Structure] = []
-        for number, module in enumerate(_modules_of(source)):
+        modules = _modules_of(source)
+        for number, module in enumerate(modules):
             self.add_module(f"{origins.ROOT}{number}", module)
         # Export puts attributes back after it has traced, so the result leaves by a closure.
         record = self.results.append
@@ -172,11 +133,12 @@ class _Flat(nn.Module):
             torch_private.record_frames(origins.frames_to_record)
             values, unnamed = bound.arguments.rebuild(tensors), bound.unnamed
             keywords = zip(list(bound.arguments.values)[unnamed:], values[unnamed:], strict=True)
+            write_back = watch_buffers(modules)
             with steering.as_literals(settings):
                 returned = source(*values[:unnamed], **dict(keywords))
             result, leaves = structure.flatten(returned, _OUTPUT, is_result=True)
             record(result)
-            return tuple(leaves)
+            return tuple(write_back(leaves))
 
         self.call = call
 
@@ -262,6 +224,9 @@ def _export_widened(
             if not needs_values or not (settings := steering.settings_of(_modules_of(source))):
                 raise
             program, result = trace(settings)
+        # A model in eval mode that still drops values means to.
+        trains = any(x.training for root in _modules_of(source) for x in root.modules())
+        training = training_effects(program) if trains else frozenset()
         if not _all_plain(program.graph):
             inplace.alias_idle_dropout(program.graph_module)
             simpler = inplace.without_simple_effects(program.graph_module)
@@ -270,7 +235,7 @@ def _export_widened(
         paths = [(INPUTS, port) for port in range(len(inputs))]
         exported = _functional(program, arguments, result, [True] * len(result.paths), dims, paths)
     return dataclasses.replace(
-        exported, examples=arguments.tensors, call=_Flat(source, bound, ()).call
+        exported, examples=arguments.tensors, call=_Flat(source, bound, ()).call, training=training
     )
 
 

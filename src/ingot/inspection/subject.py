@@ -32,6 +32,8 @@ class Subject:
         self.captured = capture(
             source, examples, dynamic_shapes, self.policy, differentiated=options.gradients
         )
+        if not options.gradients:
+            self.captured.warn_of_training()
         dump = Dump(options.dump)
         self.plan = make_plan(options.applied(self.captured.program), dump)
         self.artifact = compile_plan(self.plan, dump)

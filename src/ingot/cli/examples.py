@@ -1,0 +1,66 @@
+"""Reads `--input`, which stands in for example inputs where a model brings none."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+from ingot.ir.dtypes import DType
+
+Shapes: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="An input of TorchScript or an hf: model, as in 1x3x224x224. May be repeated.",
+    ),
+]
+_OPTION = re.compile(r"(?:(\w+)=)?(scalar|\d{1,9}(?:[x,]\d{1,9})*)(?::(?:torch\.)?(\w+))?")
+_MOST_ELEMENTS = 1 << 31
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str | None
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def parse_shapes(options: Sequence[str]) -> list[Example]:
+    examples = list(map(_parsed, options))
+    names = [example.name for example in examples]
+    if any(names) and (not all(names) or len(set(names)) < len(names)):
+        raise bad_input("name each input once, or none of them")
+    return examples
+
+
+def bad_input(problem: str) -> typer.BadParameter:
+    return typer.BadParameter(problem, param_hint="--input")
+
+
+def _parsed(option: str) -> Example:
+    if not (parts := _OPTION.fullmatch(option)):
+        raise bad_input(f"{option!r} is not [NAME=]SHAPE[:DTYPE], as in input_ids=1x16:int64")
+    shape, dtype = tuple(map(int, re.findall(r"\d+", parts[2]))), parts[3] or "float32"
+    if dtype not in DType.__members__:
+        raise bad_input(f"{dtype!r} is none of {', '.join(DType.__members__)}")
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise bad_input(f"{option!r} is too large for an example; let it vary with --dynamic")
+    return Example(parts[1], shape, dtype)
+
+
+def example_inputs(examples: Sequence[Example]) -> Any:
+    """Random floats; or ones and zeros, which serve as indices and as masks. This loads PyTorch."""
+    import torch
+
+    generator, tensors = torch.Generator().manual_seed(0), []
+    for example in examples:
+        dtype, count = getattr(torch, example.dtype), math.prod(example.shape)
+        is_float = dtype.is_floating_point
+        flat = torch.randn(count, generator=generator) if is_float else torch.arange(count) % 3 < 2
+        tensors.append(flat.to(dtype).reshape(example.shape))
+    names = [example.name for example in examples]
+    return dict(zip(names, tensors, strict=True)) if all(names) else tuple(tensors)

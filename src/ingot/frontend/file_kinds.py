@@ -1,0 +1,88 @@
+"""Tells what a model's file is by looking at it. Nothing here unpickles, or imports PyTorch."""
+
+import enum
+import os
+import zipfile
+from collections.abc import Collection
+
+from ingot.errors import FormatError
+from ingot.runtime.file_format import MAGIC
+
+HUB = "hf:"
+"""Begins a source that is the name of a model on Hugging Face, or a folder that holds one."""
+
+_BUILD_IT = (
+    "write a function that makes the module, loads this file and returns (module.eval(), examples),"
+    " and name that as file.py:function; or save the module with torch.export.save"
+)
+_CHECKPOINT = f"a state_dict or checkpoint from torch.save, without the model's code; {_BUILD_IT}"
+_SAFETENSORS = (
+    "a safetensors file, with weights but not the model's code; if a config.json lies beside it, "
+    f"name their folder as {HUB}FOLDER; otherwise {_BUILD_IT}"
+)
+_ONNX = (
+    "an ONNX file, which Ingot does not read; start from the PyTorch model that it came from: "
+    f"save that with torch.export.save, or name it as file.py:function or {HUB}org/name"
+)
+_COMPILED = (
+    "a package that AOTInductor has compiled, without the program; "
+    "save the exported program with torch.export.save"
+)
+
+
+class Kind(enum.Enum):
+    PROGRAM = enum.auto()
+    """A `.pt2` file, or what is left of one."""
+    TORCHSCRIPT = enum.auto()
+
+
+def is_on_hub(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and str(os.fspath(source)).startswith(HUB)
+
+
+def kind_of(path: str | os.PathLike[str]) -> Kind:
+    """For a file that cannot be compiled, the error says what it is and what to do."""
+    try:
+        found = _identified(os.fspath(path))
+    except OSError as error:
+        is_name = isinstance(error, FileNotFoundError) and _looks_like_a_name(os.fspath(path))
+        hint = f"; for a model on Hugging Face, write {HUB}{path}" if is_name else ""
+        raise FormatError(f"cannot read {path}: {error.strerror or error}{hint}") from None
+    if isinstance(found, str):
+        raise FormatError(f"{path} is {found}")
+    return found
+
+
+def _looks_like_a_name(path: str) -> bool:
+    owner, _, name = path.partition("/")
+    is_file = name.endswith((".pt2", ".pt", ".pth")) or "/" in name
+    return bool(owner and name) and not is_file and not os.path.exists(owner)
+
+
+def _identified(path: str) -> Kind | str:
+    if os.path.isfile(os.path.join(path, "config.json")):
+        return f"a folder; for the model of transformers in it, write {HUB}{path}"
+    with open(path, "rb") as file:
+        head, size = file.read(16), os.fstat(file.fileno()).st_size
+    if head.startswith(b"PK"):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return _by_members({name.partition("/")[2] for name in archive.namelist()})
+        except (zipfile.BadZipFile, ValueError, NotImplementedError):
+            return Kind.PROGRAM
+    if head.startswith(MAGIC):
+        return "a model that Ingot has packed already; use ingot run or ingot.load, with a runtime"
+    if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < size:
+        return _SAFETENSORS
+    if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        return _CHECKPOINT
+    # Protocol buffers have no magic number, but ONNX begins with its version and one of few fields.
+    is_onnx = len(head) > 2 and head[0] == 8 and head[1] < 64 and head[2] in b"\x12\x1a\x22(2:B"
+    return _ONNX if is_onnx or path.endswith(".onnx") else Kind.PROGRAM
+
+
+def _by_members(names: Collection[str]) -> Kind | str:
+    if "data.pkl" in names:
+        return Kind.TORCHSCRIPT if "constants.pkl" in names else _CHECKPOINT
+    is_compiled = any(name.startswith("data/aotinductor/") for name in names)
+    return _COMPILED if is_compiled and "models/model.json" not in names else Kind.PROGRAM

@@ -1,0 +1,50 @@
+"""Turns `self.buffer = new` into a write, since export drops that in all but the root module."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ingot.frontend.diagnostics import LostStateWarning
+
+
+def watch_buffers(roots: Sequence[nn.Module]) -> Callable[[list[Any]], list[Any]]:
+    """Call this before the model runs, and its result afterwards on the model's outputs."""
+    before = [
+        (module, name, buffer)
+        for module in dict.fromkeys(x for root in roots for x in root.modules())
+        for name, buffer in _buffers(module).items()
+    ]
+
+    def write_back(outputs: list[Any]) -> list[Any]:
+        writes = []
+        for module, name, old in before:
+            if (new := _buffers(module).get(name, old)) is old:
+                continue
+            if _fits(new, old):
+                writes.append((module, name, old, new.clone()))
+            else:
+                warnings.warn(
+                    f"the model gives the buffer '{name}' another shape or dtype, which will not "
+                    "last in the compiled model; give it its largest shape, and write into that",
+                    LostStateWarning,
+                    stacklevel=1,
+                )
+        if writes:  # An output may be the old value, or a view of it.
+            outputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]
+        for module, name, old, new in writes:
+            setattr(module, name, old.copy_(new))
+        return outputs
+
+    return write_back
+
+
+def _buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def _fits(new: torch.Tensor, old: torch.Tensor) -> bool:
+    is_static = all(isinstance(size, int) for size in new.shape)
+    return is_static and (new.dtype, new.shape) == (old.dtype, old.shape)

@@ -1,0 +1,155 @@
+"""TorchScript's operators on numbers, lists and the properties of tensors, done in Python.
+
+Its own versions of them would fix each dynamic size at the example's.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_as_int: Callable[[Any], Any] = torch.sym_int
+_as_float: Callable[[Any], Any] = torch.sym_float
+
+
+@dataclass
+class Count:
+    """A tensor of one int64. A trace computes sizes with these, and they must stay symbolic."""
+
+    value: Any
+
+    def tensor(self) -> torch.Tensor:
+        if isinstance(self.value, int):
+            return torch.tensor(self.value)
+        return torch.scalar_tensor(self.value, dtype=torch.int64)
+
+
+_FIRST_DTYPES = (
+    "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool "
+    "qint8 quint8 qint32 bfloat16"
+)
+ENUMERATIONS: Mapping[str, tuple[Any, ...]] = {
+    "ScalarType": tuple(getattr(torch, name) for name in _FIRST_DTYPES.split()),
+    "Layout": (torch.strided, torch.sparse_coo),
+    "MemoryFormat": (
+        torch.contiguous_format,
+        torch.preserve_format,
+        torch.channels_last,
+        torch.channels_last_3d,
+    ),
+}
+"""TorchScript holds these as their positions."""
+
+
+def _divided(left: Any, right: Any, mode: str | None = None) -> Any:
+    """None where the result is no integer, or may be rounded the other way."""
+    return left // right if mode == "floor" or (mode and left >= 0 and right > 0) else None
+
+
+def _extreme(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def extreme(first: Any, *rest: Any) -> Any:
+        best, *others = (first, *rest) if rest else first
+        for other in others:
+            best = choose(best, other)
+        return best
+
+    return extreme
+
+
+ON_COUNTS: Mapping[str, Callable[..., Any]] = {
+    "add": lambda left, right, alpha: left + alpha * right,
+    "sub": lambda left, right, alpha: left - alpha * right,
+    "rsub": lambda left, right, alpha: right - alpha * left,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "div": _divided,
+    "detach": operator.pos,
+}
+
+ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "neg", "floordiv", "eq", "ne", "lt", "le", "gt", "ge")
+    },
+    "add_": operator.iadd,
+    "div": operator.truediv,
+    "remainder": operator.mod,
+    "pow": lambda base, exponent: _as_float(base) ** exponent,
+    "sqrt": torch.sym_sqrt,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "abs": abs,
+    "min": _extreme(torch.sym_min),
+    "max": _extreme(torch.sym_max),
+    "__and__": operator.and_,
+    "__or__": operator.or_,
+    "__not__": torch.sym_not,
+    "__contains__": operator.contains,
+    "__range_length": lambda start, stop, step: len(range(start, stop, step)),
+    "__derive_index": lambda index, start, step: start + index * step,
+}
+"""For calls in which no argument is a tensor."""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Count):
+        return value.value
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+def _as_tensor(number: Any) -> Any:
+    if isinstance(number, bool | float | torch.SymFloat):
+        dtype = torch.bool if isinstance(number, bool) else torch.float64
+        return torch.scalar_tensor(number, dtype=dtype)  # type: ignore[arg-type]
+    return Count(number)
+
+
+ON_ANYTHING: Mapping[str, Callable[..., Any]] = {
+    "Int": lambda x: _as_int(_plain(x)),
+    "IntImplicit": lambda x: _as_int(_plain(x)),
+    "Float": lambda x: _as_float(_plain(x)),
+    "FloatImplicit": lambda x: _as_float(_plain(x)),
+    "ScalarImplicit": _plain,
+    "Bool": lambda x: bool(_plain(x)),
+    "NumToTensor": _as_tensor,
+    "ListConstruct": lambda *items: list(items),
+    "DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    "ListUnpack": lambda items: items[0] if len(items) == 1 else items,
+    "TupleUnpack": lambda items: items[0] if len(items) == 1 else items,
+    "TupleIndex": operator.getitem,
+    "__getitem__": operator.getitem,
+    "_set_item": operator.setitem,
+    "__is__": operator.is_,
+    "__isnot__": operator.is_not,
+    "unchecked_cast": lambda x: x,
+    "Uninitialized": lambda: None,
+    "len": len,
+    "list": list,
+    "dict": dict,
+    "append": list.append,
+    "extend": list.extend,
+    "insert": list.insert,
+    "reverse": list.reverse,
+    "pop": lambda items, *which: items.pop(*which),
+    "format": lambda text, *_: text,  # It serves messages, and would fix the sizes in them.
+    "warn": lambda *_: None,
+    "Print": lambda *_: None,
+}
+
+PROPERTIES: Mapping[str, Callable[..., Any]] = {
+    "size": lambda x, *axis: x.shape[axis[0]] if axis else list(x.shape),
+    "shape": lambda x: list(x.shape),
+    "dim": lambda x: x.ndim,
+    "numel": lambda x: x.numel(),
+    "device": lambda x: x.device,
+    "dtype": lambda x: ENUMERATIONS["ScalarType"].index(x.dtype),
+    "data": lambda x: x.detach(),
+    "is_contiguous": lambda x: x.is_contiguous(),
+    "tolist": lambda x, *_: x.tolist(),
+}
+"""For calls on a tensor."""

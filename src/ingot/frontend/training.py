@@ -1,0 +1,42 @@
+"""Notices a model that was left in training mode, where that changes its results."""
+
+import warnings
+from collections.abc import Iterable
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from ingot.frontend import torch_private
+from ingot.frontend.arguments import Call
+from ingot.frontend.lowering import OpOverload
+
+_FLAGS = ("train", "training", "use_input_stats")
+_NEEDED = ("p", "dropout", "dropout_p", "running_mean")
+"""Training changes nothing if one of these is 0 or None."""
+
+
+def training_effects(program: ExportedProgram) -> frozenset[str]:
+    """What the program does only because it trains, in words."""
+    graphs = (x.graph for x in program.graph_module.modules() if isinstance(x, GraphModule))
+    return frozenset(filter(None, (_effect(node) for graph in graphs for node in graph.nodes)))
+
+
+def _effect(node: Node) -> str | None:
+    target = node.target
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
+        return None
+    names = (parameter.name for parameter in torch_private.parameters(target))
+    given = dict(zip(names, Call.bind(target, node.args, node.kwargs).arguments, strict=True))
+    trains = "dropout_p" in given or any(given.get(flag) for flag in _FLAGS)
+    if not trains or "no_stats" in str(target) or not all(given.get(x, True) for x in _NEEDED):
+        return None
+    return "normalize by each input's statistics" if "running_mean" in given else "add random noise"
+
+
+def warn_of_training(effects: Iterable[str]) -> None:
+    if found := sorted(set(effects)):
+        warnings.warn(
+            f"the model is in training mode, so the compiled model will {' and '.join(found)}; "
+            "for inference, call eval() before you compile, trace or export it",
+            stacklevel=2,
+        )

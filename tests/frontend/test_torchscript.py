@@ -1,0 +1,181 @@
+"""TorchScript converts to what it computes, or fails with a reason."""
+
+import io
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from support import Interpreted, import_source
+from torch import Tensor, nn
+from torch.export import Dim
+
+import ingot
+from ingot.cli.application import execute
+from ingot.frontend.script import numbers
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+
+
+class Found(NamedTuple):
+    states: Tensor
+    sizes: tuple[Tensor, Tensor]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.LSTM(4, 5, batch_first=True)
+
+    def forward(self, x, mask: Tensor | None = None, scale: float = 2.0):
+        states, last = self.layer(x if mask is None else x * mask)
+        return Found(states * scale, last)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 12)
+
+    def forward(self, x):
+        batch, length, width = x.shape
+        q, k, v = (
+            self.layer(x).view(batch, length, 3, 2, width // 2).permute(2, 0, 3, 1, 4).unbind()
+        )
+        mixed = (q @ k.transpose(-1, -2) / width**0.5).softmax(-1) @ v
+        rows = torch.arange(batch * length, device=x.device).to(x.dtype)
+        return {"y": mixed.transpose(1, 2).reshape(batch * length, width) + rows[:, None] / length}
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total, self.last = nn.Buffer(torch.zeros(4)), torch.ones(4)
+
+    def forward(self, x):
+        before = self.last
+        self.total += x.sum((0, 1))
+        self.last = x.mean((0, 1))
+        return self.total * before
+
+
+class Branch(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.sum() > 0 else x - 1
+
+
+class Loop(nn.Module):
+    def forward(self, x):
+        parts = []
+        for at in range(x.size(1)):
+            parts.append(x[:, at] * at)
+        return torch.stack(parts)
+
+
+class Late(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (self.calls // 5)
+
+
+def convolution():
+    return nn.Sequential(nn.Conv1d(5, 3, 2), nn.BatchNorm1d(3), nn.ReLU(True), nn.Flatten())
+
+
+def reloaded(script):
+    file = io.BytesIO()
+    torch.jit.save(script, file)
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+X = torch.linspace(-1, 2, 40).view(2, 5, 4)
+WAYS = {
+    "scripted": lambda module: reloaded(torch.jit.script(module)),
+    "traced": lambda module: reloaded(torch.jit.trace(module, X, strict=False)),
+    "unsaved": lambda module: torch.jit.trace(module, X, strict=False),
+    "frozen": lambda module: torch.jit.freeze(torch.jit.script(module)),
+}
+
+
+@pytest.mark.parametrize(
+    ("make", "way", "length"),
+    [
+        (Recurrent, "scripted", 7),
+        (Attention, "scripted", 7),
+        (Attention, "traced", 7),
+        (Attention, "unsaved", 7),
+        (Stateful, "scripted", 7),
+        (Branch, "scripted", 5),
+        (Loop, "scripted", 5),
+        (convolution, "traced", 5),
+        (convolution, "frozen", 5),
+    ],
+)
+def test_it_gives_eagers_results_at_other_sizes(make, way, length):
+    module = make().eval()
+    axes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC if length != 5 else None}
+    model = Interpreted(import_source(WAYS[way](module), (X,), (axes,)))
+    for x in (X, -torch.rand(3, length, 4), torch.rand(1, length, 4)):
+        with torch.no_grad():
+            found, expected = model(x), module(x)
+        torch.testing.assert_close(found, expected)
+        assert getattr(found, "_fields", None) == getattr(expected, "_fields", None)
+
+
+def test_a_function_with_arguments_by_name():
+    def blend(x, y, weight: float = 0.25):
+        return x * weight + y
+
+    model = Interpreted(import_source(torch.jit.script(blend), {"y": X, "x": X}))
+    torch.testing.assert_close(model(x=X, y=-X), blend(X, -X))
+
+
+def test_a_loop_over_a_size_refuses_another_count():
+    model = Interpreted(import_source(torch.jit.script(Loop()), (X,), ({1: Dim.AUTO},)))
+    with pytest.raises(ingot.InputError):
+        model(torch.ones(2, 6, 4))
+
+
+def test_what_would_be_wrong_is_an_error(monkeypatch):
+    with pytest.raises(ingot.UnsupportedError, match="assigns to 'calls'"):
+        import_source(torch.jit.script(Late()), (X,))
+    monkeypatch.setitem(numbers.ON_NUMBERS, "__derive_index", lambda *_: 0)
+    monkeypatch.setitem(numbers.PROPERTIES, "size", lambda *_: 4)
+    with pytest.raises(ingot.UnsupportedError, match="other results on the example"):
+        import_source(torch.jit.script(Loop()), (X,))
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "text"),
+    [
+        ("", 1, "inputs (x, mask=None, scale=2.0)"),
+        ("--input x=2x5x4 --input mask=scalar:bool --dynamic x:1=1..9", 0, "aten.lstm"),
+        ("--input 2x5x3", 1, "fails on the example inputs"),
+        ("--input y=2x5x4", 1, "do not fit"),
+        ("--input 2xx", 2, "SHAPE"),
+        ("--input 2:float8", 2, "int64"),
+        ("--input x=2 --input 3", 2, "name each"),
+    ],
+)
+def test_the_command_line_takes_shapes(options, status, text, tmp_path, capsys):
+    torch.jit.script(Recurrent().eval()).save(tmp_path / "m.pt")
+    assert execute(["explain", str(tmp_path / "m.pt"), *options.split()]) == status
+    assert text in "".join(capsys.readouterr())
+
+
+def test_the_guide(tmp_path):
+    guide = (Path(__file__).parents[2] / "docs/from-torchscript.md").read_text()
+    commands = "".join(re.findall(r"```sh\n(.*?)```", guide, re.S))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    printed = subprocess.check_output(
+        ["sh", "-ec", commands], cwd=tmp_path, env={**os.environ, "PATH": path}, text=True
+    )
+    assert "1 <= input_dim0 <= 64" in printed and float(printed.split()[-1]) < 1e-5
