@@ -227,6 +227,8 @@ def of_type(operator: OpOverload, parameter: Parameter, kind: str, rank: int) ->
     match kind:
         case "Tensor":
             return _tensors(operator, name, rank)
+        case "List[Tensor]" if name == "bins":
+            return [(_cube(1),) * _SIZE]
         case "List[Tensor]":
             return [(x, x) for x in _tensors(operator, name, rank)]
         case "List[Optional[Tensor]]":
