@@ -5,6 +5,7 @@
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
 #   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
 #   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
+#   make windows               build for Windows, and run that under Wine
 
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
@@ -13,7 +14,7 @@ VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --disable-pip-version-check
 
-.PHONY: demo test bench conformance fuzz fuzz-files
+.PHONY: demo test bench conformance fuzz fuzz-files windows
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-package
@@ -44,6 +45,9 @@ fuzz: $(VENV)/.has-tools
 
 fuzz-files: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing.files $(ARGS)
+
+windows: $(VENV)/.has-tools
+	$(RUN) pytest -rs tests/targets/windows.py
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

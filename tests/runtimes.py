@@ -22,14 +22,12 @@ from ingot.toolchain.weights_file import write_memory
 
 @functools.cache
 def every_offer():
-    found = [x for name in offers.every_primitive() for x in offers.for_primitive(name, set(DType))]
-    found += [x for dtype in (DType.int8, DType.bfloat16) for x in offers.for_precision(dtype)]
-    return frozenset([*found, *offers.for_views()])
+    return frozenset(offers.for_everything(set(DType)))
 
 
 def library_of(chosen, compiled=()):
     sources = executor_sources("runtime", generate_runtime(chosen, compiled))
-    recipe = Recipe("runtime", sources, find_compiler("native"), None)
+    recipe = Recipe("runtime", sources, find_compiler("native"))
     with tempfile.TemporaryDirectory() as folder:
         recipe.make(Path(folder), lambda _: None)
         return Library(Path(folder, recipe.shared_library), recipe.name)

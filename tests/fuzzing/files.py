@@ -18,8 +18,9 @@ from ingot import api
 from ingot.options import Options
 from ingot.packing.c_runtime import generate_runtime
 from ingot.runtime.plan_format import Formula, Need, Operation, encode
-from ingot.toolchain.compiler import COMPILE_FLAGS, native_flags
+from ingot.toolchain.compiler import COMPILE_FLAGS
 from ingot.toolchain.sources import executor_sources
+from ingot.toolchain.targets import TARGETS
 from ingot.toolchain.weights_file import write_memory
 
 SANITIZERS = ["-fsanitize=fuzzer-no-link,address,undefined", "-fno-sanitize-recover=all"]
@@ -129,7 +130,15 @@ def build(sources, folder, optimization):
     for name, content in sources.items():
         (folder / name).write_bytes(content)
     limits = [f"-DIG_MOST_{name}={limit}" for name, limit in LIMITS.items()]
-    flags = [*COMPILE_FLAGS, *native_flags(), *SANITIZERS, *limits, optimization, "-g1", "-w"]
+    flags = [
+        *COMPILE_FLAGS,
+        *TARGETS["native"].variants[0],
+        *SANITIZERS,
+        *limits,
+        optimization,
+        "-g1",
+        "-w",
+    ]
     units = [name for name in sources if name.endswith(".c")]
     with ThreadPoolExecutor(2) as workers:
         commands = (["clang", *flags, "-c", unit] for unit in units)

@@ -22,6 +22,20 @@ from examples import echo
 
 ROOT = Path(__file__).parents[2]
 FLOAT32 = ("--all", "--dtype", "float32")
+CHANGING = """
+import torch, ingot
+
+library = ingot.Library("changing", code='''
+int fill(const ingot_tensor *x, {c_type} n, ingot_tensor *y, ingot_error *error) {{
+  (void)error;
+  for (int64_t i = 0; i < ingot_count(x); i++) ((float *)y->data)[i] = n;
+  return 0;
+}}''')
+fill = library.define("fill(Tensor x, {kind} n) -> Tensor", c="fill")
+
+def make():
+    return (lambda x: fill(x, 2)), (torch.ones(3),)
+"""
 
 
 def agrees(make, file, runtime, **tolerances):
@@ -212,6 +226,26 @@ def test_custom_operators_and_classes(tmp_path, runtime):
         model, eager = ingot.load(file, runtime=chosen), echo.Echo(delay=50)
         for _ in range(3):
             assert_same(model(block), eager(block))
+
+
+def test_a_function_whose_schema_has_changed_is_missing(tmp_path):
+    for kind, c_type in (("int", "int64_t"), ("float", "double")):
+        (tmp_path / f"with_{kind}.py").write_text(CHANGING.format(kind=kind, c_type=c_type))
+
+    def command(*arguments):
+        line = [sys.executable, "-m", "ingot", *arguments]
+        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+
+    assert not command("pack", "with_int.py:make", "-o", "m.ingot").returncode
+    done = command("runtime", "m.ingot", "--library", "with_float.py", "-o", "runtime")
+    assert "not as it was: --op changing::fill" in done.stderr
+
+
+def test_a_runtime_from_a_file_runs_it_even_without_operators(run):
+    x, count = torch.randn(3), torch.tensor(3, dtype=torch.int32)
+    ingot.pack(lambda x, count: (x, count.item() + 1), (x, count), out="m.ingot")
+    run("runtime", "m.ingot", "-o", "runtime")
+    assert_same(ingot.load("m.ingot", runtime="runtime")(x, count), (x, 4))
 
 
 def test_decompositions_as_a_table_in_c(tmp_path):

@@ -12,7 +12,17 @@ import ingot
 from ingot import api
 from ingot.options import Options
 from ingot.runtime import plan_format
-from ingot.runtime.plan_format import Action, Formula, Operation, Place, Step
+from ingot.runtime.plan_format import (
+    Action,
+    Formula,
+    Instruction,
+    Need,
+    Operation,
+    Parameter,
+    Place,
+    Routine,
+    Step,
+)
 from ingot.toolchain import packed_file
 from tests.fuzzing import files
 
@@ -101,6 +111,35 @@ def test_a_plan_reads_back_and_is_refused_if_cut(honest, runtime, run, tmp_path)
         assert "is damaged" in run("inspect", file, status=1)
         with pytest.raises(ingot.FormatError, match="is damaged"):
             ingot.load(file, runtime=runtime(":mlp"))
+
+
+def test_a_missing_loop_does_not_let_a_size_vary(honest, runtime, tmp_path):
+    """It must not stand for the first formula, which could be a counter. Here that is 2^20."""
+    plan = honest.packing.plan
+    needs, (entry,) = (*plan.needs, Need("iota", ""), Need("absent", "")), plan.entries
+    zero = len(entry.formulas)
+    iota = Instruction(
+        len(plan.needs), 0, (-len(needs),), (Place(plan_format.FIRST_PARAMETER, zero),)
+    )
+    routine = Routine((Parameter(8, 1, zero),), iota, zero, ())
+    steps = (Step(Action.CALL, places=(Place(plan_format.ARENA, zero),)),)
+    formulas = (
+        Formula(Operation.CONSTANT, 1 << 20),
+        *entry.formulas[1:],
+        Formula(Operation.CONSTANT),
+    )
+    entry = replace(entry, formulas=formulas, routines=(routine,), steps=steps)
+    lie = plan_format.encode(replace(plan, needs=needs, entries=(entry,)))
+    model = ingot.load(write(honest, lie, tmp_path / "m.ingot"), runtime=runtime(":mlp"))
+    assert model(torch.zeros(3, 20)).shape == (3, 32)
+
+
+def test_inspect_knows_the_limit_on_state(honest, runtime, run, tmp_path):
+    plan = plan_format.encode(replace(honest.packing.plan, state_bytes=(1 << 32) + 64))
+    file = write(honest, plan, tmp_path / "m.ingot")
+    assert "state exceeds" in run("inspect", file, "--runtime", runtime(":mlp"), status=1)
+    with pytest.raises(ingot.FormatError, match="exceeds this runtime's limit"):
+        ingot.load(file, runtime=runtime(":mlp"))
 
 
 def test_a_newer_version_is_refused_by_name(honest, runtime, run, tmp_path):

@@ -9,6 +9,7 @@ import typer
 from rich.filesize import decimal
 
 from ingot import api, toolchain
+from ingot.cli.examples import Shapes
 from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.precision import KeepFloat32, Precision
@@ -18,6 +19,7 @@ from ingot.ir.sizes import LARGEST_SIZE
 from ingot.options import Options
 from ingot.progress import shown_progress
 from ingot.toolchain import packed_file
+from ingot.toolchain.targets import TARGETS
 
 Gradients: TypeAlias = Annotated[
     bool, typer.Option("--gradients", help="Adds entry points for the gradients.")
@@ -29,7 +31,7 @@ GradientsOf: TypeAlias = Annotated[
 Dump: TypeAlias = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Writes each stage of the compiler here.")
 ]
-Target: TypeAlias = Annotated[str, typer.Option(help="The machine to compile for.")]
+Target: TypeAlias = Annotated[str, typer.Option(help=f"One of {', '.join(TARGETS)}.")]
 
 
 def build(
@@ -41,6 +43,7 @@ def build(
     keep_float32: KeepFloat32 = None,
     library: Libraries = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -52,15 +55,15 @@ def build(
     started = time.monotonic()
     ranges = parse_ranges(dynamic or [])
     toolchain.check_request(out, name, target)
-    source, examples = read_model(model, library)
+    source, examples = read_model(model, library, shapes)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        policy, shapes = read_policy(decompose, keep, experimental), dynamic_shapes(ranges)
+        policy, axes = read_policy(decompose, keep, experimental), dynamic_shapes(ranges)
         options = read_options(precision, keep_float32, policy, gradients_of or gradients, dump)
-        artifact = api.build_folder(source, examples, shapes, out, name, target, options, progress)
+        artifact = api.build_folder(source, examples, axes, out, name, target, options, progress)
     print(f"Built {out} in {time.monotonic() - started:.1f} s")
     print(*(f"  {line}" for line in _entries(artifact)), sep="\n")
-    for file, what in ((f"lib{name}.so", "code"), (f"{name}.ingot", "weights")):
+    for file, what in ((TARGETS[target].products(name)[0], "code"), (f"{name}.ingot", "weights")):
         print(f"  {file}: {decimal((out / file).stat().st_size)} of {what}")
 
 
@@ -74,6 +77,7 @@ def pack(
     keep_float32: KeepFloat32 = None,
     library: Libraries = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -84,12 +88,12 @@ def pack(
     """Write a model as one file of data, for a runtime to load."""
     ranges = parse_ranges(dynamic or [])
     packed_file.check_target(out, embed)
-    source, examples = read_model(model, library)
+    source, examples = read_model(model, library, shapes)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        policy, shapes = read_policy(decompose, keep, experimental), dynamic_shapes(ranges)
+        policy, axes = read_policy(decompose, keep, experimental), dynamic_shapes(ranges)
         options = read_options(precision, keep_float32, policy, gradients_of or gradients, dump)
-        artifact = api.pack_file(source, examples, shapes, out, embed, options, progress)
+        artifact = api.pack_file(source, examples, axes, out, embed, options, progress)
     print(f"Packed {out}: {decimal(out.stat().st_size)}")
     print(*(f"  {line}" for line in _entries(artifact)), sep="\n")
 

@@ -31,11 +31,8 @@ def inspect(
     file, contents = read_file(model_file(path)), Contents.read(runtime) if runtime else None
     report = describe_file(file, contents)
     deliver(report.text(plan), report.data(), json)
-    if runtime and contents and file.version > contents.version:
-        raise FormatError(
-            f"{path} has format version {file.version}, but {runtime} reads up to version "
-            f"{contents.version}; build it again"
-        )
+    if report.refusal:
+        raise FormatError(f"{runtime} cannot run {path}: {report.refusal}")
     if runtime and report.lacks:
         raise lack_error(path, runtime, report.lacks)
 

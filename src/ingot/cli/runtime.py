@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from ingot import api, toolchain
 from ingot.cli.build import GradientsOf, Target, read_options
+from ingot.cli.examples import Shapes
 from ingot.cli.models import (
     Dynamic,
     Libraries,
@@ -22,14 +23,15 @@ from ingot.cli.models import (
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.precision import KeepFloat32, Precision
 from ingot.decompose.public import policy_of
-from ingot.errors import FormatError
 from ingot.ir.dtypes import DType
 from ingot.progress import shown_progress
 from ingot.runtime import file_format
+from ingot.runtime.contents import read_plan
 from ingot.runtime.loading import model_file
 from ingot.selective.operator_list import OperatorList, Use
 from ingot.selective.reading import parse_list, read_list
 from ingot.toolchain.project import SIZE_REPORT
+from ingot.toolchain.targets import TARGETS
 
 
 def runtime(
@@ -61,6 +63,7 @@ def runtime(
     keep_float32: KeepFloat32 = None,
     library: Libraries = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -75,7 +78,8 @@ def runtime(
     toolchain.check_request(out, name, target)
     files = [x for x in models or () if x.endswith(".ingot") or Path(x).is_dir()]
     sources = [x for x in models or () if x not in files]
-    lists = [*_given_lists(ops or (), op or (), everything), *map(_list_in, files)]
+    packed = [file_format.read_file(model_file(Path(file))) for file in files]
+    lists = [*_given_lists(ops or (), op or (), everything), *map(_list_in, packed)]
     if not lists and not sources:
         warnings.warn("no model or operator is named, so this is the executor alone", stacklevel=1)
     if files and not generic_only:
@@ -91,13 +95,16 @@ def runtime(
         selection = Selection(policy_of(policy))
         shared, inputs = AxisRanges(ranges, is_shared=True), dict[str, None]()
         for model in sources:
-            (source, examples), shapes = read_model(model, None), shared if ranges else None
-            made = api.packed(source, examples, shapes, Path(model).name, options, progress)
+            source, examples = read_model(model, None, shapes, is_shared=len(sources) > 1)
+            axes = shared if ranges else None
+            made = api.packed(source, examples, axes, Path(model).name, options, progress)
             selection.add_model(made.packing, compiles=not generic_only)
             selection.add_list(with_dtypes(made.listing, dtypes))
             inputs |= {port.name: None for x in made.artifact.entries for port in x.inputs}
         shared.require_among(inputs)
         progress("Choosing kernels")
+        for file in packed:
+            selection.add_file(str(file.path), read_plan(file))
         for listing in [*lists, of_precision(precision)]:
             wanted = with_dtypes(_trained(listing) if options.gradients else listing, dtypes)
             selection.add_list(wanted, bool(options.gradients))
@@ -109,7 +116,8 @@ def runtime(
     compiled = sum(offer.startswith("#") for offer in generated.parts)
     print(f"Built {out} in {time.monotonic() - started:.1f} s")
     print(f"  {compiled} compiled kernels, {len(generated.parts) - compiled} generic ones")
-    print(f"  lib{name}.so: {decimal((out / f'lib{name}.so').stat().st_size)}; see {SIZE_REPORT}")
+    code = TARGETS[target].products(name)[0]
+    print(f"  {code}: {decimal((out / code).stat().st_size)}; see {SIZE_REPORT}")
 
 
 def _dtype(name: str) -> DType:
@@ -130,11 +138,9 @@ def _given_lists(
         yield OperatorList(include_all_operators=True, include_all_non_op_selectives=True)
 
 
-def _list_in(model: str) -> OperatorList:
-    file = file_format.read_file(model_file(Path(model)))
-    if not (text := file[file_format.OPERATORS].decode(errors="replace")):
-        raise FormatError(f"{model} lists no operators; pack it again")
-    return parse_list(text, f"the list in {model}")
+def _list_in(file: file_format.File) -> OperatorList:
+    text = file[file_format.OPERATORS].decode(errors="replace")
+    return parse_list(text, f"the list in {file.path}")
 
 
 def _credited(listing: OperatorList, source: str) -> OperatorList:

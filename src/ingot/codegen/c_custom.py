@@ -11,7 +11,7 @@ from ingot.ir.sizes import Expr, Size
 
 
 def declaration(op: Custom) -> str:
-    return f"ig_function IG_LINK_NAME({op.function.symbol});\n"
+    return f"ig_function IG_CORE_NAME({op.function.symbol});\n"
 
 
 def call_lines(node: Node, op: Custom, slots: Mapping[str, int]) -> Iterator[str]:
@@ -53,5 +53,5 @@ def call_lines(node: Node, op: Custom, slots: Mapping[str, int]) -> Iterator[str
     lines += ["  {NULL, 0},"] * (not op.arguments)
     yield from size_declarations(formulas, slots, "call->sizes")
     yield from (*lines, "};", "ingot_error *error = &call->run->failure;", "*error->message = 0;")
-    yield f"int status = IG_LINK_NAME({op.function.symbol})(arguments, error);"
+    yield f"int status = IG_CORE_NAME({op.function.symbol})(arguments, error);"
     yield "return status ? ig_fail(call, IG_FAULT_CUSTOM, status, 0) : 0;"

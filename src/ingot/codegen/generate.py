@@ -109,7 +109,7 @@ def _program(
         f"{plan.weights.size}, {plan.state.size}, {generator_offset(plan)},",
         f"{len(slots)}, {len(entries)}, entries,",
     ]
-    classes = [f"IG_LINK_NAME({instance.kind.symbol})" for instance in objects_of(plan)]
+    classes = [f"IG_CORE_NAME({instance.kind.symbol})" for instance in objects_of(plan)]
     table = [f"extern const struct ig_class {name};\n" for name in dict.fromkeys(classes)]
     rows = [f"&{name}," for name in classes]
     table += [c_syntax.definition("static const struct ig_class *const classes[]", rows)]

@@ -67,13 +67,13 @@ def _magnitude(size: Size) -> str:
 def custom_kernel(export: Export, name: str) -> str:
     owners = dict.fromkeys(x.owner.symbol for x in export.parameters if x.owner)
     slots = [f"{_slot(parameter)}," for parameter in export.parameters] or ["{0},"]
-    schema = [f"IG_LINK_NAME({export.symbol}), {len(export.parameters)}, {name}_slots,"]
+    schema = [f"IG_CORE_NAME({export.symbol}), {len(export.parameters)}, {name}_slots,"]
     run = f"static int {name}_run(const ig_call *call, int64_t begin, int64_t end, void *scratch)"
     return "\n".join(
         [
             c_syntax.comment([export.name]),
-            f"ig_function IG_LINK_NAME({export.symbol});",
-            *(f"extern const ig_class IG_LINK_NAME({symbol});" for symbol in owners),
+            f"ig_function IG_CORE_NAME({export.symbol});",
+            *(f"extern const ig_class IG_CORE_NAME({symbol});" for symbol in owners),
             c_syntax.definition(f"static const ig_slot {name}_slots[]", slots),
             c_syntax.definition(f"static const ig_schema {name}_schema", schema),
             function(
@@ -95,6 +95,6 @@ def custom_kernel(export: Export, name: str) -> str:
 def _slot(parameter: Parameter) -> str:
     dtypes = sum(1 << dtype.value for dtype in parameter.dtypes)
     flags = parameter.is_list, parameter.is_optional, parameter.is_written, parameter.is_like_first
-    owner = f"&IG_LINK_NAME({parameter.owner.symbol})" if parameter.owner else "NULL"
+    owner = f"&IG_CORE_NAME({parameter.owner.symbol})" if parameter.owner else "NULL"
     fields = [f"IG_{parameter.kind.upper()}", hex(dtypes), *(str(int(x)) for x in flags), owner]
     return "{" + ", ".join(fields) + "}"

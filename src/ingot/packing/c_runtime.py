@@ -11,12 +11,11 @@ from ingot.codegen.c_library import unused_parts
 from ingot.codegen.c_syntax import dtype_code
 from ingot.codegen.cpu_schedule import schedule_for_cpu
 from ingot.codegen.generate import shards
-from ingot.ir.custom import Export
 from ingot.ir.dtypes import HALVES
 from ingot.ir.primitives import Pointwise
 from ingot.packing import c_checks, c_loops
 from ingot.packing.identity import Specialized
-from ingot.packing.offers import CustomClass, Generic, MapLoop, Offer, RowLoop
+from ingot.packing.offers import CustomClass, CustomFunction, Generic, MapLoop, Offer, RowLoop
 
 _LOOPS_IN_A_SHARD = 120
 
@@ -53,11 +52,11 @@ def generate_runtime(offers: Iterable[Offer], compiled: Iterable[Specialized]) -
                 made.parts[name] = Part(files=_FILES.get(kernel, (f"generic_{kernel}", kernel)))
             case MapLoop() | RowLoop():
                 loops.append(table.add_loop(offer, symbol))
-            case Export():
-                table.definitions.append(c_checks.custom_kernel(offer, symbol))
+            case CustomFunction(export):
+                table.definitions.append(c_checks.custom_kernel(export, symbol))
                 table.add_kernel(name, symbol, f"{symbol}_check")
-                made.sources[offer.file] = offer.text
-                made.parts[name] = Part(symbol, ("generic_custom", offer.file.removesuffix(".c")))
+                made.sources[export.file] = export.text
+                made.parts[name] = Part(symbol, ("generic_custom", export.file.removesuffix(".c")))
             case CustomClass(export):
                 table.add_class(name, export.symbol)
                 made.sources[export.file] = export.text
@@ -111,7 +110,8 @@ class _Table:
         self._add(name, "KERNEL", f".counters = {counters}, .check = {check}, .kernel = &{kernel}")
 
     def add_class(self, name: str, symbol: str) -> None:
-        self._add(name, "CLASS", f".objects = &{self._declare('extern const ig_class', symbol)}")
+        self._declarations[f"extern const ig_class IG_CORE_NAME({symbol});\n"] = None
+        self._add(name, "CLASS", f".objects = &IG_CORE_NAME({symbol})")
 
     def add_loop(self, loop: MapLoop | RowLoop, stem: str) -> tuple[str, str]:
         """Gives what must come before its C, and that C."""

@@ -11,7 +11,7 @@ from ingot.ir.graph import Node, TensorType
 from ingot.ir.primitives import Cast, Full
 from ingot.ir.sizes import Expr, Size
 from ingot.packing.emitter import Emitter
-from ingot.packing.offers import MapLoop
+from ingot.packing.offers import CustomFunction, MapLoop
 from ingot.packing.terms import Number, Stored, Term
 
 _NONE = -1
@@ -56,7 +56,7 @@ def call_custom(emitter: Emitter, node: Node, places: Sequence[Stored]) -> None:
                 else:
                     own.append(_NONE - len(numbers))
                     operands.append(_computed(emitter, dtype, numbers))
-    emitter.emit(op.function, own, [replace(x, address=0) for x in operands])
+    emitter.emit(CustomFunction(op.function), own, [replace(x, address=0) for x in operands])
 
 
 def _computed(emitter: Emitter, dtype: DType, numbers: Sequence[Size | float]) -> Stored:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from ingot.ir.custom import Export
+from ingot.ir.custom import Export, Parameter
 from ingot.ir.dtypes import HALVES, DType, item_size
 from ingot.ir.functions import COMBINERS, FUNCTIONS, Combiner, Function
 from ingot.ir.graph import TensorType
@@ -69,8 +69,23 @@ class CustomClass:
         return f"class {self.export.name}"
 
 
-Offer: TypeAlias = Generic | MapLoop | RowLoop | Export | CustomClass
-"""An `Export` is a custom operator's C function."""
+@dataclass(frozen=True)
+class CustomFunction:
+    export: Export
+
+    @property
+    def name(self) -> str:
+        """Numbers travel as bytes, so a call must not meet a function whose schema has changed."""
+        return f"{self.export.name}({','.join(map(_spelt, self.export.parameters))})"
+
+
+def _spelt(parameter: Parameter) -> str:
+    kind = str(*parameter.dtypes) if parameter.kind == "number" else parameter.kind
+    marks = "[]" * parameter.is_list + "?" * parameter.is_optional + "!" * parameter.is_written
+    return (parameter.owner.name if parameter.owner else kind) + marks
+
+
+Offer: TypeAlias = Generic | MapLoop | RowLoop | CustomFunction | CustomClass
 
 
 def _on_indices(name: str, spelling: str) -> MapLoop:
@@ -129,5 +144,9 @@ def for_precision(dtype: DType) -> Iterator[Offer]:
     yield MapLoop(Cast(DType.float32), stored)
 
 
-def every_primitive() -> list[str]:
-    return [*FUNCTIONS, "cast", "bitcast", "reduce", "scan", *_PRODUCTS, *_WHOLE_KERNELS]
+def for_everything(dtypes: Set[DType]) -> Iterator[Offer]:
+    yield from for_views()
+    for name in (*FUNCTIONS, "cast", "bitcast", "reduce", "scan", *_PRODUCTS, *_WHOLE_KERNELS):
+        yield from for_primitive(name, dtypes)
+    for precision in (DType.bfloat16, DType.int8):
+        yield from for_precision(precision)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from ingot.codegen.c_entry import site_texts
 from ingot.codegen.generate import generator_offset, objects_of
 from ingot.ir import sizes
-from ingot.ir.custom import Export, Instance
+from ingot.ir.custom import Instance
 from ingot.ir.dtypes import DType, item_size
 from ingot.ir.plan import Buffer, Call, Choose, Copy, Leave, Plan, Repeat, Space, Step
 from ingot.ir.sizes import Size
 from ingot.packing.bodies import spell_body
 from ingot.packing.formulas import Formulas
 from ingot.packing.identity import Specialized
-from ingot.packing.offers import CustomClass, Generic, MapLoop, Offer, RowLoop
+from ingot.packing.offers import CustomClass, CustomFunction, Generic, MapLoop, Offer, RowLoop
 from ingot.packing.terms import Instruction, Number, Stored, Use
 from ingot.passes.plan_memory import place_buffers
 from ingot.runtime import plan_format as packed
@@ -62,7 +62,7 @@ class _Needs:
 def _options(offer: Offer, operators: frozenset[str]) -> str:
     """What has `ingot runtime` include it."""
     match offer:
-        case CustomClass(export) | (Export() as export):
+        case CustomClass(export) | CustomFunction(export):
             return f"--op {export.name}"
         case Generic("quantized", dtype):
             return f"--precision {dtype}"

@@ -56,11 +56,12 @@ class FileReport:
     entries: tuple[Entry, ...]
     lacks: tuple[str, ...] | None
     """The options that would complete the runtime; None without one."""
+    refusal: str | None
 
     def data(self) -> dict[str, Any]:
         calls = self._calls()
         verdict = {
-            "can_run": not self.lacks,
+            "can_run": not self.lacks and not self.refusal,
             "compiled_calls": sum(bool(x.is_compiled) for x in calls),
         }
         counts = {"calls": len(calls), "operators": self._operators()}
@@ -94,7 +95,9 @@ class FileReport:
                 yield from [f"         {' '.join(step.primitives)}"] * bool(step.primitives)
         yield from ("", "Calls  Operator")
         yield from (f"{count:5}  {schema}" for schema, count in self._operators().items())
-        if self.lacks:
+        if self.refusal:
+            yield from ("", f"The runtime cannot run it: {self.refusal}.")
+        elif self.lacks:
             yield from ("", "The runtime cannot run it. It lacks:", *(f"  {x}" for x in self.lacks))
         elif self.lacks is not None:
             calls = self._calls()
@@ -118,6 +121,7 @@ def describe_file(file: file_format.File, runtime: Contents | None) -> FileRepor
         tuple(plan.needs[number].name for number in plan.classes),
         entries,
         tuple(runtime.lacks(plan)) if runtime else None,
+        runtime.refusal(file, plan) if runtime else None,
     )
 
 

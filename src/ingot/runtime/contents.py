@@ -20,6 +20,8 @@ class Contents:
     """The names of its kernels, loops and classes."""
     version: int = file_format.VERSION
     """The newest format that it reads."""
+    most_state_bytes: int = 1 << 32
+    most_plan_bytes: int = 1 << 26
 
     def text(self) -> str:
         return json.dumps({**vars(self), "offers": sorted(self.offers)}, indent=1) + "\n"
@@ -29,7 +31,8 @@ class Contents:
         try:
             data = json.loads((folder / CONTENTS).read_bytes())
             if re.fullmatch(r"\w+", data["name"], re.ASCII):
-                return Contents(data["name"], frozenset(data["offers"]), int(data["version"]))
+                numbers = (int(data[x]) for x in ("version", "most_state_bytes", "most_plan_bytes"))
+                return Contents(data["name"], frozenset(data["offers"]), *numbers)
         except (FileNotFoundError, NotADirectoryError):
             raise FormatError(
                 f"{folder} is not a runtime folder: it has no {CONTENTS}; "
@@ -37,9 +40,21 @@ class Contents:
             ) from None
         except OSError as error:
             raise FormatError(f"cannot read {folder / CONTENTS}: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, OverflowError):
             pass
         raise file_format.damaged(folder / CONTENTS, "it does not describe a runtime")
+
+    def refusal(self, file: file_format.File, plan: PackedPlan) -> str | None:
+        """Why it would not open the file, whatever its kernels."""
+        if file.version > self.version:
+            return (
+                f"it has format version {file.version}, and the runtime reads up to {self.version}"
+            )
+        if plan.state_bytes > self.most_state_bytes:
+            return f"its state exceeds the runtime's limit of {self.most_state_bytes} bytes"
+        if file.sizes[file_format.PLAN] > self.most_plan_bytes:
+            return f"its plan exceeds the runtime's limit of {self.most_plan_bytes} bytes"
+        return None
 
     def has_compiled(self, plan: PackedPlan, routine: Routine) -> bool:
         return plan.needs[routine.compiled.kernel].name in self.offers

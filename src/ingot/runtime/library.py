@@ -4,6 +4,7 @@ import _ctypes
 import ctypes
 import mmap
 import os
+import platform
 import struct
 import weakref
 from collections.abc import Callable
@@ -19,6 +20,7 @@ MAX_RANK = 16
 MAX_THREADS = 1024
 MESSAGE_BYTES = 512
 
+_ELF_MACHINES = {b"\x3e\0": "x86_64", b"\xb7\0": "aarch64"}
 _ERRORS = {2: InputError, 3: InputError, 4: InputError, 5: FormatError}
 
 
@@ -124,6 +126,13 @@ def _check_complete(path: Path, code: bytes) -> None:
         table, entry_size, count = struct.unpack_from("<Q10xHH", code, 40)
         if len(code) < table + entry_size * count:
             raise FormatError(f"{path} is damaged: it is cut short; build or copy it again")
+        machine = _ELF_MACHINES.get(code[18:20])
+        if machine and platform.machine() in {*_ELF_MACHINES.values()} - {machine}:
+            raise for_another_machine(path)
+
+
+def for_another_machine(path: Path) -> FormatError:
+    return FormatError(f"{path} was built for another machine; for Python here, omit the target")
 
 
 def _name_for_this_version(path: Path) -> str:

@@ -1,13 +1,14 @@
 """Loads a model from a build folder, or from a file and a runtime."""
 
 import os
+import sys
 from pathlib import Path
 
 from ingot.errors import FormatError
 from ingot.runtime import trees
 from ingot.runtime.contents import CONTENTS, Contents, lack_error, read_plan
 from ingot.runtime.file_format import CONVENTIONS, damaged, read_file
-from ingot.runtime.library import Library, Program
+from ingot.runtime.library import Library, Program, for_another_machine
 from ingot.runtime.model import Model, make_model
 from ingot.runtime.sessions import requested_threads
 
@@ -43,11 +44,13 @@ def load(
 
 def model_file(path: Path) -> Path:
     """The path itself, or if it is a build folder, the file in there."""
-    return find_build(path)[0] if path.is_dir() else path
+    files = list(path.glob("*.ingot")) if path.is_dir() else [path]
+    return files[0] if len(files) == 1 else find_build(path)[0]
 
 
 def _in_runtime(file: Path, folder: Path) -> Program:
     contents = Contents.read(folder)
+    _require_for_this_machine(folder)
     library = Library(folder / f"lib{contents.name}.so", contents.name)
     try:
         return Program(library, file)
@@ -56,6 +59,12 @@ def _in_runtime(file: Path, folder: Path) -> Program:
         if " lacks; " in str(error) and (lacks := contents.lacks(read_plan(read_file(file)))):
             raise lack_error(file, folder, lacks) from None
         raise
+
+
+def _require_for_this_machine(folder: Path) -> None:
+    signs = ("*.wasm", "*.dll", "*.dylib", "src/embedded.c")
+    if any(any(folder.glob(sign)) for sign in signs):
+        raise for_another_machine(folder)
 
 
 def find_build(folder: Path) -> tuple[Path, Path]:
@@ -74,6 +83,10 @@ def find_build(folder: Path) -> tuple[Path, Path]:
         return folder / f"{builds[0]}.ingot", folder / f"lib{builds[0]}.so"
     if builds:
         raise FormatError(f"{folder} holds several builds, {builds}; give each its own folder")
+    for name in weights if sys.platform == "darwin" else ():
+        if f"lib{name}.dylib" in names:
+            return folder / f"{name}.ingot", folder / f"lib{name}.dylib"
+    _require_for_this_machine(folder)
     if len(weights) == 1:
         raise FormatError(f"{folder / f'lib{min(weights)}.so'} is missing; build it again")
     if len(libraries) == 1 and f"{min(libraries)}.h" in names:

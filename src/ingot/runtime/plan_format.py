@@ -167,8 +167,8 @@ def decode(content: bytes) -> PackedPlan:
 
     @functools.cache
     def string(start: int) -> str:
-        if not 0 <= start < len(text):
-            raise ValueError("a text lies outside the plan")
+        if not 0 <= start < len(text) or (start and text[start - 1]):
+            raise ValueError("no text starts where the plan says")
         return text[start : text.index(0, start)].decode(errors="replace")
 
     def read(kind: Any) -> Any:

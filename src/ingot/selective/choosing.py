@@ -1,11 +1,13 @@
 """Works out what a runtime must offer, from lists of operators and from packed models."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 
 from ingot.codegen.artifact import Part
 from ingot.decompose.policy import Policy
+from ingot.errors import IngotError
 from ingot.frontend.lowering import OpOverload
 from ingot.frontend.lowerings import LOWERINGS
 from ingot.ir.dtypes import DType
@@ -15,8 +17,9 @@ from ingot.library.functions import CFunction
 from ingot.packing import offers
 from ingot.packing.c_runtime import RuntimeSource, generate_runtime
 from ingot.packing.identity import Specialized
-from ingot.packing.offers import CustomClass, MapLoop, Offer
+from ingot.packing.offers import CustomClass, CustomFunction, MapLoop, Offer
 from ingot.packing.pack_plan import Packing
+from ingot.runtime.plan_format import PackedPlan
 from ingot.selective import dependencies
 from ingot.selective.dependencies.mentions import Reader
 from ingot.selective.dependencies.primitives import emitted
@@ -69,17 +72,24 @@ class Selection:
             self._add([offer], *operators)
         self.compiled |= packing.compiled if compiles else {}
 
+    def add_file(self, name: str, plan: PackedPlan) -> None:
+        """As `add_model`, by the names of what it needs."""
+        known = {offer.name: offer for offer in _everything(frozenset(DType))}
+        needs = [need for need in plan.needs if need.options]
+        if unknown := sorted({need.options for need in needs if need.name not in known}):
+            raise IngotError(
+                f"{name} needs custom code that is not defined, or not as it was: "
+                f"{', '.join(unknown)}; pass its --library, or name the model's source"
+            )
+        for need in needs:
+            self._add([known[need.name]], *re.findall(r"--op (\S+)", need.options))
+
     def add_list(self, listing: OperatorList, gradients: bool = False) -> None:
         self.listing |= listing
         every = _ALWAYS | _dtypes(listing, None)
         if listing.include_all_operators:
             every |= emitted(Reader(), LOWERINGS.values()).dtypes  # What they compute in.
-            self._add(_for_primitives(offers.every_primitive(), every), _EVERY)
-            self._add(
-                (x for each in _PRECISIONS.values() for x in offers.for_precision(each)), _EVERY
-            )
-            self._add((x for each in NATIVES for x in _for_custom(each)), _EVERY)
-            self._add((CustomClass(x._kind.export()) for x in CLASSES.values()), _EVERY)
+            self._add(_everything(every), _EVERY)
         classes = {*listing.custom_classes, *(listing.operators.keys() & CLASSES.keys())}
         operators = {name: use for name, use in listing.operators.items() if name not in classes}
         closed = dependencies.closure(replace(listing, operators=operators), self.policy, gradients)
@@ -87,7 +97,14 @@ class Selection:
             dtypes = _ALWAYS | _dtypes(listing, name) | needs.dtypes
             every |= dtypes
             self._add(_for_primitives(needs.primitives, dtypes), name)
-            self._add((x for each in needs.custom for x in _for_custom(each)), name)
+            for operator in needs.custom:
+                self._add(found := list(_for_custom(operator)), name)
+                if not found and not any(name in users for users in self.offers.values()):
+                    warnings.warn(
+                        f"{name} is an expression with an integer argument, which is compiled in; "
+                        "name a model that calls it",
+                        stacklevel=2,
+                    )
         if operators or listing.include_all_operators:
             base = dependencies.base()
             self._add(offers.for_views(), BASE)
@@ -128,6 +145,12 @@ def _dtypes(listing: OperatorList, operator: str | None) -> frozenset[DType]:
     return frozenset(_NAMED[name] for tag in counted for name in tags[tag] & _NAMED.keys())
 
 
+def _everything(dtypes: frozenset[DType]) -> Iterator[Offer]:
+    yield from offers.for_everything(dtypes)
+    yield from (offer for operator in NATIVES for offer in _for_custom(operator))
+    yield from (CustomClass(each._kind.export()) for each in CLASSES.values())
+
+
 def _for_primitives(names: Iterable[str], dtypes: frozenset[DType]) -> Iterator[Offer]:
     return (offer for name in names for offer in offers.for_primitive(name, dtypes))
 
@@ -136,7 +159,7 @@ def _for_custom(operator: OpOverload) -> Iterator[Offer]:
     native = NATIVES[operator]
     if isinstance(native, CFunction):
         export = native.export()
-        yield export
+        yield CustomFunction(export)
         yield from (CustomClass(x.owner) for x in export.parameters if x.owner)
     else:
         for function in native.functions():

@@ -34,16 +34,20 @@ def usage(
                 yield listed_name(str(decision.operator)), use
 
     operators, entries = united(uses()), captured.program.entries
-    dtypes = (
-        (name, frozenset(SCALAR_TYPES[value.dtype] for value in node.inputs + node.outputs))
+    used = united(
+        (node.origin.operator, frozenset(SCALAR_TYPES[x.dtype] for x in node.inputs + node.outputs))
         for entry in entries
         for node in entry.graph.walk()
-        if (name := listed_name(node.origin.operator)) in operators
     )
+    dtypes = {name: x for key, x in used.items() if (name := listed_name(key)) in operators}
+    # Reading a number from a tensor, and computing with it, is no operator's doing.
+    unlisted = used.keys() - {str(decision.operator) for decision in captured.decisions}
+    if others := frozenset().union(*map(used.__getitem__, unlisted)).difference(*dtypes.values()):
+        dtypes["__BASE__"] = others
     state = (weight for entry in entries for weight in entry.signature.state)
     return OperatorList(
         debug_info=needs,
         operators=operators,
-        kernel_metadata=united(dtypes),
+        kernel_metadata=dtypes,
         custom_classes=frozenset(x.kind.name for x in state if isinstance(x, Instance)),
     )

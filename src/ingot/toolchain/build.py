@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from ingot.codegen.artifact import Artifact
@@ -16,20 +17,23 @@ from ingot.runtime.library import Library, Program
 from ingot.runtime.model import Model, make_model
 from ingot.runtime.sessions import requested_threads
 from ingot.runtime.trees import Restructure
-from ingot.toolchain import weights_file
-from ingot.toolchain.compiler import find_archiver, find_compiler
+from ingot.toolchain import packed_file, weights_file
+from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.folder import check_folder, replacing_build
 from ingot.toolchain.objects import Recipe
 from ingot.toolchain.project import (
     OPERATOR_LIST,
     SIZE_REPORT,
-    TEMPLATES,
+    WEIGHTS_SOURCE,
     check_name,
     describe_model,
     project_files,
+    templates,
 )
 from ingot.toolchain.size_report import Blame, size_report
-from ingot.toolchain.sources import executor_sources, gather_sources, runtime_sources
+from ingot.toolchain.sources import executor_sources, for_embedded, gather_sources, runtime_sources
+
+_STATIC_BYTES_OF_A_RUNTIME = 1 << 16
 
 
 def _silent(_message: str) -> None:
@@ -48,9 +52,11 @@ def _reporting_os_errors(action: str) -> Iterator[None]:
 def check_request(out: Path, name: str, target: str) -> None:
     """Raises what `build_folder` would about its name, target, tools and folder. Writes nothing."""
     check_name(name)
-    find_compiler(target)
-    find_archiver()
-    files = [f"{name}.h", f"{name}.ingot", f"lib{name}.so", f"lib{name}.a", *TEMPLATES]
+    compiler = find_compiler(target)
+    if compiler.target.archive_file(name):
+        compiler.find_archiver()
+    files = [f"{name}.h", f"{name}.ingot", *compiler.target.products(name)]
+    files += templates(name, compiler.target)
     files += [OPERATOR_LIST, SIZE_REPORT]
     with _reporting_os_errors(f"build in {out}"):
         files += [f"src/{file}" for file in runtime_sources(name, frozenset())]
@@ -70,8 +76,13 @@ def build_folder(
 ) -> None:
     """Writes a build folder. `reasons` says why each operator is there."""
     check_request(out, name, target)
-    recipe = Recipe(name, gather_sources(artifact, name), find_compiler(target), find_archiver())
-    files = project_files(name, describe_model(name, artifact.entries), recipe.sources)
+    compiler, sources = find_compiler(target), gather_sources(artifact, name)
+    if compiler.target.system == "none":
+        bare = replace(artifact, packed_plan=b"", operators="")
+        weights = "".join(packed_file.as_c(f"{name}_ingot", bare, {})).encode()
+        sources = for_embedded(sources, _static_bytes(artifact)) | {WEIGHTS_SOURCE: weights}
+    recipe = Recipe(name, sources, compiler, ships=True)
+    files = project_files(name, describe_model(name, artifact.entries), sources, compiler)
     files |= {OPERATOR_LIST: artifact.operators} if artifact.operators else {}
     with _reporting_os_errors(f"build in {out}"):
         if dump is not None:
@@ -79,6 +90,15 @@ def build_folder(
         with _built(recipe, out, files, Blame(artifact.parts, reasons), progress) as folder:
             progress("Writing weights")
             weights_file.write_file(artifact, conventions, folder / f"{name}.ingot")
+
+
+def _static_bytes(artifact: Artifact) -> int:
+    """Enough for the model and one session, apart from its workspace."""
+    kernels, sizes = 112 * len(artifact.kernels), 8 * len(artifact.slots)
+    ports = (port for entry in artifact.entries for port in entry.inputs + entry.outputs)
+    tables = (256 + kernels + sizes) * len(artifact.entries)
+    tables += sum(20 + 8 * len(port.shape) for port in ports)
+    return 2048 + artifact.state.size + 16 * len(artifact.objects) + tables
 
 
 def build_runtime(
@@ -93,9 +113,12 @@ def build_runtime(
 ) -> None:
     """Writes a runtime folder. `operators` is the text of its list."""
     check_request(out, name, target)
-    recipe = Recipe(name, executor_sources(name, generated), find_compiler(target), find_archiver())
+    compiler, sources = find_compiler(target), executor_sources(name, generated)
+    if compiler.target.system == "none":
+        sources = for_embedded(sources, _STATIC_BYTES_OF_A_RUNTIME)
+    recipe = Recipe(name, sources, compiler, ships=True)
     summary = [f"The runtime '{name}', made by Ingot. It runs .ingot files; see {OPERATOR_LIST}."]
-    files = project_files(name, summary, recipe.sources)
+    files = project_files(name, summary, sources, compiler)
     files |= {OPERATOR_LIST: operators, CONTENTS: Contents(name, frozenset(generated.parts)).text()}
     with _reporting_os_errors(f"build in {out}"), _built(recipe, out, files, blame, progress):
         pass
@@ -113,10 +136,11 @@ def _built(
     check_folder(out, recipe.name, [*files, *(f"src/{file}" for file in recipe.sources)])
     with replacing_build(out, recipe.name) as folder:
         recipe.make(folder / "src", progress)
-        for library in (recipe.shared_library, recipe.static_library):
+        products = recipe.compiler.target.products(recipe.name)
+        for library in products:
             os.replace(folder / "src" / library, folder / library)
         objects = sorted((folder / "src").glob("*.o"))
-        report = size_report(folder / recipe.shared_library, objects, blame)
+        report = size_report(folder / products[0], objects, blame)
         for leftover in set(os.listdir(folder / "src")) - set(recipe.sources):
             (folder / "src" / leftover).unlink()
         for file, text in {**files, SIZE_REPORT: report}.items():
@@ -133,7 +157,7 @@ def load_program(
 ) -> Program:
     """Compiles a library and opens its weights, leaving no file behind but those in the cache."""
     with _reporting_os_errors("compile the model"):
-        recipe = Recipe("model", gather_sources(artifact, "model"), find_compiler("native"), None)
+        recipe = Recipe("model", gather_sources(artifact, "model"), find_compiler("native"))
         if dump is not None:
             recipe.dump(dump)
         with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
@@ -153,7 +177,7 @@ def load_unit(file: str, text: str) -> ctypes.CDLL:
     with _reporting_os_errors("compile the library"):
         sources = {k: x for k, x in runtime_sources("model", frozenset()).items() if k[-1] == "h"}
         sources[file] = b"#pragma GCC visibility push(default)\n" + text.encode(errors="replace")
-        recipe = Recipe("custom", sources, find_compiler("native"), None)
+        recipe = Recipe("custom", sources, find_compiler("native"))
         with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
             recipe.make(Path(folder), _silent)
             return ctypes.CDLL(str(Path(folder, recipe.shared_library)))

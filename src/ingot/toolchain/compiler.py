@@ -1,21 +1,20 @@
 """Finding the C compiler, choosing its flags for a target, and running it."""
 
+import importlib.util
 import os
 import platform
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from ingot.errors import ToolchainError
 from ingot.toolchain.cache import ObjectCache, key_for
-
-TARGETS = ("native",)
+from ingot.toolchain.targets import Flags, Target, find_target
 
 COMPILE_FLAGS = (
     "-O2",
@@ -24,73 +23,98 @@ COMPILE_FLAGS = (
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fwrapv",
-    "-fPIC",
     "-fvisibility=hidden",
     "-ffunction-sections",
     "-fdata-sections",
     # These only save space: a fifth of a small library. Nothing ever unwinds through a model.
     "-fno-asynchronous-unwind-tables",
     "-fno-unwind-tables",
-    "-fno-plt",
     "-fno-ident",
 )
-SYSTEM_LIBRARIES = ("-lm", "-pthread")
+_SYSTEM_FLAGS = {"linux": ("-fPIC", "-fno-plt")}
+_CPU_FLAG = ("-march=", "-mcpu=")
+_ZIG_SPELLINGS = {
+    "-Wl,-z,noseparate-code": "",
+    "-march=native": "-mcpu=native",
+    "-march=armv8-a+dotprod": "-mcpu=generic+dotprod",
+}
+_ZIG_EXTRA = "install the zig extra, as with pip install '.[zig]' in Ingot's folder"
 
 _LINK_SUMMARY = re.compile("^collect2: error|linker command failed")
 
 
 @dataclass(frozen=True)
 class Compiler:
-    command: tuple[str, ...]
-    target_flags: tuple[str, ...]
+    command: Flags
+    target: Target
+    """With its flags as this compiler spells them."""
     identity: str
     """Everything besides the command line and the sources that decides what it emits."""
+    is_zig_extra: bool = False
 
-    def compile_command(self, source: str, output: str) -> list[str]:
-        return [*self.command, *COMPILE_FLAGS, *self.target_flags, "-c", source, "-o", output]
+    @property
+    def flags(self) -> Flags:
+        return (*COMPILE_FLAGS, *_SYSTEM_FLAGS.get(self.target.system, ()), *self.target.flags)
 
-    def link_command(self, objects: Sequence[str], library: str, *, strip: bool) -> list[str]:
-        flags = link_flags(library, strip=strip)
+    def link_flags(self, name: str, *, strip: bool) -> Flags:
+        flags = self.target.link_flags(name, strip=strip)
+        # With -O2, zig builds its own libraries for speed.
+        return ("-O2", *_for_zig(flags)) if _is_zig(self.command) else flags
+
+    def link_command(self, objects: Sequence[str], name: str, *, strip: bool) -> list[str]:
+        target, library = self.target, self.target.library_file(name)
+        assert library is not None
+        flags = list(self.link_flags(name, strip=strip))
         # Sanitizers leave their own symbols for the program to define.
-        if sys.platform != "darwin" and not any("-fsanitize" in word for word in self.command):
+        if target.system == "linux" and not any("-fsanitize" in word for word in self.command):
             flags.append("-Wl,-z,defs")
-        return [*self.command, *flags, *objects, *SYSTEM_LIBRARIES, "-o", library]
+        return [*self.command, *flags, *objects, *target.system_libraries, "-o", library]
+
+    def find_archiver(self) -> Flags:
+        zig = (*found, "ar") if (found := _zig()) else None
+        system = None if self.is_zig_extra else _first_installed(("ar", "llvm-ar"))
+        foreign = zig if self.target.system in ("macos", "windows") else None
+        if command := _command_from("AR") or foreign or system or zig:
+            return command
+        raise ToolchainError(f"no archiver found; install binutils, set AR to one, or {_ZIG_EXTRA}")
 
 
-def link_flags(library: str, *, strip: bool) -> list[str]:
-    if sys.platform == "darwin":
-        flags = ["-dynamiclib", "-Wl,-dead_strip", f"-Wl,-install_name,@rpath/{library}"]
-        return [*flags, "-Wl,-x"] if strip else flags
-    flags = [
-        "-shared",
-        "-nostartfiles",  # They serve only C++ destructors.
-        "-Wl,--gc-sections,--as-needed,-Bsymbolic",
-        "-Wl,-z,noseparate-code,-z,norelro",  # Each further segment is padded to a page.
-        f"-Wl,-soname,{library}",
-    ]
-    return [*flags, "-s"] if strip else flags
+def find_compiler(name: str) -> Compiler:
+    """`CC`; or else the system's compiler, if it is for that target; or else zig."""
+    target = find_target(name)
+    system = _first_installed(("cc", "gcc", "clang")) if target.is_this_machine else None
+    if command := _command_from("CC") or system:
+        return _probe(command, target, _stamp(command), is_zig_extra=False)
+    if zig := _zig():
+        return _probe((*zig, *zig_arguments(target)), target, _stamp(zig), is_zig_extra=True)
+    if target.is_this_machine:
+        raise ToolchainError(
+            f"no C compiler found; install gcc or clang, set CC to one, or {_ZIG_EXTRA}"
+        )
+    raise ToolchainError(f"{name} needs a cross compiler; {_ZIG_EXTRA}, or set CC to one")
 
 
-def native_flags() -> tuple[str, ...]:
-    is_x86 = platform.machine().lower() in {"x86_64", "amd64", "i386", "i686"}
-    return ("-march=native",) if is_x86 else ("-mcpu=native",)
+def zig_arguments(target: Target) -> Flags:
+    return ("cc", "-target", target.triple, "-g0")
 
 
-def find_compiler(target: str) -> Compiler:
-    if target not in TARGETS:
-        raise ToolchainError(f"unknown target {target!r}; the known ones are: {', '.join(TARGETS)}")
-    command = _command_from("CC") or _first_installed(("cc", "gcc", "clang"))
-    if command is None:
-        raise ToolchainError("no C compiler found; install gcc or clang, or set CC to one")
+def _zig() -> Flags | None:
+    package = importlib.util.find_spec("ziglang")
+    own = [str(Path(package.origin).with_name("zig"))] if package and package.origin else []
+    return _first_installed([*own, "zig"])
+
+
+def _is_zig(command: Flags) -> bool:
+    return any("zig" in Path(word).name for word in command[:3] if not word.startswith("-"))
+
+
+def _for_zig(flags: Flags) -> Flags:
+    return tuple(filter(None, (_ZIG_SPELLINGS.get(flag, flag) for flag in flags)))
+
+
+def _stamp(command: Flags) -> tuple[int, int]:
     about = os.stat(command[0])
-    return _probe(command, (about.st_size, about.st_mtime_ns))
-
-
-def find_archiver() -> tuple[str, ...]:
-    command = _command_from("AR") or _first_installed(("ar", "llvm-ar"))
-    if command is None:
-        raise ToolchainError("no archiver found; install binutils, or set AR to one")
-    return command
+    return about.st_size, about.st_mtime_ns
 
 
 def _first_installed(names: Sequence[str]) -> tuple[str, ...] | None:
@@ -119,18 +143,33 @@ def _command_from(variable: str) -> tuple[str, ...] | None:
 
 
 @cache
-def _probe(command: tuple[str, ...], stamp: tuple[int, int]) -> Compiler:
-    has_cpu = any(word.startswith(("-march=", "-mcpu=")) for word in command)
-    flags = () if has_cpu else native_flags()
+def _probe(given: Flags, target: Target, stamp: tuple[int, int], is_zig_extra: bool) -> Compiler:
+    command = given
+    if target.system != "none" and (cpu := tuple(x for x in given if x.startswith(_CPU_FLAG))):
+        # It is for the kernels alone: the core must run anywhere, to say what is missing.
+        command = tuple(word for word in given if word not in cpu)
+        target = replace(target, variants=(cpu,), dot_products=())
+    if _is_zig(given):
+        variants, dots = tuple(map(_for_zig, target.variants)), _for_zig(target.dot_products)
+        target = replace(target, variants=variants, dot_products=dots)
+        if "-target" not in given and not any(x.startswith("--target=") for x in given):
+            command += zig_arguments(target)[1:]  # Or all would be for this CPU.
     # The predefined macros give the version, and the instructions that "native" stands for.
-    objects, key = ObjectCache.from_environment(), key_for(command, stamp, _cpu_model())
+    asking = [*command, *target.variants[0], "-dM", "-E", "-x", "c", os.devnull]
+    objects, key = ObjectCache.from_environment(), key_for(asking, stamp, _cpu_model())
     macros = (objects.get(key) or b"").decode()
     if not macros:
-        macros = run_tool([*command, *flags, "-dM", "-E", "-x", "c", os.devnull], None)
+        macros = run_tool(asking, None)
         objects.put(key, macros.encode())
     if "__GNUC__" not in macros:
         raise ToolchainError(f"{command[0]} is not gcc or clang; set CC to one of those")
-    return Compiler(command, flags, repr((stamp, _cpu_model(), sorted(macros.splitlines()))))
+    if not all(f"#define {macro} " in macros for macro in target.macros):
+        raise ToolchainError(
+            f"{command[0]} does not compile for {target.name}; "
+            "set CC to a compiler that does, or unset it to use the zig extra"
+        )
+    identity = repr((stamp, _cpu_model(), sorted(macros.splitlines())))
+    return Compiler(command, target, identity, is_zig_extra)
 
 
 def _cpu_model() -> list[str]:

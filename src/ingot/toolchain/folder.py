@@ -17,7 +17,7 @@ MANIFEST = ".ingot-build.json"
 _STAGING = ".ingot-staging"
 _RELATIVE_PATH = re.compile(r"(src/)?\w[\w.-]*", re.ASCII)
 # `make` writes the libraries anew, and nobody edits these by hand, so their content may differ.
-_BINARY = (".so", ".a", ".ingot")
+_BINARY = (".so", ".dylib", ".dll", ".lib", ".wasm", ".a", ".ingot")
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,16 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ingot.toolchain.cache import ObjectCache, key_for
 from ingot.toolchain.compiler import Compiler, run_tool
-from ingot.toolchain.sources import included_by, translation_units
+from ingot.toolchain.sources import groups_of, included_by
 
 _LEADING_COMMENT = re.compile(rb"^/\*.*?\*/", re.MULTILINE | re.DOTALL)
 """Those of kernels quote the model's source, which equal kernels need not share."""
@@ -25,30 +26,36 @@ class Recipe:
     name: str
     sources: Mapping[str, bytes]
     compiler: Compiler
-    archiver: Sequence[str] | None
-    """Without one, only the shared library is made, and it keeps its symbols for profilers."""
+    ships: bool = False
+    """If not, only the shared library is made, and it keeps its symbols for profilers."""
 
     @property
     def shared_library(self) -> str:
         return f"lib{self.name}.so"
 
-    @property
-    def static_library(self) -> str:
-        return f"lib{self.name}.a"
+    @cached_property
+    def _units(self) -> dict[str, tuple[str, list[str]]]:
+        """The source and the command of each object."""
+        start = [*self.compiler.command, *self.compiler.flags]
+        return {
+            group.object(file): (file, [*start, *group.flags, "-c", file, "-o", group.object(file)])
+            for group in groups_of(self.sources, self.compiler.target)
+            for file in group.files
+        }
 
     def dump(self, folder: Path) -> None:
         """Writes the sources, and a script of the commands that `make` runs."""
         self._write_sources(folder)
-        commands = [*map(self._compile, translation_units(self.sources)), *self._links()]
+        commands = [*map(self._compile, self._units), *self._links()]
         lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *map(shlex.join, commands)]
         (folder / "build.sh").write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
     def make(self, folder: Path, progress: Callable[[str], None]) -> None:
         """Leaves the libraries in `folder`; those that ship, among their sources and objects."""
         cache = ObjectCache.from_environment()
-        keys = {unit: self._key(unit) for unit in translation_units(self.sources)}
+        keys = {unit: self._key(unit) for unit in self._units}
         library, whole = folder / self.shared_library, key_for(keys, self._links())
-        if self.archiver is None and (content := cache.get(whole)) is not None:
+        if not self.ships and (content := cache.get(whole)) is not None:
             library.write_bytes(content)
             return
         self._write_sources(folder)
@@ -56,7 +63,7 @@ class Recipe:
         progress("Linking")
         for command in self._links():
             run_tool(command, folder)
-        if self.archiver is None:
+        if not self.ships:
             cache.put(whole, library.read_bytes())
         with suppress(OSError):
             cache.shrink(cache.limit)
@@ -73,17 +80,19 @@ class Recipe:
             if (content := cache.get(key)) is None:
                 missing[unit] = key
             else:
-                (folder / _object(unit)).write_bytes(content)
+                (folder / unit).write_bytes(content)
 
         def compile_unit(unit: str) -> None:
             run_tool(self._compile(unit), folder)
-            cache.put(missing[unit], (folder / _object(unit)).read_bytes())
+            cache.put(missing[unit], (folder / unit).read_bytes())
 
         if missing:
             progress(f"Compiling C (0 of {len(missing)} files)")
             workers = ThreadPoolExecutor(_processors())
             try:
-                longest_first = sorted(missing, key=lambda unit: -len(self.sources[unit]))
+                longest_first = sorted(
+                    missing, key=lambda unit: -len(self.sources[self._units[unit][0]])
+                )
                 jobs = [workers.submit(compile_unit, unit) for unit in longest_first]
                 for count, job in enumerate(as_completed(jobs), 1):
                     job.result()
@@ -97,27 +106,23 @@ class Recipe:
             (folder / file).write_bytes(content)
 
     def _compile(self, unit: str) -> list[str]:
-        return self.compiler.compile_command(unit, _object(unit))
+        return self._units[unit][1]
 
     def _links(self) -> list[list[str]]:
-        objects = [_object(unit) for unit in translation_units(self.sources)]
-        ships = self.archiver is not None
-        commands = [self.compiler.link_command(objects, self.shared_library, strip=ships)]
-        if self.archiver is not None:
+        objects, target, commands = list(self._units), self.compiler.target, []
+        if target.library_file(self.name):
+            commands.append(self.compiler.link_command(objects, self.name, strip=self.ships))
+        if self.ships and (archive := target.archive_file(self.name)):
             flags = "rcs" if os.uname().sysname == "Darwin" else "rcsD"
-            commands.append([*self.archiver, flags, self.static_library, *objects])
+            commands.append([*self.compiler.find_archiver(), flags, archive, *objects])
         return commands
 
     def _key(self, unit: str) -> str:
         files = [
             (file, hashlib.sha256(_LEADING_COMMENT.sub(b"", self.sources[file])).hexdigest())
-            for file in included_by(unit, self.sources)
+            for file in included_by(self._units[unit][0], self.sources)
         ]
         return key_for(self.compiler.identity, self._compile(unit), files)
-
-
-def _object(unit: str) -> str:
-    return unit.removesuffix(".c") + ".o"
 
 
 def _processors() -> int:

@@ -50,8 +50,7 @@ def write(
         try:
             if embed:
                 with draft.open("w", encoding="ascii") as file:
-                    content = memoryview(weights_file.write_memory(artifact, conventions))
-                    file.writelines(_as_c(_array_name(out), content))
+                    file.writelines(as_c(_array_name(out), artifact, conventions))
             else:
                 weights_file.write_file(artifact, conventions, draft)
             os.replace(draft, final)
@@ -65,8 +64,9 @@ def _array_name(out: Path) -> str:
     return re.sub(r"\W", "_", out.stem, flags=re.ASCII) + "_ingot"
 
 
-def _as_c(name: str, content: memoryview) -> Iterator[str]:
+def as_c(name: str, artifact: Artifact, conventions: Mapping[str, Convention]) -> Iterator[str]:
     """A string compiles far sooner than a list of numbers."""
+    content = memoryview(weights_file.write_memory(artifact, conventions))
     yield f"{_HEADING} Pass these to a runtime's open_memory. */\n#include <stddef.h>\n\n"
     yield '#pragma GCC diagnostic ignored "-Woverlength-strings"\n\n'
     yield f"extern const size_t {name}_size;\nextern const unsigned char {name}[];\n\n"

@@ -6,14 +6,21 @@ from pathlib import Path
 
 from ingot.codegen.artifact import EntrySummary, PortSummary
 from ingot.errors import IngotError
-from ingot.toolchain.compiler import COMPILE_FLAGS, SYSTEM_LIBRARIES, link_flags, native_flags
-from ingot.toolchain.sources import translation_units
+from ingot.toolchain.build_files import build_settings
+from ingot.toolchain.compiler import Compiler
+from ingot.toolchain.targets import Target
 
-TEMPLATES = ("CMakeLists.txt", "Makefile", "example.c")
+WEIGHTS_SOURCE = "weights.c"
 OPERATOR_LIST, SIZE_REPORT = "selected_operators.yaml", "size_report.txt"
 
 _TEMPLATE_FOLDER = Path(__file__).parent / "templates"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_BUILT_IN = """\
+/* The model's file as constants, for open_memory. */
+extern const unsigned char IG_PUBLIC(ingot)[];
+extern const size_t IG_PUBLIC(ingot_size);
+
+"""
 _UNBOUNDED = 1 << 48
 
 # As NAME.h or libNAME.so these would hide a file of the system, and as a prefix they would be
@@ -37,23 +44,26 @@ def check_name(name: str) -> None:
         raise IngotError(f"the name {name!r} is taken by C or by Ingot; try 'my_{name}'")
 
 
+def templates(name: str, target: Target) -> dict[str, str]:
+    """The template of each file."""
+    own = {"wasi": {f"{name}.mjs": "loader.mjs"}, "none": {"example.c": "embedded.c"}}
+    files = {"CMakeLists.txt": "CMakeLists.txt", "Makefile": "Makefile"}
+    return files | own.get(target.system, {"example.c": "example.c"})
+
+
 def project_files(
-    name: str, summary: Iterable[str], sources: Mapping[str, bytes]
+    name: str, summary: Iterable[str], sources: Mapping[str, bytes], compiler: Compiler
 ) -> dict[str, str]:
     """`summary` is the lines that open the header."""
-    values = {
-        "NAME": name,
-        "SOURCES": " ".join(f"src/{unit}" for unit in translation_units(sources)),
-        "COMPILE_FLAGS": " ".join(COMPILE_FLAGS),
-        "ARCH_FLAGS": " ".join(native_flags()),
-        "LINK_FLAGS": " ".join(link_flags(f"lib{name}.so", strip=True)),
-        "LIBRARIES": " ".join(SYSTEM_LIBRARIES),
-    }
-    interface = sources["interface.h"].replace(b'#include "types.h"\n', sources["types.h"])
-    files = {f"{name}.h": _header(name, summary, interface.decode())}
-    for file in TEMPLATES:
-        template = (_TEMPLATE_FOLDER / f"{file}.in").read_text(encoding="utf-8")
-        files[file] = re.sub(r"@([A-Z_]+)@", lambda match: values[match[1]], template)
+    values = {"NAME": name, **build_settings(name, sources, compiler)}
+    interface = sources["interface.h"].replace(b'#include "types.h"\n', sources["types.h"]).decode()
+    if WEIGHTS_SOURCE in sources:
+        opening = "/* Entry points and ports count"
+        interface = interface.replace(opening, _BUILT_IN + opening)
+    files = {f"{name}.h": _header(name, summary, interface)}
+    for file, template in templates(name, compiler.target).items():
+        text = (_TEMPLATE_FOLDER / f"{template}.in").read_text(encoding="utf-8")
+        files[file] = re.sub(r"@([A-Z_]+)@", lambda match: values[match[1]], text)
     return files
 
 

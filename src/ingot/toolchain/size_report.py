@@ -10,7 +10,7 @@ from ingot.codegen.artifact import Part
 from ingot.toolchain.sources import with_dependencies
 
 BASE = "__BASE__"
-_GENERATED = re.compile(r"(?:\.|_ig_)([gk]\d+_)")
+_GENERATED = re.compile(r"(?:\.|_ig\d?_)([gk]\d+_)")
 """How the name of a section shows which kernel or loop it belongs to."""
 
 
@@ -47,8 +47,8 @@ def size_report(library: Path, objects: Sequence[Path], blame: Blame) -> str:
         f"{'Operator':{width}}  {'Alone':>8}  {'Shared':>8}  Why it is there",
         *(f"{x:{width}}  {alone[x]:8,}  {shared[x]:8,.0f}  {reasons[x]}" for x in ranked),
         "",
-        f"The loader, sessions, threads, tables and helpers take {rest:,} bytes. The linker drops",
-        "what nothing calls, and adds tables of its own.",
+        f"All else, such as the loader, sessions and threads, takes {rest:,} bytes. The linker",
+        "drops what nothing calls, and adds tables of its own.",
     ]
     return "\n".join(lines) + "\n"
 
@@ -59,7 +59,7 @@ def _measured(objects: Sequence[Path]) -> Counter[str]:
     for path in objects:
         for section, size in _sections(path):
             found = _GENERATED.search(section)
-            totals[found[1] if found else path.stem] += size
+            totals[found[1] if found else path.name.partition(".")[0]] += size
     return totals
 
 

@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from ingot.codegen.artifact import Artifact
 from ingot.errors import UnsupportedError
 from ingot.packing.c_runtime import RuntimeSource
 from ingot.runtime import library
+from ingot.toolchain.targets import Flags, Target
 
 _RUNTIME_FOLDER = Path(library.__file__).parent / "c"
 _EXECUTOR_FOLDER = _RUNTIME_FOLDER.with_name("executor")
 
-_RUNTIME = ("binding", "launch", "loader", "pool", "session", "state")
+_RUNTIME = ("binding", "cpu", "launch", "loader", "pool", "session", "state", "system", "variant")
+_CORE = {*_RUNTIME, "compiled", "executor", "plan"} - {"variant"}
 _TILES = ("tile", "tile_copy", "tile_dots", "tile_product")
 _ALSO_NEEDS = {
     "matmul": _TILES,
@@ -76,8 +79,45 @@ def _completed(
     return dict(sorted(sources.items()))
 
 
-def translation_units(sources: Mapping[str, bytes]) -> list[str]:
-    return [file for file in sources if file.endswith(".c")]
+@dataclass(frozen=True)
+class Group:
+    """Files of C that are compiled with the same flags."""
+
+    name: str
+    files: tuple[str, ...]
+    flags: Flags
+    suffix: str = ".o"
+
+    def object(self, file: str) -> str:
+        return file.removesuffix(".c") + self.suffix
+
+
+def groups_of(sources: Mapping[str, bytes], target: Target) -> list[Group]:
+    """The core, the kernels with the user's C, and then the kernels again for each better CPU."""
+    units = [file for file in sources if file.endswith(".c")]
+    has_dots = bool(target.dot_products) and "quantized.c" in sources
+    first, *better = (*target.variants, *[target.dot_products] * has_dots)
+    is_checked = target.system not in ("wasi", "none")
+    core = tuple(x for x in units if is_checked and x.removesuffix(".c") in _CORE)
+    others = tuple(x for x in units if x not in core)
+    kernels = tuple(x for x in others if not x.startswith("custom_"))
+    return [
+        Group("core", core, ("-Os", *[f"-DIG_VARIANTS={1 + len(better)}"] * bool(better))),
+        Group("kernels", others, first),
+        *(
+            Group(f"kernels{number}", kernels, (*flags, f"-DIG_VARIANT={number}"), f".{number}.o")
+            for number, flags in enumerate(better, 1)
+        ),
+    ]
+
+
+def for_embedded(sources: Mapping[str, bytes], static_bytes: int) -> dict[str, bytes]:
+    settings = (
+        "#define IG_EMBEDDED 1\n/* For models and sessions, in place of a heap. */\n"
+        f"#ifndef IG_STATIC_BYTES\n#define IG_STATIC_BYTES {static_bytes}\n#endif\n"
+    )
+    added = {"embedded.c": (_RUNTIME_FOLDER / "embedded.c").read_bytes()}
+    return {**sources, **added, "config.h": sources["config.h"] + settings.encode()}
 
 
 def included_by(unit: str, sources: Mapping[str, bytes]) -> list[str]:

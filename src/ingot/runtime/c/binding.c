@@ -1,10 +1,6 @@
 /* Checking a caller's tensors against an entry point, and binding its sizes to theirs. */
 #include "runtime.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
 static const char dtype_names[][9] = {"bool",    "uint8",    "int8",    "uint16", "int16",
                                       "uint32",  "int32",    "uint64",  "int64",  "float16",
                                       "bfloat16", "float32", "float64"};

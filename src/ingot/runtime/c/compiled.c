@@ -1,13 +1,13 @@
 /* The program of a static build: generated code, which accepts any file made for its Plan. */
 #include "runtime.h"
 
-#include <string.h>
+extern const ig_program IG_IN_EACH_VARIANT(, compiled);
 
-IG_COLD ingot_status ig_open_program(ig_section hash, ig_section plan, size_t weight_bytes,
-                                     const char *name, const ig_program **program,
-                                     ingot_error *error) {
+IG_COLD ingot_status ig_open_program(int variant, ig_section hash, ig_section plan,
+                                     size_t weight_bytes, const char *name,
+                                     const ig_program **program, ingot_error *error) {
   (void)plan, (void)weight_bytes;
-  *program = &ig_compiled;
+  *program = (const ig_program *[]){IG_IN_EACH_VARIANT(&, compiled)}[variant];
   if (hash.bytes == sizeof ig_compiled.plan_hash &&
       !memcmp(hash.start, ig_compiled.plan_hash, hash.bytes))
     return INGOT_OK;

@@ -4,9 +4,16 @@
 
 #include <stdarg.h>
 #include <stdbool.h>
-#include <stdio.h>
 
 #include "types.h"
+
+#ifdef IG_EMBEDDED
+int IG_CORE_NAME(vsnprintf)(char *text, size_t room, const char *format, va_list values);
+#define IG_FORMAT IG_CORE_NAME(vsnprintf)
+#else
+#include <stdio.h>
+#define IG_FORMAT vsnprintf
+#endif
 
 /* The number of a tensor's elements. */
 static inline __attribute__((unused)) int64_t ingot_count(const ingot_tensor *tensor) {
@@ -20,7 +27,7 @@ static inline __attribute__((unused, format(printf, 2, 3))) int
 ingot_fail(ingot_error *error, const char *format, ...) {
   va_list values;
   va_start(values, format);
-  vsnprintf(error->message, sizeof error->message, format, values);
+  IG_FORMAT(error->message, sizeof error->message, format, values);
   va_end(values);
   return 1;
 }

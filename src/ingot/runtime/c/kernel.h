@@ -51,7 +51,7 @@ typedef enum {
 } ig_fault;
 
 /* Records the run's first fault, from any thread, and returns a status that is not 0. */
-#define ig_fail IG_LINK_NAME(fail)
+#define ig_fail IG_CORE_NAME(fail)
 int ig_fail(const ig_call *call, ig_fault fault, int64_t value, int64_t limit);
 
 /* Matmul, convolution and attention see their result as a matrix, and never store it. They hand

@@ -1,15 +1,5 @@
-/* Models: checking a .ingot file, mapping it, and describing the entry points. */
+/* Models: checking a .ingot file, and describing the entry points. */
 #include "runtime.h"
-
-#include <errno.h>
-#include <fcntl.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "Ingot's files are little-endian, and are used in place."
@@ -98,6 +88,8 @@ IG_COLD static ingot_status check_header(const char *file, size_t bytes, const c
 
 IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char *name,
                                       ig_model **model, ingot_error *error) {
+  int variant = ig_choose_variant(error);
+  if (variant < 0) return INGOT_ERROR_CPU;
   ingot_status status = check_header(file, bytes, name, error);
   if (status) return status;
 
@@ -128,7 +120,8 @@ IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char
   for (int kind = 0; kind < PLAN; kind++)
     if (!found[kind].start) return ig_damaged(name, "a section is missing", error);
   const ig_program *program;
-  status = ig_open_program(found[HASH], found[PLAN], found[WEIGHTS].bytes, name, &program, error);
+  status = ig_open_program(variant, found[HASH], found[PLAN], found[WEIGHTS].bytes, name, &program,
+                           error);
   if (status) return status;
   uint64_t buffer_bytes = program->state_bytes - program->object_count * INGOT_ALIGNMENT;
   if (found[WEIGHTS].bytes != (uint64_t)program->weight_bytes ||
@@ -161,34 +154,23 @@ IG_COLD ingot_status IG_PUBLIC(open_memory)(const void *file, size_t size, ig_mo
 IG_COLD ingot_status IG_PUBLIC(open)(const char *path, ig_model **model, ingot_error *error) {
   if (model) *model = NULL;
   if (!path || !model) return ig_null_argument(error);
-  /* Without O_NONBLOCK, the name of a pipe would wait here for ever. */
-  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  struct stat about;
-  void *mapping = MAP_FAILED;
-  if (descriptor >= 0 && !fstat(descriptor, &about))
-    mapping = S_ISREG(about.st_mode) && about.st_size > 0
-                  ? mmap(NULL, about.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
-                  : NULL;
-  int cause = errno;
-  if (descriptor >= 0) close(descriptor);
-  if (mapping == MAP_FAILED)
-    return ig_report(error, INGOT_ERROR_FILE, "cannot open %s: %s", path, strerror(cause));
-  if (!mapping) return ig_report(error, INGOT_ERROR_FILE, "%s is not an Ingot file", path);
-
-  ingot_status status = read_file(mapping, about.st_size, path, model, error);
-  if (status) {
-    munmap(mapping, about.st_size);
+  void *mapping;
+  size_t bytes;
+  ingot_status status = ig_map_file(path, &mapping, &bytes, error);
+  if (status) return status;
+  if ((status = read_file(mapping, bytes, path, model, error))) {
+    ig_unmap_file(mapping, bytes);
     return status;
   }
   (*model)->mapping = mapping;
-  (*model)->mapping_bytes = about.st_size;
+  (*model)->mapping_bytes = bytes;
   return INGOT_OK;
 }
 
 IG_COLD void IG_PUBLIC(close)(ig_model *model) {
   if (!model) return;
   ig_close_program(model->program);
-  if (model->mapping) munmap(model->mapping, model->mapping_bytes);
+  if (model->mapping) ig_unmap_file(model->mapping, model->mapping_bytes);
   free(model);
 }
 

@@ -2,9 +2,8 @@
 #ifndef IG_LOOPS_H
 #define IG_LOOPS_H
 
-#include <math.h>
-
 #include "kernel.h"
+#include "libm.h"
 #include "scalar.h"
 #include "simd.h"
 #include "sort.h"

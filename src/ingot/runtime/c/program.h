@@ -64,7 +64,7 @@ typedef struct {
 extern const ig_program ig_compiled;
 
 /* Runs all the units of the entry point's kernel number `kernel`, and returns its status. */
-#define ig_launch IG_LINK_NAME(launch)
+#define ig_launch IG_CORE_NAME(launch)
 int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin);
 
 /* The data of an empty tensor may be NULL, which memcpy does not take. */

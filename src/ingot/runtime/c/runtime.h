@@ -2,9 +2,7 @@
 #ifndef IG_RUNTIME_H
 #define IG_RUNTIME_H
 
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE /* For sched_getaffinity and MADV_HUGEPAGE. */
-#endif
+#include "system.h"
 
 #include <stdatomic.h>
 
@@ -106,6 +104,16 @@ ig_damaged(const char *name, const char *reason, ingot_error *error) {
                    reason);
 }
 
+/* Gives the best variant that this processor can run, or else -1 and a message. */
+#define ig_choose_variant IG_LINK_NAME(choose_variant)
+int ig_choose_variant(ingot_error *error);
+
+/* Maps a whole file for reading. */
+#define ig_map_file IG_LINK_NAME(map_file)
+ingot_status ig_map_file(const char *path, void **start, size_t *bytes, ingot_error *error);
+#define ig_unmap_file IG_LINK_NAME(unmap_file)
+void ig_unmap_file(void *start, size_t bytes);
+
 /* The CRC-32 of the sums of each block's 64-bit words. */
 #define ig_checksum IG_LINK_NAME(checksum)
 uint32_t ig_checksum(const char *data, size_t bytes);
@@ -140,7 +148,7 @@ typedef struct {
 } ig_section;
 
 #define ig_open_program IG_LINK_NAME(open_program)
-ingot_status ig_open_program(ig_section hash, ig_section plan, size_t weight_bytes,
+ingot_status ig_open_program(int variant, ig_section hash, ig_section plan, size_t weight_bytes,
                              const char *name, const ig_program **program, ingot_error *error);
 #define ig_close_program IG_LINK_NAME(close_program)
 void ig_close_program(const ig_program *program);

@@ -110,7 +110,8 @@ IG_SCALAR int64_t ig_to_int64(double x) {
 
 /* A size times a float, rounded down. */
 IG_SCALAR int64_t ig_scale_size(int64_t size, double factor) {
-  return ig_to_int64(__builtin_floor(size * factor));
+  int64_t whole = ig_to_int64(size * factor);
+  return whole - (whole != INT64_MIN && (double)whole > size * factor);
 }
 
 #endif

@@ -1,23 +1,6 @@
 /* Sessions: their workspace and threads, and the run itself. */
 #include "runtime.h"
 
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-
-enum { HUGE_PAGE = 2 << 20 };
-
-IG_COLD static void *allocate(size_t bytes) {
-  void *memory;
-  if (posix_memalign(&memory, bytes < HUGE_PAGE ? INGOT_ALIGNMENT : HUGE_PAGE, bytes ? bytes : 1))
-    return NULL;
-#ifdef MADV_HUGEPAGE
-  /* Only advice: where it is refused, small pages serve. */
-  if (bytes >= HUGE_PAGE) madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-#endif
-  return memory;
-}
-
 IG_COLD ingot_status IG_PUBLIC(set_parallel_for)(ig_session *session, int threads,
                                                  ingot_parallel_for *parallel_for, void *context,
                                                  ingot_error *error) {
@@ -25,9 +8,9 @@ IG_COLD ingot_status IG_PUBLIC(set_parallel_for)(ig_session *session, int thread
   if (threads < 1 || threads > IG_MAX_THREADS)
     return ig_report(error, INGOT_ERROR_USAGE, "threads is %d, expected 1 to %d", threads,
                      IG_MAX_THREADS);
-  ig_share *shares = allocate(threads * sizeof *shares);
+  ig_share *shares = ig_allocate(threads * sizeof *shares);
   if (!shares) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
-  free(session->shares);
+  ig_release(session->shares);
   IG_PUBLIC(pool_destroy)(session->own_pool);
   session->own_pool = NULL;
   session->shares = shares;
@@ -58,7 +41,7 @@ IG_COLD ingot_status IG_PUBLIC(session_create)(const ig_model *model, int thread
   if (!session) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
   session->model = model;
   session->run.weights = (char *)model->weights;
-  session->run.state = allocate(program->state_bytes);
+  session->run.state = ig_allocate(program->state_bytes);
 
   int complete = session->run.state != NULL;
   size_t handles = program->object_count * INGOT_ALIGNMENT;
@@ -80,10 +63,10 @@ IG_COLD void IG_PUBLIC(session_destroy)(ig_session *session) {
   IG_PUBLIC(pool_destroy)(session->own_pool);
   for (int entry = 0; entry < session->model->program->entry_count; entry++)
     free(session->bindings[entry].steps);
-  if (!session->workspace_is_lent) free(session->run.arena);
+  if (!session->workspace_is_lent) ig_release(session->run.arena);
   if (session->run.state) ig_destroy_objects(session);
-  free(session->run.state);
-  free(session->shares);
+  ig_release(session->run.state);
+  ig_release(session->shares);
   free(session);
 }
 
@@ -93,7 +76,7 @@ IG_COLD ingot_status IG_PUBLIC(set_workspace)(ig_session *session, void *workspa
   if ((uintptr_t)workspace % INGOT_ALIGNMENT)
     return ig_report(error, INGOT_ERROR_USAGE, "the %s must be aligned to %d bytes", "workspace",
                      INGOT_ALIGNMENT);
-  if (!session->workspace_is_lent) free(session->run.arena);
+  if (!session->workspace_is_lent) ig_release(session->run.arena);
   session->run.arena = workspace;
   session->workspace_bytes = workspace ? size : 0;
   session->workspace_is_lent = workspace != NULL;
@@ -107,12 +90,12 @@ IG_COLD ingot_status IG_PUBLIC(reserve)(ig_session *session, size_t size, ingot_
     return ig_report(error, INGOT_ERROR_MEMORY, "the %s has %zu bytes, but %zu are needed",
                      "workspace", session->workspace_bytes, size);
   /* Allocating first keeps what was reserved if this fails, and untouched pages cost nothing. */
-  char *workspace = allocate(size);
+  char *workspace = ig_allocate(size);
   if (!workspace)
     return ig_report(error, INGOT_ERROR_MEMORY, "cannot allocate a workspace of %zu bytes", size);
   /* A plan from a file could read what the heap held before. */
   if (session->model->program->entries->packed) memset(workspace, 0, size);
-  free(session->run.arena);
+  ig_release(session->run.arena);
   session->run.arena = workspace;
   session->workspace_bytes = size;
   return INGOT_OK;

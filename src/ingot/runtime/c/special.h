@@ -2,7 +2,7 @@
 #ifndef IG_SPECIAL_H
 #define IG_SPECIAL_H
 
-#include <math.h>
+#include "libm.h"
 
 #include "scalar.h"
 #include "special_fits.h"

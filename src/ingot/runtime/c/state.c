@@ -1,9 +1,6 @@
 /* A session's state: its buffers and its objects, made from the file or from saved bytes. */
 #include "runtime.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "custom.h"
 
 enum { STATE_VERSION = 1 };

@@ -15,7 +15,8 @@ typedef enum {
   INGOT_ERROR_RUN,    /* The run stopped, as on an index out of bounds or in custom code. */
   INGOT_ERROR_STATE,  /* An earlier run stopped half way, so reset or restore the session. */
   INGOT_ERROR_FILE,   /* The file or saved state is missing, damaged, too new, or not its own. */
-  INGOT_ERROR_MEMORY  /* Memory or threads ran out, or the caller's workspace is too small. */
+  INGOT_ERROR_MEMORY, /* Memory or threads ran out, or the caller's workspace is too small. */
+  INGOT_ERROR_CPU     /* This processor lacks instructions that the library was compiled for. */
 } ingot_status;
 
 typedef enum {

@@ -2,8 +2,6 @@
    parameters, and those in the memory of the model, the session or the caller. */
 #include "plan.h"
 
-#include <string.h>
-
 #include "scalar.h"
 
 struct ig_checker {

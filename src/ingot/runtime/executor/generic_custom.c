@@ -4,8 +4,6 @@
    A tensor is its dtype, rank and shape. Numbers and text are their bytes, padded to whole sizes. */
 #include "generic_custom.h"
 
-#include <string.h>
-
 #include "program.h"
 
 /* In place of a count. So many less than this are the items of an operand. */
@@ -89,7 +87,7 @@ int ig_run_custom(const ig_schema *schema, const ig_call *call, void *scratch) {
       arguments[i] = (ig_argument){tensor, items};
       for (; items > 0; items--, word += 2 + tensor++->rank) {
         *tensor = (ingot_tensor){.data = *operand++, .dtype = word[0], .rank = word[1]};
-        memcpy(tensor->shape, word + 2, tensor->rank * sizeof *word);
+        __builtin_memcpy(tensor->shape, word + 2, tensor->rank * sizeof *word);
       }
     } else {
       arguments[i] = (ig_argument){(void *)word, items};

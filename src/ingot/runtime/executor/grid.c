@@ -1,8 +1,6 @@
 /* Checking a grid, cutting it into patches, and copying those. */
 #include "grid.h"
 
-#include <string.h>
-
 #include "simd.h"
 
 /* The notes in `ig_work`. */
@@ -76,7 +74,7 @@ IG_INLINE void move_each(const ig_rows *job, int width) {
   const ig_rows r = *job;
   for (int64_t row = 0; row < r.rows; row++)
     for (int64_t column = 0; column < r.columns; column++)
-      memmove((char *)r.to + (row * r.to_row + column * r.to_column) * width,
+      __builtin_memmove((char *)r.to + (row * r.to_row + column * r.to_column) * width,
               (const char *)r.from + (row * r.from_row + column * r.from_column) * width, width);
 }
 
@@ -84,13 +82,13 @@ void ig_move(const ig_rows *job, int width) {
   int is_long = job->to_column == 1 && job->columns >= 8;
   if (is_long && job->from_column == 1) {
     for (int64_t row = 0; row < job->rows; row++)
-      memmove((char *)job->to + row * job->to_row * width,
+      __builtin_memmove((char *)job->to + row * job->to_row * width,
               (const char *)job->from + row * job->from_row * width, job->columns * width);
   } else if (is_long && job->from_column == 0 && width == sizeof(float)) {
     for (int64_t row = 0; row < job->rows; row++) {
       float *to = (float *)job->to + row * job->to_row;
       uint32_t bits; /* They may be an integer's, so no arithmetic may touch them. */
-      memcpy(&bits, (const float *)job->from + row * job->from_row, sizeof bits);
+      __builtin_memcpy(&bits, (const float *)job->from + row * job->from_row, sizeof bits);
       ig_vec copies = (ig_vec)((ig_bits){0} | bits);
       for (int64_t at = 0; at < job->columns; at += IG_LANES)
         ig_store_first(to + at, copies, ig_smaller(job->columns - at, IG_LANES));

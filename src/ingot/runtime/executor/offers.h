@@ -33,25 +33,25 @@ typedef int ig_check(const int64_t *sizes, int64_t count, ig_checker *checker);
 enum { IG_READS, IG_WRITES };
 
 /* Whether the next operand has that dtype, and room for an array with these strides. */
-#define ig_touch IG_LINK_NAME(touch)
+#define ig_touch IG_CORE_NAME(touch)
 int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int64_t *extents,
              const int64_t *strides);
 
-#define ig_touch_dense IG_LINK_NAME(touch_dense)
+#define ig_touch_dense IG_CORE_NAME(touch_dense)
 int ig_touch_dense(ig_checker *checker, int64_t dtype, int access, int64_t elements);
 
-#define ig_touch_object IG_LINK_NAME(touch_object)
+#define ig_touch_object IG_CORE_NAME(touch_object)
 int ig_touch_object(ig_checker *checker, const ig_class *kind);
 
 /* The product of the extents, or -1 if one is negative or those that are not 0 are too many. */
-#define ig_points IG_LINK_NAME(points)
+#define ig_points IG_CORE_NAME(points)
 int64_t ig_points(int rank, const int64_t *extents);
 #define IG_POINTS(...) \
   ig_points(sizeof(int64_t[]){__VA_ARGS__} / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
 
 /* A check is made when the sizes are bound. If its kernel takes counters, or an operand starts where
    they say, it is repeated for each launch, and need then look at only those. */
-#define ig_is_launch IG_LINK_NAME(is_launch)
+#define ig_is_launch IG_CORE_NAME(is_launch)
 int ig_is_launch(const ig_checker *checker);
 
 /* Applies a function to `length` adjacent elements of each operand. `to` may be one of them. */
@@ -85,7 +85,7 @@ typedef struct {
   const ig_kernel *kernel;
 } ig_offer;
 
-/* Generated for each runtime. A last row has no name. */
+/* Generated for each runtime. All its variants have the same names in the same order. */
 #define ig_offers IG_LINK_NAME(offers)
 extern const ig_offer ig_offers[];
 #define ig_offer_count IG_LINK_NAME(offer_count)

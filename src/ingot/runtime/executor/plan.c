@@ -2,12 +2,10 @@
    sizes is left for executor.c to check. */
 #include "plan.h"
 
-#include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+typedef const ig_offer table[];
+extern table IG_IN_EACH_VARIANT(, offers);
 
-enum { MOST_ENTRIES = 4096 };
+enum { MOST_ENTRIES = 4096, MOST_NEEDS = 1 << 16 };
 
 typedef union block {
   union block *previous;
@@ -20,7 +18,7 @@ typedef struct {
 } owner;
 
 typedef struct {
-  const char *options;
+  const char *options; /* NULL once they are noted. */
   int offer; /* -1 if the runtime lacks it. */
 } need;
 
@@ -29,6 +27,7 @@ typedef struct {
   const unsigned char *at, *end;
   ingot_status status;
   owner *owner;
+  const ig_offer *offers;
   const char *text;
   int text_bytes, need_count;
   need *needs;
@@ -103,10 +102,11 @@ IG_COLD static void *list(reader *in, int *count, size_t item_bytes) {
 /* Gives the number of the offer. If there is none, it notes the options that would add it. */
 IG_COLD static int offered(reader *in, int number, int is_wanted) {
   if (in->status) return -1;
-  const need *wanted = &in->needs[number];
-  if (wanted->offer >= 0 || !is_wanted) return wanted->offer;
+  need *wanted = &in->needs[number];
+  if (wanted->offer >= 0 || !is_wanted || !wanted->options) return wanted->offer;
   char item[sizeof in->lacks];
-  snprintf(item, sizeof item, " %s,", wanted->options);
+  snprintf(item, sizeof item, " %.300s,", wanted->options);
+  wanted->options = NULL;
   if (!in->is_lacking) in->is_lacking = 1;
   if (strstr(in->lacks, item)) return -1;
   if (strlen(in->lacks) + strlen(item) < sizeof in->lacks) strcat(in->lacks, item);
@@ -166,7 +166,7 @@ IG_COLD static void read_signature(reader *in, ig_entry *entry) {
 IG_COLD static void read_instruction(reader *in, ig_instruction *instruction, int parameter_count,
                                      int is_wanted) {
   int number = offered(in, below(in, in->need_count), is_wanted);
-  const ig_offer *offer = instruction->offer = number < 0 ? NULL : &ig_offers[number];
+  const ig_offer *offer = instruction->offer = number < 0 ? NULL : &in->offers[number];
   require(in, !offer || offer->kind == IG_KERNEL);
   instruction->site = below(in, IG_MOST_SITES);
   int counters = offer ? offer->counters : INT_MAX;
@@ -175,7 +175,7 @@ IG_COLD static void read_instruction(reader *in, ig_instruction *instruction, in
     int is_counter = instruction->sizes + instruction->size_count - size <= counters;
     /* Work is divided by the other sizes, once for all the rounds of a loop. */
     if (*size >= 0) require(in, is_counter || !varies(in, *size));
-    else *size = -1 - offered(in, -1 - *size, is_wanted);
+    else if ((*size = -1 - offered(in, -1 - *size, is_wanted)) == 0) *size = -1; /* No value. */
   }
   EACH(operand, instruction->operands, instruction->operand_count) {
     operand->source = below(in, IG_FIRST_PARAMETER + parameter_count);
@@ -259,16 +259,17 @@ IG_COLD static void read_plan(reader *in, ig_program *program) {
   in->at += in->text_bytes;
 
   EACH(wanted, in->needs, in->need_count) {
+    require(in, in->need_count <= MOST_NEEDS);
     const char *name = text(in);
     wanted->options = text(in);
     wanted->offer = ig_offer_count - 1;
-    while (wanted->offer >= 0 && strcmp(ig_offers[wanted->offer].name, name)) wanted->offer--;
+    while (wanted->offer >= 0 && strcmp(in->offers[wanted->offer].name, name)) wanted->offer--;
   }
   const ig_class **classes;
   EACH(kind, classes, program->object_count) {
     int number = offered(in, below(in, in->need_count), 1);
-    if (number >= 0 && require(in, ig_offers[number].kind == IG_CLASS))
-      *kind = ig_offers[number].objects;
+    if (number >= 0 && require(in, in->offers[number].kind == IG_CLASS))
+      *kind = in->offers[number].objects;
   }
   program->classes = classes;
   int64_t handles = (int64_t)program->object_count * INGOT_ALIGNMENT;
@@ -283,14 +284,15 @@ IG_COLD static void read_plan(reader *in, ig_program *program) {
   require(in, in->at == in->end && program->entry_count > 0);
 }
 
-IG_COLD ingot_status ig_open_program(ig_section hash, ig_section plan, size_t weight_bytes,
-                                     const char *name, const ig_program **result,
-                                     ingot_error *error) {
+IG_COLD ingot_status ig_open_program(int variant, ig_section hash, ig_section plan,
+                                     size_t weight_bytes, const char *name,
+                                     const ig_program **result, ingot_error *error) {
   (void)hash;
   if (!plan.start) return ig_damaged(name, "a section is missing", error);
   const unsigned char *start = (const unsigned char *)plan.start;
   reader in = {.at = start, .end = start + plan.bytes, .owner = calloc(1, sizeof(owner))};
   if (!in.owner) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  in.offers = (const ig_offer *[]){IG_IN_EACH_VARIANT(, offers)}[variant];
   ig_program *program = &in.owner->program;
   program->weight_bytes = weight_bytes;
   if (plan.bytes <= IG_MOST_PLAN_BYTES) read_plan(&in, program);

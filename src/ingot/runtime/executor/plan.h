@@ -4,6 +4,8 @@
 
 #include "runtime.h"
 
+#include <limits.h>
+
 #include "offers.h"
 
 /* An origin is a run of strings, and the plan's text ends in enough empty ones for any site. */

@@ -1,0 +1,127 @@
+"""The machines that Ingot compiles for. A new one is one row of the table."""
+
+import platform
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Literal, TypeAlias
+
+from ingot.errors import ToolchainError
+
+Flags: TypeAlias = tuple[str, ...]
+System: TypeAlias = Literal["linux", "macos", "windows", "wasi", "none"]
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_AVX512_DOTS = (*_AVX512, "-mavx512vnni", "-mavx512bf16")
+_GLIBC = "gnu.2.17"
+"""What zig links against: old enough for any distribution in use."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    system: System
+    triple: str
+    """As zig spells it."""
+    macros: Flags = ()
+    """A compiler for it defines all these."""
+    variants: tuple[Flags, ...] = ((),)
+    """The kernels are compiled with each, and a library runs the last that its CPU can."""
+    dot_products: Flags = ()
+    """One more variant, for libraries with int8 or bfloat16 weights."""
+    flags: Flags = ()
+
+    @property
+    def is_this_machine(self) -> bool:
+        return self.triple == _host_triple()
+
+    def library_file(self, name: str) -> str | None:
+        """What is linked from the objects."""
+        suffix = "dylib" if self.name == "aarch64-macos" else "so"
+        others = {"windows": f"{name}.dll", "wasi": f"{name}.wasm", "none": None}
+        return others.get(self.system, f"lib{name}.{suffix}")
+
+    def archive_file(self, name: str) -> str | None:
+        return None if self.system == "wasi" else f"lib{name}.a"
+
+    def products(self, name: str) -> list[str]:
+        imports = f"{name}.lib" if self.system == "windows" else None
+        return [x for x in (self.library_file(name), self.archive_file(name), imports) if x]
+
+    @property
+    def system_libraries(self) -> Flags:
+        return ("-lm", "-pthread") if self.system in ("linux", "macos") else ()
+
+    def link_flags(self, name: str, *, strip: bool) -> Flags:
+        library = self.library_file(name)
+        if self.system == "macos":
+            flags = ("-dynamiclib", "-Wl,-dead_strip", f"-Wl,-install_name,@rpath/{library}")
+            return (*flags, *["-Wl,-x"] * strip)
+        own = {
+            "linux": (
+                "-shared",
+                "-nostartfiles",  # They serve only C++ destructors.
+                "-Wl,--as-needed,-Bsymbolic,--build-id=none",
+                "-Wl,-z,norelro",  # Each further segment is padded to a page.
+                "-Wl,-z,noseparate-code",
+                f"-Wl,-soname,{library}",
+            ),
+            "windows": ("-shared", f"-Wl,--out-implib,{name}.lib"),
+            "wasi": ("-mexec-model=reactor", "-Wl,--export-dynamic,-z,stack-size=262144"),
+            "none": (),
+        }
+        return (*own[self.system], "-Wl,--gc-sections", *["-s"] * strip)
+
+
+def _host_triple() -> str:
+    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(x := platform.machine().lower(), x)
+    if sys.platform == "darwin":
+        return f"{machine}-macos"
+    return f"{machine}-linux-{_GLIBC if platform.libc_ver()[0] == 'glibc' else 'musl'}"
+
+
+def _native() -> Target:
+    flag = "-march=native" if _host_triple().startswith(("x86", "i386", "i686")) else "-mcpu=native"
+    system: System = "macos" if sys.platform == "darwin" else "linux"
+    return Target("native", system, _host_triple(), variants=((flag,),))
+
+
+_X86 = ((), _AVX2, _AVX512)
+_TABLE = (
+    _native(),
+    Target(
+        "x86_64-linux",
+        "linux",
+        f"x86_64-linux-{_GLIBC}",
+        ("__x86_64__", "__linux__"),
+        _X86,
+        _AVX512_DOTS,
+    ),
+    Target(
+        "aarch64-linux",
+        "linux",
+        f"aarch64-linux-{_GLIBC}",
+        ("__aarch64__", "__linux__"),
+        dot_products=("-march=armv8-a+dotprod",),
+    ),
+    Target("wasm32", "wasi", "wasm32-wasi", ("__wasm32__", "__wasi__"), flags=("-msimd128",)),
+    Target("aarch64-macos", "macos", "aarch64-macos", ("__aarch64__", "__APPLE__")),
+    Target(
+        "x86_64-windows",
+        "windows",
+        "x86_64-windows-gnu",
+        ("__x86_64__", "_WIN32"),
+        _X86,
+        _AVX512_DOTS,
+    ),
+    Target("embedded", "none", _host_triple(), flags=("-ffreestanding", "-fbuiltin")),
+)
+TARGETS: Mapping[str, Target] = MappingProxyType({row.name: row for row in _TABLE})
+
+
+def find_target(name: str) -> Target:
+    if not isinstance(name, str) or name not in TARGETS:
+        raise ToolchainError(f"unknown target {name!r}; the known ones are: {', '.join(TARGETS)}")
+    return TARGETS[name]
