@@ -99,6 +99,7 @@ def test_names_from_a_model_stay_text():
     assert any(HOSTILE in event["args"].get("layer", "") for event in trace["traceEvents"])
 
 
+@pytest.mark.filterwarnings("ignore:the model is in training mode")
 def test_verify_covers_the_range_and_leaves_state_alone():
     module = nn.Sequential(Net(), nn.BatchNorm1d(3))
     shapes = ({0: Dim("batch", min=2, max=40)},)

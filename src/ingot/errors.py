@@ -1,5 +1,8 @@
 """The errors that Ingot raises. Each names the cause and, where there is one, the remedy."""
 
+import inspect
+import warnings
+
 
 class IngotError(Exception):
     """The base of every error that is about the user's model, inputs, files or machine."""
@@ -19,3 +22,11 @@ class FormatError(IngotError):
 
 class ToolchainError(IngotError):
     """The C compiler is missing or failed, or its output could not be written."""
+
+
+def warn_user(message: str) -> None:
+    """Puts a warning on the user's line."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("ingot."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

@@ -83,7 +83,7 @@ REMOTE = {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
     [
         ({"model_type": "own", **REMOTE}, "", "code of its own"),
         ({"architectures": ["Own"], **REMOTE}, "", "code of its own"),
-        ({"architectures": ["BertForSequenceClassification"]}, "", "such as classifier.bias"),
+        ({"architectures": ["BertForSequenceClassification"]}, "", "such as classifier.weight"),
         ({"model_type": "clip", "architectures": ["CLIPModel"]}, "", "several kinds of input"),
         ({}, "--dynamic input_ids:1=1..41", "positions for 40 tokens"),
         ({}, "--dynamic ids:1=1..4", "it has input_ids, attention_mask, token_type_ids"),

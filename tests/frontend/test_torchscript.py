@@ -138,6 +138,17 @@ def test_a_function_with_arguments_by_name():
     torch.testing.assert_close(model(x=X, y=-X), blend(X, -X))
 
 
+def test_verify_compares_with_the_script_itself(monkeypatch, tmp_path):
+    def scaled(x):
+        return x * (x.size(0) % 4)
+
+    monkeypatch.setitem(numbers.ON_NUMBERS, "remainder", lambda size, _: size)
+    axes = ({0: Dim("rows", max=9)},)
+    assert not ingot.verify(
+        torch.jit.script(scaled), (X,), dynamic_shapes=axes, out=tmp_path
+    ).passed
+
+
 def test_a_loop_over_a_size_refuses_another_count():
     model = Interpreted(import_source(torch.jit.script(Loop()), (X,), ({1: Dim.AUTO},)))
     with pytest.raises(ingot.InputError):

@@ -1,13 +1,11 @@
 """`ingot.Decompositions` and `ingot.decomposition`. They import PyTorch only when they are used."""
 
-import inspect
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ingot.errors import IngotError
+from ingot.errors import IngotError, warn_user
 
 if TYPE_CHECKING:
     from ingot.decompose.policy import Policy
@@ -87,12 +85,8 @@ def _resolved(request: Decompositions) -> "Policy":
 
 
 def _warn(messages: Iterable[str]) -> None:
-    """Puts the warnings on the user's line."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("ingot."):
-        level, frame = level + 1, frame.f_back
     for message in messages:
-        warnings.warn(message, stacklevel=level)
+        warn_user(message)
 
 
 def _is_word(text: str) -> bool:

@@ -1,11 +1,11 @@
 """Notices a model that was left in training mode, where that changes its results."""
 
-import warnings
 from collections.abc import Iterable
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from ingot.errors import warn_user
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call
 from ingot.frontend.lowering import OpOverload
@@ -35,8 +35,7 @@ def _effect(node: Node) -> str | None:
 
 def warn_of_training(effects: Iterable[str]) -> None:
     if found := sorted(set(effects)):
-        warnings.warn(
+        warn_user(
             f"the model is in training mode, so the compiled model will {' and '.join(found)}; "
-            "for inference, call eval() before you compile, trace or export it",
-            stacklevel=2,
+            "for inference, call eval() before you compile, trace or export it"
         )

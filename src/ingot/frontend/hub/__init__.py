@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from ingot.errors import IngotError, UnsupportedError
+from ingot.errors import FormatError, IngotError, UnsupportedError
 from ingot.frontend import sources
 from ingot.frontend.diagnostics import first_line
 from ingot.frontend.dynamic import AxisRanges
@@ -46,6 +46,7 @@ def export_entries(
         exported = _first_that_exports(forward, axes.fitted(examples), axes.choices(most))
     else:
         exported = sources.export_source(forward, examples, dynamic_shapes)
+    _require_weights(source, loaded, exported)
     cached = _with_cache(module, capacity) if with_cache and loaded.is_causal else {}
     return {"forward": exported, **cached}
 
@@ -85,6 +86,19 @@ def _first_that_exports(function: Any, examples: Any, choices: list[Any]) -> Exp
         with contextlib.suppress(IngotError):
             return sources.export_source(function, examples, shapes)
     return sources.export_source(function, examples, last)
+
+
+def _require_weights(source: str, loaded: Loaded, exported: Exported) -> None:
+    """A checkpoint may lack those that only training reads."""
+    program = exported.program
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+        weight = program.state_dict.get(spec.target or "")
+        if node.users and weight is not None and (name := loaded.missing.get(weight.data_ptr())):
+            raise FormatError(
+                f"{source} lacks weights that {type(loaded.module).__name__} uses, "
+                f"such as {name}; {REMEDY}"
+            )
 
 
 def _with_cache(module: Any, capacity: int) -> dict[str, Exported]:

@@ -49,7 +49,7 @@ def stepper(module: Any, capacity: int) -> Callable[[Tensor], dict[str, Tensor]]
     try:
         with torch.no_grad():
             usual = module(input_ids=tokens, use_cache=True)
-            layers = usual.past_key_values.layers
+            layers = usual[_cache_name(module)].layers
             if not all(_keeps_everything(layer, capacity) for layer in layers):
                 return None
             step = _step(module, _Cache(layers, capacity), capacity)
@@ -62,6 +62,12 @@ def stepper(module: Any, capacity: int) -> Callable[[Tensor], dict[str, Tensor]]
     return _step(module, _Cache(layers, capacity), capacity)
 
 
+def _cache_name(module: Any) -> str:
+    """It depends on the version of transformers."""
+    takes = inspect.signature(module.forward).parameters
+    return "cache" if "cache" in takes else "past_key_values"
+
+
 def _keeps_everything(layer: Any, capacity: int) -> bool:
     kinds = importlib.import_module("transformers.cache_utils")
     if type(layer) is kinds.DynamicSlidingWindowLayer:
@@ -71,6 +77,7 @@ def _keeps_everything(layer: Any, capacity: int) -> bool:
 
 def _step(module: Any, cache: _Cache, capacity: int) -> Callable[[Tensor], dict[str, Tensor]]:
     takes = inspect.signature(module.forward).parameters
+    cache_name = _cache_name(module)
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
     # Only PyTorch's attention takes a mask of truth values. Others add theirs to the scores.
     adds_mask = getattr(module.config, "_attn_implementation", None) != "sdpa"
@@ -82,9 +89,9 @@ def _step(module: Any, cache: _Cache, capacity: int) -> Callable[[Tensor], dict[
             input_ids=input_ids,
             attention_mask=torch.where(mask, 0, torch.finfo().min) if adds_mask else mask,
             position_ids=positions[None],
-            past_key_values=_Writer(cache, positions),
             use_cache=True,
             return_dict=True,
+            **{cache_name: _Writer(cache, positions)},
             **last_only,
         ).logits
         cache.cached.add_(input_ids.shape[1])

@@ -27,6 +27,8 @@ class Loaded:
     is_causal: bool
     preprocessor: dict[str, Any]
     """The settings of its image processor or feature extractor, if it has one."""
+    missing: dict[int, str]
+    """The weights that the checkpoint lacks, by their addresses. They hold random numbers."""
 
 
 def load(name: str) -> Loaded:
@@ -48,10 +50,14 @@ def load(name: str) -> Loaded:
         )
         is_text = module.main_input_name == "input_ids"
         preprocessor = {} if is_text else _preprocessor(transformers, place)
-    _require_weights(name, module, report["missing_keys"])
+    missing = {
+        x.data_ptr(): key for key, x in module.state_dict().items() if key in report["missing_keys"]
+    }
+    if any(key.startswith("pooler.") for key in missing.values()):
+        module.pooler = None
     if config.is_encoder_decoder and module.main_input_name in _SPEECH:
         module = module.get_encoder()
-    return Loaded(module.eval(), is_causal, preprocessor)
+    return Loaded(module.eval(), is_causal, preprocessor, missing)
 
 
 def _config(transformers: Any, place: str) -> Any:
@@ -79,17 +85,6 @@ def _class_for(transformers: Any, name: str, config: Any) -> tuple[Any, bool]:
 
 def _unsupported(name: str, reason: str) -> UnsupportedError:
     return UnsupportedError(f"{HUB}{name} {reason}" + ("" if ";" in reason else f"; {REMEDY}"))
-
-
-def _require_weights(name: str, module: Any, missing: set[str]) -> None:
-    """Transformers fills in what a checkpoint lacks with random numbers."""
-    if missing and all(key.startswith("pooler.") for key in missing):
-        module.pooler = None
-    elif missing:
-        raise FormatError(
-            f"{HUB}{name} lacks {len(missing)} of the weights of {type(module).__name__}, "
-            f"such as {min(missing)}; {REMEDY}"
-        )
 
 
 def _preprocessor(transformers: Any, place: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ graph is replayed. The converter gets what that cannot do, such as a branch on a
 
 import contextlib
 import copy
+import dataclasses
 import inspect
 import keyword
 import re
@@ -24,7 +25,7 @@ from ingot.frontend.sources import Exported
 from ingot.frontend.torch_private import torchscript
 from ingot.runtime import trees
 
-_REMEDY = "compile the module that it was made from, or trace that with torch.jit.trace"
+_REMEDY = "compile the module that it was made from"
 
 
 def is_script(source: object) -> bool:
@@ -58,7 +59,8 @@ def export_script(script: Any, examples: Any, dynamic_shapes: Any) -> Exported:
         with _converting():
             _compare(_twice(convert(_copy(script), arguments), arguments), expected)
             module = convert(_copy(script), arguments)
-        return sources.export_source(module, examples, dynamic_shapes)
+        exported = sources.export_source(module, examples, dynamic_shapes)
+        return _with_oracle(exported, script, signature)
 
     try:
         return export(replayed)
@@ -68,6 +70,29 @@ def export_script(script: Any, examples: Any, dynamic_shapes: Any) -> Exported:
             with contextlib.suppress(IngotError):
                 return export(converted)
         raise
+
+
+def _with_oracle(exported: Exported, script: Any, signature: inspect.Signature) -> Exported:
+    """`verify` should compare with the script itself, where it has no state and gives tensors."""
+    returns_size = any(getattr(x, "scalar", False) for x in trees.leaves(exported.result.tree))
+    if exported.program.graph_signature.buffers_to_mutate or returns_size:
+        return exported
+
+    def call(*tensors: torch.Tensor) -> tuple[Any, ...]:
+        arguments = exported.arguments
+        with _unoptimized():
+            given = dict(zip(arguments.values, arguments.rebuild(tensors), strict=True))
+            bound = signature.bind(**given)
+            bound.apply_defaults()
+            result = script(*bound.args)
+        return tuple(structure.flatten(result, "output", is_result=True)[1])
+
+    return dataclasses.replace(exported, call=call)
+
+
+def _unoptimized() -> contextlib.AbstractContextManager[None]:
+    """On a second call, TorchScript would spend time on fusing its operators."""
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -123,7 +148,7 @@ def _copy(script: Any) -> Any:
 
 def _expected(script: Any, arguments: tuple[Any, ...]) -> list[Any]:
     try:
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        with _unoptimized():
             return _twice(_copy(script), arguments)
     except (RuntimeError, torch.jit.Error) as error:
         cause = str(error).strip().splitlines()[-1]

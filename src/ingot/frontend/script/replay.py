@@ -153,6 +153,8 @@ def _fresh(value: Any) -> Any:
     """The graph may change a list or a Count in place."""
     if isinstance(value, _Held):
         return getattr(value.module, value.name)
+    if isinstance(value, torch.ScriptObject):
+        raise UnsupportedError("it holds an object of a C++ class, as a quantized layer does")
     if isinstance(value, list | tuple):
         return [*map(_fresh, value)] if isinstance(value, list) else (*map(_fresh, value),)
     return Count(value.value) if isinstance(value, Count) else value
