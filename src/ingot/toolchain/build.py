@@ -31,7 +31,7 @@ from ingot.toolchain.project import (
     templates,
 )
 from ingot.toolchain.size_report import Blame, size_report
-from ingot.toolchain.sources import executor_sources, for_embedded, gather_sources, runtime_sources
+from ingot.toolchain.sources import executor_sources, for_target, gather_sources, runtime_sources
 
 _STATIC_BYTES_OF_A_RUNTIME = 1 << 16
 
@@ -77,10 +77,10 @@ def build_folder(
     """Writes a build folder. `reasons` says why each operator is there."""
     check_request(out, name, target)
     compiler, sources = find_compiler(target), gather_sources(artifact, name)
+    sources = for_target(sources, name, compiler.target, _static_bytes(artifact))
     if compiler.target.system == "none":
         bare = replace(artifact, packed_plan=b"", operators="")
-        weights = "".join(packed_file.as_c(f"{name}_ingot", bare, {})).encode()
-        sources = for_embedded(sources, _static_bytes(artifact)) | {WEIGHTS_SOURCE: weights}
+        sources[WEIGHTS_SOURCE] = "".join(packed_file.as_c(f"{name}_ingot", bare, {})).encode()
     recipe = Recipe(name, sources, compiler, ships=True)
     files = project_files(name, describe_model(name, artifact.entries), sources, compiler)
     files |= {OPERATOR_LIST: artifact.operators} if artifact.operators else {}
@@ -114,8 +114,7 @@ def build_runtime(
     """Writes a runtime folder. `operators` is the text of its list."""
     check_request(out, name, target)
     compiler, sources = find_compiler(target), executor_sources(name, generated)
-    if compiler.target.system == "none":
-        sources = for_embedded(sources, _STATIC_BYTES_OF_A_RUNTIME)
+    sources = for_target(sources, name, compiler.target, _STATIC_BYTES_OF_A_RUNTIME)
     recipe = Recipe(name, sources, compiler, ships=True)
     summary = [f"The runtime '{name}', made by Ingot. It runs .ingot files; see {OPERATOR_LIST}."]
     files = project_files(name, summary, sources, compiler)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ingot.toolchain.compiler import Compiler, zig_arguments
-from ingot.toolchain.sources import Group, groups_of
+from ingot.toolchain.sources import EXPORTS, Group, groups_of
 from ingot.toolchain.targets import TARGETS
 
 
@@ -52,7 +52,8 @@ def _make_products(name: str, compiler: Compiler) -> Iterator[str]:
     target, libraries = compiler.target, " ".join(compiler.target.system_libraries)
     if library := target.library_file(name):
         flags = " ".join(compiler.link_flags(name, strip=True))
-        yield f"{library}: $(OBJECTS)\n\t$(CC) {flags} $(LDFLAGS) $^ {libraries} -o $@\n"
+        inputs = "$(OBJECTS)" + f" src/{EXPORTS}" * (target.system == "windows")
+        yield f"{library}: {inputs}\n\t$(CC) {flags} $(LDFLAGS) $^ {libraries} -o $@\n"
     if archive := target.archive_file(name):
         yield f"{archive}: $(OBJECTS)\n\trm -f $@\n\t$(AR) rcs $@ $^\n"
     if library and archive:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ingot.toolchain.cache import ObjectCache, key_for
 from ingot.toolchain.compiler import Compiler, run_tool
-from ingot.toolchain.sources import groups_of, included_by
+from ingot.toolchain.sources import EXPORTS, groups_of, included_by
 
 _LEADING_COMMENT = re.compile(rb"^/\*.*?\*/", re.MULTILINE | re.DOTALL)
 """Those of kernels quote the model's source, which equal kernels need not share."""
@@ -111,7 +111,8 @@ class Recipe:
     def _links(self) -> list[list[str]]:
         objects, target, commands = list(self._units), self.compiler.target, []
         if target.library_file(self.name):
-            commands.append(self.compiler.link_command(objects, self.name, strip=self.ships))
+            inputs = [*objects, *self.sources.keys() & {EXPORTS}]
+            commands.append(self.compiler.link_command(inputs, self.name, strip=self.ships))
         if self.ships and (archive := target.archive_file(self.name)):
             flags = "rcs" if os.uname().sysname == "Darwin" else "rcsD"
             commands.append([*self.compiler.find_archiver(), flags, archive, *objects])

@@ -16,6 +16,7 @@ _EXECUTOR_FOLDER = _RUNTIME_FOLDER.with_name("executor")
 
 _RUNTIME = ("binding", "cpu", "launch", "loader", "pool", "session", "state", "system", "variant")
 _CORE = {*_RUNTIME, "compiled", "executor", "plan"} - {"variant"}
+EXPORTS = "exports.def"
 _TILES = ("tile", "tile_copy", "tile_dots", "tile_product")
 _ALSO_NEEDS = {
     "matmul": _TILES,
@@ -111,7 +112,16 @@ def groups_of(sources: Mapping[str, bytes], target: Target) -> list[Group]:
     ]
 
 
-def for_embedded(sources: Mapping[str, bytes], static_bytes: int) -> dict[str, bytes]:
+def for_target(
+    sources: Mapping[str, bytes], name: str, target: Target, static_bytes: int
+) -> dict[str, bytes]:
+    """With what only that target needs. `static_bytes` stand in for the heap, if it has none."""
+    if target.system == "windows":
+        functions = re.findall(r"IG_PUBLIC\((\w+)\)\(", sources["interface.h"].decode())
+        lines = ["EXPORTS", *(f"  {name}_{function}" for function in functions)]
+        return {**sources, EXPORTS: "".join(f"{line}\n" for line in lines).encode()}
+    if target.system != "none":
+        return dict(sources)
     settings = (
         "#define IG_EMBEDDED 1\n/* For models and sessions, in place of a heap. */\n"
         f"#ifndef IG_STATIC_BYTES\n#define IG_STATIC_BYTES {static_bytes}\n#endif\n"
