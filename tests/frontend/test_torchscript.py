@@ -182,6 +182,13 @@ def test_the_command_line_takes_shapes(options, status, text, tmp_path, capsys):
     assert text in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize("command", ["ops list", "ops trace", "ops coverage"])
+def test_the_commands_on_operators_take_shapes(command, tmp_path, capsys):
+    torch.jit.script(nn.Tanh()).save(tmp_path / "m.pt")
+    assert execute([*command.split(), str(tmp_path / "m.pt"), "--input", "3"]) == 0
+    assert "tanh" in capsys.readouterr().out
+
+
 def test_the_guide(tmp_path):
     guide = (Path(__file__).parents[2] / "docs/from-torchscript.md").read_text()
     commands = "".join(re.findall(r"```sh\n(.*?)```", guide, re.S))

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ingot.cli.examples import Shapes
 from ingot.cli.models import (
     Dynamic,
     Libraries,
@@ -56,6 +57,7 @@ def show(
 def coverage(
     model: OptionalModel = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     library: Libraries = None,
     decompose: Decompose = None,
     keep: Keep = None,
@@ -68,13 +70,15 @@ def coverage(
 ) -> None:
     """List how each operator of MODEL is supported, or without one each core ATen operator."""
     ranges = parse_ranges(dynamic or [])
-    if ranges and model is None:
-        raise typer.BadParameter("it needs a MODEL", param_hint="--dynamic")
+    if (ranges or shapes) and model is None:
+        raise typer.BadParameter(
+            "it needs a MODEL", param_hint="--dynamic" if ranges else "--input"
+        )
     if markdown and against:
         raise typer.BadParameter("it does not go with --against", param_hint="--markdown")
     old = Coverage.read(against) if against else None
     load_libraries(library)
-    source, examples = (None, None) if model is None else read_model(model, None)
+    source, examples = (None, None) if model is None else read_model(model, None, shapes)
     with shown_progress() as progress:
         progress("Trying operators")
         from ingot.decompose.coverage import core_coverage, model_coverage

@@ -7,6 +7,7 @@ from typing import Annotated, TypeAlias
 
 import typer
 
+from ingot.cli.examples import Shapes
 from ingot.cli.files import replaced
 from ingot.cli.inspection import EntryName, read_sample, subject_of
 from ingot.cli.models import (
@@ -40,12 +41,13 @@ def list_operators(
     gradients: Training = False,
     library: Libraries = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
 ) -> None:
     """List the operators, dtypes and classes in a model's graph."""
-    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library)
+    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
     with shown_progress() as progress:
         progress("Capturing the model")
         from ingot.frontend.capture import capture
@@ -68,6 +70,7 @@ def trace(
     gradients: Training = False,
     library: Libraries = None,
     dynamic: Dynamic = None,
+    shapes: Shapes = None,
     decompose: Decompose = None,
     keep: Keep = None,
     experimental: Experimental = False,
@@ -76,7 +79,8 @@ def trace(
     with shown_progress() as progress:
         progress("Capturing the model")
         options = {"gradients": gradients}
-        subject = subject_of(model, library, dynamic, options, decompose, keep, experimental)
+        policy = decompose, keep, experimental
+        subject = subject_of(model, library, dynamic, options, *policy, shapes=shapes)
         from ingot.inspection.reaching import differentiated, reached
         from ingot.selective.usage import usage
 
