@@ -38,6 +38,7 @@ def test_the_public_names():
         "Library",
         "compile",
         "build",
+        "pack",
         "explain",
         "jit",
         "load",

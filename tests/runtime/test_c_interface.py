@@ -85,7 +85,12 @@ def test_on_aarch64(folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("compiler", "language", "standard"),
-    [("gcc", "c", "c99"), ("clang", "c", "c99"), ("g++", "c++", "c++17")],
+    [
+        ("gcc", "c", "c99"),
+        ("clang", "c", "c99"),
+        ("g++", "c++", "c++17"),
+        ("clang++", "c++", "c++17"),
+    ],
 )
 def test_header_and_example_are_standard(folder, compiler, language, standard):
     need(compiler)

@@ -95,7 +95,8 @@ def find_compiler(name: str) -> Compiler:
 
 
 def zig_arguments(target: Target) -> Flags:
-    return ("cc", "-target", target.triple, "-g0")
+    """Without -g0, and for Windows -s, it would write paths into the objects."""
+    return ("cc", "-target", target.triple, "-g0", *["-s"] * (target.system == "windows"))
 
 
 def _zig() -> Flags | None:

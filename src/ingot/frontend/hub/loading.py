@@ -35,7 +35,7 @@ def load(name: str) -> Loaded:
     try:
         transformers: Any = importlib.import_module("transformers")
     except ImportError:
-        raise IngotError(f"{HUB}{name} needs transformers; pip install 'torch-ingot[hf]'") from None
+        raise IngotError(f"{HUB}{name} needs the hf extra; pip install transformers") from None
     place = os.path.expanduser(name)
     with _reported(name), _without_bars(transformers):
         config = _config(transformers, place)
