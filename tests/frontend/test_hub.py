@@ -108,7 +108,7 @@ def test_other_kinds_names_and_a_missing_extra(tmp_path, monkeypatch):
     with pytest.raises(ingot.UnsupportedError, match="an encoder and a decoder"):
         ingot.compile(saved("T5ForConditionalGeneration", tmp_path)[1])
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ingot.IngotError, match=r"torch-ingot\[hf\]"):
+    with pytest.raises(ingot.IngotError, match="needs the hf extra"):
         ingot.compile(f"hf:{tmp_path}")
 
 

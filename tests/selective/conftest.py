@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,8 +35,13 @@ def runtime(tmp_path_factory):
 
     def runtime(*arguments):
         if arguments not in built:
-            built[arguments] = tmp_path_factory.mktemp("runtime")
-            assert not execute(spelt(["runtime", *arguments, "-o", built[arguments]]))
+            folder = tmp_path_factory.mktemp("runtime")
+            line = spelt(["runtime", *arguments, "-o", folder])
+            if "--all" in arguments:  # Here it would take in the custom operators of other tests.
+                subprocess.run([sys.executable, "-m", "ingot", *line], check=True)
+            else:
+                assert not execute(line)
+            built[arguments] = folder
         return built[arguments]
 
     return runtime

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import tracemalloc
 from dataclasses import replace
@@ -90,6 +91,7 @@ def test_clang(monkeypatch):
 
 
 def test_a_missing_or_failing_compiler_gets_one_line(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     failing = script(tmp_path / "failing", "echo one >&2; echo 'error: two' >&2; exit 1")
     for variables, message in [
         ({"CC": "absent-cc -O1"}, "CC='absent-cc -O1' was not found"),
