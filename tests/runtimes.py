@@ -1,8 +1,10 @@
 """Runs Programs as data, in runtimes that never leave this process."""
 
+import contextlib
 import functools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from ingot.decompose.policy import Policy
 from ingot.decompose.user import IMPLEMENTED
@@ -12,12 +14,20 @@ from ingot.packing.c_runtime import generate_runtime
 from ingot.pipeline import pack_program
 from ingot.runtime.library import Library, Program
 from ingot.runtime.model import make_model
+from ingot.selective import choosing
 from ingot.selective.choosing import Selection
 from ingot.selective.reading import parse_list
 from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.objects import Recipe
 from ingot.toolchain.sources import executor_sources
 from ingot.toolchain.weights_file import write_memory
+
+
+def as_in_a_new_process(arguments):
+    """Here `--all` would take in the custom operators of other tests, broken ones too."""
+    if "--all" not in arguments:
+        return contextlib.nullcontext()
+    return mock.patch.multiple(choosing, NATIVES={}, CLASSES={})
 
 
 @functools.cache

@@ -1,10 +1,9 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from ingot.cli.application import execute
+from tests.runtimes import as_in_a_new_process
 
 MODELS = Path(__file__).with_name("models.py")
 
@@ -36,11 +35,8 @@ def runtime(tmp_path_factory):
     def runtime(*arguments):
         if arguments not in built:
             folder = tmp_path_factory.mktemp("runtime")
-            line = spelt(["runtime", *arguments, "-o", folder])
-            if "--all" in arguments:  # Here it would take in the custom operators of other tests.
-                subprocess.run([sys.executable, "-m", "ingot", *line], check=True)
-            else:
-                assert not execute(line)
+            with as_in_a_new_process(arguments):
+                assert not execute(spelt(["runtime", *arguments, "-o", folder]))
             built[arguments] = folder
         return built[arguments]
 

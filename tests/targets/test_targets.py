@@ -21,6 +21,7 @@ import ingot
 from examples import echo
 from examples.browser import model as browser_model
 from ingot.cli.application import execute
+from tests.runtimes import as_in_a_new_process
 
 AARCH64 = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 HEADLESS = (
@@ -37,7 +38,7 @@ def need_aarch64():
 
 
 def runtime(*arguments):
-    with kit.without_cc():
+    with kit.without_cc(), as_in_a_new_process(arguments):
         assert not execute(["runtime", *map(str, arguments)])
 
 
