@@ -30,7 +30,7 @@ def outcome(function, inputs, parameters=()):
     tensors = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
     leaves = [x for x in (*tree_leaves(inputs), *parameters) if getattr(x, "requires_grad", False)]
     roots, generator = [x for x in tensors if x.requires_grad], torch.Generator().manual_seed(1)
-    vectors = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in roots]
+    vectors = [torch.randn(x.shape, dtype=x.dtype, generator=generator).to(x.device) for x in roots]
     return {
         "result": result,
         "strides": [

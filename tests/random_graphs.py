@@ -1,4 +1,4 @@
-"""Random Graphs, to compare generated C with the interpreter..
+"""Random Graphs, to compare generated C with the interpreter.
 
 `python -m tests.random_graphs FIRST LAST [WAY]` checks the seeds in that range.
 """
@@ -29,7 +29,8 @@ LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 32, 35)
 class Generator:
     """All data are small whole numbers, so that every order of summing gives the same result."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, left_out=()):
+        self.left_out = left_out
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.builder, self.values, self.extra = Builder(), [], []
         self.top = self.builder
@@ -76,7 +77,7 @@ class Generator:
         for _ in range(steps):
             x = self.pick()
             moves = ANY_RANK + (WITH_AXES if x.rank else [])
-            result = self.random.choice(moves)(self, self.builder, x)
+            result = self.random.choice([x for x in moves if x not in self.left_out])(self, self.builder, x)
             if result and sizes.bounds(result.type.numel)[1] <= 200_000:
                 self.values.append(result)
 
@@ -264,8 +265,8 @@ WITH_AXES = [permute, permute, reshape, reshape, cut, join, pad, pool, reduce, n
 WITH_AXES += [normalize, scan, indexed, multiply, convolve, recur, order]
 
 
-def random_program(seed):
-    g = Generator(seed)
+def random_program(seed, left_out=()):
+    g = Generator(seed, left_out)
 
     while len(g.values) < 2:
         g.grow(g.random.randint(2, 16))

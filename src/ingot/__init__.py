@@ -4,7 +4,7 @@ from ingot.api import build, compile, pack
 from ingot.decompose.public import Decompositions, decomposition
 from ingot.errors import FormatError, IngotError, InputError, ToolchainError, UnsupportedError
 from ingot.inspection.public import explain, profile, verify
-from ingot.just_in_time.public import jit
+from ingot.just_in_time.public import jit, synchronize
 from ingot.library.public import Library
 from ingot.runtime import Model, load
 
@@ -25,5 +25,6 @@ __all__ = [
     "load",
     "pack",
     "profile",
+    "synchronize",
     "verify",
 ]

@@ -1,7 +1,7 @@
 """The compiler's stages in order, from a Program to C or to data."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +49,20 @@ _GRAPH_PASSES = (
 )
 
 
+@dataclass(frozen=True)
+class Machine:
+    """All that a Plan knows of the kind of machine that it is for."""
+
+    passes: Sequence[Callable[[Program], Program]]
+    traffic_cost: int
+    """Of storing an element and loading it again, in additions."""
+
+
+CPU = Machine(_GRAPH_PASSES, traffic_cost=8)
+GPU = Machine([x for x in _GRAPH_PASSES if x is not split_reductions], traffic_cost=256)
+"""Its schedule splits reductions itself, once it knows the sizes."""
+
+
 class Dump:
     """Writes each stage's text to a numbered file, if there is a folder for them."""
 
@@ -60,27 +74,32 @@ class Dump:
         if self._folder is None or (text := make_text()) == self._last:
             return
         self._last = text
+        self.write_file(f"{self._count:02}-{stage}.txt", text)
+
+    def write_file(self, name: str, text: str) -> None:
+        if self._folder is None:
+            return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / f"{self._count:02}-{stage}.txt").write_text(text, encoding="utf-8")
+            (self._folder / name).write_text(text, encoding="utf-8")
         except OSError as error:
             raise ToolchainError(f"cannot write the dump to {self._folder}: {error}") from None
 
 
-def optimized(program: Program) -> Iterator[tuple[str, Program]]:
+def optimized(program: Program, machine: Machine = CPU) -> Iterator[tuple[str, Program]]:
     """The name of each pass over Graphs, with the Program after it."""
-    for change in _GRAPH_PASSES:
+    for change in machine.passes:
         program = change(program)
         yield change.__name__.replace("_", "-"), program
 
 
-def make_plan(source: Program, dump: Dump) -> Plan:
+def make_plan(source: Program, dump: Dump, machine: Machine = CPU) -> Plan:
     dump.write("graph", partial(program_text, source))
     verify_program(source)
-    for stage, program in optimized(source):
+    for stage, program in optimized(source, machine):
         dump.write(stage, partial(program_text, program))
     verify_program(program)
-    plan = plan_memory(update_directly(schedule(program)))
+    plan = plan_memory(update_directly(schedule(program, machine.traffic_cost)))
     dump.write("plan", partial(plan_text, plan))
     verify_plan(plan)
     return plan

@@ -126,11 +126,7 @@ class _LoopBuilder:
         def update(scope: Scope, updates: Value, index: Index) -> None:
             value = self._value(scope, updates, index)
             address = layout.offset(result, self._picked(scope, node, index), self.orders)
-            if op.combiner:
-                old = self._temp(value.dtype)
-                scope.add(Load(old, self.memory[result], address))
-                value = self._apply(scope, Pointwise(op.combiner.function), old.dtype, old, value)
-            scope.add(Store(self.memory[result], address, value))
+            scope.add(Store(self.memory[result], address, value, op.combiner))
 
         point = tuple(self._counter(size) for size in self.kernel.domain)
         self._nest(self.root, point, [(node.inputs[1], point)], _Nest(update), refine=False)

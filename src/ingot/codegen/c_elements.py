@@ -37,7 +37,9 @@ def vector_store(pointer: str, stride: str, value: str, dtype: DType) -> str:
     return f"ig_store_{_adjacent(dtype)}({pointer}, {value}, count);"
 
 
-def scalar_expression(op: Elementwise, operands: Sequence[str], dtype: DType) -> str:
+def scalar_expression(
+    op: Elementwise, operands: Sequence[str], dtype: DType, on_gpu: bool = False
+) -> str:
     """`dtype` is that of the last operand."""
     if isinstance(op, Cast):
         return _scalar_cast(operands[0], dtype, op.dtype)
@@ -47,7 +49,7 @@ def scalar_expression(op: Elementwise, operands: Sequence[str], dtype: DType) ->
         return scalar_load(same, op.dtype)
     if not isinstance(op, Pointwise):
         return operands[0]
-    spelling = op.function.spelling(dtype)
+    spelling = op.function.spelling(dtype, on_gpu)
     assert spelling is not None
     suffix = "" if dtype is DType.float64 else "f"
     text = spelling.format(*operands, f=suffix, dtype=dtype, bits=8 * item_size(dtype))

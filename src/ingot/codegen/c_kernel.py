@@ -38,7 +38,7 @@ class KernelSource:
     """What must come before it, once in each file."""
 
 
-def kernel_name(kernel: Kernel, number: int) -> str:
+def kernel_name(kernel: Kernel, number: int | str) -> str:
     def short(node: Node) -> str:
         parts = node.origin.operator.replace("::", ".").split(".")
         return parts[1].strip("_") if len(parts) > 1 else op_name(node.op)
@@ -78,7 +78,7 @@ def print_kernel(
         run = ["(void)begin, (void)end, (void)scratch;", *body]
         parts = [function(_DIVIDE.format(name), divide), function(_RUN.format(name), run)]
     parts.append(f"const ig_kernel IG_LINK_NAME({name}) = {{{name}_divide, {name}_run}};\n")
-    text = _description(kernel) + "\n" + "\n".join(parts)
+    text = description(kernel) + "\n" + "\n".join(parts)
     return KernelSource(name, text, library, tuple(headers), tuple(filter(None, definitions)))
 
 
@@ -87,7 +87,7 @@ def _working_nodes(kernel: Kernel) -> list[Node]:
     return sorted(working, key=lambda node: node is not kernel.library_node)
 
 
-def _description(kernel: Kernel) -> str:
+def description(kernel: Kernel) -> str:
     body = kernel.body
     reads, writes = (", ".join(str(x.type) for x in side) for side in (body.params, body.results))
     origins = dict.fromkeys(str(x.origin) for x in _working_nodes(kernel) if x.origin.operator)

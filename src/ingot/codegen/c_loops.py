@@ -88,9 +88,13 @@ class _Printer:
             case Load(result, memory, address):
                 place = f"{memory}[{self._address(memory, address)}]"
                 yield self._assign(result, c_elements.scalar_load(place, memory.dtype))
-            case Store(memory, address, value):
-                place = f"{memory}[{self._address(memory, address)}]"
-                yield c_elements.scalar_store(place, self._element(value), memory.dtype)
+            case Store(memory, address, value, combiner):
+                place, text = f"{memory}[{self._address(memory, address)}]", self._element(value)
+                if combiner:
+                    both = [f"({c_elements.scalar_load(place, memory.dtype)})", text]
+                    op = Pointwise(combiner.function)
+                    text = c_elements.scalar_expression(op, both, memory.dtype)
+                yield c_elements.scalar_store(place, text, memory.dtype)
             case Reserve(memory):
                 kind, offset = memory_type(memory.dtype), self._size(self.scratch[memory])
                 yield f"{kind} *restrict {memory} = ({kind} *)((char *)scratch + {offset});"

@@ -36,8 +36,8 @@ def loop_lines(block: Block, indent: str = "    ") -> Iterator[str]:
                 yield f"{indent}{result}: {result.dtype} = {op_name(op)}({arguments})"
             case Load(result, memory, address):
                 yield f"{indent}{result}: {result.dtype} = {memory}[{address}]"
-            case Store(memory, address, value):
-                yield f"{indent}{memory}[{address}] = {value}"
+            case Store(memory, address, value, combiner):
+                yield f"{indent}{memory}[{address}] {combiner.name if combiner else ''}= {value}"
             case Locate(symbol, index, limit, wraps):
                 yield f"{indent}{symbol} = locate({index}, {limit}, wraps={wraps})"
             case Define(symbol, size):

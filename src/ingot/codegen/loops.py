@@ -72,6 +72,19 @@ class Store:
     memory: Memory
     address: Size
     value: Temp
+    combiner: Combiner | None = None
+    """How the value meets what is there; None replaces it."""
+
+
+@dataclass(frozen=True)
+class Move:
+    """Copies `count` adjacent elements in one access. Both addresses are multiples of `count`."""
+
+    target: Memory
+    to: Size
+    source: Memory
+    start: Size
+    count: int
 
 
 @dataclass(frozen=True)
@@ -143,8 +156,8 @@ class Loop:
         return self.counter.extent
 
 
-Statement: TypeAlias = (
-    Literal | Formula | Apply | Load | Store | Prefetch | Locate | Define | Reserve | Sort | Loop
+Statement: TypeAlias = (Literal | Formula | Apply | Load | Locate | Define | Reserve | Loop) | (
+    Store | Move | Prefetch | Sort
 )
 Block: TypeAlias = tuple[Statement, ...]
 
@@ -165,6 +178,8 @@ def formulas(statement: Statement) -> tuple[Size, ...]:
             return (address,)
         case Loop(start=first, stop=second) | Sort(count=first, keep=second):
             return (first, second)
+        case Move(to=first, start=second):
+            return (first, second)
     return ()
 
 
@@ -178,6 +193,8 @@ def uses(statement: Statement) -> set[Variable]:
             used.add(memory)
         case Store(memory=memory, value=value):
             used.update((memory, value))
+        case Move(target=target, source=source):
+            used.update((target, source))
         case Locate(index=value) | Loop(fold=Fold(value=value)):
             used.add(value)
     return used
@@ -186,7 +203,7 @@ def uses(statement: Statement) -> set[Variable]:
 def result_of(statement: Statement) -> Variable | None:
     if isinstance(statement, Loop):
         return statement.fold.result if statement.fold else None
-    return None if isinstance(statement, Store | Sort | Prefetch) else statement.result
+    return None if isinstance(statement, Store | Move | Sort | Prefetch) else statement.result
 
 
 def writes_result(statement: Statement) -> bool:

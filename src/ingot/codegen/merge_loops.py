@@ -15,7 +15,7 @@ def merge_loops(block: Block) -> Block:
 def _merged(outer: Loop) -> Loop:
     if len(outer.body) != 1 or not isinstance(inner := outer.body[0], Loop):
         return outer
-    if outer.after or inner.after or not _same_fold(outer, inner):
+    if outer.after or inner.after or not same_fold(outer, inner):
         return outer
 
     def advances_evenly(size: Size) -> bool:
@@ -32,7 +32,7 @@ def _merged(outer: Loop) -> Loop:
     return Loop(counter, 0, outer.extent * inner.extent, body, fold)
 
 
-def _same_fold(outer: Loop, inner: Loop) -> bool:
+def same_fold(outer: Loop, inner: Loop) -> bool:
     if outer.fold and inner.fold:
         return (outer.fold.value, outer.fold.combiner) == (inner.fold.result, inner.fold.combiner)
     return not outer.fold and not inner.fold

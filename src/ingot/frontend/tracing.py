@@ -70,10 +70,17 @@ def _signature(leaf: Any) -> Hashable:
     return leaf if isinstance(leaf, Expr) else repr(leaf)  # As text, 1, 1.0 and True all differ.
 
 
+def _on_cpu(leaf: Any) -> Any:
+    """Values have no device, so their stand-ins are all on the CPU."""
+    return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
+
+
 def _trace(rule: Rule, call: Call, examples: Mapping[Symbol, int]) -> Trace:
     def run(*inputs: Any) -> Any:
         remaining = iter(inputs)
-        filled = map_leaves(lambda x: next(remaining) if is_operand(x) else x, call.arguments)
+        filled = map_leaves(
+            lambda x: next(remaining) if is_operand(x) else _on_cpu(x), call.arguments
+        )
         listed = tuple(list(x) if isinstance(x, tuple) else x for x in filled)
         result = Call(call.operator, listed).apply(rule.function)
         if result is NotImplemented:

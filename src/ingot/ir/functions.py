@@ -44,14 +44,18 @@ class Function:
     """Whether an integer 0 as the second operand is an error."""
     definition: str = field(default="", repr=False)
     """C that its spelling needs, unless the runtime's headers have it."""
+    gpu: Spellings = field(default_factory=dict, repr=False)
+    """Where a GPU needs another spelling. Its compilers do not let signed integers wrap."""
 
-    def spelling(self, dtype: DType) -> str | None:
-        return next((text for accepted, text in self.scalar.items() if dtype in accepted), None)
+    def spelling(self, dtype: DType, on_gpu: bool = False) -> str | None:
+        rows = (*(self.gpu.items() if on_gpu else ()), *self.scalar.items())
+        return next((text for accepted, text in rows if dtype in accepted), None)
 
 
 def _operator(name: str, symbol: str, accepted: frozenset[DType], evaluate: Any) -> Function:
     text = f"{{0}} {symbol} {{1}}"
-    return Function(name, 2, {accepted: text}, text, evaluate)
+    wrapping = {INTEGERS: f"(uint64_t){text}"} if accepted is NUMBERS else {}
+    return Function(name, 2, {accepted: text}, text, evaluate, gpu=wrapping)
 
 
 def _comparison(name: str, symbol: str, evaluate: Any) -> Function:
@@ -63,13 +67,11 @@ def _exact(name: str, libm: str, evaluate: Any, cost: int = 1) -> Function:
     return Function(name, 1, {FLOATS: f"{libm}{{f}}({{0}})"}, f"ig_{name}({{0}})", evaluate, cost)
 
 
-def _approximate(name: str, evaluate: Any, double: str | None = None) -> Function:
+def _approximate(name: str, evaluate: Any, libm: str | None = None) -> Function:
     """Scalar float32 runs the vector code too, so that no result depends on how it was fused."""
-    scalar = {
-        frozenset({DType.float32}): f"ig_{name}(ig_splat({{0}}))[0]",
-        frozenset({DType.float64}): double or f"{name}({{0}})",
-    }
-    return Function(name, 1, scalar, f"ig_{name}({{0}})", evaluate, cost=16)
+    by_libm = {FLOATS: libm or f"{name}{{f}}({{0}})"}
+    scalar = {frozenset({DType.float32}): f"ig_{name}(ig_splat({{0}}))[0]", **by_libm}
+    return Function(name, 1, scalar, f"ig_{name}({{0}})", evaluate, cost=16, gpu=by_libm)
 
 
 def _libm(name: str, evaluate: Any, arity: int = 1) -> Function:
@@ -144,9 +146,14 @@ _TABLE = (
     _operator("sub", "-", NUMBERS, np.subtract),
     _operator("mul", "*", NUMBERS, np.multiply),
     Function("div", 2, {FLOATS: "{0} / {1}"}, "{0} / {1}", np.divide, cost=6),
-    Function("neg", 1, {NUMBERS: "-{0}"}, "-{0}", np.negative),
+    Function("neg", 1, {NUMBERS: "-{0}"}, "-{0}", np.negative, gpu={SIGNED: "-(uint64_t){0}"}),
     Function(
-        "abs", 1, {FLOATS: "fabs{f}({0})", SIGNED: "{0} < 0 ? -{0} : {0}"}, "ig_abs({0})", np.abs
+        "abs",
+        1,
+        {FLOATS: "fabs{f}({0})", SIGNED: "{0} < 0 ? -{0} : {0}"},
+        "ig_abs({0})",
+        np.abs,
+        gpu={SIGNED: "ig_magnitude({0})"},
     ),
     Function(
         "copysign", 2, {FLOATS: "copysign{f}({0}, {1})"}, "ig_copysign({0}, {1})", np.copysign
@@ -203,7 +210,7 @@ _TABLE = (
     _approximate("log10", np.log10),
     _approximate("log1p", np.log1p),
     _approximate("tanh", np.tanh),
-    _approximate("sigmoid", lambda x: 1 / (1 + np.exp(-x)), double="1 / (1 + exp(-{0}))"),
+    _approximate("sigmoid", lambda x: 1 / (1 + np.exp(-x)), libm="1 / (1 + exp{f}(-{0}))"),
     _approximate("erf", _each(math.erf)),
     _approximate("sin", np.sin),
     _approximate("cos", np.cos),

@@ -121,10 +121,17 @@ class Symbol(Atom):
     """A dynamic size with its inclusive range. See `counter` for the other kind of symbol."""
 
     def __init__(
-        self, name: str, low: int = 0, high: int = LARGEST_SIZE, extent: Size | None = None
+        self,
+        name: str,
+        low: int = 0,
+        high: int = LARGEST_SIZE,
+        extent: Size | None = None,
+        likely: int | None = None,
     ) -> None:
         self.name, self.low, self.high, self.extent = name, low, high, extent
+        self.likely = min(max(likely or _TYPICAL_SIZE, low), high)
         self.key = f"{name}[{low}:{high}]" if extent is None else f"{name}[{_key(extent)}]"
+        self.key += f"~{likely}" if likely else ""
         self.bounds = (low, high)
         self.symbols = frozenset({self})
 
@@ -323,7 +330,7 @@ def substitute(size: Size, replacements: Mapping[Symbol, Size]) -> Size:
 
 def typical(size: Size) -> int:
     """A likely value, for heuristics. No result may depend on it."""
-    return int(evaluate(size, lambda symbol: min(max(_TYPICAL_SIZE, symbol.low), symbol.high)))
+    return int(evaluate(size, lambda symbol: symbol.likely))
 
 
 def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:

@@ -70,7 +70,7 @@ def compile_function(
         # AOTAutograd's wrapper would have nothing to do, and takes longer than a small model.
         graph = compiled.graphs["inference"]
         requires_grad = any(getattr(x, "requires_grad", False) for x in examples)
-        if not graph.left and not (requires_grad and torch.is_grad_enabled()):
+        if graph.is_whole and not (requires_grad and torch.is_grad_enabled()):
             compiled.run = graph.run
     return compiled
 

@@ -1,5 +1,6 @@
 """Compiles ATen graphs for one function, and keeps account of what is left to PyTorch."""
 
+import functools
 import itertools
 import logging
 import operator
@@ -14,15 +15,20 @@ from torch.fx import GraphModule, Node
 from ingot.decompose import names
 from ingot.decompose.public import policy_of
 from ingot.errors import ToolchainError
-from ingot.frontend.arguments import leaves
 from ingot.frontend.capture import tracing_alone
+from ingot.frontend.control_flow import HIGHER_ORDER
+from ingot.frontend.devices import gpu_of
 from ingot.frontend.diagnostics import Problem, unsupported
 from ingot.frontend.lowering import RefusedError
-from ingot.frontend.origins import origin_of
+from ingot.frontend.origins import operator_name, origin_of
 from ingot.frontend.tensors import dtype_of
-from ingot.just_in_time.partition import Partition, is_free
+from ingot.gpu.driver import UnavailableError
+from ingot.just_in_time.on_cpu import OnCpu
+from ingot.just_in_time.on_gpu import OnGpu
+from ingot.just_in_time.partition import Partition, device_of, is_free, tensors_of
 from ingot.just_in_time.recycling import Recycler
 from ingot.just_in_time.segment import Imported, Native, Segment, Subgraph, import_subgraph
+from ingot.just_in_time.vendor import BY_PYTORCH
 from ingot.options import JitOptions
 from ingot.runtime.library import MAX_RANK
 from ingot.runtime.sessions import requested_threads
@@ -34,7 +40,9 @@ _LOG = logging.getLogger("ingot")
 class CompiledGraph:
     run: Callable[..., Any]
     left: tuple[Problem, ...]
-    """What runs in PyTorch, and why."""
+    """What falls back to PyTorch, and why."""
+    is_whole: bool
+    """Whether PyTorch runs none of it, not even through a vendor's library."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,8 @@ class GraphCompiler:
         listed = (names.canonical(name) for name in options.torch_executed_ops)
         self.torch_executed = {overload for name in listed for overload in names.overloads(name)}
         self._logged: set[tuple[str, str]] = set()
+        self._lacks: set[str] = set()
+        """The reasons that are about a device, and so hold for every operator."""
         self._recycler = Recycler()
 
     def cut(self, module: GraphModule) -> Cut:
@@ -72,33 +82,48 @@ class GraphCompiler:
 
     def compile(self, module: GraphModule, role: str) -> CompiledGraph:
         with tracing_alone():
-            cut = self.cut(module)
-            self._report(cut.left)
-
-            def load(imported: Imported) -> Native:
-                threads = requested_threads(self.options.threads)
-                dump = self._dump_folder(role, module)
-                # In inference, results that were kept would outweigh all that is alive at once.
-                recycler = None if role == "inference" else self._recycler
-                return Native(imported, f"ingot::{role}", threads, dump, recycler)
-
+            cut, calls = self.cut(module), {}
+            fallbacks = tuple(x for x in cut.left if x.reason != BY_PYTORCH)
+            self._report(fallbacks)
             guarded = self._guards_arguments and role != "backward"
-            calls = {
-                level: Segment(cut.subgraphs[level], load(x), self.policy, load, guarded).call_for
-                for level, x in sorted(cut.imports.items())
-            }
-            return CompiledGraph(cut.partition.stitched(calls), cut.left)
+            for level, imported in sorted(cut.imports.items()):
+                subgraph = cut.subgraphs[level]
+                load = functools.partial(self._load, role, module, subgraph.device)
+                calls[level] = Segment(
+                    subgraph, load(imported), self.policy, load, guarded
+                ).call_for
+            return CompiledGraph(cut.partition.stitched(calls), fallbacks, not cut.left)
+
+    def _load(
+        self, role: str, module: GraphModule, device: torch.device, imported: Imported
+    ) -> Native:
+        assert imported.entry is not None
+        dump, name = self._dump_folder(role, module), f"ingot::{role}"
+        if gpu := gpu_of(device):
+            return Native(imported, OnGpu(imported.entry, gpu, device, dump), name)
+        # In inference, results that were kept would outweigh all that is alive at once.
+        recycler = None if role == "inference" else self._recycler
+        threads = requested_threads(self.options.threads)
+        return Native(imported, OnCpu(imported.entry, threads, dump, recycler), name)
 
     def _barred(self, module: GraphModule) -> Iterator[tuple[Node, str]]:
+        devices = {x.device for x in tensors_of(module.graph.nodes)}
+        lacking = {device: why for device in devices if (why := _why_lacking(device))}
+        self._lacks.update(lacking.values())
+        has_gpu = any(device.type != "cpu" for device in devices)
         for node in module.graph.nodes:
             if node.op != "call_function" or node.target is operator.getitem:
                 continue
-            examples = leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
-            flaws = (_flaw(x) for x in examples if isinstance(x, torch.Tensor))
+            tensors = tensors_of([node, *node.all_input_nodes])
+            flaws = (lacking.get(x.device) or _flaw(x) for x in tensors)
             if node.target in self.torch_executed:
                 yield node, "it is in torch_executed_ops"
             elif flaw := next(filter(None, flaws), None):
                 yield node, flaw
+            elif has_gpu and _is_for_the_host(node):
+                yield node, BY_PYTORCH
+            elif _is_control_flow(node) and gpu_of(device_of(node)):
+                yield node, "control flow would have to wait for the GPU; use torch.where"
 
     def _too_small(self, partition: Partition) -> Iterator[tuple[Node, Problem]]:
         least = self.options.min_block_size
@@ -113,7 +138,12 @@ class GraphCompiler:
             raise unsupported(
                 problems, "With fallback=False, Ingot may not leave these to PyTorch:"
             )
-        new = [x for x in problems if (x.origin.operator, x.reason) not in self._logged]
+        for lack in sorted({x.reason for x in problems} & self._lacks):
+            if ("", lack) not in self._logged:
+                self._logged.add(("", lack))
+                _LOG.warning("Ingot leaves a graph to PyTorch: %s", lack)
+        own = (x for x in problems if x.reason not in self._lacks)
+        new = [x for x in own if (x.origin.operator, x.reason) not in self._logged]
         self._logged.update((x.origin.operator, x.reason) for x in new)
         if new:
             _LOG.warning("%s", unsupported(new, "Ingot leaves these operators to PyTorch:"))
@@ -137,9 +167,28 @@ class GraphCompiler:
         return folder
 
 
+def _why_lacking(device: torch.device) -> str | None:
+    try:
+        gpu_of(device)
+    except UnavailableError as error:
+        return str(error)
+    return None
+
+
+def _is_for_the_host(node: Node) -> bool:
+    """Whether it copies between devices, or computes a scalar on the CPU beside a GPU's work."""
+    results, device = tensors_of([node]), device_of(node)
+    foreign = (x for x in tensors_of(node.all_input_nodes) if x.device != device)
+    is_scalar = bool(results) and all(x.is_cpu and not x.ndim for x in results)
+    return is_scalar or any(x.ndim or not x.is_cpu for x in foreign)
+
+
+def _is_control_flow(node: Node) -> bool:
+    is_higher_order = getattr(node.target, "namespace", None) == "higher_order"
+    return is_higher_order and operator_name(node) in HIGHER_ORDER
+
+
 def _flaw(example: torch.Tensor) -> str | None:
-    if example.device.type != "cpu":
-        return f"it works on the device {example.device.type}, and Ingot compiles for the CPU"
     if example.layout is not torch.strided or example.is_nested:
         return "only dense tensors are supported; use to_dense() or padding"
     if example.ndim >= MAX_RANK:

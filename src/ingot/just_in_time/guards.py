@@ -50,8 +50,15 @@ class Sizes:
 
 
 def _modes() -> dict[str, object]:
-    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return {"autocast": autocast, "the default dtype": torch.get_default_dtype()}
+    def autocast(device: str) -> object:
+        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+
+    return {
+        "autocast": autocast("cpu"),
+        "autocast on the GPU": autocast("cuda"),
+        "deterministic mode": torch.are_deterministic_algorithms_enabled(),
+        "the default dtype": torch.get_default_dtype(),
+    }
 
 
 class Guard:

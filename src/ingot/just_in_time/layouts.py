@@ -1,7 +1,7 @@
 """Lets a Graph read and write tensors where eager PyTorch keeps them, whatever their strides."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -23,18 +23,27 @@ class Placement:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
+
+    def describes(self, tensor: torch.Tensor) -> bool:
+        return (tensor.shape, tensor.dtype, tensor.device) == (self.shape, self.dtype, self.device)
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether the elements of `tensor`, which has this shape, lie as they would here."""
-        plain = not tensor.is_neg() and not tensor.is_conj()
+        plain = not tensor.is_neg() and not tensor.is_conj() and tensor.device == self.device
         return plain and self.lies_like(tensor.stride())
 
     def lies_like(self, strides: tuple[int, ...]) -> bool:
         rows = zip(self.shape, self.strides, strides, strict=True)
         return 0 in self.shape or all(size == 1 or ours == theirs for size, ours, theirs in rows)
 
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        target = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        target = self.empty()
+        if tensor.is_cpu and not target.is_cpu and tensor.numel() == 1:
+            return target.fill_(tensor.item())  # A copy would wait for the device.
         once = tuple(slice(None) if stride else slice(1) for stride in self.strides)
         target[once].copy_(tensor.detach()[once])
         return target
@@ -45,10 +54,12 @@ class Strided:
     type: TensorType
     strides: Shape
     dtype: torch.dtype
+    device: torch.device
 
     @staticmethod
     def of(example: torch.Tensor, table: SizeTable) -> "Strided":
-        return Strided(table.type(example), table.shape(example.stride()), example.dtype)
+        strides = table.shape(example.stride())
+        return Strided(table.type(example), strides, example.dtype, example.device)
 
     @cached_property
     def order(self) -> list[int]:
@@ -61,12 +72,11 @@ class Strided:
     @cached_property
     def dense(self) -> "Strided":
         """With its axes in the same order, but without gaps or repeats."""
-        return Strided(self.type, indexing.dense_strides(self.type.shape, self.order), self.dtype)
+        return replace(self, strides=indexing.dense_strides(self.type.shape, self.order))
 
     def at(self, known: Mapping[Symbol, int]) -> Placement:
-        return Placement(
-            concrete(self.type.shape, known), concrete(self.strides, known), self.dtype
-        )
+        shape, strides = concrete(self.type.shape, known), concrete(self.strides, known)
+        return Placement(shape, strides, self.dtype, self.device)
 
     def read(self, builder: Builder) -> Value | Complex:
         """Adds a parameter for the tensor's memory, and gives the tensor as a view of that."""

@@ -8,8 +8,7 @@ result that is a view in eager is therefore a true view here, of the same base.
 import contextlib
 import functools
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +50,18 @@ def _is_number(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch_private.Symbolic | bool | int | float)
 
 
-_HANDLE = torch.empty((), dtype=torch.uint64, device="meta")
+def tensors_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    examples = leaves([node.meta.get("val") for node in nodes])
+    return [example for example in examples if isinstance(example, torch.Tensor)]
+
+
+def device_of(node: Node) -> torch.device:
+    """That of its result, or else of its operand."""
+    return next((x.device for x in tensors_of([node, *node.all_input_nodes])), _CPU)
+
+
+_CPU = torch.device("cpu")
+_HANDLE = torch.empty((), dtype=torch.uint64, device=_CPU)
 
 
 def _is_object(node: Node) -> bool:
@@ -81,6 +91,7 @@ class _Source:
 class Part:
     """The nodes of one segment."""
 
+    device: torch.device
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[Node, None] = field(default_factory=dict)
     inputs: list[Node] = field(default_factory=list)
@@ -91,8 +102,9 @@ class Part:
 
 class Partition:
     def __init__(self, module: GraphModule, excluded: Collection[Node]) -> None:
-        self.parts: defaultdict[int, Part] = defaultdict(Part)
+        self.parts: dict[int, Part] = {}
         self._module, self._table = module, SizeTable()
+        self._is_on_gpu = any(not x.is_cpu for x in tensors_of(module.graph.nodes))
         self._sources: dict[Any, _Source] = {}
         self._levels: dict[Node, int] = {}
         self._free: set[Node] = set()
@@ -125,7 +137,9 @@ class Partition:
                 level += level % 2
                 self._outside.append(node)
         elif node.op != "output":
-            level |= 1
+            level, device = level | 1, device_of(producer)
+            while self.parts.setdefault(level, Part(device)).device != device:
+                level += 2
             self.parts[level].nodes.append(node)
         self._levels[node] = level
 
@@ -148,8 +162,11 @@ class Partition:
             if formula is not None and formula.is_Symbol and formula not in self._sources:
                 low, high = torch_private.size_range(size)
                 low = max(low, 0 if method else -LARGEST_SIZE)
-                symbol = Symbol(f"size{len(self._sources)}", int(low), int(min(high, LARGEST_SIZE)))
+                bounds = int(low), int(min(high, LARGEST_SIZE))
                 hint = torch_private.example_size(size)
+                # What a GPU should fuse depends on the order of magnitude.
+                likely = 1 << hint.bit_length() if hint and self._is_on_gpu else None
+                symbol = Symbol(f"size{len(self._sources)}", *bounds, likely=likely)
                 value = sizes.typical(symbol) if hint is None else hint
                 self._sources[formula] = _Source(symbol, value, node, method, axis)
                 self._table.define(formula, symbol)
@@ -195,7 +212,9 @@ class Partition:
         graph.output([copies[node] for node in part.outputs])
         examples = {symbol: source.example for symbol, source in part.symbols.items()}
         direct = all(node.op == "placeholder" for node in part.inputs)
-        return Subgraph(GraphModule(self._module, graph), self._table, examples, direct)
+        return Subgraph(
+            GraphModule(self._module, graph), self._table, examples, direct, part.device
+        )
 
     def _is_size(self, node: Node) -> bool:
         example = node.meta.get("val")
@@ -220,7 +239,9 @@ class Partition:
             if not _is_number(node):
                 return copies[node]
             dtype = number_dtype(node.meta["val"])
-            return graph.call_function(torch.tensor, (copies[node],), {"dtype": dtype})
+            return graph.call_function(
+                torch.tensor, (copies[node],), {"dtype": dtype, "device": "cpu"}
+            )
 
         def add_segment(level: int) -> None:
             part = self.parts[level]

@@ -1,6 +1,7 @@
-"""`ingot.jit`. It imports PyTorch only when it is used."""
+"""`ingot.jit` and `ingot.synchronize`. They import PyTorch only when they are used."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -33,6 +34,15 @@ def jit(
     from ingot.just_in_time.wrappers import wrap
 
     return wrap(function_or_module, kinds, parsed)
+
+
+def synchronize() -> None:
+    """Waits for the GPUs that Ingot has used, and raises the `InputError` of any fault on one.
+
+    A compiled call never waits, so a bad index is otherwise reported by some later call.
+    """
+    if devices := sys.modules.get("ingot.frontend.devices"):
+        devices.synchronize()
 
 
 def _kinds(strategy: Any) -> tuple[str, ...]:

@@ -3,17 +3,16 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ingot import toolchain
 from ingot.errors import InputError
 from ingot.frontend import arithmetic, torch_private
 from ingot.frontend.capture import tracing_alone
+from ingot.frontend.devices import gpu_of
 from ingot.frontend.diagnostics import Problem, unsupported
 from ingot.frontend.importer import Importer
 from ingot.frontend.lowering import RuntimeNumber
@@ -24,21 +23,17 @@ from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import TensorType
-from ingot.ir.primitives import concrete
-from ingot.ir.program import Binding, Entry, Program, Signature
+from ingot.ir.program import Binding, Entry, Signature
 from ingot.ir.sizes import Symbol
 from ingot.just_in_time.layouts import Placement, Strided
-from ingot.just_in_time.recycling import Recycler, new_tensor
-from ingot.just_in_time.team import team_for
-from ingot.pipeline import compile_program
+from ingot.just_in_time.vendor import FusibleBuilder, FusibleChooser
 from ingot.runtime import operands
-from ingot.runtime.calls import caller_for, describe_ports
-from ingot.runtime.sessions import Sessions
 
 _REMEMBERED_SIZES = 256
 _MOST_VARIANTS = 8
 
 Run: TypeAlias = Callable[..., list[torch.Tensor]]
+OnPorts: TypeAlias = Callable[[tuple[Any, ...]], None]
 
 
 @dataclass(frozen=True)
@@ -53,6 +48,8 @@ class Subgraph:
     examples: Mapping[Symbol, int]
     reads_only_arguments: bool
     """Whether its parameters are all parameters of the whole graph too."""
+    device: torch.device
+    """Of its results. A parameter that lies elsewhere, as a number does, is brought there."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +67,8 @@ def import_subgraph(
     subgraph: Subgraph, examples: Mapping[Symbol, int], chooser: Chooser
 ) -> Imported:
     builder, table, graph = Builder(), subgraph.table, subgraph.module.graph
+    if gpu_of(subgraph.device):
+        builder, chooser = FusibleBuilder(), FusibleChooser(chooser)
     inputs, arguments = [], list[Any]()
     for node in graph.find_nodes(op="placeholder"):
         example = node.meta["val"]
@@ -78,7 +77,7 @@ def import_subgraph(
             arguments.append(inputs[-1].read(builder))
         else:
             dtype = number_dtype(example)
-            inputs.append(Strided.of(torch.empty((), dtype=dtype), table))
+            inputs.append(Strided.of(torch.empty((), dtype=dtype, device="cpu"), table))
             arguments.append(RuntimeNumber(arithmetic.in_memory(builder, inputs[-1].read(builder))))
     bindings = []
     for symbol in examples:
@@ -91,7 +90,7 @@ def import_subgraph(
         return Imported(None, importer.problems)
     given = (node.meta["val"] for node in graph.output_node().all_input_nodes)
     tensors = (x if torch.is_tensor(x) else torch.empty((), dtype=number_dtype(x)) for x in given)
-    outputs = [Strided.of(example, table) for example in tensors]
+    outputs = [replace(Strided.of(x, table), device=subgraph.device) for x in tensors]
     results = [x.value if isinstance(x, RuntimeNumber) else x for x in results]
     written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
     signature = Signature(
@@ -111,61 +110,39 @@ def number_dtype(example: object) -> torch.dtype:
     return torch.int64 if isinstance(example, int | torch.SymInt) else torch.float64
 
 
-class Native:
-    """An imported graph, compiled and loaded."""
+class Executable(Protocol):
+    """An imported graph, compiled for one device."""
 
-    def __init__(
-        self,
-        imported: Imported,
-        name: str,
-        threads: int | None,
-        dump: Path | None,
-        recycler: Recycler | None,
-    ) -> None:
-        self._recycler, self._identity = recycler, object()
-        assert imported.entry is not None
-        self.imported, self._signature = imported, imported.entry.signature
-        graph, self._name = imported.entry.graph, name
-        self._ports = [value.type for value in graph.params + graph.results]
-        artifact = compile_program(Program((imported.entry,)), dump=dump, progress=lambda _: None)
-        program = toolchain.load_program(artifact, {}, dump=dump)
-        (signature,) = program.signatures()
-        threads = threads or torch.get_num_threads()
-        largest = max((sizes.typical(port.numel) for port in self._ports), default=0)
-        lent = team_for(threads, artifact.entries[0].calls, largest)
-        self._run = caller_for(Sessions(program, threads, lent), signature).on_tensors
+    def for_sizes(self, known: Mapping[Symbol, int]) -> OnPorts: ...
+
+    def maker(self, position: int, dense: Placement) -> Callable[[], torch.Tensor]:
+        """What makes the tensor for a result."""
+
+
+@dataclass(frozen=True)
+class Native:
+    imported: Imported
+    executable: Executable
+    name: str
 
     def unmet_condition(self, known: Mapping[Symbol, int]) -> str | None:
-        conditions = self._signature.conditions
+        assert self.imported.entry is not None
+        conditions = self.imported.entry.signature.conditions
         unmet = (x.text for x in conditions if sizes.evaluate(x.margin, known.__getitem__) < 0)
         return next(unmet, None)
-
-    def call_for(self, known: Mapping[Symbol, int], is_guarded: bool) -> Run:
-        """A guarded call's tensors have the same metadata every time."""
-        ports = describe_ports([(x.dtype, concrete(x.shape, known)) for x in self._ports])
-        run = functools.partial(self._run, ports)
-        return SizedCall(self.imported, self._name, known, run, self._maker, is_guarded).run
-
-    def _maker(self, position: int, dense: Placement) -> Callable[[], torch.Tensor]:
-        if self._recycler is None:
-            return new_tensor(dense)
-        return self._recycler.maker((self._identity, position), dense)
 
 
 class SizedCall:
     """All that follows from the values of the symbols, worked out once."""
 
     def __init__(
-        self,
-        imported: Imported,
-        name: str,
-        known: Mapping[Symbol, int],
-        run: Callable[[tuple[Any, ...]], None],
-        maker: Callable[[int, Placement], Callable[[], torch.Tensor]],
-        is_guarded: bool,
+        self, native: Native, device: torch.device, known: Mapping[Symbol, int], is_guarded: bool
     ) -> None:
+        """A guarded call's tensors have the same metadata every time."""
+        imported, executable, self._device = native.imported, native.executable, device
         self._is_guarded, self._is_settled = is_guarded, False
-        self._run, self._name, self._is_random = run, name, imported.is_random
+        self._run, self._name = executable.for_sizes(known), native.name
+        self._is_random = imported.is_random
         self._inputs = [layout.at(known) for layout in imported.inputs]
         self._no_data = (None,) * len(known)
         self._seen: Callable[..., bool] = lambda *_: False
@@ -176,13 +153,13 @@ class SizedCall:
             if not made.lies_like(dense.strides):
                 self._with_gaps.append((position, made))
                 made = dense
-            self._makers.append(maker(position, made))
+            self._makers.append(executable.maker(position, made))
 
     def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         if not self._is_settled and not self._seen(*tensors):
             tensors = self._placed(tensors)
         outputs = list(map(operator.call, self._makers))
-        seed = (operands.seed_from(torch),) if self._is_random else ()
+        seed = (operands.seed_from(torch, self._device),) if self._is_random else ()
         ports = (*tensors, *self._no_data, *seed, *outputs)
         if torch_private.is_profiling():
             with torch.profiler.record_function(self._name):
@@ -198,13 +175,14 @@ class SizedCall:
         placed = []
         for given, wanted in zip(tensors, self._inputs, strict=True):
             tensor = torch.empty(0) if given is None else given  # A token that orders effects.
-            if (tensor.shape, tensor.dtype) != (wanted.shape, wanted.dtype) or not tensor.is_cpu:
+            if not wanted.describes(tensor):
                 raise InputError(
                     f"got {tensor.dtype}{list(tensor.shape)} on {tensor.device} where the trace "
-                    f"had {wanted.dtype}{list(wanted.shape)}; if a custom operator made it, "
-                    "mend its fake implementation"
+                    f"had {wanted.dtype}{list(wanted.shape)} on {wanted.device}; "
+                    "if a custom operator made it, mend its fake implementation"
                 )
-            placed.append(tensor if wanted.holds(tensor) else wanted.copy_of(tensor))
+            here = replace(wanted, device=self._device)
+            placed.append(tensor if here.holds(tensor) else here.copy_of(tensor))
         if all(new is old for new, old in zip(placed, tensors, strict=True)):
             self._seen, self._is_settled = torch_private.tensor_guard(tensors), self._is_guarded
         return tuple(placed)
@@ -233,7 +211,7 @@ class Segment:
         known = dict(zip(self._subgraph.examples, values, strict=True))
         for variant in self._variants:
             if (unmet := variant.unmet_condition(known)) is None:
-                return variant.call_for(known, self._is_guarded)
+                return SizedCall(variant, self._subgraph.device, known, self._is_guarded).run
         if len(self._variants) < _MOST_VARIANTS:
             with tracing_alone():
                 imported = import_subgraph(self._subgraph, known, self._chooser)
@@ -242,6 +220,6 @@ class Segment:
                 variant = self._load(imported)
             if (unmet := variant.unmet_condition(known)) is None:
                 self._variants.append(variant)
-                return variant.call_for(known, self._is_guarded)
+                return SizedCall(variant, self._subgraph.device, known, self._is_guarded).run
         given = ", ".join(f"{symbol} is {value}" for symbol, value in known.items())
         raise InputError(f"the sizes must satisfy {unmet}, but {given}")

@@ -41,8 +41,6 @@ _Sequential = Scan | Scatter | Argsort
 _LOAD_COST = 2
 _COST_TO_DUPLICATE = 3
 """A value this cheap is computed again by each kernel that needs it."""
-_COST_TO_SAVE_TRAFFIC = 8
-"""So is one this cheap, if that moves fewer elements than storing and loading it would."""
 _COST_TO_REREAD = 4
 """A value this cheap is computed again, not staged, when a kernel passes over its row twice."""
 _COST_TO_REPEAT = 12
@@ -75,13 +73,15 @@ class _Inlining:
     row: tuple[int, ...] | None = None
 
 
-def fuse(graph: Graph, orders: Orders) -> Fusion:
-    return _Fuser(graph, orders).run()
+def fuse(graph: Graph, orders: Orders, traffic_cost: int) -> Fusion:
+    """Each kernel computes again a value that costs up to `traffic_cost`, if that moves fewer
+    elements than storing and loading it would."""
+    return _Fuser(graph, orders, traffic_cost).run()
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, orders: Orders) -> None:
-        self.graph, self.orders = graph, orders
+    def __init__(self, graph: Graph, orders: Orders, traffic_cost: int) -> None:
+        self.graph, self.orders, self.traffic_cost = graph, orders, traffic_cost
         self.limits = _read_before_overwritten(graph)
         epilogues = find_epilogues(graph, orders, self.limits)
         self.tails = {epilogue.tail for epilogue in epilogues}
@@ -178,7 +178,7 @@ class _Fuser:
 
     def _worth_duplicating(self, value: Value, kernels: int) -> bool:
         cost, size = self.costs.get(value, _COSTLY), sizes.typical(value.type.numel)
-        if cost <= _COST_TO_DUPLICATE or cost > _COST_TO_SAVE_TRAFFIC:
+        if cost <= _COST_TO_DUPLICATE or cost > self.traffic_cost:
             return cost <= _COST_TO_DUPLICATE
         loads = sum(min(size, sizes.typical(x.type.numel)) for x in self.sources[value])
         return kernels * loads < loads + (1 + kernels) * size

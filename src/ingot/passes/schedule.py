@@ -15,14 +15,14 @@ from ingot.passes.fuse import fuse
 from ingot.passes.groups import Group
 
 
-def schedule(program: Program) -> tuple[Schedule, ...]:
-    scheduler = _Scheduler()
+def schedule(program: Program, traffic_cost: int) -> tuple[Schedule, ...]:
+    scheduler = _Scheduler(traffic_cost)
     return tuple(scheduler.entry(entry) for entry in program.entries)
 
 
 class _Scheduler:
-    def __init__(self) -> None:
-        self.layouts = Layouts()
+    def __init__(self, traffic_cost: int) -> None:
+        self.layouts, self.traffic_cost = Layouts(), traffic_cost
         self.kernels: dict[Hashable, Kernel] = {}
         self.shared: dict[tuple[Space, Weight], Buffer] = {}
         self.buffers: dict[Value, Buffer] = {}
@@ -41,7 +41,7 @@ class _Scheduler:
         return Schedule(signature, ports, tuple(steps))
 
     def _steps(self, graph: Graph) -> Iterator[Step]:
-        fusion = fuse(graph, self.layouts)
+        fusion = fuse(graph, self.layouts, self.traffic_cost)
         self.reasons.update(fusion.reasons)
         for unit in fusion.units:
             if isinstance(unit, Group):

@@ -47,9 +47,9 @@ def scalar_array(port: Port, value: Any) -> Any:
     raise InputError(f"input '{port.name}' is {value!r}, expected a number of type {port.dtype}")
 
 
-def seed_from(torch: Any) -> Any:
+def seed_from(torch: Any, device: Any = "cpu") -> Any:
     """A tensor of rank 0, from PyTorch's generator."""
-    return torch.empty((), dtype=torch.int64, device="cpu").random_()
+    return torch.empty((), dtype=torch.int64, device=device).random_()
 
 
 def as_pairs(port: Port, value: Any) -> Any:

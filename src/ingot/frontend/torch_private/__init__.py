@@ -62,6 +62,7 @@ from ingot.frontend.torch_private.programs import (
 from ingot.frontend.torch_private.tensors import (
     NATIVE_LIBRARY,
     SETTINGS,
+    current_stream,
     empty_strided,
     holders,
     is_ordinary,
@@ -103,6 +104,7 @@ __all__ = [
     "boxed",
     "can_keep_whole",
     "composite_kernel",
+    "current_stream",
     "custom_function_arguments",
     "dim_request",
     "dispatched_names",

@@ -44,8 +44,11 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 SETTINGS: tuple[Callable[[], object], ...] = (
     torch.is_grad_enabled,
     torch.get_default_dtype,
-    torch._C._is_any_autocast_enabled,
+    torch.is_autocast_enabled,  # Of CUDA.
+    functools.partial(torch.is_autocast_enabled, "cpu"),
     functools.partial(torch.get_autocast_dtype, "cpu"),
+    functools.partial(torch.get_autocast_dtype, "cuda"),
+    torch._C._get_deterministic_algorithms,
     torch._C._is_tracing,
     functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
 )
@@ -58,6 +61,11 @@ NATIVE_LIBRARY: str = torch._C.__file__
 empty_strided: Callable[..., torch.Tensor] = native_guards._empty_strided_cpu  # type: ignore[attr-defined]
 same_memory: Callable[..., torch.Tensor] = native_guards._reinterpret_tensor  # type: ignore[attr-defined]
 """Takes a tensor, a shape, strides and an offset. Autograd does not see the result as a view."""
+
+
+def current_stream(index: int) -> int:
+    """The handle of this thread's stream on a GPU."""
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def holders(storage: torch.UntypedStorage) -> int:

@@ -29,6 +29,7 @@ IG_SCALAR float ig_float_from_bits(uint32_t bits) {
   return x;
 }
 
+#ifndef IG_HAS_FLOAT16
 /* float16 has 13 bits less of fraction than float32, and an exponent bias that is 112 less. */
 IG_SCALAR float ig_from_float16(uint16_t code) {
   uint32_t size = code & 0x7fffu, bits = (size << 13) + (112u << 23);
@@ -47,13 +48,16 @@ IG_SCALAR uint16_t ig_to_float16(float x) {
   if (x != x) code = 0x7e00;
   return (uint16_t)(code | (ig_float_to_bits(x) >> 16 & 0x8000));
 }
+#endif
 
 IG_SCALAR float ig_from_bfloat16(uint16_t code) { return ig_float_from_bits((uint32_t)code << 16); }
 
+#ifndef IG_HAS_BFLOAT16
 IG_SCALAR uint16_t ig_to_bfloat16(float x) {
   uint32_t bits = ig_float_to_bits(x);
   return (uint16_t)(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
+#endif
 
 /* Division as in Python: the remainder has the divisor's sign. The quotient comes from the exact
    remainder, because a / b may round up to a whole number that the true quotient is short of. */

@@ -39,7 +39,9 @@ IG_SCALAR double ig_invert_erf(double y, double rest) {
 
 IG_SCALAR double ig_erfinv(double y) { return ig_invert_erf(y, (1 - y) * (1 + y)); }
 
-IG_SCALAR double ig_ndtri(double p) { return sqrt(2) * ig_invert_erf(2 * p - 1, 4 * p * (1 - p)); }
+IG_SCALAR double ig_ndtri(double p) {
+  return sqrt(2.) * ig_invert_erf(2 * p - 1, 4 * p * (1 - p));
+}
 
 /* Orthogonal polynomials. The degree is truncated, and one that is negative or NaN gives 0. */
 

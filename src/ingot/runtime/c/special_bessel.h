@@ -30,7 +30,7 @@ IG_SCALAR ig_bessel_sums ig_bessel_series(int order, double x, double sign) {
 IG_SCALAR double ig_bessel_singular(int order, double x, double sign) {
   if (x <= 0) return x == 0 ? -INFINITY : NAN;
   ig_bessel_sums sums = ig_bessel_series(order, x, sign);
-  double sum = (log(x) + (IG_EULER - log(2))) * sums.regular - sums.harmonic;
+  double sum = (log(x) + (IG_EULER - log(2.))) * sums.regular - sums.harmonic;
   return order ? -sign * sum - 1 / x : sum;
 }
 

@@ -1,0 +1,1 @@
+/* The run-time compilers know size_t without a header. */

@@ -1,0 +1,95 @@
+"""Random Graphs on a GPU, against the interpreter.
+
+`python -m pytest tests/gpu/graphs.py` checks a thousand. Half get random teams in place of good
+ones, since any team must give the same results.
+"""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+import pytest
+import random_graphs as moves
+import torch
+
+from ingot.codegen.gpu import schedule
+from ingot.codegen.gpu.tasks import Team
+from ingot.gpu.program import SizedProgram, constant_bytes
+from ingot.ir import sizes
+from ingot.ir.dtypes import storage
+from ingot.ir.interpret import interpret
+from ingot.ir.primitives import Scatter, concrete
+from ingot.pipeline import GPU, Dump, make_plan
+
+BY_PYTORCH = (moves.multiply, moves.convolve, moves.order)
+CONTROL_FLOW = (moves.recur, moves.repeat, moves.branch, moves.count_up)
+
+
+def fenced(size, alignment):
+    """Bytes that end where a page that faults begins, as nearly as their alignment allows."""
+    end = -(-max(1, size + alignment) // mmap.PAGESIZE) * mmap.PAGESIZE + mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    for fence in (0, end):
+        address = ctypes.c_void_p(block.ctypes.data + fence)
+        assert not ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0)
+    start = (end - size) // alignment * alignment
+    return torch.from_numpy(block[start : start + size])
+
+
+def placed(gpu, size, alignment, array=None):
+    is_real = gpu.device.type != "cpu"
+    memory = torch.empty(size, dtype=torch.uint8, device=gpu.device) if is_real else None
+    memory = fenced(size, alignment) if memory is None else memory
+    if array is None or not size:
+        return memory.fill_(0x7F)
+    return memory.copy_(torch.frombuffer(bytearray(array.tobytes()), dtype=torch.uint8))
+
+
+def run(gpu, plan, inputs, known, is_aligned):
+    program = SizedProgram(plan, gpu.opened, known, is_aligned, Dump())
+    types = [port.type for port in plan.schedules[0].ports[len(inputs) :]]
+    shapes = [(concrete(x.shape, known), storage(x.dtype)) for x in types]
+    given = [placed(gpu, x.nbytes, 16 if is_aligned else x.itemsize, x) for x in inputs]
+    outputs = [placed(gpu, math.prod(shape) * dtype.itemsize, 16) for shape, dtype in shapes]
+    constants = constant_bytes(plan)
+    others = placed(gpu, program.workspace_bytes, 16), placed(gpu, constants.size, 16, constants)
+    program.run([x.data_ptr() for x in (*given, *outputs, *others)], 0)
+    found = (x.cpu().numpy().tobytes() for x in outputs)
+    return [np.frombuffer(x, t).reshape(shape) for x, (shape, t) in zip(found, shapes, strict=True)]
+
+
+def check(seed, gpu, monkeypatch):
+    g, program = moves.random_program(seed, BY_PYTORCH + CONTROL_FLOW)
+    (entry,) = program.entries
+    scatters = (node.op for node in entry.graph.nodes if isinstance(node.op, Scatter))
+    if any(None in op.picks and not op.combiner for op in scatters):
+        # Where two updates meet, either may win.
+        g, program = moves.random_program(seed, (*BY_PYTORCH, *CONTROL_FLOW, moves.indexed))
+        (entry,) = program.entries
+
+    def any_team(task, known):
+        if not task.sweeps:
+            return Team()
+        parts = 1 if any(x.after for x in task.sweeps) else g.random.choice([1, 1, 2, 4])
+        units = sizes.evaluate(schedule.tasks.count(task.counters), known.__getitem__)
+        size = g.random.choice([1, 2, 4, 8, *[32, 64, 128, 256] * (units < 200)])
+        return Team(size, g.random.random() < 0.5, parts)
+
+    plan = make_plan(program, Dump(), GPU)
+    for _ in range(2 if g.symbols else 1):
+        known = {s: g.random.choice([s.low, s.low + 1, 3, 16, 19, s.high]) for s in g.symbols}
+        inputs = [g.data(concrete(x.shape, known), x.dtype) for x in entry.graph.params]
+        if any(sizes.evaluate(x.margin, known.__getitem__) < 0 for x in entry.signature.conditions):
+            continue
+        with monkeypatch.context() as patch:
+            if seed % 2:
+                patch.setattr(schedule, "choose_team", any_team)
+            results = run(gpu, plan, inputs, known, is_aligned=g.random.random() < 0.8)
+        for actual, expected in zip(results, interpret(entry.graph, inputs, known), strict=True):
+            np.testing.assert_array_equal(actual, expected, f"seed {seed}, {known}", strict=True)
+
+
+@pytest.mark.parametrize("seed", range(100, 1100))
+def test_a_random_graph(seed, gpu, monkeypatch):
+    check(seed, gpu, monkeypatch)
