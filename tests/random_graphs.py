@@ -77,7 +77,9 @@ class Generator:
         for _ in range(steps):
             x = self.pick()
             moves = ANY_RANK + (WITH_AXES if x.rank else [])
-            result = self.random.choice([x for x in moves if x not in self.left_out])(self, self.builder, x)
+            result = self.random.choice([x for x in moves if x not in self.left_out])(
+                self, self.builder, x
+            )
             if result and sizes.bounds(result.type.numel)[1] <= 200_000:
                 self.values.append(result)
 

@@ -27,7 +27,7 @@ const char *emulate(emulated_kernel *kernel, const dim3 *shape, int warp, void *
 
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define memcpy __builtin_memcpy
 

@@ -86,10 +86,8 @@ class Emulated:
 
 def nvrtc_report(text, headers, architecture):
     """The PTX of a kernel, once NVRTC has compiled it without a warning or a spill."""
-    nvrtc = Nvrtc(architecture)
-    nvrtc.options.append("--ptxas-options=--verbose")
-    ptx, log, cubin = nvrtc.outputs(text, headers, "PTX", "ProgramLog", "CUBIN")
-    log = log.decode()
+    ptx, log, cubin = Nvrtc(architecture).outputs(text, headers, "PTX", "ProgramLog", "CUBIN")
+    log = log.decode().rstrip("\0")
     assert cubin.startswith(b"\x7fELF") and f"sm_{architecture}" in log
     assert "warning" not in log, log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

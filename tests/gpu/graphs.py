@@ -13,13 +13,16 @@ import pytest
 import random_graphs as moves
 import torch
 
+from ingot.codegen.c_elements import scalar_expression
+from ingot.codegen.c_syntax import function, value_type
 from ingot.codegen.gpu import schedule
 from ingot.codegen.gpu.tasks import Team
 from ingot.gpu.program import SizedProgram, constant_bytes
 from ingot.ir import sizes
-from ingot.ir.dtypes import storage
+from ingot.ir.dtypes import DType, storage
+from ingot.ir.functions import FUNCTIONS
 from ingot.ir.interpret import interpret
-from ingot.ir.primitives import Scatter, concrete
+from ingot.ir.primitives import Bitcast, Cast, Pointwise, Scatter, concrete
 from ingot.pipeline import GPU, Dump, make_plan
 
 BY_PYTORCH = (moves.multiply, moves.convolve, moves.order)
@@ -88,6 +91,20 @@ def check(seed, gpu, monkeypatch):
             results = run(gpu, plan, inputs, known, is_aligned=g.random.random() < 0.8)
         for actual, expected in zip(results, interpret(entry.graph, inputs, known), strict=True):
             np.testing.assert_array_equal(actual, expected, f"seed {seed}, {known}", strict=True)
+
+
+def every_function():
+    """A kernel with each spelling of each pointwise function, and each cast."""
+    rows = [(Pointwise(f), x) for f in FUNCTIONS.values() for x in DType if f.spelling(x)]
+    rows += [(Cast(x), y) for x in DType for y in DType if x is not y]
+    rows += [(Bitcast(DType.int16), DType.float16), (Bitcast(DType.float64), DType.int64)]
+    lines = [f"const {value_type(x)} *{x}s = (const {value_type(x)} *)given;" for x in DType]
+    for at, (op, dtype) in enumerate(rows):
+        arity = op.function.arity if isinstance(op, Pointwise) else 1
+        text = scalar_expression(op, [f"{dtype}s[{n}]" for n in range(arity)], dtype, on_gpu=True)
+        lines.append(f"found[{at}] = {text};")
+    includes = '#include "gpu.h"\n#include "special.h"\n'
+    return includes + function("IG_KERNEL every(void *given, double *found)", lines)
 
 
 @pytest.mark.parametrize("seed", range(100, 1100))

@@ -51,6 +51,7 @@ class Implementation:
 
     lowering: Lowering | None = None
     rule: Rule | None = None
+    has_cuda: bool = False
 
 
 REGISTERED: dict[OpOverload, tuple[Rule, _Site]] = {}

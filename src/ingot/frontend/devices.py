@@ -4,7 +4,7 @@ import atexit
 import functools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +36,12 @@ def gpu_of(device: torch.device) -> Gpu | None:
             _OPENED[device] = _open(device)
             atexit.register(_say_last_fault, _OPENED[device].device)
         return _OPENED.get(device)
+
+
+def gpu_among(values: Iterable[object]) -> torch.device | None:
+    """The device of the first tensor that lies on a GPU, whether or not Ingot can use that."""
+    found = (value.device for value in values if isinstance(value, torch.Tensor))
+    return next((device for device in found if device.type != "cpu" or device in _OPENED), None)
 
 
 def _open(device: torch.device) -> Gpu:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from ingot.gpu.driver import Launch, UnavailableError, compiler_failure
 
 _EXTRA = "install the cuda extra, as with pip install '.[cuda]' in Ingot's folder"
 _WARP = 32
+_SPILL = re.compile(rb"\b[1-9]\d* bytes spill")
 
 
 def _bindings(name: str) -> Any:
@@ -50,6 +52,7 @@ class Nvrtc:
             "--device-as-default-execution-space",
             "--fmad=false",  # So that no result depends on how it was fused.
             "--diag-suppress=177",  # A counter may go unused.
+            "--ptxas-options=--verbose",
             f"-DIG_WARP={_WARP}",
             f"-DIG_BLOCK={BLOCK_THREADS}",
         ]
@@ -60,7 +63,15 @@ class Nvrtc:
 
     def outputs(self, text: str, headers: Mapping[str, str], *forms: str) -> list[bytes]:
         """A form is 'CUBIN', 'PTX' or 'ProgramLog'."""
-        nvrtc, options = self._nvrtc, [option.encode() for option in self.options]
+        log, *found = self._outputs(text, headers, self.options, ("ProgramLog", *forms))
+        if _SPILL.search(log):  # It does that to fit one more block on a multiprocessor.
+            found = self._outputs(text, headers, [*self.options, "-DIG_ALL_REGISTERS"], forms)
+        return found
+
+    def _outputs(
+        self, text: str, headers: Mapping[str, str], flags: Sequence[str], forms: Sequence[str]
+    ) -> list[bytes]:
+        nvrtc, options = self._nvrtc, [flag.encode() for flag in flags]
         names, bodies = ([x.encode() for x in side] for side in (headers, headers.values()))
         made = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", len(names), bodies, names)
         (program,) = _results(made, "create a program")

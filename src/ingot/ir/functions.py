@@ -44,6 +44,8 @@ class Function:
     """Whether an integer 0 as the second operand is an error."""
     definition: str = field(default="", repr=False)
     """C that its spelling needs, unless the runtime's headers have it."""
+    is_special: bool = False
+    """Whether it needs special.h."""
     gpu: Spellings = field(default_factory=dict, repr=False)
     """Where a GPU needs another spelling. Its compilers do not let signed integers wrap."""
 
@@ -83,7 +85,7 @@ def _special(name: str, call: str | None = None, arity: int = 1, evaluate: Any =
     """A function of special.h, which computes in double. NumPy has few of them."""
     call = call or f"ig_{name}({_operands(arity)})"
     scalar = {frozenset({DType.float32}): f"(float){call}", frozenset({DType.float64}): call}
-    return Function(name, arity, scalar, None, evaluate, cost=128)
+    return Function(name, arity, scalar, None, evaluate, cost=128, is_special=True)
 
 
 def _bessel(order: int) -> Iterator[Function]:
@@ -153,7 +155,7 @@ _TABLE = (
         {FLOATS: "fabs{f}({0})", SIGNED: "{0} < 0 ? -{0} : {0}"},
         "ig_abs({0})",
         np.abs,
-        gpu={SIGNED: "ig_magnitude({0})"},
+        gpu={SIGNED: "{0} < 0 ? -(uint64_t){0} : {0}"},
     ),
     Function(
         "copysign", 2, {FLOATS: "copysign{f}({0}, {1})"}, "ig_copysign({0}, {1})", np.copysign
@@ -244,6 +246,7 @@ _TABLE = (
         None,
         np.gcd,
         cost=128,
+        is_special=True,
     ),
 )
 FUNCTIONS: Mapping[str, Function] = MappingProxyType({row.name: row for row in _TABLE})

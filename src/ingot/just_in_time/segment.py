@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch.fx import GraphModule, Node
 
+from ingot.decompose.policy import Policy
 from ingot.errors import InputError
 from ingot.frontend import arithmetic, torch_private
 from ingot.frontend.capture import tracing_alone
@@ -63,12 +64,11 @@ class Imported:
     is_random: bool = False
 
 
-def import_subgraph(
-    subgraph: Subgraph, examples: Mapping[Symbol, int], chooser: Chooser
-) -> Imported:
+def import_subgraph(subgraph: Subgraph, examples: Mapping[Symbol, int], policy: Policy) -> Imported:
     builder, table, graph = Builder(), subgraph.table, subgraph.module.graph
+    chooser: Chooser = policy
     if gpu_of(subgraph.device):
-        builder, chooser = FusibleBuilder(), FusibleChooser(chooser)
+        builder, chooser = FusibleBuilder(), FusibleChooser(policy)
     inputs, arguments = [], list[Any]()
     for node in graph.find_nodes(op="placeholder"):
         example = node.meta["val"]
@@ -198,12 +198,12 @@ class Segment:
         self,
         subgraph: Subgraph,
         first: Native,
-        chooser: Chooser,
+        policy: Policy,
         load: Callable[[Imported], Native],
         arguments_are_guarded: bool,
     ) -> None:
         self._is_guarded = arguments_are_guarded and subgraph.reads_only_arguments
-        self._subgraph, self._chooser, self._load = subgraph, chooser, load
+        self._subgraph, self._policy, self._load = subgraph, policy, load
         self._variants = [first]
         self.call_for = functools.lru_cache(_REMEMBERED_SIZES)(self._call_for)
 
@@ -214,7 +214,7 @@ class Segment:
                 return SizedCall(variant, self._subgraph.device, known, self._is_guarded).run
         if len(self._variants) < _MOST_VARIANTS:
             with tracing_alone():
-                imported = import_subgraph(self._subgraph, known, self._chooser)
+                imported = import_subgraph(self._subgraph, known, self._policy)
                 if imported.problems:
                     raise unsupported(imported.problems.values())
                 variant = self._load(imported)

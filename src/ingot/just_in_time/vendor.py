@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+from ingot.decompose.policy import Policy
 from ingot.frontend.lowering import DeclinedError, Lowering, OpOverload, RefusedError
-from ingot.frontend.rule import Chooser, Rule
+from ingot.frontend.rule import Rule
 from ingot.ir.builder import Builder
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Op, Value
@@ -26,12 +27,14 @@ _MOST_PIECES = 256
 
 
 class FusibleChooser:
-    def __init__(self, policy: Chooser) -> None:
+    def __init__(self, policy: Policy) -> None:
         self._policy = policy
 
     def choices(self, operator: OpOverload) -> Sequence[Lowering | Rule]:
-        is_aten = operator.namespace == "aten"
-        if is_aten and _BY_NAME.search(operator.overloadpacket.__name__):
+        own, name = self._policy.custom.get(operator), operator.overloadpacket.__name__
+        has_kernel = own and own.has_cuda and not self._policy.opens(operator)
+        is_library = operator.namespace == "aten" and _BY_NAME.search(name)
+        if (has_kernel or is_library) and not self._policy.user_rule(operator):
             raise RefusedError(BY_PYTORCH)
         return self._policy.choices(operator)
 

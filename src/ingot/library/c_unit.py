@@ -28,6 +28,10 @@ class Unit:
         self._callers: list[str] = []
         self._site = site
 
+    @property
+    def own_text(self) -> str:
+        return self._own
+
     def _inlined(self, path: Path, parents: tuple[Path, ...]) -> Iterator[str]:
         """With the headers beside it in their places, so that no name of theirs meets Ingot's."""
         try:
@@ -48,13 +52,16 @@ class Unit:
             else:
                 yield line + "\n"
 
-    def require(self, *functions: str) -> None:
+    def require(self, *functions: str, language: str = "C") -> None:
         for name in functions:
             if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-                raise IngotError(f"c is {name!r}; give the name of a C function")
+                raise IngotError(
+                    f"{language.lower()} is {name!r}; give the name of a {language} function"
+                )
             if "##" not in self._own and not re.search(rf"\b{name}\b", self._own):
                 raise IngotError(
-                    f"there is no C function {name} in the sources of the library at {self._site}"
+                    f"there is no {language} function {name} in the sources of the library at "
+                    f"{self._site}"
                 )
 
     def add_function(self, function: str, slots: Sequence[Slot], site: Site) -> str:

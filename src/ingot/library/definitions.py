@@ -17,12 +17,18 @@ class Ways:
     expression: str | None
     decomposition: Callable[..., Any] | None
     dtypes: Any
+    cuda: str | None = None
+    grid: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if self.c is not None and self.expression is not None:
             raise IngotError("give `c` or `expression`, not both")
-        if self.c is None and self.expression is None and self.decomposition is None:
+        if self.cuda is not None and self.expression is not None:
+            raise IngotError("an expression runs on a GPU too; leave `cuda` out")
+        if all(x is None for x in (self.c, self.expression, self.decomposition, self.cuda)):
             raise IngotError("give an implementation: `c`, `expression` or `decomposition`")
+        if self.grid is not None and (self.cuda is None or not callable(self.grid)):
+            raise IngotError("`grid` is a function of the arguments, and goes with `cuda`")
 
 
 NAMESPACES: dict[str, Site] = {}

@@ -51,12 +51,12 @@ class Function:
             if slot.kind == "Tensor":
                 dense = [_dense(self._name, slot, x) for x in items]
                 copied += [x for x in zip(items, dense, strict=True) if slot.is_written]
-                kept += [dense, (Tensor * len(dense))(*map(_described, dense))]
+                kept += [dense, (Tensor * len(dense))(*map(described, dense))]
                 argument.items = ctypes.addressof(kept[-1])
             elif slot.kind == "Object" or slot.is_written:
                 argument.items = (value._handle if slot.kind == "Object" else value).data_ptr()
             else:
-                kept.append(_numbers(slot, items))
+                kept.append(numbers(slot, items))
                 argument.items = kept[-1].ctypes.data
             argument.count = len(items)
         message = ctypes.create_string_buffer(MESSAGE_BYTES)
@@ -80,12 +80,12 @@ def _dense(name: str, slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def _described(tensor: torch.Tensor) -> Tensor:
+def described(tensor: torch.Tensor) -> Tensor:
     return Tensor(tensor.data_ptr(), dtype_of(tensor.dtype).value, tensor.ndim, tuple(tensor.shape))
 
 
-def _numbers(slot: Slot, items: Sequence[Any]) -> Any:
+def numbers(slot: Slot, items: Sequence[Any]) -> Any:
     if slot.kind == "String":
         return np.frombuffer(items[0].encode(errors="replace") + b"\0", np.uint8)
-    numbers = [dtype_of(x).value if isinstance(x, torch.dtype) else x for x in items]
-    return np.array([*numbers, 0], storage(slot.dtype))  # An empty list is not None.
+    plain = [dtype_of(x).value if isinstance(x, torch.dtype) else x for x in items]
+    return np.array([*plain, 0], storage(slot.dtype))  # An empty list is not None.

@@ -8,6 +8,7 @@ import torch
 
 from ingot.codegen import c_syntax
 from ingot.errors import IngotError
+from ingot.frontend.devices import gpu_among
 from ingot.frontend.lowering import Context, RefusedError
 from ingot.frontend.lowerings.common import operand
 from ingot.frontend.lowerings.terms import computing
@@ -19,6 +20,7 @@ from ingot.ir.graph import Value
 from ingot.ir.primitives import Pointwise
 from ingot.library import eager
 from ingot.library.functions import check_operand
+from ingot.library.kernels import GpuKernel, one_thread_each, parameter_type
 from ingot.library.signature import Accepted, Signature, Slot
 from ingot.library.site import Site
 
@@ -48,6 +50,7 @@ class Expression:
         digest = hashlib.sha256(ascii((name, slots, text)).encode()).hexdigest()
         self._symbol = f"ig_{c_syntax.identifier(name)}_{digest[:8]}"
         self._native, self._function = functools.cache(self._compile), functools.cache(self._row)
+        self._kernel = functools.cache(self._for_gpu)
 
     def _definition(self, dtype: DType) -> str:
         slots, kind = self._signature.arguments, c_syntax.value_type(dtype)
@@ -64,7 +67,7 @@ class Expression:
             tensors.append(tensor)
         dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
         shape = torch.broadcast_shapes(*(x.shape for x in tensors))  # type: ignore[no-untyped-call]
-        return [tensors[0].new_empty(shape, dtype=dtype)]
+        return [tensors[0].new_empty(shape, dtype=dtype, device=gpu_among(tensors))]
 
     def run(self, *values: Any) -> list[torch.Tensor]:
         (result,) = self.fake(*values)
@@ -74,7 +77,11 @@ class Expression:
             x.to(result.dtype).to(exact.dtype).expand(result.shape) if torch.is_tensor(x) else x
             for x in values
         ]
-        self._native(wide)([*operands, exact])
+        if device := gpu_among([result]):
+            operands = [x.to(device) if torch.is_tensor(x) else x for x in operands]
+            self._kernel(wide).launch([*operands, exact], *one_thread_each(exact))
+        else:
+            self._native(wide)([*operands, exact])
         return [exact.to(result.dtype)]
 
     def _compile(self, dtype: DType) -> eager.Function:
@@ -99,6 +106,25 @@ class Expression:
         text = includes + self._definition(dtype) + c_syntax.function(head, loop)
         export = Export(self._name, "elements", "expression.c", text)
         return eager.Function(export, slots + self._signature.results)
+
+    def _for_gpu(self, dtype: DType) -> GpuKernel:
+        slots, kind = (
+            self._signature.arguments + self._signature.results,
+            c_syntax.memory_type(dtype),
+        )
+        parameters = ", ".join(f"{parameter_type(x)} a{at}" for at, x in enumerate(slots))
+        *operands, result = (
+            f"(({kind} *)a{at}.data)[i]" if slot.kind == "Tensor" else f"a{at}"
+            for at, slot in enumerate(slots)
+        )
+        lines = [
+            "const int64_t i = ingot_thread();",
+            f"if (i < ingot_count(&a{len(operands)}))",
+            f"  {result} = {self._symbol}_{dtype}({', '.join(operands)});",
+        ]
+        kernel = c_syntax.function(f"__global__ void elements({parameters})", lines)
+        text = self._definition(dtype) + kernel
+        return GpuKernel(self._name, "elements", self._signature, text, self._site)
 
     def lower(self, context: Context, *args: Any, **kwargs: Any) -> Value:
         values, builder, result = [*args, *kwargs.values()], context.builder, context.result

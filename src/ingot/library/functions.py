@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from ingot.errors import IngotError, InputError
-from ingot.frontend import torch_private
+from ingot.errors import InputError
 from ingot.frontend.lowering import Context, Lowered, RefusedError, RuntimeNumber
-from ingot.frontend.objects import custom_object
 from ingot.frontend.tensors import torch_dtype
 from ingot.ir.custom import Argument, Custom, Element, Export, Numbers, Parameter, Tensors
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import TensorType, Value
 from ingot.library import eager
+from ingot.library.results import Results
 from ingot.library.signature import Accepted, Signature, Slot
 from ingot.runtime.library import MAX_RANK
 
@@ -29,11 +28,11 @@ class CFunction:
         signature: Signature,
         accepted: Accepted,
         export: Callable[[], Export],
-        shape: Callable[..., Any] | None,
+        results: Results,
     ) -> None:
         """`export` is asked late, so that all of a library's definitions share one unit."""
         self._name, self._signature, self._accepted = name, signature, accepted
-        self._export, self._shape = export, shape
+        self._export, self._results, self.fake = export, results, results.fake
 
     @cached_property
     def _native(self) -> eager.Function:
@@ -49,7 +48,7 @@ class CFunction:
         flags = slot.is_list, slot.is_optional, slot.is_written
         if slot.kind == "Tensor":
             dtypes = frozenset(DType) if is_result else self._accepted.of(slot)
-            return Parameter("tensor", dtypes, *flags, is_result and not self._shape)
+            return Parameter("tensor", dtypes, *flags, is_result and not self._results.shape)
         if slot.kind == "Object":
             owner = slot.python_class._kind.export()
             return Parameter("instance", is_optional=slot.is_optional, owner=owner)
@@ -58,7 +57,7 @@ class CFunction:
         return Parameter("number", frozenset({slot.dtype}), *flags)
 
     def run(self, *values: Any) -> list[Any]:
-        slots, tensors = self._signature.results, iter(self._empty_results(values))
+        slots, tensors = self._signature.results, iter(self._results.empty(values))
         results = [
             next(tensors)
             if x.kind == "Tensor"
@@ -68,41 +67,6 @@ class CFunction:
         self._native([*values, *results])
         pairs = zip(slots, results, strict=True)
         return [result if slot.kind == "Tensor" else result.item() for slot, result in pairs]
-
-    def fake(self, *values: Any) -> list[Any]:
-        tensors = iter(self._empty_results(values))
-        return [
-            next(tensors) if slot.kind == "Tensor" else torch_private.unknown_integer()
-            for slot in self._signature.results
-        ]
-
-    def _empty_results(self, values: Sequence[Any]) -> list[torch.Tensor]:
-        self._signature.check_objects(self._name, values)
-        tensors = list(self._signature.tensors(values))
-        for slot, tensor in tensors:
-            self._accepted.check(self._name, slot, tensor.dtype)
-        count = sum(slot.kind == "Tensor" for slot in self._signature.results)
-        first = tensors[0][1] if tensors else None
-        described: Any = [first] * count
-        if self._shape and count:
-            described = self._shape(*(custom_object(x) or x for x in values))
-            described = [described] if count == 1 else described
-        if not isinstance(described, list | tuple) or len(described) != count:
-            raise IngotError(f"the shape function of {self._name} must describe {count} tensors")
-        return [self._empty(each, first) for each in described]
-
-    def _empty(self, described: Any, first: torch.Tensor | None) -> torch.Tensor:
-        device = "cpu" if first is None else first.device
-        if isinstance(described, torch.Tensor):
-            return torch.empty(described.shape, dtype=described.dtype, device=device)
-        is_shape = isinstance(described, list | tuple)
-        if not is_shape or not all(isinstance(x, int | torch.SymInt) for x in described):
-            raise IngotError(
-                f"the shape function of {self._name} gave {described!r}; give a tuple of sizes, "
-                "or an empty tensor like the result"
-            )
-        dtype = torch.float32 if first is None else first.dtype
-        return torch.empty(described, dtype=dtype, device=device)
 
     def lower(self, context: Context, *args: Any, **kwargs: Any) -> Lowered:
         """Gives the results, or None if there are none, and then the tensors that it writes to."""

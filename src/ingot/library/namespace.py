@@ -21,7 +21,9 @@ from ingot.library.classes import Kind, Object
 from ingot.library.definitions import CLASSES, NAMESPACES, NATIVES, SITES, Ways
 from ingot.library.expressions import Expression
 from ingot.library.functions import CFunction
-from ingot.library.registration import Decomposed, register
+from ingot.library.kernels import CudaFunction, GpuKernel
+from ingot.library.registration import Decomposed, by_device, register
+from ingot.library.results import Results
 from ingot.library.signature import Accepted, Signature
 from ingot.library.site import Site, defined_twice
 
@@ -45,7 +47,12 @@ class Namespace:
         if name in NAMESPACES:
             raise defined_twice(f"the namespace '{name}'", NAMESPACES[name], site)
         folder = Path(site.file).parent if Path(site.file).is_file() else Path()
-        self.name, self._unit = name, Unit(name, [folder / x for x in sources], code, site)
+        paths = [folder / source for source in sources]
+        self.name, self._unit = (
+            name,
+            Unit(name, [x for x in paths if x.suffix != ".cu"], code, site),
+        )
+        self._cuda = Unit(name, [x for x in paths if x.suffix == ".cu"], "", site)
         self._classes: dict[str, Any] = {}
         self._type_names: dict[str, str] = {}
         """What PyTorch calls each class."""
@@ -78,12 +85,15 @@ class Namespace:
             if writes and (backward or ways.decomposition):
                 raise IngotError("it writes to a tensor, so it has no backward or decomposition")
             native, is_ordered = self._native(full, schema, classes, ways, shape, site)
-            if ways.decomposition:
-                composite = Decomposed(schema, ways.decomposition)
-                run, fake, backward = composite.run, composite.run, backward or composite.backward
-            if native:
-                run, fake = native.run, native.fake
-            operator = register(full, rest, run, fake, backward)
+            composite = Decomposed(schema, ways.decomposition) if ways.decomposition else None
+            kernel = self._kernel(full, schema, classes, ways, shape, site)
+            expression = native if isinstance(native, Expression) else None
+            on_cpu, on_gpu = native or composite, kernel or expression or composite
+            described = native or kernel or composite
+            assert described is not None
+            run = by_device(full, on_cpu.run if on_cpu else None, on_gpu.run if on_gpu else None)
+            backward = backward or (composite.backward if composite else None)
+            operator = register(full, rest, run, described.fake, backward)
             self._record(operator, native, ways, site)
         if is_ordered:
             torch_private.keep_in_order(operator)
@@ -175,12 +185,27 @@ class Namespace:
         assert ways.c is not None
         self._unit.require(ways.c)
         accepted = Accepted(ways.dtypes, signature, [torch.float32])
-        has_model = any(x.kind == "Tensor" and not x.is_optional for x in signature.arguments)
-        if not shape and not has_model and any(x.kind == "Tensor" for x in signature.results):
-            raise IngotError("give `shape`, since it has no tensor for its results to be like")
+        results = Results(name, signature, accepted, shape)
         symbol = self._unit.add_function(ways.c, signature.arguments + signature.results, site)
         export = functools.partial(self._unit.export, name, symbol)
-        return CFunction(name, signature, accepted, export, shape), signature.is_ordered
+        return CFunction(name, signature, accepted, export, results), signature.is_ordered
+
+    def _kernel(
+        self,
+        name: str,
+        schema: Any,
+        classes: dict[str, Any],
+        ways: Ways,
+        shape: Callable[..., Any] | None,
+        site: Site,
+    ) -> CudaFunction | None:
+        if ways.cuda is None:
+            return None
+        self._cuda.require(ways.cuda, language="CUDA")
+        signature = Signature.of(schema, classes)
+        results = Results(name, signature, Accepted(ways.dtypes, signature, [torch.float32]), shape)
+        kernel = GpuKernel(name, ways.cuda, signature, self._cuda.own_text, site)
+        return CudaFunction(kernel, results, ways.grid)
 
     def _record(
         self, operator: OpOverload, native: CFunction | Expression | None, ways: Ways, site: Site
@@ -190,7 +215,8 @@ class Namespace:
         SITES[operator] = site
         if native:
             NATIVES[operator] = native
-        IMPLEMENTED[operator] = Implementation(native.lower if native else None, rule)
+        lowering = native.lower if native else None
+        IMPLEMENTED[operator] = Implementation(lowering, rule, has_cuda=ways.cuda is not None)
 
 
 @contextlib.contextmanager

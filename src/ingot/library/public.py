@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 class Library:
     """The custom operators and classes of one namespace, `torch.ops.NAMESPACE`, with their C.
 
-    `sources` are C files, relative to the Python file that names them. `code` is C as text.
+    `sources` are C and CUDA files, relative to the Python that names them. `code` is C as text.
     """
 
     def __init__(
@@ -37,6 +37,8 @@ class Library:
         shape: Callable[..., Any] | None = None,
         backward: Callable[..., Any] | None = None,
         dtypes: Any = None,
+        cuda: str | None = None,
+        grid: Callable[..., Any] | None = None,
     ) -> Any:
         """Defines an operator, or as `Class.name(...)` a method, and returns its overload.
 
@@ -44,10 +46,11 @@ class Library:
         written with other operators. `shape` takes the arguments and gives the results' shapes.
         `backward` takes the results' gradients and then the arguments, and gives a gradient for
         each tensor among them. `dtypes` is what the C accepts, for all tensors or by their names.
+        `cuda` names a kernel in a `.cu` source, and `grid` gives its blocks and their threads.
         """
         from ingot.library.definitions import Ways
 
-        ways = Ways(c, expression, decomposition, dtypes)
+        ways = Ways(c, expression, decomposition, dtypes, cuda, grid)
         return self._namespace.define(schema, ways, shape, backward, _caller())
 
     def implement(

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ingot.errors import IngotError
+from ingot.errors import IngotError, InputError
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
+from ingot.frontend.devices import gpu_among
 from ingot.frontend.lowering import OpOverload
 
 Kernel: TypeAlias = Callable[..., Sequence[Any]]
@@ -24,6 +25,19 @@ def bound(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]
     if unknown or missing or len(args) > len(schema.arguments):
         raise TypeError(f"the arguments do not fit {schema}")
     return [*args, *(kwargs.get(x.name, x.default_value) for x in rest)]
+
+
+def by_device(name: str, on_cpu: Kernel | None, on_gpu: Kernel | None) -> Kernel:
+    def run(*values: Any) -> Sequence[Any]:
+        is_on_gpu = gpu_among(leaves(values)) is not None
+        if kernel := on_gpu if is_on_gpu else on_cpu:
+            return kernel(*values)
+        lacking, way = ("a GPU", "cuda") if is_on_gpu else ("the CPU", "c")
+        raise InputError(
+            f"{name} has no implementation for {lacking}; move its tensors, or give it `{way}`"
+        )
+
+    return run
 
 
 def register(
@@ -114,6 +128,8 @@ class Decomposed:
 
         results = own(self._call(values))
         return results if len(self._schema.returns) > 1 else [results]
+
+    fake = run
 
     def backward(self, *given: Any) -> tuple[Any, ...]:
         count = len(self._schema.returns)

@@ -63,10 +63,14 @@ def print_grid(kernel: Kernel, grid: Grid, stage: int, dynamic: Set[Symbol]) -> 
     located = frozenset(x.result for x in inside if isinstance(x, Locate))
     printer = _Printer(index, frozenset(taken), located)
     name, ops = kernel_name(kernel, stage), (node.op for node in kernel.body.nodes)
-    definitions = dict.fromkeys(op.function.definition for op in ops if isinstance(op, Pointwise))
+    functions = [op.function for op in ops if isinstance(op, Pointwise)]
+    includes = '#include "gpu.h"\n' + '#include "special.h"\n' * any(
+        x.is_special for x in functions
+    )
+    definitions = dict.fromkeys(x.definition for x in functions)
     head = f"IG_KERNEL {name}(\n    " + ",\n    ".join(parameters) + ")"
     function = c_syntax.function(head, printer.grid(grid))
-    parts = ['#include "gpu.h"\n', *filter(None, definitions), description(kernel), function]
+    parts = [includes, *filter(None, definitions), description(kernel), function]
     return Source(name, "\n".join(parts), tuple(operands), tuple(taken))
 
 
@@ -110,7 +114,9 @@ class _Printer:
             unit, writer = "unit", ["live"]
         yield from self._counters(task.counters, unit)
         in_sweeps = replace(self, team=team, writer=tuple(writer))
-        outside = replace(in_sweeps, writer=(*writer, *["member == 0"] * (team.size > 1 and bool(task.sweeps))))
+        outside = replace(
+            in_sweeps, writer=(*writer, *["member == 0"] * (team.size > 1 and bool(task.sweeps)))
+        )
         for step in task.steps:
             yield from in_sweeps._sweep(step) if isinstance(step, Sweep) else outside._block([step])
 

@@ -31,6 +31,8 @@ def rows_in_registers(task: Task, known: Known, is_aligned: bool) -> Task | None
     if any(tasks.value_of(tasks.count(x.counters[-1:]), known) % lanes for x in sweeps):
         return None
     trips = max(1, -(-lengths.pop() // (lanes * task.team.size)))
+    if not isinstance(tasks.count(sweeps[0].counters), int):
+        trips = tasks.power_of_two(trips)  # So that one kernel serves more sizes.
     copies = trips * lanes * across
     is_long = copies * sum(1 for _ in tasks.statements(sweeps)) > _MOST_STATEMENTS
     if is_long or copies * sum(max(4, item_size(row.dtype)) for row in rows) > _MOST_BYTES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -134,3 +135,8 @@ def trips(block: Iterable[Statement], known: Known) -> int:
     """The iterations of its innermost loops."""
     nests = (x for x in block if isinstance(x, Loop))
     return sum(value_of(x.extent, known) * max(1, trips(x.body, known)) for x in nests)
+
+
+def power_of_two(least: float) -> int:
+    """The smallest that is at least that."""
+    return 1 << (max(1, math.ceil(least)) - 1).bit_length()

@@ -31,18 +31,18 @@ def choose_team(task: Task, known: Known) -> Team:
     if along_rows:
         length //= sweep_lanes(longest, known)
         size = max(_COALESCED, length / _TRIPS_IN_A_ROW, _ENOUGH_THREADS / max(1, units))
-        size = _power_of_two(min(size, length, BLOCK_THREADS))
+        size = tasks.power_of_two(min(size, length, BLOCK_THREADS))
     else:
         units //= lanes_for(task.steps, task.counters[-1], known)
-        most = BLOCK_THREADS // min(_COALESCED, _power_of_two(units))
+        most = BLOCK_THREADS // min(_COALESCED, tasks.power_of_two(units))
         size = max(_ENOUGH_THREADS // max(1, units), length / _MOST_TERMS)
-        size = _power_of_two(min(size, length / _SHORT_SWEEP, most))
+        size = tasks.power_of_two(min(size, length / _SHORT_SWEEP, most))
     if any(sweep.after for sweep in task.sweeps):
         return Team(size, along_rows)
     wanted = max(_ENOUGH_THREADS / max(1, units * size), length / size / _MOST_TERMS)
     # Each part may have to add up the sums of all the parts.
     possible = min(length / size / _FEWEST_TRIPS_IN_A_PART, math.sqrt(length), _MOST_PARTS)
-    parts = _power_of_two(min(wanted, possible))
+    parts = tasks.power_of_two(min(wanted, possible))
     return Team(size, along_rows, parts if parts >= _FEWEST_PARTS else 1)
 
 
@@ -55,7 +55,3 @@ def _runs_along(swept: Symbol, across: Symbol, steps: Sequence[Step], known: Kno
             votes += 1 if abs(along) <= abs(over) else -1
     width, length = (tasks.value_of(x, known) for x in tasks.extents([across, swept]))
     return votes >= 0 or width < _SHORT_SWEEP <= length
-
-
-def _power_of_two(least: float) -> int:
-    return 1 << (max(1, math.ceil(least)) - 1).bit_length()

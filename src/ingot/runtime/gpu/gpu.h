@@ -6,9 +6,13 @@
 #include "dialect.h"
 
 #include "scalar.h"
-#include "special.h"
 
+#ifdef IG_ALL_REGISTERS
+#define IG_KERNEL extern "C" __global__ void __launch_bounds__(IG_BLOCK, 1)
+#else
 #define IG_KERNEL extern "C" __global__ void __launch_bounds__(IG_BLOCK)
+#endif
+
 #define IG_INLINE static inline __attribute__((always_inline))
 
 template <class To, class From> IG_INLINE To ig_same_bits(From value) {

@@ -8,13 +8,12 @@ typedef short int16_t;
 typedef unsigned short uint16_t;
 typedef int int32_t;
 typedef unsigned uint32_t;
-#ifdef __LP64__
-typedef long int64_t;
-typedef unsigned long uint64_t;
-#else
-typedef long long int64_t;
-typedef unsigned long long uint64_t;
-#endif
+
+/* Some versions of hiprtc define these two, and not all alike. */
+typedef long long ig_int64;
+typedef unsigned long long ig_uint64;
+#define int64_t ig_int64
+#define uint64_t ig_uint64
 
 #ifndef INT64_MIN
 #define INT64_MIN (-(int64_t)0x7fffffffffffffff - 1)
