@@ -1,11 +1,13 @@
 # Each target sets up what it needs in a virtual environment.
 #   make demo                  build a small model, check it, and print its size and speed
 #   make test [TORCH=x.y.z]    lint, type-check and test
+#   make sweeps                the tests that take too long for `make test`
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
 #   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
 #   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
 #   make windows               build for Windows, and run that under Wine
+#   make gpu                   test and time on a GPU, with the Python that has PyTorch for it
 
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
@@ -14,8 +16,10 @@ VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --disable-pip-version-check
 
-.PHONY: demo test bench conformance fuzz fuzz-files windows
+.PHONY: torch demo test sweeps gpu bench conformance fuzz fuzz-files windows
 .NOTPARALLEL:
+
+torch: $(VENV)/.has-torch-$(TORCH)
 
 demo: $(VENV)/.has-package
 	$(VENV)/bin/python examples/demo.py
@@ -25,6 +29,12 @@ test: $(VENV)/.has-tools
 	$(RUN) ruff format --check
 	$(RUN) mypy
 	$(RUN) pytest -n 2 $(ARGS)
+
+sweeps: $(VENV)/.has-tools
+	$(RUN) pytest -n 2 -m sweep $(ARGS)
+
+gpu:
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m tests.gpu $(ARGS)
 
 bench: $(VENV)/.has-peers
 	mkdir -p build/bench

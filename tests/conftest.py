@@ -4,6 +4,9 @@ import shutil
 
 import pytest
 
+# Tests run side by side, so PyTorch's idle threads would spin on a core that another needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 def pytest_collection_finish():
     """The collector would otherwise walk all of PyTorch again and again."""

@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers
 from architectures import ARCHITECTURES, make_model
+from sweeps import sampled
 
 import ingot
 
@@ -83,7 +84,7 @@ def check(name, folder, dynamic=True):
     return size, max(errors)
 
 
-@pytest.mark.parametrize("name", WITH_DYNAMIC_SIZES + WITH_STATIC_SIZES)
+@pytest.mark.parametrize("name", sampled(WITH_DYNAMIC_SIZES + WITH_STATIC_SIZES, 4))
 def test_an_architecture_is_small_and_agrees_with_eager(name, tmp_path):
     check(name, tmp_path, dynamic=name in WITH_DYNAMIC_SIZES)
 

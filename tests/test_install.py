@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sweeps import sampled
 
 CHECKOUT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
@@ -38,7 +39,7 @@ def repository(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", sampled(["git", "wheel"], 2))
 def test_an_installed_ingot_builds_and_runs(way, repository, tmp_path):
     requirement = f"git+{repository.as_uri()}"
     if way == "wheel":

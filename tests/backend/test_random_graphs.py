@@ -7,9 +7,10 @@ import shutil
 
 import pytest
 import random_graphs
+from sweeps import sampled
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", sampled(range(60), 3))
 def test_native(seed):
     random_graphs.check(seed)
 
@@ -18,9 +19,9 @@ def test_a_product_of_empty_tensors():
     random_graphs.check(2239)
 
 
-def test_generic_kernels():
-    for seed in range(200):
-        random_graphs.check(seed, way="generic")
+@pytest.mark.parametrize("seed", sampled(range(200), 3))
+def test_generic_kernels(seed):
+    random_graphs.check(seed, way="generic")
 
 
 def test_compiled_kernels_in_a_runtime():
@@ -29,14 +30,14 @@ def test_compiled_kernels_in_a_runtime():
 
 
 @pytest.mark.parametrize("compiler", ["clang", "gcc -march=x86-64-v3", "gcc -march=x86-64"])
-def test_other_compilers_and_vector_widths(compiler, monkeypatch):
+@pytest.mark.parametrize("seed", sampled(range(100, 120), 3))
+def test_other_compilers_and_vector_widths(compiler, seed, monkeypatch):
     if not shutil.which(compiler.split()[0]):
         pytest.skip(f"{compiler} is not installed")
     if "x86" in compiler and platform.machine() != "x86_64":
         pytest.skip("this machine is not x86-64")
     monkeypatch.setenv("CC", f"{compiler} -Wall -Wextra -Werror")
-    for seed in range(100, 120):
-        random_graphs.check(seed)
+    random_graphs.check(seed)
 
 
 def test_a_planted_error_is_caught(monkeypatch):

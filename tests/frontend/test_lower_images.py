@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_matches_eager
+from sweeps import sampled
 from torch import nn
 from torch.export import Dim
 
@@ -60,7 +61,7 @@ def test_pooling_of_other_dtypes(dtype):
     assert_matches_eager(f, ((image(2) * 9).to(dtype),))
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
 @pytest.mark.parametrize("rank", SPATIAL)
 def test_interpolation(rank, dtype):
     linear = ("linear", "bilinear", "trilinear")[rank - 1]
@@ -83,7 +84,7 @@ def test_nearest_interpolation_of_a_large_image_whose_size_hardly_changes(layout
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
 @pytest.mark.parametrize("rank", SPATIAL)
 def test_convolution(rank, dtype):
     convolve = getattr(F, f"conv{rank}d")
@@ -107,7 +108,7 @@ def test_convolution(rank, dtype):
     assert_matches_eager(f, (image(rank, dtype), weight, torch.randn(8, dtype=dtype)))
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
 @pytest.mark.parametrize("rank", SPATIAL)
 def test_transposed_convolution(rank, dtype):
     convolve = getattr(F, f"conv_transpose{rank}d")

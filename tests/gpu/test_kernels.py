@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpu import graphs
+from gpu import test_graphs as graphs
 from gpu.emulator import nvrtc_report
 from gpu.test_fusion import assert_compiles_without_spills
 from jit_support import DOORS, assert_agrees, through_jit
@@ -62,11 +62,6 @@ def test_a_way_to_share_work(name, gpu):
     assert_agrees(through_jit(function), function, inputs, rtol=1e-4, atol=1e-4)
     assert gpu.has(sign)
     assert_compiles_without_spills(gpu)
-
-
-@pytest.mark.parametrize("seed", [*range(12), 160, 338])
-def test_a_random_graph(seed, gpu, monkeypatch):
-    graphs.check(seed, gpu, monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])

@@ -42,6 +42,7 @@ def test_backward_does_not_compute_again_from_an_input_that_was_changed(door):
     )
 
 
+@pytest.mark.sweep
 def test_two_ranks_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

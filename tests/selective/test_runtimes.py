@@ -13,6 +13,7 @@ import torch
 import yaml
 from selective import models
 from support import assert_same
+from sweeps import sampled
 from torch import nn
 from torchgen.selective_build.selector import SelectiveBuilder
 
@@ -108,7 +109,7 @@ def test_a_list_too_long_for_a_message_in_c_is_whole_in_python(run, runtime):
     )
 
 
-@pytest.mark.parametrize("name", workloads.GROUPS["small"] + workloads.GROUPS["fusion"])
+@pytest.mark.parametrize("name", sampled(workloads.GROUPS["small"] + workloads.GROUPS["fusion"], 5))
 def test_a_runtime_for_the_bare_names_of_its_roots_runs_a_workload(run, runtime, name):
     source = f"{workloads.__file__}:{name}"
     operators = yaml.safe_load(run("ops", "list", source))["operators"]

@@ -35,7 +35,7 @@ from ingot.frontend.wrappers import wrapped_call
 from ingot.ir import indexing
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
-from ingot.ir.graph import InvalidIRError, TensorType, Value, require
+from ingot.ir.graph import InvalidIRError, TensorType, Value
 from ingot.ir.primitives import Check
 from ingot.ir.sizes import Symbol
 
@@ -54,6 +54,10 @@ _DEEPEST_NESTING = 40
 
 class _ReportedError(Exception):
     """A body lacks a result, for a reason that is among the problems already."""
+
+
+class _MismatchError(InvalidIRError):
+    """A result has another type than PyTorch inferred."""
 
 
 class Importer:
@@ -240,7 +244,13 @@ class Importer:
         if is_empty and node.target is bound.operator and not _has_effect(node):
             results = [complex_values.zeros(frame.builder, type) for type in types if type]
         else:
-            results = self._first_accepted(frame, bound, types, used)
+            is_on_cpu = all(x.is_cpu for x in leaves(examples) if isinstance(x, torch.Tensor))
+            try:
+                results = self._first_accepted(frame, bound, types, used)
+            except _MismatchError as error:
+                if is_on_cpu:
+                    raise
+                raise RefusedError(f"its results differ from those on the CPU: {error}") from None
         remaining = iter(results)
         return map_leaves(lambda _: next(remaining), examples)
 
@@ -313,11 +323,14 @@ def _reconciled(
     def check(holds: bool, given: object, wanted: object) -> None:
         if not holds and isinstance(choice, Rule) and choice.source == "user":
             raise RefusedError(f"its decomposition gave {given} in place of {wanted}; mend it")
-        require(holds, f"{call.operator} gave {given} in place of {wanted}")
+        if not holds:
+            raise _MismatchError(f"{call.operator} gave {given} in place of {wanted}")
 
     def one(result: Any, type: TensorType | None) -> Any:
         if type is None:
             return result
+        if 0 in type.shape and len(types) > 1:  # Such as a buffer that only the CPU's kernel fills.
+            return complex_values.zeros(builder, type)
         if isinstance(result, DeclinedError):
             raise result
         if result is None:

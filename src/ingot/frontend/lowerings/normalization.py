@@ -159,7 +159,9 @@ def _batch_norm(
     if not training:
         assert running_mean and running_variance
         result = _frozen_norm(context, source, weight, bias, running_mean, running_variance, eps)
-        passed = (None, None, running_mean, running_variance) if returns_running else (None,) * 3
+        scale = (unrounded(context, running_variance) + eps).rsqrt()
+        others = (running_mean, running_variance) if returns_running else (None,)
+        passed = (running_mean, scale.value, *others)
         return [result, *map(partial(_unchanged, context), passed, context.results[1:])]
     if running_mean and not returns_running:
         raise DeclinedError("it updates its running statistics in place")
@@ -187,11 +189,11 @@ def _inserting(position: int, *implied: bool | None) -> Lowering:
 
 
 def _unchanged(context: Context, given: Value | None, result: TensorType | None) -> Value | None:
-    """A result that inference does not compute: eager passes it through, or leaves it empty."""
+    """A statistic in inference. A GPU passes the running ones on, where the CPU gives none."""
     assert result is not None
-    if given:
-        return context.tensor(given, result.dtype)
-    return context.builder.full(result.shape, 0, result.dtype) if 0 in result.shape else None
+    if 0 in result.shape:
+        return context.builder.full(result.shape, 0, result.dtype)
+    return context.tensor(given, result.dtype) if given else None
 
 
 def _instance_norm(

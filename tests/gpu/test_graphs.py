@@ -1,7 +1,6 @@
 """Random Graphs on a GPU, against the interpreter.
 
-`python -m pytest tests/gpu/graphs.py` checks a thousand. Half get random teams in place of good
-ones, since any team must give the same results.
+Half get random teams in place of good ones, since any team must give the same results.
 """
 
 import ctypes
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 import random_graphs as moves
 import torch
+from sweeps import sampled
 
 from ingot.codegen.c_elements import scalar_expression
 from ingot.codegen.c_syntax import function, value_type
@@ -107,6 +107,10 @@ def every_function():
     return includes + function("IG_KERNEL every(void *given, double *found)", lines)
 
 
-@pytest.mark.parametrize("seed", range(100, 1100))
+@pytest.mark.parametrize("seed", sampled(range(1000), 67))
 def test_a_random_graph(seed, gpu, monkeypatch):
     check(seed, gpu, monkeypatch)
+
+
+def test_pieces_whose_loops_have_one_counter(one_gpu, monkeypatch):
+    check(160, one_gpu, monkeypatch)
