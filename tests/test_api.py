@@ -43,6 +43,7 @@ def test_the_public_names():
         "jit",
         "load",
         "profile",
+        "synchronize",
         "verify",
         "Model",
         *decompositions,

@@ -37,7 +37,7 @@ def test_the_parts_import_each_other_without_cycles():
 
 
 def test_the_back_end_never_imports_torch():
-    back_end = {"ir", "passes", "codegen", "packing", "pipeline", "toolchain", "runtime"}
+    back_end = {"ir", "passes", "codegen", "gpu", "packing", "pipeline", "toolchain", "runtime"}
     checked = [module for module in MODULES if part(module) in back_end]
     assert len(checked) > 40
     for module in checked:
