@@ -14,7 +14,10 @@ PINNED_TORCH := 2.13.0
 TORCH ?= $(PINNED_TORCH)
 VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
-INSTALL := $(RUN) pip install --disable-pip-version-check
+INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
+
+# Modules are compiled when first imported, which is far fewer of them, so that must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: torch demo test sweeps gpu bench conformance fuzz fuzz-files windows
 .NOTPARALLEL:
@@ -27,8 +30,7 @@ demo: $(VENV)/.has-package
 test: $(VENV)/.has-tools
 	$(RUN) ruff check
 	$(RUN) ruff format --check
-	$(RUN) mypy
-	$(RUN) pytest -n 2 $(ARGS)
+	$(RUN) mypy & types=$$!; $(RUN) pytest -n 2 $(ARGS); tests=$$?; wait $$types && exit $$tests
 
 sweeps: $(VENV)/.has-tools
 	$(RUN) pytest -n 2 -m sweep $(ARGS)

@@ -1,7 +1,8 @@
-"""Times Ingot against itself: dynamic sizes, batches, threads, and the depth of a model."""
+"""Times Ingot against itself: dynamic sizes, batches, threads, depth, and many calls."""
 
 import argparse
 import json
+import mmap
 import statistics
 import sys
 import tempfile
@@ -73,7 +74,51 @@ def depth(_rounds: int) -> list[Row]:
     return rows
 
 
-PARTS: dict[str, Callable[[int], list[Row]]] = {x.__name__: x for x in (sizes, threads, depth)}
+def chain(_rounds: int) -> list[Row]:
+    """A constant of its own in each step keeps the kernels apart."""
+
+    def chain_of(count: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        def function(x: torch.Tensor) -> torch.Tensor:
+            for step in range(count // 5):
+                x = (x.T * (1 + step / count)).tanh()
+                x = x - x.mean()
+            return x
+
+        return function
+
+    rows, x = [], torch.randn(16, 16)
+    for count in (2_000, 20_000):
+        with tempfile.TemporaryDirectory() as folder:
+            total, own = cold_build(chain_of(count), (x,), Path(folder))
+            torch.testing.assert_close(
+                ingot.load(folder)(x), chain_of(count)(x), rtol=1e-3, atol=1e-3
+            )
+        rows.append({"Operators": count, "Cold build, s": total, "Ingot's share, s": own})
+    return rows
+
+
+def calls(_rounds: int) -> list[Row]:
+    def resident() -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    case, rows = make_case("policy_mlp", 1), []
+    model, fast = ingot.compile(case.module, case.inputs), ingot.jit(case.module, fallback=False)
+    for name, call in {
+        "Model, on arrays": partial(model, *case.arrays),
+        "Model, on tensors": partial(model, *case.inputs),
+        "ingot.jit": partial(fast, *case.inputs),
+    }.items():
+        for count in (10_000, 1_000_000):
+            before = resident()
+            for _ in range(count):
+                call()
+        rows.append({"A million calls": name, "Growth, KB": (resident() - before) // 1024})
+    return rows
+
+
+PARTS: dict[str, Callable[[int], list[Row]]] = {
+    x.__name__: x for x in (sizes, threads, depth, chain, calls)
+}
 
 
 def main(arguments: list[str] | None = None) -> None:

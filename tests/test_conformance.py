@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -21,5 +23,6 @@ def test_a_seeded_part_has_no_fault_and_no_new_refusal():
     assert summary.count(", 0 wrong, 0 crashed") == 5
 
 
+@pytest.mark.sweep
 def test_the_harness_catches_faults():
     run("-m", "tests.conformance.self_check")

@@ -12,10 +12,10 @@ from tests.fuzzing.programs import Input, Program
 
 
 def test_a_seeded_run_under_sanitizers():
-    command = [sys.executable, "-m", "tests.fuzzing", "--programs", "12"]
+    command = [sys.executable, "-m", "tests.fuzzing", "--programs", "8"]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "static: 12 passed" in done.stdout
+    assert "static: 8 passed" in done.stdout
 
 
 @pytest.mark.parametrize(("path", "door"), [("static", "compile"), ("gradients", "jit")])

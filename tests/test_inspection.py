@@ -158,7 +158,7 @@ def test_a_wrong_pass_is_named(monkeypatch, tmp_path):
 
         return program.transform(lambda graph: rewrite(graph, rule))
 
-    monkeypatch.setattr(pipeline, "_GRAPH_PASSES", (swap_sines, *pipeline._GRAPH_PASSES))
+    monkeypatch.setitem(vars(pipeline.CPU), "passes", (swap_sines, *pipeline.CPU.passes))
     assert "pass swap-sines" in ingot.verify(torch.sin, example(), out=tmp_path).divergence.cause
 
 

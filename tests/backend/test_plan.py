@@ -13,7 +13,6 @@ import pytest
 import random_graphs
 import torch
 from support import checked_plan, import_source
-from sweeps import sampled
 from torch import nn
 from torch.export import Dim
 
@@ -99,11 +98,11 @@ def test_retraining_changes_neither_code_nor_hash():
     assert compiled(nn.init.normal_) == compiled(nn.init.zeros_) == compiled(nn.init.ones_)
 
 
-@pytest.mark.parametrize("count", sampled([8, 25], 2))
-def test_the_c_is_the_same_in_every_process(count):
+@pytest.mark.sweep
+def test_the_c_is_the_same_in_every_process():
     script = (
         "import hashlib, tests.random_graphs as r\n"
-        f"programs = [r.random_program(n)[1] for n in range({count})]\n"
+        "programs = [r.random_program(n)[1] for n in range(25)]\n"
         "made = [r.compile_program(p, dump=None, progress=len, schemas={}) for p in programs]\n"
         "parts = [(a.sources, a.plan_hash, a.packed_plan) for a in made]\n"
         "print(hashlib.sha256(repr(parts).encode()).hexdigest())"

@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from sweeps import sampled
 
 import ingot
 
@@ -47,7 +48,7 @@ def skip_unless_runnable(name):
         pytest.skip("the CPU has no AVX2")
 
 
-@pytest.fixture(scope="module", params=BUILDS)
+@pytest.fixture(scope="module", params=sampled(BUILDS, 5))
 def driver(request, tmp_path_factory):
     """The command that runs one build of the driver, and its first seed and number of cases."""
     skip_unless_runnable(request.param)

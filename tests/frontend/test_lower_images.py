@@ -14,6 +14,7 @@ from torch.export import Dim
 from ingot.ir.library import Conv, Depthwise, LibraryOp
 
 SPATIAL = {1: (9,), 2: (6, 7), 3: (4, 5, 4)}
+RANKS = [1, 2, pytest.param(3, marks=pytest.mark.sweep)]
 FLOATS = [torch.float32, torch.float64]
 
 
@@ -21,7 +22,7 @@ def image(rank, dtype=torch.float32):
     return torch.randn(2, 4, *SPATIAL[rank], dtype=dtype)
 
 
-@pytest.mark.parametrize("rank", SPATIAL)
+@pytest.mark.parametrize("rank", RANKS)
 def test_pooling(rank):
     maximum, average = (getattr(F, f"{kind}_pool{rank}d") for kind in ("max", "avg"))
     windows = [(2, None, 0), (3, 2, 1), (2, 3, 1), (3, 1, 0)]
@@ -38,7 +39,7 @@ def test_pooling(rank):
     assert_matches_eager(f, (image(rank), choices[torch.randint(7, image(rank).shape)]))
 
 
-@pytest.mark.parametrize("rank", SPATIAL)
+@pytest.mark.parametrize("rank", RANKS)
 def test_adaptive_pooling(rank):
     maximum, average = (getattr(F, f"adaptive_{kind}_pool{rank}d") for kind in ("max", "avg"))
 
@@ -62,7 +63,7 @@ def test_pooling_of_other_dtypes(dtype):
 
 
 @pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
-@pytest.mark.parametrize("rank", SPATIAL)
+@pytest.mark.parametrize("rank", RANKS)
 def test_interpolation(rank, dtype):
     linear = ("linear", "bilinear", "trilinear")[rank - 1]
     modes = [{"mode": "nearest"}, {"mode": "nearest-exact"}, {"mode": linear}]
@@ -85,7 +86,7 @@ def test_nearest_interpolation_of_a_large_image_whose_size_hardly_changes(layout
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
-@pytest.mark.parametrize("rank", SPATIAL)
+@pytest.mark.parametrize("rank", RANKS)
 def test_convolution(rank, dtype):
     convolve = getattr(F, f"conv{rank}d")
 
@@ -109,7 +110,7 @@ def test_convolution(rank, dtype):
 
 
 @pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
-@pytest.mark.parametrize("rank", SPATIAL)
+@pytest.mark.parametrize("rank", RANKS)
 def test_transposed_convolution(rank, dtype):
     convolve = getattr(F, f"conv_transpose{rank}d")
     # The stride, the padding, the output's padding, the groups and the dilation.

@@ -13,7 +13,7 @@ import warnings
 from collections import Counter
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-PATH_NAMES = ("static", "packed", "gradients", "symbolic")
+PATH_NAMES = ("static", "packed", "state", "gradients", "symbolic", "gpu")
 
 
 def parse_arguments():

@@ -5,6 +5,8 @@ import re
 
 from hypothesis import strategies as st
 
+from ingot import InputError
+
 from .programs import DYNAMIC, LAYOUTS, SCOPE, Input, Program
 
 SIZES = (3, 2, 5, 1, 4, 7, 8, 16, 17, 33, 6, 1, 0)
@@ -83,7 +85,7 @@ class Drawing:
     def _runs(self, line):
         try:
             exec(line, self.scope)
-        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, InputError):
             return False
         return True
 

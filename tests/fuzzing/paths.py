@@ -3,12 +3,16 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch.export import Dim
 
 import ingot
+from ingot.frontend import devices
+from ingot.gpu.device import Device
 from ingot.inspection.reference import error_of, limit_for
+from tests.gpu.emulator import Emulated
 from tests.runtimes import executed
 from tests.support import import_source
 
@@ -68,6 +72,15 @@ def _packed(source, example, dynamic_shapes):
     return executed(captured.program, captured.conventions, threads=2)
 
 
+def _exported(make, *arguments):
+    try:
+        return make(*arguments)
+    except ingot.IngotError as error:
+        if "torch.export cannot" in str(error) or "does not allow" in str(error):
+            raise SkippedError(str(error)) from error
+        raise
+
+
 def static(programs, make=_compiled):
     """`ingot.compile` or a runtime, at the example's size and at others."""
     axes = [
@@ -75,12 +88,7 @@ def static(programs, make=_compiled):
         for p in programs
     ]
     example = ([program.tensors() for program in programs],)
-    try:
-        model = make(_together(programs), example, (axes,))
-    except ingot.IngotError as error:
-        if "torch.export cannot" in str(error) or "does not allow" in str(error):
-            raise SkippedError(str(error)) from error
-        raise
+    model = _exported(make, _together(programs), example, (axes,))
 
     def check(sizes):
         expected = [
@@ -108,6 +116,52 @@ def static(programs, make=_compiled):
             except ingot.InputError as error:  # The trace may hold for only some sizes.
                 if "expected" not in str(error) and "must satisfy" not in str(error):
                     raise
+
+
+class _Stateful(torch.nn.Module):
+    """Each program's first input is a buffer, which every call also changes."""
+
+    def __init__(self, programs, change=lambda x: x):
+        super().__init__()
+        self.functions = [program.function() for program in programs]
+        for at, program in enumerate(programs):
+            first = change(program.tensors()[0]).clone(memory_format=torch.contiguous_format)
+            self.register_buffer(f"kept{at}", first)
+
+    def forward(self, inputs):
+        results = []
+        for function, kept, others in zip(self.functions, self.buffers(), inputs, strict=True):
+            results.append([x.clone() for x in function(kept, *others)])
+            if kept.ndim:
+                kept[:1] = kept[-1:].flip(-1)
+            results[-1].append(kept.clone())
+        return results
+
+
+def state(programs):
+    """Three calls of a model with state; then again from a saved state, and from the start."""
+
+    def inputs(chosen, change=lambda x: x):
+        return [list(map(change, program.tensors()[1:])) for program in chosen]
+
+    def eagerly(chosen, change=lambda x: x):
+        module = _Stateful(chosen, change)
+        return [module(inputs(chosen, change)) for _ in range(3)]
+
+    def check(call):
+        for p, ours, theirs in zip(programs, model(inputs(programs)), expected[call], strict=True):
+            _assert_agrees(p, ours, theirs, lambda p=p: eagerly([p], _widened)[call][0])
+
+    expected = _in_pytorch(lambda: eagerly(programs))
+    model = _exported(ingot.compile, _Stateful(programs), (inputs(programs),))
+    check(0)
+    saved = model.save_state()
+    check(1)
+    check(2)
+    model.restore_state(saved)
+    check(1)
+    model.reset()
+    check(0)
 
 
 def _trained(function, programs, change=lambda x: x):
@@ -169,7 +223,17 @@ def symbolic(programs):
         raise
 
 
+def gpu(programs):
+    """`gradients` on an emulated GPU."""
+    emulated = devices.Gpu(Device(Emulated("cuda.h")), lambda: 0, lambda: None)
+    with mock.patch.dict(devices._OPENED, {torch.device("cpu"): emulated}):
+        gradients(programs)
+        ingot.synchronize()
+
+
 def _eager_differentiates(program):
+    if "stagger" in program.text:  # It has no gradient.
+        return False
     try:
         _trained(_together([program]), [program])
     except RuntimeError:
@@ -186,6 +250,8 @@ class Path:
 PATHS = {
     "static": Path(static),
     "packed": Path(functools.partial(static, make=_packed)),
+    "state": Path(state),
     "gradients": Path(gradients, _eager_differentiates),
     "symbolic": Path(symbolic, _eager_differentiates),
+    "gpu": Path(gpu, lambda p: "backwards" not in p.text and _eager_differentiates(p)),
 }

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from .operators import OWN
+
 DYNAMIC = "n"
 LAYOUTS = ("dense", "dense", "dense", "permuted", "gaps", "offset", "expanded")
-SCOPE = {"torch": torch, "F": torch.nn.functional}
+SCOPE = {"torch": torch, "F": torch.nn.functional, "own": OWN}
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,11 @@ LOOKUPS = """
     {x}.scatter_add({a}, {indices} % {x}.size({a}), {x})
     {x}.index_select({a}, {list} % {x}.size({a}))
 """
+CUSTOM = """
+    own.backwards({x}, (:1.0|-2.0:))
+    own.blend({x}, {alike}, (:0.5|2.0:))
+    own.lift({x})
+"""
 
 
 def _one_of(templates, **traits):
@@ -125,7 +130,8 @@ def _mutation(d, x):
     if not any(map(_may_overlap, sharers)):
         target = d.fill("{x}(:|[1:]|[..., ::2]|[-1]:)", x)
         change = d.choose(("add_(1)", "mul_(-1)", "fill_(2)", f"copy_({target}.flip(-1))"))
-        d.write(f"{target}.{change}", x)
+        is_custom = not d.choose(range(5)) and d.dtype(x) in ("float32", "float64")
+        d.write(f"own.stagger({target}, 3)" if is_custom else f"{target}.{change}", x)
 
 
 _STEPS = (
@@ -142,6 +148,7 @@ _STEPS = (
     _mutation,
     _one_of(LOOKUPS),
     _convolution,
+    _one_of(CUSTOM),
 )
 
 

@@ -12,8 +12,12 @@ from gpu.emulator import WARPS, Emulated
 import ingot
 from ingot.frontend import devices
 from ingot.gpu.device import Device
+from ingot.just_in_time.backend import compile_graph
 
 KINDS = ["device"] if torch.cuda.is_available() else list(WARPS)
+
+if "ingot" not in torch.compiler.list_backends():  # `make gpu` does not install it.
+    torch._dynamo.register_backend(compile_graph, name="ingot")
 
 
 @dataclass

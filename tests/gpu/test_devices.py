@@ -115,6 +115,15 @@ def test_scalars_and_copies_of_the_host_are_no_fallback(monkeypatch):
     }
 
 
+def test_the_default_device_steers_no_rule_and_is_guarded(monkeypatch):
+    x = torch.ones(3)
+    fast = ingot.jit(lambda x: (x + 1, torch.ones(3)))
+    fast(x), fast(x)
+    with torch.device("meta"):
+        assert not cut_for_cuda(lambda x: aten.native_dropout(x, 0.5, True), [x], monkeypatch).left
+        assert fast(x)[1].is_meta
+
+
 def test_control_flow_falls_back(one_gpu):
     def function(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))

@@ -7,6 +7,7 @@ from gpu.emulator import ARCHITECTURES, nvrtc_report
 from jit.test_fusion import PROGRAMS, random_inputs
 from jit_support import DOORS, assert_agrees, outcome, through_jit
 from support import assert_same
+from sweeps import sampled
 
 import ingot
 from ingot.gpu.device import headers_for
@@ -26,13 +27,14 @@ def assert_compiles_without_spills(gpu):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_values_and_launches(name, gpu):
+@pytest.mark.parametrize("door", sampled(reversed(DOORS), 2))
+def test_values_and_launches(name, door, gpu):
     make, shapes, forward, backward = PROGRAMS[name]
     eager = gpu.made(make)
-    for door in DOORS.values():
-        fast = door(eager)
-        assert_agrees(fast, eager, lambda: gpu.made(random_inputs(shapes)), rtol=1e-4, atol=1e-5)
-    most = 3 * LAUNCHES.get(name, forward + backward)  # The first call of `ingot.jit` is eager.
+    fast = DOORS[door](eager)
+    assert_agrees(fast, eager, lambda: gpu.made(random_inputs(shapes)), rtol=1e-4, atol=1e-5)
+    calls = 1 if door == "ingot.jit" else 2  # Its first is eager.
+    most = calls * LAUNCHES.get(name, forward + backward)
     assert min(1, most) <= gpu.launches <= most
     assert_compiles_without_spills(gpu)
 

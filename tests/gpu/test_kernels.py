@@ -48,7 +48,7 @@ PROGRAMS = {
     ),
     "a transpose": (lambda x, y: x + y.t(), [(16, 24), (24, 16)], r"t\d+_3_3"),
     "scans": (lambda x: (x.cumsum(1), x.cumsum(0)), [(40, 300)], r"\.own"),
-    "scatters": (scatter_of_each_kind, [(90, 7)], "ig_update"),
+    "scatters": (scatter_of_each_kind, [(90, 8)], "ig_update"),
 }
 
 
@@ -130,6 +130,18 @@ def test_a_bad_index_touches_no_memory(one_gpu):
     with pytest.raises(ingot.InputError, match=message):
         ingot.synchronize()
     assert_same([added[2:], filled[2:], filled[0]], [table[2:], table[2:], table[0]])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda t, i: t[i], lambda t, i: t.expand(4, 3)[i], lambda t, i: t.index_add(0, i, t)],
+)
+def test_a_bad_index_is_found_where_no_address_depends_on_it(function, one_gpu):
+    fast, table = through_jit(function), torch.randn(1, 3, device=one_gpu.device)
+    assert_agrees(fast, function, lambda: [table, torch.tensor([0], device=table.device)])
+    fast(table, torch.tensor([5], device=table.device))
+    with pytest.raises(ingot.InputError, match="index 5 is out of bounds"):
+        ingot.synchronize()
 
 
 @pytest.mark.parametrize("door", DOORS)

@@ -17,7 +17,10 @@ from torch.nn import functional
 import ingot
 
 
-@pytest.mark.parametrize(("kind", "door"), [("Transformer", "ingot.jit"), ("Cnn", "torch.compile")])
+@pytest.mark.parametrize(
+    ("kind", "door"),
+    [("Transformer", "ingot.jit"), pytest.param("Cnn", "torch.compile", marks=pytest.mark.sweep)],
+)
 def test_two_hundred_steps(kind, door):
     training.assert_follows_eager(getattr(training, kind), DOORS[door])
 

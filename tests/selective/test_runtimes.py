@@ -193,6 +193,7 @@ def test_state_loops_and_dynamic_sizes(run, runtime, compiles):
         model(torch.tensor([0, 10]))
 
 
+@pytest.mark.sweep
 def test_gradients(run, runtime):
     run("pack", ":mlp", "--gradients", "-o", "m.ingot")
     source, (x,) = models.mlp()
@@ -229,6 +230,7 @@ def test_custom_operators_and_classes(tmp_path, runtime):
             assert_same(model(block), eager(block))
 
 
+@pytest.mark.sweep
 def test_a_function_whose_schema_has_changed_is_missing(tmp_path):
     for kind, c_type in (("int", "int64_t"), ("float", "double")):
         (tmp_path / f"with_{kind}.py").write_text(CHANGING.format(kind=kind, c_type=c_type))

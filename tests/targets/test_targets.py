@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from selective import models
+from sweeps import sampled
 from targets import kit
 from targets.kit import assert_close, build, declared, need, run, run_example, workload, zig_cc
 
@@ -76,7 +77,7 @@ def test_a_runtime_as_webassembly(tmp_path):
         assert_close(outputs, [x.float() for x in models.Everything()(tokens)])
 
 
-@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize("precision", sampled(["float32", "int8"], 2))
 def test_one_library_serves_every_x86_64(precision, tmp_path):
     kit.need_x86()
     _, inputs, expected = workload("keyword_cnn")
@@ -95,6 +96,7 @@ def test_one_library_serves_every_x86_64(precision, tmp_path):
     assert precision == "int8" or not np.array_equal(old, with_avx2)
 
 
+@pytest.mark.sweep
 def test_a_runtime_with_custom_code_serves_every_x86_64(tmp_path):
     kit.need_x86()
     block = torch.randn(40)

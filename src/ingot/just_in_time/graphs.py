@@ -34,6 +34,7 @@ from ingot.runtime.library import MAX_RANK
 from ingot.runtime.sessions import requested_threads
 
 _LOG = logging.getLogger("ingot")
+_STREAMS = "it uses streams or events, whose order fusing would change; do that outside it"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class GraphCompiler:
         self.torch_executed = {overload for name in listed for overload in names.overloads(name)}
         self._logged: set[tuple[str, str]] = set()
         self._lacks: set[str] = set()
-        """The reasons that are about a device, and so hold for every operator."""
+        """The reasons that hold for every operator of a graph."""
         self._recycler = Recycler()
 
     def cut(self, module: GraphModule) -> Cut:
@@ -109,8 +110,10 @@ class GraphCompiler:
     def _barred(self, module: GraphModule) -> Iterator[tuple[Node, str]]:
         devices = {x.device for x in tensors_of(module.graph.nodes)}
         lacking = {device: why for device in devices if (why := _why_lacking(device))}
-        self._lacks.update(lacking.values())
         has_gpu = any(device.type != "cpu" for device in devices)
+        if any(getattr(x.target, "namespace", None) == "streams" for x in module.graph.nodes):
+            lacking = dict.fromkeys(devices, _STREAMS) | lacking
+        self._lacks.update(lacking.values())
         for node in module.graph.nodes:
             if node.op != "call_function" or node.target is operator.getitem:
                 continue

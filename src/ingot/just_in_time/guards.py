@@ -57,6 +57,8 @@ def _modes() -> dict[str, object]:
         "autocast": autocast("cpu"),
         "autocast on the GPU": autocast("cuda"),
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
+        "the current GPU": torch_private.current_gpu(),
+        "the default device": torch_private.default_device(),
         "the default dtype": torch.get_default_dtype(),
     }
 

@@ -1,14 +1,14 @@
 """A cache of compiled code, which processes may share. Any fault in it counts as a miss."""
 
 import hashlib
+import logging
 import os
 import re
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-
-import platformdirs
 
 from ingot.errors import ToolchainError
 
@@ -26,7 +26,7 @@ class ObjectCache:
 
     @staticmethod
     def from_environment() -> "ObjectCache":
-        root = os.environ.get("INGOT_CACHE_DIR") or platformdirs.user_cache_dir("ingot")
+        root = os.environ.get("INGOT_CACHE_DIR") or _default_folder()
         limit = os.environ.get("INGOT_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
         if not limit.isdecimal():
             raise ToolchainError(f"INGOT_CACHE_MB is {limit!r}, expected a whole number")
@@ -45,15 +45,25 @@ class ObjectCache:
         return content
 
     def put(self, key: str, content: bytes) -> None:
-        with suppress(OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            descriptor, temporary = tempfile.mkstemp(dir=self.folder, prefix="incomplete-")
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_digest(key, content) + content)
-                os.replace(temporary, self.folder / key)
-            finally:
-                Path(temporary).unlink(missing_ok=True)
+        try:
+            self._write(key, content)
+        except FileNotFoundError:  # Another process has emptied the cache.
+            pass
+        except OSError as error:
+            _warn_once(
+                f"cannot write to the cache in {self.folder}: {error.strerror}. "
+                "It goes on without one; set INGOT_CACHE_DIR to another folder"
+            )
+
+    def _write(self, key: str, content: bytes) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(dir=self.folder, prefix="incomplete-")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_digest(key, content) + content)
+            os.replace(temporary, self.folder / key)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
 
     def entries(self) -> list[tuple[Path, os.stat_result]]:
         """The most recently used first."""
@@ -71,6 +81,17 @@ class ObjectCache:
             total += about.st_size
             if total > limit or not limit:
                 path.unlink(missing_ok=True)
+
+
+def _default_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("ingot")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("ingot").warning("Ingot %s", message)
 
 
 def key_for(*inputs: object) -> str:

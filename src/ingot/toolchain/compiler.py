@@ -6,6 +6,7 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -41,6 +42,7 @@ _ZIG_SPELLINGS = {
 _ZIG_EXTRA = "install the zig extra, as with pip install '.[zig]' in Ingot's folder"
 
 _LINK_SUMMARY = re.compile("^collect2: error|linker command failed")
+_KILLED = re.compile("Killed signal terminated|unable to execute command: Killed")
 
 
 @dataclass(frozen=True)
@@ -206,8 +208,10 @@ def run_tool(command: Sequence[str], folder: Path | None) -> str:
     lines = [line for line in lines if not _LINK_SUMMARY.search(line)] or lines
     signs = ("No space left", "undefined reference", "multiple definition", "error")
     telling = [line for sign in signs for line in lines if sign in line] or lines
-    if done.returncode < 0:
-        reason = f"it was killed by signal {-done.returncode}"
+    if done.returncode == -signal.SIGKILL or _KILLED.search(done.stderr):
+        reason = "it was killed, as when memory runs out; free some, and try again"
+    elif done.returncode < 0:
+        reason = f"it was killed by signal {-done.returncode}: {signal.strsignal(-done.returncode)}"
     else:
         reason = telling[0] if telling else f"exit status {done.returncode}"
         if "conflicting types" in reason:  # The next note has the type that a schema asks for.

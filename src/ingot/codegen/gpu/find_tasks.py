@@ -7,7 +7,7 @@ from typing import TypeVar
 from ingot.codegen import loops
 from ingot.codegen.gpu import tasks
 from ingot.codegen.gpu.tasks import Known, Step, Sweep, Task
-from ingot.codegen.loops import Block, Loop, Reserve, Store, Variable
+from ingot.codegen.loops import Block, Locate, Loop, Reserve, Store, Variable
 from ingot.codegen.merge_loops import same_fold
 from ingot.ir import sizes
 from ingot.ir.sizes import Size, Symbol
@@ -33,11 +33,12 @@ def find_tasks(block: Block, known: Known) -> Iterator[Task]:
 
 
 def needed(steps: Sequence[_Step]) -> tuple[_Step, ...]:
-    """Those that lead to a result."""
+    """Those that lead to a result. An index is checked even if no address depends on it."""
     wanted: set[Variable] = set()
     kept = []
     for step in reversed(steps):
-        if tasks.writes_result(step) or not wanted.isdisjoint(tasks.defines(step)):
+        has_effect = tasks.writes_result(step) or isinstance(step, Locate)
+        if has_effect or not wanted.isdisjoint(tasks.defines(step)):
             kept.append(step)
             wanted |= tasks.reads(step)
     return tuple(reversed(kept))

@@ -10,6 +10,7 @@ from torch._C._dynamo import guards as native_guards
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._device import DeviceContext
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
@@ -41,6 +42,19 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return native_guards.TensorGuards(*tensors, **unknown).check
 
 
+def default_device() -> torch.device | None:
+    """None unless one has been set."""
+    if not (depth := torch._C._len_torch_function_stack()):
+        return None
+    modes = map(torch._C._get_function_stack_at, reversed(range(depth)))
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
+
+
+def current_gpu() -> int:
+    """Asking does not start CUDA."""
+    return torch._C._cuda_getDevice() if torch.cuda._initialized else 0
+
+
 SETTINGS: tuple[Callable[[], object], ...] = (
     torch.is_grad_enabled,
     torch.get_default_dtype,
@@ -49,6 +63,8 @@ SETTINGS: tuple[Callable[[], object], ...] = (
     functools.partial(torch.get_autocast_dtype, "cpu"),
     functools.partial(torch.get_autocast_dtype, "cuda"),
     torch._C._get_deterministic_algorithms,
+    default_device,
+    *[current_gpu] * torch.backends.cuda.is_built(),  # type: ignore[no-untyped-call]
     torch._C._is_tracing,
     functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
 )

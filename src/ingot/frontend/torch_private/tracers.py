@@ -27,6 +27,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ingot.frontend.torch_private.operators import (
     mutates,
 )
+from ingot.frontend.torch_private.tensors import default_device
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -192,5 +193,6 @@ def outside_traces() -> Iterator[None]:
         no_autocast(),
         torch.inference_mode(False),
         torch.no_grad(),
+        contextlib.nullcontext() if default_device() is None else torch.device("cpu"),
     ):
         yield
