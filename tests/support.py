@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
+import pytest
 import torch
 
 from ingot import api, toolchain
@@ -21,6 +22,10 @@ from ingot.ir.verify import verify_program
 from ingot.pipeline import Dump, compile_program, make_plan
 from ingot.runtime import trees
 from tests.runtimes import executed
+
+exports_objects = pytest.mark.skipif(
+    torch.__version__ < (2, 13), reason="this PyTorch cannot export a custom object"
+)
 
 
 def import_source(source, inputs=None, dynamic_shapes=None, policy=None):

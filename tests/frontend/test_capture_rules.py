@@ -32,12 +32,18 @@ def with_rules(rules):
     return Policy(user_rules=category)
 
 
+def selected(x, i):
+    if torch.__version__ < (2, 13):  # Its export takes such a position only by this name.
+        return x.select(0, i.item()), x.select(1, i.item())
+    return x[i], x[:, i.item()]
+
+
 OWN = {
     "bucketize": (
         lambda x, b: (torch.bucketize(x, b), torch.bucketize(x, b, right=True, out_int32=True)),
         (torch.tensor([[-1, 0, 1.5], [2, 9, torch.nan]]), torch.tensor([0.0, 2, 2, 3])),
     ),
-    "select": (lambda x, i: (x[i], x[:, i.item()]), (r(3, 4), torch.tensor(-2))),
+    "select": (selected, (r(3, 4), torch.tensor(-2))),
     "rrelu_with_noise_functional": (functional.rrelu, (r(9),)),
     "one_hot": (lambda x: functional.one_hot(x, 4), (torch.tensor([[3, 0], [1, 1]]),)),
     "masked_scatter": (torch.masked_scatter, (r(3, 4), r(4) > 0, r(2, 7))),

@@ -11,7 +11,7 @@ import kit
 import pytest
 import torch
 from jit_support import DOORS
-from support import assert_same
+from support import assert_same, exports_objects
 
 import ingot
 
@@ -44,6 +44,7 @@ def test_a_copy_has_the_state_and_goes_its_own_way(duplicate):
     assert_follows_eager(duplicate(module), module)
 
 
+@exports_objects
 def test_it_survives_export_save_load_and_the_build(tmp_path):
     module, file = kit.Stacking(), io.BytesIO()
     module(torch.ones(3))
@@ -62,6 +63,7 @@ def test_the_jit_works_on_the_live_object(door):
     assert module.stack.depth() == 9
 
 
+@exports_objects
 def test_entry_points_share_it_and_each_model_owns_its_own():
     module, (x,) = kit.make()
     model = ingot.compile({"forward": module, "pop": module.pop}, {"forward": (x,)})
@@ -80,6 +82,7 @@ def test_entry_points_share_it_and_each_model_owns_its_own():
         ingot.compile(kit.Stacking(6.0), (x,)).restore_state(saved)
 
 
+@exports_objects
 def test_the_reports_see_methods_as_operators():
     module, inputs = kit.make()
     assert ingot.verify(module, inputs).passed
@@ -88,6 +91,7 @@ def test_the_reports_see_methods_as_operators():
     assert module.stack.depth() == 1
 
 
+@exports_objects
 def test_the_command_line_loads_a_library(tmp_path):
     torch.export.save(torch.export.export(*kit.make()), tmp_path / "model.pt2")
     build = [sys.executable, "-m", "ingot", "build", "model.pt2", "-o", "out"]
@@ -97,6 +101,7 @@ def test_the_command_line_loads_a_library(tmp_path):
     assert_follows_eager(ingot.load(tmp_path / "out"))
 
 
+@exports_objects
 def test_sessions_and_objects_leak_nothing(tmp_path):
     ingot.build(*kit.make(), out=tmp_path)
     flags = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-I."]

@@ -7,7 +7,7 @@ import kit
 import pytest
 import torch
 from jit_support import DOORS, assert_agrees
-from support import assert_matches_eager, assert_same, checked_plan, kernel_count
+from support import assert_matches_eager, assert_same, checked_plan, exports_objects, kernel_count
 
 import ingot
 
@@ -177,6 +177,7 @@ def test_a_bad_definition_says_why_and_leaves_the_name_free(schema, ways, messag
     assert own.define("f(Tensor x) -> Tensor", decomposition=lambda x: -x)(torch.ones(())) == -1
 
 
+@exports_objects
 def test_two_models_with_one_library_link_into_one_program(tmp_path):
     for name in ("first", "second"):
         ingot.build(*kit.make(), out=tmp_path / name, name=name)

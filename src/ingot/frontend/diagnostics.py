@@ -24,6 +24,9 @@ _LIMITS = {
         "the model changes a tensor that is neither an input nor a buffer; "
         "keep it in a module, with register_buffer"
     ),
+    "Tensor, or FakeScriptObject key": (
+        "this PyTorch cannot export a model that holds a custom object; use 2.13 or newer"
+    ),
     "expected compiled_fn to be GraphModule": (
         "the model changes a buffer that shares memory with another; "
         "keep one buffer, and take views of it in forward"

@@ -14,7 +14,7 @@ RULES = Category(
         _fused_rms_norm_backward _log_softmax_backward_data _prelu_kernel_backward
         _softmax_backward_data batch_norm_backward binary_cross_entropy_backward diagonal_backward
         elu_backward gelu_backward glu_backward hardsigmoid_backward hardswish_backward
-        hardtanh_backward huber_loss_backward leaky_relu_backward log_sigmoid_backward
+        huber_loss_backward leaky_relu_backward log_sigmoid_backward
         logit_backward mish_backward mse_loss_backward native_batch_norm_backward
         native_group_norm_backward native_layer_norm_backward nll_loss2d_backward nll_loss_backward
         rrelu_with_noise_backward select_backward sigmoid_backward silu_backward slice_backward
@@ -22,6 +22,13 @@ RULES = Category(
         threshold_backward unfold_backward
     """,
 )
+
+
+@RULES.rule(aten.hardtanh_backward.default)
+@in_float32
+def hardtanh_backward(gradient: Tensor, source: Tensor, low: float, high: float) -> Tensor:
+    """The rule of PyTorch 2.11 would round the bounds to a narrow dtype, which eager does not."""
+    return torch.where((source <= low) | (source >= high), 0, gradient)
 
 
 @RULES.rule(aten.hardshrink_backward.default, aten.softshrink_backward.default)
