@@ -174,6 +174,8 @@ def test_a_step_that_crashes_is_left_out():
     with contextlib.closing(Isolated(work)) as isolated:
         assert isolated.answer(["a", "fatal", "b"]) == ["a", "b"]
         assert isolated.answer([f"fatal{n}" for n in range(20)]) is None
+        with pytest.raises(RuntimeError, match="'int' object has no attribute 'startswith'"):
+            isolated.answer([1])
 
 
 def reached(rows, *start):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ingot.frontend import torch_private
-from ingot.frontend.arguments import Call, leaves, map_leaves
+from ingot.frontend.arguments import Call, leaves
 from ingot.frontend.lowering import OpOverload
 from ingot.frontend.torch_private import Parameter, Tracer
 
@@ -171,7 +171,7 @@ def with_tensors(call: Call, tracer: Tracer) -> Call:
     def tensor(leaf: object) -> object:
         return tracer.tensor(leaf.shape, leaf.dtype) if isinstance(leaf, Operand) else leaf
 
-    return Call(call.operator, map_leaves(tensor, call.arguments))
+    return call.map(tensor)
 
 
 def runs_eagerly(call: Call) -> bool:

@@ -22,12 +22,12 @@ from ingot.packing.pack_plan import Packing
 from ingot.runtime.plan_format import PackedPlan
 from ingot.selective import dependencies
 from ingot.selective.dependencies.mentions import Reader
+from ingot.selective.dependencies.needs import ALWAYS
 from ingot.selective.dependencies.primitives import emitted
 from ingot.selective.operator_list import OperatorList
 from ingot.selective.usage import SCALAR_TYPES
 from ingot.toolchain.size_report import BASE, Blame
 
-_ALWAYS = frozenset({DType.bool, DType.int64, DType.float32})
 _NAMED = {name: dtype for dtype, name in SCALAR_TYPES.items()} | {
     "ComplexHalf": DType.float16,
     "ComplexFloat": DType.float32,
@@ -86,7 +86,7 @@ class Selection:
 
     def add_list(self, listing: OperatorList, gradients: bool = False) -> None:
         self.listing |= listing
-        every = _ALWAYS | _dtypes(listing, None)
+        every = ALWAYS | _dtypes(listing, None)
         if listing.include_all_operators:
             every |= emitted(Reader(), LOWERINGS.values()).dtypes  # What they compute in.
             self._add(_everything(every), _EVERY)
@@ -94,7 +94,7 @@ class Selection:
         operators = {name: use for name, use in listing.operators.items() if name not in classes}
         closed = dependencies.closure(replace(listing, operators=operators), self.policy, gradients)
         for name, needs in closed.items():
-            dtypes = _ALWAYS | _dtypes(listing, name) | needs.dtypes
+            dtypes = ALWAYS | _dtypes(listing, name) | needs.dtypes
             every |= dtypes
             self._add(_for_primitives(needs.primitives, dtypes), name)
             for operator in needs.custom:

@@ -79,9 +79,8 @@ def encoder_layer(
 ) -> Tensor:
     def attend(x: Tensor) -> Tensor:
         weights = in_weight, in_bias, out_weight, out_bias
-        return multi_head_attention(x, x, x, width, heads, *weights, mask, False, False, mask_type)[
-            0
-        ]
+        masking = mask, False, False, mask_type
+        return multi_head_attention(x, x, x, width, heads, *weights, *masking)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         wide = functional.linear(x, up_weight, up_bias)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ingot.decompose.registry import Category
+from ingot.decompose.rules.helpers import check
 from ingot.frontend.lowering import DeclinedError
 
 aten = torch.ops.aten
@@ -67,5 +68,5 @@ def istft(
     start = size // 2 if center else 0
     end = signal.shape[-1] - start if length is None else start + length
     signal, envelope = signal[..., start:end], envelope[start:end]
-    aten._assert_async.msg((envelope.abs() >= 1e-11).all(), "the windows of istft leave a gap")
+    check(envelope.abs() >= 1e-11, "the windows of istft leave a gap")
     return functional.pad(signal / envelope, (0, end - start - signal.shape[-1]))

@@ -12,6 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from ingot.decompose.registry import Category
+from ingot.decompose.rules.helpers import check
 from ingot.frontend.lowering import DeclinedError
 
 aten = torch.ops.aten
@@ -48,10 +49,6 @@ def _exponential(like: Tensor, generator: Generator | None) -> Tensor:
     return -torch.log1p(-uniform.clamp(min=torch.finfo(uniform.dtype).eps / 4))
 
 
-def _require(holds: Tensor, message: str) -> None:
-    aten._assert_async.msg(holds.all(), message)
-
-
 @RULES.rule(aten.uniform.default)
 def uniform(
     like: Tensor, low: float = 0, high: float = 1, *, generator: Generator | None = None
@@ -71,7 +68,7 @@ def normal_like(
 def normal(mean: Any, std: Any = 1, *, generator: Generator | None = None) -> Tensor:
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
     if isinstance(std, Tensor):
-        _require(std >= 0, "a standard deviation is negative")
+        check(std >= 0, "a standard deviation is negative")
     shape = aten.broadcast_tensors(tensors)[0].shape
     drawn: Tensor = _normal(shape, tensors[0].dtype, generator) * std + mean
     return drawn.to(tensors[0].dtype)
@@ -117,7 +114,7 @@ def cauchy(
 @RULES.rule(aten.bernoulli.p, aten.bernoulli.Tensor)
 def bernoulli_like(like: Tensor, p: Any, *, generator: Generator | None = None) -> Tensor:
     if isinstance(p, Tensor):
-        _require((p >= 0) & (p <= 1), "a probability is not between 0 and 1")
+        check((p >= 0) & (p <= 1), "a probability is not between 0 and 1")
     hits: Tensor = _uniform(like, generator) < p
     return hits.to(like.dtype)
 
@@ -163,8 +160,8 @@ def randperm(count: int, *, dtype: torch.dtype | None = None, **_: Any) -> Tenso
 def multinomial(
     weights: Tensor, count: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
-    _require((weights >= 0) & (weights < math.inf), "a probability is negative, infinite or NaN")
-    _require(weights.sum(-1) > 0, "the probabilities add up to 0")
+    check((weights >= 0) & (weights < math.inf), "a probability is negative, infinite or NaN")
+    check(weights.sum(-1) > 0, "the probabilities add up to 0")
     if replacement and count > 1:
         totals = weights.double().cumsum(-1)
         points = _uniform(totals[..., 0], generator, count) * totals[..., -1:]
@@ -193,10 +190,8 @@ def standard_gamma(shape: Tensor, generator: Generator | None = None) -> Tensor:
 
 @RULES.rule(aten._sample_dirichlet.default)
 def dirichlet(concentration: Tensor, generator: Generator | None = None) -> Tensor:
-    gammas, limits = (
-        standard_gamma(concentration.double(), generator),
-        torch.finfo(concentration.dtype),
-    )
+    gammas = standard_gamma(concentration.double(), generator)
+    limits = torch.finfo(concentration.dtype)
     shares = (gammas / gammas.sum(-1, keepdim=True)).to(concentration.dtype)
     return shares.clamp(limits.tiny, 1 - limits.eps / 2)
 
@@ -204,7 +199,7 @@ def dirichlet(concentration: Tensor, generator: Generator | None = None) -> Tens
 @RULES.rule(aten.poisson.default)
 def poisson(rates: Tensor, generator: Generator | None = None) -> Tensor:
     """Inverts the distribution for small rates, and uses Hoermann's rejection for large ones."""
-    _require(rates >= 0, "a rate is negative")
+    check(rates >= 0, "a rate is negative")
     rate = rates.double().unsqueeze(-1)
 
     def log_mass(count: Tensor) -> Tensor:

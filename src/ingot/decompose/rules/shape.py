@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ingot.decompose.registry import Category
+from ingot.decompose.rules.helpers import check
 from ingot.frontend.lowering import DeclinedError
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
     if output_size is None:
         raise DeclinedError("the size of its result depends on the data; pass output_size")
     fits = (repeats >= 0).all() & (repeats.sum() == output_size)
-    aten._assert_async.msg(fits, "the repeats must not be negative, and must add up to output_size")
+    check(fits, "the repeats must not be negative, and must add up to output_size")
     ends = repeats.cumsum(0).clamp(0, output_size)
     ended = repeats.new_zeros(output_size + 1).scatter_add(0, ends, torch.ones_like(repeats))
     return ended[:output_size].cumsum(0, dtype=repeats.dtype)

@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import signal
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn, TypeAlias
@@ -33,10 +34,13 @@ class Isolated:
             try:
                 pipe.send((request, fatal))
                 while pipe.poll(_PATIENCE):
-                    is_final, message = pipe.recv()
-                    if is_final:
-                        return message
-                    step = message
+                    match pipe.recv():
+                        case "answer", answer:
+                            return answer
+                        case "fault", report:
+                            raise RuntimeError(f"the probe of {request} failed:\n{report}")
+                        case "step", name:
+                            step = name
             except (EOFError, OSError):
                 pass
             fatal.append(step)
@@ -60,7 +64,7 @@ class Isolated:
 
     def _serve(self, pipe: Connection) -> NoReturn:
         def may_try(step: str) -> bool:
-            pipe.send((False, step))
+            pipe.send(("step", step))
             return step not in fatal
 
         try:
@@ -72,6 +76,8 @@ class Isolated:
             gc.freeze()
             while True:
                 request, fatal = pipe.recv()
-                pipe.send((True, self._work(request, may_try)))
+                pipe.send(("answer", self._work(request, may_try)))
+        except Exception:
+            pipe.send(("fault", traceback.format_exc()))
         finally:
             os._exit(0)

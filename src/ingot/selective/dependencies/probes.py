@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 import torch
 
 from ingot.decompose.forms import functional_forms
-from ingot.decompose.samples import Operand, candidates, likeliest
-from ingot.decompose.variations import variations
+from ingot.decompose.samples import candidates, likeliest, with_tensors
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call, leaves
 from ingot.frontend.lowering import OpOverload
 from ingot.selective.dependencies.callees import Callees
+from ingot.selective.dependencies.variations import variations
 
 Run: TypeAlias = Callable[[Call], object]
 """Gives `NotImplemented`, or raises, if the call is not valid."""
@@ -69,7 +69,7 @@ def _record(tracer: torch_private.Tracer, sample: Call, run: Run) -> Callees | N
         with torch_private.intercepted(handle):
             return run(call)
 
-    call = sample.map(lambda x: tracer.tensor(x.shape, x.dtype) if isinstance(x, Operand) else x)
+    call = with_tensors(sample, tracer)
     try:
         if tracer.call(recorded, [call]) is NotImplemented:
             return None
