@@ -93,7 +93,10 @@ def build_folder(
 
 
 def _static_bytes(artifact: Artifact) -> int:
-    """Enough for the model and one session, apart from its workspace."""
+    """Enough for the model and one session, apart from its workspace.
+
+    The numbers bound what `ig_binding_init` allocates for a kernel, a size, a port and an axis.
+    """
     kernels, sizes = 112 * len(artifact.kernels), 8 * len(artifact.slots)
     ports = (port for entry in artifact.entries for port in entry.inputs + entry.outputs)
     tables = (256 + kernels + sizes) * len(artifact.entries)

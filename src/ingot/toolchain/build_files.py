@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ingot.toolchain.compiler import Compiler, zig_arguments
-from ingot.toolchain.sources import EXPORTS, Group, groups_of
+from ingot.toolchain.groups import Group, groups_of
+from ingot.toolchain.sources import EXPORTS
 from ingot.toolchain.targets import TARGETS
 
 
@@ -23,7 +24,7 @@ def build_settings(name: str, sources: Mapping[str, bytes], compiler: Compiler) 
         "MAKE_PRODUCTS": "\n".join(_make_products(name, compiler)),
         "CMAKE_ARCH_FLAGS": " ".join(TARGETS[target.name].variants[0]),
         "CMAKE_OBJECTS": "".join(_cmake_objects(name, usual)),
-        "IS_HOSTED": "OFF" if target.system in ("wasi", "none") else "ON",
+        "IS_HOSTED": "ON" if target.is_hosted else "OFF",
     }
 
 

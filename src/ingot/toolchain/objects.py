@@ -10,13 +10,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ingot.toolchain.cache import ObjectCache, key_for
 from ingot.toolchain.compiler import Compiler, run_tool
-from ingot.toolchain.sources import EXPORTS, groups_of, included_by
+from ingot.toolchain.groups import groups_of
+from ingot.toolchain.sources import EXPORTS, included_by
 
 _LEADING_COMMENT = re.compile(rb"^/\*.*?\*/", re.MULTILINE | re.DOTALL)
 """Those of kernels quote the model's source, which equal kernels need not share."""
+
+
+class _Unit(NamedTuple):
+    source: str
+    command: list[str]
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,13 @@ class Recipe:
         return f"lib{self.name}.so"
 
     @cached_property
-    def _units(self) -> dict[str, tuple[str, list[str]]]:
-        """The source and the command of each object."""
+    def _units(self) -> dict[str, _Unit]:
+        """By the name of the object."""
         start = [*self.compiler.command, *self.compiler.flags]
         return {
-            group.object(file): (file, [*start, *group.flags, "-c", file, "-o", group.object(file)])
+            group.object(file): _Unit(
+                file, [*start, *group.flags, "-c", file, "-o", group.object(file)]
+            )
             for group in groups_of(self.sources, self.compiler.target)
             for file in group.files
         }
@@ -46,14 +55,14 @@ class Recipe:
     def dump(self, folder: Path) -> None:
         """Writes the sources, and a script of the commands that `make` runs."""
         self._write_sources(folder)
-        commands = [*map(self._compile, self._units), *self._links()]
+        commands = [*(unit.command for unit in self._units.values()), *self._links()]
         lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *map(shlex.join, commands)]
         (folder / "build.sh").write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
     def make(self, folder: Path, progress: Callable[[str], None]) -> None:
         """Leaves the libraries in `folder`; those that ship, among their sources and objects."""
         cache = ObjectCache.from_environment()
-        keys = {unit: self._key(unit) for unit in self._units}
+        keys = {name: self._key(unit) for name, unit in self._units.items()}
         library, whole = folder / self.shared_library, key_for(keys, self._links())
         if not self.ships and (content := cache.get(whole)) is not None:
             library.write_bytes(content)
@@ -83,7 +92,7 @@ class Recipe:
                 (folder / unit).write_bytes(content)
 
         def compile_unit(unit: str) -> None:
-            run_tool(self._compile(unit), folder)
+            run_tool(self._units[unit].command, folder)
             cache.put(missing[unit], (folder / unit).read_bytes())
 
         if missing:
@@ -91,7 +100,7 @@ class Recipe:
             workers = ThreadPoolExecutor(_processors())
             try:
                 longest_first = sorted(
-                    missing, key=lambda unit: -len(self.sources[self._units[unit][0]])
+                    missing, key=lambda unit: -len(self.sources[self._units[unit].source])
                 )
                 jobs = [workers.submit(compile_unit, unit) for unit in longest_first]
                 for count, job in enumerate(as_completed(jobs), 1):
@@ -105,9 +114,6 @@ class Recipe:
         for file, content in self.sources.items():
             (folder / file).write_bytes(content)
 
-    def _compile(self, unit: str) -> list[str]:
-        return self._units[unit][1]
-
     def _links(self) -> list[list[str]]:
         objects, target, commands = list(self._units), self.compiler.target, []
         if target.library_file(self.name):
@@ -118,12 +124,12 @@ class Recipe:
             commands.append([*self.compiler.find_archiver(), flags, archive, *objects])
         return commands
 
-    def _key(self, unit: str) -> str:
+    def _key(self, unit: _Unit) -> str:
         files = [
             (file, hashlib.sha256(_LEADING_COMMENT.sub(b"", self.sources[file])).hexdigest())
-            for file in included_by(self._units[unit][0], self.sources)
+            for file in included_by(unit.source, self.sources)
         ]
-        return key_for(self.compiler.identity, self._compile(unit), files)
+        return key_for(self.compiler.identity, unit.command, files)
 
 
 def _processors() -> int:

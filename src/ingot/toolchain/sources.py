@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from ingot.codegen.artifact import Artifact
 from ingot.errors import UnsupportedError
 from ingot.packing.c_runtime import RuntimeSource
 from ingot.runtime import library
-from ingot.toolchain.targets import Flags, Target
+from ingot.toolchain.targets import Target
 
 _RUNTIME_FOLDER = Path(library.__file__).parent / "c"
 _EXECUTOR_FOLDER = _RUNTIME_FOLDER.with_name("executor")
 
 _RUNTIME = ("binding", "cpu", "launch", "loader", "pool", "session", "state", "system", "variant")
-_CORE = {*_RUNTIME, "compiled", "executor", "plan"} - {"variant"}
+CORE = frozenset({*_RUNTIME, "compiled", "executor", "plan"} - {"variant"})
+"""What runs before the CPU has been checked, or gains nothing from a better one."""
 EXPORTS = "exports.def"
+
 _TILES = ("tile", "tile_copy", "tile_dots", "tile_product")
 _ALSO_NEEDS = {
     "matmul": _TILES,
@@ -78,38 +79,6 @@ def _completed(
             raise ValueError(f"a generated file cannot be named {file!r}")
         sources[file] = text.encode(errors="backslashreplace")
     return dict(sorted(sources.items()))
-
-
-@dataclass(frozen=True)
-class Group:
-    """Files of C that are compiled with the same flags."""
-
-    name: str
-    files: tuple[str, ...]
-    flags: Flags
-    suffix: str = ".o"
-
-    def object(self, file: str) -> str:
-        return file.removesuffix(".c") + self.suffix
-
-
-def groups_of(sources: Mapping[str, bytes], target: Target) -> list[Group]:
-    """The core, the kernels with the user's C, and then the kernels again for each better CPU."""
-    units = [file for file in sources if file.endswith(".c")]
-    has_dots = bool(target.dot_products) and "quantized.c" in sources
-    first, *better = (*target.variants, *[target.dot_products] * has_dots)
-    is_checked = target.system not in ("wasi", "none")
-    core = tuple(x for x in units if is_checked and x.removesuffix(".c") in _CORE)
-    others = tuple(x for x in units if x not in core)
-    kernels = tuple(x for x in others if not x.startswith("custom_"))
-    return [
-        Group("core", core, ("-Os", *[f"-DIG_VARIANTS={1 + len(better)}"] * bool(better))),
-        Group("kernels", others, first),
-        *(
-            Group(f"kernels{number}", kernels, (*flags, f"-DIG_VARIANT={number}"), f".{number}.o")
-            for number, flags in enumerate(better, 1)
-        ),
-    ]
 
 
 def for_target(

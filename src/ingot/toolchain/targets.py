@@ -37,6 +37,11 @@ class Target:
     def is_this_machine(self) -> bool:
         return self.triple == _host_triple()
 
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it has files, threads and shared libraries."""
+        return self.system not in ("wasi", "none")
+
     def library_file(self, name: str) -> str | None:
         """What is linked from the objects."""
         suffix = "dylib" if self.name == "aarch64-macos" else "so"
