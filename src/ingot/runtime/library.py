@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,18 @@ MAX_THREADS = 1024
 MESSAGE_BYTES = 512
 
 _ELF_MACHINES = {b"\x3e\0": "x86_64", b"\xb7\0": "aarch64"}
-_ERRORS = {2: InputError, 3: InputError, 4: InputError, 5: FormatError}
+
+
+class Status(IntEnum):
+    OK, USAGE, INPUT, RUN, STATE, FILE, MEMORY, CPU = range(8)
+
+
+_ERRORS: dict[int, type[IngotError]] = {
+    Status.INPUT: InputError,
+    Status.RUN: InputError,
+    Status.STATE: InputError,
+    Status.FILE: FormatError,
+}
 
 
 class Tensor(ctypes.Structure):
@@ -82,7 +94,7 @@ class Library:
     def __init__(self, path: Path, prefix: str) -> None:
         try:
             self.code = path.read_bytes()  # For pickles, which may outlive the file.
-            _check_complete(path, self.code)
+            _check_elf_header(path, self.code)
             handle = ctypes.CDLL(_name_for_this_version(path))
         except OSError as error:
             reason = error.strerror or str(error).rpartition(": ")[2]
@@ -120,8 +132,8 @@ class Library:
         return result.value or 0
 
 
-def _check_complete(path: Path, code: bytes) -> None:
-    """The dynamic loader would map a truncated library and then die of a bus error."""
+def _check_elf_header(path: Path, code: bytes) -> None:
+    """The dynamic loader would die of a truncated library, and call a foreign one missing."""
     if len(code) >= 64 and code.startswith(b"\x7fELF\x02\x01"):
         table, entry_size, count = struct.unpack_from("<Q10xHH", code, 40)
         if len(code) < table + entry_size * count:

@@ -12,8 +12,8 @@ from ingot.errors import InputError
 from ingot.ir.convention import Convention, Leaf
 from ingot.runtime import operands, result_types, trees
 from ingot.runtime.calls import caller_for, shortcut
-from ingot.runtime.images import Image
 from ingot.runtime.library import Program, Signature
+from ingot.runtime.pickling import PickledProgram
 from ingot.runtime.sessions import Sessions, requested_threads
 from ingot.runtime.trees import Restructure
 
@@ -30,7 +30,7 @@ class Entry:
         tensors_by_default: bool,
     ) -> None:
         self.signature = signature
-        self.is_profiling: Callable[[], bool] = bool
+        self.is_profiling: Callable[[], bool] = bool  # Gives False, and runs no Python.
         """Whether PyTorch's profiler is on, if someone who can tell has set this."""
         self.convention, self.restructure = convention, restructure
         self._caller = caller_for(sessions, signature)
@@ -106,7 +106,7 @@ class Model:
     its code, weights and state, so whoever loads that needs no files, PyTorch or compiler.
     """
 
-    __iter__ = None
+    __iter__ = None  # Or Python would iterate by `__getitem__`, from 0 on.
 
     def __init__(self, sessions: Sessions, entries: Mapping[str, Entry], in_torch: bool) -> None:
         self._sessions = sessions
@@ -164,8 +164,9 @@ class Model:
             for name, entry in self._entries.items()
             if entry.restructure
         }
-        image, threads = Image(self._sessions.program), self._sessions.asked_threads
-        arguments = image, trees.conventions_to_json(conventions), outlines, threads, self._in_torch
+        program, threads = PickledProgram(self._sessions.program), self._sessions.asked_threads
+        described = trees.conventions_to_json(conventions)
+        arguments = program, described, outlines, threads, self._in_torch
         return _unpickled, arguments, self.__getstate__()
 
     def __getstate__(self) -> tuple[bytes | None, bool]:

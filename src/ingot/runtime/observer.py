@@ -35,6 +35,7 @@ class Observer:
 
     def timed(self, run: Callable[[], object]) -> Array:
         """A row for each call that `run` makes: its number, start and end in nanoseconds."""
+        # A run that finds too little room still counts its events, and is then repeated.
         record, events = self._record, np.empty((0, 2), np.int64)
         while True:
             events = np.empty((max(len(events), record.count), 2), np.int64)

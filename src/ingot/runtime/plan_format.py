@@ -1,4 +1,4 @@
-"""A plan as a .ingot file holds it. docs/file-format.md specifies it, and executor/plan.c reads it.
+"""A plan as a .ingot file holds it. docs/plan-format.md specifies it, and executor/plan.c reads it.
 
 Each record is its fields in order. An `int` that stands for a size is the number of a formula.
 """

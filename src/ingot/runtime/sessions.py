@@ -87,7 +87,7 @@ class Sessions:
 
     def __init__(self, program: Program, threads: int | None, lent: Threads | None = None) -> None:
         """`lent` threads stand in for the shared pool."""
-        self.program, self._lent = program, lent
+        self.program, self._lent_threads = program, lent
         self.asked_threads = threads
         self.threads = threads or int(program.library.functions["default_threads"]())
         self._pools: dict[int, Threads | None] = {}  # Every session, with the pool that it uses.
@@ -135,7 +135,9 @@ class Sessions:
         if self.threads > 1:
             library = self.program.library
             try:
-                pool = self._pools[session] = self._lent or _PROCESS.pool(library, self.threads)
+                pool = self._pools[session] = self._lent_threads or _PROCESS.pool(
+                    library, self.threads
+                )
                 library.call(
                     "set_parallel_for", session, self.threads, pool.parallel_for, pool.address
                 )
@@ -153,30 +155,30 @@ class Sessions:
             while True:
                 self.take()
         except (IndexError, queue.Empty):
-            self._detached, self._lent = list(self._pools), None
+            self._detached, self._lent_threads = list(self._pools), None
 
     def reset(self) -> None:
-        with self._lent_session() as session:
+        with self._one_session() as session:
             self.program.library.call("reset", session)
 
     def seed(self, seed: int) -> None:
         if self.is_random:
-            with self._lent_session() as session:
+            with self._one_session() as session:
                 self.program.library.functions["seed"](session, seed % 2**64)
 
     def save_state(self) -> bytes:
         library = self.program.library
-        with self._lent_session() as session:
+        with self._one_session() as session:
             saved = ctypes.create_string_buffer(library.functions["state_size"](session))
             library.call("save_state", session, saved, len(saved))
         return saved.raw
 
     def restore_state(self, saved: bytes) -> None:
-        with self._lent_session() as session:
+        with self._one_session() as session:
             self.program.library.call("restore_state", session, saved, len(saved))
 
     @contextlib.contextmanager
-    def _lent_session(self) -> Iterator[int]:
+    def _one_session(self) -> Iterator[int]:
         session = self.acquire()
         try:
             yield session

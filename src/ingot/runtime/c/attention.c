@@ -8,6 +8,7 @@
 #include "tile.h"
 #include "vmath.h"
 
+/* The notes in `ig_work`. */
 enum { QUERY_BLOCK, KEY_BLOCK, SCORES_SIZE };
 
 /* In floats. The scores always fit; the other buffers follow them if they do too. */

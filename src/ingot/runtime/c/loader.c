@@ -123,9 +123,8 @@ IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char
   status = ig_open_program(variant, found[HASH], found[PLAN], found[WEIGHTS].bytes, name, &program,
                            error);
   if (status) return status;
-  uint64_t buffer_bytes = program->state_bytes - program->object_count * INGOT_ALIGNMENT;
   if (found[WEIGHTS].bytes != (uint64_t)program->weight_bytes ||
-      found[STATE].bytes > buffer_bytes || found[IDENTITY].bytes != 32)
+      found[STATE].bytes > ig_buffer_bytes(program) || found[IDENTITY].bytes != 32)
     status = ig_damaged(name, "a section has the wrong size", error);
   else if (!(*model = malloc(sizeof **model)))
     status = ig_report(error, INGOT_ERROR_MEMORY, "out of memory");

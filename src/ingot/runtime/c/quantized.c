@@ -19,6 +19,7 @@
 #define IG_BFLOAT16_WEIGHTS 1
 #endif
 
+/* The notes in `ig_work`. */
 enum { ROW_BLOCK, COLUMN_BLOCK };
 
 #define ROWS IG_TILE_ROWS

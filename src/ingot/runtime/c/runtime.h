@@ -84,6 +84,11 @@ typedef struct IG_PUBLIC(session) {
   ig_binding bindings[];
 } ig_session;
 
+/* The state is its buffers, and then the handle of each object in a slot of its own. */
+static inline __attribute__((unused)) uint64_t ig_buffer_bytes(const ig_program *program) {
+  return program->state_bytes - program->object_count * INGOT_ALIGNMENT;
+}
+
 /* Writes the message if the caller asked for one, and returns `status`. */
 #define ig_report IG_LINK_NAME(report)
 IG_COLD __attribute__((format(printf, 3, 4)))

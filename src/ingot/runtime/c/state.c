@@ -16,13 +16,8 @@ typedef struct {
 
 static const char magic[] = "\x89ISTAT\r\n";
 
-/* The handles of the objects end the state, each in a slot of its own. */
-static size_t buffer_bytes(const ig_program *program) {
-  return program->state_bytes - program->object_count * INGOT_ALIGNMENT;
-}
-
 static void **handle(const ig_session *session, int object) {
-  size_t start = buffer_bytes(session->model->program);
+  size_t start = ig_buffer_bytes(session->model->program);
   return (void **)(session->run.state + start + object * INGOT_ALIGNMENT);
 }
 
@@ -80,7 +75,7 @@ ingot_status IG_PUBLIC(reset)(ig_session *session, ingot_error *error) {
   if (status) return status;
   size_t stored = model->initial_state_bytes;
   memcpy(session->run.state, model->initial_state, stored);
-  memset(session->run.state + stored, 0, buffer_bytes(model->program) - stored);
+  memset(session->run.state + stored, 0, ig_buffer_bytes(model->program) - stored);
   session->unfinished = 0;
   return INGOT_OK;
 }
@@ -94,7 +89,7 @@ int IG_PUBLIC(seed)(ig_session *session, uint64_t seed) {
 IG_COLD size_t IG_PUBLIC(state_size)(const ig_session *session) {
   if (!session) return 0;
   const ig_program *program = session->model->program;
-  size_t bytes = sizeof(state_header) + buffer_bytes(program);
+  size_t bytes = sizeof(state_header) + ig_buffer_bytes(program);
   for (int i = 0; i < program->object_count; i++)
     bytes += record_bytes(program->classes[i]->get_state(*handle(session, i), NULL, 0));
   return bytes;
@@ -110,7 +105,7 @@ IG_COLD ingot_status IG_PUBLIC(save_state)(const ig_session *session, void *save
     return ig_report(error, INGOT_ERROR_MEMORY, "the %s has %zu bytes, but %zu are needed",
                      "room for the state", size, (size_t)header.bytes);
   char *start = (char *)saved + sizeof header, *end = (char *)saved + header.bytes;
-  char *record = start + buffer_bytes(program);
+  char *record = start + ig_buffer_bytes(program);
   memcpy(start, session->run.state, record - start);
   memset(record, 0, end - record);
   for (int i = 0; i < program->object_count; i++) {
@@ -142,7 +137,7 @@ IG_COLD static const char *flaw(const ig_model *model, const char *saved, size_t
     return "was saved from another model, or with other weights";
   if (size != header.bytes) return size < header.bytes ? "is cut short" : "is too long";
   size -= sizeof header;
-  int intact = header.version && !header.unused && size >= buffer_bytes(model->program) &&
+  int intact = header.version && !header.unused && size >= ig_buffer_bytes(model->program) &&
                ig_checksum(saved + sizeof header, size) == header.checksum;
   return intact ? NULL : "is damaged";
 }
@@ -154,7 +149,7 @@ IG_COLD ingot_status IG_PUBLIC(restore_state)(ig_session *session, const void *s
   if (problem)
     return ig_report(error, INGOT_ERROR_FILE, "the state %s; the session is as it was", problem);
   const char *buffers = (const char *)saved + sizeof(state_header);
-  size_t bytes = buffer_bytes(session->model->program);
+  size_t bytes = ig_buffer_bytes(session->model->program);
   ingot_status status =
       load_objects(session, buffers + bytes, size - sizeof(state_header) - bytes, error);
   if (status) return status;

@@ -22,7 +22,7 @@ typedef struct {
   void *state;       /* For `gather`. */
 } ig_product;
 
-/* Leaves `work->block[IG_CALLER_NOTE]` to the caller. */
+/* Leaves `work->block[IG_CALLER_NOTE]` at 0, for the caller to note another method in. */
 #define IG_CALLER_NOTE 5
 #define ig_product_divide IG_LINK_NAME(product_divide)
 void ig_product_divide(const ig_product *product, int threads, ig_work *work);

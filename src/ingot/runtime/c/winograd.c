@@ -23,6 +23,7 @@
 
 #define EACH(index, count) IG_UNROLLED(index, count, count)
 
+/* The notes in `ig_work`. */
 enum { PATCH_BLOCK };
 
 IG_INLINE ig_vec add_scaled(ig_vec sum, ig_vec x, float scale) {

@@ -168,10 +168,6 @@ IG_COLD static int stop_damaged(ig_run *run) {
   return stop(run, INGOT_ERROR_FILE, run->failure.message);
 }
 
-static int64_t handles_at(const ig_program *program) {
-  return program->state_bytes - program->object_count * INGOT_ALIGNMENT;
-}
-
 /* The address of a step's buffer, or 0 if it may not be used so. A dtype of -1 is for any. */
 static uintptr_t locate(const ig_session *session, const ig_place *place, int dtype, int access,
                         int64_t bytes) {
@@ -188,7 +184,7 @@ static uintptr_t locate(const ig_session *session, const ig_place *place, int dt
   } else if (place->source == IG_WEIGHTS) {
     base = session->run.weights, room = program->weight_bytes, is_writable = 0;
   } else if (place->source == IG_STATE) {
-    base = session->run.state, room = handles_at(program);
+    base = session->run.state, room = ig_buffer_bytes(program);
   } else {
     base = session->run.arena, room = binding->sizes[entry->packed->arena];
   }
@@ -222,7 +218,7 @@ static int call(ig_session *session, const ig_action *step) {
       if (source >= IG_FIRST_PARAMETER) start += parameters[source - IG_FIRST_PARAMETER];
       else if (source == IG_VALUES) start += (uintptr_t)values;
       else if (source == IG_OBJECT)
-        start = (uintptr_t)session->run.state + handles_at(session->model->program) +
+        start = (uintptr_t)session->run.state + ig_buffer_bytes(session->model->program) +
                 start * INGOT_ALIGNMENT;
       else if (!session->run.arena) start += (uintptr_t)session;
       else start += (uintptr_t)session->run.arena + aligned(ig_larger(values[entry->arena], 0));

@@ -6,7 +6,7 @@
 
 #include "program.h"
 
-/* In place of a count. So many less than this are the items of an operand. */
+/* In place of a count. NONE - n says that an operand holds the n items. */
 enum { NONE = -1 };
 
 static int dtype_of(const ig_slot *slot) {

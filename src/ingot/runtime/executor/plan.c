@@ -33,8 +33,8 @@ typedef struct {
   need *needs;
   ig_packed_entry *entry;
   int size_count, step_count, most_operands; /* Of that entry, so far. */
-  int is_lacking;
-  char lacks[320];
+  enum { LACKS_NOTHING, LACKS_LISTED, LACKS_MORE } lacking;
+  char lacks[320]; /* The options that would add it, as many as fit. */
 } reader;
 
 IG_COLD static int require(reader *in, int condition) {
@@ -107,10 +107,10 @@ IG_COLD static int offered(reader *in, int number, int is_wanted) {
   char item[sizeof in->lacks];
   snprintf(item, sizeof item, " %.300s,", wanted->options);
   wanted->options = NULL;
-  if (!in->is_lacking) in->is_lacking = 1;
+  if (in->lacking == LACKS_NOTHING) in->lacking = LACKS_LISTED;
   if (strstr(in->lacks, item)) return -1;
   if (strlen(in->lacks) + strlen(item) < sizeof in->lacks) strcat(in->lacks, item);
-  else in->is_lacking = 2;
+  else in->lacking = LACKS_MORE;
   return -1;
 }
 
@@ -306,10 +306,11 @@ IG_COLD ingot_status ig_open_program(int variant, ig_section hash, ig_section pl
            program->entry_count > MOST_ENTRIES)
     status = ig_report(error, INGOT_ERROR_FILE,
                        "%s exceeds this runtime's limit on its plan, state or entry points", name);
-  else if (in.is_lacking)
+  else if (in.lacking != LACKS_NOTHING)
     status = ig_report(error, INGOT_ERROR_FILE,
                        "%.80s needs what this runtime lacks; give `ingot runtime`%s%s or the model",
-                       name, in.lacks, in.is_lacking > 1 ? " what `ingot inspect` lists," : "");
+                       name, in.lacks,
+                       in.lacking == LACKS_MORE ? " what `ingot inspect` lists," : "");
   if (status) ig_close_program(program);
   *result = program;
   return status;

@@ -1,4 +1,4 @@
-/* A plan as the executor holds it. docs/file-format.md specifies what each field means. */
+/* A plan as the executor holds it. docs/plan-format.md specifies what each field means. */
 #ifndef IG_PLAN_H
 #define IG_PLAN_H
 

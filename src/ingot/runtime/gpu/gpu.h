@@ -7,6 +7,7 @@
 
 #include "scalar.h"
 
+/* With one block at a time, the compiler may give each thread more registers. */
 #ifdef IG_ALL_REGISTERS
 #define IG_KERNEL extern "C" __global__ void __launch_bounds__(IG_BLOCK, 1)
 #else

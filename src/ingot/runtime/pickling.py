@@ -18,7 +18,7 @@ _OPEN: "weakref.WeakValueDictionary[bytes, Program]" = weakref.WeakValueDictiona
 _DIGESTS: "weakref.WeakKeyDictionary[Program, bytes]" = weakref.WeakKeyDictionary()
 
 
-class Image:
+class PickledProgram:
     """Pickles as the bytes of a Program, and unpickles as a Program."""
 
     def __init__(self, program: Program) -> None:
