@@ -17,7 +17,7 @@ from runtime.sample import rows
 from ingot.codegen.artifact import Section
 from ingot.errors import ToolchainError
 from ingot.runtime import file_format
-from ingot.toolchain import build_model, check_request, weights_file
+from ingot.toolchain import build_model, check_request, load_unit, weights_file
 from ingot.toolchain.cache import ObjectCache
 from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.sources import runtime_sources
@@ -54,6 +54,15 @@ def test_only_what_changed_is_compiled_again(tmp_path, monkeypatch):
     assert sorted(compiled(1)) == sorted(everything)
     monkeypatch.setenv("CC", os.environ["CC"] + " -DOTHER")
     assert sorted(compiled(1)) == sorted(everything)
+
+
+@pytest.mark.parametrize("spelling", ["<mine.h>", '"mine.h"', "HEADER"])
+def test_a_change_in_a_header_on_the_include_path_is_seen(tmp_path, monkeypatch, spelling):
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    text = f"#define HEADER <mine.h>\n#include {spelling}\nint answer(void) {{ return ANSWER; }}\n"
+    for value in (1, 2):
+        (tmp_path / "mine.h").write_text(f"#define ANSWER {value}\n")
+        assert load_unit("custom_mine.c", text).answer() == value
 
 
 def test_an_unusable_cache_is_survived_and_nothing_is_left(tmp_path, monkeypatch):

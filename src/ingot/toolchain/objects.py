@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ingot.toolchain.cache import ObjectCache, key_for
 from ingot.toolchain.compiler import Compiler, run_tool
 from ingot.toolchain.groups import groups_of
-from ingot.toolchain.sources import EXPORTS, included_by
+from ingot.toolchain.sources import EXPORTS, included_by, includes_foreign_header
 
 _LEADING_COMMENT = re.compile(rb"^/\*.*?\*/", re.MULTILINE | re.DOTALL)
 """Those of kernels quote the model's source, which equal kernels need not share."""
@@ -64,7 +64,8 @@ class Recipe:
         cache = ObjectCache.from_environment()
         keys = {name: self._key(unit) for name, unit in self._units.items()}
         library, whole = folder / self.shared_library, key_for(keys, self._links())
-        if not self.ships and (content := cache.get(whole)) is not None:
+        is_cached_whole = not self.ships and None not in keys.values()
+        if is_cached_whole and (content := cache.get(whole)) is not None:
             library.write_bytes(content)
             return
         self._write_sources(folder)
@@ -72,28 +73,29 @@ class Recipe:
         progress("Linking")
         for command in self._links():
             run_tool(command, folder)
-        if not self.ships:
+        if is_cached_whole:
             cache.put(whole, library.read_bytes())
         with suppress(OSError):
             cache.shrink(cache.limit)
 
     def _compile_all(
         self,
-        keys: Mapping[str, str],
+        keys: Mapping[str, str | None],
         cache: ObjectCache,
         folder: Path,
         progress: Callable[[str], None],
     ) -> None:
         missing = {}
         for unit, key in keys.items():
-            if (content := cache.get(key)) is None:
+            if key is None or (content := cache.get(key)) is None:
                 missing[unit] = key
             else:
                 (folder / unit).write_bytes(content)
 
         def compile_unit(unit: str) -> None:
             run_tool(self._units[unit].command, folder)
-            cache.put(missing[unit], (folder / unit).read_bytes())
+            if key := missing[unit]:
+                cache.put(key, (folder / unit).read_bytes())
 
         if missing:
             progress(f"Compiling C (0 of {len(missing)} files)")
@@ -124,7 +126,10 @@ class Recipe:
             commands.append([*self.compiler.find_archiver(), flags, archive, *objects])
         return commands
 
-    def _key(self, unit: _Unit) -> str:
+    def _key(self, unit: _Unit) -> str | None:
+        """None if the object depends on a file that could change unseen."""
+        if includes_foreign_header(unit.source, self.sources):
+            return None
         files = [
             (file, hashlib.sha256(_LEADING_COMMENT.sub(b"", self.sources[file])).hexdigest())
             for file in included_by(unit.source, self.sources)

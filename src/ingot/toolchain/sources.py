@@ -27,6 +27,12 @@ _ALSO_NEEDS = {
 }
 _FILE_NAME = re.compile(r"\w[\w-]*\.[ch]", re.ASCII)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
+_ANY_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]?([^>"\s]+)', re.MULTILINE)
+_SYSTEM_HEADER = re.compile(
+    r"(assert|complex|ctype|errno|fcntl|fenv|float|inttypes|limits|math|pthread|sched|signal"
+    r"|std(align|arg|atomic|bool|def|int|io|lib)|string|time|unistd|windows|sys/\w+"
+    r"|\w+intrin|arm_neon)\.h"
+)
 
 
 def with_dependencies(files: Iterable[str]) -> set[str]:
@@ -108,3 +114,9 @@ def included_by(unit: str, sources: Mapping[str, bytes]) -> list[str]:
             if included in sources and included not in found:
                 found.append(included)
     return found
+
+
+def includes_foreign_header(unit: str, sources: Mapping[str, bytes]) -> bool:
+    """Whether it names a header that is neither among `sources` nor the system's."""
+    headers = (x.decode(errors="replace") for x in _ANY_INCLUDE.findall(sources[unit]))
+    return any(x not in sources and not _SYSTEM_HEADER.fullmatch(x) for x in headers)
