@@ -130,6 +130,17 @@ def test_the_dumped_commands_build_the_library(tmp_path, monkeypatch):
     assert (tmp_path / "a dump" / "libmodel.so").is_file()
 
 
+@pytest.mark.parametrize("file", ["config.h", "build.sh"])
+def test_a_dump_overwrites_an_earlier_dump_and_nothing_else(tmp_path, file):
+    (tmp_path / file).write_text("mine")
+    with pytest.raises(ToolchainError, match=f"{file} is not from a dump"):
+        answer(dump=tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {file: "mine"}
+    (tmp_path / file).unlink()
+    assert [answer(bias, dump=tmp_path) for bias in (1, 2)] == [1, 2]
+    assert "BIAS 2" in (tmp_path / "sample.h").read_text()
+
+
 def test_kernels_bring_what_they_need():
     extra = set(runtime_sources("m", frozenset({"conv"}))) - set(runtime_sources("m", frozenset()))
     assert {"conv.c", "matmul.c", "tile.c"} <= extra

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from ingot.errors import ToolchainError
 from ingot.toolchain.cache import ObjectCache, key_for
 from ingot.toolchain.compiler import Compiler, run_tool
 from ingot.toolchain.groups import groups_of
@@ -19,6 +20,8 @@ from ingot.toolchain.sources import EXPORTS, included_by, includes_foreign_heade
 
 _LEADING_COMMENT = re.compile(rb"^/\*.*?\*/", re.MULTILINE | re.DOTALL)
 """Those of kernels quote the model's source, which equal kernels need not share."""
+_SCRIPT = "build.sh"
+_SCRIPT_HEADING = "#!/bin/sh\n# Ingot's dumps wrote these files, and may overwrite them: "
 
 
 class _Unit(NamedTuple):
@@ -54,10 +57,19 @@ class Recipe:
 
     def dump(self, folder: Path) -> None:
         """Writes the sources, and a script of the commands that `make` runs."""
-        self._write_sources(folder)
+        earlier, files = _dumped_files(folder), {_SCRIPT, *self.sources}
+        for file in sorted(files - earlier):
+            if os.path.lexists(folder / file):
+                raise ToolchainError(
+                    f"{folder / file} is not from a dump, and this one would overwrite it; "
+                    "give the dump a folder of its own"
+                )
         commands = [*(unit.command for unit in self._units.values()), *self._links()]
-        lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *map(shlex.join, commands)]
-        (folder / "build.sh").write_bytes(os.fsencode("\n".join(lines) + "\n"))
+        heading = _SCRIPT_HEADING + " ".join(sorted(files | earlier))
+        lines = [heading, "set -e", 'cd "$(dirname "$0")"', *map(shlex.join, commands)]
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _SCRIPT).write_bytes(os.fsencode("\n".join(lines) + "\n"))
+        self._write_sources(folder)
 
     def make(self, folder: Path, progress: Callable[[str], None]) -> None:
         """Leaves the libraries in `folder`; those that ship, among their sources and objects."""
@@ -135,6 +147,14 @@ class Recipe:
             for file in included_by(unit.source, self.sources)
         ]
         return key_for(self.compiler.identity, unit.command, files)
+
+
+def _dumped_files(folder: Path) -> set[str]:
+    script = folder / _SCRIPT
+    text = script.read_text(errors="replace") if script.is_file() else ""
+    if not text.startswith(_SCRIPT_HEADING):
+        return set()
+    return set(text.removeprefix(_SCRIPT_HEADING).partition("\n")[0].split())
 
 
 def _processors() -> int:
