@@ -14,6 +14,7 @@ from runtime.sample import rows
 from ingot.errors import FormatError, IngotError
 from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence
 from ingot.runtime import file_format, load, trees
+from ingot.runtime.contents import CONTENTS, Contents
 from ingot.toolchain import build_folder
 
 TABLE = file_format.PREAMBLE.size + file_format.EXTENT.size
@@ -143,6 +144,27 @@ def test_paths_that_are_no_build(folder):
             load(path)
     with pytest.raises(IngotError, match="is not a runtime folder"):
         load(folder, runtime=folder)
+
+
+def test_the_users_own_files_do_not_hide_a_library(folder):
+    (folder / "plugin.wasm").touch()
+    (folder / CONTENTS).write_text("[" * 100_000)
+    assert load(folder)(rows(1)).tolist() == [[1, 3, 7, 13]]
+    with pytest.raises(FormatError, match="does not describe a runtime"):
+        load(folder / "model.ingot", runtime=folder)
+
+    # To the loader a runtime is a library with this file beside it.
+    (folder / CONTENTS).write_text(Contents("model", frozenset()).text())
+    assert load(folder / "model.ingot", runtime=folder)(rows(1)).tolist() == [[1, 3, 7, 13]]
+    (folder / "libmodel.so").unlink()
+    with pytest.raises(FormatError, match="built for another machine"):
+        load(folder / "model.ingot", runtime=folder)
+
+
+def test_a_key_that_no_dict_can_have_is_malformed():
+    text = b'{"f": {"parameters": [], "positional": 0, "result": ["dict", [[[], ["tensor"]]]]}}'
+    with pytest.raises(ValueError, match="malformed"):
+        trees.conventions_from_json(text)
 
 
 def test_conventions_survive_json():

@@ -19,7 +19,9 @@ from runtime.sample import WEIGHT, rows
 
 from ingot.errors import IngotError, InputError
 from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence
-from ingot.runtime import calls
+from ingot.ir.dtypes import DType
+from ingot.runtime import calls, operands
+from ingot.runtime.library import Port
 from ingot.toolchain import build_model
 
 
@@ -306,3 +308,8 @@ def test_bad_thread_counts(threads, monkeypatch):
     monkeypatch.setenv("INGOT_NUM_THREADS", repr(threads))
     with pytest.raises(IngotError, match=r"INGOT_NUM_THREADS is .* expected a whole number"):
         make(threads=None)
+
+
+def test_the_mask_of_a_complex_array_is_not_ignored():
+    with pytest.raises(InputError, match="input 'z' is MaskedArray"):
+        operands.as_pairs(Port("z", DType.float32, 2, False), np.ma.masked_array([1j], [True]))

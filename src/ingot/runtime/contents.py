@@ -40,7 +40,7 @@ class Contents:
             ) from None
         except OSError as error:
             raise FormatError(f"cannot read {folder / CONTENTS}: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError, OverflowError):
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             pass
         raise file_format.damaged(folder / CONTENTS, "it does not describe a runtime")
 

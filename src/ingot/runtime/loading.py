@@ -50,8 +50,10 @@ def model_file(path: Path) -> Path:
 
 def _in_runtime(file: Path, folder: Path) -> Program:
     contents = Contents.read(folder)
-    _require_for_this_machine(folder)
-    library = Library(folder / f"lib{contents.name}.so", contents.name)
+    if (path := _library_in(folder, contents.name)) is None:
+        _require_for_this_machine(folder)
+        raise FormatError(f"{folder / f'lib{contents.name}.so'} is missing; build it again")
+    library = Library(path, contents.name)
     try:
         return Program(library, file)
     except FormatError as error:
@@ -61,7 +63,13 @@ def _in_runtime(file: Path, folder: Path) -> Program:
         raise
 
 
+def _library_in(folder: Path, name: str) -> Path | None:
+    suffixes = ("so", "dylib") if sys.platform == "darwin" else ("so",)
+    return next(filter(os.path.lexists, (folder / f"lib{name}.{x}" for x in suffixes)), None)
+
+
 def _require_for_this_machine(folder: Path) -> None:
+    """Explains a missing library. Beside one that is there, such files may be the user's."""
     signs = ("*.wasm", "*.dll", "*.dylib", "src/embedded.c")
     if any(any(folder.glob(sign)) for sign in signs):
         raise for_another_machine(folder)
@@ -73,20 +81,18 @@ def find_build(folder: Path) -> tuple[Path, Path]:
         raise FormatError(
             f"{folder} is a file; load the folder that ingot.build wrote, or name a runtime for it"
         )
-    if (folder / CONTENTS).exists():
-        raise FormatError(f"{folder} is a runtime; name a .ingot file to run in it")
     names = sorted(os.listdir(folder))
     weights = {name.removesuffix(".ingot") for name in names if name.endswith(".ingot")}
-    libraries = {name[3:-3] for name in names if name.startswith("lib") and name.endswith(".so")}
-    builds = sorted(weights & libraries)
-    if len(builds) == 1:
-        return folder / f"{builds[0]}.ingot", folder / f"lib{builds[0]}.so"
+    builds = {name: found for name in sorted(weights) if (found := _library_in(folder, name))}
+    if len(builds) > 1:
+        raise FormatError(f"{folder} holds several builds, {[*builds]}; give each its own folder")
     if builds:
-        raise FormatError(f"{folder} holds several builds, {builds}; give each its own folder")
-    for name in weights if sys.platform == "darwin" else ():
-        if f"lib{name}.dylib" in names:
-            return folder / f"{name}.ingot", folder / f"lib{name}.dylib"
+        name, library = builds.popitem()
+        return folder / f"{name}.ingot", library
+    if CONTENTS in names:
+        raise FormatError(f"{folder} is a runtime; name a .ingot file to run in it")
     _require_for_this_machine(folder)
+    libraries = {name[3:-3] for name in names if name.startswith("lib") and name.endswith(".so")}
     if len(weights) == 1:
         raise FormatError(f"{folder / f'lib{min(weights)}.so'} is missing; build it again")
     if len(libraries) == 1 and f"{min(libraries)}.h" in names:

@@ -54,14 +54,15 @@ def seed_from(torch: Any, device: Any = "cpu") -> Any:
 
 def as_pairs(port: Port, value: Any) -> Any:
     """A view of a complex tensor or array, with a last axis for its two parts."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c":
+    if _is_array(value) and value.dtype.kind == "c":
         return np.asarray(value)[..., None].view(value.real.dtype)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor) and value.is_complex():
         if port.mutated and value.is_conj():
             raise _cannot_write(port, "it is a conjugate view")
         return torch.view_as_real(value.resolve_conj())
-    kind = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+    is_typed = _is_array(value) or (torch is not None and isinstance(value, torch.Tensor))
+    kind = str(value.dtype).removeprefix("torch.") if is_typed else type(value).__name__
     raise InputError(f"input '{port.name}' is {kind}, expected a complex tensor or array")
 
 
@@ -109,6 +110,11 @@ def run(
     return outputs if tensors else _spell_bfloat16(ports, outputs, operands)
 
 
+def _is_array(value: Any) -> bool:
+    """A masked array is not, since its mask would be ignored."""
+    return isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask")
+
+
 def _wrong_dtype(port: Port, dtype: object) -> InputError:
     name = str(dtype).removeprefix("torch.")
     return InputError(f"input '{port.name}' has dtype {name}, expected {port.dtype}")
@@ -145,7 +151,7 @@ def _dense_tensor(torch: Any, port: Port, value: Any) -> tuple[Any, View]:
 
 
 def _dense_array(port: Port, value: Any) -> tuple[Array, View]:
-    if not isinstance(value, np.ndarray | np.generic) or hasattr(value, "mask"):
+    if not _is_array(value):
         raise InputError(
             f"input '{port.name}' is of type {type(value).__name__}, "
             "expected a torch tensor or a NumPy array"

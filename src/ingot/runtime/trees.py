@@ -216,6 +216,8 @@ def _decode(encoded: Any) -> Tree:
             return Fixed(value)
         case ["list" | "tuple" as kind, list(items)]:
             return Sequence(tuple(map(_decode, items)), kind == "list")
-        case ["dict" | "namedtuple" as kind, list(fields)]:
+        case ["dict" | "namedtuple" as kind, list(fields)] if all(
+            isinstance(key, str | int) for key, _ in fields
+        ):
             return Fields(tuple((key, _decode(item)) for key, item in fields), kind != "dict")
     raise ValueError("malformed conventions")

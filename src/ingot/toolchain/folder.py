@@ -50,7 +50,7 @@ def _read_manifest(folder: Path, name: str) -> _Manifest:
         )
     except FileNotFoundError:
         return _Manifest(name)
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, RecursionError):
         is_valid = False
     if not is_valid:
         raise ToolchainError(
