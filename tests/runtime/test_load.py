@@ -1,5 +1,6 @@
 """Loading a build folder, whole or damaged."""
 
+import ctypes
 import math
 import shutil
 import subprocess
@@ -13,7 +14,8 @@ from runtime.sample import rows
 
 from ingot.errors import FormatError, IngotError
 from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence
-from ingot.runtime import file_format, load, trees
+from ingot.ir.dtypes import DType
+from ingot.runtime import file_format, library, load, trees
 from ingot.runtime.contents import CONTENTS, Contents
 from ingot.toolchain import build_folder
 
@@ -46,6 +48,34 @@ def test_a_moved_folder_runs_without_torch_or_a_compiler(folder):
     command = [sys.executable, "-c", script, folder]
     done = subprocess.run(command, capture_output=True, text=True, env={"PATH": ""})
     assert (done.stderr, done.stdout) == ("", "[[2. 3. 4. 5.]] [ 1.5 -2. ] False\n")
+
+
+def test_python_asks_only_what_a_library_of_the_first_release_has():
+    """Folders that are already built cannot change, so nor can this test."""
+    assert set(library._PROTOTYPES) <= {
+        *("open", "open_memory", "close", "find_entry", "entry", "input", "output", "has_state"),
+        *("session_create", "session_destroy", "reset", "state_size", "save_state"),
+        *("restore_state", "seed", "output_shapes", "run", "workspace_size", "reserve"),
+        *("set_workspace", "set_parallel_for", "default_threads", "pool_create", "pool_run"),
+        "pool_destroy",
+    }
+    assert [library.Status(number).name for number in range(8)] == [
+        *("OK", "USAGE", "INPUT", "RUN", "STATE", "FILE", "MEMORY", "CPU")
+    ]
+    assert [DType(number).name for number in range(13)] == [
+        *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+        *("float16", "bfloat16", "float32", "float64"),
+    ]
+    structures = (library.Tensor, library._Entry, library._Port)
+    assert [*map(ctypes.sizeof, structures), library.MESSAGE_BYTES] == [144, 16, 24, 512]
+
+
+def test_a_runtime_of_the_first_release_is_still_understood(tmp_path):
+    (tmp_path / "contents.json").write_text(
+        '{"name": "r", "offers": ["map"], "version": 1,'
+        ' "most_state_bytes": 2, "most_plan_bytes": 3}'
+    )
+    assert Contents.read(tmp_path) == Contents("r", frozenset({"map"}), 1, 2, 3)
 
 
 def test_every_byte_that_matters_is_checked(folder):

@@ -77,6 +77,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "pool_run": (None, c_void_p, c_int, c_void_p, c_void_p),
     "pool_destroy": (None, c_void_p),
 }
+"""Every library since the first release has these. A later function must be optional."""
 
 
 def error_for(status: int, message: bytes) -> IngotError:
