@@ -115,6 +115,13 @@ def test_a_missing_or_failing_compiler_gets_one_line(tmp_path, monkeypatch):
             check_request(tmp_path / "out", "model", "native")
 
 
+@pytest.mark.parametrize("flag", ["-ffast-math", "-ffinite-math-only"])
+def test_fast_math_is_refused(monkeypatch, flag):
+    monkeypatch.setenv("CC", f"cc {flag}")
+    with pytest.raises(ToolchainError, match="Fast-math flags"):
+        load_unit("kernels.c", '#include "loops.h"\n')
+
+
 def test_a_failed_link_quotes_the_linker(monkeypatch):
     monkeypatch.setenv("CC", "cc -labsent")
     with pytest.raises(ToolchainError, match=r"failed: .*absent"):

@@ -5,6 +5,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The kernels round by adding and subtracting, and find NaN by comparing a number with itself. */
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
+#error "Fast-math flags, such as -Ofast, would make the model's answers wrong; add -fno-fast-math"
+#endif
+
 #if defined(__AVX512F__)
 #define IG_AVX512 1
 #define IG_LANES 16
