@@ -6,6 +6,7 @@ const model = await (await import(loader)).load({ file });
 const given = JSON.parse(await readFile(inputs));
 const plain = ({ data, shape }) => ({ data: Array.from(data, Number), shape });
 const saved = model.saveState(), outputs = Object.values(model.run(given)).map(plain);
+model.restoreState(saved.buffer);
 model.restoreState(saved);
 const again = Object.values(model.run(given)).map(plain);
 
