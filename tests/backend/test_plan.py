@@ -72,6 +72,14 @@ def test_the_verifier_finds_overlaps_and_misordered_steps():
         verify_plan(dataclasses.replace(plan, schedules=(backward,)))
 
 
+def test_the_verifier_finds_an_output_that_is_not_row_major():
+    plan = make_plan(import_source(torch.neg, (torch.randn(3, 4),)).program, Dump())
+    (kernel,) = plan.kernels
+    kernel.orders[kernel.body.results[0]] = (1, 0)
+    with pytest.raises(InvalidIRError, match="another order"):
+        verify_plan(plan)
+
+
 def test_the_graph_and_loop_verifiers_find_faults():
     builder = Builder()
     x = builder.param(TensorType(DType.float32, (4,)))

@@ -130,6 +130,16 @@ def test_a_mutated_input_is_updated_in_place_too():
     assert plan.arenas[0].size == 0
 
 
+def test_a_transposed_view_is_saved_before_its_base_is_written_over():
+    def step(cache, x, at):
+        old = cache[:3].t().clone()
+        cache[at] = x
+        return (old * 2).t() + 1
+
+    plan = checked_plan(step, (torch.randn(64, 32), torch.randn(2, 32), torch.tensor([1, 9])))
+    assert not any(isinstance(x, Copy) for x in plan.schedules[0].steps)
+
+
 @pytest.mark.parametrize("queries", [1, 3, 70])
 @pytest.mark.parametrize("hidden", [None, -torch.inf, torch.finfo().min])
 def test_attention_reads_only_the_filled_part_of_a_cache(queries, hidden):

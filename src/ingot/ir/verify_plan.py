@@ -1,4 +1,4 @@
-"""Checks that a Plan reads only what was written, and that live buffers never share memory."""
+"""Checks that a Plan reads only what was written, as written, and that live buffers lie apart."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from ingot.ir import sizes
 from ingot.ir.graph import require
+from ingot.ir.layout import Order, row_major
 from ingot.ir.plan import ALIGNMENT, Buffer, Call, Plan, Region, Schedule, Space, accesses
 from ingot.ir.primitives import Scatter
 from ingot.ir.sizes import Size, Symbol
@@ -17,6 +18,7 @@ def verify_plan(plan: Plan) -> None:
         _verify_region(region, dict.fromkeys(region.offsets, range(1)), sizes.typical)
     for schedule, arena in zip(plan.schedules, plan.arenas, strict=True):
         _verify_steps(schedule, {*plan.weights.offsets, *plan.state.offsets})
+        _verify_orders(schedule)
         require(set(arena.offsets) == set(schedule.buffers(Space.ARENA)), "a buffer has no place")
         for measure in _measures(schedule):
             tops = _verify_region(arena, schedule.lifetimes(), measure)
@@ -48,6 +50,19 @@ def _verify_steps(schedule: Schedule, written: set[Buffer]) -> None:
         verify_graph(kernel.body, known)
         shapes = (size for value in kernel.orders for size in value.shape)
         require(all(sizes.symbols(size) <= bound for size in shapes), "a size varies in a loop")
+
+
+def _verify_orders(schedule: Schedule) -> None:
+    """Only a buffer that goes from kernel to kernel, in the arena, may be other than row-major."""
+    agreed: dict[Buffer, Order] = {}
+    for step in accesses(schedule.steps):
+        for position, buffer in enumerate(step.reads + step.writes):
+            order = plain = row_major(buffer.type.shape)
+            if isinstance(step, Call):
+                body = step.kernel.body
+                order = step.kernel.orders[(body.params + body.results)[position]]
+            expected = agreed.setdefault(buffer, order) if buffer.space is Space.ARENA else plain
+            require(order == expected, "a buffer's axes are taken in another order than they lie")
 
 
 def _measures(schedule: Schedule) -> Iterable[Callable[[Size], int]]:

@@ -24,7 +24,6 @@ from ingot.ir.primitives import (
     Iota,
     Primitive,
     Reduce,
-    Scatter,
     View,
 )
 from ingot.ir.program import Program
@@ -102,10 +101,11 @@ class Layouts(Mapping[Value, Order]):
 
 
 def choose_layouts(program: Program) -> Program:
-    return program.transform(_insert_copies)
+    return program.transform(insert_copies)
 
 
-def _insert_copies(graph: Graph) -> Graph:
+def insert_copies(graph: Graph) -> Graph:
+    """A later pass that changes the order of any value must do this again."""
     layouts = Layouts()
 
     def is_plain_buffer(value: Value) -> bool:
@@ -129,8 +129,6 @@ def _insert_copies(graph: Graph) -> Graph:
     def rule(builder: Builder, node: Node, op: Op, old: Sequence[Value]) -> Sequence[Value] | None:
         if isinstance(op, LibraryOp):
             inputs = [readable(builder, op, position, x) for position, x in enumerate(old)]
-        elif isinstance(op, Scatter):
-            inputs = [builder.emit(COPY, old[0])[0], *old[1:]]
         elif not isinstance(op, Primitive):
             inputs = [x if is_plain_buffer(x) else builder.emit(COPY, x)[0] for x in old]
         else:
