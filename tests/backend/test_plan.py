@@ -155,3 +155,13 @@ def test_text_from_the_model_stays_text(tmp_path):
     assert model(torch.ones(3), torch.tensor([2])).tolist() == [2]
     with pytest.raises(ingot.InputError, match=re.escape('*/ "??/')):
         model(torch.ones(3), torch.tensor([3]))
+
+
+def test_a_dynamic_size_may_be_named_like_a_variable_of_the_c():
+    names = ("row", "rows", "column", "columns", "stride")
+    checked_plan(
+        nn.Linear(8, 20),
+        (torch.randn(2, 3, 4, 5, 6, 8),),
+        dynamic_shapes=({axis: Dim(name) for axis, name in enumerate(names)},),
+        other_inputs=[(torch.randn(3, 2, 5, 2, 7, 8),)],
+    )

@@ -54,7 +54,7 @@ from ingot.ir.sizes import Size, Symbol
 
 TILE = Memory("tile", DType.float32)
 TILE_STRIDE, ROW, ROWS, COLUMN, COLUMNS = TILE_SYMBOLS = tuple(
-    Symbol(name) for name in ("stride", "row", "rows", "column", "columns")
+    sizes.variable(name) for name in ("stride", "row", "rows", "column", "columns")
 )
 """The parameters of an epilogue."""
 

@@ -7,9 +7,9 @@ from ingot.codegen.cost import cost, iteration_cost
 from ingot.codegen.lanes import MOST_LANES
 from ingot.codegen.loops import Block, Define, Loop, Statement
 from ingot.ir import indexing, sizes
-from ingot.ir.sizes import Size, Symbol
+from ingot.ir.sizes import Size
 
-BEGIN, END = Symbol("begin", 0, 2**62), Symbol("end", 0, 2**62)
+BEGIN, END = sizes.variable("begin"), sizes.variable("end")
 
 _UNIT_COST = 1024
 """Enough to hide the cost of finding where a unit starts."""

@@ -118,7 +118,7 @@ class Atom(Expr):
 
 
 class Symbol(Atom):
-    """A dynamic size with its inclusive range. See `counter` for the other kind of symbol."""
+    """A dynamic size with its inclusive range. `counter` and `variable` make the other kinds."""
 
     def __init__(
         self,
@@ -236,6 +236,11 @@ class Sum(Expr):
 def counter(name: str, extent: Size) -> Symbol:
     """A symbol that counts from 0 up to `extent`, which it never reaches."""
     return Symbol(name, 0, max(0, int(bounds(extent)[1]) - 1), extent)
+
+
+def variable(name: str) -> Symbol:
+    """A variable of generated code. By its range it differs from a dynamic size of that name."""
+    return Symbol(name, 0, 2**62)
 
 
 def terms(size: Size) -> Terms:

@@ -121,7 +121,7 @@ class _Printer:
             yield from in_sweeps._sweep(step) if isinstance(step, Sweep) else outside._block([step])
 
     def _counters(self, counters: Sequence[Symbol], number: str) -> Iterator[str]:
-        index = indexing.unflatten(Symbol(number, 0, 2**62), tasks.extents(counters))
+        index = indexing.unflatten(sizes.variable(number), tasks.extents(counters))
         for counter, at in zip(counters, index, strict=True):
             yield f"const {self.index} {counter} = {self._size(at)};"
 

@@ -17,9 +17,9 @@ Known: TypeAlias = Mapping[Symbol, int]
 
 BLOCK_THREADS = 256
 """Of every block. With no more than this, a thread may have all the registers that it can name."""
-PART = Symbol("part")
+PART = sizes.variable("part")
 """Which of the teams that share a unit this one is."""
-TRIP = Symbol("trip")
+TRIP = sizes.variable("trip")
 """How many times a thread has been through an unrolled sweep."""
 
 
