@@ -1,0 +1,105 @@
+"""Proves inequalities between sizes. A failure to prove one does not show that it is false."""
+
+import math
+import operator
+import zlib
+from functools import lru_cache
+
+from ingot.ir.sizes.expressions import (
+    Atom,
+    Extreme,
+    Quotient,
+    Size,
+    Symbol,
+    bounds,
+    divide_terms,
+    split_off,
+    terms,
+)
+
+_PROOF_DEPTH = 12
+_TRIALS = 8
+
+
+def at_most(left: Size, right: Size) -> bool:
+    """Whether `left <= right` can be proved for all values of the symbols."""
+    if bounds(left)[1] <= bounds(right)[0]:
+        return True
+    return not _refuted(left, right) and _nonnegative(right - left, _PROOF_DEPTH)
+
+
+@lru_cache(maxsize=1 << 16)
+def _nonnegative(size: Size, depth: int) -> bool:
+    """Proves `size >= 0` by replacing one atom after another with its worst case."""
+    low, high = bounds(size)
+    if low >= 0:
+        return True
+    if high < 0 or depth == 0 or _refuted(0, size):
+        return False
+    atom = max((atom for monomial in terms(size) for atom in monomial), key=_elimination_rank)
+    split = split_off(size, atom)
+    if split is None:
+        return False
+    slope, rest = split
+    rising = _nonnegative(slope, depth - 1)
+    if not rising and not _nonnegative(-slope, depth - 1):
+        return False
+
+    def holds_at(value: Size) -> bool:
+        return _nonnegative(slope * value + rest, depth - 1)
+
+    if isinstance(atom, Symbol) and atom.extent is not None and not rising:
+        return holds_at(atom.extent - 1)
+    if isinstance(atom, Extreme):
+        return (any if atom.largest == rising else all)(map(holds_at, atom.operands))
+    if isinstance(atom, Quotient):
+        numerator, divisor = atom.operands
+        worst = numerator - divisor + 1 if rising else numerator
+        multiple, left_over = divide_terms(slope, divisor)
+        if left_over == 0:
+            relaxed = multiple * worst + rest
+        else:
+            relaxed = slope * worst + divisor * rest + divisor - 1
+        if _nonnegative(relaxed, depth - 1):
+            return True
+    return holds_at(int(atom.bounds[0 if rising else 1]))
+
+
+def _elimination_rank(atom: Atom) -> tuple[bool, bool, int, str]:
+    """An atom goes before those that its bounds are written in."""
+    counts = any(symbol.extent is not None for symbol in atom.symbols)
+    return counts, not isinstance(atom, Symbol), len(atom.key), atom.key
+
+
+def _refuted(left: Size, right: Size) -> bool:
+    """Whether a trial has `left > right`. A search for a proof would take far longer to fail."""
+    return any(map(operator.gt, _trials(left), _trials(right)))
+
+
+@lru_cache(maxsize=1 << 16)
+def _trials(size: Size) -> tuple[float, ...]:
+    """Its values for a few fixed choices of the symbols; NaN where it has no meaning."""
+    if isinstance(size, Symbol):
+        return _choices(size)
+    if isinstance(size, Atom):
+        rows = zip(*map(_trials, size.operands), strict=True)
+        return tuple(size.apply(*row) if _is_defined(size, row) else math.nan for row in rows)
+    totals: list[float] = [0] * _TRIALS
+    for monomial, coefficient in terms(size).items():
+        factors = zip([coefficient] * _TRIALS, *map(_trials, monomial), strict=True)
+        totals = [t + math.prod(row) for t, row in zip(totals, factors, strict=True)]
+    return tuple(totals)
+
+
+def _choices(symbol: Symbol) -> tuple[float, ...]:
+    """The name decides them, so that symbols vary apart and builds reproduce."""
+    low, high, noise = symbol.low, symbol.high, zlib.crc32(symbol.name.encode())
+    lasts = _trials(high if symbol.extent is None else symbol.extent - 1)
+    steps = (0, high, *((0, 1, noise % 97, high)[noise >> 2 * n & 3] for n in range(2, _TRIALS)))
+    pairs = zip(steps, lasts, strict=True)
+    return tuple(min(low + step, last) if last >= low else math.nan for step, last in pairs)
+
+
+def _is_defined(atom: Atom, operands: tuple[float, ...]) -> bool:
+    are_numbers = all(isinstance(operand, int) for operand in operands)
+    return are_numbers and not (isinstance(atom, Quotient) and operands[1] <= 0)
