@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ingot.codegen.artifact import Artifact
 from ingot.codegen.cpu_schedule import schedule_for_cpu
-from ingot.codegen.generate import generate, loops_text, without_code
+from ingot.codegen.generate import generate, loops_text
+from ingot.codegen.outline import without_code
 from ingot.errors import ToolchainError
 from ingot.ir.plan import Plan
 from ingot.ir.plan_text import plan_text

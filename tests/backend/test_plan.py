@@ -17,8 +17,8 @@ from torch import nn
 from torch.export import Dim
 
 import ingot
-from ingot.codegen.loop_text import verify_loops
 from ingot.codegen.loops import Memory, Store, Temp
+from ingot.codegen.verify_loops import verify_loops
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType

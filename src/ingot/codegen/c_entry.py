@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ingot.codegen import c_syntax
 from ingot.codegen.c_syntax import function, size_declarations, size_text, string
 from ingot.ir.plan import Buffer, Call, Choose, Copy, Kernel, Leave, Plan, Repeat, Step
-from ingot.ir.primitives import Check
 from ingot.ir.sizes import Size, Symbol
 
 _STEPS_IN_A_FUNCTION = 128
@@ -151,14 +150,4 @@ class EntryPrinter:
 
 
 def _sites(call: Call) -> str:
-    return string("\0".join(texts)) if (texts := site_texts(call)) else "NULL"
-
-
-def site_texts(call: Call) -> list[str]:
-    """What to say of each place where the call can fail."""
-    origins = dict(zip(call.kernel.body.nodes, call.origins, strict=True))
-    texts = [
-        f"{node.op.message} ({origins[node]})" if isinstance(node.op, Check) else str(origins[node])
-        for node in call.kernel.fallible_nodes
-    ]
-    return [text.replace("\0", " ") for text in texts]
+    return string("\0".join(texts)) if (texts := call.site_texts) else "NULL"

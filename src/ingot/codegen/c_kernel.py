@@ -9,7 +9,7 @@ from ingot.codegen.c_loops import print_loops, scratch_offsets
 from ingot.codegen.c_syntax import function, size_declarations, size_text
 from ingot.codegen.cpu_schedule import Scheduled
 from ingot.codegen.distribute import BEGIN, END
-from ingot.codegen.loop_text import verify_loops
+from ingot.codegen.verify_loops import verify_loops
 from ingot.ir import sizes
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Node

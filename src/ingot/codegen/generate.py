@@ -1,22 +1,20 @@
-"""Generates all the C of a Plan, and lays out its weights."""
+"""Generates all the C of a Plan."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ingot.codegen import c_syntax
-from ingot.codegen.artifact import Artifact, EntrySummary, Part, PortSummary, Section
+from ingot.codegen.artifact import Artifact, Part
 from ingot.codegen.c_entry import EntryPrinter
 from ingot.codegen.c_kernel import KernelSource, kernel_name, print_kernel
 from ingot.codegen.c_library import unused_parts
 from ingot.codegen.cpu_schedule import Scheduled
 from ingot.codegen.loop_text import loop_lines
-from ingot.ir import sizes
-from ingot.ir.custom import Custom, Instance
+from ingot.codegen.outline import without_code
+from ingot.ir.custom import Custom
 from ingot.ir.library import LibraryOp
-from ingot.ir.plan import Kernel, Plan, Region, Repeat, Schedule, walk
-from ingot.ir.plan_text import plan_text
+from ingot.ir.plan import Kernel, Plan
 
 _LINES_IN_A_SHARD = 500
 """Shards compile in parallel. Their number depends on the model alone, so builds reproduce."""
@@ -41,7 +39,7 @@ def generate(plan: Plan, scheduled: Mapping[Kernel, Scheduled]) -> Artifact:
     sources["program.c"] = _program(plan, outline.plan_hash, names, slots)
     ops = (node.op for kernel in scheduled for node in kernel.body.nodes)
     exports = [op.function for op in ops if isinstance(op, Custom)]
-    sources |= {x.file: x.text for x in (*exports, *(each.kind for each in objects_of(plan)))}
+    sources |= {x.file: x.text for x in (*exports, *(each.kind for each in plan.objects))}
     return replace(
         outline,
         sources=sources,
@@ -64,22 +62,6 @@ def _parts(plan: Plan, printed: Mapping[Kernel, KernelSource]) -> dict[Part, fro
             elif isinstance(node.op, LibraryOp) and source.library:
                 parts[Part(files=(source.library,))] |= origin.listed
     return dict(parts)
-
-
-def without_code(plan: Plan) -> Artifact:
-    return Artifact(
-        {},
-        frozenset(),
-        hashlib.sha256(plan_text(plan, comments=False).encode()).digest(),
-        _section(plan.weights),
-        _section(plan.state),
-        tuple(map(_summary, plan.schedules)),
-        objects=tuple(instance.state for instance in objects_of(plan)),
-    )
-
-
-def objects_of(plan: Plan) -> list[Instance]:
-    return [x.contents for x in plan.state.offsets if isinstance(x.contents, Instance)]
 
 
 def shards(kernels: Sequence[KernelSource]) -> Iterator[str]:
@@ -106,10 +88,10 @@ def _program(
     records = [f"{entry.record()}," for entry in entries]
     fields = [
         "{" + ", ".join(map(str, plan_hash)) + "},",
-        f"{plan.weights.size}, {plan.state.size}, {generator_offset(plan)},",
+        f"{plan.weights.size}, {plan.state.size}, {plan.generator_offset},",
         f"{len(slots)}, {len(entries)}, entries,",
     ]
-    classes = [f"IG_CORE_NAME({instance.kind.symbol})" for instance in objects_of(plan)]
+    classes = [f"IG_CORE_NAME({instance.kind.symbol})" for instance in plan.objects]
     table = [f"extern const struct ig_class {name};\n" for name in dict.fromkeys(classes)]
     rows = [f"&{name}," for name in classes]
     table += [c_syntax.definition("static const struct ig_class *const classes[]", rows)]
@@ -124,34 +106,3 @@ def _program(
             c_syntax.definition("const ig_program ig_compiled", fields),
         ]
     )
-
-
-def generator_offset(plan: Plan) -> int:
-    generators = {schedule.signature.generator for schedule in plan.schedules}
-    placed = plan.state.offsets.items()
-    return next((sizes.typical(at) for x, at in placed if x.contents in generators), -1)
-
-
-def _section(region: Region) -> Section:
-    placed = region.offsets.items()
-    arrays = tuple((sizes.typical(at), x.contents.array) for x, at in placed if x.contents)
-    return Section(sizes.typical(region.size), arrays)
-
-
-def _summary(schedule: Schedule) -> EntrySummary:
-    signature, inputs = schedule.signature, len(schedule.signature.inputs)
-    ports = tuple(
-        PortSummary(
-            name,
-            port.type.dtype.name,
-            tuple(size if isinstance(size, int) else str(size) for size in port.type.shape),
-            mutated=position < inputs and position in signature.updated,
-        )
-        for position, (name, port) in enumerate(
-            zip(signature.inputs + signature.outputs, schedule.ports, strict=True)
-        )
-    )
-    ranges = {x.symbol.name: (x.symbol.low, x.symbol.high) for x in signature.bindings}
-    repeats = any(isinstance(step, Repeat) for step in walk(schedule.steps))
-    calls = None if repeats else len(schedule.calls)
-    return EntrySummary(signature.name, ports[:inputs], ports[inputs:], ranges, calls)

@@ -1,8 +1,7 @@
-"""The text form and the verifier of the loop IR."""
+"""The text form of the loop IR."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
-from ingot.codegen import loops
 from ingot.codegen.loops import (
     Apply,
     Block,
@@ -16,10 +15,8 @@ from ingot.codegen.loops import (
     Reserve,
     Sort,
     Store,
-    Variable,
 )
 from ingot.ir.dtypes import DType
-from ingot.ir.graph import InvalidIRError, require
 from ingot.ir.text import op_name
 
 
@@ -54,24 +51,3 @@ def loop_lines(block: Block, indent: str = "    ") -> Iterator[str]:
                 if fold:
                     yield f"{indent}    {fold.result} = fold({fold.combiner.name}, {fold.value})"
                 yield from loop_lines(after, indent + "    ")
-
-
-def verify_loops(block: Block, given: Set[Variable], in_lanes: bool = False) -> set[Variable]:
-    """Checks that each variable is defined once, before its uses. Returns all that is in scope."""
-    scope = set(given)
-    for statement in block:
-        visible = scope
-        if isinstance(statement, Loop):
-            require(not (in_lanes and statement.vector), "a vector loop is inside another")
-            require(not (statement.after and statement.vector), "a scan runs in lanes")
-            require(statement.counter not in scope, "a counter is in use")
-            lanes = in_lanes or statement.vector
-            visible = verify_loops(statement.body, scope | {statement.counter}, lanes)
-            if statement.fold:
-                verify_loops(statement.after, visible | {statement.fold.result}, lanes)
-        if missing := loops.uses(statement) - visible:
-            raise InvalidIRError(f"{', '.join(sorted(map(str, missing)))} is not defined here")
-        if (result := loops.result_of(statement)) is not None:
-            require(result not in scope, "a variable is defined twice")
-            scope.add(result)
-    return scope

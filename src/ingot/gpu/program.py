@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ingot.codegen.build_loops import operand_memory
-from ingot.codegen.c_entry import site_texts
 from ingot.codegen.gpu.printer import Source, print_grid
 from ingot.codegen.gpu.schedule import Launches, schedule_for_gpu
 from ingot.codegen.gpu.tasks import BLOCK_THREADS, Known, value_of
@@ -136,4 +135,4 @@ def _sites(call: Call) -> tuple[Site, ...]:
         return "a check failed" if isinstance(op, Check) else "integer division by zero"
 
     messages = (message(node.op) for node in call.kernel.fallible_nodes)
-    return tuple(map(Site, messages, site_texts(call)))
+    return tuple(map(Site, messages, call.site_texts))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
 
-from ingot.ir.custom import Custom
+from ingot.ir import sizes
+from ingot.ir.custom import Custom, Instance
 from ingot.ir.dtypes import INTEGERS
 from ingot.ir.graph import Graph, Node, Origin, TensorType, Value, Weight
 from ingot.ir.indexing import Index
@@ -88,6 +89,16 @@ class Call:
     @property
     def operators(self) -> frozenset[str]:
         return frozenset().union(*(origin.listed for origin in self.origins))
+
+    @property
+    def site_texts(self) -> list[str]:
+        """What to say of each of the kernel's `fallible_nodes` if it fails in this call."""
+        origins = dict(zip(self.kernel.body.nodes, self.origins, strict=True))
+        texts = (
+            f"{x.op.message} ({origins[x]})" if isinstance(x.op, Check) else str(origins[x])
+            for x in self.kernel.fallible_nodes
+        )
+        return [text.replace("\0", " ") for text in texts]
 
 
 @dataclass(frozen=True)
@@ -254,3 +265,14 @@ class Plan:
     @property
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(k for schedule in self.schedules for k in schedule.kernels))
+
+    @property
+    def objects(self) -> list[Instance]:
+        return [x.contents for x in self.state.offsets if isinstance(x.contents, Instance)]
+
+    @property
+    def generator_offset(self) -> int:
+        """Where the state of random operators lies, or -1 if there are none."""
+        generators = {schedule.signature.generator for schedule in self.schedules}
+        placed = self.state.offsets.items()
+        return next((sizes.typical(at) for x, at in placed if x.contents in generators), -1)

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ingot.codegen.c_entry import site_texts
-from ingot.codegen.generate import generator_offset, objects_of
 from ingot.ir import sizes
 from ingot.ir.custom import Instance
 from ingot.ir.dtypes import DType, item_size
@@ -33,11 +31,11 @@ class Packing:
 def pack_plan(plan: Plan, schemas: Mapping[str, str]) -> Packing:
     """`schemas` has those of the operators, by the names that origins give them."""
     needs = _Needs()
-    classes = tuple(needs.of(CustomClass(x.kind), frozenset()) for x in objects_of(plan))
+    classes = tuple(needs.of(CustomClass(x.kind), frozenset()) for x in plan.objects)
     entries = tuple(
         _EntryPacker(plan, number, needs, schemas).run() for number in range(len(plan.schedules))
     )
-    state, generator = sizes.typical(plan.state.size), generator_offset(plan)
+    state, generator = sizes.typical(plan.state.size), plan.generator_offset
     return Packing(
         packed.PackedPlan(tuple(needs.numbers), classes, state, generator, entries),
         needs.offers,
@@ -79,7 +77,7 @@ class _EntryPacker:
         self.schedule, self.arena = plan.schedules[number], plan.arenas[number]
         self.offsets = {**plan.weights.offsets, **plan.state.offsets, **self.arena.offsets}
         self.ports = {port: at for at, port in enumerate(self.schedule.ports)}
-        self.objects, self.needs, self.schemas = objects_of(plan), needs, schemas
+        self.objects, self.needs, self.schemas = plan.objects, needs, schemas
         self.formula = Formulas()
         self.routines: list[packed.Routine] = []
         self.numbers: dict[Hashable, int] = {}
@@ -177,7 +175,7 @@ class _EntryPacker:
         return packed.Step(
             Action.CALL,
             self.numbers[key],
-            origin="\0".join(site_texts(call)),
+            origin="\0".join(call.site_texts),
             schemas=tuple(self.schemas.get(name, name) for name in operators),
             places=tuple(self._place(x) for at, x in enumerate(buffers) if at not in objects),
         )
