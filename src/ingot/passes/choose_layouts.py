@@ -27,7 +27,8 @@ from ingot.ir.primitives import (
     View,
 )
 from ingot.ir.program import Program
-from ingot.passes.rewrite import rewrite, varying_axes, without_repeats
+from ingot.passes.repeats import varying_axes, without_repeats
+from ingot.passes.rewrite import rewrite
 
 
 class _Strength(IntEnum):

@@ -16,7 +16,8 @@ from ingot.ir.library import Conv, Depthwise
 from ingot.ir.primitives import Full, Pointwise, View
 from ingot.ir.program import Program
 from ingot.passes.constants import is_known
-from ingot.passes.rewrite import rewrite, varying_axes
+from ingot.passes.repeats import varying_axes
+from ingot.passes.rewrite import rewrite
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ each element, and softmax and the norms become one kernel with no pattern writte
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from ingot.ir import access, indexing, layout, sizes
 from ingot.ir.graph import Graph, Node, Value
@@ -23,7 +22,6 @@ from ingot.ir.primitives import (
     Constant,
     Full,
     Iota,
-    Pointwise,
     Primitive,
     Reduce,
     Scan,
@@ -31,21 +29,10 @@ from ingot.ir.primitives import (
     View,
 )
 from ingot.ir.sizes import Quotient, Symbol
+from ingot.passes.estimates import COST_TO_REPEAT, COST_TO_REREAD, Estimates, Sequential
 from ingot.passes.find_epilogues import find_epilogues
 from ingot.passes.groups import Access, Group, Kind, Level
-from ingot.passes.rewrite import varying_axes
 
-_Sequential = Scan | Scatter | Argsort
-
-# Costs are in additions, and count all that a value is computed from.
-_LOAD_COST = 2
-_COST_TO_DUPLICATE = 3
-"""A value this cheap is computed again by each kernel that needs it."""
-_COST_TO_REREAD = 4
-"""A value this cheap is computed again, not staged, when a kernel passes over its row twice."""
-_COST_TO_REPEAT = 12
-"""A value this cheap may be computed any number of times in one kernel."""
-_COSTLY = 1000
 _MANY_REPEATS = 256
 _FEW_RESULTS = 128
 _MOST_ACCESSES = 16
@@ -53,7 +40,6 @@ _MOST_NODES = 96
 _MOST_STORES = 8
 _MOST_INDEX_ATOMS = 100
 _MOST_ROW_BYTES = 1 << 18
-_SOURCES_TRACKED = 16
 _SIBLINGS_TRIED = 4
 
 
@@ -71,31 +57,28 @@ class _Inlining:
 
     hoisted: tuple[Level, ...] = ()
     row: tuple[int, ...] | None = None
+    """If it is staged, the axes of a row."""
 
 
 def fuse(graph: Graph, orders: Orders, traffic_cost: int) -> Fusion:
-    """Each kernel computes again a value that costs up to `traffic_cost`, if that moves fewer
-    elements than storing and loading it would."""
+    """`traffic_cost` is that of storing an element and loading it again, in additions."""
     return _Fuser(graph, orders, traffic_cost).run()
 
 
 class _Fuser:
     def __init__(self, graph: Graph, orders: Orders, traffic_cost: int) -> None:
-        self.graph, self.orders, self.traffic_cost = graph, orders, traffic_cost
+        self.graph, self.orders = graph, orders
         self.limits = _read_before_overwritten(graph)
         epilogues = find_epilogues(graph, orders, self.limits)
         self.tails = {epilogue.tail for epilogue in epilogues}
         self.in_epilogue = {node for epilogue in epilogues for node in epilogue.nodes[:-1]}
         self.needs: defaultdict[Value, dict[Group, dict[Index | None, float]]] = defaultdict(dict)
+        """For each kernel that needs a value, the fields of each `Access` to it."""
         self.pinned = dict.fromkeys(graph.results, len(graph.nodes))
         """Values that must be in memory, with the place by which they must be there."""
         self.groups: list[Group] = []
         self.reasons: dict[Value, str] = {}
-        self.costs: dict[Value, int] = {}
-        self.staged_anyway: set[Value] = set()
-        self.sources: dict[Value, Sequence[Value]] = {}
-        for node in graph.nodes:
-            self._estimate(node)
+        self.estimates = Estimates(graph, self.tails, traffic_cost)
 
     def run(self) -> Fusion:
         units: dict[int, Group | Node] = {}
@@ -107,31 +90,6 @@ class _Fuser:
                 self._decide(node, place)
         units.update((group.place, group) for group in self.groups)
         return Fusion([units[place] for place in sorted(units)], self.reasons)
-
-    def _estimate(self, node: Node) -> None:
-        """What a value would cost if all were inlined that is not sure to be stored or hoisted."""
-        stored = isinstance(node.op, Constant | _Sequential | LibraryOp)
-        if stored or not isinstance(node.op, Primitive):
-            return
-        value = node.output
-        if value in self.tails:
-            return
-        found = (x for operand in node.inputs for x in self.sources.get(operand, [operand]))
-        self.sources[value] = list(islice(dict.fromkeys(found), _SOURCES_TRACKED))
-        if isinstance(node.op, Reduce):
-            # Whatever else needs a costly operand will find it staged.
-            if self.costs.get(node.inputs[0], 0) > _COST_TO_REREAD:
-                self.staged_anyway.add(node.inputs[0])
-            return
-        own = node.op.function.cost if isinstance(node.op, Pointwise) else 1
-        operands = sum(
-            _LOAD_COST if x in self.staged_anyway else self.costs.get(x, _LOAD_COST)
-            for x in set(node.inputs)
-        )
-        self.costs[value] = min(operands + (0 if isinstance(node.op, Full) else own), _COSTLY)
-        if isinstance(node.op, View):
-            repeats = len(varying_axes(value)) < len(layout.row_major(value.shape))
-            self.costs[value] = min(operands, 1) if repeats else operands
 
     def _decide(self, node: Node, place: int) -> None:
         value = node.output
@@ -156,7 +114,7 @@ class _Fuser:
         limit = self.limits.get(node, len(self.graph.nodes))
         if any(group.place >= limit for group in needs):
             obstacles.append("what it reads is written over before it is needed")
-        if len(needs) > 1 and not self._worth_duplicating(value, len(needs)):
+        if len(needs) > 1 and not self.estimates.worth_duplicating(value, len(needs)):
             obstacles.append("several kernels need it")
         if not obstacles:
             for group, way in ways.items():
@@ -176,17 +134,10 @@ class _Fuser:
         else:
             self._start_group(node, place)
 
-    def _worth_duplicating(self, value: Value, kernels: int) -> bool:
-        cost, size = self.costs.get(value, _COSTLY), sizes.typical(value.type.numel)
-        if cost <= _COST_TO_DUPLICATE or cost > self.traffic_cost:
-            return cost <= _COST_TO_DUPLICATE
-        loads = sum(min(size, sizes.typical(x.type.numel)) for x in self.sources[value])
-        return kernels * loads < loads + (1 + kernels) * size
-
     def _reason_for_own_kernel(self, node: Node) -> str | None:
         if node.output in self.tails:
             return "what follows cannot run in its epilogue, a tile at a time"
-        if isinstance(node.op, _Sequential):
+        if isinstance(node.op, Sequential):
             return "its elements are computed in order"
         pieces = access.pieces(node) if isinstance(node.op, Concat) else []
         if not all(sizes.at_most(piece.start + 1, piece.stop) for piece in pieces):
@@ -215,38 +166,38 @@ class _Fuser:
         if self._crosses(node, group):
             return "it reduces along rows where another reduces across them, or the reverse"
         is_partial = sizes.typical(value.type.numel) > sizes.typical(sizes.product(group.domain))
-        if is_partial and self._direction(node) is not None and _is_narrow(group):
+        if is_partial and self._along_rows(node) is not None and _is_narrow(group):
             return "the kernel that needs it has too few results to share it among threads"
-        if is_partial and self._direction(node) is False:
+        if is_partial and self._along_rows(node) is False:
             return "threads share it better by rows"
         levels = [group.level(index) for index in indices]
         trips = sum(
             a.share * group.trips(x, reduces) for a, x in zip(accesses, levels, strict=True)
         )
         allowed = 1.01 * max(1, sizes.typical(value.type.numel))
-        cost = self.costs.get(value, _COSTLY)
+        cost = self.estimates.cost(value)
         few = len(accesses) <= _MOST_ACCESSES
         if trips > _MANY_REPEATS * allowed and any(map(_divides_its_index, node.inputs)):
             return "inlining would break up the loop that repeats it"
-        if few and cost <= _COST_TO_REREAD:
+        if few and cost <= COST_TO_REREAD:
             return _Inlining()
         if few and trips <= allowed:
             return _Inlining(tuple(level for level in levels if group.can_hoist(level, reduces)))
         if len(accesses) > 1 and (staging := self._staging(value, group, indices, allowed)):
             return staging
-        return _Inlining() if few and cost <= _COST_TO_REPEAT else "inlining would repeat its work"
+        return _Inlining() if few and cost <= COST_TO_REPEAT else "inlining would repeat its work"
 
-    def _direction(self, node: Node) -> bool | None:
+    def _along_rows(self, node: Node) -> bool | None:
         """For a large reduction, or the second step of one, whether it runs along rows."""
         if not isinstance(node.op, Reduce):
             return None
-        if (first := node.inputs[0].node) and self._direction(first) is False:
+        if (first := node.inputs[0].node) and self._along_rows(first) is False:
             return False
         is_large = sizes.typical(node.inputs[0].type.numel) >= layout.LARGE_REDUCTION
         return layout.runs_along_rows(node.op, node.inputs[0], self.orders) if is_large else None
 
     def _crosses(self, node: Node, group: Group) -> bool:
-        return {self._direction(node), group.along_rows} == {True, False}
+        return {self._along_rows(node), group.along_rows} == {True, False}
 
     def _staging(
         self, value: Value, group: Group, indices: Sequence[Index], allowed: float
@@ -263,8 +214,8 @@ class _Fuser:
 
     def _inline(self, node: Node, group: Group, accesses: Sequence[Access], way: _Inlining) -> None:
         group.nodes.add(node)
-        if (direction := self._direction(node)) is not None:
-            group.along_rows = direction
+        if (along_rows := self._along_rows(node)) is not None:
+            group.along_rows = along_rows
         group.size += not isinstance(node.op, View | Full)
         for level in way.hoisted:
             group.hoist(level)
@@ -319,7 +270,7 @@ class _Fuser:
         for group in reversed(self.groups[-_SIBLINGS_TRIED:]):
             room = len(group.stores) < _MOST_STORES and group.size < _MOST_NODES // 2
             alike = (group.domain, group.order) == (value.shape, self.orders[value])
-            related = not group.sources.isdisjoint(self.sources[value])
+            related = not group.sources.isdisjoint(self.estimates.sources[value])
             is_free = group.kind is Kind.OPEN and group.place < deadline and room
             if is_free and alike and related and not self._crosses(node, group):
                 return group
@@ -343,7 +294,7 @@ class _Fuser:
     def _store(self, node: Node, group: Group) -> None:
         index = indexing.axes(group.domain)
         group.stores[node.output] = index
-        group.sources.update(self.sources.get(node.output, ()))
+        group.sources.update(self.estimates.sources.get(node.output, ()))
         self._inline(node, group, [Access(index)], _Inlining())
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.primitives import Constant, Full, Iota, View
@@ -48,23 +47,3 @@ def _rebuilt_locally(builder: Builder, value: Value) -> Value:
     if isinstance(value.op, Constant | Full | Iota | View):
         return builder.emit(value.op, *(_rebuilt_locally(builder, x) for x in value.operands))[0]
     return value
-
-
-def varying_axes(value: Value) -> set[int]:
-    """The axes along which `value` is not known to repeat itself."""
-    match value.op:
-        case Full():
-            return set()
-        case Iota(formula=formula):
-            used = sizes.symbols(formula)
-        case View(index=index):
-            used = frozenset().union(*map(sizes.symbols, index))
-        case _:
-            return {axis for axis, size in enumerate(value.shape) if size != 1}
-    return {axis for axis, counter in enumerate(indexing.axes(value.shape)) if counter in used}
-
-
-def without_repeats(builder: Builder, value: Value, kept: set[int]) -> Value:
-    """Cuts the axes outside `kept`, along which `value` repeats itself, down to size 1."""
-    shape = tuple(size if axis in kept else 1 for axis, size in enumerate(value.shape))
-    return builder.view(value, shape, indexing.axes(shape))

@@ -10,7 +10,8 @@ from ingot.ir.library import Attention
 from ingot.ir.primitives import Cast, Elementwise, Full, Iota, Pointwise, View
 from ingot.ir.program import Program
 from ingot.ir.sizes import Size
-from ingot.passes.rewrite import keep, rewrite, varying_axes, without_repeats
+from ingot.passes.repeats import varying_axes, without_repeats
+from ingot.passes.rewrite import keep, rewrite
 
 
 def simplify(program: Program) -> Program:
