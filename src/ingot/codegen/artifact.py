@@ -51,7 +51,7 @@ class Artifact:
     sources: Mapping[str, str]
     """Generated C and headers, by file name. They include the runtime's headers by bare name."""
     libraries: frozenset[str]
-    """The hand-written kernels that it calls: matmul, conv, depthwise, attention."""
+    """The hand-written kernels that it calls, by the names of their files, as in `matmul`."""
     plan_hash: bytes
     weights: Section
     state: Section

@@ -71,6 +71,7 @@ def vector_expression(op: Elementwise, operands: Sequence[str], dtype: DType) ->
 
 
 def _adjacent(dtype: DType) -> str:
+    """The suffix of the functions that load and store adjacent elements of that dtype."""
     return {DType.float32: "first", DType.bool: "bools"}.get(dtype, dtype.name)
 
 

@@ -41,10 +41,9 @@ class EntryPrinter:
     def _tables(self) -> Iterator[str]:
         signature = self.schedule.signature
         names = signature.inputs + signature.outputs
-        mutated = {position for position in signature.updated if position < len(signature.inputs)}
         ports = [
             f"{{{string(name)}, {c_syntax.dtype_code(port.type.dtype)}, {len(port.type.shape)}, "
-            f"{int(position in mutated)}}},"
+            f"{int(position in signature.mutated)}}},"
             for name, (port, position) in zip(names, self.ports.items(), strict=True)
         ]
         symbols = [

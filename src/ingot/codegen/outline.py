@@ -33,7 +33,7 @@ def _summary(schedule: Schedule) -> EntrySummary:
             name,
             port.type.dtype.name,
             tuple(size if isinstance(size, int) else str(size) for size in port.type.shape),
-            mutated=position < inputs and position in signature.updated,
+            mutated=position in signature.mutated,
         )
         for position, (name, port) in enumerate(
             zip(signature.inputs + signature.outputs, schedule.ports, strict=True)

@@ -64,7 +64,7 @@ class Nvrtc:
     def outputs(self, text: str, headers: Mapping[str, str], *forms: str) -> list[bytes]:
         """A form is 'CUBIN', 'PTX' or 'ProgramLog'."""
         log, *found = self._outputs(text, headers, self.options, ("ProgramLog", *forms))
-        if _SPILL.search(log):  # It does that to fit one more block on a multiprocessor.
+        if _SPILL.search(log):  # It spills registers to fit one more block on a multiprocessor.
             found = self._outputs(text, headers, [*self.options, "-DIG_ALL_REGISTERS"], forms)
         return found
 

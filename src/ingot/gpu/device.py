@@ -21,6 +21,7 @@ _HEADERS = (
     *("c/scalar.h", "c/libm.h", "c/special*.h", "c/types.h"),
 )
 _LIMIT_BITS = 40
+"""The second word of a fault holds a limit in this many bits, and above it a site's number."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Faults:
         self._lock = threading.Lock()
 
     def first_number(self, sites: tuple[Site, ...]) -> int:
-        """The others follow it."""
+        """The number by which kernels report the first of these sites. The others follow it."""
         with self._lock:
             if sites not in self._firsts:
                 self._firsts[sites] = len(self._sites) + 1

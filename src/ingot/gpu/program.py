@@ -12,13 +12,13 @@ import numpy as np
 from ingot.codegen.build_loops import operand_memory
 from ingot.codegen.gpu.printer import Source, print_grid
 from ingot.codegen.gpu.schedule import Launches, schedule_for_gpu
-from ingot.codegen.gpu.tasks import BLOCK_THREADS, Known, value_of
+from ingot.codegen.gpu.tasks import BLOCK_THREADS, value_of
 from ingot.gpu.device import Device, Site
 from ingot.gpu.driver import Launch
 from ingot.ir import sizes
 from ingot.ir.dtypes import Array, item_size
 from ingot.ir.plan import ALIGNMENT, Buffer, Call, Kernel, Plan, Space
-from ingot.ir.primitives import Check, Indexed
+from ingot.ir.primitives import Check, Indexed, Known
 from ingot.pipeline import Dump
 
 _WORD = ctypes.sizeof(ctypes.c_uint64)
@@ -89,10 +89,8 @@ class SizedProgram:
         self.workspace_bytes = max(self.workspace_bytes, end)
         last = faults.address, faults.first_number(_sites(call))
         for grid, source in zip(launches.grids, sources, strict=True):
-            operands, numbers = (
-                [places[x] for x in source.operands],
-                [known[x] for x in source.sizes],
-            )
+            operands = [places[x] for x in source.operands]
+            numbers = [known[x] for x in source.sizes]
             if blocks := value_of(grid.blocks, known):
                 yield _Planned(source, blocks, (*operands, *numbers, *last))
 

@@ -1,6 +1,6 @@
 """How tensors lie in memory. Buffers are dense, so a layout is an order of the axes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TypeAlias
 
 from ingot.ir import indexing, sizes
@@ -15,16 +15,12 @@ Order: TypeAlias = tuple[int, ...]
 Orders: TypeAlias = Mapping[Value, Order]
 
 LARGE_REDUCTION = 1 << 17
-"""With this many terms in all, it is worth a kernel of its own."""
+"""A reduction of this many terms in all is worth a kernel of its own."""
 _SHORT_AXIS = 8
 
 
-def order_of(shape: Shape, axes: Iterable[int]) -> Order:
-    return tuple(axis for axis in axes if shape[axis] != 1)
-
-
 def row_major(shape: Shape) -> Order:
-    return order_of(shape, range(len(shape)))
+    return tuple(axis for axis, size in enumerate(shape) if size != 1)
 
 
 def runs_along_rows(reduction: Reduce, source: Value, orders: Orders) -> bool:

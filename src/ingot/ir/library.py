@@ -21,6 +21,7 @@ from ingot.ir.sizes import Shape, Size
 PANEL = 16
 """The columns in a panel of a packed matrix: one vector of AVX-512, two of AVX2, four of NEON."""
 NARROW_GROUPS = (1, 2, 4, 8)
+"""The numbers of channels in a group that `Depthwise` takes."""
 
 
 def pack(matrices: Array) -> Array:

@@ -12,11 +12,12 @@ import numpy as np
 from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import INTEGERS, Array, DType, convert, item_size, storage
 from ingot.ir.functions import FUNCTIONS, Combiner, Function, Scalar
-from ingot.ir.graph import Op, TensorType, Weight, require
+from ingot.ir.graph import InvalidIRError, Op, TensorType, Weight, require
 from ingot.ir.indexing import Index
 from ingot.ir.sizes import Shape, Size, Symbol
 
 Known: TypeAlias = Mapping[Symbol, int]
+"""The values of the dynamic sizes, and of the counters of the loops around a node."""
 Types: TypeAlias = Sequence[TensorType]
 Picks: TypeAlias = tuple[Size | None, ...]
 """An index in which each None takes its value from the next tensor of indices."""
@@ -105,7 +106,7 @@ class Pointwise(Elementwise):
         if function.conditional:
             expected[0] = TensorType(DType.bool, last.shape)
         if list(operands) != expected or function.spelling(last.dtype) is None:
-            require(False, f"{function.name} does not take {', '.join(map(str, operands))}")
+            raise InvalidIRError(f"{function.name} does not take {', '.join(map(str, operands))}")
         return TensorType(DType.bool, last.shape) if function.predicate else last
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array | None:

@@ -47,6 +47,11 @@ class Signature:
     generator: Weight | None = None
     """The state that random operators draw from, if there are any. A seed replaces it."""
 
+    @property
+    def mutated(self) -> set[int]:
+        """The positions of the inputs that it updates."""
+        return {position for position in self.updated if position < len(self.inputs)}
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -13,7 +13,7 @@ from ingot.ir.primitives import Known, Types
 from ingot.ir.sizes import Size
 
 BIAS = 128
-"""An int8 weight is stored plus this, as uint8, which is what x86 multiplies by."""
+"""An int8 weight is stored plus this, as uint8, since x86 multiplies unsigned by signed bytes."""
 SCALE_GROUP = 64
 """The inputs that share a scale. With one scale for a row, its outliers would drown the rest."""
 _LARGEST = np.float32(127)

@@ -32,7 +32,7 @@ from ingot.ir.quantized import Quantized
 from ingot.ir.sizes import Shape, Size, Symbol
 from ingot.ir.text import op_name
 from ingot.packing import offers, terms
-from ingot.packing.custom_calls import call_custom, literal
+from ingot.packing.custom_calls import call_custom, literal_bits
 from ingot.packing.emitter import Emitter
 from ingot.packing.offers import Generic, MapLoop, RowLoop
 from ingot.packing.terms import Grid, Instruction, Number, Pending, Stored, Term, Use
@@ -97,7 +97,7 @@ class _Speller:
         return found
 
     def _in_memory(self, value: Value) -> Stored:
-        """Its address may be any formula."""
+        """Unlike `_stored`, it allows an address that strides cannot describe."""
         term = terms.latest(self.held[value])
         return term if isinstance(term, Stored) else self._stored(value)
 
@@ -109,7 +109,7 @@ class _Speller:
     def _term(self, node: Node, value: Value) -> Term:
         match node.op:
             case Full(value=number):
-                return Stored(Number(literal(number, value.dtype)), value.dtype)
+                return Stored(Number(literal_bits(number, value.dtype)), value.dtype)
             case Iota(formula=formula):
                 counted = self.emitter.computed(formula, value.shape, {})
                 return self._cast(counted, value.shape, value.dtype)

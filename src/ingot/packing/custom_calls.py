@@ -15,10 +15,10 @@ from ingot.packing.offers import CustomFunction, MapLoop
 from ingot.packing.terms import Number, Stored, Term
 
 _NONE = -1
-"""In place of a count. So many less than this are the items of an operand."""
+"""The count of an argument that is None. `_NONE - n` says that an operand holds its n items."""
 
 
-def literal(number: Scalar, dtype: DType) -> int:
+def literal_bits(number: Scalar, dtype: DType) -> int:
     (word,) = _words(_bytes(number, dtype))
     return word
 
@@ -64,7 +64,7 @@ def _computed(emitter: Emitter, dtype: DType, numbers: Sequence[Size | float]) -
     for at, number in enumerate(numbers):
         term: Term
         if not isinstance(number, Expr):
-            term = Stored(Number(literal(number, dtype)), dtype)
+            term = Stored(Number(literal_bits(number, dtype)), dtype)
         else:
             term = Stored(Number(number), DType.int64)
         if term.dtype is not dtype:

@@ -70,7 +70,7 @@ class Emitter:
         self._store(terms.latest(term), target, shape, _long_last(term, shape, order))
 
     def _store(self, term: Term, target: Stored, shape: Shape, order: Sequence[int]) -> None:
-        """Along the other axes it writes one element, unless they are empty."""
+        """Along each axis that `order` leaves out, it writes one element, unless that is empty."""
         others = [axis for axis in range(len(shape)) if axis not in order]
         if isinstance(term, Stored):
             grid = terms.split_until_strided(

@@ -17,7 +17,7 @@ class Formulas:
         self.table: list[Formula] = []
         self._numbers: dict[Formula, int] = {}
         self._sizes: dict[Size, int] = {}
-        self(0)  # Fields that a step does not use name the first.
+        self(0)  # A field that a step does not use is 0, so it names this formula.
 
     def __call__(self, size: Size) -> int:
         if size not in self._sizes:

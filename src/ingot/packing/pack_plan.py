@@ -58,14 +58,14 @@ class _Needs:
 
 
 def _options(offer: Offer, operators: frozenset[str]) -> str:
-    """What has `ingot runtime` include it."""
+    """The options that make `ingot runtime` include it."""
     match offer:
         case CustomClass(export) | CustomFunction(export):
             return f"--op {export.name}"
         case Generic("quantized", dtype):
             return f"--precision {dtype}"
         case MapLoop():
-            dtypes = [offer.dtype, offer.result][: 1 + (offer.result is not DType.bool)]
+            dtypes = [offer.dtype] if offer.result is DType.bool else [offer.dtype, offer.result]
         case RowLoop(dtype=dtype) | Generic(dtype=dtype):
             dtypes = [dtype or DType.float32]
     words = [f"--op {operator}" for operator in operators]
@@ -87,9 +87,8 @@ class _EntryPacker:
         signature, formula = self.schedule.signature, self.formula
         inputs, names = len(signature.inputs), signature.inputs + signature.outputs
         ports = tuple(
-            packed.Port(name, x.type.dtype.value, at < inputs and at in signature.updated, rank)
+            packed.Port(name, x.type.dtype.value, at in signature.mutated, len(x.type.shape))
             for name, (x, at) in zip(names, self.ports.items(), strict=True)
-            for rank in [len(x.type.shape)]
         )
         dims = tuple(formula(size) for port in self.ports for size in port.type.shape)
         input_sizes = tuple(

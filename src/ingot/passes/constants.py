@@ -43,10 +43,8 @@ def weight_beneath(value: Value) -> Weight | None:
 def transposed_table(matrices: Value) -> Weight | None:
     """The weight of rank 2, if `matrices` is just its transpose."""
     table, index = beneath(matrices)
-    is_whole = table.rank == 2 and matrices.shape == (
-        *[1] * (matrices.rank - 2),
-        *table.shape[::-1],
-    )
+    transposed = (*[1] * (matrices.rank - 2), *table.shape[::-1])
+    is_whole = table.rank == 2 and matrices.shape == transposed
     is_turned = is_whole and index == indexing.axes(matrices.shape)[:-3:-1]
     return weight_beneath(matrices) if is_turned else None
 

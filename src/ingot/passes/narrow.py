@@ -25,7 +25,7 @@ class _Selection:
     axis: int
     count: Size
     position: Size
-    """A formula of `_which(count)`."""
+    """A formula of `_counter(count)`."""
 
     def applied(self, shape: Shape, index: Index) -> tuple[Shape, Index]:
         """The selected part of the view with this shape and index."""
@@ -107,7 +107,7 @@ def _selections_in(source: Value, shape: Shape, index: Index) -> Iterator[tuple[
         count = sizes.product(counted)
         share = sizes.typical(count) / max(1, sizes.typical(size))
         if share <= 0.5 and sizes.at_most(count, size):
-            at = indexing.unflatten(_which(count), counted)
+            at = indexing.unflatten(_counter(count), counted)
             yield share, _Selection(axis, count, indexing.compose((position,), shape, at)[0])
 
 
@@ -119,7 +119,7 @@ def _flattened(shape: Shape, position: Size) -> tuple[Shape, Size]:
     return counted, indexing.address(indexing.axes(counted), indexing.dense_strides(counted))
 
 
-def _which(count: Size) -> Size:
+def _counter(count: Size) -> Size:
     return indexing.axes((count,))[0]
 
 

@@ -15,7 +15,7 @@ from ingot.passes.rewrite import rewrite
 
 def pack_weights(program: Program) -> Program:
     derivations = Derivations()
-    tied: dict[Weight | None, Weight] = {}
+    panels_of: dict[Weight, Weight] = {}
 
     def product(builder: Builder, _: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
         if not isinstance(op, Product | Depthwise) or not is_known(inputs[1]):
@@ -25,24 +25,23 @@ def pack_weights(program: Program) -> Program:
             dense = derivations.derive(Depthwise, [right], right.dtype, lambda: contents(right))
             return [builder.apply(op, left, builder.constant(dense))]
         panels = derivations.derive(pack, [right], right.dtype, lambda: pack(contents(right)))
-        tied[transposed_table(right)] = panels
+        if table := transposed_table(right):
+            panels_of[table] = panels
         packed = replace(op, packed_columns=sizes.typical(right.shape[-1]))
         return [builder.apply(packed, left, builder.constant(panels))]
 
     def lookup(builder: Builder, _: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
         """An embedding reads the panels of the product that it is tied to."""
         source = inputs[0].op if isinstance(op, Gather) else None
-        if not isinstance(source, Constant) or source.weight not in tied:
+        if not isinstance(source, Constant) or source.weight not in panels_of:
             return None
-        panels, (row, column) = (
-            builder.constant(tied[source.weight]),
-            indexing.axes(inputs[0].shape),
-        )
+        panels = builder.constant(panels_of[source.weight])
+        row, column = indexing.axes(inputs[0].shape)
         index = (*[0] * (panels.rank - 3), row // PANEL, column, row % PANEL)
         return [builder.apply(op, builder.view(panels, inputs[0].shape, index), *inputs[1:])]
 
     program = program.transform(lambda graph: rewrite(graph, product))
     ops = (node.op for entry in program.entries for node in entry.graph.walk())
-    if not any(isinstance(op, Constant) and op.weight in tied for op in ops):
+    if not any(isinstance(op, Constant) and op.weight in panels_of for op in ops):
         return program
     return program.transform(lambda graph: rewrite(graph, lookup))

@@ -27,7 +27,7 @@ def plan_memory(schedules: Sequence[Schedule]) -> Plan:
 
 
 def _place_in_saved_state(buffer: Buffer) -> tuple[bool, str]:
-    """This order is part of the format."""
+    """Tensors, then objects, each by name. This order is part of the format of saved state."""
     assert buffer.contents is not None
     return isinstance(buffer.contents, Instance), buffer.contents.name
 

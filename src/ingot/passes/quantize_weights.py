@@ -5,7 +5,7 @@ import fnmatch
 import re
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def quantize_weights(program: Program) -> Program:
         return program
     quantizer = _Quantizer(program.precision.dtype, kept)
     for rule in (quantizer.product, quantizer.lookup):
-        program = program.transform(lambda graph, rule=rule: rewrite(graph, rule))  # type: ignore[misc]
+        program = program.transform(partial(rewrite, rule=rule))
     if not quantizer.made:
         warnings.warn(
             f"precision='{program.precision.dtype}' changes nothing: no linear, recurrent, "
@@ -76,7 +76,7 @@ def _kept_weights(program: Program) -> set[Weight]:
 class _Quantizer:
     def __init__(self, dtype: DType, kept: set[Weight]) -> None:
         self.made: dict[Hashable, tuple[Weight, ...]] = {}
-        """The values, and for int8 the scales; by the table, if the matrix is its transpose."""
+        """Values, and for int8 scales. A transposed table is under that table, for its lookups."""
         self._dtype, self._kept = dtype, kept
         self._is_finite = cache(_is_finite)
 

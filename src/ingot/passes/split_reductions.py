@@ -51,6 +51,7 @@ def _split(graph: Graph) -> Graph:
 
 
 def _parts(size: Size, alone: bool) -> Size:
+    """Into how many equal parts to cut an axis, which may be the only reduced one."""
     if isinstance(size, int) and (alone or size > _PARTS.start):
         return next((parts for parts in _PARTS if size % parts == 0), 1 if alone else size)
     return 1 if alone else size

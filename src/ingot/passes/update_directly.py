@@ -16,6 +16,7 @@ def update_directly(schedules: Sequence[Schedule]) -> tuple[Schedule, ...]:
         return replace(kernel, overwrites=True)
 
     def change(schedule: Schedule) -> Schedule:
+        # A schedule ends with one `Copy` for each update.
         cut = len(schedule.steps) - len(schedule.signature.updated)
         steps, copies = list(schedule.steps[:cut]), []
         first_use: dict[Buffer, int] = {}

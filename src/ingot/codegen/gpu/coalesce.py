@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from ingot.codegen.gpu.tasks import Known, Step, Sweep, Task
+from ingot.codegen.gpu.tasks import Step, Sweep, Task
 from ingot.codegen.loops import Load, Memory, Move, Reserve, Statement, Store
 from ingot.ir import sizes
 from ingot.ir.dtypes import item_size
+from ingot.ir.primitives import Known
 from ingot.ir.sizes import Size
 
 WIDEST_ACCESS = 16
@@ -24,7 +25,7 @@ class _Chunk:
 
 
 def is_multiple(size: Size, factor: int, known: Known) -> bool:
-    """Whatever the values of the counters."""
+    """Whether it is a multiple of `factor` for all values of the counters."""
     return all(x % factor == 0 for x in sizes.terms(sizes.substitute(size, known)).values())
 
 

@@ -6,10 +6,11 @@ from typing import TypeVar
 
 from ingot.codegen import loops
 from ingot.codegen.gpu import tasks
-from ingot.codegen.gpu.tasks import Known, Step, Sweep, Task
+from ingot.codegen.gpu.tasks import Step, Sweep, Task
 from ingot.codegen.loops import Block, Locate, Loop, Reserve, Store, Variable
 from ingot.codegen.merge_loops import same_fold
 from ingot.ir import sizes
+from ingot.ir.primitives import Known
 from ingot.ir.sizes import Size, Symbol
 
 _FEW_TRIPS = 8

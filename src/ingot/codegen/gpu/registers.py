@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from ingot.codegen.gpu import tasks
-from ingot.codegen.gpu.tasks import TRIP, Known, Step, Sweep, Task
+from ingot.codegen.gpu.tasks import TRIP, Step, Sweep, Task
 from ingot.codegen.gpu.unroll import lanes_for, sweep_lanes
 from ingot.codegen.loops import Load, Reserve, Statement, Store
 from ingot.ir.dtypes import item_size
+from ingot.ir.primitives import Known
 
 _MOST_BYTES = 256
 """Of all the rows, for one thread."""

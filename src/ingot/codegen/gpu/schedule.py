@@ -12,7 +12,7 @@ from ingot.codegen.gpu.coalesce import coalesced
 from ingot.codegen.gpu.find_tasks import find_tasks
 from ingot.codegen.gpu.registers import rows_in_registers
 from ingot.codegen.gpu.stages import in_stages
-from ingot.codegen.gpu.tasks import BLOCK_THREADS, PART, TRIP, Known, Sweep, Task
+from ingot.codegen.gpu.tasks import BLOCK_THREADS, PART, TRIP, Sweep, Task
 from ingot.codegen.gpu.teams import choose_team
 from ingot.codegen.gpu.unroll import unrolled
 from ingot.codegen.loops import Memory
@@ -20,6 +20,7 @@ from ingot.codegen.merge_loops import merge_loops
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.plan import Kernel
+from ingot.ir.primitives import Known
 from ingot.ir.sizes import Scaled, Size, Symbol
 
 _NARROW_LIMIT = 2**31 - 2**21
@@ -47,7 +48,7 @@ class Launches:
 
 
 def schedule_for_gpu(kernel: Kernel, known: Known, is_aligned: bool) -> Launches:
-    """It suits the sizes in `known`, and any others for which it comes out the same."""
+    """The sizes in `known` steer its choices, but the code still takes them as parameters."""
     if tasks.value_of(sizes.product(kernel.domain), known) == 0:
         return Launches((), {})
     placed = []

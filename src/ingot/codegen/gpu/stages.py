@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from ingot.codegen.gpu import tasks
 from ingot.codegen.gpu.find_tasks import needed
-from ingot.codegen.gpu.tasks import PART, Known, Step, Sweep, Task
+from ingot.codegen.gpu.tasks import PART, Step, Sweep, Task
 from ingot.codegen.loops import Fold, Load, Memory, Store, Temp
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
+from ingot.ir.primitives import Known
 from ingot.ir.sizes import Size
 
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from ingot.codegen import loops
 from ingot.codegen.loops import Block, Fold, Load, Loop, Statement, Store, Variable
 from ingot.ir import indexing, sizes
+from ingot.ir.primitives import Known
 from ingot.ir.sizes import Shape, Size, Symbol
-
-Known: TypeAlias = Mapping[Symbol, int]
-"""The values of the dynamic sizes. They steer the choices; the code still takes them as sizes."""
 
 BLOCK_THREADS = 256
 """Of every block. With no more than this, a thread may have all the registers that it can name."""

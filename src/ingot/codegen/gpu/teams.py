@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from ingot.codegen.gpu import tasks
-from ingot.codegen.gpu.tasks import BLOCK_THREADS, Known, Step, Task, Team
+from ingot.codegen.gpu.tasks import BLOCK_THREADS, Step, Task, Team
 from ingot.codegen.gpu.unroll import lanes_for, stride_along, sweep_lanes
+from ingot.ir.primitives import Known
 from ingot.ir.sizes import Symbol
 
 _ENOUGH_THREADS = 1 << 18

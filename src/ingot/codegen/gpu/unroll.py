@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ingot.codegen.gpu import tasks
 from ingot.codegen.gpu.coalesce import WIDEST_ACCESS, is_multiple
-from ingot.codegen.gpu.tasks import Known, Step, Sweep, Task
+from ingot.codegen.gpu.tasks import Step, Sweep, Task
 from ingot.codegen.loops import (
     Apply,
     Block,
@@ -26,7 +26,7 @@ from ingot.codegen.loops import (
 from ingot.ir import sizes
 from ingot.ir.dtypes import item_size
 from ingot.ir.graph import InvalidIRError
-from ingot.ir.primitives import Pointwise
+from ingot.ir.primitives import Known, Pointwise
 from ingot.ir.sizes import Size, Symbol
 
 _MOST_LANES = 8
