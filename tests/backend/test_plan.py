@@ -22,8 +22,9 @@ from ingot.codegen.verify_loops import verify_loops
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
-from ingot.ir.graph import Graph, InvalidIRError, TensorType
-from ingot.ir.plan import Region
+from ingot.ir.graph import Graph, InvalidIRError, TensorType, Weight
+from ingot.ir.library import Conv, Window
+from ingot.ir.plan import Region, Repeat
 from ingot.ir.program import Entry, Program, Signature
 from ingot.ir.verify import verify_graph
 from ingot.ir.verify_plan import verify_plan
@@ -134,6 +135,20 @@ def test_a_dump_has_every_stage_and_rebuilds(tmp_path):
     assert "in lanes(" in stages["loops"]
     subprocess.run(["sh", "build.sh"], cwd=tmp_path, check=True)
     assert (tmp_path / "libmodel.so").exists()
+
+
+def test_a_scale_in_a_loop_does_not_draw_a_convolution_into_it():
+    builder = Builder()
+    image = builder.param(TensorType(DType.float32, (1, 9, 4)))
+    filters, scale = (
+        builder.constant(Weight("w", DType.float32, np.ones(shape, np.float32)))
+        for shape in [(1, 12, 4), (4,)]
+    )
+    once = builder.apply(Conv((Window(3),)), image, filters)
+    graph = builder.finish(builder.loop(5, [], lambda b, *_: [b.pointwise("mul", once, scale)]))
+    plan = make_plan(Program((Entry(Signature("forward", ("x",), ("y",)), graph),)), Dump())
+    convolution, loop = plan.schedules[0].steps
+    assert convolution.kernel.library_node and isinstance(loop, Repeat)
 
 
 def test_a_long_chain_needs_no_deep_recursion():

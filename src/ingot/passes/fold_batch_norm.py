@@ -45,7 +45,7 @@ def _fold(graph: Graph) -> Graph:
             if result.node and is_known(inputs[1]) and inputs[1].dtype is DType.float32:
                 open_chains[node.output] = _Affine(result.node)
             return [result]
-        chained = [x for x in node.inputs if x in open_chains and len(users[x]) == 1]
+        chained = [x for x in node.inputs if x in open_chains and users[x] == [node]]
         if not chained:
             return None
         chain = open_chains[chained[0]]
