@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from ingot.frontend.lowering import Context
 from ingot.frontend.lowerings.common import (
     along,
+    check,
     counting,
     demand_at_most,
     finish,
     operand,
     table,
 )
-from ingot.frontend.lowerings.gathering import check, slices
+from ingot.frontend.lowerings.gathering import slices
 from ingot.frontend.lowerings.scans import running
 from ingot.frontend.lowerings.terms import Term, where
 from ingot.ir.dtypes import DType

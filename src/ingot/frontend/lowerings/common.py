@@ -1,4 +1,4 @@
-"""What all families of lowerings share: their tables, operands, results and axes."""
+"""What all families of lowerings share: their tables, operands, results, axes and checks."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
@@ -11,6 +11,7 @@ from ingot.ir import indexing
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
+from ingot.ir.primitives import Check
 from ingot.ir.sizes import Shape, Size
 
 Argument: TypeAlias = Value | Number
@@ -101,3 +102,9 @@ def counting(builder: Builder, length: Size, dtype: DType) -> Term:
 
 def demand_at_most(builder: Builder, left: Size, right: Size, purpose: str) -> None:
     builder.demand(right - left, f"{left} <= {right} ({purpose})")
+
+
+def check(claim: Term, message: str) -> None:
+    """Fails a run in which any element of `claim` is false."""
+    if 0 not in claim.shape:
+        claim.builder.emit(Check(message), claim.value)

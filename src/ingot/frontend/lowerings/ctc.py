@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 
 from ingot.frontend.lowering import Context
-from ingot.frontend.lowerings.common import counting, finish, operand, table
-from ingot.frontend.lowerings.gathering import Selection, check, elements
+from ingot.frontend.lowerings.common import check, counting, finish, operand, table
+from ingot.frontend.lowerings.gathering import Selection, elements
 from ingot.frontend.lowerings.scans import log_add_exp, running
 from ingot.frontend.lowerings.terms import Term, where
 from ingot.ir import indexing, sizes

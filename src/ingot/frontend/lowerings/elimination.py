@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ingot.frontend.lowering import Context, Lowered, RefusedError
-from ingot.frontend.lowerings.common import operand, table
+from ingot.frontend.lowerings.common import check, operand, table
 from ingot.frontend.lowerings.matrices import (
     Step,
     batched_like,
-    check,
     column_numbers,
     combined,
     diagonal,

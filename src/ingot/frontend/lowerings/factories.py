@@ -57,13 +57,13 @@ def _eye(context: Context, *_: Size, **__: object) -> Value:
     return finish(context, diagonal_number(context.builder, context.result.shape).equals(0))
 
 
-def _triangle(lower: bool) -> Lowering:
-    def lower_triangle(context: Context, source: Value, diagonal: Size) -> Value:
+def _triangle(is_lower: bool) -> Lowering:
+    def lower(context: Context, source: Value, diagonal: Size) -> Value:
         number = diagonal_number(context.builder, source.shape)
-        kept = number <= diagonal if lower else number >= diagonal
+        kept = number <= diagonal if is_lower else number >= diagonal
         return where(kept, Term(context.builder, source), 0).value
 
-    return lower_triangle
+    return lower
 
 
 TABLE = table(
@@ -86,7 +86,7 @@ TABLE = table(
         "prims::iota": lambda context, length, start, step, **_: _progression(context, start, step),
         "linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor": _linspace,
         "eye eye.m": _eye,
-        "tril": _triangle(lower=True),
-        "triu": _triangle(lower=False),
+        "tril": _triangle(is_lower=True),
+        "triu": _triangle(is_lower=False),
     }
 )

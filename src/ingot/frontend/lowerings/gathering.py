@@ -9,6 +9,7 @@ from ingot.frontend.lowerings.common import (
     Argument,
     along,
     axis_of,
+    check,
     demand_at_most,
     finish,
     operand,
@@ -21,7 +22,7 @@ from ingot.ir.builder import Builder, broadcast_shape
 from ingot.ir.dtypes import FLOATS, DType
 from ingot.ir.functions import COMBINERS
 from ingot.ir.graph import Value
-from ingot.ir.primitives import Check, Gather, Picks, Scan, Scatter
+from ingot.ir.primitives import Gather, Picks, Scan, Scatter
 from ingot.ir.sizes import Shape
 
 _MASKS = (DType.bool, DType.uint8)
@@ -57,12 +58,6 @@ class Selection:
         combine = COMBINERS[function_for(combiner, base.dtype)] if combiner else None
         scatter = Scatter(self.picks, self.wraps, combine)
         return builder.apply(scatter, base, builder.broadcast(update, self.shape), *self.indices)
-
-
-def check(claim: Term, message: str) -> None:
-    """Fails a run in which any element of `claim` is false."""
-    if 0 not in claim.shape:
-        claim.builder.emit(Check(message), claim.value)
 
 
 def with_an_axis(builder: Builder, source: Value) -> Value:

@@ -7,11 +7,10 @@ each matrix of a batch sits out the steps of its own second rows.
 import math
 
 from ingot.frontend.lowering import Context, Lowered
-from ingot.frontend.lowerings.common import operand, table
+from ingot.frontend.lowerings.common import check, operand, table
 from ingot.frontend.lowerings.matrices import (
     Step,
     batched_like,
-    check,
     combined,
     diagonal,
     exchange,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ingot.frontend.lowering import Context, DeclinedError, Lowered
 from ingot.frontend.lowerings.common import counting
+from ingot.frontend.lowerings.factories import diagonal_number
 from ingot.frontend.lowerings.terms import Term, where
 from ingot.frontend.lowerings.views import flip, swap
 from ingot.ir import indexing, sizes
@@ -17,7 +18,7 @@ from ingot.ir.builder import Builder, broadcast_shape
 from ingot.ir.control import While
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
-from ingot.ir.primitives import Check, Gather
+from ingot.ir.primitives import Gather
 from ingot.ir.sizes import Shape, Size, Symbol
 
 _WHOLE_NUMBERS_IN_FLOAT32 = 2**24
@@ -130,8 +131,7 @@ def column_numbers(x: Term) -> Term:
 
 def offsets(x: Term) -> Term:
     """How far each element lies to the right of the diagonal."""
-    row, column = indexing.axes(x.shape[-2:])
-    return Term(x.builder, x.builder.iota(x.shape[-2:], column - row))
+    return diagonal_number(x.builder, x.shape)
 
 
 def zeros(like: Term, rows: Size, columns: Size) -> Term:
@@ -204,11 +204,6 @@ def first_failure(failed: Term) -> Term:
     """LAPACK's `info`: the first row that fails, counted from 1, or else 0."""
     first = _first_row(failed, row_numbers(failed))
     return where(first < math.inf, first + 1, 0)
-
-
-def check(truth: Term, message: str) -> None:
-    if 0 not in truth.shape:
-        truth.builder.emit(Check(message), truth.value)
 
 
 def results(context: Context, *terms: Term | DeclinedError | None) -> Lowered:

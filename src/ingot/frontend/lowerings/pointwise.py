@@ -11,6 +11,7 @@ from ingot.frontend.lowering import Context, Lowering, Number, RefusedError
 from ingot.frontend.lowerings.common import Argument, finish, operand, table, unrounded
 from ingot.frontend.lowerings.promotion import common_dtype
 from ingot.frontend.lowerings.terms import Term, where
+from ingot.frontend.tensors import torch_dtype
 from ingot.ir.dtypes import FLOATS, HALVES, SIGNED, DType
 from ingot.ir.graph import Value
 
@@ -43,7 +44,8 @@ def elementwise(formula: Formula, operands: int | None = None) -> Lowering:
     return lower
 
 
-def _function(name: str) -> Lowering:
+def applying(name: str) -> Lowering:
+    """Lowers to one function of the IR's table."""
     return elementwise(lambda first, *others: first.map(name, *others))
 
 
@@ -184,7 +186,7 @@ def _nan_to_num(
     x = operand(context, source)
     if x.dtype not in FLOATS:
         return source
-    largest = torch.finfo(getattr(torch, source.dtype.name)).max
+    largest = torch.finfo(torch_dtype(source.dtype)).max
     finite = where(x.equals(math.inf), largest if high is None else high, x)
     finite = where(x.equals(-math.inf), -largest if low is None else low, finite)
     return finish(context, where(x.is_nan(), 0.0 if nan is None else nan, finite))
@@ -206,7 +208,7 @@ _SAME_NAME = (
 
 TABLE = table(
     {
-        **{f"{name} prims::{name}": _function(name) for name in _SAME_NAME.split()},
+        **{f"{name} prims::{name}": applying(name) for name in _SAME_NAME.split()},
         **{
             f"{name} prims::{name}": _rounding(name) for name in ("floor", "ceil", "trunc", "round")
         },
@@ -227,24 +229,24 @@ TABLE = table(
         f"{_overloads('div', 'true_divide')} prims::div": _scaling(_divide),
         "div.Tensor_mode div.Scalar_mode": _divide_rounding,
         "floor_divide floor_divide.Scalar": _scaling(lambda x, y: _divide(x, y, "floor")),
-        f"{_overloads('remainder')} remainder.Scalar_Tensor prims::remainder": _function(
+        f"{_overloads('remainder')} remainder.Scalar_Tensor prims::remainder": applying(
             "remainder"
         ),
-        f"{_overloads('fmod')} prims::fmod": _function("fmod"),
-        "pow.Tensor_Tensor pow.Scalar prims::pow": _function("pow"),
+        f"{_overloads('fmod')} prims::fmod": applying("fmod"),
+        "pow.Tensor_Tensor pow.Scalar prims::pow": applying("pow"),
         "pow.Tensor_Scalar": _power_of_number,
         "round.decimals": _round_decimals,
         "ldexp.Tensor": _ldexp,
         "square": elementwise(lambda x: x * x),
         "reciprocal prims::reciprocal": elementwise(lambda x: 1 / x),
         "rsqrt prims::rsqrt": elementwise(Term.rsqrt),
-        "sigmoid": _function("sigmoid"),
+        "sigmoid": applying("sigmoid"),
         "abs prims::abs": elementwise(_magnitude),
         "sign sgn prims::sign": elementwise(_sign),
         "angle": elementwise(_angle),
-        _overloads("copysign"): _function("copysign"),
-        "maximum max.other clamp_min clamp_min.Tensor prims::maximum": _function("max"),
-        "minimum min.other clamp_max clamp_max.Tensor prims::minimum": _function("min"),
+        _overloads("copysign"): applying("copysign"),
+        "maximum max.other clamp_min clamp_min.Tensor prims::maximum": applying("max"),
+        "minimum min.other clamp_max clamp_max.Tensor prims::minimum": applying("min"),
         "fmax prims::fmax": _ignoring_nan("max"),
         "fmin prims::fmin": _ignoring_nan("min"),
         "clamp clamp.Tensor clip clip.Tensor": elementwise(Term.clamp),
@@ -254,14 +256,12 @@ TABLE = table(
         "nan_to_num": _nan_to_num,
         "where.self where.Scalar where.ScalarSelf where.ScalarOther prims::where": _where,
         _overloads("masked_fill"): _masked_fill,
-        f"{_bitwise('bitwise_and', '__and__')} logical_and prims::bitwise_and": _function("and"),
-        f"{_bitwise('bitwise_or', '__or__')} logical_or prims::bitwise_or": _function("or"),
-        f"{_bitwise('bitwise_xor', '__xor__')} logical_xor prims::bitwise_xor": _function("xor"),
-        "bitwise_not logical_not prims::bitwise_not": _function("not"),
-        f"{_bitwise('bitwise_left_shift', '__lshift__')} prims::shift_left": _function(
-            "shift_left"
-        ),
-        f"{_bitwise('bitwise_right_shift', '__rshift__')} prims::shift_right_arithmetic": _function(
+        f"{_bitwise('bitwise_and', '__and__')} logical_and prims::bitwise_and": applying("and"),
+        f"{_bitwise('bitwise_or', '__or__')} logical_or prims::bitwise_or": applying("or"),
+        f"{_bitwise('bitwise_xor', '__xor__')} logical_xor prims::bitwise_xor": applying("xor"),
+        "bitwise_not logical_not prims::bitwise_not": applying("not"),
+        f"{_bitwise('bitwise_left_shift', '__lshift__')} prims::shift_left": applying("shift_left"),
+        f"{_bitwise('bitwise_right_shift', '__rshift__')} prims::shift_right_arithmetic": applying(
             "shift_right"
         ),
     }

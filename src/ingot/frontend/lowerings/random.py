@@ -1,4 +1,4 @@
-"""The uniform and normal distributions, of which rules make the others."""
+"""Uniform, normal and integer draws, of which rules make the other distributions."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Reductions and scans."""
+"""Reductions, and the differences of neighbours."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,12 +17,10 @@ from ingot.frontend.lowerings.common import (
 )
 from ingot.frontend.lowerings.pointwise import power
 from ingot.frontend.lowerings.promotion import common_dtype
-from ingot.frontend.lowerings.terms import Term, function_for, where
+from ingot.frontend.lowerings.terms import Term, where
 from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import DType
-from ingot.ir.functions import COMBINERS
 from ingot.ir.graph import Value
-from ingot.ir.primitives import Scan
 from ingot.ir.sizes import Size
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -157,19 +155,6 @@ def _vector_norm(
     return finish(context, _dropped(norm, axes, keepdim))
 
 
-def _scan(combiner: str) -> Lowering:
-    def lower(context: Context, source: Value, dim: int, **_: object) -> Value:
-        x, axis = operand(context, source), axis_of(dim, source.rank)
-        if source.rank and source.shape[axis] != 1:
-            # A running total drifts, so eager keeps it in a wider dtype.
-            x = x.cast(DType.float64) if context.result.dtype is DType.float32 else x
-            scan = Scan(COMBINERS[function_for(combiner, x.dtype)], axis)
-            x = Term(x.builder, x.builder.apply(scan, x.value))
-        return finish(context, x)
-
-    return lower
-
-
 def _diff(
     context: Context, source: Value, order: int, dim: int, head: Value | None, tail: Value | None
 ) -> Value:
@@ -218,8 +203,6 @@ TABLE = table(
         _spread_overloads("var_mean"): _spread(root=False, with_mean=True),
         _spread_overloads("std_mean"): _spread(root=True, with_mean=True),
         "linalg_vector_norm": _vector_norm,
-        "cumsum": _scan("add"),
-        "cumprod": _scan("mul"),
         "diff": _diff,
     }
 )

@@ -1,4 +1,4 @@
-"""Running extremes and running log-sum-exp. Sums and products are with the reductions."""
+"""Running sums, products, extremes and log-sum-exp."""
 
 import math
 from collections.abc import Sequence
@@ -27,6 +27,16 @@ def log_add_exp(left: Term, right: Term) -> Term:
     larger = left.map("max", right)
     total = larger + (-abs(left - right)).map("exp").map("log1p")
     return where(abs(larger).equals(math.inf), larger, total)
+
+
+def _running_total(combiner: str) -> Lowering:
+    def lower(context: Context, source: Value, dim: int, **_: object) -> Value:
+        x, axis = operand(context, source), axis_of(dim, source.rank)
+        if source.rank and source.shape[axis] != 1 and context.result.dtype is DType.float32:
+            x = x.cast(DType.float64)  # A running total drifts, so eager keeps it wider.
+        return finish(context, running(x, combiner, axis))
+
+    return lower
 
 
 def _running_extreme(combiner: str) -> Lowering:
@@ -59,6 +69,8 @@ def _logcumsumexp(context: Context, source: Value, dim: int) -> Value:
 
 TABLE = table(
     {
+        "cumsum": _running_total("add"),
+        "cumprod": _running_total("mul"),
         "cummax": _running_extreme("max"),
         "cummin": _running_extreme("min"),
         "logcumsumexp _logcumsumexp": _logcumsumexp,

@@ -39,7 +39,7 @@ def _keys(x: Term) -> Term:
     return where(x.is_nan(), largest, where(x < 0, -magnitude, magnitude)).cast(DType.int64)
 
 
-def _first(
+def _sorted(
     context: Context, source: Value, dim: int, descending: bool, count: Size | None = None
 ) -> Sequence[Value]:
     """The first `count` elements of each row in sorted order, or all, and their positions."""
@@ -56,13 +56,13 @@ def _first(
 def _sort(
     context: Context, source: Value, dim: int, descending: bool, **_: object
 ) -> Sequence[Value]:
-    return _first(context, source, dim, descending)
+    return _sorted(context, source, dim, descending)
 
 
 def _topk(
     context: Context, source: Value, count: Size, dim: int, largest: bool, _: bool
 ) -> Sequence[Value]:
-    return _first(context, source, dim, largest, count)
+    return _sorted(context, source, dim, largest, count)
 
 
 def _bit_length(size: Size) -> Size:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ingot.frontend.lowering import Context, Lowered, Lowering, RefusedError
 from ingot.frontend.lowerings.common import finish, operand, rounded, table
-from ingot.frontend.lowerings.pointwise import elementwise
+from ingot.frontend.lowerings.pointwise import applying, elementwise
 from ingot.frontend.lowerings.terms import Term, where
 from ingot.ir.dtypes import SIGNED, DType
 from ingot.ir.graph import Value
@@ -46,10 +46,6 @@ _OPERATORS = {
     "gcd": "gcd prims::gcd",
 }
 """The operators that are just one function of the table."""
-
-
-def _applying(name: str) -> Lowering:
-    return elementwise(lambda x, *others: x.map(name, *others))
 
 
 def _polygamma(context: Context, order: int, source: Value) -> Lowered:
@@ -107,7 +103,7 @@ TABLE = table(
     {
         "polygamma": _polygamma,
         "frexp.Tensor prims::frexp": _frexp,
-        **{operators: _applying(name) for name, operators in _OPERATORS.items()},
+        **{operators: applying(name) for name, operators in _OPERATORS.items()},
         **{
             _polynomial(f"{prefix}chebyshev_polynomial_{kind}"): _chebyshev(kind, bool(prefix))
             for kind in _LINEAR_CHEBYSHEV
@@ -115,8 +111,8 @@ TABLE = table(
         },
         _polynomial("hermite_polynomial_h"): _hermite("hermite_h"),
         _polynomial("hermite_polynomial_he"): _hermite("hermite_he"),
-        _polynomial("laguerre_polynomial_l"): _applying("laguerre"),
-        _polynomial("legendre_polynomial_p"): _applying("legendre"),
+        _polynomial("laguerre_polynomial_l"): applying("laguerre"),
+        _polynomial("legendre_polynomial_p"): applying("legendre"),
         "special_spherical_bessel_j0 prims::spherical_bessel_j0": elementwise(_spherical_bessel),
         "lcm": elementwise(_lcm),
     }

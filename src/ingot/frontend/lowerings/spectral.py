@@ -9,10 +9,9 @@ import math
 import torch
 
 from ingot.frontend.lowering import Context, DeclinedError, Lowered
-from ingot.frontend.lowerings.common import operand, table
+from ingot.frontend.lowerings.common import check, operand, table
 from ingot.frontend.lowerings.matrices import (
     Step,
-    check,
     combined,
     expanded,
     identity,
@@ -27,6 +26,7 @@ from ingot.frontend.lowerings.matrices import (
 )
 from ingot.frontend.lowerings.products import multiply
 from ingot.frontend.lowerings.terms import Term, where
+from ingot.frontend.tensors import torch_dtype
 from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
@@ -149,7 +149,7 @@ def _cutoff(context: Context, source: Value, atol: Value | None, rtol: Value | N
         return term.reshape((*term.shape, 1, 1))
 
     absolute = per_matrix(atol or 0)
-    epsilon = torch.finfo(getattr(torch, source.dtype.name)).eps
+    epsilon = torch.finfo(torch_dtype(source.dtype)).eps
     default = absolute.lift(sizes.maximum(*source.shape[-2:])) * epsilon
     return [absolute, per_matrix(rtol) if rtol else where(absolute > 0, 0, default)]
 
