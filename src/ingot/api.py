@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingot.decompose.public import policy_of
-from ingot.errors import ToolchainError
 from ingot.ir.convention import Convention, Leaf
 from ingot.options import Options, as_path
 from ingot.progress import Progress, shown_progress
@@ -185,6 +184,7 @@ def _capture(
     progress("Capturing the model")
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
     from ingot.frontend.capture import capture
+    from ingot.pipeline import Dump
 
     graphs: list[str] = []
 
@@ -192,7 +192,7 @@ def _capture(
         progress("Importing operators")
         if options.dump is not None:
             graphs.append(f"# entry point {entry}\n{program}")
-            _write(options.dump / "00-aten.txt", "\n".join(graphs))
+            Dump(options.dump).write_file("00-aten.txt", "\n".join(graphs))
 
     policy = policy_of(options.decompositions)
     captured = capture(source, example_inputs, dynamic_shapes, policy, exported, options.gradients)
@@ -204,11 +204,3 @@ def _capture(
 def restructurer(result: "Structure") -> trees.Restructure:
     is_port = [isinstance(leaf, Leaf) for leaf in trees.leaves(result.tree)]
     return lambda leaves: result.rebuild(itertools.compress(leaves, is_port))
-
-
-def _write(file: Path, text: str) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise ToolchainError(f"cannot write {file}: {error.strerror}") from None

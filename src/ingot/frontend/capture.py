@@ -16,26 +16,20 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import (
-    gradients,
-    hub,
-    script,
-    sources,
-    torch_private,
-)
+from ingot.frontend import gradients, hub, script, sources, torch_private
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
 from ingot.frontend.dynamic import AxisRanges
 from ingot.frontend.entries import Callee, Shared, import_entry
 from ingot.frontend.file_kinds import is_on_hub
-from ingot.frontend.files import load_file
+from ingot.frontend.files import load_files
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.objects import custom_object
 from ingot.frontend.origins import user_path
 from ingot.frontend.rule import Chooser
 from ingot.frontend.sources import Exported
 from ingot.frontend.structure import Structure
-from ingot.frontend.tensors import array_of, claim
+from ingot.frontend.tensors import claim, tensors_of
 from ingot.frontend.training import warn_of_training
 from ingot.ir.convention import Convention
 from ingot.ir.graph import Origin, Weight
@@ -111,7 +105,7 @@ def try_capture(
     show_graph: Callable[[str, ExportedProgram], None] = _ignore,
     differentiated: Collection[str] = (),
 ) -> tuple[Capture, list[Problem]]:
-    """All that stands in the way is listed, and is no error. Then entry points are missing."""
+    """Also the problems, for which `capture` would raise. With any, entry points are missing."""
     shared = Shared(chooser)
     with ONE_TRACE_AT_A_TIME, quiet():
         exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
@@ -199,56 +193,26 @@ def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tupl
         if given is not None and not (isinstance(given, Mapping) and set(given) <= set(source)):
             raise IngotError(f"{what} must be a dict by entry point: {', '.join(source)}")
     paths = {n: x for n, x in source.items() if isinstance(x, str | os.PathLike)}
-    files = {name: load_file(path) for name, path in paths.items() if not is_on_hub(path)}
-    programs = [x for x in files.values() if isinstance(x, ExportedProgram)]
-    if sum(any(map(custom_object, x.constants.values())) for x in programs) > 1:
-        raise UnsupportedError(
-            "files do not say which of their objects are one and the same; "
-            "compile these entry points from their module"
-        )
-    for first, second in itertools.combinations(programs, 2):
-        _share_if_one_module(first, second)
+    files = load_files({name: path for name, path in paths.items() if not is_on_hub(path)})
     return {
         name: (files.get(name, entry), (examples or {}).get(name), (dynamic_shapes or {}).get(name))
         for name, entry in source.items()
     }
 
 
-def _tensors(program: ExportedProgram) -> dict[str, Any]:
-    return {**program.state_dict, **program.constants}
-
-
-def _share_if_one_module(first: ExportedProgram, second: ExportedProgram) -> None:
-    """Files do not say which tensors were shared. All were, if all names and values agree."""
-
-    def named(program: ExportedProgram) -> dict[str, torch.Tensor]:
-        signature, tensors = program.graph_signature, _tensors(program)
-        return {name: tensors[name] for name in (*signature.parameters, *signature.buffers)}
-
-    def equal(left: torch.Tensor, right: torch.Tensor) -> bool:
-        alike = (left.dtype, left.shape) == (right.dtype, right.shape)
-        return alike and array_of(left).tobytes() == array_of(right).tobytes()
-
-    ours, theirs = named(first), named(second)
-    if ours.keys() == theirs.keys() and all(equal(ours[name], theirs[name]) for name in ours):
-        for name, tensor in ours.items():
-            (second.state_dict if name in second.state_dict else second.constants)[name] = tensor
-
-
 def _weights(program: ExportedProgram, shared: Shared) -> dict[str, Weight]:
     """The weights that the program reads or writes, by their names in it."""
-    signature, tensors, weights = program.graph_signature, _tensors(program), {}
+    signature, tensors, weights = program.graph_signature, tensors_of(program), {}
     written = {spec.target for spec in signature.output_specs if spec.kind in _STATE_UPDATES}
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for spec, node in zip(signature.input_specs, placeholders, strict=True):
+    for spec, node in sources.placeholders(program):
         if spec.target is not None and (node.users or spec.target in written):
             name, tensor = user_path(spec.target), tensors[spec.target]
             try:
                 if custom := custom_object(tensor):
-                    weights[spec.target] = shared.table.instance(custom)
+                    weights[spec.target] = shared.weights.instance(custom)
                     shared.state.add(weights[spec.target])
                 elif isinstance(tensor, torch.Tensor):
-                    weights[spec.target] = shared.table.weight(name, tensor)
+                    weights[spec.target] = shared.weights.weight(name, tensor)
                 else:
                     raise RefusedError("its class is not one of an ingot.Library; define it there")
             except RefusedError as error:

@@ -33,8 +33,10 @@ from ingot.ir.sizes import Symbol
 
 @dataclass
 class Shared:
+    """What the entry points of one source have in common, and what importing them has found."""
+
     chooser: Chooser
-    table: WeightTable = field(default_factory=WeightTable)
+    weights: WeightTable = field(default_factory=WeightTable)
     state: set[Weight] = field(default_factory=set)
     generator: Weight = field(
         default_factory=lambda: Weight("random generator", STATE.dtype, np.zeros((), np.uint64))
@@ -54,8 +56,8 @@ class Callee:
     result: Structure
 
 
-class Opening:
-    """A Graph that has begun: its parameters are a program's inputs, any others, and the state."""
+class EntryBuilder:
+    """Builds an entry point. Its parameters are a program's inputs, any others, and the state."""
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class Opening:
         self._held: dict[str | Weight, Any] = {node.name: node.meta.get("val") for node in nodes}
         for port, (name, example) in zip(exported.arguments.ports, examples.items(), strict=True):
             self._held[name] = self._param(f"the input '{port}'", example)
-        self.more = [self._param("an output", example) for example in more_inputs]
+        self.more_inputs = [self._param("an output", example) for example in more_inputs]
         self.state = tuple(dict.fromkeys(x for x in weights.values() if x in shared.state))
         for weight in dict.fromkeys(weights.values()):
             is_state = weight in shared.state
@@ -85,13 +87,11 @@ class Opening:
                 self.builder.demand(condition.margin, condition.text)
             except RefusedError as error:
                 shared.problems.append(Problem(Origin("a condition on the inputs"), str(error)))
-        program = exported.program
-        placeholders = program.graph.find_nodes(op="placeholder")
-        self.arguments = list(
-            map(self._argument, program.graph_signature.input_specs, placeholders)
-        )
+        self.arguments = [self._argument(*x) for x in sources.placeholders(exported.program)]
         """One for each of the program's placeholders."""
-        self.importer = Importer(self.builder, shared.chooser, shared.table, self.dynamic.examples)
+        self.importer = Importer(
+            self.builder, shared.chooser, shared.weights, self.dynamic.examples
+        )
 
     def _param(self, what: str, example: torch.Tensor) -> Any:
         try:
@@ -155,22 +155,22 @@ class Opening:
 def import_entry(
     name: str, exported: Exported, weights: Mapping[str, Weight], shared: Shared
 ) -> Callee | None:
-    opening, program = Opening(exported, weights, shared), exported.program
-    results = opening.run(program.graph_module, opening.dynamic.table, opening.arguments)
+    entry, program = EntryBuilder(exported, weights, shared), exported.program
+    results = entry.run(program.graph_module, entry.dynamic.table, entry.arguments)
     if results is None:
         return None
-    builder, returned, updates = opening.builder, [], {}
+    builder, returned, updates = entry.builder, [], {}
     for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:
             returned.append(result)
         elif spec.kind is not OutputKind.TOKEN:
-            param, new = opening.stored(spec.target), arithmetic.in_memory(builder, result)
+            param, new = entry.stored(spec.target), arithmetic.in_memory(builder, result)
             updates[param] = builder.broadcast(builder.cast(new, param.dtype), param.shape)
     ports = exported.arguments.ports
     names = output_names(exported.result, ports)
     outputs = dict(zip(names, itertools.compress(returned, exported.is_port), strict=True))
     return Callee(
-        opening.finish(name, ports, outputs, updates), convention_of(exported), exported.result
+        entry.finish(name, ports, outputs, updates), convention_of(exported), exported.result
     )
 
 

@@ -3,28 +3,64 @@
 import contextlib
 import importlib
 import io
+import itertools
 import os
 import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO
 
 import torch
 from torch.export import ExportedProgram
 
-from ingot.errors import FormatError, IngotError
+from ingot.errors import FormatError, IngotError, UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import first_line
 from ingot.frontend.file_kinds import Kind, kind_of
+from ingot.frontend.objects import custom_object
+from ingot.frontend.tensors import array_of, tensors_of
 
 _DEVICE = re.compile(rb'(device": ?)\{"type": ?"(?!cpu"|meta")\w+", ?"index": ?\w+\}')
 _GRAPHS = ("models/model.json", "serialized_exported_program.json")
 _UNDEFINED = "which is not defined; first import the file that defines it, or pass --library"
 
 
-def load_file(path: str | os.PathLike[str]) -> ExportedProgram | torch.jit.ScriptModule:
+def load_files(
+    paths: Mapping[str, str | os.PathLike[str]],
+) -> dict[str, ExportedProgram | torch.jit.ScriptModule]:
+    """The entry points of one model. Programs that were saved from one module share its tensors."""
+    files = {name: _load_file(path) for name, path in paths.items()}
+    programs = [x for x in files.values() if isinstance(x, ExportedProgram)]
+    if sum(any(map(custom_object, x.constants.values())) for x in programs) > 1:
+        raise UnsupportedError(
+            "files do not say which of their objects are one and the same; "
+            "compile these entry points from their module"
+        )
+    for first, second in itertools.combinations(programs, 2):
+        _share_if_one_module(first, second)
+    return files
+
+
+def _share_if_one_module(first: ExportedProgram, second: ExportedProgram) -> None:
+    """Files do not say which tensors were shared. All were, if all names and values agree."""
+
+    def named(program: ExportedProgram) -> dict[str, torch.Tensor]:
+        signature, tensors = program.graph_signature, tensors_of(program)
+        return {name: tensors[name] for name in (*signature.parameters, *signature.buffers)}
+
+    def equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+        alike = (left.dtype, left.shape) == (right.dtype, right.shape)
+        return alike and array_of(left).tobytes() == array_of(right).tobytes()
+
+    ours, theirs = named(first), named(second)
+    if ours.keys() == theirs.keys() and all(equal(ours[name], theirs[name]) for name in ours):
+        for name, tensor in ours.items():
+            (second.state_dict if name in second.state_dict else second.constants)[name] = tensor
+
+
+def _load_file(path: str | os.PathLike[str]) -> ExportedProgram | torch.jit.ScriptModule:
     is_script = kind_of(path) is Kind.TORCHSCRIPT
     try:
         with open(path, "rb") as file, zipfile.ZipFile(file) as archive:

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ingot.errors import IngotError
 from ingot.frontend import sources, structure, tracing
 from ingot.frontend.diagnostics import Problem
-from ingot.frontend.entries import Callee, Opening, Shared, convention_of, output_names
+from ingot.frontend.entries import Callee, EntryBuilder, Shared, convention_of, output_names
 from ingot.frontend.lowering import DeclinedError, RefusedError
 from ingot.frontend.origins import user_path
 from ingot.frontend.sources import Exported
@@ -28,10 +28,7 @@ def differentiable(exported: Exported, weights: Mapping[str, Weight]) -> dict[st
     """By group and by name, the placeholders that can have a gradient."""
     program, ports = exported.program, iter(exported.arguments.ports)
     found: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for at, (spec, node) in enumerate(
-        zip(program.graph_signature.input_specs, placeholders, strict=True)
-    ):
+    for at, (spec, node) in enumerate(sources.placeholders(program)):
         if not isinstance(example := node.meta.get("val"), torch.Tensor):
             continue
         if spec.kind is InputKind.USER_INPUT:
@@ -99,18 +96,18 @@ def import_product(
         for k, x in examples.items()
         if isinstance(x[1], torch.Tensor) and x[1].is_floating_point()
     }
-    opening = Opening(exported, weights, shared, [example for _, example in seeded.values()])
+    entry = EntryBuilder(exported, weights, shared, [example for _, example in seeded.values()])
     if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs):
         why = "it would call an operator with an effect once more; build without `gradients`"
         shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
     if shared.problems:
         return None
     # A tied parameter has a placeholder for each of its names, but one Value and one gradient.
-    operands = list(dict.fromkeys(x for x in opening.arguments if tracing.is_operand(x)))
+    operands = list(dict.fromkeys(x for x in entry.arguments if tracing.is_operand(x)))
     targets: dict[str, dict[Any, str]] = {group: {} for group in chosen}
     for group, positions in chosen.items():
         for path, at in positions.items():
-            targets[group].setdefault(opening.arguments[at], path)
+            targets[group].setdefault(entry.arguments[at], path)
     wanted = [value for group in targets.values() for value in group]
 
     def product(*stand_ins: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -118,7 +115,7 @@ def import_product(
         given.update({value: given[value].detach().requires_grad_() for value in wanted})
         with torch.enable_grad():
             computed = program.graph_module(
-                *(given.get(x, x) if tracing.is_operand(x) else x for x in opening.arguments)
+                *(given.get(x, x) if tracing.is_operand(x) else x for x in entry.arguments)
             )
         pairs = zip(seeded.values(), stand_ins[len(operands) :], strict=True)
         live = [(computed[at], vector) for (at, _), vector in pairs if computed[at].requires_grad]
@@ -131,15 +128,15 @@ def import_product(
 
     try:
         trace = tracing.trace_function(
-            product, [*operands, *opening.more], opening.dynamic.examples, whole=False
+            product, [*operands, *entry.more_inputs], entry.dynamic.examples, whole=False
         )
     except (DeclinedError, RefusedError) as error:
         shared.problems.append(Problem(Origin(f"the entry point {name}"), str(error)))
         return None
     for condition in trace.conditions:
-        opening.builder.demand(condition.margin, condition.text)
-    gradients = opening.run(trace.module, trace.sizes, [*operands, *opening.more])
-    if opening.importer.draws.state:
+        entry.builder.demand(condition.margin, condition.text)
+    gradients = entry.run(trace.module, trace.sizes, [*operands, *entry.more_inputs])
+    if entry.importer.draws.state:
         why = "it would draw other random numbers than the call that it differentiates; call eval()"
         shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
     if gradients is None or shared.problems:
@@ -153,10 +150,10 @@ def import_product(
     positional = (
         len(parameters) if inputs.positional == len(inputs.parameters) else inputs.positional
     )
-    entry = opening.finish(
+    finished = entry.finish(
         name, names[:count], dict(zip(names[count:], gradients, strict=True)), {}
     )
-    return Callee(entry, Convention(parameters, positional, result.tree), result)
+    return Callee(finished, Convention(parameters, positional, result.tree), result)
 
 
 def _result(groups: Mapping[str, Collection[str]]) -> structure.Structure:

@@ -161,7 +161,7 @@ class Importer:
             used = range(len(leaves(examples)))
             return *tokens, *self._call(frame, node, wrapped.call, examples, used)
         if not isinstance(target, OpOverload):
-            raise DeclinedError(_no_way(operator_name(node)))
+            raise DeclinedError(_why_unsupported(operator_name(node)))
         if torch_private.mutates(target):
             raise RefusedError("it changes a tensor in place; use the form that returns a new one")
         call, examples = Call.bind(target, node.args, node.kwargs), node.meta.get("val")
@@ -228,7 +228,7 @@ class Importer:
         choices = complex_rules.choices(target, usual) if is_complex else usual(target)
         if not choices:
             raise DeclinedError(
-                _no_way(str(target), _tagged(target, torch.Tag.nondeterministic_seeded))
+                _why_unsupported(str(target), _tagged(target, torch.Tag.nondeterministic_seeded))
             )
         return choices
 
@@ -411,7 +411,7 @@ def _has_effect(node: Node) -> bool:
     return torch_private.mutates(target) or torch_private.returns_nothing(target)
 
 
-def _no_way(name: str, random: bool = False) -> str:
+def _why_unsupported(name: str, random: bool = False) -> str:
     if random:
         return f"{name} draws random numbers; call eval() on the model, or pass them as an input"
     is_custom = name.count(".") == 2 and not name.startswith(("aten.", "prims."))

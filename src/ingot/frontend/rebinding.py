@@ -8,20 +8,17 @@ import torch
 from torch import nn
 
 from ingot.frontend.diagnostics import LostStateWarning
+from ingot.frontend.modules import all_buffers, own_buffers
 
 
 def watch_buffers(roots: Sequence[nn.Module]) -> Callable[[list[Any]], list[Any]]:
     """Call this before the model runs, and its result afterwards on the model's outputs."""
-    before = [
-        (module, name, buffer)
-        for module in dict.fromkeys(x for root in roots for x in root.modules())
-        for name, buffer in _buffers(module).items()
-    ]
+    before = all_buffers(roots)
 
     def write_back(outputs: list[Any]) -> list[Any]:
         writes = []
         for module, name, old in before:
-            if (new := _buffers(module).get(name, old)) is old:
+            if (new := own_buffers(module).get(name, old)) is old:
                 continue
             if _fits(new, old):
                 writes.append((module, name, old, new.clone()))
@@ -39,10 +36,6 @@ def watch_buffers(roots: Sequence[nn.Module]) -> Callable[[list[Any]], list[Any]
         return outputs
 
     return write_back
-
-
-def _buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
 
 
 def _fits(new: torch.Tensor, old: torch.Tensor) -> bool:

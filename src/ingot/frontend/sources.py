@@ -2,9 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
-import inspect
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,23 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, Node
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx import Node
 
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import dynamic, inplace, origins, steering, structure, torch_private
-from ingot.frontend.arguments import Call
-from ingot.frontend.arithmetic import ARITHMETIC
+from ingot.frontend import dynamic, origins, steering, structure, torch_private
 from ingot.frontend.diagnostics import INPUTS, explained
 from ingot.frontend.dynamic import Axis, Dims
+from ingot.frontend.functional import functionalized, remove_simple_effects
 from ingot.frontend.interface import Arguments, BoundExamples, bind_examples
-from ingot.frontend.lowering import OpOverload
+from ingot.frontend.modules import modules_of
 from ingot.frontend.rebinding import watch_buffers
 from ingot.frontend.steering import Setting
 from ingot.frontend.structure import Structure
 from ingot.frontend.training import training_effects
-
-_OUTPUT = "output"
 
 
 @dataclass(frozen=True)
@@ -67,10 +61,13 @@ def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
         return _export(source, examples, dynamic_shapes)
 
 
+def placeholders(program: ExportedProgram) -> list[tuple[InputSpec, Node]]:
+    nodes = program.graph.find_nodes(op="placeholder")
+    return list(zip(program.graph_signature.input_specs, nodes, strict=True))
+
+
 def user_inputs(program: ExportedProgram) -> list[Node]:
-    placeholders = program.graph.find_nodes(op="placeholder")
-    pairs = zip(program.graph_signature.input_specs, placeholders, strict=True)
-    return [node for spec, node in pairs if spec.kind is InputKind.USER_INPUT]
+    return [node for spec, node in placeholders(program) if spec.kind is InputKind.USER_INPUT]
 
 
 def example_of(argument: Any) -> Any:
@@ -94,7 +91,7 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
     )
     outputs = [example_of(x) for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
     returned = torch_private.unflatten(outputs, program.call_spec.out_spec)
-    result, _ = structure.flatten(returned, _OUTPUT, is_result=True)
+    result, _ = structure.flatten(returned, "output", is_result=True)
     dims = dynamic.read_dims(dynamic_shapes, arguments, {})
     with explained(arguments.ports):
         is_port = [isinstance(x, torch.Tensor | torch_private.Symbolic) for x in outputs]
@@ -123,7 +120,7 @@ class _Flat(nn.Module):
     ) -> None:
         super().__init__()
         self.results: list[Structure] = []
-        modules = _modules_of(source)
+        modules = modules_of(source)
         for number, module in enumerate(modules):
             self.add_module(f"{origins.ROOT}{number}", module)
         # Export puts attributes back after it has traced, so the result leaves by a closure.
@@ -136,7 +133,7 @@ class _Flat(nn.Module):
             write_back = watch_buffers(modules)
             with steering.as_literals(settings):
                 returned = source(*values[:unnamed], **dict(keywords))
-            result, leaves = structure.flatten(returned, _OUTPUT, is_result=True)
+            result, leaves = structure.flatten(returned, "output", is_result=True)
             record(result)
             return tuple(write_back(leaves))
 
@@ -144,29 +141,6 @@ class _Flat(nn.Module):
 
     def forward(self, *ingot_inputs: torch.Tensor) -> tuple[Any, ...]:
         return self.call(*ingot_inputs)
-
-
-def _modules_of(source: Any) -> list[nn.Module]:
-    """The modules that a source is seen to use. Their buffers can be state, and have names."""
-    found: list[nn.Module] = []
-    pending, seen = [source], set()
-    while pending:
-        item = pending.pop(0)
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, nn.Module):
-            found.append(item)
-        elif isinstance(item, functools.partial):
-            pending += [item.func, *item.args, *item.keywords.values()]
-        elif inspect.ismethod(item):
-            pending.append(item.__self__)
-        elif inspect.isfunction(item) and (item is source or not found):
-            with contextlib.suppress(ValueError):  # A cell may be empty.
-                used = inspect.getclosurevars(item)
-                modules = (x for x in used.globals.values() if isinstance(x, nn.Module))
-                pending += [*used.nonlocals.values(), *modules]
-    return found
 
 
 def _export(source: Callable[..., Any], examples: Any, dynamic_shapes: Any) -> Exported:
@@ -221,17 +195,13 @@ def _export_widened(
             program, result = trace(())
         except Exception as error:
             needs_values = "DataDependent" in type(error).__name__
-            if not needs_values or not (settings := steering.settings_of(_modules_of(source))):
+            if not needs_values or not (settings := steering.settings_of(modules_of(source))):
                 raise
             program, result = trace(settings)
         # A model in eval mode that still drops values means to.
-        trains = any(x.training for root in _modules_of(source) for x in root.modules())
+        trains = any(x.training for root in modules_of(source) for x in root.modules())
         training = training_effects(program) if trains else frozenset()
-        if not _all_plain(program.graph):
-            inplace.alias_idle_dropout(program.graph_module)
-            simpler = inplace.without_simple_effects(program.graph_module)
-            if _all_plain(simpler):
-                program.graph_module.graph = simpler
+        remove_simple_effects(program.graph_module)
         paths = [(INPUTS, port) for port in range(len(inputs))]
         exported = _functional(program, arguments, result, [True] * len(result.paths), dims, paths)
     return dataclasses.replace(
@@ -250,32 +220,6 @@ def _vary_alone(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:
     return all(symbols[at] and not symbols[at] & others for at in widened)
 
 
-def _all_plain(graph: Graph) -> bool:
-    return all(map(_is_plain, graph.nodes))
-
-
-def _is_plain(node: Node) -> bool:
-    """Whether it neither mutates, wraps a graph, nor depends on which tensors share memory."""
-    target = node.target
-    if node.op != "call_function" or target is operator.getitem or target in ARITHMETIC:
-        return True
-    if not isinstance(target, OpOverload) or target.namespace != "aten":
-        return False
-    arguments = Call.bind(target, node.args, node.kwargs).arguments
-    pairs = zip(torch_private.parameters(target), arguments, strict=True)
-    # In training, norms update their statistics although their schemas do not say so.
-    trains = any(p.name in ("train", "training", "use_input_stats") and x for p, x in pairs)
-    return not (trains or torch_private.mutates(target) or "as_strided" in str(target))
-
-
-def _rules_that_show_writes(graph: Graph) -> dict[Any, Any]:
-    """Kept whole, an instance norm in training would hide that it updates its statistics."""
-    norm = torch.ops.aten.instance_norm.default
-    calls = graph.find_nodes(op="call_function", target=norm)
-    updates = any(call.args[3] is not None and not _is_plain(call) for call in calls)
-    return {norm: torch.export.default_decompositions()[norm]} if updates else {}
-
-
 def _functional(
     program: ExportedProgram,
     arguments: Arguments,
@@ -284,10 +228,7 @@ def _functional(
     dims: Dims,
     paths: list[Any],
 ) -> Exported:
-    # Tracing once more takes longer than all the rest of capture, and most models do not need it.
-    functional = program
-    if not _all_plain(program.graph):
-        functional = program.run_decompositions(_rules_that_show_writes(program.graph))
+    functional = functionalized(program)
     guards = (*torch_private.guards_code(program), *torch_private.guards_code(functional))
     ranges = {**functional.range_constraints, **program.range_constraints}
     return Exported(

@@ -12,6 +12,7 @@ from torch import nn
 
 from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
+from ingot.frontend.modules import all_buffers, own_buffers
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,13 @@ class Setting:
 
     @property
     def buffer(self) -> torch.Tensor | None:
-        return dict(self.module.named_buffers(recurse=False, remove_duplicate=False)).get(self.name)
+        return own_buffers(self.module).get(self.name)
 
 
 def settings_of(roots: Sequence[nn.Module]) -> list[Setting]:
     return [
         Setting(module, name, int(buffer))
-        for module in dict.fromkeys(x for root in roots for x in root.modules())
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        for module, name, buffer in all_buffers(roots)
         if buffer.numel() == 1 and not (buffer.is_floating_point() or buffer.is_complex())
     ]
 

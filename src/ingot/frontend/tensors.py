@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.objects import CustomObject
@@ -34,6 +35,11 @@ def array_of(tensor: torch.Tensor) -> Array:
     array = (plain.view(torch.uint16) if plain.dtype is torch.bfloat16 else plain).numpy()
     array.flags.writeable = False
     return array
+
+
+def tensors_of(program: ExportedProgram) -> dict[str, Any]:
+    """Its parameters, buffers and constants by name. Custom objects are among the constants."""
+    return {**program.state_dict, **program.constants}
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

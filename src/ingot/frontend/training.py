@@ -10,7 +10,7 @@ from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call
 from ingot.frontend.lowering import OpOverload
 
-_FLAGS = ("train", "training", "use_input_stats")
+TRAINING_FLAGS = ("train", "training", "use_input_stats")
 _NEEDED = ("p", "dropout", "dropout_p", "running_mean")
 """Training changes nothing if one of these is 0 or None."""
 
@@ -27,7 +27,7 @@ def _effect(node: Node) -> str | None:
         return None
     names = (parameter.name for parameter in torch_private.parameters(target))
     given = dict(zip(names, Call.bind(target, node.args, node.kwargs).arguments, strict=True))
-    trains = "dropout_p" in given or any(given.get(flag) for flag in _FLAGS)
+    trains = "dropout_p" in given or any(given.get(flag) for flag in TRAINING_FLAGS)
     if not trains or "no_stats" in str(target) or not all(given.get(x, True) for x in _NEEDED):
         return None
     return "normalize by each input's statistics" if "running_mean" in given else "add random noise"

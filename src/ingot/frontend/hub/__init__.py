@@ -91,8 +91,7 @@ def _first_that_exports(function: Any, examples: Any, choices: list[Any]) -> Exp
 def _require_weights(source: str, loaded: Loaded, exported: Exported) -> None:
     """A checkpoint may lack those that only training reads."""
     program = exported.program
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+    for spec, node in sources.placeholders(program):
         weight = program.state_dict.get(spec.target or "")
         if node.users and weight is not None and (name := loaded.missing.get(weight.data_ptr())):
             raise FormatError(

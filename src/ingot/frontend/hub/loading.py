@@ -119,7 +119,7 @@ def _reported(name: str) -> Iterator[None]:
             raise _unsupported(name, "has code of its own, which Ingot does not run") from None
         advice = (
             ""
-            if os.path.isdir(name)
+            if os.path.isdir(os.path.expanduser(name))
             else "; it is no folder here, so check the name and the network, "
             "and for a private or gated model log in with `hf auth login`"
         )

@@ -1,6 +1,7 @@
-"""Makes a freshly exported graph functional without tracing it again, where that is simple.
+"""Makes an exported program functional, if possible without tracing it again.
 
-Most models only write over a temporary, as in `x += y`, or switch gradients or autocast off.
+A second trace takes longer than all the rest of capture, and most models only write over a
+temporary, as in `x += y`, or switch gradients or autocast off.
 """
 
 import operator
@@ -8,12 +9,15 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ingot.frontend import torch_private
-from ingot.frontend.arguments import leaves
+from ingot.frontend.arguments import Call, leaves
+from ingot.frontend.arithmetic import ARITHMETIC
 from ingot.frontend.lowering import OpOverload
+from ingot.frontend.training import TRAINING_FLAGS
 
 aten = torch.ops.aten
 
@@ -27,14 +31,55 @@ _KEEP_THEIR_DTYPE = frozenset(
 """Each gives what its functional form does, if no operand has a wider dtype than the first."""
 
 
-def alias_idle_dropout(module: GraphModule) -> None:
+def functionalized(program: ExportedProgram) -> ExportedProgram:
+    if _all_plain(program.graph):
+        return program
+    return program.run_decompositions(_rules_that_show_writes(program.graph))
+
+
+def remove_simple_effects(module: GraphModule) -> None:
+    """Spares `functionalized` its trace if all effects are simple. It changes the module."""
+    if _all_plain(module.graph):
+        return
+    _alias_idle_dropout(module)
+    if _all_plain(simpler := _without_simple_effects(module)):
+        module.graph = simpler
+
+
+def _all_plain(graph: Graph) -> bool:
+    return all(map(_is_plain, graph.nodes))
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether it neither mutates, wraps a graph, nor depends on which tensors share memory."""
+    target = node.target
+    if node.op != "call_function" or target is operator.getitem or target in ARITHMETIC:
+        return True
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
+        return False
+    arguments = Call.bind(target, node.args, node.kwargs).arguments
+    pairs = zip(torch_private.parameters(target), arguments, strict=True)
+    # In training, norms update their statistics although their schemas do not say so.
+    trains = any(p.name in TRAINING_FLAGS and x for p, x in pairs)
+    return not (trains or torch_private.mutates(target) or "as_strided" in str(target))
+
+
+def _rules_that_show_writes(graph: Graph) -> dict[Any, Any]:
+    """Kept whole, an instance norm in training would hide that it updates its statistics."""
+    norm = torch.ops.aten.instance_norm.default
+    calls = graph.find_nodes(op="call_function", target=norm)
+    updates = any(call.args[3] is not None and not _is_plain(call) for call in calls)
+    return {norm: torch.export.default_decompositions()[norm]} if updates else {}
+
+
+def _alias_idle_dropout(module: GraphModule) -> None:
     """In eval, eager's dropout returns its input. The tracer's copies it, hiding any write."""
     for node in module.graph.nodes:
         if node.target in _DROPOUTS and len(node.args) == 3 and not all(node.args[1:]):
             node.target, node.args = aten.alias.default, node.args[:1]
 
 
-def without_simple_effects(module: GraphModule) -> Graph:
+def _without_simple_effects(module: GraphModule) -> Graph:
     """A copy of the graph. What is not simple stays in it as it was."""
     graph = Graph()
     graph.output(_copy_into(graph, module, {}))
