@@ -6,7 +6,7 @@ import torch
 
 from ingot.frontend.lowering import RuntimeNumber
 from ingot.frontend.lowerings.common import Argument
-from ingot.frontend.tensors import dtype_of, torch_dtype
+from ingot.frontend.tensors import torch_dtype
 from ingot.ir.dtypes import INTEGERS, DType
 from ingot.ir.graph import Value
 
@@ -18,7 +18,7 @@ def common_dtype(*arguments: Argument) -> DType:
     ranked = [(_kind(dtype), weight, dtype) for weight, dtype in map(_described, arguments)]
     best = max(entry[:2] for entry in ranked)
     winners = (torch_dtype(entry[2]) for entry in ranked if entry[:2] == best)
-    return dtype_of(reduce(torch.promote_types, winners))
+    return _from_torch(reduce(torch.promote_types, winners))
 
 
 def _kind(dtype: DType) -> int:
@@ -30,8 +30,13 @@ def _described(argument: Argument) -> tuple[int, DType]:
         case Value():
             return _TENSOR if argument.rank else _RANK_ZERO, argument.dtype
         case float() | RuntimeNumber(Value(dtype=DType.float64)):
-            return _NUMBER, dtype_of(torch.get_default_dtype())
+            return _NUMBER, _from_torch(torch.get_default_dtype())
         case bool() | RuntimeNumber(Value(dtype=DType.bool)):
             return _NUMBER, DType.bool
         case _:
             return _NUMBER, DType.int64
+
+
+def _from_torch(dtype: torch.dtype) -> DType:
+    """`dtype_of` names every dtype, so a runtime would be taken to need them all."""
+    return DType[str(dtype).removeprefix("torch.")]
