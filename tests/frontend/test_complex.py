@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_same
+from support import assert_matches_eager, assert_same
 from torch.export import Dim
 
 import ingot
@@ -39,6 +39,23 @@ def test_arithmetic():
 
     inputs = signal(3, 5), signal(3, 5), torch.randn(3, 5)
     assert_same(ingot.compile(formulas, inputs)(*inputs), formulas(*inputs))
+
+
+def test_narrow_operands_are_promoted_before_they_are_negated_or_scaled():
+    def formulas(z, small, half):
+        scaled = torch.add(z, small, alpha=200), torch.sub(z, half, alpha=0.1)
+        return z - small, small - z, 1j - small, z + (small > 1), *scaled
+
+    assert_matches_eager(formulas, (signal(3), torch.arange(3).byte(), torch.randn(3).half()))
+
+
+def test_real_tensors_made_like_a_complex_one():
+    def made(z):
+        noise = torch.randn_like(z, dtype=torch.float32)
+        zeros = torch.zeros_like(z, dtype=torch.float32), z.new_zeros(2, dtype=torch.int64)
+        return *zeros, torch.ones_like(z, dtype=torch.bool), noise < 100
+
+    assert_matches_eager(made, (signal(3),))
 
 
 def test_magnitudes_neither_overflow_nor_lose_infinities():

@@ -90,7 +90,10 @@ def _partwise(operator: OpOverload) -> Callable[..., Any]:
 
             return Call(operator, tuple(map(real, parameters, call.arguments))).apply(operator)
 
-        return _joined(on_part(False), on_part(True))
+        dtype = kwargs.get("dtype")
+        if dtype is None or dtype.is_complex:
+            return _joined(on_part(False), on_part(True))
+        return on_part(False) | on_part(True) if dtype is torch.bool else on_part(False)
 
     return rule
 
@@ -102,9 +105,26 @@ def _converted(source: Tensor, dtype: torch.dtype | None = None, **_: object) ->
     return source != 0 if dtype is torch.bool else source.real.to(dtype)
 
 
-def _add(left: Any, right: Any, alpha: Any = 1) -> Any:
-    (a, b), (c, d) = _parts(left), _parts(right if alpha == 1 else right * alpha)
-    return _joined(a + c, b + d)
+def _promoted(*operands: Any) -> list[Any]:
+    """In the precision of the result, lest a narrow one wrap or round when it is scaled."""
+    typed: list[Any] = [x if isinstance(x, Tensor) else 1j for x in operands]
+    dtype = torch.result_type(*typed)
+    return [
+        x.to(dtype if x.is_complex() else dtype.to_real()) if isinstance(x, Tensor) else x
+        for x in operands
+    ]
+
+
+def _sum(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def rule(left: Any, right: Any, alpha: Any = 1) -> Any:
+        left, right = _promoted(left, right)
+        (a, b), (c, d) = _parts(left), _parts(right if alpha == 1 else right * alpha)
+        return _joined(combine(a, c), combine(b, d))
+
+    return rule
+
+
+_add, _subtract = _sum(lambda x, y: x + y), _sum(lambda x, y: x - y)
 
 
 def _product(multiply: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -173,6 +193,8 @@ def _norm(z: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def _normal(shape: Sequence[int], dtype: torch.dtype, **_: object) -> Tensor:
+    if not dtype.is_complex:
+        return torch.randn(shape, dtype=dtype)
     return torch.complex(*(torch.randn(shape, dtype=dtype.to_real()) * 0.5**0.5 for _ in "ri"))
 
 
@@ -180,8 +202,8 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "_to_copy prims::convert_element_type": _converted,
     "copy": lambda target, source, _: source.to(target.dtype).expand(target.shape),
     "add.Tensor add.Scalar prims::add": _add,
-    "sub.Tensor sub.Scalar prims::sub": lambda z, w, alpha=1: _add(z, -w, alpha),
-    "rsub.Tensor rsub.Scalar": lambda z, w, alpha=1: _add(w, -z, alpha),
+    "sub.Tensor sub.Scalar prims::sub": _subtract,
+    "rsub.Tensor rsub.Scalar": lambda z, w, alpha=1: _subtract(w, z, alpha),
     "mul.Tensor mul.Scalar prims::mul": _product(lambda x, y: x * y),
     "matmul mm bmm mv dot": _product(torch.matmul),
     "addmm": lambda bias, z, w, beta, alpha: z @ w * alpha + (bias * beta if beta else 0),
