@@ -223,3 +223,7 @@ def test_dynamic_sizes_as_numbers():
     assert_matches_eager(
         f, (torch.randn(4),), dynamic_shapes=[{0: Dim.DYNAMIC}], other_inputs=others
     )
+
+
+def test_rounding_to_more_decimals_than_a_float_holds():
+    assert_matches_eager(lambda x: [x.round(decimals=n) for n in (400, -400)], (torch.ones(2),))

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -150,7 +151,9 @@ def _power_of_number(context: Context, base: Value, exponent: Number) -> Value:
 
 
 def _round_decimals(context: Context, source: Value, *, decimals: int) -> Value:
-    x, scale = operand(context, source), unrounded(context, 10.0 ** abs(decimals))
+    overflows = abs(decimals) > sys.float_info.max_10_exp
+    x = operand(context, source)
+    scale = unrounded(context, math.inf if overflows else 10.0 ** abs(decimals))
     if x.dtype not in FLOATS:
         raise RefusedError("eager rounds only floats to decimals; cast the tensor first")
     result = (x / scale).map("round") * scale if decimals < 0 else (x * scale).map("round") / scale
