@@ -108,7 +108,8 @@ def try_capture(
     """Also the problems, for which `capture` would raise. With any, entry points are missing."""
     shared = Shared(chooser)
     with ONE_TRACE_AT_A_TIME, quiet():
-        exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
+        with torch.set_grad_enabled(bool(differentiated)):
+            exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
         for name, exported in exports.items():
             show_graph(name, exported.program)
         callees = {name: x for name, x in _import(exports, differentiated, shared) if x}

@@ -34,7 +34,8 @@ _KEEP_THEIR_DTYPE = frozenset(
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     if _all_plain(program.graph):
         return program
-    return program.run_decompositions(_rules_that_show_writes(program.graph))
+    traced: ExportedProgram = program.run_decompositions(_rules_that_show_writes(program.graph))
+    return traced
 
 
 def remove_simple_effects(module: GraphModule) -> None:
@@ -87,15 +88,15 @@ def _without_simple_effects(module: GraphModule) -> Graph:
     sharers: defaultdict[StorageWeakRef, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.target is aten.alias.default:
-            for own, source in zip(_memories(node), _memories(node.args[0]), strict=True):
+            for own, source in zip(memories(node), memories(node.args[0]), strict=True):
                 sharers[own] = sharers[source]
         if functional := _functional_form(node):
-            earlier = [x for memory in _memories(node) for x in sharers[memory]]
+            earlier = [x for memory in memories(node) for x in sharers[memory]]
             is_temporary = all(x.op == "call_function" for x in earlier)
             read_later = any(places[user] > places[node] for x in earlier for user in x.users)
             if node.args[0] in earlier and is_temporary and not read_later:
                 node.target = functional
-        for memory in _memories(node):
+        for memory in memories(node):
             sharers[memory].append(node)
     return graph
 
@@ -145,7 +146,7 @@ def _functional_form(node: Node) -> OpOverload | None:
     return getattr(getattr(aten, name.removesuffix("_")), overload, None)
 
 
-def _memories(node: Node) -> list[StorageWeakRef]:
+def memories(node: Node) -> list[StorageWeakRef]:
     examples = (x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
     dense = (x for x in examples if x.layout is torch.strided)
     return [StorageWeakRef(x.untyped_storage()) for x in dense]  # type: ignore[no-untyped-call]

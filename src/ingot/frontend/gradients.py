@@ -33,7 +33,7 @@ def differentiable(exported: Exported, weights: Mapping[str, Weight]) -> dict[st
             continue
         if spec.kind is InputKind.USER_INPUT:
             group, name, trains = _INPUTS, next(ports), True
-        elif spec.kind is InputKind.PARAMETER and spec.target in weights:
+        elif spec.kind is InputKind.PARAMETER and spec.target and spec.target in weights:
             group, name = _PARAMETERS, user_path(spec.target)
             trains = program.state_dict[spec.target].requires_grad
         else:
@@ -100,6 +100,11 @@ def import_product(
     if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs):
         why = "it would call an operator with an effect once more; build without `gradients`"
         shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
+    nodes = program.graph.find_nodes(op="placeholder")
+    lost = (
+        exported.lost_gradients.get(nodes[at].name) for x in chosen.values() for at in x.values()
+    )
+    shared.problems += filter(None, lost)
     if shared.problems:
         return None
     # A tied parameter has a placeholder for each of its names, but one Value and one gradient.

@@ -20,6 +20,7 @@ _LIBRARY_FOLDERS = tuple(
     f"{PurePath(file).parent}/"
     for file in (torch.__file__, functools.__file__, PurePath(__file__).parent)
 )
+_AUTOGRAD_FUNCTION = str(PurePath("torch", "autograd", "function.py"))
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
 _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
 
@@ -53,8 +54,15 @@ def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
 
 
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
-    """A model made of PyTorch's layers alone has no line but theirs."""
-    return (user_frames(frames) or [frame for frame in frames if frame.name == "forward"])[-1:]
+    """The model's own line, after what `is_in_autograd_function` looks for."""
+    applying = [frame for frame in frames if frame.filename.endswith(_AUTOGRAD_FUNCTION)]
+    # A model made of PyTorch's layers alone has no line but theirs.
+    lines = user_frames(frames) or [frame for frame in frames if frame.name == "forward"]
+    return [*applying[-1:], *lines[-1:]]
+
+
+def is_in_autograd_function(node: Node) -> bool:
+    return f'{_AUTOGRAD_FUNCTION}", line' in (node.meta.get("stack_trace") or "")
 
 
 @functools.lru_cache(maxsize=1 << 12)

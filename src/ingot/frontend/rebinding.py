@@ -1,12 +1,16 @@
 """Turns `self.buffer = new` into a write, since export drops that in all but the root module."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
+from ingot.errors import UnsupportedError
+from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import LostStateWarning
 from ingot.frontend.modules import all_buffers, own_buffers
 
@@ -36,6 +40,22 @@ def watch_buffers(roots: Sequence[nn.Module]) -> Callable[[list[Any]], list[Any]
         return outputs
 
     return write_back
+
+
+@contextlib.contextmanager
+def refusing_unseen_buffers() -> Iterator[None]:
+    """A module that export was not given would lose the new value, and keep a stand-in."""
+
+    def refuse(module: nn.Module, name: str, new: torch.Tensor | None) -> None:
+        old = own_buffers(module).get(name) if torch_private.is_stand_in(new) else None
+        if old is not None and not torch_private.is_stand_in(old):
+            raise UnsupportedError(
+                f"the model assigns to the buffer '{name}' of a {type(module).__name__} that is "
+                "not among its submodules; register that module, as in an nn.ModuleList"
+            )
+
+    with register_module_buffer_registration_hook(refuse):
+        yield
 
 
 def _fits(new: torch.Tensor, old: torch.Tensor) -> bool:

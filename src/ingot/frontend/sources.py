@@ -14,12 +14,13 @@ from torch.fx import Node
 
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import dynamic, origins, steering, structure, torch_private
-from ingot.frontend.diagnostics import INPUTS, explained
+from ingot.frontend.diagnostics import INPUTS, Problem, explained
 from ingot.frontend.dynamic import Axis, Dims
 from ingot.frontend.functional import functionalized, remove_simple_effects
 from ingot.frontend.interface import Arguments, BoundExamples, bind_examples
+from ingot.frontend.lost_gradients import lost_gradients
 from ingot.frontend.modules import modules_of
-from ingot.frontend.rebinding import watch_buffers
+from ingot.frontend.rebinding import refusing_unseen_buffers, watch_buffers
 from ingot.frontend.steering import Setting
 from ingot.frontend.structure import Structure
 from ingot.frontend.training import training_effects
@@ -47,9 +48,12 @@ class Exported:
     """The source itself, from flat inputs to flat outputs, unless that was a program."""
     training: frozenset[str] = frozenset()
     """What it does only because it was left in training mode."""
+    lost_gradients: Mapping[str, Problem] = dataclasses.field(default_factory=dict)
+    """By the name of a placeholder, why `program` would give it another gradient than eager."""
 
 
 def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
+    """It traces in the caller's grad mode. Only with gradients does `no_grad` leave a mark."""
     with torch_private.own_shape_rules(), torch_private.plain_mutation():
         if isinstance(source, ExportedProgram):
             return _adopt(source, dynamic_shapes)
@@ -101,6 +105,7 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
         is_adopted=True,
         examples=_saved_examples(program, arguments),
         training=training_effects(program),
+        lost_gradients=lost_gradients(program) if torch.is_grad_enabled() else {},
     )
 
 
@@ -131,7 +136,7 @@ class _Flat(nn.Module):
             values, unnamed = bound.arguments.rebuild(tensors), bound.unnamed
             keywords = zip(list(bound.arguments.values)[unnamed:], values[unnamed:], strict=True)
             write_back = watch_buffers(modules)
-            with steering.as_literals(settings):
+            with steering.as_literals(settings), refusing_unseen_buffers():
                 returned = source(*values[:unnamed], **dict(keywords))
             result, leaves = structure.flatten(returned, "output", is_result=True)
             record(result)
@@ -185,7 +190,7 @@ def _export_widened(
         return program, results[-1]
 
     arguments = bound.arguments
-    with explained(arguments.ports), torch.no_grad():
+    with explained(arguments.ports):
         shapes = tuple(of_port(dims, port) for port in range(len(arguments.tensors)))
         inputs = tuple(
             dynamic.stand_in(example, of_port(widened, port), dynamic=bool(shapes[port]))
@@ -201,11 +206,16 @@ def _export_widened(
         # A model in eval mode that still drops values means to.
         trains = any(x.training for root in modules_of(source) for x in root.modules())
         training = training_effects(program) if trains else frozenset()
+        lost = lost_gradients(program) if torch.is_grad_enabled() else {}
         remove_simple_effects(program.graph_module)
         paths = [(INPUTS, port) for port in range(len(inputs))]
         exported = _functional(program, arguments, result, [True] * len(result.paths), dims, paths)
     return dataclasses.replace(
-        exported, examples=arguments.tensors, call=_Flat(source, bound, ()).call, training=training
+        exported,
+        examples=arguments.tensors,
+        call=_Flat(source, bound, ()).call,
+        training=training,
+        lost_gradients=lost,
     )
 
 
