@@ -199,6 +199,23 @@ def test_modules_that_a_function_reaches_through_a_container():
     assert_matches_eager(lambda x: layers["all"][1](layers["all"][0](x)), (torch.randn(3, 2),))
 
 
+def test_assigning_to_a_buffer_of_an_unseen_module_is_refused_and_leaves_it_alone():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(torch.zeros(2))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    layers = [Total()]
+    before = layers[0].total
+    with pytest.raises(UnsupportedError, match=r"'total' of a Total .*ModuleList"):
+        import_source(lambda x: layers[0](x), torch.ones(2))
+    assert layers[0].total is before
+
+
 def test_entry_points_share_weights_and_state():
     module, x = Counter(), torch.randn(3)
     scaled = functools.partial(lambda m, x: m(x * 2), module)
@@ -351,6 +368,10 @@ def branches_on_data(x):
             "input 'x'.*float8",
         ),
         (nn.Linear(2, 1, device="meta"), torch.ones(2), IngotError, "meta|with data"),
+        (nn.GELU(), torch.arange(2), UnsupportedError, "dtypes either .*'Long'"),
+        (lambda x: x & x, torch.ones(2), UnsupportedError, "dtypes either .*'Float'"),
+        (lambda x: x.index_select(0, x), torch.ones(2), UnsupportedError, "dtypes either"),
+        (lambda x: torch.rand_like(x), torch.arange(2), IngotError, "only floats|cannot capture"),
         (3, None, IngotError, "not int"),
         ({}, None, IngotError, "empty"),
         ({"a b": torch.neg}, None, IngotError, "identifier"),

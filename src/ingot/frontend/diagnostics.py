@@ -9,8 +9,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
 
 from ingot.errors import IngotError, UnsupportedError
+from ingot.frontend import torch_private
 from ingot.frontend.origins import user_frames, user_path
 from ingot.ir.graph import Origin
 
@@ -18,6 +23,7 @@ INPUTS = "ingot_inputs"
 """The parameter that takes the flat inputs during export."""
 
 _ATTRIBUTE = re.compile(r"\bself\.([^\s,]+)")
+_ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type")
 _MOST_PLACES = 3
 _LIMITS = {
     "is mutated in the forward method": (
@@ -68,6 +74,27 @@ def unsupported(
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def rejected_dtypes(node: Node) -> str | None:
+    """What eager says if it has no kernel for the dtypes of a call. Tracers let many such pass."""
+
+    def number(example: Any) -> Any:
+        return torch_private.example_size(example) if isinstance(example, torch.SymInt) else example
+
+    def real(argument: Node) -> Any:
+        example = argument.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            return number(example)
+        return torch.zeros([number(x) for x in example.shape], dtype=example.dtype, device="cpu")
+
+    if not isinstance(node.target, torch_private.OpOverload) or node.target.namespace != "aten":
+        return None
+    try:
+        node.target(*map_arg(node.args, real), **map_arg(node.kwargs, real))
+    except Exception as error:  # It may also object to the zeros, which proves nothing.
+        return first_line(error) if _ABOUT_DTYPES.search(str(error)) else None
+    return None
 
 
 @contextlib.contextmanager

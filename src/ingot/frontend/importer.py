@@ -16,7 +16,7 @@ from ingot.frontend.arguments import Call, leaves, map_leaves
 from ingot.frontend.complex_values import Complex, ComplexType
 from ingot.frontend.control_flow import HIGHER_ORDER, Place
 from ingot.frontend.decisions import Decision
-from ingot.frontend.diagnostics import Problem
+from ingot.frontend.diagnostics import Problem, rejected_dtypes
 from ingot.frontend.draws import STATE, Draws
 from ingot.frontend.frames import MISSING, Frame
 from ingot.frontend.lowering import (
@@ -35,7 +35,7 @@ from ingot.frontend.wrappers import wrapped_call
 from ingot.ir import indexing
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
-from ingot.ir.graph import InvalidIRError, TensorType, Value
+from ingot.ir.graph import InvalidIRError, Origin, TensorType, Value
 from ingot.ir.primitives import Check
 from ingot.ir.sizes import Symbol
 
@@ -123,11 +123,14 @@ class Importer:
         except _ReportedError:
             pass
         except (DeclinedError, RefusedError) as error:
-            self.problems[node] = Problem(origin, str(error))
-            if isinstance(target, OpOverload):
-                self.decisions[recorded:] = [Decision(target, None, 0, origin, str(error))]
+            self._report(node, origin, str(error), recorded)
         except InvalidIRError as error:
-            raise InvalidIRError(f"{origin}: {error}") from error
+            if (complaint := rejected_dtypes(node)) is None:
+                raise InvalidIRError(f"{origin}: {error}") from error
+            reason = (
+                f"PyTorch does not run it on these dtypes either ({complaint}); cast its inputs"
+            )
+            self._report(node, origin, reason, recorded)
         try:
             # With zeros in place of the result, the problems of later nodes come to light too.
             return map_leaves(
@@ -136,6 +139,12 @@ class Importer:
             )
         except RefusedError:
             return MISSING
+
+    def _report(self, node: Node, origin: Origin, reason: str, recorded: int) -> None:
+        """The refusal takes the place of all decisions past the first `recorded`."""
+        self.problems[node] = Problem(origin, reason)
+        if isinstance(node.target, OpOverload):
+            self.decisions[recorded:] = [Decision(node.target, None, 0, origin, reason)]
 
     def _import_node(self, frame: Frame, node: Node) -> Any:
         target = node.target

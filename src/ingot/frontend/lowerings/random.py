@@ -2,7 +2,7 @@
 
 import math
 
-from ingot.frontend.lowering import Context, DeclinedError, Lowering
+from ingot.frontend.lowering import Context, DeclinedError, Lowering, RefusedError
 from ingot.frontend.lowerings.common import finish, table
 from ingot.frontend.lowerings.terms import Term, computing
 from ingot.ir.dtypes import DType
@@ -26,6 +26,8 @@ def _fraction(bits: Term, digits: int, dtype: DType) -> Term:
 
 def _uniform(context: Context, *_: object, generator: object = None, **__: object) -> Value:
     dtype = context.result.dtype
+    if dtype not in _DIGITS:
+        raise RefusedError("eager draws only floats this way; use randint")
     return finish(context, _fraction(_bits(context, generator), _DIGITS[dtype], dtype))
 
 
