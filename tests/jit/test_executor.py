@@ -1,5 +1,6 @@
 """ingot.jit: its guards, its live weights, and what it refuses."""
 
+import collections
 import copy
 import itertools
 import pickle
@@ -136,6 +137,54 @@ def test_globals_and_closures_stay_live(monkeypatch):
     monkeypatch.setitem(globals(), "SHIFT", 2.0)
     assert_same(fast(x), function(x))
     assert "SHIFT is 2.0, not 1.0" in reasons(fast)
+
+
+class Tunable(nn.Module):
+    scale = 2.0
+
+    def __init__(self):
+        super().__init__()
+        self.mask, self.kinds, self.flags = torch.ones(1), {"a"}, {"on": None}
+        self.settings = collections.UserDict(gain=2.0)
+        self.optimizer = torch.optim.SGD([torch.ones(1)], 0.5)
+
+    def forward(self, x):
+        tests = self.mask is None, "a" in self.kinds, "on" in self.flags
+        rate = self.optimizer.param_groups[0]["lr"]
+        return x * (
+            self.scale + getattr(self, "shift", 0) + self.settings["gain"] + rate + sum(tests)
+        )
+
+
+CHANGES = {
+    "self.scale is new": lambda m: setattr(m, "scale", 3.0),
+    "self.shift is new": lambda m: setattr(m, "shift", 1.0),
+    "self.forward is new": lambda m: setattr(m, "forward", lambda x: -x),
+    "self.mask is no longer a tensor": lambda m: setattr(m, "mask", None),
+    "self.kinds has changed": lambda m: m.kinds.symmetric_difference_update("ab"),
+    "self.flags['on'] has changed": lambda m: m.flags.update(off=m.flags.pop("on")),
+    "['gain'] is 3.0": lambda m: m.settings.update(gain=3.0),
+    "['lr'] is 0.25": lambda m: m.optimizer.param_groups[0].update(lr=0.25),
+}
+
+
+@pytest.mark.parametrize("reason", CHANGES)
+def test_a_change_in_what_it_read_is_seen(reason):
+    module, x = Tunable(), torch.ones(3)
+    fast = through_jit(module)
+    fast(x)
+    module.unrelated, module.mask = 1, torch.zeros(2)
+    before = fast(x)
+    assert [each.hits for each in fast.specializations] == [1]
+    CHANGES[reason](module)
+    assert not torch.equal(module(x), before)
+    assert_agrees(fast, module, lambda: [x])
+    assert reason in reasons(fast)
+
+
+def test_a_keyword_is_not_mistaken_for_a_positional_argument_of_its_name():
+    fast = through_jit(lambda a, /, x, **rest: x * a + rest["a"])
+    assert [fast(a, torch.ones(()), a=1).item() for a in (2, 3)] == [3, 4]
 
 
 def test_a_custom_function_on_a_weight_keeps_its_gradient():

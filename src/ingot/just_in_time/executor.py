@@ -43,7 +43,7 @@ class Executor:
                 tensors = guard.passes_quickly(args) if fits else None
             else:
                 given = given or Inputs.of(self._names, args, kwargs)
-                fits = given.key == guard.given.key
+                fits = given.key == guard.key
                 tensors = guard.passes_quickly(tuple(given.tensors.values())) if fits else None
             if tensors is not None and specialization._hazards is None:
                 specialization.hits += 1

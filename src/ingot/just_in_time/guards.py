@@ -6,7 +6,7 @@ the last one that passed, down to the identities of the Python values.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from ingot.frontend import torch_private
 from ingot.just_in_time import inputs, places
 from ingot.just_in_time.inputs import PLAIN, Inputs
 from ingot.just_in_time.places import Place, Reach
+from ingot.just_in_time.profiling import Profile
 from ingot.just_in_time.watch import Watch, look
 
 _REMEMBERED_SIZES = 256
@@ -67,23 +68,24 @@ class Guard:
     """Made before the call that it describes, whose tensors may change in it."""
 
     def __init__(self, given: Inputs) -> None:
-        self.given = Inputs({}, given.key, given.objects)
-        self.is_flat = len(given.key) == len(given.tensors) + 1 == given.key["the call"][0] + 1  # type: ignore[index]
-        """Whether the arguments are all tensors, and none has a keyword."""
+        self.key = given.key
+        self._objects = given.objects  # The key has their ids, which must not be used again.
+        self.is_flat = given.is_flat
         self.names: list[str] = list(given.tensors)
         self.arity = len(given.tensors)
         self._modes, self._grad_enabled = _modes(), torch.is_grad_enabled()
         self._quick: tuple[Watch, Callable[..., bool]] | None = None
 
-    def watch(
-        self, given: Inputs, reach: Reach, live: Sequence[Place], names: set[str]
-    ) -> list[Tensor]:
-        """Takes in the places, of which `live` hold tensors. It gives the distinct tensors."""
-        self._live = live
+    def watch(self, given: Inputs, reach: Reach, profile: Profile) -> list[Tensor]:
+        """Takes in what the profiled call reached, and gives the distinct tensors that it used."""
+        held = [x for x in reach.places if isinstance(x.value, Tensor)]
+        self._live = live = [x for x in held if id(x.value) in profile.tensors]
+        unused = (x for x in held if id(x.value) not in profile.tensors)
         self._fixed = [x for x in reach.places if not isinstance(x.value, Tensor)]
-        self._lengths = reach.lengths
+        self._tested = list(places.tested_tensors(unused, profile.user_names))
+        self._lengths, self._tables, self._mentioned = reach.lengths, reach.tables, profile.names
         self.names += [place.path for place in live]
-        self._exact_grad_mode = not names.isdisjoint(_READS_GRAD_MODE)
+        self._exact_grad_mode = not profile.user_names.isdisjoint(_READS_GRAD_MODE)
         tensors = [*given.tensors.values(), *(place.value for place in live)]
         self._traits = [self._traits_of(x, self._grad_enabled) for x in tensors]
         first: dict[int, int] = {}
@@ -129,15 +131,13 @@ class Guard:
 
     def failure(self, given: Inputs) -> str | tuple[Any, ...]:
         """Why the call does not pass; or, if it does, its distinct tensors."""
-        if given.key != self.given.key:
-            return next(inputs.differences(given, self.given.key))
+        if given.key != self.key:
+            return next(inputs.differences(given, self.key))
         for name, now in _modes().items():
             if now != self._modes[name]:
                 return f"{name} is {now}, not {self._modes[name]}"
-        for place, values in places.changes(Reach(self._fixed, self._lengths)):
-            if place.key is not None and isinstance(place.value, PLAIN):
-                return f"{place.path} is {values[0]!r:.40}, not {place.value!r:.40}"
-            return f"{place.path} has changed"
+        if change := next(self._changes(), None):
+            return change
         grad_enabled = torch.is_grad_enabled()
         if self._exact_grad_mode and grad_enabled != self._grad_enabled:
             return f"grad mode is {grad_enabled}, not {self._grad_enabled}"
@@ -158,14 +158,27 @@ class Guard:
         self._quick = self._as_it_is_now(), torch_private.tensor_guard(tensors)
         return distinct
 
+    def _changes(self) -> Iterator[str]:
+        for place in places.changed(self._fixed):
+            now = places.current(place)
+            if isinstance(now, PLAIN) and isinstance(place.value, PLAIN):
+                yield f"{place.path} is {now!r:.40}, not {place.value!r:.40}"
+            else:
+                yield f"{place.path} has changed"
+        yield from (f"{x.path} is no longer a tensor" for x in places.changed(self._tested))
+        yield from (f"{x.path} has changed" for x in places.resized(self._lengths))
+        yield from (f"{path} is new" for path in places.added(self._tables, self._mentioned))
+
     def _as_it_is_now(self) -> Watch:
-        watched, settings = (*self._live, *self._fixed), torch_private.SETTINGS
+        fixed, settings = (*self._fixed, *self._tested), torch_private.SETTINGS
+        watched = (*self._live, *fixed)
+        collections = tuple(place.container for place in (*self._lengths, *self._tables))
         return Watch(
             tuple(place.container for place in watched),
             tuple(place.key for place in watched),
-            tuple(map(places.current, self._fixed)),
-            tuple(place.container for place in self._lengths),
-            tuple(place.value for place in self._lengths),
+            tuple(map(places.current, fixed)),
+            collections,
+            tuple(map(len, collections)),
             settings,
             tuple(map(operator.call, settings)),
         )

@@ -17,7 +17,7 @@ PLAIN = (
 )
 """The types whose values are compared, not their identities."""
 
-_TENSOR = "a tensor"
+_TENSOR, _CALL = "a tensor", "the call"
 
 
 @dataclass
@@ -32,12 +32,18 @@ class Inputs:
     @staticmethod
     def of(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Inputs":
         inputs = Inputs()
-        inputs.key["the call"] = len(args), *kwargs
+        inputs.key[_CALL] = len(args), *kwargs
         for position, value in enumerate(args):
             inputs._add(names[position] if position < len(names) else f"args[{position}]", value)
         for name, value in kwargs.items():
-            inputs._add(name, value)
+            # A positional-only parameter may have the same name.
+            inputs._add(f"kwargs[{name!r}]" if name in inputs.key else name, value)
         return inputs
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the arguments are all tensors, and none has a keyword."""
+        return self.key == {_CALL: (len(self.tensors),), **dict.fromkeys(self.tensors, _TENSOR)}
 
     def _add(self, path: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -63,7 +69,7 @@ def replaced(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 
 def differences(now: Inputs, then: Mapping[str, Hashable]) -> Iterator[str]:
     for path, found in now.key.items():
-        if path == "the call" and found != then[path]:
+        if path == _CALL and found != then[path]:
             yield "the call has other arguments"
         elif found != then.get(path, found):
             yield f"{path} is {found}, not {then[path]}"

@@ -6,11 +6,10 @@ list. The container is held directly; that it is still the right one is the plac
 
 import contextlib
 import functools
-import operator
 import sys
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +21,8 @@ from ingot.just_in_time.profiling import Profile, is_library_file
 
 _MOST_ITEMS = 4096
 """A larger container is taken for data: of its contents, only tensors and modules are followed."""
+_CELL = "cell_contents"
+_MISSING = object()
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Reach:
     places: list[Place]
     lengths: list[Place]
     """Containers that may be walked, with their lengths as values."""
+    tables: list[Place]
+    """The attributes of objects, with their names as values. A new one may hide a default."""
 
 
 class _Attributes:
@@ -52,7 +55,38 @@ class _Attributes:
         setattr(self.owner, name, value)
 
 
-def same_plain_value(left: object, right: object) -> bool:
+class _Members:
+    """A set as a container of one item, which stays the same object while its members do."""
+
+    def __init__(self, owner: set[Any]) -> None:
+        self._owner, self._first = owner, frozenset(owner)
+
+    def __getitem__(self, _: object) -> frozenset[Any]:
+        return self._first if self._owner == self._first else frozenset(self._owner)
+
+    def __setitem__(self, _: object, members: frozenset[Any]) -> None:
+        self._owner &= members
+        self._owner |= members
+
+
+class _HoldsTensor:
+    """Says of each item of a container whether it is a tensor, without keeping that alive."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+
+    def __getitem__(self, key: object) -> bool:
+        return isinstance(self._container[key], torch.Tensor)
+
+
+def tested_tensors(unused: Iterable[Place], names: Container[str]) -> Iterator[Place]:
+    """Code that names a tensor, but gives it to no operator, may have asked if there is one."""
+    for place in unused:
+        if place.key in names or place.key == _CELL:
+            yield Place(_HoldsTensor(place.container), place.key, True, place.path)
+
+
+def _same_plain_value(left: object, right: object) -> bool:
     """PyTorch tells 1 from 1.0 and from True, and 0.0 from -0.0."""
     return type(left) is type(right) and isinstance(left, PLAIN) and repr(left) == repr(right)
 
@@ -67,14 +101,15 @@ def reach(roots: Mapping[str, object], profile: Profile) -> Reach:
         if id(value) not in search.seen and not isinstance(value, (*PLAIN, torch.Tensor)):
             search.seen[id(value)] = value
             search.expand(path, value)
-    return Reach(search.places, search.lengths)
+    return Reach(search.places, search.lengths, search.tables)
 
 
 class _Search:
     def __init__(self, profile: Profile) -> None:
-        self.names = profile.names
+        self.names, self.user_names = profile.names, profile.user_names
         self.places: list[Place] = []
         self.lengths: list[Place] = []
+        self.tables: list[Place] = []
         self.pending: deque[tuple[str, Any]] = deque()
         self.seen: dict[int, object] = {}
 
@@ -87,11 +122,14 @@ class _Search:
     def expand(self, path: str, value: Any) -> None:
         if isinstance(value, dict | list | tuple | deque):
             self._items(value, "[{!r}]", path)
+        elif isinstance(value, set) and len(value) <= _MOST_ITEMS:
+            self.add(_Members(value), ["members"], "", path)
         if isinstance(value, types.FunctionType):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 with contextlib.suppress(ValueError):  # It may be empty.
-                    self.add(_Attributes(cell), ["cell_contents"], "", name)
+                    self.add(_Attributes(cell), [_CELL], "", name)
             self.pending += ((path, x) for x in (value.__defaults__, value.__kwdefaults__))
+            self._named_by_user(path, value)
         elif isinstance(value, types.MethodType):
             self.pending += (("self", value.__self__), (path, value.__func__))
         elif isinstance(value, functools.partial):
@@ -104,8 +142,15 @@ class _Search:
                 self._attributes(vars(value), path)
         elif hasattr(type(value), "jitted_source"):
             self.pending.append((path, value.jitted_source))
-        elif isinstance(value, nn.Module) or _is_users(type(value)) or _is_namespace(value):
+        elif isinstance(value, nn.Module) or _is_users(type(value)) or _is_record(value):
             self._object(path, value)
+        else:
+            self._named_by_user(path, value)
+
+    def _named_by_user(self, path: str, value: Any) -> None:
+        """Of a library's object, such as an optimizer, the rest is that library's own business."""
+        attributes = getattr(value, "__dict__", {})
+        self.add(attributes, sorted(self.user_names.intersection(attributes)), ".{}", path)
 
     def _items(self, container: Any, spelling: str, path: str) -> None:
         keys = list(container) if isinstance(container, dict) else range(len(container))
@@ -125,6 +170,7 @@ class _Search:
         self, attributes: Mapping[str, Any], path: str, tables_stay: bool = False
     ) -> None:
         """A module never replaces its tables of parameters and hooks, so those need no place."""
+        self.tables.append(Place(attributes, None, frozenset(attributes), path))
         for name, value in list(attributes.items()):
             if tables_stay and name in _module_tables():
                 if name in self.names or name in ("_parameters", "_buffers", "_modules"):
@@ -138,8 +184,10 @@ def _module_tables() -> frozenset[str]:
     return frozenset(name for name, x in vars(nn.Module()).items() if isinstance(x, dict))
 
 
-def _is_namespace(value: object) -> bool:
-    return type(value).__name__.endswith("Namespace")
+def _is_record(value: object) -> bool:
+    """Whether it is of a standard type that only holds the user's values."""
+    is_namespace = type(value).__name__.endswith("Namespace")
+    return is_namespace or isinstance(value, ChainMap | UserDict | UserList)
 
 
 def _is_users(defined: type | types.ModuleType) -> bool:
@@ -150,22 +198,26 @@ def _is_users(defined: type | types.ModuleType) -> bool:
     return file is not None and not is_library_file(file)
 
 
-def changes(before: Reach) -> Iterator[tuple[Place, list[Any]]]:
-    """Each place or container that differs now, with the values that are new in it."""
-    for place in before.places:
+def changed(places: Iterable[Place]) -> Iterator[Place]:
+    for place in places:
         now = current(place)
-        if now is not place.value and not same_plain_value(now, place.value):
-            yield place, [now]
-    for place in before.lengths:
-        if len(place.container) != place.value:
-            items = (
-                place.container.values() if isinstance(place.container, dict) else place.container
-            )
-            yield place, list(items)[place.value :]
+        if now is not place.value and not _same_plain_value(now, place.value):
+            yield place
+
+
+def resized(lengths: Iterable[Place]) -> Iterator[Place]:
+    return (place for place in lengths if len(place.container) != place.value)
+
+
+def added(tables: Iterable[Place], names: Container[str]) -> Iterator[str]:
+    """The paths of the attributes that are new, and have one of these names."""
+    for table in tables:
+        new = table.container.keys() - table.value
+        yield from (f"{table.path}.{name}" for name in new if name in names)
 
 
 def current(place: Place) -> Any:
     try:
-        return operator.getitem(place.container, place.key)
+        return place.container[place.key]
     except (LookupError, ValueError):
-        return None
+        return _MISSING

@@ -63,10 +63,7 @@ def specialize(
         return places.reach({"self": function, **given.objects}, profile)
 
     reach = search()
-    live = [
-        x for x in reach.places if isinstance(x.value, Tensor) and id(x.value) in profile.tensors
-    ]
-    tensors = guard.watch(given, reach, live, profile.user_names)
+    tensors = guard.watch(given, reach, profile)
     if odd := [x for x in tensors if not torch_private.is_ordinary(x) or x.layout != torch.strided]:
         raise UnsupportedError(f"it uses a {type(odd[0]).__name__} of layout {odd[0].layout}")
     tracer = torch_private.Tracer()

@@ -13,7 +13,7 @@ from ingot.frontend import origins, structure, torch_private
 from ingot.frontend.arguments import leaves
 from ingot.just_in_time import places
 from ingot.just_in_time.inputs import PLAIN, Inputs, replaced
-from ingot.just_in_time.places import Place, Reach
+from ingot.just_in_time.places import Reach
 from ingot.just_in_time.profiling import observed
 
 _BEYOND_A_TRACE = {
@@ -76,21 +76,20 @@ class Traced(torch.nn.Module):
 
     def undo(self, before: Reach) -> list[str]:
         """A trace leaves no mark on the program. Gives the paths of what it had changed."""
-        changed = [place for place, _ in places.changes(before)]
+        changed, resized = list(places.changed(before.places)), list(places.resized(before.lengths))
         for place in changed:
-            _restore(place)
+            with contextlib.suppress(TypeError, IndexError):  # A class's attributes are read-only.
+                place.container[place.key] = place.value
+        for place in resized:
+            _shorten(place.container, place.value)
         for place in self._given[3]().places:
             if torch_private.is_stand_in(place.value) and isinstance(place.container, dict):
                 del place.container[place.key]
-        return [place.path for place in changed]
+        return [place.path for place in (*changed, *resized)]
 
 
-def _restore(place: Place) -> None:
-    container = place.container
-    if place.key is not None:
-        with contextlib.suppress(TypeError, IndexError):  # A class's attributes are read-only here.
-            container[place.key] = place.value
-    while place.key is None and len(container) > place.value:
+def _shorten(container: Any, length: int) -> None:
+    while len(container) > length:
         container.popitem() if isinstance(container, dict) else container.pop()
 
 
