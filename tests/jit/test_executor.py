@@ -291,6 +291,29 @@ def test_methods_inlining_and_copies():
     assert stack[0].forward.specializations[0].hits == 1
 
 
+def test_a_modules_extra_state_is_saved_and_loaded():
+    class Counted(nn.Linear):
+        def get_extra_state(self):
+            return self.steps
+
+        def set_extra_state(self, steps):
+            self.steps = steps
+
+    old, new = Counted(1, 1), Counted(1, 1)
+    old.steps = 7
+    ingot.jit(new).load_state_dict(ingot.jit(old).state_dict())
+    assert new.steps == 7
+
+
+def test_a_method_needs_an_object_with_a_dict():
+    class Slotted:
+        __slots__ = ()
+        double = ingot.jit(lambda self, x: x * 2)
+
+    with pytest.raises(ingot.IngotError, match="__slots__"):
+        Slotted().double(torch.ones(1))
+
+
 def test_a_recurrent_layer_stays_a_loop():
     module = nn.GRU(2, 5)
     fast = through_jit(module, dynamic=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
+from ingot.errors import IngotError
 from ingot.just_in_time.executor import Executor
 from ingot.just_in_time.specialization import Specialization
 from ingot.options import JitOptions
@@ -15,7 +16,8 @@ from ingot.options import JitOptions
 
 def wrap(source: Callable[..., Any], kinds: Sequence[str], options: JitOptions) -> Any:
     if isinstance(source, nn.Module):
-        return JitModule(source, kinds, options)
+        has_extra_state = type(source).get_extra_state is not nn.Module.get_extra_state
+        return (_WithExtraState if has_extra_state else JitModule)(source, kinds, options)
     return JitFunction(source, kinds, options)
 
 
@@ -31,6 +33,7 @@ class _Jitted:
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     else:
+        # A method would cost a frame of Python on every call.
         __call__ = property(attrgetter("_call"))
 
     @property
@@ -55,6 +58,11 @@ class JitFunction(_Jitted):
         source, kinds, options = self._recipe
         if instance is None or not hasattr(source, "__get__"):
             return self
+        if not hasattr(instance, "__dict__"):
+            raise IngotError(
+                f"the jitted method {source.__qualname__} has nowhere to keep its code; "
+                'add "__dict__" to the __slots__ of its class'
+            )
         key = f"_jitted_{source.__qualname__}"
         bound: _JitMethod | None = vars(instance).get(key)
         if bound is None or bound.jitted_source.__self__ is not instance:
@@ -99,3 +107,13 @@ class JitModule(_Jitted, nn.Module):
 
     def __repr__(self) -> str:
         return f"ingot.jit({self.jitted_source!r})"
+
+
+class _WithExtraState(JitModule):
+    """PyTorch saves and loads extra state only for a class that overrides these."""
+
+    def get_extra_state(self) -> Any:
+        return self.jitted_source.get_extra_state()
+
+    def set_extra_state(self, state: Any) -> None:
+        self.jitted_source.set_extra_state(state)
