@@ -37,6 +37,11 @@ def test_an_object_works_eagerly():
         torch.ops.kit.Stack_pop("text")
 
 
+def test_a_method_has_no_decomposition():
+    with pytest.raises(ingot.IngotError, match="takes an object, so it has no decomposition"):
+        kit.library.define("Stack.half() -> Tensor", decomposition=lambda self: self.pop() / 2)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_has_the_state_and_goes_its_own_way(duplicate):
     module = kit.Stacking()

@@ -70,6 +70,15 @@ def test_a_decomposition_has_the_gradient_of_its_parts():
     assert torch.autograd.gradcheck(lambda x: kit.swish(x, 1.5), (x,))
 
 
+def test_a_backward_must_give_a_gradient_for_each_tensor():
+    add = library("").define(
+        "add(Tensor x, Tensor y) -> Tensor", decomposition=torch.add, backward=lambda g, x, y: g
+    )
+    x = torch.ones(2, 2, requires_grad=True)
+    with pytest.raises(ingot.IngotError, match="gave 1 gradients"):
+        add(x, torch.ones(2)).sum().backward()
+
+
 def test_compiled_with_dynamic_sizes():
     rows = ({0: torch.export.Dim("rows", min=1, max=99)}, None)
     assert_matches_eager(differentiable, inputs(), dynamic_shapes=rows, other_inputs=[inputs(40)])

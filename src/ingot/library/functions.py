@@ -33,6 +33,7 @@ class CFunction:
         """`export` is asked late, so that all of a library's definitions share one unit."""
         self._name, self._signature, self._accepted = name, signature, accepted
         self._export, self._results, self.fake = export, results, results.fake
+        self.is_ordered = signature.is_ordered
 
     @cached_property
     def _native(self) -> eager.Function:
@@ -81,7 +82,7 @@ class CFunction:
         if any(len(x.shape) > MAX_RANK or type(x) is not TensorType for x in types):
             raise RefusedError(f"C gives only real tensors of up to {MAX_RANK} axes")
         op = Custom(
-            self.export(), tuple(arguments), tuple(types), tuple(call.copies), signature.is_ordered
+            self.export(), tuple(arguments), tuple(types), tuple(call.copies), self.is_ordered
         )
         outputs = iter(context.builder.emit(op, *call.inputs))
         results: list[Lowered] = [

@@ -24,7 +24,7 @@ from ingot.library.functions import CFunction
 from ingot.library.kernels import CudaFunction, GpuKernel
 from ingot.library.registration import Decomposed, by_device, register
 from ingot.library.results import Results
-from ingot.library.signature import Accepted, Signature
+from ingot.library.signature import Accepted, Signature, written_arguments
 from ingot.library.site import Site, defined_twice
 
 _WORD = r"[A-Za-z_]\w*"
@@ -48,10 +48,8 @@ class Namespace:
             raise defined_twice(f"the namespace '{name}'", NAMESPACES[name], site)
         folder = Path(site.file).parent if Path(site.file).is_file() else Path()
         paths = [folder / source for source in sources]
-        self.name, self._unit = (
-            name,
-            Unit(name, [x for x in paths if x.suffix != ".cu"], code, site),
-        )
+        self.name = name
+        self._unit = Unit(name, [x for x in paths if x.suffix != ".cu"], code, site)
         self._cuda = Unit(name, [x for x in paths if x.suffix == ".cu"], "", site)
         self._classes: dict[str, Any] = {}
         self._type_names: dict[str, str] = {}
@@ -81,10 +79,13 @@ class Namespace:
             classes = {x: self._classes[kind] for kind, x in typed if kind in self._classes}
             rest = self._for_pytorch(rest)
             schema = torch_private.parse_schema(full + rest)
-            writes = any(x.alias_info and x.alias_info.is_write for x in schema.arguments)
-            if writes and (backward or ways.decomposition):
+            if written_arguments(schema) and (backward or ways.decomposition):
                 raise IngotError("it writes to a tensor, so it has no backward or decomposition")
-            native, is_ordered = self._native(full, schema, classes, ways, shape, site)
+            if classes and ways.decomposition:  # A rule would be given only the object's address.
+                raise IngotError(
+                    "it takes an object, so it has no decomposition; use `c`, or a plain function"
+                )
+            native = self._native(full, schema, classes, ways, shape, site)
             composite = Decomposed(schema, ways.decomposition) if ways.decomposition else None
             kernel = self._kernel(full, schema, classes, ways, shape, site)
             expression = native if isinstance(native, Expression) else None
@@ -95,8 +96,6 @@ class Namespace:
             backward = backward or (composite.backward if composite else None)
             operator = register(full, rest, run, described.fake, backward)
             self._record(operator, native, ways, site)
-        if is_ordered:
-            torch_private.keep_in_order(operator)
         if owner:
             setattr(owner, method, _method(operator))
             torch_private.register_method(owner, method)
@@ -117,12 +116,9 @@ class Namespace:
             raise defined_twice(str(operator), SITES[operator], site)
         with _defining(_full_name(operator)):
             schema = torch_private.schema_of(operator)
-            native, is_ordered = self._native(
-                _full_name(operator), schema, {}, ways, lambda: None, site
-            )
+            # Its own fake kernel gives the shapes, so this function is never called.
+            native = self._native(_full_name(operator), schema, {}, ways, lambda: None, site)
             self._record(operator, native, ways, site)
-        if is_ordered:
-            torch_private.keep_in_order(operator)
 
     def define_class(self, text: str, struct: str, dtypes: Any, site: Site) -> Any:
         name, overload, rest = self._split(text, "Name(int size)")
@@ -174,21 +170,20 @@ class Namespace:
         ways: Ways,
         shape: Callable[..., Any] | None,
         site: Site,
-    ) -> tuple[CFunction | Expression | None, bool]:
-        """Also says whether its calls must keep their order."""
+    ) -> CFunction | Expression | None:
         if ways.c is None and ways.expression is None:
-            return None, False
+            return None
         signature = Signature.of(schema, classes)
         if ways.expression is not None:
             accepted = Accepted(ways.dtypes, signature, _FLOATS)
-            return Expression(name, signature, accepted, ways.expression, site), False
+            return Expression(name, signature, accepted, ways.expression, site)
         assert ways.c is not None
         self._unit.require(ways.c)
         accepted = Accepted(ways.dtypes, signature, [torch.float32])
         results = Results(name, signature, accepted, shape)
         symbol = self._unit.add_function(ways.c, signature.arguments + signature.results, site)
         export = functools.partial(self._unit.export, name, symbol)
-        return CFunction(name, signature, accepted, export, results), signature.is_ordered
+        return CFunction(name, signature, accepted, export, results)
 
     def _kernel(
         self,
@@ -215,6 +210,8 @@ class Namespace:
         SITES[operator] = site
         if native:
             NATIVES[operator] = native
+        if isinstance(native, CFunction) and native.is_ordered:
+            torch_private.keep_in_order(operator)
         lowering = native.lower if native else None
         IMPLEMENTED[operator] = Implementation(lowering, rule, has_cuda=ways.cuda is not None)
 

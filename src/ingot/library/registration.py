@@ -12,6 +12,7 @@ from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
 from ingot.frontend.devices import gpu_among
 from ingot.frontend.lowering import OpOverload
+from ingot.library.signature import written_arguments
 
 Kernel: TypeAlias = Callable[..., Sequence[Any]]
 """Takes every argument by position, and gives a list of the results."""
@@ -53,7 +54,7 @@ def register(
 
         return call
 
-    written = [x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write]
+    written = written_arguments(schema)
     operator = torch.library.custom_op(name, adapted(run), mutates_args=written, schema=text)
     operator.register_fake(adapted(fake))
     if backward:
@@ -82,7 +83,9 @@ def _formula(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
     def gradients(ctx: Any, *of_results: Any) -> tuple[Any, ...]:
         values = _with_tensors(ctx.values, iter(ctx.saved_tensors).__next__)
         found, count = backward(*of_results, *values), sum(ctx.is_tensor)
-        listed = list(found) if isinstance(found, tuple) or count > 1 else [found]
+        # A lone list is the gradient of a list of tensors.
+        is_several = isinstance(found, tuple) or (isinstance(found, list) and count > 1)
+        listed = list(found) if is_several else [found]
         if len(listed) != count:
             raise IngotError(
                 f"the backward of {name} gave {len(listed)} gradients; "

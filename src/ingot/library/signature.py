@@ -98,6 +98,14 @@ class Signature:
                 yield from ((slot, each) for each in (value if slot.is_list else [value]))
 
 
+def written_arguments(schema: Any) -> list[str]:
+    return [x.name for x in schema.arguments if _is_written(x)]
+
+
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write)
+
+
 def _slot(argument: Any, classes: Mapping[str, Any], is_result: bool) -> Slot:
     parts = _TYPE.fullmatch(torch_private.type_name(argument.real_type))
     is_optional, is_list, kind = parts.groups() if parts else (None, None, "")
@@ -115,9 +123,8 @@ def _slot(argument: Any, classes: Mapping[str, Any], is_result: bool) -> Slot:
             f"C cannot take '{argument.name}', of type {argument.real_type}; use tensors, numbers, "
             "lists of those, strings, or objects of this library's classes"
         )
-    is_written = bool(argument.alias_info and argument.alias_info.is_write)
     kind = "Object" if owner else kind
-    return Slot(argument.name, kind, bool(is_list), bool(is_optional), is_written, owner)
+    return Slot(argument.name, kind, bool(is_list), bool(is_optional), _is_written(argument), owner)
 
 
 class Accepted:
