@@ -114,6 +114,7 @@ def test_version(capsys):
         ("build cli_model.py:make -o new --dynamic x:1=1..9", 1, "does not allow"),
         ("build cli_model.py:make -o junk", 1, "junk"),
         ("run none ordered.npz -o new", 1, "none"),
+        pytest.param(f"inspect {'n' * 300}", 1, "too long", id="a long name"),
         ("run out none.npz -o new", 1, "cannot read none.npz"),
         ("run out junk -o new", 1, "numpy.savez"),
         ("run out pickled.npz -o new", 1, "numpy.savez"),

@@ -1,6 +1,7 @@
 """explain, verify and profile."""
 
 import html.parser
+import itertools
 import json
 import os
 import subprocess
@@ -169,6 +170,20 @@ def test_a_branch_that_the_trace_froze_is_found():
     report = ingot.verify(special, example(), dynamic_shapes=({0: Dim.DYNAMIC},))
     assert not report and "traced it" in report.divergence.cause
     assert [x.sizes for x in report.comparisons if x.problem] == [{"x_dim0": 1}]
+
+
+@pytest.mark.filterwarnings("ignore:precision=")
+def test_a_lower_precision_does_not_hide_a_frozen_trace():
+    steps = itertools.count(1)
+    report = ingot.verify(lambda x: x * next(steps), example(), precision="int8")
+    assert not report and "traced it" in report.divergence.cause
+
+
+def test_inputs_may_be_arrays_in_any_order_but_must_hold_numbers():
+    backward = np.arange(30, dtype=">f4").reshape(5, 6)[::-1]
+    assert ingot.verify(torch.sin, example(), inputs=[(backward,)])
+    with pytest.raises(ingot.InputError, match="expected numbers"):
+        ingot.verify(torch.sin, example(), inputs=[(np.array(["text"]),)])
 
 
 def test_profile_counts_each_call_of_a_loop():

@@ -66,6 +66,8 @@ def execute(arguments: Sequence[str]) -> int:
         return _fail(f"{error.format_message()} (see '{command} --help')", WRONG_COMMAND_LINE)
     except IngotError as error:
         return _fail(str(error))
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError:
         return _fail("out of memory")
     except (KeyboardInterrupt, typer.Abort):

@@ -82,13 +82,12 @@ def trace(
         policy = decompose, keep, experimental
         subject = subject_of(model, library, dynamic, options, *policy, shapes=shapes)
         from ingot.inspection.reaching import differentiated, reached
+        from ingot.inspection.subject import NO_EXAMPLES
         from ingot.selective.usage import usage
 
         given = [read_sample(subject, file, entry) for file in inputs or ()] or [subject.examples()]
         if not (samples := [sample for each in given for sample in each.items()]):
-            raise IngotError(
-                "the program was saved without example inputs; give some with --inputs"
-            )
+            raise IngotError(NO_EXAMPLES)
         roots = reached(subject.captured.exports, samples)
         if gradients:
             roots |= differentiated(subject.captured, {name for name, _ in samples})

@@ -23,6 +23,7 @@ from ingot.runtime.observer import Observer
 
 Inputs: TypeAlias = Mapping[str, Sequence[Any]]
 """For some of the entry points, a tensor for each input port."""
+NO_EXAMPLES = "the program was saved without example inputs; give some, as with --inputs"
 
 
 class Subject:
@@ -87,7 +88,12 @@ class Subject:
 def as_input(value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor | np.ndarray):
         raise InputError(f"an input is a {type(value).__name__}, expected a tensor or an array")
-    return value.detach() if isinstance(value, torch.Tensor) else torch.tensor(value)
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    try:
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    except TypeError:
+        raise InputError(f"an input is an array of {value.dtype}, expected numbers") from None
 
 
 def sizes_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> dict[Symbol, int]:

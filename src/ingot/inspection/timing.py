@@ -10,7 +10,7 @@ import numpy as np
 
 from ingot.errors import IngotError
 from ingot.inspection import work
-from ingot.inspection.subject import Inputs, Subject, by_name, sizes_of
+from ingot.inspection.subject import NO_EXAMPLES, Inputs, Subject, by_name, sizes_of
 from ingot.ir.dtypes import Array
 from ingot.ir.sizes import Symbol
 from ingot.reports.timing import EntryTime, Event, KernelTime, Profile
@@ -24,7 +24,7 @@ _MOST_RUNS_IN_A_TURN = 200
 
 def timed(subject: Subject, given: Inputs) -> Profile:
     if not (inputs := {**subject.examples(), **given}):
-        raise IngotError("the program was saved without example inputs; give some with --inputs")
+        raise IngotError(NO_EXAMPLES)
     entries = tuple(_entry(subject, name, tensors) for name, tensors in inputs.items())
     return Profile(threads_of(subject.model), entries)
 

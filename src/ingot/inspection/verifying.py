@@ -14,7 +14,7 @@ from ingot.inspection.locating import locate
 from ingot.inspection.reference import Run, error_of, limit_for
 from ingot.inspection.reproducing import write_script
 from ingot.inspection.sensitivity import layer_losses
-from ingot.inspection.subject import Inputs, Subject, by_name, sizes_of
+from ingot.inspection.subject import NO_EXAMPLES, Inputs, Subject, by_name, sizes_of
 from ingot.inspection.trials import other_sizes
 from ingot.ir.custom import Instance
 from ingot.reports.verification import Comparison, Divergence, Verification
@@ -34,7 +34,7 @@ def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) ->
     if any(x.signature.generator for x in subject.plan.schedules):
         raise UnsupportedError("the model draws random numbers, which are not eager's; call eval()")
     if not (trials := list(_trials(subject, given))):
-        raise IngotError("the program was saved without example inputs; give some")
+        raise IngotError(NO_EXAMPLES)
     comparisons: list[Comparison] = []
     divergence = None
     for name, label, inputs in trials:
@@ -117,13 +117,13 @@ def _judged(
     limit = limit_for(compiled.dtype, error_of(traced, exact))
     if precision in _ROUNDED_LIMITS:
         limit = max(limit, _ROUNDED_LIMITS[precision])
-        problem = _LOSES_TOO_MUCH * (ours > limit)
-        return replace(row, compiled_error=ours, eager_error=theirs, limit=limit, problem=problem)
     # Where float64 takes another path, as at an overflow or a tie, agreeing with eager is enough.
-    agrees = error_of(compiled, eager) <= limit_for(compiled.dtype)
-    problem = (
-        "" if agrees else _COMPILED_IS_OFF if ours > limit else _TRACE_IS_OFF * (theirs > limit)
-    )
+    if error_of(compiled, eager) <= limit_for(compiled.dtype):
+        problem = ""
+    elif ours > limit:
+        problem = _LOSES_TOO_MUCH if precision in _ROUNDED_LIMITS else _COMPILED_IS_OFF
+    else:
+        problem = _TRACE_IS_OFF if theirs > limit else ""
     return replace(row, compiled_error=ours, eager_error=theirs, limit=limit, problem=problem)
 
 
