@@ -11,7 +11,7 @@ from torch.export import Dim
 import ingot
 from ingot.frontend import devices
 from ingot.gpu.device import Device
-from ingot.inspection.reference import error_of, limit_for
+from ingot.inspection.tolerances import error_of, limit_for
 from tests.gpu.emulator import Emulated
 from tests.runtimes import executed
 from tests.support import import_source

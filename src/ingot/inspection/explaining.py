@@ -20,9 +20,15 @@ from ingot.ir.sizes import Symbol
 from ingot.just_in_time.graphs import GraphCompiler
 from ingot.options import JitOptions
 from ingot.pipeline import Dump, compile_plan, make_plan
-from ingot.reports.explanation import Allocation, EntryPlan, Explanation, KernelCall, OperatorUse
+from ingot.reports.explanation import (
+    LEFT_TO_PYTORCH,
+    Allocation,
+    EntryPlan,
+    Explanation,
+    KernelCall,
+    OperatorUse,
+)
 
-_LEFT = "left to PyTorch"
 _MOST_LINES = 5
 
 
@@ -63,12 +69,14 @@ def _uses(decisions: Sequence[Decision], problems: Iterable[Problem]) -> Iterato
     left = {problem.origin: problem.reason for problem in problems}
     groups: defaultdict[tuple[str, str, str], list[Origin]] = defaultdict(list)
     for origin, reason in left.items():
-        groups[origin.operator, _LEFT, reason].append(origin)
+        groups[origin.operator, LEFT_TO_PYTORCH, reason].append(origin)
     for decision in (x for x in decisions if x.depth == 0 and x.origin not in left):
         rule = decision.choice if isinstance(decision.choice, Rule) else None
         status = ("decomposed", _described(rule)) if rule else ("kept", "")
         groups[str(decision.operator), *status].append(decision.origin)
-    for key, origins in sorted(groups.items(), key=lambda item: (item[0][1] != _LEFT, item[0])):
+    for key, origins in sorted(
+        groups.items(), key=lambda item: (item[0][1] != LEFT_TO_PYTORCH, item[0])
+    ):
         lines = tuple(dict.fromkeys(origin.line for origin in origins if origin.line))
         yield OperatorUse(*key, len(origins), lines[:_MOST_LINES])
 

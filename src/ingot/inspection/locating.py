@@ -17,8 +17,9 @@ from ingot.frontend.origins import origin_of
 from ingot.frontend.rule import Rule
 from ingot.frontend.tensors import array_of, torch_dtype
 from ingot.inspection import work
-from ingot.inspection.reference import Run, error_of, limit_for
+from ingot.inspection.reference import Run
 from ingot.inspection.subject import Subject, sizes_of
+from ingot.inspection.tolerances import error_of, limit_for
 from ingot.ir.dtypes import Array, DType, storage
 from ingot.ir.graph import Graph, InvalidIRError, Origin, Value
 from ingot.ir.interpret import interpret, interpret_each
@@ -66,10 +67,8 @@ def _blame(subject: Subject, origin: Origin) -> str:
     rules = sorted((x for x in choices if isinstance(x, Rule)), key=lambda x: x.source != "user")
     if not rules:
         return f"the lowering of {origin.operator} is wrong"
-    return (
-        f"the decomposition of {origin.operator} is wrong"
-        + f"; it is at {rules[0].place}" * bool(rules[0].place)
-    )
+    place = f"; it is at {rules[0].place}" if rules[0].place else ""
+    return f"the decomposition of {origin.operator} is wrong{place}"
 
 
 def _as_tensor(array: Array, dtype: DType) -> Tensor:
@@ -80,9 +79,8 @@ def _arguments(
     subject: Subject, name: str, inputs: Sequence[Tensor]
 ) -> tuple[list[Array], dict[Symbol, int]]:
     signature = subject.schedules[name].signature
-    return [*map(array_of, inputs), *(x.array for x in signature.state)], sizes_of(
-        signature, inputs
-    )
+    arrays = [*map(array_of, inputs), *(x.array for x in signature.state)]
+    return arrays, sizes_of(signature, inputs)
 
 
 def _faulty_operator(
@@ -163,19 +161,13 @@ def _faulty_call(subject: Subject, name: str, inputs: Sequence[Tensor], run: Run
 def _operands(kernel: Kernel, addresses: Any, known: Mapping[Symbol, int]) -> Iterator[Array]:
     """Views of the kernel's own memory."""
     for position, value in enumerate(kernel.body.params + kernel.body.results):
-        shape, dtype, order = (
-            concrete(value.shape, known),
-            storage(value.dtype),
-            kernel.orders[value],
-        )
+        shape, dtype = concrete(value.shape, known), storage(value.dtype)
+        order = kernel.orders[value]
         order = (*(axis for axis in range(value.rank) if axis not in order), *order)
         count = int(np.prod(shape)) * dtype.itemsize
         memory: Any = (ctypes.c_char * count).from_address(addresses[position]) if count else b""
-        yield (
-            np.frombuffer(memory, dtype)
-            .reshape([shape[x] for x in order])
-            .transpose(np.argsort(order))
-        )
+        stored = np.frombuffer(memory, dtype).reshape([shape[x] for x in order])
+        yield stored.transpose(np.argsort(order))
 
 
 def _faulty_pass(subject: Subject, name: str, inputs: Sequence[Tensor]) -> str:

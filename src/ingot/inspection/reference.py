@@ -1,7 +1,6 @@
-"""Runs an exported program in PyTorch, in its own dtypes or in float64, and measures errors."""
+"""Runs an exported program in PyTorch, in its own dtypes or in float64."""
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,46 +14,11 @@ from ingot.frontend.arguments import map_leaves
 from ingot.frontend.objects import custom_object
 from ingot.frontend.sources import Exported, user_inputs
 
-_NOISE_FACTOR = 8
-"""An error may be this many times what PyTorch's own rounding makes of the same graph."""
-_FLOORS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-"""And by the dtype of the result, it may always be this large."""
-
-
-def error_of(actual: Tensor, exact: Tensor) -> float:
-    """The larger of the relative L2 error and the largest error over the largest element.
-
-    It is infinite if they differ in shape, or in where they are not finite.
-    """
-    if actual.shape != exact.shape:
-        return math.inf
-    if not (exact.is_floating_point() or exact.is_complex()):
-        return float((actual != exact).double().mean()) if exact.numel() else 0.0
-    wide = torch.complex128 if exact.is_complex() else torch.float64
-    finite = actual.isfinite()
-    rounded = exact.to(actual.dtype)[~finite]
-    if not torch.isclose(actual[~finite], rounded, equal_nan=True).all():
-        return math.inf
-    wanted = exact.to(wide)[finite]
-    difference = (actual.to(wide)[finite] - wanted).abs()
-    if not difference.any():
-        return 0.0
-    error = float(max(difference.norm() / wanted.norm(), difference.max() / wanted.abs().max()))
-    return math.inf if math.isnan(error) else error
-
-
-def limit_for(dtype: torch.dtype, noise: float = 0) -> float:
-    floor = _FLOORS.get(dtype.to_real(), 0)
-    return max(floor, _NOISE_FACTOR * noise) if math.isfinite(noise) else floor
-
 
 def _widened(value: Any) -> Any:
     if isinstance(value, torch.dtype):
-        return (
-            torch.promote_types(value, torch.float64)
-            if value.is_floating_point or value.is_complex
-            else value
-        )
+        is_inexact = value.is_floating_point or value.is_complex
+        return torch.promote_types(value, torch.float64) if is_inexact else value
     return value.to(_widened(value.dtype)) if isinstance(value, Tensor) else value
 
 
@@ -85,17 +49,25 @@ class Run(Interpreter):
         program = exported.program
         super().__init__(program.graph_module, garbage_collect_values=not keep)
         self._wide, self.extra_traceback = wide, False
+        self._inputs = user_inputs(program)
         with torch.no_grad():
             results = self.run(*program_arguments(exported, inputs))
-        pairs = zip(program.graph_signature.output_specs, results, strict=True)
+        pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
         returned = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
         kept = zip(returned, exported.is_port, strict=True)
         self.outputs = [as_tensor(x) for x, is_port in kept if is_port]
-        pairs = zip(program.graph_signature.output_specs, results, strict=True)
         written = {x.target: new for x, new in pairs if x.kind is OutputKind.USER_INPUT_MUTATION}
-        ports = (x for x in user_inputs(program) if isinstance(x.meta.get("val"), Tensor))
+        ports = (x for x in self._inputs if isinstance(x.meta.get("val"), Tensor))
         self.mutated = {at: written[x.name] for at, x in enumerate(ports) if x.name in written}
         self.results = [*self.outputs, *self.mutated.values()]
+
+    def varying(self) -> set[Node]:
+        """The nodes that some input leads to."""
+        found = set(self._inputs)
+        for node in self.graph.nodes:
+            if not found.isdisjoint(node.all_input_nodes):
+                found.add(node)
+        return found
 
     def run_node(self, n: Node) -> Any:
         if not self._wide or n.op == "output":

@@ -1,5 +1,6 @@
 """Writes a script, and a part of the model with its inputs, that show a mismatch on their own."""
 
+import itertools
 import operator
 import tempfile
 from collections.abc import Collection
@@ -14,9 +15,9 @@ from ingot import api
 from ingot.errors import IngotError
 from ingot.frontend.arguments import leaves
 from ingot.frontend.diagnostics import quiet
-from ingot.frontend.sources import user_inputs
-from ingot.inspection.reference import Run, error_of, limit_for
+from ingot.inspection.reference import Run
 from ingot.inspection.subject import Subject
+from ingot.inspection.tolerances import error_of, limit_for
 from ingot.library.definitions import SITES
 
 _SCRIPT = '''\
@@ -30,7 +31,7 @@ import torch
 
 import ingot
 
-for file in {rules!r}:  # These register decompositions.
+for file in {rules!r}:  # These define decompositions and custom operators.
     runpy.run_path(file, run_name="rules")
 program = torch.export.load(Path(__file__).with_suffix(".pt2"))
 report = ingot.verify(program, decompositions=ingot.{policy!r})
@@ -39,14 +40,10 @@ sys.exit(not report.passed)
 '''
 
 
-def write_script(
-    subject: Subject, name: str, run: Run, names: Collection[str], out: Path | None
-) -> Path:
+def write_script(subject: Subject, run: Run, names: Collection[str], out: Path | None) -> Path:
     """The named nodes alone will do if they go wrong alone. If not, it takes the whole model."""
     computing = [node for node in run.graph.nodes if node.op == "call_function"]
-    varying = set(user_inputs(subject.captured.exports[name].program))
-    for node in computing:
-        varying.update([node] if varying.intersection(node.all_input_nodes) else [])
+    varying = run.varying()
     chosen = [
         x
         for x in computing
@@ -64,17 +61,18 @@ def write_script(
     try:
         out = out or Path(tempfile.mkdtemp(prefix="ingot-mismatch-"))
         out.mkdir(parents=True, exist_ok=True)
-        number = sum(1 for _ in out.glob("mismatch*.py"))
-        while (script := out / f"mismatch{number or ''}.py").exists() or script.with_suffix(
-            ".pt2"
-        ).exists():
-            number += 1
+        script = _free_name(out)
         with quiet():
             torch.export.save(torch.export.export(part, inputs), script.with_suffix(".pt2"))
         script.write_text(text, encoding="utf-8")
     except OSError as error:
         raise IngotError(f"cannot write to {out}: {error.strerror}") from None
     return script
+
+
+def _free_name(folder: Path) -> Path:
+    scripts = (folder / f"mismatch{number or ''}.py" for number in itertools.count())
+    return next(x for x in scripts if not x.exists() and not x.with_suffix(".pt2").exists())
 
 
 def _extract(

@@ -31,10 +31,8 @@ def layer_losses(exported: Exported, inputs: Sequence[Tensor]) -> Iterator[Layer
         run = Run(exported, inputs, keep=True)
     except (RuntimeError, IndexError):  # The comparison has said why.
         return
-    names = exported.program.graph_signature.user_inputs
-    varying = {node for node in run.graph.nodes if node.name in names}
+    varying = run.varying()
     for node in run.graph.nodes:
-        varying.update([node] if varying.intersection(node.all_input_nodes) else [])
         packet = getattr(node.target, "overloadpacket", None)
         if packet not in _PRODUCTS or node not in varying:
             continue
@@ -48,9 +46,8 @@ def layer_losses(exported: Exported, inputs: Sequence[Tensor]) -> Iterator[Layer
             changed = list(args)
             changed[weights] = rounded(args[weights], [channel])
             if activations is not None:
-                groups = args[activations].split(
-                    SCALE_GROUP, axis := -1 if packet in _ROWWISE else 1
-                )
+                axis = -1 if packet in _ROWWISE else 1
+                groups = args[activations].split(SCALE_GROUP, axis)
                 others = [x for x in range(groups[0].ndim) if x != axis % groups[0].ndim]
                 changed[activations] = torch.cat([rounded(x, others) for x in groups], axis)
             function: Callable[..., Tensor] = node.target

@@ -55,10 +55,8 @@ class Subject:
         return model, Observer(program_of(model).library)
 
     def _load(self, sources: Mapping[str, str]) -> Model:
-        artifact, conventions = (
-            dataclasses.replace(self.artifact, sources=sources),
-            self.captured.conventions,
-        )
+        artifact = dataclasses.replace(self.artifact, sources=sources)
+        conventions = self.captured.conventions
         return toolchain.build_model(artifact, conventions, threads=self.options.threads)
 
     def examples(self) -> Inputs:

@@ -16,6 +16,7 @@ _LARGEST = 4096
 """A size is tried up to this, or up to a few times the example's."""
 _MOST_ELEMENTS = 1 << 23
 _NEAREST = 64
+"""How far a size may move to meet the model's conditions."""
 
 
 def other_sizes(schedule: Schedule, example: Sequence[Tensor]) -> Iterator[list[Tensor]]:

@@ -11,10 +11,11 @@ from ingot.errors import IngotError, InputError, UnsupportedError
 from ingot.frontend.diagnostics import first_line
 from ingot.inspection import reference
 from ingot.inspection.locating import locate
-from ingot.inspection.reference import Run, error_of, limit_for
+from ingot.inspection.reference import Run
 from ingot.inspection.reproducing import write_script
 from ingot.inspection.sensitivity import layer_losses
 from ingot.inspection.subject import NO_EXAMPLES, Inputs, Subject, by_name, sizes_of
+from ingot.inspection.tolerances import error_of, limit_for
 from ingot.inspection.trials import other_sizes
 from ingot.ir.custom import Instance
 from ingot.reports.verification import Comparison, Divergence, Verification
@@ -136,4 +137,4 @@ def _divergence(
     found, nodes = locate(subject, name, inputs, run)
     if any(isinstance(x, Instance) for x in subject.schedules[name].signature.state):
         return found  # A part of the model would lose the calls that filled its objects.
-    return replace(found, script=str(write_script(subject, name, run, nodes, out)))
+    return replace(found, script=str(write_script(subject, run, nodes, out)))

@@ -22,15 +22,11 @@ _DECLARE = "static __attribute__((unused))"
 class Unit:
     def __init__(self, namespace: str, paths: Sequence[Path], code: str, site: Site) -> None:
         self._namespace, self._included_once = namespace, set[Path]()
-        self._own = "".join(part for path in paths for part in self._inlined(path, ()))
-        self._own += f'#line 1 "the code of {namespace}"\n{code}\n' * bool(code)
+        self.own_text = "".join(part for path in paths for part in self._inlined(path, ()))
+        self.own_text += f'#line 1 "the code of {namespace}"\n{code}\n' * bool(code)
         self._declarations: list[str] = []
         self._callers: list[str] = []
         self._site = site
-
-    @property
-    def own_text(self) -> str:
-        return self._own
 
     def _inlined(self, path: Path, parents: tuple[Path, ...]) -> Iterator[str]:
         """With the headers beside it in their places, so that no name of theirs meets Ingot's."""
@@ -58,7 +54,8 @@ class Unit:
                 raise IngotError(
                     f"{language.lower()} is {name!r}; give the name of a {language} function"
                 )
-            if "##" not in self._own and not re.search(rf"\b{name}\b", self._own):
+            # A macro that pastes tokens could make any name.
+            if "##" not in self.own_text and not re.search(rf"\b{name}\b", self.own_text):
                 raise IngotError(
                     f"there is no {language} function {name} in the sources of the library at "
                     f"{self._site}"
@@ -108,7 +105,7 @@ class Unit:
     def export(self, name: str, symbol: str) -> Export:
         heading = f"/* The library '{self._namespace}', gathered by Ingot. */\n"
         heading += '#include "custom.h"\n#include "ingot.h"\n'
-        text = "".join([heading, *self._declarations, self._own, *self._callers])
+        text = "".join([heading, *self._declarations, self.own_text, *self._callers])
         return Export(name, symbol, f"custom_{self._namespace}.c", text)
 
 

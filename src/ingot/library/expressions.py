@@ -108,10 +108,8 @@ class Expression:
         return eager.Function(export, slots + self._signature.results)
 
     def _for_gpu(self, dtype: DType) -> GpuKernel:
-        slots, kind = (
-            self._signature.arguments + self._signature.results,
-            c_syntax.memory_type(dtype),
-        )
+        slots = self._signature.arguments + self._signature.results
+        kind = c_syntax.memory_type(dtype)
         parameters = ", ".join(f"{parameter_type(x)} a{at}" for at, x in enumerate(slots))
         *operands, result = (
             f"(({kind} *)a{at}.data)[i]" if slot.kind == "Tensor" else f"a{at}"

@@ -47,6 +47,10 @@ class Row:
     def support(self) -> str:
         return f"{self.status} by {self.source}" if self.source else str(self.status)
 
+    @property
+    def support_with_reason(self) -> str:
+        return f"{self.support}: {self.reason}" if self.reason else self.support
+
 
 @dataclass(frozen=True)
 class Change:
@@ -100,10 +104,7 @@ class Coverage:
         return [change for change in every if change.before != change.after]
 
     def text(self) -> str:
-        cells = [
-            (row.operator, _calls(row.calls), row.support + f": {row.reason}" * bool(row.reason))
-            for row in self.rows
-        ]
+        cells = [(row.operator, _calls(row.calls), row.support_with_reason) for row in self.rows]
         return "\n".join([*_aligned(cells), *[""] * bool(cells), self._summary()])
 
     def comparison(self, old: "Coverage") -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ingot.reports.page import page
 from ingot.reports.tables import Report, at_sizes, byte_size, printable, table
 
+LEFT_TO_PYTORCH = "left to PyTorch"
+
 
 @dataclass(frozen=True)
 class OperatorUse:
@@ -74,12 +76,11 @@ class Explanation(Report):
     @property
     def summary(self) -> str:
         lines = sum(source.count("\n") for source in self.kernels.values())
-        left = any(x.status == "left to PyTorch" for x in self.operators)
+        left = any(x.status == LEFT_TO_PYTORCH for x in self.operators)
+        warning = " A build would fail; the JIT would compile these segments." if left else ""
         return (
             f"{len(self.kernels)} kernels in {lines} lines of C; {byte_size(self.weight_bytes)} of "
-            f"weights and {byte_size(self.state_bytes)} of state."
-            + " A build would fail; the JIT would compile these segments."
-            * left
+            f"weights and {byte_size(self.state_bytes)} of state.{warning}"
         )
 
     def html(self) -> str:
@@ -92,7 +93,7 @@ class Explanation(Report):
     def _parts(self) -> Iterator[str]:
         rows = ((x.operator, x.calls, x.status, x.detail) for x in self.operators)
         yield "Operators\n" + table(("operator", "calls", "status", "rule or reason"), rows, {1})
-        for use in (x for x in self.operators if x.status == "left to PyTorch" and x.lines):
+        for use in (x for x in self.operators if x.status == LEFT_TO_PYTORCH and x.lines):
             yield "\n".join(printable(f"{use.operator} is called at {x}") for x in use.lines)
         for entry in self.entries:
             calls = (

@@ -44,7 +44,7 @@ class Description:
         fields = [
             ("schema", self.schema),
             ("category", row.category),
-            ("support", row.support + f": {row.reason}" * bool(row.reason)),
+            ("support", row.support_with_reason),
             *(("rule", rule) for rule in map(str, self.rules or ["none"])),
             ("sample", self.sample),
             ("opens into", ", ".join(self.opens_into)),

@@ -59,10 +59,8 @@ def _graph(calls: Sequence[Data]) -> Iterator[str]:
     titles = ("Call", "Kernel", "Results", "MFLOP", "Its fusion ends because", "Layer")
     yield "</svg><table><tr>" + "".join(f"<th>{title}</th>" for title in titles) + "</tr>"
     for number, call in enumerate(calls):
-        name, about = (
-            escape(call["kernel"]),
-            escape(f"{', '.join(call['operators'])}\n{call['line']}"),
-        )
+        name = escape(call["kernel"])
+        about = escape(f"{', '.join(call['operators'])}\n{call['line']}")
         cells = (
             ", ".join(call["results"]),
             f"{call['flops'] / 1e6:.3g}",

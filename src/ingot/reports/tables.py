@@ -1,6 +1,7 @@
 """What the reports have in common: plain data, and tables of text."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ def _plain(value: Any) -> Any:
         }
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, float) and value - value != 0:
+    if isinstance(value, float) and not math.isfinite(value):
         return repr(value)  # JSON has no infinities and no NaN.
     return list(map(_plain, value)) if isinstance(value, tuple | list) else value
 

@@ -51,10 +51,8 @@ class Profile(Report):
             track = {"pid": 1, "tid": number}
             events.append({"ph": "M", "name": "thread_name", "args": {"name": entry.name}, **track})
             for x in entry.events:
-                when, about = (
-                    {"ts": x.start * 1e6, "dur": x.seconds * 1e6},
-                    {"layer": x.layer, "line": x.line},
-                )
+                when = {"ts": x.start * 1e6, "dur": x.seconds * 1e6}
+                about = {"layer": x.layer, "line": x.line}
                 events.append({"ph": "X", "name": x.kernel, "args": about, **when, **track})
         return {"traceEvents": events, "displayTimeUnit": "ns"}
 
@@ -64,13 +62,12 @@ class Profile(Report):
     def _entry_text(self, entry: EntryTime) -> str:
         rows = (
             (
-                *(
-                    x.kernel,
-                    x.calls,
-                    f"{x.seconds * 1e3:.4f}",
-                    f"{x.seconds / (entry.kernel_seconds or 1):.1%}",
-                ),
-                *(f"{x.gflops_per_second:.1f}", f"{x.gigabytes_per_second:.1f}"),
+                x.kernel,
+                x.calls,
+                f"{x.seconds * 1e3:.4f}",
+                f"{x.seconds / (entry.kernel_seconds or 1):.1%}",
+                f"{x.gflops_per_second:.1f}",
+                f"{x.gigabytes_per_second:.1f}",
                 "".join(x.layers[:1]) + f" and {len(x.layers) - 1} more" * (len(x.layers) > 1),
             )
             for x in entry.kernels

@@ -62,10 +62,8 @@ class Verification(Report):
         rows = (
             (
                 f"{x.entry}: " * several + x.inputs + at_sizes(x.sizes),
-                *(
-                    x.output,
-                    *(f"{error:.1e}" for error in (x.compiled_error, x.eager_error, x.limit)),
-                ),
+                x.output,
+                *(f"{error:.1e}" for error in (x.compiled_error, x.eager_error, x.limit)),
                 x.problem or x.note or "ok",
             )
             for x in self.comparisons
