@@ -1,7 +1,6 @@
 """Has AOTAutograd functionalize and differentiate a function, and compiles the graphs it gives."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from ingot.decompose.table import table_of
+from ingot.errors import warn_user
 from ingot.frontend import torch_private
 from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
 from ingot.frontend.lowering import OpOverload
@@ -87,9 +87,8 @@ def _composites_whole(
     kept = [] if trains else list(filter(torch_private.can_keep_whole, composites))
     asked = [x for x in composites if x not in policy.user_rules and torch_private.is_functional(x)]
     if opened := [str(x) for x in asked if x not in kept]:
-        warnings.warn(
+        warn_user(
             f"PyTorch opens {', '.join(opened)} before Ingot sees it, so it cannot be kept whole "
-            "or left to PyTorch; name the operators that it consists of",
-            stacklevel=2,
+            "or left to PyTorch; name the operators that it consists of"
         )
     return contextlib.nullcontext() if trains else torch_private.kept_whole(kept)

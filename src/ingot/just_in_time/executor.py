@@ -1,14 +1,13 @@
 """The profiling executor: it finds the specialization that serves a call, or makes one."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ingot.errors import UnsupportedError
+from ingot.errors import UnsupportedError, warn_user
 from ingot.frontend import torch_private
 from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
 from ingot.just_in_time.graphs import GraphCompiler
@@ -46,6 +45,7 @@ class Executor:
                 fits = given.key == guard.key
                 tensors = guard.passes_quickly(tuple(given.tensors.values())) if fits else None
             if tensors is not None and specialization._hazards is None:
+                # This is `_run`, without the cost of calling it.
                 specialization.hits += 1
                 return specialization._result(specialization._compiled.run(*tensors))
             if tensors is not None and not _needs_merging(specialization, tensors):
@@ -131,7 +131,7 @@ class Executor:
             raise UnsupportedError(f"ingot.jit cannot compile {name}: {reason}{detail}")
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(f"ingot.jit runs {name} eagerly: {reason}{detail}", stacklevel=5)
+            warn_user(f"ingot.jit runs {name} eagerly: {reason}{detail}")
 
 
 def _needs_merging(specialization: Specialization, tensors: Sequence[Any]) -> bool:

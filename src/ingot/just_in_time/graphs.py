@@ -16,25 +16,21 @@ from ingot.decompose import names
 from ingot.decompose.public import policy_of
 from ingot.errors import ToolchainError
 from ingot.frontend.capture import tracing_alone
-from ingot.frontend.control_flow import HIGHER_ORDER
 from ingot.frontend.devices import gpu_of
 from ingot.frontend.diagnostics import Problem, unsupported
-from ingot.frontend.lowering import RefusedError
-from ingot.frontend.origins import operator_name, origin_of
-from ingot.frontend.tensors import dtype_of
-from ingot.gpu.driver import UnavailableError
+from ingot.frontend.origins import origin_of
+from ingot.just_in_time.barring import barred_nodes, unusable_devices
 from ingot.just_in_time.on_cpu import OnCpu
 from ingot.just_in_time.on_gpu import OnGpu
-from ingot.just_in_time.partition import Partition, device_of, is_free, tensors_of
+from ingot.just_in_time.partition import Partition, is_free
 from ingot.just_in_time.recycling import Recycler
-from ingot.just_in_time.segment import Imported, Native, Segment, Subgraph, import_subgraph
+from ingot.just_in_time.segment import Native, Segment
+from ingot.just_in_time.subgraphs import Imported, Subgraph, import_subgraph
 from ingot.just_in_time.vendor import BY_PYTORCH
 from ingot.options import JitOptions
-from ingot.runtime.library import MAX_RANK
 from ingot.runtime.sessions import requested_threads
 
 _LOG = logging.getLogger("ingot")
-_STREAMS = "it uses streams or events, whose order fusing would change; do that outside it"
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,10 @@ class GraphCompiler:
 
     def cut(self, module: GraphModule) -> Cut:
         """What fails to import is left out, and the rest is cut again."""
-        left = {node: Problem(origin_of(node), why) for node, why in self._barred(module)}
+        unusable = unusable_devices(module)
+        self._lacks.update(unusable.values())
+        barred = barred_nodes(module, unusable, self.torch_executed)
+        left = {node: Problem(origin_of(node), why) for node, why in barred}
         while True:
             partition, count = Partition(module, left), len(left)
             subgraphs = partition.subgraphs()
@@ -106,27 +105,6 @@ class GraphCompiler:
         recycler = None if role == "inference" else self._recycler
         threads = requested_threads(self.options.threads)
         return Native(imported, OnCpu(imported.entry, threads, dump, recycler), name)
-
-    def _barred(self, module: GraphModule) -> Iterator[tuple[Node, str]]:
-        devices = {x.device for x in tensors_of(module.graph.nodes)}
-        lacking = {device: why for device in devices if (why := _why_lacking(device))}
-        has_gpu = any(device.type != "cpu" for device in devices)
-        if any(getattr(x.target, "namespace", None) == "streams" for x in module.graph.nodes):
-            lacking = dict.fromkeys(devices, _STREAMS) | lacking
-        self._lacks.update(lacking.values())
-        for node in module.graph.nodes:
-            if node.op != "call_function" or node.target is operator.getitem:
-                continue
-            tensors = tensors_of([node, *node.all_input_nodes])
-            flaws = (lacking.get(x.device) or _flaw(x) for x in tensors)
-            if node.target in self.torch_executed:
-                yield node, "it is in torch_executed_ops"
-            elif flaw := next(filter(None, flaws), None):
-                yield node, flaw
-            elif has_gpu and _is_for_the_host(node):
-                yield node, BY_PYTORCH
-            elif _is_control_flow(node) and gpu_of(device_of(node)):
-                yield node, "control flow would have to wait for the GPU; use torch.where"
 
     def _too_small(self, partition: Partition) -> Iterator[tuple[Node, Problem]]:
         least = self.options.min_block_size
@@ -168,36 +146,3 @@ class GraphCompiler:
         except OSError as error:
             raise ToolchainError(f"cannot write the dump to {self.options.dump}: {error}") from None
         return folder
-
-
-def _why_lacking(device: torch.device) -> str | None:
-    try:
-        gpu_of(device)
-    except UnavailableError as error:
-        return str(error)
-    return None
-
-
-def _is_for_the_host(node: Node) -> bool:
-    """Whether it copies between devices, or computes a scalar on the CPU beside a GPU's work."""
-    results, device = tensors_of([node]), device_of(node)
-    foreign = (x for x in tensors_of(node.all_input_nodes) if x.device != device)
-    is_scalar = bool(results) and all(x.is_cpu and not x.ndim for x in results)
-    return is_scalar or any(x.ndim or not x.is_cpu for x in foreign)
-
-
-def _is_control_flow(node: Node) -> bool:
-    is_higher_order = getattr(node.target, "namespace", None) == "higher_order"
-    return is_higher_order and operator_name(node) in HIGHER_ORDER
-
-
-def _flaw(example: torch.Tensor) -> str | None:
-    if example.layout is not torch.strided or example.is_nested:
-        return "only dense tensors are supported; use to_dense() or padding"
-    if example.ndim >= MAX_RANK:
-        return f"a tensor has {example.ndim} axes, more than the {MAX_RANK - 1} that Ingot takes"
-    try:
-        dtype_of(example.dtype.to_real())
-    except RefusedError as error:
-        return str(error)
-    return None

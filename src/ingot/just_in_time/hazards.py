@@ -10,7 +10,7 @@ import torch
 from ingot.runtime.operands import memory_of
 
 SHARED_MEMORY = "it writes to a tensor that shares memory with another of its inputs; pass a clone"
-MOVED = "it addresses memory with as_strided, and an input's offset is not that of the trace"
+_MOVED = "it addresses memory with as_strided, and an input's offset is not that of the trace"
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Hazards:
 
     def found_in(self, arguments: Sequence[Any]) -> str | None:
         if any(arguments[at].storage_offset() != offset for at, offset in self.offsets.items()):
-            return MOVED
-        return SHARED_MEMORY if self.mutated and overlaps(arguments, self.mutated) else None
+            return _MOVED
+        return SHARED_MEMORY if self.mutated and _overlaps(arguments, self.mutated) else None
 
 
-def overlaps(arguments: Sequence[Any], written: Sequence[int]) -> bool:
+def _overlaps(arguments: Sequence[Any], written: Sequence[int]) -> bool:
     """Whether an argument at one of these positions has elements in common with any other."""
     blocks = []
     for position, argument in enumerate(arguments):

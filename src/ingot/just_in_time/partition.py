@@ -22,7 +22,7 @@ from ingot.frontend.objects import custom_object
 from ingot.frontend.symbolic import SizeTable
 from ingot.ir import sizes
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
-from ingot.just_in_time.segment import Subgraph, number_dtype
+from ingot.just_in_time.subgraphs import Subgraph, number_dtype
 
 aten = torch.ops.aten
 
@@ -32,6 +32,8 @@ _ON_NUMBERS = {
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 }
+_CPU = torch.device("cpu")
+_HANDLE = torch.empty((), dtype=torch.uint64, device=_CPU)
 
 
 def is_free(node: Node) -> bool:
@@ -58,10 +60,6 @@ def tensors_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
 def device_of(node: Node) -> torch.device:
     """That of its result, or else of its operand."""
     return next((x.device for x in tensors_of([node, *node.all_input_nodes])), _CPU)
-
-
-_CPU = torch.device("cpu")
-_HANDLE = torch.empty((), dtype=torch.uint64, device=_CPU)
 
 
 def _is_object(node: Node) -> bool:
@@ -130,12 +128,11 @@ class Partition:
             level = max(level + level % 2, 0 if node.op == "placeholder" else latest)
             self._outside.append(node)
             self._learn_symbols(node)
+        elif node.target is aten._assert_scalar.default:  # Nothing needs it, yet it must run.
+            level += level % 2
+            self._outside.append(node)
         elif node in self._formulas or is_free(node):
             self._free.add(node)
-            if node.target is aten._assert_scalar.default:
-                self._free.remove(node)
-                level += level % 2
-                self._outside.append(node)
         elif node.op != "output":
             level, device = level | 1, device_of(producer)
             while self.parts.setdefault(level, Part(device)).device != device:

@@ -23,10 +23,8 @@ def jit(
     Weights stay live and get their gradients. `strategy` lists how many specializations of each
     kind to make, in order; the default is `[("static", 2), ("dynamic", 10)]`.
     """
-    kinds, parsed = (
-        _kinds(_DEFAULT_STRATEGY if strategy is None else strategy),
-        JitOptions.for_live_weights(options),
-    )
+    kinds = _kinds(_DEFAULT_STRATEGY if strategy is None else strategy)
+    parsed = JitOptions.for_live_weights(options)
     if function_or_module is None:
         return functools.partial(jit, strategy=[(kind, 1) for kind in kinds], **options)
     if not callable(function_or_module) or isinstance(function_or_module, type):

@@ -1,4 +1,4 @@
-"""Compiles a graph of operators that Ingot supports into one native call on PyTorch's tensors."""
+"""Runs a compiled subgraph as one native call on PyTorch's tensors."""
 
 import functools
 import operator
@@ -7,27 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 import torch
-from torch.fx import GraphModule, Node
 
 from ingot.decompose.policy import Policy
 from ingot.errors import InputError
-from ingot.frontend import arithmetic, torch_private
+from ingot.frontend import torch_private
 from ingot.frontend.capture import tracing_alone
-from ingot.frontend.devices import gpu_of
-from ingot.frontend.diagnostics import Problem, unsupported
-from ingot.frontend.importer import Importer
-from ingot.frontend.lowering import RuntimeNumber
-from ingot.frontend.rule import Chooser
-from ingot.frontend.symbolic import SizeTable
-from ingot.frontend.tensors import WeightTable
+from ingot.frontend.diagnostics import unsupported
 from ingot.ir import sizes
-from ingot.ir.builder import Builder
-from ingot.ir.dtypes import DType
-from ingot.ir.graph import TensorType
-from ingot.ir.program import Binding, Entry, Signature
 from ingot.ir.sizes import Symbol
-from ingot.just_in_time.layouts import Placement, Strided
-from ingot.just_in_time.vendor import FusibleBuilder, FusibleChooser
+from ingot.just_in_time.layouts import Placement
+from ingot.just_in_time.subgraphs import Imported, Subgraph, import_subgraph
 from ingot.runtime import operands
 
 _REMEMBERED_SIZES = 256
@@ -35,79 +24,6 @@ _MOST_VARIANTS = 8
 
 Run: TypeAlias = Callable[..., list[torch.Tensor]]
 OnPorts: TypeAlias = Callable[[tuple[Any, ...]], None]
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """A graph whose parameters are tensors, and the meaning of the symbols in its sizes.
-
-    A number arrives as a tensor of rank 0, and an object as its handle.
-    """
-
-    module: GraphModule
-    table: SizeTable
-    examples: Mapping[Symbol, int]
-    reads_only_arguments: bool
-    """Whether its parameters are all parameters of the whole graph too."""
-    device: torch.device
-    """Of its results. A parameter that lies elsewhere, as a number does, is brought there."""
-
-
-@dataclass(frozen=True)
-class Imported:
-    """Its ports are the tensors, one empty tensor for each symbol, and the seed if it needs one."""
-
-    entry: Entry | None
-    problems: Mapping[Node, Problem]
-    inputs: tuple[Strided, ...] = ()
-    outputs: tuple[Strided, ...] = ()
-    is_random: bool = False
-
-
-def import_subgraph(subgraph: Subgraph, examples: Mapping[Symbol, int], policy: Policy) -> Imported:
-    builder, table, graph = Builder(), subgraph.table, subgraph.module.graph
-    chooser: Chooser = policy
-    if gpu_of(subgraph.device):
-        builder, chooser = FusibleBuilder(), FusibleChooser(policy)
-    inputs, arguments = [], list[Any]()
-    for node in graph.find_nodes(op="placeholder"):
-        example = node.meta["val"]
-        if isinstance(example, torch.Tensor):
-            inputs.append(Strided.of(example, table))
-            arguments.append(inputs[-1].read(builder))
-        else:
-            dtype = number_dtype(example)
-            inputs.append(Strided.of(torch.empty((), dtype=dtype, device="cpu"), table))
-            arguments.append(RuntimeNumber(arithmetic.in_memory(builder, inputs[-1].read(builder))))
-    bindings = []
-    for symbol in examples:
-        offset = max(0, -symbol.low)
-        bindings.append(Binding(symbol, len(builder.params), 1, offset=offset))
-        builder.param(TensorType(DType.bool, (0, symbol + offset)))
-    importer = Importer(builder, chooser, WeightTable(), examples)
-    results = importer.run(subgraph.module, table, arguments)
-    if importer.problems:
-        return Imported(None, importer.problems)
-    given = (node.meta["val"] for node in graph.output_node().all_input_nodes)
-    tensors = (x if torch.is_tensor(x) else torch.empty((), dtype=number_dtype(x)) for x in given)
-    outputs = [replace(Strided.of(x, table), device=subgraph.device) for x in tensors]
-    results = [x.value if isinstance(x, RuntimeNumber) else x for x in results]
-    written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
-    signature = Signature(
-        "forward",
-        tuple(f"input{number}" for number in range(len(builder.params))),
-        tuple(f"output{number}" for number in range(len(written))),
-        bindings=tuple(bindings),
-        conditions=tuple(builder.conditions),
-    )
-    entry = Entry(signature, builder.finish(written))
-    return Imported(entry, {}, tuple(inputs), tuple(outputs), importer.draws.state is not None)
-
-
-def number_dtype(example: object) -> torch.dtype:
-    if isinstance(example, bool | torch.SymBool):
-        return torch.bool
-    return torch.int64 if isinstance(example, int | torch.SymInt) else torch.float64
 
 
 class Executable(Protocol):
@@ -144,8 +60,8 @@ class SizedCall:
         self._run, self._name = executable.for_sizes(known), native.name
         self._is_random = imported.is_random
         self._inputs = [layout.at(known) for layout in imported.inputs]
-        self._no_data = (None,) * len(known)
-        self._seen: Callable[..., bool] = lambda *_: False
+        self._size_ports = (None,) * len(known)
+        self._is_like_last: Callable[..., bool] = lambda *_: False
         self._makers: list[Callable[[], torch.Tensor]] = []
         self._with_gaps: list[tuple[int, Placement]] = []
         for position, layout in enumerate(imported.outputs):
@@ -156,11 +72,11 @@ class SizedCall:
             self._makers.append(executable.maker(position, made))
 
     def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        if not self._is_settled and not self._seen(*tensors):
+        if not self._is_settled and not self._is_like_last(*tensors):
             tensors = self._placed(tensors)
         outputs = list(map(operator.call, self._makers))
         seed = (operands.seed_from(torch, self._device),) if self._is_random else ()
-        ports = (*tensors, *self._no_data, *seed, *outputs)
+        ports = (*tensors, *self._size_ports, *seed, *outputs)
         if torch_private.is_profiling():
             with torch.profiler.record_function(self._name):
                 self._run(ports)
@@ -184,7 +100,8 @@ class SizedCall:
             here = replace(wanted, device=self._device)
             placed.append(tensor if here.holds(tensor) else here.copy_of(tensor))
         if all(new is old for new, old in zip(placed, tensors, strict=True)):
-            self._seen, self._is_settled = torch_private.tensor_guard(tensors), self._is_guarded
+            self._is_like_last = torch_private.tensor_guard(tensors)
+            self._is_settled = self._is_guarded
         return tuple(placed)
 
 

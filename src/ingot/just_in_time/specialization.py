@@ -1,7 +1,6 @@
 """Traces and compiles a function for the call that was just profiled."""
 
 import operator
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot.errors import IngotError, UnsupportedError
+from ingot.errors import IngotError, UnsupportedError, warn_user
 from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import explain_trace
 from ingot.ir.convention import Leaf
@@ -84,10 +83,9 @@ def specialize(
     finally:
         side_effects = traced.undo(reach)
     if side_effects:
-        warnings.warn(
+        warn_user(
             f"a jitted function changes {', '.join(side_effects)}, "
-            "which its compiled calls will not do",
-            stacklevel=4,
+            "which its compiled calls will not do"
         )
     guard.ignore(side_effects)
     guard.set_sizes(Sizes(shapes, strides, tracer.assumptions()))
@@ -106,25 +104,20 @@ def specialize(
 
 def _stand_in(tracer: torch_private.Tracer, tensor: Tensor, name: str | None) -> Tensor:
     """With a name, its sizes are symbols. Those of 0 and 1 stay, since PyTorch branches on them."""
-
-    def symbolic(numbers: Sequence[int], suffix: str) -> list[Any]:
-        return [
-            tracer.size(f"{name}_{suffix}{axis}", number) if name and number > 1 else number
-            for axis, number in enumerate(numbers)
-        ]
-
-    shape, strides, step = (
-        symbolic(tensor.shape, "size"),
-        list[Any](tensor.stride()),
-        list[Any]([1, 1]),
-    )
-    order = sorted(
-        range(tensor.ndim), key=lambda axis: (tensor.stride(axis), tensor.shape[axis] != 1)
-    )
-    for axis in order if name else ():
-        if tensor.stride(axis) == step[0]:
-            strides[axis] = step[1]
-            step = [step[0] * tensor.shape[axis], step[1] * shape[axis]]
+    strides = list[Any](tensor.stride())
+    if name is None:
+        return tracer.like(tensor, list(tensor.shape), strides)
+    shape: list[Any] = [
+        tracer.size(f"{name}_size{axis}", size) if size > 1 else size
+        for axis, size in enumerate(tensor.shape)
+    ]
+    order = sorted(range(tensor.ndim), key=lambda axis: (strides[axis], tensor.shape[axis] != 1))
+    # The stride that the next axis has if the tensor is dense, as a number and as a formula.
+    dense, formula = 1, 1
+    for axis in order:
+        if tensor.stride(axis) == dense:
+            strides[axis] = formula
+            dense, formula = dense * tensor.shape[axis], formula * shape[axis]
         elif tensor.stride(axis) > 1 and tensor.shape[axis] > 1:
             strides[axis] = tracer.size(f"{name}_stride{axis}", tensor.stride(axis))
     return tracer.like(tensor, shape, strides)

@@ -1,6 +1,7 @@
 """Runs a function on stand-ins for AOTAutograd, and refuses what a trace would get wrong."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,24 +42,24 @@ class Traced(torch.nn.Module):
     ) -> None:
         super().__init__()
         # In a tuple, a module is not taken for a submodule, whose weights AOTAutograd would lift.
-        self._given = function, call, [id(tensor) for tensor in tensors], search
+        self._given = function, call
+        self._identities, self._search = list(map(id, tensors)), search
         self._logs: list[list[Any]] = []
         self.result: structure.Structure
 
     def forward(self, *stand_ins: Tensor) -> list[Any]:
-        function, (args, kwargs), identities, search = self._given
-        mode = _StandIns(dict(zip(identities, stand_ins, strict=True)))
+        function, (args, kwargs) = self._given
+        mode = _StandIns(dict(zip(self._identities, stand_ins, strict=True)))
         args, kwargs = replaced((tuple(args), dict(kwargs)), mode.replace)
         given = Inputs.of((), args, kwargs)
         torch_private.record_frames(origins.frames_to_record)
         with observed(), mode, torch_private.custom_function_arguments(mode.replace):
             returned = function(*args, **kwargs)
         after = Inputs.of((), args, kwargs)
-        if after.key != given.key or list(map(id, after.tensors.values())) != list(
-            map(id, given.tensors.values())
-        ):
+        same_tensors = map(operator.is_, after.tensors.values(), given.tensors.values())
+        if after.key != given.key or not all(same_tensors):
             raise UnsupportedError("it changes a container among its arguments; return the new one")
-        if kept := [x.path for x in search().places if torch_private.is_stand_in(x.value)]:
+        if kept := [x.path for x in self._search().places if torch_private.is_stand_in(x.value)]:
             raise UnsupportedError(
                 f"it keeps a tensor in {kept[0]}; return it, or write into a buffer with copy_()"
             )
@@ -82,7 +83,7 @@ class Traced(torch.nn.Module):
                 place.container[place.key] = place.value
         for place in resized:
             _shorten(place.container, place.value)
-        for place in self._given[3]().places:
+        for place in self._search().places:
             if torch_private.is_stand_in(place.value) and isinstance(place.container, dict):
                 del place.container[place.key]
         return [place.path for place in (*changed, *resized)]
