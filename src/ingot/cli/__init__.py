@@ -1,4 +1,4 @@
-"""The `ingot` command. Each subcommand has a module of its own."""
+"""The `ingot` command. `application` lists its subcommands."""
 
 from ingot.cli.application import main
 

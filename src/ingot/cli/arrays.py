@@ -1,4 +1,4 @@
-"""Reads and writes `.npz` files."""
+"""Reads and writes `.npz` files, which hold the arrays of one entry point."""
 
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -24,6 +24,14 @@ def _read(file: Path) -> dict[str, Array]:
         raise FormatError(
             f"cannot read {file} as an .npz file ({error}); write it with numpy.savez"
         ) from None
+
+
+def chosen_entry(entries: Sequence[str], name: str | None) -> str:
+    if name is None:
+        name = entries[0] if len(entries) == 1 else "forward"
+    if name not in entries:
+        raise InputError(f"the entry points are {', '.join(entries)}; choose one with --entry")
+    return name
 
 
 def read_inputs(file: Path, names: Sequence[str]) -> list[Array]:

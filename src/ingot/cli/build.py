@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal
@@ -11,27 +11,21 @@ from rich.filesize import decimal
 from ingot import api, toolchain
 from ingot.cli.examples import Shapes
 from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.options import (
+    Dump,
+    Gradients,
+    GradientsOf,
+    KeepFloat32,
+    Precision,
+    Target,
+    read_options,
+)
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.cli.precision import KeepFloat32, Precision
 from ingot.codegen.artifact import Artifact, PortSummary
-from ingot.decompose.public import Decompositions
 from ingot.ir.sizes import LARGEST_SIZE
-from ingot.options import Options
 from ingot.progress import shown_progress
 from ingot.toolchain import packed_file
 from ingot.toolchain.targets import TARGETS
-
-Gradients: TypeAlias = Annotated[
-    bool, typer.Option("--gradients", help="Adds entry points for the gradients.")
-]
-GradientsOf: TypeAlias = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME", help="The same, for only these. May be repeated."),
-]
-Dump: TypeAlias = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Writes each stage of the compiler here.")
-]
-Target: TypeAlias = Annotated[str, typer.Option(help=f"One of {', '.join(TARGETS)}.")]
 
 
 def build(
@@ -96,17 +90,6 @@ def pack(
         artifact = api.pack_file(source, examples, axes, out, embed, options, progress)
     print(f"Packed {out}: {decimal(out.stat().st_size)}")
     print(*(f"  {line}" for line in _entries(artifact)), sep="\n")
-
-
-def read_options(
-    precision: str,
-    keep_float32: list[str] | None,
-    policy: Decompositions,
-    gradients: list[str] | bool,
-    dump: Path | None = None,
-) -> Options:
-    given = {"precision": precision, "keep_float32": keep_float32, "gradients": gradients}
-    return Options.parse({**given, "decompositions": policy, "dump": dump})
 
 
 def _entries(artifact: Artifact) -> Iterator[str]:

@@ -26,3 +26,8 @@ def replaced(file: Path) -> Iterator[BinaryIO]:
                 draft.unlink(missing_ok=True)
     except OSError as error:
         raise IngotError(f"cannot write {file}: {error.strerror or error}") from None
+
+
+def write_text(file: Path, text: str) -> None:
+    with replaced(file) as stream:
+        stream.write(text.encode(errors="backslashreplace"))

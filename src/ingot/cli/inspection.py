@@ -6,25 +6,20 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
-from ingot.cli.arrays import read_inputs
+from ingot.cli.arrays import chosen_entry, read_inputs
 from ingot.cli.examples import Shapes
-from ingot.cli.files import replaced
+from ingot.cli.files import write_text
 from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.options import KeepFloat32, Precision, Threads
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.cli.precision import KeepFloat32, Precision
 from ingot.cli.reports import Json, deliver
-from ingot.errors import IngotError
 from ingot.inspection import public
 from ingot.options import Options
 from ingot.progress import shown_progress
-from ingot.runtime.library import MAX_THREADS
 
 if TYPE_CHECKING:
     from ingot.inspection.subject import Inputs, Subject
 
-Threads: TypeAlias = Annotated[
-    int | None, typer.Option(min=1, max=MAX_THREADS, help="How many threads to use.")
-]
 EntryName: TypeAlias = Annotated[
     str | None, typer.Option("--entry", help="The entry point that --inputs are for.")
 ]
@@ -59,7 +54,7 @@ def explain(
             keep_float32=keep_float32,
         )
     if html:
-        _write(html, report.html())
+        write_text(html, report.html())
     deliver(str(report), report.data(), json)
 
 
@@ -91,8 +86,7 @@ def verify(
     with shown_progress() as progress:
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
-        policy = decompose, keep, experimental
-        subject = subject_of(model, library, dynamic, given, *policy, shapes=shapes)
+        subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, given)
         progress("Comparing")
         from ingot.inspection.verifying import verification
 
@@ -128,13 +122,12 @@ def profile(
     with shown_progress() as progress:
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
-        policy = decompose, keep, experimental
-        subject = subject_of(model, library, dynamic, given, *policy, shapes=shapes)
+        subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, given)
     from ingot.inspection.timing import timed
 
     report = timed(subject, read_sample(subject, inputs, entry) if inputs else {})
     if trace:
-        _write(trace, json_format.dumps(report.trace()))
+        write_text(trace, json_format.dumps(report.trace()))
     deliver(str(report), report.data(), json)
 
 
@@ -142,27 +135,22 @@ def subject_of(
     model: str,
     library: list[Path] | None,
     dynamic: list[str] | None,
+    shapes: list[str] | None,
+    decompose: list[str] | None,
+    keep: list[str] | None,
+    experimental: bool,
     given: dict[str, Any],
-    *policy: Any,
-    shapes: list[str] | None = None,
 ) -> "Subject":
     ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
     from ingot.inspection.subject import Subject
 
-    options = Options.parse({**given, "decompositions": read_policy(*policy)})
+    policy = read_policy(decompose, keep, experimental)
+    options = Options.parse({**given, "decompositions": policy})
     return Subject(source, examples, dynamic_shapes(ranges), options)
 
 
 def read_sample(subject: "Subject", file: Path, entry: str | None) -> "Inputs":
     from ingot.inspection.subject import as_input
 
-    names = list(subject.captured.exports)
-    name = entry or (names[0] if len(names) == 1 else "forward")
-    if name not in names:
-        raise IngotError(f"the entry points are {', '.join(names)}; choose one with --entry")
+    name = chosen_entry(list(subject.captured.exports), entry)
     return {name: list(map(as_input, read_inputs(file, subject.schedules[name].signature.inputs)))}
-
-
-def _write(file: Path, text: str) -> None:
-    with replaced(file) as stream:
-        stream.write(text.encode(errors="backslashreplace"))

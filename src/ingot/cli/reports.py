@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 import typer
 from typer.core import TyperCommand
 
-from ingot.cli.files import replaced
+from ingot.cli.files import write_text
 from ingot.cli.models import is_model
 
 _FLAG, _STANDARD_OUTPUT = "--json", "-"
@@ -32,10 +32,8 @@ class ReportCommand(TyperCommand):
         """What follows the flag may instead be an option, or the subject of the report."""
         if argument.startswith("-"):
             return argument == _STANDARD_OUTPUT
-        may_be_subject = any(x.required or x.name == "action" for x in self.params) or is_model(
-            argument
-        )
-        return argument.lower().endswith(".json") or not may_be_subject
+        needs_subject = any(x.required or x.name == "action" for x in self.params)
+        return argument.lower().endswith(".json") or not (needs_subject or is_model(argument))
 
 
 def deliver(text: str, data: object, destination: str | None) -> None:
@@ -44,6 +42,5 @@ def deliver(text: str, data: object, destination: str | None) -> None:
         if destination == _STANDARD_OUTPUT:
             text = serialized
         else:
-            with replaced(Path(destination)) as stream:
-                stream.write(f"{serialized}\n".encode())
+            write_text(Path(destination), f"{serialized}\n")
     print(text)

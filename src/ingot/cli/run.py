@@ -1,16 +1,15 @@
 """`ingot run`: calls a built model on the arrays of an `.npz` file. It never imports torch."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ingot.cli.arrays import read_inputs, write_arrays
-from ingot.errors import IngotError, InputError
+from ingot.cli.arrays import chosen_entry, read_inputs, write_arrays
+from ingot.cli.options import Threads
+from ingot.errors import IngotError
 from ingot.runtime import load
-from ingot.runtime.library import MAX_THREADS
-from ingot.runtime.model import Entry, entries_of
+from ingot.runtime.model import entries_of
 
 
 def run(
@@ -27,12 +26,11 @@ def run(
     entry: Annotated[
         str | None, typer.Option(help="The entry point, if there are several.")
     ] = None,
-    threads: Annotated[
-        int | None, typer.Option(min=1, max=MAX_THREADS, help="How many threads to use.")
-    ] = None,
+    threads: Threads = None,
 ) -> None:
     """Run a built model on NumPy arrays."""
-    chosen = _choose(entries_of(load(path, runtime=runtime, threads=threads)), entry)
+    entries = entries_of(load(path, runtime=runtime, threads=threads))
+    chosen = entries[chosen_entry(list(entries), entry)]
     signature = chosen.signature
     arrays = read_inputs(inputs, [port.name for port in signature.inputs])
     if out.exists() and out.samefile(inputs):
@@ -43,11 +41,3 @@ def run(
     write_arrays(out, results)
     shown = (f"{name}: {x.dtype}{list(x.shape)}" for name, x in results.items())
     print(f"Wrote {out}: {', '.join(shown) or 'no arrays'}")
-
-
-def _choose(entries: Mapping[str, Entry], name: str | None) -> Entry:
-    if name is None:
-        name = next(iter(entries)) if len(entries) == 1 else "forward"
-    if name not in entries:
-        raise InputError(f"the entry points are {', '.join(entries)}; choose one with --entry")
-    return entries[name]

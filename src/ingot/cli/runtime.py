@@ -11,17 +11,10 @@ import typer
 from rich.filesize import decimal
 
 from ingot import api, toolchain
-from ingot.cli.build import GradientsOf, Target, read_options
 from ingot.cli.examples import Shapes
-from ingot.cli.models import (
-    Dynamic,
-    Libraries,
-    load_libraries,
-    parse_ranges,
-    read_model,
-)
+from ingot.cli.models import Dynamic, Libraries, load_libraries, parse_ranges, read_model
+from ingot.cli.options import GradientsOf, KeepFloat32, Precision, Target, read_options
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.cli.precision import KeepFloat32, Precision
 from ingot.decompose.public import policy_of
 from ingot.ir.dtypes import DType
 from ingot.progress import shown_progress
@@ -50,7 +43,8 @@ def runtime(
     dtype: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="A dtype to add; names and --all get no others. May be repeated."
+            metavar="NAME",
+            help="A dtype to add. Bare names and --all then get only those given. May be repeated.",
         ),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Includes every operator.")] = False,

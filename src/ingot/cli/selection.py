@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias
 import typer
 
 from ingot.cli.examples import Shapes
-from ingot.cli.files import replaced
+from ingot.cli.files import write_text
 from ingot.cli.inspection import EntryName, read_sample, subject_of
 from ingot.cli.models import (
     Dynamic,
@@ -78,9 +78,8 @@ def trace(
     """List the operators, dtypes and classes that sample inputs really use."""
     with shown_progress() as progress:
         progress("Capturing the model")
-        options = {"gradients": gradients}
-        policy = decompose, keep, experimental
-        subject = subject_of(model, library, dynamic, options, *policy, shapes=shapes)
+        asked = {"gradients": gradients}
+        subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, asked)
         from ingot.inspection.reaching import differentiated, reached
         from ingot.inspection.subject import NO_EXAMPLES
         from ingot.selective.usage import usage
@@ -130,6 +129,5 @@ def graph(
 def _deliver(text: str, out: Path | None) -> None:
     if out is None:
         print(text, end="")
-        return
-    with replaced(out) as stream:
-        stream.write(text.encode())
+    else:
+        write_text(out, text)
