@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, exports_objects
 
 import ingot
 from examples import echo, language_model, sparse_linear
@@ -14,6 +14,7 @@ from ingot.ir.plan import Copy
 from ingot.pipeline import Dump, make_plan
 
 
+@exports_objects
 def test_the_echo_streams_blocks_of_any_size(tmp_path):
     module, blocks = echo.Echo(delay=100), ({0: torch.export.Dim("samples", min=1, max=512)},)
     ingot.build(module, (torch.zeros(64),), dynamic_shapes=blocks, out=tmp_path)
@@ -29,6 +30,7 @@ def test_the_echo_streams_blocks_of_any_size(tmp_path):
         model(torch.zeros(101))
 
 
+@exports_objects
 def test_the_packed_layer_is_the_dense_one(tmp_path):
     module, (x,) = sparse_linear.make()
     ingot.build(module, (x,), out=tmp_path)
@@ -37,6 +39,7 @@ def test_the_packed_layer_is_the_dense_one(tmp_path):
     assert (tmp_path / "model.ingot").stat().st_size < 512 * 256
 
 
+@exports_objects
 def test_the_echo_runs_as_a_script():
     printed = subprocess.check_output([sys.executable, Path(echo.__file__)], text=True)
     assert "sample 4800: 0.429" in printed

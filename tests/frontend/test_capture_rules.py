@@ -9,11 +9,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from ingot import IngotError, UnsupportedError
-from ingot.decompose import pytorch
+from ingot.decompose import names, pytorch
 from ingot.decompose.policy import Policy
 from ingot.decompose.registry import Category
-from ingot.frontend import tracing
+from ingot.frontend import complex_rules, tracing
 from ingot.frontend.importer import Importer
+from ingot.frontend.lowerings import LOWERINGS
 from ingot.frontend.symbolic import SizeTable
 from ingot.frontend.tensors import WeightTable
 from ingot.ir.builder import Builder
@@ -89,6 +90,13 @@ def test_pytorch_rules_with_a_dynamic_batch(name):
     others = [(r(size, *x.shape[1:]), *rest) for size in (1, 5)]
     shapes = ({0: N}, *(None for _ in rest))
     assert_matches_eager(function, (x, *rest), dynamic_shapes=shapes, other_inputs=others)
+
+
+def test_each_lowering_names_an_operator():
+    """A table takes any name, so this is what finds a misspelt one."""
+    removed = {"aten.cholesky.default"} if torch.__version__ >= (2, 14) else set()
+    for name in {*LOWERINGS, *complex_rules._FUNCTIONS, *complex_rules._PARTWISE_NAMES} - removed:
+        assert name.startswith("transformers.") or names.canonical(name) == name
 
 
 def test_each_curated_name_has_a_rule():

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import exports_objects
 from torch import nn
 
 import ingot
@@ -77,6 +78,7 @@ def test_a_copy_goes_on_from_the_same_state_by_itself(duplicate, compiled):
     assert threads_of(twin) == 3 and program_of(twin) is program_of(model)
 
 
+@exports_objects
 def test_objects_and_the_seed_travel():
     module, sound = echo.Echo(delay=8), torch.randn(8)
     model = ingot.compile(lambda x: (module(x), torch.rand(4)), (sound,))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from selective import models
+from support import exports_objects
 
 import ingot
 from ingot import api
@@ -151,6 +152,7 @@ def test_a_newer_version_is_refused_by_name(honest, runtime, run, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="libFuzzer comes with clang")
+@exports_objects
 def test_a_seeded_run_of_libfuzzer_is_clean_and_finds_a_planted_fault(tmp_path):
     def fuzz(fuzzer):
         command = [fuzzer, "-runs=30000", "-seed=1", "corpus"]

@@ -11,7 +11,7 @@ from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call
 from ingot.frontend.lowering import DeclinedError, Lowering, OpOverload
 from ingot.frontend.lowerings import complex_parts, fourier
-from ingot.frontend.lowerings.common import table
+from ingot.frontend.lowerings.common import full_name, table
 from ingot.frontend.rule import Rule
 
 _DATA = "self a b input tensors src source values value other weight fill_value s"
@@ -35,14 +35,21 @@ def choices(
     operator: OpOverload, usual: Callable[[OpOverload], Sequence[Lowering | Rule]]
 ) -> Sequence[Lowering | Rule]:
     """What to try for a call with a complex argument or result. Most lowerings know only reals."""
-    if operator in complex_parts.TABLE or operator in fourier.TABLE:
+    if str(operator) in complex_parts.TABLE or str(operator) in fourier.TABLE:
         return usual(operator)
     try:
         rules = [choice for choice in usual(operator) if isinstance(choice, Rule)]
     except DeclinedError:
         rules = []
-    own = [_RULES[operator]] if operator in _RULES else []
+    own = [rule] if (rule := _own_rule(operator)) else []
     return [*sorted(own + rules, key=lambda rule: rule.source != "user"), _decline]
+
+
+@functools.cache
+def _own_rule(operator: OpOverload) -> Rule | None:
+    name = str(operator)
+    function = _partwise(operator) if name in _PARTWISE_NAMES else _FUNCTIONS.get(name)
+    return Rule(function, "ingot", "complex") if function else None
 
 
 def _decline(*_: object, **__: object) -> None:
@@ -230,5 +237,5 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "randn_like": lambda z, dtype, **_: _normal(z.shape, dtype or z.dtype),
 }
 
-_FUNCTIONS = {**table(_FORMULAS), **{x: _partwise(x) for x in table({_PARTWISE: _decline})}}
-_RULES = {operator: Rule(function, "ingot", "complex") for operator, function in _FUNCTIONS.items()}
+_FUNCTIONS = table(_FORMULAS)
+_PARTWISE_NAMES = frozenset(map(full_name, _PARTWISE.split()))

@@ -124,4 +124,5 @@ class RefusedError(Exception):
 
 Lowered: TypeAlias = Value | Complex | Number | Sequence["Lowered"] | DeclinedError | None
 Lowering: TypeAlias = Callable[..., Lowered]
-Table: TypeAlias = Mapping[OpOverload, Lowering]
+Table: TypeAlias = Mapping[str, Lowering]
+"""By an overload's full name, as in `aten.relu.default`."""

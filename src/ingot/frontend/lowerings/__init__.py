@@ -1,7 +1,7 @@
 """The lowerings from ATen operators and `prims` to primitives, a module for each family.
 
-Each module here that has a `TABLE` is found by itself. Operators of other libraries exist only
-once those are imported, so a module lists their lowerings by name, in `FOREIGN`.
+Each module here that has a `TABLE` is found by itself. Tables go by name, since an operator may be
+missing: PyTorch removes some, and those of other libraries exist only once they are imported.
 """
 
 import importlib
@@ -14,10 +14,7 @@ from ingot.frontend.lowerings.common import merge
 _MODULES = [importlib.import_module(x.name) for x in pkgutil.iter_modules(__path__, f"{__name__}.")]
 
 LOWERINGS: Table = MappingProxyType(merge(x.TABLE for x in _MODULES if hasattr(x, "TABLE")))
-_FOREIGN: dict[str, Lowering] = {
-    name: lowering for x in _MODULES for name, lowering in getattr(x, "FOREIGN", {}).items()
-}
 
 
 def lowering_of(operator: OpOverload) -> Lowering | None:
-    return LOWERINGS.get(operator) or _FOREIGN.get(str(operator))
+    return LOWERINGS.get(str(operator))

@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
-import torch
-
-from ingot.frontend.lowering import Context, Lowering, Number, OpOverload, Table
+from ingot.frontend.lowering import Context, Lowering, Number, Table
 from ingot.frontend.lowerings.terms import Term, computing
 from ingot.ir import indexing
 from ingot.ir.builder import Builder
@@ -21,27 +19,25 @@ _Item = TypeVar("_Item")
 def table(rows: Mapping[str, Lowering]) -> Table:
     """Each key lists operators, such as "relu add.Tensor prims::add". ATen's need no namespace."""
     pairs = ((name, lowering) for names, lowering in rows.items() for name in names.split())
-    return _unique((_overload(name), lowering) for name, lowering in pairs)
+    return _unique((full_name(name), lowering) for name, lowering in pairs)
 
 
 def merge(tables: Iterable[Table]) -> Table:
     return _unique(row for rows in tables for row in rows.items())
 
 
-def _unique(rows: Iterable[tuple[OpOverload, Lowering]]) -> Table:
-    merged: dict[OpOverload, Lowering] = {}
+def _unique(rows: Iterable[tuple[str, Lowering]]) -> Table:
+    merged: dict[str, Lowering] = {}
     for operator, lowering in rows:
         assert operator not in merged, f"{operator} has two lowerings"
         merged[operator] = lowering
     return merged
 
 
-def _overload(name: str) -> OpOverload:
+def full_name(name: str) -> str:
     namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    operators = getattr(torch.ops, namespace or "aten")
-    found: OpOverload = getattr(getattr(operators, packet), overload or "default")
-    return found
+    return f"{namespace or 'aten'}.{packet}.{overload or 'default'}"
 
 
 def operand(context: Context, argument: Argument, dtype: DType | None = None) -> Term:

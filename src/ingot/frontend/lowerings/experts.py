@@ -68,5 +68,4 @@ def _grouped_product(
     return finish(context, Term(builder, builder.loop(groups, initial, run)[1]))
 
 
-TABLE = table({"_grouped_mm": _grouped_product})
-FOREIGN = {"transformers.grouped_mm_fallback.default": _grouped_product}
+TABLE = table({"_grouped_mm transformers::grouped_mm_fallback": _grouped_product})

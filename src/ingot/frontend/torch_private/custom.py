@@ -1,8 +1,9 @@
 """Opaque objects, ordered effects, and operators that write to their arguments."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._export import config as export_config
@@ -10,19 +11,27 @@ from torch._inductor import config as inductor_config
 from torch._library import opaque_object
 from torch._library.effects import EffectType
 from torch._library.fake_class_registry import FakeScriptObject
-from torch._opaque_base import OpaqueBase
 from torch._ops import OpOverload
 from torch.export.graph_signature import CustomObjArgument
 
-Opaque = OpaqueBase
+_HAS_NEW_NAMES = hasattr(opaque_object, "register_custom_class")
+"""PyTorch 2.14 renames these, and logs a warning for the old names."""
+
+if TYPE_CHECKING:
+    Opaque = object
+elif _HAS_NEW_NAMES:
+    Opaque = importlib.import_module("torch._custom_class_base").CustomClassBase
+else:
+    Opaque = importlib.import_module("torch._opaque_base").OpaqueBase
 
 
 def register_class(kind: type, constants: Sequence[str]) -> str:
     """Lets operators take its objects, and gives the name that a schema must call it by."""
     module: Any = opaque_object
-    register = getattr(module, "register_custom_class", None) or module.register_opaque_type
+    register = module.register_custom_class if _HAS_NEW_NAMES else module.register_opaque_type
     members = dict.fromkeys(constants, opaque_object.MemberType.USE_REAL)
-    register(kind, typ="reference", members=members, guard_fn=lambda each: [repr(each)])
+    by_reference = "symbolic" if _HAS_NEW_NAMES else "reference"
+    register(kind, typ=by_reference, members=members, guard_fn=lambda each: [repr(each)])
     return opaque_object.get_opaque_type_name(kind)
 
 
