@@ -179,6 +179,11 @@ def test_a_lower_precision_does_not_hide_a_frozen_trace():
     assert not report and "traced it" in report.divergence.cause
 
 
+def test_verify_does_not_pass_what_it_could_not_compare():
+    with pytest.raises(ingot.InputError, match="nothing was compared"):
+        ingot.verify(lambda x, at: x[at], (torch.ones(3), torch.tensor([7])))
+
+
 def test_inputs_may_be_arrays_in_any_order_but_must_hold_numbers():
     backward = np.arange(30, dtype=">f4").reshape(5, 6)[::-1]
     assert ingot.verify(torch.sin, example(), inputs=[(backward,)])

@@ -41,6 +41,12 @@ def through_a_view(y, scale):
     return y
 
 
+def with_slices_assigned(y, scale):
+    y[0] = 2
+    y[1:] = y[2] * 3
+    return y
+
+
 def differentiated(source, *wanted):
     return Interpreted(capture(source, (X,), None, Policy(), differentiated=wanted))
 
@@ -66,6 +72,7 @@ def test_a_gradient_that_would_differ_is_refused(make, text):
         (lambda y, scale: y * Reversal.apply(scale), "parameters"),
         (lambda y, scale: y * scale.detach(), "inputs"),
         (lambda y, scale: y * (scale > 1), "inputs"),
+        (with_slices_assigned, "inputs"),
     ],
 )
 def test_other_gradients_are_eager_s(combine, wanted):

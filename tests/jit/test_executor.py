@@ -305,6 +305,33 @@ def test_a_modules_extra_state_is_saved_and_loaded():
     assert new.steps == 7
 
 
+def test_a_parent_saves_and_loads_a_jitted_child_by_its_own_methods():
+    class Renamed(nn.Linear):
+        _version = 3
+
+        def _load_from_state_dict(self, state, prefix, *rest):
+            state[f"{prefix}bias"] = state.pop(f"{prefix}offset")
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    parent = nn.Sequential(ingot.jit(Renamed(1, 1)))
+    parent.load_state_dict({"0.weight": torch.ones(1, 1), "0.offset": torch.full((1,), 5.0)})
+    saved = parent.state_dict()
+    assert saved["0.bias"] == 5 and saved._metadata["0"]["version"] == 3
+
+
+@torch.no_grad()
+def test_a_hook_for_all_modules_is_guarded():
+    module, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(2, 3)
+    fast = through_jit(module, fallback=True)
+    for _ in range(2):
+        assert_same(fast(x), module(x))
+    hook = nn.modules.module.register_module_forward_hook(lambda _, __, output: output + 1)
+    with hook, pytest.warns(UserWarning, match="a hook is registered for all modules"):
+        assert_same(fast(x), module(x))
+    assert_same(fast(x), module(x))
+    assert [x.hits for x in fast.specializations] == [2]
+
+
 def test_a_method_needs_an_object_with_a_dict():
     class Slotted:
         __slots__ = ()

@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from selective import models
-from support import assert_same
+from support import assert_same, exports_objects
 from sweeps import sampled
 from torch import nn
 from torchgen.selective_build.selector import SelectiveBuilder
@@ -20,6 +20,9 @@ from torchgen.selective_build.selector import SelectiveBuilder
 import ingot
 from benchmarks import workloads
 from examples import echo
+from ingot.decompose.policy import Policy
+from ingot.selective.choosing import Selection
+from ingot.selective.reading import parse_list
 
 ROOT = Path(__file__).parents[2]
 FLOAT32 = ("--all", "--dtype", "float32")
@@ -120,6 +123,12 @@ def test_a_runtime_for_the_bare_names_of_its_roots_runs_a_workload(run, runtime,
     agrees(workloads.WORKLOADS[name], "m.ingot", "runtime", rtol=1e-4, atol=1e-5)
 
 
+def test_a_misspelt_dtype_is_named():
+    listing = parse_list("kernel_metadata: {aten::add: [Float, float16]}", "a list")
+    with pytest.warns(UserWarning, match="no such dtypes: float16; .* Half"):
+        Selection(Policy()).add_list(listing)
+
+
 def test_runtimes_are_small(runtime):
     small = (f"{workloads.__file__}:{name}" for name in workloads.GROUPS["small"])
     assert kilobytes(runtime()) <= 30
@@ -217,6 +226,7 @@ def test_a_precision_is_selected_too(run, runtime):
     assert_same(ingot.load("m.ingot", runtime="runtime")(*inputs), expected)
 
 
+@exports_objects
 def test_custom_operators_and_classes(tmp_path, runtime):
     block, file = torch.randn(40), tmp_path / "echo.ingot"
     ingot.pack(echo.Echo(delay=50), (block,), out=file)

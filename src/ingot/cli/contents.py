@@ -25,7 +25,7 @@ def inspect(
     json: Json = None,
 ) -> None:
     """Print what a .ingot file holds, and how much of it a runtime has."""
-    if runtime is None and (path / CONTENTS).is_file():
+    if runtime is None and (path / CONTENTS).is_file() and not any(path.glob("*.ingot")):
         _inspect_runtime(path, json)
         return
     file, contents = read_file(model_file(path)), Contents.read(runtime) if runtime else None

@@ -41,7 +41,7 @@ class Policy:
             {item: name for name in given for item in _meanings(name)}
             for given in (enable, disable)
         )
-        for both in sorted(enabled.keys() & disabled.keys(), key=str):
+        if both := min(enabled.keys() & disabled.keys(), key=str, default=None):
             first, second = enabled[both], disabled[both]
             how = "" if first == second else f" ({first} is enabled, and {second} is disabled)"
             raise IngotError(f"{both} is both enabled and disabled{how}; leave one of them out")

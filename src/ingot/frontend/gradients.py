@@ -74,6 +74,15 @@ def select(
     }
 
 
+class _DifferentiableCopies(torch.overrides.TorchFunctionMode):
+    """A functional graph spells an assignment to a slice with `copy`, which has no derivative."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.copy.default:
+            return torch.empty_like(args[0]).copy_(args[1])
+        return func(*args, **kwargs or {})
+
+
 def import_product(
     name: str,
     exported: Exported,
@@ -118,7 +127,7 @@ def import_product(
     def product(*stand_ins: torch.Tensor) -> Sequence[torch.Tensor]:
         given = dict(zip(operands, stand_ins, strict=False))
         given.update({value: given[value].detach().requires_grad_() for value in wanted})
-        with torch.enable_grad():
+        with torch.enable_grad(), _DifferentiableCopies():
             computed = program.graph_module(
                 *(given.get(x, x) if tracing.is_operand(x) else x for x in entry.arguments)
             )

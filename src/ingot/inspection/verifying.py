@@ -24,6 +24,7 @@ from ingot.runtime.model import entries_of
 _COMPILED_IS_OFF = "the compiled model is wrong"
 _TRACE_IS_OFF = "eager differs from its own trace"
 _LOSES_TOO_MUCH = "the precision loses too much; keep the layers that lose most in float32"
+_BOTH_REFUSE = "both refuse them"
 _ROUNDED_LIMITS = {"bfloat16": 0.05, "int8": 0.15}
 _FROZEN = (
     "the model does something else on these inputs than when PyTorch traced it, as with a branch "
@@ -44,6 +45,8 @@ def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) ->
         problems = [x.problem for x in found if x.problem]
         if problems and divergence is None:
             divergence = _divergence(subject, name, inputs, problems, out)
+    if all(x.note.startswith(_BOTH_REFUSE) for x in comparisons):
+        raise InputError(f"nothing was compared, as {comparisons[0].note}; give valid inputs")
     first = {name: inputs for name, _, inputs in reversed(trials)}
     losses = (
         x for name in first for x in layer_losses(subject.captured.exports[name], first[name])
@@ -97,7 +100,7 @@ def _compare(
     except InputError as error:
         failures["the compiled model"] = first_line(error)
     if len(failures) == 2:
-        yield replace(row, note=f"both refuse them: {failures['the compiled model']}")
+        yield replace(row, note=f"{_BOTH_REFUSE}: {failures['the compiled model']}")
     elif failures:
         yield replace(row, problem="only {} refuses them: {}".format(*failures.popitem()))
     else:

@@ -68,6 +68,8 @@ class Executor:
     def _search(self, given: Inputs, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if torch_private.is_transforming(given.tensors.values()):
             return self._source(*args, **kwargs)
+        if any(torch_private.GLOBAL_HOOKS.values()):  # They would fire on a trace's own modules.
+            return self._eagerly("a hook is registered for all modules", args, kwargs)
         tried, reasons = list(self.specializations), []
         for specialization in tried:
             outcome = specialization._guard.failure(given)

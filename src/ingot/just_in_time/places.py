@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ingot.frontend import torch_private
 from ingot.just_in_time.inputs import PLAIN
 from ingot.just_in_time.profiling import Profile, is_library_file
 
@@ -94,6 +95,7 @@ def _same_plain_value(left: object, right: object) -> bool:
 def reach(roots: Mapping[str, object], profile: Profile) -> Reach:
     search = _Search(profile)
     search.pending += roots.items()
+    search.pending += (x for x in torch_private.GLOBAL_HOOKS.items() if x[0] in profile.names)
     for namespace, names in profile.namespaces.values():
         search.add(namespace, sorted(names & namespace.keys()), "{}")
     while search.pending:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from torch import nn
 
 from ingot.errors import IngotError
+from ingot.frontend import torch_private
 from ingot.just_in_time.executor import Executor
 from ingot.just_in_time.specialization import Specialization
 from ingot.options import JitOptions
@@ -16,8 +17,7 @@ from ingot.options import JitOptions
 
 def wrap(source: Callable[..., Any], kinds: Sequence[str], options: JitOptions) -> Any:
     if isinstance(source, nn.Module):
-        has_extra_state = type(source).get_extra_state is not nn.Module.get_extra_state
-        return (_WithExtraState if has_extra_state else JitModule)(source, kinds, options)
+        return JitModule(source, kinds, options)
     return JitFunction(source, kinds, options)
 
 
@@ -90,6 +90,7 @@ class JitModule(_Jitted, nn.Module):
     def __init__(self, source: nn.Module, kinds: Sequence[str], options: JitOptions) -> None:
         tables = {name: vars(source)[name] for name in vars(nn.Module()) if name != "training"}
         vars(self).update(tables)
+        vars(self).update((name, getattr(source, name)) for name in torch_private.STATE_METHODS)
         super().__init__(source, kinds, options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,13 +108,3 @@ class JitModule(_Jitted, nn.Module):
 
     def __repr__(self) -> str:
         return f"ingot.jit({self.jitted_source!r})"
-
-
-class _WithExtraState(JitModule):
-    """PyTorch saves and loads extra state only for a class that overrides these."""
-
-    def get_extra_state(self) -> Any:
-        return self.jitted_source.get_extra_state()
-
-    def set_extra_state(self, state: Any) -> None:
-        self.jitted_source.set_extra_state(state)

@@ -1,13 +1,12 @@
 """Works out what a runtime must offer, from lists of operators and from packed models."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 
 from ingot.codegen.artifact import Part
 from ingot.decompose.policy import Policy
-from ingot.errors import IngotError
+from ingot.errors import IngotError, warn_user
 from ingot.frontend.lowering import OpOverload
 from ingot.frontend.lowerings import LOWERINGS
 from ingot.ir.dtypes import DType
@@ -86,6 +85,11 @@ class Selection:
 
     def add_list(self, listing: OperatorList, gradients: bool = False) -> None:
         self.listing |= listing
+        if unknown := frozenset().union(*listing.kernel_metadata.values()) - _NAMED.keys():
+            warn_user(
+                f"left out, since Ingot has no such dtypes: {', '.join(sorted(unknown))}; "
+                f"a list calls them {', '.join(_NAMED)}"
+            )
         every = ALWAYS | _dtypes(listing, None)
         if listing.include_all_operators:
             every |= emitted(Reader(), LOWERINGS.values()).dtypes  # What they compute in.
@@ -100,10 +104,9 @@ class Selection:
             for operator in needs.custom:
                 self._add(found := list(_for_custom(operator)), name)
                 if not found and not any(name in users for users in self.offers.values()):
-                    warnings.warn(
+                    warn_user(
                         f"{name} is an expression with an integer argument, which is compiled in; "
-                        "name a model that calls it",
-                        stacklevel=2,
+                        "name a model that calls it"
                     )
         if operators or listing.include_all_operators:
             base = dependencies.base()
@@ -115,9 +118,7 @@ class Selection:
             if name in CLASSES:
                 self._add([CustomClass(CLASSES[name]._kind.export())], name)
             else:
-                warnings.warn(
-                    f"no --library defines the class {name}; it is left out", stacklevel=2
-                )
+                warn_user(f"no --library defines the class {name}; it is left out")
 
     def generate(self) -> tuple[RuntimeSource, Blame]:
         made, parts = generate_runtime(self.offers, self.compiled), dict[Part, frozenset[str]]()

@@ -6,6 +6,7 @@ from ingot.frontend.capture import Capture
 from ingot.ir.custom import Instance
 from ingot.ir.dtypes import DType
 from ingot.selective.operator_list import OperatorList, Use, united
+from ingot.toolchain.size_report import BASE
 
 SCALAR_TYPES = {
     **{DType.bool: "Bool", DType.uint8: "Byte", DType.int8: "Char", DType.int16: "Short"},
@@ -43,7 +44,7 @@ def usage(
     # Reading a number from a tensor, and computing with it, is no operator's doing.
     unlisted = used.keys() - {str(decision.operator) for decision in captured.decisions}
     if others := frozenset().union(*map(used.__getitem__, unlisted)).difference(*dtypes.values()):
-        dtypes["__BASE__"] = others
+        dtypes[BASE] = others
     state = (weight for entry in entries for weight in entry.signature.state)
     return OperatorList(
         debug_info=needs,

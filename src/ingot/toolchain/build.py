@@ -121,7 +121,9 @@ def build_runtime(
     recipe = Recipe(name, sources, compiler, ships=True)
     summary = [f"The runtime '{name}', made by Ingot. It runs .ingot files; see {OPERATOR_LIST}."]
     files = project_files(name, summary, sources, compiler)
-    files |= {OPERATOR_LIST: operators, CONTENTS: Contents(name, frozenset(generated.parts)).text()}
+    most_state_bytes = 1 << (32 if compiler.target.is_hosted else 30)  # As in offers.h.
+    contents = Contents(name, frozenset(generated.parts), most_state_bytes=most_state_bytes)
+    files |= {OPERATOR_LIST: operators, CONTENTS: contents.text()}
     with _reporting_os_errors(f"build in {out}"), _built(recipe, out, files, blame, progress):
         pass
 

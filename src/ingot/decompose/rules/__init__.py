@@ -18,4 +18,4 @@ RULES = Registry(item for group in _GROUPS for item in group.items())
 CURATED: Mapping[str, str] = {
     f"aten.{name}": group.name for group in _GROUPS for name in group.curated
 }
-"""The category of each trusted operator, by its name without an overload."""
+"""The category of each trusted operator, by the name of its packet or its overload."""

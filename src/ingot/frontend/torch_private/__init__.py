@@ -21,6 +21,7 @@ from ingot.frontend.torch_private.custom import (
     schema_of,
     unknown_integer,
 )
+from ingot.frontend.torch_private.modules import GLOBAL_HOOKS, STATE_METHODS
 from ingot.frontend.torch_private.operators import (
     Parameter,
     as_aten,
@@ -90,9 +91,11 @@ from ingot.frontend.torch_private.tracers import (
 )
 
 __all__ = [
+    "GLOBAL_HOOKS",
     "NATIVE_LIBRARY",
     "RECURRENT",
     "SETTINGS",
+    "STATE_METHODS",
     "SYMBOLIC_MATH",
     "DimRequest",
     "OpOverload",

@@ -1,10 +1,10 @@
 """What a list of operators may need of a runtime, derived from the lowerings and rules."""
 
 import contextlib
-import warnings
 
 from ingot import pipeline
 from ingot.decompose.policy import Policy
+from ingot.errors import warn_user
 from ingot.frontend import arithmetic, control_flow, torch_private
 from ingot.frontend.importer import Importer
 from ingot.selective.dependencies.graph import DependencyGraph
@@ -36,9 +36,8 @@ def closure(listing: OperatorList, policy: Policy, gradients: bool = False) -> d
         found = {name: graph.needs(operators, gradients) for name, operators in named.items()}
     graph.warn_of_unsupported(named)
     if unknown := ", ".join(k for k, x in found.items() if x.primitives >= EVERYTHING.primitives):
-        warnings.warn(
+        warn_user(
             f"it cannot be derived what these call, so they get every primitive: {unknown}; "
-            "leave them out, or give a rule of your own `emits`",
-            stacklevel=2,
+            "leave them out, or give a rule of your own `emits`"
         )
     return found

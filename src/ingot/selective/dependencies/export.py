@@ -18,6 +18,7 @@ from ingot.selective.dependencies.mentions import Reader
 from ingot.selective.dependencies.primitives import emitted
 from ingot.selective.operator_list import Use
 from ingot.selective.usage import listed_name
+from ingot.toolchain.size_report import BASE
 
 
 def graph_text(typed: Sequence[str], policy: Policy, gradients: bool) -> str:
@@ -43,7 +44,7 @@ def graph_text(typed: Sequence[str], policy: Policy, gradients: bool) -> str:
             depends[name.partition(".")[0]] |= forms
     training |= Edges(emitted(Reader(), [training_entries]))
     rows = [
-        ("__BASE__", _targets(graph, Edges(base()))),
+        (BASE, _targets(graph, Edges(base()))),
         ("__ROOT__", _targets(graph, training)),
         *sorted(depends.items()),
     ]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ingot.decompose.policy import Policy
+from ingot.errors import warn_user
 from ingot.frontend import complex_rules, torch_private
 from ingot.frontend.arguments import Call
 from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
@@ -58,7 +59,7 @@ class DependencyGraph:
             if any(map(torch_private.returns_tensors, operators))
             and not any(map(self.is_supported, operators))
         ):
-            warnings.warn(f"left out, since Ingot cannot compile them: {skipped}", stacklevel=3)
+            warn_user(f"left out, since Ingot cannot compile them: {skipped}")
 
     def needs(self, operators: Sequence[OpOverload], gradients: bool) -> Needs:
         start = Edges(operators=frozenset(operators))
