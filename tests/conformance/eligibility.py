@@ -11,6 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .samples import export_arguments
+from .unspecified import has_unspecified_elements
 
 RANDOM = "it draws random numbers"
 SPARSE = "it takes or gives a sparse tensor"
@@ -50,7 +51,7 @@ def run_eagerly(sample):
 
 def uncounted(info, expected):
     """Why a sample that can be run and compared is nonetheless not eligible, if it is not."""
-    if info.has_nondeterministic_output:
+    if has_unspecified_elements(info):
         return UNSPECIFIED
     values = (*expected.results, *expected.inputs)
     is_complex = any(

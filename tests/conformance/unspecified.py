@@ -55,7 +55,12 @@ _BY_NAME = {
 }
 
 
+def has_unspecified_elements(info):
+    """The OpInfos of PyTorch 2.11 do not say."""
+    return getattr(info, "has_nondeterministic_output", "empty" in info.name)
+
+
 def determined(info, sample, results):
     """The results, or where those are not fully specified, what is specified of them."""
-    reduce = _metadata if info.has_nondeterministic_output else _BY_NAME.get(info.name)
+    reduce = _metadata if has_unspecified_elements(info) else _BY_NAME.get(info.name)
     return reduce(*sample.arguments(sample.tensors), results) if reduce else results

@@ -6,6 +6,8 @@ from ingot.frontend.lowering import OpOverload
 
 def functional_forms(operator: OpOverload) -> list[OpOverload]:
     """`add.Tensor` for `add_.Tensor` and `add.out`; both `view_copy` and `view` for the first."""
+    if operator.namespace == "aten" and torch_private.takes_names(operator):
+        return []
     packet = operator.overloadpacket.__name__
     forms = [operator]
     if operator.namespace == "aten" and torch_private.mutates(operator):

@@ -44,6 +44,7 @@ from ingot.frontend.torch_private.operators import (
     returns_tensors,
     returns_view,
     schema,
+    takes_names,
     type_name,
 )
 from ingot.frontend.torch_private.overrides import (
@@ -161,6 +162,7 @@ __all__ = [
     "schema_of",
     "size_range",
     "symbols_in",
+    "takes_names",
     "tensor_guard",
     "traced_interface",
     "type_name",

@@ -103,8 +103,13 @@ def schema(operator: OpOverload) -> str:
 
 
 def is_functional(operator: OpOverload) -> bool:
-    """Whether a functional graph can hold it. It cannot hold named tensors."""
-    return not mutates(operator) and "name" not in operator._overloadname.lower()
+    """Whether a functional graph can hold it."""
+    return not mutates(operator) and not takes_names(operator)
+
+
+def takes_names(operator: OpOverload) -> bool:
+    """Whether it is for tensors with named axes, which PyTorch 2.11 still has."""
+    return "name" in operator._overloadname.lower()
 
 
 def operator_name(operator: object) -> str | None:

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from operator import floordiv
 from typing import Any
 
 import torch
+from torch import _meta_registrations
 from torch._decomp import decomposition_table
 from torch._export.utils import (
     _check_valid_to_preserve,
@@ -57,6 +59,10 @@ def without_faulty_rules() -> Iterator[None]:
     """PyTorch's tracers would open these before Ingot sees them, by rules that are wrong."""
     autograd = torch._C.DispatchKey.Autograd
     with contextlib.ExitStack() as undo:
+        # That of PyTorch 2.11 would fix whether a pooled size is odd or even.
+        if division := vars(_meta_registrations).get("div_rtn"):
+            undo.callback(vars(_meta_registrations).update, div_rtn=division)
+            vars(_meta_registrations).update(div_rtn=floordiv)
         for operator in (
             aten.multilabel_margin_loss_forward.default,
             aten.multi_margin_loss.default,
