@@ -157,7 +157,8 @@ def _explain(error: Exception, ports: Sequence[str]) -> IngotError:
     for symptom, meaning in _LIMITS.items():
         if symptom in text:
             return UnsupportedError(meaning)
-    text = re.sub(rf"(?:\w+\[')?{INPUTS}(?:'\])?\[(\d+)\]", lambda m: ports[int(m[1])], text)
+    spellings = rf"(?:\w+\[')?{INPUTS}(?:'\])?|(?<=dimension )inputs"
+    text = re.sub(rf"(?:{spellings})\[(\d+)\]", lambda m: ports[int(m[1])], text)
     heading, *details = text.splitlines()
     if heading.startswith(("Constraints violated", "Found the following conflicts")):
         causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))

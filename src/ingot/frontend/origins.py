@@ -9,6 +9,7 @@ from traceback import FrameSummary
 import torch
 from torch.fx import Node
 
+from ingot.frontend import torch_private
 from ingot.frontend.lowering import OpOverload
 from ingot.ir.graph import Origin
 
@@ -20,7 +21,8 @@ _LIBRARY_FOLDERS = tuple(
     f"{PurePath(file).parent}/"
     for file in (torch.__file__, functools.__file__, PurePath(__file__).parent)
 )
-_AUTOGRAD_FUNCTION = str(PurePath("torch", "autograd", "function.py"))
+_IN_FUNCTION = FrameSummary(__file__, 1, "an_autograd_function", line="")
+"""A mark among the frames of a node."""
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
 _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
 
@@ -55,14 +57,13 @@ def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
 
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
     """The model's own line, after what `is_in_autograd_function` looks for."""
-    applying = [frame for frame in frames if frame.filename.endswith(_AUTOGRAD_FUNCTION)]
     # A model made of PyTorch's layers alone has no line but theirs.
     lines = user_frames(frames) or [frame for frame in frames if frame.name == "forward"]
-    return [*applying[-1:], *lines[-1:]]
+    return [*[_IN_FUNCTION] * torch_private.is_in_custom_function(), *lines[-1:]]
 
 
 def is_in_autograd_function(node: Node) -> bool:
-    return f'{_AUTOGRAD_FUNCTION}", line' in (node.meta.get("stack_trace") or "")
+    return f"in {_IN_FUNCTION.name}" in (node.meta.get("stack_trace") or "")
 
 
 @functools.lru_cache(maxsize=1 << 12)

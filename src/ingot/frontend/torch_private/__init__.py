@@ -6,6 +6,7 @@ from ingot.frontend.torch_private.autograd import (
     aot_compile,
     boxed,
     custom_function_arguments,
+    is_in_custom_function,
     run_formula,
     traced_interface,
 )
@@ -128,6 +129,7 @@ __all__ = [
     "is_dispatched",
     "is_functional",
     "is_functionalizing",
+    "is_in_custom_function",
     "is_native",
     "is_ordinary",
     "is_packet",

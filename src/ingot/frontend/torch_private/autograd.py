@@ -92,14 +92,19 @@ def traced_interface() -> tuple[list[int], bool]:
     return mutated, not (mutated or wrapped or subclasses)
 
 
+def is_in_custom_function() -> bool:
+    """An `autograd.Function` turns forward mode off while it runs. It may leave no frame."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 @contextlib.contextmanager
 def custom_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
     """Changes what this thread passes to an `autograd.Function`, which no mode gets to see."""
     original, thread = vars(torch.autograd.Function)["apply"], threading.get_ident()
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-        return original.__func__(
-            kind, *(change(args) if threading.get_ident() == thread else args), **kwargs
+        return original.__get__(None, kind)(
+            *(change(args) if threading.get_ident() == thread else args), **kwargs
         )
 
     setattr(torch.autograd.Function, "apply", classmethod(apply))  # noqa: B010
