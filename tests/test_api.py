@@ -100,6 +100,11 @@ def test_a_build_loads_without_torch_and_the_dump_has_each_stage(tmp_path):
             {"thread": 2},
             r"did you mean 'threads'.*dump, gradients, keep_float32, precision, threads",
         ),
+        ({"dynamic_axes": {}}, "did you mean 'dynamic_shapes'"),
+        ({"example_input": ()}, "did you mean 'example_inputs'"),
+        ({"target": "wasm32"}, "only ingot.build"),
+        ({"dump": "~/dump"}, "home folder in full"),
+        ({"dynamic_shapes": {0: torch.export.Dim.AUTO}}, "put the axes under one"),
         ({"threads": 0}, "from 1 to"),
         ({"threads": True}, "from 1 to"),
         ({"precision": "float8"}, "float32"),
@@ -109,6 +114,20 @@ def test_a_build_loads_without_torch_and_the_dump_has_each_stage(tmp_path):
 def test_wrong_options(options, text):
     with pytest.raises(ingot.IngotError, match=text):
         ingot.compile(torch.neg, torch.ones(1), **options)
+
+
+def test_a_compiled_model_is_neither_a_source_nor_a_path():
+    model = ingot.Model.__new__(ingot.Model)
+    with pytest.raises(ingot.IngotError, match="compiled already"):
+        ingot.compile(model, torch.ones(1))
+    with pytest.raises(ingot.IngotError, match="give a path"):
+        ingot.load(None)
+
+
+def test_an_axis_that_is_tied_to_a_static_one_gets_a_remedy():
+    shapes = ({0: torch.export.Dim.DYNAMIC}, None)
+    with pytest.raises(ingot.IngotError, match="dynamic there too"):
+        ingot.compile(torch.dot, (torch.ones(3), torch.ones(3)), dynamic_shapes=shapes)
 
 
 def test_a_request_is_checked_before_the_model_is_run(tmp_path):

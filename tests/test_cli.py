@@ -1,5 +1,6 @@
 """The `ingot` command: what it builds and runs, and how it fails."""
 
+import json
 import subprocess
 import sys
 
@@ -28,6 +29,10 @@ def lonely():
 
 def interrupted():
     raise KeyboardInterrupt
+
+def talkative():
+    print("loading")
+    return [lambda x: print("calling") or -x, torch.ones(1)]
 """
 X, FILE = np.arange(12, dtype=np.float32).reshape(4, 3), np.ones(3, np.float32)
 
@@ -88,6 +93,25 @@ def test_entry_points(tmp_path, monkeypatch):
         assert (result["output"] == -X).all()
 
 
+@pytest.mark.parametrize("command", ["run out ordered.npz -o", "cache --json"])
+def test_an_output_replaces_an_earlier_one_but_no_model(command, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder)
+    torch.save(torch.ones(1), tmp_path / "model.pt")
+    (tmp_path / "model.py").write_text(MODEL)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    *words, flag = command.split()
+    flag = flag.replace("-o", "--out")
+    assert [execute([*words, f"{flag}={file}"]) for file in before] == [1, 1]
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    assert [execute([*words, f"{flag}={tmp_path}/result"]) for _ in range(2)] == [0, 0]
+
+
+def test_what_a_model_prints_stays_out_of_a_report(folder, capsys):
+    assert execute(["explain", f"{folder}/cli_model.py:talkative", "--json"]) == 0
+    out, error = capsys.readouterr()
+    assert json.loads(out)["operators"] and {"loading", "calling"} <= set(error.split())
+
+
 def test_version(capsys):
     assert execute(["--version"]) == 0
     assert capsys.readouterr().out.startswith("ingot 0.")
@@ -103,6 +127,17 @@ def test_version(capsys):
         ("build m.pt2 -o new --dynamic x:0", 2, "INPUT:AXIS=MIN..MAX"),
         ("build m.pt2 -o new --dynamic x:0=5..2", 2, "MIN below"),
         ("build cli_model.py -o new", 2, "name a function"),
+        ("build m.pt2 -o new --target arm", 2, "aarch64-linux"),
+        ("runtime -o new --name 1a", 2, "starting with a letter"),
+        ("build m.pt2 --out=", 2, "path of a folder"),
+        ("build m.pt2 --out=~/new", 2, "home folder in full"),
+        ("verify m.pt2 --input ordered.npz", 2, "--inputs"),
+        ("build out -o new", 1, "compiled already"),
+        ("build . -o new", 1, "name the model's file"),
+        ("build ordered.npz -o new", 1, "arrays, not a model"),
+        ("build cli_model:make -o new", 1, "file.py:function"),
+        ("run junk ordered.npz -o new", 1, "first compile it"),
+        ("run out/libmodel.so ordered.npz -o new", 1, "load the folder"),
         ("build m.pt2 -o new", 1, "cannot read m.pt2"),
         ("build junk -o new", 1, ".pt2 file"),
         ("build none.py:make -o new", 1, "cannot read none.py"),

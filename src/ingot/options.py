@@ -15,6 +15,11 @@ from ingot.ir.program import Precision, Program
 from ingot.runtime.library import MAX_THREADS
 
 PRECISIONS = ("float32", "bfloat16", "int8")
+_ARGUMENTS = {
+    **dict.fromkeys(("dynamic_shapes", "dynamic_axes", "dynamic"), "dynamic_shapes"),
+    **dict.fromkeys(("example_inputs", "inputs", "args", "kwargs"), "example_inputs"),
+}
+"""Misspelt, or named as in other tools, an argument arrives among the options."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +39,15 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         known = sorted(field.name for field in dataclasses.fields(cls))
+        meanings = {name: name for name in known} | (_ARGUMENTS if cls is Options else {})
         for name in given:
             if name not in known:
-                close = "".join(
-                    f" (did you mean '{x}'?)" for x in difflib.get_close_matches(name, known, 1)
-                )
+                close = difflib.get_close_matches(name, meanings, 1)
+                hint = f" (did you mean '{meanings[close[0]]}'?)" if close else ""
+                if name == "target":
+                    hint = " (only ingot.build takes it)"
                 raise IngotError(
-                    f"unknown option '{name}'{close}; the options are {', '.join(known)}"
+                    f"unknown option '{name}'{hint}; the options are {', '.join(known)}"
                 )
         options = cls(**given)
         threads, dump = options.threads, given.get("dump")
@@ -113,4 +120,6 @@ def _differentiated(given: object) -> tuple[str, ...]:
 def as_path(path: object, name: str, kind: str = "folder") -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise IngotError(f"{name} is {path!r}; give the path of a {kind}")
+    if Path(path).parts[:1] == ("~",):  # A folder of that name is dangerous to remove.
+        raise IngotError(f"{name} is {os.fspath(path)!r}; write the home folder in full, not as ~")
     return Path(path)

@@ -94,6 +94,7 @@ OTHER_FILES = {
     "checkpoint": lambda path: path.write_bytes(pickle.dumps(Trap())),
     "safetensors": lambda path: safetensors.torch.save_file(WEIGHTS, path),
     "ONNX": lambda path: path.write_bytes(b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0:\x00"),
+    "git lfs pull": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
     "write hf:": lambda path: (path.mkdir(), (path / "config.json").touch()),
 }
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ingot.cli.files import replaced
+from ingot.cli.files import is_plain_text, replaced
 from ingot.errors import FormatError, InputError
+from ingot.frontend.file_kinds import holds_arrays
 from ingot.ir.dtypes import Array
 
 
@@ -48,9 +49,13 @@ def read_inputs(file: Path, names: Sequence[str]) -> list[Array]:
     return [arrays[key] for key in keys]
 
 
+def _may_replace(file: Path) -> bool:
+    return file.suffix == ".npz" or holds_arrays(file) or is_plain_text(file)
+
+
 def write_arrays(file: Path, arrays: Mapping[str, Array]) -> None:
     """`numpy.savez` would not do: it reserves some names."""
-    with replaced(file) as stream, zipfile.ZipFile(stream, "w") as archive:
+    with replaced(file, _may_replace) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array)

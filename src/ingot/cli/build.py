@@ -16,8 +16,10 @@ from ingot.cli.options import (
     Gradients,
     GradientsOf,
     KeepFloat32,
+    Name,
     Precision,
     Target,
+    folder,
     read_options,
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
@@ -30,8 +32,10 @@ from ingot.toolchain.targets import TARGETS
 
 def build(
     model: Model,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The build folder.")],
-    name: Annotated[str, typer.Option(help="Names the files and the C symbols.")] = "model",
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="DIR", parser=folder, help="The build folder.")
+    ],
+    name: Name = "model",
     target: Target = "native",
     precision: Precision = "float32",
     keep_float32: KeepFloat32 = None,

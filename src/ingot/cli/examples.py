@@ -42,6 +42,8 @@ def bad_input(problem: str) -> typer.BadParameter:
 
 
 def _parsed(option: str) -> Example:
+    if option.endswith(".npz"):
+        raise bad_input("it takes a shape; verify, profile and ops trace take arrays with --inputs")
     if not (parts := _OPTION.fullmatch(option)):
         raise bad_input(f"{option!r} is not [NAME=]SHAPE[:DTYPE], as in input_ids=1x16:int64")
     shape, dtype = tuple(map(int, re.findall(r"\d+", parts[2]))), parts[3] or "float32"

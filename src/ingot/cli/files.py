@@ -1,8 +1,9 @@
 """Writes the files that commands make."""
 
+import codecs
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,9 +11,17 @@ from ingot.errors import IngotError
 
 
 @contextlib.contextmanager
-def replaced(file: Path) -> Iterator[BinaryIO]:
-    """A stream that becomes `file`. A failure leaves an earlier one intact."""
+def replaced(file: Path, is_alike: Callable[[Path], bool]) -> Iterator[BinaryIO]:
+    """A stream that becomes `file`. A failure leaves an earlier one intact.
+
+    A slip among the arguments must not cost a model, so the earlier one has to be alike.
+    """
     try:
+        if file.is_file() and not is_alike(file):
+            raise IngotError(
+                f"{file} is another kind of file, and would be overwritten; "
+                "move it, or name another"
+            )
         is_plain = file.is_file() or not file.exists()
         final = file.resolve() if is_plain else file
         draft = final.with_name(f".{final.name}.{os.getpid()}") if is_plain else file
@@ -28,6 +37,14 @@ def replaced(file: Path) -> Iterator[BinaryIO]:
         raise IngotError(f"cannot write {file}: {error.strerror or error}") from None
 
 
+def is_plain_text(file: Path) -> bool:
+    """Python is not, since it may be the model."""
+    with file.open("rb") as stream:
+        head = stream.read(4096)
+    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return file.suffix != ".py" and (is_wide or b"\0" not in head)
+
+
 def write_text(file: Path, text: str) -> None:
-    with replaced(file) as stream:
+    with replaced(file, is_plain_text) as stream:
         stream.write(text.encode(errors="backslashreplace"))

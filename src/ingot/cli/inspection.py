@@ -10,12 +10,11 @@ from ingot.cli.arrays import chosen_entry, read_inputs
 from ingot.cli.examples import Shapes
 from ingot.cli.files import write_text
 from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
-from ingot.cli.options import KeepFloat32, Precision, Threads
+from ingot.cli.options import KeepFloat32, Precision, Threads, folder
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.cli.reports import Json, deliver
+from ingot.cli.reports import Json, deliver, preparing_report
 from ingot.inspection import public
 from ingot.options import Options
-from ingot.progress import shown_progress
 
 if TYPE_CHECKING:
     from ingot.inspection.subject import Inputs, Subject
@@ -42,7 +41,7 @@ def explain(
 ) -> None:
     """Show what the compiler makes of a model, without running a C compiler."""
     ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
-    with shown_progress() as progress:
+    with preparing_report() as progress:
         progress("Compiling")
         policy = read_policy(decompose, keep, experimental)
         report = public.explain(
@@ -68,7 +67,11 @@ def verify(
     out: Annotated[
         Path | None,
         typer.Option(
-            "--out", "-o", metavar="DIR", help="Where a script that reproduces a mismatch goes."
+            "--out",
+            "-o",
+            metavar="DIR",
+            parser=folder,
+            help="Where a script that reproduces a mismatch goes.",
         ),
     ] = None,
     threads: Threads = None,
@@ -83,7 +86,7 @@ def verify(
     json: Json = None,
 ) -> None:
     """Compare the compiled model with eager PyTorch, and find the kernel to blame."""
-    with shown_progress() as progress:
+    with preparing_report() as progress:
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
         subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, given)
@@ -119,7 +122,7 @@ def profile(
     json: Json = None,
 ) -> None:
     """Time each kernel of a model."""
-    with shown_progress() as progress:
+    with preparing_report() as progress:
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
         subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, given)

@@ -104,9 +104,9 @@ def _call_maker(file: Path, name: str) -> tuple[Any, Any]:
         if not callable(maker):
             raise IngotError(f"{file} has no function '{name}'")
         made = maker()
-    if not isinstance(made, tuple) or len(made) != 2:
+    if not isinstance(made, tuple | list) or len(made) != 2:
         raise IngotError(f"{file}:{name} must return a module and its example inputs, as a pair")
-    return made
+    return made[0], made[1]
 
 
 def _imported(file: Path) -> ModuleType:
@@ -135,7 +135,8 @@ def _imported(file: Path) -> ModuleType:
 @contextlib.contextmanager
 def _running(file: Path) -> Iterator[None]:
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the report.
+            yield
     except IngotError:
         raise
     except (Exception, SystemExit) as error:

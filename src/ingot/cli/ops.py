@@ -17,10 +17,9 @@ from ingot.cli.models import (
     read_model,
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.cli.reports import Json, ReportCommand, deliver
+from ingot.cli.reports import Json, ReportCommand, deliver, preparing_report
 from ingot.cli.selection import graph, list_operators, merge, trace
 from ingot.decompose.public import policy_of
-from ingot.progress import shown_progress
 from ingot.reports.coverage import Coverage
 
 ops = typer.Typer(help="Look at operators, and how they are supported.")
@@ -79,7 +78,7 @@ def coverage(
     old = Coverage.read(against) if against else None
     load_libraries(library)
     source, examples = (None, None) if model is None else read_model(model, None, shapes)
-    with shown_progress() as progress:
+    with preparing_report() as progress:
         progress("Trying operators")
         from ingot.decompose.coverage import core_coverage, model_coverage
 

@@ -1,24 +1,54 @@
 """The flags for the options of a compilation, which several commands have."""
 
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
 import typer
 
 from ingot.decompose.public import Decompositions
-from ingot.options import PRECISIONS, Options
+from ingot.errors import IngotError
+from ingot.options import PRECISIONS, Options, as_path
 from ingot.runtime.library import MAX_THREADS
+from ingot.toolchain.project import check_name
 from ingot.toolchain.targets import TARGETS
 
 
-def _known(precision: str) -> str:
-    if precision not in PRECISIONS:
-        raise typer.BadParameter(f"use one of {', '.join(PRECISIONS)}")
-    return precision
+def _one_of(known: Collection[str]) -> Callable[[str], str]:
+    def checked(given: str) -> str:
+        if given not in known:
+            raise typer.BadParameter(f"use one of {', '.join(known)}")
+        return given
+
+    return checked
+
+
+@contextlib.contextmanager
+def _on_the_command_line() -> Iterator[None]:
+    try:
+        yield
+    except IngotError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _prefix(name: str) -> str:
+    with _on_the_command_line():
+        check_name(name)
+    return name
+
+
+def folder(text: str) -> Path:
+    """`Path` would take an empty one, as from an unset variable, for the current folder."""
+    with _on_the_command_line():
+        return as_path(text, "it")
 
 
 Precision: TypeAlias = Annotated[
-    str, typer.Option(callback=_known, help=f"Of the layers' weights: {', '.join(PRECISIONS)}.")
+    str,
+    typer.Option(
+        callback=_one_of(PRECISIONS), help=f"Of the layers' weights: {', '.join(PRECISIONS)}."
+    ),
 ]
 KeepFloat32: TypeAlias = Annotated[
     list[str] | None,
@@ -38,9 +68,15 @@ GradientsOf: TypeAlias = Annotated[
     ),
 ]
 Dump: TypeAlias = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Writes each stage of the compiler here.")
+    Path | None,
+    typer.Option(metavar="DIR", parser=folder, help="Writes each stage of the compiler here."),
 ]
-Target: TypeAlias = Annotated[str, typer.Option(help=f"One of {', '.join(TARGETS)}.")]
+Target: TypeAlias = Annotated[
+    str, typer.Option(callback=_one_of(TARGETS), help=f"One of {', '.join(TARGETS)}.")
+]
+Name: TypeAlias = Annotated[
+    str, typer.Option(callback=_prefix, help="Names the files and the C symbols.")
+]
 
 
 def read_options(

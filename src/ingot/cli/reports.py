@@ -1,7 +1,10 @@
 """`--json`, which every report takes: with a file it saves the report, and alone it prints it."""
 
+import contextlib
 import itertools
 import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
@@ -10,6 +13,7 @@ from typer.core import TyperCommand
 
 from ingot.cli.files import write_text
 from ingot.cli.models import is_model
+from ingot.progress import Progress, shown_progress
 
 _FLAG, _STANDARD_OUTPUT = "--json", "-"
 
@@ -34,6 +38,13 @@ class ReportCommand(TyperCommand):
             return argument == _STANDARD_OUTPUT
         needs_subject = any(x.required or x.name == "action" for x in self.params)
         return argument.lower().endswith(".json") or not (needs_subject or is_model(argument))
+
+
+@contextlib.contextmanager
+def preparing_report() -> Iterator[Progress]:
+    """What the model prints goes to standard error, so that a program can read the report."""
+    with shown_progress() as progress, contextlib.redirect_stdout(sys.stderr):
+        yield progress
 
 
 def deliver(text: str, data: object, destination: str | None) -> None:

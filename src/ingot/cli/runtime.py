@@ -13,7 +13,15 @@ from rich.filesize import decimal
 from ingot import api, toolchain
 from ingot.cli.examples import Shapes
 from ingot.cli.models import Dynamic, Libraries, load_libraries, parse_ranges, read_model
-from ingot.cli.options import GradientsOf, KeepFloat32, Precision, Target, read_options
+from ingot.cli.options import (
+    GradientsOf,
+    KeepFloat32,
+    Name,
+    Precision,
+    Target,
+    folder,
+    read_options,
+)
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.decompose.public import policy_of
 from ingot.ir.dtypes import DType
@@ -28,7 +36,10 @@ from ingot.toolchain.targets import TARGETS
 
 
 def runtime(
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The runtime's folder.")],
+    out: Annotated[
+        Path,
+        typer.Option("--out", "-o", metavar="DIR", parser=folder, help="The runtime's folder."),
+    ],
     models: Annotated[
         list[str] | None,
         typer.Argument(metavar="[MODEL]...", help="Models, or .ingot files, that it must run."),
@@ -51,7 +62,7 @@ def runtime(
     generic_only: Annotated[
         bool, typer.Option("--generic-only", help="Leaves out the models' compiled kernels.")
     ] = False,
-    name: Annotated[str, typer.Option(help="Names the files and the C symbols.")] = "runtime",
+    name: Name = "runtime",
     target: Target = "native",
     precision: Precision = "float32",
     keep_float32: KeepFloat32 = None,

@@ -20,10 +20,10 @@ from ingot.cli.models import (
     read_model,
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.reports import preparing_report
 from ingot.decompose.public import policy_of
 from ingot.errors import IngotError
 from ingot.options import Options
-from ingot.progress import shown_progress
 from ingot.selective.reading import read_list
 
 Out: TypeAlias = Annotated[
@@ -48,7 +48,7 @@ def list_operators(
 ) -> None:
     """List the operators, dtypes and classes in a model's graph."""
     ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
-    with shown_progress() as progress:
+    with preparing_report() as progress:
         progress("Capturing the model")
         from ingot.frontend.capture import capture
         from ingot.selective.usage import usage
@@ -76,7 +76,7 @@ def trace(
     experimental: Experimental = False,
 ) -> None:
     """List the operators, dtypes and classes that sample inputs really use."""
-    with shown_progress() as progress:
+    with preparing_report() as progress:
         progress("Capturing the model")
         asked = {"gradients": gradients}
         subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, asked)
@@ -117,7 +117,7 @@ def graph(
 ) -> None:
     """Derive which operators and primitives each operator may need."""
     load_libraries(library)
-    with shown_progress() as progress:
+    with preparing_report() as progress:
         progress("Deriving dependencies")
         from ingot.selective.dependencies.export import graph_text
 

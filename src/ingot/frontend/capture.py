@@ -185,6 +185,11 @@ def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tupl
         dynamic_shapes = {ONLY_ENTRY: dynamic_shapes}
     if not source:
         raise IngotError("the dict of entry points is empty")
+    if any(isinstance(entry, torch.Tensor) for entry in source.values()):
+        raise IngotError(
+            "the source is a state_dict, without the model's code; "
+            "make the module, call its load_state_dict, and pass the module"
+        )
     for name in source:
         if not (isinstance(name, str) and _ENTRY_NAME.fullmatch(name)):
             raise IngotError(

@@ -6,11 +6,12 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node, map_arg
 
@@ -125,7 +126,7 @@ def quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explained(ports: Sequence[str]) -> Iterator[None]:
+def explained(ports: Sequence[str], examples: Mapping[str, Any] = {}) -> Iterator[None]:
     """Makes one IngotError of a failure in export, which also prints the graph that it had."""
     try:
         with contextlib.redirect_stderr(io.StringIO()):
@@ -133,17 +134,17 @@ def explained(ports: Sequence[str]) -> Iterator[None]:
     except IngotError:
         raise
     except Exception as error:
-        raise _explain(error, ports) from error
+        raise _explain(error, ports, examples) from error
 
 
 def explain_trace(error: Exception) -> UnsupportedError:
     """For a function that has just run eagerly, so that the fault is not its own."""
-    explained = _explain(error, ())
+    explained = _explain(error, (), {})
     text = str(explained).replace("torch.export cannot capture the model", "it cannot be traced")
     return UnsupportedError(text.replace("the model's", "its"))
 
 
-def _explain(error: Exception, ports: Sequence[str]) -> IngotError:
+def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]) -> IngotError:
     place = ""
     for frame in user_frames(traceback.extract_tb(error.__traceback__))[-1:]:
         text = f" ({frame.line})" if frame.line else ""
@@ -162,7 +163,18 @@ def _explain(error: Exception, ports: Sequence[str]) -> IngotError:
     heading, *details = text.splitlines()
     if heading.startswith(("Constraints violated", "Found the following conflicts")):
         causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))
+        if len(ports) > 1:
+            causes += "; an axis that must equal one of another input has to be dynamic there too"
         return IngotError(
             f"the model does not allow these dynamic shapes: {causes}".replace(":;", ":")
         )
-    return IngotError(f"torch.export cannot capture the model{place}: {heading}")
+    # Most often the examples are at fault: a shape for a tensor, NumPy's float64, a tuple too many.
+    given = ", ".join(f"{name} is {_describe(example)}" for name, example in examples.items())
+    given = f" (in the example inputs, {given})" if given else ""
+    return IngotError(f"torch.export cannot capture the model{place}: {heading}{given}")
+
+
+def _describe(example: Any) -> str:
+    if isinstance(example, torch.Tensor | np.ndarray) and not getattr(example, "is_nested", False):
+        return f"{str(example.dtype).removeprefix('torch.')}{list(example.shape)}"
+    return f"of type {type(example).__name__}"

@@ -70,7 +70,7 @@ def widened_sizes(arguments: Arguments, dims: Dims) -> dict[Axis, int]:
         if rest or above or root < (request.low or 0) or not agrees:
             raise IngotError(
                 f"axis {axis} of the example for '{arguments.ports[port]}' has size {size}, which "
-                f"does not fit its dynamic size {_describe(request)}"
+                f"does not fit its dynamic size {_describe(request)}; change either"
             )
     chosen: dict[str | Axis, int] = {}
     for at, request in asked.items():
@@ -87,7 +87,12 @@ def widened_sizes(arguments: Arguments, dims: Dims) -> dict[Axis, int]:
 def stand_in(example: Any, sizes: Mapping[int, int], dynamic: bool) -> torch.Tensor:
     """A tensor laid out like `example` that shares nothing with it. Export never reads it."""
     if isinstance(example, np.ndarray):
-        example = torch.empty(example.shape, dtype=getattr(torch, example.dtype.name))
+        if not isinstance(dtype := getattr(torch, example.dtype.name, None), torch.dtype):
+            raise IngotError(
+                f"an example input has dtype {example.dtype}, which PyTorch lacks; "
+                "convert it, as with astype('float32')"
+            )
+        example = torch.empty(example.shape, dtype=dtype)
     if sizes:
         shape = [sizes.get(axis, size) for axis, size in enumerate(example.shape)]
         return torch.empty(shape, dtype=example.dtype, device="cpu")
@@ -151,7 +156,14 @@ def _by_argument(spec: Any, arguments: Arguments, groups: Mapping[str, Any]) -> 
             by_name = isinstance(part, Mapping) or part is None
             flat.update(part or {} if by_name else zip(groups[name], part, strict=True))
         else:
-            raise IngotError(f"dynamic_shapes names {name!r}; the inputs are {', '.join(names)}")
+            hint = (
+                f"; put the axes under one, as in {{{names[0]!r}: {{{name}: ...}}}}"
+                if names and isinstance(name, int)
+                else ""
+            )
+            raise IngotError(
+                f"dynamic_shapes names {name!r}; the inputs are {', '.join(names)}{hint}"
+            )
     return flat
 
 

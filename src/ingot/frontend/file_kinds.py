@@ -28,6 +28,14 @@ _COMPILED = (
     "a package that AOTInductor has compiled, without the program; "
     "save the exported program with torch.export.save"
 )
+_PYTHON = (
+    "on the command line, name a function that returns (module, examples) as file.py:function; "
+    "in Python, pass the module itself"
+)
+_BUILT = (
+    "a build folder, which is compiled already; use ingot run or ingot.load, "
+    "or name the model that it was built from"
+)
 
 
 class Kind(enum.Enum):
@@ -45,12 +53,28 @@ def kind_of(path: str | os.PathLike[str]) -> Kind:
     try:
         found = _identified(os.fspath(path))
     except OSError as error:
-        is_name = isinstance(error, FileNotFoundError) and _looks_like_a_name(os.fspath(path))
-        hint = f"; for a model on Hugging Face, write {HUB}{path}" if is_name else ""
+        hint = _meant(os.fspath(path)) if isinstance(error, FileNotFoundError) else ""
         raise FormatError(f"cannot read {path}: {error.strerror or error}{hint}") from None
     if isinstance(found, str):
         raise FormatError(f"{path} is {found}")
     return found
+
+
+def holds_arrays(path: str | os.PathLike[str]) -> bool:
+    """Whether it is an `.npz` file, under any name."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return False
+
+
+def _meant(missing: str) -> str:
+    file, colon, _ = missing.partition(":")
+    if colon and os.path.isfile(file.removesuffix(".py") + ".py"):
+        return f"; {_PYTHON}"
+    is_name = _looks_like_a_name(missing)
+    return f"; for a model on Hugging Face, write {HUB}{missing}" if is_name else ""
 
 
 def _looks_like_a_name(path: str) -> bool:
@@ -62,9 +86,19 @@ def _looks_like_a_name(path: str) -> bool:
 def _identified(path: str) -> Kind | str:
     if os.path.isfile(os.path.join(path, "config.json")):
         return f"a folder; for the model of transformers in it, write {HUB}{path}"
+    if os.path.isdir(path):
+        names = os.listdir(path)
+        is_built = "size_report.txt" in names and any(x.endswith(".ingot") for x in names)
+        return _BUILT if is_built else "a folder; name the model's file"
     with open(path, "rb") as file:
-        head, size = file.read(16), os.fstat(file.fileno()).st_size
+        head, size = file.read(32), os.fstat(file.fileno()).st_size
+    if path.endswith(".py"):
+        return f"Python source; {_PYTHON}"
+    if head.startswith(b"version https://git-lfs"):
+        return "a pointer of Git LFS, not the file itself; fetch that with git lfs pull"
     if head.startswith(b"PK"):
+        if holds_arrays(path):
+            return "an .npz file of arrays, not a model; name the model's file"
         try:
             with zipfile.ZipFile(path) as archive:
                 return _by_members({name.partition("/")[2] for name in archive.namelist()})

@@ -24,6 +24,7 @@ from ingot.frontend.rebinding import refusing_unseen_buffers, watch_buffers
 from ingot.frontend.steering import Setting
 from ingot.frontend.structure import Structure
 from ingot.frontend.training import training_effects
+from ingot.runtime import Model
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,13 @@ def export_source(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
     with torch_private.own_shape_rules(), torch_private.plain_mutation():
         if isinstance(source, ExportedProgram):
             return _adopt(source, dynamic_shapes)
-        if not callable(source) or isinstance(source, type):
+        if isinstance(source, Model):
+            raise IngotError("the source is compiled already; pass what it was compiled from")
+        if isinstance(source, type):
+            raise IngotError(
+                f"the source must be a module, not its class; pass {source.__name__}(...).eval()"
+            )
+        if not callable(source):
             raise IngotError(
                 "the source must be a module, a function, an ExportedProgram, TorchScript, the "
                 f"path of a file, hf:org/name, or a dict of those, not {type(source).__name__}"
@@ -190,7 +197,7 @@ def _export_widened(
         return program, results[-1]
 
     arguments = bound.arguments
-    with explained(arguments.ports):
+    with explained(arguments.ports, arguments.values):
         shapes = tuple(of_port(dims, port) for port in range(len(arguments.tensors)))
         inputs = tuple(
             dynamic.stand_in(example, of_port(widened, port), dynamic=bool(shapes[port]))

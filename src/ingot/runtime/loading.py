@@ -4,10 +4,10 @@ import os
 import sys
 from pathlib import Path
 
-from ingot.errors import FormatError
+from ingot.errors import FormatError, IngotError
 from ingot.runtime import trees
 from ingot.runtime.contents import CONTENTS, Contents, lack_error, read_plan
-from ingot.runtime.file_format import CONVENTIONS, damaged, read_file
+from ingot.runtime.file_format import CONVENTIONS, MAGIC, damaged, read_file
 from ingot.runtime.library import Library, Program, for_another_machine
 from ingot.runtime.model import Model, make_model
 from ingot.runtime.sessions import requested_threads
@@ -23,6 +23,9 @@ def load(
 
     Those folders hold native code, so load only ones that you trust.
     """
+    for name, given in (("path", path), ("runtime", "" if runtime is None else runtime)):
+        if not isinstance(given, str | os.PathLike):
+            raise IngotError(f"{name} is {given!r}; give a path")
     threads = requested_threads(threads)
     try:
         if runtime is None:
@@ -75,12 +78,20 @@ def _require_for_this_machine(folder: Path) -> None:
         raise for_another_machine(folder)
 
 
+def _remedy_for(file: Path) -> str:
+    is_library = file.suffix in (".so", ".dylib", ".a")
+    if is_library or (file.suffix == ".ingot" and _library_in(file.parent, file.stem)):
+        return "load the folder that it is in"
+    with file.open("rb") as stream:
+        if stream.read(len(MAGIC)) == MAGIC:
+            return "name a runtime for it, with --runtime or runtime="
+    return "if it is a model, first compile it with `ingot build` or ingot.build"
+
+
 def find_build(folder: Path) -> tuple[Path, Path]:
     """The weights and the library in a build folder."""
     if folder.is_file():
-        raise FormatError(
-            f"{folder} is a file; load the folder that ingot.build wrote, or name a runtime for it"
-        )
+        raise FormatError(f"{folder} is a file, not a build folder; {_remedy_for(folder)}")
     names = sorted(os.listdir(folder))
     weights = {name.removesuffix(".ingot") for name in names if name.endswith(".ingot")}
     builds = {name: found for name in sorted(weights) if (found := _library_in(folder, name))}
