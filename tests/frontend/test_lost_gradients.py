@@ -57,6 +57,7 @@ def differentiated(source, *wanted):
         (lambda: Scaled(torch.mul), r"torch.no_grad: .*detach\(\)"),
         (lambda: Scaled(through_a_view), "torch.no_grad"),
         (lambda: torch.export.export(Scaled(torch.mul), (X,)), "torch.no_grad"),
+        (lambda: lambda x: torch.inference_mode()(torch.abs)(x) + x, "torch.inference_mode"),
         (lambda: lambda x: Reversal.apply(x) * 2, r"autograd.Function: .*\n +at test_lost"),
     ],
 )
@@ -80,3 +81,13 @@ def test_other_gradients_are_eager_s(combine, wanted):
     (found,) = differentiated(module, wanted)["forward_vjp"](X, X)[wanted].values()
     (expected,) = torch.autograd.grad(module(x), x if wanted == "inputs" else module.weight, X)
     assert_same(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, torch.autograd.detect_anomaly]
+)
+def test_the_caller_s_mode_does_not_matter(mode):
+    with mode():
+        model = differentiated(lambda x: x * x, "inputs")
+    assert_same(model["forward_vjp"](X, X)["inputs"]["x"], 2 * X * X)

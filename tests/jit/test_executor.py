@@ -200,6 +200,56 @@ def test_a_custom_function_on_a_weight_keeps_its_gradient():
     assert_agrees(through_jit(module), module, lambda: [torch.randn(4, 3)])
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, scale):
+        context.save_for_backward(scale)
+        return x.round()
+
+    backward = staticmethod(lambda context, grad: (grad * context.saved_tensors[0], None))
+
+
+scaled = Scaled.apply
+
+
+@pytest.mark.filterwarnings("ignore:.*apply was kept")
+@pytest.mark.parametrize("is_on_the_weight", [True, False])
+def test_a_custom_function_under_another_name_keeps_its_gradient(is_on_the_weight):
+    class Quantized(nn.Linear):
+        def forward(self, x):
+            return x @ scaled(self.weight if is_on_the_weight else self.weight + 0, self.scale).T
+
+    module = Quantized(3, 2, bias=False)
+    module.scale = nn.Buffer(torch.ones(3))
+    # From 2.14 on, nothing comes between that call and C++.
+    fast = ingot.jit(module, fallback=is_on_the_weight and torch.__version__ >= "2.14")
+    for _ in range(4):
+        module.scale = module.scale + 1
+        x = torch.randn(4, 3)
+        found, wanted = (torch.autograd.grad(f(x).sum(), module.weight) for f in (fast, module))
+        torch.testing.assert_close(found, wanted)
+
+
+class Reversed(torch.autograd.Function):
+    strength = 1.0
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, grad: reversed_gradient(grad))
+
+
+def reversed_gradient(grad):
+    return -Reversed.strength * grad
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.filterwarnings("ignore:.*cannot find again", "ignore:Error detected in")
+def test_what_only_a_custom_backward_reads_is_not_frozen(kind, monkeypatch):
+    fast = ingot.jit(lambda x: Reversed.apply(x) * 2, fallback=kind is not float)
+    x = torch.ones(3, requires_grad=True)
+    for strength in (1.0, 1.0, 0.5, 0.5):
+        monkeypatch.setattr(Reversed, "strength", kind(strength))
+        assert torch.autograd.grad(fast(x).sum(), x)[0].tolist() == [-2 * strength] * 3
+
+
 def test_one_tensor_in_two_roles():
     def bump(x, y):
         return x.add_(1) * y

@@ -107,7 +107,9 @@ def try_capture(
 ) -> tuple[Capture, list[Problem]]:
     """Also the problems, for which `capture` would raise. With any, entry points are missing."""
     shared = Shared(chooser)
-    with ONE_TRACE_AT_A_TIME, quiet():
+    # In the caller's inference mode autograd would record nothing, and every gradient be zero.
+    mode = torch.inference_mode(False) if differentiated else contextlib.nullcontext()
+    with ONE_TRACE_AT_A_TIME, quiet(), mode:
         with torch.set_grad_enabled(bool(differentiated)):
             exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
         for name, exported in exports.items():

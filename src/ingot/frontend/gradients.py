@@ -137,7 +137,8 @@ def import_product(
         if not live or not leaves:
             return list(map(torch.zeros_like, leaves))
         roots, vectors = zip(*live, strict=True)
-        found = torch.autograd.grad(roots, leaves, vectors, allow_unused=True)
+        with torch.autograd.set_detect_anomaly(False):  # Its checks read the data.
+            found = torch.autograd.grad(roots, leaves, vectors, allow_unused=True)
         return [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found, strict=True)]
 
     try:

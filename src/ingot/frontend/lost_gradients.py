@@ -15,7 +15,7 @@ from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
 from ingot.frontend.diagnostics import Problem
 from ingot.frontend.functional import memories
-from ingot.frontend.origins import is_in_autograd_function, origin_of
+from ingot.frontend.origins import IN_FUNCTION, IN_INFERENCE_MODE, is_marked, origin_of
 from ingot.ir.graph import Origin
 
 _DETACHES = (torch.ops.aten.detach.default, torch.ops.aten.detach_.default)
@@ -52,7 +52,9 @@ def _has_gradient(node: Node) -> bool:
 def _problem(node: Node) -> Problem | None:
     if getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled" and not node.args[0]:
         what, why = "torch.no_grad", "gradients would flow through it; detach() its results"
-    elif is_in_autograd_function(node):
+    elif is_marked(node, IN_INFERENCE_MODE):
+        what, why = "torch.inference_mode", "gradients would flow through it; use detach() instead"
+    elif is_marked(node, IN_FUNCTION):
         what = "an autograd.Function"
         why = "gradients would not use its backward; write it with plain operators and detach()"
     else:

@@ -21,8 +21,8 @@ _LIBRARY_FOLDERS = tuple(
     f"{PurePath(file).parent}/"
     for file in (torch.__file__, functools.__file__, PurePath(__file__).parent)
 )
-_IN_FUNCTION = FrameSummary(__file__, 1, "an_autograd_function", line="")
-"""A mark among the frames of a node."""
+IN_FUNCTION, IN_INFERENCE_MODE = "an_autograd_function", "the_inference_mode"
+"""Marks among the frames of a node, for what a graph has no other record of."""
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
 _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
 
@@ -56,14 +56,18 @@ def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
 
 
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
-    """The model's own line, after what `is_in_autograd_function` looks for."""
+    """The model's own line, after its marks."""
     # A model made of PyTorch's layers alone has no line but theirs.
     lines = user_frames(frames) or [frame for frame in frames if frame.name == "forward"]
-    return [*[_IN_FUNCTION] * torch_private.is_in_custom_function(), *lines[-1:]]
+    holds = {
+        IN_FUNCTION: torch_private.is_in_custom_function(),
+        IN_INFERENCE_MODE: torch.is_inference_mode_enabled(),
+    }
+    return [*(FrameSummary(__file__, 1, x, line="") for x in holds if holds[x]), *lines[-1:]]
 
 
-def is_in_autograd_function(node: Node) -> bool:
-    return f"in {_IN_FUNCTION.name}" in (node.meta.get("stack_trace") or "")
+def is_marked(node: Node, mark: str) -> bool:
+    return f"in {mark}" in (node.meta.get("stack_trace") or "")
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
 from ingot.just_in_time.inputs import replaced
 
@@ -50,6 +51,12 @@ def profiled(
     def note(frame: FrameType, event: str, _: object) -> None:
         if event == "call":
             codes[frame.f_code] = frame.f_globals
+            if torch_private.is_in_custom_function():
+                # Its backward has yet to run, and may be alone in reading a name or an argument.
+                for value in leaves(list(frame.f_locals.values())):
+                    _add_with_callees(torch_private.custom_backward(value), codes)
+                    if isinstance(value, torch.Tensor):
+                        profile.tensors.add(id(value))
 
     with observed(), _Operands(profile.tensors), _profiler(note):
         result = function(*args, **kwargs)
@@ -63,6 +70,13 @@ def profiled(
             profile.user_names |= names
             profile.namespaces.setdefault(id(namespace), (namespace, set()))[1].update(names)
     return result, profile
+
+
+def _add_with_callees(function: object, codes: dict[CodeType, dict[str, Any]]) -> None:
+    if isinstance(function, FunctionType) and (code := function.__code__) not in codes:
+        codes[code] = function.__globals__
+        for name in () if is_library_file(code.co_filename) else code.co_names:
+            _add_with_callees(function.__globals__.get(name), codes)
 
 
 @contextlib.contextmanager

@@ -73,7 +73,10 @@ class Traced(torch.nn.Module):
         self.result, results = structure.flatten(returned, "output", is_result=True)
         if not all(isinstance(x, Tensor | torch_private.Symbolic) for x in results):
             raise UnsupportedError("it returns a NumPy array; convert the result outside it")
-        return [mode.replace(x) for x in results]
+        results = [mode.replace(x) for x in results]
+        for node in torch_private.graph_behind([*results, *stand_ins]):
+            _prepare_backward(node, mode.stand_ins)
+        return results
 
     def undo(self, before: Reach) -> list[str]:
         """A trace leaves no mark on the program. Gives the paths of what it had changed."""
@@ -87,6 +90,19 @@ class Traced(torch.nn.Module):
             if torch_private.is_stand_in(place.value) and isinstance(place.container, dict):
                 del place.container[place.key]
         return [place.path for place in (*changed, *resized)]
+
+
+def _prepare_backward(node: Any, stand_ins: Mapping[int, Tensor]) -> None:
+    """A real tensor in the backward graph would lose its gradient, or be frozen."""
+    if torch_private.custom_backward(node):
+        mode: Any = _StandIns(stand_ins)
+        node.register_prehook(lambda _: mode.__enter__() and None)
+        node.register_hook(lambda *_: mode.__exit__(None, None, None))
+    elif hasattr(node, "variable") and not torch_private.is_stand_in(node.variable):
+        raise UnsupportedError(
+            "it hands a weight to an autograd.Function whose apply was kept under another name; "
+            "write Function.apply(...) in the call"
+        )
 
 
 def _shorten(container: Any, length: int) -> None:

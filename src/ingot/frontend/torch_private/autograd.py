@@ -1,6 +1,7 @@
 """AOTAutograd and its minimum cut."""
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -94,21 +95,41 @@ def traced_interface() -> tuple[list[int], bool]:
 
 def is_in_custom_function() -> bool:
     """An `autograd.Function` turns forward mode off while it runs. It may leave no frame."""
-    return not torch._C._is_fwd_grad_enabled()
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def custom_backward(node: object) -> Any:
+    """The Python behind a node of autograd's graph, if it is of an `autograd.Function`."""
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return inspect.unwrap(vars(type(node))["_forward_cls"].backward) if is_custom else None
+
+
+def graph_behind(values: Sequence[object]) -> set[Any]:
+    """The nodes of autograd's graph that gradients of these would pass."""
+    pending = [x.grad_fn for x in values if isinstance(x, torch.Tensor) and x.grad_fn]
+    seen = set(pending)
+    while pending:
+        further = {node for node, _ in pending.pop().next_functions if node} - seen
+        seen |= further
+        pending += further
+    return seen
 
 
 @contextlib.contextmanager
 def custom_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
     """Changes what this thread passes to an `autograd.Function`, which no mode gets to see."""
-    original, thread = vars(torch.autograd.Function)["apply"], threading.get_ident()
+    owner: Any = torch.autograd.Function
+    if isinstance(vars(owner)["apply"], classmethod):
+        owner = owner.__base__  # Even an `apply` that was bound earlier goes on to this one's.
+    original, thread = inspect.getattr_static(owner, "apply"), threading.get_ident()
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-        return original.__get__(None, kind)(
-            *(change(args) if threading.get_ident() == thread else args), **kwargs
-        )
+        if threading.get_ident() == thread:
+            args, kwargs = change(args), {name: change(x) for name, x in kwargs.items()}
+        return original.__get__(None, kind)(*args, **kwargs)
 
-    setattr(torch.autograd.Function, "apply", classmethod(apply))  # noqa: B010
+    owner.apply = classmethod(apply)
     try:
         yield
     finally:
-        setattr(torch.autograd.Function, "apply", original)  # noqa: B010
+        owner.apply = original
