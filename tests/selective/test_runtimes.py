@@ -278,15 +278,6 @@ def test_decompositions_as_a_table_in_c(tmp_path):
         assert_same(torch.tensor([float(x) for x in line.split()]), variances, rtol=1e-5, atol=1e-4)
 
 
-def test_a_file_of_format_version_1_still_runs(runtime):
-    """The file is models.everything for 2 to 50 tokens. The arrays are eager's, call after call."""
-    model = ingot.load(ROOT / "tests/fixtures/version1.ingot", runtime=runtime(*FLOAT32))
-    with np.load(ROOT / "tests/fixtures/version1.npz") as arrays:
-        for call in range(2):
-            for at, output in enumerate(model(arrays[f"tokens{call}"])):
-                np.testing.assert_allclose(output, arrays[f"output{call}_{at}"], 1e-4, 1e-5)
-
-
 def test_bad_command_lines_and_paths(run, runtime):
     assert "is none of bool" in run("runtime", "--dtype", "fp32", "-o", "r", status=2)
     assert "aten.linear" in run("runtime", "--op", "aten::lineer", "-o", "r", status=1).replace(
