@@ -173,7 +173,7 @@ def test_state_in_a_plain_attribute_gets_a_warning():
             return self.last
 
     module = Smoother()
-    with pytest.warns(UserWarning, match="assigns to last, .*register_buffer"):
+    with pytest.warns(UserWarning, match="assigns to calls, last, .*register_buffer"):
         import_source(module, torch.ones(2))
     assert not module.last.any() and module.calls == 0
 

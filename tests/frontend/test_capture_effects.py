@@ -1,10 +1,14 @@
 """Models that write over temporaries, return objects, or steer by a buffer."""
 
+import collections
+import copy
 import enum
+import re
+import types
 
 import pytest
 import torch
-from support import Interpreted, assert_matches_eager, import_source
+from support import Interpreted, assert_matches_eager, assert_same, import_source
 from torch import nn
 from torch.export import ExportedProgram
 
@@ -138,3 +142,69 @@ def test_an_instance_norm_in_training_updates_its_statistics():
         return nn.functional.instance_norm(x, mean, variance, use_input_stats=True)
 
     assert_matches_eager(normalize, (torch.randn(2, 3, 5), torch.randn(3), torch.rand(3)))
+
+
+class Stepping(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.weight, self.mean = (
+            step,
+            nn.Parameter(torch.ones(2)),
+            nn.Buffer(torch.ones(2)),
+        )
+        self.inner = types.SimpleNamespace(position=0, history=collections.deque([1.0]))
+        self.register_buffer("last", None)
+
+    def forward(self, x):
+        self.step(self, x)
+        return x * self.weight.data + self.mean
+
+
+def test_data_is_a_view():
+    module = Stepping(lambda self, x: self.mean.data.mul_(0.5).add_(x.data))
+    compiled, x = Interpreted(import_source(copy.deepcopy(module), torch.ones(2))), torch.randn(2)
+    for _ in range(2):
+        assert_same(compiled(x), module(x))
+
+
+def test_assigning_to_data_is_refused():
+    module = Stepping(lambda self, x: setattr(self.mean, "data", x))
+    with pytest.raises(ingot.UnsupportedError, match=r"\.data at test_capture_effects.*copy_"):
+        import_source(module, torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("step", "path"),
+    [
+        (lambda self, x: setattr(self, "weight", nn.Parameter(x)), "weight"),
+        (lambda self, x: setattr(self, "last", x), "last"),
+        (lambda self, x: self.register_buffer("new", x), "new"),
+        (lambda self, x: setattr(self.inner, "position", 2), "inner.position"),
+        (lambda self, x: self.inner.history.append(x), "inner.history[1]"),
+    ],
+)
+def test_state_that_would_be_lost_gets_a_warning_and_is_put_back(step, path):
+    module = Stepping(step)
+    with pytest.warns(UserWarning, match=re.escape(f"assigns to {path}, which")):
+        import_source(module, torch.ones(2))
+    assert module.inner == Stepping(step).inner and [*module.state_dict()] == ["weight", "mean"]
+
+
+@pytest.mark.parametrize("read", [bool, lambda x: x.item(), lambda x: x.numpy()])
+@pytest.mark.parametrize("door", ["compile", "jit"])
+def test_a_model_cannot_catch_the_failure_of_its_trace(read, door):
+    def careful(x):
+        try:
+            return x * 2 if read(x.sum() > 0) else x
+        except Exception:
+            return -x
+
+    with pytest.raises(ingot.IngotError, match=r"depend on the values|(?i:numpy)"):
+        if door == "compile":
+            import_source(careful, torch.ones(2))
+        else:
+            ingot.jit(careful, fallback=False)(torch.ones(2))
+
+
+def test_vmap():
+    assert_matches_eager(torch.vmap(lambda x: x.outer(x).sum(0).relu_()), (torch.randn(3, 4),))

@@ -41,6 +41,11 @@ def through_a_view(y, scale):
     return y
 
 
+def rounded_unseen(y, scale):
+    y.data[1:].round_()
+    return y * 2
+
+
 def with_slices_assigned(y, scale):
     y[0] = 2
     y[1:] = y[2] * 3
@@ -58,6 +63,7 @@ def differentiated(source, *wanted):
         (lambda: Scaled(through_a_view), "torch.no_grad"),
         (lambda: torch.export.export(Scaled(torch.mul), (X,)), "torch.no_grad"),
         (lambda: lambda x: torch.inference_mode()(torch.abs)(x) + x, "torch.inference_mode"),
+        (lambda: Scaled(rounded_unseen), "a write to a detached tensor"),
         (lambda: lambda x: Reversal.apply(x) * 2, r"autograd.Function: .*\n +at test_lost"),
     ],
 )

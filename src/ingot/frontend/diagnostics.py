@@ -17,13 +17,12 @@ from torch.fx import Node, map_arg
 
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import torch_private
-from ingot.frontend.origins import user_frames, user_path
+from ingot.frontend.origins import user_frames
 from ingot.ir.graph import Origin
 
 INPUTS = "ingot_inputs"
 """The parameter that takes the flat inputs during export."""
 
-_ATTRIBUTE = re.compile(r"\bself\.([^\s,]+)")
 _ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type")
 _MOST_PLACES = 3
 _LIMITS = {
@@ -102,7 +101,7 @@ def rejected_dtypes(node: Node) -> str | None:
 def quiet() -> Iterator[None]:
     """PyTorch logs and warns about failures that it also raises, and about its own internals.
 
-    Only its warning that some state will be lost concerns the user.
+    Only Ingot's own warning that some state will be lost concerns the user.
     """
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -114,15 +113,6 @@ def quiet() -> Iterator[None]:
         logging.disable(disabled)
     for text in dict.fromkeys(str(x.message) for x in caught if x.category is LostStateWarning):
         warnings.warn(text, stacklevel=3)
-    assigned = (str(x.message) for x in caught if "assigned during export" in str(x.message))
-    names = {user_path(name) for text in assigned for name in _ATTRIBUTE.findall(text)}
-    # Recurrent layers keep their parameters in a list as well.
-    if lost := sorted(name for name in names if "_flat_weights" not in name):
-        warnings.warn(
-            f"the model assigns to {', '.join(lost)}, which the compiled model will not do; "
-            "use register_buffer for whatever must last from one call to the next",
-            stacklevel=3,
-        )
 
 
 @contextlib.contextmanager
@@ -144,12 +134,21 @@ def explain_trace(error: Exception) -> UnsupportedError:
     return UnsupportedError(text.replace("the model's", "its"))
 
 
-def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]) -> IngotError:
-    place = ""
-    for frame in user_frames(traceback.extract_tb(error.__traceback__))[-1:]:
+def needs_values(error: BaseException) -> bool:
+    return "DataDependent" in type(error).__name__
+
+
+def place_of(stack: Sequence[traceback.FrameSummary]) -> str:
+    """The model's own line, to go within a sentence."""
+    for frame in user_frames(stack)[-1:]:
         text = f" ({frame.line})" if frame.line else ""
-        place = f" at {Path(frame.filename).name}:{frame.lineno}{text}"
-    if "DataDependent" in type(error).__name__:
+        return f" at {Path(frame.filename).name}:{frame.lineno}{text}"
+    return ""
+
+
+def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]) -> IngotError:
+    place = place_of(traceback.extract_tb(error.__traceback__))
+    if needs_values(error):
         return UnsupportedError(
             f"the model's control flow or sizes depend on the values in a tensor{place}; "
             "compute both ways and choose with torch.where"

@@ -148,5 +148,5 @@ def _functional_form(node: Node) -> OpOverload | None:
 
 def memories(node: Node) -> list[StorageWeakRef]:
     examples = (x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
-    dense = (x for x in examples if x.layout is torch.strided)
+    dense = (torch_private.unwrapped(x) for x in examples if x.layout is torch.strided)
     return [StorageWeakRef(x.untyped_storage()) for x in dense]  # type: ignore[no-untyped-call]

@@ -40,6 +40,9 @@ def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
         shows = torch_private.mutates(node.target) and not read.isdisjoint(memories(node))
         if (node in reached or shows) and _has_gradient(node):
             reach(node.all_input_nodes, reached.get(node) or _problem(node))
+            if shows and (hidden := _detached_base(node.args[0])):
+                why = "gradients would not pass it as in eager; write x + (new - x).detach()"
+                reach([hidden], _at(node, "a write to a detached tensor", why))
     return {x.name: problem for x, problem in reached.items() if problem and x.op == "placeholder"}
 
 
@@ -47,6 +50,18 @@ def _has_gradient(node: Node) -> bool:
     tensors = (x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
     is_inexact = any(x.is_floating_point() or x.is_complex() for x in tensors)
     return is_inexact and node.target not in _DETACHES
+
+
+def _detached_base(written: object) -> Node | None:
+    """The tensor that a write changes behind autograd's back."""
+    while isinstance(written, Node) and written.args and isinstance(written.args[0], Node):
+        base = written.args[0]
+        if set(memories(written)).isdisjoint(memories(base)):
+            break
+        if written.target is torch.ops.aten.detach.default:
+            return base
+        written = base
+    return None
 
 
 def _problem(node: Node) -> Problem | None:
@@ -59,5 +74,9 @@ def _problem(node: Node) -> Problem | None:
         why = "gradients would not use its backward; write it with plain operators and detach()"
     else:
         return None
+    return _at(node, what, why)
+
+
+def _at(node: Node, what: str, why: str) -> Problem:
     origin = origin_of(node)
     return Problem(Origin(what, origin.line, origin.module), why)

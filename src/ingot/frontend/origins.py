@@ -17,6 +17,7 @@ ROOT = "ingot_root"
 """Begins the names of the attributes under which capture holds the user's modules."""
 
 _OWN_FOLDER = f"{PurePath(__file__).parent}/"
+_CALLED_BY_MODELS = f"{_OWN_FOLDER}stand_ins.py"
 _LIBRARY_FOLDERS = tuple(
     f"{PurePath(file).parent}/"
     for file in (torch.__file__, functools.__file__, PurePath(__file__).parent)
@@ -50,9 +51,10 @@ def user_path(path: str) -> str:
 
 def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
     """Of a stack that runs through capture, the frames of the model's own code."""
-    own = [at for at, frame in enumerate(frames) if frame.filename.startswith(_OWN_FOLDER)]
+    files = enumerate(frame.filename for frame in frames)
+    own = [at for at, file in files if file.startswith(_OWN_FOLDER) and file != _CALLED_BY_MODELS]
     inside = frames[own[-1] + 1 :] if own else frames
-    return [frame for frame in inside if not _is_library_file(frame.filename)]
+    return [frame for frame in inside if not is_library_file(frame.filename)]
 
 
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
@@ -75,14 +77,14 @@ def _source_line(stack_trace: str) -> str:
     frames = [
         frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_OWN_FOLDER)
     ]
-    frames = [frame for frame in frames if not _is_library_file(frame[0])] or frames
+    frames = [frame for frame in frames if not is_library_file(frame[0])] or frames
     if not frames:
         return ""
     file, line, text = frames[-1]
     return f"{PurePath(file).name}:{line}: {text.strip()}".removesuffix(": ")
 
 
-def _is_library_file(file: str) -> bool:
+def is_library_file(file: str) -> bool:
     """PyTorch's or Python's. A saved program may name those of another machine."""
     if "-packages/" in file:
         return "-packages/torch/" in file

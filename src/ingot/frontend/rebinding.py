@@ -27,6 +27,8 @@ def watch_buffers(roots: Sequence[nn.Module]) -> Callable[[list[Any]], list[Any]
             if _fits(new, old):
                 writes.append((module, name, old, new.clone()))
             else:
+                if torch_private.is_stand_in(new):
+                    setattr(module, name, old)
                 warnings.warn(
                     f"the model gives the buffer '{name}' another shape or dtype, which will not "
                     "last in the compiled model; give it its largest shape, and write into that",

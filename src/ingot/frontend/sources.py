@@ -14,13 +14,15 @@ from torch.fx import Node
 
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import dynamic, origins, steering, structure, torch_private
-from ingot.frontend.diagnostics import INPUTS, Problem, explained
+from ingot.frontend.diagnostics import INPUTS, Problem, explained, needs_values
 from ingot.frontend.dynamic import Axis, Dims
 from ingot.frontend.functional import functionalized, remove_simple_effects
 from ingot.frontend.interface import Arguments, BoundExamples, bind_examples
 from ingot.frontend.lost_gradients import lost_gradients
+from ingot.frontend.lost_state import undoing_assignments
 from ingot.frontend.modules import modules_of
 from ingot.frontend.rebinding import refusing_unseen_buffers, watch_buffers
+from ingot.frontend.stand_ins import faithful_in_export
 from ingot.frontend.steering import Setting
 from ingot.frontend.structure import Structure
 from ingot.frontend.training import training_effects
@@ -152,7 +154,8 @@ class _Flat(nn.Module):
         self.call = call
 
     def forward(self, *ingot_inputs: torch.Tensor) -> tuple[Any, ...]:
-        return self.call(*ingot_inputs)
+        with undoing_assignments(list(self.children())), faithful_in_export():
+            return self.call(*ingot_inputs)
 
 
 def _export(source: Callable[..., Any], examples: Any, dynamic_shapes: Any) -> Exported:
@@ -206,8 +209,8 @@ def _export_widened(
         try:
             program, result = trace(())
         except Exception as error:
-            needs_values = "DataDependent" in type(error).__name__
-            if not needs_values or not (settings := steering.settings_of(modules_of(source))):
+            settings = steering.settings_of(modules_of(source)) if needs_values(error) else ()
+            if not settings:
                 raise
             program, result = trace(settings)
         # A model in eval mode that still drops values means to.

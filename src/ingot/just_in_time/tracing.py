@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ingot.errors import UnsupportedError
 from ingot.frontend import origins, structure, torch_private
 from ingot.frontend.arguments import leaves
+from ingot.frontend.stand_ins import uncaught_failures
 from ingot.just_in_time import places
 from ingot.just_in_time.inputs import PLAIN, Inputs, replaced
 from ingot.just_in_time.places import Reach
@@ -53,7 +54,12 @@ class Traced(torch.nn.Module):
         args, kwargs = replaced((tuple(args), dict(kwargs)), mode.replace)
         given = Inputs.of((), args, kwargs)
         torch_private.record_frames(origins.frames_to_record)
-        with observed(), mode, torch_private.custom_function_arguments(mode.replace):
+        with (
+            uncaught_failures() as mode.refusals,
+            observed(),
+            mode,
+            torch_private.custom_function_arguments(mode.replace),
+        ):
             returned = function(*args, **kwargs)
         after = Inputs.of((), args, kwargs)
         same_tensors = map(operator.is_, after.tensors.values(), given.tensors.values())
@@ -117,6 +123,11 @@ class _StandIns(TorchFunctionMode):
         super().__init__()
         self.stand_ins = stand_ins
         self.log: list[Any] = []
+        self.refusals: list[Exception] = []
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self.refusals.append(UnsupportedError(reason))
+        raise self.refusals[-1]
 
     def replace(self, value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -124,7 +135,7 @@ class _StandIns(TorchFunctionMode):
         if not isinstance(value, Tensor) or torch_private.is_stand_in(value):
             return value
         if id(value) not in self.stand_ins:
-            raise UnsupportedError(
+            self._refuse(
                 f"it uses a tensor of shape {list(value.shape)} that Ingot cannot find again; "
                 "pass it as an argument, or keep it in a module, a global or a closure"
             )
@@ -132,7 +143,7 @@ class _StandIns(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _BEYOND_A_TRACE:
-            raise UnsupportedError(f"it {_BEYOND_A_TRACE[func]}")
+            self._refuse(f"it {_BEYOND_A_TRACE[func]}")
         keywords = {name: self.replace(value) for name, value in (kwargs or {}).items()}
         numbers = (x for x in leaves([args, [*keywords.values()]]) if isinstance(x, PLAIN))
         self.log.append((getattr(func, "__name__", None), *map(repr, numbers)))

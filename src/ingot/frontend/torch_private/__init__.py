@@ -71,13 +71,16 @@ from ingot.frontend.torch_private.tensors import (
     current_stream,
     default_device,
     empty_strided,
+    errors_about_values,
     holders,
     is_ordinary,
     is_profiling,
     is_stand_in,
     is_transforming,
     same_memory,
+    stand_in_attributes,
     tensor_guard,
+    unwrapped,
 )
 from ingot.frontend.torch_private.tracers import (
     SYMBOLIC_MATH,
@@ -121,6 +124,7 @@ __all__ = [
     "dim_request",
     "dispatched_names",
     "empty_strided",
+    "errors_about_values",
     "example_size",
     "expression",
     "functionalized",
@@ -167,6 +171,7 @@ __all__ = [
     "schema",
     "schema_of",
     "size_range",
+    "stand_in_attributes",
     "symbols_in",
     "takes_names",
     "tensor_guard",
@@ -174,4 +179,5 @@ __all__ = [
     "type_name",
     "unflatten",
     "unknown_integer",
+    "unwrapped",
 ]

@@ -1,15 +1,17 @@
 """What a compiled call asks of real tensors, and of the modes that it runs in."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo import guards as native_guards
 from torch._subclasses import functional_tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._device import DeviceContext
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
@@ -18,7 +20,48 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 def is_stand_in(value: object) -> bool:
     if isinstance(value, FakeTensor | functional_tensor.FunctionalTensor):
         return True
-    return isinstance(value, torch.Tensor) and torch._is_functional_tensor(value)
+    if not isinstance(value, torch.Tensor):
+        return False
+    if torch._is_functional_tensor(value):
+        return True
+    return (inner := unwrapped(value)) is not value and is_stand_in(inner)
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What lies under the wrappers of `vmap` and the other transforms."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+@contextlib.contextmanager
+def errors_about_values() -> Iterator[list[Exception]]:
+    """Collects those that say that a stand-in has no values, whoever catches them."""
+    made: list[Exception] = []
+
+    def noting(initialize: Callable[..., None]) -> Callable[..., None]:
+        def note(error: Exception, *args: Any, **kwargs: Any) -> None:
+            initialize(error, *args, **kwargs)
+            made.append(error)
+
+        return note
+
+    with contextlib.ExitStack() as undo:
+        for kind in (GuardOnDataDependentSymNode, DataDependentOutputException):
+            undo.callback(setattr, kind, "__init__", kind.__init__)
+            setattr(kind, "__init__", noting(kind.__init__))  # noqa: B010
+        yield made
+
+
+@contextlib.contextmanager
+def stand_in_attributes(attributes: Mapping[str, object]) -> Iterator[None]:
+    """Overrides what the tensors that export hands to a model inherit."""
+    with contextlib.ExitStack() as undo:
+        for name, attribute in attributes.items():
+            assert name not in vars(FakeTensor)
+            setattr(FakeTensor, name, attribute)
+            undo.callback(delattr, FakeTensor, name)
+        yield
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
