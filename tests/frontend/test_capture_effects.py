@@ -208,3 +208,16 @@ def test_a_model_cannot_catch_the_failure_of_its_trace(read, door):
 
 def test_vmap():
     assert_matches_eager(torch.vmap(lambda x: x.outer(x).sum(0).relu_()), (torch.randn(3, 4),))
+
+
+def test_a_weight_with_operators_of_its_own_is_refused():
+    class Scaled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, kinds, args=(), kwargs=None):
+            result = super().__torch_function__(function, kinds, args, kwargs)
+            return result * 10 if function is nn.functional.linear else result
+
+    layer = nn.Linear(2, 2)
+    layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Scaled))
+    with pytest.raises(ingot.UnsupportedError, match="a Scaled has operators of its own"):
+        import_source(layer, torch.ones(2))

@@ -85,7 +85,7 @@ def _source_line(stack_trace: str) -> str:
 
 
 def is_library_file(file: str) -> bool:
-    """PyTorch's or Python's. A saved program may name those of another machine."""
+    """PyTorch's, SymPy's or Python's. A saved program may name those of another machine."""
     if "-packages/" in file:
-        return "-packages/torch/" in file
+        return "-packages/torch/" in file or "-packages/sympy/" in file
     return file.startswith((*_LIBRARY_FOLDERS, "<frozen ", "<eval_with_key>"))

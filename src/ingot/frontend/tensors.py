@@ -66,6 +66,10 @@ class WeightTable:
     def weight(self, name: str, tensor: torch.Tensor) -> Weight:
         if tensor.layout is not torch.strided or tensor.is_meta:
             raise RefusedError("it is not a dense tensor with data; load it, or use to_dense()")
+        if _changes_operators(kind := type(tensor)):
+            raise RefusedError(
+                f"a {kind.__name__} has operators of its own; make it a plain tensor"
+            )
         key = identity(tensor)
         if key not in self._weights:
             dtype = dtype_of(tensor.dtype.to_real())
@@ -79,6 +83,12 @@ class WeightTable:
             instance = custom._frozen(lambda name: claim(name, self._names))
             self._weights[id(custom)] = instance, custom
         return self._weights[id(custom)][0]
+
+
+def _changes_operators(kind: type) -> bool:
+    """Export traces such a subclass as if it were a plain tensor."""
+    own = (x for x in kind.__mro__ if x not in torch.nn.Parameter.__mro__)
+    return any(vars(x).keys() & {"__torch_function__", "__torch_dispatch__"} for x in own)
 
 
 def claim(name: str, taken: set[str]) -> str:
