@@ -221,3 +221,37 @@ def test_a_weight_with_operators_of_its_own_is_refused():
     layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Scaled))
     with pytest.raises(ingot.UnsupportedError, match="a Scaled has operators of its own"):
         import_source(layer, torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*windows of unfold")
+def test_a_write_to_windows_never_loses_what_lies_between_them():
+    def stepped(x, step=3):
+        y = x * 2
+        y.unfold(0, 2, step).add_(1)
+        return y
+
+    x = torch.arange(8.0)
+    assert_matches_eager(lambda x: stepped(x, 2), (x,))
+    with pytest.raises(ingot.UnsupportedError, match="windows of unfold"):
+        import_source(stepped, x)
+    for fast in (ingot.jit(stepped), torch.compile(stepped, backend="ingot")):
+        assert_same([fast(x), fast(x)], [stepped(x)] * 2)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: torch.einsum("ii->i", y),
+        lambda y: torch.meshgrid(y[0], y[1, :1], indexing="ij")[0],
+        lambda y: nn.functional.dropout(y, training=False),
+    ],
+)
+def test_a_write_passes_through_a_view_that_no_schema_declares(view):
+    def function(x):
+        y = x * 2
+        view(y).add_(1)
+        return y
+
+    x, fast = torch.randn(3, 3), ingot.jit(function, fallback=False)
+    assert_matches_eager(function, (x,))
+    assert_same([fast(x), fast(x)], [function(x)] * 2)

@@ -1,6 +1,7 @@
 """The ways through Ingot. Each takes some programs as one model, and raises if any goes wrong."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
@@ -19,6 +20,7 @@ from tests.support import import_source
 from .programs import DYNAMIC
 
 OTHER_SIZES = (2, 16, 37)
+_BEYOND_PYTORCH = "torch.export cannot|does not allow|it cannot be traced|PyTorch traces wrongly"
 
 
 class SkippedError(Exception):
@@ -76,7 +78,7 @@ def _exported(make, *arguments):
     try:
         return make(*arguments)
     except ingot.IngotError as error:
-        if "torch.export cannot" in str(error) or "does not allow" in str(error):
+        if re.search(_BEYOND_PYTORCH, str(error)):
             raise SkippedError(str(error)) from error
         raise
 
@@ -202,7 +204,7 @@ def gradients(programs, **options):
     try:
         _trained(fast, programs)
     except ingot.UnsupportedError as error:
-        if "it cannot be traced" in str(error):
+        if re.search(_BEYOND_PYTORCH, str(error)):
             raise SkippedError(str(error)) from error
         raise
     found = _trained(fast, programs)

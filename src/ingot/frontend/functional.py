@@ -6,6 +6,7 @@ temporary, as in `x += y`, or switch gradients or autocast off.
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call, leaves
 from ingot.frontend.arithmetic import ARITHMETIC
@@ -34,8 +36,30 @@ _KEEP_THEIR_DTYPE = frozenset(
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     if _all_plain(program.graph):
         return program
-    traced: ExportedProgram = program.run_decompositions(_rules_that_show_writes(program.graph))
+    rules = _rules_that_show_writes(program.graph) | faulty_write_checks()
+    traced: ExportedProgram = program.run_decompositions(rules)
     return traced
+
+
+def faulty_write_checks() -> dict[OpOverload, Callable[..., Any]]:
+    """Rules that open nothing, but refuse what a trace would make functional wrongly."""
+    return {aten.unfold_backward.default: _require_covering_windows}
+
+
+def _require_covering_windows(
+    windows: torch.Tensor, shape: Sequence[int], dim: int, size: int, step: int
+) -> Any:
+    """A write to the windows goes back by their gradient's formula, which zeroes all the rest."""
+    if (
+        shape
+        and not torch_private.is_in_backward()
+        and windows.shape[dim % len(shape)] * size != shape[dim]
+    ):
+        raise UnsupportedError(
+            "the model writes to windows of unfold that do not cover their tensor, which PyTorch "
+            "traces wrongly; write to slices of the tensor instead"
+        )
+    return NotImplemented
 
 
 def remove_simple_effects(module: GraphModule) -> None:
@@ -66,11 +90,21 @@ def _is_plain(node: Node) -> bool:
 
 
 def _rules_that_show_writes(graph: Graph) -> dict[Any, Any]:
-    """Kept whole, an instance norm in training would hide that it updates its statistics."""
-    norm = torch.ops.aten.instance_norm.default
-    calls = graph.find_nodes(op="call_function", target=norm)
-    updates = any(call.args[3] is not None and not _is_plain(call) for call in calls)
-    return {norm: torch.export.default_decompositions()[norm]} if updates else {}
+    """Opens the composite operators whose schemas hide a write, or a view that is written to."""
+    calls = [x for x in graph.nodes if isinstance(x.target, OpOverload)]
+    written = {memory for x in calls if torch_private.mutates(x.target) for memory in memories(x)}
+
+    def hides(call: Node) -> bool:
+        if call.target is aten.instance_norm.default:
+            return call.args[3] is not None and not _is_plain(call)
+        given = {memory for x in call.all_input_nodes for memory in memories(x)}
+        target: Any = call.target
+        is_declared = target.is_view or torch_private.mutates(target)
+        return not (is_declared or written.isdisjoint(given.intersection(memories(call))))
+
+    hiding: set[Any] = {x.target for x in calls if hides(x)}
+    rules = torch.export.default_decompositions() if hiding else {}
+    return {x: rules[x] for x in hiding if x in rules}
 
 
 def _alias_idle_dropout(module: GraphModule) -> None:

@@ -12,6 +12,7 @@ from ingot.decompose.table import table_of
 from ingot.errors import warn_user
 from ingot.frontend import torch_private
 from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
+from ingot.frontend.functional import faulty_write_checks
 from ingot.frontend.lowering import OpOverload
 from ingot.just_in_time.graphs import CompiledGraph, GraphCompiler
 
@@ -64,7 +65,7 @@ def compile_function(
             compiling("inference"),
             compiling("forward"),
             compiling("backward"),
-            table_of(compiler.policy, _OPENED_BEFORE_THE_CUT),
+            table_of(compiler.policy, _OPENED_BEFORE_THE_CUT) | faulty_write_checks(),
         )
     if "inference" in compiled.graphs and plain_results == [True]:
         # AOTAutograd's wrapper would have nothing to do, and takes longer than a small model.

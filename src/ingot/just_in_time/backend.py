@@ -32,10 +32,16 @@ def compile_graph(
             raise UnsupportedError(f"with fallback=False, Ingot cannot run this call: {reason}")
         logging.getLogger("ingot").warning("Ingot leaves a call to PyTorch: %s", reason)
 
-    compiled = compile_function(module, examples, GraphCompiler(parsed))
+    forward: Callable[..., Any] = module.forward
+    try:
+        compiled = compile_function(module, examples, GraphCompiler(parsed))
+    except UnsupportedError as error:
+        if not parsed.fallback:
+            raise
+        report(str(error))
+        return forward
     if compiled.merges_arguments:
         report(SHARED_MEMORY)
-        forward: Callable[..., Any] = module.forward
         return forward
     tensors = {at: x for at, x in enumerate(examples) if isinstance(x, torch.Tensor)}
     addresses = any("as_strided" in str(node.target) for node in module.graph.nodes)

@@ -98,6 +98,10 @@ def is_in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None
+
+
 def custom_backward(node: object) -> Any:
     """The Python behind a node of autograd's graph, if it is of an `autograd.Function`."""
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)

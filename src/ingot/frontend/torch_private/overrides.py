@@ -71,7 +71,18 @@ def without_faulty_rules() -> Iterator[None]:
                 operator._dispatch_cache.clear()
                 undo.callback(operator._dispatch_cache.clear)
                 undo.callback(operator.py_kernels.__setitem__, autograd, rule)
+        dropout = aten.dropout.default
+        for key in {autograd, COMPOSITE} & dropout.py_kernels.keys():
+            undo.callback(dropout._dispatch_cache.clear)
+            undo.callback(dropout.py_kernels.__setitem__, key, dropout.py_kernels[key])
+            dropout.py_kernels[key] = functools.partial(_dropout, dropout.py_kernels[key])
+        dropout._dispatch_cache.clear()
         yield
+
+
+def _dropout(original: Callable[..., Any], x: Any, p: float, train: bool) -> Any:
+    """When idle, eager's returns its input. A copy would hide a write from that."""
+    return original(x, p, train) if train and p != 0 else x
 
 
 def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:
