@@ -1,12 +1,17 @@
 """ingot.jit: its guards, its live weights, and what it refuses."""
 
 import collections
+import contextvars
 import copy
+import functools
 import itertools
 import pickle
 import random
+import sys
 import threading
+import types
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -438,3 +443,54 @@ def test_a_pending_conjugation_is_not_mistaken_for_the_plain_tensor():
     for x in (plain, plain, plain, plain.conj(), plain.conj(), plain.conj(), plain):
         assert_same(fast(x), x * 2)
     assert [x.hits for x in fast.specializations] == [3, 2]
+
+
+class Settings(dict):
+    pass
+
+
+def behind_a_property(settings):
+    holder = type("Holder", (), {"gain": property(lambda self: settings["gain"])})()
+    return lambda: holder.gain
+
+
+def behind_an_import(settings):
+    sys.modules["own_settings"] = module = types.ModuleType("own_settings")
+    module.__file__, module.settings = __file__, settings
+
+    def read():
+        import own_settings
+
+        return own_settings.settings["gain"]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        behind_a_property,
+        behind_an_import,
+        lambda settings: functools.partial(settings.get, "gain"),
+        lambda settings: functools.partial(sum, settings.values()),
+        lambda settings: functools.lru_cache(0)(lambda: settings["gain"]),
+        lambda settings: lambda weak=weakref.ref(settings): weak()["gain"],  # noqa: B008
+        lambda settings: functools.partial(types.MappingProxyType(settings).get, "gain"),
+    ],
+)
+def test_a_value_that_is_read_indirectly_is_guarded(reader):
+    settings = Settings()
+    read = reader(settings)
+    fast = ingot.jit(lambda x: x * read(), fallback=False)
+    for gain in (1.0, 1.0, 2.0, 2.0):
+        settings["gain"] = gain
+        assert fast(torch.ones(1)).item() == gain
+    assert [x.hits for x in fast.specializations] == [1, 1]
+
+
+def test_a_context_variable_is_guarded():
+    gain = contextvars.ContextVar("gain")
+    fast = ingot.jit(lambda x: x * gain.get(1.0), fallback=False)
+    assert [fast(torch.ones(1)).item() for _ in range(2)] == [1, 1]
+    gain.set(2.0)
+    assert [fast(torch.ones(1)).item() for _ in range(2)] == [2, 2]

@@ -6,10 +6,13 @@ list. The container is held directly; that it is still the right one is the plac
 
 import contextlib
 import functools
+import gc
 import sys
 import types
+import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, MappingView
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +27,15 @@ _MOST_ITEMS = 4096
 """A larger container is taken for data: of its contents, only tensors and modules are followed."""
 _CELL = "cell_contents"
 _MISSING = object()
+_WINDOWS = (
+    property,
+    staticmethod,
+    classmethod,
+    types.BuiltinMethodType,
+    types.MappingProxyType,
+    MappingView,
+)
+"""Each only gives access to the objects that it holds."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,19 @@ class _Members:
         self._owner |= members
 
 
+class _InContext:
+    """A context variable as a container of one item."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self._variable = variable
+
+    def __getitem__(self, _: object) -> Any:
+        try:
+            return self._variable.get()
+        except LookupError:
+            return None
+
+
 class _HoldsTensor:
     """Says of each item of a container whether it is a tensor, without keeping that alive."""
 
@@ -96,6 +121,8 @@ def reach(roots: Mapping[str, object], profile: Profile) -> Reach:
     search = _Search(profile)
     search.pending += roots.items()
     search.pending += (x for x in torch_private.GLOBAL_HOOKS.items() if x[0] in profile.names)
+    # A function may import a module for itself.
+    search.pending += ((x, sys.modules[x]) for x in sorted(profile.user_names) if x in sys.modules)
     for namespace, names in profile.namespaces.values():
         search.add(namespace, sorted(names & namespace.keys()), "{}")
     while search.pending:
@@ -134,6 +161,12 @@ class _Search:
             self._named_by_user(path, value)
         elif isinstance(value, types.MethodType):
             self.pending += (("self", value.__self__), (path, value.__func__))
+        elif isinstance(value, _WINDOWS):
+            self.pending += ((path, x) for x in gc.get_referents(value))
+        elif isinstance(value, weakref.ref):
+            self.pending.append((f"{path}()", value()))
+        elif isinstance(value, ContextVar):
+            self.add(_InContext(value), ["get()"], ".{}", path)
         elif isinstance(value, functools.partial):
             self.pending += ((path, x) for x in (value.func, value.args, value.keywords))
         elif isinstance(value, type):
@@ -153,6 +186,7 @@ class _Search:
         """Of a library's object, such as an optimizer, the rest is that library's own business."""
         attributes = getattr(value, "__dict__", {})
         self.add(attributes, sorted(self.user_names.intersection(attributes)), ".{}", path)
+        self.pending.append((path, attributes.get("__wrapped__")))
 
     def _items(self, container: Any, spelling: str, path: str) -> None:
         keys = list(container) if isinstance(container, dict) else range(len(container))
