@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ingot.decompose.registry import Category
+from ingot.decompose.rules.helpers import in_float32
 
 aten = torch.ops.aten
 RULES = Category(
@@ -18,6 +19,7 @@ RULES = Category(
 
 
 @RULES.rule(aten.bilinear.default)
+@in_float32
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, left_width, right_width = weight.shape
     mixed = functional.linear(right, weight.reshape(outputs * left_width, right_width))
@@ -54,6 +56,7 @@ def _lengths(differences: Tensor, p: float) -> Tensor:
 
 
 @RULES.rule(aten._trilinear.default)
+@in_float32
 def trilinear(
     first: Tensor,
     second: Tensor,
