@@ -10,8 +10,8 @@ from torch import Tensor
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _HALVES = (torch.float16, torch.bfloat16)
 
-larger: Callable[[int, int], int] = torch.sym_max
-smaller: Callable[[int, int], int] = torch.sym_min
+larger = cast(Callable[[int, int], int], torch.sym_max)
+smaller = cast(Callable[[int, int], int], torch.sym_min)
 truncated: Callable[[float], int] = torch.sym_int
 
 

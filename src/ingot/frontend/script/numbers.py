@@ -105,7 +105,7 @@ def _plain(value: Any) -> Any:
 def _as_tensor(number: Any) -> Any:
     if isinstance(number, bool | float | torch.SymFloat):
         dtype = torch.bool if isinstance(number, bool) else torch.float64
-        return torch.scalar_tensor(number, dtype=dtype)  # type: ignore[arg-type]
+        return torch.scalar_tensor(number, dtype=dtype)  # type: ignore[arg-type,unused-ignore]
     return Count(number)
 
 

@@ -71,7 +71,8 @@ def example_size(size: torch.SymInt) -> int | None:
 
 
 def size_range(size: torch.SymInt) -> tuple[float, float]:
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    node: Any = size.node
+    bounds = node.shape_env.bound_sympy(node.expr)
     return float(bounds.lower), float(bounds.upper)
 
 
