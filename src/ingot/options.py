@@ -6,13 +6,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ingot.decompose.public import Decompositions, operator_names
 from ingot.errors import IngotError
 from ingot.ir.dtypes import DType
-from ingot.ir.program import Precision, Program
 from ingot.runtime.library import MAX_THREADS
+
+if TYPE_CHECKING:
+    from ingot.ir.program import Program
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 _ARGUMENTS = {
@@ -32,7 +34,9 @@ class Options:
     """What to differentiate by: 'inputs', 'parameters', or some of them by name."""
     dump: Path | None = None
 
-    def applied(self, program: Program) -> Program:
+    def applied(self, program: "Program") -> "Program":
+        from ingot.ir.program import Precision  # Late, since loading a model needs no IR.
+
         precision = Precision(DType[self.precision], self.keep_float32)
         return dataclasses.replace(program, precision=precision)
 

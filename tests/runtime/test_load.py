@@ -50,6 +50,13 @@ def test_a_moved_folder_runs_without_torch_or_a_compiler(folder):
     assert (done.stderr, done.stdout) == ("", "[[2. 3. 4. 5.]] [ 1.5 -2. ] False\n")
 
 
+def test_loading_a_folder_does_not_import_what_is_slow_or_large(folder):
+    script = "import sys, ingot; ingot.load(sys.argv[1])['halves'](); print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script, folder], text=True).split()
+    assert "ingot.runtime.model" in imported
+    assert not {"hashlib", "ingot.ir.graph", "ingot.runtime.plan_format"} & {*imported}
+
+
 def test_python_asks_only_what_a_library_of_the_first_release_has():
     """Folders that are already built cannot change, so nor can this test."""
     assert set(library._PROTOTYPES) <= {

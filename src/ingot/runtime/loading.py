@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ingot.errors import FormatError, IngotError
 from ingot.runtime import trees
-from ingot.runtime.contents import CONTENTS, Contents, lack_error, read_plan
 from ingot.runtime.file_format import CONVENTIONS, MAGIC, damaged, read_file
 from ingot.runtime.library import Library, Program, for_another_machine
 from ingot.runtime.model import Model, make_model
@@ -52,6 +51,9 @@ def model_file(path: Path) -> Path:
 
 
 def _in_runtime(file: Path, folder: Path) -> Program:
+    # The format of plans is slow to import, and a build folder has no plan.
+    from ingot.runtime.contents import Contents, lack_error, read_plan
+
     contents = Contents.read(folder)
     if (path := _library_in(folder, contents.name)) is None:
         _require_for_this_machine(folder)
@@ -100,6 +102,8 @@ def find_build(folder: Path) -> tuple[Path, Path]:
     if builds:
         name, library = builds.popitem()
         return folder / f"{name}.ingot", library
+    from ingot.runtime.contents import CONTENTS
+
     if CONTENTS in names:
         raise FormatError(f"{folder} is a runtime; name a .ingot file to run in it")
     _require_for_this_machine(folder)

@@ -1,7 +1,6 @@
 """Carries a library and its weights to another process as bytes, and opens them there."""
 
 import functools
-import hashlib
 import mmap
 import pickle
 import tempfile
@@ -28,6 +27,8 @@ class PickledProgram:
         program, library = self._program, self._program.library
         file = memoryview(program.file).toreadonly()
         if program not in _DIGESTS:
+            import hashlib  # It loads OpenSSL, which would add 4 MB to every user of a model.
+
             digest = hashlib.sha256(library.code)
             digest.update(file)
             _remember(program, digest.digest())
