@@ -90,7 +90,7 @@ def openvino(case: Case) -> Runner:
 def cold_build(module: Any, inputs: Any, folder: Path) -> tuple[float, float]:
     """Seconds for a build with an empty cache: in all, and after export and functionalization."""
     from ingot import build
-    from ingot.frontend import capture
+    from ingot.capture import program as capture
 
     export, exported = capture._export, []
 

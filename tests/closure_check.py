@@ -6,8 +6,8 @@ from collections import defaultdict
 import torch
 from torch.fx import GraphModule
 
+from ingot.capture.program import capture
 from ingot.frontend.arguments import leaves
-from ingot.frontend.capture import capture
 from ingot.frontend.lowering import OpOverload
 from ingot.frontend.tensors import dtype_of
 from ingot.ir.dtypes import DType

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from ingot import api, toolchain
+from ingot.capture.program import capture
 from ingot.decompose.policy import Policy
 from ingot.decompose.user import IMPLEMENTED
 from ingot.errors import InputError
-from ingot.frontend.capture import capture
 from ingot.frontend.tensors import array_of, torch_dtype
 from ingot.ir import sizes
 from ingot.ir.custom import Custom

@@ -15,9 +15,9 @@ from ingot.runtime import Model, trees
 from ingot.runtime.model import entries_of
 
 if TYPE_CHECKING:
+    from ingot.capture.program import Capture
+    from ingot.capture.structure import Structure
     from ingot.codegen.artifact import Artifact
-    from ingot.frontend.capture import Capture
-    from ingot.frontend.structure import Structure
     from ingot.packing.pack_plan import Packing
     from ingot.selective.operator_list import OperatorList
 
@@ -183,7 +183,7 @@ def _capture(
 ) -> "Capture":
     progress("Capturing the model")
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
-    from ingot.frontend.capture import capture
+    from ingot.capture.program import capture
     from ingot.pipeline import Dump
 
     graphs: list[str] = []

@@ -14,8 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ingot
+from ingot.capture.program import tracing_alone
 from ingot.frontend import devices
-from ingot.frontend.capture import tracing_alone
 from ingot.gpu.cuda import Cuda
 from ingot.gpu.driver import UnavailableError
 from ingot.ir.program import Program

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ingot.capture.file_kinds import holds_arrays
 from ingot.cli.files import is_plain_text, replaced
 from ingot.errors import FormatError, InputError
-from ingot.frontend.file_kinds import holds_arrays
 from ingot.ir.dtypes import Array
 
 

@@ -14,9 +14,9 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
+from ingot.capture.file_kinds import Kind, is_on_hub, kind_of
 from ingot.cli.examples import bad_input, example_inputs, parse_shapes
 from ingot.errors import FormatError, IngotError
-from ingot.frontend.file_kinds import Kind, is_on_hub, kind_of
 
 _MODEL = typer.Argument(
     metavar="MODEL",
@@ -89,7 +89,7 @@ def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int
 
 def dynamic_shapes(ranges: Mapping[tuple[str, int], tuple[int, int]]) -> object:
     """What capture takes for the result of `parse_ranges`. This loads PyTorch."""
-    from ingot.frontend.dynamic import AxisRanges
+    from ingot.capture.dynamic import AxisRanges
 
     return AxisRanges(ranges) if ranges else None
 

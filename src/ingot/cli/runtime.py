@@ -92,7 +92,7 @@ def runtime(
     load_libraries(library)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        from ingot.frontend.dynamic import AxisRanges
+        from ingot.capture.dynamic import AxisRanges
         from ingot.selective.choosing import Selection, of_precision, with_dtypes
 
         policy = read_policy(decompose, keep, experimental)

@@ -50,7 +50,7 @@ def list_operators(
     ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
     with preparing_report() as progress:
         progress("Capturing the model")
-        from ingot.frontend.capture import capture
+        from ingot.capture.program import capture
         from ingot.selective.usage import usage
 
         policy = policy_of(read_policy(decompose, keep, experimental))

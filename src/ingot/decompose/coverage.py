@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from ingot.capture.program import try_capture
 from ingot.decompose import names
 from ingot.decompose.categories import category_of
 from ingot.decompose.policy import Policy
 from ingot.decompose.samples import Operand, runs_eagerly, samples, with_tensors
 from ingot.frontend import arithmetic, complex_values, torch_private
 from ingot.frontend.arguments import Call, leaves
-from ingot.frontend.capture import try_capture
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import first_line, quiet
 from ingot.frontend.importer import Importer

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ingot.frontend.capture import try_capture
+from ingot.capture.program import try_capture
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem
 from ingot.frontend.rule import Rule

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from ingot.capture.program import Capture
+from ingot.capture.sources import Exported
 from ingot.errors import InputError
-from ingot.frontend.capture import Capture
 from ingot.frontend.diagnostics import first_line
 from ingot.frontend.origins import operator_name, origin_of
-from ingot.frontend.sources import Exported
 from ingot.inspection.reference import program_arguments
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Interpreter, Node
 
+from ingot.capture.sources import Exported, user_inputs
 from ingot.errors import InputError
 from ingot.frontend.arguments import map_leaves
 from ingot.frontend.objects import custom_object
-from ingot.frontend.sources import Exported, user_inputs
 
 
 def _widened(value: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ingot.capture.sources import Exported
 from ingot.frontend.origins import origin_of
-from ingot.frontend.sources import Exported
 from ingot.inspection.reference import Run
 from ingot.ir.quantized import SCALE_GROUP
 from ingot.reports.verification import LayerLoss

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ingot import toolchain
+from ingot.capture.program import ONLY_ENTRY, capture
 from ingot.decompose.public import policy_of
 from ingot.errors import IngotError, InputError
-from ingot.frontend.capture import ONLY_ENTRY, capture
 from ingot.ir.plan import Call
 from ingot.ir.program import Signature
 from ingot.ir.sizes import Symbol

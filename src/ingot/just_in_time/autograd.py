@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ingot.capture.functional import faulty_write_checks
+from ingot.capture.program import ONE_TRACE_AT_A_TIME
 from ingot.decompose.table import table_of
 from ingot.errors import warn_user
 from ingot.frontend import torch_private
-from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
-from ingot.frontend.functional import faulty_write_checks
 from ingot.frontend.lowering import OpOverload
 from ingot.just_in_time.graphs import CompiledGraph, GraphCompiler
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ingot.capture.program import ONE_TRACE_AT_A_TIME
 from ingot.errors import UnsupportedError, warn_user
 from ingot.frontend import torch_private
-from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
 from ingot.just_in_time.graphs import GraphCompiler
 from ingot.just_in_time.guards import Guard
 from ingot.just_in_time.inputs import Inputs

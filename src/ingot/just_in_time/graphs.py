@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ingot.capture.program import tracing_alone
 from ingot.decompose import names
 from ingot.decompose.public import policy_of
 from ingot.errors import ToolchainError
-from ingot.frontend.capture import tracing_alone
 from ingot.frontend.devices import gpu_of
 from ingot.frontend.diagnostics import Problem, unsupported
 from ingot.frontend.origins import origin_of

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ingot.frontend import structure
+from ingot.capture import structure
 
 PLAIN = (
     *(bool, int, float, complex, str, bytes, types.NoneType, types.EllipsisType, range, enum.Enum),

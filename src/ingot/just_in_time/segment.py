@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
+from ingot.capture.program import tracing_alone
 from ingot.decompose.policy import Policy
 from ingot.errors import InputError
 from ingot.frontend import torch_private
-from ingot.frontend.capture import tracing_alone
 from ingot.frontend.diagnostics import unsupported
 from ingot.ir import sizes
 from ingot.ir.sizes import Symbol

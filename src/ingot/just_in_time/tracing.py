@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ingot.capture import structure
+from ingot.capture.stand_ins import uncaught_failures
 from ingot.errors import UnsupportedError
-from ingot.frontend import origins, structure, torch_private
+from ingot.frontend import origins, torch_private
 from ingot.frontend.arguments import leaves
-from ingot.frontend.stand_ins import uncaught_failures
 from ingot.just_in_time import places
 from ingot.just_in_time.inputs import PLAIN, Inputs, replaced
 from ingot.just_in_time.places import Reach

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterator
 
-from ingot.frontend.capture import Capture
+from ingot.capture.program import Capture
 from ingot.ir.custom import Instance
 from ingot.ir.dtypes import DType
 from ingot.selective.operator_list import OperatorList, Use, united

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import yaml
 
+from ingot.capture.gradients import training_entries
 from ingot.decompose import names
 from ingot.decompose.policy import Policy
 from ingot.frontend import torch_private
-from ingot.frontend.gradients import training_entries
 from ingot.frontend.lowering import OpOverload
 from ingot.selective.dependencies import base
 from ingot.selective.dependencies.graph import DependencyGraph, Edges

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from ingot.capture.program import ONE_TRACE_AT_A_TIME
 from ingot.decompose.policy import Policy
 from ingot.errors import warn_user
 from ingot.frontend import complex_rules, torch_private
 from ingot.frontend.arguments import Call
-from ingot.frontend.capture import ONE_TRACE_AT_A_TIME
 from ingot.frontend.diagnostics import quiet
 from ingot.frontend.lowering import DeclinedError, Lowering, OpOverload, RefusedError
 from ingot.frontend.rule import INCIDENTAL, Rule

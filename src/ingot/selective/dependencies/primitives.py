@@ -45,7 +45,9 @@ def emitted(reader: Reader, roots: Iterable[object]) -> Needs:
 
 
 def _builds_graphs(module: str) -> bool:
-    is_front = module.startswith("ingot.frontend.") and "torch_private" not in module
+    is_front = (
+        module.startswith(("ingot.frontend.", "ingot.capture.")) and "torch_private" not in module
+    )
     return is_front or module.startswith(("ingot.passes.", Builder.__module__))
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from ingot.capture.file_kinds import HUB
 from ingot.errors import FormatError, IngotError, UnsupportedError
 from ingot.frontend.diagnostics import first_line
-from ingot.frontend.file_kinds import HUB
 
 REMEDY = "load it yourself, and give Ingot the module and example inputs, as in file.py:function"
 _PRETRAINING = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.export import Dim
 
+from ingot.capture import structure
+from ingot.capture.interface import Arguments
+from ingot.capture.structure import Path
 from ingot.errors import IngotError
-from ingot.frontend import structure, torch_private
-from ingot.frontend.interface import Arguments
-from ingot.frontend.structure import Path
+from ingot.frontend import torch_private
 from ingot.frontend.torch_private import DimRequest
 
 Axis: TypeAlias = tuple[int, int]

@@ -5,9 +5,9 @@ import torch
 from support import Interpreted, assert_same
 from torch import nn
 
+from ingot.capture.program import capture
 from ingot.decompose.policy import Policy
 from ingot.errors import UnsupportedError
-from ingot.frontend.capture import capture
 
 X = torch.tensor([1.0, -2.0, 3.5])
 

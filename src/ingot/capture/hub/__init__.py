@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch.export import Dim
 
+from ingot.capture import sources
+from ingot.capture.dynamic import AxisRanges
+from ingot.capture.file_kinds import HUB
+from ingot.capture.hub import decoding, inputs, loading
+from ingot.capture.hub.axes import LENGTH, Axes
+from ingot.capture.hub.loading import REMEDY, Loaded
+from ingot.capture.interface import bind_examples
+from ingot.capture.sources import Exported
 from ingot.errors import FormatError, IngotError, UnsupportedError
-from ingot.frontend import sources
 from ingot.frontend.diagnostics import first_line
-from ingot.frontend.dynamic import AxisRanges
-from ingot.frontend.file_kinds import HUB
-from ingot.frontend.hub import decoding, inputs, loading
-from ingot.frontend.hub.axes import LENGTH, Axes
-from ingot.frontend.hub.loading import REMEDY, Loaded
-from ingot.frontend.interface import bind_examples
-from ingot.frontend.sources import Exported
 
 
 def export_entries(

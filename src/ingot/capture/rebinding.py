@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
+from ingot.capture.modules import all_buffers, own_buffers
 from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import LostStateWarning
-from ingot.frontend.modules import all_buffers, own_buffers
 
 
 def watch_buffers(roots: Sequence[nn.Module]) -> Callable[[list[Any]], list[Any]]:

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from ingot.capture.script import numbers
+from ingot.capture.script.numbers import Count
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import torch_private
-from ingot.frontend.script import numbers
-from ingot.frontend.script.numbers import Count
 from ingot.frontend.tensors import identity
 from ingot.frontend.torch_private.torchscript import Block, Step
 

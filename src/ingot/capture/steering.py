@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ingot.capture.modules import all_buffers, own_buffers
 from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
-from ingot.frontend.modules import all_buffers, own_buffers
 
 
 @dataclass(frozen=True)

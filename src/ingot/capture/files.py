@@ -15,10 +15,10 @@ from typing import IO
 import torch
 from torch.export import ExportedProgram
 
+from ingot.capture.file_kinds import Kind, kind_of
 from ingot.errors import FormatError, IngotError, UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import first_line
-from ingot.frontend.file_kinds import Kind, kind_of
 from ingot.frontend.objects import custom_object
 from ingot.frontend.tensors import array_of, tensors_of
 

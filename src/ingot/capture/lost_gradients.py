@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
+from ingot.capture.functional import memories
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
 from ingot.frontend.diagnostics import Problem
-from ingot.frontend.functional import memories
 from ingot.frontend.origins import IN_FUNCTION, IN_INFERENCE_MODE, is_marked, origin_of
 from ingot.ir.graph import Origin
 

@@ -12,20 +12,21 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
+from ingot.capture import dynamic, steering, structure
+from ingot.capture.dynamic import Axis, Dims
+from ingot.capture.functional import functionalized, remove_simple_effects
+from ingot.capture.interface import Arguments, BoundExamples, bind_examples
+from ingot.capture.lost_gradients import lost_gradients
+from ingot.capture.lost_state import undoing_assignments
+from ingot.capture.modules import modules_of
+from ingot.capture.rebinding import refusing_unseen_buffers, watch_buffers
+from ingot.capture.stand_ins import faithful_in_export
+from ingot.capture.steering import Setting
+from ingot.capture.structure import Structure
+from ingot.capture.training import training_effects
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import dynamic, origins, steering, structure, torch_private
+from ingot.frontend import origins, torch_private
 from ingot.frontend.diagnostics import INPUTS, Problem, explained, needs_values
-from ingot.frontend.dynamic import Axis, Dims
-from ingot.frontend.functional import functionalized, remove_simple_effects
-from ingot.frontend.interface import Arguments, BoundExamples, bind_examples
-from ingot.frontend.lost_gradients import lost_gradients
-from ingot.frontend.lost_state import undoing_assignments
-from ingot.frontend.modules import modules_of
-from ingot.frontend.rebinding import refusing_unseen_buffers, watch_buffers
-from ingot.frontend.stand_ins import faithful_in_export
-from ingot.frontend.steering import Setting
-from ingot.frontend.structure import Structure
-from ingot.frontend.training import training_effects
 from ingot.runtime import Model
 
 

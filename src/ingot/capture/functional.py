@@ -14,12 +14,12 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ingot.capture.training import TRAINING_FLAGS
 from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import Call, leaves
 from ingot.frontend.arithmetic import ARITHMETIC
 from ingot.frontend.lowering import OpOverload
-from ingot.frontend.training import TRAINING_FLAGS
 
 aten = torch.ops.aten
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from ingot.capture import dynamic
+from ingot.capture.sources import Exported
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import dynamic, torch_private
-from ingot.frontend.sources import Exported
+from ingot.frontend import torch_private
 from ingot.frontend.symbolic import SizeTable
 from ingot.frontend.tensors import claim
 from ingot.frontend.torch_private import DimRequest

@@ -8,8 +8,8 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 
+from ingot.capture.structure import Path
 from ingot.frontend import torch_private
-from ingot.frontend.structure import Path
 from ingot.frontend.symbolic import NotASizeError
 
 # `SizeTable` knows PyTorch's sympy functions by name, so a bare name stands in for each.

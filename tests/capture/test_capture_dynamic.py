@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from ingot import IngotError, InputError
-from ingot.frontend.dynamic import AxisRanges
+from ingot.capture.dynamic import AxisRanges
 from ingot.ir.control import Loop
 from ingot.ir.sizes import LARGEST_SIZE
 

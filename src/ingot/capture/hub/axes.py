@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch.export import Dim
 
-from ingot.frontend.dynamic import AxisRanges
-from ingot.frontend.hub import inputs
+from ingot.capture.dynamic import AxisRanges
+from ingot.capture.hub import inputs
 
 BATCH, LENGTH = "batch", "length"
 _Axis: TypeAlias = tuple[str, int]

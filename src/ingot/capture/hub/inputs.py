@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ingot.frontend.hub.loading import Loaded
+from ingot.capture.hub.loading import Loaded
 
 _USUAL_SIDE = 224
 _SECOND_OF_SPEECH = 16000

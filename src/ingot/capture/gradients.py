@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from ingot.capture import sources, structure
+from ingot.capture.entries import Callee, EntryBuilder, Shared, convention_of, output_names
+from ingot.capture.sources import Exported
 from ingot.errors import IngotError
-from ingot.frontend import sources, structure, tracing
+from ingot.frontend import tracing
 from ingot.frontend.diagnostics import Problem
-from ingot.frontend.entries import Callee, EntryBuilder, Shared, convention_of, output_names
 from ingot.frontend.lowering import DeclinedError, RefusedError
 from ingot.frontend.origins import user_path
-from ingot.frontend.sources import Exported
 from ingot.ir.builder import Builder
 from ingot.ir.convention import Convention, Leaf
 from ingot.ir.dtypes import DType

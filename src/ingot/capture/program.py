@@ -15,22 +15,23 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
+from ingot.capture import gradients, hub, script, sources
+from ingot.capture.dynamic import AxisRanges
+from ingot.capture.entries import Callee, Shared, import_entry
+from ingot.capture.file_kinds import is_on_hub
+from ingot.capture.files import load_files
+from ingot.capture.sources import Exported
+from ingot.capture.structure import Structure
+from ingot.capture.training import warn_of_training
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import gradients, hub, script, sources, torch_private
+from ingot.frontend import torch_private
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
-from ingot.frontend.dynamic import AxisRanges
-from ingot.frontend.entries import Callee, Shared, import_entry
-from ingot.frontend.file_kinds import is_on_hub
-from ingot.frontend.files import load_files
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.objects import custom_object
 from ingot.frontend.origins import user_path
 from ingot.frontend.rule import Chooser
-from ingot.frontend.sources import Exported
-from ingot.frontend.structure import Structure
 from ingot.frontend.tensors import claim, tensors_of
-from ingot.frontend.training import warn_of_training
 from ingot.ir.convention import Convention
 from ingot.ir.graph import Origin, Weight
 from ingot.ir.program import Program

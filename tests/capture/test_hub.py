@@ -10,8 +10,8 @@ from architectures import ARCHITECTURES, TEXT, make_model, small
 from support import Interpreted, import_source
 
 import ingot
+from ingot.capture.dynamic import AxisRanges
 from ingot.cli.application import execute
-from ingot.frontend.dynamic import AxisRanges
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

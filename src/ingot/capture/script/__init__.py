@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from ingot.capture import sources, structure
+from ingot.capture.interface import bind_examples
+from ingot.capture.script.replay import Replay
+from ingot.capture.sources import Exported
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import sources, structure
 from ingot.frontend.diagnostics import first_line
-from ingot.frontend.interface import bind_examples
-from ingot.frontend.script.replay import Replay
-from ingot.frontend.sources import Exported
 from ingot.frontend.torch_private import torchscript
 from ingot.runtime import trees
 

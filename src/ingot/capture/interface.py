@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ingot.capture import structure
+from ingot.capture.structure import Path, Structure
 from ingot.errors import IngotError
-from ingot.frontend import structure, torch_private
-from ingot.frontend.structure import Path, Structure
+from ingot.frontend import torch_private
 
 
 @dataclass(frozen=True)

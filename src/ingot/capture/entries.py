@@ -10,7 +10,11 @@ import torch
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import GraphModule, Node
 
-from ingot.frontend import arithmetic, complex_values, guards, sources, structure
+from ingot.capture import saved_guards, sources, structure
+from ingot.capture.sources import Exported
+from ingot.capture.structure import Structure
+from ingot.capture.symbols import bind_sizes
+from ingot.frontend import arithmetic, complex_values
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem
 from ingot.frontend.draws import STATE
@@ -18,10 +22,7 @@ from ingot.frontend.frames import MISSING
 from ingot.frontend.importer import Importer
 from ingot.frontend.lowering import RefusedError
 from ingot.frontend.rule import Chooser
-from ingot.frontend.sources import Exported
-from ingot.frontend.structure import Structure
 from ingot.frontend.symbolic import SizeTable
-from ingot.frontend.symbols import bind_sizes
 from ingot.frontend.tensors import WeightTable
 from ingot.ir.builder import Builder
 from ingot.ir.convention import Convention
@@ -83,7 +84,7 @@ class EntryBuilder:
         by_path = dict(zip(exported.guard_paths, examples.values(), strict=True))
         for code in exported.guards:
             try:
-                condition = self.dynamic.table.condition(guards.parse_guard(code, by_path))
+                condition = self.dynamic.table.condition(saved_guards.parse_guard(code, by_path))
                 self.builder.demand(condition.margin, condition.text)
             except RefusedError as error:
                 shared.problems.append(Problem(Origin("a condition on the inputs"), str(error)))

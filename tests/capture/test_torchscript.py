@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 import ingot
+from ingot.capture.script import numbers
 from ingot.cli.application import execute
-from ingot.frontend.script import numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 

@@ -1,0 +1,1 @@
+"""From the user's Python to ATen graphs, for `compile` and for the JIT."""
