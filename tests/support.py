@@ -50,10 +50,11 @@ class Interpreted:
         return lambda *args, **kwargs: self._run(name, args, kwargs)
 
     def _run(self, name, args, kwargs):
-        signature, graph = self.entries[name].signature, self.entries[name].graph
         convention = self.captured.conventions[name]
         given = trees.flatten_arguments(convention, args, kwargs)
         inputs = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in given]
+        entry = self.entries[self.captured.serving(name, [x.shape for x in inputs])]
+        signature, graph = entry.signature, entry.graph
         known = bound_sizes(signature, graph, inputs)
         arrays = [array_of(x.clone()) for x in inputs] + [self.state[w] for w in signature.state]
         try:

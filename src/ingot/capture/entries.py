@@ -1,7 +1,8 @@
-"""Imports an exported program as an entry point, and what the entry points of a source share."""
+"""Imports the traces of an entry point as a Graph, and holds what a source's entry points share."""
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,26 +11,34 @@ import torch
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import GraphModule, Node
 
-from ingot.capture import saved_guards, sources, structure
-from ingot.capture.sources import Exported
+from ingot.capture import saved_guards, structure
+from ingot.capture.exported import Exported, Storage, input_tensors, placeholders
 from ingot.capture.structure import Structure
-from ingot.capture.symbols import bind_sizes
+from ingot.capture.symbols import DynamicSizes
 from ingot.frontend import arithmetic, complex_values
+from ingot.frontend.control_flow import fitted
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem
-from ingot.frontend.draws import STATE
+from ingot.frontend.draws import STATE, Draws
 from ingot.frontend.frames import MISSING
 from ingot.frontend.importer import Importer
 from ingot.frontend.lowering import RefusedError
+from ingot.frontend.objects import custom_object
+from ingot.frontend.origins import user_path
 from ingot.frontend.rule import Chooser
 from ingot.frontend.symbolic import SizeTable
-from ingot.frontend.tensors import WeightTable
+from ingot.frontend.tensors import WeightTable, tensors_of
+from ingot.ir import sizes
 from ingot.ir.builder import Builder
-from ingot.ir.convention import Convention
+from ingot.ir.control import Branch
+from ingot.ir.convention import Convention, Leaf
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Origin, TensorType, Value, Weight
-from ingot.ir.program import Entry, Signature
+from ingot.ir.program import Condition, Entry, Signature
 from ingot.ir.sizes import Symbol
+from ingot.runtime import trees
+
+_STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 @dataclass
@@ -46,6 +55,40 @@ class Shared:
     decisions: list[Decision] = field(default_factory=list)
     example_sizes: dict[str, Mapping[Symbol, int]] = field(default_factory=dict)
     values: dict[str, Mapping[Node, Any]] = field(default_factory=dict)
+    used: dict[Exported, dict[str | Storage, Weight]] = field(default_factory=dict)
+    """The weights that each trace reads or writes: by their names in it, or by their storage."""
+
+    def register(self, exported: Exported) -> None:
+        """Every trace must be registered before any is imported, since it may change a weight."""
+        if exported in self.used:
+            return
+        program, transition, used = exported.program, exported.transition, {}
+        self.used[exported], tensors = used, tensors_of(program)
+        updated = {
+            x.target for x in program.graph_signature.output_specs if x.kind in _STATE_UPDATES
+        }
+        for spec, node in placeholders(program):
+            if (target := spec.target) is not None and (node.users or target in updated):
+                name = x.name if (x := transition.reads.get(target)) else user_path(target)
+                if weight := self._weight(name, tensors[target]):
+                    used[target] = weight
+                    self.state.update([weight] * (target in updated))
+        for storage in filter(None, (*transition.writes, transition.phase)):
+            if weight := self._weight(storage.name, storage.tensor):
+                used[storage] = weight
+                self.state.add(weight)
+
+    def _weight(self, name: str, tensor: Any) -> Weight | None:
+        try:
+            if custom := custom_object(tensor):
+                self.state.add(self.weights.instance(custom))
+                return self.weights.instance(custom)
+            if isinstance(tensor, torch.Tensor):
+                return self.weights.weight(name, tensor)
+            raise RefusedError("its class is not one of an ingot.Library; define it there")
+        except RefusedError as error:
+            self.problems.append(Problem(Origin(f"the weight '{name}'"), str(error)))
+            return None
 
 
 @dataclass(frozen=True)
@@ -55,72 +98,103 @@ class Callee:
     entry: Entry
     convention: Convention
     result: Structure
+    answers: tuple[Condition, ...] = ()
+    """What the model was told of its sizes. They are not yet among the entry's conditions."""
 
 
 class EntryBuilder:
-    """Builds an entry point. Its parameters are a program's inputs, any others, and the state."""
+    """Builds an entry point. Its parameters are the inputs, any others, and the state."""
 
     def __init__(
         self,
-        exported: Exported,
-        weights: Mapping[str, Weight],
+        traces: Sequence[Exported],
+        dynamic: DynamicSizes,
         shared: Shared,
         more_inputs: Sequence[torch.Tensor] = (),
     ) -> None:
-        self.builder, self._shared, self._weights = Builder(), shared, weights
-        nodes = sources.user_inputs(exported.program)
-        examples = {n.name: x for n in nodes if isinstance(x := n.meta.get("val"), torch.Tensor)}
-        self.dynamic = bind_sizes(exported, list(examples.values()))
-        self._held: dict[str | Weight, Any] = {node.name: node.meta.get("val") for node in nodes}
-        for port, (name, example) in zip(exported.arguments.ports, examples.items(), strict=True):
-            self._held[name] = self._param(f"the input '{port}'", example)
-        self.more_inputs = [self._param("an output", example) for example in more_inputs]
-        self.state = tuple(dict.fromkeys(x for x in weights.values() if x in shared.state))
-        for weight in dict.fromkeys(weights.values()):
-            is_state = weight in shared.state
-            self._held[weight] = (
-                self.builder.param(weight.type) if is_state else self.builder.constant(weight)
-            )
-        by_path = dict(zip(exported.guard_paths, examples.values(), strict=True))
-        for code in exported.guards:
-            try:
-                condition = self.dynamic.table.condition(saved_guards.parse_guard(code, by_path))
-                self.builder.demand(condition.margin, condition.text)
-            except RefusedError as error:
-                shared.problems.append(Problem(Origin("a condition on the inputs"), str(error)))
-        self.arguments = [self._argument(*x) for x in sources.placeholders(exported.program)]
-        """One for each of the program's placeholders."""
-        self.importer = Importer(
-            self.builder, shared.chooser, shared.weights, self.dynamic.examples
+        self.builder, self.dynamic, self._shared = Builder(), dynamic, shared
+        self.draws = Draws(self.builder, lambda: self.builder.param(STATE))
+        self.answers: dict[Condition, None] = {}
+        self._values: dict[Node, Any] = {}
+        self.tables = {x: dynamic.table_for(x, self.builder) for x in traces}
+        first, table = traces[0], self.tables[traces[0]]
+        ports = zip(
+            first.arguments.ports, input_tensors(first.program), dynamic.shapes, strict=True
         )
+        self.inputs = [
+            self._param(f"the input '{port}'", x, table, shape) for port, x, shape in ports
+        ]
+        self.more_inputs = [self._param("an output", x, table) for x in more_inputs]
+        weights = dict.fromkeys(weight for x in traces for weight in shared.used[x].values())
+        self.state = tuple(weight for weight in weights if weight in shared.state)
+        self.stored = {
+            x: self.builder.param(x.type) if x in shared.state else self.builder.constant(x)
+            for x in weights
+        }
+        for exported in traces:
+            self._demand_assumptions(exported)
 
-    def _param(self, what: str, example: torch.Tensor) -> Any:
+    def _param(
+        self, what: str, example: torch.Tensor, table: SizeTable, shape: sizes.Shape | None = None
+    ) -> Any:
         try:
-            type: TensorType = self.dynamic.table.type(example)
+            type = table.type(example)
         except RefusedError as error:
             self._shared.problems.append(Problem(Origin(what), str(error)))
             return MISSING
-        return self.builder.param(complex_values.stored_type(type))
+        kind: Any = type.__class__
+        return self.builder.param(complex_values.stored_type(kind(type.dtype, shape or type.shape)))
 
-    def stored(self, target: str | None) -> Any:
-        """The parameter or the constant for an input or a weight of the program."""
-        return self._held.get(self._weights.get(target or "", target or ""), MISSING)
+    def _demand_assumptions(self, exported: Exported) -> None:
+        table = self.tables[exported]
+        by_path = dict(zip(exported.guard_paths, input_tensors(exported.program), strict=True))
+        for code in exported.guards:
+            try:
+                condition = table.condition(saved_guards.parse_guard(code, by_path))
+                self.builder.demand(condition.margin, condition.text)
+            except RefusedError as error:
+                self._shared.problems.append(
+                    Problem(Origin("a condition on the inputs"), str(error))
+                )
+        for answer in exported.answers:
+            for condition in _conditions_for(answer, table):
+                if not sizes.at_most(0, condition.margin):
+                    self.answers[condition] = None
 
-    def _argument(self, spec: InputSpec, node: Node) -> Any:
-        value, example = self.stored(spec.target or spec.arg.name), node.meta.get("val")
-        if spec.kind is InputKind.TOKEN:
-            return self.builder.full((0,), 0, DType.float32)
-        is_complex = isinstance(value, Value) and torch.is_tensor(example) and example.is_complex()
-        return complex_values.loaded(self.builder, value, is_complex)
+    def arguments(self, exported: Exported, builder: Builder) -> list[Any]:
+        """One for each of a program's placeholders."""
+        inputs, table = iter(self.inputs), self.tables[exported]
+
+        def argument(spec: InputSpec, node: Node) -> Any:
+            example = node.meta.get("val")
+            if spec.kind is InputKind.TOKEN:
+                return builder.full((0,), 0, DType.float32)
+            if spec.kind is not InputKind.USER_INPUT:
+                value = self.stored.get(self._shared.used[exported].get(spec.target or ""), MISSING)  # type: ignore[arg-type]
+            elif not isinstance(example, torch.Tensor):
+                return example
+            elif (value := next(inputs)) is not MISSING:
+                value = _fitted(builder, value, complex_values.stored_type(table.type(example)))
+            is_complex = (
+                isinstance(value, Value) and torch.is_tensor(example) and example.is_complex()
+            )
+            return complex_values.loaded(builder, value, is_complex)
+
+        return [argument(*x) for x in placeholders(exported.program)]
 
     def run(
-        self, module: GraphModule, table: SizeTable, arguments: Sequence[Any]
+        self, module: GraphModule, table: SizeTable, arguments: Sequence[Any], builder: Builder
     ) -> list[Any] | None:
         """None if this or any earlier entry point has a problem."""
-        results = self.importer.run(module, table, arguments)
-        self._shared.problems += self.importer.problems.values()
-        self._shared.decisions += self.importer.decisions
-        return None if self._shared.problems else results
+        shared = self._shared
+        importer = Importer(builder, shared.chooser, shared.weights, self.dynamic.examples)
+        is_outermost = builder is self.builder
+        importer.draws = self.draws if is_outermost else Draws(builder, self.draws.key)
+        results = importer.run(module, table, arguments)
+        shared.problems += importer.problems.values()
+        shared.decisions += importer.decisions
+        self._values = self._values or importer.values
+        return None if shared.problems else results
 
     def finish(
         self,
@@ -130,8 +204,8 @@ class EntryBuilder:
         updates: Mapping[Value, Value],
     ) -> Entry:
         self._shared.example_sizes[name] = self.dynamic.examples
-        self._shared.values[name] = self.importer.values
-        builder, draws, state = self.builder, self.importer.draws, self.state
+        self._shared.values[name] = self._values
+        builder, draws, state = self.builder, self.draws, self.state
         results = [arithmetic.in_memory(builder, x) for x in outputs.values()]
         if draws.state:
             state, updates = (
@@ -153,26 +227,137 @@ class EntryBuilder:
         return Entry(signature, graph)
 
 
+@dataclass
+class _Call:
+    """What one trace gives, and what it leaves in the parameters that it changes."""
+
+    builder: Builder
+    outputs: list[Value]
+    updates: dict[Value, Value]
+
+
 def import_entry(
-    name: str, exported: Exported, weights: Mapping[str, Weight], shared: Shared
+    name: str, traces: Sequence[Exported], dynamic: DynamicSizes, result: Structure, shared: Shared
 ) -> Callee | None:
-    entry, program = EntryBuilder(exported, weights, shared), exported.program
-    results = entry.run(program.graph_module, entry.dynamic.table, entry.arguments)
+    """`traces` has one for each phase of the state. All must give what fits `result`."""
+    entry, first = EntryBuilder(traces, dynamic, shared), traces[0]
+    builders = [Builder(entry.builder) for _ in traces] if len(traces) > 1 else [entry.builder]
+    try:
+        calls = [
+            _import_call(entry, x, at, result, shared)
+            for x, at in zip(traces, builders, strict=True)
+        ]
+        if not all(calls):
+            return None
+        call = calls[0]
+        if storage := first.transition.phase:
+            call = _by_phase(entry.builder, entry.stored[shared.used[first][storage]], calls)
+    except RefusedError as error:
+        shared.problems.append(Problem(Origin(f"the entry point {name}"), str(error)))
+        return None
+    assert call is not None
+    ports = first.arguments.ports
+    outputs = dict(zip(output_names(result, ports), call.outputs, strict=True))
+    finished = entry.finish(name, ports, outputs, call.updates)
+    return Callee(finished, convention_of(first, result), result, tuple(entry.answers))
+
+
+def _import_call(
+    entry: EntryBuilder, exported: Exported, builder: Builder, result: Structure, shared: Shared
+) -> _Call | None:
+    program, transition, used = exported.program, exported.transition, shared.used[exported]
+    arguments = entry.arguments(exported, builder)
+    results = entry.run(program.graph_module, entry.tables[exported], arguments, builder)
     if results is None:
         return None
-    builder, returned, updates = entry.builder, [], {}
-    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+    nodes = (node for spec, node in placeholders(program) if spec.kind is InputKind.USER_INPUT)
+    names = (node.name for node in nodes if isinstance(node.meta.get("val"), torch.Tensor))
+    inputs, returned, updates = dict(zip(names, entry.inputs, strict=True)), [], {}
+
+    def update(param: Value, new: Any) -> None:
+        stored = builder.cast(arithmetic.in_memory(builder, new), param.dtype)
+        updates[param] = builder.broadcast(stored, param.shape)
+
+    for spec, value in zip(program.graph_signature.output_specs, results, strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:
-            returned.append(result)
+            returned.append(value)
+        elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+            update(inputs[spec.target or ""], value)
         elif spec.kind is not OutputKind.TOKEN:
-            param, new = entry.stored(spec.target), arithmetic.in_memory(builder, result)
-            updates[param] = builder.broadcast(builder.cast(new, param.dtype), param.shape)
-    ports = exported.arguments.ports
-    names = output_names(exported.result, ports)
-    outputs = dict(zip(names, itertools.compress(returned, exported.is_port), strict=True))
-    return Callee(
-        entry.finish(name, ports, outputs, updates), convention_of(exported), exported.result
+            update(entry.stored[used[spec.target or ""]], value)
+    variables = returned[len(returned) - len(transition.writes) :]
+    for storage, value in zip(transition.writes, variables, strict=True):
+        if storage:
+            update(entry.stored[used[storage]], value)
+    if transition.phase:
+        update(entry.stored[used[transition.phase]], transition.next_phase)
+    ports = itertools.compress(returned, exported.is_port)
+    outputs = [
+        arithmetic.in_memory(builder, x) for x in _as_ports_of(result, exported.result, ports)
+    ]
+    return _Call(builder, outputs, updates)
+
+
+def _as_ports_of(wanted: Structure, given: Structure, ports: Iterator[Any]) -> Iterator[Any]:
+    """One trace may have a constant where another has a number that varies."""
+    if trees.outline(wanted.tree) != trees.outline(given.tree):
+        raise _unlike("are nested in another way")
+    for want, leaf in zip(trees.leaves(wanted.tree), trees.leaves(given.tree), strict=True):
+        if repr(want) == repr(leaf):
+            yield from [next(ports)] if isinstance(leaf, Leaf) else ()
+        elif want == Leaf(scalar=True) and isinstance(
+            number := getattr(leaf, "value", ""), int | float
+        ):
+            yield number
+        else:
+            raise _unlike("hold other Python values")
+
+
+def _by_phase(builder: Builder, phase: Value, calls: Sequence[Any]) -> _Call:
+    """One call that branches to that of the current phase."""
+    params = list(dict.fromkeys(param for call in calls for param in call.updates))
+    types = [value.type for value in (*calls[0].outputs, *params)]
+
+    def arm(first: int, last: int) -> Any:
+        if first == last:
+            call = calls[first]
+            values = [*call.outputs, *(call.updates.get(param, param) for param in params)]
+            return call.builder.finish(
+                list(map(functools.partial(_fitted, call.builder), values, types))
+            )
+        return builder.body((), lambda inner, _: choose(inner, first, last))
+
+    def choose(at: Builder, first: int, last: int) -> Sequence[Value]:
+        middle = (first + last) // 2
+        branch = Branch(arm(first, middle), arm(middle + 1, last))
+        return at.emit(branch, at.pointwise("le", phase, middle))
+
+    results, count = choose(builder, 0, len(calls) - 1), len(calls[0].outputs)
+    return _Call(builder, list(results[:count]), dict(zip(params, results[count:], strict=True)))
+
+
+def _fitted(builder: Builder, value: Value, type: TensorType) -> Value:
+    try:
+        return fitted(builder, value, type)
+    except RefusedError:
+        raise _unlike(f"have {value.type} in place of {type}") from None
+
+
+def _unlike(how: str) -> RefusedError:
+    return RefusedError(
+        f"on a later call its results {how}, but a compiled model's have one form; "
+        "give its state its full size from the start"
     )
+
+
+def _conditions_for(answer: Any, table: SizeTable) -> list[Condition]:
+    """If sizes cannot express it, it is known to hold only where PyTorch takes it to."""
+    try:
+        return [table.condition(answer)]
+    except RefusedError:
+        return [
+            table.condition(x >= 2) for x in sorted(answer.free_symbols, key=str) if table.knows(x)
+        ]
 
 
 def output_names(result: Structure, inputs: tuple[str, ...]) -> tuple[str, ...]:
@@ -181,8 +366,8 @@ def output_names(result: Structure, inputs: tuple[str, ...]) -> tuple[str, ...]:
     return structure.port_names([*((name,) for name in inputs), *paths])[len(inputs) :]
 
 
-def convention_of(exported: Exported) -> Convention:
+def convention_of(exported: Exported, result: Structure) -> Convention:
     arguments = exported.arguments
     trees = (argument.tree for argument in arguments.structures)
     parameters = tuple(zip(arguments.values, trees, strict=True))
-    return Convention(parameters, arguments.positional, exported.result.tree)
+    return Convention(parameters, arguments.positional, result.tree)

@@ -2,15 +2,16 @@
 
 import difflib
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from ingot.capture import sources, structure
+from ingot.capture import structure
 from ingot.capture.entries import Callee, EntryBuilder, Shared, convention_of, output_names
-from ingot.capture.sources import Exported
+from ingot.capture.exported import Exported, example_of, placeholders
+from ingot.capture.symbols import DynamicSizes
 from ingot.errors import IngotError
 from ingot.frontend import tracing
 from ingot.frontend.diagnostics import Problem
@@ -25,11 +26,11 @@ from ingot.ir.program import Entry, Signature
 _GROUPS = _INPUTS, _PARAMETERS = "inputs", "parameters"
 
 
-def differentiable(exported: Exported, weights: Mapping[str, Weight]) -> dict[str, dict[str, int]]:
+def differentiable(exported: Exported, weights: Container[str]) -> dict[str, dict[str, int]]:
     """By group and by name, the placeholders that can have a gradient."""
     program, ports = exported.program, iter(exported.arguments.ports)
     found: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}
-    for at, (spec, node) in enumerate(sources.placeholders(program)):
+    for at, (spec, node) in enumerate(placeholders(program)):
         if not isinstance(example := node.meta.get("val"), torch.Tensor):
             continue
         if spec.kind is InputKind.USER_INPUT:
@@ -86,12 +87,13 @@ class _DifferentiableCopies(torch.overrides.TorchFunctionMode):
 
 def import_product(
     name: str,
-    exported: Exported,
-    weights: Mapping[str, Weight],
+    traces: Sequence[Exported],
+    dynamic: DynamicSizes,
     chosen: Mapping[str, Mapping[str, int]],
     shared: Shared,
 ) -> Callee | None:
     """The vector-Jacobian product. It runs the model again, and changes no state."""
+    exported = traces[0]
     program, ports = exported.program, exported.arguments.ports
     specs, results = program.graph_signature.output_specs, program.graph.output_node().args[0]
     returned = (at for at, spec in enumerate(specs) if spec.kind is OutputKind.USER_OUTPUT)
@@ -100,13 +102,17 @@ def import_product(
         itertools.compress(returned, exported.is_port),
         strict=True,
     )
-    examples = {f"grad_{port}": (at, sources.example_of(results[at])) for port, at in outputs}
+    examples = {f"grad_{port}": (at, example_of(results[at])) for port, at in outputs}
     seeded = {
         k: x
         for k, x in examples.items()
         if isinstance(x[1], torch.Tensor) and x[1].is_floating_point()
     }
-    entry = EntryBuilder(exported, weights, shared, [example for _, example in seeded.values()])
+    entry = EntryBuilder([exported], dynamic, shared, [example for _, example in seeded.values()])
+    arguments = entry.arguments(exported, entry.builder)
+    if len(traces) > 1:
+        why = "the model's state changes its form from call to call; make it before the first"
+        shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
     if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs):
         why = "it would call an operator with an effect once more; build without `gradients`"
         shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
@@ -118,11 +124,11 @@ def import_product(
     if shared.problems:
         return None
     # A tied parameter has a placeholder for each of its names, but one Value and one gradient.
-    operands = list(dict.fromkeys(x for x in entry.arguments if tracing.is_operand(x)))
+    operands = list(dict.fromkeys(x for x in arguments if tracing.is_operand(x)))
     targets: dict[str, dict[Any, str]] = {group: {} for group in chosen}
     for group, positions in chosen.items():
         for path, at in positions.items():
-            targets[group].setdefault(entry.arguments[at], path)
+            targets[group].setdefault(arguments[at], path)
     wanted = [value for group in targets.values() for value in group]
 
     def product(*stand_ins: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -130,7 +136,7 @@ def import_product(
         given.update({value: given[value].detach().requires_grad_() for value in wanted})
         with torch.enable_grad(), _DifferentiableCopies():
             computed = program.graph_module(
-                *(given.get(x, x) if tracing.is_operand(x) else x for x in entry.arguments)
+                *(given.get(x, x) if tracing.is_operand(x) else x for x in arguments)
             )
         pairs = zip(seeded.values(), stand_ins[len(operands) :], strict=True)
         live = [(computed[at], vector) for (at, _), vector in pairs if computed[at].requires_grad]
@@ -151,8 +157,8 @@ def import_product(
         return None
     for condition in trace.conditions:
         entry.builder.demand(condition.margin, condition.text)
-    gradients = entry.run(trace.module, trace.sizes, [*operands, *entry.more_inputs])
-    if entry.importer.draws.state:
+    gradients = entry.run(trace.module, trace.sizes, [*operands, *entry.more_inputs], entry.builder)
+    if entry.draws.state:
         why = "it would draw other random numbers than the call that it differentiates; call eval()"
         shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
     if gradients is None or shared.problems:
@@ -161,7 +167,7 @@ def import_product(
     names = structure.port_names(
         [*((x,) for x in (*ports, *seeded)), *(("grad", x[-1]) for x in result.paths)]
     )
-    inputs, count = convention_of(exported), len(ports) + len(seeded)
+    inputs, count = convention_of(exported, exported.result), len(ports) + len(seeded)
     parameters = (*inputs.parameters, *((port, Leaf()) for port in names[len(ports) : count]))
     positional = (
         len(parameters) if inputs.positional == len(inputs.parameters) else inputs.positional
@@ -169,7 +175,9 @@ def import_product(
     finished = entry.finish(
         name, names[:count], dict(zip(names[count:], gradients, strict=True)), {}
     )
-    return Callee(finished, Convention(parameters, positional, result.tree), result)
+    return Callee(
+        finished, Convention(parameters, positional, result.tree), result, tuple(entry.answers)
+    )
 
 
 def _result(groups: Mapping[str, Collection[str]]) -> structure.Structure:

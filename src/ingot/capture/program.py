@@ -5,43 +5,41 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from ingot.capture import gradients, hub, script, sources
 from ingot.capture.dynamic import AxisRanges
 from ingot.capture.entries import Callee, Shared, import_entry
+from ingot.capture.exported import Exported
 from ingot.capture.file_kinds import is_on_hub
 from ingot.capture.files import load_files
-from ingot.capture.sources import Exported
+from ingot.capture.small_sizes import Case, find_cases, may_differ
+from ingot.capture.state import StateMachine
 from ingot.capture.structure import Structure
+from ingot.capture.symbols import DynamicSizes, bind_sizes
 from ingot.capture.training import warn_of_training
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
-from ingot.frontend.lowering import RefusedError
-from ingot.frontend.objects import custom_object
-from ingot.frontend.origins import user_path
 from ingot.frontend.rule import Chooser
-from ingot.frontend.tensors import claim, tensors_of
+from ingot.frontend.tensors import claim
 from ingot.ir.convention import Convention
-from ingot.ir.graph import Origin, Weight
-from ingot.ir.program import Program
+from ingot.ir.graph import Weight
+from ingot.ir.program import Program, general_name
 from ingot.ir.sizes import Symbol
 
 ONLY_ENTRY = "forward"
 """The name of the entry point of a source that is not a dict."""
 
 _ENTRY_NAME = re.compile(r"[A-Za-z_]\w*(::[\w.]+(\([ -~]*)?)?", re.ASCII)
-_STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 ONE_TRACE_AT_A_TIME: Any = threading.RLock()
 """PyTorch's tracers change its global tables while they run."""
 os.register_at_fork(after_in_child=ONE_TRACE_AT_A_TIME._at_fork_reinit)
@@ -63,6 +61,9 @@ class Capture:
     """For each entry point, what turns its flat outputs into the source's own types."""
     decisions: tuple[Decision, ...]
     exports: Mapping[str, Exported]
+    """The trace of each entry point's first call."""
+    traces: Mapping[str, Sequence[Exported]]
+    """Those of all phases of the state, for specializations too."""
     example_sizes: Mapping[str, Mapping[Symbol, int]]
     values: Mapping[str, Mapping[Node, Any]]
     """For each entry point, what each node of PyTorch's graph became."""
@@ -72,6 +73,11 @@ class Capture:
         """Of its operators, by the names that origins give them."""
         operators = {decision.operator for decision in self.decisions}
         return {str(operator): torch_private.schema(operator) for operator in operators}
+
+    def serving(self, name: str, shapes: Sequence[Sequence[int]]) -> str:
+        """The entry point that takes a call with inputs of these shapes, as the runtime picks it."""
+        entries = (x for x in self.program.entries if general_name(x.signature.name) == name)
+        return next((x.signature.name for x in entries if x.accepts(shapes)), name)
 
     def warn_of_training(self) -> None:
         warn_of_training(effect for x in self.exports.values() for effect in x.training)
@@ -107,25 +113,55 @@ def try_capture(
     differentiated: Collection[str] = (),
 ) -> tuple[Capture, list[Problem]]:
     """Also the problems, for which `capture` would raise. With any, entry points are missing."""
-    shared = Shared(chooser)
     # In the caller's inference mode autograd would record nothing, and every gradient be zero.
     mode = torch.inference_mode(False) if differentiated else contextlib.nullcontext()
-    with ONE_TRACE_AT_A_TIME, quiet(), mode:
-        with torch.set_grad_enabled(bool(differentiated)):
-            exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
-        for name, exported in exports.items():
-            show_graph(name, exported.program)
-        callees = {name: x for name, x in _import(exports, differentiated, shared) if x}
+    with ONE_TRACE_AT_A_TIME, quiet(), mode, torch.set_grad_enabled(bool(differentiated)):
+        exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
+        cases = {name: [Case({}, _phases(x))] for name, x in exports.items()}
+        for name, (case,) in cases.items():
+            show_graph(name, case.traces[0].program)
+        dynamic = {name: bind_sizes(case.traces[0]) for name, (case,) in cases.items()}
+        shared = Shared(chooser)
+        callees = _import(cases, dynamic, differentiated, shared)
+        if not shared.problems and any(map(may_differ, callees.values())):
+            cases, shared = _with_small_sizes(exports, dynamic, chooser), Shared(chooser)
+            callees = _import(cases, dynamic, differentiated, shared)
+    general = {name: x for name, x in callees.items() if general_name(name) == name}
     captured = Capture(
-        Program(tuple(callee.entry for callee in callees.values())),
-        {name: callee.convention for name, callee in callees.items()},
-        {name: callee.result for name, callee in callees.items()},
+        Program(tuple(callee.entry for callee in (general | callees).values())),
+        {name: callee.convention for name, callee in general.items()},
+        {name: callee.result for name, callee in general.items()},
         tuple(shared.decisions),
-        exports,
+        {name: replace(cases[name][0].traces[0], call=x.call) for name, x in exports.items()},
+        {case.name(name): case.traces for name in cases for case in cases[name]},
         shared.example_sizes,
         shared.values,
     )
     return captured, shared.problems
+
+
+def _phases(exported: Exported) -> list[Exported]:
+    assert exported.phases is not None
+    return exported.phases(frozenset())
+
+
+def _with_small_sizes(
+    exports: Mapping[str, Exported], dynamic: Mapping[str, DynamicSizes], chooser: Chooser
+) -> dict[str, list[Case]]:
+    def cases_of(name: str) -> list[Case]:
+        def imported(traces: Sequence[Exported], sizes: DynamicSizes) -> Callee | None:
+            scratch.problems.clear()
+            for exported in traces:
+                scratch.register(exported)
+            return import_entry(name, traces, sizes, _phases(exports[name])[0].result, scratch)
+
+        return find_cases(exports[name], dynamic[name], imported)
+
+    while True:  # A trace at another size may find more state, which outdates all others.
+        before, scratch = list(map(_phases, exports.values())), Shared(chooser)
+        cases = {name: cases_of(name) for name in exports}
+        if before == list(map(_phases, exports.values())):
+            return cases
 
 
 def _export(
@@ -138,48 +174,56 @@ def _export(
     if ranges and isinstance(source, Mapping):
         dynamic_shapes = dict.fromkeys(source, replace(ranges, is_shared=True))
     requests = _requests(source, example_inputs, dynamic_shapes)
-    exports = {name: _export_one(*request) for name, request in requests.items()}
+    state = StateMachine()
+    exports = {name: _export_one(*request, state) for name, request in requests.items()}
     if ranges and not ranges.is_shared:
         ranges.require_among({port: None for x in exports.values() for port in x.arguments.ports})
     return exports
 
 
-def _export_one(source: Any, examples: Any, dynamic_shapes: Any) -> Exported:
+def _export_one(source: Any, examples: Any, dynamic_shapes: Any, state: StateMachine) -> Exported:
     if is_on_hub(source):
         return hub.export_entries(os.fspath(source), examples, dynamic_shapes, False)[ONLY_ENTRY]
-    export = script.export_script if script.is_script(source) else sources.export_source
-    return export(source, examples, dynamic_shapes)
+    if script.is_script(source):
+        return script.export_script(source, examples, dynamic_shapes)
+    return sources.export_source(source, examples, dynamic_shapes, state)
 
 
 def _import(
-    exports: Mapping[str, Exported], differentiated: Collection[str], shared: Shared
-) -> list[tuple[str, Callee | None]]:
-    weights = {name: _weights(x.program, shared) for name, x in exports.items()}
+    cases: Mapping[str, Sequence[Case]],
+    dynamic: Mapping[str, DynamicSizes],
+    differentiated: Collection[str],
+    shared: Shared,
+) -> dict[str, Callee]:
+    every = {case.name(name): (name, case) for name in cases for case in cases[name]}
+    for exported in (x for _, case in every.values() for x in case.traces):
+        shared.register(exported)
     chosen, trained = {}, dict[Weight, str]()
+    firsts = {name: case.traces[0] for name, (_, case) in every.items()}
     if differentiated:
-        available = {k: gradients.differentiable(x, weights[k]) for k, x in exports.items()}
+        available = {k: gradients.differentiable(x, shared.used[x]) for k, x in firsts.items()}
         chosen = gradients.select(available, differentiated)
-    for name, exported in exports.items():
-        signature = exported.program.graph_signature
-        updates = (x.target for x in signature.output_specs if x.kind in _STATE_UPDATES)
-        shared.state.update(weights[name][x] for x in updates if x in weights[name])
-        for path, at in chosen[name]["parameters"].items() if chosen else ():
-            trained.setdefault(weights[name][signature.input_specs[at].target or ""], path)
+    for name, groups in chosen.items():
+        specs = firsts[name].program.graph_signature.input_specs
+        for path, at in groups["parameters"].items():
+            trained.setdefault(shared.used[firsts[name]][specs[at].target or ""], path)
     shared.state.update(trained)
-    _require_own_memory(shared.state, {x for used in weights.values() for x in used.values()})
-    callees = [(name, import_entry(name, x, weights[name], shared)) for name, x in exports.items()]
-    for name in chosen:
-        product = f"{name}_vjp"
-        made = gradients.import_product(product, exports[name], weights[name], chosen[name], shared)
-        callees.append((product, made))
+    _require_own_memory(shared.state, {x for used in shared.used.values() for x in used.values()})
+    callees, added = {}, {}
+    for name, (general, case) in every.items():
+        sizes, result = dynamic[general].narrowed(case.values), firsts[general].result
+        if callee := import_entry(name, case.traces, sizes, result, shared):
+            callees[name] = case.guarded(callee)
+    for name, (general, case) in every.items() if chosen else ():
+        sizes, product = dynamic[general].narrowed(case.values), f"{name}_vjp"
+        if callee := gradients.import_product(product, case.traces, sizes, chosen[name], shared):
+            added[product] = case.guarded(callee)
     if trained:
         taken: set[str] = set()
-        callees += gradients.training_entries(
-            {claim(x, taken): w for w, x in trained.items()}
-        ).items()
-    if taken_twice := [name for name, _ in callees[len(exports) :] if name in exports]:
+        added |= gradients.training_entries({claim(x, taken): w for w, x in trained.items()})
+    if taken_twice := [name for name in added if name in cases]:
         raise IngotError(f"gradients adds an entry point '{taken_twice[0]}'; rename yours")
-    return callees
+    return callees | added
 
 
 def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:
@@ -207,26 +251,6 @@ def _requests(source: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tupl
         name: (files.get(name, entry), (examples or {}).get(name), (dynamic_shapes or {}).get(name))
         for name, entry in source.items()
     }
-
-
-def _weights(program: ExportedProgram, shared: Shared) -> dict[str, Weight]:
-    """The weights that the program reads or writes, by their names in it."""
-    signature, tensors, weights = program.graph_signature, tensors_of(program), {}
-    written = {spec.target for spec in signature.output_specs if spec.kind in _STATE_UPDATES}
-    for spec, node in sources.placeholders(program):
-        if spec.target is not None and (node.users or spec.target in written):
-            name, tensor = user_path(spec.target), tensors[spec.target]
-            try:
-                if custom := custom_object(tensor):
-                    weights[spec.target] = shared.weights.instance(custom)
-                    shared.state.add(weights[spec.target])
-                elif isinstance(tensor, torch.Tensor):
-                    weights[spec.target] = shared.weights.weight(name, tensor)
-                else:
-                    raise RefusedError("its class is not one of an ingot.Library; define it there")
-            except RefusedError as error:
-                shared.problems.append(Problem(Origin(f"the weight '{name}'"), str(error)))
-    return weights
 
 
 def _require_own_memory(state: set[Weight], weights: set[Weight]) -> None:

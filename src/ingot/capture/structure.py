@@ -15,6 +15,7 @@ from ingot.frontend import torch_private
 from ingot.frontend.tensors import claim
 from ingot.ir import convention
 from ingot.ir.convention import Fields, Fixed, Leaf, Tree
+from ingot.runtime import trees
 
 Path: TypeAlias = tuple[str | int, ...]
 _Builder: TypeAlias = Callable[[Iterator[Any]], Any]
@@ -22,7 +23,7 @@ _Opened: TypeAlias = tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]]
 
 _SETTINGS = torch.dtype | torch.device | torch.layout | type | enum.Enum
 """Attributes of these types hold no tensor, and are the same after each call."""
-_DEEPEST = 32
+DEEPEST = 32
 """A value that is nested deeper than this is taken to contain itself."""
 
 
@@ -40,6 +41,13 @@ class Structure:
         """A value of the original types that holds `leaves`."""
         return self._build(iter(leaves))
 
+    def with_constants(self, leaves: Iterable[Any]) -> list[Any]:
+        """The leaves, with the numbers and strings that it has fixed in their places."""
+        remaining = iter(leaves)
+        return [
+            next(remaining) if isinstance(x, Leaf) else x.value for x in trees.leaves(self.tree)
+        ]
+
 
 def flatten(value: Any, root: str, is_result: bool = False) -> tuple[Structure, list[Any]]:
     """`root` is the name of `value`, and begins each path.
@@ -48,7 +56,7 @@ def flatten(value: Any, root: str, is_result: bool = False) -> tuple[Structure, 
     not, since the model could assign to their attributes unseen.
     """
     found: dict[Path, Any] = {}
-    tree, build = _flatten(value, (root,), found, _result_children if is_result else children)
+    tree, build = _flatten(value, (root,), found, result_children if is_result else children)
     return Structure(tree, tuple(found), _is_plain(value), build), list(found.values())
 
 
@@ -63,7 +71,7 @@ def children(value: Any) -> _Opened | None:
     return None
 
 
-def _result_children(value: Any) -> _Opened | None:
+def result_children(value: Any) -> _Opened | None:
     kind: Any = type(value)
     has_slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
     is_ordinary = kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not has_slots
@@ -108,7 +116,7 @@ def _flatten(
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return Fixed(value), lambda _: value
-    if len(path) > _DEEPEST:
+    if len(path) > DEEPEST:
         raise UnsupportedError(f"{spell(path[:2])} contains itself; leave it out")
     opened = open(value)
     if opened is None or not all(isinstance(key, str | int) for key, _ in opened[0]):
@@ -122,17 +130,17 @@ def _flatten(
     parts = [
         _flatten(x, (*path, key), found, open) for key, (_, x) in zip(keys, items, strict=True)
     ]
-    trees = tuple(tree for tree, _ in parts)
+    subtrees = tuple(tree for tree, _ in parts)
     tree: Tree
     if isinstance(value, list | tuple) and not names:
-        tree = convention.Sequence(trees, is_list=isinstance(value, list))
+        tree = convention.Sequence(subtrees, is_list=isinstance(value, list))
     else:
-        tree = Fields(tuple(zip(keys, trees, strict=True)), is_tuple=isinstance(value, tuple))
+        tree = Fields(tuple(zip(keys, subtrees, strict=True)), is_tuple=isinstance(value, tuple))
     return tree, lambda leaves: make([build(leaves) for _, build in parts])
 
 
 def _is_plain(value: Any) -> bool:
-    opened = _result_children(value)
+    opened = result_children(value)
     if opened is None:
         return True
     return type(value) in (tuple, list, dict) and all(_is_plain(item) for _, item in opened[0])

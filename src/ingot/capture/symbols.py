@@ -1,21 +1,23 @@
 """Gives the dynamic sizes of an entry point their names, ranges and bindings."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ingot.capture import dynamic
-from ingot.capture.sources import Exported
+from ingot.capture.exported import Exported, FixedSizes, input_tensors
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.symbolic import SizeTable
 from ingot.frontend.tensors import claim
 from ingot.frontend.torch_private import DimRequest
 from ingot.ir import sizes
+from ingot.ir.builder import Builder
 from ingot.ir.program import Binding
-from ingot.ir.sizes import LARGEST_SIZE, Symbol
+from ingot.ir.sizes import LARGEST_SIZE, Shape, Symbol
 
 _RESERVED = re.compile(
     r"(i|r|step)\d+|asm|auto|bool|break|case|char|const|continue|default|do|double|else|enum|extern"
@@ -24,11 +26,42 @@ _RESERVED = re.compile(
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class DynamicSizes:
-    table: SizeTable = field(default_factory=SizeTable)
-    bindings: list[Binding] = field(default_factory=list)
-    examples: dict[Symbol, int] = field(default_factory=dict)
+    """The shapes of an entry point's inputs, which all its traces are imported with."""
+
+    shapes: Sequence[Shape]
+    bindings: Sequence[Binding]
+    examples: Mapping[Symbol, int]
+
+    def narrowed(self, values: Mapping[Symbol, int]) -> "DynamicSizes":
+        return DynamicSizes(
+            [tuple(sizes.substitute(size, values) for size in shape) for shape in self.shapes],
+            [binding for binding in self.bindings if binding.symbol not in values],
+            {symbol: size for symbol, size in self.examples.items() if symbol not in values},
+        )
+
+    def fixed_axes(self, general: "DynamicSizes") -> FixedSizes:
+        return frozenset(
+            ((port, axis), size)
+            for port, shape in enumerate(self.shapes)
+            for axis, size in enumerate(shape)
+            if isinstance(size, int) and size != general.shapes[port][axis]
+        )
+
+    def table_for(self, exported: Exported, builder: Builder) -> SizeTable:
+        """What a trace's own symbols are. It demands the ranges that the trace assumed."""
+        table = SizeTable()
+        for symbol, uses in _uses(exported).items():
+            use = _simplest(uses)
+            size = (self.shapes[use.port][use.axis] - use.offset) // use.scale
+            table.define(symbol, size)
+            if (bounds := exported.ranges.get(symbol)) is not None:
+                if bounds.lower > 2:
+                    builder.demand(size - int(bounds.lower), f"{size} >= {bounds.lower}")
+                if bounds.upper < LARGEST_SIZE:
+                    builder.demand(int(bounds.upper) - size, f"{size} <= {bounds.upper}")
+        return table
 
 
 @dataclass(frozen=True)
@@ -58,10 +91,10 @@ class _Use:
         return (size - self.offset) // self.scale
 
 
-def bind_sizes(exported: Exported, inputs: list[torch.Tensor]) -> DynamicSizes:
+def _uses(exported: Exported) -> dict[Any, list[_Use]]:
     ports, requests = exported.arguments.ports, dynamic.requests(exported.dims)
     uses: dict[Any, list[_Use]] = {}
-    for port, tensor in enumerate(inputs):
+    for port, tensor in enumerate(input_tensors(exported.program)):
         for axis, size in enumerate(tensor.shape):
             formula, request = torch_private.expression(size), requests.get((port, axis))
             if formula.is_number and request and not request.optional:
@@ -74,24 +107,34 @@ def bind_sizes(exported: Exported, inputs: list[torch.Tensor]) -> DynamicSizes:
             if symbol.is_Symbol and scale > 0:
                 use = _Use(port, axis, int(scale), int(offset), size, request)  # type: ignore[arg-type]
                 uses.setdefault(symbol, []).append(use)
-    found, taken = DynamicSizes(), set[str]()
+    return uses
+
+
+def _simplest(uses: Sequence[_Use]) -> _Use:
+    return min(uses, key=lambda use: (use.scale, abs(use.offset)))
+
+
+def bind_sizes(exported: Exported) -> DynamicSizes:
+    ports, uses = exported.arguments.ports, _uses(exported)
+    table, bindings, examples, taken = SizeTable(), [], {}, set[str]()
     for symbol, places in uses.items():
-        use = min(places, key=lambda use: (use.scale, abs(use.offset)))
+        use = _simplest(places)
         named = (place.request.root for place in places if place.request and place.request.root)
         name = claim(_identifier(next(named, f"{ports[use.port]}_dim{use.axis}")), taken)
         own = Symbol(name, *_range(name, exported.ranges.get(symbol), places, exported.is_adopted))
         example = torch_private.example_size(use.size)
-        found.table.define(symbol, own)
-        found.bindings.append(Binding(own, use.port, use.axis, use.scale, use.offset))
-        found.examples[own] = (
+        table.define(symbol, own)
+        bindings.append(Binding(own, use.port, use.axis, use.scale, use.offset))
+        examples[own] = (
             sizes.typical(own) if example is None else (example - use.offset) // use.scale
         )
+    inputs = input_tensors(exported.program)
     for name, tensor in zip(ports, inputs, strict=True):
         if any(torch_private.expression(size).free_symbols - set(uses) for size in tensor.shape):
             raise UnsupportedError(
                 f"the sizes of '{name}' cannot be told apart; give each its own torch.export.Dim"
             )
-    return found
+    return DynamicSizes([table.shape(x.shape) for x in inputs], bindings, examples)
 
 
 def _range(name: str, exported: Any, uses: list[_Use], narrows_only: bool) -> tuple[int, int]:

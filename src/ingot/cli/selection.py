@@ -87,7 +87,7 @@ def trace(
         given = [read_sample(subject, file, entry) for file in inputs or ()] or [subject.examples()]
         if not (samples := [sample for each in given for sample in each.items()]):
             raise IngotError(NO_EXAMPLES)
-        roots = reached(subject.captured.exports, samples)
+        roots = reached(subject.captured, samples)
         if gradients:
             roots |= differentiated(subject.captured, {name for name, _ in samples})
     _deliver(usage(subject.captured, Path(model).name, gradients, roots).text(), out)

@@ -64,11 +64,12 @@ class Place:
     def fitted(self, held: Held, like: Sequence[Value]) -> list[Value]:
         """Stored with exactly the types of `like`, whose sizes may be spelt in another way."""
         return [
-            _fitted(self.builder, x, y.type) for x, y in zip(self.store(held), like, strict=True)
+            fitted(self.builder, x, y.type) for x, y in zip(self.store(held), like, strict=True)
         ]
 
 
-def _fitted(builder: Builder, value: Value, type: TensorType) -> Value:
+def fitted(builder: Builder, value: Value, type: TensorType) -> Value:
+    """The value with exactly this type, whose sizes each call checks to be its own."""
     differences = [left - right for left, right in zip(value.shape, type.shape, strict=False)]
     alike = (value.dtype, value.rank) == (type.dtype, len(type.shape))
     if not alike or any(isinstance(x, int) and x for x in differences):

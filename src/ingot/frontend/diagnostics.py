@@ -27,8 +27,7 @@ _ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type")
 _MOST_PLACES = 3
 _LIMITS = {
     "is mutated in the forward method": (
-        "the model changes a tensor that is neither an input nor a buffer; "
-        "keep it in a module, with register_buffer"
+        "the model changes a tensor that no attribute or variable holds; keep it in an attribute"
     ),
     "Tensor, or FakeScriptObject key": (
         "this PyTorch cannot export a model that holds a custom object; use 2.13 or newer"
@@ -39,10 +38,6 @@ _LIMITS = {
     ),
 }
 """What export says on meeting one of its limits, and what that means."""
-
-
-class LostStateWarning(UserWarning):
-    """Ingot's own, from within a trace. `quiet` passes it on."""
 
 
 @dataclass(frozen=True)
@@ -99,20 +94,14 @@ def rejected_dtypes(node: Node) -> str | None:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """PyTorch logs and warns about failures that it also raises, and about its own internals.
-
-    Only Ingot's own warning that some state will be lost concerns the user.
-    """
+    """PyTorch logs and warns about failures that it also raises, and about its own internals."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(disabled)
-    for text in dict.fromkeys(str(x.message) for x in caught if x.category is LostStateWarning):
-        warnings.warn(text, stacklevel=3)
 
 
 @contextlib.contextmanager
@@ -140,10 +129,12 @@ def needs_values(error: BaseException) -> bool:
 
 def place_of(stack: Sequence[traceback.FrameSummary]) -> str:
     """The model's own line, to go within a sentence."""
-    for frame in user_frames(stack)[-1:]:
-        text = f" ({frame.line})" if frame.line else ""
-        return f" at {Path(frame.filename).name}:{frame.lineno}{text}"
-    return ""
+    return "".join(map(described, user_frames(stack)[-1:]))
+
+
+def described(frame: traceback.FrameSummary) -> str:
+    text = f" ({frame.line})" if frame.line else ""
+    return f" at {Path(frame.filename).name}:{frame.lineno}{text}"
 
 
 def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]) -> IngotError:

@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from traceback import FrameSummary
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -16,12 +17,8 @@ from ingot.ir.graph import Origin
 ROOT = "ingot_root"
 """Begins the names of the attributes under which capture holds the user's modules."""
 
-_OWN_FOLDER = f"{PurePath(__file__).parent}/"
-_CALLED_BY_MODELS = f"{_OWN_FOLDER}stand_ins.py"
-_LIBRARY_FOLDERS = tuple(
-    f"{PurePath(file).parent}/"
-    for file in (torch.__file__, functools.__file__, PurePath(__file__).parent)
-)
+_OWN_FOLDER = f"{PurePath(__file__).parent.parent}/"
+_LIBRARY_FOLDERS = tuple(f"{PurePath(x).parent}/" for x in (torch.__file__, functools.__file__))
 IN_FUNCTION, IN_INFERENCE_MODE = "an_autograd_function", "the_inference_mode"
 """Marks among the frames of a node, for what a graph has no other record of."""
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
@@ -49,18 +46,26 @@ def user_path(path: str) -> str:
     return _ROOT_PREFIX.sub("", path)
 
 
+def call_model(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Its frame marks where the model's own begin on the stack."""
+    return function(*args, **kwargs)
+
+
 def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
     """Of a stack that runs through capture, the frames of the model's own code."""
-    files = enumerate(frame.filename for frame in frames)
-    own = [at for at, file in files if file.startswith(_OWN_FOLDER) and file != _CALLED_BY_MODELS]
-    inside = frames[own[-1] + 1 :] if own else frames
+    marks = (at for at, x in enumerate(frames) if (x.filename, x.name) == (__file__, "call_model"))
+    inside = frames[max(marks, default=len(frames)) :]
     return [frame for frame in inside if not is_library_file(frame.filename)]
 
 
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
     """The model's own line, after its marks."""
     # A model made of PyTorch's layers alone has no line but theirs.
-    lines = user_frames(frames) or [frame for frame in frames if frame.name == "forward"]
+    lines = user_frames(frames) or [
+        frame
+        for frame in frames
+        if frame.name == "forward" and not frame.filename.startswith(_OWN_FOLDER)
+    ]
     holds = {
         IN_FUNCTION: torch_private.is_in_custom_function(),
         IN_INFERENCE_MODE: torch.is_inference_mode_enabled(),
@@ -84,8 +89,11 @@ def _source_line(stack_trace: str) -> str:
     return f"{PurePath(file).name}:{line}: {text.strip()}".removesuffix(": ")
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def is_library_file(file: str) -> bool:
-    """PyTorch's, SymPy's or Python's. A saved program may name those of another machine."""
+    """Ingot's, PyTorch's, SymPy's or Python's. A saved program may name another machine's."""
+    if file.startswith(_OWN_FOLDER):
+        return True
     if "-packages/" in file:
         return "-packages/torch/" in file or "-packages/sympy/" in file
     return file.startswith((*_LIBRARY_FOLDERS, "<frozen ", "<eval_with_key>"))

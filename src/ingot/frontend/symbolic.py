@@ -42,6 +42,9 @@ class SizeTable:
     def define(self, symbol: Any, size: Size) -> None:
         self._known[symbol] = size
 
+    def knows(self, symbol: Any) -> bool:
+        return symbol in self._known
+
     def size(self, size: int | torch.SymInt) -> Size:
         return size if isinstance(size, int) else self.convert(torch_private.expression(size))
 

@@ -25,6 +25,7 @@ from ingot.ir.graph import Graph, InvalidIRError, Origin, Value
 from ingot.ir.interpret import interpret, interpret_each
 from ingot.ir.plan import Call, Kernel
 from ingot.ir.primitives import Pointwise, concrete
+from ingot.ir.program import general_name
 from ingot.ir.sizes import Symbol
 from ingot.pipeline import optimized
 from ingot.reports.verification import Divergence
@@ -86,7 +87,7 @@ def _arguments(
 def _faulty_operator(
     subject: Subject, name: str, inputs: Sequence[Tensor], run: Run
 ) -> Origin | None:
-    exact = Run(subject.captured.exports[name], inputs, wide=True, keep=True)
+    exact = Run(subject.captured.traces[name][0], inputs, wide=True, keep=True)
     graph = next(x.graph for x in subject.captured.program.entries if x.signature.name == name)
     nodes: dict[Value, Any] = {}
     for node, held in subject.captured.values[name].items():
@@ -154,7 +155,7 @@ def _faulty_call(subject: Subject, name: str, inputs: Sequence[Tensor], run: Run
 
     model.reset()
     with observer.watching(watch):
-        entries_of(model)[name].run([x.clone() for x in inputs])
+        entries_of(model)[general_name(name)].run([x.clone() for x in inputs])
     return found[0] if found else None
 
 

@@ -1,34 +1,40 @@
 """Finds which of a model's operators some sample inputs really reach."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from ingot.capture.exported import program_arguments
 from ingot.capture.program import Capture
-from ingot.capture.sources import Exported
 from ingot.errors import InputError
 from ingot.frontend.diagnostics import first_line
 from ingot.frontend.origins import operator_name, origin_of
-from ingot.inspection.reference import program_arguments
+from ingot.ir.program import general_name
 
 
-def reached(
-    exports: Mapping[str, Exported], samples: Sequence[tuple[str, Sequence[Tensor]]]
-) -> set[str]:
+def reached(captured: Capture, samples: Sequence[tuple[str, Sequence[Tensor]]]) -> set[str]:
     """The names of those operators. It warns of each entry point and branch that was left out."""
     visited: set[Node] = set()
     for name, inputs in samples:
+        first = captured.traces[captured.serving(name, [x.shape for x in inputs])][0]
         try:
-            module = exports[name].program.graph_module
-            _Visitor(module, visited).run(*program_arguments(exports[name], inputs))
+            _Visitor(first.program.graph_module, visited).run(*program_arguments(first, inputs))
         except (RuntimeError, IndexError, AssertionError) as error:
             raise InputError(f"'{name}' fails on a sample: {first_line(error)}") from None
-    for name, exported in exports.items():
+    for name, exported in captured.exports.items():
         for what in _missed(f"the entry point '{name}'", exported.program.graph_module, visited):
             warnings.warn(f"no sample ran {what}, so its operators may be missing", stacklevel=2)
+    # Samples are first calls, and say nothing against other phases or sizes.
+    sampled = {name for name, _ in samples}
+    for name, traces in captured.traces.items():
+        for other in traces[name in sampled :] if general_name(name) in sampled else ():
+            modules = other.program.graph_module.modules()
+            visited.update(
+                x for each in modules if isinstance(each, GraphModule) for x in each.graph.nodes
+            )
     return {operator_name(node) for node in visited}
 
 

@@ -1,18 +1,19 @@
 """Runs an exported program in PyTorch, in its own dtypes or in float64."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import Interpreter, Node
 
-from ingot.capture.sources import Exported, user_inputs
+from ingot.capture.exported import Exported, program_arguments, user_inputs
+from ingot.capture.rehearsal import Rehearsal
 from ingot.errors import InputError
 from ingot.frontend.arguments import map_leaves
 from ingot.frontend.objects import custom_object
+from ingot.frontend.tensors import tensors_of
 
 
 def _widened(value: Any) -> Any:
@@ -20,24 +21,6 @@ def _widened(value: Any) -> Any:
         is_inexact = value.is_floating_point or value.is_complex
         return torch.promote_types(value, torch.float64) if is_inexact else value
     return value.to(_widened(value.dtype)) if isinstance(value, Tensor) else value
-
-
-def program_arguments(exported: Exported, inputs: Sequence[Tensor]) -> list[Any]:
-    """What its graph takes. Objects are copies, since a run changes them."""
-    program = exported.program
-    tensors, remaining = {**program.state_dict, **program.constants}, iter(inputs)
-
-    def argument(spec: InputSpec, node: Node) -> Any:
-        if spec.kind is InputKind.TOKEN:
-            return torch.empty(0)
-        if spec.kind is not InputKind.USER_INPUT and spec.target:
-            held = tensors[spec.target]
-            return copy.deepcopy(custom) if (custom := custom_object(held)) else held
-        example = node.meta.get("val")
-        return next(remaining) if isinstance(example, Tensor) else example
-
-    placeholders = program.graph.find_nodes(op="placeholder")
-    return list(map(argument, program.graph_signature.input_specs, placeholders))
 
 
 class Run(Interpreter):
@@ -109,17 +92,14 @@ def eager_outputs(exported: Exported, inputs: Sequence[Tensor]) -> list[Tensor]:
         for position, new in run.mutated.items():
             inputs[position].copy_(new)
         return run.outputs
-    tensors = {**program.state_dict, **program.constants}
-    changed = [
-        tensors[x.target] for x in program.graph_signature.output_specs if x.target in tensors
-    ]
-    before = [x.clone() for x in changed]
-    objects = [(x, x._state()) for x in map(custom_object, tensors.values()) if x]
-    with torch.no_grad():
+    copies = [x.clone() for x in inputs]
+    objects = [(x, x._state()) for x in map(custom_object, tensors_of(program).values()) if x]
+    with torch.no_grad(), Rehearsal(allows_effects=True).undone():
         try:
-            return [as_tensor(x).clone() for x in exported.call(*inputs)]
+            outputs = [as_tensor(x).clone() for x in exported.call(*copies)]
         finally:
-            for tensor, value in zip(changed, before, strict=True):
-                tensor.copy_(value)
             for custom, state in objects:
                 custom._rewind(state)
+    for given, copy in zip(inputs, copies, strict=True):
+        given.copy_(copy)
+    return outputs

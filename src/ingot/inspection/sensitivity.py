@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot.capture.sources import Exported
+from ingot.capture.exported import Exported
 from ingot.frontend.origins import origin_of
 from ingot.inspection.reference import Run
 from ingot.ir.quantized import SCALE_GROUP

@@ -18,6 +18,7 @@ from ingot.inspection.subject import NO_EXAMPLES, Inputs, Subject, by_name, size
 from ingot.inspection.tolerances import error_of, limit_for
 from ingot.inspection.trials import other_sizes
 from ingot.ir.custom import Instance
+from ingot.ir.program import general_name
 from ingot.reports.verification import Comparison, Divergence, Verification
 from ingot.runtime.model import entries_of
 
@@ -26,10 +27,7 @@ _TRACE_IS_OFF = "eager differs from its own trace"
 _LOSES_TOO_MUCH = "the precision loses too much; keep the layers that lose most in float32"
 _BOTH_REFUSE = "both refuse them"
 _ROUNDED_LIMITS = {"bfloat16": 0.05, "int8": 0.15}
-_FROZEN = (
-    "the model does something else on these inputs than when PyTorch traced it, as with a branch "
-    "on a size of 0 or 1, or on a value of Python's that changes"
-)
+_FROZEN = "the model does something else on these inputs than when PyTorch traced it"
 
 
 def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) -> Verification:
@@ -39,7 +37,8 @@ def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) ->
         raise IngotError(NO_EXAMPLES)
     comparisons: list[Comparison] = []
     divergence = None
-    for name, label, inputs in trials:
+    for general, label, inputs in trials:
+        name = subject.captured.serving(general, [x.shape for x in inputs])
         found = list(_compare(subject, name, label, inputs))
         comparisons += found
         problems = [x.problem for x in found if x.problem]
@@ -75,7 +74,7 @@ def _trials(
 
 def _run(subject: Subject, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, and then the inputs that it writes to."""
-    entry, copies = entries_of(subject.model)[name], [x.clone() for x in inputs]
+    entry, copies = entries_of(subject.model)[general_name(name)], [x.clone() for x in inputs]
     subject.model.reset()
     outputs = entry.run(copies)
     return [
@@ -87,12 +86,15 @@ def _run(subject: Subject, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
 def _compare(
     subject: Subject, name: str, label: str, inputs: Sequence[Tensor]
 ) -> Iterator[Comparison]:
-    exported, signature = subject.captured.exports[name], entries_of(subject.model)[name].signature
-    known = by_name(sizes_of(subject.schedules[name].signature, inputs))
-    row = Comparison(name, label, known, "all", math.nan, math.nan, math.nan)
+    exported, signature = (
+        subject.captured.traces[name][0],
+        entries_of(subject.model)[general_name(name)].signature,
+    )
+    known = by_name(sizes_of(subject.schedules[general_name(name)].signature, inputs))
+    row = Comparison(general_name(name), label, known, "all", math.nan, math.nan, math.nan)
     copies, failures = [x.clone() for x in inputs], {}
     try:
-        eager = reference.eager_outputs(exported, copies)
+        eager = reference.eager_outputs(subject.captured.exports[general_name(name)], copies)
     except Exception as error:
         failures["eager"] = first_line(error)
     try:
@@ -136,7 +138,7 @@ def _divergence(
 ) -> Divergence:
     if _COMPILED_IS_OFF not in problems:
         return Divergence(_FROZEN if _TRACE_IS_OFF in problems else problems[0])
-    run = Run(subject.captured.exports[name], inputs, keep=True)
+    run = Run(subject.captured.traces[name][0], inputs, keep=True)
     found, nodes = locate(subject, name, inputs, run)
     if any(isinstance(x, Instance) for x in subject.schedules[name].signature.state):
         return found  # A part of the model would lose the calls that filled its objects.

@@ -1,12 +1,20 @@
 """A Program: the Graphs of a model's entry points, with what their callers must know."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Graph, Value, Weight
-from ingot.ir.sizes import Size, Symbol
+from ingot.ir.sizes import Size, Symbol, evaluate
+
+SPECIALIZATION = "@"
+"""Begins the name of an entry point that takes calls which another refuses, as in `@n=1 forward`."""
+
+
+def general_name(entry: str) -> str:
+    """The name by which callers know an entry point."""
+    return entry.partition(" ")[2] if entry.startswith(SPECIALIZATION) else entry
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,24 @@ class Signature:
 class Entry:
     signature: Signature
     graph: Graph
+
+    def accepts(self, shapes: Sequence[Sequence[int]]) -> bool:
+        """Whether inputs of these shapes pass its checks."""
+        signature, wanted = self.signature, [x.shape for x in self.graph.params[: len(shapes)]]
+        if list(map(len, wanted)) != list(map(len, shapes)):
+            return False
+        known = {
+            x.symbol: (shapes[x.input][x.axis] - x.offset) // x.scale for x in signature.bindings
+        }
+        return (
+            all(symbol.low <= value <= symbol.high for symbol, value in known.items())
+            and all(evaluate(x.margin, known.__getitem__) >= 0 for x in signature.conditions)
+            and all(
+                evaluate(size, known.__getitem__) == given
+                for pair in zip(wanted, shapes, strict=True)
+                for size, given in zip(*pair, strict=True)
+            )
+        )
 
     @cached_property
     def updates(self) -> dict[Value, Value]:

@@ -1,23 +1,31 @@
 """The profiling executor: it finds the specialization that serves a call, or makes one."""
 
 import inspect
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ingot.capture.observer import OBSERVER
 from ingot.capture.program import ONE_TRACE_AT_A_TIME
 from ingot.errors import UnsupportedError, warn_user
 from ingot.frontend import torch_private
 from ingot.just_in_time.graphs import GraphCompiler
-from ingot.just_in_time.guards import Guard
 from ingot.just_in_time.inputs import Inputs
-from ingot.just_in_time.profiling import OBSERVED, profiled
 from ingot.just_in_time.specialization import Specialization, specialize
+from ingot.just_in_time.tracing import Call
 from ingot.options import JitOptions
 
 _MOST_REASONS = 32
+_WARMING_UP = ContextVar("warming up", default=False)
+"""Whether a jitted function is running eagerly before a trace, which will inline this one."""
+_RECOMPUTED = (
+    "it draws random numbers under a reentrant checkpoint, whose two runs would draw different "
+    "ones; use use_reentrant=False"
+)
 
 
 class Executor:
@@ -30,96 +38,141 @@ class Executor:
         self._names = _parameter_names(source)
         self._refusal: str | None = None
         self._warned: set[str] = set()
+        self._lock = threading.RLock()
+        """A trace puts fake tensors where the function keeps its state."""
+        self._traces_first = False
+        self._is_in_reentrant_checkpoint = False
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or OBSERVED.get():
+        if is_dynamo_compiling() or OBSERVER.get():
             return self._source(*args, **kwargs)
         given = None
         for specialization in self.specializations:
             guard = specialization._guard
             if guard.is_flat:
-                fits = not kwargs and len(args) == guard.arity
-                tensors = guard.passes_quickly(args) if fits else None
+                if kwargs or len(args) != guard.arity:
+                    continue
+                arguments = args
+            elif (given := given or Inputs.of(self._names, args, kwargs)).key == guard.key:
+                arguments = tuple(given.tensors.values())
             else:
-                given = given or Inputs.of(self._names, args, kwargs)
-                fits = given.key == guard.key
-                tensors = guard.passes_quickly(tuple(given.tensors.values())) if fits else None
-            if tensors is not None and specialization._hazards is None:
-                # This is `_run`, without the cost of calling it.
-                specialization.hits += 1
-                return specialization._result(specialization._compiled.run(*tensors))
-            if tensors is not None and not _needs_merging(specialization, tensors):
-                return self._run(specialization, tensors, args, kwargs)
+                continue
+            if specialization._is_direct:
+                if (inputs := guard.passes_quickly(arguments)) is not None:
+                    specialization.hits += 1
+                    return specialization._result(specialization._compiled.run(*inputs))
+            elif not specialization._replay:
+                if (inputs := guard.passes_quickly(arguments)) is not None:
+                    return self._run(specialization, inputs, args, kwargs)
+            else:
+                with self._lock:
+                    if (inputs := guard.passes_quickly(arguments)) is not None:
+                        return self._run(specialization, inputs, args, kwargs)
         return self._search(given or Inputs.of(self._names, args, kwargs), args, kwargs)
 
     def _run(
         self,
         specialization: Specialization,
-        tensors: Sequence[Any],
+        inputs: Sequence[Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        if specialization._hazards and (reason := specialization._hazards.found_in(tensors)):
-            _count(specialization, reason)
-            return self._eagerly(reason, args, kwargs)
+        reason = specialization._hazards and specialization._hazards.found_in(inputs)
+        if reason or (specialization._is_random and self._is_recomputed_by_another_route()):
+            _count(specialization, reason or _RECOMPUTED)
+            return self._eagerly(reason or _RECOMPUTED, args, kwargs)
         specialization.hits += 1
-        return specialization._result(specialization._compiled.run(*tensors))
+        outputs = specialization._compiled.run(*inputs)
+        if specialization._replay:
+            (replay, sources), values = specialization._replay, (*inputs, *outputs)
+            state = replay.carried.match()
+            assert state is not None
+            replay.run([values[at] for at in sources], state[1])
+        return specialization._result(outputs)
+
+    def _is_recomputed_by_another_route(self) -> bool:
+        """A reentrant checkpoint runs a call without gradients, and again with them."""
+        if torch_private.is_in_custom_function():
+            self._is_in_reentrant_checkpoint = True
+            return True
+        return self._is_in_reentrant_checkpoint and (
+            torch_private.is_in_backward() or torch_private.has_saved_tensor_hooks()
+        )
 
     def _search(self, given: Inputs, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if torch_private.is_transforming(given.tensors.values()):
+        self._is_recomputed_by_another_route()
+        # A checkpoint's two runs must save the same tensors, so neither may be a warm-up.
+        is_saving = torch_private.has_saved_tensor_hooks()
+        is_inlined = _WARMING_UP.get() and not is_saving
+        if is_inlined or torch_private.is_transforming(given.tensors.values()):
             return self._source(*args, **kwargs)
-        if any(torch_private.GLOBAL_HOOKS.values()):  # They would fire on a trace's own modules.
+        if any(torch_private.GLOBAL_HOOKS):  # They would fire on a trace's own modules.
             return self._eagerly("a hook is registered for all modules", args, kwargs)
-        tried, reasons = list(self.specializations), []
-        for specialization in tried:
-            outcome = specialization._guard.failure(given)
-            if isinstance(outcome, str):
+        with self._lock:
+            reasons = []
+            for specialization in self.specializations:
+                if not isinstance(outcome := specialization._guard.failure(given), str):
+                    return self._run(specialization, outcome, args, kwargs)
                 reasons.append(outcome)
-            elif not _needs_merging(specialization, outcome):
-                return self._run(specialization, outcome, args, kwargs)
-            else:
-                reasons.append("it writes to a tensor that is now passed twice")
-        for specialization, reason in zip(tried, reasons, strict=True):
-            _count(specialization, reason)
+            for specialization, reason in zip(self.specializations, reasons, strict=True):
+                _count(specialization, reason)
+            if not self._refusal and len(reasons) < len(self._kinds):
+                call = Call(self._source, args, kwargs, given)
+                traces_first = is_saving or self._traces_first
+                return self._trace_and_run(call) if traces_first else self._run_and_trace(call)
         if self._refusal:
             return self._eagerly(self._refusal, args, kwargs)
-        if len(tried) >= len(self._kinds):
-            last = f", and the last does not fit because {reasons[-1]}" if reasons else ""
-            reason = f"it has used up its {len(self._kinds)} specializations"
-            return self._eagerly(reason, args, kwargs, f"{last}; `strategy` allows more")
-        return self._profile(given, args, kwargs, len(tried))
+        last = f", and the last does not fit because {reasons[-1]}" if reasons else ""
+        reason = f"it has used up its {len(self._kinds)} specializations"
+        return self._eagerly(reason, args, kwargs, f"{last}; `strategy` allows more")
 
-    def _profile(
-        self, given: Inputs, args: Sequence[Any], kwargs: Mapping[str, Any], known: int
-    ) -> Any:
-        guard, layouts = Guard(given), [(x.shape, x.stride()) for x in given.tensors.values()]
-        result, profile = profiled(self._source, args, kwargs)
-        with ONE_TRACE_AT_A_TIME:
-            newer = self.specializations[known:]  # From other threads.
-            served = any(not isinstance(x._guard.failure(given), str) for x in newer)
-            if served or self._refusal or len(self.specializations) >= len(self._kinds):
-                return result
-            try:
-                now = Inputs.of(self._names, args, kwargs)
-                if now.key != given.key:
-                    raise UnsupportedError("it changes a container among its arguments")
-                if layouts != [(x.shape, x.stride()) for x in given.tensors.values()]:
-                    raise UnsupportedError("it changes the shape of an argument in place")
-                kind, call = self._kinds[len(self.specializations)], (args, kwargs)
-                made = specialize(kind, self._source, call, given, guard, profile, self._compiler)
-                self.specializations.append(made)
-            except UnsupportedError as error:
-                self._refusal = str(error) if self._options.fallback else None
-                self._report(str(error))
-                return result
-        tensors = guard.failure(given)
-        if (
-            made._hazards
-            and not isinstance(tensors, str)
-            and (why := made._hazards.found_in(tensors))
-        ):
-            self._report(why)
+    def _run_and_trace(self, call: Call) -> Any:
+        """The trace is of the next call, which finds caches filled and lazy layers made."""
+        given, token = call.given, _WARMING_UP.set(True)
+        layouts = [(x.shape, x.stride()) for x in given.tensors.values()]
+        try:
+            result = self._source(*call.args, **call.kwargs)
+        finally:
+            _WARMING_UP.reset(token)
+        if any(not isinstance(x._guard.failure(given), str) for x in self.specializations):
+            self._traces_first = True  # Its state was not that of a later call.
+            return result
+        try:
+            if Inputs.of(self._names, call.args, call.kwargs).key != given.key:
+                raise UnsupportedError("it changes a container among its arguments")
+            if layouts != [(x.shape, x.stride()) for x in given.tensors.values()]:
+                raise UnsupportedError("it changes the shape of an argument in place")
+            made, inputs = self._specialize(call)
+        except UnsupportedError as error:
+            self._refuse(error)
+            return result
+        if made._hazards and (reason := made._hazards.found_in(inputs)):
+            self._report(reason)
         return result
+
+    def _trace_and_run(self, call: Call) -> Any:
+        try:
+            made, inputs = self._specialize(call)
+        except UnsupportedError as error:
+            refusal = error
+        else:
+            return self._run(made, inputs, call.args, call.kwargs)
+        result = self._source(*call.args, **call.kwargs)  # It raises if the call is at fault.
+        self._refuse(refusal)
+        return result
+
+    def _specialize(self, call: Call) -> tuple[Specialization, Sequence[Any]]:
+        with ONE_TRACE_AT_A_TIME:
+            made = specialize(self._kinds[len(self.specializations)], call, self._compiler)
+        if isinstance(inputs := made._guard.failure(call.given), str):
+            raise UnsupportedError(f"what it reads changed while it was traced: {inputs}")
+        self.specializations.append(made)
+        return made, inputs
+
+    def _refuse(self, error: UnsupportedError) -> None:
+        reason = str(error).replace("the model ", "it ", 1)
+        self._refusal = reason if self._options.fallback else None
+        self._report(reason)
 
     def _eagerly(
         self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any], detail: str = ""
@@ -134,12 +187,6 @@ class Executor:
         if reason not in self._warned:
             self._warned.add(reason)
             warn_user(f"ingot.jit runs {name} eagerly: {reason}{detail}")
-
-
-def _needs_merging(specialization: Specialization, tensors: Sequence[Any]) -> bool:
-    """One tensor in two roles is no hazard for a trace that knows of it."""
-    mutated = specialization._compiled.mutated if len({*map(id, tensors)}) < len(tensors) else ()
-    return any(sum(tensors[at] is other for other in tensors) > 1 for at in mutated)
 
 
 def _count(specialization: Specialization, reason: str) -> None:

@@ -5,8 +5,7 @@ the last one that passed, down to the identities of the Python values.
 """
 
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ingot.frontend import torch_private
-from ingot.just_in_time import inputs, places
-from ingot.just_in_time.inputs import PLAIN, Inputs
-from ingot.just_in_time.places import Place, Reach
-from ingot.just_in_time.profiling import Profile
+from ingot.just_in_time import inputs
+from ingot.just_in_time.dependencies import Dependencies
+from ingot.just_in_time.effects import Carried
+from ingot.just_in_time.inputs import Inputs
 from ingot.just_in_time.watch import Watch, look
 
 _REMEMBERED_SIZES = 256
@@ -30,24 +29,28 @@ class Sizes:
 
     shapes: Sequence[Sequence[Any]]
     strides: Sequence[Sequence[Any]]
-    assumptions: Sequence[Any] = ()
+    counters: Sequence[Any]
+    """The symbol of each Python integer that is an input."""
+    assumptions: Sequence[Any]
 
-    def failure(self, names: Sequence[str], found: Sequence[tuple[Any, Any]]) -> str | None:
-        values: dict[Any, int] = {}
+    def failure(
+        self, names: Sequence[str], found: Sequence[tuple[Any, Any]], numbers: Sequence[int]
+    ) -> str | None:
+        values: dict[Any, int] = dict(zip(self.counters, numbers, strict=False))
         for kind, formulas in enumerate((self.shapes, self.strides)):
             for name, wanted, actual in zip(names, formulas, found, strict=True):
-                shape, numbers = actual[0], actual[kind]
-                fits = len(wanted) == len(numbers)
-                for formula, number, size in zip(wanted, numbers, shape, strict=False):
+                shape, given = actual[0], actual[kind]
+                fits = len(wanted) == len(given)
+                for formula, number, size in zip(wanted, given, shape, strict=False):
                     if getattr(formula, "is_Symbol", False) and number > 1:
                         values.setdefault(formula, number)
                     value = formula if isinstance(formula, int) else formula.xreplace(values)
                     fits = fits and (value == number or (kind == 1 and size == 1))
                 if not fits:
                     what = ("shape", "strides")[kind]
-                    return f"{name} has the {what} {list(numbers)}, not {list(wanted)}"
+                    return f"{name} has the {what} {list(given)}, not {list(wanted)}"
         broken = (x for x in self.assumptions if x.xreplace(values) != True)  # noqa: E712
-        return next((f"the sizes {values} break {claim}" for claim in broken), None)
+        return next((f"the sizes and counters {values} break {claim}" for claim in broken), None)
 
 
 def _modes() -> dict[str, object]:
@@ -64,121 +67,155 @@ def _modes() -> dict[str, object]:
     }
 
 
-class Guard:
-    """Made before the call that it describes, whose tensors may change in it."""
+@dataclass(frozen=True)
+class Reads:
+    """What the traces of a function depended on, besides its arguments."""
 
-    def __init__(self, given: Inputs) -> None:
-        self.key = given.key
+    objects: Dependencies
+    carried: Carried
+    queries: Collection[Callable[[], object]]
+    names: Collection[str]
+    names_on_tensors: Collection[str]
+
+
+class Guard:
+    """A call's tensors are its arguments, those that it carries, and then the live ones.
+
+    The compiled code takes the distinct ones among them, and then the counters.
+    """
+
+    def __init__(self, given: Inputs, reads: Reads, sizes: Sizes, order: Sequence[Tensor]) -> None:
+        """`order` has the distinct tensors as the code takes them."""
+        self.key, self.arity = given.key, len(given.tensors)
         self._objects = given.objects  # The key has their ids, which must not be used again.
-        self.is_flat = given.is_flat
-        self.names: list[str] = list(given.tensors)
-        self.arity = len(given.tensors)
+        self._reads, self._carried = reads, reads.carried
         self._modes, self._grad_enabled = _modes(), torch.is_grad_enabled()
+        self._exact_grad_mode = not _READS_GRAD_MODE.isdisjoint(reads.names)
+        queries = (x for x in reads.queries if x not in torch_private.SETTINGS)
+        self._answers: Mapping[Callable[[], object], object] = {x: x() for x in queries}
+        carried = zip(self._carried.paths, self._carried.are_numbers, strict=True)
+        self.names = [*given.tensors, *(path for path, is_number in carried if not is_number)]
+        self.names += (x.path for x in reads.objects.live)
+        found = self._gather(tuple(given.tensors.values()))
+        assert found is not None
+        tensors = (*found[0], *(x.get() for x in reads.objects.live))
+        self._traits = [self._traits_of(x, self._grad_enabled) for x in tensors]
+        self._twins = _twins(tensors)
+        positions = {id(x): twin for x, twin in zip(tensors, self._twins, strict=True)}
+        self.distinct = [positions[id(x)] for x in order]
+        self._sizes_failure = functools.lru_cache(_REMEMBERED_SIZES)(
+            functools.partial(sizes.failure, [self.names[at] for at in self.distinct])
+        )
+        constrained = {symbol for claim in sizes.assumptions for symbol in claim.free_symbols}
+        self._constrains_counters = not constrained.isdisjoint(sizes.counters)
+        self.is_simple = not (self._carried.places or reads.names_on_tensors)
+        """Whether `passes_quickly` is all that a call needs before its code."""
+        self.is_flat = given.is_flat
         self._quick: tuple[Watch, Callable[..., bool]] | None = None
 
-    def watch(self, given: Inputs, reach: Reach, profile: Profile) -> list[Tensor]:
-        """Takes in what the profiled call reached, and gives the distinct tensors that it used."""
-        held = [x for x in reach.places if isinstance(x.value, Tensor)]
-        self._live = live = [x for x in held if id(x.value) in profile.tensors]
-        unused = (x for x in held if id(x.value) not in profile.tensors)
-        self._fixed = [x for x in reach.places if not isinstance(x.value, Tensor)]
-        self._tested = list(places.tested_tensors(unused, profile.user_names))
-        self._lengths, self._tables, self._mentioned = reach.lengths, reach.tables, profile.names
-        self.names += [place.path for place in live]
-        self._exact_grad_mode = not profile.user_names.isdisjoint(_READS_GRAD_MODE)
-        tensors = [*given.tensors.values(), *(place.value for place in live)]
-        self._traits = [self._traits_of(x, self._grad_enabled) for x in tensors]
-        first: dict[int, int] = {}
-        self._twins = [first.setdefault(id(x), position) for position, x in enumerate(tensors)]
-        self.distinct = list(first.values())
-        return [tensors[position] for position in self.distinct]
-
-    def ignore(self, paths: Sequence[str]) -> None:
-        self._fixed = [place for place in self._fixed if place.path not in paths]
-        self._lengths = [place for place in self._lengths if place.path not in paths]
-
-    def set_sizes(self, sizes: Sizes) -> None:
-        names = [self.names[position] for position in self.distinct]
-        self._sizes_failure = functools.lru_cache(_REMEMBERED_SIZES)(
-            functools.partial(sizes.failure, names)
-        )
-        # A specialization must not keep the weights that it was traced with alive.
-        self._live = [Place(x.container, x.key, None, x.path) for x in self._live]
-        self._pairs = [(at, twin) for at, twin in enumerate(self._twins) if at != twin]
+    def _gather(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[int, ...]] | None:
+        """The arguments with the carried tensors, and the counters."""
+        if (found := self._carried.match()) is None:
+            return None
+        numbers = tuple(x for x in found[0] if type(x) is int)
+        return (*arguments, *(x for x in found[0] if type(x) is not int)), numbers
 
     def _traits_of(self, tensor: Tensor, grad_enabled: bool) -> dict[str, object]:
-        traits = {
+        return {
             "dtype": tensor.dtype,
             "device": tensor.device,
-            "layout": tensor.layout,
+            "layout": (tensor.layout, tensor.is_nested),
             "pending negation or conjugation": (tensor.is_neg(), tensor.is_conj()),
             "requires_grad": tensor.requires_grad and (grad_enabled or self._exact_grad_mode),
+            "type": type(tensor),
         }
-        return traits if torch_private.is_ordinary(tensor) else traits | {"type": type(tensor)}
 
     def passes_quickly(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """The distinct tensors, if it passes. The caller has compared the other arguments."""
+        """The code's inputs, if it passes. The caller has compared the other arguments."""
         if (quick := self._quick) is None:
             return None
         watch, same_tensors = quick
-        if (tensors := look(watch, arguments)) is None or not same_tensors(*tensors):
+        if self._is_plain:
+            tensors = look(watch, arguments)
+            return tensors if tensors is not None and same_tensors(*tensors) else None
+        if (found := self._gather(arguments)) is None:
             return None
-        if not self._pairs:
-            return tensors
-        if all(tensors[at] is tensors[twin] for at, twin in self._pairs):
-            return tuple(tensors[position] for position in self.distinct)
-        return None
+        given, numbers = found
+        if any(given[at] is not given[twin] for at, twin in enumerate(self._twins[: len(given)])):
+            return None
+        unique = tuple(x for at, x in enumerate(given) if self._twins[at] == at)
+        if (tensors := look(watch, unique)) is None or not same_tensors(*tensors):
+            return None
+        by_position = dict(zip(sorted(self.distinct), tensors, strict=True))
+        if any(x.get() is not by_position[twin] for x, twin in self._live_twins):
+            return None
+        distinct = tuple(by_position[at] for at in self.distinct)
+        failed = self._has_foreign_attribute(given) or (
+            self._constrains_counters and self._sizes_failure(_layouts(distinct), numbers)
+        )
+        return None if failed else (*distinct, *numbers)
 
     def failure(self, given: Inputs) -> str | tuple[Any, ...]:
-        """Why the call does not pass; or, if it does, its distinct tensors."""
+        """Why the call does not pass; or, if it does, the code's inputs."""
         if given.key != self.key:
             return next(inputs.differences(given, self.key))
         for name, now in _modes().items():
             if now != self._modes[name]:
                 return f"{name} is {now}, not {self._modes[name]}"
-        if change := next(self._changes(), None):
+        for query, answer in self._answers.items():
+            if (now := query()) != answer:
+                return f"{query.__name__}() is {now}, not {answer}"
+        if change := next(self._reads.objects.changes(), None):
             return change
         grad_enabled = torch.is_grad_enabled()
         if self._exact_grad_mode and grad_enabled != self._grad_enabled:
             return f"grad mode is {grad_enabled}, not {self._grad_enabled}"
-        tensors = (*given.tensors.values(), *map(places.current, self._live))
-        for name, tensor, traits, twin in zip(
-            self.names, tensors, self._traits, self._twins, strict=True
+        if (found := self._gather(tuple(given.tensors.values()))) is None:
+            return f"the state in {', '.join(x.path for x in self._carried.read)} has another form"
+        if name := self._has_foreign_attribute(found[0]):
+            return f"a tensor has the attribute {name}"
+        live, numbers = self._reads.objects.live, found[1]
+        tensors = (*found[0], *(x.get() for x in live))
+        for name, tensor, traits, twin, now_twin in zip(
+            self.names, tensors, self._traits, self._twins, _twins(tensors), strict=True
         ):
-            if not isinstance(tensor, Tensor):
-                return f"{name} is no longer a tensor"
-            if tensor is not tensors[twin]:
+            if now_twin != twin:
+                if tensor is tensors[twin]:
+                    return f"{name} is now the same tensor as {self.names[now_twin]}"
                 return f"{name} is no longer the same tensor as {self.names[twin]}"
             for trait, now in self._traits_of(tensor, grad_enabled).items():
-                if now != traits.get(trait):
-                    return f"the {trait} of {name} is {now}, not {traits.get(trait, Tensor)}"
+                if now != traits[trait]:
+                    return f"the {trait} of {name} is {now}, not {traits[trait]}"
         distinct = tuple(tensors[position] for position in self.distinct)
-        if reason := self._sizes_failure(tuple((x.shape, x.stride()) for x in distinct)):
+        if reason := self._sizes_failure(
+            _layouts(distinct), numbers if self._constrains_counters else ()
+        ):
             return reason
-        self._quick = self._as_it_is_now(), torch_private.tensor_guard(tensors)
-        return distinct
+        self._remember(tensors, len(found[0]))
+        return (*distinct, *numbers)
 
-    def _changes(self) -> Iterator[str]:
-        for place in places.changed(self._fixed):
-            now = places.current(place)
-            if isinstance(now, PLAIN) and isinstance(place.value, PLAIN):
-                yield f"{place.path} is {now!r:.40}, not {place.value!r:.40}"
-            else:
-                yield f"{place.path} has changed"
-        yield from (f"{x.path} is no longer a tensor" for x in places.changed(self._tested))
-        yield from (f"{x.path} has changed" for x in places.resized(self._lengths))
-        yield from (f"{path} is new" for path in places.added(self._tables, self._mentioned))
-
-    def _as_it_is_now(self) -> Watch:
-        fixed, settings = (*self._fixed, *self._tested), torch_private.SETTINGS
-        watched = (*self._live, *fixed)
-        collections = tuple(place.container for place in (*self._lengths, *self._tables))
-        return Watch(
-            tuple(place.container for place in watched),
-            tuple(place.key for place in watched),
-            tuple(map(places.current, fixed)),
-            collections,
-            tuple(map(len, collections)),
-            settings,
-            tuple(map(operator.call, settings)),
+    def _has_foreign_attribute(self, tensors: Sequence[Tensor]) -> str | None:
+        return next(
+            (x for x in self._reads.names_on_tensors for t in tensors if hasattr(t, x)), None
         )
+
+    def _remember(self, tensors: Sequence[Tensor], given: int) -> None:
+        live = list(enumerate(self._reads.objects.live, given))
+        self._live_twins = [(x, self._twins[at]) for at, x in live if self._twins[at] != at]
+        in_order = self.distinct == list(range(len(tensors)))
+        self._is_plain = self.is_simple and in_order
+        settings = (*torch_private.SETTINGS, *self._answers)
+        self._quick = (
+            self._reads.objects.watch([x for at, x in live if self._twins[at] == at], settings),
+            torch_private.tensor_guard([tensors[at] for at in sorted(self.distinct)]),
+        )
+
+
+def _twins(tensors: Sequence[Any]) -> list[int]:
+    """For each, the position at which it first occurs."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(x), position) for position, x in enumerate(tensors)]
+
+
+def _layouts(tensors: Sequence[Tensor]) -> tuple[tuple[Any, Any], ...]:
+    return tuple((x.shape, x.stride()) for x in tensors)

@@ -7,23 +7,29 @@ from typing import Any
 import numpy as np
 import torch
 
+from ingot.frontend import torch_private
 from ingot.runtime.operands import memory_of
 
 SHARED_MEMORY = "it writes to a tensor that shares memory with another of its inputs; pass a clone"
 _MOVED = "it addresses memory with as_strided, and an input's offset is not that of the trace"
+_HISTORY = "it calls autograd.grad, and one of its inputs has a history or a hook; detach that one"
 
 
 @dataclass(frozen=True)
 class Hazards:
     mutated: Sequence[int] = ()
     offsets: Mapping[int, int] = field(default_factory=dict)
+    differentiates: bool = False
+    """A trace takes its inputs for leaves, so `autograd.grad` in it would stop at them."""
 
     def __bool__(self) -> bool:
-        return bool(self.mutated or self.offsets)
+        return bool(self.mutated or self.offsets or self.differentiates)
 
     def found_in(self, arguments: Sequence[Any]) -> str | None:
         if any(arguments[at].storage_offset() != offset for at, offset in self.offsets.items()):
             return _MOVED
+        if self.differentiates and any(map(torch_private.has_history, arguments)):
+            return _HISTORY
         return SHARED_MEMORY if self.mutated and _overlaps(arguments, self.mutated) else None
 
 

@@ -1,21 +1,13 @@
 """Takes a call's arguments apart into tensors, and a key for everything else."""
 
-import enum
-import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from ingot.capture import structure
-
-PLAIN = (
-    *(bool, int, float, complex, str, bytes, types.NoneType, types.EllipsisType, range, enum.Enum),
-    *(np.generic, torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
-"""The types whose values are compared, not their identities."""
+from ingot.capture.places import PLAIN
 
 _TENSOR, _CALL = "a tensor", "the call"
 

@@ -1,25 +1,27 @@
-"""Traces and compiles a function for the call that was just profiled."""
+"""Traces and compiles a function for a call, and checks the trace against eager."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ingot.errors import IngotError, UnsupportedError, warn_user
-from ingot.frontend import torch_private
+from ingot.capture import rehearsal, structure
+from ingot.capture.observer import Observer
+from ingot.errors import IngotError, UnsupportedError
+from ingot.frontend import origins, torch_private
 from ingot.frontend.diagnostics import explain_trace
 from ingot.ir.convention import Leaf
-from ingot.just_in_time import places
 from ingot.just_in_time.autograd import Compiled, compile_function
+from ingot.just_in_time.dependencies import Dependencies
+from ingot.just_in_time.effects import Replay
 from ingot.just_in_time.graphs import GraphCompiler
-from ingot.just_in_time.guards import Guard, Sizes
+from ingot.just_in_time.guards import Guard, Reads, Sizes
 from ingot.just_in_time.hazards import Hazards
-from ingot.just_in_time.inputs import Inputs
-from ingot.just_in_time.profiling import Profile
-from ingot.just_in_time.tracing import Traced
+from ingot.just_in_time.tracing import Call, Survey, Traced, survey
 
 
 @dataclass
@@ -36,6 +38,11 @@ class Specialization:
     _compiled: Compiled = field(init=False, repr=False)
     _hazards: Hazards | None = field(init=False, repr=False)
     _result: Callable[[Sequence[Any]], Any] = field(init=False, repr=False)
+    _replay: tuple[Replay, Sequence[int]] | None = field(init=False, repr=False)
+    """Its effects on Python's objects, and where their variables lie in its inputs and outputs."""
+    _is_random: bool = field(init=False, repr=False)
+    _is_direct: bool = field(init=False, repr=False)
+    """Whether a call that passes its guard needs nothing but its code."""
 
     @property
     def graphs(self) -> tuple[str, ...]:
@@ -49,61 +56,137 @@ class Specialization:
         return tuple(f"{x.origin}: {x.reason}" for graph in graphs for x in graph.left)
 
 
-def specialize(
-    kind: str,
-    function: Callable[..., Any],
-    call: tuple[Sequence[Any], Mapping[str, Any]],
-    given: Inputs,
-    guard: Guard,
-    profile: Profile,
-    compiler: GraphCompiler,
-) -> Specialization:
-    def search() -> places.Reach:
-        return places.reach({"self": function, **given.objects}, profile)
+def specialize(kind: str, call: Call, compiler: GraphCompiler) -> Specialization:
+    """The program's objects and tensors end as they began."""
+    observer = call.observer()
+    try:
+        with torch_private.without_saved_tensor_hooks():
+            return _specialize(kind, call, _survey(call, observer), compiler)
+    except UnsupportedError:
+        # It may ask so as to leave out what no trace can do.
+        if call.admits_tracing or not observer.asked_if_traced:
+            raise
+    return specialize(kind, replace(call, admits_tracing=True), compiler)
 
-    reach = search()
-    tensors = guard.watch(given, reach, profile)
-    if odd := [x for x in tensors if not torch_private.is_ordinary(x) or x.layout != torch.strided]:
-        raise UnsupportedError(f"it uses a {type(odd[0]).__name__} of layout {odd[0].layout}")
+
+def _survey(call: Call, observer: Observer) -> Survey:
     tracer = torch_private.Tracer()
-    stand_ins = [
-        _stand_in(tracer, tensor, f"size{at}" if kind == "dynamic" and at < guard.arity else None)
-        for at, tensor in zip(guard.distinct, tensors, strict=True)
+    try:
+        with tracer.context(), torch_private.own_shape_rules(), tracer.faking():
+            return survey(call, lambda tensor: _fake(tracer, tensor, None), observer)
+    except IngotError:
+        raise
+    except Exception as error:
+        raise explain_trace(error) from error
+
+
+def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -> Specialization:
+    carried, arguments = found.carried, list(call.given.tensors.values())
+    if (state := carried.match()) is None:
+        raise UnsupportedError("it counts beyond 2**40; keep that count in a tensor")
+    numbers = [x for x in state[0] if not isinstance(x, Tensor)]
+    varying = {id(x): x for x in (*arguments, *state[0]) if isinstance(x, Tensor)}
+    held = Dependencies([found.observer.heap], found.tensors, carried.places).live
+    tensors = list((varying | {id(x.get()): x.get() for x in held}).values())
+    tracer = torch_private.Tracer()
+    fakes = [
+        _fake(tracer, tensor, f"size{at}" if kind == "dynamic" and at < len(varying) else None)
+        for at, tensor in enumerate(tensors)
     ]
-    shapes = [list(map(_formula, x.shape)) for x in stand_ins]
-    strides = [list(map(_formula, x.stride())) for x in stand_ins]
-    traced, is_traced = Traced(function, call, tensors, search), []
+    counters = [tracer.number(f"counter{at}", x) for at, x in enumerate(numbers)]
+    shapes = [list(map(_formula, x.shape)) for x in fakes]
+    strides = [list(map(_formula, x.stride())) for x in fakes]
+    symbols = list(map(_formula, counters))
+    position, later = (
+        {id(x): at for at, x in enumerate(tensors)},
+        iter(range(len(tensors), len(tensors) + len(numbers))),
+    )
+    variables = [position[id(x)] if isinstance(x, Tensor) else next(later) for x in state[0]]
+    traced, is_traced = Traced(call, [*tensors, *numbers], carried, variables), []
     try:
         with tracer.context():
-            compiled = compile_function(traced, stand_ins, compiler, lambda: is_traced.append(True))
+            compiled = compile_function(
+                traced, [*fakes, *counters], compiler, lambda: is_traced.append(True)
+            )
     except Exception as error:
         if is_traced or isinstance(error, IngotError):
             raise
         raise explain_trace(error) from error
-    finally:
-        side_effects = traced.undo(reach)
-    if side_effects:
-        warn_user(
-            f"a jitted function changes {', '.join(side_effects)}, "
-            "which its compiled calls will not do"
-        )
-    guard.ignore(side_effects)
-    guard.set_sizes(Sizes(shapes, strides, tracer.assumptions()))
 
-    described = zip(guard.distinct, stand_ins, strict=True)
+    observers = [found.observer, *traced.observers]
+    reads = Reads(
+        Dependencies([x.heap for x in observers], position, carried.places),
+        carried,
+        {query: None for x in observers for query in x.queries},
+        {name for x in observers for name in x.names},
+        {name for x in observers for name in x.names_on_tensors},
+    )
+    for name in (
+        x for x in sorted(reads.names_on_tensors) for t in varying.values() if hasattr(t, x)
+    ):
+        raise UnsupportedError(f"it reads the attribute {name} of a tensor; pass that by itself")
+    guard = Guard(call.given, reads, Sizes(shapes, strides, symbols, tracer.assumptions()), tensors)
+    described = zip(guard.distinct, fakes, strict=True)
     made = Specialization(
         kind, ", ".join(_describe(guard.names[at], x) for at, x in described if at < guard.arity)
     )
-    addresses = not profile.user_names.isdisjoint({"as_strided", "storage_offset"})
+    addresses = not {"as_strided", "storage_offset"}.isdisjoint(reads.names)
     offsets = dict.fromkeys(range(len(tensors)), 0) if addresses else {}
     made._guard, made._compiled = guard, compiled
-    made._hazards = Hazards(compiled.mutated, offsets) or None
+    made._hazards = Hazards(compiled.mutated, offsets, found.differentiates) or None
     made._result = operator.itemgetter(0) if traced.result.tree == Leaf() else traced.result.rebuild
+    made._replay = (traced.replay, traced.sources) if carried.places else None
+    made._is_random = found.is_random
+    made._is_direct = not (made._hazards or made._replay or made._is_random)
+    if not (found.differentiates or (made._hazards and made._hazards.found_in(tensors))):
+        _require_like_eager(call, traced, compiled, [*tensors, *numbers])
     return made
 
 
-def _stand_in(tracer: torch_private.Tracer, tensor: Tensor, name: str | None) -> Tensor:
+def _require_like_eager(
+    call: Call, traced: Traced, compiled: Compiled, inputs: Sequence[Any]
+) -> None:
+    """Code may see that it is traced. If it has taken another path, the results must still agree."""
+    eager, trace = call.observer(is_eager=True), traced.observers[-1]
+    # A write under autograd would change the history of the user's tensors for good.
+    mode = torch.no_grad() if compiled.mutated else contextlib.nullcontext()
+    given = {id(x): dict(vars(x)) for x in inputs if isinstance(x, Tensor)}
+    try:
+        with eager.undoing(), mode, rehearsal.Rehearsal().undone():
+            for tensor in call.given.tensors.values():
+                eager.take(tensor, "an argument")
+            returned = eager.run(call.function, *call.args, **call.kwargs)
+            result, outputs = structure.flatten(returned, "output", is_result=True)
+            tagged = [
+                x
+                for x in (*outputs, *inputs)
+                if isinstance(x, Tensor) and vars(x).keys() != given.get(id(x), {}).keys()
+            ]
+            expected = [
+                x.clone() if isinstance(x, Tensor) else x for x in result.with_constants(outputs)
+            ]
+    except UnsupportedError:
+        raise
+    except Exception:  # It cannot be rehearsed, or these inputs are not valid a second time.
+        return
+    if tagged:
+        raise UnsupportedError("it sets an attribute on a tensor; return that value by itself")
+    own = (
+        [x for x in each.path if not origins.is_library_file(x[0].co_filename)]
+        for each in (eager, trace)
+    )
+    if next(own) == next(own) and not any(isinstance(x, str) for x in expected):
+        return
+    with mode, rehearsal.Rehearsal().undone():
+        outputs = list(compiled.run(*inputs))[: len(traced.result.paths)]
+        if not rehearsal.agree(traced.result.with_constants(outputs), expected):
+            raise trace.divergence(eager)
+
+
+def _fake(tracer: torch_private.Tracer, tensor: Tensor, name: str | None) -> Tensor:
     """With a name, its sizes are symbols. Those of 0 and 1 stay, since PyTorch branches on them."""
+    if not torch_private.is_ordinary(tensor) or tensor.layout != torch.strided:
+        raise UnsupportedError(f"it uses a {type(tensor).__name__} of layout {tensor.layout}")
     strides = list[Any](tensor.stride())
     if name is None:
         return tracer.like(tensor, list(tensor.shape), strides)

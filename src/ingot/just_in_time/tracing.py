@@ -1,108 +1,253 @@
-"""Runs a function on stand-ins for AOTAutograd, and refuses what a trace would get wrong."""
+"""Runs a function on fake tensors under an observer: once to survey it, and then for AOTAutograd."""
 
 import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ingot.capture import structure
-from ingot.capture.stand_ins import uncaught_failures
+from ingot.capture import skeletons, structure
+from ingot.capture.fakes import uncaught_failures
+from ingot.capture.observer import Observer
+from ingot.capture.places import PLAIN, Contents, Place
+from ingot.capture.purity import Effect
+from ingot.capture.rehearsal import draws
 from ingot.errors import UnsupportedError
 from ingot.frontend import origins, torch_private
 from ingot.frontend.arguments import leaves
-from ingot.just_in_time import places
-from ingot.just_in_time.inputs import PLAIN, Inputs, replaced
-from ingot.just_in_time.places import Reach
-from ingot.just_in_time.profiling import observed
+from ingot.just_in_time import effects
+from ingot.just_in_time.effects import Carried, Replay
+from ingot.just_in_time.inputs import Inputs, replaced
 
-_BEYOND_A_TRACE = {
-    Tensor.backward: "calls backward(); call that on its result instead",
-    torch.autograd.backward: "calls backward(); call that on its result instead",
-    Tensor.register_hook: "registers a hook on a tensor; do that outside it",
-    Tensor.retain_grad: "calls retain_grad(); do that outside it",
-    Tensor.grad.__get__: "reads .grad; pass the gradient as an argument",  # type: ignore[union-attr,unused-ignore]
-    Tensor.data.__set__: "assigns to .data; use copy_() instead",  # type: ignore[attr-defined,unused-ignore]
-    Tensor.numpy: "converts a tensor to NumPy; use PyTorch's operators",
-    Tensor.__array__: "converts a tensor to NumPy; use PyTorch's operators",
-    Tensor.data_ptr: "reads a tensor's address; use a custom operator",
+_GUARDED = (Effect.ENVIRONMENT,)
+"""It is a dict like any other."""
+
+_QUESTIONS = frozenset(
+    """
+    size shape stride dim ndim ndimension numel nelement dtype device layout requires_grad type
+    element_size itemsize nbytes get_device storage_offset dim_order names has_names is_contiguous
+    is_floating_point is_complex is_signed is_conj is_neg is_nested is_sparse is_sparse_csr
+    is_quantized is_mkldnn is_meta is_cpu is_cuda is_mps is_xpu is_xla is_same_size is_nonzero item
+    tolist equal allclose __len__ __bool__ __int__ __float__ __index__ __contains__ __setitem__
+    __iter__ unbind split chunk
+    """.split()  # noqa: SIM905
+)
+"""The methods of a tensor that may give no tensor. The guards cover what they tell."""
+_ELSEWHERE = "do that outside it"
+_REFUSED = {
+    "backward": ("calls backward()", "call that on its result instead"),
+    "grad": ("uses .grad", "pass the gradient as an argument"),
+    "numpy": ("converts a tensor to NumPy", "use PyTorch's operators"),
+    "__array__": ("converts a tensor to NumPy", "use PyTorch's operators"),
+    "data_ptr": ("reads a tensor's address", "use a custom operator"),
+    "register_hook": ("registers a hook on a tensor", _ELSEWHERE),
+    **{x: (f"uses a tensor's {x}", _ELSEWHERE) for x in ("_base", "_grad", "share_memory_")},
 }
+"""These give a tensor, or fail, or deserve a remedy of their own."""
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    given: Inputs
+    admits_tracing: bool = False
+
+    def observer(self, carried: Sequence[Place] = (), is_eager: bool = False) -> Observer:
+        """One that holds all that the call starts with."""
+        observer = Observer(_GUARDED, carried, self.admits_tracing, is_eager)
+        for path, value in {"self": self.function, **self.given.objects}.items():
+            observer.take(value, path)
+        return observer
+
+
+class Fakes(TorchFunctionMode):
+    """Hands operators a fake for each real tensor, so the user's modules stay as they are."""
+
+    def __init__(
+        self, observer: Observer, fakes: dict[int, Any], make: Callable[[Tensor], Tensor] | None
+    ) -> None:
+        """`fakes` is by the identity of the real tensors. It grows by `make`, if there is one."""
+        super().__init__()
+        self.fakes, self._observer, self._make = fakes, observer, make
+        self.differentiates = False
+
+    def replace(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self.replace, value))
+        if not isinstance(value, Tensor) or torch_private.is_stand_in(value):
+            return value
+        if id(value) not in self.fakes:
+            if self._make is None or id(value) not in self._observer.heap.tensors:
+                self._observer.refuse(
+                    "uses a tensor that Ingot cannot find again",
+                    "pass it as an argument, or keep it in a module, a global or a closure",
+                )
+            self.fakes[id(value)] = self._make(value)
+        return self.fakes[id(value)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, assigns = torch_private.tensor_attribute(func)
+        args, kwargs = (
+            self.replace(tuple(args)),
+            {k: self.replace(x) for k, x in (kwargs or {}).items()},
+        )
+        is_given = bool(args) and any(args[0] is x for x in self.fakes.values()) if name else False
+        if func is torch.autograd.backward or name in _REFUSED:
+            self._observer.refuse(*_REFUSED[name or "backward"])
+        if name == "data" and assigns:
+            self._observer.refuse("assigns to .data", "use copy_() instead")
+        if is_given and (assigns or name in ("requires_grad_", "detach_")):
+            self._observer.refuse(
+                "changes whether a tensor that it was given has a gradient", _ELSEWHERE
+            )
+        self.differentiates |= func is torch.autograd.grad
+        result = (Tensor.detach if name == "data" else func)(*args, **kwargs)
+        if name and name not in _QUESTIONS and not any(map(torch.is_tensor, leaves(result))):
+            self._observer.refuse(f"uses a tensor's {name}", _ELSEWHERE)
+        return result
+
+
+@dataclass
+class Survey:
+    """What a function takes and changes, besides its arguments."""
+
+    observer: Observer
+    tensors: dict[int, Tensor]
+    """Those that it hands to operators, returns or keeps, by identity."""
+    carried: Carried
+    differentiates: bool
+    is_random: bool
+
+
+def survey(call: Call, fake_of: Callable[[Tensor], Tensor], observer: Observer) -> Survey:
+    mode = Fakes(observer, {id(x): fake_of(x) for x in call.given.tensors.values()}, fake_of)
+    heap, operators = observer.heap, set[Any]()
+
+    def note(target: Any, args: Any, kwargs: Any) -> Any:
+        operators.add(target)
+        return target(*args, **kwargs)
+
+    with _undone(observer):
+        with torch_private.intercepted(note):
+            results = _run(call, observer, mode)[1]
+        left, changes = effects.numbers_left(heap), heap.changes()
+        kept = skeletons.Splitter(lambda x: skeletons.can_open(x) and not heap.knows(x))
+        for place in changes:
+            if place.key is not np.ndarray and place.key not in torch_private.DERIVED_ATTRIBUTES:
+                start = (
+                    len(changes[place])
+                    if place not in heap.reads and isinstance(place, Contents)
+                    else 0
+                )
+                kept.split(place.get()[start:] if start else place.get(), place.path)
+        outputs = observer.run(mode.replace, [*results, *kept.variables])
+        # The backward of an `autograd.Function` may be alone in reading something.
+        for node in filter(
+            torch_private.custom_backward,
+            torch_private.graph_behind([*outputs, *mode.fakes.values()]),
+        ):
+            with mode:
+                observer.run(torch_private.run_formula, node)
+        for place in heap.changes().keys() - changes.keys():
+            raise UnsupportedError(
+                f"its backward changes {place.path}; do that in a hook outside it"
+            )
+    tensors = {k: heap.tensors[k] for k in mode.fakes if k in heap.tensors}
+    carried, is_random = effects.carried_by(heap, changes, left), any(map(draws, operators))
+    return Survey(observer, tensors, carried, mode.differentiates, is_random)
 
 
 class Traced(torch.nn.Module):
-    """The function, from a flat list of distinct tensors to a flat list of results."""
+    """The function, from a flat list of distinct inputs to its results and then its variables."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        call: tuple[Sequence[Any], Mapping[str, Any]],
-        tensors: Sequence[Tensor],
-        search: Callable[[], Reach],
+        self, call: Call, inputs: Sequence[Any], carried: Carried, state: Sequence[int]
     ) -> None:
+        """`state` has the position among the `inputs` of each variable that it carries."""
         super().__init__()
         # In a tuple, a module is not taken for a submodule, whose weights AOTAutograd would lift.
-        self._given = function, call
-        self._identities, self._search = list(map(id, tensors)), search
-        self._logs: list[list[Any]] = []
+        self._given = call, carried, state
+        self._identities = [id(x) if isinstance(x, Tensor) else None for x in inputs]
+        self.observers: list[Observer] = []
         self.result: structure.Structure
+        self.replay: Replay
+        self.sources: list[int]
+        """For each variable of the replay, its position among the inputs and then the outputs."""
 
-    def forward(self, *stand_ins: Tensor) -> list[Any]:
-        function, (args, kwargs) = self._given
-        mode = _StandIns(dict(zip(self._identities, stand_ins, strict=True)))
-        args, kwargs = replaced((tuple(args), dict(kwargs)), mode.replace)
-        given = Inputs.of((), args, kwargs)
+    def forward(self, *fakes: Any) -> list[Any]:
+        call, carried, state = self._given
         torch_private.record_frames(origins.frames_to_record)
-        with (
-            uncaught_failures() as mode.refusals,
-            observed(),
-            mode,
-            torch_private.custom_function_arguments(mode.replace),
-        ):
-            returned = function(*args, **kwargs)
-        after = Inputs.of((), args, kwargs)
-        same_tensors = map(operator.is_, after.tensors.values(), given.tensors.values())
-        if after.key != given.key or not all(same_tensors):
-            raise UnsupportedError("it changes a container among its arguments; return the new one")
-        if kept := [x.path for x in self._search().places if torch_private.is_stand_in(x.value)]:
+        lengths = [len(place.owner) for place in carried.appended]
+        with carried.installed([fakes[at] for at in state]) as containers:
+            self.observers.append(observer := call.observer(carried.read))
+            by_identity = {k: x for k, x in zip(self._identities, fakes, strict=True) if k}
+            mode = Fakes(observer, by_identity, None)
+            with _undone(observer):
+                for referent in skeletons.referents(carried.before):
+                    observer.take(referent, "its state")
+                self.result, results = _run(call, observer, mode)
+                self.replay, variables = effects.replay_of(
+                    carried, observer.heap, containers, lengths
+                )
+                count, values = len(results), observer.run(mode.replace, [*results, *variables])
+        outputs, self.sources = values[:count], []
+        for value in values[count:]:
+            known = [*fakes, *outputs]
+            self.sources.append(next((at for at, x in enumerate(known) if x is value), len(known)))
+            outputs += [value] * (self.sources[-1] == len(known))
+        for node in torch_private.graph_behind([*outputs, *fakes]):
+            _prepare_backward(node, Fakes(observer, by_identity, None))
+        return outputs
+
+
+@contextlib.contextmanager
+def _undone(observer: Observer) -> Iterator[None]:
+    try:
+        with observer.undoing():
+            yield
+    finally:
+        observer.heap.forget_cached_results()
+
+
+def _run(call: Call, observer: Observer, mode: Fakes) -> tuple[structure.Structure, list[Any]]:
+    args, kwargs = replaced((tuple(call.args), dict(call.kwargs)), mode.replace)
+    given = Inputs.of((), args, kwargs)
+    with uncaught_failures(), mode, torch_private.custom_function_arguments(mode.replace):
+        returned = observer.run(call.function, *args, **kwargs)
+    after = Inputs.of((), args, kwargs)
+    same_tensors = map(operator.is_, after.tensors.values(), given.tensors.values())
+    if after.key != given.key or not all(same_tensors):
+        raise UnsupportedError("it changes a container among its arguments; return the new one")
+    theirs = {id(x) for x in _mutable_parts((*args, *kwargs.values()))}
+    for part in _mutable_parts(returned):
+        if observer.heap.knows(part) or id(part) in theirs:
             raise UnsupportedError(
-                f"it keeps a tensor in {kept[0]}; return it, or write into a buffer with copy_()"
+                f"it returns a {type(part).__name__} that it did not make; return a copy"
             )
-        # AOTAutograd runs it at least twice, and nothing is put back in between.
-        self._logs.append(mode.log)
-        if mode.log != self._logs[0]:
-            raise UnsupportedError(
-                "it does not do the same each time, as with a counter or Python's random numbers; "
-                "pass what varies as a tensor"
-            )
-        self.result, results = structure.flatten(returned, "output", is_result=True)
-        if not all(isinstance(x, Tensor | torch_private.Symbolic) for x in results):
-            raise UnsupportedError("it returns a NumPy array; convert the result outside it")
-        results = [mode.replace(x) for x in results]
-        for node in torch_private.graph_behind([*results, *stand_ins]):
-            _prepare_backward(node, mode.stand_ins)
-        return results
-
-    def undo(self, before: Reach) -> list[str]:
-        """A trace leaves no mark on the program. Gives the paths of what it had changed."""
-        changed, resized = list(places.changed(before.places)), list(places.resized(before.lengths))
-        for place in changed:
-            with contextlib.suppress(TypeError, IndexError):  # A class's attributes are read-only.
-                place.container[place.key] = place.value
-        for place in resized:
-            _shorten(place.container, place.value)
-        for place in self._search().places:
-            if torch_private.is_stand_in(place.value) and isinstance(place.container, dict):
-                del place.container[place.key]
-        return [place.path for place in (*changed, *resized)]
+    result, results = structure.flatten(returned, "output", is_result=True)
+    if not all(isinstance(x, Tensor | torch_private.Symbolic) for x in results):
+        raise UnsupportedError("it returns a NumPy array; convert the result outside it")
+    return result, results
 
 
-def _prepare_backward(node: Any, stand_ins: Mapping[int, Tensor]) -> None:
+def _mutable_parts(value: Any, depth: int = 0) -> Iterator[Any]:
+    if not isinstance(value, (*PLAIN, Tensor)) and depth < structure.DEEPEST:
+        opened = structure.result_children(value)
+        yield from [value] if opened and not isinstance(value, tuple) else ()
+        for _, item in opened[0] if opened else ():
+            yield from _mutable_parts(item, depth + 1)
+
+
+def _prepare_backward(node: Any, mode: Any) -> None:
     """A real tensor in the backward graph would lose its gradient, or be frozen."""
     if torch_private.custom_backward(node):
-        mode: Any = _StandIns(stand_ins)
         node.register_prehook(lambda _: mode.__enter__() and None)
         node.register_hook(lambda *_: mode.__exit__(None, None, None))
     elif hasattr(node, "variable") and not torch_private.is_stand_in(node.variable):
@@ -110,43 +255,3 @@ def _prepare_backward(node: Any, stand_ins: Mapping[int, Tensor]) -> None:
             "it hands a weight to an autograd.Function whose apply was kept under another name; "
             "write Function.apply(...) in the call"
         )
-
-
-def _shorten(container: Any, length: int) -> None:
-    while len(container) > length:
-        container.popitem() if isinstance(container, dict) else container.pop()
-
-
-class _StandIns(TorchFunctionMode):
-    """Hands operators a stand-in for each real tensor, so the user's modules stay as they are."""
-
-    def __init__(self, stand_ins: Mapping[int, Tensor]) -> None:
-        super().__init__()
-        self.stand_ins = stand_ins
-        self.log: list[Any] = []
-        self.refusals: list[Exception] = []
-
-    def _refuse(self, reason: str) -> NoReturn:
-        self.refusals.append(UnsupportedError(reason))
-        raise self.refusals[-1]
-
-    def replace(self, value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(self.replace, value))
-        if not isinstance(value, Tensor) or torch_private.is_stand_in(value):
-            return value
-        if id(value) not in self.stand_ins:
-            self._refuse(
-                f"it uses a tensor of shape {list(value.shape)} that Ingot cannot find again; "
-                "pass it as an argument, or keep it in a module, a global or a closure"
-            )
-        return self.stand_ins[id(value)]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _BEYOND_A_TRACE:
-            self._refuse(f"it {_BEYOND_A_TRACE[func]}")
-        keywords = {name: self.replace(value) for name, value in (kwargs or {}).items()}
-        numbers = (x for x in leaves([args, [*keywords.values()]]) if isinstance(x, PLAIN))
-        self.log.append((getattr(func, "__name__", None), *map(repr, numbers)))
-        func = Tensor.detach if func == Tensor.data.__get__ else func  # type: ignore[attr-defined,unused-ignore]
-        return func(*self.replace(tuple(args)), **keywords)

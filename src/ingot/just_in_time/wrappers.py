@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
+from ingot.capture.observer import OBSERVER
 from ingot.errors import IngotError
 from ingot.frontend import torch_private
 from ingot.just_in_time.executor import Executor
@@ -25,6 +26,7 @@ class _Jitted:
     def __init__(self, source: Any, kinds: Sequence[str], options: JitOptions) -> None:
         executor = Executor(source, kinds, options)
         vars(self).update(_recipe=(source, kinds, options), _executor=executor, _call=executor.call)
+        vars(self).update(__wrapped__=source)
 
     if TYPE_CHECKING:
         _recipe: tuple[Any, Sequence[str], JitOptions]
@@ -53,11 +55,13 @@ class JitFunction(_Jitted):
         functools.update_wrapper(self, source, updated=())
         super().__init__(source, kinds, options)
 
-    def __get__(self, instance: object, owner: type | None = None) -> "JitFunction":
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it has specializations of its own for each object, which holds them."""
         source, kinds, options = self._recipe
         if instance is None or not hasattr(source, "__get__"):
             return self
+        if OBSERVER.get():
+            return source.__get__(instance)
         if not hasattr(instance, "__dict__"):
             raise IngotError(
                 f"the jitted method {source.__qualname__} has nowhere to keep its code; "

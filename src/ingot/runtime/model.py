@@ -248,7 +248,8 @@ def make_model(
     restructure: Mapping[str, Restructure],
     tensors_by_default: bool,
 ) -> Model:
-    signatures = program.signatures()
+    # A runtime of the first release lists specializations, which it does not choose by itself.
+    signatures = [x for x in program.signatures() if not x.name.startswith("@")]
     if {signature.name for signature in signatures} != set(conventions):
         raise ValueError("the conventions do not name the entry points")
     sessions = Sessions(program, threads)

@@ -129,6 +129,15 @@ def result_builder(tree: Tree, restructure: Restructure | None) -> Callable[[tup
     return lambda outputs: build(iter(outputs))
 
 
+def outline(tree: Tree) -> Tree:
+    """Its containers alone."""
+    if isinstance(tree, Sequence):
+        return Sequence(tuple(map(outline, tree.items)), tree.is_list)
+    if isinstance(tree, Fields):
+        return Fields(tuple((key, outline(item)) for key, item in tree.items), tree.is_tuple)
+    return Leaf()
+
+
 def _builder(tree: Tree) -> Callable[[Iterator[Any]], Any]:
     if isinstance(tree, Leaf):
         return (lambda outputs: next(outputs).item()) if tree.scalar else next

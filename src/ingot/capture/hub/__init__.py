@@ -10,12 +10,12 @@ from torch.export import Dim
 
 from ingot.capture import sources
 from ingot.capture.dynamic import AxisRanges
+from ingot.capture.exported import Exported, placeholders
 from ingot.capture.file_kinds import HUB
 from ingot.capture.hub import decoding, inputs, loading
 from ingot.capture.hub.axes import LENGTH, Axes
 from ingot.capture.hub.loading import REMEDY, Loaded
 from ingot.capture.interface import bind_examples
-from ingot.capture.sources import Exported
 from ingot.errors import FormatError, IngotError, UnsupportedError
 from ingot.frontend.diagnostics import first_line
 
@@ -91,7 +91,7 @@ def _first_that_exports(function: Any, examples: Any, choices: list[Any]) -> Exp
 def _require_weights(source: str, loaded: Loaded, exported: Exported) -> None:
     """A checkpoint may lack those that only training reads."""
     program = exported.program
-    for spec, node in sources.placeholders(program):
+    for spec, node in placeholders(program):
         weight = program.state_dict.get(spec.target or "")
         if node.users and weight is not None and (name := loaded.missing.get(weight.data_ptr())):
             raise FormatError(

@@ -17,9 +17,9 @@ import torch
 from torch import nn
 
 from ingot.capture import sources, structure
+from ingot.capture.exported import Exported
 from ingot.capture.interface import bind_examples
 from ingot.capture.script.replay import Replay
-from ingot.capture.sources import Exported
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend.diagnostics import first_line
 from ingot.frontend.torch_private import torchscript
@@ -75,7 +75,8 @@ def export_script(script: Any, examples: Any, dynamic_shapes: Any) -> Exported:
 def _with_oracle(exported: Exported, script: Any, signature: inspect.Signature) -> Exported:
     """`verify` should compare with the script itself, where it has no state and gives tensors."""
     returns_size = any(getattr(x, "scalar", False) for x in trees.leaves(exported.result.tree))
-    if exported.program.graph_signature.buffers_to_mutate or returns_size:
+    has_state = exported.program.graph_signature.buffers_to_mutate or exported.transition.writes
+    if has_state or returns_size:
         return exported
 
     def call(*tensors: torch.Tensor) -> tuple[Any, ...]:

@@ -1,15 +1,101 @@
-"""What `nn.Module` keeps outside its objects, and how a parent saves and loads a child."""
+"""What an observer of a model's Python must know of PyTorch's own."""
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
+import torch
+from torch._higher_order_ops import cond, while_loop
+from torch._higher_order_ops.associative_scan import associative_scan
+from torch._higher_order_ops.map import map as map_rows
+from torch._higher_order_ops.scan import scan
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.export import _trace
 from torch.nn.modules import module
 
-GLOBAL_HOOKS: Mapping[str, dict[int, Any]] = {
-    name: table
+GLOBAL_HOOKS: tuple[dict[int, Any], ...] = tuple(
+    table
     for name, table in vars(module).items()
     if name.startswith(("_global_forward", "_global_backward")) and name.endswith("_hooks")
-}
-"""The hooks that run at a call of any module, by the names under which the call reads them."""
+)
+"""The hooks that run at a call of any module."""
 
 STATE_METHODS = ("state_dict", "_load_from_state_dict")
+
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+"""Where a module looks for an attribute that it lacks."""
+
+DERIVED_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
+"""A recurrent layer brings these up to date with its parameters, so they are no state."""
+
+PURE = tuple(
+    f"torch.{name}"
+    for name in """
+    _C.TensorBase _C._VariableFunctionsClass _C._nn _C._fft _C._linalg _C._special _C._sparse
+    _C._nested _C._FunctionBase _C._functorch _C._has_torch_function _C._has_torch_function_unary
+    _C._has_torch_function_variadic _C._log_api_usage_once _C._len_torch_dispatch_stack
+    _C._are_functorch_transforms_active _C._infer_size _C.Generator.device _C.ScriptMethod
+    _C.ScriptFunction _C.ScriptModule _C.Size _C._SDPBackend Size dtype device finfo iinfo
+    return_types Stream.device _VF _tensor _ops _library _refs _prims _prims_common _decomp _subclasses
+    _functorch _higher_order_ops _jit_internal _lowrank _lobpcg _linalg_utils _dynamo.decorators
+    _dynamo.eval_frame _dynamo.external_utils _compile _export.non_strict_utils _check _check_with _check_is_size
+    _check_index _check_value _check_type _assert _check_tensor_all _utils SymInt SymFloat SymBool
+    sym_int sym_float sym_max sym_min sym_not sym_ite sym_sum sym_sqrt typename amp cpu.amp cuda.amp
+    autograd.function autograd.grad autograd.grad_mode autograd.functional autograd.forward_ad
+    autograd.profiler.record_function compiler export fft functional fx jit._builtins jit._script
+    jit._trace jit._async jit.annotate jit.isinstance linalg masked nested nn.attention
+    nn.functional nn.init nn.modules.module.Module onnx overrides signal sparse special torch_version utils._pytree
+    utils._cxx_pytree utils._python_dispatch utils._device utils.checkpoint
+    """.split()  # noqa: SIM905
+)
+"""What depends only on its arguments, or acts only through operators that a trace records."""
+
+_MODEL_CODE = re.compile(
+    r"torch\.(nn\.(?!functional|attention|init)|ao\.|distributions|backends|optim|utils\._contextlib)"
+)
+_MODELLED = ("Module.__getattr__", "Module.__setattr__", "Module.__delattr__")
+_OPERATORS = frozenset(f"torch.{name}" for name in dir(torch._C._VariableFunctions))
+
+TRACING_QUERIES = frozenset(
+    function.__code__ for function in (torch.compiler.is_compiling, torch.compiler.is_exporting)
+)
+COMPILES_CALLBACKS = frozenset(
+    getattr(function, "__wrapped__", function).__code__
+    for function in (cond, while_loop, scan, associative_scan, map_rows)
+)
+"""Dynamo interprets the functions that these are given, so Python never runs them."""
+RUNS_BACKWARD = (torch.autograd.grad,)
+
+
+def is_model_code(module_name: str, function: str) -> bool:
+    """Whether it is Python of PyTorch's that reads the user's objects, as layers do."""
+    return bool(_MODEL_CODE.match(module_name)) and function not in _MODELLED
+
+
+def is_operator_name(name: str) -> bool:
+    return name in _OPERATORS
+
+
+def is_foreign_attribute(owner: object, name: str) -> bool:
+    """Whether it asks a fake tensor for what only the user can have set on the real one."""
+    return issubclass(type(owner), FakeTensor | FunctionalTensor) and not hasattr(
+        torch.Tensor, name
+    )
+
+
+@contextlib.contextmanager
+def denying_compilation() -> Iterator[None]:
+    with mock.patch.multiple(torch.compiler, _is_compiling_flag=False, _is_exporting_flag=False):
+        yield
+
+
+def without_attribute_checks() -> contextlib.AbstractContextManager[Any]:
+    """Export would walk all attributes, and replace the containers among them with copies."""
+    return mock.patch.object(_trace, "_detect_attribute_assignment", contextlib.nullcontext)
+
+
+def buffers_of(owner: torch.nn.Module) -> dict[str, Any]:
+    return owner._buffers

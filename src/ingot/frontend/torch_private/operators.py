@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,24 @@ def type_name(type: Any) -> str:
 
 def mutates(operator: object) -> bool:
     return isinstance(operator, OpOverload) and operator._schema.is_mutable
+
+
+def written_arguments(
+    operator: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
+    """What a call writes to. The schemas of norms do not say that they update their statistics."""
+    if not isinstance(operator, OpOverload):
+        return []
+    arguments = operator._schema.arguments
+    given = dict(zip((x.name for x in arguments), args, strict=False)) | dict(kwargs)
+    trains = given.get("training") or given.get("use_input_stats")
+    found = (
+        given.get(x.name)
+        for x in arguments
+        if (x.alias_info and x.alias_info.is_write) or (trains and x.name.startswith("running_"))
+    )
+    listed = (each if isinstance(each, list | tuple) else [each] for each in found)
+    return [x for each in listed for x in each if x is not None]
 
 
 def returns_nothing(operator: OpOverload) -> bool:

@@ -69,9 +69,10 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def is_transforming(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether another tracer, `vmap` or forward-mode autograd is at work."""
+    """Whether a mode, another tracer, `vmap` or forward-mode autograd is at work."""
     return (
         any(map(is_stand_in, tensors))
+        or has_foreign_modes()
         or get_proxy_mode() is not None
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
@@ -93,6 +94,27 @@ def default_device() -> torch.device | None:
     return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 
 
+def has_foreign_modes() -> bool:
+    """Whether a mode wants to see each operator. A default device does not."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    is_foreign = (not isinstance(mode, DeviceContext) for mode in modes)
+    return bool(torch._C._len_torch_dispatch_stack()) or any(is_foreign)
+
+
+def has_history(value: object) -> bool:
+    """Whether a gradient would go on from a tensor, or be changed at it."""
+    return isinstance(value, torch.Tensor) and bool(value.grad_fn or value._backward_hooks)
+
+
+def tensor_attribute(function: Any) -> tuple[str | None, bool]:
+    """If a function mode is given a method or a property: its name, and whether it is assigned."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        descriptor = function.__self__
+        return getattr(getattr(descriptor, "fget", descriptor), "__name__", None), name == "__set__"
+    return name if getattr(torch.Tensor, name, None) is function else None, False
+
+
 def current_gpu() -> int:
     """Asking does not start CUDA."""
     return torch._C._cuda_getDevice() if torch.cuda._initialized else 0
@@ -106,9 +128,10 @@ SETTINGS: tuple[Callable[[], object], ...] = (
     functools.partial(torch.get_autocast_dtype, "cpu"),
     functools.partial(torch.get_autocast_dtype, "cuda"),
     torch._C._get_deterministic_algorithms,
+    torch._C._len_torch_function_stack,
     default_device,
     *[current_gpu] * torch.backends.cuda.is_built(),  # type: ignore[no-untyped-call]
-    torch._C._is_tracing,
+    torch._C._get_tracing_state,
     functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
 )
 """Each reads something that changes what a call does, or who must see it."""
@@ -130,3 +153,48 @@ def current_stream(index: int) -> int:
 def holders(storage: torch.UntypedStorage) -> int:
     """A count that rises with each tensor, and each reference from Python, that holds it."""
     return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
+
+
+def memory_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that have one storage, real or fake, for as long as that lives."""
+    plain = unwrapped(tensor)
+    is_dense = plain.layout is torch.strided and not torch.nn.parameter.is_lazy(plain)
+    return int(plain.untyped_storage()._cdata) if is_dense else id(tensor)
+
+
+def overlaps(tensor: torch.Tensor, array: Any) -> bool:
+    """Whether a NumPy array starts within a tensor's storage."""
+    storage = tensor.untyped_storage()
+    return bool(array.size and 0 <= array.ctypes.data - storage.data_ptr() < storage.nbytes())
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def put_back(tensor: torch.Tensor, alias: torch.Tensor, version: int | None) -> None:
+    """Gives a tensor the shape of an earlier alias, and hides all writes since from autograd."""
+    if (tensor.shape, tensor.stride()) != (alias.shape, alias.stride()) or (
+        memory_id(tensor) != memory_id(alias)
+    ):
+        tensor.data = alias
+    if version is not None:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Sets aside those of whoever called, such as a checkpoint that counts what is saved."""
+    autograd, hooks = torch._C._autograd, []
+    while has_saved_tensor_hooks():
+        hooks.append(autograd._top_saved_tensors_default_hooks(True))
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(*pair)

@@ -109,6 +109,14 @@ class Tracer:
         assert isinstance(size, torch.SymInt)
         return size
 
+    def number(self, name: str, example: int) -> torch.SymInt:
+        """An integer that may have any value, 0 and 1 included."""
+        source = ConstantSource(name)
+        symbol = self._sizes.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+        number = self._sizes.create_symintnode(symbol, hint=example, source=source)
+        assert isinstance(number, torch.SymInt)
+        return number
+
     def unknown(self, dtype: torch.dtype) -> Any:
         """A number of which the function can learn nothing."""
         if dtype.is_floating_point:
@@ -144,9 +152,15 @@ class Tracer:
         finally:
             torch.compiler._is_compiling_flag = before
 
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        """Within it, operators make tensors without data."""
+        with self._mode, enable_python_dispatcher():
+            yield
+
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """The results, without data and without a graph."""
-        with self._mode, torch.no_grad(), enable_python_dispatcher():
+        with self.faking(), torch.no_grad():
             return function(*inputs)
 
     def trace(

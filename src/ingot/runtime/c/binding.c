@@ -212,25 +212,57 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
   return INGOT_OK;
 }
 
+static inline int is_bound_to(const ig_binding *binding, const ingot_tensor *inputs) {
+  const ig_entry *entry = binding->entry;
+  int unchanged = binding->bound;
+  const int64_t *dims = binding->dims;
+  for (int i = 0; unchanged && i < entry->input_count; dims += entry->ports[i++].rank)
+    unchanged = matches(&inputs[i], &entry->ports[i], dims);
+  return unchanged;
+}
+
+/* Callers allocate by the general entry point's dtypes, so a file is not taken at its word. */
+IG_COLD static int specializes(const ig_entry *entry, const ig_entry *general) {
+  const char *gap = ig_is_specialization(entry) ? strstr(entry->name, " ") : NULL;
+  int fits = gap && !strcmp(gap + 1, general->name) &&
+             entry->input_count == general->input_count &&
+             entry->output_count == general->output_count;
+  for (int i = 0; fits && i < port_count(entry); i++)
+    fits = entry->ports[i].dtype == general->ports[i].dtype &&
+           entry->ports[i].mutated == general->ports[i].mutated;
+  return fits;
+}
+
+/* Binds the entry point, or else a specialization of it that takes these inputs. */
+IG_COLD __attribute__((noinline))
+static ingot_status choose(ig_session *session, ig_binding **chosen, const ingot_tensor *inputs,
+                           ingot_error *error) {
+  ig_binding *general = *chosen, *end = session->bindings + session->model->program->entry_count;
+  for (*chosen = general + 1; *chosen < end; ++*chosen)
+    if (specializes((*chosen)->entry, general->entry) && is_bound_to(*chosen, inputs))
+      return INGOT_OK;
+  ingot_status status = rebind(session, general, inputs, error);
+  for (*chosen = general + 1; status == INGOT_ERROR_INPUT && *chosen < end; ++*chosen)
+    if (specializes((*chosen)->entry, general->entry) && !rebind(session, *chosen, inputs, NULL))
+      return INGOT_OK;
+  *chosen = general;
+  return status;
+}
+
 ingot_status ig_bind(ig_session *session, int index, const ingot_tensor *inputs, int input_count,
-                     ingot_error *error) {
+                     ig_binding **binding, ingot_error *error) {
   if (!session || (input_count && !inputs))
     return ig_null_argument(error);
   int entry_count = session->model->program->entry_count;
   if (index < 0 || index >= entry_count)
     return ig_report(error, INGOT_ERROR_USAGE, "there is no entry point %d; the model has %d",
                      index, entry_count);
-  ig_binding *binding = &session->bindings[index];
-  const ig_entry *entry = binding->entry;
+  *binding = &session->bindings[index];
+  const ig_entry *entry = (*binding)->entry;
   if (input_count != entry->input_count)
     return ig_report(error, INGOT_ERROR_INPUT, "'%s' has %d %s, but got %d", entry->name,
                      entry->input_count, "inputs", input_count);
-
-  int unchanged = binding->bound;
-  const int64_t *dims = binding->dims;
-  for (int i = 0; unchanged && i < input_count; dims += entry->ports[i++].rank)
-    unchanged = matches(&inputs[i], &entry->ports[i], dims);
-  return unchanged ? INGOT_OK : rebind(session, binding, inputs, error);
+  return is_bound_to(*binding, inputs) ? INGOT_OK : choose(session, binding, inputs, error);
 }
 
 /* Sweeps the ports by address. The order of the last run makes the sort linear as a rule. */

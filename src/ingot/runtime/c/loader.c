@@ -175,7 +175,8 @@ IG_COLD void IG_PUBLIC(close)(ig_model *model) {
 
 IG_COLD static const ig_entry *entry_at(const ig_model *model, int entry) {
   if (!model || entry < 0 || entry >= model->program->entry_count) return NULL;
-  return &model->program->entries[entry];
+  const ig_entry *found = &model->program->entries[entry];
+  return ig_is_specialization(found) ? NULL : found;
 }
 
 IG_COLD int IG_PUBLIC(find_entry)(const ig_model *model, const char *name) {

@@ -130,10 +130,16 @@ void ig_destroy_objects(ig_session *session);
 #define ig_binding_init IG_LINK_NAME(binding_init)
 int ig_binding_init(ig_binding *binding, const ig_entry *entry, int size_count);
 
-/* Checks the types and shapes of the inputs, and brings the entry point's binding up to date. */
+/* Such an entry point is named as in "@n=1 forward", and takes calls that the other refuses. They
+   come last, and callers do not see them. */
+static inline __attribute__((unused)) int ig_is_specialization(const ig_entry *entry) {
+  return entry->name[0] == '@';
+}
+
+/* Checks the types and shapes of the inputs, and gives the binding that serves them. */
 #define ig_bind IG_LINK_NAME(bind)
 ingot_status ig_bind(ig_session *session, int entry, const ingot_tensor *inputs, int input_count,
-                     ingot_error *error);
+                     ig_binding **binding, ingot_error *error);
 
 /* Checks the shapes of the outputs and the data of every port, and fills `ports`. */
 #define ig_attach IG_LINK_NAME(attach)

@@ -105,17 +105,18 @@ IG_COLD ingot_status IG_PUBLIC(workspace_size)(ig_session *session, int entry,
                                                const ingot_tensor *inputs, int input_count,
                                                size_t *size, ingot_error *error) {
   if (!size) return ig_null_argument(error);
-  ingot_status status = ig_bind(session, entry, inputs, input_count, error);
-  if (!status) *size = session->bindings[entry].workspace_bytes;
+  ig_binding *binding;
+  ingot_status status = ig_bind(session, entry, inputs, input_count, &binding, error);
+  if (!status) *size = binding->workspace_bytes;
   return status;
 }
 
 static ingot_status bind_with_outputs(ig_session *session, int index, const ingot_tensor *inputs,
                                       int input_count, const ingot_tensor *outputs,
-                                      int output_count, ingot_error *error) {
-  ingot_status status = ig_bind(session, index, inputs, input_count, error);
+                                      int output_count, ig_binding **binding, ingot_error *error) {
+  ingot_status status = ig_bind(session, index, inputs, input_count, binding, error);
   if (status) return status;
-  const ig_entry *entry = session->bindings[index].entry;
+  const ig_entry *entry = (*binding)->entry;
   if (output_count != entry->output_count)
     return ig_report(error, INGOT_ERROR_INPUT, "'%s' has %d %s, but got %d", entry->name,
                      entry->output_count, "outputs", output_count);
@@ -125,11 +126,12 @@ static ingot_status bind_with_outputs(ig_session *session, int index, const ingo
 ingot_status IG_PUBLIC(output_shapes)(ig_session *session, int entry, const ingot_tensor *inputs,
                                       int input_count, ingot_tensor *outputs, int output_count,
                                       ingot_error *error) {
+  ig_binding *binding;
   ingot_status status =
-      bind_with_outputs(session, entry, inputs, input_count, outputs, output_count, error);
+      bind_with_outputs(session, entry, inputs, input_count, outputs, output_count, &binding, error);
   if (status) return status;
-  const ig_port *port = session->bindings[entry].entry->ports;
-  const int64_t *dim = session->bindings[entry].dims;
+  const ig_port *port = binding->entry->ports;
+  const int64_t *dim = binding->dims;
   for (int i = 0; i < input_count; i++) dim += port++->rank;
   for (int i = 0; i < output_count; i++, port++) {
     outputs[i].dtype = port->dtype;
@@ -159,10 +161,10 @@ IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error
 ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *inputs,
                             int input_count, const ingot_tensor *outputs, int output_count,
                             ingot_error *error) {
+  ig_binding *binding;
   ingot_status status =
-      bind_with_outputs(session, entry, inputs, input_count, outputs, output_count, error);
+      bind_with_outputs(session, entry, inputs, input_count, outputs, output_count, &binding, error);
   if (status) return status;
-  ig_binding *binding = &session->bindings[entry];
   if ((status = ig_attach(binding, inputs, outputs, error))) return status;
   if (session->unfinished) return ig_unfinished(error);
   if (binding->workspace_bytes > session->workspace_bytes &&

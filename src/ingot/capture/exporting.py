@@ -1,0 +1,344 @@
+"""Traces a module or a function with `torch.export`, under an observer, and checks the trace."""
+
+import contextlib
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from ingot.capture import caches, dynamic, rehearsal, steering, structure
+from ingot.capture.dynamic import Axis, Dims
+from ingot.capture.exported import (
+    Exported,
+    FixedSizes,
+    Transition,
+    input_tensors,
+    placeholders,
+    program_arguments,
+)
+from ingot.capture.fakes import faithful_in_export
+from ingot.capture.functional import functionalized, remove_simple_effects
+from ingot.capture.interface import Arguments, BoundExamples
+from ingot.capture.lost_gradients import lost_gradients
+from ingot.capture.modules import modules_of
+from ingot.capture.observer import Observer
+from ingot.capture.places import Place
+from ingot.capture.rehearsal import Rehearsal
+from ingot.capture.state import TOLERATED, Run
+from ingot.capture.steering import Setting
+from ingot.capture.structure import Structure
+from ingot.capture.training import training_effects
+from ingot.errors import UnsupportedError
+from ingot.frontend import origins, torch_private
+from ingot.frontend.arguments import leaves
+from ingot.frontend.diagnostics import INPUTS, explained, needs_values, place_of
+from ingot.frontend.tensors import tensors_of
+from ingot.ir.convention import Leaf
+from ingot.runtime import trees
+
+_STORAGE = "ingot_state"
+"""The attribute under which the storage of the state is handed to export, as buffers."""
+
+
+@dataclass(frozen=True)
+class _Concessions:
+    """What a trace is allowed that eager has no need of. Each is granted once one has failed."""
+
+    settings: Sequence[Setting] = ()
+    admits_tracing: bool = False
+    hashes_sizes: bool = False
+
+
+class _Root(nn.Module):
+    """Takes flat tensors, so that export need not understand the source's interface."""
+
+    def __init__(
+        self, modules: Sequence[nn.Module], storage: Sequence[Tensor], call: Callable[..., Any]
+    ) -> None:
+        super().__init__()
+        for number, module in enumerate(modules):
+            self.add_module(f"{origins.ROOT}{number}", module)
+        self.add_module(_STORAGE, holder := nn.Module())
+        for number, tensor in enumerate(storage):
+            holder.register_buffer(str(number), tensor)
+        self.call = call
+
+    def forward(self, *ingot_inputs: Tensor) -> Any:
+        return self.call(self, ingot_inputs)
+
+
+class PythonEntry:
+    """A source with its examples. `sizes` take the place of the examples' own."""
+
+    def __init__(
+        self,
+        source: Callable[..., Any],
+        bound: BoundExamples,
+        dims: Dims,
+        sizes: Mapping[Axis, int],
+    ) -> None:
+        self._source, self._bound, self._dims, self._sizes = source, bound, dims, sizes
+        self._modules = modules_of(source)
+        self._concessions = _Concessions()
+        self._checked: set[Exported] = set()
+        self._lines: dict[ExportedProgram, Observer] = {}
+
+    def with_sizes(self, fixed: FixedSizes) -> "PythonEntry":
+        if not fixed:
+            return self
+        dims = dict.fromkeys(self._dims.keys() - dict(fixed).keys(), Dim.AUTO)
+        return PythonEntry(self._source, self._bound, dims, {**self._sizes, **dict(fixed)})
+
+    def trace(self, run: Run) -> Exported:
+        arguments = self._bound.arguments
+        with (
+            torch_private.own_shape_rules(),
+            torch_private.plain_mutation(),
+            explained(arguments.ports, arguments.values),
+        ):
+            program, result, answers = self._export_somehow(run)
+            self._lines[program] = run.observer
+            tensors = tensors_of(program)
+            used = (spec.target for spec, node in placeholders(program) if node.users)
+            run.used = [x for name in used if isinstance(x := tensors.get(name or ""), Tensor)]
+            run.written = [
+                x for name in _written(program) if isinstance(x := tensors[name], Tensor)
+            ]
+            # A model in eval mode that still drops values means to.
+            trains = any(x.training for root in self._modules for x in root.modules())
+            training = training_effects(program) if trains else frozenset()
+            lost = lost_gradients(program) if torch.is_grad_enabled() else {}
+            is_port = [True] * len(result.paths) + [False] * len(run.after.variables)
+            paths = [(INPUTS, port) for port in range(len(arguments.tensors))]
+            # Such a tensor is about to be made state, and until then it cannot be functional.
+            is_stale = any(id(x) in run.observer.heap.holders for x in run.written)
+            remove_simple_effects(program.graph_module)
+            exported = functional(program, arguments, result, is_port, self._dims, paths, is_stale)
+        self._lines[exported.program] = run.observer
+        return dataclasses.replace(
+            exported,
+            answers=answers,
+            transition=Transition({f"{_STORAGE}.{at}": x for at, x in enumerate(run.storage)}),
+            examples=arguments.tensors,
+            call=lambda *inputs: self._eager_outputs(result, inputs),
+            training=training,
+            lost_gradients=lost,
+        )
+
+    def samples(self, exported: Exported) -> list[caches.Sample]:
+        found = (self._rehearsed(shapes) for shapes in _shapes_to_try(exported))
+        return [(self._flat_call, each[0]) for each in found if each]
+
+    def name_of(self, place: Place) -> str | None:
+        for path, module in (x for root in self._modules for x in root.named_modules()):
+            if torch_private.buffers_of(module) is place.owner:
+                return f"{path}.{place.key}".removeprefix(".")
+        return None
+
+    def require_like_eager(self, first: Exported) -> None:
+        """Compares the trace of a first call with eager, since code may see that it is traced."""
+        if first in self._checked:
+            return
+        self._checked.add(first)
+        if (rehearsed := self._rehearsed(next(_shapes_to_try(first)))) is None:
+            return
+        inputs, expected, eager = rehearsed
+        try:
+            with Rehearsal().undone():
+                results = first.program.graph_module(*program_arguments(first, inputs))
+        except Exception:  # Then so does the compiled model, or it has an effect.
+            return
+        pairs = zip(first.program.graph_signature.output_specs, results, strict=True)
+        returned = (x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT)
+        found = first.result.with_constants(itertools.compress(returned, first.is_port))
+        if not rehearsal.agree(found, expected):
+            raise self._lines[first.program].divergence(eager)
+
+    def _call(self, observer: Observer, inputs: Sequence[Any]) -> tuple[Structure, list[Any]]:
+        arguments, unnamed = self._bound.arguments, self._bound.unnamed
+        values = arguments.rebuild(inputs)
+        keywords = zip(list(arguments.values)[unnamed:], values[unnamed:], strict=True)
+        observer.take(self._source, "self")
+        returned = observer.run(self._source, *values[:unnamed], **dict(keywords))
+        return structure.flatten(returned, "output", is_result=True)
+
+    def _flat_call(self, observer: Observer, inputs: Sequence[Tensor]) -> list[Any]:
+        result, outputs = self._call(observer, inputs)
+        return result.with_constants(outputs)
+
+    def _eager_outputs(self, traced: Structure, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        """The Python's state ends as it began."""
+        observer = Observer(TOLERATED, is_eager=True)
+        with observer.undoing():
+            found = self._flat_call(observer, inputs)
+        ports = [isinstance(x, Leaf) for x in trees.leaves(traced.tree)]
+        return tuple(itertools.compress(found, ports) if len(ports) == len(found) else found)
+
+    def _rehearsed(
+        self, shapes: Sequence[Sequence[int]]
+    ) -> tuple[list[Tensor], list[Any], Observer] | None:
+        """Inputs of these shapes on which eager runs, and what it gives for them."""
+        candidates = zip(
+            *map(rehearsal.samples_like, self._bound.arguments.tensors, shapes), strict=False
+        )
+        for inputs in itertools.islice(candidates, 2) if shapes else [()]:
+            observer, copies = Observer(TOLERATED, is_eager=True), [x.clone() for x in inputs]
+            try:
+                with observer.undoing(), Rehearsal().undone():
+                    found = self._flat_call(observer, copies)
+                    found = [x.clone() if isinstance(x, Tensor) else x for x in found]
+            except rehearsal.InconclusiveError:
+                break
+            except Exception:  # Only the dtypes and sizes of the examples have to be valid.
+                continue
+            return list(inputs), found, observer
+        return None
+
+    def _export_somehow(self, run: Run) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
+        while True:
+            granted = self._concessions
+            try:
+                return self._export(run, granted)
+            except Exception as error:
+                if torch_private.hashed_a_size(error):
+                    more = dataclasses.replace(granted, hashes_sizes=True)
+                elif (
+                    hasattr(run, "observer")
+                    and run.observer.asked_if_traced
+                    and not granted.admits_tracing
+                ):
+                    more = dataclasses.replace(granted, admits_tracing=True)
+                elif needs_values(error) and not granted.settings and not run.needs(error):
+                    more = dataclasses.replace(
+                        granted, settings=steering.settings_of(self._modules)
+                    )
+                else:
+                    raise
+                if more == granted or not (
+                    more.settings or more.hashes_sizes or more.admits_tracing
+                ):
+                    raise
+                self._concessions = more
+
+    def _export(
+        self, run: Run, granted: _Concessions
+    ) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
+        results: list[Structure] = []
+
+        def call(root: nn.Module, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+            torch_private.record_frames(origins.frames_to_record)
+            run.real = dict(zip(map(torch_private.memory_id, _weights(root)), real, strict=False))
+            observer = Observer(TOLERATED, run.layout.places, granted.admits_tracing)
+            fakes = list(root.get_submodule(_STORAGE).buffers())
+            with (
+                steering.as_literals(granted.settings),
+                run.installed(observer, fakes),
+                faithful_in_export(observer),
+            ):
+                result, outputs = self._call(observer, inputs)
+                variables = run.collect()
+            results.append(result)
+            return (*outputs, *variables)
+
+        def of_port(table: Mapping[Axis, Any], port: int) -> dict[int, Any]:
+            return {axis: entry for (owner, axis), entry in table.items() if owner == port}
+
+        examples = self._bound.arguments.tensors
+        shapes = tuple(of_port(self._dims, port) for port in range(len(examples)))
+        inputs = tuple(
+            dynamic.stand_in(example, of_port(self._sizes, port), dynamic=bool(shapes[port]))
+            for port, example in enumerate(examples)
+        )
+        root = _Root(self._modules, [x.tensor for x in run.storage], call)
+        real = _weights(root)
+        hashing = (
+            torch_private.hashable_sizes() if granted.hashes_sizes else contextlib.nullcontext()
+        )
+        with (
+            torch_private.without_attribute_checks(),
+            torch_private.answers_about_sizes() as answers,
+            hashing as hashed,
+        ):
+            program = torch.export.export(
+                root,
+                inputs,
+                dynamic_shapes=(shapes,) if self._dims else None,
+                strict=False,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+        if hashed and not run.keeps_sizes():
+            raise UnsupportedError(
+                f"the model looks up a dynamic size in a dict or a set{place_of(hashed[0])}; "
+                "compare it with if, or make that axis static"
+            )
+        return program, results[-1], tuple(dict.fromkeys(answer() for answer in answers))
+
+
+def functional(
+    program: ExportedProgram,
+    arguments: Arguments,
+    result: Structure,
+    is_port: Sequence[bool],
+    dims: Dims,
+    paths: Sequence[Any],
+    is_stale: bool = False,
+) -> Exported:
+    made = program if is_stale else functionalized(program)
+    guards = (*torch_private.guards_code(program), *torch_private.guards_code(made))
+    ranges = {**made.range_constraints, **program.range_constraints}
+    unique = tuple(dict.fromkeys(guards))
+    return Exported(made, arguments, result, tuple(is_port), dims, unique, tuple(paths), ranges)
+
+
+def _weights(root: nn.Module) -> list[Tensor]:
+    named = (
+        *root.named_parameters(remove_duplicate=False),
+        *root.named_buffers(remove_duplicate=False),
+    )
+    return [tensor for _, tensor in named]
+
+
+def _written(program: ExportedProgram) -> list[str]:
+    """The names of the weights that a program writes to, before it is made functional."""
+    weights = {node: spec.target for spec, node in placeholders(program) if spec.target}
+    found = {}
+    for node in program.graph.nodes:
+        for target in torch_private.written_arguments(node.target, node.args, node.kwargs):
+            while isinstance(target, Node) and _is_alias(target):
+                target = target.args[0]
+            found[weights.get(target)] = None
+    return [name for name in found if name]
+
+
+def _is_alias(node: Node) -> bool:
+    target = node.target
+    is_view = torch_private.returns_view(target) or torch_private.mutates(target)
+    return bool(node.args) and (is_view or target is operator.getitem)
+
+
+def _shapes_to_try(exported: Exported) -> Iterator[list[list[int]]]:
+    """The shapes of the inputs as they were traced, and then with each size larger or smaller."""
+    shapes = [tensor.shape for tensor in input_tensors(exported.program)]
+    sizes = {x: x for size in leaves(shapes) for x in torch_private.symbols_in(size)}
+    traced = {x: torch_private.example_value(leaves(shapes), x) for x in sizes}
+
+    def at(values: Mapping[Any, int]) -> list[list[int]]:
+        return [
+            [int(torch_private.expression(x).xreplace(values)) for x in shape] for shape in shapes
+        ]
+
+    yield at(traced)
+    for symbol, value in traced.items():
+        bounds = exported.ranges.get(symbol)
+        others = (2 * value, value + 1, value // 2, value - 1)
+        fitting = (x for x in others if bounds is None or min(bounds.lower, 1) <= x <= bounds.upper)
+        for other in itertools.islice(fitting, 1):
+            yield at(traced | {symbol: other})

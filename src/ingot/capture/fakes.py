@@ -1,0 +1,41 @@
+"""Mends where the fake tensors of a trace would act unlike real ones, with no error to show it."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ingot.capture.observer import Observer
+from ingot.frontend import torch_private
+from ingot.frontend.origins import is_library_file
+
+
+@contextlib.contextmanager
+def uncaught_failures() -> Iterator[None]:
+    """Raises again any failure of a fake tensor to give a value that the model has caught.
+
+    Such a model would be traced down the wrong path.
+    """
+    with torch_private.errors_about_values() as failures:
+        yield
+    for error in failures:
+        # A traceback starts where it was caught. PyTorch itself tries such things, and goes on.
+        catchers = traceback.extract_tb(error.__traceback__, 1)
+        if catchers and not is_library_file(catchers[0].filename):
+            raise error
+
+
+@contextlib.contextmanager
+def faithful_in_export(observer: Observer) -> Iterator[None]:
+    def numpy(tensor: Tensor, **_: Any) -> None:
+        observer.refuse("converts a tensor to NumPy", "use PyTorch's operators")
+
+    def assign(tensor: Tensor, new: Tensor) -> None:
+        observer.refuse("assigns to .data", "write .data.copy_(...) instead")
+
+    # Export loses track of what `.data` gives, and drops an assignment to it.
+    overrides = {"data": property(Tensor.detach, assign), "numpy": numpy}
+    with uncaught_failures(), torch_private.stand_in_attributes(overrides):
+        yield

@@ -1,0 +1,329 @@
+"""Follows a run of the user's Python, instruction by instruction, through `sys.settrace`.
+
+All that the run reaches goes into a `Heap`, which is put back as it was afterwards. The run is
+stopped just before it uses anything that is not known to be pure, so it leaves no mark at all.
+"""
+
+import builtins
+import contextlib
+import importlib.util
+import itertools
+import operator
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ingot.capture import bytecode, purity
+from ingot.capture.bytecode import Attribute, Free, Global, Literal, Local, Operand
+from ingot.capture.heap import UNKNOWN, Heap
+from ingot.capture.places import Place, is_a
+from ingot.capture.purity import Effect
+from ingot.errors import UnsupportedError
+from ingot.frontend import origins, torch_private
+from ingot.frontend.diagnostics import described, place_of
+
+OBSERVER = ContextVar["Observer | None"]("observer", default=None)
+"""That of the run under way, into which a jitted function is inlined."""
+
+_REFLECTIVE = (
+    *(getattr, hasattr, setattr, delattr, vars, dir, globals, eval, exec),
+    *(operator.attrgetter, operator.methodcaller),
+)
+_WRITING = ("setattr", "delattr", "__setattr__", "__delattr__")
+
+
+class _Stop(BaseException):
+    """Ends a run. It is no `Exception`, so that the model does not catch it."""
+
+
+class Observer:
+    def __init__(
+        self,
+        tolerated: Collection[Effect],
+        given: Collection[Place] = (),
+        admits_tracing: bool = True,
+        is_eager: bool = False,
+    ) -> None:
+        """Unless it `admits_tracing`, the user's own code is told that it runs eagerly.
+
+        A run that `is_eager` gets no function mode, which some of PyTorch's layers would notice.
+        """
+        self.heap = Heap(self._judge, self._line, given)
+        self.changes: dict[Place, Any] = {}
+        """Once the run has ended, the places that it changed, with what they held."""
+        self.queries: dict[Callable[[], object], None] = {}
+        """PyTorch's functions from which it may have learnt a setting."""
+        self.names: set[str] = set()
+        """Of the attributes and globals that it read."""
+        self.names_on_tensors: set[str] = set()
+        """Those that it looked for on tensors that it was given or made."""
+        self.path: dict[tuple[CodeType, int], None] = {}
+        """The instructions that it ran, in the order in which it first did."""
+        self.asked_if_traced = False
+        self._tolerated, self._admits_tracing = tolerated, admits_tracing
+        self._mode = contextlib.nullcontext if is_eager else _AtomicOperators
+        self._allows_output = Effect.OUTPUT in tolerated
+        self._is_observed: dict[CodeType, bool] = {}
+        self._pure: dict[int, object] = {}
+        self._is_muted = False
+        self._is_resolved = False
+        """Whether the builtin that is being loaded goes only to a call that `_reflect` sees."""
+        self._frame: FrameType | None = None
+        self._refusal: UnsupportedError | None = None
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
+        """Within it, runs may change the heap. At its end, the heap is as it was found."""
+        try:
+            yield
+        finally:
+            self.changes = self.heap.changes()
+            self.heap.restore()
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function, which the heap must have been given if it existed before."""
+        previous, token = sys.gettrace(), OBSERVER.set(self)
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none otherwise.
+        try:
+            with self._mode():
+                sys.settrace(self._on_call)
+                try:
+                    result = origins.call_model(function, *args, **kwargs)
+                    is_complete = sys.gettrace() == self._on_call
+                finally:
+                    sys.settrace(previous)
+        except _Stop:
+            pass
+        finally:
+            self._frame = None
+            OBSERVER.reset(token)
+        if self._refusal:
+            raise self._refusal
+        if not is_complete:
+            raise UnsupportedError("the model starts a debugger or a tracer; do that outside it")
+        return result
+
+    def take(self, value: object, path: str) -> None:
+        """Gives the heap an object that the run starts with."""
+        with contextlib.suppress(_Stop):
+            self.heap.use(value, path)
+        if self._refusal:
+            raise self._refusal
+
+    def refuse(self, deed: str, remedy: str) -> NoReturn:
+        """Stops the run at its current line."""
+        place = place_of(traceback.extract_stack()) if self._frame else ""
+        self._refusal = self._refusal or UnsupportedError(f"the model {deed}{place}; {remedy}")
+        raise _Stop
+
+    def divergence(self, eager: "Observer") -> UnsupportedError:
+        """The error for a trace whose results are not those of an eager run."""
+        own = (
+            [x for x in each.path if not origins.is_library_file(x[0].co_filename)]
+            for each in (self, eager)
+        )
+        shared = [
+            x for x, _ in itertools.takewhile(lambda x: x[0] == x[1], zip(*own, strict=False))
+        ]
+        place = ""
+        for code, offset in shared[-1:]:
+            lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+            place = described(traceback.FrameSummary(code.co_filename, next(lines), ""))
+        return UnsupportedError(
+            f"the model does something else when it is traced than in eager{place}, as after "
+            "is_compiling, or a test of a tensor's or a size's type; take that test out"
+        )
+
+    def line_of(self, path: str) -> str:
+        """The model's line that first read this path, or what it lies in, to go in a sentence."""
+        places = (x for x, line in self.heap.lines.items() if line and path.startswith(x.path))
+        if (place := max(places, key=lambda x: len(x.path), default=None)) is None:
+            return ""
+        return described(traceback.FrameSummary(*self.heap.lines[place], name=""))
+
+    def _line(self) -> tuple[str, int] | None:
+        frame = self._frame
+        while frame and origins.is_library_file(frame.f_code.co_filename):
+            frame = None if frame.f_code is origins.call_model.__code__ else frame.f_back
+        return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+    def _read_unexecuted(self, frame: FrameType) -> None:
+        """Takes in all that a frame's nested functions, and any that it holds, might read."""
+        pending = [(x, frame.f_globals) for x in frame.f_code.co_consts if is_a(x, CodeType)]
+        seen: set[CodeType] = set()
+        while pending := pending or [
+            (x.__code__, x.__globals__)
+            for x in self.heap.functions()
+            if x.__code__ not in seen and self._is_followed(x.__globals__, x.__code__)
+        ]:
+            code, namespace = pending.pop()
+            seen.add(code)
+            self.heap.enter(code)
+            pending += ((x, namespace) for x in code.co_consts if is_a(x, CodeType))
+            self.heap.read_unexecuted(code, namespace)
+
+    def _judge(self, value: Any) -> None:
+        if id(value) in self._pure:
+            return
+        if any(value is x for x in _REFLECTIVE) or type(value) in _REFLECTIVE[-2:]:
+            if not self._is_resolved:
+                self._reflect_on_everything(value)
+            return
+        self._pure[id(value)] = value
+        if purity.is_query(value):
+            self.queries[value] = None
+        elif effect := purity.effect_of(value, self._allows_output):
+            module = self._frame.f_globals.get("__name__") if self._frame else ""
+            effect = Effect.OUTPUT if purity.is_for_output(str(module)) else effect
+            if effect not in self._tolerated:
+                deed, remedy = effect.value
+                self.refuse(deed.format(name=purity.name_of(value)), remedy)
+
+    def _reflect_on_everything(self, function: object) -> None:
+        if function in (globals, eval, exec) and self._frame:
+            self.heap.use(self.heap.globals_of(self._frame), "globals()")
+        else:
+            self.heap.read_everything()
+        self.heap.store(UNKNOWN, None)
+
+    def _is_followed(self, namespace: dict[str, Any], code: CodeType) -> bool:
+        if code not in self._is_observed:
+            module = str(namespace.get("__name__"))
+            self._is_observed[code] = purity.is_observed(
+                module, code.co_qualname, self._allows_output
+            )
+        return self._is_observed[code]
+
+    def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
+        if self._is_muted:
+            return None
+        code, caller = frame.f_code, frame.f_back
+        is_from_model = caller is not None and caller.f_trace == self._on_step
+        if code in torch_private.TRACING_QUERIES and is_from_model and caller:
+            return self._answer_if_traced(frame, caller)
+        if code in torch_private.COMPILES_CALLBACKS or code.co_name == "_find_and_load":
+            if caller and is_from_model and code in torch_private.COMPILES_CALLBACKS:
+                self._read_unexecuted(caller)
+            return self._until_return(frame, self._muted())
+        if not self._is_followed(frame.f_globals, code):
+            return None
+        self._frame = frame
+        module = str(frame.f_globals.get("__name__"))
+        is_known = self.heap.enter(code)
+        is_model = is_known or torch_private.is_model_code(module, code.co_qualname)
+        if not (is_from_model or is_model) and purity.is_library(module):
+            return None
+        frame.f_trace = self._on_step
+        frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        return self._on_step
+
+    def _on_step(self, frame: FrameType, event: str, _argument: object) -> Any:
+        if event == "opcode":
+            code, offset = frame.f_code, frame.f_lasti
+            self.path[code, offset] = None
+            if access := bytecode.accesses(code).get(offset):
+                self._frame = frame
+                self._follow(frame, access)
+        return self._on_step
+
+    def _follow(self, frame: FrameType, access: bytecode.Access) -> None:
+        heap = self.heap
+        if isinstance(access, Global | Attribute):
+            self.names.add(access.name)
+            self._evaluate(frame, access)
+        elif isinstance(access, Free):
+            heap.read_free(access.name, frame.f_locals.get(access.name), access.taken)
+        elif isinstance(access, bytecode.Store):
+            heap.store(self._evaluate(frame, access.owner), access.name)
+        elif isinstance(access, bytecode.StoreGlobal):
+            heap.store_global(frame, access.name)
+        elif isinstance(access, bytecode.ImportFrom):
+            name = importlib.util.resolve_name(access.module, frame.f_globals.get("__package__"))
+            heap.read_attribute(sys.modules.get(name, UNKNOWN), access.name)
+        elif isinstance(access, bytecode.Reflect):
+            self._reflect(frame, access)
+        elif isinstance(access, bytecode.MatchClass):
+            heap.read_everything()
+
+    def _evaluate(self, frame: FrameType, operand: Operand) -> Any:
+        if isinstance(operand, Local | Free):
+            return frame.f_locals.get(operand.name, UNKNOWN)
+        if isinstance(operand, Global):
+            self._is_resolved = operand.is_resolved_call
+            value = self.heap.read_global(frame.f_globals, operand.name, operand.taken)
+            self._is_resolved = False
+            return value
+        if isinstance(operand, Attribute):
+            return self._attribute(
+                self._evaluate(frame, operand.owner), operand.name, operand.taken
+            )
+        return operand.value if isinstance(operand, Literal) else UNKNOWN
+
+    def _attribute(self, owner: object, name: str, taken: str | None = None) -> Any:
+        if torch_private.is_foreign_attribute(owner, name):
+            self.names_on_tensors.add(name)
+        return self.heap.read_attribute(owner, name, taken)
+
+    def _reflect(self, frame: FrameType, call: bytecode.Reflect) -> None:
+        callee, arguments = call.callee, [self._evaluate(frame, x) for x in call.arguments]
+        if isinstance(callee, Attribute):
+            owner = self._evaluate(frame, callee.owner)
+            # As in `object.__setattr__(self, ...)`, a class's method is given the object.
+            arguments = arguments if is_a(owner, type) else [owner, *arguments]
+        elif self._evaluate(frame, callee) is not vars(builtins).get(callee.name):
+            return
+        owner, name, *_ = *arguments, UNKNOWN, UNKNOWN
+        name = name if is_a(name, str) else None
+        if callee.name in _WRITING:
+            self.heap.store(owner, name)
+        elif name:
+            self.names.add(name)
+            self._attribute(owner, name)
+        elif arguments:
+            self.heap.read_all(owner)
+
+    def _answer_if_traced(self, frame: FrameType, caller: FrameType) -> Any:
+        if "-packages" in caller.f_code.co_filename:
+            return None
+        self.asked_if_traced = True
+        eagerly = torch_private.denying_compilation()
+        return None if self._admits_tracing else self._until_return(frame, eagerly)
+
+    @contextlib.contextmanager
+    def _muted(self) -> Iterator[None]:
+        self._is_muted = True
+        yield
+        self._is_muted = False
+
+    def _until_return(self, frame: FrameType, context: Any) -> Any:
+        """Holds a context manager open while a frame runs."""
+
+        def on_event(_frame: FrameType, event: str, _argument: object) -> Any:
+            if event == "return":
+                context.__exit__(None, None, None)
+            return on_event
+
+        context.__enter__()
+        frame.f_trace_lines = False
+        return on_event
+
+
+class _AtomicOperators(TorchFunctionMode):
+    """Suspends tracing within an operator, whose Python it would slow several times over."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, tracer = kwargs or {}, sys.gettrace()
+        calls_back = func in torch_private.RUNS_BACKWARD or any(
+            is_a(x, FunctionType | nn.Module) for x in (*args, *kwargs.values())
+        )
+        sys.settrace(tracer if calls_back else None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            sys.settrace(tracer)

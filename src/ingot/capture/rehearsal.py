@@ -1,0 +1,132 @@
+"""Runs a model eagerly on real tensors, and undoes it, to learn what its trace ought to do."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot.frontend import torch_private
+from ingot.frontend.arguments import leaves
+
+_GROSS_ERROR = 1e-3
+"""Of the largest element. This looks for another computation, not for another rounding."""
+
+
+class InconclusiveError(Exception):
+    """A rehearsal would draw random numbers, or call an operator that may have an effect."""
+
+
+class Rehearsal:
+    """Within `undone`, each operator comes here. A subclass may look at them too."""
+
+    def __init__(self, allows_effects: bool = False) -> None:
+        self._allows_effects = allows_effects
+        self._new: set[int] = set()
+        self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._written: dict[int, tuple[Tensor, Tensor, int | None]] = {}
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """At its end, all tensors that existed before it are as they were."""
+        try:
+            with torch_private.intercepted(self._call), torch_private.without_saved_tensor_hooks():
+                yield
+        finally:
+            for storage, copy in self._saved.values():
+                if storage.nbytes() != copy.nbytes():
+                    storage.resize_(copy.nbytes())
+                storage.copy_(copy)
+            for tensor, alias, version in self._written.values():
+                torch_private.put_back(tensor, alias, version)
+
+    def is_untouched(self, tensor: Tensor) -> bool:
+        """Whether it existed before, and has not been written to."""
+        memory = torch_private.memory_id(tensor)
+        return memory not in self._new and memory not in self._saved
+
+    def note(self, operator: Any, arguments: Sequence[Any], changed: Sequence[Tensor]) -> None:
+        """Sees each call once it has run, with the tensors that it made or wrote to."""
+
+    def before(self, operator: Any, arguments: Sequence[Any]) -> None:
+        """Sees each call before it runs."""
+
+    def _call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not (self._allows_effects or is_repeatable(operator)):
+            raise InconclusiveError
+        written = torch_private.written_arguments(operator, args, kwargs)
+        for tensor in written:
+            if (memory := torch_private.memory_id(tensor)) not in self._new:
+                if memory not in self._saved:
+                    self._saved[memory] = tensor.untyped_storage(), tensor.untyped_storage().clone()
+                found = tensor, tensor.detach(), torch_private.version_of(tensor)
+                self._written.setdefault(id(tensor), found)
+        arguments = leaves([args, list(kwargs.values())])
+        self.before(operator, arguments)
+        result = operator(*args, **kwargs)
+        given = {torch_private.memory_id(x) for x in arguments if isinstance(x, Tensor)}
+        tensors = (x for x in leaves(result) if isinstance(x, Tensor))
+        made = [x for x in tensors if torch_private.memory_id(x) not in given]
+        self._new.update(map(torch_private.memory_id, made))
+        if "empty" in operator.__name__:  # Two runs must find the same in it.
+            for tensor in made:
+                tensor.untyped_storage().fill_(0)
+        self.note(operator, arguments, [*made, *written])
+        return result
+
+
+def draws(operator: Any) -> bool:
+    """Whether it takes random numbers. Attention is tagged so, but has no dropout on a CPU."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+    return is_tagged and not str(operator).endswith("_for_cpu.default")
+
+
+def is_repeatable(operator: Any) -> bool:
+    is_own = getattr(operator, "namespace", "") in ("aten", "prim", "prims", "profiler")
+    return is_own and not draws(operator)
+
+
+def samples_like(example: Any, shape: Sequence[int]) -> Iterator[Tensor]:
+    """Tensors of a shape on which a model is likely to run, and to show what it does.
+
+    An example may hold only zeros, or nothing at all. Any other's elements are the best guess.
+    """
+    given = torch.as_tensor(example.copy()) if not isinstance(example, Tensor) else example.detach()
+    is_inexact = given.is_floating_point() or given.is_complex()
+    has_values = not given.is_meta and given.numel() > 0
+    if has_values and bool(given.any()) and (not is_inexact or bool(given.isfinite().all())):
+        sample = given.cpu()
+        for axis, size in enumerate(shape):
+            if size != sample.shape[axis]:
+                sample = sample.index_select(axis, torch.arange(size) % sample.shape[axis])
+        yield sample.clone()
+    elif is_inexact:
+        noise = torch.randn(tuple(shape), generator=torch.Generator().manual_seed(0), device="cpu")
+        yield noise.to(given.dtype)
+    elif given.dtype is not torch.bool:
+        yield torch.ones(tuple(shape), dtype=given.dtype, device="cpu")
+    while True:
+        yield torch.zeros(tuple(shape), dtype=given.dtype, device="cpu")
+
+
+def agree(found: Sequence[Any], expected: Sequence[Any]) -> bool:
+    """Whether two lists of tensors and numbers are the same, but for rounding."""
+    return len(found) == len(expected) and all(map(is_close, found, expected))
+
+
+def is_close(found: Any, expected: Any) -> bool:
+    if not isinstance(expected, Tensor) or not isinstance(found, Tensor):
+        if type(found) is float and type(expected) is float:
+            return is_close(torch.tensor(found), torch.tensor(expected))
+        return type(found) is type(expected) and bool(found == expected)
+    found, expected = found.detach(), expected.detach()
+    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+        return False
+    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
+        return torch.equal(found, expected)
+    tolerance = max(_GROSS_ERROR, 8 * torch.finfo(expected.dtype).eps)
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    found, expected = found.to(wide), expected.to(wide)
+    scale = float(expected.abs().nan_to_num(0, 0, 0).max())
+    return torch.allclose(found, expected, tolerance, tolerance * scale, equal_nan=True)

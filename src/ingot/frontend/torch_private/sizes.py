@@ -1,0 +1,141 @@
+"""Hears what a model asks of its symbolic sizes."""
+
+import contextlib
+import functools
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy  # type: ignore[import-untyped]
+import torch
+
+from ingot.frontend.torch_private.tracers import expression
+
+_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_PASSES_ON = ("torch", "torch._export.non_strict_utils")
+"""These modules only ask on behalf of their callers, as in `max` and `bool`."""
+_TRACERS = re.compile(r"(ingot|torch)\.(?!nn\.|functional|_tensor$|distributions|ao\.)")
+
+
+def _asker() -> str:
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") in _PASSES_ON:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_of_sizes(*numbers: Any) -> bool:
+    nodes = (getattr(x, "node", None) for x in numbers)
+    return all(node is None or node.hint is not None for node in nodes)
+
+
+@contextlib.contextmanager
+def answers_about_sizes() -> Iterator[list[Callable[[], Any]]]:
+    """Collects the claims that a model was told are true. Call each once the trace has ended.
+
+    PyTorch takes all sizes to be 2 or more, and guards nothing that follows from that.
+    """
+    answers: list[Callable[[], Any]] = []
+
+    def claim(left: Any, relation: str, right: Any) -> None:
+        answers.append(
+            lambda: sympy.Rel(expression(left), expression(right), relation, evaluate=False)
+        )
+
+    def truth(original: Callable[..., Any], question: Any) -> Any:
+        answer = original(question)
+        if _is_of_sizes(question) and not _TRACERS.match(_asker()):
+            answers.append(lambda: expression(question) if answer else ~expression(question))
+        return answer
+
+    def comparison(original: Callable[..., Any], relation: str, left: Any, right: Any) -> Any:
+        result = original(left, right)
+        # SymPy itself decides what holds for all positive numbers.
+        is_decided = result is not NotImplemented and not expression(result).free_symbols
+        if is_decided and _is_of_sizes(left, right) and not _TRACERS.match(_asker()):
+            opposite = sympy.Rel(0, 0, relation, evaluate=False).negated.rel_op
+            claim(left, relation if expression(result) else opposite, right)
+        return result
+
+    def extreme(original: Callable[..., Any], relation: str, left: Any, right: Any) -> Any:
+        result = original(left, right)
+        if (
+            result is not NotImplemented
+            and _is_of_sizes(left, right)
+            and not _TRACERS.match(_asker())
+        ):
+            for chosen, other in ((left, right), (right, left)):
+                if expression(result) == expression(chosen):
+                    claim(chosen, relation, other)
+        return result
+
+    def wrap(kind: type, name: str, wrapper: Callable[..., Any], *settings: str) -> Any:
+        bound = functools.partial(wrapper, getattr(kind, name), *settings)
+        return mock.patch.object(kind, name, _Method(bound))
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(wrap(torch.SymBool, "__bool__", truth))
+        for kind in (torch.SymInt, torch.SymFloat):
+            for name, relation in _RELATIONS.items():
+                undo.enter_context(wrap(kind, f"__{name}__", comparison, relation))
+            undo.enter_context(wrap(kind, "__sym_max__", extreme, ">="))
+            undo.enter_context(wrap(kind, "__sym_min__", extreme, "<="))
+        yield answers
+
+
+class _Method:
+    """Binds a callable without a frame of Python between it and its caller."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._function if instance is None else functools.partial(self._function, instance)
+
+
+@contextlib.contextmanager
+def hashable_sizes() -> Iterator[list[Sequence[traceback.FrameSummary]]]:
+    """Lets a model use symbolic sizes as keys, which equal no number. Collects where it does."""
+    stacks: list[Sequence[traceback.FrameSummary]] = []
+    original = torch.SymInt.__hash__
+
+    def hash_of(size: torch.SymInt) -> int:
+        asker = str(sys._getframe(1).f_globals.get("__name__"))
+        if _TRACERS.match(asker) or asker.startswith("einops"):  # Those rely on the error.
+            if not asker.startswith("ingot."):
+                return original(size)
+        else:
+            stacks.append(traceback.extract_stack())
+        return hash(expression(size))
+
+    with mock.patch.object(torch.SymInt, "__hash__", hash_of):
+        yield stacks
+
+
+def hashed_a_size(error: BaseException) -> bool:
+    return isinstance(error, TypeError) and "non-nested SymInt" in str(error)
+
+
+def needed_symbols(error: BaseException | None) -> set[Any]:
+    """The symbols without a value, for want of which a trace failed."""
+    return set(getattr(getattr(error, "cond", None), "free_symbols", ()))
+
+
+def example_value(sizes: Sequence[Any], symbol: Any) -> int:
+    """What a symbol in some of these sizes was in the example."""
+    node = next(x.node for x in sizes if isinstance(x, torch.SymInt))
+    return int(node.shape_env.size_hint(symbol))
+
+
+def may_overflow(number: torch.SymInt, largest_factor: int) -> bool:
+    """Whether it is computed by way of a product that grows faster than any counter."""
+    parts = list(sympy.preorder_traversal(expression(number)))
+    products = [part for part in parts if part.is_Mul]
+    return (
+        any("Pow" in type(part).__name__ for part in parts)
+        or any(sum(bool(x.free_symbols) for x in part.args) > 1 for part in products)
+        or any(abs(part.as_coeff_Mul()[0]) >= largest_factor for part in products)
+    )

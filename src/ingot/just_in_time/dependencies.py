@@ -1,0 +1,185 @@
+"""What a trace read of the program's objects, in a form that each call can check again."""
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ingot.capture.heap import Heap, tables_of
+from ingot.capture.places import (
+    ABSENT,
+    PLAIN,
+    ClassItem,
+    Contents,
+    Item,
+    Names,
+    Place,
+    Slot,
+    is_a,
+    is_same,
+)
+from ingot.capture.purity import is_built_in
+from ingot.just_in_time.watch import Watch
+
+_ANY_TENSOR = object()
+"""Is expected in place of a tensor, which may be replaced and must not be kept alive."""
+
+
+@dataclass(frozen=True)
+class Live:
+    """Where a call finds a tensor: under a key, or without one by calling the container."""
+
+    container: Any
+    key: Any
+    path: str
+
+    def get(self) -> Any:
+        try:
+            return self.container() if self.key is None else self.container[self.key]
+        except LookupError:
+            return ABSENT
+
+
+class Dependencies:
+    def __init__(
+        self, heaps: Sequence[Heap], used: Collection[int], carried: Collection[Place]
+    ) -> None:
+        """`used` has the identities of the tensors that the trace took. `carried` is left out.
+
+        The objects must be as the traces found them.
+        """
+        tensors = {k: x for heap in heaps for k, x in heap.tensors.items()}
+        places = {x: None for heap in heaps for x in (*heap.reads, *heap.overwritten)}
+        read = {id(place.owner) for place in places}
+        # A tensor whose own attributes were read cannot be exchanged for another.
+        fixed = {k for k, x in tensors.items() if any(id(table) in read for table in tables_of(x))}
+        self._expected = {x: _expectation(x, fixed) for x in places if x not in carried}
+        self.live = [
+            live
+            for place in self._expected
+            for live in _tensors_in(place)
+            if id(live.get()) in used
+        ]
+        for heap in heaps:
+            held = (tensors[x] for x in heap.held_immutably.intersection(used))
+            self.live += (Live((x,), 0, heap.path_of(x)) for x in held)
+        self._objects = {
+            identity: (x, type(x), next(iter(tables_of(x)), None), heap.path_of(x))
+            for heap in heaps
+            for identity, x in heap.inspected.items()
+            if not is_built_in(type(x)) or type(x).__name__ == "_local"
+        }
+
+    def changes(self) -> Iterator[str]:
+        for value, kind, table, path in self._objects.values():
+            if type(value) is not kind or next(iter(tables_of(value)), None) is not table:
+                yield f"{path} has changed its class or its attributes"
+        for place, expected in self._expected.items():
+            now = place.get()
+            if not isinstance(place, Contents):
+                yield from _difference(place.path, now, expected)
+            elif len(now) != len(expected) or place.key is np.ndarray:
+                yield from () if is_same(now, expected) else [f"{place.path} has changed"]
+            else:
+                for label, item, wanted in zip(place.labels(now), now, expected, strict=True):
+                    yield from _difference(place.path + label, item, wanted)
+
+    def watch(self, live: Sequence[Live], settings: Sequence[Callable[[], object]]) -> Watch:
+        """For as long as all stays the very object that it is now."""
+        items, sequences, answers = list[Any](), list[Any](), list[Any]()
+        looked_up = {(id(x.container), x.key) for x in live}
+        for place, expected in self._expected.items():
+            owner, now = place.owner, place.get()
+            if isinstance(place, Item | ClassItem):
+                table = gc.get_referents(vars(owner))[0] if isinstance(place, ClassItem) else owner
+                if expected is not _ANY_TENSOR or (id(table), place.key) not in looked_up:
+                    items += table, place.key, _weak(now)
+            elif isinstance(place, Names):
+                sequences += owner, now
+            elif isinstance(place, Slot):
+                ask = functools.partial(place.key.__get__, owner)
+                answers += place.get if now is ABSENT else ask, _weak(now)
+            elif type(owner) is place.key and isinstance(owner, Collection) and _is_iterable(place):
+                is_dict = isinstance(owner, dict)
+                sequences += owner, tuple(map(_weak, now[::2] if is_dict else now))
+                sequences += (
+                    (owner.values(), tuple(map(_weak, now[1::2]))) if is_dict and now else ()
+                )  # type: ignore[attr-defined]
+            else:
+                answers += functools.partial(place.holds, now), True
+        for setting in settings:
+            answer = setting()
+            is_unique = answer is setting()
+            answers += (
+                (setting, answer)
+                if is_unique
+                else (functools.partial(_gives, setting, answer), True)
+            )
+        return Watch(
+            tuple(x for each in live for x in (each.container, each.key)),
+            tuple(items),
+            tuple(sequences),
+            tuple(x for each in self._objects.values() for x in each[:3]),
+            tuple(answers),
+        )
+
+
+def _expectation(place: Place, fixed: Collection[int]) -> Any:
+    def of(value: object) -> object:
+        return _ANY_TENSOR if is_a(value, Tensor) and id(value) not in fixed else value
+
+    return tuple(map(of, place.get())) if isinstance(place, Contents) else of(place.get())
+
+
+def _tensors_in(place: Place) -> Iterator[Live]:
+    value = place.get()
+    if isinstance(place, Contents):
+        for at, (item, label) in enumerate(zip(value, place.labels(value), strict=True)):
+            if is_a(item, Tensor):
+                yield (
+                    Live(functools.partial(_item, place, at), None, place.path + label)
+                    if type(place.owner) is not list
+                    else Live(place.owner, at, place.path + label)
+                )
+    elif is_a(value, Tensor):
+        is_direct = isinstance(place, Item)
+        yield (
+            Live(place.owner, place.key, place.path)
+            if is_direct
+            else Live(place.get, None, place.path)
+        )
+
+
+def _item(place: Contents, position: int) -> Any:
+    return place.get()[position]
+
+
+def _is_iterable(place: Place) -> bool:
+    """Whether iterating gives the objects that it holds, and not new ones."""
+    return place.key not in (np.ndarray, bytearray)
+
+
+def _weak(value: object) -> object:
+    return weakref.ref(value) if is_a(value, Tensor) else value
+
+
+def _gives(setting: Callable[[], object], answer: object) -> bool:
+    return setting() == answer
+
+
+def _difference(path: str, now: object, expected: object) -> Iterator[str]:
+    if expected is _ANY_TENSOR:
+        yield from () if is_a(now, Tensor) else [f"{path} is no longer a tensor"]
+    elif is_same(now, expected):
+        return
+    elif expected is ABSENT:
+        yield f"{path} is new"
+    elif now is not ABSENT and is_a(now, PLAIN) and is_a(expected, PLAIN):
+        yield f"{path} is {now!r:.40}, not {expected!r:.40}"
+    else:
+        yield f"{path} has changed"

@@ -1,0 +1,131 @@
+"""What a jitted function does to Python's objects, so that each compiled call can do it again."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ingot.capture import skeletons
+from ingot.capture.heap import Heap
+from ingot.capture.places import Contents, Place
+from ingot.capture.skeletons import Container, Skeleton, Splitter
+from ingot.errors import UnsupportedError
+from ingot.frontend import torch_private
+from ingot.ir.sizes import LARGEST_SIZE
+
+
+@dataclass(frozen=True)
+class Carried:
+    """The places that a function changes. The variables of those that it reads are its inputs."""
+
+    read: tuple[Place, ...] = ()
+    before: tuple[Skeleton, ...] = ()
+    counters: frozenset[str] = frozenset()
+    paths: tuple[str, ...] = ()
+    are_numbers: tuple[bool, ...] = ()
+    assigned: tuple[Place, ...] = ()
+    """Those that it sets without a look at them."""
+    appended: tuple[Place, ...] = ()
+    """The lists that it only adds to."""
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.read + self.assigned + self.appended
+
+    def match(self) -> tuple[list[Any], list[Any]] | None:
+        """The variables and the containers that are there now, if the rest is as it was."""
+        variables, containers = list[Any](), list[Any]()
+        for place, skeleton in zip(self.read, self.before, strict=True):
+            if not skeletons.match(skeleton, place.get(), variables, containers):
+                return None
+        for variable, is_number in zip(variables, self.are_numbers, strict=True):
+            fits = type(variable) is int and abs(variable) < LARGEST_SIZE
+            if not (fits if is_number else isinstance(variable, Tensor)):
+                return None
+        return variables, containers
+
+    @contextlib.contextmanager
+    def installed(self, variables: Sequence[Any]) -> Iterator[list[Any]]:
+        """Within it, the places hold these variables, in new containers that it gives."""
+        found, containers = [place.get() for place in self.places], list[Any]()
+        try:
+            for place, skeleton in zip(self.read, self.before, strict=True):
+                place.set(skeletons.join(skeleton, variables, containers))
+            yield containers
+        finally:
+            for place, value in zip(self.places, found, strict=True):
+                if not place.holds(value):
+                    place.set(value)
+
+
+@dataclass(frozen=True)
+class Replay:
+    carried: Carried
+    refilled: tuple[tuple[int, Container], ...]
+    """Containers of the state, by number, with what each holds after the call."""
+    after: tuple[Skeleton, ...]
+    """For each place, its value; or for a list that grows, what is added."""
+
+    def run(self, variables: Sequence[Any], containers: list[Any]) -> None:
+        for number, skeleton in self.refilled:
+            skeletons.refill(containers[number], skeletons.join(skeleton, variables, containers))
+        for place, skeleton in zip(self.carried.places, self.after, strict=True):
+            value = skeletons.join(skeleton, variables, containers)
+            place.owner.extend(value) if place in self.carried.appended else place.set(value)
+
+
+def numbers_left(heap: Heap) -> dict[str, Any]:
+    """By their paths, the constants in the places that a run has just changed."""
+    splitter = Splitter(skeletons.can_open)
+    for place in heap.changes():
+        with contextlib.suppress(UnsupportedError):  # It says so again if that matters.
+            splitter.place(place)
+    return splitter.constants
+
+
+def carried_by(heap: Heap, changes: dict[Place, Any], left: dict[str, Any]) -> Carried:
+    """For a run that has been undone, and that had `left` these constants."""
+    changed = [x for x in changes if x.key not in torch_private.DERIVED_ATTRIBUTES]
+    for place in changed:
+        if place.key is np.ndarray:
+            raise UnsupportedError(f"it changes the array {place.path}; keep that in a tensor")
+    read, owned = skeletons.owned_by([x for x in changed if x in heap.reads], changes, [heap])
+    inner = skeletons.owners(owned.values())
+    unread = [x for x in changed if x not in heap.reads and id(x.owner) not in inner]
+    plain = Splitter(lambda value: id(value) in owned)
+    for place in read:
+        plain.place(place)
+    moved = {k: x for k, x in plain.constants.items() if skeletons.moves(x, left.get(k))}
+    for path in (path for path, number in moved.items() if isinstance(number, float)):
+        raise UnsupportedError(f"it changes the float in {path}; keep that in a tensor")
+    splitter = Splitter(plain.is_owned, frozenset(moved))
+    return Carried(
+        tuple(read),
+        tuple(map(splitter.place, read)),
+        frozenset(moved),
+        tuple(splitter.paths),
+        tuple(not isinstance(x, Tensor) for x in splitter.variables),
+        tuple(x for x in unread if not isinstance(x, Contents)),
+        tuple(x for x in unread if isinstance(x, Contents)),
+    )
+
+
+def replay_of(
+    carried: Carried, heap: Heap, containers: list[Any], lengths: Sequence[int]
+) -> tuple[Replay, list[Any]]:
+    """For a trace that has just ended, with the variables that it takes.
+
+    `lengths` are those that the lists which grow had at its start.
+    """
+    for place in heap.changes().keys() - set(carried.places):
+        if place.key not in torch_private.DERIVED_ATTRIBUTES:
+            raise UnsupportedError(f"it changes {place.path} only at times; do that outside it")
+    splitter = Splitter(lambda value: not heap.knows(value), containers=list(containers))
+    refilled = tuple(enumerate(splitter.contents(x, "its state") for x in containers))
+    after = [splitter.place(place) for place in (*carried.read, *carried.assigned)]
+    for place, length in zip(carried.appended, lengths, strict=True):
+        after.append(splitter.split(place.get()[length:], place.path))
+    return Replay(carried, refilled, tuple(after)), splitter.variables
