@@ -5,6 +5,7 @@
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
 #   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
+#   make fuzz-python [ARGS=-h] compare random Python with eager: state, sizes, side effects
 #   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
 #   make windows               build for Windows, and run that under Wine
 #   make gpu                   test and time on a GPU, with the Python that has PyTorch for it
@@ -19,7 +20,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps gpu bench conformance fuzz fuzz-files windows
+.PHONY: torch demo test sweeps gpu bench conformance fuzz fuzz-python fuzz-files windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -54,6 +55,9 @@ conformance: $(VENV)/.has-tools
 
 fuzz: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing $(ARGS)
+
+fuzz-python: $(VENV)/.has-tools
+	$(RUN) tests.fuzzing.python $(ARGS)
 
 fuzz-files: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing.files $(ARGS)

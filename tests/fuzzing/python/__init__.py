@@ -1,0 +1,1 @@
+"""A differential fuzzer for capture: random Python around a few tensor operators."""
