@@ -55,7 +55,14 @@ class Attribute(Load):
     owner: "Operand" = None
 
 
-Operand: TypeAlias = Literal | Load | None
+@dataclass(frozen=True)
+class Super:
+    """What `super` gives for these arguments, or for none."""
+
+    arguments: tuple["Operand", ...]
+
+
+Operand: TypeAlias = Literal | Load | Super | None
 """None if it is unknown."""
 
 
@@ -120,6 +127,8 @@ class _Simulation:
     def __init__(self, code: CodeType) -> None:
         self.stack: list[Operand] = []
         self._code, self._imported = code, ""
+        self._super: Super | None = None
+        """What the call under way gives."""
 
     def step(self, instruction: dis.Instruction) -> Access | None:
         opname, value, stack = instruction.opname, instruction.argval, self.stack
@@ -143,6 +152,10 @@ class _Simulation:
                 owner.taken = value
             stack += [load := Attribute(value, owner=owner), *[_PADDING] * effect]
             return load
+        elif opname == "LOAD_SUPER_ATTR":
+            owner = Super((self._pop(), self._pop())[::-1])
+            stack[-1:] = [load := Attribute(value, owner=owner), *[_PADDING] * (effect + 2)]
+            return load
         elif opname == "COPY":
             stack.append(self._top(value)[0])
         elif opname == "SWAP":
@@ -152,6 +165,8 @@ class _Simulation:
             access = self._other_access(opname, value)
             kept = max(len(stack) + min(effect, 0) - 1, 0)
             stack[kept:] = [None] * max(len(stack) + effect - kept, 0)
+            if opname == "CALL" and self._super:
+                stack[-1:], self._super = [self._super], None
             return access
         return None
 
@@ -165,8 +180,6 @@ class _Simulation:
             return Global(name)
         if opname in ("LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):
             return Free(name)
-        if opname == "LOAD_SUPER_ATTR":
-            return Attribute(name)
         if opname == "IMPORT_NAME":
             level = self._top(2)[0]
             dots = level.value if isinstance(level, Literal) else 0
@@ -176,6 +189,8 @@ class _Simulation:
         if opname == _CALL and isinstance(value, int):
             first, second, *arguments = self._top(value + 2)
             callee = second if first is _PADDING else first
+            if isinstance(callee, Global) and callee.name == "super":
+                self._super = Super(tuple(arguments))
             if isinstance(callee, Load) and callee.name in REFLECTIVE:
                 callee.is_resolved_call = True
                 return Reflect(callee, tuple(arguments))

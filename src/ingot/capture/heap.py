@@ -12,7 +12,7 @@ import threading
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -161,17 +161,21 @@ class Heap:
 
     def read_attribute(self, owner: Any, name: str, taken: str | None = None) -> Any:
         """The attribute, as far as it can be had without running code; or `UNKNOWN`."""
-        if owner is UNKNOWN or is_a(owner, super):
+        if owner is UNKNOWN:
             self._read_anywhere(name)
+            return UNKNOWN
+        if is_a(owner, super):
+            bases = owner.__self_class__.__mro__
+            self._read_class_attribute(bases[bases.index(owner.__thisclass__) + 1 :], name)
             return UNKNOWN
         if name in ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__"):
             self.read_all(owner)
             return UNKNOWN
         if is_a(owner, type | types.ModuleType):
             self._add(owner, _name(owner))
-        inherited = self._read_class_attribute(type(owner), name)
+        inherited = self._read_class_attribute(type(owner).__mro__, name)
         if is_a(owner, type) and not hasattr(type(inherited), "__set__"):
-            found = self._read_class_attribute(owner, name, taken)
+            found = self._read_class_attribute(owner.__mro__, name, taken)
             return UNKNOWN if found is ABSENT or hasattr(type(found), "__get__") else found
         if is_a(inherited, types.MemberDescriptorType):
             if self.knows(owner):
@@ -246,8 +250,8 @@ class Heap:
         place = self._namespace(frame.f_globals, "", is_shared=True).place(name)
         self.overwritten.setdefault(place, self.found_in(place))
 
-    def enter(self, code: types.CodeType) -> bool:
-        """Takes in the functions that have this code, as one starts. Tells if there are any."""
+    def enter(self, code: types.CodeType) -> None:
+        """Takes in the functions that have this code, as one of them starts."""
         waiting = self._functions.get(code)
         while waiting:
             function, holder = waiting.pop()
@@ -260,7 +264,9 @@ class Heap:
                 if place not in self._found:
                     self._found[place] = place.get()
                     self._cells[name].append(place)
-        return waiting is not None
+
+    def has_function(self, code: types.CodeType) -> bool:
+        return code in self._functions
 
     def functions(self) -> list[types.FunctionType]:
         """Those that the run has had in hand, but has not entered."""
@@ -405,8 +411,10 @@ class Heap:
                 self.use(value, place.path, place)
         return value
 
-    def _read_class_attribute(self, kind: type, name: str, taken: str | None = None) -> Any:
-        for base in kind.__mro__:
+    def _read_class_attribute(
+        self, bases: Sequence[type], name: str, taken: str | None = None
+    ) -> Any:
+        for base in bases:
             if namespace := self._namespaces.get(id(base)):
                 value = self._load(namespace.place(name), taken)
             elif (value := vars(base).get(name, ABSENT)) is not ABSENT and _is_code(value):
@@ -484,7 +492,9 @@ def _behind(value: Any) -> list[Any]:
         return gc.get_referents(value)
     if is_a(value, weakref.ref):
         return [weakref.ref.__call__(value)]
-    if is_a(value, types.BuiltinMethodType) and not is_a(value.__self__, types.ModuleType):
-        return [value.__self__]
+    if is_a(value, types.BuiltinMethodType):
+        return (
+            [] if value.__module__ or is_a(value.__self__, types.ModuleType) else [value.__self__]
+        )
     own = next(iter(tables_of(value)), {})
     return [own["__wrapped__"]] if "__wrapped__" in own else []

@@ -6,9 +6,11 @@ stopped just before it uses anything that is not known to be pure, so it leaves 
 
 import builtins
 import contextlib
+import gc
 import importlib.util
 import itertools
 import operator
+import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -16,6 +18,7 @@ from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -35,6 +38,7 @@ _REFLECTIVE = (
     *(getattr, hasattr, setattr, delattr, vars, dir, globals, eval, exec),
     *(operator.attrgetter, operator.methodcaller),
 )
+_READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _WRITING = ("setattr", "delattr", "__setattr__", "__delattr__")
 
 
@@ -91,7 +95,7 @@ class Observer:
         previous, token = sys.gettrace(), OBSERVER.set(self)
         sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none otherwise.
         try:
-            with self._mode():
+            with self._mode(), _without_collection():
                 sys.settrace(self._on_call)
                 try:
                     result = origins.call_model(function, *args, **kwargs)
@@ -178,12 +182,15 @@ class Observer:
         self._pure[id(value)] = value
         if purity.is_query(value):
             self.queries[value] = None
-        elif effect := purity.effect_of(value, self._allows_output):
-            module = self._frame.f_globals.get("__name__") if self._frame else ""
-            effect = Effect.OUTPUT if purity.is_for_output(str(module)) else effect
-            if effect not in self._tolerated:
-                deed, remedy = effect.value
-                self.refuse(deed.format(name=purity.name_of(value)), remedy)
+        elif effect := purity.effect_of(value):
+            self._refuse_unless_tolerated(effect, purity.name_of(value))
+
+    def _refuse_unless_tolerated(self, effect: Effect, name: str) -> None:
+        module = self._frame.f_globals.get("__name__") if self._frame else ""
+        effect = Effect.OUTPUT if purity.is_for_output(str(module)) else effect
+        if effect not in self._tolerated:
+            deed, remedy = effect.value
+            self.refuse(deed.format(name=name), remedy)
 
     def _reflect_on_everything(self, function: object) -> None:
         if function in (globals, eval, exec) and self._frame:
@@ -211,14 +218,24 @@ class Observer:
             if caller and is_from_model and code in torch_private.COMPILES_CALLBACKS:
                 self._read_unexecuted(caller)
             return self._until_return(frame, self._muted())
+        if code is _READS_ENVIRONMENT and is_from_model:
+            self._frame, variable = frame, str(frame.f_locals[code.co_varnames[1]])
+            if not purity.configures_package(variable, (self._line() or ("",))[0]):
+                self._refuse_unless_tolerated(Effect.ENVIRONMENT, variable)
+        module, is_known = str(frame.f_globals.get("__name__")), self.heap.has_function(code)
+        if module == "logging" and (self._allows_output or not is_from_model):
+            return self._until_return(frame, self._muted())  # Its handlers may be anyone's.
         if not self._is_followed(frame.f_globals, code):
+            name = f"{module}.{code.co_qualname}"
+            if is_known and is_from_model and (effect := purity.effect_by_name(name)):
+                self._frame = caller
+                self._refuse_unless_tolerated(effect, name)
             return None
-        self._frame = frame
-        module = str(frame.f_globals.get("__name__"))
-        is_known = self.heap.enter(code)
         is_model = is_known or torch_private.is_model_code(module, code.co_qualname)
         if not (is_from_model or is_model) and purity.is_library(module):
             return None
+        self._frame = frame
+        self.heap.enter(code)
         frame.f_trace = self._on_step
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return self._on_step
@@ -263,6 +280,10 @@ class Observer:
             return self._attribute(
                 self._evaluate(frame, operand.owner), operand.name, operand.taken
             )
+        if isinstance(operand, bytecode.Super):
+            implicit = Free("__class__"), Local(next(iter(frame.f_code.co_varnames), ""))
+            with contextlib.suppress(TypeError):
+                return super(*(self._evaluate(frame, x) for x in operand.arguments or implicit))
         return operand.value if isinstance(operand, Literal) else UNKNOWN
 
     def _attribute(self, owner: object, name: str, taken: str | None = None) -> Any:
@@ -274,6 +295,7 @@ class Observer:
         callee, arguments = call.callee, [self._evaluate(frame, x) for x in call.arguments]
         if isinstance(callee, Attribute):
             owner = self._evaluate(frame, callee.owner)
+            owner = owner.__self__ if is_a(owner, super) else owner
             # As in `object.__setattr__(self, ...)`, a class's method is given the object.
             arguments = arguments if is_a(owner, type) else [owner, *arguments]
         elif self._evaluate(frame, callee) is not vars(builtins).get(callee.name):
@@ -314,10 +336,24 @@ class Observer:
         return on_event
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The finalizers of unrelated objects would be taken for part of the model."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _AtomicOperators(TorchFunctionMode):
     """Suspends tracing within an operator, whose Python it would slow several times over."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs or {})
         kwargs, tracer = kwargs or {}, sys.gettrace()
         calls_back = func in torch_private.RUNS_BACKWARD or any(
             is_a(x, FunctionType | nn.Module) for x in (*args, *kwargs.values())

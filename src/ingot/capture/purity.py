@@ -46,14 +46,14 @@ def _under(*names: str) -> re.Pattern[str]:
 
 _TRUSTED = _under(
     "abc enum importlib _frozen_importlib _frozen_importlib_external inspect re typing",
-    "typing_extensions decimal fractions ingot mpmath numpy scipy sympy torch",
+    "typing_extensions decimal fractions weakref _weakrefset ingot mpmath numpy scipy sympy torch",
 )
 """The Python that is not observed."""
 _PURE = _under(
     "builtins math cmath operator _operator itertools functools _functools collections",
     "_collections _heapq _bisect _struct _json _sre re _string unicodedata _codecs binascii zlib",
     "_hashlib _blake2 _decimal decimal fractions abc _abc enum inspect typing _typing",
-    "typing_extensions types importlib _frozen_importlib weakref _weakref _contextvars",
+    "typing_extensions types importlib _frozen_importlib weakref _weakref _weakrefset _contextvars",
     "_thread.lock _thread.RLock _thread._local _thread.allocate_lock posix.fspath",
     "sys._getframe sys.exc_info sys.exception sys.intern sys.audit sys.getrecursionlimit",
     "sys.version_info sys.float_info sys.flags time.struct_time datetime.timedelta",
@@ -68,8 +68,8 @@ _EFFECTS = {
     Effect.FILES: _under(
         "io _io posix nt _socket builtins.input builtins.breakpoint builtins.open",
         "torch.serialization torch.from_file",
-        "numpy.load numpy.loadtxt numpy.genfromtxt numpy.fromfile numpy.memmap numpy.save",
-        "numpy.savez numpy.savez_compressed numpy.savetxt numpy.ndarray.tofile scipy.io",
+        "numpy.fromfile numpy.save",
+        "numpy.lib._npyio_impl numpy.lib.npyio numpy._core.memmap numpy.ndarray.tofile scipy.io",
     ),
 }
 _OUTPUT_MODULES = _under("logging warnings")
@@ -111,8 +111,8 @@ def is_trusted(module: str) -> bool:
 
 def reads_itself_unobserved(value: object) -> bool:
     """Whether its methods, which are not followed, may depend on any of its attributes."""
-    is_numerical = type(value).__module__.startswith(("numpy.poly", "scipy."))
-    return is_numerical or is_a(value, types.SimpleNamespace)
+    holds_data = str(type(value).__module__).startswith(("numpy.poly", "scipy.", "weakref"))
+    return (holds_data and not is_a(value, weakref.ref)) or is_a(value, types.SimpleNamespace)
 
 
 def is_for_output(module: str) -> bool:
@@ -130,6 +130,15 @@ def is_built_in(kind: type) -> bool:
     return not kind.__flags__ & _IS_HEAP_TYPE or bool(kind.__flags__ & _IS_IMMUTABLE_TYPE)
 
 
+def configures_package(variable: str, file: str) -> bool:
+    """Whether code in this file reads a switch of its installed package from the environment.
+
+    Such a switch is a part of the package, like its version. So is a variable that is not set.
+    """
+    package = file.partition("-packages/")[2].partition("/")[0]
+    return bool(package) and (variable not in os.environ or variable.startswith(package.upper()))
+
+
 def is_query(value: Any) -> bool:
     """Whether it is a function of PyTorch's that gives a setting, which can then be guarded."""
     if not (is_a(value, _FUNCTIONS[:2]) and _QUERY.fullmatch(name_of(value))):
@@ -140,25 +149,22 @@ def is_query(value: Any) -> bool:
         return False
 
 
-def effect_of(value: Any, allows_output: bool) -> Effect | None:
-    """What may follow, unobserved, from using an object that existed before the call."""
-    if value is os.environ:
-        return Effect.ENVIRONMENT
-    if is_a(value, types.FunctionType):
-        module = str(value.__globals__.get("__name__"))
-        if is_observed(module, value.__code__.co_qualname, allows_output):
-            return None
-    elif is_a(value, _READABLE):
+def effect_of(value: Any) -> Effect | None:
+    """What may follow, unobserved, from using an object that existed before the call.
+
+    A Python function is judged only if it runs, by `effect_by_name`.
+    """
+    if is_a(value, (*_READABLE, types.FunctionType)):
         return None
-    elif is_a(value, abc.Iterator) and _is_native(value, "__next__"):
-        return _effect_by_name(name_of(value)) or Effect.ITERATOR
-    elif not is_a(value, _FUNCTIONS) and not any(_is_native(value, x) for x in _PROTOCOLS):
+    if is_a(value, abc.Iterator) and _is_native(value, "__next__"):
+        return effect_by_name(name_of(value)) or Effect.ITERATOR
+    if not is_a(value, _FUNCTIONS) and not any(_is_native(value, x) for x in _PROTOCOLS):
         return None  # It does nothing until an attribute is taken, and that is judged then.
-    return _effect_by_name(name_of(value))
+    return effect_by_name(name_of(value))
 
 
 @functools.cache
-def _effect_by_name(name: str) -> Effect | None:
+def effect_by_name(name: str) -> Effect | None:
     for effect, names in _EFFECTS.items():
         if names.match(name) and name != "posix.fspath":
             return effect
@@ -175,10 +181,8 @@ def _is_native(value: object, method: str) -> bool:
 def name_of(value: Any) -> str:
     """The dotted name of a function or a method, or that of any other object's class."""
     kind = type(value)
-    if kind is types.FunctionType:  # What it wraps lends it another name, and is judged apart.
-        module = value.__globals__.get("__name__")
-        is_renamed = str(value.__module__).startswith("numpy")
-        return f"{value.__module__ if is_renamed else module}.{value.__code__.co_qualname}"
+    if kind is types.FunctionType:  # What it wraps lends it another name.
+        return f"{value.__globals__.get('__name__')}.{value.__code__.co_qualname}"
     if kind is types.BuiltinFunctionType:
         owner = value.__self__
         if owner is None or is_a(owner, types.ModuleType) or value.__module__:

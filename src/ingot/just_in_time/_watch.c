@@ -22,7 +22,7 @@ static row row_of(PyObject *tuple) {
 
 static int fits(PyObject *found, PyObject *wanted) {
   if (found == wanted) return 1;
-  if (!found || !PyWeakref_CheckRefExact(wanted)) return 0;
+  if (!found || found == Py_None || !PyWeakref_CheckRefExact(wanted)) return 0;
   PyObject *referent = PyObject_CallNoArgs(wanted);
   Py_XDECREF(referent);
   return referent == found;

@@ -83,7 +83,7 @@ class Dependencies:
             now = place.get()
             if not isinstance(place, Contents):
                 yield from _difference(place.path, now, expected)
-            elif len(now) != len(expected) or place.key is np.ndarray:
+            elif len(now) != len(expected) or place.key in (np.ndarray, set):
                 yield from () if is_same(now, expected) else [f"{place.path} has changed"]
             else:
                 for label, item, wanted in zip(place.labels(now), now, expected, strict=True):

@@ -109,11 +109,12 @@ class Executor:
         if any(torch_private.GLOBAL_HOOKS):  # They would fire on a trace's own modules.
             return self._eagerly("a hook is registered for all modules", args, kwargs)
         with self._lock:
-            reasons = []
-            for specialization in self.specializations:
-                if not isinstance(outcome := specialization._guard.failure(given), str):
-                    return self._run(specialization, outcome, args, kwargs)
-                reasons.append(outcome)
+            found = self._serving(given)
+            if isinstance(found, list):
+                with ONE_TRACE_AT_A_TIME:  # Another thread's trace patches PyTorch's classes.
+                    found = self._serving(given)
+            if not isinstance(reasons := found, list):
+                return self._run(*reasons, args, kwargs)
             for specialization, reason in zip(self.specializations, reasons, strict=True):
                 _count(specialization, reason)
             if not self._refusal and len(reasons) < len(self._kinds):
@@ -126,6 +127,15 @@ class Executor:
         reason = f"it has used up its {len(self._kinds)} specializations"
         return self._eagerly(reason, args, kwargs, f"{last}; `strategy` allows more")
 
+    def _serving(self, given: Inputs) -> tuple[Specialization, Sequence[Any]] | list[str]:
+        """The first that passes its guard, with its inputs; or why each does not."""
+        reasons = []
+        for specialization in self.specializations:
+            if not isinstance(outcome := specialization._guard.failure(given), str):
+                return specialization, outcome
+            reasons.append(outcome)
+        return reasons
+
     def _run_and_trace(self, call: Call) -> Any:
         """The trace is of the next call, which finds caches filled and lazy layers made."""
         given, token = call.given, _WARMING_UP.set(True)
@@ -134,7 +144,7 @@ class Executor:
             result = self._source(*call.args, **call.kwargs)
         finally:
             _WARMING_UP.reset(token)
-        if any(not isinstance(x._guard.failure(given), str) for x in self.specializations):
+        if not isinstance(self._serving(given), list):
             self._traces_first = True  # Its state was not that of a later call.
             return result
         try:
@@ -164,7 +174,8 @@ class Executor:
     def _specialize(self, call: Call) -> tuple[Specialization, Sequence[Any]]:
         with ONE_TRACE_AT_A_TIME:
             made = specialize(self._kinds[len(self.specializations)], call, self._compiler)
-        if isinstance(inputs := made._guard.failure(call.given), str):
+            inputs = made._guard.failure(call.given)
+        if isinstance(inputs, str):
             raise UnsupportedError(f"what it reads changed while it was traced: {inputs}")
         self.specializations.append(made)
         return made, inputs

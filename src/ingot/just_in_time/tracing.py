@@ -89,10 +89,13 @@ class Fakes(TorchFunctionMode):
                     "uses a tensor that Ingot cannot find again",
                     "pass it as an argument, or keep it in a module, a global or a closure",
                 )
-            self.fakes[id(value)] = self._make(value)
+            with torch_private.without_function_modes():
+                self.fakes[id(value)] = self._make(value)
         return self.fakes[id(value)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # As for the bodies of `torch.cond`.
+            return func(*args, **kwargs or {})
         name, assigns = torch_private.tensor_attribute(func)
         args, kwargs = (
             self.replace(tuple(args)),

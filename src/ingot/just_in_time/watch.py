@@ -34,7 +34,7 @@ def look_in_python(watch: Watch, arguments: Items) -> Items | None:
         return zip(*[iter(flat)] * width, strict=True)
 
     def fits(found: object, wanted: Any) -> bool:
-        return found is wanted or (type(wanted) is weakref.ref and wanted() is found)
+        return found is wanted or (type(wanted) is weakref.ref and wanted() is found is not None)
 
     try:
         live = [x() if key is None else operator.getitem(x, key) for x, key in rows(watch.live, 2)]

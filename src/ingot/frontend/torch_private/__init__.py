@@ -113,6 +113,7 @@ from ingot.frontend.torch_private.tensors import (
     tensor_guard,
     unwrapped,
     version_of,
+    without_function_modes,
     without_saved_tensor_hooks,
 )
 from ingot.frontend.torch_private.tracers import (
@@ -239,6 +240,7 @@ __all__ = [
     "unwrapped",
     "version_of",
     "without_attribute_checks",
+    "without_function_modes",
     "without_saved_tensor_hooks",
     "written_arguments",
 ]

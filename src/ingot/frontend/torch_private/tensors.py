@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._device import DeviceContext
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 
 
 def is_stand_in(value: object) -> bool:
