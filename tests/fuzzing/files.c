@@ -34,7 +34,7 @@ static void seal(char *file, size_t bytes) {
   memcpy(&count, file + 24, sizeof count);
   if (count > (bytes - HEADER) / RECORD) return;
   for (record *each = (record *)(file + HEADER); each < (record *)(file + HEADER) + count; each++)
-    if (each->offset <= bytes && each->bytes <= bytes - each->offset && memcmp(each->tag, "WGHT", 4))
+    if (each->offset <= bytes && each->bytes <= bytes - each->offset)
       each->checksum = ig_checksum(file + each->offset, each->bytes);
   uint32_t crc = crc32((unsigned char *)file + 16, HEADER - 16 + count * RECORD);
   memcpy(file + 12, &crc, sizeof crc);

@@ -232,10 +232,57 @@ static void check_files_in_memory(const char *path) {
   }
 }
 
+static void write_file(const char *path, const char *content, size_t size) {
+  FILE *file = fopen(path, "wb");
+  CHECK(file && fwrite(content, 1, size, file) == size && !fclose(file));
+}
+
+/* The last weight is 4, and the bias 1. */
+static float last_result(const model_model *opened) {
+  float x[4] = {1, 1, 1, 1}, y[4];
+  ingot_tensor input = {x, INGOT_FLOAT32, 2, {1, 4}}, output = {y, INGOT_FLOAT32, 2, {1, 4}};
+  model_session *session;
+  CHECK(!model_session_create(opened, 1, &session, NULL));
+  CHECK(!model_run(session, FORWARD, &input, 1, &output, 1, NULL));
+  model_session_destroy(session);
+  return y[3];
+}
+
+static void check_changing_files(const char *path) {
+  static _Alignas(INGOT_ALIGNMENT) char content[4096];
+  const char *live = "live.ingot", *mismatch = "the weights do not match their checksum";
+  FILE *file = fopen(path, "rb");
+  size_t size = fread(content, 1, sizeof content, file);
+  fclose(file);
+  write_file(live, content, size);
+  model_model *copied, *mapped, *refused;
+  CHECK(!model_open(live, &copied, NULL) && !model_open_mapped(live, &mapped, NULL));
+  CHECK(last_result(copied) == 5 && last_result(mapped) == 5);
+  model_close(mapped);
+
+  content[size - 1] ^= 0x20;
+  write_file(live, content, size);
+  CHECK(last_result(copied) == 5);
+  FAILS(model_open(live, &refused, &error), INGOT_ERROR_FILE, mismatch);
+  FAILS(model_open_mapped(live, &refused, &error), INGOT_ERROR_FILE, mismatch);
+  FAILS(model_open_memory(content, size, &refused, &error), INGOT_ERROR_FILE, mismatch);
+
+  for (size_t length = 0; length < size; length += 7) {
+    const char *message = length < 8 ? "not an Ingot file" : "cut short";
+    write_file(live, content, length);
+    CHECK(last_result(copied) == 5);
+    FAILS(model_open(live, &refused, &error), INGOT_ERROR_FILE, message);
+    FAILS(model_open_mapped(live, &refused, &error), INGOT_ERROR_FILE, message);
+  }
+  model_close(copied);
+}
+
 int main(int argc, char **argv) {
   CHECK(argc == 2);
   FAILS(model_open("absent.ingot", &model, &error), INGOT_ERROR_FILE, "cannot open absent.ingot");
   FAILS(model_open(".", &model, &error), INGOT_ERROR_FILE, "not an Ingot file");
+  FAILS(model_open_mapped("absent.ingot", &model, &error), INGOT_ERROR_FILE, "cannot open absent");
+  FAILS(model_open_mapped(".", &model, &error), INGOT_ERROR_FILE, "not an Ingot file");
   CHECK(!model_open(argv[1], &model, NULL));
   check_introspection();
   check_refusals();
@@ -244,6 +291,7 @@ int main(int argc, char **argv) {
   check_own_parallel_for();
   check_threads();
   check_files_in_memory(argv[1]);
+  check_changing_files(argv[1]);
   model_close(model);
   puts("passed");
   return 0;

@@ -119,7 +119,7 @@ def test_damage_is_named(folder, change, message):
         (-1, {"offset": 2**64 - 64}, "section table is wrong"),
         (-1, {"size": 2**64 - 1}, "section table is wrong"),
         (-1, {"offset": 0}, "section table is wrong"),
-        (-1, {"size": 8}, "wrong size"),
+        (-1, {"size": 0, "checksum": 0}, "wrong size"),
         (1, {"tag": b"HASH"}, "section table is wrong"),
         (1, {"tag": b"NEXT", "flags": 1}, "needs support for section 'NEXT'"),
         (1, {"tag": b"NEXT"}, "a section is missing"),

@@ -12,8 +12,11 @@ extern "C" {
 /* A model is immutable, and threads may share it. It must outlive its sessions. */
 typedef struct IG_PUBLIC(model) IG_PUBLIC(model);
 
+/* Each way to open checks the whole file. This one reads it, so the file may change afterwards. */
 ingot_status IG_PUBLIC(open)(const char *path, IG_PUBLIC(model) **model, ingot_error *error);
-/* `file` is aligned to INGOT_ALIGNMENT and outlives the model. */
+/* Maps the file, so processes share its pages. It must not be written to until `close`. */
+ingot_status IG_PUBLIC(open_mapped)(const char *path, IG_PUBLIC(model) **model, ingot_error *error);
+/* `file` is aligned to INGOT_ALIGNMENT and stays unchanged until `close`. */
 ingot_status IG_PUBLIC(open_memory)(
     const void *file, size_t size, IG_PUBLIC(model) **model, ingot_error *error);
 void IG_PUBLIC(close)(IG_PUBLIC(model) *model);

@@ -45,19 +45,24 @@ IG_COLD static uint32_t crc32_update(uint32_t crc, const void *data, size_t byte
   return ~crc;
 }
 
+/* Adds the 64-bit words of a block, the last one padded with zeros. */
+static uint64_t sum_words(const char *data, size_t bytes) {
+  /* Vectors, since this reads all the weights and the core is not compiled for speed. */
+  typedef uint64_t pair __attribute__((vector_size(16), aligned(1), may_alias));
+  pair first = {0}, second = {0};
+  const pair *at = (const pair *)data;
+  for (; bytes >= 4 * sizeof *at; bytes -= 4 * sizeof *at, at += 4)
+    first += at[0] + at[1], second += at[2] + at[3];
+  first += second;
+  uint64_t sum = first[0] + first[1];
+  for (size_t i = 0; i < bytes; i++) sum += (uint64_t)((const unsigned char *)at)[i] << i % 8 * 8;
+  return sum;
+}
+
 IG_COLD uint32_t ig_checksum(const char *data, size_t bytes) {
   uint32_t crc = 0;
-  for (size_t block = 0; block < bytes; block += CHECKSUM_BLOCK) {
-    size_t end = bytes - block < CHECKSUM_BLOCK ? bytes : block + CHECKSUM_BLOCK;
-    uint64_t sum = 0, word;
-    size_t at = block;
-    for (; at + sizeof word <= end; at += sizeof word) {
-      memcpy(&word, data + at, sizeof word);
-      sum += word;
-    }
-    word = 0;
-    memcpy(&word, data + at, end - at);
-    sum += word;
+  for (size_t at = 0; at < bytes; at += CHECKSUM_BLOCK) {
+    uint64_t sum = sum_words(data + at, bytes - at < CHECKSUM_BLOCK ? bytes - at : CHECKSUM_BLOCK);
     crc = crc32_update(crc, &sum, sizeof sum);
   }
   return crc;
@@ -66,7 +71,7 @@ IG_COLD uint32_t ig_checksum(const char *data, size_t bytes) {
 IG_COLD static ingot_status check_header(const char *file, size_t bytes, const char *name,
                                          ingot_error *error) {
   const file_header *header = (const file_header *)file;
-  if (bytes < sizeof header->magic || memcmp(header->magic, "\x89INGOT\r\n", 8))
+  if (bytes < sizeof header->magic || memcmp(file, IG_MAGIC, sizeof header->magic))
     return ig_report(error, INGOT_ERROR_FILE, "%s is not an Ingot file", name);
   if (bytes < sizeof *header) return ig_damaged(name, "it is cut short", error);
   if (header->version > FORMAT_VERSION)
@@ -111,10 +116,10 @@ IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char
       return ig_report(error, INGOT_ERROR_FILE,
                        "%s needs support for section '%.4s'; use a newer Ingot", name,
                        section->tag);
-    /* Reading the weights here would page in what a run may never touch. */
-    if (known != &found[WEIGHTS] &&
-        ig_checksum(file + section->offset, section->bytes) != section->checksum)
-      return ig_damaged(name, "a section does not match its checksum", error);
+    if (ig_checksum(file + section->offset, section->bytes) != section->checksum)
+      return ig_damaged(name, known == &found[WEIGHTS] ? "the weights do not match their checksum"
+                                                       : "a section does not match its checksum",
+                        error);
   }
 
   for (int kind = 0; kind < PLAN; kind++)
@@ -150,26 +155,31 @@ IG_COLD ingot_status IG_PUBLIC(open_memory)(const void *file, size_t size, ig_mo
   return read_file(file, size, "the file in memory", model, error);
 }
 
-IG_COLD ingot_status IG_PUBLIC(open)(const char *path, ig_model **model, ingot_error *error) {
+IG_COLD static ingot_status open_path(const char *path, ig_model **model, ingot_error *error,
+                                      int is_mapped) {
   if (model) *model = NULL;
   if (!path || !model) return ig_null_argument(error);
-  void *mapping;
-  size_t bytes;
-  ingot_status status = ig_map_file(path, &mapping, &bytes, error);
-  if (status) return status;
-  if ((status = read_file(mapping, bytes, path, model, error))) {
-    ig_unmap_file(mapping, bytes);
-    return status;
-  }
-  (*model)->mapping = mapping;
-  (*model)->mapping_bytes = bytes;
-  return INGOT_OK;
+  ig_file file = {.is_mapped = is_mapped};
+  ingot_status status = ig_load_file(path, &file, error);
+  if (!status) status = read_file(file.start, file.bytes, path, model, error);
+  if (status) ig_unload_file(&file);
+  else (*model)->file = file;
+  return status;
+}
+
+IG_COLD ingot_status IG_PUBLIC(open)(const char *path, ig_model **model, ingot_error *error) {
+  return open_path(path, model, error, 0);
+}
+
+IG_COLD ingot_status IG_PUBLIC(open_mapped)(const char *path, ig_model **model,
+                                            ingot_error *error) {
+  return open_path(path, model, error, 1);
 }
 
 IG_COLD void IG_PUBLIC(close)(ig_model *model) {
   if (!model) return;
   ig_close_program(model->program);
-  if (model->mapping) ig_unmap_file(model->mapping, model->mapping_bytes);
+  ig_unload_file(&model->file);
   free(model);
 }
 

@@ -23,6 +23,15 @@
 /* No tensor or arena is larger. The headroom lets sums of byte counts go unchecked. */
 #define IG_MAX_BYTES (sizeof(size_t) > 4 ? INT64_C(1) << 48 : INT64_C(1) << 30)
 
+#define IG_MAGIC "\x89INGOT\r\n"
+
+/* A whole file in memory. */
+typedef struct {
+  char *start;
+  size_t bytes;
+  int is_mapped; /* Or else it was read into memory from ig_allocate. */
+} ig_file;
+
 typedef struct IG_PUBLIC(model) {
   const ig_program *program;
   const char *weights;
@@ -31,8 +40,7 @@ typedef struct IG_PUBLIC(model) {
   const char *objects; /* The records of their first states. */
   size_t object_bytes;
   const char *identity; /* Saved state carries these 32 bytes. */
-  void *mapping; /* NULL if the memory is the caller's. */
-  size_t mapping_bytes;
+  ig_file file; /* Zeros if the memory is the caller's. */
 } ig_model;
 
 /* A kernel, with its work divided for the bound sizes. */
@@ -113,11 +121,12 @@ ig_damaged(const char *name, const char *reason, ingot_error *error) {
 #define ig_choose_variant IG_LINK_NAME(choose_variant)
 int ig_choose_variant(ingot_error *error);
 
-/* Maps a whole file for reading. */
-#define ig_map_file IG_LINK_NAME(map_file)
-ingot_status ig_map_file(const char *path, void **start, size_t *bytes, ingot_error *error);
-#define ig_unmap_file IG_LINK_NAME(unmap_file)
-void ig_unmap_file(void *start, size_t bytes);
+/* Reads or maps a file, as `file->is_mapped` says. Reading stops early if it lacks IG_MAGIC.
+   Unload it even if this fails. */
+#define ig_load_file IG_LINK_NAME(load_file)
+ingot_status ig_load_file(const char *path, ig_file *file, ingot_error *error);
+#define ig_unload_file IG_LINK_NAME(unload_file)
+void ig_unload_file(const ig_file *file);
 
 /* The CRC-32 of the sums of each block's 64-bit words. */
 #define ig_checksum IG_LINK_NAME(checksum)

@@ -41,64 +41,135 @@ void IG_PUBLIC(release)(void *memory) { ig_release(memory); }
 
 #if !IG_IS_HOSTED
 
-ingot_status ig_map_file(const char *path, void **start, size_t *bytes, ingot_error *error) {
-  (void)start, (void)bytes;
+ingot_status ig_load_file(const char *path, ig_file *file, ingot_error *error) {
+  (void)file;
   return ig_report(error, INGOT_ERROR_FILE,
                    "cannot open %s: this target has no files; use open_memory", path);
 }
 
-void ig_unmap_file(void *start, size_t bytes) { (void)start, (void)bytes; }
+void ig_unload_file(const ig_file *file) { (void)file; }
 
-#elif defined(_WIN32)
+#else
+#ifdef _WIN32
+
+typedef HANDLE handle;
+#define NO_HANDLE INVALID_HANDLE_VALUE
 
 /* Paths are UTF-8, or failing that in the system's code page. */
-IG_COLD ingot_status ig_map_file(const char *path, void **start, size_t *bytes,
-                                 ingot_error *error) {
+static handle open_file(const char *path) {
   wchar_t wide[4096];
   const int room = sizeof wide / sizeof *wide;
-  HANDLE file = INVALID_HANDLE_VALUE, mapping = NULL;
-  if (MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, room) ||
-      MultiByteToWideChar(CP_ACP, 0, path, -1, wide, room))
-    file = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING,
-                       0, NULL);
-  LARGE_INTEGER size = {.QuadPart = -1};
-  if (file != INVALID_HANDLE_VALUE && GetFileSizeEx(file, &size) && size.QuadPart > 0)
-    mapping = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
-  *start = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0) : NULL;
-  *bytes = size.QuadPart;
+  if (!MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, room) &&
+      !MultiByteToWideChar(CP_ACP, 0, path, -1, wide, room))
+    return NO_HANDLE;
+  return CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING,
+                     0, NULL);
+}
+
+static int64_t size_of_file(handle opened) {
+  LARGE_INTEGER size;
+  return GetFileSizeEx(opened, &size) ? size.QuadPart : -1;
+}
+
+static long read_some(handle opened, char *to, size_t most) {
+  DWORD count;
+  return ReadFile(opened, to, most, &count, NULL) ? (long)count : -1;
+}
+
+static void *map_file(handle opened, size_t bytes) {
+  HANDLE mapping = CreateFileMappingW(opened, NULL, PAGE_READONLY, 0, 0, NULL);
+  if (!mapping) return NULL;
+  void *start = MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, bytes);
+  DWORD cause = GetLastError();
+  CloseHandle(mapping);
+  SetLastError(cause);
+  return start;
+}
+
+static void unmap_file(void *start, size_t bytes) { (void)bytes, UnmapViewOfFile(start); }
+
+static void close_file(handle opened) { CloseHandle(opened); }
+
+static ingot_status report_system_error(const char *path, ingot_error *error) {
   unsigned long cause = GetLastError();
-  if (mapping) CloseHandle(mapping);
-  if (file != INVALID_HANDLE_VALUE) CloseHandle(file);
-  if (*start) return INGOT_OK;
-  if (!size.QuadPart) return ig_report(error, INGOT_ERROR_FILE, "%s is not an Ingot file", path);
   char reason[128] = "";
   FormatMessageA(FORMAT_MESSAGE_FROM_SYSTEM | FORMAT_MESSAGE_IGNORE_INSERTS |
                  FORMAT_MESSAGE_MAX_WIDTH_MASK, NULL, cause, 0, reason, sizeof reason, NULL);
   return ig_report(error, INGOT_ERROR_FILE, "cannot open %s: %s(error %lu)", path, reason, cause);
 }
 
-IG_COLD void ig_unmap_file(void *start, size_t bytes) { (void)bytes, UnmapViewOfFile(start); }
-
 #else
 
-IG_COLD ingot_status ig_map_file(const char *path, void **start, size_t *bytes,
-                                 ingot_error *error) {
-  /* Without O_NONBLOCK, the name of a pipe would wait here for ever. */
-  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+typedef int handle;
+#define NO_HANDLE (-1)
+
+/* Without O_NONBLOCK, the name of a pipe would wait here for ever. */
+static handle open_file(const char *path) { return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); }
+
+/* A folder, a pipe or a device counts as empty. */
+static int64_t size_of_file(handle opened) {
   struct stat about;
-  *start = MAP_FAILED;
-  if (descriptor >= 0 && !fstat(descriptor, &about))
-    *start = S_ISREG(about.st_mode) && (*bytes = about.st_size) > 0
-                 ? mmap(NULL, *bytes, PROT_READ, MAP_PRIVATE, descriptor, 0)
-                 : NULL;
-  int cause = errno;
-  if (descriptor >= 0) close(descriptor);
-  if (*start == MAP_FAILED)
-    return ig_report(error, INGOT_ERROR_FILE, "cannot open %s: %s", path, strerror(cause));
-  return *start ? INGOT_OK : ig_report(error, INGOT_ERROR_FILE, "%s is not an Ingot file", path);
+  return fstat(opened, &about) ? -1 : S_ISREG(about.st_mode) ? about.st_size : 0;
 }
 
-IG_COLD void ig_unmap_file(void *start, size_t bytes) { munmap(start, bytes); }
+static long read_some(handle opened, char *to, size_t most) {
+  long count;
+  do count = read(opened, to, most);
+  while (count < 0 && errno == EINTR);
+  return count;
+}
+
+static void *map_file(handle opened, size_t bytes) {
+  void *start = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, opened, 0);
+  return start == MAP_FAILED ? NULL : start;
+}
+
+static void unmap_file(void *start, size_t bytes) { munmap(start, bytes); }
+
+static void close_file(handle opened) { close(opened); }
+
+static ingot_status report_system_error(const char *path, ingot_error *error) {
+  return ig_report(error, INGOT_ERROR_FILE, "cannot open %s: %s", path, strerror(errno));
+}
+
+#endif
+
+static ingot_status load_opened(handle opened, const char *path, ig_file *file,
+                                ingot_error *error) {
+  const size_t magic = sizeof IG_MAGIC - 1, most_at_once = 1 << 24;
+  int64_t size = size_of_file(opened);
+  if (size < 0) return report_system_error(path, error);
+  if (size < (int64_t)magic) return INGOT_OK; /* As no bytes at all, which the loader refuses. */
+  size_t bytes = size;
+  if ((int64_t)bytes != size || (!file->is_mapped && !(file->start = ig_allocate(bytes))))
+    return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  if (file->is_mapped) {
+    file->start = map_file(opened, file->bytes = bytes);
+    return file->start ? INGOT_OK : report_system_error(path, error);
+  }
+  while (file->bytes < bytes) {
+    size_t left = bytes - file->bytes;
+    long count = read_some(opened, file->start + file->bytes,
+                           left < most_at_once ? left : most_at_once);
+    if (count < 0) return report_system_error(path, error);
+    file->bytes += count;
+    if (!count || (file->bytes >= magic && memcmp(file->start, IG_MAGIC, magic))) break;
+  }
+  return INGOT_OK;
+}
+
+IG_COLD ingot_status ig_load_file(const char *path, ig_file *file, ingot_error *error) {
+  handle opened = open_file(path);
+  if (opened == NO_HANDLE) return report_system_error(path, error);
+  ingot_status status = load_opened(opened, path, file, error);
+  close_file(opened);
+  return status;
+}
+
+IG_COLD void ig_unload_file(const ig_file *file) {
+  if (!file->is_mapped) ig_release(file->start);
+  else if (file->start) unmap_file(file->start, file->bytes);
+}
 
 #endif
 
