@@ -92,6 +92,17 @@ static int make_inputs(ig_binding *binding, int size, int byte, ingot_tensor *in
   return 1;
 }
 
+/* No mark may outlast a run. It differs each time, so that the fuzzer cannot learn to write it. */
+static void mark_output(const ingot_tensor *output, int64_t bytes, uint32_t mark) {
+  for (int64_t at = 0; at + 4 <= bytes; at += 4) memcpy((char *)output->data + at, &mark, 4);
+}
+
+static int is_marked(const ingot_tensor *output, int64_t bytes, uint32_t mark) {
+  for (int64_t at = 0; at + 4 <= bytes; at += 4)
+    if (!memcmp((char *)output->data + at, &mark, 4)) return 1;
+  return 0;
+}
+
 static void run_entry(ig_session *session, int number, int size, int byte) {
   ingot_entry entry = runtime_entry(session->model, number);
   ingot_tensor ports[MOST_PORTS] = {0}, *outputs = ports + entry.input_count % MOST_PORTS;
@@ -101,12 +112,19 @@ static void run_entry(ig_session *session, int number, int size, int byte) {
               !runtime_output_shapes(session, number, ports, entry.input_count, outputs,
                                      entry.output_count, &error);
   for (int i = 0; ready && i < entry.output_count; i++) ready = fill(&outputs[i], 0);
+  const int64_t *bytes = session->bindings[number].port_bytes + entry.input_count;
+  uint32_t mark = 0xFFA51000u + ran % 0x6000; /* A NaN that no arithmetic gives. */
+  for (int i = 0; ready && i < entry.output_count; i++) mark_output(&outputs[i], bytes[i], mark);
   /* A new workspace for each run ends where the run's own does. */
   runtime_set_workspace(session, NULL, 0, &error);
   if (ready && !runtime_run(session, number, ports, entry.input_count, outputs, entry.output_count,
-                            &error))
+                            &error)) {
     ran++;
-  else runtime_reset(session, &error);
+    for (int i = 0; i < entry.output_count; i++)
+      if (is_marked(&outputs[i], bytes[i], mark)) abort();
+  } else {
+    runtime_reset(session, &error);
+  }
   for (int i = 0; i < MOST_PORTS; i++) free(ports[i].data);
 }
 

@@ -7,6 +7,7 @@ from ingot.codegen import c_syntax
 from ingot.codegen.c_syntax import dtype_code, function, size_name, size_text
 from ingot.ir import sizes
 from ingot.ir.custom import Export, Parameter
+from ingot.ir.primitives import Scatter
 from ingot.ir.sizes import Atom, Quotient, Scaled, Size, Symbol
 from ingot.packing.identity import Specialized
 
@@ -21,8 +22,10 @@ def compiled_check(kernel: Specialized, name: str) -> str:
     if rounds := " && ".join(_rounds(kernel)):
         lines.append(f"if (ig_is_launch(checker)) return {rounds};")
     demands = [*_ranges(kernel)]
+    may_skip = kernel.kernel.custom_node or any(isinstance(x.op, Scatter) for x in body.results)
+    writes = "IG_WRITES" if may_skip else "IG_FILLS"
     for at, value in enumerate(body.params + body.results):
-        access = "IG_READS" if at < len(body.params) else "IG_WRITES"
+        access = "IG_READS" if at < len(body.params) else writes
         count = size_text(value.type.numel)
         demands.append(f"ig_touch_dense(checker, {dtype_code(value.dtype)}, {access}, {count})")
     lines += ("return " + " &&\n       ".join(demands) + ";").split("\n")

@@ -75,6 +75,7 @@ typedef struct IG_PUBLIC(session) {
 
   const ig_model *model;
   size_t workspace_bytes; /* The workspace starts at `run.arena`. */
+  size_t cleared_bytes;   /* So much of it a runtime has cleared, since a plan may read any part. */
   int workspace_is_lent;
   int unfinished; /* Whether the last run left the state half updated. */
 

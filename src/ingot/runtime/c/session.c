@@ -79,6 +79,7 @@ IG_COLD ingot_status IG_PUBLIC(set_workspace)(ig_session *session, void *workspa
   if (!session->workspace_is_lent) ig_release(session->run.arena);
   session->run.arena = workspace;
   session->workspace_bytes = workspace ? size : 0;
+  session->cleared_bytes = 0;
   session->workspace_is_lent = workspace != NULL;
   return INGOT_OK;
 }
@@ -93,11 +94,10 @@ IG_COLD ingot_status IG_PUBLIC(reserve)(ig_session *session, size_t size, ingot_
   char *workspace = ig_allocate(size);
   if (!workspace)
     return ig_report(error, INGOT_ERROR_MEMORY, "cannot allocate a workspace of %zu bytes", size);
-  /* A plan from a file could read what the heap held before. */
-  if (session->model->program->entries->packed) memset(workspace, 0, size);
   ig_release(session->run.arena);
   session->run.arena = workspace;
   session->workspace_bytes = size;
+  session->cleared_bytes = 0;
   return INGOT_OK;
 }
 

@@ -1,5 +1,8 @@
 /* Runs a plan from a file. No kernel starts before its operands are known to lie in its routine's
-   parameters, and those in the memory of the model, the session or the caller. */
+   parameters, and those in the memory of the model, the session or the caller.
+
+   An output arrives uninitialized, and a plan need not write it. Clearing them all would slow the
+   models that memory bounds, so a run clears only what it cannot show is written before it is read. */
 #include "plan.h"
 
 #include "scalar.h"
@@ -8,10 +11,13 @@ struct ig_checker {
   const ig_program *program;
   const ig_packed_entry *entry;
   const ig_routine *routine;
-  const int64_t *values;
+  int64_t *values;
   const ig_place *next, *end;
-  int is_launch;
+  int is_launch, step;
 };
+
+/* A parameter's filler is the step of the instruction that touches it first, if that fills it. */
+enum { UNTOUCHED = -1, NO_FILLER = -2 };
 
 static const char misfit[] = "its plan reaches outside a buffer, or misuses a kernel";
 
@@ -75,6 +81,18 @@ int64_t ig_points(int rank, const int64_t *extents) {
 
 static int is_modest(int64_t number) { return -IG_LARGEST <= number && number <= IG_LARGEST; }
 
+/* Whether the axes, in some order, walk `points` adjacent elements. */
+IG_COLD static int is_dense(int rank, const int64_t *extents, const int64_t *strides,
+                            int64_t points) {
+  for (int64_t walked = 1; walked < points;) {
+    int axis = 0;
+    while (axis < rank && (strides[axis] != walked || extents[axis] < 2)) axis++;
+    if (axis == rank) return 0;
+    walked *= extents[axis];
+  }
+  return 1;
+}
+
 int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int64_t *extents,
              const int64_t *strides) {
   int64_t points = ig_points(rank, extents), lowest = 0, highest = 0, reach, bytes;
@@ -89,9 +107,17 @@ int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int
   const ig_place *place = checker->next++;
   const ig_routine *routine = checker->routine;
   if (place->source >= IG_FIRST_PARAMETER) {
-    const ig_parameter *parameter = &routine->parameters[place->source - IG_FIRST_PARAMETER];
-    if (parameter->dtype != dtype || access > parameter->is_written) return 0;
+    int number = place->source - IG_FIRST_PARAMETER;
+    const ig_parameter *parameter = &routine->parameters[number];
+    if (parameter->dtype != dtype || (access != IG_READS && !parameter->is_written)) return 0;
     bytes = checker->values[parameter->bytes];
+    /* The bounds below hold a dense array of that many bytes to the start of the parameter. */
+    int64_t *filler = &checker->values[routine->fillers_at + number];
+    if (*filler == UNTOUCHED && access == IG_FILLS && points * ig_width(dtype) == bytes &&
+        is_dense(rank, extents, strides, points))
+      *filler = checker->step;
+    else if (!checker->is_launch && (*filler == UNTOUCHED || *filler == checker->step))
+      *filler = NO_FILLER;
   } else if (place->source == IG_TEMPORARY && routine->temporary >= 0) {
     bytes = checker->values[routine->temporary];
   } else if (place->source == IG_VALUES && access == IG_READS) {
@@ -129,7 +155,7 @@ static int is_safe(const ig_session *session, const ig_binding *binding, const i
   }
   ig_checker checker = {session->model->program, binding->entry->packed, routine, values,
                         instruction->operands, instruction->operands + instruction->operand_count,
-                        is_launch};
+                        is_launch, instruction->step};
   return instruction->offer->check(sizes, instruction->size_count, &checker) &&
          (is_launch || checker.next == checker.end);
 }
@@ -141,6 +167,8 @@ IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_
     if (binding->dims[i] < 0) return ig_damaged("the model's file", misfit, error);
   for (const ig_routine *routine = entry->routines;
        routine < entry->routines + entry->routine_count; routine++) {
+    for (int i = 0; i < routine->parameter_count; i++)
+      binding->sizes[routine->fillers_at + i] = UNTOUCHED;
     for (int i = 0; i < routine->instruction_count; i++) {
       const ig_instruction *instruction = &routine->instructions[i];
       if (!is_safe(session, binding, routine, instruction, 0))
@@ -168,7 +196,17 @@ IG_COLD static int stop_damaged(ig_run *run) {
   return stop(run, INGOT_ERROR_FILE, run->failure.message);
 }
 
-/* The address of a step's buffer, or 0 if it may not be used so. A dtype of -1 is for any. */
+/* Clears what is still undefined of an output before `start`. The caller writes on to `end`. */
+static void define(const ig_binding *binding, int output, int64_t start, int64_t end) {
+  const ig_entry *entry = binding->entry;
+  int64_t *defined = &binding->sizes[entry->packed->defined_at + output];
+  if (*defined < start)
+    memset((char *)binding->ports[entry->input_count + output] + *defined, 0, start - *defined);
+  *defined = ig_larger(*defined, end);
+}
+
+/* The address of a step's buffer, or 0 if it may not be used so. A dtype of -1 is for any.
+   Locate what a step fills last, since its other buffers may overlap that. */
 static uintptr_t locate(const ig_session *session, const ig_place *place, int dtype, int access,
                         int64_t bytes) {
   const ig_binding *binding = session->binding;
@@ -188,9 +226,12 @@ static uintptr_t locate(const ig_session *session, const ig_place *place, int dt
   } else {
     base = session->run.arena, room = binding->sizes[entry->packed->arena];
   }
-  if (access > is_writable || start < 0 || start > room || bytes < 0 || bytes > room - start ||
-      (dtype >= 0 && start & (ig_width(dtype) - 1)))
+  if ((access != IG_READS && !is_writable) || start < 0 || start > room || bytes < 0 ||
+      bytes > room - start || (dtype >= 0 && start & (ig_width(dtype) - 1)))
     return 0;
+  if (port >= entry->input_count)
+    define(binding, port - entry->input_count, start + (access == IG_FILLS ? 0 : bytes),
+           start + bytes);
   /* An empty tensor may have no address, and kernels add offsets even to those. */
   return bytes ? (uintptr_t)base + start : (uintptr_t)session;
 }
@@ -202,12 +243,14 @@ static int call(ig_session *session, const ig_action *step) {
   int64_t *values = binding->sizes;
   uintptr_t *parameters = (uintptr_t *)(values + entry->parameters_at);
   void **operands = (void **)(values + entry->operands_at);
-  for (int i = 0; i < routine->parameter_count; i++) {
-    const ig_parameter *parameter = &routine->parameters[i];
-    parameters[i] = locate(session, &step->places[i], parameter->dtype, parameter->is_written,
-                           values[parameter->bytes]);
-    if (!parameters[i]) return stop_damaged(&session->run);
-  }
+  for (int fills = 0; fills <= 1; fills++)
+    for (int i = 0; i < routine->parameter_count; i++) {
+      if ((values[routine->fillers_at + i] >= 0) != fills) continue;
+      const ig_parameter *parameter = &routine->parameters[i];
+      parameters[i] = locate(session, &step->places[i], parameter->dtype,
+                             fills ? IG_FILLS : parameter->is_written, values[parameter->bytes]);
+      if (!parameters[i]) return stop_damaged(&session->run);
+    }
   for (int i = 0; i < routine->instruction_count; i++) {
     const ig_instruction *instruction = &routine->instructions[i];
     if (instruction->varies && !is_safe(session, binding, routine, instruction, 1))
@@ -235,8 +278,16 @@ static int call(ig_session *session, const ig_action *step) {
 
 int ig_execute(ig_run *run) {
   ig_session *session = (ig_session *)run;
-  const ig_packed_entry *entry = session->binding->entry->packed;
-  int64_t *values = session->binding->sizes, iterations = 0;
+  const ig_binding *binding = session->binding;
+  const ig_packed_entry *entry = binding->entry->packed;
+  const int64_t *output_bytes = binding->port_bytes + binding->entry->input_count;
+  int64_t *values = binding->sizes, iterations = 0;
+  for (int i = 0; i < binding->entry->output_count; i++) values[entry->defined_at + i] = 0;
+  if (session->cleared_bytes < binding->workspace_bytes) {
+    memset(run->arena + session->cleared_bytes, 0,
+           binding->workspace_bytes - session->cleared_bytes);
+    session->cleared_bytes = binding->workspace_bytes;
+  }
   for (int next = 0; next < entry->action_count;) {
     const ig_action *step = &entry->actions[next++];
     int64_t amount = values[step->amount];
@@ -245,7 +296,7 @@ int ig_execute(ig_run *run) {
       if (call(session, step)) return 1;
     } else if (step->action == IG_COPY) {
       uintptr_t from = locate(session, &step->places[0], -1, IG_READS, amount);
-      uintptr_t to = locate(session, &step->places[1], -1, IG_WRITES, amount);
+      uintptr_t to = locate(session, &step->places[1], -1, IG_FILLS, amount);
       if (!from || !to) return stop_damaged(run);
       memmove((void *)to, (const void *)from, amount);
     } else if (step->action == IG_JUMP_UNLESS) {
@@ -264,5 +315,7 @@ int ig_execute(ig_run *run) {
                   "the model's loops exceed this runtime's limit (IG_MOST_ITERATIONS)");
     next = step->target;
   }
+  for (int i = 0; i < binding->entry->output_count; i++)
+    define(binding, i, output_bytes[i], output_bytes[i]);
   return 0;
 }

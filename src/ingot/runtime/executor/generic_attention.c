@@ -30,7 +30,7 @@ int IG_LINK_NAME(check_attention)(const int64_t *sizes, int64_t count, ig_checke
     return 0;
   int mask = s.mask_kind == IG_MASK_BOOL ? IG_BOOL : IG_FLOAT32;
   return sizes[0] == IG_POINTS(s.heads, s.value_depth) &&
-         ig_touch_dense(checker, IG_FLOAT32, IG_WRITES, IG_POINTS(s.batch, s.queries, sizes[0])) &&
+         ig_touch_dense(checker, IG_FLOAT32, IG_FILLS, IG_POINTS(s.batch, s.queries, sizes[0])) &&
          touch_heads(checker, IG_FLOAT32, s.batch, s.heads, s.queries, s.depth, sizes + QUERY) &&
          touch_heads(checker, IG_FLOAT32, s.batch, s.key_heads, s.keys, s.depth, sizes + KEY) &&
          touch_heads(checker, IG_FLOAT32, s.batch, s.key_heads, s.keys, s.value_depth,

@@ -12,7 +12,8 @@ static int touch_all(ig_checker *checker, const ig_grid *grid, int scatters) {
   int64_t columns = ig_grid_columns(grid);
   return grid->count == 3 && ig_column_stride(grid, TABLE) >= -IG_LARGEST &&
          ig_column_stride(grid, TABLE) <= IG_LARGEST &&
-         ig_touch_grid(checker, grid, ELEMENTS, grid->rest[DTYPE], !scatters, columns) &&
+         ig_touch_grid(checker, grid, ELEMENTS, grid->rest[DTYPE], scatters ? IG_READS : IG_FILLS,
+                       columns) &&
          ig_touch_grid(checker, grid, OFFSETS, IG_INT64, IG_READS, columns) &&
          ig_touch_dense(checker, grid->rest[DTYPE], scatters, grid->rest[LENGTH]);
 }

@@ -70,7 +70,7 @@ static __attribute__((unused)) int64_t ig_touch_images(ig_checker *checker, cons
   int fits =
       IG_POINTS(batch, x[0].output, x[1].output, x[2].output, width, x[0].taps, x[1].taps,
                 x[2].taps, terms) >= 0 &&
-      ig_touch_dense(checker, IG_FLOAT32, IG_WRITES,
+      ig_touch_dense(checker, IG_FLOAT32, IG_FILLS,
                      IG_POINTS(batch, x[0].output, x[1].output, x[2].output, width)) &&
       IG_TOUCH(IG_FLOAT32, 5, batch, x[0].input, x[1].input, x[2].input, channels, sizes[2],
                x[0].input_stride, x[1].input_stride, x[2].input_stride, 1);

@@ -12,7 +12,8 @@ int IG_LINK_NAME(check_map)(const int64_t *sizes, int64_t count, ig_checker *che
   if (ig_read_grid(sizes, count, &grid) < 0 || sizes + count - grid.rest <= grid.count) return 0;
   uint8_t dtypes[MOST_REGISTERS];
   for (int i = 0; i < grid.count; i++) {
-    if (!ig_touch_grid(checker, &grid, i, grid.rest[i], i == 0, ig_grid_columns(&grid))) return 0;
+    int access = i ? IG_READS : IG_FILLS;
+    if (!ig_touch_grid(checker, &grid, i, grid.rest[i], access, ig_grid_columns(&grid))) return 0;
     dtypes[i] = grid.rest[i];
   }
   const int64_t *word = grid.rest + grid.count, *end = sizes + count;
@@ -92,7 +93,7 @@ const ig_kernel IG_LINK_NAME(generic_map) = {divide_map, run_map};
 
 /* Fills its operand with the int64 numbers from 0 on. Its one size says how many. */
 int IG_LINK_NAME(check_iota)(const int64_t *sizes, int64_t count, ig_checker *checker) {
-  return count == 1 && ig_touch_dense(checker, IG_INT64, IG_WRITES, sizes[0]);
+  return count == 1 && ig_touch_dense(checker, IG_INT64, IG_FILLS, sizes[0]);
 }
 
 static void divide_iota(const int64_t *sizes, int threads, ig_work *work) {

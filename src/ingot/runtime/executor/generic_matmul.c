@@ -13,7 +13,7 @@ int IG_LINK_NAME(check_matmul)(const int64_t *sizes, int64_t count, ig_checker *
   const ig_matmul_shape s = shape_of(sizes);
   return sizes[0] == s.columns &&
          IG_POINTS(s.batch[0], s.batch[1], s.rows, s.depth, s.columns) >= 0 &&
-         ig_touch_dense(checker, IG_FLOAT32, IG_WRITES,
+         ig_touch_dense(checker, IG_FLOAT32, IG_FILLS,
                         IG_POINTS(s.batch[0], s.batch[1], s.rows, s.columns)) &&
          IG_TOUCH(IG_FLOAT32, 4, s.batch[0], s.batch[1], s.rows, s.depth, s.left.batch_stride[0],
                   s.left.batch_stride[1], s.left.row_stride, s.left.column_stride) &&

@@ -8,7 +8,7 @@ static int read_pair(const int64_t *sizes, int64_t count, ig_grid *grid) {
 }
 
 static int touch_pair(ig_checker *checker, const ig_grid *grid, int dtype, int64_t results) {
-  return ig_touch_grid(checker, grid, 0, dtype, IG_WRITES, results) &&
+  return ig_touch_grid(checker, grid, 0, dtype, IG_FILLS, results) &&
          ig_touch_grid(checker, grid, 1, dtype, IG_READS, ig_grid_columns(grid));
 }
 

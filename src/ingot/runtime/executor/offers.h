@@ -30,7 +30,8 @@ typedef struct ig_checker ig_checker;
 /* Whether the kernel is safe to run on these sizes and operands. It trusts none of them. */
 typedef int ig_check(const int64_t *sizes, int64_t count, ig_checker *checker);
 
-enum { IG_READS, IG_WRITES };
+/* IG_FILLS promises to write every element, and to read none before that. IG_WRITES does not. */
+enum { IG_READS, IG_WRITES, IG_FILLS };
 
 /* Whether the next operand has that dtype, and room for an array with these strides. */
 #define ig_touch IG_CORE_NAME(touch)

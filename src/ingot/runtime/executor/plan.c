@@ -200,6 +200,8 @@ IG_COLD static void read_routine(reader *in, ig_routine *routine) {
   if (compiled->offer)
     routine->instructions = compiled, routine->instruction_count = 1, routine->temporary = -1;
 
+  routine->fillers_at = in->size_count;
+  in->size_count += routine->parameter_count;
   if (in->most_operands < routine->parameter_count) in->most_operands = routine->parameter_count;
   for (int i = 0; i < routine->instruction_count; i++) {
     ig_instruction *instruction = &routine->instructions[i];
@@ -246,7 +248,8 @@ IG_COLD static void read_entry(reader *in, ig_entry *entry) {
   entry->kernel_count = in->step_count;
   packed->parameters_at = in->size_count;
   packed->operands_at = in->size_count + in->most_operands;
-  int size_count = packed->operands_at + in->most_operands;
+  packed->defined_at = packed->operands_at + in->most_operands;
+  int size_count = packed->defined_at + entry->output_count;
   if (in->owner->program.size_count < size_count) in->owner->program.size_count = size_count;
 }
 

@@ -52,6 +52,7 @@ typedef struct {
   ig_parameter *parameters;
   ig_instruction *instructions;
   int temporary; /* Its bytes, or -1. */
+  int fillers_at; /* Where the binding's sizes say which instruction fills each parameter. */
 } ig_routine;
 
 enum { IG_CALL_ROUTINE, IG_COPY, IG_JUMP, IG_JUMP_UNLESS, IG_REWIND, IG_COUNT, IG_ACTIONS };
@@ -77,6 +78,7 @@ typedef struct ig_packed_entry {
   int arena;
   /* Where the binding's sizes have room for the addresses of parameters, and of operands. */
   int parameters_at, operands_at;
+  int defined_at; /* Where they say how many bytes of each output this run has defined so far. */
 } ig_packed_entry;
 
 #define ig_execute IG_LINK_NAME(execute)
