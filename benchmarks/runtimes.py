@@ -44,10 +44,12 @@ def speed(name: str, folder: Path, rounds: int) -> dict[str, str]:
     case = replace(case, expected=as_arrays(case.module(*case.inputs)))
     ingot.build(case.module, case.inputs, out=folder / "static")
     ingot.pack(case.module, case.inputs, out=folder / "tuned.ingot")
-    models = {"static": ingot.load(folder / "static", threads=case.threads)}
+    models = {"static": ingot.load(folder / "static", threads=case.threads, mapped=True)}
     for kind, each in (("compiled", own), ("generic", bare)):
         # One file for all, since where its pages lie is worth a few percent.
-        models[kind] = ingot.load(folder / "static", runtime=each, threads=case.threads)
+        models[kind] = ingot.load(
+            folder / "static", runtime=each, threads=case.threads, mapped=True
+        )
         tuned = ingot.load(folder / "tuned.ingot", runtime=each)
         if not case.error(tuned(*case.arrays)) < 1e-4:
             raise RuntimeError(f"{name}, packed, is wrong on {kind} kernels")

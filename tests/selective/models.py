@@ -27,6 +27,10 @@ def other():
     return seeded(*layers), (torch.randn(2, 4, 7),)
 
 
+def lookup():
+    return seeded(nn.Embedding(10, 4)), (torch.arange(3),)
+
+
 def wider():
     def function(x, image):
         return x.tanh(), x.double().erf(), nn.functional.conv2d(image, image[:, :, :2, :2])

@@ -5,6 +5,7 @@ calls. version1.tar.xz has build folders of that model and of kit.Stacking, with
 libraries; the state of each after its first call; and eager's two results for the latter.
 """
 
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -45,6 +46,20 @@ def test_a_model_and_its_saved_state(form, stored, runtime):
     assert_is_call(1, model)
     model.restore_state((stored / "everything.state").read_bytes())
     assert_is_call(1, model)
+
+
+def test_a_folder_is_checked_and_may_then_be_overwritten(stored):
+    folder = stored / "everything"
+    model = rebuilt(folder)
+    content = (folder / "model.ingot").read_bytes()
+    (folder / "model.ingot").write_bytes(content[:-1] + bytes([content[-1] ^ 0x40]))
+    for mapped in (False, True):
+        with pytest.raises(ingot.FormatError, match="the weights do not match their checksum"):
+            ingot.load(folder, mapped=mapped)
+    for name in ("model.ingot", "libmodel.so"):
+        (folder / name).write_bytes(b"")
+    assert_is_call(0, model)
+    assert_is_call(1, pickle.loads(pickle.dumps(model)))
 
 
 def test_a_folder_and_the_saved_state_of_an_object(stored):

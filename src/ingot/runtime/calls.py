@@ -1,6 +1,7 @@
 """Runs an entry point on flat lists: through the extension, or ctypes where it was not built."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
@@ -41,6 +42,26 @@ def find_extension() -> ModuleType | None:
 
 
 def caller_for(sessions: Sessions, signature: Signature) -> Caller:
+    if not (sessions.program.is_runtime and sessions.program.library.is_first_release):
+        return _bind(sessions, signature, np.empty)
+    # Such a runtime leaves as it was whatever a plan does not write.
+    caller = _bind(sessions, signature, np.zeros)
+    return caller._replace(on_views=partial(_run_on_zeros, signature, caller))
+
+
+def _run_on_zeros(
+    signature: Signature, caller: Caller, views: tuple[View, ...], allocate: Allocate
+) -> tuple[Any, ...]:
+    def zeros(index: int, shape: tuple[int, ...]) -> tuple[Any, int]:
+        output, address = allocate(index, shape)
+        if count := math.prod(shape):
+            ctypes.memset(address, 0, count * storage(signature.outputs[index].dtype).itemsize)
+        return output, address
+
+    return caller.on_views(views, zeros)
+
+
+def _bind(sessions: Sessions, signature: Signature, new_array: Callable[..., Any]) -> Caller:
     extension = find_extension()
     if extension is None:
         on_views = partial(_run_with_ctypes, sessions, signature)
@@ -56,7 +77,7 @@ def caller_for(sessions: Sessions, signature: Signature) -> Caller:
             sessions.give,
             error_for,
             np.ndarray,
-            np.empty,
+            new_array,
             bytes(port.mutated for port in signature.inputs),
             tuple(storage(port.dtype) for port in signature.outputs),
         )

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,7 @@ IDENTITY, OBJECTS, PLAN, OPERATORS = b"IDEN", b"OBJS", b"PLAN", b"OPER"
 _KNOWN = frozenset({PLAN_HASH, IDENTITY, STATE, OBJECTS, WEIGHTS})
 """Those that every reader needs."""
 _BAD_SECTION = "a section does not match its checksum"
+_BAD_WEIGHTS = "the weights do not match their checksum"
 _MOST_SECTIONS = 256
 _BLOCK = 4096
 _CHUNK = 64 * _BLOCK
@@ -73,27 +74,29 @@ class File:
 
 
 def read_file(path: Path) -> File:
-    """Unlike the C loader, this checks the weights too."""
+    """Checks a file without holding its weights in memory."""
     try:
         if path.exists() and not path.is_file():
             raise FormatError(f"{path} is not an Ingot file")
         with path.open("rb") as file:
-            version, records = _read_table(path, file)
-            contents = {}
-            for tag, flags, offset, size, expected in records:
-                if flags & REQUIRED and tag not in _KNOWN:
-                    name = tag.decode(errors="replace")
-                    raise FormatError(
-                        f"{path} needs support for section '{name}'; use a newer Ingot"
-                    )
-                if checksum(file, offset, size) != expected:
-                    weights = "the weights do not match their checksum"
-                    raise damaged(path, weights if tag == WEIGHTS else _BAD_SECTION)
-                if tag in (CONVENTIONS, PLAN, OPERATORS):
-                    file.seek(offset)
-                    contents[tag] = file.read(size)
+            return parse(path, file, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse(path: Path, file: Readable, length: int, *, check_weights: bool = True) -> File:
+    """Checks the `length` bytes of `file`. `path` only names it in errors."""
+    version, records = _read_table(path, file, length)
+    contents = {}
+    for tag, flags, offset, size, expected in records:
+        if flags & REQUIRED and tag not in _KNOWN:
+            name = tag.decode(errors="replace")
+            raise FormatError(f"{path} needs support for section '{name}'; use a newer Ingot")
+        if (check_weights or tag != WEIGHTS) and checksum(file, offset, size) != expected:
+            raise damaged(path, _BAD_WEIGHTS if tag == WEIGHTS else _BAD_SECTION)
+        if tag in (CONVENTIONS, PLAN, OPERATORS):
+            file.seek(offset)
+            contents[tag] = file.read(size)
     sizes = {record.tag: record.size for record in records}
     if not sizes.keys() >= _KNOWN:
         raise damaged(path, "a section is missing")
@@ -104,8 +107,9 @@ def damaged(path: Path, reason: object) -> FormatError:
     return FormatError(f"{path} is damaged: {reason}; build or copy it again")
 
 
-def _read_table(path: Path, file: BinaryIO) -> tuple[int, list[SectionRecord]]:
-    head, length = file.read(PREAMBLE.size + EXTENT.size), os.fstat(file.fileno()).st_size
+def _read_table(path: Path, file: Readable, length: int) -> tuple[int, list[SectionRecord]]:
+    file.seek(0)
+    head = file.read(PREAMBLE.size + EXTENT.size)
     if not head.startswith(MAGIC):
         raise FormatError(f"{path} is not an Ingot file")
     if len(head) < PREAMBLE.size + EXTENT.size:
@@ -128,7 +132,8 @@ def _read_table(path: Path, file: BinaryIO) -> tuple[int, list[SectionRecord]]:
         raise damaged(path, "it is cut short" if length < size else "its header is wrong")
     if length != size:
         raise damaged(path, "it is cut short" if length < size else "it is too long")
-    records, used = list(map(SectionRecord._make, SECTION.iter_unpack(table))), file.tell()
+    records = list(map(SectionRecord._make, SECTION.iter_unpack(table)))
+    used = len(head) + len(table)
     for record in records:
         if record.offset % ALIGNMENT or not used <= record.offset <= size - record.size:
             raise damaged(path, "its section table is wrong")

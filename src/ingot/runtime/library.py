@@ -3,7 +3,6 @@
 import _ctypes
 import ctypes
 import mmap
-import os
 import platform
 import struct
 import weakref
@@ -14,8 +13,11 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ingot.errors import FormatError, IngotError, InputError
 from ingot.ir.dtypes import DType
+from ingot.runtime.private_code import load_code
 
 MAX_RANK = 16
 MAX_THREADS = 1024
@@ -55,7 +57,6 @@ class _Port(ctypes.Structure):
 
 _CALL = (c_int, c_void_p, c_int, c_void_p, c_int, c_void_p, c_int, c_void_p)
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
-    "open": (c_int, c_char_p, c_void_p, c_void_p),
     "open_memory": (c_int, c_void_p, c_size_t, c_void_p, c_void_p),
     "close": (None, c_void_p),
     "entry": (_Entry, c_void_p, c_int),
@@ -92,11 +93,15 @@ def on_collection(owner: object, release: Callable[..., object], *args: object) 
 class Library:
     """A loaded library. Whatever uses its code must hold a reference to it."""
 
-    def __init__(self, path: Path, prefix: str) -> None:
+    def __init__(self, source: Path | bytes, prefix: str) -> None:
+        """`source` is its file, or what that held."""
+        file_name = f"lib{prefix}.so"
+        original = source if isinstance(source, Path) else None
+        path = original or Path(file_name)
         try:
-            self.code = path.read_bytes()  # For pickles, which may outlive the file.
+            self.code = source.read_bytes() if isinstance(source, Path) else source
             _check_elf_header(path, self.code)
-            handle = ctypes.CDLL(_name_for_this_version(path))
+            handle = load_code(self.code, file_name, original)
         except OSError as error:
             reason = error.strerror or str(error).rpartition(": ")[2]
             raise FormatError(f"cannot load {path}: {reason}; build it again") from None
@@ -113,6 +118,8 @@ class Library:
                 ) from None
             function.restype, function.argtypes = result, parameters
             self.functions[name] = function
+        self.is_first_release = not hasattr(handle, f"{prefix}_open_mapped")
+        """If so, it does not check the weights, and as a runtime it does not clear outputs."""
 
     def address(self, name: str) -> int:
         return ctypes.cast(self.functions[name], c_void_p).value or 0
@@ -148,22 +155,6 @@ def for_another_machine(path: Path) -> FormatError:
     return FormatError(f"{path} was built for another machine; for Python here, omit the target")
 
 
-def _name_for_this_version(path: Path) -> str:
-    """Spells the file's inode into its path, with separators that change nothing.
-
-    For a name that it has seen, the dynamic loader hands back the old library, even if the file
-    has since been replaced.
-    """
-    path = path.resolve()
-    steps = "".join("/." if bit == "1" else "//" for bit in f"{path.stat().st_ino:b}")
-    return f"{path.parent}{steps}/{path.name}"
-
-
-def _mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
 @dataclass(frozen=True)
 class Port:
     name: str
@@ -183,16 +174,11 @@ class Signature:
 class Program:
     """A library with its weights open: what the C interface calls a model."""
 
-    def __init__(self, library: Library, file: Path | mmap.mmap) -> None:
-        self.library = library
-        if isinstance(file, Path):
-            self.address = library.create("open", os.fsencode(file))
-        else:
-            start = ctypes.addressof(ctypes.c_char.from_buffer(file))
-            self.address = library.create("open_memory", start, len(file))
+    def __init__(self, library: Library, file: mmap.mmap, is_runtime: bool = False) -> None:
+        self.library, self.file, self.is_runtime = library, file, is_runtime
+        start = np.frombuffer(file, np.uint8).ctypes.data
+        self.address = library.create("open_memory", start, len(file))
         on_collection(self, self._close, library, self.address, file)
-        self.file = _mapped(file) if isinstance(file, Path) else file
-        """Its bytes, even after the file has been replaced or deleted."""
         self.has_state = bool(library.functions["has_state"](self.address))
 
     @staticmethod

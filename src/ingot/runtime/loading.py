@@ -1,12 +1,13 @@
 """Loads a model from a build folder, or from a file and a runtime."""
 
+import mmap
 import os
 import sys
 from pathlib import Path
 
 from ingot.errors import FormatError, IngotError
-from ingot.runtime import trees
-from ingot.runtime.file_format import CONVENTIONS, MAGIC, damaged, read_file
+from ingot.runtime import memory, trees
+from ingot.runtime.file_format import CONVENTIONS, MAGIC, damaged, parse
 from ingot.runtime.library import Library, Program, for_another_machine
 from ingot.runtime.model import Model, make_model
 from ingot.runtime.sessions import requested_threads
@@ -17,26 +18,37 @@ def load(
     *,
     runtime: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    mapped: bool = False,
 ) -> Model:
     """Loads a build folder, or a `.ingot` file into the folder that `ingot runtime` wrote.
+
+    The model does not depend on its files afterwards, unless `mapped`: processes then share the
+    pages of the `.ingot` file, which must not be written to while the model lives.
 
     Those folders hold native code, so load only ones that you trust.
     """
     for name, given in (("path", path), ("runtime", "" if runtime is None else runtime)):
         if not isinstance(given, str | os.PathLike):
             raise IngotError(f"{name} is {given!r}; give a path")
+    if not isinstance(mapped, bool):
+        raise IngotError(f"mapped is {mapped!r}; give True or False")
     threads = requested_threads(threads)
     try:
         if runtime is None:
             file, library = find_build(Path(path))
-            program = Program(Library(library, file.stem), file)
+            code = Library(library, file.stem)
+            # A runtime with a file of its own name in its folder looks like a build.
+            is_runtime = library.with_name("contents.json").exists()
+            program = _open(code, file, memory.load_file(file, mapped=mapped), is_runtime)
         else:
             file = model_file(Path(path))
-            program = _in_runtime(file, Path(runtime))
+            program = _in_runtime(file, Path(runtime), mapped)
     except OSError as error:
         raise FormatError(f"cannot read {error.filename or path}: {error.strerror}") from None
     try:
-        conventions = trees.conventions_from_json(read_file(file)[CONVENTIONS])
+        unchecked = program.library.is_first_release
+        sections = parse(file, program.file, len(program.file), check_weights=unchecked)
+        conventions = trees.conventions_from_json(sections[CONVENTIONS])
         return make_model(
             program, conventions, threads=threads, restructure={}, tensors_by_default=False
         )
@@ -50,7 +62,14 @@ def model_file(path: Path) -> Path:
     return files[0] if len(files) == 1 else find_build(path)[0]
 
 
-def _in_runtime(file: Path, folder: Path) -> Program:
+def _open(library: Library, file: Path, content: mmap.mmap, is_runtime: bool) -> Program:
+    try:
+        return Program(library, content, is_runtime)
+    except FormatError as error:
+        raise FormatError(str(error).replace("the file in memory", str(file), 1)) from None
+
+
+def _in_runtime(file: Path, folder: Path, mapped: bool) -> Program:
     # The format of plans is slow to import, and a build folder has no plan.
     from ingot.runtime.contents import Contents, lack_error, read_plan
 
@@ -58,13 +77,15 @@ def _in_runtime(file: Path, folder: Path) -> Program:
     if (path := _library_in(folder, contents.name)) is None:
         _require_for_this_machine(folder)
         raise FormatError(f"{folder / f'lib{contents.name}.so'} is missing; build it again")
-    library = Library(path, contents.name)
+    library, content = Library(path, contents.name), memory.load_file(file, mapped=mapped)
     try:
-        return Program(library, file)
+        return _open(library, file, content, is_runtime=True)
     except FormatError as error:
         # A message from C has no room for a long list.
-        if " lacks; " in str(error) and (lacks := contents.lacks(read_plan(read_file(file)))):
-            raise lack_error(file, folder, lacks) from None
+        if " lacks; " in str(error):
+            plan = read_plan(parse(file, content, len(content)))
+            if lacks := contents.lacks(plan):
+                raise lack_error(file, folder, lacks) from None
         raise
 
 

@@ -1,15 +1,13 @@
 """Carries a library and its weights to another process as bytes, and opens them there."""
 
 import functools
-import mmap
 import pickle
-import tempfile
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, SupportsIndex
 
-from ingot.errors import FormatError, IngotError
+from ingot.errors import FormatError
+from ingot.runtime import memory
 from ingot.runtime.library import Library, Program
 
 _OPEN: "weakref.WeakValueDictionary[bytes, Program]" = weakref.WeakValueDictionary()
@@ -33,34 +31,32 @@ class PickledProgram:
             digest.update(file)
             _remember(program, digest.digest())
         weights = pickle.PickleBuffer(file) if int(protocol) >= 5 else bytes(file)
-        return _opened, (_DIGESTS[program], library.code, library.prefix, weights)
+        code = library.code, library.prefix, program.is_runtime
+        return _opened, (_DIGESTS[program], *code, weights)
 
 
-def _opened(digest: bytes, code: bytes, prefix: str, weights: Any) -> Program:
+def _opened(digest: bytes, code: bytes, prefix: str, is_runtime: bool, weights: Any) -> Program:
     if (program := _OPEN.get(digest)) is None:
         # The weights must be aligned, and must outlast the buffer that brought them.
         with memoryview(weights) as given:
-            file = mmap.mmap(-1, given.nbytes, access=mmap.ACCESS_COPY)
+            file = memory.allocate(given.nbytes)
             file.write(given)
-        _remember(program := Program(_library(code, prefix), file), digest)
+        _remember(program := Program(_library(code, prefix), file, is_runtime), digest)
     return program
 
 
 def _remember(program: Program, digest: bytes) -> None:
     _DIGESTS[program] = digest
-    _OPEN.setdefault(digest, program)
+    # A mapped file can change, so it must not serve in place of a pickle's own bytes.
+    if not memoryview(program.file).readonly:
+        _OPEN.setdefault(digest, program)
 
 
 @functools.lru_cache(maxsize=8)
 def _library(code: bytes, prefix: str) -> Library:
     """A worker may drop its model after each task. Code is small, so it stays for the next."""
     try:
-        with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
-            path = Path(folder, f"lib{prefix}.so")
-            path.write_bytes(code)
-            return Library(path, prefix)
-    except OSError as error:
-        raise IngotError(f"cannot unpickle the model: {error}; set TMPDIR") from None
+        return Library(code, prefix)
     except FormatError as error:
         raise FormatError(
             f"{str(error).rpartition(';')[0]}; a pickled model needs a machine of the kind that "

@@ -15,6 +15,7 @@ from ingot.packing.c_runtime import RuntimeSource
 from ingot.runtime.contents import CONTENTS, Contents
 from ingot.runtime.library import Library, Program
 from ingot.runtime.model import Model, make_model
+from ingot.runtime.private_code import load_code
 from ingot.runtime.sessions import requested_threads
 from ingot.runtime.trees import Restructure
 from ingot.toolchain import packed_file, weights_file
@@ -167,7 +168,7 @@ def load_program(
         with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
             recipe.make(Path(folder), progress)
             try:
-                library = Library(Path(folder, recipe.shared_library), recipe.name)
+                library = Library(Path(folder, recipe.shared_library).read_bytes(), recipe.name)
             except FormatError as error:
                 raise ToolchainError(
                     f"{str(error).rpartition(';')[0]}; CC must compile for this machine, "
@@ -184,7 +185,9 @@ def load_unit(file: str, text: str) -> ctypes.CDLL:
         recipe = Recipe("custom", sources, find_compiler("native"))
         with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
             recipe.make(Path(folder), _silent)
-            return ctypes.CDLL(str(Path(folder, recipe.shared_library)))
+            return load_code(
+                Path(folder, recipe.shared_library).read_bytes(), recipe.shared_library
+            )
 
 
 def build_model(

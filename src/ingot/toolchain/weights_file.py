@@ -4,7 +4,6 @@ import mmap
 import os
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -14,10 +13,10 @@ from ingot.codegen.artifact import Artifact, Section
 from ingot.ir.convention import Convention
 from ingot.ir.dtypes import Array
 from ingot.runtime import file_format as layout
+from ingot.runtime.memory import allocate
 from ingot.runtime.trees import conventions_to_json
 
 _CHUNK_BYTES = 1 << 22
-_HUGE_PAGE = 2 << 20
 
 
 class _Placed(NamedTuple):
@@ -42,10 +41,7 @@ def write_file(artifact: Artifact, conventions: Mapping[str, Convention], path: 
 
 def write_memory(artifact: Artifact, conventions: Mapping[str, Convention]) -> mmap.mmap:
     sections = _place(artifact, conventions)
-    memory = mmap.mmap(-1, sections[-1].end, flags=mmap.MAP_PRIVATE)
-    if len(memory) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = allocate(sections[-1].end)
     _write(sections, memory)
     return memory
 

@@ -1,0 +1,44 @@
+"""Brings a model's file into memory, where the library uses its weights in place."""
+
+import mmap
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from ingot.errors import FormatError
+from ingot.runtime.file_format import MAGIC, damaged
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> mmap.mmap:
+    """Zeros that are aligned to a page, on huge pages where the system has them."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def load_file(path: Path, *, mapped: bool) -> mmap.mmap:
+    """The file's bytes: a copy that nothing can change, or if `mapped` a read-only view."""
+    with open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
+        about = os.fstat(file.fileno())
+        start = file.read(len(MAGIC)) if stat.S_ISREG(about.st_mode) else b""
+        if start != MAGIC or about.st_size < len(MAGIC):
+            raise FormatError(f"{path} is not an Ingot file")
+        if mapped:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory = allocate(about.st_size)
+        done = memory.write(start)
+        while done < len(memory):
+            if not (count := file.readinto(memoryview(memory)[done:])):
+                raise damaged(path, "it is cut short")
+            done += count
+        return memory
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Opening a pipe would otherwise wait for ever."""
+    return os.open(path, flags | os.O_NONBLOCK)
