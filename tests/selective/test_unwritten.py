@@ -41,7 +41,10 @@ from ingot.toolchain import packed_file
 X, GARBAGE = np.float32([1, 2, 3, 4]), 77
 INPUT, FIRST, SECOND = range(FIRST_PORT, FIRST_PORT + 3)
 FLOAT32 = DType.float32.value
-NEEDS = (Need("absent", ""), Need("map", ""))
+NEEDS = (
+    *("absent", "map", "fold", "reduce_add.float32", "matmul.float32", "conv.float32"),
+    *("depthwise", "attention"),
+)
 
 
 def copy(source, start, target, at, count):
@@ -54,7 +57,13 @@ def move(count, stride=1, start=0, source=0):
     """An instruction that copies elements from parameter `source` to parameter 1."""
     grid = 2, 2, 1, count, 0, stride, 0, 1
     places = Place(FIRST_PARAMETER + 1, 4 * start), Place(FIRST_PARAMETER + source, 0)
-    return Instruction(1, 0, (*grid, FLOAT32, FLOAT32, 0), places)
+    return Instruction(NEEDS.index("map"), 0, (*grid, FLOAT32, FLOAT32, 0), places)
+
+
+def of_nothing(kernel, operand_count, *sizes):
+    """A kernel that has four results, and no terms for any."""
+    places = Place(FIRST_PARAMETER + 1, 0), *[Place(FIRST_PARAMETER, 0)] * operand_count
+    return (call(INPUT, FIRST),), (Instruction(NEEDS.index(kernel), 0, sizes, places),), [0] * 4
 
 
 def call(source, target):
@@ -85,7 +94,17 @@ CALLS = {
     "one parameter in place": ((call(INPUT, FIRST),), (move(4, source=1),), [0, 0, 0, 0]),
     "two parameters in place": ((call(FIRST, FIRST),), (move(4),), [0, 0, 0, 0]),
 }
-PLANS = COPIES | CALLS
+MATRIX, AXIS, EMPTY_AXIS = (FLOAT32, 0, 0, 0, 4, 1), (1, 1, 0, 1, 1, 1, 0), (0, 1, 0, 1, 1, 1, 0)
+SUM = -1 - NEEDS.index("reduce_add.float32")
+EMPTY_SUMS = {
+    "fold": of_nothing("fold", 1, 2, 2, 4, 0, 1, 0, 0, 1, SUM),
+    "matmul": of_nothing("matmul.float32", 2, 4, 1, 1, 1, 0, 4, *MATRIX, *MATRIX),
+    "no channels": of_nothing("conv.float32", 2, 4, 1, 0, *AXIS * 3, 1, 0, 4, *MATRIX),
+    "no pixels": of_nothing("conv.float32", 2, 4, 1, 0, *EMPTY_AXIS * 3, 1, 1, 4, *MATRIX),
+    "depthwise": of_nothing("depthwise", 2, 4, 1, 0, *EMPTY_AXIS * 3, 4, 1),
+    "attention": of_nothing("attention", 3, 4, 1, 1, 1, 1, 0, 4, 4, *[0] * 15),
+}
+PLANS = COPIES | CALLS | EMPTY_SUMS
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +125,8 @@ def pack(tmp_path_factory):
             replace(entry, steps=steps if entry.name == "forward" else everywhere, **common)
             for entry in honest.packing.plan.entries
         )
-        plan = plan_format.encode(replace(honest.packing.plan, needs=NEEDS, entries=entries))
+        needs = tuple(Need(need, "") for need in NEEDS)
+        plan = plan_format.encode(replace(honest.packing.plan, needs=needs, entries=entries))
         file = tmp_path_factory.mktemp("packed") / "m.ingot"
         artifact = replace(honest.artifact, packed_plan=plan)
         packed_file.write(artifact, honest.conventions, file, embed=False)
@@ -137,7 +157,7 @@ def run_in_c(model, inputs, outputs, workspace):
 
 @pytest.mark.parametrize("name", PLANS)
 def test_in_c(pack, runtime, name):
-    model = ingot.load(pack(name), runtime=runtime(":mlp", "--generic-only"))
+    model = ingot.load(pack(name), runtime=runtime(":everything", "--generic-only"))
     outputs = np.empty((2, 4), np.float32)
     run_in_c(model, [X], outputs, np.empty(1 << 16, np.float32))
     assert outputs.tolist() == [PLANS[name][2], [0] * 4]
