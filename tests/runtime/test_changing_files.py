@@ -7,6 +7,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -158,3 +159,17 @@ def test_peak_memory_holds_the_weights_once(tmp_path):
     ingot.build(nn.Linear(4096, 2048).eval(), (torch.ones(1, 4096),), out=tmp_path)
     growth = int(subprocess.check_output([sys.executable, "-c", PEAK, tmp_path]))
     assert 0.8 < growth / (tmp_path / "model.ingot").stat().st_size < 1.3
+
+
+def test_compiling_makes_no_copy_of_the_weights_beside_the_models_own():
+    """NumPy's arrays are traced, and the model's memory is not."""
+    layer, x = nn.Linear(4096, 2048).eval(), torch.ones(1, 4096)
+    ingot.compile(layer, (x,))  # Imports would count.
+    tracemalloc.start()
+    try:
+        model = ingot.compile(layer, (x,))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < layer.weight.nbytes / 2
+    torch.testing.assert_close(model(x), layer(x).detach(), atol=1e-4, rtol=1e-4)

@@ -27,6 +27,9 @@ NARROW_GROUPS = (1, 2, 4, 8)
 def pack(matrices: Array) -> Array:
     """Turns [..., rows, columns] into [..., panels, rows, PANEL], padded with zeros."""
     *batch, rows, columns = matrices.shape
+    if columns % PANEL == 0:
+        # A view, so that the only copy is the one in the model's file.
+        return matrices.reshape(*batch, rows, columns // PANEL, PANEL).swapaxes(-2, -3)
     packed = np.zeros((*batch, -(-columns // PANEL), rows, PANEL), matrices.dtype)
     for panel, start in enumerate(range(0, columns, PANEL)):
         packed[..., panel, :, : columns - start] = matrices[..., start : start + PANEL]
