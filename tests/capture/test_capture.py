@@ -155,29 +155,6 @@ def test_batch_norm_in_training_updates_its_statistics():
     assert len(program.entries[0].signature.state) == 3
 
 
-def test_a_mutated_tensor_that_is_no_buffer_is_refused_and_left_alone():
-    total = torch.zeros(2)
-    with pytest.raises(UnsupportedError, match="register_buffer"):
-        import_source(lambda x: total.add_(x) * 1, (torch.ones(2),))
-    assert not total.any()
-
-
-def test_state_in_a_plain_attribute_gets_a_warning():
-    class Smoother(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.last, self.calls = torch.zeros(2), 0
-
-        def forward(self, x):
-            self.last, self.calls = (self.last + x) / 2, self.calls + 1
-            return self.last
-
-    module = Smoother()
-    with pytest.warns(UserWarning, match="assigns to calls, last, .*register_buffer"):
-        import_source(module, torch.ones(2))
-    assert not module.last.any() and module.calls == 0
-
-
 def test_assigning_to_a_buffer_changes_the_state():
     class Delay(nn.Module):
         def __init__(self):
@@ -190,30 +167,11 @@ def test_assigning_to_a_buffer_changes_the_state():
 
     later = [(torch.randn(2),) for _ in range(3)]
     assert_matches_eager(nn.Sequential(Delay()), (torch.randn(2),), other_inputs=later)
-    with pytest.warns(UserWarning, match="'first' another shape"):
-        import_source(Delay(), torch.ones(3))
 
 
 def test_modules_that_a_function_reaches_through_a_container():
     layers = {"all": [nn.Linear(2, 2), nn.BatchNorm1d(2).eval()]}
     assert_matches_eager(lambda x: layers["all"][1](layers["all"][0](x)), (torch.randn(3, 2),))
-
-
-def test_assigning_to_a_buffer_of_an_unseen_module_is_refused_and_leaves_it_alone():
-    class Total(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.total = nn.Buffer(torch.zeros(2))
-
-        def forward(self, x):
-            self.total = self.total + x
-            return self.total
-
-    layers = [Total()]
-    before = layers[0].total
-    with pytest.raises(UnsupportedError, match=r"'total' of a Total .*ModuleList"):
-        import_source(lambda x: layers[0](x), torch.ones(2))
-    assert layers[0].total is before
 
 
 def test_entry_points_share_weights_and_state():

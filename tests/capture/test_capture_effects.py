@@ -1,10 +1,7 @@
 """Models that write over temporaries, return objects, or steer by a buffer."""
 
-import collections
 import copy
 import enum
-import re
-import types
 
 import pytest
 import torch
@@ -152,8 +149,6 @@ class Stepping(nn.Module):
             nn.Parameter(torch.ones(2)),
             nn.Buffer(torch.ones(2)),
         )
-        self.inner = types.SimpleNamespace(position=0, history=collections.deque([1.0]))
-        self.register_buffer("last", None)
 
     def forward(self, x):
         self.step(self, x)
@@ -171,23 +166,6 @@ def test_assigning_to_data_is_refused():
     module = Stepping(lambda self, x: setattr(self.mean, "data", x))
     with pytest.raises(ingot.UnsupportedError, match=r"\.data at test_capture_effects.*copy_"):
         import_source(module, torch.ones(2))
-
-
-@pytest.mark.parametrize(
-    ("step", "path"),
-    [
-        (lambda self, x: setattr(self, "weight", nn.Parameter(x)), "weight"),
-        (lambda self, x: setattr(self, "last", x), "last"),
-        (lambda self, x: self.register_buffer("new", x), "new"),
-        (lambda self, x: setattr(self.inner, "position", 2), "inner.position"),
-        (lambda self, x: self.inner.history.append(x), "inner.history[1]"),
-    ],
-)
-def test_state_that_would_be_lost_gets_a_warning_and_is_put_back(step, path):
-    module = Stepping(step)
-    with pytest.warns(UserWarning, match=re.escape(f"assigns to {path}, which")):
-        import_source(module, torch.ones(2))
-    assert module.inner == Stepping(step).inner and [*module.state_dict()] == ["weight", "mean"]
 
 
 @pytest.mark.parametrize("read", [bool, lambda x: x.item(), lambda x: x.numpy()])

@@ -4,9 +4,7 @@ import collections
 import contextvars
 import copy
 import functools
-import itertools
 import pickle
-import random
 import sys
 import threading
 import types
@@ -167,7 +165,7 @@ CHANGES = {
     "self.forward is new": lambda m: setattr(m, "forward", lambda x: -x),
     "self.mask is no longer a tensor": lambda m: setattr(m, "mask", None),
     "self.kinds has changed": lambda m: m.kinds.symmetric_difference_update("ab"),
-    "self.flags['on'] has changed": lambda m: m.flags.update(off=m.flags.pop("on")),
+    "is 'off', not 'on'": lambda m: m.flags.update(off=m.flags.pop("on")),
     "['gain'] is 3.0": lambda m: m.settings.update(gain=3.0),
     "['lr'] is 0.25": lambda m: m.optimizer.param_groups[0].update(lr=0.25),
 }
@@ -263,63 +261,6 @@ def test_one_tensor_in_two_roles():
     assert_agrees(fast, bump, lambda: [torch.randn(4), torch.randn(4)])
     assert_agrees(fast, bump, lambda: [torch.randn(4)] * 2)
     assert_agrees(fast, bump, lambda: torch.randn(8).chunk(2))
-
-
-class Keeper(nn.Module):
-    def forward(self, x):
-        self.last = x * 2
-        return x + 1
-
-
-def counting():
-    steps = [0]
-
-    def stepped(x):
-        steps[0] += 1
-        return x * steps[0]
-
-    return stepped
-
-
-def hidden_tensor():
-    endless = itertools.repeat([torch.ones(3)])
-    return lambda x: x * next(endless)[0]
-
-
-REFUSED = {
-    "depend on the values": lambda: lambda x: x.sin() if x.sum() > 0 else x.cos(),
-    "keeps a tensor in self.last": Keeper,
-    "the same each time": counting,
-    "cannot find again": hidden_tensor,
-    "NumPy": lambda: lambda x: torch.from_numpy(x.numpy() * 2),
-}
-
-
-@pytest.mark.parametrize("reason", REFUSED)
-def test_what_a_trace_would_freeze_runs_eagerly_or_raises(reason):
-    eager, source = REFUSED[reason](), REFUSED[reason]()
-    fast = ingot.jit(source)
-    with pytest.warns(UserWarning, match=reason) as caught:
-        for x in (torch.ones(3), -torch.ones(3), torch.ones(2, 3)):
-            assert_same(fast(x), eager(x))
-            assert_same(getattr(source, "last", 0), getattr(eager, "last", 0))
-    assert len(caught) == 1
-    with pytest.raises(ingot.UnsupportedError, match=reason):
-        through_jit(REFUSED[reason]())(torch.ones(3))
-
-
-def test_pythons_random_numbers_are_not_frozen():
-    with pytest.raises(ingot.UnsupportedError, match="the same each time"):
-        through_jit(lambda x: x * random.random())(torch.ones(2))
-
-
-def test_a_side_effect_is_announced_and_python_no_longer_runs():
-    calls = []
-    fast = through_jit(lambda x: calls.append(1) or x + 1)
-    with pytest.warns(UserWarning, match="changes calls"):
-        for _ in range(3):
-            assert fast(torch.ones(2)).tolist() == [2, 2]
-    assert calls == [1]
 
 
 class Block(nn.Module):

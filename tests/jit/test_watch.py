@@ -10,14 +10,17 @@ from ingot.just_in_time import watch
         lambda table, hooks, mode: table.update(fixed=[]),
         lambda table, hooks, mode: table.pop("fixed"),
         lambda table, hooks, mode: table.pop("live"),
+        lambda table, hooks, mode: table.update(later=None),
+        lambda table, hooks, mode: table.update(live="argument"),
+        lambda table, hooks, mode: mode.__setitem__(0, False),
         lambda table, hooks, mode: hooks.append(1),
         lambda table, hooks, mode: mode.append(False),
     ],
 )
 def test_a_watch_gives_live_items_until_something_changes(look, change):
     table, hooks, mode = {"live": 1, "fixed": []}, [], [True]
-    items = (table, table), ("live", "fixed"), (table["fixed"],)
-    made = watch.Watch(*items, (hooks,), (0,), (lambda: mode[-1],), (True,))
+    items = table, "fixed", table["fixed"], table, "later", watch.ABSENT
+    made = watch.Watch((table, "live"), items, (hooks, (), mode, (True,)), (), (mode.__len__, 1))
     table["live"] = 2
     assert look(made, ("argument",)) == ("argument", 2)
     change(table, hooks, mode)

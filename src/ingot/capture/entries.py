@@ -98,8 +98,8 @@ class Callee:
     entry: Entry
     convention: Convention
     result: Structure
-    answers: tuple[Condition, ...] = ()
-    """What the model was told of its sizes. They are not yet among the entry's conditions."""
+    assumptions: tuple[Condition, ...] = ()
+    """What its traces took for true. So far the entry's conditions are only what its code needs."""
 
 
 class EntryBuilder:
@@ -114,7 +114,7 @@ class EntryBuilder:
     ) -> None:
         self.builder, self.dynamic, self._shared = Builder(), dynamic, shared
         self.draws = Draws(self.builder, lambda: self.builder.param(STATE))
-        self.answers: dict[Condition, None] = {}
+        self._assumptions: list[Condition] = []
         self._values: dict[Node, Any] = {}
         self.tables = {x: dynamic.table_for(x, self.builder) for x in traces}
         first, table = traces[0], self.tables[traces[0]]
@@ -132,7 +132,7 @@ class EntryBuilder:
             for x in weights
         }
         for exported in traces:
-            self._demand_assumptions(exported)
+            self._add_assumptions(exported)
 
     def _param(
         self, what: str, example: torch.Tensor, table: SizeTable, shape: sizes.Shape | None = None
@@ -145,21 +145,23 @@ class EntryBuilder:
         kind: Any = type.__class__
         return self.builder.param(complex_values.stored_type(kind(type.dtype, shape or type.shape)))
 
-    def _demand_assumptions(self, exported: Exported) -> None:
+    def _add_assumptions(self, exported: Exported) -> None:
         table = self.tables[exported]
         by_path = dict(zip(exported.guard_paths, input_tensors(exported.program), strict=True))
         for code in exported.guards:
             try:
-                condition = table.condition(saved_guards.parse_guard(code, by_path))
-                self.builder.demand(condition.margin, condition.text)
+                self._assumptions.append(table.condition(saved_guards.parse_guard(code, by_path)))
             except RefusedError as error:
                 self._shared.problems.append(
                     Problem(Origin("a condition on the inputs"), str(error))
                 )
         for answer in exported.answers:
-            for condition in _conditions_for(answer, table):
-                if not sizes.at_most(0, condition.margin):
-                    self.answers[condition] = None
+            self._assumptions += _conditions_for(answer, table)
+
+    @property
+    def assumptions(self) -> tuple[Condition, ...]:
+        doubtful = (x for x in self._assumptions if not sizes.at_most(0, x.margin))
+        return tuple(dict.fromkeys(doubtful))
 
     def arguments(self, exported: Exported, builder: Builder) -> list[Any]:
         """One for each of a program's placeholders."""
@@ -190,6 +192,7 @@ class EntryBuilder:
         importer = Importer(builder, shared.chooser, shared.weights, self.dynamic.examples)
         is_outermost = builder is self.builder
         importer.draws = self.draws if is_outermost else Draws(builder, self.draws.key)
+        importer.assumptions = self._assumptions
         results = importer.run(module, table, arguments)
         shared.problems += importer.problems.values()
         shared.decisions += importer.decisions
@@ -259,7 +262,7 @@ def import_entry(
     ports = first.arguments.ports
     outputs = dict(zip(output_names(result, ports), call.outputs, strict=True))
     finished = entry.finish(name, ports, outputs, call.updates)
-    return Callee(finished, convention_of(first, result), result, tuple(entry.answers))
+    return Callee(finished, convention_of(first, result), result, entry.assumptions)
 
 
 def _import_call(

@@ -176,7 +176,7 @@ def import_product(
         name, names[:count], dict(zip(names[count:], gradients, strict=True)), {}
     )
     return Callee(
-        finished, Convention(parameters, positional, result.tree), result, tuple(entry.answers)
+        finished, Convention(parameters, positional, result.tree), result, entry.assumptions
     )
 
 

@@ -88,6 +88,7 @@ class Heap:
         self._functions: defaultdict[types.CodeType, list[tuple[Any, Place | None]]]
         self._functions = defaultdict(list)
         self._cells: defaultdict[str, list[Place]] = defaultdict(list)
+        self._marks: dict[int, Any] = {}
         self._reads_everything = False
         self._caches: list[tuple[Any, int]] = []
         self._candidates: list[Any] = []
@@ -268,6 +269,10 @@ class Heap:
     def has_function(self, code: types.CodeType) -> bool:
         return code in self._functions
 
+    def has_used(self, code: types.CodeType) -> bool:
+        """Whether the run has had a function with this code in hand, and not only its class."""
+        return any(id(function) in self._used for function, _ in self._functions.get(code, ()))
+
     def functions(self) -> list[types.FunctionType]:
         """Those that the run has had in hand, but has not entered."""
         waiting = (x for found in self._functions.values() for x, _ in found)
@@ -299,6 +304,11 @@ class Heap:
             if not namespace.is_shared and list(table) != list(namespace.found):
                 table.update({name: table.pop(name) for name in namespace.found})
 
+    def hide_writes(self) -> None:
+        """A traced write leaves a real tensor's elements alone, but autograd takes note of it."""
+        for identity, mark in self._marks.items():
+            torch_private.return_to_mark(self.tensors[identity], mark)
+
     def forget_cached_results(self) -> bool:
         """Empties each `functools.cache` that the run added to, since it may hold fake tensors.
 
@@ -318,6 +328,7 @@ class Heap:
         self._paths[id(value)] = value, path
         if is_a(value, Tensor):
             self.tensors[id(value)] = value
+            self._marks[id(value)] = torch_private.autograd_mark(value)
         if is_a(value, type):
             self._add_class(value)
             return

@@ -226,10 +226,10 @@ class Observer:
         if module == "logging" and (self._allows_output or not is_from_model):
             return self._until_return(frame, self._muted())  # Its handlers may be anyone's.
         if not self._is_followed(frame.f_globals, code):
-            name = f"{module}.{code.co_qualname}"
-            if is_known and is_from_model and (effect := purity.effect_by_name(name)):
-                self._frame = caller
-                self._refuse_unless_tolerated(effect, name)
+            if is_known and (is_from_model or self.heap.has_used(code)):
+                name = f"{module}.{code.co_qualname}"
+                if effect := purity.effect_by_name(name):
+                    self._refuse_unless_tolerated(effect, name)
             return None
         is_model = is_known or torch_private.is_model_code(module, code.co_qualname)
         if not (is_from_model or is_model) and purity.is_library(module):

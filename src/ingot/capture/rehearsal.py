@@ -25,7 +25,7 @@ class Rehearsal:
         self._allows_effects = allows_effects
         self._new: set[int] = set()
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
-        self._written: dict[int, tuple[Tensor, Tensor, int | None]] = {}
+        self._written: dict[int, tuple[Tensor, Tensor, Any]] = {}
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -38,8 +38,10 @@ class Rehearsal:
                 if storage.nbytes() != copy.nbytes():
                     storage.resize_(copy.nbytes())
                 storage.copy_(copy)
-            for tensor, alias, version in self._written.values():
-                torch_private.put_back(tensor, alias, version)
+            for tensor, alias, mark in self._written.values():
+                if not tensor.is_set_to(alias):
+                    tensor.data = alias
+                torch_private.return_to_mark(tensor, mark)
 
     def is_untouched(self, tensor: Tensor) -> bool:
         """Whether it existed before, and has not been written to."""
@@ -60,7 +62,7 @@ class Rehearsal:
             if (memory := torch_private.memory_id(tensor)) not in self._new:
                 if memory not in self._saved:
                     self._saved[memory] = tensor.untyped_storage(), tensor.untyped_storage().clone()
-                found = tensor, tensor.detach(), torch_private.version_of(tensor)
+                found = tensor, tensor.detach(), torch_private.autograd_mark(tensor)
                 self._written.setdefault(id(tensor), found)
         arguments = leaves([args, list(kwargs.values())])
         self.before(operator, arguments)

@@ -25,6 +25,7 @@ Importer: TypeAlias = Callable[[Sequence[Exported], DynamicSizes], Callee | None
 
 _MOST_CASES = 16
 _MOST_SYMBOLS_IN_A_PROOF = 4
+_LARGEST_HOLE = 64
 
 
 @dataclass
@@ -41,10 +42,10 @@ class Case:
         return f"{SPECIALIZATION}{fixed} {entry}" if fixed else entry
 
     def guarded(self, callee: Callee) -> Callee:
-        """With its answers among its conditions."""
+        """With its assumptions among its conditions."""
         relaxed = (
             replace(x, margin=functools.reduce(sizes.maximum, self.also_serves, x.margin))
-            for x in callee.answers
+            for x in callee.assumptions
         )
         entry, needed = callee.entry, [x for x in relaxed if not _holds_everywhere(x.margin)]
         conditions = tuple(dict.fromkeys((*entry.signature.conditions, *needed)))
@@ -65,7 +66,7 @@ def find_cases(main: Exported, dynamic: DynamicSizes, imported: Importer) -> lis
     pending, seen = [(cases[0], cases[0].values, general)], set[frozenset[tuple[Symbol, int]]]()
     for server, known, callee in pending:
         demands = callee.entry.signature.conditions
-        for symbol, value in _failing([*demands, *callee.answers]):
+        for symbol, value in _failing([*demands, *callee.assumptions]):
             values = {**known, symbol: value}
             if (key := frozenset(values.items())) in seen or len(seen) >= _MOST_CASES:
                 continue
@@ -80,8 +81,9 @@ def find_cases(main: Exported, dynamic: DynamicSizes, imported: Importer) -> lis
                 continue
             same = (symbol, value) not in _failing(demands) and imported(server.traces, narrowed)
             if same and are_equivalent(own.entry, same.entry):
-                margins = [x.margin for x in (*own.entry.signature.conditions, *own.answers)]
-                margins += (side * (x - at) for x, at in values.items() for side in (1, -1))
+                margins = [x.margin for x in (*own.entry.signature.conditions, *own.assumptions)]
+                gaps = [x - at for x, at in values.items() if x not in server.values]
+                margins += [*gaps, *(-gap for gap in gaps)]
                 server.also_serves.append(functools.reduce(sizes.minimum, margins))
                 pending.append((server, values, own))
             else:
@@ -115,6 +117,27 @@ def _failing(conditions: Iterable[Condition]) -> Iterator[tuple[Symbol, int]]:
                 or (holds_otherwise and not sizes.at_most(0, there))
             ):
                 yield symbol, value
+        yield from _holes(margin)
+
+
+def _holes(margin: Size) -> Iterator[tuple[Symbol, int]]:
+    """The one size for which a condition such as `n != 2` fails, since then `x[1:]` has size 1."""
+    for symbol in sizes.symbols(margin) if len(sizes.symbols(margin)) == 1 else ():
+        values = range(max(symbol.low, 2), min(symbol.high, _LARGEST_HOLE) + 1)
+        found = (
+            x
+            for x in values
+            if (there := _at(margin, {symbol: x})) is None or sizes.at_most(there, -1)
+        )
+        if len(holes := list(itertools.islice(found, 2))) == 1 and _holds_above(
+            margin, symbol, holes[0]
+        ):
+            yield symbol, holes[0]
+
+
+def _holds_above(margin: Size, symbol: Symbol, value: int) -> bool:
+    above = Symbol(symbol.name, value + 1, max(symbol.high, value + 1))
+    return sizes.at_most(0, sizes.substitute(margin, {symbol: above}))
 
 
 def _holds_everywhere(margin: Size) -> bool:

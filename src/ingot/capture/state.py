@@ -23,7 +23,7 @@ from ingot.capture.observer import Observer
 from ingot.capture.places import Contents, Place
 from ingot.capture.purity import Effect
 from ingot.capture.skeletons import Skeleton, Splitter, UnstorableError
-from ingot.errors import UnsupportedError
+from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import place_of
 
@@ -91,6 +91,7 @@ class Run:
                 try:
                     yield
                 finally:
+                    observer.heap.hide_writes()
                     self._filled_caches = observer.heap.forget_cached_results()
         finally:
             for place, value in zip(places, found, strict=True):
@@ -149,7 +150,7 @@ class StateMachine:
         """Those that are state without any question."""
         self._sized: set[Place] = set()
         self._observers: list[Observer] = []
-        self._pinned: dict[str, UnsupportedError] = {}
+        self._pinned: dict[str, IngotError] = {}
         """The numbers that steer the model, so that each of their values needs a phase."""
         self._verdicts: dict[Hashable, bool] = {}
         self._examples: dict[Entry, Exported] = {}
@@ -203,8 +204,11 @@ class StateMachine:
         run = Run(self._layout, phase, list(map(self._storage_for, phase.variables)))
         try:
             exported = entry.trace(run)
-        except UnsupportedError as error:
+        except IngotError as error:
             self._pin(run, error)
+            if hasattr(run, "observer"):  # It may have read state that was not yet known as such.
+                self._observers.append(run.observer)
+                self._revise()
             raise
         self._runs[entry, phase] = run, exported
         self._examples.setdefault(entry, exported)
@@ -223,7 +227,7 @@ class StateMachine:
             self._found.setdefault(place, place.get())
             self._kept.add(place)
 
-    def _pin(self, run: Run, error: UnsupportedError) -> None:
+    def _pin(self, run: Run, error: IngotError) -> None:
         """If a counter's value was needed, starts over with a phase for each of its values."""
         if paths := run.needs(error.__cause__) & self._layout.counters:
             self._pinned.update(dict.fromkeys(paths, error))

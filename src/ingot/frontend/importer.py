@@ -37,6 +37,7 @@ from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import InvalidIRError, Origin, TensorType, Value
 from ingot.ir.primitives import Check
+from ingot.ir.program import Condition
 from ingot.ir.sizes import Symbol
 
 aten = torch.ops.aten
@@ -75,6 +76,8 @@ class Importer:
         self.values: dict[Node, Any] = {}
         self.draws = Draws(builder, lambda: builder.param(STATE))
         """If a graph draws random numbers, the generator becomes the builder's last parameter."""
+        self.assumptions: list[Condition] | None = None
+        """If it is a list, it takes what the graph itself asserts of its sizes."""
         self._builder = builder
         self._chooser = chooser
         self._weights = weights
@@ -204,6 +207,8 @@ class Importer:
         if isinstance(claim, Node) and _is_number(claim) and claim not in frame.from_data:
             try:
                 condition = frame.sizes.condition(torch_private.expression(claim.meta["val"]))
+                if self.assumptions is not None and not frame.path:
+                    return self.assumptions.append(condition)
                 return frame.builder.demand(condition.margin, condition.text)
             except NotASizeError:
                 pass

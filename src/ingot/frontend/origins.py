@@ -91,9 +91,9 @@ def _source_line(stack_trace: str) -> str:
 
 @functools.lru_cache(maxsize=1 << 12)
 def is_library_file(file: str) -> bool:
-    """Ingot's, PyTorch's, SymPy's or Python's. A saved program may name another machine's."""
+    """Ingot's, Python's, or of PyTorch and what it needs. Those may be another machine's."""
     if file.startswith(_OWN_FOLDER):
         return True
     if "-packages/" in file:
-        return "-packages/torch/" in file or "-packages/sympy/" in file
+        return any(f"-packages/{name}/" in file for name in ("torch", "sympy", "numpy"))
     return file.startswith((*_LIBRARY_FOLDERS, "<frozen ", "<eval_with_key>"))

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ingot.capture import skeletons
 from ingot.capture.heap import Heap
-from ingot.capture.places import Contents, Place
+from ingot.capture.places import Contents, Place, is_same
 from ingot.capture.skeletons import Container, Skeleton, Splitter
 from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
@@ -23,7 +22,6 @@ class Carried:
 
     read: tuple[Place, ...] = ()
     before: tuple[Skeleton, ...] = ()
-    counters: frozenset[str] = frozenset()
     paths: tuple[str, ...] = ()
     are_numbers: tuple[bool, ...] = ()
     assigned: tuple[Place, ...] = ()
@@ -77,40 +75,51 @@ class Replay:
             place.owner.extend(value) if place in self.carried.appended else place.set(value)
 
 
-def numbers_left(heap: Heap) -> dict[str, Any]:
-    """By their paths, the constants in the places that a run has just changed."""
-    splitter = Splitter(skeletons.can_open)
-    for place in heap.changes():
+@dataclass(frozen=True)
+class Form:
+    """What a place holds, by path: the dtype and rank of each tensor, and all other values."""
+
+    tensors: dict[str, tuple[Any, int]]
+    constants: dict[str, Any]
+
+    @staticmethod
+    def of(place: Place) -> "Form":
+        splitter = Splitter(skeletons.can_open)
         with contextlib.suppress(UnsupportedError):  # It says so again if that matters.
             splitter.place(place)
-    return splitter.constants
+        variables = zip(splitter.paths, splitter.variables, strict=True)
+        tensors = {path: (x.dtype, x.ndim) for path, x in variables if isinstance(x, Tensor)}
+        return Form(tensors, splitter.constants)
 
 
-def carried_by(heap: Heap, changes: dict[Place, Any], left: dict[str, Any]) -> Carried:
-    """For a run that has been undone, and that had `left` these constants."""
+def carried_by(
+    heap: Heap, changes: dict[Place, Any], left: dict[Place, Form]
+) -> tuple[Carried, bool]:
+    """For a run that has been undone. Also whether it `left` its state in the form that it found."""
     changed = [x for x in changes if x.key not in torch_private.DERIVED_ATTRIBUTES]
-    for place in changed:
-        if place.key is np.ndarray:
-            raise UnsupportedError(f"it changes the array {place.path}; keep that in a tensor")
     read, owned = skeletons.owned_by([x for x in changed if x in heap.reads], changes, [heap])
     inner = skeletons.owners(owned.values())
     unread = [x for x in changed if x not in heap.reads and id(x.owner) not in inner]
-    plain = Splitter(lambda value: id(value) in owned)
-    for place in read:
-        plain.place(place)
-    moved = {k: x for k, x in plain.constants.items() if skeletons.moves(x, left.get(k))}
-    for path in (path for path, number in moved.items() if isinstance(number, float)):
-        raise UnsupportedError(f"it changes the float in {path}; keep that in a tensor")
-    splitter = Splitter(plain.is_owned, frozenset(moved))
-    return Carried(
+    counters, is_steady = set[str](), True
+    for old, new in ((Form.of(place), left[place]) for place in read):
+        is_steady &= old.tensors == new.tensors and old.constants.keys() == new.constants.keys()
+        for path, value in old.constants.items():
+            if not skeletons.moves(value, new.constants.get(path)):
+                is_steady &= is_same(value, new.constants.get(path))
+            elif isinstance(value, float):
+                raise UnsupportedError(f"it changes the float in {path}; keep that in a tensor")
+            else:
+                counters.add(path)
+    splitter = Splitter(lambda value: id(value) in owned, counters)
+    carried = Carried(
         tuple(read),
         tuple(map(splitter.place, read)),
-        frozenset(moved),
         tuple(splitter.paths),
         tuple(not isinstance(x, Tensor) for x in splitter.variables),
         tuple(x for x in unread if not isinstance(x, Contents)),
         tuple(x for x in unread if isinstance(x, Contents)),
     )
+    return carried, is_steady
 
 
 def replay_of(

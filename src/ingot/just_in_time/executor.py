@@ -16,10 +16,11 @@ from ingot.frontend import torch_private
 from ingot.just_in_time.graphs import GraphCompiler
 from ingot.just_in_time.inputs import Inputs
 from ingot.just_in_time.specialization import Specialization, specialize
-from ingot.just_in_time.tracing import Call
+from ingot.just_in_time.tracing import Call, Survey
 from ingot.options import JitOptions
 
 _MOST_REASONS = 32
+_MOST_PASSING_FORMS = 64
 _WARMING_UP = ContextVar("warming up", default=False)
 """Whether a jitted function is running eagerly before a trace, which will inline this one."""
 _RECOMPUTED = (
@@ -41,6 +42,7 @@ class Executor:
         self._lock = threading.RLock()
         """A trace puts fake tensors where the function keeps its state."""
         self._traces_first = False
+        self._passing_forms: list[object] = []
         self._is_in_reentrant_checkpoint = False
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,8 +121,9 @@ class Executor:
                 _count(specialization, reason)
             if not self._refusal and len(reasons) < len(self._kinds):
                 call = Call(self._source, args, kwargs, given)
-                traces_first = is_saving or self._traces_first
-                return self._trace_and_run(call) if traces_first else self._run_and_trace(call)
+                if is_saving or self._traces_first:
+                    return self._trace_and_run(call, self._is_worthwhile if not is_saving else bool)
+                return self._run_and_trace(call)
         if self._refusal:
             return self._eagerly(self._refusal, args, kwargs)
         last = f", and the last does not fit because {reasons[-1]}" if reasons else ""
@@ -138,6 +141,13 @@ class Executor:
 
     def _run_and_trace(self, call: Call) -> Any:
         """The trace is of the next call, which finds caches filled and lazy layers made."""
+
+        def is_wanted(found: Survey) -> bool:
+            # If it has just kept an argument, the next call will find another tensor there.
+            kept, _ = found.carried.match() or ((), ())
+            self._traces_first |= any(x is y for x in kept for y in given.tensors.values())
+            return not self._traces_first and self._is_worthwhile(found)
+
         given, token = call.given, _WARMING_UP.set(True)
         layouts = [(x.shape, x.stride()) for x in given.tensors.values()]
         try:
@@ -152,28 +162,44 @@ class Executor:
                 raise UnsupportedError("it changes a container among its arguments")
             if layouts != [(x.shape, x.stride()) for x in given.tensors.values()]:
                 raise UnsupportedError("it changes the shape of an argument in place")
-            made, inputs = self._specialize(call)
+            made = self._specialize(call, is_wanted)
         except UnsupportedError as error:
             self._refuse(error)
             return result
-        if made._hazards and (reason := made._hazards.found_in(inputs)):
+        if made and made[0]._hazards and (reason := made[0]._hazards.found_in(made[1])):
             self._report(reason)
         return result
 
-    def _trace_and_run(self, call: Call) -> Any:
+    def _trace_and_run(self, call: Call, is_wanted: Callable[[Survey], bool]) -> Any:
         try:
-            made, inputs = self._specialize(call)
+            made = self._specialize(call, is_wanted)
         except UnsupportedError as error:
             refusal = error
         else:
-            return self._run(made, inputs, call.args, call.kwargs)
+            if made is None:
+                return self._source(*call.args, **call.kwargs)
+            return self._run(*made, call.args, call.kwargs)
         result = self._source(*call.args, **call.kwargs)  # It raises if the call is at fault.
         self._refuse(refusal)
         return result
 
-    def _specialize(self, call: Call) -> tuple[Specialization, Sequence[Any]]:
+    def _is_worthwhile(self, found: Survey) -> bool:
+        """State that is still filling up gets no code until it has one form, or repeats one."""
+        if found.is_steady or found.carried.before in self._passing_forms:
+            return True
+        self._passing_forms.append(found.carried.before)
+        if len(self._passing_forms) > _MOST_PASSING_FORMS:
+            paths = ", ".join(place.path for place in found.carried.read)
+            raise UnsupportedError(f"its state in {paths} never settles; bound it with a deque")
+        return False
+
+    def _specialize(
+        self, call: Call, is_wanted: Callable[[Survey], bool]
+    ) -> tuple[Specialization, Sequence[Any]] | None:
         with ONE_TRACE_AT_A_TIME:
-            made = specialize(self._kinds[len(self.specializations)], call, self._compiler)
+            kind = self._kinds[len(self.specializations)]
+            if (made := specialize(kind, call, self._compiler, is_wanted)) is None:
+                return None
             inputs = made._guard.failure(call.given)
         if isinstance(inputs, str):
             raise UnsupportedError(f"what it reads changed while it was traced: {inputs}")

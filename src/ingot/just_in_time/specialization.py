@@ -56,17 +56,20 @@ class Specialization:
         return tuple(f"{x.origin}: {x.reason}" for graph in graphs for x in graph.left)
 
 
-def specialize(kind: str, call: Call, compiler: GraphCompiler) -> Specialization:
-    """The program's objects and tensors end as they began."""
+def specialize(
+    kind: str, call: Call, compiler: GraphCompiler, is_wanted: Callable[[Survey], bool]
+) -> Specialization | None:
+    """None unless its survey `is_wanted`. The program's objects and tensors end as they began."""
     observer = call.observer()
     try:
         with torch_private.without_saved_tensor_hooks():
-            return _specialize(kind, call, _survey(call, observer), compiler)
+            found = _survey(call, observer)
+            return _specialize(kind, call, found, compiler) if is_wanted(found) else None
     except UnsupportedError:
         # It may ask so as to leave out what no trace can do.
         if call.admits_tracing or not observer.asked_if_traced:
             raise
-    return specialize(kind, replace(call, admits_tracing=True), compiler)
+    return specialize(kind, replace(call, admits_tracing=True), compiler, is_wanted)
 
 
 def _survey(call: Call, observer: Observer) -> Survey:

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,6 +126,8 @@ class Survey:
     tensors: dict[int, Tensor]
     """Those that it hands to operators, returns or keeps, by identity."""
     carried: Carried
+    is_steady: bool
+    """Whether it leaves its state in the form in which it found that."""
     differentiates: bool
     is_random: bool
 
@@ -140,16 +143,14 @@ def survey(call: Call, fake_of: Callable[[Tensor], Tensor], observer: Observer) 
     with _undone(observer):
         with torch_private.intercepted(note):
             results = _run(call, observer, mode)[1]
-        left, changes = effects.numbers_left(heap), heap.changes()
-        kept = skeletons.Splitter(lambda x: skeletons.can_open(x) and not heap.knows(x))
-        for place in changes:
-            if place.key is not np.ndarray and place.key not in torch_private.DERIVED_ATTRIBUTES:
-                start = (
-                    len(changes[place])
-                    if place not in heap.reads and isinstance(place, Contents)
-                    else 0
-                )
-                kept.split(place.get()[start:] if start else place.get(), place.path)
+        changes, kept = heap.changes(), skeletons.Splitter(lambda x: not heap.knows(x))
+        for place in (x for x in changes if x.key not in torch_private.DERIVED_ATTRIBUTES):
+            if place.key in (np.ndarray, bytearray, ContextVar):
+                what = "array" if place.key is np.ndarray else place.key.__name__
+                raise UnsupportedError(f"it changes the {what} {place.path}; use a tensor")
+            only_grew = place not in heap.reads and isinstance(place, Contents)
+            kept.split(place.get()[len(changes[place]) :] if only_grew else place.get(), place.path)
+        left = {place: effects.Form.of(place) for place in changes if place in heap.reads}
         outputs = observer.run(mode.replace, [*results, *kept.variables])
         # The backward of an `autograd.Function` may be alone in reading something.
         for node in filter(
@@ -163,8 +164,9 @@ def survey(call: Call, fake_of: Callable[[Tensor], Tensor], observer: Observer) 
                 f"its backward changes {place.path}; do that in a hook outside it"
             )
     tensors = {k: heap.tensors[k] for k in mode.fakes if k in heap.tensors}
-    carried, is_random = effects.carried_by(heap, changes, left), any(map(draws, operators))
-    return Survey(observer, tensors, carried, mode.differentiates, is_random)
+    carried, is_steady = effects.carried_by(heap, changes, left)
+    is_random = any(map(draws, operators))
+    return Survey(observer, tensors, carried, is_steady, mode.differentiates, is_random)
 
 
 class Traced(torch.nn.Module):

@@ -22,7 +22,7 @@ _TRACERS = re.compile(r"(ingot|torch)\.(?!nn\.|functional|_tensor$|distributions
 
 def _asker() -> str:
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") in _PASSES_ON:
+    while frame.f_globals.get("__name__") in _PASSES_ON or "torch_function" in frame.f_code.co_name:
         frame = frame.f_back
     return str(frame.f_globals.get("__name__"))
 

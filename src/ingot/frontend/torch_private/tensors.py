@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
@@ -169,18 +170,21 @@ def overlaps(tensor: torch.Tensor, array: Any) -> bool:
     return bool(array.size and 0 <= array.ctypes.data - storage.data_ptr() < storage.nbytes())
 
 
-def version_of(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+def autograd_mark(tensor: torch.Tensor) -> tuple[int, bool] | None:
+    """How often a real tensor has been written to, and whether it has a history."""
+    with without_function_modes():
+        if is_stand_in(tensor) or not is_ordinary(tensor) or tensor.is_inference():
+            return None
+        return tensor._version, tensor.grad_fn is not None
 
 
-def put_back(tensor: torch.Tensor, alias: torch.Tensor, version: int | None) -> None:
-    """Gives a tensor the shape of an earlier alias, and hides all writes since from autograd."""
-    if (tensor.shape, tensor.stride()) != (alias.shape, alias.stride()) or (
-        memory_id(tensor) != memory_id(alias)
-    ):
-        tensor.data = alias
-    if version is not None:
-        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+def return_to_mark(tensor: torch.Tensor, mark: tuple[int, bool] | None) -> None:
+    """Hides from autograd all writes since."""
+    if mark is not None and mark != autograd_mark(tensor):
+        with without_function_modes(), _disable_current_modes():
+            if tensor.grad_fn is not None and not mark[1] and not tensor._is_view():
+                tensor.detach_()
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (mark[0],))
 
 
 def has_saved_tensor_hooks() -> bool:

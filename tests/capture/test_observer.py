@@ -1,0 +1,131 @@
+"""What is not known to be pure is refused before it happens, wherever the model gets it from."""
+
+import datetime
+import functools
+import itertools
+import logging
+import math
+import os
+import pathlib
+import random
+import re
+import sys
+import threading
+import time
+import uuid
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import Interpreted, assert_same, import_source
+from torch.export import Dim
+
+import ingot
+
+GENERATOR, OWN, ENDLESS = np.random.default_rng(0), random.Random(0), itertools.count()
+SOURCES = {"clocks": [time.monotonic], "later": functools.partial(random.gauss, 0, 1)}
+
+
+def imported_inside():
+    from random import random
+
+    return random()
+
+
+IMPURE = {
+    "random numbers": [
+        lambda: random.random(),
+        lambda: random.uniform(0, 1),
+        lambda: OWN.random(),
+        lambda: random.Random().random(),
+        lambda: np.random.randn(),
+        lambda: GENERATOR.normal(),
+        lambda: np.random.default_rng().random(),
+        lambda: getattr(random, "ran" + "dom"[:])(),
+        lambda: uuid.uuid4().int % 7,
+        imported_inside,
+    ],
+    "clock|random numbers": [lambda: SOURCES["clocks"][0](), lambda: SOURCES["later"]()],
+    "the clock": [lambda: time.time(), lambda: datetime.datetime.now().second],
+    "a file": [
+        lambda: len(open(__file__).read()),  # noqa: SIM115
+        lambda: len(pathlib.Path(__file__).read_text()),
+        lambda: os.path.exists("gain.txt"),
+        lambda: np.loadtxt("gain.txt"),
+        lambda: torch.load("gain.pt"),
+    ],
+    "the environment": [lambda: float(os.environ.get("GAIN", 1)), lambda: len(os.getenv("PATH"))],
+    "an iterator": [lambda: next(ENDLESS)],
+    "not known to be pure": [lambda: torch.manual_seed(0) and 1, lambda: threading.get_ident()],
+}
+
+
+@pytest.mark.parametrize(("text", "read"), [(k, x) for k, every in IMPURE.items() for x in every])
+def test_compile_refuses_it_before_it_happens(text, read):
+    def generators():
+        return random.getstate(), OWN.getstate(), GENERATOR.bit_generator.state, repr(ENDLESS)
+
+    def careless(x):
+        try:
+            return x * read()
+        except Exception:
+            return x
+
+    before, tracer = generators(), sys.gettrace()
+    with pytest.raises(ingot.UnsupportedError, match=text) as raised:
+        import_source(careless, torch.ones(2))
+    assert re.findall(r"\w+\.py", str(raised.value)) == ["test_observer.py"]
+    assert generators() == before and sys.gettrace() is tracer
+
+
+def test_what_only_depends_on_constants_is_computed_once():
+    lock, table = threading.Lock(), np.linspace(0, 1, 5)
+
+    def function(x):
+        with lock:
+            window = torch.from_numpy(np.hanning(2) + table[1:3] + math.sqrt(2)).float()
+        print("traced")
+        logging.getLogger("model").warning("traced")
+        warnings.warn("traced", stacklevel=1)
+        return x * window * len(re.sub("a", "bb", "banana"))
+
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(
+            Interpreted(import_source(function, torch.ones(2)))(x := torch.randn(2)), function(x)
+        )
+
+
+def test_the_models_own_code_is_told_that_it_runs_eagerly():
+    def function(x):
+        return x * 2 if torch.compiler.is_compiling() or torch.compiler.is_exporting() else x + 2
+
+    x, fast = torch.randn(3), ingot.jit(function, fallback=False)
+    assert_same(Interpreted(import_source(function, torch.zeros(3)))(x), x + 2)
+    assert_same([fast(x), fast(x)], [x + 2] * 2)
+
+
+def test_it_may_ask_in_order_to_skip_a_check():
+    def function(x):
+        if not torch.compiler.is_compiling() and x.isnan().any():
+            raise ValueError("not a number")
+        return x + 2
+
+    x, fast = torch.randn(3), ingot.jit(function, fallback=False)
+    assert_same(Interpreted(import_source(function, x))(x), x + 2)
+    assert_same([fast(x), fast(x)], [x + 2] * 2)
+    assert fast.specializations[0].hits == 1
+
+
+@pytest.mark.parametrize(
+    "is_real", [lambda x: type(x) is torch.Tensor, lambda x: isinstance(x.shape[0], int)]
+)
+def test_a_trace_that_differs_from_eager_is_refused(is_real):
+    def function(x):
+        return x * 2 if is_real(x) else x * 3
+
+    text = r"something else when it is traced than in eager at test_observer.py"
+    with pytest.raises(ingot.UnsupportedError, match=text):
+        import_source(function, torch.zeros(3), ({0: Dim("n")},))
+    with pytest.raises(ingot.UnsupportedError, match=text):
+        ingot.jit(function, strategy={"dynamic": 1}, fallback=False)(torch.ones(3))
