@@ -25,6 +25,7 @@ from ingot.frontend.torch_private.custom import (
     schema_of,
     unknown_integer,
 )
+from ingot.frontend.torch_private.fast_paths import undisturbed_fast_paths
 from ingot.frontend.torch_private.modules import (
     COMPILES_CALLBACKS,
     DERIVED_ATTRIBUTES,
@@ -236,6 +237,7 @@ __all__ = [
     "tensor_guard",
     "traced_interface",
     "type_name",
+    "undisturbed_fast_paths",
     "unflatten",
     "unknown_integer",
     "unwrapped",

@@ -18,6 +18,7 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
+from ingot.frontend.torch_private.fast_paths import eager_fast_paths
 from ingot.frontend.torch_private.operators import (
     COMPOSITE,
     aten,
@@ -56,9 +57,10 @@ def own_shape_rules() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_faulty_rules() -> Iterator[None]:
-    """PyTorch's tracers would open these before Ingot sees them, by rules that are wrong."""
+    """Mends where PyTorch's tracers would depart from eager before Ingot sees the graph."""
     autograd = torch._C.DispatchKey.Autograd
     with contextlib.ExitStack() as undo:
+        undo.enter_context(eager_fast_paths())
         # That of PyTorch 2.11 would fix whether a pooled size is odd or even.
         if division := vars(_meta_registrations).get("div_rtn"):
             undo.callback(vars(_meta_registrations).update, div_rtn=division)
