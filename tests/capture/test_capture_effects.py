@@ -5,6 +5,7 @@ import enum
 
 import pytest
 import torch
+from jit_support import DOORS, assert_agrees
 from support import Interpreted, assert_matches_eager, assert_same, import_source
 from torch import nn
 from torch.export import ExportedProgram
@@ -214,6 +215,43 @@ def test_a_write_to_windows_never_loses_what_lies_between_them():
         import_source(stepped, x)
     for fast in (ingot.jit(stepped), torch.compile(stepped, backend="ingot")):
         assert_same([fast(x), fast(x)], [stepped(x)] * 2)
+
+
+def filling(view):
+    def fill(x):
+        y = x.clone()
+        view(y).fill_(1.0)
+        return y
+
+    return fill
+
+
+EXTREMES = torch.tensor([1, torch.inf, 1e30, 2])
+
+
+def test_a_write_through_an_expansion_that_repeats_nothing_is_exact():
+    fill = filling(lambda y: y.expand(1, -1).expand_as(y[None, None])[..., 1:])
+    assert_matches_eager(fill, (EXTREMES,))
+    for door in DOORS.values():
+        assert_agrees(door(fill), fill, lambda: (EXTREMES.clone(),))
+
+
+@pytest.mark.filterwarnings("ignore:.*repeats elements")
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: y.expand(3, 4),
+        lambda y: y.broadcast_to(3, 4).detach().unbind()[1],
+        lambda y: y.as_strided((2, 3), (1, 1))[0],
+        lambda y: y.unfold(0, 2, 1)[0],
+    ],
+)
+def test_a_write_through_a_view_that_repeats_elements_is_left_to_pytorch(view):
+    fill = filling(view)
+    with pytest.raises(ingot.UnsupportedError, match=r"repeats elements.*\n.*view\(y\).fill_"):
+        import_source(fill, EXTREMES)
+    for fast in (ingot.jit(fill), torch.compile(fill, backend="ingot")):
+        assert_same([fast(EXTREMES), fast(EXTREMES)], [fill(EXTREMES)] * 2)
 
 
 @pytest.mark.parametrize(
