@@ -73,6 +73,7 @@ from ingot.frontend.torch_private.overrides import (
     can_keep_whole,
     kept_whole,
     own_shape_rules,
+    without_faulty_rules,
 )
 from ingot.frontend.torch_private.programs import (
     DimRequest,
@@ -242,6 +243,7 @@ __all__ = [
     "unknown_integer",
     "unwrapped",
     "without_attribute_checks",
+    "without_faulty_rules",
     "without_function_modes",
     "without_saved_tensor_hooks",
     "written_arguments",

@@ -23,6 +23,7 @@ from ingot.frontend.torch_private.operators import (
     COMPOSITE,
     aten,
 )
+from ingot.frontend.torch_private.resizing import whole_resizing
 from ingot.frontend.torch_private.view_writes import faithful_view_writes
 
 _check: Callable[..., None] = torch._check
@@ -63,6 +64,7 @@ def without_faulty_rules() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(eager_fast_paths())
         undo.enter_context(faithful_view_writes())
+        undo.enter_context(whole_resizing())
         # That of PyTorch 2.11 would fix whether a pooled size is odd or even.
         if division := vars(_meta_registrations).get("div_rtn"):
             undo.callback(vars(_meta_registrations).update, div_rtn=division)

@@ -1,0 +1,59 @@
+"""Keeps the resizing operators whole in a trace, forward and backward.
+
+PyTorch's rules for them resample an axis that eager copies or doubles, and round positions in
+another way, so that they pick other elements.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._prims_common import suggest_memory_format
+
+from ingot.frontend.torch_private.operators import COMPOSITE, aten
+
+_NAMES = (
+    *(f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
+_KEYS = (torch._C.DispatchKey.Autograd, COMPOSITE)
+
+
+@contextlib.contextmanager
+def whole_resizing() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+
+        def change(table: dict[Any, Any], key: object, rule: object) -> None:
+            if key in table:
+                undo.callback(table.__setitem__, key, table.pop(key))
+            if rule is not None:
+                table[key] = rule
+                undo.callback(table.pop, key)
+
+        for name in _NAMES:
+            packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
+            for key in _KEYS:
+                change(packet.default.py_kernels, key, None)
+                # The kernel in C++ would fix the sizes.
+                change(packet.vec.py_kernels, key, functools.partial(_with_lengths, packet.default))
+            change(decomposition_table, backward, _gradient_shape)
+            for operator in (packet.default, packet.vec):
+                operator._dispatch_cache.clear()
+                undo.callback(operator._dispatch_cache.clear)
+        yield
+
+
+def _with_lengths(operator: Any, image: torch.Tensor, lengths: Any, *rest: Any) -> Any:
+    *aligned, factors = rest
+    lengths = upsample_compute_output_size(image.shape, lengths, factors)  # type: ignore[no-untyped-call]
+    return operator(image, lengths, *aligned, *factors or ())
+
+
+def _gradient_shape(
+    gradient: torch.Tensor, lengths: object, shape: Sequence[int], *_: object, **__: object
+) -> torch.Tensor:
+    return gradient.new_empty(shape).contiguous(memory_format=suggest_memory_format(gradient))
