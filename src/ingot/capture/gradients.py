@@ -13,7 +13,7 @@ from ingot.capture.entries import Callee, EntryBuilder, Shared, convention_of, o
 from ingot.capture.exported import Exported, example_of, placeholders
 from ingot.capture.symbols import DynamicSizes
 from ingot.errors import IngotError
-from ingot.frontend import tracing
+from ingot.frontend import torch_private, tracing
 from ingot.frontend.diagnostics import Problem
 from ingot.frontend.lowering import DeclinedError, RefusedError
 from ingot.frontend.origins import user_path
@@ -149,9 +149,10 @@ def import_product(
         return [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found, strict=True)]
 
     try:
-        trace = tracing.trace_function(
-            product, [*operands, *entry.more_inputs], entry.dynamic.examples, whole=False
-        )
+        with torch_private.without_faulty_rules():
+            trace = tracing.trace_function(
+                product, [*operands, *entry.more_inputs], entry.dynamic.examples, whole=False
+            )
     except (DeclinedError, RefusedError) as error:
         shared.problems.append(Problem(Origin(f"the entry point {name}"), str(error)))
         return None
