@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 import torch
 from torch.fx import GraphModule, Node
 
+from ingot.frontend import torch_private
 from ingot.frontend.control_flow import HIGHER_ORDER
 from ingot.frontend.devices import gpu_of
 from ingot.frontend.lowering import RefusedError
@@ -17,6 +18,10 @@ from ingot.just_in_time.vendor import BY_PYTORCH
 from ingot.runtime.library import MAX_RANK
 
 _STREAMS = "it uses streams or events, whose order fusing would change; do that outside it"
+_REPLAYED = (
+    "checkpointing draws its numbers again from PyTorch's generator; "
+    "call it outside the checkpointed function"
+)
 
 
 def unusable_devices(module: GraphModule) -> dict[torch.device, str]:
@@ -39,6 +44,8 @@ def barred_nodes(
         flaws = (unusable.get(x.device) or _flaw(x) for x in tensors)
         if node.target in torch_executed:
             yield node, "it is in torch_executed_ops"
+        elif torch_private.replays_draws(node.target):
+            yield node, _REPLAYED
         elif flaw := next(filter(None, flaws), None):
             yield node, flaw
         elif has_gpu and _is_for_the_host(node):

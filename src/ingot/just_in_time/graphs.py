@@ -15,10 +15,11 @@ from torch.fx import GraphModule, Node
 from ingot.capture.program import tracing_alone
 from ingot.decompose import names
 from ingot.decompose.public import policy_of
-from ingot.errors import ToolchainError
+from ingot.errors import IngotError, ToolchainError, UnsupportedError
 from ingot.frontend.devices import gpu_of
 from ingot.frontend.diagnostics import Problem, unsupported
 from ingot.frontend.origins import origin_of
+from ingot.ir.graph import Origin
 from ingot.just_in_time.barring import barred_nodes, unusable_devices
 from ingot.just_in_time.on_cpu import OnCpu
 from ingot.just_in_time.on_gpu import OnGpu
@@ -69,6 +70,7 @@ class GraphCompiler:
         left = {node: Problem(origin_of(node), why) for node, why in barred}
         while True:
             partition, count = Partition(module, left), len(left)
+            left.update((x, Problem(origin_of(x), why)) for x, why in partition.unsized.items())
             subgraphs = partition.subgraphs()
             imports = {k: import_subgraph(x, x.examples, self.policy) for k, x in subgraphs.items()}
             for level, imported in imports.items():
@@ -81,16 +83,31 @@ class GraphCompiler:
                 return Cut(partition, subgraphs, imports, problems)
 
     def compile(self, module: GraphModule, role: str) -> CompiledGraph:
+        """A backward pass has no caller left that could run the function eagerly instead."""
+        try:
+            return self._compile(module, role)
+        except Exception as error:
+            is_the_user_s = isinstance(error, IngotError) and not isinstance(
+                error, UnsupportedError
+            )
+            if role != "backward" or is_the_user_s or not self.options.fallback:
+                raise
+            left = (Problem(Origin("the backward pass"), f"compiling it failed: {error}"),)
+            self._report(left)
+            return CompiledGraph(module.forward, left, is_whole=False)
+
+    def _compile(self, module: GraphModule, role: str) -> CompiledGraph:
         with tracing_alone():
             cut, calls = self.cut(module), {}
             fallbacks = tuple(x for x in cut.left if x.reason != BY_PYTORCH)
             self._report(fallbacks)
             guarded = self._guards_arguments and role != "backward"
+            report = self._report if self.options.fallback else None
             for level, imported in sorted(cut.imports.items()):
                 subgraph = cut.subgraphs[level]
                 load = functools.partial(self._load, role, module, subgraph.device)
                 calls[level] = Segment(
-                    subgraph, load(imported), self.policy, load, guarded
+                    subgraph, load(imported), self.policy, load, guarded, report
                 ).call_for
             return CompiledGraph(cut.partition.stitched(calls), fallbacks, not cut.left)
 

@@ -8,6 +8,7 @@ result that is a view in eager is therefore a true view here, of the same base.
 import contextlib
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +23,7 @@ from ingot.frontend.objects import custom_object
 from ingot.frontend.symbolic import SizeTable
 from ingot.ir import sizes
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
-from ingot.just_in_time.subgraphs import Subgraph, number_dtype
+from ingot.just_in_time.subgraphs import IS_HANDLE, OWNER, Subgraph, number_dtype
 
 aten = torch.ops.aten
 
@@ -71,6 +72,7 @@ def _is_object(node: Node) -> bool:
 def _handle_of(value: Any) -> torch.Tensor:
     custom = custom_object(value)
     assert custom is not None
+    vars(custom._handle)[OWNER] = weakref.ref(custom)
     return custom._handle
 
 
@@ -101,6 +103,8 @@ class Part:
 class Partition:
     def __init__(self, module: GraphModule, excluded: Collection[Node]) -> None:
         self.parts: dict[int, Part] = {}
+        self.unsized: dict[Node, str] = {}
+        """The nodes that stay in PyTorch since no segment could tell their sizes, and why."""
         self._module, self._table = module, SizeTable()
         self._is_on_gpu = any(not x.is_cpu for x in tensors_of(module.graph.nodes))
         self._sources: dict[Any, _Source] = {}
@@ -122,6 +126,10 @@ class Partition:
         level = max((self._levels[x] for x in (*needs, *(s.node for s in sources))), default=0)
         producer = node.all_input_nodes[0] if node.target is operator.getitem else node
         stays = producer in excluded or (producer is not node and self._is_outside(producer))
+        if not stays and node.op == "call_function" and (why := self._unknown_size(node)):
+            stays = True
+            if not is_free(node):
+                self.unsized[node] = why
         if node.op == "placeholder" or _is_object(node) or (stays and node not in self._formulas):
             # PyTorch's operators keep their order, since they may have effects.
             latest = self._levels[self._outside[-1]] if self._outside else 0
@@ -139,6 +147,19 @@ class Partition:
                 level += 2
             self.parts[level].nodes.append(node)
         self._levels[node] = level
+
+    def _unknown_size(self, node: Node) -> str | None:
+        """A backward pass may be handed a tensor of `n + 6` rows, and nothing that says `n`."""
+        if node.target is operator.getitem or node in self._formulas:
+            return None
+        given = (x for x in node.all_input_nodes if self._is_outside(x))
+        try:
+            for example in tensors_of(given):
+                if example.layout is torch.strided and not example.is_nested:
+                    self._table.shape((*example.shape, *example.stride()))
+        except RefusedError as error:
+            return str(error)
+        return None
 
     def _is_outside(self, node: Node) -> bool:
         return node not in self._free and self._levels[node] % 2 == 0
@@ -204,7 +225,7 @@ class Partition:
                 part.inputs.insert(0, node)
                 if self._levels[node] % 2:
                     self.parts[self._levels[node]].outputs[node] = None
-            copies[node].meta = {"val": _HANDLE} if _is_object(node) else node.meta
+            copies[node].meta = {"val": _HANDLE, IS_HANDLE: True} if _is_object(node) else node.meta
         part.originals = {copy: node for node, copy in copies.items()}
         graph.output([copies[node] for node in part.outputs])
         examples = {symbol: source.example for symbol, source in part.symbols.items()}

@@ -12,11 +12,12 @@ from ingot.capture.program import tracing_alone
 from ingot.decompose.policy import Policy
 from ingot.errors import InputError
 from ingot.frontend import torch_private
-from ingot.frontend.diagnostics import unsupported
+from ingot.frontend.diagnostics import Problem, unsupported
 from ingot.ir import sizes
+from ingot.ir.graph import Origin
 from ingot.ir.sizes import Symbol
 from ingot.just_in_time.layouts import Placement
-from ingot.just_in_time.subgraphs import Imported, Subgraph, import_subgraph
+from ingot.just_in_time.subgraphs import Imported, Subgraph, import_subgraph, run_in_pytorch
 from ingot.runtime import operands
 
 _REMEMBERED_SIZES = 256
@@ -118,7 +119,10 @@ class Segment:
         policy: Policy,
         load: Callable[[Imported], Native],
         arguments_are_guarded: bool,
+        report: Callable[[tuple[Problem, ...]], None] | None,
     ) -> None:
+        """With `report`, PyTorch runs the sizes that no variant can serve."""
+        self._report = report
         self._is_guarded = arguments_are_guarded and subgraph.reads_only_arguments
         self._subgraph, self._policy, self._load = subgraph, policy, load
         self._variants = [first]
@@ -132,11 +136,27 @@ class Segment:
         if len(self._variants) < _MOST_VARIANTS:
             with tracing_alone():
                 imported = import_subgraph(self._subgraph, known, self._policy)
-                if imported.problems:
-                    raise unsupported(imported.problems.values())
+                if problems := tuple(imported.problems.values()):
+                    return self._fall_back(known, problems, unsupported(problems))
                 variant = self._load(imported)
             if (unmet := variant.unmet_condition(known)) is None:
                 self._variants.append(variant)
                 return SizedCall(variant, self._subgraph.device, known, self._is_guarded).run
         given = ", ".join(f"{symbol} is {value}" for symbol, value in known.items())
-        raise InputError(f"the sizes must satisfy {unmet}, but {given}")
+        problem = Problem(Origin("a segment"), f"its code is for sizes that satisfy {unmet}")
+        error = InputError(f"the sizes must satisfy {unmet}, but {given}")
+        return self._fall_back(known, (problem,), error)
+
+    def _fall_back(
+        self, known: Mapping[Symbol, int], problems: tuple[Problem, ...], error: Exception
+    ) -> Run:
+        if self._report is None:
+            raise error
+        self._report(problems)
+        placements = [layout.at(known) for layout in self._variants[0].imported.outputs]
+
+        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            results = zip(placements, run_in_pytorch(self._subgraph, known, tensors), strict=True)
+            return [x if wanted.holds(x) else wanted.copy_of(x) for wanted, x in results]
+
+        return run

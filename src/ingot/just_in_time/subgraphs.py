@@ -1,14 +1,14 @@
 """Imports the ATen graph of one segment, with its weights and its sizes as inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from ingot.decompose.policy import Policy
-from ingot.frontend import arithmetic
+from ingot.frontend import arithmetic, torch_private
 from ingot.frontend.devices import gpu_of
 from ingot.frontend.diagnostics import Problem
 from ingot.frontend.importer import Importer
@@ -16,6 +16,7 @@ from ingot.frontend.lowering import RuntimeNumber
 from ingot.frontend.rule import Chooser
 from ingot.frontend.symbolic import SizeTable
 from ingot.frontend.tensors import WeightTable
+from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import TensorType
@@ -23,6 +24,9 @@ from ingot.ir.program import Binding, Entry, Signature
 from ingot.ir.sizes import Symbol
 from ingot.just_in_time.layouts import Strided
 from ingot.just_in_time.vendor import FusibleBuilder, FusibleChooser
+
+IS_HANDLE, OWNER = "is_handle", "owner"
+"""The mark of a parameter that is a handle, and the attribute that leads to a handle's object."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,29 @@ def import_subgraph(subgraph: Subgraph, examples: Mapping[Symbol, int], policy: 
     )
     entry = Entry(signature, builder.finish(written))
     return Imported(entry, {}, tuple(inputs), tuple(outputs), importer.draws.state is not None)
+
+
+def run_in_pytorch(
+    subgraph: Subgraph, known: Mapping[Symbol, int], tensors: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Takes and gives what the native call would."""
+    graph, held = subgraph.module.graph, dict[Node, Any]()
+    for node, tensor in zip(graph.find_nodes(op="placeholder"), tensors, strict=True):
+        if node.meta.get(IS_HANDLE):
+            held[node] = vars(tensor)[OWNER]()
+        else:
+            held[node] = tensor if torch.is_tensor(node.meta["val"]) else tensor.item()
+    for node in graph.find_nodes(op="call_function", target=torch.sym_int):
+        if not node.all_input_nodes:
+            held[node] = sizes.evaluate(subgraph.table.size(node.meta["val"]), known.__getitem__)
+    interpreter = Interpreter(subgraph.module)
+    interpreter.extra_traceback = False
+    with torch_private.outside_traces():
+        results = interpreter.run(initial_env=held)
+    return [
+        x if torch.is_tensor(x) else torch.tensor(x, dtype=number_dtype(x), device="cpu")
+        for x in results
+    ]
 
 
 def number_dtype(example: object) -> torch.dtype:

@@ -10,6 +10,7 @@ from ingot.frontend.torch_private.autograd import (
     graph_behind,
     is_in_backward,
     is_in_custom_function,
+    replays_draws,
     run_formula,
     traced_interface,
 )
@@ -222,6 +223,7 @@ __all__ = [
     "register_class",
     "register_method",
     "registered_decomposition",
+    "replays_draws",
     "return_to_mark",
     "returns_nothing",
     "returns_tensors",

@@ -35,7 +35,25 @@ def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         for user in [x for x in given.users if x is not copy and x.op != "output"]:
             if "as_strided" not in str(user.target):
                 user.replace_input_with(given, copy)
-    return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+    forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+    _describe_replayed_draws(backward)
+    return forward, backward
+
+
+def _describe_replayed_draws(backward: GraphModule) -> None:
+    """Under checkpointing, the cut repeats random operators, but forgets their results' types."""
+    for node in backward.graph.nodes:
+        if replays_draws(node.target) and "val" not in node.meta:
+            given = (node.args[1:], node.kwargs)
+            (operator, *args), kwargs = torch.fx.map_arg(given, lambda x: x.meta["val"])
+            mode: Any = TracingContext.get().fake_mode
+            with mode:
+                node.meta["val"] = operator(*args, **kwargs)
+
+
+def replays_draws(target: object) -> bool:
+    """Whether it saves or restores the state of PyTorch's generator around a random operator."""
+    return getattr(target, "__name__", "").endswith(("_and_save_rng_state", "_with_rng_state"))
 
 
 def aot_compile(

@@ -1,0 +1,112 @@
+"""Where PyTorch's tracers, or sizes that come later, would lead the JIT away from eager."""
+
+import functools
+
+import pytest
+import torch
+from jit_support import assert_agrees, through_jit, through_torch_compile
+from support import Interpreted, assert_same
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import ingot
+from ingot.capture.program import capture
+from ingot.decompose.policy import Policy
+from ingot.just_in_time import graphs
+
+
+def random_inputs(*shape):
+    return lambda: (torch.randn(shape, requires_grad=True),)
+
+
+@pytest.mark.parametrize(
+    ("door", "mode", "shape", "factors"),
+    [
+        (through_torch_compile, "nearest", (5, 7), (2.1, 1.1)),
+        (through_jit, "nearest-exact", (3, 5, 4), (1.2, 2.1, 1.3)),
+        (through_jit, "bilinear", (5, 7), (1.6, 1.1)),
+        (functools.partial(through_jit, dynamic=True), "nearest", (7,), (1.1,)),
+    ],
+)
+def test_a_resize_that_keeps_or_doubles_a_length(door, mode, shape, factors):
+    def resize(x):
+        return functional.interpolate(x, scale_factor=factors, mode=mode)
+
+    assert_agrees(door(resize), resize, random_inputs(1, 2, *shape))
+
+
+def test_a_built_gradient_of_such_a_resize():
+    def resize(x):
+        return functional.interpolate(x, scale_factor=(2.1, 1.1))
+
+    x, vector = torch.randn(1, 2, 5, 7), torch.randn(1, 2, 10, 7)
+    model = Interpreted(capture(resize, (x,), None, Policy(), differentiated=["inputs"]))
+    found = model["forward_vjp"](x, vector)["inputs"]["x"]
+    assert_same(found, torch.func.vjp(resize, x)[1](vector)[0])
+
+
+def test_a_backward_pass_that_is_not_told_a_size_from_data():
+    def with_loops(x, edges):
+        edges = torch.cat([edges[edges > 1], torch.arange(4)])
+        return x.index_select(0, edges).sin().sum(0) * x
+
+    fast = ingot.jit(with_loops)
+    assert_agrees(fast, with_loops, lambda: (*random_inputs(4, 3)(), torch.randint(4, (9,))))
+    (made,) = fast.specializations
+    assert made.graphs == ("forward", "backward")
+    assert all("a size depends on the values" in why for why in made.fallbacks)
+
+
+def test_a_backward_pass_that_fails_to_compile_runs_in_pytorch(monkeypatch):
+    fast, strict = ingot.jit(torch.sin), through_jit(torch.sin)
+    for function in (fast, strict):
+        function(*random_inputs(3)())
+    monkeypatch.setattr(graphs, "import_subgraph", lambda *_: 1 / 0)
+    assert_agrees(fast, torch.sin, random_inputs(3))
+    assert "compiling it failed" in fast.specializations[0].fallbacks[0]
+    with pytest.raises(ZeroDivisionError):
+        strict(*random_inputs(3)()).sum().backward()
+
+
+@torch.library.custom_op("fidelity::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+
+
+@ingot.decomposition(torch.ops.fidelity.doubled.default)
+def doubled_if_short(x):
+    return x + x if x.shape[0] < 5 else NotImplemented
+
+
+def test_sizes_that_a_rule_declines_run_in_pytorch(caplog):
+    def function(x):
+        return (doubled(x.T.sin()) + x.shape[1]).view(x.shape[1], 1, -1)
+
+    fast, strict = ingot.jit(function, strategy=[("dynamic", 1)]), through_jit(function, True)
+    for each in (fast, strict):
+        assert_agrees(each, function, lambda: (torch.randn(2, 3),))
+    assert "leaves" not in caplog.text
+    assert_agrees(fast, function, lambda: (torch.randn(2, 7),))
+    assert "fidelity.doubled" in caplog.text
+    with pytest.raises(ingot.UnsupportedError, match="doubled"):
+        strict(torch.randn(2, 7))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_checkpointing_draws_the_first_mask_again(reentrant, is_inside):
+    def noisy(x):
+        return functional.dropout(x, 0.5) * torch.rand_like(x)
+
+    if is_inside:
+        saving = lambda x: checkpoint(noisy, x, use_reentrant=reentrant)  # noqa: E731
+        fast = through_torch_compile(saving, fallback=True)
+    else:
+        fast = functools.partial(checkpoint, through_torch_compile(noisy), use_reentrant=reentrant)
+    for _ in range(2):
+        x = torch.ones(64, requires_grad=True)
+        (y := fast(x)).sum().backward()
+        assert_same(x.grad, y.detach())
