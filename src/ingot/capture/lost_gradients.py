@@ -2,23 +2,82 @@
 
 Such a graph keeps the operators of a `no_grad` block or of an `autograd.Function`, but not that
 autograd treats them in another way. So this looks at a program before it is made functional.
+Hooks leave no operators at all, so the trace marks the nodes that they are put on.
 """
 
-from collections.abc import Sequence
+import contextlib
+import traceback
+from collections.abc import Collection, Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import PurePath
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
-from torch.fx import Node
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
 
 from ingot.capture.functional import memories
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
 from ingot.frontend.diagnostics import Problem
-from ingot.frontend.origins import IN_FUNCTION, IN_INFERENCE_MODE, is_marked, origin_of
+from ingot.frontend.origins import (
+    IN_FUNCTION,
+    IN_INFERENCE_MODE,
+    is_library_file,
+    is_marked,
+    origin_of,
+    user_path,
+)
 from ingot.ir.graph import Origin
 
 _DETACHES = (torch.ops.aten.detach.default, torch.ops.aten.detach_.default)
+_WANTED = ContextVar[Collection[str]]("wanted", default=())
+_HOOK = "ingot_hook"
+_NO_HOOKS = "gradients would not run hooks; remove it, or get its effect from detach()"
+
+
+@contextlib.contextmanager
+def differentiating(wanted: Collection[str]) -> Iterator[None]:
+    """For the traces of a build whose `gradients` option is `wanted`."""
+    token = _WANTED.set(wanted)
+    try:
+        with torch.set_grad_enabled(bool(wanted)):
+            yield
+    finally:
+        _WANTED.reset(token)
+
+
+class _Result(torch.autograd.Function):
+    """Gives a tensor that requires a gradient but is no leaf, so that a model may write to it."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+
+def as_differentiated(
+    inputs: Sequence[torch.Tensor], ports: Sequence[str]
+) -> tuple[torch.Tensor, ...]:
+    """Has the chosen inputs require gradients, since a model may ask whether they do."""
+    apply: Any = _Result.apply
+    return tuple(
+        apply(x.detach().requires_grad_())
+        if x.is_floating_point() and not {"inputs", port}.isdisjoint(_WANTED.get())
+        else x
+        for x, port in zip(inputs, ports, strict=True)
+    )
+
+
+def marking_hooks() -> contextlib.AbstractContextManager[None]:
+    """For the model's call within an export."""
+
+    def mark(node: Node, what: str) -> None:
+        frames = [x for x in traceback.extract_stack() if not is_library_file(x.filename)]
+        line = "".join(f"{PurePath(x.filename).name}:{x.lineno}: {x.line}" for x in frames[-1:])
+        node.meta["custom"] = {_HOOK: (what, line), **node.meta.get("custom", {})}
+
+    return torch_private.noting_hooks(mark) if _WANTED.get() else contextlib.nullcontext()
 
 
 def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
@@ -43,7 +102,30 @@ def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
             if shows and (hidden := _detached_base(node.args[0])):
                 why = "gradients would not pass it as in eager; write x + (new - x).detach()"
                 reach([hidden], _at(node, "a write to a detached tensor", why))
-    return {x.name: problem for x, problem in reached.items() if problem and x.op == "placeholder"}
+    inputs = zip(
+        program.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True
+    )
+    lost = {}
+    for spec, node in inputs:
+        problem = (reached[node] or _hook_on(node)) if node in reached else None
+        is_parameter = spec.kind is InputKind.PARAMETER
+        if is_parameter and torch_private.has_hooks(program.state_dict[path := str(spec.target)]):
+            problem = Problem(Origin(f"a hook on the parameter '{user_path(path)}'"), _NO_HOOKS)
+        if problem:
+            lost[node.name] = problem
+    return lost
+
+
+def _hook_on(node: Node) -> Problem | None:
+    """Also within the body of a block that switches autocast or gradients."""
+    if hook := node.meta.get("custom", {}).get(_HOOK):
+        return Problem(Origin(*hook), _NO_HOOKS)
+    module = node.graph.owning_module
+    held = (
+        getattr(module, str(x.target), None) for x in node.all_input_nodes if x.op == "get_attr"
+    )
+    inner = (x for body in held if isinstance(body, GraphModule) for x in body.graph.nodes)
+    return next(filter(None, map(_problem, inner)), None)
 
 
 def _has_gradient(node: Node) -> bool:
@@ -69,12 +151,23 @@ def _problem(node: Node) -> Problem | None:
         what, why = "torch.no_grad", "gradients would flow through it; detach() its results"
     elif is_marked(node, IN_INFERENCE_MODE):
         what, why = "torch.inference_mode", "gradients would flow through it; use detach() instead"
-    elif is_marked(node, IN_FUNCTION):
-        what = "an autograd.Function"
+    elif is_marked(node, IN_FUNCTION) or _seems_applied(node):
+        what = "a module's backward hook, or an autograd.Function"
         why = "gradients would not use its backward; write it with plain operators and detach()"
     else:
-        return None
+        return _hook_on(node)
     return _at(node, what, why)
+
+
+def _seems_applied(node: Node) -> bool:
+    """The user's own export has no marks, but may still show an `autograd.Function`.
+
+    Its `forward` is a frame that no module accounts for, and an input that it returns is viewed.
+    """
+    frames = node.meta.get("stack_trace") or ""
+    is_deeper = frames.count(", in forward\n") > len(node.meta.get("nn_module_stack", {}))
+    is_returned = node.target is torch.ops.aten.view_as.default and node.args[0] is node.args[1]
+    return ".apply(" in frames and (is_deeper or is_returned)
 
 
 def _at(node: Node, what: str, why: str) -> Problem:

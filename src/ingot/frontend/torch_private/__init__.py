@@ -27,6 +27,7 @@ from ingot.frontend.torch_private.custom import (
     unknown_integer,
 )
 from ingot.frontend.torch_private.fast_paths import undisturbed_fast_paths
+from ingot.frontend.torch_private.hooks import has_hooks, noting_hooks
 from ingot.frontend.torch_private.modules import (
     COMPILES_CALLBACKS,
     DERIVED_ATTRIBUTES,
@@ -179,6 +180,7 @@ __all__ = [
     "graph_behind",
     "guards_code",
     "has_history",
+    "has_hooks",
     "has_saved_tensor_hooks",
     "has_schema",
     "hashable_sizes",
@@ -208,6 +210,7 @@ __all__ = [
     "mutates",
     "needed_data",
     "needed_symbols",
+    "noting_hooks",
     "open_container",
     "operator_name",
     "outside_traces",
