@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import Interpreted, assert_same
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ingot.capture.program import capture
 from ingot.decompose.policy import Policy
@@ -52,6 +53,49 @@ def with_slices_assigned(y, scale):
     return y
 
 
+def hooked(y, scale=None):
+    if y.requires_grad:
+        y.register_hook(torch.neg)
+    return y
+
+
+def hooked_under_autocast(x):
+    with torch.autocast("cpu", enabled=False):
+        return hooked(x * 2) + 1
+
+
+def hooked_node(x):
+    y = x * 2
+    y.grad_fn.register_prehook(lambda gradients: (-gradients[0],))
+    return y + 1
+
+
+def saved_roughly(x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.round(), lambda x: x):
+        return x.sin()
+
+
+def layer_with(register):
+    layer = nn.Linear(3, 3)
+    getattr(layer, register)(lambda module, gradients, *_: tuple(-x for x in gradients))
+    return layer
+
+
+class Rounding(Reversal):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.head = function, nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.head(self.function.apply(x))
+
+
 def differentiated(source, *wanted):
     return Interpreted(capture(source, (X,), None, Policy(), differentiated=wanted))
 
@@ -65,6 +109,17 @@ def differentiated(source, *wanted):
         (lambda: lambda x: torch.inference_mode()(torch.abs)(x) + x, "torch.inference_mode"),
         (lambda: Scaled(rounded_unseen), "a write to a detached tensor"),
         (lambda: lambda x: Reversal.apply(x) * 2, r"autograd.Function: .*\n +at test_lost"),
+        (lambda: torch.export.export(Applying(Reversal), (X,)), "autograd.Function"),
+        (lambda: torch.export.export(Applying(Rounding), (X,)), "autograd.Function"),
+        (lambda: lambda x: hooked(x * 2), r"hook on a tensor: .*\n +at test_lost.*register_hook"),
+        (lambda: lambda x: hooked(x * 2).mul_(2) + 1, "hook on a tensor"),
+        (lambda: lambda x: hooked(x) * 2, "hook on a tensor"),
+        (lambda: hooked_under_autocast, "hook on a tensor"),
+        (lambda: hooked_node, "grad_fn"),
+        (lambda: saved_roughly, "hook on saved tensors"),
+        (lambda: layer_with("register_full_backward_hook"), "backward hook"),
+        (lambda: layer_with("register_full_backward_pre_hook"), "backward hook"),
+        (lambda: layer_with("register_backward_hook"), "backward hook"),
     ],
 )
 def test_a_gradient_that_would_differ_is_refused(make, text):
@@ -80,6 +135,8 @@ def test_a_gradient_that_would_differ_is_refused(make, text):
         (lambda y, scale: y * scale.detach(), "inputs"),
         (lambda y, scale: y * (scale > 1), "inputs"),
         (with_slices_assigned, "inputs"),
+        (lambda y, scale: y + hooked(y * 2).detach(), "inputs"),
+        (lambda y, scale: checkpoint(torch.sin, y, use_reentrant=False), "inputs"),
     ],
 )
 def test_other_gradients_are_eager_s(combine, wanted):
@@ -87,6 +144,31 @@ def test_other_gradients_are_eager_s(combine, wanted):
     (found,) = differentiated(module, wanted)["forward_vjp"](X, X)[wanted].values()
     (expected,) = torch.autograd.grad(module(x), x if wanted == "inputs" else module.weight, X)
     assert_same(found, expected)
+
+
+def test_a_hook_on_a_parameter_bars_only_its_gradient():
+    layer = nn.Linear(3, 3)
+    layer.weight.register_hook(torch.neg)
+    differentiated(layer, "inputs", "bias")
+    with pytest.raises(UnsupportedError, match="hook on the parameter 'weight'"):
+        differentiated(layer, "parameters")
+    layer = nn.Linear(3, 3)
+    layer.register_forward_pre_hook(lambda module, inputs: (hooked(module.bias), None)[1])
+    with pytest.raises(UnsupportedError, match="hook on a tensor"):
+        differentiated(layer, "bias")
+
+
+def test_an_exported_function_does_not_bar_the_layers_after_it():
+    differentiated(torch.export.export(Applying(Rounding), (X,)), "head")
+
+
+def test_just_the_chosen_inputs_require_gradients():
+    def scaled(x, y):
+        return x * (2 if x.sin().requires_grad else 3) + y * (5 if y.requires_grad else 7)
+
+    model = Interpreted(capture(scaled, (X, X + 1), None, Policy(), differentiated=["x"]))
+    assert_same(model(X, X), 9 * X)
+    assert_same(model["forward_vjp"](X, X, X)["inputs"]["x"], 2 * X)
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")

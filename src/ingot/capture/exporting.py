@@ -27,7 +27,7 @@ from ingot.capture.exported import (
 from ingot.capture.fakes import faithful_in_export
 from ingot.capture.functional import functionalized, remove_simple_effects
 from ingot.capture.interface import Arguments, BoundExamples
-from ingot.capture.lost_gradients import lost_gradients
+from ingot.capture.lost_gradients import as_differentiated, lost_gradients, marking_hooks
 from ingot.capture.modules import modules_of
 from ingot.capture.observer import Observer
 from ingot.capture.places import Place
@@ -193,7 +193,9 @@ class PythonEntry:
             observer, copies = Observer(TOLERATED, is_eager=True), [x.clone() for x in inputs]
             try:
                 with observer.undoing(), Rehearsal().undone():
-                    found = self._flat_call(observer, copies)
+                    found = self._flat_call(
+                        observer, as_differentiated(copies, self._bound.arguments.ports)
+                    )
                     found = [x.clone() if isinstance(x, Tensor) else x for x in found]
             except rehearsal.InconclusiveError:
                 break
@@ -240,8 +242,9 @@ class PythonEntry:
             fakes = list(root.get_submodule(_STORAGE).buffers())
             with (
                 steering.as_literals(granted.settings),
-                run.installed(observer, fakes),
                 faithful_in_export(observer),
+                marking_hooks(),
+                run.installed(observer, fakes),
             ):
                 result, outputs = self._call(observer, inputs)
                 variables = run.collect()
@@ -269,7 +272,7 @@ class PythonEntry:
         ):
             program = torch.export.export(
                 root,
-                inputs,
+                as_differentiated(inputs, self._bound.arguments.ports),
                 dynamic_shapes=(shapes,) if self._dims else None,
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,

@@ -73,8 +73,8 @@ class Heap:
         self.holders: defaultdict[int, dict[Place, None]] = defaultdict(dict)
         """By the identity of a tensor or any other mutable object, where the run found it."""
         self.tensors: dict[int, Tensor] = {}
-        self.held_immutably: set[int] = set()
-        """The identities of those that it found in a tuple, or in the like of a `partial`."""
+        self.held_immutably: set[tuple[int, Place | None]] = set()
+        """The identity of each that lay in a tuple or the like of a `partial`, and where that did."""
         self.inspected: dict[int, Any] = {}
         """The objects whose classes and attribute tables the reads rely on."""
         self.lines: dict[Place, Any] = {}
@@ -135,13 +135,13 @@ class Heap:
         elif is_a(value, tuple):
             for position, item in enumerate(tuple.__iter__(value)):
                 self.use(item, f"{path}[{position}]", holder)
-                self.held_immutably.add(id(item))
+                self.held_immutably.add((id(item), holder))
         elif purity.reads_itself_unobserved(value):
             self.read_all(value)
         else:
             for inner in _behind(value):
                 self.use(inner, path)
-                self.held_immutably.add(id(inner))
+                self.held_immutably.add((id(inner), holder))
 
     def globals_of(self, frame: types.FrameType) -> dict[str, Any]:
         self._namespace(frame.f_globals, "", is_shared=True)

@@ -20,6 +20,7 @@ from ingot.capture.entries import Callee, Shared, import_entry
 from ingot.capture.exported import Exported
 from ingot.capture.file_kinds import is_on_hub
 from ingot.capture.files import load_files
+from ingot.capture.lost_gradients import differentiating
 from ingot.capture.small_sizes import Case, find_cases, may_differ
 from ingot.capture.state import StateMachine
 from ingot.capture.structure import Structure
@@ -115,7 +116,7 @@ def try_capture(
     """Also the problems, for which `capture` would raise. With any, entry points are missing."""
     # In the caller's inference mode autograd would record nothing, and every gradient be zero.
     mode = torch.inference_mode(False) if differentiated else contextlib.nullcontext()
-    with ONE_TRACE_AT_A_TIME, quiet(), mode, torch.set_grad_enabled(bool(differentiated)):
+    with ONE_TRACE_AT_A_TIME, quiet(), mode, differentiating(differentiated):
         exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
         cases = {name: [Case({}, _phases(x))] for name, x in exports.items()}
         for name, (case,) in cases.items():

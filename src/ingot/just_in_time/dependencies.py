@@ -24,6 +24,7 @@ from ingot.capture.places import (
     is_same,
 )
 from ingot.capture.purity import is_built_in
+from ingot.just_in_time.effects import Carried
 from ingot.just_in_time.watch import Watch
 
 _ANY_TENSOR = object()
@@ -46,9 +47,7 @@ class Live:
 
 
 class Dependencies:
-    def __init__(
-        self, heaps: Sequence[Heap], used: Collection[int], carried: Collection[Place]
-    ) -> None:
+    def __init__(self, heaps: Sequence[Heap], used: Collection[int], carried: Carried) -> None:
         """`used` has the identities of the tensors that the trace took. `carried` is left out.
 
         The objects must be as the traces found them.
@@ -58,16 +57,20 @@ class Dependencies:
         read = {id(place.owner) for place in places}
         # A tensor whose own attributes were read cannot be exchanged for another.
         fixed = {k for k, x in tensors.items() if any(id(table) in read for table in tables_of(x))}
-        self._expected = {x: _expectation(x, fixed) for x in places if x not in carried}
+        self._expected = {x: _expectation(x, fixed) for x in places if not carried.covers(x)}
         self.live = [
             live
             for place in self._expected
             for live in _tensors_in(place)
             if id(live.get()) in used
         ]
-        for heap in heaps:
-            held = (tensors[x] for x in heap.held_immutably.intersection(used))
-            self.live += (Live((x,), 0, heap.path_of(x)) for x in held)
+        held = {
+            identity: heap.path_of(tensors[identity])
+            for heap in heaps
+            for identity, holder in heap.held_immutably
+            if identity in used and not (holder and carried.covers(holder))
+        }
+        self.live += (Live((tensors[x],), 0, held[x]) for x in sorted(held, key=held.__getitem__))
         self._objects = {
             identity: (x, type(x), next(iter(tables_of(x)), None), heap.path_of(x))
             for heap in heaps
@@ -140,19 +143,14 @@ def _tensors_in(place: Place) -> Iterator[Live]:
     value = place.get()
     if isinstance(place, Contents):
         for at, (item, label) in enumerate(zip(value, place.labels(value), strict=True)):
-            if is_a(item, Tensor):
-                yield (
-                    Live(functools.partial(_item, place, at), None, place.path + label)
-                    if type(place.owner) is not list
-                    else Live(place.owner, at, place.path + label)
-                )
+            if is_a(item, Tensor) and type(place.owner) is list:
+                yield Live(place.owner, at, place.path + label)
+            elif is_a(item, Tensor):
+                yield Live(functools.partial(_item, place, at), None, place.path + label)
+    elif is_a(value, Tensor) and isinstance(place, Item):
+        yield Live(place.owner, place.key, place.path)
     elif is_a(value, Tensor):
-        is_direct = isinstance(place, Item)
-        yield (
-            Live(place.owner, place.key, place.path)
-            if is_direct
-            else Live(place.get, None, place.path)
-        )
+        yield Live(place.get, None, place.path)
 
 
 def _item(place: Contents, position: int) -> Any:

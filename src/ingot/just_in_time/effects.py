@@ -28,6 +28,11 @@ class Carried:
     """Those that it sets without a look at them."""
     appended: tuple[Place, ...] = ()
     """The lists that it only adds to."""
+    owners: frozenset[int] = frozenset()
+    """The identities of the containers that lay in those places when it was surveyed."""
+
+    def covers(self, place: Place) -> bool:
+        return place in self.places or id(place.owner) in self.owners
 
     @property
     def places(self) -> tuple[Place, ...]:
@@ -118,6 +123,7 @@ def carried_by(
         tuple(not isinstance(x, Tensor) for x in splitter.variables),
         tuple(x for x in unread if not isinstance(x, Contents)),
         tuple(x for x in unread if isinstance(x, Contents)),
+        frozenset(inner),
     )
     return carried, is_steady
 

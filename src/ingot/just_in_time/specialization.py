@@ -89,7 +89,7 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
         raise UnsupportedError("it counts beyond 2**40; keep that count in a tensor")
     numbers = [x for x in state[0] if not isinstance(x, Tensor)]
     varying = {id(x): x for x in (*arguments, *state[0]) if isinstance(x, Tensor)}
-    held = Dependencies([found.observer.heap], found.tensors, carried.places).live
+    held = Dependencies([found.observer.heap], found.tensors, carried).live
     tensors = list((varying | {id(x.get()): x.get() for x in held}).values())
     tracer = torch_private.Tracer()
     fakes = [
@@ -118,7 +118,7 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
 
     observers = [found.observer, *traced.observers]
     reads = Reads(
-        Dependencies([x.heap for x in observers], position, carried.places),
+        Dependencies([x.heap for x in observers], position, carried),
         carried,
         {query: None for x in observers for query in x.queries},
         {name for x in observers for name in x.names},

@@ -26,7 +26,6 @@ from ingot.frontend.torch_private.custom import (
     schema_of,
     unknown_integer,
 )
-from ingot.frontend.torch_private.fast_paths import undisturbed_fast_paths
 from ingot.frontend.torch_private.hooks import has_hooks, noting_hooks
 from ingot.frontend.torch_private.modules import (
     COMPILES_CALLBACKS,
@@ -243,7 +242,6 @@ __all__ = [
     "tensor_guard",
     "traced_interface",
     "type_name",
-    "undisturbed_fast_paths",
     "unflatten",
     "unknown_integer",
     "unwrapped",

@@ -48,13 +48,6 @@ def eager_fast_paths() -> contextlib.AbstractContextManager[None]:
     )
 
 
-def undisturbed_fast_paths() -> contextlib.AbstractContextManager[None]:
-    """For an eager call that Ingot watches with a function mode, which would bar the fast paths."""
-    return _replacing(
-        has_torch_function=lambda tensors: _has_own_mode(tensors) or _has_subclass(tensors)
-    )
-
-
 @contextlib.contextmanager
 def _replacing(**functions: object) -> Iterator[None]:
     """Threads leave in any order, so the last one puts PyTorch's names back."""
@@ -93,12 +86,6 @@ class _Overlay:
         original = getattr(self._module, name)
         is_inner = name in ("compiler", "overrides")
         return _Overlay(original) if is_inner else _replaced(name, original)
-
-
-def _has_subclass(tensors: Sequence[object]) -> bool:
-    default = torch._C._disabled_torch_function_impl
-    kinds = {type(x) for x in tensors} - {Tensor}
-    return any(getattr(x, "__torch_function__", default) is not default for x in kinds)
 
 
 def _has_own_mode(_: object) -> bool:

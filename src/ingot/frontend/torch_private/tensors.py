@@ -131,6 +131,7 @@ SETTINGS: tuple[Callable[[], object], ...] = (
     functools.partial(torch.get_autocast_dtype, "cuda"),
     torch._C._get_deterministic_algorithms,
     torch._C._len_torch_function_stack,
+    functools.partial(getattr, torch.backends.mha, "_is_fastpath_enabled"),
     default_device,
     *[current_gpu] * torch.backends.cuda.is_built(),  # type: ignore[no-untyped-call]
     torch._C._get_tracing_state,
