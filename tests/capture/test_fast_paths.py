@@ -101,6 +101,12 @@ def test_the_jit_takes_the_path_that_eager_takes(mode):
         assert_agrees(through_jit(net), net, lambda: (torch.randn(2, 5, 8), None, padding(4, 2)))
 
 
+def test_autocast_narrows_a_fused_layer_s_result():
+    net = layer()
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert_agrees(through_jit(net), net, lambda: (torch.randn(2, 5, 8),), atol=0.05, rtol=0.05)
+
+
 def test_what_cannot_be_done_to_the_nested_tensor_is_refused():
     class Own(nn.TransformerEncoderLayer):
         def forward(self, x, **masks):

@@ -203,6 +203,12 @@ def _multi_head_attention(
     return output, shares.mean(1) if shares is not None and averages else shares
 
 
+def _added(result: Tensor, residual: Tensor) -> Tensor:
+    """Eager adds in place, which under autocast keeps the narrow dtype."""
+    total = result + residual
+    return total if total.dtype is result.dtype else total.to(result.dtype)
+
+
 def _encoder_layer(source: Tensor | _Nested, width: int, heads: int, *rest: Any) -> Any:
     attention, (use_gelu, norm_first, eps), norms = rest[:4], rest[4:7], (rest[7:9], rest[9:11])
     up, down, mask = rest[11:13], rest[13:15], rest[15]
@@ -217,7 +223,7 @@ def _encoder_layer(source: Tensor | _Nested, width: int, heads: int, *rest: Any)
 
     for block, (scale, shift) in zip((attend, feed_forward), norms, strict=True):
         if norm_first:
-            x = x + block(functional.layer_norm(x, [width], scale, shift, eps))
+            x = _added(block(functional.layer_norm(x, [width], scale, shift, eps)), x)
         else:
-            x = functional.layer_norm(x + block(x), [width], scale, shift, eps)
+            x = functional.layer_norm(_added(block(x), x), [width], scale, shift, eps)
     return replace(source, dense=x) if isinstance(source, _Nested) else x
