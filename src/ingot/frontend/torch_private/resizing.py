@@ -20,7 +20,7 @@ _NAMES = (
     *(f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
 )
-_KEYS = (torch._C.DispatchKey.Autograd, COMPOSITE)
+_AUTOGRAD = torch._C.DispatchKey.Autograd
 
 
 @contextlib.contextmanager
@@ -36,8 +36,11 @@ def whole_resizing() -> Iterator[None]:
 
         for name in _NAMES:
             packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
-            for key in _KEYS:
-                change(packet.default.py_kernels, key, None)
+            change(packet.default.py_kernels, _AUTOGRAD, None)
+            if COMPOSITE in packet.default.py_kernels:
+                # It stays a composite, since export lists those once for the whole process.
+                change(packet.default.py_kernels, COMPOSITE, lambda *_, **__: NotImplemented)
+            for key in (_AUTOGRAD, COMPOSITE):
                 # The kernel in C++ would fix the sizes.
                 change(packet.vec.py_kernels, key, functools.partial(_with_lengths, packet.default))
             change(decomposition_table, backward, _gradient_shape)
