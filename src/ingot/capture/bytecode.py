@@ -133,6 +133,7 @@ class _Simulation:
     def step(self, instruction: dis.Instruction) -> Access | None:
         opname, value, stack = instruction.opname, instruction.argval, self.stack
         effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        load: Load
         if opname in _WITHOUT_EFFECT:
             return None
         if opname in ("LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL"):
@@ -153,8 +154,8 @@ class _Simulation:
             stack += [load := Attribute(value, owner=owner), *[_PADDING] * effect]
             return load
         elif opname == "LOAD_SUPER_ATTR":
-            owner = Super((self._pop(), self._pop())[::-1])
-            stack[-1:] = [load := Attribute(value, owner=owner), *[_PADDING] * (effect + 2)]
+            parent = Super((self._pop(), self._pop())[::-1])
+            stack[-1:] = [load := Attribute(value, owner=parent), *[_PADDING] * (effect + 2)]
             return load
         elif opname == "COPY":
             stack.append(self._top(value)[0])

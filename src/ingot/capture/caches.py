@@ -93,7 +93,8 @@ def _history(
     samples: Sequence[Sample], places: Collection[Place], observer: Observer, forgets: bool
 ) -> tuple[list[list[Any]], bool]:
     """The steps of the calls; and whether equal calls came to leave equal values in the places."""
-    history, found, settles, last = _History(), {x: x.get() for x in places}, True, []
+    history, found = _History(), {place: place.get() for place in places}
+    settles, last = True, list[Any]()
     with observer.undoing(), history.undone():
         for number, (call, inputs) in enumerate(samples):
             copies = [x.clone() for x in inputs]

@@ -62,8 +62,8 @@ class Shared:
         """Every trace must be registered before any is imported, since it may change a weight."""
         if exported in self.used:
             return
-        program, transition, used = exported.program, exported.transition, {}
-        self.used[exported], tensors = used, tensors_of(program)
+        program, transition = exported.program, exported.transition
+        used, tensors = self.used.setdefault(exported, {}), tensors_of(program)
         updated = {
             x.target for x in program.graph_signature.output_specs if x.kind in _STATE_UPDATES
         }
@@ -172,7 +172,8 @@ class EntryBuilder:
             if spec.kind is InputKind.TOKEN:
                 return builder.full((0,), 0, DType.float32)
             if spec.kind is not InputKind.USER_INPUT:
-                value = self.stored.get(self._shared.used[exported].get(spec.target or ""), MISSING)  # type: ignore[arg-type]
+                weight = self._shared.used[exported].get(spec.target or "")
+                value = self.stored[weight] if weight else MISSING
             elif not isinstance(example, torch.Tensor):
                 return example
             elif (value := next(inputs)) is not MISSING:

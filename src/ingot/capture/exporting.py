@@ -30,9 +30,9 @@ from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.lost_gradients import as_differentiated, lost_gradients, marking_hooks
 from ingot.capture.modules import modules_of
 from ingot.capture.observer import Observer
+from ingot.capture.phases import TOLERATED, Run
 from ingot.capture.places import Place
 from ingot.capture.rehearsal import Rehearsal
-from ingot.capture.state import TOLERATED, Run
 from ingot.capture.steering import Setting
 from ingot.capture.structure import Structure
 from ingot.capture.training import training_effects
@@ -89,7 +89,7 @@ class PythonEntry:
         self._modules = modules_of(source)
         self._concessions = _Concessions()
         self._checked: set[Exported] = set()
-        self._lines: dict[ExportedProgram, Observer] = {}
+        self._observers: dict[ExportedProgram, Observer] = {}
 
     def with_sizes(self, fixed: FixedSizes) -> "PythonEntry":
         if not fixed:
@@ -105,7 +105,6 @@ class PythonEntry:
             explained(arguments.ports, arguments.values),
         ):
             program, result, answers = self._export_somehow(run)
-            self._lines[program] = run.observer
             tensors = tensors_of(program)
             used = (spec.target for spec, node in placeholders(program) if node.users)
             run.used = [x for name in used if isinstance(x := tensors.get(name or ""), Tensor)]
@@ -122,7 +121,7 @@ class PythonEntry:
             is_stale = any(id(x) in run.observer.heap.holders for x in run.written)
             remove_simple_effects(program.graph_module)
             exported = functional(program, arguments, result, is_port, self._dims, paths, is_stale)
-        self._lines[exported.program] = run.observer
+        self._observers[exported.program] = run.observer
         return dataclasses.replace(
             exported,
             answers=answers,
@@ -160,7 +159,7 @@ class PythonEntry:
         returned = (x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT)
         found = first.result.with_constants(itertools.compress(returned, first.is_port))
         if not rehearsal.agree(found, expected):
-            raise self._lines[first.program].divergence(eager)
+            raise self._observers[first.program].divergence(eager)
 
     def _call(self, observer: Observer, inputs: Sequence[Any]) -> tuple[Structure, list[Any]]:
         arguments, unnamed = self._bound.arguments, self._bound.unnamed
@@ -206,29 +205,22 @@ class PythonEntry:
 
     def _export_somehow(self, run: Run) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
         while True:
-            granted = self._concessions
             try:
-                return self._export(run, granted)
+                return self._export(run, self._concessions)
             except Exception as error:
-                if torch_private.hashed_a_size(error):
-                    more = dataclasses.replace(granted, hashes_sizes=True)
-                elif (
-                    hasattr(run, "observer")
-                    and run.observer.asked_if_traced
-                    and not granted.admits_tracing
-                ):
-                    more = dataclasses.replace(granted, admits_tracing=True)
-                elif needs_values(error) and not granted.settings and not run.needs(error):
-                    more = dataclasses.replace(
-                        granted, settings=steering.settings_of(self._modules)
-                    )
-                else:
-                    raise
-                if more == granted or not (
-                    more.settings or more.hashes_sizes or more.admits_tracing
-                ):
+                if (more := self._concede(run, error)) == self._concessions:
                     raise
                 self._concessions = more
+
+    def _concede(self, run: Run, error: Exception) -> _Concessions:
+        granted = self._concessions
+        if torch_private.hashed_a_size(error):
+            return dataclasses.replace(granted, hashes_sizes=True)
+        if run.observer.asked_if_traced and not granted.admits_tracing:
+            return dataclasses.replace(granted, admits_tracing=True)
+        if needs_values(error) and not granted.settings and not run.needs(error):
+            return dataclasses.replace(granted, settings=(*steering.settings_of(self._modules),))
+        return granted
 
     def _export(
         self, run: Run, granted: _Concessions
@@ -268,6 +260,7 @@ class PythonEntry:
         with (
             torch_private.without_attribute_checks(),
             torch_private.answers_about_sizes() as answers,
+            torch_private.numbers_in_text(sizes_too=False),
             hashing as hashed,
         ):
             program = torch.export.export(
@@ -312,7 +305,7 @@ def _weights(root: nn.Module) -> list[Tensor]:
 def _written(program: ExportedProgram) -> list[str]:
     """The names of the weights that a program writes to, before it is made functional."""
     weights = {node: spec.target for spec, node in placeholders(program) if spec.target}
-    found = {}
+    found: dict[str | None, None] = {}
     for node in program.graph.nodes:
         for target in torch_private.written_arguments(node.target, node.args, node.kwargs):
             while isinstance(target, Node) and _is_alias(target):

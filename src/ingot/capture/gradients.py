@@ -26,7 +26,7 @@ from ingot.ir.program import Entry, Signature
 _GROUPS = _INPUTS, _PARAMETERS = "inputs", "parameters"
 
 
-def differentiable(exported: Exported, weights: Container[str]) -> dict[str, dict[str, int]]:
+def differentiable(exported: Exported, weights: Container[object]) -> dict[str, dict[str, int]]:
     """By group and by name, the placeholders that can have a gradient."""
     program, ports = exported.program, iter(exported.arguments.ports)
     found: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}

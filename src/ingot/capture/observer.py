@@ -24,7 +24,8 @@ from torch.overrides import TorchFunctionMode
 
 from ingot.capture import bytecode, purity
 from ingot.capture.bytecode import Attribute, Free, Global, Literal, Local, Operand
-from ingot.capture.heap import UNKNOWN, Heap
+from ingot.capture.heap import Heap
+from ingot.capture.lookup import UNKNOWN, Lookup
 from ingot.capture.places import Place, is_a
 from ingot.capture.purity import Effect
 from ingot.errors import UnsupportedError
@@ -59,21 +60,19 @@ class Observer:
         A run that `is_eager` gets no function mode, which some of PyTorch's layers would notice.
         """
         self.heap = Heap(self._judge, self._line, given)
-        self.changes: dict[Place, Any] = {}
-        """Once the run has ended, the places that it changed, with what they held."""
         self.queries: dict[Callable[[], object], None] = {}
         """PyTorch's functions from which it may have learnt a setting."""
         self.names: set[str] = set()
         """Of the attributes and globals that it read."""
         self.names_on_tensors: set[str] = set()
         """Those that it looked for on tensors that it was given or made."""
-        self.path: dict[tuple[CodeType, int], None] = {}
-        """The instructions that it ran, in the order in which it first did."""
         self.asked_if_traced = False
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
         self._mode = contextlib.nullcontext if is_eager else _AtomicOperators
         self._allows_output = Effect.OUTPUT in tolerated
         self._is_observed: dict[CodeType, bool] = {}
+        self._lookup, self._reads_everything = Lookup(self.heap), False
+        self._instructions: dict[tuple[CodeType, int], None] = {}
         self._pure: dict[int, object] = {}
         self._is_muted = False
         self._is_resolved = False
@@ -87,7 +86,6 @@ class Observer:
         try:
             yield
         finally:
-            self.changes = self.heap.changes()
             self.heap.restore()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -126,15 +124,15 @@ class Observer:
         self._refusal = self._refusal or UnsupportedError(f"the model {deed}{place}; {remedy}")
         raise _Stop
 
+    @property
+    def path(self) -> list[tuple[CodeType, int]]:
+        """The model's own instructions that ran, in the order in which each first did."""
+        return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
+
     def divergence(self, eager: "Observer") -> UnsupportedError:
         """The error for a trace whose results are not those of an eager run."""
-        own = (
-            [x for x in each.path if not origins.is_library_file(x[0].co_filename)]
-            for each in (self, eager)
-        )
-        shared = [
-            x for x, _ in itertools.takewhile(lambda x: x[0] == x[1], zip(*own, strict=False))
-        ]
+        pairs = zip(self.path, eager.path, strict=False)
+        shared = [ours for ours, _ in itertools.takewhile(lambda pair: operator.eq(*pair), pairs)]
         place = ""
         for code, offset in shared[-1:]:
             lines = (line for start, end, line in code.co_lines() if start <= offset < end)
@@ -146,10 +144,11 @@ class Observer:
 
     def line_of(self, path: str) -> str:
         """The model's line that first read this path, or what it lies in, to go in a sentence."""
-        places = (x for x, line in self.heap.lines.items() if line and path.startswith(x.path))
+        places = (x for x, line in self.heap.reads.items() if line and path.startswith(x.path))
         if (place := max(places, key=lambda x: len(x.path), default=None)) is None:
             return ""
-        return described(traceback.FrameSummary(*self.heap.lines[place], name=""))
+        file, line = self.heap.reads[place]
+        return described(traceback.FrameSummary(file, line, ""))
 
     def _line(self) -> tuple[str, int] | None:
         frame = self._frame
@@ -163,14 +162,14 @@ class Observer:
         seen: set[CodeType] = set()
         while pending := pending or [
             (x.__code__, x.__globals__)
-            for x in self.heap.functions()
+            for x in self.heap.functions_in_hand()
             if x.__code__ not in seen and self._is_followed(x.__globals__, x.__code__)
         ]:
             code, namespace = pending.pop()
             seen.add(code)
             self.heap.enter(code)
             pending += ((x, namespace) for x in code.co_consts if is_a(x, CodeType))
-            self.heap.read_unexecuted(code, namespace)
+            self._lookup.all_named(code, namespace)
 
     def _judge(self, value: Any) -> None:
         if id(value) in self._pure:
@@ -184,6 +183,8 @@ class Observer:
             self.queries[value] = None
         elif effect := purity.effect_of(value):
             self._refuse_unless_tolerated(effect, purity.name_of(value))
+        elif purity.reads_itself_unobserved(value):
+            self._lookup.all_attributes(value)
 
     def _refuse_unless_tolerated(self, effect: Effect, name: str) -> None:
         module = self._frame.f_globals.get("__name__") if self._frame else ""
@@ -194,10 +195,10 @@ class Observer:
 
     def _reflect_on_everything(self, function: object) -> None:
         if function in (globals, eval, exec) and self._frame:
-            self.heap.use(self.heap.globals_of(self._frame), "globals()")
+            self.heap.use(self.heap.globals(self._frame.f_globals).live, "globals()")
         else:
-            self.heap.read_everything()
-        self.heap.store(UNKNOWN, None)
+            self._reads_everything = True
+        self._lookup.store(UNKNOWN, None)
 
     def _is_followed(self, namespace: dict[str, Any], code: CodeType) -> bool:
         if code not in self._is_observed:
@@ -223,10 +224,12 @@ class Observer:
             if not purity.configures_package(variable, (self._line() or ("",))[0]):
                 self._refuse_unless_tolerated(Effect.ENVIRONMENT, variable)
         module, is_known = str(frame.f_globals.get("__name__")), self.heap.has_function(code)
-        if module == "logging" and (self._allows_output or not is_from_model):
-            return self._until_return(frame, self._muted())  # Its handlers may be anyone's.
+        # The handlers of a log may be anyone's, and a tracer keeps logs too.
+        is_logging = module == "logging" and (self._allows_output or not is_from_model)
+        if is_logging or torch_private.chooses_kernels(module, code.co_name):
+            return self._until_return(frame, self._muted())
         if not self._is_followed(frame.f_globals, code):
-            if is_known and (is_from_model or self.heap.has_used(code)):
+            if is_known and (is_from_model or self.heap.functions_in_hand(code)):
                 name = f"{module}.{code.co_qualname}"
                 if effect := purity.effect_by_name(name):
                     self._refuse_unless_tolerated(effect, name)
@@ -243,37 +246,43 @@ class Observer:
     def _on_step(self, frame: FrameType, event: str, _argument: object) -> Any:
         if event == "opcode":
             code, offset = frame.f_code, frame.f_lasti
-            self.path[code, offset] = None
+            self._instructions[code, offset] = None
+            if self._reads_everything:
+                self._lookup.all_attributes(UNKNOWN)
             if access := bytecode.accesses(code).get(offset):
                 self._frame = frame
                 self._follow(frame, access)
         return self._on_step
 
     def _follow(self, frame: FrameType, access: bytecode.Access) -> None:
-        heap = self.heap
+        heap, lookup = self.heap, self._lookup
         if isinstance(access, Global | Attribute):
             self.names.add(access.name)
             self._evaluate(frame, access)
         elif isinstance(access, Free):
-            heap.read_free(access.name, frame.f_locals.get(access.name), access.taken)
+            # A frame does not show its cells, so this reads each of that name and value.
+            value = frame.f_locals.get(access.name)
+            for cell in (x for x in heap.cells[access.name][:] if x.get() is value):
+                heap.load(cell, access.taken)
         elif isinstance(access, bytecode.Store):
-            heap.store(self._evaluate(frame, access.owner), access.name)
+            lookup.store(self._evaluate(frame, access.owner), access.name)
         elif isinstance(access, bytecode.StoreGlobal):
-            heap.store_global(frame, access.name)
+            heap.store(access.name, [heap.globals(frame.f_globals).place(access.name)])
         elif isinstance(access, bytecode.ImportFrom):
             name = importlib.util.resolve_name(access.module, frame.f_globals.get("__package__"))
-            heap.read_attribute(sys.modules.get(name, UNKNOWN), access.name)
+            lookup.attribute(sys.modules.get(name, UNKNOWN), access.name)
         elif isinstance(access, bytecode.Reflect):
             self._reflect(frame, access)
         elif isinstance(access, bytecode.MatchClass):
-            heap.read_everything()
+            self._reads_everything = True
+            lookup.all_attributes(UNKNOWN)
 
     def _evaluate(self, frame: FrameType, operand: Operand) -> Any:
         if isinstance(operand, Local | Free):
             return frame.f_locals.get(operand.name, UNKNOWN)
         if isinstance(operand, Global):
             self._is_resolved = operand.is_resolved_call
-            value = self.heap.read_global(frame.f_globals, operand.name, operand.taken)
+            value = self._lookup.variable(frame.f_globals, operand.name, operand.taken)
             self._is_resolved = False
             return value
         if isinstance(operand, Attribute):
@@ -289,7 +298,7 @@ class Observer:
     def _attribute(self, owner: object, name: str, taken: str | None = None) -> Any:
         if torch_private.is_foreign_attribute(owner, name):
             self.names_on_tensors.add(name)
-        return self.heap.read_attribute(owner, name, taken)
+        return self._lookup.attribute(owner, name, taken)
 
     def _reflect(self, frame: FrameType, call: bytecode.Reflect) -> None:
         callee, arguments = call.callee, [self._evaluate(frame, x) for x in call.arguments]
@@ -303,12 +312,12 @@ class Observer:
         owner, name, *_ = *arguments, UNKNOWN, UNKNOWN
         name = name if is_a(name, str) else None
         if callee.name in _WRITING:
-            self.heap.store(owner, name)
+            self._lookup.store(owner, name)
         elif name:
             self.names.add(name)
             self._attribute(owner, name)
         elif arguments:
-            self.heap.read_all(owner)
+            self._lookup.all_attributes(owner)
 
     def _answer_if_traced(self, frame: FrameType, caller: FrameType) -> Any:
         if "-packages" in caller.f_code.co_filename:

@@ -1,6 +1,7 @@
 """The places where Python objects keep values: an attribute, a global, a container's contents."""
 
 import contextlib
+import copy
 import enum
 import types
 from abc import ABC, abstractmethod
@@ -55,14 +56,20 @@ class Place(ABC):
         self.owner, self.key, self.path = owner, key, path
 
     def __eq__(self, other: object) -> bool:
-        same_kind = isinstance(other, Place) and type(other) is type(self)
-        return same_kind and other.owner is self.owner and other.key == self.key  # type: ignore[attr-defined]
+        if not isinstance(other, Place) or type(other) is not type(self):
+            return False
+        return other.owner is self.owner and bool(other.key == self.key)
 
     def __hash__(self) -> int:
         return hash((id(self.owner), self.key))
 
     def __repr__(self) -> str:
         return self.path
+
+    def renamed(self, path: str) -> "Place":
+        twin = copy.copy(self)
+        twin.path = path
+        return twin
 
     @abstractmethod
     def get(self) -> Any: ...
@@ -101,8 +108,7 @@ class ClassItem(Place):
 
 
 class Slot(Place):
-    """An attribute that C keeps, as of `__slots__`, a cell or a function. The key is its
-    descriptor."""
+    """An attribute that C keeps, as in `__slots__` or a cell. The key is its descriptor."""
 
     def get(self) -> Any:
         try:
@@ -158,7 +164,8 @@ class Contents(Place):
     def labels(self, contents: tuple[Any, ...]) -> list[str]:
         """What follows the container's path in that of each of its contents."""
         if issubclass(self.key, dict):
-            return [x for key in contents[::2] for x in (".keys()", key_label(key))]
+            keys = enumerate(contents[::2])
+            return [x for at, key in keys for x in (f".keys()[{at}]", _label(at, key))]
         return [f"[{position}]" for position in range(len(contents))]
 
 
@@ -175,6 +182,6 @@ class Names(Place):
         raise AssertionError("names change with their items")
 
 
-def key_label(key: object) -> str:
-    is_plain = is_a(key, PLAIN) or (is_a(key, tuple) and all(is_a(x, PLAIN) for x in key))  # type: ignore[attr-defined]
-    return f"[{key!r}]" if is_plain else f"[a {type(key).__name__}]"
+def _label(position: int, key: Any) -> str:
+    parts = tuple.__iter__(key) if is_a(key, tuple) else [key]
+    return f"[{key!r}]" if all(is_a(x, PLAIN) for x in parts) else f".values()[{position}]"

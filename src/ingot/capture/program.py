@@ -76,7 +76,7 @@ class Capture:
         return {str(operator): torch_private.schema(operator) for operator in operators}
 
     def serving(self, name: str, shapes: Sequence[Sequence[int]]) -> str:
-        """The entry point that takes a call with inputs of these shapes, as the runtime picks it."""
+        """The entry point that takes inputs of these shapes, as the runtime picks it."""
         entries = (x for x in self.program.entries if general_name(x.signature.name) == name)
         return next((x.signature.name for x in entries if x.accepts(shapes)), name)
 

@@ -56,7 +56,7 @@ _PURE = _under(
     "typing_extensions types importlib _frozen_importlib weakref _weakref _weakrefset _contextvars",
     "_thread.lock _thread.RLock _thread._local _thread.allocate_lock posix.fspath",
     "sys._getframe sys.exc_info sys.exception sys.intern sys.audit sys.getrecursionlimit",
-    "sys.version_info sys.float_info sys.flags time.struct_time datetime.timedelta",
+    "sys.version_info sys.float_info sys.flags time.struct_time datetime.timedelta gc.collect",
     "ingot mpmath numpy scipy sympy",
     *torch_private.PURE,
 )

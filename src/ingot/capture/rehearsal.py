@@ -73,7 +73,7 @@ class Rehearsal:
         self._new.update(map(torch_private.memory_id, made))
         if "empty" in operator.__name__:  # Two runs must find the same in it.
             for tensor in made:
-                tensor.untyped_storage().fill_(0)
+                tensor.zero_()
         self.note(operator, arguments, [*made, *written])
         return result
 

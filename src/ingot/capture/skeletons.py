@@ -166,7 +166,7 @@ def match(skeleton: Skeleton, value: Any, variables: list[Any], containers: list
 
 def can_open(value: Any) -> bool:
     """Whether it is a mutable container, or an object that is no more than its attributes."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (*_CONTAINERS, types.SimpleNamespace):
         return True
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
@@ -236,7 +236,7 @@ def _labels(container: Any) -> list[str]:
         return [f"[{position}]" for position in range(len(items))]
     if is_a(container, _CONTAINERS):
         return _contents(container).labels(items)
-    return [x for name in items[::2] for x in (".keys()", f".{name}")]
+    return [x for name in items[::2] for x in (f".{name} by name", f".{name}")]
 
 
 def _setting(container: Any) -> Any:

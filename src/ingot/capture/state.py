@@ -5,121 +5,31 @@ Its variables get storage. Its skeleton may change too, as from `None` to a tupl
 skeleton that can occur is a *phase*, and each entry point is traced once in every phase.
 """
 
-import contextlib
-import itertools
 import traceback
-from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ingot.capture import caches, skeletons
+from ingot.capture.aliasing import require_own_memory
 from ingot.capture.exported import Exported, Storage, Transition
 from ingot.capture.observer import Observer
-from ingot.capture.places import Contents, Place
-from ingot.capture.purity import Effect
-from ingot.capture.skeletons import Skeleton, Splitter, UnstorableError
+from ingot.capture.phases import TOLERATED, Layout, Phase, Run, phase_of
+from ingot.capture.places import Place
+from ingot.capture.skeletons import Splitter, UnstorableError
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import place_of
-
-TOLERATED = (Effect.OUTPUT,)
-"""A compiled model prints nothing, which changes none of its results."""
+from ingot.frontend.tensors import claim
 
 _MOST_PHASES = 24
 """Beyond those in which bounded deques fill up."""
 _LONGEST_DEQUE = 256
 _LARGEST_FACTOR = 2**31
-
-
-@dataclass(frozen=True)
-class Phase:
-    skeletons: tuple[Skeleton, ...]
-    variables: tuple[tuple[Any, ...], ...]
-    """The path and the type of each."""
-
-
-@dataclass(frozen=True)
-class _Layout:
-    places: tuple[Place, ...] = ()
-    owned: frozenset[int] = frozenset()
-    counters: frozenset[str] = frozenset()
-
-
-@dataclass
-class Run:
-    """The state's side of one trace. The tracer calls the model and `collect` within `installed`."""
-
-    layout: _Layout
-    phase: Phase
-    storage: Sequence[Storage]
-    observer: Observer = field(init=False)
-    before: Splitter = field(init=False)
-    after: Splitter = field(init=False)
-    next: Phase = field(init=False)
-    given: list[Any] = field(default_factory=list)
-    """The variables as the model got them."""
-    changed: dict[Place, Any] = field(default_factory=dict)
-    """The other places that the call changed, with the variables that it left in each."""
-    written: list[Tensor] = field(default_factory=list)
-    """The real tensors that it wrote to. The tracer fills this in, and the next two."""
-    used: list[Tensor] = field(default_factory=list)
-    real: dict[int, Tensor] = field(default_factory=dict)
-    """By the identity of its fake memory, each weight and each piece of storage."""
-
-    @contextlib.contextmanager
-    def installed(self, observer: Observer, fakes: Sequence[Tensor]) -> Iterator[None]:
-        """Within it, the model's objects are in this phase. Afterwards they are as they were."""
-        places = self.layout.places
-        found = [place.get() for place in places]
-        is_tensor = (len(variable) == 3 for variable in self.phase.variables)
-        self.given = [x if kept else x.item() for x, kept in zip(fakes, is_tensor, strict=True)]
-        self.observer, containers = observer, list[Any]()
-        try:
-            for place, skeleton in zip(places, self.phase.skeletons, strict=True):
-                place.set(skeletons.join(skeleton, self.given, containers))
-            self.before = Splitter(lambda value: any(value is x for x in containers))
-            for place in places:
-                self.before.place(place)
-            with observer.undoing():
-                for path, referent in self.before.constants.items():
-                    observer.take(referent, path)
-                try:
-                    yield
-                finally:
-                    observer.heap.hide_writes()
-                    self._filled_caches = observer.heap.forget_cached_results()
-        finally:
-            for place, value in zip(places, found, strict=True):
-                place.set(value)
-
-    def needs(self, error: BaseException | None) -> set[str]:
-        """The paths of the numbers whose values a trace failed for want of."""
-        needed = torch_private.needed_symbols(error)
-        variables = zip(self.phase.variables, self.given, strict=False)
-        return {key[0] for key, x in variables if needed.intersection(torch_private.symbols_in(x))}
-
-    def keeps_sizes(self) -> bool:
-        """Whether the call stored anything by a dynamic size, as a cache does."""
-        variables = itertools.chain(self.after.variables, *self.changed.values())
-        return self._filled_caches or any(isinstance(x, torch.SymInt) for x in variables)
-
-    def collect(self) -> list[Any]:
-        """The variables after the call."""
-        heap = self.observer.heap
-        self.after = Splitter(lambda value: not heap.knows(value), self.layout.counters)
-        self.next = _phase(self.layout, self.after)
-        self.changed = {}
-        for place in heap.changes().keys() - set(self.layout.places):
-            splitter = Splitter(lambda x: skeletons.can_open(x) and not heap.knows(x))
-            if not (isinstance(place, Contents) and place.key is np.ndarray):
-                splitter.place(place)
-            self.changed[place] = splitter.variables
-        return self.after.variables
 
 
 class Entry(Protocol):
@@ -143,7 +53,7 @@ class StateMachine:
 
     def __init__(self) -> None:
         self._entries: list[Entry] = []
-        self._layout = _Layout()
+        self._layout = Layout()
         self._found: dict[Place, Any] = {}
         """Each place that a call changes, with what it held at first."""
         self._kept: set[Place] = set()
@@ -172,10 +82,10 @@ class StateMachine:
                 raise
         return [self._finished(entry, phase) for phase in self._phases]
 
-    def _start_over(self, layout: _Layout) -> None:
+    def _start_over(self, layout: Layout) -> None:
         self._layout = layout
         splitter = Splitter(lambda value: id(value) in layout.owned, layout.counters)
-        self._phases = [_phase(layout, splitter)]
+        self._phases = [phase_of(layout, splitter)]
         self._storage: dict[tuple[Any, ...], Storage] = {}
         self._first: dict[Storage, Tensor] = {}
         for key, value in zip(self._phases[0].variables, splitter.variables, strict=True):
@@ -185,7 +95,7 @@ class StateMachine:
             storage.tensor.copy_(torch.as_tensor(value, dtype=key[1]).detach())
         self._counter = Storage("the phase of the state", torch.zeros((), dtype=torch.int32))
         self._runs: dict[tuple[Entry, Phase], tuple[Run, Exported]] = {}
-        self._done: dict[Hashable, Exported] = {}
+        self._done: dict[tuple[Entry, Phase, bool], Exported] = {}
 
     def _explore(self) -> None:
         while True:
@@ -196,7 +106,8 @@ class StateMachine:
                             self._trace(entry, phase)
                     self._revise()
                     self._add_successors(phase)
-                return self._require_own_memory()
+                runs = [run for run, _ in self._runs.values()]
+                return require_own_memory(runs, self._first, self._storage_for)
             except _StaleError:
                 continue
 
@@ -206,9 +117,8 @@ class StateMachine:
             exported = entry.trace(run)
         except IngotError as error:
             self._pin(run, error)
-            if hasattr(run, "observer"):  # It may have read state that was not yet known as such.
-                self._observers.append(run.observer)
-                self._revise()
+            self._observers.append(run.observer)
+            self._revise()  # It may have read state that was not yet known as such.
             raise
         self._runs[entry, phase] = run, exported
         self._examples.setdefault(entry, exported)
@@ -216,16 +126,23 @@ class StateMachine:
         heap = run.observer.heap
         for place, variables in run.changed.items():
             if place.key not in torch_private.DERIVED_ATTRIBUTES:
-                found = self._found.setdefault(place, place.get())
+                name = self._add_place(place, entry)
                 if any(map(torch_private.symbols_in, variables)):
                     self._sized.add(place)
-                elif (name := entry.name_of(place)) and _have_one_type(found, *variables):
+                elif name and _have_one_type(place.get(), *variables):
                     self._kept.add(place)
-                if name := entry.name_of(place):
-                    self._names[place.path] = name
         for place in (x for tensor in run.written for x in heap.holders.get(id(tensor), ())):
-            self._found.setdefault(place, place.get())
+            self._add_place(place, entry)
             self._kept.add(place)
+
+    def _add_place(self, place: Place, entry: Entry) -> str | None:
+        """Gives its name if it is a buffer. Two objects may have one path, but not one storage."""
+        name = entry.name_of(place)
+        if place not in self._found:
+            path = claim(place.path, {x.path for x in self._found})
+            self._found[place.renamed(path)] = place.get()
+            self._names.update({path: name} if name else {})
+        return name
 
     def _pin(self, run: Run, error: IngotError) -> None:
         """If a counter's value was needed, starts over with a phase for each of its values."""
@@ -251,7 +168,7 @@ class StateMachine:
             counters.update(
                 x for x in numbers if x in run.after.paths or skeletons.moves(old[x], new.get(x))
             )
-        layout = _Layout(tuple(places), frozenset(owned), frozenset(counters - self._pinned.keys()))
+        layout = Layout(tuple(places), frozenset(owned), frozenset(counters - self._pinned.keys()))
         if layout != self._layout:
             self._start_over(layout)
             raise _StaleError
@@ -259,9 +176,11 @@ class StateMachine:
     def _is_cache(self, places: Sequence[Place]) -> bool:
         key = frozenset(places), len(self._examples)
         if places and key not in self._verdicts:
-            samples = [x for entry, first in self._examples.items() for x in entry.samples(first)]
-            self._verdicts[key] = bool(samples) and caches.is_cache(
-                places, samples, lambda: Observer(TOLERATED, is_eager=True)
+            samples = [entry.samples(first) for entry, first in self._examples.items()]
+            self._verdicts[key] = all(samples) and caches.is_cache(
+                places,
+                [x for each in samples for x in each],
+                lambda: Observer(TOLERATED, is_eager=True),
             )
         return self._verdicts.get(key, False)
 
@@ -272,11 +191,10 @@ class StateMachine:
                 _require_storable(path, variable)
             if run.next not in self._phases:
                 self._phases.append(run.next)
-                deques = (x for x in run.after.containers if isinstance(x, deque))
-                if len(self._phases) > _MOST_PHASES + self._longest([*deques]):
+                if len(self._phases) > _MOST_PHASES + self._longest_deque(run.after.containers):
                     raise self._endless(phase, run.next)
 
-    def _longest(self, containers: Sequence[Any]) -> int:
+    def _longest_deque(self, containers: Sequence[Any]) -> int:
         deques = (x for x in (*containers, *(x.owner for x in self._layout.places)))
         limits = (x.maxlen or 0 for x in deques if isinstance(x, deque))
         return min(max(limits, default=0), _LONGEST_DEQUE)
@@ -326,56 +244,6 @@ class StateMachine:
             )
             self._done[key] = replace(exported, transition=transition)
         return self._done[key]
-
-    def _require_own_memory(self) -> None:
-        """Each variable gets memory of its own, so a write must not have shown in another."""
-        runs = [run for run, _ in self._runs.values()]
-        written = {torch_private.memory_id(x) for run in runs for x in run.written}
-        used = {torch_private.memory_id(x): x for run in runs for x in run.used}
-        for names in self._sharers(runs, used):
-            if len(names) > 1 and written & names.keys():
-                first, second, *_ = names.values()
-                deed = f"writes to memory that {first} shares with {second}"
-                raise UnstorableError(f"self.{first}", deed, "keep a clone() there")
-        arrays = (x for run in runs for x in run.observer.heap.reads if x.key is np.ndarray)
-        changing = [x for at, x in used.items() if at in written] + list(self._first.values())
-        for place, tensor in itertools.product(list(arrays), changing):
-            if torch_private.overlaps(tensor, place.owner):
-                deed = f"changes a tensor whose memory it also reads as the array {place.path}"
-                raise UnstorableError(place.path, deed, "read the tensor instead")
-
-    def _sharers(self, runs: Sequence[Run], used: Mapping[int, Tensor]) -> Iterator[dict[int, str]]:
-        """Groups of storage and weights that would be one memory in eager, each by its own."""
-        groups: defaultdict[Hashable, dict[int, str]] = defaultdict(dict)
-        for storage, tensor in self._first.items():
-            memory = torch_private.memory_id(tensor)
-            groups[memory][torch_private.memory_id(storage.tensor)] = storage.name
-            if memory in used:
-                groups[memory][memory] = "another of its tensors"
-        names = {torch_private.memory_id(x.tensor) for x in self._storage.values()}
-        for run in runs:
-            for variable, key in zip(run.after.variables, run.next.variables, strict=True):
-                if isinstance(variable, Tensor):
-                    memory, storage = torch_private.memory_id(variable), self._storage_for(key)
-                    group = groups[id(run), memory]
-                    group[torch_private.memory_id(storage.tensor)] = storage.name
-                    weight = run.real.get(memory, variable)
-                    if (at := torch_private.memory_id(weight)) in used and at not in names:
-                        group[at] = "another of its tensors"
-        return iter(groups.values())
-
-
-def _phase(layout: _Layout, splitter: Splitter) -> Phase:
-    found = tuple(map(splitter.place, layout.places))
-    for path, variable in zip(splitter.paths, splitter.variables, strict=True):
-        if isinstance(variable, Tensor) and not all(isinstance(x, int) for x in variable.shape):
-            raise UnstorableError(
-                path,
-                f"keeps a tensor of a dynamic size in {path}",
-                "state has fixed sizes, so make that axis static, or pass the tensor in and out",
-            )
-    types = map(skeletons.type_of, splitter.variables)
-    return Phase(found, tuple((path, *x) for path, x in zip(splitter.paths, types, strict=True)))
 
 
 def _have_one_type(*values: Any) -> bool:

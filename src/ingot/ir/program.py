@@ -9,7 +9,7 @@ from ingot.ir.graph import Graph, Value, Weight
 from ingot.ir.sizes import Size, Symbol, evaluate
 
 SPECIALIZATION = "@"
-"""Begins the name of an entry point that takes calls which another refuses, as in `@n=1 forward`."""
+"""Begins the name of an entry point for calls that another refuses, as in `@n=1 forward`."""
 
 
 def general_name(entry: str) -> str:

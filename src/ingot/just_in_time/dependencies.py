@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ingot.capture.heap import Heap, tables_of
+from ingot.capture.heap import Heap
+from ingot.capture.introspection import tables_of
 from ingot.capture.places import (
     ABSENT,
     PLAIN,
@@ -107,12 +109,11 @@ class Dependencies:
             elif isinstance(place, Slot):
                 ask = functools.partial(place.key.__get__, owner)
                 answers += place.get if now is ABSENT else ask, _weak(now)
-            elif type(owner) is place.key and isinstance(owner, Collection) and _is_iterable(place):
-                is_dict = isinstance(owner, dict)
-                sequences += owner, tuple(map(_weak, now[::2] if is_dict else now))
-                sequences += (
-                    (owner.values(), tuple(map(_weak, now[1::2]))) if is_dict and now else ()
-                )  # type: ignore[attr-defined]
+            elif type(owner) in (dict, OrderedDict):
+                sequences += owner, tuple(map(_weak, now[::2]))
+                sequences += (owner.values(), tuple(map(_weak, now[1::2]))) if now else ()
+            elif type(owner) in (list, deque, set):
+                sequences += owner, tuple(map(_weak, now))
             else:
                 answers += functools.partial(place.holds, now), True
         for setting in settings:
@@ -155,11 +156,6 @@ def _tensors_in(place: Place) -> Iterator[Live]:
 
 def _item(place: Contents, position: int) -> Any:
     return place.get()[position]
-
-
-def _is_iterable(place: Place) -> bool:
-    """Whether iterating gives the objects that it holds, and not new ones."""
-    return place.key not in (np.ndarray, bytearray)
 
 
 def _weak(value: object) -> object:

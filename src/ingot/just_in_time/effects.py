@@ -73,8 +73,8 @@ class Replay:
     """For each place, its value; or for a list that grows, what is added."""
 
     def run(self, variables: Sequence[Any], containers: list[Any]) -> None:
-        for number, skeleton in self.refilled:
-            skeletons.refill(containers[number], skeletons.join(skeleton, variables, containers))
+        for number, contents in self.refilled:
+            skeletons.refill(containers[number], skeletons.join(contents, variables, containers))
         for place, skeleton in zip(self.carried.places, self.after, strict=True):
             value = skeletons.join(skeleton, variables, containers)
             place.owner.extend(value) if place in self.carried.appended else place.set(value)
@@ -100,7 +100,7 @@ class Form:
 def carried_by(
     heap: Heap, changes: dict[Place, Any], left: dict[Place, Form]
 ) -> tuple[Carried, bool]:
-    """For a run that has been undone. Also whether it `left` its state in the form that it found."""
+    """For a run that has been undone; and whether it `left` its state in the form it found."""
     changed = [x for x in changes if x.key not in torch_private.DERIVED_ATTRIBUTES]
     read, owned = skeletons.owned_by([x for x in changed if x in heap.reads], changes, [heap])
     inner = skeletons.owners(owned.values())

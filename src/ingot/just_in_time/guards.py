@@ -172,8 +172,8 @@ class Guard:
             return f"grad mode is {grad_enabled}, not {self._grad_enabled}"
         if (found := self._gather(tuple(given.tensors.values()))) is None:
             return f"the state in {', '.join(x.path for x in self._carried.read)} has another form"
-        if name := self._has_foreign_attribute(found[0]):
-            return f"a tensor has the attribute {name}"
+        if attribute := self._has_foreign_attribute(found[0]):
+            return f"a tensor has the attribute {attribute}"
         live, numbers = self._reads.objects.live, found[1]
         tensors = (*found[0], *(x.get() for x in live))
         for name, tensor, traits, twin, now_twin in zip(

@@ -1,6 +1,7 @@
 """Traces and compiles a function for a call, and checks the trace against eager."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from torch import Tensor
 from ingot.capture import rehearsal, structure
 from ingot.capture.observer import Observer
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import origins, torch_private
+from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import explain_trace
 from ingot.ir.convention import Leaf
 from ingot.just_in_time.autograd import Compiled, compile_function
@@ -100,10 +101,7 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
     shapes = [list(map(_formula, x.shape)) for x in fakes]
     strides = [list(map(_formula, x.stride())) for x in fakes]
     symbols = list(map(_formula, counters))
-    position, later = (
-        {id(x): at for at, x in enumerate(tensors)},
-        iter(range(len(tensors), len(tensors) + len(numbers))),
-    )
+    position, later = {id(x): at for at, x in enumerate(tensors)}, itertools.count(len(tensors))
     variables = [position[id(x)] if isinstance(x, Tensor) else next(later) for x in state[0]]
     traced, is_traced = Traced(call, [*tensors, *numbers], carried, variables), []
     try:
@@ -124,10 +122,11 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
         {name for x in observers for name in x.names},
         {name for x in observers for name in x.names_on_tensors},
     )
-    for name in (
-        x for x in sorted(reads.names_on_tensors) for t in varying.values() if hasattr(t, x)
-    ):
-        raise UnsupportedError(f"it reads the attribute {name} of a tensor; pass that by itself")
+    for name in sorted(reads.names_on_tensors):
+        if any(hasattr(tensor, name) for tensor in varying.values()):
+            raise UnsupportedError(
+                f"it reads the attribute {name} of a tensor; pass that by itself"
+            )
     guard = Guard(call.given, reads, Sizes(shapes, strides, symbols, tracer.assumptions()), tensors)
     described = zip(guard.distinct, fakes, strict=True)
     made = Specialization(
@@ -149,7 +148,7 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
 def _require_like_eager(
     call: Call, traced: Traced, compiled: Compiled, inputs: Sequence[Any]
 ) -> None:
-    """Code may see that it is traced. If it has taken another path, the results must still agree."""
+    """Code may see that it is traced. If it took another path, the results must still agree."""
     eager, trace = call.observer(is_eager=True), traced.observers[-1]
     # A write under autograd would change the history of the user's tensors for good.
     mode = torch.no_grad() if compiled.mutated else contextlib.nullcontext()
@@ -174,12 +173,10 @@ def _require_like_eager(
         return
     if tagged:
         raise UnsupportedError("it sets an attribute on a tensor; return that value by itself")
-    own = (
-        [x for x in each.path if not origins.is_library_file(x[0].co_filename)]
-        for each in (eager, trace)
-    )
-    if next(own) == next(own) and not any(isinstance(x, str) for x in expected):
+    if eager.path == trace.path:
         return
+    if traced.replay.carried.places:
+        raise trace.divergence(eager)
     with mode, rehearsal.Rehearsal().undone():
         outputs = list(compiled.run(*inputs))[: len(traced.result.paths)]
         if not rehearsal.agree(traced.result.with_constants(outputs), expected):

@@ -1,4 +1,4 @@
-"""Runs a function on fake tensors under an observer: once to survey it, and then for AOTAutograd."""
+"""Runs a function on fake tensors under an observer: to survey it, and then for AOTAutograd."""
 
 import contextlib
 import operator
@@ -138,6 +138,8 @@ def survey(call: Call, fake_of: Callable[[Tensor], Tensor], observer: Observer) 
 
     def note(target: Any, args: Any, kwargs: Any) -> Any:
         operators.add(target)
+        if any(id(x) in heap.tensors for x in leaves([args, list(kwargs.values())])):
+            observer.refuse("hands a tensor to code that Ingot cannot follow", "pass a clone()")
         return target(*args, **kwargs)
 
     with _undone(observer):
@@ -209,7 +211,7 @@ class Traced(torch.nn.Module):
             outputs += [value] * (self.sources[-1] == len(known))
         for node in torch_private.graph_behind([*outputs, *fakes]):
             _prepare_backward(node, Fakes(observer, by_identity, None))
-        return outputs
+        return list(outputs)
 
 
 @contextlib.contextmanager
@@ -224,7 +226,12 @@ def _undone(observer: Observer) -> Iterator[None]:
 def _run(call: Call, observer: Observer, mode: Fakes) -> tuple[structure.Structure, list[Any]]:
     args, kwargs = replaced((tuple(call.args), dict(call.kwargs)), mode.replace)
     given = Inputs.of((), args, kwargs)
-    with uncaught_failures(), mode, torch_private.custom_function_arguments(mode.replace):
+    with (
+        uncaught_failures(),
+        mode,
+        torch_private.custom_function_arguments(mode.replace),
+        torch_private.numbers_in_text(sizes_too=True),
+    ):
         returned = observer.run(call.function, *args, **kwargs)
     after = Inputs.of((), args, kwargs)
     same_tensors = map(operator.is_, after.tensors.values(), given.tensors.values())

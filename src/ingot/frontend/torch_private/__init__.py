@@ -37,6 +37,7 @@ from ingot.frontend.torch_private.modules import (
     STATE_METHODS,
     TRACING_QUERIES,
     buffers_of,
+    chooses_kernels,
     denying_compilation,
     is_foreign_attribute,
     is_model_code,
@@ -91,6 +92,7 @@ from ingot.frontend.torch_private.sizes import (
     hashed_a_size,
     may_overflow,
     needed_symbols,
+    numbers_in_text,
 )
 from ingot.frontend.torch_private.tensors import (
     NATIVE_LIBRARY,
@@ -161,6 +163,7 @@ __all__ = [
     "boxed",
     "buffers_of",
     "can_keep_whole",
+    "chooses_kernels",
     "composite_kernel",
     "current_gpu",
     "current_stream",
@@ -210,6 +213,7 @@ __all__ = [
     "needed_data",
     "needed_symbols",
     "noting_hooks",
+    "numbers_in_text",
     "open_container",
     "operator_name",
     "outside_traces",

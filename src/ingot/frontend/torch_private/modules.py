@@ -37,24 +37,26 @@ PURE = tuple(
     _C.TensorBase _C._VariableFunctionsClass _C._nn _C._fft _C._linalg _C._special _C._sparse
     _C._nested _C._FunctionBase _C._functorch _C._has_torch_function _C._has_torch_function_unary
     _C._has_torch_function_variadic _C._log_api_usage_once _C._len_torch_dispatch_stack
-    _C._are_functorch_transforms_active _C._infer_size _C.Generator.device _C.ScriptMethod
-    _C.ScriptFunction _C.ScriptModule _C.Size _C._SDPBackend Size dtype device finfo iinfo
-    return_types Stream.device _VF _tensor _ops _library _refs _prims _prims_common _decomp _subclasses
-    _functorch _higher_order_ops _jit_internal _lowrank _lobpcg _linalg_utils _dynamo.decorators
-    _dynamo.eval_frame _dynamo.external_utils _compile _export.non_strict_utils _check _check_with _check_is_size
-    _check_index _check_value _check_type _assert _check_tensor_all _utils SymInt SymFloat SymBool
-    sym_int sym_float sym_max sym_min sym_not sym_ite sym_sum sym_sqrt typename amp cpu.amp cuda.amp
+    _C._are_functorch_transforms_active _C._infer_size _C.Generator.device _C._SDPBackend
+    jit.ScriptFunction Size dtype device finfo iinfo return_types _VF _tensor _ops _library _refs
+    _prims _prims_common _decomp _subclasses _functorch _higher_order_ops _jit_internal _lowrank
+    _lobpcg _linalg_utils _dynamo.decorators _dynamo.eval_frame _dynamo.external_utils _compile
+    _export.non_strict_utils _check _check_with _check_is_size _check_index _check_value _check_type
+    _assert _check_tensor_all _utils SymInt SymFloat SymBool sym_int sym_float sym_max sym_min
+    sym_not sym_ite sym_sum sym_sqrt typename amp cpu.amp cuda.amp cuda.memory.empty_cache cuda.nvtx
     autograd.function autograd.grad autograd.grad_mode autograd.functional autograd.forward_ad
-    autograd.profiler.record_function compiler export fft functional fx jit._builtins jit._script
-    jit._trace jit._async jit.annotate jit.isinstance linalg masked nested nn.attention
-    nn.functional nn.init nn.modules.module.Module onnx overrides signal sparse special torch_version utils._pytree
-    utils._cxx_pytree utils._python_dispatch utils._device utils.checkpoint
+    autograd.profiler.record_function compiler export fft functional fx jit._builtins jit._trace
+    jit._async jit._isinstance jit.annotate jit.isinstance linalg masked nested nn.attention
+    nn.functional nn.init nn.modules.module.Module onnx overrides signal sparse special
+    torch_version utils._pytree utils._cxx_pytree utils._python_dispatch utils._device
+    utils.checkpoint
     """.split()  # noqa: SIM905
 )
 """What depends only on its arguments, or acts only through operators that a trace records."""
 
 _MODEL_CODE = re.compile(
-    r"torch\.(nn\.(?!functional|attention|init)|ao\.|distributions|backends|optim|utils\._contextlib)"
+    r"torch\.(nn\.(?!functional|attention|init)|ao\.|distributions|backends|optim"
+    r"|utils\._contextlib)"
 )
 _MODELLED = ("Module.__getattr__", "Module.__setattr__", "Module.__delattr__")
 _OPERATORS = frozenset(f"torch.{name}" for name in dir(torch._C._VariableFunctions))
@@ -73,6 +75,11 @@ RUNS_BACKWARD = (torch.autograd.grad,)
 def is_model_code(module_name: str, function: str) -> bool:
     """Whether it is Python of PyTorch's that reads the user's objects, as layers do."""
     return bool(_MODEL_CODE.match(module_name)) and function not in _MODELLED
+
+
+def chooses_kernels(module_name: str, function: str) -> bool:
+    """Whether it is a context manager that only picks among PyTorch's kernels, for a while."""
+    return function in ("flags", "sdp_kernel") and module_name.startswith("torch.backends")
 
 
 def is_operator_name(name: str) -> bool:

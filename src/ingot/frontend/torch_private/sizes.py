@@ -17,7 +17,9 @@ from ingot.frontend.torch_private.tracers import expression
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _PASSES_ON = ("torch", "torch._export.non_strict_utils")
 """These modules only ask on behalf of their callers, as in `max` and `bool`."""
-_TRACERS = re.compile(r"(ingot|torch)\.(?!nn\.|functional|_tensor$|distributions|ao\.)")
+_TRACERS = re.compile(
+    r"logging$|sympy|(ingot|torch)\.(?!nn\.|functional|_tensor$|distributions|ao\.)"
+)
 
 
 def _asker() -> str:
@@ -97,6 +99,27 @@ class _Method:
 
 
 @contextlib.contextmanager
+def numbers_in_text(sizes_too: bool) -> Iterator[None]:
+    """A model that makes text of a symbolic number gets its value, or fails for want of one.
+
+    That fixes a size, so without `sizes_too` it goes on getting the size's formula.
+    """
+
+    def text(original: Callable[..., str], name: str, number: Any, *layout: str) -> str:
+        if _TRACERS.match(_asker()) or (_is_of_sizes(number) and not sizes_too):
+            return original(number, *layout)
+        found: str = getattr(number.node.pytype(number), name)(*layout)
+        return found
+
+    with contextlib.ExitStack() as undo:
+        for kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
+            for name in ("__repr__", "__format__"):
+                bound = functools.partial(text, getattr(kind, name), name)
+                undo.enter_context(mock.patch.object(kind, name, _Method(bound)))
+        yield
+
+
+@contextlib.contextmanager
 def hashable_sizes() -> Iterator[list[Sequence[traceback.FrameSummary]]]:
     """Lets a model use symbolic sizes as keys, which equal no number. Collects where it does."""
     stacks: list[Sequence[traceback.FrameSummary]] = []
@@ -104,10 +127,10 @@ def hashable_sizes() -> Iterator[list[Sequence[traceback.FrameSummary]]]:
 
     def hash_of(size: torch.SymInt) -> int:
         asker = str(sys._getframe(1).f_globals.get("__name__"))
-        if _TRACERS.match(asker) or asker.startswith("einops"):  # Those rely on the error.
-            if not asker.startswith("ingot."):
-                return original(size)
-        else:
+        is_ours = asker.startswith("ingot.")
+        if not is_ours and (_TRACERS.match(asker) or asker.startswith("einops")):
+            return original(size)  # Those rely on the error.
+        if not is_ours:
             stacks.append(traceback.extract_stack())
         return hash(expression(size))
 

@@ -1,0 +1,56 @@
+"""Looks into any Python object without running code of its own."""
+
+import contextlib
+import gc
+import threading
+import types
+import weakref
+from typing import Any
+
+from torch import nn
+
+from ingot.capture import purity
+from ingot.capture.places import is_a
+from ingot.frontend import torch_private
+
+
+def tables_of(owner: Any) -> list[dict[str, Any]]:
+    """The dicts that hold an object's attributes, in the order in which it searches them."""
+    if is_a(owner, type):
+        return []
+    base: Any = threading.local if is_a(owner, threading.local) else object
+    with contextlib.suppress(Exception):  # It has none, or its class has replaced the usual one.
+        own = base.__getattribute__(owner, "__dict__")
+        if is_a(own, dict):
+            names = torch_private.MEMBER_TABLES if is_a(owner, nn.Module) else ()
+            return [own, *(own[name] for name in names if is_a(own.get(name), dict))]
+    return []
+
+
+def objects_behind(value: Any) -> list[Any]:
+    """Those to which an object gives access that is written in C, or is a trusted wrapper."""
+    if is_a(value, purity.WINDOWS):
+        return gc.get_referents(value)
+    if is_a(value, weakref.ref):
+        return [weakref.ref.__call__(value)]
+    if is_a(value, weakref.ProxyTypes):
+        with contextlib.suppress(ReferenceError):
+            return [value.__repr__.__self__]
+        return []
+    if is_a(value, types.BuiltinMethodType):
+        is_function = value.__module__ or is_a(value.__self__, types.ModuleType)
+        return [] if is_function else [value.__self__]
+    own = next(iter(tables_of(value)), {})
+    return [own["__wrapped__"]] if "__wrapped__" in own else []
+
+
+def defined_name(defined: Any) -> str:
+    """Of a class or a Python module."""
+    return str(defined.__name__ if is_a(defined, type) else vars(defined).get("__name__"))
+
+
+def is_own_module(module: object) -> bool:
+    """Whether it is the user's, and no installed package's."""
+    file = vars(module).get("__file__") if is_a(module, types.ModuleType) else None
+    is_loose = isinstance(file, str) and "-packages" not in file
+    return is_loose and not purity.is_library(defined_name(module))
