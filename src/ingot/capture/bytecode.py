@@ -80,6 +80,11 @@ class StoreGlobal:
 
 
 @dataclass(frozen=True)
+class StoreFree:
+    name: str
+
+
+@dataclass(frozen=True)
 class ImportFrom:
     module: str
     """With a leading dot for each level of a relative import."""
@@ -99,7 +104,7 @@ class MatchClass:
     """A class pattern, which reads attributes that the instruction does not name."""
 
 
-Access: TypeAlias = Load | Store | StoreGlobal | ImportFrom | Reflect | MatchClass
+Access: TypeAlias = Load | Store | StoreGlobal | StoreFree | ImportFrom | Reflect | MatchClass
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -118,6 +123,13 @@ def accesses(code: CodeType) -> Mapping[int, Access]:
                 found[prefix] = access
         prefix = None
     return found
+
+
+def holds_table(code: CodeType) -> bool:
+    """Whether it writes out a dict or a set that is not empty."""
+    builders = ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_SET", "MAP_ADD", "SET_ADD", "SET_UPDATE")
+    is_built = any(x.opname in builders and x.arg for x in dis.get_instructions(code))
+    return is_built or any(isinstance(x, frozenset) for x in code.co_consts)
 
 
 _PADDING = Literal("the slot that a call has beside its callee")
@@ -177,6 +189,8 @@ class _Simulation:
             return Store(self._top(1)[0], name)
         if opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             return StoreGlobal(name)
+        if opname in ("STORE_DEREF", "DELETE_DEREF") and name in self._code.co_freevars:
+            return StoreFree(name)
         if opname in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             return Global(name)
         if opname in ("LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):

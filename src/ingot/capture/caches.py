@@ -5,6 +5,7 @@ So two histories of calls are compared by the operators that they apply to their
 whatever does not depend on the inputs folded to its value.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -26,6 +27,8 @@ Sample: TypeAlias = tuple[Call, Sequence[Tensor]]
 
 _REPEATS = 3
 """The first call may fill a cache. The next two must then leave the same in it."""
+_FEW = 4
+"""Of so many samples, each is also tried straight after each other."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,8 @@ class _History(Rehearsal):
         name = operator.__name__
         reads_elements = not (name.startswith("new_") or "_like" in name or operator.is_view)
         tensors = (x for x in arguments if isinstance(x, Tensor))
-        self._is_varying = reads_elements and any(
-            torch_private.memory_id(x) in self._makers for x in tensors
-        )
+        depends = any(torch_private.memory_id(x) in self._makers for x in tensors)
+        self._is_varying = (reads_elements and depends) or rehearsal.draws(operator)
         if self._is_varying:
             self.steps.append([operator, *map(self.operand, arguments)])
 
@@ -79,9 +81,8 @@ def is_cache(
 ) -> bool:
     """False also if that cannot be shown."""
     order = [x for sample in samples for x in [sample] * _REPEATS]
-    order += [
-        x for first in samples for second in samples for x in (first, second) if first is not second
-    ]
+    pairs = itertools.permutations(samples, 2) if len(samples) <= _FEW else [samples[::-1]]
+    order += itertools.chain.from_iterable(pairs)
     try:
         kept, settles = _history(order, places, observe(), forgets=False)
         return settles and _same(kept, _history(order, places, observe(), forgets=True)[0])

@@ -1,48 +1,43 @@
-"""Traces a module or a function with `torch.export`, under an observer, and checks the trace."""
+"""Traces a module or a function with `torch.export`, under an observer."""
 
 import contextlib
 import dataclasses
-import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from ingot.capture import caches, dynamic, rehearsal, steering, structure
+from ingot.capture import caches, comparison, dynamic, steering
+from ingot.capture.bytecode import holds_table
 from ingot.capture.dynamic import Axis, Dims
 from ingot.capture.exported import (
     Exported,
     FixedSizes,
     Transition,
-    input_tensors,
     placeholders,
-    program_arguments,
 )
 from ingot.capture.fakes import faithful_in_export
 from ingot.capture.functional import functionalized, remove_simple_effects
+from ingot.capture.heap import Restoring
 from ingot.capture.interface import Arguments, BoundExamples
+from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.lost_gradients import as_differentiated, lost_gradients, marking_hooks
 from ingot.capture.modules import modules_of
 from ingot.capture.observer import Observer
 from ingot.capture.phases import TOLERATED, Run
 from ingot.capture.places import Place
-from ingot.capture.rehearsal import Rehearsal
 from ingot.capture.steering import Setting
 from ingot.capture.structure import Structure
 from ingot.capture.training import training_effects
 from ingot.errors import UnsupportedError
 from ingot.frontend import origins, torch_private
-from ingot.frontend.arguments import leaves
 from ingot.frontend.diagnostics import INPUTS, explained, needs_values, place_of
 from ingot.frontend.tensors import tensors_of
-from ingot.ir.convention import Leaf
-from ingot.runtime import trees
 
 _STORAGE = "ingot_state"
 """The attribute under which the storage of the state is handed to export, as buffers."""
@@ -86,10 +81,10 @@ class PythonEntry:
         sizes: Mapping[Axis, int],
     ) -> None:
         self._source, self._bound, self._dims, self._sizes = source, bound, dims, sizes
-        self._modules = modules_of(source)
+        self._invocation, self._modules = Invocation(source, bound), modules_of(source)
         self._concessions = _Concessions()
-        self._checked: set[Exported] = set()
-        self._observers: dict[ExportedProgram, Observer] = {}
+        self._checked: dict[Exported, Exported] = {}
+        self._runs: dict[ExportedProgram, Run] = {}
 
     def with_sizes(self, fixed: FixedSizes) -> "PythonEntry":
         if not fixed:
@@ -121,20 +116,20 @@ class PythonEntry:
             is_stale = any(id(x) in run.observer.heap.holders for x in run.written)
             remove_simple_effects(program.graph_module)
             exported = functional(program, arguments, result, is_port, self._dims, paths, is_stale)
-        self._observers[exported.program] = run.observer
+        self._runs[exported.program] = run
         return dataclasses.replace(
             exported,
             answers=answers,
             transition=Transition({f"{_STORAGE}.{at}": x for at, x in enumerate(run.storage)}),
             examples=arguments.tensors,
-            call=lambda *inputs: self._eager_outputs(result, inputs),
+            call=lambda *inputs: self._invocation.eager_outputs(result, inputs),
             training=training,
             lost_gradients=lost,
         )
 
     def samples(self, exported: Exported) -> list[caches.Sample]:
-        found = (self._rehearsed(shapes) for shapes in _shapes_to_try(exported))
-        return [(self._flat_call, each[0]) for each in found if each]
+        found = map(self._invocation.rehearse, Shapes(exported).spread())
+        return [(self._invocation.leaves, each.inputs) for each in found if each]
 
     def name_of(self, place: Place) -> str | None:
         for path, module in (x for root in self._modules for x in root.named_modules()):
@@ -142,66 +137,16 @@ class PythonEntry:
                 return f"{path}.{place.key}".removeprefix(".")
         return None
 
-    def require_like_eager(self, first: Exported) -> None:
-        """Compares the trace of a first call with eager, since code may see that it is traced."""
-        if first in self._checked:
-            return
-        self._checked.add(first)
-        if (rehearsed := self._rehearsed(next(_shapes_to_try(first)))) is None:
-            return
-        inputs, expected, eager = rehearsed
-        try:
-            with Rehearsal().undone():
-                results = first.program.graph_module(*program_arguments(first, inputs))
-        except Exception:  # Then so does the compiled model, or it has an effect.
-            return
-        pairs = zip(first.program.graph_signature.output_specs, results, strict=True)
-        returned = (x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT)
-        found = first.result.with_constants(itertools.compress(returned, first.is_port))
-        if not rehearsal.agree(found, expected):
-            raise self._observers[first.program].divergence(eager)
-
-    def _call(self, observer: Observer, inputs: Sequence[Any]) -> tuple[Structure, list[Any]]:
-        arguments, unnamed = self._bound.arguments, self._bound.unnamed
-        values = arguments.rebuild(inputs)
-        keywords = zip(list(arguments.values)[unnamed:], values[unnamed:], strict=True)
-        observer.take(self._source, "self")
-        returned = observer.run(self._source, *values[:unnamed], **dict(keywords))
-        return structure.flatten(returned, "output", is_result=True)
-
-    def _flat_call(self, observer: Observer, inputs: Sequence[Tensor]) -> list[Any]:
-        result, outputs = self._call(observer, inputs)
-        return result.with_constants(outputs)
-
-    def _eager_outputs(self, traced: Structure, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-        """The Python's state ends as it began."""
-        observer = Observer(TOLERATED, is_eager=True)
-        with observer.undoing():
-            found = self._flat_call(observer, inputs)
-        ports = [isinstance(x, Leaf) for x in trees.leaves(traced.tree)]
-        return tuple(itertools.compress(found, ports) if len(ports) == len(found) else found)
-
-    def _rehearsed(
-        self, shapes: Sequence[Sequence[int]]
-    ) -> tuple[list[Tensor], list[Any], Observer] | None:
-        """Inputs of these shapes on which eager runs, and what it gives for them."""
-        candidates = zip(
-            *map(rehearsal.samples_like, self._bound.arguments.tensors, shapes), strict=False
-        )
-        for inputs in itertools.islice(candidates, 2) if shapes else [()]:
-            observer, copies = Observer(TOLERATED, is_eager=True), [x.clone() for x in inputs]
-            try:
-                with observer.undoing(), Rehearsal().undone():
-                    found = self._flat_call(
-                        observer, as_differentiated(copies, self._bound.arguments.ports)
-                    )
-                    found = [x.clone() if isinstance(x, Tensor) else x for x in found]
-            except rehearsal.InconclusiveError:
-                break
-            except Exception:  # Only the dtypes and sizes of the examples have to be valid.
-                continue
-            return list(inputs), found, observer
-        return None
+    def checked(self, traces: list[Exported]) -> list[Exported]:
+        """The same traces once they have been compared with eager, with what that has shown."""
+        first = traces[0]
+        if first not in self._checked:
+            run = self._runs[first.program]
+            changes = bool(run.layout.places or run.changed)
+            comparison.require_like_eager(self._invocation, traces, run.observer, changes)
+            claims = comparison.sizes_unlike_eager(self._invocation, traces)
+            self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *claims))
+        return [self._checked[first], *traces[1:]]
 
     def _export_somehow(self, run: Run) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
         while True:
@@ -230,7 +175,9 @@ class PythonEntry:
         def call(root: nn.Module, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
             torch_private.record_frames(origins.frames_to_record)
             run.real = dict(zip(map(torch_private.memory_id, _weights(root)), real, strict=False))
-            observer = Observer(TOLERATED, run.layout.places, granted.admits_tracing)
+            observer = Observer(
+                TOLERATED, run.layout.places, granted.admits_tracing, restores=Restoring.ELEMENTS
+            )
             fakes = list(root.get_submodule(_STORAGE).buffers())
             with (
                 steering.as_literals(granted.settings),
@@ -238,7 +185,7 @@ class PythonEntry:
                 marking_hooks(),
                 run.installed(observer, fakes),
             ):
-                result, outputs = self._call(observer, inputs)
+                result, outputs = self._invocation.call(observer, inputs)
                 variables = run.collect()
             results.append(result)
             return (*outputs, *variables)
@@ -260,7 +207,7 @@ class PythonEntry:
         with (
             torch_private.without_attribute_checks(),
             torch_private.answers_about_sizes() as answers,
-            torch_private.numbers_in_text(sizes_too=False),
+            torch_private.concrete_keys(sizes_too=False),
             hashing as hashed,
         ):
             program = torch.export.export(
@@ -270,9 +217,9 @@ class PythonEntry:
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
-        if hashed and not run.keeps_sizes():
+        if hashed and (run.has_table_by_number() or any(holds_table(x.code) for x in hashed)):
             raise UnsupportedError(
-                f"the model looks up a dynamic size in a dict or a set{place_of(hashed[0])}; "
+                f"the model looks up a dynamic size in a dict or a set{place_of(hashed[0].stack)}; "
                 "compare it with if, or make that axis static"
             )
         return program, results[-1], tuple(dict.fromkeys(answer() for answer in answers))
@@ -318,23 +265,3 @@ def _is_alias(node: Node) -> bool:
     target = node.target
     is_view = torch_private.returns_view(target) or torch_private.mutates(target)
     return bool(node.args) and (is_view or target is operator.getitem)
-
-
-def _shapes_to_try(exported: Exported) -> Iterator[list[list[int]]]:
-    """The shapes of the inputs as they were traced, and then with each size larger or smaller."""
-    shapes = [tensor.shape for tensor in input_tensors(exported.program)]
-    sizes = {x: x for size in leaves(shapes) for x in torch_private.symbols_in(size)}
-    traced = {x: torch_private.example_value(leaves(shapes), x) for x in sizes}
-
-    def at(values: Mapping[Any, int]) -> list[list[int]]:
-        return [
-            [int(torch_private.expression(x).xreplace(values)) for x in shape] for shape in shapes
-        ]
-
-    yield at(traced)
-    for symbol, value in traced.items():
-        bounds = exported.ranges.get(symbol)
-        others = (2 * value, value + 1, value // 2, value - 1)
-        fitting = (x for x in others if bounds is None or min(bounds.lower, 1) <= x <= bounds.upper)
-        for other in itertools.islice(fitting, 1):
-            yield at(traced | {symbol: other})

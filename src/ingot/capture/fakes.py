@@ -32,10 +32,5 @@ def faithful_in_export(observer: Observer) -> Iterator[None]:
     def numpy(tensor: Tensor, **_: Any) -> None:
         observer.refuse("converts a tensor to NumPy", "use PyTorch's operators")
 
-    def assign(tensor: Tensor, new: Tensor) -> None:
-        observer.refuse("assigns to .data", "write .data.copy_(...) instead")
-
-    # Export loses track of what `.data` gives, and drops an assignment to it.
-    overrides = {"data": property(Tensor.detach, assign), "numpy": numpy}
-    with uncaught_failures(), torch_private.stand_in_attributes(overrides):
+    with uncaught_failures(), torch_private.stand_in_attributes({"numpy": numpy}):
         yield

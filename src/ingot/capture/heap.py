@@ -4,6 +4,7 @@ An object joins the heap when the run first reaches it, which is before the run 
 Whatever has not joined was made by the run itself.
 """
 
+import enum
 import sys
 import types
 from collections import defaultdict, deque
@@ -37,6 +38,12 @@ _FUNCTION_SLOTS = [
 ]
 
 
+class Restoring(enum.IntEnum):
+    """How much of each real tensor the heap puts back."""
+
+    NOTHING, AUTOGRAD, ELEMENTS = range(3)
+
+
 @dataclass(frozen=True)
 class Namespace:
     live: Any
@@ -53,7 +60,11 @@ class Namespace:
 
 class Heap:
     def __init__(
-        self, judge: Callable[[Any], None], line: Callable[[], Any], given: Collection[Place] = ()
+        self,
+        judge: Callable[[Any], None],
+        line: Callable[[], Any],
+        given: Collection[Place],
+        restores: Restoring,
     ) -> None:
         """`judge` sees each object before the run can use it, and `line` tells where the run is.
 
@@ -61,8 +72,8 @@ class Heap:
         """
         self.reads: dict[Place, Any] = {}
         """The places that the run may have depended on, with the line that first read each."""
-        self.overwritten: dict[Place, None] = {}
-        """The attributes that it assigned to, if only the value that they had."""
+        self.overwritten: dict[Place, bool] = {}
+        """Those that it may have set, if only to the value that they had; and whether it did."""
         self.holders: defaultdict[int, dict[Place, None]] = defaultdict(dict)
         """By the identity of a tensor or any other mutable object, where the run found it."""
         self.held_immutably: set[tuple[int, Place | None]] = set()
@@ -81,7 +92,7 @@ class Heap:
         self._namespaces: dict[int, Namespace] = {}
         self._stored_names: set[str | None] = set()
         self._functions = defaultdict[types.CodeType, list[tuple[Any, Place | None]]](list)
-        self._autograd_marks: dict[int, Any] = {}
+        self._restores, self._marks = restores, list[torch_private.TensorMark]()
         self._caches: list[tuple[Any, int]] = []
 
     def knows(self, value: object) -> bool:
@@ -159,10 +170,12 @@ class Heap:
                 self.use(value, place.path, place)
         return value
 
-    def store(self, name: str | None, places: Iterable[Place]) -> None:
+    def store(self, name: str | None, places: Iterable[Place], is_certain: bool) -> None:
         """Notes that one of these places is about to be set. The name is None if it is unknown."""
         self._stored_names.add(name)
-        self.overwritten.update((x, None) for x in places if self._found_in(x) is not ABSENT)
+        for place in places:
+            if is_certain or self._found_in(place) is not ABSENT:
+                self.overwritten[place] = is_certain or self.overwritten.get(place, False)
 
     def enter(self, code: types.CodeType) -> None:
         """Takes in the functions that have this code, as one of them starts."""
@@ -200,6 +213,16 @@ class Heap:
                     changed[namespace.place(name)] = found
         return changed
 
+    def effects(self) -> dict[Place, Any]:
+        """The changes, but for those that only keep a library up to date with the tracer."""
+
+        def is_incidental(place: Place, found: Any) -> bool:
+            added = place.get()[len(found) :: 2] if place.key is dict else ()
+            is_by_class = bool(added) and all(map(torch_private.is_fake_class, added))
+            return is_by_class or place.key in torch_private.DERIVED_ATTRIBUTES
+
+        return {k: found for k, found in self.changes().items() if not is_incidental(k, found)}
+
     def restore(self) -> None:
         """Puts everything back as it was found, the order of attributes included."""
         changes = self.changes()
@@ -209,21 +232,14 @@ class Heap:
             namespace = self._namespaces[id(table)]
             if not namespace.is_shared and list(table) != list(namespace.found):
                 table.update({name: table.pop(name) for name in namespace.found})
+        for mark in self._marks:
+            mark.restore()
 
-    def hide_writes(self) -> None:
-        """A traced write leaves a real tensor's elements alone, but autograd takes note of it."""
-        for identity, mark in self._autograd_marks.items():
-            torch_private.return_to_mark(self.tensors[identity], mark)
-
-    def forget_cached_results(self) -> bool:
-        """Empties each `functools.cache` that the run added to, since it may hold fake tensors.
-
-        Tells whether there was one.
-        """
-        filled = [x for x, misses in self._caches if x.cache_info().misses != misses]
-        for function in filled:
-            function.cache_clear()
-        return bool(filled)
+    def forget_cached_results(self) -> None:
+        """Empties each `functools.cache` that the run added to, since it may hold fake tensors."""
+        for function, misses in self._caches:
+            if function.cache_info().misses != misses:
+                function.cache_clear()
 
     def _found_in(self, place: Place) -> Any:
         if isinstance(place, Item | ClassItem):
@@ -259,7 +275,10 @@ class Heap:
             return
         if is_a(value, Tensor):
             self.tensors[id(value)] = value
-            self._autograd_marks[id(value)] = torch_private.autograd_mark(value)
+            if self._restores:
+                self._marks.append(
+                    torch_private.TensorMark(value, self._restores is Restoring.ELEMENTS)
+                )
         elif is_a(value, types.FunctionType):
             self._functions[value.__code__].append((value, None))
         elif is_a(value, purity.CACHED_FUNCTION):
@@ -276,6 +295,9 @@ class Heap:
                     self.slot(value, slot)
         if not is_module:
             self.objects.append(value)
+        if not is_a(value, Tensor) and is_own_module(sys.modules.get(type(value).__module__)):
+            self.inspected[id(value)] = value  # As `isinstance` and the operators do.
+            self.reads.setdefault(Names(type(value), defined_name(type(value))), None)
 
     def _add_class(self, kind: type) -> None:
         for base in kind.__mro__[1:]:

@@ -29,6 +29,11 @@ def tables_of(owner: Any) -> list[dict[str, Any]]:
 
 def objects_behind(value: Any) -> list[Any]:
     """Those to which an object gives access that is written in C, or is a trusted wrapper."""
+    if is_a(value, purity.CACHED_FUNCTION):  # Its table is private, and in step with a list in C.
+        held = [x for x in gc.get_referents(value) if x is not vars(value)]
+        table = [x for x in held if type(x) is dict][-1]
+        is_bounded = value.cache_info().maxsize is not None
+        return [x for x in held if x is not table] + ([] if is_bounded else list(table.values()))
     if is_a(value, purity.WINDOWS):
         return gc.get_referents(value)
     if is_a(value, weakref.ref):

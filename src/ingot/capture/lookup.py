@@ -90,7 +90,8 @@ class Lookup:
         heap = self._heap
         heap.add_if_definition(owner)
         owners = list(heap.objects) if owner is UNKNOWN else [owner]
-        heap.store(name, [x for each in owners if name for x in self._own_places(each, name)])
+        places = [x for each in owners if name for x in self._own_places(each, name)]
+        heap.store(name, places, is_certain=owner is not UNKNOWN)
 
     def _ordinary(self, owner: Any, name: str, taken: str | None) -> Any:
         heap, inherited = self._heap, self._in_classes(type(owner).__mro__, name)

@@ -8,9 +8,11 @@ import builtins
 import contextlib
 import gc
 import importlib.util
+import inspect
 import itertools
 import operator
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -24,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 
 from ingot.capture import bytecode, purity
 from ingot.capture.bytecode import Attribute, Free, Global, Literal, Local, Operand
-from ingot.capture.heap import Heap
+from ingot.capture.heap import Heap, Restoring
 from ingot.capture.lookup import UNKNOWN, Lookup
 from ingot.capture.places import Place, is_a
 from ingot.capture.purity import Effect
@@ -37,9 +39,11 @@ OBSERVER = ContextVar["Observer | None"]("observer", default=None)
 
 _REFLECTIVE = (
     *(getattr, hasattr, setattr, delattr, vars, dir, globals, eval, exec),
+    *(inspect.getattr_static, inspect.getmembers),
     *(operator.attrgetter, operator.methodcaller),
 )
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_ATTRIBUTE_IN_TEMPLATE = re.compile(r"\{[^{}:!]*\.")
 _WRITING = ("setattr", "delattr", "__setattr__", "__delattr__")
 
 
@@ -54,12 +58,13 @@ class Observer:
         given: Collection[Place] = (),
         admits_tracing: bool = True,
         is_eager: bool = False,
+        restores: Restoring = Restoring.NOTHING,
     ) -> None:
         """Unless it `admits_tracing`, the user's own code is told that it runs eagerly.
 
         A run that `is_eager` gets no function mode, which some of PyTorch's layers would notice.
         """
-        self.heap = Heap(self._judge, self._line, given)
+        self.heap = Heap(self._judge, self._line, given, restores)
         self.queries: dict[Callable[[], object], None] = {}
         """PyTorch's functions from which it may have learnt a setting."""
         self.names: set[str] = set()
@@ -68,7 +73,7 @@ class Observer:
         """Those that it looked for on tensors that it was given or made."""
         self.asked_if_traced = False
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
-        self._mode = contextlib.nullcontext if is_eager else _AtomicOperators
+        self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
         self._allows_output = Effect.OUTPUT in tolerated
         self._is_observed: dict[CodeType, bool] = {}
         self._lookup, self._reads_everything = Lookup(self.heap), False
@@ -93,11 +98,12 @@ class Observer:
         previous, token = sys.gettrace(), OBSERVER.set(self)
         sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none otherwise.
         try:
-            with self._mode(), _without_collection():
+            with self._mode, _without_collection():
                 sys.settrace(self._on_call)
                 try:
                     result = origins.call_model(function, *args, **kwargs)
-                    is_complete = sys.gettrace() == self._on_call
+                    has_steps = self._frame is None or bool(self._instructions)
+                    is_complete = has_steps and sys.gettrace() == self._on_call
                 finally:
                     sys.settrace(previous)
         except _Stop:
@@ -174,6 +180,9 @@ class Observer:
     def _judge(self, value: Any) -> None:
         if id(value) in self._pure:
             return
+        if value is sys.modules and self._frame:  # It may ask which of those it names are there.
+            for name in (x for x in self._frame.f_code.co_consts if is_a(x, str)):
+                self.heap.read(self.heap.globals(value).place(name))
         if any(value is x for x in _REFLECTIVE) or type(value) in _REFLECTIVE[-2:]:
             if not self._is_resolved:
                 self._reflect_on_everything(value)
@@ -267,7 +276,9 @@ class Observer:
         elif isinstance(access, bytecode.Store):
             lookup.store(self._evaluate(frame, access.owner), access.name)
         elif isinstance(access, bytecode.StoreGlobal):
-            heap.store(access.name, [heap.globals(frame.f_globals).place(access.name)])
+            heap.store(access.name, [heap.globals(frame.f_globals).place(access.name)], True)
+        elif isinstance(access, bytecode.StoreFree):
+            heap.store(access.name, cells := heap.cells[access.name], len(cells) == 1)
         elif isinstance(access, bytecode.ImportFrom):
             name = importlib.util.resolve_name(access.module, frame.f_globals.get("__package__"))
             lookup.attribute(sys.modules.get(name, UNKNOWN), access.name)
@@ -298,6 +309,8 @@ class Observer:
     def _attribute(self, owner: object, name: str, taken: str | None = None) -> Any:
         if torch_private.is_foreign_attribute(owner, name):
             self.names_on_tensors.add(name)
+        if name in ("format", "format_map") and is_a(owner, str):
+            self._reads_everything |= bool(_ATTRIBUTE_IN_TEMPLATE.search(str(owner)))
         return self._lookup.attribute(owner, name, taken)
 
     def _reflect(self, frame: FrameType, call: bytecode.Reflect) -> None:
@@ -360,10 +373,22 @@ def _without_collection() -> Iterator[None]:
 class _AtomicOperators(TorchFunctionMode):
     """Suspends tracing within an operator, whose Python it would slow several times over."""
 
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
-        kwargs, tracer = kwargs or {}, sys.gettrace()
+        # Tracers lose track of what `.data` gives, and drop an assignment to it.
+        name, assigns = torch_private.tensor_attribute(func)
+        if name == "data" and assigns:
+            self._observer.refuse("assigns to .data", "write .data.copy_(...) instead")
+        func, kwargs, tracer = (
+            torch.Tensor.detach if name == "data" else func,
+            kwargs or {},
+            sys.gettrace(),
+        )
         calls_back = func in torch_private.RUNS_BACKWARD or any(
             is_a(x, FunctionType | nn.Module) for x in (*args, *kwargs.values())
         )

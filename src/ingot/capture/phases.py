@@ -1,24 +1,29 @@
 """Puts one phase of a model's state into its objects for a trace, and reads the next one back."""
 
 import contextlib
-import itertools
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ingot.capture import skeletons
 from ingot.capture.exported import Storage
+from ingot.capture.heap import Restoring
 from ingot.capture.observer import Observer
 from ingot.capture.places import Place
 from ingot.capture.purity import Effect
 from ingot.capture.skeletons import Skeleton, Splitter, UnstorableError
 from ingot.frontend import torch_private
+from ingot.frontend.arguments import leaves
 
 TOLERATED = (Effect.OUTPUT,)
 """A compiled model prints nothing, which changes none of its results."""
+
+
+def eager_observer() -> Observer:
+    return Observer(TOLERATED, is_eager=True, restores=Restoring.AUTOGRAD)
 
 
 @dataclass(frozen=True)
@@ -80,8 +85,7 @@ class Run:
                 try:
                     yield
                 finally:
-                    observer.heap.hide_writes()
-                    self._filled_caches = observer.heap.forget_cached_results()
+                    observer.heap.forget_cached_results()
         finally:
             for place, value in zip(places, found, strict=True):
                 place.set(value)
@@ -92,10 +96,15 @@ class Run:
         variables = zip(self.phase.variables, self.given, strict=False)
         return {key[0] for key, x in variables if needed.intersection(torch_private.symbols_in(x))}
 
-    def keeps_sizes(self) -> bool:
-        """Whether the call stored anything by a dynamic size, as a cache does."""
-        variables = itertools.chain(self.after.variables, *self.changed.values())
-        return self._filled_caches or any(isinstance(x, torch.SymInt) for x in variables)
+    def has_table_by_number(self) -> bool:
+        """Whether the call read a dict or a set with numbers for keys that is not its cache."""
+        tables = (
+            place.owner
+            for place in self.observer.heap.reads
+            if place.key in (dict, OrderedDict, set) and place not in self.changed
+        )
+        frozen = (x for x in self.observer.heap.objects if type(x) is frozenset)
+        return any(isinstance(x, int) for table in (*tables, *frozen) for x in leaves(list(table)))
 
     def collect(self) -> list[Any]:
         """The variables after the call."""
@@ -103,7 +112,7 @@ class Run:
         self.after = Splitter(lambda value: not heap.knows(value), self.layout.counters)
         self.next = phase_of(self.layout, self.after)
         self.changed = {}
-        for place in (x for x in heap.changes() if x not in self.layout.places):
+        for place in (x for x in heap.effects() if x not in self.layout.places):
             splitter = Splitter(lambda x: skeletons.can_open(x) and not heap.knows(x))
             splitter.place(place)
             self.changed[place] = splitter.variables

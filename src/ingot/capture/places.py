@@ -170,13 +170,13 @@ class Contents(Place):
 
 
 class Names(Place):
-    """The names in a namespace, in their order. It is only read: the items show any change."""
+    """The names in a dict or a class, in their order. A run changes them by their items."""
 
-    def __init__(self, owner: dict[str, Any], path: str) -> None:
+    def __init__(self, owner: Any, path: str) -> None:
         super().__init__(owner, None, path)
 
     def get(self) -> tuple[str, ...]:
-        return tuple(self.owner)
+        return tuple(vars(self.owner) if is_a(self.owner, type) else self.owner)
 
     def set(self, value: Any) -> None:
         raise AssertionError("names change with their items")

@@ -35,7 +35,7 @@ class Effect(enum.Enum):
     ITERATOR = "advances an iterator that outlives the call", "count in an attribute instead"
     UNKNOWN = (
         "uses {name}, which is not known to be pure",
-        "use it beforehand, and pass the result as an input or keep it in an attribute",
+        "do that outside the model, and pass any result as an input or keep it in an attribute",
     )
 
 
@@ -112,7 +112,9 @@ def is_trusted(module: str) -> bool:
 def reads_itself_unobserved(value: object) -> bool:
     """Whether its methods, which are not followed, may depend on any of its attributes."""
     holds_data = str(type(value).__module__).startswith(("numpy.poly", "scipy.", "weakref"))
-    return (holds_data and not is_a(value, weakref.ref)) or is_a(value, types.SimpleNamespace)
+    return (holds_data and not is_a(value, weakref.ref)) or is_a(
+        value, types.SimpleNamespace | enum.Enum
+    )
 
 
 def is_for_output(module: str) -> bool:
@@ -165,6 +167,8 @@ def effect_of(value: Any) -> Effect | None:
 
 @functools.cache
 def effect_by_name(name: str) -> Effect | None:
+    if re.match(r"(sympy|scipy|mpmath)\..*rand", name):
+        return Effect.RANDOM
     for effect, names in _EFFECTS.items():
         if names.match(name) and name != "posix.fspath":
             return effect

@@ -1,31 +1,40 @@
 """Runs a model eagerly on real tensors, and undoes it, to learn what its trace ought to do."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ingot.capture.observer import Observer
+from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
 
+_TRUSTS_INDICES = re.compile(
+    r"embedding_bag|ctc_loss|segment_reduce|unpool|lu_solve|lu_unpack|ldl_"
+)
+"""PyTorch may crash if the integers that these take are made up."""
 _GROSS_ERROR = 1e-3
 """Of the largest element. This looks for another computation, not for another rounding."""
 
 
 class InconclusiveError(Exception):
-    """A rehearsal would draw random numbers, or call an operator that may have an effect."""
+    """A rehearsal would call an operator that is not safe to try."""
 
 
 class Rehearsal:
     """Within `undone`, each operator comes here. A subclass may look at them too."""
 
     def __init__(self, allows_effects: bool = False) -> None:
+        self.has_drawn = False
         self._allows_effects = allows_effects
         self._new: set[int] = set()
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
-        self._written: dict[int, tuple[Tensor, Tensor, Any]] = {}
+        self._written: dict[int, tuple[Tensor, torch_private.TensorMark]] = {}
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -38,15 +47,22 @@ class Rehearsal:
                 if storage.nbytes() != copy.nbytes():
                     storage.resize_(copy.nbytes())
                 storage.copy_(copy)
-            for tensor, alias, mark in self._written.values():
-                if not tensor.is_set_to(alias):
-                    tensor.data = alias
-                torch_private.return_to_mark(tensor, mark)
+            for _, mark in self._written.values():
+                mark.restore()
 
     def is_untouched(self, tensor: Tensor) -> bool:
         """Whether it existed before, and has not been written to."""
         memory = torch_private.memory_id(tensor)
         return memory not in self._new and memory not in self._saved
+
+    def require_no_write_to_arrays(self, observer: Observer) -> None:
+        """A trace takes the tensor that `from_numpy` gives for a copy."""
+        for place in (x for x in observer.heap.reads if x.key is np.ndarray):
+            if any(torch_private.overlaps(x, place.owner) for x, *_ in self._written.values()):
+                raise UnsupportedError(
+                    f"the model writes to the array {place.path} through a tensor"
+                    f"{observer.line_of(place.path)}; keep only the tensor"
+                )
 
     def note(self, operator: Any, arguments: Sequence[Any], changed: Sequence[Tensor]) -> None:
         """Sees each call once it has run, with the tensors that it made or wrote to."""
@@ -62,11 +78,13 @@ class Rehearsal:
             if (memory := torch_private.memory_id(tensor)) not in self._new:
                 if memory not in self._saved:
                     self._saved[memory] = tensor.untyped_storage(), tensor.untyped_storage().clone()
-                found = tensor, tensor.detach(), torch_private.autograd_mark(tensor)
-                self._written.setdefault(id(tensor), found)
+                if id(tensor) not in self._written:
+                    self._written[id(tensor)] = tensor, torch_private.TensorMark(tensor, False)
         arguments = leaves([args, list(kwargs.values())])
         self.before(operator, arguments)
-        result = operator(*args, **kwargs)
+        result = (
+            self._draw(operator, args, kwargs) if draws(operator) else operator(*args, **kwargs)
+        )
         given = {torch_private.memory_id(x) for x in arguments if isinstance(x, Tensor)}
         tensors = (x for x in leaves(result) if isinstance(x, Tensor))
         made = [x for x in tensors if torch_private.memory_id(x) not in given]
@@ -77,6 +95,25 @@ class Rehearsal:
         self.note(operator, arguments, [*made, *written])
         return result
 
+    def _draw(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Each run gets the same numbers, and PyTorch's generator stays where it is."""
+        given = leaves([args, list(kwargs.values())])
+        devices = (x.device if isinstance(x, Tensor) else x for x in given)
+        if any(
+            isinstance(x, torch.Generator) or (isinstance(x, torch.device) and x.type != "cpu")
+            for x in devices
+        ):
+            raise InconclusiveError
+        self.has_drawn = True
+        with torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(0)
+            return operator(*args, **kwargs)
+
+
+def copied(values: Sequence[Any]) -> list[Any]:
+    """For results that must outlast the undoing."""
+    return [x.clone() if isinstance(x, Tensor) else x for x in values]
+
 
 def draws(operator: Any) -> bool:
     """Whether it takes random numbers. Attention is tagged so, but has no dropout on a CPU."""
@@ -86,7 +123,7 @@ def draws(operator: Any) -> bool:
 
 def is_repeatable(operator: Any) -> bool:
     is_own = getattr(operator, "namespace", "") in ("aten", "prim", "prims", "profiler")
-    return is_own and not draws(operator)
+    return is_own and not _TRUSTS_INDICES.search(str(operator))
 
 
 def samples_like(example: Any, shape: Sequence[int]) -> Iterator[Tensor]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ingot.capture.heap import Heap
-from ingot.capture.places import PLAIN, Contents, Place, is_a, is_same
+from ingot.capture.places import MUTABLE, PLAIN, Contents, Place, is_a, is_same
 from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
 
@@ -103,7 +103,7 @@ class Splitter:
         if (met := next((at for at, x in enumerate(self.containers) if x is value), -1)) >= 0:
             return Again(met)
         is_tuple = is_a(value, tuple) and not type(value).__dictoffset__
-        if is_a(value, PLAIN) or not (is_tuple or self.is_owned(value)):
+        if is_a(value, (*PLAIN, type)) or not (is_tuple or self.is_owned(value)):
             self.constants[path] = value
             return Constant(value)
         if not (is_tuple or can_open(value)) or depth > _DEEPEST:
@@ -227,14 +227,14 @@ def moves(old: object, new: object) -> bool:
 
 
 def _contents(container: Any) -> Contents:
-    return Contents(container if is_a(container, _CONTAINERS) else vars(container), "")
+    return Contents(container if is_a(container, MUTABLE) else vars(container), "")
 
 
 def _labels(container: Any) -> list[str]:
     items = items_of(container)
     if isinstance(container, tuple):
         return [f"[{position}]" for position in range(len(items))]
-    if is_a(container, _CONTAINERS):
+    if is_a(container, MUTABLE):
         return _contents(container).labels(items)
     return [x for name in items[::2] for x in (f".{name} by name", f".{name}")]
 

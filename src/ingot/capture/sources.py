@@ -148,9 +148,7 @@ def _in_all_phases(
     entry = functools.cache(PythonEntry(source, bound, dims, widened).with_sizes)
 
     def phases(fixed: FixedSizes) -> list[Exported]:
-        traces = state.traces(entry(fixed))
-        entry(fixed).require_like_eager(traces[0])
-        return traces
+        return entry(fixed).checked(state.traces(entry(fixed)))
 
     return dataclasses.replace(phases(frozenset())[0], phases=phases)
 

@@ -18,7 +18,7 @@ from ingot.capture import caches, skeletons
 from ingot.capture.aliasing import require_own_memory
 from ingot.capture.exported import Exported, Storage, Transition
 from ingot.capture.observer import Observer
-from ingot.capture.phases import TOLERATED, Layout, Phase, Run, phase_of
+from ingot.capture.phases import Layout, Phase, Run, eager_observer, phase_of
 from ingot.capture.places import Place
 from ingot.capture.skeletons import Splitter, UnstorableError
 from ingot.errors import IngotError, UnsupportedError
@@ -58,7 +58,8 @@ class StateMachine:
         """Each place that a call changes, with what it held at first."""
         self._kept: set[Place] = set()
         """Those that are state without any question."""
-        self._sized: set[Place] = set()
+        self._sized: dict[Place, Sequence[Any]] = {}
+        """Those in which a call leaves what depends on its sizes, and on no other number."""
         self._observers: list[Observer] = []
         self._pinned: dict[str, IngotError] = {}
         """The numbers that steer the model, so that each of their values needs a phase."""
@@ -125,12 +126,11 @@ class StateMachine:
         self._observers.append(run.observer)
         heap = run.observer.heap
         for place, variables in run.changed.items():
-            if place.key not in torch_private.DERIVED_ATTRIBUTES:
-                name = self._add_place(place, entry)
-                if any(map(torch_private.symbols_in, variables)):
-                    self._sized.add(place)
-                elif name and _have_one_type(place.get(), *variables):
-                    self._kept.add(place)
+            name = self._add_place(place, entry)
+            if torch_private.depend_on_sizes_alone(variables):
+                self._sized[place] = variables
+            elif name and _have_one_type(place.get(), *variables):
+                self._kept.add(place)
         for place in (x for tensor in run.written for x in heap.holders.get(id(tensor), ())):
             self._add_place(place, entry)
             self._kept.add(place)
@@ -175,14 +175,17 @@ class StateMachine:
 
     def _is_cache(self, places: Sequence[Place]) -> bool:
         key = frozenset(places), len(self._examples)
-        if places and key not in self._verdicts:
+        left = [x for place in places for x in self._sized.get(place, ())]
+        # The largest size so far is state, though no trial may reach it, unless it sizes a table.
+        is_record = any(map(torch_private.is_extreme, left)) and not any(map(torch.is_tensor, left))
+        if places and not is_record and key not in self._verdicts:
             samples = [entry.samples(first) for entry, first in self._examples.items()]
             self._verdicts[key] = all(samples) and caches.is_cache(
                 places,
                 [x for each in samples for x in each],
-                lambda: Observer(TOLERATED, is_eager=True),
+                eager_observer,
             )
-        return self._verdicts.get(key, False)
+        return not is_record and self._verdicts.get(key, False)
 
     def _add_successors(self, phase: Phase) -> None:
         for entry in self._entries:
@@ -216,7 +219,7 @@ class StateMachine:
         return UnstorableError(
             paths[0],
             f"keeps state that never settles to a fixed form in {paths[0]}",
-            "give it its full size from the start, or keep it in a deque with a maxlen",
+            "keep it in tensors of their full size from the start, or in a deque with a maxlen",
         )
 
     def _storage_for(self, key: tuple[Any, ...]) -> Storage:

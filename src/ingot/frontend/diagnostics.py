@@ -138,7 +138,14 @@ def described(frame: traceback.FrameSummary) -> str:
 
 
 def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]) -> IngotError:
-    place = place_of(traceback.extract_tb(error.__traceback__))
+    place = place_of(stack := traceback.extract_tb(error.__traceback__))
+    if needs_values(error) and any(
+        x.filename.endswith("distributions/distribution.py") for x in stack
+    ):
+        return UnsupportedError(
+            f"the model has a distribution check the values of its arguments{place}; "
+            "make it with validate_args=False"
+        )
     if needs_values(error):
         return UnsupportedError(
             f"the model's control flow or sizes depend on the values in a tensor{place}; "
@@ -153,6 +160,8 @@ def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]
     heading, *details = text.splitlines()
     if heading.startswith(("Constraints violated", "Found the following conflicts")):
         causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))
+        if "specialized" in causes:
+            causes += "; len(), int() and range() fix a size, where x.shape[0] itself does not"
         if len(ports) > 1:
             causes += "; an axis that must equal one of another input has to be dynamic there too"
         return IngotError(

@@ -105,7 +105,7 @@ class Dependencies:
                 if expected is not _ANY_TENSOR or (id(table), place.key) not in looked_up:
                     items += table, place.key, _weak(now)
             elif isinstance(place, Names):
-                sequences += owner, now
+                sequences += vars(owner) if is_a(owner, type) else owner, now
             elif isinstance(place, Slot):
                 ask = functools.partial(place.key.__get__, owner)
                 answers += place.get if now is ABSENT else ask, _weak(now)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ingot.capture import skeletons
@@ -12,7 +13,6 @@ from ingot.capture.heap import Heap
 from ingot.capture.places import Contents, Place, is_same
 from ingot.capture.skeletons import Container, Skeleton, Splitter
 from ingot.errors import UnsupportedError
-from ingot.frontend import torch_private
 from ingot.ir.sizes import LARGEST_SIZE
 
 
@@ -97,14 +97,20 @@ class Form:
         return Form(tensors, splitter.constants)
 
 
+def possible_changes(heap: Heap) -> dict[Place, Any]:
+    """With what each held. A number that was set to what it was may be another on a later call."""
+    same = {x: x.get() for x, is_certain in heap.overwritten.items() if is_certain}
+    numbers = {k: x for k, x in same.items() if isinstance(x, int | float | torch.Size)}
+    return numbers | heap.effects()
+
+
 def carried_by(
     heap: Heap, changes: dict[Place, Any], left: dict[Place, Form]
 ) -> tuple[Carried, bool]:
     """For a run that has been undone; and whether it `left` its state in the form it found."""
-    changed = [x for x in changes if x.key not in torch_private.DERIVED_ATTRIBUTES]
-    read, owned = skeletons.owned_by([x for x in changed if x in heap.reads], changes, [heap])
+    read, owned = skeletons.owned_by([x for x in changes if x in heap.reads], changes, [heap])
     inner = skeletons.owners(owned.values())
-    unread = [x for x in changed if x not in heap.reads and id(x.owner) not in inner]
+    unread = [x for x in changes if x not in heap.reads and id(x.owner) not in inner]
     counters, is_steady = set[str](), True
     for old, new in ((Form.of(place), left[place]) for place in read):
         is_steady &= old.tensors == new.tensors and old.constants.keys() == new.constants.keys()
@@ -135,9 +141,8 @@ def replay_of(
 
     `lengths` are those that the lists which grow had at its start.
     """
-    for place in heap.changes().keys() - set(carried.places):
-        if place.key not in torch_private.DERIVED_ATTRIBUTES:
-            raise UnsupportedError(f"it changes {place.path} only at times; do that outside it")
+    for place in heap.effects().keys() - set(carried.places):
+        raise UnsupportedError(f"it changes {place.path} only at times; do that outside it")
     splitter = Splitter(lambda value: not heap.knows(value), containers=list(containers))
     refilled = tuple(enumerate(splitter.contents(x, "its state") for x in containers))
     after = [splitter.place(place) for place in (*carried.read, *carried.assigned)]

@@ -149,38 +149,38 @@ def _require_like_eager(
     call: Call, traced: Traced, compiled: Compiled, inputs: Sequence[Any]
 ) -> None:
     """Code may see that it is traced. If it took another path, the results must still agree."""
-    eager, trace = call.observer(is_eager=True), traced.observers[-1]
+    eager, trace, run = call.observer(is_eager=True), traced.observers[-1], rehearsal.Rehearsal()
     # A write under autograd would change the history of the user's tensors for good.
     mode = torch.no_grad() if compiled.mutated else contextlib.nullcontext()
-    given = {id(x): dict(vars(x)) for x in inputs if isinstance(x, Tensor)}
+    attributes = {id(x): set(vars(x)) for x in inputs if isinstance(x, Tensor)}
     try:
-        with eager.undoing(), mode, rehearsal.Rehearsal().undone():
+        with eager.undoing(), mode, run.undone():
             for tensor in call.given.tensors.values():
                 eager.take(tensor, "an argument")
             returned = eager.run(call.function, *call.args, **call.kwargs)
             result, outputs = structure.flatten(returned, "output", is_result=True)
-            tagged = [
-                x
-                for x in (*outputs, *inputs)
-                if isinstance(x, Tensor) and vars(x).keys() != given.get(id(x), {}).keys()
-            ]
-            expected = [
-                x.clone() if isinstance(x, Tensor) else x for x in result.with_constants(outputs)
-            ]
+            expected = rehearsal.copied(result.with_constants(outputs))
+            for tensor in filter(torch.is_tensor, (*outputs, *inputs)):
+                if set(vars(tensor)) != attributes.get(id(tensor), set()):
+                    raise UnsupportedError("it sets an attribute on a tensor; return that value")
     except UnsupportedError:
         raise
     except Exception:  # It cannot be rehearsed, or these inputs are not valid a second time.
         return
-    if tagged:
-        raise UnsupportedError("it sets an attribute on a tensor; return that value by itself")
+    run.require_no_write_to_arrays(eager)
     if eager.path == trace.path:
         return
-    if traced.replay.carried.places:
-        raise trace.divergence(eager)
-    with mode, rehearsal.Rehearsal().undone():
-        outputs = list(compiled.run(*inputs))[: len(traced.result.paths)]
-        if not rehearsal.agree(traced.result.with_constants(outputs), expected):
+    if run.has_drawn or traced.replay.carried.places:  # Results would not tell.
+        own = (
+            [x for x in each.path if "-packages" not in x[0].co_filename] for each in (eager, trace)
+        )
+        if next(own) != next(own) and not call.admits_tracing:
             raise trace.divergence(eager)
+    if not run.has_drawn:
+        with mode, rehearsal.Rehearsal().undone():
+            outputs = list(compiled.run(*inputs))[: len(traced.result.paths)]
+            if not rehearsal.agree(traced.result.with_constants(outputs), expected):
+                raise trace.divergence(eager)
 
 
 def _fake(tracer: torch_private.Tracer, tensor: Tensor, name: str | None) -> Tensor:

@@ -41,7 +41,10 @@ _QUESTIONS = frozenset(
 """The methods of a tensor that may give no tensor. The guards cover what they tell."""
 _ELSEWHERE = "do that outside it"
 _REFUSED = {
-    "backward": ("calls backward()", "call that on its result instead"),
+    "backward": (
+        "calls backward()",
+        "call that on its result, or give a checkpoint use_reentrant=False",
+    ),
     "grad": ("uses .grad", "pass the gradient as an argument"),
     "numpy": ("converts a tensor to NumPy", "use PyTorch's operators"),
     "__array__": ("converts a tensor to NumPy", "use PyTorch's operators"),
@@ -105,14 +108,12 @@ class Fakes(TorchFunctionMode):
         is_given = bool(args) and any(args[0] is x for x in self.fakes.values()) if name else False
         if func is torch.autograd.backward or name in _REFUSED:
             self._observer.refuse(*_REFUSED[name or "backward"])
-        if name == "data" and assigns:
-            self._observer.refuse("assigns to .data", "use copy_() instead")
         if is_given and (assigns or name in ("requires_grad_", "detach_")):
             self._observer.refuse(
                 "changes whether a tensor that it was given has a gradient", _ELSEWHERE
             )
         self.differentiates |= func is torch.autograd.grad
-        result = (Tensor.detach if name == "data" else func)(*args, **kwargs)
+        result = func(*args, **kwargs)
         if name and name not in _QUESTIONS and not any(map(torch.is_tensor, leaves(result))):
             self._observer.refuse(f"uses a tensor's {name}", _ELSEWHERE)
         return result
@@ -145,8 +146,11 @@ def survey(call: Call, fake_of: Callable[[Tensor], Tensor], observer: Observer) 
     with _undone(observer):
         with torch_private.intercepted(note):
             results = _run(call, observer, mode)[1]
-        changes, kept = heap.changes(), skeletons.Splitter(lambda x: not heap.knows(x))
-        for place in (x for x in changes if x.key not in torch_private.DERIVED_ATTRIBUTES):
+        changes, kept = (
+            effects.possible_changes(heap),
+            skeletons.Splitter(lambda x: not heap.knows(x)),
+        )
+        for place in changes:
             if place.key in (np.ndarray, bytearray, ContextVar):
                 what = "array" if place.key is np.ndarray else place.key.__name__
                 raise UnsupportedError(f"it changes the {what} {place.path}; use a tensor")
@@ -161,7 +165,7 @@ def survey(call: Call, fake_of: Callable[[Tensor], Tensor], observer: Observer) 
         ):
             with mode:
                 observer.run(torch_private.run_formula, node)
-        for place in heap.changes().keys() - changes.keys():
+        for place in heap.effects().keys() - changes.keys():
             raise UnsupportedError(
                 f"its backward changes {place.path}; do that in a hook outside it"
             )
@@ -230,7 +234,7 @@ def _run(call: Call, observer: Observer, mode: Fakes) -> tuple[structure.Structu
         uncaught_failures(),
         mode,
         torch_private.custom_function_arguments(mode.replace),
-        torch_private.numbers_in_text(sizes_too=True),
+        torch_private.concrete_keys(sizes_too=True),
     ):
         returned = observer.run(call.function, *args, **kwargs)
     after = Inputs.of((), args, kwargs)

@@ -49,7 +49,7 @@ PURE = tuple(
     jit._async jit._isinstance jit.annotate jit.isinstance linalg masked nested nn.attention
     nn.functional nn.init nn.modules.module.Module onnx overrides signal sparse special
     torch_version utils._pytree utils._cxx_pytree utils._python_dispatch utils._device
-    utils.checkpoint
+    utils.checkpoint utils.hooks
     """.split()  # noqa: SIM905
 )
 """What depends only on its arguments, or acts only through operators that a trace records."""

@@ -6,13 +6,14 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
 
-from ingot.frontend.torch_private.tracers import expression
+from ingot.frontend.torch_private.tracers import Symbolic, expression
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _PASSES_ON = ("torch", "torch._export.non_strict_utils")
@@ -99,43 +100,70 @@ class _Method:
 
 
 @contextlib.contextmanager
-def numbers_in_text(sizes_too: bool) -> Iterator[None]:
-    """A model that makes text of a symbolic number gets its value, or fails for want of one.
+def concrete_keys(sizes_too: bool) -> Iterator[None]:
+    """A model that makes text or a key of a symbolic number gets its value, or fails without it.
 
-    That fixes a size, so without `sizes_too` it goes on getting the size's formula.
+    That fixes a size, so without `sizes_too` a size is left as it is.
     """
 
-    def text(original: Callable[..., str], name: str, number: Any, *layout: str) -> str:
-        if _TRACERS.match(_asker()) or (_is_of_sizes(number) and not sizes_too):
+    def concrete(original: Callable[..., Any], name: str, number: Any, *layout: str) -> Any:
+        if _wants_symbols(_asker()) or (_is_of_sizes(number) and not sizes_too):
             return original(number, *layout)
-        found: str = getattr(number.node.pytype(number), name)(*layout)
-        return found
+        return getattr(number.node.pytype(number), name)(*layout)
 
     with contextlib.ExitStack() as undo:
         for kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
-            for name in ("__repr__", "__format__"):
-                bound = functools.partial(text, getattr(kind, name), name)
+            for name in ("__repr__", "__format__", "__hash__"):
+                bound = functools.partial(concrete, getattr(kind, name), name)
                 undo.enter_context(mock.patch.object(kind, name, _Method(bound)))
         yield
 
 
-@contextlib.contextmanager
-def hashable_sizes() -> Iterator[list[Sequence[traceback.FrameSummary]]]:
-    """Lets a model use symbolic sizes as keys, which equal no number. Collects where it does."""
-    stacks: list[Sequence[traceback.FrameSummary]] = []
-    original = torch.SymInt.__hash__
+def _wants_symbols(module: str) -> bool:
+    """einops goes around its caches when a size cannot be hashed."""
+    return bool(_TRACERS.match(module)) or module.startswith("einops")
 
-    def hash_of(size: torch.SymInt) -> int:
-        asker = str(sys._getframe(1).f_globals.get("__name__"))
-        is_ours = asker.startswith("ingot.")
-        if not is_ours and (_TRACERS.match(asker) or asker.startswith("einops")):
-            return original(size)  # Those rely on the error.
-        if not is_ours:
-            stacks.append(traceback.extract_stack())
+
+class Hashing(NamedTuple):
+    code: CodeType
+    stack: Sequence[traceback.FrameSummary]
+
+
+@contextlib.contextmanager
+def hashable_sizes() -> Iterator[list[Hashing]]:
+    """Lets a model use symbolic sizes as keys, which equal no number. Collects where it does."""
+    found: list[Hashing] = []
+
+    def hash_of(original: Callable[..., int], size: torch.SymInt) -> int:
+        asker = _asker()
+        if not _is_of_sizes(size):
+            return original(size) if _wants_symbols(asker) else hash(int(size))
+        if _wants_symbols(asker) and not asker.startswith("ingot."):
+            raise TypeError("unhashable type: non-nested SymInt")
+        if not _wants_symbols(asker):
+            found.append(Hashing(sys._getframe(1).f_code, traceback.extract_stack()))
         return hash(expression(size))
 
-    with mock.patch.object(torch.SymInt, "__hash__", hash_of):
-        yield stacks
+    bound = functools.partial(hash_of, torch.SymInt.__hash__)
+    with mock.patch.object(torch.SymInt, "__hash__", _Method(bound)):
+        yield found
+
+
+def differs(symbol: Any, value: int) -> Any:
+    return sympy.Ne(symbol, value, evaluate=False)
+
+
+def depend_on_sizes_alone(values: Sequence[Any]) -> bool:
+    """Whether some of these numbers and shapes are symbolic, and none depends on data."""
+    sizes = (x for value in values for x in (value.shape if torch.is_tensor(value) else [value]))
+    symbolic = [x for x in sizes if isinstance(x, Symbolic)]
+    return bool(symbolic) and _is_of_sizes(*symbolic)
+
+
+def is_extreme(value: Any) -> bool:
+    """Whether it is a symbolic number that involves a minimum or a maximum."""
+    parts = sympy.preorder_traversal(expression(value)) if isinstance(value, Symbolic) else ()
+    return any(type(part).__name__ in ("Max", "Min") for part in parts)
 
 
 def hashed_a_size(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import guards as native_guards
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -16,7 +17,13 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
-without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Also sets aside `vmap` and the other transforms."""
+    with torch._C.DisableTorchFunction(), temporarily_clear_interpreter_stack():
+        yield
 
 
 def is_stand_in(value: object) -> bool:
@@ -171,21 +178,49 @@ def overlaps(tensor: torch.Tensor, array: Any) -> bool:
     return bool(array.size and 0 <= array.ctypes.data - storage.data_ptr() < storage.nbytes())
 
 
-def autograd_mark(tensor: torch.Tensor) -> tuple[int, bool] | None:
-    """How often a real tensor has been written to, and whether it has a history."""
-    with without_function_modes():
-        if is_stand_in(tensor) or not is_ordinary(tensor) or tensor.is_inference():
-            return None
-        return tensor._version, tensor.grad_fn is not None
+class TensorMark:
+    """How a real tensor is now: to autograd, in its shape, and if asked in its elements."""
 
-
-def return_to_mark(tensor: torch.Tensor, mark: tuple[int, bool] | None) -> None:
-    """Hides from autograd all writes since."""
-    if mark is not None and mark != autograd_mark(tensor):
+    def __init__(self, tensor: torch.Tensor, with_elements: bool) -> None:
+        self._tensor = tensor
         with without_function_modes(), _disable_current_modes():
-            if tensor.grad_fn is not None and not mark[1] and not tensor._is_view():
+            is_dense = is_ordinary(tensor) and tensor.layout is torch.strided
+            self._is_real = is_dense and not is_stand_in(tensor) and not tensor.is_meta
+            if self._is_real:
+                self._alias = tensor.detach()
+                self._elements = _bytes_of(tensor).clone() if with_elements else None
+                self._version = None if tensor.is_inference() else tensor._version
+                self._leaf = (tensor.requires_grad, tensor.grad) if tensor.is_leaf else None
+                self._hooks = dict(tensor._backward_hooks or {})
+
+    def restore(self) -> None:
+        tensor = self._tensor
+        with without_function_modes(), _disable_current_modes():
+            if not self._is_real:
+                return
+            if not tensor.is_set_to(self._alias):
+                tensor.data = self._alias
+            if self._elements is not None and not torch.equal(_bytes_of(tensor), self._elements):
+                _bytes_of(tensor).copy_(self._elements)
+            if self._leaf is not None and not tensor.is_leaf and not tensor._is_view():
                 tensor.detach_()
-            torch._C._autograd._unsafe_set_version_counter((tensor,), (mark[0],))
+            if self._leaf is not None and tensor.is_leaf:
+                if tensor.requires_grad != self._leaf[0]:
+                    tensor.requires_grad_(self._leaf[0])
+                if tensor.grad is not self._leaf[1]:
+                    tensor.grad = self._leaf[1]
+            for key in (tensor._backward_hooks or {}).keys() - self._hooks.keys():
+                del tensor._backward_hooks[key]  # type: ignore[union-attr]
+            if self._version is not None and tensor._version != self._version:
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (self._version,))
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def is_fake_class(value: object) -> bool:
+    return value is FakeTensor or value is functional_tensor.FunctionalTensor
 
 
 def has_saved_tensor_hooks() -> bool:

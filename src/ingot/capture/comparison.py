@@ -1,0 +1,83 @@
+"""Compares the traces of an entry point with eager, since code can tell that it is being traced."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.export.graph_signature import OutputKind
+
+from ingot.capture import rehearsal
+from ingot.capture.exported import Exported, program_arguments
+from ingot.capture.invocation import Invocation, Shapes
+from ingot.capture.observer import Observer
+from ingot.capture.rehearsal import Rehearsal
+from ingot.frontend import torch_private
+from ingot.frontend.tensors import tensors_of
+
+_MOST_CALLS = 8
+
+
+def require_like_eager(
+    source: Invocation, traces: Sequence[Exported], seen: Observer, changes: bool
+) -> None:
+    """`seen` observed the first trace. One that `changes` any Python gets several calls."""
+    calls = min(len(traces) + 2, _MOST_CALLS) if changes else 1
+    if (eager := source.rehearse(Shapes(traces[0]).at({}), calls)) is None:
+        return
+    eager.rehearsal.require_no_write_to_arrays(eager.observer)
+    if (found := _results(traces, eager.inputs, calls)) is None:
+        return
+    # An operator's parts may draw other numbers than it does itself.
+    is_explained = eager.rehearsal.has_drawn and eager.observer.path[: len(seen.path)] == seen.path
+    if not is_explained and not all(map(rehearsal.agree, found, eager.results)):
+        raise seen.divergence(eager.observer)
+
+
+def sizes_unlike_eager(source: Invocation, traces: Sequence[Exported]) -> list[Any]:
+    """Claims that a size is not 1, for each at which the trace does not give what eager does.
+
+    A model can learn of such a size without asking, as from the rank that `squeeze` gives.
+    """
+    shapes, claims = Shapes(traces[0]), []
+    for symbol in (x for x in shapes.traced if shapes.lowest(x) == 1):
+        eager = source.rehearse(shapes.at({symbol: 1}))
+        if eager and not eager.rehearsal.has_drawn:
+            found = _results(traces, eager.inputs, 1)
+            if found is None or not rehearsal.agree(found[0], eager.results[0]):
+                claims.append(torch_private.differs(symbol, 1))
+    return claims
+
+
+def _results(
+    traces: Sequence[Exported], inputs: Sequence[Tensor], calls: int
+) -> list[list[Any]] | None:
+    """Runs the traces in PyTorch, as the compiled model will run them. None if that fails."""
+    state: dict[int, Any] = {}
+    phase, results = 0, []
+    try:
+        with Rehearsal().undone():
+            for _ in range(calls):
+                results.append(_call(traces[phase], inputs, state))
+                phase = traces[phase].transition.next_phase
+    except Exception:  # Then so does the compiled model.
+        return None
+    return results
+
+
+def _call(exported: Exported, inputs: Sequence[Tensor], state: dict[int, Any]) -> list[Any]:
+    """`state` has the current value of each changed tensor, by the identity of its first."""
+    program, writes = exported.program, exported.transition.writes
+    tensors, returned = tensors_of(program), []
+    arguments = program_arguments(exported, [x.clone() for x in inputs])
+    values = program.graph_module(*(state.get(id(x), x) for x in arguments))
+    for spec, value in zip(program.graph_signature.output_specs, values, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            returned.append(value)
+        elif spec.target in tensors:
+            state[id(tensors[spec.target])] = value
+    for storage, value in zip(writes, returned[len(returned) - len(writes) :], strict=True):
+        if storage:
+            first = storage.tensor
+            state[id(first)] = value if isinstance(value, Tensor) else first.new_tensor(value)
+    return exported.result.with_constants(itertools.compress(returned, exported.is_port))

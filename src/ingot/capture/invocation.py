@@ -1,0 +1,118 @@
+"""Calls a source on flat tensors under an observer: fake ones for a trace, or real ones."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ingot.capture import rehearsal, structure
+from ingot.capture.exported import Exported, input_tensors
+from ingot.capture.interface import BoundExamples
+from ingot.capture.lost_gradients import as_differentiated
+from ingot.capture.observer import Observer
+from ingot.capture.phases import eager_observer
+from ingot.capture.rehearsal import Rehearsal
+from ingot.capture.structure import Structure
+from ingot.frontend import torch_private
+from ingot.frontend.arguments import leaves
+from ingot.ir.convention import Leaf
+from ingot.runtime import trees
+
+_LARGEST_SIZE = 4096
+_FEW_ELEMENTS = 1 << 16
+"""Inputs may always grow to this many, and beyond it to twice the example's."""
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    """Calls on equal inputs, which have been undone."""
+
+    inputs: list[Tensor]
+    results: list[list[Any]]
+    """For each call, all the leaves of what it gave."""
+    observer: Observer
+    rehearsal: Rehearsal
+
+
+@dataclass(frozen=True)
+class Invocation:
+    source: Callable[..., Any]
+    bound: BoundExamples
+
+    def call(self, observer: Observer, inputs: Sequence[Any]) -> tuple[Structure, list[Any]]:
+        arguments, unnamed = self.bound.arguments, self.bound.unnamed
+        values = arguments.rebuild(inputs)
+        keywords = zip(list(arguments.values)[unnamed:], values[unnamed:], strict=True)
+        observer.take(self.source, "self")
+        returned = observer.run(self.source, *values[:unnamed], **dict(keywords))
+        return structure.flatten(returned, "output", is_result=True)
+
+    def leaves(self, observer: Observer, inputs: Sequence[Tensor]) -> list[Any]:
+        result, outputs = self.call(observer, inputs)
+        return result.with_constants(outputs)
+
+    def eager_outputs(self, traced: Structure, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        """One for each port of a trace's result. The Python's state ends as it began."""
+        observer = eager_observer()
+        with observer.undoing():
+            found = self.leaves(observer, inputs)
+        ports = [isinstance(x, Leaf) for x in trees.leaves(traced.tree)]
+        return tuple(itertools.compress(found, ports) if len(ports) == len(found) else found)
+
+    def rehearse(self, shapes: Sequence[Sequence[int]], calls: int = 1) -> Rehearsed | None:
+        """None if eager does not run on any inputs of these shapes that are likely to be valid."""
+        arguments = self.bound.arguments
+        candidates = zip(*map(rehearsal.samples_like, arguments.tensors, shapes), strict=False)
+        for inputs in itertools.islice(candidates, 2) if shapes else [()]:
+            done = Rehearsed(list(inputs), [], eager_observer(), Rehearsal())
+            try:
+                with done.observer.undoing(), done.rehearsal.undone():
+                    for _ in range(calls):
+                        copies = as_differentiated([x.clone() for x in inputs], arguments.ports)
+                        done.results.append(rehearsal.copied(self.leaves(done.observer, copies)))
+            except rehearsal.InconclusiveError:
+                break
+            except Exception:  # Only the dtypes and sizes of the examples have to be valid.
+                continue
+            return done
+        return None
+
+
+class Shapes:
+    """The shapes of a trace's inputs, for values of its symbols."""
+
+    def __init__(self, exported: Exported) -> None:
+        self._shapes = [tensor.shape for tensor in input_tensors(exported.program)]
+        self._ranges, sizes = exported.ranges, leaves(self._shapes)
+        symbols = dict.fromkeys(x for size in sizes for x in torch_private.symbols_in(size))
+        self.traced: Mapping[Any, int] = {x: torch_private.example_value(sizes, x) for x in symbols}
+
+    def at(self, changes: Mapping[Any, int]) -> list[list[int]]:
+        values = {**self.traced, **changes}
+        formulas = (map(torch_private.expression, shape) for shape in self._shapes)
+        return [[int(formula.xreplace(values)) for formula in shape] for shape in formulas]
+
+    def lowest(self, symbol: Any) -> int:
+        """Export reports 2 for a size that may be less."""
+        bounds = self._ranges.get(symbol)
+        return 1 if bounds is None or bounds.lower <= 2 else int(bounds.lower)
+
+    def spread(self) -> Iterator[list[list[int]]]:
+        """As traced, and then with each size at its ends, as far as those are affordable."""
+        yield self.at({})
+        budget = max(_FEW_ELEMENTS, 2 * self._elements({}))
+        for symbol, value in self.traced.items():
+            bounds = self._ranges.get(symbol)
+            highest = int(
+                min(bounds.upper if bounds else _LARGEST_SIZE, max(_LARGEST_SIZE, 2 * value))
+            )
+            while highest > value and self._elements({symbol: highest}) > budget:
+                highest = max(highest // 2, value)
+            for other in dict.fromkeys((highest, min(2 * value, highest), self.lowest(symbol))):
+                yield from [self.at({symbol: other})] * (other != value)
+
+    def _elements(self, changes: Mapping[Any, int]) -> int:
+        return sum(math.prod(shape) for shape in self.at(changes))
