@@ -1,7 +1,6 @@
 """explain, verify and profile."""
 
 import html.parser
-import itertools
 import json
 import os
 import subprocess
@@ -15,6 +14,7 @@ from torch.export import Dim
 
 import ingot
 from ingot import pipeline
+from ingot.capture import comparison
 from ingot.cli.application import execute
 from ingot.decompose import user
 from ingot.frontend.rule import Rule
@@ -163,20 +163,17 @@ def test_a_wrong_pass_is_named(monkeypatch, tmp_path):
     assert "pass swap-sines" in ingot.verify(torch.sin, example(), out=tmp_path).divergence.cause
 
 
-def test_a_branch_that_the_trace_froze_is_found():
+@pytest.mark.filterwarnings("ignore:precision=")
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_trace_that_differs_from_eager_is_found(precision, monkeypatch):
     def special(x):
-        return x * 2 if x.shape[0] == 1 else x + 1
+        return x * 2 if str(x.shape[0]) == "1" else x + 1
 
-    report = ingot.verify(special, example(), dynamic_shapes=({0: Dim.DYNAMIC},))
+    monkeypatch.setattr(comparison, "sizes_unlike_eager", lambda *_: [])
+    shapes = ({0: Dim.DYNAMIC},)
+    report = ingot.verify(special, example(), dynamic_shapes=shapes, precision=precision)
     assert not report and "traced it" in report.divergence.cause
     assert [x.sizes for x in report.comparisons if x.problem] == [{"x_dim0": 1}]
-
-
-@pytest.mark.filterwarnings("ignore:precision=")
-def test_a_lower_precision_does_not_hide_a_frozen_trace():
-    steps = itertools.count(1)
-    report = ingot.verify(lambda x: x * next(steps), example(), precision="int8")
-    assert not report and "traced it" in report.divergence.cause
 
 
 def test_verify_does_not_pass_what_it_could_not_compare():

@@ -18,7 +18,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import Interpreted, assert_same, import_source
+from support import Interpreted, assert_matches_eager, assert_same, import_source
+from torch import nn
 from torch.export import Dim
 
 import ingot
@@ -129,3 +130,26 @@ def test_a_trace_that_differs_from_eager_is_refused(is_real):
         import_source(function, torch.zeros(3), ({0: Dim("n")},))
     with pytest.raises(ingot.UnsupportedError, match=text):
         ingot.jit(function, strategy={"dynamic": 1}, fallback=False)(torch.ones(3))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_within_python():
+    x = torch.randn(2, 3)
+    function, layer = torch.jit.trace(torch.sin, x), torch.jit.trace(nn.Linear(3, 3), x)
+    assert_matches_eager(nn.Sequential(layer, nn.Tanh()).eval(), (x,))
+    assert_matches_eager(lambda x: function(x) + 1, (x,))
+    assert_same(ingot.jit(lambda x: function(x) + 1, fallback=False)(x), x.sin() + 1)
+    counting = torch.jit.script(Counting())
+    with pytest.raises(ingot.UnsupportedError, match="TorchScript module that assigns"):
+        import_source(lambda x: counting(x) + 1, x)
+    assert counting.calls == 0

@@ -30,6 +30,8 @@ DIFFERENT = {
     "ratio": lambda x: x * 3 if x.shape[1] / 3 < 0.5 else x,
     "squeeze": lambda x: x.squeeze(),
     "squeeze and back": lambda x: x.squeeze(1).reshape(x.shape) + 1,
+    "rank": lambda x: x * x.squeeze().dim(),
+    "text": lambda x: -x if str(x.shape[0]) == "1" else x,
     "slice": lambda x: x[:2].sum(0),
     "slice as the result": lambda x: x[:, 1:][:2] * 2,
     "returned size": lambda x: (x.squeeze(0), x.shape[0]),

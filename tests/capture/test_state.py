@@ -456,3 +456,59 @@ def test_objects_that_cannot_be_looked_into():
     module = Model(lambda self, x: x * 2 if self.held is not None else x)
     module.held = [Hostile((1, 2)), Closed()]
     assert_same(Interpreted(import_source(module, torch.ones(2)))(torch.ones(2)), 2 * torch.ones(2))
+
+
+@model(longest=0)
+def keeps_the_longest_length(self, x):
+    self.longest = max(self.longest, x.shape[0])
+    return x * self.longest
+
+
+def test_a_running_maximum_of_a_size_is_no_cache():
+    shapes = ({0: Dim("n", min=2)},)
+    captured_like_eager(keeps_the_longest_length, (3, 7, 2, 9, 4), dynamic_shapes=shapes)
+
+
+@model(steps=torch.tensor(0))
+def counts_in_a_scalar(self, x):
+    return x * self.steps.add_(1)
+
+
+@model(steps=torch.zeros(3))
+def counts_through_data(self, x):
+    self.steps.data.add_(1)
+    return x * self.steps
+
+
+@model(at=0)
+def picks_from_a_table(self, x):
+    self.at = (self.at + 1) % 3
+    return x * {0: 2.0, 1: 5.0, 2: 7.0}[self.at]
+
+
+@pytest.mark.parametrize("make", [counts_in_a_scalar, counts_through_data, picks_from_a_table])
+def test_state_that_no_input_touches(make):
+    captured_like_eager(make)
+
+
+def test_an_array_and_its_tensor_are_both_left_alone():
+    array = np.ones(3, np.float32)
+    tensor = torch.from_numpy(array)
+
+    def function(x):
+        np.add(array, 1, out=array)
+        return x * tensor
+
+    with pytest.raises(ingot.UnsupportedError):
+        import_source(function, torch.ones(3))
+    assert array.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("maxsize", [None, 2])
+def test_a_cached_function_keeps_what_it_had_and_nothing_else(maxsize):
+    noise = functools.lru_cache(maxsize)(lambda length: torch.randn(length))
+    kept = noise(7)
+    import_source(lambda x: x * noise(3).numel(), torch.ones(3))
+    assert noise.cache_info().currsize == 1
+    assert noise(7) is kept
+    assert all(type(noise(length)) is torch.Tensor for length in (3, 1, 2, 3, 4, 3, 7))

@@ -216,7 +216,6 @@ def test_views_of_dynamic_sizes():
         lambda x: x[1],
         lambda x: x.unfold(0, 2, 1),
         lambda x: F.pad(x[None], (1, 0), "reflect"),
-        lambda x: x.squeeze(),
     ],
 )
 def test_a_size_that_the_view_cannot_serve_is_refused(f):

@@ -299,3 +299,43 @@ def test_a_mode_sees_each_operator():
     with FlopCounterMode(display=False) as counter:
         fast(x)
     assert counter.get_total_flops() == 128
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_a_cached_function_may_be_cleared(maxsize):
+    settings = {"gain": 2.0}
+    gain = functools.lru_cache(maxsize)(lambda: settings["gain"])
+    fast, x = through_jit(lambda x: x * gain()), torch.ones(3)
+    for value in (2.0, 5.0):
+        settings["gain"] = value
+        gain.cache_clear()
+        for _ in range(3):
+            assert_same(fast(x), x * value)
+    assert hits(fast) >= 2
+
+
+def test_a_store_of_the_same_value_is_done_again():
+    status = "ran"
+
+    def function(x):
+        nonlocal status
+        status = "ran"
+        return x * 2
+
+    fast = through_jit(function)
+    for _ in range(4):
+        fast(torch.ones(3))
+        assert status == "ran"
+        status = "reset"
+
+
+def test_a_size_that_it_stores_is_an_int():
+    class Remembers(nn.Module):
+        def forward(self, x):
+            self.last = x.shape[0]
+            return x * 2
+
+    fast = through_jit(module := Remembers())
+    for length in (2, 3, 4, 5, 3):
+        fast(torch.ones(length))
+        assert type(module.last) is int and module.last == length

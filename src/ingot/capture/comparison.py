@@ -13,7 +13,7 @@ from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.observer import Observer
 from ingot.capture.rehearsal import Rehearsal
 from ingot.frontend import torch_private
-from ingot.frontend.tensors import tensors_of
+from ingot.frontend.tensors import changes_operators, tensors_of
 
 _MOST_CALLS = 8
 
@@ -22,6 +22,8 @@ def require_like_eager(
     source: Invocation, traces: Sequence[Exported], seen: Observer, changes: bool
 ) -> None:
     """`seen` observed the first trace. One that `changes` any Python gets several calls."""
+    if any(changes_operators(type(x)) for x in tensors_of(traces[0].program).values()):
+        return  # Such a weight is refused later, by its name.
     calls = min(len(traces) + 2, _MOST_CALLS) if changes else 1
     if (eager := source.rehearse(Shapes(traces[0]).at({}), calls)) is None:
         return

@@ -16,7 +16,13 @@ import numpy as np
 from torch import Tensor
 
 from ingot.capture import purity
-from ingot.capture.introspection import defined_name, is_own_module, objects_behind, tables_of
+from ingot.capture.introspection import (
+    CacheMark,
+    defined_name,
+    is_own_module,
+    objects_behind,
+    tables_of,
+)
 from ingot.capture.places import (
     ABSENT,
     MUTABLE,
@@ -85,6 +91,7 @@ class Heap:
         """The objects whose classes and attribute tables the reads rely on."""
         self.cells: defaultdict[str, list[Place]] = defaultdict(list)
         """Those of the functions that have started, by the names of their variables."""
+        self.caches: list[CacheMark] = []
         self.judge, self._line, self._given = judge, line, given
         self._paths: dict[int, tuple[Any, str]] = {}
         self._used: set[int] = set()
@@ -92,8 +99,9 @@ class Heap:
         self._namespaces: dict[int, Namespace] = {}
         self._stored_names: set[str | None] = set()
         self._functions = defaultdict[types.CodeType, list[tuple[Any, Place | None]]](list)
-        self._restores, self._marks = restores, list[torch_private.TensorMark]()
-        self._caches: list[tuple[Any, int]] = []
+        self._restores = restores
+        self._memory: list[torch_private.TensorMark | Place] = []
+        """The tensors and arrays, which may share their elements, in the order of joining."""
 
     def knows(self, value: object) -> bool:
         return id(value) in self._paths
@@ -232,14 +240,13 @@ class Heap:
             namespace = self._namespaces[id(table)]
             if not namespace.is_shared and list(table) != list(namespace.found):
                 table.update({name: table.pop(name) for name in namespace.found})
-        for mark in self._marks:
-            mark.restore()
-
-    def forget_cached_results(self) -> None:
-        """Empties each `functools.cache` that the run added to, since it may hold fake tensors."""
-        for function, misses in self._caches:
-            if function.cache_info().misses != misses:
-                function.cache_clear()
+        for held in reversed(self._memory):
+            if not isinstance(held, Place):
+                held.restore()
+            elif not held.holds(self._found[held]):
+                held.set(self._found[held])
+        for cache in self.caches:
+            cache.forget_later_results()
 
     def _found_in(self, place: Place) -> Any:
         if isinstance(place, Item | ClassItem):
@@ -276,18 +283,19 @@ class Heap:
         if is_a(value, Tensor):
             self.tensors[id(value)] = value
             if self._restores:
-                self._marks.append(
+                self._memory.append(
                     torch_private.TensorMark(value, self._restores is Restoring.ELEMENTS)
                 )
         elif is_a(value, types.FunctionType):
             self._functions[value.__code__].append((value, None))
         elif is_a(value, purity.CACHED_FUNCTION):
-            self._caches.append((value, value.cache_info().misses))
+            self.caches.append(CacheMark(value))
         is_module = is_a(value, types.ModuleType)
         for table in tables_of(value):
             self._add_namespace(table, f"{path}.", is_shared=is_module)
         if is_a(value, MUTABLE) and value is not sys.modules and not self.namespace(value):
-            self._add_place(Contents(value, path))
+            contents = self._add_place(Contents(value, path))
+            self._memory += [contents] if contents.key is np.ndarray else []
         for kind in type(value).__mro__:
             self._add(kind, defined_name(kind))
             for slot in vars(kind).values() if "__slots__" in vars(kind) else ():

@@ -29,11 +29,11 @@ def tables_of(owner: Any) -> list[dict[str, Any]]:
 
 def objects_behind(value: Any) -> list[Any]:
     """Those to which an object gives access that is written in C, or is a trusted wrapper."""
-    if is_a(value, purity.CACHED_FUNCTION):  # Its table is private, and in step with a list in C.
-        held = [x for x in gc.get_referents(value) if x is not vars(value)]
-        table = [x for x in held if type(x) is dict][-1]
-        is_bounded = value.cache_info().maxsize is not None
-        return [x for x in held if x is not table] + ([] if is_bounded else list(table.values()))
+    if is_a(value, purity.CACHED_FUNCTION):
+        table = _table_of_cache(value)
+        held = [x for x in gc.get_referents(value) if x is not vars(value) and x is not table]
+        is_bounded = value.cache_info().maxsize is not None  # Then its results are among those.
+        return held + ([] if is_bounded else list(table.values()))
     if is_a(value, purity.WINDOWS):
         return gc.get_referents(value)
     if is_a(value, weakref.ref):
@@ -47,6 +47,27 @@ def objects_behind(value: Any) -> list[Any]:
         return [] if is_function else [value.__self__]
     own = next(iter(tables_of(value)), {})
     return [own["__wrapped__"]] if "__wrapped__" in own else []
+
+
+class CacheMark:
+    """What a `functools.cache` or `lru_cache` holds now."""
+
+    def __init__(self, function: Any) -> None:
+        self._table = _table_of_cache(function)
+        self._found = dict(self._table)
+
+    def cache_is_intact(self) -> bool:
+        return all(self._table.get(key) is entry for key, entry in self._found.items())
+
+    def forget_later_results(self) -> None:
+        for key in self._table.keys() - self._found.keys():
+            del self._table[key]
+
+
+def _table_of_cache(function: Any) -> dict[Any, Any]:
+    """A bounded cache also has a list in C, which allows a key to be removed, but not added."""
+    held = (x for x in gc.get_referents(function) if x is not vars(function))
+    return [x for x in held if type(x) is dict][-1]
 
 
 def defined_name(defined: Any) -> str:

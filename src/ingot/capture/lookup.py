@@ -64,7 +64,7 @@ class Lookup:
             return
         heap.add_if_definition(owner)
         is_trusted = is_a(owner, types.ModuleType) and purity.is_trusted(defined_name(owner))
-        if is_trusted or not heap.knows(owner):
+        if is_trusted or torch_private.is_operator(owner) or not heap.knows(owner):
             return
         names = [name for table in tables_of(owner) for name in table]
         for kind in (owner if is_a(owner, type) else type(owner)).__mro__:

@@ -18,8 +18,8 @@ from ingot.capture.skeletons import Skeleton, Splitter, UnstorableError
 from ingot.frontend import torch_private
 from ingot.frontend.arguments import leaves
 
-TOLERATED = (Effect.OUTPUT,)
-"""A compiled model prints nothing, which changes none of its results."""
+TOLERATED = (Effect.OUTPUT, Effect.SAVING, Effect.SCRIPTED)
+"""None changes a compiled model's results. A gradient that a hook would change is refused."""
 
 
 def eager_observer() -> Observer:
@@ -82,10 +82,7 @@ class Run:
             with observer.undoing():
                 for path, referent in self.before.constants.items():
                     observer.take(referent, path)
-                try:
-                    yield
-                finally:
-                    observer.heap.forget_cached_results()
+                yield
         finally:
             for place, value in zip(places, found, strict=True):
                 place.set(value)

@@ -32,6 +32,12 @@ class Effect(enum.Enum):
     FILES = "uses a file or the system", "do that beforehand, and keep the result in an attribute"
     ENVIRONMENT = "reads the environment", "do that beforehand, and keep the result in an attribute"
     OUTPUT = "prints, logs or warns", "do that outside it"
+    SAVING = "hooks the tensors that autograd saves", "do that around it"
+    SCRIPTED = "calls a TorchScript module", "use the Python module that it was made from"
+    SCRIPTED_STATE = (
+        "calls a TorchScript module that assigns to its attributes",
+        "use the Python module that it was made from",
+    )
     ITERATOR = "advances an iterator that outlives the call", "count in an attribute instead"
     UNKNOWN = (
         "uses {name}, which is not known to be pure",
@@ -64,6 +70,10 @@ _EFFECTS = {
     Effect.RANDOM: _under("random _random secrets posix.urandom numpy.random scipy.stats"),
     Effect.CLOCK: _under("time datetime _datetime"),
     Effect.OUTPUT: _under("builtins.print _warnings warnings logging"),
+    Effect.SAVING: _under(
+        "torch.autograd.graph.saved_tensors_hooks torch.autograd.graph.save_on_cpu"
+    ),
+    Effect.SCRIPTED: _under("torch.jit._script"),
     Effect.UNKNOWN: _under("builtins.memoryview"),
     Effect.FILES: _under(
         "io _io posix nt _socket builtins.input builtins.breakpoint builtins.open",
@@ -158,6 +168,12 @@ def effect_of(value: Any) -> Effect | None:
     """
     if is_a(value, (*_READABLE, types.FunctionType)):
         return None
+    if (script := torch_private.script_text(value)) is not None:
+        if "prim::SetAttr" in script:
+            return Effect.SCRIPTED_STATE
+        if not is_a(value, torch.jit.ScriptFunction):  # No guard can see its attributes.
+            return Effect.SCRIPTED
+        return Effect.OUTPUT if re.search("prim::Print|aten::warn", script) else None
     if is_a(value, abc.Iterator) and _is_native(value, "__next__"):
         return effect_by_name(name_of(value)) or Effect.ITERATOR
     if not is_a(value, _FUNCTIONS) and not any(_is_native(value, x) for x in _PROTOCOLS):
@@ -167,7 +183,7 @@ def effect_of(value: Any) -> Effect | None:
 
 @functools.cache
 def effect_by_name(name: str) -> Effect | None:
-    if re.match(r"(sympy|scipy|mpmath)\..*rand", name):
+    if re.match(r"(sympy|scipy|mpmath|numpy)\..*rand", name):
         return Effect.RANDOM
     for effect, names in _EFFECTS.items():
         if names.match(name) and name != "posix.fspath":

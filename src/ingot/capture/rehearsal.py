@@ -165,7 +165,7 @@ def is_close(found: Any, expected: Any) -> bool:
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return torch.equal(found, expected)
     tolerance = max(_GROSS_ERROR, 8 * torch.finfo(expected.dtype).eps)
-    wide = torch.promote_types(expected.dtype, torch.float32)
+    wide = torch.complex128 if expected.is_complex() else torch.float64
     found, expected = found.to(wide), expected.to(wide)
     scale = float(expected.abs().nan_to_num(0, 0, 0).max())
     return torch.allclose(found, expected, tolerance, tolerance * scale, equal_nan=True)

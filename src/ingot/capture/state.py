@@ -19,7 +19,7 @@ from ingot.capture.aliasing import require_own_memory
 from ingot.capture.exported import Exported, Storage, Transition
 from ingot.capture.observer import Observer
 from ingot.capture.phases import Layout, Phase, Run, eager_observer, phase_of
-from ingot.capture.places import Place
+from ingot.capture.places import ABSENT, Place
 from ingot.capture.skeletons import Splitter, UnstorableError
 from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import torch_private
@@ -125,7 +125,8 @@ class StateMachine:
         self._examples.setdefault(entry, exported)
         self._observers.append(run.observer)
         heap = run.observer.heap
-        for place, variables in run.changed.items():
+        # A module moves an attribute to a table of layers, which then gets the plain name.
+        for place, variables in sorted(run.changed.items(), key=lambda x: x[0].get() is not ABSENT):
             name = self._add_place(place, entry)
             if torch_private.depend_on_sizes_alone(variables):
                 self._sized[place] = variables

@@ -66,7 +66,7 @@ class WeightTable:
     def weight(self, name: str, tensor: torch.Tensor) -> Weight:
         if tensor.layout is not torch.strided or tensor.is_meta:
             raise RefusedError("it is not a dense tensor with data; load it, or use to_dense()")
-        if _changes_operators(kind := type(tensor)):
+        if changes_operators(kind := type(tensor)):
             raise RefusedError(
                 f"a {kind.__name__} has operators of its own; make it a plain tensor"
             )
@@ -85,7 +85,7 @@ class WeightTable:
         return self._weights[id(custom)][0]
 
 
-def _changes_operators(kind: type) -> bool:
+def changes_operators(kind: type) -> bool:
     """Export traces such a subclass as if it were a plain tensor."""
     own = (x for x in kind.__mro__ if x not in torch.nn.Parameter.__mro__)
     return any(vars(x).keys() & {"__torch_function__", "__torch_dispatch__"} for x in own)

@@ -118,7 +118,8 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
     reads = Reads(
         Dependencies([x.heap for x in observers], position, carried),
         carried,
-        {query: None for x in observers for query in x.queries},
+        {query: None for x in observers for query in x.queries}
+        | {cache.cache_is_intact: None for cache in observers[0].heap.caches},
         {name for x in observers for name in x.names},
         {name for x in observers for name in x.names_on_tensors},
     )

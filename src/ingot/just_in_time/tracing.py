@@ -1,6 +1,5 @@
 """Runs a function on fake tensors under an observer: to survey it, and then for AOTAutograd."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -143,7 +142,7 @@ def survey(call: Call, fake_of: Callable[[Tensor], Tensor], observer: Observer) 
             observer.refuse("hands a tensor to code that Ingot cannot follow", "pass a clone()")
         return target(*args, **kwargs)
 
-    with _undone(observer):
+    with observer.undoing():
         with torch_private.intercepted(note):
             results = _run(call, observer, mode)[1]
         changes, kept = (
@@ -200,7 +199,7 @@ class Traced(torch.nn.Module):
             self.observers.append(observer := call.observer(carried.read))
             by_identity = {k: x for k, x in zip(self._identities, fakes, strict=True) if k}
             mode = Fakes(observer, by_identity, None)
-            with _undone(observer):
+            with observer.undoing():
                 for referent in skeletons.referents(carried.before):
                     observer.take(referent, "its state")
                 self.result, results = _run(call, observer, mode)
@@ -216,15 +215,6 @@ class Traced(torch.nn.Module):
         for node in torch_private.graph_behind([*outputs, *fakes]):
             _prepare_backward(node, Fakes(observer, by_identity, None))
         return list(outputs)
-
-
-@contextlib.contextmanager
-def _undone(observer: Observer) -> Iterator[None]:
-    try:
-        with observer.undoing():
-            yield
-    finally:
-        observer.heap.forget_cached_results()
 
 
 def _run(call: Call, observer: Observer, mode: Fakes) -> tuple[structure.Structure, list[Any]]:

@@ -42,6 +42,7 @@ from ingot.frontend.torch_private.modules import (
     is_foreign_attribute,
     is_model_code,
     is_operator_name,
+    script_text,
     without_attribute_checks,
 )
 from ingot.frontend.torch_private.operators import (
@@ -56,6 +57,7 @@ from ingot.frontend.torch_private.operators import (
     is_dispatched,
     is_functional,
     is_native,
+    is_operator,
     is_packet,
     mutates,
     operator_name,
@@ -206,6 +208,7 @@ __all__ = [
     "is_in_custom_function",
     "is_model_code",
     "is_native",
+    "is_operator",
     "is_operator_name",
     "is_ordinary",
     "is_packet",
@@ -244,6 +247,7 @@ __all__ = [
     "same_memory",
     "schema",
     "schema_of",
+    "script_text",
     "size_range",
     "stand_in_attributes",
     "symbols_in",

@@ -38,9 +38,10 @@ PURE = tuple(
     _C._nested _C._FunctionBase _C._functorch _C._has_torch_function _C._has_torch_function_unary
     _C._has_torch_function_variadic _C._log_api_usage_once _C._len_torch_dispatch_stack
     _C._are_functorch_transforms_active _C._infer_size _C.Generator.device _C._SDPBackend
-    jit.ScriptFunction Size dtype device finfo iinfo return_types _VF _tensor _ops _library _refs
+    Size dtype device finfo iinfo return_types _VF _tensor _ops _library _refs
     _prims _prims_common _decomp _subclasses _functorch _higher_order_ops _jit_internal _lowrank
     _lobpcg _linalg_utils _dynamo.decorators _dynamo.eval_frame _dynamo.external_utils _compile
+    _dynamo.mutation_guard _get_sym_math_fn
     _export.non_strict_utils _check _check_with _check_is_size _check_index _check_value _check_type
     _assert _check_tensor_all _utils SymInt SymFloat SymBool sym_int sym_float sym_max sym_min
     sym_not sym_ite sym_sum sym_sqrt typename amp cpu.amp cuda.amp cuda.memory.empty_cache cuda.nvtx
@@ -56,7 +57,7 @@ PURE = tuple(
 
 _MODEL_CODE = re.compile(
     r"torch\.(nn\.(?!functional|attention|init)|ao\.|distributions|backends|optim"
-    r"|utils\._contextlib)"
+    r"|testing|utils\._contextlib)"
 )
 _MODELLED = ("Module.__getattr__", "Module.__setattr__", "Module.__delattr__")
 _OPERATORS = frozenset(f"torch.{name}" for name in dir(torch._C._VariableFunctions))
@@ -80,6 +81,16 @@ def is_model_code(module_name: str, function: str) -> bool:
 def chooses_kernels(module_name: str, function: str) -> bool:
     """Whether it is a context manager that only picks among PyTorch's kernels, for a while."""
     return function in ("flags", "sdp_kernel") and module_name.startswith("torch.backends")
+
+
+def script_text(value: Any) -> str | None:
+    """The graphs of a TorchScript function, method or module. None for anything else."""
+    if issubclass(type(value), torch.jit.ScriptFunction | torch.ScriptMethod):
+        return str(value.inlined_graph)
+    if issubclass(type(value), torch.jit.ScriptModule):
+        methods = map(value._c._get_method, value._c._method_names())
+        return "".join(str(method.inlined_graph) for method in methods)
+    return None
 
 
 def is_operator_name(name: str) -> bool:

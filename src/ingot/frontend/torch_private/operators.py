@@ -136,6 +136,10 @@ def operator_name(operator: object) -> str | None:
     return str(operator) if isinstance(operator, OpOverload | OpOverloadPacket) else None
 
 
+def is_operator(item: object) -> bool:
+    return issubclass(type(item), OpOverload | OpOverloadPacket)
+
+
 def is_packet(item: object) -> bool:
     return isinstance(item, OpOverloadPacket)
 
