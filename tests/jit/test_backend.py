@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import subprocess
 import sys
 
@@ -182,3 +183,24 @@ def test_a_composite_cannot_be_kept_whole_in_training():
 def test_wrong_options(arguments, text):
     with pytest.raises(Exception, match=text):
         torch.compile(lambda x: x + 1, backend="ingot", **arguments)(torch.ones(2))
+
+
+def test_an_assignment_to_data_is_left_to_pytorch():
+    total = torch.zeros(3)
+
+    def accumulate(x):
+        total.add_(1)
+        total.data = total + x
+        return total * 2
+
+    fast = torch.compile(accumulate, backend="ingot")
+    for step in range(1, 4):
+        assert_same(fast(torch.ones(3)), torch.full((3,), 4.0 * step))
+
+
+def test_a_random_float_of_pythons_is_left_to_pytorch():
+    source = random.Random(1)
+    fast = torch.compile(lambda x: x * source.random(), backend="ingot")
+    for _ in range(3):
+        found = fast(torch.ones(3))
+        assert found.dtype is torch.float32 and 0 < found[0] < 1 and len(found.unique()) == 1

@@ -33,6 +33,9 @@ def compile_graph(
         logging.getLogger("ingot").warning("Ingot leaves a call to PyTorch: %s", reason)
 
     forward: Callable[..., Any] = module.forward
+    if reason := _obstacle(module, examples):
+        report(reason)
+        return forward
     try:
         compiled = compile_function(module, examples, GraphCompiler(parsed))
     except UnsupportedError as error:
@@ -55,3 +58,15 @@ def compile_graph(
         return run(*arguments)
 
     return guarded if hazards else run
+
+
+def _obstacle(module: GraphModule, examples: Sequence[Any]) -> str | None:
+    """What Dynamo can put in a graph, but no back end that traces it again gets right."""
+    if any(node.target in (torch.Tensor.set_, "set_") for node in module.graph.nodes):
+        return "it assigns to .data; write .data.copy_(...) instead"
+    # Such a number is traced as float32, and passed as float64.
+    for node, example in zip(module.graph.nodes, examples, strict=False):
+        is_float = isinstance(example, torch.Tensor) and example.is_floating_point()
+        if is_float and node.name.startswith("random_value_"):
+            return "it draws random numbers outside PyTorch; draw them with torch.rand or its like"
+    return None
