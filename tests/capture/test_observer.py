@@ -153,3 +153,17 @@ def test_torchscript_within_python():
     with pytest.raises(ingot.UnsupportedError, match="TorchScript module that assigns"):
         import_source(lambda x: counting(x) + 1, x)
     assert counting.calls == 0
+
+
+def test_is_between_inputs_is_refused_only_if_it_matters():
+    def matters(x, y):
+        return x * 2 if x is y else x - y
+
+    def saves_work(x, y, z):
+        z.add_(x)
+        return x * 2 if x is y else x + y
+
+    inputs = torch.randn(3), torch.randn(3), torch.randn(3)
+    with pytest.raises(ingot.UnsupportedError, match=r"whether x is y at test_observer.py:\d+"):
+        import_source(matters, inputs[:2])
+    assert_matches_eager(saves_work, inputs)

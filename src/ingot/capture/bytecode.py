@@ -218,3 +218,8 @@ class _Simulation:
     def _pop(self) -> Operand:
         top = self.stack.pop() if self.stack else None
         return None if top is _PADDING else top
+
+
+def tests_identity(code: CodeType, offset: int) -> bool:
+    """Whether that instruction is an `is`."""
+    return dis.opname[code.co_code[offset]] == "IS_OP"

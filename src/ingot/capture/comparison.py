@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 from torch.export.graph_signature import OutputKind
 
-from ingot.capture import rehearsal
-from ingot.capture.exported import Exported, program_arguments
+from ingot.capture import bytecode, rehearsal
+from ingot.capture.exported import Exported, input_nodes, program_arguments
 from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.observer import Observer
 from ingot.capture.rehearsal import Rehearsal
+from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
 from ingot.frontend.tensors import changes_operators, tensors_of
 
@@ -34,6 +35,33 @@ def require_like_eager(
     is_explained = eager.rehearsal.has_drawn and eager.observer.path[: len(seen.path)] == seen.path
     if not is_explained and not all(map(rehearsal.agree, found, eager.results)):
         raise seen.divergence(eager.observer)
+    if not eager.rehearsal.has_drawn and any(bytecode.tests_identity(*x) for x in seen.path):
+        _require_indifference_to_twins(source, traces, seen, eager.inputs, calls)
+
+
+def _require_indifference_to_twins(
+    source: Invocation,
+    traces: Sequence[Exported],
+    seen: Observer,
+    inputs: Sequence[Tensor],
+    calls: int,
+) -> None:
+    """A compiled model sees only values, so it cannot tell when two inputs are one tensor."""
+    ports, program = source.bound.arguments.ports, traces[0].program
+    written = {spec.target for x in traces for spec in x.program.graph_signature.output_specs}
+    # An input that is written to is checked for overlap on each call.
+    free = [at for at, node in enumerate(input_nodes(program)) if node.name not in written]
+    for twins in itertools.combinations(free, 2):
+        if len({(inputs[at].dtype, inputs[at].shape) for at in twins}) > 1:
+            continue
+        eager = source.rehearse([x.shape for x in inputs], calls, twins)
+        found = eager and _results(traces, eager.inputs, calls)
+        if eager and found and not all(map(rehearsal.agree, found, eager.results)):
+            raise UnsupportedError(
+                f"the model asks whether {' is '.join(ports[at] for at in twins)}"
+                f"{seen.place_of_parting(eager.observer)}, which a compiled model cannot tell; "
+                "make an entry point for each case"
+            )
 
 
 def sizes_unlike_eager(source: Invocation, traces: Sequence[Exported]) -> list[Any]:
@@ -71,7 +99,7 @@ def _call(exported: Exported, inputs: Sequence[Tensor], state: dict[int, Any]) -
     """`state` has the current value of each changed tensor, by the identity of its first."""
     program, writes = exported.program, exported.transition.writes
     tensors, returned = tensors_of(program), []
-    arguments = program_arguments(exported, [x.clone() for x in inputs])
+    arguments = program_arguments(exported, rehearsal.copied(inputs))
     values = program.graph_module(*(state.get(id(x), x) for x in arguments))
     for spec, value in zip(program.graph_signature.output_specs, values, strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:

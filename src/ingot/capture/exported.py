@@ -86,7 +86,11 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 
 def input_tensors(program: ExportedProgram) -> list[Tensor]:
     """A fake tensor for each input port."""
-    return [x for x in map(example_of, user_inputs(program)) if isinstance(x, Tensor)]
+    return list(map(example_of, input_nodes(program)))
+
+
+def input_nodes(program: ExportedProgram) -> list[Node]:
+    return [x for x in user_inputs(program) if isinstance(example_of(x), Tensor)]
 
 
 def example_of(argument: Any) -> Any:

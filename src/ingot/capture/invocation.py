@@ -62,16 +62,22 @@ class Invocation:
         ports = [isinstance(x, Leaf) for x in trees.leaves(traced.tree)]
         return tuple(itertools.compress(found, ports) if len(ports) == len(found) else found)
 
-    def rehearse(self, shapes: Sequence[Sequence[int]], calls: int = 1) -> Rehearsed | None:
-        """None if eager does not run on any inputs of these shapes that are likely to be valid."""
+    def rehearse(
+        self, shapes: Sequence[Sequence[int]], calls: int = 1, twins: Sequence[int] = ()
+    ) -> Rehearsed | None:
+        """None if eager does not run on any inputs of these shapes that are likely to be valid.
+
+        The inputs at the positions `twins` are one tensor.
+        """
         arguments = self.bound.arguments
         candidates = zip(*map(rehearsal.samples_like, arguments.tensors, shapes), strict=False)
-        for inputs in itertools.islice(candidates, 2) if shapes else [()]:
-            done = Rehearsed(list(inputs), [], eager_observer(), Rehearsal())
+        for samples in itertools.islice(candidates, 2) if shapes else [()]:
+            inputs = [samples[twins[0]] if at in twins else x for at, x in enumerate(samples)]
+            done = Rehearsed(inputs, [], eager_observer(), Rehearsal())
             try:
                 with done.observer.undoing(), done.rehearsal.undone():
                     for _ in range(calls):
-                        copies = as_differentiated([x.clone() for x in inputs], arguments.ports)
+                        copies = as_differentiated(rehearsal.copied(inputs), arguments.ports)
                         done.results.append(rehearsal.copied(self.leaves(done.observer, copies)))
             except rehearsal.InconclusiveError:
                 break

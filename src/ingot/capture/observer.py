@@ -135,14 +135,19 @@ class Observer:
         """The model's own instructions that ran, in the order in which each first did."""
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
 
+    def place_of_parting(self, other: "Observer") -> str:
+        """The model's last line that both runs took alike, to go in a sentence."""
+        pairs = zip(self.path, other.path, strict=False)
+        shared = [ours for ours, _ in itertools.takewhile(lambda pair: operator.eq(*pair), pairs)]
+        if not shared:
+            return ""
+        code, offset = shared[-1]
+        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+        return described(traceback.FrameSummary(code.co_filename, next(lines), ""))
+
     def divergence(self, eager: "Observer") -> UnsupportedError:
         """The error for a trace whose results are not those of an eager run."""
-        pairs = zip(self.path, eager.path, strict=False)
-        shared = [ours for ours, _ in itertools.takewhile(lambda pair: operator.eq(*pair), pairs)]
-        place = ""
-        for code, offset in shared[-1:]:
-            lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-            place = described(traceback.FrameSummary(code.co_filename, next(lines), ""))
+        place = self.place_of_parting(eager)
         return UnsupportedError(
             f"the model does something else when it is traced than in eager{place}, as after "
             "is_compiling, or a test of a tensor's or a size's type; take that test out"

@@ -111,8 +111,9 @@ class Rehearsal:
 
 
 def copied(values: Sequence[Any]) -> list[Any]:
-    """For results that must outlast the undoing."""
-    return [x.clone() if isinstance(x, Tensor) else x for x in values]
+    """A tensor that is there twice has one copy."""
+    clones = {id(x): x.clone() for x in values if isinstance(x, Tensor)}
+    return [clones.get(id(x), x) for x in values]
 
 
 def draws(operator: Any) -> bool:
