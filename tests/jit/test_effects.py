@@ -339,3 +339,10 @@ def test_a_size_that_it_stores_is_an_int():
     for length in (2, 3, 4, 5, 3):
         fast(torch.ones(length))
         assert type(module.last) is int and module.last == length
+
+
+def test_it_may_return_a_dynamic_size():
+    fast = through_jit(lambda x: {"twice": x * 2, "rows": x.shape[0]})
+    for length in (2, 3, 4, 5, 3):
+        assert_same(fast(torch.ones(length)), {"twice": torch.full((length,), 2.0), "rows": length})
+    assert hits(fast) >= 2

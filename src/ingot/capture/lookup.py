@@ -29,6 +29,8 @@ class Lookup:
         self._heap = heap
         self._asked: defaultdict[str | None, int] = defaultdict(int)
         """By name, how many of the heap's objects have been searched for it."""
+        self._exhausted: set[int] = set()
+        """The objects of which all attributes have been read."""
 
     def variable(self, namespace: dict[str, Any], name: str, taken: str | None = None) -> Any:
         """A global, or a builtin."""
@@ -66,6 +68,9 @@ class Lookup:
         is_trusted = is_a(owner, types.ModuleType) and purity.is_trusted(defined_name(owner))
         if is_trusted or torch_private.is_operator(owner) or not heap.knows(owner):
             return
+        if id(owner) in self._exhausted:
+            return
+        self._exhausted.add(id(owner))
         names = [name for table in tables_of(owner) for name in table]
         for kind in (owner if is_a(owner, type) else type(owner)).__mro__:
             data = (x for x, value in vars(kind).items() if not is_a(value, types.FunctionType))
@@ -135,6 +140,8 @@ class Lookup:
 
     def _anywhere(self, name: str | None) -> None:
         """Reads an attribute, or all, of each object that has not been searched for it."""
+        self._exhausted: set[int] = set()
+        """The objects of which all attributes have been read."""
         objects = self._heap.objects
         start, self._asked[name] = self._asked[name], len(objects)
         for owner in objects[start:]:

@@ -23,7 +23,7 @@ _Opened: TypeAlias = tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]]
 
 _SETTINGS = torch.dtype | torch.device | torch.layout | type | enum.Enum
 """Attributes of these types hold no tensor, and are the same after each call."""
-DEEPEST = 32
+_DEEPEST = 32
 """A value that is nested deeper than this is taken to contain itself."""
 
 
@@ -116,7 +116,7 @@ def _flatten(
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return Fixed(value), lambda _: value
-    if len(path) > DEEPEST:
+    if len(path) > _DEEPEST:
         raise UnsupportedError(f"{spell(path[:2])} contains itself; leave it out")
     opened = open(value)
     if opened is None or not all(isinstance(key, str | int) for key, _ in opened[0]):

@@ -243,12 +243,14 @@ def _run(call: Call, observer: Observer, mode: Fakes) -> tuple[structure.Structu
     return result, results
 
 
-def _mutable_parts(value: Any, depth: int = 0) -> Iterator[Any]:
-    if not isinstance(value, (*PLAIN, Tensor)) and depth < structure.DEEPEST:
-        opened = structure.result_children(value)
-        yield from [value] if opened and not isinstance(value, tuple) else ()
-        for _, item in opened[0] if opened else ():
-            yield from _mutable_parts(item, depth + 1)
+def _mutable_parts(value: Any) -> Iterator[Any]:
+    pending, seen = [value], {}
+    for part in pending:
+        if id(part) not in seen and not isinstance(part, (*PLAIN, Tensor, torch_private.Symbolic)):
+            seen[id(part)] = part
+            if opened := structure.result_children(part):
+                yield from () if isinstance(part, tuple) else [part]
+                pending += (item for _, item in opened[0])
 
 
 def _prepare_backward(node: Any, mode: Any) -> None:
