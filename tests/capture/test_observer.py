@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import io
 import itertools
 import logging
 import math
@@ -48,11 +49,16 @@ IMPURE = {
         imported_inside,
     ],
     "clock|random numbers": [lambda: SOURCES["clocks"][0](), lambda: SOURCES["later"]()],
-    "the clock": [lambda: time.time(), lambda: datetime.datetime.now().second],
+    "the clock": [
+        lambda: time.time(),
+        lambda: datetime.datetime.now().second,
+        lambda: np.datetime64("now") and 1,
+    ],
     "a file": [
         lambda: len(open(__file__).read()),  # noqa: SIM115
         lambda: len(pathlib.Path(__file__).read_text()),
         lambda: os.path.exists("gain.txt"),
+        lambda: len(list(io.FileIO(__file__))),
         lambda: np.loadtxt("gain.txt"),
         lambda: torch.load("gain.pt"),
     ],

@@ -34,6 +34,7 @@ class Load:
     name: str
     taken: str | None = None
     """The attribute that is taken of the value, if nothing else is done with it."""
+    is_called: bool = False
     is_resolved_call: bool = False
     """Whether the value is only called, by a `Reflect`."""
 
@@ -204,6 +205,8 @@ class _Simulation:
         if opname == _CALL and isinstance(value, int):
             first, second, *arguments = self._top(value + 2)
             callee = second if first is _PADDING else first
+            if isinstance(callee, Load):
+                callee.is_called = True
             if isinstance(callee, Global) and callee.name == "super":
                 self._super = Super(tuple(arguments))
             if isinstance(callee, Load) and callee.name in REFLECTIVE:

@@ -272,7 +272,11 @@ class Observer:
         heap, lookup = self.heap, self._lookup
         if isinstance(access, Global | Attribute):
             self.names.add(access.name)
-            self._evaluate(frame, access)
+            value = self._evaluate(frame, access)
+            if access.is_called and is_a(value, type):
+                for name in purity.native_constructors(value):
+                    if effect := purity.effect_by_name(name):
+                        self._refuse_unless_tolerated(effect, name)
         elif isinstance(access, Free):
             # A frame does not show its cells, so this reads each of that name and value.
             value = frame.f_locals.get(access.name)

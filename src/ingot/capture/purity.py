@@ -68,7 +68,7 @@ _PURE = _under(
 )
 _EFFECTS = {
     Effect.RANDOM: _under("random _random secrets posix.urandom numpy.random scipy.stats"),
-    Effect.CLOCK: _under("time datetime _datetime"),
+    Effect.CLOCK: _under("time datetime _datetime numpy.datetime64"),
     Effect.OUTPUT: _under("builtins.print _warnings warnings logging"),
     Effect.SAVING: _under(
         "torch.autograd.graph.saved_tensors_hooks torch.autograd.graph.save_on_cpu"
@@ -191,6 +191,19 @@ def effect_by_name(name: str) -> Effect | None:
     is_pure = _PURE.match(name) or torch_private.is_operator_name(name)
     is_query = _QUERY.fullmatch(name) and "rng_state" not in name
     return None if is_pure or is_query else Effect.UNKNOWN
+
+
+def native_constructors(kind: type) -> list[str]:
+    """The names of the classes whose C runs when this one is called. PyTorch's hold only data."""
+    if issubclass(kind, BaseException):
+        return []
+    natives = (
+        f"{base.__module__}.{base.__qualname__}"
+        for base in kind.__mro__
+        if is_a(vars(base).get("__new__"), types.BuiltinFunctionType)
+        or is_a(vars(base).get("__init__"), types.WrapperDescriptorType)
+    )
+    return [name for name in natives if not name.startswith(("torch.", "pybind11_builtins."))]
 
 
 def _is_native(value: object, method: str) -> bool:

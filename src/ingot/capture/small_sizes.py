@@ -23,7 +23,7 @@ from ingot.ir.sizes import Size, Symbol
 Values: TypeAlias = Mapping[Symbol, int]
 Importer: TypeAlias = Callable[[Sequence[Exported], DynamicSizes], Callee | None]
 
-_MOST_CASES = 16
+_MOST_CASES = 32
 _MOST_SYMBOLS_IN_A_PROOF = 4
 _LARGEST_HOLE = 64
 
@@ -63,21 +63,25 @@ def find_cases(main: Exported, dynamic: DynamicSizes, imported: Importer) -> lis
     cases = [Case({}, main.phases(frozenset()))]
     if (general := imported(cases[0].traces, dynamic)) is None:
         return cases
-    pending, seen = [(cases[0], cases[0].values, general)], set[frozenset[tuple[Symbol, int]]]()
+    pending = [(cases[0], cases[0].values, general)]
+    seen: set[frozenset[tuple[Symbol, int]]] = set()
+    unserved = seen.copy()
     for server, known, callee in pending:
         demands = callee.entry.signature.conditions
         for symbol, value in _failing([*demands, *callee.assumptions]):
             values = {**known, symbol: value}
-            if (key := frozenset(values.items())) in seen or len(seen) >= _MOST_CASES:
+            key = frozenset(values.items())
+            if key in seen or len(seen) >= _MOST_CASES or any(x <= key for x in unserved):
                 continue
             seen.add(key)
             narrowed = dynamic.narrowed(values)
             try:
                 case = Case(values, main.phases(narrowed.fixed_axes(dynamic)))
+                own = imported(case.traces, narrowed)
             except IngotError:  # Most often it fails in eager too. The condition stays.
-                continue
-            own = imported(case.traces, narrowed)
+                own = None
             if own is None or not _can_serve(own, general):
+                unserved.add(key)
                 continue
             same = (symbol, value) not in _failing(demands) and imported(server.traces, narrowed)
             if same and are_equivalent(own.entry, same.entry):

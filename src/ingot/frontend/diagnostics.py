@@ -160,7 +160,7 @@ def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]
     heading, *details = text.splitlines()
     if heading.startswith(("Constraints violated", "Found the following conflicts")):
         causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))
-        if "specialized" in causes:
+        if re.search(r"specialized|static shape|\w = \d+(;|$)", causes):
             causes += "; len(), int() and range() fix a size, where x.shape[0] itself does not"
         if len(ports) > 1:
             causes += "; an axis that must equal one of another input has to be dynamic there too"
