@@ -32,6 +32,7 @@ DIFFERENT = {
     "squeeze and back": lambda x: x.squeeze(1).reshape(x.shape) + 1,
     "rank": lambda x: x * x.squeeze().dim(),
     "text": lambda x: -x if str(x.shape[0]) == "1" else x,
+    "size of a slice": lambda x: x.sum() + x[:-1].shape[0],
     "slice": lambda x: x[:2].sum(0),
     "slice as the result": lambda x: x[:, 1:][:2] * 2,
     "returned size": lambda x: (x.squeeze(0), x.shape[0]),

@@ -346,3 +346,24 @@ def test_it_may_return_a_dynamic_size():
     for length in (2, 3, 4, 5, 3):
         assert_same(fast(torch.ones(length)), {"twice": torch.full((length,), 2.0), "rows": length})
     assert hits(fast) >= 2
+
+
+@pytest.mark.parametrize("replaced", ["current", "last"])
+def test_is_between_tensors_that_no_operator_takes(replaced):
+    class Watcher(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.current, self.last = torch.zeros(3), torch.zeros(3)
+
+        def forward(self, x):
+            result = x * 2 if self.current is self.last else x - 1
+            self.last = self.current
+            return result
+
+    module, twin = Watcher(), Watcher()
+    fast = through_jit(module)
+    for step in range(7):
+        for each in (module, twin) if step == 4 else ():
+            setattr(each, replaced, torch.zeros(3))
+        assert_same(fast(x := torch.randn(3)), twin(x))
+    assert hits(fast) >= 2

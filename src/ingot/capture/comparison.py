@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.export.graph_signature import OutputKind
 
-from ingot.capture import bytecode, rehearsal
+from ingot.capture import rehearsal
 from ingot.capture.exported import Exported, input_nodes, program_arguments
 from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.observer import Observer
@@ -35,7 +35,7 @@ def require_like_eager(
     is_explained = eager.rehearsal.has_drawn and eager.observer.path[: len(seen.path)] == seen.path
     if not is_explained and not all(map(rehearsal.agree, found, eager.results)):
         raise seen.divergence(eager.observer)
-    if not eager.rehearsal.has_drawn and any(bytecode.tests_identity(*x) for x in seen.path):
+    if not eager.rehearsal.has_drawn and seen.tested_identity:
         _require_indifference_to_twins(source, traces, seen, eager.inputs, calls)
 
 
@@ -65,17 +65,20 @@ def _require_indifference_to_twins(
 
 
 def sizes_unlike_eager(source: Invocation, traces: Sequence[Exported]) -> list[Any]:
-    """Claims that a size is not 1, for each at which the trace does not give what eager does.
+    """Claims that a size is not 0 or 1, where the trace then does not give what eager does.
 
     A model can learn of such a size without asking, as from the rank that `squeeze` gives.
     """
     shapes, claims = Shapes(traces[0]), []
-    for symbol in (x for x in shapes.traced if shapes.lowest(x) == 1):
-        eager = source.rehearse(shapes.at({symbol: 1}))
+    small = (x for x in shapes.traced if shapes.lowest(x) == 1)
+    for symbol, value in itertools.product(small, (1, 0)):
+        if any(torch_private.excludes(x, symbol, value) for x in traces[0].answers):
+            continue  # It is traced again there anyway.
+        eager = source.rehearse(shapes.at({symbol: value}))
         if eager and not eager.rehearsal.has_drawn:
             found = _results(traces, eager.inputs, 1)
             if found is None or not rehearsal.agree(found[0], eager.results[0]):
-                claims.append(torch_private.differs(symbol, 1))
+                claims.append(torch_private.differs(symbol, value))
     return claims
 
 

@@ -135,6 +135,11 @@ class Observer:
         """The model's own instructions that ran, in the order in which each first did."""
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
 
+    @property
+    def tested_identity(self) -> bool:
+        """Whether the model's own code ran an `is`."""
+        return any(bytecode.tests_identity(*x) for x in self.path)
+
     def place_of_parting(self, other: "Observer") -> str:
         """The model's last line that both runs took alike, to go in a sentence."""
         pairs = zip(self.path, other.path, strict=False)

@@ -90,7 +90,10 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
         raise UnsupportedError("it counts beyond 2**40; keep that count in a tensor")
     numbers = [x for x in state[0] if not isinstance(x, Tensor)]
     varying = {id(x): x for x in (*arguments, *state[0]) if isinstance(x, Tensor)}
-    held = Dependencies([found.observer.heap], found.tensors, carried).live
+    heap = found.observer.heap
+    # Which of the tensors that it takes are the same is guarded.
+    used = heap.tensors if found.observer.tested_identity else found.tensors
+    held = Dependencies([heap], used, carried).live
     tensors = list((varying | {id(x.get()): x.get() for x in held}).values())
     tracer = torch_private.Tracer()
     fakes = [

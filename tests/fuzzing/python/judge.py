@@ -180,7 +180,8 @@ def through_dynamo(file, expected):
         run(counting)
     except Exception as error:
         try:
-            run("eager")
+            # Any back end that differentiates a graph frees all of it in one backward pass.
+            run("aot_eager" if "a second time" in str(error) else "eager")
         except Exception as own:
             # A later fault of Dynamo's does not excuse an earlier one of Ingot's.
             if fault_site(own) == fault_site(error):

@@ -153,6 +153,14 @@ def differs(symbol: Any, value: int) -> Any:
     return sympy.Ne(symbol, value, evaluate=False)
 
 
+def excludes(claim: Any, symbol: Any, value: int) -> bool:
+    """Whether a claim about sizes is false at that value, whatever the other sizes are."""
+    try:
+        return claim.xreplace({symbol: sympy.Integer(value)}) is sympy.false
+    except (ArithmeticError, AssertionError):  # It divides by that size.
+        return False
+
+
 def depend_on_sizes_alone(values: Sequence[Any]) -> bool:
     """Whether some of these numbers and shapes are symbolic, and none depends on data."""
     sizes = (x for value in values for x in (value.shape if torch.is_tensor(value) else [value]))
