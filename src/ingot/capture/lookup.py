@@ -140,8 +140,6 @@ class Lookup:
 
     def _anywhere(self, name: str | None) -> None:
         """Reads an attribute, or all, of each object that has not been searched for it."""
-        self._exhausted: set[int] = set()
-        """The objects of which all attributes have been read."""
         objects = self._heap.objects
         start, self._asked[name] = self._asked[name], len(objects)
         for owner in objects[start:]:
