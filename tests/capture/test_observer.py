@@ -172,4 +172,6 @@ def test_is_between_inputs_is_refused_only_if_it_matters():
     inputs = torch.randn(3), torch.randn(3), torch.randn(3)
     with pytest.raises(ingot.UnsupportedError, match=r"whether x is y at test_observer.py:\d+"):
         import_source(matters, inputs[:2])
+    with pytest.raises(ingot.UnsupportedError, match="whether x is y"):
+        import_source(lambda x, y: x * len({id(x), id(y)}), inputs[:2])
     assert_matches_eager(saves_work, inputs)

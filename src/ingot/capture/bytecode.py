@@ -224,5 +224,7 @@ class _Simulation:
 
 
 def tests_identity(code: CodeType, offset: int) -> bool:
-    """Whether that instruction is an `is`."""
-    return dis.opname[code.co_code[offset]] == "IS_OP"
+    """Whether that instruction is an `is`, or loads a function that can stand for one."""
+    access = accesses(code).get(offset)
+    is_named = isinstance(access, Load) and access.name in ("id", "is_", "is_not", "hash")
+    return is_named or dis.opname[code.co_code[offset]] == "IS_OP"
