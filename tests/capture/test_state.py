@@ -512,3 +512,15 @@ def test_a_cached_function_keeps_what_it_had_and_nothing_else(maxsize):
     assert noise.cache_info().currsize == 1
     assert noise(7) is kept
     assert all(type(noise(length)) is torch.Tensor for length in (3, 1, 2, 3, 4, 3, 7))
+
+
+@model(is_hooked=False, layer=nn.Tanh())
+def installs_a_hook(self, x):
+    if not self.is_hooked:
+        self.layer.register_forward_hook(lambda _module, _inputs, output: output * 3)
+        self.is_hooked = True
+    return self.layer(x)
+
+
+def test_what_the_first_call_sets_up_need_not_be_storable():
+    captured_like_eager(installs_a_hook)

@@ -111,7 +111,9 @@ class Run:
         self.changed = {}
         for place in (x for x in heap.effects() if x not in self.layout.places):
             splitter = Splitter(lambda x: skeletons.can_open(x) and not heap.knows(x))
-            splitter.place(place)
+            # That is an error only if the place turns out to be state.
+            with contextlib.suppress(UnstorableError):
+                splitter.place(place)
             self.changed[place] = splitter.variables
         return self.after.variables
 
