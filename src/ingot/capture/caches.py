@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ingot.capture import rehearsal
 from ingot.capture.observer import Observer
@@ -46,11 +47,17 @@ class _History(Rehearsal):
         super().__init__()
         self.steps: list[list[Any]] = []
         self._makers: dict[int, int] = {}
+        self._reserved: list[StorageWeakRef] = []
+        """Each keeps the identity of some freed memory from being given to a constant."""
         self._is_varying = False
 
     def take_input(self, tensor: Tensor) -> None:
-        self._makers[torch_private.memory_id(tensor)] = len(self.steps)
         self.steps.append([])
+        self._made_by_last_step(tensor)
+
+    def _made_by_last_step(self, tensor: Tensor) -> None:
+        self._makers[torch_private.memory_id(tensor)] = len(self.steps) - 1
+        self._reserved.append(StorageWeakRef(tensor.untyped_storage()))  # type: ignore[no-untyped-call]
 
     def operand(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -69,11 +76,11 @@ class _History(Rehearsal):
             self.steps.append([operator, *map(self.operand, arguments)])
 
     def note(self, operator: Any, arguments: Sequence[Any], changed: Sequence[Tensor]) -> None:
-        for memory in map(torch_private.memory_id, changed):
+        for tensor in changed:
             if self._is_varying:
-                self._makers[memory] = len(self.steps) - 1
+                self._made_by_last_step(tensor)
             else:
-                self._makers.pop(memory, None)
+                self._makers.pop(torch_private.memory_id(tensor), None)
 
 
 def is_cache(
