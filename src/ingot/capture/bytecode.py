@@ -101,11 +101,20 @@ class Reflect:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """An `is`, or a call of a function that can stand for one."""
+
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
 class MatchClass:
     """A class pattern, which reads attributes that the instruction does not name."""
 
 
-Access: TypeAlias = Load | Store | StoreGlobal | StoreFree | ImportFrom | Reflect | MatchClass
+Access: TypeAlias = (
+    Load | Store | StoreGlobal | StoreFree | ImportFrom | Reflect | Identity | MatchClass
+)
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -196,6 +205,8 @@ class _Simulation:
             return Global(name)
         if opname in ("LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):
             return Free(name)
+        if opname == "IS_OP":
+            return Identity(tuple(self._top(2)))
         if opname == "IMPORT_NAME":
             level = self._top(2)[0]
             dots = level.value if isinstance(level, Literal) else 0
@@ -209,6 +220,8 @@ class _Simulation:
                 callee.is_called = True
             if isinstance(callee, Global) and callee.name == "super":
                 self._super = Super(tuple(arguments))
+            if isinstance(callee, Load) and callee.name in ("id", "hash", "is_", "is_not"):
+                return Identity(tuple(arguments))
             if isinstance(callee, Load) and callee.name in REFLECTIVE:
                 callee.is_resolved_call = True
                 return Reflect(callee, tuple(arguments))
@@ -221,10 +234,3 @@ class _Simulation:
     def _pop(self) -> Operand:
         top = self.stack.pop() if self.stack else None
         return None if top is _PADDING else top
-
-
-def tests_identity(code: CodeType, offset: int) -> bool:
-    """Whether that instruction is an `is`, or loads a function that can stand for one."""
-    access = accesses(code).get(offset)
-    is_named = isinstance(access, Load) and access.name in ("id", "is_", "is_not", "hash")
-    return is_named or dis.opname[code.co_code[offset]] == "IS_OP"

@@ -1,6 +1,8 @@
 """Python's rules for finding an attribute, as reads of the places that they consult."""
 
 import builtins
+import itertools
+import operator
 import types
 import weakref
 from collections import defaultdict
@@ -31,6 +33,8 @@ class Lookup:
         """By name, how many of the heap's objects have been searched for it."""
         self._exhausted: set[int] = set()
         """The objects of which all attributes have been read."""
+        self._tables: list[tuple[Any, ...]] = []
+        """For each of the heap's objects, its tables and those of its classes."""
 
     def variable(self, namespace: dict[str, Any], name: str, taken: str | None = None) -> Any:
         """A global, or a builtin."""
@@ -142,14 +146,18 @@ class Lookup:
         """Reads an attribute, or all, of each object that has not been searched for it."""
         objects = self._heap.objects
         start, self._asked[name] = self._asked[name], len(objects)
-        for owner in objects[start:]:
+        self._tables += (
+            () if is_a(x, type) else (*tables_of(x), *map(vars, type(x).__mro__))
+            for x in objects[len(self._tables) :]
+        )
+        for owner, tables in zip(objects[start:], self._tables[start:], strict=True):
             if name is None or name in _WHOLE:
                 if not is_a(owner, type | Tensor | types.FunctionType):
                     self.all_attributes(owner)
             elif is_a(owner, type):
                 if name in vars(owner):
                     self.attribute(owner, name)
-            elif any(name in x for x in (*tables_of(owner), *map(vars, type(owner).__mro__))):
+            elif any(map(operator.contains, tables, itertools.repeat(name))):
                 self.attribute(owner, name)
 
     def _own_places(self, owner: Any, name: str) -> Iterator[Place]:

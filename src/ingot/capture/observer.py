@@ -72,6 +72,8 @@ class Observer:
         self.names_on_tensors: set[str] = set()
         """Those that it looked for on tensors that it was given or made."""
         self.asked_if_traced = False
+        self.tested_identity = False
+        """Whether it may have asked if two tensors are the same."""
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
         self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
         self._allows_output = Effect.OUTPUT in tolerated
@@ -134,11 +136,6 @@ class Observer:
     def path(self) -> list[tuple[CodeType, int]]:
         """The model's own instructions that ran, in the order in which each first did."""
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
-
-    @property
-    def tested_identity(self) -> bool:
-        """Whether the model's own code ran an `is`."""
-        return any(bytecode.tests_identity(*x) for x in self.path)
 
     def place_of_parting(self, other: "Observer") -> str:
         """The model's last line that both runs took alike, to go in a sentence."""
@@ -298,6 +295,10 @@ class Observer:
             lookup.attribute(sys.modules.get(name, UNKNOWN), access.name)
         elif isinstance(access, bytecode.Reflect):
             self._reflect(frame, access)
+        elif isinstance(access, bytecode.Identity):
+            if not (self.tested_identity or origins.is_library_file(frame.f_code.co_filename)):
+                operands = (self._evaluate(frame, x) for x in access.operands)
+                self.tested_identity = all(x is UNKNOWN or is_a(x, torch.Tensor) for x in operands)
         elif isinstance(access, bytecode.MatchClass):
             self._reads_everything = True
             lookup.all_attributes(UNKNOWN)
