@@ -192,7 +192,9 @@ class Heap:
             function, holder = waiting.pop()
             if holder:
                 self.read(holder)
-            for descriptor in _FUNCTION_SLOTS:
+            # PyTorch's may be replaced, but are not edited in place as a reloader edits the user's.
+            is_fixed = purity.is_trusted(str(function.__globals__.get("__name__")))
+            for descriptor in () if is_fixed else _FUNCTION_SLOTS:
                 self.load(self.slot(function, descriptor))
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if (place := Slot(cell, _CELL, name)) not in self._found:

@@ -204,7 +204,7 @@ class Guard:
         self._live_twins = [(x, self._twins[at]) for at, x in live if self._twins[at] != at]
         in_order = self.distinct == list(range(len(tensors)))
         self._is_plain = self.is_simple and in_order
-        settings = (*torch_private.SETTINGS, *self._answers)
+        settings = (*torch_private.SETTINGS, *torch_private.further_settings(), *self._answers)
         self._quick = (
             self._reads.objects.watch([x for at, x in live if self._twins[at] == at], settings),
             torch_private.tensor_guard([tensors[at] for at in sorted(self.distinct)]),

@@ -134,17 +134,21 @@ SETTINGS: tuple[Callable[[], object], ...] = (
     torch.get_default_dtype,
     torch.is_autocast_enabled,  # Of CUDA.
     functools.partial(torch.is_autocast_enabled, "cpu"),
-    functools.partial(torch.get_autocast_dtype, "cpu"),
-    functools.partial(torch.get_autocast_dtype, "cuda"),
     torch._C._get_deterministic_algorithms,
     torch._C._len_torch_function_stack,
     functools.partial(getattr, torch.backends.mha, "_is_fastpath_enabled"),
-    default_device,
     *[current_gpu] * torch.backends.cuda.is_built(),  # type: ignore[no-untyped-call]
     torch._C._get_tracing_state,
     functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
 )
 """Each reads something that changes what a call does, or who must see it."""
+
+
+def further_settings() -> list[Callable[[], object]]:
+    """Those that matter only while `SETTINGS` are as they are now."""
+    casting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    dtypes = [functools.partial(torch.get_autocast_dtype, device) for device in casting]
+    return [*dtypes, *[default_device] * bool(torch._C._len_torch_function_stack())]
 
 
 NATIVE_LIBRARY: str = torch._C.__file__
