@@ -95,10 +95,12 @@ class Heap:
         self.judge, self._line, self._given = judge, line, given
         self._paths: dict[int, tuple[Any, str]] = {}
         self._used: set[int] = set()
+        self._loaded: set[tuple[int, str, str | None]] = set()
         self._found: dict[Place, Any] = {}
         self._namespaces: dict[int, Namespace] = {}
         self._stored_names: set[str | None] = set()
-        self._functions = defaultdict[types.CodeType, list[tuple[Any, Place | None]]](list)
+        self._functions = defaultdict[int, list[tuple[Any, Place | None]]](list)
+        """By the identity of their code, those that have not started, and where each lay."""
         self._restores = restores
         self._memory: list[torch_private.TensorMark | Place] = []
         """The tensors and arrays, which may share their elements, in the order of joining."""
@@ -178,6 +180,19 @@ class Heap:
                 self.use(value, place.path, place)
         return value
 
+    def load_name(self, namespace: Namespace, name: str, taken: str | None) -> Any:
+        """As `load`, but quick for what has been loaded before, which most has."""
+        live, key = namespace.live, (id(namespace), name, taken)
+        value = dict.get(live, name, ABSENT) if is_a(live, dict) else vars(live).get(name, ABSENT)
+        is_as_found = value is namespace.found.get(name, ABSENT)
+        if not (is_as_found and key in self._loaded):
+            self.load(place := namespace.place(name), taken)
+            if is_as_found and place not in self._given:
+                self._loaded.add(key)
+        elif callable(value):
+            self.judge(value)
+        return value
+
     def store(self, name: str | None, places: Iterable[Place], is_certain: bool) -> None:
         """Notes that one of these places is about to be set. The name is None if it is unknown."""
         self._stored_names.add(name)
@@ -187,7 +202,7 @@ class Heap:
 
     def enter(self, code: types.CodeType) -> None:
         """Takes in the functions that have this code, as one of them starts."""
-        waiting = self._functions.get(code)
+        waiting = self._functions.get(id(code))
         while waiting:
             function, holder = waiting.pop()
             if holder:
@@ -201,11 +216,11 @@ class Heap:
                     self.cells[name].append(self._add_place(place))
 
     def has_function(self, code: types.CodeType) -> bool:
-        return code in self._functions
+        return id(code) in self._functions
 
     def functions_in_hand(self, code: types.CodeType | None = None) -> list[types.FunctionType]:
         """Those, or those with this code, that the run has come by but has not entered."""
-        waiting = [self._functions.get(code, [])] if code else self._functions.values()
+        waiting = [self._functions.get(id(code), [])] if code else self._functions.values()
         return [function for each in waiting for function, _ in each if id(function) in self._used]
 
     def changes(self) -> dict[Place, Any]:
@@ -289,7 +304,7 @@ class Heap:
                     torch_private.TensorMark(value, self._restores is Restoring.ELEMENTS)
                 )
         elif is_a(value, types.FunctionType):
-            self._functions[value.__code__].append((value, None))
+            self._functions[id(value.__code__)].append((value, None))
         elif is_a(value, purity.CACHED_FUNCTION):
             self.caches.append(CacheMark(value))
         is_module = is_a(value, types.ModuleType)
@@ -321,7 +336,7 @@ class Heap:
             inner = objects_behind(member) if is_a(member, purity.WINDOWS) else ()
             for function in (x for x in (member, *inner) if is_a(x, types.FunctionType)):
                 self._paths.setdefault(id(function), (function, f"{namespace.prefix}{name}"))
-                self._functions[function.__code__].append((function, namespace.place(name)))
+                self._functions[id(function.__code__)].append((function, namespace.place(name)))
 
     def _add_namespace(self, live: Any, prefix: str, is_shared: bool) -> Namespace:
         if id(live) not in self._namespaces:

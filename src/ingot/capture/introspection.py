@@ -19,12 +19,14 @@ def tables_of(owner: Any) -> list[dict[str, Any]]:
     if is_a(owner, type):
         return []
     base: Any = threading.local if is_a(owner, threading.local) else object
-    with contextlib.suppress(Exception):  # It has none, or its class has replaced the usual one.
+    try:
         own = base.__getattribute__(owner, "__dict__")
-        if is_a(own, dict):
-            names = torch_private.MEMBER_TABLES if is_a(owner, nn.Module) else ()
-            return [own, *(own[name] for name in names if is_a(own.get(name), dict))]
-    return []
+    except Exception:  # It has none, or its class has replaced the usual one.
+        return []
+    if not is_a(own, dict):
+        return []
+    names = torch_private.MEMBER_TABLES if is_a(owner, nn.Module) else ()
+    return [own, *[own[name] for name in names if is_a(own.get(name), dict)]]
 
 
 def objects_behind(value: Any) -> list[Any]:

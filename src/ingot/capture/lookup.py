@@ -39,8 +39,8 @@ class Lookup:
     def variable(self, namespace: dict[str, Any], name: str, taken: str | None = None) -> Any:
         """A global, or a builtin."""
         for table in (namespace, vars(builtins)):
-            place = self._heap.globals(table).place(name)
-            if (value := self._heap.load(place, taken)) is not ABSENT:
+            value = self._heap.load_name(self._heap.globals(table), name, taken)
+            if value is not ABSENT:
                 return value
         return UNKNOWN
 
@@ -118,9 +118,7 @@ class Lookup:
         tables = tables_of(owner)
         for table in tables if inherited is ABSENT else tables[:1]:
             namespace = heap.namespace(table)
-            value = (
-                heap.load(namespace.place(name), taken) if namespace else table.get(name, ABSENT)
-            )
+            value = heap.load_name(namespace, name, taken) if namespace else table.get(name, ABSENT)
             if value is not ABSENT:
                 for key in (
                     torch_private.MEMBER_TABLES if (own := heap.namespace(tables[0])) else ()
@@ -135,7 +133,7 @@ class Lookup:
     def _in_classes(self, bases: Sequence[type], name: str, taken: str | None = None) -> Any:
         for base in bases:
             if namespace := self._heap.namespace(base):
-                value = self._heap.load(namespace.place(name), taken)
+                value = self._heap.load_name(namespace, name, taken)
             elif (value := vars(base).get(name, ABSENT)) is not ABSENT:
                 self._heap.judge(value)
             if value is not ABSENT:

@@ -17,6 +17,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
@@ -51,6 +52,16 @@ class _Stop(BaseException):
     """Ends a run. It is no `Exception`, so that the model does not catch it."""
 
 
+@dataclass(frozen=True)
+class _Code:
+    code: CodeType
+    is_followed: bool
+    is_special: bool
+    """Whether a call of it needs attention even if it is not followed."""
+    reached: dict[int, bytecode.Access | None] = field(default_factory=dict)
+    """By offset, the instructions that have run."""
+
+
 class Observer:
     def __init__(
         self,
@@ -77,9 +88,10 @@ class Observer:
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
         self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
         self._allows_output = Effect.OUTPUT in tolerated
-        self._is_observed: dict[CodeType, bool] = {}
+        self._codes: dict[int, _Code] = {}
+        """By identity, since the hash of a code object is computed anew each time."""
         self._lookup, self._reads_everything = Lookup(self.heap), False
-        self._instructions: dict[tuple[CodeType, int], None] = {}
+        self._instructions: list[tuple[CodeType, int]] = []
         self._pure: dict[int, object] = {}
         self._is_muted = False
         self._is_resolved = False
@@ -176,7 +188,7 @@ class Observer:
         while pending := pending or [
             (x.__code__, x.__globals__)
             for x in self.heap.functions_in_hand()
-            if x.__code__ not in seen and self._is_followed(x.__globals__, x.__code__)
+            if x.__code__ not in seen and self._about(x.__globals__, x.__code__).is_followed
         ]:
             code, namespace = pending.pop()
             seen.add(code)
@@ -216,18 +228,27 @@ class Observer:
             self._reads_everything = True
         self._lookup.store(UNKNOWN, None)
 
-    def _is_followed(self, namespace: dict[str, Any], code: CodeType) -> bool:
-        if code not in self._is_observed:
+    def _about(self, namespace: dict[str, Any], code: CodeType) -> "_Code":
+        if (about := self._codes.get(id(code))) is None:
             module = str(namespace.get("__name__"))
-            self._is_observed[code] = purity.is_observed(
-                module, code.co_qualname, self._allows_output
+            is_special = (
+                code in (*torch_private.TRACING_QUERIES, *torch_private.COMPILES_CALLBACKS)
+                or code is _READS_ENVIRONMENT
+                or code.co_name == "_find_and_load"
+                or module == "logging"
+                or torch_private.chooses_kernels(module, code.co_name)
             )
-        return self._is_observed[code]
+            is_followed = purity.is_observed(module, code.co_qualname, self._allows_output)
+            about = self._codes[id(code)] = _Code(code, is_followed, is_special)
+        return about
 
     def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
         if self._is_muted:
             return None
         code, caller = frame.f_code, frame.f_back
+        about, is_known = self._about(frame.f_globals, code), self.heap.has_function(code)
+        if not (about.is_followed or about.is_special or is_known):
+            return None
         is_from_model = caller is not None and caller.f_trace == self._on_step
         if code in torch_private.TRACING_QUERIES and is_from_model and caller:
             return self._answer_if_traced(frame, caller)
@@ -239,12 +260,12 @@ class Observer:
             self._frame, variable = frame, str(frame.f_locals[code.co_varnames[1]])
             if not purity.configures_package(variable, (self._line() or ("",))[0]):
                 self._refuse_unless_tolerated(Effect.ENVIRONMENT, variable)
-        module, is_known = str(frame.f_globals.get("__name__")), self.heap.has_function(code)
+        module = str(frame.f_globals.get("__name__"))
         # The handlers of a log may be anyone's, and a tracer keeps logs too.
         is_logging = module == "logging" and (self._allows_output or not is_from_model)
         if is_logging or torch_private.chooses_kernels(module, code.co_name):
             return self._until_return(frame, self._muted())
-        if not self._is_followed(frame.f_globals, code):
+        if not about.is_followed:
             if is_known and (is_from_model or self.heap.functions_in_hand(code)):
                 name = f"{module}.{code.co_qualname}"
                 if effect := purity.effect_by_name(name):
@@ -261,11 +282,13 @@ class Observer:
 
     def _on_step(self, frame: FrameType, event: str, _argument: object) -> Any:
         if event == "opcode":
-            code, offset = frame.f_code, frame.f_lasti
-            self._instructions[code, offset] = None
+            about, offset = self._codes[id(frame.f_code)], frame.f_lasti
+            if offset not in about.reached:
+                about.reached[offset] = bytecode.accesses(about.code).get(offset)
+                self._instructions.append((about.code, offset))
             if self._reads_everything:
                 self._lookup.all_attributes(UNKNOWN)
-            if access := bytecode.accesses(code).get(offset):
+            if access := about.reached[offset]:
                 self._frame = frame
                 self._follow(frame, access)
         return self._on_step
