@@ -1,6 +1,7 @@
 """Where PyTorch's tracers, or sizes that come later, would lead the JIT away from eager."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import ingot
 from ingot.capture.program import capture
 from ingot.decompose.policy import Policy
+from ingot.decompose.user import REGISTERED
 from ingot.just_in_time import graphs
 
 
@@ -76,11 +78,18 @@ def doubled(x: torch.Tensor) -> torch.Tensor:
 doubled.register_fake(torch.empty_like)
 
 
-@ingot.decomposition(torch.ops.fidelity.doubled.default)
-def doubled_if_short(x):
-    return x + x if x.shape[0] < 5 else NotImplemented
+@pytest.fixture
+def rule_for_short_inputs():
+    with mock.patch.dict(REGISTERED):
+
+        @ingot.decomposition(torch.ops.fidelity.doubled.default)
+        def doubled_if_short(x):
+            return x + x if x.shape[0] < 5 else NotImplemented
+
+        yield
 
 
+@pytest.mark.usefixtures("rule_for_short_inputs")
 def test_sizes_that_a_rule_declines_run_in_pytorch(caplog):
     def function(x):
         return (doubled(x.T.sin()) + x.shape[1]).view(x.shape[1], 1, -1)
