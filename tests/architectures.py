@@ -210,8 +210,7 @@ TEXT_MODELS = {
     "Qwen3ForSequenceClassification": small(TEXT),
     "RobertaForQuestionAnswering": small(TEXT),
     "T5ForConditionalGeneration": small(TRANSLATION),
-    # With dynamic sizes, export's trace excludes a length of 1.
-    "XLNetModel": small(TEXT.static(), d_head=6, d_inner=37),
+    "XLNetModel": small(TEXT, d_head=6, d_inner=37),
 }
 VISION_MODELS = {
     "BeitForImageClassification": small(image(), use_relative_position_bias=True),
@@ -311,8 +310,7 @@ SPEECH_MODELS = {
     ),
     "Wav2Vec2ConformerModel": small(WAVE, **_WAVE, conv_depthwise_kernel_size=5),
     "Wav2Vec2ForCTC": small(WAVE, **_WAVE),
-    # Export's trace of it holds only for a batch of 2 or more, so a batch of 1 is an InputError.
-    "WavLMModel": small(dataclasses.replace(WAVE, sizes=WAVE.sizes[::2]), **_WAVE),
+    "WavLMModel": small(WAVE, **_WAVE),
     "WhisperForConditionalGeneration": small(
         with_decoder(batch_of("input_features", 10, 38)),
         num_mel_bins=10,

@@ -203,7 +203,7 @@ def test_a_file_can_be_narrowed_but_not_made_dynamic(tmp_path):
         (({0: "n"},), "in place of a torch.export.Dim"),
         (({0: Dim("n", min=8)},), "has size 4"),
         (({0: N, 1: N},), "has size 3"),
-        (({1: N},), r"does not allow.*\bn\b"),
+        (({1: N},), r"does not allow.* at test_capture_dynamic.py:\d+ .*\bn\b"),
         (({1: Dim.DYNAMIC},), r"does not allow.* x"),
         (N, "must be a dict"),
     ],

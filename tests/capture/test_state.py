@@ -504,6 +504,32 @@ def test_an_array_and_its_tensor_are_both_left_alone():
     assert array.tolist() == [1, 1, 1]
 
 
+def test_an_array_that_is_reached_after_a_write_to_its_tensor_is_left_alone():
+    arrays = {"gain": np.ones(3, np.float32)}
+    tensor = torch.from_numpy(arrays["gain"])
+
+    def function(x):
+        tensor.add_(1)
+        return x * float(arrays["gain"][0])
+
+    with pytest.raises(ingot.UnsupportedError):
+        import_source(function, torch.ones(3))
+    assert tensor.tolist() == [1, 1, 1]
+
+
+@model(last=None, repeats=0)
+def counts_repeats(self, x):
+    if x is self.last:
+        self.repeats += 1
+    self.last = x
+    return x + self.repeats
+
+
+def test_asking_whether_an_input_was_given_before_is_refused():
+    with pytest.raises(ingot.UnsupportedError, match=r"earlier call at .*x is self\.last"):
+        import_source(counts_repeats(), torch.ones(3))
+
+
 @pytest.mark.parametrize("maxsize", [None, 2])
 def test_a_cached_function_keeps_what_it_had_and_nothing_else(maxsize):
     noise = functools.lru_cache(maxsize)(lambda length: torch.randn(length))

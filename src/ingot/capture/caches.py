@@ -43,8 +43,8 @@ class _Computed:
 
 
 class _History(Rehearsal):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self.steps: list[list[Any]] = []
         self._makers: dict[int, int] = {}
         self._reserved: list[StorageWeakRef] = []
@@ -101,9 +101,9 @@ def _history(
     samples: Sequence[Sample], places: Collection[Place], observer: Observer, forgets: bool
 ) -> tuple[list[list[Any]], bool]:
     """The steps of the calls; and whether equal calls came to leave equal values in the places."""
-    history, found = _History(), {place: place.get() for place in places}
+    history, found = _History(observer), {place: place.get() for place in places}
     settles, last = True, list[Any]()
-    with observer.undoing(), history.undone():
+    with history.undone():
         for number, (call, inputs) in enumerate(samples):
             copies = [x.clone() for x in inputs]
             for copy in copies:

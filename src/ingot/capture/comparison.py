@@ -14,6 +14,7 @@ from ingot.capture.observer import Observer
 from ingot.capture.rehearsal import Rehearsal
 from ingot.errors import UnsupportedError
 from ingot.frontend import torch_private
+from ingot.frontend.diagnostics import described
 from ingot.frontend.tensors import changes_operators, tensors_of
 
 _MOST_CALLS = 8
@@ -28,21 +29,21 @@ def require_like_eager(
     calls = min(len(traces) + 2, _MOST_CALLS) if changes else 1
     if (eager := source.rehearse(Shapes(traces[0]).at({}), calls)) is None:
         return
-    eager.rehearsal.require_no_write_to_arrays(eager.observer)
+    eager.rehearsal.require_no_write_to_arrays()
     if (found := _results(traces, eager.inputs, calls)) is None:
         return
     # An operator's parts may draw other numbers than it does itself.
     is_explained = eager.rehearsal.has_drawn and eager.observer.path[: len(seen.path)] == seen.path
     if not is_explained and not all(map(rehearsal.agree, found, eager.results)):
         raise seen.divergence(eager.observer)
-    if not eager.rehearsal.has_drawn and seen.tested_identity:
-        _require_indifference_to_twins(source, traces, seen, eager.inputs, calls)
+    if not eager.rehearsal.has_drawn and (test := eager.observer.identity_test):
+        _require_indifference_to_twins(source, traces, described(test), eager.inputs, calls)
 
 
 def _require_indifference_to_twins(
     source: Invocation,
     traces: Sequence[Exported],
-    seen: Observer,
+    place: str,
     inputs: Sequence[Tensor],
     calls: int,
 ) -> None:
@@ -51,15 +52,19 @@ def _require_indifference_to_twins(
     written = {spec.target for x in traces for spec in x.program.graph_signature.output_specs}
     # An input that is written to is checked for overlap on each call.
     free = [at for at, node in enumerate(input_nodes(program)) if node.name not in written]
-    for twins in itertools.combinations(free, 2):
-        if len({(inputs[at].dtype, inputs[at].shape) for at in twins}) > 1:
-            continue
-        eager = source.rehearse([x.shape for x in inputs], calls, twins)
+    cases: dict[str, tuple[Sequence[int], bool]] = {
+        f"{ports[left]} is {ports[right]}": ((left, right), False)
+        for left, right in itertools.combinations(free, 2)
+        if (inputs[left].dtype, inputs[left].shape) == (inputs[right].dtype, inputs[right].shape)
+    }
+    if calls > 1 and len(free) == len(inputs):
+        cases["an input is the tensor of an earlier call"] = (), True
+    for question, (twins, reuses_inputs) in cases.items():
+        eager = source.rehearse([x.shape for x in inputs], calls, twins, reuses_inputs)
         found = eager and _results(traces, eager.inputs, calls)
         if eager and found and not all(map(rehearsal.agree, found, eager.results)):
             raise UnsupportedError(
-                f"the model asks whether {' is '.join(ports[at] for at in twins)}"
-                f"{seen.place_of_parting(eager.observer)}, which a compiled model cannot tell; "
+                f"the model asks whether {question}{place}, which a compiled model cannot tell; "
                 "make an entry point for each case"
             )
 

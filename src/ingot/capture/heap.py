@@ -5,6 +5,7 @@ Whatever has not joined was made by the run itself.
 """
 
 import enum
+import functools
 import sys
 import types
 from collections import defaultdict, deque
@@ -102,8 +103,8 @@ class Heap:
         self._functions = defaultdict[int, list[tuple[Any, Place | None]]](list)
         """By the identity of their code, those that have not started, and where each lay."""
         self._restores = restores
-        self._memory: list[torch_private.TensorMark | Place] = []
-        """The tensors and arrays, which may share their elements, in the order of joining."""
+        self._undo_log: list[Callable[[], None]] = []
+        """For tensors and arrays. They may share their elements, so the order matters."""
 
     def knows(self, value: object) -> bool:
         return id(value) in self._paths
@@ -248,6 +249,10 @@ class Heap:
 
         return {k: found for k, found in self.changes().items() if not is_incidental(k, found)}
 
+    def undo_with(self, undo: Callable[[], None]) -> None:
+        """Has `restore` call a function that puts some memory back as it is now."""
+        self._undo_log.append(undo)
+
     def restore(self) -> None:
         """Puts everything back as it was found, the order of attributes included."""
         changes = self.changes()
@@ -257,13 +262,14 @@ class Heap:
             namespace = self._namespaces[id(table)]
             if not namespace.is_shared and list(table) != list(namespace.found):
                 table.update({name: table.pop(name) for name in namespace.found})
-        for held in reversed(self._memory):
-            if not isinstance(held, Place):
-                held.restore()
-            elif not held.holds(self._found[held]):
-                held.set(self._found[held])
+        for undo in reversed(self._undo_log):
+            undo()
         for cache in self.caches:
             cache.forget_later_results()
+
+    def _put_back(self, place: Place) -> None:
+        if not place.holds(self._found[place]):
+            place.set(self._found[place])
 
     def _found_in(self, place: Place) -> Any:
         if isinstance(place, Item | ClassItem):
@@ -300,9 +306,8 @@ class Heap:
         if is_a(value, Tensor):
             self.tensors[id(value)] = value
             if self._restores:
-                self._memory.append(
-                    torch_private.TensorMark(value, self._restores is Restoring.ELEMENTS)
-                )
+                mark = torch_private.TensorMark(value, self._restores is Restoring.ELEMENTS)
+                self.undo_with(mark.restore)
         elif is_a(value, types.FunctionType):
             self._functions[id(value.__code__)].append((value, None))
         elif is_a(value, purity.CACHED_FUNCTION):
@@ -312,7 +317,8 @@ class Heap:
             self._add_namespace(table, f"{path}.", is_shared=is_module)
         if is_a(value, MUTABLE) and value is not sys.modules and not self.namespace(value):
             contents = self._add_place(Contents(value, path))
-            self._memory += [contents] if contents.key is np.ndarray else []
+            if contents.key is np.ndarray:
+                self.undo_with(functools.partial(self._put_back, contents))
         for kind in type(value).__mro__:
             self._add(kind, defined_name(kind))
             for slot in vars(kind).values() if "__slots__" in vars(kind) else ():

@@ -63,21 +63,28 @@ class Invocation:
         return tuple(itertools.compress(found, ports) if len(ports) == len(found) else found)
 
     def rehearse(
-        self, shapes: Sequence[Sequence[int]], calls: int = 1, twins: Sequence[int] = ()
+        self,
+        shapes: Sequence[Sequence[int]],
+        calls: int = 1,
+        twins: Sequence[int] = (),
+        reuses_inputs: bool = False,
     ) -> Rehearsed | None:
         """None if eager does not run on any inputs of these shapes that are likely to be valid.
 
-        The inputs at the positions `twins` are one tensor.
+        The inputs at the positions `twins` are one tensor. Each call gets copies of its own, unless
+        it `reuses_inputs`.
         """
         arguments = self.bound.arguments
         candidates = zip(*map(rehearsal.samples_like, arguments.tensors, shapes), strict=False)
         for samples in itertools.islice(candidates, 2) if shapes else [()]:
             inputs = [samples[twins[0]] if at in twins else x for at, x in enumerate(samples)]
-            done = Rehearsed(inputs, [], eager_observer(), Rehearsal())
+            observer = eager_observer()
+            done = Rehearsed(inputs, [], observer, Rehearsal(observer))
             try:
-                with done.observer.undoing(), done.rehearsal.undone():
-                    for _ in range(calls):
-                        copies = as_differentiated(rehearsal.copied(inputs), arguments.ports)
+                with done.rehearsal.undone():
+                    for call in range(calls):
+                        if not (call and reuses_inputs):
+                            copies = as_differentiated(rehearsal.copied(inputs), arguments.ports)
                         done.results.append(rehearsal.copied(self.leaves(done.observer, copies)))
             except rehearsal.InconclusiveError:
                 break

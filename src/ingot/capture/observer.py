@@ -83,8 +83,8 @@ class Observer:
         self.names_on_tensors: set[str] = set()
         """Those that it looked for on tensors that it was given or made."""
         self.asked_if_traced = False
-        self.tested_identity = False
-        """Whether it may have asked if two tensors are the same."""
+        self.identity_test: traceback.FrameSummary | None = None
+        """Where it may first have asked if two tensors are the same."""
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
         self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
         self._allows_output = Effect.OUTPUT in tolerated
@@ -149,7 +149,7 @@ class Observer:
         """The model's own instructions that ran, in the order in which each first did."""
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
 
-    def place_of_parting(self, other: "Observer") -> str:
+    def _place_of_parting(self, other: "Observer") -> str:
         """The model's last line that both runs took alike, to go in a sentence."""
         pairs = zip(self.path, other.path, strict=False)
         shared = [ours for ours, _ in itertools.takewhile(lambda pair: operator.eq(*pair), pairs)]
@@ -161,7 +161,7 @@ class Observer:
 
     def divergence(self, eager: "Observer") -> UnsupportedError:
         """The error for a trace whose results are not those of an eager run."""
-        place = self.place_of_parting(eager)
+        place = self._place_of_parting(eager)
         return UnsupportedError(
             f"the model does something else when it is traced than in eager{place}, as after "
             "is_compiling, or a test of a tensor's or a size's type; take that test out"
@@ -319,9 +319,10 @@ class Observer:
         elif isinstance(access, bytecode.Reflect):
             self._reflect(frame, access)
         elif isinstance(access, bytecode.Identity):
-            if not (self.tested_identity or origins.is_library_file(frame.f_code.co_filename)):
+            if not (self.identity_test or origins.is_library_file(frame.f_code.co_filename)):
                 operands = (self._evaluate(frame, x) for x in access.operands)
-                self.tested_identity = all(x is UNKNOWN or is_a(x, torch.Tensor) for x in operands)
+                if all(x is UNKNOWN or is_a(x, torch.Tensor) for x in operands):
+                    self.identity_test = traceback.extract_stack(frame, limit=1)[0]
         elif isinstance(access, bytecode.MatchClass):
             self._reads_everything = True
             lookup.all_attributes(UNKNOWN)

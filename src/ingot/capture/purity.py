@@ -60,9 +60,9 @@ _PURE = _under(
     "_collections _heapq _bisect _struct _json _sre re _string unicodedata _codecs binascii zlib",
     "_hashlib _blake2 _decimal decimal fractions abc _abc enum inspect typing _typing",
     "typing_extensions types importlib _frozen_importlib weakref _weakref _weakrefset _contextvars",
-    "_thread.lock _thread.RLock _thread._local _thread.allocate_lock posix.fspath",
+    "_thread.lock _thread.RLock _thread._local _thread.allocate_lock",
     "sys._getframe sys.exc_info sys.exception sys.intern sys.audit sys.getrecursionlimit",
-    "sys.version_info sys.float_info sys.flags time.struct_time datetime.timedelta gc.collect",
+    "sys.version_info sys.float_info sys.flags gc.collect",
     "ingot mpmath numpy scipy sympy",
     *torch_private.PURE,
 )
@@ -82,6 +82,8 @@ _EFFECTS = {
         "numpy.lib._npyio_impl numpy.lib.npyio numpy._core.memmap numpy.ndarray.tofile scipy.io",
     ),
 }
+_PURE_EXCEPTIONS = _under("posix.fspath time.struct_time datetime.timedelta")
+"""The pure members of modules that are otherwise known for their effects."""
 _OUTPUT_MODULES = _under("logging warnings")
 _QUERY = re.compile(r"torch\.(?:[\w.]+\.)?_?(?:is|are|get)_\w+|torch\.[\w.]+_(?:enabled|count)")
 _FUNCTIONS = (
@@ -185,8 +187,10 @@ def effect_of(value: Any) -> Effect | None:
 def effect_by_name(name: str) -> Effect | None:
     if re.match(r"(sympy|scipy|mpmath|numpy)\..*rand", name):
         return Effect.RANDOM
+    if _PURE_EXCEPTIONS.match(name):
+        return None
     for effect, names in _EFFECTS.items():
-        if names.match(name) and name != "posix.fspath":
+        if names.match(name):
             return effect
     is_pure = _PURE.match(name) or torch_private.is_operator_name(name)
     is_query = _QUERY.fullmatch(name) and "rng_state" not in name

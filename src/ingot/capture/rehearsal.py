@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,36 +29,35 @@ class InconclusiveError(Exception):
 class Rehearsal:
     """Within `undone`, each operator comes here. A subclass may look at them too."""
 
-    def __init__(self, allows_effects: bool = False) -> None:
+    def __init__(self, observer: Observer | None = None, allows_effects: bool = False) -> None:
+        """The `observer` is that of the Python which runs, whose changes are undone too."""
         self.has_drawn = False
+        self._observer = observer or Observer(tolerated=())
         self._allows_effects = allows_effects
         self._new: set[int] = set()
-        self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
-        self._written: dict[int, tuple[Tensor, torch_private.TensorMark]] = {}
+        self._saved: set[int] = set()
+        self._written: dict[int, Tensor] = {}
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """At its end, all tensors that existed before it are as they were."""
-        try:
-            with torch_private.intercepted(self._call), torch_private.without_saved_tensor_hooks():
-                yield
-        finally:
-            for storage, copy in self._saved.values():
-                if storage.nbytes() != copy.nbytes():
-                    storage.resize_(copy.nbytes())
-                storage.copy_(copy)
-            for _, mark in self._written.values():
-                mark.restore()
+        with (
+            self._observer.undoing(),
+            torch_private.intercepted(self._call),
+            torch_private.without_saved_tensor_hooks(),
+        ):
+            yield
 
     def is_untouched(self, tensor: Tensor) -> bool:
         """Whether it existed before, and has not been written to."""
         memory = torch_private.memory_id(tensor)
         return memory not in self._new and memory not in self._saved
 
-    def require_no_write_to_arrays(self, observer: Observer) -> None:
+    def require_no_write_to_arrays(self) -> None:
         """A trace takes the tensor that `from_numpy` gives for a copy."""
+        observer = self._observer
         for place in (x for x in observer.heap.reads if x.key is np.ndarray):
-            if any(torch_private.overlaps(x, place.owner) for x, *_ in self._written.values()):
+            if any(torch_private.overlaps(x, place.owner) for x in self._written.values()):
                 raise UnsupportedError(
                     f"the model writes to the array {place.path} through a tensor"
                     f"{observer.line_of(place.path)}; keep only the tensor"
@@ -76,10 +75,12 @@ class Rehearsal:
         written = torch_private.written_arguments(operator, args, kwargs)
         for tensor in written:
             if (memory := torch_private.memory_id(tensor)) not in self._new:
-                if memory not in self._saved:
-                    self._saved[memory] = tensor.untyped_storage(), tensor.untyped_storage().clone()
                 if id(tensor) not in self._written:
-                    self._written[id(tensor)] = tensor, torch_private.TensorMark(tensor, False)
+                    self._written[id(tensor)] = tensor
+                    self._observer.heap.undo_with(torch_private.TensorMark(tensor, False).restore)
+                if memory not in self._saved:
+                    self._saved.add(memory)
+                    self._observer.heap.undo_with(_restorer(tensor.untyped_storage()))
         arguments = leaves([args, list(kwargs.values())])
         self.before(operator, arguments)
         result = (
@@ -108,6 +109,17 @@ class Rehearsal:
         with torch.random.fork_rng(devices=()):
             torch.default_generator.manual_seed(0)
             return operator(*args, **kwargs)
+
+
+def _restorer(storage: torch.UntypedStorage) -> Callable[[], None]:
+    copy = storage.clone()
+
+    def restore() -> None:
+        if storage.nbytes() != copy.nbytes():
+            storage.resize_(copy.nbytes())
+        storage.copy_(copy)
+
+    return restore
 
 
 def copied(values: Sequence[Any]) -> list[Any]:

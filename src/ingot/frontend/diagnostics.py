@@ -107,13 +107,16 @@ def quiet() -> Iterator[None]:
 @contextlib.contextmanager
 def explained(ports: Sequence[str], examples: Mapping[str, Any] = {}) -> Iterator[None]:
     """Makes one IngotError of a failure in export, which also prints the graph that it had."""
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
+    with contextlib.redirect_stderr(io.StringIO()), torch_private.narrowings() as narrowings:
+        try:
             yield
-    except IngotError:
-        raise
-    except Exception as error:
-        raise _explain(error, ports, examples) from error
+        except IngotError:
+            raise
+        except Exception as error:
+            # Export reports a broken range only once the model has returned.
+            blamed = (x.stack for x in reversed(narrowings) if x.size in str(error))
+            narrowed_at = next(filter(None, map(place_of, blamed)), "")
+            raise _explain(error, ports, examples, narrowed_at) from error
 
 
 def explain_trace(error: Exception) -> UnsupportedError:
@@ -137,7 +140,9 @@ def described(frame: traceback.FrameSummary) -> str:
     return f" at {Path(frame.filename).name}:{frame.lineno}{text}"
 
 
-def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]) -> IngotError:
+def _explain(
+    error: Exception, ports: Sequence[str], examples: Mapping[str, Any], narrowed_at: str = ""
+) -> IngotError:
     place = place_of(stack := traceback.extract_tb(error.__traceback__))
     if needs_values(error) and any(
         x.filename.endswith("distributions/distribution.py") for x in stack
@@ -164,9 +169,8 @@ def _explain(error: Exception, ports: Sequence[str], examples: Mapping[str, Any]
             causes += "; len(), int() and range() fix a size, where x.shape[0] itself does not"
         if len(ports) > 1:
             causes += "; an axis that must equal one of another input has to be dynamic there too"
-        return IngotError(
-            f"the model does not allow these dynamic shapes: {causes}".replace(":;", ":")
-        )
+        causes = causes.replace(":;", ":")
+        return IngotError(f"the model does not allow these dynamic shapes{narrowed_at}: {causes}")
     # Most often the examples are at fault: a shape for a tensor, NumPy's float64, a tuple too many.
     given = ", ".join(f"{name} is {_describe(example)}" for name, example in examples.items())
     given = f" (in the example inputs, {given})" if given else ""

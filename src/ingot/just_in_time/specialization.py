@@ -92,7 +92,7 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
     varying = {id(x): x for x in (*arguments, *state[0]) if isinstance(x, Tensor)}
     heap = found.observer.heap
     # Which of the tensors that it takes are the same is guarded.
-    used = heap.tensors if found.observer.tested_identity else found.tensors
+    used = heap.tensors if found.observer.identity_test else found.tensors
     held = Dependencies([heap], used, carried).live
     tensors = list((varying | {id(x.get()): x.get() for x in held}).values())
     tracer = torch_private.Tracer()
@@ -153,12 +153,13 @@ def _require_like_eager(
     call: Call, traced: Traced, compiled: Compiled, inputs: Sequence[Any]
 ) -> None:
     """Code may see that it is traced. If it took another path, the results must still agree."""
-    eager, trace, run = call.observer(is_eager=True), traced.observers[-1], rehearsal.Rehearsal()
+    eager, trace = call.observer(is_eager=True), traced.observers[-1]
+    run = rehearsal.Rehearsal(eager)
     # A write under autograd would change the history of the user's tensors for good.
     mode = torch.no_grad() if compiled.mutated else contextlib.nullcontext()
     attributes = {id(x): set(vars(x)) for x in inputs if isinstance(x, Tensor)}
     try:
-        with eager.undoing(), mode, run.undone():
+        with mode, run.undone():
             for tensor in call.given.tensors.values():
                 eager.take(tensor, "an argument")
             returned = eager.run(call.function, *call.args, **call.kwargs)
@@ -171,7 +172,7 @@ def _require_like_eager(
         raise
     except Exception:  # It cannot be rehearsed, or these inputs are not valid a second time.
         return
-    run.require_no_write_to_arrays(eager)
+    run.require_no_write_to_arrays()
     if eager.path == trace.path:
         return
     if run.has_drawn or traced.replay.carried.places:  # Results would not tell.

@@ -98,6 +98,7 @@ from ingot.frontend.torch_private.sizes import (
     hashed_a_size,
     is_extreme,
     may_overflow,
+    narrowings,
     needed_symbols,
 )
 from ingot.frontend.torch_private.tensors import (
@@ -225,6 +226,7 @@ __all__ = [
     "may_overflow",
     "memory_id",
     "mutates",
+    "narrowings",
     "needed_data",
     "needed_symbols",
     "noting_hooks",

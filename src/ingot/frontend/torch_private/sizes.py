@@ -12,6 +12,7 @@ from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ingot.frontend.torch_private.tracers import Symbolic, expression
 
@@ -87,6 +88,31 @@ def answers_about_sizes() -> Iterator[list[Callable[[], Any]]]:
             undo.enter_context(wrap(kind, "__sym_max__", extreme, ">="))
             undo.enter_context(wrap(kind, "__sym_min__", extreme, "<="))
         yield answers
+
+
+class Narrowing(NamedTuple):
+    size: str
+    """As export's errors name it."""
+    stack: Sequence[traceback.FrameSummary]
+
+
+@contextlib.contextmanager
+def narrowings() -> Iterator[list[Narrowing]]:
+    """Collects where a trace restricts the values of an input's size."""
+    found: list[Narrowing] = []
+
+    def narrow(original: Callable[..., None], env: Any, symbol: Any, *args: Any, **kw: Any) -> None:
+        before = env.var_to_range.get(symbol), env.replacements.get(symbol)
+        original(env, symbol, *args, **kw)
+        if before != (env.var_to_range.get(symbol), env.replacements.get(symbol)):
+            sources = env.var_to_sources.get(symbol, ())
+            found.extend(Narrowing(x.name, traceback.extract_stack()) for x in sources)
+
+    with contextlib.ExitStack() as undo:
+        for name in ("_set_replacement", "_update_var_to_range"):
+            bound = functools.partial(narrow, getattr(ShapeEnv, name))
+            undo.enter_context(mock.patch.object(ShapeEnv, name, _Method(bound)))
+        yield found
 
 
 class _Method:
