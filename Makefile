@@ -75,7 +75,7 @@ $(VENV)/.has-torch-$(TORCH): | $(VENV)/bin/pip
 	$(INSTALL) torch==$(TORCH)
 	touch $@
 
-$(VENV)/.has-package: pyproject.toml setup.py $(wildcard src/ingot/*/*.c) $(VENV)/.has-torch-$(TORCH)
+$(VENV)/.has-package: pyproject.toml setup.py $(wildcard src/ingot/*/*.[ch]) $(VENV)/.has-torch-$(TORCH)
 	$(INSTALL) torch==$(TORCH) --editable .
 	touch $@
 

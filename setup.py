@@ -1,11 +1,22 @@
 """Builds the extensions that make calls quick. Ingot also works where they cannot be built."""
 
+import sysconfig
+
 from setuptools import Extension, setup
+
+# A free-threaded Python has no stable ABI, so there a wheel is for one version.
+HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def extension(name, *depends):
-    source = f"src/{name.replace('.', '/')}.c"
-    return Extension(name, [source], depends=[*depends], py_limited_api=True, optional=True)
+    return Extension(
+        name,
+        [f"src/{name.replace('.', '/')}.c"],
+        depends=["src/ingot/runtime/extension.h", *depends],
+        define_macros=[("Py_LIMITED_API", "0x030B0000")] if HAS_STABLE_ABI else [],
+        py_limited_api=HAS_STABLE_ABI,
+        optional=True,
+    )
 
 
 setup(
@@ -14,5 +25,5 @@ setup(
         extension("ingot.just_in_time._watch"),
         extension("ingot.just_in_time._team"),
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if HAS_STABLE_ABI else {},
 )

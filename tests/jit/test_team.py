@@ -42,3 +42,17 @@ def test_from_several_threads_with_any_setting_and_after_a_fork():
         os._exit(int((fast(x).numpy() != compiled).any()))
     assert os.waitpid(child, 0)[1] == 0
     assert fast.specializations[0].hits == 8
+
+
+def test_another_thread_keeps_to_the_setting_of_pytorch():
+    fast, x = ingot.jit(torch.sigmoid, fallback=False), torch.randn(500, 500)
+    fast(x), fast(x)
+    torch.set_num_threads(1)
+
+    def threads_started():
+        before = set(os.listdir("/proc/self/task"))
+        fast(x)
+        return set(os.listdir("/proc/self/task")) - before
+
+    with ThreadPoolExecutor(1) as caller:
+        assert not caller.submit(threads_started).result()

@@ -36,6 +36,7 @@ from ingot.ir.convention import Convention
 from ingot.ir.graph import Weight
 from ingot.ir.program import Program, general_name
 from ingot.ir.sizes import Symbol
+from ingot.runtime import host
 
 ONLY_ENTRY = "forward"
 """The name of the entry point of a source that is not a dict."""
@@ -43,7 +44,7 @@ ONLY_ENTRY = "forward"
 _ENTRY_NAME = re.compile(r"[A-Za-z_]\w*(::[\w.]+(\([ -~]*)?)?", re.ASCII)
 ONE_TRACE_AT_A_TIME: Any = threading.RLock()
 """PyTorch's tracers change its global tables while they run."""
-os.register_at_fork(after_in_child=ONE_TRACE_AT_A_TIME._at_fork_reinit)
+host.after_fork(lambda: ONE_TRACE_AT_A_TIME._at_fork_reinit())
 
 
 @contextlib.contextmanager

@@ -112,7 +112,7 @@ class Rehearsal:
 
 
 def _restorer(storage: torch.UntypedStorage) -> Callable[[], None]:
-    copy = storage.clone()
+    copy = storage.clone()  # type: ignore[no-untyped-call]
 
     def restore() -> None:
         if storage.nbytes() != copy.nbytes():

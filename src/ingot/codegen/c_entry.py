@@ -139,7 +139,7 @@ class EntryPrinter:
                     yield f"if (*(const uint8_t *)({pointer(condition)})) {{"
                     yield from (*indented(then), "} else {", *indented(otherwise), "}")
                 case Repeat(None, inner):
-                    yield from ("for (;;) {", *indented(inner), "}")
+                    yield from ("for (;;) {", "  IG_TRY(ig_poll(run));", *indented(inner), "}")
                 case Repeat(Symbol() as counter, inner):
                     assert counter.extent is not None
                     name = c_syntax.size_name(counter)

@@ -1,11 +1,11 @@
 /* A parallel-for on the OpenMP threads that PyTorch has. team.py finds the functions. */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+#include "../runtime/extension.h"
 
 typedef struct {
   void (*parallel)(void (*member)(void *), void *argument, unsigned threads, unsigned flags);
   int (*thread_number)(void);
   int (*thread_count)(void);
+  int (*torch_threads)(void); /* OpenMP's own default ignores what another thread has set. */
 } openmp;
 
 typedef struct {
@@ -25,7 +25,7 @@ static void take_part(void *argument) {
 /* It always calls the whole team, since OpenMP ends the threads that a smaller one leaves out. */
 static void parallel_for(void *context, int count, void (*task)(void *, int), void *argument) {
   job work = {context, count, task, argument};
-  work.functions->parallel(take_part, &work, 0, 0);
+  work.functions->parallel(take_part, &work, work.functions->torch_threads(), 0);
 }
 
 static PyObject *address(PyObject *module, PyObject *nothing) {
@@ -38,6 +38,4 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_team", .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__team(void) { return PyModuleDef_Init(&module); }
+PyMODINIT_FUNC PyInit__team(void) { return define_module("_team", methods); }

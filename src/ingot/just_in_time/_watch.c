@@ -1,6 +1,5 @@
 /* The part of a guard that runs on every call. watch.py has the same in Python. */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+#include "../runtime/extension.h"
 
 #include <stdint.h>
 
@@ -121,13 +120,11 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_watch", .m_methods = methods};
-
 PyMODINIT_FUNC PyInit__watch(void) {
   PyObject *size = PyObject_GetAttrString((PyObject *)&PyTuple_Type, "__basicsize__");
   if (!size) return NULL;
   first_item = PyLong_AsSsize_t(size);
   Py_DECREF(size);
   dict_name = PyUnicode_InternFromString("__dict__");
-  return dict_name ? PyModuleDef_Init(&module) : NULL;
+  return dict_name ? define_module("_watch", methods) : NULL;
 }

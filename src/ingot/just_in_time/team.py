@@ -14,7 +14,12 @@ import torch
 from ingot.frontend import torch_private
 from ingot.runtime.sessions import Threads
 
-_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+_FUNCTIONS = (
+    "GOMP_parallel",
+    "omp_get_thread_num",
+    "omp_get_num_threads",
+    torch_private.THREAD_COUNT,
+)
 _MOST_CALLS = 8
 """OpenMP waits for all its threads after each kernel, which takes long on a busy machine."""
 _FEWEST_ELEMENTS = 1 << 16

@@ -2,21 +2,25 @@
 
    It uses Python's stable ABI, and reaches NumPy only through the buffer protocol and
    numpy.empty, so one build serves every later version of both. */
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <string.h>
+#include <time.h>
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #define IG_PUBLIC(name) unlinked_##name
 #include "c/interface.h"
+#include "extension.h"
 
 typedef __typeof__(IG_PUBLIC(output_shapes)) shapes_function;
 typedef __typeof__(IG_PUBLIC(run)) run_function;
+typedef __typeof__(IG_PUBLIC(set_interrupt)) interrupt_function;
 
 /* The fields of the tuple that describes an entry point. calls.py makes it. */
 enum {
-  ENTRY, SHAPES_ADDRESS, RUN_ADDRESS, TAKE, ACQUIRE, GIVE, ERROR_FOR, NDARRAY, EMPTY, MUTATED,
-  OUTPUT_DTYPES, FIELD_COUNT
+  ENTRY, SHAPES_ADDRESS, RUN_ADDRESS, INTERRUPT_ADDRESS, TAKE, ACQUIRE, GIVE, ERROR_FOR, NDARRAY,
+  EMPTY, MUTATED, OUTPUT_DTYPES, FIELD_COUNT
 };
 
 /* That tuple, unpacked. Its objects are borrowed from `owner`. */
@@ -25,6 +29,7 @@ typedef struct {
   PyObject *field[FIELD_COUNT];
   shapes_function *output_shapes;
   run_function *run;
+  interrupt_function *set_interrupt; /* NULL for a library of the first release. */
   const char *mutated;
   PyObject *data_ptr; /* The name of that method. */
   int index, input_count, output_count;
@@ -153,6 +158,28 @@ static void advise_huge_pages(const ingot_tensor *tensor) {
 #endif
 }
 
+/* A thread that has given up the GIL for a run. */
+typedef struct {
+  PyThreadState *state;
+  int64_t last_check; /* In milliseconds; or 0 before the run's first poll. */
+} detached_thread;
+
+/* Runs Python's signal handlers now and then, since taking the GIL may mean waiting for it. */
+static int has_handler_raised(void *context) {
+  enum { MILLISECONDS_BETWEEN_CHECKS = 100 };
+  detached_thread *thread = context;
+  struct timespec clock;
+  timespec_get(&clock, TIME_UTC);
+  int64_t now = clock.tv_sec * INT64_C(1000) + clock.tv_nsec / 1000000;
+  if (!thread->last_check) thread->last_check = now;
+  if (llabs(now - thread->last_check) < MILLISECONDS_BETWEEN_CHECKS) return 0;
+  thread->last_check = now;
+  PyEval_RestoreThread(thread->state);
+  int has_raised = PyErr_CheckSignals();
+  thread->state = PyEval_SaveThread();
+  return has_raised;
+}
+
 /* If `allocate` is None, the caller has made the outputs. */
 static PyObject *run_in(const entry_point *entry, void *session, ingot_tensor *inputs,
                         PyObject *allocate) {
@@ -168,13 +195,14 @@ static PyObject *run_in(const entry_point *entry, void *session, ingot_tensor *i
       allocate == Py_None ? Py_NewRef(Py_None) : new_outputs(entry, allocate, outputs);
   if (!results) return NULL;
   for (int i = 0; allocate && i < entry->output_count; i++) advise_huge_pages(&outputs[i]);
-  Py_BEGIN_ALLOW_THREADS
+  detached_thread thread = {PyEval_SaveThread(), 0};
+  if (entry->set_interrupt) entry->set_interrupt(session, has_handler_raised, &thread, NULL);
   status = entry->run(session, entry->index, inputs, entry->input_count, outputs,
                       entry->output_count, &error);
-  Py_END_ALLOW_THREADS
+  PyEval_RestoreThread(thread.state);
   if (!status) return results;
   Py_DECREF(results);
-  return raise_status(entry, status, &error);
+  return PyErr_Occurred() ? NULL : raise_status(entry, status, &error);
 }
 
 static PyObject *run_in_lent_session(const entry_point *entry, ingot_tensor *inputs,
@@ -273,6 +301,8 @@ static PyObject *bind(PyObject *module, PyObject *fields) {
   unpacked.index = PyLong_AsLong(unpacked.field[ENTRY]);
   unpacked.output_shapes = (shapes_function *)PyLong_AsVoidPtr(unpacked.field[SHAPES_ADDRESS]);
   unpacked.run = (run_function *)PyLong_AsVoidPtr(unpacked.field[RUN_ADDRESS]);
+  unpacked.set_interrupt =
+      (interrupt_function *)PyLong_AsVoidPtr(unpacked.field[INTERRUPT_ADDRESS]);
   unpacked.mutated = PyBytes_AsString(unpacked.field[MUTATED]);
   unpacked.input_count = PyBytes_Size(unpacked.field[MUTATED]);
   unpacked.output_count = PyTuple_Size(unpacked.field[OUTPUT_DTYPES]);
@@ -328,6 +358,4 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_call", .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__call(void) { return PyModuleDef_Init(&module); }
+PyMODINIT_FUNC PyInit__call(void) { return define_module("_call", methods); }

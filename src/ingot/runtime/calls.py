@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ingot.ir.dtypes import DType, storage
-from ingot.runtime.library import MAX_RANK, Signature, Tensor, error_for
+from ingot.runtime.library import MAX_RANK, Library, Signature, Tensor, error_for
 from ingot.runtime.sessions import Sessions
 
 View: TypeAlias = tuple[int, int, tuple[int, ...]]
@@ -19,6 +19,8 @@ View: TypeAlias = tuple[int, int, tuple[int, ...]]
 
 Allocate: TypeAlias = Callable[[int, tuple[int, ...]], tuple[Any, int]]
 """Makes the output with this number and shape, and returns it with its address."""
+
+_ShouldStop = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
 
 class Caller(NamedTuple):
@@ -72,6 +74,7 @@ def _bind(sessions: Sessions, signature: Signature, new_array: Callable[..., Any
             signature.index,
             library.address("output_shapes"),
             library.address("run"),
+            library.address("set_interrupt"),
             sessions.take,
             sessions.acquire,
             sessions.give,
@@ -102,6 +105,32 @@ def _decline(_arrays: tuple[Any, ...]) -> None:
     return None
 
 
+def _run_interruptibly(library: Library, session: int, arguments: tuple[Any, ...]) -> None:
+    """Python runs its signal handlers whenever the library calls back into it."""
+    raised: list[BaseException] = []
+
+    # A handler may raise as soon as Python is entered. Only a generator is then within its `try`.
+    def answers() -> Iterator[bool]:
+        try:
+            while True:
+                yield False
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            raised.append(error)
+        yield True
+
+    next(answer := answers())
+    should_stop = _ShouldStop(partial(next, answer))
+    if "set_interrupt" in library.functions:
+        library.call("set_interrupt", session, should_stop, None)
+    try:
+        library.call("run", session, *arguments)
+    finally:
+        if raised:
+            raise raised.pop() from None
+
+
 def _run_on_tensors(
     sessions: Sessions, signature: Signature, description: bytes, tensors: tuple[Any, ...]
 ) -> None:
@@ -112,7 +141,7 @@ def _run_on_tensors(
     session = sessions.acquire()
     try:
         arguments = signature.index, ports, count, outputs, len(signature.outputs)
-        sessions.program.library.call("run", session, *arguments)
+        _run_interruptibly(sessions.program.library, session, arguments)
     finally:
         sessions.give(session)
 
@@ -133,7 +162,7 @@ def _run_with_ctypes(
         for index, tensor in enumerate(outputs):
             result, tensor.data = allocate(index, tuple(tensor.shape[: tensor.rank]))
             results.append(result)
-        library.call("run", session, *arguments)
+        _run_interruptibly(library, session, arguments)
     finally:
         sessions.give(session)
     return tuple(results)

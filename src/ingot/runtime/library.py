@@ -1,6 +1,5 @@
 """A model's shared library and its open weights: c/interface.h as ctypes sees it."""
 
-import _ctypes
 import ctypes
 import mmap
 import platform
@@ -17,6 +16,7 @@ import numpy as np
 
 from ingot.errors import FormatError, IngotError, InputError
 from ingot.ir.dtypes import DType
+from ingot.runtime import host
 from ingot.runtime.private_code import load_code
 
 MAX_RANK = 16
@@ -79,6 +79,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "pool_destroy": (None, c_void_p),
 }
 """Every library since the first release has these. A later function must be optional."""
+_LATER_PROTOTYPES = {"set_interrupt": (c_int, c_void_p, c_void_p, c_void_p, c_void_p)}
 
 
 def error_for(status: int, message: bytes) -> IngotError:
@@ -95,7 +96,7 @@ class Library:
 
     def __init__(self, source: Path | bytes, prefix: str) -> None:
         """`source` is its file, or what that held."""
-        file_name = f"lib{prefix}.so"
+        file_name = host.library_file(prefix)
         original = source if isinstance(source, Path) else None
         path = original or Path(file_name)
         try:
@@ -105,13 +106,15 @@ class Library:
         except OSError as error:
             reason = error.strerror or str(error).rpartition(": ")[2]
             raise FormatError(f"cannot load {path}: {reason}; build it again") from None
-        on_collection(self, _ctypes.dlclose, handle._handle)
+        on_collection(self, host.unload, handle)
         self._handle, self.prefix = handle, prefix
         self.functions: dict[str, Any] = {}
-        for name, (result, *parameters) in _PROTOTYPES.items():
+        for name, (result, *parameters) in (_PROTOTYPES | _LATER_PROTOTYPES).items():
             try:
                 function = handle[f"{prefix}_{name}"]
             except AttributeError:
+                if name in _LATER_PROTOTYPES:
+                    continue
                 raise FormatError(
                     f"{path} is not the library of an Ingot model named '{prefix}'; "
                     "a build's files must keep their names"
@@ -122,7 +125,8 @@ class Library:
         """If so, it does not check the weights, and as a runtime it does not clear outputs."""
 
     def address(self, name: str) -> int:
-        return ctypes.cast(self.functions[name], c_void_p).value or 0
+        """That of a function; or 0 if the library is too old to have it."""
+        return ctypes.cast(self.functions.get(name, 0), c_void_p).value or 0
 
     def variable(self, name: str) -> int:
         return ctypes.addressof(ctypes.c_char.in_dll(self._handle, f"{self.prefix}_{name}"))

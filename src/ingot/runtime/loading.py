@@ -2,11 +2,10 @@
 
 import mmap
 import os
-import sys
 from pathlib import Path
 
 from ingot.errors import FormatError, IngotError
-from ingot.runtime import memory, trees
+from ingot.runtime import host, memory, trees
 from ingot.runtime.file_format import CONVENTIONS, MAGIC, damaged, parse
 from ingot.runtime.library import Library, Program, for_another_machine
 from ingot.runtime.model import Model, make_model
@@ -76,7 +75,7 @@ def _in_runtime(file: Path, folder: Path, mapped: bool) -> Program:
     contents = Contents.read(folder)
     if (path := _library_in(folder, contents.name)) is None:
         _require_for_this_machine(folder)
-        raise FormatError(f"{folder / f'lib{contents.name}.so'} is missing; build it again")
+        raise FormatError(f"{folder / host.library_file(contents.name)} is missing; build it again")
     library, content = Library(path, contents.name), memory.load_file(file, mapped=mapped)
     try:
         return _open(library, file, content, is_runtime=True)
@@ -90,19 +89,18 @@ def _in_runtime(file: Path, folder: Path, mapped: bool) -> Program:
 
 
 def _library_in(folder: Path, name: str) -> Path | None:
-    suffixes = ("so", "dylib") if sys.platform == "darwin" else ("so",)
-    return next(filter(os.path.lexists, (folder / f"lib{name}.{x}" for x in suffixes)), None)
+    return next(filter(os.path.lexists, (folder / x for x in host.library_files(name))), None)
 
 
 def _require_for_this_machine(folder: Path) -> None:
     """Explains a missing library. Beside one that is there, such files may be the user's."""
-    signs = ("*.wasm", "*.dll", "*.dylib", "src/embedded.c")
-    if any(any(folder.glob(sign)) for sign in signs):
+    signs = ("*.wasm", "*.dll", "*.dylib", "lib*.so", "src/embedded.c")
+    if any(any(folder.glob(sign)) for sign in signs if sign != host.library_file("*")):
         raise for_another_machine(folder)
 
 
 def _remedy_for(file: Path) -> str:
-    is_library = file.suffix in (".so", ".dylib", ".a")
+    is_library = file.suffix in (".so", ".dylib", ".dll", ".a")
     if is_library or (file.suffix == ".ingot" and _library_in(file.parent, file.stem)):
         return "load the folder that it is in"
     with file.open("rb") as stream:
@@ -128,9 +126,12 @@ def find_build(folder: Path) -> tuple[Path, Path]:
     if CONTENTS in names:
         raise FormatError(f"{folder} is a runtime; name a .ingot file to run in it")
     _require_for_this_machine(folder)
-    libraries = {name[3:-3] for name in names if name.startswith("lib") and name.endswith(".so")}
+    headers = (name.removesuffix(".h") for name in names if name.endswith(".h"))
+    libraries = {name for name in headers if _library_in(folder, name)}
     if len(weights) == 1:
-        raise FormatError(f"{folder / f'lib{min(weights)}.so'} is missing; build it again")
-    if len(libraries) == 1 and f"{min(libraries)}.h" in names:
+        raise FormatError(f"{folder / host.library_file(min(weights))} is missing; build it again")
+    if len(libraries) == 1:
         raise FormatError(f"{folder / f'{min(libraries)}.ingot'} is missing; build it again")
-    raise FormatError(f"{folder} is not a build folder: it has no NAME.ingot and libNAME.so")
+    raise FormatError(
+        f"{folder} is not a build folder: it has no NAME.ingot and {host.library_file('NAME')}"
+    )

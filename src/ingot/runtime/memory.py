@@ -14,7 +14,7 @@ _HUGE_PAGE = 2 << 20
 
 def allocate(size: int) -> mmap.mmap:
     """Zeros that are aligned to a page, on huge pages where the system has them."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
@@ -23,9 +23,10 @@ def allocate(size: int) -> mmap.mmap:
 
 def load_file(path: Path, *, mapped: bool) -> mmap.mmap:
     """The file's bytes: a copy that nothing can change, or if `mapped` a read-only view."""
-    with open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
-        about = os.fstat(file.fileno())
-        start = file.read(len(MAGIC)) if stat.S_ISREG(about.st_mode) else b""
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+        raise FormatError(f"{path} is not an Ingot file")
+    with open(path, "rb", buffering=0) as file:
+        about, start = os.fstat(file.fileno()), file.read(len(MAGIC))
         if start != MAGIC or about.st_size < len(MAGIC):
             raise FormatError(f"{path} is not an Ingot file")
         if mapped:
@@ -37,8 +38,3 @@ def load_file(path: Path, *, mapped: bool) -> mmap.mmap:
                 raise damaged(path, "it is cut short")
             done += count
         return memory
-
-
-def _open_without_waiting(path: str, flags: int) -> int:
-    """Opening a pipe would otherwise wait for ever."""
-    return os.open(path, flags | os.O_NONBLOCK)

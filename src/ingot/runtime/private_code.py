@@ -5,8 +5,13 @@ The dynamic loader maps a library's file, so `cp` over that file would crash the
 
 import ctypes
 import os
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
+
+_PREFIX = "ingot-library-"
+_SECONDS_TO_LOAD = 60
 
 
 def load_code(code: bytes, name: str, original: Path | None = None) -> ctypes.CDLL:
@@ -43,10 +48,21 @@ def _from_memory(code: bytes, name: str) -> ctypes.CDLL:
 def _from_temporary_folder(code: bytes, name: str) -> ctypes.CDLL:
     import tempfile  # Slow to import, and seldom needed.
 
-    with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
+    if sys.platform == "win32":
+        _remove_unused_copies(Path(tempfile.gettempdir()))
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as folder:
         path = Path(folder, name)
         path.write_bytes(code)
-        return _from_file(path)
+        return ctypes.CDLL(os.fspath(path))
+
+
+def _remove_unused_copies(temporary: Path) -> None:
+    """Windows keeps a library's file for as long as it is loaded, so a later load tidies up."""
+    for copy in temporary.glob(f"{_PREFIX}*/*.dll"):
+        with suppress(OSError):
+            if time.time() - copy.stat().st_mtime > _SECONDS_TO_LOAD:
+                copy.unlink()
+                copy.parent.rmdir()
 
 
 def _from_file(path: Path) -> ctypes.CDLL:

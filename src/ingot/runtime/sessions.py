@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol, SupportsIndex
 
 from ingot.errors import IngotError
+from ingot.runtime import host
 from ingot.runtime.library import MAX_THREADS, Library, Program, on_collection
 
 
@@ -46,7 +47,7 @@ class _Pool:
 
     @staticmethod
     def _destroy(library: Library, address: int, process: int) -> None:
-        if os.getpid() == process:  # A forked child has no workers to wait for.
+        if os.getpid() == process:  # In a child, the first release's would wait for ever.
             library.functions["pool_destroy"](address)
 
 
@@ -57,7 +58,7 @@ class _Process:
         self.lenders: weakref.WeakSet[Sessions] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._pool: _Pool | None = None
-        os.register_at_fork(after_in_child=self._after_fork)
+        host.after_fork(self._after_fork)
 
     def pool(self, library: Library, threads: int) -> _Pool:
         with self._lock:

@@ -33,6 +33,8 @@ COMPILE_FLAGS = (
     "-fno-ident",
 )
 _SYSTEM_FLAGS = {"linux": ("-fPIC", "-fno-plt")}
+_ANDROID_PAGES = ("-Wl,-z,max-page-size=16384", "-Wl,-z,common-page-size=16384")
+"""Android may have pages of 16 KB, but NDKs before r28 align a library to 4 KB."""
 _CPU_FLAG = ("-march=", "-mcpu=")
 _ZIG_SPELLINGS = {
     "-Wl,-z,noseparate-code": "",
@@ -42,6 +44,8 @@ _ZIG_SPELLINGS = {
 _ZIG_EXTRA = "install the zig extra, as with pip install '.[zig]' in Ingot's folder"
 
 _LINK_SUMMARY = re.compile("^collect2: error|linker command failed")
+_SIGKILL = 9
+"""Windows has no name for it."""
 _KILLED = re.compile("Killed signal terminated|unable to execute command: Killed")
 
 
@@ -53,6 +57,7 @@ class Compiler:
     identity: str
     """Everything besides the command line and the sources that decides what it emits."""
     is_zig_extra: bool = False
+    is_for_android: bool = False
 
     @property
     def flags(self) -> Flags:
@@ -60,6 +65,7 @@ class Compiler:
 
     def link_flags(self, name: str, *, strip: bool) -> Flags:
         flags = self.target.link_flags(name, strip=strip)
+        flags += _ANDROID_PAGES if self.is_for_android else ()
         # With -O2, zig builds its own libraries for speed.
         return ("-O2", *_for_zig(flags)) if _is_zig(self.command) else flags
 
@@ -172,7 +178,7 @@ def _probe(given: Flags, target: Target, stamp: tuple[int, int], is_zig_extra: b
             "set CC to a compiler that does, or unset it to use the zig extra"
         )
     identity = repr((stamp, _cpu_model(), sorted(macros.splitlines())))
-    return Compiler(command, target, identity, is_zig_extra)
+    return Compiler(command, target, identity, is_zig_extra, "#define __ANDROID__ " in macros)
 
 
 def _cpu_model() -> list[str]:
@@ -208,7 +214,7 @@ def run_tool(command: Sequence[str], folder: Path | None) -> str:
     lines = [line for line in lines if not _LINK_SUMMARY.search(line)] or lines
     signs = ("No space left", "undefined reference", "multiple definition", "error")
     telling = [line for sign in signs for line in lines if sign in line] or lines
-    if done.returncode == -signal.SIGKILL or _KILLED.search(done.stderr):
+    if done.returncode == -_SIGKILL or _KILLED.search(done.stderr):
         reason = "it was killed, as when memory runs out; free some, and try again"
     elif done.returncode < 0:
         reason = f"it was killed by signal {-done.returncode}: {signal.strsignal(-done.returncode)}"

@@ -1,6 +1,5 @@
 """Replaces the build in a folder all at once, and touches no file that Ingot did not write."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -11,10 +10,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from filelock import FileLock
+
 from ingot.errors import ToolchainError
 
 MANIFEST = ".ingot-build.json"
-_STAGING = ".ingot-staging"
+_STAGING, _LOCK = ".ingot-staging", ".ingot-lock"
 _RELATIVE_PATH = re.compile(r"(src/)?\w[\w.-]*", re.ASCII)
 # `make` writes the libraries anew, and nobody edits these by hand, so their content may differ.
 _BINARY = (".so", ".dylib", ".dll", ".lib", ".wasm", ".a", ".ingot")
@@ -106,16 +107,14 @@ def replacing_build(folder: Path, name: str) -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Makes builds into one folder take turns, where the file system has locks."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
-        os.close(descriptor)
+    """Makes builds into one folder take turns."""
+    with FileLock(folder / _LOCK):
+        try:
+            yield
+        finally:
+            # Whoever waits on a deleted file starts over. On Windows, the release deletes it.
+            with suppress(OSError):
+                (folder / _LOCK).unlink()
 
 
 def _install(staging: Path, folder: Path, name: str) -> None:

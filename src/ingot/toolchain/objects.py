@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ingot.errors import ToolchainError
+from ingot.runtime import host
 from ingot.toolchain.cache import ObjectCache, key_for
 from ingot.toolchain.compiler import Compiler, run_tool
 from ingot.toolchain.groups import groups_of
@@ -41,7 +43,7 @@ class Recipe:
 
     @property
     def shared_library(self) -> str:
-        return f"lib{self.name}.so"
+        return host.library_file(self.name)
 
     @cached_property
     def _units(self) -> dict[str, _Unit]:
@@ -111,7 +113,7 @@ class Recipe:
 
         if missing:
             progress(f"Compiling C (0 of {len(missing)} files)")
-            workers = ThreadPoolExecutor(_processors())
+            workers = _workers()
             try:
                 longest_first = sorted(
                     missing, key=lambda unit: -len(self.sources[self._units[unit].source])
@@ -134,7 +136,7 @@ class Recipe:
             inputs = [*objects, *self.sources.keys() & {EXPORTS}]
             commands.append(self.compiler.link_command(inputs, self.name, strip=self.ships))
         if self.ships and (archive := target.archive_file(self.name)):
-            flags = "rcs" if os.uname().sysname == "Darwin" else "rcsD"
+            flags = "rcs" if sys.platform == "darwin" else "rcsD"
             commands.append([*self.compiler.find_archiver(), flags, archive, *objects])
         return commands
 
@@ -157,7 +159,9 @@ def _dumped_files(folder: Path) -> set[str]:
     return set(text.removeprefix(_SCRIPT_HEADING).partition("\n")[0].split())
 
 
-def _processors() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def _workers() -> ThreadPoolExecutor:
+    """One for each processor. A compiler inherits the affinity of the thread that starts it."""
+    if sys.platform != "linux":
+        return ThreadPoolExecutor(os.cpu_count())
+    allowed = host.allowed_processors()
+    return ThreadPoolExecutor(len(allowed), initializer=os.sched_setaffinity, initargs=(0, allowed))

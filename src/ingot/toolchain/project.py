@@ -27,7 +27,7 @@ _UNBOUNDED = 1 << 48
 # taken for a macro or would clash with the runtime's own names.
 _RESERVED = re.compile(
     "assert|complex|ctype|errno|fcntl|features|fenv|float|inttypes|limits|locale|math|memory"
-    "|pthread|sched|setjmp|signal|std(align|arg|atomic|bool|def|err|in|int|io|lib|out)"
+    "|dlfcn|pthread|sched|setjmp|signal|std(align|arg|atomic|bool|def|err|in|int|io|lib|out)"
     "|strings?|threads|time|unistd|wchar|alloca|endian|c|m|dl|rt|gcc|gcc_s|sem|shm|mq|iconv"
     "|linux|unix|i386|bool|true|false|ig|(ig|IG|INGOT)_.*|NULL|EOF|I|NAN|INFINITY|BUFSIZ"
     r"|[A-Z0-9]+_(MIN|MAX)|M_[A-Z0-9_]+|ingot"

@@ -13,7 +13,10 @@ from ingot.toolchain.targets import Target
 _RUNTIME_FOLDER = Path(library.__file__).parent / "c"
 _EXECUTOR_FOLDER = _RUNTIME_FOLDER.with_name("executor")
 
-_RUNTIME = ("binding", "cpu", "launch", "loader", "pool", "session", "state", "system", "variant")
+_RUNTIME = (
+    *("binding", "cpu", "launch", "loader", "pool", "processors"),
+    *("session", "state", "system", "variant"),
+)
 CORE = frozenset({*_RUNTIME, "compiled", "executor", "plan"} - {"variant"})
 """What runs before the CPU has been checked, or gains nothing from a better one."""
 EXPORTS = "exports.def"
@@ -29,8 +32,8 @@ _FILE_NAME = re.compile(r"\w[\w-]*\.[ch]", re.ASCII)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 _ANY_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]?([^>"\s]+)', re.MULTILINE)
 _SYSTEM_HEADER = re.compile(
-    r"(assert|complex|ctype|errno|fcntl|fenv|float|inttypes|limits|math|pthread|sched|signal"
-    r"|std(align|arg|atomic|bool|def|int|io|lib)|string|time|unistd|windows|sys/\w+"
+    r"(assert|complex|ctype|dlfcn|errno|fcntl|fenv|float|inttypes|limits|math|pthread|sched"
+    r"|signal|std(align|arg|atomic|bool|def|int|io|lib)|string|time|unistd|windows|sys/\w+"
     r"|\w+intrin|arm_neon)\.h"
 )
 

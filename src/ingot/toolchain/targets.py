@@ -69,8 +69,8 @@ class Target:
                 "-shared",
                 "-nostartfiles",  # They serve only C++ destructors.
                 "-Wl,--as-needed,-Bsymbolic,--build-id=none",
-                "-Wl,-z,norelro",  # Each further segment is padded to a page.
-                "-Wl,-z,noseparate-code",
+                "-Wl,-z,relro,-z,now,-z,noexecstack",
+                "-Wl,-z,noseparate-code",  # Each further segment is padded to a page.
                 f"-Wl,-soname,{library}",
             ),
             "windows": ("-shared", f"-Wl,--out-implib,{name}.lib"),
@@ -84,13 +84,15 @@ def _host_triple() -> str:
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(x := platform.machine().lower(), x)
     if sys.platform == "darwin":
         return f"{machine}-macos"
+    if sys.platform == "win32":
+        return f"{machine}-windows-gnu"
     return f"{machine}-linux-{_GLIBC if platform.libc_ver()[0] == 'glibc' else 'musl'}"
 
 
 def _native() -> Target:
     flag = "-march=native" if _host_triple().startswith(("x86", "i386", "i686")) else "-mcpu=native"
-    system: System = "macos" if sys.platform == "darwin" else "linux"
-    return Target("native", system, _host_triple(), variants=((flag,),))
+    systems: dict[str, System] = {"darwin": "macos", "win32": "windows"}
+    return Target("native", systems.get(sys.platform, "linux"), _host_triple(), variants=((flag,),))
 
 
 _X86 = ((), _AVX2, _AVX512)

@@ -104,6 +104,7 @@ from ingot.frontend.torch_private.sizes import (
 from ingot.frontend.torch_private.tensors import (
     NATIVE_LIBRARY,
     SETTINGS,
+    THREAD_COUNT,
     TensorMark,
     current_gpu,
     current_stream,
@@ -156,6 +157,7 @@ __all__ = [
     "SETTINGS",
     "STATE_METHODS",
     "SYMBOLIC_MATH",
+    "THREAD_COUNT",
     "TRACING_QUERIES",
     "DimRequest",
     "OpOverload",

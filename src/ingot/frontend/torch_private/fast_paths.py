@@ -8,7 +8,6 @@ computes the fused operators from ordinary ones.
 
 import contextlib
 import math
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ from torch.nn.modules import activation, transformer
 from torch.utils._device import DeviceContext
 
 from ingot.frontend.torch_private.refusals import refusal
+from ingot.runtime import host
 
 _POSITIONWISE = frozenset(
     {functional.dropout, functional.gelu, functional.layer_norm, functional.linear, functional.relu}
@@ -30,7 +30,7 @@ _NO_NESTING = "make the encoder with enable_nested_tensor=False"
 _REPLACED: dict[int, Mapping[str, object]] = {}
 """By thread, the functions that the layers see in place of PyTorch's."""
 _LOCK: Any = threading.Lock()
-os.register_at_fork(after_in_child=_LOCK._at_fork_reinit)
+host.after_fork(lambda: _LOCK._at_fork_reinit())
 _IS_TRACING: Callable[[], bool] = vars(activation)["_is_make_fx_tracing"]
 
 

@@ -152,6 +152,8 @@ def further_settings() -> list[Callable[[], object]]:
 
 
 NATIVE_LIBRARY: str = torch._C.__file__
+THREAD_COUNT = "_ZN2at15get_num_threadsEv"
+"""The symbol of `at::get_num_threads`, which first gives a new thread PyTorch's setting."""
 
 
 empty_strided: Callable[..., torch.Tensor] = native_guards._empty_strided_cpu  # type: ignore[attr-defined]

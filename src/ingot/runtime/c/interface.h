@@ -56,6 +56,11 @@ ingot_status IG_PUBLIC(output_shapes)(
 ingot_status IG_PUBLIC(run)(
     IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
     const ingot_tensor *outputs, int output_count, ingot_error *error);
+/* A run calls `should_stop` often, on the caller's thread, and ends with INGOT_ERROR_RUN once that
+   returns anything but 0. It may be NULL, as it is at first. */
+ingot_status IG_PUBLIC(set_interrupt)(
+    IG_PUBLIC(session) *session, int (*should_stop)(void *context), void *context,
+    ingot_error *error);
 
 /* The bytes that a run on inputs of these shapes needs, with the session's threads. */
 ingot_status IG_PUBLIC(workspace_size)(

@@ -7,6 +7,15 @@
 
 #include "names.h"
 
+/* MinGW's gcc aligns the stack to 16 bytes, yet spills wider vectors with instructions that fault
+   unless they are aligned (gcc bug 54412). These make the assembler use those that do not. */
+#if defined(_WIN64) && defined(__AVX__) && !defined(__clang__)
+#define IG_ASSEMBLE_AS(from, to) ".macro " #from " all:vararg\n" #to " \\all\n.endm\n"
+__asm__(IG_ASSEMBLE_AS(vmovaps, vmovups) IG_ASSEMBLE_AS(vmovapd, vmovupd)
+        IG_ASSEMBLE_AS(vmovdqa, vmovdqu) IG_ASSEMBLE_AS(vmovdqa32, vmovdqu32)
+        IG_ASSEMBLE_AS(vmovdqa64, vmovdqu64));
+#endif
+
 typedef enum {
   IG_BOOL, IG_UINT8, IG_INT8, IG_UINT16, IG_INT16, IG_UINT32, IG_INT32, IG_UINT64, IG_INT64,
   IG_FLOAT16, IG_BFLOAT16, IG_FLOAT32, IG_FLOAT64
@@ -20,7 +29,7 @@ static inline __attribute__((unused)) int ig_width(ig_dtype dtype) {
 /* How a kernel divides its work. It is decided when the sizes change, not on each call. */
 typedef struct {
   int64_t units;    /* Independent pieces of about equal cost; 0 if there is nothing to do. */
-  int64_t cost;     /* Of them all, roughly in cycles. Cheap kernels stay on one thread. */
+  int64_t cost;     /* Of them all, roughly in cycles; or 0 if that is not known. */
   int64_t scratch;  /* Bytes for each thread. */
   int64_t block[6]; /* The kernel's own notes, such as its block sizes. */
 } ig_work;
@@ -47,7 +56,7 @@ typedef enum {
   IG_FAULT_DIVISION, /* An integer was divided by zero. */
   IG_FAULT_CHECK,    /* A condition on the data does not hold; the origin says which. */
   IG_FAULT_CUSTOM,   /* The user's C returned the status `value`, and may have said why. */
-  IG_FAULT_PLAN      /* The executor stopped with the status `value`; the origin says why. */
+  IG_FAULT_STOPPED   /* The runtime stopped with the status `value`; the origin says why. */
 } ig_fault;
 
 /* Records the run's first fault, from any thread, and returns a status that is not 0. */

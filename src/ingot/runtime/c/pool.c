@@ -25,6 +25,7 @@ typedef struct {
 struct pool {
   atomic_int busy;
   int worker_count;
+  long process;
   ig_monitor monitor;
   worker workers[]; /* Worker i does index i + 1; index 0 is the caller's. */
 };
@@ -49,6 +50,10 @@ IG_COLD static void sleep_until_posted(worker *self) {
   ig_unlock(&self->owner->monitor);
 }
 
+/* A forked child has none of the workers, and their monitor in whatever state the fork found it.
+   There the caller takes back each task that it posts. */
+IG_COLD static int is_forked(const pool *self) { return self->process != (long)ig_process_id(); }
+
 IG_COLD static void wake_all(pool *self) {
   /* Once the lock is free, a worker that was falling asleep is waiting for the signal. */
   ig_lock(&self->monitor);
@@ -59,6 +64,7 @@ IG_COLD static void wake_all(pool *self) {
 static IG_THREAD_FUNCTION(serve, argument) {
   worker *self = argument;
   int index = self - self->owner->workers + 1;
+  ig_use_all_processors();
   for (unsigned spins = 1;; spins++) {
     int state = atomic_load_explicit(&self->state, memory_order_relaxed);
     if (state == STOPPED) return 0;
@@ -88,7 +94,7 @@ void IG_PUBLIC(pool_run)(void *context, int count, ingot_task *task, void *argum
     helper->argument = argument;
     asleep |= atomic_exchange(&helper->state, POSTED) == ASLEEP;
   }
-  if (asleep) wake_all(self);
+  if (asleep && !is_forked(self)) wake_all(self);
 
   if (count > 0) task(argument, 0);
   for (int index = helpers + 1; index < count; index++) task(argument, index);
@@ -112,7 +118,7 @@ IG_COLD ingot_status IG_PUBLIC(pool_create)(int threads, void **result, ingot_er
                      IG_MAX_THREADS);
   pool *self = ig_allocate(sizeof(pool) + (threads - 1) * sizeof(worker));
   if (!self) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
-  *self = (pool){.monitor = IG_NEW_MONITOR};
+  *self = (pool){.process = ig_process_id(), .monitor = IG_NEW_MONITOR};
   int cause = 0;
   while (!cause && self->worker_count < threads - 1) {
     worker *next = &self->workers[self->worker_count];
@@ -132,10 +138,12 @@ IG_COLD ingot_status IG_PUBLIC(pool_create)(int threads, void **result, ingot_er
 IG_COLD void IG_PUBLIC(pool_destroy)(void *context) {
   pool *self = context;
   if (!self) return;
-  for (int i = 0; i < self->worker_count; i++) atomic_store(&self->workers[i].state, STOPPED);
-  wake_all(self);
-  for (int i = 0; i < self->worker_count; i++) ig_join(self->workers[i].thread);
-  ig_destroy_monitor(&self->monitor);
+  if (!is_forked(self)) {
+    for (int i = 0; i < self->worker_count; i++) atomic_store(&self->workers[i].state, STOPPED);
+    wake_all(self);
+    for (int i = 0; i < self->worker_count; i++) ig_join(self->workers[i].thread);
+    ig_destroy_monitor(&self->monitor);
+  }
   ig_release(self);
 }
 

@@ -20,6 +20,7 @@ typedef struct {
 #define ig_wake_all(monitor) WakeAllConditionVariable(&(monitor)->wake)
 #define ig_destroy_monitor(monitor) (void)(monitor)
 #define ig_yield SwitchToThread
+#define ig_process_id GetCurrentProcessId
 #define ig_join(thread) WaitForSingleObject(thread, INFINITE), CloseHandle(thread)
 
 static inline int ig_start_thread(ig_thread *thread, IG_THREAD_FUNCTION((*run), ), void *argument) {
@@ -30,6 +31,7 @@ static inline int ig_start_thread(ig_thread *thread, IG_THREAD_FUNCTION((*run), 
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <unistd.h>
 
 typedef pthread_t ig_thread;
 typedef struct {
@@ -46,13 +48,17 @@ typedef struct {
 #define ig_destroy_monitor(monitor) \
   pthread_cond_destroy(&(monitor)->wake), pthread_mutex_destroy(&(monitor)->lock)
 #define ig_yield sched_yield
+#define ig_process_id getpid
 #define ig_join(thread) pthread_join(thread, NULL)
 
-/* The thread inherits a full mask, so that the program's signals go to the program's threads. */
+/* The thread inherits a mask that leaves the program's signals to the program's threads. Those
+   that it raises itself stay open: blocked, they would kill the process without its handlers. */
 static inline int ig_start_thread(ig_thread *thread, IG_THREAD_FUNCTION((*run), ), void *argument) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
+  static const unsigned char faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGABRT};
+  sigset_t blocked, before;
+  sigfillset(&blocked);
+  for (unsigned i = 0; i < sizeof faults; i++) sigdelset(&blocked, faults[i]);
+  pthread_sigmask(SIG_SETMASK, &blocked, &before);
   int cause = pthread_create(thread, NULL, run, argument);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   return cause;

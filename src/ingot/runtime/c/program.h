@@ -67,6 +67,10 @@ extern const ig_program ig_compiled;
 #define ig_launch IG_CORE_NAME(launch)
 int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin);
 
+/* Gives the caller a chance to interrupt the run, and returns a status that is not 0 if it does. */
+#define ig_poll IG_CORE_NAME(poll)
+int ig_poll(ig_run *run);
+
 /* The data of an empty tensor may be NULL, which memcpy does not take. */
 static inline __attribute__((unused)) void ig_copy(void *to, const void *from, int64_t bytes) {
   if (bytes > 0) __builtin_memcpy(to, from, (size_t)bytes);

@@ -48,6 +48,7 @@ typedef struct {
   int (*run)(const ig_call *call, int64_t begin, int64_t end, void *scratch);
   int threads; /* 0 if there is nothing to do. */
   ig_work work;
+  int64_t slice_units; /* So many run between two chances to interrupt. */
   size_t scratch_start, scratch_bytes; /* In the workspace; the second for each thread. */
 } ig_step;
 
@@ -85,6 +86,10 @@ typedef struct IG_PUBLIC(session) {
   void *own_pool;
   ig_share *shares;
 
+  int (*should_stop)(void *context);
+  void *stop_context;
+  int64_t unpolled_cost; /* Of the kernels that have run since `should_stop` was last asked. */
+
   atomic_int failed;
   ig_fault fault;
   int64_t fault_value, fault_limit;
@@ -121,6 +126,10 @@ ig_damaged(const char *name, const char *reason, ingot_error *error) {
 /* Gives the best variant that this processor can run, or else -1 and a message. */
 #define ig_choose_variant IG_LINK_NAME(choose_variant)
 int ig_choose_variant(ingot_error *error);
+
+/* Lets the calling thread run on any processor that `default_threads` counts. */
+#define ig_use_all_processors IG_LINK_NAME(use_all_processors)
+void ig_use_all_processors(void);
 
 /* Reads or maps a file, as `file->is_mapped` says. Reading stops early if it lacks IG_MAGIC.
    Unload it even if this fails. */

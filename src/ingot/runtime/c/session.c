@@ -22,6 +22,14 @@ IG_COLD ingot_status IG_PUBLIC(set_parallel_for)(ig_session *session, int thread
   return INGOT_OK;
 }
 
+ingot_status IG_PUBLIC(set_interrupt)(ig_session *session, int (*should_stop)(void *context),
+                                      void *context, ingot_error *error) {
+  if (!session) return ig_null_argument(error);
+  session->should_stop = should_stop;
+  session->stop_context = context;
+  return INGOT_OK;
+}
+
 IG_COLD static ingot_status start_threads(ig_session *session, int threads, ingot_error *error) {
   if (!threads) threads = IG_PUBLIC(default_threads)();
   ingot_status status =
@@ -150,7 +158,8 @@ IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error
                      (long long)session->fault_value, (long long)session->fault_limit, origin);
   if (session->fault == IG_FAULT_DIVISION)
     return ig_report(error, INGOT_ERROR_RUN, "integer division by zero, in %s", origin);
-  if (session->fault == IG_FAULT_PLAN) return ig_report(error, session->fault_value, "%s", origin);
+  if (session->fault == IG_FAULT_STOPPED)
+    return ig_report(error, session->fault_value, "%s", origin);
   const char *said = session->run.failure.message;
   if (session->fault == IG_FAULT_CUSTOM)
     return ig_report(error, INGOT_ERROR_RUN, "%.350s%sstatus %d, in %s", said, *said ? "; " : "",

@@ -1,4 +1,4 @@
-/* Memory, files and the number of processors, on each kind of system. */
+/* Memory and files, on each kind of system. */
 #include "runtime.h"
 
 #if !IG_IS_HOSTED
@@ -7,7 +7,6 @@
 #else
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -172,59 +171,3 @@ IG_COLD void ig_unload_file(const ig_file *file) {
 }
 
 #endif
-
-#if IG_IS_HOSTED && defined(__linux__)
-/* Reads up to two numbers from a file, and returns how many it found. */
-IG_COLD static int read_numbers(const char *folder, const char *name, long *first, long *second) {
-  char path[640];
-  snprintf(path, sizeof path, "/sys/fs/cgroup%s/%s", folder, name);
-  FILE *file = fopen(path, "re");
-  if (!file) return 0;
-  int found = fscanf(file, "%ld %ld", first, second);
-  fclose(file);
-  return found;
-}
-
-IG_COLD static long within_quota(long processors, long quota, long period) {
-  if (quota <= 0 || period <= 0) return processors;
-  long allowed = (quota + period - 1) / period;
-  return allowed < processors ? allowed : processors;
-}
-
-IG_COLD static long within_cgroup(long processors) {
-  long quota, period, unused;
-  if (read_numbers("/cpu", "cpu.cfs_quota_us", &quota, &unused) == 1 &&
-      read_numbers("/cpu", "cpu.cfs_period_us", &period, &unused) == 1)
-    return within_quota(processors, quota, period);
-
-  /* In version 2, the process's group and each one above it can set a quota. */
-  char line[512], group[512] = "";
-  FILE *file = fopen("/proc/self/cgroup", "re");
-  while (file && fgets(line, sizeof line, file)) sscanf(line, "0::%511[^\n]", group);
-  if (file) fclose(file);
-  for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
-    *end = 0;
-    if (read_numbers(group, "cpu.max", &quota, &period) == 2)
-      processors = within_quota(processors, quota, period);
-  }
-  return processors;
-}
-#endif
-
-IG_COLD int IG_PUBLIC(default_threads)(void) {
-#if !IG_IS_HOSTED
-  long processors = 1;
-#elif defined(_WIN32)
-  DWORD_PTR allowed = 1, all;
-  GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
-  long processors = __builtin_popcountll(allowed);
-#else
-  long processors = sysconf(_SC_NPROCESSORS_ONLN);
-#endif
-#if IG_IS_HOSTED && defined(__linux__)
-  cpu_set_t allowed;
-  if (!sched_getaffinity(0, sizeof allowed, &allowed)) processors = CPU_COUNT(&allowed);
-  processors = within_cgroup(processors);
-#endif
-  return processors < 1 ? 1 : processors > IG_MAX_THREADS ? IG_MAX_THREADS : processors;
-}

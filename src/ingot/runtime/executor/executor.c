@@ -188,7 +188,7 @@ IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_
 }
 
 IG_COLD static int stop(ig_run *run, ingot_status status, const char *why) {
-  return ig_fail(&(ig_call){.origin = why, .run = run}, IG_FAULT_PLAN, status, 0);
+  return ig_fail(&(ig_call){.origin = why, .run = run}, IG_FAULT_STOPPED, status, 0);
 }
 
 IG_COLD static int stop_damaged(ig_run *run) {
@@ -310,9 +310,12 @@ int ig_execute(ig_run *run) {
         if (!evaluate(&entry->formulas[*each], values, &values[*each])) return stop_damaged(run);
     }
     if (!jumps) continue;
-    if (step->target < next && ++iterations > IG_MOST_ITERATIONS)
-      return stop(run, INGOT_ERROR_RUN,
-                  "the model's loops exceed this runtime's limit (IG_MOST_ITERATIONS)");
+    if (step->target < next) {
+      if (++iterations > IG_MOST_ITERATIONS)
+        return stop(run, INGOT_ERROR_RUN,
+                    "the model's loops exceed this runtime's limit (IG_MOST_ITERATIONS)");
+      if (ig_poll(run)) return 1;
+    }
     next = step->target;
   }
   for (int i = 0; i < binding->entry->output_count; i++)

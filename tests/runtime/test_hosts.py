@@ -1,0 +1,210 @@
+"""A model as a guest in a process: its threads, signals, floating-point mode and quotas."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from runtime import sample
+from runtimes import executed
+from support import import_source
+from targets.kit import need, run
+
+import ingot
+from ingot.runtime import calls
+from ingot.runtime.model import threads_of
+from ingot.toolchain import build_folder
+from ingot.toolchain.compiler import COMPILE_FLAGS
+
+CHECKS = Path(__file__).with_name("thread_checks.c")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    out = tmp_path_factory.mktemp("build")
+    build_folder(sample.artifact(state=True), sample.CONVENTIONS, out)
+    return out
+
+
+def test_forks_crashes_interrupts_and_rounding_in_c(folder, tmp_path):
+    run("cc", "-I", folder, CHECKS, folder / "libmodel.a", "-lm", "-pthread", cwd=tmp_path)
+    assert run("./a.out", folder / "model.ingot", cwd=tmp_path).stdout == "passed\n"
+
+
+def test_interrupts_and_rounding_on_aarch64(folder, tmp_path):
+    need("aarch64-linux-gnu-gcc", "qemu-aarch64")
+    sources = [*COMPILE_FLAGS, "-O0", "-I", folder, CHECKS, *folder.glob("src/*.c")]
+    run("aarch64-linux-gnu-gcc", "-static", *sources, "-lm", "-pthread", cwd=tmp_path)
+    done = run("qemu-aarch64", "./a.out", folder / "model.ingot", "emulated", cwd=tmp_path)
+    assert done.stdout == "passed\n"
+
+
+def test_every_thread_flushes_subnormals_when_the_caller_does():
+    x = torch.full((1 << 21,), 1e-30)
+    model = ingot.compile(lambda x: x * 1e-10, (x,), threads=2)
+    for flushes in (False, True, False):
+        torch.set_flush_denormal(flushes)
+        try:
+            results = [model(x).view(torch.int32) for _ in range(8)]
+        finally:
+            torch.set_flush_denormal(False)
+        assert {int(x.count_nonzero()) for x in results} == {0 if flushes else x.numel()}
+
+
+class AlarmError(Exception):
+    pass
+
+
+@pytest.fixture
+def alarm():
+    """Sets off a signal whose handler lets two go by, and then raises."""
+    seen = []
+
+    def handle(*_):
+        seen.append(None)
+        if len(seen) == 3:
+            raise AlarmError
+
+    before = signal.signal(signal.SIGALRM, handle)
+    yield lambda: signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, before)
+
+
+def count_to(x, end):
+    return torch.while_loop(lambda x: x != end, lambda x: (x + 2,), (x,))[0]
+
+
+@pytest.mark.parametrize("route", ["extension", "ctypes", "runtime"])
+def test_a_signal_stops_an_endless_loop(route, alarm, monkeypatch):
+    if route == "ctypes":
+        monkeypatch.setattr(calls, "find_extension", lambda: None)
+    zero, odd, even = torch.tensor(0), torch.tensor(-1), torch.tensor(10)
+    if route == "runtime":
+        captured = import_source(count_to, (zero, even))
+        model = executed(captured.program, captured.conventions)
+    else:
+        model = ingot.compile(count_to, (zero, even))
+    alarm()
+    with pytest.raises(AlarmError):
+        model(zero, odd)
+    assert model(zero, even) == 10
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_signal_stops_one_long_kernel(threads, alarm):
+    def pairs(x):
+        return torch.sin(x[:, None] * x).sum(1)
+
+    length = {0: torch.export.Dim("length", min=2)}
+    model = ingot.compile(pairs, (torch.rand(8),), dynamic_shapes=(length,), threads=threads)
+    alarm()
+    with pytest.raises(AlarmError):
+        model(torch.ones(1 << 21))  # It would take an hour.
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    x = torch.rand(20_011)  # This takes several slices.
+    expected = torch.sin(x[::97, None] * x).sum(1)
+    torch.testing.assert_close(model(x)[::97], expected, rtol=1e-4, atol=0)
+
+
+BOUND = """
+import os, sys, numpy, ingot
+from ingot.runtime import host, model
+
+given = os.sched_getaffinity(0)
+loaded_first = ingot.load(sys.argv[1], threads=2)
+import torch
+
+assert len(os.sched_getaffinity(0)) < len(given), "OpenMP has not bound the main thread"
+assert host.allowed_processors() == given
+assert model.threads_of(ingot.load(sys.argv[1])) == int(sys.argv[2])
+before = set(os.listdir("/proc/self/task"))
+loaded_first(numpy.ones((6000, 4), "float32"))
+(worker,) = set(os.listdir("/proc/self/task")) - before
+while os.sched_getaffinity(int(worker)) != given:
+    os.sched_yield()
+"""
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it takes two processors")
+def test_workers_do_not_inherit_the_core_that_openmp_binds_the_main_thread_to(folder):
+    threads = threads_of(ingot.load(folder))
+    settings = os.environ | {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads"}
+    command = [sys.executable, "-c", BOUND, folder, str(threads)]
+    subprocess.run(command, env=settings, check=True, timeout=120)
+
+
+QUOTAS = r"""
+#define _GNU_SOURCE
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+
+FILE *__real_fopen(const char *, const char *);
+FILE *__wrap_fopen(const char *path, const char *mode) { return __real_fopen(path + 1, mode); }
+int __wrap_sched_getaffinity(int thread, size_t size, cpu_set_t *set) {
+  memset(set, 0, size);
+  for (int i = 0; i < 64; i++) CPU_SET(i, set);
+  return thread;
+}
+int model_default_threads(void);
+int main(void) { return printf("%d", model_default_threads()) < 0; }
+"""
+
+
+def v1(group, quota):
+    files = {"cpu.cfs_quota_us": quota, "cpu.cfs_period_us": 100_000}
+    return {f"cpu{group}/{name}": number for name, number in files.items()}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "threads"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/a", {"a/cpu.max": "max 100000"}, 64),
+        ("5:cpuset:/x\n4:cpu,cpuacct:/a/b\n0::/y", v1("", -1) | v1("/a/b", 400_000), 4),
+        ("0::/y\n4:cpuacct,cpu:/a/b", v1("/a", 200_000) | v1("/a/b", -1), 2),
+        ("4:cpu:/docker/1f", v1("", 500_000), 5),
+        ("4:cpuacct:/a", v1("/a", 200_000), 64),
+    ],
+)
+def test_the_default_threads_keep_to_a_quota(groups, files, threads, folder, tmp_path):
+    """The program sees 64 processors, and its own folder as the root."""
+    named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {**named, "proc/self/cgroup": groups, "main.c": QUOTAS}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    wraps = "-Wl,--wrap=fopen,--wrap=sched_getaffinity"
+    run("cc", "main.c", folder / "libmodel.a", wraps, cwd=tmp_path)
+    assert run("./a.out", cwd=tmp_path).stdout == str(threads)
+
+
+def test_a_shipped_library_is_hardened(folder):
+    headers = run("readelf", "-lWd", folder / "libmodel.so").stdout
+    assert "GNU_RELRO" in headers and "BIND_NOW" in headers and " RWE " not in headers
+    assert np.array_equal(ingot.load(folder)(sample.rows(1)), [[1, 3, 7, 13]])
+
+
+def test_a_library_for_android_suits_pages_of_16_kb(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cc -D__ANDROID__ -Wl,-z,max-page-size=4096")
+    build_folder(sample.artifact(), sample.CONVENTIONS, tmp_path)
+    segments = run("readelf", "-lW", tmp_path / "libmodel.so").stdout.splitlines()
+    assert {line.split()[-1] for line in segments if " LOAD " in line} == {"0x4000"}
+
+
+def test_gcc_for_windows_never_takes_a_vector_to_be_aligned(tmp_path):
+    need("x86_64-w64-mingw32-gcc")
+    ingot.build(
+        torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()),
+        torch.ones(9, 64),
+        out=tmp_path,
+    )
+    units = [x for x in tmp_path.glob("src/*.c") if "ig_vec" in x.read_text()]
+    flags = [*COMPILE_FLAGS, "-march=skylake-avx512", "-c"]
+    run("x86_64-w64-mingw32-gcc", *flags, *units, cwd=tmp_path)
+    code = run("x86_64-w64-mingw32-objdump", "-d", *tmp_path.glob("*.o")).stdout
+    assert "vmovups" in code and "vmovaps" not in code and "vmovdqa" not in code
