@@ -9,7 +9,10 @@ import pytest
 import torch
 
 import ingot
+from examples import echo
 from ingot.cli.application import execute
+from ingot.cli.examples import parse_shapes
+from ingot.cli.models import parse_ranges
 
 MODEL = """
 import torch
@@ -44,7 +47,9 @@ def folder(tmp_path_factory):
     (folder / "junk").write_text("junk")
     np.savez(folder / "ordered.npz", X, FILE)
     np.savez(folder / "short.npz", x=X)
-    np.savez(folder / "doubles.npz", X.astype(np.float64), FILE)
+    np.savez(folder / "whole.npz", X.astype(np.int32), FILE)
+    np.savez(folder / "huge.npz", X.astype(np.float64) * 1e300, FILE)
+    np.save(folder / "x.npy", X)
     np.savez(folder / "pickled.npz", np.array([None]), FILE)
     command = ["build", f"{folder}/cli_model.py:make", "-o", f"{folder}/out"]
     assert execute([*command, "--dynamic", "x:0=1..8"]) == 0
@@ -66,6 +71,57 @@ def test_run_needs_no_torch_and_writes_outputs_and_mutated_inputs(folder, tmp_pa
             "size": 4,
             "file": [2, 2, 2],
         }
+
+
+def test_run_takes_npy_files_of_everyday_dtypes(tmp_path, monkeypatch, capsys):
+    def pick(x, rows, keep, gain):
+        return (x[rows] * keep * gain).float()
+
+    monkeypatch.chdir(tmp_path)
+    x, rows = torch.from_numpy(X), torch.tensor([3, 0], dtype=torch.int32)
+    keep, gain = torch.tensor([True, False, True]), torch.tensor(1.5, dtype=torch.bfloat16)
+    ingot.build(pick, (x, rows, keep, gain), out="out")
+    np.save("x.npy", np.asfortranarray(X, ">f8"))
+    np.save("rows.npy", [3, 0])
+    np.savez("rest.npz", keep=[1, 0, 1], gain=1.5)
+    for _ in range(2):
+        assert execute(["run", "out", "x.npy", "rows.npy", "rest.npz", "-o", "y.npy"]) == 0
+        assert np.load("y.npy").tolist() == pick(x, rows, keep, gain).tolist()
+    np.save("rows.npy", [1 << 32, 0])
+    assert execute(["run", "out", "x.npy", "rows.npy", "rest.npz", "-o", "y.npy"]) == 1
+    assert "holds 4294967296, which does not fit int32" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("texts", "shape", "dtype"),
+    [
+        (
+            ["4x8", "4X8:float", "[4, 8]:fp32", " (4,8) ", "4 x 8:F32", "4 8:np.float32"],
+            (4, 8),
+            "float32",
+        ),
+        (["5:long", "(5,):i64", "5 : torch.int64"], (5,), "int64"),
+        (["scalar:bf16", "[]:bfloat16", "():BF16"], (), "bfloat16"),
+    ],
+)
+def test_shapes_as_people_type_them(texts, shape, dtype):
+    assert {(x.shape, x.dtype.name) for x in parse_shapes(texts)} == {(shape, dtype)}
+
+
+def test_ranges_as_people_type_them(tmp_path):
+    typed = ["a:0=1..", "b:-1=2..9 ", " c : 1 = 2 .. 9", "d:0=..9", "e:0=2-9"]
+    assert list(parse_ranges(typed).values()) == [(1, None), (2, 9), (2, 9), (1, 9), (2, 9)]
+    (tmp_path / "open_range.py").write_text(MODEL)
+    source = f"{tmp_path}/open_range.py:make"
+    assert execute(["build", source, "-o", f"{tmp_path}/out", "--dynamic", "x:0=1.."]) == 0
+    many = np.ones((70_000, 3), np.float32)
+    assert np.array_equal(ingot.load(tmp_path / "out")(many, FILE.copy())["sum"], many + 2)
+
+
+def test_a_runtime_knows_the_operators_that_its_models_file_defines(tmp_path):
+    command = [sys.executable, "-m", "ingot", "runtime", f"{echo.__file__}:make", "-o", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "warning" not in done.stderr
 
 
 def test_build_from_a_file_and_run_by_name(tmp_path, monkeypatch, capsys):
@@ -154,7 +210,10 @@ def test_version(capsys):
         ("run out junk -o new", 1, "numpy.savez"),
         ("run out pickled.npz -o new", 1, "numpy.savez"),
         ("run out short.npz -o new", 1, "takes x, file"),
-        ("run out doubles.npz -o new", 1, "float64"),
+        ("run out whole.npz -o new", 1, "has dtype int32, expected float32"),
+        ("run out huge.npz -o new", 1, "holds 1e+300, which does not fit float32"),
+        ("run out x.npy -o new", 1, "holds 1 unnamed array, but the model takes x, file"),
+        ("run out ordered.npz -o new.npy", 1, "write them to new.npz"),
         ("run out ordered.npz -o ordered.npz", 1, "replace the inputs"),
         ("run out ordered.npz -o new/deep.npz", 1, "cannot write"),
         ("run out ordered.npz -o new --threads 0", 2, "--threads"),

@@ -123,7 +123,7 @@ def test_a_dynamic_length():
     for length in (4, 5, 128, 293, 300):
         x = torch.randn(2, length)
         assert_near(model(x), filtered(x))
-    with pytest.raises(ingot.UnsupportedError, match="give its Dim a max"):
+    with pytest.raises(ingot.UnsupportedError, match="at most 4,194,304; give its Dim a max"):
         ingot.compile(filtered, (torch.randn(2, 20),), dynamic_shapes=({1: Dim.DYNAMIC},))
 
 

@@ -73,7 +73,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, size_t flag
 const char *hipGetErrorString(int status) { return status ? "it failed" : "it did not"; }
 int hipGetDevice(int *found) { return *found = device, 0; }
 int hipSetDevice(int given) { return device = given, 0; }
-int hiprtcVersion(int *major, int *minor) { return *major = *minor = 0; }
+int hipRuntimeGetVersion(int *version) { return *version = 60342131, 0; }
 
 int hipModuleLoadData(void **module, const char *image) {
   return device != DEVICE || !(*module = dlopen(image, RTLD_NOW));

@@ -8,6 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from ctypes.util import find_library
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ import ingot
 from ingot.frontend import devices
 from ingot.gpu import cuda, hip
 from ingot.gpu.device import Device, compile_all, headers_for
+from ingot.gpu.driver import Launch
 
 TESTS = Path(__file__).parents[1]
 SMALL = '#include "gpu.h"\nIG_KERNEL k(float *x) { *x = IG_WARP; }'
@@ -48,6 +50,16 @@ def test_the_cache_tells_architectures_apart(monkeypatch):
     assert compile_all(cuda.Nvrtc(80), [SMALL]) == older
 
 
+def test_nvrtc_must_suit_the_driver_and_skips_its_own_cache():
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    _, major, minor = nvrtc.nvrtcVersion()
+    assert ("--no-cache" in cuda.Nvrtc(90, (major, 0)).options) == ((major, minor) >= (12, 9))
+    with pytest.raises(ingot.ToolchainError, match=rf"too new for a driver of CUDA {major - 1}\.8"):
+        cuda.Nvrtc(90, (major - 1, 8))
+    with pytest.raises(ingot.ToolchainError, match="too new"):
+        cuda.Nvrtc(990, (major, minor - 1))  # It would get PTX.
+
+
 @pytest.mark.sweep
 @pytest.mark.skipif(not shutil.which("hipcc"), reason="hipcc is not installed")
 @pytest.mark.parametrize(("architecture", "warp"), [("gfx90a", 64), ("gfx1030", 32)])
@@ -59,7 +71,7 @@ def test_the_hip_dialect_compiles(architecture, warp, one_gpu, tmp_path):
     options = f"--offload-arch={architecture} -std=c++17 -DIG_WARP={warp} -DIG_BLOCK=256"
     subprocess.run(["hipcc", "--genco", *options.split(), "k.hip"], cwd=tmp_path, check=True)
     if find_library("hiprtc") or find_library("amdhip64"):
-        assert all(compile_all(hip.Hiprtc(tmp_path, architecture, warp), one_gpu.sources))
+        assert all(compile_all(hip.Hiprtc(tmp_path, architecture, warp, 0), one_gpu.sources))
 
 
 class ToFile(emulator.HostCompiler):
@@ -95,4 +107,14 @@ if __name__ == "__main__":
     nvidia = cuda.Cuda(1)
     assert "sm_86" in nvidia.compiler.identity
     drive(nvidia, stand_ins)
-    drive(hip.Hip(1, stand_ins, "gfx90a", 64), stand_ins)
+    # As from a wheel that keeps its libraries in another package.
+    sys.modules["rocm_sdk"] = SimpleNamespace(
+        find_libraries=lambda _: [stand_ins / "libamdhip64.so"]
+    )
+    amd = hip.Hip(1, stand_ins / "empty", "gfx90a", 64)
+    assert "60342131" in amd.compiler.identity
+    with pytest.raises(ingot.InputError, match="too large for HIP"):
+        amd.launch([Launch(None, (1 << 24, 1, 1), (256, 1, 1), 0)], 0)
+    drive(amd, stand_ins)
+    del sys.modules["rocm_sdk"]
+    hip.Hip(1, stand_ins, "gfx90a", 64)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import ingot
 from ingot.codegen.gpu import schedule
+from ingot.gpu import program
 from ingot.gpu.cuda import Nvrtc
 from ingot.gpu.device import headers_for
 
@@ -62,6 +63,18 @@ def test_a_way_to_share_work(name, gpu):
     assert_agrees(through_jit(function), function, inputs, rtol=1e-4, atol=1e-4)
     assert gpu.has(sign)
     assert_compiles_without_spills(gpu)
+
+
+@pytest.mark.parametrize("name", ["pointwise with a remainder", "odd rows", "tall columns"])
+def test_a_grid_that_is_too_long_for_one_axis_takes_two(name, one_gpu, monkeypatch):
+    monkeypatch.setattr(program, "_LONGEST_ROW", 2)
+    function, shapes, _ = PROGRAMS[name]
+
+    def inputs():
+        return [torch.randn(shape, device=one_gpu.device) for shape in shapes]
+
+    assert_agrees(through_jit(function), function, inputs, rtol=1e-4, atol=1e-4)
+    assert one_gpu.has(r"blockIdx\.y")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])

@@ -25,7 +25,7 @@ Dims: TypeAlias = dict[Axis, Any]
 class AxisRanges:
     """Dynamic shapes as the command line gives them: a range for a port's name and an axis."""
 
-    ranges: Mapping[tuple[str, int], tuple[int, int]]
+    ranges: Mapping[tuple[str, int], tuple[int, int | None]]
     is_shared: bool = False
     """Whether it serves several entry points or models, each of which may lack a port."""
 

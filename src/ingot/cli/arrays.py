@@ -1,4 +1,4 @@
-"""Reads and writes `.npz` files, which hold the arrays of one entry point."""
+"""Reads and writes NumPy's files, which hold the arrays of one entry point."""
 
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -9,11 +9,16 @@ import numpy as np
 from ingot.capture.file_kinds import holds_arrays
 from ingot.cli.files import is_plain_text, replaced
 from ingot.errors import FormatError, InputError
-from ingot.ir.dtypes import Array
+from ingot.ir.dtypes import Array, DType, convert, storage
+from ingot.runtime.operands import BFLOAT16
 
 
-def _read(file: Path) -> dict[str, Array]:
+def _read(file: Path) -> dict[str, Array] | Array:
+    """The arrays of an `.npz` file by name, or the one of an `.npy` file, whatever it is called."""
     try:
+        if not zipfile.is_zipfile(file) or _is_npy(file):
+            with file.open("rb") as stream:
+                return np.lib.format.read_array(stream)
         with zipfile.ZipFile(file) as archive:
             return {
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
@@ -23,8 +28,14 @@ def _read(file: Path) -> dict[str, Array]:
         raise FormatError(f"cannot read {file}: {error.strerror or error}") from None
     except Exception as error:  # Damage can surface in zipfile, zlib or the parser of headers.
         raise FormatError(
-            f"cannot read {file} as an .npz file ({error}); write it with numpy.savez"
+            f"cannot read {file} as an .npy or .npz file ({error}); "
+            "write it with numpy.save or numpy.savez"
         ) from None
+
+
+def _is_npy(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
 
 
 def chosen_entry(entries: Sequence[str], name: str | None) -> str:
@@ -35,27 +46,82 @@ def chosen_entry(entries: Sequence[str], name: str | None) -> str:
     return name
 
 
-def read_inputs(file: Path, names: Sequence[str]) -> list[Array]:
-    """An array for each name. Unnamed ones are taken in order."""
-    arrays = _read(file)
-    unnamed = [f"arr_{position}" for position in range(len(names))]
-    in_order = 0 if set(names) == set(arrays) else sum(name in arrays for name in unnamed)
-    keys = [*unnamed[:in_order], *names[in_order:]]
-    if set(keys) != set(arrays):
+def read_inputs(files: Sequence[Path], ports: Mapping[str, DType]) -> list[Array]:
+    """An array of the right dtype for each port. Unnamed ones are taken in order."""
+    named, unnamed = dict[str, Array](), list[Array]()
+    for file in files:
+        content = _read(file)
+        if not isinstance(content, dict):
+            unnamed.append(content)
+            continue
+        while (key := f"arr_{len(unnamed)}") in content and key not in ports:
+            unnamed.append(content.pop(key))
+        for name in named.keys() & content.keys():
+            raise InputError(f"{file} holds {name}, and so does an earlier file")
+        named |= content
+    names = list(ports)
+    if len(unnamed) > len(names) or set(named) != set(names[len(unnamed) :]):
+        held = [f"{len(unnamed)} unnamed array{'s' * (len(unnamed) > 1)}"] * bool(unnamed)
         raise InputError(
-            f"{file} holds {', '.join(arrays) or 'no arrays'}, "
+            f"{' with '.join(map(str, files))} holds {', '.join([*held, *named]) or 'no arrays'}, "
             f"but the model takes {', '.join(names) or 'none'}"
         )
-    return [arrays[key] for key in keys]
+    arrays = dict(zip(names, unnamed, strict=False)) | named
+    return [_converted(name, arrays[name], dtype) for name, dtype in ports.items()]
+
+
+def _converted(name: str, array: Array, dtype: DType) -> Array:
+    """Floats may be rounded. Any other change is an error. A complex port has its parts' dtype."""
+    wanted, is_inexact = storage(dtype), array.dtype.kind in "fc"
+    takes_floats = wanted.kind == "f" or dtype is DType.bfloat16
+    if array.dtype.kind not in "biufc" or is_inexact != takes_floats:
+        raise InputError(
+            f"input '{name}' has dtype {array.dtype}, expected {dtype}; convert it with astype"
+        )
+    if dtype is DType.bfloat16:
+        result = convert(array, DType.float64, dtype).view(BFLOAT16)
+    else:
+        is_complex = array.dtype.kind == "c"
+        with np.errstate(over="ignore"):
+            result = array.astype(np.promote_types(wanted, "F") if is_complex else wanted, "C")
+    numbers = as_numbers(result)
+    is_lost = np.isfinite(array) != np.isfinite(numbers) if is_inexact else array != numbers
+    if is_lost.any():
+        raise InputError(f"input '{name}' holds {array[is_lost][0]}, which does not fit {dtype}")
+    return result
+
+
+def as_numbers(array: Array) -> Array:
+    """The same values in a dtype that NumPy knows."""
+    if array.dtype != BFLOAT16:
+        return array
+    return convert(array.view(np.uint16), DType.bfloat16, DType.float32)
+
+
+def require_room(file: Path, names: Sequence[str]) -> None:
+    if _names_one_array(file) and len(names) != 1:
+        raise InputError(
+            f"{file} can hold one array, but the model gives {', '.join(names) or 'none'}; "
+            f"write them to {file.with_suffix('.npz')}"
+        )
+
+
+def _names_one_array(file: Path) -> bool:
+    return file.suffix.lower() == ".npy"
 
 
 def _may_replace(file: Path) -> bool:
-    return file.suffix == ".npz" or holds_arrays(file) or is_plain_text(file)
+    return file.suffix == ".npz" or _is_npy(file) or holds_arrays(file) or is_plain_text(file)
 
 
 def write_arrays(file: Path, arrays: Mapping[str, Array]) -> None:
     """`numpy.savez` would not do: it reserves some names."""
-    with replaced(file, _may_replace) as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array)
+    with replaced(file, _may_replace) as stream:
+        if _names_one_array(file):
+            (array,) = arrays.values()
+            np.lib.format.write_array(stream, array)
+            return
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
-from ingot.cli.arrays import chosen_entry, read_inputs
+from ingot.cli.arrays import as_numbers, chosen_entry, read_inputs
 from ingot.cli.examples import Shapes
 from ingot.cli.files import write_text
 from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
@@ -14,7 +14,9 @@ from ingot.cli.options import KeepFloat32, Precision, Threads, folder
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.reports import Json, deliver, preparing_report
 from ingot.inspection import public
+from ingot.ir.dtypes import Array
 from ingot.options import Options
+from ingot.runtime.operands import BFLOAT16
 
 if TYPE_CHECKING:
     from ingot.inspection.subject import Inputs, Subject
@@ -153,7 +155,15 @@ def subject_of(
 
 
 def read_sample(subject: "Subject", file: Path, entry: str | None) -> "Inputs":
-    from ingot.inspection.subject import as_input
+    import torch
 
     name = chosen_entry(list(subject.captured.exports), entry)
-    return {name: list(map(as_input, read_inputs(file, subject.schedules[name].signature.inputs)))}
+    schedule = subject.schedules[name]
+    dtypes = (port.type.dtype for port in schedule.ports)
+    arrays = read_inputs([file], dict(zip(schedule.signature.inputs, dtypes, strict=False)))
+
+    def tensor(array: Array) -> torch.Tensor:
+        made = torch.from_numpy(as_numbers(array))
+        return made.bfloat16() if array.dtype == BFLOAT16 else made
+
+    return {name: list(map(tensor, arrays))}

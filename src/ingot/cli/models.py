@@ -23,6 +23,7 @@ _MODEL = typer.Argument(
     help="A .pt2 or TorchScript file, hf:org/name, or file.py:function, "
     "which returns a module and its example inputs.",
 )
+_RANGE = re.compile(r"(\w+):(-?\d{1,18})=(\d{1,18})?(?:\.\.\.?|-)(\d{1,18})?")
 Model: TypeAlias = Annotated[str, _MODEL]
 OptionalModel: TypeAlias = Annotated[str | None, _MODEL]
 Dynamic: TypeAlias = Annotated[
@@ -72,14 +73,14 @@ def is_model(text: str) -> bool:
     return bool(re.search(r"^hf:|\.(pt2?|py|py:\w+)$", text)) or zipfile.is_zipfile(text)
 
 
-def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int]]:
-    ranges: dict[tuple[str, int], tuple[int, int]] = {}
+def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int | None]]:
+    ranges: dict[tuple[str, int], tuple[int, int | None]] = {}
     for option in options:
-        parts = re.fullmatch(r"(\w+):(-?\d{1,18})=(\d{1,18})\.\.(\d{1,18})", option)
+        parts = _RANGE.fullmatch(re.sub(r"\s*([:=.-])\s*", r"\1", option.strip()))
         if not parts:
             raise _bad_range(option, "is not INPUT:AXIS=MIN..MAX, as in input_ids:1=1..512")
-        axis, low, high = map(int, parts.groups()[1:])
-        if low >= high:
+        axis, low, high = int(parts[2]), int(parts[3] or 1), int(parts[4]) if parts[4] else None
+        if high is not None and low >= high:
             raise _bad_range(option, "needs a MIN below its MAX")
         if (parts[1], axis) in ranges:
             raise _bad_range(option, "names an axis for the second time")
@@ -87,7 +88,7 @@ def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int
     return ranges
 
 
-def dynamic_shapes(ranges: Mapping[tuple[str, int], tuple[int, int]]) -> object:
+def dynamic_shapes(ranges: Mapping[tuple[str, int], tuple[int, int | None]]) -> object:
     """What capture takes for the result of `parse_ranges`. This loads PyTorch."""
     from ingot.capture.dynamic import AxisRanges
 

@@ -1,11 +1,11 @@
-"""`ingot run`: calls a built model on the arrays of an `.npz` file. It never imports torch."""
+"""`ingot run`: calls a built model on arrays from NumPy's files. It never imports torch."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ingot.cli.arrays import chosen_entry, read_inputs, write_arrays
+from ingot.cli.arrays import as_numbers, chosen_entry, read_inputs, require_room, write_arrays
 from ingot.cli.options import Threads
 from ingot.errors import IngotError
 from ingot.runtime import load
@@ -15,10 +15,14 @@ from ingot.runtime.model import entries_of
 def run(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A build folder, or a .ingot file.")],
     inputs: Annotated[
-        Path, typer.Argument(metavar="INPUTS.npz", help="Arrays by input name, or in order.")
+        list[Path],
+        typer.Argument(metavar="INPUTS...", help="An .npz file, or an .npy file for each input."),
     ],
     out: Annotated[
-        Path, typer.Option("--out", "-o", metavar="OUTPUTS.npz", help="Where the outputs go.")
+        Path,
+        typer.Option(
+            "--out", "-o", metavar="OUTPUTS", help="An .npz file, or .npy for one output."
+        ),
     ],
     runtime: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The runtime for a .ingot file.")
@@ -32,12 +36,14 @@ def run(
     entries = entries_of(load(path, runtime=runtime, threads=threads))
     chosen = entries[chosen_entry(list(entries), entry)]
     signature = chosen.signature
-    arrays = read_inputs(inputs, [port.name for port in signature.inputs])
-    if out.exists() and out.samefile(inputs):
+    arrays = read_inputs(inputs, {port.name: port.dtype for port in signature.inputs})
+    if out.exists() and any(map(out.samefile, inputs)):
         raise IngotError(f"the outputs would replace the inputs in {out}; choose another file")
-    outputs = chosen.run(arrays)
-    results = {port.name: array for port, array in zip(signature.outputs, outputs, strict=True)}
-    results |= {p.name: x for p, x in zip(signature.inputs, arrays, strict=True) if p.mutated}
+    mutated = {p.name: x for p, x in zip(signature.inputs, arrays, strict=True) if p.mutated}
+    names = [*(port.name for port in signature.outputs), *mutated]
+    require_room(out, names)
+    found = map(as_numbers, (*chosen.run(arrays), *mutated.values()))
+    results = dict(zip(names, found, strict=True))
     write_arrays(out, results)
     shown = (f"{name}: {x.dtype}{list(x.shape)}" for name, x in results.items())
     print(f"Wrote {out}: {', '.join(shown) or 'no arrays'}")

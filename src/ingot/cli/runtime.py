@@ -11,7 +11,7 @@ import typer
 from rich.filesize import decimal
 
 from ingot import api, toolchain
-from ingot.cli.examples import Shapes
+from ingot.cli.examples import Shapes, parse_dtype
 from ingot.cli.models import Dynamic, Libraries, load_libraries, parse_ranges, read_model
 from ingot.cli.options import (
     GradientsOf,
@@ -24,7 +24,6 @@ from ingot.cli.options import (
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.decompose.public import policy_of
-from ingot.ir.dtypes import DType
 from ingot.progress import shown_progress
 from ingot.runtime import file_format
 from ingot.runtime.contents import read_plan
@@ -79,7 +78,7 @@ def runtime(
 ) -> None:
     """Build a library that loads models as data, with only the operators chosen."""
     started, ranges = time.monotonic(), parse_ranges(dynamic or [])
-    dtypes = frozenset(map(_dtype, dtype or ()))
+    dtypes = frozenset(parse_dtype(x, "--dtype") for x in dtype or ())
     toolchain.check_request(out, name, target)
     files = [x for x in models or () if x.endswith(".ingot") or Path(x).is_dir()]
     sources = [x for x in models or () if x not in files]
@@ -95,12 +94,13 @@ def runtime(
         from ingot.capture.dynamic import AxisRanges
         from ingot.selective.choosing import Selection, of_precision, with_dtypes
 
+        # A model's file may define operators and rules, which the policy must know.
+        read = {x: read_model(x, None, shapes, is_shared=len(sources) > 1) for x in sources}
         policy = read_policy(decompose, keep, experimental)
         options = read_options(precision, keep_float32, policy, gradients_of or gradients)
         selection = Selection(policy_of(policy))
         shared, inputs = AxisRanges(ranges, is_shared=True), dict[str, None]()
-        for model in sources:
-            source, examples = read_model(model, None, shapes, is_shared=len(sources) > 1)
+        for model, (source, examples) in read.items():
             axes = shared if ranges else None
             made = api.packed(source, examples, axes, Path(model).name, options, progress)
             selection.add_model(made.packing, compiles=not generic_only)
@@ -123,14 +123,6 @@ def runtime(
     print(f"  {compiled} compiled kernels, {len(generated.parts) - compiled} generic ones")
     code = TARGETS[target].products(name)[0]
     print(f"  {code}: {decimal((out / code).stat().st_size)}; see {SIZE_REPORT}")
-
-
-def _dtype(name: str) -> DType:
-    plain = name.removeprefix("torch.")
-    if plain not in DType.__members__:
-        known = ", ".join(DType.__members__)
-        raise typer.BadParameter(f"{name!r} is none of {known}", param_hint="--dtype")
-    return DType[plain]
 
 
 def _given_lists(

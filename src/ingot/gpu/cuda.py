@@ -12,6 +12,7 @@ from ingot.gpu.driver import Launch, UnavailableError, compiler_failure
 
 _EXTRA = "install the cuda extra, as with pip install '.[cuda]' in Ingot's folder"
 _WARP = 32
+_FIRST_WITH_CACHE = (12, 9)
 _SPILL = re.compile(rb"\b[1-9]\d* bytes spill")
 
 
@@ -31,11 +32,11 @@ def _results(returned: Sequence[Any], doing: str) -> Sequence[Any]:
 class Nvrtc:
     dialect = "cuda.h"
 
-    def __init__(self, architecture: int) -> None:
-        """`architecture` is the compute capability, such as 90."""
+    def __init__(self, architecture: int, driver: tuple[int, int] | None = None) -> None:
+        """`architecture` is the compute capability, such as 90, and `driver` its CUDA version."""
         self._nvrtc = nvrtc = _bindings("nvrtc")
         try:
-            version = _results(nvrtc.nvrtcVersion(), "find NVRTC's version")
+            version = tuple(_results(nvrtc.nvrtcVersion(), "find NVRTC's version"))
         except (RuntimeError, OSError):
             raise UnavailableError(f"the NVRTC library was not found; {_EXTRA}") from None
         (known,) = _results(nvrtc.nvrtcGetSupportedArchs(), "list the architectures")
@@ -45,6 +46,14 @@ class Nvrtc:
             )
         # For a device that is newer than NVRTC, the driver finishes the work.
         self._form = "CUBIN" if architecture in known else "PTX"
+        # A driver runs binaries from any NVRTC of its major version, but reads no newer PTX.
+        if driver and (version > driver if self._form == "PTX" else version[0] > driver[0]):
+            raise UnavailableError(
+                f"NVRTC {version[0]}.{version[1]} is too new for a driver of CUDA "
+                f"{driver[0]}.{driver[1]}; update the driver, or install that CUDA's NVRTC, "
+                f"as with pip install 'cuda-toolkit[nvrtc]=={driver[0]}.{driver[1]}.*' "
+                f"'cuda-bindings=={driver[0]}.*'"
+            )
         nearest = max(x for x in known if x <= architecture)
         self.options = [
             f"--gpu-architecture={'sm' if architecture in known else 'compute'}_{nearest}",
@@ -56,6 +65,8 @@ class Nvrtc:
             f"-DIG_WARP={_WARP}",
             f"-DIG_BLOCK={BLOCK_THREADS}",
         ]
+        if version >= _FIRST_WITH_CACHE:  # What comes from there has no log to show spills.
+            self.options.append("--no-cache")
         self.identity = ascii(("nvrtc", *version, *self.options))
 
     def compile(self, text: str, headers: Mapping[str, str]) -> bytes:
@@ -108,7 +119,9 @@ class Cuda:
             found = cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, name), device)
             return int(_results(found, "find the device's architecture")[0])
 
-        self.compiler = Nvrtc(10 * capability("MAJOR") + capability("MINOR"))
+        (version,) = _results(cuda.cuDriverGetVersion(), "find the driver's version")
+        architecture = 10 * capability("MAJOR") + capability("MINOR")
+        self.compiler = Nvrtc(architecture, (version // 1000, version % 1000 // 10))
 
     @contextlib.contextmanager
     def _setting_up(self) -> Iterator[None]:

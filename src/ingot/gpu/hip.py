@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from ctypes.util import find_library
@@ -9,15 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from ingot.codegen.gpu.tasks import BLOCK_THREADS
-from ingot.errors import IngotError
+from ingot.errors import IngotError, InputError
 from ingot.gpu.driver import Launch, UnavailableError, compiler_failure
 
 _PORTABLE_MAPPED_COHERENT = 0x1 | 0x2 | 0x40000000
+_TOO_MANY_THREADS = 1 << 32
 
 
 def _library(folder: Path, *names: str) -> ctypes.CDLL:
-    """One in `folder` comes first: a second runtime would not know PyTorch's streams."""
+    """PyTorch's own comes first, since a second runtime would not know its streams.
+
+    Its wheels keep their libraries in the package `rocm_sdk`, or else in `folder`.
+    """
     own = [str(path) for name in names for path in sorted(folder.glob(f"lib{name}.so*"))]
+    with contextlib.suppress(ImportError):
+        own[:0] = map(str, importlib.import_module("rocm_sdk").find_libraries(names[0]))
     for candidate in filter(None, (*own, *map(find_library, names))):
         with contextlib.suppress(OSError):
             return ctypes.CDLL(candidate)
@@ -31,11 +38,12 @@ def _strings(texts: Sequence[str]) -> Any:
 class Hiprtc:
     dialect = "hip.h"
 
-    def __init__(self, folder: Path, architecture: str, warp: int) -> None:
-        """`architecture` is as the device gives it, such as 'gfx90a:sramecc+:xnack-'."""
+    def __init__(self, folder: Path, architecture: str, warp: int, version: int) -> None:
+        """`architecture` is as the device gives it, such as 'gfx90a:sramecc+:xnack-'.
+
+        `version` is the runtime's, since `hiprtcVersion` is the same in every release.
+        """
         self._rtc = _library(folder, "hiprtc", "amdhip64")
-        major, minor = c_int(), c_int()
-        self._rtc.hiprtcVersion(byref(major), byref(minor))
         self.options = [
             f"--offload-arch={architecture}",
             "-std=c++17",
@@ -44,7 +52,7 @@ class Hiprtc:
             f"-DIG_WARP={warp}",
             f"-DIG_BLOCK={BLOCK_THREADS}",
         ]
-        self.identity = ascii(("hiprtc", major.value, minor.value, *self.options))
+        self.identity = ascii(("hiprtc", version, *self.options))
 
     def compile(self, text: str, headers: Mapping[str, str]) -> bytes:
         rtc, program = self._rtc, c_void_p()
@@ -71,7 +79,8 @@ class Hip:
     def __init__(self, index: int, folder: Path, architecture: str, warp: int) -> None:
         self._hip, self._index = _library(folder, "amdhip64"), index
         self._hip.hipGetErrorString.restype = c_char_p
-        self.compiler = Hiprtc(folder, architecture, warp)
+        self._call("hipRuntimeGetVersion", byref(version := c_int()))
+        self.compiler = Hiprtc(folder, architecture, warp, version.value)
         self._images: list[bytes] = []
         """The runtime may read them until their first launch."""
 
@@ -106,5 +115,10 @@ class Hip:
     def launch(self, launches: Sequence[Launch], stream: int) -> None:
         with self._on_device():
             for x in launches:
+                if any(a * b >= _TOO_MANY_THREADS for a, b in zip(x.grid, x.block, strict=True)):
+                    raise InputError(
+                        f"a grid of {x.grid} blocks of {x.block} threads is too large for HIP, "
+                        "which takes fewer than 2**32 threads along an axis; use a second axis"
+                    )
                 rest = 0, c_void_p(stream), c_void_p(x.parameters), None
                 self._call("hipModuleLaunchKernel", x.function, *x.grid, *x.block, *rest)

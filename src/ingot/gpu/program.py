@@ -22,6 +22,8 @@ from ingot.ir.primitives import Check, Indexed, Known
 from ingot.pipeline import Dump
 
 _WORD = ctypes.sizeof(ctypes.c_uint64)
+_LONGEST_ROW = (1 << 32) // BLOCK_THREADS - 1
+"""Of blocks. HIP takes fewer than 2**32 threads along an axis of a grid."""
 
 
 @dataclass(frozen=True)
@@ -117,13 +119,21 @@ class SizedProgram:
         ]
         functions = self._device.functions([(x.source.text, x.source.name) for x in planned])
         self._launches = [
-            Launch(function, (each.blocks, 1, 1), (BLOCK_THREADS, 1, 1), ctypes.addressof(array))
+            Launch(function, _grid_of(each.blocks), (BLOCK_THREADS, 1, 1), ctypes.addressof(array))
             for each, function, array in zip(planned, functions, self._parameters, strict=True)
         ]
 
 
 def _sources(kernel: Kernel, launches: Launches, known: Known) -> list[Source]:
-    return [print_grid(kernel, x, stage, known.keys()) for stage, x in enumerate(launches.grids)]
+    return [
+        print_grid(kernel, grid, stage, known.keys(), value_of(grid.blocks, known) > _LONGEST_ROW)
+        for stage, grid in enumerate(launches.grids)
+    ]
+
+
+def _grid_of(blocks: int) -> tuple[int, int, int]:
+    rows = -(-blocks // _LONGEST_ROW)
+    return -(-blocks // rows), rows, 1
 
 
 def _sites(call: Call) -> tuple[Site, ...]:

@@ -14,6 +14,8 @@ from ingot.ir.dtypes import FLOATS, INTEGERS, Array, DType, convert, storage
 from ingot.runtime.calls import Caller, View
 from ingot.runtime.library import Port, Signature
 
+BFLOAT16 = np.dtype((type("bfloat", (np.void,), {}), 2))
+"""For a caller without ml_dtypes. NumPy names it bfloat16, though it cannot compute with it."""
 _STORAGE = {dtype: storage(dtype) for dtype in DType}
 _NUMPY_CODES = {_STORAGE[dtype]: dtype.value for dtype in DType if dtype is not DType.bfloat16}
 

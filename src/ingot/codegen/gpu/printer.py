@@ -43,7 +43,10 @@ class Source:
     sizes: tuple[Symbol, ...]
 
 
-def print_grid(kernel: Kernel, grid: Grid, stage: int, dynamic: Set[Symbol]) -> Source:
+def print_grid(
+    kernel: Kernel, grid: Grid, stage: int, dynamic: Set[Symbol], has_rows: bool
+) -> Source:
+    """If the launch `has_rows` of blocks, a few at its end may have nothing to do."""
     inside = [x for task in grid.tasks for x in tasks.statements(task.steps)]
     used = {x for statement in inside for x in loops.uses(statement) if isinstance(x, Memory)}
     operands = sorted((x for x in used if not x.scratch), key=lambda x: (len(x.name), x.name))
@@ -69,7 +72,7 @@ def print_grid(kernel: Kernel, grid: Grid, stage: int, dynamic: Set[Symbol]) -> 
     )
     definitions = dict.fromkeys(x.definition for x in functions)
     head = f"IG_KERNEL {name}(\n    " + ",\n    ".join(parameters) + ")"
-    function = c_syntax.function(head, printer.grid(grid))
+    function = c_syntax.function(head, printer.grid(grid, has_rows))
     parts = [includes, *filter(None, definitions), description(kernel), function]
     return Source(name, "\n".join(parts), tuple(operands), tuple(taken))
 
@@ -84,13 +87,16 @@ class _Printer:
     writer: tuple[str, ...] = ()
     """What must hold for this thread to write a result."""
 
-    def grid(self, grid: Grid) -> Iterator[str]:
-        yield f"{self.index} block = blockIdx.x;"
+    def grid(self, grid: Grid, has_rows: bool) -> Iterator[str]:
+        row = f"({self.index})blockIdx.y * gridDim.x + " * has_rows
+        yield f"{self.index} block = {row}blockIdx.x;"
         *first, last = grid.tasks
         for task in first:
             blocks = self._size(task.blocks)
             yield from _braced(f"if (block < {blocks})", [*self._task(task), "return;"])
             yield f"block -= {blocks};"
+        if has_rows:
+            yield f"if (block >= {self._size(last.blocks)}) return;"
         yield from self._task(last)
 
     def _task(self, task: Task) -> Iterator[str]:

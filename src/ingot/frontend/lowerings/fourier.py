@@ -136,7 +136,8 @@ def _by_chirp(signal: _Signal) -> _Signal:
     longest = sizes.bounds(length)[1]
     if longest > _LONGEST_DYNAMIC and not isinstance(length, int):
         raise DeclinedError(
-            f"the length {length} of a Fourier transform has no small limit; give its Dim a max"
+            f"a Fourier transform's dynamic length, here {length}, may be at most "
+            f"{_LONGEST_DYNAMIC:,}; give its Dim a max that keeps it so, or make it static"
         )
     size = 1 << int(2 * longest - 1).bit_length()
     (at,) = indexing.axes((size,))
