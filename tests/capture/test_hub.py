@@ -1,6 +1,8 @@
 """`hf:` sources: tiny random models in folders, and one real one by its name."""
 
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -24,6 +26,11 @@ def saved(name, folder, architecture=None):
 
 def one_layer(**settings):
     return small(TEXT, num_hidden_layers=1, max_position_embeddings=40, **settings)
+
+
+def edit_config(folder, **settings):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
 
 
 def assert_close(found, expected):
@@ -72,7 +79,114 @@ def test_a_language_model_decodes_within_the_length_asked_for(tmp_path):
 def test_a_window_that_the_cache_would_ignore_leaves_only_forward(tmp_path):
     _, source = saved("MistralForCausalLM", tmp_path, one_layer(sliding_window=20))
     tokens = {"input_ids": torch.ones(1, 3, dtype=torch.int64)}
-    assert list(import_source(source, tokens, {}).exports) == ["forward"]
+    with pytest.warns(UserWarning, match="no prefill and decode, since its sliding window of 20"):
+        assert list(import_source(source, tokens, {}).exports) == ["forward"]
+
+
+def test_what_a_state_space_model_lacks_is_said(tmp_path):
+    _, source = saved("MambaForCausalLM", tmp_path, one_layer())
+    with pytest.warns(UserWarning) as warned:
+        import_source(source)
+    said = "\n".join(str(x.message) for x in warned)
+    assert "only for a length of 12, since" in said and "no prefill and decode, since" in said
+
+
+def test_long_rope_decodes_only_while_its_cached_keys_hold(tmp_path):
+    factors = {"short_factor": [1.0] * 3, "long_factor": [4.0] * 3}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 16, **factors}
+    settings = one_layer(original_max_position_embeddings=16, rope_parameters=rope)
+    module, source = saved("Phi3ForCausalLM", tmp_path, settings)
+    with pytest.warns(UserWarning, match="decodes only 16 tokens, not 40"):
+        model = Interpreted(import_source(source))
+    for length in (40, 1, 17, 16):
+        inputs = TEXT.make(1, length)
+        assert_close(model(**inputs)["logits"], expected := module(**inputs).logits)
+    model["prefill"](inputs["input_ids"][:, :-1])
+    assert_close(model["decode"](inputs["input_ids"][:, -1:])["logits"], expected[:, -1:])
+    with pytest.raises(ingot.InputError):
+        model["decode"](inputs["input_ids"][:, -1:])
+
+
+def test_the_example_does_not_switch_big_bird_to_full_attention(tmp_path):
+    settings = one_layer(block_size=2, num_random_blocks=1, type_vocab_size=1)
+    _, source = saved("BigBirdModel", tmp_path, settings)
+    with pytest.warns(UserWarning, match="only for a length of up to 14"):
+        model = Interpreted(import_source(source))
+    for length in (1, 14):
+        inputs, fresh = TEXT.make(2, length), transformers.AutoModel.from_pretrained(tmp_path)
+        assert_close(dict(model(**inputs)), dict(fresh(**inputs)))
+    with pytest.raises(ingot.InputError):
+        model(**TEXT.make(2, 40))
+
+
+@pytest.mark.parametrize(
+    ("name", "ports"),
+    [
+        ("DistilBertForSequenceClassification", ["input_ids", "token_type_ids", "attention_mask"]),
+        ("BertModel", ["input_ids", "attention_mask"]),
+    ],
+)
+def test_the_tokenizer_decides_about_token_types(name, ports, tmp_path):
+    module, source = saved(name, tmp_path, one_layer())
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    transformers.BertTokenizer(vocabulary, model_input_names=ports).save_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    inputs = tokenizer(["a b a", "b"], ["b", "a"], padding=True, return_tensors="pt")
+    assert set(inputs) == set(ports)
+    assert_close(dict(Interpreted(import_source(source))(**inputs)), dict(module(**inputs)))
+
+
+def test_a_classifier_of_speech_keeps_its_head_and_takes_what_its_processor_gives(tmp_path):
+    settings = small(TEXT, num_mel_bins=10, max_source_positions=50, classifier_proj_size=8)
+    module, source = saved("WhisperForAudioClassification", tmp_path, settings)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=10, chunk_length=1)
+    extractor.save_pretrained(tmp_path)
+    inputs = extractor([torch.randn(900).numpy()] * 3, sampling_rate=16000, return_tensors="pt")
+    assert_close(dict(Interpreted(import_source(source))(**inputs)), dict(module(**inputs)))
+
+
+@pytest.mark.parametrize(
+    "kind", [{"image_processor_type": "BitImageProcessor"}, {"image_processor_type": "Unknown"}]
+)
+def test_the_size_of_images_comes_from_a_whole_processors_file(kind, tmp_path):
+    module, source = saved("Dinov2Model", tmp_path)
+    sizes = {"size": {"shortest_edge": 28}, "crop_size": {"height": 16, "width": 24}}
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": kind | sizes}))
+    image = torch.randn(1, 3, 16, 24)
+    assert_close(dict(Interpreted(import_source(source))(image)), dict(module(image)))
+
+
+@pytest.mark.parametrize("sign", ["a pooling module", "no head"])
+def test_an_embedding_model_that_names_a_causal_class_gives_its_hidden_state(sign, tmp_path):
+    module, source = saved("Qwen3Model", tmp_path, one_layer(tie_word_embeddings=sign != "no head"))
+    edit_config(tmp_path, architectures=["Qwen3ForCausalLM"])
+    if sign == "a pooling module":
+        pooling = [{"type": "sentence_transformers.models.Pooling"}]
+        (tmp_path / "modules.json").write_text(json.dumps(pooling))
+    captured, inputs = import_source(source), TEXT.make(2, 5)
+    assert list(captured.exports) == ["forward"]
+    assert_close(Interpreted(captured)(**inputs)["last_hidden_state"], module(**inputs)[0])
+
+
+def test_a_head_that_no_class_takes_is_named(tmp_path):
+    _, source = saved("BertForSequenceClassification", tmp_path, one_layer())
+    edit_config(tmp_path, architectures=["BertForSomethingNew"])
+    with pytest.warns(UserWarning, match=r"as BertModel, which leaves out .* classifier\.bias"):
+        import_source(source, TEXT.make(1, 3), {})
+
+
+def test_a_revision_is_used_and_a_processor_out_of_reach_is_an_error(tmp_path):
+    """The hub is offline, and its cache has only the model itself, under a tag."""
+    cached, commit = tmp_path / "models--org--name", "1" * 40
+    saved("Dinov2Model", cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "v2").write_text(commit)
+    command = [sys.executable, "-m", "ingot", "explain", "hf:org/name@v2"]
+    settings = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, env=settings, capture_output=True, text=True)
+    assert "cannot load the processor of hf:org/name@v2" in done.stderr
+    assert "--input" in done.stderr
 
 
 REMOTE = {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
@@ -83,6 +197,7 @@ REMOTE = {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
     [
         ({"model_type": "own", **REMOTE}, "", "code of its own"),
         ({"architectures": ["Own"], **REMOTE}, "", "code of its own"),
+        (REMOTE, "", "code of its own"),
         ({"architectures": ["BertForSequenceClassification"]}, "", "such as classifier.weight"),
         ({"model_type": "clip", "architectures": ["CLIPModel"]}, "", "several kinds of input"),
         ({}, "--dynamic input_ids:1=1..41", "positions for 40 tokens"),
@@ -91,8 +206,7 @@ REMOTE = {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
 )
 def test_a_refusal_is_one_line(settings, options, text, tmp_path, capfd):
     _, source = saved("BertModel", tmp_path, one_layer())
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    edit_config(tmp_path, **settings)
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     capfd.readouterr()
     assert execute(["explain", source, *options.split()]) == 1

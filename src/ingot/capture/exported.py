@@ -71,6 +71,8 @@ class Exported:
     """The source itself, from flat inputs to flat outputs, unless that was a program."""
     training: frozenset[str] = frozenset()
     """What it does only because it was left in training mode."""
+    omissions: tuple[str, ...] = ()
+    """What the user may expect of the source and does not get, each with its reason."""
     lost_gradients: Mapping[str, Problem] = field(default_factory=dict)
     """By the name of a placeholder, why `program` would give it another gradient than eager."""
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from ingot.capture import purity
 from ingot.capture.places import is_a
-from ingot.frontend import torch_private
+from ingot.frontend import origins, torch_private
 
 
 def tables_of(owner: Any) -> list[dict[str, Any]]:
@@ -48,7 +48,19 @@ def objects_behind(value: Any) -> list[Any]:
         is_function = value.__module__ or is_a(value.__self__, types.ModuleType)
         return [] if is_function else [value.__self__]
     own = next(iter(tables_of(value)), {})
-    return [own["__wrapped__"]] if "__wrapped__" in own else []
+    if "__wrapped__" in own:
+        return [own["__wrapped__"]]
+    return _closure_of(value) if _is_unobserved_function(value) else []
+
+
+def _is_unobserved_function(value: Any) -> bool:
+    return is_a(value, types.FunctionType) and not purity.is_observed(
+        str(value.__globals__.get("__name__")), value.__code__.co_qualname, allows_output=False
+    )
+
+
+def _closure_of(function: types.FunctionType) -> list[Any]:
+    return [held for cell in function.__closure__ or () for held in gc.get_referents(cell)]
 
 
 class CacheMark:
@@ -80,5 +92,5 @@ def defined_name(defined: Any) -> str:
 def is_own_module(module: object) -> bool:
     """Whether it is the user's, and no installed package's."""
     file = vars(module).get("__file__") if is_a(module, types.ModuleType) else None
-    is_loose = isinstance(file, str) and "-packages" not in file
+    is_loose = isinstance(file, str) and not origins.installed_package(file)
     return is_loose and not purity.is_library(defined_name(module))

@@ -372,7 +372,7 @@ class Observer:
             self._lookup.all_attributes(owner)
 
     def _answer_if_traced(self, frame: FrameType, caller: FrameType) -> Any:
-        if "-packages" in caller.f_code.co_filename:
+        if origins.installed_package(caller.f_code.co_filename):
             return None
         self.asked_if_traced = True
         eagerly = torch_private.denying_compilation()

@@ -26,7 +26,7 @@ from ingot.capture.state import StateMachine
 from ingot.capture.structure import Structure
 from ingot.capture.symbols import DynamicSizes, bind_sizes
 from ingot.capture.training import warn_of_training
-from ingot.errors import IngotError, UnsupportedError
+from ingot.errors import IngotError, UnsupportedError, warn_user
 from ingot.frontend import torch_private
 from ingot.frontend.decisions import Decision
 from ingot.frontend.diagnostics import Problem, quiet, unsupported
@@ -128,6 +128,8 @@ def try_capture(
         if not shared.problems and any(map(may_differ, callees.values())):
             cases, shared = _with_small_sizes(exports, dynamic, chooser), Shared(chooser)
             callees = _import(cases, dynamic, differentiated, shared)
+    for omission in (text for x in exports.values() for text in x.omissions):
+        warn_user(omission)
     general = {name: x for name, x in callees.items() if general_name(name) == name}
     captured = Capture(
         Program(tuple(callee.entry for callee in (general | callees).values())),

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ingot.capture.places import MUTABLE, PLAIN, is_a
-from ingot.frontend import torch_private
+from ingot.frontend import origins, torch_private
 
 
 class Effect(enum.Enum):
@@ -149,7 +149,7 @@ def configures_package(variable: str, file: str) -> bool:
 
     Such a switch is a part of the package, like its version. So is a variable that is not set.
     """
-    package = file.partition("-packages/")[2].partition("/")[0]
+    package = origins.installed_package(file)
     return bool(package) and (variable not in os.environ or variable.startswith(package.upper()))
 
 

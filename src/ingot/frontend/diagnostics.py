@@ -145,7 +145,7 @@ def _explain(
 ) -> IngotError:
     place = place_of(stack := traceback.extract_tb(error.__traceback__))
     if needs_values(error) and any(
-        x.filename.endswith("distributions/distribution.py") for x in stack
+        Path(x.filename).match("distributions/distribution.py") for x in stack
     ):
         return UnsupportedError(
             f"the model has a distribution check the values of its arguments{place}; "

@@ -1,6 +1,7 @@
 """Finds the place in the user's model that an FX node came from."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
@@ -17,11 +18,14 @@ from ingot.ir.graph import Origin
 ROOT = "ingot_root"
 """Begins the names of the attributes under which capture holds the user's modules."""
 
-_OWN_FOLDER = f"{PurePath(__file__).parent.parent}/"
-_LIBRARY_FOLDERS = tuple(f"{PurePath(x).parent}/" for x in (torch.__file__, functools.__file__))
+_OWN_FOLDER = f"{PurePath(__file__).parent.parent}{os.sep}"
+_LIBRARY_FOLDERS = tuple(
+    f"{PurePath(x).parent}{os.sep}" for x in (torch.__file__, functools.__file__)
+)
 IN_FUNCTION, IN_INFERENCE_MODE = "an_autograd_function", "the_inference_mode"
 """Marks among the frames of a node, for what a graph has no other record of."""
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
+_INSTALLED = re.compile(r".*-packages[/\\]([^/\\]+)")
 _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
 
 
@@ -94,6 +98,11 @@ def is_library_file(file: str) -> bool:
     """Ingot's, Python's, or of PyTorch and what it needs. Those may be another machine's."""
     if file.startswith(_OWN_FOLDER):
         return True
-    if "-packages/" in file:
-        return any(f"-packages/{name}/" in file for name in ("torch", "sympy", "numpy"))
+    if package := installed_package(file):
+        return package in ("torch", "sympy", "numpy")
     return file.startswith((*_LIBRARY_FOLDERS, "<frozen ", "<eval_with_key>"))
+
+
+def installed_package(file: str) -> str:
+    """The name of the installed package that a file is part of; or else the empty string."""
+    return found[1] if (found := _INSTALLED.match(file)) else ""

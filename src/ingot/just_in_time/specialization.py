@@ -13,7 +13,7 @@ from torch import Tensor
 from ingot.capture import rehearsal, structure
 from ingot.capture.observer import Observer
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import torch_private
+from ingot.frontend import origins, torch_private
 from ingot.frontend.diagnostics import explain_trace
 from ingot.ir.convention import Leaf
 from ingot.just_in_time.autograd import Compiled, compile_function
@@ -177,7 +177,8 @@ def _require_like_eager(
         return
     if run.has_drawn or traced.replay.carried.places:  # Results would not tell.
         own = (
-            [x for x in each.path if "-packages" not in x[0].co_filename] for each in (eager, trace)
+            [x for x in each.path if not origins.installed_package(x[0].co_filename)]
+            for each in (eager, trace)
         )
         if next(own) != next(own) and not call.admits_tracing:
             raise trace.divergence(eager)

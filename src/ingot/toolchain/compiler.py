@@ -109,8 +109,8 @@ def zig_arguments(target: Target) -> Flags:
 
 def _zig() -> Flags | None:
     package = importlib.util.find_spec("ziglang")
-    own = [str(Path(package.origin).with_name("zig"))] if package and package.origin else []
-    return _first_installed([*own, "zig"])
+    folder = os.path.dirname(package.origin) if package and package.origin else ""
+    return _first_installed([shutil.which("zig", path=folder) or "zig"])
 
 
 def _is_zig(command: Flags) -> bool:

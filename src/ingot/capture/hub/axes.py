@@ -1,5 +1,6 @@
 """Chooses the dynamic axes of a model of `transformers`: its batch and length, and the user's."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -8,11 +9,13 @@ import torch
 from torch.export import Dim
 
 from ingot.capture.dynamic import AxisRanges
+from ingot.capture.exported import Exported, input_tensors
 from ingot.capture.hub import inputs
+from ingot.frontend import torch_private
 
 BATCH, LENGTH = "batch", "length"
 _Axis: TypeAlias = tuple[str, int]
-_Range: TypeAlias = tuple[int, int]
+_Range: TypeAlias = tuple[int, int | None]
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,12 @@ class Axes:
     """Those that are the batch or the length."""
     asked: Mapping[_Axis, _Range]
     has_tokens: bool
+    most_tokens: int | None
 
     @staticmethod
-    def of(module: Any, examples: Mapping[str, Any], given: AxisRanges | None) -> "Axes":
+    def of(
+        module: Any, examples: Mapping[str, Any], given: AxisRanges | None, most_tokens: int | None
+    ) -> "Axes":
         ranks = {name: rank for name, x in examples.items() if (rank := getattr(x, "ndim", 0))}
         named = {(name, 0): BATCH for name in ranks}
         if inputs.has_length(module):
@@ -35,7 +41,7 @@ class Axes:
             for (name, axis), bounds in (given.ranges if given else {}).items()
             if name in ranks
         }
-        return Axes(named, asked, module.main_input_name == "input_ids")
+        return Axes(named, asked, module.main_input_name == "input_ids", most_tokens)
 
     @property
     def chosen(self) -> dict[str, _Range]:
@@ -48,16 +54,17 @@ class Axes:
         ranges = {**self.asked, **{at: chosen[x] for at, x in self.named.items() if x in chosen}}
         for (name, axis), (low, high) in ranges.items():
             if 0 <= axis < (tensor := fitted[name]).ndim and (size := tensor.shape[axis]):
-                kept = torch.arange(min(max(size, low), high)) % size
+                kept = torch.arange(min(max(size, low), high or max(size, low))) % size
                 fitted[name] = tensor.index_select(axis, kept)
         return fitted
 
-    def choices(self, most_tokens: int | None) -> list[dict[str, dict[int, Any]]]:
+    def choices(self) -> list[dict[str, dict[int, Any]]]:
         """Dynamic shapes, from the most general down to only those that the user asked for."""
         chosen = self.chosen
         least, most = chosen.get(BATCH, (1, None))
         batch = Dim(BATCH, min=least, max=most)
-        least, most = chosen.get(LENGTH, (1, most_tokens))
+        least, most = chosen.get(LENGTH, (1, None))
+        most = most or self.most_tokens
         # A named size must hold in all its range. Export narrows this one to what the model allows.
         narrowed = Dim.DYNAMIC(min=least, max=most)
         steps = [{BATCH: batch, LENGTH: narrowed}, {BATCH: batch}, {}]
@@ -65,6 +72,19 @@ class Axes:
             steps.insert(0, {BATCH: batch, LENGTH: Dim(LENGTH, min=least, max=most)})
         present = set(self.named.values())
         return [self._shapes(x) for x in steps if chosen.keys() <= x.keys() <= present]
+
+    def unasked_limits(self, exported: Exported) -> list[str]:
+        """Where a trace allows less of the batch or the length than the model and the user do."""
+        tensors = dict(zip(exported.arguments.ports, input_tensors(exported.program), strict=True))
+        limits = {}
+        for (port, axis), name in ((at, x) for at, x in self.named.items() if at[0] in tensors):
+            size, asked = tensors[port].shape[axis], self.chosen.get(name, (1, None))[1]
+            wanted = asked or (name == LENGTH and self.most_tokens) or math.inf
+            if isinstance(size, int):
+                limits[name] = f"a {name} of {size}"
+            elif (most := torch_private.size_range(size)[1]) < wanted:
+                limits[name] = f"a {name} of up to {most:.0f}"
+        return list(limits.values())
 
     def _shapes(self, sizes: Mapping[str, Any]) -> dict[str, dict[int, Any]]:
         dims = {at: Dim.DYNAMIC(min=low, max=high) for at, (low, high) in self.asked.items()}

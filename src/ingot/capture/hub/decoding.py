@@ -1,13 +1,21 @@
 """Gives a causal language model a cache of keys and values that is state."""
 
+import bisect
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from ingot.capture.hub.loading import Loaded
+from ingot.errors import IngotError, UnsupportedError
+from ingot.frontend.diagnostics import first_line
+
+Step: TypeAlias = Callable[[Tensor], dict[str, Tensor]]
+
+_PROBE_TOKENS = 6
 USUAL_CAPACITY = 2048
 """Tokens. Each session holds the whole cache, and some models allow a hundred times as many."""
 
@@ -40,26 +48,65 @@ class _Writer:
         )
 
 
-def stepper(module: Any, capacity: int) -> Callable[[Tensor], dict[str, Tensor]] | None:
+def stepper(loaded: Loaded, wanted: int) -> tuple[Step, int]:
     """A function that appends tokens to the text and gives the logits for the next one.
 
-    None unless the model has plain attention throughout, and gives its usual logits this way.
+    Also how many tokens it can hold, which may be fewer than `wanted`. The model must have plain
+    attention throughout, and give its usual logits this way.
     """
-    tokens = torch.arange(1, min(capacity, 6) + 1)[None] % module.config.vocab_size
+    module = loaded.module
+    tokens = torch.arange(1, min(wanted, _PROBE_TOKENS) + 1)[None] % module.config.vocab_size
     try:
         with torch.no_grad():
-            usual = module(input_ids=tokens, use_cache=True)
-            layers = usual[_cache_name(module)].layers
-            if not all(_keeps_everything(layer, capacity) for layer in layers):
-                return None
-            step = _step(module, _Cache(layers, capacity), capacity)
+            usual = loaded.scratch_copy()(input_ids=tokens, use_cache=True)
+            layers = _layers(module, usual)
+            for layer in layers:
+                _require_whole_cache(layer, wanted)
+            capacity = _longest_with_lasting_keys(loaded, tokens, wanted)
+            step = _step(loaded.scratch_copy(), _Cache(layers, capacity), capacity)
             found = [step(part)["logits"] for part in (tokens[:, :-1], tokens[:, -1:])]
-    except Exception:  # It asks more of a cache or a mask than these offer.
-        return None
-    expected = usual.logits[:, -2:]
-    if not (torch.cat(found, 1) - expected).abs().max() <= 1e-4 * expected.abs().max():
-        return None
-    return _step(module, _Cache(layers, capacity), capacity)
+    except IngotError:
+        raise
+    except Exception as error:  # Each model has its own way to refuse.
+        raise UnsupportedError(
+            f"it needs more of a cache than keys and values ({first_line(error)})"
+        ) from None
+    if not _is_close(torch.cat(found, 1), usual.logits[:, -2:]):
+        raise UnsupportedError("a cache of keys and values does not give its usual logits")
+    return _step(module, _Cache(layers, capacity), capacity), capacity
+
+
+def _longest_with_lasting_keys(loaded: Loaded, tokens: Tensor, wanted: int) -> int:
+    """A cache holds only while a token's keys do not depend on how long the text becomes.
+
+    With LongRoPE they do. A short text whose last token has a far position shows that cheaply.
+    """
+    count = tokens.shape[1]
+
+    def early_keys(length: int) -> Tensor:
+        positions = torch.tensor([[*range(count - 1), length - 1]])
+        given = {"position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+        result = loaded.scratch_copy()(input_ids=tokens, use_cache=True, **given)
+        return torch.cat([x.keys[:, :, :-1].flatten() for x in _layers(loaded.module, result)])
+
+    usual = early_keys(count)
+
+    def differs(length: int) -> bool:
+        return not _is_close(early_keys(length), usual)
+
+    if not differs(wanted):
+        return wanted
+    return bisect.bisect_left(range(wanted), True, lo=count, key=differs) - 1
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
+
+
+def _layers(module: Any, result: Any) -> list[Any]:
+    if (cache := result.get(_cache_name(module))) is None:
+        raise UnsupportedError("it keeps no cache of keys and values")
+    return list(cache.layers)
 
 
 def _cache_name(module: Any) -> str:
@@ -68,14 +115,18 @@ def _cache_name(module: Any) -> str:
     return "cache" if "cache" in takes else "past_key_values"
 
 
-def _keeps_everything(layer: Any, capacity: int) -> bool:
+def _require_whole_cache(layer: Any, capacity: int) -> None:
     kinds = importlib.import_module("transformers.cache_utils")
-    if type(layer) is kinds.DynamicSlidingWindowLayer:
-        return bool(layer.sliding_window >= capacity)
-    return type(layer) is kinds.DynamicLayer
+    if type(layer) not in (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer):
+        raise UnsupportedError(f"a layer keeps a {type(layer).__name__}, not keys and values")
+    if type(layer) is kinds.DynamicSlidingWindowLayer and layer.sliding_window < capacity:
+        raise UnsupportedError(
+            f"its sliding window of {layer.sliding_window} tokens is shorter than the cache of "
+            f"{capacity}; shorten that with --dynamic input_ids:1=1..{layer.sliding_window}"
+        )
 
 
-def _step(module: Any, cache: _Cache, capacity: int) -> Callable[[Tensor], dict[str, Tensor]]:
+def _step(module: Any, cache: _Cache, capacity: int) -> Step:
     takes = inspect.signature(module.forward).parameters
     cache_name = _cache_name(module)
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}

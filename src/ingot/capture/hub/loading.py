@@ -1,98 +1,116 @@
-"""Loads a model of `transformers` by its name or folder, and never runs code that comes with it."""
+"""Loads a model of `transformers` as the class that its weights were made for."""
 
 import contextlib
-import importlib
-import json
-import os
+import copy
+import inspect
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ingot.capture.file_kinds import HUB
+from ingot.capture.hub.repository import Repository
 from ingot.errors import FormatError, IngotError, UnsupportedError
 from ingot.frontend.diagnostics import first_line
 
 REMEDY = "load it yourself, and give Ingot the module and example inputs, as in file.py:function"
+_OWN_CODE = "has code of its own, which Ingot does not run"
 _PRETRAINING = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
 """Whoever names such a checkpoint wants the encoder beneath its head."""
+_NOT_A_TASKS_HEAD = re.compile(r"cls\.|lm_head\.|(.*\.)?(pooler\.|position_ids$)")
 _SPEECH = ("input_values", "input_features")
 
 
 @dataclass(frozen=True)
 class Loaded:
+    repository: Repository
     module: Any
     is_causal: bool
-    preprocessor: dict[str, Any]
-    """The settings of its image processor or feature extractor, if it has one."""
     missing: dict[int, str]
     """The weights that the checkpoint lacks, by their addresses. They hold random numbers."""
+    unused: list[str]
+    """Those of a head for which no class was found."""
+
+    def scratch_copy(self) -> Any:
+        """A module to try inputs on, since a call may change one for good, as BigBird's does."""
+        return copy.deepcopy(self.module, {id(x): x for x in self.module.parameters()})
 
 
-def load(name: str) -> Loaded:
-    try:
-        transformers: Any = importlib.import_module("transformers")
-    except ImportError:
-        raise IngotError(f"{HUB}{name} needs the hf extra; pip install transformers") from None
-    place = os.path.expanduser(name)
-    with _reported(name), _without_bars(transformers):
-        config = _config(transformers, place)
-        kind, is_causal = _class_for(transformers, name, config)
+def load(source: str) -> Loaded:
+    repository = Repository.named(source)
+    transformers = repository.transformers
+    with reported(repository), _without_bars(transformers):
+        config = _config(repository)
+        kind = _saved_class(repository, config)
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        is_causal = type(config) in causal and causal[type(config)] is kind
+        is_base = any(x.endswith(_PRETRAINING) for x in config.architectures or ())
+        is_base |= is_causal and _pools_hidden_states(repository)
         # A config may also name code from the hub as its attention.
-        module, report = kind.from_pretrained(
-            place,
+        module, report = repository.load(
+            transformers.AutoModel if is_base or kind is None else kind,
             dtype=torch.float32,
-            trust_remote_code=False,
             attn_implementation=None,
             output_loading_info=True,
         )
-        is_text = module.main_input_name == "input_ids"
-        preprocessor = {} if is_text else _preprocessor(transformers, place)
     missing = {
         x.data_ptr(): key for key, x in module.state_dict().items() if key in report["missing_keys"]
     }
     if any(key.startswith("pooler.") for key in missing.values()):
         module.pooler = None
-    if config.is_encoder_decoder and module.main_input_name in _SPEECH:
+    if is_causal and [*missing.values()] == ["lm_head.weight"]:  # It was saved without its head.
+        module, is_base = module.base_model, True
+    if has_decoder(module) and module.main_input_name in _SPEECH:
         module = module.get_encoder()
-    return Loaded(module.eval(), is_causal, preprocessor, missing)
+    unused = sorted(x for x in report["unexpected_keys"] if not _NOT_A_TASKS_HEAD.match(x))
+    return Loaded(
+        repository, module.eval(), is_causal and not is_base, missing, [] if is_base else unused
+    )
 
 
-def _config(transformers: Any, place: str) -> Any:
-    if os.path.isdir(place) and not os.path.isfile(os.path.join(place, "config.json")):
-        raise FormatError(f"{place} has no config.json; write the folder with save_pretrained")
-    return transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+def has_decoder(module: Any) -> bool:
+    return "decoder_input_ids" in inspect.signature(module.forward).parameters
 
 
-def _class_for(transformers: Any, name: str, config: Any) -> tuple[Any, bool]:
-    """The class that the weights were saved from, and whether it is a causal language model."""
+def _config(repository: Repository) -> Any:
+    if repository.is_folder and not repository.has_any("config.json"):
+        raise FormatError(
+            f"{repository.place} has no config.json; write the folder with save_pretrained"
+        )
+    config = repository.load(repository.transformers.AutoConfig)
+    # Its class may have the name of one in transformers, and still compute something else.
+    if any(x.startswith("AutoModel") for x in getattr(config, "auto_map", None) or ()):
+        raise _unsupported(repository, _OWN_CODE)
+    if getattr(config, "quantization_config", None):
+        reason = "has quantized weights; take the original, with --precision int8"
+        raise _unsupported(repository, reason)
+    if getattr(config, "text_config", None):
+        name = next(iter(config.architectures or ()), config.model_type)
+        raise _unsupported(repository, f"({name}) takes several kinds of input")
+    return config
+
+
+def _saved_class(repository: Repository, config: Any) -> Any:
+    """None if `transformers` has no such class, or the config names none."""
+    transformers = repository.transformers
+    if config.model_type == "timm_wrapper" and not config.architectures:
+        has_classes = (repository.json("config.json") or {}).get("num_classes")
+        return transformers.TimmWrapperForImageClassification if has_classes else None
     saved = next(iter(config.architectures or ()), "")
     kind = getattr(transformers, saved, None) if saved.isidentifier() else None
-    if kind is None and getattr(config, "auto_map", None):
-        raise _unsupported(name, "has code of its own, which Ingot does not run")
     is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-    if not is_model or saved.endswith(_PRETRAINING):
-        kind = transformers.AutoModel
-    if getattr(config, "quantization_config", None):
-        raise _unsupported(name, "has quantized weights; take the original, with --precision int8")
-    if getattr(config, "text_config", None):
-        raise _unsupported(name, f"({saved or config.model_type}) takes several kinds of input")
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return kind, type(config) in causal and causal[type(config)] is kind
+    return kind if is_model else None
 
 
-def _unsupported(name: str, reason: str) -> UnsupportedError:
-    return UnsupportedError(f"{HUB}{name} {reason}" + ("" if ";" in reason else f"; {REMEDY}"))
+def _pools_hidden_states(repository: Repository) -> bool:
+    """Whether it is an embedding model of `sentence-transformers`, whatever class it names."""
+    return any(x["type"].endswith("Pooling") for x in repository.json("modules.json") or ())
 
 
-def _preprocessor(transformers: Any, place: str) -> dict[str, Any]:
-    try:
-        file = transformers.utils.cached_file(place, "preprocessor_config.json")
-    except OSError:
-        return {}
-    return dict(json.loads(Path(file).read_bytes())) if file else {}
+def _unsupported(repository: Repository, reason: str) -> UnsupportedError:
+    remedy = "" if ";" in reason else f"; {REMEDY}"
+    return UnsupportedError(f"{repository.source} {reason}{remedy}")
 
 
 @contextlib.contextmanager
@@ -109,19 +127,21 @@ def _without_bars(transformers: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reported(name: str) -> Iterator[None]:
+def reported(repository: Repository, part: str = "", remedy: str = "") -> Iterator[None]:
+    """Makes one line of a failure to load the model, or a `part` of it."""
     try:
         yield
     except IngotError:
         raise
     except Exception as error:  # The hub, the parsers and the models each have their own.
         if "trust_remote_code" in str(error):
-            raise _unsupported(name, "has code of its own, which Ingot does not run") from None
-        advice = (
-            ""
-            if os.path.isdir(os.path.expanduser(name))
-            else "; it is no folder here, so check the name and the network, "
-            "and for a private or gated model log in with `hf auth login`"
-        )
-        cause = first_line(error).rstrip(".")
-        raise FormatError(f"cannot load {HUB}{name} ({cause}){advice}") from None
+            raise _unsupported(repository, _OWN_CODE) from None
+        if isinstance(error, ImportError):
+            remedy = "install that"
+        elif not remedy and not repository.is_folder:
+            remedy = (
+                "it is no folder here, so check the name and the network, "
+                "and for a private or gated model log in with `hf auth login`"
+            )
+        failure = f"cannot load {part}{repository.source} ({first_line(error).rstrip('.')})"
+        raise FormatError("; ".join(filter(None, (failure, remedy)))) from None

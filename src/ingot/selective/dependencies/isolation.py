@@ -3,12 +3,13 @@
 import faulthandler
 import gc
 import os
-import resource
 import signal
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn, TypeAlias
+
+from ingot.errors import ToolchainError
 
 Work: TypeAlias = Callable[[Any, Callable[[str], bool]], Any]
 """Answers a request. Before each risky step it asks whether it may take it, by the step's name."""
@@ -55,6 +56,11 @@ class Isolated:
             os.waitpid(process, 0)
 
     def _start(self) -> tuple[int, Connection]:
+        if not hasattr(os, "fork"):
+            raise ToolchainError(
+                "what an operator needs cannot be derived on this system, which has no fork; "
+                "build with --all, or on Linux with --target"
+            )
         near, far = Pipe()
         if not (process := os.fork()):
             near.close()
@@ -66,6 +72,8 @@ class Isolated:
         def may_try(step: str) -> bool:
             pipe.send(("step", step))
             return step not in fatal
+
+        import resource  # Windows has none.
 
         try:
             # A crash here is nobody's concern, and neither are the warnings that C++ prints.
