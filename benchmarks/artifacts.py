@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import machine
+from benchmarks import instructions, machine
 from benchmarks.case import Case
 
 CACHE = Path(__file__).resolve().parent.parent / "build" / "bench"
@@ -33,7 +33,8 @@ def aotinductor_package(case: Case) -> Artifact:
         )
 
     # Its code is specific to the CPU and the thread count.
-    return cached(case, "model.pt2", make, machine.instruction_sets(), case.threads)
+    conditions = machine.instruction_sets(), instructions.expected(), case.threads
+    return cached(case, "model.pt2", make, *conditions)
 
 
 def onnx_file(case: Case) -> Artifact:

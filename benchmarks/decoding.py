@@ -66,9 +66,8 @@ def measure(folder: Path) -> list[dict[str, str]]:
             raise RuntimeError("the greedy tokens are not those of transformers")
         runs[name] = lambda model=model: ours(model, prompt)[0]
         sizes[name], losses[name] = (out / "model.ingot").stat().st_size, perplexity(model, page)
-    if peer := llama_cpp.decoder(module, folder, threads, len(prompt), TOKENS):
-        runs["llama.cpp, Q8_0"] = peer
-        sizes["llama.cpp, Q8_0"] = (folder / "model.gguf").stat().st_size
+    runs["llama.cpp, Q8_0"] = llama_cpp.decoder(module, folder, threads, prompt, TOKENS)
+    sizes["llama.cpp, Q8_0"] = (folder / "model.gguf").stat().st_size
 
     rounds: dict[str, list[float]] = {name: [] for name in runs}
     rates: dict[str, list[float]] = {name: [] for name in runs}

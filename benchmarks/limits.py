@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import machine
+from benchmarks import instructions, machine
 
 SOURCE = Path(__file__).resolve().with_suffix(".c")
 HEADERS = SOURCE.parent.parent / "src" / "ingot" / "runtime" / "c"
@@ -22,7 +22,8 @@ class Probes:
     def __init__(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "limits.so")
-            flags = ["-O2", "-march=native", "-shared", "-fPIC", f"-I{HEADERS}"]
+            flags = ["-O2", "-shared", "-fPIC", f"-I{HEADERS}"]
+            flags += [] if instructions.is_held() else ["-march=native"]
             subprocess.run([*machine.compiler(), *flags, SOURCE, "-o", path], check=True)
             self.library = ctypes.CDLL(str(path))
         integer, pointer = ctypes.c_int64, ctypes.c_void_p

@@ -1,26 +1,43 @@
-"""llama.cpp at 8 bits, where its `llama-bench` is on the PATH."""
+"""llama.cpp at 8 bits. pip compiles llama-cpp-python for the CPU that installs it."""
 
-import json
-import shutil
-import subprocess
+import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks import instructions
+
 
 def decoder(
-    model: Any, folder: Path, threads: int, depth: int, count: int
-) -> Callable[[], float] | None:
-    """What gives the seconds that it takes for a token, after a prompt of `depth`."""
-    if not (program := shutil.which("llama-bench")):
-        return None
-    _write(model, folder / "model.gguf")
-    flags = {"m": folder / "model.gguf", "t": threads, "p": 0, "d": depth, "n": count, "r": 1}
-    command = [program, "-o", "json", *(str(x) for k, v in flags.items() for x in (f"-{k}", v))]
+    model: Any, folder: Path, threads: int, prompt: list[int], count: int
+) -> Callable[[], float]:
+    """What gives the seconds that it takes for a token, after the prompt."""
+    import llama_cpp as llama
+
+    llama.llama_backend_init()
+    features = re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode())
+    instructions.require_fair(instructions.widest_in(features) or instructions.SETS[0])
+    _write(model, file := folder / "model.gguf")
+    loaded = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
+    settings = llama.llama_context_default_params()
+    settings.n_threads = settings.n_threads_batch = threads
+    settings.n_ctx = len(prompt) + count
+    context = llama.llama_init_from_model(loaded, settings)
+
+    def decode(tokens: list[int]) -> None:
+        array = (llama.llama_token * len(tokens))(*tokens)
+        if llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError("llama.cpp could not decode")
+        llama.llama_synchronize(context)
 
     def seconds() -> float:
-        printed = subprocess.run(command, capture_output=True, check=True).stdout
-        return 1 / json.loads(printed)[0]["avg_ts"]
+        llama.llama_memory_clear(llama.llama_get_memory(context), True)
+        decode(prompt)
+        start = time.perf_counter()
+        for token in range(count):
+            decode([token])
+        return (time.perf_counter() - start) / count
 
     return seconds
 

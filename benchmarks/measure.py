@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks import cold_start, timing
+from benchmarks import cold_start, instructions, timing
 from benchmarks.case import Case
 from benchmarks.limits import Probes
 from benchmarks.runners import PEERS, Call, Runner
@@ -66,9 +66,10 @@ class Result:
 
 
 def set_up(case: Case, name: str, make: Callable[[Case], Runner]) -> tuple[Outcome, Call | None]:
-    """The runner's fastest call, unless it fails or is wrong. That must not end the whole run."""
+    """The runner's fastest call, unless it fails, is wrong or is unfair. The run goes on."""
     try:
         runner = make(case)
+        instructions.require_fair(runner.instructions)
         # Twice, since a fault in reusing buffers or state shows only on a later call.
         error = max(case.error(call()) for call in runner.calls.values() for _ in range(2))
         if error >= TOLERANCE:

@@ -1,5 +1,6 @@
 """Times minilm in int8 and bfloat16 against float32 and the peers, and checks its embeddings."""
 
+import re
 import statistics
 import sys
 import tempfile
@@ -67,7 +68,8 @@ def measure(folder: Path) -> list[dict[str, str]]:
     tokens = [tokenize(sentence, **padded) for sentence in text.sentences()]
     texts = [[each["input_ids"], each["attention_mask"]] for each in tokens]
     tools = {f"Ingot, {x}": ours(case, x, folder) for x in ("float32", "bfloat16", "int8")}
-    tools["OpenVINO, bfloat16"] = openvino_bfloat16(case)
+    if re.search(r"\b(avx512_|amx_)?bf16\b", machine.instruction_sets()):  # Or it is emulated.
+        tools["OpenVINO, bfloat16"] = openvino_bfloat16(case)
     tools["ONNX Runtime, dynamic int8"] = onnxruntime_int8(case, folder)
     exact = embeddings(lambda x: case.module(*map(torch.from_numpy, x)).numpy(), texts)
     cosines = {k: (embeddings(run, texts) * exact).sum(1).min() for k, (run, _) in tools.items()}

@@ -14,7 +14,6 @@ TITLES = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "ingot": "Ingot",
-    "ingot_avx2": "Ingot, AVX2",
 }
 
 
@@ -51,7 +50,8 @@ def as_data(results: Sequence[Result], machine: dict[str, Any]) -> dict[str, Any
 def as_markdown(results: Sequence[Result], machine: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     parts = [
-        f"{machine['cpu']}, {machine['cores']} cores; {machine['compiler']}; {versions}.",
+        f"{machine['cpu']}, {machine['cores']} cores, {machine['instructions']}; "
+        f"{machine['compiler']}; {versions}.",
         "Milliseconds a call. The speed-up is the fastest peer's time over Ingot's.",
         table([speed_row(result) for result in results]),
     ]

@@ -5,13 +5,14 @@ Each result is checked against eager PyTorch first. The exit status is 1 if any 
 
 import argparse
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
 
-from benchmarks import chart, machine, report
+from benchmarks import chart, instructions, machine, report
 from benchmarks.case import make_case
 from benchmarks.limits import Probes
 from benchmarks.measure import measure
@@ -31,7 +32,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"{', '.join(known)} (default: all)")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all")
+    add("--peers", nargs="*", choices=PEERS, help="default: all")
+    add("--avx2", action="store_true", help="hold all to AVX2, without a peer that cannot be")
     add("--ours", nargs="*", choices=OURS, default=list(OURS), help="default: all")
     add("--chart", type=Path, metavar="FILE", help="draw the speed-ups there")
     add("--rounds", type=positive, default=5, help="default: 5")
@@ -43,15 +45,23 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         if not file.parent.is_dir():
             parser.error(f"the folder {file.parent} does not exist")
     chosen = (name for entry in options.names or GROUPS for name in GROUPS.get(entry, [entry]))
+    if options.peers is None:
+        is_narrowed = options.avx2 and instructions.of_machine() != "AVX2"
+        options.peers = [x for x in PEERS if not (is_narrowed and x == "onnxruntime")]
     options.names = list(dict.fromkeys(chosen))
     return options
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
+    if options.avx2 and not instructions.is_held():
+        os.execve(sys.executable, sys.orig_argv, instructions.avx2_environment())
     runners = {name: PEERS[name] for name in options.peers}
     runners |= {name: OURS[name] for name in options.ours}
-    probes, description, results = Probes(), machine.describe(), []
+    description = machine.describe() | {
+        "instructions": instructions.expected() or "its own vectors"
+    }
+    probes, results = Probes(), []
     # Progress, and whatever the tools print, stays out of the tables.
     with redirect_stdout(sys.stderr), torch.no_grad():
         for number, name in enumerate(options.names, 1):

@@ -6,7 +6,6 @@ several ways to be called, the fastest for the case is the one that is timed.
 """
 
 import os
-import shlex
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,9 +16,11 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
 
-from benchmarks import artifacts, cold_start, footprint, machine
+from benchmarks import artifacts, cold_start, footprint
 from benchmarks.case import Case
+from benchmarks.instructions import SETS, of_machine, widest_in
 
 Call = Callable[[], Any]
 
@@ -30,22 +31,26 @@ class Runner:
     facts: dict[str, Any] = field(default_factory=dict)
     file: Path | None = None
     """What a new process would load."""
+    instructions: str | None = None
+    """The widest vector instructions that it uses, if it can tell."""
 
 
 def eager(case: Case) -> Runner:
     module, inputs = case.module, case.inputs
-    return Runner({"module": lambda: module(*inputs)})
+    used = widest_in(torch.backends.cpu.get_cpu_capability()) or SETS[0]
+    return Runner({"module": lambda: module(*inputs)}, instructions=used)
 
 
 def aotinductor(case: Case) -> Runner:
-    from torch._inductor import aoti_load_package
+    from torch._inductor import aoti_load_package, cpu_vec_isa
 
     package = artifacts.aotinductor_package(case)
     # `run_single_threaded` means one caller, with no locks. The kernels still use every thread.
     run = aoti_load_package(str(package.path), run_single_threaded=True).loader.boxed_run
     inputs = case.inputs
     calls = {"loader": lambda: run([*inputs])}
-    return Runner(calls, {"build_seconds": package.build_seconds}, package.path)
+    used = widest_in(cpu_vec_isa.pick_vec_isa()) or SETS[0]
+    return Runner(calls, {"build_seconds": package.build_seconds}, package.path, used)
 
 
 def onnxruntime(case: Case) -> Runner:
@@ -64,7 +69,8 @@ def onnxruntime(case: Case) -> Runner:
         return outputs
 
     calls = {"run": lambda: session.run(names, feed), "io_binding": bound}
-    return Runner(calls, {"build_seconds": file.build_seconds}, file.path)
+    # It always takes the widest that the CPU has.
+    return Runner(calls, {"build_seconds": file.build_seconds}, file.path, of_machine())
 
 
 def openvino(case: Case) -> Runner:
@@ -84,7 +90,9 @@ def openvino(case: Case) -> Runner:
         infer(tensors, share_outputs=True, decode_strings=False)
         return outputs
 
-    return Runner({"shared_tensors": bound}, {"build_seconds": seconds}, file.path)
+    nodes = model.get_runtime_model().get_ops()
+    used = widest_in([node.get_rt_info()["primitiveType"].astype(str) for node in nodes])
+    return Runner({"shared_tensors": bound}, {"build_seconds": seconds}, file.path, used)
 
 
 def cold_build(module: Any, inputs: Any, folder: Path) -> tuple[float, float]:
@@ -110,10 +118,10 @@ def cold_build(module: Any, inputs: Any, folder: Path) -> tuple[float, float]:
     return end - start, end - exported[-1]
 
 
-def ingot(case: Case, kind: str = "ingot") -> Runner:
+def ingot(case: Case) -> Runner:
     from ingot import load
 
-    folder = artifacts.CACHE / f"{case.name}-{kind}"
+    folder = artifacts.CACHE / f"{case.name}-ingot"
     total, own = cold_build(case.module, case.inputs, folder)
     model, arrays, library = load(folder, threads=case.threads), case.arrays, folder / "libmodel.so"
     facts = {
@@ -122,15 +130,8 @@ def ingot(case: Case, kind: str = "ingot") -> Runner:
         "library_bytes": footprint.stripped_size(library),
         "needs": footprint.needed_libraries(library),
     }
-    return Runner({"model": lambda: model(*arrays)}, facts, folder if kind == "ingot" else None)
-
-
-def ingot_avx2(case: Case) -> Runner:
-    with mock.patch.dict(os.environ, CC=shlex.join([*machine.compiler(), "-march=x86-64-v3"])):
-        return ingot(case, "ingot-avx2")
+    return Runner({"model": lambda: model(*arrays)}, facts, folder)
 
 
 PEERS = {peer.__name__: peer for peer in (eager, aotinductor, onnxruntime, openvino)}
 OURS: dict[str, Callable[[Case], Runner]] = {"ingot": ingot}
-if "avx512f" in machine.instruction_sets():
-    OURS["ingot_avx2"] = ingot_avx2

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import artifacts, report, run
+from benchmarks import artifacts, instructions, machine, report, run
 from benchmarks.case import make_case
 from benchmarks.measure import Limit, Outcome, Result, set_up
 from benchmarks.runners import Runner
@@ -34,6 +34,25 @@ def case():
 def test_only_right_answers_are_timed(case, spoil, accepted):
     outcome, call = set_up(case, "tool", lambda _: Runner({"call": lambda: spoil(*case.expected)}))
     assert (call is not None, outcome.failure is None) == (accepted, accepted)
+
+
+@pytest.mark.parametrize(
+    ("holds", "described", "accepted"),
+    [
+        (False, ["jit_avx2_f32", "brgemm_avx512_f32"], True),
+        (False, "AVX2", False),
+        (False, ["SSE3", "OPENMP"], False),
+        (True, "AVX2", True),
+        (True, "AVX512", False),
+    ],
+)
+def test_a_peer_with_other_instructions_is_not_timed(case, holds, described, accepted, monkeypatch):
+    monkeypatch.setattr(machine, "instruction_sets", lambda: "sse2 avx2 avx512f")
+    for name, value in instructions.avx2_environment().items() if holds else ():
+        monkeypatch.setenv(name, value)
+    runner = Runner({"call": lambda: case.expected}, instructions=instructions.widest_in(described))
+    assert (set_up(case, "tool", lambda _: runner)[1] is not None) == accepted
+    assert "onnxruntime" not in run.parse(["--avx2"]).peers
 
 
 def test_work_is_counted(case):
@@ -64,11 +83,11 @@ def test_the_report_compares_with_the_fastest_peer_that_was_right():
         "ingot": Outcome(0.004, error=1e-7, facts=facts),
     }
     results = [Result("net", "models", 2, outcomes, Limit(10**8, 10**6, 1e11, 1e10))]
-    machine = {"cpu": "CPU", "cores": 2, "compiler": "cc", "versions": {}}
-    text = report.as_markdown(results, machine)
+    about = {"cpu": "CPU", "cores": 2, "instructions": "AVX2", "compiler": "cc", "versions": {}}
+    text = report.as_markdown(results, about)
     assert "| net | 2 | 12 | 6 | failed | **4** | 1.50x |" in text
     assert "OpenVINO failed on net: relative error" in text
-    data = json.loads(json.dumps(report.as_data(results, machine)))
+    data = json.loads(json.dumps(report.as_data(results, about)))
     assert data["workloads"]["net"]["share_of_limit"]["ingot"] == pytest.approx(0.25)
 
 

@@ -1,6 +1,7 @@
 """Each target, on an emulator of its machine."""
 
 import contextlib
+import dataclasses
 import functools
 import http.server
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from runtime import sample
 from selective import models
 from sweeps import sampled
 from targets import kit
@@ -22,6 +24,8 @@ import ingot
 from examples import echo
 from examples.browser import model as browser_model
 from ingot.cli.application import execute
+from ingot.codegen.artifact import Section
+from ingot.toolchain import build_folder
 from tests.runtimes import as_in_a_new_process
 
 AARCH64 = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
@@ -65,6 +69,23 @@ def test_webassembly(name, tmp_path):
         assert part in error
     with pytest.raises(ingot.FormatError, match="built for another machine"):
         ingot.load(tmp_path)
+
+
+def test_node_takes_a_url_as_text_and_holds_the_largest_file_allowed(tmp_path):
+    kit.zig()
+    _, inputs, expected = workload("policy_mlp")
+    folder = build("policy_mlp", "wasm32", tmp_path / "a b")
+    file = (folder / "model.ingot").as_uri()
+    assert_close(kit.run_in_node(folder / "model.mjs", file, inputs)[0], expected)
+    script = """
+        const module = new WebAssembly.Module(require("fs").readFileSync("model.wasm"));
+        const imports = { wasi_snapshot_preview1: new Proxy({}, { get: () => () => 0 }) };
+        process.exit(+!new WebAssembly.Instance(module, imports).exports.model_allocate(2.1e9));
+    """
+    run("node", "-e", script, cwd=folder)
+    large = dataclasses.replace(sample.artifact(), weights=Section(2_100_000_000, ()))
+    with kit.without_cc(), pytest.raises(ingot.UnsupportedError, match=r"can load 2\.00 GB"):
+        build_folder(large, sample.CONVENTIONS, tmp_path / "large", target="wasm32")
 
 
 def test_a_runtime_as_webassembly(tmp_path):

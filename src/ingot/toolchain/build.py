@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ingot.codegen.artifact import Artifact
-from ingot.errors import FormatError, ToolchainError
+from ingot.errors import FormatError, ToolchainError, UnsupportedError
 from ingot.ir.convention import Convention
 from ingot.packing.c_runtime import RuntimeSource
 from ingot.runtime.contents import CONTENTS, Contents
@@ -33,8 +33,11 @@ from ingot.toolchain.project import (
 )
 from ingot.toolchain.size_report import Blame, size_report
 from ingot.toolchain.sources import executor_sources, for_target, gather_sources, runtime_sources
+from ingot.toolchain.targets import Target
 
 _STATIC_BYTES_OF_A_RUNTIME = 1 << 16
+_MOST_WASM_BYTES = 2 * 10**9
+"""The file is one allocation, which must stay under 2 GiB."""
 
 
 def _silent(_message: str) -> None:
@@ -78,6 +81,7 @@ def build_folder(
     """Writes a build folder. `reasons` says why each operator is there."""
     check_request(out, name, target)
     compiler, sources = find_compiler(target), gather_sources(artifact, name)
+    _require_room_for_weights(artifact, compiler.target)
     sources = for_target(sources, name, compiler.target, _static_bytes(artifact))
     if compiler.target.system == "none":
         bare = replace(artifact, packed_plan=b"", operators="")
@@ -91,6 +95,15 @@ def build_folder(
         with _built(recipe, out, files, Blame(artifact.parts, reasons), progress) as folder:
             progress("Writing weights")
             weights_file.write_file(artifact, conventions, folder / f"{name}.ingot")
+
+
+def _require_room_for_weights(artifact: Artifact, target: Target) -> None:
+    size = artifact.weights.size + artifact.state.size
+    if target.system == "wasi" and size > _MOST_WASM_BYTES:
+        raise UnsupportedError(
+            f"the weights take {size / 1e9:.2f} GB, but WebAssembly can load "
+            f"{_MOST_WASM_BYTES / 1e9:.2f} GB; store them in less with precision int8 or bfloat16"
+        )
 
 
 def _static_bytes(artifact: Artifact) -> int:
