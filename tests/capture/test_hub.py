@@ -13,6 +13,7 @@ from support import Interpreted, import_source
 
 import ingot
 from ingot.capture.dynamic import AxisRanges
+from ingot.capture.hub.inputs import most_tokens
 from ingot.cli.application import execute
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -239,3 +240,62 @@ def test_minilm_builds_by_its_name(tmp_path):
         tokens = tokenizer(lines, padding=True, return_tensors="pt")
         assert_close(model(**tokens), dict(eager(**tokens)))
     (tmp_path / "model.ingot").unlink()
+
+
+PUBLISHED = [
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2@main",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "sentence-transformers/all-mpnet-base-v2",
+    "distilbert/distilgpt2",
+    "facebook/dinov2-small",
+    "microsoft/resnet-50",
+    "timm/resnet18.a1_in1k",
+    "openai/whisper-tiny",
+    "facebook/wav2vec2-base-960h",
+]
+
+
+def ends_of_each_axis(name, module):
+    """What its own tokenizer or processor gives, for the smallest and for a large input."""
+    if module.main_input_name == "input_ids":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        longest = {"truncation": True, "max_length": most_tokens(module), "padding": True}
+        yield tokenizer("A", add_special_tokens=False, return_tensors="pt")
+        yield tokenizer(
+            ["A long text. " * 400, "Short."], ["Two.", "B"], return_tensors="pt", **longest
+        )
+    elif module.main_input_name == "pixel_values":
+        image = torch.randint(256, (300, 400, 3), dtype=torch.uint8).numpy()
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        yield from (processor([image] * count, return_tensors="pt") for count in (1, 3))
+    else:
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+        for count, length in ((1, 400), (2, 80_000)):
+            sounds = [*torch.randn(count, length).numpy() / 8]
+            yield extractor(sounds, sampling_rate=16000, return_tensors="pt")
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("error:hf.:UserWarning")
+@pytest.mark.parametrize("source", PUBLISHED)
+@torch.no_grad()
+def test_a_published_model_agrees_with_a_freshly_loaded_one(source):
+    name = source.partition("@")[0]
+    if name.startswith("timm/"):
+        pytest.importorskip("timm")
+    saved_as = transformers.AutoConfig.from_pretrained(name).architectures or [""]
+    kind = getattr(transformers, saved_as[0], transformers.AutoModelForImageClassification)
+    kind = transformers.AutoModel if saved_as[0].endswith("ForMaskedLM") else kind
+
+    def fresh():
+        module = kind.from_pretrained(name)
+        return module.get_encoder() if module.config.is_encoder_decoder else module
+
+    model = ingot.compile(f"hf:{source}")
+    for inputs in ends_of_each_axis(name, fresh()):
+        found, expected = model(**inputs), fresh()(**inputs)
+        for output, value in expected.items():
+            if torch.is_tensor(value):
+                assert (found[output] - value).norm() <= 1e-4 * value.norm(), output

@@ -1,6 +1,7 @@
 """A model as a guest in a process: its threads, signals, floating-point mode and quotas."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import torch
 from runtime import sample
 from runtimes import executed
 from support import import_source
-from targets.kit import need, run
+from targets.kit import need, need_x86, run
 
 import ingot
 from ingot.runtime import calls
@@ -196,15 +197,11 @@ def test_a_library_for_android_suits_pages_of_16_kb(tmp_path, monkeypatch):
     assert {line.split()[-1] for line in segments if " LOAD " in line} == {"0x4000"}
 
 
-def test_gcc_for_windows_never_takes_a_vector_to_be_aligned(tmp_path):
-    need("x86_64-w64-mingw32-gcc")
-    ingot.build(
-        torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()),
-        torch.ones(9, 64),
-        out=tmp_path,
-    )
-    units = [x for x in tmp_path.glob("src/*.c") if "ig_vec" in x.read_text()]
-    flags = [*COMPILE_FLAGS, "-march=skylake-avx512", "-c"]
-    run("x86_64-w64-mingw32-gcc", *flags, *units, cwd=tmp_path)
-    code = run("x86_64-w64-mingw32-objdump", "-d", *tmp_path.glob("*.o")).stdout
-    assert "vmovups" in code and "vmovaps" not in code and "vmovdqa" not in code
+@pytest.mark.parametrize(("flags", "is_aligned"), [("", True), ("-D_WIN64", False)])
+def test_gcc_for_windows_takes_no_vector_to_be_aligned(flags, is_aligned, tmp_path, monkeypatch):
+    """Debian's MinGW has a patch of its own for that, so Linux's gcc plays the part."""
+    need_x86()
+    monkeypatch.setenv("CC", f"gcc -march=skylake-avx512 {flags}")
+    ingot.build(lambda x: (x @ x).softmax(1), torch.ones(64, 64), out=tmp_path)
+    code = run("objdump", "-d", tmp_path / "libmodel.so").stdout
+    assert bool(re.search(r"vmovap|vmovdqa", code)) == is_aligned

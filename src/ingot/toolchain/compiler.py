@@ -38,6 +38,7 @@ _ANDROID_PAGES = ("-Wl,-z,max-page-size=16384", "-Wl,-z,common-page-size=16384")
 _CPU_FLAG = ("-march=", "-mcpu=")
 _ZIG_SPELLINGS = {
     "-Wl,-z,noseparate-code": "",
+    "-static-libgcc": "",
     "-march=native": "-mcpu=native",
     "-march=armv8-a+dotprod": "-mcpu=generic+dotprod",
 }

@@ -73,7 +73,7 @@ class Target:
                 "-Wl,-z,noseparate-code",  # Each further segment is padded to a page.
                 f"-Wl,-soname,{library}",
             ),
-            "windows": ("-shared", f"-Wl,--out-implib,{name}.lib"),
+            "windows": ("-shared", "-static-libgcc", f"-Wl,--out-implib,{name}.lib"),
             "wasi": ("-mexec-model=reactor", "-Wl,--export-dynamic,-z,stack-size=262144"),
             "none": (),
         }
