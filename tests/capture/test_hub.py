@@ -118,6 +118,20 @@ def test_the_example_does_not_switch_big_bird_to_full_attention(tmp_path):
         assert_close(dict(model(**inputs)), dict(fresh(**inputs)))
     with pytest.raises(ingot.InputError):
         model(**TEXT.make(2, 40))
+    with pytest.raises(ingot.UnsupportedError, match="up to 14, since it has other layers"):
+        import_source(source, None, AxisRanges({("input_ids", 1): (2, 40)}))
+    for length in (5, 32):
+        inputs, fresh = TEXT.make(1, length), transformers.AutoModel.from_pretrained(tmp_path)
+        static = Interpreted(import_source(source, inputs, {}))
+        assert_close(dict(static(**inputs)), dict(fresh(**inputs)))
+
+
+def test_a_language_model_under_an_old_name_keeps_its_head(tmp_path):
+    module, source = saved("LlamaForCausalLM", tmp_path, one_layer())
+    edit_config(tmp_path, architectures=["LLaMAForCausalLM"])
+    inputs = TEXT.make(1, 3)
+    model = Interpreted(import_source({"forward": source}, {"forward": inputs}, {"forward": {}}))
+    assert_close(model(**inputs)["logits"], module(**inputs).logits)
 
 
 @pytest.mark.parametrize(

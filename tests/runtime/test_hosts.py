@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,45 @@ def test_a_signal_stops_an_endless_loop(route, alarm, monkeypatch):
     assert model(zero, even) == 10
 
 
+@pytest.mark.parametrize("route", ["extension", "ctypes"])
+def test_a_handler_cannot_use_the_state_of_the_call_that_ctrl_c_interrupts(route, monkeypatch):
+    if route == "ctypes":
+        monkeypatch.setattr(calls, "find_extension", lambda: None)
+    total, zero, odd = torch.tensor(0), torch.tensor(0), torch.tensor(-1)
+    model = ingot.compile(lambda x, end: total.add_(count_to(x, end)) * 1, (zero, torch.tensor(4)))
+    before = signal.signal(signal.SIGINT, lambda *_: model.save_state())
+    try:
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(ingot.IngotError, match="a signal handler cannot use a model"):
+            model(zero, odd)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    model.reset()
+    assert model(zero, torch.tensor(4)) == 4
+
+
+def test_other_handlers_wait_until_the_state_is_whole():
+    total, saved = torch.tensor(0), []
+    model = ingot.compile(lambda x, end: total.add_(count_to(x, end)) * 1, (total * 1, total + 4))
+    before = signal.signal(signal.SIGUSR1, lambda *_: saved.append(model.save_state()))
+    try:
+        (timer := threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1))).start()
+        assert model(torch.tensor(0), torch.tensor(20_000_000)) == 20_000_000
+        timer.join()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(saved) == 1
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_signal_stops_a_reduction_to_one_number(threads, alarm):
+    x = torch.ones(1 << 22)
+    model = ingot.compile(lambda x: (x[:, None] - x).abs().sum(), (x.to("meta"),), threads=threads)
+    alarm()
+    with pytest.raises(AlarmError):
+        model(x)
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_signal_stops_one_long_kernel(threads, alarm):
     def pairs(x):
@@ -126,8 +166,7 @@ assert model.threads_of(ingot.load(sys.argv[1])) == int(sys.argv[2])
 before = set(os.listdir("/proc/self/task"))
 loaded_first(numpy.ones((6000, 4), "float32"))
 (worker,) = set(os.listdir("/proc/self/task")) - before
-while os.sched_getaffinity(int(worker)) != given:
-    os.sched_yield()
+assert os.sched_getaffinity(int(worker)) == given != os.sched_getaffinity(0)
 """
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ingot.codegen import c_elements, c_syntax, loops
 from ingot.codegen.c_syntax import literal, memory_type, value_type
+from ingot.codegen.cost import iteration_cost
 from ingot.codegen.lanes import MOST_LANES, VECTOR_DTYPES, Lanes
 from ingot.codegen.loops import (
     Apply,
@@ -30,6 +31,9 @@ from ingot.ir.plan import ALIGNMENT
 from ingot.ir.primitives import Check, Pointwise
 from ingot.ir.sizes import Extreme, Size, Symbol
 
+_COSTLY_ITERATION, _LONG_REDUCTION = 1 << 15, 1 << 27
+"""In cycles. The second is IG_SLICE_COST."""
+
 
 def scratch_offsets(block: Block) -> tuple[dict[Memory, Size], Size]:
     """Where each reserved row starts in a thread's scratch memory, and the bytes of them all."""
@@ -44,6 +48,14 @@ def scratch_offsets(block: Block) -> tuple[dict[Memory, Size], Size]:
             offsets[memory] = end
             end += sizes.ceil_divide(statement.length * width, ALIGNMENT) * ALIGNMENT
     return offsets, end
+
+
+def _needs_polling(loop: Loop) -> bool:
+    """Work is never divided within a reduction, so a long one has to let itself be interrupted."""
+    if not loop.fold or loop.vector:
+        return False
+    each, trips = sizes.bounds(iteration_cost(loop))[1], sizes.bounds(loop.extent)[1]
+    return each >= _COSTLY_ITERATION and each * trips >= _LONG_REDUCTION
 
 
 def print_loops(block: Block, outside: Set[Symbol]) -> Iterator[str]:
@@ -141,6 +153,8 @@ class _Printer:
             left = f"(int)ig_smaller({stop} - {counter}, IG_LANES)"
             count = "IG_LANES" if _fills_vectors(loop.start) and _fills_vectors(loop.stop) else left
             body.insert(0, f"const int count = {count};")
+        if _needs_polling(loop):
+            body.insert(0, f"if (ig_is_stopped(call, {counter})) return 1;")
         if fold:
             before, update, finish = (self._across if loop.vector else self._along)(fold, inner)
             yield from before

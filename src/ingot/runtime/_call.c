@@ -3,6 +3,7 @@
    It uses Python's stable ABI, and reaches NumPy only through the buffer protocol and
    numpy.empty, so one build serves every later version of both. */
 #include <Python.h>
+#include <signal.h>
 #include <string.h>
 #include <time.h>
 #ifdef __linux__
@@ -19,8 +20,8 @@ typedef __typeof__(IG_PUBLIC(set_interrupt)) interrupt_function;
 
 /* The fields of the tuple that describes an entry point. calls.py makes it. */
 enum {
-  ENTRY, SHAPES_ADDRESS, RUN_ADDRESS, INTERRUPT_ADDRESS, TAKE, ACQUIRE, GIVE, ERROR_FOR, NDARRAY,
-  EMPTY, MUTATED, OUTPUT_DTYPES, FIELD_COUNT
+  ENTRY, SHAPES_ADDRESS, RUN_ADDRESS, INTERRUPT_ADDRESS, TAKE, ACQUIRE, GIVE, PAUSED,
+  ERROR_FOR, NDARRAY, EMPTY, MUTATED, OUTPUT_DTYPES, FIELD_COUNT
 };
 
 /* That tuple, unpacked. Its objects are borrowed from `owner`. */
@@ -161,8 +162,22 @@ static void advise_huge_pages(const ingot_tensor *tensor) {
 /* A thread that has given up the GIL for a run. */
 typedef struct {
   PyThreadState *state;
+  PyObject *paused;   /* As `Sessions.paused`. */
   int64_t last_check; /* In milliseconds; or 0 before the run's first poll. */
 } detached_thread;
+
+/* Returns -1 if one raised. A model's state is half updated meanwhile, and a handler may want it,
+   as to save it on SIGTERM. So for such a model only SIGINT makes handlers run before the end. */
+static int run_handlers(PyObject *paused) {
+  if (paused == Py_None) return PyErr_CheckSignals();
+  if (!PyOS_InterruptOccurred()) return 0;
+  PyErr_SetInterruptEx(SIGINT); /* Asking has cleared it. */
+  PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+  int status = !thread || PySet_Add(paused, thread) ? -1 : PyErr_CheckSignals();
+  PySet_Clear(paused);
+  Py_XDECREF(thread);
+  return status;
+}
 
 /* Runs Python's signal handlers now and then, since taking the GIL may mean waiting for it. */
 static int has_handler_raised(void *context) {
@@ -175,7 +190,7 @@ static int has_handler_raised(void *context) {
   if (llabs(now - thread->last_check) < MILLISECONDS_BETWEEN_CHECKS) return 0;
   thread->last_check = now;
   PyEval_RestoreThread(thread->state);
-  int has_raised = PyErr_CheckSignals();
+  int has_raised = run_handlers(thread->paused);
   thread->state = PyEval_SaveThread();
   return has_raised;
 }
@@ -195,7 +210,7 @@ static PyObject *run_in(const entry_point *entry, void *session, ingot_tensor *i
       allocate == Py_None ? Py_NewRef(Py_None) : new_outputs(entry, allocate, outputs);
   if (!results) return NULL;
   for (int i = 0; allocate && i < entry->output_count; i++) advise_huge_pages(&outputs[i]);
-  detached_thread thread = {PyEval_SaveThread(), 0};
+  detached_thread thread = {PyEval_SaveThread(), entry->field[PAUSED], 0};
   if (entry->set_interrupt) entry->set_interrupt(session, has_handler_raised, &thread, NULL);
   status = entry->run(session, entry->index, inputs, entry->input_count, outputs,
                       entry->output_count, &error);

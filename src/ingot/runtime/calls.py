@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ingot.ir.dtypes import DType, storage
-from ingot.runtime.library import MAX_RANK, Library, Signature, Tensor, error_for
+from ingot.runtime.library import MAX_RANK, Signature, Tensor, error_for
 from ingot.runtime.sessions import Sessions
 
 View: TypeAlias = tuple[int, int, tuple[int, ...]]
@@ -78,6 +79,7 @@ def _bind(sessions: Sessions, signature: Signature, new_array: Callable[..., Any
             sessions.take,
             sessions.acquire,
             sessions.give,
+            sessions.paused,
             error_for,
             np.ndarray,
             new_array,
@@ -105,9 +107,10 @@ def _decline(_arrays: tuple[Any, ...]) -> None:
     return None
 
 
-def _run_interruptibly(library: Library, session: int, arguments: tuple[Any, ...]) -> None:
+def _run_interruptibly(sessions: Sessions, session: int, arguments: tuple[Any, ...]) -> None:
     """Python runs its signal handlers whenever the library calls back into it."""
-    raised: list[BaseException] = []
+    library, raised = sessions.program.library, list[BaseException]()
+    paused = set() if sessions.paused is None else sessions.paused
 
     # A handler may raise as soon as Python is entered. Only a generator is then within its `try`.
     def answers() -> Iterator[bool]:
@@ -125,8 +128,10 @@ def _run_interruptibly(library: Library, session: int, arguments: tuple[Any, ...
     if "set_interrupt" in library.functions:
         library.call("set_interrupt", session, should_stop, None)
     try:
+        paused.add(threading.get_ident())
         library.call("run", session, *arguments)
     finally:
+        paused.clear()
         if raised:
             raise raised.pop() from None
 
@@ -141,7 +146,7 @@ def _run_on_tensors(
     session = sessions.acquire()
     try:
         arguments = signature.index, ports, count, outputs, len(signature.outputs)
-        _run_interruptibly(sessions.program.library, session, arguments)
+        _run_interruptibly(sessions, session, arguments)
     finally:
         sessions.give(session)
 
@@ -162,7 +167,7 @@ def _run_with_ctypes(
         for index, tensor in enumerate(outputs):
             result, tensor.data = allocate(index, tuple(tensor.shape[: tensor.rank]))
             results.append(result)
-        _run_interruptibly(library, session, arguments)
+        _run_interruptibly(sessions, session, arguments)
     finally:
         sessions.give(session)
     return tuple(results)

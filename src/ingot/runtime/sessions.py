@@ -94,6 +94,8 @@ class Sessions:
         self._pools: dict[int, Threads | None] = {}  # Every session, with the pool that it uses.
         self._detached: list[int] = []  # Sessions that are still to be given their threads.
         self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self.paused: set[int] | None = set() if program.has_state else None
+        """Has the thread that holds the only session, while its run waits for a signal handler."""
         if program.has_state:
             self.take, self.give = self._waiting.get_nowait, self._waiting.put
         else:
@@ -125,6 +127,11 @@ class Sessions:
             except IndexError:
                 if not self.program.has_state:
                     return self._attach_threads(self._create())
+                if threading.get_ident() in (self.paused or ()):
+                    raise IngotError(
+                        "a signal handler cannot use a model whose call it has interrupted; "
+                        "set a flag there, and act on it once the call has returned"
+                    ) from None
                 # The wait has a limit since the holder may fail to start its threads.
                 try:
                     return self._waiting.get(timeout=1)

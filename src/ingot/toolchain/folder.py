@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -107,8 +107,10 @@ def replacing_build(folder: Path, name: str) -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Makes builds into one folder take turns."""
-    with FileLock(folder / _LOCK):
+    """Makes builds into one folder take turns, where the file system has locks."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            held.enter_context(FileLock(folder / _LOCK))
         try:
             yield
         finally:

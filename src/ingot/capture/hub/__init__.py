@@ -1,9 +1,8 @@
 """Exports `hf:org/name`: an encoder of text, images or speech, or a causal language model."""
 
-import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ def export_entries(
 ) -> dict[str, Exported]:
     """`forward`, and if asked `prefill` and `decode` for a model that can have them."""
     loaded = loading.load(source)
-    module, omissions = loaded.module, list(_unused_head(loaded))
+    module, omissions = loaded.module, list(loaded.doubts)
     if loading.has_decoder(module):
         raise UnsupportedError(
             f"{source} ({type(module).__name__}) has an encoder and a decoder, but {HUB} "
@@ -37,28 +36,30 @@ def export_entries(
     else:
         examples = bind_examples(module.forward, examples).arguments.values
     forward, most = _forward(module, list(examples)), inputs.most_tokens(module)
-    asked = None
-    if dynamic_shapes is None or isinstance(dynamic_shapes, AxisRanges):
-        most = most and _most_for_this_form(loaded, examples, most, omissions)
-        axes = Axes.of(module, examples, dynamic_shapes, most)
-        if (asked := axes.chosen.get(LENGTH, (1, None))[1]) and most and asked > most:
-            raise IngotError(f"{source} has positions for {most} tokens, not {asked}")
-        exported = _most_general(forward, axes.fitted(examples), axes, omissions)
+    has_own_axes = dynamic_shapes is None or isinstance(dynamic_shapes, AxisRanges)
+    axes = Axes.of(module, examples, dynamic_shapes if has_own_axes else None, most)
+    if (asked := axes.chosen.get(LENGTH, (1, None))[1]) and most and asked > most:
+        raise IngotError(f"{source} has positions for {most} tokens, not {asked}")
+    examples = axes.fitted(examples)
+    if longest := most and _longest_in_this_form(loaded, examples, most):
+        axes, most = dataclasses.replace(axes, most_tokens=longest), longest
+    if has_own_axes:
+        exported = _most_general(forward, examples, axes, omissions)
     else:
         exported = sources.export_source(forward, examples, dynamic_shapes)
+    if longest:
+        limit = (
+            f"only for a length of up to {longest}, since it has other layers for longer texts; "
+            "for one of those, give it as example_inputs, with dynamic_shapes={}"
+        )
+        if axes.largest(exported).get(LENGTH, 0) > longest:
+            raise UnsupportedError(f"{source} can be compiled {limit}")
+        omissions += [f"is compiled {limit}"] if has_own_axes and not asked else []
     _require_weights(loaded, exported)
     capacity = asked or min(most or decoding.USUAL_CAPACITY, decoding.USUAL_CAPACITY)
     cached = _with_cache(loaded, capacity, omissions) if with_cache and loaded.is_causal else {}
     said = tuple(f"{source} {omission}" for omission in omissions)
     return {"forward": dataclasses.replace(exported, omissions=said), **cached}
-
-
-def _unused_head(loaded: Loaded) -> Iterator[str]:
-    if loaded.unused:
-        yield (
-            f"is compiled as {type(loaded.module).__name__}, which leaves out weights of the "
-            f"checkpoint such as {loaded.unused[0]}; if you need those, {REMEDY}"
-        )
 
 
 def _own_examples(loaded: Loaded) -> Mapping[str, Any]:
@@ -95,18 +96,17 @@ def _forward(module: Any, names: list[str]) -> Callable[..., Any]:
     return forward
 
 
-def _most_for_this_form(loaded: Loaded, examples: Any, most: int, omissions: list[str]) -> int:
+def _longest_in_this_form(loaded: Loaded, examples: Any, most: int) -> int | None:
+    """None unless the model rebuilds itself for the examples, and not for all longer texts."""
+
     def call(module: Any, given: Mapping[str, Any]) -> None:
         _forward(module, list(given))(**given)
 
-    with contextlib.suppress(IndexError, ValueError, RuntimeError):  # The trace will explain it.
-        if (longest := rebuilding.settle(loaded, call, examples, most)) and longest < most:
-            omissions.append(
-                f"is compiled only for a length of up to {longest}, since it has other layers "
-                "for longer texts; for those, give example inputs of their length"
-            )
-            return longest
-    return most
+    try:
+        longest = rebuilding.settle(loaded, call, examples, most)
+    except (IndexError, ValueError, RuntimeError):  # The trace will explain it.
+        return None
+    return longest if longest != most else None
 
 
 def _most_general(function: Any, examples: Any, axes: Axes, omissions: list[str]) -> Exported:

@@ -73,18 +73,26 @@ class Axes:
         present = set(self.named.values())
         return [self._shapes(x) for x in steps if chosen.keys() <= x.keys() <= present]
 
+    def largest(self, exported: Exported) -> dict[str, float]:
+        """The largest batch and length that a trace allows."""
+        sizes = self._traced(exported).items()
+        return {k: x if isinstance(x, int) else torch_private.size_range(x)[1] for k, x in sizes}
+
     def unasked_limits(self, exported: Exported) -> list[str]:
         """Where a trace allows less of the batch or the length than the model and the user do."""
-        tensors = dict(zip(exported.arguments.ports, input_tensors(exported.program), strict=True))
-        limits = {}
-        for (port, axis), name in ((at, x) for at, x in self.named.items() if at[0] in tensors):
-            size, asked = tensors[port].shape[axis], self.chosen.get(name, (1, None))[1]
-            wanted = asked or (name == LENGTH and self.most_tokens) or math.inf
+        limits, largest = [], self.largest(exported)
+        for name, size in self._traced(exported).items():
+            asked = self.chosen.get(name, (1, None))[1]
             if isinstance(size, int):
-                limits[name] = f"a {name} of {size}"
-            elif (most := torch_private.size_range(size)[1]) < wanted:
-                limits[name] = f"a {name} of up to {most:.0f}"
-        return list(limits.values())
+                limits.append(f"a {name} of {size}")
+            elif largest[name] < (asked or (name == LENGTH and self.most_tokens) or math.inf):
+                limits.append(f"a {name} of up to {largest[name]:.0f}")
+        return limits
+
+    def _traced(self, exported: Exported) -> dict[str, Any]:
+        tensors = dict(zip(exported.arguments.ports, input_tensors(exported.program), strict=True))
+        named = ((port, axis, name) for (port, axis), name in self.named.items() if port in tensors)
+        return {name: tensors[port].shape[axis] for port, axis, name in named}
 
     def _shapes(self, sizes: Mapping[str, Any]) -> dict[str, dict[int, Any]]:
         dims = {at: Dim.DYNAMIC(min=low, max=high) for at, (low, high) in self.asked.items()}

@@ -18,7 +18,7 @@ REMEDY = "load it yourself, and give Ingot the module and example inputs, as in 
 _OWN_CODE = "has code of its own, which Ingot does not run"
 _PRETRAINING = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
 """Whoever names such a checkpoint wants the encoder beneath its head."""
-_NOT_A_TASKS_HEAD = re.compile(r"cls\.|lm_head\.|(.*\.)?(pooler\.|position_ids$)")
+_NOT_A_TASKS_HEAD = re.compile(r"cls\.|lm_head\.(?!weight)|(.*\.)?(pooler\.|position_ids$)")
 _SPEECH = ("input_values", "input_features")
 
 
@@ -29,8 +29,8 @@ class Loaded:
     is_causal: bool
     missing: dict[int, str]
     """The weights that the checkpoint lacks, by their addresses. They hold random numbers."""
-    unused: list[str]
-    """Those of a head for which no class was found."""
+    doubts: list[str]
+    """Why this class may not be the one that the user wants. Each follows the source's name."""
 
     def scratch_copy(self) -> Any:
         """A module to try inputs on, since a call may change one for good, as BigBird's does."""
@@ -44,9 +44,9 @@ def load(source: str) -> Loaded:
         config = _config(repository)
         kind = _saved_class(repository, config)
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        is_causal = type(config) in causal and causal[type(config)] is kind
+        is_causal, doubts = type(config) in causal and causal[type(config)] is kind, list[str]()
         is_base = any(x.endswith(_PRETRAINING) for x in config.architectures or ())
-        is_base |= is_causal and _pools_hidden_states(repository)
+        is_base |= is_causal and _pools_hidden_states(repository, doubts)
         # A config may also name code from the hub as its attention.
         module, report = repository.load(
             transformers.AutoModel if is_base or kind is None else kind,
@@ -64,9 +64,15 @@ def load(source: str) -> Loaded:
     if has_decoder(module) and module.main_input_name in _SPEECH:
         module = module.get_encoder()
     unused = sorted(x for x in report["unexpected_keys"] if not _NOT_A_TASKS_HEAD.match(x))
-    return Loaded(
-        repository, module.eval(), is_causal and not is_base, missing, [] if is_base else unused
-    )
+    if not is_base and (unused or (kind is None and config.architectures)):
+        lost = (
+            f"weights such as {unused[0]}" if unused else f"any head of {config.architectures[0]}"
+        )
+        doubts.append(
+            f"is compiled as {type(module).__name__}, which leaves out {lost}; "
+            f"if you need that, {REMEDY}"
+        )
+    return Loaded(repository, module.eval(), is_causal and not is_base, missing, doubts)
 
 
 def has_decoder(module: Any) -> bool:
@@ -95,17 +101,27 @@ def _saved_class(repository: Repository, config: Any) -> Any:
     """None if `transformers` has no such class, or the config names none."""
     transformers = repository.transformers
     if config.model_type == "timm_wrapper" and not config.architectures:
-        has_classes = (repository.json("config.json") or {}).get("num_classes")
+        has_classes = repository.json("config.json").get("num_classes")
         return transformers.TimmWrapperForImageClassification if has_classes else None
     saved = next(iter(config.architectures or ()), "")
     kind = getattr(transformers, saved, None) if saved.isidentifier() else None
     is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    if not is_model and saved.endswith("ForCausalLM"):  # As in the old name LLaMAForCausalLM.
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return kind if is_model else None
 
 
-def _pools_hidden_states(repository: Repository) -> bool:
+def _pools_hidden_states(repository: Repository, doubts: list[str]) -> bool:
     """Whether it is an embedding model of `sentence-transformers`, whatever class it names."""
-    return any(x["type"].endswith("Pooling") for x in repository.json("modules.json") or ())
+    try:
+        modules = repository.json("modules.json") if repository.has_any("modules.json") else ()
+    except Exception as error:  # The hub's client has several for a hub that is out of reach.
+        doubts.append(
+            "is compiled as a language model, though it may be one for embeddings: the hub could "
+            f"not be asked for its modules.json ({first_line(error)})"
+        )
+        return False
+    return any(x["type"].endswith("Pooling") for x in modules)
 
 
 def _unsupported(repository: Repository, reason: str) -> UnsupportedError:

@@ -44,22 +44,20 @@ class Repository:
 
     def has_any(self, *files: str) -> bool:
         """It raises if that cannot be known, as when the hub is out of reach."""
-        if any(map(self._fetched, files)):
-            return True
-        exists = importlib.import_module("huggingface_hub").file_exists
-        asked = (exists(self.place, file, revision=self.revision) for file in files)
-        return not self.is_folder and any(asked)
+        if self.is_folder:
+            return any(Path(self.place, file).is_file() for file in files)
+        hub = importlib.import_module("huggingface_hub")
+        # The cache gives a path, or a mark for a file that is known to be absent, or None.
+        cached = {
+            x: hub.try_to_load_from_cache(self.place, x, revision=self.revision) for x in files
+        }
+        unknown = (file for file, found in cached.items() if found is None)
+        return any(isinstance(found, str) for found in cached.values()) or any(
+            hub.file_exists(self.place, file, revision=self.revision) for file in unknown
+        )
 
     def json(self, file: str) -> Any:
-        """The content of a file, or None if it is not to be had."""
-        path = self._fetched(file)
-        return json.loads(Path(path).read_bytes()) if path else None
+        return json.loads(Path(self._fetch(file)).read_bytes())
 
-    def _fetched(self, file: str) -> str | None:
-        try:
-            path: str | None = self.transformers.utils.cached_file(
-                self.place, file, revision=self.revision
-            )
-        except OSError:
-            return None
-        return path
+    def _fetch(self, file: str) -> str:
+        return str(self.transformers.utils.cached_file(self.place, file, revision=self.revision))

@@ -63,6 +63,17 @@ typedef enum {
 #define ig_fail IG_CORE_NAME(fail)
 int ig_fail(const ig_call *call, ig_fault fault, int64_t value, int64_t limit);
 
+/* A kernel that costs more than this for each thread can be interrupted while it runs. */
+#define IG_SLICE_COST (1 << 27)
+
+#define ig_poll_in_kernel IG_CORE_NAME(poll_in_kernel)
+int ig_poll_in_kernel(const ig_call *call);
+
+/* For each round of a loop that may make one unit take long. If true, the kernel returns 1. */
+static inline __attribute__((unused)) int ig_is_stopped(const ig_call *call, int64_t round) {
+  return round % 16 == 15 && call->work->cost >= IG_SLICE_COST && ig_poll_in_kernel(call);
+}
+
 /* Matmul, convolution and attention see their result as a matrix, and never store it. They hand
    each finished tile, while it is still in the first cache, to a generated epilogue. `tile` holds
    `rows` by `columns` elements, its rows `stride` apart, and starts at (`row`, `column`). */

@@ -7,8 +7,7 @@ enum {
   MIN_THREAD_COST = 4000, /* The cycles of work that repay handing it to one more thread. */
   MIN_CHUNK_COST = 16000, /* Chunks even out the threads, but each repeats a kernel's setup. */
   MAX_CHUNKS = 4,         /* In one thread's share. */
-  POLL_COST = 1 << 18,    /* The caller is asked whether to stop after about so much work. */
-  SLICE_COST = 1 << 27    /* For each thread. Longer kernels run in slices, to be interruptible. */
+  POLL_COST = 1 << 18     /* The caller is asked whether to stop after about so much work. */
 };
 
 static int64_t clamp(int64_t value, int64_t least, int64_t most) {
@@ -24,8 +23,8 @@ IG_COLD void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *si
     kernel->divide(sizes, worthwhile, &step->work);
   }
   step->threads = clamp(step->work.units, 0, worthwhile);
-  /* A slice is a whole number of rounds, so that no thread waits at its end. */
-  int64_t slices = clamp(step->work.cost / worthwhile / SLICE_COST, 0, INT32_MAX) + 1;
+  /* A long kernel runs in slices, each a whole number of rounds so that no thread waits. */
+  int64_t slices = clamp(step->work.cost / worthwhile / IG_SLICE_COST, 0, INT32_MAX) + 1;
   int64_t round = worthwhile * MAX_CHUNKS;
   step->slice_units = (step->work.units / slices / round + 1) * round;
 }
@@ -96,9 +95,18 @@ int ig_poll(ig_run *run) {
   return ig_fail(&call, IG_FAULT_STOPPED, INGOT_ERROR_RUN, 0);
 }
 
+/* Only the caller's thread may ask. The others learn the answer from it. */
+int ig_poll_in_kernel(const ig_call *call) {
+  ig_session *session = (ig_session *)call->run;
+  if (atomic_load_explicit(&session->failed, memory_order_relaxed)) return 1;
+  int is_caller = IG_IS_HOSTED ? session->caller == ig_this_thread() : session->threads == 1;
+  return is_caller && ig_poll(call->run);
+}
+
 int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin) {
   ig_session *session = (ig_session *)run;
   const ig_step *step = &session->binding->steps[kernel];
+  if (step->work.cost >= IG_SLICE_COST) session->caller = ig_this_thread();
   ig_call call = {operands, run->sizes, &step->work, origin, run};
   for (int64_t begin = 0, end; begin < step->work.units; begin = end) {
     session->unpolled_cost += step->work.cost > 0 ? step->work.cost : POLL_COST;

@@ -24,7 +24,7 @@ typedef struct {
 
 struct pool {
   atomic_int busy;
-  int worker_count;
+  int worker_count, wanted_count;
   long process;
   ig_monitor monitor;
   worker workers[]; /* Worker i does index i + 1; index 0 is the caller's. */
@@ -64,7 +64,6 @@ IG_COLD static void wake_all(pool *self) {
 static IG_THREAD_FUNCTION(serve, argument) {
   worker *self = argument;
   int index = self - self->owner->workers + 1;
-  ig_use_all_processors();
   for (unsigned spins = 1;; spins++) {
     int state = atomic_load_explicit(&self->state, memory_order_relaxed);
     if (state == STOPPED) return 0;
@@ -109,6 +108,21 @@ void IG_PUBLIC(pool_run)(void *context, int count, ingot_task *task, void *argum
   if (acquired) atomic_store_explicit(&self->busy, 0, memory_order_release);
 }
 
+uintptr_t ig_this_thread(void) { return (uintptr_t)ig_thread_id(); }
+
+/* Returns 0, or why a worker could not start. */
+IG_COLD static int start_workers(void *argument) {
+  pool *self = argument;
+  int cause = 0;
+  while (!cause && self->worker_count < self->wanted_count) {
+    worker *next = &self->workers[self->worker_count];
+    *next = (worker){.state = IDLE, .owner = self};
+    cause = ig_start_thread(&next->thread, serve, next);
+    self->worker_count += !cause;
+  }
+  return cause;
+}
+
 IG_COLD ingot_status IG_PUBLIC(pool_create)(int threads, void **result, ingot_error *error) {
   if (!result) return ig_null_argument(error);
   *result = NULL;
@@ -118,14 +132,8 @@ IG_COLD ingot_status IG_PUBLIC(pool_create)(int threads, void **result, ingot_er
                      IG_MAX_THREADS);
   pool *self = ig_allocate(sizeof(pool) + (threads - 1) * sizeof(worker));
   if (!self) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
-  *self = (pool){.process = ig_process_id(), .monitor = IG_NEW_MONITOR};
-  int cause = 0;
-  while (!cause && self->worker_count < threads - 1) {
-    worker *next = &self->workers[self->worker_count];
-    *next = (worker){.state = IDLE, .owner = self};
-    cause = ig_start_thread(&next->thread, serve, next);
-    self->worker_count += !cause;
-  }
+  *self = (pool){.wanted_count = threads - 1, .process = ig_process_id(), .monitor = IG_NEW_MONITOR};
+  int cause = ig_with_all_processors(start_workers, self);
   if (cause) {
     IG_PUBLIC(pool_destroy)(self);
     return ig_report(error, INGOT_ERROR_MEMORY, "cannot start %d threads: %s", threads,
@@ -148,6 +156,8 @@ IG_COLD void IG_PUBLIC(pool_destroy)(void *context) {
 }
 
 #else /* Without threads, the caller does all the work. */
+
+uintptr_t ig_this_thread(void) { return 0; }
 
 ingot_status IG_PUBLIC(pool_create)(int threads, void **result, ingot_error *error) {
   (void)threads;

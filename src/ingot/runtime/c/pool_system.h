@@ -21,6 +21,7 @@ typedef struct {
 #define ig_destroy_monitor(monitor) (void)(monitor)
 #define ig_yield SwitchToThread
 #define ig_process_id GetCurrentProcessId
+#define ig_thread_id GetCurrentThreadId
 #define ig_join(thread) WaitForSingleObject(thread, INFINITE), CloseHandle(thread)
 
 static inline int ig_start_thread(ig_thread *thread, IG_THREAD_FUNCTION((*run), ), void *argument) {
@@ -49,6 +50,7 @@ typedef struct {
   pthread_cond_destroy(&(monitor)->wake), pthread_mutex_destroy(&(monitor)->lock)
 #define ig_yield sched_yield
 #define ig_process_id getpid
+#define ig_thread_id pthread_self
 #define ig_join(thread) pthread_join(thread, NULL)
 
 /* The thread inherits a mask that leaves the program's signals to the program's threads. Those

@@ -39,9 +39,14 @@ IG_COLD static int find_allowed(cpu_set_t *allowed) {
   return 1;
 }
 
-IG_COLD void ig_use_all_processors(void) {
-  cpu_set_t allowed;
-  if (find_allowed(&allowed)) sched_setaffinity(0, sizeof allowed, &allowed);
+/* A thread inherits the affinity of the one that starts it. */
+IG_COLD int ig_with_all_processors(int (*start)(void *argument), void *argument) {
+  cpu_set_t own, allowed;
+  int widens = !sched_getaffinity(0, sizeof own, &own) && find_allowed(&allowed) &&
+               !CPU_EQUAL(&own, &allowed) && !sched_setaffinity(0, sizeof allowed, &allowed);
+  int result = start(argument);
+  if (widens) sched_setaffinity(0, sizeof own, &own);
+  return result;
 }
 
 /* Reads up to two numbers from a file of a cgroup, and returns how many it found. */
@@ -97,7 +102,7 @@ IG_COLD static long count_processors(void) {
 
 #else
 
-void ig_use_all_processors(void) {}
+int ig_with_all_processors(int (*start)(void *argument), void *argument) { return start(argument); }
 
 #if !IG_IS_HOSTED
 static long count_processors(void) { return 1; }

@@ -88,6 +88,7 @@ typedef struct IG_PUBLIC(session) {
 
   int (*should_stop)(void *context);
   void *stop_context;
+  uintptr_t caller; /* The thread that started the current kernel, if that is a long one. */
   int64_t unpolled_cost; /* Of the kernels that have run since `should_stop` was last asked. */
 
   atomic_int failed;
@@ -127,9 +128,13 @@ ig_damaged(const char *name, const char *reason, ingot_error *error) {
 #define ig_choose_variant IG_LINK_NAME(choose_variant)
 int ig_choose_variant(ingot_error *error);
 
-/* Lets the calling thread run on any processor that `default_threads` counts. */
-#define ig_use_all_processors IG_LINK_NAME(use_all_processors)
-void ig_use_all_processors(void);
+/* Tells one thread from another. Where Ingot knows of no threads, it gives 0 for all. */
+#define ig_this_thread IG_LINK_NAME(this_thread)
+uintptr_t ig_this_thread(void);
+
+/* Calls `start`, whose new threads may then run on any processor that `default_threads` counts. */
+#define ig_with_all_processors IG_LINK_NAME(with_all_processors)
+int ig_with_all_processors(int (*start)(void *argument), void *argument);
 
 /* Reads or maps a file, as `file->is_mapped` says. Reading stops early if it lacks IG_MAGIC.
    Unload it even if this fails. */
