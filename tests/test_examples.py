@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import assert_same, exports_objects
+from sweeps import sampled
 
 import ingot
 from examples import echo, language_model, sparse_linear
@@ -88,13 +89,13 @@ def test_the_static_cache_of_transformers_is_updated_in_place():
     assert not any(isinstance(step, Copy) and step.source.type.shape for step in steps)
 
 
+@pytest.mark.parametrize("is_pretrained", sampled([False, True], 2))
 @torch.no_grad()
-def test_a_c_program_generates_the_tokens_of_transformers(tmp_path):
-    try:
+def test_a_c_program_generates_the_tokens_of_transformers(is_pretrained, tmp_path):
+    model, prompt = small_llama(), [5, 17, 3]
+    if is_pretrained:
         model, tokenizer = language_model.load()
-    except OSError as error:
-        pytest.skip(f"cannot get {language_model.NAME}: {error}")
-    prompt = language_model.prompt_tokens(tokenizer, "Why is the sky blue?")
+        prompt = language_model.prompt_tokens(tokenizer, "Why is the sky blue?")
     greedy = {"max_new_tokens": 64, "do_sample": False, "eos_token_id": None}
     expected = model.generate(torch.tensor([prompt]), **greedy)[0, len(prompt) :].tolist()
     assert language_model.generate(language_model.build(model, tmp_path), prompt, 64) == expected

@@ -10,6 +10,7 @@ import torch
 import transformers
 from architectures import ARCHITECTURES, TEXT, make_model, small
 from support import Interpreted, import_source
+from sweeps import sampled
 
 import ingot
 from ingot.capture.dynamic import AxisRanges
@@ -84,6 +85,7 @@ def test_a_window_that_the_cache_would_ignore_leaves_only_forward(tmp_path):
         assert list(import_source(source, tokens, {}).exports) == ["forward"]
 
 
+@pytest.mark.sweep
 def test_what_a_state_space_model_lacks_is_said(tmp_path):
     _, source = saved("MambaForCausalLM", tmp_path, one_layer())
     with pytest.warns(UserWarning) as warned:
@@ -172,7 +174,7 @@ def test_the_size_of_images_comes_from_a_whole_processors_file(kind, tmp_path):
     assert_close(dict(Interpreted(import_source(source))(image)), dict(module(image)))
 
 
-@pytest.mark.parametrize("sign", ["a pooling module", "no head"])
+@pytest.mark.parametrize("sign", sampled(["a pooling module", "no head"], 2))
 def test_an_embedding_model_that_names_a_causal_class_gives_its_hidden_state(sign, tmp_path):
     module, source = saved("Qwen3Model", tmp_path, one_layer(tie_word_embeddings=sign != "no head"))
     edit_config(tmp_path, architectures=["Qwen3ForCausalLM"])

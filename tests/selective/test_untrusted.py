@@ -8,6 +8,7 @@ import pytest
 import torch
 from selective import models
 from support import exports_objects
+from sweeps import sampled
 
 import ingot
 from ingot import api
@@ -153,16 +154,15 @@ def test_a_newer_version_is_refused_by_name(honest, runtime, run, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="libFuzzer comes with clang")
 @exports_objects
-def test_a_seeded_run_of_libfuzzer_is_clean_and_finds_a_planted_fault(tmp_path):
-    def fuzz(fuzzer):
-        command = [fuzzer, "-runs=30000", "-seed=1", "corpus"]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
-
+@pytest.mark.parametrize("is_faulty", sampled([False, True], 2))
+def test_a_seeded_run_of_libfuzzer_finds_only_a_planted_fault(is_faulty, tmp_path):
     sources = files.write_corpus(tmp_path / "corpus")
-    done = fuzz(files.build(sources, tmp_path, "-O0"))
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert int(done.stdout.split()[3]) > 1000, done.stdout
-    careless = sources["executor.c"].replace(b"return !points ||", b"return 1 ||")
-    assert (
-        "Sanitizer" in fuzz(files.build(sources | {"executor.c": careless}, tmp_path, "-O0")).stderr
-    )
+    if is_faulty:
+        sources["executor.c"] = sources["executor.c"].replace(b"return !points ||", b"return 1 ||")
+    command = [files.build(sources, tmp_path, "-O0"), "-runs=30000", "-seed=1", "corpus"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
+    if is_faulty:
+        assert "Sanitizer" in done.stderr
+    else:
+        assert done.returncode == 0, done.stderr[-3000:]
+        assert int(done.stdout.split()[3]) > 1000, done.stdout

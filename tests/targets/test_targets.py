@@ -47,7 +47,7 @@ def runtime(*arguments):
         assert not execute(["runtime", *map(str, arguments)])
 
 
-@pytest.mark.parametrize("name", ["keyword_cnn", "minilm"])
+@pytest.mark.parametrize("name", sampled(["keyword_cnn", "minilm"], 2))
 def test_aarch64(name, tmp_path):
     need_aarch64()
     compiler, (_, inputs, expected) = zig_cc("aarch64-linux"), workload(name)

@@ -25,11 +25,13 @@ class Replay(nn.Module):
     def __init__(self, owner: Any, graph: Block, signature: inspect.Signature) -> None:
         super().__init__()
         known = _fixed_values(self, owner, graph)
+        # Capture takes whatever `forward` closes over for part of the model, so not the script.
+        receiver = () if owner is None else (self,)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            arguments = [*(() if owner is None else (self,)), *bound.arguments.values()]
+            arguments = [*receiver, *bound.arguments.values()]
             (result,) = _Run(known).block(graph, arguments)
             return _with_tensors(result)
 
