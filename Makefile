@@ -7,6 +7,7 @@
 #   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
 #   make fuzz-python [ARGS=-h] compare random Python with eager: state, sizes, side effects
 #   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
+#   make replay [ARGS=COMMIT]  show that the generated code is the same as at a commit
 #   make windows               build for Windows, and run that under Wine
 #   make gpu                   test and time on a GPU, with the Python that has PyTorch for it
 
@@ -20,7 +21,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps gpu bench conformance fuzz fuzz-python fuzz-files windows
+.PHONY: torch demo test sweeps gpu bench conformance fuzz fuzz-python fuzz-files replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -61,6 +62,9 @@ fuzz-python: $(VENV)/.has-tools
 
 fuzz-files: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing.files $(ARGS)
+
+replay: $(VENV)/.has-tools
+	$(RUN) tests.replay $(ARGS)
 
 windows: $(VENV)/.has-tools
 	$(RUN) pytest -rs tests/targets/windows.py

@@ -1,10 +1,12 @@
 """`ingot build` works when the package is installed far from the checkout."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,3 +60,15 @@ def test_an_installed_ingot_builds_and_runs(way, repository, tmp_path):
     run(site / "bin/ingot", "run", "out", "in.npz", "-o", "result.npz", **there)
     (result,) = np.load(tmp_path / "result.npz").values()
     torch.testing.assert_close(torch.from_numpy(result), model(x).detach())
+
+
+@pytest.mark.parametrize("is_free_threaded", [False, True])
+def test_only_a_python_with_a_gil_gets_the_stable_abi(is_free_threaded):
+    with (
+        mock.patch("setuptools.setup") as setup,
+        mock.patch("sysconfig.get_config_var", {"Py_GIL_DISABLED": is_free_threaded}.get),
+    ):
+        runpy.run_path(CHECKOUT / "setup.py")
+    given = setup.call_args.kwargs
+    asks = [(x.py_limited_api, x.define_macros, given["options"]) for x in given["ext_modules"]]
+    assert {bool(x) for each in asks for x in each} == {not is_free_threaded}

@@ -52,3 +52,11 @@ def test_one_module_imports_private_parts_of_torch():
 
     guilty = {module for module in MODULES if any(map(is_private, imports(module)))}
     assert {module.rpartition(".")[0] for module in guilty} == {"ingot.frontend.torch_private"}
+
+
+def test_importing_a_module_needs_nothing_that_windows_lacks():
+    for module, path in MODULES.items():
+        statements = (x for x in ast.parse(path.read_text()).body if isinstance(x, ast.Import))
+        imported = {alias.name for statement in statements for alias in statement.names}
+        assert not imported & {"fcntl", "resource", "pwd", "grp", "termios"}, module
+        assert "register_at_fork" not in path.read_text() or module == "ingot.runtime.host"

@@ -1,11 +1,14 @@
 """What a build folder holds, and what a build does to a folder that is already there."""
 
+import errno
 import os
 import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from ingot.codegen.artifact import EntrySummary, PortSummary
 from ingot.errors import IngotError, ToolchainError
 from ingot.runtime import load
 from ingot.toolchain import build_folder, check_request, weights_file
+from ingot.toolchain.folder import replacing_build
 
 
 def build(out, artifact=None, **options):
@@ -144,6 +148,23 @@ def test_an_edited_file_is_never_overwritten(folder):
     (folder / "example.c").write_text("mine")
     with pytest.raises(ToolchainError, match=r"example\.c was changed"):
         check_request(folder, "model", "native")
+
+
+def test_builds_into_one_folder_take_turns(tmp_path):
+    def add_one(_):
+        with replacing_build(tmp_path, "model") as new:
+            count = tmp_path / "count.txt"
+            (new / "count.txt").write_text(str(int(count.read_text()) + 1 if count.exists() else 1))
+
+    with ThreadPoolExecutor(4) as builders:
+        list(builders.map(add_one, range(24)))
+    assert (tmp_path / "count.txt").read_text() == "24"
+
+
+def test_a_file_system_without_locks_will_do(tmp_path):
+    with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOLCK, "No locks available")):
+        build(tmp_path)
+    assert not list(tmp_path.glob("*lock*"))
 
 
 def test_a_second_name_is_refused(folder):
