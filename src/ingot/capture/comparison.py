@@ -20,24 +20,28 @@ from ingot.frontend.tensors import changes_operators, tensors_of
 _MOST_CALLS = 8
 
 
-def require_like_eager(
+def compare_with_eager(
     source: Invocation, traces: Sequence[Exported], seen: Observer, changes: bool
-) -> None:
-    """`seen` observed the first trace. One that `changes` any Python gets several calls."""
+) -> bool:
+    """Raises if they differ, and gives False if they cannot be compared.
+
+    `seen` observed the first trace. One that `changes` any Python gets several calls.
+    """
     if any(changes_operators(type(x)) for x in tensors_of(traces[0].program).values()):
-        return  # Such a weight is refused later, by its name.
+        return True  # Such a weight is refused later, by its name.
     calls = min(len(traces) + 2, _MOST_CALLS) if changes else 1
     if (eager := source.rehearse(Shapes(traces[0]).at({}), calls)) is None:
-        return
+        return False
     eager.rehearsal.require_no_write_to_arrays()
     if (found := _results(traces, eager.inputs, calls)) is None:
-        return
+        return False
     # An operator's parts may draw other numbers than it does itself.
     is_explained = eager.rehearsal.has_drawn and eager.observer.path[: len(seen.path)] == seen.path
     if not is_explained and not all(map(rehearsal.agree, found, eager.results)):
         raise seen.divergence(eager.observer)
     if not eager.rehearsal.has_drawn and (test := eager.observer.identity_test):
         _require_indifference_to_twins(source, traces, described(test), eager.inputs, calls)
+    return True
 
 
 def _require_indifference_to_twins(

@@ -143,10 +143,21 @@ class PythonEntry:
         if first not in self._checked:
             run = self._runs[first.program]
             changes = bool(run.layout.places or run.changed)
-            comparison.require_like_eager(self._invocation, traces, run.observer, changes)
+            if not comparison.compare_with_eager(self._invocation, traces, run.observer, changes):
+                self._require_like_static(run)
             claims = comparison.sizes_unlike_eager(self._invocation, traces)
             self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *claims))
         return [self._checked[first], *traces[1:]]
+
+    def _require_like_static(self, run: Run) -> None:
+        """Where eager cannot be rehearsed, a trace with plain sizes is the next best thing."""
+        if self._dims:
+            static = Run(run.layout, run.phase, run.storage)
+            entry = PythonEntry(self._source, self._bound, {}, self._sizes)
+            entry._concessions = self._concessions
+            entry.trace(static)
+            if not run.observer.goes_like(static.observer):
+                raise run.observer.divergence(static.observer)
 
     def _export_somehow(self, run: Run) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
         while True:

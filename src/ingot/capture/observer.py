@@ -149,6 +149,14 @@ class Observer:
         """The model's own instructions that ran, in the order in which each first did."""
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
 
+    def goes_like(self, other: "Observer") -> bool:
+        """Whether the user's own code took one path in both. A package may know of tracers."""
+        ours, theirs = (
+            [step for step in each.path if not origins.installed_package(step[0].co_filename)]
+            for each in (self, other)
+        )
+        return ours == theirs
+
     def _place_of_parting(self, other: "Observer") -> str:
         """The model's last line that both runs took alike, to go in a sentence."""
         pairs = zip(self.path, other.path, strict=False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ingot.capture import rehearsal, structure
 from ingot.capture.observer import Observer
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import origins, torch_private
+from ingot.frontend import torch_private
 from ingot.frontend.diagnostics import explain_trace
 from ingot.ir.convention import Leaf
 from ingot.just_in_time.autograd import Compiled, compile_function
@@ -144,15 +144,21 @@ def _specialize(kind: str, call: Call, found: Survey, compiler: GraphCompiler) -
     made._replay = (traced.replay, traced.sources) if carried.places else None
     made._is_random = found.is_random
     made._is_direct = not (made._hazards or made._replay or made._is_random)
-    if not (found.differentiates or (made._hazards and made._hazards.found_in(tensors))):
-        _require_like_eager(call, traced, compiled, [*tensors, *numbers])
+    is_safe = not (found.differentiates or (made._hazards and made._hazards.found_in(tensors)))
+    is_compared = is_safe and _compare_with_eager(call, traced, compiled, [*tensors, *numbers])
+    # The survey had plain numbers for sizes and counters, so it is the next best thing to eager.
+    if not is_compared and not traced.observers[-1].goes_like(found.observer):
+        raise traced.observers[-1].divergence(found.observer)
     return made
 
 
-def _require_like_eager(
+def _compare_with_eager(
     call: Call, traced: Traced, compiled: Compiled, inputs: Sequence[Any]
-) -> None:
-    """Code may see that it is traced. If it took another path, the results must still agree."""
+) -> bool:
+    """Code may see that it is traced. If it took another path, the results must still agree.
+
+    It raises if they do not, and gives False if eager cannot be rehearsed.
+    """
     eager, trace = call.observer(is_eager=True), traced.observers[-1]
     run = rehearsal.Rehearsal(eager)
     # A write under autograd would change the history of the user's tensors for good.
@@ -171,22 +177,19 @@ def _require_like_eager(
     except UnsupportedError:
         raise
     except Exception:  # It cannot be rehearsed, or these inputs are not valid a second time.
-        return
+        return False
     run.require_no_write_to_arrays()
     if eager.path == trace.path:
-        return
-    if run.has_drawn or traced.replay.carried.places:  # Results would not tell.
-        own = (
-            [x for x in each.path if not origins.installed_package(x[0].co_filename)]
-            for each in (eager, trace)
-        )
-        if next(own) != next(own) and not call.admits_tracing:
-            raise trace.divergence(eager)
+        return True
+    results_tell = not (run.has_drawn or traced.replay.carried.places)
+    if not (results_tell or call.admits_tracing or trace.goes_like(eager)):
+        raise trace.divergence(eager)
     if not run.has_drawn:
         with mode, rehearsal.Rehearsal().undone():
             outputs = list(compiled.run(*inputs))[: len(traced.result.paths)]
             if not rehearsal.agree(traced.result.with_constants(outputs), expected):
                 raise trace.divergence(eager)
+    return True
 
 
 def _fake(tracer: torch_private.Tracer, tensor: Tensor, name: str | None) -> Tensor:
