@@ -288,7 +288,8 @@ def ends_of_each_axis(name, module):
         yield from (processor([image] * count, return_tensors="pt") for count in (1, 3))
     else:
         extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
-        for count, length in ((1, 400), (2, 80_000)):
+        # wav2vec2's length starts where it gives two frames.
+        for count, length in ((1, 720), (2, 80_000)):
             sounds = [*torch.randn(count, length).numpy() / 8]
             yield extractor(sounds, sampling_rate=16000, return_tensors="pt")
 

@@ -112,7 +112,8 @@ def _call(exported: Exported, inputs: Sequence[Tensor], state: dict[int, Any]) -
     program, writes = exported.program, exported.transition.writes
     tensors, returned = tensors_of(program), []
     arguments = program_arguments(exported, rehearsal.copied(inputs))
-    values = program.graph_module(*(state.get(id(x), x) for x in arguments))
+    # Calling the module itself would print a report of any failure.
+    values = program.graph_module.forward(*(state.get(id(x), x) for x in arguments))
     for spec, value in zip(program.graph_signature.output_specs, values, strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:
             returned.append(value)

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,17 @@ class Repository:
             x: hub.try_to_load_from_cache(self.place, x, revision=self.revision) for x in files
         }
         unknown = (file for file, found in cached.items() if found is None)
-        return any(isinstance(found, str) for found in cached.values()) or any(
-            hub.file_exists(self.place, file, revision=self.revision) for file in unknown
-        )
+        is_cached = any(isinstance(found, str) for found in cached.values())
+        return is_cached or any(self._is_on_hub(hub, file) for file in unknown)
+
+    def _is_on_hub(self, hub: Any, file: str) -> bool:
+        try:
+            return bool(hub.file_exists(self.place, file, revision=self.revision))
+        except hub.errors.HfHubHTTPError as error:
+            # A mirror may answer without the header by which the client knows a missing file.
+            if error.response.status_code == HTTPStatus.NOT_FOUND:
+                return False
+            raise
 
     def json(self, file: str) -> Any:
         return json.loads(Path(self._fetch(file)).read_bytes())
