@@ -150,11 +150,13 @@ class Observer:
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
 
     def goes_like(self, other: "Observer") -> bool:
-        """Whether the user's own code took one path in both. A package may know of tracers."""
-        ours, theirs = (
-            [step for step in each.path if not origins.installed_package(step[0].co_filename)]
-            for each in (self, other)
-        )
+        """Whether the user's own code took one path in both. A package may know of tracers.
+
+        A function that only one ran, such as a rule, counts only by the call of it.
+        """
+        shared = {code for code, _ in self.path} & {code for code, _ in other.path}
+        own = {code for code in shared if not origins.installed_package(code.co_filename)}
+        ours, theirs = ({x for x in each.path if x[0] in own} for each in (self, other))
         return ours == theirs
 
     def _place_of_parting(self, other: "Observer") -> str:
