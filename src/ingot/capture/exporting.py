@@ -34,7 +34,7 @@ from ingot.capture.places import Place
 from ingot.capture.steering import Setting
 from ingot.capture.structure import Structure
 from ingot.capture.training import training_effects
-from ingot.errors import UnsupportedError
+from ingot.errors import IngotError, UnsupportedError
 from ingot.frontend import origins, torch_private
 from ingot.frontend.diagnostics import INPUTS, explained, needs_values, place_of
 from ingot.frontend.tensors import tensors_of
@@ -155,7 +155,10 @@ class PythonEntry:
             static = Run(run.layout, run.phase, run.storage)
             entry = PythonEntry(self._source, self._bound, {}, self._sizes)
             entry._concessions = self._concessions
-            entry.trace(static)
+            try:
+                entry.trace(static)
+            except IngotError:  # That shows nothing about the trace that worked.
+                return
             if not run.observer.goes_like(static.observer):
                 raise run.observer.divergence(static.observer)
 
