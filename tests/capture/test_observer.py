@@ -182,13 +182,18 @@ def test_a_test_of_a_sizes_type_shows_even_where_eager_cannot_be_rehearsed():
         bag = nn.functional.embedding_bag(torch.zeros(1, 1, dtype=torch.int64), x)
         return bag * 2 if isinstance(x.shape[0], int) else bag
 
+    def refused_if_static(x):
+        bag = nn.functional.embedding_bag(torch.zeros(1, 1, dtype=torch.int64), x)
+        return bag * random.random() if isinstance(x.shape[0], int) else bag
+
     def slope(x):
         y = x * x if isinstance(x.shape[0], int) else x
         return torch.autograd.grad(y.sum(), x)[0]
 
     x = torch.ones(3, 2, requires_grad=True)
-    with pytest.raises(ingot.UnsupportedError, match=r"something else .*isinstance"):
-        import_source(bags, x, ({0: Dim("rows", min=2)},))
+    for function in (bags, refused_if_static):
+        with pytest.raises(ingot.UnsupportedError, match=r"something else .*isinstance"):
+            import_source(function, x, ({0: Dim("rows", min=2)},))
     for function in (bags, slope):
         with pytest.raises(ingot.UnsupportedError, match=r"something else .*isinstance"):
             ingot.jit(function, strategy=[("dynamic", 1)], fallback=False)(x)

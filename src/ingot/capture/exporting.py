@@ -157,9 +157,10 @@ class PythonEntry:
             entry._concessions = self._concessions
             try:
                 entry.trace(static)
-            except IngotError:  # That shows nothing about the trace that worked.
-                return
-            if not run.observer.goes_like(static.observer):
+                has_failed = False
+            except IngotError:  # Its path up to there may still show a difference.
+                has_failed = True
+            if not run.observer.goes_like(static.observer, is_cut_short=has_failed):
                 raise run.observer.divergence(static.observer)
 
     def _export_somehow(self, run: Run) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:

@@ -149,15 +149,16 @@ class Observer:
         """The model's own instructions that ran, in the order in which each first did."""
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
 
-    def goes_like(self, other: "Observer") -> bool:
+    def goes_like(self, other: "Observer", is_cut_short: bool = False) -> bool:
         """Whether the user's own code took one path in both. A package may know of tracers.
 
-        A function that only one ran, such as a rule, counts only by the call of it.
+        A function that only one ran, such as a rule, counts only by the call of it. If the other
+        run `is_cut_short`, this one must have done all that it did.
         """
         shared = {code for code, _ in self.path} & {code for code, _ in other.path}
         own = {code for code in shared if not origins.installed_package(code.co_filename)}
         ours, theirs = ({x for x in each.path if x[0] in own} for each in (self, other))
-        return ours == theirs
+        return ours >= theirs if is_cut_short else ours == theirs
 
     def _place_of_parting(self, other: "Observer") -> str:
         """The model's last line that both runs took alike, to go in a sentence."""
