@@ -7,6 +7,8 @@ import pytest
 import torch
 from jit_support import assert_agrees, through_jit, through_torch_compile
 from support import Interpreted, assert_same
+from torch._decomp import decomposition_table
+from torch._functorch import aot_autograd
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -45,6 +47,21 @@ def test_a_built_gradient_of_such_a_resize():
     model = Interpreted(capture(resize, (x,), None, Policy(), differentiated=["inputs"]))
     found = model["forward_vjp"](x, vector)["inputs"]["x"]
     assert_same(found, torch.func.vjp(resize, x)[1](vector)[0])
+
+
+def test_a_trace_adds_no_decomposition_that_a_module_loading_meanwhile_could_keep():
+    outside, inside = set(decomposition_table), set()
+
+    def note_and_compile(compile_graph, *args, **kwargs):
+        inside.update(decomposition_table)
+        return compile_graph(*args, **kwargs)
+
+    original = aot_autograd.aot_module_simplified
+    with mock.patch.object(
+        aot_autograd, "aot_module_simplified", functools.partial(note_and_compile, original)
+    ):
+        ingot.jit(torch.sin, fallback=False)(torch.ones(3))
+    assert inside == outside
 
 
 def test_a_backward_pass_that_is_not_told_a_size_from_data():

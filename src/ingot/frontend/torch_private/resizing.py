@@ -6,13 +6,13 @@ another way, so that they pick other elements.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_impls import op_implementations_dict as fake_kernels
 
 from ingot.frontend.torch_private.operators import COMPOSITE, aten
 
@@ -43,7 +43,8 @@ def whole_resizing() -> Iterator[None]:
             for key in (_AUTOGRAD, COMPOSITE):
                 # The kernel in C++ would fix the sizes.
                 change(packet.vec.py_kernels, key, functools.partial(_with_lengths, packet.default))
-            change(decomposition_table, backward, _gradient_shape)
+            # Not a decomposition: modules that load during the trace would copy it and keep it.
+            change(fake_kernels, backward, _fake_gradient)
             for operator in (packet.default, packet.vec):
                 operator._dispatch_cache.clear()
                 undo.callback(operator._dispatch_cache.clear)
@@ -56,7 +57,9 @@ def _with_lengths(operator: Any, image: torch.Tensor, lengths: Any, *rest: Any) 
     return operator(image, lengths, *aligned, *factors or ())
 
 
-def _gradient_shape(
-    gradient: torch.Tensor, lengths: object, shape: Sequence[int], *_: object, **__: object
-) -> torch.Tensor:
-    return gradient.new_empty(shape).contiguous(memory_format=suggest_memory_format(gradient))
+def _fake_gradient(mode: Any, _: object, gradient: Any, *args: Any, **__: object) -> Any:
+    """PyTorch's own shape rule is in C++, and would fix the sizes."""
+    input_shape = args[1]
+    with mode:
+        empty = gradient.new_empty(input_shape)
+        return empty.contiguous(memory_format=suggest_memory_format(gradient))
