@@ -38,7 +38,7 @@ sweeps: $(VENV)/.has-tools
 	$(RUN) pytest -n 2 -m sweep $(ARGS)
 
 gpu:
-	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m tests.gpu $(ARGS)
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m tests.backends.gpu $(ARGS)
 
 bench: $(VENV)/.has-peers
 	mkdir -p build/bench
@@ -67,7 +67,7 @@ replay: $(VENV)/.has-tools
 	$(RUN) tests.replay $(ARGS)
 
 windows: $(VENV)/.has-tools
-	$(RUN) pytest -rs tests/targets/windows.py
+	$(RUN) pytest -rs tests/toolchain/targets/windows.py
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -21,9 +21,9 @@ def extension(name, *depends):
 
 setup(
     ext_modules=[
-        extension("ingot.runtime._call", "src/ingot/runtime/c/interface.h"),
-        extension("ingot.just_in_time._watch"),
-        extension("ingot.just_in_time._team"),
+        extension("ingot.runtime._call", "src/ingot/csrc/core/interface.h"),
+        extension("ingot._jit._watch"),
+        extension("ingot._jit._team"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if HAS_STABLE_ABI else {},
 )

@@ -29,7 +29,7 @@ def _jit(module: nn.Module) -> Any:
 
 
 def _backend(module: nn.Module) -> Any:
-    from ingot.just_in_time.backend import compile_graph  # It need not be installed.
+    from ingot._jit.backend import compile_graph  # It need not be installed.
 
     return torch.compile(module, backend=compile_graph, dynamic=False, options={"fallback": False})
 

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import instructions, machine
 
 SOURCE = Path(__file__).resolve().with_suffix(".c")
-HEADERS = SOURCE.parent.parent / "src" / "ingot" / "runtime" / "c"
+HEADERS = SOURCE.parents[1] / "src/ingot/csrc"
 TRIES = 7
 CACHE_LINE = 64
 
@@ -22,7 +22,7 @@ class Probes:
     def __init__(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "limits.so")
-            flags = ["-O2", "-shared", "-fPIC", f"-I{HEADERS}"]
+            flags = ["-O2", "-shared", "-fPIC", f"-I{HEADERS}/core", f"-I{HEADERS}/simd"]
             flags += [] if instructions.is_held() else ["-march=native"]
             subprocess.run([*machine.compiler(), *flags, SOURCE, "-o", path], check=True)
             self.library = ctypes.CDLL(str(path))

@@ -1,7 +1,7 @@
 """Imports run one way, and the compiler's back end knows nothing of PyTorch."""
 
 import ast
-import graphlib
+from collections import Counter
 from pathlib import Path
 
 import ingot
@@ -11,6 +11,20 @@ MODULES = {
     ".".join(("ingot", *path.relative_to(SOURCE).with_suffix("").parts)): path
     for path in SOURCE.rglob("*.py")
 }
+LEVELS = [
+    "errors ir host progress stored_names",
+    "dump toolchain passes",
+    "backends",
+    "artifacts pipeline",
+    "runtime",
+    "in_process",
+    "torch_compat",
+    "lower",
+    "options capture custom_ops",
+    "api _jit",
+    "tools",
+    "cli",
+]
 
 
 def imports(module):
@@ -26,24 +40,26 @@ def part(name):
     return name.split(".")[1] if name.startswith("ingot.") else None
 
 
-def test_the_parts_import_each_other_without_cycles():
-    parts = {part(module) for module in MODULES}
-    needs = {name: set() for name in parts}
+def test_a_part_imports_only_those_below_it():
+    level = {name: at for at, names in enumerate(LEVELS) for name in names.split()}
+    assert set(level) == {part(module) for module in MODULES} - {"__init__", "__main__"}
     for module in MODULES:
-        needs[part(module)].update({*map(part, imports(module))} & parts - {part(module)})
-    order = list(graphlib.TopologicalSorter(needs).static_order())
-    assert order.index("ir") < order.index("passes") < order.index("pipeline") < order.index("cli")
-    assert needs["ir"] == set()
+        for other in {*map(part, imports(module))} & level.keys() - {part(module)}:
+            assert level[other] < level.get(part(module), len(LEVELS)), f"{module} imports {other}"
 
 
-def test_the_back_end_never_imports_torch():
-    back_end = {"ir", "passes", "codegen", "gpu", "packing", "pipeline", "toolchain", "runtime"}
-    checked = [module for module in MODULES if part(module) in back_end]
-    assert len(checked) > 40
+def test_nothing_below_torch_compat_imports_torch():
+    below = " ".join(LEVELS[: LEVELS.index("torch_compat")]).split()
+    checked = [module for module in MODULES if part(module) in below]
+    assert len(checked) > 100
     for module in checked:
-        for name in imports(module):
-            assert name.split(".")[0] != "torch", module
-            assert part(name) in {None, "errors", *back_end}, module
+        assert "torch" not in {name.split(".")[0] for name in imports(module)}, module
+
+
+def test_a_class_name_means_one_thing():
+    statements = (x for path in MODULES.values() for x in ast.parse(path.read_text()).body)
+    names = Counter(x.name for x in statements if isinstance(x, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
 
 
 def test_one_module_imports_private_parts_of_torch():
@@ -51,7 +67,7 @@ def test_one_module_imports_private_parts_of_torch():
         return name.startswith("torch.") and "._" in name
 
     guilty = {module for module in MODULES if any(map(is_private, imports(module)))}
-    assert {module.rpartition(".")[0] for module in guilty} == {"ingot.frontend.torch_private"}
+    assert {module.rpartition(".")[0] for module in guilty} == {"ingot.torch_compat"}
 
 
 def test_importing_a_module_needs_nothing_that_windows_lacks():
@@ -59,4 +75,4 @@ def test_importing_a_module_needs_nothing_that_windows_lacks():
         statements = (x for x in ast.parse(path.read_text()).body if isinstance(x, ast.Import))
         imported = {alias.name for statement in statements for alias in statement.names}
         assert not imported & {"fcntl", "resource", "pwd", "grp", "termios"}, module
-        assert "register_at_fork" not in path.read_text() or module == "ingot.runtime.host"
+        assert "register_at_fork" not in path.read_text() or module == "ingot.host"

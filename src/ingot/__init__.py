@@ -1,12 +1,13 @@
 """Compiles PyTorch models into small, fast C. Every name not listed here is private."""
 
+from ingot import stored_names
+from ingot._jit.public import jit, synchronize
 from ingot.api import build, compile, pack
-from ingot.decompose.public import Decompositions, decomposition
+from ingot.custom_ops.public import Library
 from ingot.errors import FormatError, IngotError, InputError, ToolchainError, UnsupportedError
-from ingot.inspection.public import explain, profile, verify
-from ingot.just_in_time.public import jit, synchronize
-from ingot.library.public import Library
+from ingot.lower.policy.public import Decompositions, decomposition
 from ingot.runtime import Model, load
+from ingot.tools.public import explain, profile, verify
 
 __all__ = [
     "Decompositions",
@@ -28,3 +29,5 @@ __all__ = [
     "synchronize",
     "verify",
 ]
+
+stored_names.register()

@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ingot.decompose.public import policy_of
 from ingot.ir.convention import Convention, Leaf
+from ingot.lower.policy.public import policy_of
 from ingot.options import Options, as_path
 from ingot.progress import Progress, shown_progress
 from ingot.runtime import Model, trees
 from ingot.runtime.model import entries_of
 
 if TYPE_CHECKING:
+    from ingot.artifacts.operators.operator_list import OperatorList
+    from ingot.backends.artifact import Artifact
+    from ingot.backends.bytecode.assemble import Assembly
     from ingot.capture.program import Capture
     from ingot.capture.structure import Structure
-    from ingot.codegen.artifact import Artifact
-    from ingot.packing.pack_plan import Packing
-    from ingot.selective.operator_list import OperatorList
 
 
 def compile(
@@ -33,14 +33,14 @@ def compile(
     `dynamic_shapes` is as for `torch.export`. The options are `threads`, `precision`,
     `keep_float32`, `decompositions`, `gradients` and `dump`.
     """
-    from ingot import toolchain
+    from ingot import in_process
     from ingot.pipeline import compile_program
 
     parsed = Options.parse(options)
     with shown_progress() as progress:
         captured = _capture(source, example_inputs, dynamic_shapes, parsed, progress)
         program, results = parsed.applied(captured.program), captured.results.items()
-        model = toolchain.build_model(
+        model = in_process.build_model(
             compile_program(program, dump=parsed.dump, progress=progress),
             captured.conventions,
             threads=parsed.threads,
@@ -48,7 +48,7 @@ def compile(
             progress=progress,
             restructure={entry: restructurer(x) for entry, x in results if not x.plain},
         )
-    from ingot.frontend.torch_private import is_profiling
+    from ingot.torch_compat import is_profiling
 
     for entry in entries_of(model).values():
         entry.is_profiling = is_profiling
@@ -84,19 +84,19 @@ def build_folder(
     options: Options,
     progress: Progress,
 ) -> "Artifact":
-    from ingot import toolchain
+    from ingot.artifacts.folder import build as folders
 
-    toolchain.check_request(out, name, target)
+    folders.check_request(out, name, target)
     captured = _capture(source, example_inputs, dynamic_shapes, options, progress)
+    from ingot.artifacts.operators.choosing import reasons
     from ingot.pipeline import compile_program
-    from ingot.selective.choosing import reasons
 
     program, listing = options.applied(captured.program), _listing(captured, name, options)
     artifact = compile_program(
         program, dump=options.dump, progress=progress, schemas=captured.schemas
     )
     artifact = replace(artifact, operators=listing.text())
-    toolchain.build_folder(
+    folders.build_folder(
         artifact,
         captured.conventions,
         out,
@@ -137,12 +137,12 @@ def pack_file(
     options: Options,
     progress: Progress,
 ) -> "Artifact":
-    from ingot.toolchain import packed_file
+    from ingot.artifacts.file import standalone
 
-    packed_file.check_target(out, embed)
+    standalone.check_target(out, embed)
     made = packed(source, example_inputs, dynamic_shapes, out.stem, options, progress)
     progress("Writing weights")
-    packed_file.write(made.artifact, made.conventions, out, embed)
+    standalone.write(made.artifact, made.conventions, out, embed)
     return made.artifact
 
 
@@ -150,7 +150,7 @@ def pack_file(
 class Packed:
     artifact: "Artifact"
     conventions: Mapping[str, Convention]
-    packing: "Packing"
+    assembly: "Assembly"
     listing: "OperatorList"
 
 
@@ -167,13 +167,13 @@ def packed(
 
     progress("Optimizing")
     listing = _listing(captured, name, options)
-    made, packing = pack_program(options.applied(captured.program), captured.schemas, options.dump)
-    return Packed(replace(made, operators=listing.text()), captured.conventions, packing, listing)
+    made, assembly = pack_program(options.applied(captured.program), captured.schemas, options.dump)
+    return Packed(replace(made, operators=listing.text()), captured.conventions, assembly, listing)
 
 
 def _listing(captured: "Capture", name: str, options: Options) -> "OperatorList":
-    from ingot.selective.choosing import of_precision
-    from ingot.selective.usage import usage
+    from ingot.artifacts.operators.choosing import of_precision
+    from ingot.capture.usage import usage
 
     return usage(captured, name, bool(options.gradients)) | of_precision(options.precision)
 
@@ -184,7 +184,7 @@ def _capture(
     progress("Capturing the model")
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
     from ingot.capture.program import capture
-    from ingot.pipeline import Dump
+    from ingot.dump import Dump
 
     graphs: list[str] = []
 

@@ -2,6 +2,8 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class IngotError(Exception):
@@ -30,3 +32,12 @@ def warn_user(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith("ingot."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+@contextmanager
+def reporting_os_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise ToolchainError(f"cannot {action}: {error.strerror or error}{where}") from None

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ingot.decompose.public import Decompositions, operator_names
 from ingot.errors import IngotError
 from ingot.ir.dtypes import DType
-from ingot.runtime.library import MAX_THREADS
+from ingot.lower.policy.public import Decompositions, operator_names
+from ingot.runtime.shared_library import MAX_THREADS
 
 if TYPE_CHECKING:
     from ingot.ir.program import Program

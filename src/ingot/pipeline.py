@@ -5,33 +5,33 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ingot.codegen.artifact import Artifact
-from ingot.codegen.cpu_schedule import schedule_for_cpu
-from ingot.codegen.generate import generate, loops_text
-from ingot.codegen.outline import without_code
-from ingot.errors import ToolchainError
+from ingot.backends.artifact import Artifact
+from ingot.backends.bytecode.assemble import Assembly, assemble
+from ingot.backends.bytecode.encoding import encode
+from ingot.backends.cpu.generate import generate, loops_text
+from ingot.backends.cpu.schedule import schedule_for_cpu
+from ingot.backends.outline import without_code
+from ingot.dump import Dump
 from ingot.ir.plan import Plan
 from ingot.ir.plan_text import plan_text
 from ingot.ir.program import Program
 from ingot.ir.text import program_text
 from ingot.ir.verify import verify_program
 from ingot.ir.verify_plan import verify_plan
-from ingot.packing.pack_plan import Packing, pack_plan
-from ingot.passes.choose_layouts import choose_layouts
-from ingot.passes.fold_batch_norm import fold_batch_norm
-from ingot.passes.fold_constants import fold_constants
-from ingot.passes.identify_state import identify_state
-from ingot.passes.narrow import narrow
-from ingot.passes.overwrite_bases import overwrite_bases
-from ingot.passes.pack_weights import pack_weights
-from ingot.passes.plan_memory import plan_memory
-from ingot.passes.quantize_weights import quantize_weights
-from ingot.passes.scatter_patches import scatter_patches
-from ingot.passes.schedule import schedule
-from ingot.passes.simplify import simplify
-from ingot.passes.split_reductions import split_reductions
-from ingot.passes.update_directly import update_directly
-from ingot.runtime.plan_format import encode
+from ingot.passes.graph.choose_layouts import choose_layouts
+from ingot.passes.graph.fold_batch_norm import fold_batch_norm
+from ingot.passes.graph.fold_constants import fold_constants
+from ingot.passes.graph.identify_state import identify_state
+from ingot.passes.graph.narrow import narrow
+from ingot.passes.graph.prepack_weights import prepack_weights
+from ingot.passes.graph.simplify import simplify
+from ingot.passes.graph.split_reductions import split_reductions
+from ingot.passes.memory.bufferize import bufferize
+from ingot.passes.memory.overwrite_bases import overwrite_bases
+from ingot.passes.memory.plan_memory import plan_memory
+from ingot.passes.memory.scatter_patches import scatter_patches
+from ingot.passes.memory.update_directly import update_directly
+from ingot.passes.quantize.quantize_weights import quantize_weights
 
 # Simplifying comes both before and after folding, since each makes work for the other.
 _GRAPH_PASSES = (
@@ -42,7 +42,7 @@ _GRAPH_PASSES = (
     simplify,
     narrow,
     quantize_weights,
-    pack_weights,
+    prepack_weights,
     split_reductions,
     scatter_patches,
     choose_layouts,
@@ -64,29 +64,6 @@ GPU = Machine([x for x in _GRAPH_PASSES if x is not split_reductions], traffic_c
 """Its schedule splits reductions itself, once it knows the sizes."""
 
 
-class Dump:
-    """Writes each stage's text to a numbered file, if there is a folder for them."""
-
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder, self._count, self._last = folder, 0, ""
-
-    def write(self, stage: str, make_text: Callable[[], str]) -> None:
-        self._count += 1
-        if self._folder is None or (text := make_text()) == self._last:
-            return
-        self._last = text
-        self.write_file(f"{self._count:02}-{stage}.txt", text)
-
-    def write_file(self, name: str, text: str) -> None:
-        if self._folder is None:
-            return
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / name).write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise ToolchainError(f"cannot write the dump to {self._folder}: {error}") from None
-
-
 def optimized(program: Program, machine: Machine = CPU) -> Iterator[tuple[str, Program]]:
     """The name of each pass over Graphs, with the Program after it."""
     for change in machine.passes:
@@ -100,7 +77,7 @@ def make_plan(source: Program, dump: Dump, machine: Machine = CPU) -> Plan:
     for stage, program in optimized(source, machine):
         dump.write(stage, partial(program_text, program))
     verify_program(program)
-    plan = plan_memory(update_directly(schedule(program, machine.traffic_cost)))
+    plan = plan_memory(update_directly(bufferize(program, machine.traffic_cost)))
     dump.write("plan", partial(plan_text, plan))
     verify_plan(plan)
     return plan
@@ -118,20 +95,20 @@ def compile_program(
     progress("Optimizing")
     plan = make_plan(program, stages)
     progress(f"Generating {len(plan.kernels)} kernels")
-    packed = b"" if schemas is None else encode(pack_plan(plan, schemas).plan)
+    packed = b"" if schemas is None else encode(assemble(plan, schemas).plan)
     return replace(
-        compile_plan(plan, stages), state_identity=identify_state(program), packed_plan=packed
+        compile_plan(plan, stages), state_identity=identify_state(program), bytecode=packed
     )
 
 
 def pack_program(
     program: Program, schemas: Mapping[str, str], dump: Path | None = None
-) -> tuple[Artifact, Packing]:
+) -> tuple[Artifact, Assembly]:
     """The Artifact has no code."""
     plan = make_plan(program, Dump(dump))
-    packing, identity = pack_plan(plan, schemas), identify_state(program)
-    outline = replace(without_code(plan), state_identity=identity, packed_plan=encode(packing.plan))
-    return outline, packing
+    assembly, identity = assemble(plan, schemas), identify_state(program)
+    outline = replace(without_code(plan), state_identity=identity, bytecode=encode(assembly.plan))
+    return outline, assembly
 
 
 def compile_plan(plan: Plan, dump: Dump) -> Artifact:

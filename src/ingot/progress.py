@@ -45,3 +45,7 @@ def shown_progress(in_logs: bool = False) -> Iterator[Progress]:
             print(step, file=stream, flush=True)
 
     yield log
+
+
+def silent(_message: str) -> None:
+    """Shows no progress."""

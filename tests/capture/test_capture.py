@@ -9,12 +9,18 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import Interpreted, assert_matches_eager, assert_rejects, assert_same, import_source
 from torch import nn
 
 from ingot import FormatError, IngotError, InputError, UnsupportedError
 from ingot.ir.primitives import Constant
 from ingot.ir.text import program_text
+from tests.helpers.support import (
+    Interpreted,
+    assert_matches_eager,
+    assert_rejects,
+    assert_same,
+    import_source,
+)
 
 Pair = collections.namedtuple("Pair", "low high")
 

@@ -4,14 +4,20 @@ import math
 
 import pytest
 import torch
-from support import Interpreted, assert_matches_eager, assert_rejects, assert_same, import_source
 from torch import nn
 from torch.export import Dim
 
 from ingot import IngotError, InputError
-from ingot.capture.dynamic import AxisRanges
+from ingot.capture.sizes.dynamic import AxisRanges
 from ingot.ir.control import Loop
 from ingot.ir.sizes import LARGEST_SIZE
+from tests.helpers.support import (
+    Interpreted,
+    assert_matches_eager,
+    assert_rejects,
+    assert_same,
+    import_source,
+)
 
 N = Dim("n", min=1, max=64)
 

@@ -5,12 +5,12 @@ import enum
 
 import pytest
 import torch
-from jit_support import DOORS, assert_agrees
-from support import Interpreted, assert_matches_eager, assert_same, import_source
 from torch import nn
 from torch.export import ExportedProgram
 
 import ingot
+from tests.helpers.jit import DOORS, assert_agrees
+from tests.helpers.support import Interpreted, assert_matches_eager, assert_same, import_source
 
 
 def test_writing_over_a_temporary_needs_no_second_trace(monkeypatch):

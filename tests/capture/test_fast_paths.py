@@ -5,13 +5,13 @@ import threading
 
 import pytest
 import torch
-from jit_support import assert_agrees, through_jit
-from support import Interpreted, assert_same, call, import_source
 from torch import nn
 from torch.export import Dim
 
 import ingot
-from ingot.frontend import torch_private
+from ingot import torch_compat
+from tests.helpers.jit import assert_agrees, through_jit
+from tests.helpers.support import Interpreted, assert_same, call, import_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|enable_nested_tensor)")
 
@@ -124,7 +124,7 @@ def test_other_threads_keep_the_real_fast_path():
     seen = []
     net = hooked(lambda module, inputs, output: seen.append(type(output)))
     thread = threading.Thread(target=call, args=(net, (torch.randn(2, 5, 8), None, padding(4, 2))))
-    with torch_private.own_shape_rules():
+    with torch_compat.own_shape_rules():
         thread.start()
         thread.join()
     assert seen == [torch.Tensor]

@@ -10,11 +10,11 @@ import zipfile
 import pytest
 import safetensors.torch
 import torch
-from support import Interpreted, import_source
 from torch import nn
 
 import ingot
 from ingot.cli.application import execute
+from tests.helpers.support import Interpreted, import_source
 
 
 class Nested(nn.Module):

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_eager
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ingot.ir.library import Conv, Depthwise, Matmul
+from ingot.ir.hot_ops import Conv, Depthwise, Matmul
+from tests.helpers.support import assert_matches_eager
 
 aten = torch.ops.aten
 SPATIAL = {2: (6, 7), 3: (4, 5, 4)}

@@ -8,14 +8,14 @@ import sys
 import pytest
 import torch
 import transformers
-from architectures import ARCHITECTURES, TEXT, make_model, small
-from support import Interpreted, import_source
-from sweeps import sampled
 
 import ingot
-from ingot.capture.dynamic import AxisRanges
-from ingot.capture.hub.inputs import most_tokens
+from ingot.capture.hf.inputs import most_tokens
+from ingot.capture.sizes.dynamic import AxisRanges
 from ingot.cli.application import execute
+from tests.helpers.architectures import ARCHITECTURES, TEXT, make_model, small
+from tests.helpers.support import Interpreted, import_source
+from tests.helpers.sweeps import sampled
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

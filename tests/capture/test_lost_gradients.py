@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support import Interpreted, assert_same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ingot.capture.program import capture
-from ingot.decompose.policy import Policy
 from ingot.errors import UnsupportedError
+from ingot.lower.policy.policy import Policy
+from tests.helpers.support import Interpreted, assert_same
 
 X = torch.tensor([1.0, -2.0, 3.5])
 

@@ -19,11 +19,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import Interpreted, assert_matches_eager, assert_same, import_source
 from torch import nn
 from torch.export import Dim
 
 import ingot
+from tests.helpers.support import Interpreted, assert_matches_eager, assert_same, import_source
 
 GENERATOR, OWN, ENDLESS = np.random.default_rng(0), random.Random(0), itertools.count()
 SOURCES = {"clocks": [time.monotonic], "later": functools.partial(random.gauss, 0, 1)}

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support import Interpreted, assert_matches_eager, assert_same, import_source
 from torch import nn
 from torch.export import Dim
 
 import ingot
 from ingot.ir.text import program_text
+from tests.helpers.support import Interpreted, assert_matches_eager, assert_same, import_source
 
 ROWS, COLUMNS = Dim("rows", min=0, max=8), Dim("columns", min=1, max=8)
 SHAPES = [(rows, columns) for rows in (0, 1, 2, 5) for columns in (1, 2, 3)]

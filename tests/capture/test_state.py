@@ -10,12 +10,12 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import Interpreted, assert_matches_eager, assert_same, import_source
 from torch import nn
 from torch.export import Dim
 
 import ingot
 from ingot.ir.control import Branch
+from tests.helpers.support import Interpreted, assert_matches_eager, assert_same, import_source
 
 
 class Model(nn.Module):
@@ -405,7 +405,7 @@ def test_a_kept_view_is_fine_while_nothing_writes_beneath_it():
     ],
 )
 def test_what_cannot_be_state_is_refused_and_left_alone(make, text, monkeypatch):
-    monkeypatch.setattr("ingot.capture.state._MOST_PHASES", 4)
+    monkeypatch.setattr("ingot.capture.state.model_state._MOST_PHASES", 4)
     module = make()
     before = snapshot(module)
     with pytest.raises(ingot.UnsupportedError, match=text):

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import Interpreted, import_source
 from torch import Tensor, nn
 from torch.export import Dim
 
 import ingot
-from ingot.capture.script import numbers
+from ingot.capture.torchscript import numbers
 from ingot.cli.application import execute
+from tests.helpers.paths import ROOT
+from tests.helpers.support import Interpreted, import_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 
@@ -190,7 +191,7 @@ def test_the_commands_on_operators_take_shapes(command, tmp_path, capsys):
 
 
 def test_the_guide(tmp_path):
-    guide = (Path(__file__).parents[2] / "docs/from-torchscript.md").read_text()
+    guide = (ROOT / "docs/from-torchscript.md").read_text()
     commands = "".join(re.findall(r"```sh\n(.*?)```", guide, re.S))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     printed = subprocess.check_output(

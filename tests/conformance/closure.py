@@ -15,9 +15,9 @@ import warnings
 import torch
 
 from benchmarks.workloads import WORKLOADS
-from ingot.decompose.policy import Policy
+from ingot.lower.policy.policy import Policy
+from tests.artifacts.closure_check import Checker
 
-from ..closure_check import Checker
 from .samples import OPINFOS, VARIANTS, applies, export_arguments, samples_of
 from .workers import LostError, in_workers
 

@@ -2,9 +2,9 @@
 
 import ingot
 from ingot import api
-from ingot.selective.usage import usage
-from tests.runtimes import executed, offered_for
-from tests.support import Interpreted, backends, can_interpret, import_source
+from ingot.capture.usage import usage
+from tests.helpers.runtimes import executed, offered_for
+from tests.helpers.support import Interpreted, backends, can_interpret, import_source
 
 
 def compiled(model, inputs, dynamic_shapes):

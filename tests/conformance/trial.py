@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import ingot
-from tests.support import import_source
+from tests.helpers.support import import_source
 
 from . import eligibility
 from .eligibility import IneligibleError, Observed

@@ -15,13 +15,13 @@ from torch.nn import functional
 
 from examples import echo, sparse_linear
 from ingot import api
+from ingot.artifacts.file.writer import write_memory
+from ingot.artifacts.folder.sources import executor_sources
+from ingot.backends.bytecode.encoding import FormulaRecord, Need, Operation, encode
+from ingot.backends.bytecode.print_runtime import generate_runtime
 from ingot.options import Options
-from ingot.packing.c_runtime import generate_runtime
-from ingot.runtime.plan_format import Formula, Need, Operation, encode
 from ingot.toolchain.compiler import COMPILE_FLAGS
-from ingot.toolchain.sources import executor_sources
 from ingot.toolchain.targets import TARGETS
-from ingot.toolchain.weights_file import write_memory
 
 SANITIZERS = ["-fsanitize=fuzzer-no-link,address,undefined", "-fno-sanitize-recover=all"]
 LIMITS = {"STATE_BYTES": 1 << 20, "WORKSPACE_BYTES": 1 << 23, "ITERATIONS": 64, "POINTS": 1 << 24}
@@ -91,7 +91,7 @@ def unshared(plan):
         def own(size):
             if size < 0 or formulas[size].operation != Operation.CONSTANT:
                 return size
-            formulas.append(Formula(Operation.CONSTANT, formulas[size].left))
+            formulas.append(FormulaRecord(Operation.CONSTANT, formulas[size].left))
             return len(formulas) - 1
 
         def of_routine(routine):
@@ -111,9 +111,9 @@ def write_corpus(folder):
     offers, compiled = {}, {}
     for number, (source, example, options) in enumerate(seeds()):
         made = api.packed(source, (example,), (VARYING,), "", Options.parse(options), len)
-        artifact, plan = made.artifact, made.packing.plan
-        offers |= made.packing.offers
-        compiled |= made.packing.compiled if number % 3 == 2 or number == 0 else {}
+        artifact, plan = made.artifact, made.assembly.plan
+        offers |= made.assembly.offers
+        compiled |= made.assembly.compiled if number % 3 == 2 or number == 0 else {}
         objects = b"".join(
             len(x).to_bytes(64, "little") + x + bytes(-len(x) % 64) for x in artifact.objects
         )

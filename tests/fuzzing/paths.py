@@ -10,12 +10,12 @@ import torch
 from torch.export import Dim
 
 import ingot
-from ingot.frontend import devices
-from ingot.gpu.device import Device
-from ingot.inspection.tolerances import error_of, limit_for
-from tests.gpu.emulator import Emulated
-from tests.runtimes import executed
-from tests.support import import_source
+from ingot.backends.gpu.drivers.device import Device
+from ingot.lower import devices
+from ingot.tools.verify.tolerances import error_of, limit_for
+from tests.backends.gpu.emulator import Emulated
+from tests.helpers.runtimes import executed
+from tests.helpers.support import import_source
 
 from .programs import DYNAMIC
 

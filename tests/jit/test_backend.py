@@ -8,11 +8,11 @@ import sys
 
 import pytest
 import torch
-from jit_support import DOORS, assert_agrees, kernel_counts, through_torch_compile
-from support import assert_same
 from torch import nn
 
 import ingot
+from tests.helpers.jit import DOORS, assert_agrees, kernel_counts, through_torch_compile
+from tests.helpers.support import assert_same
 
 doors = pytest.mark.parametrize("door", DOORS)
 

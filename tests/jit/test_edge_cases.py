@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from edge_cases import CASES, MUST_RAISE
-from jit_support import DOORS, assert_agrees, outcome
-from support import assert_same
 
 import ingot
+from tests.helpers.edge_cases import CASES, MUST_RAISE
+from tests.helpers.jit import DOORS, assert_agrees, outcome
+from tests.helpers.support import assert_same
 
 ALIASED = "aliased_inputs_with_offset"
 doors = pytest.mark.parametrize("door", DOORS)

@@ -14,12 +14,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from jit_support import through_jit
-from support import assert_same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ingot
+from tests.helpers.jit import through_jit
+from tests.helpers.support import assert_same
 
 
 def hits(fast):

@@ -13,11 +13,11 @@ import weakref
 
 import pytest
 import torch
-from jit_support import assert_agrees, through_jit
-from support import assert_same
 from torch import nn
 
 import ingot
+from tests.helpers.jit import assert_agrees, through_jit
+from tests.helpers.support import assert_same
 
 GAIN = torch.ones(3)
 SHIFT = 1.0

@@ -5,18 +5,18 @@ from unittest import mock
 
 import pytest
 import torch
-from jit_support import assert_agrees, through_jit, through_torch_compile
-from support import Interpreted, assert_same
 from torch._decomp import decomposition_table
 from torch._functorch import aot_autograd
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import ingot
+from ingot._jit import graphs
 from ingot.capture.program import capture
-from ingot.decompose.policy import Policy
-from ingot.decompose.user import REGISTERED
-from ingot.just_in_time import graphs
+from ingot.lower.policy.policy import Policy
+from ingot.lower.policy.user import REGISTERED
+from tests.helpers.jit import assert_agrees, through_jit, through_torch_compile
+from tests.helpers.support import Interpreted, assert_same
 
 
 def random_inputs(*shape):

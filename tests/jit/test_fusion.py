@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from jit_support import DOORS, assert_agrees, kernel_counts, through_jit
 from torch import nn
 from torch.nn import functional
 
 from benchmarks.workloads import BoxIou, LstmCell
-from ingot.codegen import c_elements
+from ingot.backends.c import elements
+from tests.helpers.jit import DOORS, assert_agrees, kernel_counts, through_jit
 
 
 class MultiplicativeCell(nn.Module):
@@ -80,9 +80,9 @@ def test_torch_compile_makes_the_same_kernels(name, tmp_path):
     ("right", "wrong", "where"), [("sin", "cos", "result"), ("cos", "sin", "gradients")]
 )
 def test_an_error_planted_in_the_generated_code_is_found(door, right, wrong, where, monkeypatch):
-    spell = c_elements.vector_expression
+    spell = elements.vector_expression
     monkeypatch.setattr(
-        c_elements,
+        elements,
         "vector_expression",
         lambda *x: spell(*x).replace(f"ig_{right}(", f"ig_{wrong}("),
     )

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from jit_support import DOORS
-from support import assert_same
 
-from ingot.just_in_time.layouts import Placement
-from ingot.just_in_time.recycling import Recycler
+from ingot._jit.layouts import Placement
+from ingot._jit.recycling import Recycler
+from tests.helpers.jit import DOORS
+from tests.helpers.support import assert_same
 
 LARGE = Placement((512, 512), (512, 1), torch.float32, torch.device("cpu"))
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_same
 
 import ingot
-from ingot.just_in_time.team import team_for
+from ingot._jit.team import team_for
+from tests.helpers.support import assert_same
 
 
 @pytest.fixture(autouse=True)

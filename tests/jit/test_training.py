@@ -7,14 +7,14 @@ import sys
 
 import pytest
 import torch
-from jit import training
-from jit_support import DOORS, assert_agrees, through_jit
-from support import assert_same
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
 import ingot
+from tests.helpers.jit import DOORS, assert_agrees, through_jit
+from tests.helpers.support import assert_same
+from tests.jit import training
 
 
 @pytest.mark.parametrize(

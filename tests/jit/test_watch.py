@@ -1,6 +1,6 @@
 import pytest
 
-from ingot.just_in_time import watch
+from ingot._jit import watch
 
 
 @pytest.mark.parametrize("look", [watch.look, watch.look_in_python], ids=["usual", "python"])

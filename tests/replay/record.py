@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.workloads import WORKLOADS
 from ingot.capture.program import capture
-from ingot.decompose.policy import Policy
 from ingot.errors import IngotError
+from ingot.lower.policy.policy import Policy
 from ingot.pipeline import compile_program
 
 SAMPLES_OF_EACH = 2
@@ -28,7 +28,7 @@ def generated(*arguments):
         return {"refused.txt": type(error).__name__}
     # Comments quote the model's lines, whose numbers are no part of the code.
     files = {name: re.sub(r"\.py:\d+", ".py", text) for name, text in artifact.sources.items()}
-    plan = re.sub(rb"\.py:\d+", b".py", artifact.packed_plan)
+    plan = re.sub(rb"\.py:\d+", b".py", artifact.bytecode)
     return files | {"plan.txt": hashlib.sha256(plan).hexdigest()}
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ingot.codegen.artifact import Artifact, EntrySummary, PortSummary, Section
+from ingot.backends.artifact import Artifact, EntrySummary, PortSummary, Section
 from ingot.ir.convention import Convention, Fixed, Leaf
 
 WEIGHT = np.array([1, 2, 3, 4], np.float32)
@@ -32,7 +32,7 @@ def artifact(*, bias=1, state=False, weight=WEIGHT):
     )
     return Artifact(
         sources={"sample.c": program, "sample.h": header},
-        libraries=frozenset(),
+        hot_kernels=frozenset(),
         plan_hash=bytes([bias]).ljust(32, b"\0"),
         weights=Section(16, ((0, weight),)),
         state=Section(state_bytes, ((0, np.array(5, np.int64)),) if state else ()),

@@ -5,10 +5,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from runtime import sample
 
-from ingot.toolchain import build_folder
+from ingot.artifacts.folder.build import build_folder
 from ingot.toolchain.compiler import COMPILE_FLAGS
+from tests.runtime import sample
 
 CHECKS = Path(__file__).with_name("interface_checks.c")
 COUNTED = ("malloc", "calloc", "posix_memalign", "pthread_mutex_lock", "sched_yield")

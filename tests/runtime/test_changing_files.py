@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 import ingot
-from ingot.runtime import memory, private_code
+from ingot.artifacts.file import memory
+from ingot.runtime import private_code
 from ingot.runtime.model import program_of
 
 X = torch.linspace(-1, 1, 1024).view(2, 512)

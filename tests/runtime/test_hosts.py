@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from runtime import sample
-from runtimes import executed
-from support import import_source
-from targets.kit import need, need_x86, run
 
 import ingot
+from ingot.artifacts.folder.build import build_folder
 from ingot.runtime import calls
 from ingot.runtime.model import threads_of
-from ingot.toolchain import build_folder
 from ingot.toolchain.compiler import COMPILE_FLAGS
+from tests.helpers.runtimes import executed
+from tests.helpers.support import import_source
+from tests.runtime import sample
+from tests.toolchain.targets.kit import need, need_x86, run
 
 CHECKS = Path(__file__).with_name("thread_checks.c")
 

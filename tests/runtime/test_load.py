@@ -9,18 +9,19 @@ import zlib
 
 import numpy as np
 import pytest
-from runtime import sample
-from runtime.sample import rows
 
+from ingot.artifacts.file import layout
+from ingot.artifacts.folder.build import build_folder
+from ingot.artifacts.folder.runtime_contents import CONTENTS, RuntimeContents
 from ingot.errors import FormatError, IngotError
 from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence
 from ingot.ir.dtypes import DType
-from ingot.runtime import file_format, library, load, trees
-from ingot.runtime.contents import CONTENTS, Contents
-from ingot.toolchain import build_folder
+from ingot.runtime import load, shared_library, trees
+from tests.runtime import sample
+from tests.runtime.sample import rows
 
-TABLE = file_format.PREAMBLE.size + file_format.EXTENT.size
-TABLE_END = TABLE + 8 * file_format.SECTION.size
+TABLE = layout.PREAMBLE.size + layout.EXTENT.size
+TABLE_END = TABLE + 8 * layout.SECTION.size
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +37,8 @@ def folder(original, tmp_path):
 
 
 def sections(content):
-    records = file_format.SECTION.iter_unpack(content[TABLE:TABLE_END])
-    return [file_format.SectionRecord(*record) for record in records]
+    records = layout.SECTION.iter_unpack(content[TABLE:TABLE_END])
+    return [layout.SectionRecord(*record) for record in records]
 
 
 def test_a_moved_folder_runs_without_torch_or_a_compiler(folder):
@@ -54,27 +55,27 @@ def test_loading_a_folder_does_not_import_what_is_slow_or_large(folder):
     script = "import sys, ingot; ingot.load(sys.argv[1])['halves'](); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script, folder], text=True).split()
     assert "ingot.runtime.model" in imported
-    assert not {"hashlib", "ingot.ir.graph", "ingot.runtime.plan_format"} & {*imported}
+    assert not {"hashlib", "ingot.ir.graph", "ingot.backends.bytecode.encoding"} & {*imported}
 
 
 def test_python_asks_only_what_a_library_of_the_first_release_has():
     """Folders that are already built cannot change, so nor can this test."""
-    assert set(library._PROTOTYPES) <= {
+    assert set(shared_library._PROTOTYPES) <= {
         *("open", "open_memory", "close", "find_entry", "entry", "input", "output", "has_state"),
         *("session_create", "session_destroy", "reset", "state_size", "save_state"),
         *("restore_state", "seed", "output_shapes", "run", "workspace_size", "reserve"),
         *("set_workspace", "set_parallel_for", "default_threads", "pool_create", "pool_run"),
         "pool_destroy",
     }
-    assert [library.Status(number).name for number in range(8)] == [
+    assert [shared_library.Status(number).name for number in range(8)] == [
         *("OK", "USAGE", "INPUT", "RUN", "STATE", "FILE", "MEMORY", "CPU")
     ]
     assert [DType(number).name for number in range(13)] == [
         *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
         *("float16", "bfloat16", "float32", "float64"),
     ]
-    structures = (library.Tensor, library._Entry, library._Port)
-    assert [*map(ctypes.sizeof, structures), library.MESSAGE_BYTES] == [144, 16, 24, 512]
+    structures = (shared_library.Tensor, shared_library._Entry, shared_library._Port)
+    assert [*map(ctypes.sizeof, structures), shared_library.MESSAGE_BYTES] == [144, 16, 24, 512]
 
 
 def test_a_runtime_of_the_first_release_is_still_understood(tmp_path):
@@ -82,7 +83,7 @@ def test_a_runtime_of_the_first_release_is_still_understood(tmp_path):
         '{"name": "r", "offers": ["map"], "version": 1,'
         ' "most_state_bytes": 2, "most_plan_bytes": 3}'
     )
-    assert Contents.read(tmp_path) == Contents("r", frozenset({"map"}), 1, 2, 3)
+    assert RuntimeContents.read(tmp_path) == RuntimeContents("r", frozenset({"map"}), 1, 2, 3)
 
 
 def test_every_byte_that_matters_is_checked(folder):
@@ -130,8 +131,8 @@ def test_a_wrong_table_is_refused_although_its_checksum_holds(folder, index, cha
     content = (folder / "model.ingot").read_bytes()
     records = sections(content)
     records[index] = records[index]._replace(**change)
-    table = content[16:TABLE] + b"".join(file_format.SECTION.pack(*record) for record in records)
-    preamble = file_format.PREAMBLE.pack(file_format.MAGIC, 1, zlib.crc32(table))
+    table = content[16:TABLE] + b"".join(layout.SECTION.pack(*record) for record in records)
+    preamble = layout.PREAMBLE.pack(layout.MAGIC, 1, zlib.crc32(table))
     (folder / "model.ingot").write_bytes(preamble + table + content[TABLE_END:])
     with pytest.raises(FormatError, match=message):
         load(folder)
@@ -191,7 +192,7 @@ def test_the_users_own_files_do_not_hide_a_library(folder):
         load(folder / "model.ingot", runtime=folder)
 
     # To the loader a runtime is a library with this file beside it.
-    (folder / CONTENTS).write_text(Contents("model", frozenset()).text())
+    (folder / CONTENTS).write_text(RuntimeContents("model", frozenset()).text())
     assert load(folder / "model.ingot", runtime=folder)(rows(1)).tolist() == [[1, 3, 7, 13]]
     (folder / "libmodel.so").unlink()
     with pytest.raises(FormatError, match="built for another machine"):

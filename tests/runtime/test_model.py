@@ -14,15 +14,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from runtime import sample
-from runtime.sample import WEIGHT, rows
 
 from ingot.errors import IngotError, InputError
+from ingot.in_process import build_model
 from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence
 from ingot.ir.dtypes import DType
 from ingot.runtime import calls, operands
-from ingot.runtime.library import Port
-from ingot.toolchain import build_model
+from ingot.runtime.shared_library import PortInfo
+from tests.runtime import sample
+from tests.runtime.sample import WEIGHT, rows
 
 
 @pytest.fixture(scope="module", params=["extension", "ctypes"], autouse=True)
@@ -312,4 +312,4 @@ def test_bad_thread_counts(threads, monkeypatch):
 
 def test_the_mask_of_a_complex_array_is_not_ignored():
     with pytest.raises(InputError, match="input 'z' is MaskedArray"):
-        operands.as_pairs(Port("z", DType.float32, 2, False), np.ma.masked_array([1j], [True]))
+        operands.as_pairs(PortInfo("z", DType.float32, 2, False), np.ma.masked_array([1j], [True]))

@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import exports_objects
 from torch import nn
 
 import ingot
 from examples import echo
 from ingot.cli.application import execute
 from ingot.runtime.model import program_of, threads_of
+from tests.helpers.support import exports_objects
 
 X = torch.arange(3.0)
 Pair = collections.namedtuple("Pair", "low high")
@@ -153,10 +153,10 @@ def test_a_pool_maps_a_model_and_unpickling_piles_nothing_up():
 
 
 def test_the_dask_example_gives_eagers_embeddings(monkeypatch):
-    from architectures import TEXT, make_model, small
     from distributed import Client
 
     from examples import batch_embedding
+    from tests.helpers.architectures import TEXT, make_model, small
 
     def tokenizer(lines, **_):
         ids = np.array([[ord(x) % 60 + 1 for x in line] + [0] * (9 - len(line)) for line in lines])

@@ -11,16 +11,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime import sample
-from runtime.sample import rows
 
-from ingot.codegen.artifact import Section
+from ingot.artifacts.file import layout, writer
+from ingot.artifacts.folder.build import check_request
+from ingot.backends.artifact import Section
 from ingot.errors import ToolchainError
-from ingot.runtime import file_format
-from ingot.toolchain import build_model, check_request, load_unit, weights_file
+from ingot.in_process import build_model, load_unit
 from ingot.toolchain.cache import ObjectCache
 from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.sources import runtime_sources
+from tests.runtime import sample
+from tests.runtime.sample import rows
 
 
 def answer(bias=1, **options):
@@ -149,7 +150,7 @@ def test_a_dump_overwrites_an_earlier_dump_and_nothing_else(tmp_path, file):
 
 
 def test_kernels_bring_what_they_need():
-    extra = set(runtime_sources("m", frozenset({"conv"}))) - set(runtime_sources("m", frozenset()))
+    extra = set(runtime_sources("m", frozenset({"conv"}))) - set(runtime_sources("m"))
     assert {"conv.c", "matmul.c", "tile.c"} <= extra
     assert "attention.c" not in extra
 
@@ -160,20 +161,20 @@ def test_weights_are_written_in_row_major_order_without_a_copy(tmp_path):
     artifact = replace(sample.artifact(), weights=Section(large.nbytes + 131, arrays))
     tracemalloc.start()
     try:
-        weights_file.write_file(artifact, sample.CONVENTIONS, tmp_path / "file")
+        writer.write_file(artifact, sample.CONVENTIONS, tmp_path / "file")
         assert tracemalloc.get_traced_memory()[1] < large.nbytes / 4
     finally:
         tracemalloc.stop()
     content = (tmp_path / "file").read_bytes()
     assert content.endswith(b"\3" + bytes(127) + large.tobytes() + bytes(3))
-    assert weights_file.write_memory(artifact, sample.CONVENTIONS)[:] == content
-    assert file_format.read_file(tmp_path / "file")[b"PYTH"].startswith(b"{")
+    assert writer.write_memory(artifact, sample.CONVENTIONS)[:] == content
+    assert layout.read_file(tmp_path / "file")[b"PYTH"].startswith(b"{")
 
 
 def test_state_of_zeros_takes_no_room():
     def size(*arrays):
         artifact = replace(sample.artifact(), state=Section(1 << 20, arrays))
-        return len(weights_file.write_memory(artifact, sample.CONVENTIONS))
+        return len(writer.write_memory(artifact, sample.CONVENTIONS))
 
     assert size((0, np.zeros(1 << 16))) == size()
     assert size((0, -np.zeros(1 << 16))) == size() + (8 << 16)

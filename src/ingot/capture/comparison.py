@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor
 from torch.export.graph_signature import OutputKind
 
+from ingot import torch_compat
 from ingot.capture import rehearsal
 from ingot.capture.exported import Exported, input_nodes, program_arguments
 from ingot.capture.invocation import Invocation, Shapes
-from ingot.capture.observer import Observer
+from ingot.capture.python.observer import Observer
 from ingot.capture.rehearsal import Rehearsal
 from ingot.errors import UnsupportedError
-from ingot.frontend import torch_private
-from ingot.frontend.diagnostics import described
-from ingot.frontend.tensors import changes_operators, tensors_of
+from ingot.lower.diagnostics import described
+from ingot.lower.tensors import changes_operators, tensors_of
 
 _MOST_CALLS = 8
 
@@ -81,13 +81,13 @@ def sizes_unlike_eager(source: Invocation, traces: Sequence[Exported]) -> list[A
     shapes, claims = Shapes(traces[0]), []
     small = (x for x in shapes.traced if shapes.lowest(x) == 1)
     for symbol, value in itertools.product(small, (1, 0)):
-        if any(torch_private.excludes(x, symbol, value) for x in traces[0].answers):
+        if any(torch_compat.excludes(x, symbol, value) for x in traces[0].answers):
             continue  # It is traced again there anyway.
         eager = source.rehearse(shapes.at({symbol: value}))
         if eager and not eager.rehearsal.has_drawn:
             found = _results(traces, eager.inputs, 1)
             if found is None or not rehearsal.agree(found[0], eager.results[0]):
-                claims.append(torch_private.differs(symbol, value))
+                claims.append(torch_compat.differs(symbol, value))
     return claims
 
 

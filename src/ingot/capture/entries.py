@@ -11,23 +11,11 @@ import torch
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import GraphModule, Node
 
-from ingot.capture import saved_guards, structure
+from ingot.capture import structure
 from ingot.capture.exported import Exported, Storage, input_tensors, placeholders
+from ingot.capture.sizes import saved_guards
+from ingot.capture.sizes.symbols import DynamicSizes
 from ingot.capture.structure import Structure
-from ingot.capture.symbols import DynamicSizes
-from ingot.frontend import arithmetic, complex_values
-from ingot.frontend.control_flow import fitted
-from ingot.frontend.decisions import Decision
-from ingot.frontend.diagnostics import Problem
-from ingot.frontend.draws import STATE, Draws
-from ingot.frontend.frames import MISSING
-from ingot.frontend.importer import Importer
-from ingot.frontend.lowering import RefusedError
-from ingot.frontend.objects import custom_object
-from ingot.frontend.origins import user_path
-from ingot.frontend.rule import Chooser
-from ingot.frontend.symbolic import SizeTable
-from ingot.frontend.tensors import WeightTable, tensors_of
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.control import Branch
@@ -36,6 +24,19 @@ from ingot.ir.dtypes import DType
 from ingot.ir.graph import Origin, TensorType, Value, Weight
 from ingot.ir.program import Condition, Entry, Signature
 from ingot.ir.sizes import Symbol
+from ingot.lower import arithmetic, complex_values
+from ingot.lower.control_flow import fitted
+from ingot.lower.decisions import Decision
+from ingot.lower.diagnostics import Problem
+from ingot.lower.draws import STATE, Draws
+from ingot.lower.frames import MISSING
+from ingot.lower.importer import Importer
+from ingot.lower.lowering import RefusedError
+from ingot.lower.objects import custom_object
+from ingot.lower.origins import user_path
+from ingot.lower.rule import Chooser
+from ingot.lower.symbolic import SizeTable
+from ingot.lower.tensors import WeightTable, tensors_of
 from ingot.runtime import trees
 
 _STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)

@@ -12,12 +12,12 @@ from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Node
 
 from ingot.capture import structure
-from ingot.capture.dynamic import Axis, Dims
 from ingot.capture.interface import Arguments
+from ingot.capture.sizes.dynamic import Axis, Dims
 from ingot.capture.structure import Structure
-from ingot.frontend.diagnostics import Problem
-from ingot.frontend.objects import custom_object
-from ingot.frontend.tensors import tensors_of
+from ingot.lower.diagnostics import Problem
+from ingot.lower.objects import custom_object
+from ingot.lower.tensors import tensors_of
 
 FixedSizes: TypeAlias = frozenset[tuple[Axis, int]]
 """Dynamic axes, each with the one size that a specialization has for it."""

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 
-from ingot.capture import caches, comparison, dynamic, steering
-from ingot.capture.bytecode import holds_table
-from ingot.capture.dynamic import Axis, Dims
+from ingot import torch_compat
+from ingot.capture import comparison
 from ingot.capture.exported import (
     Exported,
     FixedSizes,
@@ -23,21 +22,25 @@ from ingot.capture.exported import (
 )
 from ingot.capture.fakes import faithful_in_export
 from ingot.capture.functional import functionalized, remove_simple_effects
-from ingot.capture.heap import Restoring
 from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.lost_gradients import as_differentiated, lost_gradients, marking_hooks
 from ingot.capture.modules import modules_of
-from ingot.capture.observer import Observer
-from ingot.capture.phases import TOLERATED, Run
-from ingot.capture.places import Place
-from ingot.capture.steering import Setting
+from ingot.capture.python.bytecode import holds_table
+from ingot.capture.python.heap import Restoring
+from ingot.capture.python.observer import Observer
+from ingot.capture.python.places import Place
+from ingot.capture.sizes import dynamic
+from ingot.capture.sizes.dynamic import Axis, Dims
+from ingot.capture.state import caches, steering
+from ingot.capture.state.phases import TOLERATED, PhaseRun
+from ingot.capture.state.steering import Setting
 from ingot.capture.structure import Structure
 from ingot.capture.training import training_effects
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import origins, torch_private
-from ingot.frontend.diagnostics import INPUTS, explained, needs_values, place_of
-from ingot.frontend.tensors import tensors_of
+from ingot.lower import origins
+from ingot.lower.diagnostics import INPUTS, explained, needs_values, place_of
+from ingot.lower.tensors import tensors_of
 
 _STORAGE = "ingot_state"
 """The attribute under which the storage of the state is handed to export, as buffers."""
@@ -84,7 +87,7 @@ class PythonEntry:
         self._invocation, self._modules = Invocation(source, bound), modules_of(source)
         self._concessions = _Concessions()
         self._checked: dict[Exported, Exported] = {}
-        self._runs: dict[ExportedProgram, Run] = {}
+        self._runs: dict[ExportedProgram, PhaseRun] = {}
 
     def with_sizes(self, fixed: FixedSizes) -> "PythonEntry":
         if not fixed:
@@ -92,11 +95,11 @@ class PythonEntry:
         dims = dict.fromkeys(self._dims.keys() - dict(fixed).keys(), Dim.AUTO)
         return PythonEntry(self._source, self._bound, dims, {**self._sizes, **dict(fixed)})
 
-    def trace(self, run: Run) -> Exported:
+    def trace(self, run: PhaseRun) -> Exported:
         arguments = self._bound.arguments
         with (
-            torch_private.own_shape_rules(),
-            torch_private.plain_mutation(),
+            torch_compat.own_shape_rules(),
+            torch_compat.plain_mutation(),
             explained(arguments.ports, arguments.values),
         ):
             program, result, answers = self._export_somehow(run)
@@ -133,7 +136,7 @@ class PythonEntry:
 
     def name_of(self, place: Place) -> str | None:
         for path, module in (x for root in self._modules for x in root.named_modules()):
-            if torch_private.buffers_of(module) is place.owner:
+            if torch_compat.buffers_of(module) is place.owner:
                 return f"{path}.{place.key}".removeprefix(".")
         return None
 
@@ -149,10 +152,10 @@ class PythonEntry:
             self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *claims))
         return [self._checked[first], *traces[1:]]
 
-    def _require_like_static(self, run: Run) -> None:
+    def _require_like_static(self, run: PhaseRun) -> None:
         """Where eager cannot be rehearsed, a trace with plain sizes is the next best thing."""
         if self._dims:
-            static = Run(run.layout, run.phase, run.storage)
+            static = PhaseRun(run.layout, run.phase, run.storage)
             entry = PythonEntry(self._source, self._bound, {}, self._sizes)
             entry._concessions = self._concessions
             try:
@@ -163,7 +166,7 @@ class PythonEntry:
             if not run.observer.goes_like(static.observer, is_cut_short=has_failed):
                 raise run.observer.divergence(static.observer)
 
-    def _export_somehow(self, run: Run) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
+    def _export_somehow(self, run: PhaseRun) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
         while True:
             try:
                 return self._export(run, self._concessions)
@@ -172,9 +175,9 @@ class PythonEntry:
                     raise
                 self._concessions = more
 
-    def _concede(self, run: Run, error: Exception) -> _Concessions:
+    def _concede(self, run: PhaseRun, error: Exception) -> _Concessions:
         granted = self._concessions
-        if torch_private.hashed_a_size(error):
+        if torch_compat.hashed_a_size(error):
             return dataclasses.replace(granted, hashes_sizes=True)
         if run.observer.asked_if_traced and not granted.admits_tracing:
             return dataclasses.replace(granted, admits_tracing=True)
@@ -183,13 +186,13 @@ class PythonEntry:
         return granted
 
     def _export(
-        self, run: Run, granted: _Concessions
+        self, run: PhaseRun, granted: _Concessions
     ) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
         results: list[Structure] = []
 
         def call(root: nn.Module, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-            torch_private.record_frames(origins.frames_to_record)
-            run.real = dict(zip(map(torch_private.memory_id, _weights(root)), real, strict=False))
+            torch_compat.record_frames(origins.frames_to_record)
+            run.real = dict(zip(map(torch_compat.memory_id, _weights(root)), real, strict=False))
             observer = Observer(
                 TOLERATED, run.layout.places, granted.admits_tracing, restores=Restoring.ELEMENTS
             )
@@ -217,12 +220,12 @@ class PythonEntry:
         root = _Root(self._modules, [x.tensor for x in run.storage], call)
         real = _weights(root)
         hashing = (
-            torch_private.hashable_sizes() if granted.hashes_sizes else contextlib.nullcontext()
+            torch_compat.hashable_sizes() if granted.hashes_sizes else contextlib.nullcontext()
         )
         with (
-            torch_private.without_attribute_checks(),
-            torch_private.answers_about_sizes() as answers,
-            torch_private.concrete_keys(sizes_too=False),
+            torch_compat.without_attribute_checks(),
+            torch_compat.answers_about_sizes() as answers,
+            torch_compat.concrete_keys(sizes_too=False),
             hashing as hashed,
         ):
             program = torch.export.export(
@@ -250,7 +253,7 @@ def functional(
     is_stale: bool = False,
 ) -> Exported:
     made = program if is_stale else functionalized(program)
-    guards = (*torch_private.guards_code(program), *torch_private.guards_code(made))
+    guards = (*torch_compat.guards_code(program), *torch_compat.guards_code(made))
     ranges = {**made.range_constraints, **program.range_constraints}
     unique = tuple(dict.fromkeys(guards))
     return Exported(made, arguments, result, tuple(is_port), dims, unique, tuple(paths), ranges)
@@ -269,7 +272,7 @@ def _written(program: ExportedProgram) -> list[str]:
     weights = {node: spec.target for spec, node in placeholders(program) if spec.target}
     found: dict[str | None, None] = {}
     for node in program.graph.nodes:
-        for target in torch_private.written_arguments(node.target, node.args, node.kwargs):
+        for target in torch_compat.written_arguments(node.target, node.args, node.kwargs):
             while isinstance(target, Node) and _is_alias(target):
                 target = target.args[0]
             found[weights.get(target)] = None
@@ -278,5 +281,5 @@ def _written(program: ExportedProgram) -> list[str]:
 
 def _is_alias(node: Node) -> bool:
     target = node.target
-    is_view = torch_private.returns_view(target) or torch_private.mutates(target)
+    is_view = torch_compat.returns_view(target) or torch_compat.mutates(target)
     return bool(node.args) and (is_view or target is operator.getitem)

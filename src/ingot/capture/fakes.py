@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ingot.capture.observer import Observer
-from ingot.frontend import torch_private
-from ingot.frontend.origins import is_library_file
+from ingot import torch_compat
+from ingot.capture.python.observer import Observer
+from ingot.lower.origins import is_library_file
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def uncaught_failures() -> Iterator[None]:
 
     Such a model would be traced down the wrong path.
     """
-    with torch_private.errors_about_values() as failures:
+    with torch_compat.errors_about_values() as failures:
         yield
     for error in failures:
         # A traceback starts where it was caught. PyTorch itself tries such things, and goes on.
@@ -32,5 +32,5 @@ def faithful_in_export(observer: Observer) -> Iterator[None]:
     def numpy(tensor: Tensor, **_: Any) -> None:
         observer.refuse("converts a tensor to NumPy", "use PyTorch's operators")
 
-    with uncaught_failures(), torch_private.stand_in_attributes({"numpy": numpy}):
+    with uncaught_failures(), torch_compat.stand_in_attributes({"numpy": numpy}):
         yield

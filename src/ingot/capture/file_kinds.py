@@ -5,8 +5,8 @@ import os
 import zipfile
 from collections.abc import Collection
 
+from ingot.artifacts.file.layout import MAGIC
 from ingot.errors import FormatError
-from ingot.runtime.file_format import MAGIC
 
 HUB = "hf:"
 """Begins a source that is the name of a model on Hugging Face, or a folder that holds one."""
@@ -38,7 +38,7 @@ _BUILT = (
 )
 
 
-class Kind(enum.Enum):
+class FileKind(enum.Enum):
     PROGRAM = enum.auto()
     """A `.pt2` file, or what is left of one."""
     TORCHSCRIPT = enum.auto()
@@ -48,7 +48,7 @@ def is_on_hub(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and str(os.fspath(source)).startswith(HUB)
 
 
-def kind_of(path: str | os.PathLike[str]) -> Kind:
+def kind_of(path: str | os.PathLike[str]) -> FileKind:
     """For a file that cannot be compiled, the error says what it is and what to do."""
     try:
         found = _identified(os.fspath(path))
@@ -83,7 +83,7 @@ def _looks_like_a_name(path: str) -> bool:
     return bool(owner and name) and not is_file and not os.path.exists(owner)
 
 
-def _identified(path: str) -> Kind | str:
+def _identified(path: str) -> FileKind | str:
     if os.path.isfile(os.path.join(path, "config.json")):
         return f"a folder; for the model of transformers in it, write {HUB}{path}"
     if os.path.isdir(path):
@@ -103,7 +103,7 @@ def _identified(path: str) -> Kind | str:
             with zipfile.ZipFile(path) as archive:
                 return _by_members({name.partition("/")[2] for name in archive.namelist()})
         except (zipfile.BadZipFile, ValueError, NotImplementedError):
-            return Kind.PROGRAM
+            return FileKind.PROGRAM
     if head.startswith(MAGIC):
         return "a model that Ingot has packed already; use ingot run or ingot.load, with a runtime"
     if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < size:
@@ -112,11 +112,11 @@ def _identified(path: str) -> Kind | str:
         return _CHECKPOINT
     # Protocol buffers have no magic number, but ONNX begins with its version and one of few fields.
     is_onnx = len(head) > 2 and head[0] == 8 and head[1] < 64 and head[2] in b"\x12\x1a\x22(2:B"
-    return _ONNX if is_onnx or path.endswith(".onnx") else Kind.PROGRAM
+    return _ONNX if is_onnx or path.endswith(".onnx") else FileKind.PROGRAM
 
 
-def _by_members(names: Collection[str]) -> Kind | str:
+def _by_members(names: Collection[str]) -> FileKind | str:
     if "data.pkl" in names:
-        return Kind.TORCHSCRIPT if "constants.pkl" in names else _CHECKPOINT
+        return FileKind.TORCHSCRIPT if "constants.pkl" in names else _CHECKPOINT
     is_compiled = any(name.startswith("data/aotinductor/") for name in names)
-    return _COMPILED if is_compiled and "models/model.json" not in names else Kind.PROGRAM
+    return _COMPILED if is_compiled and "models/model.json" not in names else FileKind.PROGRAM

@@ -15,12 +15,12 @@ from typing import IO
 import torch
 from torch.export import ExportedProgram
 
-from ingot.capture.file_kinds import Kind, kind_of
+from ingot import torch_compat
+from ingot.capture.file_kinds import FileKind, kind_of
 from ingot.errors import FormatError, IngotError, UnsupportedError
-from ingot.frontend import torch_private
-from ingot.frontend.diagnostics import first_line
-from ingot.frontend.objects import custom_object
-from ingot.frontend.tensors import array_of, tensors_of
+from ingot.lower.diagnostics import first_line
+from ingot.lower.objects import custom_object
+from ingot.lower.tensors import array_of, tensors_of
 
 _DEVICE = re.compile(rb'(device": ?)\{"type": ?"(?!cpu"|meta")\w+", ?"index": ?\w+\}')
 _GRAPHS = ("models/model.json", "serialized_exported_program.json")
@@ -61,7 +61,7 @@ def _share_if_one_module(first: ExportedProgram, second: ExportedProgram) -> Non
 
 
 def _load_file(path: str | os.PathLike[str]) -> ExportedProgram | torch.jit.ScriptModule:
-    is_script = kind_of(path) is Kind.TORCHSCRIPT
+    is_script = kind_of(path) is FileKind.TORCHSCRIPT
     try:
         with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
             # PyTorch does not check the sums, and would load damaged weights.
@@ -147,7 +147,7 @@ def _load_with_types(file: IO[bytes]) -> ExportedProgram:
     while True:
         file.seek(0)
         try:
-            return torch_private.load_program(file)
+            return torch_compat.load_program(file)
         except Exception as error:
             causes = f"{error} {error.__cause__}"
             needed = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", causes)

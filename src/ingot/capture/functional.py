@@ -14,12 +14,12 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ingot import torch_compat
 from ingot.capture.training import TRAINING_FLAGS
 from ingot.errors import UnsupportedError
-from ingot.frontend import torch_private
-from ingot.frontend.arguments import Call, leaves
-from ingot.frontend.arithmetic import ARITHMETIC
-from ingot.frontend.lowering import OpOverload
+from ingot.lower.arguments import BoundCall, leaves
+from ingot.lower.arithmetic import ARITHMETIC
+from ingot.lower.lowering import OpOverload
 
 aten = torch.ops.aten
 
@@ -52,7 +52,7 @@ def _require_covering_windows(
     """A write to the windows goes back by their gradient's formula, which zeroes all the rest."""
     if (
         shape
-        and not torch_private.is_in_backward()
+        and not torch_compat.is_in_backward()
         and windows.shape[dim % len(shape)] * size != shape[dim]
     ):
         raise UnsupportedError(
@@ -82,24 +82,24 @@ def _is_plain(node: Node) -> bool:
         return True
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return False
-    arguments = Call.bind(target, node.args, node.kwargs).arguments
-    pairs = zip(torch_private.parameters(target), arguments, strict=True)
+    arguments = BoundCall.bind(target, node.args, node.kwargs).arguments
+    pairs = zip(torch_compat.parameters(target), arguments, strict=True)
     # In training, norms update their statistics although their schemas do not say so.
     trains = any(p.name in TRAINING_FLAGS and x for p, x in pairs)
-    return not (trains or torch_private.mutates(target) or "as_strided" in str(target))
+    return not (trains or torch_compat.mutates(target) or "as_strided" in str(target))
 
 
 def _rules_that_show_writes(graph: Graph) -> dict[Any, Any]:
     """Opens the composite operators whose schemas hide a write, or a view that is written to."""
     calls = [x for x in graph.nodes if isinstance(x.target, OpOverload)]
-    written = {memory for x in calls if torch_private.mutates(x.target) for memory in memories(x)}
+    written = {memory for x in calls if torch_compat.mutates(x.target) for memory in memories(x)}
 
     def hides(call: Node) -> bool:
         if call.target is aten.instance_norm.default:
             return call.args[3] is not None and not _is_plain(call)
         given = {memory for x in call.all_input_nodes for memory in memories(x)}
         target: Any = call.target
-        is_declared = target.is_view or torch_private.mutates(target)
+        is_declared = target.is_view or torch_compat.mutates(target)
         return not (is_declared or written.isdisjoint(given.intersection(memories(call))))
 
     hiding: set[Any] = {x.target for x in calls if hides(x)}
@@ -168,7 +168,7 @@ def _wrapped_call(node: Node) -> tuple[Any, ...]:
 
 
 def _functional_form(node: Node) -> OpOverload | None:
-    if not torch_private.mutates(node.target):
+    if not torch_compat.mutates(node.target):
         return None
     namespace, name, overload = str(node.target).split(".")
     if namespace != "aten" or name not in _KEEP_THEIR_DTYPE:
@@ -182,5 +182,5 @@ def _functional_form(node: Node) -> OpOverload | None:
 
 def memories(node: Node) -> list[StorageWeakRef]:
     examples = (x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
-    dense = (torch_private.unwrapped(x) for x in examples if x.layout is torch.strided)
+    dense = (torch_compat.unwrapped(x) for x in examples if x.layout is torch.strided)
     return [StorageWeakRef(x.untyped_storage()) for x in dense]  # type: ignore[no-untyped-call]

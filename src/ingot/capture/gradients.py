@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from ingot import torch_compat
 from ingot.capture import structure
 from ingot.capture.entries import Callee, EntryBuilder, Shared, convention_of, output_names
 from ingot.capture.exported import Exported, example_of, placeholders
-from ingot.capture.symbols import DynamicSizes
+from ingot.capture.sizes.symbols import DynamicSizes
 from ingot.errors import IngotError
-from ingot.frontend import torch_private, tracing
-from ingot.frontend.diagnostics import Problem
-from ingot.frontend.lowering import DeclinedError, RefusedError
-from ingot.frontend.origins import user_path
 from ingot.ir.builder import Builder
 from ingot.ir.convention import Convention, Leaf
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Origin, TensorType, Weight
 from ingot.ir.program import Entry, Signature
+from ingot.lower import tracing
+from ingot.lower.diagnostics import Problem
+from ingot.lower.lowering import DeclinedError, RefusedError
+from ingot.lower.origins import user_path
 
 _GROUPS = _INPUTS, _PARAMETERS = "inputs", "parameters"
 
@@ -149,7 +150,7 @@ def import_product(
         return [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found, strict=True)]
 
     try:
-        with torch_private.without_faulty_rules():
+        with torch_compat.without_faulty_rules():
             trace = tracing.trace_function(
                 product, [*operands, *entry.more_inputs], entry.dynamic.examples, whole=False
             )

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ingot import torch_compat
 from ingot.capture import structure
 from ingot.capture.structure import Path, Structure
 from ingot.errors import IngotError
-from ingot.frontend import torch_private
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def bind_examples(function: Callable[..., Any], examples: Any) -> BoundExamples:
     return BoundExamples(Arguments.of(values, len(bound.args)), len(args), groups)
 
 
-def _parameter(declared: torch_private.Parameter) -> inspect.Parameter:
+def _parameter(declared: torch_compat.SchemaParameter) -> inspect.Parameter:
     """The operator itself says what is missing, so all have a default."""
     kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
     name = declared.name + "_" * keyword.iskeyword(declared.name)
@@ -84,8 +84,8 @@ def _parameter(declared: torch_private.Parameter) -> inspect.Parameter:
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    if isinstance(function, torch_private.OpOverload):
-        return inspect.Signature(list(map(_parameter, torch_private.parameters(function))))
+    if isinstance(function, torch_compat.OpOverload):
+        return inspect.Signature(list(map(_parameter, torch_compat.parameters(function))))
     try:
         return inspect.signature(function)
     except ValueError:  # Built-in functions have none.

@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
+from ingot import torch_compat
 from ingot.capture import rehearsal, structure
 from ingot.capture.exported import Exported, input_tensors
 from ingot.capture.interface import BoundExamples
 from ingot.capture.lost_gradients import as_differentiated
-from ingot.capture.observer import Observer
-from ingot.capture.phases import eager_observer
+from ingot.capture.python.observer import Observer
 from ingot.capture.rehearsal import Rehearsal
+from ingot.capture.state.phases import eager_observer
 from ingot.capture.structure import Structure
-from ingot.frontend import torch_private
-from ingot.frontend.arguments import leaves
 from ingot.ir.convention import Leaf
+from ingot.lower.arguments import leaves
 from ingot.runtime import trees
 
 _LARGEST_SIZE = 4096
@@ -100,12 +100,12 @@ class Shapes:
     def __init__(self, exported: Exported) -> None:
         self._shapes = [tensor.shape for tensor in input_tensors(exported.program)]
         self._ranges, sizes = exported.ranges, leaves(self._shapes)
-        symbols = dict.fromkeys(x for size in sizes for x in torch_private.symbols_in(size))
-        self.traced: Mapping[Any, int] = {x: torch_private.example_value(sizes, x) for x in symbols}
+        symbols = dict.fromkeys(x for size in sizes for x in torch_compat.symbols_in(size))
+        self.traced: Mapping[Any, int] = {x: torch_compat.example_value(sizes, x) for x in symbols}
 
     def at(self, changes: Mapping[Any, int]) -> list[list[int]]:
         values = {**self.traced, **changes}
-        formulas = (map(torch_private.expression, shape) for shape in self._shapes)
+        formulas = (map(torch_compat.expression, shape) for shape in self._shapes)
         return [[int(formula.xreplace(values)) for formula in shape] for shape in formulas]
 
     def lowest(self, symbol: Any) -> int:

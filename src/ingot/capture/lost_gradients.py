@@ -17,11 +17,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
+from ingot import torch_compat
 from ingot.capture.functional import memories
-from ingot.frontend import torch_private
-from ingot.frontend.arguments import leaves
-from ingot.frontend.diagnostics import Problem
-from ingot.frontend.origins import (
+from ingot.ir.graph import Origin
+from ingot.lower.arguments import leaves
+from ingot.lower.diagnostics import Problem
+from ingot.lower.origins import (
     IN_FUNCTION,
     IN_INFERENCE_MODE,
     is_library_file,
@@ -29,7 +30,6 @@ from ingot.frontend.origins import (
     origin_of,
     user_path,
 )
-from ingot.ir.graph import Origin
 
 _DETACHES = (torch.ops.aten.detach.default, torch.ops.aten.detach_.default)
 _WANTED = ContextVar[Collection[str]]("wanted", default=())
@@ -77,7 +77,7 @@ def marking_hooks() -> contextlib.AbstractContextManager[None]:
         line = "".join(f"{PurePath(x.filename).name}:{x.lineno}: {x.line}" for x in frames[-1:])
         node.meta["custom"] = {_HOOK: (what, line), **node.meta.get("custom", {})}
 
-    return torch_private.noting_hooks(mark) if _WANTED.get() else contextlib.nullcontext()
+    return torch_compat.noting_hooks(mark) if _WANTED.get() else contextlib.nullcontext()
 
 
 def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
@@ -96,7 +96,7 @@ def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
     reach([x for x in returned if isinstance(x, Node)], None)
     for node in reversed(graph.nodes):
         # A write to a view has no users, but shows in whatever shares its memory.
-        shows = torch_private.mutates(node.target) and not read.isdisjoint(memories(node))
+        shows = torch_compat.mutates(node.target) and not read.isdisjoint(memories(node))
         if (node in reached or shows) and _has_gradient(node):
             reach(node.all_input_nodes, reached.get(node) or _problem(node))
             if shows and (hidden := _detached_base(node.args[0])):
@@ -109,7 +109,7 @@ def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
     for spec, node in inputs:
         problem = (reached[node] or _hook_on(node)) if node in reached else None
         is_parameter = spec.kind is InputKind.PARAMETER
-        if is_parameter and torch_private.has_hooks(program.state_dict[path := str(spec.target)]):
+        if is_parameter and torch_compat.has_hooks(program.state_dict[path := str(spec.target)]):
             problem = Problem(Origin(f"a hook on the parameter '{user_path(path)}'"), _NO_HOOKS)
         if problem:
             lost[node.name] = problem

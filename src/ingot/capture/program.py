@@ -14,29 +14,28 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ingot.capture import gradients, hub, script, sources
-from ingot.capture.dynamic import AxisRanges
+from ingot import host, torch_compat
+from ingot.capture import gradients, hf, sources, torchscript
 from ingot.capture.entries import Callee, Shared, import_entry
 from ingot.capture.exported import Exported
 from ingot.capture.file_kinds import is_on_hub
 from ingot.capture.files import load_files
 from ingot.capture.lost_gradients import differentiating
-from ingot.capture.small_sizes import Case, find_cases, may_differ
-from ingot.capture.state import StateMachine
+from ingot.capture.sizes.dynamic import AxisRanges
+from ingot.capture.sizes.small_sizes import Case, find_cases, may_differ
+from ingot.capture.sizes.symbols import DynamicSizes, bind_sizes
+from ingot.capture.state.model_state import StateMachine
 from ingot.capture.structure import Structure
-from ingot.capture.symbols import DynamicSizes, bind_sizes
 from ingot.capture.training import warn_of_training
 from ingot.errors import IngotError, UnsupportedError, warn_user
-from ingot.frontend import torch_private
-from ingot.frontend.decisions import Decision
-from ingot.frontend.diagnostics import Problem, quiet, unsupported
-from ingot.frontend.rule import Chooser
-from ingot.frontend.tensors import claim
 from ingot.ir.convention import Convention
 from ingot.ir.graph import Weight
 from ingot.ir.program import Program, general_name
 from ingot.ir.sizes import Symbol
-from ingot.runtime import host
+from ingot.lower.decisions import Decision
+from ingot.lower.diagnostics import Problem, quiet, unsupported
+from ingot.lower.rule import Chooser
+from ingot.lower.tensors import claim
 
 ONLY_ENTRY = "forward"
 """The name of the entry point of a source that is not a dict."""
@@ -49,7 +48,7 @@ host.after_fork(lambda: ONE_TRACE_AT_A_TIME._at_fork_reinit())
 
 @contextlib.contextmanager
 def tracing_alone() -> Iterator[None]:
-    with ONE_TRACE_AT_A_TIME, torch_private.outside_traces():
+    with ONE_TRACE_AT_A_TIME, torch_compat.outside_traces():
         yield
 
 
@@ -74,7 +73,7 @@ class Capture:
     def schemas(self) -> dict[str, str]:
         """Of its operators, by the names that origins give them."""
         operators = {decision.operator for decision in self.decisions}
-        return {str(operator): torch_private.schema(operator) for operator in operators}
+        return {str(operator): torch_compat.schema(operator) for operator in operators}
 
     def serving(self, name: str, shapes: Sequence[Sequence[int]]) -> str:
         """The entry point that takes inputs of these shapes, as the runtime picks it."""
@@ -173,7 +172,7 @@ def _export(
 ) -> dict[str, Exported]:
     if is_on_hub(source):
         name = os.fspath(source)
-        return hub.export_entries(name, example_inputs, dynamic_shapes, not differentiates)
+        return hf.export_entries(name, example_inputs, dynamic_shapes, not differentiates)
     ranges = dynamic_shapes if isinstance(dynamic_shapes, AxisRanges) else None
     if ranges and isinstance(source, Mapping):
         dynamic_shapes = dict.fromkeys(source, replace(ranges, is_shared=True))
@@ -187,9 +186,9 @@ def _export(
 
 def _export_one(source: Any, examples: Any, dynamic_shapes: Any, state: StateMachine) -> Exported:
     if is_on_hub(source):
-        return hub.export_entries(os.fspath(source), examples, dynamic_shapes, False)[ONLY_ENTRY]
-    if script.is_script(source):
-        return script.export_script(source, examples, dynamic_shapes)
+        return hf.export_entries(os.fspath(source), examples, dynamic_shapes, False)[ONLY_ENTRY]
+    if torchscript.is_script(source):
+        return torchscript.export_script(source, examples, dynamic_shapes)
     return sources.export_source(source, examples, dynamic_shapes, state)
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ingot.capture.observer import Observer
+from ingot import torch_compat
+from ingot.capture.python.observer import Observer
 from ingot.errors import UnsupportedError
-from ingot.frontend import torch_private
-from ingot.frontend.arguments import leaves
+from ingot.lower.arguments import leaves
 
 _TRUSTS_INDICES = re.compile(
     r"embedding_bag|ctc_loss|segment_reduce|unpool|lu_solve|lu_unpack|ldl_"
@@ -43,21 +43,21 @@ class Rehearsal:
         """At its end, all tensors that existed before it are as they were."""
         with (
             self._observer.undoing(),
-            torch_private.intercepted(self._call),
-            torch_private.without_saved_tensor_hooks(),
+            torch_compat.intercepted(self._call),
+            torch_compat.without_saved_tensor_hooks(),
         ):
             yield
 
     def is_untouched(self, tensor: Tensor) -> bool:
         """Whether it existed before, and has not been written to."""
-        memory = torch_private.memory_id(tensor)
+        memory = torch_compat.memory_id(tensor)
         return memory not in self._new and memory not in self._saved
 
     def require_no_write_to_arrays(self) -> None:
         """A trace takes the tensor that `from_numpy` gives for a copy."""
         observer = self._observer
         for place in (x for x in observer.heap.reads if x.key is np.ndarray):
-            if any(torch_private.overlaps(x, place.owner) for x in self._written.values()):
+            if any(torch_compat.overlaps(x, place.owner) for x in self._written.values()):
                 raise UnsupportedError(
                     f"the model writes to the array {place.path} through a tensor"
                     f"{observer.line_of(place.path)}; keep only the tensor"
@@ -72,12 +72,12 @@ class Rehearsal:
     def _call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not (self._allows_effects or is_repeatable(operator)):
             raise InconclusiveError
-        written = torch_private.written_arguments(operator, args, kwargs)
+        written = torch_compat.written_arguments(operator, args, kwargs)
         for tensor in written:
-            if (memory := torch_private.memory_id(tensor)) not in self._new:
+            if (memory := torch_compat.memory_id(tensor)) not in self._new:
                 if id(tensor) not in self._written:
                     self._written[id(tensor)] = tensor
-                    self._observer.heap.undo_with(torch_private.TensorMark(tensor, False).restore)
+                    self._observer.heap.undo_with(torch_compat.TensorMark(tensor, False).restore)
                 if memory not in self._saved:
                     self._saved.add(memory)
                     self._observer.heap.undo_with(_restorer(tensor.untyped_storage()))
@@ -86,10 +86,10 @@ class Rehearsal:
         result = (
             self._draw(operator, args, kwargs) if draws(operator) else operator(*args, **kwargs)
         )
-        given = {torch_private.memory_id(x) for x in arguments if isinstance(x, Tensor)}
+        given = {torch_compat.memory_id(x) for x in arguments if isinstance(x, Tensor)}
         tensors = (x for x in leaves(result) if isinstance(x, Tensor))
-        made = [x for x in tensors if torch_private.memory_id(x) not in given]
-        self._new.update(map(torch_private.memory_id, made))
+        made = [x for x in tensors if torch_compat.memory_id(x) not in given]
+        self._new.update(map(torch_compat.memory_id, made))
         if "empty" in operator.__name__:  # Two runs must find the same in it.
             for tensor in made:
                 tensor.zero_()

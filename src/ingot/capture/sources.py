@@ -11,17 +11,18 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from ingot.capture import dynamic, structure
-from ingot.capture.dynamic import Axis, Dims
+from ingot import torch_compat
+from ingot.capture import structure
 from ingot.capture.exported import Exported, FixedSizes, example_of, input_tensors, user_inputs
 from ingot.capture.exporting import PythonEntry, functional
 from ingot.capture.interface import Arguments, BoundExamples, bind_examples
 from ingot.capture.lost_gradients import lost_gradients
-from ingot.capture.state import StateMachine
+from ingot.capture.sizes import dynamic
+from ingot.capture.sizes.dynamic import Axis, Dims
+from ingot.capture.state.model_state import StateMachine
 from ingot.capture.training import training_effects
 from ingot.errors import IngotError, UnsupportedError
-from ingot.frontend import torch_private
-from ingot.frontend.diagnostics import explained
+from ingot.lower.diagnostics import explained
 from ingot.runtime import Model
 
 
@@ -50,7 +51,7 @@ def export_source(
 
 def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
     inputs = [example_of(node) for node in user_inputs(program)]
-    args, kwargs = torch_private.unflatten(inputs, program.call_spec.in_spec)
+    args, kwargs = torch_compat.unflatten(inputs, program.call_spec.in_spec)
     signature = program.module_call_graph[0].signature
     names = (signature.forward_arg_names if signature else None) or []
     names = [*names[: len(args)], *(f"args_{at}" for at in range(len(names), len(args)))]
@@ -64,15 +65,15 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
         program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
     )
     outputs = [example_of(x) for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
-    returned = torch_private.unflatten(outputs, program.call_spec.out_spec)
+    returned = torch_compat.unflatten(outputs, program.call_spec.out_spec)
     result, _ = structure.flatten(returned, "output", is_result=True)
     dims = dynamic.read_dims(dynamic_shapes, arguments, {})
     with (
-        torch_private.own_shape_rules(),
-        torch_private.plain_mutation(),
+        torch_compat.own_shape_rules(),
+        torch_compat.plain_mutation(),
         explained(arguments.ports),
     ):
-        is_port = [isinstance(x, torch.Tensor | torch_private.Symbolic) for x in outputs]
+        is_port = [isinstance(x, torch.Tensor | torch_compat.Symbolic) for x in outputs]
         exported = functional(program, arguments, result, is_port, dims, arguments.paths)
 
     @functools.cache
@@ -96,7 +97,7 @@ def _specialized(program: ExportedProgram, given: Arguments, fixed: FixedSizes) 
     for port, fake in enumerate(given.tensors):
         axes = (axis for axis, size in enumerate(fake.shape) if not isinstance(size, int))
         dims.update({(port, axis): Dim.AUTO for axis in axes})
-        shape = [x if isinstance(x, int) else torch_private.example_size(x) for x in fake.shape]
+        shape = [x if isinstance(x, int) else torch_compat.example_size(x) for x in fake.shape]
         examples.append(torch.zeros([2 if x is None else x for x in shape], dtype=fake.dtype))
     values = dict(zip(given.values, given.rebuild(examples), strict=True))
     bound = BoundExamples(Arguments.of(values, given.positional), given.positional, {})
@@ -156,7 +157,7 @@ def _in_all_phases(
 def _vary_alone(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:
     """Whether the widened axes can go back to the example's sizes while the others stay."""
     symbols = {
-        (port, axis): torch_private.expression(size).free_symbols
+        (port, axis): torch_compat.expression(size).free_symbols
         for port, tensor in enumerate(input_tensors(program))
         for axis, size in enumerate(tensor.shape)
     }

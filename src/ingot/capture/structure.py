@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from ingot import torch_compat
 from ingot.errors import UnsupportedError
-from ingot.frontend import torch_private
-from ingot.frontend.tensors import claim
 from ingot.ir import convention
 from ingot.ir.convention import Fields, Fixed, Leaf, Tree
+from ingot.lower.tensors import claim
 from ingot.runtime import trees
 
 Path: TypeAlias = tuple[str | int, ...]
@@ -64,7 +64,7 @@ def children(value: Any) -> _Opened | None:
     """If it is a container: its keys with their items, and what makes another from items."""
     if isinstance(value, torch.Size):
         return list(enumerate(value)), torch.Size
-    if opened := torch_private.open_container(value):
+    if opened := torch_compat.open_container(value):
         return opened
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _attributes(value, [field.name for field in dataclasses.fields(value)], {})
@@ -107,9 +107,9 @@ def port_names(paths: Sequence[Path]) -> tuple[str, ...]:
 def _flatten(
     value: Any, path: Path, found: dict[Path, Any], open: Callable[[Any], _Opened | None]
 ) -> tuple[Tree, _Builder]:
-    if isinstance(value, torch.Tensor | np.ndarray | torch_private.Symbolic):
+    if isinstance(value, torch.Tensor | np.ndarray | torch_compat.Symbolic):
         found[path] = value
-        if isinstance(value, torch_private.Symbolic):
+        if isinstance(value, torch_compat.Symbolic):
             return Leaf(scalar=True), next
         return Leaf(complex="complex" in str(value.dtype)), next
     if isinstance(value, np.generic):

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from ingot import torch_compat
 from ingot.errors import warn_user
-from ingot.frontend import torch_private
-from ingot.frontend.arguments import Call
-from ingot.frontend.lowering import OpOverload
+from ingot.lower.arguments import BoundCall
+from ingot.lower.lowering import OpOverload
 
 TRAINING_FLAGS = ("train", "training", "use_input_stats")
 _NEEDED = ("p", "dropout", "dropout_p", "running_mean")
@@ -25,8 +25,8 @@ def _effect(node: Node) -> str | None:
     target = node.target
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return None
-    names = (parameter.name for parameter in torch_private.parameters(target))
-    given = dict(zip(names, Call.bind(target, node.args, node.kwargs).arguments, strict=True))
+    names = (parameter.name for parameter in torch_compat.parameters(target))
+    given = dict(zip(names, BoundCall.bind(target, node.args, node.kwargs).arguments, strict=True))
     trains = "dropout_p" in given or any(given.get(flag) for flag in TRAINING_FLAGS)
     if not trains or "no_stats" in str(target) or not all(given.get(x, True) for x in _NEEDED):
         return None

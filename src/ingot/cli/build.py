@@ -8,7 +8,10 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from ingot import api, toolchain
+from ingot import api
+from ingot.artifacts.file import standalone
+from ingot.artifacts.folder import build as folders
+from ingot.backends.artifact import Artifact, PortSummary
 from ingot.cli.examples import Shapes
 from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
 from ingot.cli.options import (
@@ -23,10 +26,8 @@ from ingot.cli.options import (
     read_options,
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.codegen.artifact import Artifact, PortSummary
 from ingot.ir.sizes import LARGEST_SIZE
 from ingot.progress import shown_progress
-from ingot.toolchain import packed_file
 from ingot.toolchain.targets import TARGETS
 
 
@@ -52,7 +53,7 @@ def build(
     """Compile a model into a C library."""
     started = time.monotonic()
     ranges = parse_ranges(dynamic or [])
-    toolchain.check_request(out, name, target)
+    folders.check_request(out, name, target)
     source, examples = read_model(model, library, shapes)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
@@ -85,7 +86,7 @@ def pack(
 ) -> None:
     """Write a model as one file of data, for a runtime to load."""
     ranges = parse_ranges(dynamic or [])
-    packed_file.check_target(out, embed)
+    standalone.check_target(out, embed)
     source, examples = read_model(model, library, shapes)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")

@@ -11,19 +11,19 @@ from ingot.errors import ToolchainError
 from ingot.toolchain.cache import ObjectCache
 
 
-class Action(StrEnum):
+class CacheAction(StrEnum):
     show = "show"
     clear = "clear"
 
 
 def cache(
-    action: Annotated[Action, typer.Argument()] = Action.show,
+    action: Annotated[CacheAction, typer.Argument()] = CacheAction.show,
     clear: Annotated[bool, typer.Option("--clear", help="The same as `clear`.")] = False,
     json: Json = None,
 ) -> None:
     """Show or clear the cache of compiled code."""
     objects = ObjectCache.from_environment()
-    if clear or action is Action.clear:
+    if clear or action is CacheAction.clear:
         try:
             objects.shrink(0)
         except OSError as error:

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
+from ingot.artifacts.file.layout import read_file
+from ingot.artifacts.folder.project import SIZE_REPORT
+from ingot.artifacts.folder.runtime_contents import CONTENTS, RuntimeContents, lack_error
 from ingot.cli.reports import Json, deliver
 from ingot.errors import FormatError
-from ingot.reports.packed import describe_file
-from ingot.runtime.contents import CONTENTS, Contents, lack_error
-from ingot.runtime.file_format import read_file
 from ingot.runtime.loading import model_file
-from ingot.toolchain.project import SIZE_REPORT
+from ingot.tools.inspect import describe_file
 
 
 def inspect(
@@ -28,7 +28,7 @@ def inspect(
     if runtime is None and (path / CONTENTS).is_file() and not any(path.glob("*.ingot")):
         _inspect_runtime(path, json)
         return
-    file, contents = read_file(model_file(path)), Contents.read(runtime) if runtime else None
+    file, contents = read_file(model_file(path)), RuntimeContents.read(runtime) if runtime else None
     report = describe_file(file, contents)
     deliver(report.text(plan), report.data(), json)
     if report.refusal:
@@ -38,7 +38,7 @@ def inspect(
 
 
 def _inspect_runtime(folder: Path, json: Json) -> None:
-    contents = Contents.read(folder)
+    contents = RuntimeContents.read(folder)
     try:
         sizes = (folder / SIZE_REPORT).read_text(encoding="utf-8", errors="replace")
     except OSError as error:

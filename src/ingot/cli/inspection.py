@@ -13,13 +13,13 @@ from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ra
 from ingot.cli.options import KeepFloat32, Precision, Threads, folder
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.reports import Json, deliver, preparing_report
-from ingot.inspection import public
 from ingot.ir.dtypes import Array
 from ingot.options import Options
 from ingot.runtime.operands import BFLOAT16
+from ingot.tools import public
 
 if TYPE_CHECKING:
-    from ingot.inspection.subject import Inputs, Subject
+    from ingot.tools.subject import Inputs, Subject
 
 EntryName: TypeAlias = Annotated[
     str | None, typer.Option("--entry", help="The entry point that --inputs are for.")
@@ -93,7 +93,7 @@ def verify(
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
         subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, given)
         progress("Comparing")
-        from ingot.inspection.verifying import verification
+        from ingot.tools.verify.verifying import verification
 
         report = verification(
             subject, [read_sample(subject, file, entry) for file in inputs or ()], out
@@ -128,7 +128,7 @@ def profile(
         progress("Compiling")
         given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
         subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, given)
-    from ingot.inspection.timing import timed
+    from ingot.tools.profile.timing import timed
 
     report = timed(subject, read_sample(subject, inputs, entry) if inputs else {})
     if trace:
@@ -147,7 +147,7 @@ def subject_of(
     given: dict[str, Any],
 ) -> "Subject":
     ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
-    from ingot.inspection.subject import Subject
+    from ingot.tools.subject import Subject
 
     policy = read_policy(decompose, keep, experimental)
     options = Options.parse({**given, "decompositions": policy})
@@ -158,9 +158,9 @@ def read_sample(subject: "Subject", file: Path, entry: str | None) -> "Inputs":
     import torch
 
     name = chosen_entry(list(subject.captured.exports), entry)
-    schedule = subject.schedules[name]
-    dtypes = (port.type.dtype for port in schedule.ports)
-    arrays = read_inputs([file], dict(zip(schedule.signature.inputs, dtypes, strict=False)))
+    procedure = subject.procedures[name]
+    dtypes = (port.type.dtype for port in procedure.ports)
+    arrays = read_inputs([file], dict(zip(procedure.signature.inputs, dtypes, strict=False)))
 
     def tensor(array: Array) -> torch.Tensor:
         made = torch.from_numpy(as_numbers(array))

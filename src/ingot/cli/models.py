@@ -14,7 +14,7 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from ingot.capture.file_kinds import Kind, is_on_hub, kind_of
+from ingot.capture.file_kinds import FileKind, is_on_hub, kind_of
 from ingot.cli.examples import bad_input, example_inputs, parse_shapes
 from ingot.errors import FormatError, IngotError
 
@@ -61,7 +61,7 @@ def read_model(
     if text.endswith(".py"):
         raise typer.BadParameter(f"name a function in it, as in {text}:make", param_hint="MODEL")
     # Said here, what is wrong with a file does not wait for PyTorch to load.
-    if not file.endswith(".py") and kind_of(text) is Kind.TORCHSCRIPT:
+    if not file.endswith(".py") and kind_of(text) is FileKind.TORCHSCRIPT:
         return Path(text), example_inputs(examples) if examples else None
     if examples and not is_shared:
         raise bad_input(f"{text} is not TorchScript, and has its own example inputs")
@@ -90,7 +90,7 @@ def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int
 
 def dynamic_shapes(ranges: Mapping[tuple[str, int], tuple[int, int | None]]) -> object:
     """What capture takes for the result of `parse_ranges`. This loads PyTorch."""
-    from ingot.capture.dynamic import AxisRanges
+    from ingot.capture.sizes.dynamic import AxisRanges
 
     return AxisRanges(ranges) if ranges else None
 

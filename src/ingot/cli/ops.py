@@ -19,8 +19,8 @@ from ingot.cli.models import (
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.reports import Json, ReportCommand, deliver, preparing_report
 from ingot.cli.selection import graph, list_operators, merge, trace
-from ingot.decompose.public import policy_of
-from ingot.reports.coverage import Coverage
+from ingot.lower.policy.public import policy_of
+from ingot.tools.coverage.report import Coverage
 
 ops = typer.Typer(help="Look at operators, and how they are supported.")
 ops.command("list")(list_operators)
@@ -42,8 +42,8 @@ def show(
     json: Json = None,
 ) -> None:
     """Show an operator's schema, its rule, and the primitives that it comes down to."""
-    from ingot.decompose import names
-    from ingot.decompose.coverage import describe
+    from ingot.lower.policy import names
+    from ingot.tools.coverage.probing import describe
 
     load_libraries(library)
     overloads = names.compilable(names.canonical(operator))
@@ -80,7 +80,7 @@ def coverage(
     source, examples = (None, None) if model is None else read_model(model, None, shapes)
     with preparing_report() as progress:
         progress("Trying operators")
-        from ingot.decompose.coverage import core_coverage, model_coverage
+        from ingot.tools.coverage.probing import core_coverage, model_coverage
 
         policy = policy_of(read_policy(decompose, keep, experimental))
         if model is None:

@@ -7,11 +7,11 @@ from typing import Annotated, TypeAlias
 
 import typer
 
-from ingot.decompose.public import Decompositions
+from ingot.artifacts.folder.project import check_name
 from ingot.errors import IngotError
+from ingot.lower.policy.public import Decompositions
 from ingot.options import PRECISIONS, Options, as_path
-from ingot.runtime.library import MAX_THREADS
-from ingot.toolchain.project import check_name
+from ingot.runtime.shared_library import MAX_THREADS
 from ingot.toolchain.targets import TARGETS
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 
 import typer
 
-from ingot.decompose.public import Decompositions
+from ingot.lower.policy.public import Decompositions
 
 _MANY = "May be repeated, or hold several with commas."
 

@@ -10,7 +10,13 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from ingot import api, toolchain
+from ingot import api
+from ingot.artifacts.file import layout
+from ingot.artifacts.folder import build as folders
+from ingot.artifacts.folder.project import SIZE_REPORT
+from ingot.artifacts.folder.runtime_contents import read_plan
+from ingot.artifacts.operators.operator_list import OperatorList, OperatorUse
+from ingot.artifacts.operators.reading import parse_list, read_list
 from ingot.cli.examples import Shapes, parse_dtype
 from ingot.cli.models import Dynamic, Libraries, load_libraries, parse_ranges, read_model
 from ingot.cli.options import (
@@ -23,14 +29,9 @@ from ingot.cli.options import (
     read_options,
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.decompose.public import policy_of
+from ingot.lower.policy.public import policy_of
 from ingot.progress import shown_progress
-from ingot.runtime import file_format
-from ingot.runtime.contents import read_plan
 from ingot.runtime.loading import model_file
-from ingot.selective.operator_list import OperatorList, Use
-from ingot.selective.reading import parse_list, read_list
-from ingot.toolchain.project import SIZE_REPORT
 from ingot.toolchain.targets import TARGETS
 
 
@@ -79,10 +80,10 @@ def runtime(
     """Build a library that loads models as data, with only the operators chosen."""
     started, ranges = time.monotonic(), parse_ranges(dynamic or [])
     dtypes = frozenset(parse_dtype(x, "--dtype") for x in dtype or ())
-    toolchain.check_request(out, name, target)
+    folders.check_request(out, name, target)
     files = [x for x in models or () if x.endswith(".ingot") or Path(x).is_dir()]
     sources = [x for x in models or () if x not in files]
-    packed = [file_format.read_file(model_file(Path(file))) for file in files]
+    packed = [layout.read_file(model_file(Path(file))) for file in files]
     lists = [*_given_lists(ops or (), op or (), everything), *map(_list_in, packed)]
     if not lists and not sources:
         warnings.warn("no model or operator is named, so this is the executor alone", stacklevel=1)
@@ -91,8 +92,8 @@ def runtime(
     load_libraries(library)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        from ingot.capture.dynamic import AxisRanges
-        from ingot.selective.choosing import Selection, of_precision, with_dtypes
+        from ingot.artifacts.operators.choosing import Selection, of_precision, with_dtypes
+        from ingot.capture.sizes.dynamic import AxisRanges
 
         # A model's file may define operators and rules, which the policy must know.
         read = {x: read_model(x, None, shapes, is_shared=len(sources) > 1) for x in sources}
@@ -103,7 +104,7 @@ def runtime(
         for model, (source, examples) in read.items():
             axes = shared if ranges else None
             made = api.packed(source, examples, axes, Path(model).name, options, progress)
-            selection.add_model(made.packing, compiles=not generic_only)
+            selection.add_model(made.assembly, compiles=not generic_only)
             selection.add_list(with_dtypes(made.listing, dtypes))
             inputs |= {port.name: None for x in made.artifact.entries for port in x.inputs}
         shared.require_among(inputs)
@@ -115,7 +116,7 @@ def runtime(
             selection.add_list(wanted, bool(options.gradients))
         generated, blame = selection.generate()
         listed = selection.listing.text()
-        toolchain.build_runtime(
+        folders.build_runtime(
             generated, blame, listed, out, name=name, target=target, progress=progress
         )
     compiled = sum(offer.startswith("#") for offer in generated.parts)
@@ -135,18 +136,18 @@ def _given_lists(
         yield OperatorList(include_all_operators=True, include_all_non_op_selectives=True)
 
 
-def _list_in(file: file_format.File) -> OperatorList:
-    text = file[file_format.OPERATORS].decode(errors="replace")
+def _list_in(file: layout.File) -> OperatorList:
+    text = file[layout.OPERATORS].decode(errors="replace")
     return parse_list(text, f"the list in {file.path}")
 
 
 def _credited(listing: OperatorList, source: str) -> OperatorList:
     """An operator that names no model is there because of the list itself."""
-    credit = Use(False, False, False, listing.debug_info or frozenset([source]))
+    credit = OperatorUse(False, False, False, listing.debug_info or frozenset([source]))
     operators = {k: use if use.debug_info else use | credit for k, use in listing.operators.items()}
     return dataclasses.replace(listing, operators=operators)
 
 
 def _trained(listing: OperatorList) -> OperatorList:
-    operators = {k: use | Use(False, True, False) for k, use in listing.operators.items()}
+    operators = {k: use | OperatorUse(False, True, False) for k, use in listing.operators.items()}
     return dataclasses.replace(listing, operators=operators)

@@ -7,6 +7,7 @@ from typing import Annotated, TypeAlias
 
 import typer
 
+from ingot.artifacts.operators.reading import read_list
 from ingot.cli.examples import Shapes
 from ingot.cli.files import write_text
 from ingot.cli.inspection import EntryName, read_sample, subject_of
@@ -21,10 +22,9 @@ from ingot.cli.models import (
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.reports import preparing_report
-from ingot.decompose.public import policy_of
 from ingot.errors import IngotError
+from ingot.lower.policy.public import policy_of
 from ingot.options import Options
-from ingot.selective.reading import read_list
 
 Out: TypeAlias = Annotated[
     Path | None,
@@ -51,7 +51,7 @@ def list_operators(
     with preparing_report() as progress:
         progress("Capturing the model")
         from ingot.capture.program import capture
-        from ingot.selective.usage import usage
+        from ingot.capture.usage import usage
 
         policy = policy_of(read_policy(decompose, keep, experimental))
         wanted = Options.parse({"gradients": gradients}).gradients
@@ -80,9 +80,9 @@ def trace(
         progress("Capturing the model")
         asked = {"gradients": gradients}
         subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, asked)
-        from ingot.inspection.reaching import differentiated, reached
-        from ingot.inspection.subject import NO_EXAMPLES
-        from ingot.selective.usage import usage
+        from ingot.capture.usage import usage
+        from ingot.tools.reaching import differentiated, reached
+        from ingot.tools.subject import NO_EXAMPLES
 
         given = [read_sample(subject, file, entry) for file in inputs or ()] or [subject.examples()]
         if not (samples := [sample for each in given for sample in each.items()]):
@@ -119,7 +119,7 @@ def graph(
     load_libraries(library)
     with preparing_report() as progress:
         progress("Deriving dependencies")
-        from ingot.selective.dependencies.export import graph_text
+        from ingot.artifacts.operators.dependencies.export import graph_text
 
         policy = policy_of(read_policy(decompose, keep, experimental))
         text = graph_text(operators or [], policy, gradients)

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+MAX_RANK = 16
+"""Of a tensor that crosses the C interface."""
+
 
 class DType(Enum):
     """An element type. The values are those of `ig_dtype` in C, and of the file format."""

@@ -11,9 +11,9 @@ from ingot.ir import sizes
 from ingot.ir.custom import Custom, Instance
 from ingot.ir.dtypes import INTEGERS
 from ingot.ir.graph import Graph, Node, Origin, TensorType, Value, Weight
+from ingot.ir.hot_ops import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Order, Orders
-from ingot.ir.library import LibraryOp
 from ingot.ir.primitives import Check, Indexed, Pointwise
 from ingot.ir.program import Signature
 from ingot.ir.sizes import Shape, Size, Symbol
@@ -43,8 +43,8 @@ class Kernel:
     """Whether a result may lie in the buffer of a parameter, and replace it element by element."""
 
     @property
-    def library_node(self) -> Node | None:
-        return next((node for node in self.body.nodes if isinstance(node.op, LibraryOp)), None)
+    def hot_node(self) -> Node | None:
+        return next((node for node in self.body.nodes if isinstance(node.op, HotOp)), None)
 
     @property
     def custom_node(self) -> Node | None:
@@ -193,7 +193,7 @@ def renamed(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> tuple[Step
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Procedure:
     """An entry point as steps on buffers."""
 
     signature: Signature
@@ -256,15 +256,15 @@ class Region:
 
 @dataclass(frozen=True)
 class Plan:
-    schedules: tuple[Schedule, ...]
+    procedures: tuple[Procedure, ...]
     arenas: tuple[Region, ...]
-    """One for each schedule."""
+    """One for each procedure."""
     weights: Region
     state: Region
 
     @property
     def kernels(self) -> list[Kernel]:
-        return list(dict.fromkeys(k for schedule in self.schedules for k in schedule.kernels))
+        return list(dict.fromkeys(k for procedure in self.procedures for k in procedure.kernels))
 
     @property
     def objects(self) -> list[Instance]:
@@ -273,6 +273,6 @@ class Plan:
     @property
     def generator_offset(self) -> int:
         """Where the state of random operators lies, or -1 if there are none."""
-        generators = {schedule.signature.generator for schedule in self.schedules}
+        generators = {procedure.signature.generator for procedure in self.procedures}
         placed = self.state.offsets.items()
         return next((sizes.typical(at) for x, at in placed if x.contents in generators), -1)

@@ -11,16 +11,16 @@ from ingot.ir.plan import (
     Kernel,
     Leave,
     Plan,
+    Procedure,
     Region,
     Repeat,
-    Schedule,
     Step,
 )
-from ingot.ir.text import Names, graph_lines, signature_lines
+from ingot.ir.text import ValueNames, graph_lines, signature_lines
 
 
 def kernel_text(kernel: Kernel, name: str = "kernel", comments: bool = False) -> str:
-    names, body = Names(), kernel.body
+    names, body = ValueNames(), kernel.body
     lines = list(graph_lines(body, name, names, comments))
     lines += ["    in place"] * kernel.overwrites
     if kernel.custom_node:
@@ -43,8 +43,8 @@ def plan_text(plan: Plan, comments: bool = True) -> str:
     shared: dict[Buffer, str] = {}
     for title, region in (("weights", plan.weights), ("state", plan.state)):
         parts.append("\n".join(_region_lines(title, region, shared, comments)) + "\n")
-    for schedule, arena in zip(plan.schedules, plan.arenas, strict=True):
-        lines = _schedule_lines(schedule, arena, dict(shared), kernels, comments)
+    for procedure, arena in zip(plan.procedures, plan.arenas, strict=True):
+        lines = _procedure_lines(procedure, arena, dict(shared), kernels, comments)
         parts.append("\n".join(lines) + "\n")
     return "\n".join(parts)
 
@@ -60,8 +60,8 @@ def _region_lines(
         yield f"    {names[buffer]}: {buffer.type} at {offset}{comment}"
 
 
-def _schedule_lines(
-    schedule: Schedule,
+def _procedure_lines(
+    procedure: Procedure,
     arena: Region,
     names: dict[Buffer, str],
     kernels: Mapping[Kernel, str],
@@ -92,9 +92,9 @@ def _schedule_lines(
                     )
                     yield from (f"{indent}else:", *step_lines(otherwise, indent + "    "))
 
-    names.update((port, f"p{number}") for number, port in enumerate(schedule.ports))
+    names.update((port, f"p{number}") for number, port in enumerate(procedure.ports))
     yield from _region_lines("arena", arena, names, comments)
-    yield from signature_lines(schedule.signature)
-    ports = ", ".join(f"{names[port]}: {port.type}" for port in schedule.ports)
-    yield f"def {schedule.signature.name}({ports}):"
-    yield from step_lines(schedule.steps, "    ")
+    yield from signature_lines(procedure.signature)
+    ports = ", ".join(f"{names[port]}: {port.type}" for port in procedure.ports)
+    yield f"def {procedure.signature.name}({ports}):"
+    yield from step_lines(procedure.steps, "    ")

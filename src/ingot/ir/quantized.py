@@ -8,7 +8,7 @@ import numpy as np
 from ingot.ir import sizes
 from ingot.ir.dtypes import Array, DType, convert, item_size, storage
 from ingot.ir.graph import TensorType, require
-from ingot.ir.library import PANEL, LibraryOp, Window, convolved, patches
+from ingot.ir.hot_ops import PANEL, HotOp, Window, convolved, patches
 from ingot.ir.primitives import Known, Types
 from ingot.ir.sizes import Size
 
@@ -45,7 +45,7 @@ def word_index(column: Size, depth: Size, dtype: DType) -> tuple[Size, ...]:
 
 
 @dataclass(frozen=True)
-class Quantized(LibraryOp):
+class Quantized(HotOp):
     """A `Conv` without groups, on weights `in_words`; if those are uint8, also on their scales.
 
     The input is rounded to bfloat16 or int8 too. A matmul is this with windows of one tap.

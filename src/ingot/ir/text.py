@@ -10,7 +10,7 @@ from ingot.ir.primitives import Pointwise
 from ingot.ir.program import Program, Signature
 
 
-class Names:
+class ValueNames:
     """Numbers values in the order in which they are first mentioned."""
 
     def __init__(self) -> None:
@@ -42,10 +42,10 @@ def signature_lines(signature: Signature) -> Iterator[str]:
 
 
 def graph_text(graph: Graph, name: str = "graph", origins: bool = True) -> str:
-    return "".join(f"{line}\n" for line in graph_lines(graph, name, Names(), origins))
+    return "".join(f"{line}\n" for line in graph_lines(graph, name, ValueNames(), origins))
 
 
-def graph_lines(graph: Graph, name: str, names: Names, origins: bool) -> Iterator[str]:
+def graph_lines(graph: Graph, name: str, names: ValueNames, origins: bool) -> Iterator[str]:
     yield f"def {name}({', '.join(map(names.declare, graph.params))}):"
     for node in graph.nodes:
         for position, body in enumerate(node.op.bodies):
@@ -59,7 +59,7 @@ def op_name(op: Op) -> str:
     return op.function.name if isinstance(op, Pointwise | Custom) else type(op).__name__.lower()
 
 
-def _node_text(node: Node, names: Names) -> str:
+def _node_text(node: Node, names: ValueNames) -> str:
     arguments = [names(value) for value in node.inputs]
     assert dataclasses.is_dataclass(node.op)
     for field in dataclasses.fields(node.op):

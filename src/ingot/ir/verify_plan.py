@@ -7,7 +7,7 @@ from itertools import pairwise
 from ingot.ir import sizes
 from ingot.ir.graph import require
 from ingot.ir.layout import Order, row_major
-from ingot.ir.plan import ALIGNMENT, Buffer, Call, Plan, Region, Schedule, Space, accesses
+from ingot.ir.plan import ALIGNMENT, Buffer, Call, Plan, Procedure, Region, Space, accesses
 from ingot.ir.primitives import Scatter
 from ingot.ir.sizes import Size, Symbol
 from ingot.ir.verify import verify_graph
@@ -16,21 +16,21 @@ from ingot.ir.verify import verify_graph
 def verify_plan(plan: Plan) -> None:
     for region in (plan.weights, plan.state):
         _verify_region(region, dict.fromkeys(region.offsets, range(1)), sizes.typical)
-    for schedule, arena in zip(plan.schedules, plan.arenas, strict=True):
-        _verify_steps(schedule, {*plan.weights.offsets, *plan.state.offsets})
-        _verify_orders(schedule)
-        require(set(arena.offsets) == set(schedule.buffers(Space.ARENA)), "a buffer has no place")
-        for measure in _measures(schedule):
-            tops = _verify_region(arena, schedule.lifetimes(), measure)
-            for moment, step in enumerate(accesses(schedule.steps)):
+    for procedure, arena in zip(plan.procedures, plan.arenas, strict=True):
+        _verify_steps(procedure, {*plan.weights.offsets, *plan.state.offsets})
+        _verify_orders(procedure)
+        require(set(arena.offsets) == set(procedure.buffers(Space.ARENA)), "a buffer has no place")
+        for measure in _measures(procedure):
+            tops = _verify_region(arena, procedure.lifetimes(), measure)
+            for moment, step in enumerate(accesses(procedure.steps)):
                 if isinstance(step, Call) and step.kernel in arena.tops:
                     clear = tops.get(moment, 0) <= measure(arena.tops[step.kernel])
                     require(clear, "a live buffer lies in a kernel's scratch")
 
 
-def _verify_steps(schedule: Schedule, written: set[Buffer]) -> None:
-    written.update(schedule.ports[: len(schedule.signature.inputs)])
-    for step in accesses(schedule.steps):
+def _verify_steps(procedure: Procedure, written: set[Buffer]) -> None:
+    written.update(procedure.ports[: len(procedure.signature.inputs)])
+    for step in accesses(procedure.steps):
         require(written.issuperset(step.reads), "a buffer is read before it is written")
         in_place = isinstance(step, Call) and (
             step.kernel.overwrites or isinstance(step.kernel.body.nodes[-1].op, Scatter)
@@ -43,19 +43,19 @@ def _verify_steps(schedule: Schedule, written: set[Buffer]) -> None:
             expected = [value.type for value in body.params + body.results]
             actual = [buffer.type for buffer in step.reads + step.writes]
             require(expected == actual, "a call's buffers do not fit its kernel")
-    require(written.issuperset(schedule.ports), "an output is never written")
-    bound = {binding.symbol for binding in schedule.signature.bindings}
-    known = bound | schedule.counters
-    for kernel in schedule.kernels:
+    require(written.issuperset(procedure.ports), "an output is never written")
+    bound = {binding.symbol for binding in procedure.signature.bindings}
+    known = bound | procedure.counters
+    for kernel in procedure.kernels:
         verify_graph(kernel.body, known)
         shapes = (size for value in kernel.orders for size in value.shape)
         require(all(sizes.symbols(size) <= bound for size in shapes), "a size varies in a loop")
 
 
-def _verify_orders(schedule: Schedule) -> None:
+def _verify_orders(procedure: Procedure) -> None:
     """Only a buffer that goes from kernel to kernel, in the arena, may be other than row-major."""
     agreed: dict[Buffer, Order] = {}
-    for step in accesses(schedule.steps):
+    for step in accesses(procedure.steps):
         for position, buffer in enumerate(step.reads + step.writes):
             order = plain = row_major(buffer.type.shape)
             if isinstance(step, Call):
@@ -65,15 +65,15 @@ def _verify_orders(schedule: Schedule) -> None:
             require(order == expected, "a buffer's axes are taken in another order than they lie")
 
 
-def _measures(schedule: Schedule) -> Iterable[Callable[[Size], int]]:
+def _measures(procedure: Procedure) -> Iterable[Callable[[Size], int]]:
     """Evaluators of sizes at a few points that the entry point accepts."""
 
     def at(point: Callable[[Symbol], int]) -> Callable[[Size], int]:
         return lambda size: int(sizes.evaluate(size, point))
 
-    extremes = [at(lambda s: s.low), at(lambda s: s.high)] if schedule.signature.bindings else []
+    extremes = [at(lambda s: s.low), at(lambda s: s.high)] if procedure.signature.bindings else []
     for measure in (sizes.typical, *extremes):
-        if all(measure(condition.margin) >= 0 for condition in schedule.signature.conditions):
+        if all(measure(condition.margin) >= 0 for condition in procedure.signature.conditions):
             yield measure
 
 

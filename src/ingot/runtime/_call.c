@@ -11,7 +11,7 @@
 #endif
 
 #define IG_PUBLIC(name) unlinked_##name
-#include "c/interface.h"
+#include "../csrc/core/interface.h"
 #include "extension.h"
 
 typedef __typeof__(IG_PUBLIC(output_shapes)) shapes_function;

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ingot.ir.dtypes import DType, storage
-from ingot.runtime.library import MAX_RANK, Signature, Tensor, error_for
+from ingot.ir.dtypes import MAX_RANK, DType, storage
 from ingot.runtime.sessions import Sessions
+from ingot.runtime.shared_library import EntryInfo, Tensor, error_for
 
 View: TypeAlias = tuple[int, int, tuple[int, ...]]
 """A dense tensor in memory: its address, the value of its DType, and its shape."""
@@ -44,7 +44,7 @@ def find_extension() -> ModuleType | None:
         return None
 
 
-def caller_for(sessions: Sessions, signature: Signature) -> Caller:
+def caller_for(sessions: Sessions, signature: EntryInfo) -> Caller:
     if not (sessions.program.is_runtime and sessions.program.library.is_first_release):
         return _bind(sessions, signature, np.empty)
     # Such a runtime leaves as it was whatever a plan does not write.
@@ -53,7 +53,7 @@ def caller_for(sessions: Sessions, signature: Signature) -> Caller:
 
 
 def _run_on_zeros(
-    signature: Signature, caller: Caller, views: tuple[View, ...], allocate: Allocate
+    signature: EntryInfo, caller: Caller, views: tuple[View, ...], allocate: Allocate
 ) -> tuple[Any, ...]:
     def zeros(index: int, shape: tuple[int, ...]) -> tuple[Any, int]:
         output, address = allocate(index, shape)
@@ -64,7 +64,7 @@ def _run_on_zeros(
     return caller.on_views(views, zeros)
 
 
-def _bind(sessions: Sessions, signature: Signature, new_array: Callable[..., Any]) -> Caller:
+def _bind(sessions: Sessions, signature: EntryInfo, new_array: Callable[..., Any]) -> Caller:
     extension = find_extension()
     if extension is None:
         on_views = partial(_run_with_ctypes, sessions, signature)
@@ -137,7 +137,7 @@ def _run_interruptibly(sessions: Sessions, session: int, arguments: tuple[Any, .
 
 
 def _run_on_tensors(
-    sessions: Sessions, signature: Signature, description: bytes, tensors: tuple[Any, ...]
+    sessions: Sessions, signature: EntryInfo, description: bytes, tensors: tuple[Any, ...]
 ) -> None:
     ports, count = (Tensor * len(tensors)).from_buffer_copy(description), len(signature.inputs)
     for port, tensor in zip(ports, tensors, strict=True):
@@ -152,7 +152,7 @@ def _run_on_tensors(
 
 
 def _run_with_ctypes(
-    sessions: Sessions, signature: Signature, views: tuple[View, ...], allocate: Allocate
+    sessions: Sessions, signature: EntryInfo, views: tuple[View, ...], allocate: Allocate
 ) -> tuple[Any, ...]:
     inputs, outputs = (Tensor * len(views))(), (Tensor * len(signature.outputs))()
     for tensor, (address, dtype, shape) in zip(inputs, views, strict=True):

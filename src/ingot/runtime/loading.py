@@ -4,12 +4,14 @@ import mmap
 import os
 from pathlib import Path
 
+from ingot import host
+from ingot.artifacts.file import memory
+from ingot.artifacts.file.conventions import conventions_from_json
+from ingot.artifacts.file.layout import CONVENTIONS, MAGIC, damaged, parse
 from ingot.errors import FormatError, IngotError
-from ingot.runtime import host, memory, trees
-from ingot.runtime.file_format import CONVENTIONS, MAGIC, damaged, parse
-from ingot.runtime.library import Library, Program, for_another_machine
 from ingot.runtime.model import Model, make_model
 from ingot.runtime.sessions import requested_threads
+from ingot.runtime.shared_library import LoadedProgram, SharedLibrary, for_another_machine
 
 
 def load(
@@ -35,7 +37,7 @@ def load(
     try:
         if runtime is None:
             file, library = find_build(Path(path))
-            code = Library(library, file.stem)
+            code = SharedLibrary(library, file.stem)
             # A runtime with a file of its own name in its folder looks like a build.
             is_runtime = library.with_name("contents.json").exists()
             program = _open(code, file, memory.load_file(file, mapped=mapped), is_runtime)
@@ -47,7 +49,7 @@ def load(
     try:
         unchecked = program.library.is_first_release
         sections = parse(file, program.file, len(program.file), check_weights=unchecked)
-        conventions = trees.conventions_from_json(sections[CONVENTIONS])
+        conventions = conventions_from_json(sections[CONVENTIONS])
         return make_model(
             program, conventions, threads=threads, restructure={}, tensors_by_default=False
         )
@@ -61,22 +63,24 @@ def model_file(path: Path) -> Path:
     return files[0] if len(files) == 1 else find_build(path)[0]
 
 
-def _open(library: Library, file: Path, content: mmap.mmap, is_runtime: bool) -> Program:
+def _open(
+    library: SharedLibrary, file: Path, content: mmap.mmap, is_runtime: bool
+) -> LoadedProgram:
     try:
-        return Program(library, content, is_runtime)
+        return LoadedProgram(library, content, is_runtime)
     except FormatError as error:
         raise FormatError(str(error).replace("the file in memory", str(file), 1)) from None
 
 
-def _in_runtime(file: Path, folder: Path, mapped: bool) -> Program:
+def _in_runtime(file: Path, folder: Path, mapped: bool) -> LoadedProgram:
     # The format of plans is slow to import, and a build folder has no plan.
-    from ingot.runtime.contents import Contents, lack_error, read_plan
+    from ingot.artifacts.folder.runtime_contents import RuntimeContents, lack_error, read_plan
 
-    contents = Contents.read(folder)
+    contents = RuntimeContents.read(folder)
     if (path := _library_in(folder, contents.name)) is None:
         _require_for_this_machine(folder)
         raise FormatError(f"{folder / host.library_file(contents.name)} is missing; build it again")
-    library, content = Library(path, contents.name), memory.load_file(file, mapped=mapped)
+    library, content = SharedLibrary(path, contents.name), memory.load_file(file, mapped=mapped)
     try:
         return _open(library, file, content, is_runtime=True)
     except FormatError as error:
@@ -121,7 +125,7 @@ def find_build(folder: Path) -> tuple[Path, Path]:
     if builds:
         name, library = builds.popitem()
         return folder / f"{name}.ingot", library
-    from ingot.runtime.contents import CONTENTS
+    from ingot.artifacts.folder.runtime_contents import CONTENTS
 
     if CONTENTS in names:
         raise FormatError(f"{folder} is a runtime; name a .ingot file to run in it")

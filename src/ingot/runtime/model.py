@@ -8,23 +8,24 @@ from functools import partial
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from ingot.artifacts.file.conventions import conventions_from_json, conventions_to_json
 from ingot.errors import InputError
 from ingot.ir.convention import Convention, Leaf
 from ingot.runtime import operands, result_types, trees
 from ingot.runtime.calls import caller_for, shortcut
-from ingot.runtime.library import Program, Signature
 from ingot.runtime.pickling import PickledProgram
 from ingot.runtime.sessions import Sessions, requested_threads
+from ingot.runtime.shared_library import EntryInfo, LoadedProgram
 from ingot.runtime.trees import Restructure
 
 
-class Entry:
+class EntryPoint:
     """One entry point of a model."""
 
     def __init__(
         self,
         sessions: Sessions,
-        signature: Signature,
+        signature: EntryInfo,
         convention: Convention,
         restructure: Restructure | None,
         tensors_by_default: bool,
@@ -108,7 +109,9 @@ class Model:
 
     __iter__ = None  # Or Python would iterate by `__getitem__`, from 0 on.
 
-    def __init__(self, sessions: Sessions, entries: Mapping[str, Entry], in_torch: bool) -> None:
+    def __init__(
+        self, sessions: Sessions, entries: Mapping[str, EntryPoint], in_torch: bool
+    ) -> None:
         self._sessions = sessions
         self._entries, self._in_torch = entries, in_torch
         self._functions = {name: entry.as_function() for name, entry in entries.items()}
@@ -165,7 +168,7 @@ class Model:
             if entry.restructure
         }
         program, threads = PickledProgram(self._sessions.program), self._sessions.asked_threads
-        described = trees.conventions_to_json(conventions)
+        described = conventions_to_json(conventions)
         arguments = program, described, outlines, threads, self._in_torch
         return _unpickled, arguments, self.__getstate__()
 
@@ -200,13 +203,13 @@ class Model:
 
 
 def _unpickled(
-    program: Program,
+    program: LoadedProgram,
     described: bytes,
     outlines: Mapping[str, bytes | None],
     threads: int | None,
     in_torch: bool,
 ) -> Model:
-    conventions = trees.conventions_from_json(described)
+    conventions = conventions_from_json(described)
     restructure = {
         name: found
         for name, outline in outlines.items()
@@ -227,12 +230,12 @@ def _ask_for_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn
     )
 
 
-def entries_of(model: Model) -> Mapping[str, Entry]:
+def entries_of(model: Model) -> Mapping[str, EntryPoint]:
     """The entry points with their ports, for Ingot's own tools."""
     return model._entries
 
 
-def program_of(model: Model) -> Program:
+def program_of(model: Model) -> LoadedProgram:
     return model._sessions.program
 
 
@@ -241,7 +244,7 @@ def threads_of(model: Model) -> int:
 
 
 def make_model(
-    program: Program,
+    program: LoadedProgram,
     conventions: Mapping[str, Convention],
     *,
     threads: int | None,
@@ -254,7 +257,9 @@ def make_model(
         raise ValueError("the conventions do not name the entry points")
     sessions = Sessions(program, threads)
     entries = {
-        s.name: Entry(sessions, s, conventions[s.name], restructure.get(s.name), tensors_by_default)
+        s.name: EntryPoint(
+            sessions, s, conventions[s.name], restructure.get(s.name), tensors_by_default
+        )
         for s in signatures
     }
     return Model(sessions, entries, in_torch=tensors_by_default)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ingot.ir.dtypes import Array
-from ingot.runtime.library import Library
+from ingot.runtime.shared_library import SharedLibrary
 
 _Watch = ctypes.CFUNCTYPE(
     None,
@@ -28,8 +28,8 @@ class _Record(ctypes.Structure):
     )
 
 
-class Observer:
-    def __init__(self, library: Library) -> None:
+class CallObserver:
+    def __init__(self, library: SharedLibrary) -> None:
         self._library = library
         self._record = _Record.from_address(library.variable("ig_observer"))
 

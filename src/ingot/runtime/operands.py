@@ -12,7 +12,7 @@ import numpy as np
 from ingot.errors import InputError
 from ingot.ir.dtypes import FLOATS, INTEGERS, Array, DType, convert, storage
 from ingot.runtime.calls import Caller, View
-from ingot.runtime.library import Port, Signature
+from ingot.runtime.shared_library import EntryInfo, PortInfo
 
 BFLOAT16 = np.dtype((type("bfloat", (np.void,), {}), 2))
 """For a caller without ml_dtypes. NumPy names it bfloat16, though it cannot compute with it."""
@@ -30,7 +30,7 @@ def _tensor_maker(torch: Any, dtype: DType) -> Callable[[tuple[int, ...]], Any]:
     return partial(torch.empty, dtype=getattr(torch, dtype.name), device=torch.device("cpu"))
 
 
-def scalar_array(port: Port, value: Any) -> Any:
+def scalar_array(port: PortInfo, value: Any) -> Any:
     """The array of rank 0 for a Python number. Tensors and arrays pass through."""
     if not isinstance(value, numbers.Number | np.bool_):
         return value
@@ -54,7 +54,7 @@ def seed_from(torch: Any, device: Any = "cpu") -> Any:
     return torch.empty((), dtype=torch.int64, device=device).random_()
 
 
-def as_pairs(port: Port, value: Any) -> Any:
+def as_pairs(port: PortInfo, value: Any) -> Any:
     """A view of a complex tensor or array, with a last axis for its two parts."""
     if _is_array(value) and value.dtype.kind == "c":
         return np.asarray(value)[..., None].view(value.real.dtype)
@@ -76,7 +76,7 @@ def as_complex(pairs: Any) -> Any:
 
 
 def run(
-    caller: Caller, signature: Signature, values: Sequence[Any], tensors: bool
+    caller: Caller, signature: EntryInfo, values: Sequence[Any], tensors: bool
 ) -> tuple[Any, ...]:
     """Runs on inputs of any kind and layout. The outputs are tensors if asked, or if one is."""
     # Whoever holds a tensor has imported torch.
@@ -117,12 +117,12 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask")
 
 
-def _wrong_dtype(port: Port, dtype: object) -> InputError:
+def _wrong_dtype(port: PortInfo, dtype: object) -> InputError:
     name = str(dtype).removeprefix("torch.")
     return InputError(f"input '{port.name}' has dtype {name}, expected {port.dtype}")
 
 
-def _cannot_write(port: Port, reason: str) -> InputError:
+def _cannot_write(port: PortInfo, reason: str) -> InputError:
     return InputError(f"the model writes to input '{port.name}', but {reason}; pass a copy")
 
 
@@ -130,7 +130,7 @@ def _repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return 0 not in shape and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
 
 
-def _dense_tensor(torch: Any, port: Port, value: Any) -> tuple[Any, View]:
+def _dense_tensor(torch: Any, port: PortInfo, value: Any) -> tuple[Any, View]:
     code = _torch_codes(torch).get(value.dtype)
     if code is None:
         raise _wrong_dtype(port, value.dtype)
@@ -152,7 +152,7 @@ def _dense_tensor(torch: Any, port: Port, value: Any) -> tuple[Any, View]:
         raise InputError(f"input '{port.name}' has no data of its own: {error}") from None
 
 
-def _dense_array(port: Port, value: Any) -> tuple[Array, View]:
+def _dense_array(port: PortInfo, value: Any) -> tuple[Array, View]:
     if not _is_array(value):
         raise InputError(
             f"input '{port.name}' is of type {type(value).__name__}, "
@@ -177,7 +177,7 @@ def _dense_array(port: Port, value: Any) -> tuple[Array, View]:
     return dense, (dense.ctypes.data, code, dense.shape)
 
 
-def _check_no_overlap(ports: Sequence[Port], values: Sequence[Any]) -> None:
+def _check_no_overlap(ports: Sequence[PortInfo], values: Sequence[Any]) -> None:
     """The runtime makes this check too, but cannot see through the copies made here."""
     memory = [memory_of(value) for value in values]
     for index, port in enumerate(ports):
@@ -202,19 +202,19 @@ def memory_of(value: Any) -> Array:
 
 
 def _new_tensor(
-    torch: Any, ports: Sequence[Port], index: int, shape: tuple[int, ...]
+    torch: Any, ports: Sequence[PortInfo], index: int, shape: tuple[int, ...]
 ) -> tuple[Any, int]:
     tensor = _tensor_maker(torch, ports[index].dtype)(shape)
     return tensor, tensor.data_ptr()
 
 
-def _new_array(ports: Sequence[Port], index: int, shape: tuple[int, ...]) -> tuple[Array, int]:
+def _new_array(ports: Sequence[PortInfo], index: int, shape: tuple[int, ...]) -> tuple[Array, int]:
     array = np.empty(shape, _STORAGE[ports[index].dtype])
     return array, array.ctypes.data
 
 
 def _spell_bfloat16(
-    ports: Sequence[Port], outputs: tuple[Array, ...], inputs: Sequence[Array]
+    ports: Sequence[PortInfo], outputs: tuple[Array, ...], inputs: Sequence[Array]
 ) -> tuple[Array, ...]:
     """NumPy has no bfloat16. Use the caller's, from ml_dtypes, or else float32, which is exact."""
 

@@ -6,22 +6,22 @@ import weakref
 from collections.abc import Callable
 from typing import Any, SupportsIndex
 
+from ingot.artifacts.file import memory
 from ingot.errors import FormatError
-from ingot.runtime import memory
-from ingot.runtime.library import Library, Program
+from ingot.runtime.shared_library import LoadedProgram, SharedLibrary
 
-_OPEN: "weakref.WeakValueDictionary[bytes, Program]" = weakref.WeakValueDictionary()
+_OPEN: "weakref.WeakValueDictionary[bytes, LoadedProgram]" = weakref.WeakValueDictionary()
 """By digest. Programs are immutable, so all copies in a process can share one."""
-_DIGESTS: "weakref.WeakKeyDictionary[Program, bytes]" = weakref.WeakKeyDictionary()
+_DIGESTS: "weakref.WeakKeyDictionary[LoadedProgram, bytes]" = weakref.WeakKeyDictionary()
 
 
 class PickledProgram:
     """Pickles as the bytes of a Program, and unpickles as a Program."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: LoadedProgram) -> None:
         self._program = program
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., Program], Any]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., LoadedProgram], Any]:
         program, library = self._program, self._program.library
         file = memoryview(program.file).toreadonly()
         if program not in _DIGESTS:
@@ -35,17 +35,19 @@ class PickledProgram:
         return _opened, (_DIGESTS[program], *code, weights)
 
 
-def _opened(digest: bytes, code: bytes, prefix: str, is_runtime: bool, weights: Any) -> Program:
+def _opened(
+    digest: bytes, code: bytes, prefix: str, is_runtime: bool, weights: Any
+) -> LoadedProgram:
     if (program := _OPEN.get(digest)) is None:
         # The weights must be aligned, and must outlast the buffer that brought them.
         with memoryview(weights) as given:
             file = memory.allocate(given.nbytes)
             file.write(given)
-        _remember(program := Program(_library(code, prefix), file, is_runtime), digest)
+        _remember(program := LoadedProgram(_library(code, prefix), file, is_runtime), digest)
     return program
 
 
-def _remember(program: Program, digest: bytes) -> None:
+def _remember(program: LoadedProgram, digest: bytes) -> None:
     _DIGESTS[program] = digest
     # A mapped file can change, so it must not serve in place of a pickle's own bytes.
     if not memoryview(program.file).readonly:
@@ -53,10 +55,10 @@ def _remember(program: Program, digest: bytes) -> None:
 
 
 @functools.lru_cache(maxsize=8)
-def _library(code: bytes, prefix: str) -> Library:
+def _library(code: bytes, prefix: str) -> SharedLibrary:
     """A worker may drop its model after each task. Code is small, so it stays for the next."""
     try:
-        return Library(code, prefix)
+        return SharedLibrary(code, prefix)
     except FormatError as error:
         raise FormatError(
             f"{str(error).rpartition(';')[0]}; a pickled model needs a machine of the kind that "

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol, SupportsIndex
 
+from ingot import host
 from ingot.errors import IngotError
-from ingot.runtime import host
-from ingot.runtime.library import MAX_THREADS, Library, Program, on_collection
+from ingot.runtime.shared_library import MAX_THREADS, LoadedProgram, SharedLibrary, on_collection
 
 
 def requested_threads(threads: int | None) -> int | None:
@@ -39,14 +39,14 @@ class Threads(Protocol):
 
 
 class _Pool:
-    def __init__(self, library: Library, threads: int) -> None:
+    def __init__(self, library: SharedLibrary, threads: int) -> None:
         self.threads = threads
         self.parallel_for = library.address("pool_run")
         self.address = library.create("pool_create", threads)
         on_collection(self, self._destroy, library, self.address, os.getpid())
 
     @staticmethod
-    def _destroy(library: Library, address: int, process: int) -> None:
+    def _destroy(library: SharedLibrary, address: int, process: int) -> None:
         if os.getpid() == process:  # In a child, the first release's would wait for ever.
             library.functions["pool_destroy"](address)
 
@@ -60,7 +60,7 @@ class _Process:
         self._pool: _Pool | None = None
         host.after_fork(self._after_fork)
 
-    def pool(self, library: Library, threads: int) -> _Pool:
+    def pool(self, library: SharedLibrary, threads: int) -> _Pool:
         with self._lock:
             if self._pool is None or self._pool.threads < threads:
                 self._pool = _Pool(library, threads)
@@ -86,7 +86,9 @@ class Sessions:
     take: Callable[[], int]
     give: Callable[[int], None]
 
-    def __init__(self, program: Program, threads: int | None, lent: Threads | None = None) -> None:
+    def __init__(
+        self, program: LoadedProgram, threads: int | None, lent: Threads | None = None
+    ) -> None:
         """`lent` threads stand in for the shared pool."""
         self.program, self._lent_threads = program, lent
         self.asked_threads = threads
@@ -107,7 +109,7 @@ class Sessions:
         _PROCESS.lenders.add(self)
 
     @staticmethod
-    def _destroy(program: Program, sessions: dict[int, Threads | None]) -> None:
+    def _destroy(program: LoadedProgram, sessions: dict[int, Threads | None]) -> None:
         for session in sessions:
             program.library.functions["session_destroy"](session)
 

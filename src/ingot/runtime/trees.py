@@ -1,7 +1,6 @@
-"""Applies Conventions: arguments to flat lists, flat lists to results, and to and from JSON."""
+"""Applies Conventions: arguments to flat lists, and flat lists to results."""
 
 import functools
-import json
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, cast
@@ -171,62 +170,3 @@ def _result_class(fields: tuple[str, ...]) -> Any:
 
 def _named_result(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     return _result_class(fields)._make(values)
-
-
-def conventions_to_json(conventions: Mapping[str, Convention]) -> bytes:
-    encoded = {
-        entry: {
-            "parameters": [[name, _encode(tree)] for name, tree in convention.parameters],
-            "positional": convention.positional,
-            "result": _encode(convention.result),
-        }
-        for entry, convention in conventions.items()
-    }
-    return json.dumps(encoded, separators=(",", ":"), sort_keys=True).encode()
-
-
-def conventions_from_json(text: bytes) -> dict[str, Convention]:
-    """Raises ValueError if `text` is not what `conventions_to_json` writes."""
-    try:
-        return {
-            entry: Convention(
-                tuple((str(name), _decode(tree)) for name, tree in fields["parameters"]),
-                int(fields["positional"]),
-                _decode(fields["result"]),
-            )
-            for entry, fields in json.loads(text).items()
-        }
-    except (AttributeError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError("malformed conventions") from error
-
-
-def _encode(tree: Tree) -> list[Any]:
-    match tree:
-        case Leaf(scalar, is_complex):
-            return ["scalar" if scalar else "complex" if is_complex else "tensor"]
-        case Fixed(float(value)):
-            return ["float", repr(float(value))]  # JSON has no infinities and no NaN.
-        case Fixed(value):
-            return ["fixed", value]
-        case Sequence(items, is_list):
-            return ["list" if is_list else "tuple", [_encode(item) for item in items]]
-        case Fields(fields, is_tuple):
-            kind = "namedtuple" if is_tuple else "dict"
-            return [kind, [[key, _encode(item)] for key, item in fields]]
-
-
-def _decode(encoded: Any) -> Tree:
-    match encoded:
-        case ["tensor" | "scalar" | "complex" as kind]:
-            return Leaf(kind == "scalar", kind == "complex")
-        case ["float", str(text)]:
-            return Fixed(float(text))
-        case ["fixed", None | int() | str() as value]:
-            return Fixed(value)
-        case ["list" | "tuple" as kind, list(items)]:
-            return Sequence(tuple(map(_decode, items)), kind == "list")
-        case ["dict" | "namedtuple" as kind, list(fields)] if all(
-            isinstance(key, str | int) for key, _ in fields
-        ):
-            return Fields(tuple((key, _decode(item)) for key, item in fields), kind != "dict")
-    raise ValueError("malformed conventions")

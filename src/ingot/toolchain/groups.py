@@ -8,7 +8,7 @@ from ingot.toolchain.targets import Flags, Target
 
 
 @dataclass(frozen=True)
-class Group:
+class FlagGroup:
     """Files of C that are compiled with the same flags."""
 
     name: str
@@ -20,7 +20,7 @@ class Group:
         return file.removesuffix(".c") + self.suffix
 
 
-def groups_of(sources: Mapping[str, bytes], target: Target) -> list[Group]:
+def groups_of(sources: Mapping[str, bytes], target: Target) -> list[FlagGroup]:
     """The core, the kernels with the user's C, and then the kernels again for each better CPU."""
     units = [file for file in sources if file.endswith(".c")]
     has_dots = bool(target.dot_products) and "quantized.c" in sources
@@ -29,10 +29,12 @@ def groups_of(sources: Mapping[str, bytes], target: Target) -> list[Group]:
     others = tuple(x for x in units if x not in core)
     kernels = tuple(x for x in others if not x.startswith("custom_"))
     return [
-        Group("core", core, ("-Os", *[f"-DIG_VARIANTS={1 + len(better)}"] * bool(better))),
-        Group("kernels", others, first),
+        FlagGroup("core", core, ("-Os", *[f"-DIG_VARIANTS={1 + len(better)}"] * bool(better))),
+        FlagGroup("kernels", others, first),
         *(
-            Group(f"kernels{number}", kernels, (*flags, f"-DIG_VARIANT={number}"), f".{number}.o")
+            FlagGroup(
+                f"kernels{number}", kernels, (*flags, f"-DIG_VARIANT={number}"), f".{number}.o"
+            )
             for number, flags in enumerate(better, 1)
         ),
     ]

@@ -1,17 +1,13 @@
-"""Gathers all the C of a build: the generated files, the runtime, and the kernels in use."""
+"""Selects the hand-written C of a build from csrc/, and follows what it includes."""
 
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ingot.codegen.artifact import Artifact
-from ingot.errors import UnsupportedError
-from ingot.packing.c_runtime import RuntimeSource
-from ingot.runtime import library
 from ingot.toolchain.targets import Target
 
-_RUNTIME_FOLDER = Path(library.__file__).parent / "c"
-_EXECUTOR_FOLDER = _RUNTIME_FOLDER.with_name("executor")
+CSRC = Path(__file__).parents[1] / "csrc"
+"""Its files include each other by bare name, since a build has them all in one folder."""
 
 _RUNTIME = (
     *("binding", "cpu", "launch", "loader", "pool", "processors"),
@@ -28,7 +24,6 @@ _ALSO_NEEDS = {
     "conv": ("matmul", *_TILES),
     "winograd": ("conv", "matmul", *_TILES),
 }
-_FILE_NAME = re.compile(r"\w[\w-]*\.[ch]", re.ASCII)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 _ANY_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]?([^>"\s]+)', re.MULTILINE)
 _SYSTEM_HEADER = re.compile(
@@ -43,50 +38,16 @@ def with_dependencies(files: Iterable[str]) -> set[str]:
     return {each for file in files for each in (file, *_ALSO_NEEDS.get(file, ()))}
 
 
-def runtime_sources(name: str, libraries: frozenset[str]) -> dict[str, bytes]:
-    """The hand-written files that a model calling these kernels needs, by name."""
-    return _hand_written(name, ["compiled", *libraries], [_RUNTIME_FOLDER])
-
-
-def executor_sources(name: str, generated: RuntimeSource) -> dict[str, bytes]:
-    """The content of every file in the src/ of a runtime."""
-    files = [file for part in generated.parts.values() for file in part.files]
-    sources = _hand_written(name, ["executor", "plan", *files], [_RUNTIME_FOLDER, _EXECUTOR_FOLDER])
-    return _completed(sources, generated.sources, generated.unused)
-
-
-def _hand_written(name: str, files: Iterable[str], folders: Iterable[Path]) -> dict[str, bytes]:
-    units = with_dependencies([*_RUNTIME, *files])
-    paths = (path for folder in folders for path in folder.glob("*.[ch]"))
+def runtime_sources(
+    name: str, kernel_files: Iterable[str] = (), *, with_executor: bool = False
+) -> dict[str, bytes]:
+    """The hand-written files of a library that calls these kernels, by name."""
+    program = ["executor", "plan"] if with_executor else ["compiled"]
+    units = with_dependencies([*_RUNTIME, *program, *kernel_files])
+    folders = ["core", "simd", "math", "kernels", *(["executor"] if with_executor else [])]
+    paths = (path for folder in folders for path in (CSRC / folder).glob("*.[ch]"))
     sources = {x.name: x.read_bytes() for x in paths if x.suffix == ".h" or x.stem in units}
     sources["config.h"] = f"#define IG_PREFIX {name}\n".encode()
-    return dict(sorted(sources.items()))
-
-
-def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
-    """The content of every file in src/, by name, in a fixed order."""
-    check_ports(artifact)
-    return _completed(runtime_sources(name, artifact.libraries), artifact.sources, artifact.unused)
-
-
-def check_ports(artifact: Artifact) -> None:
-    for entry in artifact.entries:
-        for port in (*entry.inputs, *entry.outputs):
-            if len(port.shape) > library.MAX_RANK:
-                raise UnsupportedError(
-                    f"'{port.name}' has {len(port.shape)} axes, but an input or output can have "
-                    f"at most {library.MAX_RANK}; reshape it outside the model"
-                )
-
-
-def _completed(
-    sources: dict[str, bytes], generated: Mapping[str, str], unused: Iterable[str]
-) -> dict[str, bytes]:
-    sources["config.h"] += "".join(f"#define {macro} 0\n" for macro in unused).encode()
-    for file, text in generated.items():
-        if file in sources or not _FILE_NAME.fullmatch(file):
-            raise ValueError(f"a generated file cannot be named {file!r}")
-        sources[file] = text.encode(errors="backslashreplace")
     return dict(sorted(sources.items()))
 
 
@@ -104,7 +65,7 @@ def for_target(
         "#define IG_EMBEDDED 1\n/* For models and sessions, in place of a heap. */\n"
         f"#ifndef IG_STATIC_BYTES\n#define IG_STATIC_BYTES {static_bytes}\n#endif\n"
     )
-    added = {"embedded.c": (_RUNTIME_FOLDER / "embedded.c").read_bytes()}
+    added = {"embedded.c": (CSRC / "core/embedded.c").read_bytes()}
     return {**sources, **added, "config.h": sources["config.h"] + settings.encode()}
 
 

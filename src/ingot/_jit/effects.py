@@ -1,0 +1,151 @@
+"""What a jitted function does to Python's objects, so that each compiled call can do it again."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot.capture.python.heap import Heap
+from ingot.capture.python.places import ContainerContents, Place, is_same
+from ingot.capture.state import skeletons
+from ingot.capture.state.skeletons import Container, Skeleton, Splitter
+from ingot.errors import UnsupportedError
+from ingot.ir.sizes import LARGEST_SIZE
+
+
+@dataclass(frozen=True)
+class Carried:
+    """The places that a function changes. The variables of those that it reads are its inputs."""
+
+    read: tuple[Place, ...] = ()
+    before: tuple[Skeleton, ...] = ()
+    paths: tuple[str, ...] = ()
+    are_numbers: tuple[bool, ...] = ()
+    assigned: tuple[Place, ...] = ()
+    """Those that it sets without a look at them."""
+    appended: tuple[Place, ...] = ()
+    """The lists that it only adds to."""
+    owners: frozenset[int] = frozenset()
+    """The identities of the containers that lay in those places when it was surveyed."""
+
+    def covers(self, place: Place) -> bool:
+        return place in self.places or id(place.owner) in self.owners
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.read + self.assigned + self.appended
+
+    def match(self) -> tuple[list[Any], list[Any]] | None:
+        """The variables and the containers that are there now, if the rest is as it was."""
+        variables, containers = list[Any](), list[Any]()
+        for place, skeleton in zip(self.read, self.before, strict=True):
+            if not skeletons.match(skeleton, place.get(), variables, containers):
+                return None
+        for variable, is_number in zip(variables, self.are_numbers, strict=True):
+            fits = type(variable) is int and abs(variable) < LARGEST_SIZE
+            if not (fits if is_number else isinstance(variable, Tensor)):
+                return None
+        return variables, containers
+
+    @contextlib.contextmanager
+    def installed(self, variables: Sequence[Any]) -> Iterator[list[Any]]:
+        """Within it, the places hold these variables, in new containers that it gives."""
+        found, containers = [place.get() for place in self.places], list[Any]()
+        try:
+            for place, skeleton in zip(self.read, self.before, strict=True):
+                place.set(skeletons.join(skeleton, variables, containers))
+            yield containers
+        finally:
+            for place, value in zip(self.places, found, strict=True):
+                if not place.holds(value):
+                    place.set(value)
+
+
+@dataclass(frozen=True)
+class Replay:
+    carried: Carried
+    refilled: tuple[tuple[int, Container], ...]
+    """Containers of the state, by number, with what each holds after the call."""
+    after: tuple[Skeleton, ...]
+    """For each place, its value; or for a list that grows, what is added."""
+
+    def run(self, variables: Sequence[Any], containers: list[Any]) -> None:
+        for number, contents in self.refilled:
+            skeletons.refill(containers[number], skeletons.join(contents, variables, containers))
+        for place, skeleton in zip(self.carried.places, self.after, strict=True):
+            value = skeletons.join(skeleton, variables, containers)
+            place.owner.extend(value) if place in self.carried.appended else place.set(value)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a place holds, by path: the dtype and rank of each tensor, and all other values."""
+
+    tensors: dict[str, tuple[Any, int]]
+    constants: dict[str, Any]
+
+    @staticmethod
+    def of(place: Place) -> "Form":
+        splitter = Splitter(skeletons.can_open)
+        with contextlib.suppress(UnsupportedError):  # It says so again if that matters.
+            splitter.place(place)
+        variables = zip(splitter.paths, splitter.variables, strict=True)
+        tensors = {path: (x.dtype, x.ndim) for path, x in variables if isinstance(x, Tensor)}
+        return Form(tensors, splitter.constants)
+
+
+def possible_changes(heap: Heap) -> dict[Place, Any]:
+    """With what each held. A number that was set to what it was may be another on a later call."""
+    same = {x: x.get() for x, is_certain in heap.overwritten.items() if is_certain}
+    numbers = {k: x for k, x in same.items() if isinstance(x, int | float | torch.Size)}
+    return numbers | heap.effects()
+
+
+def carried_by(
+    heap: Heap, changes: dict[Place, Any], left: dict[Place, Form]
+) -> tuple[Carried, bool]:
+    """For a run that has been undone; and whether it `left` its state in the form it found."""
+    read, owned = skeletons.owned_by([x for x in changes if x in heap.reads], changes, [heap])
+    inner = skeletons.owners(owned.values())
+    unread = [x for x in changes if x not in heap.reads and id(x.owner) not in inner]
+    counters, is_steady = set[str](), True
+    for old, new in ((Form.of(place), left[place]) for place in read):
+        is_steady &= old.tensors == new.tensors and old.constants.keys() == new.constants.keys()
+        for path, value in old.constants.items():
+            if not skeletons.moves(value, new.constants.get(path)):
+                is_steady &= is_same(value, new.constants.get(path))
+            elif isinstance(value, float):
+                raise UnsupportedError(f"it changes the float in {path}; keep that in a tensor")
+            else:
+                counters.add(path)
+    splitter = Splitter(lambda value: id(value) in owned, counters)
+    carried = Carried(
+        tuple(read),
+        tuple(map(splitter.place, read)),
+        tuple(splitter.paths),
+        tuple(not isinstance(x, Tensor) for x in splitter.variables),
+        tuple(x for x in unread if not isinstance(x, ContainerContents)),
+        tuple(x for x in unread if isinstance(x, ContainerContents)),
+        frozenset(inner),
+    )
+    return carried, is_steady
+
+
+def replay_of(
+    carried: Carried, heap: Heap, containers: list[Any], lengths: Sequence[int]
+) -> tuple[Replay, list[Any]]:
+    """For a trace that has just ended, with the variables that it takes.
+
+    `lengths` are those that the lists which grow had at its start.
+    """
+    for place in heap.effects().keys() - set(carried.places):
+        raise UnsupportedError(f"it changes {place.path} only at times; do that outside it")
+    splitter = Splitter(lambda value: not heap.knows(value), containers=list(containers))
+    refilled = tuple(enumerate(splitter.contents(x, "its state") for x in containers))
+    after = [splitter.place(place) for place in (*carried.read, *carried.assigned)]
+    for place, length in zip(carried.appended, lengths, strict=True):
+        after.append(splitter.split(place.get()[length:], place.path))
+    return Replay(carried, refilled, tuple(after)), splitter.variables

@@ -1,0 +1,102 @@
+"""Lets a Graph read and write tensors where eager PyTorch keeps them, whatever their strides."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from ingot.ir import indexing, sizes
+from ingot.ir.builder import Builder
+from ingot.ir.graph import TensorType, Value
+from ingot.ir.primitives import concrete
+from ingot.ir.sizes import Shape, Symbol
+from ingot.lower import complex_values
+from ingot.lower.complex_values import Complex, ComplexType
+from ingot.lower.symbolic import SizeTable
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A tensor's metadata, in numbers."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def describes(self, tensor: torch.Tensor) -> bool:
+        return (tensor.shape, tensor.dtype, tensor.device) == (self.shape, self.dtype, self.device)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the elements of `tensor`, which has this shape, lie as they would here."""
+        plain = not tensor.is_neg() and not tensor.is_conj() and tensor.device == self.device
+        return plain and self.lies_like(tensor.stride())
+
+    def lies_like(self, strides: tuple[int, ...]) -> bool:
+        rows = zip(self.shape, self.strides, strides, strict=True)
+        return 0 in self.shape or all(size == 1 or ours == theirs for size, ours, theirs in rows)
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        target = self.empty()
+        if tensor.is_cpu and not target.is_cpu and tensor.numel() == 1:
+            return target.fill_(tensor.item())  # A copy would wait for the device.
+        once = tuple(slice(None) if stride else slice(1) for stride in self.strides)
+        target[once].copy_(tensor.detach()[once])
+        return target
+
+
+@dataclass(frozen=True)
+class Strided:
+    type: TensorType
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(example: torch.Tensor, table: SizeTable) -> "Strided":
+        strides = table.shape(example.stride())
+        return Strided(table.type(example), strides, example.dtype, example.device)
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The axes, outermost first."""
+        shape, axes = self.type.shape, range(len(self.strides))
+        moving = [axis for axis in axes if shape[axis] != 1]
+        ranked = iter(sorted(moving, key=lambda axis: -sizes.typical(self.strides[axis])))
+        return [next(ranked) if axis in moving else axis for axis in axes]
+
+    @cached_property
+    def dense(self) -> "Strided":
+        """With its axes in the same order, but without gaps or repeats."""
+        return replace(self, strides=indexing.dense_strides(self.type.shape, self.order))
+
+    def at(self, known: Mapping[Symbol, int]) -> Placement:
+        shape, strides = concrete(self.type.shape, known), concrete(self.strides, known)
+        return Placement(shape, strides, self.dtype, self.device)
+
+    def read(self, builder: Builder) -> Value | Complex:
+        """Adds a parameter for the tensor's memory, and gives the tensor as a view of that."""
+        shape, counters = self.type.shape, indexing.axes(self.type.shape)
+        rows = zip(shape, self.strides, self.dense.strides, strict=True)
+        if 0 in shape or all(size == 1 or given == dense for size, given, dense in rows):
+            memory = tuple(shape[axis] for axis in self.order)
+            index = tuple(counters[axis] for axis in self.order)
+        else:
+            last = indexing.address(tuple(size - 1 for size in shape), self.strides)
+            memory = ((last + 1) * sizes.minimum(1, self.type.numel),)
+            index = (indexing.address(counters, self.strides),)
+        is_complex = isinstance(self.type, ComplexType)
+        param = builder.param(complex_values.stored_type(type(self.type)(self.type.dtype, memory)))
+        whole = complex_values.loaded(builder, param, is_complex)
+        if isinstance(whole, Complex):
+            return whole.map(lambda part: builder.view(part, shape, index))
+        return builder.view(whole, shape, index)
+
+    def written(self, builder: Builder, tensor: Value | Complex) -> Value:
+        """What a port must hold for the tensor to lie as `dense` says."""
+        stored = complex_values.stored(builder, tensor)
+        return builder.permute(stored, [*self.order, *range(len(self.order), stored.rank)])

@@ -1,0 +1,44 @@
+"""An imported graph as C, compiled and loaded."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from ingot import in_process
+from ingot._jit.layouts import Placement
+from ingot._jit.recycling import Recycler, new_tensor
+from ingot._jit.segment import OnPorts
+from ingot._jit.team import team_for
+from ingot.ir import sizes
+from ingot.ir.primitives import concrete
+from ingot.ir.program import Entry, Program
+from ingot.ir.sizes import Symbol
+from ingot.pipeline import compile_program
+from ingot.runtime.calls import caller_for, describe_ports
+from ingot.runtime.sessions import Sessions
+
+
+class OnCpu:
+    def __init__(
+        self, entry: Entry, threads: int | None, dump: Path | None, recycler: Recycler | None
+    ) -> None:
+        self._recycler, self._identity = recycler, object()
+        self._ports = [value.type for value in entry.graph.params + entry.graph.results]
+        artifact = compile_program(Program((entry,)), dump=dump, progress=lambda _: None)
+        program = in_process.load_program(artifact, {}, dump=dump)
+        (signature,) = program.signatures()
+        threads = threads or torch.get_num_threads()
+        largest = max((sizes.typical(port.numel) for port in self._ports), default=0)
+        lent = team_for(threads, artifact.entries[0].calls, largest)
+        self._run = caller_for(Sessions(program, threads, lent), signature).on_tensors
+
+    def for_sizes(self, known: Mapping[Symbol, int]) -> OnPorts:
+        ports = describe_ports([(x.dtype, concrete(x.shape, known)) for x in self._ports])
+        return functools.partial(self._run, ports)
+
+    def maker(self, position: int, dense: Placement) -> Callable[[], torch.Tensor]:
+        if self._recycler is None:
+            return new_tensor(dense)
+        return self._recycler.maker((self._identity, position), dense)

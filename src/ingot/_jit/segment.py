@@ -1,0 +1,162 @@
+"""Runs a compiled subgraph as one native call on PyTorch's tensors."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+import torch
+
+from ingot import torch_compat
+from ingot._jit.layouts import Placement
+from ingot._jit.subgraphs import Imported, Subgraph, import_subgraph, run_in_pytorch
+from ingot.capture.program import tracing_alone
+from ingot.errors import InputError
+from ingot.ir import sizes
+from ingot.ir.graph import Origin
+from ingot.ir.sizes import Symbol
+from ingot.lower.diagnostics import Problem, unsupported
+from ingot.lower.policy.policy import Policy
+from ingot.runtime import operands
+
+_REMEMBERED_SIZES = 256
+_MOST_VARIANTS = 8
+
+Run: TypeAlias = Callable[..., list[torch.Tensor]]
+OnPorts: TypeAlias = Callable[[tuple[Any, ...]], None]
+
+
+class Executable(Protocol):
+    """An imported graph, compiled for one device."""
+
+    def for_sizes(self, known: Mapping[Symbol, int]) -> OnPorts: ...
+
+    def maker(self, position: int, dense: Placement) -> Callable[[], torch.Tensor]:
+        """What makes the tensor for a result."""
+
+
+@dataclass(frozen=True)
+class Native:
+    imported: Imported
+    executable: Executable
+    name: str
+
+    def unmet_condition(self, known: Mapping[Symbol, int]) -> str | None:
+        assert self.imported.entry is not None
+        conditions = self.imported.entry.signature.conditions
+        unmet = (x.text for x in conditions if sizes.evaluate(x.margin, known.__getitem__) < 0)
+        return next(unmet, None)
+
+
+class SizedCall:
+    """All that follows from the values of the symbols, worked out once."""
+
+    def __init__(
+        self, native: Native, device: torch.device, known: Mapping[Symbol, int], is_guarded: bool
+    ) -> None:
+        """A guarded call's tensors have the same metadata every time."""
+        imported, executable, self._device = native.imported, native.executable, device
+        self._is_guarded, self._is_settled = is_guarded, False
+        self._run, self._name = executable.for_sizes(known), native.name
+        self._is_random = imported.is_random
+        self._inputs = [layout.at(known) for layout in imported.inputs]
+        self._size_ports = (None,) * len(known)
+        self._is_like_last: Callable[..., bool] = lambda *_: False
+        self._makers: list[Callable[[], torch.Tensor]] = []
+        self._with_gaps: list[tuple[int, Placement]] = []
+        for position, layout in enumerate(imported.outputs):
+            made, dense = layout.at(known), layout.dense.at(known)
+            if not made.lies_like(dense.strides):
+                self._with_gaps.append((position, made))
+                made = dense
+            self._makers.append(executable.maker(position, made))
+
+    def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        if not self._is_settled and not self._is_like_last(*tensors):
+            tensors = self._placed(tensors)
+        outputs = list(map(operator.call, self._makers))
+        seed = (operands.seed_from(torch, self._device),) if self._is_random else ()
+        ports = (*tensors, *self._size_ports, *seed, *outputs)
+        if torch_compat.is_profiling():
+            with torch.profiler.record_function(self._name):
+                self._run(ports)
+        else:
+            self._run(ports)
+        for position, placement in self._with_gaps:
+            outputs[position] = placement.copy_of(outputs[position])
+        return outputs
+
+    def _placed(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """Now and then an operator's strides are not those that PyTorch predicted for it."""
+        placed = []
+        for given, wanted in zip(tensors, self._inputs, strict=True):
+            tensor = torch.empty(0) if given is None else given  # A token that orders effects.
+            if not wanted.describes(tensor):
+                raise InputError(
+                    f"got {tensor.dtype}{list(tensor.shape)} on {tensor.device} where the trace "
+                    f"had {wanted.dtype}{list(wanted.shape)} on {wanted.device}; "
+                    "if a custom operator made it, mend its fake implementation"
+                )
+            here = replace(wanted, device=self._device)
+            placed.append(tensor if here.holds(tensor) else here.copy_of(tensor))
+        if all(new is old for new, old in zip(placed, tensors, strict=True)):
+            self._is_like_last = torch_compat.tensor_guard(tensors)
+            self._is_settled = self._is_guarded
+        return tuple(placed)
+
+
+class Segment:
+    """Finds the native call for the sizes at hand.
+
+    A rule that branches on a size is traced along one branch, so other sizes may need a variant.
+    """
+
+    def __init__(
+        self,
+        subgraph: Subgraph,
+        first: Native,
+        policy: Policy,
+        load: Callable[[Imported], Native],
+        arguments_are_guarded: bool,
+        report: Callable[[tuple[Problem, ...]], None] | None,
+    ) -> None:
+        """With `report`, PyTorch runs the sizes that no variant can serve."""
+        self._report = report
+        self._is_guarded = arguments_are_guarded and subgraph.reads_only_arguments
+        self._subgraph, self._policy, self._load = subgraph, policy, load
+        self._variants = [first]
+        self.call_for = functools.lru_cache(_REMEMBERED_SIZES)(self._call_for)
+
+    def _call_for(self, *values: int) -> Run:
+        known = dict(zip(self._subgraph.examples, values, strict=True))
+        for variant in self._variants:
+            if (unmet := variant.unmet_condition(known)) is None:
+                return SizedCall(variant, self._subgraph.device, known, self._is_guarded).run
+        if len(self._variants) < _MOST_VARIANTS:
+            with tracing_alone():
+                imported = import_subgraph(self._subgraph, known, self._policy)
+                if problems := tuple(imported.problems.values()):
+                    return self._fall_back(known, problems, unsupported(problems))
+                variant = self._load(imported)
+            if (unmet := variant.unmet_condition(known)) is None:
+                self._variants.append(variant)
+                return SizedCall(variant, self._subgraph.device, known, self._is_guarded).run
+        given = ", ".join(f"{symbol} is {value}" for symbol, value in known.items())
+        problem = Problem(Origin("a segment"), f"its code is for sizes that satisfy {unmet}")
+        error = InputError(f"the sizes must satisfy {unmet}, but {given}")
+        return self._fall_back(known, (problem,), error)
+
+    def _fall_back(
+        self, known: Mapping[Symbol, int], problems: tuple[Problem, ...], error: Exception
+    ) -> Run:
+        if self._report is None:
+            raise error
+        self._report(problems)
+        placements = [layout.at(known) for layout in self._variants[0].imported.outputs]
+
+        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            results = zip(placements, run_in_pytorch(self._subgraph, known, tensors), strict=True)
+            return [x if wanted.holds(x) else wanted.copy_of(x) for wanted, x in results]
+
+        return run

@@ -1,0 +1,223 @@
+"""Traces and compiles a function for a call, and checks the trace against eager."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot import torch_compat
+from ingot._jit.autograd import Compiled, compile_function
+from ingot._jit.dependencies import Dependencies
+from ingot._jit.effects import Replay
+from ingot._jit.graphs import GraphCompiler
+from ingot._jit.guards import Guard, Reads, Sizes
+from ingot._jit.hazards import Hazards
+from ingot._jit.tracing import JitCall, Survey, Traced, survey
+from ingot.capture import rehearsal, structure
+from ingot.capture.python.observer import Observer
+from ingot.errors import IngotError, UnsupportedError
+from ingot.ir.convention import Leaf
+from ingot.lower.diagnostics import explain_trace
+
+
+@dataclass
+class Specialization:
+    """One compiled form of a jitted function."""
+
+    kind: str
+    """'static', or 'dynamic' if the sizes of its arguments are symbolic."""
+    signature: str
+    hits: int = 0
+    failures: dict[str, int] = field(default_factory=dict)
+    """Why its guards failed on the calls that no specialization could serve, and how often."""
+    _guard: Guard = field(init=False, repr=False)
+    _compiled: Compiled = field(init=False, repr=False)
+    _hazards: Hazards | None = field(init=False, repr=False)
+    _result: Callable[[Sequence[Any]], Any] = field(init=False, repr=False)
+    _replay: tuple[Replay, Sequence[int]] | None = field(init=False, repr=False)
+    """Its effects on Python's objects, and where their variables lie in its inputs and outputs."""
+    _is_random: bool = field(init=False, repr=False)
+    _is_direct: bool = field(init=False, repr=False)
+    """Whether a call that passes its guard needs nothing but its code."""
+
+    @property
+    def graphs(self) -> tuple[str, ...]:
+        """'inference'; or 'forward' and, once it has run, 'backward'."""
+        return tuple(self._compiled.graphs)
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """Each call that is left to PyTorch, with the reason."""
+        graphs = self._compiled.graphs.values()
+        return tuple(f"{x.origin}: {x.reason}" for graph in graphs for x in graph.left)
+
+
+def specialize(
+    kind: str, call: JitCall, compiler: GraphCompiler, is_wanted: Callable[[Survey], bool]
+) -> Specialization | None:
+    """None unless its survey `is_wanted`. The program's objects and tensors end as they began."""
+    observer = call.observer()
+    try:
+        with torch_compat.without_saved_tensor_hooks():
+            found = _survey(call, observer)
+            return _specialize(kind, call, found, compiler) if is_wanted(found) else None
+    except UnsupportedError:
+        # It may ask so as to leave out what no trace can do.
+        if call.admits_tracing or not observer.asked_if_traced:
+            raise
+    return specialize(kind, replace(call, admits_tracing=True), compiler, is_wanted)
+
+
+def _survey(call: JitCall, observer: Observer) -> Survey:
+    tracer = torch_compat.Tracer()
+    try:
+        with tracer.context(), torch_compat.own_shape_rules(), tracer.faking():
+            return survey(call, lambda tensor: _fake(tracer, tensor, None), observer)
+    except IngotError:
+        raise
+    except Exception as error:
+        raise explain_trace(error) from error
+
+
+def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler) -> Specialization:
+    carried, arguments = found.carried, list(call.given.tensors.values())
+    if (state := carried.match()) is None:
+        raise UnsupportedError("it counts beyond 2**40; keep that count in a tensor")
+    numbers = [x for x in state[0] if not isinstance(x, Tensor)]
+    varying = {id(x): x for x in (*arguments, *state[0]) if isinstance(x, Tensor)}
+    heap = found.observer.heap
+    # Which of the tensors that it takes are the same is guarded.
+    used = heap.tensors if found.observer.identity_test else found.tensors
+    held = Dependencies([heap], used, carried).live
+    tensors = list((varying | {id(x.get()): x.get() for x in held}).values())
+    tracer = torch_compat.Tracer()
+    fakes = [
+        _fake(tracer, tensor, f"size{at}" if kind == "dynamic" and at < len(varying) else None)
+        for at, tensor in enumerate(tensors)
+    ]
+    counters = [tracer.number(f"counter{at}", x) for at, x in enumerate(numbers)]
+    shapes = [list(map(_formula, x.shape)) for x in fakes]
+    strides = [list(map(_formula, x.stride())) for x in fakes]
+    symbols = list(map(_formula, counters))
+    position, later = {id(x): at for at, x in enumerate(tensors)}, itertools.count(len(tensors))
+    variables = [position[id(x)] if isinstance(x, Tensor) else next(later) for x in state[0]]
+    traced, is_traced = Traced(call, [*tensors, *numbers], carried, variables), []
+    try:
+        with tracer.context():
+            compiled = compile_function(
+                traced, [*fakes, *counters], compiler, lambda: is_traced.append(True)
+            )
+    except Exception as error:
+        if is_traced or isinstance(error, IngotError):
+            raise
+        raise explain_trace(error) from error
+
+    observers = [found.observer, *traced.observers]
+    reads = Reads(
+        Dependencies([x.heap for x in observers], position, carried),
+        carried,
+        {query: None for x in observers for query in x.queries}
+        | {cache.cache_is_intact: None for cache in observers[0].heap.caches},
+        {name for x in observers for name in x.names},
+        {name for x in observers for name in x.names_on_tensors},
+    )
+    for name in sorted(reads.names_on_tensors):
+        if any(hasattr(tensor, name) for tensor in varying.values()):
+            raise UnsupportedError(
+                f"it reads the attribute {name} of a tensor; pass that by itself"
+            )
+    guard = Guard(call.given, reads, Sizes(shapes, strides, symbols, tracer.assumptions()), tensors)
+    described = zip(guard.distinct, fakes, strict=True)
+    made = Specialization(
+        kind, ", ".join(_describe(guard.names[at], x) for at, x in described if at < guard.arity)
+    )
+    addresses = not {"as_strided", "storage_offset"}.isdisjoint(reads.names)
+    offsets = dict.fromkeys(range(len(tensors)), 0) if addresses else {}
+    made._guard, made._compiled = guard, compiled
+    made._hazards = Hazards(compiled.mutated, offsets, found.differentiates) or None
+    made._result = operator.itemgetter(0) if traced.result.tree == Leaf() else traced.result.rebuild
+    made._replay = (traced.replay, traced.sources) if carried.places else None
+    made._is_random = found.is_random
+    made._is_direct = not (made._hazards or made._replay or made._is_random)
+    is_safe = not (found.differentiates or (made._hazards and made._hazards.found_in(tensors)))
+    is_compared = is_safe and _compare_with_eager(call, traced, compiled, [*tensors, *numbers])
+    # The survey had plain numbers for sizes and counters, so it is the next best thing to eager.
+    if not is_compared and not traced.observers[-1].goes_like(found.observer):
+        raise traced.observers[-1].divergence(found.observer)
+    return made
+
+
+def _compare_with_eager(
+    call: JitCall, traced: Traced, compiled: Compiled, inputs: Sequence[Any]
+) -> bool:
+    """Code may see that it is traced. If it took another path, the results must still agree.
+
+    It raises if they do not, and gives False if eager cannot be rehearsed.
+    """
+    eager, trace = call.observer(is_eager=True), traced.observers[-1]
+    run = rehearsal.Rehearsal(eager)
+    # A write under autograd would change the history of the user's tensors for good.
+    mode = torch.no_grad() if compiled.mutated else contextlib.nullcontext()
+    attributes = {id(x): set(vars(x)) for x in inputs if isinstance(x, Tensor)}
+    try:
+        with mode, run.undone():
+            for tensor in call.given.tensors.values():
+                eager.take(tensor, "an argument")
+            returned = eager.run(call.function, *call.args, **call.kwargs)
+            result, outputs = structure.flatten(returned, "output", is_result=True)
+            expected = rehearsal.copied(result.with_constants(outputs))
+            for tensor in filter(torch.is_tensor, (*outputs, *inputs)):
+                if set(vars(tensor)) != attributes.get(id(tensor), set()):
+                    raise UnsupportedError("it sets an attribute on a tensor; return that value")
+    except UnsupportedError:
+        raise
+    except Exception:  # It cannot be rehearsed, or these inputs are not valid a second time.
+        return False
+    run.require_no_write_to_arrays()
+    if eager.path == trace.path:
+        return True
+    results_tell = not (run.has_drawn or traced.replay.carried.places)
+    if not (results_tell or call.admits_tracing or trace.goes_like(eager)):
+        raise trace.divergence(eager)
+    if not run.has_drawn:
+        with mode, rehearsal.Rehearsal().undone():
+            outputs = list(compiled.run(*inputs))[: len(traced.result.paths)]
+            if not rehearsal.agree(traced.result.with_constants(outputs), expected):
+                raise trace.divergence(eager)
+    return True
+
+
+def _fake(tracer: torch_compat.Tracer, tensor: Tensor, name: str | None) -> Tensor:
+    """With a name, its sizes are symbols. Those of 0 and 1 stay, since PyTorch branches on them."""
+    if not torch_compat.is_ordinary(tensor) or tensor.layout != torch.strided:
+        raise UnsupportedError(f"it uses a {type(tensor).__name__} of layout {tensor.layout}")
+    strides = list[Any](tensor.stride())
+    if name is None:
+        return tracer.like(tensor, list(tensor.shape), strides)
+    shape: list[Any] = [
+        tracer.size(f"{name}_size{axis}", size) if size > 1 else size
+        for axis, size in enumerate(tensor.shape)
+    ]
+    order = sorted(range(tensor.ndim), key=lambda axis: (strides[axis], tensor.shape[axis] != 1))
+    # The stride that the next axis has if the tensor is dense, as a number and as a formula.
+    dense, formula = 1, 1
+    for axis in order:
+        if tensor.stride(axis) == dense:
+            strides[axis] = formula
+            dense, formula = dense * tensor.shape[axis], formula * shape[axis]
+        elif tensor.stride(axis) > 1 and tensor.shape[axis] > 1:
+            strides[axis] = tracer.size(f"{name}_stride{axis}", tensor.stride(axis))
+    return tracer.like(tensor, shape, strides)
+
+
+def _formula(size: Any) -> Any:
+    return size if isinstance(size, int) else torch_compat.expression(size)
+
+
+def _describe(name: str, tensor: Tensor) -> str:
+    return f"{name}: {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

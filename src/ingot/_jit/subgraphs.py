@@ -1,0 +1,126 @@
+"""Imports the ATen graph of one segment, with its weights and its sizes as inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from ingot import torch_compat
+from ingot._jit.layouts import Strided
+from ingot._jit.vendor import FusibleBuilder, FusibleChooser
+from ingot.ir import sizes
+from ingot.ir.builder import Builder
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import TensorType
+from ingot.ir.program import Binding, Entry, Signature
+from ingot.ir.sizes import Symbol
+from ingot.lower import arithmetic
+from ingot.lower.devices import gpu_of
+from ingot.lower.diagnostics import Problem
+from ingot.lower.importer import Importer
+from ingot.lower.lowering import RuntimeNumber
+from ingot.lower.policy.policy import Policy
+from ingot.lower.rule import Chooser
+from ingot.lower.symbolic import SizeTable
+from ingot.lower.tensors import WeightTable
+
+IS_HANDLE, OWNER = "is_handle", "owner"
+"""The mark of a parameter that is a handle, and the attribute that leads to a handle's object."""
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph whose parameters are tensors, and the meaning of the symbols in its sizes.
+
+    A number arrives as a tensor of rank 0, and an object as its handle.
+    """
+
+    module: GraphModule
+    table: SizeTable
+    examples: Mapping[Symbol, int]
+    reads_only_arguments: bool
+    """Whether its parameters are all parameters of the whole graph too."""
+    device: torch.device
+    """Of its results. A parameter that lies elsewhere, as a number does, is brought there."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Its ports are the tensors, one empty tensor for each symbol, and the seed if it needs one."""
+
+    entry: Entry | None
+    problems: Mapping[Node, Problem]
+    inputs: tuple[Strided, ...] = ()
+    outputs: tuple[Strided, ...] = ()
+    is_random: bool = False
+
+
+def import_subgraph(subgraph: Subgraph, examples: Mapping[Symbol, int], policy: Policy) -> Imported:
+    builder, table, graph = Builder(), subgraph.table, subgraph.module.graph
+    chooser: Chooser = policy
+    if gpu_of(subgraph.device):
+        builder, chooser = FusibleBuilder(), FusibleChooser(policy)
+    inputs, arguments = [], list[Any]()
+    for node in graph.find_nodes(op="placeholder"):
+        example = node.meta["val"]
+        if isinstance(example, torch.Tensor):
+            inputs.append(Strided.of(example, table))
+            arguments.append(inputs[-1].read(builder))
+        else:
+            dtype = number_dtype(example)
+            inputs.append(Strided.of(torch.empty((), dtype=dtype, device="cpu"), table))
+            arguments.append(RuntimeNumber(arithmetic.in_memory(builder, inputs[-1].read(builder))))
+    bindings = []
+    for symbol in examples:
+        offset = max(0, -symbol.low)
+        bindings.append(Binding(symbol, len(builder.params), 1, offset=offset))
+        builder.param(TensorType(DType.bool, (0, symbol + offset)))
+    importer = Importer(builder, chooser, WeightTable(), examples)
+    results = importer.run(subgraph.module, table, arguments)
+    if importer.problems:
+        return Imported(None, importer.problems)
+    given = (node.meta["val"] for node in graph.output_node().all_input_nodes)
+    tensors = (x if torch.is_tensor(x) else torch.empty((), dtype=number_dtype(x)) for x in given)
+    outputs = [replace(Strided.of(x, table), device=subgraph.device) for x in tensors]
+    results = [x.value if isinstance(x, RuntimeNumber) else x for x in results]
+    written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
+    signature = Signature(
+        "forward",
+        tuple(f"input{number}" for number in range(len(builder.params))),
+        tuple(f"output{number}" for number in range(len(written))),
+        bindings=tuple(bindings),
+        conditions=tuple(builder.conditions),
+    )
+    entry = Entry(signature, builder.finish(written))
+    return Imported(entry, {}, tuple(inputs), tuple(outputs), importer.draws.state is not None)
+
+
+def run_in_pytorch(
+    subgraph: Subgraph, known: Mapping[Symbol, int], tensors: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Takes and gives what the native call would."""
+    graph, held = subgraph.module.graph, dict[Node, Any]()
+    for node, tensor in zip(graph.find_nodes(op="placeholder"), tensors, strict=True):
+        if node.meta.get(IS_HANDLE):
+            held[node] = vars(tensor)[OWNER]()
+        else:
+            held[node] = tensor if torch.is_tensor(node.meta["val"]) else tensor.item()
+    for node in graph.find_nodes(op="call_function", target=torch.sym_int):
+        if not node.all_input_nodes:
+            held[node] = sizes.evaluate(subgraph.table.size(node.meta["val"]), known.__getitem__)
+    interpreter = Interpreter(subgraph.module)
+    interpreter.extra_traceback = False
+    with torch_compat.outside_traces():
+        results = interpreter.run(initial_env=held)
+    return [
+        x if torch.is_tensor(x) else torch.tensor(x, dtype=number_dtype(x), device="cpu")
+        for x in results
+    ]
+
+
+def number_dtype(example: object) -> torch.dtype:
+    if isinstance(example, bool | torch.SymBool):
+        return torch.bool
+    return torch.int64 if isinstance(example, int | torch.SymInt) else torch.float64

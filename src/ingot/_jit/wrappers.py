@@ -1,0 +1,114 @@
+"""What `ingot.jit` returns: an executor, dressed as the function or the module that it runs."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Self
+
+from torch import nn
+
+from ingot import torch_compat
+from ingot._jit.executor import Executor
+from ingot._jit.specialization import Specialization
+from ingot.capture.python.observer import OBSERVER
+from ingot.errors import IngotError
+from ingot.options import JitOptions
+
+
+def wrap(source: Callable[..., Any], kinds: Sequence[str], options: JitOptions) -> Any:
+    if isinstance(source, nn.Module):
+        return JitModule(source, kinds, options)
+    return JitFunction(source, kinds, options)
+
+
+class _Jitted:
+    def __init__(self, source: Any, kinds: Sequence[str], options: JitOptions) -> None:
+        executor = Executor(source, kinds, options)
+        vars(self).update(_recipe=(source, kinds, options), _executor=executor, _call=executor.call)
+        vars(self).update(__wrapped__=source)
+
+    if TYPE_CHECKING:
+        _recipe: tuple[Any, Sequence[str], JitOptions]
+        _executor: Executor
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    else:
+        # A method would cost a frame of Python on every call.
+        __call__ = property(attrgetter("_call"))
+
+    @property
+    def jitted_source(self) -> Any:
+        return self._recipe[0]
+
+    @property
+    def specializations(self) -> tuple[Specialization, ...]:
+        return tuple(self._executor.specializations)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return wrap, self._recipe
+
+
+class JitFunction(_Jitted):
+    def __init__(self, source: Any, kinds: Sequence[str], options: JitOptions) -> None:
+        functools.update_wrapper(self, source, updated=())
+        super().__init__(source, kinds, options)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method, it has specializations of its own for each object, which holds them."""
+        source, kinds, options = self._recipe
+        if instance is None or not hasattr(source, "__get__"):
+            return self
+        if OBSERVER.get():
+            return source.__get__(instance)
+        if not hasattr(instance, "__dict__"):
+            raise IngotError(
+                f"the jitted method {source.__qualname__} has nowhere to keep its code; "
+                'add "__dict__" to the __slots__ of its class'
+            )
+        key = f"_jitted_{source.__qualname__}"
+        bound: _JitMethod | None = vars(instance).get(key)
+        if bound is None or bound.jitted_source.__self__ is not instance:
+            bound = vars(instance)[key] = _JitMethod(source.__get__(instance), kinds, options)
+        return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function goes by its name, under which its source is not to be found."""
+        found: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else super().__reduce__()
+
+
+class _JitMethod(JitFunction):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the object makes its own."""
+        return type(None), ()
+
+
+class JitModule(_Jitted, nn.Module):
+    """It shares the source's tables, so their parameters and `state_dict` are one and the same."""
+
+    def __init__(self, source: nn.Module, kinds: Sequence[str], options: JitOptions) -> None:
+        tables = {name: vars(source)[name] for name in vars(nn.Module()) if name != "training"}
+        vars(self).update(tables)
+        vars(self).update((name, getattr(source, name)) for name in torch_compat.STATE_METHODS)
+        super().__init__(source, kinds, options)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        self.jitted_source.train(mode)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_recipe"][0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.jitted_source, name, value)
+
+    def __repr__(self) -> str:
+        return f"ingot.jit({self.jitted_source!r})"

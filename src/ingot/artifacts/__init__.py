@@ -1,0 +1,1 @@
+"""What Ingot writes for users to keep: .ingot files, build folders and operator lists."""

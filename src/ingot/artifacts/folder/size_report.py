@@ -1,0 +1,78 @@
+"""Says what each operator adds to a library, from the sections of its object files."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ingot.backends.artifact import CodePart
+from ingot.toolchain.sources import with_dependencies
+
+BASE = "__BASE__"
+_GENERATED = re.compile(r"(?:\.|_ig\d?_)([gk]\d+_)")
+"""How the name of a section shows which kernel or loop it belongs to."""
+
+
+@dataclass(frozen=True)
+class Blame:
+    parts: Mapping[CodePart, frozenset[str]]
+    """With the operators that need each."""
+    reasons: Mapping[str, str]
+    """Why each operator is there."""
+
+
+def size_report(library: Path, objects: Sequence[Path], blame: Blame) -> str:
+    users: defaultdict[str, set[str]] = defaultdict(set)
+    for part, operators in blame.parts.items():
+        for key in (*re.findall(r"^[gk]\d+_", part.symbol), *with_dependencies(part.files)):
+            users[key] |= operators
+    alone, shared, rest = Counter[str](), defaultdict[str, float](float), 0
+    for key, size in _measured(objects).items():
+        needers = {BASE} if BASE in users[key] else users[key]
+        rest += size * (not needers)
+        for operator in needers:
+            alone[operator] += size * (len(needers) == 1)
+            shared[operator] += size / len(needers) * (len(needers) > 1)
+    reasons = {BASE: "what the compiler adds to any model"} if BASE in alone else {}
+    reasons |= dict.fromkeys(alone.keys() - {BASE}, "a model calls it") | dict(blame.reasons)
+    ranked = sorted(reasons, key=lambda name: (-alone[name] - shared[name], name))
+    width = max(map(len, ["Operator", *ranked]))
+    lines = [
+        f"{library.name}: {library.stat().st_size:,} bytes",
+        "",
+        "Bytes of code and constants: what only this operator needs, and its equal share of what",
+        "several need.",
+        "",
+        f"{'Operator':{width}}  {'Alone':>8}  {'Shared':>8}  Why it is there",
+        *(f"{x:{width}}  {alone[x]:8,}  {shared[x]:8,.0f}  {reasons[x]}" for x in ranked),
+        "",
+        f"All else, such as the loader, sessions and threads, takes {rest:,} bytes. The linker",
+        "drops what nothing calls, and adds tables of its own.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _measured(objects: Sequence[Path]) -> Counter[str]:
+    """Bytes by the number of a generated kernel or loop, and otherwise by file."""
+    totals: Counter[str] = Counter()
+    for path in objects:
+        for section, size in _sections(path):
+            found = _GENERATED.search(section)
+            totals[found[1] if found else path.name.partition(".")[0]] += size
+    return totals
+
+
+def _sections(path: Path) -> Iterator[tuple[str, int]]:
+    """Those that are loaded. A file that is not ELF counts as one."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.constants import SH_FLAGS
+    from elftools.elf.elffile import ELFFile
+
+    with path.open("rb") as file:
+        try:
+            sections = list(ELFFile(file).iter_sections("SHT_PROGBITS"))
+        except ELFError:
+            yield "", path.stat().st_size
+            return
+    yield from ((x.name, x["sh_size"]) for x in sections if x["sh_flags"] & SH_FLAGS.SHF_ALLOC)

@@ -1,0 +1,74 @@
+"""A selection of operators, with the fields of PyTorch's `selected_operators.yaml`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self, TypeVar
+
+import yaml
+
+
+class _Unites(Protocol):
+    def __or__(self, other: Any, /) -> Self: ...
+
+
+_Item = TypeVar("_Item", bound=_Unites)
+
+
+def united(pairs: Iterable[tuple[str, _Item]]) -> dict[str, _Item]:
+    table: dict[str, _Item] = {}
+    for name, item in pairs:
+        table[name] = table[name] | item if name in table else item
+    return table
+
+
+@dataclass(frozen=True)
+class OperatorUse:
+    is_root_operator: bool = True
+    is_used_for_training: bool = True
+    include_all_overloads: bool = True
+    debug_info: frozenset[str] = frozenset()
+    """The models that need it."""
+
+    def __or__(self, other: "OperatorUse") -> "OperatorUse":
+        return OperatorUse(
+            **{name: value | vars(other)[name] for name, value in vars(self).items()}
+        )
+
+
+@dataclass(frozen=True)
+class OperatorList:
+    """An operator is named as in `aten::add.Tensor`; the default overload has no suffix."""
+
+    include_all_operators: bool = False
+    include_all_non_op_selectives: bool = False
+    """Whether every dtype and class is wanted, listed or not."""
+    debug_info: frozenset[str] = frozenset()
+    operators: Mapping[str, OperatorUse] = field(default_factory=dict)
+    kernel_metadata: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """Dtypes, as in `Float`, by a kernel's tag. Ingot's tags are its operators' names."""
+    et_kernel_metadata: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    custom_classes: frozenset[str] = frozenset()
+    build_features: frozenset[str] = frozenset()
+
+    def __or__(self, other: "OperatorList") -> "OperatorList":
+        def both(ours: Any, theirs: Any) -> Any:
+            is_table = isinstance(ours, Mapping)
+            return united([*ours.items(), *theirs.items()]) if is_table else ours | theirs
+
+        return OperatorList(**{k: both(x, vars(other)[k]) for k, x in vars(self).items()})
+
+    def data(self) -> dict[str, Any]:
+        listing: dict[str, Any] = _plain(self)
+        return listing
+
+    def text(self) -> str:
+        return yaml.safe_dump(self.data(), sort_keys=False, allow_unicode=True)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, OperatorList | OperatorUse):
+        fields = vars(value).items()
+        return {name: _plain(x) for name, x in fields if x or name != "debug_info"}
+    if isinstance(value, Mapping):
+        return {name: _plain(value[name]) for name in sorted(value)}
+    return sorted(value) if isinstance(value, frozenset) else value

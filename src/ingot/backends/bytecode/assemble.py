@@ -1,0 +1,249 @@
+"""Turns a Plan into the records of a file."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ingot.backends.bytecode import encoding as packed
+from ingot.backends.bytecode.bodies import spell_body
+from ingot.backends.bytecode.encoding import Action, PlaceRecord
+from ingot.backends.bytecode.formulas import Formulas
+from ingot.backends.bytecode.identity import Specialized
+from ingot.backends.bytecode.kernel_table import (
+    CustomClass,
+    CustomFunction,
+    Generic,
+    MapLoop,
+    RowLoop,
+    TableEntry,
+)
+from ingot.backends.bytecode.terms import Instruction, KernelUse, Number, Stored
+from ingot.ir import sizes
+from ingot.ir.custom import Instance
+from ingot.ir.dtypes import DType, item_size
+from ingot.ir.plan import Buffer, Call, Choose, Copy, Leave, Plan, Repeat, Space, Step
+from ingot.ir.sizes import Size
+from ingot.passes.memory.plan_memory import place_buffers
+
+_SPACES = {Space.ARENA: packed.ARENA, Space.WEIGHTS: packed.WEIGHTS, Space.STATE: packed.STATE}
+
+
+@dataclass(frozen=True)
+class Assembly:
+    plan: packed.Bytecode
+    offers: Mapping[TableEntry, frozenset[str]]
+    """All that the bodies need, with the operators that need each."""
+    compiled: Mapping[Specialized, frozenset[str]]
+
+
+def assemble(plan: Plan, schemas: Mapping[str, str]) -> Assembly:
+    """`schemas` has those of the operators, by the names that origins give them."""
+    needs = _Needs()
+    classes = tuple(needs.of(CustomClass(x.kind), frozenset()) for x in plan.objects)
+    entries = tuple(
+        _EntryAssembler(plan, number, needs, schemas).run()
+        for number in range(len(plan.procedures))
+    )
+    state, generator = sizes.typical(plan.state.size), plan.generator_offset
+    return Assembly(
+        packed.Bytecode(tuple(needs.numbers), classes, state, generator, entries),
+        needs.offers,
+        needs.compiled,
+    )
+
+
+class _Needs:
+    def __init__(self) -> None:
+        self.numbers: dict[packed.Need, int] = {}
+        self.offers: dict[TableEntry, frozenset[str]] = {}
+        self.compiled: dict[Specialized, frozenset[str]] = {}
+
+    def named(self, name: str, options: str = "") -> int:
+        return self.numbers.setdefault(packed.Need(name, options), len(self.numbers))
+
+    def of(self, offer: TableEntry, operators: frozenset[str]) -> int:
+        self.offers[offer] = self.offers.get(offer, frozenset()) | operators
+        return self.named(offer.name, _options(offer, operators))
+
+
+def _options(offer: TableEntry, operators: frozenset[str]) -> str:
+    """The options that make `ingot runtime` include it."""
+    match offer:
+        case CustomClass(export) | CustomFunction(export):
+            return f"--op {export.name}"
+        case Generic("quantized", dtype):
+            return f"--precision {dtype}"
+        case MapLoop():
+            dtypes = [offer.dtype] if offer.result is DType.bool else [offer.dtype, offer.result]
+        case RowLoop(dtype=dtype) | Generic(dtype=dtype):
+            dtypes = [dtype or DType.float32]
+    words = [f"--op {operator}" for operator in operators]
+    return " ".join([*words, *(f"--dtype {dtype}" for dtype in dict.fromkeys(dtypes))])
+
+
+class _EntryAssembler:
+    def __init__(self, plan: Plan, number: int, needs: _Needs, schemas: Mapping[str, str]) -> None:
+        self.procedure, self.arena = plan.procedures[number], plan.arenas[number]
+        self.offsets = {**plan.weights.offsets, **plan.state.offsets, **self.arena.offsets}
+        self.ports = {port: at for at, port in enumerate(self.procedure.ports)}
+        self.objects, self.needs, self.schemas = plan.objects, needs, schemas
+        self.formula = Formulas()
+        self.routines: list[packed.Routine] = []
+        self.numbers: dict[Hashable, int] = {}
+        self.steps: list[packed.StepRecord] = []
+
+    def run(self) -> packed.EntryRecord:
+        signature, formula = self.procedure.signature, self.formula
+        inputs, names = len(signature.inputs), signature.inputs + signature.outputs
+        ports = tuple(
+            packed.PortRecord(name, x.type.dtype.value, at in signature.mutated, len(x.type.shape))
+            for name, (x, at) in zip(names, self.ports.items(), strict=True)
+        )
+        dims = tuple(formula(size) for port in self.ports for size in port.type.shape)
+        input_sizes = tuple(
+            packed.InputSize(s.name, formula(s), x.input, x.axis, x.scale, x.offset, s.low, s.high)
+            for x in signature.bindings
+            for s in [x.symbol]
+        )
+        conditions = tuple(
+            packed.ConditionRecord(formula(x.margin), x.text) for x in signature.conditions
+        )
+        arena = formula(self.arena.size)
+        self._add_steps(self.procedure.steps, [])
+        return packed.EntryRecord(
+            signature.name,
+            tuple(formula.table),
+            ports,
+            inputs,
+            dims,
+            input_sizes,
+            conditions,
+            arena,
+            tuple(self.routines),
+            tuple(self.steps),
+        )
+
+    def _add_steps(self, steps: Iterable[Step], exits: list[int]) -> None:
+        """`exits` gathers the steps that leave the loop around these."""
+        for step in steps:
+            match step:
+                case Call():
+                    self.steps.append(self._call(step))
+                case Copy(source, target, offset):
+                    places = self._place(source), self._place(target, offset)
+                    length = self.formula(source.type.nbytes)
+                    self.steps.append(packed.StepRecord(Action.COPY, amount=length, places=places))
+                case Leave(unless):
+                    exits.append(self._add(Action.JUMP_UNLESS, places=(self._place(unless),)))
+                case Choose(condition, then, otherwise):
+                    test = self._add(Action.JUMP_UNLESS, places=(self._place(condition),))
+                    self._add_steps(then, exits)
+                    skip = self._add(Action.JUMP)
+                    self._aim_here(test)
+                    self._add_steps(otherwise, exits)
+                    self._aim_here(skip)
+                case Repeat():
+                    self._add_loop(step)
+
+    def _add_loop(self, loop: Repeat) -> None:
+        start, exits = len(self.steps), []
+        if loop.counter is not None:
+            assert loop.counter.extent is not None
+            counter, rounds = self.formula(loop.counter), self.formula(loop.counter.extent)
+            self.steps.append(packed.StepRecord(Action.REWIND, counter))
+            self.steps.append(packed.StepRecord(Action.COUNT, counter, rounds))
+            exits.append(start := start + 1)
+        self._add_steps(loop.steps, exits)
+        self.steps.append(packed.StepRecord(Action.JUMP, target=start))
+        for jump in exits:
+            self._aim_here(jump)
+
+    def _add(self, action: Action, places: tuple[PlaceRecord, ...] = ()) -> int:
+        self.steps.append(packed.StepRecord(action, places=places))
+        return len(self.steps) - 1
+
+    def _aim_here(self, jump: int) -> None:
+        self.steps[jump] = replace(self.steps[jump], target=len(self.steps))
+
+    def _place(self, buffer: Buffer, offset: Size = 0) -> PlaceRecord:
+        if buffer in self.ports:
+            return PlaceRecord(packed.FIRST_PORT + self.ports[buffer], self.formula(offset))
+        return PlaceRecord(_SPACES[buffer.space], self.formula(self.offsets[buffer] + offset))
+
+    def _call(self, call: Call) -> packed.StepRecord:
+        buffers = call.reads + call.writes
+        objects = {
+            at: x.contents for at, x in enumerate(buffers) if isinstance(x.contents, Instance)
+        }
+        key = (call.kernel, *objects.items())
+        if key not in self.numbers:
+            self.numbers[key] = len(self.routines)
+            self.routines.append(self._routine(call, objects))
+        operators = dict.fromkeys(x.operator for x in call.origins if x.operator)
+        return packed.StepRecord(
+            Action.CALL,
+            self.numbers[key],
+            origin="\0".join(call.site_texts),
+            schemas=tuple(self.schemas.get(name, name) for name in operators),
+            places=tuple(self._place(x) for at, x in enumerate(buffers) if at not in objects),
+        )
+
+    def _routine(self, call: Call, objects: Mapping[int, Instance]) -> packed.Routine:
+        kernel, buffers = call.kernel, call.reads + call.writes
+        kept = [at for at in range(len(buffers)) if at not in objects]
+        parameters = tuple(
+            packed.ParameterRecord(x.dtype.value, at >= len(call.reads), self.formula(x.nbytes))
+            for at in kept
+            for x in [buffers[at].type]
+        )
+        body = spell_body(kernel, objects)
+        temporaries = place_buffers(_lifetimes(body))
+        sources = {at: packed.FIRST_PARAMETER + number for number, at in enumerate(kept)}
+        sites = {node: site for site, node in enumerate(kernel.fallible_nodes)}
+        assert len(sites) <= packed.MOST_SITES
+
+        def place(tensor: Stored) -> PlaceRecord:
+            start = tensor.address * item_size(tensor.dtype)
+            match tensor.source:
+                case Buffer() as buffer:
+                    start += temporaries.offsets[buffer]
+                    return PlaceRecord(packed.TEMPORARY, self.formula(start))
+                case Number(bits):
+                    return PlaceRecord(packed.VALUES, self.formula(8 * self.formula(bits)))
+                case Instance() as instance:
+                    return PlaceRecord(packed.OBJECT, self.formula(self.objects.index(instance)))
+                case at:
+                    return PlaceRecord(sources[at], self.formula(start))
+
+        def need(use: KernelUse) -> int:
+            return self.needs.of(use.offer, use.node.origin.listed)
+
+        instructions = tuple(
+            packed.InstructionRecord(
+                need(x.kernel),
+                sites.get(x.kernel.node, 0),
+                tuple(
+                    -1 - need(y) if isinstance(y, KernelUse) else self.formula(y) for y in x.sizes
+                ),
+                tuple(map(place, x.operands)),
+            )
+            for x in body
+        )
+        whole = self._compiled(call, [PlaceRecord(x, self.formula(0)) for x in sources.values()])
+        return packed.Routine(parameters, whole, self.formula(temporaries.size), instructions)
+
+    def _compiled(self, call: Call, operands: Sequence[PlaceRecord]) -> packed.InstructionRecord:
+        """The user's C is no faster for knowing its sizes, so it has no compiled form."""
+        if call.kernel.custom_node:
+            return packed.InstructionRecord(self.needs.named(""), 0, (), ())
+        kernel = Specialized.of(call.kernel, self.procedure)
+        self.needs.compiled[kernel] = call.operators
+        own = tuple(map(self.formula, kernel.symbols))
+        return packed.InstructionRecord(self.needs.named(kernel.name), 0, own, tuple(operands))
+
+
+def _lifetimes(body: Sequence[Instruction]) -> dict[Buffer, range]:
+    spans: dict[Buffer, range] = {}
+    for now, instruction in enumerate(body):
+        for buffer in (x.source for x in instruction.operands if isinstance(x.source, Buffer)):
+            spans[buffer] = range(spans[buffer].start if buffer in spans else now, now + 1)
+    return spans

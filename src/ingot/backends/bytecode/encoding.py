@@ -1,0 +1,204 @@
+"""A plan as a .ingot file holds it. docs/plan-format.md specifies it, and executor/plan.c reads it.
+
+Each record is its fields in order. An `int` that stands for a size is the number of a formula.
+"""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+
+class Operation(IntEnum):
+    INPUT_SIZE, COUNTER, CONSTANT, ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, SCALE = range(9)
+
+
+class Action(IntEnum):
+    CALL, COPY, JUMP, JUMP_UNLESS, REWIND, COUNT = range(6)
+
+
+ARENA, WEIGHTS, STATE, FIRST_PORT = range(4)
+"""The sources of a step's places."""
+TEMPORARY, VALUES, OBJECT, FIRST_PARAMETER = range(4)
+"""The sources of an instruction's places."""
+MOST_SITES = 1024
+
+
+@dataclass(frozen=True)
+class Need:
+    name: str
+    """Of a kernel, a loop or a class in a runtime."""
+    options: str
+    """What to give `ingot runtime` so that it has that."""
+
+
+@dataclass(frozen=True)
+class FormulaRecord:
+    operation: int
+    left: int = 0
+    right: int = 0
+
+
+@dataclass(frozen=True)
+class PlaceRecord:
+    source: int
+    start: int
+
+
+@dataclass(frozen=True)
+class InstructionRecord:
+    kernel: int
+    """The number of a need."""
+    site: int
+    sizes: tuple[int, ...]
+    """-1 - n stands for what the runtime has for need n."""
+    operands: tuple[PlaceRecord, ...]
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        return (self.kernel, *(-1 - size for size in self.sizes if size < 0))
+
+
+@dataclass(frozen=True)
+class ParameterRecord:
+    dtype: int
+    is_written: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Routine:
+    parameters: tuple[ParameterRecord, ...]
+    compiled: InstructionRecord
+    temporary_bytes: int
+    body: tuple[InstructionRecord, ...]
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    action: int
+    subject: int = 0
+    amount: int = 0
+    target: int = 0
+    origin: str = ""
+    schemas: tuple[str, ...] = ()
+    places: tuple[PlaceRecord, ...] = ()
+
+
+@dataclass(frozen=True)
+class PortRecord:
+    name: str
+    dtype: int
+    mutated: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class InputSize:
+    name: str
+    formula: int
+    input: int
+    axis: int
+    scale: int
+    offset: int
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class ConditionRecord:
+    margin: int
+    text: str
+
+
+@dataclass(frozen=True)
+class EntryRecord:
+    name: str
+    formulas: tuple[FormulaRecord, ...]
+    ports: tuple[PortRecord, ...]
+    input_count: int
+    dims: tuple[int, ...]
+    input_sizes: tuple[InputSize, ...]
+    conditions: tuple[ConditionRecord, ...]
+    arena_bytes: int
+    routines: tuple[Routine, ...]
+    steps: tuple[StepRecord, ...]
+
+
+@dataclass(frozen=True)
+class Bytecode:
+    needs: tuple[Need, ...]
+    classes: tuple[int, ...]
+    state_bytes: int
+    generator: int
+    entries: tuple[EntryRecord, ...]
+
+
+def encode(plan: Bytecode) -> bytes:
+    text, offsets, numbers = bytearray(), dict[str, int](), bytearray()
+
+    def write(item: Any) -> None:
+        if isinstance(item, str):
+            if item not in offsets:
+                offsets[item] = len(text)
+                text.extend(item.encode(errors="replace") + b"\0")
+            item = offsets[item]
+        if isinstance(item, int):
+            numbers.extend(_varint(item))
+            return
+        if isinstance(item, tuple):
+            write(len(item))
+        for part in item if isinstance(item, tuple) else vars(item).values():
+            write(part)
+
+    write(plan)
+    return _varint(len(text)) + text + numbers
+
+
+def decode(content: bytes) -> Bytecode:
+    """Raises `ValueError` unless it has that form. What its numbers name may not exist."""
+    stream = iter(content)
+    length = _number(stream)
+    text = bytes(byte for _, byte in zip(range(length), stream, strict=False))
+    fields = functools.cache(lambda kind: [x.type for x in dataclasses.fields(kind)])
+
+    @functools.cache
+    def string(start: int) -> str:
+        if not 0 <= start < len(text) or (start and text[start - 1]):
+            raise ValueError("no text starts where the plan says")
+        return text[start : text.index(0, start)].decode(errors="replace")
+
+    def read(kind: Any) -> Any:
+        if kind is int:
+            return _number(stream)
+        if kind is str:
+            return string(_number(stream))
+        if items := typing.get_args(kind):
+            return tuple(read(items[0]) for _ in range(_number(stream)))
+        return kind(*map(read, fields(kind)))
+
+    plan: Bytecode = read(Bytecode)
+    if next(stream, None) is not None:
+        raise ValueError("the plan is too long")
+    return plan
+
+
+def _varint(number: int) -> bytes:
+    assert -(2**63) <= number < 2**63
+    bits, encoded = number << 1 ^ number >> 63, bytearray()
+    while bits > 127:
+        encoded.append(bits & 127 | 128)
+        bits >>= 7
+    return bytes([*encoded, bits])
+
+
+def _number(stream: Iterator[int]) -> int:
+    bits = 0
+    for shift, byte in zip(range(0, 64, 7), stream, strict=False):
+        bits |= (byte & 127) << shift
+        if byte < 128:
+            return (bits & 2**64 - 1) >> 1 ^ -(bits & 1)
+    raise ValueError("the plan is cut short")

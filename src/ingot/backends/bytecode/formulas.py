@@ -1,0 +1,60 @@
+"""Numbers the sizes of an entry point, as formulas that the executor evaluates in order."""
+
+import struct
+from functools import reduce
+
+from ingot.backends.bytecode.encoding import FormulaRecord, Operation
+from ingot.ir import sizes
+from ingot.ir.sizes import Atom, Extreme, Quotient, Scaled, Size, Symbol
+
+
+def double_bits(number: float) -> int:
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
+
+
+class Formulas:
+    def __init__(self) -> None:
+        self.table: list[FormulaRecord] = []
+        self._numbers: dict[FormulaRecord, int] = {}
+        self._sizes: dict[Size, int] = {}
+        self(0)  # A field that a step does not use is 0, so it names this formula.
+
+    def __call__(self, size: Size) -> int:
+        if size not in self._sizes:
+            self._sizes[size] = self._number(size)
+        return self._sizes[size]
+
+    def _number(self, size: Size) -> int:
+        if isinstance(size, int):
+            return self._add(Operation.CONSTANT, size)
+        if isinstance(size, Atom):
+            return self._atom(size)
+        terms = (
+            self._chain(Operation.MULTIPLY, [*monomial, *[factor] * (factor != 1 or not monomial)])
+            for monomial, factor in sizes.terms(size).items()
+        )
+        return reduce(lambda left, right: self._add(Operation.ADD, left, right), terms)
+
+    def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            self.table.append(
+                FormulaRecord(Operation.INPUT_SIZE if atom.extent is None else Operation.COUNTER)
+            )
+            return len(self.table) - 1
+        if isinstance(atom, Scaled):
+            return self._chain(Operation.SCALE, [atom.operands[0], double_bits(atom.factor)])
+        if isinstance(atom, Quotient):
+            return self._chain(Operation.DIVIDE, list(atom.operands))
+        assert isinstance(atom, Extreme)
+        operation = Operation.MAXIMUM if atom.largest else Operation.MINIMUM
+        return self._chain(operation, list(atom.operands))
+
+    def _chain(self, operation: Operation, operands: list[Size]) -> int:
+        return reduce(lambda left, right: self._add(operation, left, right), map(self, operands))
+
+    def _add(self, operation: Operation, left: int, right: int = 0) -> int:
+        formula = FormulaRecord(operation, left, right)
+        if formula not in self._numbers:
+            self._numbers[formula] = len(self.table)
+            self.table.append(formula)
+        return self._numbers[formula]

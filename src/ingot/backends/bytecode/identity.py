@@ -1,0 +1,57 @@
+"""What a compiled kernel is known by, so that a runtime finds it for any model that has it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ingot.ir import sizes
+from ingot.ir.plan import Kernel, Procedure
+from ingot.ir.plan_text import kernel_text
+from ingot.ir.sizes import Expr, Size, Symbol
+
+
+@dataclass(frozen=True)
+class Specialized:
+    """A kernel, with all that its code takes for granted."""
+
+    kernel: Kernel
+    symbols: tuple[Symbol, ...]
+    """Its array of sizes: those of inputs, and then the counters of loops."""
+    margins: tuple[Size, ...]
+    """None of these is negative."""
+
+    @staticmethod
+    def of(kernel: Kernel, procedure: Procedure) -> "Specialized":
+        signature, body = procedure.signature, kernel.body
+        known = {x.symbol for x in signature.bindings} | procedure.counters
+        parts = [x.type for x in kernel.orders], [x.op for x in body.nodes]
+        used = known.intersection(_symbols(parts))
+        margins: list[Size] = []
+        while linked := [
+            x.margin
+            for x in signature.conditions
+            if x.margin not in margins and not used.isdisjoint(sizes.symbols(x.margin))
+        ]:
+            margins += linked
+            used.update(_symbols(linked))
+        symbols = sorted(used, key=lambda symbol: (symbol.extent is not None, symbol.name))
+        return Specialized(kernel, tuple(symbols), tuple(sorted(set(margins), key=str)))
+
+    @cached_property
+    def name(self) -> str:
+        facts = [kernel_text(self.kernel), *(x.key for x in self.symbols), *map(str, self.margins)]
+        return "#" + hashlib.sha256("\n".join(facts).encode(errors="replace")).hexdigest()[:32]
+
+
+def _symbols(item: object) -> Iterator[Symbol]:
+    """Those of every size in an operation's attributes, and of the counters' extents."""
+    if isinstance(item, Expr):
+        for symbol in item.symbols:
+            yield from (symbol, *_symbols(symbol.extent))
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from _symbols(part)
+    elif dataclasses.is_dataclass(item):
+        yield from _symbols(list(vars(item).values()))

@@ -1,0 +1,152 @@
+"""What a runtime can offer to a plan. The names are part of the file format."""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from ingot.ir.custom import Export, Parameter
+from ingot.ir.dtypes import HALVES, DType, item_size
+from ingot.ir.functions import COMBINERS, FUNCTIONS, Combiner, Function
+from ingot.ir.graph import TensorType
+from ingot.ir.primitives import Bitcast, Cast, Check, Elementwise, Pointwise
+from ingot.ir.text import op_name
+
+_INT64 = frozenset({DType.int64})
+
+
+@dataclass(frozen=True)
+class Generic:
+    """A kernel that takes any sizes. A product has one offer for each dtype of its weights."""
+
+    kernel: str
+    dtype: DType | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel}.{self.dtype}" if self.dtype else self.kernel
+
+
+@dataclass(frozen=True)
+class MapLoop:
+    op: Elementwise
+    dtype: DType
+    """Of the last operand."""
+
+    @property
+    def name(self) -> str:
+        is_conversion = isinstance(self.op, Cast | Bitcast)
+        return f"{op_name(self.op)}.{self.dtype}" + f".{self.result}" * is_conversion
+
+    @property
+    def operands(self) -> tuple[DType, ...]:
+        if not isinstance(self.op, Pointwise):
+            return (self.dtype,)
+        first = DType.bool if self.op.function.conditional else self.dtype
+        return (first, *[self.dtype] * (self.op.function.arity - 1))
+
+    @property
+    def result(self) -> DType:
+        return self.op.result_type(*(TensorType(x, ()) for x in self.operands)).dtype
+
+
+@dataclass(frozen=True)
+class RowLoop:
+    kind: Literal["reduce", "scan"]
+    combiner: Combiner
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_{self.combiner.name}.{self.dtype}"
+
+
+@dataclass(frozen=True)
+class CustomClass:
+    export: Export
+
+    @property
+    def name(self) -> str:
+        return f"class {self.export.name}"
+
+
+@dataclass(frozen=True)
+class CustomFunction:
+    export: Export
+
+    @property
+    def name(self) -> str:
+        """Numbers travel as bytes, so a call must not meet a function whose schema has changed."""
+        return f"{self.export.name}({','.join(map(_spelt, self.export.parameters))})"
+
+
+def _spelt(parameter: Parameter) -> str:
+    kind = str(*parameter.dtypes) if parameter.kind == "number" else parameter.kind
+    marks = "[]" * parameter.is_list + "?" * parameter.is_optional + "!" * parameter.is_written
+    return (parameter.owner.name if parameter.owner else kind) + marks
+
+
+TableEntry: TypeAlias = Generic | MapLoop | RowLoop | CustomFunction | CustomClass
+
+
+def _on_indices(name: str, spelling: str) -> MapLoop:
+    return MapLoop(Pointwise(Function(name, 2, {_INT64: spelling}, None, None)), DType.int64)
+
+
+CHECK = MapLoop(Check(""), DType.bool)
+LOCATE = _on_indices("locate", "{0}")
+LOCATE_WRAPPING = _on_indices("locate_wrapping", "{0} + ({0} < 0 ? {1} : 0)")
+"""These take an index and the size of its axis, and fail unless their result lies within that."""
+SCALE = _on_indices("scale", "ig_scale_size({0}, IG_REINTERPRET(int64_t, double, {1}))")
+
+_PRODUCTS = ("matmul", "conv")
+_WHOLE_KERNELS = ("depthwise", "attention", "argsort", "scatter")
+
+
+def on_int64(function: str) -> MapLoop:
+    return MapLoop(Pointwise(FUNCTIONS[function]), DType.int64)
+
+
+def for_views() -> Iterator[TableEntry]:
+    """What copies, indices and checks need, whatever the operators."""
+    yield from map(Generic, ("map", "iota", "gather"))
+    yield from (CHECK, LOCATE, LOCATE_WRAPPING, SCALE)
+    yield from map(on_int64, ("add", "mul", "min", "max", "floor_divide"))
+
+
+def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
+    """All that nodes of that `op_name` can need, if they hold only these dtypes."""
+    if name in FUNCTIONS and name != "copy":
+        function = FUNCTIONS[name]
+        yield from (MapLoop(Pointwise(function), x) for x in dtypes if function.spelling(x))
+    elif name == "cast":
+        yield from (MapLoop(Cast(new), old) for old in dtypes for new in dtypes - {old})
+    elif name == "bitcast":
+        numbers = dtypes - {DType.bool}
+        pairs = ((old, new) for old in numbers for new in numbers - {old})
+        yield from (MapLoop(Bitcast(b), a) for a, b in pairs if item_size(a) == item_size(b))
+    elif name in ("reduce", "scan"):
+        kind: Literal["reduce", "scan"] = "reduce" if name == "reduce" else "scan"
+        yield Generic("fold")
+        for combiner in COMBINERS.values():
+            yield from (RowLoop(kind, combiner, x) for x in dtypes if combiner.function.spelling(x))
+    elif name in _PRODUCTS:
+        yield from (Generic(name, x) for x in dtypes & {DType.float32, *HALVES})
+    elif name in _WHOLE_KERNELS:
+        yield Generic(name)
+        for combining in COMBINERS if name == "scatter" else ():
+            yield from for_primitive(combining, dtypes)
+
+
+def for_precision(dtype: DType) -> Iterator[TableEntry]:
+    """Besides the product, a quantized table is gathered and then widened."""
+    yield Generic("quantized", dtype)
+    stored = DType.uint8 if dtype is DType.int8 else dtype
+    yield MapLoop(Cast(DType.float32), stored)
+
+
+def for_everything(dtypes: Set[DType]) -> Iterator[TableEntry]:
+    yield from for_views()
+    for name in (*FUNCTIONS, "cast", "bitcast", "reduce", "scan", *_PRODUCTS, *_WHOLE_KERNELS):
+        yield from for_primitive(name, dtypes)
+    for precision in (DType.bfloat16, DType.int8):
+        yield from for_precision(precision)

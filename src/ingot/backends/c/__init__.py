@@ -1,0 +1,1 @@
+"""The pieces of C that several back ends print."""

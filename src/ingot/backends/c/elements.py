@@ -1,0 +1,88 @@
+"""The C expressions for loading, storing and computing an element, or a vector of them."""
+
+from collections.abc import Sequence
+
+from ingot.backends.c.syntax import memory_type, value_type
+from ingot.ir.dtypes import FLOATS, HALVES, INTEGERS, DType, item_size
+from ingot.ir.primitives import Bitcast, Cast, Elementwise, Pointwise
+
+
+def vector_type(dtype: DType) -> str:
+    return "ig_mask" if dtype is DType.bool else "ig_vec"
+
+
+def splat(text: str, dtype: DType) -> str:
+    return f"ig_splat_mask({text})" if dtype is DType.bool else f"ig_splat({text})"
+
+
+def scalar_load(place: str, dtype: DType) -> str:
+    if dtype in HALVES:
+        return f"ig_from_{dtype}({place})"
+    return f"{place} != 0" if dtype is DType.bool else place
+
+
+def scalar_store(place: str, value: str, dtype: DType) -> str:
+    return f"{place} = ig_to_{dtype}({value});" if dtype in HALVES else f"{place} = {value};"
+
+
+def vector_load(pointer: str, stride: str, dtype: DType) -> str:
+    if stride != "1":
+        return f"ig_load_strided({pointer}, {stride}, count)"
+    return f"ig_load_{_adjacent(dtype)}({pointer}, count)"
+
+
+def vector_store(pointer: str, stride: str, value: str, dtype: DType) -> str:
+    if stride != "1":
+        return f"ig_store_strided({pointer}, {stride}, {value}, count);"
+    return f"ig_store_{_adjacent(dtype)}({pointer}, {value}, count);"
+
+
+def scalar_expression(
+    op: Elementwise, operands: Sequence[str], dtype: DType, on_gpu: bool = False
+) -> str:
+    """`dtype` is that of the last operand."""
+    if isinstance(op, Cast):
+        return _scalar_cast(operands[0], dtype, op.dtype)
+    if isinstance(op, Bitcast):
+        bits = f"ig_to_{dtype}({operands[0]})" if dtype in HALVES else operands[0]
+        same = f"IG_REINTERPRET({memory_type(dtype)}, {memory_type(op.dtype)}, {bits})"
+        return scalar_load(same, op.dtype)
+    if not isinstance(op, Pointwise):
+        return operands[0]
+    spelling = op.function.spelling(dtype, on_gpu)
+    assert spelling is not None
+    suffix = "" if dtype is DType.float64 else "f"
+    text = spelling.format(*operands, f=suffix, dtype=dtype, bits=8 * item_size(dtype))
+    narrows = dtype in INTEGERS and not op.function.predicate
+    return f"({value_type(dtype)})({text})" if narrows else text
+
+
+def vector_expression(op: Elementwise, operands: Sequence[str], dtype: DType) -> str:
+    if isinstance(op, Pointwise):
+        assert op.function.vector is not None
+        text = op.function.vector.format(*operands)
+        return text.replace("ig_select(", "ig_select_integers(") if dtype is DType.bool else text
+    assert isinstance(op, Cast)
+    if dtype is DType.bool:
+        return f"ig_select({operands[0]}, ig_splat(1), ig_splat(0))"
+    if op.dtype is DType.bool:
+        return f"{operands[0]} != ig_splat(0)"
+    return f"ig_round_{op.dtype}({operands[0]})" if op.dtype in HALVES else operands[0]
+
+
+def _adjacent(dtype: DType) -> str:
+    """The suffix of the functions that load and store adjacent elements of that dtype."""
+    return {DType.float32: "first", DType.bool: "bools"}.get(dtype, dtype.name)
+
+
+def _scalar_cast(text: str, source: DType, target: DType) -> str:
+    if target is DType.bool:
+        return f"{text} != 0"
+    if target in HALVES:
+        return f"ig_from_{target}(ig_to_{target}((float){text}))"
+    # C leaves the conversion of NaN, and of what is out of range, undefined.
+    if source in FLOATS | HALVES and target in INTEGERS:
+        signed = f"({value_type(target)})ig_to_int64({text})"
+        large = f"{text} >= 0x1p63 && {text} < 0x1p64 ? (uint64_t){text} : "
+        return large + signed if target is DType.uint64 else signed
+    return f"({value_type(target)}){text}"

@@ -1,0 +1,1 @@
+"""Schedules loops for a CPU, and prints a Plan as C."""

@@ -1,0 +1,40 @@
+"""A rough count of cycles, to choose among schedules and to tell small kernels from large."""
+
+from ingot.backends.cpu.lanes import MOST_LANES, Lanes
+from ingot.ir import sizes
+from ingot.ir.loops import Apply, Block, For, Literal, Load, Sort, Statement, Store
+from ingot.ir.primitives import Pointwise
+from ingot.ir.sizes import Size
+
+_SHUFFLED_STRIDES = (-1, 2, 3, 4)
+_ACROSS_LANES = 8
+_SORT_COST = 64
+
+
+def cost(block: Block, lanes: Lanes | None = None) -> Size:
+    return sizes.total(_statement_cost(statement, lanes) for statement in block)
+
+
+def iteration_cost(loop: For, lanes: Lanes | None = None) -> Size:
+    """Of one pass through the body, which in a vector loop covers several elements."""
+    overhead = 3 if loop.fold else 1
+    return overhead + cost(loop.body + loop.after, Lanes.of(loop) if loop.vector else lanes)
+
+
+def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:
+    if isinstance(statement, For):
+        trips = sizes.ceil_divide(statement.extent, MOST_LANES if statement.vector else 1)
+        finish = _ACROSS_LANES if statement.vector and statement.fold else 0
+        return trips * iteration_cost(statement, lanes) + finish
+    if isinstance(statement, Sort):
+        return 2 * statement.count + _SORT_COST * statement.keep
+    each = 0 if isinstance(statement, Literal) else 1
+    if isinstance(statement, Apply) and isinstance(statement.op, Pointwise):
+        each = statement.op.function.cost
+    if not lanes or not lanes.touch(statement):
+        return each
+    if not lanes.has_vector_form(statement):
+        return each * MOST_LANES + 2
+    if isinstance(statement, Load | Store) and (stride := lanes.stride(statement)) != 1:
+        return 4 if isinstance(statement, Load) and stride in _SHUFFLED_STRIDES else MOST_LANES + 2
+    return each

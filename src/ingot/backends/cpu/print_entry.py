@@ -1,0 +1,154 @@
+"""Prints an entry point as C: its ports, the checks on its sizes, and its calls in order."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from ingot.backends.c import syntax
+from ingot.backends.c.syntax import function, size_declarations, size_text, string
+from ingot.ir.plan import Buffer, Call, Choose, Copy, Kernel, Leave, Plan, Repeat, Step
+from ingot.ir.sizes import Size, Symbol
+
+_STEPS_IN_A_FUNCTION = 128
+"""C compilers take more than linear time on a long function."""
+
+
+class EntryPrinter:
+    def __init__(
+        self, plan: Plan, number: int, names: Mapping[Kernel, str], slots: Mapping[str, int]
+    ) -> None:
+        self.procedure, self.arena = plan.procedures[number], plan.arenas[number]
+        self.regions = {"weights": plan.weights, "state": plan.state, "arena": self.arena}
+        self.prefix, self.names, self.slots = f"entry{number}", names, slots
+        self.kernels = {kernel: position for position, kernel in enumerate(self.procedure.kernels)}
+        self.ports = {port: position for position, port in enumerate(self.procedure.ports)}
+
+    def definitions(self) -> str:
+        return "\n".join([*self._tables(), *self._size_functions(), *self._run_functions()])
+
+    def record(self) -> str:
+        """The initializer of its `ig_entry`."""
+        signature, prefix = self.procedure.signature, self.prefix
+        counts = signature.inputs, signature.outputs, signature.bindings, self.kernels
+        tables = {"ports": self.ports, "symbols": signature.bindings, "kernels": self.kernels}
+        fields = [
+            string(signature.name),
+            *(str(len(counted)) for counted in counts),
+            *(f"{prefix}_{table}" if rows else "NULL" for table, rows in tables.items()),
+            *(f"{prefix}_{name}" for name in ("violated", "shapes", "arena_bytes", "run")),
+            "NULL",
+        ]
+        return "{" + ", ".join(fields) + "}"
+
+    def _tables(self) -> Iterator[str]:
+        signature = self.procedure.signature
+        names = signature.inputs + signature.outputs
+        ports = [
+            f"{{{string(name)}, {syntax.dtype_code(port.type.dtype)}, {len(port.type.shape)}, "
+            f"{int(position in signature.mutated)}}},"
+            for name, (port, position) in zip(names, self.ports.items(), strict=True)
+        ]
+        symbols = [
+            f"{{{string(b.symbol.name)}, {self.slots[b.symbol.name]}, {b.input}, {b.axis}, "
+            f"{b.scale}, {b.offset}, {b.symbol.low}, {b.symbol.high}}},"
+            for b in signature.bindings
+        ]
+        kernels = [f"&IG_LINK_NAME({self.names[kernel]})," for kernel in self.kernels]
+        for kind, table, rows in (
+            ("ig_port", "ports", ports),
+            ("ig_symbol", "symbols", symbols),
+            ("ig_kernel *const", "kernels", kernels),
+        ):
+            if rows:
+                yield syntax.definition(f"static const {kind} {self.prefix}_{table}[]", rows)
+
+    def _size_functions(self) -> Iterator[str]:
+        def over_sizes(head: str, formulas: Iterable[Size], lines: Iterable[str]) -> str:
+            return function(head, [*size_declarations(formulas, self.slots, "sizes"), *lines])
+
+        conditions = self.procedure.signature.conditions
+        tests = [f"if ({size_text(x.margin)} < 0) return {string(x.text)};" for x in conditions]
+        yield over_sizes(
+            f"static const char *{self.prefix}_violated(const int64_t *sizes)",
+            [condition.margin for condition in conditions],
+            [*tests, "return NULL;"],
+        )
+        dims = [size for port in self.ports for size in port.type.shape]
+        yield over_sizes(
+            f"static void {self.prefix}_shapes(const int64_t *sizes, int64_t *dims)",
+            dims,
+            [f"dims[{n}] = {size_text(size)};" for n, size in enumerate(dims)] or ["(void)dims;"],
+        )
+        tops = {
+            self.kernels[k]: top for k, top in self.arena.tops.items() if top != self.arena.size
+        }
+        lower = [f"if (kernel == {k}) return {size_text(top)};" for k, top in tops.items()]
+        yield over_sizes(
+            f"static int64_t {self.prefix}_arena_bytes(const int64_t *sizes, int kernel)",
+            [self.arena.size, *tops.values()],
+            [*(lower or ["(void)kernel;"]), f"return {size_text(self.arena.size)};"],
+        )
+
+    def _run_functions(self) -> Iterator[str]:
+        steps = self.procedure.steps
+        if len(steps) <= _STEPS_IN_A_FUNCTION:
+            yield self._steps_function(f"static int {self.prefix}_run", steps)
+            return
+        calls = []
+        for start in range(0, len(steps), _STEPS_IN_A_FUNCTION):
+            name = f"{self.prefix}_from_{start}"
+            head = f"static __attribute__((noinline)) int {name}"
+            yield self._steps_function(head, steps[start : start + _STEPS_IN_A_FUNCTION])
+            calls.append(f"IG_TRY({name}(run));")
+        yield function(f"static int {self.prefix}_run(ig_run *run)", [*calls, "return 0;"])
+
+    def _steps_function(self, head: str, steps: Sequence[Step]) -> str:
+        formulas: list[Size] = []
+        lines = list(self._lines(steps, formulas))
+        bound = {
+            x.symbol.name: self.slots[x.symbol.name] for x in self.procedure.signature.bindings
+        }
+        declarations = size_declarations(formulas, bound, "run->sizes")
+        return function(f"{head}(ig_run *run)", [*declarations, *lines, "return 0;"])
+
+    def _lines(self, steps: Iterable[Step], formulas: list[Size]) -> Iterator[str]:
+        """Notes in `formulas` each size that it prints."""
+
+        def size(formula: Size) -> str:
+            formulas.append(formula)
+            return size_text(formula)
+
+        def pointer(buffer: Buffer, offset: Size = 0) -> str:
+            if buffer in self.ports:
+                start = f"run->ports[{self.ports[buffer]}]"
+                return start if offset == 0 else f"(char *){start} + ({size(offset)})"
+            region = buffer.space.value
+            return f"run->{region} + ({size(self.regions[region].offsets[buffer] + offset)})"
+
+        def indented(inner: Iterable[Step]) -> Iterator[str]:
+            return (f"  {line}" for line in self._lines(inner, formulas))
+
+        for step in steps:
+            match step:
+                case Call(kernel, reads, writes):
+                    operands = ", ".join(map(pointer, reads + writes))
+                    called = f"{self.kernels[kernel]} /* {self.names[kernel]} */"
+                    yield from (f"IG_CALL({called}, {_sites(step)},", f"        {operands});")
+                case Copy(source, target, offset):
+                    length = size(source.type.nbytes)
+                    yield f"ig_copy({pointer(target, offset)}, {pointer(source)}, {length});"
+                case Leave(unless):
+                    yield f"if (!*(const uint8_t *)({pointer(unless)})) break;"
+                case Choose(condition, then, otherwise):
+                    yield f"if (*(const uint8_t *)({pointer(condition)})) {{"
+                    yield from (*indented(then), "} else {", *indented(otherwise), "}")
+                case Repeat(None, inner):
+                    yield from ("for (;;) {", "  IG_TRY(ig_poll(run));", *indented(inner), "}")
+                case Repeat(Symbol() as counter, inner):
+                    assert counter.extent is not None
+                    name = syntax.size_name(counter)
+                    yield f"for (int64_t {name} = 0; {name} < {size(counter.extent)}; {name}++) {{"
+                    yield f"  run->sizes[{self.slots[counter.name]}] = {name};"
+                    yield from (*indented(inner), "}")
+
+
+def _sites(call: Call) -> str:
+    return string("\0".join(texts)) if (texts := call.site_texts) else "NULL"

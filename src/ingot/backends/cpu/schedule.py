@@ -1,0 +1,43 @@
+"""The steps from a Kernel to the loops that a CPU runs."""
+
+from dataclasses import dataclass
+
+from ingot.backends.cpu.cost import cost
+from ingot.backends.cpu.distribute import distribute
+from ingot.backends.cpu.prefetch import prefetch_next_tile
+from ingot.backends.cpu.stage_strided import stage_strided
+from ingot.backends.cpu.vectorize import vectorize
+from ingot.backends.loops.block_sums import block_sums
+from ingot.backends.loops.build_loops import build_loops
+from ingot.backends.loops.merge_loops import merge_loops
+from ingot.ir import sizes
+from ingot.ir.loops import Block
+from ingot.ir.plan import Kernel
+from ingot.ir.primitives import Scatter
+from ingot.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """For a library call these are the loops of its epilogue, and the library divides the work."""
+
+    block: Block
+    units: Size = 0
+    cost: Size = 0
+
+
+def schedule_for_cpu(kernel: Kernel) -> Scheduled:
+    if kernel.custom_node:
+        return Scheduled((), units=1)
+    block = build_loops(kernel)
+    if kernel.hot_node:
+        return Scheduled(prefetch_next_tile(vectorize(block)))
+    block, elements = merge_loops(block), sizes.product(kernel.domain)
+    # Two updates of a scatter may meet, so they are made one at a time.
+    if isinstance(kernel.body.results[0].op, Scatter):
+        return Scheduled(block_sums(block), sizes.minimum(1, elements), cost(block))
+    block = stage_strided(vectorize(block))
+    divided, units = distribute(block)
+    if not sizes.at_most(1, elements):
+        units = sizes.minimum(units, elements)
+    return Scheduled(block_sums(divided), units, cost(block))

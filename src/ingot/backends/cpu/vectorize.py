@@ -1,0 +1,43 @@
+"""Chooses the loops that run in lanes. Any loop of a nest may: the cheapest choice wins.
+
+So a sum over columns keeps a vector of sums, and a short inner axis leaves the lanes to a long one.
+"""
+
+from dataclasses import replace
+
+from ingot.backends.cpu.cost import cost
+from ingot.backends.cpu.lanes import VECTOR_DTYPES, Lanes
+from ingot.ir import loops, sizes
+from ingot.ir.dtypes import DType
+from ingot.ir.loops import Apply, Block, For, Sort, Store
+
+
+def vectorize(block: Block) -> Block:
+    return tuple(_cheapest(x) if isinstance(x, For) else x for x in block)
+
+
+def _cheapest(loop: For) -> For:
+    choices = [replace(loop, body=vectorize(loop.body))]
+    if _can_run_in_lanes(loop) and _has_vector_work(loop):
+        choices.append(replace(loop, vector=True))
+    return min(choices, key=lambda choice: sizes.typical(cost((choice,))))
+
+
+def _can_run_in_lanes(loop: For) -> bool:
+    inside = list(loops.walk(loop.body))
+    if any(isinstance(statement, Sort) for statement in inside):
+        return False
+    own = {loops.result_of(statement) for statement in inside}
+    stores = (x for x in inside if isinstance(x, Store) and x.memory not in own)
+    apart = all(loop.counter in sizes.symbols(store.address) for store in stores)
+    return apart and not loop.after and (not loop.fold or loop.fold.result.dtype in VECTOR_DTYPES)
+
+
+def _has_vector_work(loop: For) -> bool:
+    """Without it, lanes would save only the loop's overhead, and keep the values in memory."""
+    lanes = Lanes.of(loop)
+    return any(
+        lanes.touch(statement) and lanes.has_vector_form(statement)
+        for statement in loops.walk(loop.body)
+        if not (isinstance(statement, Apply) and statement.result.dtype is DType.bool)
+    )

@@ -1,0 +1,1 @@
+"""Builds a Kernel's loops, and has the loop passes that CPUs and GPUs share."""

@@ -1,0 +1,378 @@
+"""Turns a Kernel into loops.
+
+Each stored element is computed on demand from its index, and each statement goes into the
+outermost loop that has all that it uses. That alone hoists a row's reductions out of the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count, pairwise
+from typing import TypeAlias
+
+from ingot.backends.loops.refine import Cut, Split, refinement
+from ingot.backends.loops.scopes import Scope
+from ingot.ir import access, indexing, layout, sizes
+from ingot.ir.dtypes import DType
+from ingot.ir.functions import FUNCTIONS, Combiner
+from ingot.ir.graph import InvalidIRError, Node, Value, require
+from ingot.ir.hot_ops import PANEL, HotOp
+from ingot.ir.indexing import Index
+from ingot.ir.loops import (
+    Apply,
+    Block,
+    Fold,
+    For,
+    Formula,
+    Literal,
+    Load,
+    Locate,
+    Memory,
+    Reserve,
+    Sort,
+    Store,
+    Temp,
+    Variable,
+)
+from ingot.ir.plan import Kernel
+from ingot.ir.primitives import (
+    Argsort,
+    Concat,
+    Elementwise,
+    Full,
+    Gather,
+    Indexed,
+    Iota,
+    Pointwise,
+    Reduce,
+    Scan,
+    Scatter,
+    View,
+)
+from ingot.ir.sizes import Size, Symbol
+
+TILE = Memory("tile", DType.float32)
+TILE_STRIDE, ROW, ROWS, COLUMN, COLUMNS = TILE_SYMBOLS = tuple(
+    sizes.variable(name) for name in ("stride", "row", "rows", "column", "columns")
+)
+"""The parameters of an epilogue."""
+
+_MOST_LOOPS = 128
+"""Past this, loops are no longer divided just to simplify their bodies."""
+
+Read: TypeAlias = tuple[Value, Index]
+
+
+def operand_memory(kernel: Kernel) -> dict[Value, Memory]:
+    """The memory of each parameter and result, in the order of a call's operands."""
+    body = kernel.body
+    inputs = {x: Memory(f"in{number}", x.dtype) for number, x in enumerate(body.params)}
+    return inputs | {x: Memory(f"out{number}", x.dtype) for number, x in enumerate(body.results)}
+
+
+def build_loops(kernel: Kernel) -> Block:
+    """The loops of a kernel; for a library call, those of its epilogue."""
+    builder = _LoopBuilder(kernel)
+    if node := kernel.hot_node:
+        builder.epilogue(node.output)
+    elif isinstance(kernel.body.results[0].op, Scatter):
+        builder.scatter()
+    else:
+        builder.stores()
+    return tuple(builder.root.statements)
+
+
+@dataclass(frozen=True)
+class _Nest:
+    """What to do in a nest of loops. `visit` gets each read as soon as its index is complete."""
+
+    visit: Callable[[Scope, Value, Index], Temp | None]
+    combiner: Combiner | None = None
+    """Combines what `visit` returns."""
+
+
+class _LoopBuilder:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.orders = kernel, kernel.orders
+        self.memory = operand_memory(kernel)
+        self.sites = {node: site for site, node in enumerate(kernel.fallible_nodes)}
+        self.root = Scope()
+        self.numbers = count()
+        self.loop_count = 0
+        self.tile: dict[Value, Temp] = {}
+
+    def stores(self) -> None:
+        kernel = self.kernel
+        point = tuple(self._counter(size) for size in kernel.domain)
+        reads = [
+            (result, indexing.compose(position, kernel.domain, point))
+            for result, position in zip(kernel.body.results, kernel.positions, strict=True)
+        ]
+        counters = [point[axis] for axis in kernel.nesting]
+        op = reads[0][0].op
+        if isinstance(op, Scan | Argsort):
+            counters = [counter for counter in counters if counter != point[op.axis]]
+            whole_row = _Nest(self._scan if isinstance(op, Scan) else self._sort)
+            self._nest(self.root, counters, reads, whole_row, refine=False)
+        else:
+            self._nest(self.root, counters, reads, _Nest(self._store))
+
+    def scatter(self) -> None:
+        (result,) = self.kernel.body.results
+        node, op = result.node, result.op
+        assert node is not None and isinstance(op, Scatter)
+
+        def update(scope: Scope, updates: Value, index: Index) -> None:
+            value = self._value(scope, updates, index)
+            address = layout.offset(result, self._picked(scope, node, index), self.orders)
+            scope.add(Store(self.memory[result], address, value, op.combiner))
+
+        point = tuple(self._counter(size) for size in self.kernel.domain)
+        self._nest(self.root, point, [(node.inputs[1], point)], _Nest(update), refine=False)
+
+    def epilogue(self, product: Value) -> None:
+        width = product.shape[-1]
+        row = sizes.counter("i", sizes.product(product.shape[:-1]))
+        column = sizes.counter("j", width)
+        rows = self._open(self.root, row)
+        columns = self._open(rows, column)
+        self.tile[product] = self._temp(DType.float32)
+        in_tile = (row - ROW) * TILE_STRIDE + column - COLUMN
+        columns.add(Load(self.tile[product], TILE, in_tile))
+        (result,) = self.kernel.body.results
+        index = indexing.unflatten(row * width + column, result.shape, self.orders[result])
+        self._store(columns, result, index)
+        assert isinstance(product.op, HotOp)
+        step = PANEL if product.op.band(*(x.type for x in product.operands)) % PANEL == 0 else 1
+        # Spelt as multiples, the bounds show that every vector is full.
+        start, stop = COLUMN // step * step, (COLUMN + COLUMNS) // step * step
+        rows.add(For(column, start, stop, tuple(columns.statements)))
+        self.root.add(For(row, ROW, ROW + ROWS, tuple(rows.statements)))
+
+    def _nest(
+        self,
+        scope: Scope,
+        counters: Sequence[Size],
+        reads: Sequence[Read],
+        nest: _Nest,
+        refine: bool = True,
+        done: frozenset[Node] = frozenset(),
+    ) -> Temp | None:
+        """Builds loops over `counters`, outermost first. A 0 among them stands for no loop."""
+        pending = [counter for counter in counters if isinstance(counter, Symbol)]
+        result, unfinished = None, []
+        for value, index in reads:
+            if any(not sizes.symbols(at).isdisjoint(pending) for at in index):
+                unfinished.append((value, index))
+            else:
+                result = nest.visit(scope, value, index)
+        if not pending:
+            return result
+        counter, *inner = pending
+        extent = counter.extent
+        assert extent is not None
+
+        def divided(parts: Sequence[Size], position: Size, done: frozenset[Node]) -> Temp | None:
+            moved = [
+                (value, tuple(sizes.substitute(at, {counter: position}) for at in index))
+                for value, index in unfinished
+            ]
+            return self._nest(scope, [*parts, *inner], moved, nest, refine, done)
+
+        way = refinement(counter, unfinished, self.orders, done) if refine else None
+        affordable = self.loop_count < _MOST_LOOPS
+        if isinstance(way, Split) and affordable:
+            outer, within = self._counter(extent // way.factor), self._counter(way.factor)
+            return divided([outer, within], outer * way.factor + within, done)
+        if isinstance(way, Cut) and (affordable or way.concat is unfinished[0][0].node):
+            for start, stop in pairwise(way.edges):
+                if stop != start:
+                    step = self._counter(stop - start)
+                    part = divided([step], start + step, done | {way.concat})
+                    result = self._combine(scope, nest, result, part)
+            return result
+        body = self._open(scope, counter)
+        element = self._nest(body, inner, unfinished, nest, refine)
+        fold = None
+        if nest.combiner and element:
+            fold = Fold(self._temp(element.dtype), nest.combiner, element)
+        scope.add(For(counter, 0, extent, tuple(body.statements), fold))
+        return fold.result if fold else None
+
+    def _combine(
+        self, scope: Scope, nest: _Nest, left: Temp | None, right: Temp | None
+    ) -> Temp | None:
+        if nest.combiner and left and right:
+            return self._apply(scope, Pointwise(nest.combiner.function), left.dtype, left, right)
+        return right
+
+    def _store(self, scope: Scope, value: Value, index: Index) -> None:
+        element = self._value(scope, value, index)
+        scope.add(Store(self.memory[value], layout.offset(value, index, self.orders), element))
+
+    def _scan(self, scope: Scope, value: Value, index: Index) -> None:
+        assert isinstance(value.op, Scan)
+        counter, address = index[value.op.axis], layout.offset(value, index, self.orders)
+        if not isinstance(counter, Symbol):
+            counter = sizes.counter(f"i{next(self.numbers)}", 1)
+        body = self._open(scope, counter)
+        element = self._value(body, value.operands[0], index)
+        fold = Fold(self._temp(value.dtype), value.op.combiner, element)
+        store = Store(self.memory[value], address, fold.result)
+        length = value.shape[value.op.axis]
+        scope.add(For(counter, 0, length, tuple(body.statements), fold, (store,)))
+
+    def _sort(self, scope: Scope, value: Value, index: Index) -> None:
+        assert isinstance(value.op, Argsort)
+        (keys,), axis, keep = value.operands, value.op.axis, value.op.keep
+        pairs = Memory(f"row{next(self.numbers)}", DType.int64, scratch=True)
+
+        def fill(inner: Scope, keys: Value, at: Index) -> None:
+            inner.add(Store(pairs, 2 * at[axis], self._value(inner, keys, at)))
+            inner.add(Store(pairs, 2 * at[axis] + 1, self._formula(inner, DType.int64, at[axis])))
+
+        def drain(inner: Scope, value: Value, at: Index) -> None:
+            position = self._temp(DType.int64)
+            inner.add(Load(position, pairs, 2 * at[axis] + 1))
+            inner.add(Store(self.memory[value], layout.offset(value, at, self.orders), position))
+
+        scope.add(Reserve(pairs, 2 * keys.shape[axis]))
+        self._nest(scope, [index[axis]], [(keys, index)], _Nest(fill))
+        scope.add(Sort(pairs, keys.shape[axis], keep))
+        kept = (*index[:axis], self._counter(keep), *index[axis + 1 :])
+        self._nest(scope, [kept[axis]], [(value, kept)], _Nest(drain), refine=False)
+
+    def _value(self, scope: Scope, value: Value, index: Index) -> Temp:
+        """The element of `value` at `index`, for use in `scope`."""
+        while isinstance(view := value.op, View):
+            value, index = value.operands[0], indexing.compose(view.index, view.shape, index)
+        if value in self.tile:
+            return self.tile[value]
+        if value.node is None:
+            return self._load(scope, value, index)
+        if isinstance(known := scope.recall((value, index)), Temp):
+            return known
+        if value in self.kernel.staged:
+            element = self._staged(scope, value, index)
+        else:
+            element = self._compute(scope, value.node, index)
+        scope.remember((value, index), element)
+        return element
+
+    def _compute(self, scope: Scope, node: Node, index: Index) -> Temp:
+        dtype = node.output.dtype
+        match node.op:
+            case Full(value=number):
+                return scope.once((dtype, repr(number)), Literal(self._temp(dtype), number))
+            case Iota(type, formula):
+                return self._formula(
+                    scope, dtype, indexing.compose((formula,), type.shape, index)[0]
+                )
+            case Elementwise() as op:
+                operands = [self._value(scope, operand, index) for operand in node.inputs]
+                return self._apply(scope, op, dtype, *operands, site=self.sites.get(node))
+            case Gather():
+                return self._value(scope, node.inputs[0], self._picked(scope, node, index))
+            case Concat(axis):
+                return self._chosen(scope, index[axis], access.pieces_at(node, index), dtype)
+            case Reduce(combiner, axes):
+                source = node.inputs[0]
+                inside = access.reduced_index(node, index, lambda _, size: self._counter(size))
+                counters = [inside[axis] for axis in self.orders[source] if axis in axes]
+                home = scope.home(_symbols(index))
+                total = self._nest(home, counters, [(source, inside)], _Nest(self._value, combiner))
+                assert total is not None
+                return total
+        raise InvalidIRError(f"{node.op} cannot be computed an element at a time")
+
+    def _chosen(
+        self, scope: Scope, at: Size, pieces: Sequence[tuple[access.Piece, Index]], dtype: DType
+    ) -> Temp:
+        if not pieces:
+            # No element has this index, so the loop around it never runs.
+            return scope.once((dtype, "0"), Literal(self._temp(dtype), 0))
+        element = None
+        for piece, index in pieces:
+            readable = len(pieces) == 1 or sizes.at_most(piece.start + 1, piece.stop)
+            require(readable, "a piece that may be empty would be read")
+            candidate = self._value(scope, piece.value, index)
+            if element:
+                reached = self._formula(scope, DType.bool, at - piece.start)
+                where = Pointwise(FUNCTIONS["where"])
+                candidate = self._apply(scope, where, dtype, reached, candidate, element)
+            element = candidate
+        assert element is not None
+        return element
+
+    def _picked(self, scope: Scope, node: Node, index: Index) -> Index:
+        """The index into the first operand of a gather or a scatter, checked."""
+        assert isinstance(node.op, Indexed)
+        source, shape = node.inputs[0], node.inputs[1].shape
+        tensors = iter(node.inputs[len(node.inputs) - node.op.picks.count(None) :])
+        picked: list[Size] = []
+        for pick, limit in zip(node.op.picks, source.shape, strict=True):
+            if pick is None:
+                element = self._value(scope, next(tensors), index)
+                symbol = sizes.counter(f"p{next(self.numbers)}", limit)
+                locate = Locate(symbol, element, limit, node.op.wraps, self.sites[node])
+                picked.append(scope.once((element, limit, node.op.wraps), locate))
+            else:
+                picked += indexing.compose((pick,), shape, index)
+        return tuple(picked)
+
+    def _staged(self, scope: Scope, value: Value, index: Index) -> Temp:
+        row = [axis for axis in self.orders[value] if axis in self.kernel.staged[value]]
+        fixed = tuple(0 if axis in row else at for axis, at in enumerate(index))
+        strides = indexing.dense_strides(value.shape, row)
+        memory = scope.recall(("row", value, fixed))
+        if not isinstance(memory, Memory):
+            home = scope.home(_symbols(fixed))
+            memory = scratch = Memory(f"row{next(self.numbers)}", value.dtype, scratch=True)
+            home.add(Reserve(scratch, sizes.product(value.shape[axis] for axis in row)))
+            home.remember(("row", value, fixed), scratch)
+
+            def fill(inner: Scope, value: Value, index: Index) -> None:
+                assert value.node is not None
+                element = self._compute(inner, value.node, index)
+                inner.add(Store(scratch, indexing.address(index, strides), element))
+
+            inside = tuple(
+                self._counter(value.shape[axis]) if axis in row else at
+                for axis, at in enumerate(index)
+            )
+            self._nest(home, [inside[axis] for axis in row], [(value, inside)], _Nest(fill))
+        address = indexing.address(index, strides)
+        return scope.once((memory, address), Load(self._temp(value.dtype), memory, address))
+
+    def _load(self, scope: Scope, value: Value, index: Index) -> Temp:
+        memory, address = self.memory[value], layout.offset(value, index, self.orders)
+        # An index into an empty tensor is in bounds only because the loop around it is empty.
+        guarded = not sizes.at_most(1, value.type.numel)
+        load = Load(self._temp(value.dtype), memory, address)
+        return scope.once((memory, address), load, guarded)
+
+    def _formula(self, scope: Scope, dtype: DType, size: Size) -> Temp:
+        return scope.once((dtype, size), Formula(self._temp(dtype), size))
+
+    def _apply(
+        self, scope: Scope, op: Elementwise, dtype: DType, *operands: Temp, site: int | None = None
+    ) -> Temp:
+        return scope.once((op, operands), Apply(self._temp(dtype), op, operands, site))
+
+    def _open(self, parent: Scope, counter: Symbol) -> Scope:
+        assert counter.extent is not None
+        # A kernel whose domain is empty is not run at all.
+        runs = counter.extent in self.kernel.domain or sizes.at_most(1, counter.extent)
+        self.loop_count += 1
+        return Scope(parent, counter, skippable=not runs)
+
+    def _counter(self, extent: Size) -> Size:
+        return 0 if extent == 1 else sizes.counter(f"i{next(self.numbers)}", extent)
+
+    def _temp(self, dtype: DType) -> Temp:
+        return Temp(f"t{next(self.numbers)}", dtype)
+
+
+def _symbols(index: Index) -> set[Variable]:
+    return {symbol for at in index for symbol in sizes.symbols(at)}

@@ -1,0 +1,151 @@
+"""Gives a causal language model a cache of keys and values that is state."""
+
+import bisect
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from ingot.capture.hf.loading import Loaded
+from ingot.errors import IngotError, UnsupportedError
+from ingot.lower.diagnostics import first_line
+
+Step: TypeAlias = Callable[[Tensor], dict[str, Tensor]]
+
+_PROBE_TOKENS = 6
+USUAL_CAPACITY = 2048
+"""Tokens. Each session holds the whole cache, and some models allow a hundred times as many."""
+
+
+class _Cache(nn.Module):
+    def __init__(self, layers: list[Any], capacity: int) -> None:
+        super().__init__()
+        for number, layer in enumerate(layers):
+            for name, seen in (("keys", layer.keys), ("values", layer.values)):
+                _, heads, _, width = seen.shape
+                self.register_buffer(f"{name}{number}", seen.new_zeros(1, heads, capacity, width))
+        self.cached = nn.Buffer(torch.zeros((), dtype=torch.int64))
+
+
+class _Writer:
+    """What a model's layers ask of a cache."""
+
+    def __init__(self, cache: _Cache, positions: Tensor) -> None:
+        self._cache, self._positions = cache, positions
+
+    def get_seq_length(self, *_: Any) -> Tensor:
+        return self._positions[0]
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        return (
+            getattr(self._cache, f"keys{layer}").index_copy_(2, self._positions, keys),
+            getattr(self._cache, f"values{layer}").index_copy_(2, self._positions, values),
+        )
+
+
+def stepper(loaded: Loaded, wanted: int) -> tuple[Step, int]:
+    """A function that appends tokens to the text and gives the logits for the next one.
+
+    Also how many tokens it can hold, which may be fewer than `wanted`. The model must have plain
+    attention throughout, and give its usual logits this way.
+    """
+    module = loaded.module
+    tokens = torch.arange(1, min(wanted, _PROBE_TOKENS) + 1)[None] % module.config.vocab_size
+    try:
+        with torch.no_grad():
+            usual = loaded.scratch_copy()(input_ids=tokens, use_cache=True)
+            layers = _layers(module, usual)
+            for layer in layers:
+                _require_whole_cache(layer, wanted)
+            capacity = _longest_with_lasting_keys(loaded, tokens, wanted)
+            step = _step(loaded.scratch_copy(), _Cache(layers, capacity), capacity)
+            found = [step(part)["logits"] for part in (tokens[:, :-1], tokens[:, -1:])]
+    except IngotError:
+        raise
+    except Exception as error:  # Each model has its own way to refuse.
+        raise UnsupportedError(
+            f"it needs more of a cache than keys and values ({first_line(error)})"
+        ) from None
+    if not _is_close(torch.cat(found, 1), usual.logits[:, -2:]):
+        raise UnsupportedError("a cache of keys and values does not give its usual logits")
+    return _step(module, _Cache(layers, capacity), capacity), capacity
+
+
+def _longest_with_lasting_keys(loaded: Loaded, tokens: Tensor, wanted: int) -> int:
+    """A cache holds only while a token's keys do not depend on how long the text becomes.
+
+    With LongRoPE they do. A short text whose last token has a far position shows that cheaply.
+    """
+    count = tokens.shape[1]
+
+    def early_keys(length: int) -> Tensor:
+        positions = torch.tensor([[*range(count - 1), length - 1]])
+        given = {"position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+        result = loaded.scratch_copy()(input_ids=tokens, use_cache=True, **given)
+        return torch.cat([x.keys[:, :, :-1].flatten() for x in _layers(loaded.module, result)])
+
+    usual = early_keys(count)
+
+    def differs(length: int) -> bool:
+        return not _is_close(early_keys(length), usual)
+
+    if not differs(wanted):
+        return wanted
+    return bisect.bisect_left(range(wanted), True, lo=count, key=differs) - 1
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
+
+
+def _layers(module: Any, result: Any) -> list[Any]:
+    if (cache := result.get(_cache_name(module))) is None:
+        raise UnsupportedError("it keeps no cache of keys and values")
+    return list(cache.layers)
+
+
+def _cache_name(module: Any) -> str:
+    """It depends on the version of transformers."""
+    takes = inspect.signature(module.forward).parameters
+    return "cache" if "cache" in takes else "past_key_values"
+
+
+def _require_whole_cache(layer: Any, capacity: int) -> None:
+    kinds = importlib.import_module("transformers.cache_utils")
+    if type(layer) not in (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer):
+        raise UnsupportedError(f"a layer keeps a {type(layer).__name__}, not keys and values")
+    if type(layer) is kinds.DynamicSlidingWindowLayer and layer.sliding_window < capacity:
+        raise UnsupportedError(
+            f"its sliding window of {layer.sliding_window} tokens is shorter than the cache of "
+            f"{capacity}; shorten that with --dynamic input_ids:1=1..{layer.sliding_window}"
+        )
+
+
+def _step(module: Any, cache: _Cache, capacity: int) -> Step:
+    takes = inspect.signature(module.forward).parameters
+    cache_name = _cache_name(module)
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+    # Only PyTorch's attention takes a mask of truth values. Others add theirs to the scores.
+    adds_mask = getattr(module.config, "_attn_implementation", None) != "sdpa"
+
+    def step(input_ids: Tensor) -> dict[str, Tensor]:
+        positions = cache.cached + torch.arange(input_ids.shape[1])
+        mask = (torch.arange(capacity) <= positions[:, None])[None, None]
+        logits = module(
+            input_ids=input_ids,
+            attention_mask=torch.where(mask, 0, torch.finfo().min) if adds_mask else mask,
+            position_ids=positions[None],
+            use_cache=True,
+            return_dict=True,
+            **{cache_name: _Writer(cache, positions)},
+            **last_only,
+        ).logits
+        cache.cached.add_(input_ids.shape[1])
+        return {"logits": logits[:, -1:]}
+
+    return step

@@ -1,0 +1,121 @@
+"""Makes example inputs for a model of `transformers`, as its tokenizer or processor gives them."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ingot.capture.hf.loading import Loaded, reported
+from ingot.capture.hf.repository import Repository
+
+_BATCH = 2
+_USUAL_SIDE = 224
+_SECOND_OF_SPEECH = 16000
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_GIVE_INPUTS = "give example_inputs, or --input NAME=SHAPE:DTYPE for each"
+_TEXT = ("input_ids", "attention_mask", "token_type_ids")
+SEQUENCES = (*_TEXT, "input_values", "input_features")
+
+
+def candidates(loaded: Loaded) -> Iterator[dict[str, Tensor]]:
+    """The first is the likeliest. Without a processor, a config leaves some doubt."""
+    module, name = loaded.module, loaded.module.main_input_name
+    if name == "input_ids":
+        ones = torch.ones(_BATCH, min(12, most_tokens(module) or 12), dtype=torch.int64)
+        tensors = ones.cumsum(1) % module.config.vocab_size, ones, torch.zeros_like(ones)
+        given = _given_by_tokenizer(loaded)
+        yield {key: x for key, x in zip(_TEXT, tensors, strict=True) if key in given}
+        return
+    # A processor may need a package that is missing, and its saved settings then serve.
+    with contextlib.suppress(Exception):
+        yield _given_by_processor(loaded.repository, name)
+    settings, generator = _processor_settings(loaded), torch.Generator().manual_seed(0)
+    is_image = name == "pixel_values"
+    for shape in _image_shapes(module.config, settings) if is_image else _sound_shapes(module):
+        inputs = {name: torch.randn(_BATCH, *shape, generator=generator)}
+        if settings.get("return_attention_mask") and has_length(module):
+            inputs["attention_mask"] = torch.ones(_BATCH, shape[0], dtype=torch.int64)
+        yield inputs
+
+
+def _given_by_tokenizer(loaded: Loaded) -> list[str]:
+    """The names of the inputs. Only for a model that comes without one does the config decide."""
+    repository, module = loaded.repository, loaded.module
+    with reported(repository, "the tokenizer of ", f"check the network, or {_GIVE_INPUTS}"):
+        if repository.has_any(*_TOKENIZER_FILES):
+            return list(repository.load(repository.transformers.AutoTokenizer).model_input_names)
+    has_types = getattr(module.config, "type_vocab_size", 0) > 1 and not loaded.is_causal
+    takes = inspect.signature(module.forward).parameters
+    return [name for name in _TEXT if name in takes and (has_types or name != "token_type_ids")]
+
+
+def _given_by_processor(repository: Repository, name: str) -> dict[str, Tensor]:
+    noise, transformers = np.random.default_rng(0), repository.transformers
+    if name == "pixel_values":
+        images = noise.integers(256, size=(_BATCH, _USUAL_SIDE, _USUAL_SIDE, 3), dtype=np.uint8)
+        made = repository.load(transformers.AutoImageProcessor)([*images], return_tensors="pt")
+    else:
+        extractor = repository.load(transformers.AutoFeatureExtractor)
+        rate = extractor.sampling_rate
+        sounds = noise.standard_normal((_BATCH, rate), np.float32) / 8
+        made = extractor([*sounds], sampling_rate=rate, return_tensors="pt")
+    return {key: x for key, x in made.items() if isinstance(x, Tensor)}
+
+
+def _processor_settings(loaded: Loaded) -> dict[str, Any]:
+    repository, transformers = loaded.repository, loaded.repository.transformers
+    with reported(repository, "the processor of ", f"check the network, or {_GIVE_INPUTS}"):
+        if not repository.has_any(*_PROCESSOR_FILES):
+            return {}
+        if loaded.module.main_input_name == "pixel_values":
+            read = transformers.ImageProcessingMixin.get_image_processor_dict
+        else:
+            read = transformers.FeatureExtractionMixin.get_feature_extractor_dict
+        return dict(read(repository.place, revision=repository.revision)[0])
+
+
+def most_tokens(module: Any) -> int | None:
+    most = getattr(module.config, "max_position_embeddings", None)
+    if module.main_input_name != "input_ids" or not isinstance(most, int) or most < 1:
+        return None
+    for name, table in module.named_modules():
+        # Positions are then counted from just past the padding's.
+        if "position" in name and isinstance(table, nn.Embedding) and table.padding_idx is not None:
+            return min(most, table.num_embeddings - table.padding_idx - 1)
+    return most
+
+
+def has_length(module: Any) -> bool:
+    """A model of spectrograms has a position for each patch or frame, and wants them all."""
+    return module.main_input_name in SEQUENCES and not hasattr(module.config, "num_mel_bins")
+
+
+def _image_shapes(config: Any, settings: Mapping[str, Any]) -> Iterator[tuple[int, ...]]:
+    crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
+    frames = (config.num_frames,) if hasattr(config, "num_frames") else ()
+    for size in filter(None, (crop, settings.get("size"), getattr(config, "image_size", None))):
+        if isinstance(size, Mapping):
+            side = size.get("shortest_edge", _USUAL_SIDE)
+            size = size.get("height", side), size.get("width", side)
+        sides = (size, size) if isinstance(size, int) else tuple(size)
+        yield *frames, getattr(config, "num_channels", 3), *sides
+    yield *frames, getattr(config, "num_channels", 3), _USUAL_SIDE, _USUAL_SIDE
+
+
+def _sound_shapes(module: Any) -> Iterator[tuple[int, ...]]:
+    config = module.config
+    if module.main_input_name not in ("input_values", "input_features"):
+        return
+    if bins := getattr(config, "num_mel_bins", None):
+        if positions := getattr(config, "max_source_positions", None):
+            yield bins, 2 * positions
+        yield getattr(config, "max_length", None) or 100, bins
+    for setting in ("feature_projection_input_dim", "input_feat_per_channel"):
+        if hasattr(config, setting):
+            yield 100, getattr(config, setting)
+    yield (_SECOND_OF_SPEECH,)

@@ -1,0 +1,450 @@
+"""Follows a run of the user's Python, instruction by instruction, through `sys.settrace`.
+
+All that the run reaches goes into a `Heap`, which is put back as it was afterwards. The run is
+stopped just before it uses anything that is not known to be pure, so it leaves no mark at all.
+"""
+
+import builtins
+import contextlib
+import gc
+import importlib.util
+import inspect
+import itertools
+import operator
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ingot import torch_compat
+from ingot.capture.python import bytecode, purity
+from ingot.capture.python.bytecode import Attribute, ConstOperand, Free, Global, Local, Operand
+from ingot.capture.python.heap import Heap, Restoring
+from ingot.capture.python.lookup import UNKNOWN, Lookup
+from ingot.capture.python.places import Place, is_a
+from ingot.capture.python.purity import Effect
+from ingot.errors import UnsupportedError
+from ingot.lower import origins
+from ingot.lower.diagnostics import described, place_of
+
+OBSERVER = ContextVar["Observer | None"]("observer", default=None)
+"""That of the run under way, into which a jitted function is inlined."""
+
+_REFLECTIVE = (
+    *(getattr, hasattr, setattr, delattr, vars, dir, globals, eval, exec),
+    *(inspect.getattr_static, inspect.getmembers),
+    *(operator.attrgetter, operator.methodcaller),
+)
+_READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_ATTRIBUTE_IN_TEMPLATE = re.compile(r"\{[^{}:!]*\.")
+_WRITING = ("setattr", "delattr", "__setattr__", "__delattr__")
+
+
+class _Stop(BaseException):
+    """Ends a run. It is no `Exception`, so that the model does not catch it."""
+
+
+@dataclass(frozen=True)
+class _Code:
+    code: CodeType
+    is_followed: bool
+    is_special: bool
+    """Whether a call of it needs attention even if it is not followed."""
+    reached: dict[int, bytecode.Access | None] = field(default_factory=dict)
+    """By offset, the instructions that have run."""
+
+
+class Observer:
+    def __init__(
+        self,
+        tolerated: Collection[Effect],
+        given: Collection[Place] = (),
+        admits_tracing: bool = True,
+        is_eager: bool = False,
+        restores: Restoring = Restoring.NOTHING,
+    ) -> None:
+        """Unless it `admits_tracing`, the user's own code is told that it runs eagerly.
+
+        A run that `is_eager` gets no function mode, which some of PyTorch's layers would notice.
+        """
+        self.heap = Heap(self._judge, self._line, given, restores)
+        self.queries: dict[Callable[[], object], None] = {}
+        """PyTorch's functions from which it may have learnt a setting."""
+        self.names: set[str] = set()
+        """Of the attributes and globals that it read."""
+        self.names_on_tensors: set[str] = set()
+        """Those that it looked for on tensors that it was given or made."""
+        self.asked_if_traced = False
+        self.identity_test: traceback.FrameSummary | None = None
+        """Where it may first have asked if two tensors are the same."""
+        self._tolerated, self._admits_tracing = tolerated, admits_tracing
+        self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
+        self._allows_output = Effect.OUTPUT in tolerated
+        self._codes: dict[int, _Code] = {}
+        """By identity, since the hash of a code object is computed anew each time."""
+        self._lookup, self._reads_everything = Lookup(self.heap), False
+        self._instructions: list[tuple[CodeType, int]] = []
+        self._pure: dict[int, object] = {}
+        self._is_muted = False
+        self._is_resolved = False
+        """Whether the builtin that is being loaded goes only to a call that `_reflect` sees."""
+        self._frame: FrameType | None = None
+        self._refusal: UnsupportedError | None = None
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
+        """Within it, runs may change the heap. At its end, the heap is as it was found."""
+        try:
+            yield
+        finally:
+            self.heap.restore()
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function, which the heap must have been given if it existed before."""
+        previous, token = sys.gettrace(), OBSERVER.set(self)
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none otherwise.
+        try:
+            with self._mode, _without_collection():
+                sys.settrace(self._on_call)
+                try:
+                    result = origins.call_model(function, *args, **kwargs)
+                    has_steps = self._frame is None or bool(self._instructions)
+                    is_complete = has_steps and sys.gettrace() == self._on_call
+                finally:
+                    sys.settrace(previous)
+        except _Stop:
+            pass
+        finally:
+            self._frame = None
+            OBSERVER.reset(token)
+        if self._refusal:
+            raise self._refusal
+        if not is_complete:
+            raise UnsupportedError("the model starts a debugger or a tracer; do that outside it")
+        return result
+
+    def take(self, value: object, path: str) -> None:
+        """Gives the heap an object that the run starts with."""
+        with contextlib.suppress(_Stop):
+            self.heap.use(value, path)
+        if self._refusal:
+            raise self._refusal
+
+    def refuse(self, deed: str, remedy: str) -> NoReturn:
+        """Stops the run at its current line."""
+        place = place_of(traceback.extract_stack()) if self._frame else ""
+        self._refusal = self._refusal or UnsupportedError(f"the model {deed}{place}; {remedy}")
+        raise _Stop
+
+    @property
+    def path(self) -> list[tuple[CodeType, int]]:
+        """The model's own instructions that ran, in the order in which each first did."""
+        return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
+
+    def goes_like(self, other: "Observer", is_cut_short: bool = False) -> bool:
+        """Whether the user's own code took one path in both. A package may know of tracers.
+
+        A function that only one ran, such as a rule, counts only by the call of it. If the other
+        run `is_cut_short`, this one must have done all that it did.
+        """
+        shared = {code for code, _ in self.path} & {code for code, _ in other.path}
+        own = {code for code in shared if not origins.installed_package(code.co_filename)}
+        ours, theirs = ({x for x in each.path if x[0] in own} for each in (self, other))
+        return ours >= theirs if is_cut_short else ours == theirs
+
+    def _place_of_parting(self, other: "Observer") -> str:
+        """The model's last line that both runs took alike, to go in a sentence."""
+        pairs = zip(self.path, other.path, strict=False)
+        shared = [ours for ours, _ in itertools.takewhile(lambda pair: operator.eq(*pair), pairs)]
+        if not shared:
+            return ""
+        code, offset = shared[-1]
+        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+        return described(traceback.FrameSummary(code.co_filename, next(lines), ""))
+
+    def divergence(self, eager: "Observer") -> UnsupportedError:
+        """The error for a trace whose results are not those of an eager run."""
+        place = self._place_of_parting(eager)
+        return UnsupportedError(
+            f"the model does something else when it is traced than in eager{place}, as after "
+            "is_compiling, or a test of a tensor's or a size's type; take that test out"
+        )
+
+    def line_of(self, path: str) -> str:
+        """The model's line that first read this path, or what it lies in, to go in a sentence."""
+        places = (x for x, line in self.heap.reads.items() if line and path.startswith(x.path))
+        if (place := max(places, key=lambda x: len(x.path), default=None)) is None:
+            return ""
+        file, line = self.heap.reads[place]
+        return described(traceback.FrameSummary(file, line, ""))
+
+    def _line(self) -> tuple[str, int] | None:
+        frame = self._frame
+        while frame and origins.is_library_file(frame.f_code.co_filename):
+            frame = None if frame.f_code is origins.call_model.__code__ else frame.f_back
+        return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+    def _read_unexecuted(self, frame: FrameType) -> None:
+        """Takes in all that a frame's nested functions, and any that it holds, might read."""
+        pending = [(x, frame.f_globals) for x in frame.f_code.co_consts if is_a(x, CodeType)]
+        seen: set[CodeType] = set()
+        while pending := pending or [
+            (x.__code__, x.__globals__)
+            for x in self.heap.functions_in_hand()
+            if x.__code__ not in seen and self._about(x.__globals__, x.__code__).is_followed
+        ]:
+            code, namespace = pending.pop()
+            seen.add(code)
+            self.heap.enter(code)
+            pending += ((x, namespace) for x in code.co_consts if is_a(x, CodeType))
+            self._lookup.all_named(code, namespace)
+
+    def _judge(self, value: Any) -> None:
+        if id(value) in self._pure:
+            return
+        if value is sys.modules and self._frame:  # It may ask which of those it names are there.
+            for name in (x for x in self._frame.f_code.co_consts if is_a(x, str)):
+                self.heap.read(self.heap.globals(value).place(name))
+        if any(value is x for x in _REFLECTIVE) or type(value) in _REFLECTIVE[-2:]:
+            if not self._is_resolved:
+                self._reflect_on_everything(value)
+            return
+        self._pure[id(value)] = value
+        if purity.is_query(value):
+            self.queries[value] = None
+        elif effect := purity.effect_of(value):
+            self._refuse_unless_tolerated(effect, purity.name_of(value))
+        elif purity.reads_itself_unobserved(value):
+            self._lookup.all_attributes(value)
+
+    def _refuse_unless_tolerated(self, effect: Effect, name: str) -> None:
+        module = self._frame.f_globals.get("__name__") if self._frame else ""
+        effect = Effect.OUTPUT if purity.is_for_output(str(module)) else effect
+        if effect not in self._tolerated:
+            deed, remedy = effect.value
+            self.refuse(deed.format(name=name), remedy)
+
+    def _reflect_on_everything(self, function: object) -> None:
+        if function in (globals, eval, exec) and self._frame:
+            self.heap.use(self.heap.globals(self._frame.f_globals).live, "globals()")
+        else:
+            self._reads_everything = True
+        self._lookup.store(UNKNOWN, None)
+
+    def _about(self, namespace: dict[str, Any], code: CodeType) -> "_Code":
+        if (about := self._codes.get(id(code))) is None:
+            module = str(namespace.get("__name__"))
+            is_special = (
+                code in (*torch_compat.TRACING_QUERIES, *torch_compat.COMPILES_CALLBACKS)
+                or code is _READS_ENVIRONMENT
+                or code.co_name == "_find_and_load"
+                or module == "logging"
+                or torch_compat.chooses_kernels(module, code.co_name)
+            )
+            is_followed = purity.is_observed(module, code.co_qualname, self._allows_output)
+            about = self._codes[id(code)] = _Code(code, is_followed, is_special)
+        return about
+
+    def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
+        if self._is_muted:
+            return None
+        code, caller = frame.f_code, frame.f_back
+        about, is_known = self._about(frame.f_globals, code), self.heap.has_function(code)
+        if not (about.is_followed or about.is_special or is_known):
+            return None
+        is_from_model = caller is not None and caller.f_trace == self._on_step
+        if code in torch_compat.TRACING_QUERIES and is_from_model and caller:
+            return self._answer_if_traced(frame, caller)
+        if code in torch_compat.COMPILES_CALLBACKS or code.co_name == "_find_and_load":
+            if caller and is_from_model and code in torch_compat.COMPILES_CALLBACKS:
+                self._read_unexecuted(caller)
+            return self._until_return(frame, self._muted())
+        if code is _READS_ENVIRONMENT and is_from_model:
+            self._frame, variable = frame, str(frame.f_locals[code.co_varnames[1]])
+            if not purity.configures_package(variable, (self._line() or ("",))[0]):
+                self._refuse_unless_tolerated(Effect.ENVIRONMENT, variable)
+        module = str(frame.f_globals.get("__name__"))
+        # The handlers of a log may be anyone's, and a tracer keeps logs too.
+        is_logging = module == "logging" and (self._allows_output or not is_from_model)
+        if is_logging or torch_compat.chooses_kernels(module, code.co_name):
+            return self._until_return(frame, self._muted())
+        if not about.is_followed:
+            if is_known and (is_from_model or self.heap.functions_in_hand(code)):
+                name = f"{module}.{code.co_qualname}"
+                if effect := purity.effect_by_name(name):
+                    self._refuse_unless_tolerated(effect, name)
+            return None
+        is_model = is_known or torch_compat.is_model_code(module, code.co_qualname)
+        if not (is_from_model or is_model) and purity.is_library(module):
+            return None
+        self._frame = frame
+        self.heap.enter(code)
+        frame.f_trace = self._on_step
+        frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        return self._on_step
+
+    def _on_step(self, frame: FrameType, event: str, _argument: object) -> Any:
+        if event == "opcode":
+            about, offset = self._codes[id(frame.f_code)], frame.f_lasti
+            if offset not in about.reached:
+                about.reached[offset] = bytecode.accesses(about.code).get(offset)
+                self._instructions.append((about.code, offset))
+            if self._reads_everything:
+                self._lookup.all_attributes(UNKNOWN)
+            if access := about.reached[offset]:
+                self._frame = frame
+                self._follow(frame, access)
+        return self._on_step
+
+    def _follow(self, frame: FrameType, access: bytecode.Access) -> None:
+        heap, lookup = self.heap, self._lookup
+        if isinstance(access, Global | Attribute):
+            self.names.add(access.name)
+            value = self._evaluate(frame, access)
+            if access.is_called and is_a(value, type):
+                for name in purity.native_constructors(value):
+                    if effect := purity.effect_by_name(name):
+                        self._refuse_unless_tolerated(effect, name)
+        elif isinstance(access, Free):
+            # A frame does not show its cells, so this reads each of that name and value.
+            value = frame.f_locals.get(access.name)
+            for cell in (x for x in heap.cells[access.name][:] if x.get() is value):
+                heap.load(cell, access.taken)
+        elif isinstance(access, bytecode.AttributeStore):
+            lookup.store(self._evaluate(frame, access.owner), access.name)
+        elif isinstance(access, bytecode.StoreGlobal):
+            heap.store(access.name, [heap.globals(frame.f_globals).place(access.name)], True)
+        elif isinstance(access, bytecode.StoreFree):
+            heap.store(access.name, cells := heap.cells[access.name], len(cells) == 1)
+        elif isinstance(access, bytecode.ImportFrom):
+            name = importlib.util.resolve_name(access.module, frame.f_globals.get("__package__"))
+            lookup.attribute(sys.modules.get(name, UNKNOWN), access.name)
+        elif isinstance(access, bytecode.Reflect):
+            self._reflect(frame, access)
+        elif isinstance(access, bytecode.Identity):
+            if not (self.identity_test or origins.is_library_file(frame.f_code.co_filename)):
+                operands = (self._evaluate(frame, x) for x in access.operands)
+                if all(x is UNKNOWN or is_a(x, torch.Tensor) for x in operands):
+                    self.identity_test = traceback.extract_stack(frame, limit=1)[0]
+        elif isinstance(access, bytecode.MatchClass):
+            self._reads_everything = True
+            lookup.all_attributes(UNKNOWN)
+
+    def _evaluate(self, frame: FrameType, operand: Operand) -> Any:
+        if isinstance(operand, Local | Free):
+            return frame.f_locals.get(operand.name, UNKNOWN)
+        if isinstance(operand, Global):
+            self._is_resolved = operand.is_resolved_call
+            value = self._lookup.variable(frame.f_globals, operand.name, operand.taken)
+            self._is_resolved = False
+            return value
+        if isinstance(operand, Attribute):
+            return self._attribute(
+                self._evaluate(frame, operand.owner), operand.name, operand.taken
+            )
+        if isinstance(operand, bytecode.Super):
+            implicit = Free("__class__"), Local(next(iter(frame.f_code.co_varnames), ""))
+            with contextlib.suppress(TypeError):
+                return super(*(self._evaluate(frame, x) for x in operand.arguments or implicit))
+        return operand.value if isinstance(operand, ConstOperand) else UNKNOWN
+
+    def _attribute(self, owner: object, name: str, taken: str | None = None) -> Any:
+        if torch_compat.is_foreign_attribute(owner, name):
+            self.names_on_tensors.add(name)
+        if name in ("format", "format_map") and is_a(owner, str):
+            self._reads_everything |= bool(_ATTRIBUTE_IN_TEMPLATE.search(str(owner)))
+        return self._lookup.attribute(owner, name, taken)
+
+    def _reflect(self, frame: FrameType, call: bytecode.Reflect) -> None:
+        callee, arguments = call.callee, [self._evaluate(frame, x) for x in call.arguments]
+        if isinstance(callee, Attribute):
+            owner = self._evaluate(frame, callee.owner)
+            owner = owner.__self__ if is_a(owner, super) else owner
+            # As in `object.__setattr__(self, ...)`, a class's method is given the object.
+            arguments = arguments if is_a(owner, type) else [owner, *arguments]
+        elif self._evaluate(frame, callee) is not vars(builtins).get(callee.name):
+            return
+        owner, name, *_ = *arguments, UNKNOWN, UNKNOWN
+        name = name if is_a(name, str) else None
+        if callee.name in _WRITING:
+            self._lookup.store(owner, name)
+        elif name:
+            self.names.add(name)
+            self._attribute(owner, name)
+        elif arguments:
+            self._lookup.all_attributes(owner)
+
+    def _answer_if_traced(self, frame: FrameType, caller: FrameType) -> Any:
+        if origins.installed_package(caller.f_code.co_filename):
+            return None
+        self.asked_if_traced = True
+        eagerly = torch_compat.denying_compilation()
+        return None if self._admits_tracing else self._until_return(frame, eagerly)
+
+    @contextlib.contextmanager
+    def _muted(self) -> Iterator[None]:
+        self._is_muted = True
+        yield
+        self._is_muted = False
+
+    def _until_return(self, frame: FrameType, context: Any) -> Any:
+        """Holds a context manager open while a frame runs."""
+
+        def on_event(_frame: FrameType, event: str, _argument: object) -> Any:
+            if event == "return":
+                context.__exit__(None, None, None)
+            return on_event
+
+        context.__enter__()
+        frame.f_trace_lines = False
+        return on_event
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The finalizers of unrelated objects would be taken for part of the model."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _AtomicOperators(TorchFunctionMode):
+    """Suspends tracing within an operator, whose Python it would slow several times over."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs or {})
+        # Tracers lose track of what `.data` gives, and drop an assignment to it.
+        name, assigns = torch_compat.tensor_attribute(func)
+        if name == "data" and assigns:
+            self._observer.refuse("assigns to .data", "write .data.copy_(...) instead")
+        func, kwargs, tracer = (
+            torch.Tensor.detach if name == "data" else func,
+            kwargs or {},
+            sys.gettrace(),
+        )
+        calls_back = func in torch_compat.RUNS_BACKWARD or any(
+            is_a(x, FunctionType | nn.Module) for x in (*args, *kwargs.values())
+        )
+        sys.settrace(tracer if calls_back else None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            sys.settrace(tracer)

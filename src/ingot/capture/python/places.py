@@ -1,0 +1,187 @@
+"""The places where Python objects keep values: an attribute, a global, a container's contents."""
+
+import contextlib
+import copy
+import enum
+import types
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class Absent(enum.Enum):
+    ABSENT = "absent"
+
+
+ABSENT = Absent.ABSENT
+"""What a place holds if it has not been set."""
+
+PLAIN = (
+    *(bool, int, float, complex, str, bytes, types.NoneType, types.EllipsisType, range, enum.Enum),
+    *(np.generic, torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+"""The immutable types whose values are compared, not their identities."""
+
+MUTABLE = (OrderedDict, dict, list, deque, set, bytearray, np.ndarray, ContextVar)
+"""The types that have `Contents`. A subclass comes before its base."""
+
+
+def is_a(value: object, kinds: Any) -> bool:
+    """Like `isinstance`, but never runs the object's own code, as a `__class__` property."""
+    return issubclass(type(value), kinds)
+
+
+def is_same(left: Any, right: Any) -> bool:
+    """Whether no program can tell them apart, short of `is` on immutable values."""
+    if left is right:
+        return True
+    if type(left) is not type(right):
+        return False
+    if type(left) in (tuple, torch.Size):
+        return len(left) == len(right) and all(map(is_same, left, right))
+    if type(left) in (int, str, bytes):
+        return bool(left == right)
+    # PyTorch tells 0.0 from -0.0, and NaN is a value like any other.
+    return is_a(left, PLAIN) and repr(left) == repr(right)
+
+
+class Place(ABC):
+    """Two places are equal if they are the same key of the same object."""
+
+    def __init__(self, owner: Any, key: Any, path: str) -> None:
+        self.owner, self.key, self.path = owner, key, path
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Place) or type(other) is not type(self):
+            return False
+        return other.owner is self.owner and bool(other.key == self.key)
+
+    def __hash__(self) -> int:
+        return hash((id(self.owner), self.key))
+
+    def __repr__(self) -> str:
+        return self.path
+
+    def renamed(self, path: str) -> "Place":
+        twin = copy.copy(self)
+        twin.path = path
+        return twin
+
+    @abstractmethod
+    def get(self) -> Any: ...
+
+    @abstractmethod
+    def set(self, value: Any) -> None: ...
+
+    def holds(self, value: Any) -> bool:
+        return is_same(self.get(), value)
+
+
+class Item(Place):
+    """An entry of a dict that serves as a namespace: an attribute, a parameter or a global."""
+
+    def get(self) -> Any:
+        return dict.get(self.owner, self.key, ABSENT)
+
+    def set(self, value: Any) -> None:
+        if value is ABSENT:
+            self.owner.pop(self.key, None)
+        else:
+            self.owner[self.key] = value
+
+
+class ClassItem(Place):
+    """An attribute that a class itself defines."""
+
+    def get(self) -> Any:
+        return vars(self.owner).get(self.key, ABSENT)
+
+    def set(self, value: Any) -> None:
+        if value is not ABSENT:
+            type.__setattr__(self.owner, self.key, value)
+        elif self.key in vars(self.owner):
+            type.__delattr__(self.owner, self.key)
+
+
+class DescriptorSlot(Place):
+    """An attribute that C keeps, as in `__slots__` or a cell. The key is its descriptor."""
+
+    def get(self) -> Any:
+        try:
+            return self.key.__get__(self.owner)
+        except (AttributeError, ValueError):
+            return ABSENT
+
+    def set(self, value: Any) -> None:
+        if value is not ABSENT:
+            self.key.__set__(self.owner, value)
+        elif self.get() is not ABSENT:
+            self.key.__delete__(self.owner)
+
+
+class ContainerContents(Place):
+    """All that a mutable container holds, as a tuple. A dict's keys and values alternate.
+
+    It goes through the built-in class, so a subclass's methods never run.
+    """
+
+    def __init__(self, owner: Any, path: str) -> None:
+        super().__init__(owner, next(kind for kind in MUTABLE if is_a(owner, kind)), path)
+
+    def get(self) -> tuple[Any, ...]:
+        owner, kind = self.owner, self.key
+        if issubclass(kind, dict):
+            return tuple(x for pair in kind.items(owner) for x in pair)
+        if kind is np.ndarray:
+            return (*owner.shape, np.asarray(owner).tobytes())
+        if kind is ContextVar:
+            with contextlib.suppress(LookupError):
+                return (owner.get(),)
+            return ()
+        return (bytes(owner),) if kind is bytearray else tuple(kind.__iter__(owner))
+
+    def set(self, value: tuple[Any, ...]) -> None:
+        owner, kind = self.owner, self.key
+        if kind is np.ndarray:
+            owner[...] = np.frombuffer(value[-1], owner.dtype).reshape(owner.shape)
+        elif kind is ContextVar:
+            for only in value:  # Nothing but its token can unset one.
+                owner.set(only)
+        elif kind is bytearray:
+            owner[:] = value[0]
+        else:
+            kind.clear(owner)
+            if issubclass(kind, dict):
+                for key, item in zip(value[::2], value[1::2], strict=True):
+                    kind.__setitem__(owner, key, item)
+            else:
+                (kind.update if kind is set else kind.extend)(owner, value)
+
+    def labels(self, contents: tuple[Any, ...]) -> list[str]:
+        """What follows the container's path in that of each of its contents."""
+        if issubclass(self.key, dict):
+            keys = enumerate(contents[::2])
+            return [x for at, key in keys for x in (f".keys()[{at}]", _label(at, key))]
+        return [f"[{position}]" for position in range(len(contents))]
+
+
+class MemberNames(Place):
+    """The names in a dict or a class, in their order. A run changes them by their items."""
+
+    def __init__(self, owner: Any, path: str) -> None:
+        super().__init__(owner, None, path)
+
+    def get(self) -> tuple[str, ...]:
+        return tuple(vars(self.owner) if is_a(self.owner, type) else self.owner)
+
+    def set(self, value: Any) -> None:
+        raise AssertionError("names change with their items")
+
+
+def _label(position: int, key: Any) -> str:
+    parts = tuple.__iter__(key) if is_a(key, tuple) else [key]
+    return f"[{key!r}]" if all(is_a(x, PLAIN) for x in parts) else f".values()[{position}]"

@@ -1,0 +1,57 @@
+"""Refuses state that shares memory in eager, since each variable gets storage of its own."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ingot.capture.exported import Storage
+from ingot.capture.state.phases import PhaseRun
+from ingot.capture.state.skeletons import UnstorableError
+from ingot.torch_compat import memory_id, overlaps
+
+_OTHER = "another of its tensors"
+
+
+def require_own_memory(
+    runs: Sequence[PhaseRun], first: Mapping[Storage, Tensor], storage_for: Callable[[Any], Storage]
+) -> None:
+    """`first` has the user's tensor that each piece of storage starts as a copy of."""
+    written = {memory_id(x): x for run in runs for x in run.written}
+    for names in _sharers(runs, first, storage_for):
+        if len(names) > 1 and written.keys() & names.keys():
+            one, other, *_ = names.values()
+            deed = f"writes to memory that {one} shares with {other}"
+            raise UnstorableError(f"self.{one}", deed, "keep a clone() there")
+    arrays = [x for run in runs for x in run.observer.heap.reads if x.key is np.ndarray]
+    originals = (x for storage, x in first.items() if memory_id(storage.tensor) in written)
+    for place, tensor in itertools.product(arrays, [*written.values(), *originals]):
+        if overlaps(tensor, place.owner):
+            deed = f"changes a tensor whose memory it also reads as the array {place.path}"
+            raise UnstorableError(place.path, deed, "read the tensor instead")
+
+
+def _sharers(
+    runs: Sequence[PhaseRun], first: Mapping[Storage, Tensor], storage_for: Callable[[Any], Storage]
+) -> Iterable[dict[int, str]]:
+    """Groups of storage and weights that are one memory in eager, each by its compiled memory."""
+    stored = {memory_id(x.tensor) for run in runs for x in run.storage}
+    weights = {memory_id(x) for run in runs for x in run.used} - stored
+    groups: defaultdict[Hashable, dict[int, str]] = defaultdict(dict)
+
+    def add(group: Hashable, storage: Storage, real: Tensor) -> None:
+        groups[group][memory_id(storage.tensor)] = storage.name
+        if memory_id(real) in weights:
+            groups[group][memory_id(real)] = _OTHER
+
+    for storage, tensor in first.items():
+        add(memory_id(tensor), storage, tensor)
+    for run in runs:
+        for variable, key in zip(run.after.variables, run.next.variables, strict=True):
+            if isinstance(variable, Tensor):
+                memory = memory_id(variable)
+                add((id(run), memory), storage_for(key), run.real.get(memory, variable))
+    return groups.values()

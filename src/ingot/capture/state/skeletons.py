@@ -1,0 +1,254 @@
+"""Takes the Python state that a model carries apart into a skeleton and variables.
+
+The variables are its tensors and the numbers that change from call to call. The skeleton is all
+the rest: containers, keys, flags and `None`. A trace holds for one skeleton and any variables.
+"""
+
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from ingot import torch_compat
+from ingot.capture.python.heap import Heap
+from ingot.capture.python.places import MUTABLE, PLAIN, ContainerContents, Place, is_a, is_same
+from ingot.errors import UnsupportedError
+
+_CONTAINERS = (list, dict, OrderedDict, defaultdict, deque, set)
+_DEEPEST = 32
+
+
+class UnstorableError(UnsupportedError):
+    """What the model keeps cannot be state. Whoever knows the model's line can add that."""
+
+    def __init__(self, path: str, deed: str, remedy: str) -> None:
+        super().__init__(f"the model {deed}; {remedy}")
+        self.path, self.deed, self.remedy = path, deed, remedy
+
+    def at(self, place: str) -> UnsupportedError:
+        return UnsupportedError(f"the model {self.deed}{place}; {self.remedy}")
+
+
+@dataclass(frozen=True)
+class Variable:
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Invariant:
+    """A plain value, or an object that the state only refers to."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Invariant) and is_same(self.value, other.value)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+
+@dataclass(frozen=True)
+class Container:
+    kind: type
+    setting: Any
+    """A deque's limit, or a defaultdict's factory."""
+    items: tuple["Skeleton", ...]
+
+
+@dataclass(frozen=True)
+class Again:
+    """A mutable container that has been met before, by the order in which they were met."""
+
+    index: int
+
+
+Skeleton: TypeAlias = Variable | Invariant | Container | Again
+
+
+@dataclass
+class Splitter:
+    is_owned: Callable[[Any], bool]
+    """Whether a mutable object is part of the state, and is not just referred to."""
+    counters: Collection[str] = ()
+    """The paths of the Python numbers that are variables."""
+    containers: list[Any] = field(default_factory=list)
+    variables: list[Any] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    """One for each variable."""
+    constants: dict[str, Any] = field(default_factory=dict)
+
+    def place(self, place: Place) -> Skeleton:
+        if isinstance(place, ContainerContents):
+            return self.contents(place.owner, place.path)
+        return self.split(place.get(), place.path)
+
+    def contents(self, container: Any, path: str, depth: int = 0) -> Container:
+        """Its items, as a tuple."""
+        items, labels = items_of(container), _labels(container)
+        parts = (self.split(x, path + at, depth + 1) for x, at in zip(items, labels, strict=True))
+        return Container(tuple, None, tuple(parts))
+
+    def split(self, value: Any, path: str, depth: int = 0) -> Skeleton:
+        if is_a(value, Tensor):
+            twin = next((at for at, x in enumerate(self.variables) if x is value), None)
+            return self._variable(value, path) if twin is None else Variable(twin)
+        if is_a(value, torch_compat.Symbolic) or (
+            type(value) in (int, float) and path in self.counters
+        ):
+            return self._variable(value, path)
+        if (met := next((at for at, x in enumerate(self.containers) if x is value), -1)) >= 0:
+            return Again(met)
+        is_tuple = is_a(value, tuple) and not type(value).__dictoffset__
+        if is_a(value, (*PLAIN, type)) or not (is_tuple or self.is_owned(value)):
+            self.constants[path] = value
+            return Invariant(value)
+        if not (is_tuple or can_open(value)) or depth > _DEEPEST:
+            deed = f"keeps a new {type(value).__name__} in {path}"
+            raise UnstorableError(path, deed, "that cannot be state, so make it beforehand")
+        if not is_tuple:
+            self.containers.append(value)
+        return Container(type(value), _setting(value), self.contents(value, path, depth).items)
+
+    def _variable(self, value: Any, path: str) -> Variable:
+        self.variables.append(value)
+        self.paths.append(path)
+        return Variable(len(self.variables) - 1)
+
+
+def join(skeleton: Skeleton, variables: Sequence[Any], containers: list[Any]) -> Any:
+    """A value with these variables. It adds the mutable containers that it makes to the list."""
+    if isinstance(skeleton, Variable):
+        return variables[skeleton.index]
+    if isinstance(skeleton, Invariant):
+        return skeleton.value
+    if isinstance(skeleton, Again):
+        return containers[skeleton.index]
+    kind: Any = skeleton.kind
+    if issubclass(kind, tuple):
+        items = [join(x, variables, containers) for x in skeleton.items]
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
+    if kind in (deque, defaultdict):
+        made = deque[Any](maxlen=skeleton.setting) if kind is deque else kind(skeleton.setting)
+    else:
+        made = kind() if kind in (*_CONTAINERS, types.SimpleNamespace) else object.__new__(kind)
+    containers.append(made)
+    refill(made, tuple(join(x, variables, containers) for x in skeleton.items))
+    return made
+
+
+def match(skeleton: Skeleton, value: Any, variables: list[Any], containers: list[Any]) -> bool:
+    """Whether a value has this skeleton. It adds what it finds to the lists, as `split` would."""
+    if isinstance(skeleton, Variable):
+        if skeleton.index < len(variables):
+            return variables[skeleton.index] is value
+        variables.append(value)
+        return True
+    if isinstance(skeleton, Invariant):
+        return is_same(value, skeleton.value)
+    if isinstance(skeleton, Again):
+        return containers[skeleton.index] is value
+    if type(value) is not skeleton.kind or _setting(value) != skeleton.setting:
+        return False
+    if not isinstance(value, tuple):
+        if any(value is x for x in containers):
+            return False
+        containers.append(value)
+    items = items_of(value)
+    return len(items) == len(skeleton.items) and all(
+        match(part, item, variables, containers)
+        for part, item in zip(skeleton.items, items, strict=True)
+    )
+
+
+def can_open(value: Any) -> bool:
+    """Whether it is a mutable container, or an object that is no more than its attributes."""
+    kind: Any = type(value)
+    if kind in (*_CONTAINERS, types.SimpleNamespace):
+        return True
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    is_ordinary = kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not has_slots
+    return is_ordinary and not callable(value) and not is_a(value, nn.Module)
+
+
+def items_of(container: Any) -> tuple[Any, ...]:
+    if isinstance(container, tuple):
+        return tuple(tuple.__iter__(container))
+    return _contents(container).get()
+
+
+def refill(container: Any, items: tuple[Any, ...]) -> None:
+    _contents(container).set(items)
+
+
+def owned_by(
+    places: Collection[Place], found: Mapping[Place, Any], heaps: Iterable[Heap]
+) -> tuple[list[Place], dict[int, Any]]:
+    """The places that do not lie within another's value; and the objects that lie only there.
+
+    Those objects are part of the state. Any other must keep its identity.
+    """
+    holders: defaultdict[int, set[Place]] = defaultdict(set)
+    for heap in heaps:
+        for identity, where in heap.holders.items():
+            holders[identity].update(where)
+    owned: dict[int, Any] = {}
+    pending = [found[place] for place in places]
+    while pending:
+        value = pending.pop()
+        if is_a(value, tuple):
+            pending += items_of(value)
+        elif id(value) not in owned and can_open(value) and len(holders[id(value)]) <= 1:
+            owned[id(value)] = value
+            pending += items_of(value)
+    inner = owners(owned.values())
+    return [place for place in places if id(place.owner) not in inner], owned
+
+
+def owners(containers: Iterable[Any]) -> set[int]:
+    """The identities of the objects that own the places within these containers."""
+    return {id(_contents(container).owner) for container in containers}
+
+
+def referents(skeletons: Iterable[Skeleton]) -> Iterator[Any]:
+    for skeleton in skeletons:
+        if isinstance(skeleton, Container):
+            yield from referents(skeleton.items)
+        elif isinstance(skeleton, Invariant):
+            yield skeleton.value
+
+
+def moves(old: object, new: object) -> bool:
+    """Whether they are two numbers of one type."""
+    return type(old) in (int, float) and type(new) is type(old) and not is_same(old, new)
+
+
+def _contents(container: Any) -> ContainerContents:
+    return ContainerContents(container if is_a(container, MUTABLE) else vars(container), "")
+
+
+def _labels(container: Any) -> list[str]:
+    items = items_of(container)
+    if isinstance(container, tuple):
+        return [f"[{position}]" for position in range(len(items))]
+    if is_a(container, MUTABLE):
+        return _contents(container).labels(items)
+    return [x for name in items[::2] for x in (f".{name} by name", f".{name}")]
+
+
+def _setting(container: Any) -> Any:
+    if type(container) is deque:
+        return container.maxlen
+    return container.default_factory if type(container) is defaultdict else None
+
+
+def type_of(variable: Any) -> tuple[Any, ...]:
+    """The dtype and the shape of a tensor; or just the dtype that holds a number."""
+    if isinstance(variable, Tensor):
+        return variable.dtype, tuple(variable.shape)
+    if isinstance(variable, bool | torch.SymBool):
+        return (torch.bool,)
+    return (torch.int64 if isinstance(variable, int | torch.SymInt) else torch.float64,)

@@ -1,1 +1,0 @@
-"""From PyTorch to the Graph: capture, import and the lowerings of ATen operators."""

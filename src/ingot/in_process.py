@@ -1,0 +1,86 @@
+"""Compiles generated C and loads it into this process."""
+
+import ctypes
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ingot.artifacts.file import writer
+from ingot.artifacts.folder.sources import gather_sources
+from ingot.backends.artifact import Artifact
+from ingot.errors import FormatError, ToolchainError, reporting_os_errors
+from ingot.ir.convention import Convention
+from ingot.progress import silent
+from ingot.runtime.model import Model, make_model
+from ingot.runtime.private_code import load_code
+from ingot.runtime.sessions import requested_threads
+from ingot.runtime.shared_library import LoadedProgram, SharedLibrary
+from ingot.runtime.trees import Restructure
+from ingot.toolchain.compiler import find_compiler
+from ingot.toolchain.objects import Recipe
+from ingot.toolchain.sources import runtime_sources
+
+
+def load_program(
+    artifact: Artifact,
+    conventions: Mapping[str, Convention],
+    *,
+    dump: Path | None = None,
+    progress: Callable[[str], None] = silent,
+) -> LoadedProgram:
+    """Compiles a library and opens its weights, leaving no file behind but those in the cache."""
+    with reporting_os_errors("compile the model"):
+        recipe = Recipe("model", gather_sources(artifact, "model"), find_compiler("native"))
+        if dump is not None:
+            recipe.dump(dump)
+        with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
+            recipe.make(Path(folder), progress)
+            try:
+                library = SharedLibrary(
+                    Path(folder, recipe.shared_library).read_bytes(), recipe.name
+                )
+            except FormatError as error:
+                raise ToolchainError(
+                    f"{str(error).rpartition(';')[0]}; CC must compile for this machine, "
+                    "and TMPDIR must name a folder from which code may run"
+                ) from None
+        return LoadedProgram(library, writer.write_memory(artifact, conventions))
+
+
+def load_unit(file: str, text: str) -> ctypes.CDLL:
+    """Compiles and loads one file of C, with all its symbols. It may use the runtime's headers."""
+    with reporting_os_errors("compile the library"):
+        sources = {k: x for k, x in runtime_sources("model").items() if k[-1] == "h"}
+        sources[file] = b"#pragma GCC visibility push(default)\n" + text.encode(errors="replace")
+        recipe = Recipe("custom", sources, find_compiler("native"))
+        with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
+            recipe.make(Path(folder), silent)
+            return load_code(
+                Path(folder, recipe.shared_library).read_bytes(), recipe.shared_library
+            )
+
+
+def build_model(
+    artifact: Artifact,
+    conventions: Mapping[str, Convention],
+    *,
+    threads: int | None = None,
+    dump: Path | None = None,
+    progress: Callable[[str], None] = silent,
+    restructure: Mapping[str, Restructure] | None = None,
+    tensors_by_default: bool = True,
+) -> Model:
+    """Compiles and loads a model.
+
+    `restructure[entry]` makes the source's own result from the leaves of the result tree.
+    `tensors_by_default` decides the kind of the outputs where there are no inputs to go by.
+    """
+    threads = requested_threads(threads)
+    program = load_program(artifact, conventions, dump=dump, progress=progress)
+    return make_model(
+        program,
+        conventions,
+        threads=threads,
+        restructure=restructure or {},
+        tensors_by_default=tensors_by_default,
+    )

@@ -1,1 +1,0 @@
-"""`explain`, `verify` and `profile`: they compile a source, and report on what came of it."""

@@ -1,0 +1,241 @@
+"""The loop IR: statements on single elements, in nested loops. It is plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from ingot.ir import sizes
+from ingot.ir.dtypes import DType
+from ingot.ir.functions import Combiner, Scalar
+from ingot.ir.primitives import Elementwise
+from ingot.ir.sizes import Size, Symbol
+
+
+@dataclass(frozen=True)
+class Temp:
+    """An element, assigned once. A 16-bit float is held as the float32 of the same value."""
+
+    name: str
+    dtype: DType
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Memory:
+    name: str
+    dtype: DType
+    scratch: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Variable: TypeAlias = Temp | Symbol | Memory
+
+
+@dataclass(frozen=True)
+class Literal:
+    result: Temp
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The value of a size; or, if the result is bool, whether that is at least 0."""
+
+    result: Temp
+    size: Size
+
+
+@dataclass(frozen=True)
+class Apply:
+    result: Temp
+    op: Elementwise
+    operands: tuple[Temp, ...]
+    site: int | None = None
+    """If it can fail, its number among the kernel's nodes that can."""
+
+
+@dataclass(frozen=True)
+class Load:
+    result: Temp
+    memory: Memory
+    address: Size
+
+
+@dataclass(frozen=True)
+class Store:
+    memory: Memory
+    address: Size
+    value: Temp
+    combiner: Combiner | None = None
+    """How the value meets what is there; None replaces it."""
+
+
+@dataclass(frozen=True)
+class Move:
+    """Copies `count` adjacent elements in one access. Both addresses are multiples of `count`."""
+
+    target: Memory
+    to: Size
+    source: Memory
+    start: Size
+    count: int
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint. The address need not be in bounds."""
+
+    memory: Memory
+    address: Size
+
+
+@dataclass(frozen=True)
+class Locate:
+    """Checks an element that is an index into an axis of size `limit`, and makes it a symbol."""
+
+    result: Symbol
+    index: Temp
+    limit: Size
+    wraps: bool
+    site: int
+
+
+@dataclass(frozen=True)
+class Define:
+    result: Symbol
+    size: Size
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Scratch memory for `length` elements."""
+
+    result: Memory
+    length: Size
+
+
+@dataclass(frozen=True)
+class Sort:
+    """Sorts `count` pairs of a key and a position, far enough to know the first `keep`."""
+
+    memory: Memory
+    count: Size
+    keep: Size
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Makes `result`, which outlives its loop, the combination of each iteration's `value`."""
+
+    result: Temp
+    combiner: Combiner
+    value: Temp
+
+
+@dataclass(frozen=True)
+class For:
+    counter: Symbol
+    start: Size
+    stop: Size
+    body: Block
+    fold: Fold | None = None
+    after: Block = ()
+    """Ends each iteration, and sees the fold's result so far. This makes it a scan."""
+    vector: bool = False
+    """Whether iterations run side by side in lanes. Then no loop inside it is a vector loop."""
+
+    @property
+    def extent(self) -> Size:
+        assert self.counter.extent is not None
+        return self.counter.extent
+
+
+Statement: TypeAlias = (Literal | Formula | Apply | Load | Locate | Define | Reserve | For) | (
+    Store | Move | Prefetch | Sort
+)
+Block: TypeAlias = tuple[Statement, ...]
+
+
+def walk(block: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, each loop after those inside it."""
+    for statement in block:
+        if isinstance(statement, For):
+            yield from walk(statement.body + statement.after)
+        yield statement
+
+
+def formulas(statement: Statement) -> tuple[Size, ...]:
+    match statement:
+        case Formula(size=size) | Define(size=size) | Reserve(length=size) | Locate(limit=size):
+            return (size,)
+        case Load(address=address) | Store(address=address) | Prefetch(address=address):
+            return (address,)
+        case For(start=first, stop=second) | Sort(count=first, keep=second):
+            return (first, second)
+        case Move(to=first, start=second):
+            return (first, second)
+    return ()
+
+
+def uses(statement: Statement) -> set[Variable]:
+    """What the statement itself reads, apart from any statements inside it."""
+    used: set[Variable] = {symbol for size in formulas(statement) for symbol in sizes.symbols(size)}
+    match statement:
+        case Apply(operands=operands):
+            used.update(operands)
+        case Load(memory=memory) | Sort(memory=memory) | Prefetch(memory=memory):
+            used.add(memory)
+        case Store(memory=memory, value=value):
+            used.update((memory, value))
+        case Move(target=target, source=source):
+            used.update((target, source))
+        case Locate(index=value) | For(fold=Fold(value=value)):
+            used.add(value)
+    return used
+
+
+def result_of(statement: Statement) -> Variable | None:
+    if isinstance(statement, For):
+        return statement.fold.result if statement.fold else None
+    return None if isinstance(statement, Store | Move | Sort | Prefetch) else statement.result
+
+
+def writes_result(statement: Statement) -> bool:
+    """Whether it stores to one of the kernel's results, itself or by a statement inside it."""
+    return any(isinstance(inner, Store) and not inner.memory.scratch for inner in walk([statement]))
+
+
+def map_formulas(block: Block, change: Callable[[Size], Size]) -> Block:
+    """Changes the sizes that may depend on counters."""
+
+    def changed(statement: Statement) -> Statement:
+        match statement:
+            case Formula() | Define():
+                return replace(statement, size=change(statement.size))
+            case Load() | Store() | Prefetch():
+                return replace(statement, address=change(statement.address))
+            case For(start=start, stop=stop, body=body, after=after):
+                body, after = map_formulas(body, change), map_formulas(after, change)
+                return replace(
+                    statement, start=change(start), stop=change(stop), body=body, after=after
+                )
+        return statement
+
+    return tuple(map(changed, block))
+
+
+def map_loops(block: Block, change: Callable[[For], Iterable[Statement]]) -> Block:
+    """Replaces each loop, inner ones first."""
+    result: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, For):
+            result += change(replace(statement, body=map_loops(statement.body, change)))
+        else:
+            result.append(statement)
+    return tuple(result)

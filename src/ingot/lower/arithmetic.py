@@ -1,0 +1,114 @@
+"""Python's arithmetic on numbers that are known only at run time, as tensors of rank 0."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ingot import torch_compat
+from ingot.ir.builder import Builder
+from ingot.ir.dtypes import FLOATS, HALVES, DType
+from ingot.ir.graph import Value
+from ingot.ir.sizes import Expr
+from ingot.lower.complex_values import Complex, stored
+from ingot.lower.lowering import Number, RuntimeNumber
+
+Arithmetic = Callable[..., Value]
+_KINDS = (DType.bool, DType.int64, DType.float64)
+
+
+def kind(number: Number) -> DType:
+    if isinstance(number, RuntimeNumber):
+        return number.value.dtype
+    if isinstance(number, bool):
+        return DType.bool
+    return DType.float64 if isinstance(number, float) else DType.int64
+
+
+def as_tensor(builder: Builder, number: Number, dtype: DType | None = None) -> Value:
+    dtype = dtype or kind(number)
+    if isinstance(number, RuntimeNumber):
+        return builder.cast(number.value, dtype)
+    if isinstance(number, Expr):
+        return builder.iota((), number, dtype)
+    return builder.full((), number, dtype)
+
+
+def in_memory(builder: Builder, held: Value | Complex | Number) -> Value:
+    """Whatever a graph can return, as the one real tensor that stores it."""
+    return stored(builder, held) if isinstance(held, Value | Complex) else as_tensor(builder, held)
+
+
+def item(builder: Builder, tensor: Value) -> Value:
+    if tensor.dtype is DType.bool:
+        return builder.reshape(tensor, ())
+    wide = DType.float64 if tensor.dtype in FLOATS | HALVES else DType.int64
+    return builder.cast(builder.reshape(tensor, ()), wide)
+
+
+def _promoted(name: str, least: DType = DType.int64, swapped: bool = False) -> Arithmetic:
+    def apply(builder: Builder, *numbers: Number) -> Value:
+        dtype = max(least, *map(kind, numbers), key=_KINDS.index)
+        operands = [as_tensor(builder, number, dtype) for number in numbers]
+        return builder.pointwise(name, *(operands[::-1] if swapped else operands))
+
+    return apply
+
+
+def _rounded(name: str) -> Arithmetic:
+    def apply(builder: Builder, number: Number) -> Value:
+        value = as_tensor(builder, number)
+        whole = builder.pointwise(name, value) if value.dtype in FLOATS else value
+        return builder.cast(whole, DType.int64)
+
+    return apply
+
+
+def _choose(builder: Builder, condition: Number, *options: Number) -> Value:
+    dtype = max(map(kind, options), key=_KINDS.index)
+    values = (as_tensor(builder, option, dtype) for option in options)
+    return builder.pointwise("where", as_tensor(builder, condition), *values)
+
+
+def _sum(builder: Builder, numbers: tuple[Number, ...]) -> Value:
+    values = (as_tensor(builder, number, DType.int64) for number in numbers)
+    return functools.reduce(functools.partial(builder.pointwise, "add"), values)
+
+
+ARITHMETIC: Mapping[Any, Arithmetic] = {
+    **{
+        getattr(operator, name): _promoted(name)
+        for name in ("add", "sub", "mul", "neg", "abs", "pow", "eq", "ne", "lt", "le")
+    },
+    **{
+        function: _promoted(name, DType.float64)
+        for name, function in torch_compat.SYMBOLIC_MATH.items()
+    },
+    operator.gt: _promoted("lt", swapped=True),
+    operator.ge: _promoted("le", swapped=True),
+    operator.truediv: _promoted("div", DType.float64),
+    operator.floordiv: _promoted("floor_divide"),
+    operator.mod: _promoted("remainder"),
+    operator.lshift: _promoted("shift_left"),
+    operator.rshift: _promoted("shift_right"),
+    operator.and_: _promoted("and", DType.bool),
+    operator.or_: _promoted("or", DType.bool),
+    operator.xor: _promoted("xor", DType.bool),
+    operator.pos: _promoted("copy"),
+    math.floor: _rounded("floor"),
+    math.ceil: _rounded("ceil"),
+    math.trunc: _rounded("trunc"),
+    round: _rounded("round"),
+    torch.sym_int: _rounded("trunc"),
+    torch.sym_float: _promoted("copy", DType.float64),
+    torch.sym_not: _promoted("not", DType.bool),
+    torch.sym_max: _promoted("max"),
+    torch.sym_min: _promoted("min"),
+    torch.sym_ite: _choose,
+    torch.sym_sum: _sum,
+    torch.ops.aten.item.default: item,
+    torch.ops.aten._local_scalar_dense.default: item,
+}

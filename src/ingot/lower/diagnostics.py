@@ -1,0 +1,183 @@
+"""Turns what goes wrong during capture into short messages, and keeps PyTorch's own noise out."""
+
+import contextlib
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node, map_arg
+
+from ingot import torch_compat
+from ingot.errors import IngotError, UnsupportedError
+from ingot.ir.graph import Origin
+from ingot.lower.origins import user_frames
+
+INPUTS = "ingot_inputs"
+"""The parameter that takes the flat inputs during export."""
+
+_ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type")
+_MOST_PLACES = 3
+_LIMITS = {
+    "is mutated in the forward method": (
+        "the model changes a tensor that no attribute or variable holds; keep it in an attribute"
+    ),
+    "Tensor, or FakeScriptObject key": (
+        "this PyTorch cannot export a model that holds a custom object; use 2.13 or newer"
+    ),
+    "expected compiled_fn to be GraphModule": (
+        "the model changes a buffer that shares memory with another; "
+        "keep one buffer, and take views of it in forward"
+    ),
+}
+"""What export says on meeting one of its limits, and what that means."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A call that cannot be compiled. The reason ends with a remedy."""
+
+    origin: Origin
+    reason: str
+
+
+def unsupported(
+    problems: Iterable[Problem], heading: str = "Ingot cannot compile this model:"
+) -> UnsupportedError:
+    """One error that lists each operator once for each reason, with the places that call it."""
+    groups: dict[tuple[str, str], dict[str, str]] = {}
+    for problem in problems:
+        origin = problem.origin
+        places = groups.setdefault((origin.operator, problem.reason), {})
+        if origin.line:
+            places.setdefault(origin.line, f"  (in {origin.module})" if origin.module else "")
+    lines = [heading]
+    for (operator, reason), places in groups.items():
+        lines.append(f"  {operator}: {reason}")
+        lines += [f"    at {line}{module}" for line, module in places.items()][:_MOST_PLACES]
+        if len(places) > _MOST_PLACES:
+            lines.append(f"    and at {len(places) - _MOST_PLACES} more")
+    return UnsupportedError("\n".join(lines))
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def rejected_dtypes(node: Node) -> str | None:
+    """What eager says if it has no kernel for the dtypes of a call. Tracers let many such pass."""
+
+    def number(example: Any) -> Any:
+        return torch_compat.example_size(example) if isinstance(example, torch.SymInt) else example
+
+    def real(argument: Node) -> Any:
+        example = argument.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            return number(example)
+        return torch.zeros([number(x) for x in example.shape], dtype=example.dtype, device="cpu")
+
+    if not isinstance(node.target, torch_compat.OpOverload) or node.target.namespace != "aten":
+        return None
+    try:
+        node.target(*map_arg(node.args, real), **map_arg(node.kwargs, real))
+    except Exception as error:  # It may also object to the zeros, which proves nothing.
+        return first_line(error) if _ABOUT_DTYPES.search(str(error)) else None
+    return None
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """PyTorch logs and warns about failures that it also raises, and about its own internals."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def explained(ports: Sequence[str], examples: Mapping[str, Any] = {}) -> Iterator[None]:
+    """Makes one IngotError of a failure in export, which also prints the graph that it had."""
+    with contextlib.redirect_stderr(io.StringIO()), torch_compat.narrowings() as narrowings:
+        try:
+            yield
+        except IngotError:
+            raise
+        except Exception as error:
+            # Export reports a broken range only once the model has returned.
+            blamed = (x.stack for x in reversed(narrowings) if x.size in str(error))
+            narrowed_at = next(filter(None, map(place_of, blamed)), "")
+            raise _explain(error, ports, examples, narrowed_at) from error
+
+
+def explain_trace(error: Exception) -> UnsupportedError:
+    """For a function that has just run eagerly, so that the fault is not its own."""
+    explained = _explain(error, (), {})
+    text = str(explained).replace("torch.export cannot capture the model", "it cannot be traced")
+    return UnsupportedError(text.replace("the model's", "its"))
+
+
+def needs_values(error: BaseException) -> bool:
+    return "DataDependent" in type(error).__name__
+
+
+def place_of(stack: Sequence[traceback.FrameSummary]) -> str:
+    """The model's own line, to go within a sentence."""
+    return "".join(map(described, user_frames(stack)[-1:]))
+
+
+def described(frame: traceback.FrameSummary) -> str:
+    text = f" ({frame.line})" if frame.line else ""
+    return f" at {Path(frame.filename).name}:{frame.lineno}{text}"
+
+
+def _explain(
+    error: Exception, ports: Sequence[str], examples: Mapping[str, Any], narrowed_at: str = ""
+) -> IngotError:
+    place = place_of(stack := traceback.extract_tb(error.__traceback__))
+    if needs_values(error) and any(
+        Path(x.filename).match("distributions/distribution.py") for x in stack
+    ):
+        return UnsupportedError(
+            f"the model has a distribution check the values of its arguments{place}; "
+            "make it with validate_args=False"
+        )
+    if needs_values(error):
+        return UnsupportedError(
+            f"the model's control flow or sizes depend on the values in a tensor{place}; "
+            "compute both ways and choose with torch.where"
+        )
+    text = str(error).split("The error above occurred")[0].strip() or type(error).__name__
+    for symptom, meaning in _LIMITS.items():
+        if symptom in text:
+            return UnsupportedError(meaning)
+    spellings = rf"(?:\w+\[')?{INPUTS}(?:'\])?|(?<=dimension )inputs"
+    text = re.sub(rf"(?:{spellings})\[(\d+)\]", lambda m: ports[int(m[1])], text)
+    heading, *details = text.splitlines()
+    if heading.startswith(("Constraints violated", "Found the following conflicts")):
+        causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))
+        if re.search(r"specialized|static shape|\w = \d+(;|$)", causes):
+            causes += "; len(), int() and range() fix a size, where x.shape[0] itself does not"
+        if len(ports) > 1:
+            causes += "; an axis that must equal one of another input has to be dynamic there too"
+        causes = causes.replace(":;", ":")
+        return IngotError(f"the model does not allow these dynamic shapes{narrowed_at}: {causes}")
+    # Most often the examples are at fault: a shape for a tensor, NumPy's float64, a tuple too many.
+    given = ", ".join(f"{name} is {_describe(example)}" for name, example in examples.items())
+    given = f" (in the example inputs, {given})" if given else ""
+    return IngotError(f"torch.export cannot capture the model{place}: {heading}{given}")
+
+
+def _describe(example: Any) -> str:
+    if isinstance(example, torch.Tensor | np.ndarray) and not getattr(example, "is_nested", False):
+        return f"{str(example.dtype).removeprefix('torch.')}{list(example.shape)}"
+    return f"of type {type(example).__name__}"

@@ -1,0 +1,61 @@
+"""The state of one FX graph while it is imported."""
+
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from ingot import torch_compat
+from ingot.ir.builder import Builder
+from ingot.ir.graph import Origin, Value
+from ingot.lower.arguments import BoundCall, leaves, map_leaves
+from ingot.lower.draws import Draws
+from ingot.lower.lowering import EagerLayout, RefusedError
+from ingot.lower.rule import Rule
+from ingot.lower.symbolic import SizeTable
+
+MISSING: Any = object()
+"""Stands for the result of a node that could not be imported."""
+
+
+@dataclass
+class Frame:
+    """The model's graph, a body in it, or the graph of the last rule in `path`."""
+
+    module: GraphModule
+    sizes: SizeTable
+    builder: Builder
+    draws: Draws
+    path: tuple[tuple[Rule, BoundCall], ...] = ()
+    caller: Origin | None = None
+    """Of the node that owns it, if it is a body."""
+    held: dict[Node, Any] = field(default_factory=dict)
+    live: set[Node] = field(default_factory=set)
+    from_data: set[Node] = field(default_factory=set)
+    """Numbers read from tensors. What the tracer deduced of them holds only once checked."""
+
+    def read(self, argument: Any) -> Any:
+        return map_leaves(lambda x: self.held[x] if isinstance(x, Node) else x, argument)
+
+    def layout(self, node: Node) -> EagerLayout:
+        if not isinstance(self.held[node], Value):
+            raise RefusedError("it addresses the memory of a complex tensor; call .clone() first")
+        example = node.meta["val"]
+        strides = self.sizes.shape(example.stride())
+        return EagerLayout(self.held[node], strides, self.sizes.size(example.storage_offset()))
+
+    def base_layout(self, node: Node) -> EagerLayout:
+        while True:
+            maker: Any = node.args[0] if node.target is operator.getitem else node
+            if not torch_compat.returns_view(maker.target):
+                return self.layout(node)
+            node = maker.args[0]
+
+    def used_results(self, node: Node) -> Collection[int]:
+        users = [user for user in node.users if user in self.live]
+        if users and all(user.target is operator.getitem for user in users):
+            count = len(node.meta["val"])
+            return {position % count for user in users for position in leaves(user.args[1])}
+        return range(len(leaves(node.meta.get("val"))))

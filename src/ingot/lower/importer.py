@@ -1,0 +1,440 @@
+"""Imports a functional FX graph of ATen operators, top-down: each node is lowered or decomposed.
+
+It knows nothing of where the graph came from. It needs only an example in each node's `meta`.
+"""
+
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ingot import torch_compat
+from ingot.ir import indexing
+from ingot.ir.builder import Builder
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import InvalidIRError, Origin, TensorType, Value
+from ingot.ir.primitives import Check
+from ingot.ir.program import Condition
+from ingot.ir.sizes import Symbol
+from ingot.lower import arithmetic, complex_rules, complex_values, tracing
+from ingot.lower.arguments import BoundCall, leaves, map_leaves
+from ingot.lower.complex_values import Complex, ComplexType
+from ingot.lower.control_flow import HIGHER_ORDER, InsertionPoint
+from ingot.lower.decisions import Decision
+from ingot.lower.diagnostics import Problem, rejected_dtypes
+from ingot.lower.draws import STATE, Draws
+from ingot.lower.frames import MISSING, Frame
+from ingot.lower.lowering import (
+    Context,
+    DeclinedError,
+    Lowering,
+    OpOverload,
+    RefusedError,
+    RuntimeNumber,
+)
+from ingot.lower.origins import operator_name, origin_of
+from ingot.lower.rule import Chooser, Rule
+from ingot.lower.symbolic import NotASizeError, SizeTable
+from ingot.lower.tensors import WeightTable
+from ingot.lower.wrappers import wrapped_call
+
+aten = torch.ops.aten
+
+_ASSERTIONS = {aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default}
+_HINTS = {
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+}
+"""These only inform the tracer. It has checked them, or has added assertions of their own."""
+
+_DEEPEST_NESTING = 40
+
+
+class _ReportedError(Exception):
+    """A body lacks a result, for a reason that is among the problems already."""
+
+
+class _MismatchError(InvalidIRError):
+    """A result has another type than PyTorch inferred."""
+
+
+class Importer:
+    """Adds graphs to a Builder. What it cannot import goes into `problems`, and it carries on."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        chooser: Chooser,
+        weights: WeightTable,
+        examples: Mapping[Symbol, int],
+    ) -> None:
+        self.problems: dict[Node, Problem] = {}
+        self.decisions: list[Decision] = []
+        self.values: dict[Node, Any] = {}
+        self.draws = Draws(builder, lambda: builder.param(STATE))
+        """If a graph draws random numbers, the generator becomes the builder's last parameter."""
+        self.assumptions: list[Condition] | None = None
+        """If it is a list, it takes what the graph itself asserts of its sizes."""
+        self._builder = builder
+        self._chooser = chooser
+        self._weights = weights
+        self._tracer = tracing.RuleTracer(examples)
+
+    def run(self, module: GraphModule, sizes: SizeTable, arguments: Sequence[Any]) -> list[Any]:
+        """The graph's results, given a Value or a Number for each of its placeholders."""
+        frame = Frame(module, sizes, self._builder, self.draws, held=self.values)
+        return self._import_graph(frame, arguments)
+
+    def _import_graph(
+        self, frame: Frame, arguments: Sequence[Any], wanted: Collection[int] | None = None
+    ) -> list[Any]:
+        graph = frame.module.graph
+        results = [
+            result if wanted is None or position in wanted else None
+            for position, result in enumerate(leaves(graph.output_node().args[0]))
+        ]
+        frame.held.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        frame.from_data.update(n for n, x in frame.held.items() if isinstance(x, RuntimeNumber))
+        frame.live.update(result for result in results if isinstance(result, Node))
+        for node in reversed(graph.nodes):
+            if node in frame.live or _has_effect(node):
+                frame.live.update(
+                    (node, *(() if _is_known_size(frame, node) else node.all_input_nodes))
+                )
+        step = self._import_node if frame.path else self._import_or_report
+        for node in graph.nodes:
+            if node in frame.live and node.op != "placeholder":
+                frame.held[node] = step(frame, node)
+        return list(frame.read(results))
+
+    def _import_or_report(self, frame: Frame, node: Node) -> Any:
+        origin = origin_of(node)
+        if frame.caller and origin.line[:1] in "<":  # A body that Dynamo traced has no lines.
+            origin = replace(frame.caller, operator=origin.operator)
+        frame.builder.origin = origin
+        target, recorded = node.target, len(self.decisions)
+        try:
+            if not any(frame.held.get(source) is MISSING for source in node.all_input_nodes):
+                return self._import_node(frame, node)
+            if isinstance(target, OpOverload) and not _is_built_in(node):
+                likely = self._choices(target, _has_complex_example(node))[0]
+                self.decisions.append(Decision(target, likely, 0, origin))
+            return MISSING
+        except _ReportedError:
+            pass
+        except (DeclinedError, RefusedError) as error:
+            self._report(node, origin, str(error), recorded)
+        except InvalidIRError as error:
+            if (complaint := rejected_dtypes(node)) is None:
+                raise InvalidIRError(f"{origin}: {error}") from error
+            reason = (
+                f"PyTorch does not run it on these dtypes either ({complaint}); cast its inputs"
+            )
+            self._report(node, origin, reason, recorded)
+        try:
+            # With zeros in place of the result, the problems of later nodes come to light too.
+            return map_leaves(
+                lambda example: complex_values.zeros(frame.builder, frame.sizes.type(example)),
+                _tensor_examples(node),
+            )
+        except RefusedError:
+            return MISSING
+
+    def _report(self, node: Node, origin: Origin, reason: str, recorded: int) -> None:
+        """The refusal takes the place of all decisions past the first `recorded`."""
+        self.problems[node] = Problem(origin, reason)
+        if isinstance(node.target, OpOverload):
+            self.decisions[recorded:] = [Decision(node.target, None, 0, origin, reason)]
+
+    def _import_node(self, frame: Frame, node: Node) -> Any:
+        target = node.target
+        if node.op == "get_attr":
+            return self._attribute(frame, str(target))
+        if target in _HINTS:
+            return None
+        if target in _ASSERTIONS:
+            return self._assert(frame, *node.args)
+        if target is operator.getitem:
+            item = operator.getitem(*frame.read(node.args))
+            if isinstance(item, RuntimeNumber):
+                frame.from_data.add(node)
+            return item
+        if _is_number(node) and (number := self._number(frame, node)) is not None:
+            return number
+        if _is_higher_order(target) and operator_name(node) in HIGHER_ORDER:
+            return self._control_flow(frame, node)
+        if (wrapped := wrapped_call(node)) is not None:
+            # A Graph keeps its effects in order without a token.
+            tokens = frame.read(wrapped.tokens)
+            examples = node.meta["val"][len(tokens) :]
+            used = range(len(leaves(examples)))
+            return *tokens, *self._call(frame, node, wrapped.call, examples, used)
+        if not isinstance(target, OpOverload):
+            raise DeclinedError(_why_unsupported(operator_name(node)))
+        if torch_compat.mutates(target):
+            raise RefusedError("it changes a tensor in place; use the form that returns a new one")
+        call, examples = BoundCall.bind(target, node.args, node.kwargs), node.meta.get("val")
+        return self._call(frame, node, call, examples, frame.used_results(node))
+
+    def _attribute(self, frame: Frame, name: str) -> Any:
+        attribute = operator.attrgetter(name)(frame.module)
+        if not isinstance(attribute, torch.Tensor):
+            return attribute
+        constant = frame.builder.constant(self._weights.weight("constant", attribute))
+        return complex_values.loaded(frame.builder, constant, attribute.is_complex())
+
+    def _control_flow(self, frame: Frame, node: Node) -> Any:
+        def run(module: GraphModule, inner: Builder, draws: Draws, held: Sequence[Any]) -> Any:
+            body = Frame(module, frame.sizes, inner, draws, frame.path, frame.builder.origin)
+            results = self._import_graph(body, held)
+            if any(result is MISSING for result in results):
+                raise _ReportedError
+            return results
+
+        place = InsertionPoint(frame.builder, frame.draws, run)
+        results = HIGHER_ORDER[operator_name(node)](place, *frame.read(node.args))
+        return [
+            _respelt(frame.builder, result, frame.sizes.type(example))
+            if isinstance(example, torch.Tensor)
+            else result
+            for result, example in zip(results, leaves(node.meta["val"]), strict=True)
+        ]
+
+    def _assert(self, frame: Frame, claim: Any, message: Any = "an assertion failed") -> None:
+        if isinstance(claim, Node) and _is_number(claim) and claim not in frame.from_data:
+            try:
+                condition = frame.sizes.condition(torch_compat.expression(claim.meta["val"]))
+                if self.assumptions is not None and not frame.path:
+                    return self.assumptions.append(condition)
+                return frame.builder.demand(condition.margin, condition.text)
+            except NotASizeError:
+                pass
+        held = frame.read(claim)
+        truth = held if isinstance(held, Value) else arithmetic.as_tensor(frame.builder, held)
+        frame.builder.emit(Check(message), frame.builder.cast(truth, DType.bool))
+        return None
+
+    def _number(self, frame: Frame, node: Node) -> Any:
+        example = node.meta["val"]
+        reads_data = node.target is aten.item.default or _tagged(
+            node.target, torch.Tag.data_dependent_output
+        )
+        if reads_data or not frame.from_data.isdisjoint(node.all_input_nodes):
+            frame.from_data.add(node)
+        else:
+            if not isinstance(example, torch_compat.Symbolic):
+                return example
+            if isinstance(example, torch.SymInt):
+                try:
+                    return frame.sizes.size(example)
+                except NotASizeError:
+                    pass
+        compute = arithmetic.ARITHMETIC.get(node.target)
+        if compute is None or (node.target is round and len(node.args) > 1):
+            return None
+        return RuntimeNumber(compute(frame.builder, *frame.read(node.args)))
+
+    def _choices(self, target: OpOverload, is_complex: bool) -> Sequence[Lowering | Rule]:
+        usual = self._chooser.choices
+        choices = complex_rules.choices(target, usual) if is_complex else usual(target)
+        if not choices:
+            raise DeclinedError(
+                _why_unsupported(str(target), _tagged(target, torch.Tag.nondeterministic_seeded))
+            )
+        return choices
+
+    def _call(
+        self, frame: Frame, node: Node, bound: BoundCall, examples: Any, used: Collection[int]
+    ) -> Any:
+        types = tuple(
+            frame.sizes.type(example) if isinstance(example, torch.Tensor) else None
+            for example in leaves(examples)
+        )
+        results: Sequence[Any]
+        is_empty = all(type and 0 in type.shape for type in types)
+        if is_empty and node.target is bound.operator and not _has_effect(node):
+            results = [complex_values.zeros(frame.builder, type) for type in types if type]
+        else:
+            is_on_cpu = all(x.is_cpu for x in leaves(examples) if isinstance(x, torch.Tensor))
+            try:
+                results = self._first_accepted(frame, bound, types, used)
+            except _MismatchError as error:
+                if is_on_cpu:
+                    raise
+                raise RefusedError(f"its results differ from those on the CPU: {error}") from None
+        remaining = iter(results)
+        return map_leaves(lambda _: next(remaining), examples)
+
+    def _first_accepted(
+        self,
+        frame: Frame,
+        bound: BoundCall,
+        types: tuple[TensorType | None, ...],
+        used: Collection[int],
+    ) -> list[Any]:
+        builder, call = frame.builder, bound.map(frame.read)
+        context = Context(
+            builder,
+            call.operator,
+            types,
+            lambda position: frame.layout(bound.arguments[position]),
+            lambda position: frame.base_layout(bound.arguments[position]),
+            frame.draws.bits,
+        )
+        involved = (*leaves(call.arguments), *types)
+        is_complex = any(isinstance(x, Complex | ComplexType | complex) for x in involved)
+        growing: list[list[Any]] = [builder.nodes, builder.conditions, self.decisions]
+        lengths, reasons = list(map(len, growing)), []
+        for choice in self._choices(call.operator, is_complex):
+            self.decisions.append(Decision(call.operator, choice, len(frame.path), builder.origin))
+            try:
+                if isinstance(choice, Rule):
+                    results = self._decompose(frame, choice, call, used)
+                else:
+                    results = leaves(call.for_lowering(choice).apply(choice, context))
+                return _reconciled(builder, choice, call, results or [None], types, used)
+            except DeclinedError as declined:
+                for items, length in zip(growing, lengths, strict=True):
+                    del items[length:]
+                reasons.append(str(declined))
+        raise DeclinedError(
+            next(filter(None, reasons), "it is not supported with these arguments; use others")
+        )
+
+    def _decompose(
+        self, frame: Frame, rule: Rule, call: BoundCall, used: Collection[int]
+    ) -> list[Any]:
+        step = rule, tracing.signature(call)
+        calls = [earlier for _, earlier in frame.path]
+        if step[1] in calls or len(calls) >= _DEEPEST_NESTING:
+            cycle = (*frame.path[calls.index(step[1]) if step[1] in calls else 0 :], step)
+            path = " -> ".join(str(each.operator) for _, each in cycle)
+            # PyTorch's rules may be written in terms of each other; a lowering then ends it.
+            error = RefusedError if any(x.source == "user" for x, _ in cycle) else DeclinedError
+            raise error(f"its decompositions form a cycle: {path}; change one of them")
+        trace = self._tracer.trace(rule, call)
+        rule.check_calls(call.operator, trace.module)
+        for condition in trace.conditions:
+            frame.builder.demand(condition.margin, condition.text)
+        inner = Frame(trace.module, trace.sizes, frame.builder, frame.draws, (*frame.path, step))
+        try:
+            return self._import_graph(inner, tracing.operands(call), used)
+        except DeclinedError as declined:
+            if rule.source != "user":
+                raise
+            raise RefusedError(
+                f"the decomposition at {rule.place} uses what Ingot cannot compile: {declined}"
+            ) from None
+
+
+def _reconciled(
+    builder: Builder,
+    choice: Lowering | Rule,
+    call: BoundCall,
+    results: Sequence[Any],
+    types: Sequence[TensorType | None],
+    used: Collection[int],
+) -> list[Any]:
+    """The used results, with exactly PyTorch's types."""
+
+    def check(holds: bool, given: object, wanted: object) -> None:
+        if not holds and isinstance(choice, Rule) and choice.source == "user":
+            raise RefusedError(f"its decomposition gave {given} in place of {wanted}; mend it")
+        if not holds:
+            raise _MismatchError(f"{call.operator} gave {given} in place of {wanted}")
+
+    def one(result: Any, type: TensorType | None) -> Any:
+        if type is None:
+            return result
+        if 0 in type.shape and len(types) > 1:  # Such as a buffer that only the CPU's kernel fills.
+            return complex_values.zeros(builder, type)
+        if isinstance(result, DeclinedError):
+            raise result
+        if result is None:
+            raise DeclinedError("one of its results is not supported; leave that one unused")
+        given = result.type if isinstance(result, Value | Complex) else result
+        check(isinstance(given, TensorType) and _may_equal(given, type), given, type)
+        return _respelt(builder, result, type)
+
+    check(len(results) == len(types), f"{len(results)} results", len(types))
+    pairs = enumerate(zip(results, types, strict=True))
+    return [one(result, type) if position in used else None for position, (result, type) in pairs]
+
+
+def _may_equal(left: TensorType, right: TensorType) -> bool:
+    if (type(left), left.dtype, len(left.shape)) != (type(right), right.dtype, len(right.shape)):
+        return False
+    differences = (x - y for x, y in zip(left.shape, right.shape, strict=True))
+    return not any(isinstance(difference, int) and difference for difference in differences)
+
+
+def _respelt(builder: Builder, result: Any, type: TensorType) -> Any:
+    """The tensor with the sizes of `type`, which are its own spelt in another way."""
+    if isinstance(result, Complex):
+        return result.map(lambda part: _respelt(builder, part, type))
+    for size, wanted in zip(result.shape, type.shape, strict=True):
+        builder.demand_equal(size, wanted)
+    if result.shape == type.shape:
+        return result
+    return builder.view(result, type.shape, indexing.axes(type.shape))
+
+
+def _is_known_size(frame: Frame, node: Node) -> bool:
+    """Asking a tensor for its size is no use of its elements."""
+    try:
+        return node.target is aten.sym_size.int and frame.sizes.size(node.meta["val"]) is not None
+    except NotASizeError:
+        return False
+
+
+def _has_complex_example(node: Node) -> bool:
+    examples = leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
+
+
+def _is_higher_order(target: object) -> bool:
+    return getattr(target, "namespace", None) == "higher_order"
+
+
+def _tensor_examples(node: Node) -> Any:
+    examples = node.meta.get("val")
+    if not all(isinstance(example, torch.Tensor) for example in leaves(examples)):
+        raise RefusedError
+    return examples
+
+
+def _tagged(target: object, tag: torch.Tag) -> bool:
+    return isinstance(target, OpOverload) and tag in target.tags
+
+
+def _is_number(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch_compat.Symbolic | bool | int | float)
+
+
+def _is_built_in(node: Node) -> bool:
+    return node.target in _HINTS or node.target in _ASSERTIONS or _is_number(node)
+
+
+def _has_effect(node: Node) -> bool:
+    """An operator without results is there for its effect."""
+    target = node.target
+    if _is_higher_order(target):
+        bodies = (x for x in node.all_input_nodes if x.op == "get_attr")
+        graphs = (operator.attrgetter(str(x.target))(node.graph.owning_module) for x in bodies)
+        inner = (x for body in graphs if isinstance(body, GraphModule) for x in body.graph.nodes)
+        return any(_has_effect(each) and each.target not in _HINTS for each in inner)
+    if not isinstance(target, OpOverload):
+        return False
+    return torch_compat.mutates(target) or torch_compat.returns_nothing(target)
+
+
+def _why_unsupported(name: str, random: bool = False) -> str:
+    if random:
+        return f"{name} draws random numbers; call eval() on the model, or pass them as an input"
+    is_custom = name.count(".") == 2 and not name.startswith(("aten.", "prims."))
+    remedy = ", or implement it in an ingot.Library" * is_custom
+    return f"there is no lowering or decomposition of {name}; write it with other operators{remedy}"

@@ -1,0 +1,1 @@
+"""Operators that make tensors: factories, copies and random numbers."""

@@ -1,0 +1,261 @@
+"""Convolutions, plain and transposed, and their patches. Library primitives are channels-last."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ingot.ir import indexing, sizes
+from ingot.ir.builder import Builder
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Value
+from ingot.ir.hot_ops import NARROW_GROUPS, Conv, Depthwise, Window
+from ingot.ir.primitives import Concat, Full
+from ingot.ir.sizes import Shape, Size
+from ingot.lower.lowering import Context
+from ingot.lower.ops.common import demand_at_most, finish, operand, per_axis, table
+from ingot.lower.ops.image.windows import WindowAxis, sliding, windows
+from ingot.lower.ops.linalg.products import multiply
+from ingot.lower.ops.movement.views import flip, move, repeat_each, swap
+from ingot.lower.ops.terms import Term, where
+
+_FEW_CHANNELS = 4
+"""Such an image is cheaper to copy with its padding than to read tap by tap along its borders."""
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Like `Window`, but anything may be dynamic."""
+
+    taps: Size
+    step: Size
+    dilation: Size
+    before: Size
+    after: Size
+
+    @property
+    def span(self) -> Size:
+        """The distance from the first tap to the last."""
+        return self.dilation * (self.taps - 1)
+
+    def window(self) -> Window | None:
+        match self:
+            case _Axis(int(taps), int(step), int(dilation)):
+                return Window(taps, step, dilation, self.before, self.after)
+        return None
+
+
+def _sweeps(builder: Builder, spatial: Shape, axes: Sequence[_Axis]) -> list[WindowAxis]:
+    return [
+        sliding(builder, size, axis.taps, axis.step, axis.dilation, (axis.before, axis.after))
+        for size, axis in zip(spatial, axes, strict=True)
+    ]
+
+
+def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
+    """Takes [batch, channels, *spatial] and [groups, outputs, inputs, *taps]."""
+    builder = image.builder
+    sweeps = _sweeps(builder, image.shape[2:], axes)
+    groups, outputs, inputs, *taps = filters.shape
+    builder.demand_equal(image.shape[1], groups * inputs)
+    fixed = tuple(filter(None, (axis.window() for axis in axes)))
+    depth = sizes.product(taps) * inputs
+    is_static = len(fixed) == len(axes) and isinstance(filters.type.numel, int)
+    if image.dtype is not DType.float32 or not is_static or depth == 1 or 0 in image.shape:
+        return _convolve_plainly(image, filters, sweeps)
+    pixels = builder.broadcast(image.value, (image.shape[0], groups * inputs, *image.shape[2:]))
+    pixels, fixed = _without_borders(pixels, fixed)
+    if groups == 1 and sizes.at_most(inputs, _FEW_CHANNELS):
+        for axis, window in enumerate(fixed, 2):
+            pixels = builder.pad(pixels, axis, window.before, window.after, 0)
+        fixed = tuple(replace(window, before=0, after=0) for window in fixed)
+    pixels = move(builder, pixels, 1, -1)
+    if inputs == 1 and groups != 1:
+        rows = builder.reshape(builder.cast(filters, image.dtype), (groups * outputs, depth))
+        pixels = repeat_each(builder, pixels, pixels.rank - 1, outputs)
+        result = builder.apply(Depthwise(fixed), pixels, swap(builder, rows, 0, 1))
+    elif inputs == outputs and inputs in NARROW_GROUPS and groups != 1:
+        ordered = builder.permute(
+            builder.cast(filters, image.dtype), (*range(3, filters.rank), 2, 0, 1)
+        )
+        rows = builder.reshape(ordered, (depth, groups * outputs))
+        result = builder.apply(Depthwise(fixed, sizes.typical(inputs)), pixels, rows)
+    else:
+        ordered = builder.permute(filters, (0, *range(3, filters.rank), 2, 1))
+        matrices = builder.reshape(ordered, (groups, depth, outputs))
+        result = builder.apply(Conv(fixed), pixels, matrices)
+    return Term(builder, move(builder, result, -1, 1))
+
+
+def _without_borders(image: Value, given: Sequence[Window]) -> tuple[Value, tuple[Window, ...]]:
+    """Zeros that were joined to an image become the padding of its windows."""
+    moved = list(given)
+    while isinstance(image.op, Concat) and image.op.axis >= 2:
+        axis, pieces = image.op.axis, image.operands
+        kept = [at for at, x in enumerate(pieces) if not isinstance(x.op, Full) or x.op.value != 0]
+        if len(kept) != 1:
+            break
+        before = sizes.total(x.shape[axis] for x in pieces[: kept[0]])
+        after = sizes.total(x.shape[axis] for x in pieces[kept[0] + 1 :])
+        window, image = moved[axis - 2], pieces[kept[0]]
+        moved[axis - 2] = replace(window, before=window.before + before, after=window.after + after)
+    return image, tuple(moved)
+
+
+def _convolve_plainly(image: Term, filters: Value, sweeps: Sequence[WindowAxis]) -> Term:
+    builder, batch = image.builder, image.shape[0]
+    groups, outputs, inputs, *taps = filters.shape
+    counts = [sweep.count for sweep in sweeps]
+    patches = Term(builder, windows(builder, image.value, sweeps, 0))
+    patches = patches.reshape((batch, groups, 1, inputs, *counts, *taps))
+    weights = Term(builder, filters).cast(image.dtype)
+    pairs = patches * weights.reshape((groups, outputs, inputs, *(1 for _ in counts), *taps))
+    summed = (3, *range(4 + len(counts), pairs.value.rank))
+    return pairs.reduce("add", summed).reshape((batch, groups * outputs, *counts))
+
+
+def _convolve_transposed(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
+    """Takes filters [groups, inputs, outputs, *taps]. Here an axis's padding crops the result."""
+    builder, (batch, _, *spatial) = image.builder, image.shape
+    for size in spatial:
+        demand_at_most(builder, 1, size, "a transposed convolution needs an element")
+    mirrored = [replace(a, before=a.span - a.before, after=a.span - a.after) for a in axes]
+    if all(a.step == 1 and sizes.at_most(0, sizes.minimum(a.before, a.after)) for a in mirrored):
+        flipped = flip(builder, swap(builder, filters, 1, 2), range(3, filters.rank))
+        return _convolve(image, flipped, mirrored)
+
+    # Each pixel is multiplied by the whole filter, and each result sums what lands on it.
+    groups, inputs, outputs, *taps = filters.shape
+    pixels = move(builder, image.value, 1, -1)
+    pixels = builder.reshape(pixels, (batch * sizes.product(spatial), groups, inputs))
+    matrices = move(builder, filters, 2, -1)
+    matrices = builder.reshape(matrices, (groups, inputs, sizes.product(taps) * outputs))
+    products = multiply(Term(builder, swap(builder, pixels, 0, 1)), matrices)
+    products = products.reshape((groups, batch, *spatial, *taps, outputs))
+    return _overlap_add(products, spatial, axes)
+
+
+def _overlap_add(products: Term, spatial: Sequence[Size], axes: Sequence[_Axis]) -> Term:
+    """Turns [groups, batch, *spatial, *taps, outputs] into [batch, channels, *lengths]."""
+    builder, rank = products.builder, len(axes)
+    groups, batch, *_, outputs = products.shape
+    lengths = [
+        (size - 1) * a.step + a.span + 1 - a.before - a.after
+        for size, a in zip(spatial, axes, strict=True)
+    ]
+    for length in lengths:
+        demand_at_most(builder, 1, length, "padding leaves a transposed convolution a result")
+    # Without dilation, only every `step`th tap can land on a given place.
+    landings = [sizes.ceil_divide(a.taps, a.step) if a.dilation == 1 else a.taps for a in axes]
+    shape = (batch, groups, outputs, *lengths, *landings)
+    sample, group, output, *places = indexing.axes(shape)
+    pixels, taps, margins = [], [], []
+    for size, axis, at, landing in zip(spatial, axes, places[:rank], places[rank:], strict=True):
+        at += axis.before
+        tap = at % axis.step + landing * axis.step if axis.dilation == 1 else landing
+        pixel, missed = (at - tap * axis.dilation) // axis.step, at - tap * axis.dilation
+        margins += [pixel, size - 1 - pixel, axis.taps - 1 - tap, pixel * axis.step - missed]
+        pixels.append(sizes.clamp(pixel, 0, size - 1))
+        taps.append(sizes.minimum(tap, axis.taps - 1))
+    index = (group, sample, *pixels, *taps, output)
+    landed = Term(builder, builder.view(products.value, shape, index))
+    for margin in margins:
+        if not sizes.at_most(0, margin):
+            landed = where(Term(builder, builder.iota(shape, margin)) >= 0, landed, 0)
+    total = landed.reduce("add", range(3 + rank, len(shape)))
+    return total.reshape((batch, groups * outputs, *lengths))
+
+
+def _convolution(
+    context: Context,
+    source: Value,
+    weight: Value,
+    bias: Value | None,
+    steps: Shape,
+    padding: Shape | str,
+    dilations: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: Size,
+    *_: bool,
+) -> Value:
+    rank, is_batched = weight.rank - 2, source.rank == weight.rank
+    amounts = (0,) if isinstance(padding, str) else padding
+    settings = steps, dilations, amounts, output_padding if transposed else (0,)
+    columns = zip(weight.shape[2:], *(per_axis(row, rank) for row in settings), strict=True)
+    axes = [_Axis(taps, step, gap, pad, pad - extra) for taps, step, gap, pad, extra in columns]
+    if padding == "same":
+        axes = [replace(a, before=a.span // 2, after=a.span - a.span // 2) for a in axes]
+    image = operand(context, source).reshape(source.shape if is_batched else (1, *source.shape))
+    grouped = (groups, weight.shape[0] // groups, *weight.shape[1:])
+    filters = context.builder.reshape(weight, grouped)
+    result = (_convolve_transposed if transposed else _convolve)(image, filters, axes)
+    if bias:
+        result = result + operand(context, bias).reshape((*bias.shape, *(1,) * rank))
+    return finish(context, result if is_batched else result.reshape(result.shape[1:]))
+
+
+def _plain(
+    context: Context,
+    source: Value,
+    weight: Value,
+    bias: Value | None,
+    steps: Shape,
+    padding: Shape | str,
+    dilations: Shape,
+    groups: Size,
+) -> Value:
+    return _convolution(context, source, weight, bias, steps, padding, dilations, False, (), groups)
+
+
+def _transposed(
+    context: Context,
+    source: Value,
+    weight: Value,
+    bias: Value | None,
+    steps: Shape,
+    padding: Shape,
+    extra: Shape,
+    groups: Size,
+    gaps: Shape,
+) -> Value:
+    return _convolution(context, source, weight, bias, steps, padding, gaps, True, extra, groups)
+
+
+def _patch_axes(*settings: Shape) -> list[_Axis]:
+    """From the taps, the dilations, the padding and the steps of `fold` or `unfold`."""
+    columns = zip(*(per_axis(row, 2) for row in settings), strict=True)
+    return [_Axis(taps, step, gap, pad, pad) for taps, gap, pad, step in columns]
+
+
+def _im2col(context: Context, source: Value, *settings: Shape) -> Value:
+    builder, leading = context.builder, source.rank - 2
+    patches = windows(
+        builder, source, _sweeps(builder, source.shape[-2:], _patch_axes(*settings)), 0
+    )
+    order = (*range(leading), leading + 2, leading + 3, leading, leading + 1)
+    return builder.reshape(builder.permute(patches, order), context.result.shape)
+
+
+def _col2im(context: Context, source: Value, lengths: Shape, *settings: Shape) -> Value:
+    builder, axes, lengths = context.builder, _patch_axes(*settings), per_axis(lengths, 2)
+    counts = [sweep.count for sweep in _sweeps(builder, lengths, axes)]
+    planes = sizes.product(context.result.shape[:-2])
+    patches = builder.reshape(source, (1, planes, *(axis.taps for axis in axes), *counts, 1))
+    patches = builder.permute(patches, (0, 1, 4, 5, 2, 3, 6))
+    # What no window reaches is the same as a transposed convolution's output padding.
+    axes = [
+        replace(a, after=(count - 1) * a.step + a.span + 1 - a.before - length)
+        for a, count, length in zip(axes, counts, lengths, strict=True)
+    ]
+    total = _overlap_add(operand(context, patches), counts, axes)
+    return finish(context, total.reshape(context.result.shape))
+
+
+TABLE = table(
+    {
+        "im2col": _im2col,
+        "col2im": _col2im,
+        "convolution _convolution": _convolution,
+        "conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding": _plain,
+        "conv_transpose1d conv_transpose2d.input conv_transpose3d.input": _transposed,
+    }
+)

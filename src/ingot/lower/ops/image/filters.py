@@ -1,0 +1,166 @@
+"""Interpolation along one axis, as a table of taps that serves the forward and backward passes.
+
+Positions and weights are computed in the precision and the order of eager's CPU kernels.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ingot.lower.ops.rule_helpers import (
+    ceil_divide,
+    laid_along,
+    larger,
+    number,
+    picked,
+    smaller,
+    surely,
+)
+
+_WEIGHT_BITS = 15
+_MOST_FRACTION_BITS = 22
+
+
+def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
+    """Keys's kernel, for distances up to 2."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return torch.where(distance < 1, near, far)
+
+
+@dataclass(frozen=True)
+class FilterKernel:
+    radius: int
+    weight: Callable[[Tensor], Tensor]
+    """Of a distance up to the radius."""
+
+
+LINEAR = FilterKernel(1, lambda distance: 1 - distance)
+CUBIC = FilterKernel(2, cubic)
+SMOOTH_CUBIC = FilterKernel(2, lambda distance: cubic(distance, -0.5))
+LANCZOS = FilterKernel(3, lambda distance: distance.sinc() * (distance / 3).sinc())
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The places in the input that each result reads, and their weights: both [taps, length]."""
+
+    places: Tensor
+    weights: Tensor
+
+    def apply(self, source: Tensor, dim: int) -> Tensor:
+        """`dim` is negative, here and below."""
+        shares = picked(source, self.places, dim) * laid_along(self.weights, dim)
+        return shares.sum(dim - 1, dtype=self.weights.dtype)
+
+    def transpose(self, gradient: Tensor, dim: int, size: int) -> Tensor:
+        shares = gradient.unsqueeze(dim - 1) * laid_along(self.weights, dim)
+        return accumulate(shares, self.places, dim, size)
+
+    def apply_to_bytes(self, source: Tensor, dim: int) -> Tensor:
+        """In fixed point, with as many bits of fraction as leave the largest weight an int16."""
+        # Taps that were clamped to one place are added up before they are rounded.
+        tap = torch.arange(self.places.shape[0])
+        same, earlier = self.places[:, None] == self.places, (tap[:, None] >= tap)[..., None]
+        sums = torch.where(same & earlier, self.weights, 0).sum(1)
+        weights = torch.where((same & ~earlier).any(1), 0, sums)
+        scales = 2.0 ** torch.arange(1, _MOST_FRACTION_BITS + 1, dtype=torch.float64)
+        bits = (sums.amax() * scales + 0.5 < 2**_WEIGHT_BITS).sum().int()
+        one = torch.ones_like(bits) << bits
+        fixed = (weights * one + 0.5 * weights.sign()).int()
+        total = Taps(self.places, fixed).apply(source.int(), dim)
+        rounded: Tensor = (total + (one >> 1)) >> bits
+        return rounded.clamp(0, 255).to(torch.uint8)
+
+
+def accumulate(shares: Tensor, places: Tensor, dim: int, size: int) -> Tensor:
+    """Adds up `shares` at `places`, whose axes end at `dim` and give way to one of `size`."""
+    split = shares.ndim + dim + 1
+    before, after = shares.shape[: split - places.ndim], shares.shape[split:]
+    indices = [*[None] * len(before), places]
+    zeros = shares.new_zeros(*before, size, *after)
+    total: Tensor = torch.ops.aten.index_put(zeros, indices, shares, True)
+    return total
+
+
+@dataclass(frozen=True)
+class Resize:
+    """The change of one axis. `factor`, if the user gave one, need not be `length / size`."""
+
+    size: int
+    length: int
+    aligned: bool
+    factor: float | None
+    dtype: torch.dtype
+
+    @property
+    def keeps_size(self) -> Tensor:
+        return number(self.size - self.length) == 0
+
+    @property
+    def _uses_factor(self) -> bool:
+        return not self.aligned and self.factor is not None and not surely(self.factor <= 0)
+
+    @property
+    def _ratio(self) -> tuple[int, int]:
+        if self.aligned:
+            return (self.size - 1) * smaller(self.length - 1, 1), larger(self.length - 1, 1)
+        return self.size, self.length
+
+    @property
+    def step(self) -> Tensor:
+        """The distance in the input between neighbours of the result."""
+        if self.factor is not None and self._uses_factor:
+            return number(self.factor, torch.float64).reciprocal().to(self.dtype)
+        above, below = (number(x, self.dtype) for x in self._ratio)
+        return above / below
+
+    def nearest(self, centred: bool) -> Tensor:
+        at = torch.arange(self.length)
+        if centred:
+            return ((at.double() + 0.5) * self.step).float().long().clamp(max=self.size - 1)
+        places = (at.float() * self.step).long().clamp(max=self.size - 1)
+        doubles = number(self.length - 2 * self.size) == 0
+        return torch.where(self.keeps_size, at, torch.where(doubles, at // 2, places))
+
+    def plain(self, kernel: FilterKernel, copied: Tensor) -> Taps:
+        """The neighbours of each position. If `copied` holds, it is the identity."""
+        at = torch.arange(self.length).to(self.dtype)
+        position = at * self.step if self.aligned else _fused(at + 0.5, self.step, -0.5)
+        position = position.clamp(min=0) if kernel is LINEAR else position
+        position = torch.where(copied, at, position)
+        first = position.floor().clamp(max=self.size - 1)
+        offsets = torch.arange(1 - kernel.radius, 1 + kernel.radius)[:, None]
+        weights = kernel.weight((offsets - (position - first).clamp(0, 1)).abs())
+        return Taps((first.long() + offsets).clamp(0, self.size - 1), weights)
+
+    def antialiased(self, kernel: FilterKernel, copied: Tensor) -> Taps:
+        """The kernel is stretched to the step, cut off at the edges, and normalized."""
+        step = torch.where(copied, 1, self.step)
+        stretch = step.clamp(min=1)
+        reach, centre = stretch * kernel.radius, step * (torch.arange(self.length) + 0.5).to(step)
+        first = (centre - reach + 0.5).long().clamp(min=0)
+        end = (centre + reach + 0.5).long().clamp(max=self.size)
+        places = first + torch.arange(self._widest(kernel))[:, None]
+        distance = ((places - centre + 0.5) * stretch.reciprocal()).abs()
+        inside = (places < end) & (distance < kernel.radius)
+        weights = torch.where(inside, kernel.weight(distance), 0)
+        total = weights.sum(0)
+        places = torch.minimum(places, end - 1).clamp(min=0)
+        return Taps(places, weights / torch.where(total == 0, 1, total))
+
+    def _widest(self, kernel: FilterKernel) -> int:
+        above, below = self._ratio
+        if self._uses_factor and isinstance(self.factor, float):
+            reach = math.ceil(kernel.radius / self.factor)
+        else:
+            reach = ceil_divide(kernel.radius * above, below)
+        return 2 * larger(reach, kernel.radius) + 1
+
+
+def _fused(left: Tensor, right: Tensor, addend: float) -> Tensor:
+    """A multiplication and an addition that round once."""
+    return (left.double() * right.double() + addend).to(left.dtype)

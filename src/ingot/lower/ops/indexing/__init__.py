@@ -1,0 +1,1 @@
+"""Operators that read or write at positions that are data."""

@@ -1,0 +1,1 @@
+"""Attention, recurrent layers, normalization and losses."""

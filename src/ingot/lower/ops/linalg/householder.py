@@ -1,0 +1,102 @@
+"""The QR factorization by Householder's reflections, with the signs that LAPACK chooses."""
+
+from ingot.ir import sizes
+from ingot.ir.graph import Value
+from ingot.lower.lowering import Context, Lowered
+from ingot.lower.ops.common import operand, table
+from ingot.lower.ops.linalg.matrices import (
+    Iteration,
+    column_numbers,
+    combined,
+    identity,
+    part,
+    repeat,
+    results,
+    row_numbers,
+    transposed,
+    upper_triangle,
+    zeros,
+)
+from ingot.lower.ops.terms import Term, where
+
+
+def _reflected(at: Iteration, x: Term, tail: Term, weight: Term) -> Term:
+    """The mirror's normal is 1 in the step's row and `tail` below. The rows above stay."""
+    rows = row_numbers(x)
+    normal = where(rows > at.index, tail, 1)
+    along = combined(where(rows < at.index, 0, normal * x), "add", -2)
+    return where((rows < at.index) | weight.equals(0), x, x - normal * (weight * along))
+
+
+def _clear_column(at: Iteration, matrix: Term) -> tuple[Term, Term]:
+    rows, columns, column = row_numbers(matrix), column_numbers(matrix), at.column(matrix)
+    head, below = at.row(column), where(rows > at.index, column, 0)
+    # Dividing by the largest element keeps the squares in range.
+    peak = combined(abs(below), "max", -2)
+    is_clear, scaled = peak.equals(0), below / peak
+    length = head.map("hypot", peak * combined(scaled * scaled, "add", -2).map("sqrt"))
+    image = where(is_clear, head, -length.map("copysign", head))
+    weight = where(is_clear, 0, (image - head) / image)
+    tail = where(is_clear, column, column / (head - image))
+    kept = where(rows > at.index, tail, where(rows < at.index, column, image))
+    done = where(columns < at.index, matrix, kept)
+    return where(columns > at.index, _reflected(at, matrix, tail, weight), done), weight
+
+
+def _factor(matrix: Term) -> list[Term]:
+    """R with the tails of the normals below it, and a column of their weights."""
+    count = sizes.minimum(*matrix.shape[-2:])
+    if 0 in matrix.shape:
+        return [matrix, zeros(matrix, count, 1)]
+    return repeat(count, _clear_column, matrix)
+
+
+def _multiply(tails: Term, weights: Term, x: Term, transpose: bool = False) -> Term:
+    """Q, or its transpose, times `x`."""
+
+    def step(at: Iteration, x: Term) -> list[Term]:
+        return [_reflected(at, x, at.column(tails), at.row(weights))]
+
+    return repeat(0 if 0 in x.shape else weights.shape[-2], step, x, backward=not transpose)[0]
+
+
+def _given(context: Context, tails: Value, weights: Value) -> tuple[Term, Term]:
+    count = weights.shape[-1]
+    most = sizes.minimum(*tails.shape[-2:])
+    context.builder.demand(most - count, f"{count} <= {most} (each reflection needs a column)")
+    return operand(context, tails), operand(context, weights).reshape((*weights.shape, 1))
+
+
+def _geqrf(context: Context, source: Value) -> Lowered:
+    return results(context, *_factor(operand(context, source)))
+
+
+def _qr(context: Context, source: Value, mode: str) -> Lowered:
+    packed, weights = _factor(operand(context, source))
+    rows = source.shape[-2]
+    width = rows if mode == "complete" else weights.shape[-2]
+    q = _multiply(packed, weights, identity(packed, rows, width))
+    return results(context, q, upper_triangle(part(packed, -2, 0, width)))
+
+
+def _householder_product(context: Context, packed: Value, factors: Value) -> Lowered:
+    tails, weights = _given(context, packed, factors)
+    return results(context, _multiply(tails, weights, identity(tails, *packed.shape[-2:])))
+
+
+def _ormqr(
+    context: Context, packed: Value, factors: Value, other: Value, left: bool, transpose: bool
+) -> Lowered:
+    x = transposed(operand(context, other), not left)
+    product = _multiply(*_given(context, packed, factors), x, transpose == left)
+    return results(context, transposed(product, not left))
+
+
+TABLE = table(
+    {
+        "geqrf": _geqrf,
+        "linalg_qr": _qr,
+        "linalg_householder_product": _householder_product,
+        "ormqr": _ormqr,
+    }
+)

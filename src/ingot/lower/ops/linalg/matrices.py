@@ -1,0 +1,220 @@
+"""What the algorithms of linear algebra share. A matrix is a Term's last two axes.
+
+Each algorithm is a loop whose body updates a whole matrix under masks, since no shape may depend on
+the step. That repeats some arithmetic, but the code is the same few kernels for any size.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ingot.ir import indexing, sizes
+from ingot.ir.builder import Builder, broadcast_shape
+from ingot.ir.control import While
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Value
+from ingot.ir.primitives import Gather
+from ingot.ir.sizes import Shape, Size, Symbol
+from ingot.lower.lowering import Context, DeclinedError, Lowered
+from ingot.lower.ops.common import counting
+from ingot.lower.ops.creation.factories import diagonal_number
+from ingot.lower.ops.movement.views import flip, swap
+from ingot.lower.ops.terms import Term, where
+
+_WHOLE_NUMBERS_IN_FLOAT32 = 2**24
+_MOST_ROWS_TO_MASK = 16
+"""Up to here a row is quicker to pick by a mask, which has a vector form, than by a gather."""
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """One pass of a loop. Its row and column keep their axes, so they broadcast as they lie."""
+
+    builder: Builder
+    index: Size
+
+    def inside(self, x: Term) -> Term:
+        """A Term from outside the loop, for use in its body."""
+        return Term(self.builder, x.value)
+
+    def row(self, x: Term) -> Term:
+        return part(self.inside(x), -2, self.index, 1)
+
+    def column(self, x: Term) -> Term:
+        return part(self.inside(x), -1, self.index, 1)
+
+
+def repeat(
+    count: Size, body: Callable[..., Sequence[Term]], *initial: Term, backward: bool = False
+) -> list[Term]:
+    """`body` takes a Step and the carried matrices, and returns their next values, then any rows.
+
+    The results are the last values, then a matrix of each of those rows, in the order of the steps.
+    """
+    if count == 0:
+        return list(initial)
+    builder, shape = initial[0].builder, initial[0].shape
+    # Many small matrices are kept with the batch innermost, where it fills the lanes of a vector.
+    batch, rank = sizes.typical(sizes.product(shape[:-2])), len(shape)
+    turn = rank - 2 if batch > sizes.typical(shape[-1]) and initial[0].dtype is DType.float32 else 0
+
+    def stored(x: Term) -> Value:
+        return x.builder.permute(x.value, [(axis + turn) % rank for axis in range(rank)])
+
+    def loaded(inner: Builder, value: Value) -> Term:
+        return Term(inner, inner.permute(value, [(axis - turn) % rank for axis in range(rank)]))
+
+    def step(inner: Builder, counter: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
+        at = Iteration(inner, count - 1 - counter if backward else counter)
+        return [stored(x) for x in body(at, *(loaded(inner, value) for value in carried))]
+
+    def matrix(stack: Value) -> Value:
+        steps = flip(builder, stack, [0] if backward else [])
+        return builder.select(swap(builder, steps, 0, 1 + (-2 - turn) % rank), 0, 0)
+
+    results = builder.loop(count, [stored(x) for x in initial], step)
+    last, stacks = results[: len(initial)], results[len(initial) :]
+    return [loaded(builder, value) for value in (*last, *map(matrix, stacks))]
+
+
+def repeat_while(
+    test: Callable[..., Term], body: Callable[..., Sequence[Term]], *initial: Term
+) -> list[Term]:
+    """Goes on for as long as `test` gives a true element."""
+    builder, values = initial[0].builder, [x.value for x in initial]
+
+    def going(inner: Builder, carried: Sequence[Value]) -> Sequence[Value]:
+        truth = test(*(Term(inner, value) for value in carried))
+        return [truth.reduce("or", range(len(truth.shape)), keep_axes=False).value]
+
+    def step(inner: Builder, carried: Sequence[Value]) -> Sequence[Value]:
+        return [x.value for x in body(*(Term(inner, value) for value in carried))]
+
+    loop = While(builder.body(values, going), builder.body(values, step))
+    return [Term(builder, value) for value in builder.emit(loop, *values)]
+
+
+def part(x: Term, axis: int, start: Size, length: Size) -> Term:
+    """Some rows if `axis` is -2, or some columns if it is -1."""
+    return Term(x.builder, x.builder.slice(x.value, len(x.shape) + axis, start, length))
+
+
+def combined(x: Term, combiner: str, *axes: int) -> Term:
+    """A reduction that keeps its axes, which count from the end."""
+    return x.reduce(combiner, [len(x.shape) + axis for axis in axes])
+
+
+def transposed(x: Term, wanted: bool = True) -> Term:
+    rank = len(x.shape)
+    return Term(x.builder, swap(x.builder, x.value, rank - 2, rank - 1)) if wanted else x
+
+
+def expanded(x: Term, shape: Shape) -> Term:
+    return Term(x.builder, x.builder.broadcast(x.value, shape))
+
+
+def batched_like(x: Term, other: Term) -> Term:
+    """`x`, repeated until its batch takes in that of `other`."""
+    return expanded(x, (*broadcast_shape(x.shape[:-2], other.shape[:-2]), *x.shape[-2:]))
+
+
+def row_numbers(x: Term) -> Term:
+    """They are floats, because masks that are made from floats have a vector form."""
+    count = x.shape[-2]
+    narrow = x.dtype is DType.float32 and sizes.at_most(count, _WHOLE_NUMBERS_IN_FLOAT32)
+    return counting(x.builder, count, x.dtype if narrow else DType.float64).reshape((count, 1))
+
+
+def column_numbers(x: Term) -> Term:
+    return transposed(row_numbers(transposed(x)))
+
+
+def offsets(x: Term) -> Term:
+    """How far each element lies to the right of the diagonal."""
+    return diagonal_number(x.builder, x.shape)
+
+
+def zeros(like: Term, rows: Size, columns: Size) -> Term:
+    """With the batch and the dtype of `like`."""
+    return expanded(like.lift(0), (*like.shape[:-2], rows, columns))
+
+
+def identity(like: Term, rows: Size, columns: Size) -> Term:
+    blank = zeros(like, rows, columns)
+    return where(offsets(blank).equals(0), 1, blank)
+
+
+def upper_triangle(x: Term) -> Term:
+    return where(offsets(x) >= 0, x, 0)
+
+
+def mirrored(x: Term, upper: bool = False) -> Term:
+    """The symmetric matrix that one triangle stands for."""
+    return where(offsets(x) > 0, transposed(x, not upper), transposed(x, upper))
+
+
+def diagonal(x: Term) -> Term:
+    """As a column."""
+    shape = (*x.shape[:-2], sizes.minimum(*x.shape[-2:]), 1)
+    *batch, at, _ = indexing.axes(shape)
+    return Term(x.builder, x.builder.view(x.value, shape, (*batch, at, at)))
+
+
+def take_rows(x: Term, numbers: Term) -> Term:
+    """The rows that a column of integers names. One that does not exist fails the run."""
+    x = batched_like(x, numbers)
+    shape = (*x.shape[:-2], numbers.shape[-2], x.shape[-1])
+    if 0 in shape:
+        return expanded(x.lift(0), shape)
+    *batch, _, column = indexing.axes(shape)
+    gather = Gather((*batch, None, column), wraps=False)
+    return Term(x.builder, x.builder.apply(gather, x.value, expanded(numbers, shape).value))
+
+
+def row_at(x: Term, number: Term) -> Term:
+    """Of each matrix, the row of its own number, which exists."""
+    if sizes.typical(x.shape[-2]) > _MOST_ROWS_TO_MASK:
+        return take_rows(x, number.cast(DType.int32))
+    rows = row_numbers(x)
+    return combined(where(rows.equals(number.cast(rows.dtype)), x, 0), "add", -2)
+
+
+def exchange(x: Term, first: Term | Size, second: Term) -> tuple[Term, Term]:
+    """`x` with two rows exchanged, and the one that has moved to `first`."""
+    rows, taken = row_numbers(x), row_at(x, second)
+    if isinstance(first, Term):
+        given, first = row_at(x, first), first.cast(rows.dtype)
+    else:
+        given = part(x, -2, first, 1)
+    moved = where(rows.equals(second.cast(rows.dtype)), given, x)
+    return where(rows.equals(first), taken, moved), taken
+
+
+def _first_row(condition: Term, numbers: Term) -> Term:
+    return combined(where(condition, numbers, math.inf), "min", -2)
+
+
+def largest_row(column: Term) -> Term:
+    """The number of the first row that holds the largest element, or NaN."""
+    largest = column.equals(combined(column, "max", -2)) | column.is_nan()
+    return _first_row(largest, row_numbers(column))
+
+
+def first_failure(failed: Term) -> Term:
+    """LAPACK's `info`: the first row that fails, counted from 1, or else 0."""
+    first = _first_row(failed, row_numbers(failed))
+    return where(first < math.inf, first + 1, 0)
+
+
+def results(context: Context, *terms: Term | DeclinedError | None) -> Lowered:
+    """The Terms in the types of the operator's results. Those not asked for are empty."""
+    builder, fitted = context.builder, list[Lowered]()
+    for term, type in zip(terms, context.results, strict=True):
+        assert type is not None
+        if 0 in type.shape:
+            fitted.append(builder.full(type.shape, 0, type.dtype))
+        elif isinstance(term, Term):
+            fitted.append(term.cast(type.dtype).reshape(type.shape).value)
+        else:
+            fitted.append(term)
+    return fitted

@@ -1,0 +1,1 @@
+"""Operators along an axis: reductions, scans, sorts and histograms."""

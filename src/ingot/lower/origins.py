@@ -1,0 +1,108 @@
+"""Finds the place in the user's model that an FX node came from."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ingot import torch_compat
+from ingot.ir.graph import Origin
+from ingot.lower.lowering import OpOverload
+
+ROOT = "ingot_root"
+"""Begins the names of the attributes under which capture holds the user's modules."""
+
+_OWN_FOLDER = f"{PurePath(__file__).parent.parent}{os.sep}"
+_LIBRARY_FOLDERS = tuple(
+    f"{PurePath(x).parent}{os.sep}" for x in (torch.__file__, functools.__file__)
+)
+IN_FUNCTION, IN_INFERENCE_MODE = "an_autograd_function", "the_inference_mode"
+"""Marks among the frames of a node, for what a graph has no other record of."""
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
+_INSTALLED = re.compile(r".*-packages[/\\]([^/\\]+)")
+_ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
+
+
+def origin_of(node: Node) -> Origin:
+    modules = list(node.meta.get("nn_module_stack", {}).values())
+    path = user_path(modules[-1][0]) if modules else ""
+    return Origin(
+        operator_name(node), _source_line(node.meta.get("stack_trace") or ""), path, node.name
+    )
+
+
+def operator_name(node: Node) -> str:
+    if isinstance(node.target, OpOverload):
+        return str(node.target)
+    name: str = getattr(node.target, "__name__", str(node.target))
+    wrapped = [argument for argument in node.args if isinstance(argument, OpOverload)]
+    return str(wrapped[0]) if wrapped else name
+
+
+def user_path(path: str) -> str:
+    """The path of a module or weight within the user's own module."""
+    return _ROOT_PREFIX.sub("", path)
+
+
+def call_model(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Its frame marks where the model's own begin on the stack."""
+    return function(*args, **kwargs)
+
+
+def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
+    """Of a stack that runs through capture, the frames of the model's own code."""
+    marks = (at for at, x in enumerate(frames) if (x.filename, x.name) == (__file__, "call_model"))
+    inside = frames[max(marks, default=len(frames)) :]
+    return [frame for frame in inside if not is_library_file(frame.filename)]
+
+
+def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
+    """The model's own line, after its marks."""
+    # A model made of PyTorch's layers alone has no line but theirs.
+    lines = user_frames(frames) or [
+        frame
+        for frame in frames
+        if frame.name == "forward" and not frame.filename.startswith(_OWN_FOLDER)
+    ]
+    holds = {
+        IN_FUNCTION: torch_compat.is_in_custom_function(),
+        IN_INFERENCE_MODE: torch.is_inference_mode_enabled(),
+    }
+    return [*(FrameSummary(__file__, 1, x, line="") for x in holds if holds[x]), *lines[-1:]]
+
+
+def is_marked(node: Node, mark: str) -> bool:
+    return f"in {mark}" in (node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _source_line(stack_trace: str) -> str:
+    frames = [
+        frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_OWN_FOLDER)
+    ]
+    frames = [frame for frame in frames if not is_library_file(frame[0])] or frames
+    if not frames:
+        return ""
+    file, line, text = frames[-1]
+    return f"{PurePath(file).name}:{line}: {text.strip()}".removesuffix(": ")
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def is_library_file(file: str) -> bool:
+    """Ingot's, Python's, or of PyTorch and what it needs. Those may be another machine's."""
+    if file.startswith(_OWN_FOLDER):
+        return True
+    if package := installed_package(file):
+        return package in ("torch", "sympy", "numpy")
+    return file.startswith((*_LIBRARY_FOLDERS, "<frozen ", "<eval_with_key>"))
+
+
+def installed_package(file: str) -> str:
+    """The name of the installed package that a file is part of; or else the empty string."""
+    return found[1] if (found := _INSTALLED.match(file)) else ""

@@ -1,0 +1,78 @@
+"""Finds operators and categories by the names that people type."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+import torch
+
+from ingot import torch_compat
+from ingot.errors import IngotError
+from ingot.lower.lowering import OpOverload
+from ingot.lower.policy.forms import functional_forms
+
+
+def canonical(given: object, categories: Collection[str] = ()) -> str:
+    """A category, or the full name of a packet (`aten.add`) or an overload (`aten.add.Tensor`)."""
+    text = given.strip() if isinstance(given, str) else torch_compat.operator_name(given)
+    if text is None:
+        close = _suggestion(getattr(given, "__name__", ""), categories)
+        raise IngotError(
+            f"{given!r} is not an operator{close}; give one of torch.ops.aten, or its name"
+        )
+    if text in categories:
+        return text
+    parts = text.removeprefix("torch.").removeprefix("ops.").replace("::", ".").split(".")
+    readings = [parts, ["aten", *parts]]
+    for reading in readings:
+        if len(reading) in (2, 3) and (known := torch_compat.overloads(*reading[:2])):
+            name, names = ".".join(reading), sorted(map(str, known))
+            if len(reading) == 2 or name in names:
+                return name
+            close = "".join(
+                f" (did you mean '{x}'?)" for x in difflib.get_close_matches(name, names, 1)
+            )
+            raise IngotError(f"unknown overload '{text}'{close}; there are {', '.join(names)}")
+    unknown = f"unknown operator{' or category' * bool(categories)} '{text}'"
+    listing = f"; the categories are {', '.join(sorted(categories))}"
+    is_bare = bool(categories) and len(parts) == 1
+    raise IngotError(unknown + _suggestion(".".join(parts), categories) + listing * is_bare)
+
+
+def is_category(name: str) -> bool:
+    """Whether a canonical name is that of a category."""
+    return "." not in name
+
+
+def overloads(name: str) -> list[OpOverload]:
+    """What the canonical name of a packet or an overload stands for."""
+    namespace, packet, *overload = name.split(".")
+    return [x for x in torch_compat.overloads(namespace, packet) if not overload or str(x) == name]
+
+
+def compilable(name: str) -> list[OpOverload]:
+    """The `overloads` that a graph can hold once it is functional, if there are any."""
+    every = overloads(name)
+    return [x for x in every if torch_compat.is_functional(x)] or every
+
+
+def declared(given: Iterable[object]) -> frozenset[OpOverload]:
+    """The overloads that a rule may call, if it declares these operators."""
+    every = (x for item in given for x in overloads(canonical(item)))
+    return frozenset(form for x in every for form in functional_forms(x))
+
+
+def core_operators() -> list[OpOverload]:
+    return [x for x in torch_compat.aten_operators() if torch.Tag.core in x.tags]
+
+
+def _suggestion(text: str, categories: Collection[str]) -> str:
+    meanings = {}
+    for dispatched in torch_compat.dispatched_names():
+        full = dispatched.replace("::", ".")
+        for name in (full, ".".join(full.split(".")[:2])):
+            meanings[name.removeprefix("aten.")] = name
+    meanings |= {name: name for name in categories}
+    # The prefix that all of ATen shares would make every name look close.
+    plain = text.removeprefix("aten.").removeprefix("nn.").removeprefix("functional.")
+    close = difflib.get_close_matches(plain.lower(), meanings, 3)
+    return f" (did you mean {' or '.join(repr(meanings[x]) for x in close)}?)" if close else ""

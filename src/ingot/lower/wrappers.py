@@ -1,0 +1,40 @@
+"""Finds the calls that functionalization has wrapped: those with effects, and those that write."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from ingot.lower.arguments import BoundCall
+from ingot.lower.lowering import OpOverload, RefusedError
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """The node gives its tokens, the call's results, and the tensors that the call writes to."""
+
+    call: BoundCall
+    tokens: tuple[Any, ...] = ()
+
+
+def wrapped_call(node: Node) -> Wrapped | None:
+    match getattr(node.target, "__name__", ""), node.args:
+        case "with_effects", (token, OpOverload() as operator, *arguments):
+            return Wrapped(BoundCall.bind(operator, arguments, node.kwargs), (token,))
+        case "auto_functionalized", (OpOverload() as operator,):
+            return Wrapped(BoundCall.bind(operator, (), node.kwargs))
+        case "auto_functionalized_v2", (OpOverload() as operator,):
+            return Wrapped(BoundCall.bind(operator, (), _with_whole_bases(dict(node.kwargs))))
+    return None
+
+
+def _with_whole_bases(keywords: dict[str, Any]) -> dict[str, Any]:
+    """This form lists the tensors beneath the written arguments, and how each is viewed."""
+    bases = keywords.pop("_all_bases")
+    positions = {k[1:].removesuffix("_base_index"): x for k, x in keywords.items() if k[0] == "_"}
+    if list(positions.values()) != list(range(len(bases))):
+        raise RefusedError(
+            "it writes to a view or a list, in a program that was decomposed before Ingot saw it; "
+            "pass the program as torch.export made it"
+        )
+    return keywords | {name: bases[position] for name, position in positions.items()}

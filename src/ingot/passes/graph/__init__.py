@@ -1,0 +1,1 @@
+"""Passes that rewrite a Graph: they simplify it, fold constants and choose layouts."""

@@ -1,0 +1,151 @@
+"""Chooses the order in which each value's axes lie, and copies where that order will not do.
+
+A value follows its operands, and a library result most of all. So the tensors between two
+convolutions stay channels-last, and the permutes around each convolution cost nothing. A `copy`
+is always row-major; like any pointwise node, it fuses with what computes its operand.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+
+from ingot.ir import indexing, layout, sizes
+from ingot.ir.builder import Builder
+from ingot.ir.graph import Graph, Node, Op, Value
+from ingot.ir.hot_ops import HotOp
+from ingot.ir.layout import Order
+from ingot.ir.primitives import (
+    COPY,
+    Concat,
+    Constant,
+    Elementwise,
+    Full,
+    Iota,
+    Primitive,
+    Reduce,
+    View,
+)
+from ingot.ir.program import Program
+from ingot.passes.graph.repeats import varying_axes, without_repeats
+from ingot.passes.graph.rewrite import rewrite
+
+
+class _Strength(IntEnum):
+    NONE = 0
+    MEMORY = 1
+    LIBRARY = 2
+
+
+@dataclass(frozen=True)
+class _Preference:
+    order: Order
+    strength: _Strength
+
+
+class Layouts(Mapping[Value, Order]):
+    """The order of any value, worked out from the nodes before it when it is first asked for."""
+
+    def __init__(self) -> None:
+        self._known: dict[Value, _Preference] = {}
+
+    def __getitem__(self, value: Value) -> Order:
+        pending = [value]
+        while pending:
+            missing = [x for x in pending[-1].operands if x not in self._known]
+            if missing:
+                pending += missing
+            elif (ready := pending.pop()) not in self._known:
+                self._known[ready] = self._prefer(ready)
+        return self._known[value].order
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self._known)
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def _prefer(self, value: Value) -> _Preference:
+        plain = layout.row_major(value.shape)
+        operands = [self._known[operand] for operand in value.operands]
+        match value.op:
+            case HotOp():
+                return _Preference(plain, _Strength.LIBRARY)
+            case Full() | Iota():
+                return _Preference(plain, _Strength.NONE)
+            case View() if varying_axes(value) != set(plain):
+                return _Preference(plain, _Strength.NONE)
+            case View():
+                return _Preference(self._order_by_stride(value), operands[0].strength)
+            case Reduce(axes=reduced):
+                kept = [axis for axis in range(value.operands[0].rank) if axis not in reduced]
+                order = tuple(kept.index(axis) for axis in operands[0].order if axis in kept)
+                return _Preference(order, operands[0].strength)
+            case Elementwise() | Concat() if value.op != COPY:
+                leader = max(operands, key=lambda x: (x.strength, len(x.order)))
+                added = tuple(axis for axis in plain if axis not in leader.order)
+                # Stacking adds an axis, which keeps its place if the others are in theirs.
+                in_place = list(leader.order) == sorted(leader.order)
+                return _Preference(plain if in_place else added + leader.order, leader.strength)
+        return _Preference(plain, _Strength.MEMORY)
+
+    def _order_by_stride(self, view: Value) -> Order:
+        address = layout.offset(*layout.beneath(view), self)
+
+        def at(step: int | None) -> int:
+            position = tuple(int(axis == step) for axis in range(view.rank))
+            return sizes.typical(indexing.compose((address,), view.shape, position)[0])
+
+        strides = {axis: abs(at(axis) - at(None)) for axis in layout.row_major(view.shape)}
+        irregular = 0 in strides.values()
+        return tuple(strides if irregular else sorted(strides, key=lambda axis: -strides[axis]))
+
+
+def choose_layouts(program: Program) -> Program:
+    return program.transform(insert_copies)
+
+
+def insert_copies(graph: Graph) -> Graph:
+    """A later pass that changes the order of any value must do this again."""
+    layouts = Layouts()
+
+    def is_plain_buffer(value: Value) -> bool:
+        formula = isinstance(value.op, View | Full | Iota)
+        return not formula and layouts[value] == layout.row_major(value.shape)
+
+    @cache
+    def readable(builder: Builder, op: HotOp, position: int, value: Value) -> Value:
+        place = layout.placement(value, layouts)
+        stored = not isinstance(layout.beneath(value)[0].op, Full | Iota)
+        if stored and place and op.accepts(position, value.shape, place[1]):
+            return value
+        if 0 in value.shape:  # The builder would turn any view or copy of it into a `Full`.
+            return builder.emit(COPY, value)[0]
+        smaller = without_repeats(builder, value, varying_axes(value) | {value.rank - 1})
+        repeated = builder.broadcast(builder.apply(COPY, smaller), value.shape)
+        place = layout.placement(repeated, layouts)
+        fits = place and op.accepts(position, value.shape, place[1])
+        return repeated if fits else builder.apply(COPY, value)
+
+    def rule(builder: Builder, node: Node, op: Op, old: Sequence[Value]) -> Sequence[Value] | None:
+        if isinstance(op, HotOp):
+            inputs = [readable(builder, op, position, x) for position, x in enumerate(old)]
+        elif not isinstance(op, Primitive):
+            inputs = [x if is_plain_buffer(x) else builder.emit(COPY, x)[0] for x in old]
+        else:
+            return None
+        return builder.emit(op, *inputs)
+
+    def own_buffers(builder: Builder, results: Sequence[Value]) -> list[Value]:
+        """Each result is computed here, row-major, into a buffer that no other result has."""
+        local = set(builder.nodes)
+        owned: dict[Value, None] = {}
+        for value in reversed(results):  # New state comes last, and gains most from its own.
+            computed = value.node in local and not isinstance(value.op, Constant)
+            if not computed or not is_plain_buffer(value) or value in owned:
+                builder.origin = value.node.origin if value.node else builder.origin
+                value = builder.emit(COPY, value)[0]
+            owned[value] = None
+        return list(reversed(owned))
+
+    return rewrite(graph, rule, own_buffers)

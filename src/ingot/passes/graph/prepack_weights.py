@@ -1,0 +1,47 @@
+"""Rearranges the constant matrices of products into the layouts that the kernels stream."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ingot.ir import indexing, sizes
+from ingot.ir.builder import Builder
+from ingot.ir.graph import Node, Op, Value, Weight
+from ingot.ir.hot_ops import PANEL, Depthwise, Product, pack
+from ingot.ir.primitives import Constant, Gather
+from ingot.ir.program import Program
+from ingot.passes.graph.constants import Derivations, contents, is_known, transposed_table
+from ingot.passes.graph.rewrite import rewrite
+
+
+def prepack_weights(program: Program) -> Program:
+    derivations = Derivations()
+    panels_of: dict[Weight, Weight] = {}
+
+    def product(builder: Builder, _: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
+        if not isinstance(op, Product | Depthwise) or not is_known(inputs[1]):
+            return None
+        left, right = inputs
+        if isinstance(op, Depthwise):
+            dense = derivations.derive(Depthwise, [right], right.dtype, lambda: contents(right))
+            return [builder.apply(op, left, builder.constant(dense))]
+        panels = derivations.derive(pack, [right], right.dtype, lambda: pack(contents(right)))
+        if table := transposed_table(right):
+            panels_of[table] = panels
+        packed = replace(op, packed_columns=sizes.typical(right.shape[-1]))
+        return [builder.apply(packed, left, builder.constant(panels))]
+
+    def lookup(builder: Builder, _: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
+        """An embedding reads the panels of the product that it is tied to."""
+        source = inputs[0].op if isinstance(op, Gather) else None
+        if not isinstance(source, Constant) or source.weight not in panels_of:
+            return None
+        panels = builder.constant(panels_of[source.weight])
+        row, column = indexing.axes(inputs[0].shape)
+        index = (*[0] * (panels.rank - 3), row // PANEL, column, row % PANEL)
+        return [builder.apply(op, builder.view(panels, inputs[0].shape, index), *inputs[1:])]
+
+    program = program.transform(lambda graph: rewrite(graph, product))
+    ops = (node.op for entry in program.entries for node in entry.graph.walk())
+    if not any(isinstance(op, Constant) and op.weight in panels_of for op in ops):
+        return program
+    return program.transform(lambda graph: rewrite(graph, lookup))

@@ -1,0 +1,71 @@
+"""Takes a long reduction with few results in two steps, so that threads can share the first."""
+
+from collections.abc import Sequence
+
+from ingot.ir import sizes
+from ingot.ir.builder import Builder
+from ingot.ir.graph import Graph, Node, Op, Value
+from ingot.ir.layout import LARGE_REDUCTION, runs_along_rows
+from ingot.ir.primitives import Elementwise, Reduce, View
+from ingot.ir.program import Program
+from ingot.ir.sizes import Size
+from ingot.passes.graph.choose_layouts import Layouts
+from ingot.passes.graph.rewrite import rewrite
+
+_ENOUGH_ROWS = 4
+_ENOUGH_COLUMNS = 128
+_TALL = 256
+"""Down this many rows, a thread does better to stay among those that it has written."""
+_PARTS = range(32, 1, -1)
+
+
+def split_reductions(program: Program) -> Program:
+    return program.transform(_split)
+
+
+def _split(graph: Graph) -> Graph:
+    layouts, spread = Layouts(), _spread(graph)
+
+    def rule(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
+        if not isinstance(op, Reduce) or _elements(source := inputs[0]) < LARGE_REDUCTION:
+            return None
+        along_rows = runs_along_rows(op, source, layouts)
+        results = _elements(node.output)
+        is_tall = not along_rows and _elements(source) >= _TALL * results
+        if results >= (_ENOUGH_ROWS if along_rows else _ENOUGH_COLUMNS) and not is_tall:
+            return None
+        # A softmax or a norm stays one kernel, which has its row in the cache.
+        if along_rows and spread.get(node.output, 0) >= _elements(source):
+            return None
+        outer, *inner = (axis for axis in layouts[source] if axis in op.axes)
+        if (parts := _parts(source.shape[outer], alone=not inner)) == 1:
+            return None
+        before, (size, *after) = source.shape[:outer], source.shape[outer:]
+        cut = builder.reshape(source, (*before, parts, size // parts, *after))
+        within = [axis + (axis >= outer) for axis in op.axes]
+        partial = builder.reduce(op.combiner.name, cut, within)
+        position = outer - sum(axis < outer for axis in op.axes)
+        return [builder.reduce(op.combiner.name, partial, [position])]
+
+    return rewrite(graph, rule)
+
+
+def _parts(size: Size, alone: bool) -> Size:
+    """Into how many equal parts to cut an axis, which may be the only reduced one."""
+    if isinstance(size, int) and (alone or size > _PARTS.start):
+        return next((parts for parts in _PARTS if size % parts == 0), 1 if alone else size)
+    return 1 if alone else size
+
+
+def _spread(graph: Graph) -> dict[Value, int]:
+    """The size of the largest tensor that each value flows into, element by element."""
+    spread: dict[Value, int] = {}
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Elementwise | View):
+            reached = max(_elements(node.output), spread.get(node.output, 0))
+            spread.update((x, max(reached, spread.get(x, 0))) for x in node.inputs)
+    return spread
+
+
+def _elements(value: Value) -> int:
+    return sizes.typical(value.type.numel)

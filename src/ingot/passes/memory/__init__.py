@@ -1,0 +1,1 @@
+"""Gives values buffers, updates them in place, and lays the buffers out."""

@@ -1,0 +1,82 @@
+"""Gives each scatter memory to write over: its base, if that is no longer needed, or else a copy.
+
+The fuser then has everything that reads the base run first.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from ingot.ir import sizes
+from ingot.ir.builder import Builder
+from ingot.ir.graph import Graph, Node, Op, Value
+from ingot.ir.primitives import COPY, Scatter, View
+from ingot.ir.program import Entry, Program
+from ingot.passes.graph.choose_layouts import insert_copies
+from ingot.passes.graph.rewrite import rewrite
+
+
+def overwrite_bases(program: Program) -> Program:
+    return program.transform_entries(_overwrite)
+
+
+def _overwrite(entry: Entry) -> Graph:
+    if not any(isinstance(node.op, Scatter) for node in entry.graph.walk()):
+        return entry.graph
+    chosen = _choose(entry)
+    saved: dict[Value, Value] = {}
+
+    def rule(builder: Builder, node: Node, op: Op, old: Sequence[Value]) -> Sequence[Value] | None:
+        inputs = [saved.get(value, new) for value, new in zip(node.inputs, old, strict=True)]
+        if node in chosen:
+            base = inputs[0]
+            for view in chosen[node]:
+                assert view.op is not None
+                saved[view] = builder.apply(COPY, builder.apply(view.op, base))
+            inputs = [base, *map(saved.get, node.inputs[1:], old[1:])]
+        elif isinstance(op, Scatter):
+            (inputs[0],) = builder.emit(COPY, inputs[0])
+        return builder.emit(op, *inputs)
+
+    graph = rewrite(entry.graph, rule)
+    # A saved view is row-major, so what is computed from it may lie in another order than before.
+    return insert_copies(graph) if saved else graph
+
+
+def _choose(entry: Entry) -> dict[Node, list[Value]]:
+    """The scatters that need no copy, each with the views of its base to save beforehand."""
+    graph, users = entry.graph, entry.graph.users()
+    places: dict[Node | None, int] = {node: place for place, node in enumerate(graph.nodes)}
+    places[None] = len(graph.nodes)
+    scatters = [node for node in graph.nodes if isinstance(node.op, Scatter)]
+    chosen = {}
+    for node in scatters:
+        base = node.inputs[0]
+        views = _needed_later(base, node, users, places)
+        if views is not None and (isinstance(base.op, Scatter) or base in entry.updates):
+            chosen[node] = views
+    # A parameter may only be written over on the way to its own new value.
+    first = set()
+    for param, value in entry.updates.items():
+        while value.node in chosen and value.operands[0] is not param:
+            value = value.operands[0]
+        first.add(value.node)
+    return {x: views for x, views in chosen.items() if x in first or x.inputs[0].node is not None}
+
+
+def _needed_later(
+    base: Value,
+    scatter: Node,
+    users: Mapping[Value, Sequence[Node | None]],
+    places: Mapping[Node | None, int],
+) -> list[Value] | None:
+    """The views of `base` that are read from the scatter on; None if it is better copied whole."""
+    views: list[Value] = []
+    others = list(users[base])
+    others.remove(scatter)
+    for user in others:
+        if user and isinstance(user.op, View):
+            late = any(places[reader] >= places[scatter] for reader in users[user.output])
+            views += [user.output] * late
+        elif places[user] >= places[scatter]:
+            return None
+    size = sum(sizes.typical(view.type.numel) for view in views)
+    return views if 2 * size <= sizes.typical(base.type.numel) else None

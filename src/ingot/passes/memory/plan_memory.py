@@ -1,0 +1,127 @@
+"""Gives each buffer an offset, so that buffers which are never alive together share memory.
+
+Buffers are packed for typical sizes. What is kept of that packing is only which buffer lies above
+which, so the offsets are formulas that are right for all sizes.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+
+from ingot.ir import sizes
+from ingot.ir.custom import Instance
+from ingot.ir.plan import ALIGNMENT, Buffer, Call, Kernel, Plan, Procedure, Region, Space, accesses
+from ingot.ir.sizes import Size
+
+_MOST_ALTERNATIVES = 4
+"""An offset is the largest of a few sums. More than this are replaced by one bound on them all."""
+
+
+def plan_memory(procedures: Sequence[Procedure]) -> Plan:
+    def shared(space: Space) -> list[Buffer]:
+        return [buffer for procedure in procedures for buffer in procedure.buffers(space)]
+
+    weights, state = shared(Space.WEIGHTS), sorted(shared(Space.STATE), key=_place_in_saved_state)
+    arenas = tuple(map(_arena, procedures))
+    return Plan(tuple(procedures), arenas, _in_sequence(weights), _in_sequence(state))
+
+
+def _place_in_saved_state(buffer: Buffer) -> tuple[bool, str]:
+    """Tensors, then objects, each by name. This order is part of the format of saved state."""
+    assert buffer.contents is not None
+    return isinstance(buffer.contents, Instance), buffer.contents.name
+
+
+def _padded(buffer: Buffer) -> Size:
+    return sizes.ceil_divide(buffer.type.nbytes, ALIGNMENT) * ALIGNMENT
+
+
+def _in_sequence(buffers: Iterable[Buffer]) -> Region:
+    offsets: dict[Buffer, Size] = {}
+    end: Size = 0
+    for buffer in dict.fromkeys(buffers):
+        offsets[buffer], end = end, end + _padded(buffer)
+    return Region(offsets, end)
+
+
+def _arena(procedure: Procedure) -> Region:
+    lifetimes = procedure.lifetimes()
+    moments = {
+        moment: step.kernel
+        for moment, step in enumerate(accesses(procedure.steps))
+        if isinstance(step, Call) and step.kernel.hot_node
+    }
+    return place_buffers({x: lifetimes[x] for x in procedure.buffers(Space.ARENA)}, moments)
+
+
+def place_buffers(lifetimes: Mapping[Buffer, range], kernels: Mapping[int, Kernel] = {}) -> Region:
+    """`kernels` are those whose tops are wanted, by the moments at which they run."""
+    buffers = list(lifetimes)
+    alive: defaultdict[int, list[Buffer]] = defaultdict(list)
+    for buffer in buffers:
+        for moment in lifetimes[buffer]:
+            alive[moment].append(buffer)
+    rivals = {b: list(dict.fromkeys(x for t in lifetimes[b] for x in alive[t])) for b in buffers}
+    padded = {buffer: _padded(buffer) for buffer in buffers}
+    likely = {buffer: max(1, sizes.typical(padded[buffer])) for buffer in buffers}
+    crowd = {moment: sum(likely[buffer] for buffer in group) for moment, group in alive.items()}
+    # No one order is best for all graphs.
+    orders = (
+        sorted(buffers, key=lambda b: -likely[b]),
+        sorted(buffers, key=lambda b: (-max(crowd[t] for t in lifetimes[b]), -likely[b])),
+        sorted(buffers, key=lambda b: -likely[b] * len(lifetimes[b])),
+        buffers,
+    )
+    packed = min(
+        (_first_fit(order, likely, rivals) for order in orders),
+        key=lambda offsets: max((offsets[b] + likely[b] for b in buffers), default=0),
+    )
+    starts: dict[Buffer, list[Size]] = {}
+    ends: dict[Buffer, list[Size]] = {}
+    for buffer in sorted(buffers, key=packed.__getitem__):
+        starts[buffer] = _largest(end for below in rivals[buffer] for end in ends.get(below, ()))
+        ends[buffer] = [start + padded[buffer] for start in starts[buffer]]
+    size = _largest(end for alternatives in ends.values() for end in alternatives)
+    offsets = {buffer: reduce(sizes.maximum, starts[buffer]) for buffer in buffers}
+    beside: defaultdict[Kernel, list[Buffer]] = defaultdict(list)
+    for moment, kernel in kernels.items():
+        beside[kernel] += alive[moment]
+    tops = {
+        kernel: reduce(sizes.maximum, _largest(end for x in others for end in ends[x]))
+        for kernel, others in beside.items()
+    }
+    return Region(offsets, reduce(sizes.maximum, size), tops)
+
+
+def _first_fit(
+    order: Sequence[Buffer], lengths: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]]
+) -> dict[Buffer, int]:
+    offsets: dict[Buffer, int] = {}
+    for buffer in order:
+        start = 0
+        for taken, length in sorted(
+            (offsets[x], lengths[x]) for x in rivals[buffer] if x in offsets
+        ):
+            if start + lengths[buffer] <= taken:
+                break
+            start = max(start, taken + length)
+        offsets[buffer] = start
+    return offsets
+
+
+def _largest(candidates: Iterable[Size]) -> list[Size]:
+    """A few sizes whose maximum is at least 0 and at least each candidate."""
+    front: list[Size] = [0]
+    for candidate in dict.fromkeys(candidates):
+        if not any(sizes.at_most(candidate, other) for other in front):
+            front = [*(other for other in front if not sizes.at_most(other, candidate)), candidate]
+        if len(front) > _MOST_ALTERNATIVES:
+            front.sort(key=sizes.typical)
+            front[:2] = [_bound(*front[:2])]
+    return front
+
+
+def _bound(left: Size, right: Size) -> Size:
+    """At least both: `left`, plus each term of the difference that can be positive."""
+    gains = (c * sizes.product(atoms) for atoms, c in sizes.terms(right - left).items())
+    return left + sizes.total(sizes.maximum(gain, 0) for gain in gains)

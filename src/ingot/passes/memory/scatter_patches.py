@@ -1,0 +1,135 @@
+"""Spells an update of part of the state as scatters, which can then be made in place.
+
+Functionalization turns `cache[layer, :, at] = new` into a new cache, joined from slices of the old
+one around the changed part.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ingot.ir import access, indexing, sizes
+from ingot.ir.builder import Builder
+from ingot.ir.graph import Graph, Node, Op, Value
+from ingot.ir.indexing import Index
+from ingot.ir.layout import beneath
+from ingot.ir.primitives import Concat, Scatter, View
+from ingot.ir.program import Entry, Program
+from ingot.ir.sizes import Size
+from ingot.passes.graph.rewrite import rewrite
+
+
+@dataclass(frozen=True)
+class _Patch:
+    op: Scatter
+    operands: tuple[Value, ...]
+    """All but the base."""
+
+
+def scatter_patches(program: Program) -> Program:
+    return program.transform_entries(_scatter)
+
+
+def _scatter(entry: Entry) -> Graph:
+    plans: dict[Value, tuple[Value, list[_Patch]]] = {}
+    for param, update in entry.updates.items():
+        plans |= _steps_back(update, param)
+    renamed, outermost = dict[Value, Value](), set(entry.graph.nodes)
+
+    def rule(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
+        if node in outermost:
+            renamed.update(zip(node.inputs, inputs, strict=True))
+        if not node.outputs or node.outputs[0] not in plans:
+            return None
+        earlier, patches = plans[node.output]
+        result = renamed[earlier]
+        for patch in patches:
+            result = builder.apply(patch.op, result, *(renamed[x] for x in patch.operands))
+        return [result]
+
+    return rewrite(entry.graph, rule) if plans else entry.graph
+
+
+def _steps_back(value: Value, param: Value) -> dict[Value, tuple[Value, list[_Patch]]]:
+    """Each version of `param` up to `value`, as patches to the one before it; or nothing."""
+    steps = {}
+    while value is not param:
+        if isinstance(value.op, Scatter) and not isinstance(value.operands[0].op, View):
+            value = value.operands[0]
+            continue
+        earlier = next((x for x in _viewed(value) if x.type == param.type), None)
+        if earlier is None:
+            return {}
+        patches = list(_patches(value, earlier, indexing.axes(value.shape)))
+        changed = sum(sizes.typical(patch.operands[0].type.numel) for patch in patches)
+        if 2 * changed > sizes.typical(value.type.numel):
+            return {}
+        steps[value], value = (earlier, patches), earlier
+    return steps
+
+
+def _viewed(value: Value) -> Iterator[Value]:
+    """The tensors whose elements it may keep, the nearest first."""
+    pending = [value]
+    for each in pending:
+        if isinstance(each.op, View):
+            yield each.operands[0]
+        if isinstance(each.op, Concat | View | Scatter):
+            pending += each.operands if isinstance(each.op, Concat) else each.operands[:1]
+
+
+def _patches(value: Value, earlier: Value, region: Index) -> Iterator[_Patch]:
+    """What turns a part of `earlier` into `value`. `region` maps the one's index to the other's."""
+    if beneath(value) == (earlier, region):
+        return
+    match value.op:
+        case View() if (inverse := _inverse(value)) is not None:
+            inner = indexing.compose(region, value.shape, inverse)
+            if (inside := list(_patches(value.operands[0], earlier, inner))) != [
+                _Patch(Scatter(inner, wraps=False), value.operands)
+            ]:
+                yield from inside
+                return
+        case Concat(axis):
+            assert value.node is not None
+            for piece in access.pieces(value.node):
+                at = list(indexing.axes(piece.value.shape))
+                at[axis] += piece.start
+                inner = indexing.compose(region, value.shape, tuple(at))
+                yield from _patches(piece.value, earlier, inner)
+            return
+        case Scatter() if moved := _moved(value, earlier, region):
+            yield from (*_patches(value.operands[0], earlier, region), moved)
+            return
+    yield _Patch(Scatter(region, wraps=False), (value,))
+
+
+def _inverse(view: Value) -> Index | None:
+    """The view's index of each element of its source, if it only adds, drops or permutes axes."""
+    source, index = beneath(view)
+    own = [axis for axis in indexing.axes(view.shape) if axis != 0]
+    pairs = list(zip(index, source.shape, indexing.axes(source.shape), strict=True))
+    whole = {at: counter for at, size, counter in pairs if _spans(at, size) and at in own}
+    if len(whole) != len(own) or len(own) != sum(size != 1 for size in source.shape):
+        return None
+    return tuple(whole.get(axis, 0) for axis in indexing.axes(view.shape))
+
+
+def _moved(scatter: Value, earlier: Value, region: Index) -> _Patch | None:
+    """The scatter on all of `earlier`, if each axis that it picks along is a whole one of those."""
+    op, (_, updates, *indices) = scatter.op, scatter.operands
+    assert isinstance(op, Scatter)
+    counters = indexing.axes(scatter.shape)
+    picked = [counter for counter, pick in zip(counters, op.picks, strict=True) if pick is None]
+    kept = [at for at, size in zip(region, earlier.shape, strict=True) if _spans(at, size)]
+    if not set(picked) <= set(kept):
+        return None
+    formulas = indexing.compose(
+        region, scatter.shape, tuple(0 if pick is None else pick for pick in op.picks)
+    )
+    picks = tuple(None if at in picked else x for at, x in zip(region, formulas, strict=True))
+    tensors = (indices[picked.index(at)] for at in region if at in picked)
+    return _Patch(replace(op, picks=picks), (updates, *tensors))
+
+
+def _spans(at: Size, size: Size) -> bool:
+    return isinstance(at, sizes.Symbol) and at.extent == size

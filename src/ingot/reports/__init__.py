@@ -1,1 +1,0 @@
-"""Reports, as data and as text. They hold only names and numbers, and need no PyTorch."""

@@ -1,0 +1,1 @@
+"""`explain`, `verify`, `profile`, `inspect` and operator coverage, each with its report."""

@@ -1,0 +1,1 @@
+"""`ingot ops`: how each operator is supported."""

@@ -1,0 +1,1 @@
+"""`ingot.explain`: what the compiler makes of a model."""

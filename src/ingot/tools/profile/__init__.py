@@ -1,0 +1,1 @@
+"""`ingot.profile`: where a compiled model spends its time."""

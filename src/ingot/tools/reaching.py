@@ -1,0 +1,88 @@
+"""Finds which of a model's operators some sample inputs really reach."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from ingot.capture.exported import program_arguments
+from ingot.capture.program import Capture
+from ingot.errors import InputError
+from ingot.ir.program import general_name
+from ingot.lower.diagnostics import first_line
+from ingot.lower.origins import operator_name, origin_of
+
+
+def reached(captured: Capture, samples: Sequence[tuple[str, Sequence[Tensor]]]) -> set[str]:
+    """The names of those operators. It warns of each entry point and branch that was left out."""
+    visited: set[Node] = set()
+    for name, inputs in samples:
+        first = captured.traces[captured.serving(name, [x.shape for x in inputs])][0]
+        try:
+            _Visitor(first.program.graph_module, visited).run(*program_arguments(first, inputs))
+        except (RuntimeError, IndexError, AssertionError) as error:
+            raise InputError(f"'{name}' fails on a sample: {first_line(error)}") from None
+    for name, exported in captured.exports.items():
+        for what in _missed(f"the entry point '{name}'", exported.program.graph_module, visited):
+            warnings.warn(f"no sample ran {what}, so its operators may be missing", stacklevel=2)
+    # Samples are first calls, and say nothing against other phases or sizes.
+    sampled = {name for name, _ in samples}
+    for name, traces in captured.traces.items():
+        for other in traces[name in sampled :] if general_name(name) in sampled else ():
+            modules = other.program.graph_module.modules()
+            visited.update(
+                x for each in modules if isinstance(each, GraphModule) for x in each.graph.nodes
+            )
+    return {operator_name(node) for node in visited}
+
+
+def differentiated(captured: Capture, entries: Iterable[str]) -> set[str]:
+    """The operators in the gradients of some entry points, on all of their branches."""
+    graphs = {node.graph for name in entries for node in captured.values.get(f"{name}_vjp", ())}
+    owners = filter(None, (graph.owning_module for graph in graphs))
+    modules = (module for owner in owners for module in owner.modules())
+    bodies = (module for module in modules if isinstance(module, GraphModule))
+    return {operator_name(node) for body in bodies for node in body.graph.nodes}
+
+
+def _bodies(node: Node) -> list[GraphModule]:
+    attributes = (x for x in node.all_input_nodes if x.op == "get_attr")
+    found = (getattr(node.graph.owning_module, str(x.target)) for x in attributes)
+    return [body for body in found if isinstance(body, GraphModule)]
+
+
+def _missed(what: str, module: GraphModule, visited: set[Node]) -> Iterator[str]:
+    if module.graph.output_node() not in visited:
+        yield what
+        return
+    for node in module.graph.nodes:
+        is_branch = operator_name(node) == "cond"
+        for body, side in zip(_bodies(node), ("true", "false"), strict=False):
+            part = f"the {side} branch" if is_branch else "the body"
+            yield from _missed(f"{part} of {origin_of(node)}", body, visited)
+
+
+class _Visitor(Interpreter):
+    def __init__(self, module: GraphModule, visited: set[Node]) -> None:
+        super().__init__(module)
+        self._visited, self.extra_traceback = visited, False
+
+    def run_node(self, n: Node) -> Any:
+        self._visited.add(n)
+        if not (bodies := _bodies(n)):
+            return super().run_node(n)
+        match operator_name(n), self.fetch_args_kwargs_from_env(n)[0]:
+            case "cond", (condition, then, otherwise, operands):
+                return self._inside(then if condition else otherwise, operands)
+            case "while_loop", (test, step, carried, constants):
+                while self._inside(test, [*carried, *constants]):
+                    carried = self._inside(step, [*carried, *constants])
+                return carried
+        for inner in (x for body in bodies for x in body.modules() if isinstance(x, GraphModule)):
+            self._visited.update(inner.graph.nodes)
+        return super().run_node(n)
+
+    def _inside(self, body: GraphModule, operands: Sequence[Any]) -> Any:
+        return _Visitor(body, self._visited).run(*operands)

@@ -1,0 +1,1 @@
+"""`ingot.verify`: whether a compiled model agrees with eager PyTorch."""

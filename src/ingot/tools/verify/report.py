@@ -1,0 +1,92 @@
+"""Whether a compiled model gives eager's answers and, if not, where it goes wrong."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ingot.tools.tables import Report, at_sizes, printable, table
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One output on one set of inputs. Errors are relative, against float64."""
+
+    entry: str
+    inputs: str
+    sizes: dict[str, int]
+    output: str
+    compiled_error: float
+    eager_error: float
+    limit: float
+    problem: str = ""
+    """Why it does not pass."""
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Divergence:
+    cause: str
+    kernel: str = ""
+    operators: tuple[str, ...] = ()
+    layer: str = ""
+    line: str = ""
+    script: str = ""
+    """The path of a script that reproduces it."""
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    """The relative error of a layer's own result, if it alone had the lower precision."""
+
+    layer: str
+    operator: str
+    bfloat16: float
+    int8: float
+
+
+@dataclass(frozen=True, repr=False)
+class Verification(Report):
+    passed: bool
+    comparisons: tuple[Comparison, ...]
+    divergence: Divergence | None
+    sensitive_layers: tuple[LayerLoss, ...]
+    """Those that lose most come first."""
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return "\n\n".join(self._parts())
+
+    def _parts(self) -> Iterator[str]:
+        several = len({x.entry for x in self.comparisons}) > 1
+        rows = (
+            (
+                f"{x.entry}: " * several + x.inputs + at_sizes(x.sizes),
+                x.output,
+                *(f"{error:.1e}" for error in (x.compiled_error, x.eager_error, x.limit)),
+                x.problem or x.note or "ok",
+            )
+            for x in self.comparisons
+        )
+        titles = "inputs", "output", "compiled", "eager", "limit", ""
+        yield "Relative errors against float64\n" + table(titles, rows)
+        if self.sensitive_layers:
+            losses = (
+                (x.layer, x.operator, f"{x.bfloat16:.1e}", f"{x.int8:.1e}")
+                for x in self.sensitive_layers[:5]
+            )
+            yield "The layers that would lose most in a lower precision\n" + table(
+                ("layer", "operator", "bfloat16", "int8"), losses
+            )
+        if found := self.divergence:
+            facts = {
+                "first kernel that diverges": found.kernel,
+                "its operators": ", ".join(found.operators),
+                "layer": found.layer,
+                "source line": found.line,
+                "to reproduce it": found.script and f"python {found.script}",
+            }
+            lines = (printable(f"  {name}: {fact}") for name, fact in facts.items() if fact)
+            yield "\n".join([printable(f"FAILED: {found.cause}"), *lines])
+        else:
+            yield "The compiled model agrees with eager PyTorch."

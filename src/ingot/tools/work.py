@@ -1,0 +1,66 @@
+"""How much a call computes and moves, and which part of the model it stands for."""
+
+from collections.abc import Mapping
+
+from ingot.ir import sizes
+from ingot.ir.graph import Node, Origin
+from ingot.ir.hot_ops import Attention, Depthwise, Product
+from ingot.ir.plan import Call, Kernel
+from ingot.ir.primitives import Full, Gather, Pointwise, Reduce, Scan, View
+from ingot.ir.quantized import Quantized
+from ingot.ir.sizes import Size, Symbol
+
+
+def value_at(size: Size, known: Mapping[Symbol, int]) -> int:
+    return int(sizes.evaluate(size, known.__getitem__))
+
+
+def flops(kernel: Kernel) -> Size:
+    """A multiply-add counts twice, and any other function once."""
+    return sizes.total(map(_flops, kernel.body.nodes))
+
+
+def _flops(node: Node) -> Size:
+    elements = node.outputs[0].type.numel if node.outputs else 0
+    match node.op:
+        case Product() as product:
+            return 2 * elements * product.matrix_shape(node.inputs[1].type)[-2]
+        case Quantized() as product:
+            return 2 * elements * product.depth(node.inputs[0].type)
+        case Depthwise():
+            return 2 * elements * node.inputs[1].shape[0]
+        case Attention():
+            return 2 * (elements + node.inputs[0].type.numel) * node.inputs[1].shape[2]
+        case Reduce() | Scan():
+            return node.inputs[0].type.numel
+        case Pointwise(function) if function.cost:
+            return elements
+    return 0
+
+
+def bytes_moved(kernel: Kernel) -> Size:
+    """Each operand counts once. Of one that is only sliced or looked up in, that part counts."""
+    users, total = kernel.body.users(), sizes.total(x.type.nbytes for x in kernel.body.results)
+    for param in kernel.body.params:
+        parts = (
+            x.output if x and isinstance(x.op, View | Gather) and x.inputs[0] is param else param
+            for x in users[param]
+        )
+        total += sizes.minimum(param.type.nbytes, sizes.total(x.type.nbytes for x in parts))
+    return total
+
+
+def working_origins(call: Call) -> list[Origin]:
+    """Those of the nodes that compute something, with a library call's first."""
+    pairs = list(zip(call.kernel.body.nodes, call.origins, strict=True))
+    working = [pair for pair in pairs if not isinstance(pair[0].op, View | Full)] or pairs
+    working.sort(key=lambda pair: pair[0] is not call.kernel.hot_node)
+    return list(dict.fromkeys(origin for _, origin in working))
+
+
+def main_origin(call: Call) -> Origin:
+    return working_origins(call)[0 if call.kernel.hot_node else -1]
+
+
+def operators(call: Call) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(x.operator for x in working_origins(call) if x.operator))

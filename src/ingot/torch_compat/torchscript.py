@@ -1,0 +1,85 @@
+"""TorchScript's graphs as plain data, and PyTorch's own converter for them."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+
+@dataclass(frozen=True)
+class ScriptNode:
+    """A node. Values go by their numbers."""
+
+    kind: str
+    """As in `aten::add` or `prim::If`."""
+    operator: OpOverload | None
+    attribute: Any
+    """A constant's value, an attribute's name, or the fields of a named tuple."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    blocks: tuple["Block", ...]
+
+
+@dataclass(frozen=True)
+class Block:
+    inputs: tuple[int, ...]
+    steps: tuple[ScriptNode, ...]
+    outputs: tuple[int, ...]
+
+    def walk(self) -> Iterator[ScriptNode]:
+        for step in self.steps:
+            yield step
+            for block in step.blocks:
+                yield from block.walk()
+
+
+def graph_of(function: Any) -> Block:
+    """Of a scripted function or method, with all that it calls inlined."""
+    return _block(function.inlined_graph)
+
+
+def _block(block: Any) -> Block:
+    steps = tuple(map(_step, block.nodes()))
+    return Block(_numbers(block.inputs()), steps, _numbers(block.outputs()))
+
+
+def _numbers(values: Any) -> tuple[int, ...]:
+    return tuple(value.unique() for value in values)
+
+
+def _step(node: Any) -> ScriptNode:
+    attribute = node.s("name") if node.hasAttribute("name") else None
+    if node.kind() == "prim::Constant" and attribute is None:
+        attribute = node.output().toIValue()
+    elif node.kind() == "prim::TupleConstruct":
+        attribute = _field_names(str(node).partition(" : ")[2].partition(" = ")[0])
+    inputs, outputs = _numbers(node.inputs()), _numbers(node.outputs())
+    blocks = tuple(map(_block, node.blocks()))
+    return ScriptNode(node.kind(), _operator(node.schema()), attribute, inputs, outputs, blocks)
+
+
+def _field_names(text: str) -> tuple[str, ...]:
+    """Only a printed node shows them, in a type such as `NamedTuple(a : Tensor, b : int)`."""
+    depth, outermost = 0, ""
+    for character in text if text.startswith("NamedTuple(") else "":
+        depth += (character in "([") - (character in ")]")
+        outermost += character if depth == 1 else ""
+    return tuple(part.split(" : ")[0].strip("( ") for part in outermost.split(",") if part)
+
+
+@functools.cache
+def _operator(schema: str) -> OpOverload | None:
+    namespace, _, name = schema.partition("(")[0].partition("::")
+    packet, _, overload = name.partition(".")
+    found = getattr(getattr(torch.ops, namespace), packet, None) if name else None
+    operator = getattr(found, overload or "default", None)
+    return operator if isinstance(operator, OpOverload) else None
+
+
+def converted_by_pytorch(script: Any, arguments: tuple[Any, ...]) -> torch.nn.Module:
+    from torch._export.converter import TS2EPConverter
+
+    return TS2EPConverter(script, arguments).convert().module()

@@ -1,0 +1,211 @@
+"""Symbolic sizes, and traces on tensors without data."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from traceback import FrameSummary, StackSummary
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._guards import TracingContext, tracing
+from torch._subclasses import fake_tensor, functional_tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export._trace import _ignore_backend_decomps
+from torch.fx import GraphModule
+from torch.fx.experimental import _config as size_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    free_symbols,
+)
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ingot.torch_compat.operators import mutates
+from ingot.torch_compat.tensors import default_device
+
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+
+SYMBOLIC_MATH = {
+    name: getattr(torch, f"_sym_{name}")
+    for name in (
+        "sqrt",
+        "log2",
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asin",
+        "acos",
+        "atan",
+    )
+}
+"""What a trace records for the functions of `math`."""
+
+
+def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
+    mode = functional_tensor.FunctionalTensorMode()
+    return functional_tensor.dispatch_functionalize(function, mode)
+
+
+def is_functionalizing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+def expression(number: Any) -> Any:
+    """A number, symbolic or not, in sympy."""
+    return number.node.expr if isinstance(number, Symbolic) else sympy.sympify(number)
+
+
+def example_size(size: torch.SymInt) -> int | None:
+    hint = size.node.hint
+    return None if hint is None else int(hint)
+
+
+def size_range(size: torch.SymInt) -> tuple[float, float]:
+    node: Any = size.node
+    bounds = node.shape_env.bound_sympy(node.expr)
+    return float(bounds.lower), float(bounds.upper)
+
+
+def symbols_in(example: object) -> list[Any]:
+    """The sympy symbols in a number, or in the sizes and strides of a tensor."""
+    if isinstance(example, torch.Tensor):
+        return list(free_symbols(example)) if example.layout is torch.strided else []
+    return list(free_symbols(example)) if isinstance(example, Symbolic) else []
+
+
+def needed_data(error: Exception) -> bool:
+    """Whether a valid call failed only because its tensors have no data."""
+    kinds = (
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+        fake_tensor.UnsupportedOperatorException,
+        GuardOnDataDependentSymNode,
+    )
+    return isinstance(error, kinds) or "data is not allocated" in str(error)
+
+
+class Tracer:
+    """Traces one function on tensors without data, with symbols that no other trace shares."""
+
+    def __init__(self) -> None:
+        self._sizes = ShapeEnv(duck_shape=False)
+        self._mode = FakeTensorMode(shape_env=self._sizes, allow_non_fake_inputs=True)
+
+    def size(self, name: str, example: int) -> torch.SymInt:
+        source = ConstantSource(name)
+        create = self._sizes.create_symbol if example > 1 else self._sizes.create_unspecified_symbol
+        symbol = create(example, source, DimDynamic.DYNAMIC)
+        size = self._sizes.create_symintnode(symbol, hint=example, source=source)
+        assert isinstance(size, torch.SymInt)
+        return size
+
+    def number(self, name: str, example: int) -> torch.SymInt:
+        """An integer that may have any value, 0 and 1 included."""
+        source = ConstantSource(name)
+        symbol = self._sizes.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+        number = self._sizes.create_symintnode(symbol, hint=example, source=source)
+        assert isinstance(number, torch.SymInt)
+        return number
+
+    def unknown(self, dtype: torch.dtype) -> Any:
+        """A number of which the function can learn nothing."""
+        if dtype.is_floating_point:
+            return self._sizes.create_unbacked_symfloat()
+        if dtype is torch.bool:
+            return self._sizes.create_unbacked_symbool()
+        return self._sizes.create_unbacked_symint()
+
+    def tensor(self, shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+        with self._mode:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def like(
+        self, real: torch.Tensor, shape: Sequence[Any], strides: Sequence[Any]
+    ) -> torch.Tensor:
+        """With memory of its own, and the part that `real` has in autograd."""
+        with self._mode, torch.inference_mode(False), torch.enable_grad():
+            made = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
+            if real.is_leaf or 0 in real.stride():
+                return made.requires_grad_(real.requires_grad)
+            return made.copy_(torch.empty_like(made, requires_grad=True))
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """For a trace by `aot_compile`, which finds its symbols here.
+
+        Libraries ask `is_compiling` before they look at a tensor's values for a short cut.
+        """
+        before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+        try:
+            with tracing(TracingContext(self._mode)):
+                yield
+        finally:
+            torch.compiler._is_compiling_flag = before
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        """Within it, operators make tensors without data."""
+        with self._mode, enable_python_dispatcher():
+            yield
+
+    def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """The results, without data and without a graph."""
+        with self.faking(), torch.no_grad():
+            return function(*inputs)
+
+    def trace(
+        self, function: Callable[..., Any], inputs: Sequence[Any], whole: bool
+    ) -> GraphModule:
+        """A graph without mutation. `whole` keeps composite operators, if nothing is mutated."""
+        # Otherwise the choice of a back end, or of a view over a copy, would constrain the sizes.
+        oblivious = size_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,unused-ignore]
+        with (
+            _ignore_backend_decomps(),
+            oblivious,
+            self._mode,
+            torch.no_grad(),
+            enable_python_dispatcher(),
+        ):
+            self._sizes.pending_fresh_unbacked_symbols.clear()
+            traced = make_fx(function, pre_dispatch=whole)(*inputs)
+            if any(mutates(node.target) for node in traced.graph.nodes):
+                traced = make_fx(functionalized(traced.forward))(*inputs)
+        return traced
+
+    def assumptions(self) -> list[Any]:
+        """What the trace took to be true of the sizes."""
+        guards: list[Any] = [
+            *self._sizes.guards,
+            *self._sizes.deferred_runtime_asserts.get(None, []),
+        ]
+        return [guard.expr for guard in guards]
+
+
+def record_frames(keep: Callable[[Sequence[FrameSummary]], list[FrameSummary]]) -> None:
+    """Chooses the frames that the trace under way records. By default they are all `forward`s."""
+    tracer: Any = getattr(get_proxy_mode(), "tracer", None)
+    if tracer is not None:
+        tracer._filter_traceback_frames = lambda frames: StackSummary.from_list(keep(frames))
+
+
+@contextlib.contextmanager
+def outside_traces() -> Iterator[None]:
+    """Sets aside the trace and the modes of whoever called, so that another can be made."""
+    no_autocast: Any = torch._C._DisableAutocast
+    with (
+        _disable_current_modes(),
+        tracing(None),
+        no_autocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        contextlib.nullcontext() if default_device() is None else torch.device("cpu"),
+    ):
+        yield

@@ -1,0 +1,97 @@
+"""Mends how functionalization carries a write through a view back to the view's base.
+
+For `expand` it adds the sum of the changes to the base. That rounds, turns an infinity into NaN,
+and counts a change once for each repetition. For other views that repeat elements, it lets the
+repetitions that were not written overwrite the one that was.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from ingot.torch_compat.operators import aten
+from ingot.torch_compat.refusals import refusal
+
+_REPEATS = "_ingot_repeats"
+"""Marks a view that leads back to its base through one that repeats elements."""
+
+
+@contextlib.contextmanager
+def faithful_view_writes() -> Iterator[None]:
+    """In this thread, a write through a view is made functional exactly, or refused."""
+    owner: Any = FunctionalTensorMode
+    original, thread = vars(owner)["__torch_dispatch__"], threading.get_ident()
+
+    def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if threading.get_ident() != thread or not isinstance(func, torch._ops.OpOverload):
+            return original(mode, func, types, args, kwargs)
+        if any(map(_repeats, _written(func, args, kwargs or {}))):
+            raise refusal(
+                "writes through a view that repeats elements, as from expand or windows of unfold",
+                "write to the tensor beneath it, or to a clone() of the view",
+            )
+        if func is aten.expand.default and _only_adds_axes(*args[:2]):
+            result = original(mode, aten.alias.default, types, args[:1], {})
+            for _ in range(len(args[1]) - args[0].ndim):
+                result = original(mode, aten.unsqueeze.default, types, (result, 0), {})
+            repeats = _repeats(args[0])
+        else:
+            result = original(mode, func, types, args, kwargs)
+            repeats = func is aten.expand.default or (func.is_view and _repeats(args[0]))
+            if func in (aten.as_strided.default, aten.unfold.default):
+                repeats = repeats or not _lies_apart(result.shape, result.stride())
+        for view in tree_leaves(result) if repeats else ():
+            setattr(view, _REPEATS, True)
+        return result
+
+    owner.__torch_dispatch__ = dispatch
+    try:
+        yield
+    finally:
+        owner.__torch_dispatch__ = original
+
+
+def _repeats(value: object) -> bool:
+    """An input may repeat elements too. Its example tells, since its strides are guarded."""
+    if not isinstance(value, FunctionalTensor) or value.layout is not torch.strided:
+        return False
+    shape, strides = (list(map(_example, x)) for x in (value.shape, value.stride()))
+    return _REPEATS in vars(value) or not (-1 in shape + strides or _lies_apart(shape, strides))
+
+
+def _example(size: int | torch.SymInt) -> int:
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return -1 if hint is None else int(hint)
+
+
+def _lies_apart(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
+    """Whether each axis provably steps over all that the axes with smaller strides reach."""
+    reach = 0
+    for size, stride in sorted(zip(shape, strides, strict=True), key=lambda x: _example(x[1])):
+        if not (statically_known_true(size <= 1) or statically_known_true(stride > reach)):
+            return any(statically_known_true(x == 0) for x in shape)
+        reach += (size - 1) * stride
+    return True
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The tensors whose elements a call changes."""
+    if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
+        return []
+    parameters = func._schema.arguments
+    given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
+    return tree_leaves([given.get(x.name) for x in parameters if x.is_write])
+
+
+def _only_adds_axes(source: torch.Tensor, shape: Any) -> bool:
+    padded = (*[1] * (len(shape) - source.ndim), *source.shape)
+    return len(padded) == len(shape) and all(
+        statically_known_true(new == old) or statically_known_true(new == -1)
+        for old, new in zip(padded, shape, strict=True)
+    )

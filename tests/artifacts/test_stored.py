@@ -1,0 +1,69 @@
+"""What users stored in format version 1 still opens. The fixtures are never made again.
+
+version1.ingot is models.everything for 2 to 50 tokens, and version1.npz has eager's results for two
+calls. version1.tar.xz has build folders of that model and of kit.Stacking, without their
+libraries; the state of each after its first call; and eager's two results for the latter.
+"""
+
+import pickle
+import subprocess
+
+import numpy as np
+import pytest
+
+import ingot
+from tests.helpers.paths import FIXTURES
+
+
+@pytest.fixture
+def stored(tmp_path):
+    subprocess.run(["tar", "-xf", FIXTURES / "version1.tar.xz"], cwd=tmp_path, check=True)
+    return tmp_path
+
+
+def rebuilt(folder):
+    subprocess.run(["make", "libmodel.so", "ARCH_FLAGS=", "CFLAGS=-O0"], cwd=folder, check=True)
+    return ingot.load(folder)
+
+
+def assert_is_call(call, model):
+    with np.load(FIXTURES / "version1.npz") as arrays:
+        for at, output in enumerate(model(arrays[f"tokens{call}"])):
+            np.testing.assert_allclose(output, arrays[f"output{call}_{at}"], 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("form", ["file", "folder"])
+def test_a_model_and_its_saved_state(form, stored, runtime):
+    if form == "file":
+        model = ingot.load(
+            FIXTURES / "version1.ingot", runtime=runtime("--all", "--dtype", "float32")
+        )
+    else:
+        model = rebuilt(stored / "everything")
+    assert_is_call(0, model)
+    assert_is_call(1, model)
+    model.restore_state((stored / "everything.state").read_bytes())
+    assert_is_call(1, model)
+
+
+def test_a_folder_is_checked_and_may_then_be_overwritten(stored):
+    folder = stored / "everything"
+    model = rebuilt(folder)
+    content = (folder / "model.ingot").read_bytes()
+    (folder / "model.ingot").write_bytes(content[:-1] + bytes([content[-1] ^ 0x40]))
+    for mapped in (False, True):
+        with pytest.raises(ingot.FormatError, match="the weights do not match their checksum"):
+            ingot.load(folder, mapped=mapped)
+    for name in ("model.ingot", "libmodel.so"):
+        (folder / name).write_bytes(b"")
+    assert_is_call(0, model)
+    assert_is_call(1, pickle.loads(pickle.dumps(model)))
+
+
+def test_a_folder_and_the_saved_state_of_an_object(stored):
+    model, x = rebuilt(stored / "stacking"), np.arange(3, dtype=np.float32)
+    first, second = np.load(stored / "stacking.npy")
+    np.testing.assert_array_equal(model(x), first)
+    model.reset()
+    model.restore_state((stored / "stacking.state").read_bytes())
+    np.testing.assert_array_equal(model(x), second)

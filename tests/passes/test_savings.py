@@ -1,0 +1,143 @@
+"""Rewrites that save work. Each test compares with eager, and finds the saving."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import ingot
+from ingot.backends.cpu.lanes import Lanes
+from ingot.backends.cpu.schedule import schedule_for_cpu
+from ingot.ir import loops, sizes
+from ingot.ir.hot_ops import Attention, Depthwise, Matmul
+from tests.helpers.support import assert_same, checked_plan, kernel_count
+
+
+def library_nodes(plan, kind):
+    nodes = (call.kernel.hot_node for call in plan.procedures[0].calls)
+    return [node for node in nodes if node and isinstance(node.op, kind)]
+
+
+def rows_of_products(plan):
+    return [str(node.output.shape[2]) for node in library_nodes(plan, Matmul)]
+
+
+class Block(nn.Module):
+    def __init__(self, pick, causal=False):
+        super().__init__()
+        self.pick, self.causal, self.norm = pick, causal, nn.LayerNorm(16)
+        self.query, self.key, self.up, self.down = (nn.Linear(16, 16) for _ in range(4))
+
+    def forward(self, x):
+        query, key = (f(x).unflatten(-1, (2, 8)).transpose(1, 2) for f in (self.query, self.key))
+        mask = None if self.causal else x[:, None, :, :1] + x[:, None, None, :, 1]
+        mixed = F.scaled_dot_product_attention(query, key, key, mask, is_causal=self.causal)
+        x = x + mixed.transpose(1, 2).flatten(2)
+        return self.pick(self.norm(x + self.down(self.up(self.norm(x)).relu())))
+
+
+@pytest.mark.parametrize(
+    ("pick", "causal", "rows"),
+    [
+        (lambda x: x[:, 0], False, [3, 3, 3, 36]),
+        (lambda x: x[:, -1], True, [3, 3, 36, 36]),
+        (lambda x: x[:, 1::4].flip(1), False, [9, 36, 36, 36]),
+        (lambda x: x[:, 1:], False, [36] * 4),
+        (lambda x: (x[:, 0], x[:, 5]), False, [36] * 4),
+        (lambda x: (x[:, 0], x), False, [36] * 4),
+    ],
+)
+def test_only_the_rows_that_are_read_are_computed(pick, causal, rows):
+    plan = checked_plan(Block(pick, causal), (torch.randn(3, 12, 16),))
+    assert sorted(map(int, rows_of_products(plan))) == rows
+
+
+def test_the_last_row_of_any_length():
+    plan = checked_plan(
+        Block(lambda x: x[:, -1]),
+        (torch.randn(3, 12, 16),),
+        dynamic_shapes=({0: Dim("batch", min=1), 1: Dim("length", min=1)},),
+        other_inputs=[(torch.randn(*shape, 16),) for shape in [(1, 1), (2, 40), (5, 2)]],
+    )
+    assert rows_of_products(plan).count("batch") == 3
+
+
+def test_repeated_heads_are_read_in_place():
+    def attend(q, k, v, repeat):
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v))
+
+    inputs = tuple(torch.randn(2, heads, 9, 8) for heads in (6, 2, 2))
+    grouped = checked_plan(lambda *x: attend(*x, lambda y: y.repeat_interleave(3, 1)), inputs)
+    tiled = checked_plan(lambda *x: attend(*x, lambda y: y.repeat(1, 3, 1, 1)), inputs)
+    assert [library_nodes(x, Attention)[0].inputs[1].shape[1] for x in (grouped, tiled)] == [2, 6]
+
+
+@pytest.mark.parametrize(("fill", "copies"), [(0.0, 0), (1.0, 1)])
+def test_zeros_around_an_image_become_padding(fill, copies):
+    first, second = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, 2, padding=(1, 0), groups=8)
+    padded = nn.Sequential(first, nn.ConstantPad2d((0, 1, 2, 1), fill), second)
+    image = (torch.randn(2, 8, 9, 7),)
+    plain = kernel_count(checked_plan(nn.Sequential(first, second), image))
+    assert kernel_count(checked_plan(padded, image)) == plain + copies
+
+
+@pytest.mark.parametrize(
+    ("reduce", "shape"),
+    [
+        (torch.sum, (400, 401)),
+        (torch.amax, (1 << 18,)),
+        (lambda x: x.mean(0), (4100, 33)),
+        (lambda x: x.permute(0, 3, 1, 2).sum((2, 3)), (1, 67, 70, 32)),
+    ],
+)
+def test_threads_share_a_long_reduction(reduce, shape):
+    first = checked_plan(reduce, (torch.rand(shape),)).kernels[0]
+    assert sizes.typical(schedule_for_cpu(first).units) >= 4
+
+
+def strides_in_lanes(kernels):
+    found = (x for kernel in kernels for x in loops.walk(schedule_for_cpu(kernel).block))
+    return [
+        (Lanes.of(loop).stride(access), access.memory.scratch)
+        for loop in found
+        if isinstance(loop, loops.For) and loop.vector
+        for access in loops.walk(loop.body)
+        if isinstance(access, loops.Load) and Lanes.of(loop).touch(access)
+    ]
+
+
+def test_sums_of_rows_and_of_columns_each_read_along_memory():
+    plan = checked_plan(lambda x: x.sum(0) * x.sum(1), (torch.rand(400, 400),))
+    assert {stride for stride, _ in strides_in_lanes(plan.kernels)} == {1}
+
+
+def test_what_is_gathered_for_every_row_is_copied_once():
+    plan = checked_plan(lambda a, b: a * b[:, 2], (torch.randn(300, 70), torch.randn(70, 5)))
+    assert sorted(strides_in_lanes(plan.kernels)) == [(1, False), (1, True), (5, False)]
+
+
+def test_group_norm_between_convolutions_reads_whole_pixels():
+    model = nn.Sequential(nn.Conv2d(8, 32, 1), nn.GroupNorm(16, 32), nn.SiLU(), nn.Conv2d(32, 1, 1))
+    plan = checked_plan(model, (torch.randn(1, 8, 70, 66),))
+    large = [k for k in plan.kernels[1:-1] if any(x.type.numel > 1e5 for x in k.body.params)]
+    assert len(large) >= 3
+    assert {stride for stride, _ in strides_in_lanes(large)} == {1}
+
+
+@torch.no_grad()
+def test_winograd_at_any_size_keeps_a_nan_to_its_neighbours():
+    conv, image = nn.Conv2d(40, 72, 3, padding=1), torch.randn(2, 40, 33, 30)
+    model = ingot.compile(conv, (image,), dynamic_shapes=({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},))
+    image[1, 3, 17, 5], image[0, 0, 0, 29] = torch.nan, torch.inf
+    for x in (image, image[..., :3, :4], torch.randn(2, 40, 61, 47)):
+        assert_same(model(x), conv(x), rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(("width", "step", "taps"), [(2, 1, 3), (4, 2, 3), (8, 1, 3), (8, 3, 5)])
+def test_narrow_groups_fill_the_lanes(width, step, taps):
+    conv = nn.Conv2d(40, 40, taps, step, 1, groups=40 // width)
+    plan = checked_plan(
+        nn.Sequential(conv, nn.BatchNorm2d(40)).eval(), (torch.randn(2, 40, 9, 21),)
+    )
+    assert [node.op.group for node in library_nodes(plan, Depthwise)] == [width]
