@@ -12,7 +12,7 @@ MODULES = {
     for path in SOURCE.rglob("*.py")
 }
 LEVELS = [
-    "errors ir host progress stored_names",
+    "atomic errors ir host progress stored_names",
     "dump toolchain passes",
     "backends",
     "artifacts pipeline",

@@ -1,8 +1,9 @@
 """The errors that Ingot raises. Each names the cause and, where there is one, the remedy."""
 
+import difflib
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -41,3 +42,13 @@ def reporting_os_errors(action: str) -> Iterator[None]:
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise ToolchainError(f"cannot {action}: {error.strerror or error}{where}") from None
+
+
+def did_you_mean(
+    typed: str, known: Iterable[str] | Mapping[str, str], *, most: int = 1, cutoff: float = 0.6
+) -> str:
+    """A hint to append to a message, or "". A mapping gives the name to suggest for each key."""
+    meanings = known if isinstance(known, Mapping) else {name: name for name in known}
+    close = difflib.get_close_matches(typed, meanings, most, cutoff)
+    names = " or ".join(f"'{name}'" for name in dict.fromkeys(meanings[x] for x in close))
+    return f" (did you mean {names}?)" if close else ""

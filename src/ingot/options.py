@@ -1,14 +1,13 @@
 """The options of a compilation, as one frozen object."""
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ingot.errors import IngotError
+from ingot.errors import IngotError, did_you_mean
 from ingot.ir.dtypes import DType
 from ingot.lower.policy.public import Decompositions, operator_names
 from ingot.runtime.shared_library import MAX_THREADS
@@ -46,8 +45,7 @@ class Options:
         meanings = {name: name for name in known} | (_ARGUMENTS if cls is Options else {})
         for name in given:
             if name not in known:
-                close = difflib.get_close_matches(name, meanings, 1)
-                hint = f" (did you mean '{meanings[close[0]]}'?)" if close else ""
+                hint = did_you_mean(name, meanings)
                 if name == "target":
                     hint = " (only ingot.build takes it)"
                 raise IngotError(

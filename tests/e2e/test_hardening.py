@@ -84,7 +84,7 @@ def test_ctrl_c(out, tmp_path, monkeypatch):
     command = [sys.executable, "-m", "ingot", *BUILD, out]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=as_in_a_terminal)
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "ingot: interrupted")
-    assert "Traceback" not in done.stderr and not list(tmp_path.glob("cache/*/incomplete-*"))
+    assert "Traceback" not in done.stderr and not list(tmp_path.glob("cache/*/.ingot-draft-*"))
 
 
 @pytest.mark.parametrize("room", [100, 40_000])

@@ -71,7 +71,7 @@ def test_the_verifier_finds_overlaps_and_misordered_steps():
         verify_plan(dataclasses.replace(plan, arenas=(heaped,)))
     backward = dataclasses.replace(plan.procedures[0], steps=plan.procedures[0].steps[::-1])
     with pytest.raises(InvalidIRError, match="before it is written"):
-        verify_plan(dataclasses.replace(plan, schedules=(backward,)))
+        verify_plan(dataclasses.replace(plan, procedures=(backward,)))
 
 
 def test_the_verifier_finds_an_output_that_is_not_row_major():
@@ -130,7 +130,7 @@ def test_a_dump_has_every_stage_and_rebuilds(tmp_path):
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4)).eval()
     ingot.compile(model, (torch.randn(1, 2, 9),), dump=tmp_path)
     stages = {file.stem[3:]: file.read_text() for file in tmp_path.glob("*.txt")}
-    assert {"aten", "graph", "fold-batch-norm", "pack-weights", "plan", "loops"} <= set(stages)
+    assert {"aten", "graph", "fold-batch-norm", "prepack-weights", "plan", "loops"} <= set(stages)
     assert "= conv(" in stages["graph"]
     assert "in lanes(" in stages["loops"]
     subprocess.run(["sh", "build.sh"], cwd=tmp_path, check=True)

@@ -1,18 +1,15 @@
 """The parts of an Artifact that need no code: its hash, its weights and state, and its ports."""
 
-import hashlib
-
 from ingot.backends.artifact import Artifact, EntrySummary, PortSummary, Section
-from ingot.ir import sizes
+from ingot.ir import identity, sizes
 from ingot.ir.plan import Plan, Procedure, Region, Repeat, walk
-from ingot.ir.plan_text import plan_text
 
 
 def without_code(plan: Plan) -> Artifact:
     return Artifact(
         {},
         frozenset(),
-        hashlib.sha256(plan_text(plan, comments=False).encode()).digest(),
+        identity.digest(plan),
         _section(plan.weights),
         _section(plan.state),
         tuple(map(_summary, plan.procedures)),

@@ -1,6 +1,5 @@
 """The entry points that the `gradients` option adds, with which a C program can train a model."""
 
-import difflib
 import itertools
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from ingot.capture import structure
 from ingot.capture.entries import Callee, EntryBuilder, Shared, convention_of, output_names
 from ingot.capture.exported import Exported, example_of, placeholders
 from ingot.capture.sizes.symbols import DynamicSizes
-from ingot.errors import IngotError
+from ingot.errors import IngotError, did_you_mean
 from ingot.ir.builder import Builder
 from ingot.ir.convention import Convention, Leaf
 from ingot.ir.dtypes import DType
@@ -59,10 +58,10 @@ def select(
     ]
     for choice in wanted:
         if choice not in _GROUPS and not any(chooses(choice, *each) for each in every):
-            close = difflib.get_close_matches(choice, [*_GROUPS, *(name for _, name in every)], 1)
+            close = did_you_mean(choice, [*_GROUPS, *(name for _, name in every)])
             raise IngotError(
                 f"gradients names '{choice}', which is no floating-point input and no trainable "
-                f"parameter{''.join(f' (did you mean {x!r}?)' for x in close)}"
+                f"parameter{close}"
             )
     if not any(chooses(choice, *each) for choice in wanted for each in every):
         raise IngotError(

@@ -2,11 +2,11 @@
 
 import codecs
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from ingot import atomic
 from ingot.errors import IngotError
 
 
@@ -22,17 +22,10 @@ def replaced(file: Path, is_alike: Callable[[Path], bool]) -> Iterator[BinaryIO]
                 f"{file} is another kind of file, and would be overwritten; "
                 "move it, or name another"
             )
-        is_plain = file.is_file() or not file.exists()
-        final = file.resolve() if is_plain else file
-        draft = final.with_name(f".{final.name}.{os.getpid()}") if is_plain else file
-        try:
-            with open(draft, "wb") as stream:
-                yield stream
-            if is_plain:
-                os.replace(draft, final)
-        finally:
-            if is_plain:
-                draft.unlink(missing_ok=True)
+        is_device = file.exists() and not file.is_file()  # A pipe, or /dev/stdout.
+        place = contextlib.nullcontext(file) if is_device else atomic.replacing(file)
+        with place as path, open(path, "wb") as stream:
+            yield stream
     except OSError as error:
         raise IngotError(f"cannot write {file}: {error.strerror or error}") from None
 

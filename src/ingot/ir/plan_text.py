@@ -1,4 +1,4 @@
-"""The text form of Kernels and Plans. Without comments it is what identifies them."""
+"""The text form of Kernels and Plans."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -19,9 +19,9 @@ from ingot.ir.plan import (
 from ingot.ir.text import ValueNames, graph_lines, signature_lines
 
 
-def kernel_text(kernel: Kernel, name: str = "kernel", comments: bool = False) -> str:
+def kernel_text(kernel: Kernel, name: str) -> str:
     names, body = ValueNames(), kernel.body
-    lines = list(graph_lines(body, name, names, comments))
+    lines = list(graph_lines(body, name, names))
     lines += ["    in place"] * kernel.overwrites
     if kernel.custom_node:
         return "".join(f"{line}\n" for line in lines)
@@ -37,26 +37,24 @@ def kernel_text(kernel: Kernel, name: str = "kernel", comments: bool = False) ->
     return "".join(f"{line}\n" for line in lines)
 
 
-def plan_text(plan: Plan, comments: bool = True) -> str:
+def plan_text(plan: Plan) -> str:
     kernels = {kernel: f"kernel{number}" for number, kernel in enumerate(plan.kernels)}
-    parts = [kernel_text(kernel, name, comments) for kernel, name in kernels.items()]
+    parts = [kernel_text(kernel, name) for kernel, name in kernels.items()]
     shared: dict[Buffer, str] = {}
     for title, region in (("weights", plan.weights), ("state", plan.state)):
-        parts.append("\n".join(_region_lines(title, region, shared, comments)) + "\n")
+        parts.append("\n".join(_region_lines(title, region, shared)) + "\n")
     for procedure, arena in zip(plan.procedures, plan.arenas, strict=True):
-        lines = _procedure_lines(procedure, arena, dict(shared), kernels, comments)
+        lines = _procedure_lines(procedure, arena, dict(shared), kernels)
         parts.append("\n".join(lines) + "\n")
     return "\n".join(parts)
 
 
-def _region_lines(
-    title: str, region: Region, names: dict[Buffer, str], comments: bool
-) -> Iterator[str]:
+def _region_lines(title: str, region: Region, names: dict[Buffer, str]) -> Iterator[str]:
     yield f"{title}: {region.size} bytes"
     for number, (buffer, offset) in enumerate(region.offsets.items()):
         names[buffer] = f"{title[0]}{number}"
         note = repr(buffer.contents.name) if buffer.contents else buffer.reason
-        comment = f"  # {note}" if comments and note else ""
+        comment = f"  # {note}" if note else ""
         yield f"    {names[buffer]}: {buffer.type} at {offset}{comment}"
 
 
@@ -65,7 +63,6 @@ def _procedure_lines(
     arena: Region,
     names: dict[Buffer, str],
     kernels: Mapping[Kernel, str],
-    comments: bool,
 ) -> Iterator[str]:
     def listed(buffers: Iterable[Buffer]) -> str:
         return ", ".join(names[buffer] for buffer in buffers)
@@ -74,7 +71,7 @@ def _procedure_lines(
         for step in steps:
             match step:
                 case Call(kernel, reads, writes, origins):
-                    comment = f"  # {origins[-1]}" if comments and origins[-1].operator else ""
+                    comment = f"  # {origins[-1]}" if origins[-1].operator else ""
                     yield f"{indent}{listed(writes)} = {kernels[kernel]}({listed(reads)}){comment}"
                 case Copy(source, target, offset):
                     yield f"{indent}{names[target]}[{offset}:] = {names[source]}"
@@ -93,7 +90,7 @@ def _procedure_lines(
                     yield from (f"{indent}else:", *step_lines(otherwise, indent + "    "))
 
     names.update((port, f"p{number}") for number, port in enumerate(procedure.ports))
-    yield from _region_lines("arena", arena, names, comments)
+    yield from _region_lines("arena", arena, names)
     yield from signature_lines(procedure.signature)
     ports = ", ".join(f"{names[port]}: {port.type}" for port in procedure.ports)
     yield f"def {procedure.signature.name}({ports}):"

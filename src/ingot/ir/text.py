@@ -41,16 +41,16 @@ def signature_lines(signature: Signature) -> Iterator[str]:
         yield f"# {condition.margin} >= 0"
 
 
-def graph_text(graph: Graph, name: str = "graph", origins: bool = True) -> str:
-    return "".join(f"{line}\n" for line in graph_lines(graph, name, ValueNames(), origins))
+def graph_text(graph: Graph, name: str = "graph") -> str:
+    return "".join(f"{line}\n" for line in graph_lines(graph, name, ValueNames()))
 
 
-def graph_lines(graph: Graph, name: str, names: ValueNames, origins: bool) -> Iterator[str]:
+def graph_lines(graph: Graph, name: str, names: ValueNames) -> Iterator[str]:
     yield f"def {name}({', '.join(map(names.declare, graph.params))}):"
     for node in graph.nodes:
         for position, body in enumerate(node.op.bodies):
-            yield from (f"    {x}" for x in graph_lines(body, f"body{position}", names, origins))
-        comment = f"  # {node.origin}" if origins and node.origin.operator else ""
+            yield from (f"    {x}" for x in graph_lines(body, f"body{position}", names))
+        comment = f"  # {node.origin}" if node.origin.operator else ""
         yield f"    {_node_text(node, names)}{comment}"
     yield f"    return {', '.join(map(names, graph.results))}"
 

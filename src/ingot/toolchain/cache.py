@@ -4,16 +4,16 @@ import hashlib
 import logging
 import os
 import re
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from ingot import atomic
 from ingot.errors import ToolchainError
 
 _DIGEST_BYTES = 32
-_ENTRY_NAME = re.compile(r"[0-9a-f]{64}|incomplete-\w+")
+_ENTRY_NAME = re.compile(rf"[0-9a-f]{{64}}|{re.escape(atomic.DRAFT_PREFIX)}\w+")
 _DEFAULT_MEGABYTES = 256
 
 
@@ -57,13 +57,8 @@ class ObjectCache:
 
     def _write(self, key: str, content: bytes) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=self.folder, prefix="incomplete-")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(_digest(key, content) + content)
-            os.replace(temporary, self.folder / key)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        with atomic.replacing(self.folder / key) as draft:
+            draft.write_bytes(_digest(key, content) + content)
 
     def entries(self) -> list[tuple[Path, os.stat_result]]:
         """The most recently used first."""

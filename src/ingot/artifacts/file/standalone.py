@@ -1,10 +1,10 @@
 """Writes a .ingot file on its own, as bytes or as C."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ingot import atomic
 from ingot.artifacts.file import writer
 from ingot.artifacts.file.layout import ALIGNMENT, MAGIC
 from ingot.artifacts.folder.project import check_name
@@ -42,20 +42,14 @@ def check_target(out: Path, embed: bool) -> None:
 def write(
     artifact: Artifact, conventions: Mapping[str, Convention], out: Path, embed: bool
 ) -> None:
-    """An earlier file stays whole until the new one is, also for a process that has it mapped."""
     check_ports(artifact)
-    final = out.resolve()
-    draft = final.with_name(f".ingot-{os.getpid()}-{os.urandom(4).hex()}")
     try:
-        try:
+        with atomic.replacing(out) as draft:
             if embed:
                 with draft.open("w", encoding="ascii") as file:
                     file.writelines(as_c(_array_name(out), artifact, conventions))
             else:
                 writer.write_file(artifact, conventions, draft)
-            os.replace(draft, final)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise ToolchainError(f"cannot write {out}: {error.strerror or error}") from None
 

@@ -14,9 +14,9 @@ from ingot.backends.artifact import CodePart
 from ingot.backends.bytecode import kernel_table as offers
 from ingot.backends.bytecode.assemble import Assembly
 from ingot.backends.bytecode.encoding import Bytecode
-from ingot.backends.bytecode.identity import Specialized
 from ingot.backends.bytecode.kernel_table import CustomClass, CustomFunction, MapLoop, TableEntry
 from ingot.backends.bytecode.print_runtime import RuntimeSource, generate_runtime
+from ingot.backends.bytecode.specialized import Specialized
 from ingot.capture.usage import SCALAR_TYPES
 from ingot.custom_ops.definitions import CLASSES, NATIVES
 from ingot.custom_ops.functions import CFunction

@@ -2,7 +2,6 @@
 
 import codecs
 import dataclasses
-import difflib
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import yaml
 
 from ingot.artifacts.operators.operator_list import OperatorList, OperatorUse, united
-from ingot.errors import FormatError
+from ingot.errors import FormatError, did_you_mean
 
 _WORD = r"[A-Za-z_]\w*"
 _NAME = re.compile(rf"(?:({_WORD})::)?({_WORD}(?:\.{_WORD}){{0,2}})", re.ASCII)
@@ -116,9 +115,8 @@ def _operator(typed: Any, flags: Any) -> tuple[str, OperatorUse]:
 def _fields(table: dict[Any, Any], known: Collection[str], where: str) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if key not in known:
-            close = difflib.get_close_matches(str(key), known, 1)
-            hint = f"did you mean '{close[0]}'?" if close else f"there are {', '.join(known)}"
-            raise _MistakeError(f"{where} has the unknown key '{key}' ({hint})")
+            hint = did_you_mean(str(key), list(known)) or f" (there are {', '.join(known)})"
+            raise _MistakeError(f"{where} has the unknown key '{key}'{hint}")
         if value is not None:
             yield key, value
 

@@ -7,7 +7,6 @@ from ingot.backends.bytecode import encoding as packed
 from ingot.backends.bytecode.bodies import spell_body
 from ingot.backends.bytecode.encoding import Action, PlaceRecord
 from ingot.backends.bytecode.formulas import Formulas
-from ingot.backends.bytecode.identity import Specialized
 from ingot.backends.bytecode.kernel_table import (
     CustomClass,
     CustomFunction,
@@ -16,6 +15,7 @@ from ingot.backends.bytecode.kernel_table import (
     RowLoop,
     TableEntry,
 )
+from ingot.backends.bytecode.specialized import Specialized
 from ingot.backends.bytecode.terms import Instruction, KernelUse, Number, Stored
 from ingot.ir import sizes
 from ingot.ir.custom import Instance

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from ingot.backends.bytecode.identity import Specialized
+from ingot.backends.bytecode.specialized import Specialized
 from ingot.backends.c import syntax
 from ingot.backends.c.syntax import dtype_code, function, size_name, size_text
 from ingot.ir import sizes

@@ -6,7 +6,6 @@ from itertools import islice
 
 from ingot.backends.artifact import CodePart
 from ingot.backends.bytecode import print_checks, print_loops
-from ingot.backends.bytecode.identity import Specialized
 from ingot.backends.bytecode.kernel_table import (
     CustomClass,
     CustomFunction,
@@ -15,6 +14,7 @@ from ingot.backends.bytecode.kernel_table import (
     RowLoop,
     TableEntry,
 )
+from ingot.backends.bytecode.specialized import Specialized
 from ingot.backends.c import syntax
 from ingot.backends.c.hot_calls import unused_parts
 from ingot.backends.c.syntax import dtype_code

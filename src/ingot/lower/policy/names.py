@@ -1,12 +1,11 @@
 """Finds operators and categories by the names that people type."""
 
-import difflib
 from collections.abc import Collection, Iterable
 
 import torch
 
 from ingot import torch_compat
-from ingot.errors import IngotError
+from ingot.errors import IngotError, did_you_mean
 from ingot.lower.lowering import OpOverload
 from ingot.lower.policy.forms import functional_forms
 
@@ -28,9 +27,7 @@ def canonical(given: object, categories: Collection[str] = ()) -> str:
             name, names = ".".join(reading), sorted(map(str, known))
             if len(reading) == 2 or name in names:
                 return name
-            close = "".join(
-                f" (did you mean '{x}'?)" for x in difflib.get_close_matches(name, names, 1)
-            )
+            close = did_you_mean(name, names)
             raise IngotError(f"unknown overload '{text}'{close}; there are {', '.join(names)}")
     unknown = f"unknown operator{' or category' * bool(categories)} '{text}'"
     listing = f"; the categories are {', '.join(sorted(categories))}"
@@ -74,5 +71,4 @@ def _suggestion(text: str, categories: Collection[str]) -> str:
     meanings |= {name: name for name in categories}
     # The prefix that all of ATen shares would make every name look close.
     plain = text.removeprefix("aten.").removeprefix("nn.").removeprefix("functional.")
-    close = difflib.get_close_matches(plain.lower(), meanings, 3)
-    return f" (did you mean {' or '.join(repr(meanings[x]) for x in close)}?)" if close else ""
+    return did_you_mean(plain.lower(), meanings, most=3)

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from ingot.ir.control import Branch, Loop, While
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Graph, Node, Value, Weight
+from ingot.ir.identity import canonical_form
 from ingot.ir.layout import row_major
 from ingot.ir.plan import Buffer, Call, Choose, Copy, Kernel, Leave, Procedure, Repeat, Space, Step
-from ingot.ir.plan_text import kernel_text
 from ingot.ir.primitives import Constant, Scatter
 from ingot.ir.program import Entry, Program
 from ingot.passes.fusion.fuse import fuse
@@ -66,9 +66,8 @@ class _Bufferizer:
 
     def _call_of(self, kernel: Kernel, reads: Sequence[Value], writes: Sequence[Value]) -> Call:
         origins = tuple(node.origin for node in kernel.body.nodes)
-        # The text leaves out the ranges of symbols, on which the code may rely.
-        body = kernel.body
-        key = (kernel_text(kernel), *(x.type for x in body.params), *(x.op for x in body.nodes))
+        # The canonical form knows a custom function only by its name.
+        key = (canonical_form(kernel), *(node.op for node in kernel.body.nodes))
         kernel = self.kernels.setdefault(key, kernel)
         return Call(kernel, self._all(reads), self._all(writes), origins)
 

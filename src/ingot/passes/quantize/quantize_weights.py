@@ -1,6 +1,5 @@
 """Stores the weights of layers in bfloat16 or int8, if the Program asks for that."""
 
-import difflib
 import fnmatch
 import re
 import warnings
@@ -9,7 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from ingot.errors import IngotError
+from ingot.errors import IngotError, did_you_mean
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import HALVES, Array, DType, convert
@@ -64,10 +63,9 @@ def _kept_weights(program: Program) -> set[Weight]:
         forms = (pattern, f"{pattern}.*")
         found = {w for path, w in paths if any(fnmatch.fnmatchcase(path, x) for x in forms)}
         if not found:
-            close = difflib.get_close_matches(pattern, {path for path, _ in paths}, 1, 0.4)
             raise IngotError(
                 f"keep_float32 names '{pattern}', which is no layer with a matrix of weights"
-                + "".join(f" (did you mean '{path}'?)" for path in close)
+                + did_you_mean(pattern, (path for path, _ in paths), cutoff=0.4)
             )
         kept |= found
     return kept

@@ -1,14 +1,13 @@
 """What a compiled kernel is known by, so that a runtime finds it for any model that has it."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from ingot.ir import sizes
+from ingot.ir.identity import digest
 from ingot.ir.plan import Kernel, Procedure
-from ingot.ir.plan_text import kernel_text
 from ingot.ir.sizes import Expr, Size, Symbol
 
 
@@ -37,12 +36,11 @@ class Specialized:
             margins += linked
             used.update(_symbols(linked))
         symbols = sorted(used, key=lambda symbol: (symbol.extent is not None, symbol.name))
-        return Specialized(kernel, tuple(symbols), tuple(sorted(set(margins), key=str)))
+        return Specialized(kernel, tuple(symbols), tuple(sorted(set(margins), key=digest)))
 
     @cached_property
     def name(self) -> str:
-        facts = [kernel_text(self.kernel), *(x.key for x in self.symbols), *map(str, self.margins)]
-        return "#" + hashlib.sha256("\n".join(facts).encode(errors="replace")).hexdigest()[:32]
+        return "#" + digest((self.kernel, self.symbols, self.margins))[:16].hex()
 
 
 def _symbols(item: object) -> Iterator[Symbol]:
