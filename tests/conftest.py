@@ -1,11 +1,34 @@
 import gc
 import os
+import re
 import shutil
 
 import pytest
 
+from tests.helpers.sweeps import rotation
+
 # Tests run side by side, so PyTorch's idle threads would spin on a core that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+CANNOT_BE_INSTALLED = re.compile(
+    "GPU|real driver|x86-64|AVX2|two processors|ELF|/proc|seccomp|[Ss]anitize|PyTorch|git checkout"
+)
+"""Reasons to skip a test that lie in the hardware, the system or the version of PyTorch."""
+
+
+def pytest_report_header():
+    return f"INGOT_TEST_ROTATION={rotation()}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, a missing tool or a failed download must not pass as a skipped test."""
+    report = yield
+    if os.environ.get("CI") and report.skipped:
+        reason = report.longrepr[-1]
+        if not CANNOT_BE_INSTALLED.search(reason):
+            report.outcome, report.longrepr = "failed", f"CI may not skip this. {reason}"
+    return report
 
 
 def pytest_collection_finish():

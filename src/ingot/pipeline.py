@@ -56,16 +56,16 @@ class Machine:
 
     passes: Sequence[Callable[[Program], Program]]
     traffic_cost: int
-    """Of storing an element and loading it again, in additions."""
+    """The cost of storing an element and loading it again, in additions."""
 
 
 CPU = Machine(_GRAPH_PASSES, traffic_cost=8)
 GPU = Machine([x for x in _GRAPH_PASSES if x is not split_reductions], traffic_cost=256)
-"""Its schedule splits reductions itself, once it knows the sizes."""
+"""The GPU's schedule splits reductions itself, once it knows the sizes."""
 
 
 def optimized(program: Program, machine: Machine = CPU) -> Iterator[tuple[str, Program]]:
-    """The name of each pass over Graphs, with the Program after it."""
+    """Runs the passes over Graphs, and yields the name and the result of each."""
     for change in machine.passes:
         program = change(program)
         yield change.__name__.replace("_", "-"), program
@@ -90,21 +90,21 @@ def compile_program(
     progress: Callable[[str], None],
     schemas: Mapping[str, str] | None = None,
 ) -> Artifact:
-    """Given the `schemas` of its operators, it also packs the Plan for runtimes."""
+    """Generates a Program's C. Given its operators' `schemas`, it adds bytecode for runtimes."""
     stages = Dump(dump)
     progress("Optimizing")
     plan = make_plan(program, stages)
     progress(f"Generating {len(plan.kernels)} kernels")
-    packed = b"" if schemas is None else encode(assemble(plan, schemas).plan)
+    bytecode = b"" if schemas is None else encode(assemble(plan, schemas).plan)
     return replace(
-        compile_plan(plan, stages), state_identity=identify_state(program), bytecode=packed
+        compile_plan(plan, stages), state_identity=identify_state(program), bytecode=bytecode
     )
 
 
 def pack_program(
     program: Program, schemas: Mapping[str, str], dump: Path | None = None
 ) -> tuple[Artifact, Assembly]:
-    """The Artifact has no code."""
+    """Assembles a Program as bytecode. The Artifact has no C."""
     plan = make_plan(program, Dump(dump))
     assembly, identity = assemble(plan, schemas), identify_state(program)
     outline = replace(without_code(plan), state_identity=identity, bytecode=encode(assembly.plan))

@@ -39,9 +39,9 @@ class CodePart:
     """Some code of a library, for the report of its size."""
 
     symbol: str = ""
-    """It is in the names of its generated functions."""
+    """A string that is in the names of its generated functions."""
     files: tuple[str, ...] = ()
-    """Those that it needs whole, and may share; without their suffix."""
+    """The C files that it needs whole and may share, without their suffix."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,17 @@ class Artifact:
     sources: Mapping[str, str]
     """Generated C and headers, by file name. They include the runtime's headers by bare name."""
     hot_kernels: frozenset[str]
-    """The hand-written kernels that it calls, by the names of their files, as in `matmul`."""
+    """The hot kernels that it calls, by the names of their files, as in `matmul`."""
     plan_hash: bytes
     weights: Section
     state: Section
     entries: tuple[EntrySummary, ...]
     unused: tuple[str, ...] = ()
-    """Macros to define as 0, each of which leaves a part out of the hand-written kernels."""
+    """Macros to define as 0, each of which leaves a part out of the hot kernels."""
     kernels: Mapping[str, str] = field(default_factory=dict)
     """The C of each of the Plan's kernels, in their order, by name."""
     objects: tuple[bytes, ...] = ()
-    """The first state of each object."""
+    """The initial state of each custom object."""
     state_identity: bytes = bytes(32)
     slots: Mapping[str, int] = field(default_factory=dict)
     """The place of each symbol in the array of sizes, by name."""

@@ -57,7 +57,7 @@ def reduced_index(node: Node, index: Index, counter: Callable[[int, Size], Size]
 def operand_indices(
     node: Node, index: Index, counter: Callable[[int, Size], Size]
 ) -> Iterator[tuple[Value, Index | None]]:
-    """What the element at `index` is made from. An index that depends on data is None."""
+    """The operand elements that the element at `index` reads. A data-dependent index is None."""
     match node.op:
         case View(shape, view_index):
             yield node.inputs[0], indexing.compose(view_index, shape, index)

@@ -69,7 +69,7 @@ class Builder:
         return self.full(result.shape, 0, result.dtype) if 0 in result.shape else result
 
     def demand(self, margin: Size, text: str) -> None:
-        """Has every call check that `margin` is not negative, unless that can be proved."""
+        """Adds a run-time guard that `margin` is not negative, unless that can be proved."""
         if not sizes.at_most(0, margin) and Condition(margin, text) not in self.conditions:
             self.conditions.append(Condition(margin, text))
 
@@ -97,8 +97,8 @@ class Builder:
     def pointwise(self, name: str, *operands: Operand) -> Value:
         """Applies a function of the table. Operands broadcast, and numbers take their dtype."""
         function = FUNCTIONS[name]
-        typed = (x for x in operands[function.conditional :] if isinstance(x, Value))
-        dtype = next(typed).dtype
+        data = operands[1:] if function.conditional else operands
+        dtype = next(x.dtype for x in data if isinstance(x, Value))
         values = [x if isinstance(x, Value) else self.full((), x, dtype) for x in operands]
         shape = broadcast_shape(*(value.shape for value in values))
         return self.apply(Pointwise(function), *(self.broadcast(x, shape) for x in values))
@@ -148,7 +148,7 @@ class Builder:
         return self.view(source, shape, tuple(position[axis] for axis in range(source.rank)))
 
     def broadcast(self, source: Value, shape: Shape) -> Value:
-        """Only an axis of static size 1 is repeated. Others must turn out equal in each call."""
+        """Repeats the axes of static size 1. The others are guarded to be equal at run time."""
         added = len(shape) - source.rank
         for size, wanted in zip(source.shape, shape[added:], strict=True):
             if size != 1:

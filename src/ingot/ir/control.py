@@ -42,7 +42,7 @@ class Loop(Op):
 
 @dataclass(frozen=True)
 class While(Op):
-    """Replaces its operands by what `body` makes of them, for as long as `test` says so."""
+    """Runs `body` on the carried values, which start as its operands, while `test` is true."""
 
     test: Graph
     body: Graph

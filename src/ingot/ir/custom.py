@@ -28,14 +28,14 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Export:
-    """A function or a class that a library's C offers to generated code."""
+    """A function or a class in an `ingot.Library`'s C, which generated code may use."""
 
     name: str
     """As users know it: `namespace::name`."""
     symbol: str = field(repr=False)
     file: str = field(repr=False)
     text: str = field(repr=False)
-    """Of that file, a translation unit."""
+    """The content of `file`, a whole translation unit."""
     parameters: tuple[Parameter, ...] = field(default=(), repr=False)
 
 
@@ -50,7 +50,7 @@ class Instance(Weight):
 @dataclass(frozen=True)
 class Tensors:
     operands: tuple[int, ...]
-    """These count the node's inputs, and then its outputs."""
+    """Positions among the node's inputs followed by its outputs."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ class Element:
 class Numbers:
     dtype: DType
     values: tuple[Size | float, ...] = field(compare=False)
-    spelling: str = field(init=False, repr=False)
+    values_text: str = field(init=False, repr=False)
     """Compared in place of the values, as for `Full`."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "spelling", repr(self.values))
+        object.__setattr__(self, "values_text", repr(self.values))
 
 
 Argument: TypeAlias = Tensors | Element | Numbers | str | None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 MAX_RANK = 16
-"""Of a tensor that crosses the C interface."""
+"""The most axes of a tensor that crosses the C interface."""
 
 
 class DType(Enum):

@@ -1,4 +1,4 @@
-"""Tells whether two entry points compute the same, by numbering their values."""
+"""Tells whether two entry points compute the same, by global value numbering."""
 
 import hashlib
 from collections import Counter
@@ -57,7 +57,7 @@ class _Numbering:
 
 
 def _identity(weight: Weight) -> Hashable:
-    """Each trace makes its own copy of a tensor that the model writes out as numbers."""
+    """Parameters compare by identity, and other constants by content: each trace copies those."""
     if weight.role == "parameter":
         return weight
     return weight.type, hashlib.sha256(np.ascontiguousarray(weight.array).tobytes()).digest()

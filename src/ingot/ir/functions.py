@@ -11,7 +11,7 @@ import numpy as np
 from ingot.ir.dtypes import FLOATS, INTEGERS, SIGNED, UNSIGNED, Array, DType, storage
 
 Scalar: TypeAlias = bool | int | float
-Spellings: TypeAlias = Mapping[frozenset[DType], str]
+Templates: TypeAlias = Mapping[frozenset[DType], str]
 
 BOOL = frozenset({DType.bool})
 NUMBERS = FLOATS | INTEGERS
@@ -23,19 +23,19 @@ ANY = frozenset(DType)
 class Function:
     """A pointwise function. Its operands have one shape and, a condition apart, one dtype.
 
-    In a spelling, `{0}` and so on are the operands, `{f}` is libm's suffix for the dtype, `{dtype}`
+    In a template, `{0}` and so on are the operands, `{f}` is libm's suffix for the dtype, `{dtype}`
     its name and `{bits}` its width. The result is cast to the dtype, so narrow integers wrap.
     """
 
     name: str
     arity: int
-    scalar: Spellings = field(repr=False)
+    scalar: Templates = field(repr=False)
     """The C expression for each set of dtypes that the function accepts."""
     vector: str | None = field(repr=False)
     """The C expression on vectors of float32, and on masks if it accepts bool."""
     evaluate: Callable[..., Array] | None = field(repr=False)
     cost: int = 1
-    """Roughly in additions."""
+    """Its cost, roughly in additions."""
     predicate: bool = False
     """Whether the result is bool."""
     conditional: bool = False
@@ -43,13 +43,13 @@ class Function:
     divides: bool = False
     """Whether an integer 0 as the second operand is an error."""
     definition: str = field(default="", repr=False)
-    """C that its spelling needs, unless the runtime's headers have it."""
+    """C that its template needs, unless the runtime's headers have it."""
     is_special: bool = False
     """Whether it needs special.h."""
-    gpu: Spellings = field(default_factory=dict, repr=False)
-    """Where a GPU needs another spelling. Its compilers do not let signed integers wrap."""
+    gpu: Templates = field(default_factory=dict, repr=False)
+    """Where a GPU needs another template. Its compilers do not let signed integers wrap."""
 
-    def spelling(self, dtype: DType, on_gpu: bool = False) -> str | None:
+    def template(self, dtype: DType, on_gpu: bool = False) -> str | None:
         rows = (*(self.gpu.items() if on_gpu else ()), *self.scalar.items())
         return next((text for accepted, text in rows if dtype in accepted), None)
 
@@ -70,7 +70,7 @@ def _exact(name: str, libm: str, evaluate: Any, cost: int = 1) -> Function:
 
 
 def _approximate(name: str, evaluate: Any, libm: str | None = None) -> Function:
-    """Scalar float32 runs the vector code too, so that no result depends on how it was fused."""
+    """A function of vmath.h. Scalar float32 uses it too, so no result depends on fusion."""
     by_libm = {FLOATS: libm or f"{name}{{f}}({{0}})"}
     scalar = {frozenset({DType.float32}): f"ig_{name}(ig_splat({{0}}))[0]", **by_libm}
     return Function(name, 1, scalar, f"ig_{name}({{0}})", evaluate, cost=16, gpu=by_libm)

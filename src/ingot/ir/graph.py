@@ -52,7 +52,7 @@ class Origin:
 
     @property
     def listed(self) -> frozenset[str]:
-        """The operator as lists name it, as in `aten::add.Tensor`; nothing if it is none."""
+        """The operator's name in operator lists, as in `aten::add.Tensor`, if it has one."""
         name = self.operator.replace(".", "::", 1).removesuffix(".default")
         return frozenset([name] if "::" in name else [])
 
@@ -83,7 +83,7 @@ class Op(ABC):
     def evaluate(
         self, types: Sequence[TensorType], arrays: Sequence[Array], known: Mapping[Symbol, int]
     ) -> Array | None:
-        """The result in NumPy, given the operands and the symbols' values; None if it has no way.
+        """The result in NumPy, given the operands and the symbols' values; None if NumPy lacks it.
 
         The result's dtype may be wider than its type says. A bad index raises `IndexError`, a
         division by zero `ZeroDivisionError`, and a failed check `ValueError`.
@@ -192,7 +192,7 @@ class Weight:
     dtype: DType
     array: Array = field(repr=False)
     role: Literal["parameter", "tensor", ""] = ""
-    """What it is, or derives from, in the user's model. It is empty if Ingot made it up."""
+    """What it is, or derives from, in the user's model. Empty for the compiler's own constants."""
 
     @property
     def type(self) -> TensorType:

@@ -1,4 +1,4 @@
-"""The primitives that hand-written kernels compute. Their results are float32.
+"""The primitives that the hand-written hot kernels compute. Their results are float32.
 
 The last axis of a result holds the columns, and the others the rows, of the matrix that the
 kernel hands to its epilogue.
@@ -19,12 +19,12 @@ from ingot.ir.primitives import Known, Primitive, Types, concrete
 from ingot.ir.sizes import Shape, Size
 
 PANEL = 16
-"""The columns in a panel of a packed matrix: one vector of AVX-512, two of AVX2, four of NEON."""
+"""The columns in a prepacked panel: one vector of AVX-512, two of AVX2, four of NEON."""
 NARROW_GROUPS = (1, 2, 4, 8)
 """The numbers of channels in a group that `Depthwise` takes."""
 
 
-def pack(matrices: Array) -> Array:
+def to_panels(matrices: Array) -> Array:
     """Turns [..., rows, columns] into [..., panels, rows, PANEL], padded with zeros."""
     *batch, rows, columns = matrices.shape
     if columns % PANEL == 0:
@@ -38,11 +38,11 @@ def pack(matrices: Array) -> Array:
 
 class HotOp(Primitive):
     def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
-        """Whether the kernel can read that operand where it lies. Row-major always will do."""
+        """Whether the kernel can read that operand with these strides. Row-major always works."""
         return shape[-1] == 1 or strides[-1] == 1
 
     def band(self, *operands: TensorType) -> Size:
-        """The result's columns come in bands this wide, which a tile cuts only between panels."""
+        """The width of a group of result columns. Within a group, tiles start at whole panels."""
         return self.result_type(*operands).shape[-1]
 
 
@@ -111,7 +111,7 @@ def convolved(image: TensorType, windows: Sequence[Window], channels: Size) -> T
 
 
 def patches(image: Array, windows: Sequence[Window], known: Known) -> Array:
-    """[batch, *output, taps, channels]: the pixels that meet each tap."""
+    """im2col: the pixels under each tap, as [batch, *output, taps, channels]."""
     padding = [concrete((window.before, window.after), known) for window in windows]
     padded = np.pad(image, [(0, 0), *padding, (0, 0)])
     cuts = [
@@ -132,7 +132,7 @@ class Conv(Product):
 
     @property
     def is_three_by_three(self) -> bool:
-        """Whether it also moves by single pixels, as Winograd's method needs."""
+        """Whether it is 3x3 with unit stride and dilation, as Winograd's method needs."""
         return [(x.taps, x.step, x.dilation) for x in self.windows] == [(3, 1, 1)] * 2
 
     def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:

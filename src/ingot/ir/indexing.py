@@ -22,7 +22,7 @@ def axes(shape: Shape, prefix: str = "i") -> Index:
 
 
 def binding(shape: Shape, position: Index) -> dict[Symbol, Size]:
-    """What the counters of `shape` stand for at `position`."""
+    """Maps each counter of `shape` to its value at `position`."""
     pairs = zip(axes(shape), position, strict=True)
     return {axis: at for axis, at in pairs if isinstance(axis, Symbol)}
 

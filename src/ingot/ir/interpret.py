@@ -32,14 +32,17 @@ def interpret_each(
     graph: Graph,
     arguments: Sequence[Array],
     known: Known,
-    stand_in: Callable[[Value], Array | None],
+    substitute: Callable[[Value], Array | None],
 ) -> Iterator[tuple[Value, Array]]:
-    """Each value in its turn. `stand_in` may supply those whose primitive has no evaluator."""
-    return _run(graph, dict(zip(graph.params, arguments, strict=True)), known, stand_in)
+    """Yields each value in order. `substitute` may supply those that NumPy cannot compute."""
+    return _run(graph, dict(zip(graph.params, arguments, strict=True)), known, substitute)
 
 
 def _run(
-    graph: Graph, held: dict[Value, Array], known: Known, stand_in: Callable[[Value], Array | None]
+    graph: Graph,
+    held: dict[Value, Array],
+    known: Known,
+    substitute: Callable[[Value], Array | None],
 ) -> Iterator[tuple[Value, Array]]:
     for node in graph.nodes:
         arrays = [held[value] for value in node.inputs]
@@ -54,12 +57,12 @@ def _run(
             case Branch(then, otherwise):
                 results = interpret(then if arrays[0] else otherwise, [], known, captured)
             case Custom():
-                found = list(map(stand_in, node.outputs))
+                found = list(map(substitute, node.outputs))
                 results = [array for array in found if array is not None]
                 require(len(results) == len(found), "the user's C has no evaluator")
             case _:
                 result = evaluate(node, arrays, known)
-                if result is None and (result := stand_in(node.output)) is None:
+                if result is None and (result := substitute(node.output)) is None:
                     raise InvalidIRError(f"{node.op} has no evaluator")
                 results = [result]
         held.update(zip(node.outputs, results, strict=True))

@@ -19,12 +19,12 @@ from ingot.ir.program import Signature
 from ingot.ir.sizes import Shape, Size, Symbol
 
 ALIGNMENT = 64
-"""Of every buffer that Ingot places, in bytes: a cache line, and the widest vector."""
+"""The alignment of every buffer, in bytes: a cache line, and the widest vector."""
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One loop nest, a library call with its epilogue, or a call of the user's C.
+    """One loop nest, a hot kernel with its epilogue, or a call of the user's C.
 
     It reads a buffer for each parameter of its body and writes one for each result. A result that
     is a `Scatter` is written over its base, which must be in that buffer already.
@@ -73,7 +73,7 @@ class Buffer:
     type: TensorType
     space: Space
     contents: Weight | None = None
-    """Of a weight, or of state at the start."""
+    """The data of a weight, or the initial value of state."""
     reason: str = ""
     """Why a value was stored rather than fused."""
 
@@ -84,7 +84,7 @@ class Call:
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
     origins: tuple[Origin, ...]
-    """One for each node of the kernel, which other calls may share."""
+    """The origin of each of the kernel's nodes in this call. Other calls may share the kernel."""
 
     @property
     def operators(self) -> frozenset[str]:
@@ -133,7 +133,7 @@ class Leave:
 @dataclass(frozen=True)
 class Repeat:
     counter: Symbol | None
-    """Without one, it goes on until it is left."""
+    """Without a counter, the loop runs until a `Leave` ends it."""
     steps: tuple[Step, ...]
 
 

@@ -22,7 +22,8 @@ from ingot.ir.text import ValueNames, graph_lines, signature_lines
 def kernel_text(kernel: Kernel, name: str) -> str:
     names, body = ValueNames(), kernel.body
     lines = list(graph_lines(body, name, names))
-    lines += ["    in place"] * kernel.overwrites
+    if kernel.overwrites:
+        lines.append("    in place")
     if kernel.custom_node:
         return "".join(f"{line}\n" for line in lines)
     lines.append(f"    loop over {list(kernel.domain)} in order {list(kernel.nesting)}")

@@ -62,11 +62,11 @@ class Full(Primitive):
 
     type: TensorType
     value: Scalar = field(compare=False)
-    spelling: str = field(init=False, repr=False)
+    value_text: str = field(init=False, repr=False)
     """Compared in place of the value, which tells 0.0 from -0.0 and makes NaN equal itself."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "spelling", repr(self.value))
+        object.__setattr__(self, "value_text", repr(self.value))
 
     def result_type(self, *operands: TensorType) -> TensorType:
         return self.type
@@ -79,7 +79,7 @@ class Full(Primitive):
 
 @dataclass(frozen=True)
 class Iota(Primitive):
-    """At each element, a formula of its index and of the dynamic sizes."""
+    """Each element is a formula of its index and of the dynamic sizes."""
 
     type: TensorType
     formula: Size
@@ -105,7 +105,7 @@ class Pointwise(Elementwise):
         expected = [last] * function.arity
         if function.conditional:
             expected[0] = TensorType(DType.bool, last.shape)
-        if list(operands) != expected or function.spelling(last.dtype) is None:
+        if list(operands) != expected or function.template(last.dtype) is None:
             raise InvalidIRError(f"{function.name} does not take {', '.join(map(str, operands))}")
         return TensorType(DType.bool, last.shape) if function.predicate else last
 
@@ -255,7 +255,7 @@ class Scatter(Indexed):
     """Takes a base, updates, and indices of the updates' shape. Updates land in row-major order."""
 
     combiner: Combiner | None = None
-    """How an update meets what is there; None replaces it."""
+    """Combines an update with the element that is there. Without one, the update replaces it."""
 
     def result_type(self, *operands: TensorType) -> TensorType:
         base, updates, *indices = operands
@@ -299,7 +299,7 @@ class Reduce(Primitive):
 
 @dataclass(frozen=True)
 class Scan(Primitive):
-    """Each element combined with all those before it along `axis`."""
+    """An inclusive prefix scan along `axis`."""
 
     combiner: Combiner
     axis: int

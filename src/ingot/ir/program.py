@@ -9,7 +9,7 @@ from ingot.ir.graph import Graph, Value, Weight
 from ingot.ir.sizes import Size, Symbol, evaluate
 
 SPECIALIZATION = "@"
-"""Begins the name of an entry point for calls that another refuses, as in `@n=1 forward`."""
+"""Begins the name of a specialization, as in `@n=1 forward`, for sizes that `forward` refuses."""
 
 
 def general_name(entry: str) -> str:
@@ -30,7 +30,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class Condition:
-    """A demand on the dynamic sizes beyond their ranges: `margin` may not be negative."""
+    """A guard on the dynamic sizes, beyond their ranges: `margin` may not be negative."""
 
     margin: Size
     text: str
@@ -38,7 +38,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Signature:
-    """The outside of an entry point.
+    """The interface of an entry point.
 
     Its Graph takes the inputs and then the state. It returns the outputs and then a new value for
     each parameter in `updated`.
@@ -93,7 +93,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Precision:
-    """Of the weights and products of layers. Float32 leaves them as they are."""
+    """The precision of layers' weights and products. Float32 leaves them as they are."""
 
     dtype: DType = DType.float32
     kept: tuple[str, ...] = ()

@@ -15,12 +15,12 @@ from ingot.ir.sizes import Size
 BIAS = 128
 """An int8 weight is stored plus this, as uint8, since x86 multiplies unsigned by signed bytes."""
 SCALE_GROUP = 64
-"""The inputs that share a scale. With one scale for a row, its outliers would drown the rest."""
+"""So many inputs share a scale. With one scale for a whole row, outliers would drown the rest."""
 _LARGEST = np.float32(127)
 
 
 def to_int8(rows: Array) -> tuple[Array, Array]:
-    """Float32 as biased integers, and the scale of each row."""
+    """Quantizes symmetrically by rows. Gives the biased integers, and the scale of each row."""
     scales = np.maximum(rows.max(-1), -rows.min(-1)) / _LARGEST
     steps = rows / np.where(scales > 0, scales, 1)[..., None]
     np.rint(steps, out=steps)
@@ -28,7 +28,7 @@ def to_int8(rows: Array) -> tuple[Array, Array]:
 
 
 def in_words(columns: Array) -> Array:
-    """Turns [columns, depth] into [panels, words, PANEL, the elements of 32 bits]."""
+    """Turns [columns, depth] into [panels, words, PANEL, the elements in a 32-bit word]."""
     per_word, zero = 4 // columns.itemsize, BIAS if columns.dtype == np.uint8 else 0
     padding = [
         (0, -size % step) for size, step in zip(columns.shape, (PANEL, per_word), strict=True)
@@ -63,7 +63,8 @@ class Quantized(HotOp):
         shape = (panels, sizes.ceil_divide(self.depth(image), per_word), PANEL, per_word)
         require(words.dtype in (DType.uint8, DType.bfloat16), f"cannot multiply by {words}")
         require(words.shape == shape, "the weights do not fit the input")
-        wanted = [TensorType(DType.float32, (panels * PANEL,))] * (words.dtype is DType.uint8)
+        scale = TensorType(DType.float32, (panels * PANEL,))
+        wanted = [scale] if words.dtype is DType.uint8 else []
         require(scales == wanted, "int8 weights, and only those, have scales")
         return convolved(image, self.windows, self.columns)
 

@@ -1,4 +1,4 @@
-"""Checks that a Plan reads only what was written, as written, and that live buffers lie apart."""
+"""Checks a Plan: buffers are written before they are read, in one layout, and never overlap."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -80,7 +80,7 @@ def _measures(procedure: Procedure) -> Iterable[Callable[[Size], int]]:
 def _verify_region(
     region: Region, lifetimes: Mapping[Buffer, range], measure: Callable[[Size], int]
 ) -> dict[int, int]:
-    """Gives the end of the highest live buffer at each moment."""
+    """Checks for overlaps, and gives the end of the highest live buffer at each moment."""
     live: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     size = measure(region.size)
     for buffer, offset in region.offsets.items():

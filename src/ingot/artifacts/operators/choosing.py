@@ -164,4 +164,4 @@ def _for_custom(operator: OpOverload) -> Iterator[TableEntry]:
         yield from (CustomClass(x.owner) for x in export.parameters if x.owner)
     else:
         for function in native.functions():
-            yield from (MapLoop(Pointwise(function), x) for x in DType if function.spelling(x))
+            yield from (MapLoop(Pointwise(function), x) for x in DType if function.template(x))

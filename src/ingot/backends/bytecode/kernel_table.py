@@ -117,7 +117,7 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
     """All that nodes of that `op_name` can need, if they hold only these dtypes."""
     if name in FUNCTIONS and name != "copy":
         function = FUNCTIONS[name]
-        yield from (MapLoop(Pointwise(function), x) for x in dtypes if function.spelling(x))
+        yield from (MapLoop(Pointwise(function), x) for x in dtypes if function.template(x))
     elif name == "cast":
         yield from (MapLoop(Cast(new), old) for old in dtypes for new in dtypes - {old})
     elif name == "bitcast":
@@ -128,7 +128,7 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
         kind: Literal["reduce", "scan"] = "reduce" if name == "reduce" else "scan"
         yield Generic("fold")
         for combiner in COMBINERS.values():
-            yield from (RowLoop(kind, combiner, x) for x in dtypes if combiner.function.spelling(x))
+            yield from (RowLoop(kind, combiner, x) for x in dtypes if combiner.function.template(x))
     elif name in _PRODUCTS:
         yield from (Generic(name, x) for x in dtypes & {DType.float32, *HALVES})
     elif name in _WHOLE_KERNELS:

@@ -76,7 +76,7 @@ def generate_runtime(
     for (name, special), source in zip(kernels.items(), printed, strict=True):
         counters = sum(symbol.extent is not None for symbol in special.symbols)
         table.add_kernel(name, source.name, f"{source.name}_check", counters)
-        made.parts[name] = CodePart(source.name, (source.library,) if source.library else ())
+        made.parts[name] = CodePart(source.name, (source.hot_kernel,) if source.hot_kernel else ())
     made.sources |= {f"kernels{number}.c": text for number, text in enumerate(shards(printed))}
     made.sources |= {f"loops{number}.c": text for number, text in enumerate(_shards(loops))}
     made.sources["offers.c"] = table.text()

@@ -28,7 +28,7 @@ def call_lines(node: Node, op: Custom, slots: Mapping[str, int]) -> Iterator[str
             f"{{call->operands[{at}], INGOT_{value.dtype.name.upper()}, {value.rank}, {{{shape}}}}}"
         )
 
-    def spelt(argument: Argument) -> str:
+    def initializer(argument: Argument) -> str:
         match argument:
             case None:
                 return "NULL, 0"
@@ -49,8 +49,12 @@ def call_lines(node: Node, op: Custom, slots: Mapping[str, int]) -> Iterator[str
         source, target = (f"call->operands[{at}]" for at in (read, len(node.inputs) + written))
         length = size(node.inputs[read].type.nbytes)
         lines.append(f"if ({target} != {source}) ig_copy({target}, {source}, {length});")
-    lines += ["const ig_argument arguments[] = {", *(f"  {{{spelt(x)}}}," for x in op.arguments)]
-    lines += ["  {NULL, 0},"] * (not op.arguments)
+    lines += [
+        "const ig_argument arguments[] = {",
+        *(f"  {{{initializer(x)}}}," for x in op.arguments),
+    ]
+    if not op.arguments:
+        lines.append("  {NULL, 0},")  # C has no empty arrays.
     yield from size_declarations(formulas, slots, "call->sizes")
     yield from (*lines, "};", "ingot_error *error = &call->run->failure;", "*error->message = 0;")
     yield f"int status = IG_CORE_NAME({op.function.symbol})(arguments, error);"

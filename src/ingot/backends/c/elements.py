@@ -40,7 +40,7 @@ def vector_store(pointer: str, stride: str, value: str, dtype: DType) -> str:
 def scalar_expression(
     op: Elementwise, operands: Sequence[str], dtype: DType, on_gpu: bool = False
 ) -> str:
-    """`dtype` is that of the last operand."""
+    """The C for one element of `op`. `dtype` is that of the last operand."""
     if isinstance(op, Cast):
         return _scalar_cast(operands[0], dtype, op.dtype)
     if isinstance(op, Bitcast):
@@ -49,10 +49,10 @@ def scalar_expression(
         return scalar_load(same, op.dtype)
     if not isinstance(op, Pointwise):
         return operands[0]
-    spelling = op.function.spelling(dtype, on_gpu)
-    assert spelling is not None
+    template = op.function.template(dtype, on_gpu)
+    assert template is not None
     suffix = "" if dtype is DType.float64 else "f"
-    text = spelling.format(*operands, f=suffix, dtype=dtype, bits=8 * item_size(dtype))
+    text = template.format(*operands, f=suffix, dtype=dtype, bits=8 * item_size(dtype))
     narrows = dtype in INTEGERS and not op.function.predicate
     return f"({value_type(dtype)})({text})" if narrows else text
 

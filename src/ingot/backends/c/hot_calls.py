@@ -1,4 +1,4 @@
-"""Describes a library call to the hand-written kernel that computes it."""
+"""Describes the call of a hot kernel: its shape record and its operands."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,20 +17,26 @@ from ingot.ir.sizes import Expr, Shape, Size
 
 
 @dataclass(frozen=True)
-class Spelt:
-    """A constant as C spells it, and as a file holds it."""
+class Encoded:
+    """A constant as C source, and as the bits that bytecode holds."""
 
     text: str
     bits: int
 
 
-Initializer: TypeAlias = Size | Spelt | Sequence["Initializer"] | Mapping[str, "Initializer"]
+_MASK_KINDS = {
+    None: Encoded("IG_MASK_NONE", 0),
+    DType.bool: Encoded("IG_MASK_BOOL", 1),
+    DType.float32: Encoded("IG_MASK_ADDED", 2),
+}
+
+Initializer: TypeAlias = Size | Encoded | Sequence["Initializer"] | Mapping[str, "Initializer"]
 
 
 @dataclass(frozen=True)
 class HotCall:
     name: str
-    """Of the C file; its functions and types are `ig_NAME`, `ig_NAME_divide`, `ig_NAME_shape`."""
+    """The stem of the C file, which defines `ig_NAME`, `ig_NAME_divide` and `ig_NAME_shape`."""
     shape: Mapping[str, Initializer]
     operands: tuple[tuple[Value, Size] | None, ...]
     """Each as a parameter of the kernel and the element at which it starts."""
@@ -86,14 +92,14 @@ def describe(node: Node, orders: Orders) -> HotCall:
 
 
 def _may_suit_winograd(node: Node, op: Conv) -> bool:
-    """That kernel decides for itself, once it knows the size of the image."""
+    """Whether to call the Winograd kernel, which makes the final choice by the image's size."""
     groups, depth, outputs = op.matrix_shape(node.inputs[1].type)
     wide = sizes.at_most(9 * PANEL, depth) and sizes.at_most(PANEL, outputs)
     return op.is_three_by_three and wide and groups == 1
 
 
 def unused_parts(nodes: Sequence[Node]) -> tuple[str, ...]:
-    """The macros for the kinds of filter or right operand that none of these library calls has."""
+    """The macros for the kinds of weights that none of these hot nodes has."""
     products = [(x.op, x.inputs[1].dtype) for x in nodes if isinstance(x.op, Product)]
     quantized = {x.inputs[1].dtype for x in nodes if isinstance(x.op, Quantized)}
     used = {
@@ -107,9 +113,9 @@ def unused_parts(nodes: Sequence[Node]) -> tuple[str, ...]:
 
 
 def numbers(initializer: Initializer) -> Iterator[Size]:
-    """The fields in order, which is part of the file format."""
-    if isinstance(initializer, int | Expr | Spelt):
-        yield initializer.bits if isinstance(initializer, Spelt) else initializer
+    """Flattens an initializer. The order of its fields is part of the file format."""
+    if isinstance(initializer, int | Expr | Encoded):
+        yield initializer.bits if isinstance(initializer, Encoded) else initializer
     else:
         for part in initializer.values() if isinstance(initializer, Mapping) else initializer:
             yield from numbers(part)
@@ -118,7 +124,7 @@ def numbers(initializer: Initializer) -> Iterator[Size]:
 def initializer_text(initializer: Initializer) -> str:
     if isinstance(initializer, int | Expr):
         return syntax.size_text(initializer)
-    if isinstance(initializer, Spelt):
+    if isinstance(initializer, Encoded):
         return initializer.text
     if isinstance(initializer, Mapping):
         parts = [f".{name} = {initializer_text(part)}" for name, part in initializer.items()]
@@ -127,8 +133,8 @@ def initializer_text(initializer: Initializer) -> str:
     return "{" + ", ".join(parts) + "}"
 
 
-def _code(dtype: DType) -> Spelt:
-    return Spelt(syntax.dtype_code(dtype), dtype.value)
+def _code(dtype: DType) -> Encoded:
+    return Encoded(syntax.dtype_code(dtype), dtype.value)
 
 
 def _right_matrices(op: Product, value: Value, strides: Shape) -> Initializer:
@@ -157,7 +163,7 @@ def _image(node: Node, windows: Sequence[Window], strides: Shape) -> dict[str, I
 
 def _attention(node: Node, op: Attention, strides: Sequence[Shape]) -> dict[str, Initializer]:
     query, key, value, *masks = node.inputs
-    mask_kind = 0 if not masks else 1 if masks[0].dtype is DType.bool else 2
+    mask_kind = _MASK_KINDS[masks[0].dtype if masks else None]
     names = ("query", "key", "value", "mask")
     return {
         "batch": query.shape[0],
@@ -168,9 +174,9 @@ def _attention(node: Node, op: Attention, strides: Sequence[Shape]) -> dict[str,
         "depth": query.shape[3],
         "value_depth": value.shape[3],
         **{name: each[:3] for name, each in zip(names, [*strides, (0, 0, 0)], strict=False)},
-        "mask_kind": Spelt(f"IG_MASK_{('NONE', 'BOOL', 'ADDED')[mask_kind]}", mask_kind),
+        "mask_kind": mask_kind,
         "causal": int(op.causal),
-        "scale": Spelt(
+        "scale": Encoded(
             syntax.literal(op.scale, DType.float32), int(np.float32(op.scale).view(np.uint32))
         ),
     }

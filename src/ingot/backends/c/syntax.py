@@ -20,9 +20,9 @@ def value_type(dtype: DType) -> str:
 
 
 def memory_type(dtype: DType) -> str:
-    return (
-        "uint16_t" if dtype in HALVES else "uint8_t" if dtype is DType.bool else value_type(dtype)
-    )
+    if dtype in HALVES:
+        return "uint16_t"
+    return "uint8_t" if dtype is DType.bool else value_type(dtype)
 
 
 def dtype_code(dtype: DType) -> str:
@@ -36,8 +36,10 @@ def literal(value: Scalar, dtype: DType) -> str:
         return f"({value_type(dtype)}){value}" if value < 0 else f"{int(value)}u"
     if dtype in INTEGERS:
         return "INT64_MIN" if value == -(2**63) else str(int(value))
-    if not math.isfinite(value):
-        return '__builtin_nanf("")' if math.isnan(value) else "-" * (value < 0) + "__builtin_inff()"
+    if math.isnan(value):
+        return '__builtin_nanf("")'
+    if math.isinf(value):
+        return "-__builtin_inff()" if value < 0 else "__builtin_inff()"
     return repr(float(value)) if dtype is DType.float64 else f"{np.float32(value)!s}f"
 
 
@@ -66,7 +68,7 @@ def size_text(size: Size, name: Callable[[Symbol], str] = size_name) -> str:
         function = "ig_floor_div" if isinstance(atom, Quotient) else function
         return f"{function}({size_text(left, name)}, {size_text(right, name)})"
 
-    return sizes.spell(size, atom_text)
+    return sizes.format_sum(size, atom_text)
 
 
 def size_declarations(formulas: Iterable[Size], slots: Mapping[str, int], array: str) -> list[str]:

@@ -16,7 +16,7 @@ def cost(block: Block, lanes: Lanes | None = None) -> Size:
 
 
 def iteration_cost(loop: For, lanes: Lanes | None = None) -> Size:
-    """Of one pass through the body, which in a vector loop covers several elements."""
+    """The cost of one iteration, which in a vector loop covers several elements."""
     overhead = 3 if loop.fold else 1
     return overhead + cost(loop.body + loop.after, Lanes.of(loop) if loop.vector else lanes)
 

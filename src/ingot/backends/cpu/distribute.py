@@ -1,4 +1,4 @@
-"""Divides a kernel's loops into units of work, of which each call does a range."""
+"""Parallelizes a kernel: divides its loops into units of work, which threads take in ranges."""
 
 from dataclasses import replace
 
@@ -11,9 +11,9 @@ from ingot.ir.sizes import Size
 BEGIN, END = sizes.variable("begin"), sizes.variable("end")
 
 _UNIT_COST = 1024
-"""Enough to hide the cost of finding where a unit starts."""
+"""The cycles in a unit: enough to hide the index arithmetic at its start."""
 _REPEATABLE_COST = 64
-"""Work outside a loop that may be done again for each of its units."""
+"""So many cycles of work outside a loop may be repeated for each of its units."""
 
 
 def distribute(block: Block) -> tuple[Block, Size]:
@@ -63,7 +63,7 @@ def _divided(loop: For, begin: Size, end: Size) -> tuple[For, Size]:
 
 
 def _only_nest(loop: For) -> For | None:
-    """The one loop in `loop`, if `loop` is too coarse and does little besides."""
+    """The inner loop, if `loop`'s iterations are too large for units and do little else."""
     *before, last = loop.body
     if loop.vector or sizes.typical(iteration_cost(loop)) <= 2 * _UNIT_COST:
         return None

@@ -43,7 +43,7 @@ def generate(plan: Plan, scheduled: Mapping[Kernel, Scheduled]) -> Artifact:
     return replace(
         outline,
         sources=sources,
-        hot_kernels=frozenset(kernel.library for kernel in kernels if kernel.library),
+        hot_kernels=frozenset(kernel.hot_kernel for kernel in kernels if kernel.hot_kernel),
         unused=unused_parts([node for kernel in scheduled if (node := kernel.hot_node)]),
         kernels={kernel.name: kernel.text for kernel in kernels},
         slots=slots,
@@ -59,8 +59,8 @@ def _parts(plan: Plan, printed: Mapping[Kernel, KernelSource]) -> dict[CodePart,
         for node, origin in zip(call.kernel.body.nodes, call.origins, strict=True):
             if isinstance(node.op, Custom):
                 parts[CodePart(files=(node.op.function.file.removesuffix(".c"),))] |= origin.listed
-            elif isinstance(node.op, HotOp) and source.library:
-                parts[CodePart(files=(source.library,))] |= origin.listed
+            elif isinstance(node.op, HotOp) and source.hot_kernel:
+                parts[CodePart(files=(source.hot_kernel,))] |= origin.listed
     return dict(parts)
 
 

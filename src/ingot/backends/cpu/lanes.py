@@ -1,4 +1,4 @@
-"""What differs from lane to lane in a vector loop, and which statements have a vector form."""
+"""Uniformity analysis of a vector loop: what varies between lanes, and what has a vector form."""
 
 from dataclasses import dataclass
 
@@ -12,14 +12,14 @@ MOST_LANES = 16
 """Every target's number of lanes divides this."""
 
 VECTOR_DTYPES = frozenset({DType.float32, DType.bool, *HALVES})
-"""These are held in vector registers. The others are arrays, worked on a lane at a time."""
+"""These dtypes are held in vector registers. The others are scalarized, a lane at a time."""
 
 
 @dataclass(frozen=True)
 class Lanes:
     counter: Symbol
     varying: frozenset[Variable]
-    """Scratch memory among these holds each of its elements once for each lane."""
+    """The variables that differ between lanes. Such scratch memory has a copy for each lane."""
 
     @staticmethod
     def of(loop: For) -> "Lanes":
@@ -38,6 +38,7 @@ class Lanes:
         return Lanes(loop.counter, frozenset(varying))
 
     def touch(self, statement: Statement) -> bool:
+        """Whether the statement uses a varying value."""
         return not self.varying.isdisjoint(loops.uses(statement))
 
     def stride(self, access: Load | Store) -> Size | None:
@@ -51,8 +52,12 @@ class Lanes:
     def has_vector_form(self, statement: Statement) -> bool:
         match statement:
             case Apply(result, op, operands):
-                spelt = isinstance(op, Cast) or (isinstance(op, Pointwise) and op.function.vector)
-                return bool(spelt) and {x.dtype for x in (result, *operands)} <= VECTOR_DTYPES
+                has_template = isinstance(op, Cast) or (
+                    isinstance(op, Pointwise) and op.function.vector
+                )
+                return (
+                    bool(has_template) and {x.dtype for x in (result, *operands)} <= VECTOR_DTYPES
+                )
             case Load(memory=memory) | Store(memory=memory):
                 stride = self.stride(statement)
                 strided = stride is not None and memory.dtype is DType.float32

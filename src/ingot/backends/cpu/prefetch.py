@@ -1,4 +1,4 @@
-"""Has an epilogue ask for the memory of the tile below its own, which is computed next."""
+"""Makes an epilogue prefetch its operands and results for the next tile, the one below its own."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from ingot.ir import loops, sizes
 from ingot.ir.loops import Block, For, Load, Prefetch, Statement, Store
 
 _CACHED_ELEMENTS = 1 << 15
-"""A result this small is still in the cache from its last use."""
+"""A result this small is still in L2 from its last use."""
 
 
 def prefetch_next_tile(block: Block) -> Block:

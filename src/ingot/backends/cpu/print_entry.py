@@ -110,7 +110,7 @@ class EntryPrinter:
         return function(f"{head}(ig_run *run)", [*declarations, *lines, "return 0;"])
 
     def _lines(self, steps: Iterable[Step], formulas: list[Size]) -> Iterator[str]:
-        """Notes in `formulas` each size that it prints."""
+        """Prints steps, and appends each size that it prints to `formulas`."""
 
         def size(formula: Size) -> str:
             formulas.append(formula)

@@ -32,10 +32,10 @@ _LINES_IN_A_COMMENT = 6
 class KernelSource:
     name: str
     text: str
-    library: str | None
+    hot_kernel: str | None
     headers: tuple[str, ...] = ()
     definitions: tuple[str, ...] = ()
-    """What must come before it, once in each file."""
+    """The C that must precede it, once in each file."""
 
 
 def kernel_name(kernel: Kernel, number: int | str) -> str:
@@ -50,20 +50,22 @@ def kernel_name(kernel: Kernel, number: int | str) -> str:
 def print_kernel(
     kernel: Kernel, scheduled: Scheduled, name: str, known: Set[Symbol], slots: Mapping[str, int]
 ) -> KernelSource:
-    """`known` holds the symbols in the array of sizes, and `slots` their places by name."""
+    """Prints one kernel. `known` has the symbols in the array of sizes, at their `slots`."""
     memory = {TILE, *operand_memory(kernel).values()}
     verify_loops(scheduled.block, {*known, BEGIN, END, *TILE_SYMBOLS} | memory)
-    body = [*_body(kernel, scheduled, known, slots), *["return 0;"] * (not kernel.hot_node)]
+    body = list(_body(kernel, scheduled, known, slots))
+    if not kernel.hot_node:
+        body.append("return 0;")
     ops = [node.op for node in kernel.body.nodes]
     definitions = [op.function.definition for op in ops if isinstance(op, Pointwise)]
-    library, headers = None, list[str]()
+    hot_kernel, headers = None, list[str]()
     if isinstance(custom := ops[-1], Custom):
         body = list(custom_calls.call_lines(kernel.body.nodes[-1], custom, slots))
         headers, definitions = ["custom", "program"], [custom_calls.declaration(custom)]
     if node := kernel.hot_node:
         call = hot_calls.describe(node, kernel.orders)
-        library, headers = call.name, [call.name]
-        parts = [function(_EPILOGUE.format(name), body), *_library_call(kernel, call, name, slots)]
+        hot_kernel, headers = call.name, [call.name]
+        parts = [function(_EPILOGUE.format(name), body), *_hot_call(kernel, call, name, slots)]
     else:
         work = {
             "units": scheduled.units,
@@ -79,7 +81,7 @@ def print_kernel(
         parts = [function(_DIVIDE.format(name), divide), function(_RUN.format(name), run)]
     parts.append(f"const ig_kernel IG_LINK_NAME({name}) = {{{name}_divide, {name}_run}};\n")
     text = description(kernel) + "\n" + "\n".join(parts)
-    return KernelSource(name, text, library, tuple(headers), tuple(filter(None, definitions)))
+    return KernelSource(name, text, hot_kernel, tuple(headers), tuple(filter(None, definitions)))
 
 
 def _working_nodes(kernel: Kernel) -> list[Node]:
@@ -119,7 +121,7 @@ def _body(
     yield from print_loops(scheduled.block, outside)
 
 
-def _library_call(
+def _hot_call(
     kernel: Kernel, call: hot_calls.HotCall, name: str, slots: Mapping[str, int]
 ) -> Iterator[str]:
     kind, formulas = f"ig_{call.name}_shape", list(hot_calls.numbers(call.shape))

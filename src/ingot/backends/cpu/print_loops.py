@@ -31,8 +31,10 @@ from ingot.ir.plan import ALIGNMENT
 from ingot.ir.primitives import Check, Pointwise
 from ingot.ir.sizes import Extreme, Size, Symbol
 
-_COSTLY_ITERATION, _LONG_REDUCTION = 1 << 15, 1 << 27
-"""In cycles. The second is IG_SLICE_COST."""
+_COSTLY_ITERATION = 1 << 15
+"""From this many cycles for an iteration, the cost of a poll is lost in it."""
+_LONG_REDUCTION = 1 << 27
+"""The cycles that may pass between two polls. It equals IG_SLICE_COST."""
 
 
 def scratch_offsets(block: Block) -> tuple[dict[Memory, Size], Size]:
@@ -51,7 +53,7 @@ def scratch_offsets(block: Block) -> tuple[dict[Memory, Size], Size]:
 
 
 def _needs_polling(loop: For) -> bool:
-    """Work is never divided within a reduction, so a long one has to let itself be interrupted."""
+    """Whether a reduction must poll for interruption, which otherwise comes between units."""
     if not loop.fold or loop.vector:
         return False
     each, trips = sizes.bounds(iteration_cost(loop))[1], sizes.bounds(loop.extent)[1]
@@ -59,7 +61,7 @@ def _needs_polling(loop: For) -> bool:
 
 
 def print_loops(block: Block, outside: Set[Symbol]) -> Iterator[str]:
-    """`outside` holds the symbols that come from the array of sizes."""
+    """Prints a block. `outside` holds the symbols that come from the array of sizes."""
     return _Printer(frozenset(outside), scratch_offsets(block)[0]).block(block)
 
 
@@ -69,7 +71,7 @@ class _Printer:
     scratch: dict[Memory, Size]
     lanes: Lanes | None = None
     one_lane: bool = False
-    """Whether expressions are spelt for the lane `lane`, not for a whole vector."""
+    """Whether expressions are printed for the lane `lane`, not for a whole vector."""
 
     def block(self, block: Block) -> Iterator[str]:
         for statement in block:
@@ -156,7 +158,9 @@ class _Printer:
         if _needs_polling(loop):
             body.insert(0, f"if (ig_is_stopped(call, {counter})) return 1;")
         if fold:
-            before, update, finish = (self._across if loop.vector else self._along)(fold, inner)
+            before, update, finish = (self._vector_fold if loop.vector else self._serial_fold)(
+                fold, inner
+            )
             yield from before
             body += [*update, *inner.block(loop.after)]
         yield f"for (int64_t {counter} = {self._size(loop.start)}; {counter} < {stop}; {step}) {{"
@@ -164,7 +168,7 @@ class _Printer:
         yield "}"
         yield from finish if fold else ()
 
-    def _along(self, fold: Fold, inner: "_Printer") -> tuple[list[str], list[str], list[str]]:
+    def _serial_fold(self, fold: Fold, inner: "_Printer") -> tuple[list[str], list[str], list[str]]:
         """A fold over a serial loop: what goes before the loop, into it, and after it."""
         total, op = fold.result, Pointwise(fold.combiner.function)
         start = literal(fold.combiner.identity(total.dtype), total.dtype)
@@ -182,8 +186,8 @@ class _Printer:
         before = [f"{self._declaration(total)} = {{0}};", f"IG_LIVE_LANES {total}[lane] = {start};"]
         return before, list(self._each_lane(update)), []
 
-    def _across(self, fold: Fold, inner: "_Printer") -> tuple[list[str], list[str], list[str]]:
-        """A fold over a vector loop. Lanes past the end keep what they have."""
+    def _vector_fold(self, fold: Fold, inner: "_Printer") -> tuple[list[str], list[str], list[str]]:
+        """A fold over a vector loop. Masked lanes keep their partial results."""
         total, dtype = fold.result, fold.result.dtype
         start = elements.splat(literal(fold.combiner.identity(dtype), dtype), dtype)
         parts, op = f"{total}_lanes", Pointwise(fold.combiner.function)

@@ -19,7 +19,7 @@ from ingot.ir.sizes import Size
 
 @dataclass(frozen=True)
 class Scheduled:
-    """For a library call these are the loops of its epilogue, and the library divides the work."""
+    """A kernel's loops. For a hot kernel these are its epilogue's, and it divides its own work."""
 
     block: Block
     units: Size = 0
@@ -33,7 +33,7 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
     if kernel.hot_node:
         return Scheduled(prefetch_next_tile(vectorize(block)))
     block, elements = merge_loops(block), sizes.product(kernel.domain)
-    # Two updates of a scatter may meet, so they are made one at a time.
+    # Two updates of a scatter may hit one element, so a scatter stays serial.
     if isinstance(kernel.body.results[0].op, Scatter):
         return Scheduled(block_sums(block), sizes.minimum(1, elements), cost(block))
     block = stage_strided(vectorize(block))

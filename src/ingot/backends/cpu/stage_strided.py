@@ -1,4 +1,4 @@
-"""Copies what a vector loop gathers over and over into rows of scratch memory, once."""
+"""Copies strided data that a vector loop reads many times into contiguous scratch memory."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ingot.ir.loops import Block, For, Load, Memory, Reserve, Statement, Store, 
 from ingot.ir.sizes import Symbol
 
 _FEWEST_REPEATS = 128
-"""Each range of work makes its own copies."""
+"""Every range of units makes its own copy, so the data must be reread often to pay for that."""
 _MOST_ELEMENTS = 1 << 13
 
 

@@ -1,4 +1,4 @@
-"""Chooses the loops that run in lanes. Any loop of a nest may: the cheapest choice wins.
+"""Chooses which loop of each nest to vectorize, by estimated cost. It need not be the innermost.
 
 So a sum over columns keeps a vector of sums, and a short inner axis leaves the lanes to a long one.
 """
@@ -34,7 +34,7 @@ def _can_run_in_lanes(loop: For) -> bool:
 
 
 def _has_vector_work(loop: For) -> bool:
-    """Without it, lanes would save only the loop's overhead, and keep the values in memory."""
+    """Whether any statement has a vector form. If none has, vectorizing only spills values."""
     lanes = Lanes.of(loop)
     return any(
         lanes.touch(statement) and lanes.has_vector_form(statement)

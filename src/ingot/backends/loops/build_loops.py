@@ -1,7 +1,8 @@
 """Turns a Kernel into loops.
 
 Each stored element is computed on demand from its index, and each statement goes into the
-outermost loop that has all that it uses. That alone hoists a row's reductions out of the row.
+outermost loop that has all that it uses. This loop-invariant code motion is what hoists a row's
+reductions out of the row.
 """
 
 from __future__ import annotations
@@ -72,7 +73,7 @@ def operand_memory(kernel: Kernel) -> dict[Value, Memory]:
 
 
 def build_loops(kernel: Kernel) -> Block:
-    """The loops of a kernel; for a library call, those of its epilogue."""
+    """The loops of a kernel; for a hot kernel, those of its epilogue."""
     builder = _LoopBuilder(kernel)
     if node := kernel.hot_node:
         builder.epilogue(node.output)
@@ -85,7 +86,7 @@ def build_loops(kernel: Kernel) -> Block:
 
 @dataclass(frozen=True)
 class _Nest:
-    """What to do in a nest of loops. `visit` gets each read as soon as its index is complete."""
+    """The body of a loop nest. `visit` gets each read as soon as its index is defined."""
 
     visit: Callable[[Scope, Value, Index], Temp | None]
     combiner: Combiner | None = None
@@ -145,7 +146,7 @@ class _LoopBuilder:
         self._store(columns, result, index)
         assert isinstance(product.op, HotOp)
         step = PANEL if product.op.band(*(x.type for x in product.operands)) % PANEL == 0 else 1
-        # Spelt as multiples, the bounds show that every vector is full.
+        # Written as multiples, the bounds show that every vector is full.
         start, stop = COLUMN // step * step, (COLUMN + COLUMNS) // step * step
         rows.add(For(column, start, stop, tuple(columns.statements)))
         self.root.add(For(row, ROW, ROW + ROWS, tuple(rows.statements)))
@@ -180,16 +181,16 @@ class _LoopBuilder:
             ]
             return self._nest(scope, [*parts, *inner], moved, nest, refine, done)
 
-        way = refinement(counter, unfinished, self.orders, done) if refine else None
+        division = refinement(counter, unfinished, self.orders, done) if refine else None
         affordable = self.loop_count < _MOST_LOOPS
-        if isinstance(way, Split) and affordable:
-            outer, within = self._counter(extent // way.factor), self._counter(way.factor)
-            return divided([outer, within], outer * way.factor + within, done)
-        if isinstance(way, Cut) and (affordable or way.concat is unfinished[0][0].node):
-            for start, stop in pairwise(way.edges):
+        if isinstance(division, Split) and affordable:
+            outer, within = self._counter(extent // division.factor), self._counter(division.factor)
+            return divided([outer, within], outer * division.factor + within, done)
+        if isinstance(division, Cut) and (affordable or division.concat is unfinished[0][0].node):
+            for start, stop in pairwise(division.edges):
                 if stop != start:
                     step = self._counter(stop - start)
-                    part = divided([step], start + step, done | {way.concat})
+                    part = divided([step], start + step, done | {division.concat})
                     result = self._combine(scope, nest, result, part)
             return result
         body = self._open(scope, counter)

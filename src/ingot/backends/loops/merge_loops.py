@@ -1,4 +1,4 @@
-"""Makes one loop of two nested ones that together just walk memory, so that vectors stay full."""
+"""Loop collapsing: joins two nested loops that walk memory evenly, so that vectors stay full."""
 
 from dataclasses import replace
 

@@ -1,7 +1,8 @@
 """Finds how to divide a loop so that its body gets simpler.
 
-Cut at the edges of a concatenation's pieces, a loop no longer chooses among them. Split in two by
-the factor that an index divides it by, it no longer divides.
+A `Cut` is index-set splitting: with a loop for each piece of a concatenation, the body no longer
+selects among them. A `Split` is strip-mining by the factor that an index divides the counter by,
+which removes that division.
 """
 
 from collections.abc import Iterable, Iterator, Set
@@ -35,7 +36,7 @@ class Split:
 def refinement(
     counter: Symbol, reads: Iterable[tuple[Value, Index]], orders: Orders, done: Set[Node]
 ) -> Cut | Split | None:
-    """How to divide the loop of `counter`, which computes `reads` and was already cut at `done`."""
+    """Chooses how to divide the loop of `counter`. It has been cut already for those in `done`."""
     split = None
     for value, index in _dependent_reads(counter, reads):
         formula: Size = 0

@@ -46,7 +46,7 @@ class Scope:
         self.home([variable])._known[key] = variable
 
     def once(self, key: Hashable, defining: _Defining[_Result], guarded: bool = False) -> _Result:
-        """Adds a statement at its home, unless one with that key is in sight. Gives the result."""
+        """Adds a statement as far out as it can go, or reuses the visible one with that key."""
         if (known := self.recall(key)) is not None:
             return cast(_Result, known)
         statement = cast(Statement, defining)

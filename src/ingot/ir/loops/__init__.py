@@ -73,7 +73,7 @@ class Store:
     address: Size
     value: Temp
     combiner: Combiner | None = None
-    """How the value meets what is there; None replaces it."""
+    """Combines the value with the element that is there. Without one, the value replaces it."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """A hint. The address need not be in bounds."""
+    """A prefetch hint. The address need not be in bounds."""
 
     memory: Memory
     address: Size
@@ -97,7 +97,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Locate:
-    """Checks an element that is an index into an axis of size `limit`, and makes it a symbol."""
+    """Bounds-checks a loaded index against `limit`, and binds it to a symbol."""
 
     result: Symbol
     index: Temp
@@ -131,7 +131,7 @@ class Sort:
 
 @dataclass(frozen=True)
 class Fold:
-    """Makes `result`, which outlives its loop, the combination of each iteration's `value`."""
+    """A loop's accumulator: `result` combines each iteration's `value`, and outlives the loop."""
 
     result: Temp
     combiner: Combiner
@@ -146,7 +146,7 @@ class For:
     body: Block
     fold: Fold | None = None
     after: Block = ()
-    """Ends each iteration, and sees the fold's result so far. This makes it a scan."""
+    """Runs at the end of each iteration, and sees the accumulator so far. Scans use this."""
     vector: bool = False
     """Whether iterations run side by side in lanes. Then no loop inside it is a vector loop."""
 

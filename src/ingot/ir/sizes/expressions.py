@@ -138,6 +138,7 @@ class Extreme(Atom):
 
     def apply(self, *operands: Any) -> Any:
         left, right = operands
+        # Without a branch, so that it works on arrays too.
         return left + (right - left) * ((right > left) == self.largest)
 
     def __str__(self) -> str:
@@ -182,7 +183,7 @@ class Sum(Expr):
         return lowest, highest
 
     def __str__(self) -> str:
-        return spell(self, str)
+        return format_sum(self, str)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -251,7 +252,7 @@ def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
 
 
 def split_off(size: Size, atom: Atom) -> tuple[Size, Size] | None:
-    """Like `linear_in`, but blind to the insides of other atoms."""
+    """Like `linear_in`, but `atom` may still occur inside other atoms."""
     slope, rest = divide_terms(size, atom)
     return None if any(atom in monomial for monomial in terms(slope)) else (slope, rest)
 
@@ -273,11 +274,11 @@ def divide_terms(numerator: Size, divisor: Size) -> tuple[Size, Size]:
         quotient, numerator = quotient + part, numerator - part * divisor
 
 
-def spell(size: Size, spell_atom: Callable[[Atom], str]) -> str:
+def format_sum(size: Size, format_atom: Callable[[Atom], str]) -> str:
     """The text of a sum, in the syntax that C and Python share."""
     text = ""
     for monomial, coefficient in sorted(terms(size).items(), key=lambda term: term[1] < 0):
-        factors = [spell_atom(atom) for atom in monomial]
+        factors = [format_atom(atom) for atom in monomial]
         if abs(coefficient) != 1 or not factors:
             factors.append(str(abs(coefficient)))
         sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
@@ -297,7 +298,7 @@ def _key(size: Size) -> str:
 
 
 def _order(monomial: Monomial) -> tuple[int, list[str]]:
-    """Graded order, highest degree first, which makes polynomial division end."""
+    """Graded lexicographic order, highest degree first, so that polynomial division ends."""
     return -len(monomial), [atom.key for atom in monomial]
 
 

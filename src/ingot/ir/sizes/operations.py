@@ -1,4 +1,4 @@
-"""The functions of sizes that make an atom only where no proof finds a simpler form."""
+"""Operations on sizes. Each simplifies by proofs first, and makes a new atom only if that fails."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -44,7 +44,7 @@ def scaled(size: Size, factor: float) -> Size:
 
 
 def evaluate(size: Size, value_of: Callable[[Symbol], Any]) -> Any:
-    """Computes `size` with other things for its symbols: integers, sizes or integer arrays."""
+    """Evaluates `size`. The values of its symbols may be integers, sizes or integer arrays."""
     result: Any = 0
     for monomial, coefficient in terms(size).items():
         term: Any = coefficient

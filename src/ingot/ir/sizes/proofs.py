@@ -66,19 +66,19 @@ def _nonnegative(size: Size, depth: int) -> bool:
 
 
 def _elimination_rank(atom: Atom) -> tuple[bool, bool, int, str]:
-    """An atom goes before those that its bounds are written in."""
+    """Orders atoms so that each is eliminated before the atoms that occur in its bounds."""
     counts = any(symbol.extent is not None for symbol in atom.symbols)
     return counts, not isinstance(atom, Symbol), len(atom.key), atom.key
 
 
 def _refuted(left: Size, right: Size) -> bool:
-    """Whether a trial has `left > right`. A search for a proof would take far longer to fail."""
+    """Looks for a counterexample at a few points, which is far quicker than a failing proof."""
     return any(map(operator.gt, _trials(left), _trials(right)))
 
 
 @lru_cache(maxsize=1 << 16)
 def _trials(size: Size) -> tuple[float, ...]:
-    """Its values for a few fixed choices of the symbols; NaN where it has no meaning."""
+    """The values of `size` at a few fixed points; NaN where it is undefined."""
     if isinstance(size, Symbol):
         return _choices(size)
     if isinstance(size, Atom):
@@ -92,10 +92,11 @@ def _trials(size: Size) -> tuple[float, ...]:
 
 
 def _choices(symbol: Symbol) -> tuple[float, ...]:
-    """The name decides them, so that symbols vary apart and builds reproduce."""
+    """A symbol's trial values. Its name seeds them, so symbols differ and builds reproduce."""
     low, high, noise = symbol.low, symbol.high, zlib.crc32(symbol.name.encode())
     lasts = _trials(high if symbol.extent is None else symbol.extent - 1)
-    steps = (0, high, *((0, 1, noise % 97, high)[noise >> 2 * n & 3] for n in range(2, _TRIALS)))
+    offsets = (0, 1, noise % 97, high)
+    steps = (0, high, *(offsets[(noise >> 2 * trial) % 4] for trial in range(2, _TRIALS)))
     pairs = zip(steps, lasts, strict=True)
     return tuple(min(low + step, last) if last >= low else math.nan for step, last in pairs)
 

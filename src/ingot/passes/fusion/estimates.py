@@ -1,7 +1,7 @@
 """What it costs to compute a value where it is needed, rather than to store it.
 
-Costs are in additions, and count all that a value is computed from, as if everything were inlined
-that is not sure to be stored or hoisted.
+Costs are in additions. A value's cost includes its operands', except for those that are sure to be
+stored or hoisted.
 """
 
 from collections.abc import Sequence, Set
@@ -39,7 +39,6 @@ _SOURCES_TRACKED = 16
 
 class Estimates:
     def __init__(self, graph: Graph, stored: Set[Value], traffic_cost: int) -> None:
-        """`traffic_cost` is that of storing an element and loading it again."""
         self.sources: dict[Value, Sequence[Value]] = {}
         """Some of the tensors that computing a value would load."""
         self._costs: dict[Value, int] = {}
@@ -54,10 +53,12 @@ class Estimates:
         return self._costs.get(value, _COSTLY)
 
     def worth_duplicating(self, value: Value, kernels: int) -> bool:
-        """Whether it is trivial, or is cheaper than its traffic and moves fewer elements so."""
+        """Whether recomputing the value in each kernel is trivial, or cheap and saves traffic."""
         cost, size = self.cost(value), sizes.typical(value.type.numel)
-        if cost <= _COST_TO_DUPLICATE or cost > self._traffic_cost:
-            return cost <= _COST_TO_DUPLICATE
+        if cost <= _COST_TO_DUPLICATE:
+            return True
+        if cost > self._traffic_cost:
+            return False
         loads = sum(min(size, sizes.typical(x.type.numel)) for x in self.sources[value])
         return kernels * loads < loads + (1 + kernels) * size
 

@@ -1,4 +1,4 @@
-"""Finds the pointwise work that each library call can do on its tiles before they are stored."""
+"""Finds the pointwise work that each hot kernel can do on an output tile before storing it."""
 
 import heapq
 from collections.abc import Mapping, Sequence, Set
@@ -16,7 +16,7 @@ _LONGEST = 64
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A library node, then the nodes that all of its result flows through on the way to `tail`."""
+    """A hot node, and the nodes that its whole result flows through on the way to `tail`."""
 
     nodes: tuple[Node, ...]
 
@@ -26,12 +26,12 @@ class Epilogue:
 
 
 def find_epilogues(graph: Graph, orders: Orders, limits: Mapping[Node, int]) -> list[Epilogue]:
-    """A node in `limits` must run before that place."""
+    """`limits` gives, for some nodes, the place in the Graph before which they must run."""
     users = graph.users()
     places = {node: place for place, node in enumerate(graph.nodes)}
     claimed: set[Node] = set()
     epilogues = []
-    # Where two results meet, the later call takes the sum, since the other is ready by then.
+    # Backward, so that the sum of two products goes to the later one: both are ready by then.
     for node in reversed(graph.nodes):
         if isinstance(node.op, HotOp):
             epilogues.append(_grow(node, graph.nodes, users, places, limits, claimed, orders))
@@ -69,7 +69,7 @@ def _grow(
 
 
 def _keeps_order(node: Node, chain: Sequence[Node], orders: Orders) -> bool:
-    """Whether each element of the node's result would lie where the one that it is made of does."""
+    """Whether each element of the node's result has the same offset as its source element."""
     if isinstance(node.op, Elementwise) and not can_fail(node):
         sources = [value for value in node.inputs if value.node in chain]
         return all(orders[value] == orders[node.output] for value in sources)

@@ -7,15 +7,15 @@ each element, and softmax and the norms become one kernel with no pattern writte
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from ingot.ir import access, indexing, layout, sizes
 from ingot.ir.graph import Graph, Node, Value
 from ingot.ir.hot_ops import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Orders
-from ingot.ir.plan import can_fail
 from ingot.ir.primitives import (
     Argsort,
     Concat,
@@ -28,19 +28,22 @@ from ingot.ir.primitives import (
     Scatter,
     View,
 )
-from ingot.ir.sizes import Quotient, Symbol
-from ingot.passes.fusion.estimates import COST_TO_REPEAT, COST_TO_REREAD, Estimates, Sequential
+from ingot.ir.sizes import Symbol
+from ingot.passes.fusion.estimates import Estimates, Sequential
 from ingot.passes.fusion.find_epilogues import find_epilogues
-from ingot.passes.fusion.groups import Access, Group, GroupKind, Level
+from ingot.passes.fusion.groups import MOST_NODES, Access, Group, GroupKind
+from ingot.passes.fusion.inlining import (
+    Inline,
+    MustStore,
+    can_cut_loop,
+    choose_inlining,
+    direction_of,
+)
 
-_MANY_REPEATS = 256
-_FEW_RESULTS = 128
-_MOST_ACCESSES = 16
-_MOST_NODES = 96
 _MOST_STORES = 8
-_MOST_INDEX_ATOMS = 100
-_MOST_ROW_BYTES = 1 << 18
 _SIBLINGS_TRIED = 4
+
+_Choices: TypeAlias = Mapping[Group, Inline | MustStore]
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,8 @@ class Fusion:
     """Why each computed value is stored."""
 
 
-@dataclass(frozen=True)
-class _Inlining:
-    """How a kernel can compute a value itself."""
-
-    hoisted: tuple[Level, ...] = ()
-    row: tuple[int, ...] | None = None
-    """If it is staged, the axes of a row."""
-
-
 def fuse(graph: Graph, orders: Orders, traffic_cost: int) -> Fusion:
-    """`traffic_cost` is that of storing an element and loading it again, in additions."""
+    """Groups nodes into kernels. `traffic_cost` prices a store and a reload, in additions."""
     return _Fuser(graph, orders, traffic_cost).run()
 
 
@@ -73,7 +67,7 @@ class _Fuser:
         self.tails = {epilogue.tail for epilogue in epilogues}
         self.in_epilogue = {node for epilogue in epilogues for node in epilogue.nodes[:-1]}
         self.needs: defaultdict[Value, dict[Group, dict[Index | None, float]]] = defaultdict(dict)
-        """For each kernel that needs a value, the fields of each `Access` to it."""
+        """For each kernel that needs a value, the share of its loops that reads each index."""
         self.pinned = dict.fromkeys(graph.results, len(graph.nodes))
         """Values that must be in memory, with the place by which they must be there."""
         self.groups: list[Group] = []
@@ -101,38 +95,54 @@ class _Fuser:
             return
         if isinstance(node.op, View | Full | Iota) or node in self.in_epilogue:
             for group, accesses in needs.items():
-                self._inline(node, group, accesses, _Inlining())
+                self._inline(node, group, accesses, Inline())
             return
         if reason := self._reason_for_own_kernel(node):
             self.reasons[value] = reason
             self._start_group(node, place)
             return
-        ways = {group: self._way(node, group, needs[group]) for group in needs}
-        obstacles = [way for way in ways.values() if isinstance(way, str)]
-        if value in self.pinned or node.has_effect:
-            obstacles.insert(0, "it is a result, a check, or used by control flow or custom C")
-        limit = self.limits.get(node, len(self.graph.nodes))
-        if any(group.place >= limit for group in needs):
-            obstacles.append("what it reads is written over before it is needed")
-        if len(needs) > 1 and not self.estimates.worth_duplicating(value, len(needs)):
-            obstacles.append("several kernels need it")
-        if not obstacles:
-            for group, way in ways.items():
-                assert isinstance(way, _Inlining)
-                self._inline(node, group, needs[group], way)
+        cost = self.estimates.cost(value)
+        choices = {x: choose_inlining(node, x, needs[x], self.orders, cost) for x in needs}
+        if reason := self._reason_to_store(node, choices):
+            self.reasons[value] = reason
+            self._place_store(node, place, needs, choices)
             return
-        self.reasons[value] = obstacles[0]
-        deadline = min(self.pinned.get(value, limit), limit)
+        for group, choice in choices.items():
+            assert isinstance(choice, Inline)
+            self._inline(node, group, needs[group], choice)
+
+    def _reason_to_store(self, node: Node, choices: _Choices) -> str | None:
+        if node.output in self.pinned or node.has_effect:
+            return "it is a result, a check, or used by control flow or custom C"
+        for choice in choices.values():
+            if isinstance(choice, MustStore):
+                return choice.reason
+        if any(group.place >= self._deadline(node) for group in choices):
+            return "what it reads is written over before it is needed"
+        if len(choices) > 1 and not self.estimates.worth_duplicating(node.output, len(choices)):
+            return "several kernels need it"
+        return None
+
+    def _place_store(
+        self, node: Node, place: int, needs: Mapping[Group, Sequence[Access]], choices: _Choices
+    ) -> None:
+        """Stores the value from its first reader, from a sibling, or from a new kernel."""
+        value, deadline = node.output, self._deadline(node)
+        deadline = min(self.pinned.get(value, deadline), deadline)
         first = min(needs, key=lambda group: group.place, default=None)
         if first and first.place < deadline:
-            deadline, way, accesses = first.place, ways[first], needs[first]
-            if isinstance(way, _Inlining) and self._store_on_the_way(value, first, accesses):
-                self._inline(node, first, accesses, way)
+            deadline, choice, accesses = first.place, choices[first], needs[first]
+            if isinstance(choice, Inline) and self._store_on_the_way(value, first, accesses):
+                self._inline(node, first, accesses, choice)
                 return
         if sibling := self._sibling(node, deadline):
             self._store(node, sibling)
         else:
             self._start_group(node, place)
+
+    def _deadline(self, node: Node) -> int:
+        """The place before which the node must run."""
+        return self.limits.get(node, len(self.graph.nodes))
 
     def _reason_for_own_kernel(self, node: Node) -> str | None:
         if node.output in self.tails:
@@ -144,87 +154,16 @@ class _Fuser:
             return "it joins pieces that may be empty"
         return None
 
-    def _way(self, node: Node, group: Group, accesses: Sequence[Access]) -> _Inlining | str:
-        """How `group` can compute the node's value itself, or why it should not."""
-        value = node.output
-        indices = [each.index for each in accesses if each.index is not None]
-        if len(indices) < len(accesses):
-            return "a library call or a lookup needs it in memory"
-        if group.size >= _MOST_NODES:
-            return "the kernel that needs it is large enough"
-        if max(sum(map(sizes.complexity, index)) for index in indices) > _MOST_INDEX_ATOMS:
-            return "its index is too intricate"
-        if group.kind is GroupKind.EPILOGUE and (
-            isinstance(node.op, Reduce | Concat) or can_fail(node)
-        ):
-            return "an epilogue cannot compute it"
-        if isinstance(node.op, Concat):
-            tensors = sum(not isinstance(piece.op, Full) for piece in node.inputs)
-            if tensors > 2 and not all(_is_cut(node, index) for index in indices):
-                return "all of its pieces would be read for each element"
-        reduces = isinstance(node.op, Reduce)
-        if reduces and len(accesses) > 1:
-            return "it is a reduction that is needed in several places"
-        if self._crosses(node, group):
-            return "it reduces along rows where another reduces across them, or the reverse"
-        is_partial = sizes.typical(value.type.numel) > sizes.typical(sizes.product(group.domain))
-        if is_partial and self._along_rows(node) is not None and _is_narrow(group):
-            return "the kernel that needs it has too few results to share it among threads"
-        if is_partial and self._along_rows(node) is False:
-            return "threads share it better by rows"
-        levels = [group.level(index) for index in indices]
-        trips = sum(
-            a.share * group.trips(x, reduces) for a, x in zip(accesses, levels, strict=True)
-        )
-        allowed = 1.01 * max(1, sizes.typical(value.type.numel))
-        cost = self.estimates.cost(value)
-        few = len(accesses) <= _MOST_ACCESSES
-        if trips > _MANY_REPEATS * allowed and any(map(_divides_its_index, node.inputs)):
-            return "inlining would break up the loop that repeats it"
-        if few and cost <= COST_TO_REREAD:
-            return _Inlining()
-        if few and trips <= allowed:
-            return _Inlining(tuple(level for level in levels if group.can_hoist(level, reduces)))
-        if len(accesses) > 1 and (staging := self._staging(value, group, indices, allowed)):
-            return staging
-        return _Inlining() if few and cost <= COST_TO_REPEAT else "inlining would repeat its work"
-
-    def _along_rows(self, node: Node) -> bool | None:
-        """For a large reduction, or the second step of one, whether it runs along rows."""
-        if not isinstance(node.op, Reduce):
-            return None
-        if (first := node.inputs[0].node) and self._along_rows(first) is False:
-            return False
-        is_large = sizes.typical(node.inputs[0].type.numel) >= layout.LARGE_REDUCTION
-        return layout.runs_along_rows(node.op, node.inputs[0], self.orders) if is_large else None
-
-    def _crosses(self, node: Node, group: Group) -> bool:
-        return {self._along_rows(node), group.along_rows} == {True, False}
-
-    def _staging(
-        self, value: Value, group: Group, indices: Sequence[Index], allowed: float
-    ) -> _Inlining | None:
-        """A row of scratch memory, if the accesses agree outside it and a reduction walks it."""
-        row = tuple(axis for axis in range(value.rank) if len({x[axis] for x in indices}) > 1)
-        level = group.level(at for axis, at in enumerate(indices[0]) if axis not in row)
-        length = sizes.typical(sizes.product(value.shape[axis] for axis in row))
-        walked = any(not group.level(index) <= group.innermost | level for index in indices)
-        fits = length * sizes.typical(value.type.nbytes) <= _MOST_ROW_BYTES * allowed
-        if row and walked and fits and group.can_hoist(level, reorder=False):
-            return _Inlining((level,), row) if group.trips(level) * length <= allowed else None
-        return None
-
-    def _inline(self, node: Node, group: Group, accesses: Sequence[Access], way: _Inlining) -> None:
+    def _inline(self, node: Node, group: Group, accesses: Sequence[Access], choice: Inline) -> None:
         group.nodes.add(node)
-        if (along_rows := self._along_rows(node)) is not None:
-            group.along_rows = along_rows
+        group.direction = direction_of(node, self.orders) or group.direction
         group.size += not isinstance(node.op, View | Full)
-        for level in way.hoisted:
+        for level in choice.hoisted:
             group.hoist(level)
-        if way.row is not None:
-            group.staged[node.output] = way.row
-            extents = {axis: node.output.shape[axis] for axis in way.row}
-            counters = group.open_loops(way.hoisted[0], extents)
+        if choice.row is not None:
+            group.staged[node.output] = choice.row
+            extents = {axis: node.output.shape[axis] for axis in choice.row}
+            counters = group.open_loops(choice.hoisted[0], extents)
             fixed = enumerate(accesses[0].index or ())
             accesses = [Access(tuple(counters.get(axis, at) for axis, at in fixed))]
         for each in accesses:
@@ -242,7 +181,7 @@ class _Fuser:
         extents = {axis: node.inputs[0].shape[axis] for axis in reduced}
         counters = group.open_loops(group.level(at.index), extents) if reduced else {}
         operands = list(access.operand_indices(node, at.index, lambda axis, _: counters[axis]))
-        shared = isinstance(node.op, Concat) and len(operands) > 1 and _is_cut(node, at.index)
+        shared = isinstance(node.op, Concat) and len(operands) > 1 and can_cut_loop(node, at.index)
         whole = max(1, sizes.typical(node.output.type.numel)) if shared else 1
         return [
             (x, Access(index, at.share * (sizes.typical(x.type.numel) / whole if shared else 1)))
@@ -267,14 +206,14 @@ class _Fuser:
         return False
 
     def _sibling(self, node: Node, deadline: int) -> Group | None:
-        """A kernel that runs in time, loops over the same shape, and loads some of the same."""
-        value = node.output
+        """Finds a kernel before `deadline` that has the same loops and shares some loads."""
+        value, direction = node.output, direction_of(node, self.orders)
         for group in reversed(self.groups[-_SIBLINGS_TRIED:]):
-            room = len(group.stores) < _MOST_STORES and group.size < _MOST_NODES // 2
+            room = len(group.stores) < _MOST_STORES and group.size < MOST_NODES // 2
             alike = (group.domain, group.order) == (value.shape, self.orders[value])
             related = not group.sources.isdisjoint(self.estimates.sources[value])
             is_free = group.kind is GroupKind.OPEN and group.place < deadline and room
-            if is_free and alike and related and not self._crosses(node, group):
+            if is_free and alike and related and not group.conflicts_with(direction):
                 return group
         return None
 
@@ -297,7 +236,7 @@ class _Fuser:
         index = indexing.axes(group.domain)
         group.stores[node.output] = index
         group.sources.update(self.estimates.sources.get(node.output, ()))
-        self._inline(node, group, [Access(index)], _Inlining())
+        self._inline(node, group, [Access(index)], Inline())
 
 
 def _read_before_overwritten(graph: Graph) -> dict[Node, int]:
@@ -309,18 +248,3 @@ def _read_before_overwritten(graph: Graph) -> dict[Node, int]:
         if found := [ends[source] for source in sources if source in ends]:
             limits[node] = min(found)
     return limits
-
-
-def _is_narrow(group: Group) -> bool:
-    return sizes.typical(sizes.product(group.domain)) < _FEW_RESULTS
-
-
-def _divides_its_index(value: Value) -> bool:
-    index = value.op.index if isinstance(value.op, View) else ()
-    return any(isinstance(atom, Quotient) for at in index for atom in sizes.atoms(at))
-
-
-def _is_cut(concat: Node, index: Index) -> bool:
-    """Whether one loop moves along the joined axis, so that it can be cut at the pieces' edges."""
-    assert isinstance(concat.op, Concat)
-    return sum(s.extent is not None for s in sizes.symbols(index[concat.op.axis])) <= 1

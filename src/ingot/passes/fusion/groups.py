@@ -1,4 +1,4 @@
-"""A kernel in the making: the values that it stores and the order that its loops must have."""
+"""A fusion group, which becomes a kernel: the values that it stores, and the order of its loops."""
 
 from __future__ import annotations
 
@@ -19,6 +19,16 @@ from ingot.ir.sizes import Shape, Size, Symbol
 Level: TypeAlias = frozenset[Symbol]
 """The counters of the loops that surround a statement."""
 
+MOST_NODES = 96
+"""A group of this size inlines no more: register pressure and compile time grow with it."""
+
+
+class Direction(Enum):
+    """How a large reduction walks memory. The two are vectorized along different axes."""
+
+    ALONG_ROWS = auto()
+    ACROSS_ROWS = auto()
+
 
 class GroupKind(Enum):
     OPEN = auto()
@@ -26,7 +36,7 @@ class GroupKind(Enum):
     CLOSED = auto()
     """A loop nest that stores one value and keeps the order of its loops."""
     EPILOGUE = auto()
-    """Runs on a library call's tiles, so it has no outer loops to hoist work into."""
+    """Runs on the output tiles of a hot kernel, so there are no outer loops to hoist work into."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +63,8 @@ class Group:
     sources: set[Value] = field(default_factory=set)
     """Some of the tensors that it loads, to tell whether another value shares its traffic."""
     size: int = 0
-    along_rows: bool | None = None
-    """The direction of its large reductions. The two need their lanes along different axes."""
+    direction: Direction | None = None
+    """The direction of its large reductions, if it has any."""
     _hoisted: set[Level] = field(default_factory=set)
     """Levels that work was hoisted to. Each contains the smaller ones, so one nest has them all."""
     _inner: dict[Symbol, Level] = field(default_factory=dict)
@@ -64,14 +74,17 @@ class Group:
         self.axes = indexing.axes(self.domain)
         self.innermost: Level = frozenset(indexing.binding(self.domain, self.domain))
 
+    def conflicts_with(self, direction: Direction | None) -> bool:
+        return {direction, self.direction} == set(Direction)
+
     def level(self, index: Iterable[Size]) -> Level:
-        """The fewest loops around a statement that uses `index`."""
+        """The loops that must surround a statement that uses `index`."""
         used = {symbol for part in index for symbol in sizes.symbols(part)}
         nested = (self._inner[symbol] for symbol in used if symbol in self._inner)
         return (self.innermost & used).union(*nested)
 
     def open_loops(self, around: Level, extents: Mapping[int, Size]) -> dict[int, Size]:
-        """Counters for the loops of a reduction or a staged row, by axis."""
+        """Makes counters for the loops of a reduction or a staged row, by axis."""
         counters = {
             axis: sizes.counter(f"r{len(self._inner)}_{axis}", extent)
             for axis, extent in extents.items()
@@ -108,12 +121,12 @@ class Group:
         return tuple(sorted(self.order, key=depth))
 
     def finish(self, orders: Orders) -> tuple[Kernel, tuple[Value, ...]]:
-        """The kernel, as a Graph of its own, and the values that it reads."""
+        """Builds the Kernel, with a Graph of its own, and lists the values that it reads."""
         inside: dict[Value, Value] = {}
         reads: list[Value] = []
         nodes: list[Node] = []
 
-        # Depth first, so that kernels which compute the same list their nodes in the same order.
+        # Depth first, so that equal kernels have their nodes in the same order.
         def visit(value: Value) -> Value:
             if value in inside:
                 return inside[value]

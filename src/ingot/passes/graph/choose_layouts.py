@@ -1,6 +1,6 @@
 """Chooses the order in which each value's axes lie, and copies where that order will not do.
 
-A value follows its operands, and a library result most of all. So the tensors between two
+A value follows its operands, and a hot kernel's result most of all. So the tensors between two
 convolutions stay channels-last, and the permutes around each convolution cost nothing. A `copy`
 is always row-major; like any pointwise node, it fuses with what computes its operand.
 """
@@ -34,7 +34,7 @@ from ingot.passes.graph.rewrite import rewrite
 class _Strength(IntEnum):
     NONE = 0
     MEMORY = 1
-    LIBRARY = 2
+    HOT_KERNEL = 2
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Layouts(Mapping[Value, Order]):
         operands = [self._known[operand] for operand in value.operands]
         match value.op:
             case HotOp():
-                return _Preference(plain, _Strength.LIBRARY)
+                return _Preference(plain, _Strength.HOT_KERNEL)
             case Full() | Iota():
                 return _Preference(plain, _Strength.NONE)
             case View() if varying_axes(value) != set(plain):
@@ -106,7 +106,7 @@ def choose_layouts(program: Program) -> Program:
 
 
 def insert_copies(graph: Graph) -> Graph:
-    """A later pass that changes the order of any value must do this again."""
+    """Copies what hot kernels and control flow cannot read. Rerun it if any layout changes."""
     layouts = Layouts()
 
     def is_plain_buffer(value: Value) -> bool:
@@ -137,10 +137,10 @@ def insert_copies(graph: Graph) -> Graph:
         return builder.emit(op, *inputs)
 
     def own_buffers(builder: Builder, results: Sequence[Value]) -> list[Value]:
-        """Each result is computed here, row-major, into a buffer that no other result has."""
+        """Copies results as needed, so that each has a row-major buffer of its own."""
         local = set(builder.nodes)
         owned: dict[Value, None] = {}
-        for value in reversed(results):  # New state comes last, and gains most from its own.
+        for value in reversed(results):  # New state comes last, and gains most by no copy.
             computed = value.node in local and not isinstance(value.op, Constant)
             if not computed or not is_plain_buffer(value) or value in owned:
                 builder.origin = value.node.origin if value.node else builder.origin

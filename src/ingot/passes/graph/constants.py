@@ -41,7 +41,7 @@ def weight_beneath(value: Value) -> Weight | None:
 
 
 def transposed_table(matrices: Value) -> Weight | None:
-    """The weight of rank 2, if `matrices` is just its transpose."""
+    """The weight of rank 2 whose transpose `matrices` is, if there is one."""
     table, index = beneath(matrices)
     transposed = (*[1] * (matrices.rank - 2), *table.shape[::-1])
     is_whole = table.rank == 2 and matrices.shape == transposed
@@ -58,7 +58,7 @@ class Derivations:
     def derive(
         self, recipe: Hashable, sources: Sequence[Value], dtype: DType, make: Callable[[], Array]
     ) -> Weight:
-        """The result of `make`, which depends on nothing but `recipe` and the known `sources`."""
+        """Memoizes `make`, which may depend only on `recipe` and the constant `sources`."""
         key = (recipe, *((value.op, beneath(value)[0].op) for value in sources))
         if key not in self._made:
             weights = [weight for value in sources if (weight := weight_beneath(value))]

@@ -28,7 +28,7 @@ class _Affine:
     scale: Value | None = None
     shift: Value | None = None
     view: View | None = None
-    """How the result is seen, if it is not seen as it is."""
+    """The view through which the chain reads the result, if there is one."""
 
 
 def fold_batch_norm(program: Program) -> Program:
@@ -62,7 +62,7 @@ def _fold(graph: Graph) -> Graph:
 
 
 def _per_channel(builder: Builder, value: Value, chain: _Affine) -> Value | None:
-    """`value` as a vector over the convolution's channels, if it is a weight that is just that."""
+    """`value` as a vector over the channels, if it is constant and varies only along them."""
     channels = chain.conv.output.shape[-1]
     counters = indexing.axes(value.shape)
     channel = (chain.view.index if chain.view else counters)[-1]

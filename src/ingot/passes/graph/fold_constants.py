@@ -53,7 +53,7 @@ def _run(node: Node, inputs: Sequence[Value]) -> Array:
     try:
         result = evaluate(node, [contents(value) for value in inputs], {})
     except (IndexError, KeyError, ValueError, ZeroDivisionError):
-        # The run reports the fault, or knows the dynamic size that is missing here.
+        # Left to run time, which reports the fault, or knows a dynamic size that is missing here.
         raise _NotFoldedError from None
     if result is None:
         raise _NotFoldedError

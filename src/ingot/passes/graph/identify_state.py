@@ -1,6 +1,6 @@
 """Tells which models can take over each other's saved state.
 
-It looks only at what the user's model holds, so that state outlasts a change in the compiler.
+The digest covers only the user's model, so saved state outlasts a change in the compiler.
 """
 
 import hashlib

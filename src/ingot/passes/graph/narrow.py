@@ -1,6 +1,7 @@
 """Computes only the rows of a product that are read, such as those of a first or a last token.
 
-A walk from the results back finds for each value the one selection that serves all of its readers.
+This pushes slices up through their producers. A backward walk finds, for each value, the one
+selection that serves all of its readers.
 """
 
 from collections.abc import Iterator, Sequence
@@ -68,20 +69,20 @@ def _find_selections(graph: Graph) -> dict[Value, _Selection]:
         follows = passes_on and not after_product.isdisjoint(node.inputs)
         if follows or isinstance(node.op, Matmul | Attention):
             after_product.add(node.output)
-    wishes: dict[Value, _Selection | None] = dict.fromkeys(graph.results)
+    demands: dict[Value, _Selection | None] = dict.fromkeys(graph.results)
     selections = {}
     for node in reversed(graph.nodes):
-        own = wishes.get(node.output) if not after_product.isdisjoint(node.outputs) else None
+        own = demands.get(node.output) if not after_product.isdisjoint(node.outputs) else None
         needs = _operand_selections(node, own)
         if own and needs:
             selections[node.output] = own
         for value, wanted in zip(node.reads, needs or [None] * len(node.reads), strict=True):
-            wishes[value] = wanted if wishes.get(value, wanted) == wanted else None
+            demands[value] = wanted if demands.get(value, wanted) == wanted else None
     return selections
 
 
 def _operand_selections(node: Node, own: _Selection | None) -> list[_Selection | None] | None:
-    """What it reads of each operand, where None is all. It gives None if it cannot be narrowed."""
+    """What the node needs of each operand (None is all); None if it cannot be narrowed."""
     match node.op:
         case View(shape, index):
             part = own.applied(shape, index) if own else (shape, index)
@@ -95,13 +96,13 @@ def _operand_selections(node: Node, own: _Selection | None) -> list[_Selection |
         case Matmul() if own and own.axis == 2:
             return [own, None]
         case Attention(causal=False) if own and own.axis == 1:
-            queries = replace(own, axis=2)
-            return [queries, None, None, queries][: len(node.inputs)]
+            queries, masks = replace(own, axis=2), node.inputs[3:]
+            return [queries, None, None, *(queries for _ in masks)]
     return None
 
 
 def _selections_in(source: Value, shape: Shape, index: Index) -> Iterator[tuple[float, _Selection]]:
-    """Each axis of which a view reads half at most, with that share."""
+    """Yields a selection for each axis of which a view reads at most half, with that share."""
     for axis, (size, position) in enumerate(zip(source.shape, index, strict=True)):
         counted, _ = _flattened(shape, position)
         count = sizes.product(counted)
@@ -112,7 +113,7 @@ def _selections_in(source: Value, shape: Shape, index: Index) -> Iterator[tuple[
 
 
 def _flattened(shape: Shape, position: Size) -> tuple[Shape, Size]:
-    """The axes of `shape` that move `position`, the others being 1, and one counter for them."""
+    """`shape` with the axes that `position` ignores set to 1, and the flat index into that."""
     counters, used = indexing.axes(shape), sizes.symbols(position)
     moving = [isinstance(counter, Symbol) and counter in used for counter in counters]
     counted = tuple(size if moves else 1 for size, moves in zip(shape, moving, strict=True))

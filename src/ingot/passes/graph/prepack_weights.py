@@ -1,4 +1,4 @@
-"""Rearranges the constant matrices of products into the layouts that the kernels stream."""
+"""Prepacks the constant operands of GEMMs into the panels that the microkernels stream."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Node, Op, Value, Weight
-from ingot.ir.hot_ops import PANEL, Depthwise, Product, pack
+from ingot.ir.hot_ops import PANEL, Depthwise, Product, to_panels
 from ingot.ir.primitives import Constant, Gather
 from ingot.ir.program import Program
 from ingot.passes.graph.constants import Derivations, contents, is_known, transposed_table
@@ -24,14 +24,16 @@ def prepack_weights(program: Program) -> Program:
         if isinstance(op, Depthwise):
             dense = derivations.derive(Depthwise, [right], right.dtype, lambda: contents(right))
             return [builder.apply(op, left, builder.constant(dense))]
-        panels = derivations.derive(pack, [right], right.dtype, lambda: pack(contents(right)))
+        panels = derivations.derive(
+            to_panels, [right], right.dtype, lambda: to_panels(contents(right))
+        )
         if table := transposed_table(right):
             panels_of[table] = panels
         packed = replace(op, packed_columns=sizes.typical(right.shape[-1]))
         return [builder.apply(packed, left, builder.constant(panels))]
 
     def lookup(builder: Builder, _: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
-        """An embedding reads the panels of the product that it is tied to."""
+        """Has an embedding read the panels of a GEMM with tied weights, to store them once."""
         source = inputs[0].op if isinstance(op, Gather) else None
         if not isinstance(source, Constant) or source.weight not in panels_of:
             return None

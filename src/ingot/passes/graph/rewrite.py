@@ -8,7 +8,7 @@ from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.primitives import Constant, Full, Iota, View
 
 Rule: TypeAlias = Callable[[Builder, Node, Op, Sequence[Value]], Sequence[Value] | None]
-"""Given the old node and its new primitive and inputs: its new outputs, or None to keep it."""
+"""Takes the old node, with its new primitive and inputs. Gives new outputs, or None to keep it."""
 Ending: TypeAlias = Callable[[Builder, Sequence[Value]], Sequence[Value]]
 
 
@@ -18,7 +18,7 @@ def rewrite(
     ending: Ending = lambda builder, results: results,
     outer: Mapping[Value, Value] = {},
 ) -> Graph:
-    """`ending` may replace the results of the Graph and of each body."""
+    """Applies `rule` to each node. `ending` may replace the results of the Graph and its bodies."""
     builder = Builder()
     new = {old: _rebuilt_locally(builder, value) for old, value in outer.items()}
     new.update((param, builder.param(param.type)) for param in graph.params)
@@ -43,7 +43,7 @@ def keep(builder: Builder, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
 
 
 def _rebuilt_locally(builder: Builder, value: Value) -> Value:
-    """A body makes its own copy of what needs no buffer, and so captures only stored tensors."""
+    """Rematerializes views and constants in a body, so that it captures only stored tensors."""
     if isinstance(value.op, Constant | Full | Iota | View):
         return builder.emit(value.op, *(_rebuilt_locally(builder, x) for x in value.operands))[0]
     return value

@@ -34,7 +34,7 @@ def _simplify_node(
     builder: Builder, node: Node, op: Op, inputs: Sequence[Value]
 ) -> Sequence[Value] | None:
     if isinstance(op, Attention):
-        masks = [mask for mask in inputs[3:] if _number(mask) != (mask.dtype is DType.bool)]
+        masks = [mask for mask in inputs[3:] if not _masks_nothing(mask)]
         return builder.emit(op, inputs[0], *_distinct_heads(builder, inputs[1:3]), *masks)
     if not isinstance(op, Elementwise):
         return None
@@ -48,6 +48,10 @@ def _simplify_node(
         return None
     smaller = builder.apply(op, *(without_repeats(builder, value, varying) for value in inputs))
     return [builder.broadcast(smaller, shape)]
+
+
+def _masks_nothing(mask: Value) -> bool:
+    return _number(mask) == (True if mask.dtype is DType.bool else 0)
 
 
 def _distinct_heads(builder: Builder, tensors: Sequence[Value]) -> Sequence[Value]:

@@ -15,7 +15,7 @@ from ingot.passes.graph.rewrite import rewrite
 _ENOUGH_ROWS = 4
 _ENOUGH_COLUMNS = 128
 _TALL = 256
-"""Down this many rows, a thread does better to stay among those that it has written."""
+"""From this many rows, each thread should reduce the rows that are in its own cache."""
 _PARTS = range(32, 1, -1)
 
 
@@ -51,7 +51,7 @@ def _split(graph: Graph) -> Graph:
 
 
 def _parts(size: Size, alone: bool) -> Size:
-    """Into how many equal parts to cut an axis, which may be the only reduced one."""
+    """Into how many equal parts to cut an axis. `alone` says that no other axis is reduced."""
     if isinstance(size, int) and (alone or size > _PARTS.start):
         return next((parts for parts in _PARTS if size % parts == 0), 1 if alone else size)
     return 1 if alone else size

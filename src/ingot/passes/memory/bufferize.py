@@ -1,4 +1,4 @@
-"""Turns each entry point's Graph into calls on buffers. Equal kernels become one."""
+"""Fuses each entry point's Graph, and turns it into calls on buffers. Equal kernels are shared."""
 
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -16,8 +16,8 @@ from ingot.passes.graph.choose_layouts import Layouts
 
 
 def bufferize(program: Program, traffic_cost: int) -> tuple[Procedure, ...]:
-    scheduler = _Bufferizer(traffic_cost)
-    return tuple(scheduler.entry(entry) for entry in program.entries)
+    bufferizer = _Bufferizer(traffic_cost)
+    return tuple(bufferizer.entry(entry) for entry in program.entries)
 
 
 class _Bufferizer:
@@ -109,7 +109,7 @@ class _Bufferizer:
 
 
 def _holder(value: Value) -> Value:
-    """A scatter writes over its base, which nothing reads afterwards."""
+    """The value whose buffer holds `value`. A scatter writes over its base."""
     while isinstance(value.op, Scatter):
         value = value.operands[0]
     return value

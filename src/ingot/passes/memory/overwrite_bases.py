@@ -1,6 +1,6 @@
 """Gives each scatter memory to write over: its base, if that is no longer needed, or else a copy.
 
-The fuser then has everything that reads the base run first.
+The fuser then orders all readers of the base before the scatter.
 """
 
 from collections.abc import Mapping, Sequence
@@ -68,14 +68,14 @@ def _needed_later(
     users: Mapping[Value, Sequence[Node | None]],
     places: Mapping[Node | None, int],
 ) -> list[Value] | None:
-    """The views of `base` that are read from the scatter on; None if it is better copied whole."""
+    """The views of `base` that the scatter or later nodes read; None if a full copy is better."""
     views: list[Value] = []
     others = list(users[base])
     others.remove(scatter)
     for user in others:
         if user and isinstance(user.op, View):
-            late = any(places[reader] >= places[scatter] for reader in users[user.output])
-            views += [user.output] * late
+            if any(places[reader] >= places[scatter] for reader in users[user.output]):
+                views.append(user.output)
         elif places[user] >= places[scatter]:
             return None
     size = sum(sizes.typical(view.type.numel) for view in views)

@@ -1,7 +1,7 @@
 """Gives each buffer an offset, so that buffers which are never alive together share memory.
 
-Buffers are packed for typical sizes. What is kept of that packing is only which buffer lies above
-which, so the offsets are formulas that are right for all sizes.
+Buffers are placed first-fit for typical sizes. Only the order of that placement is kept: which
+buffer lies above which. So the offsets are formulas, and hold for all sizes.
 """
 
 from collections import defaultdict
@@ -55,31 +55,31 @@ def _arena(procedure: Procedure) -> Region:
 
 
 def place_buffers(lifetimes: Mapping[Buffer, range], kernels: Mapping[int, Kernel] = {}) -> Region:
-    """`kernels` are those whose tops are wanted, by the moments at which they run."""
+    """Lays out an arena. `kernels` has, by their moments, those that get a `Region.tops`."""
     buffers = list(lifetimes)
     alive: defaultdict[int, list[Buffer]] = defaultdict(list)
     for buffer in buffers:
         for moment in lifetimes[buffer]:
             alive[moment].append(buffer)
-    rivals = {b: list(dict.fromkeys(x for t in lifetimes[b] for x in alive[t])) for b in buffers}
+    conflicts = {b: list(dict.fromkeys(x for t in lifetimes[b] for x in alive[t])) for b in buffers}
     padded = {buffer: _padded(buffer) for buffer in buffers}
     likely = {buffer: max(1, sizes.typical(padded[buffer])) for buffer in buffers}
-    crowd = {moment: sum(likely[buffer] for buffer in group) for moment, group in alive.items()}
+    pressure = {moment: sum(likely[buffer] for buffer in group) for moment, group in alive.items()}
     # No one order is best for all graphs.
     orders = (
         sorted(buffers, key=lambda b: -likely[b]),
-        sorted(buffers, key=lambda b: (-max(crowd[t] for t in lifetimes[b]), -likely[b])),
+        sorted(buffers, key=lambda b: (-max(pressure[t] for t in lifetimes[b]), -likely[b])),
         sorted(buffers, key=lambda b: -likely[b] * len(lifetimes[b])),
         buffers,
     )
-    packed = min(
-        (_first_fit(order, likely, rivals) for order in orders),
+    tightest = min(
+        (_first_fit(order, likely, conflicts) for order in orders),
         key=lambda offsets: max((offsets[b] + likely[b] for b in buffers), default=0),
     )
     starts: dict[Buffer, list[Size]] = {}
     ends: dict[Buffer, list[Size]] = {}
-    for buffer in sorted(buffers, key=packed.__getitem__):
-        starts[buffer] = _largest(end for below in rivals[buffer] for end in ends.get(below, ()))
+    for buffer in sorted(buffers, key=tightest.__getitem__):
+        starts[buffer] = _largest(end for below in conflicts[buffer] for end in ends.get(below, ()))
         ends[buffer] = [start + padded[buffer] for start in starts[buffer]]
     size = _largest(end for alternatives in ends.values() for end in alternatives)
     offsets = {buffer: reduce(sizes.maximum, starts[buffer]) for buffer in buffers}
@@ -94,13 +94,13 @@ def place_buffers(lifetimes: Mapping[Buffer, range], kernels: Mapping[int, Kerne
 
 
 def _first_fit(
-    order: Sequence[Buffer], lengths: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]]
+    order: Sequence[Buffer], lengths: Mapping[Buffer, int], conflicts: Mapping[Buffer, list[Buffer]]
 ) -> dict[Buffer, int]:
     offsets: dict[Buffer, int] = {}
     for buffer in order:
         start = 0
         for taken, length in sorted(
-            (offsets[x], lengths[x]) for x in rivals[buffer] if x in offsets
+            (offsets[x], lengths[x]) for x in conflicts[buffer] if x in offsets
         ):
             if start + lengths[buffer] <= taken:
                 break
@@ -122,6 +122,6 @@ def _largest(candidates: Iterable[Size]) -> list[Size]:
 
 
 def _bound(left: Size, right: Size) -> Size:
-    """At least both: `left`, plus each term of the difference that can be positive."""
+    """An upper bound on both: `left`, plus each term of the difference that can be positive."""
     gains = (c * sizes.product(atoms) for atoms, c in sizes.terms(right - left).items())
     return left + sizes.total(sizes.maximum(gain, 0) for gain in gains)

@@ -1,4 +1,4 @@
-"""Spells an update of part of the state as scatters, which can then be made in place.
+"""Rewrites an update of part of the state as scatters, which can then be made in place.
 
 Functionalization turns `cache[layer, :, at] = new` into a new cache, joined from slices of the old
 one around the changed part.
@@ -22,7 +22,7 @@ from ingot.passes.graph.rewrite import rewrite
 class _Patch:
     op: Scatter
     operands: tuple[Value, ...]
-    """All but the base."""
+    """The operands of the scatter, without its base."""
 
 
 def scatter_patches(program: Program) -> Program:
@@ -50,7 +50,7 @@ def _scatter(entry: Entry) -> Graph:
 
 
 def _steps_back(value: Value, param: Value) -> dict[Value, tuple[Value, list[_Patch]]]:
-    """Each version of `param` up to `value`, as patches to the one before it; or nothing."""
+    """Expresses each version of `param` up to `value` as patches to the last, or gives {}."""
     steps = {}
     while value is not param:
         if isinstance(value.op, Scatter) and not isinstance(value.operands[0].op, View):
@@ -68,7 +68,7 @@ def _steps_back(value: Value, param: Value) -> dict[Value, tuple[Value, list[_Pa
 
 
 def _viewed(value: Value) -> Iterator[Value]:
-    """The tensors whose elements it may keep, the nearest first."""
+    """The tensors whose elements `value` may carry over unchanged, the nearest first."""
     pending = [value]
     for each in pending:
         if isinstance(each.op, View):
@@ -78,7 +78,7 @@ def _viewed(value: Value) -> Iterator[Value]:
 
 
 def _patches(value: Value, earlier: Value, region: Index) -> Iterator[_Patch]:
-    """What turns a part of `earlier` into `value`. `region` maps the one's index to the other's."""
+    """The patches that turn a region of `earlier` into `value`, whose index `region` maps."""
     if beneath(value) == (earlier, region):
         return
     match value.op:
@@ -115,7 +115,7 @@ def _inverse(view: Value) -> Index | None:
 
 
 def _moved(scatter: Value, earlier: Value, region: Index) -> _Patch | None:
-    """The scatter on all of `earlier`, if each axis that it picks along is a whole one of those."""
+    """Retargets a scatter from a region to `earlier`, if the region spans each indexed axis."""
     op, (_, updates, *indices) = scatter.op, scatter.operands
     assert isinstance(op, Scatter)
     counters = indexing.axes(scatter.shape)

@@ -1,4 +1,4 @@
-"""Has the kernel that computes a new value of the state, or of an input, write it in its place."""
+"""Removes the final copy of updated state or inputs: the producing kernel writes in place."""
 
 from collections.abc import Sequence
 from dataclasses import replace

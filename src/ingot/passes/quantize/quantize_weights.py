@@ -21,10 +21,11 @@ from ingot.passes.graph.constants import contents, is_known, transposed_table, w
 from ingot.passes.graph.rewrite import rewrite
 
 _LAYERS = re.compile(r"aten\.(linear|addmm|_?conv|gru|lstm|rnn|mkldnn_rnn|_?embedding)")
-"""Their operands are weights even if they are no parameters. Other products may be formulas."""
+"""These operators' constants count as weights even if they are not parameters. Another product's
+constant may be exact arithmetic, such as a Fourier basis."""
 _LEAST_DEPTH = 16
 _LEAST_CHANNELS = 32
-"""With fewer on either side of a convolution, rounding its input costs more than it saves."""
+"""With fewer input or output channels, quantizing the input costs more than it saves."""
 _LEAST_CHANNELS_OVER_WINOGRAD = 256
 _SMALLEST_TABLE = 1 << 14
 
@@ -54,7 +55,7 @@ def _uses(program: Program) -> Iterator[tuple[Node, Weight]]:
 
 
 def _kept_weights(program: Program) -> set[Weight]:
-    """A weight that layers share is kept for all of them, so that it is stored once."""
+    """The weights that stay float32. A shared one stays for all its layers, to be stored once."""
     paths = [
         (x, weight) for node, weight in _uses(program) for x in (node.origin.module, weight.name)
     ]
@@ -74,7 +75,7 @@ def _kept_weights(program: Program) -> set[Weight]:
 class _Quantizer:
     def __init__(self, dtype: DType, kept: set[Weight]) -> None:
         self.made: dict[Hashable, tuple[Weight, ...]] = {}
-        """Values, and for int8 scales. A transposed table is under that table, for its lookups."""
+        """Each weight's values and int8 scales. A tied weight's key is its embedding table."""
         self._dtype, self._kept = dtype, kept
         self._is_finite = cache(_is_finite)
 
@@ -111,7 +112,7 @@ class _Quantizer:
     def lookup(
         self, builder: Builder, node: Node, op: Op, inputs: Sequence[Value]
     ) -> list[Value] | None:
-        """An embedding reads the panels of the product that it is tied to, if there is one."""
+        """Quantizes an embedding table. One with tied weights reads the panels of its GEMM."""
         if not isinstance(op, Gather) or not isinstance(source := inputs[0].op, Constant):
             return None
         table, *indices = inputs
@@ -146,5 +147,5 @@ class _Quantizer:
 
 
 def _is_finite(weight: Weight) -> bool:
-    """An infinity would take its whole row with it."""
+    """An infinity would make its row's scale infinite."""
     return bool(np.isfinite(convert(weight.array, weight.dtype, DType.float32)).all())
