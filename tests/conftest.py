@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -46,4 +47,12 @@ def private_cache_and_strict_compiler(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("INGOT_CACHE_DIR", str(shared / "ingot-cache"))
         patch.setenv("CC", f"{compiler} -Wall -Wextra -Werror")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_rules_from_other_tests():
+    from ingot.lower.policy.user import REGISTERED
+
+    with mock.patch.dict(REGISTERED, clear=True):
         yield

@@ -6,6 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 import ingot
+from ingot.artifacts.file.layout import read_file
 from ingot.ir.text import program_text
 from tests.helpers.support import Interpreted, assert_matches_eager, assert_same, import_source
 
@@ -61,7 +62,7 @@ def test_the_runtime_picks_the_specialization(tmp_path):
     with pytest.raises(ingot.InputError, match="expected 1 to 8"):
         model(torch.ones(9, 3))
     weights = (
-        ingot.runtime.file_format.read_file(tmp_path / x / "model.ingot") for x in ("both", "one")
+        read_file(tmp_path / x / "model.ingot") for x in ("both", "one")
     )
     assert len({file.sizes[b"WGHT"] for file in weights}) == 1
     assert ingot.verify(function, others[1], dynamic_shapes=shapes).passed

@@ -167,7 +167,7 @@ import sys, ingot
 ingot.synchronize()
 assert "torch" not in sys.modules and "cuda" not in sys.modules
 import torch, ingot._jit.backend
-from ingot.frontend import devices
+from ingot.lower import devices
 assert not torch.cuda.is_initialized() and not devices._OPENED
 """
     subprocess.run([sys.executable, "-c", program], check=True)
