@@ -11,9 +11,9 @@ DRAFT_PREFIX = ".ingot-draft-"
 
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """Yields a path to write, which then replaces `file`, or what that links to.
+    """Yields a temporary path to write, and then renames it over `file` or its link target.
 
-    After a failure the earlier file is still whole, as it is for a process that has it mapped.
+    The old contents survive a failure, and stay valid for a process that has them mapped.
     """
     final = file.resolve()
     draft = final.with_name(DRAFT_PREFIX + uuid.uuid4().hex)

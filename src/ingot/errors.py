@@ -28,7 +28,7 @@ class ToolchainError(IngotError):
 
 
 def warn_user(message: str) -> None:
-    """Puts a warning on the user's line."""
+    """Issues a warning that is attributed to the nearest caller outside Ingot."""
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("ingot."):
         level, frame = level + 1, frame.f_back
@@ -36,12 +36,14 @@ def warn_user(message: str) -> None:
 
 
 @contextmanager
-def reporting_os_errors(action: str) -> Iterator[None]:
+def reporting_os_errors(action: str, kind: type[IngotError] = ToolchainError) -> Iterator[None]:
+    """Turns an OSError into "cannot `action`: reason", with its file if `action` names another."""
     try:
         yield
     except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        raise ToolchainError(f"cannot {action}: {error.strerror or error}{where}") from None
+        is_other_file = error.filename and not action.endswith(f" {error.filename}")
+        where = f" ({error.filename})" if is_other_file else ""
+        raise kind(f"cannot {action}: {error.strerror or error}{where}") from None
 
 
 def did_you_mean(

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from ingot.ir.program import Program
 
 PRECISIONS = ("float32", "bfloat16", "int8")
-_ARGUMENTS = {
+_MISNAMED_ARGUMENTS = {
     **dict.fromkeys(("dynamic_shapes", "dynamic_axes", "dynamic"), "dynamic_shapes"),
     **dict.fromkeys(("example_inputs", "inputs", "args", "kwargs"), "example_inputs"),
 }
-"""Misspelt, or named as in other tools, an argument arrives among the options."""
+"""Maps names that end up in `**options` by mistake to the argument that was probably meant."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Options:
     dump: Path | None = None
 
     def applied(self, program: "Program") -> "Program":
+        """Returns `program` marked with the precision that these options ask for."""
         from ingot.ir.program import Precision  # Late, since loading a model needs no IR.
 
         precision = Precision(DType[self.precision], self.keep_float32)
@@ -41,8 +42,9 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Checks the user's keyword arguments, and normalizes their values."""
         known = sorted(field.name for field in dataclasses.fields(cls))
-        meanings = {name: name for name in known} | (_ARGUMENTS if cls is Options else {})
+        meanings = {name: name for name in known} | (_MISNAMED_ARGUMENTS if cls is Options else {})
         for name in given:
             if name not in known:
                 hint = did_you_mean(name, meanings)
@@ -52,7 +54,7 @@ class Options:
                     f"unknown option '{name}'{hint}; the options are {', '.join(known)}"
                 )
         options = cls(**given)
-        threads, dump = options.threads, given.get("dump")
+        threads = options.threads
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
             raise IngotError(f"threads is {threads!r}; give a number from 1 to {MAX_THREADS}")
         if options.precision not in PRECISIONS:
@@ -65,13 +67,12 @@ class Options:
                 f"decompositions is a {type(policy).__name__}; give an ingot.Decompositions, "
                 "and register rules with ingot.decomposition"
             )
-        folder = None if dump is None else as_path(dump, "dump")
         return dataclasses.replace(
             options,
             keep_float32=_layers(options.keep_float32),
             decompositions=policy,
             gradients=_differentiated(options.gradients),
-            dump=folder,
+            dump=None if options.dump is None else as_path(options.dump, "dump"),
         )
 
 
@@ -83,6 +84,7 @@ class JitOptions(Options):
 
     @classmethod
     def for_live_weights(cls, given: Mapping[str, Any]) -> Self:
+        """Like `parse`, but refuses a lower precision, which needs frozen weights."""
         options = cls.parse(given)
         if options.precision != "float32":
             raise IngotError(
@@ -120,8 +122,9 @@ def _differentiated(given: object) -> tuple[str, ...]:
 
 
 def as_path(path: object, name: str, kind: str = "folder") -> Path:
+    """Checks that the argument called `name` is the path of a `kind`."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise IngotError(f"{name} is {path!r}; give the path of a {kind}")
-    if Path(path).parts[:1] == ("~",):  # A folder of that name is dangerous to remove.
+    if Path(path).parts[:1] == ("~",):  # A folder called ~ would be dangerous to remove.
         raise IngotError(f"{name} is {os.fspath(path)!r}; write the home folder in full, not as ~")
     return Path(path)

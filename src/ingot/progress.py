@@ -8,14 +8,16 @@ from typing import TypeAlias
 
 Progress: TypeAlias = Callable[[str], None]
 
-_PATIENCE = 2.0
-"""The seconds after which a build counts as long."""
+_SECONDS_BETWEEN_LOG_LINES = 2.0
 
 
 @contextmanager
 def shown_progress(in_logs: bool = False) -> Iterator[Progress]:
-    """A status line on a terminal. Elsewhere nothing, or with `in_logs` a line now and then."""
-    stream = sys.stderr  # Capture redirects the name, to keep PyTorch quiet.
+    """Yields a callback that shows the current step as a status line on a terminal.
+
+    Without a terminal it shows nothing, or with `in_logs` prints a step every few seconds.
+    """
+    stream = sys.stderr  # Read once, since capture redirects it to silence PyTorch.
     if stream is not None and stream.isatty():
         from rich.console import Console
         from rich.progress import Progress as Display
@@ -40,7 +42,7 @@ def shown_progress(in_logs: bool = False) -> Iterator[Progress]:
 
     def log(step: str) -> None:
         nonlocal last
-        if in_logs and time.monotonic() - last >= _PATIENCE:
+        if in_logs and time.monotonic() - last >= _SECONDS_BETWEEN_LOG_LINES:
             last = time.monotonic()
             print(step, file=stream, flush=True)
 

@@ -19,6 +19,7 @@ from ingot.artifacts.folder.replacing import replacing_build
 from ingot.backends.artifact import EntrySummary, PortSummary
 from ingot.errors import IngotError, ToolchainError
 from ingot.runtime import load
+from tests.helpers.paths import FIXTURES
 from tests.runtime import sample
 from tests.runtime.sample import WEIGHT, rows
 
@@ -192,20 +193,55 @@ def test_a_full_disk_changes_nothing(folder, monkeypatch):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("renames", [2, 3, 4, 9, 20])
-def test_an_interrupt_among_the_renames_changes_nothing(folder, monkeypatch, renames):
-    before, real, done = contents(folder), os.replace, []
+def install(folder, version):
+    """Replaces the build with two files that every version has, and one of its own."""
+    with replacing_build(folder, "model") as new:
+        (new / "src").mkdir()
+        for file in ("model.h", "src/pool.c", f"src/{version}.c"):
+            (new / file).write_text(version)
+
+
+def interrupt_after(count, is_fatal=False):
+    """Raises after that many renames. If fatal, later ones fail too, as in a dead process."""
+    real, done = os.replace, []
 
     def rename(source, target):
+        if is_fatal and len(done) == count:
+            raise KeyboardInterrupt
         real(source, target)
-        done.extend([target] if str(target).startswith(str(folder)) else [])
-        if len(done) == renames + 1:
+        done.append(target)
+        if len(done) == count:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(os, "replace", rename)
-    with pytest.raises(KeyboardInterrupt):
-        build(folder, sample.artifact(bias=2))
-    assert contents(folder) == before
+    return mock.patch("os.replace", rename)
+
+
+@pytest.mark.parametrize("renames", range(1, 9))
+def test_an_interrupt_among_the_renames_changes_nothing(tmp_path, renames):
+    install(tmp_path / "out", "first")
+    before = contents(tmp_path)
+    with interrupt_after(renames), pytest.raises(KeyboardInterrupt):
+        install(tmp_path / "out", "second")
+    with interrupt_after(min(renames, 4)), pytest.raises(KeyboardInterrupt):
+        install(tmp_path / "new", "second")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("renames", range(1, 9))
+def test_a_build_that_is_killed_among_the_renames_can_be_repeated(tmp_path, renames):
+    out, clean = tmp_path / "out", tmp_path / "clean"
+    install(out, "first")
+    (out / "src" / "mine.c").write_text("mine")
+    with interrupt_after(renames, is_fatal=True), pytest.raises(KeyboardInterrupt):
+        install(out, "second")
+    for folder in (out, clean):
+        install(folder, "third")
+    assert contents(out) == contents(clean) | {"src/mine.c": b"mine"}
+
+
+def test_a_folder_of_the_first_release_is_replaced(tmp_path, folder):
+    shutil.unpack_archive(FIXTURES / "version1.tar.xz", tmp_path / "old")
+    assert contents(build(tmp_path / "old" / "everything")) == contents(folder)
 
 
 def test_the_leavings_of_a_killed_build_are_cleared(folder):

@@ -1,6 +1,7 @@
 """Finding the compiler, the object cache, and the writing of weights."""
 
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import tracemalloc
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from ingot.artifacts.folder.build import check_request
 from ingot.backends.artifact import Section
 from ingot.errors import ToolchainError
 from ingot.in_process import build_model, load_unit
+from ingot.toolchain import compiler
 from ingot.toolchain.cache import ObjectCache
 from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.sources import runtime_sources
@@ -57,10 +60,10 @@ def test_only_what_changed_is_compiled_again(tmp_path, monkeypatch):
     assert sorted(compiled(1)) == sorted(everything)
 
 
-@pytest.mark.parametrize("spelling", ["<mine.h>", '"mine.h"', "HEADER"])
-def test_a_change_in_a_header_on_the_include_path_is_seen(tmp_path, monkeypatch, spelling):
+@pytest.mark.parametrize("header", ["<mine.h>", '"mine.h"', "HEADER"])
+def test_a_change_in_a_header_on_the_include_path_is_seen(tmp_path, monkeypatch, header):
     monkeypatch.setenv("CPATH", str(tmp_path))
-    text = f"#define HEADER <mine.h>\n#include {spelling}\nint answer(void) {{ return ANSWER; }}\n"
+    text = f"#define HEADER <mine.h>\n#include {header}\nint answer(void) {{ return ANSWER; }}\n"
     for value in (1, 2):
         (tmp_path / "mine.h").write_text(f"#define ANSWER {value}\n")
         assert load_unit("custom_mine.c", text).answer() == value
@@ -86,11 +89,22 @@ def test_the_cache_drops_what_was_used_least_recently(tmp_path):
     assert sorted(os.listdir(tmp_path)) == [keys[2], keys[0], "notes"]
 
 
-@pytest.mark.parametrize("spelling", ["{}", "{} -DA", "'{}' -DA"])
-def test_cc_may_hold_spaces(tmp_path, monkeypatch, spelling):
-    path = script(tmp_path / "my tools" / "my cc", 'exec cc "$@"')
-    monkeypatch.setenv("CC", spelling.format(path))
-    assert find_compiler("native").command == (str(path), *["-DA"] * ("-DA" in spelling))
+@pytest.mark.parametrize("form", ["{}", "{} -DA", "'{}' -DA"])
+def test_cc_may_hold_spaces_and_backslashes(tmp_path, monkeypatch, form):
+    path = script(tmp_path / "my tools" / r"bin\my cc", 'exec cc "$@"')
+    monkeypatch.setenv("CC", form.format(path))
+    assert find_compiler("native").command == (str(path), *form.split()[1:])
+
+
+def test_without_cpuinfo_two_processors_still_share_no_objects(monkeypatch):
+    def identity(processor):
+        monkeypatch.setattr(platform, "processor", lambda: processor)
+        compiler._probe.cache_clear()
+        return find_compiler("native").identity
+
+    monkeypatch.setattr(compiler, "open", mock.Mock(side_effect=FileNotFoundError), raising=False)
+    assert identity("Intel64 Family 6 Model 85") != identity("AMD64 Family 23 Model 1")
+    compiler._probe.cache_clear()
 
 
 def test_clang(monkeypatch):

@@ -19,7 +19,7 @@ _DEFAULT_MEGABYTES = 256
 
 @dataclass(frozen=True)
 class ObjectCache:
-    """Each entry is a file named by its key, which holds a digest and then the object."""
+    """Each entry is a file that is named by its key, and holds a checksum and then the object."""
 
     folder: Path
     limit: int
@@ -41,12 +41,14 @@ class ObjectCache:
         if entry[:_DIGEST_BYTES] != _digest(key, content):
             return None
         with suppress(OSError):
-            os.utime(self.folder / key)
+            os.utime(self.folder / key)  # Marks it as recently used.
         return content
 
     def put(self, key: str, content: bytes) -> None:
         try:
-            self._write(key, content)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with atomic.replacing(self.folder / key) as draft:
+                draft.write_bytes(_digest(key, content) + content)
         except FileNotFoundError:  # Another process has emptied the cache.
             pass
         except OSError as error:
@@ -55,13 +57,8 @@ class ObjectCache:
                 "It goes on without one; set INGOT_CACHE_DIR to another folder"
             )
 
-    def _write(self, key: str, content: bytes) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(self.folder / key) as draft:
-            draft.write_bytes(_digest(key, content) + content)
-
     def entries(self) -> list[tuple[Path, os.stat_result]]:
-        """The most recently used first."""
+        """Lists the entries, the most recently used first."""
         found = []
         with suppress(OSError), os.scandir(self.folder) as listing:
             for entry in (x for x in listing if _ENTRY_NAME.fullmatch(x.name)):
@@ -70,10 +67,10 @@ class ObjectCache:
         return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
     def shrink(self, limit: int) -> None:
-        """Keeps the most recently used entries that fit in that many bytes."""
+        """Evicts the least recently used entries until the rest fit in `limit` bytes."""
         total = 0
-        for path, about in self.entries():
-            total += about.st_size
+        for path, stat in self.entries():
+            total += stat.st_size
             if total > limit or not limit:
                 path.unlink(missing_ok=True)
 

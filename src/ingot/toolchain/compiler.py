@@ -1,4 +1,4 @@
-"""Finding the C compiler, choosing its flags for a target, and running it."""
+"""Finds the C compiler, chooses its flags for a target, and runs it."""
 
 import importlib.util
 import os
@@ -36,17 +36,17 @@ _SYSTEM_FLAGS = {"linux": ("-fPIC", "-fno-plt")}
 _ANDROID_PAGES = ("-Wl,-z,max-page-size=16384", "-Wl,-z,common-page-size=16384")
 """Android may have pages of 16 KB, but NDKs before r28 align a library to 4 KB."""
 _CPU_FLAG = ("-march=", "-mcpu=")
-_ZIG_SPELLINGS = {
+_ZIG_FLAGS = {
     "-Wl,-z,noseparate-code": "",
     "-static-libgcc": "",
     "-march=native": "-mcpu=native",
     "-march=armv8-a+dotprod": "-mcpu=generic+dotprod",
 }
+"""What zig takes in place of some flags of gcc and clang."""
 _ZIG_EXTRA = "install the zig extra, as with pip install '.[zig]' in Ingot's folder"
 
 _LINK_SUMMARY = re.compile("^collect2: error|linker command failed")
-_SIGKILL = 9
-"""Windows has no name for it."""
+_SIGKILL = 9  # Windows lacks signal.SIGKILL.
 _KILLED = re.compile("Killed signal terminated|unable to execute command: Killed")
 
 
@@ -54,9 +54,9 @@ _KILLED = re.compile("Killed signal terminated|unable to execute command: Killed
 class Compiler:
     command: Flags
     target: Target
-    """With its flags as this compiler spells them."""
+    """The target, with its flags in this compiler's syntax."""
     identity: str
-    """Everything besides the command line and the sources that decides what it emits."""
+    """Everything besides the command line and the sources that affects the output."""
     is_zig_extra: bool = False
     is_for_android: bool = False
 
@@ -67,7 +67,7 @@ class Compiler:
     def link_flags(self, name: str, *, strip: bool) -> Flags:
         flags = self.target.link_flags(name, strip=strip)
         flags += _ANDROID_PAGES if self.is_for_android else ()
-        # With -O2, zig builds its own libraries for speed.
+        # Zig builds its C library while it links, and optimizes that only if asked to.
         return ("-O2", *_for_zig(flags)) if _is_zig(self.command) else flags
 
     def link_command(self, objects: Sequence[str], name: str, *, strip: bool) -> list[str]:
@@ -80,18 +80,20 @@ class Compiler:
         return [*self.command, *flags, *objects, *target.system_libraries, "-o", library]
 
     def find_archiver(self) -> Flags:
+        """Returns `AR`, or else the system's archiver, or else zig's."""
         zig = (*found, "ar") if (found := _zig()) else None
-        system = None if self.is_zig_extra else _first_installed(("ar", "llvm-ar"))
-        foreign = zig if self.target.system in ("macos", "windows") else None
-        if command := _command_from("AR") or foreign or system or zig:
+        system = None if self.is_zig_extra else _first_installed("ar", "llvm-ar")
+        # The system's archiver may not be able to index Mach-O or COFF objects.
+        preferred = zig if self.target.system in ("macos", "windows") else None
+        if command := _command_from("AR") or preferred or system or zig:
             return command
         raise ToolchainError(f"no archiver found; install binutils, set AR to one, or {_ZIG_EXTRA}")
 
 
 def find_compiler(name: str) -> Compiler:
-    """`CC`; or else the system's compiler, if it is for that target; or else zig."""
+    """Returns `CC`, or else the system's compiler if it suits the target `name`, or else zig."""
     target = find_target(name)
-    system = _first_installed(("cc", "gcc", "clang")) if target.is_this_machine else None
+    system = _first_installed("cc", "gcc", "clang") if target.is_this_machine else None
     if command := _command_from("CC") or system:
         return _probe(command, target, _stamp(command), is_zig_extra=False)
     if zig := _zig():
@@ -104,14 +106,15 @@ def find_compiler(name: str) -> Compiler:
 
 
 def zig_arguments(target: Target) -> Flags:
-    """Without -g0, and for Windows -s, it would write paths into the objects."""
-    return ("cc", "-target", target.triple, "-g0", *["-s"] * (target.system == "windows"))
+    """The arguments that make zig a C compiler for `target`, and keep paths out of its objects."""
+    no_paths = ("-g0", "-s") if target.system == "windows" else ("-g0",)
+    return ("cc", "-target", target.triple, *no_paths)
 
 
 def _zig() -> Flags | None:
     package = importlib.util.find_spec("ziglang")
     folder = os.path.dirname(package.origin) if package and package.origin else ""
-    return _first_installed([shutil.which("zig", path=folder) or "zig"])
+    return _first_installed(shutil.which("zig", path=folder) or "zig")
 
 
 def _is_zig(command: Flags) -> bool:
@@ -119,34 +122,34 @@ def _is_zig(command: Flags) -> bool:
 
 
 def _for_zig(flags: Flags) -> Flags:
-    return tuple(filter(None, (_ZIG_SPELLINGS.get(flag, flag) for flag in flags)))
+    return tuple(filter(None, (_ZIG_FLAGS.get(flag, flag) for flag in flags)))
 
 
 def _stamp(command: Flags) -> tuple[int, int]:
-    about = os.stat(command[0])
-    return about.st_size, about.st_mtime_ns
+    """A value that changes when the program is upgraded."""
+    stat = os.stat(command[0])
+    return stat.st_size, stat.st_mtime_ns
 
 
-def _first_installed(names: Sequence[str]) -> tuple[str, ...] | None:
+def _first_installed(*names: str) -> Flags | None:
     found = next(filter(None, map(shutil.which, names)), None)
     return (os.path.abspath(found),) if found else None
 
 
-def _command_from(variable: str) -> tuple[str, ...] | None:
-    """Reads a path, which may hold spaces, or a command with arguments as a shell would."""
+def _command_from(variable: str) -> Flags | None:
+    """Reads a program and its arguments from an environment variable."""
     text = os.environ.get(variable, "").strip()
     if not text:
         return None
-    # The program's unquoted path may end at any space.
-    ends = [len(text), *(at for at in reversed(range(len(text))) if text[at] == " ")]
     try:
-        for end in ends:
-            if program := _first_installed([text[:end]]):
+        # An unquoted path bypasses shlex, which would split it at spaces and drop its backslashes.
+        for end in reversed([space.start() for space in re.finditer(" |$", text)]):
+            if program := _first_installed(text[:end]):
                 return (*program, *shlex.split(text[end:]))
-        first, *arguments = shlex.split(text)
+        quoted_path, *arguments = shlex.split(text)
     except ValueError as error:
         raise ToolchainError(f"cannot read {variable}={text!r}: {error}") from None
-    if program := _first_installed([first]):
+    if program := _first_installed(quoted_path):
         return (*program, *arguments)
     what = "C compiler" if variable == "CC" else "archiver"
     raise ToolchainError(f"the {what} in {variable}={text!r} was not found; correct or unset it")
@@ -154,22 +157,25 @@ def _command_from(variable: str) -> tuple[str, ...] | None:
 
 @cache
 def _probe(given: Flags, target: Target, stamp: tuple[int, int], is_zig_extra: bool) -> Compiler:
+    """Adapts the command `given` to `target`, and checks it by the macros that it predefines."""
     command = given
     if target.system != "none" and (cpu := tuple(x for x in given if x.startswith(_CPU_FLAG))):
-        # It is for the kernels alone: the core must run anywhere, to say what is missing.
+        # The user's CPU flag is for the kernels alone. The core must run on any CPU, so that it
+        # can report missing instructions.
         command = tuple(word for word in given if word not in cpu)
         target = replace(target, variants=(cpu,), dot_products=())
     if _is_zig(given):
         variants, dots = tuple(map(_for_zig, target.variants)), _for_zig(target.dot_products)
         target = replace(target, variants=variants, dot_products=dots)
         if "-target" not in given and not any(x.startswith("--target=") for x in given):
-            command += zig_arguments(target)[1:]  # Or all would be for this CPU.
+            command += zig_arguments(target)[1:]  # Zig's default is this very CPU.
     # The predefined macros give the version, and the instructions that "native" stands for.
-    asking = [*command, *target.variants[0], "-dM", "-E", "-x", "c", os.devnull]
-    objects, key = ObjectCache.from_environment(), key_for(asking, stamp, _cpu_model())
+    query = [*command, *target.variants[0], "-dM", "-E", "-x", "c", os.devnull]
+    objects, cpu_model = ObjectCache.from_environment(), _cpu_model()
+    key = key_for(query, stamp, cpu_model)
     macros = (objects.get(key) or b"").decode()
     if not macros:
-        macros = run_tool(asking, None)
+        macros = run_tool(query, None)
         objects.put(key, macros.encode())
     if "__GNUC__" not in macros:
         raise ToolchainError(f"{command[0]} is not gcc or clang; set CC to one of those")
@@ -178,24 +184,26 @@ def _probe(given: Flags, target: Target, stamp: tuple[int, int], is_zig_extra: b
             f"{command[0]} does not compile for {target.name}; "
             "set CC to a compiler that does, or unset it to use the zig extra"
         )
-    identity = repr((stamp, _cpu_model(), sorted(macros.splitlines())))
+    identity = repr((stamp, cpu_model, sorted(macros.splitlines())))
     return Compiler(command, target, identity, is_zig_extra, "#define __ANDROID__ " in macros)
 
 
 def _cpu_model() -> list[str]:
-    """Names the CPU, since "native" also tunes for it."""
+    """Identifies the CPU that "native" stands for, since machines may share a cache.
+
+    The compiler cannot be asked, as none may run when the cache is warm.
+    """
     keys = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "flags", "Features")
     try:
         with open("/proc/cpuinfo", errors="replace") as file:
             first_processor = file.read(8192).partition("\n\n")[0]
     except OSError:
-        return [platform.machine()]
+        return [platform.machine(), platform.processor()]  # On Linux, the latter says nothing.
     return [line for line in first_processor.splitlines() if line.startswith(keys)]
 
 
 def run_tool(command: Sequence[str], folder: Path | None) -> str:
-    """Runs a tool and returns what it printed. A failure becomes one line."""
-    name = Path(command[0]).name
+    """Runs a tool and returns its output. A failure raises an error of one line."""
     try:
         done = subprocess.run(
             command,
@@ -208,20 +216,26 @@ def run_tool(command: Sequence[str], folder: Path | None) -> str:
         )
     except OSError as error:
         raise ToolchainError(f"cannot run {command[0]}: {error.strerror}") from None
-    if done.returncode == 0:
-        return done.stdout
-    lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
+    if done.returncode != 0:
+        raise ToolchainError(f"{Path(command[0]).name} failed: {_cause(done)}")
+    return done.stdout
+
+
+def _cause(failed: subprocess.CompletedProcess[str]) -> str:
+    """Says why a tool failed, with the most telling line of its diagnostics if it has any."""
+    status = failed.returncode
+    if status == -_SIGKILL or _KILLED.search(failed.stderr):
+        return "it was killed, as when memory runs out; free some, and try again"
+    if status < 0:
+        return f"it was killed by signal {-status}: {signal.strsignal(-status)}"
+    lines = [line.strip() for line in failed.stderr.splitlines() if line.strip()]
+    if not lines:
+        return f"exit status {status}"
     # The driver's summary of a failed link says less than the linker's own lines.
     lines = [line for line in lines if not _LINK_SUMMARY.search(line)] or lines
     signs = ("No space left", "undefined reference", "multiple definition", "error")
-    telling = [line for sign in signs for line in lines if sign in line] or lines
-    if done.returncode == -_SIGKILL or _KILLED.search(done.stderr):
-        reason = "it was killed, as when memory runs out; free some, and try again"
-    elif done.returncode < 0:
-        reason = f"it was killed by signal {-done.returncode}: {signal.strsignal(-done.returncode)}"
-    else:
-        reason = telling[0] if telling else f"exit status {done.returncode}"
-        if "conflicting types" in reason:  # The next note has the type that a schema asks for.
-            notes = (x for x in lines[lines.index(reason) :] if "note: previous" in x)
-            reason += f"; {next(notes, '')}"
-    raise ToolchainError(f"{name} failed: {reason}")
+    cause = next((line for sign in signs for line in lines if sign in line), lines[0])
+    if "conflicting types" in cause:  # The next note has the type that the schema asks for.
+        notes = (line for line in lines[lines.index(cause) :] if "note: previous" in line)
+        cause += f"; {next(notes, '')}"
+    return cause

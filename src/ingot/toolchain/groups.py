@@ -1,4 +1,4 @@
-"""Sorts the C of a build by the flags that it is compiled with."""
+"""Groups the C files of a build by the flags that they are compiled with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +9,6 @@ from ingot.toolchain.targets import Flags, Target
 
 @dataclass(frozen=True)
 class FlagGroup:
-    """Files of C that are compiled with the same flags."""
-
     name: str
     files: tuple[str, ...]
     flags: Flags
@@ -21,20 +19,17 @@ class FlagGroup:
 
 
 def groups_of(sources: Mapping[str, bytes], target: Target) -> list[FlagGroup]:
-    """The core, the kernels with the user's C, and then the kernels again for each better CPU."""
+    """Returns the core, the kernels with the user's C, and the kernels for each further variant."""
     units = [file for file in sources if file.endswith(".c")]
-    has_dots = bool(target.dot_products) and "quantized.c" in sources
-    first, *better = (*target.variants, *[target.dot_products] * has_dots)
     core = tuple(x for x in units if target.is_hosted and x.removesuffix(".c") in CORE)
     others = tuple(x for x in units if x not in core)
     kernels = tuple(x for x in others if not x.startswith("custom_"))
-    return [
-        FlagGroup("core", core, ("-Os", *[f"-DIG_VARIANTS={1 + len(better)}"] * bool(better))),
-        FlagGroup("kernels", others, first),
-        *(
-            FlagGroup(
-                f"kernels{number}", kernels, (*flags, f"-DIG_VARIANT={number}"), f".{number}.o"
-            )
-            for number, flags in enumerate(better, 1)
-        ),
-    ]
+    variants = list(target.variants)
+    if target.dot_products and "quantized.c" in sources:
+        variants.append(target.dot_products)
+    core_flags = ("-Os", f"-DIG_VARIANTS={len(variants)}") if len(variants) > 1 else ("-Os",)
+    groups = [FlagGroup("core", core, core_flags), FlagGroup("kernels", others, variants[0])]
+    for number in range(1, len(variants)):
+        flags = (*variants[number], f"-DIG_VARIANT={number}")
+        groups.append(FlagGroup(f"kernels{number}", kernels, flags, f".{number}.o"))
+    return [group for group in groups if group.files]

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,13 +15,14 @@ from typing import NamedTuple
 
 from ingot import host
 from ingot.errors import ToolchainError
+from ingot.progress import Progress
 from ingot.toolchain.cache import ObjectCache, key_for
 from ingot.toolchain.compiler import Compiler, run_tool
 from ingot.toolchain.groups import groups_of
 from ingot.toolchain.sources import EXPORTS, included_by, includes_foreign_header
 
 _LEADING_COMMENT = re.compile(rb"^/\*.*?\*/", re.MULTILINE | re.DOTALL)
-"""Those of kernels quote the model's source, which equal kernels need not share."""
+"""Left out of cache keys: a kernel's comment quotes the model, and may differ for equal code."""
 _SCRIPT = "build.sh"
 _SCRIPT_HEADING = "#!/bin/sh\n# Ingot's dumps wrote these files, and may overwrite them: "
 
@@ -33,13 +34,13 @@ class _Unit(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make a model's libraries. Its paths are relative, so none ends up in them."""
+    """The commands that build a library. They use relative paths, to keep builds reproducible."""
 
     name: str
     sources: Mapping[str, bytes]
     compiler: Compiler
     ships: bool = False
-    """If not, only the shared library is made, and it keeps its symbols for profilers."""
+    """Whether to strip the library and add a static one. Otherwise profilers get its symbols."""
 
     @property
     def shared_library(self) -> str:
@@ -47,18 +48,18 @@ class Recipe:
 
     @cached_property
     def _units(self) -> dict[str, _Unit]:
-        """By the name of the object."""
-        start = [*self.compiler.command, *self.compiler.flags]
+        """The translation units, by the name of their object file."""
+        cc = [*self.compiler.command, *self.compiler.flags]
         return {
             group.object(file): _Unit(
-                file, [*start, *group.flags, "-c", file, "-o", group.object(file)]
+                file, [*cc, *group.flags, "-c", file, "-o", group.object(file)]
             )
             for group in groups_of(self.sources, self.compiler.target)
             for file in group.files
         }
 
     def dump(self, folder: Path) -> None:
-        """Writes the sources, and a script of the commands that `make` runs."""
+        """Writes the sources, and a shell script that builds them as `Recipe.make` would."""
         earlier, files = _dumped_files(folder), {_SCRIPT, *self.sources}
         for file in sorted(files - earlier):
             if os.path.lexists(folder / file):
@@ -73,13 +74,13 @@ class Recipe:
         (folder / _SCRIPT).write_bytes(os.fsencode("\n".join(lines) + "\n"))
         self._write_sources(folder)
 
-    def make(self, folder: Path, progress: Callable[[str], None]) -> None:
-        """Leaves the libraries in `folder`; those that ship, among their sources and objects."""
+    def make(self, folder: Path, progress: Progress) -> None:
+        """Builds the libraries in `folder`. If they ship, their sources and objects stay too."""
         cache = ObjectCache.from_environment()
         keys = {name: self._key(unit) for name, unit in self._units.items()}
-        library, whole = folder / self.shared_library, key_for(keys, self._links())
-        is_cached_whole = not self.ships and None not in keys.values()
-        if is_cached_whole and (content := cache.get(whole)) is not None:
+        library, library_key = folder / self.shared_library, key_for(keys, self._links())
+        caches_library = not self.ships and None not in keys.values()
+        if caches_library and (content := cache.get(library_key)) is not None:
             library.write_bytes(content)
             return
         self._write_sources(folder)
@@ -87,43 +88,40 @@ class Recipe:
         progress("Linking")
         for command in self._links():
             run_tool(command, folder)
-        if is_cached_whole:
-            cache.put(whole, library.read_bytes())
+        if caches_library:
+            cache.put(library_key, library.read_bytes())
         with suppress(OSError):
             cache.shrink(cache.limit)
 
     def _compile_all(
-        self,
-        keys: Mapping[str, str | None],
-        cache: ObjectCache,
-        folder: Path,
-        progress: Callable[[str], None],
+        self, keys: Mapping[str, str | None], cache: ObjectCache, folder: Path, progress: Progress
     ) -> None:
-        missing = {}
-        for unit, key in keys.items():
+        """Takes each object from the cache, or else compiles it."""
+        missing = []
+        for name, key in keys.items():
             if key is None or (content := cache.get(key)) is None:
-                missing[unit] = key
+                missing.append(name)
             else:
-                (folder / unit).write_bytes(content)
+                (folder / name).write_bytes(content)
+        if not missing:
+            return
 
-        def compile_unit(unit: str) -> None:
-            run_tool(self._units[unit].command, folder)
-            if key := missing[unit]:
-                cache.put(key, (folder / unit).read_bytes())
+        def compile_unit(name: str) -> None:
+            run_tool(self._units[name].command, folder)
+            if key := keys[name]:
+                cache.put(key, (folder / name).read_bytes())
 
-        if missing:
-            progress(f"Compiling C (0 of {len(missing)} files)")
-            workers = _workers()
-            try:
-                longest_first = sorted(
-                    missing, key=lambda unit: -len(self.sources[self._units[unit].source])
-                )
-                jobs = [workers.submit(compile_unit, unit) for unit in longest_first]
-                for count, job in enumerate(as_completed(jobs), 1):
-                    job.result()
-                    progress(f"Compiling C ({count} of {len(missing)} files)")
-            finally:
-                workers.shutdown(cancel_futures=True)
+        # The longest sources start first, so that the workers finish at about the same time.
+        missing.sort(key=lambda name: -len(self.sources[self._units[name].source]))
+        progress(f"Compiling C (0 of {len(missing)} files)")
+        workers = _workers()
+        try:
+            jobs = [workers.submit(compile_unit, name) for name in missing]
+            for count, job in enumerate(as_completed(jobs), 1):
+                job.result()
+                progress(f"Compiling C ({count} of {len(missing)} files)")
+        finally:
+            workers.shutdown(cancel_futures=True)
 
     def _write_sources(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -141,7 +139,7 @@ class Recipe:
         return commands
 
     def _key(self, unit: _Unit) -> str | None:
-        """None if the object depends on a file that could change unseen."""
+        """The object's cache key, or None if it includes a header that the key cannot cover."""
         if includes_foreign_header(unit.source, self.sources):
             return None
         files = [
@@ -152,6 +150,7 @@ class Recipe:
 
 
 def _dumped_files(folder: Path) -> set[str]:
+    """The files that earlier dumps wrote in `folder`, as the script's heading lists them."""
     script = folder / _SCRIPT
     text = script.read_text(errors="replace") if script.is_file() else ""
     if not text.startswith(_SCRIPT_HEADING):
@@ -160,8 +159,9 @@ def _dumped_files(folder: Path) -> set[str]:
 
 
 def _workers() -> ThreadPoolExecutor:
-    """One for each processor. A compiler inherits the affinity of the thread that starts it."""
+    """Starts a thread for each processor."""
     if sys.platform != "linux":
         return ThreadPoolExecutor(os.cpu_count())
+    # A compiler inherits its thread's affinity, which OpenMP may have narrowed to one core.
     allowed = host.allowed_processors()
     return ThreadPoolExecutor(len(allowed), initializer=os.sched_setaffinity, initargs=(0, allowed))

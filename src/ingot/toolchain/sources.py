@@ -14,7 +14,7 @@ _RUNTIME = (
     *("session", "state", "system", "variant"),
 )
 CORE = frozenset({*_RUNTIME, "compiled", "executor", "plan"} - {"variant"})
-"""What runs before the CPU has been checked, or gains nothing from a better one."""
+"""The files built only for the baseline CPU. They run before the CPU check, or need no SIMD."""
 EXPORTS = "exports.def"
 
 _TILES = ("tile", "tile_copy", "tile_dots", "tile_product")
@@ -34,14 +34,14 @@ _SYSTEM_HEADER = re.compile(
 
 
 def with_dependencies(files: Iterable[str]) -> set[str]:
-    """Those files of C, named without their suffix, and the others that they call."""
+    """Returns `files` and the C files that they call, all named without their suffix."""
     return {each for file in files for each in (file, *_ALSO_NEEDS.get(file, ()))}
 
 
 def runtime_sources(
     name: str, kernel_files: Iterable[str] = (), *, with_executor: bool = False
 ) -> dict[str, bytes]:
-    """The hand-written files of a library that calls these kernels, by name."""
+    """Reads the hand-written files of a library that calls the kernels in `kernel_files`."""
     program = ["executor", "plan"] if with_executor else ["compiled"]
     units = with_dependencies([*_RUNTIME, *program, *kernel_files])
     folders = ["core", "simd", "math", "kernels", *(["executor"] if with_executor else [])]
@@ -54,7 +54,7 @@ def runtime_sources(
 def for_target(
     sources: Mapping[str, bytes], name: str, target: Target, static_bytes: int
 ) -> dict[str, bytes]:
-    """With what only that target needs. `static_bytes` stand in for the heap, if it has none."""
+    """Adds the files that only `target` needs. Without a heap, it reserves `static_bytes`."""
     if target.system == "windows":
         functions = re.findall(r"IG_PUBLIC\((\w+)\)\(", sources["interface.h"].decode())
         lines = ["EXPORTS", *(f"  {name}_{function}" for function in functions)]
@@ -70,7 +70,7 @@ def for_target(
 
 
 def included_by(unit: str, sources: Mapping[str, bytes]) -> list[str]:
-    """The unit and every file among `sources` that it may include, directly or not."""
+    """Returns `unit` and every file among `sources` that it may include, directly or not."""
     found = [unit]
     for file in found:
         for match in _INCLUDE.findall(sources[file]):
@@ -81,6 +81,6 @@ def included_by(unit: str, sources: Mapping[str, bytes]) -> list[str]:
 
 
 def includes_foreign_header(unit: str, sources: Mapping[str, bytes]) -> bool:
-    """Whether it names a header that is neither among `sources` nor the system's."""
+    """Whether `unit` includes a header that is neither in `sources` nor a system header."""
     headers = (x.decode(errors="replace") for x in _ANY_INCLUDE.findall(sources[unit]))
     return any(x not in sources and not _SYSTEM_HEADER.fullmatch(x) for x in headers)

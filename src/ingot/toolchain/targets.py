@@ -1,4 +1,4 @@
-"""The machines that Ingot compiles for. A new one is one row of the table."""
+"""The machines that Ingot compiles for. To add one, add a row to the table."""
 
 import platform
 import sys
@@ -16,7 +16,7 @@ _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 _AVX512_DOTS = (*_AVX512, "-mavx512vnni", "-mavx512bf16")
 _GLIBC = "gnu.2.17"
-"""What zig links against: old enough for any distribution in use."""
+"""The version that zig links against. It is old enough for any distribution in use."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Target:
     name: str
     system: System
     triple: str
-    """As zig spells it."""
+    """The target triple, in zig's syntax."""
     macros: Flags = ()
-    """A compiler for it defines all these."""
+    """The macros that a compiler for this target predefines."""
     variants: tuple[Flags, ...] = ((),)
-    """The kernels are compiled with each, and a library runs the last that its CPU can."""
+    """The flags of each build of the kernels. A library runs the last one that the CPU supports."""
     dot_products: Flags = ()
-    """One more variant, for libraries with int8 or bfloat16 weights."""
+    """The flags of one more variant, for libraries with int8 or bfloat16 weights."""
     flags: Flags = ()
 
     @property
@@ -43,7 +43,8 @@ class Target:
         return self.system not in ("wasi", "none")
 
     def library_file(self, name: str) -> str | None:
-        """What is linked from the objects."""
+        """The name of the shared library or WebAssembly module, if the target has one."""
+        # A native build is a .so on macOS too.
         suffix = "dylib" if self.name == "aarch64-macos" else "so"
         others = {"windows": f"{name}.dll", "wasi": f"{name}.wasm", "none": None}
         return others.get(self.system, f"lib{name}.{suffix}")
@@ -52,6 +53,7 @@ class Target:
         return None if self.system == "wasi" else f"lib{name}.a"
 
     def products(self, name: str) -> list[str]:
+        """The names of the libraries that a build makes, the main one first."""
         imports = f"{name}.lib" if self.system == "windows" else None
         return [x for x in (self.library_file(name), self.archive_file(name), imports) if x]
 
@@ -63,25 +65,27 @@ class Target:
         library = self.library_file(name)
         if self.system == "macos":
             flags = ("-dynamiclib", "-Wl,-dead_strip", f"-Wl,-install_name,@rpath/{library}")
-            return (*flags, *["-Wl,-x"] * strip)
-        own = {
+            return (*flags, "-Wl,-x") if strip else flags
+        by_system = {
             "linux": (
                 "-shared",
-                "-nostartfiles",  # They serve only C++ destructors.
+                "-nostartfiles",  # The start files only run C++ destructors.
                 "-Wl,--as-needed,-Bsymbolic,--build-id=none",
                 "-Wl,-z,relro,-z,now,-z,noexecstack",
-                "-Wl,-z,noseparate-code",  # Each further segment is padded to a page.
+                "-Wl,-z,noseparate-code",  # A separate segment would be padded to a page.
                 f"-Wl,-soname,{library}",
             ),
             "windows": ("-shared", "-static-libgcc", f"-Wl,--out-implib,{name}.lib"),
             "wasi": ("-mexec-model=reactor", "-Wl,--export-dynamic,-z,stack-size=262144"),
             "none": (),
         }
-        return (*own[self.system], "-Wl,--gc-sections", *["-s"] * strip)
+        common = ("-Wl,--gc-sections", "-s") if strip else ("-Wl,--gc-sections",)
+        return (*by_system[self.system], *common)
 
 
 def _host_triple() -> str:
-    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(x := platform.machine().lower(), x)
+    machine = platform.machine().lower()
+    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
     if sys.platform == "darwin":
         return f"{machine}-macos"
     if sys.platform == "win32":
@@ -103,8 +107,8 @@ _TABLE = (
         "linux",
         f"x86_64-linux-{_GLIBC}",
         ("__x86_64__", "__linux__"),
-        _X86,
-        _AVX512_DOTS,
+        variants=_X86,
+        dot_products=_AVX512_DOTS,
     ),
     Target(
         "aarch64-linux",
@@ -120,8 +124,8 @@ _TABLE = (
         "windows",
         "x86_64-windows-gnu",
         ("__x86_64__", "_WIN32"),
-        _X86,
-        _AVX512_DOTS,
+        variants=_X86,
+        dot_products=_AVX512_DOTS,
     ),
     Target("embedded", "none", _host_triple(), flags=("-ffreestanding", "-fbuiltin")),
 )

@@ -1,4 +1,4 @@
-"""The JSON in which a file holds its calling conventions."""
+"""Converts calling conventions to and from the JSON that a .ingot file holds."""
 
 import json
 from collections.abc import Mapping

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ingot.errors import FormatError
+from ingot.errors import FormatError, reporting_os_errors
 
 MAGIC = b"\x89INGOT\r\n"
 VERSION = 1
@@ -20,17 +20,17 @@ PREAMBLE = struct.Struct("<8sII")  # Magic, version, and the CRC-32 of EXTENT an
 EXTENT = struct.Struct("<QQ")  # The file's size and the number of sections.
 SECTION = struct.Struct("<4sIQQQ")
 
-REQUIRED = 1
+REQUIRED = 1  # A section's flag: a reader that does not know its tag must refuse the file.
 PLAN_HASH, CONVENTIONS, STATE, WEIGHTS = b"HASH", b"PYTH", b"STAT", b"WGHT"
 IDENTITY, OBJECTS, PLAN, OPERATORS = b"IDEN", b"OBJS", b"PLAN", b"OPER"
 
-_KNOWN = frozenset({PLAN_HASH, IDENTITY, STATE, OBJECTS, WEIGHTS})
-"""Those that every reader needs."""
+_MANDATORY = frozenset({PLAN_HASH, IDENTITY, STATE, OBJECTS, WEIGHTS})
+"""The sections that every file has, and that every reader knows."""
 _BAD_SECTION = "a section does not match its checksum"
 _BAD_WEIGHTS = "the weights do not match their checksum"
 _MOST_SECTIONS = 256
-_BLOCK = 4096
-_CHUNK = 64 * _BLOCK
+_BLOCK = 4096  # The bytes that the checksum adds up at a time.
+_CHUNK = 64 * _BLOCK  # The bytes that are read at a time.
 
 
 class SectionRecord(NamedTuple):
@@ -47,7 +47,7 @@ class Readable(Protocol):
 
 
 def checksum(file: Readable, offset: int, size: int) -> int:
-    """The CRC-32 of the sums of each block's words: several times as fast as that of the bytes."""
+    """The CRC-32 of each block's sum of words. It is several times as fast as a plain CRC-32."""
     file.seek(offset)
     crc = 0
     for start in range(0, size, _CHUNK):
@@ -65,7 +65,7 @@ class File:
     version: int
     sizes: Mapping[bytes, int]
     contents: Mapping[bytes, bytes]
-    """Of the sections that Python reads."""
+    """The bytes of the sections that Python reads."""
 
     def __getitem__(self, tag: bytes) -> bytes:
         if tag not in self.contents:
@@ -75,13 +75,11 @@ class File:
 
 def read_file(path: Path) -> File:
     """Checks a file without holding its weights in memory."""
-    try:
+    with reporting_os_errors(f"read {path}", FormatError):
         if path.exists() and not path.is_file():
             raise FormatError(f"{path} is not an Ingot file")
         with path.open("rb") as file:
             return parse(path, file, os.fstat(file.fileno()).st_size)
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None
 
 
 def parse(path: Path, file: Readable, length: int, *, check_weights: bool = True) -> File:
@@ -89,7 +87,7 @@ def parse(path: Path, file: Readable, length: int, *, check_weights: bool = True
     version, records = _read_table(path, file, length)
     contents = {}
     for tag, flags, offset, size, expected in records:
-        if flags & REQUIRED and tag not in _KNOWN:
+        if flags & REQUIRED and tag not in _MANDATORY:
             name = tag.decode(errors="replace")
             raise FormatError(f"{path} needs support for section '{name}'; use a newer Ingot")
         if (check_weights or tag != WEIGHTS) and checksum(file, offset, size) != expected:
@@ -98,7 +96,7 @@ def parse(path: Path, file: Readable, length: int, *, check_weights: bool = True
             file.seek(offset)
             contents[tag] = file.read(size)
     sizes = {record.tag: record.size for record in records}
-    if not sizes.keys() >= _KNOWN:
+    if not sizes.keys() >= _MANDATORY:
         raise damaged(path, "a section is missing")
     return File(path, version, sizes, contents)
 
@@ -108,16 +106,15 @@ def damaged(path: Path, reason: object) -> FormatError:
 
 
 def _read_table(path: Path, file: Readable, length: int) -> tuple[int, list[SectionRecord]]:
+    """Checks the header, and returns the format version and the section table."""
     file.seek(0)
     head = file.read(PREAMBLE.size + EXTENT.size)
     if not head.startswith(MAGIC):
         raise FormatError(f"{path} is not an Ingot file")
     if len(head) < PREAMBLE.size + EXTENT.size:
         raise damaged(path, "it is cut short")
-    (_, version, crc), (size, count) = (
-        PREAMBLE.unpack_from(head),
-        EXTENT.unpack(head[PREAMBLE.size :]),
-    )
+    _, version, crc = PREAMBLE.unpack_from(head)
+    size, count = EXTENT.unpack_from(head, PREAMBLE.size)
     if version > VERSION:
         raise FormatError(
             f"{path} has format version {version}, but this Ingot reads up to version {VERSION}; "

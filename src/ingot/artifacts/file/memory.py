@@ -13,7 +13,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def allocate(size: int) -> mmap.mmap:
-    """Zeros that are aligned to a page, on huge pages where the system has them."""
+    """Allocates zeroed, page-aligned memory, on huge pages where the system has them."""
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
@@ -22,16 +22,16 @@ def allocate(size: int) -> mmap.mmap:
 
 
 def load_file(path: Path, *, mapped: bool) -> mmap.mmap:
-    """The file's bytes: a copy that nothing can change, or if `mapped` a read-only view."""
+    """Returns a private copy of the file's bytes, or if `mapped` a read-only mapping."""
     if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
         raise FormatError(f"{path} is not an Ingot file")
     with open(path, "rb", buffering=0) as file:
-        about, start = os.fstat(file.fileno()), file.read(len(MAGIC))
-        if start != MAGIC or about.st_size < len(MAGIC):
+        size, start = os.fstat(file.fileno()).st_size, file.read(len(MAGIC))
+        if start != MAGIC or size < len(MAGIC):
             raise FormatError(f"{path} is not an Ingot file")
         if mapped:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        memory = allocate(about.st_size)
+        memory = allocate(size)
         done = memory.write(start)
         while done < len(memory):
             if not (count := file.readinto(memoryview(memory)[done:])):

@@ -1,4 +1,4 @@
-"""Writes a .ingot file on its own, as bytes or as C."""
+"""Writes a .ingot file without a build folder, as it is or as a C array."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ _ESCAPES = tuple(f"\\{byte:o}" for byte in range(256))
 
 
 def check_target(out: Path, embed: bool) -> None:
-    """Fails unless the file can be written with nothing lost."""
+    """Raises unless `out` can be written without overwriting a file of the user's."""
     if embed:
         check_name(_array_name(out))
     try:
@@ -59,7 +59,7 @@ def _array_name(out: Path) -> str:
 
 
 def as_c(name: str, artifact: Artifact, conventions: Mapping[str, Convention]) -> Iterator[str]:
-    """A string compiles far sooner than a list of numbers."""
+    """Emits the file as the C array `name`. A string literal compiles far faster than numbers."""
     content = memoryview(writer.write_memory(artifact, conventions))
     yield f"{_HEADING} Pass these to a runtime's open_memory. */\n#include <stddef.h>\n\n"
     yield '#pragma GCC diagnostic ignored "-Woverlength-strings"\n\n'

@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ingot.artifacts.file import layout as layout
+from ingot.artifacts.file import layout
 from ingot.artifacts.file.conventions import conventions_to_json
 from ingot.artifacts.file.memory import allocate
 from ingot.backends.artifact import Artifact, Section
@@ -47,9 +47,11 @@ def write_memory(artifact: Artifact, conventions: Mapping[str, Convention]) -> m
 
 
 def _place(artifact: Artifact, conventions: Mapping[str, Convention]) -> list[_Placed]:
+    """Lays the sections out after the header, each at an aligned offset."""
     for section in (artifact.weights, artifact.state):
         if any(at < 0 or at + array.nbytes > section.size for at, array in section.arrays):
             raise ValueError("an array lies outside its section")
+    objects = b"".join(map(_object_record, artifact.objects))
     contents = (
         (layout.PLAN_HASH, layout.REQUIRED, _of_bytes(artifact.plan_hash)),
         (layout.CONVENTIONS, 0, _of_bytes(conventions_to_json(conventions))),
@@ -57,7 +59,7 @@ def _place(artifact: Artifact, conventions: Mapping[str, Convention]) -> list[_P
         (layout.OPERATORS, 0, _of_bytes(artifact.operators.encode())),
         (layout.IDENTITY, layout.REQUIRED, _of_bytes(artifact.state_identity)),
         (layout.STATE, layout.REQUIRED, _without_trailing_zeros(artifact.state)),
-        (layout.OBJECTS, layout.REQUIRED, _of_bytes(b"".join(map(_record, artifact.objects)))),
+        (layout.OBJECTS, layout.REQUIRED, _of_bytes(objects)),
         (layout.WEIGHTS, layout.REQUIRED, artifact.weights),
     )
     end = layout.PREAMBLE.size + layout.EXTENT.size + len(contents) * layout.SECTION.size
@@ -72,13 +74,14 @@ def _of_bytes(content: bytes) -> Section:
     return Section(len(content), ((0, np.frombuffer(content, np.uint8)),))
 
 
-def _record(state: bytes) -> bytes:
+def _object_record(state: bytes) -> bytes:
+    """Encodes a custom object as its length and its state, each padded to the alignment."""
     length = len(state).to_bytes(layout.ALIGNMENT, "little")
     return length + state + bytes(-len(state) % layout.ALIGNMENT)
 
 
 def _without_trailing_zeros(state: Section) -> Section:
-    """State is mostly caches that start empty, which the file need not hold."""
+    """Drops the arrays that are all zeros. State is mostly caches that start empty."""
     # Compared as bits, since -0.0 is not zero bytes.
     arrays = tuple((at, a) for at, a in state.arrays if a.view(f"u{a.itemsize}").any())
     return Section(max((at + array.nbytes for at, array in arrays), default=0), arrays)
@@ -97,7 +100,7 @@ def _write(sections: list[_Placed], file: BinaryIO | mmap.mmap) -> None:
 
 
 def _write_array(array: Array, file: BinaryIO | mmap.mmap) -> None:
-    """An array may be a view with any strides, so make it dense a few rows at a time."""
+    """Writes in row-major order. A strided view is copied only a few rows at a time."""
     if array.nbytes <= _CHUNK_BYTES:
         dense = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
         file.write(dense.reshape(-1).view(np.uint8).data)

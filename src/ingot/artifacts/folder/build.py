@@ -1,7 +1,7 @@
 """Compiles generated C into a build folder or a runtime folder."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from ingot.backends.artifact import Artifact
 from ingot.backends.bytecode.print_runtime import RuntimeSource
 from ingot.errors import UnsupportedError, reporting_os_errors
 from ingot.ir.convention import Convention
-from ingot.progress import silent
+from ingot.progress import Progress, silent
 from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.objects import Recipe
 from ingot.toolchain.sources import for_target, runtime_sources
@@ -32,11 +32,11 @@ from ingot.toolchain.targets import Target
 
 _STATIC_BYTES_OF_A_RUNTIME = 1 << 16
 _MOST_WASM_BYTES = 2 * 10**9
-"""The file is one allocation, which must stay under 2 GiB."""
+"""WebAssembly loads the file into one allocation, which must stay under 2 GiB."""
 
 
 def check_request(out: Path, name: str, target: str) -> None:
-    """Raises what `build_folder` would about its name, target, tools and folder. Writes nothing."""
+    """Checks the name, target, tools and folder, so that a build can fail before its slow part."""
     check_name(name)
     compiler = find_compiler(target)
     if compiler.target.archive_file(name):
@@ -58,9 +58,9 @@ def build_folder(
     target: str = "native",
     reasons: Mapping[str, str] = {},
     dump: Path | None = None,
-    progress: Callable[[str], None] = silent,
+    progress: Progress = silent,
 ) -> None:
-    """Writes a build folder. `reasons` says why each operator is there."""
+    """Writes a build folder. `reasons` tells the size report why each operator is there."""
     check_request(out, name, target)
     compiler, sources = find_compiler(target), gather_sources(artifact, name)
     _require_room_for_weights(artifact, compiler.target)
@@ -70,7 +70,8 @@ def build_folder(
         sources[WEIGHTS_SOURCE] = "".join(standalone.as_c(f"{name}_ingot", bare, {})).encode()
     recipe = Recipe(name, sources, compiler, ships=True)
     files = project_files(name, describe_model(name, artifact.entries), sources, compiler)
-    files |= {OPERATOR_LIST: artifact.operators} if artifact.operators else {}
+    if artifact.operators:
+        files[OPERATOR_LIST] = artifact.operators
     with reporting_os_errors(f"build in {out}"):
         if dump is not None:
             recipe.dump(dump)
@@ -89,7 +90,7 @@ def _require_room_for_weights(artifact: Artifact, target: Target) -> None:
 
 
 def _static_bytes(artifact: Artifact) -> int:
-    """Enough for the model and one session, apart from its workspace.
+    """Bounds the memory of the model and one session, apart from its workspace.
 
     The numbers bound what `ig_binding_init` allocates for a kernel, a size, a port and an axis.
     """
@@ -108,16 +109,16 @@ def build_runtime(
     *,
     name: str,
     target: str = "native",
-    progress: Callable[[str], None] = silent,
+    progress: Progress = silent,
 ) -> None:
-    """Writes a runtime folder. `operators` is the text of its list."""
+    """Writes a runtime folder. `operators` is its list of operators, as YAML."""
     check_request(out, name, target)
     compiler, sources = find_compiler(target), executor_sources(name, generated)
     sources = for_target(sources, name, compiler.target, _STATIC_BYTES_OF_A_RUNTIME)
     recipe = Recipe(name, sources, compiler, ships=True)
     summary = [f"The runtime '{name}', made by Ingot. It runs .ingot files; see {OPERATOR_LIST}."]
     files = project_files(name, summary, sources, compiler)
-    most_state_bytes = 1 << (32 if compiler.target.is_hosted else 30)  # As in offers.h.
+    most_state_bytes = 1 << (32 if compiler.target.is_hosted else 30)  # IG_MOST_STATE_BYTES in C.
     contents = RuntimeContents(name, frozenset(generated.parts), most_state_bytes=most_state_bytes)
     files |= {OPERATOR_LIST: operators, CONTENTS: contents.text()}
     with reporting_os_errors(f"build in {out}"), _built(recipe, out, files, blame, progress):
@@ -130,9 +131,9 @@ def _built(
     out: Path,
     files: Mapping[str, str],
     blame: Blame,
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> Iterator[Path]:
-    """Yields the new folder with its libraries. If anything fails, `out` is left as it was."""
+    """Stages the libraries and `files`, yields the staging folder, and installs it as `out`."""
     check_folder(out, recipe.name, [*files, *(f"src/{file}" for file in recipe.sources)])
     with replacing_build(out, recipe.name) as folder:
         recipe.make(folder / "src", progress)

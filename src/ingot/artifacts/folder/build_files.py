@@ -9,42 +9,43 @@ from ingot.toolchain.targets import TARGETS
 
 
 def build_settings(name: str, sources: Mapping[str, bytes], compiler: Compiler) -> dict[str, str]:
+    """Returns the values of the templates' placeholders."""
     target = compiler.target
-    groups = [group for group in groups_of(sources, target) if group.files]
-    # CMake chooses its own compiler, which spells flags in the usual way.
-    usual = [group for group in groups_of(sources, TARGETS[target.name]) if group.files]
+    # CMake chooses its own compiler, so it gets the flags that were not translated for zig.
+    cmake_target = TARGETS[target.name]
     made = [target.library_file(name), target.archive_file(name)]
     example = {"wasi": None, "none": "example.o"}.get(target.system, "example")
     return {
-        "TOOLS": "".join(_tools(compiler)),
+        "TOOLS": _make_tools(compiler),
         "COMPILE_FLAGS": " ".join(compiler.flags),
         "ARCH_FLAGS": " ".join(target.variants[0]),
         "PRODUCTS": " ".join(filter(None, [*made, example])),
-        "MAKE_OBJECTS": "\n".join(map(_make_objects, groups)),
+        "MAKE_OBJECTS": "\n".join(map(_make_objects, groups_of(sources, target))),
         "MAKE_PRODUCTS": "\n".join(_make_products(name, compiler)),
-        "CMAKE_ARCH_FLAGS": " ".join(TARGETS[target.name].variants[0]),
-        "CMAKE_OBJECTS": "".join(_cmake_objects(name, usual)),
+        "CMAKE_ARCH_FLAGS": " ".join(cmake_target.variants[0]),
+        "CMAKE_OBJECTS": "".join(_cmake_objects(name, groups_of(sources, cmake_target))),
         "IS_HOSTED": "ON" if target.is_hosted else "OFF",
     }
 
 
-def _tools(compiler: Compiler) -> Iterator[str]:
+def _make_tools(compiler: Compiler) -> str:
+    """The Makefile's defaults for CC and AR, where the system's own will not do."""
     target = compiler.target
     if compiler.is_zig_extra:
         zig = " ".join(["$(ZIG)", *zig_arguments(target)])
-        yield f"ZIG = zig\nifeq ($(origin CC),default)\nCC = {zig}\nAR = $(ZIG) ar\nendif\n"
-    elif not target.is_this_machine:
-        error = f"$(error set CC to a compiler for {target.name})"
-        yield f"ifeq ($(origin CC),default)\n{error}\nendif\n"
+        return f"ZIG = zig\nifeq ($(origin CC),default)\nCC = {zig}\nAR = $(ZIG) ar\nendif\n"
+    if target.is_this_machine:
+        return ""
+    return f"ifeq ($(origin CC),default)\n$(error set CC to a compiler for {target.name})\nendif\n"
 
 
 def _make_objects(group: FlagGroup) -> str:
     flags = "$(ARCH_FLAGS)" if group.name == "kernels" else " ".join(group.flags)
-    listed = group.name.upper()
+    variable = group.name.upper()
     return (
-        f"{listed} = {' '.join(f'obj/{group.object(file)}' for file in group.files)}\n"
-        f"OBJECTS += $({listed})\n"
-        f"$({listed}): obj/%{group.suffix}: src/%.c $(wildcard src/*.h)\n"
+        f"{variable} = {' '.join(f'obj/{group.object(file)}' for file in group.files)}\n"
+        f"OBJECTS += $({variable})\n"
+        f"$({variable}): obj/%{group.suffix}: src/%.c $(wildcard src/*.h)\n"
         f"\t@mkdir -p obj\n\t$(CC) $(MODEL_FLAGS) {flags} $(CFLAGS) -c $< -o $@\n"
     )
 
@@ -53,7 +54,7 @@ def _make_products(name: str, compiler: Compiler) -> Iterator[str]:
     target, libraries = compiler.target, " ".join(compiler.target.system_libraries)
     if library := target.library_file(name):
         flags = " ".join(compiler.link_flags(name, strip=True))
-        inputs = "$(OBJECTS)" + f" src/{EXPORTS}" * (target.system == "windows")
+        inputs = f"$(OBJECTS) src/{EXPORTS}" if target.system == "windows" else "$(OBJECTS)"
         yield f"{library}: {inputs}\n\t$(CC) {flags} $(LDFLAGS) $^ {libraries} -o $@\n"
     if archive := target.archive_file(name):
         yield f"{archive}: $(OBJECTS)\n\trm -f $@\n\t$(AR) rcs $@ $^\n"

@@ -15,7 +15,7 @@ OPERATOR_LIST, SIZE_REPORT = "selected_operators.yaml", "size_report.txt"
 
 _TEMPLATE_FOLDER = Path(__file__).parent / "templates"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
-_BUILT_IN = """\
+_WEIGHTS_DECLARATIONS = """\
 /* The model's file as constants, for open_memory. */
 extern const unsigned char IG_PUBLIC(ingot)[];
 extern const size_t IG_PUBLIC(ingot_size);
@@ -45,21 +45,21 @@ def check_name(name: str) -> None:
 
 
 def templates(name: str, target: Target) -> dict[str, str]:
-    """The template of each file."""
-    own = {"wasi": {f"{name}.mjs": "loader.mjs"}, "none": {"example.c": "embedded.c"}}
+    """Maps each file that is made from a template to that template."""
+    examples = {"wasi": {f"{name}.mjs": "loader.mjs"}, "none": {"example.c": "embedded.c"}}
     files = {"CMakeLists.txt": "CMakeLists.txt", "Makefile": "Makefile"}
-    return files | own.get(target.system, {"example.c": "example.c"})
+    return files | examples.get(target.system, {"example.c": "example.c"})
 
 
 def project_files(
     name: str, summary: Iterable[str], sources: Mapping[str, bytes], compiler: Compiler
 ) -> dict[str, str]:
-    """`summary` is the lines that open the header."""
+    """Returns the text of each file, by name. `summary` becomes the header's first comment."""
     values = {"NAME": name, **build_settings(name, sources, compiler)}
     interface = sources["interface.h"].replace(b'#include "types.h"\n', sources["types.h"]).decode()
     if WEIGHTS_SOURCE in sources:
         opening = "/* Entry points and ports count"
-        interface = interface.replace(opening, _BUILT_IN + opening)
+        interface = interface.replace(opening, _WEIGHTS_DECLARATIONS + opening)
     files = {f"{name}.h": _header(name, summary, interface)}
     for file, template in templates(name, compiler.target).items():
         text = (_TEMPLATE_FOLDER / f"{template}.in").read_text(encoding="utf-8")

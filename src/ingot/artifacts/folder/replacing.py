@@ -17,25 +17,23 @@ from ingot.errors import ToolchainError
 MANIFEST = ".ingot-build.json"
 _STAGING, _LOCK = ".ingot-staging", ".ingot-lock"
 _RELATIVE_PATH = re.compile(r"(src/)?\w[\w.-]*", re.ASCII)
-# `make` writes the libraries anew, and nobody edits these by hand, so their content may differ.
+# These get no digest: `make` rebuilds the libraries, and nobody edits a binary by hand.
 _BINARY = (".so", ".dylib", ".dll", ".lib", ".wasm", ".a", ".ingot")
 
 
 @dataclass(frozen=True)
 class _Manifest:
-    """What Ingot wrote in a folder: the digests that each file may have."""
+    """The name of the build in a folder, and for each of its files the digests it may have."""
 
     name: str
     files: Mapping[str, list[str]] = field(default_factory=dict)
 
     def owns(self, folder: Path, file: str) -> bool:
+        """Whether the file is there as Ingot wrote it, so that a build may replace it."""
         path = folder / file
         if file not in self.files or path.is_symlink() or not path.is_file():
             return False
         return _digest(path) in self.files[file]
-
-    def write(self, path: Path) -> None:
-        path.write_text(json.dumps(vars(self), indent=1, sort_keys=True) + "\n")
 
 
 def _digest(path: Path) -> str:
@@ -61,7 +59,7 @@ def _read_manifest(folder: Path, name: str) -> _Manifest:
 
 
 def check_folder(folder: Path, name: str, files: Iterable[str]) -> None:
-    """Fails unless a build that holds `files` can go into `folder` with nothing lost."""
+    """Raises unless `files` can go into `folder` without overwriting a file of the user's."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise ToolchainError(f"cannot build in {folder}: {nearest} is not a folder")
@@ -85,13 +83,13 @@ def check_folder(folder: Path, name: str, files: Iterable[str]) -> None:
 
 @contextmanager
 def replacing_build(folder: Path, name: str) -> Iterator[Path]:
-    """Yields an empty folder. If all goes well, what it then holds becomes the build."""
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    """Yields an empty staging folder. On success, its files replace the build in `folder`."""
+    created = [path for path in (folder / "src", folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
             staging = folder / _STAGING
-            shutil.rmtree(staging, ignore_errors=True)  # From a build that was killed.
+            shutil.rmtree(staging, ignore_errors=True)  # A killed build may have left it.
             try:
                 (staging / "new").mkdir(parents=True)
                 yield staging / "new"
@@ -114,50 +112,34 @@ def _locked(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            # Whoever waits on a deleted file starts over. On Windows, the release deletes it.
+            # A waiting FileLock retries if its file is deleted. On Windows it deletes the file.
             with suppress(OSError):
                 (folder / _LOCK).unlink()
 
 
 def _install(staging: Path, folder: Path, name: str) -> None:
-    new = staging / "new"
+    """Moves the old build out of `folder` and the new one in. An exception undoes the moves."""
+    old, new = staging / "old", staging / "new"
     paths = sorted(path for path in new.rglob("*") if path.is_file())
     files = {path.relative_to(new).as_posix(): [_digest(path)] for path in paths}
     check_folder(folder, name, files)
+    manifest = json.dumps(vars(_Manifest(name, files)), indent=1, sort_keys=True)
+    (new / MANIFEST).write_text(manifest + "\n")
     before = _read_manifest(folder, name)
-    stale = [file for file in before.files if file not in files and before.owns(folder, file)]
+    owned = [file for file in before.files if before.owns(folder, file)]
 
-    # Should the process be killed among the renames, the next build owns both old and new files.
-    either = {f: [*before.files.get(f, ()), *files.get(f, ())] for f in (*before.files, *files)}
-    _Manifest(name, either).write(staging / "either")
-    _Manifest(name, files).write(staging / "after")
-    had_manifest = (folder / MANIFEST).exists()
-    if had_manifest:
-        shutil.copyfile(folder / MANIFEST, staging / "before")
-    had_sources = (folder / "src").exists()
-    (staging / "old" / "src").mkdir(parents=True)
-
-    renames = []
-    for file in (*files, *stale):
-        if (folder / file).exists():
-            renames.append((folder / file, staging / "old" / file))
-        if file in files:
-            renames.append((new / file, folder / file))
-    try:
-        os.replace(staging / "either", folder / MANIFEST)
-        (folder / "src").mkdir(exist_ok=True)
-        for source, target in renames:
+    # A manifest leaves last and arrives first. Wherever the process is killed, the manifest in the
+    # folder therefore lists all of Ingot's files there, and the next build can replace them.
+    moves = [(folder / x, old / x) for x in (*owned, MANIFEST) if (folder / x).exists()]
+    moves += [(new / x, folder / x) for x in (MANIFEST, *files)]
+    with ExitStack() as undo:
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            undo.callback(_move_back, source, target)
             os.replace(source, target)
-    except BaseException:
-        for source, target in reversed(renames):
-            if not source.exists() and target.exists():
-                os.replace(target, source)
-        if had_manifest:
-            os.replace(staging / "before", folder / MANIFEST)
-        else:
-            (folder / MANIFEST).unlink(missing_ok=True)
-        if not had_sources:
-            with suppress(OSError):
-                (folder / "src").rmdir()
-        raise
-    os.replace(staging / "after", folder / MANIFEST)
+        undo.pop_all()
+
+
+def _move_back(source: Path, target: Path) -> None:
+    if target.exists() and not source.exists():
+        os.replace(target, source)

@@ -1,4 +1,4 @@
-"""What a runtime folder holds, and whether that is enough for a file. Nothing here runs code."""
+"""Reads what a runtime folder holds, and checks a .ingot file against that. It runs no code."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ingot.artifacts.file import layout
-from ingot.backends.bytecode.encoding import Action, Bytecode, EntryRecord, Routine, decode
+from ingot.backends.bytecode.encoding import Action, Bytecode, Routine, decode
 from ingot.errors import FormatError
 
 CONTENTS = "contents.json"
@@ -17,14 +17,17 @@ CONTENTS = "contents.json"
 class RuntimeContents:
     name: str
     offers: frozenset[str]
-    """The names of its kernels, loops and classes."""
+    """The names in the runtime's kernel table: its kernels, loops and classes."""
     version: int = layout.VERSION
-    """The newest format that it reads."""
+    """The newest file format that the runtime reads."""
     most_state_bytes: int = 1 << 32
     most_plan_bytes: int = 1 << 26
 
+    def data(self) -> dict[str, object]:
+        return {**vars(self), "offers": sorted(self.offers)}
+
     def text(self) -> str:
-        return json.dumps({**vars(self), "offers": sorted(self.offers)}, indent=1) + "\n"
+        return json.dumps(self.data(), indent=1) + "\n"
 
     @staticmethod
     def read(folder: Path) -> "RuntimeContents":
@@ -45,7 +48,7 @@ class RuntimeContents:
         raise layout.damaged(folder / CONTENTS, "it does not describe a runtime")
 
     def refusal(self, file: layout.File, plan: Bytecode) -> str | None:
-        """Why it would not open the file, whatever its kernels."""
+        """Says which of the runtime's limits the file exceeds, if any."""
         if file.version > self.version:
             return (
                 f"it has format version {file.version}, and the runtime reads up to {self.version}"
@@ -60,10 +63,12 @@ class RuntimeContents:
         return plan.needs[routine.compiled.kernel].name in self.offers
 
     def lacks(self, plan: Bytecode) -> list[str]:
-        """For each thing that the plan needs in vain, the options that would add it."""
-        routines = (routine for entry in plan.entries for routine in entry.routines)
-        bodies = (x for each in routines if not self.has_compiled(plan, each) for x in each.body)
-        needs = (plan.needs[x] for x in (*plan.classes, *(x for y in bodies for x in y.needs)))
+        """For each missing kernel or class, the flags of `ingot runtime` that would add it."""
+        needed = set(plan.classes)
+        for routine in (routine for entry in plan.entries for routine in entry.routines):
+            if not self.has_compiled(plan, routine):
+                needed.update(x for instruction in routine.body for x in instruction.needs)
+        needs = (plan.needs[number] for number in needed)
         return sorted({need.options for need in needs if need.name not in self.offers})
 
 
@@ -76,7 +81,7 @@ def lack_error(file: Path, runtime: Path, lacks: Sequence[str]) -> FormatError:
 
 
 def read_plan(file: layout.File) -> Bytecode:
-    """Its needs and routines exist. Only a runtime checks the rest."""
+    """Decodes the bytecode, and checks the indices that Python uses. A runtime checks the rest."""
     try:
         plan = decode(file[layout.PLAN])
     except ValueError as error:
@@ -86,11 +91,8 @@ def read_plan(file: layout.File) -> Bytecode:
     return plan
 
 
-def calls(entry: EntryRecord) -> list[Routine]:
-    return [entry.routines[step.subject] for step in entry.steps if step.action == Action.CALL]
-
-
 def _references(plan: Bytecode) -> Iterator[tuple[int, int]]:
+    """Yields each index in the bytecode, with the length of the table that it points into."""
     yield from ((number, len(plan.needs)) for number in plan.classes)
     for entry in plan.entries:
         instructions = (x for each in entry.routines for x in (each.compiled, *each.body))

@@ -10,14 +10,15 @@ from ingot.backends.artifact import CodePart
 from ingot.toolchain.sources import with_dependencies
 
 BASE = "__BASE__"
+"""The pseudo-operator that is charged with the code that any model needs."""
 _GENERATED = re.compile(r"(?:\.|_ig\d?_)([gk]\d+_)")
-"""How the name of a section shows which kernel or loop it belongs to."""
+"""Finds, in a section's name, the prefix of the generated kernel or loop that it belongs to."""
 
 
 @dataclass(frozen=True)
 class Blame:
     parts: Mapping[CodePart, frozenset[str]]
-    """With the operators that need each."""
+    """Maps each part of the code to the operators that need it."""
     reasons: Mapping[str, str]
     """Why each operator is there."""
 
@@ -27,15 +28,17 @@ def size_report(library: Path, objects: Sequence[Path], blame: Blame) -> str:
     for part, operators in blame.parts.items():
         for key in (*re.findall(r"^[gk]\d+_", part.symbol), *with_dependencies(part.files)):
             users[key] |= operators
-    alone, shared, rest = Counter[str](), defaultdict[str, float](float), 0
+    alone, shared, rest = defaultdict[str, float](float), defaultdict[str, float](float), 0
     for key, size in _measured(objects).items():
-        needers = {BASE} if BASE in users[key] else users[key]
-        rest += size * (not needers)
-        for operator in needers:
-            alone[operator] += size * (len(needers) == 1)
-            shared[operator] += size / len(needers) * (len(needers) > 1)
-    reasons = {BASE: "what the compiler adds to any model"} if BASE in alone else {}
-    reasons |= dict.fromkeys(alone.keys() - {BASE}, "a model calls it") | dict(blame.reasons)
+        sharers = {BASE} if BASE in users[key] else users[key]
+        if not sharers:
+            rest += size
+        for operator in sharers:
+            totals = alone if len(sharers) == 1 else shared
+            totals[operator] += size / len(sharers)
+    charged = alone.keys() | shared.keys()
+    reasons = {BASE: "what the compiler adds to any model"} if BASE in charged else {}
+    reasons |= dict.fromkeys(charged - {BASE}, "a model calls it") | dict(blame.reasons)
     ranked = sorted(reasons, key=lambda name: (-alone[name] - shared[name], name))
     width = max(map(len, ["Operator", *ranked]))
     lines = [
@@ -45,7 +48,7 @@ def size_report(library: Path, objects: Sequence[Path], blame: Blame) -> str:
         "several need.",
         "",
         f"{'Operator':{width}}  {'Alone':>8}  {'Shared':>8}  Why it is there",
-        *(f"{x:{width}}  {alone[x]:8,}  {shared[x]:8,.0f}  {reasons[x]}" for x in ranked),
+        *(f"{x:{width}}  {alone[x]:8,.0f}  {shared[x]:8,.0f}  {reasons[x]}" for x in ranked),
         "",
         f"All else, such as the loader, sessions and threads, takes {rest:,} bytes. The linker",
         "drops what nothing calls, and adds tables of its own.",
@@ -54,7 +57,7 @@ def size_report(library: Path, objects: Sequence[Path], blame: Blame) -> str:
 
 
 def _measured(objects: Sequence[Path]) -> Counter[str]:
-    """Bytes by the number of a generated kernel or loop, and otherwise by file."""
+    """Adds up section sizes: generated code by its kernel's or loop's prefix, the rest by file."""
     totals: Counter[str] = Counter()
     for path in objects:
         for section, size in _sections(path):
@@ -64,7 +67,7 @@ def _measured(objects: Sequence[Path]) -> Counter[str]:
 
 
 def _sections(path: Path) -> Iterator[tuple[str, int]]:
-    """Those that are loaded. A file that is not ELF counts as one."""
+    """Yields the name and size of each loaded section. A file that is not ELF is one section."""
     from elftools.common.exceptions import ELFError
     from elftools.elf.constants import SH_FLAGS
     from elftools.elf.elffile import ELFFile

@@ -13,16 +13,16 @@ _FILE_NAME = re.compile(r"\w[\w-]*\.[ch]", re.ASCII)
 
 
 def executor_sources(name: str, generated: RuntimeSource) -> dict[str, bytes]:
-    """The content of every file in the src/ of a runtime."""
+    """Returns every C file of a runtime, by name."""
     files = [file for part in generated.parts.values() for file in part.files]
     sources = runtime_sources(name, files, with_executor=True)
-    return _completed(sources, generated.sources, generated.unused)
+    return _with_generated(sources, generated.sources, generated.unused)
 
 
 def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
-    """The content of every file in src/, by name, in a fixed order."""
+    """Returns every C file of a compiled model, by name."""
     check_ports(artifact)
-    return _completed(
+    return _with_generated(
         runtime_sources(name, artifact.hot_kernels), artifact.sources, artifact.unused
     )
 
@@ -37,9 +37,10 @@ def check_ports(artifact: Artifact) -> None:
                 )
 
 
-def _completed(
+def _with_generated(
     sources: dict[str, bytes], generated: Mapping[str, str], unused: Iterable[str]
 ) -> dict[str, bytes]:
+    """Adds the generated files, turns the `unused` features off, and sorts the files by name."""
     sources["config.h"] += "".join(f"#define {macro} 0\n" for macro in unused).encode()
     for file, text in generated.items():
         if file in sources or not _FILE_NAME.fullmatch(file):
