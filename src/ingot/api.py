@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ingot.ir.convention import Convention, Leaf
 from ingot.lower.policy.public import policy_of
@@ -20,6 +20,15 @@ if TYPE_CHECKING:
     from ingot.backends.bytecode.assemble import Assembly
     from ingot.capture.program import Capture
     from ingot.capture.structure import Structure
+
+
+class Request(NamedTuple):
+    """What to compile and how: the arguments that `compile` and all its relatives take."""
+
+    source: Any
+    example_inputs: Any
+    dynamic_shapes: Any
+    options: Options
 
 
 def compile(
@@ -38,7 +47,7 @@ def compile(
 
     parsed = Options.parse(options)
     with shown_progress() as progress:
-        captured = _capture(source, example_inputs, dynamic_shapes, parsed, progress)
+        captured = _capture(Request(source, example_inputs, dynamic_shapes, parsed), progress)
         program, results = parsed.applied(captured.program), captured.results.items()
         model = in_process.build_model(
             compile_program(program, dump=parsed.dump, progress=progress),
@@ -69,25 +78,18 @@ def build(
 
     `name` names the files and prefixes the C symbols. The rest is as for `compile`.
     """
-    parsed, folder = Options.parse(options), as_path(out, "out")
+    request = Request(source, example_inputs, dynamic_shapes, Options.parse(options))
     with shown_progress() as progress:
-        build_folder(source, example_inputs, dynamic_shapes, folder, name, target, parsed, progress)
+        build_folder(request, as_path(out, "out"), name, target, progress)
 
 
 def build_folder(
-    source: Any,
-    example_inputs: Any,
-    dynamic_shapes: Any,
-    out: Path,
-    name: str,
-    target: str,
-    options: Options,
-    progress: Progress,
+    request: Request, out: Path, name: str, target: str, progress: Progress
 ) -> "Artifact":
     from ingot.artifacts.folder import build as folders
 
     folders.check_request(out, name, target)
-    captured = _capture(source, example_inputs, dynamic_shapes, options, progress)
+    captured, options = _capture(request, progress), request.options
     from ingot.artifacts.operators.choosing import reasons
     from ingot.pipeline import compile_program
 
@@ -123,24 +125,16 @@ def pack(
     With `embed`, the file is C that defines the same bytes as an array, named after the file.
     The rest is as for `compile`.
     """
-    parsed, file = Options.parse(options), as_path(out, "out", "file")
+    request = Request(source, example_inputs, dynamic_shapes, Options.parse(options))
     with shown_progress() as progress:
-        pack_file(source, example_inputs, dynamic_shapes, file, embed, parsed, progress)
+        pack_file(request, as_path(out, "out", "file"), embed, progress)
 
 
-def pack_file(
-    source: Any,
-    example_inputs: Any,
-    dynamic_shapes: Any,
-    out: Path,
-    embed: bool,
-    options: Options,
-    progress: Progress,
-) -> "Artifact":
+def pack_file(request: Request, out: Path, embed: bool, progress: Progress) -> "Artifact":
     from ingot.artifacts.file import standalone
 
     standalone.check_target(out, embed)
-    made = packed(source, example_inputs, dynamic_shapes, out.stem, options, progress)
+    made = pack_in_memory(request, out.stem, progress)
     progress("Writing weights")
     standalone.write(made.artifact, made.conventions, out, embed)
     return made.artifact
@@ -148,6 +142,8 @@ def pack_file(
 
 @dataclass(frozen=True)
 class Packed:
+    """A model as bytecode and weights, with what a runtime needs in order to run it."""
+
     artifact: "Artifact"
     conventions: Mapping[str, Convention]
     assembly: "Assembly"
@@ -162,7 +158,11 @@ def packed(
     options: Options,
     progress: Progress,
 ) -> Packed:
-    captured = _capture(source, example_inputs, dynamic_shapes, options, progress)
+    return pack_in_memory(Request(source, example_inputs, dynamic_shapes, options), name, progress)
+
+
+def pack_in_memory(request: Request, name: str, progress: Progress) -> Packed:
+    captured, options = _capture(request, progress), request.options
     from ingot.pipeline import pack_program
 
     progress("Optimizing")
@@ -172,35 +172,36 @@ def packed(
 
 
 def _listing(captured: "Capture", name: str, options: Options) -> "OperatorList":
+    """Lists the operators that the model uses, and those that its precision adds."""
     from ingot.artifacts.operators.choosing import of_precision
     from ingot.capture.usage import usage
 
     return usage(captured, name, bool(options.gradients)) | of_precision(options.precision)
 
 
-def _capture(
-    source: Any, example_inputs: Any, dynamic_shapes: Any, options: Options, progress: Progress
-) -> "Capture":
+def _capture(request: Request, progress: Progress) -> "Capture":
     progress("Capturing the model")
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
     from ingot.capture.program import capture
     from ingot.dump import Dump
 
+    source, examples, dynamic_shapes, options = request
     graphs: list[str] = []
 
-    def exported(entry: str, program: object) -> None:
+    def show_graph(entry: str, program: object) -> None:
         progress("Importing operators")
         if options.dump is not None:
             graphs.append(f"# entry point {entry}\n{program}")
             Dump(options.dump).write_file("00-aten.txt", "\n".join(graphs))
 
     policy = policy_of(options.decompositions)
-    captured = capture(source, example_inputs, dynamic_shapes, policy, exported, options.gradients)
+    captured = capture(source, examples, dynamic_shapes, policy, show_graph, options.gradients)
     if not options.gradients:
         captured.warn_of_training()
     return captured
 
 
 def restructurer(result: "Structure") -> trees.Restructure:
+    """Returns a function that rebuilds the source's own result type from a flat result."""
     is_port = [isinstance(leaf, Leaf) for leaf in trees.leaves(result.tree)]
     return lambda leaves: result.rebuild(itertools.compress(leaves, is_port))

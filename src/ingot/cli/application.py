@@ -1,4 +1,4 @@
-"""Gathers the subcommands, and turns each way of ending into one line and an exit status."""
+"""Gathers the subcommands, and turns each failure into one line of text and an exit status."""
 
 import contextlib
 import importlib.metadata
@@ -77,7 +77,7 @@ def execute(arguments: Sequence[str]) -> int:
 
 @contextlib.contextmanager
 def _plain_warnings() -> Iterator[None]:
-    """Each is shown once, without the line of Python that it is charged to."""
+    """Prints each warning once, without the source line that Python would add."""
     shown: set[str] = set()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:

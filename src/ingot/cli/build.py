@@ -1,7 +1,6 @@
 """`ingot build` and `pack`: compile a model into a folder or a file, and say what they made."""
 
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -12,25 +11,16 @@ from ingot import api
 from ingot.artifacts.file import standalone
 from ingot.artifacts.folder import build as folders
 from ingot.backends.artifact import Artifact, PortSummary
-from ingot.cli.examples import Shapes
-from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
-from ingot.cli.options import (
-    Dump,
-    Gradients,
-    GradientsOf,
-    KeepFloat32,
-    Name,
-    Precision,
-    Target,
-    folder,
-    read_options,
-)
-from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.ir.sizes import LARGEST_SIZE
+from ingot.cli.flags import POLICY, PRECISION, SOURCE, Flags, Name, Target, folder, with_flags
+from ingot.cli.models import Model
 from ingot.progress import shown_progress
 from ingot.toolchain.targets import TARGETS
+from ingot.tools.tables import size_range
+
+_FLAGS = (*PRECISION, *SOURCE, *POLICY, "gradients", "gradients_of", "dump")
 
 
+@with_flags(*_FLAGS)
 def build(
     model: Model,
     out: Annotated[
@@ -38,71 +28,48 @@ def build(
     ],
     name: Name = "model",
     target: Target = "native",
-    precision: Precision = "float32",
-    keep_float32: KeepFloat32 = None,
-    library: Libraries = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
-    gradients: Gradients = False,
-    gradients_of: GradientsOf = None,
-    dump: Dump = None,
+    *,
+    flags: Flags,
 ) -> None:
     """Compile a model into a C library."""
     started = time.monotonic()
-    ranges = parse_ranges(dynamic or [])
     folders.check_request(out, name, target)
-    source, examples = read_model(model, library, shapes)
+    source, examples = flags.read_model(model)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        policy, axes = read_policy(decompose, keep, experimental), dynamic_shapes(ranges)
-        options = read_options(precision, keep_float32, policy, gradients_of or gradients, dump)
-        artifact = api.build_folder(source, examples, axes, out, name, target, options, progress)
+        artifact = api.build_folder(flags.request(source, examples), out, name, target, progress)
     print(f"Built {out} in {time.monotonic() - started:.1f} s")
-    print(*(f"  {line}" for line in _entries(artifact)), sep="\n")
+    _print_entries(artifact)
     for file, what in ((TARGETS[target].products(name)[0], "code"), (f"{name}.ingot", "weights")):
         print(f"  {file}: {decimal((out / file).stat().st_size)} of {what}")
 
 
+@with_flags(*_FLAGS)
 def pack(
     model: Model,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE.ingot", help="The file.")],
     embed: Annotated[
         bool, typer.Option("--embed", help="Writes it as C: an array named after the file.")
     ] = False,
-    precision: Precision = "float32",
-    keep_float32: KeepFloat32 = None,
-    library: Libraries = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
-    gradients: Gradients = False,
-    gradients_of: GradientsOf = None,
-    dump: Dump = None,
+    *,
+    flags: Flags,
 ) -> None:
     """Write a model as one file of data, for a runtime to load."""
-    ranges = parse_ranges(dynamic or [])
     standalone.check_target(out, embed)
-    source, examples = read_model(model, library, shapes)
+    source, examples = flags.read_model(model)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        policy, axes = read_policy(decompose, keep, experimental), dynamic_shapes(ranges)
-        options = read_options(precision, keep_float32, policy, gradients_of or gradients, dump)
-        artifact = api.pack_file(source, examples, axes, out, embed, options, progress)
+        artifact = api.pack_file(flags.request(source, examples), out, embed, progress)
     print(f"Packed {out}: {decimal(out.stat().st_size)}")
-    print(*(f"  {line}" for line in _entries(artifact)), sep="\n")
+    _print_entries(artifact)
 
 
-def _entries(artifact: Artifact) -> Iterator[str]:
+def _print_entries(artifact: Artifact) -> None:
     for entry in artifact.entries:
         inputs, outputs = (", ".join(map(_port, ports)) for ports in (entry.inputs, entry.outputs))
-        yield f"{entry.name}({inputs}) -> {outputs or 'nothing'}"
+        print(f"  {entry.name}({inputs}) -> {outputs or 'nothing'}")
         for symbol, (low, high) in entry.ranges.items():
-            yield f"  {low} <= {symbol}" + (f" <= {high}" if high < LARGEST_SIZE else "")
+            print(f"    {size_range(symbol, low, high)}")
 
 
 def _port(port: PortSummary) -> str:

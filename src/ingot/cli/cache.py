@@ -7,7 +7,7 @@ import typer
 from rich.filesize import decimal
 
 from ingot.cli.reports import Json, deliver
-from ingot.errors import ToolchainError
+from ingot.errors import reporting_os_errors
 from ingot.toolchain.cache import ObjectCache
 
 
@@ -24,12 +24,10 @@ def cache(
     """Show or clear the cache of compiled code."""
     objects = ObjectCache.from_environment()
     if clear or action is CacheAction.clear:
-        try:
+        with reporting_os_errors(f"clear {objects.folder}"):
             objects.shrink(0)
-        except OSError as error:
-            raise ToolchainError(f"cannot clear {objects.folder}: {error.strerror}") from None
     entries = objects.entries()
-    size = sum(about.st_size for _, about in entries)
+    size = sum(stat.st_size for _, stat in entries)
     data = {
         "folder": str(objects.folder),
         "entries": len(entries),

@@ -9,7 +9,7 @@ from ingot.artifacts.file.layout import read_file
 from ingot.artifacts.folder.project import SIZE_REPORT
 from ingot.artifacts.folder.runtime_contents import CONTENTS, RuntimeContents, lack_error
 from ingot.cli.reports import Json, deliver
-from ingot.errors import FormatError
+from ingot.errors import FormatError, reporting_os_errors
 from ingot.runtime.loading import model_file
 from ingot.tools.inspect import describe_file
 
@@ -39,8 +39,6 @@ def inspect(
 
 def _inspect_runtime(folder: Path, json: Json) -> None:
     contents = RuntimeContents.read(folder)
-    try:
+    with reporting_os_errors(f"read {folder / SIZE_REPORT}", FormatError):
         sizes = (folder / SIZE_REPORT).read_text(encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise FormatError(f"cannot read {folder / SIZE_REPORT}: {error.strerror}") from None
-    deliver(sizes.rstrip(), {**vars(contents), "offers": sorted(contents.offers)}, json)
+    deliver(sizes.rstrip(), contents.data(), json)

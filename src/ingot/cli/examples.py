@@ -1,4 +1,4 @@
-"""Reads `--input`, which stands in for example inputs where a model brings none."""
+"""Parses `--input`, and makes example inputs from it for a model that has none."""
 
 import math
 import re
@@ -21,7 +21,7 @@ Shapes: TypeAlias = Annotated[
 _SIZES = r"\d{1,9}(?: *[x\N{MULTIPLICATION SIGN}*, ] *\d{1,9})*,?"
 _SHAPE = rf"scalar|{_SIZES}|\[ *(?:{_SIZES})? *\]|\( *(?:{_SIZES})? *\)"
 _OPTION = re.compile(rf"(?:(\w+) *= *)?({_SHAPE})(?: *: *([\w.]+))?", re.IGNORECASE)
-_DTYPE_PARTS = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
+_DTYPE_PREFIXES = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 _DTYPE_ALIASES = {
     "float": "float32",
     "double": "float64",
@@ -30,7 +30,7 @@ _DTYPE_ALIASES = {
     "int": "int32",
     "short": "int16",
 }
-"""As in PyTorch."""
+"""These have their meanings in PyTorch, not those in NumPy."""
 _MOST_ELEMENTS = 1 << 31
 
 
@@ -56,7 +56,7 @@ def bad_input(problem: str) -> typer.BadParameter:
 def parse_dtype(text: str, flag: str) -> DType:
     """Takes PyTorch's and NumPy's names, and short ones such as fp32 and i64."""
     name = re.sub(r"^(torch|numpy|np)\.", "", text.strip().lower())
-    name = re.sub(r"^[a-z]+(?=\d)", lambda part: _DTYPE_PARTS.get(part[0], part[0]), name)
+    name = re.sub(r"^[a-z]+(?=\d)", lambda x: _DTYPE_PREFIXES.get(x[0], x[0]), name)
     name = _DTYPE_ALIASES.get(name, name)
     if name not in DType.__members__:
         known = ", ".join(DType.__members__)
@@ -77,7 +77,7 @@ def _parsed(option: str) -> Example:
 
 
 def example_inputs(examples: Sequence[Example]) -> Any:
-    """Random floats; or ones and zeros, which serve as indices and as masks. This loads PyTorch."""
+    """Makes random floats, or ones and zeros, which are valid indices and masks. Loads PyTorch."""
     import torch
 
     generator, tensors = torch.Generator().manual_seed(0), []

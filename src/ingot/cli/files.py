@@ -12,9 +12,9 @@ from ingot.errors import IngotError
 
 @contextlib.contextmanager
 def replaced(file: Path, is_alike: Callable[[Path], bool]) -> Iterator[BinaryIO]:
-    """A stream that becomes `file`. A failure leaves an earlier one intact.
+    """Yields a stream whose contents then replace `file`, atomically.
 
-    A slip among the arguments must not cost a model, so the earlier one has to be alike.
+    An existing file must pass `is_alike`, so that swapped arguments cannot destroy a model.
     """
     try:
         if file.is_file() and not is_alike(file):
@@ -31,11 +31,11 @@ def replaced(file: Path, is_alike: Callable[[Path], bool]) -> Iterator[BinaryIO]
 
 
 def is_plain_text(file: Path) -> bool:
-    """Python is not, since it may be the model."""
+    """Whether the file is text. Python source does not count, since it may be the model."""
     with file.open("rb") as stream:
         head = stream.read(4096)
-    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return file.suffix != ".py" and (is_wide or b"\0" not in head)
+    is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return file.suffix != ".py" and (is_utf16 or b"\0" not in head)
 
 
 def write_text(file: Path, text: str) -> None:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
+from ingot.api import Request
 from ingot.cli.arrays import as_numbers, chosen_entry, read_inputs
-from ingot.cli.examples import Shapes
 from ingot.cli.files import write_text
-from ingot.cli.models import Dynamic, Libraries, Model, dynamic_shapes, parse_ranges, read_model
-from ingot.cli.options import KeepFloat32, Precision, Threads, folder
-from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.flags import POLICY, PRECISION, SOURCE, Flags, folder, repeatable, with_flags
+from ingot.cli.models import Model, dynamic_shapes, parse_ranges, read_model
+from ingot.cli.policy import read_policy
 from ingot.cli.reports import Json, deliver, preparing_report
 from ingot.ir.dtypes import Array
 from ingot.options import Options
@@ -26,44 +26,31 @@ EntryName: TypeAlias = Annotated[
 ]
 
 
+@with_flags(*PRECISION, *SOURCE, *POLICY)
 def explain(
     model: Model,
-    precision: Precision = "float32",
-    keep_float32: KeepFloat32 = None,
-    library: Libraries = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    flags: Flags,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also writes it as one page.")
     ] = None,
     json: Json = None,
 ) -> None:
     """Show what the compiler makes of a model, without running a C compiler."""
-    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
+    source, examples = flags.read_model(model)
     with preparing_report() as progress:
         progress("Compiling")
-        policy = read_policy(decompose, keep, experimental)
-        report = public.explain(
-            source,
-            examples,
-            dynamic_shapes=dynamic_shapes(ranges),
-            decompositions=policy,
-            precision=precision,
-            keep_float32=keep_float32,
-        )
+        axes = flags.dynamic_shapes()
+        report = public.explain(source, examples, dynamic_shapes=axes, **flags.keywords())
     if html:
         write_text(html, report.html())
     deliver(str(report), report.data(), json)
 
 
+@with_flags("threads", *PRECISION, *SOURCE, *POLICY)
 def verify(
     model: Model,
     inputs: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE.npz", help="More inputs to try. May be repeated."),
+        list[Path] | None, repeatable(metavar="FILE.npz", help="More inputs to try.")
     ] = None,
     entry: EntryName = None,
     out: Annotated[
@@ -76,33 +63,25 @@ def verify(
             help="Where a script that reproduces a mismatch goes.",
         ),
     ] = None,
-    threads: Threads = None,
-    precision: Precision = "float32",
-    keep_float32: KeepFloat32 = None,
-    library: Libraries = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    *,
+    flags: Flags,
     json: Json = None,
 ) -> None:
     """Compare the compiled model with eager PyTorch, and find the kernel to blame."""
     with preparing_report() as progress:
         progress("Compiling")
-        given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
-        subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, given)
+        subject = read_subject(model, flags)
         progress("Comparing")
         from ingot.tools.verify.verifying import verification
 
-        report = verification(
-            subject, [read_sample(subject, file, entry) for file in inputs or ()], out
-        )
+        samples = [read_sample(subject, file, entry) for file in inputs or ()]
+        report = verification(subject, samples, out)
     deliver(str(report), report.data(), json)
     if not report.passed:
         raise typer.Exit(1)
 
 
+@with_flags("threads", *PRECISION, *SOURCE, *POLICY)
 def profile(
     model: Model,
     inputs: Annotated[
@@ -112,28 +91,27 @@ def profile(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE.json", help="Writes a trace that Perfetto opens.")
     ] = None,
-    threads: Threads = None,
-    precision: Precision = "float32",
-    keep_float32: KeepFloat32 = None,
-    library: Libraries = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    *,
+    flags: Flags,
     json: Json = None,
 ) -> None:
     """Time each kernel of a model."""
     with preparing_report() as progress:
         progress("Compiling")
-        given = {"threads": threads, "precision": precision, "keep_float32": keep_float32}
-        subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, given)
-    from ingot.tools.profile.timing import timed
+        subject = read_subject(model, flags)
+    from ingot.tools.profile.timing import profile_kernels
 
-    report = timed(subject, read_sample(subject, inputs, entry) if inputs else {})
+    report = profile_kernels(subject, read_sample(subject, inputs, entry) if inputs else {})
     if trace:
         write_text(trace, json_format.dumps(report.trace()))
     deliver(str(report), report.data(), json)
+
+
+def read_subject(model: str, flags: Flags) -> "Subject":
+    source, examples = flags.read_model(model)
+    from ingot.tools.subject import Subject  # Late, so that a bad MODEL fails before torch loads.
+
+    return Subject(flags.request(source, examples))
 
 
 def subject_of(
@@ -151,10 +129,11 @@ def subject_of(
 
     policy = read_policy(decompose, keep, experimental)
     options = Options.parse({**given, "decompositions": policy})
-    return Subject(source, examples, dynamic_shapes(ranges), options)
+    return Subject(Request(source, examples, dynamic_shapes(ranges), options))
 
 
 def read_sample(subject: "Subject", file: Path, entry: str | None) -> "Inputs":
+    """Reads the inputs of one entry point from a NumPy file, as tensors."""
     import torch
 
     name = chosen_entry(list(subject.captured.exports), entry)

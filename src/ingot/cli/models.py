@@ -1,4 +1,4 @@
-"""Reads the MODEL and --dynamic arguments, which the commands that compile have in common."""
+"""Reads the arguments that describe a model: MODEL, --library and --dynamic."""
 
 import contextlib
 import importlib.machinery
@@ -52,7 +52,10 @@ def read_model(
     shapes: Sequence[str] | None = None,
     is_shared: bool = False,
 ) -> tuple[Any, Any]:
-    """A source and its example inputs. If `shapes` serve several models, TorchScript gets them."""
+    """Returns the source that `text` names, and its example inputs.
+
+    With `is_shared`, the `shapes` are for several models, and apply only to TorchScript.
+    """
     examples = parse_shapes(shapes or ())
     load_libraries(libraries)
     if is_on_hub(text):
@@ -60,7 +63,7 @@ def read_model(
     file, _, function = text.rpartition(":")
     if text.endswith(".py"):
         raise typer.BadParameter(f"name a function in it, as in {text}:make", param_hint="MODEL")
-    # Said here, what is wrong with a file does not wait for PyTorch to load.
+    # `kind_of` raises for a bad file, so the error does not wait for PyTorch to load.
     if not file.endswith(".py") and kind_of(text) is FileKind.TORCHSCRIPT:
         return Path(text), example_inputs(examples) if examples else None
     if examples and not is_shared:
@@ -69,11 +72,12 @@ def read_model(
 
 
 def is_model(text: str) -> bool:
-    """Whether an argument has the look of a MODEL, whatever the name of its file."""
+    """Whether an argument looks like a MODEL, by its name or by the contents of its file."""
     return bool(re.search(r"^hf:|\.(pt2?|py|py:\w+)$", text)) or zipfile.is_zipfile(text)
 
 
 def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int | None]]:
+    """Parses `--dynamic` into the lowest and highest size of each input's axis."""
     ranges: dict[tuple[str, int], tuple[int, int | None]] = {}
     for option in options:
         parts = _RANGE.fullmatch(re.sub(r"\s*([:=.-])\s*", r"\1", option.strip()))
@@ -111,7 +115,7 @@ def _call_maker(file: Path, name: str) -> tuple[Any, Any]:
 
 
 def _imported(file: Path) -> ModuleType:
-    """A library runs once, although it may be named again, or imported by the model's file."""
+    """Imports a file, but only once: it may be named twice, or imported by another such file."""
     if not file.is_file():
         raise FormatError(f"cannot read {file}: No such file")
     path = file.resolve()
@@ -135,12 +139,13 @@ def _imported(file: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def _running(file: Path) -> Iterator[None]:
+    """Turns any failure of the user's code in `file` into an error of one line."""
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the report.
             yield
     except IngotError:
         raise
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # That code can raise anything.
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(file.resolve())]
         cause = " ".join(str(error).split())

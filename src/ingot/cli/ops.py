@@ -6,17 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ingot.cli.examples import Shapes
-from ingot.cli.models import (
-    Dynamic,
-    Libraries,
-    OptionalModel,
-    dynamic_shapes,
-    load_libraries,
-    parse_ranges,
-    read_model,
-)
-from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.flags import POLICY, Flags, with_flags
+from ingot.cli.models import OptionalModel, load_libraries
 from ingot.cli.reports import Json, ReportCommand, deliver, preparing_report
 from ingot.cli.selection import graph, list_operators, merge, trace
 from ingot.lower.policy.public import policy_of
@@ -30,37 +21,32 @@ ops.command()(merge)
 
 
 @ops.command(cls=ReportCommand)
+@with_flags("library", *POLICY)
 def show(
     operator: Annotated[
         str,
         typer.Argument(metavar="OP", help="As in aten.var.correction, or var for all overloads."),
     ],
-    library: Libraries = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    flags: Flags,
     json: Json = None,
 ) -> None:
     """Show an operator's schema, its rule, and the primitives that it comes down to."""
     from ingot.lower.policy import names
     from ingot.tools.coverage.probing import describe
 
-    load_libraries(library)
+    load_libraries(flags.library)
     overloads = names.compilable(names.canonical(operator))
-    policy = policy_of(read_policy(decompose, keep, experimental))
+    policy = policy_of(flags.decompositions())
     found = [describe(overload, policy) for overload in overloads]
     deliver("\n\n".join(x.text() for x in found), {"operators": [x.data() for x in found]}, json)
 
 
 @ops.command(cls=ReportCommand)
+@with_flags("dynamic", "shapes", "library", *POLICY)
 def coverage(
     model: OptionalModel = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    library: Libraries = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    *,
+    flags: Flags,
     json: Json = None,
     against: Annotated[
         Path | None, typer.Option(metavar="OLD.json", help="Lists what changed since that report.")
@@ -68,25 +54,23 @@ def coverage(
     markdown: Annotated[bool, typer.Option("--markdown", help="Prints it as Markdown.")] = False,
 ) -> None:
     """List how each operator of MODEL is supported, or without one each core ATen operator."""
-    ranges = parse_ranges(dynamic or [])
-    if (ranges or shapes) and model is None:
-        raise typer.BadParameter(
-            "it needs a MODEL", param_hint="--dynamic" if ranges else "--input"
-        )
+    if (flags.dynamic or flags.shapes) and model is None:
+        flag = "--dynamic" if flags.dynamic else "--input"
+        raise typer.BadParameter("it needs a MODEL", param_hint=flag)
     if markdown and against:
         raise typer.BadParameter("it does not go with --against", param_hint="--markdown")
     old = Coverage.read(against) if against else None
-    load_libraries(library)
-    source, examples = (None, None) if model is None else read_model(model, None, shapes)
+    load_libraries(flags.library)
+    source, examples = (None, None) if model is None else flags.read_model(model)
     with preparing_report() as progress:
         progress("Trying operators")
         from ingot.tools.coverage.probing import core_coverage, model_coverage
 
-        policy = policy_of(read_policy(decompose, keep, experimental))
+        policy = policy_of(flags.decompositions())
         if model is None:
             report = core_coverage(policy)
         else:
-            report = model_coverage(model, source, examples, dynamic_shapes(ranges), policy)
+            report = model_coverage(model, source, examples, flags.dynamic_shapes(), policy)
     if old is None:
         deliver(report.markdown() if markdown else report.text(), report.data(), json)
     else:

@@ -29,25 +29,26 @@ class ReportCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         pairs = itertools.zip_longest(args, args[1:], fillvalue="--")
         bare = f"{_FLAG}={_STANDARD_OUTPUT}"
-        spelt = [bare if x == _FLAG and not self._is_file(after) else x for x, after in pairs]
-        return super().parse_args(ctx, spelt)
+        args = [bare if x == _FLAG and not self._is_file(after) else x for x, after in pairs]
+        return super().parse_args(ctx, args)
 
     def _is_file(self, argument: str) -> bool:
-        """What follows the flag may instead be an option, or the subject of the report."""
+        """Whether the argument after `--json` is its file, and not a flag or a positional."""
         if argument.startswith("-"):
             return argument == _STANDARD_OUTPUT
-        needs_subject = any(x.required or x.name == "action" for x in self.params)
-        return argument.lower().endswith(".json") or not (needs_subject or is_model(argument))
+        takes_positional = any(x.required or x.name == "action" for x in self.params)
+        return argument.lower().endswith(".json") or not (takes_positional or is_model(argument))
 
 
 @contextlib.contextmanager
 def preparing_report() -> Iterator[Progress]:
-    """What the model prints goes to standard error, so that a program can read the report."""
+    """Shows progress, and sends what the model prints to standard error, out of the report."""
     with shown_progress() as progress, contextlib.redirect_stdout(sys.stderr):
         yield progress
 
 
 def deliver(text: str, data: object, destination: str | None) -> None:
+    """Prints a report, and saves or prints its data as the value of `--json` asks."""
     if destination is not None:
         serialized = json.dumps(data, indent=2)
         if destination == _STANDARD_OUTPUT:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ingot.cli.arrays import as_numbers, chosen_entry, read_inputs, require_room, write_arrays
-from ingot.cli.options import Threads
+from ingot.cli.flags import Threads
 from ingot.errors import IngotError
 from ingot.runtime import load
 from ingot.runtime.model import entries_of

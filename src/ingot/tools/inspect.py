@@ -1,7 +1,6 @@
-"""The report on a .ingot file. Its text is untrusted, so none reaches a terminal as it is."""
+"""The report on a .ingot file. The file is untrusted, so control characters are replaced."""
 
 import dataclasses
-import math
 import struct
 from collections import Counter
 from collections.abc import Iterator
@@ -13,12 +12,11 @@ from rich.filesize import decimal
 
 from ingot.artifacts.file import layout
 from ingot.artifacts.folder.runtime_contents import RuntimeContents, read_plan
-from ingot.backends.bytecode import encoding
-from ingot.backends.bytecode.encoding import Action, Bytecode, Operation
+from ingot.backends.bytecode.encoding import Action, Bytecode, EntryRecord, Operation, StepRecord
 from ingot.ir.dtypes import DType
-from ingot.ir.sizes import LARGEST_SIZE
+from ingot.tools.tables import size_range
 
-_FORMS = {
+_TEMPLATES = {
     Operation.ADD: "({} + {})",
     Operation.MULTIPLY: "{} * {}",
     Operation.DIVIDE: "({} // ({}))",
@@ -35,7 +33,7 @@ class StepReport:
     schemas: tuple[str, ...] = ()
     primitives: tuple[str, ...] = ()
     is_compiled: bool | None = None
-    """Of a call, if there is a runtime to ask. The user's C counts as compiled."""
+    """Whether the runtime has a compiled kernel or custom C for a call; None with no runtime."""
 
 
 @dataclass(frozen=True)
@@ -56,17 +54,16 @@ class FileReport:
     classes: tuple[str, ...]
     entries: tuple[EntryReport, ...]
     lacks: tuple[str, ...] | None
-    """The options that would complete the runtime; None without one."""
+    """The flags of `ingot runtime` that would add what is missing; None with no runtime."""
     refusal: str | None
 
     def data(self) -> dict[str, Any]:
-        calls = self._calls()
-        verdict = {
-            "can_run": not self.lacks and not self.refusal,
-            "compiled_calls": sum(bool(x.is_compiled) for x in calls),
-        }
-        counts = {"calls": len(calls), "operators": self._operators()}
-        return dataclasses.asdict(self) | counts | ({} if self.lacks is None else verdict)
+        calls, data = self._calls(), dataclasses.asdict(self)
+        data |= {"calls": len(calls), "operators": self._operators()}
+        if self.lacks is not None:
+            data["can_run"] = not self.lacks and not self.refusal
+            data["compiled_calls"] = sum(bool(call.is_compiled) for call in calls)
+        return data
 
     def text(self, with_steps: bool) -> str:
         lines = ("".join(c if c.isprintable() else "?" for c in x) for x in self._lines(with_steps))
@@ -93,7 +90,8 @@ class FileReport:
                 names = ", ".join(schema.partition("(")[0] for schema in step.schemas)
                 way = {True: " (compiled)", False: " (generic)", None: ""}[step.is_compiled]
                 yield f"  {number:4} {step.action} {names}".rstrip() + way
-                yield from [f"         {' '.join(step.primitives)}"] * bool(step.primitives)
+                if step.primitives:
+                    yield f"         {' '.join(step.primitives)}"
         yield from ("", "Calls  Operator")
         yield from (f"{count:5}  {schema}" for schema, count in self._operators().items())
         if self.refusal:
@@ -103,7 +101,7 @@ class FileReport:
         elif self.lacks is not None:
             calls = self._calls()
             compiled = sum(bool(call.is_compiled) for call in calls)
-            share = math.floor(100 * compiled / len(calls)) if calls else 100
+            share = 100 * compiled // len(calls) if calls else 100
             yield from ("", "The runtime can run it.")
             yield f"{compiled} of {len(calls)} calls ({share}%) run at compiled speed."
 
@@ -126,20 +124,15 @@ def describe_file(file: layout.File, runtime: RuntimeContents | None) -> FileRep
     )
 
 
-def _entry(
-    plan: Bytecode, entry: encoding.EntryRecord, runtime: RuntimeContents | None
-) -> EntryReport:
+def _entry(plan: Bytecode, entry: EntryRecord, runtime: RuntimeContents | None) -> EntryReport:
     texts = _formulas(entry)
     dims = (texts[number] for number in entry.dims)
     ports = [
         f"{x.name}: {DType(x.dtype)}[{', '.join(islice(dims, x.rank))}]"
-        + " (mutated)" * bool(x.mutated)
+        + (" (mutated)" if x.mutated else "")
         for x in entry.ports
     ]
-    ranges = (
-        f"{x.low} <= {x.name}" + f" <= {x.high}" * (x.high < LARGEST_SIZE)
-        for x in entry.input_sizes
-    )
+    ranges = (size_range(x.name, x.low, x.high) for x in entry.input_sizes)
     return EntryReport(
         entry.name,
         tuple(ports[: entry.input_count]),
@@ -149,31 +142,31 @@ def _entry(
     )
 
 
-def _formulas(entry: encoding.EntryRecord) -> list[str]:
+def _formulas(entry: EntryRecord) -> list[str]:
+    """Returns the text of each size formula. A formula refers only to earlier ones."""
     names, texts = {size.formula: size.name for size in entry.input_sizes}, list[str]()
     for number, formula in enumerate(entry.formulas):
-        if formula.operation not in _FORMS:
+        if formula.operation not in _TEMPLATES:
             texts.append(names.get(number, str(formula.left)))
             continue
         left, right = texts[formula.left], texts[formula.right]
         if formula.operation == Operation.SCALE:
-            right = repr(
-                *struct.unpack("<d", struct.pack("<q", entry.formulas[formula.right].left))
-            )
-        texts.append(_FORMS[Operation(formula.operation)].format(left, right)[:_LONGEST_FORMULA])
+            bits = entry.formulas[formula.right].left  # The factor, which is a float64.
+            right = repr(*struct.unpack("<d", struct.pack("<q", bits)))
+        texts.append(
+            _TEMPLATES[Operation(formula.operation)].format(left, right)[:_LONGEST_FORMULA]
+        )
     return texts
 
 
 def _step(
-    plan: Bytecode,
-    entry: encoding.EntryRecord,
-    step: encoding.StepRecord,
-    runtime: RuntimeContents | None,
+    plan: Bytecode, entry: EntryRecord, step: StepRecord, runtime: RuntimeContents | None
 ) -> StepReport:
     action = Action(step.action)
     if action is not Action.CALL:
+        name = action.name.lower().replace("_", " ")
         jumps = action in (Action.JUMP, Action.JUMP_UNLESS, Action.COUNT)
-        return StepReport(action.name.lower().replace("_", " ") + f" -> {step.target}" * jumps)
+        return StepReport(f"{name} -> {step.target}" if jumps else name)
     routine = entry.routines[step.subject]
     needs = (plan.needs[x].name for instruction in routine.body for x in instruction.needs)
     is_custom = not plan.needs[routine.compiled.kernel].name

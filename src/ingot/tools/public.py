@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from ingot.api import Request
 from ingot.options import JitOptions, Options, as_path
 from ingot.tools.explain.report import Explanation
 from ingot.tools.profile.report import Profile
@@ -40,7 +41,7 @@ def verify(
     from ingot.tools.verify.verifying import verification
 
     folder = None if out is None else as_path(out, "out")
-    subject = Subject(source, example_inputs, dynamic_shapes, Options.parse(options))
+    subject = Subject(Request(source, example_inputs, dynamic_shapes, Options.parse(options)))
     return verification(subject, [subject.flattened(given) for given in inputs], folder)
 
 
@@ -48,7 +49,8 @@ def profile(
     source: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None, **options: Any
 ) -> Profile:
     """Times each kernel on the example. It takes what `compile` does."""
-    from ingot.tools.profile.timing import timed
+    from ingot.tools.profile.timing import profile_kernels
     from ingot.tools.subject import Subject
 
-    return timed(Subject(source, example_inputs, dynamic_shapes, Options.parse(options)), {})
+    request = Request(source, example_inputs, dynamic_shapes, Options.parse(options))
+    return profile_kernels(Subject(request), {})

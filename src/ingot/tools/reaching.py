@@ -16,7 +16,7 @@ from ingot.lower.origins import operator_name, origin_of
 
 
 def reached(captured: Capture, samples: Sequence[tuple[str, Sequence[Tensor]]]) -> set[str]:
-    """The names of those operators. It warns of each entry point and branch that was left out."""
+    """Names the operators that the samples run. Warns of entry points and branches they miss."""
     visited: set[Node] = set()
     for name, inputs in samples:
         first = captured.traces[captured.serving(name, [x.shape for x in inputs])][0]
@@ -27,24 +27,27 @@ def reached(captured: Capture, samples: Sequence[tuple[str, Sequence[Tensor]]]) 
     for name, exported in captured.exports.items():
         for what in _missed(f"the entry point '{name}'", exported.program.graph_module, visited):
             warnings.warn(f"no sample ran {what}, so its operators may be missing", stacklevel=2)
-    # Samples are first calls, and say nothing against other phases or sizes.
+    # A sample is a first call, so it cannot rule out later phases of the state or other sizes.
     sampled = {name for name, _ in samples}
     for name, traces in captured.traces.items():
-        for other in traces[name in sampled :] if general_name(name) in sampled else ():
-            modules = other.program.graph_module.modules()
-            visited.update(
-                x for each in modules if isinstance(each, GraphModule) for x in each.graph.nodes
-            )
+        if general_name(name) in sampled:
+            for trace in traces[1:] if name in sampled else traces:
+                visited.update(_all_nodes(trace.program.graph_module))
     return {operator_name(node) for node in visited}
 
 
 def differentiated(captured: Capture, entries: Iterable[str]) -> set[str]:
-    """The operators in the gradients of some entry points, on all of their branches."""
+    """Names the operators in the gradients of some entry points, on all of their branches."""
     graphs = {node.graph for name in entries for node in captured.values.get(f"{name}_vjp", ())}
     owners = filter(None, (graph.owning_module for graph in graphs))
-    modules = (module for owner in owners for module in owner.modules())
-    bodies = (module for module in modules if isinstance(module, GraphModule))
-    return {operator_name(node) for body in bodies for node in body.graph.nodes}
+    return {operator_name(node) for owner in owners for node in _all_nodes(owner)}
+
+
+def _all_nodes(module: GraphModule) -> Iterator[Node]:
+    """Yields the nodes of a graph and of all its subgraphs."""
+    for inner in module.modules():
+        if isinstance(inner, GraphModule):
+            yield from inner.graph.nodes
 
 
 def _bodies(node: Node) -> list[GraphModule]:
@@ -54,6 +57,7 @@ def _bodies(node: Node) -> list[GraphModule]:
 
 
 def _missed(what: str, module: GraphModule, visited: set[Node]) -> Iterator[str]:
+    """Describes the outermost subgraphs that never ran. `what` describes `module` itself."""
     if module.graph.output_node() not in visited:
         yield what
         return
@@ -65,6 +69,8 @@ def _missed(what: str, module: GraphModule, visited: set[Node]) -> Iterator[str]
 
 
 class _Visitor(Interpreter):
+    """Runs a graph and records its nodes, following only the branches that are taken."""
+
     def __init__(self, module: GraphModule, visited: set[Node]) -> None:
         super().__init__(module)
         self._visited, self.extra_traceback = visited, False
@@ -75,14 +81,14 @@ class _Visitor(Interpreter):
             return super().run_node(n)
         match operator_name(n), self.fetch_args_kwargs_from_env(n)[0]:
             case "cond", (condition, then, otherwise, operands):
-                return self._inside(then if condition else otherwise, operands)
+                return self._run_body(then if condition else otherwise, operands)
             case "while_loop", (test, step, carried, constants):
-                while self._inside(test, [*carried, *constants]):
-                    carried = self._inside(step, [*carried, *constants])
+                while self._run_body(test, [*carried, *constants]):
+                    carried = self._run_body(step, [*carried, *constants])
                 return carried
-        for inner in (x for body in bodies for x in body.modules() if isinstance(x, GraphModule)):
-            self._visited.update(inner.graph.nodes)
+        for body in bodies:  # Any other higher-order operator counts as running all its nodes.
+            self._visited.update(_all_nodes(body))
         return super().run_node(n)
 
-    def _inside(self, body: GraphModule, operands: Sequence[Any]) -> Any:
+    def _run_body(self, body: GraphModule, operands: Sequence[Any]) -> Any:
         return _Visitor(body, self._visited).run(*operands)

@@ -1,4 +1,4 @@
-"""A source, captured and planned, with its example inputs and two builds of it."""
+"""The model that `verify` or `profile` examines: its capture, its Plan, and two builds."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ingot import in_process
+from ingot.api import Request
 from ingot.capture.program import ONLY_ENTRY, capture
 from ingot.dump import Dump
 from ingot.errors import IngotError, InputError
@@ -16,7 +17,6 @@ from ingot.ir.plan import Call
 from ingot.ir.program import Signature
 from ingot.ir.sizes import Symbol
 from ingot.lower.policy.public import policy_of
-from ingot.options import Options
 from ingot.pipeline import compile_plan, make_plan
 from ingot.runtime import Model, trees
 from ingot.runtime.model import program_of
@@ -28,7 +28,8 @@ NO_EXAMPLES = "the program was saved without example inputs; give some, as with 
 
 
 class Subject:
-    def __init__(self, source: Any, examples: Any, dynamic_shapes: Any, options: Options) -> None:
+    def __init__(self, request: Request) -> None:
+        source, examples, dynamic_shapes, options = request
         self.options, self._has_entries = options, isinstance(source, Mapping)
         self.policy = policy_of(options.decompositions)
         self.captured = capture(
@@ -41,7 +42,7 @@ class Subject:
         self.artifact = compile_plan(self.plan, dump)
         self.procedures = {x.signature.name: x for x in self.plan.procedures}
         self.calls: list[Call] = [call for x in self.plan.procedures for call in x.calls]
-        """As the observer numbers them."""
+        """The calls of all entry points, in the order in which the observer numbers them."""
         self.kernel_names = dict(zip(self.plan.kernels, self.artifact.kernels, strict=True))
 
     @cached_property
@@ -50,7 +51,7 @@ class Subject:
 
     @cached_property
     def observed(self) -> tuple[Model, CallObserver]:
-        """Its kernels are the very objects that `model` has."""
+        """A build that reports each call. It links the same compiled kernels as `model`."""
         sources = self.artifact.sources
         model = self._load({**sources, "program.c": "#define IG_OBSERVED\n" + sources["program.c"]})
         return model, CallObserver(program_of(model).library)
@@ -61,30 +62,30 @@ class Subject:
         return in_process.build_model(artifact, conventions, threads=self.options.threads)
 
     def examples(self) -> Inputs:
-        """A saved program may have none."""
+        """The example inputs of each entry point that has some. A saved program may have none."""
         found = {name: x.examples for name, x in self.captured.exports.items()}
-        return {name: list(map(as_input, x)) for name, x in found.items() if x is not None}
+        return {name: list(map(_as_input, x)) for name, x in found.items() if x is not None}
 
     def flattened(self, given: Any) -> Inputs:
-        """Takes inputs in the form of `example_inputs`."""
+        """Converts inputs from the form of `example_inputs` to a tensor for each port."""
+        entries = self.captured.exports
+        if not self._has_entries:
+            given = {ONLY_ENTRY: given}
+        elif not isinstance(given, Mapping) or not set(given) <= set(entries):
+            raise IngotError(f"inputs must be dicts by entry point: {', '.join(entries)}")
         flat = {}
-        if self._has_entries and not (
-            isinstance(given, Mapping) and set(given) <= set(self.captured.exports)
-        ):
-            raise IngotError(
-                f"inputs must be dicts by entry point: {', '.join(self.captured.exports)}"
-            )
-        for name, each in (given if self._has_entries else {ONLY_ENTRY: given}).items():
-            by_name = isinstance(each, Mapping)
-            args = () if by_name else tuple(each) if type(each) in (tuple, list) else (each,)
-            leaves = trees.flatten_arguments(
-                self.captured.conventions[name], args, each if by_name else {}
-            )
-            flat[name] = list(map(as_input, leaves))
+        for name, inputs in given.items():
+            convention = self.captured.conventions[name]
+            if isinstance(inputs, Mapping):
+                leaves = trees.flatten_arguments(convention, (), inputs)
+            else:
+                args = tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
+                leaves = trees.flatten_arguments(convention, args, {})
+            flat[name] = list(map(_as_input, leaves))
         return flat
 
 
-def as_input(value: Any) -> torch.Tensor:
+def _as_input(value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor | np.ndarray):
         raise InputError(f"an input is a {type(value).__name__}, expected a tensor or an array")
     if isinstance(value, torch.Tensor):
@@ -96,6 +97,7 @@ def as_input(value: Any) -> torch.Tensor:
 
 
 def sizes_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> dict[Symbol, int]:
+    """Solves for the dynamic sizes from the shapes of `inputs`."""
     return {
         x.symbol: (inputs[x.input].shape[x.axis] - x.offset) // x.scale for x in signature.bindings
     }

@@ -1,55 +1,62 @@
-"""What the reports have in common: plain data, and tables of text."""
+"""What the reports share: their conversion to plain data, and the formatting of their text."""
 
 import dataclasses
-import math
-from collections.abc import Collection, Iterable, Sequence
+import json
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+from ingot.ir.sizes import LARGEST_SIZE
 
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """A frozen dataclass of names and numbers. `str` gives it as text."""
+    """A record of names and numbers. `str` gives it as text."""
 
     def data(self) -> dict[str, Any]:
         """The report as dicts, lists, strings and numbers, ready for JSON."""
-        plain: dict[str, Any] = _plain(self)
+        text = json.dumps(dataclasses.asdict(self))
+        # JSON has no infinities and no NaN, so those become strings.
+        plain: dict[str, Any] = json.loads(text, parse_constant=lambda name: repr(float(name)))
         return plain
 
     def __repr__(self) -> str:
         return str(self)
 
 
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {
-            field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, float) and not math.isfinite(value):
-        return repr(value)  # JSON has no infinities and no NaN.
-    return list(map(_plain, value)) if isinstance(value, tuple | list) else value
-
-
 def printable(text: str) -> str:
-    """A name from a model cannot start a line of its own, or send codes to a terminal."""
+    """Escapes control characters, so that a model's names cannot control the terminal."""
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
 
 
 def table(
     titles: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()
 ) -> str:
+    """Formats an indented table. The columns numbered in `right` are aligned to the right."""
     cells = [[printable(str(cell)) for cell in row] for row in (titles, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligned = (
-        [(x.rjust if at in right else x.ljust)(widths[at]) for at, x in enumerate(row)]
-        for row in cells
-    )
-    return "\n".join(f"  {'  '.join(row)}".rstrip() for row in aligned)
+    return "\n".join(f"  {line}" for line in aligned(cells, right))
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> Iterator[str]:
+    """Pads the cells of each column to one width. An empty column is left out."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            x.rjust(widths[at]) if at in right else x.ljust(widths[at]) for at, x in enumerate(row)
+        )
+        yield "  ".join(filter(None, cells)).rstrip()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def size_range(name: str, low: int, high: int) -> str:
+    return f"{low} <= {name} <= {high}" if high < LARGEST_SIZE else f"{low} <= {name}"
 
 
 def byte_size(count: float) -> str:
     for unit in ("B", "KB", "MB"):
-        if count < 999.5:
+        if count < 999.5:  # Anything larger would round to four digits.
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} GB"

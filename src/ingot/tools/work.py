@@ -1,4 +1,4 @@
-"""How much a call computes and moves, and which part of the model it stands for."""
+"""Counts a kernel's operations and bytes, and traces a call back to the model's source."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ def value_at(size: Size, known: Mapping[Symbol, int]) -> int:
 
 
 def flops(kernel: Kernel) -> Size:
-    """A multiply-add counts twice, and any other function once."""
+    """Counts operations: two for a multiply-add, and one for any other function."""
     return sizes.total(map(_flops, kernel.body.nodes))
 
 
@@ -39,7 +39,7 @@ def _flops(node: Node) -> Size:
 
 
 def bytes_moved(kernel: Kernel) -> Size:
-    """Each operand counts once. Of one that is only sliced or looked up in, that part counts."""
+    """Counts each operand once, or only the part of it that a slice or a gather reads."""
     users, total = kernel.body.users(), sizes.total(x.type.nbytes for x in kernel.body.results)
     for param in kernel.body.params:
         parts = (
@@ -51,7 +51,7 @@ def bytes_moved(kernel: Kernel) -> Size:
 
 
 def working_origins(call: Call) -> list[Origin]:
-    """Those of the nodes that compute something, with a library call's first."""
+    """The origins of the nodes that compute something, that of the hot kernel first."""
     pairs = list(zip(call.kernel.body.nodes, call.origins, strict=True))
     working = [pair for pair in pairs if not isinstance(pair[0].op, View | Full)] or pairs
     working.sort(key=lambda pair: pair[0] is not call.kernel.hot_node)
@@ -59,6 +59,7 @@ def working_origins(call: Call) -> list[Origin]:
 
 
 def main_origin(call: Call) -> Origin:
+    """The origin of the call's hot kernel, or else of its last computation."""
     return working_origins(call)[0 if call.kernel.hot_node else -1]
 
 

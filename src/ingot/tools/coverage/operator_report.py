@@ -1,4 +1,4 @@
-"""What Ingot makes of one operator."""
+"""The report of `ingot ops show`: how one operator is supported."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ class Description:
     row: Row
     schema: str
     rules: tuple[RuleSummary, ...]
-    """In the order in which they are tried."""
+    """The operator's rules, in the order in which they are tried."""
     sample: str | None
-    """The arguments of the call that the rest is about."""
+    """The arguments of the sample call, which the fields below describe."""
     opens_into: tuple[str, ...]
-    """The operators that are lowered in the end, if it is decomposed."""
+    """If the operator is decomposed, the operators that are lowered in its place."""
     primitives: tuple[str, ...]
 
     def data(self) -> dict[str, Any]:
@@ -48,6 +48,6 @@ class Description:
             *(("rule", rule) for rule in map(str, self.rules or ["none"])),
             ("sample", self.sample),
             ("opens into", ", ".join(self.opens_into)),
-            ("primitives", ", ".join(self.primitives) or "none" * was_imported),
+            ("primitives", ", ".join(self.primitives) or ("none" if was_imported else "")),
         ]
         return "\n".join([row.operator, *(f"  {name + ':':12}{x}" for name, x in fields if x)])

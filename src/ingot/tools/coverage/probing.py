@@ -49,7 +49,7 @@ def core_coverage(policy: Policy) -> Coverage:
 def model_coverage(
     name: str, source: Any, example_inputs: Any, dynamic_shapes: Any, policy: Policy
 ) -> Coverage:
-    """An operator whose calls fare differently is listed as the worst of them."""
+    """Lists each operator of a model, with the worst support that any of its calls gets."""
     captured, problems = try_capture(source, example_inputs, dynamic_shapes, policy)
     decisions = captured.decisions
     calls = [_row(x.operator, x.choice, x.reason) for x in decisions if x.depth == 0]
@@ -60,8 +60,8 @@ def model_coverage(
         if x.origin not in listed
     ]
     rows = []
-    for _, group in itertools.groupby(sorted(calls, key=_operator), _operator):
-        alike = list(group)
+    for operator in sorted({row.operator for row in calls}):
+        alike = [row for row in calls if row.operator == operator]
         worst = max(alike, key=lambda row: list(Support).index(row.status))
         rows.append(replace(worst, calls=len(alike)))
     return Coverage(_torch_version(), name, tuple(rows))
@@ -81,14 +81,10 @@ def describe(operator: OpOverload, policy: Policy) -> Description:
         trial.row,
         torch_compat.schema(operator),
         tuple(rules),
-        _spelt(trial.sample) if trial.sample else None,
+        _arguments_text(trial.sample) if trial.sample else None,
         tuple(dict.fromkeys(str(x.operator) for x in inner if not isinstance(x.choice, Rule))),
         tuple(sorted(set(_primitives(trial.graph)))) if trial.graph else (),
     )
-
-
-def _operator(row: Row) -> str:
-    return row.operator
 
 
 def _torch_version() -> str:
@@ -103,7 +99,7 @@ def _row(operator: OpOverload, choice: Lowering | Rule | None, reason: str = "")
 
 
 def _trial(operator: OpOverload, policy: Policy) -> _Trial:
-    """What becomes of the first valid sample."""
+    """Imports sample calls until one succeeds, or one fails although eager accepts it."""
     try:
         choice, reason = next(iter(policy.choices(operator)), None), "it has no lowering or rule"
     except DeclinedError as declined:
@@ -112,7 +108,7 @@ def _trial(operator: OpOverload, policy: Policy) -> _Trial:
         for sample in itertools.islice(samples(operator), _MOST_SAMPLES):
             try:
                 trial = _import(sample, policy)
-            except Exception as error:
+            except Exception as error:  # Tracing runs PyTorch's and the user's rules.
                 trial = _Trial(_row(operator, None, f"it failed: {first_line(error)}"), sample)
             if trial.graph or not choice or runs_eagerly(sample):
                 return trial
@@ -120,6 +116,7 @@ def _trial(operator: OpOverload, policy: Policy) -> _Trial:
 
 
 def _import(sample: BoundCall, policy: Policy) -> _Trial:
+    """Traces one sample call, and lowers it to a Graph."""
     operator, tracer = sample.operator, torch_compat.Tracer()
     tensors = [x for x in leaves(with_tensors(sample, tracer).arguments) if torch.is_tensor(x)]
 
@@ -135,11 +132,11 @@ def _import(sample: BoundCall, policy: Policy) -> _Trial:
     pairs = zip(params, tensors, strict=True)
     held = [complex_values.loaded(builder, param, x.is_complex()) for param, x in pairs]
     results = importer.run(module, sizes, held)
-    for problem in importer.problems.values():
+    if problem := next(iter(importer.problems.values()), None):
         return _Trial(_row(operator, None, problem.reason), sample)
     graph = builder.finish([arithmetic.in_memory(builder, x) for x in results if x is not None])
     row = Row(str(operator), category_of(operator), Support.LOWERED)
-    if torch_compat.mutates(operator):  # PyTorch has put its functional form in its place.
+    if torch_compat.mutates(operator):  # Functionalization has replaced it.
         row = replace(row, status=Support.DECOMPOSED, source="pytorch")
     for decision in importer.decisions:
         if decision.operator is operator and not decision.depth:
@@ -147,7 +144,7 @@ def _import(sample: BoundCall, policy: Policy) -> _Trial:
     return _Trial(row, sample, importer.decisions, graph)
 
 
-def _spelt(sample: BoundCall) -> str:
+def _arguments_text(sample: BoundCall) -> str:
     pairs = zip(torch_compat.parameters(sample.operator), sample.arguments, strict=True)
     return ", ".join(
         f"{parameter.name}={list(x) if isinstance(x, tuple) else x!r}"

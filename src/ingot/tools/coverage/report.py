@@ -4,12 +4,13 @@ import dataclasses
 import enum
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ingot.errors import FormatError
+from ingot.errors import FormatError, reporting_os_errors
+from ingot.tools.tables import aligned, counted
 
 _PAGE = """\
 # Supported operators
@@ -18,7 +19,7 @@ These are the core ATen operators of PyTorch {torch}, into which PyTorch can dec
 Ingot takes many more than these. `ingot ops show NAME` tells about any operator, and
 `ingot ops coverage MODEL` about those of a model.
 
-A *lowered* operator goes straight to Ingot's primitives. A *decomposed* one is first opened by a
+A *lowered* operator goes straight to Ingot's primitives. A *decomposed* one is first rewritten by a
 [rule](decompositions.md) of PyTorch's or Ingot's. Each was tried on a sample call, all the way
 down to primitives; other arguments may take another way, or be refused.
 
@@ -38,10 +39,10 @@ class Row:
     category: str
     status: Support
     source: str | None = None
-    """Whose rule decomposes it."""
+    """Whose rule decomposes the operator: 'pytorch', 'ingot' or 'user'."""
     reason: str = ""
     calls: int | None = None
-    """How often the model calls it."""
+    """How often the model calls the operator; None without a model."""
 
     @property
     def support(self) -> str:
@@ -66,20 +67,20 @@ class Coverage:
     torch: str
     """The version of PyTorch."""
     model: str | None
-    """None for the core ATen operators."""
+    """The model's name, or None for the core ATen operators."""
     rows: tuple[Row, ...]
 
     @staticmethod
     def read(file: Path) -> "Coverage":
+        with reporting_os_errors(f"read {file}", FormatError):
+            content = file.read_bytes()
         try:
-            data = json.loads(file.read_bytes())
+            data = json.loads(content)
             rows = (
                 Row(str(x["operator"]), x["category"], Support(x["status"]), x["source"])
                 for x in data["operators"]
             )
             return Coverage(data["torch"], data["model"], tuple(rows))
-        except OSError as error:
-            raise FormatError(f"cannot read {file}: {error.strerror or error}") from None
         except (ValueError, KeyError, TypeError, RecursionError):
             raise FormatError(
                 f"{file} is not a coverage report; write one with ingot ops coverage --json FILE"
@@ -105,14 +106,14 @@ class Coverage:
 
     def text(self) -> str:
         cells = [(row.operator, _calls(row.calls), row.support_with_reason) for row in self.rows]
-        return "\n".join([*_aligned(cells), *[""] * bool(cells), self._summary()])
+        return "\n".join([*aligned(cells), "", self._summary()]) if cells else self._summary()
 
     def comparison(self, old: "Coverage") -> str:
         changes = self.changes_since(old)
         cells = [(x.operator, f"{x.before or 'absent'} -> {x.after or 'absent'}") for x in changes]
-        count = {0: "No changes", 1: "1 change"}.get(len(changes), f"{len(changes)} changes")
+        count = counted(len(changes), "change") if changes else "No changes"
         heading = f"{count} since the report on {old._subject()}"
-        return "\n".join([heading, *(f"  {x}" for x in _aligned(cells)), "", self._summary()])
+        return "\n".join([heading, *(f"  {x}" for x in aligned(cells)), "", self._summary()])
 
     def markdown(self) -> str:
         title = f"# The {self._subject()}\n" if self.model else _PAGE.format(torch=self.torch)
@@ -142,15 +143,8 @@ class Coverage:
             (label.replace("decomposed by", "  by"), f"{count:4}", f"{self._percent(count):5.1f}%")
             for label, count in self._counts()
         ]
-        return "\n".join([self._subject(), *(f"  {line}" for line in _aligned(cells))])
+        return "\n".join([self._subject(), *(f"  {line}" for line in aligned(cells))])
 
 
 def _calls(count: int | None) -> str:
-    return "" if count is None else f"{count:4} call{'s' * (count != 1)}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
-        yield "  ".join(cells).rstrip()
+    return "" if count is None else f"{count:4} {'call' if count == 1 else 'calls'}"

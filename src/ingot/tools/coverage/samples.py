@@ -19,11 +19,13 @@ from ingot.torch_compat import SchemaParameter, Tracer
 _SIZE = 3
 _RANKS = (2, 4, 3, 5, 1)
 _MOST_ATTEMPTS = 400
+_MOST_DEPARTURES = 3
+"""How many arguments of a call may differ from their first guess."""
 
 
 @dataclass(frozen=True)
 class Operand:
-    """Stands for a tensor in a sample."""
+    """A placeholder for a tensor in a sample."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
@@ -108,14 +110,15 @@ _GIVEN: Mapping[str, Mapping[str, Any]] = {
     "segment_reduce": {"lengths": _cube(1, torch.int64)},
     "_int_mm": dict.fromkeys(("self", "mat2"), _cube(2, torch.int8)),
 }
-"""Arguments that guessing would not find, by packet."""
+"""Arguments that guessing would not find, by the operator's name without its overload."""
 
+# Names of parameters, or parts of names, that hint at what an argument must be.
 _INDICES = {"index", "indices", "offsets", "repeats", "sorter"}
 _MASKS = {"mask", "condition"}
 _PER_CHANNEL = ("bias", "running_", "save_", "offsets", "boundaries", "window", "vec")
 _COUNTS = {"groups", "group", "step", "reduction", "stride", "dilation", "kernel_size"}
 _ZEROS = ("dim", "mode", "padding", "index", "start", "offset", "normalization", "axis")
-_WORDS = {
+_STRINGS = {
     "mode": "constant reflect replicate circular reduced complete r",
     "pad_mode": "constant reflect",
     "padding": "same valid",
@@ -133,12 +136,12 @@ _WORDS = {
 
 
 def samples(operator: OpOverload) -> Iterator[BoundCall]:
-    """Calls that PyTorch accepts, with an `Operand` for each tensor. There may be none."""
+    """Yields calls that PyTorch accepts, with an `Operand` for each tensor. There may be none."""
     tracer = Tracer()
     for call in candidates(operator):
         try:
             results = leaves(tracer.call(lambda x: x.apply(operator), [with_tensors(call, tracer)]))
-        except Exception:
+        except Exception:  # A meta function may reject a wrong guess with any error.
             continue
         sizes = [x.numel() for x in results if isinstance(x, torch.Tensor)]
         if not sizes or not all(isinstance(size, int) and size == 0 for size in sizes):
@@ -146,18 +149,18 @@ def samples(operator: OpOverload) -> Iterator[BoundCall]:
 
 
 def candidates(operator: OpOverload) -> Iterator[BoundCall]:
-    """Guesses at a call, the likeliest first."""
-    scenes = _scenes(operator)
-    combinations = (x for cost in range(4) for scene in scenes for x in _costing(scene, cost))
+    """Yields guesses at a valid call, the likeliest first."""
+    by_rank, counts = _guesses_by_rank(operator), range(_MOST_DEPARTURES + 1)
+    combinations = (x for count in counts for each in by_rank for x in _departing(each, count))
     return (BoundCall.bind(operator, x, {}) for x in itertools.islice(combinations, _MOST_ATTEMPTS))
 
 
 def likeliest(operator: OpOverload) -> Iterator[BoundCall]:
     """The first guess at each rank, which PyTorch may not accept."""
-    return (BoundCall.bind(operator, [x[0] for x in scene], {}) for scene in _scenes(operator))
+    return (BoundCall.bind(operator, [x[0] for x in y], {}) for y in _guesses_by_rank(operator))
 
 
-def _scenes(operator: OpOverload) -> list[list[Sequence[Any]]]:
+def _guesses_by_rank(operator: OpOverload) -> list[list[Sequence[Any]]]:
     """For each rank, the guesses for each argument."""
     parameters = torch_compat.parameters(operator)
     given = _GIVEN.get(operator.overloadpacket.__name__, {})
@@ -168,6 +171,8 @@ def _scenes(operator: OpOverload) -> list[list[Sequence[Any]]]:
 
 
 def with_tensors(call: BoundCall, tracer: Tracer) -> BoundCall:
+    """Replaces each `Operand` with a fake tensor."""
+
     def tensor(leaf: object) -> object:
         return tracer.tensor(leaf.shape, leaf.dtype) if isinstance(leaf, Operand) else leaf
 
@@ -175,7 +180,7 @@ def with_tensors(call: BoundCall, tracer: Tracer) -> BoundCall:
 
 
 def runs_eagerly(call: BoundCall) -> bool:
-    """Inferring shapes lets through some calls that eager rejects."""
+    """Whether eager accepts the call too. Shape inference lets some invalid calls through."""
 
     def tensor(leaf: object) -> object:
         if not isinstance(leaf, Operand):
@@ -186,13 +191,13 @@ def runs_eagerly(call: BoundCall) -> bool:
 
     try:
         call.map(tensor).apply(call.operator)
-    except Exception:
+    except Exception:  # A kernel may reject a wrong guess with any error.
         return False
     return True
 
 
 def _ranks(operator: OpOverload) -> Sequence[int]:
-    """Batched operators say in their names how many more axes they have."""
+    """The ranks to try. A name with 2d in it implies two axes besides the batch and channels."""
     name = operator.overloadpacket.__name__
     hinted = [n + 2 for n in (1, 2, 3) if f"{n}d" in name]
     if "conv" in name or "attention" in name:
@@ -200,9 +205,9 @@ def _ranks(operator: OpOverload) -> Sequence[int]:
     return hinted[:1] or _RANKS
 
 
-def _costing(guesses: Sequence[Sequence[Any]], cost: int) -> Iterator[tuple[Any, ...]]:
-    """The combinations in which exactly `cost` arguments depart from their first guess."""
-    for changed in itertools.combinations(range(len(guesses)), cost):
+def _departing(guesses: Sequence[Sequence[Any]], count: int) -> Iterator[tuple[Any, ...]]:
+    """The combinations in which exactly `count` arguments depart from their first guess."""
+    for changed in itertools.combinations(range(len(guesses)), count):
         yield from itertools.product(
             *(x[1:] if at in changed else x[:1] for at, x in enumerate(guesses))
         )
@@ -253,7 +258,7 @@ def of_type(
         case "Bool":
             return (False, True)
         case "String":
-            return _WORDS.get(name, "none").split()
+            return _STRINGS.get(name, "none").split()
         case "ScalarType":
             return (torch.float64, torch.float32)
     return {"DeviceObj": (torch.device("cpu"),), "Layout": (torch.strided,)}.get(kind, (None,))

@@ -42,6 +42,7 @@ def explanation(
     )
     program, known = captured.program, dict(captured.example_sizes)
     if problems or options.torch_executed_ops or options.min_block_size > 1:
+        # The JIT may cut the model into segments, so show each of those as an entry point.
         entries: list[Entry] = []
         for name, exported in captured.exports.items():
             cut = compiler.cut(exported.program.graph_module)
@@ -67,6 +68,7 @@ def explanation(
 
 
 def _uses(decisions: Sequence[Decision], problems: Iterable[Problem]) -> Iterator[OperatorUse]:
+    """Groups the model's calls by operator and outcome. Those left to PyTorch come first."""
     left = {problem.origin: problem.reason for problem in problems}
     groups: defaultdict[tuple[str, str, str], list[Origin]] = defaultdict(list)
     for origin, reason in left.items():
@@ -84,7 +86,8 @@ def _uses(decisions: Sequence[Decision], problems: Iterable[Problem]) -> Iterato
 
 def _described(rule: Rule) -> str:
     whose = {"pytorch": "PyTorch's", "ingot": "Ingot's", "user": "your"}[rule.source]
-    return f"{whose} rule ({rule.category})" + f" at {rule.place}" * (rule.source == "user")
+    place = f" at {rule.place}" if rule.source == "user" else ""
+    return f"{whose} rule ({rule.category}){place}"
 
 
 def _entry(
@@ -92,7 +95,7 @@ def _entry(
 ) -> EntryPlan:
     calls: list[KernelCall] = []
     writers: dict[Buffer, int] = {}
-    moments = []
+    moments = []  # For each call, its time on the scale of the buffers' lifetimes.
     for moment, step in enumerate(accesses(procedure.steps)):
         if isinstance(step, Call):
             needs = sorted({writers[x] for x in step.reads + step.writes if x in writers})
@@ -106,10 +109,9 @@ def _entry(
     def allocation(buffer: Buffer) -> Allocation:
         span = lifetimes[buffer]
         last = max(0, bisect.bisect_left(moments, span.stop) - 1)
-        place = value_at(arena.offsets[buffer], known), value_at(buffer.type.nbytes, known)
-        return Allocation(
-            str(buffer.type), *place, min(last, bisect.bisect_left(moments, span.start)), last
-        )
+        first = min(last, bisect.bisect_left(moments, span.start))
+        offset, size = value_at(arena.offsets[buffer], known), value_at(buffer.type.nbytes, known)
+        return Allocation(str(buffer.type), offset, size, first, last)
 
     held = {buffer: allocation(buffer) for buffer in arena.offsets}
     alive: defaultdict[int, int] = defaultdict(int)

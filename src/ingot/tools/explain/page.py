@@ -1,6 +1,6 @@
 """Draws an explanation as one HTML page, with no script and nothing to fetch.
 
-It takes the explanation's plain data. Every string goes through `escape`.
+It works from `Explanation.data()`. Names come from the model, so every string is escaped.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +13,7 @@ from ingot.tools.tables import byte_size
 
 Data = Mapping[str, Any]
 
+# Lengths in pixels.
 _ROW, _MARGIN = 26, 130
 _PLOT_WIDTH, _PLOT_HEIGHT, _AXIS = 1040, 300, 64
 
@@ -45,7 +46,7 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _graph(calls: Sequence[Data]) -> Iterator[str]:
-    """The calls in their order, with an arc from each to those that read its results."""
+    """Draws the calls in order, with an arc from each call to those that read its results."""
     height = _ROW * (len(calls) + 1)
     yield f'<div class="graph"><svg width="{_MARGIN}" height="{height}" aria-hidden="true">'
     for number, call in enumerate(calls):
@@ -53,20 +54,15 @@ def _graph(calls: Sequence[Data]) -> Iterator[str]:
         for earlier in call["needs"]:
             start, reach = _ROW * (earlier + 1.5), min(x * 1.3, 16 * (abs(number - earlier) - 1))
             yield f'<path d="M{x} {start}C{x - reach} {start} {x - reach} {y} {x} {y}"/>'
-    yield from (
-        f'<circle cx="{_MARGIN - 12}" cy="{_ROW * (n + 1.5)}" r="4"/>' for n in range(len(calls))
-    )
+    for number in range(len(calls)):
+        yield f'<circle cx="{_MARGIN - 12}" cy="{_ROW * (number + 1.5)}" r="4"/>'
     titles = ("Call", "Kernel", "Results", "MFLOP", "Its fusion ends because", "Layer")
     yield "</svg><table><tr>" + "".join(f"<th>{title}</th>" for title in titles) + "</tr>"
     for number, call in enumerate(calls):
         name = escape(call["kernel"])
         about = escape(f"{', '.join(call['operators'])}\n{call['line']}")
-        cells = (
-            ", ".join(call["results"]),
-            f"{call['flops'] / 1e6:.3g}",
-            call["ended"],
-            call["layer"],
-        )
+        megaflops = f"{call['flops'] / 1e6:.3g}"
+        cells = (", ".join(call["results"]), megaflops, call["ended"], call["layer"])
         yield f'<tr title="{about}"><td>{number}</td><td><a href="#{name}">{name}</a></td>'
         yield "".join(f"<td>{escape(cell)}</td>" for cell in cells) + "</tr>"
     yield "</table></div>"
@@ -77,6 +73,7 @@ def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
 
 
 def _memory(entry: Data) -> Iterator[str]:
+    """Draws each buffer as a rectangle, with its lifetime across and its addresses up."""
     count, arena = len(entry["calls"]), max(1, entry["arena_bytes"])
     across, up, top = _PLOT_WIDTH / max(1, count), _PLOT_HEIGHT / arena, 10
     yield f'<svg class="memory" viewBox="0 0 {_PLOT_WIDTH + _AXIS + 10} {_PLOT_HEIGHT + 52}">'

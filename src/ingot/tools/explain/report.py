@@ -28,9 +28,9 @@ class KernelCall:
     line: str
     results: tuple[str, ...]
     ended: str
-    """Why nothing more was fused into it."""
+    """Why nothing more was fused into the kernel."""
     needs: tuple[int, ...]
-    """The earlier calls whose results it reads."""
+    """The numbers of the earlier calls whose results this one reads."""
     flops: int
     bytes: int
 
@@ -69,7 +69,7 @@ class Explanation(Report):
     entries: tuple[EntryPlan, ...]
     """If something is left to PyTorch, these are the segments that the JIT would compile."""
     kernels: dict[str, str]
-    """The C of each, by name."""
+    """The C of each kernel, by name."""
     weight_bytes: int
     state_bytes: int
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ingot.tools.tables import Report, at_sizes, table
+from ingot.tools.tables import Report, at_sizes, counted, table
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class EntryTime:
     name: str
     sizes: dict[str, int]
     seconds: float
-    """Of a whole call from Python, in a build without the profiler."""
+    """The time of a whole call from Python, in a build without the profiler."""
     kernel_seconds: float
     kernels: tuple[KernelTime, ...]
     events: tuple[Event, ...]
-    """Those of one typical run."""
+    """The calls of kernels in the median run."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,15 +68,18 @@ class Profile(Report):
                 f"{x.seconds / (entry.kernel_seconds or 1):.1%}",
                 f"{x.gflops_per_second:.1f}",
                 f"{x.gigabytes_per_second:.1f}",
-                "".join(x.layers[:1]) + f" and {len(x.layers) - 1} more" * (len(x.layers) > 1),
+                _first_of(x.layers),
             )
             for x in entry.kernels
         )
-        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
         heading = (
-            f"{entry.name}{at_sizes(entry.sizes)}, on {threads}: "
+            f"{entry.name}{at_sizes(entry.sizes)}, on {counted(self.threads, 'thread')}: "
             f"the kernels take {entry.kernel_seconds * 1e3:.4g} ms, "
             f"and a call without the profiler {entry.seconds * 1e3:.4g} ms"
         )
         titles = "kernel", "calls", "ms", "share", "GFLOP/s", "GB/s", "layers"
         return f"{heading}\n{table(titles, rows, range(1, 6))}"
+
+
+def _first_of(names: tuple[str, ...]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else "".join(names)

@@ -1,9 +1,10 @@
-"""Times the kernels in a build that records each call, in turns with an ordinary build."""
+"""Times the kernels in an instrumented build, which takes turns with an ordinary build."""
 
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ _TURN_SECONDS = 0.1
 _MOST_RUNS_IN_A_TURN = 200
 
 
-def timed(subject: Subject, given: Inputs) -> Profile:
+def profile_kernels(subject: Subject, given: Inputs) -> Profile:
+    """Times each entry point on its inputs in `given`, or else on its example."""
     if not (inputs := {**subject.examples(), **given}):
         raise IngotError(NO_EXAMPLES)
     entries = tuple(_entry(subject, name, tensors) for name, tensors in inputs.items())
@@ -34,28 +36,28 @@ def _entry(subject: Subject, name: str, inputs: Sequence[Any]) -> EntryTime:
     ports = entries_of(observed)[name].signature.inputs
 
     def turn(model: Model, measure: Callable[[Callable[[], object]], Any]) -> Iterator[Any]:
-        """The first run only warms the caches."""
+        """Measures runs for a short while, after one that only warms the caches."""
         run, end = entries_of(model)[name].run, time.perf_counter() + _TURN_SECONDS
         for count in range(_MOST_RUNS_IN_A_TURN):
             fresh = [
                 x.clone() if port.mutated else x for port, x in zip(ports, inputs, strict=True)
             ]
             model.reset()
-            result = measure(lambda: run(fresh))  # noqa: B023
+            result = measure(partial(run, fresh))
             if count:
                 yield result
                 if time.perf_counter() > end:
                     return
 
     whole: list[float] = []
-    runs: list[Array] = []
+    runs: list[Array] = []  # Each has a row for each call: its number, start and end in ns.
     for _ in range(_TURNS):
         whole += turn(subject.model, _seconds)
         runs += turn(observed, observer.timed)
     known = sizes_of(subject.procedures[name].signature, inputs)
     runs.sort(key=lambda events: int((events[:, 2] - events[:, 1]).sum()))
-    middle = runs[len(runs) // 4 : len(runs) - len(runs) // 4]
-    kernels = sorted(_kernels(subject, middle, known), key=lambda kernel: -kernel.seconds)
+    middle_half = runs[len(runs) // 4 : len(runs) - len(runs) // 4]
+    kernels = sorted(_kernels(subject, middle_half, known), key=lambda kernel: -kernel.seconds)
     events = tuple(_events(subject, runs[len(runs) // 2]))
     total = sum(kernel.seconds for kernel in kernels)
     return EntryTime(name, by_name(known), statistics.median(whole), total, tuple(kernels), events)
@@ -81,20 +83,13 @@ def _kernels(
         amounts = work.flops(kernel), work.bytes_moved(kernel)
         flops, moved = (calls * work.value_at(x, known) / max(total, 1e-9) / 1e9 for x in amounts)
         layers = dict.fromkeys(work.main_origin(subject.calls[number]).module for number in own)
-        yield KernelTime(
-            subject.kernel_names[kernel],
-            round(calls),
-            total,
-            flops,
-            moved,
-            tuple(filter(None, layers)),
-        )
+        name = subject.kernel_names[kernel]
+        yield KernelTime(name, round(calls), total, flops, moved, tuple(filter(None, layers)))
 
 
 def _events(subject: Subject, events: Array) -> Iterator[Event]:
     origins = [work.main_origin(call) for call in subject.calls]
     for number, start, end in events.tolist():
         name, origin = subject.kernel_names[subject.calls[number].kernel], origins[number]
-        yield Event(
-            name, origin.module, origin.line, (start - int(events[0, 1])) / 1e9, (end - start) / 1e9
-        )
+        since_first, seconds = (start - int(events[0, 1])) / 1e9, (end - start) / 1e9
+        yield Event(name, origin.module, origin.line, since_first, seconds)

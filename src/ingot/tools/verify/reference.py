@@ -1,6 +1,7 @@
 """Runs an exported program in PyTorch, in its own dtypes or in float64."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _widened(value: Any) -> Any:
 
 
 class ReferenceRun(Interpreter):
-    """One run of a program. With `keep`, `env` holds the value of every node afterwards."""
+    """One run of a program: in float64 if `wide`. With `keep`, `env` keeps every node's value."""
 
     def __init__(
         self, exported: Exported, inputs: Sequence[Tensor], wide: bool = False, keep: bool = False
@@ -38,14 +39,14 @@ class ReferenceRun(Interpreter):
         pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
         returned = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
         kept = zip(returned, exported.is_port, strict=True)
-        self.outputs = [as_tensor(x) for x, is_port in kept if is_port]
+        self.outputs = [_as_tensor(x) for x, is_port in kept if is_port]
         written = {x.target: new for x, new in pairs if x.kind is OutputKind.USER_INPUT_MUTATION}
         ports = (x for x in self._inputs if isinstance(x.meta.get("val"), Tensor))
         self.mutated = {at: written[x.name] for at, x in enumerate(ports) if x.name in written}
         self.results = [*self.outputs, *self.mutated.values()]
 
     def varying(self) -> set[Node]:
-        """The nodes that some input leads to."""
+        """The nodes that depend on an input."""
         found = set(self._inputs)
         for node in self.graph.nodes:
             if not found.isdisjoint(node.all_input_nodes):
@@ -62,14 +63,10 @@ class ReferenceRun(Interpreter):
         if function is torch.ops.aten._assert_tensor_metadata.default:
             return None
         if function is not torch.ops.aten.view.dtype:
-            try:
-                wide = function(
-                    *map_leaves(_widened, args), **{k: _widened(x) for k, x in kwargs.items()}
-                )
-                return map_leaves(_widened, wide)
-            except (RuntimeError, InputError):
-                pass
-        # It has no float64 form, or depends on the bits.
+            with suppress(RuntimeError, InputError):
+                kwargs = {name: _widened(x) for name, x in kwargs.items()}
+                return map_leaves(_widened, function(*map_leaves(_widened, args), **kwargs))
+        # The operator has no float64 form, or reinterprets bits, so it runs in its own dtypes.
         args, kwargs = torch.fx.node.map_arg((n.args, n.kwargs), self._narrowed)
         return map_leaves(_widened, function(*args, **kwargs))
 
@@ -78,14 +75,14 @@ class ReferenceRun(Interpreter):
         return value.to(node.meta["val"].dtype) if isinstance(value, Tensor) else value
 
 
-def as_tensor(value: Any) -> Tensor:
+def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
 def eager_outputs(exported: Exported, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Calls the source itself, which may write to `inputs`. Its state ends as it began."""
+    """Calls the source itself, which may write to `inputs`, and then restores its state."""
     program = exported.program
     if exported.call is None:
         run = ReferenceRun(exported, inputs)
@@ -96,7 +93,7 @@ def eager_outputs(exported: Exported, inputs: Sequence[Tensor]) -> list[Tensor]:
     objects = [(x, x._state()) for x in map(custom_object, tensors_of(program).values()) if x]
     with torch.no_grad(), Rehearsal(allows_effects=True).undone():
         try:
-            outputs = [as_tensor(x).clone() for x in exported.call(*copies)]
+            outputs = [_as_tensor(x).clone() for x in exported.call(*copies)]
         finally:
             for custom, state in objects:
                 custom._rewind(state)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from ingot.tools.tables import Report, at_sizes, printable, table
 
+_MOST_LAYERS = 5
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -18,7 +20,7 @@ class Comparison:
     eager_error: float
     limit: float
     problem: str = ""
-    """Why it does not pass."""
+    """Why the comparison fails, or empty if it passes."""
     note: str = ""
 
 
@@ -30,7 +32,7 @@ class Divergence:
     layer: str = ""
     line: str = ""
     script: str = ""
-    """The path of a script that reproduces it."""
+    """The path of a script that reproduces the mismatch."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Verification(Report):
     comparisons: tuple[Comparison, ...]
     divergence: Divergence | None
     sensitive_layers: tuple[LayerLoss, ...]
-    """Those that lose most come first."""
+    """The layers that would lose most come first."""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -61,7 +63,7 @@ class Verification(Report):
         several = len({x.entry for x in self.comparisons}) > 1
         rows = (
             (
-                f"{x.entry}: " * several + x.inputs + at_sizes(x.sizes),
+                (f"{x.entry}: " if several else "") + x.inputs + at_sizes(x.sizes),
                 x.output,
                 *(f"{error:.1e}" for error in (x.compiled_error, x.eager_error, x.limit)),
                 x.problem or x.note or "ok",
@@ -73,7 +75,7 @@ class Verification(Report):
         if self.sensitive_layers:
             losses = (
                 (x.layer, x.operator, f"{x.bfloat16:.1e}", f"{x.int8:.1e}")
-                for x in self.sensitive_layers[:5]
+                for x in self.sensitive_layers[:_MOST_LAYERS]
             )
             yield "The layers that would lose most in a lower precision\n" + table(
                 ("layer", "operator", "bfloat16", "int8"), losses

@@ -1,4 +1,4 @@
-"""Writes a script, and a part of the model with its inputs, that show a mismatch on their own."""
+"""Writes a reproducer for a mismatch: a script, and part of the model with its inputs."""
 
 import itertools
 import operator
@@ -43,7 +43,7 @@ sys.exit(not report.passed)
 def write_script(
     subject: Subject, run: ReferenceRun, names: Collection[str], out: Path | None
 ) -> Path:
-    """The named nodes alone will do if they go wrong alone. If not, it takes the whole model."""
+    """Saves just the named nodes if they go wrong in isolation, and otherwise the whole model."""
     computing = [node for node in run.graph.nodes if node.op == "call_function"]
     varying = run.varying()
     chosen = [
@@ -80,7 +80,7 @@ def _free_name(folder: Path) -> Path:
 def _extract(
     run: ReferenceRun, nodes: Collection[Node], varying: set[Node]
 ) -> tuple[GraphModule, tuple[Tensor, ...]]:
-    """What they read from outside becomes an input, or a weight if no input leads to it."""
+    """Copies `nodes` into a module. Outside operands become inputs, or weights if constant."""
     root, graph, inside = torch.nn.Module(), Graph(), set(nodes)
     copies: dict[Node, Any] = {}
     inputs: list[Tensor] = []

@@ -14,7 +14,7 @@ from ingot.tools.verify.report import LayerLoss
 
 aten = torch.ops.aten
 
-# The positions of an operator's activations and weights, and the latter's axis of channels.
+# For each operator: the positions of its activations and weights, and the weights' channel axis.
 _PRODUCTS: dict[Any, tuple[int | None, int, int]] = {
     **dict.fromkeys(
         (aten.linear, aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution), (0, 1, 0)
@@ -29,7 +29,7 @@ _ROWWISE = (aten.linear, aten.mm, aten.matmul, aten.addmm)
 def layer_losses(exported: Exported, inputs: Sequence[Tensor]) -> Iterator[LayerLoss]:
     try:
         run = ReferenceRun(exported, inputs, keep=True)
-    except (RuntimeError, IndexError):  # The comparison has said why.
+    except (RuntimeError, IndexError):  # The comparison has already reported this failure.
         return
     varying = run.varying()
     for node in run.graph.nodes:
@@ -61,8 +61,8 @@ def _to_bfloat16(tensor: Tensor, _: Sequence[int]) -> Tensor:
     return tensor.detach().bfloat16().float()
 
 
-def _to_int8(tensor: Tensor, apart: Sequence[int]) -> Tensor:
-    """Symmetrically, with a scale for each index along the axes that are kept `apart`."""
-    shared = [axis for axis in range(tensor.ndim) if axis not in {x % tensor.ndim for x in apart}]
+def _to_int8(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    """Rounds to symmetric int8 and back, with a scale for each index along `axes`."""
+    shared = [axis for axis in range(tensor.ndim) if axis not in {x % tensor.ndim for x in axes}]
     scale = tensor.detach().abs().amax(shared, keepdim=True).clamp(min=1e-30) / 127
     return (tensor.detach() / scale).round() * scale

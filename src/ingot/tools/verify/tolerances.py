@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 _NOISE_FACTOR = 8
-"""An error may be this many times what PyTorch's own rounding makes of the same graph."""
+"""An error may be this many times PyTorch's own rounding error on the same graph."""
 _FLOORS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-"""And by the dtype of the result, it may always be this large."""
+"""The error that is always allowed, by the dtype of the result."""
 
 
 def error_of(actual: Tensor, exact: Tensor) -> float:
     """The larger of the relative L2 error and the largest error over the largest element.
 
-    It is infinite if they differ in shape, or in where they are not finite.
+    It is infinite if the tensors differ in shape, or in their infinities and NaNs.
     """
     if actual.shape != exact.shape:
         return math.inf
@@ -34,5 +34,6 @@ def error_of(actual: Tensor, exact: Tensor) -> float:
 
 
 def limit_for(dtype: torch.dtype, noise: float = 0) -> float:
+    """The largest error that passes, given that PyTorch's own error is `noise`."""
     floor = _FLOORS.get(dtype.to_real(), 0)
     return max(floor, _NOISE_FACTOR * noise) if math.isfinite(noise) else floor

@@ -20,17 +20,15 @@ _NEAREST = 64
 
 
 def other_sizes(procedure: Procedure, example: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """All sizes at their lowest, just above that and at odd values; then each at its highest."""
+    """Yields inputs with all sizes lowest, just above that, and odd; then with each highest."""
     signature = procedure.signature
     start = sizes_of(signature, example)
-    lowest = {symbol: symbol.low for symbol in start}
+    # Each odd size exceeds the widest vector, and moves by a different amount.
+    odd = {symbol: (start[symbol] + 16 + 2 * number) | 1 for number, symbol in enumerate(start)}
     wanted = [
-        lowest,
+        {symbol: symbol.low for symbol in start},
         {symbol: symbol.low + 1 for symbol in start},
-        {
-            symbol: (value + 16 + 2 * number) | 1
-            for number, (symbol, value) in enumerate(start.items())
-        },
+        odd,
         *({**start, symbol: max(_LARGEST, 4 * value)} for symbol, value in start.items()),
     ]
     budget = max(_MOST_ELEMENTS, 4 * _elements(procedure, start))
@@ -47,11 +45,13 @@ def other_sizes(procedure: Procedure, example: Sequence[Tensor]) -> Iterator[lis
 
 
 def _elements(procedure: Procedure, known: Mapping[Symbol, int]) -> int:
+    """The number of elements in the largest tensor."""
     buffers = (buffer for call in procedure.calls for buffer in call.writes)
     return max((value_at(x.type.numel, known) for x in (*procedure.ports, *buffers)), default=0)
 
 
 def _nearest_allowed(signature: Signature, known: dict[Symbol, int]) -> dict[Symbol, int] | None:
+    """Moves one size, or all together, as little as it takes to meet the model's conditions."""
     steps = sorted(range(-_NEAREST, _NEAREST + 1), key=abs)
     for step, moved in itertools.product(steps, (*([x] for x in known), list(known))):
         near = known | {symbol: known[symbol] + step for symbol in moved}
@@ -62,7 +62,7 @@ def _nearest_allowed(signature: Signature, known: dict[Symbol, int]) -> dict[Sym
 
 
 def _resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Its own elements are the ones that are known to be valid, as indices or masks."""
+    """Repeats or cuts a tensor. Only its own elements are known to be valid indices or masks."""
     for axis, (size, wanted) in enumerate(zip(tensor.shape, shape, strict=False)):
         if size != wanted and size == 0:
             return tensor.new_zeros(shape[: tensor.ndim])

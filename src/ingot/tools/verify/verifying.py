@@ -26,7 +26,7 @@ _COMPILED_IS_OFF = "the compiled model is wrong"
 _TRACE_IS_OFF = "eager differs from its own trace"
 _LOSES_TOO_MUCH = "the precision loses too much; keep the layers that lose most in float32"
 _BOTH_REFUSE = "both refuse them"
-_ROUNDED_LIMITS = {"bfloat16": 0.05, "int8": 0.15}
+_LOW_PRECISION_LIMITS = {"bfloat16": 0.05, "int8": 0.15}
 _FROZEN = "the model does something else on these inputs than when PyTorch traced it"
 
 
@@ -57,45 +57,42 @@ def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) ->
 def _trials(
     subject: Subject, given: Sequence[Inputs]
 ) -> Iterator[tuple[str, str, Sequence[Tensor]]]:
+    """Yields each call to compare: its entry point, a label, and its inputs."""
     examples = subject.examples()
     for number, each in enumerate(given):
         for name, inputs in each.items():
-            _run(subject, name, inputs)  # Inputs that do not fit are the user's error.
+            _run(subject, name, inputs)  # Raises if they do not fit, which is no mismatch.
             yield name, f"inputs {number}", inputs
     for name, example in {**(given[0] if given else {}), **examples}.items():
         procedure = subject.procedures[name]
-        fits = all(
-            x.low <= value <= x.high for x, value in sizes_of(procedure.signature, example).items()
-        )
+        sizes = sizes_of(procedure.signature, example)
+        fits = all(symbol.low <= value <= symbol.high for symbol, value in sizes.items())
         if name in examples and fits:
             yield name, "the example", example
         yield from ((name, "the example", x) for x in other_sizes(procedure, example))
 
 
 def _run(subject: Subject, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, and then the inputs that it writes to."""
+    """Runs the compiled model. Returns its outputs, and then the inputs that it mutates."""
     entry, copies = entries_of(subject.model)[general_name(name)], [x.clone() for x in inputs]
     subject.model.reset()
     outputs = entry.run(copies)
-    return [
-        *outputs,
-        *(x for port, x in zip(entry.signature.inputs, copies, strict=True) if port.mutated),
-    ]
+    pairs = zip(entry.signature.inputs, copies, strict=True)
+    return [*outputs, *(x for port, x in pairs if port.mutated)]
 
 
 def _compare(
     subject: Subject, name: str, label: str, inputs: Sequence[Tensor]
 ) -> Iterator[Comparison]:
-    exported, signature = (
-        subject.captured.traces[name][0],
-        entries_of(subject.model)[general_name(name)].signature,
-    )
-    known = by_name(sizes_of(subject.procedures[general_name(name)].signature, inputs))
-    row = Comparison(general_name(name), label, known, "all", math.nan, math.nan, math.nan)
+    """Compares each output of one call. `name` may be that of a specialization."""
+    general, exported = general_name(name), subject.captured.traces[name][0]
+    signature = entries_of(subject.model)[general].signature
+    known = by_name(sizes_of(subject.procedures[general].signature, inputs))
+    row = Comparison(general, label, known, "all", math.nan, math.nan, math.nan)
     copies, failures = [x.clone() for x in inputs], {}
     try:
-        eager = reference.eager_outputs(subject.captured.exports[general_name(name)], copies)
-    except Exception as error:
+        eager = reference.eager_outputs(subject.captured.exports[general], copies)
+    except Exception as error:  # This runs the user's model, which can raise anything.
         failures["eager"] = first_line(error)
     try:
         compiled = _run(subject, name, inputs)
@@ -104,7 +101,8 @@ def _compare(
     if len(failures) == 2:
         yield replace(row, note=f"{_BOTH_REFUSE}: {failures['the compiled model']}")
     elif failures:
-        yield replace(row, problem="only {} refuses them: {}".format(*failures.popitem()))
+        who, why = failures.popitem()
+        yield replace(row, problem=f"only {who} refuses them: {why}")
     else:
         eager += [x for port, x in zip(signature.inputs, copies, strict=True) if port.mutated]
         ports = [*signature.outputs, *(port for port in signature.inputs if port.mutated)]
@@ -121,13 +119,13 @@ def _judged(
 ) -> Comparison:
     ours, theirs = error_of(compiled, exact), error_of(eager, exact)
     limit = limit_for(compiled.dtype, error_of(traced, exact))
-    if precision in _ROUNDED_LIMITS:
-        limit = max(limit, _ROUNDED_LIMITS[precision])
+    if precision in _LOW_PRECISION_LIMITS:
+        limit = max(limit, _LOW_PRECISION_LIMITS[precision])
     # Where float64 takes another path, as at an overflow or a tie, agreeing with eager is enough.
     if error_of(compiled, eager) <= limit_for(compiled.dtype):
         problem = ""
     elif ours > limit:
-        problem = _LOSES_TOO_MUCH if precision in _ROUNDED_LIMITS else _COMPILED_IS_OFF
+        problem = _LOSES_TOO_MUCH if precision in _LOW_PRECISION_LIMITS else _COMPILED_IS_OFF
     else:
         problem = _TRACE_IS_OFF if theirs > limit else ""
     return replace(row, compiled_error=ours, eager_error=theirs, limit=limit, problem=problem)
