@@ -165,7 +165,7 @@ def test_two_rules_for_one_operator_are_an_error():
         category.rule(aten.neg.default)(abs)
 
 
-def test_enabling_opens_an_operator_and_disabling_keeps_it_whole():
+def test_enabling_decomposes_an_operator_and_disabling_keeps_it_whole():
     def size(policy):
         program = assert_matches_eager(functional.silu, (r(3),), policy=policy)
         return len(program.entries[0].graph.nodes)

@@ -1,1 +1,1 @@
-"""Custom operators and classes: their schemas, their C, and their place in PyTorch."""
+"""Custom operators and classes: their schemas, their C, and their registration with PyTorch."""

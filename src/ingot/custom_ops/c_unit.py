@@ -1,7 +1,7 @@
-"""A library's C as one translation unit: declarations, the user's files, and what calls them.
+"""A library's C as one translation unit: declarations, the user's files, and call wrappers.
 
-The user's functions are declared static beforehand. So the compiler holds them to their schemas,
-and two models that use one library still link into one program.
+The user's functions are declared static beforehand. So the compiler checks them against their
+schemas, and two models that use one library still link into one program.
 """
 
 import re
@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ingot.backends.c import syntax
+from ingot.custom_ops.definitions import DefinitionSite
 from ingot.custom_ops.signature import Slot
-from ingot.custom_ops.site import DefinitionSite
 from ingot.errors import FormatError, IngotError
 from ingot.ir.custom import Export
 
@@ -19,19 +19,20 @@ _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 _DECLARE = "static __attribute__((unused))"
 
 
-class Unit:
+class TranslationUnit:
     def __init__(
         self, namespace: str, paths: Sequence[Path], code: str, site: DefinitionSite
     ) -> None:
         self._namespace, self._included_once = namespace, set[Path]()
         self.own_text = "".join(part for path in paths for part in self._inlined(path, ()))
-        self.own_text += f'#line 1 "the code of {namespace}"\n{code}\n' * bool(code)
+        if code:
+            self.own_text += f'#line 1 "the code of {namespace}"\n{code}\n'
         self._declarations: list[str] = []
-        self._callers: list[str] = []
+        self._wrappers: list[str] = []
         self._site = site
 
     def _inlined(self, path: Path, parents: tuple[Path, ...]) -> Iterator[str]:
-        """With the headers beside it in their places, so that no name of theirs meets Ingot's."""
+        """Yields a file with its local headers inlined, so their names cannot shadow Ingot's."""
         try:
             path = path.resolve()
             text = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -64,19 +65,18 @@ class Unit:
                 )
 
     def add_function(self, function: str, slots: Sequence[Slot], site: DefinitionSite) -> str:
-        """Gives the symbol of the `ig_function` that calls it."""
-        pairs = [x for at, slot in enumerate(slots) for x in slot.c_parameters(f"arguments[{at}]")]
-        types = [*(kind for kind, _ in pairs), "ingot_error *"]
-        self._declare(site, f"int {function}({', '.join(types)})")
-        return self._add_caller(function, [found for _, found in pairs], site)
+        """Declares a function, and returns the symbol of the `ig_function` that wraps it."""
+        types, values = _c_parameters(slots)
+        self._declare(site, f"int {function}({', '.join([*types, 'ingot_error *'])})")
+        return self._add_wrapper(function, values, site)
 
     def add_class(
         self, name: str, struct: str, slots: Sequence[Slot], site: DefinitionSite
     ) -> tuple[str, str]:
-        """Gives the symbols of its `ig_class`, and of the `ig_function` that makes an object."""
-        pairs = [x for at, slot in enumerate(slots) for x in slot.c_parameters(f"arguments[{at}]")]
+        """Declares a class, and returns the symbols of its `ig_class` and its constructor."""
+        types, values = _c_parameters(slots)
         kind, symbol = f"struct {struct}", self._symbol(struct)
-        types = [*(kind for kind, _ in pairs), f"{kind} **", "ingot_error *"]
+        types += [f"{kind} **", "ingot_error *"]
         self._declarations.append(f"{site.directive}{kind};\n")
         self._declare(site, f"int {struct}_create({', '.join(types)})")
         self._declare(site, f"void {struct}_destroy({kind} *)")
@@ -84,31 +84,35 @@ class Unit:
         self._declare(
             site, f"int {struct}_set_state(const void *, size_t, {kind} **, ingot_error *)"
         )
-        name = syntax.string(name)
-        self._callers.append(
-            site.directive + _CLASS.format(struct=struct, symbol=symbol, name=name)
-        )
-        found = [*(found for _, found in pairs), f"arguments[{len(slots)}].items"]
-        return symbol, self._add_caller(f"{struct}_create", found, site)
+        record = _CLASS.format(struct=struct, symbol=symbol, name=syntax.string(name))
+        self._wrappers.append(site.directive + record)
+        values.append(f"arguments[{len(slots)}].items")
+        return symbol, self._add_wrapper(f"{struct}_create", values, site)
 
     def _declare(self, site: DefinitionSite, prototype: str) -> None:
         self._declarations.append(f"{site.directive}{_DECLARE} {prototype};\n")
 
-    def _add_caller(self, function: str, arguments: Sequence[str], site: DefinitionSite) -> str:
+    def _add_wrapper(self, function: str, arguments: Sequence[str], site: DefinitionSite) -> str:
         symbol = self._symbol(function)
         head = f"int IG_LINK_NAME({symbol})(const ig_argument *arguments, ingot_error *error)"
         call = f"return {function}({', '.join([*arguments, 'error'])});"
-        self._callers.append(site.directive + syntax.function(head, ["(void)arguments;", call]))
+        self._wrappers.append(site.directive + syntax.function(head, ["(void)arguments;", call]))
         return symbol
 
     def _symbol(self, name: str) -> str:
-        return f"custom{len(self._callers)}_{self._namespace}_{name}"
+        return f"custom{len(self._wrappers)}_{self._namespace}_{name}"
 
     def export(self, name: str, symbol: str) -> Export:
         heading = f"/* The library '{self._namespace}', gathered by Ingot. */\n"
         heading += '#include "custom.h"\n#include "ingot.h"\n'
-        text = "".join([heading, *self._declarations, self.own_text, *self._callers])
+        text = "".join([heading, *self._declarations, self.own_text, *self._wrappers])
         return Export(name, symbol, f"custom_{self._namespace}.c", text)
+
+
+def _c_parameters(slots: Sequence[Slot]) -> tuple[list[str], list[str]]:
+    """Returns the C types of a function's parameters, and the expressions that a wrapper passes."""
+    pairs = [x for at, slot in enumerate(slots) for x in slot.c_parameters(f"arguments[{at}]")]
+    return [c_type for c_type, _ in pairs], [value for _, value in pairs]
 
 
 _CLASS = """\

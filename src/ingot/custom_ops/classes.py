@@ -13,10 +13,9 @@ import torch
 
 from ingot import torch_compat
 from ingot.custom_ops import eager
-from ingot.custom_ops.definitions import CLASSES
+from ingot.custom_ops.definitions import CLASSES, DefinitionSite
 from ingot.custom_ops.registration import bound
-from ingot.custom_ops.signature import Accepted, CSignature, Slot
-from ingot.custom_ops.site import DefinitionSite
+from ingot.custom_ops.signature import AcceptedDtypes, CSignature, Slot
 from ingot.errors import FormatError, IngotError
 from ingot.ir.custom import HANDLE, Export, Instance
 from ingot.lower.objects import CustomObject
@@ -24,7 +23,7 @@ from ingot.runtime.shared_library import MESSAGE_BYTES, on_collection
 
 
 class _Record(ctypes.Structure):
-    """An `ig_class`."""
+    """The ctypes layout of an `ig_class`."""
 
     _fields_ = (
         ("name", c_char_p),
@@ -39,10 +38,9 @@ class ClassDefinition:
     name: str
     struct: str
     site: DefinitionSite
-    schema: Any
-    """Of the constructor."""
+    constructor_schema: Any
     signature: CSignature
-    accepted: Accepted
+    accepted: AcceptedDtypes
     export: Callable[[], Export]
     export_constructor: Callable[[], Export]
 
@@ -56,12 +54,12 @@ class ClassDefinition:
 
     @cached_property
     def constructor(self) -> eager.NativeFunction:
-        made = Slot("", "Int", is_written=True)
-        return eager.NativeFunction(self.export_constructor(), (*self.signature.arguments, made))
+        created = Slot("", "Int", is_written=True)
+        return eager.NativeFunction(self.export_constructor(), (*self.signature.arguments, created))
 
 
 class Object(CustomObject):
-    """The constructor's arguments stay as attributes; of a tensor, just its shape."""
+    """Owns a C object. Constructor arguments become attributes; a tensor keeps only its shape."""
 
     _kind: ClassVar[ClassDefinition]
 
@@ -69,23 +67,23 @@ class Object(CustomObject):
         kind = self._kind
         if torch_compat.is_transforming(()):
             raise IngotError(f"a {kind.name} cannot be made in a trace; make it in __init__")
-        values = bound(kind.schema, args, kwargs)
+        values = bound(kind.constructor_schema, args, kwargs)
         for slot, tensor in kind.signature.tensors(values):
             kind.accepted.check(kind.name, slot, tensor.dtype)
         pairs = zip(kind.signature.arguments, values, strict=True)
-        self._start({slot.name: _described(value) for slot, value in pairs})
-        made = torch.zeros((), dtype=torch.int64, device="cpu")
-        kind.constructor([*values, made])
-        self._take(int(made))
+        self._initialize({slot.name: _as_attribute(value) for slot, value in pairs})
+        created = torch.zeros((), dtype=torch.int64, device="cpu")
+        kind.constructor([*values, created])
+        self._adopt(int(created))
 
-    def _start(self, arguments: dict[str, Any]) -> None:
+    def _initialize(self, arguments: dict[str, Any]) -> None:
         vars(self).update(arguments)
         self._arguments, self._address = arguments, c_void_p()
         with torch_compat.outside_traces():
             self._handle = torch.frombuffer(self._address, dtype=torch.uint64).reshape(())
         on_collection(self, _destroy, self._kind.record, self._address)
 
-    def _take(self, address: int | None) -> None:
+    def _adopt(self, address: int | None) -> None:
         if not address:
             raise IngotError(f"the C of {self._kind.name} reported success, but gave no object")
         _destroy(self._kind.record, self._address)
@@ -99,10 +97,10 @@ class Object(CustomObject):
         return state.raw
 
     def _rewind(self, state: bytes) -> None:
-        made, message = c_void_p(), ctypes.create_string_buffer(MESSAGE_BYTES)
-        if status := self._kind.record.set_state(state, len(state), ctypes.byref(made), message):
+        created, message = c_void_p(), ctypes.create_string_buffer(MESSAGE_BYTES)
+        if status := self._kind.record.set_state(state, len(state), ctypes.byref(created), message):
             raise FormatError(str(eager.failure(self._kind.name, status, message.value)))
-        self._take(made.value)
+        self._adopt(created.value)
 
     def _frozen(self, claim: Callable[[str], str]) -> Instance:
         address = np.zeros((), np.uint64)
@@ -118,15 +116,15 @@ class Object(CustomObject):
 
 
 def restored(name: str, arguments: dict[str, Any], state: bytes) -> Object:
-    """Makes an object from a pickle. Those name this function: see `ingot.stored_names`."""
+    """Unpickles an object. Stored pickles name this function: see `ingot.stored_names`."""
     if name not in CLASSES:
         raise FormatError(
             f"there is no class {name}; first import the file that defines it, or pass --library"
         )
-    made: Object = CLASSES[name].__new__(CLASSES[name])
-    made._start(arguments)
-    made._rewind(state)
-    return made
+    created: Object = CLASSES[name].__new__(CLASSES[name])
+    created._initialize(arguments)
+    created._rewind(state)
+    return created
 
 
 def _destroy(record: _Record, address: c_void_p) -> None:
@@ -134,8 +132,8 @@ def _destroy(record: _Record, address: c_void_p) -> None:
         record.destroy(address)
 
 
-def _described(value: Any) -> Any:
+def _as_attribute(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return tuple(map(_described, value))
+        return tuple(map(_as_attribute, value))
     is_tensor = isinstance(value, torch.Tensor)
     return types.SimpleNamespace(shape=tuple(value.shape)) if is_tensor else value

@@ -1,22 +1,46 @@
-"""What libraries have defined. Like PyTorch's own table of operators, this is of the process."""
+"""What libraries have defined, and where. Like PyTorch's operator table, it is process-wide."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ingot.custom_ops.site import DefinitionSite
+from ingot.backends.c import syntax
 from ingot.errors import IngotError
 from ingot.lower.lowering import OpOverload
 
 
 @dataclass(frozen=True)
-class Ways:
-    """The implementations that the user gave."""
+class DefinitionSite:
+    """A line of the user's Python."""
 
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def directive(self) -> str:
+        """A `#line` directive for this site. It omits the folder, which builds must not hold."""
+        return f"#line {self.line} {syntax.string(Path(self.file).name)}\n"
+
+
+def defined_twice(what: str, first: DefinitionSite, second: DefinitionSite) -> IngotError:
+    return IngotError(f"{what} is defined twice, at {first} and at {second}; remove one")
+
+
+@dataclass(frozen=True)
+class OperatorSpec:
+    """The arguments of a call of `Library.define` or `Library.implement`, and its site."""
+
+    site: DefinitionSite
     c: str | None
     expression: str | None
     decomposition: Callable[..., Any] | None
     dtypes: Any
+    shape: Callable[..., Any] | None
+    backward: Callable[..., Any] | None = None
     cuda: str | None = None
     grid: Callable[..., Any] | None = None
 
@@ -36,4 +60,4 @@ SITES: dict[OpOverload, DefinitionSite] = {}
 NATIVES: dict[OpOverload, Any] = {}
 """The `CFunction` or `Expression` of each operator that has one."""
 CLASSES: dict[str, Any] = {}
-"""By `namespace::Name`."""
+"""The Python class of each custom class, by `namespace::Name`."""

@@ -23,7 +23,7 @@ class _Argument(ctypes.Structure):
 
 @functools.cache
 def _loaded(file: str, text: str) -> ctypes.CDLL:
-    """It is never unloaded, since objects may outlive any user of it."""
+    """Compiles and loads a translation unit, for good: its objects may outlive any caller."""
     return in_process.load_unit(file, text)
 
 
@@ -35,14 +35,14 @@ def address_of(export: Export) -> int:
 class NativeFunction:
     def __init__(self, export: Export, slots: Sequence[Slot]) -> None:
         self._name, self._slots = export.name, slots
-        # Holding the interpreter's lock keeps two threads out of one object.
+        # PYFUNCTYPE holds the GIL, so that two threads cannot use one object at once.
         on_object = any(slot.kind == "Object" for slot in slots)
         kind = ctypes.PYFUNCTYPE if on_object else ctypes.CFUNCTYPE
         self._call = kind(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(address_of(export))
 
     def __call__(self, values: Sequence[Any]) -> None:
-        """Takes a value for each slot. A number that C writes is a tensor of rank 0."""
-        arguments, kept = (_Argument * len(values))(), list[Any]()
+        """Calls the function with a value for each slot. An output number is a tensor of rank 0."""
+        arguments, keep_alive = (_Argument * len(values))(), list[Any]()
         copied: list[tuple[torch.Tensor, torch.Tensor]] = []
         for argument, slot, value in zip(arguments, self._slots, values, strict=True):
             if value is None:
@@ -51,13 +51,13 @@ class NativeFunction:
             if slot.kind == "Tensor":
                 dense = [_dense(self._name, slot, x) for x in items]
                 copied += [x for x in zip(items, dense, strict=True) if slot.is_written]
-                kept += [dense, (Tensor * len(dense))(*map(described, dense))]
-                argument.items = ctypes.addressof(kept[-1])
+                keep_alive += [dense, (Tensor * len(dense))(*map(described, dense))]
+                argument.items = ctypes.addressof(keep_alive[-1])
             elif slot.kind == "Object" or slot.is_written:
                 argument.items = (value._handle if slot.kind == "Object" else value).data_ptr()
             else:
-                kept.append(numbers(slot, items))
-                argument.items = kept[-1].ctypes.data
+                keep_alive.append(numbers(slot, items))
+                argument.items = keep_alive[-1].ctypes.data
             argument.count = len(items)
         message = ctypes.create_string_buffer(MESSAGE_BYTES)
         if status := self._call(arguments, message):
@@ -68,8 +68,8 @@ class NativeFunction:
 
 
 def failure(name: str, status: int, message: bytes) -> InputError:
-    said = message.decode(errors="replace")
-    return InputError(f"{said}{'; ' * bool(said)}status {status}, in {name}")
+    prefix = f"{message.decode(errors='replace')}; " if message else ""
+    return InputError(f"{prefix}status {status}, in {name}")
 
 
 def _dense(name: str, slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
@@ -88,4 +88,4 @@ def numbers(slot: Slot, items: Sequence[Any]) -> Any:
     if slot.kind == "String":
         return np.frombuffer(items[0].encode(errors="replace") + b"\0", np.uint8)
     plain = [dtype_of(x).value if isinstance(x, torch.dtype) else x for x in items]
-    return np.array([*plain, 0], storage(slot.dtype))  # An empty list is not None.
+    return np.array([*plain, 0], storage(slot.dtype))  # The 0 keeps an empty list from being NULL.

@@ -8,10 +8,10 @@ import torch
 
 from ingot.backends.c import syntax
 from ingot.custom_ops import eager
+from ingot.custom_ops.definitions import OperatorSpec
 from ingot.custom_ops.functions import check_operand
 from ingot.custom_ops.kernels import GpuKernel, one_thread_each, parameter_type
-from ingot.custom_ops.signature import Accepted, CSignature, Slot
-from ingot.custom_ops.site import DefinitionSite
+from ingot.custom_ops.signature import AcceptedDtypes, CSignature, Slot
 from ingot.errors import IngotError
 from ingot.ir.custom import Export
 from ingot.ir.dtypes import FLOATS, DType
@@ -21,20 +21,21 @@ from ingot.ir.primitives import Pointwise
 from ingot.lower.devices import gpu_among
 from ingot.lower.lowering import Context, RefusedError
 from ingot.lower.ops.common import operand
-from ingot.lower.ops.terms import computing
+from ingot.lower.ops.terms import compute_dtype
 from ingot.lower.tensors import dtype_of, torch_dtype
 
 _COST = 16
-"""Unknown; this is that of an exponential, so that it is never computed many times over."""
+"""The true cost is unknown. This is that of `exp`, so that fusion does not recompute it often."""
 _REAL = ("Float", "Number")
+_FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 class Expression:
-    """Its tensors broadcast and promote, and the result has their shape and dtype."""
+    """An expression operator. Its tensors broadcast and promote to the result's shape and dtype."""
 
-    def __init__(
-        self, name: str, signature: CSignature, accepted: Accepted, text: str, site: DefinitionSite
-    ) -> None:
+    def __init__(self, name: str, signature: CSignature, spec: OperatorSpec) -> None:
+        accepted = AcceptedDtypes(spec.dtypes, signature, _FLOAT_DTYPES)
+        text, site = spec.expression, spec.site
         slots = signature.arguments
         kinds = ("Tensor", "Int", "SymInt", "Bool", *_REAL)
         plain = all(x.kind in kinds and not (x.is_list or x.is_optional) for x in slots)
@@ -49,7 +50,8 @@ class Expression:
         self._text, self._site = text, site
         digest = hashlib.sha256(ascii((name, slots, text)).encode()).hexdigest()
         self._symbol = f"ig_{syntax.identifier(name)}_{digest[:8]}"
-        self._native, self._function = functools.cache(self._compile), functools.cache(self._row)
+        self._native = functools.cache(self._compile)
+        self._function = functools.cache(self._ir_function)
         self._kernel = functools.cache(self._for_gpu)
 
     def _definition(self, dtype: DType) -> str:
@@ -71,18 +73,18 @@ class Expression:
 
     def run(self, *values: Any) -> list[torch.Tensor]:
         (result,) = self.fake(*values)
-        wide = computing(dtype_of(result.dtype))
-        exact = result.to(torch_dtype(wide))
+        wide = compute_dtype(dtype_of(result.dtype))
+        output = result.to(torch_dtype(wide))
         operands = [
-            x.to(result.dtype).to(exact.dtype).expand(result.shape) if torch.is_tensor(x) else x
+            x.to(result.dtype).to(output.dtype).expand(result.shape) if torch.is_tensor(x) else x
             for x in values
         ]
         if device := gpu_among([result]):
             operands = [x.to(device) if torch.is_tensor(x) else x for x in operands]
-            self._kernel(wide).launch([*operands, exact], *one_thread_each(exact))
+            self._kernel(wide).launch([*operands, output], *one_thread_each(output))
         else:
-            self._native(wide)([*operands, exact])
-        return [exact.to(result.dtype)]
+            self._native(wide)([*operands, output])
+        return [output.to(result.dtype)]
 
     def _compile(self, dtype: DType) -> eager.NativeFunction:
         slots, kind = self._signature.arguments, syntax.memory_type(dtype)
@@ -126,38 +128,38 @@ class Expression:
 
     def lower(self, context: Context, *args: Any, **kwargs: Any) -> Value:
         values, builder, result = [*args, *kwargs.values()], context.builder, context.result
-        wide, operands, spelt = computing(result.dtype), list[Value](), list[str]()
+        wide, operands, templates = compute_dtype(result.dtype), list[Value](), list[str]()
         for slot, value in zip(self._signature.arguments, values, strict=True):
             if slot.kind == "Tensor":
                 check_operand(self._name, self._accepted, slot, value)
             if _is_element(slot, wide):
-                spelt.append(f"{{{len(operands)}}}")
+                templates.append(f"{{{len(operands)}}}")
                 term = operand(context, value, None if slot.kind == "Tensor" else wide)
                 operands.append(builder.broadcast(term.value, result.shape))
             elif isinstance(value, int | float):
-                spelt.append(syntax.literal(value, slot.dtype))
+                templates.append(syntax.literal(value, slot.dtype))
             else:
                 raise RefusedError(f"'{slot.name}' varies from call to call; declare it a float")
-        function = self._function(wide, len(operands), ", ".join(spelt))
+        function = self._function(wide, len(operands), ", ".join(templates))
         return builder.cast(builder.apply(Pointwise(function), *operands), result.dtype)
 
     def functions(self) -> list[Function]:
-        """Those that its calls can use. An integer argument would be part of the function."""
+        """Lists the IR functions that calls can use, or none if they would embed an integer."""
         slots = self._signature.arguments
         accepted = (x for slot in slots if slot.kind == "Tensor" for x in self._accepted.of(slot))
-        spelt = ", ".join(f"{{{at}}}" for at in range(len(slots)))
+        templates = ", ".join(f"{{{at}}}" for at in range(len(slots)))
         return [
-            self._function(dtype, len(slots), spelt)
-            for dtype in set(map(computing, accepted))
+            self._function(dtype, len(slots), templates)
+            for dtype in set(map(compute_dtype, accepted))
             if all(_is_element(slot, dtype) for slot in slots)
         ]
 
-    def _row(self, dtype: DType, arity: int, operands: str) -> Function:
+    def _ir_function(self, dtype: DType, arity: int, operands: str) -> Function:
         call = f"{self._symbol}_{dtype}({operands})"
         scalar, definition = {frozenset({dtype}): call}, self._definition(dtype)
         return Function(call, arity, scalar, None, None, _COST, definition=definition)
 
 
 def _is_element(slot: Slot, dtype: DType) -> bool:
-    """A float has the type of the elements, so that float32 is not computed in double."""
+    """Whether an argument has the elements' dtype. A float does, to avoid computing in double."""
     return slot.kind == "Tensor" or (slot.kind in _REAL and dtype in FLOATS)

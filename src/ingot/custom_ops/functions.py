@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from ingot.custom_ops import eager
-from ingot.custom_ops.results import Results
-from ingot.custom_ops.signature import Accepted, CSignature, Slot
+from ingot.custom_ops.results import ResultAllocator
+from ingot.custom_ops.signature import AcceptedDtypes, CSignature, Slot
 from ingot.errors import InputError
 from ingot.ir.custom import Argument, Custom, Element, Export, Numbers, Parameter, Tensors
 from ingot.ir.dtypes import MAX_RANK, DType
@@ -25,12 +25,11 @@ class CFunction:
         self,
         name: str,
         signature: CSignature,
-        accepted: Accepted,
         export: Callable[[], Export],
-        results: Results,
+        results: ResultAllocator,
     ) -> None:
-        """`export` is asked late, so that all of a library's definitions share one unit."""
-        self._name, self._signature, self._accepted = name, signature, accepted
+        """`export` is called lazily, so that all of a library's definitions share one unit."""
+        self._name, self._signature, self._accepted = name, signature, results.accepted
         self._export, self._results, self.fake = export, results, results.fake
         self.is_ordered = signature.is_ordered
 
@@ -58,18 +57,14 @@ class CFunction:
 
     def run(self, *values: Any) -> list[Any]:
         slots, tensors = self._signature.results, iter(self._results.empty(values))
-        results = [
-            next(tensors)
-            if x.kind == "Tensor"
-            else torch.zeros((), dtype=torch.int64, device="cpu")
-            for x in slots
-        ]
+        number = partial(torch.zeros, (), dtype=torch.int64, device="cpu")
+        results = [next(tensors) if slot.kind == "Tensor" else number() for slot in slots]
         self._native([*values, *results])
         pairs = zip(slots, results, strict=True)
         return [result if slot.kind == "Tensor" else result.item() for slot, result in pairs]
 
     def lower(self, context: Context, *args: Any, **kwargs: Any) -> Lowered:
-        """Gives the results, or None if there are none, and then the tensors that it writes to."""
+        """Returns the results, or None if there are none, and then the mutated tensors."""
         signature, values = self._signature, [*args, *kwargs.values()]
         for slot, tensor in signature.tensors(values):
             check_operand(self._name, self._accepted, slot, tensor)
@@ -91,10 +86,10 @@ class CFunction:
         written = (
             x for slot, x in zip(signature.arguments, values, strict=True) if slot.is_written
         )
-        return [*(results or [None]), *(_replaced(each, outputs) for each in written)]
+        return [*(results or [None]), *(_new_values(each, outputs) for each in written)]
 
 
-def check_operand(name: str, accepted: Accepted, slot: Slot, tensor: object) -> None:
+def check_operand(name: str, accepted: AcceptedDtypes, slot: Slot, tensor: object) -> None:
     if not isinstance(tensor, Value) or tensor.rank > MAX_RANK:
         raise RefusedError(f"C takes '{slot.name}' only as a real tensor of up to {MAX_RANK} axes")
     try:
@@ -103,7 +98,7 @@ def check_operand(name: str, accepted: Accepted, slot: Slot, tensor: object) -> 
         raise RefusedError(str(error)) from None
 
 
-def _replaced(old: Any, outputs: Any) -> Any:
+def _new_values(old: Any, outputs: Any) -> Any:
     if isinstance(old, tuple):
         return [next(outputs) for _ in old]
     return None if old is None else next(outputs)
@@ -116,7 +111,7 @@ def _operand_count(signature: CSignature, values: Sequence[Any]) -> int:
 
 
 class _Call:
-    """Gathers a node's inputs, and adds an output for each that the function writes to."""
+    """Collects the inputs of a `Custom` node, and adds an output for each mutated input."""
 
     def __init__(self, context: Context, types: list[TensorType], input_count: int) -> None:
         self.inputs: list[Value] = []

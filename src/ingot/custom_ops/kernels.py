@@ -1,4 +1,4 @@
-"""An operator that is a kernel in CUDA. It never fuses, so the JIT too launches it from here."""
+"""An operator that is a CUDA kernel. It never fuses, so both eager and the JIT launch it here."""
 
 import ctypes
 import math
@@ -10,9 +10,9 @@ import torch
 from ingot.backends.gpu.drivers.driver import Launch
 from ingot.backends.gpu.tasks import BLOCK_THREADS
 from ingot.custom_ops import eager
-from ingot.custom_ops.results import Results
+from ingot.custom_ops.definitions import DefinitionSite
+from ingot.custom_ops.results import ResultAllocator
 from ingot.custom_ops.signature import CSignature, Slot
-from ingot.custom_ops.site import DefinitionSite
 from ingot.errors import IngotError, InputError
 from ingot.ir.dtypes import MAX_RANK
 from ingot.lower.devices import gpu_among, gpu_of
@@ -40,14 +40,14 @@ class GpuKernel:
         if not any(slot.kind == "Tensor" and not slot.is_optional for slot in signature.arguments):
             raise IngotError("a CUDA kernel needs a tensor among its arguments, for its device")
         types = ", ".join(map(parameter_type, self._slots))
-        # With other parameters, the user's would be an overload, and its name ambiguous.
+        # A kernel with other parameters would be a C++ overload, which makes `&kernel` an error.
         self._text = (
             f'#include "ingot.h"\n{site.directive}extern "C" __global__ void {kernel}({types});\n'
             f"{text}\n{site.directive}typedef decltype(&{kernel}) must_agree_with_its_schema;\n"
         )
 
     def launch(self, values: Sequence[Any], blocks: Any, threads: Any) -> None:
-        """Takes a value for each argument and each result."""
+        """Launches the kernel with a value for each argument and each result."""
         device, grid, block = gpu_among(values), self._extents(blocks), self._extents(threads)
         gpu = gpu_of(device) if device else None
         assert gpu is not None
@@ -86,7 +86,7 @@ def _argument(slot: Slot, value: Any) -> Any:
 
 class CudaFunction:
     def __init__(
-        self, kernel: GpuKernel, results: Results, grid: Callable[..., Any] | None
+        self, kernel: GpuKernel, results: ResultAllocator, grid: Callable[..., Any] | None
     ) -> None:
         self._kernel, self._results, self._grid, self.fake = kernel, results, grid, results.fake
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ingot.custom_ops.site import DefinitionSite
+    from ingot.custom_ops.definitions import DefinitionSite
 
 
 class Library:
@@ -48,10 +48,12 @@ class Library:
         each tensor among them. `dtypes` is what the C accepts, for all tensors or by their names.
         `cuda` names a kernel in a `.cu` source, and `grid` gives its blocks and their threads.
         """
-        from ingot.custom_ops.definitions import Ways
+        from ingot.custom_ops.definitions import OperatorSpec
 
-        ways = Ways(c, expression, decomposition, dtypes, cuda, grid)
-        return self._namespace.define(schema, ways, shape, backward, _caller())
+        spec = OperatorSpec(
+            _caller(), c, expression, decomposition, dtypes, shape, backward, cuda, grid
+        )
+        return self._namespace.define(schema, spec)
 
     def implement(
         self,
@@ -63,9 +65,11 @@ class Library:
         dtypes: Any = None,
     ) -> None:
         """Says how to compile an operator that exists already. Eager keeps its own kernel."""
-        from ingot.custom_ops.definitions import Ways
+        from ingot.custom_ops.definitions import OperatorSpec
 
-        self._namespace.implement(operator, Ways(c, expression, decomposition, dtypes), _caller())
+        # The operator's own fake kernel gives the shapes, so `shape` is never called.
+        spec = OperatorSpec(_caller(), c, expression, decomposition, dtypes, shape=lambda: None)
+        self._namespace.implement(operator, spec)
 
     def define_class(self, constructor: str, *, c: str, dtypes: Any = None) -> Any:
         """Defines a class by its constructor, as in `Ring(int capacity)`, and returns it.
@@ -80,7 +84,7 @@ class Library:
 
 
 def _caller() -> "DefinitionSite":
-    from ingot.custom_ops.site import DefinitionSite
+    from ingot.custom_ops.definitions import DefinitionSite
 
     frame = sys._getframe(2)
     return DefinitionSite(frame.f_code.co_filename, frame.f_lineno)

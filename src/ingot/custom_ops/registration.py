@@ -1,4 +1,4 @@
-"""Makes a real PyTorch operator of a schema, with its eager kernel, fake kernel and gradient."""
+"""Registers a schema as a PyTorch operator, with its eager kernel, fake kernel and gradient."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ Kernel: TypeAlias = Callable[..., Sequence[Any]]
 
 
 def bound(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Every argument, in the schema's order."""
+    """Returns all the arguments of a call in the schema's order, with defaults filled in."""
     rest = schema.arguments[len(args) :]
     unknown = kwargs.keys() - {argument.name for argument in rest}
     missing = [x.name for x in rest if x.name not in kwargs and not x.has_default_value()]
@@ -33,9 +33,9 @@ def by_device(name: str, on_cpu: Kernel | None, on_gpu: Kernel | None) -> Kernel
         is_on_gpu = gpu_among(leaves(values)) is not None
         if kernel := on_gpu if is_on_gpu else on_cpu:
             return kernel(*values)
-        lacking, way = ("a GPU", "cuda") if is_on_gpu else ("the CPU", "c")
+        device, keyword = ("a GPU", "cuda") if is_on_gpu else ("the CPU", "c")
         raise InputError(
-            f"{name} has no implementation for {lacking}; move its tensors, or give it `{way}`"
+            f"{name} has no implementation for {device}; move its tensors, or give it `{keyword}`"
         )
 
     return run
@@ -44,7 +44,7 @@ def by_device(name: str, on_cpu: Kernel | None, on_gpu: Kernel | None) -> Kernel
 def register(
     name: str, text: str, run: Kernel, fake: Kernel, backward: Callable[..., Any] | None
 ) -> OpOverload:
-    """`text` is the schema from its opening bracket on."""
+    """Defines the operator `name`. `text` is its schema from the opening parenthesis on."""
     schema = torch_compat.parse_schema(name + text)
 
     def adapted(kernel: Kernel) -> Callable[..., Any]:
@@ -58,11 +58,12 @@ def register(
     operator = torch.library.custom_op(name, adapted(run), mutates_args=written, schema=text)
     operator.register_fake(adapted(fake))
     if backward:
-        operator.register_autograd(_formula(name, backward), setup_context=_saving(schema))
+        formula = _autograd_formula(name, backward)
+        operator.register_autograd(formula, setup_context=_context_setup(schema))
     return torch_compat.overload_of(operator)
 
 
-def _saving(schema: Any) -> Callable[..., None]:
+def _context_setup(schema: Any) -> Callable[..., None]:
     def save(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
         values = bound(schema, inputs, keyword_only_inputs or {})
         ctx.save_for_backward(*(x for x in leaves(values) if isinstance(x, Tensor)))
@@ -74,15 +75,16 @@ def _saving(schema: Any) -> Callable[..., None]:
 
 
 def _with_tensors(value: Any, tensor: Callable[[], Any]) -> Any:
+    """Replaces each tensor, or the class `Tensor` as its placeholder, by a result of `tensor`."""
     if isinstance(value, list | tuple):
         return [_with_tensors(item, tensor) for item in value]
     return tensor() if isinstance(value, Tensor) or value is Tensor else value
 
 
-def _formula(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
-    def gradients(ctx: Any, *of_results: Any) -> tuple[Any, ...]:
+def _autograd_formula(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
+    def gradients(ctx: Any, *result_gradients: Any) -> tuple[Any, ...]:
         values = _with_tensors(ctx.values, iter(ctx.saved_tensors).__next__)
-        found, count = backward(*of_results, *values), sum(ctx.is_tensor)
+        found, count = backward(*result_gradients, *values), sum(ctx.is_tensor)
         # A lone list is the gradient of a list of tensors.
         is_several = isinstance(found, tuple) or (isinstance(found, list) and count > 1)
         listed = list(found) if is_several else [found]
@@ -103,13 +105,13 @@ def _no_gradient(value: Any) -> Any:
 
 
 class Decomposed:
-    """The kernels and the gradient of an operator that is written with others."""
+    """The eager kernel, fake kernel and gradient of an operator that has a decomposition."""
 
     def __init__(self, schema: Any, function: Callable[..., Any]) -> None:
         self._schema, self._function = schema, function
         try:
             self._call([None] * len(schema.arguments), inspect.signature(function).bind)
-        except ValueError:  # A built-in function does not say what it takes.
+        except ValueError:  # A built-in function may have no signature.
             pass
         except TypeError as error:
             raise IngotError(f"its decomposition must take every argument: {error}") from None
@@ -121,15 +123,15 @@ class Decomposed:
         return (function or self._function)(*positional, **keywords)
 
     def run(self, *values: Any) -> list[Any]:
-        """An operator's results are dense, and share no memory with anything."""
+        """Runs the decomposition, and copies its results: they must be dense, and alias nothing."""
 
-        def own(result: Any) -> Any:
+        def copied(result: Any) -> Any:
             if isinstance(result, list | tuple):
-                return list(map(own, result))
+                return list(map(copied, result))
             dense = torch.contiguous_format
             return result.clone(memory_format=dense) if isinstance(result, Tensor) else result
 
-        results = own(self._call(values))
+        results = copied(self._call(values))
         return results if len(self._schema.returns) > 1 else [results]
 
     fake = run

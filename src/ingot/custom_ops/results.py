@@ -1,23 +1,23 @@
-"""Makes the results of an operator that is native code, for that code to fill."""
+"""Allocates the results of an operator in C or CUDA, for that code to fill."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ingot import torch_compat
-from ingot.custom_ops.signature import Accepted, CSignature
+from ingot.custom_ops.definitions import OperatorSpec
+from ingot.custom_ops.signature import AcceptedDtypes, CSignature
 from ingot.errors import IngotError
 from ingot.lower.objects import custom_object
 
 
-class Results:
-    def __init__(
-        self, name: str, signature: CSignature, accepted: Accepted, shape: Callable[..., Any] | None
-    ) -> None:
-        self._name, self._signature, self._accepted, self.shape = name, signature, accepted, shape
-        has_model = any(x.kind == "Tensor" and not x.is_optional for x in signature.arguments)
-        if not shape and not has_model and any(x.kind == "Tensor" for x in signature.results):
+class ResultAllocator:
+    def __init__(self, name: str, signature: CSignature, spec: OperatorSpec) -> None:
+        self._name, self._signature, self.shape = name, signature, spec.shape
+        self.accepted = AcceptedDtypes(spec.dtypes, signature)
+        has_tensor = any(x.kind == "Tensor" and not x.is_optional for x in signature.arguments)
+        if not spec.shape and not has_tensor and any(x.kind == "Tensor" for x in signature.results):
             raise IngotError("give `shape`, since it has no tensor for its results to be like")
 
     def fake(self, *values: Any) -> list[Any]:
@@ -31,26 +31,26 @@ class Results:
         self._signature.check_objects(self._name, values)
         tensors = list(self._signature.tensors(values))
         for slot, tensor in tensors:
-            self._accepted.check(self._name, slot, tensor.dtype)
+            self.accepted.check(self._name, slot, tensor.dtype)
         count = sum(slot.kind == "Tensor" for slot in self._signature.results)
         first = tensors[0][1] if tensors else None
-        described: Any = [first] * count
+        shapes: Any = [first] * count
         if self.shape and count:
-            described = self.shape(*(custom_object(x) or x for x in values))
-            described = [described] if count == 1 else described
-        if not isinstance(described, list | tuple) or len(described) != count:
+            shapes = self.shape(*(custom_object(x) or x for x in values))
+            shapes = [shapes] if count == 1 else shapes
+        if not isinstance(shapes, list | tuple) or len(shapes) != count:
             raise IngotError(f"the shape function of {self._name} must describe {count} tensors")
-        return [self._empty(each, first) for each in described]
+        return [self._empty(each, first) for each in shapes]
 
-    def _empty(self, described: Any, first: torch.Tensor | None) -> torch.Tensor:
+    def _empty(self, shape: Any, first: torch.Tensor | None) -> torch.Tensor:
         device = "cpu" if first is None else first.device
-        if isinstance(described, torch.Tensor):
-            return torch.empty(described.shape, dtype=described.dtype, device=device)
-        is_shape = isinstance(described, list | tuple)
-        if not is_shape or not all(isinstance(x, int | torch.SymInt) for x in described):
+        if isinstance(shape, torch.Tensor):
+            return torch.empty(shape.shape, dtype=shape.dtype, device=device)
+        is_shape = isinstance(shape, list | tuple)
+        if not is_shape or not all(isinstance(x, int | torch.SymInt) for x in shape):
             raise IngotError(
-                f"the shape function of {self._name} gave {described!r}; give a tuple of sizes, "
+                f"the shape function of {self._name} gave {shape!r}; give a tuple of sizes, "
                 "or an empty tensor like the result"
             )
         dtype = torch.float32 if first is None else first.dtype
-        return torch.empty(described, dtype=dtype, device=device)
+        return torch.empty(shape, dtype=dtype, device=device)

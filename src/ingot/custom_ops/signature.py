@@ -34,14 +34,14 @@ class Slot:
     is_optional: bool = False
     is_written: bool = False
     python_class: Any = None
-    """Of an object."""
+    """For an 'Object', its custom class."""
 
     @property
     def dtype(self) -> DType:
         return _NUMBERS[self.kind][1]
 
     def c_parameters(self, argument: str) -> Iterator[tuple[str, str]]:
-        """The type of each, and how it is found in the `ig_argument` of that name."""
+        """Yields each C parameter's type, and how to read it from the `ig_argument` `argument`."""
         items, const = f"{argument}.items", "" if self.is_written else "const "
         if self.kind == "Object":
             kind = f"struct {self.python_class._kind.struct} *"
@@ -63,7 +63,7 @@ class CSignature:
 
     @staticmethod
     def of(schema: Any, classes: Mapping[str, Any]) -> "CSignature":
-        """`classes` has the class of each argument that is an object."""
+        """Converts a schema. `classes` has the class of each argument that is an object."""
         arguments = tuple(_slot(x, classes, is_result=False) for x in schema.arguments)
         results = tuple(_slot(x, classes, is_result=True) for x in schema.returns)
         signature = CSignature(arguments, results)
@@ -79,12 +79,12 @@ class CSignature:
 
     @property
     def is_ordered(self) -> bool:
-        """An operator without results is there for an effect."""
+        """Whether calls have a hidden effect: they use an object, or produce nothing."""
         on_object = any(slot.kind == "Object" for slot in self.arguments)
         return on_object or not (self.results or self.mutates)
 
     def check_objects(self, operator: str, values: Sequence[Any]) -> None:
-        """PyTorch lets any object through, and C would take it for one of its own class."""
+        """Checks each object's class. PyTorch does not, and C would misread another struct."""
         for slot, value in zip(self.arguments, values, strict=True):
             if slot.kind == "Object" and not (value is None and slot.is_optional):
                 given = torch_compat.real_object(value)
@@ -127,10 +127,12 @@ def _slot(argument: Any, classes: Mapping[str, Any], is_result: bool) -> Slot:
     return Slot(argument.name, kind, bool(is_list), bool(is_optional), _is_written(argument), owner)
 
 
-class Accepted:
-    """The dtypes that C is written for. It would read any others as if they were those."""
+class AcceptedDtypes:
+    """The dtypes that the C code handles, by tensor name. It would misread any others."""
 
-    def __init__(self, given: Any, signature: CSignature, default: Sequence[torch.dtype]) -> None:
+    def __init__(
+        self, given: Any, signature: CSignature, default: Sequence[torch.dtype] = (torch.float32,)
+    ) -> None:
         names = [slot.name for slot in signature.arguments if slot.kind == "Tensor"]
         by_name = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
         if unknown := [name for name in by_name if name not in names]:

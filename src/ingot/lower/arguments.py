@@ -1,4 +1,4 @@
-"""Puts the arguments of a call into the form that its operator's schema gives them."""
+"""Normalizes the arguments of a call to the order and the types of its operator's schema."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ import torch
 
 from ingot import torch_compat
 from ingot.ir.sizes import Expr
-from ingot.lower.lowering import DeclinedError, EarlyOrLate, Lowering, OpOverload, RuntimeNumber
+from ingot.lower.lowering import DeclinedError, Lowering, OpOverload, RuntimeNumber, SizeOrRuntime
 from ingot.lower.tensors import dtype_of
 from ingot.torch_compat import SchemaParameter
 
-# A schema spells defaults of these types as numbers.
+# A schema gives the defaults of these types as integers.
 _ENUMERATIONS: Mapping[str, Mapping[int, object]] = {
     "ScalarType": {4: torch.int64},
     "MemoryFormat": {0: torch.contiguous_format},
@@ -22,7 +22,7 @@ _ENUMERATIONS: Mapping[str, Mapping[int, object]] = {
 
 @dataclass(frozen=True)
 class BoundCall:
-    """All the arguments of an operator, in its schema's order, with tuples for lists."""
+    """An operator with all of its arguments, in the schema's order. Lists are held as tuples."""
 
     operator: OpOverload
     arguments: tuple[Any, ...]
@@ -42,14 +42,20 @@ class BoundCall:
         keywords = {p.name: argument for p, argument in pairs if p.keyword_only}
         return function(*leading, *positional, **keywords)
 
+    def with_lists(self) -> "BoundCall":
+        """Turns tuples back into lists, which is what a rule expects."""
+        listed = (list(x) if isinstance(x, tuple) else x for x in self.arguments)
+        return BoundCall(self.operator, tuple(listed))
+
     def for_lowering(self, lowering: Lowering) -> "BoundCall":
+        """Converts dtypes, and declines a run-time number where the lowering needs a constant."""
         parameters = torch_compat.parameters(self.operator)
         for parameter, argument in zip(parameters, self.arguments, strict=True):
             takes_numbers = "Tensor" in parameter.type or "Number" in parameter.type
-            takes_numbers |= isinstance(lowering, EarlyOrLate) and "SymInt" in parameter.type
+            takes_numbers |= isinstance(lowering, SizeOrRuntime) and "SymInt" in parameter.type
             for leaf in leaves(argument):
-                sized = isinstance(leaf, Expr) and "SymInt" not in parameter.type
-                if not takes_numbers and (sized or isinstance(leaf, RuntimeNumber)):
+                is_misplaced_size = isinstance(leaf, Expr) and "SymInt" not in parameter.type
+                if not takes_numbers and (is_misplaced_size or isinstance(leaf, RuntimeNumber)):
                     raise DeclinedError(
                         f"its argument '{parameter.name}' is known only at run time; "
                         "make it a constant, or use an operator that takes it as a tensor"

@@ -12,15 +12,14 @@ from ingot import torch_compat
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import FLOATS, HALVES, DType
 from ingot.ir.graph import Value
-from ingot.ir.sizes import Expr
 from ingot.lower.complex_values import Complex, stored
-from ingot.lower.lowering import Number, RuntimeNumber
+from ingot.lower.lowering import Number, RuntimeNumber, to_value
 
 Arithmetic = Callable[..., Value]
-_KINDS = (DType.bool, DType.int64, DType.float64)
+_PROMOTION_ORDER = (DType.bool, DType.int64, DType.float64)
 
 
-def kind(number: Number) -> DType:
+def _dtype(number: Number) -> DType:
     if isinstance(number, RuntimeNumber):
         return number.value.dtype
     if isinstance(number, bool):
@@ -29,17 +28,14 @@ def kind(number: Number) -> DType:
 
 
 def as_tensor(builder: Builder, number: Number, dtype: DType | None = None) -> Value:
-    dtype = dtype or kind(number)
-    if isinstance(number, RuntimeNumber):
-        return builder.cast(number.value, dtype)
-    if isinstance(number, Expr):
-        return builder.iota((), number, dtype)
-    return builder.full((), number, dtype)
+    return to_value(builder, number, dtype or _dtype(number))
 
 
-def in_memory(builder: Builder, held: Value | Complex | Number) -> Value:
-    """Whatever a graph can return, as the one real tensor that stores it."""
-    return stored(builder, held) if isinstance(held, Value | Complex) else as_tensor(builder, held)
+def in_memory(builder: Builder, result: Value | Complex | Number) -> Value:
+    """Converts a graph's result to the single real tensor that stores it."""
+    if isinstance(result, Value | Complex):
+        return stored(builder, result)
+    return as_tensor(builder, result)
 
 
 def item(builder: Builder, tensor: Value) -> Value:
@@ -51,7 +47,7 @@ def item(builder: Builder, tensor: Value) -> Value:
 
 def _promoted(name: str, least: DType = DType.int64, swapped: bool = False) -> Arithmetic:
     def apply(builder: Builder, *numbers: Number) -> Value:
-        dtype = max(least, *map(kind, numbers), key=_KINDS.index)
+        dtype = max(least, *map(_dtype, numbers), key=_PROMOTION_ORDER.index)
         operands = [as_tensor(builder, number, dtype) for number in numbers]
         return builder.pointwise(name, *(operands[::-1] if swapped else operands))
 
@@ -68,7 +64,7 @@ def _rounded(name: str) -> Arithmetic:
 
 
 def _choose(builder: Builder, condition: Number, *options: Number) -> Value:
-    dtype = max(map(kind, options), key=_KINDS.index)
+    dtype = max(map(_dtype, options), key=_PROMOTION_ORDER.index)
     values = (as_tensor(builder, option, dtype) for option in options)
     return builder.pointwise("where", as_tensor(builder, condition), *values)
 

@@ -1,4 +1,4 @@
-"""Rules that spell operators on complex tensors with operators on their real parts."""
+"""Rules that express operators on complex tensors with operators on their real parts."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +10,12 @@ from torch import Tensor
 from ingot import torch_compat
 from ingot.lower.arguments import BoundCall
 from ingot.lower.lowering import DeclinedError, Lowering, OpOverload
-from ingot.lower.ops.common import full_name, table
+from ingot.lower.ops.common import by_full_name, full_name
 from ingot.lower.ops.elementwise import complex_parts
 from ingot.lower.ops.linalg import fourier
 from ingot.lower.rule import Rule
 
-_DATA = "self a b input tensors src source values value other weight fill_value s"
+_DATA_PARAMETERS = "self a b input tensors src source values value other weight fill_value s"
 """The names of the parameters that hold elements, not indices, masks or sizes."""
 
 _PARTWISE = """
@@ -35,8 +35,9 @@ _PARTWISE = """
 def choices(
     operator: OpOverload, usual: Callable[[OpOverload], Sequence[Lowering | Rule]]
 ) -> Sequence[Lowering | Rule]:
-    """What to try for a call with a complex argument or result. Most lowerings know only reals."""
-    if str(operator) in complex_parts.TABLE or str(operator) in fourier.TABLE:
+    """Lists what to try for a call with a complex argument or result."""
+    # Most lowerings handle only real tensors, so the others are left out.
+    if str(operator) in _COMPLEX_LOWERINGS:
         return usual(operator)
     try:
         rules = [choice for choice in usual(operator) if isinstance(choice, Rule)]
@@ -75,9 +76,9 @@ def _parts(x: Any) -> tuple[Any, Any]:
     return _part(x, False), _part(x, True)
 
 
-def _joined(real: Any, imag: Any) -> Any:
+def _to_complex(real: Any, imag: Any) -> Any:
     if isinstance(real, list | tuple):
-        return list(map(_joined, real, imag))
+        return list(map(_to_complex, real, imag))
     if not real.is_floating_point() or not imag.is_floating_point():
         real, imag = real * 1.0, imag * 1.0
     dtype = torch.result_type(real, imag)
@@ -85,7 +86,7 @@ def _joined(real: Any, imag: Any) -> Any:
 
 
 def _partwise(operator: OpOverload) -> Callable[..., Any]:
-    """For an operator that is linear in its data, or only moves it."""
+    """Makes a rule that applies an operator to each part. It must be linear, or only move data."""
 
     def rule(*args: Any, **kwargs: Any) -> Any:
         call, parameters = BoundCall.bind(operator, args, kwargs), torch_compat.parameters(operator)
@@ -94,19 +95,20 @@ def _partwise(operator: OpOverload) -> Callable[..., Any]:
             def real(parameter: torch_compat.SchemaParameter, argument: Any) -> Any:
                 if isinstance(argument, torch.dtype):
                     return argument.to_real()
-                return _part(argument, imaginary) if parameter.name in _DATA.split() else argument
+                is_data = parameter.name in _DATA_PARAMETERS.split()
+                return _part(argument, imaginary) if is_data else argument
 
             return BoundCall(operator, tuple(map(real, parameters, call.arguments))).apply(operator)
 
         dtype = kwargs.get("dtype")
         if dtype is None or dtype.is_complex:
-            return _joined(on_part(False), on_part(True))
+            return _to_complex(on_part(False), on_part(True))
         return on_part(False) | on_part(True) if dtype is torch.bool else on_part(False)
 
     return rule
 
 
-def _converted(source: Tensor, dtype: torch.dtype | None = None, **_: object) -> Tensor:
+def _cast(source: Tensor, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     dtype = dtype or source.dtype
     if dtype.is_complex:
         return torch.complex(*(part.to(dtype.to_real()) for part in _parts(source)))
@@ -114,7 +116,7 @@ def _converted(source: Tensor, dtype: torch.dtype | None = None, **_: object) ->
 
 
 def _promoted(*operands: Any) -> list[Any]:
-    """In the precision of the result, lest a narrow one wrap or round when it is scaled."""
+    """Casts to the result's precision, so that scaling a narrow operand cannot wrap or round."""
     typed: list[Any] = [x if isinstance(x, Tensor) else 1j for x in operands]
     dtype = torch.result_type(*typed)
     return [
@@ -127,7 +129,7 @@ def _sum(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def rule(left: Any, right: Any, alpha: Any = 1) -> Any:
         left, right = _promoted(left, right)
         (a, b), (c, d) = _parts(left), _parts(right if alpha == 1 else right * alpha)
-        return _joined(combine(a, c), combine(b, d))
+        return _to_complex(combine(a, c), combine(b, d))
 
     return rule
 
@@ -139,10 +141,10 @@ def _product(multiply: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def rule(left: Any, right: Any) -> Any:
         (a, b), (c, d) = _parts(left), _parts(right)
         if not _is_complex(left):
-            return _joined(multiply(a, c), multiply(a, d))
+            return _to_complex(multiply(a, c), multiply(a, d))
         if not _is_complex(right):
-            return _joined(multiply(a, c), multiply(b, c))
-        return _joined(multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c))
+            return _to_complex(multiply(a, c), multiply(b, c))
+        return _to_complex(multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c))
 
     return rule
 
@@ -150,7 +152,7 @@ def _product(multiply: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 def _divide(top: Any, bottom: Any) -> Any:
     (a, b), (c, d) = _parts(top), _parts(bottom)
     if not _is_complex(bottom):
-        return _joined(a / c, b / c)
+        return _to_complex(a / c, b / c)
     # Scaling keeps the squares from overflowing.
     scale = torch.maximum(c.abs(), d.abs()) if isinstance(c, Tensor) else max(abs(c), abs(d))
     if isinstance(scale, Tensor):
@@ -161,11 +163,11 @@ def _divide(top: Any, bottom: Any) -> Any:
     else:
         c = 1.0
     norm = c * c + d * d
-    return _joined((a * c + b * d) / norm / scale, (b * c - a * d) / norm / scale)
+    return _to_complex((a * c + b * d) / norm / scale, (b * c - a * d) / norm / scale)
 
 
 def _magnitude(z: Tensor) -> Tensor:
-    """Unlike `hypot`, this runs in vectors."""
+    """Computes the absolute value without `hypot`, which is not vectorized."""
     a, b = z.real.abs(), z.imag.abs()
     large, ratio = torch.maximum(a, b), torch.minimum(a, b) / torch.maximum(a, b)
     finite = torch.where(large == 0, large, large * (1 + ratio * ratio).sqrt())
@@ -203,11 +205,12 @@ def _norm(z: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
 def _normal(shape: Sequence[int], dtype: torch.dtype, **_: object) -> Tensor:
     if not dtype.is_complex:
         return torch.randn(shape, dtype=dtype)
-    return torch.complex(*(torch.randn(shape, dtype=dtype.to_real()) * 0.5**0.5 for _ in "ri"))
+    real, imag = (torch.randn(shape, dtype=dtype.to_real()) * 0.5**0.5 for _ in range(2))
+    return torch.complex(real, imag)
 
 
 _FORMULAS: Mapping[str, Callable[..., Any]] = {
-    "_to_copy prims::convert_element_type": _converted,
+    "_to_copy prims::convert_element_type": _cast,
     "copy": lambda target, source, _: source.to(target.dtype).expand(target.shape),
     "add.Tensor add.Scalar prims::add": _add,
     "sub.Tensor sub.Scalar prims::sub": _subtract,
@@ -238,5 +241,6 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "randn_like": lambda z, dtype, **_: _normal(z.shape, dtype or z.dtype),
 }
 
-_FUNCTIONS = table(_FORMULAS)
+_FUNCTIONS = by_full_name(_FORMULAS)
+_COMPLEX_LOWERINGS = by_full_name({**complex_parts.TABLE, **fourier.TABLE})
 _PARTWISE_NAMES = frozenset(map(full_name, _PARTWISE.split()))

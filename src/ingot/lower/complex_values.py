@@ -11,7 +11,7 @@ from ingot.ir.graph import TensorType, Value
 
 @dataclass(frozen=True)
 class ComplexType(TensorType):
-    """The dtype is that of each part."""
+    """The type of a complex tensor. `dtype` is that of its real and imaginary parts."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def stored_type(type: TensorType) -> TensorType:
 
 
 def stored(builder: Builder, tensor: Value | Complex) -> Value:
-    """The tensor as it lies in memory."""
+    """Returns the tensor's layout in memory, where complex parts are interleaved."""
     if isinstance(tensor, Value):
         return tensor
     columns = tensor.map(lambda part: builder.reshape(part, (*part.shape, 1)))

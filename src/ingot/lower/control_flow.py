@@ -17,19 +17,19 @@ from ingot.lower.complex_values import Complex
 from ingot.lower.draws import STATE, Draws
 from ingot.lower.lowering import RefusedError, RuntimeNumber
 
-Held: TypeAlias = Sequence[Any]
-"""Values, complex tensors and numbers."""
+Items: TypeAlias = Sequence[Any]
+"""The arguments or results of a graph: Values, complex tensors and numbers."""
 
 
 @dataclass(frozen=True)
 class InsertionPoint:
-    """Where the nodes of a graph go."""
+    """The Builder and the random generator with which the nodes of a subgraph are added."""
 
     builder: Builder
     draws: Draws
-    run: Callable[[GraphModule, Builder, Draws, Held], Held]
+    run: Callable[[GraphModule, Builder, Draws, Items], Items]
 
-    def inline(self, module: GraphModule, arguments: Iterable[Any]) -> Held:
+    def inline(self, module: GraphModule, arguments: Iterable[Any]) -> Items:
         return self.run(module, self.builder, self.draws, list(arguments))
 
     def branch(self) -> "InsertionPoint":
@@ -40,17 +40,19 @@ class InsertionPoint:
         return InsertionPoint(inner, self.draws.for_iteration(inner, counter), self.run)
 
     def while_body(self) -> "InsertionPoint":
-        """If it draws random numbers, the generator becomes its last carried value."""
+        """Starts a loop body. If it draws random numbers, it carries the generator's state last."""
         inner = Builder(self.builder)
         return InsertionPoint(inner, Draws(inner, lambda: inner.param(STATE)), self.run)
 
-    def params(self, like: Held, stored: Sequence[Value]) -> Held:
+    def params(self, like: Items, stored: Sequence[Value]) -> Items:
         return self.restore(like, [self.builder.param(value.type) for value in stored])
 
-    def store(self, held: Held) -> list[Value]:
-        return [arithmetic.in_memory(self.builder, x) for x in held]
+    def store(self, items: Items) -> list[Value]:
+        return [arithmetic.in_memory(self.builder, x) for x in items]
 
-    def restore(self, like: Held, values: Sequence[Value]) -> Held:
+    def restore(self, like: Items, values: Sequence[Value]) -> Items:
+        """Undoes `store`, given items of the same kinds in `like`."""
+
         def one(old: Any, new: Value) -> Any:
             if isinstance(old, Complex):
                 return complex_values.from_pairs(self.builder, new)
@@ -58,21 +60,27 @@ class InsertionPoint:
 
         return list(map(one, like, values))
 
-    def truth(self, held: Any) -> Value:
-        return self.builder.cast(self.builder.reshape(self.store([held])[0], ()), DType.bool)
+    def truth(self, item: Any) -> Value:
+        return self.builder.cast(self.builder.reshape(self.store([item])[0], ()), DType.bool)
 
-    def fitted(self, held: Held, like: Sequence[Value]) -> list[Value]:
-        """Stored with exactly the types of `like`, whose sizes may be spelt in another way."""
+    def fitted(self, items: Items, like: Sequence[Value]) -> list[Value]:
+        """Converts results to Values with exactly the types of `like`."""
         return [
-            fitted(self.builder, x, y.type) for x, y in zip(self.store(held), like, strict=True)
+            fitted(self.builder, x, y.type) for x, y in zip(self.store(items), like, strict=True)
         ]
 
 
+def may_equal(left: TensorType, right: TensorType) -> bool:
+    """Whether two types are equal for some values of the dynamic sizes."""
+    if (left.dtype, len(left.shape)) != (right.dtype, len(right.shape)):
+        return False
+    differences = (x - y for x, y in zip(left.shape, right.shape, strict=True))
+    return not any(isinstance(difference, int) and difference for difference in differences)
+
+
 def fitted(builder: Builder, value: Value, type: TensorType) -> Value:
-    """The value with exactly this type, whose sizes each call checks to be its own."""
-    differences = [left - right for left, right in zip(value.shape, type.shape, strict=False)]
-    alike = (value.dtype, value.rank) == (type.dtype, len(type.shape))
-    if not alike or any(isinstance(x, int) and x for x in differences):
+    """Gives a value exactly this type. Sizes that are not provably equal are checked per call."""
+    if not may_equal(value.type, type):
         raise RefusedError(
             f"a result is {type} or {value.type}, depending on the data; pad them to one shape"
         )
@@ -82,60 +90,60 @@ def fitted(builder: Builder, value: Value, type: TensorType) -> Value:
 
 
 def _cond(
-    place: InsertionPoint, condition: Any, then: GraphModule, otherwise: GraphModule, operands: Held
-) -> Held:
+    at: InsertionPoint, condition: Any, then: GraphModule, otherwise: GraphModule, operands: Items
+) -> Items:
     if isinstance(condition, bool):
-        return place.inline(then if condition else otherwise, operands)
-    first, second = place.branch(), place.branch()
-    held = first.inline(then, operands)
-    results = first.store(held)
+        return at.inline(then if condition else otherwise, operands)
+    first, second = at.branch(), at.branch()
+    items = first.inline(then, operands)
+    results = first.store(items)
     others = second.fitted(second.inline(otherwise, operands), results)
     branch = Branch(first.builder.finish(results), second.builder.finish(others))
-    return place.restore(held, place.builder.emit(branch, place.truth(condition)))
+    return at.restore(items, at.builder.emit(branch, at.truth(condition)))
 
 
 def _while_loop(
-    place: InsertionPoint, test: GraphModule, step: GraphModule, carried: Held, constants: Held
-) -> Held:
-    initial, tester, body = place.store(carried), place.while_body(), place.while_body()
-    (goes_on,) = tester.inline(test, [*tester.params(carried, initial), *constants])
+    at: InsertionPoint, test: GraphModule, step: GraphModule, carried: Items, constants: Items
+) -> Items:
+    initial, tester, body = at.store(carried), at.while_body(), at.while_body()
+    (continues,) = tester.inline(test, [*tester.params(carried, initial), *constants])
     if tester.draws.state:
         raise RefusedError("its condition draws random numbers; draw them in the body")
     results = body.fitted(body.inline(step, [*body.params(carried, initial), *constants]), initial)
     if body.draws.state:
         tester.builder.param(STATE)
-        initial.append(place.draws.key())
+        initial.append(at.draws.key())
         results.append(body.draws.advanced())
-    loop = While(tester.builder.finish([tester.truth(goes_on)]), body.builder.finish(results))
-    return place.restore(carried, place.builder.emit(loop, *initial))
+    loop = While(tester.builder.finish([tester.truth(continues)]), body.builder.finish(results))
+    return at.restore(carried, at.builder.emit(loop, *initial))
 
 
 def _scan(
-    place: InsertionPoint, step: GraphModule, carried: Held, sequences: Held, constants: Held = ()
-) -> Held:
-    initial, inputs = place.store(carried), place.store(sequences)
-    count, held = inputs[0].shape[0], list[Any]()
+    at: InsertionPoint, step: GraphModule, carried: Items, sequences: Items, constants: Items = ()
+) -> Items:
+    initial, inputs = at.store(carried), at.store(sequences)
+    count, results = inputs[0].shape[0], list[Any]()
     for other in inputs:
-        place.builder.demand_equal(other.shape[0], count)
+        at.builder.demand_equal(other.shape[0], count)
 
     def iterate(inner: Builder, counter: Size, params: Sequence[Value]) -> list[Value]:
-        body = place.iteration(inner, counter)
+        body = at.iteration(inner, counter)
         items = body.restore(sequences, [inner.select(x, 0, counter) for x in inputs])
-        held.extend(body.inline(step, [*body.restore(carried, params), *items, *constants]))
-        return body.fitted(held[: len(initial)], initial) + body.store(held[len(initial) :])
+        results.extend(body.inline(step, [*body.restore(carried, params), *items, *constants]))
+        return body.fitted(results[: len(initial)], initial) + body.store(results[len(initial) :])
 
-    outputs = place.builder.loop(count, initial, iterate)
-    return place.restore(held, outputs)
-
-
-def _map(place: InsertionPoint, step: GraphModule, sequences: Held, constants: Held) -> Held:
-    return _scan(place, step, (), sequences, constants)
+    outputs = at.builder.loop(count, initial, iterate)
+    return at.restore(results, outputs)
 
 
-HIGHER_ORDER: Mapping[str, Callable[..., Held]] = {
+def _map(at: InsertionPoint, step: GraphModule, sequences: Items, constants: Items) -> Items:
+    return _scan(at, step, (), sequences, constants)
+
+
+HIGHER_ORDER: Mapping[str, Callable[..., Items]] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
     "map_impl": _map,
 }
-"""By name in `torch.ops.higher_order`."""
+"""The importer of each operator of `torch.ops.higher_order`, by its name."""

@@ -9,13 +9,13 @@ from ingot.lower.rule import Rule
 
 @dataclass(frozen=True)
 class Decision:
-    """In a list of them, the calls that a rule made follow the call that it opened."""
+    """How one call was compiled. In a list, a decomposed call precedes those of its rule."""
 
     operator: OpOverload
     choice: Lowering | Rule | None
-    """What served the call; None if nothing did."""
+    """The lowering or rule that accepted the call, or None if it is unsupported."""
     depth: int
-    """The number of rules that led to it: 0 for a call of the model's own."""
+    """The number of enclosing decompositions: 0 for a call in the model itself."""
     origin: Origin
     reason: str = ""
-    """Why nothing did."""
+    """Why the call is unsupported."""

@@ -1,4 +1,4 @@
-"""PyTorch's devices as Ingot's. A GPU is opened once, when a graph first needs it."""
+"""Maps PyTorch's devices to Ingot's. A GPU is opened once, when a graph first needs it."""
 
 import atexit
 import functools
@@ -30,16 +30,16 @@ _OPENING = threading.Lock()
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
-    """None for the CPU. It raises `UnavailableError` for a device that Ingot cannot use."""
+    """Returns None for the CPU. Raises `UnavailableError` for a device that Ingot cannot use."""
     with _OPENING:
         if device not in _OPENED and device.type != "cpu":
             _OPENED[device] = _open(device)
-            atexit.register(_say_last_fault, _OPENED[device].device)
+            atexit.register(_log_unreported_fault, _OPENED[device].device)
         return _OPENED.get(device)
 
 
 def gpu_among(values: Iterable[object]) -> torch.device | None:
-    """The device of the first tensor that lies on a GPU, whether or not Ingot can use that."""
+    """Returns the device of the first tensor on a GPU, whether or not Ingot can use that GPU."""
     found = (value.device for value in values if isinstance(value, torch.Tensor))
     return next((device for device in found if device.type != "cpu" or device in _OPENED), None)
 
@@ -49,11 +49,9 @@ def _open(device: torch.device) -> Gpu:
         raise UnavailableError(f"Ingot compiles for cpu and cuda, not for the device {device.type}")
     driver: Driver
     if torch.version.hip:
-        about, folder = (
-            torch.cuda.get_device_properties(device),
-            Path(torch.__file__).with_name("lib"),
-        )
-        driver = Hip(device.index, folder, about.gcnArchName, about.warp_size)
+        properties = torch.cuda.get_device_properties(device)
+        folder = Path(torch.__file__).with_name("lib")
+        driver = Hip(device.index, folder, properties.gcnArchName, properties.warp_size)
     else:
         driver = Cuda(device.index)
     stream = functools.partial(torch_compat.current_stream, device.index)
@@ -66,7 +64,7 @@ def synchronize() -> None:
         gpu.device.faults.check()
 
 
-def _say_last_fault(device: Device) -> None:
+def _log_unreported_fault(device: Device) -> None:
     try:
         device.faults.check()
     except InputError as error:

@@ -1,4 +1,4 @@
-"""Turns what goes wrong during capture into short messages, and keeps PyTorch's own noise out."""
+"""Turns failures of capture into short messages, and silences PyTorch's own output."""
 
 import contextlib
 import io
@@ -23,9 +23,9 @@ from ingot.lower.origins import user_frames
 INPUTS = "ingot_inputs"
 """The parameter that takes the flat inputs during export."""
 
-_ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type")
-_MOST_PLACES = 3
-_LIMITS = {
+_DTYPE_ERROR = re.compile(r"not implemented for '|dtype|scalar type")
+_MAX_PLACES = 3
+_EXPORT_LIMITS = {
     "is mutated in the forward method": (
         "the model changes a tensor that no attribute or variable holds; keep it in an attribute"
     ),
@@ -37,7 +37,7 @@ _LIMITS = {
         "keep one buffer, and take views of it in forward"
     ),
 }
-"""What export says on meeting one of its limits, and what that means."""
+"""For each limitation of export: a fragment of its error, and the message to show instead."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Problem:
 def unsupported(
     problems: Iterable[Problem], heading: str = "Ingot cannot compile this model:"
 ) -> UnsupportedError:
-    """One error that lists each operator once for each reason, with the places that call it."""
+    """Makes one error that lists each operator and reason once, with the places that call it."""
     groups: dict[tuple[str, str], dict[str, str]] = {}
     for problem in problems:
         origin = problem.origin
@@ -61,9 +61,9 @@ def unsupported(
     lines = [heading]
     for (operator, reason), places in groups.items():
         lines.append(f"  {operator}: {reason}")
-        lines += [f"    at {line}{module}" for line, module in places.items()][:_MOST_PLACES]
-        if len(places) > _MOST_PLACES:
-            lines.append(f"    and at {len(places) - _MOST_PLACES} more")
+        lines += [f"    at {line}{module}" for line, module in places.items()][:_MAX_PLACES]
+        if len(places) > _MAX_PLACES:
+            lines.append(f"    and at {len(places) - _MAX_PLACES} more")
     return UnsupportedError("\n".join(lines))
 
 
@@ -72,7 +72,7 @@ def first_line(error: BaseException) -> str:
 
 
 def rejected_dtypes(node: Node) -> str | None:
-    """What eager says if it has no kernel for the dtypes of a call. Tracers let many such pass."""
+    """Returns eager's error if it has no kernel for a call's dtypes, which tracers often miss."""
 
     def number(example: Any) -> Any:
         return torch_compat.example_size(example) if isinstance(example, torch.SymInt) else example
@@ -87,14 +87,15 @@ def rejected_dtypes(node: Node) -> str | None:
         return None
     try:
         node.target(*map_arg(node.args, real), **map_arg(node.kwargs, real))
-    except Exception as error:  # It may also object to the zeros, which proves nothing.
-        return first_line(error) if _ABOUT_DTYPES.search(str(error)) else None
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        # Eager may also reject the zeros, which says nothing about the dtypes.
+        return first_line(error) if _DTYPE_ERROR.search(str(error)) else None
     return None
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """PyTorch logs and warns about failures that it also raises, and about its own internals."""
+    """Silences PyTorch, which logs and warns about its internals and errors that it also raises."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -106,21 +107,21 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained(ports: Sequence[str], examples: Mapping[str, Any] = {}) -> Iterator[None]:
-    """Makes one IngotError of a failure in export, which also prints the graph that it had."""
+    """Turns a failure of export into one IngotError, and hides the graph that export prints."""
     with contextlib.redirect_stderr(io.StringIO()), torch_compat.narrowings() as narrowings:
         try:
             yield
         except IngotError:
             raise
-        except Exception as error:
-            # Export reports a broken range only once the model has returned.
+        except Exception as error:  # The model's own code runs here, and may raise anything.
+            # Export reports a violated range only once the model has returned.
             blamed = (x.stack for x in reversed(narrowings) if x.size in str(error))
             narrowed_at = next(filter(None, map(place_of, blamed)), "")
             raise _explain(error, ports, examples, narrowed_at) from error
 
 
 def explain_trace(error: Exception) -> UnsupportedError:
-    """For a function that has just run eagerly, so that the fault is not its own."""
+    """Explains a failure to trace a function that runs eagerly, and so is not itself at fault."""
     explained = _explain(error, (), {})
     text = str(explained).replace("torch.export cannot capture the model", "it cannot be traced")
     return UnsupportedError(text.replace("the model's", "its"))
@@ -131,7 +132,7 @@ def needs_values(error: BaseException) -> bool:
 
 
 def place_of(stack: Sequence[traceback.FrameSummary]) -> str:
-    """The model's own line, to go within a sentence."""
+    """Formats the innermost line of the model's code as " at file:line (text)", or ""."""
     return "".join(map(described, user_frames(stack)[-1:]))
 
 
@@ -143,10 +144,10 @@ def described(frame: traceback.FrameSummary) -> str:
 def _explain(
     error: Exception, ports: Sequence[str], examples: Mapping[str, Any], narrowed_at: str = ""
 ) -> IngotError:
-    place = place_of(stack := traceback.extract_tb(error.__traceback__))
-    if needs_values(error) and any(
-        Path(x.filename).match("distributions/distribution.py") for x in stack
-    ):
+    stack = traceback.extract_tb(error.__traceback__)
+    place = place_of(stack)
+    in_distribution = any(Path(x.filename).match("distributions/distribution.py") for x in stack)
+    if needs_values(error) and in_distribution:
         return UnsupportedError(
             f"the model has a distribution check the values of its arguments{place}; "
             "make it with validate_args=False"
@@ -157,11 +158,11 @@ def _explain(
             "compute both ways and choose with torch.where"
         )
     text = str(error).split("The error above occurred")[0].strip() or type(error).__name__
-    for symptom, meaning in _LIMITS.items():
+    for symptom, meaning in _EXPORT_LIMITS.items():
         if symptom in text:
             return UnsupportedError(meaning)
-    spellings = rf"(?:\w+\[')?{INPUTS}(?:'\])?|(?<=dimension )inputs"
-    text = re.sub(rf"(?:{spellings})\[(\d+)\]", lambda m: ports[int(m[1])], text)
+    input_names = rf"(?:\w+\[')?{INPUTS}(?:'\])?|(?<=dimension )inputs"
+    text = re.sub(rf"(?:{input_names})\[(\d+)\]", lambda m: ports[int(m[1])], text)
     heading, *details = text.splitlines()
     if heading.startswith(("Constraints violated", "Found the following conflicts")):
         causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))
@@ -171,7 +172,7 @@ def _explain(
             causes += "; an axis that must equal one of another input has to be dynamic there too"
         causes = causes.replace(":;", ":")
         return IngotError(f"the model does not allow these dynamic shapes{narrowed_at}: {causes}")
-    # Most often the examples are at fault: a shape for a tensor, NumPy's float64, a tuple too many.
+    # The examples are the usual cause: a shape instead of a tensor, float64, an extra tuple.
     given = ", ".join(f"{name} is {_describe(example)}" for name, example in examples.items())
     given = f" (in the example inputs, {given})" if given else ""
     return IngotError(f"torch.export cannot capture the model{place}: {heading}{given}")

@@ -1,7 +1,7 @@
-"""The random generator of a Graph. It is SplitMix64, in which any draw is a formula of its number.
+"""The random generator of a Graph: SplitMix64, which is counter-based.
 
 Each random operator gets a key, and each element of its result hashes that key with its own
-position. So elements need no order, fuse like any others, and do not depend on the threads.
+position. So elements can be computed in any order, fuse, and do not depend on the thread count.
 """
 
 from collections.abc import Callable
@@ -26,31 +26,31 @@ class Draws:
 
     def key(self) -> Value:
         self._count += 1
-        return _mixed(self._builder, self.advanced())
+        return _mix(self._builder, self.advanced())
 
     def bits(self, shape: Shape) -> Value:
-        """64 random bits for each element."""
+        """Draws 64 random bits for each element."""
         position = indexing.address(indexing.axes(shape), indexing.dense_strides(shape))
-        return _draw(self._builder, self.key(), self._builder.iota(shape, position, DType.uint64))
+        return _hash(self._builder, self.key(), self._builder.iota(shape, position, DType.uint64))
 
     def for_iteration(self, body: Builder, counter: Size) -> "Draws":
-        return Draws(body, lambda: _draw(body, self.key(), body.iota((), counter, DType.uint64)))
+        return Draws(body, lambda: _hash(body, self.key(), body.iota((), counter, DType.uint64)))
 
     def advanced(self) -> Value:
-        """The state after the draws so far."""
+        """Returns the generator's state after the draws so far."""
         self.state = self.state or self._make_state()
         return self._builder.pointwise("add", self.state, self._count * _INCREMENT)
 
 
-def _draw(builder: Builder, key: Value, number: Value) -> Value:
-    offset = builder.pointwise("mul", number, _INCREMENT)
-    return _mixed(builder, builder.pointwise("add", offset, key))
+def _hash(builder: Builder, key: Value, counter: Value) -> Value:
+    offset = builder.pointwise("mul", counter, _INCREMENT)
+    return _mix(builder, builder.pointwise("add", offset, key))
 
 
-def _mixed(builder: Builder, bits: Value) -> Value:
-    def folded(value: Value, shift: int) -> Value:
+def _mix(builder: Builder, bits: Value) -> Value:
+    def xor_shift(value: Value, shift: int) -> Value:
         return builder.pointwise("xor", value, builder.pointwise("shift_right", value, shift))
 
     for shift, multiplier in _ROUNDS:
-        bits = builder.pointwise("mul", folded(bits, shift), multiplier)
-    return folded(bits, 31)
+        bits = builder.pointwise("mul", xor_shift(bits, shift), multiplier)
+    return xor_shift(bits, 31)

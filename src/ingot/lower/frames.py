@@ -17,12 +17,12 @@ from ingot.lower.rule import Rule
 from ingot.lower.symbolic import SizeTable
 
 MISSING: Any = object()
-"""Stands for the result of a node that could not be imported."""
+"""The placeholder for the result of a node that could not be imported."""
 
 
 @dataclass
 class Frame:
-    """The model's graph, a body in it, or the graph of the last rule in `path`."""
+    """The model's graph, a body of control flow, or the graph of the last rule in `path`."""
 
     module: GraphModule
     sizes: SizeTable
@@ -30,28 +30,28 @@ class Frame:
     draws: Draws
     path: tuple[tuple[Rule, BoundCall], ...] = ()
     caller: Origin | None = None
-    """Of the node that owns it, if it is a body."""
-    held: dict[Node, Any] = field(default_factory=dict)
+    """For a body of control flow, the origin of the node that owns it."""
+    values: dict[Node, Any] = field(default_factory=dict)
     live: set[Node] = field(default_factory=set)
     from_data: set[Node] = field(default_factory=set)
-    """Numbers read from tensors. What the tracer deduced of them holds only once checked."""
+    """Numbers read from tensors. What the tracer assumed about them must be checked at run time."""
 
     def read(self, argument: Any) -> Any:
-        return map_leaves(lambda x: self.held[x] if isinstance(x, Node) else x, argument)
+        return map_leaves(lambda x: self.values[x] if isinstance(x, Node) else x, argument)
 
     def layout(self, node: Node) -> EagerLayout:
-        if not isinstance(self.held[node], Value):
+        if not isinstance(self.values[node], Value):
             raise RefusedError("it addresses the memory of a complex tensor; call .clone() first")
         example = node.meta["val"]
         strides = self.sizes.shape(example.stride())
-        return EagerLayout(self.held[node], strides, self.sizes.size(example.storage_offset()))
+        return EagerLayout(self.values[node], strides, self.sizes.size(example.storage_offset()))
 
     def base_layout(self, node: Node) -> EagerLayout:
         while True:
-            maker: Any = node.args[0] if node.target is operator.getitem else node
-            if not torch_compat.returns_view(maker.target):
+            producer: Any = node.args[0] if node.target is operator.getitem else node
+            if not torch_compat.returns_view(producer.target):
                 return self.layout(node)
-            node = maker.args[0]
+            node = producer.args[0]
 
     def used_results(self, node: Node) -> Collection[int]:
         users = [user for user in node.users if user in self.live]

@@ -1,6 +1,6 @@
 """Imports a functional FX graph of ATen operators, top-down: each node is lowered or decomposed.
 
-It knows nothing of where the graph came from. It needs only an example in each node's `meta`.
+The graph may come from any tracer, provided that each node has a fake tensor in `meta["val"]`.
 """
 
 import operator
@@ -22,7 +22,7 @@ from ingot.ir.sizes import Symbol
 from ingot.lower import arithmetic, complex_rules, complex_values, tracing
 from ingot.lower.arguments import BoundCall, leaves, map_leaves
 from ingot.lower.complex_values import Complex, ComplexType
-from ingot.lower.control_flow import HIGHER_ORDER, InsertionPoint
+from ingot.lower.control_flow import HIGHER_ORDER, InsertionPoint, may_equal
 from ingot.lower.decisions import Decision
 from ingot.lower.diagnostics import Problem, rejected_dtypes
 from ingot.lower.draws import STATE, Draws
@@ -36,7 +36,7 @@ from ingot.lower.lowering import (
     RuntimeNumber,
 )
 from ingot.lower.origins import operator_name, origin_of
-from ingot.lower.rule import Chooser, Rule
+from ingot.lower.rule import Chooser, Rule, cycle_start
 from ingot.lower.symbolic import NotASizeError, SizeTable
 from ingot.lower.tensors import WeightTable
 from ingot.lower.wrappers import wrapped_call
@@ -49,21 +49,19 @@ _HINTS = {
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 }
-"""These only inform the tracer. It has checked them, or has added assertions of their own."""
-
-_DEEPEST_NESTING = 40
+"""Hints to the tracer, which has either checked them or added separate assertions for them."""
 
 
 class _ReportedError(Exception):
-    """A body lacks a result, for a reason that is among the problems already."""
+    """A body of control flow failed to import, and the cause is already in `problems`."""
 
 
 class _MismatchError(InvalidIRError):
-    """A result has another type than PyTorch inferred."""
+    """A result's type differs from the one that PyTorch inferred."""
 
 
 class Importer:
-    """Adds graphs to a Builder. What it cannot import goes into `problems`, and it carries on."""
+    """Adds graphs to a Builder. It records an unsupported node in `problems`, and carries on."""
 
     def __init__(
         self,
@@ -78,15 +76,15 @@ class Importer:
         self.draws = Draws(builder, lambda: builder.param(STATE))
         """If a graph draws random numbers, the generator becomes the builder's last parameter."""
         self.assumptions: list[Condition] | None = None
-        """If it is a list, it takes what the graph itself asserts of its sizes."""
+        """If set to a list, it collects the graph's assertions on sizes, which go unchecked."""
         self._builder = builder
         self._chooser = chooser
         self._weights = weights
         self._tracer = tracing.RuleTracer(examples)
 
     def run(self, module: GraphModule, sizes: SizeTable, arguments: Sequence[Any]) -> list[Any]:
-        """The graph's results, given a Value or a Number for each of its placeholders."""
-        frame = Frame(module, sizes, self._builder, self.draws, held=self.values)
+        """Returns the graph's results, given a Value or a Number for each of its placeholders."""
+        frame = Frame(module, sizes, self._builder, self.draws, values=self.values)
         return self._import_graph(frame, arguments)
 
     def _import_graph(
@@ -97,28 +95,29 @@ class Importer:
             result if wanted is None or position in wanted else None
             for position, result in enumerate(leaves(graph.output_node().args[0]))
         ]
-        frame.held.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
-        frame.from_data.update(n for n, x in frame.held.items() if isinstance(x, RuntimeNumber))
+        frame.values.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        frame.from_data.update(n for n, x in frame.values.items() if isinstance(x, RuntimeNumber))
         frame.live.update(result for result in results if isinstance(result, Node))
         for node in reversed(graph.nodes):
             if node in frame.live or _has_effect(node):
-                frame.live.update(
-                    (node, *(() if _is_known_size(frame, node) else node.all_input_nodes))
-                )
+                frame.live.add(node)
+                if not _is_known_size(frame, node):
+                    frame.live.update(node.all_input_nodes)
+        # Inside a rule, errors propagate so that the next choice can be tried.
         step = self._import_node if frame.path else self._import_or_report
         for node in graph.nodes:
             if node in frame.live and node.op != "placeholder":
-                frame.held[node] = step(frame, node)
+                frame.values[node] = step(frame, node)
         return list(frame.read(results))
 
     def _import_or_report(self, frame: Frame, node: Node) -> Any:
         origin = origin_of(node)
-        if frame.caller and origin.line[:1] in "<":  # A body that Dynamo traced has no lines.
+        if frame.caller and origin.line[:1] in ("", "<"):  # Dynamo's bodies have no source lines.
             origin = replace(frame.caller, operator=origin.operator)
         frame.builder.origin = origin
         target, recorded = node.target, len(self.decisions)
         try:
-            if not any(frame.held.get(source) is MISSING for source in node.all_input_nodes):
+            if not any(frame.values.get(source) is MISSING for source in node.all_input_nodes):
                 return self._import_node(frame, node)
             if isinstance(target, OpOverload) and not _is_built_in(node):
                 likely = self._choices(target, _has_complex_example(node))[0]
@@ -129,14 +128,12 @@ class Importer:
         except (DeclinedError, RefusedError) as error:
             self._report(node, origin, str(error), recorded)
         except InvalidIRError as error:
-            if (complaint := rejected_dtypes(node)) is None:
+            if (message := rejected_dtypes(node)) is None:
                 raise InvalidIRError(f"{origin}: {error}") from error
-            reason = (
-                f"PyTorch does not run it on these dtypes either ({complaint}); cast its inputs"
-            )
+            reason = f"PyTorch does not run it on these dtypes either ({message}); cast its inputs"
             self._report(node, origin, reason, recorded)
         try:
-            # With zeros in place of the result, the problems of later nodes come to light too.
+            # Substitute zeros for the result, so that the problems of later nodes are found too.
             return map_leaves(
                 lambda example: complex_values.zeros(frame.builder, frame.sizes.type(example)),
                 _tensor_examples(node),
@@ -145,7 +142,7 @@ class Importer:
             return MISSING
 
     def _report(self, node: Node, origin: Origin, reason: str, recorded: int) -> None:
-        """The refusal takes the place of all decisions past the first `recorded`."""
+        """Records a problem. It replaces all decisions after the first `recorded`."""
         self.problems[node] = Problem(origin, reason)
         if isinstance(node.target, OpOverload):
             self.decisions[recorded:] = [Decision(node.target, None, 0, origin, reason)]
@@ -188,17 +185,17 @@ class Importer:
         return complex_values.loaded(frame.builder, constant, attribute.is_complex())
 
     def _control_flow(self, frame: Frame, node: Node) -> Any:
-        def run(module: GraphModule, inner: Builder, draws: Draws, held: Sequence[Any]) -> Any:
+        def run(module: GraphModule, inner: Builder, draws: Draws, inputs: Sequence[Any]) -> Any:
             body = Frame(module, frame.sizes, inner, draws, frame.path, frame.builder.origin)
-            results = self._import_graph(body, held)
+            results = self._import_graph(body, inputs)
             if any(result is MISSING for result in results):
                 raise _ReportedError
             return results
 
-        place = InsertionPoint(frame.builder, frame.draws, run)
-        results = HIGHER_ORDER[operator_name(node)](place, *frame.read(node.args))
+        point = InsertionPoint(frame.builder, frame.draws, run)
+        results = HIGHER_ORDER[operator_name(node)](point, *frame.read(node.args))
         return [
-            _respelt(frame.builder, result, frame.sizes.type(example))
+            _with_shape(frame.builder, result, frame.sizes.type(example))
             if isinstance(example, torch.Tensor)
             else result
             for result, example in zip(results, leaves(node.meta["val"]), strict=True)
@@ -213,16 +210,14 @@ class Importer:
                 return frame.builder.demand(condition.margin, condition.text)
             except NotASizeError:
                 pass
-        held = frame.read(claim)
-        truth = held if isinstance(held, Value) else arithmetic.as_tensor(frame.builder, held)
+        truth = arithmetic.in_memory(frame.builder, frame.read(claim))
         frame.builder.emit(Check(message), frame.builder.cast(truth, DType.bool))
         return None
 
     def _number(self, frame: Frame, node: Node) -> Any:
         example = node.meta["val"]
-        reads_data = node.target is aten.item.default or _tagged(
-            node.target, torch.Tag.data_dependent_output
-        )
+        is_tagged = _tagged(node.target, torch.Tag.data_dependent_output)
+        reads_data = is_tagged or node.target is aten.item.default
         if reads_data or not frame.from_data.isdisjoint(node.all_input_nodes):
             frame.from_data.add(node)
         else:
@@ -242,9 +237,8 @@ class Importer:
         usual = self._chooser.choices
         choices = complex_rules.choices(target, usual) if is_complex else usual(target)
         if not choices:
-            raise DeclinedError(
-                _why_unsupported(str(target), _tagged(target, torch.Tag.nondeterministic_seeded))
-            )
+            is_random = _tagged(target, torch.Tag.nondeterministic_seeded)
+            raise DeclinedError(_why_unsupported(str(target), is_random))
         return choices
 
     def _call(
@@ -276,6 +270,7 @@ class Importer:
         types: tuple[TensorType | None, ...],
         used: Collection[int],
     ) -> list[Any]:
+        """Tries each choice in turn. One that declines has all that it emitted rolled back."""
         builder, call = frame.builder, bound.map(frame.read)
         context = Context(
             builder,
@@ -287,8 +282,8 @@ class Importer:
         )
         involved = (*leaves(call.arguments), *types)
         is_complex = any(isinstance(x, Complex | ComplexType | complex) for x in involved)
-        growing: list[list[Any]] = [builder.nodes, builder.conditions, self.decisions]
-        lengths, reasons = list(map(len, growing)), []
+        logs: list[list[Any]] = [builder.nodes, builder.conditions, self.decisions]
+        lengths, reasons = list(map(len, logs)), []
         for choice in self._choices(call.operator, is_complex):
             self.decisions.append(Decision(call.operator, choice, len(frame.path), builder.origin))
             try:
@@ -296,9 +291,9 @@ class Importer:
                     results = self._decompose(frame, choice, call, used)
                 else:
                     results = leaves(call.for_lowering(choice).apply(choice, context))
-                return _reconciled(builder, choice, call, results or [None], types, used)
+                return _checked_results(builder, choice, call, results or [None], types, used)
             except DeclinedError as declined:
-                for items, length in zip(growing, lengths, strict=True):
+                for items, length in zip(logs, lengths, strict=True):
                     del items[length:]
                 reasons.append(str(declined))
         raise DeclinedError(
@@ -310,10 +305,10 @@ class Importer:
     ) -> list[Any]:
         step = rule, tracing.signature(call)
         calls = [earlier for _, earlier in frame.path]
-        if step[1] in calls or len(calls) >= _DEEPEST_NESTING:
-            cycle = (*frame.path[calls.index(step[1]) if step[1] in calls else 0 :], step)
+        if (start := cycle_start(calls, step[1])) is not None:
+            cycle = (*frame.path[start:], step)
             path = " -> ".join(str(each.operator) for _, each in cycle)
-            # PyTorch's rules may be written in terms of each other; a lowering then ends it.
+            # PyTorch's rules may be mutually recursive. Declining lets a lowering end the cycle.
             error = RefusedError if any(x.source == "user" for x, _ in cycle) else DeclinedError
             raise error(f"its decompositions form a cycle: {path}; change one of them")
         trace = self._tracer.trace(rule, call)
@@ -331,7 +326,7 @@ class Importer:
             ) from None
 
 
-def _reconciled(
+def _checked_results(
     builder: Builder,
     choice: Lowering | Rule,
     call: BoundCall,
@@ -339,7 +334,7 @@ def _reconciled(
     types: Sequence[TensorType | None],
     used: Collection[int],
 ) -> list[Any]:
-    """The used results, with exactly PyTorch's types."""
+    """Checks the used results against PyTorch's types, and gives them exactly those types."""
 
     def check(holds: bool, given: object, wanted: object) -> None:
         if not holds and isinstance(choice, Rule) and choice.source == "user":
@@ -347,35 +342,28 @@ def _reconciled(
         if not holds:
             raise _MismatchError(f"{call.operator} gave {given} in place of {wanted}")
 
-    def one(result: Any, type: TensorType | None) -> Any:
+    def check_one(result: Any, type: TensorType | None) -> Any:
         if type is None:
             return result
-        if 0 in type.shape and len(types) > 1:  # Such as a buffer that only the CPU's kernel fills.
+        if 0 in type.shape and len(types) > 1:  # An auxiliary result, unused on this device.
             return complex_values.zeros(builder, type)
         if isinstance(result, DeclinedError):
             raise result
         if result is None:
             raise DeclinedError("one of its results is not supported; leave that one unused")
         given = result.type if isinstance(result, Value | Complex) else result
-        check(isinstance(given, TensorType) and _may_equal(given, type), given, type)
-        return _respelt(builder, result, type)
+        check(given.__class__ is type.__class__ and may_equal(given, type), given, type)
+        return _with_shape(builder, result, type)
 
     check(len(results) == len(types), f"{len(results)} results", len(types))
     pairs = enumerate(zip(results, types, strict=True))
-    return [one(result, type) if position in used else None for position, (result, type) in pairs]
+    return [check_one(result, type) if at in used else None for at, (result, type) in pairs]
 
 
-def _may_equal(left: TensorType, right: TensorType) -> bool:
-    if (type(left), left.dtype, len(left.shape)) != (type(right), right.dtype, len(right.shape)):
-        return False
-    differences = (x - y for x, y in zip(left.shape, right.shape, strict=True))
-    return not any(isinstance(difference, int) and difference for difference in differences)
-
-
-def _respelt(builder: Builder, result: Any, type: TensorType) -> Any:
-    """The tensor with the sizes of `type`, which are its own spelt in another way."""
+def _with_shape(builder: Builder, result: Any, type: TensorType) -> Any:
+    """Gives a tensor the shape of `type`, whose sizes are other expressions for its own."""
     if isinstance(result, Complex):
-        return result.map(lambda part: _respelt(builder, part, type))
+        return result.map(lambda part: _with_shape(builder, part, type))
     for size, wanted in zip(result.shape, type.shape, strict=True):
         builder.demand_equal(size, wanted)
     if result.shape == type.shape:
@@ -384,7 +372,7 @@ def _respelt(builder: Builder, result: Any, type: TensorType) -> Any:
 
 
 def _is_known_size(frame: Frame, node: Node) -> bool:
-    """Asking a tensor for its size is no use of its elements."""
+    """Whether a node only reads a size that is already known, and so needs no elements."""
     try:
         return node.target is aten.sym_size.int and frame.sizes.size(node.meta["val"]) is not None
     except NotASizeError:
@@ -420,7 +408,7 @@ def _is_built_in(node: Node) -> bool:
 
 
 def _has_effect(node: Node) -> bool:
-    """An operator without results is there for its effect."""
+    """Whether a node must be kept even if unused: it mutates, or it returns nothing."""
     target = node.target
     if _is_higher_order(target):
         bodies = (x for x in node.all_input_nodes if x.op == "get_attr")
@@ -436,5 +424,5 @@ def _why_unsupported(name: str, random: bool = False) -> str:
     if random:
         return f"{name} draws random numbers; call eval() on the model, or pass them as an input"
     is_custom = name.count(".") == 2 and not name.startswith(("aten.", "prims."))
-    remedy = ", or implement it in an ingot.Library" * is_custom
+    remedy = ", or implement it in an ingot.Library" if is_custom else ""
     return f"there is no lowering or decomposition of {name}; write it with other operators{remedy}"

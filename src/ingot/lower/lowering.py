@@ -15,8 +15,8 @@ operator's schema, defaults filled in. Only those after the schema's `*` come by
 
 It returns what the schema returns, with Values for tensors and a sequence for several. In place of
 a result that it does not compute, it may put None, or a `DeclinedError` that says why: if the model
-uses that one, it has declined. The importer checks each dtype and shape against PyTorch's, and
-reconciles the spelling of sizes.
+uses that result, the lowering has declined. The importer checks each dtype and shape against
+PyTorch's, and adopts PyTorch's expressions for the sizes.
 
 Operators are functional, and PyTorch has already checked their arguments' ranks and static sizes.
 No lowering is called if all results are empty tensors. Nodes that end up unused are dropped.
@@ -26,27 +26,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ingot import torch_compat
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.functions import Scalar
 from ingot.ir.graph import TensorType, Value
 from ingot.ir.sizes import Expr, Shape, Size
 from ingot.lower.complex_values import Complex
-from ingot.torch_compat import OpOverload
 
-__all__ = [
-    "Context",
-    "DeclinedError",
-    "EagerLayout",
-    "EarlyOrLate",
-    "Lowered",
-    "Lowering",
-    "Number",
-    "OpOverload",
-    "RefusedError",
-    "RuntimeNumber",
-    "Table",
-]
+OpOverload: TypeAlias = torch_compat.OpOverload
 
 
 @dataclass(frozen=True)
@@ -76,11 +64,11 @@ class Context:
     builder: Builder
     operator: OpOverload
     results: tuple[TensorType | None, ...]
-    """What PyTorch inferred, with lists flattened. None stands for whatever is not a tensor."""
+    """The result types that PyTorch inferred, with lists flattened, and None for a non-tensor."""
     layout: Callable[[int], EagerLayout]
     """The layout of the tensor argument at a position."""
     base: Callable[[int], EagerLayout]
-    """The layout of the tensor that owns that argument's storage: itself, unless it is a view."""
+    """The layout of the tensor that owns the storage of the argument at a position."""
     random_bits: Callable[[Shape], Value]
     """Fresh random uint64s, which differ in each call of the model."""
 
@@ -92,26 +80,30 @@ class Context:
         return first
 
     def tensor(self, operand: Value | Number, dtype: DType) -> Value:
-        """A tensor cast to `dtype`, or a number as a tensor of rank 0."""
-        match operand:
-            case RuntimeNumber(value) | (Value() as value):
-                return self.builder.cast(value, dtype)
-            case Expr():
-                return self.builder.iota((), operand, dtype)
-            case _:
-                return self.builder.full((), operand, dtype)
+        return to_value(self.builder, operand, dtype)
+
+
+def to_value(builder: Builder, operand: Value | Number, dtype: DType) -> Value:
+    """Casts a tensor to `dtype`, or makes a tensor of rank 0 from a number."""
+    if isinstance(operand, RuntimeNumber):
+        operand = operand.value
+    if isinstance(operand, Value):
+        return builder.cast(operand, dtype)
+    if isinstance(operand, Expr):
+        return builder.iota((), operand, dtype)
+    return builder.full((), operand, dtype)
 
 
 @dataclass(frozen=True)
-class EarlyOrLate:
-    """A lowering, with another for the calls in which a `SymInt` is a `RuntimeNumber`."""
+class SizeOrRuntime:
+    """Chooses between two lowerings, by whether any `SymInt` argument is a `RuntimeNumber`."""
 
-    early: "Lowering"
-    late: "Lowering"
+    for_sizes: "Lowering"
+    for_runtime: "Lowering"
 
     def __call__(self, context: Context, *arguments: object) -> "Lowered":
-        is_late = any(isinstance(argument, RuntimeNumber) for argument in arguments)
-        return (self.late if is_late else self.early)(context, *arguments)
+        at_runtime = any(isinstance(argument, RuntimeNumber) for argument in arguments)
+        return (self.for_runtime if at_runtime else self.for_sizes)(context, *arguments)
 
 
 class DeclinedError(Exception):
@@ -125,4 +117,4 @@ class RefusedError(Exception):
 Lowered: TypeAlias = Value | Complex | Number | Sequence["Lowered"] | DeclinedError | None
 Lowering: TypeAlias = Callable[..., Lowered]
 Table: TypeAlias = Mapping[str, Lowering]
-"""By an overload's full name, as in `aten.relu.default`."""
+"""A module's lowerings. Each key lists operators, as in "relu add.Tensor prims::add"."""

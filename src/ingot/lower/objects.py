@@ -1,4 +1,4 @@
-"""What capture needs of an object of a custom class."""
+"""The interface through which capture handles an object of a custom class."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +10,13 @@ from ingot.ir.custom import Instance
 
 
 class CustomObject(torch_compat.Opaque):
-    """Its members are private so that they leave every name to the class's methods."""
+    """The base of custom classes. Its members are private, so that no user's method clashes."""
 
     _handle: torch.Tensor
     """The address of the C object."""
 
     def _frozen(self, claim: Callable[[str], str]) -> Instance:
-        """As it is now. `claim` makes a name unique."""
+        """Returns a snapshot of the object, as a weight. `claim` makes a name unique."""
         raise NotImplementedError
 
     def _state(self) -> bytes:
@@ -27,6 +27,6 @@ class CustomObject(torch_compat.Opaque):
 
 
 def custom_object(value: Any) -> CustomObject | None:
-    """The object that a value is, or that it stands for in a trace."""
+    """Returns the custom object that `value` is, or is the fake object of; otherwise None."""
     real = torch_compat.real_object(value)
     return real if issubclass(type(real), CustomObject) else None

@@ -16,14 +16,14 @@ from ingot.ir.graph import Origin
 from ingot.lower.lowering import OpOverload
 
 ROOT = "ingot_root"
-"""Begins the names of the attributes under which capture holds the user's modules."""
+"""The prefix of the attributes in which capture holds the user's modules."""
 
 _OWN_FOLDER = f"{PurePath(__file__).parent.parent}{os.sep}"
-_LIBRARY_FOLDERS = tuple(
+_FRAMEWORK_FOLDERS = tuple(
     f"{PurePath(x).parent}{os.sep}" for x in (torch.__file__, functools.__file__)
 )
 IN_FUNCTION, IN_INFERENCE_MODE = "an_autograd_function", "the_inference_mode"
-"""Marks among the frames of a node, for what a graph has no other record of."""
+"""Names of pseudo-frames in a node's stack trace, for context that FX does not record."""
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
 _INSTALLED = re.compile(r".*-packages[/\\]([^/\\]+)")
 _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
@@ -32,9 +32,8 @@ _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
 def origin_of(node: Node) -> Origin:
     modules = list(node.meta.get("nn_module_stack", {}).values())
     path = user_path(modules[-1][0]) if modules else ""
-    return Origin(
-        operator_name(node), _source_line(node.meta.get("stack_trace") or ""), path, node.name
-    )
+    line = _source_line(node.meta.get("stack_trace") or "")
+    return Origin(operator_name(node), line, path, node.name)
 
 
 def operator_name(node: Node) -> str:
@@ -51,30 +50,31 @@ def user_path(path: str) -> str:
 
 
 def call_model(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Its frame marks where the model's own begin on the stack."""
+    """Calls `function`. This frame marks where the model's own frames begin on the stack."""
     return function(*args, **kwargs)
 
 
 def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
-    """Of a stack that runs through capture, the frames of the model's own code."""
+    """Returns the frames of the model's own code, from a stack that passes through `call_model`."""
     marks = (at for at, x in enumerate(frames) if (x.filename, x.name) == (__file__, "call_model"))
     inside = frames[max(marks, default=len(frames)) :]
     return [frame for frame in inside if not is_library_file(frame.filename)]
 
 
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
-    """The model's own line, after its marks."""
-    # A model made of PyTorch's layers alone has no line but theirs.
+    """Chooses a node's stack trace: its pseudo-frames, then the model's innermost line."""
+    # A model made only of PyTorch's layers has no lines of its own, so use the layers' lines.
     lines = user_frames(frames) or [
         frame
         for frame in frames
         if frame.name == "forward" and not frame.filename.startswith(_OWN_FOLDER)
     ]
-    holds = {
+    is_active = {
         IN_FUNCTION: torch_compat.is_in_custom_function(),
         IN_INFERENCE_MODE: torch.is_inference_mode_enabled(),
     }
-    return [*(FrameSummary(__file__, 1, x, line="") for x in holds if holds[x]), *lines[-1:]]
+    marks = [FrameSummary(__file__, 1, name, line="") for name in is_active if is_active[name]]
+    return marks + lines[-1:]
 
 
 def is_marked(node: Node, mark: str) -> bool:
@@ -95,14 +95,14 @@ def _source_line(stack_trace: str) -> str:
 
 @functools.lru_cache(maxsize=1 << 12)
 def is_library_file(file: str) -> bool:
-    """Ingot's, Python's, or of PyTorch and what it needs. Those may be another machine's."""
+    """Whether a file is part of Ingot, Python, PyTorch, SymPy or NumPy, on any machine."""
     if file.startswith(_OWN_FOLDER):
         return True
     if package := installed_package(file):
         return package in ("torch", "sympy", "numpy")
-    return file.startswith((*_LIBRARY_FOLDERS, "<frozen ", "<eval_with_key>"))
+    return file.startswith((*_FRAMEWORK_FOLDERS, "<frozen ", "<eval_with_key>"))
 
 
 def installed_package(file: str) -> str:
-    """The name of the installed package that a file is part of; or else the empty string."""
+    """Returns the name of the installed package that contains a file, or ""."""
     return found[1] if (found := _INSTALLED.match(file)) else ""

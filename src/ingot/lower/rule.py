@@ -1,4 +1,4 @@
-"""The contract between the importer and whoever chooses how each operator is compiled."""
+"""The contract between the importer and the policy that chooses lowerings and rules."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,9 @@ INCIDENTAL = frozenset(
     for overload in torch_compat.overloads("aten", packet)
     if torch_compat.is_functional(overload) and overload is not torch.ops.aten.view.dtype
 )
-"""Views, copies and casts, which a tracer adds as it sees fit, and so no rule has to declare."""
+"""Views, copies and casts. Tracers insert these freely, so no rule has to declare them."""
+
+_MAX_NESTING = 40
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,12 @@ class Rule:
     source: Source
     category: str
     place: str = ""
-    """The file and line of its registration, unless it is PyTorch's."""
+    """The file and line where the rule was registered. It is empty for PyTorch's rules."""
     emits: frozenset[OpOverload] | None = None
-    """All that it can call apart from the `INCIDENTAL`, if it declares that."""
+    """The operators that the rule declares it may call, besides those in `INCIDENTAL`."""
 
     def check_calls(self, operator: OpOverload, trace: GraphModule) -> None:
-        """A runtime that was built on the declaration would lack whatever breaks it."""
+        """Rejects a trace that calls an undeclared operator, which a runtime might then lack."""
         if self.emits is None:
             return
         called = {node.target for node in trace.graph.nodes if isinstance(node.target, OpOverload)}
@@ -52,13 +54,20 @@ class Rule:
             )
 
 
+def cycle_start(stack: Sequence[object], call: object) -> int | None:
+    """Finds `call` among the calls being decomposed. A very deep stack counts as a cycle too."""
+    if call in stack:
+        return stack.index(call)
+    return 0 if len(stack) >= _MAX_NESTING else None
+
+
 class FaultyRuleError(RefusedError):
-    """A rule of the user's is at fault. No other choice is tried, since that would hide it."""
+    """A user's rule has a bug. No other choice is tried, since that would hide the bug."""
 
 
 class Chooser(Protocol):
     def choices(self, operator: OpOverload) -> Sequence[Lowering | Rule]:
-        """What to try for a call, in order, until one does not decline.
+        """Lists what to try for a call, in order, until one does not decline.
 
         It may raise `DeclinedError` to say why there is nothing.
         """

@@ -17,7 +17,7 @@ from ingot.lower.lowering import RefusedError
 from ingot.lower.tensors import dtype_of
 
 _EXACT_DENOMINATOR = 2**12
-"""A float with no larger a denominator multiplies any size without rounding."""
+"""A float whose denominator is at most this multiplies any size without rounding."""
 
 _MARGINS: dict[str, Callable[[Size], Size]] = {
     "==": lambda excess: sizes.minimum(excess, -excess),
@@ -27,14 +27,15 @@ _MARGINS: dict[str, Callable[[Size], Size]] = {
     "<=": lambda excess: -excess,
     "<": lambda excess: -excess - 1,
 }
+"""For each comparison, maps `left - right` to a size that is negative where it is false."""
 
 
 class NotASizeError(RefusedError):
-    """An expression depends on data, or on arithmetic that sizes do not have."""
+    """An expression depends on data, or uses arithmetic that the size algebra lacks."""
 
 
 class SizeTable:
-    """The meaning of the symbols of one trace. Each expression is converted once."""
+    """Maps the symbols and expressions of one trace to sizes. Each is converted once."""
 
     def __init__(self) -> None:
         self._known: dict[Any, Size] = {}
@@ -63,7 +64,7 @@ class SizeTable:
         return self._known[expression]
 
     def condition(self, claim: Any) -> Condition:
-        """A true-or-false expression, as a size that is negative where it is false."""
+        """Converts a boolean expression to a margin: a size that is negative where it is false."""
         match type(claim).__name__:
             case "BooleanTrue" | "BooleanFalse":
                 return Condition(0 if claim else -1, str(claim))
@@ -76,9 +77,9 @@ class SizeTable:
                 margin = functools.reduce(combine, (part.margin for part in parts))
                 return Condition(margin, f" {name.lower()} ".join(f"({p.text})" for p in parts))
         if not claim.is_Relational:
-            raise _beyond_sizes(claim)
-        (left, below), (right, under) = map(self._ratio, claim.args)
-        left, right = left * under, right * below
+            raise _not_a_size(claim)
+        (left, left_divisor), (right, right_divisor) = map(self._ratio, claim.args)
+        left, right = left * right_divisor, right * left_divisor
         return Condition(_MARGINS[claim.rel_op](left - right), f"{left} {claim.rel_op} {right}")
 
     def _convert(self, expression: Any) -> Size:
@@ -119,16 +120,16 @@ class SizeTable:
                 if sizes.at_most(0, down):
                     return down
                 return sizes.maximum(down, 0) + sizes.minimum(up, 0)
-        raise _beyond_sizes(expression)
+        raise _not_a_size(expression)
 
     def _divisor(self, expression: Any) -> Size:
         divisor = self.convert(expression)
         if divisor == 0 or (not isinstance(divisor, int) and sizes.at_most(divisor, 0)):
-            raise _beyond_sizes(expression)
+            raise _not_a_size(expression)
         return divisor
 
     def _floor(self, real: Any, sign: int) -> Size:
-        """`floor(sign * real)`."""
+        """Converts `floor(sign * real)`."""
         try:
             numerator, denominator = self._ratio(real)
         except NotASizeError:
@@ -142,11 +143,11 @@ class SizeTable:
         return sign * numerator // denominator
 
     def _ratio(self, real: Any) -> tuple[Size, Size]:
-        """A numerator and a positive denominator, where floating point compares and rounds so."""
+        """Converts to a numerator and a positive denominator, if floats would behave the same."""
         if real.is_Float or real.is_Rational:
             exact = Fraction(float(real)) if real.is_Float else Fraction(real.p, real.q)
             if exact.denominator > _EXACT_DENOMINATOR:
-                raise _beyond_sizes(real)
+                raise _not_a_size(real)
             return exact.numerator, exact.denominator
         name = type(real).__name__
         if name == "ToFloat":
@@ -154,21 +155,21 @@ class SizeTable:
         if name not in ("Add", "Mul", "IntTrueDiv", "FloatTrueDiv"):
             return self.convert(real), 1
         (top, bottom), *others = map(self._ratio, real.args)
-        for above, below in others:
-            if not all(isinstance(x, int) and x.bit_count() == 1 for x in (bottom, below)):
-                raise _beyond_sizes(real)  # An operand has been rounded already.
+        for next_top, next_bottom in others:
+            if not all(isinstance(x, int) and x.bit_count() == 1 for x in (bottom, next_bottom)):
+                raise _not_a_size(real)  # An operand has been rounded already.
             if name == "Add":
-                top, bottom = top * below + above * bottom, bottom * below
+                top, bottom = top * next_bottom + next_top * bottom, bottom * next_bottom
             elif name == "Mul":
-                top, bottom = top * above, bottom * below
-            elif sizes.at_most(0, above):
-                top, bottom = top * below, bottom * above
+                top, bottom = top * next_top, bottom * next_bottom
+            elif sizes.at_most(0, next_top):
+                top, bottom = top * next_bottom, bottom * next_top
             else:
-                raise _beyond_sizes(real)
+                raise _not_a_size(real)
         return top, bottom
 
 
-def _beyond_sizes(expression: Any) -> NotASizeError:
+def _not_a_size(expression: Any) -> NotASizeError:
     return NotASizeError(
         f"a dynamic size is computed as {expression}; "
         "use integer arithmetic for it, or make that axis static"

@@ -1,4 +1,4 @@
-"""PyTorch's dtypes and tensors as the IR's dtypes and weights."""
+"""Converts PyTorch's dtypes and tensors to the IR's dtypes and weights."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -26,7 +26,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """The tensor's own memory, read-only, in the NumPy type that stores its dtype.
+    """Returns a read-only view of a tensor's memory, in the NumPy type that stores its dtype.
 
     A complex tensor gains a last axis for its two parts.
     """
@@ -38,25 +38,19 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 
 def tensors_of(program: ExportedProgram) -> dict[str, Any]:
-    """Its parameters, buffers and constants by name. Custom objects are among the constants."""
+    """Returns parameters, buffers and constants by name. Custom objects count as constants."""
     return {**program.state_dict, **program.constants}
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same elements of the same memory."""
-    where = tensor.data_ptr() or id(tensor)
-    return (
-        where,
-        tensor.dtype,
-        tuple(tensor.shape),
-        tensor.stride(),
-        tensor.is_neg(),
-        tensor.is_conj(),
-    )
+    """Returns a key that is equal for tensors that view the same memory in the same way."""
+    address = tensor.data_ptr() or id(tensor)
+    lazy_flags = tensor.is_neg(), tensor.is_conj()
+    return address, tensor.dtype, tuple(tensor.shape), tensor.stride(), *lazy_flags
 
 
 class WeightTable:
-    """Makes one Weight of each tensor, under however many names it goes. It copies nothing."""
+    """Makes one Weight for each tensor, however many names it has, without copying its data."""
 
     def __init__(self) -> None:
         # Holding the tensor keeps its address from being used again.
@@ -86,13 +80,13 @@ class WeightTable:
 
 
 def changes_operators(kind: type) -> bool:
-    """Export traces such a subclass as if it were a plain tensor."""
+    """Whether a tensor subclass overrides operators. Export would trace it as a plain tensor."""
     own = (x for x in kind.__mro__ if x not in torch.nn.Parameter.__mro__)
     return any(vars(x).keys() & {"__torch_function__", "__torch_dispatch__"} for x in own)
 
 
 def claim(name: str, taken: set[str]) -> str:
-    """Adds `name` to `taken`, with a number after it if it is there already."""
+    """Makes `name` unique with a numeric suffix if needed, adds it to `taken`, and returns it."""
     free, number = name, 1
     while free in taken:
         number += 1

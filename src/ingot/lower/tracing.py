@@ -12,7 +12,7 @@ from ingot.ir import sizes
 from ingot.ir.graph import Value
 from ingot.ir.program import Condition
 from ingot.ir.sizes import Atom, Expr, Size, Symbol
-from ingot.lower.arguments import BoundCall, leaves, map_leaves
+from ingot.lower.arguments import BoundCall, leaves
 from ingot.lower.complex_values import Complex
 from ingot.lower.diagnostics import first_line
 from ingot.lower.lowering import DeclinedError, RefusedError, RuntimeNumber
@@ -23,7 +23,7 @@ from ingot.lower.tensors import torch_dtype
 
 @dataclass(frozen=True)
 class Trace:
-    """A graph that takes the `operands` of a call, and holds wherever its conditions do."""
+    """A graph that takes the `operands` of a call. It is valid where its conditions hold."""
 
     module: GraphModule
     sizes: SizeTable
@@ -35,7 +35,7 @@ def operands(call: BoundCall) -> list[Any]:
 
 
 def signature(call: BoundCall) -> BoundCall:
-    """The call with types in place of its operands."""
+    """Replaces a call's operands by their types, to make a key for its trace."""
     return call.map(_signature)
 
 
@@ -71,30 +71,27 @@ def _signature(leaf: Any) -> Hashable:
 
 
 def _on_cpu(leaf: Any) -> Any:
-    """Values have no device, so their stand-ins are all on the CPU."""
+    """Replaces a device by the CPU, where the fake tensors are, since Values have no device."""
     return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
 
 
 def _trace(rule: Rule, call: BoundCall, examples: Mapping[Symbol, int]) -> Trace:
     def run(*inputs: Any) -> Any:
         remaining = iter(inputs)
-        filled = map_leaves(
-            lambda x: next(remaining) if is_operand(x) else _on_cpu(x), call.arguments
-        )
-        listed = tuple(list(x) if isinstance(x, tuple) else x for x in filled)
-        result = BoundCall(call.operator, listed).apply(rule.function)
+        filled = call.map(lambda x: next(remaining) if is_operand(x) else _on_cpu(x))
+        result = filled.with_lists().apply(rule.function)
         if result is NotImplemented:
             raise DeclinedError("")
         return leaves(result)
 
-    # PyTorch's rules are written for a tracer that opens composite operators.
+    # PyTorch's rules are written for a tracer that decomposes composite operators.
     return trace_function(run, operands(call), examples, whole=rule.source != "pytorch")
 
 
 def trace_function(
     function: Callable[..., Any], given: Sequence[Any], examples: Mapping[Symbol, int], whole: bool
 ) -> Trace:
-    """Traces a function of some operands. `whole` keeps composite operators."""
+    """Traces a function on fake operands. With `whole`, composite operators are not decomposed."""
     tracer, table = torch_compat.Tracer(), SizeTable()
     symbols: dict[Atom, torch.SymInt] = {}
 
@@ -114,7 +111,7 @@ def trace_function(
             total = total + term
         return total
 
-    def stand_in(operand: Value | Complex | Expr | RuntimeNumber) -> Any:
+    def fake(operand: Value | Complex | Expr | RuntimeNumber) -> Any:
         if isinstance(operand, RuntimeNumber):
             return tracer.unknown(torch_dtype(operand.value.dtype))
         if isinstance(operand, Expr):
@@ -123,10 +120,10 @@ def trace_function(
         return tracer.tensor(shape, dtype.to_complex() if isinstance(operand, Complex) else dtype)
 
     try:
-        module = tracer.trace(function, list(map(stand_in, given)), whole)
+        module = tracer.trace(function, list(map(fake, given)), whole)
     except (DeclinedError, RefusedError):
         raise
-    except Exception as error:
+    except Exception as error:  # PyTorch's tracer and its rules may raise anything.
         raise DeclinedError(f"its decomposition cannot be traced: {first_line(error)}") from error
     for atom, size in symbols.items():
         if torch_compat.expression(size).is_number:

@@ -1,4 +1,4 @@
-"""Finds the calls that functionalization has wrapped: those with effects, and those that write."""
+"""Unwraps the calls that functionalization has wrapped: those with effects or that mutate."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from ingot.lower.lowering import OpOverload, RefusedError
 
 @dataclass(frozen=True)
 class Wrapped:
-    """The node gives its tokens, the call's results, and the tensors that the call writes to."""
+    """A wrapped call. Its node returns the tokens, the results, and then the mutated tensors."""
 
     call: BoundCall
     tokens: tuple[Any, ...] = ()
@@ -29,7 +29,7 @@ def wrapped_call(node: Node) -> Wrapped | None:
 
 
 def _with_whole_bases(keywords: dict[str, Any]) -> dict[str, Any]:
-    """This form lists the tensors beneath the written arguments, and how each is viewed."""
+    """Passes the base of each mutated argument directly. Version 2 lists bases and views apart."""
     bases = keywords.pop("_all_bases")
     positions = {k[1:].removesuffix("_base_index"): x for k, x in keywords.items() if k[0] == "_"}
     if list(positions.values()) != list(range(len(bases))):

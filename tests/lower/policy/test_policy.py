@@ -23,8 +23,8 @@ aten = torch.ops.aten
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 
 
-def opened(source, **request):
-    """The packets that rules opened, once the result has been seen to match eager's."""
+def decomposed(source, **request):
+    """The packets that rules decomposed, once the result has been seen to match eager's."""
     captured = import_source(source, X, policy=policy_of(Decompositions(**request)))
     torch.testing.assert_close(Interpreted(captured)(X), source(X))
     by_rule = (x.operator for x in captured.decisions if isinstance(x.choice, Rule))
@@ -122,8 +122,8 @@ LAYERS = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU(), nn.SiLU()).r
         ({"enable": "gelu", "disable": "activation"}, "gelu", "silu"),
     ],
 )
-def test_enabling_opens_and_disabling_keeps(request_, inside, outside):
-    found = opened(LAYERS, **request_)
+def test_enabling_decomposes_and_disabling_keeps(request_, inside, outside):
+    found = decomposed(LAYERS, **request_)
     assert found >= set(inside.split()) and found.isdisjoint(outside.split())
 
 
@@ -144,7 +144,7 @@ def test_composite_operators_stay_whole_in_a_model_that_must_be_functionalized()
 )
 def test_disabling_what_nothing_runs_whole_says_so(name, function):
     with pytest.raises(UnsupportedError, match=r"is disabled, and Ingot has no kernel .* whole"):
-        opened(function, disable=name)
+        decomposed(function, disable=name)
 
 
 def test_enabling_what_has_no_rule_warns():
@@ -158,7 +158,7 @@ def test_a_rule_that_is_not_curated_must_be_asked_for(monkeypatch):
 
     monkeypatch.setattr(pytorch, "CURATED", {})
     with pytest.raises(UnsupportedError, match="enable it to use PyTorch's rule"):
-        opened(loss)
-    assert "mse_loss" in opened(loss, experimental=True) & opened(loss, enable="mse_loss")
+        decomposed(loss)
+    assert "mse_loss" in decomposed(loss, experimental=True) & decomposed(loss, enable="mse_loss")
     with pytest.raises(UnsupportedError, match="disabled"):
-        opened(loss, experimental=True, disable="mse_loss")
+        decomposed(loss, experimental=True, disable="mse_loss")

@@ -1,4 +1,4 @@
-"""Small tools that rules share. Sizes may be symbolic, so nothing here branches on one."""
+"""Helpers that rules share. Sizes may be symbolic, so nothing here branches on one."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,16 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from ingot.lower.lowering import OpOverload
+
+aten = torch.ops.aten
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _HALVES = (torch.float16, torch.bfloat16)
 
-larger = cast(Callable[[int, int], int], torch.sym_max)
-smaller = cast(Callable[[int, int], int], torch.sym_min)
-truncated: Callable[[float], int] = torch.sym_int
+sym_max = cast(Callable[[int, int], int], torch.sym_max)
+sym_min = cast(Callable[[int, int], int], torch.sym_min)
+sym_int: Callable[[float], int] = torch.sym_int
 
 
 def in_float32(rule: _Function) -> _Function:
@@ -34,29 +38,29 @@ def in_float32(rule: _Function) -> _Function:
     return cast(_Function, widened)
 
 
-def check(claim: Tensor, message: str) -> None:
+def assert_all(claim: Tensor, message: str) -> None:
     """Fails a run in which any element of `claim` is false."""
-    torch.ops.aten._assert_async.msg(claim.all(), message)
+    aten._assert_async.msg(claim.all(), message)
 
 
-def number(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A number, which may be a dynamic size, as a tensor of rank 0."""
+def scalar(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Makes a tensor of rank 0 from a number, which may be a dynamic size."""
     return torch.full((), value, dtype=dtype)
 
 
-def laid_along(x: Tensor, dim: int) -> Tensor:
+def move_last_axis(x: Tensor, dim: int) -> Tensor:
     """Adds trailing axes, so that the last axis of `x` becomes `dim`, which is negative."""
     return x[(..., *[None] * (-dim - 1))]
 
 
-def picked(source: Tensor, places: Tensor, dim: int) -> Tensor:
-    """Replaces the axis `dim` by those of `places`."""
-    result: Tensor = torch.ops.aten.index(source, [*[None] * (dim % source.ndim), places])
+def index_axis(source: Tensor, places: Tensor, dim: int) -> Tensor:
+    """Indexes `source` along `dim`, which is replaced by the axes of `places`."""
+    result: Tensor = aten.index(source, [*[None] * (dim % source.ndim), places])
     return result
 
 
-def reshaped(source: Tensor, *shape: int) -> Tensor:
-    """A plain reshape asks whether a view will do, which would put conditions on dynamic sizes."""
+def reshape_copy(source: Tensor, *shape: int) -> Tensor:
+    """Reshapes a copy. A plain reshape tests for a view, which would constrain dynamic sizes."""
     return source.clone(memory_format=torch.contiguous_format).view(shape)
 
 
@@ -64,11 +68,21 @@ def ceil_divide(numerator: int, divisor: int) -> int:
     return (numerator + divisor - 1) // divisor
 
 
-def surely(claim: bool) -> bool:
-    """Whether a claim about sizes holds at compile time. About dynamic ones it is not decided."""
+def statically(claim: bool) -> bool:
+    """Whether a comparison of sizes is statically true. A symbolic one is False, with no guard."""
     return claim is True
 
 
-def per_axis(values: list[int], count: int) -> list[int]:
-    """A stride, padding or the like, of which one may stand for all."""
-    return list(values) * count if len(values) == 1 else list(values)
+def accumulate(shares: Tensor, places: Tensor, dim: int, size: int) -> Tensor:
+    """Sums `shares` at `places`. The axes of `places` end at `dim`, and become one of `size`."""
+    split = shares.ndim + dim + 1
+    before, after = shares.shape[: split - places.ndim], shares.shape[split:]
+    indices = [*[None] * len(before), places]
+    zeros = shares.new_zeros(*before, size, *after)
+    total: Tensor = aten.index_put(zeros, indices, shares, True)
+    return total
+
+
+def backward_of(name: str) -> OpOverload:
+    operator: OpOverload = getattr(aten, f"{name}_backward").default
+    return operator

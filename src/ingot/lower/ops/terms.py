@@ -19,19 +19,19 @@ Operand: TypeAlias = "Term | Scalar | Expr"
 _ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and", "ne": "xor"}
 
 
-def computing(dtype: DType) -> DType:
+def compute_dtype(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` is done."""
     return DType.float32 if dtype in HALVES else dtype
 
 
 def function_for(name: str, dtype: DType) -> str:
-    """The function that does the work of `name` on `dtype`: bool has only logic."""
+    """Returns the IR function that implements `name` for `dtype`. Bool has only logical ones."""
     return _ON_BOOL.get(name, name) if dtype is DType.bool else name
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A Value and the Builder that operations on it go to. A number takes the Term's dtype."""
+    """A Value with the Builder that its operations are added to. Numbers take the Term's dtype."""
 
     builder: Builder
     value: Value
@@ -46,7 +46,7 @@ class Term:
 
     @property
     def literal(self) -> Scalar | None:
-        """The number that it is, if it has rank 0 and is part of the code."""
+        """The Term's value, if it is a literal of rank 0."""
         op = self.value.op
         return op.value if isinstance(op, Full) and not self.shape else None
 
@@ -64,7 +64,7 @@ class Term:
         return Term(self.builder, self.builder.reshape(self.value, shape))
 
     def map(self, name: str, *others: Operand) -> Term:
-        """Applies a pointwise function of the table, with this as its first operand."""
+        """Applies a function of `ir.functions`, with this Term as its first operand."""
         values = (self.lift(operand).value for operand in (self, *others))
         return Term(self.builder, self.builder.pointwise(function_for(name, self.dtype), *values))
 
@@ -93,7 +93,7 @@ class Term:
         return self.differs(self)
 
     def _scaled(self, name: str, factor: Term) -> Term:
-        """Most coefficients, such as `alpha`, are 1."""
+        """Multiplies or divides, unless the factor is 1, as `alpha` and the like usually are."""
         return self if factor.literal == 1 else self.map(name, factor)
 
     def __add__(self, other: Operand) -> Term:
@@ -146,7 +146,7 @@ class Term:
 
 
 def where(condition: Term, chosen: Operand, otherwise: Operand) -> Term:
-    """One of the alternatives must be a Term, which gives the dtype."""
+    """Selects elementwise. At least one alternative must be a Term, which gives the dtype."""
     typed = chosen if isinstance(chosen, Term) else otherwise
     assert isinstance(typed, Term)
     values = (typed.lift(operand).value for operand in (condition, chosen, otherwise))

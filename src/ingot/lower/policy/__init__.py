@@ -1,1 +1,1 @@
-"""Decompositions: the rules that there are, and the policy that chooses among them."""
+"""The registries of decomposition rules, and the policy that chooses among them."""

@@ -1,4 +1,4 @@
-"""The category of every operator, and which operators are one layer under two names."""
+"""Assigns each operator a category, and lists the layers that have two names in ATen."""
 
 import re
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ _BY_NAME = {
     "reduction": r"^(log)?cum",
     "shape": r"^(con)?cat|stack$|^flip|^(repeat|tile)$",
 }
-"""For an operator that no module of rules names. The first match counts."""
+"""Patterns for the operators that no `Category` lists. The first match wins."""
 
 _BY_TAG = {"pointwise": torch.Tag.pointwise, "reduction": torch.Tag.reduction}
 _BY_PACKET = {str(x.overloadpacket): rule.category for x, rule in RULES.items()} | dict(CURATED)
@@ -55,7 +55,7 @@ WRAPPED: Mapping[str, tuple[str, ...]] = {
         **{f"adaptive_avg_pool{n}d": f"_adaptive_avg_pool{n}d" for n in (2, 3)},
     }.items()
 }
-"""Composite packets that only call another. Opening the layer must get past both lowerings."""
+"""Composite packets that only call another. To decompose one, both lowerings must be skipped."""
 
 
 def category_of(operator: OpOverload) -> str:

@@ -11,7 +11,7 @@ from ingot.lower.policy.forms import functional_forms
 
 
 def canonical(given: object, categories: Collection[str] = ()) -> str:
-    """A category, or the full name of a packet (`aten.add`) or an overload (`aten.add.Tensor`)."""
+    """Resolves to a category, or to a full name such as `aten.add` or `aten.add.Tensor`."""
     text = given.strip() if isinstance(given, str) else torch_compat.operator_name(given)
     if text is None:
         close = _suggestion(getattr(given, "__name__", ""), categories)
@@ -21,18 +21,18 @@ def canonical(given: object, categories: Collection[str] = ()) -> str:
     if text in categories:
         return text
     parts = text.removeprefix("torch.").removeprefix("ops.").replace("::", ".").split(".")
-    readings = [parts, ["aten", *parts]]
-    for reading in readings:
+    for reading in (parts, ["aten", *parts]):
         if len(reading) in (2, 3) and (known := torch_compat.overloads(*reading[:2])):
             name, names = ".".join(reading), sorted(map(str, known))
             if len(reading) == 2 or name in names:
                 return name
             close = did_you_mean(name, names)
             raise IngotError(f"unknown overload '{text}'{close}; there are {', '.join(names)}")
-    unknown = f"unknown operator{' or category' * bool(categories)} '{text}'"
-    listing = f"; the categories are {', '.join(sorted(categories))}"
-    is_bare = bool(categories) and len(parts) == 1
-    raise IngotError(unknown + _suggestion(".".join(parts), categories) + listing * is_bare)
+    what = "operator or category" if categories else "operator"
+    message = f"unknown {what} '{text}'{_suggestion('.'.join(parts), categories)}"
+    if categories and len(parts) == 1:
+        message += f"; the categories are {', '.join(sorted(categories))}"
+    raise IngotError(message)
 
 
 def is_category(name: str) -> bool:
@@ -41,19 +41,19 @@ def is_category(name: str) -> bool:
 
 
 def overloads(name: str) -> list[OpOverload]:
-    """What the canonical name of a packet or an overload stands for."""
+    """Returns the overloads that the canonical name of a packet or an overload refers to."""
     namespace, packet, *overload = name.split(".")
     return [x for x in torch_compat.overloads(namespace, packet) if not overload or str(x) == name]
 
 
 def compilable(name: str) -> list[OpOverload]:
-    """The `overloads` that a graph can hold once it is functional, if there are any."""
+    """Returns a name's functional overloads, or all of its overloads if none is functional."""
     every = overloads(name)
     return [x for x in every if torch_compat.is_functional(x)] or every
 
 
 def declared(given: Iterable[object]) -> frozenset[OpOverload]:
-    """The overloads that a rule may call, if it declares these operators."""
+    """Expands the operators in a rule's `emits` to the overloads that the rule may call."""
     every = (x for item in given for x in overloads(canonical(item)))
     return frozenset(form for x in every for form in functional_forms(x))
 

@@ -1,4 +1,4 @@
-"""Chooses, for each operator, among a lowering and the rules that there are for it."""
+"""Chooses, for each operator, among its lowering and its rules."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from ingot.lower.rule import Rule
 
 @dataclass(frozen=True)
 class Policy:
-    """An operator's own name counts for more than its category."""
+    """Which operators to decompose. An operator's own name takes precedence over its category."""
 
     user_rules: Mapping[OpOverload, Rule] = field(default_factory=dict)
     """These are tried even before a lowering."""
@@ -35,32 +35,31 @@ class Policy:
         user_rules: Mapping[OpOverload, Rule],
         custom: Mapping[OpOverload, Implementation],
     ) -> "Policy":
-        """The policy for canonical names."""
+        """Makes a policy from canonical names of operators and categories."""
         enabled, disabled = (
-            {item: name for name in given for item in _meanings(name)}
-            for given in (enable, disable)
+            {item: name for name in given for item in _expand(name)} for given in (enable, disable)
         )
         if both := min(enabled.keys() & disabled.keys(), key=str, default=None):
             first, second = enabled[both], disabled[both]
             how = "" if first == second else f" ({first} is enabled, and {second} is disabled)"
             raise IngotError(f"{both} is both enabled and disabled{how}; leave one of them out")
         inner = {x for name in enable for x in _wrapped(".".join(name.split(".")[:2]))}
-        opened = frozenset(enabled.keys() | (inner - disabled.keys()))
-        return Policy(user_rules, opened, frozenset(disabled), experimental, custom)
+        selected = frozenset(enabled.keys() | (inner - disabled.keys()))
+        return Policy(user_rules, selected, frozenset(disabled), experimental, custom)
 
     def choices(self, operator: OpOverload) -> Sequence[Lowering | Rule]:
-        own, rules = self.user_rule(operator), self.rules(operator)
+        users_rule, rules = self.user_rule(operator), self.rules(operator)
         lowering = self.lowering(operator)
         ordered: list[Lowering | Rule | None]
         if self.is_disabled(operator) and (rules or not lowering):
-            if not own and not lowering:
+            if not users_rule and not lowering:
                 raise DeclinedError(_kept_whole(operator, "it"))
             ordered = [lowering, _refusal(operator)]
         elif self.opens(operator):
             ordered = [*rules, lowering]
         else:
             ordered = [lowering, *rules]
-        found = [choice for choice in (own, *ordered) if choice]
+        found = [choice for choice in (users_rule, *ordered) if choice]
         if not found and experimental_rule(operator):
             raise DeclinedError(
                 f"there is no lowering or default decomposition of {operator}; enable it to use "
@@ -90,7 +89,7 @@ class Policy:
         return _selects(self.disabled, self.enabled, operator)
 
     def opens(self, operator: OpOverload) -> bool:
-        """Whether its rules come before its lowering."""
+        """Whether an operator's rules are tried before its lowering."""
         inner = _wrapped(str(operator.overloadpacket))
         return self.is_enabled(operator) or any(
             self.user_rule(x) or (self.is_enabled(x) and self.rules(x)) for x in inner
@@ -106,14 +105,12 @@ class Policy:
                 elif self.is_enabled(operator) and self.rules(operator):
                     yield f"{overrides} the one that is enabled"
 
-    def can_open(self, name: str) -> bool:
-        """Whether there is a rule for any of what a canonical name stands for."""
-        return any(
-            isinstance(x, str) or self.user_rule(x) or self.rules(x) for x in _meanings(name)
-        )
+    def can_decompose(self, name: str) -> bool:
+        """Whether any operator that a canonical name refers to has a rule."""
+        return any(isinstance(x, str) or self.user_rule(x) or self.rules(x) for x in _expand(name))
 
 
-def _meanings(name: str) -> Sequence[OpOverload | str]:
+def _expand(name: str) -> Sequence[OpOverload | str]:
     return [name] if names.is_category(name) else names.overloads(name)
 
 
@@ -138,7 +135,7 @@ def _kept_whole(operator: OpOverload, what: str) -> str:
 
 
 def _refusal(operator: OpOverload) -> Rule:
-    """Stands in for the disabled rules, so that a call that needed them says so."""
+    """Makes a placeholder for disabled rules, which explains why a call that needs them fails."""
 
     def refuse(*_: object, **__: object) -> None:
         raise RefusedError(_kept_whole(operator, "this call"))

@@ -15,10 +15,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True, init=False)
 class Decompositions:
-    """Which operators to open into simpler ones, and which to keep whole.
+    """Which operators to decompose into simpler ones, and which to keep whole.
 
-    `enable` opens an operator even if Ingot has a kernel for it, and `disable` keeps it whole. Each
-    takes overloads, packets, their names, or categories. `experimental` adds PyTorch's other rules.
+    `enable` decomposes an operator even if Ingot has a kernel for it, and `disable` keeps it whole.
+    Each takes overloads, packets, their names, or categories. `experimental` adds PyTorch's other
+    rules.
     """
 
     enable: tuple[str, ...] = ()
@@ -28,8 +29,8 @@ class Decompositions:
     def __init__(self, enable: Any = (), disable: Any = (), experimental: bool = False) -> None:
         if not isinstance(experimental, bool):
             raise IngotError(f"experimental is {experimental!r}; give True or False")
-        object.__setattr__(self, "enable", _canonical(enable))
-        object.__setattr__(self, "disable", _canonical(disable))
+        object.__setattr__(self, "enable", _operators_and_categories(enable))
+        object.__setattr__(self, "disable", _operators_and_categories(disable))
         object.__setattr__(self, "experimental", experimental)
         if self.enable or self.disable:
             _warn(_resolved(self).overrides())
@@ -45,10 +46,10 @@ class Decompositions:
 
 
 def policy_of(request: Decompositions) -> "Policy":
-    """The policy to use now. It warns wherever the request will not do what it says."""
+    """Resolves a request against the current rules, and warns of parts that have no effect."""
     policy = _resolved(request)
     _warn(policy.overrides())
-    idle = (name for name in request.enable if not policy.can_open(name))
+    idle = (name for name in request.enable if not policy.can_decompose(name))
     _warn(f"{name} is enabled, but it has no decomposition and stays whole" for name in idle)
     return policy
 
@@ -101,17 +102,16 @@ def _listed(given: object) -> list[object]:
 
 
 def operator_names(given: object) -> tuple[str, ...]:
-    """The canonical names of some operators, or of one."""
-    if not (items := [] if given is None else _listed(given)):
+    """Returns the canonical names of one operator or several."""
+    if given is None or not (items := _listed(given)):
         return ()
     from ingot.lower.policy import names
 
     return tuple(sorted(map(names.canonical, items)))
 
 
-def _canonical(given: object) -> tuple[str, ...]:
-    items = [] if given is None else _listed(given)
-    if not items:
+def _operators_and_categories(given: object) -> tuple[str, ...]:
+    if given is None or not (items := _listed(given)):
         return ()
     from ingot.lower.policy import names, user
     from ingot.lower.policy.categories import CATEGORIES

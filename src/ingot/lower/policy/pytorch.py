@@ -1,4 +1,4 @@
-"""PyTorch's rules: those that Ingot trusts, and the others."""
+"""PyTorch's rules: the curated ones, which Ingot trusts, and the experimental rest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from ingot.lower.rule import Rule
 
 
 def curated_rule(operator: OpOverload) -> Rule | None:
-    """A rule on Ingot's list, or else the definition by which eager itself computes it."""
+    """Returns PyTorch's rule if it is curated, or else the composite kernel that eager runs."""
     listed = torch_compat.registered_decomposition(operator) if _is_listed(operator) else None
     return _rule(operator, listed or torch_compat.composite_kernel(operator))
 

@@ -1,6 +1,6 @@
-"""A set of rules from one source, by operator."""
+"""The registry in which a module of `ops` declares its rules."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from ingot.errors import IngotError
@@ -12,34 +12,18 @@ from ingot.lower.rule import Rule, Source
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Registry(Mapping[OpOverload, Rule]):
-    def __init__(self, rules: Iterable[tuple[OpOverload, Rule]] = ()) -> None:
-        self._rules: dict[OpOverload, Rule] = {}
-        for operator, rule in rules:
-            self.add(operator, rule)
-
-    def add(self, operator: OpOverload, rule: Rule) -> None:
-        if operator in self._rules:
-            raise duplicate(operator, self._rules[operator], rule)
-        self._rules[operator] = rule
-
-    def __getitem__(self, operator: OpOverload) -> Rule:
-        return self._rules[operator]
-
-    def __iter__(self) -> Iterator[OpOverload]:
-        return iter(self._rules)
-
-    def __len__(self) -> int:
-        return len(self._rules)
-
-
-class Category(Registry):
-    """A registry that one module fills, with the decorator `rule`."""
+class Category(dict[OpOverload, Rule]):
+    """Rules of one category, by operator. A module adds to it with the decorator `rule`."""
 
     def __init__(self, name: str, source: Source = "ingot", curated: str = "") -> None:
-        """`curated` lists the packets and overloads here for which PyTorch's rules will do."""
+        """`curated` lists the packets and overloads for which PyTorch's rules are trusted."""
         super().__init__()
         self.name, self.curated, self._source = name, curated.split(), source
+
+    def add(self, operator: OpOverload, rule: Rule) -> None:
+        if operator in self:
+            raise duplicate(operator, self[operator], rule)
+        self[operator] = rule
 
     def rule(
         self, *operators: OpOverload, emits: Iterable[object] | None = None

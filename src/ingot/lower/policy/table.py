@@ -1,7 +1,7 @@
-"""A policy's rules as a table for PyTorch's tracers, which expect more of a rule than Ingot does.
+"""A policy's rules as a table for PyTorch's tracers, which are stricter than Ingot's importer.
 
-There a rule runs after functionalization, so it may not mutate. It may not emit `prims`. And no
-lowering ends a chain of rules, so one that comes back to its own operator must stop by itself.
+In those tracers a rule runs after functionalization, so it may not mutate. It may not emit `prims`.
+And no lowering ends a chain of rules, so a rule that reaches its own operator must stop by itself.
 """
 
 import contextlib
@@ -18,25 +18,23 @@ from ingot.lower.arguments import BoundCall, leaves, map_leaves
 from ingot.lower.lowering import DeclinedError, OpOverload
 from ingot.lower.policy.policy import Policy
 from ingot.lower.policy.pytorch import curated_rule, experimental_rule
-from ingot.lower.rule import FaultyRuleError, Rule
+from ingot.lower.rule import FaultyRuleError, Rule, cycle_start
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_OPEN: ContextVar[tuple[tuple[BoundCall, Rule], ...]] = ContextVar("open", default=())
-"""The calls whose rules are running, with shapes for tensors. A tracer passes nothing else down."""
+_STACK: ContextVar[tuple[tuple[BoundCall, Rule], ...]] = ContextVar("stack", default=())
+"""The calls whose rules are running, with shapes for tensors. Tracers offer no way to pass this."""
 _IN_PRIM = ContextVar("in_prim", default=False)
-
-_DEEPEST_NESTING = 40
 
 _AS_ATEN: dict[OpOverload, Callable[..., Any]] = {
     prims.convert_element_type.default: lambda x, dtype: aten._to_copy.default(x, dtype=dtype),
     prims.view_of.default: aten.alias.default,
 }
-"""PyTorch's own ATen forms of these are roundabout."""
+"""Direct ATen equivalents of prims that PyTorch converts in a roundabout way."""
 
 
 class _MutationError(DeclinedError):
-    """The rule must start again, under functionalization."""
+    """The rule mutated a tensor, so it must run again under functionalization."""
 
 
 def table_of(
@@ -55,7 +53,7 @@ def _rules(policy: Policy, operator: OpOverload) -> list[Rule]:
     if torch_compat.mutates(operator) and not policy.experimental:
         return []
     if policy.lowering(operator) and not policy.is_enabled(operator):
-        # Behind a lowering, Ingot's rule is for the odd call, unless it replaces one of PyTorch's.
+        # Ingot's rule for a lowered operator only covers rare calls, unless it replaces PyTorch's.
         rules = rules if curated_rule(operator) or experimental_rule(operator) else []
     return [own, *rules] if own else rules
 
@@ -65,13 +63,13 @@ def _entry(operator: OpOverload, rules: Sequence[Rule]) -> Callable[..., Any]:
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         signature = BoundCall.bind(operator, args, kwargs).map(_describe)
-        if _comes_back(signature):
+        if _is_cycle(signature):
             return NotImplemented
         for rule in rules:
-            # The ATen form of a prim is final: these rules would only lead back to it.
+            # Keep a prim's ATen form, since these rules would only lead back to the prim.
             if _IN_PRIM.get() and rule.source != "user" and not is_composite:
                 continue
-            with _holding(_OPEN, (*_OPEN.get(), (signature, rule))):
+            with _setting(_STACK, (*_STACK.get(), (signature, rule))):
                 result = _attempt(rule, operator, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -85,21 +83,21 @@ def _describe(leaf: object) -> str:
     return f"{leaf.dtype}{leaf.shape}" if isinstance(leaf, torch.Tensor) else repr(leaf)
 
 
-def _comes_back(signature: BoundCall) -> bool:
-    """A cycle leaves its operator in place. One that the user made alone is an error."""
-    path = _OPEN.get()
+def _is_cycle(signature: BoundCall) -> bool:
+    """Whether a call is already being decomposed. A cycle of user rules alone is an error."""
+    path = _STACK.get()
     calls = [call for call, _ in path]
-    if signature not in calls and len(path) < _DEEPEST_NESTING:
+    if (start := cycle_start(calls, signature)) is None:
         return False
-    cycle = path[calls.index(signature) if signature in calls else 0 :]
+    cycle = path[start:]
     if all(rule.source == "user" for _, rule in cycle):
-        steps = " -> ".join(str(call.operator) for call in (*calls[-len(cycle) :], signature))
+        steps = " -> ".join(str(call.operator) for call in (*calls[start:], signature))
         raise FaultyRuleError(f"the decompositions form a cycle: {steps}; change one of them")
     return True
 
 
 def _attempt(rule: Rule, operator: OpOverload, args: Any, kwargs: Any) -> Any:
-    """What a rule has traced before it declines is dead, and PyTorch drops it."""
+    """Runs a rule. If it declines, the nodes that it traced are dead, and PyTorch drops them."""
     run = functools.partial(_run, rule, operator)
     try:
         try:
@@ -107,11 +105,11 @@ def _attempt(rule: Rule, operator: OpOverload, args: Any, kwargs: Any) -> Any:
         except _MutationError:
             return torch_compat.functionalized(run)(*args, **kwargs)
     except FaultyRuleError as error:
-        if len(_OPEN.get()) == 1:
+        if len(_STACK.get()) == 1:
             raise IngotError(str(error)) from error
         raise
-    except Exception:
-        return NotImplemented  # As in a compilation, failing to trace is one way to decline.
+    except Exception:  # A tracer may raise anything. As in the importer, that means declining.
+        return NotImplemented
 
 
 def _run(rule: Rule, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,7 +117,7 @@ def _run(rule: Rule, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
     def intercept(inner: Any, args: Any, kwargs: Any) -> Any:
         if inner.namespace == "prims":
-            with _holding(_IN_PRIM, True), torch_compat.intercepted(intercept):
+            with _setting(_IN_PRIM, True), torch_compat.intercepted(intercept):
                 return (_AS_ATEN.get(inner) or torch_compat.as_aten(inner))(*args, **kwargs)
         if inner.namespace not in ("aten", "prim") and rule.source != "user":
             raise DeclinedError(f"{inner} is not of ATen")
@@ -134,12 +132,11 @@ def _run(rule: Rule, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_own(rule: Rule, call: BoundCall) -> Any:
-    """Ingot's and the user's rules get every argument, and need not mind devices or strides."""
+    """Runs a rule of Ingot's or the user's, which need not handle devices, strides or defaults."""
     tensors = [x for x in leaves(call.arguments) if isinstance(x, torch.Tensor)]
-    elsewhere = [x.device for x in tensors if x.device.type != "cpu"]
-    listed = tuple(list(x) if isinstance(x, tuple) else x for x in call.arguments)
-    with elsewhere[0] if elsewhere else contextlib.nullcontext():
-        result = BoundCall(call.operator, listed).apply(rule.function)
+    gpus = [x.device for x in tensors if x.device.type != "cpu"]
+    with gpus[0] if gpus else contextlib.nullcontext():
+        result = call.with_lists().apply(rule.function)
     if torch_compat.returns_view(call.operator) or not all(x.is_contiguous() for x in tensors):
         return result
     # The graph may go on to take a view that only a contiguous result allows.
@@ -148,7 +145,7 @@ def _run_own(rule: Rule, call: BoundCall) -> Any:
 
 
 @contextlib.contextmanager
-def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

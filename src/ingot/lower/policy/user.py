@@ -1,4 +1,4 @@
-"""The user's own rules and operators. They have nowhere to be kept but in the process."""
+"""The process-wide registries of the user's rules and custom operators."""
 
 import functools
 import inspect
@@ -20,7 +20,7 @@ from ingot.lower.rule import FaultyRuleError, Rule
 
 @dataclass(frozen=True)
 class _Site:
-    """Where a function was registered, and in which run of that text."""
+    """Where a function was registered. `spec` and `code` tell apart runs of the same source."""
 
     function: str
     module: str
@@ -35,7 +35,7 @@ class _Site:
         return _Site(name, module, spec, frame.f_code, frame.f_lineno)
 
     def redefines(self, old: "_Site") -> bool:
-        """Whether this is `old` once more, maybe edited: a cell was run again, or a module was.
+        """Whether this replaces `old` because a notebook cell or a module was run again.
 
         Reloading gives a module a new spec. An edited cell has a new file name.
         """
@@ -59,12 +59,12 @@ IMPLEMENTED: dict[OpOverload, Implementation] = {}
 
 
 def user_rules() -> Mapping[OpOverload, Rule]:
-    """The rules as they are now. Later ones do not reach a compilation that has begun."""
+    """Returns a snapshot, so that later registrations do not affect a compilation in progress."""
     return {operator: rule for operator, (rule, _) in list(REGISTERED.items())}
 
 
 def operators_for(given: object) -> list[OpOverload]:
-    """The overloads that a rule for `given` serves."""
+    """Returns the overloads that a rule registered for `given` applies to."""
     name = names.canonical(given)
     operators = names.compilable(name)
     if not all(map(torch_compat.is_functional, operators)):
@@ -109,7 +109,7 @@ def user_rule(
 
 
 def _guarded(function: Callable[..., Any], operator: OpOverload, place: str) -> Callable[..., Any]:
-    """A fault in the user's rule must not pass for declining, or a lowering would hide it."""
+    """Makes any exception in a user's rule fatal. As a decline, a lowering would hide the bug."""
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -117,7 +117,7 @@ def _guarded(function: Callable[..., Any], operator: OpOverload, place: str) -> 
             return function(*args, **kwargs)
         except (DeclinedError, RefusedError):
             raise
-        except Exception as error:
+        except Exception as error:  # The user's code may raise anything.
             file = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", "")
             frames = traceback.extract_tb(error.__traceback__)
             places = [place, *(f"{file}:{x.lineno}" for x in frames if x.filename == file)]

@@ -3,8 +3,8 @@
 from ingot.ir.dtypes import FLOATS, HALVES, DType, item_size
 from ingot.ir.graph import Value
 from ingot.ir.primitives import Bitcast
-from ingot.lower.lowering import Context, Number
-from ingot.lower.ops.common import Argument, axes_of, counting, finish, operand, table
+from ingot.lower.lowering import Context, Number, Table
+from ingot.lower.ops.common import Argument, arange, axes_of, finish, operand
 from ingot.lower.ops.terms import Term, where
 
 
@@ -19,13 +19,13 @@ def _reinterpreted(x: Term, dtype: DType) -> Term:
 
 
 def _shifts(narrow: DType, wide: DType, context: Context) -> Term:
-    """Where each of the narrow elements that make up a wide one begins."""
+    """Returns the bit offset of each narrow element within a wide one."""
     count = item_size(wide) // item_size(narrow)
-    return counting(context.builder, count, wide) * (8 * item_size(narrow))
+    return arange(context.builder, count, wide) * (8 * item_size(narrow))
 
 
 def _view_dtype(context: Context, source: Value, dtype: DType) -> Value:
-    """Between widths, the last axis shrinks or grows."""
+    """Reinterprets the bits. Between dtypes of different widths, the last axis is resized."""
     old, new, shape = _unsigned(source.dtype), _unsigned(dtype), context.result.shape
     x = Term(context.builder, source)
     if old is not new:
@@ -43,7 +43,7 @@ def _nextafter(context: Context, source: Argument, target: Argument) -> Value:
     x, goal, dtype = operand(context, source), operand(context, target), context.result.dtype
     if dtype not in HALVES:
         return finish(context, x.map("nextafter", goal))
-    # Magnitudes are ordered as their bits are, and from zero the step takes the goal's sign.
+    # Floats' magnitudes sort like their bit patterns. A step from zero takes the goal's sign.
     bits = _reinterpreted(where(x.equals(0), x.map("copysign", goal), x).cast(dtype), DType.uint16)
     grows = x.equals(0) | (x < goal).equals(x > 0)
     stepped = _reinterpreted(where(grows, bits + 1, bits - 1), dtype).cast(x.dtype)
@@ -51,20 +51,18 @@ def _nextafter(context: Context, source: Argument, target: Argument) -> Value:
 
 
 def _hash(context: Context, source: Value, dims: tuple[int, ...], **_: Number) -> Value:
-    """The exclusive or of the elements as 64 bits: at each bit, the parity of a sum."""
+    """XORs the elements as 64-bit words. Each bit of the result is the parity of a sum."""
     wide = DType.float64 if source.dtype in FLOATS | HALVES else DType.uint64
     words = _reinterpreted(operand(context, source, wide), DType.uint64)
-    places = counting(context.builder, 64, DType.uint64)
+    places = arange(context.builder, 64, DType.uint64)
     shifted = words.reshape((*words.shape, 1)).map("shift_right", places)
     parities = shifted.reduce("add", axes_of(dims, source.rank)) & 1
     word = parities.map("shift_left", places).reduce("or", [source.rank])
     return word.reshape(context.result.shape).value
 
 
-TABLE = table(
-    {
-        "view.dtype view_copy.dtype prims::view_of_dtype": _view_dtype,
-        "nextafter prims::nextafter": _nextafter,
-        "hash_tensor": _hash,
-    }
-)
+TABLE: Table = {
+    "view.dtype view_copy.dtype prims::view_of_dtype": _view_dtype,
+    "nextafter prims::nextafter": _nextafter,
+    "hash_tensor": _hash,
+}

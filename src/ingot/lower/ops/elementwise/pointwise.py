@@ -7,26 +7,29 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ingot.ir.dtypes import FLOATS, HALVES, SIGNED, DType
 from ingot.ir.graph import Value
-from ingot.lower.lowering import Context, Lowering, Number, RefusedError
-from ingot.lower.ops.common import Argument, finish, operand, table, unrounded
+from ingot.lower.lowering import Context, DeclinedError, Lowering, Number, RefusedError, Table
+from ingot.lower.ops.common import Argument, finish, operand, unrounded
 from ingot.lower.ops.elementwise.promotion import common_dtype
+from ingot.lower.ops.rule_helpers import aten
 from ingot.lower.ops.terms import Term, where
+from ingot.lower.policy.registry import Category
 from ingot.lower.tensors import torch_dtype
 
 Formula = Callable[..., Term]
 
-_LARGEST_MULTIPLIED_POWER = 8
-"""Each multiplication rounds, so higher powers of floats are left to `pow`."""
+_MAX_MULTIPLIED_POWER = 8
+"""Higher powers are left to `pow`, because each multiplication adds a rounding error."""
 
-_WIDEST_EXPONENT_RANGE = 2200
+_MAX_EXPONENT = 2200
 """This many doublings take the smallest float64 past the largest."""
 
 
 def elementwise(formula: Formula, operands: int | None = None) -> Lowering:
-    """Lowers by a formula of Terms, whose result is rounded once.
+    """Makes a lowering from a formula of Terms, whose result is rounded once.
 
     The first `operands` arguments, by default all, are cast to the result's dtype. The others are
     coefficients, which keep the precision of the arithmetic. None and strings pass unchanged.
@@ -46,7 +49,7 @@ def elementwise(formula: Formula, operands: int | None = None) -> Lowering:
 
 
 def applying(name: str) -> Lowering:
-    """Lowers to one function of the IR's table."""
+    """Makes a lowering that applies one function of `ir.functions`."""
     return elementwise(lambda first, *others: first.map(name, *others))
 
 
@@ -62,15 +65,15 @@ def _rounding(name: str) -> Lowering:
     return elementwise(lambda x: x.map(name) if x.dtype in FLOATS else x)
 
 
-def _is_single(argument: Argument) -> bool:
+def _is_scalar(argument: Argument) -> bool:
     return not isinstance(argument, Value) or argument.type.numel == 1
 
 
 def _scaling(formula: Formula) -> Callable[..., Value]:
-    """Eager multiplies and divides 16-bit tensors by a single number without rounding it first."""
+    """Lowers a product or quotient. Like eager, it does not round a scalar factor to 16 bits."""
 
     def lower(context: Context, left: Argument, right: Argument, **keywords: str | None) -> Value:
-        factor = (unrounded if _is_single(right) else operand)(context, right)
+        factor = (unrounded if _is_scalar(right) else operand)(context, right)
         return finish(context, formula(operand(context, left), factor, **keywords))
 
     return lower
@@ -85,7 +88,7 @@ def _divide(top: Term, bottom: Term, rounding_mode: str | None = None) -> Term:
 def _divide_rounding(
     context: Context, top: Argument, bottom: Argument, *, rounding_mode: str | None
 ) -> Value:
-    if rounding_mode == "trunc" and context.result.dtype in HALVES and not _is_single(bottom):
+    if rounding_mode == "trunc" and context.result.dtype in HALVES and not _is_scalar(bottom):
         # Here eager rounds the quotient to 16 bits before it truncates.
         quotient = finish(context, operand(context, top) / operand(context, bottom))
         return finish(context, operand(context, quotient).map("trunc"))
@@ -121,13 +124,13 @@ def _ignoring_nan(name: str) -> Lowering:
 
 
 def _lerp(start: Term, end: Term, weight: Term) -> Term:
-    """Measures from the nearer end, so that both ends are met exactly."""
+    """Interpolates from the nearer end, so that both ends are exact."""
     near_start = abs(weight) < 0.5
     return where(near_start, weight, weight - 1) * (end - start) + where(near_start, start, end)
 
 
 def power(base: Term, exponent: float) -> Term:
-    """A constant power, by multiplications and roots where those serve."""
+    """Raises to a constant power, with multiplications and square roots where possible."""
     if exponent == 0:
         return Term(base.builder, base.builder.full(base.shape, 1, base.dtype))
     if exponent == 1:
@@ -136,7 +139,7 @@ def power(base: Term, exponent: float) -> Term:
         return base.map("sqrt")
     if exponent in (-0.5, -1, -2) and base.dtype in FLOATS:
         return 1 / power(base, -exponent)
-    if exponent in range(2, _LARGEST_MULTIPLIED_POWER + 1):
+    if exponent in range(2, _MAX_MULTIPLIED_POWER + 1):
         root = power(base, exponent // 2)
         return root * root * base if exponent % 2 else root * root
     return base.map("pow", exponent)
@@ -144,7 +147,7 @@ def power(base: Term, exponent: float) -> Term:
 
 def _power_of_number(context: Context, base: Value, exponent: Number) -> Value:
     x, y = operand(context, base), operand(context, exponent)
-    # A root differs from `pow` at -inf, and eager takes none for float16.
+    # `sqrt` differs from `pow` at -inf, and eager uses `pow` for float16.
     avoids_root = context.result.dtype is DType.float16 and y.literal in (0.5, -0.5)
     general = y.literal is None or avoids_root
     return finish(context, x.map("pow", y) if general else power(x, y.literal or 0))
@@ -162,9 +165,9 @@ def _round_decimals(context: Context, source: Value, *, decimals: int) -> Value:
 
 def _ldexp(context: Context, source: Value, exponent: Value) -> Value:
     if source.dtype in FLOATS | HALVES and exponent.dtype not in FLOATS | HALVES:
-        # Exact, in three steps, because the whole power may overflow where the result does not.
+        # Scale in three exact steps, since the whole power may overflow where the result does not.
         x, total = (operand(context, given, DType.float64) for given in (source, exponent))
-        total = total.clamp(-_WIDEST_EXPONENT_RANGE, _WIDEST_EXPONENT_RANGE)
+        total = total.clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
         third = (total / 3).map("trunc")
         step = third.map("exp2")
         return finish(context, x * (total - 2 * third).map("exp2") * step * step)
@@ -208,64 +211,95 @@ _SAME_NAME = (
     "neg sqrt exp exp2 expm1 log log2 log10 log1p tanh erf erfc sin cos tan asin acos atan"
     " sinh cosh asinh acosh atanh atan2 hypot"
 )
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 
-TABLE = table(
-    {
-        **{f"{name} prims::{name}": applying(name) for name in _SAME_NAME.split()},
-        **{
-            f"{name} prims::{name}": _rounding(name) for name in ("floor", "ceil", "trunc", "round")
-        },
-        **{
-            f"{_overloads(name)} prims::{name}": _predicate(getattr(operator, name))
-            for name in ("lt", "le", "gt", "ge")
-        },
-        f"{_overloads('eq')} prims::eq": _predicate(Term.equals),
-        f"{_overloads('ne')} prims::ne": _predicate(Term.differs),
-        "isnan": _predicate(Term.is_nan),
-        "isinf": _predicate(_is_infinite),
-        "isfinite prims::isfinite": _predicate(_is_finite),
-        "signbit prims::signbit": _predicate(_sign_bit),
-        f"{_overloads('add')} prims::add": elementwise(lambda x, y, alpha=1: x + y * alpha),
-        f"{_overloads('sub')} prims::sub": elementwise(lambda x, y, alpha=1: x - y * alpha),
-        _overloads("rsub"): elementwise(lambda x, y, alpha: y - x * alpha),
-        f"{_overloads('mul')} prims::mul": _scaling(operator.mul),
-        f"{_overloads('div', 'true_divide')} prims::div": _scaling(_divide),
-        "div.Tensor_mode div.Scalar_mode": _divide_rounding,
-        "floor_divide floor_divide.Scalar": _scaling(lambda x, y: _divide(x, y, "floor")),
-        f"{_overloads('remainder')} remainder.Scalar_Tensor prims::remainder": applying(
-            "remainder"
-        ),
-        f"{_overloads('fmod')} prims::fmod": applying("fmod"),
-        "pow.Tensor_Tensor pow.Scalar prims::pow": applying("pow"),
-        "pow.Tensor_Scalar": _power_of_number,
-        "round.decimals": _round_decimals,
-        "ldexp.Tensor": _ldexp,
-        "square": elementwise(lambda x: x * x),
-        "reciprocal prims::reciprocal": elementwise(lambda x: 1 / x),
-        "rsqrt prims::rsqrt": elementwise(Term.rsqrt),
-        "sigmoid": applying("sigmoid"),
-        "abs prims::abs": elementwise(_magnitude),
-        "sign sgn prims::sign": elementwise(_sign),
-        "angle": elementwise(_angle),
-        _overloads("copysign"): applying("copysign"),
-        "maximum max.other clamp_min clamp_min.Tensor prims::maximum": applying("max"),
-        "minimum min.other clamp_max clamp_max.Tensor prims::minimum": applying("min"),
-        "fmax prims::fmax": _ignoring_nan("max"),
-        "fmin prims::fmin": _ignoring_nan("min"),
-        "clamp clamp.Tensor clip clip.Tensor": elementwise(Term.clamp),
-        "lerp.Scalar lerp.Tensor": elementwise(_lerp, operands=2),
-        "addcmul": elementwise(lambda x, y, z, scale: x + y * scale * z, operands=3),
-        "addcdiv": elementwise(lambda x, y, z, scale: x + y * scale / z, operands=3),
-        "nan_to_num": _nan_to_num,
-        "where.self where.Scalar where.ScalarSelf where.ScalarOther prims::where": _where,
-        _overloads("masked_fill"): _masked_fill,
-        f"{_bitwise('bitwise_and', '__and__')} logical_and prims::bitwise_and": applying("and"),
-        f"{_bitwise('bitwise_or', '__or__')} logical_or prims::bitwise_or": applying("or"),
-        f"{_bitwise('bitwise_xor', '__xor__')} logical_xor prims::bitwise_xor": applying("xor"),
-        "bitwise_not logical_not prims::bitwise_not": applying("not"),
-        f"{_bitwise('bitwise_left_shift', '__lshift__')} prims::shift_left": applying("shift_left"),
-        f"{_bitwise('bitwise_right_shift', '__rshift__')} prims::shift_right_arithmetic": applying(
-            "shift_right"
-        ),
-    }
+TABLE: Table = {
+    **{f"{name} prims::{name}": applying(name) for name in _SAME_NAME.split()},
+    **{f"{name} prims::{name}": _rounding(name) for name in _ROUNDINGS},
+    **{
+        f"{_overloads(name)} prims::{name}": _predicate(getattr(operator, name))
+        for name in ("lt", "le", "gt", "ge")
+    },
+    f"{_overloads('eq')} prims::eq": _predicate(Term.equals),
+    f"{_overloads('ne')} prims::ne": _predicate(Term.differs),
+    "isnan": _predicate(Term.is_nan),
+    "isinf": _predicate(_is_infinite),
+    "isfinite prims::isfinite": _predicate(_is_finite),
+    "signbit prims::signbit": _predicate(_sign_bit),
+    f"{_overloads('add')} prims::add": elementwise(lambda x, y, alpha=1: x + y * alpha),
+    f"{_overloads('sub')} prims::sub": elementwise(lambda x, y, alpha=1: x - y * alpha),
+    _overloads("rsub"): elementwise(lambda x, y, alpha: y - x * alpha),
+    f"{_overloads('mul')} prims::mul": _scaling(operator.mul),
+    f"{_overloads('div', 'true_divide')} prims::div": _scaling(_divide),
+    "div.Tensor_mode div.Scalar_mode": _divide_rounding,
+    "floor_divide floor_divide.Scalar": _scaling(lambda x, y: _divide(x, y, "floor")),
+    f"{_overloads('remainder')} remainder.Scalar_Tensor prims::remainder": applying("remainder"),
+    f"{_overloads('fmod')} prims::fmod": applying("fmod"),
+    "pow.Tensor_Tensor pow.Scalar prims::pow": applying("pow"),
+    "pow.Tensor_Scalar": _power_of_number,
+    "round.decimals": _round_decimals,
+    "ldexp.Tensor": _ldexp,
+    "square": elementwise(lambda x: x * x),
+    "reciprocal prims::reciprocal": elementwise(lambda x: 1 / x),
+    "rsqrt prims::rsqrt": elementwise(Term.rsqrt),
+    "sigmoid": applying("sigmoid"),
+    "abs prims::abs": elementwise(_magnitude),
+    "sign sgn prims::sign": elementwise(_sign),
+    "angle": elementwise(_angle),
+    _overloads("copysign"): applying("copysign"),
+    "maximum max.other clamp_min clamp_min.Tensor prims::maximum": applying("max"),
+    "minimum min.other clamp_max clamp_max.Tensor prims::minimum": applying("min"),
+    "fmax prims::fmax": _ignoring_nan("max"),
+    "fmin prims::fmin": _ignoring_nan("min"),
+    "clamp clamp.Tensor clip clip.Tensor": elementwise(Term.clamp),
+    "lerp.Scalar lerp.Tensor": elementwise(_lerp, operands=2),
+    "addcmul": elementwise(lambda x, y, z, scale: x + y * scale * z, operands=3),
+    "addcdiv": elementwise(lambda x, y, z, scale: x + y * scale / z, operands=3),
+    "nan_to_num": _nan_to_num,
+    "where.self where.Scalar where.ScalarSelf where.ScalarOther prims::where": _where,
+    _overloads("masked_fill"): _masked_fill,
+    f"{_bitwise('bitwise_and', '__and__')} logical_and prims::bitwise_and": applying("and"),
+    f"{_bitwise('bitwise_or', '__or__')} logical_or prims::bitwise_or": applying("or"),
+    f"{_bitwise('bitwise_xor', '__xor__')} logical_xor prims::bitwise_xor": applying("xor"),
+    "bitwise_not logical_not prims::bitwise_not": applying("not"),
+    f"{_bitwise('bitwise_left_shift', '__lshift__')} prims::shift_left": applying("shift_left"),
+    f"{_bitwise('bitwise_right_shift', '__rshift__')} prims::shift_right_arithmetic": applying(
+        "shift_right"
+    ),
+}
+
+RULES = Category(
+    "pointwise",
+    curated="""
+        addcdiv addcmul clamp clamp_max clamp_min deg2rad fmax fmin frac heaviside isinf isnan
+        isneginf isposinf lerp logaddexp logaddexp2 logical_and logical_not logical_or logical_xor
+        nan_to_num rad2deg reciprocal rsub sgn sinc special_entr special_xlog1py xlogy
+    """,
 )
+
+
+def _fake_quantize(
+    source: Tensor, scale: Tensor, zero_point: Tensor | int, low: int, high: int
+) -> tuple[Tensor, Tensor]:
+    """Quantizes and dequantizes. Like eager it multiplies by a reciprocal, which decides ties."""
+    level = (source * scale.reciprocal()).round() + zero_point
+    kept = level.nan_to_num(low).clamp(low, high)
+    return ((kept - zero_point) * scale).to(source.dtype), kept == level
+
+
+@RULES.rule(aten.fake_quantize_per_tensor_affine_cachemask.default)
+def fake_quantize_tensor(
+    source: Tensor, scale: float, zero_point: int, low: int, high: int
+) -> tuple[Tensor, Tensor]:
+    scales = source.new_full((1,) * source.ndim, scale, dtype=torch.float32)
+    return _fake_quantize(source, scales, zero_point, low, high)
+
+
+@RULES.rule(aten.fake_quantize_per_channel_affine_cachemask.default)
+def fake_quantize_channels(
+    source: Tensor, scale: Tensor, zero_point: Tensor, axis: int, low: int, high: int
+) -> tuple[Tensor, Tensor]:
+    if zero_point.is_floating_point():
+        raise DeclinedError("its zero points are floats; use int32")
+    shape = [-1 if other == axis else 1 for other in range(source.ndim)]
+    return _fake_quantize(source, scale.reshape(shape), zero_point.reshape(shape), low, high)

@@ -14,18 +14,20 @@ _NUMBER, _RANK_ZERO, _TENSOR = range(3)
 
 
 def common_dtype(*arguments: Argument) -> DType:
-    """The highest kind wins. Within it tensors outrank those of rank 0, which outrank numbers."""
-    ranked = [(_kind(dtype), weight, dtype) for weight, dtype in map(_described, arguments)]
+    """Promotes as PyTorch does: by kind, and then tensors over 0-d tensors over numbers."""
+    described = map(_priority_and_dtype, arguments)
+    ranked = [(_kind(dtype), priority, dtype) for priority, dtype in described]
     best = max(entry[:2] for entry in ranked)
     winners = (torch_dtype(entry[2]) for entry in ranked if entry[:2] == best)
     return _from_torch(reduce(torch.promote_types, winners))
 
 
 def _kind(dtype: DType) -> int:
+    """Ranks bool below the integers, and the integers below the floats."""
     return 0 if dtype is DType.bool else 1 if dtype in INTEGERS else 2
 
 
-def _described(argument: Argument) -> tuple[int, DType]:
+def _priority_and_dtype(argument: Argument) -> tuple[int, DType]:
     match argument:
         case Value():
             return _TENSOR if argument.rank else _RANK_ZERO, argument.dtype

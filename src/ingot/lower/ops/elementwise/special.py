@@ -1,17 +1,18 @@
-"""Special functions, and the parts and divisors of numbers."""
+"""Special functions, `frexp`, `gcd` and `lcm`."""
 
 import math
 from collections.abc import Callable
 
 from ingot.ir.dtypes import SIGNED, DType
 from ingot.ir.graph import Value
-from ingot.lower.lowering import Context, Lowered, Lowering, RefusedError
-from ingot.lower.ops.common import finish, operand, rounded, table
+from ingot.lower.lowering import Context, Lowered, Lowering, RefusedError, Table
+from ingot.lower.ops.common import finish, operand, rounded
 from ingot.lower.ops.elementwise.pointwise import applying, elementwise
 from ingot.lower.ops.terms import Term, where
+from ingot.lower.policy.registry import Category
 
 _HIGHEST_HERMITE_DEGREE = {DType.float32: 128, DType.float64: 512}
-"""Beyond it nearly every value overflows, and eager gives NaN."""
+"""Beyond this degree nearly every value overflows, and eager gives NaN."""
 
 _LINEAR_CHEBYSHEV: dict[str, Callable[[Term], Term]] = {
     "t": lambda x: x,
@@ -19,7 +20,7 @@ _LINEAR_CHEBYSHEV: dict[str, Callable[[Term], Term]] = {
     "v": lambda x: 2 * x - 1,
     "w": lambda x: 2 * x + 1,
 }
-"""The four kinds share a recurrence, and differ in their polynomial of degree 1."""
+"""The polynomial of degree 1 for each kind of Chebyshev polynomial. They share a recurrence."""
 
 _OPERATORS = {
     "lgamma": "lgamma prims::lgamma",
@@ -45,7 +46,7 @@ _OPERATORS = {
     "bessel_k1e": "special_scaled_modified_bessel_k1",
     "gcd": "gcd prims::gcd",
 }
-"""The operators that are just one function of the table."""
+"""For each function of `ir.functions`, the operators that map directly to it."""
 
 
 def _polygamma(context: Context, order: int, source: Value) -> Lowered:
@@ -54,7 +55,7 @@ def _polygamma(context: Context, order: int, source: Value) -> Lowered:
     x = operand(context, source)
     result = x.lift(order).map("polygamma", x) if order else x.map("digamma")
     if order == 1:
-        # Eager reflects with a rounded pi, so at the poles left of 0 it is huge but finite.
+        # Eager reflects with a rounded pi, so at the negative poles its result is huge but finite.
         ratio = math.pi / (x * math.pi).map("sin")
         result = where((x < 0) & x.equals(x.map("floor")), ratio * ratio, result)
     return finish(context, result)
@@ -99,21 +100,22 @@ def _polynomial(name: str) -> str:
     return f"special_{name} special_{name}.x_scalar special_{name}.n_scalar"
 
 
-TABLE = table(
-    {
-        "polygamma": _polygamma,
-        "frexp.Tensor prims::frexp": _frexp,
-        **{operators: applying(name) for name, operators in _OPERATORS.items()},
-        **{
-            _polynomial(f"{prefix}chebyshev_polynomial_{kind}"): _chebyshev(kind, bool(prefix))
-            for kind in _LINEAR_CHEBYSHEV
-            for prefix in ("", "shifted_")
-        },
-        _polynomial("hermite_polynomial_h"): _hermite("hermite_h"),
-        _polynomial("hermite_polynomial_he"): _hermite("hermite_he"),
-        _polynomial("laguerre_polynomial_l"): applying("laguerre"),
-        _polynomial("legendre_polynomial_p"): applying("legendre"),
-        "special_spherical_bessel_j0 prims::spherical_bessel_j0": elementwise(_spherical_bessel),
-        "lcm": elementwise(_lcm),
-    }
-)
+TABLE: Table = {
+    "polygamma": _polygamma,
+    "frexp.Tensor prims::frexp": _frexp,
+    **{operators: applying(name) for name, operators in _OPERATORS.items()},
+    **{
+        _polynomial(f"{prefix}chebyshev_polynomial_{kind}"): _chebyshev(kind, bool(prefix))
+        for kind in _LINEAR_CHEBYSHEV
+        for prefix in ("", "shifted_")
+    },
+    _polynomial("hermite_polynomial_h"): _hermite("hermite_h"),
+    _polynomial("hermite_polynomial_he"): _hermite("hermite_he"),
+    _polynomial("laguerre_polynomial_l"): applying("laguerre"),
+    _polynomial("legendre_polynomial_p"): applying("legendre"),
+    "special_spherical_bessel_j0 prims::spherical_bessel_j0": elementwise(_spherical_bessel),
+    "lcm": elementwise(_lcm),
+}
+
+
+RULES = Category("special", curated="mvlgamma special_log_ndtr")

@@ -1,7 +1,12 @@
-"""Convolutions, plain and transposed, and their patches. Library primitives are channels-last."""
+"""Convolutions, plain and transposed, `im2col` and `col2im`. The hot kernels are channels-last."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
 
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
@@ -10,20 +15,22 @@ from ingot.ir.graph import Value
 from ingot.ir.hot_ops import NARROW_GROUPS, Conv, Depthwise, Window
 from ingot.ir.primitives import Concat, Full
 from ingot.ir.sizes import Shape, Size
-from ingot.lower.lowering import Context
-from ingot.lower.ops.common import demand_at_most, finish, operand, per_axis, table
+from ingot.lower.lowering import Context, Table
+from ingot.lower.ops.common import demand_at_most, finish, operand, per_axis
 from ingot.lower.ops.image.windows import WindowAxis, sliding, windows
-from ingot.lower.ops.linalg.products import multiply
+from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.movement.views import flip, move, repeat_each, swap
+from ingot.lower.ops.rule_helpers import aten, in_float32, reshape_copy, statically
 from ingot.lower.ops.terms import Term, where
+from ingot.lower.policy.registry import Category
 
 _FEW_CHANNELS = 4
-"""Such an image is cheaper to copy with its padding than to read tap by tap along its borders."""
+"""With up to this many channels, padding a copy is cheaper than reading borders tap by tap."""
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """Like `Window`, but anything may be dynamic."""
+    """The settings of one spatial axis: like `Window`, but all of them may be dynamic."""
 
     taps: Size
     step: Size
@@ -43,7 +50,7 @@ class _Axis:
         return None
 
 
-def _sweeps(builder: Builder, spatial: Shape, axes: Sequence[_Axis]) -> list[WindowAxis]:
+def _window_axes(builder: Builder, spatial: Shape, axes: Sequence[_Axis]) -> list[WindowAxis]:
     return [
         sliding(builder, size, axis.taps, axis.step, axis.dilation, (axis.before, axis.after))
         for size, axis in zip(spatial, axes, strict=True)
@@ -51,18 +58,18 @@ def _sweeps(builder: Builder, spatial: Shape, axes: Sequence[_Axis]) -> list[Win
 
 
 def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
-    """Takes [batch, channels, *spatial] and [groups, outputs, inputs, *taps]."""
+    """Convolves [batch, channels, *spatial] with filters [groups, outputs, inputs, *taps]."""
     builder = image.builder
-    sweeps = _sweeps(builder, image.shape[2:], axes)
+    window_axes = _window_axes(builder, image.shape[2:], axes)
     groups, outputs, inputs, *taps = filters.shape
     builder.demand_equal(image.shape[1], groups * inputs)
     fixed = tuple(filter(None, (axis.window() for axis in axes)))
     depth = sizes.product(taps) * inputs
     is_static = len(fixed) == len(axes) and isinstance(filters.type.numel, int)
     if image.dtype is not DType.float32 or not is_static or depth == 1 or 0 in image.shape:
-        return _convolve_plainly(image, filters, sweeps)
+        return _convolve_generic(image, filters, window_axes)
     pixels = builder.broadcast(image.value, (image.shape[0], groups * inputs, *image.shape[2:]))
-    pixels, fixed = _without_borders(pixels, fixed)
+    pixels, fixed = _absorb_padding(pixels, fixed)
     if groups == 1 and sizes.at_most(inputs, _FEW_CHANNELS):
         for axis, window in enumerate(fixed, 2):
             pixels = builder.pad(pixels, axis, window.before, window.after, 0)
@@ -85,8 +92,8 @@ def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
     return Term(builder, move(builder, result, -1, 1))
 
 
-def _without_borders(image: Value, given: Sequence[Window]) -> tuple[Value, tuple[Window, ...]]:
-    """Zeros that were joined to an image become the padding of its windows."""
+def _absorb_padding(image: Value, given: Sequence[Window]) -> tuple[Value, tuple[Window, ...]]:
+    """Strips zeros that were concatenated around an image, and adds them to the padding."""
     moved = list(given)
     while isinstance(image.op, Concat) and image.op.axis >= 2:
         axis, pieces = image.op.axis, image.operands
@@ -100,11 +107,12 @@ def _without_borders(image: Value, given: Sequence[Window]) -> tuple[Value, tupl
     return image, tuple(moved)
 
 
-def _convolve_plainly(image: Term, filters: Value, sweeps: Sequence[WindowAxis]) -> Term:
+def _convolve_generic(image: Term, filters: Value, window_axes: Sequence[WindowAxis]) -> Term:
+    """Convolves by a product and a reduction, for the cases that no hot kernel takes."""
     builder, batch = image.builder, image.shape[0]
     groups, outputs, inputs, *taps = filters.shape
-    counts = [sweep.count for sweep in sweeps]
-    patches = Term(builder, windows(builder, image.value, sweeps, 0))
+    counts = [axis.count for axis in window_axes]
+    patches = Term(builder, windows(builder, image.value, window_axes, 0))
     patches = patches.reshape((batch, groups, 1, inputs, *counts, *taps))
     weights = Term(builder, filters).cast(image.dtype)
     pairs = patches * weights.reshape((groups, outputs, inputs, *(1 for _ in counts), *taps))
@@ -113,7 +121,7 @@ def _convolve_plainly(image: Term, filters: Value, sweeps: Sequence[WindowAxis])
 
 
 def _convolve_transposed(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
-    """Takes filters [groups, inputs, outputs, *taps]. Here an axis's padding crops the result."""
+    """Transposed convolution with filters [groups, inputs, outputs, *taps]. Padding crops it."""
     builder, (batch, _, *spatial) = image.builder, image.shape
     for size in spatial:
         demand_at_most(builder, 1, size, "a transposed convolution needs an element")
@@ -122,13 +130,13 @@ def _convolve_transposed(image: Term, filters: Value, axes: Sequence[_Axis]) -> 
         flipped = flip(builder, swap(builder, filters, 1, 2), range(3, filters.rank))
         return _convolve(image, flipped, mirrored)
 
-    # Each pixel is multiplied by the whole filter, and each result sums what lands on it.
+    # Multiply each pixel by the whole filter, and then add up the products that overlap.
     groups, inputs, outputs, *taps = filters.shape
     pixels = move(builder, image.value, 1, -1)
     pixels = builder.reshape(pixels, (batch * sizes.product(spatial), groups, inputs))
     matrices = move(builder, filters, 2, -1)
     matrices = builder.reshape(matrices, (groups, inputs, sizes.product(taps) * outputs))
-    products = multiply(Term(builder, swap(builder, pixels, 0, 1)), matrices)
+    products = matmul(Term(builder, swap(builder, pixels, 0, 1)), matrices)
     products = products.reshape((groups, batch, *spatial, *taps, outputs))
     return _overlap_add(products, spatial, axes)
 
@@ -143,24 +151,24 @@ def _overlap_add(products: Term, spatial: Sequence[Size], axes: Sequence[_Axis])
     ]
     for length in lengths:
         demand_at_most(builder, 1, length, "padding leaves a transposed convolution a result")
-    # Without dilation, only every `step`th tap can land on a given place.
-    landings = [sizes.ceil_divide(a.taps, a.step) if a.dilation == 1 else a.taps for a in axes]
-    shape = (batch, groups, outputs, *lengths, *landings)
+    # Without dilation, only every `step`th tap contributes to a given result.
+    term_counts = [sizes.ceil_divide(a.taps, a.step) if a.dilation == 1 else a.taps for a in axes]
+    shape = (batch, groups, outputs, *lengths, *term_counts)
     sample, group, output, *places = indexing.axes(shape)
     pixels, taps, margins = [], [], []
-    for size, axis, at, landing in zip(spatial, axes, places[:rank], places[rank:], strict=True):
+    for size, axis, at, term in zip(spatial, axes, places[:rank], places[rank:], strict=True):
         at += axis.before
-        tap = at % axis.step + landing * axis.step if axis.dilation == 1 else landing
+        tap = at % axis.step + term * axis.step if axis.dilation == 1 else term
         pixel, missed = (at - tap * axis.dilation) // axis.step, at - tap * axis.dilation
         margins += [pixel, size - 1 - pixel, axis.taps - 1 - tap, pixel * axis.step - missed]
         pixels.append(sizes.clamp(pixel, 0, size - 1))
         taps.append(sizes.minimum(tap, axis.taps - 1))
     index = (group, sample, *pixels, *taps, output)
-    landed = Term(builder, builder.view(products.value, shape, index))
+    overlapping = Term(builder, builder.view(products.value, shape, index))
     for margin in margins:
         if not sizes.at_most(0, margin):
-            landed = where(Term(builder, builder.iota(shape, margin)) >= 0, landed, 0)
-    total = landed.reduce("add", range(3 + rank, len(shape)))
+            overlapping = where(Term(builder, builder.iota(shape, margin)) >= 0, overlapping, 0)
+    total = overlapping.reduce("add", range(3 + rank, len(shape)))
     return total.reshape((batch, groups * outputs, *lengths))
 
 
@@ -215,33 +223,33 @@ def _transposed(
     padding: Shape,
     extra: Shape,
     groups: Size,
-    gaps: Shape,
+    dilations: Shape,
 ) -> Value:
-    return _convolution(context, source, weight, bias, steps, padding, gaps, True, extra, groups)
+    settings = steps, padding, dilations, True, extra, groups
+    return _convolution(context, source, weight, bias, *settings)
 
 
 def _patch_axes(*settings: Shape) -> list[_Axis]:
-    """From the taps, the dilations, the padding and the steps of `fold` or `unfold`."""
+    """Makes the axes of `fold` or `unfold` from its kernel size, dilation, padding and stride."""
     columns = zip(*(per_axis(row, 2) for row in settings), strict=True)
-    return [_Axis(taps, step, gap, pad, pad) for taps, gap, pad, step in columns]
+    return [_Axis(taps, step, dilation, pad, pad) for taps, dilation, pad, step in columns]
 
 
 def _im2col(context: Context, source: Value, *settings: Shape) -> Value:
     builder, leading = context.builder, source.rank - 2
-    patches = windows(
-        builder, source, _sweeps(builder, source.shape[-2:], _patch_axes(*settings)), 0
-    )
+    axes = _window_axes(builder, source.shape[-2:], _patch_axes(*settings))
+    patches = windows(builder, source, axes, 0)
     order = (*range(leading), leading + 2, leading + 3, leading, leading + 1)
     return builder.reshape(builder.permute(patches, order), context.result.shape)
 
 
 def _col2im(context: Context, source: Value, lengths: Shape, *settings: Shape) -> Value:
     builder, axes, lengths = context.builder, _patch_axes(*settings), per_axis(lengths, 2)
-    counts = [sweep.count for sweep in _sweeps(builder, lengths, axes)]
+    counts = [axis.count for axis in _window_axes(builder, lengths, axes)]
     planes = sizes.product(context.result.shape[:-2])
     patches = builder.reshape(source, (1, planes, *(axis.taps for axis in axes), *counts, 1))
     patches = builder.permute(patches, (0, 1, 4, 5, 2, 3, 6))
-    # What no window reaches is the same as a transposed convolution's output padding.
+    # Positions that no window reaches act as a transposed convolution's output padding.
     axes = [
         replace(a, after=(count - 1) * a.step + a.span + 1 - a.before - length)
         for a, count, length in zip(axes, counts, lengths, strict=True)
@@ -250,12 +258,105 @@ def _col2im(context: Context, source: Value, lengths: Shape, *settings: Shape) -
     return finish(context, total.reshape(context.result.shape))
 
 
-TABLE = table(
-    {
-        "im2col": _im2col,
-        "col2im": _col2im,
-        "convolution _convolution": _convolution,
-        "conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding": _plain,
-        "conv_transpose1d conv_transpose2d.input conv_transpose3d.input": _transposed,
-    }
-)
+TABLE: Table = {
+    "im2col": _im2col,
+    "col2im": _col2im,
+    "convolution _convolution": _convolution,
+    "conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding": _plain,
+    "conv_transpose1d conv_transpose2d.input conv_transpose3d.input": _transposed,
+}
+
+RULES = Category("convolution")
+
+
+@RULES.rule(aten.conv_tbc.default)
+def conv_tbc(source: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
+    """Convolves [time, batch, channels] with a filter [taps, inputs, outputs]."""
+    result = torch.conv1d(source.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    return result.permute(2, 0, 1)
+
+
+GRADIENTS = Category("backward")
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """A plain convolution maps a `fine` image to a `coarse` one; a transposed one, the reverse."""
+
+    weight: Tensor
+    steps: Sequence[int]
+    padding: Sequence[int]
+    dilations: Sequence[int]
+    groups: int
+
+    @property
+    def _reaches(self) -> list[int]:
+        pairs = zip(self.weight.shape[2:], self.dilations, strict=True)
+        return [dilation * (taps - 1) + 1 for taps, dilation in pairs]
+
+    def run(self, source: Tensor, transposed: bool, shape: Sequence[int]) -> Tensor:
+        """Applies the convolution in either direction, giving a result of `shape`."""
+        # The windows may stop short of the fine image's end. If its size is dynamic, pad fully.
+        extra = [
+            (size + 2 * margin - reach) % step if isinstance(size, int) else step - 1
+            for size, margin, reach, step in zip(
+                shape[2:], self.padding, self._reaches, self.steps, strict=True
+            )
+        ]
+        settings = self.steps, self.padding, self.dilations, transposed
+        extra = extra if transposed else [0] * len(extra)
+        result: Tensor = aten.convolution(source, self.weight, None, *settings, extra, self.groups)
+        for axis, size in enumerate(shape[2:], 2):
+            result = result.narrow(axis, 0, size)
+        return result
+
+    def weight_gradient(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        """Computes one GEMM per group, over all positions. Channels go last, as they are stored."""
+        (outputs, inputs, *taps), rank = self.weight.shape, len(self.steps)
+        patches = functional.pad(fine, [x for x in reversed(self.padding) for _ in range(2)])
+        rows = zip(self._reaches, self.steps, self.dilations, strict=True)
+        for axis, (reach, step, dilation) in enumerate(rows, 2):
+            patches = patches.unfold(axis, reach, step)[..., ::dilation]
+            patches = patches.narrow(axis, 0, coarse.shape[axis])
+        # [batch, *positions, *taps, groups, inputs] and [batch, *positions, groups, outputs]
+        patches = torch.unflatten(patches.movedim(1, -1), -1, (self.groups, inputs))
+        pixels = torch.unflatten(coarse.movedim(1, -1), -1, (self.groups, outputs // self.groups))
+        if inputs == 1 and self.groups > 1:
+            pairs = patches * pixels[(..., *[None] * rank, slice(None), slice(None))]
+            return pairs.sum(list(range(rank + 1))).flatten(-2).movedim(-1, 0).unsqueeze(1)
+        count = math.prod(pixels.shape[:-2])
+        right = reshape_copy(patches.movedim(-2, 0), self.groups, count, math.prod(taps) * inputs)
+        left = reshape_copy(pixels, count, *pixels.shape[-2:]).permute(1, 2, 0)
+        return torch.bmm(left, right).reshape(outputs, *taps, inputs).movedim(-1, 1)
+
+
+@GRADIENTS.rule(aten.convolution_backward.default)
+@in_float32
+def convolution_backward(
+    gradient: Tensor,
+    source: Tensor,
+    weight: Tensor,
+    bias_sizes: list[int] | None,
+    steps: list[int],
+    padding: list[int],
+    dilations: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    if statically(gradient.numel() == 0):
+        shapes = source.shape, weight.shape, bias_sizes or ()
+        first, second, third = (
+            gradient.new_zeros(shape) if is_wanted else None
+            for shape, is_wanted in zip(shapes, wanted, strict=True)
+        )
+        return first, second, third
+    strides, margins, gaps = (per_axis(x, weight.ndim - 2) for x in (steps, padding, dilations))
+    convolution = _Convolution(weight, strides, margins, gaps, groups)
+    fine, coarse = (gradient, source) if transposed else (source, gradient)
+    return (
+        convolution.run(gradient, not transposed, source.shape) if wanted[0] else None,
+        convolution.weight_gradient(fine, coarse) if wanted[1] else None,
+        gradient.sum([0, *range(2, gradient.ndim)]) if wanted[2] else None,
+    )

@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 
 from ingot.lower.ops.rule_helpers import (
+    accumulate,
     ceil_divide,
-    laid_along,
-    larger,
-    number,
-    picked,
-    smaller,
-    surely,
+    index_axis,
+    move_last_axis,
+    scalar,
+    statically,
+    sym_max,
+    sym_min,
 )
 
 _WEIGHT_BITS = 15
-_MOST_FRACTION_BITS = 22
+_MAX_FRACTION_BITS = 22
 
 
 def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
-    """Keys's kernel, for distances up to 2."""
+    """Keys's cubic convolution kernel, for distances up to 2."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     return torch.where(distance < 1, near, far)
@@ -35,7 +36,7 @@ def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
 class FilterKernel:
     radius: int
     weight: Callable[[Tensor], Tensor]
-    """Of a distance up to the radius."""
+    """Maps a distance, up to the radius, to its weight."""
 
 
 LINEAR = FilterKernel(1, lambda distance: 1 - distance)
@@ -46,28 +47,28 @@ LANCZOS = FilterKernel(3, lambda distance: distance.sinc() * (distance / 3).sinc
 
 @dataclass(frozen=True)
 class Taps:
-    """The places in the input that each result reads, and their weights: both [taps, length]."""
+    """The input positions that each result reads, and their weights: both [taps, length]."""
 
     places: Tensor
     weights: Tensor
 
     def apply(self, source: Tensor, dim: int) -> Tensor:
-        """`dim` is negative, here and below."""
-        shares = picked(source, self.places, dim) * laid_along(self.weights, dim)
+        """Interpolates along `dim`, which is negative here and in the other methods."""
+        shares = index_axis(source, self.places, dim) * move_last_axis(self.weights, dim)
         return shares.sum(dim - 1, dtype=self.weights.dtype)
 
     def transpose(self, gradient: Tensor, dim: int, size: int) -> Tensor:
-        shares = gradient.unsqueeze(dim - 1) * laid_along(self.weights, dim)
+        shares = gradient.unsqueeze(dim - 1) * move_last_axis(self.weights, dim)
         return accumulate(shares, self.places, dim, size)
 
     def apply_to_bytes(self, source: Tensor, dim: int) -> Tensor:
-        """In fixed point, with as many bits of fraction as leave the largest weight an int16."""
+        """Interpolates uint8 in fixed point, with the most fraction bits that fit int16 weights."""
         # Taps that were clamped to one place are added up before they are rounded.
         tap = torch.arange(self.places.shape[0])
         same, earlier = self.places[:, None] == self.places, (tap[:, None] >= tap)[..., None]
         sums = torch.where(same & earlier, self.weights, 0).sum(1)
         weights = torch.where((same & ~earlier).any(1), 0, sums)
-        scales = 2.0 ** torch.arange(1, _MOST_FRACTION_BITS + 1, dtype=torch.float64)
+        scales = 2.0 ** torch.arange(1, _MAX_FRACTION_BITS + 1, dtype=torch.float64)
         bits = (sums.amax() * scales + 0.5 < 2**_WEIGHT_BITS).sum().int()
         one = torch.ones_like(bits) << bits
         fixed = (weights * one + 0.5 * weights.sign()).int()
@@ -76,19 +77,9 @@ class Taps:
         return rounded.clamp(0, 255).to(torch.uint8)
 
 
-def accumulate(shares: Tensor, places: Tensor, dim: int, size: int) -> Tensor:
-    """Adds up `shares` at `places`, whose axes end at `dim` and give way to one of `size`."""
-    split = shares.ndim + dim + 1
-    before, after = shares.shape[: split - places.ndim], shares.shape[split:]
-    indices = [*[None] * len(before), places]
-    zeros = shares.new_zeros(*before, size, *after)
-    total: Tensor = torch.ops.aten.index_put(zeros, indices, shares, True)
-    return total
-
-
 @dataclass(frozen=True)
 class Resize:
-    """The change of one axis. `factor`, if the user gave one, need not be `length / size`."""
+    """The resizing of one axis. `factor`, if the user gave one, need not be `length / size`."""
 
     size: int
     length: int
@@ -98,24 +89,24 @@ class Resize:
 
     @property
     def keeps_size(self) -> Tensor:
-        return number(self.size - self.length) == 0
+        return scalar(self.size - self.length) == 0
 
     @property
     def _uses_factor(self) -> bool:
-        return not self.aligned and self.factor is not None and not surely(self.factor <= 0)
+        return not self.aligned and self.factor is not None and not statically(self.factor <= 0)
 
     @property
     def _ratio(self) -> tuple[int, int]:
         if self.aligned:
-            return (self.size - 1) * smaller(self.length - 1, 1), larger(self.length - 1, 1)
+            return (self.size - 1) * sym_min(self.length - 1, 1), sym_max(self.length - 1, 1)
         return self.size, self.length
 
     @property
     def step(self) -> Tensor:
-        """The distance in the input between neighbours of the result."""
+        """The distance in the input between adjacent elements of the result."""
         if self.factor is not None and self._uses_factor:
-            return number(self.factor, torch.float64).reciprocal().to(self.dtype)
-        above, below = (number(x, self.dtype) for x in self._ratio)
+            return scalar(self.factor, torch.float64).reciprocal().to(self.dtype)
+        above, below = (scalar(x, self.dtype) for x in self._ratio)
         return above / below
 
     def nearest(self, centred: bool) -> Tensor:
@@ -123,13 +114,13 @@ class Resize:
         if centred:
             return ((at.double() + 0.5) * self.step).float().long().clamp(max=self.size - 1)
         places = (at.float() * self.step).long().clamp(max=self.size - 1)
-        doubles = number(self.length - 2 * self.size) == 0
+        doubles = scalar(self.length - 2 * self.size) == 0
         return torch.where(self.keeps_size, at, torch.where(doubles, at // 2, places))
 
     def plain(self, kernel: FilterKernel, copied: Tensor) -> Taps:
-        """The neighbours of each position. If `copied` holds, it is the identity."""
+        """Returns the taps nearest to each position, or the identity if `copied` is true."""
         at = torch.arange(self.length).to(self.dtype)
-        position = at * self.step if self.aligned else _fused(at + 0.5, self.step, -0.5)
+        position = at * self.step if self.aligned else _fma(at + 0.5, self.step, -0.5)
         position = position.clamp(min=0) if kernel is LINEAR else position
         position = torch.where(copied, at, position)
         first = position.floor().clamp(max=self.size - 1)
@@ -138,7 +129,7 @@ class Resize:
         return Taps((first.long() + offsets).clamp(0, self.size - 1), weights)
 
     def antialiased(self, kernel: FilterKernel, copied: Tensor) -> Taps:
-        """The kernel is stretched to the step, cut off at the edges, and normalized."""
+        """Returns the taps of a kernel that is stretched to the step, clipped and normalized."""
         step = torch.where(copied, 1, self.step)
         stretch = step.clamp(min=1)
         reach, centre = stretch * kernel.radius, step * (torch.arange(self.length) + 0.5).to(step)
@@ -158,9 +149,9 @@ class Resize:
             reach = math.ceil(kernel.radius / self.factor)
         else:
             reach = ceil_divide(kernel.radius * above, below)
-        return 2 * larger(reach, kernel.radius) + 1
+        return 2 * sym_max(reach, kernel.radius) + 1
 
 
-def _fused(left: Tensor, right: Tensor, addend: float) -> Tensor:
-    """A multiplication and an addition that round once."""
+def _fma(left: Tensor, right: Tensor, addend: float) -> Tensor:
+    """A fused multiply-add, which rounds only once."""
     return (left.double() * right.double() + addend).to(left.dtype)

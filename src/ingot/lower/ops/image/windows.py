@@ -1,4 +1,4 @@
-"""Sliding windows as views: what pooling and the plain form of a convolution reduce over."""
+"""Sliding windows as views, for pooling and generic convolutions to reduce over."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class WindowAxis:
     count: Size
     taps: Size
     position: Callable[[Size, Size], Size]
-    """Where in the padded axis a tap of a window lies, given the window and the tap."""
+    """Maps a window and one of its taps to a position in the padded axis."""
     before: Size = 0
     after: Size = 0
 
@@ -32,7 +32,7 @@ def sliding(
     padding: tuple[Size, Size],
     ceil_mode: bool = False,
 ) -> WindowAxis:
-    """With `ceil_mode` the last window may overhang, if it starts before the trailing padding."""
+    """Slides a window. With `ceil_mode` the last may overhang if it starts before the padding."""
     before, after = padding
     reach = dilation * (taps - 1) + 1
     after += step - 1 if ceil_mode else 0
@@ -42,18 +42,16 @@ def sliding(
         count = sizes.minimum(count, sizes.ceil_divide(size + before, step))
     needed = (count - 1) * step + reach - size - before
     after = max(needed, 0) if isinstance(needed, int) else after
-    return WindowAxis(
-        count, taps, lambda window, tap: window * step + tap * dilation, before, after
-    )
+    return WindowAxis(count, taps, lambda at, tap: at * step + tap * dilation, before, after)
 
 
-def windows(builder: Builder, source: Value, sweeps: Sequence[WindowAxis], fill: Scalar) -> Value:
+def windows(builder: Builder, source: Value, axes: Sequence[WindowAxis], fill: Scalar) -> Value:
     """Turns [*leading, *spatial] into [*leading, *windows, *taps]."""
-    leading = source.rank - len(sweeps)
-    for axis, sweep in enumerate(sweeps, leading):
-        source = builder.pad(source, axis, sweep.before, sweep.after, fill)
-    shape = (*source.shape[:leading], *(s.count for s in sweeps), *(s.taps for s in sweeps))
+    leading = source.rank - len(axes)
+    for dim, axis in enumerate(axes, leading):
+        source = builder.pad(source, dim, axis.before, axis.after, fill)
+    shape = (*source.shape[:leading], *(s.count for s in axes), *(s.taps for s in axes))
     index = indexing.axes(shape)
-    places = zip(sweeps, index[leading : source.rank], index[source.rank :], strict=True)
-    positions = (sweep.position(window, tap) for sweep, window, tap in places)
+    places = zip(axes, index[leading : source.rank], index[source.rank :], strict=True)
+    positions = (axis.position(window, tap) for axis, window, tap in places)
     return builder.view(source, shape, (*index[:leading], *positions))

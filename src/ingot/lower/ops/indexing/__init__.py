@@ -1,1 +1,1 @@
-"""Operators that read or write at positions that are data."""
+"""Operators that read or write at data-dependent positions."""

@@ -1,8 +1,12 @@
-"""Reading and writing at positions that are data."""
+"""Gathers and scatters: `index`, `gather`, `embedding`, `scatter`, `index_put` and the like."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+
+import torch
+from torch import Tensor
 
 from ingot.ir import indexing
 from ingot.ir.builder import Builder, broadcast_shape
@@ -11,19 +15,20 @@ from ingot.ir.functions import COMBINERS
 from ingot.ir.graph import Value
 from ingot.ir.primitives import Gather, Picks, Scan, Scatter
 from ingot.ir.sizes import Shape
-from ingot.lower.lowering import Context, DeclinedError, Lowering, Number
+from ingot.lower.lowering import Context, DeclinedError, Number, Table
 from ingot.lower.ops.common import (
     Argument,
-    along,
+    along_axis,
     axis_of,
     check,
     demand_at_most,
     finish,
     operand,
     replaced,
-    table,
 )
+from ingot.lower.ops.rule_helpers import aten, in_float32
 from ingot.lower.ops.terms import Term, function_for, where
+from ingot.lower.policy.registry import Category
 
 _MASKS = (DType.bool, DType.uint8)
 _COMBINER_OF = {
@@ -39,7 +44,7 @@ _COMBINER_OF = {
 
 @dataclass(frozen=True)
 class IndexedElements:
-    """Some elements of a tensor, arranged in the shape that all of `indices` have."""
+    """A selection of a tensor's elements. It has the shape that all of `indices` share."""
 
     picks: Picks
     indices: tuple[Value, ...]
@@ -65,17 +70,20 @@ def with_an_axis(builder: Builder, source: Value) -> Value:
 
 
 def slices(builder: Builder, source: Value, dim: int, index: Value, wraps: bool) -> IndexedElements:
-    """Whole slices across one axis, as `index_select` takes them."""
+    """Selects whole slices along one axis, as `index_select` does."""
     axis, index = axis_of(dim, source.rank), with_an_axis(builder, index)
     shape = replaced(source.shape, axis, index.shape[0])
     picks: Picks = indexing.axes(shape)
-    return IndexedElements(
-        replaced(picks, axis, None), (along(builder, index, axis, shape),), wraps
-    )
+    spread = along_axis(builder, index, axis, shape)
+    return IndexedElements(replaced(picks, axis, None), (spread,), wraps)
+
+
+def take_slices(builder: Builder, source: Value, dim: int, index: Value) -> Value:
+    return slices(builder, source, dim, index, wraps=False).read(builder, source)
 
 
 def elements(builder: Builder, source: Value, dim: int, index: Value) -> IndexedElements:
-    """One element for each of `index`, as `gather` takes them."""
+    """Selects one element for each element of `index`, as `gather` does."""
     axis, index = axis_of(dim, source.rank), with_an_axis(builder, index)
     for size, limit in zip(replaced(index.shape, axis), replaced(source.shape, axis), strict=False):
         demand_at_most(builder, size, limit, "an index is no larger than what it indexes")
@@ -84,7 +92,7 @@ def elements(builder: Builder, source: Value, dim: int, index: Value) -> Indexed
 
 
 def _advanced(builder: Builder, source: Value, indices: Sequence[Value | None]) -> IndexedElements:
-    """As in NumPy, the indices' axes replace the indexed ones if those adjoin, or else lead."""
+    """NumPy's advanced indexing: index axes replace adjacent indexed axes, or else go first."""
     given = {axis: index for axis, index in enumerate(indices) if index}
     if any(index.dtype in _MASKS for index in given.values()):
         raise DeclinedError("a mask selects a number of elements that depends on data; use where")
@@ -109,8 +117,7 @@ def _embedding(context: Context, rows: Value, index: Value, *_: object) -> Value
 
 def _index_select(context: Context, source: Value, dim: int, index: Value) -> Value:
     builder, source = context.builder, with_an_axis(context.builder, source)
-    picked = slices(builder, source, dim, index, wraps=False).read(builder, source)
-    return builder.reshape(picked, context.result.shape)
+    return builder.reshape(take_slices(builder, source, dim, index), context.result.shape)
 
 
 def _gather(context: Context, source: Value, dim: int, index: Value, **_: bool) -> Value:
@@ -136,7 +143,7 @@ def _update(
     reduction: str | None = None,
     include_self: bool = True,
 ) -> Value:
-    """Writes into `base`, which has at least one axis, and gives the operator's result."""
+    """Writes into `base`, which has at least one axis, and returns the operator's result."""
     builder = context.builder
     if reduction is None:
         written = selection.write(builder, base, context.tensor(update, base.dtype), None)
@@ -180,21 +187,19 @@ def _scatter(
     return _update(context, base, selection, update, reduce, include_self)
 
 
-def _slice_update(wraps: bool = False) -> Lowering:
-    def lower(
-        context: Context,
-        base: Value,
-        dim: int,
-        index: Value,
-        update: Argument,
-        reduce: str | None = None,
-        include_self: bool = True,
-    ) -> Value:
-        base = with_an_axis(context.builder, base)
-        selection = slices(context.builder, base, dim, index, wraps)
-        return _update(context, base, selection, update, reduce, include_self)
-
-    return lower
+def _update_slices(
+    context: Context,
+    base: Value,
+    dim: int,
+    index: Value,
+    update: Argument,
+    reduce: str | None = None,
+    include_self: bool = True,
+    wraps: bool = False,
+) -> Value:
+    base = with_an_axis(context.builder, base)
+    selection = slices(context.builder, base, dim, index, wraps)
+    return _update(context, base, selection, update, reduce, include_self)
 
 
 def _index_add(
@@ -221,12 +226,12 @@ def _index_put(
 def _masked_put(
     context: Context, base: Value, axis: int, mask: Value, update: Value, accumulate: bool
 ) -> Value:
-    """A choice between each element and the update that it would get."""
+    """Lowers `index_put` with one mask, as a `where` between each element and its update."""
     builder, trailing = context.builder, base.rank - axis - mask.rank
     mask, split = builder.cast(mask, DType.bool), max(update.rank - trailing - 1, 0)
     update = builder.cast(update, base.dtype)
     if update.rank > trailing and update.shape[split] != 1:
-        update = _dealt(Term(builder, mask), update, split)
+        update = _expand_by_mask(Term(builder, mask), update, split)
     elif update.rank > trailing:
         spread = (*update.shape[:split], *(1,) * mask.rank, *update.shape[split + 1 :])
         update = builder.reshape(update, spread)
@@ -237,8 +242,8 @@ def _masked_put(
     return builder.pointwise("where", chosen, update, base)
 
 
-def _dealt(mask: Term, update: Value, axis: int) -> Value:
-    """Replaces an axis of `update` by those of `mask`, whose true elements take its slices."""
+def _expand_by_mask(mask: Term, update: Value, axis: int) -> Value:
+    """Replaces an axis of `update` by those of `mask`. The nth true element gets slice n."""
     builder, count = mask.builder, update.shape[axis]
     chosen = mask.reshape((mask.value.type.numel,))
     ones = chosen.cast(DType.int64)
@@ -249,23 +254,98 @@ def _dealt(mask: Term, update: Value, axis: int) -> Value:
     ranks = Term(builder, builder.apply(Scan(COMBINERS["add"], 0), ones.value))
     padded = builder.pad(update, axis, 1, 0, 0)
     at = where(chosen, ranks, 0).clamp(high=count).value
-    picked = slices(builder, padded, axis, at, wraps=False).read(builder, padded)
+    picked = take_slices(builder, padded, axis, at)
     return builder.reshape(picked, replaced(update.shape, axis, *mask.shape))
 
 
-TABLE = table(
-    {
-        "embedding": _embedding,
-        "index_select": _index_select,
-        "gather": _gather,
-        "take": _take,
-        "index.Tensor _unsafe_index.Tensor": _index,
-        "index_put _unsafe_index_put": _index_put,
-        "scatter.src scatter.value scatter.reduce scatter.value_reduce"
-        " scatter_reduce.two": _scatter,
-        "scatter_add": partial(_scatter, reduce="add"),
-        "index_copy index_reduce": _slice_update(),
-        "index_fill.int_Scalar index_fill.int_Tensor": _slice_update(wraps=True),
-        "index_add": _index_add,
-    }
+TABLE: Table = {
+    "embedding": _embedding,
+    "index_select": _index_select,
+    "gather": _gather,
+    "take": _take,
+    "index.Tensor _unsafe_index.Tensor": _index,
+    "index_put _unsafe_index_put": _index_put,
+    "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two": _scatter,
+    "scatter_add": partial(_scatter, reduce="add"),
+    "index_copy index_reduce": _update_slices,
+    "index_fill.int_Scalar index_fill.int_Tensor": partial(_update_slices, wraps=True),
+    "index_add": _index_add,
+}
+
+RULES = Category(
+    "indexing",
+    curated="""
+        _unsafe_index _unsafe_index_put _unsafe_masked_index _unsafe_masked_index_put_accumulate
+        diagonal_scatter embedding index_add index_copy index_fill index_select masked_fill
+        select_scatter slice_scatter take tril triu
+    """,
 )
+
+
+@RULES.rule(aten.select.int)
+def select(source: Tensor, dim: int, index: int) -> Tensor:
+    """Handles an index that is read from a tensor, which no view can express."""
+    position = torch.full((1,), index, dtype=torch.int64)
+    picked: Tensor = aten.index.Tensor(source, [None] * (dim % source.ndim) + [position])
+    return picked.squeeze(dim)
+
+
+@RULES.rule(aten.one_hot.default)
+def one_hot(classes: Tensor, num_classes: int) -> Tensor:
+    if num_classes == -1:
+        raise DeclinedError("the number of classes depends on the data; pass num_classes")
+    every = torch.arange(num_classes)
+    # Looking the classes up makes one that is out of range an error, as it is in eager.
+    checked = every.index_select(0, classes.reshape(-1)).reshape(classes.shape)
+    return (checked.unsqueeze(-1) == every).long()
+
+
+@RULES.rule(aten.masked_scatter.default)
+def masked_scatter(base: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    base, mask = aten.broadcast_tensors([base, mask])
+    chosen = mask.reshape(-1)
+    # Unchosen elements read a dummy in front, which exists even if the source is empty.
+    padded = torch.cat([source.new_zeros(1), source.reshape(-1)])
+    taken = padded.index_select(0, chosen.cumsum(0) * chosen)
+    return torch.where(mask, taken.reshape(base.shape), base)
+
+
+@RULES.rule(aten.put.default)
+def put(base: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    written = base.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate)
+    return written.reshape(base.shape)
+
+
+@RULES.rule(aten.embedding_renorm.default)
+def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """Rescales the indexed rows. A repeated index writes the same values again."""
+    used = indices.reshape(-1)
+    rows = weight[used]
+    norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True).double()
+    scales = torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
+    return weight.index_put([used], rows * scales.to(weight.dtype))
+
+
+GRADIENTS = Category("backward")
+
+
+@GRADIENTS.rule(aten.embedding_dense_backward.default)
+@in_float32
+def embedding_backward(
+    gradient: Tensor, indices: Tensor, count: int, padding_idx: int, by_frequency: bool
+) -> Tensor:
+    index, width = indices.reshape(-1), gradient.shape[-1]
+    rows = gradient.reshape(index.shape[0], width)
+    if by_frequency:
+        uses = index.new_zeros(count).index_add(0, index, torch.ones_like(index))
+        rows = rows / uses[index, None]
+    if padding_idx >= 0:
+        rows = torch.where(index[:, None] == padding_idx, 0, rows)
+    return rows.new_zeros(count, width).index_add(0, index, rows)
+
+
+@GRADIENTS.rule(aten.masked_scatter_backward.default)
+def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
+    """Compacts the chosen elements. The others are written to a dummy element in front."""
+    chosen, padded = mask.expand_as(gradient).reshape(-1), gradient.new_zeros(math.prod(shape) + 1)
+    return padded.index_copy(0, chosen.cumsum(0) * chosen, gradient.reshape(-1))[1:].reshape(shape)

@@ -1,11 +1,11 @@
-"""Slices of a known length at a position that only the run knows, as in a cache or a ring."""
+"""Slices of a known length at a position known only at run time, as in a KV cache or a ring."""
 
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.sizes import Size
 from ingot.lower.lowering import Context, Number, RuntimeNumber
-from ingot.lower.ops.common import axis_of, check, counting, replaced
-from ingot.lower.ops.indexing.gathering import slices
+from ingot.lower.ops.common import arange, axis_of, check, replaced
+from ingot.lower.ops.indexing.gathering import slices, take_slices
 from ingot.lower.ops.terms import Term, where
 
 
@@ -19,15 +19,15 @@ def _from_end(context: Context, position: Number, size: Size) -> Term:
 
 
 def _consecutive(context: Context, size: Size, start: Number, length: Size, step: Size = 1) -> Term:
-    """Positions that follow each other. Those outside the axis fail when they are used."""
-    steps = counting(context.builder, length, DType.int64) * _number(context, step)
+    """Returns evenly spaced positions. One that is out of range fails the run when it is used."""
+    steps = arange(context.builder, length, DType.int64) * _number(context, step)
     return steps + _from_end(context, start, size)
 
 
 def _sliced(
     context: Context, size: Size, start: Number | None, end: Number | None, step: Size, length: Size
 ) -> Term:
-    """The positions of a slice, which is checked to have the length that it was traced with."""
+    """Returns the positions of a slice, and checks that it has the length it was traced with."""
     limit, stride = _number(context, size), _number(context, step)
     first, last = (
         _from_end(context, x, size).clamp(0, limit)
@@ -40,8 +40,7 @@ def _sliced(
 
 
 def _read(context: Context, source: Value, axis: int, positions: Term) -> Value:
-    builder = context.builder
-    return slices(builder, source, axis, positions.value, wraps=False).read(builder, source)
+    return take_slices(context.builder, source, axis, positions.value)
 
 
 def _write(context: Context, base: Value, update: Value, axis: int, positions: Term) -> Value:

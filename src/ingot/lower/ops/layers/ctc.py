@@ -12,18 +12,18 @@ from ingot.ir.dtypes import DType
 from ingot.ir.functions import Scalar
 from ingot.ir.graph import Value
 from ingot.ir.sizes import Size, Symbol
-from ingot.lower.lowering import Context
-from ingot.lower.ops.common import check, counting, finish, operand, table
+from ingot.lower.lowering import Context, Table
+from ingot.lower.ops.common import arange, check, finish, operand
 from ingot.lower.ops.indexing.gathering import IndexedElements, elements
+from ingot.lower.ops.layers.losses import MEAN, SUM
 from ingot.lower.ops.reduction.scans import log_add_exp, running
 from ingot.lower.ops.terms import Term, where
 
-_NEVER = -math.inf
-_NONE, _MEAN, _SUM = range(3)
+_LOG_ZERO = -math.inf
 
 
 def _shifted(x: Term, by: int, fill: Scalar) -> Term:
-    """Gives each state what the one `by` places before it has."""
+    """Shifts the states `by` places to the right."""
     padded = x.builder.pad(x.value, 1, by, 0, fill)
     return Term(x.builder, x.builder.slice(padded, 1, 0, x.shape[1]))
 
@@ -38,19 +38,18 @@ def _column(context: Context, lengths: Value | Sequence[int], batch: Size, most:
 
 
 def _labels(targets: Term, counts: Term, time: Size, blank: int) -> Term:
-    """[batch, states]. `targets` has a row for each sample, or all their labels in one."""
+    """Returns each state's label, [batch, states]. `targets` is padded rows, or one flat list."""
     builder, rank = targets.builder, len(targets.shape)
-    # No input reaches more labels than it has steps.
-    states = counting(builder, 2 * sizes.minimum(targets.shape[-1], time) + 1, DType.int64)
+    # An input cannot emit more labels than it has time steps.
+    states = arange(builder, 2 * sizes.minimum(targets.shape[-1], time) + 1, DType.int64)
     place = (states + 1).map("shift_right", 1)
     is_label = (states & 1).equals(1) & (place <= counts)
     if rank == 1:
         place = place + running(counts, "add", 0) - counts
     picks = (*indexing.axes(is_label.shape)[: rank - 1], None)
     padded = builder.pad(targets.value, rank - 1, 1, 0, blank)
-    return Term(
-        builder, IndexedElements(picks, (where(is_label, place, 0).value,)).read(builder, padded)
-    )
+    selection = IndexedElements(picks, (where(is_label, place, 0).value,))
+    return Term(builder, selection.read(builder, padded))
 
 
 def _log_likelihood(scores: Term, labels: Term, lengths: Term, counts: Term) -> Term:
@@ -58,17 +57,17 @@ def _log_likelihood(scores: Term, labels: Term, lengths: Term, counts: Term) -> 
 
     def step(body: Builder, now: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
         before, frame = Term(body, carried[0]), body.select(scores.value, 0, now)
-        near, far = (_shifted(before, by, _NEVER) for by in (1, 2))
-        reached = log_add_exp(
-            log_add_exp(before, near), where(Term(body, skips.value), far, _NEVER)
-        )
+        near, far = (_shifted(before, by, _LOG_ZERO) for by in (1, 2))
+        adjacent = log_add_exp(before, near)
+        reached = log_add_exp(adjacent, where(Term(body, skips.value), far, _LOG_ZERO))
         emitted = Term(body, elements(body, frame, 1, labels.value).read(body, frame))
         return [where(Term(body, lengths.value) > now, reached + emitted, before).value]
 
-    states = counting(builder, labels.shape[1], DType.int64)
-    start = builder.broadcast(where(states.equals(0), scores.lift(0), _NEVER).value, labels.shape)
+    states = arange(builder, labels.shape[1], DType.int64)
+    first = where(states.equals(0), scores.lift(0), _LOG_ZERO)
+    start = builder.broadcast(first.value, labels.shape)
     end = Term(builder, builder.loop(scores.shape[0], [start], step)[0])
-    finals = (where(states.equals(counts * 2 - back), end, _NEVER) for back in (0, 1))
+    finals = (where(states.equals(counts * 2 - back), end, _LOG_ZERO) for back in (0, 1))
     return log_add_exp(*(final.reduce("max", [1]) for final in finals))
 
 
@@ -96,11 +95,11 @@ def _ctc_loss(
     loss = -_log_likelihood(scores, labels, lengths, counts)
     if zero_infinity:
         loss = where(loss.equals(math.inf), 0, loss)
-    if reduction == _MEAN:
+    if reduction == MEAN:
         loss = (loss / counts.clamp(low=1).cast(loss.dtype)).mean([0])
-    elif reduction == _SUM:
+    elif reduction == SUM:
         loss = loss.reduce("add", [0])
     return finish(context, loss.reshape(context.result.shape))
 
 
-TABLE = table({"ctc_loss.IntList ctc_loss.Tensor": _ctc_loss})
+TABLE: Table = {"ctc_loss.IntList ctc_loss.Tensor": _ctc_loss}

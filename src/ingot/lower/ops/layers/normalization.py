@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ingot.ir import sizes
 from ingot.ir.dtypes import storage
 from ingot.ir.graph import TensorType, Value
 from ingot.ir.sizes import Shape, Size
-from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering, RefusedError
-from ingot.lower.ops.common import axes_of, finish, operand, rounded, table, unrounded
+from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering, RefusedError, Table
+from ingot.lower.ops.common import axes_of, finish, operand, rounded, unrounded
 from ingot.lower.ops.movement.views import repeat_each
 from ingot.lower.ops.reduction.reductions import moments
+from ingot.lower.ops.rule_helpers import aten, in_float32
 from ingot.lower.ops.terms import Term, where
+from ingot.lower.policy.registry import Category
 
 
 def _softmax(x: Term, axes: Sequence[int]) -> Term:
@@ -24,7 +27,7 @@ def _softmax(x: Term, axes: Sequence[int]) -> Term:
 
 
 def safe_softmax(x: Term, axes: Sequence[int]) -> Term:
-    """Gives zeros where a whole row is -inf."""
+    """A softmax that gives zeros where a whole row is -inf."""
     peak = x.reduce("max", axes)
     weights = (x - peak).map("exp")
     return where(peak.equals(-math.inf), 0, weights * (1 / weights.reduce("add", axes)))
@@ -42,12 +45,12 @@ def _over_axis(formula: Callable[[Term, Sequence[int]], Term]) -> Lowering:
 
 
 def _first(lowering: Callable[..., Sequence[Value | None]]) -> Lowering:
-    """For the form of an operator that does not return its statistics."""
+    """Keeps only the first result, for the form of an operator that returns no statistics."""
     return lambda *arguments: lowering(*arguments)[0]
 
 
 def _standardize(x: Term, axes: Sequence[int], eps: float) -> tuple[Term, Term, Term]:
-    """The standardized input, its mean, and the reciprocal of its deviation."""
+    """Returns the standardized input, its mean, and its reciprocal standard deviation."""
     mean, deviations, squares = moments(x, axes)
     scale = (squares / sizes.product(x.shape[axis] for axis in axes) + eps).rsqrt()
     return deviations * scale, mean, scale
@@ -102,7 +105,7 @@ def _group_norm(
     x, width, shape = operand(context, source), channels // groups, _channel_shape(source)
     count = width * sizes.product(spatial)
 
-    # All work on pixels is by channel, so that it runs in lanes whichever axis is innermost.
+    # Pixels are reduced per channel first, so that the loops vectorize in either layout.
     def total(term: Term) -> Term:
         by_channel = term.reduce("add", range(2, source.rank)) if spatial else term
         return by_channel.reshape((batch, groups, width)).reduce("add", [2], keep_axes=False)
@@ -125,7 +128,7 @@ def _native_group_norm(
     return _group_norm(context, source, groups, weight, bias, eps)
 
 
-def _frozen_norm(
+def _inference_norm(
     context: Context,
     source: Value,
     weight: Value | None,
@@ -134,7 +137,7 @@ def _frozen_norm(
     variance: Value,
     eps: float,
 ) -> Value:
-    """Only sums and products with vectors, which can be folded into a convolution's weights."""
+    """Normalizes by running statistics, in steps that fold into a convolution's weights."""
     scale = (unrounded(context, variance) + eps).rsqrt()
     if weight:
         scale = scale * unrounded(context, weight)
@@ -154,15 +157,15 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Sequence[Value | None]:
-    """Gives the result, the batch's statistics, and the next running ones if they are results."""
+    """Returns the result, the batch's statistics and, in some overloads, the new running ones."""
     returns_running = len(context.results) == 5
     if not training:
         assert running_mean and running_variance
-        result = _frozen_norm(context, source, weight, bias, running_mean, running_variance, eps)
+        result = _inference_norm(context, source, weight, bias, running_mean, running_variance, eps)
         scale = (unrounded(context, running_variance) + eps).rsqrt()
         others = (running_mean, running_variance) if returns_running else (None,)
         passed = (running_mean, scale.value, *others)
-        return [result, *map(partial(_unchanged, context), passed, context.results[1:])]
+        return [result, *map(partial(_statistic, context), passed, context.results[1:])]
     if running_mean and not returns_running:
         raise DeclinedError("it updates its running statistics in place")
     axes = (0, *range(2, source.rank))
@@ -179,7 +182,7 @@ def _batch_norm(
 
 
 def _inserting(position: int, *implied: bool | None) -> Lowering:
-    """For the forms of batch norm that leave some of its arguments out."""
+    """Lowers a form of batch norm that lacks some arguments, by inserting their values."""
 
     def lower(context: Context, *given: Any) -> Lowered:
         arguments: tuple[Any, ...] = (*given[:position], *implied, *given[position:])
@@ -188,8 +191,8 @@ def _inserting(position: int, *implied: bool | None) -> Lowering:
     return lower
 
 
-def _unchanged(context: Context, given: Value | None, result: TensorType | None) -> Value | None:
-    """A statistic in inference. A GPU passes the running ones on, where the CPU gives none."""
+def _statistic(context: Context, given: Value | None, result: TensorType | None) -> Value | None:
+    """Returns a statistic in inference: a running one on a GPU, and an empty one on the CPU."""
     assert result is not None
     if 0 in result.shape:
         return context.builder.full(result.shape, 0, result.dtype)
@@ -211,25 +214,54 @@ def _instance_norm(
     if not mean or not variance:
         return _group_norm(context, source, source.shape[1], weight, bias, eps)[0]
     if use_input_statistics:
-        # A decomposition would update copies of them.
+        # A decomposition would only update copies of the statistics.
         raise RefusedError("it updates its running statistics in place; call eval() on the model")
-    return _frozen_norm(context, source, weight, bias, mean, variance, eps)
+    return _inference_norm(context, source, weight, bias, mean, variance, eps)
 
 
-TABLE = table(
-    {
-        "softmax.int _softmax": _over_axis(_softmax),
-        "log_softmax.int _log_softmax": _over_axis(_log_softmax),
-        "_safe_softmax": _over_axis(safe_softmax),
-        "layer_norm": _first(_layer_norm),
-        "native_layer_norm": _layer_norm,
-        "rms_norm": _first(_rms_norm),
-        "_fused_rms_norm": _rms_norm,
-        "group_norm": _first(_group_norm),
-        "native_group_norm": _native_group_norm,
-        "instance_norm": _instance_norm,
-        "native_batch_norm _native_batch_norm_legit_functional": _batch_norm,
-        "_native_batch_norm_legit_no_training _batch_norm_no_update": _inserting(5, False),
-        "_native_batch_norm_legit.no_stats": _inserting(3, None, None),
-    }
+TABLE: Table = {
+    "softmax.int _softmax": _over_axis(_softmax),
+    "log_softmax.int _log_softmax": _over_axis(_log_softmax),
+    "_safe_softmax": _over_axis(safe_softmax),
+    "layer_norm": _first(_layer_norm),
+    "native_layer_norm": _layer_norm,
+    "rms_norm": _first(_rms_norm),
+    "_fused_rms_norm": _rms_norm,
+    "group_norm": _first(_group_norm),
+    "native_group_norm": _native_group_norm,
+    "instance_norm": _instance_norm,
+    "native_batch_norm _native_batch_norm_legit_functional": _batch_norm,
+    "_native_batch_norm_legit_no_training _batch_norm_no_update": _inserting(5, False),
+    "_native_batch_norm_legit.no_stats": _inserting(3, None, None),
+}
+
+
+RULES = Category(
+    "normalization",
+    curated="""
+        _batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm
+        _native_batch_norm_legit _native_batch_norm_legit_functional
+        _native_batch_norm_legit_no_training _weight_norm_interface native_group_norm
+        native_layer_norm renorm
+    """,
 )
+
+
+GRADIENTS = Category(
+    "backward",
+    curated="""
+        _fused_rms_norm_backward batch_norm_backward native_batch_norm_backward
+        native_group_norm_backward native_layer_norm_backward
+    """,
+)
+
+
+@GRADIENTS.rule(aten._weight_norm_interface_backward.default)
+@in_float32
+def weight_norm_backward(
+    gradient: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    others = [axis for axis in range(direction.ndim) if axis != dim]
+    projection = gradient * direction
+    projection = (projection.sum(others, keepdim=True) if others else projection) / norms
+    return length / norms * (gradient - direction * projection / norms), projection

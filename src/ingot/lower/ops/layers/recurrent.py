@@ -1,4 +1,4 @@
-"""Recurrent layers, as loops. The input's part in all steps is one product before the loop."""
+"""Recurrent layers, as loops. The inputs of all steps are projected in one GEMM before the loop."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,17 @@ from typing import Any, TypeAlias
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Value
 from ingot.ir.sizes import Symbol
-from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering
-from ingot.lower.ops.common import demand_at_most, operand, rounded, table
-from ingot.lower.ops.linalg.products import multiply
+from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering, Table
+from ingot.lower.ops.common import demand_at_most, operand, rounded
+from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.movement.views import flip, swap
 from ingot.lower.ops.terms import Term
 
 Cell: TypeAlias = Callable[..., Sequence[Term]]
-"""Gives the next state from the input's part in the gates, the hidden part, and the state."""
+"""Computes the next state from the projected input, the projected hidden value, and the state."""
 
 _ONEDNN_LSTM = 2
+"""The `mode` of `mkldnn_rnn_layer` that means an LSTM."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class _Weights:
 
 
 def _linear(x: Term, weight: Value, bias: Value | None = None) -> Term:
-    product = multiply(x, swap(x.builder, weight, 0, 1))
+    product = matmul(x, swap(x.builder, weight, 0, 1))
     return product + Term(x.builder, bias).cast(x.dtype) if bias else product
 
 
@@ -47,16 +48,16 @@ def _gates(x: Term, count: int) -> list[Term]:
 
 
 def _gru(from_input: Term, from_hidden: Term, hidden: Term) -> Sequence[Term]:
-    given, recalled = _gates(from_input, 3), _gates(from_hidden, 3)
-    reset, keep = ((given[gate] + recalled[gate]).map("sigmoid") for gate in (0, 1))
-    candidate = (given[2] + reset * recalled[2]).map("tanh")
-    return [(hidden - candidate) * keep + candidate]
+    x, h = _gates(from_input, 3), _gates(from_hidden, 3)
+    reset, update = ((x[gate] + h[gate]).map("sigmoid") for gate in (0, 1))
+    candidate = (x[2] + reset * h[2]).map("tanh")
+    return [(hidden - candidate) * update + candidate]
 
 
 def _lstm(from_input: Term, from_hidden: Term, hidden: Term, cell: Term) -> Sequence[Term]:
-    write, keep, candidate, show = _gates(from_hidden + from_input, 4)
-    cell = keep.map("sigmoid") * cell + write.map("sigmoid") * candidate.map("tanh")
-    return [show.map("sigmoid") * cell.map("tanh"), cell]
+    input_gate, forget, candidate, output_gate = _gates(from_hidden + from_input, 4)
+    cell = forget.map("sigmoid") * cell + input_gate.map("sigmoid") * candidate.map("tanh")
+    return [output_gate.map("sigmoid") * cell.map("tanh"), cell]
 
 
 def _tanh(from_input: Term, from_hidden: Term, hidden: Term) -> Sequence[Term]:
@@ -78,8 +79,9 @@ def _one_step(cell: Cell) -> Lowering:
         hidden_bias: Value | None,
     ) -> Lowered:
         state = [operand(context, x) for x in _listed(initial)]
-        given = _linear(operand(context, source), from_input, input_bias)
-        return rounded(context, *cell(given, _linear(state[0], from_hidden, hidden_bias), *state))
+        projected = _linear(operand(context, source), from_input, input_bias)
+        recurrent = _linear(state[0], from_hidden, hidden_bias)
+        return rounded(context, *cell(projected, recurrent, *state))
 
     return lower
 
@@ -91,13 +93,13 @@ def _listed(state: Value | Sequence[Value]) -> Sequence[Value]:
 def _direction(
     cell: Cell, sequence: Term, time: int, initial: Sequence[Value], weights: _Weights, back: bool
 ) -> tuple[Value, Sequence[Value]]:
-    """The hidden values of all steps, along the axis `time`, and the last state."""
+    """Runs one direction. Returns each step's output, along the axis `time`, and the last state."""
     builder, length = sequence.builder, sequence.shape[time]
-    given = _linear(sequence, weights.from_input, weights.input_bias).value
+    projected = _linear(sequence, weights.from_input, weights.input_bias).value
 
     def step(body: Builder, counter: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
         state = [Term(body, value) for value in carried]
-        from_input = body.select(given, time, length - 1 - counter if back else counter)
+        from_input = body.select(projected, time, length - 1 - counter if back else counter)
         from_hidden = _linear(state[0], weights.from_hidden, weights.hidden_bias)
         hidden, *rest = cell(Term(body, from_input), from_hidden, *state)
         if weights.projection:
@@ -123,21 +125,20 @@ def _layers(cell: Cell) -> Lowering:
     ) -> Lowered:
         if dropout and training and layers > 1:
             raise DeclinedError("its dropout is random; call .eval() on the model")
-        builder, time, directions = context.builder, int(batch_first), 1 + bidirectional
+        builder, time, directions = context.builder, int(batch_first), 2 if bidirectional else 1
         demand_at_most(builder, 1, source.shape[time], "a recurrent layer needs a step")
+        batch = source.shape[1 - time]
         states = [
-            builder.broadcast(
-                operand(context, x).value, (x.shape[0], source.shape[1 - time], x.shape[2])
-            )
+            builder.broadcast(operand(context, x).value, (x.shape[0], batch, x.shape[2]))
             for x in _listed(initial)
         ]
-        share = len(params) // (layers * directions)
+        per_slot = len(params) // (layers * directions)
         sequence, finals = operand(context, source), []
         for layer in range(layers):
             outputs = []
             for direction in range(directions):
                 slot = layer * directions + direction
-                weights = _Weights.of(params[slot * share : (slot + 1) * share], has_biases)
+                weights = _Weights.of(params[slot * per_slot : (slot + 1) * per_slot], has_biases)
                 first = [builder.select(state, 0, slot) for state in states]
                 output, last = _direction(cell, sequence, time, first, weights, direction == 1)
                 outputs.append(output)
@@ -150,7 +151,7 @@ def _layers(cell: Cell) -> Lowering:
 
 
 def _onednn_layer(context: Context, source: Value, *arguments: Any) -> Lowered:
-    """One direction of an LSTM's layer, which PyTorch's own decomposition of one may call."""
+    """Lowers one direction of an LSTM layer, which PyTorch's decomposition of an LSTM may call."""
     *params, hidden, cell, back, packed_sizes, mode, _, _, has_biases, _, _, _ = arguments
     if mode != _ONEDNN_LSTM or packed_sizes:
         raise DeclinedError("it must be an LSTM on a padded batch; use nn.LSTM, nn.GRU or nn.RNN")
@@ -164,10 +165,8 @@ def _onednn_layer(context: Context, source: Value, *arguments: Any) -> Lowered:
 
 _CELLS: dict[str, Cell] = {"gru": _gru, "lstm": _lstm, "rnn_tanh": _tanh, "rnn_relu": _relu}
 
-TABLE = table(
-    {
-        **{f"{name}.input": _layers(cell) for name, cell in _CELLS.items()},
-        **{f"{name}_cell": _one_step(cell) for name, cell in _CELLS.items()},
-        "mkldnn_rnn_layer": _onednn_layer,
-    }
-)
+TABLE: Table = {
+    **{f"{name}.input": _layers(cell) for name, cell in _CELLS.items()},
+    **{f"{name}_cell": _one_step(cell) for name, cell in _CELLS.items()},
+    "mkldnn_rnn_layer": _onednn_layer,
+}

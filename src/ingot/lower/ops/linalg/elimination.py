@@ -1,4 +1,4 @@
-"""Cholesky's and the LU factorization, and the solves, inverses and determinants made from them."""
+"""The Cholesky and LU factorizations, and the solves, inverses and determinants that use them."""
 
 from __future__ import annotations
 
@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
-from ingot.lower.lowering import Context, Lowered, RefusedError
-from ingot.lower.ops.common import check, operand, table
+from ingot.lower.lowering import Context, Lowered, RefusedError, Table
+from ingot.lower.ops.common import check, operand
 from ingot.lower.ops.linalg.matrices import (
     Iteration,
     batched_like,
     column_numbers,
     combined,
     diagonal,
-    exchange,
     first_failure,
     identity,
     largest_row,
-    mirrored,
     offsets,
     part,
     repeat,
     results,
     row_numbers,
+    swap_rows,
+    symmetric,
     take_rows,
     transposed,
     upper_triangle,
@@ -37,12 +37,12 @@ _INDEFINITE = "the matrix is not positive-definite"
 
 
 def _substitute(triangle: Term, given: Term, upper: bool, unit: bool = False) -> Term:
-    """Solves `triangle @ x = given`. What lies outside the triangle reaches no result."""
+    """Solves `triangle @ x = given` by substitution. The other triangle affects no result."""
 
     def step(at: Iteration, rest: Term) -> tuple[Term, Term]:
         column = at.column(triangle)
         solved = at.row(rest) if unit else at.row(rest) / at.row(column)
-        # This spoils the rows that are solved, but those are not read again.
+        # This overwrites the rows that are already solved, but they are not read again.
         return rest - column * solved, solved
 
     given = batched_like(given, triangle)
@@ -51,7 +51,7 @@ def _substitute(triangle: Term, given: Term, upper: bool, unit: bool = False) ->
 
 
 def _upper_factor(matrix: Term) -> Term:
-    """Cholesky's factor, from the upper triangle alone."""
+    """Computes the upper Cholesky factor, from the upper triangle alone."""
 
     def step(at: Iteration, rest: Term) -> tuple[Term, Term]:
         top, columns = at.row(rest), column_numbers(rest)
@@ -85,17 +85,17 @@ def _cholesky_inverse(context: Context, source: Value, upper: bool) -> Lowered:
     factor = operand(context, source)
     check(diagonal(factor).differs(0), _SINGULAR)
     inverse = _solve_by_factor(factor, identity(factor, *factor.shape[-2:]), upper)
-    return results(context, mirrored(inverse))
+    return results(context, symmetric(inverse))
 
 
 @dataclass(frozen=True)
 class _Factors:
-    """An LU factorization as LAPACK keeps it."""
+    """An LU factorization in LAPACK's storage format."""
 
     packed: Term
     """U, and below the diagonal L, whose own diagonal is 1."""
     pivots: Term
-    """A column: the row, counted from 0, that each row in turn changed places with."""
+    """A column that holds, for each row in turn, the row (from 0) that it was swapped with."""
 
     @staticmethod
     def of(matrix: Term) -> _Factors:
@@ -117,10 +117,10 @@ class _Factors:
         return first_failure(~regular)
 
     def order(self, inverse: bool = False) -> Term:
-        """A column: the row of the matrix that each row of `L @ U` is, or the other way round."""
+        """Returns, as a column, the matrix's row for each row of `L @ U`; or the inverse map."""
 
         def step(at: Iteration, order: Term) -> list[Term]:
-            return [exchange(order, at.index, at.row(self.pivots))[0]]
+            return [swap_rows(order, at.index, at.row(self.pivots))[0]]
 
         numbers = batched_like(row_numbers(self.packed), self.pivots)
         count = 0 if 0 in numbers.shape else self.pivots.shape[-2]
@@ -135,13 +135,13 @@ class _Factors:
         return take_rows(x, self.order(inverse=True)) if adjoint else x
 
     def signed_diagonal(self) -> Term:
-        """Its product is the determinant."""
+        """U's diagonal, negated at each swap, so that its product is the determinant."""
         entries = diagonal(self.packed)
         numbers = row_numbers(entries)
         return where(numbers.equals(self.pivots.cast(numbers.dtype)), entries, -entries)
 
     def unpacked(self) -> tuple[Term, Term, Term]:
-        """P, L and U."""
+        """Returns P, L and U."""
         rows, count = self.packed.shape[-2], sizes.minimum(*self.packed.shape[-2:])
         left = part(self.packed, -1, 0, count)
         return (
@@ -152,11 +152,11 @@ class _Factors:
 
 
 def _eliminate(at: Iteration, matrix: Term) -> tuple[Term, Term]:
-    """One column of Gaussian elimination. The pivot is the first of its largest elements."""
+    """Eliminates one column. The pivot is the first of the column's largest elements."""
     rows, columns = row_numbers(matrix), column_numbers(matrix)
     chosen = largest_row(where(rows < at.index, -1, abs(at.column(matrix))))
-    exchanged, top = exchange(matrix, at.index, chosen)
-    column, pivot = exchange(at.column(matrix), at.index, chosen)
+    exchanged, top = swap_rows(matrix, at.index, chosen)
+    column, pivot = swap_rows(at.column(matrix), at.index, chosen)
     factors = column / where(pivot.equals(0), 1, pivot)
     reduced = where(columns > at.index, exchanged - factors * top, factors)
     return where((rows > at.index) & (columns >= at.index), reduced, exchanged), chosen
@@ -170,9 +170,8 @@ def _factors(context: Context, source: Value, pivot: bool = True) -> _Factors:
 
 def _lu_factor(context: Context, source: Value, *, pivot: bool, check_errors: bool) -> Lowered:
     factors = _factors(context, source, pivot)
-    return results(
-        context, factors.packed, factors.pivots.cast(DType.int32) + 1, factors.info(check_errors)
-    )
+    pivots = factors.pivots.cast(DType.int32) + 1
+    return results(context, factors.packed, pivots, factors.info(check_errors))
 
 
 def _lu(context: Context, source: Value, *, pivot: bool) -> Lowered:
@@ -240,24 +239,22 @@ def _check_errors(context: Context, info: Value, caller: str, **_: bool) -> None
     check(operand(context, info, info.dtype).equals(0), message)
 
 
-TABLE = table(
-    {
-        "linalg_cholesky_ex": _cholesky_ex,
-        "cholesky linalg_cholesky": lambda context, source, upper: _cholesky_ex(
-            context, source, upper=upper, check_errors=True
-        ),
-        "cholesky_solve _cholesky_solve_helper": _cholesky_solve,
-        "cholesky_inverse": _cholesky_inverse,
-        "linalg_lu_factor_ex": _lu_factor,
-        "linalg_lu": _lu,
-        "lu_unpack": _lu_unpack,
-        "linalg_lu_solve": _lu_solve,
-        "_linalg_solve_ex": _solve,
-        "linalg_inv_ex": _inverse,
-        "_linalg_det": _determinant,
-        "_linalg_slogdet": _log_determinant,
-        "linalg_solve_triangular": _solve_triangular,
-        "triangular_solve": _triangular_solve,
-        "_linalg_check_errors": _check_errors,
-    }
-)
+TABLE: Table = {
+    "linalg_cholesky_ex": _cholesky_ex,
+    "cholesky linalg_cholesky": lambda context, source, upper: _cholesky_ex(
+        context, source, upper=upper, check_errors=True
+    ),
+    "cholesky_solve _cholesky_solve_helper": _cholesky_solve,
+    "cholesky_inverse": _cholesky_inverse,
+    "linalg_lu_factor_ex": _lu_factor,
+    "linalg_lu": _lu,
+    "lu_unpack": _lu_unpack,
+    "linalg_lu_solve": _lu_solve,
+    "_linalg_solve_ex": _solve,
+    "linalg_inv_ex": _inverse,
+    "_linalg_det": _determinant,
+    "_linalg_slogdet": _log_determinant,
+    "linalg_solve_triangular": _solve_triangular,
+    "triangular_solve": _triangular_solve,
+    "_linalg_check_errors": _check_errors,
+}

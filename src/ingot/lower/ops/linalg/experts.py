@@ -1,7 +1,7 @@
-"""The grouped product of a mixture of experts: each run of rows meets its own matrix.
+"""The grouped GEMM of a mixture of experts: each run of rows is multiplied by its own matrix.
 
 The lengths of the runs are data, so each run is taken in blocks of a fixed height. The work stays
-within about twice the least, and a matrix that no row needs is never read.
+within about twice the minimum, and a matrix that no row needs is never read.
 """
 
 from collections.abc import Sequence
@@ -13,17 +13,17 @@ from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.primitives import Gather
 from ingot.ir.sizes import Symbol
-from ingot.lower.lowering import Context, DeclinedError
-from ingot.lower.ops.common import counting, finish, operand, table
-from ingot.lower.ops.linalg.products import multiply
+from ingot.lower.lowering import Context, DeclinedError, Table
+from ingot.lower.ops.common import arange, finish, operand
+from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.terms import Term, where
 
-_LEAST_BLOCK = 6
-"""Fewer rows than this take about as long, since reading the matrix decides the time."""
+_MIN_BLOCK_ROWS = 6
+"""A smaller block is no faster, since the time is then spent reading the matrix."""
 
 
 def _rows_at(matrix: Value, rows: Term) -> Term:
-    """Rows of a matrix. A position outside it gives the nearest row."""
+    """Gathers rows of a matrix. Positions are clamped to it."""
     builder, shape = rows.builder, (*rows.shape, matrix.shape[1])
     inside = rows.clamp(0, matrix.shape[0] - 1).reshape((*rows.shape, 1))
     gather = Gather((None, indexing.axes(shape)[1]), wraps=False)
@@ -38,12 +38,12 @@ def _grouped_product(
     bias: Value | None = None,
     dtype: DType | None = None,
 ) -> Value:
-    """Rows past the last run are 0."""
+    """`ends` holds the end of each run of rows. Rows past the last run give 0."""
     if (source.rank, matrices.rank) != (2, 3) or ends is None or bias:
         raise DeclinedError("it must be a matrix times a stack of them, without a bias")
     builder, rows, groups = context.builder, source.shape[0], matrices.shape[0]
     left = operand(context, source)
-    height = sizes.minimum(rows, sizes.maximum(sizes.ceil_divide(rows, groups), _LEAST_BLOCK))
+    height = sizes.minimum(rows, sizes.maximum(sizes.ceil_divide(rows, groups), _MIN_BLOCK_ROWS))
     limits = Term(builder, ends).cast(DType.int64).clamp(high=rows).value
 
     def run(outer: Builder, group: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
@@ -55,9 +55,9 @@ def _grouped_product(
         def block(body: Builder, state: Sequence[Value]) -> Sequence[Value]:
             start, result = (Term(body, value) for value in state)
             stop = (start + height).clamp(high=Term(body, end))
-            taken = _rows_at(left.value, start + counting(body, height, DType.int64))
-            product = multiply(taken, body.select(matrices, 0, group))
-            row = counting(body, rows, DType.int64)
+            taken = _rows_at(left.value, start + arange(body, height, DType.int64))
+            product = matmul(taken, body.select(matrices, 0, group))
+            row = arange(body, rows, DType.int64)
             fresh = ((row >= start) & (row < stop)).reshape((rows, 1))
             return [stop.value, where(fresh, _rows_at(product.value, row - start), result).value]
 
@@ -68,4 +68,4 @@ def _grouped_product(
     return finish(context, Term(builder, builder.loop(groups, initial, run)[1]))
 
 
-TABLE = table({"_grouped_mm transformers::grouped_mm_fallback": _grouped_product})
+TABLE: Table = {"_grouped_mm transformers::grouped_mm_fallback": _grouped_product}

@@ -1,9 +1,9 @@
-"""The QR factorization by Householder's reflections, with the signs that LAPACK chooses."""
+"""The QR factorization by Householder reflections, with the signs that LAPACK chooses."""
 
 from ingot.ir import sizes
 from ingot.ir.graph import Value
-from ingot.lower.lowering import Context, Lowered
-from ingot.lower.ops.common import operand, table
+from ingot.lower.lowering import Context, Lowered, Table
+from ingot.lower.ops.common import operand
 from ingot.lower.ops.linalg.matrices import (
     Iteration,
     column_numbers,
@@ -21,11 +21,11 @@ from ingot.lower.ops.terms import Term, where
 
 
 def _reflected(at: Iteration, x: Term, tail: Term, weight: Term) -> Term:
-    """The mirror's normal is 1 in the step's row and `tail` below. The rows above stay."""
+    """Applies a reflector whose vector is 0 above the step's row, 1 in it, and `tail` below."""
     rows = row_numbers(x)
-    normal = where(rows > at.index, tail, 1)
-    along = combined(where(rows < at.index, 0, normal * x), "add", -2)
-    return where((rows < at.index) | weight.equals(0), x, x - normal * (weight * along))
+    vector = where(rows > at.index, tail, 1)
+    projection = combined(where(rows < at.index, 0, vector * x), "add", -2)
+    return where((rows < at.index) | weight.equals(0), x, x - vector * (weight * projection))
 
 
 def _clear_column(at: Iteration, matrix: Term) -> tuple[Term, Term]:
@@ -44,15 +44,15 @@ def _clear_column(at: Iteration, matrix: Term) -> tuple[Term, Term]:
 
 
 def _factor(matrix: Term) -> list[Term]:
-    """R with the tails of the normals below it, and a column of their weights."""
+    """Returns R with the reflectors' tails below it, and a column of their weights (tau)."""
     count = sizes.minimum(*matrix.shape[-2:])
     if 0 in matrix.shape:
         return [matrix, zeros(matrix, count, 1)]
     return repeat(count, _clear_column, matrix)
 
 
-def _multiply(tails: Term, weights: Term, x: Term, transpose: bool = False) -> Term:
-    """Q, or its transpose, times `x`."""
+def _apply_q(tails: Term, weights: Term, x: Term, transpose: bool = False) -> Term:
+    """Multiplies Q, or its transpose, by `x`."""
 
     def step(at: Iteration, x: Term) -> list[Term]:
         return [_reflected(at, x, at.column(tails), at.row(weights))]
@@ -60,7 +60,7 @@ def _multiply(tails: Term, weights: Term, x: Term, transpose: bool = False) -> T
     return repeat(0 if 0 in x.shape else weights.shape[-2], step, x, backward=not transpose)[0]
 
 
-def _given(context: Context, tails: Value, weights: Value) -> tuple[Term, Term]:
+def _reflectors(context: Context, tails: Value, weights: Value) -> tuple[Term, Term]:
     count = weights.shape[-1]
     most = sizes.minimum(*tails.shape[-2:])
     context.builder.demand(most - count, f"{count} <= {most} (each reflection needs a column)")
@@ -75,28 +75,26 @@ def _qr(context: Context, source: Value, mode: str) -> Lowered:
     packed, weights = _factor(operand(context, source))
     rows = source.shape[-2]
     width = rows if mode == "complete" else weights.shape[-2]
-    q = _multiply(packed, weights, identity(packed, rows, width))
+    q = _apply_q(packed, weights, identity(packed, rows, width))
     return results(context, q, upper_triangle(part(packed, -2, 0, width)))
 
 
 def _householder_product(context: Context, packed: Value, factors: Value) -> Lowered:
-    tails, weights = _given(context, packed, factors)
-    return results(context, _multiply(tails, weights, identity(tails, *packed.shape[-2:])))
+    tails, weights = _reflectors(context, packed, factors)
+    return results(context, _apply_q(tails, weights, identity(tails, *packed.shape[-2:])))
 
 
 def _ormqr(
     context: Context, packed: Value, factors: Value, other: Value, left: bool, transpose: bool
 ) -> Lowered:
     x = transposed(operand(context, other), not left)
-    product = _multiply(*_given(context, packed, factors), x, transpose == left)
+    product = _apply_q(*_reflectors(context, packed, factors), x, transpose == left)
     return results(context, transposed(product, not left))
 
 
-TABLE = table(
-    {
-        "geqrf": _geqrf,
-        "linalg_qr": _qr,
-        "linalg_householder_product": _householder_product,
-        "ormqr": _ormqr,
-    }
-)
+TABLE: Table = {
+    "geqrf": _geqrf,
+    "linalg_qr": _qr,
+    "linalg_householder_product": _householder_product,
+    "ormqr": _ormqr,
+}

@@ -1,4 +1,4 @@
-"""What the algorithms of linear algebra share. A matrix is a Term's last two axes.
+"""Helpers for the linear algebra algorithms. A matrix is a Term's last two axes.
 
 Each algorithm is a loop whose body updates a whole matrix under masks, since no shape may depend on
 the step. That repeats some arithmetic, but the code is the same few kernels for any size.
@@ -16,25 +16,25 @@ from ingot.ir.graph import Value
 from ingot.ir.primitives import Gather
 from ingot.ir.sizes import Shape, Size, Symbol
 from ingot.lower.lowering import Context, DeclinedError, Lowered
-from ingot.lower.ops.common import counting
+from ingot.lower.ops.common import arange
 from ingot.lower.ops.creation.factories import diagonal_number
 from ingot.lower.ops.movement.views import flip, swap
 from ingot.lower.ops.terms import Term, where
 
-_WHOLE_NUMBERS_IN_FLOAT32 = 2**24
-_MOST_ROWS_TO_MASK = 16
-"""Up to here a row is quicker to pick by a mask, which has a vector form, than by a gather."""
+_MAX_EXACT_FLOAT32 = 2**24
+_MAX_MASKED_ROWS = 16
+"""Up to this many rows, a mask picks a row faster than a gather, since masks vectorize."""
 
 
 @dataclass(frozen=True)
 class Iteration:
-    """One pass of a loop. Its row and column keep their axes, so they broadcast as they lie."""
+    """One iteration of a loop. Its row and column keep both axes, so that they broadcast."""
 
     builder: Builder
     index: Size
 
     def inside(self, x: Term) -> Term:
-        """A Term from outside the loop, for use in its body."""
+        """Rebinds a Term from outside the loop to the loop's body."""
         return Term(self.builder, x.value)
 
     def row(self, x: Term) -> Term:
@@ -47,22 +47,23 @@ class Iteration:
 def repeat(
     count: Size, body: Callable[..., Sequence[Term]], *initial: Term, backward: bool = False
 ) -> list[Term]:
-    """`body` takes a Step and the carried matrices, and returns their next values, then any rows.
+    """Runs a loop. Returns the last carried values, then a matrix for each extra row of `body`.
 
-    The results are the last values, then a matrix of each of those rows, in the order of the steps.
+    `body` takes an Iteration and the carried values, and returns their next values, then any rows.
     """
     if count == 0:
         return list(initial)
     builder, shape = initial[0].builder, initial[0].shape
     # Many small matrices are kept with the batch innermost, where it fills the lanes of a vector.
     batch, rank = sizes.typical(sizes.product(shape[:-2])), len(shape)
-    turn = rank - 2 if batch > sizes.typical(shape[-1]) and initial[0].dtype is DType.float32 else 0
+    is_batch_innermost = batch > sizes.typical(shape[-1]) and initial[0].dtype is DType.float32
+    rotation = rank - 2 if is_batch_innermost else 0
 
     def stored(x: Term) -> Value:
-        return x.builder.permute(x.value, [(axis + turn) % rank for axis in range(rank)])
+        return x.builder.permute(x.value, [(at + rotation) % rank for at in range(rank)])
 
     def loaded(inner: Builder, value: Value) -> Term:
-        return Term(inner, inner.permute(value, [(axis - turn) % rank for axis in range(rank)]))
+        return Term(inner, inner.permute(value, [(at - rotation) % rank for at in range(rank)]))
 
     def step(inner: Builder, counter: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
         at = Iteration(inner, count - 1 - counter if backward else counter)
@@ -70,7 +71,7 @@ def repeat(
 
     def matrix(stack: Value) -> Value:
         steps = flip(builder, stack, [0] if backward else [])
-        return builder.select(swap(builder, steps, 0, 1 + (-2 - turn) % rank), 0, 0)
+        return builder.select(swap(builder, steps, 0, 1 + (-2 - rotation) % rank), 0, 0)
 
     results = builder.loop(count, [stored(x) for x in initial], step)
     last, stacks = results[: len(initial)], results[len(initial) :]
@@ -80,27 +81,27 @@ def repeat(
 def repeat_while(
     test: Callable[..., Term], body: Callable[..., Sequence[Term]], *initial: Term
 ) -> list[Term]:
-    """Goes on for as long as `test` gives a true element."""
+    """Runs a loop for as long as any element of `test` is true."""
     builder, values = initial[0].builder, [x.value for x in initial]
 
-    def going(inner: Builder, carried: Sequence[Value]) -> Sequence[Value]:
+    def condition(inner: Builder, carried: Sequence[Value]) -> Sequence[Value]:
         truth = test(*(Term(inner, value) for value in carried))
         return [truth.reduce("or", range(len(truth.shape)), keep_axes=False).value]
 
     def step(inner: Builder, carried: Sequence[Value]) -> Sequence[Value]:
         return [x.value for x in body(*(Term(inner, value) for value in carried))]
 
-    loop = While(builder.body(values, going), builder.body(values, step))
+    loop = While(builder.body(values, condition), builder.body(values, step))
     return [Term(builder, value) for value in builder.emit(loop, *values)]
 
 
 def part(x: Term, axis: int, start: Size, length: Size) -> Term:
-    """Some rows if `axis` is -2, or some columns if it is -1."""
+    """Slices rows if `axis` is -2, or columns if it is -1."""
     return Term(x.builder, x.builder.slice(x.value, len(x.shape) + axis, start, length))
 
 
 def combined(x: Term, combiner: str, *axes: int) -> Term:
-    """A reduction that keeps its axes, which count from the end."""
+    """Reduces axes that count from the end, and keeps them with size 1."""
     return x.reduce(combiner, [len(x.shape) + axis for axis in axes])
 
 
@@ -114,15 +115,15 @@ def expanded(x: Term, shape: Shape) -> Term:
 
 
 def batched_like(x: Term, other: Term) -> Term:
-    """`x`, repeated until its batch takes in that of `other`."""
+    """Broadcasts the batch axes of `x` against those of `other`."""
     return expanded(x, (*broadcast_shape(x.shape[:-2], other.shape[:-2]), *x.shape[-2:]))
 
 
 def row_numbers(x: Term) -> Term:
-    """They are floats, because masks that are made from floats have a vector form."""
+    """Numbers the rows, as a column of floats, since only comparisons of floats vectorize."""
     count = x.shape[-2]
-    narrow = x.dtype is DType.float32 and sizes.at_most(count, _WHOLE_NUMBERS_IN_FLOAT32)
-    return counting(x.builder, count, x.dtype if narrow else DType.float64).reshape((count, 1))
+    narrow = x.dtype is DType.float32 and sizes.at_most(count, _MAX_EXACT_FLOAT32)
+    return arange(x.builder, count, x.dtype if narrow else DType.float64).reshape((count, 1))
 
 
 def column_numbers(x: Term) -> Term:
@@ -135,7 +136,7 @@ def offsets(x: Term) -> Term:
 
 
 def zeros(like: Term, rows: Size, columns: Size) -> Term:
-    """With the batch and the dtype of `like`."""
+    """Makes a zero matrix with the batch and the dtype of `like`."""
     return expanded(like.lift(0), (*like.shape[:-2], rows, columns))
 
 
@@ -148,20 +149,20 @@ def upper_triangle(x: Term) -> Term:
     return where(offsets(x) >= 0, x, 0)
 
 
-def mirrored(x: Term, upper: bool = False) -> Term:
-    """The symmetric matrix that one triangle stands for."""
+def symmetric(x: Term, upper: bool = False) -> Term:
+    """Makes a symmetric matrix from one triangle."""
     return where(offsets(x) > 0, transposed(x, not upper), transposed(x, upper))
 
 
 def diagonal(x: Term) -> Term:
-    """As a column."""
+    """Returns the diagonal as a column."""
     shape = (*x.shape[:-2], sizes.minimum(*x.shape[-2:]), 1)
     *batch, at, _ = indexing.axes(shape)
     return Term(x.builder, x.builder.view(x.value, shape, (*batch, at, at)))
 
 
 def take_rows(x: Term, numbers: Term) -> Term:
-    """The rows that a column of integers names. One that does not exist fails the run."""
+    """Gathers the rows that a column of integers names. One out of range fails the run."""
     x = batched_like(x, numbers)
     shape = (*x.shape[:-2], numbers.shape[-2], x.shape[-1])
     if 0 in shape:
@@ -172,15 +173,15 @@ def take_rows(x: Term, numbers: Term) -> Term:
 
 
 def row_at(x: Term, number: Term) -> Term:
-    """Of each matrix, the row of its own number, which exists."""
-    if sizes.typical(x.shape[-2]) > _MOST_ROWS_TO_MASK:
+    """Picks one row of each matrix in the batch. `number` must be in range."""
+    if sizes.typical(x.shape[-2]) > _MAX_MASKED_ROWS:
         return take_rows(x, number.cast(DType.int32))
     rows = row_numbers(x)
     return combined(where(rows.equals(number.cast(rows.dtype)), x, 0), "add", -2)
 
 
-def exchange(x: Term, first: Term | Size, second: Term) -> tuple[Term, Term]:
-    """`x` with two rows exchanged, and the one that has moved to `first`."""
+def swap_rows(x: Term, first: Term | Size, second: Term) -> tuple[Term, Term]:
+    """Swaps two rows. Returns the matrix, and the row that has moved to `first`."""
     rows, taken = row_numbers(x), row_at(x, second)
     if isinstance(first, Term):
         given, first = row_at(x, first), first.cast(rows.dtype)
@@ -195,7 +196,7 @@ def _first_row(condition: Term, numbers: Term) -> Term:
 
 
 def largest_row(column: Term) -> Term:
-    """The number of the first row that holds the largest element, or NaN."""
+    """Finds the first row that holds the largest element, or a NaN."""
     largest = column.equals(combined(column, "max", -2)) | column.is_nan()
     return _first_row(largest, row_numbers(column))
 
@@ -207,7 +208,7 @@ def first_failure(failed: Term) -> Term:
 
 
 def results(context: Context, *terms: Term | DeclinedError | None) -> Lowered:
-    """The Terms in the types of the operator's results. Those not asked for are empty."""
+    """Casts and reshapes Terms to the operator's results. Results not asked for are empty."""
     builder, fitted = context.builder, list[Lowered]()
     for term, type in zip(terms, context.results, strict=True):
         assert type is not None

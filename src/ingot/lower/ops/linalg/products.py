@@ -1,5 +1,9 @@
 """Matrix products."""
 
+import torch
+from torch import Tensor
+from torch.nn import functional
+
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import broadcast_shape
 from ingot.ir.dtypes import DType
@@ -7,14 +11,16 @@ from ingot.ir.graph import Value
 from ingot.ir.hot_ops import Matmul
 from ingot.ir.primitives import View
 from ingot.ir.sizes import Shape
-from ingot.lower.lowering import Context, Number
-from ingot.lower.ops.common import finish, operand, table, unrounded
+from ingot.lower.lowering import Context, Number, Table
+from ingot.lower.ops.common import finish, operand, unrounded
 from ingot.lower.ops.movement.views import swap
+from ingot.lower.ops.rule_helpers import aten, in_float32
 from ingot.lower.ops.terms import Term
+from ingot.lower.policy.registry import Category
 
 
-def multiply(left: Term, right: Value) -> Term:
-    """[..., rows, depth] times [..., depth, columns]. Leading axes broadcast.
+def matmul(left: Term, right: Value) -> Term:
+    """Multiplies [..., rows, depth] by [..., depth, columns]. Leading axes broadcast.
 
     `right` is not a Term because 16-bit weights reach the kernel as they are stored.
     """
@@ -29,24 +35,26 @@ def multiply(left: Term, right: Value) -> Term:
         pairs = Term(builder, lefts).reshape((*lefts.shape, 1)) * across
         return pairs.reduce("add", [len(batch) + 1], keep_axes=False)
 
-    own = [axis for axis in range(len(batch)) if _varies(right, axis)]
-    shared = [axis for axis in range(len(batch)) if axis not in own]
+    # Batch axes along which `right` is only repeated are merged, into the rows if all of them are.
+    varying = [axis for axis in range(len(batch)) if _varies(right, axis)]
+    shared = [axis for axis in range(len(batch)) if axis not in varying]
     for axis in shared:
         right = builder.slice(right, axis, 0, 1)
-    owned, repeats = [batch[axis] for axis in own], sizes.product(batch[axis] for axis in shared)
+    counts = [batch[axis] for axis in varying]
+    repeats = sizes.product(batch[axis] for axis in shared)
     left_batch: Shape
     right_batch: Shape
-    if not own:
+    if not varying:
         left_batch = right_batch = 1, 1
     elif repeats == 1:
-        left_batch = right_batch = sizes.product(owned[:-1]), owned[-1]
+        left_batch = right_batch = sizes.product(counts[:-1]), counts[-1]
     else:
-        left_batch, right_batch = (sizes.product(owned), repeats), (sizes.product(owned), 1)
-    order = [*own, *shared, len(batch), len(batch) + 1]
+        left_batch, right_batch = (sizes.product(counts), repeats), (sizes.product(counts), 1)
+    order = [*varying, *shared, len(batch), len(batch) + 1]
     lefts = builder.permute(lefts, order)
     product = builder.apply(
         Matmul(),
-        builder.reshape(lefts, (*left_batch, rows if own else rows * repeats, depth)),
+        builder.reshape(lefts, (*left_batch, rows if varying else rows * repeats, depth)),
         builder.reshape(right, (*right_batch, depth, columns)),
     )
     product = builder.reshape(product, (*lefts.shape[:-1], columns))
@@ -62,17 +70,21 @@ def _varies(matrices: Value, axis: int) -> bool:
 
 
 def _product(context: Context, left: Value, right: Value) -> Term:
-    """As `torch.matmul`: a vector is a row on the left and a column on the right."""
+    """Multiplies like `torch.matmul`: a vector is a row on the left, and a column on the right."""
     x = operand(context, left)
-    product = multiply(
+    product = matmul(
         x if left.rank > 1 else x.reshape((1, *left.shape)),
         right if right.rank > 1 else context.builder.reshape(right, (*right.shape, 1)),
     )
-    *batch, rows, columns = product.shape
-    return product.reshape((*batch, *[rows][: left.rank - 1], *[columns][: right.rank - 1]))
+    *shape, rows, columns = product.shape
+    if left.rank > 1:
+        shape.append(rows)
+    if right.rank > 1:
+        shape.append(columns)
+    return product.reshape(tuple(shape))
 
 
-def _matmul(context: Context, left: Value, right: Value) -> Value:
+def _plain_product(context: Context, left: Value, right: Value) -> Value:
     return finish(context, _product(context, left, right))
 
 
@@ -94,18 +106,55 @@ def _add_product(
 def _add_summed_products(
     context: Context, addend: Value, left: Value, right: Value, **weights: Number
 ) -> Value:
-    """A sum of products is one product, of the matrices side by side with those in a stack."""
+    """Lowers a sum of products to one GEMM, by joining the matrices along their depth."""
     builder, (count, rows, depth) = context.builder, left.shape
     beside = builder.reshape(swap(builder, left, 0, 1), (rows, count * depth))
     stacked = builder.reshape(right, (count * depth, right.shape[-1]))
     return _add_product(context, addend, beside, stacked, **weights)
 
 
-TABLE = table(
-    {
-        "matmul mm bmm mv dot vdot _int_mm": _matmul,
-        "linear": _linear,
-        "addmm addmv baddbmm": _add_product,
-        "addbmm": _add_summed_products,
-    }
+TABLE: Table = {
+    "matmul mm bmm mv dot vdot _int_mm": _plain_product,
+    "linear": _linear,
+    "addmm addmv baddbmm": _add_product,
+    "addbmm": _add_summed_products,
+}
+
+RULES = Category(
+    "linear_algebra",
+    curated="""
+        _addmm_activation _euclidean_dist addmm addmv addr baddbmm dot linalg_cross mv trace vdot
+    """,
 )
+
+
+@RULES.rule(aten.bilinear.default)
+@in_float32
+def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs, left_width, right_width = weight.shape
+    mixed = functional.linear(right, weight.reshape(outputs * left_width, right_width))
+    products = torch.unflatten(mixed, -1, (outputs, left_width)) * left.unsqueeze(-2)
+    result = products.sum(-1, dtype=left.dtype)
+    return result if bias is None else result + bias
+
+
+@RULES.rule(aten._trilinear.default)
+@in_float32
+def trilinear(
+    first: Tensor,
+    second: Tensor,
+    third: Tensor,
+    first_gaps: list[int],
+    second_gaps: list[int],
+    third_gaps: list[int],
+    summed: list[int],
+    unrolled: int,
+) -> Tensor:
+    """The form in which autograd sees `bilinear`. Each operand lacks its `gaps` among the axes."""
+    rank = first.ndim + len(first_gaps)
+    terms = (
+        [axis for axis in range(rank) if axis not in {gap % rank for gap in gaps}]
+        for gaps in (first_gaps, second_gaps, third_gaps, summed)
+    )
+    left, middle, right, result = ("".join(chr(ord("a") + axis) for axis in x) for x in terms)
+    return torch.einsum(f"{left},{middle},{right}->{result}", first, second, third)

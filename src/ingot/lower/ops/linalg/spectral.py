@@ -1,6 +1,6 @@
 """Singular values, symmetric eigenvalues, the pseudoinverse and the exponential, all in float64.
 
-The first three rest on one-sided Jacobi iteration, which turns pairs of rows until all rows are
+The first three use one-sided Jacobi iteration, which rotates pairs of rows until all rows are
 orthogonal. Their lengths are then the singular values.
 """
 
@@ -13,33 +13,33 @@ from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.primitives import Argsort, Bitcast
 from ingot.ir.sizes import Size
-from ingot.lower.lowering import Context, DeclinedError, Lowered
-from ingot.lower.ops.common import check, operand, table
+from ingot.lower.lowering import Context, DeclinedError, Lowered, Table
+from ingot.lower.ops.common import check, operand
 from ingot.lower.ops.linalg.matrices import (
     Iteration,
     combined,
     expanded,
     identity,
-    mirrored,
     part,
     repeat,
     repeat_while,
     results,
     row_numbers,
+    symmetric,
     take_rows,
     transposed,
 )
-from ingot.lower.ops.linalg.products import multiply
+from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.terms import Term, where
 from ingot.lower.tensors import torch_dtype
 
-_RIGHT_ANGLE = 2.0**-50
+_MAX_COSINE = 2.0**-50
 """Rows whose cosine is below this count as orthogonal."""
 _NEGLIGIBLE_SQUARE = 1e-60
-"""A row so short, in a matrix scaled to about 1, counts as zero. It might else shrink forever."""
-_MOST_SWEEPS = 100
+"""In a matrix scaled to about 1, a shorter row counts as zero, or it might shrink forever."""
+_MAX_SWEEPS = 100
 _TAYLOR_DEGREE = 18
-"""Enough for float64, at a norm of up to 1."""
+"""This degree gives float64 accuracy for a matrix whose norm is at most 1."""
 
 
 def _wide(context: Context, source: Value) -> Term:
@@ -47,7 +47,7 @@ def _wide(context: Context, source: Value) -> Term:
 
 
 def _scale(x: Term) -> Term:
-    """A power of two near the largest element. It is NaN unless all are finite."""
+    """Returns a power of two near the largest element, or NaN if any element is not finite."""
     peak = combined(abs(x), "max", -2, -1)
     return where(peak < math.inf, (peak.map("exponent") - 1).map("exp2"), math.nan)
 
@@ -57,12 +57,12 @@ def _dots(left: Term, right: Term) -> Term:
 
 
 def _orthogonalize(matrix: Term, width: Size) -> Term:
-    """Makes the rows orthogonal in their first `width` columns. The others just turn with them."""
+    """Makes the rows orthogonal in their first `width` columns. The rest rotate with them."""
     count = matrix.shape[-2]
 
     def rotate(at: Iteration, x: Term) -> list[Term]:
         def partner(y: Term) -> Term:
-            """Rows pair up if their numbers add up to the step's, so a sweep has each pair once."""
+            """Pairs rows whose numbers sum to the step's, so that a sweep has each pair once."""
             *batch, row, column = indexing.axes(y.shape)
             index = (*batch, (at.index + count - row) % count, column)
             return Term(at.builder, at.builder.view(y.value, y.shape, index))
@@ -73,17 +73,17 @@ def _orthogonalize(matrix: Term, width: Size) -> Term:
         # The two rows of a pair must get opposite signs, even if they are equally long.
         side = x.lift(1).map("copysign", where(gap.equals(0), partner(rows) - rows, gap))
         tangent = 2 * dot * side / (abs(gap) + (gap * gap + 4 * dot * dot).map("sqrt"))
-        oblique = dot * dot > square * partner(square) * _RIGHT_ANGLE**2
+        oblique = dot * dot > square * partner(square) * _MAX_COSINE**2
         matters = square.map("min", partner(square)) > _NEGLIGIBLE_SQUARE
         tangent = where(oblique & matters & rows.differs(partner(rows)), tangent, 0)
         return [(x - tangent * partner(x)) * (1 + tangent * tangent).rsqrt()]
 
     def sweep(x: Term, _: Term, sweeps: Term) -> tuple[Term, ...]:
-        (turned,) = repeat(count, rotate, x)
-        return turned, combined(abs(turned - x) > 0, "or", -2, -1), sweeps + 1
+        (rotated,) = repeat(count, rotate, x)
+        return rotated, combined(abs(rotated - x) > 0, "or", -2, -1), sweeps + 1
 
     def unsettled(_: Term, moved: Term, sweeps: Term) -> Term:
-        return moved & (sweeps < _MOST_SWEEPS)
+        return moved & (sweeps < _MAX_SWEEPS)
 
     start = expanded(matrix.lift(1).cast(DType.bool), (*matrix.shape[:-2], 1, 1))
     orthogonal, moved, _ = repeat_while(unsettled, sweep, matrix, start, matrix.lift(0))
@@ -92,7 +92,7 @@ def _orthogonalize(matrix: Term, width: Size) -> Term:
 
 
 def _smallest(column: Term, count: Size) -> Term:
-    """The `count` smallest elements, in order."""
+    """Returns the `count` smallest elements, in ascending order."""
     builder = column.builder
     bits = Term(builder, builder.apply(Bitcast(DType.int64), abs(column).value))
     keys = where(column < 0, -bits, bits)
@@ -101,7 +101,7 @@ def _smallest(column: Term, count: Size) -> Term:
 
 
 def _is_tall(x: Term) -> bool:
-    """Either way round is right, but the iteration is quicker with the fewer rows."""
+    """Whether to transpose first. That only affects speed: fewer rows converge faster."""
     return sizes.typical(x.shape[-2]) > sizes.typical(x.shape[-1])
 
 
@@ -109,7 +109,7 @@ def _reject_nan(x: Term) -> None:
     check(~x.is_nan(), "a matrix that holds NaN has no singular values")
 
 
-def _vectors(remedy: str) -> DeclinedError:
+def _no_vectors(remedy: str) -> DeclinedError:
     return DeclinedError(
         "its vectors have no unique sign, so they would not agree with eager's; "
         f"use only the values, as {remedy} gives them, or compute the vectors outside the model"
@@ -117,7 +117,7 @@ def _vectors(remedy: str) -> DeclinedError:
 
 
 def _singular_values(context: Context, source: Value, *_: bool, **__: object) -> Lowered:
-    vectors = _vectors("linalg.svdvals")
+    vectors = _no_vectors("linalg.svdvals")
     if 0 in source.shape:
         return results(context, vectors, None, vectors)
     x = _wide(context, source)
@@ -130,19 +130,19 @@ def _singular_values(context: Context, source: Value, *_: bool, **__: object) ->
 
 
 def _eigenvalues(context: Context, source: Value, triangle: str, _: bool) -> Lowered:
-    x, count = mirrored(_wide(context, source), triangle.upper() == "U"), source.shape[-1]
+    x, count = symmetric(_wide(context, source), triangle.upper() == "U"), source.shape[-1]
     scale = _scale(x)
     x = x / scale
-    # Once shifted to be positive-definite, it has its eigenvectors for singular vectors.
+    # Shifted to be positive-definite, the matrix has its eigenvectors as singular vectors.
     shift = 2 * combined(x * x, "add", -2, -1).map("sqrt").clamp(low=1)
     vectors = _orthogonalize(x + shift * identity(x, count, count), count)
-    # Rayleigh's quotient keeps the small eigenvalues, which undoing the shift would round away.
-    values = _dots(multiply(vectors, x.value), vectors) / _dots(vectors, vectors)
-    return results(context, _smallest(values * scale, count), _vectors("linalg.eigvalsh"))
+    # The Rayleigh quotient keeps the small eigenvalues, which undoing the shift would round away.
+    values = _dots(matmul(vectors, x.value), vectors) / _dots(vectors, vectors)
+    return results(context, _smallest(values * scale, count), _no_vectors("linalg.eigvalsh"))
 
 
 def _cutoff(context: Context, source: Value, atol: Value | None, rtol: Value | None) -> list[Term]:
-    """The absolute and the relative tolerance, with eager's defaults."""
+    """Returns the absolute and the relative tolerance, with eager's defaults."""
 
     def per_matrix(given: Value | int) -> Term:
         term = operand(context, given, DType.float64)
@@ -158,25 +158,25 @@ def _pseudoinverse(
     context: Context, source: Value, *, atol: Value | None, rtol: Value | None, hermitian: bool
 ) -> Lowered:
     builder, x = context.builder, _wide(context, source)
-    x = mirrored(x) if hermitian else x
+    x = symmetric(x) if hermitian else x
     _reject_nan(x)
     tall, scale = _is_tall(x), _scale(x)
     x = transposed(x, tall) / scale
     count, width = x.shape[-2:]
     beside = builder.concat([x.value, identity(x, count, count).value], source.rank - 1)
-    turned = _orthogonalize(Term(builder, beside), width)
-    rows, rotation = part(turned, -1, 0, width), part(turned, -1, width, count)
+    rotated = _orthogonalize(Term(builder, beside), width)
+    rows, rotation = part(rotated, -1, 0, width), part(rotated, -1, width, count)
     squares = _dots(rows, rows)
     values = squares.map("sqrt") * scale
     absolute, relative = _cutoff(context, source, atol, rtol)
     cutoff = absolute.map("max", relative * combined(values, "max", -2))
     dropped = (values <= cutoff) | (squares <= _NEGLIGIBLE_SQUARE)
-    inverse = multiply(transposed(where(dropped, 0, rows / squares / scale)), rotation.value)
+    inverse = matmul(transposed(where(dropped, 0, rows / squares / scale)), rotation.value)
     return results(context, transposed(inverse, tall))
 
 
 def _exponential(context: Context, source: Value) -> Lowered:
-    """Halves each matrix until its Taylor series is short, and squares the sum as often."""
+    """Scaling and squaring: halves the matrix, sums its Taylor series, and squares the sum back."""
     x = _wide(context, source)
     if source.shape[-1] == 1:
         return results(context, x.map("exp"))
@@ -186,20 +186,18 @@ def _exponential(context: Context, source: Value) -> Lowered:
     one = identity(x, *x.shape[-2:])
 
     def horner(at: Iteration, total: Term) -> list[Term]:
-        return [at.inside(one) + multiply(at.inside(small), total.value) / (at.index + 1)]
+        return [at.inside(one) + matmul(at.inside(small), total.value) / (at.index + 1)]
 
     def square(total: Term, left: Term) -> tuple[Term, Term]:
-        return where(left > 0, multiply(total, total.value), total), left - 1
+        return where(left > 0, matmul(total, total.value), total), left - 1
 
     (series,) = repeat(_TAYLOR_DEGREE, horner, one, backward=True)
     return results(context, repeat_while(lambda _, left: left > 0, square, series, halvings)[0])
 
 
-TABLE = table(
-    {
-        "_linalg_svd": _singular_values,
-        "_linalg_eigh": _eigenvalues,
-        "linalg_pinv.atol_rtol_tensor": _pseudoinverse,
-        "linalg_matrix_exp": _exponential,
-    }
-)
+TABLE: Table = {
+    "_linalg_svd": _singular_values,
+    "_linalg_eigh": _eigenvalues,
+    "linalg_pinv.atol_rtol_tensor": _pseudoinverse,
+    "linalg_matrix_exp": _exponential,
+}

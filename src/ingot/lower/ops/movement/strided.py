@@ -6,15 +6,15 @@ from ingot.ir import indexing, sizes
 from ingot.ir.graph import Value
 from ingot.ir.indexing import Index
 from ingot.ir.sizes import Shape, Size
-from ingot.lower.lowering import Context, EagerLayout, RefusedError
-from ingot.lower.ops.common import demand_at_most, table
+from ingot.lower.lowering import Context, EagerLayout, RefusedError, Table
+from ingot.lower.ops.common import demand_at_most
 from ingot.lower.ops.movement.views import write
 
 _REMEDY = "call .contiguous() first, or use slicing, unfold or expand in place of as_strided"
 
 
 def _dense_order(layout: EagerLayout) -> list[int] | None:
-    """The axes, outermost first, if the elements lie in memory without gaps or overlaps."""
+    """Returns the axes, outermost first, or None if the layout has gaps or overlaps."""
     shape = layout.value.shape
     order = sorted(range(len(shape)), key=lambda axis: -sizes.typical(layout.strides[axis]))
     rows = zip(shape, layout.strides, indexing.dense_strides(shape, order), strict=True)
@@ -24,7 +24,7 @@ def _dense_order(layout: EagerLayout) -> list[int] | None:
 def _locate(
     context: Context, owner: EagerLayout, shape: Shape, strides: Shape, offset: Size
 ) -> Index:
-    """The index into the owner of a storage of each element of a view of that storage."""
+    """Maps each element of a strided view to its index in the tensor that owns the storage."""
     order = _dense_order(owner)
     if owner.value.dtype is not context.result.dtype:
         raise RefusedError("it addresses memory as another dtype; call .clone() first")
@@ -36,8 +36,8 @@ def _locate(
     if sizes.at_most(first, -1) or sizes.at_most(count, last):
         raise RefusedError(f"it addresses memory outside of its tensor; {_REMEDY}")
     margin = sizes.minimum(first, count - 1 - last)
-    is_empty = -sizes.product(shape)
-    demand_at_most(context.builder, 0, sizes.maximum(margin, is_empty), "as_strided is in bounds")
+    margin = sizes.maximum(margin, -sizes.product(shape))  # An empty view is always in bounds.
+    demand_at_most(context.builder, 0, margin, "as_strided is in bounds")
     address = first + indexing.address(indexing.axes(shape), strides)
     return indexing.unflatten(address, owner.value.shape, order)
 
@@ -68,7 +68,7 @@ def _as_strided_scatter(
 
 
 def _resize(context: Context, source: Value, _: object, *, memory_format: object) -> Value:
-    """The same memory under a new shape, which must fit in it."""
+    """Views the same memory with a new shape, which must fit in it."""
     shape = context.result.shape
     if shape == source.shape and memory_format is None:
         return source
@@ -77,11 +77,8 @@ def _resize(context: Context, source: Value, _: object, *, memory_format: object
     return _as_strided(context, source, shape, indexing.dense_strides(shape))
 
 
-TABLE = table(
-    {
-        "as_strided as_strided_copy _reshape_alias _reshape_alias_copy"
-        " prims::as_strided": _as_strided,
-        "as_strided_scatter prims::as_strided_scatter": _as_strided_scatter,
-        "resize resize_as": _resize,
-    }
-)
+TABLE: Table = {
+    "as_strided as_strided_copy _reshape_alias _reshape_alias_copy prims::as_strided": _as_strided,
+    "as_strided_scatter prims::as_strided_scatter": _as_strided_scatter,
+    "resize resize_as": _resize,
+}

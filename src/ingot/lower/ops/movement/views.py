@@ -3,21 +3,26 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+import torch
+from torch import Tensor
+
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Value
 from ingot.ir.indexing import Index
 from ingot.ir.primitives import Scatter
 from ingot.ir.sizes import Shape, Size
-from ingot.lower.lowering import Context, EarlyOrLate, Lowering
-from ingot.lower.ops.common import axis_of, demand_at_most, replaced, table
+from ingot.lower.lowering import Context, DeclinedError, Lowering, SizeOrRuntime, Table
+from ingot.lower.ops.common import axis_of, demand_at_most, replaced
 from ingot.lower.ops.indexing import positions
+from ingot.lower.ops.rule_helpers import assert_all, aten
+from ingot.lower.policy.registry import Category
 
 
 def remap(
     builder: Builder, source: Value, axis: int, length: Size, position: Callable[[Size], Size]
 ) -> Value:
-    """Gives one axis a new length. `position` tells where each of its elements comes from."""
+    """Gives one axis a new length. `position` maps each new position to an old one."""
     shape = replaced(source.shape, axis, length)
     index = indexing.axes(shape)
     return builder.view(source, shape, replaced(index, axis, position(index[axis])))
@@ -48,7 +53,7 @@ def repeat_each(builder: Builder, source: Value, axis: int, times: Size) -> Valu
 
 
 def _from_end(position: Size, size: Size) -> Size:
-    """Adds `size` to a position if it is negative, which may be known only in a call."""
+    """Wraps a negative position. It does not branch, since the sign may be dynamic."""
     return position + size * sizes.clamp(-position, 0, 1)
 
 
@@ -72,7 +77,8 @@ def _reshape(context: Context, source: Value, *_: object) -> Value:
 
 
 def _squeeze(context: Context, source: Value, dims: int | Sequence[int] | None = None) -> Value:
-    listed = range(source.rank) if dims is None else (dims,) if isinstance(dims, int) else dims
+    dims = range(source.rank) if dims is None else dims
+    listed = (dims,) if isinstance(dims, int) else dims
     for size in (source.shape[dim] for dim in listed if source.rank):
         if size != 1:
             text = f"{size} != 1 (squeeze would give a result of another rank)"
@@ -115,7 +121,7 @@ def _select(context: Context, source: Value, dim: int, position: Size) -> Value:
 
 
 def _split(context: Context, source: Value, _: object, dim: int) -> list[Value]:
-    """The number of pieces is fixed, so a call must have sizes that give the pieces traced."""
+    """Slices into a fixed number of pieces, so each call must have sizes that give as many."""
     builder, axis = context.builder, axis_of(dim, source.rank)
     lengths = [result.shape[axis] for result in context.results if result]
     builder.demand_equal(sizes.total(lengths), source.shape[axis])
@@ -160,7 +166,7 @@ def _flip(context: Context, source: Value, dims: Sequence[int]) -> Value:
 
 
 def _roll(context: Context, source: Value, shifts: Shape, dims: Sequence[int]) -> Value:
-    """Two slices joined, which unlike an index with a remainder can be read as vectors."""
+    """Concatenates two slices. Unlike an index with a remainder, they can be read as vectors."""
     builder = context.builder
     rolled = source if dims and source.rank else builder.reshape(source, (source.type.numel,))
     for shift, dim in zip(shifts, dims or (0,), strict=True):
@@ -187,12 +193,12 @@ def _repeat_interleave(
     return repeat_each(context.builder, source, axis_of(dim or 0, source.rank), times)
 
 
-def _fitted(context: Context, update: Value, shape: Shape) -> Value:
+def _as_update(context: Context, update: Value, shape: Shape) -> Value:
     return context.builder.broadcast(context.tensor(update, context.result.dtype), shape)
 
 
 def write(builder: Builder, base: Value, update: Value, index: Index) -> Value:
-    """`base` with `update` written at a formula of `indexing.axes(update.shape)`."""
+    """Writes `update` into `base` at `index`, a formula of `indexing.axes(update.shape)`."""
     return base if 0 in update.shape else builder.apply(Scatter(index, wraps=False), base, update)
 
 
@@ -214,7 +220,7 @@ def _slice_scatter(
 ) -> Value:
     builder, axis = context.builder, axis_of(dim, base.rank)
     first, length = _span(base.shape[axis], start, end, step)
-    update = _fitted(context, update, replaced(base.shape, axis, length))
+    update = _as_update(context, update, replaced(base.shape, axis, length))
     if step == 1:
         return _splice(builder, base, update, axis, first)
     index = indexing.axes(update.shape)
@@ -223,7 +229,7 @@ def _slice_scatter(
 
 def _select_scatter(context: Context, base: Value, update: Value, dim: int, at: Size) -> Value:
     builder, axis = context.builder, axis_of(dim, base.rank)
-    update = _fitted(context, update, replaced(base.shape, axis))
+    update = _as_update(context, update, replaced(base.shape, axis))
     update = builder.reshape(update, replaced(base.shape, axis, 1))
     return _splice(builder, base, update, axis, _position(builder, at, base.shape[axis]))
 
@@ -232,38 +238,81 @@ def _diagonal_scatter(
     context: Context, base: Value, update: Value, offset: int, dim1: int, dim2: int
 ) -> Value:
     shape, index = _diagonal_map(base, offset, dim1, dim2)
-    return write(context.builder, base, _fitted(context, update, shape), index)
+    return write(context.builder, base, _as_update(context, update, shape), index)
 
 
 def _swapping(*dims: int) -> Lowering:
     return lambda context, source, *given: swap(context.builder, source, *(given or dims))
 
 
-TABLE = table(
-    {
-        "view view_copy _unsafe_view reshape unsqueeze unsqueeze_copy flatten.using_ints"
-        " unflatten.int view_as reshape_as prims::reshape prims::collapse prims::collapse_view"
-        " _reshape_copy prims::split_dim prims::squeeze": _reshape,
-        "squeeze squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim"
-        " squeeze_copy.dims": _squeeze,
-        "expand expand_copy expand_as broadcast_to": _expand,
-        "prims::broadcast_in_dim": _broadcast_in_dim,
-        "permute permute_copy prims::transpose": _permute,
-        "transpose.int transpose_copy.int t t_copy": _swapping(0, -1),
-        "slice.Tensor slice_copy.Tensor": EarlyOrLate(_slice, positions.slice_),
-        "narrow narrow_copy": EarlyOrLate(_narrow, positions.narrow),
-        "select.int select_copy.int": EarlyOrLate(_select, positions.select),
-        "split.Tensor split.sizes split_copy.Tensor split_with_sizes split_with_sizes_copy chunk"
-        " unsafe_split.Tensor unsafe_split_with_sizes unsafe_chunk": _split,
-        "unbind.int unbind_copy.int": _unbind,
-        "unfold unfold_copy": _unfold,
-        "diagonal diagonal_copy": _diagonal,
-        "flip prims::rev": _flip,
-        "roll": _roll,
-        "repeat": _repeat,
-        "repeat_interleave.self_int": _repeat_interleave,
-        "slice_scatter": EarlyOrLate(_slice_scatter, positions.slice_scatter),
-        "select_scatter": EarlyOrLate(_select_scatter, positions.select_scatter),
-        "diagonal_scatter": _diagonal_scatter,
-    }
+TABLE: Table = {
+    "view view_copy _unsafe_view reshape unsqueeze unsqueeze_copy flatten.using_ints"
+    " unflatten.int view_as reshape_as prims::reshape prims::collapse prims::collapse_view"
+    " _reshape_copy prims::split_dim prims::squeeze": _reshape,
+    "squeeze squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim squeeze_copy.dims": _squeeze,
+    "expand expand_copy expand_as broadcast_to": _expand,
+    "prims::broadcast_in_dim": _broadcast_in_dim,
+    "permute permute_copy prims::transpose": _permute,
+    "transpose.int transpose_copy.int t t_copy": _swapping(0, -1),
+    "slice.Tensor slice_copy.Tensor": SizeOrRuntime(_slice, positions.slice_),
+    "narrow narrow_copy": SizeOrRuntime(_narrow, positions.narrow),
+    "select.int select_copy.int": SizeOrRuntime(_select, positions.select),
+    "split.Tensor split.sizes split_copy.Tensor split_with_sizes split_with_sizes_copy chunk"
+    " unsafe_split.Tensor unsafe_split_with_sizes unsafe_chunk": _split,
+    "unbind.int unbind_copy.int": _unbind,
+    "unfold unfold_copy": _unfold,
+    "diagonal diagonal_copy": _diagonal,
+    "flip prims::rev": _flip,
+    "roll": _roll,
+    "repeat": _repeat,
+    "repeat_interleave.self_int": _repeat_interleave,
+    "slice_scatter": SizeOrRuntime(_slice_scatter, positions.slice_scatter),
+    "select_scatter": SizeOrRuntime(_select_scatter, positions.select_scatter),
+    "diagonal_scatter": _diagonal_scatter,
+}
+
+RULES = Category(
+    "shape",
+    curated="""
+        _chunk_cat _unsafe_view alias_copy block_diag channel_shuffle col2im diag_embed
+        diagonal_copy expand_copy im2col narrow_copy permute_copy pixel_shuffle pixel_unshuffle roll
+        rot90 split split_with_sizes_copy squeeze_copy stack t t_copy transpose_copy unbind
+        unbind_copy unfold_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy view_copy
+    """,
+)
+
+
+@RULES.rule(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Tensor:
+    """Computes, for each position, the number of runs that end at or before it."""
+    if output_size is None:
+        raise DeclinedError("the size of its result depends on the data; pass output_size")
+    fits = (repeats >= 0).all() & (repeats.sum() == output_size)
+    assert_all(fits, "the repeats must not be negative, and must add up to output_size")
+    ends = repeats.cumsum(0).clamp(0, output_size)
+    ended = repeats.new_zeros(output_size + 1).scatter_add(0, ends, torch.ones_like(repeats))
+    return ended[:output_size].cumsum(0, dtype=repeats.dtype)
+
+
+@RULES.rule(aten.nonzero_static.default)
+def nonzero_static(source: Tensor, *, size: int, fill_value: int) -> Tensor:
+    if not source.ndim or not source.numel():
+        return source.new_full((size, source.ndim), fill_value, dtype=torch.int64)
+    found = source.reshape(-1).bool()
+    # Zeros, and non-zeros beyond the first `size`, are written to a dummy place at the end.
+    places = torch.where(found, found.cumsum(0) - 1, size).clamp(max=size)
+    indices = torch.arange(found.shape[0], device=source.device)
+    flat = indices.new_full((size + 1,), -1).scatter(0, places, indices)[:size]
+    rest, columns = flat, list[Tensor]()
+    for extent in reversed(source.shape):
+        columns.insert(0, rest % extent)
+        rest = rest // extent
+    return torch.stack(columns, -1).masked_fill((flat < 0).unsqueeze(-1), fill_value)
+
+
+GRADIENTS = Category(
+    "backward",
+    curated="""
+        diagonal_backward select_backward slice_backward unfold_backward
+    """,
 )

@@ -1,14 +1,17 @@
-"""Reductions, and the differences of neighbours."""
+"""Reductions, and `diff`."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
 
 from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.sizes import Size
-from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering, Number
+from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering, Number, Table
 from ingot.lower.ops.common import (
     axes_of,
     axis_of,
@@ -16,12 +19,13 @@ from ingot.lower.ops.common import (
     finish,
     operand,
     rounded,
-    table,
     unrounded,
 )
 from ingot.lower.ops.elementwise.pointwise import power
 from ingot.lower.ops.elementwise.promotion import common_dtype
+from ingot.lower.ops.rule_helpers import aten
 from ingot.lower.ops.terms import Term, where
+from ingot.lower.policy.registry import Category
 
 Dims: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = Sequence[int]
@@ -33,7 +37,7 @@ def position_dtype(count: Size) -> DType:
 
 
 def moments(x: Term, axes: Axes) -> tuple[Term, Term, Term]:
-    """The mean, the deviations and their sum of squares. Two passes avoid cancellation."""
+    """Returns the mean, the deviations and their sum of squares. Two passes avoid cancellation."""
     mean = x.mean(axes)
     deviations = x - mean
     return mean, deviations, (deviations * deviations).reduce("add", axes)
@@ -43,19 +47,19 @@ def _count(x: Term, axes: Axes) -> Size:
     return sizes.product(x.shape[axis] for axis in axes)
 
 
-def _dropped(x: Term, axes: Axes, keepdim: bool) -> Term:
+def _drop_axes(x: Term, axes: Axes, keepdim: bool) -> Term:
     kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     return x if keepdim else x.reshape(kept)
 
 
 def _reduction(formula: Callable[[Term, Axes], Term]) -> Lowering:
-    """`formula` takes the input in the result's dtype, and keeps the axes that it reduces."""
+    """Makes a lowering from a formula, which gets the result's dtype and keeps reduced axes."""
 
     def lower(
         context: Context, source: Value, dims: Dims = None, keepdim: bool = False, **_: object
     ) -> Value:
         axes = axes_of(dims, source.rank)
-        return finish(context, _dropped(formula(operand(context, source), axes), axes, keepdim))
+        return finish(context, _drop_axes(formula(operand(context, source), axes), axes, keepdim))
 
     return lower
 
@@ -71,7 +75,7 @@ def _extreme(combiner: str, x: Term, axes: Axes) -> Term:
 
 
 def _literal_axes(lowering: Lowering) -> Lowering:
-    """For operators to which an empty list of axes means none."""
+    """Adapts a lowering to an operator for which an empty list means no axes, instead of all."""
 
     def lower(context: Context, source: Value, dims: Dims, *rest: bool, **_: object) -> Lowered:
         if dims == ():
@@ -96,8 +100,8 @@ def _logsumexp(x: Term, axes: Axes) -> Term:
     return (x - shift).map("exp").reduce("add", axes).map("log") + shift
 
 
-def _winner(combiner: str, x: Term, axes: Axes) -> tuple[Term, Term]:
-    """The extreme, and the first row-major position among `axes` that holds it or a NaN."""
+def _find_extreme(combiner: str, x: Term, axes: Axes) -> tuple[Term, Term]:
+    """Returns the extreme, and the first row-major position in `axes` that holds it or a NaN."""
     peak, count = _extreme(combiner, x, axes), _count(x, axes)
     index = indexing.axes(x.shape)
     strides = indexing.dense_strides(tuple(x.shape[axis] for axis in axes))
@@ -109,15 +113,15 @@ def _winner(combiner: str, x: Term, axes: Axes) -> tuple[Term, Term]:
 def _arg_extreme(combiner: str, with_values: bool) -> Lowering:
     def lower(context: Context, source: Value, dim: int | None, keepdim: bool) -> Lowered:
         axes = axes_of(dim, source.rank)
-        found = _winner(combiner, operand(context, source, source.dtype), axes)
-        peak, position = (_dropped(term, axes, keepdim) for term in found)
+        found = _find_extreme(combiner, operand(context, source, source.dtype), axes)
+        peak, position = (_drop_axes(term, axes, keepdim) for term in found)
         return rounded(context, peak, position) if with_values else finish(context, position)
 
     return lower
 
 
-def _spread(root: bool, with_mean: bool) -> Lowering:
-    """The variance or the standard deviation, in each of their overloads."""
+def _variance(root: bool, with_mean: bool) -> Lowering:
+    """Lowers any overload of the variance or, with `root`, of the standard deviation."""
 
     def lower(
         context: Context,
@@ -131,10 +135,10 @@ def _spread(root: bool, with_mean: bool) -> Lowering:
             dims, correction = None, dims
         x, axes = operand(context, source), axes_of(dims, source.rank)
         mean, _deviations, squares = moments(x, axes)
-        lost = unrounded(context, 1 if correction is None else correction)
-        variance = squares / (x.lift(_count(x, axes)) - lost).clamp(low=0)
+        ddof = unrounded(context, 1 if correction is None else correction)
+        variance = squares / (x.lift(_count(x, axes)) - ddof).clamp(low=0)
         terms = variance.map("sqrt") if root else variance, mean
-        results = rounded(context, *(_dropped(term, axes, keepdim) for term in terms))
+        results = rounded(context, *(_drop_axes(term, axes, keepdim) for term in terms))
         return results if with_mean else results[0]
 
     return lower
@@ -152,7 +156,7 @@ def _vector_norm(
         norm = _extreme("max" if order > 0 else "min", abs(x), axes)
     else:
         norm = power(power(abs(x) if order % 2 else x, order).reduce("add", axes), 1 / order)
-    return finish(context, _dropped(norm, axes, keepdim))
+    return finish(context, _drop_axes(norm, axes, keepdim))
 
 
 def _diff(
@@ -174,35 +178,63 @@ def _extremes(combiner: str) -> Lowering:
     return _reduction(lambda x, axes: _extreme(combiner, x, axes))
 
 
-def _spread_overloads(packet: str) -> str:
+def _variance_overloads(packet: str) -> str:
     return f"{packet} {packet}.dim {packet}.correction"
 
 
-TABLE = table(
-    {
-        "sum sum.dim_IntList": _combining("add"),
-        "prod prod.dim_int": _combining("mul"),
-        "max amax": _extremes("max"),
-        "min amin": _extremes("min"),
-        "any any.dim _is_any_true": _logical("or"),
-        "all all.dim _is_all_true": _logical("and"),
-        "any.dims": _literal_axes(_logical("or")),
-        "all.dims": _literal_axes(_logical("and")),
-        "prims::sum": _literal_axes(_combining("add")),
-        "prims::prod": _literal_axes(_combining("mul")),
-        "prims::amax": _literal_axes(_extremes("max")),
-        "prims::amin": _literal_axes(_extremes("min")),
-        "mean mean.dim": _reduction(Term.mean),
-        "logsumexp": _reduction(_logsumexp),
-        "argmax": _arg_extreme("max", with_values=False),
-        "argmin": _arg_extreme("min", with_values=False),
-        "max.dim": _arg_extreme("max", with_values=True),
-        "min.dim": _arg_extreme("min", with_values=True),
-        f"{_spread_overloads('var')} prims::var": _spread(root=False, with_mean=False),
-        _spread_overloads("std"): _spread(root=True, with_mean=False),
-        _spread_overloads("var_mean"): _spread(root=False, with_mean=True),
-        _spread_overloads("std_mean"): _spread(root=True, with_mean=True),
-        "linalg_vector_norm": _vector_norm,
-        "diff": _diff,
-    }
+TABLE: Table = {
+    "sum sum.dim_IntList": _combining("add"),
+    "prod prod.dim_int": _combining("mul"),
+    "max amax": _extremes("max"),
+    "min amin": _extremes("min"),
+    "any any.dim _is_any_true": _logical("or"),
+    "all all.dim _is_all_true": _logical("and"),
+    "any.dims": _literal_axes(_logical("or")),
+    "all.dims": _literal_axes(_logical("and")),
+    "prims::sum": _literal_axes(_combining("add")),
+    "prims::prod": _literal_axes(_combining("mul")),
+    "prims::amax": _literal_axes(_extremes("max")),
+    "prims::amin": _literal_axes(_extremes("min")),
+    "mean mean.dim": _reduction(Term.mean),
+    "logsumexp": _reduction(_logsumexp),
+    "argmax": _arg_extreme("max", with_values=False),
+    "argmin": _arg_extreme("min", with_values=False),
+    "max.dim": _arg_extreme("max", with_values=True),
+    "min.dim": _arg_extreme("min", with_values=True),
+    f"{_variance_overloads('var')} prims::var": _variance(root=False, with_mean=False),
+    _variance_overloads("std"): _variance(root=True, with_mean=False),
+    _variance_overloads("var_mean"): _variance(root=False, with_mean=True),
+    _variance_overloads("std_mean"): _variance(root=True, with_mean=True),
+    "linalg_vector_norm": _vector_norm,
+    "diff": _diff,
+}
+
+
+RULES = Category(
+    "reduction",
+    curated="""
+        all aminmax any count_nonzero dist linalg_vector_norm logsumexp nansum norm std std_mean
+    """,
 )
+
+
+@RULES.rule(aten.var_mean.correction)
+def var_mean(
+    source: Tensor, dim: Sequence[int] | None, *, correction: float | None, keepdim: bool
+) -> tuple[Tensor, Tensor]:
+    """Takes two passes, to avoid cancellation. PyTorch's rule would only rename the operator."""
+    if source.is_complex():
+        raise DeclinedError("it does not take complex numbers; add the variances of the two parts")
+    axes = list(dim or range(source.ndim))
+    count = math.prod(source.shape[axis] for axis in axes) if source.ndim else 1
+    wide = source.to(torch.promote_types(source.dtype, torch.float32))
+    mean = wide.mean(axes, keepdim=True)
+    deviations = wide - mean
+    freedom = torch.full((), count, dtype=wide.dtype) - (1 if correction is None else correction)
+    variance = (deviations * deviations).sum(axes, keepdim) / freedom.clamp(min=0)
+    return variance.to(source.dtype), mean.reshape(variance.shape).to(source.dtype)
+
+
+@RULES.rule(aten.var.correction)
+def var(source: Tensor, dim: Sequence[int] | None, **options: Any) -> Tensor:
+    return var_mean(source, dim, **options)[0]

@@ -10,8 +10,8 @@ from ingot.ir.functions import COMBINERS
 from ingot.ir.graph import Value
 from ingot.ir.primitives import Scan
 from ingot.ir.sizes import Symbol
-from ingot.lower.lowering import Context, Lowering
-from ingot.lower.ops.common import axis_of, finish, operand, replaced, rounded, table
+from ingot.lower.lowering import Context, Lowering, Table
+from ingot.lower.ops.common import axis_of, finish, operand, replaced, rounded
 from ingot.lower.ops.movement.views import move
 from ingot.lower.ops.terms import Term, function_for, where
 
@@ -41,7 +41,7 @@ def _running_total(combiner: str) -> Lowering:
 
 def _running_extreme(combiner: str) -> Lowering:
     def lower(context: Context, source: Value, dim: int) -> Sequence[Value]:
-        """Each position is the last so far that holds the extreme, or a NaN."""
+        """Also returns the last position so far that holds the extreme, or a NaN."""
         x, axis = operand(context, source), axis_of(dim, source.rank)
         at = indexing.axes(x.shape)[axis] if source.rank else 0
         positions, peaks = Term(x.builder, x.builder.iota(x.shape, at)), running(x, combiner, axis)
@@ -52,7 +52,7 @@ def _running_extreme(combiner: str) -> Lowering:
 
 
 def _logcumsumexp(context: Context, source: Value, dim: int) -> Value:
-    """A step at a time: shifted by one maximum for the whole row, early sums would underflow."""
+    """Loops over the axis. Shifting by the whole row's maximum would underflow the early sums."""
     if not source.rank:
         return source
     builder, axis = context.builder, axis_of(dim, source.rank)
@@ -67,12 +67,10 @@ def _logcumsumexp(context: Context, source: Value, dim: int) -> Value:
     return move(builder, totals, 0, axis)
 
 
-TABLE = table(
-    {
-        "cumsum": _running_total("add"),
-        "cumprod": _running_total("mul"),
-        "cummax": _running_extreme("max"),
-        "cummin": _running_extreme("min"),
-        "logcumsumexp _logcumsumexp": _logcumsumexp,
-    }
-)
+TABLE: Table = {
+    "cumsum": _running_total("add"),
+    "cumprod": _running_total("mul"),
+    "cummax": _running_extreme("max"),
+    "cummin": _running_extreme("min"),
+    "logcumsumexp _logcumsumexp": _logcumsumexp,
+}

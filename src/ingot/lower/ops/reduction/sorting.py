@@ -1,6 +1,9 @@
-"""Sorting and searching. Every sort is stable, and NaN is larger than any number."""
+"""Sorting, searching and order statistics. Sorts are stable, and NaN is the largest value."""
 
 from collections.abc import Sequence
+
+import torch
+from torch import Tensor
 
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
@@ -8,21 +11,23 @@ from ingot.ir.dtypes import FLOATS, DType
 from ingot.ir.graph import Value
 from ingot.ir.primitives import Argsort, Bitcast
 from ingot.ir.sizes import Size, Symbol
-from ingot.lower.lowering import Context, RefusedError
-from ingot.lower.ops.common import Argument, axis_of, demand_at_most, finish, operand, table
+from ingot.lower.lowering import Context, RefusedError, Table
+from ingot.lower.ops.common import Argument, axis_of, demand_at_most, finish, operand
 from ingot.lower.ops.elementwise.promotion import common_dtype
 from ingot.lower.ops.indexing.gathering import IndexedElements, elements, with_an_axis
+from ingot.lower.ops.rule_helpers import aten, scalar, statically
 from ingot.lower.ops.terms import Term, where
+from ingot.lower.policy.registry import Category
 
 _SAME_WIDTH = {
     DType.float32: (DType.int32, 2**31 - 1),
     DType.float64: (DType.int64, 2**63 - 1),
 }
-"""The integers that hold the bits of each float, and the largest of them."""
+"""For each float dtype, the integer dtype of the same width and its largest value."""
 
 
 def _keys(x: Term) -> Term:
-    """int64 in the order of `x`. The two zeros are equal, and so are all NaNs."""
+    """Maps `x` to int64 keys in the same order. The two zeros are equal, and so are all NaNs."""
     if x.dtype is DType.uint64:
         return x.cast(DType.int64).map("xor", -(2**63))
     if x.dtype not in FLOATS:
@@ -35,7 +40,7 @@ def _keys(x: Term) -> Term:
 def _sorted(
     context: Context, source: Value, dim: int, descending: bool, count: Size | None = None
 ) -> Sequence[Value]:
-    """The first `count` elements of each row in sorted order, or all, and their positions."""
+    """Returns the first `count` sorted elements of each row, or all, and their positions."""
     builder, rows = context.builder, with_an_axis(context.builder, source)
     axis = axis_of(dim, rows.rank)
     count = rows.shape[axis] if count is None else count
@@ -64,7 +69,7 @@ def _bit_length(size: Size) -> Size:
 
 
 def _bisect(rows: Value, sought: Term, right: bool) -> Term:
-    """Where each of `sought` belongs in its row. It probes what eager does, sorted or not."""
+    """Binary search. It probes the same elements as eager, so unsorted rows agree too."""
     builder, length = sought.builder, rows.shape[-1]
     for size, wanted in zip(rows.shape[:-1], sought.shape, strict=False):
         builder.demand_equal(size, wanted)
@@ -103,10 +108,104 @@ def _searchsorted(
     return finish(context, _bisect(rows, targets, right or side == "right"))
 
 
-TABLE = table(
-    {
-        "sort sort.stable": _sort,
-        "topk": _topk,
-        "searchsorted.Tensor searchsorted.Scalar": _searchsorted,
-    }
-)
+TABLE: Table = {
+    "sort sort.stable": _sort,
+    "topk": _topk,
+    "searchsorted.Tensor searchsorted.Scalar": _searchsorted,
+}
+
+RULES = Category("sorting")
+
+_MAX_COMPARED = 32
+"""Up to this many candidates, comparing with each beats sorting them."""
+
+
+def _sorted_rows(source: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Returns the sorted values and their positions, with `dim` moved to the end."""
+    rows = source.movedim(dim, -1) if source.ndim else source[None]
+    return rows.sort(dim=-1, stable=True)
+
+
+def _ranked(
+    rows: tuple[Tensor, Tensor], rank: Tensor, dim: int, keepdim: bool, source: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Picks the value and the position at one rank of each sorted row."""
+    values, positions = (x.gather(-1, rank.expand(*x.shape[:-1], 1)) for x in rows)
+    if keepdim and source.ndim:
+        return values.movedim(-1, dim), positions.movedim(-1, dim)
+    return values.squeeze(-1), positions.squeeze(-1)
+
+
+@RULES.rule(aten.kthvalue.default)
+def kthvalue(source: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return _ranked(_sorted_rows(source, dim), scalar(k - 1), dim, keepdim, source)
+
+
+@RULES.rule(aten.median.dim)
+def median(source: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """Picks the lower of the two middle values, or the first NaN."""
+    rows = _sorted_rows(source, dim)
+    numbers, length = (~rows[0].isnan()).sum(-1, keepdim=True), rows[0].shape[-1]
+    rank = torch.where(numbers < length, numbers, (numbers - 1) // 2)
+    return _ranked(rows, rank, dim, keepdim, source)
+
+
+@RULES.rule(aten.nanmedian.dim)
+def nanmedian(source: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    rows = _sorted_rows(source, dim)
+    numbers = (~rows[0].isnan()).sum(-1, keepdim=True)
+    return _ranked(rows, (numbers - 1).clamp(min=0) // 2, dim, keepdim, source)
+
+
+def _median_of_all(source: Tensor, ignore_nan: bool) -> Tensor:
+    """Takes the median of all elements. That of no elements is NaN, cast to the dtype."""
+    nothing = torch.full((1,), torch.nan).to(source.dtype)
+    flat = source.reshape(-1)
+    ordered, numbers = flat.sort().values, (~flat.isnan()).sum()
+    defined = numbers > 0 if ignore_nan else numbers == flat.shape[0]
+    rank = torch.where(defined, (numbers + 1) // 2, 0)
+    return torch.cat([nothing, ordered]).gather(0, rank)
+
+
+@RULES.rule(aten.median.default)
+def median_of_all(source: Tensor) -> Tensor:
+    return _median_of_all(source, ignore_nan=False)
+
+
+@RULES.rule(aten.nanmedian.default)
+def nanmedian_of_all(source: Tensor) -> Tensor:
+    return _median_of_all(source, ignore_nan=True)
+
+
+@RULES.rule(aten.mode.default)
+def mode(source: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """Picks the last element of the first longest run of equal values."""
+    rows = _sorted_rows(source, dim)
+    at = torch.arange(rows[0].shape[-1])
+    starts = torch.where(rows[0] != rows[0].roll(1, -1), at, 0).cummax(-1).values
+    return _ranked(rows, (at - starts).argmax(-1, keepdim=True), dim, keepdim, source)
+
+
+@RULES.rule(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(source: Tensor, boundaries: Tensor, *, out_int32: bool, right: bool) -> Tensor:
+    return torch.searchsorted(boundaries, source, out_int32=out_int32, right=right)
+
+
+@RULES.rule(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
+def isin(
+    values: Tensor | float, candidates: Tensor | float, *, assume_unique: bool, invert: bool
+) -> Tensor:
+    if not isinstance(values, Tensor) or not isinstance(candidates, Tensor):
+        equal = values == candidates
+        assert isinstance(equal, Tensor)
+        found = equal if isinstance(values, Tensor) else equal.any()
+    elif statically(candidates.numel() > _MAX_COMPARED):
+        dtype = torch.promote_types(values.dtype, candidates.dtype)
+        ordered, sought = candidates.reshape(-1).to(dtype).sort().values, values.to(dtype)
+        # A binary search that probes a NaN would go the wrong way.
+        searched = ordered.nan_to_num(torch.inf, torch.inf, -torch.inf)
+        at = torch.searchsorted(searched, sought).clamp(max=ordered.shape[0] - 1)
+        found = ordered.take(at) == sought
+    else:
+        found = (values[..., None] == candidates.reshape(-1)).any(-1)
+    return ~found if invert else found

@@ -1,4 +1,4 @@
-"""Rules for the fused forms that `nn.MultiheadAttention` and the encoder's layer take in eval."""
+"""The fused operators that `MultiheadAttention` and `TransformerEncoderLayer` call in eval mode."""
 
 import math
 
@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ingot.lower.ops.rule_helpers import aten
 from ingot.lower.policy.registry import Category
 
-aten = torch.ops.aten
 RULES = Category("attention")
 
 _PADDING_MASK = 1
+"""The `mask_type` of a key padding mask."""
 
 
 def _by_head(source: Tensor, heads: int) -> Tensor:
@@ -35,12 +36,12 @@ def multi_head_attention(
     in_bias: Tensor,
     out_weight: Tensor,
     out_bias: Tensor,
-    mask: Tensor | None = None,
-    need_weights: bool = True,
-    average_weights: bool = True,
-    mask_type: int | None = None,
+    mask: Tensor | None,
+    need_weights: bool,
+    average_weights: bool,
+    mask_type: int | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Any entry of the mask but 0 hides a key, and a query that sees no key gives NaN."""
+    """As in eager, any non-zero mask entry hides a key, and a query that sees none gives NaN."""
     projections = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
     query, key, value = (_by_head(functional.linear(*parts), heads) for parts in projections)
     scores = query / math.sqrt(width // heads) @ key.mT
@@ -74,8 +75,8 @@ def encoder_layer(
     up_bias: Tensor,
     down_weight: Tensor,
     down_bias: Tensor,
-    mask: Tensor | None = None,
-    mask_type: int | None = None,
+    mask: Tensor | None,
+    mask_type: int | None,
 ) -> Tensor:
     def attend(x: Tensor) -> Tensor:
         weights = in_weight, in_bias, out_weight, out_bias

@@ -1,4 +1,4 @@
-"""Rules for losses."""
+"""Losses and their gradients."""
 
 import contextlib
 import importlib
@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ingot.lower.lowering import DeclinedError
-from ingot.lower.ops.rule_helpers import check, in_float32
+from ingot.lower.ops.rule_helpers import assert_all, aten, in_float32
 from ingot.lower.policy.registry import Category
 
-aten = torch.ops.aten
 RULES = Category(
     "loss",
     curated="""
@@ -24,7 +23,7 @@ RULES = Category(
 NONE, MEAN, SUM = range(3)
 """The values of a `reduction` argument."""
 
-_LOWEST_LOG = -100
+_MIN_LOG = -100
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -36,12 +35,12 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 @RULES.rule(aten.binary_cross_entropy.default)
 @in_float32
 def binary_cross_entropy(
-    source: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
+    source: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
     valid = (source >= 0) & (source <= 1) & (target >= 0) & (target <= 1)
-    check(valid, "binary_cross_entropy takes inputs and targets between 0 and 1")
-    yes, no = source.log().clamp(min=_LOWEST_LOG), (-source).log1p().clamp(min=_LOWEST_LOG)
-    losses = (target - 1) * no - target * yes
+    assert_all(valid, "binary_cross_entropy takes inputs and targets between 0 and 1")
+    log_p, log_q = source.log().clamp(min=_MIN_LOG), (-source).log1p().clamp(min=_MIN_LOG)
+    losses = (target - 1) * log_q - target * log_p
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
@@ -49,10 +48,10 @@ def _rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(1, -1)
 
 
-def class_margins(
+def _class_margins(
     source: Tensor, target: Tensor, margin: float, weight: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """How far each other class intrudes on the target's margin, the rows' weights, the targets."""
+    """Returns each class's margin violation, each row's weight, and the mask of the targets."""
     scores, wanted = _rows(source), target.reshape(-1, 1)
     is_target = torch.arange(scores.shape[1]) == wanted
     excess = margin - scores.gather(1, wanted) + scores
@@ -63,32 +62,27 @@ def class_margins(
 @RULES.rule(aten.multi_margin_loss.default)
 @in_float32
 def multi_margin_loss(
-    source: Tensor,
-    target: Tensor,
-    p: float = 1,
-    margin: float = 1,
-    weight: Tensor | None = None,
-    reduction: int = MEAN,
+    source: Tensor, target: Tensor, p: float, margin: float, weight: Tensor | None, reduction: int
 ) -> Tensor:
     if reduction == NONE and not target.ndim:
         raise DeclinedError("PyTorch traces this with a wrong shape; add a batch axis")
-    excess, weights, _ = class_margins(source, target, margin, weight)
+    excess, weights, _ = _class_margins(source, target, margin, weight)
     return _reduced((excess**p * weights).mean(1), reduction)
 
 
-def label_margins(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """How far each class intrudes on each label's margin, the labels, and the classes among them.
+def _label_margins(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the margin violations, the labels, and the mask of the classes that are labels.
 
-    The first is [rows, labels, classes]. A row's labels end at the first that is negative.
+    The violations are [rows, labels, classes]. A row's labels end at the first negative one.
     """
     scores, listed = _rows(source), _rows(target)
-    check((listed >= -1) & (listed < scores.shape[1]), "a label is out of range")
+    assert_all((listed >= -1) & (listed < scores.shape[1]), "a label is out of range")
     counts = (listed < 0).cumsum(1) == 0
     labels = torch.where(counts, listed, 0)
     is_target = torch.zeros_like(labels).scatter_add(1, labels, counts.long()) > 0
     excess = 1 - scores.gather(1, labels)[..., None] + scores[:, None]
-    intrudes = (excess > 0) & counts[..., None] & ~is_target[:, None]
-    return torch.where(intrudes, excess, 0), labels, is_target
+    violates = (excess > 0) & counts[..., None] & ~is_target[:, None]
+    return torch.where(violates, excess, 0), labels, is_target
 
 
 @RULES.rule(aten.multilabel_margin_loss_forward.default)
@@ -96,14 +90,14 @@ def label_margins(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tenso
 def multilabel_margin_forward(
     source: Tensor, target: Tensor, reduction: int
 ) -> tuple[Tensor, Tensor]:
-    excess, _, is_target = label_margins(source, target)
+    excess, _, is_target = _label_margins(source, target)
     losses = excess.sum(1).mean(1).reshape(source.shape[:-1])
     return _reduced(losses, reduction), is_target.to(source.dtype).reshape(target.shape)
 
 
 @RULES.rule(aten.multilabel_margin_loss.default)
-def multilabel_margin_loss(source: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
-    """A trace of PyTorch's composite would meet its rule, which counts the labels past the end."""
+def multilabel_margin_loss(source: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """Bypasses PyTorch's composite, whose inner rule counts the labels after a negative one."""
     return multilabel_margin_forward(source, target, reduction)[0]
 
 
@@ -119,7 +113,7 @@ def _linear_cross_entropy(
     smoothing: float = 0,
     *_: object,
 ) -> tuple[Tensor, None, None, None]:
-    """In one piece, and without the gradients that eager works out ahead of time."""
+    """Computes the loss without chunks, and without the gradients that eager precomputes."""
     scores = functional.linear(source, matrix, bias)
     loss = functional.cross_entropy(
         scores, target, weight, None, ignored, None, reduction, smoothing
@@ -139,3 +133,44 @@ with contextlib.suppress(ModuleNotFoundError, AttributeError):
     RULES.rule(_CHUNKED)(_linear_cross_entropy)
     _UNREDUCED = torch.ops.torch_nn._linear_cross_entropy_batch_chunked_no_reduction.default
     RULES.rule(_UNREDUCED)(_linear_cross_entropies)
+
+
+GRADIENTS = Category(
+    "backward",
+    curated="""
+        binary_cross_entropy_backward huber_loss_backward mse_loss_backward nll_loss2d_backward
+        nll_loss_backward smooth_l1_loss_backward soft_margin_loss_backward
+    """,
+)
+
+
+def _per_row(gradient: Tensor, scores: Tensor, reduction: int) -> Tensor:
+    """Spreads a loss's gradient over its terms, for a loss that averages each row of `scores`."""
+    return gradient.reshape(-1, 1) / (scores.numel() if reduction == MEAN else scores.shape[1])
+
+
+@GRADIENTS.rule(aten.multi_margin_loss_backward.default)
+@in_float32
+def multi_margin_loss_backward(
+    gradient: Tensor,
+    source: Tensor,
+    target: Tensor,
+    p: float,
+    margin: float,
+    weight: Tensor | None,
+    reduction: int,
+) -> Tensor:
+    excess, weights, is_target = _class_margins(source, target, margin, weight)
+    slopes = (excess.sign() if p == 1 else 2 * excess) * weights
+    slopes = torch.where(is_target, -slopes.sum(1, keepdim=True), slopes)
+    return (slopes * _per_row(gradient, slopes, reduction)).reshape(source.shape)
+
+
+@GRADIENTS.rule(aten.multilabel_margin_loss_backward.default)
+@in_float32
+def multilabel_margin_loss_backward(
+    gradient: Tensor, source: Tensor, target: Tensor, reduction: int, is_target: Tensor
+) -> Tensor:
+    excess, labels, _ = _label_margins(source, target)
+    slopes = excess.sign().sum(1).scatter_add(1, labels, -excess.sign().sum(2))
+    return (slopes * _per_row(gradient, slopes, reduction)).reshape(source.shape)
