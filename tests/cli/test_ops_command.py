@@ -60,7 +60,7 @@ def test_show_prints_the_schema_the_rule_and_the_primitives(output):
     assert re.search(r"primitives: .*reduce\(add\)", text)
     text = output("ops show mse_loss")
     assert "decomposed by pytorch" in text and "source pytorch, category loss" in text
-    assert "opens into" in text and "mse_loss.out" not in text
+    assert "decomposed: aten." in text and "mse_loss.out" not in text
 
 
 def test_show_follows_the_policy(output):

@@ -47,7 +47,7 @@ class Description:
             ("support", row.support_with_reason),
             *(("rule", rule) for rule in map(str, self.rules or ["none"])),
             ("sample", self.sample),
-            ("opens into", ", ".join(self.opens_into)),
+            ("decomposed", ", ".join(self.opens_into)),
             ("primitives", ", ".join(self.primitives) or ("none" if was_imported else "")),
         ]
         return "\n".join([row.operator, *(f"  {name + ':':12}{x}" for name, x in fields if x)])
