@@ -38,6 +38,7 @@ sweeps: $(VENV)/.has-tools
 	$(RUN) pytest -n 2 -m sweep $(ARGS)
 
 gpu:
+	$(PYTHON) setup.py --quiet build_ext --inplace
 	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m tests.backends.gpu $(ARGS)
 
 bench: $(VENV)/.has-peers
@@ -79,7 +80,9 @@ $(VENV)/.has-torch-$(TORCH): | $(VENV)/bin/pip
 	$(INSTALL) torch==$(TORCH)
 	touch $@
 
-$(VENV)/.has-package: pyproject.toml setup.py $(wildcard src/ingot/*/*.[ch]) $(VENV)/.has-torch-$(TORCH)
+EXTENSION_SOURCES := $(wildcard src/ingot/csrc/python/*.c) $(addprefix src/ingot/csrc/core/,interface.h types.h)
+
+$(VENV)/.has-package: pyproject.toml setup.py $(EXTENSION_SOURCES) $(VENV)/.has-torch-$(TORCH)
 	$(INSTALL) torch==$(TORCH) --editable .
 	touch $@
 

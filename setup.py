@@ -1,29 +1,60 @@
-"""Builds the extensions that make calls quick. Ingot also works where they cannot be built."""
+"""Builds the extension module `ingot._native`. The rest of the build is in pyproject.toml."""
 
+import os
+import shutil
+import subprocess
+import sys
 import sysconfig
+from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
 
 # A free-threaded Python has no stable ABI, so there a wheel is for one version.
 HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+ABI_MACRO = ("Py_LIMITED_API", "0x030B0000") if HAS_STABLE_ABI else ("Py_GIL_DISABLED", "1")
+
+# Ingot supports machines whose only compiler is its `zig` extra. pip builds in an environment
+# that has no extras, so zig must be a build requirement there.
+COMPILER = os.environ.get("CC") or sysconfig.get_config_var("CC") or "cl"
+MAY_NEED_ZIG = "ziglang" in COMPILER or not shutil.which(COMPILER.split()[0])
 
 
-def extension(name, *depends):
-    return Extension(
-        name,
-        [f"src/{name.replace('.', '/')}.c"],
-        depends=["src/ingot/runtime/extension.h", *depends],
-        define_macros=[("Py_LIMITED_API", "0x030B0000")] if HAS_STABLE_ABI else [],
-        py_limited_api=HAS_STABLE_ABI,
-        optional=True,
-    )
+class BuildExtension(build_ext):
+    def build_extension(self, extension):
+        try:
+            super().build_extension(extension)  # It finds MSVC even if that is not on the PATH.
+        except (BaseError, CCompilerError, OSError):
+            if not MAY_NEED_ZIG:
+                raise
+            self.build_with_zig(extension)
+
+    def build_with_zig(self, extension):
+        output = self.get_ext_fullpath(extension.name)
+        flags = ["-shared", "-O2", "-D" + "=".join(ABI_MACRO)]
+        flags += [f"-I{folder}" for folder in self.include_dirs]
+        if sys.platform == "darwin":
+            flags += ["-undefined", "dynamic_lookup"]
+        elif sys.platform == "win32":
+            flags += [f"-L{folder}" for folder in self.library_dirs]
+            flags += ["-lpython3" if HAS_STABLE_ABI else f"-lpython3{sys.version_info.minor}t"]
+        os.makedirs(os.path.dirname(output), exist_ok=True)
+        zig = [sys.executable, "-m", "ziglang", "cc"]
+        subprocess.run([*zig, *extension.sources, *flags, "-o", output], check=True)
 
 
 setup(
     ext_modules=[
-        extension("ingot.runtime._call", "src/ingot/csrc/core/interface.h"),
-        extension("ingot._jit._watch"),
-        extension("ingot._jit._team"),
+        Extension(
+            "ingot._native",
+            sorted(glob("src/ingot/csrc/python/*.c")),
+            depends=["src/ingot/csrc/core/interface.h", "src/ingot/csrc/core/types.h"],
+            define_macros=[ABI_MACRO],
+            py_limited_api=HAS_STABLE_ABI,
+        )
     ],
+    cmdclass={"build_ext": BuildExtension},
+    setup_requires=["ziglang>=0.17"] if MAY_NEED_ZIG else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if HAS_STABLE_ABI else {},
 )

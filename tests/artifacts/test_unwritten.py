@@ -33,7 +33,6 @@ from ingot.backends.bytecode.encoding import (
 )
 from ingot.ir.dtypes import DType
 from ingot.options import Options
-from ingot.runtime import calls
 from ingot.runtime.model import program_of
 from ingot.runtime.shared_library import Tensor
 from tests.helpers.paths import FIXTURES
@@ -188,11 +187,8 @@ def first_runtime(tmp_path_factory):
     return folder / "runtime"
 
 
-@pytest.mark.parametrize("has_extension", [True, False])
 @pytest.mark.parametrize("release", ["first", "this"])
-def test_in_python(pack, runtime, first_runtime, monkeypatch, release, has_extension):
-    if not has_extension:
-        monkeypatch.setattr(calls, "find_extension", lambda: None)
+def test_in_python(pack, runtime, first_runtime, release):
     folder = first_runtime if release == "first" else runtime(":mlp", "--generic-only")
     for name, (_, _, expected) in COPIES.items():
         if name == "the workspace":

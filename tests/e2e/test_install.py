@@ -68,5 +68,14 @@ def test_only_a_python_with_a_gil_gets_the_stable_abi(is_free_threaded):
     ):
         runpy.run_path(ROOT / "setup.py")
     given = setup.call_args.kwargs
-    asks = [(x.py_limited_api, x.define_macros, given["options"]) for x in given["ext_modules"]]
-    assert {bool(x) for each in asks for x in each} == {not is_free_threaded}
+    (extension,) = given["ext_modules"]
+    is_limited = "Py_LIMITED_API" in dict(extension.define_macros)
+    assert {is_limited, extension.py_limited_api, bool(given["options"])} == {not is_free_threaded}
+
+
+def test_without_a_compiler_zig_builds_the_extension(tmp_path):
+    pytest.importorskip("ziglang")
+    bare = {"cwd": ROOT, "env": {**os.environ, "CC": "no-such-compiler"}}
+    folders = ["--build-lib", tmp_path, "--build-temp", tmp_path]
+    run(sys.executable, "setup.py", "build_ext", *folders, **bare)
+    run(sys.executable, "-c", "from _native import Caller", cwd=tmp_path / "ingot")

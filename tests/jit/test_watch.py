@@ -1,9 +1,10 @@
 import pytest
 
-from ingot._jit import watch
+from ingot._jit.dependencies import Watch
+from ingot._native import check_watch
+from ingot.capture.python.places import ABSENT
 
 
-@pytest.mark.parametrize("look", [watch.look, watch.look_in_python], ids=["usual", "python"])
 @pytest.mark.parametrize(
     "change",
     [
@@ -17,11 +18,11 @@ from ingot._jit import watch
         lambda table, hooks, mode: mode.append(False),
     ],
 )
-def test_a_watch_gives_live_items_until_something_changes(look, change):
+def test_a_watch_gives_live_items_until_something_changes(change):
     table, hooks, mode = {"live": 1, "fixed": []}, [], [True]
-    items = table, "fixed", table["fixed"], table, "later", watch.ABSENT
-    made = watch.Watch((table, "live"), items, (hooks, (), mode, (True,)), (), (mode.__len__, 1))
+    items = table, "fixed", table["fixed"], table, "later", ABSENT
+    made = Watch((table, "live"), items, (hooks, (), mode, (True,)), (), (mode.__len__, 1))
     table["live"] = 2
-    assert look(made, ("argument",)) == ("argument", 2)
+    assert check_watch(made, ("argument",)) == ("argument", 2)
     change(table, hooks, mode)
-    assert look(made, ("argument",)) is None
+    assert check_watch(made, ("argument",)) is None

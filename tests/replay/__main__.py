@@ -51,6 +51,7 @@ def main(options, scratch):
     tree.mkdir()
     archive = subprocess.check_output(["git", "archive", options.commit], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "-i"], cwd=tree, check=True)
     recorders = [start_recording(tree, before, options), start_recording(ROOT, after, options)]
     if any([recorder.wait() for recorder in recorders]):  # noqa: C419
         return "a recording failed"

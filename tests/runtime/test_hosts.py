@@ -14,7 +14,6 @@ import torch
 
 import ingot
 from ingot.artifacts.folder.build import build_folder
-from ingot.runtime import calls
 from ingot.runtime.model import threads_of
 from ingot.toolchain.compiler import COMPILE_FLAGS
 from tests.helpers.runtimes import executed
@@ -81,10 +80,8 @@ def count_to(x, end):
     return torch.while_loop(lambda x: x != end, lambda x: (x + 2,), (x,))[0]
 
 
-@pytest.mark.parametrize("route", ["extension", "ctypes", "runtime"])
-def test_a_signal_stops_an_endless_loop(route, alarm, monkeypatch):
-    if route == "ctypes":
-        monkeypatch.setattr(calls, "find_extension", lambda: None)
+@pytest.mark.parametrize("route", ["compiled", "runtime"])
+def test_a_signal_stops_an_endless_loop(route, alarm):
     zero, odd, even = torch.tensor(0), torch.tensor(-1), torch.tensor(10)
     if route == "runtime":
         captured = import_source(count_to, (zero, even))
@@ -97,10 +94,7 @@ def test_a_signal_stops_an_endless_loop(route, alarm, monkeypatch):
     assert model(zero, even) == 10
 
 
-@pytest.mark.parametrize("route", ["extension", "ctypes"])
-def test_a_handler_cannot_use_the_state_of_the_call_that_ctrl_c_interrupts(route, monkeypatch):
-    if route == "ctypes":
-        monkeypatch.setattr(calls, "find_extension", lambda: None)
+def test_a_handler_cannot_use_the_state_of_the_call_that_ctrl_c_interrupts():
     total, zero, odd = torch.tensor(0), torch.tensor(0), torch.tensor(-1)
     model = ingot.compile(lambda x, end: total.add_(count_to(x, end)) * 1, (zero, torch.tensor(4)))
     before = signal.signal(signal.SIGINT, lambda *_: model.save_state())
@@ -154,7 +148,8 @@ def test_a_signal_stops_one_long_kernel(threads, alarm):
 
 BOUND = """
 import os, sys, numpy, ingot
-from ingot.runtime import host, model
+from ingot import host
+from ingot.runtime import model
 
 given = os.sched_getaffinity(0)
 loaded_first = ingot.load(sys.argv[1], threads=2)

@@ -1,4 +1,4 @@
-"""Calling a Model from Python, through the extension and through ctypes."""
+"""Calling a Model from Python."""
 
 import gc
 import os
@@ -19,20 +19,10 @@ from ingot.errors import IngotError, InputError
 from ingot.in_process import build_model
 from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence
 from ingot.ir.dtypes import DType
-from ingot.runtime import calls, operands
+from ingot.runtime import operands
 from ingot.runtime.shared_library import PortInfo
 from tests.runtime import sample
 from tests.runtime.sample import WEIGHT, rows
-
-
-@pytest.fixture(scope="module", params=["extension", "ctypes"], autouse=True)
-def call_path(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "ctypes":
-            patch.setattr(calls, "find_extension", lambda: None)
-        elif calls.find_extension() is None:
-            pytest.skip("the call extension was not built")
-        yield request.param
 
 
 def make(state=False, threads=2, restructure=None, tensors_by_default=True, **conventions):
@@ -46,7 +36,7 @@ def make(state=False, threads=2, restructure=None, tensors_by_default=True, **co
 
 
 @pytest.fixture(scope="module")
-def model(call_path):
+def model():
     return make()
 
 

@@ -6,13 +6,12 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from ingot._jit.effects import Carried
-from ingot._jit.watch import Watch
 from ingot.capture.python.heap import Heap
 from ingot.capture.python.introspection import tables_of
 from ingot.capture.python.places import (
@@ -31,6 +30,26 @@ from ingot.capture.python.purity import is_built_in
 
 _ANY_TENSOR = object()
 """Is expected in place of a tensor, which may be replaced and must not be kept alive."""
+
+
+class Watch(NamedTuple):
+    """The identity checks that `check_watch` makes on every call.
+
+    Each field is a flat tuple of records. An expected value may be given by a weak reference.
+    """
+
+    live: tuple[Any, ...]
+    """For each tensor to fetch: a container and a key, or a function and None."""
+    items: tuple[Any, ...]
+    """A dict, a key, and the expected value."""
+    sequences: tuple[Any, ...]
+    """A sized iterable, and a tuple of its expected items."""
+    objects: tuple[Any, ...]
+    """An object, its expected class, and its expected `__dict__` or None."""
+    queries: tuple[Any, ...]
+    """A function, and its expected result."""
+    absent: object = ABSENT
+    """The expected value of a key that must be missing."""
 
 
 @dataclass(frozen=True)

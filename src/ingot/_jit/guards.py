@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot._jit import inputs
-from ingot._jit.dependencies import Dependencies
+from ingot._jit.dependencies import Dependencies, Watch
 from ingot._jit.effects import Carried
 from ingot._jit.inputs import Inputs
-from ingot._jit.watch import Watch, look
+from ingot._native import check_watch
 
 _REMEMBERED_SIZES = 256
 _READS_GRAD_MODE = {"is_grad_enabled", "enable_grad", "set_grad_enabled", "requires_grad", "grad"}
@@ -136,7 +136,7 @@ class Guard:
             return None
         watch, same_tensors = quick
         if self._is_plain:
-            tensors = look(watch, arguments)
+            tensors = check_watch(watch, arguments)
             return tensors if tensors is not None and same_tensors(*tensors) else None
         if (found := self._gather(arguments)) is None:
             return None
@@ -144,7 +144,7 @@ class Guard:
         if any(given[at] is not given[twin] for at, twin in enumerate(self._twins[: len(given)])):
             return None
         unique = tuple(x for at, x in enumerate(given) if self._twins[at] == at)
-        if (tensors := look(watch, unique)) is None or not same_tensors(*tensors):
+        if (tensors := check_watch(watch, unique)) is None or not same_tensors(*tensors):
             return None
         by_position = dict(zip(sorted(self.distinct), tensors, strict=True))
         if any(x.get() is not by_position[twin] for x, twin in self._live_twins):

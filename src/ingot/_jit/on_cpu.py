@@ -8,16 +8,16 @@ import torch
 
 from ingot import in_process
 from ingot._jit.layouts import Placement
+from ingot._jit.openmp import openmp_threads_for
 from ingot._jit.recycling import Recycler, new_tensor
 from ingot._jit.segment import OnPorts
-from ingot._jit.team import team_for
 from ingot.ir import sizes
 from ingot.ir.primitives import concrete
 from ingot.ir.program import Entry, Program
 from ingot.ir.sizes import Symbol
 from ingot.pipeline import compile_program
-from ingot.runtime.calls import caller_for, describe_ports
 from ingot.runtime.sessions import Sessions
+from ingot.runtime.shared_library import Tensor
 
 
 class OnCpu:
@@ -31,12 +31,15 @@ class OnCpu:
         (signature,) = program.signatures()
         threads = threads or torch.get_num_threads()
         largest = max((sizes.typical(port.numel) for port in self._ports), default=0)
-        lent = team_for(threads, artifact.entries[0].calls, largest)
-        self._run = caller_for(Sessions(program, threads, lent), signature).on_tensors
+        openmp = openmp_threads_for(threads, artifact.entries[0].calls, largest)
+        self._run = Sessions(program, threads, openmp).caller(signature).on_tensors
 
     def for_sizes(self, known: Mapping[Symbol, int]) -> OnPorts:
-        ports = describe_ports([(x.dtype, concrete(x.shape, known)) for x in self._ports])
-        return functools.partial(self._run, ports)
+        ports = (
+            Tensor(None, port.dtype.value, len(port.shape), concrete(port.shape, known))
+            for port in self._ports
+        )
+        return functools.partial(self._run, b"".join(map(bytes, ports)))
 
     def maker(self, position: int, dense: Placement) -> Callable[[], torch.Tensor]:
         if self._recycler is None:

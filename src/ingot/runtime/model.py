@@ -12,7 +12,6 @@ from ingot.artifacts.file.conventions import conventions_from_json, conventions_
 from ingot.errors import InputError
 from ingot.ir.convention import Convention, Leaf
 from ingot.runtime import operands, result_types, trees
-from ingot.runtime.calls import caller_for, shortcut
 from ingot.runtime.pickling import PickledProgram
 from ingot.runtime.sessions import Sessions, requested_threads
 from ingot.runtime.shared_library import EntryInfo, LoadedProgram
@@ -34,7 +33,7 @@ class EntryPoint:
         self.is_profiling: Callable[[], bool] = bool  # Gives False, and runs no Python.
         """Whether PyTorch's profiler is on, if someone who can tell has set this."""
         self.convention, self.restructure = convention, restructure
-        self._caller = caller_for(sessions, signature)
+        self._caller = sessions.caller(signature)
         arguments = [tree for _, tree in convention.parameters]
         ports = [leaf for tree in arguments for leaf in trees.leaves(tree) if type(leaf) is Leaf]
         results = [leaf for leaf in trees.leaves(convention.result) if type(leaf) is Leaf]
@@ -57,7 +56,7 @@ class EntryPoint:
 
     def as_function(self) -> Callable[..., Any]:
         """A function with the arguments and the result of the source."""
-        return shortcut(self._flat_count, self._caller, self._result, self._call)
+        return self._caller.with_fast_path(self._flat_count, self._result, self._call)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_profiling():

@@ -5,14 +5,17 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from ingot._native import Caller
 from ingot.errors import InputError
 from ingot.ir.dtypes import FLOATS, INTEGERS, Array, DType, convert, storage
-from ingot.runtime.calls import Caller, View
 from ingot.runtime.shared_library import EntryInfo, PortInfo
+
+View: TypeAlias = tuple[int, int, tuple[int, ...]]
+"""A dense tensor in memory: its address, the value of its DType, and its shape."""
 
 BFLOAT16 = np.dtype((type("bfloat", (np.void,), {}), 2))
 """For a caller without ml_dtypes. NumPy names it bfloat16, though it cannot compute with it."""

@@ -10,9 +10,20 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol, SupportsIndex
 
+import numpy as np
+
 from ingot import host
+from ingot._native import Caller
 from ingot.errors import IngotError
-from ingot.runtime.shared_library import MAX_THREADS, LoadedProgram, SharedLibrary, on_collection
+from ingot.ir.dtypes import DType, storage
+from ingot.runtime.shared_library import (
+    MAX_THREADS,
+    EntryInfo,
+    LoadedProgram,
+    SharedLibrary,
+    error_for,
+    on_collection,
+)
 
 
 def requested_threads(threads: int | None) -> int | None:
@@ -117,6 +128,30 @@ class Sessions:
         session = self.program.library.create("session_create", self.program.address, 1)
         self._pools[session] = None
         return session
+
+    def caller(self, entry: EntryInfo) -> Caller:
+        """Returns the native object that runs an entry point in these sessions."""
+        library = self.program.library
+        has_bfloat16_output = any(port.dtype is DType.bfloat16 for port in entry.outputs)
+        # A runtime of the first release leaves uninitialized whatever a plan does not write.
+        clears_outputs = self.program.is_runtime and library.is_first_release
+        return Caller(
+            entry.index,
+            library.address("output_shapes"),
+            library.address("run"),
+            library.address("set_interrupt"),
+            self.take,
+            self.acquire,
+            self.give,
+            self.paused,
+            error_for,
+            np.ndarray,
+            np.empty,
+            bytes(port.mutated for port in entry.inputs),
+            tuple(storage(port.dtype) for port in entry.outputs),
+            not has_bfloat16_output,
+            clears_outputs,
+        )
 
     def acquire(self) -> int:
         while True:

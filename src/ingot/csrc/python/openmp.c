@@ -1,6 +1,7 @@
-/* A parallel-for on the OpenMP threads that PyTorch has. team.py finds the functions. */
-#include "../runtime/extension.h"
+/* An ingot_parallel_for that runs on PyTorch's OpenMP threads. */
+#include <Python.h>
 
+/* The parallel-for's context, which _jit/openmp.py fills in from PyTorch's library. */
 typedef struct {
   void (*parallel)(void (*member)(void *), void *argument, unsigned threads, unsigned flags);
   int (*thread_number)(void);
@@ -15,27 +16,22 @@ typedef struct {
   void *argument;
 } job;
 
-static void take_part(void *argument) {
+static void run_share(void *argument) {
   const job *work = argument;
   int step = work->functions->thread_count();
   for (int index = work->functions->thread_number(); index < work->count; index += step)
     work->task(work->argument, index);
 }
 
-/* It always calls the whole team, since OpenMP ends the threads that a smaller one leaves out. */
+/* Always starts the whole team, since OpenMP ends the threads that a smaller team leaves out. */
 static void parallel_for(void *context, int count, void (*task)(void *, int), void *argument) {
   job work = {context, count, task, argument};
-  work.functions->parallel(take_part, &work, work.functions->torch_threads(), 0);
+  work.functions->parallel(run_share, &work, work.functions->torch_threads(), 0);
 }
 
-static PyObject *address(PyObject *module, PyObject *nothing) {
-  (void)module, (void)nothing;
-  return PyLong_FromVoidPtr((void *)parallel_for);
+int ig_export_openmp(PyObject *module) {
+  PyObject *address = PyLong_FromVoidPtr((void *)parallel_for);
+  int status = PyModule_AddObjectRef(module, "OPENMP_PARALLEL_FOR", address);
+  Py_XDECREF(address);
+  return status;
 }
-
-static PyMethodDef methods[] = {
-    {"parallel_for", address, METH_NOARGS, "Gives the address of the parallel-for."},
-    {NULL, NULL, 0, NULL},
-};
-
-PyMODINIT_FUNC PyInit__team(void) { return define_module("_team", methods); }

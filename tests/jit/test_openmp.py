@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ingot
-from ingot._jit.team import team_for
+from ingot._jit.openmp import openmp_threads_for
 from tests.helpers.support import assert_same
 
 
@@ -22,9 +22,9 @@ def two_threads():
 
 @pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="PyTorch has no OpenMP")
 def test_only_short_segments_on_large_tensors_take_them():
-    assert team_for(2, 3, 10**6)
+    assert openmp_threads_for(2, 3, 10**6)
     assert not any(
-        team_for(*x) for x in [(3, 3, 10**6), (2, 99, 10**6), (2, None, 10**6), (2, 3, 9)]
+        openmp_threads_for(*x) for x in [(3, 3, 10**6), (2, 99, 10**6), (2, None, 10**6), (2, 3, 9)]
     )
 
 
