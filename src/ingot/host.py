@@ -1,4 +1,4 @@
-"""Where the operating systems that Python runs on differ."""
+"""Hides the differences between the operating systems that Python runs on."""
 
 import _ctypes
 import ctypes
@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 
 def library_files(name: str) -> tuple[str, ...]:
-    """What a model's shared library may be called here."""
+    """Returns the file names that a model's shared library may have on this system."""
     if sys.platform == "win32":
         return (f"{name}.dll",)
     return (f"lib{name}.so", f"lib{name}.dylib") if sys.platform == "darwin" else (f"lib{name}.so",)
 
 
 def library_file(name: str) -> str:
-    """What a native build calls it."""
+    """Returns the file name that a native build gives its shared library."""
     return library_files(name)[0]
 
 
@@ -27,15 +27,17 @@ def unload(library: ctypes.CDLL) -> None:
 
 
 def after_fork(callback: Callable[[], object]) -> None:
-    """Has each forked child call it."""
+    """Registers a callback to run in each forked child."""
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=callback)
 
 
 def allowed_processors() -> set[int]:
-    """On Linux, those of this thread before OpenMP bound it to a place, as in processors.c."""
+    """Returns this thread's Linux CPU affinity from before OpenMP bound it, like processors.c."""
     own, process, places = os.sched_getaffinity(0), ctypes.CDLL(None), []
-    for place in range(getattr(process, "omp_get_num_places", int)()):
+    if not hasattr(process, "omp_get_num_places"):
+        return own
+    for place in range(process.omp_get_num_places()):
         members = (ctypes.c_int * process.omp_get_place_num_procs(place))()
         process.omp_get_place_proc_ids(place, members)
         places.append(set(members))

@@ -14,7 +14,7 @@ from ingot.progress import silent
 from ingot.runtime.model import Model, make_model
 from ingot.runtime.private_code import load_code
 from ingot.runtime.sessions import requested_threads
-from ingot.runtime.shared_library import LoadedProgram, SharedLibrary
+from ingot.runtime.shared_library import LoadedProgram, SharedLibrary, without_remedy
 from ingot.runtime.trees import Restructure
 from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.objects import Recipe
@@ -33,31 +33,29 @@ def load_program(
         recipe = Recipe("model", gather_sources(artifact, "model"), find_compiler("native"))
         if dump is not None:
             recipe.dump(dump)
-        with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
-            recipe.make(Path(folder), progress)
-            try:
-                library = SharedLibrary(
-                    Path(folder, recipe.shared_library).read_bytes(), recipe.name
-                )
-            except FormatError as error:
-                raise ToolchainError(
-                    f"{str(error).rpartition(';')[0]}; CC must compile for this machine, "
-                    "and TMPDIR must name a folder from which code may run"
-                ) from None
+        try:
+            library = SharedLibrary(_compile(recipe, progress), recipe.name)
+        except FormatError as error:
+            raise ToolchainError(
+                f"{without_remedy(error)}; CC must compile for this machine, "
+                "and TMPDIR must name a folder from which code may run"
+            ) from None
         return LoadedProgram(library, writer.write_memory(artifact, conventions))
 
 
 def load_unit(file: str, text: str) -> ctypes.CDLL:
-    """Compiles and loads one file of C, with all its symbols. It may use the runtime's headers."""
+    """Compiles and loads one C file, exporting all its symbols. It may include Ingot's headers."""
     with reporting_os_errors("compile the library"):
-        sources = {k: x for k, x in runtime_sources("model").items() if k[-1] == "h"}
+        sources = {k: x for k, x in runtime_sources("model").items() if k.endswith(".h")}
         sources[file] = b"#pragma GCC visibility push(default)\n" + text.encode(errors="replace")
         recipe = Recipe("custom", sources, find_compiler("native"))
-        with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
-            recipe.make(Path(folder), silent)
-            return load_code(
-                Path(folder, recipe.shared_library).read_bytes(), recipe.shared_library
-            )
+        return load_code(_compile(recipe, silent), recipe.shared_library)
+
+
+def _compile(recipe: Recipe, progress: Callable[[str], None]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="ingot-") as folder:
+        recipe.make(Path(folder), progress)
+        return Path(folder, recipe.shared_library).read_bytes()
 
 
 def build_model(
@@ -73,7 +71,7 @@ def build_model(
     """Compiles and loads a model.
 
     `restructure[entry]` makes the source's own result from the leaves of the result tree.
-    `tensors_by_default` decides the kind of the outputs where there are no inputs to go by.
+    `tensors_by_default` makes the outputs torch tensors when a call has no tensor or array input.
     """
     threads = requested_threads(threads)
     program = load_program(artifact, conventions, dump=dump, progress=progress)

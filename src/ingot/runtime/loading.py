@@ -36,18 +36,18 @@ def load(
     threads = requested_threads(threads)
     try:
         if runtime is None:
-            file, library = find_build(Path(path))
-            code = SharedLibrary(library, file.stem)
-            # A runtime with a file of its own name in its folder looks like a build.
-            is_runtime = library.with_name("contents.json").exists()
-            program = _open(code, file, memory.load_file(file, mapped=mapped), is_runtime)
+            file, library_path = _find_build(Path(path))
+            library = SharedLibrary(library_path, file.stem)
+            # A runtime's folder looks like a build if it holds a model of the runtime's name.
+            is_runtime = library_path.with_name("contents.json").exists()
+            program = _open(library, file, memory.load_file(file, mapped=mapped), is_runtime)
         else:
             file = model_file(Path(path))
-            program = _in_runtime(file, Path(runtime), mapped)
+            program = _open_in_runtime(file, Path(runtime), mapped)
     except OSError as error:
         raise FormatError(f"cannot read {error.filename or path}: {error.strerror}") from None
     try:
-        unchecked = program.library.is_first_release
+        unchecked = program.library.is_first_release  # Later libraries check the weights.
         sections = parse(file, program.file, len(program.file), check_weights=unchecked)
         conventions = conventions_from_json(sections[CONVENTIONS])
         return make_model(
@@ -58,33 +58,34 @@ def load(
 
 
 def model_file(path: Path) -> Path:
-    """The path itself, or if it is a build folder, the file in there."""
+    """Returns the `.ingot` file in a build folder, or `path` itself if it is not a folder."""
     files = list(path.glob("*.ingot")) if path.is_dir() else [path]
-    return files[0] if len(files) == 1 else find_build(path)[0]
+    return files[0] if len(files) == 1 else _find_build(path)[0]
 
 
 def _open(
     library: SharedLibrary, file: Path, content: mmap.mmap, is_runtime: bool
 ) -> LoadedProgram:
+    """Opens a file's content, and puts the file's path in any error message."""
     try:
         return LoadedProgram(library, content, is_runtime)
     except FormatError as error:
         raise FormatError(str(error).replace("the file in memory", str(file), 1)) from None
 
 
-def _in_runtime(file: Path, folder: Path, mapped: bool) -> LoadedProgram:
-    # The format of plans is slow to import, and a build folder has no plan.
+def _open_in_runtime(file: Path, folder: Path, mapped: bool) -> LoadedProgram:
+    # The bytecode format is slow to import, and a build folder does not need it.
     from ingot.artifacts.folder.runtime_contents import RuntimeContents, lack_error, read_plan
 
     contents = RuntimeContents.read(folder)
     if (path := _library_in(folder, contents.name)) is None:
-        _require_for_this_machine(folder)
+        _refuse_other_targets(folder)
         raise FormatError(f"{folder / host.library_file(contents.name)} is missing; build it again")
     library, content = SharedLibrary(path, contents.name), memory.load_file(file, mapped=mapped)
     try:
         return _open(library, file, content, is_runtime=True)
     except FormatError as error:
-        # A message from C has no room for a long list.
+        # The message from C has no room to list all that the runtime lacks.
         if " lacks; " in str(error):
             plan = read_plan(parse(file, content, len(content)))
             if lacks := contents.lacks(plan):
@@ -93,13 +94,17 @@ def _in_runtime(file: Path, folder: Path, mapped: bool) -> LoadedProgram:
 
 
 def _library_in(folder: Path, name: str) -> Path | None:
-    return next(filter(os.path.lexists, (folder / x for x in host.library_files(name))), None)
+    candidates = (folder / file for file in host.library_files(name))
+    return next(filter(os.path.lexists, candidates), None)
 
 
-def _require_for_this_machine(folder: Path) -> None:
-    """Explains a missing library. Beside one that is there, such files may be the user's."""
-    signs = ("*.wasm", "*.dll", "*.dylib", "lib*.so", "src/embedded.c")
-    if any(any(folder.glob(sign)) for sign in signs if sign != host.library_file("*")):
+def _refuse_other_targets(folder: Path) -> None:
+    """Raises if the folder holds the files of a build for another kind of machine.
+
+    This only explains a missing library. Beside a native one, such files may be the user's own.
+    """
+    patterns = {"*.wasm", "*.dll", "*.dylib", "lib*.so", "src/embedded.c"}
+    if any(any(folder.glob(pattern)) for pattern in patterns - {host.library_file("*")}):
         raise for_another_machine(folder)
 
 
@@ -113,8 +118,8 @@ def _remedy_for(file: Path) -> str:
     return "if it is a model, first compile it with `ingot build` or ingot.build"
 
 
-def find_build(folder: Path) -> tuple[Path, Path]:
-    """The weights and the library in a build folder."""
+def _find_build(folder: Path) -> tuple[Path, Path]:
+    """Returns the paths of the weights and the library, or raises with what is missing."""
     if folder.is_file():
         raise FormatError(f"{folder} is a file, not a build folder; {_remedy_for(folder)}")
     names = sorted(os.listdir(folder))
@@ -129,7 +134,7 @@ def find_build(folder: Path) -> tuple[Path, Path]:
 
     if CONTENTS in names:
         raise FormatError(f"{folder} is a runtime; name a .ingot file to run in it")
-    _require_for_this_machine(folder)
+    _refuse_other_targets(folder)
     headers = (name.removesuffix(".h") for name in names if name.endswith(".h"))
     libraries = {name for name in headers if _library_in(folder, name)}
     if len(weights) == 1:

@@ -17,6 +17,8 @@ from ingot.runtime.sessions import Sessions, requested_threads
 from ingot.runtime.shared_library import EntryInfo, LoadedProgram
 from ingot.runtime.trees import Restructure
 
+_NO_ARITY = -1
+
 
 class EntryPoint:
     """One entry point of a model."""
@@ -30,8 +32,8 @@ class EntryPoint:
         tensors_by_default: bool,
     ) -> None:
         self.signature = signature
-        self.is_profiling: Callable[[], bool] = bool  # Gives False, and runs no Python.
-        """Whether PyTorch's profiler is on, if someone who can tell has set this."""
+        self.is_profiling: Callable[[], bool] | None = None
+        """Tells whether PyTorch's profiler is on. `ingot.compile` sets it; `load` has no torch."""
         self.convention, self.restructure = convention, restructure
         self._caller = sessions.caller(signature)
         arguments = [tree for _, tree in convention.parameters]
@@ -45,9 +47,9 @@ class EntryPoint:
         self._always_tensors = tensors_by_default and len(self._scalars) == len(ports)
 
         is_flat = convention.positional == len(arguments) and all(t == Leaf() for t in arguments)
-        self._flat_count = (
-            len(arguments) if is_flat and arguments and not self._complex_outputs else -1
-        )
+        has_fast_path = is_flat and arguments and not self._complex_outputs
+        self._flat_arity = len(arguments) if has_fast_path else _NO_ARITY
+        """A call with this many positional arguments needs no flattening or conversion."""
         self._result: Callable[[tuple[Any, ...]], Any]
         if convention.result == Leaf():
             self._result = itemgetter(0)
@@ -55,22 +57,22 @@ class EntryPoint:
             self._result = trees.result_builder(convention.result, restructure)
 
     def as_function(self) -> Callable[..., Any]:
-        """A function with the arguments and the result of the source."""
-        return self._caller.with_fast_path(self._flat_count, self._result, self._call)
+        """Returns a function with the same arguments and result as the source."""
+        return self._caller.with_fast_path(self._flat_arity, self._result, self._call)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_profiling():
-            return self._call_plainly(args, kwargs)
+        if self.is_profiling is None or not self.is_profiling():
+            return self._call_unprofiled(args, kwargs)
         with sys.modules["torch"].profiler.record_function(f"ingot::{self.signature.name}"):
-            return self._call_plainly(args, kwargs)
+            return self._call_unprofiled(args, kwargs)
 
-    def _call_plainly(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        if kwargs or len(args) != self._flat_count:
+    def _call_unprofiled(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if kwargs or len(args) != self._flat_arity:
             return self._result(self.run(trees.flatten_arguments(self.convention, args, kwargs)))
         return self._result(operands.run(self._caller, self.signature, args, tensors=False))
 
     def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        """Maps one value for each input port to one for each output port."""
+        """Runs on one value for each input port, and returns one for each output port."""
         values = list(inputs)
         for index in self._scalars:
             values[index] = operands.scalar_array(self.signature.inputs[index], values[index])
@@ -106,32 +108,32 @@ class Model:
     its code, weights and state, so whoever loads that needs no files, PyTorch or compiler.
     """
 
-    __iter__ = None  # Or Python would iterate by `__getitem__`, from 0 on.
+    __iter__ = None  # Otherwise Python would iterate by calling `__getitem__` from 0 up.
 
     def __init__(
-        self, sessions: Sessions, entries: Mapping[str, EntryPoint], in_torch: bool
+        self, sessions: Sessions, entries: Mapping[str, EntryPoint], tensors_by_default: bool
     ) -> None:
         self._sessions = sessions
-        self._entries, self._in_torch = entries, in_torch
+        self._entries, self._tensors_by_default = entries, tensors_by_default
         self._functions = {name: entry.as_function() for name, entry in entries.items()}
-        self._seeding = _Seeding(sessions, follows_torch=in_torch)
-        if sessions.is_random and in_torch:
+        self._seeding = _Seeding(sessions, follows_torch=tensors_by_default)
+        if sessions.is_random and tensors_by_default:
             self._functions = {
-                k: partial(self._seeding.call, x) for k, x in self._functions.items()
+                name: partial(self._seeding.call, function) for name, function in self._functions.items()
             }
         default = next(iter(entries)) if len(entries) == 1 else "forward"
-        self._default = self._functions.get(default) or partial(_ask_for_entry, list(entries))
+        self._default = self._functions.get(default) or partial(_raise_no_default_entry, list(entries))
 
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     else:
-        # A method would cost as much as all the rest of a small model's call.
+        # A Python method would double the time of a small model's call.
         __call__ = property(attrgetter("_default"), doc="Runs the only entry point, or forward.")
 
     def __getitem__(self, entry: str) -> Callable[..., Any]:
-        """The entry point of that name."""
+        """Returns the entry point of that name."""
         if entry not in self._entries:
             raise InputError(f"there is no entry point {entry!r}; there are {list(self._entries)}")
         return self._functions[entry]
@@ -141,11 +143,11 @@ class Model:
         self._sessions.reset()
 
     def save_state(self) -> bytes:
-        """The state as it is now, for `restore_state` here or in C."""
+        """Returns the current state, for `restore_state` in Python or in C."""
         return self._sessions.save_state()
 
     def restore_state(self, saved: bytes | bytearray | memoryview) -> None:
-        """Takes what any build of this model has saved. If that fails, nothing has changed."""
+        """Restores a state that any build of this model saved. A failure changes nothing."""
         if not isinstance(saved, bytes | bytearray | memoryview):
             raise InputError(
                 f"the state is a {type(saved).__name__}, expected bytes from save_state"
@@ -166,9 +168,9 @@ class Model:
             for name, entry in self._entries.items()
             if entry.restructure
         }
-        program, threads = PickledProgram(self._sessions.program), self._sessions.asked_threads
-        described = conventions_to_json(conventions)
-        arguments = program, described, outlines, threads, self._in_torch
+        program, threads = PickledProgram(self._sessions.program), self._sessions.requested_threads
+        conventions_json = conventions_to_json(conventions)
+        arguments = program, conventions_json, outlines, threads, self._tensors_by_default
         return _unpickled, arguments, self.__getstate__()
 
     def __getstate__(self) -> tuple[bytes | None, bool]:
@@ -181,18 +183,18 @@ class Model:
             self.restore_state(saved)
 
     def __copy__(self) -> "Model":
-        """The copy has its own state. Code and weights never change, so those are shared."""
-        twin = make_model(
+        """Returns a model with its own state. Code and weights are immutable, and shared."""
+        copy = make_model(
             self._sessions.program,
             {name: entry.convention for name, entry in self._entries.items()},
-            threads=self._sessions.asked_threads,
+            threads=self._sessions.requested_threads,
             restructure={k: x.restructure for k, x in self._entries.items() if x.restructure},
-            tensors_by_default=self._in_torch,
+            tensors_by_default=self._tensors_by_default,
         )
-        for name, entry in twin._entries.items():
+        for name, entry in copy._entries.items():
             entry.is_profiling = self._entries[name].is_profiling
-        twin.__setstate__(self.__getstate__())
-        return twin
+        copy.__setstate__(self.__getstate__())
+        return copy
 
     def __deepcopy__(self, _memo: object) -> "Model":
         return self.__copy__()
@@ -203,12 +205,12 @@ class Model:
 
 def _unpickled(
     program: LoadedProgram,
-    described: bytes,
+    conventions_json: bytes,
     outlines: Mapping[str, bytes | None],
     threads: int | None,
-    in_torch: bool,
+    tensors_by_default: bool,
 ) -> Model:
-    conventions = conventions_from_json(described)
+    conventions = conventions_from_json(conventions_json)
     restructure = {
         name: found
         for name, outline in outlines.items()
@@ -219,18 +221,18 @@ def _unpickled(
         conventions,
         threads=requested_threads(threads),
         restructure=restructure,
-        tensors_by_default=in_torch,
+        tensors_by_default=tensors_by_default,
     )
 
 
-def _ask_for_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn:
+def _raise_no_default_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn:
     raise InputError(
         f"the model has the entry points {names}; choose one, as in model[{names[0]!r}](...)"
     )
 
 
 def entries_of(model: Model) -> Mapping[str, EntryPoint]:
-    """The entry points with their ports, for Ingot's own tools."""
+    """Returns the entry points with their ports, for Ingot's own tools."""
     return model._entries
 
 
@@ -250,7 +252,7 @@ def make_model(
     restructure: Mapping[str, Restructure],
     tensors_by_default: bool,
 ) -> Model:
-    # A runtime of the first release lists specializations, which it does not choose by itself.
+    # A runtime of the first release also lists the specializations for small sizes ("@...").
     signatures = [x for x in program.signatures() if not x.name.startswith("@")]
     if {signature.name for signature in signatures} != set(conventions):
         raise ValueError("the conventions do not name the entry points")
@@ -261,4 +263,4 @@ def make_model(
         )
         for s in signatures
     }
-    return Model(sessions, entries, in_torch=tensors_by_default)
+    return Model(sessions, entries, tensors_by_default)

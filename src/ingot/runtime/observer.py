@@ -1,4 +1,4 @@
-"""The Python side of c/observe.h."""
+"""Times or watches the kernel calls of a library that was built with csrc/core/observe.h."""
 
 import contextlib
 import ctypes
@@ -34,8 +34,8 @@ class CallObserver:
         self._record = _Record.from_address(library.variable("ig_observer"))
 
     def timed(self, run: Callable[[], object]) -> Array:
-        """A row for each call that `run` makes: its number, start and end in nanoseconds."""
-        # A run that finds too little room still counts its events, and is then repeated.
+        """Returns a row for each kernel call in `run`: its number, start and end in nanoseconds."""
+        # A run that overflows the buffer still counts its events, and is repeated with more room.
         record, events = self._record, np.empty((0, 2), np.int64)
         while True:
             events = np.empty((max(len(events), record.count), 2), np.int64)
@@ -45,18 +45,20 @@ class CallObserver:
             finally:
                 record.capacity = 0
             if record.count <= len(events):
-                return events[: record.count].reshape(-1, 4)[:, [0, 1, 3]]
+                # An event is (call number, time), and each call has one at its start and its end.
+                starts, ends = events[0 : record.count : 2], events[1 : record.count : 2]
+                return np.column_stack([starts, ends[:, 1]])
 
     @contextlib.contextmanager
     def watching(self, watch: Callable[[int, bool, Any, Any], None]) -> Iterator[None]:
-        """`watch` gets a call's number, whether it is done, its operands and the sizes."""
+        """Calls `watch(number, is_done, operands, sizes)` before and after each kernel call."""
         errors: list[BaseException] = []
 
         def guarded(*arguments: Any) -> None:
             try:
                 if not errors:
                     watch(*arguments)
-            except BaseException as error:  # ctypes would only print it.
+            except BaseException as error:  # ctypes would print the error and carry on.
                 errors.append(error)
 
         self._record.watch = _Watch(guarded)

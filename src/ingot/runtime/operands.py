@@ -1,4 +1,4 @@
-"""Brings a caller's tensors, arrays and numbers into dense memory, and makes the outputs."""
+"""The general path of a call: makes tensors, arrays and numbers dense, and allocates outputs."""
 
 import numbers
 import sys
@@ -18,7 +18,7 @@ View: TypeAlias = tuple[int, int, tuple[int, ...]]
 """A dense tensor in memory: its address, the value of its DType, and its shape."""
 
 BFLOAT16 = np.dtype((type("bfloat", (np.void,), {}), 2))
-"""For a caller without ml_dtypes. NumPy names it bfloat16, though it cannot compute with it."""
+"""A dtype that NumPy names bfloat16 but cannot compute with, for callers without ml_dtypes."""
 _STORAGE = {dtype: storage(dtype) for dtype in DType}
 _NUMPY_CODES = {_STORAGE[dtype]: dtype.value for dtype in DType if dtype is not DType.bfloat16}
 
@@ -34,7 +34,7 @@ def _tensor_maker(torch: Any, dtype: DType) -> Callable[[tuple[int, ...]], Any]:
 
 
 def scalar_array(port: PortInfo, value: Any) -> Any:
-    """The array of rank 0 for a Python number. Tensors and arrays pass through."""
+    """Converts a Python number to an array of rank 0. Tensors and arrays pass through."""
     if not isinstance(value, numbers.Number | np.bool_):
         return value
     try:
@@ -53,12 +53,12 @@ def scalar_array(port: PortInfo, value: Any) -> Any:
 
 
 def seed_from(torch: Any, device: Any = "cpu") -> Any:
-    """A tensor of rank 0, from PyTorch's generator."""
+    """Draws a seed from PyTorch's generator, as a tensor of rank 0."""
     return torch.empty((), dtype=torch.int64, device=device).random_()
 
 
 def as_pairs(port: PortInfo, value: Any) -> Any:
-    """A view of a complex tensor or array, with a last axis for its two parts."""
+    """Views a complex tensor or array as real, with a last axis for its two parts."""
     if _is_array(value) and value.dtype.kind == "c":
         return np.asarray(value)[..., None].view(value.real.dtype)
     torch = sys.modules.get("torch")
@@ -81,8 +81,8 @@ def as_complex(pairs: Any) -> Any:
 def run(
     caller: Caller, signature: EntryInfo, values: Sequence[Any], tensors: bool
 ) -> tuple[Any, ...]:
-    """Runs on inputs of any kind and layout. The outputs are tensors if asked, or if one is."""
-    # Whoever holds a tensor has imported torch.
+    """Runs on inputs of any kind and layout. Returns tensors if `tensors`, or if given one."""
+    # A caller that passes a tensor has already imported torch.
     torch: Any = sys.modules.get("torch")
     tensors = tensors and torch is not None
     views, operands, mutated = [], [], []
@@ -112,11 +112,16 @@ def run(
                 value.copy_(dense)
         elif not value.is_inference():
             torch.autograd.graph.increment_version(value)
-    return outputs if tensors else _spell_bfloat16(ports, outputs, operands)
+    if tensors:
+        return outputs
+    return tuple(
+        _from_bfloat16_bits(output, operands) if port.dtype is DType.bfloat16 else output
+        for port, output in zip(ports, outputs, strict=True)
+    )
 
 
 def _is_array(value: Any) -> bool:
-    """A masked array is not, since its mask would be ignored."""
+    """Whether it is a NumPy value. A masked array is refused, since its mask would be ignored."""
     return isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask")
 
 
@@ -181,15 +186,18 @@ def _dense_array(port: PortInfo, value: Any) -> tuple[Array, View]:
 
 
 def _check_no_overlap(ports: Sequence[PortInfo], values: Sequence[Any]) -> None:
-    """The runtime makes this check too, but cannot see through the copies made here."""
+    """Raises if a mutated input overlaps another. The library sees only the dense copies."""
     memory = [memory_of(value) for value in values]
     for index, port in enumerate(ports):
-        for other_index, other in enumerate(ports if port.mutated else ()):
+        if not port.mutated:
+            continue
+        for other_index, other in enumerate(ports):
             if index != other_index and np.shares_memory(memory[index], memory[other_index]):
                 raise _cannot_write(port, f"it overlaps input '{other.name}'")
 
 
 def memory_of(value: Any) -> Array:
+    """Returns an array with the addresses of a tensor or array, for `np.shares_memory`."""
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if not value.data_ptr():
@@ -216,18 +224,9 @@ def _new_array(ports: Sequence[PortInfo], index: int, shape: tuple[int, ...]) ->
     return array, array.ctypes.data
 
 
-def _spell_bfloat16(
-    ports: Sequence[PortInfo], outputs: tuple[Array, ...], inputs: Sequence[Array]
-) -> tuple[Array, ...]:
-    """NumPy has no bfloat16. Use the caller's, from ml_dtypes, or else float32, which is exact."""
-
-    def spell(bits: Array) -> Array:
-        for given in inputs:
-            if given.dtype.name == "bfloat16":
-                return bits.view(given.dtype)
-        return convert(bits, DType.bfloat16, DType.float32)
-
-    return tuple(
-        spell(output) if port.dtype is DType.bfloat16 else output
-        for port, output in zip(ports, outputs, strict=True)
-    )
+def _from_bfloat16_bits(bits: Array, inputs: Sequence[Array]) -> Array:
+    """Gives an output the inputs' bfloat16 dtype. Failing that it is float32, which is exact."""
+    for given in inputs:
+        if given.dtype.name == "bfloat16":
+            return bits.view(given.dtype)
+    return convert(bits, DType.bfloat16, DType.float32)

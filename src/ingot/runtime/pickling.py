@@ -8,15 +8,15 @@ from typing import Any, SupportsIndex
 
 from ingot.artifacts.file import memory
 from ingot.errors import FormatError
-from ingot.runtime.shared_library import LoadedProgram, SharedLibrary
+from ingot.runtime.shared_library import LoadedProgram, SharedLibrary, without_remedy
 
 _OPEN: "weakref.WeakValueDictionary[bytes, LoadedProgram]" = weakref.WeakValueDictionary()
-"""By digest. Programs are immutable, so all copies in a process can share one."""
+"""The open programs, by digest. They are immutable, so all copies in a process share one."""
 _DIGESTS: "weakref.WeakKeyDictionary[LoadedProgram, bytes]" = weakref.WeakKeyDictionary()
 
 
 class PickledProgram:
-    """Pickles as the bytes of a Program, and unpickles as a Program."""
+    """Pickles as the code and weights of a LoadedProgram, and unpickles as a LoadedProgram."""
 
     def __init__(self, program: LoadedProgram) -> None:
         self._program = program
@@ -30,9 +30,9 @@ class PickledProgram:
             digest = hashlib.sha256(library.code)
             digest.update(file)
             _remember(program, digest.digest())
-        weights = pickle.PickleBuffer(file) if int(protocol) >= 5 else bytes(file)
-        code = library.code, library.prefix, program.is_runtime
-        return _opened, (_DIGESTS[program], *code, weights)
+        has_buffers = int(protocol) >= 5
+        weights = pickle.PickleBuffer(file) if has_buffers else bytes(file)
+        return _opened, (_DIGESTS[program], library.code, library.prefix, program.is_runtime, weights)
 
 
 def _opened(
@@ -43,7 +43,8 @@ def _opened(
         with memoryview(weights) as given:
             file = memory.allocate(given.nbytes)
             file.write(given)
-        _remember(program := LoadedProgram(_library(code, prefix), file, is_runtime), digest)
+        program = LoadedProgram(_library(code, prefix), file, is_runtime)
+        _remember(program, digest)
     return program
 
 
@@ -56,11 +57,11 @@ def _remember(program: LoadedProgram, digest: bytes) -> None:
 
 @functools.lru_cache(maxsize=8)
 def _library(code: bytes, prefix: str) -> SharedLibrary:
-    """A worker may drop its model after each task. Code is small, so it stays for the next."""
+    """Loads code. It is small, so it is cached for workers that drop the model after each task."""
     try:
         return SharedLibrary(code, prefix)
     except FormatError as error:
         raise FormatError(
-            f"{str(error).rpartition(';')[0]}; a pickled model needs a machine of the kind that "
+            f"{without_remedy(error)}; a pickled model needs a machine of the kind that "
             "it was built for, where TMPDIR names a folder from which code may run"
         ) from None

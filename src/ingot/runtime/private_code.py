@@ -1,4 +1,4 @@
-"""Loads native code from a copy that no one else can name.
+"""Loads native code from a private copy.
 
 The dynamic loader maps a library's file, so `cp` over that file would crash the process.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 
 _PREFIX = "ingot-library-"
 _SECONDS_TO_LOAD = 60
+"""A copy younger than this may belong to a process that is about to load it."""
 
 
 def load_code(code: bytes, name: str, original: Path | None = None) -> ctypes.CDLL:
@@ -37,11 +38,11 @@ def load_code(code: bytes, name: str, original: Path | None = None) -> ctypes.CD
 
 
 def _from_memory(code: bytes, name: str) -> ctypes.CDLL:
-    """This needs no folder, so it works where the temporary one is mounted noexec."""
+    """Loads from an anonymous file, which works even if the temporary folder is mounted noexec."""
     with open(os.memfd_create(name), "wb") as file:
         file.write(code)
         file.flush()
-        # To a debugger that follows the name, /proc/self would be the debugger.
+        # Resolved, since a debugger that opened /proc/self would find its own process.
         return _from_file(Path("/proc/self/fd").resolve() / str(file.fileno()))
 
 
@@ -57,7 +58,7 @@ def _from_temporary_folder(code: bytes, name: str) -> ctypes.CDLL:
 
 
 def _remove_unused_copies(temporary: Path) -> None:
-    """Windows keeps a library's file for as long as it is loaded, so a later load tidies up."""
+    """Removes the copies of earlier loads. Windows cannot delete a library while it is loaded."""
     for copy in temporary.glob(f"{_PREFIX}*/*.dll"):
         with suppress(OSError):
             if time.time() - copy.stat().st_mtime > _SECONDS_TO_LOAD:
@@ -66,10 +67,11 @@ def _remove_unused_copies(temporary: Path) -> None:
 
 
 def _from_file(path: Path) -> ctypes.CDLL:
-    """Encodes the file's inode in its path, with separators that change nothing.
+    """Loads a file under a path that no other loaded library has.
 
-    For a name that it has seen, the dynamic loader hands back the old library, even if the name
-    now leads to another file.
+    `dlopen` returns an already loaded library for a path that it has seen, even if the path now
+    leads to another file, as a reused descriptor or a rebuilt library does. So the bits of the
+    inode number go into the path, as redundant separators.
     """
-    steps = "".join("/." if bit == "1" else "//" for bit in f"{path.stat().st_ino:b}")
-    return ctypes.CDLL(f"{path.parent}{steps}/{path.name}")
+    separators = "".join("/." if bit == "1" else "//" for bit in f"{path.stat().st_ino:b}")
+    return ctypes.CDLL(f"{path.parent}{separators}/{path.name}")

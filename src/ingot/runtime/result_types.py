@@ -1,6 +1,6 @@
 """Carries the classes of a source's result to another process, without importing any there.
 
-They may live in a module that imports PyTorch, which a worker does not have or want.
+Their module may import PyTorch, which a worker may not have or want.
 """
 
 import io
@@ -15,13 +15,13 @@ from ingot.runtime.trees import Restructure
 
 
 @dataclass(frozen=True)
-class _Hole:
+class _Placeholder:
     number: int
 
 
 class _Writer(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
-        return value.number if type(value) is _Hole else None
+        return value.number if type(value) is _Placeholder else None
 
 
 class _Reader(pickle.Unpickler):
@@ -39,27 +39,27 @@ class _Reader(pickle.Unpickler):
 
 
 def outline_of(restructure: Restructure, result: Tree) -> bytes | None:
-    """A pickle of the result, with holes for its leaves. None if its classes do not pickle."""
+    """Pickles the result with placeholders as leaves. Returns None if its classes do not pickle."""
     stream = io.BytesIO()
     try:
-        _Writer(stream).dump(restructure(_holes(result)))
+        _Writer(stream).dump(restructure(_placeholders(result)))
     except Exception:  # The classes are the user's, and may raise anything.
         return None
     return stream.getvalue()
 
 
 def restructure_from(outline: bytes, result: Tree) -> Restructure | None:
-    """None if this process has not imported the classes."""
+    """Returns a function that fills in an outline, or None if its classes are not imported here."""
 
     def restructure(leaves: list[Any]) -> Any:
         return _Reader(outline, leaves).load()
 
     try:
-        restructure(_holes(result))
-    except Exception:
+        restructure(_placeholders(result))
+    except Exception:  # Unpickling runs the user's code too.
         return None
     return restructure
 
 
-def _holes(result: Tree) -> list[Any]:
-    return [_Hole(number) for number, _ in enumerate(trees.leaves(result))]
+def _placeholders(result: Tree) -> list[Any]:
+    return [_Placeholder(number) for number, _ in enumerate(trees.leaves(result))]

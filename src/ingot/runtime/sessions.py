@@ -27,7 +27,7 @@ from ingot.runtime.shared_library import (
 
 
 def requested_threads(threads: int | None) -> int | None:
-    """The count that the caller or the environment asks for, checked."""
+    """Returns the validated thread count from the argument or the environment, if either has one."""
     if threads is not None:
         what = f"threads is {threads!r}"
         is_whole = isinstance(threads, SupportsIndex) and not isinstance(threads, bool)
@@ -58,15 +58,15 @@ class _Pool:
 
     @staticmethod
     def _destroy(library: SharedLibrary, address: int, process: int) -> None:
-        if os.getpid() == process:  # In a child, the first release's would wait for ever.
+        if os.getpid() == process:  # In a forked child, a first-release library would hang.
             library.functions["pool_destroy"](address)
 
 
 class _Process:
-    """What belongs to the process as a whole, since its cores and its forks do."""
+    """The process-wide thread pool, and the sessions that a fork must detach from it."""
 
     def __init__(self) -> None:
-        self.lenders: weakref.WeakSet[Sessions] = weakref.WeakSet()
+        self.all_sessions: weakref.WeakSet[Sessions] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._pool: _Pool | None = None
         host.after_fork(self._after_fork)
@@ -80,7 +80,7 @@ class _Process:
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
         self._pool = None
-        for sessions in self.lenders:
+        for sessions in self.all_sessions:
             sessions.detach_threads()
 
 
@@ -90,25 +90,25 @@ _PROCESS = _Process()
 class Sessions:
     """A program's sessions: one for each concurrent caller, or just one if it has state.
 
-    A caller tries `take`, turns to `acquire` if that raises, and ends with `give`. The first and
-    the last are methods of built-in containers, so a call from C runs no Python.
+    A caller gets a session from `take`, or from `acquire` if that raises, and returns it with
+    `give`. `take` and `give` are methods of built-in containers, so calling them runs no Python.
     """
 
     take: Callable[[], int]
     give: Callable[[int], None]
 
     def __init__(
-        self, program: LoadedProgram, threads: int | None, lent: Threads | None = None
+        self, program: LoadedProgram, threads: int | None, external_threads: Threads | None = None
     ) -> None:
-        """`lent` threads stand in for the shared pool."""
-        self.program, self._lent_threads = program, lent
-        self.asked_threads = threads
+        """`external_threads` are used in place of the shared pool."""
+        self.program, self._external_threads = program, external_threads
+        self.requested_threads = threads
         self.threads = threads or int(program.library.functions["default_threads"]())
         self._pools: dict[int, Threads | None] = {}  # Every session, with the pool that it uses.
         self._detached: list[int] = []  # Sessions that are still to be given their threads.
         self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.paused: set[int] | None = set() if program.has_state else None
-        """Has the thread that holds the only session, while its run waits for a signal handler."""
+        """The thread that holds the only session, for as long as its run waits on a signal handler."""
         if program.has_state:
             self.take, self.give = self._waiting.get_nowait, self._waiting.put
         else:
@@ -117,7 +117,7 @@ class Sessions:
         on_collection(self, self._destroy, program, self._pools)
         self._detached.append(self._create())
         self.is_random = bool(program.library.functions["seed"](self._detached[0], 0))
-        _PROCESS.lenders.add(self)
+        _PROCESS.all_sessions.add(self)
 
     @staticmethod
     def _destroy(program: LoadedProgram, sessions: dict[int, Threads | None]) -> None:
@@ -154,6 +154,7 @@ class Sessions:
         )
 
     def acquire(self) -> int:
+        """Returns an idle session. If there is none, it makes one, or with state waits for it."""
         while True:
             try:
                 return self.take()
@@ -169,7 +170,7 @@ class Sessions:
                         "a signal handler cannot use a model whose call it has interrupted; "
                         "set a flag there, and act on it once the call has returned"
                     ) from None
-                # The wait has a limit since the holder may fail to start its threads.
+                # A holder that fails to start its threads puts the session in `_detached` instead.
                 try:
                     return self._waiting.get(timeout=1)
                 except queue.Empty:
@@ -180,9 +181,8 @@ class Sessions:
         if self.threads > 1:
             library = self.program.library
             try:
-                pool = self._pools[session] = self._lent_threads or _PROCESS.pool(
-                    library, self.threads
-                )
+                pool = self._external_threads or _PROCESS.pool(library, self.threads)
+                self._pools[session] = pool
                 library.call(
                     "set_parallel_for", session, self.threads, pool.parallel_for, pool.address
                 )
@@ -192,15 +192,15 @@ class Sessions:
         return session
 
     def detach_threads(self) -> None:
-        """Takes back every session after a fork, which the pool and other callers do not survive.
+        """Reclaims every session after a fork, which the pool and other callers do not survive.
 
-        A session that was in mid-run knows it, and will ask for its state to be reset.
+        A session that was in mid-run will report that its state must be reset.
         """
         try:
             while True:
                 self.take()
         except (IndexError, queue.Empty):
-            self._detached, self._lent_threads = list(self._pools), None
+            self._detached, self._external_threads = list(self._pools), None
 
     def reset(self) -> None:
         with self._one_session() as session:

@@ -1,4 +1,4 @@
-"""A model's shared library and its open weights: c/interface.h as ctypes sees it."""
+"""A model's shared library and its open weights: csrc/core/interface.h through ctypes."""
 
 import ctypes
 import mmap
@@ -22,7 +22,9 @@ from ingot.runtime.private_code import load_code
 MAX_THREADS = 1024
 MESSAGE_BYTES = 512
 
-_ELF_MACHINES = {b"\x3e\0": "x86_64", b"\xb7\0": "aarch64"}
+_ELF_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian.
+_ELF_HEADER = struct.Struct("<18xH20xQ10xHH2x")  # e_machine, e_shoff, e_shentsize, e_shnum.
+_ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 
 
 class Status(IntEnum):
@@ -77,8 +79,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "pool_run": (None, c_void_p, c_int, c_void_p, c_void_p),
     "pool_destroy": (None, c_void_p),
 }
-"""Every library since the first release has these. A later function must be optional."""
-_LATER_PROTOTYPES = {"set_interrupt": (c_int, c_void_p, c_void_p, c_void_p, c_void_p)}
+"""Result and parameter types of the functions that every library since the first release has."""
+_OPTIONAL_PROTOTYPES = {"set_interrupt": (c_int, c_void_p, c_void_p, c_void_p, c_void_p)}
 
 
 def error_for(status: int, message: bytes) -> IngotError:
@@ -86,7 +88,7 @@ def error_for(status: int, message: bytes) -> IngotError:
 
 
 def on_collection(owner: object, release: Callable[..., object], *args: object) -> None:
-    """Calls `release` when `owner` goes, but not at exit, when a thread may still be in a run."""
+    """Calls `release` when `owner` is collected. Not at exit: a thread may still be in a run."""
     weakref.finalize(owner, release, *args).atexit = False
 
 
@@ -94,7 +96,7 @@ class SharedLibrary:
     """A loaded library. Whatever uses its code must hold a reference to it."""
 
     def __init__(self, source: Path | bytes, prefix: str) -> None:
-        """`source` is its file, or what that held."""
+        """`source` is the library's file or its bytes. `prefix` starts the names of its symbols."""
         file_name = host.library_file(prefix)
         original = source if isinstance(source, Path) else None
         path = original or Path(file_name)
@@ -108,11 +110,11 @@ class SharedLibrary:
         on_collection(self, host.unload, handle)
         self._handle, self.prefix = handle, prefix
         self.functions: dict[str, Any] = {}
-        for name, (result, *parameters) in (_PROTOTYPES | _LATER_PROTOTYPES).items():
+        for name, (result, *parameters) in (_PROTOTYPES | _OPTIONAL_PROTOTYPES).items():
             try:
                 function = handle[f"{prefix}_{name}"]
             except AttributeError:
-                if name in _LATER_PROTOTYPES:
+                if name in _OPTIONAL_PROTOTYPES:
                     continue
                 raise FormatError(
                     f"{path} is not the library of an Ingot model named '{prefix}'; "
@@ -121,10 +123,10 @@ class SharedLibrary:
             function.restype, function.argtypes = result, parameters
             self.functions[name] = function
         self.is_first_release = not hasattr(handle, f"{prefix}_open_mapped")
-        """If so, it does not check the weights, and as a runtime it does not clear outputs."""
+        """Such a library does not check the weights, and as a runtime does not clear outputs."""
 
     def address(self, name: str) -> int:
-        """That of a function; or 0 if the library is too old to have it."""
+        """Returns the address of a function, or 0 if the library is too old to have it."""
         return ctypes.cast(self.functions.get(name, 0), c_void_p).value or 0
 
     def variable(self, name: str) -> int:
@@ -144,14 +146,20 @@ class SharedLibrary:
 
 
 def _check_elf_header(path: Path, code: bytes) -> None:
-    """The dynamic loader would die of a truncated library, and call a foreign one missing."""
-    if len(code) >= 64 and code.startswith(b"\x7fELF\x02\x01"):
-        table, entry_size, count = struct.unpack_from("<Q10xHH", code, 40)
-        if len(code) < table + entry_size * count:
-            raise FormatError(f"{path} is damaged: it is cut short; build or copy it again")
-        machine = _ELF_MACHINES.get(code[18:20])
-        if machine and platform.machine() in {*_ELF_MACHINES.values()} - {machine}:
-            raise for_another_machine(path)
+    """Raises for a truncated or foreign library. `dlopen` would crash, or call it missing."""
+    if len(code) < _ELF_HEADER.size or not code.startswith(_ELF_MAGIC):
+        return
+    machine, section_table, entry_size, sections = _ELF_HEADER.unpack_from(code)
+    if len(code) < section_table + entry_size * sections:
+        raise FormatError(f"{path} is damaged: it is cut short; build or copy it again")
+    built_for, here = _ELF_MACHINES.get(machine), platform.machine()
+    if built_for and here in _ELF_MACHINES.values() and here != built_for:
+        raise for_another_machine(path)
+
+
+def without_remedy(error: FormatError) -> str:
+    """Returns the message up to its last semicolon, for a caller that has a better remedy."""
+    return str(error).rpartition(";")[0]
 
 
 def for_another_machine(path: Path) -> FormatError:
@@ -185,7 +193,7 @@ class LoadedProgram:
         self.has_state = bool(library.functions["has_state"](self.address))
 
     @staticmethod
-    def _close(library: SharedLibrary, address: int, _memory_in_use: object) -> None:
+    def _close(library: SharedLibrary, address: int, _kept_alive: object) -> None:
         library.functions["close"](address)
 
     def signatures(self) -> list[EntryInfo]:

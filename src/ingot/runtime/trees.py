@@ -1,4 +1,4 @@
-"""Applies Conventions: arguments to flat lists, and flat lists to results."""
+"""Applies calling conventions: flattens arguments into inputs, and builds results from outputs."""
 
 import functools
 from collections import namedtuple
@@ -11,6 +11,7 @@ from ingot.errors import InputError
 from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence, Tree
 
 Restructure: TypeAlias = Callable[[list[Any]], Any]
+"""Builds a result with the source's own classes from the leaves of the result tree."""
 
 
 def leaves(tree: Tree) -> Iterator[Leaf | Fixed]:
@@ -28,7 +29,7 @@ def leaves(tree: Tree) -> Iterator[Leaf | Fixed]:
 def flatten_arguments(
     convention: Convention, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """The value for each input port."""
+    """Binds a call's arguments, and returns the value for each input port."""
     names = [name for name, _ in convention.parameters]
     if len(args) > convention.positional:
         raise InputError(
@@ -81,7 +82,7 @@ def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
 
 def _check_fixed(tree: Fixed, value: Any, path: str) -> None:
     plain = value.item() if isinstance(value, np.generic) else value
-    # PyTorch tells 1 from 1.0 and from True, and so does repr, which also equates two NaNs.
+    # Like PyTorch, this tells 1 from 1.0 and True. Comparing reprs also makes two NaNs equal.
     if type(plain) is not type(tree.value) or repr(plain) != repr(tree.value):
         is_plain = plain is None or isinstance(plain, int | float | str)
         raise InputError(
@@ -110,16 +111,16 @@ def _describe(value: Any) -> str:
 
 
 def result_builder(tree: Tree, restructure: Restructure | None) -> Callable[[tuple[Any, ...]], Any]:
-    """A function from the outputs of a run to the result that the caller sees."""
+    """Returns a function from the outputs of a run to the result that the caller sees."""
     all_leaves = list(leaves(tree))
     if restructure is not None:
         if all(leaf == Leaf() for leaf in all_leaves):
             return lambda outputs: restructure(list(outputs))
-        fills = [_builder(leaf) for leaf in all_leaves]
+        builders = [_builder(leaf) for leaf in all_leaves]
 
         def restructured(outputs: tuple[Any, ...]) -> Any:
             remaining = iter(outputs)
-            return restructure([fill(remaining) for fill in fills])
+            return restructure([build(remaining) for build in builders])
 
         return restructured
     if isinstance(tree, Sequence) and all(item == Leaf() for item in tree.items):
@@ -129,7 +130,7 @@ def result_builder(tree: Tree, restructure: Restructure | None) -> Callable[[tup
 
 
 def outline(tree: Tree) -> Tree:
-    """Its containers alone."""
+    """Returns the tree with only its containers: every leaf becomes a plain `Leaf`."""
     if isinstance(tree, Sequence):
         return Sequence(tuple(map(outline, tree.items)), tree.is_list)
     if isinstance(tree, Fields):
