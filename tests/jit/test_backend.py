@@ -169,7 +169,7 @@ def test_a_composite_cannot_be_kept_whole_in_training():
     with torch.no_grad():
         fast(torch.randn(2, 3))
     assert "aten.linear" in fast.specializations[0].fallbacks[0]
-    with pytest.warns(UserWarning, match="opens aten.linear.default before"):
+    with pytest.warns(UserWarning, match="decomposes aten.linear.default before"):
         fast(torch.randn(2, 3))
 
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from ingot._jit.layouts import Placement
+from ingot._jit.layouts import TensorLayout
 from ingot._jit.recycling import Recycler
 from tests.helpers.jit import DOORS
 from tests.helpers.support import assert_same
 
-LARGE = Placement((512, 512), (512, 1), torch.float32, torch.device("cpu"))
+LARGE = TensorLayout((512, 512), (512, 1), torch.float32, torch.device("cpu"))
 
 HOLDERS = {
     "itself": lambda x: x,
@@ -47,7 +47,7 @@ def test_memory_that_was_shared_or_resized_is_given_up():
 
 
 def test_what_is_kept_has_a_limit():
-    recycler, huge = Recycler(), Placement((40 << 20,), (1,), torch.float32, LARGE.device)
+    recycler, huge = Recycler(), TensorLayout((40 << 20,), (1,), torch.float32, LARGE.device)
     for result in range(3):
         recycler.maker(result, huge)()
     assert list(recycler._spares) == [0]

@@ -1,5 +1,5 @@
-"""Compiling inside a running program: the back end of `torch.compile`, and `ingot.jit`.
+"""The JIT: the back end of `torch.compile` (`backend`), and `ingot.jit` (`executor`).
 
-Both hand a function to AOTAutograd (`autograd`). Each ATen graph that comes back is cut into what
-Ingot and PyTorch run (`partition`), and each of Ingot's parts becomes one native call (`segment`).
+Both hand a function to AOTAutograd (`autograd`). Each ATen graph that comes back is partitioned
+between Ingot and PyTorch (`partition`), and each of Ingot's parts is one native call (`segment`).
 """

@@ -33,7 +33,7 @@ def compile_graph(
         logging.getLogger("ingot").warning("Ingot leaves a call to PyTorch: %s", reason)
 
     forward: Callable[..., Any] = module.forward
-    if reason := _obstacle(module, examples):
+    if reason := _reason_to_refuse(module, examples):
         report(reason)
         return forward
     try:
@@ -47,8 +47,8 @@ def compile_graph(
         report(SHARED_MEMORY)
         return forward
     tensors = {at: x for at, x in enumerate(examples) if isinstance(x, torch.Tensor)}
-    addresses = any("as_strided" in str(node.target) for node in module.graph.nodes)
-    offsets = {at: int(x.storage_offset()) for at, x in tensors.items()} if addresses else {}
+    uses_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
+    offsets = {at: int(x.storage_offset()) for at, x in tensors.items()} if uses_offsets else {}
     hazards, run = Hazards(compiled.mutated, offsets), compiled.run
 
     def guarded(*arguments: Any) -> Any:
@@ -60,11 +60,11 @@ def compile_graph(
     return guarded if hazards else run
 
 
-def _obstacle(module: GraphModule, examples: Sequence[Any]) -> str | None:
-    """What Dynamo can put in a graph, but no back end that traces it again gets right."""
+def _reason_to_refuse(module: GraphModule, examples: Sequence[Any]) -> str | None:
+    """Finds what Dynamo can put in a graph, but a back end that retraces it would get wrong."""
     if any(node.target in (torch.Tensor.set_, "set_") for node in module.graph.nodes):
         return "it assigns to .data; write .data.copy_(...) instead"
-    # Such a number is traced as float32, and passed as float64.
+    # Dynamo makes a float from Python's `random` an input, traced as float32 but passed as float64.
     for node, example in zip(module.graph.nodes, examples, strict=False):
         is_float = isinstance(example, torch.Tensor) and example.is_floating_point()
         if is_float and node.name.startswith("random_value_"):

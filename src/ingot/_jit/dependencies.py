@@ -1,4 +1,4 @@
-"""What a trace read of the program's objects, in a form that each call can check again."""
+"""The Python objects that a trace read, in a form that each call can check again."""
 
 import functools
 import gc
@@ -6,12 +6,13 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ingot._jit.effects import Carried
+from ingot._jit.effects import CarriedState
 from ingot.capture.python.heap import Heap
 from ingot.capture.python.introspection import tables_of
 from ingot.capture.python.places import (
@@ -29,7 +30,7 @@ from ingot.capture.python.places import (
 from ingot.capture.python.purity import is_built_in
 
 _ANY_TENSOR = object()
-"""Is expected in place of a tensor, which may be replaced and must not be kept alive."""
+"""The expected value where a tensor was. The tensor may be replaced, and is not kept alive."""
 
 
 class Watch(NamedTuple):
@@ -53,8 +54,8 @@ class Watch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Live:
-    """Where a call finds a tensor: under a key, or without one by calling the container."""
+class LiveTensor:
+    """A tensor that each call fetches anew: `container[key]`, or `container()` if key is None."""
 
     container: Any
     key: Any
@@ -68,126 +69,140 @@ class Live:
 
 
 class Dependencies:
-    def __init__(self, heaps: Sequence[Heap], used: Collection[int], carried: Carried) -> None:
-        """`used` has the identities of the tensors that the trace took. `carried` is left out.
+    """The expected value of each place that a trace read, and the tensors that it found there."""
 
-        The objects must be as the traces found them.
+    def __init__(self, heaps: Sequence[Heap], used: Collection[int], carried: CarriedState) -> None:
+        """Records the present values, so the objects must be as the traces found them.
+
+        `used` has the ids of the tensors that the trace took. The `carried` places are skipped.
         """
         tensors = {k: x for heap in heaps for k, x in heap.tensors.items()}
         places = {x: None for heap in heaps for x in (*heap.reads, *heap.overwritten)}
-        read = {id(place.owner) for place in places}
-        # A tensor whose own attributes were read cannot be exchanged for another.
-        fixed = {k for k, x in tensors.items() if any(id(table) in read for table in tables_of(x))}
-        self._expected = {x: _expectation(x, fixed) for x in places if not carried.covers(x)}
+        owners = {id(place.owner) for place in places}
+        # A tensor whose own attributes were read is pinned: it may not be replaced by another.
+        pinned = {
+            k for k, x in tensors.items() if any(id(table) in owners for table in tables_of(x))
+        }
+        self._expected = {x: _expectation(x, pinned) for x in places if not carried.covers(x)}
         self.live = [
             live
             for place in self._expected
             for live in _tensors_in(place)
             if id(live.get()) in used
         ]
-        held = {
+        # A tensor in a tuple or a `partial` cannot be replaced, so it is held directly.
+        immutable_paths = {
             identity: heap.path_of(tensors[identity])
             for heap in heaps
             for identity, holder in heap.held_immutably
             if identity in used and not (holder and carried.covers(holder))
         }
-        self.live += (Live((tensors[x],), 0, held[x]) for x in sorted(held, key=held.__getitem__))
+        for identity, path in sorted(immutable_paths.items(), key=itemgetter(1)):
+            self.live.append(LiveTensor((tensors[identity],), 0, path))
         self._objects = {
-            identity: (x, type(x), next(iter(tables_of(x)), None), heap.path_of(x))
+            identity: (x, type(x), _attribute_table(x), heap.path_of(x))
             for heap in heaps
             for identity, x in heap.inspected.items()
-            if not is_built_in(type(x)) or type(x).__name__ == "_local"
+            if not is_built_in(type(x)) or type(x).__name__ == "_local"  # `threading.local`
         }
 
     def changes(self) -> Iterator[str]:
+        """Describes each thing that no longer has its expected value."""
         for value, kind, table, path in self._objects.values():
-            if type(value) is not kind or next(iter(tables_of(value)), None) is not table:
+            if type(value) is not kind or _attribute_table(value) is not table:
                 yield f"{path} has changed its class or its attributes"
         for place, expected in self._expected.items():
             now = place.get()
             if not isinstance(place, ContainerContents):
                 yield from _difference(place.path, now, expected)
             elif len(now) != len(expected) or place.key in (np.ndarray, set):
-                yield from () if is_same(now, expected) else [f"{place.path} has changed"]
+                if not is_same(now, expected):
+                    yield f"{place.path} has changed"
             else:
                 for label, item, wanted in zip(place.labels(now), now, expected, strict=True):
                     yield from _difference(place.path + label, item, wanted)
 
-    def watch(self, live: Sequence[Live], settings: Sequence[Callable[[], object]]) -> Watch:
-        """For as long as all stays the very object that it is now."""
-        items, sequences, answers = list[Any](), list[Any](), list[Any]()
-        looked_up = {(id(x.container), x.key) for x in live}
+    def watch(self, live: Sequence[LiveTensor], settings: Sequence[Callable[[], object]]) -> Watch:
+        """Returns a Watch that holds while every place and setting keeps its present object."""
+        items, sequences, queries = list[Any](), list[Any](), list[Any]()
+        fetched = {(id(x.container), x.key) for x in live}
         for place, expected in self._expected.items():
             owner, now = place.owner, place.get()
             if isinstance(place, Item | ClassItem):
+                # A class's `vars` is a read-only proxy, whose only referent is the real dict.
                 table = gc.get_referents(vars(owner))[0] if isinstance(place, ClassItem) else owner
-                if expected is not _ANY_TENSOR or (id(table), place.key) not in looked_up:
-                    items += table, place.key, _weak(now)
+                if expected is not _ANY_TENSOR or (id(table), place.key) not in fetched:
+                    items += table, place.key, _weak_if_tensor(now)
             elif isinstance(place, MemberNames):
                 sequences += vars(owner) if is_a(owner, type) else owner, now
             elif isinstance(place, DescriptorSlot):
                 ask = functools.partial(place.key.__get__, owner)
-                answers += place.get if now is ABSENT else ask, _weak(now)
+                queries += place.get if now is ABSENT else ask, _weak_if_tensor(now)
             elif type(owner) in (dict, OrderedDict):
-                sequences += owner, tuple(map(_weak, now[::2]))
-                sequences += (owner.values(), tuple(map(_weak, now[1::2]))) if now else ()
+                sequences += owner, tuple(map(_weak_if_tensor, now[::2]))
+                if now:  # It has keys and values in turn.
+                    sequences += owner.values(), tuple(map(_weak_if_tensor, now[1::2]))
             elif type(owner) in (list, deque, set):
-                sequences += owner, tuple(map(_weak, now))
+                sequences += owner, tuple(map(_weak_if_tensor, now))
             else:
-                answers += functools.partial(place.holds, now), True
+                queries += functools.partial(place.holds, now), True
         for setting in settings:
             answer = setting()
-            is_unique = answer is setting()
-            answers += (
-                (setting, answer)
-                if is_unique
-                else (functools.partial(_gives, setting, answer), True)
-            )
+            if answer is setting():
+                queries += setting, answer
+            else:  # Each call returns a new object, so compare by value.
+                queries += functools.partial(_returns, setting, answer), True
         return Watch(
             tuple(x for each in live for x in (each.container, each.key)),
             tuple(items),
             tuple(sequences),
             tuple(x for each in self._objects.values() for x in each[:3]),
-            tuple(answers),
+            tuple(queries),
         )
 
 
-def _expectation(place: Place, fixed: Collection[int]) -> Any:
-    def of(value: object) -> object:
-        return _ANY_TENSOR if is_a(value, Tensor) and id(value) not in fixed else value
-
-    return tuple(map(of, place.get())) if isinstance(place, ContainerContents) else of(place.get())
+def _attribute_table(value: object) -> object:
+    return next(iter(tables_of(value)), None)
 
 
-def _tensors_in(place: Place) -> Iterator[Live]:
+def _expectation(place: Place, pinned: Collection[int]) -> Any:
+    def expect(value: object) -> object:
+        return _ANY_TENSOR if is_a(value, Tensor) and id(value) not in pinned else value
+
+    value = place.get()
+    return tuple(map(expect, value)) if isinstance(place, ContainerContents) else expect(value)
+
+
+def _tensors_in(place: Place) -> Iterator[LiveTensor]:
     value = place.get()
     if isinstance(place, ContainerContents):
         for at, (item, label) in enumerate(zip(value, place.labels(value), strict=True)):
             if is_a(item, Tensor) and type(place.owner) is list:
-                yield Live(place.owner, at, place.path + label)
+                yield LiveTensor(place.owner, at, place.path + label)
             elif is_a(item, Tensor):
-                yield Live(functools.partial(_item, place, at), None, place.path + label)
+                yield LiveTensor(functools.partial(_item, place, at), None, place.path + label)
     elif is_a(value, Tensor) and isinstance(place, Item):
-        yield Live(place.owner, place.key, place.path)
+        yield LiveTensor(place.owner, place.key, place.path)
     elif is_a(value, Tensor):
-        yield Live(place.get, None, place.path)
+        yield LiveTensor(place.get, None, place.path)
 
 
 def _item(place: ContainerContents, position: int) -> Any:
     return place.get()[position]
 
 
-def _weak(value: object) -> object:
+def _weak_if_tensor(value: object) -> object:
     return weakref.ref(value) if is_a(value, Tensor) else value
 
 
-def _gives(setting: Callable[[], object], answer: object) -> bool:
+def _returns(setting: Callable[[], object], answer: object) -> bool:
     return setting() == answer
 
 
 def _difference(path: str, now: object, expected: object) -> Iterator[str]:
     if expected is _ANY_TENSOR:
-        yield from () if is_a(now, Tensor) else [f"{path} is no longer a tensor"]
+        if not is_a(now, Tensor):
+            yield f"{path} is no longer a tensor"
     elif is_same(now, expected):
         return
     elif expected is ABSENT:

@@ -1,4 +1,4 @@
-"""What a jitted function does to Python's objects, so that each compiled call can do it again."""
+"""Records a jitted function's side effects on Python objects, so that each call can replay them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -17,19 +17,25 @@ from ingot.ir.sizes import LARGEST_SIZE
 
 
 @dataclass(frozen=True)
-class Carried:
-    """The places that a function changes. The variables of those that it reads are its inputs."""
+class CarriedState:
+    """The places that a function changes: its state, carried from one call to the next.
+
+    The value of each is split into a fixed skeleton and variables, which are tensors and counters.
+    The variables of the places that it reads are inputs of the compiled code.
+    """
 
     read: tuple[Place, ...] = ()
     before: tuple[Skeleton, ...] = ()
+    """The skeleton of each place in `read`, before the call."""
     paths: tuple[str, ...] = ()
     are_numbers: tuple[bool, ...] = ()
+    """For each variable in `paths`, whether it is a counter and not a tensor."""
     assigned: tuple[Place, ...] = ()
-    """Those that it sets without a look at them."""
+    """The places that the function sets without reading them."""
     appended: tuple[Place, ...] = ()
-    """The lists that it only adds to."""
+    """The lists that the function only appends to."""
     owners: frozenset[int] = frozenset()
-    """The identities of the containers that lay in those places when it was surveyed."""
+    """The ids of the containers that these places held during the survey."""
 
     def covers(self, place: Place) -> bool:
         return place in self.places or id(place.owner) in self.owners
@@ -39,7 +45,7 @@ class Carried:
         return self.read + self.assigned + self.appended
 
     def match(self) -> tuple[list[Any], list[Any]] | None:
-        """The variables and the containers that are there now, if the rest is as it was."""
+        """Returns the current variables and containers, or None if a skeleton has changed."""
         variables, containers = list[Any](), list[Any]()
         for place, skeleton in zip(self.read, self.before, strict=True):
             if not skeletons.match(skeleton, place.get(), variables, containers):
@@ -52,21 +58,23 @@ class Carried:
 
     @contextlib.contextmanager
     def installed(self, variables: Sequence[Any]) -> Iterator[list[Any]]:
-        """Within it, the places hold these variables, in new containers that it gives."""
-        found, containers = [place.get() for place in self.places], list[Any]()
+        """Temporarily puts these variables in the places, and yields their new containers."""
+        saved, containers = [place.get() for place in self.places], list[Any]()
         try:
             for place, skeleton in zip(self.read, self.before, strict=True):
                 place.set(skeletons.join(skeleton, variables, containers))
             yield containers
         finally:
-            for place, value in zip(self.places, found, strict=True):
+            for place, value in zip(self.places, saved, strict=True):
                 if not place.holds(value):
                     place.set(value)
 
 
 @dataclass(frozen=True)
 class Replay:
-    carried: Carried
+    """Applies a call's side effects, given the new values of the variables."""
+
+    carried: CarriedState
     refilled: tuple[tuple[int, Container], ...]
     """Containers of the state, by number, with what each holds after the call."""
     after: tuple[Skeleton, ...]
@@ -77,42 +85,48 @@ class Replay:
             skeletons.refill(containers[number], skeletons.join(contents, variables, containers))
         for place, skeleton in zip(self.carried.places, self.after, strict=True):
             value = skeletons.join(skeleton, variables, containers)
-            place.owner.extend(value) if place in self.carried.appended else place.set(value)
+            if place in self.carried.appended:
+                place.owner.extend(value)
+            else:
+                place.set(value)
 
 
 @dataclass(frozen=True)
-class Form:
+class StateForm:
     """What a place holds, by path: the dtype and rank of each tensor, and all other values."""
 
     tensors: dict[str, tuple[Any, int]]
     constants: dict[str, Any]
 
     @staticmethod
-    def of(place: Place) -> "Form":
+    def of(place: Place) -> "StateForm":
         splitter = Splitter(skeletons.can_open)
-        with contextlib.suppress(UnsupportedError):  # It says so again if that matters.
+        with contextlib.suppress(UnsupportedError):  # `carried_by` raises it again if it matters.
             splitter.place(place)
         variables = zip(splitter.paths, splitter.variables, strict=True)
         tensors = {path: (x.dtype, x.ndim) for path, x in variables if isinstance(x, Tensor)}
-        return Form(tensors, splitter.constants)
+        return StateForm(tensors, splitter.constants)
 
 
 def possible_changes(heap: Heap) -> dict[Place, Any]:
-    """With what each held. A number that was set to what it was may be another on a later call."""
-    same = {x: x.get() for x, is_certain in heap.overwritten.items() if is_certain}
-    numbers = {k: x for k, x in same.items() if isinstance(x, int | float | torch.Size)}
+    """Returns the places that a run may change, with the value that each had before.
+
+    A number that was assigned its old value counts, since a later call may assign another.
+    """
+    assigned = {x: x.get() for x, is_certain in heap.overwritten.items() if is_certain}
+    numbers = {k: x for k, x in assigned.items() if isinstance(x, int | float | torch.Size)}
     return numbers | heap.effects()
 
 
 def carried_by(
-    heap: Heap, changes: dict[Place, Any], left: dict[Place, Form]
-) -> tuple[Carried, bool]:
-    """For a run that has been undone; and whether it `left` its state in the form it found."""
+    heap: Heap, changes: dict[Place, Any], final_forms: dict[Place, StateForm]
+) -> tuple[CarriedState, bool]:
+    """Returns the state of an undone run, and whether the run left its form unchanged."""
     read, owned = skeletons.owned_by([x for x in changes if x in heap.reads], changes, [heap])
     inner = skeletons.owners(owned.values())
     unread = [x for x in changes if x not in heap.reads and id(x.owner) not in inner]
     counters, is_steady = set[str](), True
-    for old, new in ((Form.of(place), left[place]) for place in read):
+    for old, new in ((StateForm.of(place), final_forms[place]) for place in read):
         is_steady &= old.tensors == new.tensors and old.constants.keys() == new.constants.keys()
         for path, value in old.constants.items():
             if not skeletons.moves(value, new.constants.get(path)):
@@ -122,7 +136,7 @@ def carried_by(
             else:
                 counters.add(path)
     splitter = Splitter(lambda value: id(value) in owned, counters)
-    carried = Carried(
+    carried = CarriedState(
         tuple(read),
         tuple(map(splitter.place, read)),
         tuple(splitter.paths),
@@ -135,14 +149,15 @@ def carried_by(
 
 
 def replay_of(
-    carried: Carried, heap: Heap, containers: list[Any], lengths: Sequence[int]
+    carried: CarriedState, heap: Heap, containers: list[Any], lengths: Sequence[int]
 ) -> tuple[Replay, list[Any]]:
-    """For a trace that has just ended, with the variables that it takes.
+    """Returns the Replay for a trace that has just ended, and the variables that it takes.
 
-    `lengths` are those that the lists which grow had at its start.
+    `lengths` are the lengths of the `carried.appended` lists at the start of the trace.
     """
-    for place in heap.effects().keys() - set(carried.places):
-        raise UnsupportedError(f"it changes {place.path} only at times; do that outside it")
+    if unexpected := heap.effects().keys() - set(carried.places):
+        path = unexpected.pop().path
+        raise UnsupportedError(f"it changes {path} only at times; do that outside it")
     splitter = Splitter(lambda value: not heap.knows(value), containers=list(containers))
     refilled = tuple(enumerate(splitter.contents(x, "its state") for x in containers))
     after = [splitter.place(place) for place in (*carried.read, *carried.assigned)]

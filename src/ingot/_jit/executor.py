@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ingot import torch_compat
 from ingot._jit.graphs import GraphCompiler
-from ingot._jit.inputs import Inputs
+from ingot._jit.inputs import CallArguments
 from ingot._jit.specialization import Specialization, specialize
 from ingot._jit.tracing import JitCall, Survey
 from ingot.capture.program import ONE_TRACE_AT_A_TIME
@@ -19,10 +19,10 @@ from ingot.capture.python.observer import OBSERVER
 from ingot.errors import UnsupportedError, warn_user
 from ingot.options import JitOptions
 
-_MOST_REASONS = 32
-_MOST_PASSING_FORMS = 64
+_MAX_FAILURE_REASONS = 32
+_MAX_TRANSIENT_FORMS = 64
 _WARMING_UP = ContextVar("warming up", default=False)
-"""Whether a jitted function is running eagerly before a trace, which will inline this one."""
+"""Whether a jitted function is in its eager warm-up. Its trace will inline jitted callees."""
 _RECOMPUTED = (
     "it draws random numbers under a reentrant checkpoint, whose two runs would draw different "
     "ones; use use_reentrant=False"
@@ -30,6 +30,8 @@ _RECOMPUTED = (
 
 
 class Executor:
+    """Runs one jitted function. `kinds` has the kind of each specialization that it may make."""
+
     def __init__(
         self, source: Callable[..., Any], kinds: Sequence[str], options: JitOptions
     ) -> None:
@@ -38,14 +40,17 @@ class Executor:
         self._compiler = GraphCompiler(options, guards_arguments=True)
         self._names = _parameter_names(source)
         self._refusal: str | None = None
+        """Why the function cannot be compiled, once that is known."""
         self._warned: set[str] = set()
         self._lock = threading.RLock()
-        """A trace puts fake tensors where the function keeps its state."""
-        self._traces_first = False
-        self._passing_forms: list[object] = []
+        """Held while state is used, since a trace puts fake tensors in its place."""
+        self._traces_before_running = False
+        """Set once it is known that a warm-up leaves state that the next call would not match."""
+        self._transient_forms: list[object] = []
         self._is_in_reentrant_checkpoint = False
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The fast path. It is written out in full, since each Python call here costs time."""
         if is_dynamo_compiling() or OBSERVER.get():
             return self._source(*args, **kwargs)
         given = None
@@ -55,7 +60,7 @@ class Executor:
                 if kwargs or len(args) != guard.arity:
                     continue
                 arguments = args
-            elif (given := given or Inputs.of(self._names, args, kwargs)).key == guard.key:
+            elif (given := given or CallArguments.of(self._names, args, kwargs)).key == guard.key:
                 arguments = tuple(given.tensors.values())
             else:
                 continue
@@ -70,7 +75,7 @@ class Executor:
                 with self._lock:
                     if (inputs := guard.passes_quickly(arguments)) is not None:
                         return self._run(specialization, inputs, args, kwargs)
-        return self._search(given or Inputs.of(self._names, args, kwargs), args, kwargs)
+        return self._call_slowly(given or CallArguments.of(self._names, args, kwargs), args, kwargs)
 
     def _run(
         self,
@@ -80,9 +85,9 @@ class Executor:
         kwargs: Mapping[str, Any],
     ) -> Any:
         reason = specialization._hazards and specialization._hazards.found_in(inputs)
-        if reason or (specialization._is_random and self._is_recomputed_by_another_route()):
-            _count(specialization, reason or _RECOMPUTED)
-            return self._eagerly(reason or _RECOMPUTED, args, kwargs)
+        if reason or (specialization._is_random and self._track_reentrant_checkpoint()):
+            _count_failure(specialization, reason or _RECOMPUTED)
+            return self._run_eagerly(reason or _RECOMPUTED, args, kwargs)
         specialization.hits += 1
         outputs = specialization._compiled.run(*inputs)
         if specialization._replay:
@@ -92,8 +97,11 @@ class Executor:
             replay.run([values[at] for at in sources], state[1])
         return specialization._result(outputs)
 
-    def _is_recomputed_by_another_route(self) -> bool:
-        """A reentrant checkpoint runs a call without gradients, and again with them."""
+    def _track_reentrant_checkpoint(self) -> bool:
+        """Returns whether this call is one of the two runs of a reentrant checkpoint.
+
+        The first has no gradients, so the two would use different specializations.
+        """
         if torch_compat.is_in_custom_function():
             self._is_in_reentrant_checkpoint = True
             return True
@@ -101,37 +109,43 @@ class Executor:
             torch_compat.is_in_backward() or torch_compat.has_saved_tensor_hooks()
         )
 
-    def _search(self, given: Inputs, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self._is_recomputed_by_another_route()
+    def _call_slowly(
+        self, given: CallArguments, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Checks the full guards. If none passes, it specializes or runs eagerly."""
+        self._track_reentrant_checkpoint()
         # A checkpoint's two runs must save the same tensors, so neither may be a warm-up.
-        is_saving = torch_compat.has_saved_tensor_hooks()
-        is_inlined = _WARMING_UP.get() and not is_saving
+        has_saved_tensor_hooks = torch_compat.has_saved_tensor_hooks()
+        is_inlined = _WARMING_UP.get() and not has_saved_tensor_hooks
         if is_inlined or torch_compat.is_transforming(given.tensors.values()):
             return self._source(*args, **kwargs)
         if any(torch_compat.GLOBAL_HOOKS):  # They would fire on a trace's own modules.
-            return self._eagerly("a hook is registered for all modules", args, kwargs)
+            return self._run_eagerly("a hook is registered for all modules", args, kwargs)
         with self._lock:
-            found = self._serving(given)
+            found = self._find_match(given)
             if isinstance(found, list):
                 with ONE_TRACE_AT_A_TIME:  # Another thread's trace patches PyTorch's classes.
-                    found = self._serving(given)
-            if not isinstance(reasons := found, list):
-                return self._run(*reasons, args, kwargs)
+                    found = self._find_match(given)
+            if not isinstance(found, list):
+                return self._run(*found, args, kwargs)
+            reasons = found
             for specialization, reason in zip(self.specializations, reasons, strict=True):
-                _count(specialization, reason)
+                _count_failure(specialization, reason)
             if not self._refusal and len(reasons) < len(self._kinds):
                 call = JitCall(self._source, args, kwargs, given)
-                if is_saving or self._traces_first:
-                    return self._trace_and_run(call, self._is_worthwhile if not is_saving else bool)
+                if has_saved_tensor_hooks:
+                    return self._trace_and_run(call, lambda _: True)
+                if self._traces_before_running:
+                    return self._trace_and_run(call, self._is_worthwhile)
                 return self._run_and_trace(call)
         if self._refusal:
-            return self._eagerly(self._refusal, args, kwargs)
+            return self._run_eagerly(self._refusal, args, kwargs)
         last = f", and the last does not fit because {reasons[-1]}" if reasons else ""
         reason = f"it has used up its {len(self._kinds)} specializations"
-        return self._eagerly(reason, args, kwargs, f"{last}; `strategy` allows more")
+        return self._run_eagerly(reason, args, kwargs, f"{last}; `strategy` allows more")
 
-    def _serving(self, given: Inputs) -> tuple[Specialization, Sequence[Any]] | list[str]:
-        """The first that passes its guard, with its inputs; or why each does not."""
+    def _find_match(self, given: CallArguments) -> tuple[Specialization, Sequence[Any]] | list[str]:
+        """Returns the first specialization whose guard passes, with its inputs; or each failure."""
         reasons = []
         for specialization in self.specializations:
             if not isinstance(outcome := specialization._guard.failure(given), str):
@@ -140,13 +154,13 @@ class Executor:
         return reasons
 
     def _run_and_trace(self, call: JitCall) -> Any:
-        """The trace is of the next call, which finds caches filled and lazy layers made."""
+        """Runs eagerly and then traces, so that the trace finds caches and lazy layers ready."""
 
         def is_wanted(found: Survey) -> bool:
-            # If it has just kept an argument, the next call will find another tensor there.
+            # If the state now holds one of the arguments, the next call will not alias it.
             kept, _ = found.carried.match() or ((), ())
-            self._traces_first |= any(x is y for x in kept for y in given.tensors.values())
-            return not self._traces_first and self._is_worthwhile(found)
+            self._traces_before_running |= any(x is y for x in kept for y in given.tensors.values())
+            return not self._traces_before_running and self._is_worthwhile(found)
 
         given, token = call.given, _WARMING_UP.set(True)
         layouts = [(x.shape, x.stride()) for x in given.tensors.values()]
@@ -154,11 +168,11 @@ class Executor:
             result = self._source(*call.args, **call.kwargs)
         finally:
             _WARMING_UP.reset(token)
-        if not isinstance(self._serving(given), list):
-            self._traces_first = True  # Its state was not that of a later call.
+        if not isinstance(self._find_match(given), list):
+            self._traces_before_running = True  # The warm-up led to a state that has code already.
             return result
         try:
-            if Inputs.of(self._names, call.args, call.kwargs).key != given.key:
+            if CallArguments.of(self._names, call.args, call.kwargs).key != given.key:
                 raise UnsupportedError("it changes a container among its arguments")
             if layouts != [(x.shape, x.stride()) for x in given.tensors.values()]:
                 raise UnsupportedError("it changes the shape of an argument in place")
@@ -166,8 +180,10 @@ class Executor:
         except UnsupportedError as error:
             self._refuse(error)
             return result
-        if made and made[0]._hazards and (reason := made[0]._hazards.found_in(made[1])):
-            self._report(reason)
+        if made:
+            specialization, inputs = made
+            if specialization._hazards and (reason := specialization._hazards.found_in(inputs)):
+                self._report(reason)
         return result
 
     def _trace_and_run(self, call: JitCall, is_wanted: Callable[[Survey], bool]) -> Any:
@@ -179,16 +195,16 @@ class Executor:
             if made is None:
                 return self._source(*call.args, **call.kwargs)
             return self._run(*made, call.args, call.kwargs)
-        result = self._source(*call.args, **call.kwargs)  # It raises if the call is at fault.
+        result = self._source(*call.args, **call.kwargs)  # This raises if the call itself is wrong.
         self._refuse(refusal)
         return result
 
     def _is_worthwhile(self, found: Survey) -> bool:
-        """State that is still filling up gets no code until it has one form, or repeats one."""
-        if found.is_steady or found.carried.before in self._passing_forms:
+        """Whether to compile. State that is filling up must first settle, or repeat a form."""
+        if found.is_steady or found.carried.before in self._transient_forms:
             return True
-        self._passing_forms.append(found.carried.before)
-        if len(self._passing_forms) > _MOST_PASSING_FORMS:
+        self._transient_forms.append(found.carried.before)
+        if len(self._transient_forms) > _MAX_TRANSIENT_FORMS:
             paths = ", ".join(place.path for place in found.carried.read)
             raise UnsupportedError(f"its state in {paths} never settles; bound it with a deque")
         return False
@@ -211,7 +227,7 @@ class Executor:
         self._refusal = reason if self._options.fallback else None
         self._report(reason)
 
-    def _eagerly(
+    def _run_eagerly(
         self, reason: str, args: Sequence[Any], kwargs: Mapping[str, Any], detail: str = ""
     ) -> Any:
         self._report(reason, detail)
@@ -226,9 +242,10 @@ class Executor:
             warn_user(f"ingot.jit runs {name} eagerly: {reason}{detail}")
 
 
-def _count(specialization: Specialization, reason: str) -> None:
+def _count_failure(specialization: Specialization, reason: str) -> None:
     failures = specialization.failures
-    reason = reason if reason in failures or len(failures) < _MOST_REASONS else "other reasons"
+    if reason not in failures and len(failures) >= _MAX_FAILURE_REASONS:
+        reason = "other reasons"
     failures[reason] = failures.get(reason, 0) + 1
 
 

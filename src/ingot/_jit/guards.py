@@ -1,7 +1,7 @@
-"""What must hold for a specialization to serve a call.
+"""Guards: what must hold for a specialization to serve a call.
 
-`failure` is the truth, and explains itself. `passes_quickly` only recognizes a call that is like
-the last one that passed, down to the identities of the Python values.
+`Guard.failure` is the full check, and gives a reason. `Guard.passes_quickly` only recognizes a call
+that is like the last one that passed, down to the identities of the Python values.
 """
 
 import functools
@@ -15,17 +15,17 @@ from torch import Tensor
 from ingot import torch_compat
 from ingot._jit import inputs
 from ingot._jit.dependencies import Dependencies, Watch
-from ingot._jit.effects import Carried
-from ingot._jit.inputs import Inputs
+from ingot._jit.effects import CarriedState
+from ingot._jit.inputs import CallArguments
 from ingot._native import check_watch
 
-_REMEMBERED_SIZES = 256
+_CACHED_SIZES = 256
 _READS_GRAD_MODE = {"is_grad_enabled", "enable_grad", "set_grad_enabled", "requires_grad", "grad"}
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """The sizes and strides of some tensors, as numbers or sympy formulas, and what they obey."""
+class SizeGuard:
+    """Tensors' sizes and strides, as numbers or sympy formulas, and the trace's assumptions."""
 
     shapes: Sequence[Sequence[Any]]
     strides: Sequence[Sequence[Any]]
@@ -36,21 +36,24 @@ class Sizes:
     def failure(
         self, names: Sequence[str], found: Sequence[tuple[Any, Any]], numbers: Sequence[int]
     ) -> str | None:
+        """Solves for the symbols from the `found` shapes and strides, and returns any mismatch."""
         values: dict[Any, int] = dict(zip(self.counters, numbers, strict=False))
-        for kind, formulas in enumerate((self.shapes, self.strides)):
-            for name, wanted, actual in zip(names, formulas, found, strict=True):
-                shape, given = actual[0], actual[kind]
+        for what, formulas in (("shape", self.shapes), ("strides", self.strides)):
+            for name, wanted, (shape, strides) in zip(names, formulas, found, strict=True):
+                given = shape if what == "shape" else strides
                 fits = len(wanted) == len(given)
                 for formula, number, size in zip(wanted, given, shape, strict=False):
                     if getattr(formula, "is_Symbol", False) and number > 1:
                         values.setdefault(formula, number)
                     value = formula if isinstance(formula, int) else formula.xreplace(values)
-                    fits = fits and (value == number or (kind == 1 and size == 1))
+                    is_irrelevant = what == "strides" and size == 1
+                    fits = fits and (value == number or is_irrelevant)
                 if not fits:
-                    what = ("shape", "strides")[kind]
                     return f"{name} has the {what} {list(given)}, not {list(wanted)}"
         broken = (x for x in self.assumptions if x.xreplace(values) != True)  # noqa: E712
-        return next((f"the sizes and counters {values} break {claim}" for claim in broken), None)
+        return next(
+            (f"the sizes and counters {values} break {assumption}" for assumption in broken), None
+        )
 
 
 def _modes() -> dict[str, object]:
@@ -72,22 +75,28 @@ class Reads:
     """What the traces of a function depended on, besides its arguments."""
 
     objects: Dependencies
-    carried: Carried
+    carried: CarriedState
     queries: Collection[Callable[[], object]]
+    """Functions, such as PyTorch's getters of settings, whose results must not change."""
     names: Collection[str]
+    """The names of the globals and attributes that the code read."""
     names_on_tensors: Collection[str]
+    """The attributes that the code looked for on tensors."""
 
 
 class Guard:
-    """A call's tensors are its arguments, those that it carries, and then the live ones.
+    """Checks a call against the one that was traced, and gathers the compiled code's inputs.
 
-    The compiled code takes the distinct ones among them, and then the counters.
+    A call's tensors are its arguments, its carried state, and then the live tensors. The compiled
+    code takes the distinct ones among them, and then the counters.
     """
 
-    def __init__(self, given: Inputs, reads: Reads, sizes: Sizes, order: Sequence[Tensor]) -> None:
-        """`order` has the distinct tensors as the code takes them."""
+    def __init__(
+        self, given: CallArguments, reads: Reads, sizes: SizeGuard, order: Sequence[Tensor]
+    ) -> None:
+        """`order` has the distinct tensors, in the order in which the code takes them."""
         self.key, self.arity = given.key, len(given.tensors)
-        self._objects = given.objects  # The key has their ids, which must not be used again.
+        self._objects = given.objects  # Kept alive, since the key has their ids.
         self._reads, self._carried = reads, reads.carried
         self._modes, self._grad_enabled = _modes(), torch.is_grad_enabled()
         self._exact_grad_mode = not _READS_GRAD_MODE.isdisjoint(reads.names)
@@ -99,28 +108,28 @@ class Guard:
         found = self._gather(tuple(given.tensors.values()))
         assert found is not None
         tensors = (*found[0], *(x.get() for x in reads.objects.live))
-        self._traits = [self._traits_of(x, self._grad_enabled) for x in tensors]
-        self._twins = _twins(tensors)
-        positions = {id(x): twin for x, twin in zip(tensors, self._twins, strict=True)}
+        self._properties = [self._properties_of(x, self._grad_enabled) for x in tensors]
+        self._aliases = _first_positions(tensors)
+        positions = {id(x): first for x, first in zip(tensors, self._aliases, strict=True)}
         self.distinct = [positions[id(x)] for x in order]
-        self._sizes_failure = functools.lru_cache(_REMEMBERED_SIZES)(
+        self._sizes_failure = functools.lru_cache(_CACHED_SIZES)(
             functools.partial(sizes.failure, [self.names[at] for at in self.distinct])
         )
-        constrained = {symbol for claim in sizes.assumptions for symbol in claim.free_symbols}
+        constrained = {
+            symbol for assumption in sizes.assumptions for symbol in assumption.free_symbols
+        }
         self._constrains_counters = not constrained.isdisjoint(sizes.counters)
-        self.is_simple = not (self._carried.places or reads.names_on_tensors)
-        """Whether `passes_quickly` is all that a call needs before its code."""
         self.is_flat = given.is_flat
-        self._quick: tuple[Watch, Callable[..., bool]] | None = None
+        self._fast_path: tuple[Watch, Callable[..., bool]] | None = None
 
     def _gather(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[int, ...]] | None:
-        """The arguments with the carried tensors, and the counters."""
+        """Returns the arguments followed by the carried tensors, and the counters."""
         if (found := self._carried.match()) is None:
             return None
         numbers = tuple(x for x in found[0] if type(x) is int)
         return (*arguments, *(x for x in found[0] if type(x) is not int)), numbers
 
-    def _traits_of(self, tensor: Tensor, grad_enabled: bool) -> dict[str, object]:
+    def _properties_of(self, tensor: Tensor, grad_enabled: bool) -> dict[str, object]:
         return {
             "dtype": tensor.dtype,
             "device": tensor.device,
@@ -131,32 +140,34 @@ class Guard:
         }
 
     def passes_quickly(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """The code's inputs, if it passes. The caller has compared the other arguments."""
-        if (quick := self._quick) is None:
+        """Returns the code's inputs, or None. The caller has compared the non-tensor arguments."""
+        if (fast_path := self._fast_path) is None:
             return None
-        watch, same_tensors = quick
-        if self._is_plain:
+        watch, same_metadata = fast_path
+        if self._watch_suffices:
             tensors = check_watch(watch, arguments)
-            return tensors if tensors is not None and same_tensors(*tensors) else None
+            return tensors if tensors is not None and same_metadata(*tensors) else None
         if (found := self._gather(arguments)) is None:
             return None
         given, numbers = found
-        if any(given[at] is not given[twin] for at, twin in enumerate(self._twins[: len(given)])):
+        if any(
+            given[at] is not given[first] for at, first in enumerate(self._aliases[: len(given)])
+        ):
             return None
-        unique = tuple(x for at, x in enumerate(given) if self._twins[at] == at)
-        if (tensors := check_watch(watch, unique)) is None or not same_tensors(*tensors):
+        unique = tuple(x for at, x in enumerate(given) if self._aliases[at] == at)
+        if (tensors := check_watch(watch, unique)) is None or not same_metadata(*tensors):
             return None
         by_position = dict(zip(sorted(self.distinct), tensors, strict=True))
-        if any(x.get() is not by_position[twin] for x, twin in self._live_twins):
+        if any(x.get() is not by_position[first] for x, first in self._live_aliases):
             return None
         distinct = tuple(by_position[at] for at in self.distinct)
-        failed = self._has_foreign_attribute(given) or (
+        failed = self._probed_attribute(given) or (
             self._constrains_counters and self._sizes_failure(_layouts(distinct), numbers)
         )
         return None if failed else (*distinct, *numbers)
 
-    def failure(self, given: Inputs) -> str | tuple[Any, ...]:
-        """Why the call does not pass; or, if it does, the code's inputs."""
+    def failure(self, given: CallArguments) -> str | tuple[Any, ...]:
+        """Returns why the call fails the guard; or, if it passes, the code's inputs."""
         if given.key != self.key:
             return next(inputs.differences(given, self.key))
         for name, now in _modes().items():
@@ -172,47 +183,55 @@ class Guard:
             return f"grad mode is {grad_enabled}, not {self._grad_enabled}"
         if (found := self._gather(tuple(given.tensors.values()))) is None:
             return f"the state in {', '.join(x.path for x in self._carried.read)} has another form"
-        if attribute := self._has_foreign_attribute(found[0]):
+        if attribute := self._probed_attribute(found[0]):
             return f"a tensor has the attribute {attribute}"
         live, numbers = self._reads.objects.live, found[1]
         tensors = (*found[0], *(x.get() for x in live))
-        for name, tensor, traits, twin, now_twin in zip(
-            self.names, tensors, self._traits, self._twins, _twins(tensors), strict=True
+        for name, tensor, properties, first, first_now in zip(
+            self.names,
+            tensors,
+            self._properties,
+            self._aliases,
+            _first_positions(tensors),
+            strict=True,
         ):
-            if now_twin != twin:
-                if tensor is tensors[twin]:
-                    return f"{name} is now the same tensor as {self.names[now_twin]}"
-                return f"{name} is no longer the same tensor as {self.names[twin]}"
-            for trait, now in self._traits_of(tensor, grad_enabled).items():
-                if now != traits[trait]:
-                    return f"the {trait} of {name} is {now}, not {traits[trait]}"
+            if first_now != first:
+                if tensor is tensors[first]:
+                    return f"{name} is now the same tensor as {self.names[first_now]}"
+                return f"{name} is no longer the same tensor as {self.names[first]}"
+            for property_name, now in self._properties_of(tensor, grad_enabled).items():
+                if now != properties[property_name]:
+                    return (
+                        f"the {property_name} of {name} is {now}, not {properties[property_name]}"
+                    )
         distinct = tuple(tensors[position] for position in self.distinct)
-        if reason := self._sizes_failure(
-            _layouts(distinct), numbers if self._constrains_counters else ()
-        ):
+        constrained = numbers if self._constrains_counters else ()
+        if reason := self._sizes_failure(_layouts(distinct), constrained):
             return reason
-        self._remember(tensors, len(found[0]))
+        self._prepare_fast_path(tensors, len(found[0]))
         return (*distinct, *numbers)
 
-    def _has_foreign_attribute(self, tensors: Sequence[Tensor]) -> str | None:
+    def _probed_attribute(self, tensors: Sequence[Tensor]) -> str | None:
+        """Returns an attribute that the trace looked for in vain, if a tensor now has it."""
         return next(
             (x for x in self._reads.names_on_tensors for t in tensors if hasattr(t, x)), None
         )
 
-    def _remember(self, tensors: Sequence[Tensor], given: int) -> None:
+    def _prepare_fast_path(self, tensors: Sequence[Tensor], given: int) -> None:
         live = list(enumerate(self._reads.objects.live, given))
-        self._live_twins = [(x, self._twins[at]) for at, x in live if self._twins[at] != at]
+        self._live_aliases = [(x, self._aliases[at]) for at, x in live if self._aliases[at] != at]
         in_order = self.distinct == list(range(len(tensors)))
-        self._is_plain = self.is_simple and in_order
+        is_stateless = not (self._carried.places or self._reads.names_on_tensors)
+        self._watch_suffices = is_stateless and in_order
         settings = (*torch_compat.SETTINGS, *torch_compat.further_settings(), *self._answers)
-        self._quick = (
-            self._reads.objects.watch([x for at, x in live if self._twins[at] == at], settings),
+        self._fast_path = (
+            self._reads.objects.watch([x for at, x in live if self._aliases[at] == at], settings),
             torch_compat.tensor_guard([tensors[at] for at in sorted(self.distinct)]),
         )
 
 
-def _twins(tensors: Sequence[Any]) -> list[int]:
-    """For each, the position at which it first occurs."""
+def _first_positions(tensors: Sequence[Any]) -> list[int]:
+    """Returns the position at which each tensor first occurs, which shows the aliases."""
     first: dict[int, int] = {}
     return [first.setdefault(id(x), position) for position, x in enumerate(tensors)]
 

@@ -1,4 +1,4 @@
-"""The calls that a trace cannot stand for, although their sizes and strides are those traced."""
+"""Detects calls for which a trace is invalid, although their sizes and strides match it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,8 +19,9 @@ _HISTORY = "it calls autograd.grad, and one of its inputs has a history or a hoo
 class Hazards:
     mutated: Sequence[int] = ()
     offsets: Mapping[int, int] = field(default_factory=dict)
+    """By position, the storage offsets of the inputs, if the trace depends on them."""
     differentiates: bool = False
-    """A trace takes its inputs for leaves, so `autograd.grad` in it would stop at them."""
+    """Whether it calls `autograd.grad`, which in a trace would treat the inputs as leaves."""
 
     def __bool__(self) -> bool:
         return bool(self.mutated or self.offsets or self.differentiates)
@@ -39,7 +40,9 @@ def _overlaps(arguments: Sequence[Any], written: Sequence[int]) -> bool:
     for position, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor) and argument.layout is torch.strided:
             storage = argument.untyped_storage()
-            blocks.append((start := storage.data_ptr(), start + storage.nbytes(), position))
+            start = storage.data_ptr()
+            blocks.append((start, start + storage.nbytes(), position))
+    # A sweep over the storages by address, so that only overlapping ones are compared.
     open_blocks: list[tuple[int, int]] = []
     for start, end, position in sorted(blocks):
         open_blocks = [block for block in open_blocks if block[0] > start]

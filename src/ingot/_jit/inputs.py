@@ -1,4 +1,4 @@
-"""Takes a call's arguments apart into tensors, and a key for everything else."""
+"""Splits a call's arguments into tensors, and a key for everything else."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +13,17 @@ _TENSOR, _CALL = "a tensor", "the call"
 
 
 @dataclass
-class Inputs:
+class CallArguments:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    """By path."""
+    """The tensors, by their paths in the arguments."""
     key: dict[str, Hashable] = field(default_factory=dict)
-    """By path, what a specialization takes for granted about each argument and each item."""
+    """By path, what a specialization assumes about each argument and each item."""
     objects: dict[str, object] = field(default_factory=dict)
-    """The arguments that are known by their identity."""
+    """The arguments that are compared by identity."""
 
     @staticmethod
-    def of(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Inputs":
-        inputs = Inputs()
+    def of(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "CallArguments":
+        inputs = CallArguments()
         inputs.key[_CALL] = len(args), *kwargs
         for position, value in enumerate(args):
             inputs._add(names[position] if position < len(names) else f"args[{position}]", value)
@@ -42,9 +42,10 @@ class Inputs:
             self.tensors[path], self.key[path] = value, _TENSOR
         elif isinstance(value, (*PLAIN, slice)):
             self.key[path] = f"{value!r} ({type(value).__name__})"
-        elif (opened := structure.children(value)) is not None:
-            self.key[path] = f"a {type(value).__name__} with the keys {[k for k, _ in opened[0]]}"
-            for key, item in opened[0]:
+        elif (flattened := structure.children(value)) is not None:
+            items = flattened[0]
+            self.key[path] = f"a {type(value).__name__} with the keys {[k for k, _ in items]}"
+            for key, item in items:
                 self._add(f"{path}[{key!r}]", item)
         else:
             self.objects[path] = value
@@ -52,14 +53,16 @@ class Inputs:
 
 
 def replaced(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """A copy of an argument with other tensors in it."""
+    """Copies an argument, with `change` applied to each tensor in it."""
     if isinstance(value, torch.Tensor):
         return change(value)
-    opened = None if isinstance(value, (*PLAIN, slice)) else structure.children(value)
-    return value if opened is None else opened[1]([replaced(x, change) for _, x in opened[0]])
+    if isinstance(value, (*PLAIN, slice)) or (flattened := structure.children(value)) is None:
+        return value
+    items, rebuild = flattened
+    return rebuild([replaced(item, change) for _, item in items])
 
 
-def differences(now: Inputs, then: Mapping[str, Hashable]) -> Iterator[str]:
+def differences(now: CallArguments, then: Mapping[str, Hashable]) -> Iterator[str]:
     for path, found in now.key.items():
         if path == _CALL and found != then[path]:
             yield "the call has other arguments"

@@ -17,23 +17,24 @@ from ingot.lower.symbolic import SizeTable
 
 
 @dataclass(frozen=True)
-class Placement:
-    """A tensor's metadata, in numbers."""
+class TensorLayout:
+    """A tensor's metadata, for concrete sizes."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
-    def describes(self, tensor: torch.Tensor) -> bool:
+    def matches_type(self, tensor: torch.Tensor) -> bool:
         return (tensor.shape, tensor.dtype, tensor.device) == (self.shape, self.dtype, self.device)
 
-    def holds(self, tensor: torch.Tensor) -> bool:
-        """Whether the elements of `tensor`, which has this shape, lie as they would here."""
+    def matches_layout(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor`, which has this shape, has this device and these strides."""
         plain = not tensor.is_neg() and not tensor.is_conj() and tensor.device == self.device
-        return plain and self.lies_like(tensor.stride())
+        return plain and self.has_strides(tensor.stride())
 
-    def lies_like(self, strides: tuple[int, ...]) -> bool:
+    def has_strides(self, strides: tuple[int, ...]) -> bool:
+        """Whether these strides give every element the same address as ours do."""
         rows = zip(self.shape, self.strides, strides, strict=True)
         return 0 in self.shape or all(size == 1 or ours == theirs for size, ours, theirs in rows)
 
@@ -44,42 +45,44 @@ class Placement:
         target = self.empty()
         if tensor.is_cpu and not target.is_cpu and tensor.numel() == 1:
             return target.fill_(tensor.item())  # A copy would wait for the device.
-        once = tuple(slice(None) if stride else slice(1) for stride in self.strides)
-        target[once].copy_(tensor.detach()[once])
+        unexpanded = tuple(slice(None) if stride else slice(1) for stride in self.strides)
+        target[unexpanded].copy_(tensor.detach()[unexpanded])
         return target
 
 
 @dataclass(frozen=True)
-class Strided:
+class SymbolicLayout:
+    """A tensor's metadata, with symbolic sizes and strides."""
+
     type: TensorType
     strides: Shape
     dtype: torch.dtype
     device: torch.device
 
     @staticmethod
-    def of(example: torch.Tensor, table: SizeTable) -> "Strided":
+    def of(example: torch.Tensor, table: SizeTable) -> "SymbolicLayout":
         strides = table.shape(example.stride())
-        return Strided(table.type(example), strides, example.dtype, example.device)
+        return SymbolicLayout(table.type(example), strides, example.dtype, example.device)
 
     @cached_property
     def order(self) -> list[int]:
         """The axes, outermost first."""
         shape, axes = self.type.shape, range(len(self.strides))
-        moving = [axis for axis in axes if shape[axis] != 1]
-        ranked = iter(sorted(moving, key=lambda axis: -sizes.typical(self.strides[axis])))
-        return [next(ranked) if axis in moving else axis for axis in axes]
+        nontrivial = [axis for axis in axes if shape[axis] != 1]
+        ranked = iter(sorted(nontrivial, key=lambda axis: -sizes.typical(self.strides[axis])))
+        return [next(ranked) if axis in nontrivial else axis for axis in axes]
 
     @cached_property
-    def dense(self) -> "Strided":
-        """With its axes in the same order, but without gaps or repeats."""
+    def dense(self) -> "SymbolicLayout":
+        """This layout with the axes in the same order, but without gaps or repeated elements."""
         return replace(self, strides=indexing.dense_strides(self.type.shape, self.order))
 
-    def at(self, known: Mapping[Symbol, int]) -> Placement:
+    def at(self, known: Mapping[Symbol, int]) -> TensorLayout:
         shape, strides = concrete(self.type.shape, known), concrete(self.strides, known)
-        return Placement(shape, strides, self.dtype, self.device)
+        return TensorLayout(shape, strides, self.dtype, self.device)
 
     def read(self, builder: Builder) -> Value | Complex:
-        """Adds a parameter for the tensor's memory, and gives the tensor as a view of that."""
+        """Adds a parameter for the tensor's memory, and returns the tensor as a view of it."""
         shape, counters = self.type.shape, indexing.axes(self.type.shape)
         rows = zip(shape, self.strides, self.dense.strides, strict=True)
         if 0 in shape or all(size == 1 or given == dense for size, given, dense in rows):
@@ -97,6 +100,6 @@ class Strided:
         return builder.view(whole, shape, index)
 
     def written(self, builder: Builder, tensor: Value | Complex) -> Value:
-        """What a port must hold for the tensor to lie as `dense` says."""
+        """Returns the value for an output port, such that the tensor has the `dense` layout."""
         stored = complex_values.stored(builder, tensor)
         return builder.permute(stored, [*self.order, *range(len(self.order), stored.rank)])

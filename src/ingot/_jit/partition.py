@@ -1,8 +1,8 @@
-"""Cuts an ATen graph into segments for Ingot, with what it cannot compile in between.
+"""Partitions an ATen graph into segments for Ingot, with what it cannot compile in between.
 
-Each node gets a level. Those of odd levels form the segments, and the even ones stay in PyTorch.
-Views, numbers and constants cost nothing, so they are made again on whichever side needs them. A
-result that is a view in eager is therefore a true view here, of the same base.
+Each node gets a level. The nodes of an odd level form a segment, and even levels stay *outside*, in
+PyTorch. Views, numbers and constants are *free*: they are recomputed on whichever side needs them.
+A result that is a view in eager is therefore a true view here, of the same base.
 """
 
 import contextlib
@@ -27,18 +27,18 @@ from ingot.lower.symbolic import SizeTable
 
 aten = torch.ops.aten
 
-_ON_NUMBERS = {
+_ASSERTIONS = {
     aten._assert_scalar.default,
     aten._assert_tensor_metadata.default,
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 }
 _CPU = torch.device("cpu")
-_HANDLE = torch.empty((), dtype=torch.uint64, device=_CPU)
+_EXAMPLE_HANDLE = torch.empty((), dtype=torch.uint64, device=_CPU)
 
 
 def is_free(node: Node) -> bool:
-    """Whether it computes no elements of a tensor."""
+    """Whether a node computes no elements of a tensor."""
     if node.target is operator.getitem:
         source = node.all_input_nodes[0]
         return source.op == "call_function" and is_free(source)
@@ -46,7 +46,7 @@ def is_free(node: Node) -> bool:
         return True
     reads_elements = any(isinstance(x.meta.get("val"), torch.Tensor) for x in node.all_input_nodes)
     is_query = node.target is aten._local_scalar_dense.default or "sym_" in str(node.target)
-    return node.target in _ON_NUMBERS or (_is_number(node) and (is_query or not reads_elements))
+    return node.target in _ASSERTIONS or (_is_number(node) and (is_query or not reads_elements))
 
 
 def _is_number(node: Node) -> bool:
@@ -59,8 +59,16 @@ def tensors_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
 
 
 def device_of(node: Node) -> torch.device:
-    """That of its result, or else of its operand."""
+    """Returns the device of a node's result, or else of an operand."""
     return next((x.device for x in tensors_of([node, *node.all_input_nodes])), _CPU)
+
+
+def _even_from(level: int) -> int:
+    return level + level % 2
+
+
+def _odd_from(level: int) -> int:
+    return level | 1
 
 
 def _is_object(node: Node) -> bool:
@@ -70,6 +78,7 @@ def _is_object(node: Node) -> bool:
 
 
 def _handle_of(value: Any) -> torch.Tensor:
+    """Returns the tensor that passes a custom object to native code."""
     custom = custom_object(value)
     assert custom is not None
     vars(custom._handle)[OWNER] = weakref.ref(custom)
@@ -77,8 +86,8 @@ def _handle_of(value: Any) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class _Source:
-    """Where a symbol's value is found: in a number, or by a method of a tensor."""
+class _SymbolSource:
+    """Where to read a symbol's value: a node that is a number, or its `method` for an axis."""
 
     symbol: Symbol
     example: int
@@ -95,61 +104,73 @@ class SegmentNodes:
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[Node, None] = field(default_factory=dict)
     inputs: list[Node] = field(default_factory=list)
-    symbols: dict[Symbol, _Source] = field(default_factory=dict)
+    symbols: dict[Symbol, _SymbolSource] = field(default_factory=dict)
     originals: dict[Node, Node] = field(default_factory=dict)
-    """For each node of its subgraph, the one that it is a copy of."""
+    """Maps each node of the subgraph to the node that it is a copy of."""
 
 
 class Partition:
     def __init__(self, module: GraphModule, excluded: Collection[Node]) -> None:
         self.parts: dict[int, SegmentNodes] = {}
+        """The segments, by level."""
         self.unsized: dict[Node, str] = {}
-        """The nodes that stay in PyTorch since no segment could tell their sizes, and why."""
+        """The nodes that stay in PyTorch since a segment could not know their sizes, and why."""
         self._module, self._table = module, SizeTable()
         self._is_on_gpu = any(not x.is_cpu for x in tensors_of(module.graph.nodes))
-        self._sources: dict[Any, _Source] = {}
+        self._sources: dict[Any, _SymbolSource] = {}
         self._levels: dict[Node, int] = {}
         self._free: set[Node] = set()
         self._formulas: dict[Node, Size] = {}
+        """The integer nodes that are formulas of known symbols."""
         self._outside: list[Node] = []
         for node in module.graph.nodes:
             self._place(node, excluded)
         self._needed_outside: set[Node] = set()
-        self._need_outside([*self._outside, module.graph.output_node()])
+        self._mark_needed_outside([*self._outside, module.graph.output_node()])
 
     def _place(self, node: Node, excluded: Collection[Node]) -> None:
+        """Gives a node the lowest level of its kind at which its operands and sizes exist."""
         sources = self._sources_of(node)
         if node.op != "placeholder" and isinstance(node.meta.get("val"), torch.SymInt):
             with contextlib.suppress(RefusedError):
                 self._formulas[node] = self._table.size(node.meta["val"])
-        needs = [] if node in self._formulas else node.all_input_nodes
-        level = max((self._levels[x] for x in (*needs, *(s.node for s in sources))), default=0)
+        needs = [*self._operands(node), *(source.node for source in sources)]
+        level = max((self._levels[x] for x in needs), default=0)
         producer = node.all_input_nodes[0] if node.target is operator.getitem else node
-        stays = producer in excluded or (producer is not node and self._is_outside(producer))
-        if not stays and node.op == "call_function" and (why := self._unknown_size(node)):
-            stays = True
+        stays_outside = producer in excluded or (
+            producer is not node and self._is_outside(producer)
+        )
+        if not stays_outside and node.op == "call_function" and (why := self._why_unsized(node)):
+            stays_outside = True
             if not is_free(node):
                 self.unsized[node] = why
-        if node.op == "placeholder" or _is_object(node) or (stays and node not in self._formulas):
+        if (
+            node.op == "placeholder"
+            or _is_object(node)
+            or (stays_outside and node not in self._formulas)
+        ):
             # PyTorch's operators keep their order, since they may have effects.
             latest = self._levels[self._outside[-1]] if self._outside else 0
-            level = max(level + level % 2, 0 if node.op == "placeholder" else latest)
+            level = max(_even_from(level), 0 if node.op == "placeholder" else latest)
             self._outside.append(node)
             self._learn_symbols(node)
-        elif node.target is aten._assert_scalar.default:  # Nothing needs it, yet it must run.
-            level += level % 2
+        elif node.target is aten._assert_scalar.default:  # It has no users, but must run.
+            level = _even_from(level)
             self._outside.append(node)
         elif node in self._formulas or is_free(node):
             self._free.add(node)
         elif node.op != "output":
-            level, device = level | 1, device_of(producer)
+            level, device = _odd_from(level), device_of(producer)
             while self.parts.setdefault(level, SegmentNodes(device)).device != device:
                 level += 2
             self.parts[level].nodes.append(node)
         self._levels[node] = level
 
-    def _unknown_size(self, node: Node) -> str | None:
-        """A backward pass may be handed a tensor of `n + 6` rows, and nothing that says `n`."""
+    def _why_unsized(self, node: Node) -> str | None:
+        """Returns why an operand's sizes cannot be expressed in known symbols, if so.
+
+        A backward pass may get a tensor of `n + 6` rows, and no input that gives `n` itself.
+        """
         if node.target is operator.getitem or node in self._formulas:
             return None
         given = (x for x in node.all_input_nodes if self._is_outside(x))
@@ -161,21 +182,31 @@ class Partition:
             return str(error)
         return None
 
-    def _is_outside(self, node: Node) -> bool:
-        return node not in self._free and self._levels[node] % 2 == 0
+    def _operands(self, node: Node) -> list[Node]:
+        """A formula has none, since it is evaluated from the symbols."""
+        return [] if node in self._formulas else node.all_input_nodes
 
-    def _sources_of(self, node: Node) -> list[_Source]:
+    def _is_in_segment(self, node: Node) -> bool:
+        return self._levels[node] % 2 == 1
+
+    def _is_outside(self, node: Node) -> bool:
+        return node not in self._free and not self._is_in_segment(node)
+
+    def _sources_of(self, node: Node) -> list[_SymbolSource]:
         examples = leaves(node.meta.get("val"))
         found = (x for example in examples for x in torch_compat.symbols_in(example))
         return [self._sources[symbol] for symbol in found if symbol in self._sources]
 
     def _learn_symbols(self, node: Node) -> None:
+        """Makes an outside node the source of each new symbol that is one of its sizes."""
         example = node.meta.get("val")
-        places: list[tuple[Any, Any, int]] = [(example, None, 0)]
+        candidates: list[tuple[Any, Any, int]] = [(example, None, 0)]
         if isinstance(example, torch.Tensor) and example.layout is torch.strided:
-            places = [(x, torch.Tensor.size, axis) for axis, x in enumerate(example.shape)]
-            places += [(x, torch.Tensor.stride, axis) for axis, x in enumerate(example.stride())]
-        for size, method, axis in places:
+            candidates = [(x, torch.Tensor.size, axis) for axis, x in enumerate(example.shape)]
+            candidates += [
+                (x, torch.Tensor.stride, axis) for axis, x in enumerate(example.stride())
+            ]
+        for size, method, axis in candidates:
             formula = torch_compat.expression(size) if isinstance(size, torch.SymInt) else None
             if formula is not None and formula.is_Symbol and formula not in self._sources:
                 low, high = torch_compat.size_range(size)
@@ -186,21 +217,22 @@ class Partition:
                 likely = 1 << hint.bit_length() if hint and self._is_on_gpu else None
                 symbol = Symbol(f"size{len(self._sources)}", *bounds, likely=likely)
                 value = sizes.typical(symbol) if hint is None else hint
-                self._sources[formula] = _Source(symbol, value, node, method, axis)
+                self._sources[formula] = _SymbolSource(symbol, value, node, method, axis)
                 self._table.define(formula, symbol)
 
-    def _need_outside(self, users: Sequence[Node]) -> None:
+    def _mark_needed_outside(self, users: Sequence[Node]) -> None:
+        """Finds the free nodes that these users need, and the segment outputs behind those."""
         pending = [x for user in users for x in user.all_input_nodes]
         while pending:
             node = pending.pop()
             if node in self._free and node not in self._needed_outside:
                 self._needed_outside.add(node)
-                pending += () if node in self._formulas else node.all_input_nodes
-            elif node not in self._free and self._levels[node] % 2:
+                pending += self._operands(node)
+            elif node not in self._free and self._is_in_segment(node):
                 self.parts[self._levels[node]].outputs[node] = None
 
     def subgraphs(self) -> dict[int, Subgraph]:
-        """Later parts come first, since they tell the earlier ones what to return."""
+        """Extracts the segments, last first, since later ones add outputs to earlier ones."""
         return {level: self._subgraph(level) for level in sorted(self.parts, reverse=True)}
 
     def _subgraph(self, level: int) -> Subgraph:
@@ -208,24 +240,28 @@ class Partition:
         members, pending = set(part.nodes), list(part.nodes)
         while pending:
             node = pending.pop()
-            for operand in () if node in self._formulas else node.all_input_nodes:
+            for operand in self._operands(node):
                 if operand not in members:
                     members.add(operand)
-                    pending += [operand] if operand in self._free else []
+                    if operand in self._free:
+                        pending.append(operand)
         graph, copies = Graph(), dict[Node, Node]()
         for node in (x for x in self._module.graph.nodes if x in members):
             part.symbols.update((source.symbol, source) for source in self._sources_of(node))
             if self._is_size(node):
-                copies[node] = graph.call_function(torch.sym_int, (0,))  # Its example says it all.
+                # The importer reads the size from `meta`, and ignores the argument.
+                copies[node] = graph.call_function(torch.sym_int, (0,))
             elif node in self._free or self._levels[node] == level:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
             else:
                 with graph.inserting_before(next(iter(graph.nodes), None)):
                     copies[node] = graph.placeholder(node.name)
                 part.inputs.insert(0, node)
-                if self._levels[node] % 2:
+                if self._is_in_segment(node):
                     self.parts[self._levels[node]].outputs[node] = None
-            copies[node].meta = {"val": _HANDLE, IS_HANDLE: True} if _is_object(node) else node.meta
+            copies[node].meta = (
+                {"val": _EXAMPLE_HANDLE, IS_HANDLE: True} if _is_object(node) else node.meta
+            )
         part.originals = {copy: node for node, copy in copies.items()}
         graph.output([copies[node] for node in part.outputs])
         examples = {symbol: source.example for symbol, source in part.symbols.items()}
@@ -236,17 +272,19 @@ class Partition:
 
     def _is_size(self, node: Node) -> bool:
         example = node.meta.get("val")
-        if node in self._formulas or not isinstance(example, torch.SymInt):
-            return node in self._formulas
+        if node in self._formulas:
+            return True
+        if not isinstance(example, torch.SymInt):
+            return False
         known = all(symbol in self._sources for symbol in torch_compat.symbols_in(example))
         return known and node not in self._free
 
     def stitched(self, calls: Mapping[int, Callable[..., Any]]) -> Callable[..., Any]:
-        """The whole graph as a function. `calls[level](*sizes)(*tensors)` runs a segment."""
+        """Returns the graph as a function. `calls[level](*sizes)(*tensors)` runs a segment."""
         graph, copies = Graph(), dict[Node, Node]()
 
         @functools.cache
-        def value_of(source: _Source) -> Node:
+        def value_of(source: _SymbolSource) -> Node:
             if source.method is None:
                 return copies[source.node]
             return graph.call_method(source.method.__name__, (copies[source.node], source.axis))
@@ -295,7 +333,7 @@ class Partition:
 
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """FX needs a name for what it calls."""
+    """Gives a callable a name, which FX needs to generate a call of it."""
     named: Any = functools.partial(function)
     named.__name__ = named.__qualname__ = name
     named.__module__ = __name__

@@ -9,7 +9,7 @@ from ingot.errors import IngotError
 from ingot.options import JitOptions
 
 _DEFAULT_STRATEGY = (("static", 2), ("dynamic", 10))
-_MOST_SPECIALIZATIONS = 10_000
+_MAX_SPECIALIZATIONS = 10_000
 
 
 def jit(
@@ -44,11 +44,11 @@ def synchronize() -> None:
 
 
 def _kinds(strategy: Any) -> tuple[str, ...]:
-    """The kind of each specialization. TorchScript's spelling, in capitals, will do."""
+    """Lists the kind of each specialization. TorchScript's upper-case names are accepted."""
     kinds: list[str] = []
     try:
         for name, count in strategy.items() if isinstance(strategy, Mapping) else strategy:
-            is_count = type(count) is int and 0 <= count <= _MOST_SPECIALIZATIONS
+            is_count = type(count) is int and 0 <= count <= _MAX_SPECIALIZATIONS
             if name.lower() not in ("static", "dynamic") or not is_count:
                 raise ValueError
             kinds += [name.lower()] * count

@@ -1,7 +1,7 @@
-"""Writes a training step's results into the memory of the last step's, once nothing holds those.
+"""Reuses the memory of the last training step's results, once nothing else refers to it.
 
-The C library hands large blocks back to the system, and faulting them in again costs as much as a
-kernel that fills them.
+`free` returns large blocks to the system, and faulting them in again costs as much as a kernel
+that fills them.
 """
 
 import functools
@@ -11,11 +11,11 @@ from collections.abc import Callable, Hashable
 import torch
 
 from ingot import torch_compat
-from ingot._jit.layouts import Placement
+from ingot._jit.layouts import TensorLayout
 
-_FEWEST_BYTES = 1 << 19
-_MOST_BYTES = 256 << 20
-"""That one compiled function keeps between its calls."""
+_MIN_BYTES = 1 << 19
+_MAX_BYTES = 256 << 20
+"""The most that one compiled function keeps between its calls."""
 
 
 class _Spare:
@@ -25,7 +25,7 @@ class _Spare:
         self._own_holders = torch_compat.holders(self._storage)
 
     def is_free(self, size: int) -> bool:
-        """A user may have resized the storage, or moved it to memory that processes share."""
+        """Whether it can be reused. A user may also have resized it, or made it shared memory."""
         if torch_compat.holders(self._storage) != self._own_holders:
             return False
         return (self._storage.nbytes(), self._storage.data_ptr()) == (size, self._address)
@@ -34,19 +34,19 @@ class _Spare:
 class Recycler:
     def __init__(self) -> None:
         self._spares: dict[Hashable, _Spare] = {}
-        self._claims: dict[Hashable, int] = {}
+        self._reserved_bytes: dict[Hashable, int] = {}
 
-    def maker(self, result: Hashable, dense: Placement) -> Callable[[], torch.Tensor]:
-        """What makes the tensor for one result of one segment."""
+    def maker(self, result: Hashable, dense: TensorLayout) -> Callable[[], torch.Tensor]:
+        """Returns a function that allocates the tensor for one result of one segment."""
         size = math.prod(dense.shape) * dense.dtype.itemsize
-        claim = max(size, self._claims.get(result, 0))
-        others = sum(self._claims.values()) - self._claims.get(result, 0)
-        if size < _FEWEST_BYTES or others + claim > _MOST_BYTES:
+        reserved = max(size, self._reserved_bytes.get(result, 0))
+        others = sum(self._reserved_bytes.values()) - self._reserved_bytes.get(result, 0)
+        if size < _MIN_BYTES or others + reserved > _MAX_BYTES:
             return new_tensor(dense)
-        self._claims[result] = claim
+        self._reserved_bytes[result] = reserved
         return functools.partial(self._make, result, dense, size)
 
-    def _make(self, result: Hashable, dense: Placement, size: int) -> torch.Tensor:
+    def _make(self, result: Hashable, dense: TensorLayout, size: int) -> torch.Tensor:
         spare = self._spares.pop(result, None)  # So that no other thread takes it too.
         if spare is None or not spare.is_free(size):
             spare = _Spare(new_tensor(dense)())
@@ -55,6 +55,6 @@ class Recycler:
         return made
 
 
-def new_tensor(placement: Placement) -> Callable[[], torch.Tensor]:
-    arguments = placement.shape, placement.strides, placement.dtype
+def new_tensor(layout: TensorLayout) -> Callable[[], torch.Tensor]:
+    arguments = layout.shape, layout.strides, layout.dtype
     return functools.partial(torch_compat.empty_strided, *arguments)

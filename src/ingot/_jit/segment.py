@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias
 import torch
 
 from ingot import torch_compat
-from ingot._jit.layouts import Placement
-from ingot._jit.subgraphs import Imported, Subgraph, import_subgraph, run_in_pytorch
+from ingot._jit.layouts import TensorLayout
+from ingot._jit.subgraphs import ImportedSubgraph, Subgraph, import_subgraph, run_in_pytorch
 from ingot.capture.program import tracing_alone
 from ingot.errors import InputError
 from ingot.ir import sizes
@@ -20,25 +20,27 @@ from ingot.lower.diagnostics import Problem, unsupported
 from ingot.lower.policy.policy import Policy
 from ingot.runtime import operands
 
-_REMEMBERED_SIZES = 256
-_MOST_VARIANTS = 8
+_CACHED_SIZES = 256
+_MAX_VARIANTS = 8
 
 Run: TypeAlias = Callable[..., list[torch.Tensor]]
-OnPorts: TypeAlias = Callable[[tuple[Any, ...]], None]
+RunOnPorts: TypeAlias = Callable[[tuple[Any, ...]], None]
 
 
 class Executable(Protocol):
     """An imported graph, compiled for one device."""
 
-    def for_sizes(self, known: Mapping[Symbol, int]) -> OnPorts: ...
+    def for_sizes(self, known: Mapping[Symbol, int]) -> RunOnPorts: ...
 
-    def maker(self, position: int, dense: Placement) -> Callable[[], torch.Tensor]:
-        """What makes the tensor for a result."""
+    def maker(self, position: int, dense: TensorLayout) -> Callable[[], torch.Tensor]:
+        """Returns a function that allocates the tensor for a result."""
 
 
 @dataclass(frozen=True)
-class Native:
-    imported: Imported
+class SegmentVariant:
+    """A segment's code, valid for the sizes that satisfy its conditions."""
+
+    imported: ImportedSubgraph
     executable: Executable
     name: str
 
@@ -50,31 +52,35 @@ class Native:
 
 
 class SizedCall:
-    """All that follows from the values of the symbols, worked out once."""
+    """A variant bound to concrete sizes, with all that depends on them computed once."""
 
     def __init__(
-        self, native: Native, device: torch.device, known: Mapping[Symbol, int], is_guarded: bool
+        self,
+        native: SegmentVariant,
+        device: torch.device,
+        known: Mapping[Symbol, int],
+        is_guarded: bool,
     ) -> None:
-        """A guarded call's tensors have the same metadata every time."""
+        """`is_guarded` promises that the tensors have the same metadata on every call."""
         imported, executable, self._device = native.imported, native.executable, device
-        self._is_guarded, self._is_settled = is_guarded, False
+        self._is_guarded, self._skips_checks = is_guarded, False
         self._run, self._name = executable.for_sizes(known), native.name
         self._is_random = imported.is_random
         self._inputs = [layout.at(known) for layout in imported.inputs]
         self._size_ports = (None,) * len(known)
-        self._is_like_last: Callable[..., bool] = lambda *_: False
+        self._matches_last_call: Callable[..., bool] = lambda *_: False
         self._makers: list[Callable[[], torch.Tensor]] = []
-        self._with_gaps: list[tuple[int, Placement]] = []
+        self._with_gaps: list[tuple[int, TensorLayout]] = []
         for position, layout in enumerate(imported.outputs):
             made, dense = layout.at(known), layout.dense.at(known)
-            if not made.lies_like(dense.strides):
+            if not made.has_strides(dense.strides):
                 self._with_gaps.append((position, made))
                 made = dense
             self._makers.append(executable.maker(position, made))
 
     def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        if not self._is_settled and not self._is_like_last(*tensors):
-            tensors = self._placed(tensors)
+        if not self._skips_checks and not self._matches_last_call(*tensors):
+            tensors = self._with_traced_layouts(tensors)
         outputs = list(map(operator.call, self._makers))
         seed = (operands.seed_from(torch, self._device),) if self._is_random else ()
         ports = (*tensors, *self._size_ports, *seed, *outputs)
@@ -87,53 +93,54 @@ class SizedCall:
             outputs[position] = placement.copy_of(outputs[position])
         return outputs
 
-    def _placed(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """Now and then an operator's strides are not those that PyTorch predicted for it."""
+    def _with_traced_layouts(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """Copies any input whose strides differ from the trace's. PyTorch may mispredict them."""
         placed = []
         for given, wanted in zip(tensors, self._inputs, strict=True):
             tensor = torch.empty(0) if given is None else given  # A token that orders effects.
-            if not wanted.describes(tensor):
+            if not wanted.matches_type(tensor):
                 raise InputError(
                     f"got {tensor.dtype}{list(tensor.shape)} on {tensor.device} where the trace "
                     f"had {wanted.dtype}{list(wanted.shape)} on {wanted.device}; "
-                    "if a custom operator made it, mend its fake implementation"
+                    "if a custom operator made it, fix its fake implementation"
                 )
             here = replace(wanted, device=self._device)
-            placed.append(tensor if here.holds(tensor) else here.copy_of(tensor))
+            placed.append(tensor if here.matches_layout(tensor) else here.copy_of(tensor))
         if all(new is old for new, old in zip(placed, tensors, strict=True)):
-            self._is_like_last = torch_compat.tensor_guard(tensors)
-            self._is_settled = self._is_guarded
+            self._matches_last_call = torch_compat.tensor_guard(tensors)
+            self._skips_checks = self._is_guarded
         return tuple(placed)
 
 
 class Segment:
-    """Finds the native call for the sizes at hand.
+    """Finds the native call for given sizes.
 
-    A rule that branches on a size is traced along one branch, so other sizes may need a variant.
+    A decomposition that branches on a size is traced along one branch, so other sizes may need
+    another variant.
     """
 
     def __init__(
         self,
         subgraph: Subgraph,
-        first: Native,
+        first: SegmentVariant,
         policy: Policy,
-        load: Callable[[Imported], Native],
+        load: Callable[[ImportedSubgraph], SegmentVariant],
         arguments_are_guarded: bool,
         report: Callable[[tuple[Problem, ...]], None] | None,
     ) -> None:
-        """With `report`, PyTorch runs the sizes that no variant can serve."""
+        """Sizes that no variant serves run in PyTorch if there is a `report`, and else raise."""
         self._report = report
         self._is_guarded = arguments_are_guarded and subgraph.reads_only_arguments
         self._subgraph, self._policy, self._load = subgraph, policy, load
         self._variants = [first]
-        self.call_for = functools.lru_cache(_REMEMBERED_SIZES)(self._call_for)
+        self.call_for = functools.lru_cache(_CACHED_SIZES)(self._call_for)
 
     def _call_for(self, *values: int) -> Run:
         known = dict(zip(self._subgraph.examples, values, strict=True))
         for variant in self._variants:
             if (unmet := variant.unmet_condition(known)) is None:
                 return SizedCall(variant, self._subgraph.device, known, self._is_guarded).run
-        if len(self._variants) < _MOST_VARIANTS:
+        if len(self._variants) < _MAX_VARIANTS:
             with tracing_alone():
                 imported = import_subgraph(self._subgraph, known, self._policy)
                 if problems := tuple(imported.problems.values()):
@@ -157,6 +164,6 @@ class Segment:
 
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
             results = zip(placements, run_in_pytorch(self._subgraph, known, tensors), strict=True)
-            return [x if wanted.holds(x) else wanted.copy_of(x) for wanted, x in results]
+            return [x if wanted.matches_layout(x) else wanted.copy_of(x) for wanted, x in results]
 
         return run

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ingot import torch_compat
-from ingot._jit.autograd import Compiled, compile_function
+from ingot._jit.autograd import CompiledFunction, compile_function
 from ingot._jit.dependencies import Dependencies
 from ingot._jit.effects import Replay
 from ingot._jit.graphs import GraphCompiler
-from ingot._jit.guards import Guard, Reads, Sizes
+from ingot._jit.guards import Guard, Reads, SizeGuard
 from ingot._jit.hazards import Hazards
-from ingot._jit.tracing import JitCall, Survey, Traced, survey
+from ingot._jit.tracing import FlatFunction, JitCall, Survey, survey
 from ingot.capture import rehearsal, structure
 from ingot.capture.python.observer import Observer
 from ingot.errors import IngotError, UnsupportedError
@@ -36,14 +36,14 @@ class Specialization:
     failures: dict[str, int] = field(default_factory=dict)
     """Why its guards failed on the calls that no specialization could serve, and how often."""
     _guard: Guard = field(init=False, repr=False)
-    _compiled: Compiled = field(init=False, repr=False)
+    _compiled: CompiledFunction = field(init=False, repr=False)
     _hazards: Hazards | None = field(init=False, repr=False)
     _result: Callable[[Sequence[Any]], Any] = field(init=False, repr=False)
     _replay: tuple[Replay, Sequence[int]] | None = field(init=False, repr=False)
-    """Its effects on Python's objects, and where their variables lie in its inputs and outputs."""
+    """Its side effects, and the positions of their variables among its inputs and outputs."""
     _is_random: bool = field(init=False, repr=False)
     _is_direct: bool = field(init=False, repr=False)
-    """Whether a call that passes its guard needs nothing but its code."""
+    """Whether a call that passes the guard has no hazards, side effects or random numbers."""
 
     @property
     def graphs(self) -> tuple[str, ...]:
@@ -54,20 +54,20 @@ class Specialization:
     def fallbacks(self) -> tuple[str, ...]:
         """Each call that is left to PyTorch, with the reason."""
         graphs = self._compiled.graphs.values()
-        return tuple(f"{x.origin}: {x.reason}" for graph in graphs for x in graph.left)
+        return tuple(f"{x.origin}: {x.reason}" for graph in graphs for x in graph.fallbacks)
 
 
 def specialize(
     kind: str, call: JitCall, compiler: GraphCompiler, is_wanted: Callable[[Survey], bool]
 ) -> Specialization | None:
-    """None unless its survey `is_wanted`. The program's objects and tensors end as they began."""
+    """Surveys a call and, if `is_wanted`, compiles it. The user's objects end unchanged."""
     observer = call.observer()
     try:
         with torch_compat.without_saved_tensor_hooks():
-            found = _survey(call, observer)
-            return _specialize(kind, call, found, compiler) if is_wanted(found) else None
+            surveyed = _survey(call, observer)
+            return _specialize(kind, call, surveyed, compiler) if is_wanted(surveyed) else None
     except UnsupportedError:
-        # It may ask so as to leave out what no trace can do.
+        # Code that asks whether it is traced may then avoid what failed, so retry and say yes.
         if call.admits_tracing or not observer.asked_if_traced:
             raise
     return specialize(kind, replace(call, admits_tracing=True), compiler, is_wanted)
@@ -77,47 +77,57 @@ def _survey(call: JitCall, observer: Observer) -> Survey:
     tracer = torch_compat.Tracer()
     try:
         with tracer.context(), torch_compat.own_shape_rules(), tracer.faking():
-            return survey(call, lambda tensor: _fake(tracer, tensor, None), observer)
+            return survey(call, lambda tensor: _fake_tensor(tracer, tensor, None), observer)
     except IngotError:
         raise
-    except Exception as error:
+    except Exception as error:  # The user's code and PyTorch's tracer may raise anything.
         raise explain_trace(error) from error
 
 
-def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler) -> Specialization:
-    carried, arguments = found.carried, list(call.given.tensors.values())
+def _specialize(
+    kind: str, call: JitCall, surveyed: Survey, compiler: GraphCompiler
+) -> Specialization:
+    carried, arguments = surveyed.carried, list(call.given.tensors.values())
     if (state := carried.match()) is None:
         raise UnsupportedError("it counts beyond 2**40; keep that count in a tensor")
     numbers = [x for x in state[0] if not isinstance(x, Tensor)]
     varying = {id(x): x for x in (*arguments, *state[0]) if isinstance(x, Tensor)}
-    heap = found.observer.heap
-    # Which of the tensors that it takes are the same is guarded.
-    used = heap.tensors if found.observer.identity_test else found.tensors
-    held = Dependencies([heap], used, carried).live
-    tensors = list((varying | {id(x.get()): x.get() for x in held}).values())
+    heap = surveyed.observer.heap
+    # If the code compares tensors with `is`, all that it saw become inputs, to guard their aliases.
+    used = heap.tensors if surveyed.observer.identity_test else surveyed.tensors
+    live = Dependencies([heap], used, carried).live
+    tensors = list((varying | {id(x.get()): x.get() for x in live}).values())
     tracer = torch_compat.Tracer()
     fakes = [
-        _fake(tracer, tensor, f"size{at}" if kind == "dynamic" and at < len(varying) else None)
+        _fake_tensor(
+            tracer, tensor, f"size{at}" if kind == "dynamic" and at < len(varying) else None
+        )
         for at, tensor in enumerate(tensors)
     ]
     counters = [tracer.number(f"counter{at}", x) for at, x in enumerate(numbers)]
     shapes = [list(map(_formula, x.shape)) for x in fakes]
     strides = [list(map(_formula, x.stride())) for x in fakes]
     symbols = list(map(_formula, counters))
-    position, later = {id(x): at for at, x in enumerate(tensors)}, itertools.count(len(tensors))
-    variables = [position[id(x)] if isinstance(x, Tensor) else next(later) for x in state[0]]
-    traced, is_traced = Traced(call, [*tensors, *numbers], carried, variables), []
+    position, next_counter = (
+        {id(x): at for at, x in enumerate(tensors)},
+        itertools.count(len(tensors)),
+    )
+    variables = [position[id(x)] if isinstance(x, Tensor) else next(next_counter) for x in state[0]]
+    traced, trace_ended = FlatFunction(call, [*tensors, *numbers], carried, variables), False
+
+    def end_trace() -> None:
+        nonlocal trace_ended
+        trace_ended = True
+
     try:
         with tracer.context():
-            compiled = compile_function(
-                traced, [*fakes, *counters], compiler, lambda: is_traced.append(True)
-            )
-    except Exception as error:
-        if is_traced or isinstance(error, IngotError):
+            compiled = compile_function(traced, [*fakes, *counters], compiler, end_trace)
+    except Exception as error:  # As in `_survey`. An error after the trace is Ingot's own.
+        if trace_ended or isinstance(error, IngotError):
             raise
         raise explain_trace(error) from error
 
-    observers = [found.observer, *traced.observers]
+    observers = [surveyed.observer, *traced.observers]
     reads = Reads(
         Dependencies([x.heap for x in observers], position, carried),
         carried,
@@ -131,33 +141,35 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
             raise UnsupportedError(
                 f"it reads the attribute {name} of a tensor; pass that by itself"
             )
-    guard = Guard(call.given, reads, Sizes(shapes, strides, symbols, tracer.assumptions()), tensors)
+    guard = Guard(
+        call.given, reads, SizeGuard(shapes, strides, symbols, tracer.assumptions()), tensors
+    )
     described = zip(guard.distinct, fakes, strict=True)
     made = Specialization(
         kind, ", ".join(_describe(guard.names[at], x) for at, x in described if at < guard.arity)
     )
-    addresses = not {"as_strided", "storage_offset"}.isdisjoint(reads.names)
-    offsets = dict.fromkeys(range(len(tensors)), 0) if addresses else {}
+    uses_offsets = not {"as_strided", "storage_offset"}.isdisjoint(reads.names)
+    offsets = dict.fromkeys(range(len(tensors)), 0) if uses_offsets else {}
     made._guard, made._compiled = guard, compiled
-    made._hazards = Hazards(compiled.mutated, offsets, found.differentiates) or None
+    made._hazards = Hazards(compiled.mutated, offsets, surveyed.differentiates) or None
     made._result = operator.itemgetter(0) if traced.result.tree == Leaf() else traced.result.rebuild
     made._replay = (traced.replay, traced.sources) if carried.places else None
-    made._is_random = found.is_random
+    made._is_random = surveyed.is_random
     made._is_direct = not (made._hazards or made._replay or made._is_random)
-    is_safe = not (found.differentiates or (made._hazards and made._hazards.found_in(tensors)))
+    is_safe = not (surveyed.differentiates or (made._hazards and made._hazards.found_in(tensors)))
     is_compared = is_safe and _compare_with_eager(call, traced, compiled, [*tensors, *numbers])
-    # The survey had plain numbers for sizes and counters, so it is the next best thing to eager.
-    if not is_compared and not traced.observers[-1].goes_like(found.observer):
-        raise traced.observers[-1].divergence(found.observer)
+    # Failing eager, compare with the survey, which had concrete sizes and counters.
+    if not is_compared and not traced.observers[-1].goes_like(surveyed.observer):
+        raise traced.observers[-1].divergence(surveyed.observer)
     return made
 
 
 def _compare_with_eager(
-    call: JitCall, traced: Traced, compiled: Compiled, inputs: Sequence[Any]
+    call: JitCall, traced: FlatFunction, compiled: CompiledFunction, inputs: Sequence[Any]
 ) -> bool:
-    """Code may see that it is traced. If it took another path, the results must still agree.
+    """Raises if the trace took another path than eager, and its results differ or cannot tell.
 
-    It raises if they do not, and gives False if eager cannot be rehearsed.
+    Code can detect that it is traced. Returns False if the eager run could not be rehearsed.
     """
     eager, trace = call.observer(is_eager=True), traced.observers[-1]
     run = rehearsal.Rehearsal(eager)
@@ -176,13 +188,13 @@ def _compare_with_eager(
                     raise UnsupportedError("it sets an attribute on a tensor; return that value")
     except UnsupportedError:
         raise
-    except Exception:  # It cannot be rehearsed, or these inputs are not valid a second time.
+    except Exception:  # The user's code cannot be rehearsed, or rejects these inputs a second time.
         return False
     run.require_no_write_to_arrays()
     if eager.path == trace.path:
         return True
-    results_tell = not (run.has_drawn or traced.replay.carried.places)
-    if not (results_tell or call.admits_tracing or trace.goes_like(eager)):
+    results_are_conclusive = not (run.has_drawn or traced.replay.carried.places)
+    if not (results_are_conclusive or call.admits_tracing or trace.goes_like(eager)):
         raise trace.divergence(eager)
     if not run.has_drawn:
         with mode, rehearsal.Rehearsal().undone():
@@ -192,8 +204,11 @@ def _compare_with_eager(
     return True
 
 
-def _fake(tracer: torch_compat.Tracer, tensor: Tensor, name: str | None) -> Tensor:
-    """With a name, its sizes are symbols. Those of 0 and 1 stay, since PyTorch branches on them."""
+def _fake_tensor(tracer: torch_compat.Tracer, tensor: Tensor, name: str | None) -> Tensor:
+    """Returns a fake tensor like `tensor`. With a `name`, its sizes are symbols.
+
+    Sizes of 0 and 1 stay concrete, since PyTorch branches on them.
+    """
     if not torch_compat.is_ordinary(tensor) or tensor.layout != torch.strided:
         raise UnsupportedError(f"it uses a {type(tensor).__name__} of layout {tensor.layout}")
     strides = list[Any](tensor.stride())

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from ingot import torch_compat
-from ingot._jit.layouts import Strided
+from ingot._jit.layouts import SymbolicLayout
 from ingot._jit.vendor import FusibleBuilder, FusibleChooser
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
@@ -27,7 +27,7 @@ from ingot.lower.symbolic import SizeTable
 from ingot.lower.tensors import WeightTable
 
 IS_HANDLE, OWNER = "is_handle", "owner"
-"""The mark of a parameter that is a handle, and the attribute that leads to a handle's object."""
+"""The `meta` key of a parameter that is a handle, and the handle's attribute for its object."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +43,26 @@ class Subgraph:
     reads_only_arguments: bool
     """Whether its parameters are all parameters of the whole graph too."""
     device: torch.device
-    """Of its results. A parameter that lies elsewhere, as a number does, is brought there."""
+    """The device of its results. A parameter from elsewhere, such as a number, is copied there."""
 
 
 @dataclass(frozen=True)
-class Imported:
-    """Its ports are the tensors, one empty tensor for each symbol, and the seed if it needs one."""
+class ImportedSubgraph:
+    """A subgraph as a Graph, or the problems that prevented that.
+
+    Its inputs are the tensors, an empty tensor whose shape passes each symbol, and any random seed.
+    """
 
     entry: Entry | None
     problems: Mapping[Node, Problem]
-    inputs: tuple[Strided, ...] = ()
-    outputs: tuple[Strided, ...] = ()
+    inputs: tuple[SymbolicLayout, ...] = ()
+    outputs: tuple[SymbolicLayout, ...] = ()
     is_random: bool = False
 
 
-def import_subgraph(subgraph: Subgraph, examples: Mapping[Symbol, int], policy: Policy) -> Imported:
+def import_subgraph(
+    subgraph: Subgraph, examples: Mapping[Symbol, int], policy: Policy
+) -> ImportedSubgraph:
     builder, table, graph = Builder(), subgraph.table, subgraph.module.graph
     chooser: Chooser = policy
     if gpu_of(subgraph.device):
@@ -66,11 +71,11 @@ def import_subgraph(subgraph: Subgraph, examples: Mapping[Symbol, int], policy: 
     for node in graph.find_nodes(op="placeholder"):
         example = node.meta["val"]
         if isinstance(example, torch.Tensor):
-            inputs.append(Strided.of(example, table))
+            inputs.append(SymbolicLayout.of(example, table))
             arguments.append(inputs[-1].read(builder))
         else:
             dtype = number_dtype(example)
-            inputs.append(Strided.of(torch.empty((), dtype=dtype, device="cpu"), table))
+            inputs.append(SymbolicLayout.of(torch.empty((), dtype=dtype, device="cpu"), table))
             arguments.append(RuntimeNumber(arithmetic.in_memory(builder, inputs[-1].read(builder))))
     bindings = []
     for symbol in examples:
@@ -80,10 +85,10 @@ def import_subgraph(subgraph: Subgraph, examples: Mapping[Symbol, int], policy: 
     importer = Importer(builder, chooser, WeightTable(), examples)
     results = importer.run(subgraph.module, table, arguments)
     if importer.problems:
-        return Imported(None, importer.problems)
+        return ImportedSubgraph(None, importer.problems)
     given = (node.meta["val"] for node in graph.output_node().all_input_nodes)
     tensors = (x if torch.is_tensor(x) else torch.empty((), dtype=number_dtype(x)) for x in given)
-    outputs = [replace(Strided.of(x, table), device=subgraph.device) for x in tensors]
+    outputs = [replace(SymbolicLayout.of(x, table), device=subgraph.device) for x in tensors]
     results = [x.value if isinstance(x, RuntimeNumber) else x for x in results]
     written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
     signature = Signature(
@@ -94,26 +99,28 @@ def import_subgraph(subgraph: Subgraph, examples: Mapping[Symbol, int], policy: 
         conditions=tuple(builder.conditions),
     )
     entry = Entry(signature, builder.finish(written))
-    return Imported(entry, {}, tuple(inputs), tuple(outputs), importer.draws.state is not None)
+    return ImportedSubgraph(
+        entry, {}, tuple(inputs), tuple(outputs), importer.draws.state is not None
+    )
 
 
 def run_in_pytorch(
     subgraph: Subgraph, known: Mapping[Symbol, int], tensors: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
-    """Takes and gives what the native call would."""
-    graph, held = subgraph.module.graph, dict[Node, Any]()
+    """Runs a subgraph in PyTorch, with the same inputs and outputs as its native call."""
+    graph, values = subgraph.module.graph, dict[Node, Any]()
     for node, tensor in zip(graph.find_nodes(op="placeholder"), tensors, strict=True):
         if node.meta.get(IS_HANDLE):
-            held[node] = vars(tensor)[OWNER]()
+            values[node] = vars(tensor)[OWNER]()
         else:
-            held[node] = tensor if torch.is_tensor(node.meta["val"]) else tensor.item()
+            values[node] = tensor if torch.is_tensor(node.meta["val"]) else tensor.item()
     for node in graph.find_nodes(op="call_function", target=torch.sym_int):
         if not node.all_input_nodes:
-            held[node] = sizes.evaluate(subgraph.table.size(node.meta["val"]), known.__getitem__)
+            values[node] = sizes.evaluate(subgraph.table.size(node.meta["val"]), known.__getitem__)
     interpreter = Interpreter(subgraph.module)
     interpreter.extra_traceback = False
     with torch_compat.outside_traces():
-        results = interpreter.run(initial_env=held)
+        results = interpreter.run(initial_env=values)
     return [
         x if torch.is_tensor(x) else torch.tensor(x, dtype=number_dtype(x), device="cpu")
         for x in results

@@ -1,4 +1,8 @@
-"""Runs a function on fake tensors under an observer: to survey it, and then for AOTAutograd."""
+"""Runs a function on fake tensors under an observer, twice.
+
+The *survey* finds which tensors it uses and which places it changes. With those as inputs and
+outputs, AOTAutograd then traces it.
+"""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
 from ingot._jit import effects
-from ingot._jit.effects import Carried, Replay
-from ingot._jit.inputs import Inputs, replaced
+from ingot._jit.effects import CarriedState, Replay
+from ingot._jit.inputs import CallArguments, replaced
 from ingot.capture import structure
 from ingot.capture.fakes import uncaught_failures
 from ingot.capture.python.observer import Observer
@@ -26,10 +30,10 @@ from ingot.errors import UnsupportedError
 from ingot.lower import origins
 from ingot.lower.arguments import leaves
 
-_GUARDED = (Effect.ENVIRONMENT,)
-"""It is a dict like any other."""
+_TOLERATED_EFFECTS = (Effect.ENVIRONMENT,)
+"""The environment can be guarded like any other dict."""
 
-_QUESTIONS = frozenset(
+_GUARDED_QUERIES = frozenset(
     """
     size shape stride dim ndim ndimension numel nelement dtype device layout requires_grad type
     element_size itemsize nbytes get_device storage_offset dim_order names has_names is_contiguous
@@ -39,8 +43,8 @@ _QUESTIONS = frozenset(
     __iter__ unbind split chunk
     """.split()  # noqa: SIM905
 )
-"""The methods of a tensor that may give no tensor. The guards cover what they tell."""
-_ELSEWHERE = "do that outside it"
+"""The attributes of a tensor that need not return a tensor. The guards cover their results."""
+_DO_IT_OUTSIDE = "do that outside it"
 _REFUSED = {
     "backward": (
         "calls backward()",
@@ -50,10 +54,10 @@ _REFUSED = {
     "numpy": ("converts a tensor to NumPy", "use PyTorch's operators"),
     "__array__": ("converts a tensor to NumPy", "use PyTorch's operators"),
     "data_ptr": ("reads a tensor's address", "use a custom operator"),
-    "register_hook": ("registers a hook on a tensor", _ELSEWHERE),
-    **{x: (f"uses a tensor's {x}", _ELSEWHERE) for x in ("_base", "_grad", "share_memory_")},
+    "register_hook": ("registers a hook on a tensor", _DO_IT_OUTSIDE),
+    **{x: (f"uses a tensor's {x}", _DO_IT_OUTSIDE) for x in ("_base", "_grad", "share_memory_")},
 }
-"""These give a tensor, or fail, or deserve a remedy of their own."""
+"""Refused by name, with a remedy: the check of results would miss them, or explain them badly."""
 
 
 @dataclass(frozen=True)
@@ -61,24 +65,25 @@ class JitCall:
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    given: Inputs
+    given: CallArguments
     admits_tracing: bool = False
+    """Whether the user's code is told the truth when it asks if it is being traced."""
 
     def observer(self, carried: Sequence[Place] = (), is_eager: bool = False) -> Observer:
-        """One that holds all that the call starts with."""
-        observer = Observer(_GUARDED, carried, self.admits_tracing, is_eager)
+        """Returns an observer that knows the function and the objects among its arguments."""
+        observer = Observer(_TOLERATED_EFFECTS, carried, self.admits_tracing, is_eager)
         for path, value in {"self": self.function, **self.given.objects}.items():
             observer.take(value, path)
         return observer
 
 
-class Fakes(TorchFunctionMode):
-    """Hands operators a fake for each real tensor, so the user's modules stay as they are."""
+class FakeOperandMode(TorchFunctionMode):
+    """Replaces real operands by fake tensors, so that the user's modules need not be changed."""
 
     def __init__(
         self, observer: Observer, fakes: dict[int, Any], make: Callable[[Tensor], Tensor] | None
     ) -> None:
-        """`fakes` is by the identity of the real tensors. It grows by `make`, if there is one."""
+        """`fakes` is keyed by the ids of the real tensors. `make`, if given, adds missing ones."""
         super().__init__()
         self.fakes, self._observer, self._make = fakes, observer, make
         self.differentiates = False
@@ -99,24 +104,22 @@ class Fakes(TorchFunctionMode):
         return self.fakes[id(value)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # As for the bodies of `torch.cond`.
+        if torch.compiler.is_dynamo_compiling():  # Dynamo traces the bodies of `torch.cond`.
             return func(*args, **kwargs or {})
         name, assigns = torch_compat.tensor_attribute(func)
-        args, kwargs = (
-            self.replace(tuple(args)),
-            {k: self.replace(x) for k, x in (kwargs or {}).items()},
-        )
-        is_given = bool(args) and any(args[0] is x for x in self.fakes.values()) if name else False
+        args = self.replace(tuple(args))
+        kwargs = {key: self.replace(value) for key, value in (kwargs or {}).items()}
         if func is torch.autograd.backward or name in _REFUSED:
             self._observer.refuse(*_REFUSED[name or "backward"])
-        if is_given and (assigns or name in ("requires_grad_", "detach_")):
+        changes_tensor = name and (assigns or name in ("requires_grad_", "detach_"))
+        if changes_tensor and args and any(args[0] is fake for fake in self.fakes.values()):
             self._observer.refuse(
-                "changes whether a tensor that it was given has a gradient", _ELSEWHERE
+                "changes whether a tensor that it was given has a gradient", _DO_IT_OUTSIDE
             )
         self.differentiates |= func is torch.autograd.grad
         result = func(*args, **kwargs)
-        if name and name not in _QUESTIONS and not any(map(torch.is_tensor, leaves(result))):
-            self._observer.refuse(f"uses a tensor's {name}", _ELSEWHERE)
+        if name and name not in _GUARDED_QUERIES and not any(map(torch.is_tensor, leaves(result))):
+            self._observer.refuse(f"uses a tensor's {name}", _DO_IT_OUTSIDE)
         return result
 
 
@@ -126,66 +129,65 @@ class Survey:
 
     observer: Observer
     tensors: dict[int, Tensor]
-    """Those that it hands to operators, returns or keeps, by identity."""
-    carried: Carried
+    """The tensors that the function passes to operators, returns or stores, by id."""
+    carried: CarriedState
     is_steady: bool
-    """Whether it leaves its state in the form in which it found that."""
+    """Whether the call leaves the form of its state unchanged."""
     differentiates: bool
     is_random: bool
 
 
 def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observer) -> Survey:
-    mode = Fakes(observer, {id(x): fake_of(x) for x in call.given.tensors.values()}, fake_of)
+    mode = FakeOperandMode(
+        observer, {id(x): fake_of(x) for x in call.given.tensors.values()}, fake_of
+    )
     heap, operators = observer.heap, set[Any]()
 
-    def note(target: Any, args: Any, kwargs: Any) -> Any:
+    def record_operator(target: Any, args: Any, kwargs: Any) -> Any:
         operators.add(target)
         if any(id(x) in heap.tensors for x in leaves([args, list(kwargs.values())])):
             observer.refuse("hands a tensor to code that Ingot cannot follow", "pass a clone()")
         return target(*args, **kwargs)
 
     with observer.undoing():
-        with torch_compat.intercepted(note):
+        with torch_compat.intercepted(record_operator):
             results = _run(call, observer, mode)[1]
-        changes, kept = (
-            effects.possible_changes(heap),
-            skeletons.Splitter(lambda x: not heap.knows(x)),
-        )
+        changes = effects.possible_changes(heap)
+        kept = skeletons.Splitter(lambda x: not heap.knows(x))
         for place in changes:
             if place.key in (np.ndarray, bytearray, ContextVar):
                 what = "array" if place.key is np.ndarray else place.key.__name__
                 raise UnsupportedError(f"it changes the {what} {place.path}; use a tensor")
             only_grew = place not in heap.reads and isinstance(place, ContainerContents)
             kept.split(place.get()[len(changes[place]) :] if only_grew else place.get(), place.path)
-        left = {place: effects.Form.of(place) for place in changes if place in heap.reads}
+        final_forms = {
+            place: effects.StateForm.of(place) for place in changes if place in heap.reads
+        }
         outputs = observer.run(mode.replace, [*results, *kept.variables])
-        # The backward of an `autograd.Function` may be alone in reading something.
-        for node in filter(
-            torch_compat.custom_backward,
-            torch_compat.graph_behind([*outputs, *mode.fakes.values()]),
-        ):
+        # The backward of an `autograd.Function` may read something that the forward does not.
+        nodes = torch_compat.graph_behind([*outputs, *mode.fakes.values()])
+        for node in filter(torch_compat.custom_backward, nodes):
             with mode:
                 observer.run(torch_compat.run_formula, node)
-        for place in heap.effects().keys() - changes.keys():
-            raise UnsupportedError(
-                f"its backward changes {place.path}; do that in a hook outside it"
-            )
+        if unexpected := heap.effects().keys() - changes.keys():
+            path = unexpected.pop().path
+            raise UnsupportedError(f"its backward changes {path}; do that in a hook outside it")
     tensors = {k: heap.tensors[k] for k in mode.fakes if k in heap.tensors}
-    carried, is_steady = effects.carried_by(heap, changes, left)
+    carried, is_steady = effects.carried_by(heap, changes, final_forms)
     is_random = any(map(draws, operators))
     return Survey(observer, tensors, carried, is_steady, mode.differentiates, is_random)
 
 
-class Traced(torch.nn.Module):
-    """The function, from a flat list of distinct inputs to its results and then its variables."""
+class FlatFunction(torch.nn.Module):
+    """The function as AOTAutograd sees it: distinct inputs in, results and new state out."""
 
     def __init__(
-        self, call: JitCall, inputs: Sequence[Any], carried: Carried, state: Sequence[int]
+        self, call: JitCall, inputs: Sequence[Any], carried: CarriedState, state: Sequence[int]
     ) -> None:
-        """`state` has the position among the `inputs` of each variable that it carries."""
+        """`state` has the position among the `inputs` of each carried variable."""
         super().__init__()
         # In a tuple, a module is not taken for a submodule, whose weights AOTAutograd would lift.
-        self._given = call, carried, state
+        self._context = call, carried, state
         self._identities = [id(x) if isinstance(x, Tensor) else None for x in inputs]
         self.observers: list[Observer] = []
         self.result: structure.Structure
@@ -194,13 +196,14 @@ class Traced(torch.nn.Module):
         """For each variable of the replay, its position among the inputs and then the outputs."""
 
     def forward(self, *fakes: Any) -> list[Any]:
-        call, carried, state = self._given
+        call, carried, state = self._context
         torch_compat.record_frames(origins.frames_to_record)
         lengths = [len(place.owner) for place in carried.appended]
         with carried.installed([fakes[at] for at in state]) as containers:
-            self.observers.append(observer := call.observer(carried.read))
+            observer = call.observer(carried.read)
+            self.observers.append(observer)
             by_identity = {k: x for k, x in zip(self._identities, fakes, strict=True) if k}
-            mode = Fakes(observer, by_identity, None)
+            mode = FakeOperandMode(observer, by_identity, None)
             with observer.undoing():
                 for referent in skeletons.referents(carried.before):
                     observer.take(referent, "its state")
@@ -212,16 +215,21 @@ class Traced(torch.nn.Module):
         outputs, self.sources = values[:count], []
         for value in values[count:]:
             known = [*fakes, *outputs]
-            self.sources.append(next((at for at, x in enumerate(known) if x is value), len(known)))
-            outputs += [value] * (self.sources[-1] == len(known))
+            position = next((at for at, x in enumerate(known) if x is value), len(known))
+            self.sources.append(position)
+            if position == len(known):
+                outputs.append(value)
         for node in torch_compat.graph_behind([*outputs, *fakes]):
-            _prepare_backward(node, Fakes(observer, by_identity, None))
+            _prepare_backward(node, FakeOperandMode(observer, by_identity, None))
         return list(outputs)
 
 
-def _run(call: JitCall, observer: Observer, mode: Fakes) -> tuple[structure.Structure, list[Any]]:
+def _run(
+    call: JitCall, observer: Observer, mode: FakeOperandMode
+) -> tuple[structure.Structure, list[Any]]:
+    """Calls the function on fake arguments, and returns its result's structure and leaves."""
     args, kwargs = replaced((tuple(call.args), dict(call.kwargs)), mode.replace)
-    given = Inputs.of((), args, kwargs)
+    given = CallArguments.of((), args, kwargs)
     with (
         uncaught_failures(),
         mode,
@@ -229,13 +237,13 @@ def _run(call: JitCall, observer: Observer, mode: Fakes) -> tuple[structure.Stru
         torch_compat.concrete_keys(sizes_too=True),
     ):
         returned = observer.run(call.function, *args, **kwargs)
-    after = Inputs.of((), args, kwargs)
+    after = CallArguments.of((), args, kwargs)
     same_tensors = map(operator.is_, after.tensors.values(), given.tensors.values())
     if after.key != given.key or not all(same_tensors):
         raise UnsupportedError("it changes a container among its arguments; return the new one")
-    theirs = {id(x) for x in _mutable_parts((*args, *kwargs.values()))}
+    argument_ids = {id(x) for x in _mutable_parts((*args, *kwargs.values()))}
     for part in _mutable_parts(returned):
-        if observer.heap.knows(part) or id(part) in theirs:
+        if observer.heap.knows(part) or id(part) in argument_ids:
             raise UnsupportedError(
                 f"it returns a {type(part).__name__} that it did not make; return a copy"
             )
@@ -246,18 +254,21 @@ def _run(call: JitCall, observer: Observer, mode: Fakes) -> tuple[structure.Stru
 
 
 def _mutable_parts(value: Any) -> Iterator[Any]:
+    """Yields each container within a value, other than tuples."""
     pending, seen = [value], {}
     for part in pending:
         if id(part) not in seen and not isinstance(part, (*PLAIN, Tensor, torch_compat.Symbolic)):
             seen[id(part)] = part
-            if opened := structure.result_children(part):
-                yield from () if isinstance(part, tuple) else [part]
-                pending += (item for _, item in opened[0])
+            if flattened := structure.result_children(part):
+                if not isinstance(part, tuple):
+                    yield part
+                pending += (item for _, item in flattened[0])
 
 
 def _prepare_backward(node: Any, mode: Any) -> None:
-    """A real tensor in the backward graph would lose its gradient, or be frozen."""
+    """Keeps real tensors out of the backward graph, which would freeze them or lose gradients."""
     if torch_compat.custom_backward(node):
+        # A hook must return None, or its result would replace the gradients.
         node.register_prehook(lambda _: mode.__enter__() and None)
         node.register_hook(lambda *_: mode.__exit__(None, None, None))
     elif hasattr(node, "variable") and not torch_compat.is_stand_in(node.variable):

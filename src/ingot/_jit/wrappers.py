@@ -1,4 +1,4 @@
-"""What `ingot.jit` returns: an executor, dressed as the function or the module that it runs."""
+"""What `ingot.jit` returns: an executor, wrapped to look like the function or module it runs."""
 
 import functools
 import sys
@@ -25,6 +25,7 @@ def wrap(source: Callable[..., Any], kinds: Sequence[str], options: JitOptions) 
 class _Jitted:
     def __init__(self, source: Any, kinds: Sequence[str], options: JitOptions) -> None:
         executor = Executor(source, kinds, options)
+        # This bypasses JitModule.__setattr__, which forwards to the source.
         vars(self).update(_recipe=(source, kinds, options), _executor=executor, _call=executor.call)
         vars(self).update(__wrapped__=source)
 
@@ -35,7 +36,7 @@ class _Jitted:
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     else:
-        # A method would cost a frame of Python on every call.
+        # A method would add a Python frame to every call.
         __call__ = property(attrgetter("_call"))
 
     @property
@@ -56,7 +57,7 @@ class JitFunction(_Jitted):
         super().__init__(source, kinds, options)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """As a method, it has specializations of its own for each object, which holds them."""
+        """Binds a method. Each instance has its own specializations, kept in its `__dict__`."""
         source, kinds, options = self._recipe
         if instance is None or not hasattr(source, "__get__"):
             return self
@@ -74,7 +75,7 @@ class JitFunction(_Jitted):
         return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function goes by its name, under which its source is not to be found."""
+        """Pickles a decorated function by name, since its source cannot be found by that name."""
         found: Any = sys.modules.get(self.__module__)
         name = getattr(self, "__qualname__", "")
         for part in name.split("."):
@@ -84,12 +85,12 @@ class JitFunction(_Jitted):
 
 class _JitMethod(JitFunction):
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the object makes its own."""
+        """Pickles as None, so that a copy of the instance binds its own method."""
         return type(None), ()
 
 
 class JitModule(_Jitted, nn.Module):
-    """It shares the source's tables, so their parameters and `state_dict` are one and the same."""
+    """Shares the source's dicts, so both have the same parameters and `state_dict`."""
 
     def __init__(self, source: nn.Module, kinds: Sequence[str], options: JitOptions) -> None:
         tables = {name: vars(source)[name] for name in vars(nn.Module()) if name != "training"}

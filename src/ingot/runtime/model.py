@@ -119,10 +119,13 @@ class Model:
         self._seeding = _Seeding(sessions, follows_torch=tensors_by_default)
         if sessions.is_random and tensors_by_default:
             self._functions = {
-                name: partial(self._seeding.call, function) for name, function in self._functions.items()
+                name: partial(self._seeding.call, function)
+                for name, function in self._functions.items()
             }
         default = next(iter(entries)) if len(entries) == 1 else "forward"
-        self._default = self._functions.get(default) or partial(_raise_no_default_entry, list(entries))
+        self._default = self._functions.get(default) or partial(
+            _raise_no_default_entry, list(entries)
+        )
 
     if TYPE_CHECKING:
 

@@ -32,7 +32,13 @@ class PickledProgram:
             _remember(program, digest.digest())
         has_buffers = int(protocol) >= 5
         weights = pickle.PickleBuffer(file) if has_buffers else bytes(file)
-        return _opened, (_DIGESTS[program], library.code, library.prefix, program.is_runtime, weights)
+        return _opened, (
+            _DIGESTS[program],
+            library.code,
+            library.prefix,
+            program.is_runtime,
+            weights,
+        )
 
 
 def _opened(

@@ -27,7 +27,7 @@ from ingot.runtime.shared_library import (
 
 
 def requested_threads(threads: int | None) -> int | None:
-    """Returns the validated thread count from the argument or the environment, if either has one."""
+    """Returns the validated thread count from the argument or the environment, if any."""
     if threads is not None:
         what = f"threads is {threads!r}"
         is_whole = isinstance(threads, SupportsIndex) and not isinstance(threads, bool)
@@ -108,7 +108,7 @@ class Sessions:
         self._detached: list[int] = []  # Sessions that are still to be given their threads.
         self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.paused: set[int] | None = set() if program.has_state else None
-        """The thread that holds the only session, for as long as its run waits on a signal handler."""
+        """The thread that holds the only session, while its run waits on a signal handler."""
         if program.has_state:
             self.take, self.give = self._waiting.get_nowait, self._waiting.put
         else:

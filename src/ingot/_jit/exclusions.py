@@ -1,4 +1,4 @@
-"""Tells which nodes must be left to PyTorch, without trying to import them."""
+"""Finds the nodes that must be left to PyTorch, without trying to import them."""
 
 import operator
 from collections.abc import Container, Iterator, Mapping
@@ -25,15 +25,15 @@ _REPLAYED = (
 
 
 def unusable_devices(module: GraphModule) -> dict[torch.device, str]:
-    """Those on which Ingot can run nothing of this graph, with the reasons."""
+    """Returns the devices on which Ingot can run nothing of this graph, with the reasons."""
     devices = {x.device for x in tensors_of(module.graph.nodes)}
-    lacking = {device: why for device in devices if (why := _why_lacking(device))}
+    unavailable = {device: why for device in devices if (why := _why_unavailable(device))}
     if any(getattr(x.target, "namespace", None) == "streams" for x in module.graph.nodes):
-        return dict.fromkeys(devices, _STREAMS) | lacking
-    return lacking
+        return dict.fromkeys(devices, _STREAMS) | unavailable
+    return unavailable
 
 
-def barred_nodes(
+def excluded_nodes(
     module: GraphModule, unusable: Mapping[torch.device, str], torch_executed: Container[object]
 ) -> Iterator[tuple[Node, str]]:
     has_gpu = any(not x.is_cpu for x in tensors_of(module.graph.nodes))
@@ -41,20 +41,20 @@ def barred_nodes(
         if node.op != "call_function" or node.target is operator.getitem:
             continue
         tensors = tensors_of([node, *node.all_input_nodes])
-        flaws = (unusable.get(x.device) or _flaw(x) for x in tensors)
+        reasons = (unusable.get(x.device) or _why_unsupported(x) for x in tensors)
         if node.target in torch_executed:
             yield node, "it is in torch_executed_ops"
         elif torch_compat.replays_draws(node.target):
             yield node, _REPLAYED
-        elif flaw := next(filter(None, flaws), None):
-            yield node, flaw
-        elif has_gpu and _is_for_the_host(node):
+        elif reason := next(filter(None, reasons), None):
+            yield node, reason
+        elif has_gpu and _is_host_work(node):
             yield node, BY_PYTORCH
         elif _is_control_flow(node) and gpu_of(device_of(node)):
             yield node, "control flow would have to wait for the GPU; use torch.where"
 
 
-def _why_lacking(device: torch.device) -> str | None:
+def _why_unavailable(device: torch.device) -> str | None:
     try:
         gpu_of(device)
     except UnavailableError as error:
@@ -62,8 +62,8 @@ def _why_lacking(device: torch.device) -> str | None:
     return None
 
 
-def _is_for_the_host(node: Node) -> bool:
-    """Whether it copies between devices, or computes a scalar on the CPU beside a GPU's work."""
+def _is_host_work(node: Node) -> bool:
+    """Whether a node copies between devices, or computes a CPU scalar in a GPU's graph."""
     results, device = tensors_of([node]), device_of(node)
     foreign = (x for x in tensors_of(node.all_input_nodes) if x.device != device)
     is_scalar = bool(results) and all(x.is_cpu and not x.ndim for x in results)
@@ -75,7 +75,7 @@ def _is_control_flow(node: Node) -> bool:
     return is_higher_order and operator_name(node) in HIGHER_ORDER
 
 
-def _flaw(example: torch.Tensor) -> str | None:
+def _why_unsupported(example: torch.Tensor) -> str | None:
     if example.layout is not torch.strided or example.is_nested:
         return "only dense tensors are supported; use to_dense() or padding"
     if example.ndim >= MAX_RANK:
