@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 from ingot.artifacts.file import layout
+from ingot.artifacts.file.conventions import conventions_from_json, conventions_to_json
 from ingot.artifacts.folder.build import build_folder
 from ingot.artifacts.folder.runtime_contents import CONTENTS, RuntimeContents
 from ingot.errors import FormatError, IngotError
 from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence
 from ingot.ir.dtypes import DType
-from ingot.runtime import load, shared_library, trees
+from ingot.runtime import load, shared_library
 from tests.runtime import sample
 from tests.runtime.sample import rows
 
@@ -202,7 +203,7 @@ def test_the_users_own_files_do_not_hide_a_library(folder):
 def test_a_key_that_no_dict_can_have_is_malformed():
     text = b'{"f": {"parameters": [], "positional": 0, "result": ["dict", [[[], ["tensor"]]]]}}'
     with pytest.raises(ValueError, match="malformed"):
-        trees.conventions_from_json(text)
+        conventions_from_json(text)
 
 
 def test_conventions_survive_json():
@@ -210,5 +211,5 @@ def test_conventions_survive_json():
     fields = Fields(((0, Leaf()), ("0", Fields((("a", Leaf(scalar=True)),), is_tuple=True))))
     parameters = (("x", Sequence(tuple(map(Fixed, values)), is_list=True)), ("y", fields))
     conventions = {"é": Convention(parameters, 1, Sequence(()))}
-    decoded = trees.conventions_from_json(trees.conventions_to_json(conventions))
+    decoded = conventions_from_json(conventions_to_json(conventions))
     assert repr(decoded) == repr(conventions)
