@@ -92,10 +92,8 @@ def _keeping_composites_whole(
     composites = sorted(filter(torch_compat.composite_kernel, named), key=str)
     trains = _is_training(examples)
     kept = [] if trains else list(filter(torch_compat.can_keep_whole, composites))
-    requested = [
-        x for x in composites if x not in policy.user_rules and torch_compat.is_functional(x)
-    ]
-    if decomposed := [str(x) for x in requested if x not in kept]:
+    asked = [x for x in composites if x not in policy.user_rules and torch_compat.is_functional(x)]
+    if decomposed := [str(x) for x in asked if x not in kept]:
         warn_user(
             f"PyTorch decomposes {', '.join(decomposed)} before Ingot sees it, so it cannot be "
             "kept whole or left to PyTorch; name the operators that it consists of"

@@ -80,9 +80,7 @@ class Dependencies:
         places = {x: None for heap in heaps for x in (*heap.reads, *heap.overwritten)}
         owners = {id(place.owner) for place in places}
         # A tensor whose own attributes were read is pinned: it may not be replaced by another.
-        pinned = {
-            k for k, x in tensors.items() if any(id(table) in owners for table in tables_of(x))
-        }
+        pinned = {k for k, x in tensors.items() if not owners.isdisjoint(map(id, tables_of(x)))}
         self._expected = {x: _expectation(x, pinned) for x in places if not carried.covers(x)}
         self.live = [
             live

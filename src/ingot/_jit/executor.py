@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ingot import torch_compat
 from ingot._jit.graphs import GraphCompiler
-from ingot._jit.inputs import CallArguments
+from ingot._jit.inputs import CallInputs
 from ingot._jit.specialization import Specialization, specialize
 from ingot._jit.tracing import JitCall, Survey
 from ingot.capture.program import ONE_TRACE_AT_A_TIME
@@ -60,7 +60,7 @@ class Executor:
                 if kwargs or len(args) != guard.arity:
                     continue
                 arguments = args
-            elif (given := given or CallArguments.of(self._names, args, kwargs)).key == guard.key:
+            elif (given := given or CallInputs.of(self._names, args, kwargs)).key == guard.key:
                 arguments = tuple(given.tensors.values())
             else:
                 continue
@@ -75,7 +75,7 @@ class Executor:
                 with self._lock:
                     if (inputs := guard.passes_quickly(arguments)) is not None:
                         return self._run(specialization, inputs, args, kwargs)
-        return self._call_slowly(given or CallArguments.of(self._names, args, kwargs), args, kwargs)
+        return self._slow_call(given or CallInputs.of(self._names, args, kwargs), args, kwargs)
 
     def _run(
         self,
@@ -109,9 +109,7 @@ class Executor:
             torch_compat.is_in_backward() or torch_compat.has_saved_tensor_hooks()
         )
 
-    def _call_slowly(
-        self, given: CallArguments, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+    def _slow_call(self, given: CallInputs, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Checks the full guards. If none passes, it specializes or runs eagerly."""
         self._track_reentrant_checkpoint()
         # A checkpoint's two runs must save the same tensors, so neither may be a warm-up.
@@ -144,7 +142,7 @@ class Executor:
         reason = f"it has used up its {len(self._kinds)} specializations"
         return self._run_eagerly(reason, args, kwargs, f"{last}; `strategy` allows more")
 
-    def _find_match(self, given: CallArguments) -> tuple[Specialization, Sequence[Any]] | list[str]:
+    def _find_match(self, given: CallInputs) -> tuple[Specialization, Sequence[Any]] | list[str]:
         """Returns the first specialization whose guard passes, with its inputs; or each failure."""
         reasons = []
         for specialization in self.specializations:
@@ -172,7 +170,7 @@ class Executor:
             self._traces_before_running = True  # The warm-up led to a state that has code already.
             return result
         try:
-            if CallArguments.of(self._names, call.args, call.kwargs).key != given.key:
+            if CallInputs.of(self._names, call.args, call.kwargs).key != given.key:
                 raise UnsupportedError("it changes a container among its arguments")
             if layouts != [(x.shape, x.stride()) for x in given.tensors.values()]:
                 raise UnsupportedError("it changes the shape of an argument in place")

@@ -90,10 +90,8 @@ class GraphCompiler:
         try:
             return self._compile(module, role)
         except Exception as error:  # In mid-backward, no caller can run the function eagerly.
-            is_usage_error = isinstance(error, IngotError) and not isinstance(
-                error, UnsupportedError
-            )
-            if role != "backward" or is_usage_error or not self.options.fallback:
+            is_usage = isinstance(error, IngotError) and not isinstance(error, UnsupportedError)
+            if role != "backward" or is_usage or not self.options.fallback:
                 raise
             problem = Problem(Origin("the backward pass"), f"compiling it failed: {error}")
             self._report((problem,))
@@ -123,9 +121,8 @@ class GraphCompiler:
         # In inference, keeping every segment's results would take more than the peak memory.
         recycler = None if role == "inference" else self._recycler
         threads = requested_threads(self.options.threads)
-        return SegmentVariant(
-            imported, CpuExecutable(imported.entry, threads, dump, recycler), name
-        )
+        executable = CpuExecutable(imported.entry, threads, dump, recycler)
+        return SegmentVariant(imported, executable, name)
 
     def _too_small(self, partition: Partition) -> Iterator[tuple[Node, Problem]]:
         minimum = self.options.min_block_size

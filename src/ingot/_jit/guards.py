@@ -16,7 +16,7 @@ from ingot import torch_compat
 from ingot._jit import inputs
 from ingot._jit.dependencies import Dependencies, Watch
 from ingot._jit.effects import CarriedState
-from ingot._jit.inputs import CallArguments
+from ingot._jit.inputs import CallInputs
 from ingot._native import check_watch
 
 _CACHED_SIZES = 256
@@ -50,10 +50,10 @@ class SizeGuard:
                     fits = fits and (value == number or is_irrelevant)
                 if not fits:
                     return f"{name} has the {what} {list(given)}, not {list(wanted)}"
-        broken = (x for x in self.assumptions if x.xreplace(values) != True)  # noqa: E712
-        return next(
-            (f"the sizes and counters {values} break {assumption}" for assumption in broken), None
-        )
+        for assumption in self.assumptions:
+            if assumption.xreplace(values) != True:  # noqa: E712
+                return f"the sizes and counters {values} break {assumption}"
+        return None
 
 
 def _modes() -> dict[str, object]:
@@ -92,7 +92,7 @@ class Guard:
     """
 
     def __init__(
-        self, given: CallArguments, reads: Reads, sizes: SizeGuard, order: Sequence[Tensor]
+        self, given: CallInputs, reads: Reads, sizes: SizeGuard, order: Sequence[Tensor]
     ) -> None:
         """`order` has the distinct tensors, in the order in which the code takes them."""
         self.key, self.arity = given.key, len(given.tensors)
@@ -115,9 +115,7 @@ class Guard:
         self._sizes_failure = functools.lru_cache(_CACHED_SIZES)(
             functools.partial(sizes.failure, [self.names[at] for at in self.distinct])
         )
-        constrained = {
-            symbol for assumption in sizes.assumptions for symbol in assumption.free_symbols
-        }
+        constrained = {symbol for x in sizes.assumptions for symbol in x.free_symbols}
         self._constrains_counters = not constrained.isdisjoint(sizes.counters)
         self.is_flat = given.is_flat
         self._fast_path: tuple[Watch, Callable[..., bool]] | None = None
@@ -150,9 +148,7 @@ class Guard:
         if (found := self._gather(arguments)) is None:
             return None
         given, numbers = found
-        if any(
-            given[at] is not given[first] for at, first in enumerate(self._aliases[: len(given)])
-        ):
+        if any(x is not given[first] for x, first in zip(given, self._aliases, strict=False)):
             return None
         unique = tuple(x for at, x in enumerate(given) if self._aliases[at] == at)
         if (tensors := check_watch(watch, unique)) is None or not same_metadata(*tensors):
@@ -166,7 +162,7 @@ class Guard:
         )
         return None if failed else (*distinct, *numbers)
 
-    def failure(self, given: CallArguments) -> str | tuple[Any, ...]:
+    def failure(self, given: CallInputs) -> str | tuple[Any, ...]:
         """Returns why the call fails the guard; or, if it passes, the code's inputs."""
         if given.key != self.key:
             return next(inputs.differences(given, self.key))
@@ -187,23 +183,15 @@ class Guard:
             return f"a tensor has the attribute {attribute}"
         live, numbers = self._reads.objects.live, found[1]
         tensors = (*found[0], *(x.get() for x in live))
-        for name, tensor, properties, first, first_now in zip(
-            self.names,
-            tensors,
-            self._properties,
-            self._aliases,
-            _first_positions(tensors),
-            strict=True,
-        ):
+        rows = zip(self.names, tensors, self._aliases, _first_positions(tensors), strict=True)
+        for (name, tensor, first, first_now), expected in zip(rows, self._properties, strict=True):
             if first_now != first:
                 if tensor is tensors[first]:
                     return f"{name} is now the same tensor as {self.names[first_now]}"
                 return f"{name} is no longer the same tensor as {self.names[first]}"
-            for property_name, now in self._properties_of(tensor, grad_enabled).items():
-                if now != properties[property_name]:
-                    return (
-                        f"the {property_name} of {name} is {now}, not {properties[property_name]}"
-                    )
+            for key, now in self._properties_of(tensor, grad_enabled).items():
+                if now != expected[key]:
+                    return f"the {key} of {name} is {now}, not {expected[key]}"
         distinct = tuple(tensors[position] for position in self.distinct)
         constrained = numbers if self._constrains_counters else ()
         if reason := self._sizes_failure(_layouts(distinct), constrained):

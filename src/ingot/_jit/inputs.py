@@ -13,7 +13,7 @@ _TENSOR, _CALL = "a tensor", "the call"
 
 
 @dataclass
-class CallArguments:
+class CallInputs:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     """The tensors, by their paths in the arguments."""
     key: dict[str, Hashable] = field(default_factory=dict)
@@ -22,8 +22,8 @@ class CallArguments:
     """The arguments that are compared by identity."""
 
     @staticmethod
-    def of(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "CallArguments":
-        inputs = CallArguments()
+    def of(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "CallInputs":
+        inputs = CallInputs()
         inputs.key[_CALL] = len(args), *kwargs
         for position, value in enumerate(args):
             inputs._add(names[position] if position < len(names) else f"args[{position}]", value)
@@ -62,7 +62,7 @@ def replaced(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return rebuild([replaced(item, change) for _, item in items])
 
 
-def differences(now: CallArguments, then: Mapping[str, Hashable]) -> Iterator[str]:
+def differences(now: CallInputs, then: Mapping[str, Hashable]) -> Iterator[str]:
     for path, found in now.key.items():
         if path == _CALL and found != then[path]:
             yield "the call has other arguments"

@@ -34,7 +34,7 @@ _ASSERTIONS = {
     aten.sym_constrain_range_for_size.default,
 }
 _CPU = torch.device("cpu")
-_EXAMPLE_HANDLE = torch.empty((), dtype=torch.uint64, device=_CPU)
+_FAKE_HANDLE = torch.empty((), dtype=torch.uint64, device=_CPU)
 
 
 def is_free(node: Node) -> bool:
@@ -137,18 +137,12 @@ class Partition:
         needs = [*self._operands(node), *(source.node for source in sources)]
         level = max((self._levels[x] for x in needs), default=0)
         producer = node.all_input_nodes[0] if node.target is operator.getitem else node
-        stays_outside = producer in excluded or (
-            producer is not node and self._is_outside(producer)
-        )
-        if not stays_outside and node.op == "call_function" and (why := self._why_unsized(node)):
-            stays_outside = True
+        stays = producer in excluded or (producer is not node and self._is_outside(producer))
+        if not stays and node.op == "call_function" and (why := self._why_unsized(node)):
+            stays = True
             if not is_free(node):
                 self.unsized[node] = why
-        if (
-            node.op == "placeholder"
-            or _is_object(node)
-            or (stays_outside and node not in self._formulas)
-        ):
+        if node.op == "placeholder" or _is_object(node) or (stays and node not in self._formulas):
             # PyTorch's operators keep their order, since they may have effects.
             latest = self._levels[self._outside[-1]] if self._outside else 0
             level = max(_even_from(level), 0 if node.op == "placeholder" else latest)
@@ -200,13 +194,11 @@ class Partition:
     def _learn_symbols(self, node: Node) -> None:
         """Makes an outside node the source of each new symbol that is one of its sizes."""
         example = node.meta.get("val")
-        candidates: list[tuple[Any, Any, int]] = [(example, None, 0)]
+        found: list[tuple[Any, Any, int]] = [(example, None, 0)]
         if isinstance(example, torch.Tensor) and example.layout is torch.strided:
-            candidates = [(x, torch.Tensor.size, axis) for axis, x in enumerate(example.shape)]
-            candidates += [
-                (x, torch.Tensor.stride, axis) for axis, x in enumerate(example.stride())
-            ]
-        for size, method, axis in candidates:
+            found = [(x, torch.Tensor.size, axis) for axis, x in enumerate(example.shape)]
+            found += [(x, torch.Tensor.stride, axis) for axis, x in enumerate(example.stride())]
+        for size, method, axis in found:
             formula = torch_compat.expression(size) if isinstance(size, torch.SymInt) else None
             if formula is not None and formula.is_Symbol and formula not in self._sources:
                 low, high = torch_compat.size_range(size)
@@ -259,9 +251,8 @@ class Partition:
                 part.inputs.insert(0, node)
                 if self._is_in_segment(node):
                     self.parts[self._levels[node]].outputs[node] = None
-            copies[node].meta = (
-                {"val": _EXAMPLE_HANDLE, IS_HANDLE: True} if _is_object(node) else node.meta
-            )
+            handle = {"val": _FAKE_HANDLE, IS_HANDLE: True}
+            copies[node].meta = handle if _is_object(node) else node.meta
         part.originals = {copy: node for node, copy in copies.items()}
         graph.output([copies[node] for node in part.outputs])
         examples = {symbol: source.example for symbol, source in part.symbols.items()}

@@ -64,8 +64,8 @@ def specialize(
     observer = call.observer()
     try:
         with torch_compat.without_saved_tensor_hooks():
-            surveyed = _survey(call, observer)
-            return _specialize(kind, call, surveyed, compiler) if is_wanted(surveyed) else None
+            found = _survey(call, observer)
+            return _specialize(kind, call, found, compiler) if is_wanted(found) else None
     except UnsupportedError:
         # Code that asks whether it is traced may then avoid what failed, so retry and say yes.
         if call.admits_tracing or not observer.asked_if_traced:
@@ -77,41 +77,35 @@ def _survey(call: JitCall, observer: Observer) -> Survey:
     tracer = torch_compat.Tracer()
     try:
         with tracer.context(), torch_compat.own_shape_rules(), tracer.faking():
-            return survey(call, lambda tensor: _fake_tensor(tracer, tensor, None), observer)
+            return survey(call, lambda tensor: _fake(tracer, tensor, None), observer)
     except IngotError:
         raise
     except Exception as error:  # The user's code and PyTorch's tracer may raise anything.
         raise explain_trace(error) from error
 
 
-def _specialize(
-    kind: str, call: JitCall, surveyed: Survey, compiler: GraphCompiler
-) -> Specialization:
-    carried, arguments = surveyed.carried, list(call.given.tensors.values())
+def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler) -> Specialization:
+    carried, arguments = found.carried, list(call.given.tensors.values())
     if (state := carried.match()) is None:
         raise UnsupportedError("it counts beyond 2**40; keep that count in a tensor")
     numbers = [x for x in state[0] if not isinstance(x, Tensor)]
     varying = {id(x): x for x in (*arguments, *state[0]) if isinstance(x, Tensor)}
-    heap = surveyed.observer.heap
+    heap = found.observer.heap
     # If the code compares tensors with `is`, all that it saw become inputs, to guard their aliases.
-    used = heap.tensors if surveyed.observer.identity_test else surveyed.tensors
+    used = heap.tensors if found.observer.identity_test else found.tensors
     live = Dependencies([heap], used, carried).live
     tensors = list((varying | {id(x.get()): x.get() for x in live}).values())
     tracer = torch_compat.Tracer()
     fakes = [
-        _fake_tensor(
-            tracer, tensor, f"size{at}" if kind == "dynamic" and at < len(varying) else None
-        )
+        _fake(tracer, tensor, f"size{at}" if kind == "dynamic" and at < len(varying) else None)
         for at, tensor in enumerate(tensors)
     ]
     counters = [tracer.number(f"counter{at}", x) for at, x in enumerate(numbers)]
     shapes = [list(map(_formula, x.shape)) for x in fakes]
     strides = [list(map(_formula, x.stride())) for x in fakes]
     symbols = list(map(_formula, counters))
-    position, next_counter = (
-        {id(x): at for at, x in enumerate(tensors)},
-        itertools.count(len(tensors)),
-    )
+    position = {id(x): at for at, x in enumerate(tensors)}
+    next_counter = itertools.count(len(tensors))
     variables = [position[id(x)] if isinstance(x, Tensor) else next(next_counter) for x in state[0]]
     traced, trace_ended = FlatFunction(call, [*tensors, *numbers], carried, variables), False
 
@@ -127,7 +121,7 @@ def _specialize(
             raise
         raise explain_trace(error) from error
 
-    observers = [surveyed.observer, *traced.observers]
+    observers = [found.observer, *traced.observers]
     reads = Reads(
         Dependencies([x.heap for x in observers], position, carried),
         carried,
@@ -141,9 +135,8 @@ def _specialize(
             raise UnsupportedError(
                 f"it reads the attribute {name} of a tensor; pass that by itself"
             )
-    guard = Guard(
-        call.given, reads, SizeGuard(shapes, strides, symbols, tracer.assumptions()), tensors
-    )
+    size_guard = SizeGuard(shapes, strides, symbols, tracer.assumptions())
+    guard = Guard(call.given, reads, size_guard, tensors)
     described = zip(guard.distinct, fakes, strict=True)
     made = Specialization(
         kind, ", ".join(_describe(guard.names[at], x) for at, x in described if at < guard.arity)
@@ -151,16 +144,16 @@ def _specialize(
     uses_offsets = not {"as_strided", "storage_offset"}.isdisjoint(reads.names)
     offsets = dict.fromkeys(range(len(tensors)), 0) if uses_offsets else {}
     made._guard, made._compiled = guard, compiled
-    made._hazards = Hazards(compiled.mutated, offsets, surveyed.differentiates) or None
+    made._hazards = Hazards(compiled.mutated, offsets, found.differentiates) or None
     made._result = operator.itemgetter(0) if traced.result.tree == Leaf() else traced.result.rebuild
     made._replay = (traced.replay, traced.sources) if carried.places else None
-    made._is_random = surveyed.is_random
+    made._is_random = found.is_random
     made._is_direct = not (made._hazards or made._replay or made._is_random)
-    is_safe = not (surveyed.differentiates or (made._hazards and made._hazards.found_in(tensors)))
+    is_safe = not (found.differentiates or (made._hazards and made._hazards.found_in(tensors)))
     is_compared = is_safe and _compare_with_eager(call, traced, compiled, [*tensors, *numbers])
     # Failing eager, compare with the survey, which had concrete sizes and counters.
-    if not is_compared and not traced.observers[-1].goes_like(surveyed.observer):
-        raise traced.observers[-1].divergence(surveyed.observer)
+    if not is_compared and not traced.observers[-1].goes_like(found.observer):
+        raise traced.observers[-1].divergence(found.observer)
     return made
 
 
@@ -204,7 +197,7 @@ def _compare_with_eager(
     return True
 
 
-def _fake_tensor(tracer: torch_compat.Tracer, tensor: Tensor, name: str | None) -> Tensor:
+def _fake(tracer: torch_compat.Tracer, tensor: Tensor, name: str | None) -> Tensor:
     """Returns a fake tensor like `tensor`. With a `name`, its sizes are symbols.
 
     Sizes of 0 and 1 stay concrete, since PyTorch branches on them.

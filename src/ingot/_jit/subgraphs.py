@@ -99,9 +99,8 @@ def import_subgraph(
         conditions=tuple(builder.conditions),
     )
     entry = Entry(signature, builder.finish(written))
-    return ImportedSubgraph(
-        entry, {}, tuple(inputs), tuple(outputs), importer.draws.state is not None
-    )
+    is_random = importer.draws.state is not None
+    return ImportedSubgraph(entry, {}, tuple(inputs), tuple(outputs), is_random)
 
 
 def run_in_pytorch(

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ingot import torch_compat
 from ingot._jit import effects
 from ingot._jit.effects import CarriedState, Replay
-from ingot._jit.inputs import CallArguments, replaced
+from ingot._jit.inputs import CallInputs, replaced
 from ingot.capture import structure
 from ingot.capture.fakes import uncaught_failures
 from ingot.capture.python.observer import Observer
@@ -65,7 +65,7 @@ class JitCall:
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    given: CallArguments
+    given: CallInputs
     admits_tracing: bool = False
     """Whether the user's code is told the truth when it asks if it is being traced."""
 
@@ -138,9 +138,8 @@ class Survey:
 
 
 def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observer) -> Survey:
-    mode = FakeOperandMode(
-        observer, {id(x): fake_of(x) for x in call.given.tensors.values()}, fake_of
-    )
+    arguments = {id(x): fake_of(x) for x in call.given.tensors.values()}
+    mode = FakeOperandMode(observer, arguments, fake_of)
     heap, operators = observer.heap, set[Any]()
 
     def record_operator(target: Any, args: Any, kwargs: Any) -> Any:
@@ -160,9 +159,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
                 raise UnsupportedError(f"it changes the {what} {place.path}; use a tensor")
             only_grew = place not in heap.reads and isinstance(place, ContainerContents)
             kept.split(place.get()[len(changes[place]) :] if only_grew else place.get(), place.path)
-        final_forms = {
-            place: effects.StateForm.of(place) for place in changes if place in heap.reads
-        }
+        final_forms = {x: effects.StateForm.of(x) for x in changes if x in heap.reads}
         outputs = observer.run(mode.replace, [*results, *kept.variables])
         # The backward of an `autograd.Function` may read something that the forward does not.
         nodes = torch_compat.graph_behind([*outputs, *mode.fakes.values()])
@@ -229,7 +226,7 @@ def _run(
 ) -> tuple[structure.Structure, list[Any]]:
     """Calls the function on fake arguments, and returns its result's structure and leaves."""
     args, kwargs = replaced((tuple(call.args), dict(call.kwargs)), mode.replace)
-    given = CallArguments.of((), args, kwargs)
+    given = CallInputs.of((), args, kwargs)
     with (
         uncaught_failures(),
         mode,
@@ -237,7 +234,7 @@ def _run(
         torch_compat.concrete_keys(sizes_too=True),
     ):
         returned = observer.run(call.function, *args, **kwargs)
-    after = CallArguments.of((), args, kwargs)
+    after = CallInputs.of((), args, kwargs)
     same_tensors = map(operator.is_, after.tensors.values(), given.tensors.values())
     if after.key != given.key or not all(same_tensors):
         raise UnsupportedError("it changes a container among its arguments; return the new one")

@@ -30,6 +30,7 @@ class _Jitted:
         vars(self).update(__wrapped__=source)
 
     if TYPE_CHECKING:
+        __wrapped__: Any
         _recipe: tuple[Any, Sequence[str], JitOptions]
         _executor: Executor
 
@@ -38,10 +39,6 @@ class _Jitted:
     else:
         # A method would add a Python frame to every call.
         __call__ = property(attrgetter("_call"))
-
-    @property
-    def jitted_source(self) -> Any:
-        return self._recipe[0]
 
     @property
     def specializations(self) -> tuple[Specialization, ...]:
@@ -70,7 +67,7 @@ class JitFunction(_Jitted):
             )
         key = f"_jitted_{source.__qualname__}"
         bound: _JitMethod | None = vars(instance).get(key)
-        if bound is None or bound.jitted_source.__self__ is not instance:
+        if bound is None or bound.__wrapped__.__self__ is not instance:
             bound = vars(instance)[key] = _JitMethod(source.__get__(instance), kinds, options)
         return bound
 
@@ -102,14 +99,14 @@ class JitModule(_Jitted, nn.Module):
         return self(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
-        self.jitted_source.train(mode)
+        self.__wrapped__.train(mode)
         return self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_recipe"][0], name)
+        return getattr(vars(self)["__wrapped__"], name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.jitted_source, name, value)
+        setattr(self.__wrapped__, name, value)
 
     def __repr__(self) -> str:
-        return f"ingot.jit({self.jitted_source!r})"
+        return f"ingot.jit({self.__wrapped__!r})"

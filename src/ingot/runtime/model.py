@@ -123,9 +123,7 @@ class Model:
                 for name, function in self._functions.items()
             }
         default = next(iter(entries)) if len(entries) == 1 else "forward"
-        self._default = self._functions.get(default) or partial(
-            _raise_no_default_entry, list(entries)
-        )
+        self._default = self._functions.get(default) or partial(_ask_for_entry, list(entries))
 
     if TYPE_CHECKING:
 
@@ -228,7 +226,7 @@ def _unpickled(
     )
 
 
-def _raise_no_default_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn:
+def _ask_for_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn:
     raise InputError(
         f"the model has the entry points {names}; choose one, as in model[{names[0]!r}](...)"
     )

@@ -27,18 +27,13 @@ class PickledProgram:
         if program not in _DIGESTS:
             import hashlib  # It loads OpenSSL, which would add 4 MB to every user of a model.
 
-            digest = hashlib.sha256(library.code)
-            digest.update(file)
-            _remember(program, digest.digest())
+            hasher = hashlib.sha256(library.code)
+            hasher.update(file)
+            _remember(program, hasher.digest())
         has_buffers = int(protocol) >= 5
         weights = pickle.PickleBuffer(file) if has_buffers else bytes(file)
-        return _opened, (
-            _DIGESTS[program],
-            library.code,
-            library.prefix,
-            program.is_runtime,
-            weights,
-        )
+        digest = _DIGESTS[program]
+        return _opened, (digest, library.code, library.prefix, program.is_runtime, weights)
 
 
 def _opened(
