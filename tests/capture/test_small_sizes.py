@@ -61,9 +61,7 @@ def test_the_runtime_picks_the_specialization(tmp_path):
     assert model(others[0][0].numpy()).shape == () and "@" not in repr(model)
     with pytest.raises(ingot.InputError, match="expected 1 to 8"):
         model(torch.ones(9, 3))
-    weights = (
-        read_file(tmp_path / x / "model.ingot") for x in ("both", "one")
-    )
+    weights = (read_file(tmp_path / x / "model.ingot") for x in ("both", "one"))
     assert len({file.sizes[b"WGHT"] for file in weights}) == 1
     assert ingot.verify(function, others[1], dynamic_shapes=shapes).passed
 
