@@ -1,6 +1,5 @@
-"""Imports the traces of an entry point as a Graph, and holds what a source's entry points share."""
+"""Imports the traces of an entry point as one Graph."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,7 +43,7 @@ _STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 @dataclass
 class Shared:
-    """What the entry points of one source have in common, and what importing them has found."""
+    """The weights and state that a source's entry points share, and what the importer found."""
 
     chooser: Chooser
     weights: WeightTable = field(default_factory=WeightTable)
@@ -57,10 +56,10 @@ class Shared:
     example_sizes: dict[str, Mapping[Symbol, int]] = field(default_factory=dict)
     values: dict[str, Mapping[Node, Any]] = field(default_factory=dict)
     used: dict[Exported, dict[str | Storage, Weight]] = field(default_factory=dict)
-    """The weights that each trace reads or writes: by their names in it, or by their storage."""
+    """The weights that each trace reads or writes, keyed by their name in it or their Storage."""
 
     def register(self, exported: Exported) -> None:
-        """Every trace must be registered before any is imported, since it may change a weight."""
+        """Records a trace's weights. Register all traces first, as any may mutate a weight."""
         if exported in self.used:
             return
         program, transition = exported.program, exported.transition
@@ -70,14 +69,19 @@ class Shared:
         }
         for spec, node in placeholders(program):
             if (target := spec.target) is not None and (node.users or target in updated):
-                name = x.name if (x := transition.reads.get(target)) else user_path(target)
+                variable = transition.reads.get(target)
+                name = variable.name if variable else user_path(target)
                 if weight := self._weight(name, tensors[target]):
                     used[target] = weight
-                    self.state.update([weight] * (target in updated))
+                    if target in updated:
+                        self.state.add(weight)
         for storage in filter(None, (*transition.writes, transition.phase)):
             if weight := self._weight(storage.name, storage.tensor):
                 used[storage] = weight
                 self.state.add(weight)
+
+    def report(self, subject: str, reason: object) -> None:
+        self.problems.append(Problem(Origin(subject), str(reason)))
 
     def _weight(self, name: str, tensor: Any) -> Weight | None:
         try:
@@ -88,7 +92,7 @@ class Shared:
                 return self.weights.weight(name, tensor)
             raise RefusedError("its class is not one of an ingot.Library; define it there")
         except RefusedError as error:
-            self.problems.append(Problem(Origin(f"the weight '{name}'"), str(error)))
+            self.report(f"the weight '{name}'", error)
             return None
 
 
@@ -100,11 +104,11 @@ class Callee:
     convention: Convention
     result: Structure
     assumptions: tuple[Condition, ...] = ()
-    """What its traces took for true. So far the entry's conditions are only what its code needs."""
+    """What the traces assumed of the sizes. `Case.guarded` adds these to the entry's conditions."""
 
 
 class EntryBuilder:
-    """Builds an entry point. Its parameters are the inputs, any others, and the state."""
+    """Builds an entry point, whose parameters are the inputs, `more_inputs` and the state."""
 
     def __init__(
         self,
@@ -141,7 +145,7 @@ class EntryBuilder:
         try:
             type = table.type(example)
         except RefusedError as error:
-            self._shared.problems.append(Problem(Origin(what), str(error)))
+            self._shared.report(what, error)
             return MISSING
         kind: Any = type.__class__
         return self.builder.param(complex_values.stored_type(kind(type.dtype, shape or type.shape)))
@@ -153,19 +157,17 @@ class EntryBuilder:
             try:
                 self._assumptions.append(table.condition(saved_guards.parse_guard(code, by_path)))
             except RefusedError as error:
-                self._shared.problems.append(
-                    Problem(Origin("a condition on the inputs"), str(error))
-                )
+                self._shared.report("a condition on the inputs", error)
         for answer in exported.answers:
             self._assumptions += _conditions_for(answer, table)
 
     @property
     def assumptions(self) -> tuple[Condition, ...]:
-        doubtful = (x for x in self._assumptions if not sizes.at_most(0, x.margin))
-        return tuple(dict.fromkeys(doubtful))
+        unproven = (x for x in self._assumptions if not sizes.at_most(0, x.margin))
+        return tuple(dict.fromkeys(unproven))
 
     def arguments(self, exported: Exported, builder: Builder) -> list[Any]:
-        """One for each of a program's placeholders."""
+        """The value of each of a program's placeholders."""
         inputs, table = iter(self.inputs), self.tables[exported]
 
         def argument(spec: InputSpec, node: Node) -> Any:
@@ -189,7 +191,7 @@ class EntryBuilder:
     def run(
         self, module: GraphModule, table: SizeTable, arguments: Sequence[Any], builder: Builder
     ) -> list[Any] | None:
-        """None if this or any earlier entry point has a problem."""
+        """Imports a graph and returns its results; None if any entry point so far has a problem."""
         shared = self._shared
         importer = Importer(builder, shared.chooser, shared.weights, self.dynamic.examples)
         is_outermost = builder is self.builder
@@ -213,10 +215,8 @@ class EntryBuilder:
         builder, draws, state = self.builder, self.draws, self.state
         results = [arithmetic.in_memory(builder, x) for x in outputs.values()]
         if draws.state:
-            state, updates = (
-                (*state, self._shared.generator),
-                {**updates, draws.state: draws.advanced()},
-            )
+            state = (*state, self._shared.generator)
+            updates = {**updates, draws.state: draws.advanced()}
         updated = tuple(at for at, param in enumerate(builder.params) if param in updates)
         graph = builder.finish([*results, *(updates[builder.params[at]] for at in updated)])
         signature = Signature(
@@ -233,8 +233,8 @@ class EntryBuilder:
 
 
 @dataclass
-class _Call:
-    """What one trace gives, and what it leaves in the parameters that it changes."""
+class _PhaseResult:
+    """The outputs of one trace, and the new values of the parameters that it mutates."""
 
     builder: Builder
     outputs: list[Value]
@@ -244,21 +244,21 @@ class _Call:
 def import_entry(
     name: str, traces: Sequence[Exported], dynamic: DynamicSizes, result: Structure, shared: Shared
 ) -> Callee | None:
-    """`traces` has one for each phase of the state. All must give what fits `result`."""
+    """Imports one trace for each phase of the state. The results of all must fit `result`."""
     entry, first = EntryBuilder(traces, dynamic, shared), traces[0]
     builders = [Builder(entry.builder) for _ in traces] if len(traces) > 1 else [entry.builder]
     try:
         calls = [
-            _import_call(entry, x, at, result, shared)
+            _import_phase(entry, x, at, result, shared)
             for x, at in zip(traces, builders, strict=True)
         ]
         if not all(calls):
             return None
         call = calls[0]
         if storage := first.transition.phase:
-            call = _by_phase(entry.builder, entry.stored[shared.used[first][storage]], calls)
+            call = _branch_on_phase(entry.builder, entry.stored[shared.used[first][storage]], calls)
     except RefusedError as error:
-        shared.problems.append(Problem(Origin(f"the entry point {name}"), str(error)))
+        shared.report(f"the entry point {name}", error)
         return None
     assert call is not None
     ports = first.arguments.ports
@@ -267,9 +267,9 @@ def import_entry(
     return Callee(finished, convention_of(first, result), result, entry.assumptions)
 
 
-def _import_call(
+def _import_phase(
     entry: EntryBuilder, exported: Exported, builder: Builder, result: Structure, shared: Shared
-) -> _Call | None:
+) -> _PhaseResult | None:
     program, transition, used = exported.program, exported.transition, shared.used[exported]
     arguments = entry.arguments(exported, builder)
     results = entry.run(program.graph_module, entry.tables[exported], arguments, builder)
@@ -300,26 +300,26 @@ def _import_call(
     outputs = [
         arithmetic.in_memory(builder, x) for x in _as_ports_of(result, exported.result, ports)
     ]
-    return _Call(builder, outputs, updates)
+    return _PhaseResult(builder, outputs, updates)
 
 
 def _as_ports_of(wanted: Structure, given: Structure, ports: Iterator[Any]) -> Iterator[Any]:
-    """One trace may have a constant where another has a number that varies."""
+    """Yields a trace's outputs as `wanted` has them. One phase may fix a number that varies."""
     if trees.outline(wanted.tree) != trees.outline(given.tree):
-        raise _unlike("are nested in another way")
+        raise _phase_mismatch("are nested in another way")
     for want, leaf in zip(trees.leaves(wanted.tree), trees.leaves(given.tree), strict=True):
+        constant = getattr(leaf, "value", None)
         if repr(want) == repr(leaf):
-            yield from [next(ports)] if isinstance(leaf, Leaf) else ()
-        elif want == Leaf(scalar=True) and isinstance(
-            number := getattr(leaf, "value", ""), int | float
-        ):
-            yield number
+            if isinstance(leaf, Leaf):
+                yield next(ports)
+        elif want == Leaf(scalar=True) and isinstance(constant, int | float):
+            yield constant
         else:
-            raise _unlike("hold other Python values")
+            raise _phase_mismatch("hold other Python values")
 
 
-def _by_phase(builder: Builder, phase: Value, calls: Sequence[Any]) -> _Call:
-    """One call that branches to that of the current phase."""
+def _branch_on_phase(builder: Builder, phase: Value, calls: Sequence[Any]) -> _PhaseResult:
+    """Joins the phases in a balanced tree of branches on the number of the current one."""
     params = list(dict.fromkeys(param for call in calls for param in call.updates))
     types = [value.type for value in (*calls[0].outputs, *params)]
 
@@ -327,9 +327,8 @@ def _by_phase(builder: Builder, phase: Value, calls: Sequence[Any]) -> _Call:
         if first == last:
             call = calls[first]
             values = [*call.outputs, *(call.updates.get(param, param) for param in params)]
-            return call.builder.finish(
-                list(map(functools.partial(_fitted, call.builder), values, types))
-            )
+            pairs = zip(values, types, strict=True)
+            return call.builder.finish([_fitted(call.builder, x, type) for x, type in pairs])
         return builder.body((), lambda inner, _: choose(inner, first, last))
 
     def choose(at: Builder, first: int, last: int) -> Sequence[Value]:
@@ -338,17 +337,19 @@ def _by_phase(builder: Builder, phase: Value, calls: Sequence[Any]) -> _Call:
         return at.emit(branch, at.pointwise("le", phase, middle))
 
     results, count = choose(builder, 0, len(calls) - 1), len(calls[0].outputs)
-    return _Call(builder, list(results[:count]), dict(zip(params, results[count:], strict=True)))
+    return _PhaseResult(
+        builder, list(results[:count]), dict(zip(params, results[count:], strict=True))
+    )
 
 
 def _fitted(builder: Builder, value: Value, type: TensorType) -> Value:
     try:
         return fitted(builder, value, type)
     except RefusedError:
-        raise _unlike(f"have {value.type} in place of {type}") from None
+        raise _phase_mismatch(f"have {value.type} in place of {type}") from None
 
 
-def _unlike(how: str) -> RefusedError:
+def _phase_mismatch(how: str) -> RefusedError:
     return RefusedError(
         f"on a later call its results {how}, but a compiled model's have one form; "
         "give its state its full size from the start"
@@ -356,7 +357,7 @@ def _unlike(how: str) -> RefusedError:
 
 
 def _conditions_for(answer: Any, table: SizeTable) -> list[Condition]:
-    """If sizes cannot express it, it is known to hold only where PyTorch takes it to."""
+    """Converts a sympy condition, or else requires sizes of 2 or more, as PyTorch assumed."""
     try:
         return [table.condition(answer)]
     except RefusedError:
@@ -366,7 +367,7 @@ def _conditions_for(answer: Any, table: SizeTable) -> list[Condition]:
 
 
 def output_names(result: Structure, inputs: tuple[str, ...]) -> tuple[str, ...]:
-    """A named field lends its name, without the prefix. No output is named like an input."""
+    """Names the output ports. A field goes by its own name, and none clashes with an input."""
     paths = [p[1:] if len(p) > 1 and isinstance(p[1], str) else p for p in result.paths]
     return structure.port_names([*((name,) for name in inputs), *paths])[len(inputs) :]
 

@@ -1,4 +1,4 @@
-"""An entry point as a functional ATen graph, with all else that importing it takes."""
+"""An entry point as a functional ATen graph, with the metadata that the importer needs."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
 from ingot.capture import structure
@@ -20,12 +20,12 @@ from ingot.lower.objects import custom_object
 from ingot.lower.tensors import tensors_of
 
 FixedSizes: TypeAlias = frozenset[tuple[Axis, int]]
-"""Dynamic axes, each with the one size that a specialization has for it."""
+"""The dynamic axes that a specialization fixes, each with its size."""
 
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """Where a compiled model keeps a variable of the Python's state, with its first value."""
+    """The tensor that holds one variable of the model's Python state, with its initial value."""
 
     name: str
     tensor: Tensor
@@ -33,12 +33,12 @@ class Storage:
 
 @dataclass(frozen=True)
 class Transition:
-    """What a call does to the Python's state, in one of the phases that this goes through."""
+    """What a call does to the model's Python state in one phase."""
 
     reads: Mapping[str, Storage] = field(default_factory=dict)
-    """By their names among the program's buffers."""
+    """The variables that the call reads, by their names among the program's buffers."""
     writes: tuple[Storage | None, ...] = ()
-    """Where each of the program's last outputs goes; None if it is there already."""
+    """Where each of the program's trailing outputs is stored; None if it is unchanged."""
     phase: Storage | None = None
     """Holds the number of the current phase, if there are several."""
     next_phase: int = 0
@@ -47,34 +47,34 @@ class Transition:
 @dataclass(frozen=True, eq=False)
 class Exported:
     program: ExportedProgram
-    """It mutates nothing: new values of inputs and buffers are among its results."""
+    """Functional: the new values of mutated inputs and buffers are among its outputs."""
     arguments: Arguments
     result: Structure
     is_port: tuple[bool, ...]
-    """For each of the program's own outputs, whether it is a leaf of `result`."""
+    """For each user output of the program, whether it is a leaf of `result`."""
     dims: Dims
     guards: tuple[str, ...]
     guard_paths: tuple[structure.Path, ...]
-    """What the guards call each input port."""
+    """The path by which `guards` refer to each input port."""
     ranges: Mapping[Any, Any]
     """The range of each sympy symbol."""
     answers: tuple[Any, ...] = ()
-    """What the model was told of its sizes, in sympy. PyTorch guards none that hold from 2 up."""
+    """The sympy conditions on sizes that the model saw as true. See `answers_about_sizes`."""
     transition: Transition = Transition()
     phases: Callable[[FixedSizes], list["Exported"]] | None = None
-    """Traces the source for these sizes, in each phase of its state."""
+    """Traces the source with these sizes fixed, once for each phase of its state."""
     is_adopted: bool = False
-    """Whether the user exported it, so that `dims` can only narrow its ranges."""
+    """Whether the user exported the program, so that `dims` can only narrow its ranges."""
     examples: tuple[Any, ...] | None = None
     """One for each input port. A saved program may have none."""
     call: Callable[..., tuple[Any, ...]] | None = None
-    """The source itself, from flat inputs to flat outputs, unless that was a program."""
+    """Runs the source eagerly, from flat inputs to flat outputs. None for an adopted program."""
     training: frozenset[str] = frozenset()
-    """What it does only because it was left in training mode."""
+    """What the model does only because it was left in training mode, in words."""
     omissions: tuple[str, ...] = ()
-    """What the user may expect of the source and does not get, each with its reason."""
+    """Warnings about what the user may expect of the source and does not get."""
     lost_gradients: Mapping[str, Problem] = field(default_factory=dict)
-    """By the name of a placeholder, why `program` would give it another gradient than eager."""
+    """By placeholder name, why `program` would give that input another gradient than eager."""
 
 
 def placeholders(program: ExportedProgram) -> list[tuple[InputSpec, Node]]:
@@ -84,6 +84,13 @@ def placeholders(program: ExportedProgram) -> list[tuple[InputSpec, Node]]:
 
 def user_inputs(program: ExportedProgram) -> list[Node]:
     return [node for spec, node in placeholders(program) if spec.kind is InputKind.USER_INPUT]
+
+
+def user_outputs(program: ExportedProgram) -> list[Any]:
+    pairs = zip(
+        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
+    )
+    return [output for spec, output in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
 
 def input_tensors(program: ExportedProgram) -> list[Tensor]:
@@ -100,7 +107,7 @@ def example_of(argument: Any) -> Any:
 
 
 def program_arguments(exported: Exported, inputs: Sequence[Tensor]) -> list[Any]:
-    """What its graph takes. Objects are copies, since a run changes them."""
+    """The arguments of the program's graph. Custom objects are copied, since a run mutates them."""
     tensors, remaining = tensors_of(exported.program), iter(inputs)
 
     def argument(spec: InputSpec, node: Node) -> Any:

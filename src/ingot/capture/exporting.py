@@ -14,27 +14,22 @@ from torch.fx import Node
 
 from ingot import torch_compat
 from ingot.capture import comparison
-from ingot.capture.exported import (
-    Exported,
-    FixedSizes,
-    Transition,
-    placeholders,
-)
-from ingot.capture.fakes import faithful_in_export
+from ingot.capture.exported import Exported, FixedSizes, Transition, placeholders
+from ingot.capture.fakes import refusing_numpy, uncaught_failures
 from ingot.capture.functional import functionalized, remove_simple_effects
 from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.lost_gradients import as_differentiated, lost_gradients, marking_hooks
 from ingot.capture.modules import modules_of
-from ingot.capture.python.bytecode import holds_table
+from ingot.capture.python.bytecode import has_table_literal
 from ingot.capture.python.heap import Restoring
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import Place
 from ingot.capture.sizes import dynamic
 from ingot.capture.sizes.dynamic import Axis, Dims
-from ingot.capture.state import caches, steering
+from ingot.capture.state import caches, control_buffers
+from ingot.capture.state.control_buffers import ControlBuffer
 from ingot.capture.state.phases import TOLERATED, PhaseRun
-from ingot.capture.state.steering import Setting
 from ingot.capture.structure import Structure
 from ingot.capture.training import training_effects
 from ingot.errors import IngotError, UnsupportedError
@@ -47,16 +42,16 @@ _STORAGE = "ingot_state"
 
 
 @dataclass(frozen=True)
-class _Concessions:
-    """What a trace is allowed that eager has no need of. Each is granted once one has failed."""
+class _Workarounds:
+    """Departures from eager that a trace may need. Each is enabled only after a trace fails."""
 
-    settings: Sequence[Setting] = ()
+    buffers: Sequence[ControlBuffer] = ()
     admits_tracing: bool = False
     hashes_sizes: bool = False
 
 
 class _Root(nn.Module):
-    """Takes flat tensors, so that export need not understand the source's interface."""
+    """The module that is exported. Its inputs are flat, so export never sees the source's own."""
 
     def __init__(
         self, modules: Sequence[nn.Module], storage: Sequence[Tensor], call: Callable[..., Any]
@@ -74,7 +69,7 @@ class _Root(nn.Module):
 
 
 class PythonEntry:
-    """A source with its examples. `sizes` take the place of the examples' own."""
+    """A Python source with its examples. `sizes` override the sizes of the examples."""
 
     def __init__(
         self,
@@ -85,7 +80,7 @@ class PythonEntry:
     ) -> None:
         self._source, self._bound, self._dims, self._sizes = source, bound, dims, sizes
         self._invocation, self._modules = Invocation(source, bound), modules_of(source)
-        self._concessions = _Concessions()
+        self._workarounds = _Workarounds()
         self._checked: dict[Exported, Exported] = {}
         self._runs: dict[ExportedProgram, PhaseRun] = {}
 
@@ -102,23 +97,26 @@ class PythonEntry:
             torch_compat.plain_mutation(),
             explained(arguments.ports, arguments.values),
         ):
-            program, result, answers = self._export_somehow(run)
+            program, result, answers = self._export_with_retries(run)
             tensors = tensors_of(program)
             used = (spec.target for spec, node in placeholders(program) if node.users)
             run.used = [x for name in used if isinstance(x := tensors.get(name or ""), Tensor)]
             run.written = [
-                x for name in _written(program) if isinstance(x := tensors[name], Tensor)
+                x for name in _written_weights(program) if isinstance(x := tensors[name], Tensor)
             ]
-            # A model in eval mode that still drops values means to.
+            # Dropout in a model that is in eval mode is deliberate, and gets no warning.
             trains = any(x.training for root in self._modules for x in root.modules())
             training = training_effects(program) if trains else frozenset()
             lost = lost_gradients(program) if torch.is_grad_enabled() else {}
             is_port = [True] * len(result.paths) + [False] * len(run.after.variables)
             paths = [(INPUTS, port) for port in range(len(arguments.tensors))]
-            # Such a tensor is about to be made state, and until then it cannot be functional.
-            is_stale = any(id(x) in run.observer.heap.holders for x in run.written)
+            # A written tensor that is no buffer yet cannot be functionalized. It is about to
+            # become state, and this trace will then be made again.
+            is_provisional = any(id(x) in run.observer.heap.holders for x in run.written)
             remove_simple_effects(program.graph_module)
-            exported = functional(program, arguments, result, is_port, self._dims, paths, is_stale)
+            exported = make_exported(
+                program, arguments, result, is_port, self._dims, paths, is_provisional
+            )
         self._runs[exported.program] = run
         return dataclasses.replace(
             exported,
@@ -141,52 +139,57 @@ class PythonEntry:
         return None
 
     def checked(self, traces: list[Exported]) -> list[Exported]:
-        """The same traces once they have been compared with eager, with what that has shown."""
+        """Compares the traces with eager, and adds any conditions that this shows to the first."""
         first = traces[0]
         if first not in self._checked:
             run = self._runs[first.program]
-            changes = bool(run.layout.places or run.changed)
-            if not comparison.compare_with_eager(self._invocation, traces, run.observer, changes):
-                self._require_like_static(run)
-            claims = comparison.sizes_unlike_eager(self._invocation, traces)
-            self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *claims))
+            has_effects = bool(run.layout.places or run.changed)
+            if not comparison.compare_with_eager(
+                self._invocation, traces, run.observer, has_effects
+            ):
+                self._require_path_of_static_trace(run)
+            conditions = comparison.sizes_unlike_eager(self._invocation, traces)
+            self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *conditions))
         return [self._checked[first], *traces[1:]]
 
-    def _require_like_static(self, run: PhaseRun) -> None:
-        """Where eager cannot be rehearsed, a trace with plain sizes is the next best thing."""
-        if self._dims:
-            static = PhaseRun(run.layout, run.phase, run.storage)
-            entry = PythonEntry(self._source, self._bound, {}, self._sizes)
-            entry._concessions = self._concessions
-            try:
-                entry.trace(static)
-                has_failed = False
-            except IngotError:  # Its path up to there may still show a difference.
-                has_failed = True
-            if not run.observer.goes_like(static.observer, is_cut_short=has_failed):
-                raise run.observer.divergence(static.observer)
+    def _require_path_of_static_trace(self, run: PhaseRun) -> None:
+        """Where eager cannot be rehearsed, compares the path with that of a static-size trace."""
+        if not self._dims:
+            return
+        static = PhaseRun(run.layout, run.phase, run.storage)
+        entry = PythonEntry(self._source, self._bound, {}, self._sizes)
+        entry._workarounds = self._workarounds
+        try:
+            entry.trace(static)
+            has_failed = False
+        except IngotError:  # The path up to the failure may still show a difference.
+            has_failed = True
+        if not run.observer.took_same_path(static.observer, other_failed=has_failed):
+            raise run.observer.divergence(static.observer)
 
-    def _export_somehow(self, run: PhaseRun) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
+    def _export_with_retries(
+        self, run: PhaseRun
+    ) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
         while True:
             try:
-                return self._export(run, self._concessions)
-            except Exception as error:
-                if (more := self._concede(run, error)) == self._concessions:
+                return self._export(run, self._workarounds)
+            except Exception as error:  # Export runs the user's code, which may raise anything.
+                if (more := self._next_workarounds(run, error)) == self._workarounds:
                     raise
-                self._concessions = more
+                self._workarounds = more
 
-    def _concede(self, run: PhaseRun, error: Exception) -> _Concessions:
-        granted = self._concessions
+    def _next_workarounds(self, run: PhaseRun, error: Exception) -> _Workarounds:
+        enabled = self._workarounds
         if torch_compat.hashed_a_size(error):
-            return dataclasses.replace(granted, hashes_sizes=True)
-        if run.observer.asked_if_traced and not granted.admits_tracing:
-            return dataclasses.replace(granted, admits_tracing=True)
-        if needs_values(error) and not granted.settings and not run.needs(error):
-            return dataclasses.replace(granted, settings=(*steering.settings_of(self._modules),))
-        return granted
+            return dataclasses.replace(enabled, hashes_sizes=True)
+        if run.observer.asked_if_traced and not enabled.admits_tracing:
+            return dataclasses.replace(enabled, admits_tracing=True)
+        if needs_values(error) and not enabled.buffers and not run.needs(error):
+            return dataclasses.replace(enabled, buffers=(*control_buffers.find_all(self._modules),))
+        return enabled
 
     def _export(
-        self, run: PhaseRun, granted: _Concessions
+        self, run: PhaseRun, enabled: _Workarounds
     ) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
         results: list[Structure] = []
 
@@ -194,12 +197,13 @@ class PythonEntry:
             torch_compat.record_frames(origins.frames_to_record)
             run.real = dict(zip(map(torch_compat.memory_id, _weights(root)), real, strict=False))
             observer = Observer(
-                TOLERATED, run.layout.places, granted.admits_tracing, restores=Restoring.ELEMENTS
+                TOLERATED, run.layout.places, enabled.admits_tracing, restores=Restoring.ELEMENTS
             )
             fakes = list(root.get_submodule(_STORAGE).buffers())
             with (
-                steering.as_literals(granted.settings),
-                faithful_in_export(observer),
+                control_buffers.as_literals(enabled.buffers),
+                uncaught_failures(),
+                refusing_numpy(observer),
                 marking_hooks(),
                 run.installed(observer, fakes),
             ):
@@ -214,13 +218,15 @@ class PythonEntry:
         examples = self._bound.arguments.tensors
         shapes = tuple(of_port(self._dims, port) for port in range(len(examples)))
         inputs = tuple(
-            dynamic.stand_in(example, of_port(self._sizes, port), dynamic=bool(shapes[port]))
+            dynamic.placeholder_like(
+                example, of_port(self._sizes, port), dynamic=bool(shapes[port])
+            )
             for port, example in enumerate(examples)
         )
         root = _Root(self._modules, [x.tensor for x in run.storage], call)
         real = _weights(root)
         hashing = (
-            torch_compat.hashable_sizes() if granted.hashes_sizes else contextlib.nullcontext()
+            torch_compat.hashable_sizes() if enabled.hashes_sizes else contextlib.nullcontext()
         )
         with (
             torch_compat.without_attribute_checks(),
@@ -235,7 +241,9 @@ class PythonEntry:
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
-        if hashed and (run.has_table_by_number() or any(holds_table(x.code) for x in hashed)):
+        if hashed and (
+            run.read_table_with_int_keys() or any(has_table_literal(x.code) for x in hashed)
+        ):
             raise UnsupportedError(
                 f"the model looks up a dynamic size in a dict or a set{place_of(hashed[0].stack)}; "
                 "compare it with if, or make that axis static"
@@ -243,16 +251,16 @@ class PythonEntry:
         return program, results[-1], tuple(dict.fromkeys(answer() for answer in answers))
 
 
-def functional(
+def make_exported(
     program: ExportedProgram,
     arguments: Arguments,
     result: Structure,
     is_port: Sequence[bool],
     dims: Dims,
     paths: Sequence[Any],
-    is_stale: bool = False,
+    is_provisional: bool = False,
 ) -> Exported:
-    made = program if is_stale else functionalized(program)
+    made = program if is_provisional else functionalized(program)
     guards = (*torch_compat.guards_code(program), *torch_compat.guards_code(made))
     ranges = {**made.range_constraints, **program.range_constraints}
     unique = tuple(dict.fromkeys(guards))
@@ -267,8 +275,8 @@ def _weights(root: nn.Module) -> list[Tensor]:
     return [tensor for _, tensor in named]
 
 
-def _written(program: ExportedProgram) -> list[str]:
-    """The names of the weights that a program writes to, before it is made functional."""
+def _written_weights(program: ExportedProgram) -> list[str]:
+    """The names of the weights that a program mutates, found before it is functionalized."""
     weights = {node: spec.target for spec, node in placeholders(program) if spec.target}
     found: dict[str | None, None] = {}
     for node in program.graph.nodes:

@@ -1,4 +1,4 @@
-"""Mends where the fake tensors of a trace would act unlike real ones, with no error to show it."""
+"""Catches the cases in which a trace's fake tensors would silently act unlike real ones."""
 
 import contextlib
 import traceback
@@ -14,23 +14,18 @@ from ingot.lower.origins import is_library_file
 
 @contextlib.contextmanager
 def uncaught_failures() -> Iterator[None]:
-    """Raises again any failure of a fake tensor to give a value that the model has caught.
-
-    Such a model would be traced down the wrong path.
-    """
+    """Re-raises any data-dependent error that the model caught, which sent it down a wrong path."""
     with torch_compat.errors_about_values() as failures:
         yield
     for error in failures:
-        # A traceback starts where it was caught. PyTorch itself tries such things, and goes on.
+        # A traceback starts at the frame that caught it. PyTorch catches some on purpose.
         catchers = traceback.extract_tb(error.__traceback__, 1)
         if catchers and not is_library_file(catchers[0].filename):
             raise error
 
 
-@contextlib.contextmanager
-def faithful_in_export(observer: Observer) -> Iterator[None]:
+def refusing_numpy(observer: Observer) -> contextlib.AbstractContextManager[None]:
     def numpy(tensor: Tensor, **_: Any) -> None:
         observer.refuse("converts a tensor to NumPy", "use PyTorch's operators")
 
-    with uncaught_failures(), torch_compat.stand_in_attributes({"numpy": numpy}):
-        yield
+    return torch_compat.fake_tensor_attributes({"numpy": numpy})

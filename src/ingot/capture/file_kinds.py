@@ -1,4 +1,4 @@
-"""Tells what a model's file is by looking at it. Nothing here unpickles, or imports PyTorch."""
+"""Identifies a model's file by its contents, without unpickling it or importing PyTorch."""
 
 import enum
 import os
@@ -9,7 +9,7 @@ from ingot.artifacts.file.layout import MAGIC
 from ingot.errors import FormatError
 
 HUB = "hf:"
-"""Begins a source that is the name of a model on Hugging Face, or a folder that holds one."""
+"""The prefix of a source that names a model on Hugging Face, or a folder that holds one."""
 
 _BUILD_IT = (
     "write a function that makes the module, loads this file and returns (module.eval(), examples),"
@@ -40,7 +40,7 @@ _BUILT = (
 
 class FileKind(enum.Enum):
     PROGRAM = enum.auto()
-    """A `.pt2` file, or what is left of one."""
+    """A `.pt2` file, possibly damaged, or anything unrecognized."""
     TORCHSCRIPT = enum.auto()
 
 
@@ -49,11 +49,11 @@ def is_on_hub(source: object) -> bool:
 
 
 def kind_of(path: str | os.PathLike[str]) -> FileKind:
-    """For a file that cannot be compiled, the error says what it is and what to do."""
+    """Identifies a file. If it cannot be compiled, the error says what it is and what to do."""
     try:
-        found = _identified(os.fspath(path))
+        found = _identify(os.fspath(path))
     except OSError as error:
-        hint = _meant(os.fspath(path)) if isinstance(error, FileNotFoundError) else ""
+        hint = _hint_for_missing(os.fspath(path)) if isinstance(error, FileNotFoundError) else ""
         raise FormatError(f"cannot read {path}: {error.strerror or error}{hint}") from None
     if isinstance(found, str):
         raise FormatError(f"{path} is {found}")
@@ -69,7 +69,7 @@ def holds_arrays(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def _meant(missing: str) -> str:
+def _hint_for_missing(missing: str) -> str:
     file, colon, _ = missing.partition(":")
     if colon and os.path.isfile(file.removesuffix(".py") + ".py"):
         return f"; {_PYTHON}"
@@ -83,7 +83,8 @@ def _looks_like_a_name(path: str) -> bool:
     return bool(owner and name) and not is_file and not os.path.exists(owner)
 
 
-def _identified(path: str) -> FileKind | str:
+def _identify(path: str) -> FileKind | str:
+    """Returns the file's kind, or else a description of it for an error message."""
     if os.path.isfile(os.path.join(path, "config.json")):
         return f"a folder; for the model of transformers in it, write {HUB}{path}"
     if os.path.isdir(path):
@@ -101,21 +102,21 @@ def _identified(path: str) -> FileKind | str:
             return "an .npz file of arrays, not a model; name the model's file"
         try:
             with zipfile.ZipFile(path) as archive:
-                return _by_members({name.partition("/")[2] for name in archive.namelist()})
+                return _identify_archive({name.partition("/")[2] for name in archive.namelist()})
         except (zipfile.BadZipFile, ValueError, NotImplementedError):
             return FileKind.PROGRAM
     if head.startswith(MAGIC):
         return "a model that Ingot has packed already; use ingot run or ingot.load, with a runtime"
-    if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < size:
+    if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < size:  # A length, then JSON.
         return _SAFETENSORS
-    if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+    if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):  # A pickle.
         return _CHECKPOINT
-    # Protocol buffers have no magic number, but ONNX begins with its version and one of few fields.
+    # ONNX has no magic number. It starts with field 1, a small version, and then a known tag.
     is_onnx = len(head) > 2 and head[0] == 8 and head[1] < 64 and head[2] in b"\x12\x1a\x22(2:B"
     return _ONNX if is_onnx or path.endswith(".onnx") else FileKind.PROGRAM
 
 
-def _by_members(names: Collection[str]) -> FileKind | str:
+def _identify_archive(names: Collection[str]) -> FileKind | str:
     if "data.pkl" in names:
         return FileKind.TORCHSCRIPT if "constants.pkl" in names else _CHECKPOINT
     is_compiled = any(name.startswith("data/aotinductor/") for name in names)

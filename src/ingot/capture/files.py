@@ -30,7 +30,7 @@ _UNDEFINED = "which is not defined; first import the file that defines it, or pa
 def load_files(
     paths: Mapping[str, str | os.PathLike[str]],
 ) -> dict[str, ExportedProgram | torch.jit.ScriptModule]:
-    """The entry points of one model. Programs that were saved from one module share its tensors."""
+    """Loads one model's entry points. Programs that were saved from one module share tensors."""
     files = {name: _load_file(path) for name, path in paths.items()}
     programs = [x for x in files.values() if isinstance(x, ExportedProgram)]
     if sum(any(map(custom_object, x.constants.values())) for x in programs) > 1:
@@ -44,7 +44,7 @@ def load_files(
 
 
 def _share_if_one_module(first: ExportedProgram, second: ExportedProgram) -> None:
-    """Files do not say which tensors were shared. All were, if all names and values agree."""
+    """Shares all weights if all names and values agree, since files do not record sharing."""
 
     def named(program: ExportedProgram) -> dict[str, torch.Tensor]:
         signature, tensors = program.graph_signature, tensors_of(program)
@@ -61,52 +61,44 @@ def _share_if_one_module(first: ExportedProgram, second: ExportedProgram) -> Non
 
 
 def _load_file(path: str | os.PathLike[str]) -> ExportedProgram | torch.jit.ScriptModule:
-    is_script = kind_of(path) is FileKind.TORCHSCRIPT
+    is_script, version = kind_of(path) is FileKind.TORCHSCRIPT, None
     try:
         with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
-            # PyTorch does not check the sums, and would load damaged weights.
+            # PyTorch does not verify the checksums, and would load damaged weights.
             if (damaged := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(f"{damaged} is damaged")
-            return _load_script(file) if is_script else _load_program(file, archive)
+            if is_script:
+                file.seek(0)
+                return torch.jit.load(file, map_location="cpu")  # type: ignore[no-untyped-call,no-any-return]
+            version = _saved_by(archive)
+            with _on_cpu(file, archive) as moved:
+                return _load_with_types(moved)
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror or error}") from None
     except IngotError as error:
         raise FormatError(f"cannot load {path}: {error}") from None
-    except Exception as error:
-        causes = f"{error} {error.__cause__}"
-        if unknown := re.search(r"(?:resolve|builtin op:) ((?:torch\.ops\.|\w+::)[\w.]+)", causes):
-            raise FormatError(f"{path} uses {unknown[1].rstrip('.')}, {_UNDEFINED}") from None
-        kind, save = ("TorchScript", "jit") if is_script else ("a .pt2 file", "export")
-        raise FormatError(
-            f"cannot load {path} as {kind} ({first_line(error)}); "
-            f"write it again with torch.{save}.save"
-        ) from None
+    except Exception as error:  # Unpickling runs arbitrary code.
+        raise _load_error(path, error, is_script, version) from None
 
 
-def _load_script(file: IO[bytes]) -> torch.jit.ScriptModule:
-    file.seek(0)
-    script: torch.jit.ScriptModule = torch.jit.load(file, map_location="cpu")  # type: ignore[no-untyped-call]
-    return script
-
-
-def _load_program(file: IO[bytes], archive: zipfile.ZipFile) -> ExportedProgram:
-    try:
-        with _on_cpu(file, archive) as moved:
-            return _load_with_types(moved)
-    except (IngotError, OSError):
-        raise
-    except Exception as error:
-        causes = f"{error} {error.__cause__}"
-        lacks_library = re.search(r"resolve torch\.ops\.(?!aten\.)", causes)
-        saved, own = _saved_by(archive), torch.__version__
-        differs = saved is not None and saved.split(".")[:2] != own.split(".")[:2]
-        if lacks_library or not (differs or re.search("(archive|schema) version", causes)):
-            raise
-        raise IngotError(
-            f"it is a .pt2 file from {f'PyTorch {saved}' if differs else 'another PyTorch'}, which "
-            f"PyTorch {own} cannot read ({first_line(error)}); "
-            "export the model again with this version, or install that one"
-        ) from None
+def _load_error(path: object, error: Exception, is_script: bool, saved: str | None) -> FormatError:
+    """Explains why a file did not load. `saved` is the version of PyTorch that wrote it."""
+    causes, own = f"{error} {error.__cause__}", torch.__version__
+    lacks_custom_operator = re.search(r"resolve torch\.ops\.(?!aten\.)", causes)
+    differs = saved is not None and saved.split(".")[:2] != own.split(".")[:2]
+    is_other_version = differs or re.search("(archive|schema) version", causes)
+    if is_other_version and not (is_script or lacks_custom_operator):
+        writer = f"PyTorch {saved}" if differs else "another PyTorch"
+        return FormatError(
+            f"cannot load {path}: it is a .pt2 file from {writer}, which PyTorch {own} cannot read "
+            f"({first_line(error)}); export the model again with this version, or install that one"
+        )
+    if unknown := re.search(r"(?:resolve|builtin op:) ((?:torch\.ops\.|\w+::)[\w.]+)", causes):
+        return FormatError(f"{path} uses {unknown[1].rstrip('.')}, {_UNDEFINED}")
+    kind, save = ("TorchScript", "jit") if is_script else ("a .pt2 file", "export")
+    return FormatError(
+        f"cannot load {path} as {kind} ({first_line(error)}); write it again with torch.{save}.save"
+    )
 
 
 def _saved_by(archive: zipfile.ZipFile) -> str | None:
@@ -117,7 +109,7 @@ def _saved_by(archive: zipfile.ZipFile) -> str | None:
 
 @contextlib.contextmanager
 def _on_cpu(file: IO[bytes], archive: zipfile.ZipFile) -> Iterator[IO[bytes]]:
-    """`torch.export.load` has no `map_location`, so it gets a copy that names no other device."""
+    """Gives the file with all devices set to the CPU, as `torch.export.load` cannot map them."""
     names = archive.namelist()
     if not any(_DEVICE.search(archive.read(name)) for name in names if name.endswith(".json")):
         yield file
@@ -142,13 +134,13 @@ def _copy_for_cpu(name: str, old: IO[bytes], new: IO[bytes]) -> None:
 
 
 def _load_with_types(file: IO[bytes]) -> ExportedProgram:
-    """A program that takes or returns a library's own class loads once that is imported."""
+    """Loads a program, importing the modules that define the classes it takes or returns."""
     imported: set[str] = set()
     while True:
         file.seek(0)
         try:
             return torch_compat.load_program(file)
-        except Exception as error:
+        except RuntimeError as error:
             causes = f"{error} {error.__cause__}"
             needed = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", causes)
             if not needed or needed[1] in imported:

@@ -1,7 +1,7 @@
-"""Makes an exported program functional, if possible without tracing it again.
+"""Functionalizes an exported program, if possible without tracing it again.
 
-A second trace takes longer than all the rest of capture, and most models only write over a
-temporary, as in `x += y`, or switch gradients or autocast off.
+A second trace takes longer than all the rest of capture, and the only effects of most models are to
+overwrite a temporary, as in `x += y`, or to switch gradients or autocast off.
 """
 
 import operator
@@ -24,32 +24,32 @@ from ingot.lower.lowering import OpOverload
 aten = torch.ops.aten
 
 _DROPOUTS = {aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default}
-_KEEP_THEIR_DTYPE = frozenset(
+_SIMPLE_IN_PLACE = frozenset(
     """
     add_ sub_ mul_ div_ neg_ abs_ exp_ sqrt_ clamp_ clamp_min_ clamp_max_ masked_fill_ detach_ tril_
     triu_ relu_ relu6_ leaky_relu_ elu_ silu_ sigmoid_ tanh_ hardtanh_ hardswish_ hardsigmoid_
     """.split()  # noqa: SIM905
 )
-"""Each gives what its functional form does, if no operand has a wider dtype than the first."""
+"""In-position operators that equal their functional form if no operand is wider than the first."""
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
-    if _all_plain(program.graph):
+    if _is_functional_graph(program.graph):
         return program
-    rules = _rules_that_show_writes(program.graph) | faulty_write_checks()
+    rules = _rules_exposing_writes(program.graph) | faulty_write_checks()
     traced: ExportedProgram = program.run_decompositions(rules)
     return traced
 
 
 def faulty_write_checks() -> dict[OpOverload, Callable[..., Any]]:
-    """Rules that open nothing, but refuse what a trace would make functional wrongly."""
+    """Rules that decompose nothing, but refuse writes that PyTorch would functionalize wrongly."""
     return {aten.unfold_backward.default: _require_covering_windows}
 
 
 def _require_covering_windows(
     windows: torch.Tensor, shape: Sequence[int], dim: int, size: int, step: int
 ) -> Any:
-    """A write to the windows goes back by their gradient's formula, which zeroes all the rest."""
+    """PyTorch writes windows back with `unfold_backward`, which zeroes the uncovered elements."""
     if (
         shape
         and not torch_compat.is_in_backward()
@@ -63,20 +63,20 @@ def _require_covering_windows(
 
 
 def remove_simple_effects(module: GraphModule) -> None:
-    """Spares `functionalized` its trace if all effects are simple. It changes the module."""
-    if _all_plain(module.graph):
+    """Rewrites the module in place if all its effects are simple, to spare the second trace."""
+    if _is_functional_graph(module.graph):
         return
-    _alias_idle_dropout(module)
-    if _all_plain(simpler := _without_simple_effects(module)):
+    _alias_inactive_dropout(module)
+    if _is_functional_graph(simpler := _without_simple_effects(module)):
         module.graph = simpler
 
 
-def _all_plain(graph: Graph) -> bool:
-    return all(map(_is_plain, graph.nodes))
+def _is_functional_graph(graph: Graph) -> bool:
+    return all(map(_is_functional, graph.nodes))
 
 
-def _is_plain(node: Node) -> bool:
-    """Whether it neither mutates, wraps a graph, nor depends on which tensors share memory."""
+def _is_functional(node: Node) -> bool:
+    """Whether a node neither mutates, wraps a graph, nor depends on how tensors share memory."""
     target = node.target
     if node.op != "call_function" or target is operator.getitem or target in ARITHMETIC:
         return True
@@ -89,54 +89,54 @@ def _is_plain(node: Node) -> bool:
     return not (trains or torch_compat.mutates(target) or "as_strided" in str(target))
 
 
-def _rules_that_show_writes(graph: Graph) -> dict[Any, Any]:
-    """Opens the composite operators whose schemas hide a write, or a view that is written to."""
+def _rules_exposing_writes(graph: Graph) -> dict[Any, Any]:
+    """Rules for the composite operators whose schemas hide a write, or a view that is written."""
     calls = [x for x in graph.nodes if isinstance(x.target, OpOverload)]
-    written = {memory for x in calls if torch_compat.mutates(x.target) for memory in memories(x)}
+    written = {storage for x in calls if torch_compat.mutates(x.target) for storage in storages(x)}
 
-    def hides(call: Node) -> bool:
+    def hides_write(call: Node) -> bool:
         if call.target is aten.instance_norm.default:
-            return call.args[3] is not None and not _is_plain(call)
-        given = {memory for x in call.all_input_nodes for memory in memories(x)}
+            return call.args[3] is not None and not _is_functional(call)
+        given = {storage for x in call.all_input_nodes for storage in storages(x)}
         target: Any = call.target
         is_declared = target.is_view or torch_compat.mutates(target)
-        return not (is_declared or written.isdisjoint(given.intersection(memories(call))))
+        return not (is_declared or written.isdisjoint(given.intersection(storages(call))))
 
-    hiding: set[Any] = {x.target for x in calls if hides(x)}
+    hiding: set[Any] = {x.target for x in calls if hides_write(x)}
     rules = torch.export.default_decompositions() if hiding else {}
     return {x: rules[x] for x in hiding if x in rules}
 
 
-def _alias_idle_dropout(module: GraphModule) -> None:
-    """In eval, eager's dropout returns its input. The tracer's copies it, hiding any write."""
+def _alias_inactive_dropout(module: GraphModule) -> None:
+    """Makes dropout in eval an alias, as in eager. Before 2.14 a trace copies, hiding a write."""
     for node in module.graph.nodes:
         if node.target in _DROPOUTS and len(node.args) == 3 and not all(node.args[1:]):
             node.target, node.args = aten.alias.default, node.args[:1]
 
 
 def _without_simple_effects(module: GraphModule) -> Graph:
-    """A copy of the graph. What is not simple stays in it as it was."""
+    """Copies the graph, making writes to dead temporaries functional. Other effects stay."""
     graph = Graph()
     graph.output(_copy_into(graph, module, {}))
-    places = {node: place for place, node in enumerate(graph.nodes)}
+    positions = {node: position for position, node in enumerate(graph.nodes)}
     sharers: defaultdict[StorageWeakRef, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.target is aten.alias.default:
-            for own, source in zip(memories(node), memories(node.args[0]), strict=True):
+            for own, source in zip(storages(node), storages(node.args[0]), strict=True):
                 sharers[own] = sharers[source]
         if functional := _functional_form(node):
-            earlier = [x for memory in memories(node) for x in sharers[memory]]
+            earlier = [x for storage in storages(node) for x in sharers[storage]]
             is_temporary = all(x.op == "call_function" for x in earlier)
-            read_later = any(places[user] > places[node] for x in earlier for user in x.users)
+            read_later = any(positions[user] > positions[node] for x in earlier for user in x.users)
             if node.args[0] in earlier and is_temporary and not read_later:
                 node.target = functional
-        for memory in memories(node):
-            sharers[memory].append(node)
+        for storage in storages(node):
+            sharers[storage].append(node)
     return graph
 
 
 def _copy_into(graph: Graph, module: GraphModule, copies: dict[Node, Any]) -> Any:
-    """Copies the nodes that `copies` lacks, with the bodies of idle wrappers in their place."""
+    """Copies the nodes that `copies` lacks, inlining the wrappers that change no value."""
 
     def copied(argument: Any) -> Any:
         return torch.fx.map_arg(argument, copies.__getitem__)
@@ -158,7 +158,7 @@ def _copy_into(graph: Graph, module: GraphModule, copies: dict[Node, Any]) -> An
 
 
 def _wrapped_call(node: Node) -> tuple[Any, ...]:
-    """The body and operands of a wrapper that changes no value, or else nothing."""
+    """The body and operands of a wrapper that changes no value; empty for any other node."""
     match getattr(node.target, "__name__", ""), node.args:
         case "wrap_with_set_grad_enabled", (_, *call):
             return tuple(call)
@@ -171,7 +171,7 @@ def _functional_form(node: Node) -> OpOverload | None:
     if not torch_compat.mutates(node.target):
         return None
     namespace, name, overload = str(node.target).split(".")
-    if namespace != "aten" or name not in _KEEP_THEIR_DTYPE:
+    if namespace != "aten" or name not in _SIMPLE_IN_PLACE:
         return None
     first, *others = (x.meta["val"] for x in node.all_input_nodes)
     dtypes = {x.dtype for x in others if isinstance(x, torch.Tensor)}
@@ -180,7 +180,7 @@ def _functional_form(node: Node) -> OpOverload | None:
     return getattr(getattr(aten, name.removesuffix("_")), overload, None)
 
 
-def memories(node: Node) -> list[StorageWeakRef]:
+def storages(node: Node) -> list[StorageWeakRef]:
     examples = (x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
     dense = (torch_compat.unwrapped(x) for x in examples if x.layout is torch.strided)
     return [StorageWeakRef(x.untyped_storage()) for x in dense]  # type: ignore[no-untyped-call]

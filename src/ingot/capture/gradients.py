@@ -16,10 +16,9 @@ from ingot.errors import IngotError, did_you_mean
 from ingot.ir.builder import Builder
 from ingot.ir.convention import Convention, Leaf
 from ingot.ir.dtypes import DType
-from ingot.ir.graph import Origin, TensorType, Weight
+from ingot.ir.graph import TensorType, Weight
 from ingot.ir.program import Entry, Signature
 from ingot.lower import tracing
-from ingot.lower.diagnostics import Problem
 from ingot.lower.lowering import DeclinedError, RefusedError
 from ingot.lower.origins import user_path
 
@@ -27,7 +26,7 @@ _GROUPS = _INPUTS, _PARAMETERS = "inputs", "parameters"
 
 
 def differentiable(exported: Exported, weights: Container[object]) -> dict[str, dict[str, int]]:
-    """By group and by name, the placeholders that can have a gradient."""
+    """The positions of the placeholders that can have a gradient, by group and name."""
     program, ports = exported.program, iter(exported.arguments.ports)
     found: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}
     for at, (spec, node) in enumerate(placeholders(program)):
@@ -48,7 +47,7 @@ def differentiable(exported: Exported, weights: Container[object]) -> dict[str, 
 def select(
     available: Mapping[str, Mapping[str, Mapping[str, int]]], wanted: Collection[str]
 ) -> dict[str, dict[str, dict[str, int]]]:
-    """For each entry point, what `wanted` names: a group, a tensor, or a module that holds some."""
+    """Keeps, for each entry point, what `wanted` names: groups, tensors or their modules."""
 
     def chooses(choice: str, group: str, name: str) -> bool:
         return choice in (group, name) or name.startswith(f"{choice}.")
@@ -77,7 +76,7 @@ def select(
 
 
 class _DifferentiableCopies(torch.overrides.TorchFunctionMode):
-    """A functional graph spells an assignment to a slice with `copy`, which has no derivative."""
+    """Makes `aten.copy` differentiable. Functional graphs express slice assignment with it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.copy.default:
@@ -85,16 +84,17 @@ class _DifferentiableCopies(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def import_product(
+def import_vjp(
     name: str,
     traces: Sequence[Exported],
     dynamic: DynamicSizes,
     chosen: Mapping[str, Mapping[str, int]],
     shared: Shared,
 ) -> Callee | None:
-    """The vector-Jacobian product. It runs the model again, and changes no state."""
+    """Imports the vector-Jacobian product, which runs the model again and changes no state."""
     exported = traces[0]
     program, ports = exported.program, exported.arguments.ports
+    subject = f"the entry point {name}"
     specs, results = program.graph_signature.output_specs, program.graph.output_node().args[0]
     returned = (at for at, spec in enumerate(specs) if spec.kind is OutputKind.USER_OUTPUT)
     outputs = zip(
@@ -103,19 +103,21 @@ def import_product(
         strict=True,
     )
     examples = {f"grad_{port}": (at, example_of(results[at])) for port, at in outputs}
-    seeded = {
+    cotangents = {
         k: x
         for k, x in examples.items()
         if isinstance(x[1], torch.Tensor) and x[1].is_floating_point()
     }
-    entry = EntryBuilder([exported], dynamic, shared, [example for _, example in seeded.values()])
+    entry = EntryBuilder(
+        [exported], dynamic, shared, [example for _, example in cotangents.values()]
+    )
     arguments = entry.arguments(exported, entry.builder)
     if len(traces) > 1:
         why = "the model's state changes its form from call to call; make it before the first"
-        shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
+        shared.report(subject, why)
     if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs):
         why = "it would call an operator with an effect once more; build without `gradients`"
-        shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
+        shared.report(subject, why)
     nodes = program.graph.find_nodes(op="placeholder")
     lost = (
         exported.lost_gradients.get(nodes[at].name) for x in chosen.values() for at in x.values()
@@ -131,44 +133,44 @@ def import_product(
             targets[group].setdefault(arguments[at], path)
     wanted = [value for group in targets.values() for value in group]
 
-    def product(*stand_ins: torch.Tensor) -> Sequence[torch.Tensor]:
-        given = dict(zip(operands, stand_ins, strict=False))
+    def vjp(*fakes: torch.Tensor) -> Sequence[torch.Tensor]:
+        given = dict(zip(operands, fakes, strict=False))
         given.update({value: given[value].detach().requires_grad_() for value in wanted})
         with torch.enable_grad(), _DifferentiableCopies():
             computed = program.graph_module(
                 *(given.get(x, x) if tracing.is_operand(x) else x for x in arguments)
             )
-        pairs = zip(seeded.values(), stand_ins[len(operands) :], strict=True)
+        pairs = zip(cotangents.values(), fakes[len(operands) :], strict=True)
         live = [(computed[at], vector) for (at, _), vector in pairs if computed[at].requires_grad]
         leaves = [given[value] for value in wanted]
         if not live or not leaves:
             return list(map(torch.zeros_like, leaves))
         roots, vectors = zip(*live, strict=True)
-        with torch.autograd.set_detect_anomaly(False):  # Its checks read the data.
+        with torch.autograd.set_detect_anomaly(False):  # Anomaly detection reads tensor data.
             found = torch.autograd.grad(roots, leaves, vectors, allow_unused=True)
         return [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found, strict=True)]
 
     try:
         with torch_compat.without_faulty_rules():
             trace = tracing.trace_function(
-                product, [*operands, *entry.more_inputs], entry.dynamic.examples, whole=False
+                vjp, [*operands, *entry.more_inputs], entry.dynamic.examples, whole=False
             )
     except (DeclinedError, RefusedError) as error:
-        shared.problems.append(Problem(Origin(f"the entry point {name}"), str(error)))
+        shared.report(subject, error)
         return None
     for condition in trace.conditions:
         entry.builder.demand(condition.margin, condition.text)
     gradients = entry.run(trace.module, trace.sizes, [*operands, *entry.more_inputs], entry.builder)
     if entry.draws.state:
         why = "it would draw other random numbers than the call that it differentiates; call eval()"
-        shared.problems.append(Problem(Origin(f"the entry point {name}"), why))
+        shared.report(subject, why)
     if gradients is None or shared.problems:
         return None
     result = _result({group: names.values() for group, names in targets.items()})
     names = structure.port_names(
-        [*((x,) for x in (*ports, *seeded)), *(("grad", x[-1]) for x in result.paths)]
+        [*((x,) for x in (*ports, *cotangents)), *(("grad", x[-1]) for x in result.paths)]
     )
-    inputs, count = convention_of(exported, exported.result), len(ports) + len(seeded)
+    inputs, count = convention_of(exported, exported.result), len(ports) + len(cotangents)
     parameters = (*inputs.parameters, *((port, Leaf()) for port in names[len(ports) : count]))
     positional = (
         len(parameters) if inputs.positional == len(inputs.parameters) else inputs.positional
@@ -187,7 +189,7 @@ def _result(groups: Mapping[str, Collection[str]]) -> structure.Structure:
 
 
 def training_entries(parameters: Mapping[str, Weight]) -> dict[str, Callee]:
-    """`update` takes a step of gradient descent, and `parameters` reads the result."""
+    """Builds `update`, a step of gradient descent, and `parameters`, which reads the result."""
     state, ports = tuple(parameters.values()), structure.port_names([(x,) for x in parameters])
     listing = structure.flatten(dict.fromkeys(parameters, torch.empty(0)), "output")[0]
 

@@ -14,7 +14,7 @@ from ingot.errors import IngotError
 
 @dataclass(frozen=True)
 class Arguments:
-    """Example arguments by name. The first `positional` can be passed without one."""
+    """Example arguments by name. The first `positional` of them can be passed by position."""
 
     values: Mapping[str, Any]
     positional: int
@@ -36,7 +36,7 @@ class Arguments:
         return structure.port_names(self.paths)
 
     def rebuild(self, tensors: Sequence[Any]) -> list[Any]:
-        """The arguments in order, with other tensors in them."""
+        """The arguments in order, with `tensors` in place of their own."""
         remaining = iter(tensors)
         return [argument.rebuild(remaining) for argument in self.structures]
 
@@ -45,13 +45,13 @@ class Arguments:
 class BoundExamples:
     arguments: Arguments
     unnamed: int
-    """How many were given by position. The others are passed by name, as decorators may expect."""
+    """How many were given by position. The rest are passed by name, as decorators may expect."""
     groups: Mapping[str, tuple[str, ...] | dict[str, str]]
     """For a `*args` or `**kwargs` parameter, the names of the arguments that it collects."""
 
 
 def bind_examples(function: Callable[..., Any], examples: Any) -> BoundExamples:
-    """`examples` is a tuple of arguments, a dict of them by name, or the only one."""
+    """Binds `examples`, which is a tuple of arguments, a dict of them by name, or just one."""
     if examples is None:
         examples = ()
     by_name = isinstance(examples, Mapping)
@@ -77,10 +77,11 @@ def bind_examples(function: Callable[..., Any], examples: Any) -> BoundExamples:
 
 
 def _parameter(declared: torch_compat.SchemaParameter) -> inspect.Parameter:
-    """The operator itself says what is missing, so all have a default."""
-    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-    name = declared.name + "_" * keyword.iskeyword(declared.name)
-    return inspect.Parameter(name, kinds[declared.keyword_only], default=None)
+    """Each gets a default, since the operator itself reports a missing argument."""
+    name = f"{declared.name}_" if keyword.iskeyword(declared.name) else declared.name
+    if declared.keyword_only:
+        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -88,5 +89,5 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.Signature(list(map(_parameter, torch_compat.parameters(function))))
     try:
         return inspect.signature(function)
-    except ValueError:  # Built-in functions have none.
+    except ValueError:  # Built-in functions have no signature.
         return inspect.signature(lambda *inputs, **keywords: None)

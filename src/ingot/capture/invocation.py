@@ -22,17 +22,17 @@ from ingot.lower.arguments import leaves
 from ingot.runtime import trees
 
 _LARGEST_SIZE = 4096
-_FEW_ELEMENTS = 1 << 16
-"""Inputs may always grow to this many, and beyond it to twice the example's."""
+_ELEMENT_BUDGET = 1 << 16
+"""Sample inputs may have this many elements, or twice as many as the example if that is more."""
 
 
 @dataclass(frozen=True)
 class Rehearsed:
-    """Calls on equal inputs, which have been undone."""
+    """The record of eager calls on equal inputs, whose effects have been undone."""
 
     inputs: list[Tensor]
     results: list[list[Any]]
-    """For each call, all the leaves of what it gave."""
+    """The leaves of each call's result."""
     observer: Observer
     rehearsal: Rehearsal
 
@@ -55,7 +55,7 @@ class Invocation:
         return result.with_constants(outputs)
 
     def eager_outputs(self, traced: Structure, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-        """One for each port of a trace's result. The Python's state ends as it began."""
+        """Runs eagerly, and returns a value for each port of `traced`. Python state is restored."""
         observer = eager_observer()
         with observer.undoing():
             found = self.leaves(observer, inputs)
@@ -66,18 +66,18 @@ class Invocation:
         self,
         shapes: Sequence[Sequence[int]],
         calls: int = 1,
-        twins: Sequence[int] = (),
+        aliased: Sequence[int] = (),
         reuses_inputs: bool = False,
     ) -> Rehearsed | None:
-        """None if eager does not run on any inputs of these shapes that are likely to be valid.
+        """Runs eagerly on made-up inputs of these shapes. Returns None if the model rejects them.
 
-        The inputs at the positions `twins` are one tensor. Each call gets copies of its own, unless
-        it `reuses_inputs`.
+        The inputs at the positions `aliased` are one tensor. Each call gets fresh copies, unless
+        `reuses_inputs` is set.
         """
         arguments = self.bound.arguments
         candidates = zip(*map(rehearsal.samples_like, arguments.tensors, shapes), strict=False)
         for samples in itertools.islice(candidates, 2) if shapes else [()]:
-            inputs = [samples[twins[0]] if at in twins else x for at, x in enumerate(samples)]
+            inputs = [samples[aliased[0]] if at in aliased else x for at, x in enumerate(samples)]
             observer = eager_observer()
             done = Rehearsed(inputs, [], observer, Rehearsal(observer))
             try:
@@ -88,14 +88,14 @@ class Invocation:
                         done.results.append(rehearsal.copied(self.leaves(done.observer, copies)))
             except rehearsal.InconclusiveError:
                 break
-            except Exception:  # Only the dtypes and sizes of the examples have to be valid.
+            except Exception:  # The model may reject made-up values with any exception.
                 continue
             return done
         return None
 
 
 class Shapes:
-    """The shapes of a trace's inputs, for values of its symbols."""
+    """The shapes of a trace's inputs, as a function of its symbols."""
 
     def __init__(self, exported: Exported) -> None:
         self._shapes = [tensor.shape for tensor in input_tensors(exported.program)]
@@ -109,14 +109,14 @@ class Shapes:
         return [[int(formula.xreplace(values)) for formula in shape] for shape in formulas]
 
     def lowest(self, symbol: Any) -> int:
-        """Export reports 2 for a size that may be less."""
+        """The least nonzero value of a symbol. Export reports 2 for a size that may be 1."""
         bounds = self._ranges.get(symbol)
         return 1 if bounds is None or bounds.lower <= 2 else int(bounds.lower)
 
     def spread(self) -> Iterator[list[list[int]]]:
-        """As traced, and then with each size at its ends, as far as those are affordable."""
+        """Yields the traced shapes, then each symbol at its extremes, within the element budget."""
         yield self.at({})
-        budget = max(_FEW_ELEMENTS, 2 * self._elements({}))
+        budget = max(_ELEMENT_BUDGET, 2 * self._elements({}))
         for symbol, value in self.traced.items():
             bounds = self._ranges.get(symbol)
             highest = int(
@@ -125,7 +125,8 @@ class Shapes:
             while highest > value and self._elements({symbol: highest}) > budget:
                 highest = max(highest // 2, value)
             for other in dict.fromkeys((highest, min(2 * value, highest), self.lowest(symbol))):
-                yield from [self.at({symbol: other})] * (other != value)
+                if other != value:
+                    yield self.at({symbol: other})
 
     def _elements(self, changes: Mapping[Any, int]) -> int:
         return sum(math.prod(shape) for shape in self.at(changes))

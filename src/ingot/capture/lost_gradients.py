@@ -1,8 +1,8 @@
 """Finds the gradients that a functional graph would get wrong.
 
-Such a graph keeps the operators of a `no_grad` block or of an `autograd.Function`, but not that
-autograd treats them in another way. So this looks at a program before it is made functional.
-Hooks leave no operators at all, so the trace marks the nodes that they are put on.
+Such a graph keeps the operators of a `no_grad` block or an `autograd.Function`, but not their
+special treatment by autograd, so this pass runs before functionalization. Hooks leave no operators
+at all, so the trace marks the nodes that they are attached to.
 """
 
 import contextlib
@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
-from ingot.capture.functional import memories
+from ingot.capture.exported import placeholders, user_outputs
+from ingot.capture.functional import storages
 from ingot.ir.graph import Origin
 from ingot.lower.arguments import leaves
 from ingot.lower.diagnostics import Problem
@@ -39,7 +40,7 @@ _NO_HOOKS = "gradients would not run hooks; remove it, or get its effect from de
 
 @contextlib.contextmanager
 def differentiating(wanted: Collection[str]) -> Iterator[None]:
-    """For the traces of a build whose `gradients` option is `wanted`."""
+    """Sets the grad mode for the traces of a build whose `gradients` option is `wanted`."""
     token = _WANTED.set(wanted)
     try:
         with torch.set_grad_enabled(bool(wanted)):
@@ -48,7 +49,7 @@ def differentiating(wanted: Collection[str]) -> Iterator[None]:
         _WANTED.reset(token)
 
 
-class _Result(torch.autograd.Function):
+class _NonLeaf(torch.autograd.Function):
     """Gives a tensor that requires a gradient but is no leaf, so that a model may write to it."""
 
     @staticmethod
@@ -59,8 +60,8 @@ class _Result(torch.autograd.Function):
 def as_differentiated(
     inputs: Sequence[torch.Tensor], ports: Sequence[str]
 ) -> tuple[torch.Tensor, ...]:
-    """Has the chosen inputs require gradients, since a model may ask whether they do."""
-    apply: Any = _Result.apply
+    """Makes the chosen inputs require gradients, since a model may read `requires_grad`."""
+    apply: Any = _NonLeaf.apply
     return tuple(
         apply(x.detach().requires_grad_())
         if x.is_floating_point() and not {"inputs", port}.isdisjoint(_WANTED.get())
@@ -70,43 +71,38 @@ def as_differentiated(
 
 
 def marking_hooks() -> contextlib.AbstractContextManager[None]:
-    """For the model's call within an export."""
+    """During an export, records each gradient hook in the metadata of the node that it is on."""
 
     def mark(node: Node, what: str) -> None:
         frames = [x for x in traceback.extract_stack() if not is_library_file(x.filename)]
-        line = "".join(f"{PurePath(x.filename).name}:{x.lineno}: {x.line}" for x in frames[-1:])
+        last = frames[-1] if frames else None
+        line = f"{PurePath(last.filename).name}:{last.lineno}: {last.line}" if last else ""
         node.meta["custom"] = {_HOOK: (what, line), **node.meta.get("custom", {})}
 
     return torch_compat.noting_hooks(mark) if _WANTED.get() else contextlib.nullcontext()
 
 
 def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
-    """By the names of its placeholders, those that reach an output through such a place."""
-    graph = program.graph
-    pairs = zip(program.graph_signature.output_specs, graph.output_node().args[0], strict=True)
+    """By name, the placeholders whose gradient would pass through such a block or hook."""
     reached: dict[Node, Problem | None] = {}
     read: set[object] = set()
 
     def reach(nodes: Sequence[Node], problem: Problem | None) -> None:
         for node in nodes:
             reached[node] = reached.get(node) or problem
-            read.update(memories(node))
+            read.update(storages(node))
 
-    returned = (x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT)
-    reach([x for x in returned if isinstance(x, Node)], None)
-    for node in reversed(graph.nodes):
-        # A write to a view has no users, but shows in whatever shares its memory.
-        shows = torch_compat.mutates(node.target) and not read.isdisjoint(memories(node))
-        if (node in reached or shows) and _has_gradient(node):
+    reach([x for x in user_outputs(program) if isinstance(x, Node)], None)
+    for node in reversed(program.graph.nodes):
+        # A write to a view has no users, but is visible in whatever shares its memory.
+        is_visible = torch_compat.mutates(node.target) and not read.isdisjoint(storages(node))
+        if (node in reached or is_visible) and _has_gradient(node):
             reach(node.all_input_nodes, reached.get(node) or _problem(node))
-            if shows and (hidden := _detached_base(node.args[0])):
+            if is_visible and (hidden := _detached_base(node.args[0])):
                 why = "gradients would not pass it as in eager; write x + (new - x).detach()"
-                reach([hidden], _at(node, "a write to a detached tensor", why))
-    inputs = zip(
-        program.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True
-    )
+                reach([hidden], _problem_at(node, "a write to a detached tensor", why))
     lost = {}
-    for spec, node in inputs:
+    for spec, node in placeholders(program):
         problem = (reached[node] or _hook_on(node)) if node in reached else None
         is_parameter = spec.kind is InputKind.PARAMETER
         if is_parameter and torch_compat.has_hooks(program.state_dict[path := str(spec.target)]):
@@ -117,7 +113,7 @@ def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
 
 
 def _hook_on(node: Node) -> Problem | None:
-    """Also within the body of a block that switches autocast or gradients."""
+    """Finds a hook on a node, or any problem in the autocast or grad-mode block that it runs."""
     if hook := node.meta.get("custom", {}).get(_HOOK):
         return Problem(Origin(*hook), _NO_HOOKS)
     module = node.graph.owning_module
@@ -135,10 +131,10 @@ def _has_gradient(node: Node) -> bool:
 
 
 def _detached_base(written: object) -> Node | None:
-    """The tensor that a write changes behind autograd's back."""
+    """If `written` is a view of `x.detach()`, returns `x`, which changes unseen by autograd."""
     while isinstance(written, Node) and written.args and isinstance(written.args[0], Node):
         base = written.args[0]
-        if set(memories(written)).isdisjoint(memories(base)):
+        if set(storages(written)).isdisjoint(storages(base)):
             break
         if written.target is torch.ops.aten.detach.default:
             return base
@@ -151,18 +147,19 @@ def _problem(node: Node) -> Problem | None:
         what, why = "torch.no_grad", "gradients would flow through it; detach() its results"
     elif is_marked(node, IN_INFERENCE_MODE):
         what, why = "torch.inference_mode", "gradients would flow through it; use detach() instead"
-    elif is_marked(node, IN_FUNCTION) or _seems_applied(node):
+    elif is_marked(node, IN_FUNCTION) or _seems_autograd_function(node):
         what = "a module's backward hook, or an autograd.Function"
         why = "gradients would not use its backward; write it with plain operators and detach()"
     else:
         return _hook_on(node)
-    return _at(node, what, why)
+    return _problem_at(node, what, why)
 
 
-def _seems_applied(node: Node) -> bool:
-    """The user's own export has no marks, but may still show an `autograd.Function`.
+def _seems_autograd_function(node: Node) -> bool:
+    """Detects an `autograd.Function` in a program that the user exported, which has no marks.
 
-    Its `forward` is a frame that no module accounts for, and an input that it returns is viewed.
+    Its `forward` is a frame that no module accounts for, and if it returns an input, PyTorch
+    inserts `x.view_as(x)`.
     """
     frames = node.meta.get("stack_trace") or ""
     is_deeper = frames.count(", in forward\n") > len(node.meta.get("nn_module_stack", {}))
@@ -170,6 +167,6 @@ def _seems_applied(node: Node) -> bool:
     return ".apply(" in frames and (is_deeper or is_returned)
 
 
-def _at(node: Node, what: str, why: str) -> Problem:
+def _problem_at(node: Node, what: str, why: str) -> Problem:
     origin = origin_of(node)
     return Problem(Origin(what, origin.line, origin.module), why)

@@ -1,16 +1,15 @@
-"""Finds the modules that a source uses, and their buffers."""
+"""Finds the modules that a source uses."""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 
 def modules_of(source: Any) -> list[nn.Module]:
-    """The modules that a source is seen to use. Their buffers can be state, and have names."""
+    """The modules reachable from a callable. Their buffers can be state, and have names."""
     found: list[nn.Module] = []
     pending, seen = [source], set()
     while pending:
@@ -30,16 +29,3 @@ def modules_of(source: Any) -> list[nn.Module]:
                 modules = (x for x in used.globals.values() if isinstance(x, nn.Module))
                 pending += [*used.nonlocals.values(), *modules]
     return found
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
-
-
-def all_buffers(roots: Sequence[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
-    """Each with the module that holds it, and its name there."""
-    return [
-        (module, name, buffer)
-        for module in dict.fromkeys(x for root in roots for x in root.modules())
-        for name, buffer in own_buffers(module).items()
-    ]

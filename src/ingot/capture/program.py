@@ -15,17 +15,19 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ingot import host, torch_compat
-from ingot.capture import gradients, hf, sources, torchscript
+from ingot.capture import gradients, sources
 from ingot.capture.entries import Callee, Shared, import_entry
 from ingot.capture.exported import Exported
 from ingot.capture.file_kinds import is_on_hub
 from ingot.capture.files import load_files
+from ingot.capture.hf.exporting import export_entries
 from ingot.capture.lost_gradients import differentiating
 from ingot.capture.sizes.dynamic import AxisRanges
-from ingot.capture.sizes.small_sizes import Case, find_cases, may_differ
+from ingot.capture.sizes.small_sizes import Case, find_cases, may_need_specialization
 from ingot.capture.sizes.symbols import DynamicSizes, bind_sizes
 from ingot.capture.state.model_state import StateMachine
 from ingot.capture.structure import Structure
+from ingot.capture.torchscript.conversion import export_script
 from ingot.capture.training import warn_of_training
 from ingot.errors import IngotError, UnsupportedError, warn_user
 from ingot.ir.convention import Convention
@@ -54,29 +56,29 @@ def tracing_alone() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Capture:
-    """Its weights share memory with the source's, so they are not yet frozen."""
+    """An imported source. The weights still share memory with the source's tensors."""
 
     program: Program
     conventions: Mapping[str, Convention]
     results: Mapping[str, Structure]
-    """For each entry point, what turns its flat outputs into the source's own types."""
+    """For each entry point, the structure that rebuilds the source's types from flat outputs."""
     decisions: tuple[Decision, ...]
     exports: Mapping[str, Exported]
     """The trace of each entry point's first call."""
     traces: Mapping[str, Sequence[Exported]]
-    """Those of all phases of the state, for specializations too."""
+    """For each entry point and specialization, its trace in every phase of the state."""
     example_sizes: Mapping[str, Mapping[Symbol, int]]
     values: Mapping[str, Mapping[Node, Any]]
-    """For each entry point, what each node of PyTorch's graph became."""
+    """For each entry point, the value that each FX node was imported as."""
 
     @property
     def schemas(self) -> dict[str, str]:
-        """Of its operators, by the names that origins give them."""
+        """The schema of each operator that the model uses, by the name that origins give it."""
         operators = {decision.operator for decision in self.decisions}
         return {str(operator): torch_compat.schema(operator) for operator in operators}
 
     def serving(self, name: str, shapes: Sequence[Sequence[int]]) -> str:
-        """The entry point that takes inputs of these shapes, as the runtime picks it."""
+        """The specialization of `name` that the runtime picks for inputs of these shapes."""
         entries = (x for x in self.program.entries if general_name(x.signature.name) == name)
         return next((x.signature.name for x in entries if x.accepts(shapes)), name)
 
@@ -84,19 +86,15 @@ class Capture:
         warn_of_training(effect for x in self.exports.values() for effect in x.training)
 
 
-def _ignore(name: str, program: ExportedProgram) -> None:
-    """Shows no graph."""
-
-
 def capture(
     source: Any,
     example_inputs: Any,
     dynamic_shapes: Any,
     chooser: Chooser,
-    show_graph: Callable[[str, ExportedProgram], None] = _ignore,
+    show_graph: Callable[[str, ExportedProgram], None] | None = None,
     differentiated: Collection[str] = (),
 ) -> Capture:
-    """`show_graph` sees the ATen graph of each entry point before that is imported."""
+    """Traces and imports a source. `show_graph` sees each ATen graph before it is imported."""
     captured, problems = try_capture(
         source, example_inputs, dynamic_shapes, chooser, show_graph, differentiated
     )
@@ -110,21 +108,22 @@ def try_capture(
     example_inputs: Any,
     dynamic_shapes: Any,
     chooser: Chooser,
-    show_graph: Callable[[str, ExportedProgram], None] = _ignore,
+    show_graph: Callable[[str, ExportedProgram], None] | None = None,
     differentiated: Collection[str] = (),
 ) -> tuple[Capture, list[Problem]]:
-    """Also the problems, for which `capture` would raise. With any, entry points are missing."""
+    """Like `capture`, but returns the problems. If there are any, entry points are missing."""
     # In the caller's inference mode autograd would record nothing, and every gradient be zero.
     mode = torch.inference_mode(False) if differentiated else contextlib.nullcontext()
     with ONE_TRACE_AT_A_TIME, quiet(), mode, differentiating(differentiated):
         exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
         cases = {name: [Case({}, _phases(x))] for name, x in exports.items()}
-        for name, (case,) in cases.items():
-            show_graph(name, case.traces[0].program)
+        if show_graph:
+            for name, (case,) in cases.items():
+                show_graph(name, case.traces[0].program)
         dynamic = {name: bind_sizes(case.traces[0]) for name, (case,) in cases.items()}
         shared = Shared(chooser)
         callees = _import(cases, dynamic, differentiated, shared)
-        if not shared.problems and any(map(may_differ, callees.values())):
+        if not shared.problems and any(map(may_need_specialization, callees.values())):
             cases, shared = _with_small_sizes(exports, dynamic, chooser), Shared(chooser)
             callees = _import(cases, dynamic, differentiated, shared)
     for omission in (text for x in exports.values() for text in x.omissions):
@@ -160,7 +159,7 @@ def _with_small_sizes(
 
         return find_cases(exports[name], dynamic[name], imported)
 
-    while True:  # A trace at another size may find more state, which outdates all others.
+    while True:  # A trace at another size may find more state, which invalidates all the others.
         before, scratch = list(map(_phases, exports.values())), Shared(chooser)
         cases = {name: cases_of(name) for name in exports}
         if before == list(map(_phases, exports.values())):
@@ -172,7 +171,7 @@ def _export(
 ) -> dict[str, Exported]:
     if is_on_hub(source):
         name = os.fspath(source)
-        return hf.export_entries(name, example_inputs, dynamic_shapes, not differentiates)
+        return export_entries(name, example_inputs, dynamic_shapes, with_cache=not differentiates)
     ranges = dynamic_shapes if isinstance(dynamic_shapes, AxisRanges) else None
     if ranges and isinstance(source, Mapping):
         dynamic_shapes = dict.fromkeys(source, replace(ranges, is_shared=True))
@@ -186,9 +185,10 @@ def _export(
 
 def _export_one(source: Any, examples: Any, dynamic_shapes: Any, state: StateMachine) -> Exported:
     if is_on_hub(source):
-        return hf.export_entries(os.fspath(source), examples, dynamic_shapes, False)[ONLY_ENTRY]
-    if torchscript.is_script(source):
-        return torchscript.export_script(source, examples, dynamic_shapes)
+        entries = export_entries(os.fspath(source), examples, dynamic_shapes, with_cache=False)
+        return entries[ONLY_ENTRY]
+    if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return export_script(source, examples, dynamic_shapes)
     return sources.export_source(source, examples, dynamic_shapes, state)
 
 
@@ -217,9 +217,11 @@ def _import(
         sizes, result = dynamic[general].narrowed(case.values), firsts[general].result
         if callee := import_entry(name, case.traces, sizes, result, shared):
             callees[name] = case.guarded(callee)
-    for name, (general, case) in every.items() if chosen else ():
+    for name, (general, case) in every.items():
+        if name not in chosen:
+            continue
         sizes, product = dynamic[general].narrowed(case.values), f"{name}_vjp"
-        if callee := gradients.import_product(product, case.traces, sizes, chosen[name], shared):
+        if callee := gradients.import_vjp(product, case.traces, sizes, chosen[name], shared):
             added[product] = case.guarded(callee)
     if trained:
         taken: set[str] = set()

@@ -1,4 +1,4 @@
-"""Runs a model eagerly on real tensors, and undoes it, to learn what its trace ought to do."""
+"""A rehearsal is a dry run: an eager call on real tensors, whose effects are then undone."""
 
 import contextlib
 import re
@@ -14,12 +14,10 @@ from ingot.capture.python.observer import Observer
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
 
-_TRUSTS_INDICES = re.compile(
+_UNCHECKED_INDICES = re.compile(
     r"embedding_bag|ctc_loss|segment_reduce|unpool|lu_solve|lu_unpack|ldl_"
 )
-"""PyTorch may crash if the integers that these take are made up."""
-_GROSS_ERROR = 1e-3
-"""Of the largest element. This looks for another computation, not for another rounding."""
+"""Operators that do not check their indices, so that made-up ones may crash PyTorch."""
 
 
 class InconclusiveError(Exception):
@@ -27,10 +25,10 @@ class InconclusiveError(Exception):
 
 
 class Rehearsal:
-    """Within `undone`, each operator comes here. A subclass may look at them too."""
+    """Intercepts each operator within `undone`. A subclass may override `before` and `after`."""
 
     def __init__(self, observer: Observer | None = None, allows_effects: bool = False) -> None:
-        """The `observer` is that of the Python which runs, whose changes are undone too."""
+        """`observer` watches the Python that runs, so that its changes are undone too."""
         self.has_drawn = False
         self._observer = observer or Observer(tolerated=())
         self._allows_effects = allows_effects
@@ -40,7 +38,7 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """At its end, all tensors that existed before it are as they were."""
+        """On exit, restores all tensors that existed on entry."""
         with (
             self._observer.undoing(),
             torch_compat.intercepted(self._call),
@@ -49,12 +47,12 @@ class Rehearsal:
             yield
 
     def is_untouched(self, tensor: Tensor) -> bool:
-        """Whether it existed before, and has not been written to."""
+        """Whether a tensor existed before the rehearsal, and has not been written to."""
         memory = torch_compat.memory_id(tensor)
         return memory not in self._new and memory not in self._saved
 
     def require_no_write_to_arrays(self) -> None:
-        """A trace takes the tensor that `from_numpy` gives for a copy."""
+        """Refuses a write through `from_numpy`, whose result a trace treats as a copy."""
         observer = self._observer
         for place in (x for x in observer.heap.reads if x.key is np.ndarray):
             if any(torch_compat.overlaps(x, place.owner) for x in self._written.values()):
@@ -63,14 +61,14 @@ class Rehearsal:
                     f"{observer.line_of(place.path)}; keep only the tensor"
                 )
 
-    def note(self, operator: Any, arguments: Sequence[Any], changed: Sequence[Tensor]) -> None:
-        """Sees each call once it has run, with the tensors that it made or wrote to."""
+    def after(self, operator: Any, arguments: Sequence[Any], changed: Sequence[Tensor]) -> None:
+        """Called after each operator, with the tensors that it made or wrote to."""
 
     def before(self, operator: Any, arguments: Sequence[Any]) -> None:
-        """Sees each call before it runs."""
+        """Called before each operator."""
 
     def _call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not (self._allows_effects or is_repeatable(operator)):
+        if not (self._allows_effects or _is_safe_to_try(operator)):
             raise InconclusiveError
         written = torch_compat.written_arguments(operator, args, kwargs)
         for tensor in written:
@@ -90,14 +88,14 @@ class Rehearsal:
         tensors = (x for x in leaves(result) if isinstance(x, Tensor))
         made = [x for x in tensors if torch_compat.memory_id(x) not in given]
         self._new.update(map(torch_compat.memory_id, made))
-        if "empty" in operator.__name__:  # Two runs must find the same in it.
+        if "empty" in operator.__name__:  # Uninitialized memory would make two runs differ.
             for tensor in made:
                 tensor.zero_()
-        self.note(operator, arguments, [*made, *written])
+        self.after(operator, arguments, [*made, *written])
         return result
 
     def _draw(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Each run gets the same numbers, and PyTorch's generator stays where it is."""
+        """Runs a random operator with a fixed seed, and leaves PyTorch's generator as it was."""
         given = leaves([args, list(kwargs.values())])
         devices = (x.device if isinstance(x, Tensor) else x for x in given)
         if any(
@@ -123,26 +121,26 @@ def _restorer(storage: torch.UntypedStorage) -> Callable[[], None]:
 
 
 def copied(values: Sequence[Any]) -> list[Any]:
-    """A tensor that is there twice has one copy."""
+    """Clones the tensors among `values`. A tensor that occurs twice gets one clone."""
     clones = {id(x): x.clone() for x in values if isinstance(x, Tensor)}
     return [clones.get(id(x), x) for x in values]
 
 
 def draws(operator: Any) -> bool:
-    """Whether it takes random numbers. Attention is tagged so, but has no dropout on a CPU."""
+    """Whether an operator is random. CPU attention is tagged as such, but has no dropout."""
     is_tagged = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
     return is_tagged and not str(operator).endswith("_for_cpu.default")
 
 
-def is_repeatable(operator: Any) -> bool:
-    is_own = getattr(operator, "namespace", "") in ("aten", "prim", "prims", "profiler")
-    return is_own and not _TRUSTS_INDICES.search(str(operator))
+def _is_safe_to_try(operator: Any) -> bool:
+    is_built_in = getattr(operator, "namespace", "") in ("aten", "prim", "prims", "profiler")
+    return is_built_in and not _UNCHECKED_INDICES.search(str(operator))
 
 
 def samples_like(example: Any, shape: Sequence[int]) -> Iterator[Tensor]:
-    """Tensors of a shape on which a model is likely to run, and to show what it does.
+    """Yields tensors of `shape` that a model is likely to accept, the most revealing first.
 
-    An example may hold only zeros, or nothing at all. Any other's elements are the best guess.
+    The example's own elements are the best guess, unless it has none, or only zeros.
     """
     given = torch.as_tensor(example.copy()) if not isinstance(example, Tensor) else example.detach()
     is_inexact = given.is_floating_point() or given.is_complex()
@@ -167,7 +165,8 @@ def agree(found: Sequence[Any], expected: Sequence[Any]) -> bool:
     return len(found) == len(expected) and all(map(is_close, found, expected))
 
 
-def is_close(found: Any, expected: Any) -> bool:
+def is_close(found: Any, expected: Any, relative: float = 1e-3, ulps: int = 8) -> bool:
+    """Compares relative to the largest element, to tell another computation from rounding."""
     if not isinstance(expected, Tensor) or not isinstance(found, Tensor):
         if type(found) is float and type(expected) is float:
             return is_close(torch.tensor(found), torch.tensor(expected))
@@ -177,7 +176,7 @@ def is_close(found: Any, expected: Any) -> bool:
         return False
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return torch.equal(found, expected)
-    tolerance = max(_GROSS_ERROR, 8 * torch.finfo(expected.dtype).eps)
+    tolerance = max(relative, ulps * torch.finfo(expected.dtype).eps)
     wide = torch.complex128 if expected.is_complex() else torch.float64
     found, expected = found.to(wide), expected.to(wide)
     scale = float(expected.abs().nan_to_num(0, 0, 0).max())

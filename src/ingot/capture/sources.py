@@ -9,12 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import OutputKind
 
 from ingot import torch_compat
 from ingot.capture import structure
-from ingot.capture.exported import Exported, FixedSizes, example_of, input_tensors, user_inputs
-from ingot.capture.exporting import PythonEntry, functional
+from ingot.capture.exported import (
+    Exported,
+    FixedSizes,
+    example_of,
+    input_tensors,
+    user_inputs,
+    user_outputs,
+)
+from ingot.capture.exporting import PythonEntry, make_exported
 from ingot.capture.interface import Arguments, BoundExamples, bind_examples
 from ingot.capture.lost_gradients import lost_gradients
 from ingot.capture.sizes import dynamic
@@ -29,9 +35,9 @@ from ingot.runtime import Model
 def export_source(
     source: Any, examples: Any, dynamic_shapes: Any, state: StateMachine | None = None
 ) -> Exported:
-    """It traces in the caller's grad mode. Only with gradients does `no_grad` leave a mark.
+    """Exports a source in the caller's grad mode. `no_grad` shows only if gradients are on.
 
-    Entry points that are given one `state` share what their Python keeps.
+    Entry points that are given the same `state` share their Python state.
     """
     if isinstance(source, ExportedProgram):
         return _adopt(source, dynamic_shapes)
@@ -59,12 +65,9 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
     for path, example in zip(arguments.paths, arguments.tensors, strict=True):
         if not isinstance(example, torch.Tensor):
             raise UnsupportedError(
-                f"the input {structure.spell(path)} is a dynamic number; pass it as a tensor"
+                f"the input {structure.format_path(path)} is a dynamic number; pass it as a tensor"
             )
-    pairs = zip(
-        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
-    )
-    outputs = [example_of(x) for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
+    outputs = list(map(example_of, user_outputs(program)))
     returned = torch_compat.unflatten(outputs, program.call_spec.out_spec)
     result, _ = structure.flatten(returned, "output", is_result=True)
     dims = dynamic.read_dims(dynamic_shapes, arguments, {})
@@ -74,7 +77,7 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
         explained(arguments.ports),
     ):
         is_port = [isinstance(x, torch.Tensor | torch_compat.Symbolic) for x in outputs]
-        exported = functional(program, arguments, result, is_port, dims, arguments.paths)
+        exported = make_exported(program, arguments, result, is_port, dims, arguments.paths)
 
     @functools.cache
     def phases(fixed: FixedSizes) -> list[Exported]:
@@ -92,7 +95,7 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
 
 
 def _specialized(program: ExportedProgram, given: Arguments, fixed: FixedSizes) -> list[Exported]:
-    """Traces the program's own operators again, since some give other shapes at these sizes."""
+    """Traces a program again at fixed sizes, where some operators give other shapes."""
     dims, examples = {}, []
     for port, fake in enumerate(given.tensors):
         axes = (axis for axis, size in enumerate(fake.shape) if not isinstance(size, int))
@@ -133,7 +136,7 @@ def _export(
         # `Dim.AUTO` on an axis of size 1 may mean a batch, or an axis that broadcasts.
         with contextlib.suppress(IngotError):
             exported = _in_all_phases(source, bound, dims, widened, state)
-            if _vary_alone(exported.program, widened):
+            if _are_independent(exported.program, widened):
                 return exported
     return _in_all_phases(source, bound, dims, required, state)
 
@@ -145,7 +148,7 @@ def _in_all_phases(
     widened: Mapping[Axis, int],
     state: StateMachine,
 ) -> Exported:
-    """The trace of the first call, which leads to the others."""
+    """Returns the trace of the first call. Its `phases` gives the other traces."""
     entry = functools.cache(PythonEntry(source, bound, dims, widened).with_sizes)
 
     def phases(fixed: FixedSizes) -> list[Exported]:
@@ -154,8 +157,8 @@ def _in_all_phases(
     return dataclasses.replace(phases(frozenset())[0], phases=phases)
 
 
-def _vary_alone(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:
-    """Whether the widened axes can go back to the example's sizes while the others stay."""
+def _are_independent(program: ExportedProgram, widened: Mapping[Axis, int]) -> bool:
+    """Whether each widened axis is dynamic, and shares no symbol with an axis that is not."""
     symbols = {
         (port, axis): torch_compat.expression(size).free_symbols
         for port, tensor in enumerate(input_tensors(program))

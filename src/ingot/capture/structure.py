@@ -1,4 +1,4 @@
-"""Takes nested Python arguments and results apart into flat lists, and puts results together."""
+"""Flattens nested Python arguments and results into lists, and rebuilds them."""
 
 import dataclasses
 import enum
@@ -19,22 +19,22 @@ from ingot.runtime import trees
 
 Path: TypeAlias = tuple[str | int, ...]
 _Builder: TypeAlias = Callable[[Iterator[Any]], Any]
-_Opened: TypeAlias = tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]]
+_Children: TypeAlias = tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]]
 
-_SETTINGS = torch.dtype | torch.device | torch.layout | type | enum.Enum
+_CONSTANT_TYPES = torch.dtype | torch.device | torch.layout | type | enum.Enum
 """Attributes of these types hold no tensor, and are the same after each call."""
-_DEEPEST = 32
+_MAX_DEPTH = 32
 """A value that is nested deeper than this is taken to contain itself."""
 
 
 @dataclass(frozen=True)
 class Structure:
-    """A nested value without its leaves: its tensors and its symbolic numbers."""
+    """The nesting of a value without its leaves, which are its tensors and symbolic numbers."""
 
     tree: Tree
     paths: tuple[Path, ...]
     plain: bool
-    """Whether it has no containers but tuples, lists and dicts, so that `tree` says it all."""
+    """Whether its only containers are tuples, lists and dicts, which `tree` describes fully."""
     _build: _Builder
 
     def rebuild(self, leaves: Iterable[Any]) -> Any:
@@ -42,7 +42,7 @@ class Structure:
         return self._build(iter(leaves))
 
     def with_constants(self, leaves: Iterable[Any]) -> list[Any]:
-        """The leaves, with the numbers and strings that it has fixed in their places."""
+        """Interleaves `leaves` with the structure's own constant numbers and strings."""
         remaining = iter(leaves)
         return [
             next(remaining) if isinstance(x, Leaf) else x.value for x in trees.leaves(self.tree)
@@ -50,7 +50,7 @@ class Structure:
 
 
 def flatten(value: Any, root: str, is_result: bool = False) -> tuple[Structure, list[Any]]:
-    """`root` is the name of `value`, and begins each path.
+    """Splits a value into its structure and its leaves. Each path begins with `root`.
 
     A result may also hold ordinary objects, such as a cache of keys and values. An argument may
     not, since the model could assign to their attributes unseen.
@@ -60,41 +60,43 @@ def flatten(value: Any, root: str, is_result: bool = False) -> tuple[Structure, 
     return Structure(tree, tuple(found), _is_plain(value), build), list(found.values())
 
 
-def children(value: Any) -> _Opened | None:
-    """If it is a container: its keys with their items, and what makes another from items."""
+def children(value: Any) -> _Children | None:
+    """A container's keys and items, and a function that builds another from items; else None."""
     if isinstance(value, torch.Size):
         return list(enumerate(value)), torch.Size
-    if opened := torch_compat.open_container(value):
-        return opened
+    if inner := torch_compat.container_children(value):
+        return inner
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _attributes(value, [field.name for field in dataclasses.fields(value)], {})
     return None
 
 
-def result_children(value: Any) -> _Opened | None:
+def result_children(value: Any) -> _Children | None:
     kind: Any = type(value)
     has_slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
     is_ordinary = kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not has_slots
-    if (opened := children(value)) or not is_ordinary or callable(value):
-        return opened
-    settings = {name: item for name, item in vars(value).items() if isinstance(item, _SETTINGS)}
-    return _attributes(value, [name for name in vars(value) if name not in settings], settings)
+    if (inner := children(value)) or not is_ordinary or callable(value):
+        return inner
+    constants = {
+        name: item for name, item in vars(value).items() if isinstance(item, _CONSTANT_TYPES)
+    }
+    return _attributes(value, [name for name in vars(value) if name not in constants], constants)
 
 
-def _attributes(value: Any, names: Sequence[str], settings: Mapping[str, Any]) -> _Opened:
+def _attributes(value: Any, names: Sequence[str], constants: Mapping[str, Any]) -> _Children:
     kind = type(value)
 
     def make(items: list[Any]) -> Any:
-        # Its constructor has run once already, and might change the fields if it ran again.
+        # Bypass the constructor, which has run once already and might change the fields again.
         instance = object.__new__(kind)
-        for name, item in (*zip(names, items, strict=True), *settings.items()):
+        for name, item in (*zip(names, items, strict=True), *constants.items()):
             object.__setattr__(instance, name, item)
         return instance
 
     return [(name, getattr(value, name)) for name in names], make
 
 
-def spell(path: Path) -> str:
+def format_path(path: Path) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
@@ -105,7 +107,7 @@ def port_names(paths: Sequence[Path]) -> tuple[str, ...]:
 
 
 def _flatten(
-    value: Any, path: Path, found: dict[Path, Any], open: Callable[[Any], _Opened | None]
+    value: Any, path: Path, found: dict[Path, Any], get_children: Callable[[Any], _Children | None]
 ) -> tuple[Tree, _Builder]:
     if isinstance(value, torch.Tensor | np.ndarray | torch_compat.Symbolic):
         found[path] = value
@@ -116,19 +118,20 @@ def _flatten(
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return Fixed(value), lambda _: value
-    if len(path) > _DEEPEST:
-        raise UnsupportedError(f"{spell(path[:2])} contains itself; leave it out")
-    opened = open(value)
-    if opened is None or not all(isinstance(key, str | int) for key, _ in opened[0]):
+    if len(path) > _MAX_DEPTH:
+        raise UnsupportedError(f"{format_path(path[:2])} contains itself; leave it out")
+    inner = get_children(value)
+    if inner is None or not all(isinstance(key, str | int) for key, _ in inner[0]):
         raise UnsupportedError(
-            f"{spell(path)} is a {type(value).__name__}, which a compiled model cannot take or "
-            "return; leave it out, or use tensors in tuples, lists, dicts or dataclasses"
+            f"{format_path(path)} is a {type(value).__name__}, which a compiled model cannot take "
+            "or return; leave it out, or use tensors in tuples, lists, dicts or dataclasses"
         )
-    items, make = opened
+    items, make = inner
     names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
     keys = list(names) if isinstance(value, tuple) and names else [key for key, _ in items]
     parts = [
-        _flatten(x, (*path, key), found, open) for key, (_, x) in zip(keys, items, strict=True)
+        _flatten(x, (*path, key), found, get_children)
+        for key, (_, x) in zip(keys, items, strict=True)
     ]
     subtrees = tuple(tree for tree, _ in parts)
     tree: Tree
@@ -140,7 +143,7 @@ def _flatten(
 
 
 def _is_plain(value: Any) -> bool:
-    opened = result_children(value)
-    if opened is None:
+    inner = result_children(value)
+    if inner is None:
         return True
-    return type(value) in (tuple, list, dict) and all(_is_plain(item) for _, item in opened[0])
+    return type(value) in (tuple, list, dict) and all(_is_plain(item) for _, item in inner[0])

@@ -12,11 +12,11 @@ from ingot.lower.lowering import OpOverload
 
 TRAINING_FLAGS = ("train", "training", "use_input_stats")
 _NEEDED = ("p", "dropout", "dropout_p", "running_mean")
-"""Training changes nothing if one of these is 0 or None."""
+"""Training mode has no effect on an operator if one of these arguments is 0 or None."""
 
 
 def training_effects(program: ExportedProgram) -> frozenset[str]:
-    """What the program does only because it trains, in words."""
+    """What the program does only because it is in training mode, in words."""
     graphs = (x.graph for x in program.graph_module.modules() if isinstance(x, GraphModule))
     return frozenset(filter(None, (_effect(node) for graph in graphs for node in graph.nodes)))
 

@@ -1,4 +1,8 @@
-"""The only module that touches PyTorch's private APIs. It works on PyTorch 2.11 and newer."""
+"""The only package that touches PyTorch's private APIs. It supports PyTorch 2.11 and newer.
+
+Each patch names the versions that need it. "All versions" means that no release up to 2.14 is known
+to work without it.
+"""
 
 from torch._ops import OpOverload
 
@@ -38,7 +42,7 @@ from ingot.torch_compat.modules import (
     TRACING_QUERIES,
     buffers_of,
     chooses_kernels,
-    denying_compilation,
+    hiding_compilation,
     is_foreign_attribute,
     is_model_code,
     is_operator_name,
@@ -73,7 +77,6 @@ from ingot.torch_compat.operators import (
     written_arguments,
 )
 from ingot.torch_compat.overrides import (
-    RECURRENT,
     can_keep_whole,
     kept_whole,
     own_shape_rules,
@@ -81,10 +84,10 @@ from ingot.torch_compat.overrides import (
 )
 from ingot.torch_compat.programs import (
     DimRequest,
+    container_children,
     dim_request,
     guards_code,
     load_program,
-    open_container,
     unflatten,
 )
 from ingot.torch_compat.sizes import (
@@ -111,6 +114,7 @@ from ingot.torch_compat.tensors import (
     default_device,
     empty_strided,
     errors_about_values,
+    fake_tensor_attributes,
     further_settings,
     has_history,
     has_saved_tensor_hooks,
@@ -123,7 +127,6 @@ from ingot.torch_compat.tensors import (
     memory_id,
     overlaps,
     same_memory,
-    stand_in_attributes,
     tensor_attribute,
     tensor_guard,
     unwrapped,

@@ -1,10 +1,11 @@
-"""AOTAutograd and its minimum cut."""
+"""AOTAutograd, its min-cut partitioner, and autograd's graph."""
 
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._functorch import aot_autograd, partitioners
@@ -20,7 +21,10 @@ from ingot.torch_compat.overrides import without_faulty_rules
 
 
 def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """A mutated input has changed by the time that backward runs, so only a copy may be saved."""
+    """Partitions a joint graph, saving a copy of any mutated input. All versions.
+
+    The partitioner would save the input itself, which has changed by the time that backward runs.
+    """
     graph, parameters = joint.graph, joint.graph.find_nodes(op="placeholder")
     mutated = [getattr(x, "mutated_input", None) for x in graph.output_node().meta["desc"]]
     for given in (x for x in parameters if x.meta["desc"] in mutated):
@@ -37,7 +41,7 @@ def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
 
 
 def _describe_replayed_draws(backward: GraphModule) -> None:
-    """Under checkpointing, the cut repeats random operators, but forgets their results' types."""
+    """Adds the missing `val` of random operators that checkpointing recomputes. All versions."""
     for node in backward.graph.nodes:
         if replays_draws(node.target) and "val" not in node.meta:
             given = (node.args[1:], node.kwargs)
@@ -48,7 +52,7 @@ def _describe_replayed_draws(backward: GraphModule) -> None:
 
 
 def replays_draws(target: object) -> bool:
-    """Whether it saves or restores the state of PyTorch's generator around a random operator."""
+    """Whether a node's target saves or restores the RNG state around a random operator."""
     return getattr(target, "__name__", "").endswith(("_and_save_rng_state", "_with_rng_state"))
 
 
@@ -60,16 +64,16 @@ def aot_compile(
     backward: Callable[..., Any],
     decompositions: dict[OpOverload, Callable[..., Any]],
 ) -> Callable[..., Any]:
-    """Traces a module for the three compilers. A minimum cut chooses what backward finds saved."""
-    unseen: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
-    # A tangent with the strides of an output would lose elements where that one's windows overlap.
+    """Traces a module with AOTAutograd, and hands its graphs to the three compilers."""
+    without_dynamo: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
+    # All versions: a tangent with its output's strides would lose elements where those overlap.
     dense_tangents = autograd_config.patch(guess_tangent_strides_as_outputs=False)
     with without_faulty_rules(), plain_mutation(), dense_tangents:
         return aot_autograd.aot_module_simplified(
             module,
             examples,
             fw_compiler=forward,
-            bw_compiler=unseen(lambda *given: boxed(unseen(backward(*given).run))),
+            bw_compiler=without_dynamo(lambda *given: boxed(without_dynamo(backward(*given).run))),
             inference_compiler=inference,
             partition_fn=_minimum_cut,
             decompositions=decompositions,
@@ -77,7 +81,7 @@ def aot_compile(
 
 
 def boxed(run: Callable[..., Any]) -> Any:
-    """As AOTAutograd calls a graph: with a list, which it may empty to free memory sooner."""
+    """Wraps a function in AOTAutograd's boxed convention, which passes a list that may be freed."""
 
     def call(arguments: list[Any]) -> Any:
         return run(*arguments)
@@ -87,28 +91,32 @@ def boxed(run: Callable[..., Any]) -> Any:
 
 
 def run_formula(node: Any) -> None:
-    """Runs one node of autograd's graph on made-up gradients, if it has a formula for them."""
-    given = [torch.empty(x.shape, dtype=x.dtype) for x in node._input_metadata]
+    """Runs the backward of one autograd node on made-up gradients, ignoring any failure."""
+    given: list[Any] = [torch.empty(x.shape, dtype=x.dtype) for x in node._input_metadata]
     run = getattr(node, "apply", node)
-    # A formula may refuse a gradient for a later result.
-    for gradients in (given, [given[0], *[None] * len(given[1:])])[: len(given)]:
-        with contextlib.suppress(Exception):
+    attempts = [given] if given else []
+    if len(given) > 1:  # A formula may refuse a gradient for any result but the first.
+        attempts.append([given[0], *[None] * (len(given) - 1)])
+    for gradients in attempts:
+        with contextlib.suppress(Exception):  # It may be the user's own `backward`.
             run(*gradients)
 
 
 def traced_interface() -> tuple[list[int], bool]:
-    """Of the function being compiled: the inputs that it writes to, and whether its graph takes
-    and returns just what it does."""
-    about = TracingContext.get().fw_metadata
-    assert about is not None
-    mutated = list(about.mutated_inp_runtime_indices)
-    wrapped = about.tokens or about.grad_enabled_mutation is not None
-    subclasses = any(type(x).__name__ != "PlainTensorMeta" for x in about.subclass_inp_meta)
+    """Returns the mutated inputs of the function being compiled, and whether its graph is plain.
+
+    A plain graph takes and returns exactly what the function does.
+    """
+    metadata = TracingContext.get().fw_metadata
+    assert metadata is not None
+    mutated = list(metadata.mutated_inp_runtime_indices)
+    wrapped = metadata.tokens or metadata.grad_enabled_mutation is not None
+    subclasses = any(type(x).__name__ != "PlainTensorMeta" for x in metadata.subclass_inp_meta)
     return mutated, not (mutated or wrapped or subclasses)
 
 
 def is_in_custom_function() -> bool:
-    """An `autograd.Function` turns forward mode off while it runs. It may leave no frame."""
+    """Whether an `autograd.Function` runs. It disables forward AD; in 2.14 it leaves no frame."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -117,13 +125,13 @@ def is_in_backward() -> bool:
 
 
 def custom_backward(node: object) -> Any:
-    """The Python behind a node of autograd's graph, if it is of an `autograd.Function`."""
+    """The user's `backward`, if an autograd node belongs to an `autograd.Function`."""
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
     return inspect.unwrap(vars(type(node))["_forward_cls"].backward) if is_custom else None
 
 
 def graph_behind(values: Sequence[object]) -> set[Any]:
-    """The nodes of autograd's graph that gradients of these would pass."""
+    """The autograd nodes that the gradients of `values` would flow through."""
     pending = [x.grad_fn for x in values if isinstance(x, torch.Tensor) and x.grad_fn]
     seen = set(pending)
     while pending:
@@ -133,12 +141,14 @@ def graph_behind(values: Sequence[object]) -> set[Any]:
     return seen
 
 
-@contextlib.contextmanager
-def custom_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
-    """Changes what this thread passes to an `autograd.Function`, which no mode gets to see."""
+def custom_function_arguments(
+    change: Callable[[Any], Any],
+) -> contextlib.AbstractContextManager[Any]:
+    """Maps this thread's arguments to `autograd.Function`s, which no mode sees. All versions."""
     owner: Any = torch.autograd.Function
+    # Before 2.14, `apply` is Python that calls its base's, even if it was bound before the patch.
     if isinstance(vars(owner)["apply"], classmethod):
-        owner = owner.__base__  # Even an `apply` that was bound earlier goes on to this one's.
+        owner = owner.__base__
     original, thread = inspect.getattr_static(owner, "apply"), threading.get_ident()
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
@@ -146,8 +156,4 @@ def custom_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
             args, kwargs = change(args), {name: change(x) for name, x in kwargs.items()}
         return original.__get__(None, kind)(*args, **kwargs)
 
-    owner.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        owner.apply = original
+    return mock.patch.object(owner, "apply", classmethod(apply))

@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.export.graph_signature import CustomObjArgument
 
 _HAS_NEW_NAMES = hasattr(opaque_object, "register_custom_class")
-"""PyTorch 2.14 renames these, and logs a warning for the old names."""
+"""PyTorch 2.14 renames the API of opaque objects, and logs a warning for the old names."""
 
 if TYPE_CHECKING:
     Opaque = object
@@ -26,7 +26,7 @@ else:
 
 
 def register_class(kind: type, constants: Sequence[str]) -> str:
-    """Lets operators take its objects, and gives the name that a schema must call it by."""
+    """Lets operators take objects of a class. Returns the class's name for use in schemas."""
     module: Any = opaque_object
     register = module.register_custom_class if _HAS_NEW_NAMES else module.register_opaque_type
     members = dict.fromkeys(constants, opaque_object.MemberType.USE_REAL)
@@ -36,10 +36,10 @@ def register_class(kind: type, constants: Sequence[str]) -> str:
 
 
 def register_method(kind: type, name: str) -> None:
-    """Has tracers follow the method to the operator that it calls."""
-    about = opaque_object.get_opaque_obj_info(kind)
-    assert about is not None
-    about.members[name] = opaque_object.MemberType.INLINED
+    """Makes tracers inline a method, so that they record the operator that it calls."""
+    info = opaque_object.get_opaque_obj_info(kind)
+    assert info is not None
+    info.members[name] = opaque_object.MemberType.INLINED
 
 
 def real_object(value: object) -> Any:
@@ -48,7 +48,7 @@ def real_object(value: object) -> Any:
 
 
 def keep_in_order(operator: OpOverload) -> None:
-    """Otherwise a trace would drop a call whose result is unused, and merge equal ones."""
+    """Marks an operator as effectful, so that traces neither drop nor merge its calls."""
     torch.library._register_effectful_op(operator, EffectType.ORDERED)
 
 
@@ -66,14 +66,14 @@ def schema_of(operator: OpOverload) -> Any:
 
 
 def unknown_integer() -> torch.SymInt:
-    """For an operator's fake implementation."""
+    """A new unbacked symbolic integer, for an operator's fake implementation."""
     number: torch.SymInt = torch.library.get_ctx()._shape_env.create_unbacked_symint()
     return number
 
 
 @contextlib.contextmanager
 def plain_mutation() -> Iterator[None]:
-    """Has a trace wrap a mutating operator with its own arguments, not with their bases."""
+    """Selects `auto_functionalized` v1, which passes arguments, not their bases. All versions."""
     export: Any = export_config
     inductor: Any = inductor_config
     with (

@@ -1,9 +1,9 @@
-"""Has a trace take the fast paths that PyTorch's transformer layers take in eager inference.
+"""Makes a trace take the fast paths that PyTorch's transformer layers take in eager inference.
 
-They give other results than the ordinary paths: an encoder zeroes padded positions, any entry of a
-mask but 0 hides a key, and a query that sees no key gives NaN. The layers shun them when traced.
-So their own `forward` runs, with its own conditions, but sees a `torch` that hides the tracer and
-computes the fused operators from ordinary ones.
+The fast paths give other results than the ordinary ones: an encoder zeroes padded positions, any
+nonzero mask entry hides a key, and a query that sees no key gives NaN. In all versions, the layers
+avoid them when traced. So their own `forward` runs, with its own conditions, but sees a `torch`
+that hides the tracer and computes the fused operators from ordinary ones.
 """
 
 import contextlib
@@ -35,12 +35,12 @@ _IS_TRACING: Callable[[], bool] = vars(activation)["_is_make_fx_tracing"]
 
 
 def eager_fast_paths() -> contextlib.AbstractContextManager[None]:
-    """For a trace. Other threads see no change."""
+    """Applies the replacements in this thread only."""
     return _replacing(
-        has_torch_function=_has_own_mode,
+        has_torch_function=_has_user_mode,
         is_compiling=lambda: False,
         _is_make_fx_tracing=lambda: False,
-        # Only a run knows. `_Nested` serves both answers.
+        # This depends on the mask's values, so `_Nested` covers both answers.
         _nested_tensor_from_mask_left_aligned=lambda *_: True,
         _nested_tensor_from_mask=_nest,
         _transformer_encoder_layer_fwd=_encoder_layer,
@@ -50,7 +50,7 @@ def eager_fast_paths() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _replacing(**functions: object) -> Iterator[None]:
-    """Threads leave in any order, so the last one puts PyTorch's names back."""
+    """Installs replacements. Threads may exit in any order, so the last one restores `torch`."""
     thread = threading.get_ident()
     with _LOCK:
         outer, _REPLACED[thread] = _REPLACED.get(thread), functions
@@ -77,7 +77,7 @@ def _replaced(name: str, original: object) -> Any:
 
 
 class _Overlay:
-    """A Python module, with the replacements of the thread that reads it."""
+    """A proxy for a Python module, which applies the replacements of the calling thread."""
 
     def __init__(self, module: object) -> None:
         self._module = module
@@ -88,8 +88,8 @@ class _Overlay:
         return _Overlay(original) if is_inner else _replaced(name, original)
 
 
-def _has_own_mode(_: object) -> bool:
-    """Whether a function mode is active that eager would have too, unlike those of the tracers."""
+def _has_user_mode(_: object) -> bool:
+    """Whether a function mode is active that is not a tracer's, so that eager would have it too."""
     return any(
         isinstance(mode, DeviceContext) or not mode.__module__.startswith(("torch.", "ingot."))
         for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
@@ -98,7 +98,7 @@ def _has_own_mode(_: object) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _Nested:
-    """An encoder's nested tensor, or its dense one on a run whose mask is not left-aligned."""
+    """Models an encoder's nested tensor, or its dense one if the mask is not left-aligned."""
 
     dense: Tensor
     hidden: Tensor
@@ -106,7 +106,7 @@ class _Nested:
     dropped: Tensor
     """The positions that the nested tensor lacks. If eager makes none, there are none."""
     bias: Tensor
-    """What a layer that is not fused, as one with hooks, adds to the scores of each key."""
+    """What an unfused layer, such as one with hooks, adds to the scores of each key."""
 
     is_nested = True
 
@@ -149,13 +149,15 @@ def _refuse(name: str) -> NoReturn:
 def _nest(source: Tensor, kept: Tensor, mask_check: bool) -> _Nested:
     caller = sys._getframe(1).f_locals
     encoder, mask = caller["self"], caller["src_key_padding_mask"]
-    # A sequence is cut to the number of its kept positions, wherever those are.
+    # Nesting cuts a sequence to the count of its kept positions, wherever those are.
     beyond = torch.arange(kept.shape[1], device=kept.device) >= kept.sum(1, keepdim=True)
     hidden, dropped, bias = beyond, beyond, torch.zeros_like(mask).masked_fill(beyond, -math.inf)
     if getattr(encoder, "mask_check", True):
         if any(type(x).forward is not nn.TransformerEncoderLayer.forward for x in encoder.layers):
-            deed = "has encoder layers with a forward of their own, which get a nested tensor or "
-            raise refusal(deed + "a dense one, depending on the padding mask's values", _NO_NESTING)
+            action = "has encoder layers with a forward of their own, which get a nested tensor or "
+            raise refusal(
+                action + "a dense one, depending on the padding mask's values", _NO_NESTING
+            )
         is_aligned = (beyond != kept).all()
         hidden, dropped, bias = ~kept, beyond & is_aligned, torch.where(is_aligned, bias, mask)
     # A NaN in the padding must not reach the other positions.
@@ -165,26 +167,28 @@ def _nest(source: Tensor, kept: Tensor, mask_check: bool) -> _Nested:
 def _attend(
     x: Tensor, heads: int, weights: Sequence[Tensor], mask: Tensor | None, need_weights: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """A boolean mask is true for the keys that it hides. Any other is added to the scores."""
+    """Self-attention. A boolean mask is true for hidden keys; any other is added to the scores."""
     packed = functional.linear(x, *weights[:2])
     query, key, value = (
         torch.unflatten(part, -1, (heads, -1)).transpose(1, 2) for part in packed.chunk(3, -1)
     )
-    shares = None
+    probabilities = None
     if need_weights:
         scores = query / math.sqrt(query.shape[-1]) @ key.mT
-        shares = (scores if mask is None else scores.masked_fill(mask, -math.inf)).softmax(-1)
-        mixed = shares @ value
+        probabilities = (scores if mask is None else scores.masked_fill(mask, -math.inf)).softmax(
+            -1
+        )
+        mixed = probabilities @ value
     elif mask is None or mask.is_floating_point():
         mixed = functional.scaled_dot_product_attention(query, key, value, mask)
     else:
         mixed = functional.scaled_dot_product_attention(query, key, value, ~mask)
         mixed = mixed.masked_fill(mask.all(-1, keepdim=True), math.nan)
-    return functional.linear(mixed.transpose(1, 2).flatten(2), *weights[2:]), shares
+    return functional.linear(mixed.transpose(1, 2).flatten(2), *weights[2:]), probabilities
 
 
-def _hidden(mask: Tensor | None) -> Tensor | None:
-    """By batch, head, query and key. Only a padding mask comes with two axes."""
+def _hidden_keys(mask: Tensor | None) -> Tensor | None:
+    """A mask as booleans by batch, head, query and key. Only a padding mask has two axes."""
     if mask is None:
         return None
     return (mask[:, None, None] if mask.ndim == 2 else mask).to(torch.bool)
@@ -199,12 +203,14 @@ def _multi_head_attention(
             _refuse("need_weights")
         output, _ = _attend(query.dense, heads, weights, query.bias[:, None, None], False)
         return replace(query, dense=output), None
-    output, shares = _attend(query, heads, weights, _hidden(mask), need_weights)
-    return output, shares.mean(1) if shares is not None and averages else shares
+    output, probabilities = _attend(query, heads, weights, _hidden_keys(mask), need_weights)
+    return output, probabilities.mean(
+        1
+    ) if probabilities is not None and averages else probabilities
 
 
-def _added(result: Tensor, residual: Tensor) -> Tensor:
-    """Eager adds in place, which under autocast keeps the narrow dtype."""
+def _add_residual(result: Tensor, residual: Tensor) -> Tensor:
+    """Eager adds in place, so under autocast the sum keeps the narrow dtype."""
     total = result + residual
     return total if total.dtype is result.dtype else total.to(result.dtype)
 
@@ -215,7 +221,7 @@ def _encoder_layer(source: Tensor | _Nested, width: int, heads: int, *rest: Any)
     x, mask = (source.dense, source.hidden) if isinstance(source, _Nested) else (source, mask)
 
     def attend(x: Tensor) -> Tensor:
-        return _attend(x, heads, attention, _hidden(mask), need_weights=False)[0]
+        return _attend(x, heads, attention, _hidden_keys(mask), need_weights=False)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         wide = functional.linear(x, *up)
@@ -223,7 +229,7 @@ def _encoder_layer(source: Tensor | _Nested, width: int, heads: int, *rest: Any)
 
     for block, (scale, shift) in zip((attend, feed_forward), norms, strict=True):
         if norm_first:
-            x = _added(block(functional.layer_norm(x, [width], scale, shift, eps)), x)
+            x = _add_residual(block(functional.layer_norm(x, [width], scale, shift, eps)), x)
         else:
-            x = functional.layer_norm(_added(block(x), x), [width], scale, shift, eps)
+            x = functional.layer_norm(_add_residual(block(x), x), [width], scale, shift, eps)
     return replace(source, dense=x) if isinstance(source, _Nested) else x

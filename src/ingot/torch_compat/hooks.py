@@ -1,4 +1,4 @@
-"""Notices the hooks that would change a gradient, of which a traced graph has no record."""
+"""Detects the hooks that would change a gradient, of which a traced graph has no record."""
 
 import collections
 import contextlib
@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -13,11 +14,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-from ingot.torch_compat.tensors import stand_in_attributes
+from ingot.torch_compat.tensors import fake_tensor_attributes
 
 _TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _HOOK_ON_NODES = ("torch.nn.modules.module", "torch.autograd.graph")
-"""The parts of PyTorch that read `grad_fn` in order to put the user's hook on it."""
+"""The PyTorch modules that read `grad_fn` in order to attach the user's hook to it."""
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -26,7 +27,7 @@ def has_hooks(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def noting_hooks(note: Callable[[Node, str], None]) -> Iterator[None]:
-    """During an export, tells of each node whose gradient this thread hooks, and of the kind."""
+    """During an export, calls `note(node, kind)` for each hook this thread adds. All versions."""
     thread, enter = threading.get_ident(), saved_tensors_hooks.__enter__
     leave, starts = saved_tensors_hooks.__exit__, dict[object, int]()
 
@@ -53,9 +54,9 @@ def noting_hooks(note: Callable[[Node, str], None]) -> Iterator[None]:
         return found
 
     def enter_saving(hooks: Any) -> None:
-        # PyTorch's own, as for checkpointing, give back what was saved.
-        is_own = (getattr(hooks.pack_hook, "__module__", None) or "").startswith("torch.")
-        if tracer() and not is_own:
+        # PyTorch's own hooks, as for checkpointing, give back what was saved.
+        is_pytorchs = (getattr(hooks.pack_hook, "__module__", None) or "").startswith("torch.")
+        if tracer() and not is_pytorchs:
             starts[hooks] = len(tracer().graph.nodes)
         enter(hooks)
 
@@ -65,12 +66,10 @@ def noting_hooks(note: Callable[[Node, str], None]) -> Iterator[None]:
             for node in list(tracer().graph.nodes)[starts.pop(hooks) :]:
                 note(node, "a hook on saved tensors")
 
-    owner: Any = saved_tensors_hooks
-    owner.__enter__, owner.__exit__ = enter_saving, leave_saving
-    try:
-        # Autograd empties the table at each write to a tensor.
-        tables = dict.fromkeys(_TABLES, property(table, lambda *_: None))
-        with stand_in_attributes({"grad_fn": property(grad_fn), **tables}):
-            yield
-    finally:
-        owner.__enter__, owner.__exit__ = enter, leave
+    # Autograd resets the tables at each write to a tensor, so the setter ignores that.
+    tables = dict.fromkeys(_TABLES, property(table, lambda *_: None))
+    with (
+        mock.patch.multiple(saved_tensors_hooks, __enter__=enter_saving, __exit__=leave_saving),
+        fake_tensor_attributes({"grad_fn": property(grad_fn), **tables}),
+    ):
+        yield

@@ -1,8 +1,7 @@
-"""What an observer of a model's Python must know of PyTorch's own."""
+"""What the observer must know about PyTorch's own Python code."""
 
 import contextlib
 import re
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -21,15 +20,15 @@ GLOBAL_HOOKS: tuple[dict[int, Any], ...] = tuple(
     for name, table in vars(module).items()
     if name.startswith(("_global_forward", "_global_backward")) and name.endswith("_hooks")
 )
-"""The hooks that run at a call of any module."""
+"""The tables of the hooks that run when any module is called."""
 
 STATE_METHODS = ("state_dict", "_load_from_state_dict")
 
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
-"""Where a module looks for an attribute that it lacks."""
+"""The dicts that `Module.__getattr__` searches."""
 
 DERIVED_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
-"""A recurrent layer brings these up to date with its parameters, so they are no state."""
+"""A recurrent layer derives these from its parameters, so they are not state."""
 
 PURE = tuple(
     f"torch.{name}"
@@ -53,7 +52,7 @@ PURE = tuple(
     utils.checkpoint utils.hooks
     """.split()  # noqa: SIM905
 )
-"""What depends only on its arguments, or acts only through operators that a trace records."""
+"""The names that depend only on their arguments, or act only through traced operators."""
 
 _MODEL_CODE = re.compile(
     r"torch\.(nn\.(?!functional|attention|init)|ao\.|distributions|backends|optim"
@@ -69,17 +68,17 @@ COMPILES_CALLBACKS = frozenset(
     getattr(function, "__wrapped__", function).__code__
     for function in (cond, while_loop, scan, associative_scan, map_rows)
 )
-"""Dynamo interprets the functions that these are given, so Python never runs them."""
+"""Dynamo interprets the callbacks of these functions, so Python never runs them."""
 RUNS_BACKWARD = (torch.autograd.grad,)
 
 
 def is_model_code(module_name: str, function: str) -> bool:
-    """Whether it is Python of PyTorch's that reads the user's objects, as layers do."""
+    """Whether a function of PyTorch's reads the user's objects, as those of its layers do."""
     return bool(_MODEL_CODE.match(module_name)) and function not in _MODELLED
 
 
 def chooses_kernels(module_name: str, function: str) -> bool:
-    """Whether it is a context manager that only picks among PyTorch's kernels, for a while."""
+    """Whether a function is a context manager that only selects among PyTorch's kernels."""
     return function in ("flags", "sdp_kernel") and module_name.startswith("torch.backends")
 
 
@@ -98,20 +97,18 @@ def is_operator_name(name: str) -> bool:
 
 
 def is_foreign_attribute(owner: object, name: str) -> bool:
-    """Whether it asks a fake tensor for what only the user can have set on the real one."""
-    return issubclass(type(owner), FakeTensor | FunctionalTensor) and not hasattr(
-        torch.Tensor, name
-    )
+    """Whether a fake tensor is asked for an attribute that only the user could have set."""
+    is_fake = issubclass(type(owner), FakeTensor | FunctionalTensor)
+    return is_fake and not hasattr(torch.Tensor, name)
 
 
-@contextlib.contextmanager
-def denying_compilation() -> Iterator[None]:
-    with mock.patch.multiple(torch.compiler, _is_compiling_flag=False, _is_exporting_flag=False):
-        yield
+def hiding_compilation() -> contextlib.AbstractContextManager[Any]:
+    """Makes `is_compiling` and `is_exporting` return False. All versions."""
+    return mock.patch.multiple(torch.compiler, _is_compiling_flag=False, _is_exporting_flag=False)
 
 
 def without_attribute_checks() -> contextlib.AbstractContextManager[Any]:
-    """Export would walk all attributes, and replace the containers among them with copies."""
+    """Stops export from replacing each container attribute with a copy. All versions."""
     return mock.patch.object(_trace, "_detect_attribute_assignment", contextlib.nullcontext)
 
 

@@ -8,15 +8,12 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._export.utils import (
-    _get_decomp_for_cia,
-)
+from torch._export.utils import _get_decomp_for_cia
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
-
-
+AUTOGRAD = torch._C.DispatchKey.Autograd
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -42,7 +39,7 @@ def parameters(operator: OpOverload) -> tuple[SchemaParameter, ...]:
 
 
 def type_name(type: Any) -> str:
-    """PyTorch's own spelling does not tell `SymInt` from `int`."""
+    """The name of a schema type. Unlike PyTorch's own, it tells `SymInt` from `int`."""
     inner = ", ".join(map(type_name, type.containedTypes()))
     name: str = type.kind().removesuffix("Type")
     return f"{name}[{inner}]" if inner else name
@@ -55,7 +52,7 @@ def mutates(operator: object) -> bool:
 def written_arguments(
     operator: object, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """What a call writes to. The schemas of norms do not say that they update their statistics."""
+    """The arguments that a call mutates, including norms' statistics, which schemas omit."""
     if not isinstance(operator, OpOverload):
         return []
     arguments = operator._schema.arguments
@@ -88,8 +85,8 @@ def registered_decomposition(operator: OpOverload) -> Callable[..., Any] | None:
 
 
 def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
-    """The definition of an operator that PyTorch itself computes by calling others."""
-    # `operator.decompose` would lead to whatever a table has put in its place.
+    """The definition of a composite operator, which PyTorch computes by calling others."""
+    # Not `operator.decompose`, which would find any override that is registered.
     kernel = _get_decomp_for_cia(operator) if operator._can_decompose() else None
     is_native = kernel is not None and kernel is not operator.py_kernels.get(COMPOSITE)
     return _native_composite(operator) if is_native else kernel
@@ -97,7 +94,7 @@ def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
 
 @functools.cache
 def _native_composite(operator: OpOverload) -> Callable[..., Any]:
-    """The same function each time, so that its traces are found again."""
+    """Cached, since traces are looked up by the identity of their function."""
     return functools.partial(operator._op_dk, COMPOSITE)
 
 
@@ -121,12 +118,12 @@ def schema(operator: OpOverload) -> str:
 
 
 def is_functional(operator: OpOverload) -> bool:
-    """Whether a functional graph can hold it."""
+    """Whether an operator can occur in a functional graph."""
     return not mutates(operator) and not takes_names(operator)
 
 
 def takes_names(operator: OpOverload) -> bool:
-    """Whether it is for tensors with named axes, which PyTorch 2.11 still has."""
+    """Whether an overload is for named tensors, which PyTorch 2.11 still has."""
     return "name" in operator._overloadname.lower()
 
 
@@ -145,7 +142,7 @@ def is_packet(item: object) -> bool:
 
 
 def is_dispatched(operator: OpOverload) -> bool:
-    """If not, only TorchScript's interpreter knows it."""
+    """Whether the dispatcher has the operator. If not, only TorchScript's interpreter does."""
     return torch._C._dispatch_has_kernel(operator._name)
 
 
@@ -157,12 +154,12 @@ def has_schema(name: str) -> bool:
 
 
 def dispatched_names() -> list[str]:
-    """The overloads of every library that is loaded, as in `aten::add.Tensor`."""
+    """The names of all registered overloads, as in `aten::add.Tensor`."""
     return list(torch._C._dispatch_get_all_op_names())
 
 
 def overloads(namespace: str, name: str) -> list[OpOverload]:
-    """Those of a packet, if there is one. Most that only TorchScript knows are left out."""
+    """The overloads of `namespace::name`, if any, preferring those that the dispatcher has."""
     is_word = (namespace + name).isascii() and namespace.isidentifier() and name.isidentifier()
     if not is_word or not torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}"):
         return []
@@ -178,13 +175,13 @@ def aten_operators() -> list[OpOverload]:
 
 
 def as_aten(prim: Any) -> Callable[..., Any]:
-    """What computes one of the `prims` with ATen operators."""
+    """The function that computes one of the `prims` with ATen operators."""
     function: Callable[..., Any] = prim.impl_aten
     return function
 
 
 def intercepted(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
-    """Within it, `handle(operator, args, kwargs)` takes the place of each call of an operator."""
+    """A context in which `handle(operator, args, kwargs)` replaces each operator call."""
     return _Interceptor(handle)
 
 
@@ -197,7 +194,7 @@ class _Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise Dynamo would skip `torch.cond`'s own frames, and go on doing so for good."""
+        """Otherwise Dynamo would permanently mark `torch.cond`'s own frames as skipped."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

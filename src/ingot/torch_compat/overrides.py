@@ -1,4 +1,4 @@
-"""Changes to PyTorch's tables that last for one trace."""
+"""Overrides of PyTorch's kernels and decompositions, which last for one trace."""
 
 import contextlib
 import functools
@@ -9,89 +9,65 @@ from typing import Any
 import torch
 from torch import _meta_registrations
 from torch._decomp import decomposition_table
-from torch._export.utils import (
-    _check_valid_to_preserve,
-    _special_op_to_preserve_cia,
-)
+from torch._export.utils import _check_valid_to_preserve, _special_op_to_preserve_cia
 from torch._ops import OpOverload
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from ingot.torch_compat.fast_paths import eager_fast_paths
-from ingot.torch_compat.operators import COMPOSITE, aten
+from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
+from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.resizing import whole_resizing
 from ingot.torch_compat.view_writes import faithful_view_writes
 
 _check: Callable[..., None] = torch._check
 
-
-RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-
-
+_RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 _CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
+_MARGIN_LOSSES = (aten.multilabel_margin_loss_forward.default, aten.multi_margin_loss.default)
 
 
 @contextlib.contextmanager
 def own_shape_rules() -> Iterator[None]:
-    """For a trace that keeps these operators whole, whose shapes PyTorch finds by running them.
+    """Gives shape rules to the operators whose shapes PyTorch finds by running them. All versions.
 
-    It would unroll a recurrent layer, which fixes its length, and read the lengths of a CTC loss.
+    PyTorch would unroll a recurrent layer, which fixes its length, and read a CTC loss's lengths.
     """
-    with without_faulty_rules(), contextlib.ExitStack() as undo:
-        for operator in RECURRENT:
-            places: Any = (operator.py_kernels, COMPOSITE), (decomposition_table, operator)
-            for table, key in places:
-                shapes = functools.partial(_recurrent_shapes, table[key])
-                undo.callback(table.__setitem__, key, table[key])
-                table[key] = shapes
+    with without_faulty_rules(), Patches() as patch:
+        for operator in _RECURRENT:
+            kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
+            patch.kernel(operator, COMPOSITE, functools.partial(_recurrent_shapes, kernel))
+            patch.entry(decomposition_table, operator, functools.partial(_recurrent_shapes, rule))
         for operator in _CTC:
-            undo.callback(operator.py_kernels.pop, COMPOSITE)
-            operator.py_kernels[COMPOSITE] = functools.partial(_ctc_shape, operator)
-        for operator in (*RECURRENT, *_CTC):
-            operator._dispatch_cache.clear()
-            undo.callback(operator._dispatch_cache.clear)
+            patch.kernel(operator, COMPOSITE, functools.partial(_ctc_shape, operator))
         yield
 
 
 @contextlib.contextmanager
 def without_faulty_rules() -> Iterator[None]:
-    """Mends where PyTorch's tracers would depart from eager before Ingot sees the graph."""
-    autograd = torch._C.DispatchKey.Autograd
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(eager_fast_paths())
-        undo.enter_context(faithful_view_writes())
-        undo.enter_context(whole_resizing())
-        # That of PyTorch 2.11 would fix whether a pooled size is odd or even.
-        if division := vars(_meta_registrations).get("div_rtn"):
-            undo.callback(vars(_meta_registrations).update, div_rtn=division)
-            vars(_meta_registrations).update(div_rtn=floordiv)
-        for operator in (
-            aten.multilabel_margin_loss_forward.default,
-            aten.multi_margin_loss.default,
-        ):
-            if (rule := operator.py_kernels.pop(autograd, None)) is not None:
-                operator._dispatch_cache.clear()
-                undo.callback(operator._dispatch_cache.clear)
-                undo.callback(operator.py_kernels.__setitem__, autograd, rule)
+    """Patches the places where PyTorch's tracers depart from eager before Ingot sees the graph."""
+    with eager_fast_paths(), faithful_view_writes(), whole_resizing(), Patches() as patch:
+        # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
+        patch.entry(vars(_meta_registrations), "div_rtn", floordiv)
+        # All versions: a trace would decompose these by rules that differ from eager's kernels.
+        for operator in _MARGIN_LOSSES:
+            patch.kernel(operator, AUTOGRAD, None)
+        # Before 2.14: inactive dropout copies its input, which hides a write to the result.
         dropout = aten.dropout.default
-        for key in {autograd, COMPOSITE} & dropout.py_kernels.keys():
-            undo.callback(dropout._dispatch_cache.clear)
-            undo.callback(dropout.py_kernels.__setitem__, key, dropout.py_kernels[key])
-            dropout.py_kernels[key] = functools.partial(_dropout, dropout.py_kernels[key])
-        dropout._dispatch_cache.clear()
+        for key in {AUTOGRAD, COMPOSITE} & dropout.py_kernels.keys():
+            patch.kernel(dropout, key, functools.partial(_dropout, dropout.py_kernels[key]))
         yield
 
 
 def _dropout(original: Callable[..., Any], x: Any, p: float, train: bool) -> Any:
-    """When idle, eager's returns its input. A copy would hide a write from that."""
     return original(x, p, train) if train and p != 0 else x
 
 
 def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:
     if not isinstance(scores, FakeTensor | functional_tensor.FunctionalTensor):
         return operator._op_dk(COMPOSITE, scores, *others)
-    is_reduced = len(others) < 5 or others[4] != 0
+    is_reduced = len(others) < 5 or others[4] != 0  # The reduction, of which 0 is none.
     return scores.new_empty(() if is_reduced else scores.shape[1:-1])
 
 
@@ -113,9 +89,9 @@ def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
 
 @contextlib.contextmanager
 def kept_whole(composites: Iterable[OpOverload]) -> Iterator[None]:
-    """Keeps these and the recurrent layers whole in a trace by `aot_compile`, without gradients."""
+    """Stops `aot_compile` from decomposing these and the recurrent layers, without gradients."""
     override: Any = _override_composite_implicit_decomp
-    kept = dict.fromkeys((*composites, *RECURRENT, *_CTC), _special_op_to_preserve_cia)
+    kept = dict.fromkeys((*composites, *_RECURRENT, *_CTC), _special_op_to_preserve_cia)
     with own_shape_rules(), override(kept):
         yield
 

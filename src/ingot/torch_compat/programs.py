@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 @dataclass(frozen=True)
 class DimRequest:
-    """What a dynamic entry of `dynamic_shapes` asks for: an axis of `scale * root + offset`."""
+    """A dynamic entry of `dynamic_shapes`: an axis of size `scale * root + offset`."""
 
     root: str | None
     """The name of the user's `Dim`; None for `Dim.AUTO` and `Dim.DYNAMIC`."""
@@ -26,7 +26,7 @@ class DimRequest:
 
 
 def dim_request(dim: object) -> DimRequest | None:
-    """None for a static axis. It raises `TypeError` for what is no kind of `Dim`."""
+    """Parses a `Dim`. Returns None for a static axis, and raises `TypeError` for a non-`Dim`."""
     if isinstance(dim, _DimHint):
         request = DimRequest(None, dim.min, dim.max, optional=dim.type.name == "AUTO")
         return None if dim.type.name == "STATIC" else request
@@ -45,14 +45,14 @@ def guards_code(program: ExportedProgram) -> list[str]:
 
 
 def load_program(file: Any) -> ExportedProgram:
-    """Like `torch.export.load`, which logs the true cause of a failure and raises another."""
+    """Like `torch.export.load`, but raises the true cause of a failure, which that only logs."""
     try:
         return load_pt2(file).exported_programs["model"]
     except (RuntimeError, KeyError) as error:
         file.seek(0)
         try:
-            return torch.export.load(file)
-        except Exception:
+            return torch.export.load(file)  # It also reads the older format.
+        except (RuntimeError, KeyError, AssertionError):
             raise error from None
 
 
@@ -60,8 +60,10 @@ def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
     return pytree.tree_unflatten(leaves, spec)
 
 
-def open_container(container: object) -> tuple[list[tuple[Any, Any]], Callable[..., Any]] | None:
-    """If PyTorch knows the type: its keys with their items, and what rebuilds it from items."""
+def container_children(
+    container: object,
+) -> tuple[list[tuple[Any, Any]], Callable[..., Any]] | None:
+    """For a pytree node: its keys and items, and a function that builds another from items."""
     definition = pytree.SUPPORTED_NODES.get(pytree._get_node_type(container))
     if definition is None:
         return None

@@ -1,4 +1,4 @@
-"""Hears what a model asks of its symbolic sizes."""
+"""Hooks and queries for symbolic sizes. All versions need the hooks, as PyTorch offers none."""
 
 import contextlib
 import functools
@@ -17,30 +17,34 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ingot.torch_compat.tracers import Symbolic, expression
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_PASSES_ON = ("torch", "torch._export.non_strict_utils")
-"""These modules only ask on behalf of their callers, as in `max` and `bool`."""
+_FORWARDERS = ("torch", "torch._export.non_strict_utils")
+"""Modules that only ask on behalf of their callers, as in `max` and `bool`."""
 _TRACERS = re.compile(
     r"logging$|sympy|(ingot|torch)\.(?!nn\.|functional|_tensor$|distributions|ao\.)"
 )
 
 
-def _asker() -> str:
+def _caller() -> str:
+    """The name of the module whose code used the symbolic number that a hook was called for."""
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") in _PASSES_ON or "torch_function" in frame.f_code.co_name:
+    while (
+        frame.f_globals.get("__name__") in _FORWARDERS or "torch_function" in frame.f_code.co_name
+    ):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__"))
 
 
-def _is_of_sizes(*numbers: Any) -> bool:
+def _are_backed(*numbers: Any) -> bool:
+    """Whether each number is plain or derives from input sizes, and not from tensor data."""
     nodes = (getattr(x, "node", None) for x in numbers)
     return all(node is None or node.hint is not None for node in nodes)
 
 
 @contextlib.contextmanager
 def answers_about_sizes() -> Iterator[list[Callable[[], Any]]]:
-    """Collects the claims that a model was told are true. Call each once the trace has ended.
+    """Records the outcome of each of a model's size tests, as a thunk to call after the trace.
 
-    PyTorch takes all sizes to be 2 or more, and guards nothing that follows from that.
+    PyTorch assumes that all sizes are 2 or more, and adds no guard for what follows from that.
     """
     answers: list[Callable[[], Any]] = []
 
@@ -51,54 +55,47 @@ def answers_about_sizes() -> Iterator[list[Callable[[], Any]]]:
 
     def truth(original: Callable[..., Any], question: Any) -> Any:
         answer = original(question)
-        if _is_of_sizes(question) and not _TRACERS.match(_asker()):
+        if _are_backed(question) and not _TRACERS.match(_caller()):
             answers.append(lambda: expression(question) if answer else ~expression(question))
         return answer
 
     def comparison(original: Callable[..., Any], relation: str, left: Any, right: Any) -> Any:
         result = original(left, right)
-        # SymPy itself decides what holds for all positive numbers.
+        # SymPy folds a comparison that holds for all positive numbers, so `__bool__` never sees it.
         is_decided = result is not NotImplemented and not expression(result).free_symbols
-        if is_decided and _is_of_sizes(left, right) and not _TRACERS.match(_asker()):
+        if is_decided and _are_backed(left, right) and not _TRACERS.match(_caller()):
             opposite = sympy.Rel(0, 0, relation, evaluate=False).negated.rel_op
             claim(left, relation if expression(result) else opposite, right)
         return result
 
     def extreme(original: Callable[..., Any], relation: str, left: Any, right: Any) -> Any:
         result = original(left, right)
-        if (
-            result is not NotImplemented
-            and _is_of_sizes(left, right)
-            and not _TRACERS.match(_asker())
-        ):
+        is_defined = result is not NotImplemented
+        if is_defined and _are_backed(left, right) and not _TRACERS.match(_caller()):
             for chosen, other in ((left, right), (right, left)):
                 if expression(result) == expression(chosen):
                     claim(chosen, relation, other)
         return result
 
-    def wrap(kind: type, name: str, wrapper: Callable[..., Any], *settings: str) -> Any:
-        bound = functools.partial(wrapper, getattr(kind, name), *settings)
-        return mock.patch.object(kind, name, _Method(bound))
-
     with contextlib.ExitStack() as undo:
-        undo.enter_context(wrap(torch.SymBool, "__bool__", truth))
+        undo.enter_context(_hook(torch.SymBool, "__bool__", truth))
         for kind in (torch.SymInt, torch.SymFloat):
             for name, relation in _RELATIONS.items():
-                undo.enter_context(wrap(kind, f"__{name}__", comparison, relation))
-            undo.enter_context(wrap(kind, "__sym_max__", extreme, ">="))
-            undo.enter_context(wrap(kind, "__sym_min__", extreme, "<="))
+                undo.enter_context(_hook(kind, f"__{name}__", comparison, relation))
+            undo.enter_context(_hook(kind, "__sym_max__", extreme, ">="))
+            undo.enter_context(_hook(kind, "__sym_min__", extreme, "<="))
         yield answers
 
 
 class Narrowing(NamedTuple):
     size: str
-    """As export's errors name it."""
+    """The size's name in export's errors."""
     stack: Sequence[traceback.FrameSummary]
 
 
 @contextlib.contextmanager
 def narrowings() -> Iterator[list[Narrowing]]:
-    """Collects where a trace restricts the values of an input's size."""
+    """Records each place where a trace narrows the range of an input's size."""
     found: list[Narrowing] = []
 
     def narrow(original: Callable[..., None], env: Any, symbol: Any, *args: Any, **kw: Any) -> None:
@@ -108,15 +105,21 @@ def narrowings() -> Iterator[list[Narrowing]]:
             sources = env.var_to_sources.get(symbol, ())
             found.extend(Narrowing(x.name, traceback.extract_stack()) for x in sources)
 
-    with contextlib.ExitStack() as undo:
-        for name in ("_set_replacement", "_update_var_to_range"):
-            bound = functools.partial(narrow, getattr(ShapeEnv, name))
-            undo.enter_context(mock.patch.object(ShapeEnv, name, _Method(bound)))
+    with (
+        _hook(ShapeEnv, "_set_replacement", narrow),
+        _hook(ShapeEnv, "_update_var_to_range", narrow),
+    ):
         yield found
 
 
+def _hook(kind: type, name: str, wrapper: Callable[..., Any], *settings: str) -> Any:
+    """A context in which a method calls `wrapper(original, *settings, self, ...)` instead."""
+    bound = functools.partial(wrapper, getattr(kind, name), *settings)
+    return mock.patch.object(kind, name, _Method(bound))
+
+
 class _Method:
-    """Binds a callable without a frame of Python between it and its caller."""
+    """Binds a callable as a method without adding a Python frame, which would mislead `_caller`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -127,26 +130,25 @@ class _Method:
 
 @contextlib.contextmanager
 def concrete_keys(sizes_too: bool) -> Iterator[None]:
-    """A model that makes text or a key of a symbolic number gets its value, or fails without it.
+    """Makes formatting or hashing a symbolic number use its value, or fail if it has none.
 
-    That fixes a size, so without `sizes_too` a size is left as it is.
+    That would make a dynamic size static, so it applies to sizes only with `sizes_too`.
     """
 
     def concrete(original: Callable[..., Any], name: str, number: Any, *layout: str) -> Any:
-        if _wants_symbols(_asker()) or (_is_of_sizes(number) and not sizes_too):
+        if _wants_symbols(_caller()) or (_are_backed(number) and not sizes_too):
             return original(number, *layout)
         return getattr(number.node.pytype(number), name)(*layout)
 
     with contextlib.ExitStack() as undo:
         for kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
             for name in ("__repr__", "__format__", "__hash__"):
-                bound = functools.partial(concrete, getattr(kind, name), name)
-                undo.enter_context(mock.patch.object(kind, name, _Method(bound)))
+                undo.enter_context(_hook(kind, name, concrete, name))
         yield
 
 
 def _wants_symbols(module: str) -> bool:
-    """einops goes around its caches when a size cannot be hashed."""
+    """Whether a module handles symbols itself. einops skips its caches if a hash fails."""
     return bool(_TRACERS.match(module)) or module.startswith("einops")
 
 
@@ -157,21 +159,20 @@ class Hashing(NamedTuple):
 
 @contextlib.contextmanager
 def hashable_sizes() -> Iterator[list[Hashing]]:
-    """Lets a model use symbolic sizes as keys, which equal no number. Collects where it does."""
+    """Lets a model hash symbolic sizes, which then equal no number. Records where it does."""
     found: list[Hashing] = []
 
     def hash_of(original: Callable[..., int], size: torch.SymInt) -> int:
-        asker = _asker()
-        if not _is_of_sizes(size):
-            return original(size) if _wants_symbols(asker) else hash(int(size))
-        if _wants_symbols(asker) and not asker.startswith("ingot."):
+        caller = _caller()
+        if not _are_backed(size):
+            return original(size) if _wants_symbols(caller) else hash(int(size))
+        if _wants_symbols(caller) and not caller.startswith("ingot."):
             raise TypeError("unhashable type: non-nested SymInt")
-        if not _wants_symbols(asker):
+        if not _wants_symbols(caller):
             found.append(Hashing(sys._getframe(1).f_code, traceback.extract_stack()))
         return hash(expression(size))
 
-    bound = functools.partial(hash_of, torch.SymInt.__hash__)
-    with mock.patch.object(torch.SymInt, "__hash__", _Method(bound)):
+    with _hook(torch.SymInt, "__hash__", hash_of):
         yield found
 
 
@@ -180,7 +181,7 @@ def differs(symbol: Any, value: int) -> Any:
 
 
 def excludes(claim: Any, symbol: Any, value: int) -> bool:
-    """Whether a claim about sizes is false at that value, whatever the other sizes are."""
+    """Whether a condition on sizes is false at this value, whatever the other sizes are."""
     try:
         return claim.xreplace({symbol: sympy.Integer(value)}) is sympy.false
     except (ArithmeticError, AssertionError):  # It divides by that size.
@@ -191,11 +192,11 @@ def depend_on_sizes_alone(values: Sequence[Any]) -> bool:
     """Whether some of these numbers and shapes are symbolic, and none depends on data."""
     sizes = (x for value in values for x in (value.shape if torch.is_tensor(value) else [value]))
     symbolic = [x for x in sizes if isinstance(x, Symbolic)]
-    return bool(symbolic) and _is_of_sizes(*symbolic)
+    return bool(symbolic) and _are_backed(*symbolic)
 
 
 def is_extreme(value: Any) -> bool:
-    """Whether it is a symbolic number that involves a minimum or a maximum."""
+    """Whether a value is a symbolic number that involves a minimum or a maximum."""
     parts = sympy.preorder_traversal(expression(value)) if isinstance(value, Symbolic) else ()
     return any(type(part).__name__ in ("Max", "Min") for part in parts)
 
@@ -205,18 +206,18 @@ def hashed_a_size(error: BaseException) -> bool:
 
 
 def needed_symbols(error: BaseException | None) -> set[Any]:
-    """The symbols without a value, for want of which a trace failed."""
+    """The unbacked symbols whose values a failed trace needed."""
     return set(getattr(getattr(error, "cond", None), "free_symbols", ()))
 
 
 def example_value(sizes: Sequence[Any], symbol: Any) -> int:
-    """What a symbol in some of these sizes was in the example."""
+    """The value that a symbol in `sizes` had in the example."""
     node = next(x.node for x in sizes if isinstance(x, torch.SymInt))
     return int(node.shape_env.size_hint(symbol))
 
 
 def may_overflow(number: torch.SymInt, largest_factor: int) -> bool:
-    """Whether it is computed by way of a product that grows faster than any counter."""
+    """Whether a number's formula has a power, a product of symbols or a huge coefficient."""
     parts = list(sympy.preorder_traversal(expression(number)))
     products = [part for part in parts if part.is_Mul]
     return (

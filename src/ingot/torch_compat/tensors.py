@@ -1,10 +1,11 @@
-"""What a compiled call asks of real tensors, and of the modes that it runs in."""
+"""Queries and snapshots of tensors, and of the modes and settings that a call runs under."""
 
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._C._dynamo import guards as native_guards
@@ -21,7 +22,7 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 @contextlib.contextmanager
 def without_function_modes() -> Iterator[None]:
-    """Also sets aside `vmap` and the other transforms."""
+    """Disables function modes, and also `vmap` and the other functorch transforms."""
     with torch._C.DisableTorchFunction(), temporarily_clear_interpreter_stack():
         yield
 
@@ -37,7 +38,7 @@ def is_stand_in(value: object) -> bool:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """What lies under the wrappers of `vmap` and the other transforms."""
+    """The tensor inside the wrappers of `vmap` and the other functorch transforms."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
@@ -45,7 +46,7 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def errors_about_values() -> Iterator[list[Exception]]:
-    """Collects those that say that a stand-in has no values, whoever catches them."""
+    """Records each data-dependent error as it is made, even if it is caught. All versions."""
     made: list[Exception] = []
 
     def noting(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -57,20 +58,13 @@ def errors_about_values() -> Iterator[list[Exception]]:
 
     with contextlib.ExitStack() as undo:
         for kind in (GuardOnDataDependentSymNode, DataDependentOutputException):
-            undo.callback(setattr, kind, "__init__", kind.__init__)
-            setattr(kind, "__init__", noting(kind.__init__))  # noqa: B010
+            undo.enter_context(mock.patch.object(kind, "__init__", noting(kind.__init__)))
         yield made
 
 
-@contextlib.contextmanager
-def stand_in_attributes(attributes: Mapping[str, object]) -> Iterator[None]:
-    """Overrides what the tensors that export hands to a model inherit."""
-    with contextlib.ExitStack() as undo:
-        for name, attribute in attributes.items():
-            assert name not in vars(FakeTensor)
-            setattr(FakeTensor, name, attribute)
-            undo.callback(delattr, FakeTensor, name)
-        yield
+def fake_tensor_attributes(attributes: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Overrides attributes of the fake tensors that export gives a model. All versions."""
+    return mock.patch.multiple(FakeTensor, **attributes)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -78,10 +72,10 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def is_transforming(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether a mode, another tracer, `vmap` or forward-mode autograd is at work."""
+    """Whether a mode, another tracer, `vmap` or forward-mode autograd is active."""
     return (
         any(map(is_stand_in, tensors))
-        or has_foreign_modes()
+        or _has_foreign_modes()
         or get_proxy_mode() is not None
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
@@ -90,33 +84,33 @@ def is_transforming(tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A quick test for as many tensors with the same metadata, under the same dispatch keys."""
+    """A fast check that other tensors have the metadata and the dispatch keys of these."""
     unknown: Any = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
     return native_guards.TensorGuards(*tensors, **unknown).check
 
 
 def default_device() -> torch.device | None:
-    """None unless one has been set."""
+    """The device of `torch.set_default_device` or `with device`; None if there is none."""
     if not (depth := torch._C._len_torch_function_stack()):
         return None
     modes = map(torch._C._get_function_stack_at, reversed(range(depth)))
     return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 
 
-def has_foreign_modes() -> bool:
-    """Whether a mode wants to see each operator. A default device does not."""
+def _has_foreign_modes() -> bool:
+    """Whether a mode needs to see each operator. The mode of a default device does not."""
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
     is_foreign = (not isinstance(mode, DeviceContext) for mode in modes)
     return bool(torch._C._len_torch_dispatch_stack()) or any(is_foreign)
 
 
 def has_history(value: object) -> bool:
-    """Whether a gradient would go on from a tensor, or be changed at it."""
+    """Whether a value is a tensor with a `grad_fn` or a backward hook."""
     return isinstance(value, torch.Tensor) and bool(value.grad_fn or value._backward_hooks)
 
 
 def tensor_attribute(function: Any) -> tuple[str | None, bool]:
-    """If a function mode is given a method or a property: its name, and whether it is assigned."""
+    """The name of the method or property that a function mode got, and whether it is being set."""
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
         descriptor = function.__self__
@@ -125,7 +119,7 @@ def tensor_attribute(function: Any) -> tuple[str | None, bool]:
 
 
 def current_gpu() -> int:
-    """Asking does not start CUDA."""
+    """The index of the current GPU, found without initializing CUDA."""
     return torch._C._cuda_getDevice() if torch.cuda._initialized else 0
 
 
@@ -137,23 +131,23 @@ SETTINGS: tuple[Callable[[], object], ...] = (
     torch._C._get_deterministic_algorithms,
     torch._C._len_torch_function_stack,
     functools.partial(getattr, torch.backends.mha, "_is_fastpath_enabled"),
-    *[current_gpu] * torch.backends.cuda.is_built(),  # type: ignore[no-untyped-call]
+    *([current_gpu] if torch.backends.cuda.is_built() else []),  # type: ignore[no-untyped-call]
     torch._C._get_tracing_state,
     functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
 )
-"""Each reads something that changes what a call does, or who must see it."""
+"""Each reads a global setting that changes what a call does, or who must see its operators."""
 
 
 def further_settings() -> list[Callable[[], object]]:
-    """Those that matter only while `SETTINGS` are as they are now."""
+    """The extra settings that matter given the current values of `SETTINGS`."""
     casting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
     dtypes = [functools.partial(torch.get_autocast_dtype, device) for device in casting]
-    return [*dtypes, *[default_device] * bool(torch._C._len_torch_function_stack())]
+    return [*dtypes, default_device] if torch._C._len_torch_function_stack() else [*dtypes]
 
 
 NATIVE_LIBRARY: str = torch._C.__file__
 THREAD_COUNT = "_ZN2at15get_num_threadsEv"
-"""The symbol of `at::get_num_threads`, which first gives a new thread PyTorch's setting."""
+"""The symbol of `at::get_num_threads`, which also applies PyTorch's setting to a new thread."""
 
 
 empty_strided: Callable[..., torch.Tensor] = native_guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -167,12 +161,12 @@ def current_stream(index: int) -> int:
 
 
 def holders(storage: torch.UntypedStorage) -> int:
-    """A count that rises with each tensor, and each reference from Python, that holds it."""
+    """A reference count of a storage, from both tensors and Python."""
     return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
 
 
 def memory_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that have one storage, real or fake, for as long as that lives."""
+    """Identifies a tensor's storage, real or fake, for as long as that storage lives."""
     plain = unwrapped(tensor)
     is_dense = plain.layout is torch.strided and not torch.nn.parameter.is_lazy(plain)
     return int(plain.untyped_storage()._cdata) if is_dense else id(tensor)
@@ -185,7 +179,7 @@ def overlaps(tensor: torch.Tensor, array: Any) -> bool:
 
 
 class TensorMark:
-    """How a real tensor is now: to autograd, in its shape, and if asked in its elements."""
+    """A snapshot of a real tensor: its autograd state, its shape, and optionally its elements."""
 
     def __init__(self, tensor: torch.Tensor, with_elements: bool) -> None:
         self._tensor = tensor
@@ -235,7 +229,7 @@ def has_saved_tensor_hooks() -> bool:
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """Sets aside those of whoever called, such as a checkpoint that counts what is saved."""
+    """Suspends the caller's hooks, such as those of a checkpoint that counts saved tensors."""
     autograd, hooks = torch._C._autograd, []
     while has_saved_tensor_hooks():
         hooks.append(autograd._top_saved_tensors_default_hooks(True))

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 @dataclass(frozen=True)
 class ScriptNode:
-    """A node. Values go by their numbers."""
+    """A node of a TorchScript graph. Values are identified by their unique numbers."""
 
     kind: str
     """As in `aten::add` or `prim::If`."""
@@ -26,31 +26,31 @@ class ScriptNode:
 @dataclass(frozen=True)
 class Block:
     inputs: tuple[int, ...]
-    steps: tuple[ScriptNode, ...]
+    nodes: tuple[ScriptNode, ...]
     outputs: tuple[int, ...]
 
     def walk(self) -> Iterator[ScriptNode]:
-        for step in self.steps:
-            yield step
-            for block in step.blocks:
+        for node in self.nodes:
+            yield node
+            for block in node.blocks:
                 yield from block.walk()
 
 
 def graph_of(function: Any) -> Block:
-    """Of a scripted function or method, with all that it calls inlined."""
+    """The graph of a scripted function or method, with all its calls inlined."""
     return _block(function.inlined_graph)
 
 
 def _block(block: Any) -> Block:
-    steps = tuple(map(_step, block.nodes()))
-    return Block(_numbers(block.inputs()), steps, _numbers(block.outputs()))
+    nodes = tuple(map(_node, block.nodes()))
+    return Block(_numbers(block.inputs()), nodes, _numbers(block.outputs()))
 
 
 def _numbers(values: Any) -> tuple[int, ...]:
     return tuple(value.unique() for value in values)
 
 
-def _step(node: Any) -> ScriptNode:
+def _node(node: Any) -> ScriptNode:
     attribute = node.s("name") if node.hasAttribute("name") else None
     if node.kind() == "prim::Constant" and attribute is None:
         attribute = node.output().toIValue()
@@ -62,11 +62,14 @@ def _step(node: Any) -> ScriptNode:
 
 
 def _field_names(text: str) -> tuple[str, ...]:
-    """Only a printed node shows them, in a type such as `NamedTuple(a : Tensor, b : int)`."""
+    """Parses a type such as `NamedTuple(a : Tensor, b : int)`. No API gives the names."""
+    if not text.startswith("NamedTuple("):
+        return ()
     depth, outermost = 0, ""
-    for character in text if text.startswith("NamedTuple(") else "":
+    for character in text:
         depth += (character in "([") - (character in ")]")
-        outermost += character if depth == 1 else ""
+        if depth == 1:
+            outermost += character
     return tuple(part.split(" : ")[0].strip("( ") for part in outermost.split(",") if part)
 
 

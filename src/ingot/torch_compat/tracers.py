@@ -1,9 +1,10 @@
-"""Symbolic sizes, and traces on tensors without data."""
+"""Symbolic sizes, and tracing on fake tensors."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from traceback import FrameSummary, StackSummary
 from typing import Any
+from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -29,23 +30,8 @@ from ingot.torch_compat.tensors import default_device
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
-
-SYMBOLIC_MATH = {
-    name: getattr(torch, f"_sym_{name}")
-    for name in (
-        "sqrt",
-        "log2",
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asin",
-        "acos",
-        "atan",
-    )
-}
+_MATH = ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
+SYMBOLIC_MATH = {name: getattr(torch, f"_sym_{name}") for name in _MATH}
 """What a trace records for the functions of `math`."""
 
 
@@ -59,7 +45,7 @@ def is_functionalizing() -> bool:
 
 
 def expression(number: Any) -> Any:
-    """A number, symbolic or not, in sympy."""
+    """The sympy expression of a plain or symbolic number."""
     return number.node.expr if isinstance(number, Symbolic) else sympy.sympify(number)
 
 
@@ -93,30 +79,30 @@ def needed_data(error: Exception) -> bool:
 
 
 class Tracer:
-    """Traces one function on tensors without data, with symbols that no other trace shares."""
+    """Traces one function on fake tensors, with symbols that no other trace shares."""
 
     def __init__(self) -> None:
         self._sizes = ShapeEnv(duck_shape=False)
         self._mode = FakeTensorMode(shape_env=self._sizes, allow_non_fake_inputs=True)
 
     def size(self, name: str, example: int) -> torch.SymInt:
-        source = ConstantSource(name)
-        create = self._sizes.create_symbol if example > 1 else self._sizes.create_unspecified_symbol
-        symbol = create(example, source, DimDynamic.DYNAMIC)
-        size = self._sizes.create_symintnode(symbol, hint=example, source=source)
-        assert isinstance(size, torch.SymInt)
-        return size
+        if example > 1:
+            return self._integer(self._sizes.create_symbol, name, example)
+        return self.number(name, example)
 
     def number(self, name: str, example: int) -> torch.SymInt:
-        """An integer that may have any value, 0 and 1 included."""
+        """A symbolic integer that may have any value, 0 and 1 included."""
+        return self._integer(self._sizes.create_unspecified_symbol, name, example)
+
+    def _integer(self, create: Callable[..., Any], name: str, example: int) -> torch.SymInt:
         source = ConstantSource(name)
-        symbol = self._sizes.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+        symbol = create(example, source, DimDynamic.DYNAMIC)
         number = self._sizes.create_symintnode(symbol, hint=example, source=source)
         assert isinstance(number, torch.SymInt)
         return number
 
     def unknown(self, dtype: torch.dtype) -> Any:
-        """A number of which the function can learn nothing."""
+        """An unbacked symbolic number, whose value the function cannot branch on."""
         if dtype.is_floating_point:
             return self._sizes.create_unbacked_symfloat()
         if dtype is torch.bool:
@@ -130,7 +116,7 @@ class Tracer:
     def like(
         self, real: torch.Tensor, shape: Sequence[Any], strides: Sequence[Any]
     ) -> torch.Tensor:
-        """With memory of its own, and the part that `real` has in autograd."""
+        """A fake tensor with its own storage, and the same role in autograd as `real`."""
         with self._mode, torch.inference_mode(False), torch.enable_grad():
             made = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
             if real.is_leaf or 0 in real.stride():
@@ -139,32 +125,27 @@ class Tracer:
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        """For a trace by `aot_compile`, which finds its symbols here.
-
-        Libraries ask `is_compiling` before they look at a tensor's values for a short cut.
-        """
-        before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-        try:
-            with tracing(TracingContext(self._mode)):
-                yield
-        finally:
-            torch.compiler._is_compiling_flag = before
+        """The context in which `aot_compile` finds this tracer's symbols."""
+        # Packages test `is_compiling` before they look at a tensor's values for a short cut.
+        compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+        with compiling, tracing(TracingContext(self._mode)):
+            yield
 
     @contextlib.contextmanager
     def faking(self) -> Iterator[None]:
-        """Within it, operators make tensors without data."""
+        """A context in which operators make fake tensors."""
         with self._mode, enable_python_dispatcher():
             yield
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        """The results, without data and without a graph."""
+        """Runs a function on fake tensors, without recording a graph."""
         with self.faking(), torch.no_grad():
             return function(*inputs)
 
     def trace(
         self, function: Callable[..., Any], inputs: Sequence[Any], whole: bool
     ) -> GraphModule:
-        """A graph without mutation. `whole` keeps composite operators, if nothing is mutated."""
+        """Traces a functional graph. `whole` keeps composite operators, if nothing is mutated."""
         # Otherwise the choice of a back end, or of a view over a copy, would constrain the sizes.
         oblivious = size_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,unused-ignore]
         with (
@@ -181,7 +162,7 @@ class Tracer:
         return traced
 
     def assumptions(self) -> list[Any]:
-        """What the trace took to be true of the sizes."""
+        """The sympy conditions on sizes that the trace assumed."""
         guards: list[Any] = [
             *self._sizes.guards,
             *self._sizes.deferred_runtime_asserts.get(None, []),
@@ -190,7 +171,7 @@ class Tracer:
 
 
 def record_frames(keep: Callable[[Sequence[FrameSummary]], list[FrameSummary]]) -> None:
-    """Chooses the frames that the trace under way records. By default they are all `forward`s."""
+    """Chooses the frames that the current trace records, in place of every `forward`."""
     tracer: Any = getattr(get_proxy_mode(), "tracer", None)
     if tracer is not None:
         tracer._filter_traceback_frames = lambda frames: StackSummary.from_list(keep(frames))
@@ -198,7 +179,7 @@ def record_frames(keep: Callable[[Sequence[FrameSummary]], list[FrameSummary]]) 
 
 @contextlib.contextmanager
 def outside_traces() -> Iterator[None]:
-    """Sets aside the trace and the modes of whoever called, so that another can be made."""
+    """Suspends the caller's trace and modes, so that another trace can be made."""
     no_autocast: Any = torch._C._DisableAutocast
     with (
         _disable_current_modes(),

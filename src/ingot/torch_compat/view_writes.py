@@ -1,14 +1,15 @@
-"""Mends how functionalization carries a write through a view back to the view's base.
+"""Fixes how functionalization propagates a write through a view to its base, in all versions.
 
-For `expand` it adds the sum of the changes to the base. That rounds, turns an infinity into NaN,
-and counts a change once for each repetition. For other views that repeat elements, it lets the
+For `expand` PyTorch adds the sum of the changes to the base. That rounds, turns an infinity into
+NaN, and counts a change once for each repetition. For other views that repeat elements, it lets the
 repetitions that were not written overwrite the one that was.
 """
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
@@ -19,14 +20,12 @@ from ingot.torch_compat.operators import aten
 from ingot.torch_compat.refusals import refusal
 
 _REPEATS = "_ingot_repeats"
-"""Marks a view that leads back to its base through one that repeats elements."""
+"""The attribute that marks a view derived from one that repeats elements."""
 
 
-@contextlib.contextmanager
-def faithful_view_writes() -> Iterator[None]:
-    """In this thread, a write through a view is made functional exactly, or refused."""
-    owner: Any = FunctionalTensorMode
-    original, thread = vars(owner)["__torch_dispatch__"], threading.get_ident()
+def faithful_view_writes() -> contextlib.AbstractContextManager[Any]:
+    """In this thread, a write through a view is functionalized exactly, or refused."""
+    original, thread = vars(FunctionalTensorMode)["__torch_dispatch__"], threading.get_ident()
 
     def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if threading.get_ident() != thread or not isinstance(func, torch._ops.OpOverload):
@@ -45,35 +44,35 @@ def faithful_view_writes() -> Iterator[None]:
             result = original(mode, func, types, args, kwargs)
             repeats = func is aten.expand.default or (func.is_view and _repeats(args[0]))
             if func in (aten.as_strided.default, aten.unfold.default):
-                repeats = repeats or not _lies_apart(result.shape, result.stride())
-        for view in tree_leaves(result) if repeats else ():
-            setattr(view, _REPEATS, True)
+                repeats = repeats or not _is_non_overlapping(result.shape, result.stride())
+        if repeats:
+            for view in tree_leaves(result):
+                setattr(view, _REPEATS, True)
         return result
 
-    owner.__torch_dispatch__ = dispatch
-    try:
-        yield
-    finally:
-        owner.__torch_dispatch__ = original
+    return mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", dispatch)
 
 
 def _repeats(value: object) -> bool:
-    """An input may repeat elements too. Its example tells, since its strides are guarded."""
+    """Whether a tensor repeats elements. For an input, its example tells: strides are guarded."""
     if not isinstance(value, FunctionalTensor) or value.layout is not torch.strided:
         return False
-    shape, strides = (list(map(_example, x)) for x in (value.shape, value.stride()))
-    return _REPEATS in vars(value) or not (-1 in shape + strides or _lies_apart(shape, strides))
+    shape, strides = (list(map(_hint, x)) for x in (value.shape, value.stride()))
+    return _REPEATS in vars(value) or not (
+        -1 in shape + strides or _is_non_overlapping(shape, strides)
+    )
 
 
-def _example(size: int | torch.SymInt) -> int:
+def _hint(size: int | torch.SymInt) -> int:
+    """The size in the example, or -1 if it depends on data."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
     return -1 if hint is None else int(hint)
 
 
-def _lies_apart(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
-    """Whether each axis provably steps over all that the axes with smaller strides reach."""
+def _is_non_overlapping(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
+    """Whether each axis provably steps past the extent of the axes with smaller strides."""
     reach = 0
-    for size, stride in sorted(zip(shape, strides, strict=True), key=lambda x: _example(x[1])):
+    for size, stride in sorted(zip(shape, strides, strict=True), key=lambda x: _hint(x[1])):
         if not (statically_known_true(size <= 1) or statically_known_true(stride > reach)):
             return any(statically_known_true(x == 0) for x in shape)
         reach += (size - 1) * stride

@@ -21,7 +21,7 @@ _Range: TypeAlias = tuple[int, int | None]
 @dataclass(frozen=True)
 class Axes:
     named: Mapping[_Axis, str]
-    """Those that are the batch or the length."""
+    """The axes that are the batch or the length, with that name."""
     asked: Mapping[_Axis, _Range]
     has_tokens: bool
     most_tokens: int | None
@@ -45,7 +45,7 @@ class Axes:
 
     @property
     def chosen(self) -> dict[str, _Range]:
-        """A range for the batch or the length of one input holds for all of them."""
+        """The user's ranges for the batch and the length. One input's range holds for all."""
         return {self.named[at]: bounds for at, bounds in self.asked.items() if at in self.named}
 
     def fitted(self, examples: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -65,7 +65,7 @@ class Axes:
         batch = Dim(BATCH, min=least, max=most)
         least, most = chosen.get(LENGTH, (1, None))
         most = most or self.most_tokens
-        # A named size must hold in all its range. Export narrows this one to what the model allows.
+        # A named `Dim` must hold over its whole range, whereas export may narrow `Dim.DYNAMIC`.
         narrowed = Dim.DYNAMIC(min=least, max=most)
         steps = [{BATCH: batch, LENGTH: narrowed}, {BATCH: batch}, {}]
         if self.has_tokens:
@@ -79,13 +79,14 @@ class Axes:
         return {k: x if isinstance(x, int) else torch_compat.size_range(x)[1] for k, x in sizes}
 
     def unasked_limits(self, exported: Exported) -> list[str]:
-        """Where a trace allows less of the batch or the length than the model and the user do."""
+        """Describes where a trace limits the batch or length more than the model and user do."""
         limits, largest = [], self.largest(exported)
         for name, size in self._traced(exported).items():
             asked = self.chosen.get(name, (1, None))[1]
+            allowed = self.most_tokens if name == LENGTH else None
             if isinstance(size, int):
                 limits.append(f"a {name} of {size}")
-            elif largest[name] < (asked or (name == LENGTH and self.most_tokens) or math.inf):
+            elif largest[name] < (asked or allowed or math.inf):
                 limits.append(f"a {name} of up to {largest[name]:.0f}")
         return limits
 

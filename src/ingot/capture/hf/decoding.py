@@ -1,4 +1,4 @@
-"""Gives a causal language model a cache of keys and values that is state."""
+"""Gives a causal language model a fixed-size KV cache, which becomes state."""
 
 import bisect
 import importlib
@@ -17,7 +17,7 @@ Step: TypeAlias = Callable[[Tensor], dict[str, Tensor]]
 
 _PROBE_TOKENS = 6
 USUAL_CAPACITY = 2048
-"""Tokens. Each session holds the whole cache, and some models allow a hundred times as many."""
+"""In tokens. Each session holds the whole cache, and some models allow a hundred times more."""
 
 
 class _Cache(nn.Module):
@@ -30,8 +30,8 @@ class _Cache(nn.Module):
         self.cached = nn.Buffer(torch.zeros((), dtype=torch.int64))
 
 
-class _Writer:
-    """What a model's layers ask of a cache."""
+class _CacheAdapter:
+    """The methods of a `transformers` cache that a model's layers call."""
 
     def __init__(self, cache: _Cache, positions: Tensor) -> None:
         self._cache, self._positions = cache, positions
@@ -48,11 +48,11 @@ class _Writer:
         )
 
 
-def stepper(loaded: Loaded, wanted: int) -> tuple[Step, int]:
-    """A function that appends tokens to the text and gives the logits for the next one.
+def make_step(loaded: Loaded, wanted: int) -> tuple[Step, int]:
+    """Returns a function that appends tokens and gives the next logits, and its capacity.
 
-    Also how many tokens it can hold, which may be fewer than `wanted`. The model must have plain
-    attention throughout, and give its usual logits this way.
+    The capacity may be less than `wanted`. The model must use plain attention throughout, and
+    reproduce its usual logits with the cache.
     """
     module = loaded.module
     tokens = torch.arange(1, min(wanted, _PROBE_TOKENS) + 1)[None] % module.config.vocab_size
@@ -62,12 +62,12 @@ def stepper(loaded: Loaded, wanted: int) -> tuple[Step, int]:
             layers = _layers(module, usual)
             for layer in layers:
                 _require_whole_cache(layer, wanted)
-            capacity = _longest_with_lasting_keys(loaded, tokens, wanted)
+            capacity = _longest_with_stable_keys(loaded, tokens, wanted)
             step = _step(loaded.scratch_copy(), _Cache(layers, capacity), capacity)
             found = [step(part)["logits"] for part in (tokens[:, :-1], tokens[:, -1:])]
     except IngotError:
         raise
-    except Exception as error:  # Each model has its own way to refuse.
+    except Exception as error:  # A model may reject the cache with any exception.
         raise UnsupportedError(
             f"it needs more of a cache than keys and values ({first_line(error)})"
         ) from None
@@ -76,8 +76,8 @@ def stepper(loaded: Loaded, wanted: int) -> tuple[Step, int]:
     return _step(module, _Cache(layers, capacity), capacity), capacity
 
 
-def _longest_with_lasting_keys(loaded: Loaded, tokens: Tensor, wanted: int) -> int:
-    """A cache holds only while a token's keys do not depend on how long the text becomes.
+def _longest_with_stable_keys(loaded: Loaded, tokens: Tensor, wanted: int) -> int:
+    """The longest text for which earlier tokens' keys do not depend on the text's length.
 
     With LongRoPE they do. A short text whose last token has a far position shows that cheaply.
     """
@@ -110,7 +110,7 @@ def _layers(module: Any, result: Any) -> list[Any]:
 
 
 def _cache_name(module: Any) -> str:
-    """It depends on the version of transformers."""
+    """The name of the cache argument, which depends on the version of `transformers`."""
     takes = inspect.signature(module.forward).parameters
     return "cache" if "cache" in takes else "past_key_values"
 
@@ -130,7 +130,7 @@ def _step(module: Any, cache: _Cache, capacity: int) -> Step:
     takes = inspect.signature(module.forward).parameters
     cache_name = _cache_name(module)
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-    # Only PyTorch's attention takes a mask of truth values. Others add theirs to the scores.
+    # Only SDPA takes a boolean mask. Other implementations add theirs to the scores.
     adds_mask = getattr(module.config, "_attn_implementation", None) != "sdpa"
 
     def step(input_ids: Tensor) -> dict[str, Tensor]:
@@ -142,7 +142,7 @@ def _step(module: Any, cache: _Cache, capacity: int) -> Step:
             position_ids=positions[None],
             use_cache=True,
             return_dict=True,
-            **{cache_name: _Writer(cache, positions)},
+            **{cache_name: _CacheAdapter(cache, positions)},
             **last_only,
         ).logits
         cache.cached.add_(input_ids.shape[1])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ingot.capture.hf.loading import Loaded, reported
 from ingot.capture.hf.repository import Repository
 
-_BATCH = 2
+_BATCH, _TOKENS, _FRAMES = 2, 12, 100
 _USUAL_SIDE = 224
 _SECOND_OF_SPEECH = 16000
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
@@ -23,15 +23,15 @@ SEQUENCES = (*_TEXT, "input_values", "input_features")
 
 
 def candidates(loaded: Loaded) -> Iterator[dict[str, Tensor]]:
-    """The first is the likeliest. Without a processor, a config leaves some doubt."""
+    """Yields example inputs, likeliest first. A config alone leaves their shapes in doubt."""
     module, name = loaded.module, loaded.module.main_input_name
     if name == "input_ids":
-        ones = torch.ones(_BATCH, min(12, most_tokens(module) or 12), dtype=torch.int64)
+        ones = torch.ones(_BATCH, min(_TOKENS, most_tokens(module) or _TOKENS), dtype=torch.int64)
         tensors = ones.cumsum(1) % module.config.vocab_size, ones, torch.zeros_like(ones)
         given = _given_by_tokenizer(loaded)
         yield {key: x for key, x in zip(_TEXT, tensors, strict=True) if key in given}
         return
-    # A processor may need a package that is missing, and its saved settings then serve.
+    # A processor can fail in any way, as for want of a package. Its saved settings then serve.
     with contextlib.suppress(Exception):
         yield _given_by_processor(loaded.repository, name)
     settings, generator = _processor_settings(loaded), torch.Generator().manual_seed(0)
@@ -44,7 +44,7 @@ def candidates(loaded: Loaded) -> Iterator[dict[str, Tensor]]:
 
 
 def _given_by_tokenizer(loaded: Loaded) -> list[str]:
-    """The names of the inputs. Only for a model that comes without one does the config decide."""
+    """The names of the tokenizer's outputs. Without a tokenizer, the config decides."""
     repository, module = loaded.repository, loaded.module
     with reported(repository, "the tokenizer of ", f"check the network, or {_GIVE_INPUTS}"):
         if repository.has_any(*_TOKENIZER_FILES):
@@ -84,14 +84,14 @@ def most_tokens(module: Any) -> int | None:
     if module.main_input_name != "input_ids" or not isinstance(most, int) or most < 1:
         return None
     for name, table in module.named_modules():
-        # Positions are then counted from just past the padding's.
+        # As in RoBERTa, positions then start just past the padding index.
         if "position" in name and isinstance(table, nn.Embedding) and table.padding_idx is not None:
             return min(most, table.num_embeddings - table.padding_idx - 1)
     return most
 
 
 def has_length(module: Any) -> bool:
-    """A model of spectrograms has a position for each patch or frame, and wants them all."""
+    """Whether the length may vary. A spectrogram model needs all of its frames or patches."""
     return module.main_input_name in SEQUENCES and not hasattr(module.config, "num_mel_bins")
 
 
@@ -114,8 +114,8 @@ def _sound_shapes(module: Any) -> Iterator[tuple[int, ...]]:
     if bins := getattr(config, "num_mel_bins", None):
         if positions := getattr(config, "max_source_positions", None):
             yield bins, 2 * positions
-        yield getattr(config, "max_length", None) or 100, bins
+        yield getattr(config, "max_length", None) or _FRAMES, bins
     for setting in ("feature_projection_input_dim", "input_feat_per_channel"):
         if hasattr(config, setting):
-            yield 100, getattr(config, setting)
+            yield _FRAMES, getattr(config, setting)
     yield (_SECOND_OF_SPEECH,)

@@ -17,7 +17,7 @@ from ingot.lower.diagnostics import first_line
 REMEDY = "load it yourself, and give Ingot the module and example inputs, as in file.py:function"
 _OWN_CODE = "has code of its own, which Ingot does not run"
 _PRETRAINING = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
-"""Whoever names such a checkpoint wants the encoder beneath its head."""
+"""Suffixes of pretraining classes. For such a checkpoint, users want the bare encoder."""
 _NOT_A_TASKS_HEAD = re.compile(r"cls\.|lm_head\.(?!weight)|(.*\.)?(pooler\.|position_ids$)")
 _SPEECH = ("input_values", "input_features")
 
@@ -28,26 +28,26 @@ class Loaded:
     module: Any
     is_causal: bool
     missing: dict[int, str]
-    """The weights that the checkpoint lacks, by their addresses. They hold random numbers."""
-    doubts: list[str]
+    """The names of the weights that the checkpoint lacks, by address. Their values are random."""
+    warnings: list[str]
     """Why this class may not be the one that the user wants. Each follows the source's name."""
 
     def scratch_copy(self) -> Any:
-        """A module to try inputs on, since a call may change one for good, as BigBird's does."""
+        """A copy to try inputs on, since a call may change a module for good, as BigBird's does."""
         return copy.deepcopy(self.module, {id(x): x for x in self.module.parameters()})
 
 
 def load(source: str) -> Loaded:
     repository = Repository.named(source)
     transformers = repository.transformers
-    with reported(repository), _without_bars(transformers):
+    with reported(repository), _without_progress_bars(transformers):
         config = _config(repository)
         kind = _saved_class(repository, config)
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        is_causal, doubts = type(config) in causal and causal[type(config)] is kind, list[str]()
+        is_causal, warnings = type(config) in causal and causal[type(config)] is kind, list[str]()
         is_base = any(x.endswith(_PRETRAINING) for x in config.architectures or ())
-        is_base |= is_causal and _pools_hidden_states(repository, doubts)
-        # A config may also name code from the hub as its attention.
+        is_base |= is_causal and _pools_hidden_states(repository, warnings)
+        # Reset `attn_implementation`, through which a config could name code on the hub.
         module, report = repository.load(
             transformers.AutoModel if is_base or kind is None else kind,
             dtype=torch.float32,
@@ -68,11 +68,11 @@ def load(source: str) -> Loaded:
         lost = (
             f"weights such as {unused[0]}" if unused else f"any head of {config.architectures[0]}"
         )
-        doubts.append(
+        warnings.append(
             f"is compiled as {type(module).__name__}, which leaves out {lost}; "
             f"if you need that, {REMEDY}"
         )
-    return Loaded(repository, module.eval(), is_causal and not is_base, missing, doubts)
+    return Loaded(repository, module.eval(), is_causal and not is_base, missing, warnings)
 
 
 def has_decoder(module: Any) -> bool:
@@ -85,7 +85,7 @@ def _config(repository: Repository) -> Any:
             f"{repository.place} has no config.json; write the folder with save_pretrained"
         )
     config = repository.load(repository.transformers.AutoConfig)
-    # Its class may have the name of one in transformers, and still compute something else.
+    # The custom class may share its name with one in `transformers`, yet compute otherwise.
     if any(x.startswith("AutoModel") for x in getattr(config, "auto_map", None) or ()):
         raise _unsupported(repository, _OWN_CODE)
     if getattr(config, "quantization_config", None):
@@ -98,7 +98,7 @@ def _config(repository: Repository) -> Any:
 
 
 def _saved_class(repository: Repository, config: Any) -> Any:
-    """None if `transformers` has no such class, or the config names none."""
+    """The class that the config names; None if it names none that `transformers` has."""
     transformers = repository.transformers
     if config.model_type == "timm_wrapper" and not config.architectures:
         has_classes = repository.json("config.json").get("num_classes")
@@ -111,12 +111,12 @@ def _saved_class(repository: Repository, config: Any) -> Any:
     return kind if is_model else None
 
 
-def _pools_hidden_states(repository: Repository, doubts: list[str]) -> bool:
+def _pools_hidden_states(repository: Repository, warnings: list[str]) -> bool:
     """Whether it is an embedding model of `sentence-transformers`, whatever class it names."""
     try:
         modules = repository.json("modules.json") if repository.has_any("modules.json") else ()
-    except Exception as error:  # The hub's client has several for a hub that is out of reach.
-        doubts.append(
+    except Exception as error:  # The hub's client and its HTTP package share no base class.
+        warnings.append(
             "is compiled as a language model, though it may be one for embeddings: the hub could "
             f"not be asked for its modules.json ({first_line(error)})"
         )
@@ -130,8 +130,8 @@ def _unsupported(repository: Repository, reason: str) -> UnsupportedError:
 
 
 @contextlib.contextmanager
-def _without_bars(transformers: Any) -> Iterator[None]:
-    """They would garble Ingot's own progress line, and fill logs."""
+def _without_progress_bars(transformers: Any) -> Iterator[None]:
+    """Hides the bars of `transformers`, which would garble Ingot's progress line and fill logs."""
     logging = transformers.utils.logging
     was_enabled = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -144,12 +144,12 @@ def _without_bars(transformers: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reported(repository: Repository, part: str = "", remedy: str = "") -> Iterator[None]:
-    """Makes one line of a failure to load the model, or a `part` of it."""
+    """Turns any failure to load the model, or a `part` of it, into a one-line error."""
     try:
         yield
     except IngotError:
         raise
-    except Exception as error:  # The hub, the parsers and the models each have their own.
+    except Exception as error:  # The hub, the parsers and the models each raise their own types.
         if "trust_remote_code" in str(error):
             raise _unsupported(repository, _OWN_CODE) from None
         if isinstance(error, ImportError):

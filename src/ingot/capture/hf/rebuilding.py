@@ -1,4 +1,4 @@
-"""Deals with a text model that replaces its own layers when it is called, as BigBird does."""
+"""Handles a text model that replaces its own layers when it is called, as BigBird does."""
 
 import bisect
 from collections.abc import Callable, Mapping
@@ -13,9 +13,10 @@ from ingot.capture.hf.loading import Loaded
 def settle(
     loaded: Loaded, call: Callable[[Any, Mapping[str, Tensor]], object], examples: Any, most: int
 ) -> int | None:
-    """Lets such a model rebuild itself for the examples, since no trace can.
+    """Calls such a model on the examples, so that it rebuilds itself before it is traced.
 
-    Gives the longest text for which a freshly loaded one does the same; or None for other models.
+    Returns the longest text for which a fresh model ends up with the same layers, or None if the
+    model does not rebuild itself.
     """
 
     def call_on(module: Any, length: int) -> Any:

@@ -15,14 +15,14 @@ from ingot.errors import IngotError
 @dataclass(frozen=True)
 class Repository:
     source: str
-    """As the user wrote it."""
+    """The source as the user wrote it."""
     place: str
     revision: str | None
     transformers: Any
 
     @staticmethod
     def named(source: str) -> "Repository":
-        """`source` is `hf:folder`, `hf:org/name` or `hf:org/name@revision`."""
+        """Parses `hf:folder`, `hf:org/name` or `hf:org/name@revision`."""
         try:
             transformers = importlib.import_module("transformers")
         except ImportError:
@@ -38,13 +38,13 @@ class Repository:
         return os.path.isdir(self.place)
 
     def load(self, kind: Any, **settings: Any) -> Any:
-        """What a class of `transformers` makes of it. Code that comes with it is never run."""
+        """Calls `kind.from_pretrained`. Code that comes with the model is never run."""
         return kind.from_pretrained(
             self.place, revision=self.revision, trust_remote_code=False, **settings
         )
 
     def has_any(self, *files: str) -> bool:
-        """It raises if that cannot be known, as when the hub is out of reach."""
+        """Whether any of the files exists. Raises if unknown, as when the hub is unreachable."""
         if self.is_folder:
             return any(Path(self.place, file).is_file() for file in files)
         hub = importlib.import_module("huggingface_hub")
@@ -66,7 +66,5 @@ class Repository:
             raise
 
     def json(self, file: str) -> Any:
-        return json.loads(Path(self._fetch(file)).read_bytes())
-
-    def _fetch(self, file: str) -> str:
-        return str(self.transformers.utils.cached_file(self.place, file, revision=self.revision))
+        path = self.transformers.utils.cached_file(self.place, file, revision=self.revision)
+        return json.loads(Path(path).read_bytes())

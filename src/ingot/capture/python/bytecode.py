@@ -17,7 +17,7 @@ REFLECTIVE = frozenset(
     {"getattr", "hasattr", "setattr", "delattr", "vars", "dir"}
     | {"__getattribute__", "__getattr__", "__setattr__", "__delattr__"}
 )
-"""The functions and methods that reach attributes by names that are values."""
+"""The functions and methods that take an attribute's name as a run-time value."""
 
 _WITHOUT_EFFECT = ("NOP", "RESUME", "EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN")
 _CALL = "PRECALL" if "PRECALL" in dis.opmap else "CALL"
@@ -32,11 +32,11 @@ class ConstOperand:
 @dataclass(eq=False)
 class NameOperand:
     name: str
-    taken: str | None = None
-    """The attribute that is taken of the value, if nothing else is done with it."""
+    next_attr: str | None = None
+    """If the code only takes one attribute of the value, that attribute's name."""
     is_called: bool = False
     is_resolved_call: bool = False
-    """Whether the value is only called, by a `Reflect`."""
+    """Whether the value's only use is as the callee of a `Reflect`."""
 
 
 class Local(NameOperand):
@@ -58,13 +58,13 @@ class Attribute(NameOperand):
 
 @dataclass(frozen=True)
 class Super:
-    """What `super` gives for these arguments, or for none."""
+    """The result of `super(*arguments)`."""
 
     arguments: tuple["Operand", ...]
 
 
 Operand: TypeAlias = ConstOperand | NameOperand | Super | None
-"""None if it is unknown."""
+"""A value on the stack; None if it is unknown."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class ImportFrom:
 
 @dataclass(frozen=True)
 class Reflect:
-    """A call of something that is named like one of `REFLECTIVE`."""
+    """A call of a function or method whose name is in `REFLECTIVE`."""
 
     callee: NameOperand
     arguments: tuple[Operand, ...]
@@ -102,7 +102,7 @@ class Reflect:
 
 @dataclass(frozen=True)
 class Identity:
-    """An `is`, or a call of a function that can stand for one."""
+    """An `is` test, or a call of a function such as `id` that can serve as one."""
 
     operands: tuple[Operand, ...]
 
@@ -126,15 +126,15 @@ Access: TypeAlias = (
 
 @functools.lru_cache(maxsize=1 << 12)
 def accesses(code: CodeType) -> Mapping[int, Access]:
-    """By the offset of each instruction, or of its prefix."""
-    simulation, found, prefix = _Simulation(code), {}, None
+    """Maps offsets to accesses. Each also appears at its instruction's `EXTENDED_ARG` prefix."""
+    simulator, found, prefix = _StackSimulator(code), {}, None
     for instruction in dis.get_instructions(code):
         if instruction.is_jump_target:
-            simulation.stack.clear()
+            simulator.stack.clear()
         if instruction.opname == "EXTENDED_ARG":
             prefix = instruction.offset if prefix is None else prefix
             continue
-        if access := simulation.step(instruction):
+        if access := simulator.step(instruction):
             found[instruction.offset] = access
             if prefix is not None:
                 found[prefix] = access
@@ -142,22 +142,22 @@ def accesses(code: CodeType) -> Mapping[int, Access]:
     return found
 
 
-def holds_table(code: CodeType) -> bool:
-    """Whether it writes out a dict or a set that is not empty."""
+def has_table_literal(code: CodeType) -> bool:
+    """Whether the code builds a dict or a set that is not empty."""
     builders = ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_SET", "MAP_ADD", "SET_ADD", "SET_UPDATE")
     is_built = any(x.opname in builders and x.arg for x in dis.get_instructions(code))
     return is_built or any(isinstance(x, frozenset) for x in code.co_consts)
 
 
-_PADDING = ConstOperand("the slot that a call has beside its callee")
+_NULL = ConstOperand("the NULL or self that CPython pushes beside a callee")
 
 
-class _Simulation:
+class _StackSimulator:
     def __init__(self, code: CodeType) -> None:
         self.stack: list[Operand] = []
         self._code, self._imported = code, ""
         self._super: Super | None = None
-        """What the call under way gives."""
+        """The result of the `super()` call under way."""
 
     def step(self, instruction: dis.Instruction) -> Access | None:
         opname, value, stack = instruction.opname, instruction.argval, self.stack
@@ -166,7 +166,7 @@ class _Simulation:
         if opname in _WITHOUT_EFFECT:
             return None
         if opname in ("LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL"):
-            stack.append(_PADDING if opname == "PUSH_NULL" else ConstOperand(value))
+            stack.append(_NULL if opname == "PUSH_NULL" else ConstOperand(value))
         elif opname.startswith("LOAD_FAST"):
             stack += map(Local, value if isinstance(value, tuple) else [value])
         elif opname == "LOAD_DEREF":
@@ -174,17 +174,20 @@ class _Simulation:
             stack.append(load := Free(value) if is_free else Local(value))
             return load if is_free else None
         elif opname == "LOAD_GLOBAL":
-            stack += [*[_PADDING] * (effect - 1), load := Global(value)]
+            stack += [_NULL] * (effect - 1)
+            stack.append(load := Global(value))
             return load
         elif opname in ("LOAD_ATTR", "LOAD_METHOD"):
             owner = self._pop()
             if isinstance(owner, NameOperand) and owner not in stack:
-                owner.taken = value
-            stack += [load := Attribute(value, owner=owner), *[_PADDING] * effect]
+                owner.next_attr = value
+            stack.append(load := Attribute(value, owner=owner))
+            stack += [_NULL] * effect
             return load
         elif opname == "LOAD_SUPER_ATTR":
             parent = Super((self._pop(), self._pop())[::-1])
-            stack[-1:] = [load := Attribute(value, owner=parent), *[_PADDING] * (effect + 2)]
+            stack[-1:] = [load := Attribute(value, owner=parent)]
+            stack += [_NULL] * (effect + 2)
             return load
         elif opname == "COPY":
             stack.append(self._top(value)[0])
@@ -193,6 +196,7 @@ class _Simulation:
             stack[-1], stack[-value] = stack[-value], stack[-1]
         else:
             access = self._other_access(opname, value)
+            # Only the net effect is known, so also forget the operand that a result may replace.
             kept = max(len(stack) + min(effect, 0) - 1, 0)
             stack[kept:] = [None] * max(len(stack) + effect - kept, 0)
             if opname == "CALL" and self._super:
@@ -222,7 +226,7 @@ class _Simulation:
             return ImportFrom(self._imported, name)
         if opname == _CALL and isinstance(value, int):
             first, second, *arguments = self._top(value + 2)
-            callee = second if first is _PADDING else first
+            callee = second if first is _NULL else first
             if isinstance(callee, NameOperand):
                 callee.is_called = True
             if isinstance(callee, Global) and callee.name == "super":
@@ -240,4 +244,4 @@ class _Simulation:
 
     def _pop(self) -> Operand:
         top = self.stack.pop() if self.stack else None
-        return None if top is _PADDING else top
+        return None if top is _NULL else top

@@ -1,7 +1,7 @@
-"""The objects that a run of the model found in place: what it read of them, and what it changed.
+"""The objects that existed before a run of the model: what it read of them, and what it changed.
 
-An object joins the heap when the run first reaches it, which is before the run can change it.
-Whatever has not joined was made by the run itself.
+An object is *tracked* from when the run first reaches it, which is before the run can change it.
+Any untracked object was made by the run itself.
 """
 
 import enum
@@ -46,19 +46,21 @@ _FUNCTION_SLOTS = [
 
 
 class Restoring(enum.IntEnum):
-    """How much of each real tensor the heap puts back."""
+    """How much of each real tensor the heap restores."""
 
     NOTHING, AUTOGRAD, ELEMENTS = range(3)
 
 
 @dataclass(frozen=True)
 class DictSnapshot:
+    """A namespace, with the entries that it had when the run first reached it."""
+
     live: Any
     """A dict, or a class."""
     found: dict[str, Any]
     prefix: str
     is_shared: bool
-    """Whether it is a module's or a class's, which imports and other threads also write to."""
+    """Whether it belongs to a module or a class, so that imports and threads also write to it."""
 
     def place(self, name: str) -> Place:
         kind = ClassItem if is_a(self.live, type) else Item
@@ -68,32 +70,33 @@ class DictSnapshot:
 class Heap:
     def __init__(
         self,
-        judge: Callable[[Any], None],
-        line: Callable[[], Any],
+        check_purity: Callable[[Any], None],
+        current_line: Callable[[], Any],
         given: Collection[Place],
         restores: Restoring,
     ) -> None:
-        """`judge` sees each object before the run can use it, and `line` tells where the run is.
+        """`check_purity` is called on each object before the run can use it.
 
-        The `given` places hold what the caller has put there for this run, which does not join.
+        The `given` places hold values that the caller installed for this run, which are not
+        tracked.
         """
         self.reads: dict[Place, Any] = {}
         """The places that the run may have depended on, with the line that first read each."""
         self.overwritten: dict[Place, bool] = {}
-        """Those that it may have set, if only to the value that they had; and whether it did."""
+        """The places that the run may have assigned, even their old value; True if certain."""
         self.holders: defaultdict[int, dict[Place, None]] = defaultdict(dict)
-        """By the identity of a tensor or any other mutable object, where the run found it."""
+        """By the `id` of a tensor or other mutable object, the places where the run found it."""
         self.held_immutably: set[tuple[int, Place | None]] = set()
-        """The identity of each that lay in a tuple or a `partial`, and where that lay."""
+        """The `id` of each object in a tuple or a `partial`, with the place of that container."""
         self.tensors: dict[int, Tensor] = {}
         self.objects: list[Any] = []
-        """All that an operand of unknown origin may be."""
+        """Every object that an operand of unknown origin may be."""
         self.inspected: dict[int, Any] = {}
         """The objects whose classes and attribute tables the reads rely on."""
         self.cells: defaultdict[str, list[Place]] = defaultdict(list)
-        """Those of the functions that have started, by the names of their variables."""
+        """The closure cells of the functions that have been entered, by variable name."""
         self.caches: list[CacheMark] = []
-        self.judge, self._line, self._given = judge, line, given
+        self.check_purity, self._line, self._given = check_purity, current_line, given
         self._paths: dict[int, tuple[Any, str]] = {}
         self._used: set[int] = set()
         self._loaded: set[tuple[int, str, str | None]] = set()
@@ -101,10 +104,10 @@ class Heap:
         self._namespaces: dict[int, DictSnapshot] = {}
         self._stored_names: set[str | None] = set()
         self._functions = defaultdict[int, list[tuple[Any, Place | None]]](list)
-        """By the identity of their code, those that have not started, and where each lay."""
+        """By the `id` of their code, the functions not yet entered, and the place of each."""
         self._restores = restores
         self._undo_log: list[Callable[[], None]] = []
-        """For tensors and arrays. They may share their elements, so the order matters."""
+        """Restores tensors and arrays. They may share memory, so the order matters."""
 
     def knows(self, value: object) -> bool:
         return id(value) in self._paths
@@ -113,7 +116,7 @@ class Heap:
         return self._paths[id(value)][1]
 
     def namespace(self, live: object) -> DictSnapshot | None:
-        """That of a dict of attributes or of a class, if it has joined."""
+        """The snapshot of an attribute dict or a class; None if it is not tracked."""
         return self._namespaces.get(id(live))
 
     def globals(self, table: dict[str, Any]) -> DictSnapshot:
@@ -125,19 +128,19 @@ class Heap:
         )
 
     def add_if_definition(self, value: object) -> None:
-        """A class or a Python module joins however the run came by it."""
+        """Tracks a class or a Python module. The run is never taken to have made one."""
         if is_a(value, type | types.ModuleType):
             self._add(value, defined_name(value))
 
     def use(self, value: Any, path: str, holder: Place | None = None) -> None:
-        """Takes in an object with which the run may do anything, so with all that it contains."""
+        """Tracks an object that the run may use in any way, and everything that it contains."""
         if value is ABSENT or (is_a(value, PLAIN) and not type(value).__dictoffset__):
             return
         self._add(value, path, holder)
         is_new = id(value) not in self._used
         self._used.add(id(value))
         if is_new or callable(value):  # What a function may do depends on how it is called.
-            self.judge(value)
+            self.check_purity(value)
         if not is_new and not is_a(value, tuple):
             return
         if value is sys.modules:
@@ -148,17 +151,15 @@ class Heap:
             self._use_contents(value)
         else:
             is_tuple = is_a(value, tuple)
-            for at, inner in enumerate(
-                tuple.__iter__(value) if is_tuple else objects_behind(value)
-            ):
+            held = tuple.__iter__(value) if is_tuple else objects_behind(value)
+            for at, inner in enumerate(held):
                 if (id(inner), holder) not in self.held_immutably:
                     self.held_immutably.add((id(inner), holder))
-                    self.use(
-                        inner, f"{path}[{at}]" if is_tuple else path, holder if is_tuple else None
-                    )
+                    inner_path = f"{path}[{at}]" if is_tuple else path
+                    self.use(inner, inner_path, holder if is_tuple else None)
 
     def read(self, place: Place) -> bool:
-        """Notes a read, unless the run has replaced the value. Tells if what it found can join."""
+        """Records a read, unless the run replaced the value. Returns whether to track the value."""
         if not isinstance(place, ContainerContents) and not place.holds(self._found_in(place)):
             return False
         if place not in self.reads:
@@ -169,46 +170,46 @@ class Heap:
         self.reads.setdefault(MemberNames(table, path), None)
         return self._add_namespace(table, f"{path}.", is_shared=False)
 
-    def load(self, place: Place, taken: str | None = None) -> Any:
-        """Reads a place for code that takes just that attribute of the value, or does anything."""
+    def load(self, place: Place, next_attr: str | None = None) -> Any:
+        """Reads a place and tracks its value: shallowly, if `next_attr` shows that to be enough."""
         value = place.get()
         if self.read(place):
-            is_appended_to = taken in ("append", "extend") and _only_grows(value)
-            is_looked_into = taken is not None and is_a(value, types.ModuleType)
-            if is_appended_to or is_looked_into:
+            is_appended_to = next_attr in ("append", "extend") and _only_grows(value)
+            is_module_access = next_attr is not None and is_a(value, types.ModuleType)
+            if is_appended_to or is_module_access:
                 self._add(value, place.path, place)
             else:
                 self.use(value, place.path, place)
         return value
 
-    def load_name(self, namespace: DictSnapshot, name: str, taken: str | None) -> Any:
-        """As `load`, but quick for what has been loaded before, which most has."""
-        live, key = namespace.live, (id(namespace), name, taken)
+    def load_name(self, namespace: DictSnapshot, name: str, next_attr: str | None) -> Any:
+        """Like `load`, with a fast path for the common case of a name that was loaded before."""
+        live, key = namespace.live, (id(namespace), name, next_attr)
         value = dict.get(live, name, ABSENT) if is_a(live, dict) else vars(live).get(name, ABSENT)
-        is_as_found = value is namespace.found.get(name, ABSENT)
-        if not (is_as_found and key in self._loaded):
-            self.load(place := namespace.place(name), taken)
-            if is_as_found and place not in self._given:
+        is_unchanged = value is namespace.found.get(name, ABSENT)
+        if not (is_unchanged and key in self._loaded):
+            self.load(place := namespace.place(name), next_attr)
+            if is_unchanged and place not in self._given:
                 self._loaded.add(key)
         elif callable(value):
-            self.judge(value)
+            self.check_purity(value)
         return value
 
     def store(self, name: str | None, places: Iterable[Place], is_certain: bool) -> None:
-        """Notes that one of these places is about to be set. The name is None if it is unknown."""
+        """Records that one of `places` is about to be assigned. `name` is None if unknown."""
         self._stored_names.add(name)
         for place in places:
             if is_certain or self._found_in(place) is not ABSENT:
                 self.overwritten[place] = is_certain or self.overwritten.get(place, False)
 
     def enter(self, code: types.CodeType) -> None:
-        """Takes in the functions that have this code, as one of them starts."""
+        """Tracks the defaults and closures of the functions with this code, as one is entered."""
         waiting = self._functions.get(id(code))
         while waiting:
             function, holder = waiting.pop()
             if holder:
                 self.read(holder)
-            # PyTorch's may be replaced, but are not edited in place as a reloader edits the user's.
+            # A reloader may edit the user's functions in place, but not those of a trusted package.
             is_fixed = purity.is_trusted(str(function.__globals__.get("__name__")))
             for descriptor in () if is_fixed else _FUNCTION_SLOTS:
                 self.load(self.slot(function, descriptor))
@@ -219,13 +220,13 @@ class Heap:
     def has_function(self, code: types.CodeType) -> bool:
         return id(code) in self._functions
 
-    def functions_in_hand(self, code: types.CodeType | None = None) -> list[types.FunctionType]:
-        """Those, or those with this code, that the run has come by but has not entered."""
+    def unentered_functions(self, code: types.CodeType | None = None) -> list[types.FunctionType]:
+        """The functions, of `code` if given, that the run has reached but not entered."""
         waiting = [self._functions.get(id(code), [])] if code else self._functions.values()
         return [function for each in waiting for function, _ in each if id(function) in self._used]
 
     def changes(self) -> dict[Place, Any]:
-        """The places that hold something else now, with what they held."""
+        """The places whose values have changed, with their original values."""
         changed = {place: found for place, found in self._found.items() if not place.holds(found)}
         for namespace in self._namespaces.values():
             is_class = is_a(namespace.live, type)
@@ -234,27 +235,27 @@ class Heap:
             now = vars(namespace.live) if is_class else namespace.live
             for name in {**namespace.found, **now}:
                 found = namespace.found.get(name, ABSENT)
-                is_ours = not namespace.is_shared or self._stored_names & {name, None}
-                if is_ours and not is_same(now.get(name, ABSENT), found):
+                is_by_this_run = not namespace.is_shared or self._stored_names & {name, None}
+                if is_by_this_run and not is_same(now.get(name, ABSENT), found):
                     changed[namespace.place(name)] = found
         return changed
 
     def effects(self) -> dict[Place, Any]:
-        """The changes, but for those that only keep a library up to date with the tracer."""
+        """The changes, less those by which a package merely adapts to the tracer's tensors."""
 
         def is_incidental(place: Place, found: Any) -> bool:
-            added = place.get()[len(found) :: 2] if place.key is dict else ()
-            is_by_class = bool(added) and all(map(torch_compat.is_fake_class, added))
-            return is_by_class or place.key in torch_compat.DERIVED_ATTRIBUTES
+            new_keys = place.get()[len(found) :: 2] if place.key is dict else ()
+            is_type_cache = bool(new_keys) and all(map(torch_compat.is_fake_class, new_keys))
+            return is_type_cache or place.key in torch_compat.DERIVED_ATTRIBUTES
 
         return {k: found for k, found in self.changes().items() if not is_incidental(k, found)}
 
     def undo_with(self, undo: Callable[[], None]) -> None:
-        """Has `restore` call a function that puts some memory back as it is now."""
+        """Registers a function for `restore` to call."""
         self._undo_log.append(undo)
 
     def restore(self) -> None:
-        """Puts everything back as it was found, the order of attributes included."""
+        """Restores everything to how it was found, including the order of attributes."""
         changes = self.changes()
         for place, found in changes.items():
             place.set(found)
@@ -267,7 +268,7 @@ class Heap:
         for cache in self.caches:
             cache.forget_later_results()
 
-    def _put_back(self, place: Place) -> None:
+    def _restore_place(self, place: Place) -> None:
         if not place.holds(self._found[place]):
             place.set(self._found[place])
 
@@ -294,7 +295,7 @@ class Heap:
                 self.use(item, place.path + label, place)
 
     def _add(self, value: Any, path: str, holder: Place | None = None) -> None:
-        """Records an object as it is, without what it contains."""
+        """Takes a snapshot of an object, but not of the objects that it contains."""
         if holder:
             self.holders[id(value)][holder] = None
         if self.knows(value):
@@ -318,7 +319,7 @@ class Heap:
         if is_a(value, MUTABLE) and value is not sys.modules and not self.namespace(value):
             contents = self._add_place(ContainerContents(value, path))
             if contents.key is np.ndarray:
-                self.undo_with(functools.partial(self._put_back, contents))
+                self.undo_with(functools.partial(self._restore_place, contents))
         for kind in type(value).__mro__:
             self._add(kind, defined_name(kind))
             for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
@@ -327,7 +328,7 @@ class Heap:
         if not is_module:
             self.objects.append(value)
         if not is_a(value, Tensor) and is_own_module(sys.modules.get(type(value).__module__)):
-            self.inspected[id(value)] = value  # As `isinstance` and the operators do.
+            self.inspected[id(value)] = value  # `isinstance` and operators consult its class.
             self.reads.setdefault(MemberNames(type(value), defined_name(type(value))), None)
 
     def _add_class(self, kind: type) -> None:
@@ -339,7 +340,7 @@ class Heap:
         namespace = self._add_namespace(kind, f"{defined_name(kind)}.", is_shared=True)
         # Python calls special methods and properties without an instruction that names them.
         for name, member in namespace.found.items():
-            inner = objects_behind(member) if is_a(member, purity.WINDOWS) else ()
+            inner = objects_behind(member) if is_a(member, purity.WRAPPER_TYPES) else ()
             for function in (x for x in (member, *inner) if is_a(x, types.FunctionType)):
                 self._paths.setdefault(id(function), (function, f"{namespace.prefix}{name}"))
                 self._functions[id(function.__code__)].append((function, namespace.place(name)))

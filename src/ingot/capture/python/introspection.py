@@ -1,4 +1,4 @@
-"""Looks into any Python object without running code of its own."""
+"""Inspects any Python object without running the object's own code."""
 
 import contextlib
 import gc
@@ -16,13 +16,13 @@ from ingot.lower import origins
 
 
 def tables_of(owner: Any) -> list[dict[str, Any]]:
-    """The dicts that hold an object's attributes, in the order in which it searches them."""
+    """The dicts that hold an object's attributes, in lookup order."""
     if is_a(owner, type):
         return []
     base: Any = threading.local if is_a(owner, threading.local) else object
     try:
         own = base.__getattribute__(owner, "__dict__")
-    except Exception:  # It has none, or its class has replaced the usual one.
+    except Exception:  # It has no `__dict__`, or a descriptor of its own that may raise anything.
         return []
     if not is_a(own, dict):
         return []
@@ -31,13 +31,13 @@ def tables_of(owner: Any) -> list[dict[str, Any]]:
 
 
 def objects_behind(value: Any) -> list[Any]:
-    """Those to which an object gives access that is written in C, or is a trusted wrapper."""
+    """The objects reachable through a wrapper that cannot be observed: one in C, or trusted."""
     if is_a(value, purity.CACHED_FUNCTION):
-        table = _table_of_cache(value)
+        table = _cache_table(value)
         held = [x for x in gc.get_referents(value) if x is not vars(value) and x is not table]
-        is_bounded = value.cache_info().maxsize is not None  # Then its results are among those.
-        return held + ([] if is_bounded else list(table.values()))
-    if is_a(value, purity.WINDOWS):
+        is_bounded = value.cache_info().maxsize is not None  # Then `held` has its results.
+        return held if is_bounded else [*held, *table.values()]
+    if is_a(value, purity.WRAPPER_TYPES):
         return gc.get_referents(value)
     if is_a(value, weakref.ref):
         return [weakref.ref.__call__(value)]
@@ -51,7 +51,8 @@ def objects_behind(value: Any) -> list[Any]:
     own = next(iter(tables_of(value)), {})
     if "__wrapped__" in own:
         return [own["__wrapped__"]]
-    return _closure_of(value) if _is_unobserved_function(value) else []
+    cells = value.__closure__ if _is_unobserved_function(value) else None
+    return [held for cell in cells or () for held in gc.get_referents(cell)]
 
 
 def _is_unobserved_function(value: Any) -> bool:
@@ -60,15 +61,11 @@ def _is_unobserved_function(value: Any) -> bool:
     )
 
 
-def _closure_of(function: types.FunctionType) -> list[Any]:
-    return [held for cell in function.__closure__ or () for held in gc.get_referents(cell)]
-
-
 class CacheMark:
-    """What a `functools.cache` or `lru_cache` holds now."""
+    """A snapshot of the entries of a `functools.cache` or `lru_cache`."""
 
     def __init__(self, function: Any) -> None:
-        self._table = _table_of_cache(function)
+        self._table = _cache_table(function)
         self._found = dict(self._table)
 
     def cache_is_intact(self) -> bool:
@@ -79,19 +76,19 @@ class CacheMark:
             del self._table[key]
 
 
-def _table_of_cache(function: Any) -> dict[Any, Any]:
-    """A bounded cache also has a list in C, which allows a key to be removed, but not added."""
+def _cache_table(function: Any) -> dict[Any, Any]:
+    """The cache's dict. Keys may be removed but not added: a bounded cache also lists them in C."""
     held = (x for x in gc.get_referents(function) if x is not vars(function))
     return [x for x in held if type(x) is dict][-1]
 
 
 def defined_name(defined: Any) -> str:
-    """Of a class or a Python module."""
+    """The name of a class or a Python module."""
     return str(defined.__name__ if is_a(defined, type) else vars(defined).get("__name__"))
 
 
 def is_own_module(module: object) -> bool:
-    """Whether it is the user's, and no installed package's."""
+    """Whether a Python module is the user's own, and not part of an installed package."""
     file = vars(module).get("__file__") if is_a(module, types.ModuleType) else None
-    is_loose = isinstance(file, str) and not origins.installed_package(file)
-    return is_loose and not purity.is_library(defined_name(module))
+    is_uninstalled = isinstance(file, str) and not origins.installed_package(file)
+    return is_uninstalled and not purity.is_infrastructure(defined_name(module))

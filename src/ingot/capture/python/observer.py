@@ -1,7 +1,7 @@
 """Follows a run of the user's Python, instruction by instruction, through `sys.settrace`.
 
-All that the run reaches goes into a `Heap`, which is put back as it was afterwards. The run is
-stopped just before it uses anything that is not known to be pure, so it leaves no mark at all.
+Everything that the run reaches is tracked in a `Heap`, which is restored afterwards. The run is
+stopped just before it uses anything that is not known to be pure, so it has no lasting effect.
 """
 
 import builtins
@@ -37,30 +37,32 @@ from ingot.lower import origins
 from ingot.lower.diagnostics import described, place_of
 
 OBSERVER = ContextVar["Observer | None"]("observer", default=None)
-"""That of the run under way, into which a jitted function is inlined."""
+"""The observer of the run under way. A jitted function that is called in it is inlined."""
 
+_GETTER_CLASSES = (operator.attrgetter, operator.methodcaller)
 _REFLECTIVE = (
     *(getattr, hasattr, setattr, delattr, vars, dir, globals, eval, exec),
-    *(inspect.getattr_static, inspect.getmembers),
-    *(operator.attrgetter, operator.methodcaller),
+    *(inspect.getattr_static, inspect.getmembers, *_GETTER_CLASSES),
 )
+_IMPORT = "_find_and_load"
+"""The function of `importlib` that runs a module's first import."""
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _ATTRIBUTE_IN_TEMPLATE = re.compile(r"\{[^{}:!]*\.")
-_WRITING = ("setattr", "delattr", "__setattr__", "__delattr__")
+_ATTRIBUTE_WRITERS = ("setattr", "delattr", "__setattr__", "__delattr__")
 
 
 class _Stop(BaseException):
-    """Ends a run. It is no `Exception`, so that the model does not catch it."""
+    """Ends a run. It is not an `Exception`, so that the model does not catch it."""
 
 
 @dataclass(frozen=True)
-class _Code:
+class _CodeInfo:
     code: CodeType
     is_followed: bool
     is_special: bool
     """Whether a call of it needs attention even if it is not followed."""
     reached: dict[int, bytecode.Access | None] = field(default_factory=dict)
-    """By offset, the instructions that have run."""
+    """The instructions that have run, by offset."""
 
 
 class Observer:
@@ -72,48 +74,49 @@ class Observer:
         is_eager: bool = False,
         restores: Restoring = Restoring.NOTHING,
     ) -> None:
-        """Unless it `admits_tracing`, the user's own code is told that it runs eagerly.
+        """Unless `admits_tracing`, `is_compiling()` tells the user's code that it runs eagerly.
 
-        A run that `is_eager` gets no function mode, which some of PyTorch's layers would notice.
+        With `is_eager` no function mode is installed, since some of PyTorch's layers would notice
+        it.
         """
-        self.heap = Heap(self._judge, self._line, given, restores)
+        self.heap = Heap(self._check_purity, self._current_line, given, restores)
         self.queries: dict[Callable[[], object], None] = {}
-        """PyTorch's functions from which it may have learnt a setting."""
+        """The PyTorch functions through which the run may have read a global setting."""
         self.names: set[str] = set()
-        """Of the attributes and globals that it read."""
+        """The names of the attributes and globals that the run read."""
         self.names_on_tensors: set[str] = set()
-        """Those that it looked for on tensors that it was given or made."""
+        """The custom attributes that the run looked for on fake tensors."""
         self.asked_if_traced = False
         self.identity_test: traceback.FrameSummary | None = None
-        """Where it may first have asked if two tensors are the same."""
+        """The first line that may have asked whether two tensors are the same object."""
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
         self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
         self._allows_output = Effect.OUTPUT in tolerated
-        self._codes: dict[int, _Code] = {}
-        """By identity, since the hash of a code object is computed anew each time."""
+        self._codes: dict[int, _CodeInfo] = {}
+        """Keyed by `id`, since the hash of a code object is recomputed each time."""
         self._lookup, self._reads_everything = Lookup(self.heap), False
         self._instructions: list[tuple[CodeType, int]] = []
         self._pure: dict[int, object] = {}
         self._is_muted = False
         self._is_resolved = False
-        """Whether the builtin that is being loaded goes only to a call that `_reflect` sees."""
+        """Whether the builtin being loaded is only the callee of a call that `_reflect` handles."""
         self._frame: FrameType | None = None
         self._refusal: UnsupportedError | None = None
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
-        """Within it, runs may change the heap. At its end, the heap is as it was found."""
+        """On exit, restores whatever the runs inside have changed."""
         try:
             yield
         finally:
             self.heap.restore()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a function, which the heap must have been given if it existed before."""
+        """Calls a function under observation. If it existed before, `take` it first."""
         previous, token = sys.gettrace(), OBSERVER.set(self)
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none otherwise.
+        sys._getframe().f_trace_opcodes = True  # Otherwise Python 3.12 sends no opcode events.
         try:
-            with self._mode, _without_collection():
+            with self._mode, _without_gc():
                 sys.settrace(self._on_call)
                 try:
                     result = origins.call_model(function, *args, **kwargs)
@@ -133,36 +136,37 @@ class Observer:
         return result
 
     def take(self, value: object, path: str) -> None:
-        """Gives the heap an object that the run starts with."""
+        """Tracks an object that the run starts with."""
         with contextlib.suppress(_Stop):
             self.heap.use(value, path)
         if self._refusal:
             raise self._refusal
 
-    def refuse(self, deed: str, remedy: str) -> NoReturn:
-        """Stops the run at its current line."""
+    def refuse(self, action: str, remedy: str) -> NoReturn:
+        """Stops the run, with an error that names its current line."""
         place = place_of(traceback.extract_stack()) if self._frame else ""
-        self._refusal = self._refusal or UnsupportedError(f"the model {deed}{place}; {remedy}")
+        self._refusal = self._refusal or UnsupportedError(f"the model {action}{place}; {remedy}")
         raise _Stop
 
     @property
     def path(self) -> list[tuple[CodeType, int]]:
-        """The model's own instructions that ran, in the order in which each first did."""
+        """The model's own instructions that ran, in order of first execution."""
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
 
-    def goes_like(self, other: "Observer", is_cut_short: bool = False) -> bool:
-        """Whether the user's own code took one path in both. A package may know of tracers.
+    def took_same_path(self, other: "Observer", other_failed: bool = False) -> bool:
+        """Whether the user's own code ran the same instructions under both observers.
 
-        A function that only one ran, such as a rule, counts only by the call of it. If the other
-        run `is_cut_short`, this one must have done all that it did.
+        Installed packages are ignored, since they may rightly test for tracers. So is a function
+        that only one run entered, as its call site counts already, and tracers run generated code
+        only when their caches miss. If `other_failed`, this run need only cover the other's path.
         """
         shared = {code for code, _ in self.path} & {code for code, _ in other.path}
         own = {code for code in shared if not origins.installed_package(code.co_filename)}
         ours, theirs = ({x for x in each.path if x[0] in own} for each in (self, other))
-        return ours >= theirs if is_cut_short else ours == theirs
+        return ours >= theirs if other_failed else ours == theirs
 
-    def _place_of_parting(self, other: "Observer") -> str:
-        """The model's last line that both runs took alike, to go in a sentence."""
+    def _last_shared_line(self, other: "Observer") -> str:
+        """The model's last line before the two runs diverged, as a phrase for a message."""
         pairs = zip(self.path, other.path, strict=False)
         shared = [ours for ours, _ in itertools.takewhile(lambda pair: operator.eq(*pair), pairs)]
         if not shared:
@@ -173,34 +177,34 @@ class Observer:
 
     def divergence(self, eager: "Observer") -> UnsupportedError:
         """The error for a trace whose results are not those of an eager run."""
-        place = self._place_of_parting(eager)
+        place = self._last_shared_line(eager)
         return UnsupportedError(
             f"the model does something else when it is traced than in eager{place}, as after "
             "is_compiling, or a test of a tensor's or a size's type; take that test out"
         )
 
     def line_of(self, path: str) -> str:
-        """The model's line that first read this path, or what it lies in, to go in a sentence."""
+        """The model's line that first read `path` or its container, as a phrase for a message."""
         places = (x for x, line in self.heap.reads.items() if line and path.startswith(x.path))
         if (place := max(places, key=lambda x: len(x.path), default=None)) is None:
             return ""
         file, line = self.heap.reads[place]
         return described(traceback.FrameSummary(file, line, ""))
 
-    def _line(self) -> tuple[str, int] | None:
+    def _current_line(self) -> tuple[str, int] | None:
         frame = self._frame
         while frame and origins.is_library_file(frame.f_code.co_filename):
             frame = None if frame.f_code is origins.call_model.__code__ else frame.f_back
         return (frame.f_code.co_filename, frame.f_lineno) if frame else None
 
     def _read_unexecuted(self, frame: FrameType) -> None:
-        """Takes in all that a frame's nested functions, and any that it holds, might read."""
+        """Reads all that a frame's callbacks could read, as Dynamo interprets them unseen."""
         pending = [(x, frame.f_globals) for x in frame.f_code.co_consts if is_a(x, CodeType)]
         seen: set[CodeType] = set()
         while pending := pending or [
             (x.__code__, x.__globals__)
-            for x in self.heap.functions_in_hand()
-            if x.__code__ not in seen and self._about(x.__globals__, x.__code__).is_followed
+            for x in self.heap.unentered_functions()
+            if x.__code__ not in seen and self._info(x.__globals__, x.__code__).is_followed
         ]:
             code, namespace = pending.pop()
             seen.add(code)
@@ -208,13 +212,13 @@ class Observer:
             pending += ((x, namespace) for x in code.co_consts if is_a(x, CodeType))
             self._lookup.all_named(code, namespace)
 
-    def _judge(self, value: Any) -> None:
+    def _check_purity(self, value: Any) -> None:
         if id(value) in self._pure:
             return
-        if value is sys.modules and self._frame:  # It may ask which of those it names are there.
+        if value is sys.modules and self._frame:  # The code may test for any module that it names.
             for name in (x for x in self._frame.f_code.co_consts if is_a(x, str)):
                 self.heap.read(self.heap.globals(value).place(name))
-        if any(value is x for x in _REFLECTIVE) or type(value) in _REFLECTIVE[-2:]:
+        if any(value is x for x in _REFLECTIVE) or type(value) in _GETTER_CLASSES:
             if not self._is_resolved:
                 self._reflect_on_everything(value)
             return
@@ -230,8 +234,8 @@ class Observer:
         module = self._frame.f_globals.get("__name__") if self._frame else ""
         effect = Effect.OUTPUT if purity.is_for_output(str(module)) else effect
         if effect not in self._tolerated:
-            deed, remedy = effect.value
-            self.refuse(deed.format(name=name), remedy)
+            action, remedy = effect.value
+            self.refuse(action.format(name=name), remedy)
 
     def _reflect_on_everything(self, function: object) -> None:
         if function in (globals, eval, exec) and self._frame:
@@ -240,51 +244,52 @@ class Observer:
             self._reads_everything = True
         self._lookup.store(UNKNOWN, None)
 
-    def _about(self, namespace: dict[str, Any], code: CodeType) -> "_Code":
-        if (about := self._codes.get(id(code))) is None:
+    def _info(self, namespace: dict[str, Any], code: CodeType) -> "_CodeInfo":
+        if (info := self._codes.get(id(code))) is None:
             module = str(namespace.get("__name__"))
             is_special = (
                 code in (*torch_compat.TRACING_QUERIES, *torch_compat.COMPILES_CALLBACKS)
                 or code is _READS_ENVIRONMENT
-                or code.co_name == "_find_and_load"
+                or code.co_name == _IMPORT
                 or module == "logging"
                 or torch_compat.chooses_kernels(module, code.co_name)
             )
             is_followed = purity.is_observed(module, code.co_qualname, self._allows_output)
-            about = self._codes[id(code)] = _Code(code, is_followed, is_special)
-        return about
+            info = self._codes[id(code)] = _CodeInfo(code, is_followed, is_special)
+        return info
 
     def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
         if self._is_muted:
             return None
         code, caller = frame.f_code, frame.f_back
-        about, is_known = self._about(frame.f_globals, code), self.heap.has_function(code)
-        if not (about.is_followed or about.is_special or is_known):
+        info, is_known = self._info(frame.f_globals, code), self.heap.has_function(code)
+        if not (info.is_followed or info.is_special or is_known):
             return None
         is_from_model = caller is not None and caller.f_trace == self._on_step
         if code in torch_compat.TRACING_QUERIES and is_from_model and caller:
             return self._answer_if_traced(frame, caller)
-        if code in torch_compat.COMPILES_CALLBACKS or code.co_name == "_find_and_load":
+        if code in torch_compat.COMPILES_CALLBACKS or code.co_name == _IMPORT:
             if caller and is_from_model and code in torch_compat.COMPILES_CALLBACKS:
                 self._read_unexecuted(caller)
             return self._until_return(frame, self._muted())
         if code is _READS_ENVIRONMENT and is_from_model:
             self._frame, variable = frame, str(frame.f_locals[code.co_varnames[1]])
-            if not purity.configures_package(variable, (self._line() or ("",))[0]):
+            file, _ = self._current_line() or ("", 0)
+            if not purity.configures_package(variable, file):
                 self._refuse_unless_tolerated(Effect.ENVIRONMENT, variable)
         module = str(frame.f_globals.get("__name__"))
-        # The handlers of a log may be anyone's, and a tracer keeps logs too.
+        # Log handlers are arbitrary code outside the model, and tracers log too.
         is_logging = module == "logging" and (self._allows_output or not is_from_model)
         if is_logging or torch_compat.chooses_kernels(module, code.co_name):
             return self._until_return(frame, self._muted())
-        if not about.is_followed:
-            if is_known and (is_from_model or self.heap.functions_in_hand(code)):
+        if not info.is_followed:
+            if is_known and (is_from_model or self.heap.unentered_functions(code)):
                 name = f"{module}.{code.co_qualname}"
                 if effect := purity.effect_by_name(name):
                     self._refuse_unless_tolerated(effect, name)
             return None
         is_model = is_known or torch_compat.is_model_code(module, code.co_qualname)
-        if not (is_from_model or is_model) and purity.is_library(module):
+        if not (is_from_model or is_model) and purity.is_infrastructure(module):
             return None
         self._frame = frame
         self.heap.enter(code)
@@ -294,13 +299,13 @@ class Observer:
 
     def _on_step(self, frame: FrameType, event: str, _argument: object) -> Any:
         if event == "opcode":
-            about, offset = self._codes[id(frame.f_code)], frame.f_lasti
-            if offset not in about.reached:
-                about.reached[offset] = bytecode.accesses(about.code).get(offset)
-                self._instructions.append((about.code, offset))
+            info, offset = self._codes[id(frame.f_code)], frame.f_lasti
+            if offset not in info.reached:
+                info.reached[offset] = bytecode.accesses(info.code).get(offset)
+                self._instructions.append((info.code, offset))
             if self._reads_everything:
                 self._lookup.all_attributes(UNKNOWN)
-            if access := about.reached[offset]:
+            if access := info.reached[offset]:
                 self._frame = frame
                 self._follow(frame, access)
         return self._on_step
@@ -315,16 +320,18 @@ class Observer:
                     if effect := purity.effect_by_name(name):
                         self._refuse_unless_tolerated(effect, name)
         elif isinstance(access, Free):
-            # A frame does not show its cells, so this reads each of that name and value.
+            # A frame does not expose its cells, so read every cell with that name and value.
             value = frame.f_locals.get(access.name)
             for cell in (x for x in heap.cells[access.name][:] if x.get() is value):
-                heap.load(cell, access.taken)
+                heap.load(cell, access.next_attr)
         elif isinstance(access, bytecode.AttributeStore):
             lookup.store(self._evaluate(frame, access.owner), access.name)
         elif isinstance(access, bytecode.StoreGlobal):
-            heap.store(access.name, [heap.globals(frame.f_globals).place(access.name)], True)
+            place = heap.globals(frame.f_globals).place(access.name)
+            heap.store(access.name, [place], is_certain=True)
         elif isinstance(access, bytecode.StoreFree):
-            heap.store(access.name, cells := heap.cells[access.name], len(cells) == 1)
+            cells = heap.cells[access.name]
+            heap.store(access.name, cells, is_certain=len(cells) == 1)
         elif isinstance(access, bytecode.ImportFrom):
             name = importlib.util.resolve_name(access.module, frame.f_globals.get("__package__"))
             lookup.attribute(sys.modules.get(name, UNKNOWN), access.name)
@@ -344,38 +351,37 @@ class Observer:
             return frame.f_locals.get(operand.name, UNKNOWN)
         if isinstance(operand, Global):
             self._is_resolved = operand.is_resolved_call
-            value = self._lookup.variable(frame.f_globals, operand.name, operand.taken)
+            value = self._lookup.variable(frame.f_globals, operand.name, operand.next_attr)
             self._is_resolved = False
             return value
         if isinstance(operand, Attribute):
-            return self._attribute(
-                self._evaluate(frame, operand.owner), operand.name, operand.taken
-            )
+            owner = self._evaluate(frame, operand.owner)
+            return self._attribute(owner, operand.name, operand.next_attr)
         if isinstance(operand, bytecode.Super):
             implicit = Free("__class__"), Local(next(iter(frame.f_code.co_varnames), ""))
             with contextlib.suppress(TypeError):
                 return super(*(self._evaluate(frame, x) for x in operand.arguments or implicit))
         return operand.value if isinstance(operand, ConstOperand) else UNKNOWN
 
-    def _attribute(self, owner: object, name: str, taken: str | None = None) -> Any:
+    def _attribute(self, owner: object, name: str, next_attr: str | None = None) -> Any:
         if torch_compat.is_foreign_attribute(owner, name):
             self.names_on_tensors.add(name)
         if name in ("format", "format_map") and is_a(owner, str):
             self._reads_everything |= bool(_ATTRIBUTE_IN_TEMPLATE.search(str(owner)))
-        return self._lookup.attribute(owner, name, taken)
+        return self._lookup.attribute(owner, name, next_attr)
 
     def _reflect(self, frame: FrameType, call: bytecode.Reflect) -> None:
         callee, arguments = call.callee, [self._evaluate(frame, x) for x in call.arguments]
         if isinstance(callee, Attribute):
             owner = self._evaluate(frame, callee.owner)
             owner = owner.__self__ if is_a(owner, super) else owner
-            # As in `object.__setattr__(self, ...)`, a class's method is given the object.
+            # A method called on a class, as in `object.__setattr__(self, ...)`, gets the object.
             arguments = arguments if is_a(owner, type) else [owner, *arguments]
         elif self._evaluate(frame, callee) is not vars(builtins).get(callee.name):
             return
         owner, name, *_ = *arguments, UNKNOWN, UNKNOWN
         name = name if is_a(name, str) else None
-        if callee.name in _WRITING:
+        if callee.name in _ATTRIBUTE_WRITERS:
             self._lookup.store(owner, name)
         elif name:
             self.names.add(name)
@@ -387,7 +393,7 @@ class Observer:
         if origins.installed_package(caller.f_code.co_filename):
             return None
         self.asked_if_traced = True
-        eagerly = torch_compat.denying_compilation()
+        eagerly = torch_compat.hiding_compilation()
         return None if self._admits_tracing else self._until_return(frame, eagerly)
 
     @contextlib.contextmanager
@@ -410,8 +416,8 @@ class Observer:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The finalizers of unrelated objects would be taken for part of the model."""
+def _without_gc() -> Iterator[None]:
+    """Suspends garbage collection: unrelated finalizers would be taken for part of the model."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -422,7 +428,7 @@ def _without_collection() -> Iterator[None]:
 
 
 class _AtomicOperators(TorchFunctionMode):
-    """Suspends tracing within an operator, whose Python it would slow several times over."""
+    """Suspends observation inside an operator, whose Python would run several times slower."""
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
@@ -431,15 +437,13 @@ class _AtomicOperators(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
-        # Tracers lose track of what `.data` gives, and drop an assignment to it.
+        # Tracers lose track of the result of `.data`, and drop an assignment to it.
         name, assigns = torch_compat.tensor_attribute(func)
         if name == "data" and assigns:
             self._observer.refuse("assigns to .data", "write .data.copy_(...) instead")
-        func, kwargs, tracer = (
-            torch.Tensor.detach if name == "data" else func,
-            kwargs or {},
-            sys.gettrace(),
-        )
+        if name == "data":
+            func = torch.Tensor.detach
+        kwargs, tracer = kwargs or {}, sys.gettrace()
         calls_back = func in torch_compat.RUNS_BACKWARD or any(
             is_a(x, FunctionType | nn.Module) for x in (*args, *kwargs.values())
         )

@@ -1,4 +1,4 @@
-"""The places where Python objects keep values: an attribute, a global, a container's contents."""
+"""A place is where a Python object keeps a value: an attribute, a global, a container's items."""
 
 import contextlib
 import copy
@@ -24,19 +24,19 @@ PLAIN = (
     *(bool, int, float, complex, str, bytes, types.NoneType, types.EllipsisType, range, enum.Enum),
     *(np.generic, torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-"""The immutable types whose values are compared, not their identities."""
+"""The immutable types, which are compared by value and not by identity."""
 
 MUTABLE = (OrderedDict, dict, list, deque, set, bytearray, np.ndarray, ContextVar)
-"""The types that have `Contents`. A subclass comes before its base."""
+"""The types that have `ContainerContents`. A subclass comes before its base."""
 
 
 def is_a(value: object, kinds: Any) -> bool:
-    """Like `isinstance`, but never runs the object's own code, as a `__class__` property."""
+    """Like `isinstance`, but never runs the object's own code, such as a `__class__` property."""
     return issubclass(type(value), kinds)
 
 
 def is_same(left: Any, right: Any) -> bool:
-    """Whether no program can tell them apart, short of `is` on immutable values."""
+    """Whether two values are indistinguishable, except by `is` on immutable values."""
     if left is right:
         return True
     if type(left) is not type(right):
@@ -45,7 +45,7 @@ def is_same(left: Any, right: Any) -> bool:
         return len(left) == len(right) and all(map(is_same, left, right))
     if type(left) in (int, str, bytes):
         return bool(left == right)
-    # PyTorch tells 0.0 from -0.0, and NaN is a value like any other.
+    # By `repr`, so that 0.0 differs from -0.0, as in PyTorch, and NaN equals itself.
     return is_a(left, PLAIN) and repr(left) == repr(right)
 
 
@@ -67,9 +67,9 @@ class Place(ABC):
         return self.path
 
     def renamed(self, path: str) -> "Place":
-        twin = copy.copy(self)
-        twin.path = path
-        return twin
+        place = copy.copy(self)
+        place.path = path
+        return place
 
     @abstractmethod
     def get(self) -> Any: ...
@@ -108,7 +108,7 @@ class ClassItem(Place):
 
 
 class DescriptorSlot(Place):
-    """An attribute that C keeps, as in `__slots__` or a cell. The key is its descriptor."""
+    """An attribute stored in C, as for `__slots__` or a cell. The key is its descriptor."""
 
     def get(self) -> Any:
         try:
@@ -124,9 +124,10 @@ class DescriptorSlot(Place):
 
 
 class ContainerContents(Place):
-    """All that a mutable container holds, as a tuple. A dict's keys and values alternate.
+    """All the items of a mutable container, as a tuple. A dict's keys and values alternate.
 
-    It goes through the built-in class, so a subclass's methods never run.
+    The key is the built-in base class, through which all access goes, so that a subclass's methods
+    never run.
     """
 
     def __init__(self, owner: Any, path: str) -> None:
@@ -149,7 +150,7 @@ class ContainerContents(Place):
         if kind is np.ndarray:
             owner[...] = np.frombuffer(value[-1], owner.dtype).reshape(owner.shape)
         elif kind is ContextVar:
-            for only in value:  # Nothing but its token can unset one.
+            for only in value:  # Without its token, a variable cannot be unset.
                 owner.set(only)
         elif kind is bytearray:
             owner[:] = value[0]
@@ -162,7 +163,7 @@ class ContainerContents(Place):
                 (kind.update if kind is set else kind.extend)(owner, value)
 
     def labels(self, contents: tuple[Any, ...]) -> list[str]:
-        """What follows the container's path in that of each of its contents."""
+        """For each item, the suffix that extends the container's path to it."""
         if issubclass(self.key, dict):
             keys = enumerate(contents[::2])
             return [x for at, key in keys for x in (f".keys()[{at}]", _label(at, key))]
@@ -170,7 +171,7 @@ class ContainerContents(Place):
 
 
 class MemberNames(Place):
-    """The names in a dict or a class, in their order. A run changes them by their items."""
+    """The ordered names in a dict or a class. They change only through their `Item` places."""
 
     def __init__(self, owner: Any, path: str) -> None:
         super().__init__(owner, None, path)

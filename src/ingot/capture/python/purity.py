@@ -1,7 +1,7 @@
-"""The list of what a trace may call without looking inside.
+"""The allowlist of what a trace may call without observing it.
 
-Python code is observed as it runs, so it needs no entry here. This is for code in C, and for the
-libraries that are taken on trust. What is not listed may do anything, and is refused.
+Python code is observed as it runs, so it needs no entry. The lists are for C code and for trusted
+packages. Anything that is not listed may do anything, and is refused.
 """
 
 import enum
@@ -23,7 +23,7 @@ from ingot.lower import origins
 
 
 class Effect(enum.Enum):
-    """What a model does, to end the sentence 'the model ...'; and then the remedy."""
+    """Each value is a phrase that completes 'the model ...', and a remedy."""
 
     RANDOM = (
         "draws random numbers outside PyTorch",
@@ -46,17 +46,17 @@ class Effect(enum.Enum):
     )
 
 
-def _under(*names: str) -> re.Pattern[str]:
+def _prefixes(*names: str) -> re.Pattern[str]:
     """Matches these dotted names, and all beneath them."""
     return re.compile(rf"(?:{'|'.join(map(re.escape, ' '.join(names).split()))})(?:\.|$)")
 
 
-_TRUSTED = _under(
+_TRUSTED = _prefixes(
     "abc enum importlib _frozen_importlib _frozen_importlib_external inspect re typing",
     "typing_extensions decimal fractions weakref _weakrefset ingot mpmath numpy scipy sympy torch",
 )
-"""The Python that is not observed."""
-_PURE = _under(
+"""The packages whose Python is not observed."""
+_PURE = _prefixes(
     "builtins math cmath operator _operator itertools functools _functools collections",
     "_collections _heapq _bisect _struct _json _sre re _string unicodedata _codecs binascii zlib",
     "_hashlib _blake2 _decimal decimal fractions abc _abc enum inspect typing _typing",
@@ -68,51 +68,50 @@ _PURE = _under(
     *torch_compat.PURE,
 )
 _EFFECTS = {
-    Effect.RANDOM: _under("random _random secrets posix.urandom numpy.random scipy.stats"),
-    Effect.CLOCK: _under("time datetime _datetime numpy.datetime64"),
-    Effect.OUTPUT: _under("builtins.print _warnings warnings logging"),
-    Effect.SAVING: _under(
+    Effect.RANDOM: _prefixes("random _random secrets posix.urandom numpy.random scipy.stats"),
+    Effect.CLOCK: _prefixes("time datetime _datetime numpy.datetime64"),
+    Effect.OUTPUT: _prefixes("builtins.print _warnings warnings logging"),
+    Effect.SAVING: _prefixes(
         "torch.autograd.graph.saved_tensors_hooks torch.autograd.graph.save_on_cpu"
     ),
-    Effect.SCRIPTED: _under("torch.jit._script"),
-    Effect.UNKNOWN: _under("builtins.memoryview"),
-    Effect.FILES: _under(
+    Effect.SCRIPTED: _prefixes("torch.jit._script"),
+    Effect.UNKNOWN: _prefixes("builtins.memoryview"),
+    Effect.FILES: _prefixes(
         "io _io posix nt _socket builtins.input builtins.breakpoint builtins.open",
-        "torch.serialization torch.from_file",
-        "numpy.fromfile numpy.save",
+        "torch.serialization torch.from_file numpy.fromfile numpy.save",
         "numpy.lib._npyio_impl numpy.lib.npyio numpy._core.memmap numpy.ndarray.tofile scipy.io",
     ),
 }
-_PURE_EXCEPTIONS = _under("posix.fspath time.struct_time datetime.timedelta")
+_PURE_EXCEPTIONS = _prefixes("posix.fspath time.struct_time datetime.timedelta")
 """The pure members of modules that are otherwise known for their effects."""
-_OUTPUT_MODULES = _under("logging warnings")
+_OUTPUT_MODULES = _prefixes("logging warnings")
 _QUERY = re.compile(r"torch\.(?:[\w.]+\.)?_?(?:is|are|get)_\w+|torch\.[\w.]+_(?:enabled|count)")
+_FREE_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _FUNCTIONS = (
-    types.FunctionType,
-    types.BuiltinFunctionType,
+    *_FREE_FUNCTIONS,
     types.MethodDescriptorType,
     types.ClassMethodDescriptorType,
     types.WrapperDescriptorType,
     types.GetSetDescriptorType,
 )
 CACHED_FUNCTION = type(functools.cache(id))
-WINDOWS = (
+WRAPPER_TYPES = (
     *(types.MethodType, types.MethodWrapperType, property, staticmethod, classmethod, slice),
     *(functools.partial, CACHED_FUNCTION, types.MappingProxyType, frozenset),
     *map(type, ({}.keys(), {}.values(), {}.items(), OrderedDict[int, int]().values())),
 )
-"""Each only gives access to the objects that it was made from."""
+"""Types that only give access to the objects that they were made from."""
 _READABLE = (
-    *(*PLAIN, *MUTABLE, *WINDOWS, tuple, type, types.ModuleType, types.GenericAlias),
+    *(*PLAIN, *MUTABLE, *WRAPPER_TYPES, tuple, type, types.ModuleType, types.GenericAlias),
     *(types.UnionType, weakref.ref, threading.local, torch.Tensor, re.Match),
 )
-"""Nothing in these can change unseen."""
+"""Types in which nothing can change unobserved."""
 _PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__len__", "__bool__", "__float__")
 _IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def is_observed(module: str, function: str, allows_output: bool) -> bool:
-    """Whether to follow what the Python function of that name reads."""
+    """Whether the observer follows the named Python function."""
     if torch_compat.is_model_code(module, function):
         return True
     return not (is_trusted(module) or (allows_output and is_for_output(module)))
@@ -123,51 +122,50 @@ def is_trusted(module: str) -> bool:
 
 
 def reads_itself_unobserved(value: object) -> bool:
-    """Whether its methods, which are not followed, may depend on any of its attributes."""
+    """Whether an object has unobserved methods that may read any of its attributes."""
     holds_data = str(type(value).__module__).startswith(("numpy.poly", "scipy.", "weakref"))
-    return (holds_data and not is_a(value, weakref.ref)) or is_a(
-        value, types.SimpleNamespace | enum.Enum
-    )
+    is_record = is_a(value, types.SimpleNamespace | enum.Enum)
+    return is_record or (holds_data and not is_a(value, weakref.ref))
 
 
 def is_for_output(module: str) -> bool:
     return bool(_OUTPUT_MODULES.match(module))
 
 
-def is_library(module: str) -> bool:
-    """Whether its Python may also run on behalf of a tracer."""
+def is_infrastructure(module: str) -> bool:
+    """Whether a module is Python's or PyTorch's own, and so may also run on behalf of a tracer."""
     package = module.partition(".")[0]
     return package in sys.stdlib_module_names or package in ("torch", "optree")
 
 
 def is_built_in(kind: type) -> bool:
-    """Whether a class can never be given other attributes."""
+    """Whether a class is immutable, so that its attributes can never change."""
     return not kind.__flags__ & _IS_HEAP_TYPE or bool(kind.__flags__ & _IS_IMMUTABLE_TYPE)
 
 
 def configures_package(variable: str, file: str) -> bool:
-    """Whether code in this file reads a switch of its installed package from the environment.
+    """Whether code in `file` is reading its own installed package's environment variable.
 
-    Such a switch is a part of the package, like its version. So is a variable that is not set.
+    Such a variable counts as part of the package, like its version. So does any that is not set.
     """
     package = origins.installed_package(file)
     return bool(package) and (variable not in os.environ or variable.startswith(package.upper()))
 
 
 def is_query(value: Any) -> bool:
-    """Whether it is a function of PyTorch's that gives a setting, which can then be guarded."""
-    if not (is_a(value, _FUNCTIONS[:2]) and _QUERY.fullmatch(name_of(value))):
+    """Whether a value is a PyTorch function that returns a setting, which can then be guarded."""
+    if not (is_a(value, _FREE_FUNCTIONS) and _QUERY.fullmatch(name_of(value))):
         return False
     try:
         return is_a(value(), PLAIN)
-    except Exception:  # It takes arguments, or asks about a device that is not there.
+    except Exception:  # It needs arguments or an absent device, and each back end has its errors.
         return False
 
 
 def effect_of(value: Any) -> Effect | None:
-    """What may follow, unobserved, from using an object that existed before the call.
+    """The unobserved effect that using a preexisting object may have.
 
-    A Python function is judged only if it runs, by `effect_by_name`.
+    A Python function is checked only if it runs, by `effect_by_name`.
     """
     if is_a(value, (*_READABLE, types.FunctionType)):
         return None
@@ -180,7 +178,7 @@ def effect_of(value: Any) -> Effect | None:
     if is_a(value, abc.Iterator) and _is_native(value, "__next__"):
         return effect_by_name(name_of(value)) or Effect.ITERATOR
     if not is_a(value, _FUNCTIONS) and not any(_is_native(value, x) for x in _PROTOCOLS):
-        return None  # It does nothing until an attribute is taken, and that is judged then.
+        return None  # It is inert. Each attribute is checked when it is read.
     return effect_by_name(name_of(value))
 
 
@@ -199,7 +197,7 @@ def effect_by_name(name: str) -> Effect | None:
 
 
 def native_constructors(kind: type) -> list[str]:
-    """The names of the classes whose C runs when this one is called. PyTorch's hold only data."""
+    """The bases whose C constructors run for this class. PyTorch's only hold data: none count."""
     if issubclass(kind, BaseException):
         return []
     natives = (
@@ -219,7 +217,7 @@ def _is_native(value: object, method: str) -> bool:
 def name_of(value: Any) -> str:
     """The dotted name of a function or a method, or that of any other object's class."""
     kind = type(value)
-    if kind is types.FunctionType:  # What it wraps lends it another name.
+    if kind is types.FunctionType:  # `functools.wraps` may have changed its `__name__`.
         return f"{value.__globals__.get('__name__')}.{value.__code__.co_qualname}"
     if kind is types.BuiltinFunctionType:
         owner = value.__self__

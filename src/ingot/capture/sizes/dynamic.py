@@ -1,4 +1,4 @@
-"""Reads `dynamic_shapes`, and widens the examples that `torch.export` would take for static."""
+"""Parses `dynamic_shapes`, and widens the example axes that export would take for static."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -27,11 +27,12 @@ class AxisRanges:
 
     ranges: Mapping[tuple[str, int], tuple[int, int | None]]
     is_shared: bool = False
-    """Whether it serves several entry points or models, each of which may lack a port."""
+    """Whether it applies to several entry points or models, so that each may lack a port."""
 
     def require_among(self, ports: Collection[str]) -> None:
-        for name in (name for name, _ in self.ranges if name not in ports):
-            raise IngotError(f"the model has no input '{name}'; it has {', '.join(ports)}")
+        for name, _ in self.ranges:
+            if name not in ports:
+                raise IngotError(f"the model has no input '{name}'; it has {', '.join(ports)}")
 
 
 def read_dims(dynamic_shapes: Any, arguments: Arguments, groups: Mapping[str, Any]) -> Dims:
@@ -60,7 +61,7 @@ def requests(dims: Dims) -> dict[Axis, DimRequest]:
 
 
 def widened_sizes(arguments: Arguments, dims: Dims) -> dict[Axis, int]:
-    """New sizes for dynamic axes, where export would see 0 or 1 and fix that."""
+    """Larger example sizes for the dynamic axes of size 0 or 1, which export would make static."""
     roots: dict[str | Axis, int] = {}
     asked = requests(dims)
     for (port, axis), request in asked.items():
@@ -77,7 +78,7 @@ def widened_sizes(arguments: Arguments, dims: Dims) -> dict[Axis, int]:
     for at, request in asked.items():
         key = request.root or at
         if min(roots[key], request.scale * roots[key] + request.offset) < 2:
-            chosen.setdefault(key, _wider(request, {*roots.values(), *chosen.values()}))
+            chosen.setdefault(key, _widened_root(request, {*roots.values(), *chosen.values()}))
     return {
         at: request.scale * chosen[request.root or at] + request.offset
         for at, request in asked.items()
@@ -85,8 +86,8 @@ def widened_sizes(arguments: Arguments, dims: Dims) -> dict[Axis, int]:
     }
 
 
-def stand_in(example: Any, sizes: Mapping[int, int], dynamic: bool) -> torch.Tensor:
-    """A tensor laid out like `example` that shares nothing with it. Export never reads it."""
+def placeholder_like(example: Any, sizes: Mapping[int, int], dynamic: bool) -> torch.Tensor:
+    """An uninitialized tensor with the layout of `example`, but for the given `sizes`."""
     if isinstance(example, np.ndarray):
         if not isinstance(dtype := getattr(torch, example.dtype.name, None), torch.dtype):
             raise IngotError(
@@ -104,8 +105,8 @@ def stand_in(example: Any, sizes: Mapping[int, int], dynamic: bool) -> torch.Ten
     return memory.as_strided(example.shape, example.stride(), example.storage_offset()).detach()
 
 
-def _wider(request: DimRequest, taken: set[int]) -> int:
-    """Unnamed axes may be one size and so get one. Named ones differ, lest they be equated."""
+def _widened_root(request: DimRequest, taken: set[int]) -> int:
+    """A root size that makes the axis at least 2. Named roots differ, or export equates them."""
     least = max(2, -((request.offset - 2) // request.scale))
     free = next(size for size in itertools.count(least) if size not in taken)
     return free if request.root and (request.high is None or free <= request.high) else least
@@ -134,7 +135,7 @@ def _from_ranges(given: AxisRanges, arguments: Arguments) -> Dims:
 
 
 def _by_argument(spec: Any, arguments: Arguments, groups: Mapping[str, Any]) -> dict[str, Any]:
-    """PyTorch nests the entries for `*args` and `**kwargs`. They may also be given flat."""
+    """Keys a spec by argument. Entries for `*args` and `**kwargs` may be nested or flat."""
     names = list(arguments.values)
     if isinstance(spec, list | tuple):
         owners = {member: name for name, members in groups.items() for member in members}
@@ -157,11 +158,9 @@ def _by_argument(spec: Any, arguments: Arguments, groups: Mapping[str, Any]) -> 
             by_name = isinstance(part, Mapping) or part is None
             flat.update(part or {} if by_name else zip(groups[name], part, strict=True))
         else:
-            hint = (
-                f"; put the axes under one, as in {{{names[0]!r}: {{{name}: ...}}}}"
-                if names and isinstance(name, int)
-                else ""
-            )
+            hint = ""
+            if names and isinstance(name, int):
+                hint = f"; put the axes under one, as in {{{names[0]!r}: {{{name}: ...}}}}"
             raise IngotError(
                 f"dynamic_shapes names {name!r}; the inputs are {', '.join(names)}{hint}"
             )
@@ -182,10 +181,10 @@ def _match(value: Any, spec: Any, path: Path, found: dict[Path, Any]) -> None:
     if isinstance(value, torch.Tensor | np.ndarray):
         found[path] = spec
         return
-    opened = structure.children(value)
-    if opened is None:
+    inner = structure.children(value)
+    if inner is None:
         raise _mismatch(path, "is not a tensor; to let a number vary, pass it as a tensor")
-    items = dict(opened[0])
+    items = dict(inner[0])
     if isinstance(spec, list | tuple) and len(spec) == len(items):
         spec = dict(zip(items, spec, strict=True))
     if not isinstance(spec, Mapping) or not set(spec) <= set(items):
@@ -206,4 +205,4 @@ def _axes(spec: Any, path: Path, rank: int) -> dict[int, Any]:
 
 
 def _mismatch(path: Path, problem: str) -> IngotError:
-    return IngotError(f"the dynamic shape for {structure.spell(path)} {problem}")
+    return IngotError(f"the dynamic shape for {structure.format_path(path)} {problem}")

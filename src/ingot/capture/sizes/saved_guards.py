@@ -12,7 +12,7 @@ from ingot import torch_compat
 from ingot.capture.structure import Path
 from ingot.lower.symbolic import NotASizeError
 
-# `SizeTable` knows PyTorch's sympy functions by name, so a bare name stands in for each.
+# `SizeTable` matches PyTorch's sympy functions by name, so an undefined function serves for each.
 _FUNCTIONS: Mapping[Any, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -46,7 +46,7 @@ _FUNCTIONS: Mapping[Any, Callable[..., Any]] = {
 
 
 def parse_guard(code: str, inputs: Mapping[Path, torch.Tensor]) -> Any:
-    """The guard as a sympy expression in the sizes of `inputs`."""
+    """Parses a guard into a sympy expression in the sizes of `inputs`."""
 
     def convert(node: ast.expr) -> Any:
         match node:
@@ -75,11 +75,15 @@ def parse_guard(code: str, inputs: Mapping[Path, torch.Tensor]) -> Any:
 
     def find(node: ast.expr) -> torch.Tensor:
         first, *rest = _path(node) or ("",)
-        # The source names a `*args` or `**kwargs` parameter where the program names its members.
-        spellings = [(first, *rest), (*(f"{first}_{key}" for key in rest[:1]), *rest[1:]), (*rest,)]
+        # A guard names the `*args` or `**kwargs` parameter, but the program names its members.
+        candidates = [
+            (first, *rest),
+            (*(f"{first}_{key}" for key in rest[:1]), *rest[1:]),
+            (*rest,),
+        ]
         if first == "flat_args" and (first, *rest) not in inputs:
             return list(inputs.values())[int(rest[0])]
-        for path in spellings:
+        for path in candidates:
             if path in inputs:
                 return inputs[path]
         raise unreadable

@@ -28,7 +28,7 @@ _RESERVED = re.compile(
 
 @dataclass(frozen=True)
 class DynamicSizes:
-    """The shapes of an entry point's inputs, which all its traces are imported with."""
+    """The symbolic shapes of an entry point's inputs, shared by all its traces."""
 
     shapes: Sequence[Shape]
     bindings: Sequence[Binding]
@@ -50,7 +50,7 @@ class DynamicSizes:
         )
 
     def table_for(self, exported: Exported, builder: Builder) -> SizeTable:
-        """What a trace's own symbols are. It demands the ranges that the trace assumed."""
+        """Maps a trace's sympy symbols to sizes, and demands the ranges that the trace assumed."""
         table = SizeTable()
         for symbol, uses in _uses(exported).items():
             use = _simplest(uses)
@@ -143,7 +143,7 @@ def _range(name: str, exported: Any, uses: list[_Use], narrows_only: bool) -> tu
         low, high = int(max(exported.lower, 0)), int(min(exported.upper, high))
     least = [size for use in uses if (size := use.least) is not None]
     most = [size for use in uses if (size := use.most) is not None]
-    # Export traces as if each size were at least 2, and reports that if it was given no minimum.
+    # Export assumes sizes of at least 2, and reports that bound if it was given no minimum.
     if low == 2 and (high == LARGEST_SIZE or any(use.request for use in uses)):
         low = 0 if least == [0] * len(uses) and not narrows_only else 1
     beyond = any(0 < size < low for size in least) or any(size > high for size in most)
@@ -158,7 +158,7 @@ def _range(name: str, exported: Any, uses: list[_Use], narrows_only: bool) -> tu
 
 
 def _identifier(name: str) -> str:
-    """A name that is safe in C, and is not that of a counter."""
+    """A name that is valid in C, and clashes with no keyword or loop counter."""
     plain = re.sub(r"[^A-Za-z0-9_]", "_", name).lstrip("_")
     if not plain[:1].isalpha():
         plain = f"size_{plain}"

@@ -17,27 +17,31 @@ _OTHER = "another of its tensors"
 
 
 def require_own_memory(
-    runs: Sequence[PhaseRun], first: Mapping[Storage, Tensor], storage_for: Callable[[Any], Storage]
+    runs: Sequence[PhaseRun],
+    initial: Mapping[Storage, Tensor],
+    storage_for: Callable[[Any], Storage],
 ) -> None:
-    """`first` has the user's tensor that each piece of storage starts as a copy of."""
+    """Refuses writes to aliased state. `initial` has the tensor that each Storage is a copy of."""
     written = {memory_id(x): x for run in runs for x in run.written}
-    for names in _sharers(runs, first, storage_for):
+    for names in _alias_groups(runs, initial, storage_for):
         if len(names) > 1 and written.keys() & names.keys():
             one, other, *_ = names.values()
-            deed = f"writes to memory that {one} shares with {other}"
-            raise UnstorableError(f"self.{one}", deed, "keep a clone() there")
+            action = f"writes to memory that {one} shares with {other}"
+            raise UnstorableError(f"self.{one}", action, "keep a clone() there")
     arrays = [x for run in runs for x in run.observer.heap.reads if x.key is np.ndarray]
-    originals = (x for storage, x in first.items() if memory_id(storage.tensor) in written)
+    originals = (x for storage, x in initial.items() if memory_id(storage.tensor) in written)
     for place, tensor in itertools.product(arrays, [*written.values(), *originals]):
         if overlaps(tensor, place.owner):
-            deed = f"changes a tensor whose memory it also reads as the array {place.path}"
-            raise UnstorableError(place.path, deed, "read the tensor instead")
+            action = f"changes a tensor whose memory it also reads as the array {place.path}"
+            raise UnstorableError(place.path, action, "read the tensor instead")
 
 
-def _sharers(
-    runs: Sequence[PhaseRun], first: Mapping[Storage, Tensor], storage_for: Callable[[Any], Storage]
+def _alias_groups(
+    runs: Sequence[PhaseRun],
+    initial: Mapping[Storage, Tensor],
+    storage_for: Callable[[Any], Storage],
 ) -> Iterable[dict[int, str]]:
-    """Groups of storage and weights that are one memory in eager, each by its compiled memory."""
+    """Groups the state and weights that alias in eager, as names by compiled `memory_id`."""
     stored = {memory_id(x.tensor) for run in runs for x in run.storage}
     weights = {memory_id(x) for run in runs for x in run.used} - stored
     groups: defaultdict[Hashable, dict[int, str]] = defaultdict(dict)
@@ -47,7 +51,7 @@ def _sharers(
         if memory_id(real) in weights:
             groups[group][memory_id(real)] = _OTHER
 
-    for storage, tensor in first.items():
+    for storage, tensor in initial.items():
         add(memory_id(tensor), storage, tensor)
     for run in runs:
         for variable, key in zip(run.after.variables, run.next.variables, strict=True):

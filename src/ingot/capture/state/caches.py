@@ -1,8 +1,8 @@
-"""Tells a cache from state: places are a cache if to forget them before each call changes nothing.
+"""Tells a cache from state: places are a cache if resetting them before each call changes nothing.
 
-Equal results would not prove that, since they may be equal only for the inputs that were tried.
-So two histories of calls are compared by the operators that they apply to their inputs, with
-whatever does not depend on the inputs folded to its value.
+Equal results would not prove that, since they may be equal only for the inputs that were tried. So
+two histories of calls are compared by the operators that they apply to their inputs, with whatever
+does not depend on the inputs folded to its value.
 """
 
 import itertools
@@ -19,6 +19,7 @@ from ingot.capture import rehearsal
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import Place, is_same
 from ingot.capture.rehearsal import Rehearsal
+from ingot.capture.state.phases import eager_observer
 from ingot.capture.state.skeletons import Splitter
 from ingot.errors import UnsupportedError
 
@@ -27,14 +28,14 @@ Call: TypeAlias = Callable[[Observer, Sequence[Tensor]], Sequence[Any]]
 Sample: TypeAlias = tuple[Call, Sequence[Tensor]]
 
 _REPEATS = 3
-"""The first call may fill a cache. The next two must then leave the same in it."""
-_FEW = 4
-"""Of so many samples, each is also tried straight after each other."""
+"""Calls in a row with one sample. The first may fill a cache; the others must leave it the same."""
+_MAX_PERMUTED = 4
+"""With up to this many samples, every ordered pair of them is also tried."""
 
 
 @dataclass(frozen=True)
 class _Computed:
-    """A tensor that depends on the inputs, known by the step that made it."""
+    """A tensor that depends on the inputs, identified by the step that made it."""
 
     step: int
     shape: tuple[int, ...]
@@ -48,7 +49,7 @@ class _History(Rehearsal):
         self.steps: list[list[Any]] = []
         self._makers: dict[int, int] = {}
         self._reserved: list[StorageWeakRef] = []
-        """Each keeps the identity of some freed memory from being given to a constant."""
+        """Weak references that keep the `memory_id` of a freed tensor from being reused."""
         self._is_varying = False
 
     def take_input(self, tensor: Tensor) -> None:
@@ -75,7 +76,7 @@ class _History(Rehearsal):
         if self._is_varying:
             self.steps.append([operator, *map(self.operand, arguments)])
 
-    def note(self, operator: Any, arguments: Sequence[Any], changed: Sequence[Tensor]) -> None:
+    def after(self, operator: Any, arguments: Sequence[Any], changed: Sequence[Tensor]) -> None:
         for tensor in changed:
             if self._is_varying:
                 self._made_by_last_step(tensor)
@@ -83,24 +84,23 @@ class _History(Rehearsal):
                 self._makers.pop(torch_compat.memory_id(tensor), None)
 
 
-def is_cache(
-    places: Collection[Place], samples: Sequence[Sample], observe: Callable[[], Observer]
-) -> bool:
-    """False also if that cannot be shown."""
+def is_cache(places: Collection[Place], samples: Sequence[Sample]) -> bool:
+    """Whether the places are only a cache. False if that cannot be shown."""
     order = [x for sample in samples for x in [sample] * _REPEATS]
-    pairs = itertools.permutations(samples, 2) if len(samples) <= _FEW else [samples[::-1]]
+    pairs = itertools.permutations(samples, 2) if len(samples) <= _MAX_PERMUTED else [samples[::-1]]
     order += itertools.chain.from_iterable(pairs)
     try:
-        kept, settles = _history(order, places, observe(), forgets=False)
-        return settles and _same(kept, _history(order, places, observe(), forgets=True)[0])
-    except Exception:  # It cannot be rehearsed, or fails once its state is gone.
+        kept, settles = _history(order, places, resets=False)
+        return settles and _same(kept, _history(order, places, resets=True)[0])
+    except Exception:  # The model cannot be rehearsed, or raises anything once its state is gone.
         return False
 
 
 def _history(
-    samples: Sequence[Sample], places: Collection[Place], observer: Observer, forgets: bool
+    samples: Sequence[Sample], places: Collection[Place], resets: bool
 ) -> tuple[list[list[Any]], bool]:
-    """The steps of the calls; and whether equal calls came to leave equal values in the places."""
+    """Runs the samples. Returns the steps, and whether repeated calls left the places the same."""
+    observer = eager_observer()
     history, found = _History(observer), {place: place.get() for place in places}
     settles, last = True, list[Any]()
     with history.undone():
@@ -109,18 +109,18 @@ def _history(
             for copy in copies:
                 history.take_input(copy)
             history.steps.append(list(map(history.operand, call(observer, copies))))
-            left = [x for place in places for x in _left_in(place, observer, history)]
-            if number >= _REPEATS - 1 and all(
-                x is samples[number] for x in samples[number - _REPEATS + 1 : number]
-            ):
+            left = [x for place in places for x in _contents_of(place, observer, history)]
+            recent = samples[: number + 1][-_REPEATS:]
+            if len(recent) == _REPEATS and all(x is samples[number] for x in recent):
                 settles = settles and _same([left], [last])
             last = left
-            for place in places if forgets else ():
-                place.set(found[place])
+            if resets:
+                for place in places:
+                    place.set(found[place])
     return history.steps, settles
 
 
-def _left_in(place: Place, observer: Observer, history: _History) -> list[Any]:
+def _contents_of(place: Place, observer: Observer, history: _History) -> list[Any]:
     splitter = Splitter(lambda value: not observer.heap.knows(value))
     try:
         skeleton = splitter.place(place)
@@ -141,7 +141,7 @@ def _is_same_operand(left: Any, right: Any) -> bool:
     if left is right or type(left) is not type(right):
         return left is right
     if isinstance(left, Tensor):
-        # A table may round in another way at another length, since vectors end elsewhere.
+        # A table may round differently at another length, since SIMD remainders fall elsewhere.
         is_rounded = left.dtype.is_floating_point or left.dtype.is_complex
         if not is_rounded or (left.dtype, left.shape) != (right.dtype, right.shape):
             return rehearsal.is_close(left, right)

@@ -20,80 +20,80 @@ from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import ABSENT, Place
 from ingot.capture.state import caches, skeletons
 from ingot.capture.state.aliasing import require_own_memory
-from ingot.capture.state.phases import Phase, PhaseRun, StateLayout, eager_observer, phase_of
+from ingot.capture.state.phases import Phase, PhaseRun, StateLayout, VariableSlot, phase_of
 from ingot.capture.state.skeletons import Splitter, UnstorableError
 from ingot.errors import IngotError, UnsupportedError
 from ingot.lower.diagnostics import place_of
 from ingot.lower.tensors import claim
 
 _MOST_PHASES = 24
-"""Beyond those in which bounded deques fill up."""
-_LONGEST_DEQUE = 256
+"""The limit on phases, not counting those in which bounded deques fill up."""
+_MAX_DEQUE = 256
 _LARGEST_FACTOR = 2**31
 
 
 class TraceableEntry(Protocol):
-    """An entry point for some sizes, as the state needs it."""
+    """What `StateMachine` needs of an entry point."""
 
     def trace(self, run: PhaseRun) -> Exported: ...
 
     def samples(self, exported: Exported) -> list[caches.Sample]:
-        """Calls of it on real tensors, of several sizes if those are dynamic."""
+        """Calls of the entry point on real tensors, of several sizes if it has dynamic ones."""
 
     def name_of(self, place: Place) -> str | None:
         """If the place is a buffer, its name."""
 
 
-class _StaleError(Exception):
-    """More has been learnt of the state, so all traces must be made again."""
+class _RestartError(Exception):
+    """The layout of the state has changed, so all traces must be made again."""
 
 
 class StateMachine:
-    """The state of the entry points of one source."""
+    """Discovers the state and the phases that the entry points of one source share."""
 
     def __init__(self) -> None:
         self._entries: list[TraceableEntry] = []
         self._layout = StateLayout()
         self._found: dict[Place, Any] = {}
-        """Each place that a call changes, with what it held at first."""
-        self._kept: set[Place] = set()
-        """Those that are state without any question."""
-        self._sized: dict[Place, Sequence[Any]] = {}
-        """Those in which a call leaves what depends on its sizes, and on no other number."""
+        """Each place that a call changes, with its original value."""
+        self._surely_state: set[Place] = set()
+        """The places that are state without a test for being a cache."""
+        self._size_dependent: dict[Place, Sequence[Any]] = {}
+        """The places in which a call leaves values that depend only on its sizes."""
         self._observers: list[Observer] = []
         self._pinned: dict[str, IngotError] = {}
-        """The numbers that steer the model, so that each of their values needs a phase."""
-        self._verdicts: dict[Hashable, bool] = {}
+        """The numbers that Python's control flow depends on, so that each value needs a phase."""
+        self._cache_verdicts: dict[Hashable, bool] = {}
         self._examples: dict[TraceableEntry, Exported] = {}
         self._names: dict[str, str] = {}
-        self._start_over(self._layout)
+        self._restart(self._layout)
 
     def traces(self, entry: TraceableEntry) -> list[Exported]:
-        """One for each phase. They hold until an entry point is added that changes the state."""
+        """Returns a trace for each phase. Adding an entry point may invalidate earlier ones."""
         if entry not in self._entries:
-            known = {k: x.copy() if hasattr(x, "copy") else x for k, x in vars(self).items()}
+            saved = {k: x.copy() if hasattr(x, "copy") else x for k, x in vars(self).items()}
             self._entries.append(entry)
             try:
                 self._explore()
-            except BaseException as error:
+            except BaseException as error:  # Roll back, and raise it again.
                 lines = (x.line_of(getattr(error, "path", "")) for x in self._observers)
-                vars(self).update(known)
+                vars(self).update(saved)
                 if isinstance(error, UnstorableError):
                     raise error.at(next(filter(None, lines), "")) from None
                 raise
         return [self._finished(entry, phase) for phase in self._phases]
 
-    def _start_over(self, layout: StateLayout) -> None:
+    def _restart(self, layout: StateLayout) -> None:
         self._layout = layout
         splitter = Splitter(lambda value: id(value) in layout.owned, layout.counters)
         self._phases = [phase_of(layout, splitter)]
-        self._storage: dict[tuple[Any, ...], Storage] = {}
-        self._first: dict[Storage, Tensor] = {}
-        for key, value in zip(self._phases[0].variables, splitter.variables, strict=True):
-            storage = self._storage_for(key)
+        self._storage: dict[VariableSlot, Storage] = {}
+        self._initial: dict[Storage, Tensor] = {}
+        for slot, value in zip(self._phases[0].variables, splitter.variables, strict=True):
+            storage = self._storage_for(slot)
             if isinstance(value, Tensor):
-                self._first[storage] = value
-            storage.tensor.copy_(torch.as_tensor(value, dtype=key[1]).detach())
+                self._initial[storage] = value
+            storage.tensor.copy_(torch.as_tensor(value, dtype=slot.dtype).detach())
         self._counter = Storage("the phase of the state", torch.zeros((), dtype=torch.int32))
         self._runs: dict[tuple[TraceableEntry, Phase], tuple[PhaseRun, Exported]] = {}
         self._done: dict[tuple[TraceableEntry, Phase, bool], Exported] = {}
@@ -105,11 +105,11 @@ class StateMachine:
                     for entry in self._entries:
                         if (entry, phase) not in self._runs:
                             self._trace(entry, phase)
-                    self._revise()
+                    self._update_layout()
                     self._add_successors(phase)
                 runs = [run for run, _ in self._runs.values()]
-                return require_own_memory(runs, self._first, self._storage_for)
-            except _StaleError:
+                return require_own_memory(runs, self._initial, self._storage_for)
+            except _RestartError:
                 continue
 
     def _trace(self, entry: TraceableEntry, phase: Phase) -> None:
@@ -117,47 +117,48 @@ class StateMachine:
         try:
             exported = entry.trace(run)
         except IngotError as error:
-            self._pin(run, error)
+            self._pin_counters(run, error)
             self._observers.append(run.observer)
-            self._revise()  # It may have read state that was not yet known as such.
+            self._update_layout()  # It may have read state that was not yet known as such.
             raise
         self._runs[entry, phase] = run, exported
         self._examples.setdefault(entry, exported)
         self._observers.append(run.observer)
         heap = run.observer.heap
-        # A module moves an attribute to a table of layers, which then gets the plain name.
+        # Where a module moved an attribute into a member table, the new place gets the plain name.
         for place, variables in sorted(run.changed.items(), key=lambda x: x[0].get() is not ABSENT):
             name = self._add_place(place, entry)
             if torch_compat.depend_on_sizes_alone(variables):
-                self._sized[place] = variables
-            elif name and _have_one_type(place.get(), *variables):
-                self._kept.add(place)
+                self._size_dependent[place] = variables
+            elif name and _are_like_tensors(place.get(), *variables):
+                self._surely_state.add(place)
         for place in (x for tensor in run.written for x in heap.holders.get(id(tensor), ())):
             self._add_place(place, entry)
-            self._kept.add(place)
+            self._surely_state.add(place)
 
     def _add_place(self, place: Place, entry: TraceableEntry) -> str | None:
-        """Gives its name if it is a buffer. Two objects may have one path, but not one storage."""
+        """Records a place under a unique path, and returns its name if it is a buffer."""
         name = entry.name_of(place)
         if place not in self._found:
             path = claim(place.path, {x.path for x in self._found})
             self._found[place.renamed(path)] = place.get()
-            self._names.update({path: name} if name else {})
+            if name:
+                self._names[path] = name
         return name
 
-    def _pin(self, run: PhaseRun, error: IngotError) -> None:
-        """If a counter's value was needed, starts over with a phase for each of its values."""
+    def _pin_counters(self, run: PhaseRun, error: IngotError) -> None:
+        """If the trace needed a counter's value, restarts with a phase for each value."""
         if paths := run.needs(error.__cause__) & self._layout.counters:
             self._pinned.update(dict.fromkeys(paths, error))
-            self._start_over(replace(self._layout, counters=self._layout.counters - paths))
-            raise _StaleError
+            self._restart(replace(self._layout, counters=self._layout.counters - paths))
+            raise _RestartError
 
-    def _revise(self) -> None:
-        """Starts over if the traces so far have shown other places or counters."""
+    def _update_layout(self) -> None:
+        """Restarts if the traces so far have shown other places or counters."""
         read = {place for observer in self._observers for place in observer.heap.reads}
-        live = [place for place in self._found if place in read or place in self._kept]
-        doubtful = [place for place in live if place not in self._kept]
-        sized = [place for place in doubtful if place in self._sized]
+        live = [place for place in self._found if place in read or place in self._surely_state]
+        doubtful = [place for place in live if place not in self._surely_state]
+        sized = [place for place in doubtful if place in self._size_dependent]
         cached = next((x for x in (doubtful, sized) if self._is_cache(x)), [])
         heaps = (observer.heap for observer in self._observers)
         state = [place for place in live if place not in cached]
@@ -173,22 +174,21 @@ class StateMachine:
             tuple(places), frozenset(owned), frozenset(counters - self._pinned.keys())
         )
         if layout != self._layout:
-            self._start_over(layout)
-            raise _StaleError
+            self._restart(layout)
+            raise _RestartError
 
     def _is_cache(self, places: Sequence[Place]) -> bool:
         key = frozenset(places), len(self._examples)
-        left = [x for place in places for x in self._sized.get(place, ())]
-        # The largest size so far is state, though no trial may reach it, unless it sizes a table.
-        is_record = any(map(torch_compat.is_extreme, left)) and not any(map(torch.is_tensor, left))
-        if places and not is_record and key not in self._verdicts:
+        left = [x for place in places for x in self._size_dependent.get(place, ())]
+        # A running maximum of sizes is state, though no sample may exceed it, unless it sizes a
+        # table that is kept beside it.
+        if any(map(torch_compat.is_extreme, left)) and not any(map(torch.is_tensor, left)):
+            return False
+        if places and key not in self._cache_verdicts:
             samples = [entry.samples(first) for entry, first in self._examples.items()]
-            self._verdicts[key] = all(samples) and caches.is_cache(
-                places,
-                [x for each in samples for x in each],
-                eager_observer,
-            )
-        return not is_record and self._verdicts.get(key, False)
+            every = [x for each in samples for x in each]
+            self._cache_verdicts[key] = all(samples) and caches.is_cache(places, every)
+        return self._cache_verdicts.get(key, False)
 
     def _add_successors(self, phase: Phase) -> None:
         for entry in self._entries:
@@ -198,22 +198,21 @@ class StateMachine:
             if run.next not in self._phases:
                 self._phases.append(run.next)
                 if len(self._phases) > _MOST_PHASES + self._longest_deque(run.after.containers):
-                    raise self._endless(phase, run.next)
+                    raise self._too_many_phases(phase, run.next)
 
     def _longest_deque(self, containers: Sequence[Any]) -> int:
-        deques = (x for x in (*containers, *(x.owner for x in self._layout.places)))
+        deques = (*containers, *(x.owner for x in self._layout.places))
         limits = (x.maxlen or 0 for x in deques if isinstance(x, deque))
-        return min(max(limits, default=0), _LONGEST_DEQUE)
+        return min(max(limits, default=0), _MAX_DEQUE)
 
-    def _endless(self, before: Phase, after: Phase) -> UnsupportedError:
+    def _too_many_phases(self, before: Phase, after: Phase) -> UnsupportedError:
         changing = zip(self._layout.places, before.skeletons, after.skeletons, strict=True)
         paths = [place.path for place, old, new in changing if old != new]
-        paths += (variable[0] for variable in after.variables if variable not in before.variables)
+        paths += (variable.path for variable in after.variables if variable not in before.variables)
         for path, error in self._pinned.items():
             if any(path.startswith(x) for x in paths):
-                place = place_of(
-                    traceback.extract_tb(getattr(error.__cause__, "__traceback__", None))
-                )
+                frames = getattr(error.__cause__, "__traceback__", None)
+                place = place_of(traceback.extract_tb(frames))
                 return UnsupportedError(
                     f"the model needs the value of {path} in Python{place}, and it takes too many; "
                     "keep it within a few values, as with min or %, or keep it in a tensor and "
@@ -225,14 +224,12 @@ class StateMachine:
             "keep it in tensors of their full size from the start, or in a deque with a maxlen",
         )
 
-    def _storage_for(self, key: tuple[Any, ...]) -> Storage:
-        if key not in self._storage:
-            path, dtype, *shape = key
-            name = self._names.get(path, path.removeprefix("self."))
-            self._storage[key] = Storage(
-                name, torch.zeros(*shape or [()], dtype=dtype, device="cpu")
-            )
-        return self._storage[key]
+    def _storage_for(self, slot: VariableSlot) -> Storage:
+        if slot not in self._storage:
+            name = self._names.get(slot.path, slot.path.removeprefix("self."))
+            tensor = torch.zeros(slot.shape or (), dtype=slot.dtype, device="cpu")
+            self._storage[slot] = Storage(name, tensor)
+        return self._storage[slot]
 
     def _finished(self, entry: TraceableEntry, phase: Phase) -> Exported:
         key = entry, phase, len(self._phases) > 1
@@ -252,12 +249,13 @@ class StateMachine:
         return self._done[key]
 
 
-def _have_one_type(*values: Any) -> bool:
+def _are_like_tensors(*values: Any) -> bool:
+    """Whether there are just two values, which are tensors of the same dtype and shape."""
     are_tensors = len(values) == 2 and all(isinstance(x, Tensor) for x in values)
-    return are_tensors and skeletons.type_of(values[0]) == skeletons.type_of(values[1])
+    return are_tensors and (values[0].dtype, values[0].shape) == (values[1].dtype, values[1].shape)
 
 
 def _require_storable(path: str, variable: Any) -> None:
     if isinstance(variable, torch.SymInt) and torch_compat.may_overflow(variable, _LARGEST_FACTOR):
-        deed = f"may need more than 64 bits to compute {path}"
-        raise UnstorableError(path, deed, "keep it in a tensor")
+        action = f"may need more than 64 bits to compute {path}"
+        raise UnstorableError(path, action, "keep it in a tensor")

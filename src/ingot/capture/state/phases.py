@@ -1,11 +1,12 @@
-"""Puts one phase of a model's state into its objects for a trace, and reads the next one back."""
+"""Installs one phase of a model's state in its objects for a trace, and reads back the next."""
 
 import contextlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ingot import torch_compat
@@ -19,34 +20,40 @@ from ingot.capture.state.skeletons import Skeleton, Splitter, UnstorableError
 from ingot.lower.arguments import leaves
 
 TOLERATED = (Effect.OUTPUT, Effect.SAVING, Effect.SCRIPTED)
-"""None changes a compiled model's results. A gradient that a hook would change is refused."""
+"""Effects that change no result. A gradient that a hook would change is refused elsewhere."""
 
 
 def eager_observer() -> Observer:
     return Observer(TOLERATED, is_eager=True, restores=Restoring.AUTOGRAD)
 
 
+class VariableSlot(NamedTuple):
+    path: str
+    dtype: torch.dtype
+    shape: tuple[int, ...] | None
+    """None for a Python number."""
+
+
 @dataclass(frozen=True)
 class Phase:
     skeletons: tuple[Skeleton, ...]
-    variables: tuple[tuple[Any, ...], ...]
-    """The path and the type of each."""
+    variables: tuple[VariableSlot, ...]
 
 
 @dataclass(frozen=True)
 class StateLayout:
-    """Where the state lies. It is the same in all phases."""
+    """Where the state is kept, which is the same in all phases."""
 
     places: tuple[Place, ...] = ()
     owned: frozenset[int] = frozenset()
-    """The identities of the containers that are part of the first phase."""
+    """The `id` of each container that is part of the first phase."""
     counters: frozenset[str] = frozenset()
     """The paths of the Python numbers that are variables."""
 
 
 @dataclass
 class PhaseRun:
-    """The state's side of one trace, which calls the model and `collect` within `installed`."""
+    """The state during one trace. Within `installed`, the tracer calls the model and `collect`."""
 
     layout: StateLayout
     phase: Phase
@@ -56,22 +63,22 @@ class PhaseRun:
     after: Splitter = field(init=False)
     next: Phase = field(init=False)
     given: list[Any] = field(default_factory=list)
-    """The variables as the model got them."""
+    """The variables as the model received them."""
     changed: dict[Place, Any] = field(default_factory=dict)
     """The other places that the call changed, with the variables that it left in each."""
     written: list[Tensor] = field(default_factory=list)
-    """The real tensors that it wrote to. The tracer fills this in, and the next two."""
+    """The real tensors that the call wrote to. The tracer sets this, `used` and `real`."""
     used: list[Tensor] = field(default_factory=list)
     real: dict[int, Tensor] = field(default_factory=dict)
-    """By the identity of its fake memory, each weight and each piece of storage."""
+    """The real tensor of each weight and Storage, by the `memory_id` of its fake tensor."""
 
     @contextlib.contextmanager
     def installed(self, observer: Observer, fakes: Sequence[Tensor]) -> Iterator[None]:
-        """Within it, the model's objects are in this phase. Afterwards they are as they were."""
+        """Puts the model's objects in this phase, and restores them on exit."""
         places = self.layout.places
         found = [place.get() for place in places]
-        is_tensor = (len(variable) == 3 for variable in self.phase.variables)
-        self.given = [x if kept else x.item() for x, kept in zip(fakes, is_tensor, strict=True)]
+        slots = zip(self.phase.variables, fakes, strict=True)
+        self.given = [x.item() if slot.shape is None else x for slot, x in slots]
         self.observer, containers = observer, list[Any]()
         try:
             for place, skeleton in zip(places, self.phase.skeletons, strict=True):
@@ -88,13 +95,13 @@ class PhaseRun:
                 place.set(value)
 
     def needs(self, error: BaseException | None) -> set[str]:
-        """The paths of the numbers whose values a trace failed for want of."""
+        """The paths of the numbers whose values a failed trace needed."""
         needed = torch_compat.needed_symbols(error)
         variables = zip(self.phase.variables, self.given, strict=False)
-        return {key[0] for key, x in variables if needed.intersection(torch_compat.symbols_in(x))}
+        return {slot.path for slot, x in variables if needed & set(torch_compat.symbols_in(x))}
 
-    def has_table_by_number(self) -> bool:
-        """Whether the call read a dict or a set with numbers for keys that is not its cache."""
+    def read_table_with_int_keys(self) -> bool:
+        """Whether the call read a dict or a set with integer keys, other than its own cache."""
         tables = (
             place.owner
             for place in self.observer.heap.reads
@@ -104,7 +111,7 @@ class PhaseRun:
         return any(isinstance(x, int) for table in (*tables, *frozen) for x in leaves(list(table)))
 
     def collect(self) -> list[Any]:
-        """The variables after the call."""
+        """Records the state after the call, and returns its variables."""
         heap = self.observer.heap
         self.after = Splitter(lambda value: not heap.knows(value), self.layout.counters)
         self.next = phase_of(self.layout, self.after)
@@ -127,5 +134,13 @@ def phase_of(layout: StateLayout, splitter: Splitter) -> Phase:
                 f"keeps a tensor of a dynamic size in {path}",
                 "state has fixed sizes, so make that axis static, or pass the tensor in and out",
             )
-    types = map(skeletons.type_of, splitter.variables)
-    return Phase(found, tuple((path, *x) for path, x in zip(splitter.paths, types, strict=True)))
+    return Phase(found, tuple(map(_slot, splitter.paths, splitter.variables)))
+
+
+def _slot(path: str, variable: Any) -> VariableSlot:
+    if isinstance(variable, Tensor):
+        return VariableSlot(path, variable.dtype, tuple(variable.shape))
+    if isinstance(variable, bool | torch.SymBool):
+        return VariableSlot(path, torch.bool, None)
+    dtype = torch.int64 if isinstance(variable, int | torch.SymInt) else torch.float64
+    return VariableSlot(path, dtype, None)

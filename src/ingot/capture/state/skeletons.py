@@ -1,7 +1,7 @@
-"""Takes the Python state that a model carries apart into a skeleton and variables.
+"""Splits the Python state of a model into a skeleton and variables.
 
-The variables are its tensors and the numbers that change from call to call. The skeleton is all
-the rest: containers, keys, flags and `None`. A trace holds for one skeleton and any variables.
+The variables are its tensors and the numbers that change from call to call. The skeleton is all the
+rest: containers, keys, flags and `None`. A trace is valid for one skeleton and any variables.
 """
 
 import types
@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor, nn
 
 from ingot import torch_compat
@@ -19,18 +18,18 @@ from ingot.capture.python.places import MUTABLE, PLAIN, ContainerContents, Place
 from ingot.errors import UnsupportedError
 
 _CONTAINERS = (list, dict, OrderedDict, defaultdict, deque, set)
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 class UnstorableError(UnsupportedError):
-    """What the model keeps cannot be state. Whoever knows the model's line can add that."""
+    """A value that the model keeps cannot be state. `at` adds the model's line to the message."""
 
-    def __init__(self, path: str, deed: str, remedy: str) -> None:
-        super().__init__(f"the model {deed}; {remedy}")
-        self.path, self.deed, self.remedy = path, deed, remedy
+    def __init__(self, path: str, action: str, remedy: str) -> None:
+        super().__init__(f"the model {action}; {remedy}")
+        self.path, self.action, self.remedy = path, action, remedy
 
     def at(self, place: str) -> UnsupportedError:
-        return UnsupportedError(f"the model {self.deed}{place}; {self.remedy}")
+        return UnsupportedError(f"the model {self.action}{place}; {self.remedy}")
 
 
 @dataclass(frozen=True)
@@ -60,25 +59,25 @@ class Container:
 
 
 @dataclass(frozen=True)
-class Again:
-    """A mutable container that has been met before, by the order in which they were met."""
+class BackReference:
+    """A mutable container that occurred earlier, by its index in order of first occurrence."""
 
     index: int
 
 
-Skeleton: TypeAlias = Variable | Invariant | Container | Again
+Skeleton: TypeAlias = Variable | Invariant | Container | BackReference
 
 
 @dataclass
 class Splitter:
     is_owned: Callable[[Any], bool]
-    """Whether a mutable object is part of the state, and is not just referred to."""
+    """Whether a mutable object is part of the state, and not just referred to by it."""
     counters: Collection[str] = ()
     """The paths of the Python numbers that are variables."""
     containers: list[Any] = field(default_factory=list)
     variables: list[Any] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
-    """One for each variable."""
+    """The path of each variable."""
     constants: dict[str, Any] = field(default_factory=dict)
 
     def place(self, place: Place) -> Skeleton:
@@ -87,28 +86,29 @@ class Splitter:
         return self.split(place.get(), place.path)
 
     def contents(self, container: Any, path: str, depth: int = 0) -> Container:
-        """Its items, as a tuple."""
+        """Splits a container's items, and returns them as the skeleton of a tuple."""
         items, labels = items_of(container), _labels(container)
         parts = (self.split(x, path + at, depth + 1) for x, at in zip(items, labels, strict=True))
         return Container(tuple, None, tuple(parts))
 
     def split(self, value: Any, path: str, depth: int = 0) -> Skeleton:
         if is_a(value, Tensor):
-            twin = next((at for at, x in enumerate(self.variables) if x is value), None)
-            return self._variable(value, path) if twin is None else Variable(twin)
+            earlier = next((at for at, x in enumerate(self.variables) if x is value), None)
+            return self._variable(value, path) if earlier is None else Variable(earlier)
         if is_a(value, torch_compat.Symbolic) or (
             type(value) in (int, float) and path in self.counters
         ):
             return self._variable(value, path)
-        if (met := next((at for at, x in enumerate(self.containers) if x is value), -1)) >= 0:
-            return Again(met)
+        for at, container in enumerate(self.containers):
+            if container is value:
+                return BackReference(at)
         is_tuple = is_a(value, tuple) and not type(value).__dictoffset__
         if is_a(value, (*PLAIN, type)) or not (is_tuple or self.is_owned(value)):
             self.constants[path] = value
             return Invariant(value)
-        if not (is_tuple or can_open(value)) or depth > _DEEPEST:
-            deed = f"keeps a new {type(value).__name__} in {path}"
-            raise UnstorableError(path, deed, "that cannot be state, so make it beforehand")
+        if not (is_tuple or can_open(value)) or depth > _MAX_DEPTH:
+            action = f"keeps a new {type(value).__name__} in {path}"
+            raise UnstorableError(path, action, "that cannot be state, so make it beforehand")
         if not is_tuple:
             self.containers.append(value)
         return Container(type(value), _setting(value), self.contents(value, path, depth).items)
@@ -120,12 +120,12 @@ class Splitter:
 
 
 def join(skeleton: Skeleton, variables: Sequence[Any], containers: list[Any]) -> Any:
-    """A value with these variables. It adds the mutable containers that it makes to the list."""
+    """The inverse of `Splitter.split`. Appends each mutable container it makes to `containers`."""
     if isinstance(skeleton, Variable):
         return variables[skeleton.index]
     if isinstance(skeleton, Invariant):
         return skeleton.value
-    if isinstance(skeleton, Again):
+    if isinstance(skeleton, BackReference):
         return containers[skeleton.index]
     kind: Any = skeleton.kind
     if issubclass(kind, tuple):
@@ -141,7 +141,7 @@ def join(skeleton: Skeleton, variables: Sequence[Any], containers: list[Any]) ->
 
 
 def match(skeleton: Skeleton, value: Any, variables: list[Any], containers: list[Any]) -> bool:
-    """Whether a value has this skeleton. It adds what it finds to the lists, as `split` would."""
+    """Whether a value has this skeleton. Appends what it finds to the lists, as `split` would."""
     if isinstance(skeleton, Variable):
         if skeleton.index < len(variables):
             return variables[skeleton.index] is value
@@ -149,7 +149,7 @@ def match(skeleton: Skeleton, value: Any, variables: list[Any], containers: list
         return True
     if isinstance(skeleton, Invariant):
         return is_same(value, skeleton.value)
-    if isinstance(skeleton, Again):
+    if isinstance(skeleton, BackReference):
         return containers[skeleton.index] is value
     if type(value) is not skeleton.kind or _setting(value) != skeleton.setting:
         return False
@@ -165,7 +165,7 @@ def match(skeleton: Skeleton, value: Any, variables: list[Any], containers: list
 
 
 def can_open(value: Any) -> bool:
-    """Whether it is a mutable container, or an object that is no more than its attributes."""
+    """Whether a value can be split: a mutable container, or an object that is only attributes."""
     kind: Any = type(value)
     if kind in (*_CONTAINERS, types.SimpleNamespace):
         return True
@@ -187,9 +187,9 @@ def refill(container: Any, items: tuple[Any, ...]) -> None:
 def owned_by(
     places: Collection[Place], found: Mapping[Place, Any], heaps: Iterable[Heap]
 ) -> tuple[list[Place], dict[int, Any]]:
-    """The places that do not lie within another's value; and the objects that lie only there.
+    """Returns the outermost places, and the containers that are reachable only through them.
 
-    Those objects are part of the state. Any other must keep its identity.
+    Those containers are part of the state. Any other object must keep its identity.
     """
     holders: defaultdict[int, set[Place]] = defaultdict(set)
     for heap in heaps:
@@ -209,7 +209,7 @@ def owned_by(
 
 
 def owners(containers: Iterable[Any]) -> set[int]:
-    """The identities of the objects that own the places within these containers."""
+    """The `id` of each object that owns the places inside these containers."""
     return {id(_contents(container).owner) for container in containers}
 
 
@@ -222,7 +222,7 @@ def referents(skeletons: Iterable[Skeleton]) -> Iterator[Any]:
 
 
 def moves(old: object, new: object) -> bool:
-    """Whether they are two numbers of one type."""
+    """Whether a Python number has changed its value, and kept its type."""
     return type(old) in (int, float) and type(new) is type(old) and not is_same(old, new)
 
 
@@ -243,12 +243,3 @@ def _setting(container: Any) -> Any:
     if type(container) is deque:
         return container.maxlen
     return container.default_factory if type(container) is defaultdict else None
-
-
-def type_of(variable: Any) -> tuple[Any, ...]:
-    """The dtype and the shape of a tensor; or just the dtype that holds a number."""
-    if isinstance(variable, Tensor):
-        return variable.dtype, tuple(variable.shape)
-    if isinstance(variable, bool | torch.SymBool):
-        return (torch.bool,)
-    return (torch.int64 if isinstance(variable, int | torch.SymInt) else torch.float64,)

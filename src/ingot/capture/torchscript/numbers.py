@@ -1,8 +1,9 @@
-"""TorchScript's operators on numbers, lists and the properties of tensors, done in Python.
+"""Python versions of TorchScript's operators on numbers, lists and tensor properties.
 
-Its own versions of them would fix each dynamic size at the example's.
+TorchScript's own would fix each dynamic size at the example's value.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -16,8 +17,8 @@ _as_float: Callable[[Any], Any] = torch.sym_float
 
 
 @dataclass
-class Count:
-    """A tensor of one int64. A trace computes sizes with these, and they must stay symbolic."""
+class SizeTensor:
+    """An int64 scalar tensor, kept symbolic. `torch.jit.trace` computes sizes with such tensors."""
 
     value: Any
 
@@ -41,25 +42,22 @@ ENUMERATIONS: Mapping[str, tuple[Any, ...]] = {
         torch.channels_last_3d,
     ),
 }
-"""TorchScript holds these as their positions."""
+"""TorchScript represents each of these by its index."""
 
 
-def _divided(left: Any, right: Any, mode: str | None = None) -> Any:
-    """None where the result is no integer, or may be rounded the other way."""
+def _divide(left: Any, right: Any, mode: str | None = None) -> Any:
+    """Integer division; None for true division, or where truncation and floor may differ."""
     return left // right if mode == "floor" or (mode and left >= 0 and right > 0) else None
 
 
-def _extreme(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def extreme(first: Any, *rest: Any) -> Any:
-        best, *others = (first, *rest) if rest else first
-        for other in others:
-            best = choose(best, other)
-        return best
+def _variadic(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def fold(first: Any, *rest: Any) -> Any:
+        return functools.reduce(choose, (first, *rest) if rest else first)
 
-    return extreme
+    return fold
 
 
-ON_COUNTS: Mapping[str, Callable[..., Any]] = {
+ON_SIZE_TENSORS: Mapping[str, Callable[..., Any]] = {
     "add": lambda left, right, alpha: left + alpha * right,
     "sub": lambda left, right, alpha: left - alpha * right,
     "rsub": lambda left, right, alpha: right - alpha * left,
@@ -67,7 +65,7 @@ ON_COUNTS: Mapping[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
-    "div": _divided,
+    "div": _divide,
     "detach": operator.pos,
 }
 
@@ -84,8 +82,8 @@ ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
     "floor": math.floor,
     "ceil": math.ceil,
     "abs": abs,
-    "min": _extreme(torch.sym_min),
-    "max": _extreme(torch.sym_max),
+    "min": _variadic(torch.sym_min),
+    "max": _variadic(torch.sym_max),
     "__and__": operator.and_,
     "__or__": operator.or_,
     "__not__": torch.sym_not,
@@ -96,8 +94,8 @@ ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
 """For calls in which no argument is a tensor."""
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Count):
+def _as_number(value: Any) -> Any:
+    if isinstance(value, SizeTensor):
         return value.value
     return value.item() if isinstance(value, torch.Tensor) else value
 
@@ -106,16 +104,16 @@ def _as_tensor(number: Any) -> Any:
     if isinstance(number, bool | float | torch.SymFloat):
         dtype = torch.bool if isinstance(number, bool) else torch.float64
         return torch.scalar_tensor(number, dtype=dtype)  # type: ignore[arg-type,unused-ignore]
-    return Count(number)
+    return SizeTensor(number)
 
 
 ON_ANYTHING: Mapping[str, Callable[..., Any]] = {
-    "Int": lambda x: _as_int(_plain(x)),
-    "IntImplicit": lambda x: _as_int(_plain(x)),
-    "Float": lambda x: _as_float(_plain(x)),
-    "FloatImplicit": lambda x: _as_float(_plain(x)),
-    "ScalarImplicit": _plain,
-    "Bool": lambda x: bool(_plain(x)),
+    "Int": lambda x: _as_int(_as_number(x)),
+    "IntImplicit": lambda x: _as_int(_as_number(x)),
+    "Float": lambda x: _as_float(_as_number(x)),
+    "FloatImplicit": lambda x: _as_float(_as_number(x)),
+    "ScalarImplicit": _as_number,
+    "Bool": lambda x: bool(_as_number(x)),
     "NumToTensor": _as_tensor,
     "ListConstruct": lambda *items: list(items),
     "DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
@@ -136,7 +134,7 @@ ON_ANYTHING: Mapping[str, Callable[..., Any]] = {
     "insert": list.insert,
     "reverse": list.reverse,
     "pop": lambda items, *which: items.pop(*which),
-    "format": lambda text, *_: text,  # It serves messages, and would fix the sizes in them.
+    "format": lambda text, *_: text,  # Only messages use it; it would fix the sizes in them.
     "warn": lambda *_: None,
     "Print": lambda *_: None,
 }
