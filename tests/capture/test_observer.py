@@ -23,6 +23,7 @@ from torch import nn
 from torch.export import Dim
 
 import ingot
+from ingot.capture.python.observer import Observer
 from tests.helpers.support import Interpreted, assert_matches_eager, assert_same, import_source
 
 GENERATOR, OWN, ENDLESS = np.random.default_rng(0), random.Random(0), itertools.count()
@@ -197,3 +198,18 @@ def test_a_test_of_a_sizes_type_shows_even_where_eager_cannot_be_rehearsed():
     for function in (bags, slope):
         with pytest.raises(ingot.UnsupportedError, match=r"something else .*isinstance"):
             ingot.jit(function, strategy=[("dynamic", 1)], fallback=False)(x)
+
+
+def test_generated_code_that_only_one_trace_runs_is_no_difference():
+    """Tracers run such code, as for named tuples and FX graphs, only when their caches miss."""
+    generated = eval("lambda: 0", {"__name__": "generated"})
+
+    def observed(missed):
+        observer = Observer(tolerated=())
+        observer.run(abs, 1)
+        if missed:
+            observer.run(generated)
+        return observer
+
+    assert observed(True).path != observed(False).path
+    assert observed(True).took_same_path(observed(False))

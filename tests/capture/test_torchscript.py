@@ -165,6 +165,15 @@ def test_what_would_be_wrong_is_an_error(monkeypatch):
         import_source(torch.jit.script(Loop()), (X,))
 
 
+def test_a_failure_of_the_fallback_is_reported_too(monkeypatch):
+    def fail(script, arguments):
+        raise RuntimeError("the real cause")
+
+    monkeypatch.setattr("ingot.torch_compat.torchscript.converted_by_pytorch", fail)
+    with pytest.raises(ingot.UnsupportedError, match=r"values in a tensor.*too: .*the real cause"):
+        import_source(torch.jit.script(Branch()), (X,))
+
+
 @pytest.mark.parametrize(
     ("options", "status", "text"),
     [

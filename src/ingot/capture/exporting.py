@@ -5,7 +5,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,9 @@ from ingot.lower.tensors import tensors_of
 
 _STORAGE = "ingot_state"
 """The attribute under which the storage of the state is handed to export, as buffers."""
+
+_Trace: TypeAlias = tuple[ExportedProgram, Structure, tuple[Any, ...]]
+"""A program, the structure of its result, and the conditions on sizes that the model saw."""
 
 
 @dataclass(frozen=True)
@@ -143,10 +146,8 @@ class PythonEntry:
         first = traces[0]
         if first not in self._checked:
             run = self._runs[first.program]
-            has_effects = bool(run.layout.places or run.changed)
-            if not comparison.compare_with_eager(
-                self._invocation, traces, run.observer, has_effects
-            ):
+            effects = bool(run.layout.places or run.changed)
+            if not comparison.compare_with_eager(self._invocation, traces, run.observer, effects):
                 self._require_path_of_static_trace(run)
             conditions = comparison.sizes_unlike_eager(self._invocation, traces)
             self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *conditions))
@@ -167,12 +168,10 @@ class PythonEntry:
         if not run.observer.took_same_path(static.observer, other_failed=has_failed):
             raise run.observer.divergence(static.observer)
 
-    def _export_with_retries(
-        self, run: PhaseRun
-    ) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
+    def _export_with_retries(self, run: PhaseRun) -> _Trace:
         while True:
             try:
-                return self._export(run, self._workarounds)
+                return self._export(run)
             except Exception as error:  # Export runs the user's code, which may raise anything.
                 if (more := self._next_workarounds(run, error)) == self._workarounds:
                     raise
@@ -188,9 +187,8 @@ class PythonEntry:
             return dataclasses.replace(enabled, buffers=(*control_buffers.find_all(self._modules),))
         return enabled
 
-    def _export(
-        self, run: PhaseRun, enabled: _Workarounds
-    ) -> tuple[ExportedProgram, Structure, tuple[Any, ...]]:
+    def _export(self, run: PhaseRun) -> _Trace:
+        enabled = self._workarounds
         results: list[Structure] = []
 
         def call(root: nn.Module, inputs: Sequence[Tensor]) -> tuple[Any, ...]:

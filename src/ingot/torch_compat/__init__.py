@@ -77,6 +77,7 @@ from ingot.torch_compat.operators import (
     written_arguments,
 )
 from ingot.torch_compat.overrides import (
+    RECURRENT,
     can_keep_whole,
     kept_whole,
     own_shape_rules,

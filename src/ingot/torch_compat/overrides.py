@@ -23,7 +23,7 @@ from ingot.torch_compat.view_writes import faithful_view_writes
 
 _check: Callable[..., None] = torch._check
 
-_RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 _CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 _MARGIN_LOSSES = (aten.multilabel_margin_loss_forward.default, aten.multi_margin_loss.default)
 
@@ -35,7 +35,7 @@ def own_shape_rules() -> Iterator[None]:
     PyTorch would unroll a recurrent layer, which fixes its length, and read a CTC loss's lengths.
     """
     with without_faulty_rules(), Patches() as patch:
-        for operator in _RECURRENT:
+        for operator in RECURRENT:
             kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
             patch.kernel(operator, COMPOSITE, functools.partial(_recurrent_shapes, kernel))
             patch.entry(decomposition_table, operator, functools.partial(_recurrent_shapes, rule))
@@ -91,7 +91,7 @@ def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
 def kept_whole(composites: Iterable[OpOverload]) -> Iterator[None]:
     """Stops `aot_compile` from decomposing these and the recurrent layers, without gradients."""
     override: Any = _override_composite_implicit_decomp
-    kept = dict.fromkeys((*composites, *_RECURRENT, *_CTC), _special_op_to_preserve_cia)
+    kept = dict.fromkeys((*composites, *RECURRENT, *_CTC), _special_op_to_preserve_cia)
     with own_shape_rules(), override(kept):
         yield
 

@@ -16,7 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from ingot.torch_compat.operators import aten
+from ingot.torch_compat.operators import aten, mutates, written_arguments
 from ingot.torch_compat.refusals import refusal
 
 _REPEATS = "_ingot_repeats"
@@ -81,11 +81,8 @@ def _is_non_overlapping(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
     """The tensors whose elements a call changes."""
-    if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
-        return []
-    parameters = func._schema.arguments
-    given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
-    return tree_leaves([given.get(x.name) for x in parameters if x.is_write])
+    changes_elements = mutates(func) and torch.Tag.inplace_view not in func.tags
+    return written_arguments(func, args, kwargs) if changes_elements else []
 
 
 def _only_adds_axes(source: torch.Tensor, shape: Any) -> bool:

@@ -1,8 +1,7 @@
 """Exports `hf:org/name`: an encoder of text, images or speech, or a causal language model."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -37,13 +36,13 @@ def export_entries(
         examples = _default_examples(loaded)
     else:
         examples = bind_examples(module.forward, examples).arguments.values
-    forward, max_tokens = _forward(module, list(examples)), inputs.most_tokens(module)
+    forward, max_tokens = inputs.as_function(module, examples), inputs.most_tokens(module)
     has_own_axes = dynamic_shapes is None or isinstance(dynamic_shapes, AxisRanges)
     axes = Axes.of(module, examples, dynamic_shapes if has_own_axes else None, max_tokens)
     if (asked := axes.chosen.get(LENGTH, (1, None))[1]) and max_tokens and asked > max_tokens:
         raise IngotError(f"{source} has positions for {max_tokens} tokens, not {asked}")
     examples = axes.fitted(examples)
-    longest = _length_limit(loaded, examples, max_tokens) if max_tokens else None
+    longest = rebuilding.settle(loaded, examples, max_tokens) if max_tokens else None
     if longest:
         axes, max_tokens = dataclasses.replace(axes, most_tokens=longest), longest
     if has_own_axes:
@@ -69,7 +68,7 @@ def export_entries(
 def _default_examples(loaded: Loaded) -> Mapping[str, Any]:
     reason = f"its main input is {loaded.module.main_input_name}"
     for examples in inputs.candidates(loaded):
-        forward = _forward(loaded.scratch_copy(), list(examples))
+        forward = inputs.as_function(loaded.scratch_copy(), examples)
         try:
             with torch.no_grad():
                 forward(**{name: x[:1] for name, x in examples.items()})
@@ -80,37 +79,6 @@ def _default_examples(loaded: Loaded) -> Mapping[str, Any]:
         f"cannot make up inputs for {loaded.repository.source} ({type(loaded.module).__name__}: "
         f"{reason}); give example_inputs, or --input NAME=SHAPE:DTYPE for each"
     )
-
-
-def _forward(module: Any, names: list[str]) -> Callable[..., Any]:
-    """Wraps a module in a function of exactly these inputs, so that they have a fixed order.
-
-    An input that the tokenizer gives but the model has no parameter for is dropped.
-    """
-    takes = inspect.signature(module.forward).parameters
-    settings = {"return_dict": True} | ({"use_cache": False} if "use_cache" in takes else {})
-    takes_any = any(x.kind is x.VAR_KEYWORD for x in takes.values())
-    passed = [name for name in names if takes_any or name in takes]
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-
-    def forward(**given: Any) -> Any:
-        return module(**(settings | {name: given[name] for name in passed}))
-
-    forward.__signature__ = inspect.Signature([inspect.Parameter(x, kind) for x in names])  # type: ignore[attr-defined]
-    return forward
-
-
-def _length_limit(loaded: Loaded, examples: Any, max_tokens: int) -> int | None:
-    """The longest text for which the model keeps the layers it has for the examples, if any."""
-
-    def call(module: Any, given: Mapping[str, Any]) -> None:
-        _forward(module, list(given))(**given)
-
-    try:
-        longest = rebuilding.settle(loaded, call, examples, max_tokens)
-    except (IndexError, ValueError, RuntimeError):  # The trace fails too, and explains why.
-        return None
-    return longest if longest != max_tokens else None
 
 
 def _export_most_general(

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,22 @@ def _processor_settings(loaded: Loaded) -> dict[str, Any]:
         else:
             read = transformers.FeatureExtractionMixin.get_feature_extractor_dict
         return dict(read(repository.place, revision=repository.revision)[0])
+
+
+def as_function(module: Any, names: Collection[str]) -> Callable[..., Any]:
+    """Wraps a module in a function of exactly these inputs, so that they have a fixed order."""
+    takes = inspect.signature(module.forward).parameters
+    settings = {"return_dict": True} | ({"use_cache": False} if "use_cache" in takes else {})
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in takes.values())
+    # A tokenizer may give an input for which its model has no parameter.
+    passed = [name for name in names if takes_any or name in takes]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+
+    def forward(**given: Any) -> Any:
+        return module(**(settings | {name: given[name] for name in passed}))
+
+    forward.__signature__ = inspect.Signature([inspect.Parameter(x, kind) for x in names])  # type: ignore[attr-defined]
+    return forward
 
 
 def most_tokens(module: Any) -> int | None:

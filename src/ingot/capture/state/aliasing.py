@@ -3,23 +3,22 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from torch import Tensor
 
 from ingot.capture.exported import Storage
-from ingot.capture.state.phases import PhaseRun
+from ingot.capture.state.phases import PhaseRun, VariableSlot
 from ingot.capture.state.skeletons import UnstorableError
 from ingot.torch_compat import memory_id, overlaps
 
+_StorageFor: TypeAlias = Callable[[VariableSlot], Storage]
 _OTHER = "another of its tensors"
 
 
 def require_own_memory(
-    runs: Sequence[PhaseRun],
-    initial: Mapping[Storage, Tensor],
-    storage_for: Callable[[Any], Storage],
+    runs: Sequence[PhaseRun], initial: Mapping[Storage, Tensor], storage_for: _StorageFor
 ) -> None:
     """Refuses writes to aliased state. `initial` has the tensor that each Storage is a copy of."""
     written = {memory_id(x): x for run in runs for x in run.written}
@@ -37,9 +36,7 @@ def require_own_memory(
 
 
 def _alias_groups(
-    runs: Sequence[PhaseRun],
-    initial: Mapping[Storage, Tensor],
-    storage_for: Callable[[Any], Storage],
+    runs: Sequence[PhaseRun], initial: Mapping[Storage, Tensor], storage_for: _StorageFor
 ) -> Iterable[dict[int, str]]:
     """Groups the state and weights that alias in eager, as names by compiled `memory_id`."""
     stored = {memory_id(x.tensor) for run in runs for x in run.storage}
@@ -54,8 +51,8 @@ def _alias_groups(
     for storage, tensor in initial.items():
         add(memory_id(tensor), storage, tensor)
     for run in runs:
-        for variable, key in zip(run.after.variables, run.next.variables, strict=True):
+        for variable, slot in zip(run.after.variables, run.next.variables, strict=True):
             if isinstance(variable, Tensor):
                 memory = memory_id(variable)
-                add((id(run), memory), storage_for(key), run.real.get(memory, variable))
+                add((id(run), memory), storage_for(slot), run.real.get(memory, variable))
     return groups.values()

@@ -73,7 +73,7 @@ def export_script(script: Any, examples: Any, dynamic_shapes: Any) -> Exported:
         except IngotError as second:
             if str(second) == str(error):
                 raise error from None
-            raise UnsupportedError(f"{error}\nPyTorch's converter fails too: {second}") from second
+            raise UnsupportedError(f"{error}; PyTorch's converter fails too: {second}") from second
 
 
 def _with_oracle(exported: Exported, script: Any, signature: inspect.Signature) -> Exported:
