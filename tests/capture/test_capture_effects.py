@@ -170,8 +170,8 @@ def test_assigning_to_data_is_refused():
 
 
 @pytest.mark.parametrize("read", [bool, lambda x: x.item(), lambda x: x.numpy()])
-@pytest.mark.parametrize("door", ["compile", "jit"])
-def test_a_model_cannot_catch_the_failure_of_its_trace(read, door):
+@pytest.mark.parametrize("api", ["compile", "jit"])
+def test_a_model_cannot_catch_the_failure_of_its_trace(read, api):
     def careful(x):
         try:
             return x * 2 if read(x.sum() > 0) else x
@@ -179,7 +179,7 @@ def test_a_model_cannot_catch_the_failure_of_its_trace(read, door):
             return -x
 
     with pytest.raises(ingot.IngotError, match=r"depend on the values|(?i:numpy)"):
-        if door == "compile":
+        if api == "compile":
             import_source(careful, torch.ones(2))
         else:
             ingot.jit(careful, fallback=False)(torch.ones(2))
@@ -232,8 +232,8 @@ EXTREMES = torch.tensor([1, torch.inf, 1e30, 2])
 def test_a_write_through_an_expansion_that_repeats_nothing_is_exact():
     fill = filling(lambda y: y.expand(1, -1).expand_as(y[None, None])[..., 1:])
     assert_matches_eager(fill, (EXTREMES,))
-    for door in DOORS.values():
-        assert_agrees(door(fill), fill, lambda: (EXTREMES.clone(),))
+    for api in DOORS.values():
+        assert_agrees(api(fill), fill, lambda: (EXTREMES.clone(),))
 
 
 @pytest.mark.filterwarnings("ignore:.*repeats elements")

@@ -155,7 +155,7 @@ def test_convolutions():
 
 
 @pytest.mark.parametrize(("groups", "expected"), [(1, [Conv, Matmul]), (8, [Depthwise])])
-def test_convolution_gradients_use_library_kernels(groups, expected):
+def test_convolution_gradients_use_hot_kernels(groups, expected):
     def f(gradient, x, w):
         settings = [1, 1], [1, 1], [1, 1], False, [0, 0], groups
         return aten.convolution_backward(gradient, x, w, [8], *settings, [True] * 3)

@@ -517,11 +517,11 @@ def test_an_array_that_is_reached_after_a_write_to_its_tensor_is_left_alone():
     assert tensor.tolist() == [1, 1, 1]
 
 
-def test_state_is_found_behind_a_closure_of_a_trusted_library():
-    counter, library = counts_repeats(), {"__name__": "torch.fx.wrappers"}
+def test_state_is_found_behind_a_closure_of_a_trusted_package():
+    counter, package = counts_repeats(), {"__name__": "torch.fx.wrappers"}
     counter.step = lambda self, x: setattr(self, "repeats", self.repeats + 1) or x * self.repeats
-    exec("def wrap(module): return lambda x: module(x)", library)
-    compiled = Interpreted(import_source(library["wrap"](counter), torch.ones(1)))
+    exec("def wrap(module): return lambda x: module(x)", package)
+    compiled = Interpreted(import_source(package["wrap"](counter), torch.ones(1)))
     assert counter.repeats == 0
     assert [compiled(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]
 

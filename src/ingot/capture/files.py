@@ -1,4 +1,4 @@
-"""Opens `.pt2` and TorchScript files, on the CPU wherever they were saved."""
+"""Loads `.pt2` and TorchScript files, on the CPU wherever they were saved."""
 
 import contextlib
 import importlib

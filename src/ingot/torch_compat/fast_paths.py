@@ -168,9 +168,9 @@ def _attend(
     x: Tensor, heads: int, weights: Sequence[Tensor], mask: Tensor | None, need_weights: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Self-attention. A boolean mask is true for hidden keys; any other is added to the scores."""
-    packed = functional.linear(x, *weights[:2])
+    projected = functional.linear(x, *weights[:2])
     query, key, value = (
-        torch.unflatten(part, -1, (heads, -1)).transpose(1, 2) for part in packed.chunk(3, -1)
+        torch.unflatten(part, -1, (heads, -1)).transpose(1, 2) for part in projected.chunk(3, -1)
     )
     probabilities = None
     if need_weights:

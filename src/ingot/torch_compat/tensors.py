@@ -62,9 +62,11 @@ def errors_about_values() -> Iterator[list[Exception]]:
         yield made
 
 
-def fake_tensor_attributes(attributes: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def fake_tensor_attributes(attributes: Mapping[str, Any]) -> Iterator[None]:
     """Overrides attributes of the fake tensors that export gives a model. All versions."""
-    return mock.patch.multiple(FakeTensor, **attributes)
+    with mock.patch.multiple(FakeTensor, **attributes):
+        yield
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

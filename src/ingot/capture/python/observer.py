@@ -153,7 +153,7 @@ class Observer:
         """The model's own instructions that ran, in order of first execution."""
         return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
 
-    def took_same_path(self, other: "Observer", other_failed: bool = False) -> bool:
+    def goes_like(self, other: "Observer", other_failed: bool = False) -> bool:
         """Whether the user's own code ran the same instructions under both observers.
 
         Installed packages are ignored, since they may rightly test for tracers. So is a function
