@@ -147,8 +147,8 @@ class _Table:
                 '#include "generic_custom.h"\n',
                 *self.definitions,
                 "".join(self._declarations),
-                syntax.definition("const ig_offer ig_offers[]", [*self._rows, "{0},"]),
-                f"const int ig_offer_count = {len(self._rows)};\n",
+                syntax.definition("const ig_table_entry ig_kernel_table[]", [*self._rows, "{0},"]),
+                f"const int ig_kernel_table_size = {len(self._rows)};\n",
             ]
         )
 

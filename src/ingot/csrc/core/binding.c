@@ -1,4 +1,4 @@
-/* Checking a caller's tensors against an entry point, and binding its sizes to theirs. */
+/* Checks a caller's tensors against an entry point, and binds its dynamic sizes to their shapes. */
 #include "runtime.h"
 
 static const char dtype_names[][9] = {"bool",    "uint8",    "int8",    "uint16", "int16",
@@ -40,7 +40,7 @@ typedef struct {
   char text[INGOT_MAX_RANK * sizeof "-9223372036854775808, "];
 } shape_text;
 
-IG_COLD static const char *spell(const int64_t *shape, int rank, shape_text *out) {
+IG_COLD static const char *format_shape(const int64_t *shape, int rank, shape_text *out) {
   char *end = out->text;
   *end = 0;
   for (int axis = 0; axis < rank; axis++)
@@ -49,7 +49,7 @@ IG_COLD static const char *spell(const int64_t *shape, int rank, shape_text *out
   return out->text;
 }
 
-/* Without `dims`, only the dtype and the rank are checked. */
+/* Reports how a tensor differs from its port. If `dims` is NULL, the shape is not checked. */
 IG_COLD static ingot_status check_tensor(const ig_entry *entry, int index,
                                          const ingot_tensor *tensor, const int64_t *dims,
                                          ingot_error *error) {
@@ -66,15 +66,16 @@ IG_COLD static ingot_status check_tensor(const ig_entry *entry, int index,
   if (!dims || matches(tensor, port, dims)) return INGOT_OK;
   shape_text actual, expected;
   return ig_report(error, INGOT_ERROR_INPUT, "%s '%s' has shape [%s], expected [%s]",
-                   role(entry, index), port->name, spell(tensor->shape, port->rank, &actual),
-                   spell(dims, port->rank, &expected));
+                   role(entry, index), port->name, format_shape(tensor->shape, port->rank, &actual),
+                   format_shape(dims, port->rank, &expected));
 }
 
-static int64_t size_of(const ig_symbol *symbol, const ingot_tensor *inputs) {
+static int64_t symbol_value(const ig_symbol *symbol, const ingot_tensor *inputs) {
   return (inputs[symbol->input].shape[symbol->axis] - symbol->offset) / symbol->scale;
 }
 
-IG_COLD static int64_t length_at(const ig_symbol *symbol, int64_t size) {
+/* The length of a symbol's axis if the symbol is `size`, or INT64_MAX on overflow. */
+IG_COLD static int64_t axis_length(const ig_symbol *symbol, int64_t size) {
   int64_t length;
   if (__builtin_mul_overflow(symbol->scale, size, &length) ||
       __builtin_add_overflow(length, symbol->offset, &length))
@@ -86,9 +87,9 @@ IG_COLD static ingot_status check_symbol(const ig_entry *entry, const ig_symbol 
                                          const ingot_tensor *inputs, ingot_error *error) {
   const char *input = entry->ports[symbol->input].name;
   long long length = inputs[symbol->input].shape[symbol->axis];
-  int64_t size = length < 0 ? 0 : size_of(symbol, inputs);
+  int64_t size = length < 0 ? 0 : symbol_value(symbol, inputs);
   if (length < 0 || size < symbol->min || size > symbol->max) {
-    long long least = length_at(symbol, symbol->min), most = length_at(symbol, symbol->max);
+    long long least = axis_length(symbol, symbol->min), most = axis_length(symbol, symbol->max);
     if (most >= IG_MAX_BYTES && length < least)
       return ig_report(error, INGOT_ERROR_INPUT,
                        "input '%s' has size %lld on axis %d (%s), expected at least %lld", input,
@@ -97,7 +98,7 @@ IG_COLD static ingot_status check_symbol(const ig_entry *entry, const ig_symbol 
                      "input '%s' has size %lld on axis %d (%s), expected %lld to %lld", input,
                      length, symbol->axis, symbol->name, least, most);
   }
-  if (length_at(symbol, size) != length)
+  if (axis_length(symbol, size) != length)
     return ig_report(error, INGOT_ERROR_INPUT,
                      "input '%s' has size %lld on axis %d, expected %lld * %s + %lld", input,
                      length, symbol->axis, (long long)symbol->scale, symbol->name,
@@ -105,12 +106,12 @@ IG_COLD static ingot_status check_symbol(const ig_entry *entry, const ig_symbol 
   return INGOT_OK;
 }
 
-/* Binds each size to the inputs', but to no more than `cap`. Returns whether one was capped. */
+/* Sets each dynamic size from the inputs, but to at most `cap`. Returns whether any was capped. */
 IG_COLD static int bind_sizes(ig_binding *binding, const ingot_tensor *inputs, int64_t cap) {
   int capped = 0;
   for (int i = 0; i < binding->entry->symbol_count; i++) {
     const ig_symbol *symbol = &binding->entry->symbols[i];
-    int64_t size = size_of(symbol, inputs), limit = cap > symbol->min ? cap : symbol->min;
+    int64_t size = symbol_value(symbol, inputs), limit = cap > symbol->min ? cap : symbol->min;
     capped |= size > limit;
     binding->sizes[symbol->slot] = size > limit ? limit : size;
   }
@@ -142,7 +143,7 @@ IG_COLD static ingot_status too_large(const ig_entry *entry, const ingot_tensor 
   if (!entry->symbol_count)
     return ig_report(error, INGOT_ERROR_MEMORY, "the model is too large for this machine");
   for (int i = 1; i < entry->symbol_count; i++)
-    if (size_of(&entry->symbols[i], inputs) > size_of(largest, inputs))
+    if (symbol_value(&entry->symbols[i], inputs) > symbol_value(largest, inputs))
       largest = &entry->symbols[i];
   return ig_report(error, INGOT_ERROR_INPUT,
                    "input '%s' has size %lld on axis %d (%s), too large for any memory",
@@ -151,7 +152,7 @@ IG_COLD static ingot_status too_large(const ig_entry *entry, const ingot_tensor 
                    largest->name);
 }
 
-/* Gives 0 if a kernel's scratch is too big. */
+/* Places each kernel's scratch, and sizes the workspace. Returns 0 if a scratch is too large. */
 IG_COLD static int place_scratch(ig_binding *binding) {
   binding->workspace_bytes = round_up(binding->arena_bytes);
   for (int i = 0; i < binding->entry->kernel_count; i++) {
@@ -166,6 +167,7 @@ IG_COLD static int place_scratch(ig_binding *binding) {
   return 1;
 }
 
+/* Checks the inputs' shapes, and recomputes all that depends on them. */
 IG_COLD __attribute__((noinline))
 static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot_tensor *inputs,
                            ingot_error *error) {
@@ -221,10 +223,11 @@ static inline int is_bound_to(const ig_binding *binding, const ingot_tensor *inp
   return unchanged;
 }
 
-/* Callers allocate by the general entry point's dtypes, so a file is not taken at its word. */
+/* Whether `entry` is a specialization of `general`. Callers allocate by the general entry point's
+   dtypes, so the ports are compared too, in case the file lies. */
 IG_COLD static int specializes(const ig_entry *entry, const ig_entry *general) {
-  const char *gap = ig_is_specialization(entry) ? strstr(entry->name, " ") : NULL;
-  int fits = gap && !strcmp(gap + 1, general->name) &&
+  const char *space = ig_is_specialization(entry) ? strstr(entry->name, " ") : NULL;
+  int fits = space && !strcmp(space + 1, general->name) &&
              entry->input_count == general->input_count &&
              entry->output_count == general->output_count;
   for (int i = 0; fits && i < port_count(entry); i++)
@@ -235,7 +238,7 @@ IG_COLD static int specializes(const ig_entry *entry, const ig_entry *general) {
 
 /* Binds the entry point, or else a specialization of it that takes these inputs. */
 IG_COLD __attribute__((noinline))
-static ingot_status choose(ig_session *session, ig_binding **chosen, const ingot_tensor *inputs,
+static ingot_status choose_binding(ig_session *session, ig_binding **chosen, const ingot_tensor *inputs,
                            ingot_error *error) {
   ig_binding *general = *chosen, *end = session->bindings + session->model->program->entry_count;
   for (*chosen = general + 1; *chosen < end; ++*chosen)
@@ -262,10 +265,11 @@ ingot_status ig_bind(ig_session *session, int index, const ingot_tensor *inputs,
   if (input_count != entry->input_count)
     return ig_report(error, INGOT_ERROR_INPUT, "'%s' has %d %s, but got %d", entry->name,
                      entry->input_count, "inputs", input_count);
-  return is_bound_to(*binding, inputs) ? INGOT_OK : choose(session, binding, inputs, error);
+  return is_bound_to(*binding, inputs) ? INGOT_OK : choose_binding(session, binding, inputs, error);
 }
 
-/* Sweeps the ports by address. The order of the last run makes the sort linear as a rule. */
+/* Refuses ports that overlap if either is written. Sorts them by address, with an insertion sort,
+   which is usually linear since it starts from the last run's order. */
 static ingot_status check_overlap(ig_binding *binding, ingot_error *error) {
   const ig_entry *entry = binding->entry;
   int *order = binding->by_address, count = port_count(entry);
@@ -275,8 +279,8 @@ static ingot_status check_overlap(ig_binding *binding, ingot_error *error) {
       order[at] = order[at - 1];
     order[at] = port;
   }
-  /* The port that reaches furthest so far. One that is written cannot hide behind it, since the
-     two would have overlapped. */
+  /* It is enough to compare with the port that ends last so far: a written port that ends earlier
+     and still overlaps would have overlapped that one. */
   uintptr_t reach = 0;
   int furthest = 0, furthest_is_written = 0;
   for (int i = 0; i < count; i++) {

@@ -1,4 +1,5 @@
-/* The program of a static build: generated code, which accepts any file made for its Plan. */
+/* The program of a static build. It is generated code, and accepts any file with its Plan's
+   hash. */
 #include "runtime.h"
 
 extern const ig_program IG_IN_EACH_VARIANT(, compiled);

@@ -1,4 +1,4 @@
-/* Chooses among the variants of the kernels, before any of them runs. */
+/* CPU dispatch: chooses among the variants of the kernels, before any of them runs. */
 #include "runtime.h"
 
 #include "cpu.h"
@@ -14,46 +14,50 @@ typedef struct {
   uint32_t eax, ebx, ecx, edx;
 } registers;
 
-IG_COLD static registers cpuid(uint32_t leaf, uint32_t part) {
+IG_COLD static registers cpuid(uint32_t leaf, uint32_t subleaf) {
   registers r;
   __asm__ volatile("cpuid" : "=a"(r.eax), "=b"(r.ebx), "=c"(r.ecx), "=d"(r.edx)
-                           : "a"(leaf), "c"(part));
+                           : "a"(leaf), "c"(subleaf));
   return r;
 }
 
-IG_COLD static void read_words(uint32_t *words) {
-  /* The system must also save the wide registers when it switches threads. */
+enum { OSXSAVE = 1 << 27, AVX = 1 << 28, AVX512F = 1 << 16 }; /* Bits of CPUID. */
+enum { YMM_STATE = 0x06, ZMM_STATE = 0xe0 };                  /* Bits of XCR0. */
+
+IG_COLD static void read_feature_words(uint32_t *words) {
+  /* A feature is usable only if the OS also saves its registers on a context switch. */
   uint32_t saved = 0, high;
   words[IG_1_ECX] = cpuid(1, 0).ecx;
-  if (words[IG_1_ECX] >> 27 & 1) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
-  if ((saved & 6) != 6) words[IG_1_ECX] &= ~(1u << 28);
+  if (words[IG_1_ECX] & OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
+  if ((saved & YMM_STATE) != YMM_STATE) words[IG_1_ECX] &= ~AVX;
   words[IG_81_ECX] = cpuid(0x80000001, 0).ecx;
   if (cpuid(0, 0).eax < 7) return;
-  registers seventh = cpuid(7, 0), more = seventh.eax ? cpuid(7, 1) : (registers){0};
+  registers leaf7 = cpuid(7, 0), leaf7_1 = leaf7.eax ? cpuid(7, 1) : (registers){0};
 #ifdef __APPLE__
-  saved |= 0xe0; /* It starts to do so on their first use. */
+  saved |= ZMM_STATE; /* macOS starts to save them on their first use. */
 #endif
-  words[IG_7_EBX] = seventh.ebx & ~((saved & 0xe0) == 0xe0 ? 0 : 1u << 16);
-  words[IG_7_ECX] = seventh.ecx, words[IG_7_EDX] = seventh.edx;
-  words[IG_71_EAX] = more.eax, words[IG_71_EDX] = more.edx;
+  words[IG_7_EBX] = leaf7.ebx & ~((saved & ZMM_STATE) == ZMM_STATE ? 0 : AVX512F);
+  words[IG_7_ECX] = leaf7.ecx, words[IG_7_EDX] = leaf7.edx;
+  words[IG_71_EAX] = leaf7_1.eax, words[IG_71_EDX] = leaf7_1.edx;
 }
 #else
 #include <sys/auxv.h>
 
-IG_COLD static void read_words(uint32_t *words) {
+IG_COLD static void read_feature_words(uint32_t *words) {
   words[IG_HWCAP] = getauxval(AT_HWCAP), words[IG_HWCAP2] = getauxval(AT_HWCAP2);
 }
 #endif
 
-#define PLACE(macro, name, word, bit) word * 32 + bit,
+#define POSITION(macro, name, word, bit) word * 32 + bit,
 #define NAME(macro, name, word, bit) #name "\0"
-static const uint8_t places[] = {IG_FEATURES(PLACE)};
+static const uint8_t positions[] = {IG_FEATURES(POSITION)};
 
-/* The name of the first of these features that the processor lacks, or NULL. */
+/* The name of the first of `features` that the processor lacks, or NULL. Names are stored end to
+   end. */
 IG_COLD static const char *first_missing(uint32_t features, const uint32_t *words) {
   const char *name = IG_FEATURES(NAME);
-  for (size_t i = 0; i < sizeof places; i++, name += strlen(name) + 1)
-    if (features >> (sizeof places - 1 - i) & ~(words[places[i] / 32] >> places[i] % 32) & 1)
+  for (size_t i = 0; i < sizeof positions; i++, name += strlen(name) + 1)
+    if (features >> (sizeof positions - 1 - i) & ~(words[positions[i] / 32] >> positions[i] % 32) & 1)
       return name;
   return NULL;
 }
@@ -61,7 +65,7 @@ IG_COLD static const char *first_missing(uint32_t features, const uint32_t *word
 IG_COLD int ig_choose_variant(ingot_error *error) {
   const uint32_t needed[] = {IG_IN_EACH_VARIANT(, features)};
   uint32_t words[IG_CPU_WORDS] = {0};
-  read_words(words);
+  read_feature_words(words);
   const char *missing = NULL;
   int variant = IG_VARIANTS - 1;
   while (variant >= 0 && (missing = first_missing(needed[variant], words))) variant--;

@@ -1,4 +1,5 @@
-/* The instructions that a compiler may use beyond the baseline, and where a processor lists them. */
+/* The CPU features that a compiler may use beyond the baseline, and where a processor reports
+   each. */
 #ifndef IG_CPU_H
 #define IG_CPU_H
 
@@ -43,7 +44,7 @@ enum { IG_HWCAP, IG_HWCAP2, IG_CPU_WORDS };
 
 #endif
 
-/* For each variant, a bit for each feature that it was compiled with, the last lowest. */
+/* For each variant, a mask of the features that it was compiled with. The last listed is bit 0. */
 extern const uint32_t IG_IN_EACH_VARIANT(, features);
 
 #endif

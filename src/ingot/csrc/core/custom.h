@@ -5,13 +5,13 @@
 #include "names.h"
 #include "types.h"
 
-/* The tensors, numbers or characters of one argument or result. None is NULL. */
+/* The tensors, numbers or characters of one argument or result. For None, `items` is NULL. */
 typedef struct {
   void *items;
   int64_t count;
 } ig_argument;
 
-/* Unpacks the arguments as its schema says, and calls the user's function. */
+/* A generated wrapper: unpacks the arguments by the schema, and calls the user's function. */
 typedef int ig_function(const ig_argument *arguments, ingot_error *error);
 
 typedef struct ig_class {

@@ -1,10 +1,10 @@
-/* What the core needs where there is no C library: static memory, and a little text. */
+/* Replacements for the C library on bare metal: a static heap, and a few string functions. */
 #include "runtime.h"
 
 #ifdef IG_EMBEDDED
 
-/* Models and sessions are made and ended in order, as a rule, so this is a stack of blocks. One
-   that is freed out of turn comes back once those above it have. */
+/* The heap is a stack of blocks, since models and sessions are usually freed in reverse order. A
+   block that is freed out of turn is reclaimed once those above it have been. */
 typedef struct block {
   _Alignas(INGOT_ALIGNMENT) struct block *below;
   int is_free;
@@ -34,7 +34,7 @@ void free(void *given) {
 }
 
 size_t strlen(const char *text) {
-  /* Volatile, or the compiler would see this for what it is, and call the C library. */
+  /* Volatile, or the compiler would recognize the loop and replace it by a call of strlen. */
   const volatile char *end = text;
   while (*end) end++;
   return end - text;
@@ -51,8 +51,8 @@ const char *strstr(const char *text, const char *part) {
   return NULL;
 }
 
-/* Writes a number backward from `end`, and gives its start. */
-static const char *spell(char *end, char kind, int longs, va_list *values) {
+/* Formats the next argument as %d or %u, backward from `end`, and returns the text's start. */
+static const char *format_integer(char *end, char kind, int longs, va_list *values) {
   long long number = longs > 1 ? va_arg(*values, long long)
                      : longs   ? va_arg(*values, long)
                                : va_arg(*values, int);
@@ -67,39 +67,41 @@ static const char *spell(char *end, char kind, int longs, va_list *values) {
   return end;
 }
 
-/* It knows %s, %d and %u. From any other conversion on, the format is copied as it is. */
-int vsnprintf(char *text, size_t room, const char *format, va_list given) {
+/* Handles %s, %d and %u, with a precision, `l`, `ll` and `z`. From any other conversion on, the
+   format is copied as it is. */
+int vsnprintf(char *text, size_t capacity, const char *format, va_list given) {
   va_list values;
   va_copy(values, given);
   size_t length = 0;
-  for (int is_plain = 0; *format;) {
+  for (int is_verbatim = 0; *format;) {
     char digits[24];
     const char *piece = format++;
-    size_t most = 1;
-    if (*piece == '%' && !is_plain) {
+    size_t limit = 1;
+    if (*piece == '%' && !is_verbatim) {
       const char *at = format;
       int longs = 0;
-      most = *at == '.' ? 0 : SIZE_MAX;
-      for (at += *at == '.'; !(most >> 16) && *at >= '0' && *at <= '9'; at++)
-        most = 10 * most + *at - '0';
-      for (; *at == 'l' || *at == 'z'; at++) longs += 1 + (*at == 'z' && sizeof(size_t) > sizeof(long));
+      limit = *at == '.' ? 0 : SIZE_MAX;
+      if (*at == '.') at++;
+      for (; limit < 65536 && *at >= '0' && *at <= '9'; at++) limit = 10 * limit + *at - '0';
+      for (; *at == 'l' || *at == 'z'; at++)
+        longs += *at == 'z' && sizeof(size_t) > sizeof(long) ? 2 : 1;
       if (*at == 's') piece = va_arg(values, const char *);
-      else if (*at == 'd' || *at == 'u') piece = spell(digits + 23, *at, longs, &values);
-      else most = is_plain = 1;
-      if (!is_plain) format = at + 1;
+      else if (*at == 'd' || *at == 'u') piece = format_integer(digits + 23, *at, longs, &values);
+      else limit = is_verbatim = 1;
+      if (!is_verbatim) format = at + 1;
     }
-    for (; most > 0 && *piece; most--, piece++, length++)
-      if (length + 1 < room) text[length] = *piece;
+    for (; limit > 0 && *piece; limit--, piece++, length++)
+      if (length + 1 < capacity) text[length] = *piece;
   }
   va_end(values);
-  if (room) text[length < room ? length : room - 1] = 0;
+  if (capacity) text[length < capacity ? length : capacity - 1] = 0;
   return length;
 }
 
-int snprintf(char *text, size_t room, const char *format, ...) {
+int snprintf(char *text, size_t capacity, const char *format, ...) {
   va_list values;
   va_start(values, format);
-  int length = vsnprintf(text, room, format, values);
+  int length = vsnprintf(text, capacity, format, values);
   va_end(values);
   return length;
 }

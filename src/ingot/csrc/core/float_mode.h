@@ -9,7 +9,7 @@ typedef uintptr_t ig_float_mode;
 #if defined(__SSE__)
 
 static inline ig_float_mode ig_get_float_mode(void) {
-  const unsigned exception_flags = 0x3F; /* They record what has happened, and steer nothing. */
+  const unsigned exception_flags = 0x3F; /* Status bits, which control nothing. */
   return __builtin_ia32_stmxcsr() & ~exception_flags;
 }
 static inline void ig_set_float_mode(ig_float_mode mode) { __builtin_ia32_ldmxcsr(mode); }

@@ -1,4 +1,4 @@
-/* What a kernel is: a function of its operands, the sizes, a range of work and scratch memory. */
+/* The interface of a kernel: a function of its operands, the sizes, a range of work and scratch. */
 #ifndef IG_KERNEL_H
 #define IG_KERNEL_H
 
@@ -23,15 +23,19 @@ typedef enum {
 
 /* The bytes of an element. */
 static inline __attribute__((unused)) int ig_width(ig_dtype dtype) {
-  return "\1\1\1\2\2\4\4\10\10\2\2\4\10"[dtype];
+  static const int8_t widths[] = {
+      [IG_BOOL] = 1,    [IG_UINT8] = 1,    [IG_INT8] = 1,    [IG_UINT16] = 2, [IG_INT16] = 2,
+      [IG_UINT32] = 4,  [IG_INT32] = 4,    [IG_UINT64] = 8,  [IG_INT64] = 8,  [IG_FLOAT16] = 2,
+      [IG_BFLOAT16] = 2, [IG_FLOAT32] = 4, [IG_FLOAT64] = 8};
+  return widths[dtype];
 }
 
 /* How a kernel divides its work. It is decided when the sizes change, not on each call. */
 typedef struct {
   int64_t units;    /* Independent pieces of about equal cost; 0 if there is nothing to do. */
-  int64_t cost;     /* Of them all, roughly in cycles; or 0 if that is not known. */
+  int64_t cost;     /* The total, roughly in cycles; or 0 if that is not known. */
   int64_t scratch;  /* Bytes for each thread. */
-  int64_t block[6]; /* The kernel's own notes, such as its block sizes. */
+  int64_t block[6]; /* Block sizes and other choices, which only the kernel reads. */
 } ig_work;
 
 typedef struct ig_run ig_run;
@@ -46,8 +50,8 @@ typedef struct {
 
 typedef struct {
   void (*divide)(const int64_t *sizes, int threads, ig_work *work);
-  /* Does the units from `begin` up to `end`, and returns 0 or what `ig_fail` gave.
-     `scratch` is aligned to 64 bytes and holds nothing from earlier calls. */
+  /* Runs the units in [begin, end), and returns 0 or the status from `ig_fail`. `scratch` is
+     aligned to 64 bytes, and holds nothing from earlier calls. */
   int (*run)(const ig_call *call, int64_t begin, int64_t end, void *scratch);
 } ig_kernel;
 
@@ -69,14 +73,15 @@ int ig_fail(const ig_call *call, ig_fault fault, int64_t value, int64_t limit);
 #define ig_poll_in_kernel IG_CORE_NAME(poll_in_kernel)
 int ig_poll_in_kernel(const ig_call *call);
 
-/* For each round of a loop that may make one unit take long. If true, the kernel returns 1. */
+/* Polls for an interrupt from a loop that may make one unit slow. If true, the kernel must return
+   1. */
 static inline __attribute__((unused)) int ig_is_stopped(const ig_call *call, int64_t round) {
   return round % 16 == 15 && call->work->cost >= IG_SLICE_COST && ig_poll_in_kernel(call);
 }
 
-/* Matmul, convolution and attention see their result as a matrix, and never store it. They hand
-   each finished tile, while it is still in the first cache, to a generated epilogue. `tile` holds
-   `rows` by `columns` elements, its rows `stride` apart, and starts at (`row`, `column`). */
+/* Hot kernels see their result as a matrix, and never store it. They hand each finished tile, while
+   it is still in L1, to a generated epilogue. `tile` holds `rows` by `columns` elements, with rows
+   `stride` apart, and starts at (`row`, `column`) of the result. */
 typedef void ig_epilogue(const ig_call *call, const float *tile, int64_t stride, int64_t row,
                          int64_t rows, int64_t column, int64_t columns);
 

@@ -1,4 +1,4 @@
-/* Running one kernel: on the caller if it is cheap, or else spread over the session's threads. */
+/* Runs one kernel: on the calling thread if it is cheap, or else across the session's threads. */
 #include "runtime.h"
 
 #include "float_mode.h"
@@ -7,29 +7,30 @@ enum {
   MIN_THREAD_COST = 4000, /* The cycles of work that repay handing it to one more thread. */
   MIN_CHUNK_COST = 16000, /* Chunks even out the threads, but each repeats a kernel's setup. */
   MAX_CHUNKS = 4,         /* In one thread's share. */
-  POLL_COST = 1 << 18     /* The caller is asked whether to stop after about so much work. */
+  POLL_COST = 1 << 18     /* `should_stop` is polled after about this many cycles. */
 };
 
-static int64_t clamp(int64_t value, int64_t least, int64_t most) {
-  return value < least ? least : value > most ? most : value;
+static int64_t clamp(int64_t value, int64_t low, int64_t high) {
+  return value < low ? low : value > high ? high : value;
 }
 
 IG_COLD void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, int threads) {
   *step = (ig_step){.run = kernel->run};
   kernel->divide(sizes, threads, &step->work);
-  int worthwhile = clamp(step->work.cost / MIN_THREAD_COST, 1, threads);
-  if (worthwhile < threads) {
+  int useful_threads = clamp(step->work.cost / MIN_THREAD_COST, 1, threads);
+  if (useful_threads < threads) {
     step->work = (ig_work){0};
-    kernel->divide(sizes, worthwhile, &step->work);
+    kernel->divide(sizes, useful_threads, &step->work);
   }
-  step->threads = clamp(step->work.units, 0, worthwhile);
-  /* A long kernel runs in slices, each a whole number of rounds so that no thread waits. */
-  int64_t slices = clamp(step->work.cost / worthwhile / IG_SLICE_COST, 0, INT32_MAX) + 1;
-  int64_t round = worthwhile * MAX_CHUNKS;
+  step->threads = clamp(step->work.units, 0, useful_threads);
+  /* A long kernel runs in slices, between which it can be interrupted. Each slice has the same
+     number of chunks for every thread, so that none waits. */
+  int64_t slices = clamp(step->work.cost / useful_threads / IG_SLICE_COST, 0, INT32_MAX) + 1;
+  int64_t round = useful_threads * MAX_CHUNKS;
   step->slice_units = (step->work.units / slices / round + 1) * round;
 }
 
-/* With no workspace the arena is NULL, to which C cannot add even 0. */
+/* Adds as integers: with no workspace the arena is NULL, to which C cannot add even 0. */
 static void *scratch_of(const ig_call *call, const ig_step *step, int thread) {
   return (void *)((uintptr_t)call->run->arena + step->scratch_start + thread * step->scratch_bytes);
 }
@@ -39,7 +40,7 @@ typedef struct {
   const ig_step *step;
   ig_share *shares;
   int64_t begin, units;
-  int chunks; /* In each share. */
+  int chunks; /* The number in each thread's share. */
   ig_float_mode float_mode;
 } job;
 
@@ -48,14 +49,14 @@ static int64_t chunk_start(const job *work, int64_t chunk) {
   return work->begin + work->units / chunks * chunk + work->units % chunks * chunk / chunks;
 }
 
-/* A thread starts on the same share in every kernel, so it rereads what it wrote in the last.
-   Then it takes what is left of the others. */
-static void take_chunks(const job *work, int thread) {
+/* Work stealing. A thread starts on the same share in every kernel, so that it rereads from its own
+   cache what it last wrote. Then it takes the chunks that are left in the other shares. */
+static void run_chunks(const job *work, int thread) {
   int threads = work->step->threads, chunks = work->chunks;
   void *scratch = scratch_of(work->call, work->step, thread);
   for (int visited = 0, share = thread; visited < threads; visited++) {
     atomic_int *next = &work->shares[share].next;
-    /* Looking first spares the cache line of a share that is finished. */
+    /* Loading first avoids contending for the cache line of a finished share. */
     while (atomic_load_explicit(next, memory_order_relaxed) < chunks) {
       int chunk = atomic_fetch_add_explicit(next, 1, memory_order_relaxed);
       if (chunk >= chunks) break;
@@ -67,23 +68,24 @@ static void take_chunks(const job *work, int thread) {
   }
 }
 
-/* Results must not depend on which thread takes a chunk, so each takes on the caller's mode. */
-static void take_part(void *argument, int thread) {
+/* One thread's task. It adopts the caller's floating-point mode, so that results do not depend on
+   which thread takes a chunk. */
+static void thread_task(void *argument, int thread) {
   const job *work = argument;
   ig_float_mode own = ig_get_float_mode();
   if (own != work->float_mode) ig_set_float_mode(work->float_mode);
-  take_chunks(work, thread);
+  run_chunks(work, thread);
   if (own != work->float_mode) ig_set_float_mode(own);
 }
 
 __attribute__((noinline))
-static int spread(ig_session *session, const ig_step *step, const ig_call *call, int64_t begin,
+static int run_in_parallel(ig_session *session, const ig_step *step, const ig_call *call, int64_t begin,
                   int64_t end) {
   int chunks = clamp(step->work.cost / step->threads / MIN_CHUNK_COST, 1, MAX_CHUNKS);
   job work = {call, step, session->shares, begin, end - begin, chunks, ig_get_float_mode()};
   for (int share = 0; share < step->threads; share++)
     atomic_store_explicit(&session->shares[share].next, 0, memory_order_relaxed);
-  session->parallel_for(session->context, step->threads, take_part, &work);
+  session->parallel_for(session->context, step->threads, thread_task, &work);
   return atomic_load_explicit(&session->failed, memory_order_relaxed);
 }
 
@@ -95,7 +97,7 @@ int ig_poll(ig_run *run) {
   return ig_fail(&call, IG_FAULT_STOPPED, INGOT_ERROR_RUN, 0);
 }
 
-/* Only the caller's thread may ask. The others learn the answer from it. */
+/* Only the caller's thread may call `should_stop`. The others see the answer in `failed`. */
 int ig_poll_in_kernel(const ig_call *call) {
   ig_session *session = (ig_session *)call->run;
   if (atomic_load_explicit(&session->failed, memory_order_relaxed)) return 1;
@@ -113,7 +115,7 @@ int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin
     if (session->unpolled_cost >= POLL_COST && ig_poll(run)) return 1;
     end = clamp(begin + step->slice_units, 0, step->work.units);
     if (step->threads == 1 ? step->run(&call, begin, end, scratch_of(&call, step, 0))
-                           : spread(session, step, &call, begin, end))
+                           : run_in_parallel(session, step, &call, begin, end))
       return 1;
   }
   return 0;

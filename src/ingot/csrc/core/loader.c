@@ -1,4 +1,4 @@
-/* Models: checking a .ingot file, and describing the entry points. */
+/* Opens and checks a .ingot file, and describes the model's entry points. */
 #include "runtime.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -7,7 +7,7 @@
 
 enum { FORMAT_VERSION = 1, MAX_SECTIONS = 256, SECTION_REQUIRED = 1, CHECKSUM_BLOCK = 4096 };
 
-/* Only the last may be missing. */
+/* The known sections. Only PLAN may be missing. */
 enum { HASH, IDENTITY, STATE, OBJECTS, WEIGHTS, PLAN, SECTION_KINDS };
 static const char tags[SECTION_KINDS][5] = {"HASH", "IDEN", "STAT", "OBJS", "WGHT", "PLAN"};
 
@@ -37,17 +37,18 @@ ingot_status ig_report(ingot_error *error, ingot_status status, const char *form
 }
 
 IG_COLD static uint32_t crc32_update(uint32_t crc, const void *data, size_t bytes) {
+  const uint32_t polynomial = 0xEDB88320u;
   crc = ~crc;
   for (size_t i = 0; i < bytes; i++) {
     crc ^= ((const unsigned char *)data)[i];
-    for (int bit = 0; bit < 8; bit++) crc = (crc >> 1) ^ (crc & 1 ? 0xEDB88320u : 0);
+    for (int bit = 0; bit < 8; bit++) crc = (crc >> 1) ^ (crc & 1 ? polynomial : 0);
   }
   return ~crc;
 }
 
 /* Adds the 64-bit words of a block, the last one padded with zeros. */
 static uint64_t sum_words(const char *data, size_t bytes) {
-  /* Vectors, since this reads all the weights and the core is not compiled for speed. */
+  /* Vectorized by hand, since this reads all the weights and the core is compiled for size. */
   typedef uint64_t pair __attribute__((vector_size(16), aligned(1), may_alias));
   pair first = {0}, second = {0};
   const pair *at = (const pair *)data;
@@ -129,7 +130,7 @@ IG_COLD static ingot_status read_file(const char *file, size_t bytes, const char
                            error);
   if (status) return status;
   if (found[WEIGHTS].bytes != (uint64_t)program->weight_bytes ||
-      found[STATE].bytes > ig_buffer_bytes(program) || found[IDENTITY].bytes != 32)
+      found[STATE].bytes > ig_buffer_bytes(program) || found[IDENTITY].bytes != IG_DIGEST_BYTES)
     status = ig_damaged(name, "a section has the wrong size", error);
   else if (!(*model = malloc(sizeof **model)))
     status = ig_report(error, INGOT_ERROR_MEMORY, "out of memory");

@@ -1,4 +1,4 @@
-/* What generated loops use. */
+/* The support code of generated CPU kernels. */
 #ifndef IG_LOOPS_H
 #define IG_LOOPS_H
 
@@ -13,16 +13,18 @@
 /* A model may well compare a tensor with itself. */
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 
-/* For what has no vector form. Lanes from `count` on lie past the end of the loop. */
+/* A scalar loop over the lanes, for operations with no vector form. The first `count` are
+   active. */
 #define IG_LIVE_LANES for (int lane = 0; lane < count; lane++)
 
-/* In integers, since even forming a pointer out of bounds is undefined. */
+/* Computes the address as an integer, since even forming a pointer out of bounds is undefined. */
 #define IG_PREFETCH(array, index) \
   __builtin_prefetch((const void *)((uintptr_t)(array) + (index) * sizeof *(array)))
 
 #define IG_REINTERPRET(from, to, value) (((union { from before; to after; }){value}).after)
 
-/* The origin of a call is a run of strings, one for each place where its kernel can fail. */
+/* Fails with the origin of place number `site`. A call's origin is a run of strings, one for each
+   place where its kernel can fail. */
 static __attribute__((cold, noinline, unused)) int
 ig_fail_at(const ig_call *call, int site, ig_fault fault, int64_t value, int64_t limit) {
   ig_call here = *call;

@@ -5,8 +5,9 @@
 /* Defines IG_PREFIX, the model's name. */
 #include "config.h"
 
-/* A library may hold its kernels several times, for ever better CPUs. Those after the first are
-   compiled with IG_VARIANT set to 1, 2 and 3. The core is there once, and knows how many there are. */
+/* A library may hold several variants of its kernels, for ever newer CPUs. Those after the first
+   are compiled with IG_VARIANT set to 1, 2 and 3. The core is compiled once, with IG_VARIANTS
+   set. */
 #ifndef IG_VARIANT
 #define IG_VARIANT
 #endif
@@ -17,16 +18,16 @@
 #define IG_PASTE(prefix, variant, name) prefix##_ig##variant##_##name
 #define IG_EXPAND(prefix, variant, name) IG_PASTE(prefix, variant, name)
 #define IG_LINK_NAME(name) IG_EXPAND(IG_PREFIX, IG_VARIANT, name)
-/* For what kernels use of the core, or of the user's C. */
+/* Names a symbol of the core, or of the user's C, which all variants share. */
 #define IG_CORE_NAME(name) IG_EXPAND(IG_PREFIX, , name)
 
-/* The name in each variant, with `before` in front of it, as a list. */
+/* IG_IN_EACH_VARIANT(&, x) lists `&` and the symbol x of each variant, separated by commas. */
 #define IG_IN_1(before, name) before IG_EXPAND(IG_PREFIX, , name)
 #define IG_IN_2(before, name) IG_IN_1(before, name), before IG_EXPAND(IG_PREFIX, 1, name)
 #define IG_IN_3(before, name) IG_IN_2(before, name), before IG_EXPAND(IG_PREFIX, 2, name)
 #define IG_IN_4(before, name) IG_IN_3(before, name), before IG_EXPAND(IG_PREFIX, 3, name)
-#define IG_IN_SO_MANY(count, before, name) IG_IN_##count(before, name)
-#define IG_IN_EXPANDED(count, before, name) IG_IN_SO_MANY(count, before, name)
+#define IG_IN_N(count, before, name) IG_IN_##count(before, name)
+#define IG_IN_EXPANDED(count, before, name) IG_IN_N(count, before, name)
 #define IG_IN_EACH_VARIANT(before, name) IG_IN_EXPANDED(IG_VARIANTS, before, name)
 
 #endif

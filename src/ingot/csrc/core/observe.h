@@ -1,11 +1,11 @@
-/* Lets Ingot's own tools watch each call of a kernel. Only the builds that they make have it. */
+/* Instruments each call of a kernel, for `verify` and `profile`. Ordinary builds leave this out. */
 #ifndef IG_OBSERVE_H
 #define IG_OBSERVE_H
 
 #include <time.h>
 
 typedef struct {
-  /* Is told of each call before and after it runs, unless it is NULL. */
+  /* A callback before and after each call, or NULL. */
   void (*watch)(int call, int is_done, void *const *operands, const int64_t *sizes);
   /* Pairs of a call's number and the time in nanoseconds: one as it starts, one as it ends. */
   int64_t (*events)[2];
@@ -27,7 +27,7 @@ static void ig_observe(int call, int is_done, void *const *operands, const int64
   observer->count++;
 }
 
-/* Calls are numbered in the order of the text. */
+/* Calls are numbered in source order. */
 #undef IG_CALL
 #define IG_CALL(kernel, origin, ...)                      \
   do {                                                    \

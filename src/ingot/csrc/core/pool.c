@@ -8,8 +8,9 @@
    the gap between runs. It yields meanwhile, in case its core is wanted. */
 enum { SPINS_PER_YIELD = 256, SPINS_BEFORE_SLEEP = 64 * SPINS_PER_YIELD };
 
-/* The caller moves a worker to POSTED. Whoever moves it on from there runs the task: the worker,
-   to RUNNING, or the caller, back to IDLE. So nobody waits for a worker that has not started. */
+/* A worker's states. The caller sets POSTED. Whoever wins the transition out of POSTED runs the
+   task: the worker (to RUNNING) or the caller (back to IDLE). So nobody waits for a worker that has
+   not started. */
 enum { IDLE, ASLEEP, POSTED, RUNNING, STOPPED };
 
 typedef struct pool pool;
@@ -30,7 +31,7 @@ struct pool {
   worker workers[]; /* Worker i does index i + 1; index 0 is the caller's. */
 };
 
-static void relax(unsigned spins) {
+static void spin_pause(unsigned spins) {
   if (spins % SPINS_PER_YIELD == 0) ig_yield();
 #if defined(__x86_64__) || defined(__i386__)
   __builtin_ia32_pause();
@@ -39,18 +40,18 @@ static void relax(unsigned spins) {
 #endif
 }
 
-static int move(worker *self, int from, int to) {
+static int transition(worker *self, int from, int to) {
   return atomic_compare_exchange_strong(&self->state, &from, to);
 }
 
 IG_COLD static void sleep_until_posted(worker *self) {
   ig_lock(&self->owner->monitor);
-  move(self, IDLE, ASLEEP);
+  transition(self, IDLE, ASLEEP);
   while (atomic_load(&self->state) == ASLEEP) ig_wait(&self->owner->monitor);
   ig_unlock(&self->owner->monitor);
 }
 
-/* A forked child has none of the workers, and their monitor in whatever state the fork found it.
+/* A forked child has none of the workers, and the monitor is in whatever state the fork found it.
    There the caller takes back each task that it posts. */
 IG_COLD static int is_forked(const pool *self) { return self->process != (long)ig_process_id(); }
 
@@ -61,20 +62,20 @@ IG_COLD static void wake_all(pool *self) {
   ig_wake_all(&self->monitor);
 }
 
-static IG_THREAD_FUNCTION(serve, argument) {
+static IG_THREAD_FUNCTION(worker_main, argument) {
   worker *self = argument;
   int index = self - self->owner->workers + 1;
   for (unsigned spins = 1;; spins++) {
     int state = atomic_load_explicit(&self->state, memory_order_relaxed);
     if (state == STOPPED) return 0;
     if (state == POSTED) {
-      if (move(self, POSTED, RUNNING)) {
+      if (transition(self, POSTED, RUNNING)) {
         self->task(self->argument, index);
         atomic_store_explicit(&self->state, IDLE, memory_order_release);
       }
       spins = 0;
     } else if (spins < SPINS_BEFORE_SLEEP) {
-      relax(spins);
+      spin_pause(spins);
     } else {
       sleep_until_posted(self);
       spins = 0;
@@ -84,7 +85,7 @@ static IG_THREAD_FUNCTION(serve, argument) {
 
 void IG_PUBLIC(pool_run)(void *context, int count, ingot_task *task, void *argument) {
   pool *self = context;
-  /* While another caller has the workers, this one works alone. */
+  /* If another caller is using the workers, this one works alone. */
   int acquired = count > 1 && !atomic_exchange_explicit(&self->busy, 1, memory_order_acquire);
   int helpers = !acquired ? 0 : count - 1 < self->worker_count ? count - 1 : self->worker_count;
   int asleep = 0;
@@ -100,24 +101,24 @@ void IG_PUBLIC(pool_run)(void *context, int count, ingot_task *task, void *argum
   for (int i = 0; i < helpers; i++) {
     worker *helper = &self->workers[i];
     if (atomic_load_explicit(&helper->state, memory_order_relaxed) == POSTED &&
-        move(helper, POSTED, IDLE))
+        transition(helper, POSTED, IDLE))
       task(argument, i + 1);
   }
   for (worker *helper = self->workers; helper < self->workers + helpers; helper++)
-    for (unsigned spins = 1; atomic_load(&helper->state) == RUNNING; spins++) relax(spins);
+    for (unsigned spins = 1; atomic_load(&helper->state) == RUNNING; spins++) spin_pause(spins);
   if (acquired) atomic_store_explicit(&self->busy, 0, memory_order_release);
 }
 
 uintptr_t ig_this_thread(void) { return (uintptr_t)ig_thread_id(); }
 
-/* Returns 0, or why a worker could not start. */
+/* Returns 0, or the errno of the worker that could not start. */
 IG_COLD static int start_workers(void *argument) {
   pool *self = argument;
   int cause = 0;
   while (!cause && self->worker_count < self->wanted_count) {
     worker *next = &self->workers[self->worker_count];
     *next = (worker){.state = IDLE, .owner = self};
-    cause = ig_start_thread(&next->thread, serve, next);
+    cause = ig_start_thread(&next->thread, worker_main, next);
     self->worker_count += !cause;
   }
   return cause;

@@ -1,4 +1,4 @@
-/* Threads, and a lock with a condition, as each system spells them. */
+/* Threads, and a monitor (a mutex with a condition variable), on Windows and on POSIX. */
 #ifndef IG_POOL_SYSTEM_H
 #define IG_POOL_SYSTEM_H
 
@@ -53,8 +53,9 @@ typedef struct {
 #define ig_thread_id pthread_self
 #define ig_join(thread) pthread_join(thread, NULL)
 
-/* The thread inherits a mask that leaves the program's signals to the program's threads. Those
-   that it raises itself stay open: blocked, they would kill the process without its handlers. */
+/* Starts a thread with signals blocked, so that the host program's own threads receive them.
+   Synchronous signals stay unblocked: if blocked, they would kill the process without running its
+   handlers. */
 static inline int ig_start_thread(ig_thread *thread, IG_THREAD_FUNCTION((*run), ), void *argument) {
   static const unsigned char faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGABRT};
   sigset_t blocked, before;

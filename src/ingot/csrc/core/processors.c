@@ -6,11 +6,12 @@
 #include <sched.h>
 #include <unistd.h>
 
-/* Weak, since an older C library has it in libdl, which OpenMP loads but a model must not need. */
+/* Weak, since older C libraries have dlsym in libdl, which OpenMP loads but a model must not
+   need. */
 #pragma weak dlsym
 
-/* With OMP_PROC_BIND, OpenMP confines the main thread to the first of its places as it loads, and
-   threads that start later inherit that. Together the places are what the process was given. */
+/* With OMP_PROC_BIND, OpenMP pins the main thread to its first place as it loads, and later threads
+   inherit that. The union of the places is the affinity that the process was given. */
 IG_COLD static void undo_openmp_binding(cpu_set_t *allowed) {
   if (!dlsym) return;
   int (*count_places)(void) = dlsym(RTLD_DEFAULT, "omp_get_num_places");
@@ -39,7 +40,7 @@ IG_COLD static int find_allowed(cpu_set_t *allowed) {
   return 1;
 }
 
-/* A thread inherits the affinity of the one that starts it. */
+/* Widens this thread's affinity for a moment, since a new thread inherits that of its creator. */
 IG_COLD int ig_with_all_processors(int (*start)(void *argument), void *argument) {
   cpu_set_t own, allowed;
   int widens = !sched_getaffinity(0, sizeof own, &own) && find_allowed(&allowed) &&
@@ -61,7 +62,7 @@ IG_COLD static int read_numbers(const char *hierarchy, const char *group, const 
   return found;
 }
 
-/* In processors, rounded up; or 0 if there is none. The files are those of cgroup v2, or of v1. */
+/* A cgroup's quota (v2 or v1) in processors, rounded up; or 0 if it has none. */
 IG_COLD static long quota_of(const char *group) {
   long quota, period, unused;
   int is_found = read_numbers("", group, "cpu.max", &quota, &period) == 2 ||
@@ -70,8 +71,8 @@ IG_COLD static long quota_of(const char *group) {
   return is_found && quota > 0 && period > 0 ? (quota + period - 1) / period : 0;
 }
 
-/* The lines are like "4:cpu,cpuacct:/a/b" in v1, and "0::/a/b" in v2. If both are there, v1 has
-   the controller. */
+/* Finds the cgroup that limits this process's CPU time. Lines look like "4:cpu,cpuacct:/a/b" in v1,
+   and "0::/a/b" in v2. If both are present, v1 has the controller. */
 IG_COLD static void find_own_group(char group[512]) {
   char line[640], controllers[96] = ",";
   FILE *file = fopen("/proc/self/cgroup", "re");
@@ -86,7 +87,7 @@ IG_COLD static void find_own_group(char group[512]) {
   if (file) fclose(file);
 }
 
-/* Each group above the process's can set a quota too. A container may see its own as the root. */
+/* Every ancestor of the process's cgroup can set a quota too. In a container it may be the root. */
 IG_COLD static long count_processors(void) {
   cpu_set_t allowed;
   long processors = find_allowed(&allowed) ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);

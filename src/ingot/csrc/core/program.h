@@ -1,9 +1,11 @@
-/* What the compiler generates for a model, and what the runtime offers to that code. */
+/* The tables that the compiler generates for a model, and the runtime's services to that code. */
 #ifndef IG_PROGRAM_H
 #define IG_PROGRAM_H
 
 #include "kernel.h"
 #include "types.h"
+
+#define IG_DIGEST_BYTES 32 /* A SHA-256. */
 
 /* An input or an output: a dense, row-major tensor. */
 typedef struct {
@@ -29,7 +31,7 @@ struct ig_run {
   char *state;
   char *arena;
   int64_t *sizes;
-  ingot_error failure; /* What the user's C says when it fails. */
+  ingot_error failure; /* The message from the user's C, if that fails. */
 };
 
 typedef struct {
@@ -38,19 +40,19 @@ typedef struct {
   const ig_port *ports; /* Inputs, then outputs. */
   const ig_symbol *symbols;
   const ig_kernel *const *kernels;
-  /* The text of a condition that the sizes break although each is in its range, or NULL. */
+  /* Returns the text of a condition between the sizes that does not hold, or NULL. */
   const char *(*violated)(const int64_t *sizes);
   /* Writes the shape of every port, one after another. */
   void (*shapes)(const int64_t *sizes, int64_t *dims);
-  /* As much of the arena as is in use while that kernel runs; for -1, all of it. */
+  /* The bytes of the arena that are live while that kernel runs; for -1, the whole arena. */
   int64_t (*arena_bytes)(const int64_t *sizes, int kernel);
   int (*run)(ig_run *run);
-  /* If it came from a file, this stands in for `kernels` and the functions of the sizes. */
-  const struct ig_packed_entry *packed;
+  /* In a runtime, this replaces `kernels`, `violated`, `shapes` and `arena_bytes`. */
+  const struct ig_bytecode_entry *bytecode;
 } ig_entry;
 
 typedef struct {
-  unsigned char plan_hash[32];
+  unsigned char plan_hash[IG_DIGEST_BYTES];
   int64_t weight_bytes, state_bytes;
   int64_t generator; /* Where in the state the random generator lies, or -1. */
   int size_count; /* The length of the array of sizes, which all entry points share. */

@@ -37,9 +37,9 @@ typedef struct IG_PUBLIC(model) {
   const char *weights;
   const char *initial_state; /* The rest of the state starts as zeros. */
   size_t initial_state_bytes;
-  const char *objects; /* The records of their first states. */
+  const char *objects; /* The records of the objects' initial states. */
   size_t object_bytes;
-  const char *identity; /* Saved state carries these 32 bytes. */
+  const char *identity; /* A digest that saved state must match. */
   ig_file file; /* Zeros if the memory is the caller's. */
 } ig_model;
 
@@ -48,8 +48,8 @@ typedef struct {
   int (*run)(const ig_call *call, int64_t begin, int64_t end, void *scratch);
   int threads; /* 0 if there is nothing to do. */
   ig_work work;
-  int64_t slice_units; /* So many run between two chances to interrupt. */
-  size_t scratch_start, scratch_bytes; /* In the workspace; the second for each thread. */
+  int64_t slice_units; /* The units that run between two chances to interrupt. */
+  size_t scratch_start, scratch_bytes; /* Its offset in the workspace; its size per thread. */
 } ig_step;
 
 /* All that follows from the shapes of an entry point's inputs. It is kept until they change. */
@@ -71,12 +71,12 @@ typedef struct {
 } ig_share;
 
 typedef struct IG_PUBLIC(session) {
-  ig_run run; /* First, so that the `run` that generated code hands back leads to its session. */
-  const ig_binding *binding; /* Of the run in progress. */
+  ig_run run; /* First, so that a pointer to it can be cast to a pointer to its session. */
+  const ig_binding *binding; /* The binding of the run in progress. */
 
   const ig_model *model;
   size_t workspace_bytes; /* The workspace starts at `run.arena`. */
-  size_t cleared_bytes;   /* So much of it a runtime has cleared, since a plan may read any part. */
+  size_t cleared_bytes;   /* How much of it the executor has zeroed; a plan may read any part. */
   int workspace_is_lent;
   int unfinished; /* Whether the last run left the state half updated. */
 
@@ -89,7 +89,7 @@ typedef struct IG_PUBLIC(session) {
   int (*should_stop)(void *context);
   void *stop_context;
   uintptr_t caller; /* The thread that started the current kernel, if that is a long one. */
-  int64_t unpolled_cost; /* Of the kernels that have run since `should_stop` was last asked. */
+  int64_t unpolled_cost; /* The cost of the kernels run since `should_stop` was last polled. */
 
   atomic_int failed;
   ig_fault fault;
@@ -99,7 +99,7 @@ typedef struct IG_PUBLIC(session) {
   ig_binding bindings[];
 } ig_session;
 
-/* The state is its buffers, and then the handle of each object in a slot of its own. */
+/* The bytes of the state's buffers. After them, each object's handle has an aligned slot. */
 static inline __attribute__((unused)) uint64_t ig_buffer_bytes(const ig_program *program) {
   return program->state_bytes - program->object_count * INGOT_ALIGNMENT;
 }
@@ -124,11 +124,11 @@ ig_damaged(const char *name, const char *reason, ingot_error *error) {
                    reason);
 }
 
-/* Gives the best variant that this processor can run, or else -1 and a message. */
+/* Returns the best variant that this processor can run, or else -1 and a message. */
 #define ig_choose_variant IG_LINK_NAME(choose_variant)
 int ig_choose_variant(ingot_error *error);
 
-/* Tells one thread from another. Where Ingot knows of no threads, it gives 0 for all. */
+/* Identifies the calling thread. On a target without threads it is always 0. */
 #define ig_this_thread IG_LINK_NAME(this_thread)
 uintptr_t ig_this_thread(void);
 
@@ -154,8 +154,8 @@ void ig_destroy_objects(ig_session *session);
 #define ig_binding_init IG_LINK_NAME(binding_init)
 int ig_binding_init(ig_binding *binding, const ig_entry *entry, int size_count);
 
-/* Such an entry point is named as in "@n=1 forward", and takes calls that the other refuses. They
-   come last, and callers do not see them. */
+/* A specialization is named like "@n=1 forward", and takes calls that "forward" refuses.
+   Specializations come last, and callers do not see them. */
 static inline __attribute__((unused)) int ig_is_specialization(const ig_entry *entry) {
   return entry->name[0] == '@';
 }
@@ -174,8 +174,8 @@ ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
 #define ig_divide IG_LINK_NAME(divide)
 void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, int threads);
 
-/* The rest depends on where the program comes from. A build has it in compiled.c, and a runtime,
-   which reads it from the file, in plan.c and executor.c. */
+/* The rest has two implementations: compiled.c in a static build, and plan.c with executor.c in a
+   runtime, which reads the program from the file. */
 
 typedef struct {
   const char *start; /* NULL if the file has no such section. */
@@ -188,7 +188,7 @@ ingot_status ig_open_program(int variant, ig_section hash, ig_section plan, size
 #define ig_close_program IG_LINK_NAME(close_program)
 void ig_close_program(const ig_program *program);
 
-/* The text of a condition that the sizes break although each is in its range, or NULL. */
+/* Returns the text of a condition between the sizes that does not hold, or NULL. */
 #define ig_violated IG_LINK_NAME(violated)
 const char *ig_violated(ig_binding *binding);
 

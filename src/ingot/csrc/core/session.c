@@ -51,12 +51,12 @@ IG_COLD ingot_status IG_PUBLIC(session_create)(const ig_model *model, int thread
   session->run.weights = (char *)model->weights;
   session->run.state = ig_allocate(program->state_bytes);
 
-  int complete = session->run.state != NULL;
+  int allocated = session->run.state != NULL;
   size_t handles = program->object_count * INGOT_ALIGNMENT;
-  if (complete) memset(session->run.state + program->state_bytes - handles, 0, handles);
-  for (int i = 0; complete && i < program->entry_count; i++)
-    complete = ig_binding_init(&session->bindings[i], &program->entries[i], program->size_count);
-  ingot_status status = complete ? start_threads(session, threads, error)
+  if (allocated) memset(session->run.state + program->state_bytes - handles, 0, handles);
+  for (int i = 0; allocated && i < program->entry_count; i++)
+    allocated = ig_binding_init(&session->bindings[i], &program->entries[i], program->size_count);
+  ingot_status status = allocated ? start_threads(session, threads, error)
                                  : ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
   if (status || (status = IG_PUBLIC(reset)(session, error))) {
     IG_PUBLIC(session_destroy)(session);
@@ -160,9 +160,9 @@ IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error
     return ig_report(error, INGOT_ERROR_RUN, "integer division by zero, in %s", origin);
   if (session->fault == IG_FAULT_STOPPED)
     return ig_report(error, session->fault_value, "%s", origin);
-  const char *said = session->run.failure.message;
+  const char *message = session->run.failure.message;
   if (session->fault == IG_FAULT_CUSTOM)
-    return ig_report(error, INGOT_ERROR_RUN, "%.350s%sstatus %d, in %s", said, *said ? "; " : "",
+    return ig_report(error, INGOT_ERROR_RUN, "%.350s%sstatus %d, in %s", message, *message ? "; " : "",
                      (int)session->fault_value, origin);
   return ig_report(error, INGOT_ERROR_RUN, "a check failed, in %s", origin);
 }

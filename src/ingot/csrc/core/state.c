@@ -5,12 +5,13 @@
 
 enum { STATE_VERSION = 1 };
 
-/* docs/file-format.md specifies it. The buffers follow, and then the objects. */
+/* The header of saved state, as in docs/file-format.md. The buffers follow, and then the
+   objects. */
 typedef struct {
   char magic[8];
   uint32_t version, checksum;
   uint64_t bytes;
-  unsigned char identity[32];
+  unsigned char identity[IG_DIGEST_BYTES];
   uint64_t unused;
 } state_header;
 
@@ -21,7 +22,8 @@ static void **handle(const ig_session *session, int object) {
   return (void **)(session->run.state + start + object * INGOT_ALIGNMENT);
 }
 
-/* An object's record is its length, and from INGOT_ALIGNMENT on what its get_state wrote. */
+/* The size of an object's record: its length, padded to INGOT_ALIGNMENT, then what get_state
+   wrote. */
 static size_t record_bytes(size_t length) {
   return (length + 2 * INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
 }
@@ -32,13 +34,13 @@ IG_COLD void ig_destroy_objects(ig_session *session) {
     if (*handle(session, i)) program->classes[i]->destroy(*handle(session, i));
 }
 
-/* Replaces all the objects or none. */
+/* Makes the objects from their records. If any fails, the session keeps all its old objects. */
 IG_COLD static ingot_status load_objects(ig_session *session, const char *records, size_t bytes,
                                          ingot_error *error) {
   const ig_program *program = session->model->program;
   if (!program->object_count) return INGOT_OK;
-  void **made = calloc(program->object_count, sizeof *made);
-  if (!made) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
+  void **objects = calloc(program->object_count, sizeof *objects);
+  if (!objects) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
   ingot_status status = INGOT_OK;
   int count = 0;
   for (; count < program->object_count; count++) {
@@ -48,10 +50,10 @@ IG_COLD static ingot_status load_objects(ig_session *session, const char *record
     ingot_error cause = {"its record is cut short"};
     if (length <= bytes && record_bytes(length) <= bytes) {
       strcpy(cause.message, "it gave no object");
-      int failed = kind->set_state(records + INGOT_ALIGNMENT, length, &made[count], &cause);
-      if (failed) made[count] = NULL;
+      int failed = kind->set_state(records + INGOT_ALIGNMENT, length, &objects[count], &cause);
+      if (failed) objects[count] = NULL;
     }
-    if (!made[count]) {
+    if (!objects[count]) {
       status = ig_report(error, INGOT_ERROR_FILE, "cannot make a %s from its state: %.400s",
                          kind->name, cause.message);
       break;
@@ -61,10 +63,10 @@ IG_COLD static ingot_status load_objects(ig_session *session, const char *record
   }
   if (!status) ig_destroy_objects(session);
   for (int i = 0; i < count; i++) {
-    if (status) program->classes[i]->destroy(made[i]);
-    else *handle(session, i) = made[i];
+    if (status) program->classes[i]->destroy(objects[i]);
+    else *handle(session, i) = objects[i];
   }
-  free(made);
+  free(objects);
   return status;
 }
 
@@ -125,8 +127,8 @@ IG_COLD ingot_status IG_PUBLIC(save_state)(const ig_session *session, void *save
   return INGOT_OK;
 }
 
-/* What is wrong with saved state, or NULL. */
-IG_COLD static const char *flaw(const ig_model *model, const char *saved, size_t size) {
+/* Says what is wrong with saved state, or returns NULL. */
+IG_COLD static const char *check_saved_state(const ig_model *model, const char *saved, size_t size) {
   state_header header;
   if (memcmp(saved, magic, size < sizeof header.magic ? size : sizeof header.magic))
     return "is not one that Ingot saved";
@@ -145,7 +147,7 @@ IG_COLD static const char *flaw(const ig_model *model, const char *saved, size_t
 IG_COLD ingot_status IG_PUBLIC(restore_state)(ig_session *session, const void *saved, size_t size,
                                               ingot_error *error) {
   if (!session || !saved) return ig_null_argument(error);
-  const char *problem = flaw(session->model, saved, size);
+  const char *problem = check_saved_state(session->model, saved, size);
   if (problem)
     return ig_report(error, INGOT_ERROR_FILE, "the state %s; the session is as it was", problem);
   const char *buffers = (const char *)saved + sizeof(state_header);

@@ -1,4 +1,4 @@
-/* What the generated code of an entry point uses. */
+/* The support code of generated entry points. */
 #ifndef IG_STEPS_H
 #define IG_STEPS_H
 

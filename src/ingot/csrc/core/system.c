@@ -70,9 +70,9 @@ static int64_t size_of_file(handle opened) {
   return GetFileSizeEx(opened, &size) ? size.QuadPart : -1;
 }
 
-static long read_some(handle opened, char *to, size_t most) {
+static long read_some(handle opened, char *to, size_t limit) {
   DWORD count;
-  return ReadFile(opened, to, most, &count, NULL) ? (long)count : -1;
+  return ReadFile(opened, to, limit, &count, NULL) ? (long)count : -1;
 }
 
 static void *map_file(handle opened, size_t bytes) {
@@ -107,13 +107,13 @@ static handle open_file(const char *path) { return open(path, O_RDONLY | O_CLOEX
 
 /* A folder, a pipe or a device counts as empty. */
 static int64_t size_of_file(handle opened) {
-  struct stat about;
-  return fstat(opened, &about) ? -1 : S_ISREG(about.st_mode) ? about.st_size : 0;
+  struct stat info;
+  return fstat(opened, &info) ? -1 : S_ISREG(info.st_mode) ? info.st_size : 0;
 }
 
-static long read_some(handle opened, char *to, size_t most) {
+static long read_some(handle opened, char *to, size_t limit) {
   long count;
-  do count = read(opened, to, most);
+  do count = read(opened, to, limit);
   while (count < 0 && errno == EINTR);
   return count;
 }
@@ -135,10 +135,10 @@ static ingot_status report_system_error(const char *path, ingot_error *error) {
 
 static ingot_status load_opened(handle opened, const char *path, ig_file *file,
                                 ingot_error *error) {
-  const size_t magic = sizeof IG_MAGIC - 1, most_at_once = 1 << 24;
+  const size_t magic = sizeof IG_MAGIC - 1, max_read = 1 << 24;
   int64_t size = size_of_file(opened);
   if (size < 0) return report_system_error(path, error);
-  if (size < (int64_t)magic) return INGOT_OK; /* As no bytes at all, which the loader refuses. */
+  if (size < (int64_t)magic) return INGOT_OK; /* Leaves it empty, which the loader refuses. */
   size_t bytes = size;
   if ((int64_t)bytes != size || (!file->is_mapped && !(file->start = ig_allocate(bytes))))
     return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
@@ -149,7 +149,7 @@ static ingot_status load_opened(handle opened, const char *path, ig_file *file,
   while (file->bytes < bytes) {
     size_t left = bytes - file->bytes;
     long count = read_some(opened, file->start + file->bytes,
-                           left < most_at_once ? left : most_at_once);
+                           left < max_read ? left : max_read);
     if (count < 0) return report_system_error(path, error);
     file->bytes += count;
     if (!count || (file->bytes >= magic && memcmp(file->start, IG_MAGIC, magic))) break;

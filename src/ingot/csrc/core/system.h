@@ -1,4 +1,4 @@
-/* The C library, as far as the core uses it. It must be included first. */
+/* The parts of the C library that the core uses. Include this before any system header. */
 #ifndef IG_SYSTEM_H
 #define IG_SYSTEM_H
 
@@ -34,7 +34,7 @@ void *ig_allocate(size_t bytes);
 #define ig_release free
 #endif
 
-#else /* Even freestanding C must have the first four. The others are in embedded.c. */
+#else /* Freestanding C must provide the first four. embedded.c has the others. */
 
 #define memcpy __builtin_memcpy
 #define memmove __builtin_memmove

@@ -1,27 +1,28 @@
-/* Runs a plan from a file. No kernel starts before its operands are known to lie in its routine's
-   parameters, and those in the memory of the model, the session or the caller.
+/* The interpreter of a plan's bytecode, which it does not trust. Before a kernel starts, its
+   operands are checked to lie within its routine's parameters, and the parameters within the memory
+   of the model, the session or the caller.
 
-   An output arrives uninitialized, and a plan need not write it. Clearing them all would slow the
-   models that memory bounds, so a run clears only what it cannot show is written before it is read. */
+   An output arrives uninitialized, and a plan need not write it. Zeroing every output would slow
+   memory-bound models, so a run zeroes only what it cannot prove is written before it is read. */
 #include "plan.h"
 
 #include "scalar.h"
 
 struct ig_checker {
   const ig_program *program;
-  const ig_packed_entry *entry;
+  const ig_bytecode_entry *entry;
   const ig_routine *routine;
   int64_t *values;
   const ig_place *next, *end;
   int is_launch, step;
 };
 
-/* A parameter's filler is the step of the instruction that touches it first, if that fills it. */
+/* A parameter's filler is the instruction that first accesses it, if that one writes all of it. */
 enum { UNTOUCHED = -1, NO_FILLER = -2 };
 
-static const char misfit[] = "its plan reaches outside a buffer, or misuses a kernel";
+static const char unsafe_plan[] = "its plan reaches outside a buffer, or misuses a kernel";
 
-/* Returns 0 if the value does not fit. Inputs' sizes and counters are set from outside. */
+/* Evaluates one formula, and returns 0 on overflow. Input sizes and counters are set elsewhere. */
 static int evaluate(const ig_formula *formula, const int64_t *values, int64_t *result) {
   if (formula->operation == IG_CONSTANT) *result = formula->left;
   if (formula->operation < IG_ADD) return 1;
@@ -38,14 +39,14 @@ static int evaluate(const ig_formula *formula, const int64_t *values, int64_t *r
   return (*result = ig_scale_size(left, factor)) != INT64_MIN;
 }
 
-IG_COLD static int evaluate_all(const ig_packed_entry *entry, int64_t *values) {
+IG_COLD static int evaluate_all(const ig_bytecode_entry *entry, int64_t *values) {
   for (int i = 0; i < entry->formula_count; i++)
     if (!evaluate(&entry->formulas[i], values, &values[i])) return 0;
   return 1;
 }
 
 IG_COLD const char *ig_violated(ig_binding *binding) {
-  const ig_packed_entry *entry = binding->entry->packed;
+  const ig_bytecode_entry *entry = binding->entry->bytecode;
   if (!evaluate_all(entry, binding->sizes)) return NULL;
   for (int i = 0; i < entry->condition_count; i++)
     if (binding->sizes[entry->conditions[i].margin] < 0) return entry->conditions[i].text;
@@ -56,7 +57,7 @@ static int64_t aligned(int64_t bytes) { return (bytes + INGOT_ALIGNMENT - 1) & -
 
 /* The routines' temporary tensors lie above the plan's own arena. */
 IG_COLD int64_t ig_measure(ig_binding *binding) {
-  const ig_packed_entry *entry = binding->entry->packed;
+  const ig_bytecode_entry *entry = binding->entry->bytecode;
   const int64_t *values = binding->sizes;
   if (!evaluate_all(entry, binding->sizes)) return INT64_MAX;
   for (int i = 0; i < entry->dim_count; i++) binding->dims[i] = values[entry->dims[i]];
@@ -71,7 +72,7 @@ int64_t ig_points(int rank, const int64_t *extents) {
   int64_t points = 1, is_empty = 0;
   for (int axis = 0; axis < rank; axis++) {
     is_empty |= !extents[axis];
-    if ((uint64_t)extents[axis] > IG_LARGEST ||
+    if ((uint64_t)extents[axis] > IG_MAX_EXTENT ||
         __builtin_mul_overflow(points, ig_larger(extents[axis], 1), &points) ||
         points > IG_MOST_POINTS)
       return -1;
@@ -79,9 +80,9 @@ int64_t ig_points(int rank, const int64_t *extents) {
   return is_empty ? 0 : points;
 }
 
-static int is_modest(int64_t number) { return -IG_LARGEST <= number && number <= IG_LARGEST; }
+static int is_in_range(int64_t number) { return -IG_MAX_EXTENT <= number && number <= IG_MAX_EXTENT; }
 
-/* Whether the axes, in some order, walk `points` adjacent elements. */
+/* Whether the axes, in some order, cover `points` contiguous elements. */
 IG_COLD static int is_dense(int rank, const int64_t *extents, const int64_t *strides,
                             int64_t points) {
   for (int64_t walked = 1; walked < points;) {
@@ -98,8 +99,8 @@ int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int
   int64_t points = ig_points(rank, extents), lowest = 0, highest = 0, reach, bytes;
   if (checker->next == checker->end || (uint64_t)dtype > IG_FLOAT64 || points < 0) return 0;
   for (int axis = 0; axis < rank; axis++) {
-    if (!is_modest(strides[axis]) ||
-        __builtin_mul_overflow(strides[axis], extents[axis] - 1, &reach) || !is_modest(reach))
+    if (!is_in_range(strides[axis]) ||
+        __builtin_mul_overflow(strides[axis], extents[axis] - 1, &reach) || !is_in_range(reach))
       return 0;
     *(reach < 0 ? &lowest : &highest) += reach;
   }
@@ -111,7 +112,8 @@ int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int
     const ig_parameter *parameter = &routine->parameters[number];
     if (parameter->dtype != dtype || (access != IG_READS && !parameter->is_written)) return 0;
     bytes = checker->values[parameter->bytes];
-    /* The bounds below hold a dense array of that many bytes to the start of the parameter. */
+    /* A dense array of the parameter's size passes the bounds check below only if it covers it
+       all. */
     int64_t *filler = &checker->values[routine->fillers_at + number];
     if (*filler == UNTOUCHED && access == IG_FILLS && points * ig_width(dtype) == bytes &&
         is_dense(rank, extents, strides, points))
@@ -127,7 +129,7 @@ int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int
   }
   if (!checker->is_launch && checker->entry->formulas[place->start].varies) return 1;
   int64_t start = checker->values[place->start], width = ig_width(dtype);
-  if (!is_modest(start) || start & (width - 1)) return 0;
+  if (!is_in_range(start) || start & (width - 1)) return 0;
   return !points || (start + lowest * width >= 0 && start + (highest + 1) * width <= bytes);
 }
 
@@ -145,7 +147,7 @@ IG_COLD int ig_touch_object(ig_checker *checker, const ig_class *kind) {
 
 int ig_is_launch(const ig_checker *checker) { return checker->is_launch; }
 
-/* Brings the instruction's own sizes up to date, and has its kernel judge them. */
+/* Evaluates the instruction's sizes, and runs its kernel's check on them. */
 static int is_safe(const ig_session *session, const ig_binding *binding, const ig_routine *routine,
                    const ig_instruction *instruction, int is_launch) {
   int64_t *values = binding->sizes, *sizes = values + instruction->first_size;
@@ -153,18 +155,18 @@ static int is_safe(const ig_session *session, const ig_binding *binding, const i
     int size = instruction->sizes[i];
     sizes[i] = size < 0 ? -1 - size : values[size];
   }
-  ig_checker checker = {session->model->program, binding->entry->packed, routine, values,
+  ig_checker checker = {session->model->program, binding->entry->bytecode, routine, values,
                         instruction->operands, instruction->operands + instruction->operand_count,
                         is_launch, instruction->step};
-  return instruction->offer->check(sizes, instruction->size_count, &checker) &&
+  return instruction->entry->check(sizes, instruction->size_count, &checker) &&
          (is_launch || checker.next == checker.end);
 }
 
 IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_error *error) {
-  const ig_packed_entry *entry = binding->entry->packed;
+  const ig_bytecode_entry *entry = binding->entry->bytecode;
   int64_t scratch = 0;
   for (int i = 0; i < entry->dim_count; i++)
-    if (binding->dims[i] < 0) return ig_damaged("the model's file", misfit, error);
+    if (binding->dims[i] < 0) return ig_damaged("the model's file", unsafe_plan, error);
   for (const ig_routine *routine = entry->routines;
        routine < entry->routines + entry->routine_count; routine++) {
     for (int i = 0; i < routine->parameter_count; i++)
@@ -172,9 +174,9 @@ IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_
     for (int i = 0; i < routine->instruction_count; i++) {
       const ig_instruction *instruction = &routine->instructions[i];
       if (!is_safe(session, binding, routine, instruction, 0))
-        return ig_damaged("the model's file", misfit, error);
+        return ig_damaged("the model's file", unsafe_plan, error);
       ig_step *step = &binding->steps[instruction->step];
-      ig_divide(step, instruction->offer->kernel, binding->sizes + instruction->first_size,
+      ig_divide(step, instruction->entry->kernel, binding->sizes + instruction->first_size,
                 session->threads);
       step->scratch_start = binding->arena_bytes;
       scratch = ig_larger(scratch, ig_smaller(step->work.scratch, IG_MAX_BYTES) * step->threads);
@@ -192,53 +194,53 @@ IG_COLD static int stop(ig_run *run, ingot_status status, const char *why) {
 }
 
 IG_COLD static int stop_damaged(ig_run *run) {
-  ig_damaged("the model's file", misfit, &run->failure);
+  ig_damaged("the model's file", unsafe_plan, &run->failure);
   return stop(run, INGOT_ERROR_FILE, run->failure.message);
 }
 
-/* Clears what is still undefined of an output before `start`. The caller writes on to `end`. */
-static void define(const ig_binding *binding, int output, int64_t start, int64_t end) {
+/* Zeroes an output's uninitialized bytes before `start`. The caller then writes up to `end`. */
+static void initialize_output(const ig_binding *binding, int output, int64_t start, int64_t end) {
   const ig_entry *entry = binding->entry;
-  int64_t *defined = &binding->sizes[entry->packed->defined_at + output];
+  int64_t *defined = &binding->sizes[entry->bytecode->defined_at + output];
   if (*defined < start)
     memset((char *)binding->ports[entry->input_count + output] + *defined, 0, start - *defined);
   *defined = ig_larger(*defined, end);
 }
 
-/* The address of a step's buffer, or 0 if it may not be used so. A dtype of -1 is for any.
-   Locate what a step fills last, since its other buffers may overlap that. */
+/* Returns the address of a step's buffer, or 0 if the access is not allowed. A dtype of -1 matches
+   any. Locate the buffers that a step fills last, since its other buffers may overlap them. */
 static uintptr_t locate(const ig_session *session, const ig_place *place, int dtype, int access,
                         int64_t bytes) {
   const ig_binding *binding = session->binding;
   const ig_entry *entry = binding->entry;
   const ig_program *program = session->model->program;
-  int64_t start = binding->sizes[place->start], room;
+  int64_t start = binding->sizes[place->start], capacity;
   const void *base;
   int port = place->source - IG_FIRST_PORT, is_writable = 1;
   if (port >= 0) {
     if (dtype >= 0 && dtype != (int)entry->ports[port].dtype) return 0;
-    base = binding->ports[port], room = binding->port_bytes[port];
+    base = binding->ports[port], capacity = binding->port_bytes[port];
     is_writable = port >= entry->input_count || entry->ports[port].mutated;
   } else if (place->source == IG_WEIGHTS) {
-    base = session->run.weights, room = program->weight_bytes, is_writable = 0;
+    base = session->run.weights, capacity = program->weight_bytes, is_writable = 0;
   } else if (place->source == IG_STATE) {
-    base = session->run.state, room = ig_buffer_bytes(program);
+    base = session->run.state, capacity = ig_buffer_bytes(program);
   } else {
-    base = session->run.arena, room = binding->sizes[entry->packed->arena];
+    base = session->run.arena, capacity = binding->sizes[entry->bytecode->arena];
   }
-  if ((access != IG_READS && !is_writable) || start < 0 || start > room || bytes < 0 ||
-      bytes > room - start || (dtype >= 0 && start & (ig_width(dtype) - 1)))
+  if ((access != IG_READS && !is_writable) || start < 0 || start > capacity || bytes < 0 ||
+      bytes > capacity - start || (dtype >= 0 && start & (ig_width(dtype) - 1)))
     return 0;
   if (port >= entry->input_count)
-    define(binding, port - entry->input_count, start + (access == IG_FILLS ? 0 : bytes),
+    initialize_output(binding, port - entry->input_count, start + (access == IG_FILLS ? 0 : bytes),
            start + bytes);
   /* An empty tensor may have no address, and kernels add offsets even to those. */
   return bytes ? (uintptr_t)base + start : (uintptr_t)session;
 }
 
-static int call(ig_session *session, const ig_action *step) {
+static int call_routine(ig_session *session, const ig_action *step) {
   const ig_binding *binding = session->binding;
-  const ig_packed_entry *entry = binding->entry->packed;
+  const ig_bytecode_entry *entry = binding->entry->bytecode;
   const ig_routine *routine = &entry->routines[step->subject];
   int64_t *values = binding->sizes;
   uintptr_t *parameters = (uintptr_t *)(values + entry->parameters_at);
@@ -279,7 +281,7 @@ static int call(ig_session *session, const ig_action *step) {
 int ig_execute(ig_run *run) {
   ig_session *session = (ig_session *)run;
   const ig_binding *binding = session->binding;
-  const ig_packed_entry *entry = binding->entry->packed;
+  const ig_bytecode_entry *entry = binding->entry->bytecode;
   const int64_t *output_bytes = binding->port_bytes + binding->entry->input_count;
   int64_t *values = binding->sizes, iterations = 0;
   for (int i = 0; i < binding->entry->output_count; i++) values[entry->defined_at + i] = 0;
@@ -293,7 +295,7 @@ int ig_execute(ig_run *run) {
     int64_t amount = values[step->amount];
     int jumps = step->action == IG_JUMP;
     if (step->action == IG_CALL_ROUTINE) {
-      if (call(session, step)) return 1;
+      if (call_routine(session, step)) return 1;
     } else if (step->action == IG_COPY) {
       uintptr_t from = locate(session, &step->places[0], -1, IG_READS, amount);
       uintptr_t to = locate(session, &step->places[1], -1, IG_FILLS, amount);
@@ -305,7 +307,9 @@ int ig_execute(ig_run *run) {
       jumps = !*(const uint8_t *)truth;
     } else if (step->action == IG_REWIND) {
       values[step->subject] = -1;
-    } else if (step->action == IG_COUNT && !(jumps = ++values[step->subject] >= amount)) {
+    } else if (step->action == IG_COUNT && ++values[step->subject] >= amount) {
+      jumps = 1;
+    } else if (step->action == IG_COUNT) {
       for (const int *each = entry->varying; each < entry->varying + entry->varying_count; each++)
         if (!evaluate(&entry->formulas[*each], values, &values[*each])) return stop_damaged(run);
     }
@@ -319,6 +323,6 @@ int ig_execute(ig_run *run) {
     next = step->target;
   }
   for (int i = 0; i < binding->entry->output_count; i++)
-    define(binding, i, output_bytes[i], output_bytes[i]);
+    initialize_output(binding, i, output_bytes[i], output_bytes[i]);
   return 0;
 }

@@ -1,6 +1,6 @@
-/* Attention on sizes from a plan: the width, and then the fields of its shape in order. */
+/* The generic form of attention. Its sizes are the result's width, then the fields of its shape. */
 #include "attention.h"
-#include "generic_library.h"
+#include "generic_hot.h"
 
 enum { QUERY = 8, KEY = 11, VALUE = 14, MASK = 17, MASK_KIND = 20, CAUSAL, SCALE, SIZES };
 
@@ -25,7 +25,7 @@ static int touch_heads(ig_checker *checker, int dtype, int64_t batch, int64_t he
 int IG_LINK_NAME(check_attention)(const int64_t *sizes, int64_t count, ig_checker *checker) {
   if (count != SIZES || (uint64_t)sizes[MASK_KIND] > IG_MASK_ADDED) return 0;
   const ig_attention_shape s = shape_of(sizes);
-  if (IG_POINTS(s.batch, s.heads, s.queries, s.keys, ig_greatest(s.depth, s.value_depth)) < 0 ||
+  if (IG_POINTS(s.batch, s.heads, s.queries, s.keys, ig_larger(s.depth, s.value_depth)) < 0 ||
       (s.heads && (s.key_heads < 1 || s.heads % s.key_heads)))
     return 0;
   int mask = s.mask_kind == IG_MASK_BOOL ? IG_BOOL : IG_FLOAT32;
@@ -40,5 +40,5 @@ int IG_LINK_NAME(check_attention)(const int64_t *sizes, int64_t count, ig_checke
               : touch_heads(checker, mask, s.batch, s.heads, s.queries, s.keys, sizes + MASK));
 }
 
-IG_LIBRARY_KERNEL(attention, ig_attention_divide, ig_attention, operands[1], operands[2],
+IG_HOT_KERNEL(attention, ig_attention_divide, ig_attention, operands[1], operands[2],
                   operands[3], shape.mask_kind == IG_MASK_NONE ? NULL : operands[4]);

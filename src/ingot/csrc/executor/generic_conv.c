@@ -1,8 +1,9 @@
-/* Convolution on sizes from a plan: the width, and then the fields of its shape in order. */
-#include "generic_library.h"
+/* The generic form of convolution. Its sizes are the result's width, then the fields of its
+   shape. */
+#include "generic_hot.h"
 #include "winograd.h"
 
-enum { GROUPS = IG_IMAGE_SIZES, INPUTS, OUTPUTS, FILTER, SIZES = FILTER + 6 };
+enum { GROUPS = IG_IMAGE_SIZES, INPUTS, OUTPUTS, FILTER, SIZES = FILTER + IG_MATRIX_SIZES };
 
 static ig_conv_shape shape_of(const int64_t *sizes) {
   return (ig_conv_shape){IG_IMAGE_OF(sizes), .groups = sizes[GROUPS],
@@ -19,7 +20,7 @@ int IG_LINK_NAME(check_conv)(const int64_t *sizes, int64_t count, ig_checker *ch
                                 sizes[OUTPUTS]);
 }
 
-/* A static build decides this when it is compiled. */
+/* Whether Winograd's algorithm applies. For a static build, the compiler decides this. */
 static int may_suit_winograd(const ig_conv_shape *shape) {
   const ig_conv_axis *plane = shape->axes;
   int suits = shape->groups == 1 && shape->input_channels >= IG_PANEL &&
@@ -30,5 +31,5 @@ static int may_suit_winograd(const ig_conv_shape *shape) {
   return suits;
 }
 
-IG_LIBRARY_KERNEL(conv, (may_suit_winograd(&shape) ? ig_winograd_divide : ig_conv_divide),
+IG_HOT_KERNEL(conv, (may_suit_winograd(&shape) ? ig_winograd_divide : ig_conv_divide),
                   ig_winograd, operands[1], operands[2]);

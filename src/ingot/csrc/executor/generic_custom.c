@@ -1,12 +1,13 @@
-/* Calls the user's C with arguments that a plan describes, once they are seen to fit its schema.
+/* Calls the user's C with arguments that a plan describes, after checking them against the schema.
 
-   The sizes are the numbers of slots and of tensors, and then for each slot a count and its items.
-   A tensor is its dtype, rank and shape. Numbers and text are their bytes, padded to whole sizes. */
+   The sizes are the number of slots, the number of tensors, and for each slot a count and its
+   items. A tensor is its dtype, rank and shape. Numbers and text are their bytes, padded to whole
+   words. */
 #include "generic_custom.h"
 
 #include "program.h"
 
-/* In place of a count. NONE - n says that an operand holds the n items. */
+/* The count of an argument that is None. NONE - n means that an operand holds the n items. */
 enum { NONE = -1 };
 
 static int dtype_of(const ig_slot *slot) {
@@ -17,7 +18,7 @@ static int64_t words_for(const ig_slot *slot, int64_t items) {
   return (items * ig_width(dtype_of(slot)) + 7) / 8;
 }
 
-/* Gives the size that follows the tensor, or NULL. */
+/* Checks the tensor described at `word`. Returns the word after it, or NULL if the check fails. */
 static const int64_t *check_tensor(const ig_slot *slot, const int64_t *word, const int64_t *end,
                                    const int64_t *first, ig_checker *checker) {
   if (end - word < 2 || (uint64_t)word[0] > IG_FLOAT64 || !(slot->dtypes >> word[0] & 1) ||
@@ -29,7 +30,7 @@ static const int64_t *check_tensor(const ig_slot *slot, const int64_t *word, con
   return ig_touch_dense(checker, word[0], slot->is_written, elements) ? word + 2 + word[1] : NULL;
 }
 
-static int is_sound(const ig_slot *slot, const unsigned char *bytes, int64_t items) {
+static int check_inline_items(const ig_slot *slot, const unsigned char *bytes, int64_t items) {
   if (slot->kind == IG_STRING) return items > 0 && !bytes[items - 1];
   for (int64_t i = 0; dtype_of(slot) == IG_BOOL && i < items; i++)
     if (bytes[i] > 1) return 0;
@@ -60,7 +61,7 @@ int ig_check_custom(const ig_schema *schema, const int64_t *sizes, int64_t count
       for (tensors += items; items > 0; items--)
         if (!(word = check_tensor(slot, word, end, first, checker))) return 0;
     } else {
-      if (end - word < words_for(slot, items) || !is_sound(slot, (const void *)word, items))
+      if (end - word < words_for(slot, items) || !check_inline_items(slot, (const void *)word, items))
         return 0;
       word += words_for(slot, items);
     }

@@ -2,12 +2,12 @@
 #ifndef IG_GENERIC_CUSTOM_H
 #define IG_GENERIC_CUSTOM_H
 
-#include "offers.h"
+#include "kernel_table.h"
 
 /* An argument or a result of a custom operator, as its schema has it. */
 typedef struct {
   enum { IG_TENSOR, IG_NUMBER, IG_STRING, IG_INSTANCE } kind;
-  uint32_t dtypes; /* A bit for each that a tensor may have; a number has just one. */
+  uint32_t dtypes; /* A mask of the dtypes that a tensor may have. A number has just one. */
   uint8_t is_list, is_optional, is_written;
   uint8_t is_like_first; /* Whether it has the dtype and shape of the first tensor. */
   const ig_class *objects;

@@ -1,6 +1,6 @@
-/* Depthwise convolution on sizes from a plan: the width, and then the fields of its shape. */
+/* The generic depthwise convolution. Its sizes are the result's width, then its shape's fields. */
 #include "depthwise.h"
-#include "generic_library.h"
+#include "generic_hot.h"
 
 enum { CHANNELS = IG_IMAGE_SIZES, GROUP, SIZES };
 
@@ -17,4 +17,4 @@ int IG_LINK_NAME(check_depthwise)(const int64_t *sizes, int64_t count, ig_checke
   return taps && ig_touch_dense(checker, IG_FLOAT32, IG_READS, taps * group * channels);
 }
 
-IG_LIBRARY_KERNEL(depthwise, ig_depthwise_divide, ig_depthwise, operands[1], operands[2]);
+IG_HOT_KERNEL(depthwise, ig_depthwise_divide, ig_depthwise, operands[1], operands[2]);

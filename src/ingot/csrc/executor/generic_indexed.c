@@ -1,21 +1,21 @@
-/* The generic kernels that address a flat table by data: gather and scatter.
+/* The generic gather and scatter, which index a flat table by data.
 
-   The grid has the elements, a tensor of int64 offsets, and the strides of one more offset, which
-   is no operand. An element's place in the table is the sum of both offsets. Then come the dtype
-   and the table's length, and for a scatter perhaps the offer of a loop that combines. */
+   The grid has three tensors: the elements, int64 offsets, and the table. An element's position in
+   the table is its offset plus what the table's strides give. After the grid come the dtype, the
+   table's length, and for a scatter 0, or 1 and the kernel table's index of a combining loop. */
 #include "grid.h"
 
-enum { ELEMENTS, OFFSETS, TABLE };
-enum { DTYPE, LENGTH, COMBINES, COMBINER };
+enum { ELEMENTS, OFFSETS, TABLE }; /* The grid's tensors. */
+enum { DTYPE, LENGTH, COMBINES, COMBINER }; /* The sizes after the grid. */
 
 static int touch_all(ig_checker *checker, const ig_grid *grid, int scatters) {
   int64_t columns = ig_grid_columns(grid);
-  return grid->count == 3 && ig_column_stride(grid, TABLE) >= -IG_LARGEST &&
-         ig_column_stride(grid, TABLE) <= IG_LARGEST &&
+  return grid->count == 3 && ig_column_stride(grid, TABLE) >= -IG_MAX_EXTENT &&
+         ig_column_stride(grid, TABLE) <= IG_MAX_EXTENT &&
          ig_touch_grid(checker, grid, ELEMENTS, grid->rest[DTYPE], scatters ? IG_READS : IG_FILLS,
                        columns) &&
          ig_touch_grid(checker, grid, OFFSETS, IG_INT64, IG_READS, columns) &&
-         ig_touch_dense(checker, grid->rest[DTYPE], scatters, grid->rest[LENGTH]);
+         ig_touch_dense(checker, grid->rest[DTYPE], scatters ? IG_WRITES : IG_READS, grid->rest[LENGTH]);
 }
 
 int IG_LINK_NAME(check_gather)(const int64_t *sizes, int64_t count, ig_checker *checker) {
@@ -28,7 +28,7 @@ int IG_LINK_NAME(check_scatter)(const int64_t *sizes, int64_t count, ig_checker 
   int64_t rest = ig_read_grid(sizes, count, &grid);
   if (rest <= COMBINES || rest - COMBINER != grid.rest[COMBINES]) return 0;
   if (rest > COMBINER) {
-    const ig_offer *loop = ig_loop_at(grid.rest[COMBINER], IG_MAP_LOOP);
+    const ig_table_entry *loop = ig_loop_at(grid.rest[COMBINER], IG_MAP_LOOP);
     int64_t dtype = grid.rest[DTYPE];
     if (!loop || loop->arity != 2 || loop->result != dtype || loop->first != dtype ||
         loop->others != dtype)
@@ -43,7 +43,7 @@ static void divide_gather(const int64_t *sizes, int threads, ig_work *work) {
   ig_divide_grid(&grid, 0, ig_column_stride(&grid, OFFSETS) ? 64 : 4, work);
 }
 
-/* Two updates may meet, so one thread makes them all in order: it claims to cost nothing. */
+/* Updates may collide, so one thread must make them all, in order. A cost of 0 ensures that. */
 static void divide_scatter(const int64_t *sizes, int threads, ig_work *work) {
   divide_gather(sizes, threads, work);
   work->cost = 0;
@@ -64,27 +64,27 @@ static int run_indexed(const ig_call *call, int64_t begin, int64_t end, int scat
   const int64_t offset_step = ig_column_stride(&grid, OFFSETS);
   const int64_t table_step = ig_column_stride(&grid, TABLE);
   ig_map_loop *combine =
-      scatters && grid.rest[COMBINES] ? ig_offers[grid.rest[COMBINER]].map : NULL;
-  const int in_runs = offset_step == 0 && element_step == 1 && table_step == 1;
+      scatters && grid.rest[COMBINES] ? ig_kernel_table[grid.rest[COMBINER]].map : NULL;
+  const int is_contiguous = offset_step == 0 && element_step == 1 && table_step == 1;
   for (int64_t unit = begin; unit < end; unit++) {
     ig_patch patch;
     ig_find_patch(&grid, call->work, unit, &patch);
-    const int run = in_runs ? patch.columns : 1;
+    const int run = is_contiguous ? patch.columns : 1;
     for (int64_t row = 0; row < patch.rows; row++) {
       int64_t at[3];
       for (int i = 0; i < 3; i++) at[i] = patch.start[i] + row * ig_row_stride(&grid, i);
-      /* Read once, so that what is checked is what is used. */
+      /* Volatile, so that each offset is read once, and the value checked is the value used. */
       const volatile int64_t *offsets = (const int64_t *)call->operands[OFFSETS] + at[OFFSETS];
       for (int64_t column = 0; column < patch.columns; column += run) {
         uint64_t place = offsets[column * offset_step] + at[TABLE] + column * table_step;
         if (place >= length || (uint64_t)run > length - place)
           return ig_fail(call, IG_FAULT_INDEX, place, length);
-        char *held = (char *)call->operands[TABLE] + place * width;
+        char *slot = (char *)call->operands[TABLE] + place * width;
         char *element =
             (char *)call->operands[ELEMENTS] + (at[ELEMENTS] + column * element_step) * width;
-        char *to = scatters ? held : element, *from = scatters ? element : held;
+        char *to = scatters ? slot : element, *from = scatters ? element : slot;
         if (combine) {
-          if (combine(call, run, held, (const void *[]){held, element})) return 1;
+          if (combine(call, run, slot, (const void *[]){slot, element})) return 1;
         } else if (run == 1) {
           copy_element(to, from, width);
         } else {

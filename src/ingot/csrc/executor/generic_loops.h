@@ -1,9 +1,9 @@
-/* What the generated loops of the generic kernels use. */
+/* The support code of a runtime's generated loops, which the generic kernels call. */
 #ifndef IG_GENERIC_LOOPS_H
 #define IG_GENERIC_LOOPS_H
 
 #include "loops.h"
-#include "offers.h"
+#include "kernel_table.h"
 
 #define IG_MAP_PARAMETERS \
   __attribute__((unused)) const ig_call *call, int length, void *to, const void *const *from
@@ -11,10 +11,12 @@
 #define IG_EACH_VECTOR \
   for (int i = 0, count; count = ig_smaller(length - i, IG_LANES), i < length; i += IG_LANES)
 
-/* As in compiled kernels, so many terms are taken in float32, and such blocks in double. */
+/* As in compiled kernels, blocks of this many terms are reduced in float32, and combined in
+   double. */
 enum { IG_SERIAL_TERMS = 256, IG_VECTOR_TERMS = 2048 };
 
-/* Reduces float32 rows: along each if it is dense, and otherwise several rows at once. */
+/* Reduces float32 rows. It vectorizes along a row if that is dense, and otherwise across rows. The
+   three functions combine two vectors, the lanes of one vector, and two blocks. */
 IG_INLINE void ig_reduce_floats(const ig_rows *job, float identity, ig_vec (*vectors)(ig_vec, ig_vec),
                                 float (*lanes)(ig_vec), double (*blocks)(double, double)) {
   const ig_rows r = *job;

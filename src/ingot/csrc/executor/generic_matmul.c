@@ -1,7 +1,7 @@
-/* Matmul on sizes from a plan: the width, and then the fields of its shape in order. */
-#include "generic_library.h"
+/* The generic form of matmul. Its sizes are the result's width, then the fields of its shape. */
+#include "generic_hot.h"
 
-enum { LEFT = 6, RIGHT = 12, SIZES = 18 };
+enum { LEFT = 6, RIGHT = LEFT + IG_MATRIX_SIZES, SIZES = RIGHT + IG_MATRIX_SIZES };
 
 static ig_matmul_shape shape_of(const int64_t *sizes) {
   return (ig_matmul_shape){{sizes[1], sizes[2]}, sizes[3], sizes[4], sizes[5],
@@ -20,4 +20,4 @@ int IG_LINK_NAME(check_matmul)(const int64_t *sizes, int64_t count, ig_checker *
          ig_touch_right(checker, sizes + RIGHT, s.batch[0], s.batch[1], s.depth, s.columns);
 }
 
-IG_LIBRARY_KERNEL(matmul, ig_matmul_divide, ig_matmul, operands[1], operands[2]);
+IG_HOT_KERNEL(matmul, ig_matmul_divide, ig_matmul, operands[1], operands[2]);

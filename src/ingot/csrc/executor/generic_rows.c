@@ -1,5 +1,5 @@
-/* The generic kernels that take whole rows: reducing, scanning and sorting the last axis. The grid
-   has the result and the operand, and one more size follows it. */
+/* The generic kernels that reduce, scan or sort the last axis. The grid has two tensors, the result
+   and the operand, and one more size follows it. */
 #include "grid.h"
 #include "sort.h"
 
@@ -22,12 +22,12 @@ static ig_rows rows_of(const ig_call *call, const ig_grid *grid, int64_t unit, i
                    ig_column_stride(grid, 1)};
 }
 
-/* The last size is the offer of a loop, which reduces or scans. */
+/* The last size is the index in the kernel table of a loop that reduces or scans. */
 int IG_LINK_NAME(check_fold)(const int64_t *sizes, int64_t count, ig_checker *checker) {
   ig_grid grid;
   if (!read_pair(sizes, count, &grid)) return 0;
-  const ig_offer *reduce = ig_loop_at(*grid.rest, IG_REDUCE_LOOP);
-  const ig_offer *scan = ig_loop_at(*grid.rest, IG_SCAN_LOOP);
+  const ig_table_entry *reduce = ig_loop_at(*grid.rest, IG_REDUCE_LOOP);
+  const ig_table_entry *scan = ig_loop_at(*grid.rest, IG_SCAN_LOOP);
   if (reduce) return touch_pair(checker, &grid, reduce->result, 1);
   return scan && touch_pair(checker, &grid, scan->result, ig_grid_columns(&grid));
 }
@@ -35,7 +35,7 @@ int IG_LINK_NAME(check_fold)(const int64_t *sizes, int64_t count, ig_checker *ch
 static void divide_fold(const int64_t *sizes, int threads, ig_work *work) {
   (void)threads;
   ig_grid grid = ig_grid_of(sizes);
-  const ig_offer *loop = &ig_offers[*grid.rest];
+  const ig_table_entry *loop = &ig_kernel_table[*grid.rest];
   ig_divide_grid(&grid, 1, loop->kind == IG_REDUCE_LOOP && loop->result == IG_FLOAT32 ? 4 : 48,
                  work);
 }
@@ -43,7 +43,7 @@ static void divide_fold(const int64_t *sizes, int threads, ig_work *work) {
 static int run_fold(const ig_call *call, int64_t begin, int64_t end, void *scratch) {
   (void)scratch;
   const ig_grid grid = ig_grid_of(call->sizes);
-  const ig_offer *loop = &ig_offers[*grid.rest];
+  const ig_table_entry *loop = &ig_kernel_table[*grid.rest];
   for (int64_t unit = begin; unit < end; unit++) {
     ig_rows rows = rows_of(call, &grid, unit, ig_width(loop->result));
     loop->rows(&rows);

@@ -1,14 +1,14 @@
-/* Checking a grid, cutting it into patches, and copying those. */
+/* Checks a grid, cuts it into patches, and copies patches. */
 #include "grid.h"
 
 #include "simd.h"
 
-/* The notes in `ig_work`. */
-enum { PATCH_ROWS, PATCH_COLUMNS, DOWN, ACROSS };
+/* The slots of `ig_work.block`. */
+enum { PATCH_ROWS, PATCH_COLUMNS, ROW_BLOCKS, COLUMN_BLOCKS };
 
 int64_t ig_read_grid(const int64_t *sizes, int64_t count, ig_grid *grid) {
-  if (count < 2 || sizes[0] < 2 || sizes[0] > IG_MOST_AXES || sizes[1] < 1 ||
-      sizes[1] > IG_MOST_TENSORS || count < 2 + sizes[0] * (sizes[1] + 1))
+  if (count < 2 || sizes[0] < 2 || sizes[0] > IG_MAX_AXES || sizes[1] < 1 ||
+      sizes[1] > IG_MAX_TENSORS || count < 2 + sizes[0] * (sizes[1] + 1))
     return -1;
   *grid = ig_grid_of(sizes);
   return ig_points(grid->rank, grid->extents) < 0 ? -1 : sizes + count - grid->rest;
@@ -16,61 +16,51 @@ int64_t ig_read_grid(const int64_t *sizes, int64_t count, ig_grid *grid) {
 
 int ig_touch_grid(ig_checker *checker, const ig_grid *grid, int tensor, int64_t dtype, int access,
                   int64_t columns) {
-  int64_t extents[IG_MOST_AXES];
+  int64_t extents[IG_MAX_AXES];
   for (int axis = 0; axis < grid->rank; axis++)
     extents[axis] = axis + 1 < grid->rank ? grid->extents[axis] : columns;
   return ig_touch(checker, dtype, access, grid->rank, extents, grid->strides + tensor * grid->rank);
 }
 
-const ig_offer *ig_loop_at(int64_t number, ig_offer_kind kind) {
-  int exists = number >= 0 && number < ig_offer_count && ig_offers[number].kind == kind;
-  return exists ? &ig_offers[number] : NULL;
+const ig_table_entry *ig_loop_at(int64_t number, ig_table_entry_kind kind) {
+  int exists = number >= 0 && number < ig_kernel_table_size && ig_kernel_table[number].kind == kind;
+  return exists ? &ig_kernel_table[number] : NULL;
 }
-
-static int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
 
 __attribute__((cold)) void ig_divide_grid(const ig_grid *grid, int whole_rows, int64_t cost,
                                           ig_work *work) {
-  int64_t rows = grid->extents[grid->rank - 2], columns = ig_grid_columns(grid), *notes = work->block;
+  int64_t rows = grid->extents[grid->rank - 2], columns = ig_grid_columns(grid), *blocking = work->block;
   int64_t lines = ig_points(grid->rank - 1, grid->extents);
   *work = (ig_work){0};
   if (!lines || !(columns || whole_rows)) return;
-  notes[ACROSS] = whole_rows ? 1 : pieces(columns, IG_PATCH_SIZE);
-  notes[PATCH_COLUMNS] =
-      notes[ACROSS] == 1 ? columns : pieces(pieces(columns, notes[ACROSS]), 16) * 16;
-  if (!whole_rows) notes[ACROSS] = pieces(columns, notes[PATCH_COLUMNS]);
-  int64_t fitting = notes[ACROSS] > 1 ? 1 : IG_PATCH_SIZE / ig_larger(columns, 1);
+  blocking[COLUMN_BLOCKS] = whole_rows ? 1 : ig_ceil_div(columns, IG_PATCH_SIZE);
+  blocking[PATCH_COLUMNS] =
+      blocking[COLUMN_BLOCKS] == 1 ? columns : ig_ceil_div(ig_ceil_div(columns, blocking[COLUMN_BLOCKS]), 16) * 16;
+  if (!whole_rows) blocking[COLUMN_BLOCKS] = ig_ceil_div(columns, blocking[PATCH_COLUMNS]);
+  int64_t fitting = blocking[COLUMN_BLOCKS] > 1 ? 1 : IG_PATCH_SIZE / ig_larger(columns, 1);
   /* A reduction may take neighbouring rows in the lanes of a vector. */
-  notes[PATCH_ROWS] = ig_smaller(rows, whole_rows ? 16 * ig_larger(fitting / 4, 1) : fitting);
-  notes[DOWN] = pieces(rows, notes[PATCH_ROWS]);
-  work->units = lines / rows * notes[DOWN] * notes[ACROSS];
-  work->cost = pieces(lines * columns, 16) * cost + work->units * 64;
-}
-
-/* Takes the fastest digit off `number`, without dividing where that is easy. */
-static inline int64_t split(int64_t *number, int64_t size) {
-  if (size == 1) return 0;
-  int64_t whole = *number;
-  *number = whole < size ? 0 : whole / size;
-  return whole - *number * size;
+  blocking[PATCH_ROWS] = ig_smaller(rows, whole_rows ? 16 * ig_larger(fitting / 4, 1) : fitting);
+  blocking[ROW_BLOCKS] = ig_ceil_div(rows, blocking[PATCH_ROWS]);
+  work->units = lines / rows * blocking[ROW_BLOCKS] * blocking[COLUMN_BLOCKS];
+  work->cost = ig_ceil_div(lines * columns, 16) * cost + work->units * 64;
 }
 
 void ig_find_patch(const ig_grid *grid, const ig_work *work, int64_t unit, ig_patch *patch) {
-  const int64_t *notes = work->block;
-  int64_t column = split(&unit, notes[ACROSS]) * notes[PATCH_COLUMNS];
-  int64_t row = split(&unit, notes[DOWN]) * notes[PATCH_ROWS];
-  patch->columns = ig_smaller(notes[PATCH_COLUMNS], ig_grid_columns(grid) - column);
-  patch->rows = ig_smaller(notes[PATCH_ROWS], grid->extents[grid->rank - 2] - row);
+  const int64_t *blocking = work->block;
+  int64_t column = ig_split_digit(&unit, blocking[COLUMN_BLOCKS]) * blocking[PATCH_COLUMNS];
+  int64_t row = ig_split_digit(&unit, blocking[ROW_BLOCKS]) * blocking[PATCH_ROWS];
+  patch->columns = ig_smaller(blocking[PATCH_COLUMNS], ig_grid_columns(grid) - column);
+  patch->rows = ig_smaller(blocking[PATCH_ROWS], grid->extents[grid->rank - 2] - row);
   for (int i = 0; i < grid->count; i++)
     patch->start[i] = row * ig_row_stride(grid, i) + column * ig_column_stride(grid, i);
   for (int axis = grid->rank - 3; unit > 0; axis--) {
-    int64_t at = split(&unit, grid->extents[axis]);
+    int64_t at = ig_split_digit(&unit, grid->extents[axis]);
     for (int i = 0; i < grid->count; i++)
       patch->start[i] += at * grid->strides[i * grid->rank + axis];
   }
 }
 
-IG_INLINE void move_each(const ig_rows *job, int width) {
+IG_INLINE void copy_elements(const ig_rows *job, int width) {
   const ig_rows r = *job;
   for (int64_t row = 0; row < r.rows; row++)
     for (int64_t column = 0; column < r.columns; column++)
@@ -78,7 +68,7 @@ IG_INLINE void move_each(const ig_rows *job, int width) {
               (const char *)r.from + (row * r.from_row + column * r.from_column) * width, width);
 }
 
-void ig_move(const ig_rows *job, int width) {
+void ig_copy_rows(const ig_rows *job, int width) {
   int is_long = job->to_column == 1 && job->columns >= 8;
   if (is_long && job->from_column == 1) {
     for (int64_t row = 0; row < job->rows; row++)
@@ -87,14 +77,14 @@ void ig_move(const ig_rows *job, int width) {
   } else if (is_long && job->from_column == 0 && width == sizeof(float)) {
     for (int64_t row = 0; row < job->rows; row++) {
       float *to = (float *)job->to + row * job->to_row;
-      uint32_t bits; /* They may be an integer's, so no arithmetic may touch them. */
+      uint32_t bits; /* These may be an integer's, so they must not pass through float math. */
       __builtin_memcpy(&bits, (const float *)job->from + row * job->from_row, sizeof bits);
       ig_vec copies = (ig_vec)((ig_bits){0} | bits);
       for (int64_t at = 0; at < job->columns; at += IG_LANES)
         ig_store_first(to + at, copies, ig_smaller(job->columns - at, IG_LANES));
     }
-  } else if (width == 1) move_each(job, 1);
-  else if (width == 2) move_each(job, 2);
-  else if (width == 4) move_each(job, 4);
-  else move_each(job, 8);
+  } else if (width == 1) copy_elements(job, 1);
+  else if (width == 2) copy_elements(job, 2);
+  else if (width == 4) copy_elements(job, 4);
+  else copy_elements(job, 8);
 }

@@ -1,25 +1,25 @@
-/* The generic kernels that walk strided tensors, and what they share. */
+/* What the generic kernels over strided tensors share. A grid is their iteration space. */
 #ifndef IG_GRID_H
 #define IG_GRID_H
 
-#include "offers.h"
+#include "kernel_table.h"
 #include "scalar.h"
 
-#define IG_MOST_AXES 64
-#define IG_MOST_TENSORS 32
+#define IG_MAX_AXES 64
+#define IG_MAX_TENSORS 32
 
-/* How such a kernel's sizes begin: the rank (2 or more), the number of tensors, the extents, and
-   for each tensor its strides. The first tensor is the result. */
+/* The start of such a kernel's sizes: the rank (2 or more), the number of tensors, the extents, and
+   the strides of each tensor. The first tensor is the result. */
 typedef struct {
   int rank, count;
   const int64_t *extents, *strides;
   const int64_t *rest; /* The kernel's own sizes. */
 } ig_grid;
 
-/* One unit of work: a part of the last two axes. */
+/* One unit of work: a tile of the last two axes. */
 typedef struct {
   int64_t rows, columns;
-  int64_t start[IG_MOST_TENSORS]; /* In elements. */
+  int64_t start[IG_MAX_TENSORS]; /* Its offset in each tensor, in elements. */
 } ig_patch;
 
 IG_SCALAR ig_grid ig_grid_of(const int64_t *sizes) {
@@ -46,23 +46,23 @@ int64_t ig_read_grid(const int64_t *sizes, int64_t count, ig_grid *grid);
 int ig_touch_grid(ig_checker *checker, const ig_grid *grid, int tensor, int64_t dtype, int access,
                   int64_t columns);
 
-/* The offer of that number if it is of that kind, or else NULL. */
+/* Entry `number` of the kernel table if it exists and has that kind, or else NULL. */
 #define ig_loop_at IG_LINK_NAME(loop_at)
-const ig_offer *ig_loop_at(int64_t number, ig_offer_kind kind);
+const ig_table_entry *ig_loop_at(int64_t number, ig_table_entry_kind kind);
 
-/* The most elements in a patch whose rows may be cut. A few dozen of them fit the first cache. */
+/* The most elements in a patch, unless rows must stay whole. A few dozen patches fit in L1. */
 #define IG_PATCH_SIZE 512
 
-/* Cuts the grid into patches, in row-major order. `cost` is that of 16 elements. With `whole_rows`
-   the last axis is not cut, and may be empty. */
+/* Cuts the grid into patches, in row-major order. `cost` is the cycles for 16 elements. With
+   `whole_rows` the last axis is not cut, and may be empty. */
 #define ig_divide_grid IG_LINK_NAME(divide_grid)
 void ig_divide_grid(const ig_grid *grid, int whole_rows, int64_t cost, ig_work *work);
 
 #define ig_find_patch IG_LINK_NAME(find_patch)
 void ig_find_patch(const ig_grid *grid, const ig_work *work, int64_t unit, ig_patch *patch);
 
-/* Copies elements of `width` bytes. */
-#define ig_move IG_LINK_NAME(move)
-void ig_move(const ig_rows *rows, int width);
+/* Copies a strided matrix whose elements have `width` bytes. */
+#define ig_copy_rows IG_LINK_NAME(copy_rows)
+void ig_copy_rows(const ig_rows *rows, int width);
 
 #endif

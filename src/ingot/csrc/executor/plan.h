@@ -1,4 +1,7 @@
-/* A plan as the executor holds it. docs/plan-format.md specifies what each field means. */
+/* A plan's bytecode, decoded. docs/plan-format.md specifies what each field means.
+
+   A field that ends in `_at` is an index into the binding's array of sizes, which holds the values
+   of the formulas and then all the executor's working storage. */
 #ifndef IG_PLAN_H
 #define IG_PLAN_H
 
@@ -6,17 +9,18 @@
 
 #include <limits.h>
 
-#include "offers.h"
+#include "kernel_table.h"
 
-/* An origin is a run of strings, and the plan's text ends in enough empty ones for any site. */
-#define IG_MOST_SITES 1024
+/* An origin is a run of strings, one for each site. The plan's text is padded with this many empty
+   strings, so that no site can lead outside it. */
+#define IG_MAX_SITES 1024
 
 enum {
   IG_INPUT_SIZE, IG_COUNTER, IG_CONSTANT,
   IG_ADD, IG_MULTIPLY, IG_DIVIDE, IG_MINIMUM, IG_MAXIMUM, IG_SCALE, IG_OPERATIONS
 };
 
-/* Formula number i gives value number i. Everything else names its sizes by those numbers. */
+/* Formula i computes value i. All other records refer to a size by the number of its value. */
 typedef struct {
   int64_t left;
   int right;
@@ -24,7 +28,7 @@ typedef struct {
   uint8_t varies; /* Whether it depends on a counter. */
 } ig_formula;
 
-/* What the `source` of a place counts: in a step, and in an instruction. */
+/* The meanings of a place's `source`: in a step, and in an instruction. */
 enum { IG_ARENA, IG_WEIGHTS, IG_STATE, IG_FIRST_PORT };
 enum { IG_TEMPORARY, IG_VALUES, IG_OBJECT, IG_FIRST_PARAMETER };
 
@@ -33,11 +37,11 @@ typedef struct {
 } ig_place;
 
 typedef struct {
-  const ig_offer *offer;
+  const ig_table_entry *entry; /* Its kernel. */
   int site, varies;
   int size_count, operand_count;
-  int *sizes;     /* Values; or -1 - i for the number i itself, which is that of an offer. */
-  int first_size; /* Where the binding keeps them. */
+  int *sizes;     /* Numbers of values; or -1 - i for entry i of the kernel table. */
+  int first_size; /* Where the binding's array keeps the evaluated sizes. */
   int step;
   ig_place *operands;
 } ig_instruction;
@@ -46,13 +50,14 @@ typedef struct {
   int dtype, is_written, bytes;
 } ig_parameter;
 
-/* The compiled kernel of a call if the runtime has it, and otherwise its body. */
+/* What a call runs: its compiled kernel if the runtime has that, or else its generic
+   instructions. */
 typedef struct {
   int parameter_count, instruction_count;
   ig_parameter *parameters;
   ig_instruction *instructions;
-  int temporary; /* Its bytes, or -1. */
-  int fillers_at; /* Where the binding's sizes say which instruction fills each parameter. */
+  int temporary; /* The value that gives the bytes of its temporaries, or -1. */
+  int fillers_at; /* For each parameter, the instruction that fills it. */
 } ig_routine;
 
 enum { IG_CALL_ROUTINE, IG_COPY, IG_JUMP, IG_JUMP_UNLESS, IG_REWIND, IG_COUNT, IG_ACTIONS };
@@ -68,7 +73,7 @@ typedef struct {
   const char *text;
 } ig_condition;
 
-typedef struct ig_packed_entry {
+typedef struct ig_bytecode_entry {
   int formula_count, varying_count, dim_count, condition_count, routine_count, action_count;
   ig_formula *formulas;
   int *varying, *dims;
@@ -76,10 +81,10 @@ typedef struct ig_packed_entry {
   ig_routine *routines;
   ig_action *actions;
   int arena;
-  /* Where the binding's sizes have room for the addresses of parameters, and of operands. */
+  /* Room for the addresses of a routine's parameters, and of an instruction's operands. */
   int parameters_at, operands_at;
-  int defined_at; /* Where they say how many bytes of each output this run has defined so far. */
-} ig_packed_entry;
+  int defined_at; /* For each output, how many of its bytes this run has initialized. */
+} ig_bytecode_entry;
 
 #define ig_execute IG_LINK_NAME(execute)
 int ig_execute(ig_run *run);

@@ -1,7 +1,7 @@
-/* The CUDA dialect. NVRTC is told to take every function for one of the device's. */
+/* The CUDA dialect. NVRTC is told to treat every function as a __device__ function. */
 #include <stdint.h>
 
-#define IG_LIBM_H /* Its functions are built in. */
+#define IG_LIBM_H /* Skips libm.h, whose functions are built in here. */
 
 template <class T> static inline T ig_read_only(const T *memory) { return __ldg(memory); }
 

@@ -1,5 +1,5 @@
-/* What generated kernels use on a GPU. `dialect.h` is one of cuda.h and hip.h. IG_WARP is defined
-   as the number of threads that a shuffle reaches, and IG_BLOCK as that in a block. */
+/* The support code of generated GPU kernels. `dialect.h` is cuda.h or hip.h. The compiler's options
+   define IG_WARP and IG_BLOCK, the threads in a warp and in a block. */
 #ifndef IG_GPU_H
 #define IG_GPU_H
 
@@ -7,7 +7,7 @@
 
 #include "scalar.h"
 
-/* With one block at a time, the compiler may give each thread more registers. */
+/* Asking for an occupancy of just one block lets the compiler give each thread more registers. */
 #ifdef IG_ALL_REGISTERS
 #define IG_KERNEL extern "C" __global__ void __launch_bounds__(IG_BLOCK, 1)
 #else
@@ -66,7 +66,7 @@ template <class T> IG_INLINE T ig_read(const T *memory) {
   return element;
 }
 
-/* Updates of a scatter, which may meet. */
+/* Atomic updates, for a scatter whose indices may collide. */
 
 IG_INLINE void ig_add(float *place, float value) { atomicAdd(place, value); }
 
@@ -77,7 +77,8 @@ template <class T> IG_INLINE void ig_add(T *place, T value) {
   atomicAdd((Word *)place, (Word)value);
 }
 
-/* A narrow element is swapped with the word that it lies in. Buffers end at a whole word. */
+/* A compare-and-swap loop. A narrow element is swapped along with the word that holds it, which is
+   safe because buffers end at a whole word. */
 template <class T, class V, class F> IG_INLINE void ig_update(T *place, V value, F combine) {
   typedef typename ig_bytes<sizeof(T)>::type Bits;
   typedef typename ig_bytes<sizeof(T) == 8 ? 8 : 4>::type Word;
@@ -94,8 +95,8 @@ template <class T, class V, class F> IG_INLINE void ig_update(T *place, V value,
 
 /* Faults. A kernel carries on after one, since other threads may wait for it at a barrier. */
 
-/* It lies in the host's memory, and is written in one access: the value, then in 40 bits the
-   limit, and in 24 the site, which is never 0. */
+/* A fault record lies in pinned host memory, and is written in one access. It holds the value in 64
+   bits, the limit in 40, and the site, which is never 0, in 24. */
 typedef uint4 ig_fault;
 
 IG_INLINE void ig_fail(ig_fault *fault, int site, int64_t value, int64_t limit) {
@@ -103,7 +104,8 @@ IG_INLINE void ig_fail(ig_fault *fault, int site, int64_t value, int64_t limit) 
   ig_store<2>((uint64_t *)fault, words);
 }
 
-/* The position of an index on an axis of size `limit`, or else -1. */
+/* Checks an index into an axis of size `limit`. Returns its position, or records a fault and gives
+   -1. */
 IG_INLINE int64_t ig_locate(int64_t index, int64_t limit, int wraps, ig_fault *fault, int site) {
   const int64_t position = wraps && index < 0 ? index + limit : index;
   if ((uint64_t)position < (uint64_t)limit) return position;
@@ -117,7 +119,7 @@ template <class T> IG_INLINE T ig_nonzero(T value, ig_fault *fault, int site) {
   return 1;
 }
 
-/* Teams. */
+/* Reductions and scans across a team of threads. */
 
 template <class T> IG_INLINE T ig_shuffle(T value, int distance) {
   const uint64_t bits = ig_same_bits<uint64_t>(value);
@@ -126,15 +128,15 @@ template <class T> IG_INLINE T ig_shuffle(T value, int distance) {
   return ig_same_bits<T>(other);
 }
 
-/* One for all the folds of a kernel. */
+/* One array of shared memory serves all the reductions of a kernel. */
 IG_INLINE void *ig_shared_slots() {
   __shared__ uint64_t slots[IG_BLOCK];
   return slots;
 }
 
 template <class T> struct ig_combined {
-  T own; /* Of the members up to and with this one. */
-  T all; /* The same bits for every member. */
+  T own; /* The inclusive scan: this member and those before it. */
+  T all; /* The reduction, with the same bits for every member. */
 };
 
 /* Combines a value from each of the SIZE members of a team, whose threads are SPACING apart: within

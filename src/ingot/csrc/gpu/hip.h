@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define IG_LIBM_H /* Its functions are built in. */
+#define IG_LIBM_H /* Skips libm.h, whose functions are built in here. */
 
 #ifdef __HIP__
 

@@ -1,1 +1,1 @@
-/* The run-time compilers know size_t without a header. */
+/* NVRTC and hiprtc know size_t without a header. */

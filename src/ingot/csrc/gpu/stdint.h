@@ -1,4 +1,4 @@
-/* The run-time compilers have no C library. */
+/* NVRTC and hiprtc have no C library. */
 #ifndef IG_STDINT_H
 #define IG_STDINT_H
 

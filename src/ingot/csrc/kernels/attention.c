@@ -1,28 +1,29 @@
-/* Attention with an online softmax over blocks of keys.
+/* Attention with an online softmax over blocks of keys, as in FlashAttention.
 
-   A block of queries works transposed, one query in each lane. Keys and values are then the left
-   operands of the register tile and are read where they lie, and the softmax needs no sums across
-   lanes. Too few queries to fill the lanes are taken one at a time, with the keys in the lanes. */
+   A block of queries is transposed, one query in each lane. Keys and values are then the
+   microkernel's A, and are read in place, and the softmax needs no reductions across lanes. If
+   there are too few queries to fill the lanes, as in decoding, they are taken one at a time, with
+   the keys in the lanes. */
 #include "attention.h"
 
 #include "tile.h"
 #include "vmath.h"
 
-/* The notes in `ig_work`. */
+/* The slots of `ig_work.block`. */
 enum { QUERY_BLOCK, KEY_BLOCK, SCORES_SIZE };
 
 /* In floats. The scores always fit; the other buffers follow them if they do too. */
 #define STACK_SIZE 6144
-#define MOST_KEYS 96
-#define MOST_KEYS_OF_ONE 256
-/* Short blocks along the causal diagonal let the queries that cannot see them drop out. */
+#define MAX_KEY_BLOCK 96
+#define MAX_DECODE_KEY_BLOCK 256 /* For a single query. */
+/* Short blocks along the causal diagonal let queries skip the blocks that they cannot see. */
 #define DIAGONAL_KEYS 32
-/* A shorter run of hidden keys is not worth leaving out. */
-#define FEWEST_SKIPPED 64
-#define WEIGHED (IG_REGISTERS / 8)
-#define HIDDEN (-__builtin_inff())
-/* Models often add the lowest finite number in place of an infinity. */
-#define AS_GOOD_AS_HIDDEN (-1e30f)
+/* A shorter run of masked keys is not worth skipping. */
+#define MIN_SKIPPED 64
+#define EXP_BATCH (IG_REGISTERS / 8) /* How many exponentials are interleaved. */
+#define MASKED (-__builtin_inff())
+/* Many models mask with the lowest finite number, in place of minus infinity. */
+#define MASKED_THRESHOLD (-1e30f)
 
 /* One unit: some queries of one head. The pointers are to its first query and first key. */
 typedef struct {
@@ -31,20 +32,21 @@ typedef struct {
   const char *mask;
   int64_t first_query, queries, keys; /* `keys` leaves out those that causality hides from all. */
   int64_t key_block, width;           /* `width` is the stride of the three buffers. */
-  float *scores, *sums, *turned_query;
+  float *scores, *sums, *query_t;
   ig_epilogue *epilogue;
   const ig_call *call;
   int64_t row, column;
 } unit;
 
-/* Replaces up to WEIGHED vectors, none above 0, by their exponentials. What would be subnormal, and
-   slow to multiply, is 0. They go in step, because one chain is too long for the CPU to overlap. */
-IG_INLINE void weigh_all(ig_vec *x, int count) {
-#define EACH IG_UNROLLED(i, count, WEIGHED)
+/* Replaces up to EXP_BATCH vectors, none above 0, by their exponentials. A result that would be
+   subnormal, and so slow to multiply, is 0. The vectors are interleaved, because one dependency
+   chain is too long for the CPU to overlap with the next. */
+IG_INLINE void exp_batch(ig_vec *x, int count) {
+#define EACH IG_UNROLLED(i, count, EXP_BATCH)
   /* The polynomial of `ig_exp2`. */
   static const float terms[] = {1,            0.693147f,    0.24022247f,
                                 0.055507112f, 0.009671294f, 0.0013269406f};
-  ig_vec shifted[WEIGHED], sum[WEIGHED];
+  ig_vec shifted[EXP_BATCH], sum[EXP_BATCH];
   EACH x[i] = ig_max(x[i], ig_splat(-127 * IG_LN2));
   EACH shifted[i] = ig_add_scaled(ig_splat(IG_SHIFT), x[i], IG_LOG2E);
   EACH x[i] = ig_add_scaled(IG_SHIFT - shifted[i], x[i], IG_LOG2E);
@@ -55,13 +57,13 @@ IG_INLINE void weigh_all(ig_vec *x, int count) {
   EACH x[i] = sum[i] * ig_power_of_two(shifted[i]);
 }
 
-IG_INLINE ig_vec weigh(ig_vec x) {
-  weigh_all(&x, 1);
+IG_INLINE ig_vec exp_vector(ig_vec x) {
+  exp_batch(&x, 1);
   return x;
 }
 
-/* What to subtract from the scores: their peak, unless nothing was visible so far. */
-IG_INLINE ig_vec origin_of(ig_vec peak) { return ig_select(peak == HIDDEN, (ig_vec){0}, peak); }
+/* What the softmax subtracts from the scores: their running maximum, or 0 if all were masked. */
+IG_INLINE ig_vec softmax_shift(ig_vec old_max) { return ig_select(old_max == MASKED, (ig_vec){0}, old_max); }
 
 IG_INLINE ig_vec normalize(ig_vec sum, ig_vec total, ig_vec reciprocal) {
   return ig_select(total == 0, (ig_vec){0}, sum * reciprocal);
@@ -73,11 +75,11 @@ IG_INLINE ig_vec load_mask(const unit *u, int64_t query, int64_t key, int count)
   if (u->shape->mask_kind == IG_MASK_ADDED)
     return ig_load_first((const float *)u->mask + at, count);
   ig_mask visible = ig_load_bools((const uint8_t *)u->mask + at, count);
-  return ig_select(visible | ~ig_first_lanes(count), (ig_vec){0}, ig_splat(HIDDEN));
+  return ig_select(visible | ~ig_first_lanes(count), (ig_vec){0}, ig_splat(MASKED));
 }
 
 /* Transposes `rows` by `columns` floats. */
-static void turn(const float *from, int64_t from_stride, int64_t rows, int64_t columns, float *to,
+static void transpose(const float *from, int64_t from_stride, int64_t rows, int64_t columns, float *to,
                  int64_t to_stride) {
   ig_block block = {.start = (const char *)from,
                     .dtype = IG_FLOAT32,
@@ -86,7 +88,7 @@ static void turn(const float *from, int64_t from_stride, int64_t rows, int64_t c
                     .row_bytes = sizeof(float),
                     .column_bytes = from_stride * sizeof(float),
                     .panel_bytes = from_stride * sizeof(float) * IG_PANEL};
-  ig_tile_copy(&block, to, to_stride);
+  ig_pack_block(&block, to, to_stride);
 }
 
 /* Some rows of the keys or the values, or their transpose. Strides count elements. */
@@ -95,10 +97,10 @@ typedef struct {
   int64_t rows, columns, row_stride, column_stride;
 } view;
 
-/* Multiplies `left` by one of the unit's buffers into another, from column `skip` on. Meanwhile
-   each tile prefetches a line or two of some rows of `ahead`, which may be pages apart. */
+/* sums = left * right, from column `skip` on, where the last two are buffers of the unit. Meanwhile
+   each tile prefetches a cache line or two of some rows of `ahead`, which may be pages apart. */
 static void multiply(const unit *u, const view *left, const float *right, float *sums,
-                     int64_t skip, int resume, const view *ahead) {
+                     int64_t skip, int accumulate, const view *ahead) {
   ig_tile tile = {.columns = u->queries - skip,
                   .left_step = left->column_stride,
                   .right = (const char *)(right + skip),
@@ -106,22 +108,22 @@ static void multiply(const unit *u, const view *left, const float *right, float 
                   .row_bytes = u->width * sizeof(float),
                   .panel_bytes = IG_PANEL * sizeof(float),
                   .stride = u->width,
-                  .resume = resume};
-  int64_t steps = left->columns * ig_pieces(tile.columns, IG_TILE_VECTORS * IG_LANES);
+                  .accumulate = accumulate};
+  int64_t steps = left->columns * ig_ceil_div(tile.columns, IG_NR_VECTORS * IG_LANES);
   int64_t ahead_row = 0, ahead_column = 0;
-  for (int64_t row = 0; row < left->rows; row += IG_TILE_ROWS) {
+  for (int64_t row = 0; row < left->rows; row += IG_MR) {
     tile.ahead = (uintptr_t)right;
     tile.ahead_step = 0;
     if (ahead_row < ahead->rows) {
-      int64_t first = ig_greatest(0, ig_least(ahead_row, ahead->rows - steps));
+      int64_t first = ig_larger(0, ig_smaller(ahead_row, ahead->rows - steps));
       tile.ahead = (uintptr_t)(ahead->start + (first * ahead->row_stride + ahead_column));
       tile.ahead_step = ahead->row_stride * sizeof(float);
       ahead_column += IG_TILE_PREFETCHES * IG_PANEL;
       if (ahead_column >= ahead->columns) ahead_row += steps, ahead_column = 0;
     }
-    tile.rows = ig_least(IG_TILE_ROWS, left->rows - row);
+    tile.rows = ig_smaller(IG_MR, left->rows - row);
     tile.sums = sums + row * u->width + skip;
-    ig_tile_multiply_strided(&tile, left->start + row * left->row_stride, left->row_stride,
+    ig_microkernel_strided(&tile, left->start + row * left->row_stride, left->row_stride,
                              left->columns);
   }
 }
@@ -129,9 +131,9 @@ static void multiply(const unit *u, const view *left, const float *right, float 
 /* Adds the mask to the scores of the vector of queries that starts at `query`. */
 static void add_mask(const unit *u, int64_t query, int64_t first_key, int64_t keys) {
   int shared = u->shape->mask.row == 0;
-  int64_t queries = shared ? 1 : ig_least(IG_LANES, u->queries - query);
+  int64_t queries = shared ? 1 : ig_smaller(IG_LANES, u->queries - query);
   for (int64_t key = 0; key < keys; key += IG_LANES) {
-    int count = ig_least(IG_LANES, keys - key);
+    int count = ig_smaller(IG_LANES, keys - key);
     _Alignas(ig_vec) float square[IG_LANES][IG_LANES];
     ig_mask changes = {0};
     for (int64_t i = 0; i < queries; i++) {
@@ -140,7 +142,7 @@ static void add_mask(const unit *u, int64_t query, int64_t first_key, int64_t ke
       ig_store(square[i], added);
     }
     if (!ig_any(changes != 0)) continue;
-    if (!shared) turn(*square, IG_LANES, queries, IG_LANES, *square, IG_LANES);
+    if (!shared) transpose(*square, IG_LANES, queries, IG_LANES, *square, IG_LANES);
     for (int i = 0; i < count; i++) {
       float *scores = u->scores + (key + i) * u->width + query;
       ig_store(scores, ig_load(scores) + (shared ? ig_splat(square[0][i]) : ig_load(square[i])));
@@ -148,48 +150,49 @@ static void add_mask(const unit *u, int64_t query, int64_t first_key, int64_t ke
   }
 }
 
-static void hide_future(const unit *u, int64_t query, int64_t first_key, int64_t keys) {
+static void apply_causal_mask(const unit *u, int64_t query, int64_t first_key, int64_t keys) {
   int64_t diagonal = u->first_query + query - first_key;
-  for (int64_t key = ig_greatest(diagonal + 1, 0); key < keys; key++) {
+  for (int64_t key = ig_larger(diagonal + 1, 0); key < keys; key++) {
     float *scores = u->scores + key * u->width + query;
-    ig_store(scores, ig_select(ig_first_lanes(key - diagonal), ig_splat(HIDDEN), ig_load(scores)));
+    ig_store(scores, ig_select(ig_first_lanes(key - diagonal), ig_splat(MASKED), ig_load(scores)));
   }
 }
 
-/* Turns the scores of one vector of queries into weights, and rescales what earlier keys gave. */
-static void soften(const unit *u, int64_t query, int64_t keys, int resume, ig_vec *peak,
+/* One step of the online softmax, for one vector of queries: replaces the scores by their
+   exponentials, updates the running maximum and total, and rescales the sums of earlier blocks. */
+static void online_softmax(const unit *u, int64_t query, int64_t keys, int accumulate, ig_vec *old_max,
                    ig_vec *total) {
   float *scores = u->scores + query;
   int64_t width = u->width;
-  ig_vec even = *peak, odd = ig_load(scores + (keys - 1) * width);
+  ig_vec even = *old_max, odd = ig_load(scores + (keys - 1) * width);
   for (int64_t key = 0; key + 1 < keys; key += 2) {
     even = ig_max_raw(even, ig_load(scores + key * width));
     odd = ig_max_raw(odd, ig_load(scores + (key + 1) * width));
   }
-  /* A NaN may be lost here, but not from its own weight. */
-  ig_vec raised = ig_max_raw(even, odd), origin = origin_of(raised);
-  ig_vec fade = weigh(*peak - origin), sum = {0};
+  /* The maximum may drop a NaN, but the score's own weight keeps it. */
+  ig_vec new_max = ig_max_raw(even, odd), shift = softmax_shift(new_max);
+  ig_vec rescale = exp_vector(*old_max - shift), sum = {0};
   int64_t key = 0;
-  for (; key + WEIGHED <= keys; key += WEIGHED) {
-    ig_vec weights[WEIGHED];
-    IG_UNROLLED(i, WEIGHED, WEIGHED) weights[i] = ig_load(scores + (key + i) * width) - origin;
-    weigh_all(weights, WEIGHED);
-    IG_UNROLLED(i, WEIGHED, WEIGHED) {
+  for (; key + EXP_BATCH <= keys; key += EXP_BATCH) {
+    ig_vec weights[EXP_BATCH];
+    IG_UNROLLED(i, EXP_BATCH, EXP_BATCH) weights[i] = ig_load(scores + (key + i) * width) - shift;
+    exp_batch(weights, EXP_BATCH);
+    IG_UNROLLED(i, EXP_BATCH, EXP_BATCH) {
       ig_store(scores + (key + i) * width, weights[i]);
       sum += weights[i];
     }
   }
   for (; key < keys; key++) {
-    ig_vec weight = weigh(ig_load(scores + key * width) - origin);
+    ig_vec weight = exp_vector(ig_load(scores + key * width) - shift);
     ig_store(scores + key * width, weight);
     sum += weight;
   }
-  *peak = raised;
-  *total = ig_fma(*total, fade, sum);
-  if (!resume || ig_all(fade == 1)) return;
+  *old_max = new_max;
+  *total = ig_fma(*total, rescale, sum);
+  if (!accumulate || ig_all(rescale == 1)) return;
   float *sums = u->sums + query;
   for (int64_t i = 0, count = u->shape->value_depth; i < count; i++)
-    ig_store(sums + i * width, ig_load(sums + i * width) * fade);
+    ig_store(sums + i * width, ig_load(sums + i * width) * rescale);
 }
 
 static void finish_block(const unit *u, const ig_vec *totals) {
@@ -200,48 +203,48 @@ static void finish_block(const unit *u, const ig_vec *totals) {
     for (int64_t i = 0; i < value_depth; i++)
       ig_store(sums + i * width, normalize(ig_load(sums + i * width), total, reciprocal));
     for (int64_t first = 0; first < value_depth; first += IG_STRIP) {
-      int64_t columns = ig_least(IG_STRIP, value_depth - first);
-      turn(sums + first * width, width, columns, IG_LANES, u->scores, IG_STRIP);
+      int64_t columns = ig_smaller(IG_STRIP, value_depth - first);
+      transpose(sums + first * width, width, columns, IG_LANES, u->scores, IG_STRIP);
       u->epilogue(u->call, u->scores, IG_STRIP, u->row + query,
-                  ig_least(IG_LANES, u->queries - query), u->column + first, columns);
+                  ig_smaller(IG_LANES, u->queries - query), u->column + first, columns);
     }
   }
 }
 
 static void attend_block(const unit *u) {
   const ig_attention_shape *shape = u->shape;
-  ig_vec peaks[IG_STRIP / IG_LANES], totals[IG_STRIP / IG_LANES];
-  turn(u->query, shape->query.row, u->queries, shape->depth, u->turned_query, u->width);
+  ig_vec maxima[IG_STRIP / IG_LANES], totals[IG_STRIP / IG_LANES];
+  transpose(u->query, shape->query.row, u->queries, shape->depth, u->query_t, u->width);
   for (int64_t query = 0; query < u->queries; query += IG_LANES) {
-    peaks[query / IG_LANES] = ig_splat(HIDDEN);
+    maxima[query / IG_LANES] = ig_splat(MASKED);
     totals[query / IG_LANES] = (ig_vec){0};
     ig_vec scale = ig_splat(shape->scale);
-    for (float *at = u->turned_query + query, *end = at + shape->depth * u->width; at != end;
+    for (float *at = u->query_t + query, *end = at + shape->depth * u->width; at != end;
          at += u->width)
       ig_store(at, ig_load(at) * scale);
   }
 
   for (int64_t first = 0, keys; first < u->keys; first += keys) {
-    keys = ig_least(u->key_block, u->keys - first);
+    keys = ig_smaller(u->key_block, u->keys - first);
     int64_t skip = 0;
     if (shape->causal) {
       int64_t past = first - u->first_query;
-      keys = ig_least(keys, DIAGONAL_KEYS + ig_greatest(-past, 0));
-      skip = ig_greatest(past, 0) / IG_LANES * IG_LANES;
+      keys = ig_smaller(keys, DIAGONAL_KEYS + ig_larger(-past, 0));
+      skip = ig_larger(past, 0) / IG_LANES * IG_LANES;
     }
     view key = {u->key + first * shape->key.row, keys, shape->depth, shape->key.row, 1};
     view value = {u->value + first * shape->value.row, keys, shape->value_depth,
                   shape->value.row, 1};
-    multiply(u, &key, u->turned_query, u->scores, skip, 0, &value);
+    multiply(u, &key, u->query_t, u->scores, skip, 0, &value);
     for (int64_t query = skip; query < u->queries; query += IG_LANES) {
       if (shape->mask_kind != IG_MASK_NONE) add_mask(u, query, first, keys);
-      if (shape->causal) hide_future(u, query, first, keys);
-      soften(u, query, keys, first > 0, &peaks[query / IG_LANES], &totals[query / IG_LANES]);
+      if (shape->causal) apply_causal_mask(u, query, first, keys);
+      online_softmax(u, query, keys, first > 0, &maxima[query / IG_LANES], &totals[query / IG_LANES]);
     }
-    key.rows = ig_least(u->key_block, u->keys - first - keys);
+    key.rows = ig_smaller(u->key_block, u->keys - first - keys);
     if (key.rows > 0) key.start += keys * key.row_stride;
-    view turned_value = {value.start, value.columns, value.rows, 1, value.row_stride};
-    multiply(u, &turned_value, u->scores, u->sums, skip, first > 0, &key);
+    view value_t = {value.start, value.columns, value.rows, 1, value.row_stride};
+    multiply(u, &value_t, u->scores, u->sums, skip, first > 0, &key);
   }
   finish_block(u, totals);
 }
@@ -261,10 +264,10 @@ static void add_values(const unit *u, int64_t first, int64_t keys) {
                   .row_bytes = stride * sizeof(float),
                   .panel_bytes = IG_PANEL * sizeof(float),
                   .sums = u->sums,
-                  .resume = 1};
-  ig_tile_multiply(&tile);
+                  .accumulate = 1};
+  ig_microkernel(&tile);
   for (int64_t column = tile.columns; column < value_depth; column += IG_LANES) {
-    int count = ig_least(IG_LANES, value_depth - column);
+    int count = ig_smaller(IG_LANES, value_depth - column);
     ig_vec sum = {0};
     for (int64_t key = 0; key < keys; key++) {
       ig_vec part = ig_load_first(value + key * stride + column, count);
@@ -277,32 +280,32 @@ static void add_values(const unit *u, int64_t first, int64_t keys) {
 static void attend_one(const unit *u) {
   const ig_attention_shape *shape = u->shape;
   float *scores = u->scores, *sums = u->sums;
-  ig_vec peak = ig_splat(HIDDEN), total = {0};
+  ig_vec old_max = ig_splat(MASKED), total = {0};
   for (int64_t i = 0; i < shape->value_depth; i += IG_LANES) ig_store(sums + i, (ig_vec){0});
   for (int64_t first = 0; first < u->keys; first += u->key_block) {
-    int64_t keys = ig_least(u->key_block, u->keys - first);
-    ig_tile_dots(u->query, u->key + first * shape->key.row, shape->key.row, keys, shape->depth,
+    int64_t keys = ig_smaller(u->key_block, u->keys - first);
+    ig_gemv(u->query, u->key + first * shape->key.row, shape->key.row, keys, shape->depth,
                  scores);
-    ig_vec raised = peak;
+    ig_vec new_max = old_max;
     for (int64_t key = 0; key < keys; key += IG_LANES) {
-      int count = ig_least(IG_LANES, keys - key);
+      int count = ig_smaller(IG_LANES, keys - key);
       ig_vec score = ig_load_first(scores + key, count) * shape->scale;
       if (shape->mask_kind != IG_MASK_NONE) score += load_mask(u, 0, first + key, count);
-      score = ig_select(ig_first_lanes(count), score, ig_splat(HIDDEN));
+      score = ig_select(ig_first_lanes(count), score, ig_splat(MASKED));
       ig_store(scores + key, score);
-      raised = ig_max_raw(raised, score);
+      new_max = ig_max_raw(new_max, score);
     }
-    raised = ig_splat(ig_max_lanes(raised));
-    ig_vec origin = origin_of(raised), fade = weigh(peak - origin);
-    peak = raised;
-    total *= fade;
+    new_max = ig_splat(ig_max_lanes(new_max));
+    ig_vec shift = softmax_shift(new_max), rescale = exp_vector(old_max - shift);
+    old_max = new_max;
+    total *= rescale;
     for (int64_t key = 0; key < keys; key += IG_LANES) {
-      ig_vec weight = weigh(ig_load(scores + key) - origin);
+      ig_vec weight = exp_vector(ig_load(scores + key) - shift);
       ig_store(scores + key, weight);
       total += weight;
     }
     for (int64_t i = 0; i < shape->value_depth; i += IG_LANES)
-      ig_store(sums + i, ig_load(sums + i) * fade);
+      ig_store(sums + i, ig_load(sums + i) * rescale);
     add_values(u, first, keys);
   }
   total = ig_splat(ig_sum_lanes(total));
@@ -311,7 +314,7 @@ static void attend_one(const unit *u) {
   u->epilogue(u->call, sums, shape->value_depth, u->row, 1, u->column, shape->value_depth);
 }
 
-/* The end of the keys that the mask lets a query see, rounded up; 0 if there are none. */
+/* One past the last key that the mask lets a query see, rounded up; 0 if it sees none. */
 static int64_t last_visible(const unit *u, int64_t query) {
   int64_t end = u->keys;
   if (u->shape->mask_kind == IG_MASK_BOOL) {
@@ -323,51 +326,52 @@ static int64_t last_visible(const unit *u, int64_t query) {
   }
   for (; end > 0; end = (end - 1) & -IG_LANES) {
     int64_t first = (end - 1) & -IG_LANES;
-    ig_mask hidden = load_mask(u, query, first, end - first) <= AS_GOOD_AS_HIDDEN;
-    if (ig_any(~hidden & ig_first_lanes(end - first))) break;
+    ig_mask masked = load_mask(u, query, first, end - first) <= MASKED_THRESHOLD;
+    if (ig_any(~masked & ig_first_lanes(end - first))) break;
   }
   return end;
 }
 
-/* Leaves out the last keys if the mask hides them from all queries, as in a cache with room. */
+/* How many keys to visit: not the last ones if all queries mask them, as in a part-filled KV
+   cache. */
 static int64_t keys_in_use(const unit *u) {
   int64_t used = 0, queries = u->shape->mask.row == 0 ? 1 : u->queries;
-  for (int64_t query = queries - 1; query >= 0 && u->keys - used >= FEWEST_SKIPPED; query--) {
+  for (int64_t query = queries - 1; query >= 0 && u->keys - used >= MIN_SKIPPED; query--) {
     int64_t end = last_visible(u, query);
-    /* With nothing but finite scores far below zero, all keys count alike. */
+    /* If every key has the same huge but finite penalty, they all count alike. */
     if (end == 0) return u->keys;
-    used = ig_greatest(used, end);
+    used = ig_larger(used, end);
   }
-  return u->keys - used < FEWEST_SKIPPED ? u->keys : used;
+  return u->keys - used < MIN_SKIPPED ? u->keys : used;
 }
 
-/* In floats, for a block of `width` queries. */
+/* The floats of the output's accumulators, for a block of `width` queries. */
 static int64_t sums_size(const ig_attention_shape *shape, int64_t width) {
-  return ig_round_up(shape->value_depth, width == 1 ? IG_LANES : IG_TILE_ROWS) * width;
+  return ig_round_up(shape->value_depth, width == 1 ? IG_LANES : IG_MR) * width;
 }
 
-/* Blocks do not depend on the threads, since the rounding of the online softmax depends on them. */
+/* Block sizes decide how the online softmax rounds, so they must not depend on the threads. */
 void ig_attention_divide(const ig_attention_shape *shape, int threads, ig_work *work) {
   (void)threads;
   int64_t heads = shape->batch * shape->heads, depths = shape->depth + shape->value_depth;
   *work = (ig_work){0};
   if (heads == 0 || shape->queries == 0 || shape->value_depth == 0) return;
 
-  int alone = shape->queries <= IG_LANES / 3;
-  int64_t width = alone ? 1 : ig_even_block(shape->queries, IG_STRIP, IG_LANES);
+  int one_query = shape->queries <= IG_LANES / 3;
+  int64_t width = one_query ? 1 : ig_block_size(shape->queries, IG_STRIP, IG_LANES);
   int64_t key_block =
-      alone ? MOST_KEYS_OF_ONE : ig_even_block(shape->keys, MOST_KEYS, IG_TILE_ROWS);
+      one_query ? MAX_DECODE_KEY_BLOCK : ig_block_size(shape->keys, MAX_KEY_BLOCK, IG_MR);
   int64_t operands = heads * (shape->queries + shape->keys) * depths, scores, others;
   for (;; width -= IG_LANES) {
-    /* The scores' place later holds a finished tile. */
-    scores = ig_greatest(key_block * width, IG_LANES * IG_STRIP);
-    others = sums_size(shape, width) + (alone ? 0 : shape->depth * width);
+    /* The buffer of scores is reused for a finished tile. */
+    scores = ig_larger(key_block * width, IG_LANES * IG_STRIP);
+    others = sums_size(shape, width) + (one_query ? 0 : shape->depth * width);
     if (scores + others <= STACK_SIZE) others = 0;
     if (others <= operands / 20 || width <= IG_LANES) break;
   }
-  int64_t keys = shape->causal ? ig_least(shape->keys, shape->queries / 2 + 1) : shape->keys;
-  work->units = heads * ig_pieces(shape->queries, width);
-  work->cost = work->units * (keys + 8) * (depths + 16) * ig_greatest(width, 4) / IG_LANES / 2;
+  int64_t keys = shape->causal ? ig_smaller(shape->keys, shape->queries / 2 + 1) : shape->keys;
+  work->units = heads * ig_ceil_div(shape->queries, width);
+  work->cost = work->units * (keys + 8) * (depths + 16) * ig_larger(width, 4) / IG_LANES / 2;
   work->scratch = others * sizeof(float);
   work->block[QUERY_BLOCK] = width;
   work->block[KEY_BLOCK] = key_block;
@@ -378,22 +382,22 @@ void ig_attention(const ig_attention_shape *shape, const float *query, const flo
                   const float *value, const void *mask, ig_epilogue *epilogue, const ig_call *call,
                   int64_t begin, int64_t end, void *scratch) {
   if (begin >= end) return;
-  const int64_t *notes = call->work->block;
+  const int64_t *blocking = call->work->block;
   _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];
   unit u = {.shape = shape,
-            .key_block = notes[KEY_BLOCK],
-            .width = notes[QUERY_BLOCK],
+            .key_block = blocking[KEY_BLOCK],
+            .width = blocking[QUERY_BLOCK],
             .scores = stack,
-            .sums = call->work->scratch ? scratch : stack + notes[SCORES_SIZE],
+            .sums = call->work->scratch ? scratch : stack + blocking[SCORES_SIZE],
             .epilogue = epilogue,
             .call = call};
-  u.turned_query = u.sums + sums_size(shape, u.width);
-  int64_t blocks = ig_pieces(shape->queries, u.width), group = shape->heads / shape->key_heads;
+  u.query_t = u.sums + sums_size(shape, u.width);
+  int64_t blocks = ig_ceil_div(shape->queries, u.width), group = shape->heads / shape->key_heads;
   for (int64_t index = begin; index < end; index++) {
     int64_t batch = index / blocks / shape->heads, head = index / blocks % shape->heads;
     u.first_query = index % blocks * u.width;
-    u.queries = ig_least(u.width, shape->queries - u.first_query);
-    u.keys = shape->causal ? ig_least(shape->keys, u.first_query + u.queries) : shape->keys;
+    u.queries = ig_smaller(u.width, shape->queries - u.first_query);
+    u.keys = shape->causal ? ig_smaller(shape->keys, u.first_query + u.queries) : shape->keys;
     u.query = query + batch * shape->query.batch + head * shape->query.head +
               u.first_query * shape->query.row;
     u.key = key + batch * shape->key.batch + head / group * shape->key.head;

@@ -1,4 +1,4 @@
-/* Scaled dot-product attention that never stores the whole score matrix. */
+/* Scaled dot-product attention that never stores the whole score matrix, as in FlashAttention. */
 #ifndef IG_ATTENTION_H
 #define IG_ATTENTION_H
 

@@ -7,7 +7,7 @@
 typedef struct {
   int64_t input, output; /* Sizes. */
   int64_t input_stride;  /* In elements. */
-  int64_t taps, step, dilation;
+  int64_t taps, step, dilation; /* PyTorch's kernel size, stride and dilation. */
   int64_t padding; /* Zeros before the first element; `output` implies those after the last. */
 } ig_conv_axis;
 

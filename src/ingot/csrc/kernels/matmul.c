@@ -1,36 +1,36 @@
-/* Matrix products: blocked in general, and by shorter ways where one operand is a vector. */
+/* Matmul: the blocked GEMM in general, and two GEMV paths for thin operands. */
 #include "matmul.h"
 
 #include "tile_product.h"
 
 typedef enum {
   BLOCKED,
-  ONE_ROW, /* A single row times packed float32, without the cost of setting up blocks. */
-  DOTS     /* Both operands are dense along the depth, and one is too thin to pay for a copy. */
+  ONE_ROW, /* One row times prepacked float32, without the cost of setting up blocks. */
+  DOTS     /* Both operands are dense along K, and one is too thin to repay packing. */
 } method;
 
-#define ROW_UNIT 128
-/* Above this many weights memory sets the pace, and finer units share them out more evenly. */
+#define ROW_UNIT 128 /* The columns in a unit of ONE_ROW. */
+/* With more weights than this, ONE_ROW is memory-bound, and smaller units balance better. */
 #define STREAMED_SIZE 65536
-#define DOTS_THIN 4
+#define DOTS_THIN 4 /* The most rows or columns that count as thin. */
 #define DOTS_UNIT 32
 
-static ig_product describe(const ig_matmul_shape *shape) {
-  ig_product product = {.batch = {shape->batch[0], shape->batch[1]},
+static ig_gemm as_gemm(const ig_matmul_shape *shape) {
+  ig_gemm gemm = {.batch = {shape->batch[0], shape->batch[1]},
                         .groups = 1,
                         .rows = shape->rows,
                         .depth = shape->depth,
                         .columns = shape->columns,
                         .left = &shape->left,
                         .right = &shape->right};
-  /* Batches that share the right operand, and follow on from each other, are just more rows. */
+  /* Batches that share B, and are contiguous in A, are just more rows. */
   for (int axis = 1; axis >= 0; axis--) {
-    int follows = shape->left.batch_stride[axis] == product.rows * shape->left.row_stride;
-    if (shape->batch[axis] != 1 && !(follows && shape->right.batch_stride[axis] == 0)) break;
-    product.rows *= shape->batch[axis];
-    product.batch[axis] = 1;
+    int contiguous = shape->left.batch_stride[axis] == gemm.rows * shape->left.row_stride;
+    if (shape->batch[axis] != 1 && !(contiguous && shape->right.batch_stride[axis] == 0)) break;
+    gemm.rows *= shape->batch[axis];
+    gemm.batch[axis] = 1;
   }
-  return product;
+  return gemm;
 }
 
 static int64_t row_unit(const ig_matmul_shape *shape) {
@@ -51,9 +51,9 @@ static void run_one_row(const ig_matmul_shape *shape, const float *left, const f
                   .sums = sums};
   int64_t unit = row_unit(shape);
   for (int64_t column = begin * unit; column < end * unit; column += unit) {
-    tile.columns = ig_least(unit, shape->columns - column);
+    tile.columns = ig_smaller(unit, shape->columns - column);
     tile.right = (const char *)(right + column * shape->depth);
-    ig_tile_multiply(&tile);
+    ig_microkernel(&tile);
     epilogue(call, sums, ROW_UNIT, 0, 1, column, tile.columns);
   }
 }
@@ -61,11 +61,11 @@ static void run_one_row(const ig_matmul_shape *shape, const float *left, const f
 /* A unit is all of the thin side by DOTS_UNIT of the other. */
 static void run_dots(const ig_matmul_shape *shape, const float *left, const float *right,
                      ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end) {
-  int flat = shape->rows <= shape->columns;
-  int64_t thin = flat ? shape->rows : shape->columns, wide = flat ? shape->columns : shape->rows;
-  int64_t thin_stride = flat ? shape->left.row_stride : shape->right.column_stride;
-  int64_t wide_stride = flat ? shape->right.column_stride : shape->left.row_stride;
-  int64_t pieces = ig_pieces(wide, DOTS_UNIT);
+  int few_rows = shape->rows <= shape->columns;
+  int64_t thin = few_rows ? shape->rows : shape->columns, wide = few_rows ? shape->columns : shape->rows;
+  int64_t thin_stride = few_rows ? shape->left.row_stride : shape->right.column_stride;
+  int64_t wide_stride = few_rows ? shape->right.column_stride : shape->left.row_stride;
+  int64_t pieces = ig_ceil_div(wide, DOTS_UNIT);
   for (int64_t unit = begin; unit < end; unit++) {
     int64_t batch = unit / pieces, first = unit % pieces * DOTS_UNIT;
     int64_t outer = batch / shape->batch[1], inner = batch % shape->batch[1];
@@ -73,12 +73,12 @@ static void run_dots(const ig_matmul_shape *shape, const float *left, const floa
                      inner * shape->left.batch_stride[1];
     const float *b = right + outer * shape->right.batch_stride[0] +
                      inner * shape->right.batch_stride[1];
-    int64_t count = ig_least(DOTS_UNIT, wide - first), row = batch * shape->rows;
+    int64_t count = ig_smaller(DOTS_UNIT, wide - first), row = batch * shape->rows;
     _Alignas(IG_CACHE_LINE) float sums[DOTS_UNIT];
     for (int64_t i = 0; i < thin; i++) {
-      ig_tile_dots((flat ? a : b) + i * thin_stride, (flat ? b : a) + first * wide_stride,
+      ig_gemv((few_rows ? a : b) + i * thin_stride, (few_rows ? b : a) + first * wide_stride,
                    wide_stride, count, shape->depth, sums);
-      if (flat) epilogue(call, sums, DOTS_UNIT, row + i, 1, first, count);
+      if (few_rows) epilogue(call, sums, DOTS_UNIT, row + i, 1, first, count);
       else epilogue(call, sums, 1, row + first, count, i, 1);
     }
   }
@@ -86,18 +86,18 @@ static void run_dots(const ig_matmul_shape *shape, const float *left, const floa
 
 __attribute__((cold)) void ig_matmul_divide(const ig_matmul_shape *shape, int threads,
                                             ig_work *work) {
-  ig_product product = describe(shape);
-  ig_product_divide(&product, threads, work);
+  ig_gemm gemm = as_gemm(shape);
+  ig_gemm_divide(&gemm, threads, work);
   if (work->units == 0 || shape->depth == 0 || shape->right.dtype != IG_FLOAT32) return;
   int64_t batches = shape->batch[0] * shape->batch[1];
   if (!ig_is_plain(&shape->right)) {
     if (batches * shape->rows > 1) return;
-    work->block[IG_CALLER_NOTE] = ONE_ROW;
-    work->units = ig_pieces(shape->columns, row_unit(shape));
+    work->block[IG_ALGORITHM] = ONE_ROW;
+    work->units = ig_ceil_div(shape->columns, row_unit(shape));
   } else if (shape->left.column_stride == 1 && shape->right.row_stride == 1 &&
-             ig_least(product.rows, shape->columns) <= DOTS_THIN && shape->depth >= IG_LANES) {
-    work->block[IG_CALLER_NOTE] = DOTS;
-    work->units = batches * ig_pieces(ig_greatest(shape->rows, shape->columns), DOTS_UNIT);
+             ig_smaller(gemm.rows, shape->columns) <= DOTS_THIN && shape->depth >= IG_LANES) {
+    work->block[IG_ALGORITHM] = DOTS;
+    work->units = batches * ig_ceil_div(ig_larger(shape->rows, shape->columns), DOTS_UNIT);
     work->scratch = 0;
   }
 }
@@ -105,13 +105,13 @@ __attribute__((cold)) void ig_matmul_divide(const ig_matmul_shape *shape, int th
 void ig_matmul(const ig_matmul_shape *shape, const float *left, const void *right,
                ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                void *scratch) {
-  method chosen = call->work->block[IG_CALLER_NOTE];
+  method chosen = call->work->block[IG_ALGORITHM];
   if (chosen == ONE_ROW) {
     run_one_row(shape, left, right, epilogue, call, begin, end);
   } else if (IG_PLAIN_WEIGHTS && chosen == DOTS) {
     run_dots(shape, left, right, epilogue, call, begin, end);
   } else {
-    ig_product product = describe(shape);
-    ig_product_run(&product, left, right, epilogue, call, begin, end, scratch);
+    ig_gemm gemm = as_gemm(shape);
+    ig_gemm_run(&gemm, left, right, epilogue, call, begin, end, scratch);
   }
 }

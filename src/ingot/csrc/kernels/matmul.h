@@ -1,13 +1,13 @@
-/* Matrix products, on packed weights and on plain operands. */
+/* Batched GEMM, on prepacked weights and on plain (strided) operands. */
 #ifndef IG_MATMUL_H
 #define IG_MATMUL_H
 
 #include "kernel.h"
 
-/* The columns in a panel of a packed matrix. This is part of the file format. */
+/* The columns in a panel of a prepacked matrix. This is part of the file format. */
 #define IG_PANEL 16
 
-/* A stack of matrices. Strides count elements, and may be zero or negative. A packed matrix is
+/* A stack of matrices. Strides count elements, and may be zero or negative. A prepacked matrix is
    [ceil(columns / IG_PANEL)][rows][IG_PANEL], padded with zeros and aligned to a panel's row;
    its row and column strides are not used. */
 typedef struct {

@@ -1,16 +1,17 @@
-/* Products and convolutions with int8 or bfloat16 weights. The input is rounded to match. */
+/* GEMM and convolution with int8 or bfloat16 weights. The input is quantized to match, on each
+   call. */
 #ifndef IG_QUANTIZED_H
 #define IG_QUANTIZED_H
 
 #include "conv.h"
 
-/* The int8 inputs that share a scale, along the depth. This is part of the result's meaning. */
+/* How many int8 inputs along K share a scale. Changing it changes results. */
 #define IG_SCALE_GROUP 64
 
-/* As a convolution without groups; a matrix product is one with a single tap. The weights are
-   [panels][words][IG_PANEL] words of 32 bits, each with 2 bfloat16 or 4 int8 of one column that
-   follow each other in depth. An int8 is stored plus 128, and each of its columns has a scale.
-   Weights and scales are padded to whole words and panels. */
+/* A convolution without groups; a matmul is one with a single tap. The weights are
+   [panels][words][IG_PANEL] 32-bit words, each with 2 bfloat16 or 4 int8 of one column that are
+   adjacent along K. An int8 is stored plus 128, and each int8 column has a scale. Weights and
+   scales are padded to whole words and panels. */
 typedef struct {
   int64_t batch, batch_stride;
   ig_conv_axis axes[3];

@@ -1,4 +1,4 @@
-/* The register tile's inner loop, compiled once for each shape that it takes. */
+/* The GEMM microkernel: one template, instantiated for a few dtypes and tile shapes. */
 
 #if defined(__x86_64__) && !defined(__clang__)
 /* The loop needs nearly all the integer registers. Tuned for AMD or for no CPU in particular, gcc
@@ -12,28 +12,29 @@
 
 #include "tile.h"
 
-/* A single row needs this many sums to hide the latency of a multiply-add. */
-#define MOST_VECTORS 8
+/* A tile of one row needs this many accumulators to hide the latency of an FMA. */
+#define MAX_VECTORS 8
 
 IG_INLINE int64_t column_offset(unsigned column, int64_t panel_bytes, ig_dtype dtype) {
   return column / IG_PANEL * panel_bytes + column % IG_PANEL * ig_element_bytes(dtype);
 }
 
+/* The template. `rows`, `vectors` and `dtype` are constants once it is inlined. */
 IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows, int vectors,
                         ig_dtype dtype) {
-#define EACH_ROW IG_UNROLLED(r, rows, IG_TILE_ROWS)
-#define EACH_VECTOR IG_UNROLLED(v, vectors, MOST_VECTORS)
-  ig_vec sum[IG_TILE_ROWS][MOST_VECTORS];
+#define EACH_ROW IG_UNROLLED(r, rows, IG_MR)
+#define EACH_VECTOR IG_UNROLLED(v, vectors, MAX_VECTORS)
+  ig_vec sum[IG_MR][MAX_VECTORS];
   EACH_ROW EACH_VECTOR sum[r][v] = (ig_vec){0};
   uintptr_t ahead = tile->ahead;
   for (const ig_span *span = tile->spans; span != tile->spans_end; span++) {
-    const float *left[IG_TILE_ROWS];
+    const float *left[IG_MR];
     EACH_ROW left[r] = span->rows[r];
     int64_t row_bytes = tile->row_bytes, panel_bytes = tile->panel_bytes;
     int64_t left_step = tile->left_step, ahead_step = tile->ahead_step, at = tile->left_shift;
     const char *line = right + span->first * row_bytes, *end = line + span->length * row_bytes;
     do {
-      ig_vec factor[MOST_VECTORS];
+      ig_vec factor[MAX_VECTORS];
       EACH_VECTOR {
         factor[v] = ig_load_widened(line + column_offset(v * IG_LANES, panel_bytes, dtype), dtype);
         if (rows > 1) factor[v] = ig_in_register(factor[v]);
@@ -54,7 +55,7 @@ IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows,
   if (rows > 2) tile->ahead = ahead;
 
   int64_t stride = tile->stride;
-  if (tile->resume) {
+  if (tile->accumulate) {
     const float *row = sums;
     EACH_ROW {
       EACH_VECTOR sum[r][v] += ig_load(row + v * IG_LANES);
@@ -69,8 +70,9 @@ IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows,
   }
 }
 
-/* The shapes, as rows and vectors. Tiles are made of these few to keep the code small. */
-#if IG_TILE_VECTORS == 4
+/* The instances, as (dtype of B, rows, vectors). Edge tiles are covered by these few, to keep the
+   code small. */
+#if IG_NR_VECTORS == 4
 #define WIDEST_SHAPE(X, type, rows) X(type, rows, 4)
 #define MIDDLE_SHAPES(X) X(FLOAT32, 6, 2) X(FLOAT32, 6, 3)
 #else
@@ -94,32 +96,33 @@ IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows,
   }
 SHAPES(DEFINE)
 
-/* By type, by pairs of rows (0 for a single row) and by vectors. */
-typedef void shape(ig_tile *tile, const char *right, float *sums);
+/* Indexed by dtype (float32, bfloat16, float16), by pairs of rows (0 for one row), and by
+   vectors. */
+typedef void instance(ig_tile *tile, const char *right, float *sums);
 #define ENTRY(type, rows, vectors) \
   [IG_FLOAT32 - IG_##type][rows / 2][vectors - 1] = NAME(type, rows, vectors),
-static shape *const shapes[IG_NARROW_WEIGHTS ? 3 : 1][IG_TILE_ROWS / 2 + 1][MOST_VECTORS] = {
+static instance *const instances[IG_NARROW_WEIGHTS ? 3 : 1][IG_MR / 2 + 1][MAX_VECTORS] = {
     SHAPES(ENTRY)};
 
-/* Covers the tile from left to right, each time with the widest shape that fits: of the tile's own
-   height if there is one, or else of the full height. */
-static __attribute__((noinline)) void multiply_in_parts(ig_tile *tile) {
+/* Covers an irregular tile from left to right with the widest instances that fit. An instance of
+   the tile's own height is preferred to one of MR rows. */
+static __attribute__((noinline)) void multiply_irregular(ig_tile *tile) {
   unsigned type = IG_NARROW_WEIGHTS ? IG_FLOAT32 - tile->dtype : 0;
   unsigned pairs = tile->rows == 1 ? 0 : (tile->rows + 1) >> 1;
-  shape *const *own = shapes[type][pairs], *const *full = shapes[type][IG_TILE_ROWS / 2];
-  unsigned vectors = MOST_VECTORS, columns = tile->columns;
+  instance *const *same_height = instances[type][pairs], *const *full_height = instances[type][IG_MR / 2];
+  unsigned vectors = MAX_VECTORS, columns = tile->columns;
   for (unsigned column = 0; column < columns; column += vectors * IG_LANES) {
-    vectors = ig_least(vectors, (columns - column + IG_LANES - 1) / IG_LANES);
-    shape *chosen;
-    while (!(chosen = own[vectors - 1]) && !(pairs > 0 && (chosen = full[vectors - 1]))) vectors--;
+    vectors = ig_smaller(vectors, (columns - column + IG_LANES - 1) / IG_LANES);
+    instance *chosen;
+    while (!(chosen = same_height[vectors - 1]) && !(pairs > 0 && (chosen = full_height[vectors - 1]))) vectors--;
     chosen(tile, tile->right + column_offset(column, tile->panel_bytes, tile->dtype),
            tile->sums + column);
   }
 }
 
-void ig_tile_multiply(ig_tile *tile) {
-  int whole = tile->rows == IG_TILE_ROWS && tile->columns == IG_TILE_VECTORS * IG_LANES;
-  if (whole && tile->dtype == IG_FLOAT32)
-    shapes[0][IG_TILE_ROWS / 2][IG_TILE_VECTORS - 1](tile, tile->right, tile->sums);
-  else multiply_in_parts(tile);
+void ig_microkernel(ig_tile *tile) {
+  int is_full_tile = tile->rows == IG_MR && tile->columns == IG_NR_VECTORS * IG_LANES;
+  if (is_full_tile && tile->dtype == IG_FLOAT32)
+    instances[0][IG_MR / 2][IG_NR_VECTORS - 1](tile, tile->right, tile->sums);
+  else multiply_irregular(tile);
 }

@@ -1,4 +1,4 @@
-/* Copying part of a matrix into the form that the register tile reads: dense rows of float32. */
+/* Packing of B: copies a block into the form that the microkernel reads, dense float32 rows. */
 #include "tile.h"
 
 /* Gathers `count` elements of any stride into a vector; the other lanes are zero. */
@@ -15,7 +15,7 @@ static __attribute__((noinline)) ig_vec gather(const char *from, int64_t step, i
   return ig_load_widened(&lanes, dtype);
 }
 
-/* Copies `rows` rows of up to a vector's worth of columns. */
+/* Copies `rows` rows of up to IG_LANES columns. */
 static void copy_rows(const char *from, int64_t row_bytes, int64_t column_bytes, ig_dtype dtype,
                       int64_t rows, int columns, float *to, int64_t stride) {
   int dense = column_bytes == ig_element_bytes(dtype);
@@ -32,7 +32,7 @@ static void copy_rows(const char *from, int64_t row_bytes, int64_t column_bytes,
 }
 
 /* Transposes a square of float32 whose rows are `row_bytes` apart. */
-static __attribute__((noinline)) void turn_square(const char *from, int64_t row_bytes, float *to,
+static __attribute__((noinline)) void transpose_square(const char *from, int64_t row_bytes, float *to,
                                                   int64_t stride) {
   ig_vec square[IG_LANES];
   IG_UNROLLED(i, IG_LANES, IG_LANES) square[i] = ig_load((const float *)(from + i * row_bytes));
@@ -40,40 +40,40 @@ static __attribute__((noinline)) void turn_square(const char *from, int64_t row_
   IG_UNROLLED(i, IG_LANES, IG_LANES) ig_store(to + i * stride, square[i]);
 }
 
-/* Copies up to a vector's worth of columns of a block whose rows are adjacent. */
-static void turn_columns(const ig_block *block, const char *from, int columns, float *to,
+/* Copies up to IG_LANES columns of a column-major block. */
+static void transpose_columns(const ig_block *block, const char *from, int columns, float *to,
                          int64_t stride) {
   for (int64_t row = 0; row < block->rows; row += IG_LANES) {
-    int rows = ig_least(block->rows - row, IG_LANES);
+    int rows = ig_smaller(block->rows - row, IG_LANES);
     const char *corner = from + row * block->row_bytes;
     if (rows == IG_LANES && columns == IG_LANES && block->dtype == IG_FLOAT32) {
-      turn_square(corner, block->column_bytes, to + row * stride, stride);
+      transpose_square(corner, block->column_bytes, to + row * stride, stride);
       continue;
     }
     _Alignas(ig_vec) float square[IG_LANES][IG_LANES];
     copy_rows(corner, block->column_bytes, block->row_bytes, block->dtype, columns, rows, *square,
               IG_LANES);
     for (int column = columns; column < IG_LANES; column++) ig_store(square[column], (ig_vec){0});
-    turn_square((const char *)square, sizeof *square, *square, IG_LANES);
+    transpose_square((const char *)square, sizeof *square, *square, IG_LANES);
     for (int i = 0; i < rows; i++) ig_store(to + (row + i) * stride, ig_load(square[i]));
   }
 }
 
-void ig_tile_copy(const ig_block *block, float *to, int64_t stride) {
+void ig_pack_block(const ig_block *block, float *to, int64_t stride) {
   int64_t size = ig_element_bytes(block->dtype);
   int transposed = block->row_bytes == size && block->column_bytes != size;
-  /* Bands of a few rows keep the lines that neighbouring vectors share in the first cache. */
+  /* Working in bands of a few rows keeps in L1 the cache lines that neighbouring vectors share. */
   int64_t band = transposed ? block->rows : 8;
   for (int64_t row = 0; row < block->rows; row += band) {
     for (int64_t column = 0; column < block->columns; column += IG_LANES) {
       const char *from = block->start + row * block->row_bytes +
                          column / IG_PANEL * block->panel_bytes +
                          column % IG_PANEL * block->column_bytes;
-      int columns = ig_least(block->columns - column, IG_LANES);
-      if (transposed) turn_columns(block, from, columns, to + column, stride);
+      int columns = ig_smaller(block->columns - column, IG_LANES);
+      if (transposed) transpose_columns(block, from, columns, to + column, stride);
       else
         copy_rows(from, block->row_bytes, block->column_bytes, block->dtype,
-                  ig_least(band, block->rows - row), columns, to + row * stride + column, stride);
+                  ig_smaller(band, block->rows - row), columns, to + row * stride + column, stride);
     }
   }
 }

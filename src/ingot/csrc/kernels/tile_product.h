@@ -1,34 +1,35 @@
-/* Cache blocking and division of work, shared by matmul and convolution. */
+/* The blocked GEMM driver, shared by matmul and convolution. */
 #ifndef IG_TILE_PRODUCT_H
 #define IG_TILE_PRODUCT_H
 
 #include "tile.h"
 
-/* No block of the depth is longer. */
-#define IG_DEPTH_BLOCK 1024
+/* The largest KC, the length of a block of K. */
+#define IG_MAX_KC 1024
 
-/* Gives a tile its left operand, from `row` on and for the depth from `from` up to `to`, and
-   multiplies. The first row of the tile's right operand is row `from` of the matrix. */
+/* The hook for an implicit GEMM. Points the tile's spans at A, from `row` on and for K in [from,
+   to), and runs the microkernel. The tile's `right` already points at row `from` of B. */
 typedef void ig_gather(void *state, const float *left, int64_t row, int64_t from, int64_t to,
                        ig_tile *tile);
 
-/* One product for each batch index and group. Batches are stacked in the result's rows, and groups
-   lie side by side in its columns. */
+/* One GEMM for each batch index and group. In the result, batches are stacked along the rows, and
+   groups lie side by side along the columns. */
 typedef struct {
   int64_t batch[2], groups, rows, depth, columns;
   const ig_matrix *left, *right;
   int64_t left_group_stride, right_group_stride;
-  ig_gather *gather; /* If not null, it stands in for the left operand's row stride. */
-  void *state;       /* For `gather`. */
-} ig_product;
+  ig_gather *gather; /* If not NULL, it finds the rows of A, in place of the row stride. */
+  void *state;       /* Passed to `gather`. */
+} ig_gemm;
 
-/* Leaves `work->block[IG_CALLER_NOTE]` at 0, for the caller to note another method in. */
-#define IG_CALLER_NOTE 5
-#define ig_product_divide IG_LINK_NAME(product_divide)
-void ig_product_divide(const ig_product *product, int threads, ig_work *work);
+/* The GEMM leaves `work->block[IG_ALGORITHM]` at 0. A caller records there another algorithm. */
+#define IG_ALGORITHM 5
 
-#define ig_product_run IG_LINK_NAME(product_run)
-void ig_product_run(const ig_product *product, const float *left, const void *right,
+#define ig_gemm_divide IG_LINK_NAME(gemm_divide)
+void ig_gemm_divide(const ig_gemm *gemm, int threads, ig_work *work);
+
+#define ig_gemm_run IG_LINK_NAME(gemm_run)
+void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right,
                     ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                     void *scratch);
 

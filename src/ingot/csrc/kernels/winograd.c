@@ -1,11 +1,13 @@
 /* Winograd's F(4x4, 3x3). A patch of 4 by 4 outputs is a product of polynomials in two variables,
-   which takes 36 multiplications when they are evaluated on a grid of 6 by 6 points. So each point
-   has a matrix product of its own, of patches by channels and channels by columns.
+   which takes 36 multiplications when they are evaluated on a grid of 6 by 6 points. So the input
+   and the filter are transformed (evaluated), each point has a GEMM of its own, of patches by
+   channels by columns, and the output is transformed back (interpolated).
 
-   The filter is evaluated on each call, in the cache. Stored, it would be four times as large. */
+   The filter is transformed on each call, in the cache. Stored, it would be four times as large. */
 #include "winograd.h"
 
 #include "tile_product.h"
+#include "vmath.h"
 
 /* The points are 0, infinity, NEAR, -NEAR, FAR and -FAR. These round better than 1 and 2. */
 #define NEAR 0.625f
@@ -16,61 +18,61 @@
 #define SIDE 4
 #define POINTS 6
 #define GRID (POINTS * POINTS)
-#define MOST_PATCHES 30
-#define MOST_CHANNELS 64
-/* In floats: the inputs of a block of patches at one point, so that the grid stays in the cache. */
+#define MAX_PATCHES 30
+#define MAX_KC 64
+/* The most floats of transformed input at one point, so that the whole grid stays in L2. */
 #define POINT_SIZE 4096
 
 #define EACH(index, count) IG_UNROLLED(index, count, count)
 
-/* The notes in `ig_work`. */
+/* The slots of `ig_work.block`. */
 enum { PATCH_BLOCK };
 
-IG_INLINE ig_vec add_scaled(ig_vec sum, ig_vec x, float scale) {
-  return ig_fma(x, ig_splat(scale), sum);
-}
-
-IG_INLINE void evaluate_inputs(const ig_vec in[POINTS], ig_vec out[POINTS]) {
-  EACH(i, 2) out[i] = add_scaled(add_scaled(in[4 + i], in[2 + i], -NEAR2 - FAR2), in[i],
+/* The input transform, B^T d, along one axis. */
+IG_INLINE void transform_input(const ig_vec in[POINTS], ig_vec out[POINTS]) {
+  EACH(i, 2) out[i] = ig_add_scaled(ig_add_scaled(in[4 + i], in[2 + i], -NEAR2 - FAR2), in[i],
                                  NEAR2 * FAR2);
   EACH(i, 2) {
-    ig_vec even = add_scaled(in[4], in[2], i ? -NEAR2 : -FAR2);
-    ig_vec odd = add_scaled(in[3], in[1], i ? -NEAR2 : -FAR2);
-    out[2 + 2 * i] = add_scaled(even, odd, i ? FAR : NEAR);
-    out[3 + 2 * i] = add_scaled(even, odd, i ? -FAR : -NEAR);
+    ig_vec even = ig_add_scaled(in[4], in[2], i ? -NEAR2 : -FAR2);
+    ig_vec odd = ig_add_scaled(in[3], in[1], i ? -NEAR2 : -FAR2);
+    out[2 + 2 * i] = ig_add_scaled(even, odd, i ? FAR : NEAR);
+    out[3 + 2 * i] = ig_add_scaled(even, odd, i ? -FAR : -NEAR);
   }
 }
 
-/* At the two points of a pair. */
-IG_INLINE void evaluate_taps(const ig_vec taps[3], int pair, ig_vec out[2]) {
+/* The filter transform, G g, along one axis, for one pair of points: 0 and infinity, NEAR, or
+   FAR. */
+IG_INLINE void transform_taps(const ig_vec taps[3], int pair, ig_vec out[2]) {
   float point = pair == 1 ? NEAR : FAR;
-  ig_vec even = add_scaled(taps[0], taps[2], point * point);
-  out[0] = pair == 0 ? taps[0] : add_scaled(even, taps[1], point);
-  out[1] = pair == 0 ? taps[2] : add_scaled(even, taps[1], -point);
+  ig_vec even = ig_add_scaled(taps[0], taps[2], point * point);
+  out[0] = pair == 0 ? taps[0] : ig_add_scaled(even, taps[1], point);
+  out[1] = pair == 0 ? taps[2] : ig_add_scaled(even, taps[1], -point);
 }
 
-IG_INLINE void interpolate(const ig_vec in[POINTS], ig_vec out[SIDE]) {
+/* The output transform, A^T m, along one axis. */
+IG_INLINE void transform_output(const ig_vec in[POINTS], ig_vec out[SIDE]) {
   const float near = 1 / (2 * NEAR2 * (NEAR2 - FAR2)), far = 1 / (2 * FAR2 * (FAR2 - NEAR2));
   ig_vec near_sum = in[2] + in[3], near_difference = in[2] - in[3];
   ig_vec far_sum = in[4] + in[5], far_difference = in[4] - in[5];
-  out[0] = add_scaled(add_scaled(in[0] * (1 / (NEAR2 * FAR2)), near_sum, near), far_sum, far);
-  out[1] = add_scaled(near_difference * (near * NEAR), far_difference, far * FAR);
-  out[2] = add_scaled(near_sum * (near * NEAR2), far_sum, far * FAR2);
-  out[3] = add_scaled(add_scaled(in[1], near_difference, near * NEAR * NEAR2), far_difference,
+  out[0] = ig_add_scaled(ig_add_scaled(in[0] * (1 / (NEAR2 * FAR2)), near_sum, near), far_sum, far);
+  out[1] = ig_add_scaled(near_difference * (near * NEAR), far_difference, far * FAR);
+  out[2] = ig_add_scaled(near_sum * (near * NEAR2), far_sum, far * FAR2);
+  out[3] = ig_add_scaled(ig_add_scaled(in[1], near_difference, near * NEAR * NEAR2), far_difference,
                       far * FAR * FAR2);
 }
 
-/* In floats. A line between points keeps them from crowding into one set of the cache. */
+/* The strides of the scratch buffers, in floats. A cache line of padding between points avoids
+   conflict misses. */
 typedef struct {
   int64_t input_row, input_point, width, sum_point, depth, filter_point;
-} spacing;
+} layout;
 
-static spacing lay_out(const ig_conv_shape *shape, int64_t patches) {
-  spacing s = {.input_row = ig_round_up(shape->input_channels, IG_PANEL),
-               .width = ig_least(ig_round_up(shape->output_channels, IG_PANEL), IG_STRIP),
-               .depth = ig_even_block(shape->input_channels, MOST_CHANNELS, 1)};
+static layout lay_out(const ig_conv_shape *shape, int64_t patches) {
+  layout s = {.input_row = ig_round_up(shape->input_channels, IG_PANEL),
+               .width = ig_smaller(ig_round_up(shape->output_channels, IG_PANEL), IG_STRIP),
+               .depth = ig_block_size(shape->input_channels, MAX_KC, 1)};
   s.input_point = patches * s.input_row + IG_PANEL;
-  s.sum_point = ig_round_up(patches, IG_TILE_ROWS) * s.width + IG_PANEL;
+  s.sum_point = ig_round_up(patches, IG_MR) * s.width + IG_PANEL;
   s.filter_point = s.depth * s.width + IG_PANEL;
   return s;
 }
@@ -79,8 +81,8 @@ typedef struct {
   const ig_conv_shape *shape;
   const float *input, *filter;
   int64_t filter_row, filter_panel; /* Strides, in floats. */
-  spacing space;
-  float *inputs, *sums, *filters; /* At each point; the last for two rows of the grid. */
+  layout space;
+  float *inputs, *sums, *filters; /* Transformed; `filters` holds two rows of the grid. */
   int64_t first, count, column, columns; /* The unit's patches and columns. */
   ig_epilogue *epilogue;
   const ig_call *call;
@@ -92,12 +94,12 @@ typedef struct {
 } corner;
 
 static corner find_patch(const ig_conv_shape *shape, int64_t patch) {
-  int64_t down = ig_pieces(shape->axes[1].output, SIDE);
-  int64_t across = ig_pieces(shape->axes[2].output, SIDE), line = patch / across;
+  int64_t down = ig_ceil_div(shape->axes[1].output, SIDE);
+  int64_t across = ig_ceil_div(shape->axes[2].output, SIDE), line = patch / across;
   return (corner){line / down, line % down * SIDE, patch % across * SIDE};
 }
 
-/* Null where it is padding. */
+/* The channels of an input pixel, or NULL if it is padding. */
 IG_INLINE const float *input_pixel(const job *j, corner at, int dy, int dx) {
   const ig_conv_axis *axes = j->shape->axes;
   int64_t y = at.y + dy - axes[1].padding, x = at.x + dx - axes[2].padding;
@@ -110,46 +112,46 @@ IG_INLINE const float *filter_at(const job *j, int64_t row, int64_t column) {
   return j->filter + (row * j->filter_row + column / IG_PANEL * j->filter_panel + column % IG_PANEL);
 }
 
-static __attribute__((noinline)) void evaluate_patch(const job *j, int64_t patch) {
+static __attribute__((noinline)) void transform_patch(const job *j, int64_t patch) {
   corner at = find_patch(j->shape, j->first + patch);
   const float *pixels[POINTS][POINTS];
   for (int y = 0; y < POINTS; y++) EACH(x, POINTS) pixels[x][y] = input_pixel(j, at, y, x);
   int64_t channels = j->shape->input_channels, step = j->space.input_point;
   for (int64_t channel = 0; channel < channels; channel += IG_LANES) {
-    int count = ig_least(IG_LANES, channels - channel);
+    int count = ig_smaller(IG_LANES, channels - channel);
     ig_vec half[POINTS][POINTS], in[POINTS], out[POINTS];
     for (int x = 0; x < POINTS; x++) {
       EACH(y, POINTS)
         in[y] = pixels[x][y] ? ig_load_first(pixels[x][y] + channel, count) : (ig_vec){0};
-      evaluate_inputs(in, out);
+      transform_input(in, out);
       EACH(y, POINTS) half[y][x] = out[y];
     }
     float *to = j->inputs + patch * j->space.input_row + channel;
     for (int y = 0; y < POINTS; y++, to += POINTS * step) {
-      evaluate_inputs(half[y], out);
+      transform_input(half[y], out);
       EACH(x, POINTS) ig_store(to + x * step, out[x]);
     }
   }
 }
 
-/* For two rows of the grid, and `depth` channels from `from` on. */
-IG_INLINE void evaluate_filter(const job *j, int pair, int64_t from, int64_t depth) {
+/* Transforms the filter for two rows of the grid, and `depth` channels from `from` on. */
+IG_INLINE void transform_filter(const job *j, int pair, int64_t from, int64_t depth) {
   int64_t row = j->filter_row, tap = j->shape->input_channels * row;
   int64_t step = j->space.filter_point, width = j->space.width;
   for (int64_t column = 0; column < j->columns; column += IG_LANES) {
-    int count = IG_PLAIN_WEIGHTS ? ig_least(IG_LANES, j->columns - column) : IG_LANES;
+    int count = IG_PLAIN_WEIGHTS ? ig_smaller(IG_LANES, j->columns - column) : IG_LANES;
     const float *filter = filter_at(j, from, j->column + column);
     float *to = j->filters + column;
     for (int64_t left = depth; left > 0; left--, filter += left ? row : 0, to += width) {
       ig_vec half[2][3], taps[3], out[2];
       EACH(x, 3) {
         EACH(y, 3) taps[y] = ig_load_first(filter + (3 * y + x) * tap, count);
-        evaluate_taps(taps, pair, out);
+        transform_taps(taps, pair, out);
         EACH(y, 2) half[y][x] = out[y];
       }
       float *point = to;
       EACH(y, 2) EACH(across, 3) {
-        evaluate_taps(half[y], across, out);
+        transform_taps(half[y], across, out);
         EACH(x, 2) {
           ig_store(point, out[x]);
           point += step;
@@ -160,17 +162,18 @@ IG_INLINE void evaluate_filter(const job *j, int pair, int64_t from, int64_t dep
   }
 }
 
-/* A block of a packed filter is as many stretches of memory as the grid has points. */
+/* Prefetches one stretch of the filter's next block. A prepacked block is 9 taps by 4 panels, so
+   there are as many stretches as points. */
 IG_INLINE void prefetch_filter(const job *j, int point, int64_t from, ig_tile *tile) {
   int64_t channels = j->shape->input_channels, column = j->column + point / 9 * IG_PANEL;
   if (from >= channels) from = 0, column += IG_STRIP;
   if (ig_is_plain(&j->shape->filter) || column >= j->shape->output_channels) return;
   tile->ahead = (uintptr_t)filter_at(j, point % 9 * channels + from, column);
-  tile->ahead_step = IG_CACHE_LINE * IG_TILE_VECTORS * IG_LANES / IG_STRIP;
+  tile->ahead_step = IG_CACHE_LINE * IG_NR_VECTORS * IG_LANES / IG_STRIP;
 }
 
 static __attribute__((noinline)) void multiply_grid(const job *j) {
-  const spacing *space = &j->space;
+  const layout *space = &j->space;
   ig_tile tile = {.columns = j->columns,
                   .left_step = 1,
                   .dtype = IG_FLOAT32,
@@ -178,35 +181,36 @@ static __attribute__((noinline)) void multiply_grid(const job *j) {
                   .panel_bytes = IG_PANEL * sizeof(float),
                   .stride = space->width};
   for (int64_t from = 0; from < j->shape->input_channels; from += space->depth) {
-    int64_t depth = ig_least(space->depth, j->shape->input_channels - from);
-    tile.resume = from > 0;
+    int64_t depth = ig_smaller(space->depth, j->shape->input_channels - from);
+    tile.accumulate = from > 0;
     for (int point = 0; point < GRID; point++) {
-      EACH(pair, 3) if (point == 2 * POINTS * pair) evaluate_filter(j, pair, from, depth);
+      EACH(pair, 3) if (point == 2 * POINTS * pair) transform_filter(j, pair, from, depth);
       const float *left = j->inputs + point * space->input_point + from;
       tile.right = (const char *)(j->filters + point % (2 * POINTS) * space->filter_point);
-      for (int64_t patch = 0; patch < j->count; patch += IG_TILE_ROWS) {
+      for (int64_t patch = 0; patch < j->count; patch += IG_MR) {
         tile.ahead = (uintptr_t)tile.right;
         tile.ahead_step = 0;
         if (patch == 0) prefetch_filter(j, point, from + depth, &tile);
-        tile.rows = ig_least(IG_TILE_ROWS, j->count - patch);
+        tile.rows = ig_smaller(IG_MR, j->count - patch);
         tile.sums = j->sums + point * space->sum_point + patch * space->width;
-        ig_tile_multiply_strided(&tile, left + patch * space->input_row, space->input_row, depth);
+        ig_microkernel_strided(&tile, left + patch * space->input_row, space->input_row, depth);
       }
     }
   }
 }
 
-/* Interpolation would spread an infinity or a NaN over the patch, so those take the plain way. */
+/* Direct convolution of one pixel, for patches where the transform has spread an infinity or a
+   NaN. */
 static __attribute__((cold, noinline)) ig_vec convolve_pixel(const job *j, corner at, int y, int x,
                                                              int64_t column) {
   int64_t channels = j->shape->input_channels;
-  int count = ig_least(IG_LANES, j->columns - column);
+  int count = ig_smaller(IG_LANES, j->columns - column);
   ig_vec sum = {0};
   for (int tap = 0; tap < 9; tap++) {
     const float *pixel = input_pixel(j, at, y + tap / 3, x + tap % 3);
     for (int64_t channel = 0; pixel && channel < channels; channel++) {
       const float *row = filter_at(j, tap * channels + channel, j->column + column);
-      sum = add_scaled(sum, ig_load_first(row, count), pixel[channel]);
+      sum = ig_add_scaled(sum, ig_load_first(row, count), pixel[channel]);
     }
   }
   return sum;
@@ -222,15 +226,15 @@ static __attribute__((noinline)) void finish_patch(const job *j, int64_t patch) 
     ig_vec half[SIDE][POINTS], in[POINTS], out[SIDE], total = {0};
     for (int x = 0; x < POINTS; x++) {
       EACH(y, POINTS) in[y] = ig_load(sums + (y * POINTS + x) * step);
-      interpolate(in, out);
+      transform_output(in, out);
       EACH(y, SIDE) half[y][x] = out[y];
     }
     for (int y = 0; y < SIDE; y++) {
-      interpolate(half[y], out);
+      transform_output(half[y], out);
       EACH(x, SIDE) ig_store(pixels[y][x] + column, out[x]);
       total += (out[0] + out[1]) + (out[2] + out[3]);
     }
-    if (ig_all(total - total == 0)) continue;
+    if (ig_all(total - total == 0)) continue; /* All are finite. */
     for (int y = 0; y < SIDE; y++)
       for (int x = 0; x < SIDE; x++)
         ig_store(pixels[y][x] + column, convolve_pixel(j, at, y, x, column));
@@ -238,12 +242,12 @@ static __attribute__((noinline)) void finish_patch(const job *j, int64_t patch) 
   for (int y = 0; y < SIDE && at.y + y < axes[1].output; y++)
     j->epilogue(j->call, *pixels[y], IG_STRIP,
                 (at.image * axes[1].output + at.y + y) * axes[2].output + at.x,
-                ig_least(SIDE, axes[2].output - at.x), j->column, j->columns);
+                ig_smaller(SIDE, axes[2].output - at.x), j->column, j->columns);
 }
 
 static int64_t count_patches(const ig_conv_shape *shape) {
-  return shape->batch * ig_pieces(shape->axes[1].output, SIDE) *
-         ig_pieces(shape->axes[2].output, SIDE);
+  return shape->batch * ig_ceil_div(shape->axes[1].output, SIDE) *
+         ig_ceil_div(shape->axes[2].output, SIDE);
 }
 
 __attribute__((cold)) void ig_winograd_divide(const ig_winograd_shape *shape, int threads,
@@ -253,34 +257,35 @@ __attribute__((cold)) void ig_winograd_divide(const ig_winograd_shape *shape, in
   if (!work->units || !shape->input_channels || filter->dtype != IG_FLOAT32) return;
   if (ig_is_plain(filter) && filter->column_stride != 1) return;
 
-  /* In multiply-adds of a panel. Rounding depends on this choice, so the threads have no say. */
+  /* Compares costs, in multiply-adds of a panel. The choice affects rounding, so it must not depend
+     on the threads. A patch costs 42 in its GEMMs and 250 to transform, and a filter 160. */
   int64_t patches = count_patches(shape), channels = shape->input_channels;
-  int64_t panels = ig_pieces(shape->output_channels, IG_PANEL);
-  int64_t most = ig_least(ig_greatest(POINT_SIZE / channels, 2 * IG_TILE_ROWS), MOST_PATCHES);
-  int64_t blocks = ig_pieces(patches, most);
+  int64_t panels = ig_ceil_div(shape->output_channels, IG_PANEL);
+  int64_t max_patches = ig_smaller(ig_larger(POINT_SIZE / channels, 2 * IG_MR), MAX_PATCHES);
+  int64_t blocks = ig_ceil_div(patches, max_patches);
   int64_t plain = shape->batch * shape->axes[1].output * shape->axes[2].output * 9;
   int64_t cost = (42 * patches + 160 * blocks) * channels * panels +
-                 250 * patches * (ig_pieces(channels, IG_PANEL) + panels);
-  if (plain * channels * panels < ig_greatest(cost + cost / 4, 1 << 19)) return;
+                 250 * patches * (ig_ceil_div(channels, IG_PANEL) + panels);
+  if (plain * channels * panels < ig_larger(cost + cost / 4, 1 << 19)) return;
 
-  int64_t strips = ig_pieces(shape->output_channels, IG_STRIP);
+  int64_t strips = ig_ceil_div(shape->output_channels, IG_STRIP);
   if (blocks > 1 || strips < threads) blocks = ig_round_up(blocks, threads);
-  int64_t block = ig_pieces(patches, blocks);
-  spacing space = lay_out(shape, block);
+  int64_t block = ig_ceil_div(patches, blocks);
+  layout space = lay_out(shape, block);
   int64_t floats = GRID * (space.input_point + space.sum_point) + 2 * POINTS * space.filter_point;
-  *work = (ig_work){ig_pieces(patches, block) * strips, cost / 2, floats * sizeof(float),
-                    {[PATCH_BLOCK] = block, [IG_CALLER_NOTE] = 1}};
+  *work = (ig_work){ig_ceil_div(patches, block) * strips, cost / 2, floats * sizeof(float),
+                    {[PATCH_BLOCK] = block, [IG_ALGORITHM] = 1}};
 }
 
 void ig_winograd(const ig_winograd_shape *shape, const float *input, const void *filter,
                  ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                  void *scratch) {
-  if (!call->work->block[IG_CALLER_NOTE]) {
+  if (!call->work->block[IG_ALGORITHM]) {
     ig_conv(shape, input, filter, epilogue, call, begin, end, scratch);
     return;
   }
   int64_t block = call->work->block[PATCH_BLOCK];
-  int64_t strips = ig_pieces(shape->output_channels, IG_STRIP);
+  int64_t strips = ig_ceil_div(shape->output_channels, IG_STRIP);
   int plain = ig_is_plain(&shape->filter);
   job j = {.shape = shape,
            .input = input,
@@ -295,11 +300,11 @@ void ig_winograd(const ig_winograd_shape *shape, const float *input, const void 
   j.filters = j.sums + GRID * j.space.sum_point;
   for (int64_t unit = begin; unit < end; unit++) {
     j.first = unit / strips * block;
-    j.count = ig_least(block, count_patches(shape) - j.first);
+    j.count = ig_smaller(block, count_patches(shape) - j.first);
     j.column = unit % strips * IG_STRIP;
-    j.columns = ig_least(IG_STRIP, shape->output_channels - j.column);
+    j.columns = ig_smaller(IG_STRIP, shape->output_channels - j.column);
     if (unit == begin || j.column == 0)
-      for (int64_t patch = 0; patch < j.count; patch++) evaluate_patch(&j, patch);
+      for (int64_t patch = 0; patch < j.count; patch++) transform_patch(&j, patch);
     multiply_grid(&j);
     for (int64_t patch = 0; patch < j.count; patch++) finish_patch(&j, patch);
   }

@@ -1,10 +1,11 @@
-/* Convolution with 3 by 3 taps, in a quarter of the multiplications where that is quicker. */
+/* 3 by 3 convolution by Winograd's algorithm, or by `ig_conv` where that is estimated to be
+   faster. */
 #ifndef IG_WINOGRAD_H
 #define IG_WINOGRAD_H
 
 #include "conv.h"
 
-/* It has one plane and one group, and its steps and dilations are 1. */
+/* The convolution must be two-dimensional, with one group, and steps and dilations of 1. */
 typedef ig_conv_shape ig_winograd_shape;
 
 #define ig_winograd_divide IG_LINK_NAME(winograd_divide)

@@ -1,4 +1,5 @@
-/* <math.h>, or where there is none, what kernels may use of it. Most models link none of these. */
+/* <math.h>, or on bare metal the declarations that kernels may use. Most models link none of
+   them. */
 #ifndef IG_LIBM_H
 #define IG_LIBM_H
 

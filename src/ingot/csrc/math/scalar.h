@@ -12,8 +12,17 @@ IG_SCALAR int64_t ig_smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 IG_SCALAR int64_t ig_larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* `b` is positive. */
+/* In both, `b` is positive. In the second, `a` is not negative. */
 IG_SCALAR int64_t ig_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+IG_SCALAR int64_t ig_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* Divides `*number` by `size`, and returns the remainder. Easy cases skip the slow division. */
+IG_SCALAR int64_t ig_split_digit(int64_t *number, int64_t size) {
+  if (size == 1) return 0;
+  int64_t whole = *number;
+  *number = whole < size ? 0 : whole / size;
+  return whole - *number * size;
+}
 
 /* Narrow floats. Conversions round to nearest, ties to even. */
 
@@ -42,7 +51,8 @@ IG_SCALAR uint16_t ig_to_float16(float x) {
   float size = __builtin_fabsf(x);
   uint32_t bits = ig_float_to_bits(size);
   uint32_t code = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-  /* The floats just above a half are spaced like the subnormals, so the addition rounds. */
+  /* Floats just above 0.5 are spaced like float16's subnormals, so the addition does the
+     rounding. */
   if (size < 0x1p-14f) code = ig_float_to_bits(size + 0.5f) - ig_float_to_bits(0.5f);
   if (size >= 0x1p16f) code = 0x7c00;
   if (x != x) code = 0x7e00;

@@ -12,6 +12,7 @@
 
 #define IG_POWER_SUM(terms, t) ig_power_sum(terms, sizeof(terms) / sizeof *(terms), t)
 
+/* Evaluates a polynomial by Horner's rule. The highest power comes first. */
 IG_SCALAR double ig_power_sum(const double *terms, int count, double t) {
   double sum = terms[0];
   for (int k = 1; k < count; k++) sum = sum * t + terms[k];
@@ -45,7 +46,8 @@ IG_SCALAR double ig_ndtri(double p) {
 
 /* Orthogonal polynomials. The degree is truncated, and one that is negative or NaN gives 0. */
 
-/* The kind is told by `linear`, the value for degree 1. */
+/* A Chebyshev polynomial of any of the four kinds, which differ in `linear`, the value for degree
+   1. */
 IG_SCALAR double ig_chebyshev(double x, double degree, double linear) {
   int64_t n = ig_to_int64(degree);
   if (n <= 0) return n == 0;
@@ -80,14 +82,14 @@ IG_DEFINE_RECURRENCE(laguerre, ((2 * k + 1 - x) * value - k * before) / (k + 1))
 IG_DEFINE_RECURRENCE(legendre, ((2 * k + 1) * x * value - k * before) / (k + 1))
 #undef IG_DEFINE_RECURRENCE
 
-/* The parts of numbers. */
+/* Decomposing numbers. */
 
 IG_SCALAR double ig_mantissa(double x) {
   int exponent;
   return frexp(x, &exponent);
 }
 
-/* C leaves it open for infinities and NaN. */
+/* C leaves the exponent unspecified for infinities and NaN; here it is 0. */
 IG_SCALAR double ig_exponent(double x) {
   int exponent = 0;
   if (isfinite(x)) (void)frexp(x, &exponent);

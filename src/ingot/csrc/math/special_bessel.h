@@ -26,7 +26,7 @@ IG_SCALAR ig_bessel_sums ig_bessel_series(int order, double x, double sign) {
   return sums;
 }
 
-/* What Y and K share near 0. */
+/* The logarithmic series that Y and K share near 0. */
 IG_SCALAR double ig_bessel_singular(int order, double x, double sign) {
   if (x <= 0) return x == 0 ? -INFINITY : NAN;
   ig_bessel_sums sums = ig_bessel_series(order, x, sign);
@@ -34,15 +34,15 @@ IG_SCALAR double ig_bessel_singular(int order, double x, double sign) {
   return order ? -sign * sum - 1 / x : sum;
 }
 
-/* The root of 2 times p cos(a) - q sin(a), for a = x - pi/4 - turns pi/2. Subtracting from a large
-   x would round, so the sine and cosine are rotated instead. */
+/* sqrt(2) (p cos(a) - q sin(a)), for a = x - pi/4 - turns pi/2. Subtracting from a large x would
+   round, so the sine and cosine are rotated instead. */
 IG_SCALAR double ig_wave(double p, double q, double x, int turns) {
   double cosine = cos(x) + sin(x), sine = sin(x) - cos(x);
   if (turns == 1) return p * sine + q * cosine;
   return (p * cosine - q * sine) * (turns ? -1 : 1);
 }
 
-/* J, or Y if `second` is 1, from 4 on. */
+/* J, or Y if `second` is 1, for x >= 4, by Hankel's asymptotic form. */
 IG_SCALAR double ig_bessel_far(int order, double x, int second) {
   double t = 32 / (x * x) - 1;
   double p = IG_BY_ORDER(ig_fit_p, order, t), q = IG_BY_ORDER(ig_fit_q, order, t) / x;
@@ -58,7 +58,7 @@ IG_SCALAR double ig_bessel_y(int order, double x) {
   return x < 4 ? 2 / IG_PI * ig_bessel_singular(order, x, -1) : ig_bessel_far(order, x, 1);
 }
 
-/* If `scaled`, times exp(-|x|). */
+/* The modified Bessel function I; if `scaled`, times exp(-|x|). */
 IG_SCALAR double ig_bessel_i(int order, double x, int scaled) {
   double size = fabs(x);
   if (size < 8) return ig_bessel_series(order, x, 1).regular * (scaled ? exp(-size) : 1);
@@ -66,7 +66,7 @@ IG_SCALAR double ig_bessel_i(int order, double x, int scaled) {
   return (order ? copysign(far, x) : far) * (scaled ? 1 : exp(size));
 }
 
-/* If `scaled`, times exp(x). */
+/* The modified Bessel function K; if `scaled`, times exp(x). */
 IG_SCALAR double ig_bessel_k(int order, double x, int scaled) {
   if (x < 2) return -ig_bessel_singular(order, x, 1) * (scaled ? exp(x) : 1);
   return IG_BY_ORDER(ig_fit_k, order, 4 / x - 1) / sqrt(x) * (scaled ? 1 : exp(-x));

@@ -4,7 +4,7 @@
 
 #define IG_ASYMPTOTIC 10 /* From here on, eight terms of a series in Bernoulli numbers will do. */
 
-/* Those of index 2, 4 and so on, each over what `divisor` makes of its index. */
+/* The Bernoulli numbers B(16), B(14) down to B(2), each divided by `divisor` of its index. */
 #define IG_BERNOULLI(divisor)                                                              \
   {-3617. / 510 / divisor(16), 7. / 6 / divisor(14), -691. / 2730 / divisor(12),           \
    5. / 66 / divisor(10),      -1. / 30 / divisor(8), 1. / 42 / divisor(6),                \
@@ -23,7 +23,7 @@ IG_SCALAR double ig_lgamma_2p(double x) { return x * IG_POWER_SUM(ig_fit_lgamma,
 
 IG_SCALAR double ig_lgamma_1p(double x) { return ig_lgamma_2p(x) - log1p(x); }
 
-/* For x from -1/2 on. */
+/* lgamma(x), for x >= -1/2. */
 IG_SCALAR double ig_lgamma_right(double x) {
   if (x >= IG_ASYMPTOTIC)
     return (x - 0.5) * (log(x) - 1) + (log(2 * IG_PI) - 1) / 2 + ig_stirling_rest(x);
@@ -80,7 +80,7 @@ IG_SCALAR double ig_zeta(double s, double q) {
   return both_ways - sign * ig_zeta_right(s, 1 - q);
 }
 
-/* For an order from 1 on. */
+/* The order is at least 1. */
 IG_SCALAR double ig_polygamma(double order, double x) {
   double factor = -1;
   for (int k = 1; k <= order && isfinite(factor); k++) factor *= -k;
@@ -98,7 +98,7 @@ IG_SCALAR double ig_gamma_deviance(double a, double x) {
   return z * (u - 2 * sum);
 }
 
-/* x^a exp(-x) / gamma(a + 1). */
+/* The Poisson density: x^a exp(-x) / gamma(a + 1). */
 IG_SCALAR double ig_poisson(double a, double x) {
   if (a < IG_ASYMPTOTIC) return exp(a * log(x) - x - ig_lgamma_right(a + 1));
   return exp(-a * ig_gamma_deviance(a, x) - ig_stirling_rest(a)) / sqrt(2 * IG_PI * a);

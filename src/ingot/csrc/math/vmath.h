@@ -12,8 +12,8 @@
 #define IG_LN2 0.6931472f
 #define IG_LOG2E 1.442695f
 
-/* A sum with this is rounded to a whole number n, and its low bits hold n + 127: n as a float's
-   exponent field holds it. Such a sum is called `shifted` below. */
+/* Adding this rounds a float to a whole number n, and leaves the biased exponent n + 127 in the low
+   bits. Such a sum is called `shifted` below. */
 #define IG_SHIFT (0x1.8p23f + 127)
 
 IG_INLINE ig_vec ig_horner(ig_vec x, const float *coefficients, int count) {
@@ -44,14 +44,14 @@ IG_INLINE ig_vec ig_power_of_two(ig_vec shifted) { return (ig_vec)((ig_bits)shif
 /* x 2^n, rounded once, for x near 1 and n from -250 to 250. */
 IG_INLINE ig_vec ig_scale_by_power(ig_vec x, ig_vec shifted) {
 #if defined(IG_AVX512)
-  return __builtin_ia32_scalefps512_mask(x, shifted - IG_SHIFT, x, IG_UNMASKED, IG_USUAL_ROUNDING);
+  return __builtin_ia32_scalefps512_mask(x, shifted - IG_SHIFT, x, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #else
   ig_bits both = (ig_bits)shifted + 127, first = both >> 1;
   return x * (ig_vec)(first << 23) * (ig_vec)((both - first) << 23);
 #endif
 }
 
-/* x - n ln 2. The first product is exact even without a fused multiply-add. */
+/* x - n ln 2, by Cody and Waite's reduction. The first product is exact even without an FMA. */
 IG_INLINE ig_vec ig_subtract_ln2s(ig_vec x, ig_vec n) {
   return ig_add_scaled(ig_add_scaled(x, n, -0x1.62e4p-1f), n, -0x1.7f7d1cp-20f);
 }
@@ -164,9 +164,9 @@ IG_INLINE ig_vec ig_log_parts(ig_vec x, ig_vec *n) {
 #if defined(IG_AVX512)
   enum { AROUND_ONE = 3, NAN_IF_NEGATIVE = 12 };
   ig_vec m = __builtin_ia32_getmantps512_mask(x, AROUND_ONE | NAN_IF_NEGATIVE, x, IG_UNMASKED,
-                                              IG_USUAL_ROUNDING);
-  *n = __builtin_ia32_getexpps512_mask(x, x, IG_UNMASKED, IG_USUAL_ROUNDING) -
-       __builtin_ia32_getexpps512_mask(m, m, IG_UNMASKED, IG_USUAL_ROUNDING);
+                                              IG_CURRENT_ROUNDING);
+  *n = __builtin_ia32_getexpps512_mask(x, x, IG_UNMASKED, IG_CURRENT_ROUNDING) -
+       __builtin_ia32_getexpps512_mask(m, m, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #else
   ig_mask subnormal = x < 0x1p-126f;
   ig_bits lowest = (ig_bits)ig_splat(0.75f);
@@ -211,11 +211,11 @@ IG_INLINE ig_vec ig_log1p(ig_vec x) {
 
 /* Sine and cosine: |x| = n pi / 2 + r, and n says which of +-sin(r) and +-cos(r) is wanted. */
 
-/* Beyond this the reduction needs more digits of pi, and libm has them. */
-#define IG_LARGEST_ANGLE 0x1p17f
+/* Larger angles need more digits of pi for their range reduction, and go to libm. */
+#define IG_MAX_ANGLE 0x1p17f
 
-/* sin(size + quarters * pi / 2), for a size from 0 to IG_LARGEST_ANGLE. */
-IG_INLINE ig_vec ig_sin_turned(ig_vec size, uint32_t quarters) {
+/* sin(size + quarters * pi / 2), for a size from 0 to IG_MAX_ANGLE. */
+IG_INLINE ig_vec ig_sin_shifted(ig_vec size, uint32_t quarters) {
   ig_vec rounded = ig_add_scaled(ig_splat(0x1p23f), size, 0.63661975f), n = rounded - 0x1p23f;
 #if IG_FUSED
   ig_vec r = ig_add_scaled(size, n, -0x1.921fb6p0f);
@@ -237,21 +237,21 @@ IG_INLINE ig_vec ig_sin_turned(ig_vec size, uint32_t quarters) {
 static __attribute__((noinline, cold, unused)) ig_vec ig_redo_large_angles(ig_vec x, ig_vec result,
                                                                            int cosine) {
   for (int lane = 0; lane < IG_LANES; lane++)
-    if (__builtin_fabsf(x[lane]) > IG_LARGEST_ANGLE)
+    if (__builtin_fabsf(x[lane]) > IG_MAX_ANGLE)
       result[lane] = cosine ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
   return result;
 }
 
 /* Within 2.0 ULP, and never outside -1 to 1. */
 IG_INLINE ig_vec ig_sin(ig_vec x) {
-  ig_vec result = (ig_vec)((ig_mask)ig_sin_turned(ig_abs(x), 0) ^ ((ig_mask)x & INT32_MIN));
-  return ig_any(ig_abs(x) > IG_LARGEST_ANGLE) ? ig_redo_large_angles(x, result, 0) : result;
+  ig_vec result = (ig_vec)((ig_mask)ig_sin_shifted(ig_abs(x), 0) ^ ((ig_mask)x & INT32_MIN));
+  return ig_any(ig_abs(x) > IG_MAX_ANGLE) ? ig_redo_large_angles(x, result, 0) : result;
 }
 
 /* Within 2.0 ULP, and never outside -1 to 1. */
 IG_INLINE ig_vec ig_cos(ig_vec x) {
-  ig_vec result = ig_sin_turned(ig_abs(x), 1);
-  return ig_any(ig_abs(x) > IG_LARGEST_ANGLE) ? ig_redo_large_angles(x, result, 1) : result;
+  ig_vec result = ig_sin_shifted(ig_abs(x), 1);
+  return ig_any(ig_abs(x) > IG_MAX_ANGLE) ? ig_redo_large_angles(x, result, 1) : result;
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* The vector types, and the operations that treat each lane alone. */
+/* The vector types, and the lane-wise operations. */
 #ifndef IG_SIMD_ARITHMETIC_H
 #define IG_SIMD_ARITHMETIC_H
 
@@ -37,9 +37,9 @@
 #define IG_FUSED 0
 #endif
 
-/* The last arguments of many AVX-512 builtins: write every lane, and round as usual. */
+/* The trailing arguments of many AVX-512 builtins: no write mask, and the current rounding mode. */
 #define IG_UNMASKED ((uint16_t)0xffff)
-#define IG_USUAL_ROUNDING 4
+#define IG_CURRENT_ROUNDING 4
 
 #define IG_INLINE static inline __attribute__((always_inline, unused))
 
@@ -81,7 +81,7 @@ IG_INLINE ig_vec ig_fma(ig_vec a, ig_vec b, ig_vec c) {
 #elif __has_builtin(__builtin_elementwise_fma)
   return __builtin_elementwise_fma(a, b, c);
 #elif defined(IG_AVX512)
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, IG_UNMASKED, IG_USUAL_ROUNDING);
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX2)
   return __builtin_ia32_vfmaddps256(a, b, c);
 #elif __has_builtin(__builtin_aarch64_fmav4sf)
@@ -105,9 +105,9 @@ IG_INLINE ig_vec ig_copysign(ig_vec magnitude, ig_vec sign) {
 /* One instruction. If either operand is NaN, the result is NaN or `b`, depending on the CPU. */
 IG_INLINE ig_vec ig_max_raw(ig_vec a, ig_vec b) {
 #if defined(IG_AVX512) && defined(__clang__)
-  return __builtin_ia32_maxps512(a, b, IG_USUAL_ROUNDING);
+  return __builtin_ia32_maxps512(a, b, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX512)
-  return __builtin_ia32_maxps512_mask(a, b, a, IG_UNMASKED, IG_USUAL_ROUNDING);
+  return __builtin_ia32_maxps512_mask(a, b, a, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX2)
   return __builtin_ia32_maxps256(a, b);
 #elif defined(IG_SSE2)
@@ -122,9 +122,9 @@ IG_INLINE ig_vec ig_max_raw(ig_vec a, ig_vec b) {
 
 IG_INLINE ig_vec ig_min_raw(ig_vec a, ig_vec b) {
 #if defined(IG_AVX512) && defined(__clang__)
-  return __builtin_ia32_minps512(a, b, IG_USUAL_ROUNDING);
+  return __builtin_ia32_minps512(a, b, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX512)
-  return __builtin_ia32_minps512_mask(a, b, a, IG_UNMASKED, IG_USUAL_ROUNDING);
+  return __builtin_ia32_minps512_mask(a, b, a, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX2)
   return __builtin_ia32_minps256(a, b);
 #elif defined(IG_SSE2)
@@ -158,9 +158,9 @@ IG_INLINE ig_vec ig_sqrt(ig_vec x) {
 #if __has_builtin(__builtin_elementwise_sqrt)
   return __builtin_elementwise_sqrt(x);
 #elif defined(IG_AVX512) && defined(__clang__)
-  return __builtin_ia32_sqrtps512(x, IG_USUAL_ROUNDING);
+  return __builtin_ia32_sqrtps512(x, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX512)
-  return __builtin_ia32_sqrtps512_mask(x, x, IG_UNMASKED, IG_USUAL_ROUNDING);
+  return __builtin_ia32_sqrtps512_mask(x, x, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX2)
   return __builtin_ia32_sqrtps256(x);
 #elif defined(IG_SSE2)
@@ -174,10 +174,10 @@ IG_INLINE ig_vec ig_sqrt(ig_vec x) {
 #endif
 }
 
-/* Rounds `x` in place, in the direction that x86 calls `mode` and Arm calls `letter`. */
+/* Rounds `x` in place. `mode` is x86's immediate for the direction, and `letter` Arm's suffix. */
 #if defined(IG_AVX512)
 #define IG_ROUND(x, mode, letter) \
-  x = __builtin_ia32_rndscaleps_mask(x, mode, x, IG_UNMASKED, IG_USUAL_ROUNDING)
+  x = __builtin_ia32_rndscaleps_mask(x, mode, x, IG_UNMASKED, IG_CURRENT_ROUNDING)
 #elif defined(IG_AVX2)
 #define IG_ROUND(x, mode, letter) x = __builtin_ia32_roundps256(x, mode)
 #elif defined(IG_SSE2) && defined(__SSE4_1__)
@@ -186,7 +186,7 @@ IG_INLINE ig_vec ig_sqrt(ig_vec x) {
 #define IG_ROUND(x, mode, letter) __asm__("frint" letter " %0.4s, %1.4s" : "=w"(x) : "w"(x))
 #endif
 
-/* `ig_round` takes halves to the even neighbour. All four keep the sign of a zero result. */
+/* `ig_round` rounds ties to even. All four keep the sign of a zero result. */
 #ifdef IG_ROUND
 IG_INLINE ig_vec ig_round(ig_vec x) { IG_ROUND(x, 8, "n"); return x; }
 IG_INLINE ig_vec ig_floor(ig_vec x) { IG_ROUND(x, 9, "m"); return x; }

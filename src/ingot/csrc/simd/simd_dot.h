@@ -1,7 +1,9 @@
-/* Dot products within the lanes of vectors, on words of 4 int8 or 2 bfloat16.
+/* Dot-product instructions (VNNI, SDOT, BF16), in which each lane is a word of 4 int8 or 2
+   bfloat16.
 
-   Without an instruction for a whole word it is taken in two parts, and inputs are stored as those
-   parts: two int16 or one float32 each. Sums of int8 are exact, and so the same on every CPU. */
+   Where the CPU has no such instruction, a word is multiplied in two parts, and inputs are stored
+   already split into those: two int16, or one float32, each. Sums of int8 are exact, and so the
+   same on every CPU. */
 #ifndef IG_SIMD_DOT_H
 #define IG_SIMD_DOT_H
 
@@ -16,7 +18,7 @@
 #define IG_INT8_BIAS 0
 #endif
 
-/* What `ig_int8_weights` leaves added to each weight. */
+/* The bias that `ig_int8_weights` leaves in each weight: x86 wants one operand unsigned. */
 #ifndef IG_INT8_BIAS
 #define IG_INT8_BIAS 128
 #endif
@@ -88,7 +90,7 @@ IG_INLINE void ig_store_bfloat16_inputs(char *to, ig_vec x) {
   __builtin_memcpy(to, &rounded, sizeof rounded);
 }
 
-/* The sum holds the bits of float32. The instruction takes subnormal numbers for zeros. */
+/* `sum` holds float32, as bits. The AVX-512 instruction flushes subnormals to zero. */
 IG_INLINE ig_mask ig_bfloat16_dot(ig_mask sum, ig_mask weights, ig_mask inputs) {
 #if IG_BFLOAT16_PARTS == 1
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));

@@ -32,7 +32,8 @@ IG_INLINE ig_vec ig_permute(ig_vec table, ig_mask index) {
 #endif
 }
 
-/* The same from the lanes of `a` and then `b`. Fast only where the index is a constant. */
+/* Like `ig_permute`, with the lanes of `a` and then `b` as the table. Fast only for constant
+   indices. */
 IG_INLINE ig_vec ig_permute_pair(ig_vec a, ig_vec b, ig_mask index) {
 #if !defined(__clang__)
   return __builtin_shuffle(a, b, index);
@@ -81,7 +82,7 @@ IG_INLINE float ig_product_lanes(ig_vec v) {
   return v[0];
 }
 
-/* NaN if any lane is. One test beside the chain is quicker than one in each of its steps. */
+/* The maximum, or NaN if any lane is NaN. One test up front is faster than one in each step. */
 IG_INLINE float ig_max_lanes(ig_vec v) {
   if (__builtin_expect(ig_any(v != v), 0)) return __builtin_nanf("");
   IG_UNROLL_FULLY
@@ -98,8 +99,8 @@ IG_INLINE float ig_min_lanes(ig_vec v) {
   return v[0];
 }
 
-/* Replaces two rows by their lanes at `index`, and at `step` lanes further on. */
-IG_INLINE void ig_mix_rows(ig_vec *a, ig_vec *b, ig_mask index, int step) {
+/* Shuffles two rows together: `a` gets their lanes at `index`, and `b` those at `index + step`. */
+IG_INLINE void ig_shuffle_rows(ig_vec *a, ig_vec *b, ig_mask index, int step) {
   ig_vec first = ig_permute_pair(*a, *b, index);
   *b = ig_permute_pair(*a, *b, index + step);
   *a = first;
@@ -112,17 +113,17 @@ IG_INLINE void ig_transpose(ig_vec rows[IG_LANES]) {
   ig_mask even_blocks = 2 * block + (lane & 3);
   IG_UNROLL_FULLY
   for (int row = 0; row < IG_LANES; row += 4) {
-    ig_mix_rows(&rows[row], &rows[row + 2], zip, 2);
-    ig_mix_rows(&rows[row + 1], &rows[row + 3], zip, 2);
-    ig_mix_rows(&rows[row], &rows[row + 1], zip, 2);
-    ig_mix_rows(&rows[row + 2], &rows[row + 3], zip, 2);
+    ig_shuffle_rows(&rows[row], &rows[row + 2], zip, 2);
+    ig_shuffle_rows(&rows[row + 1], &rows[row + 3], zip, 2);
+    ig_shuffle_rows(&rows[row], &rows[row + 1], zip, 2);
+    ig_shuffle_rows(&rows[row + 2], &rows[row + 3], zip, 2);
   }
   IG_UNROLL_FULLY
   for (int distance = 4; distance < IG_LANES; distance *= 2) {
     IG_UNROLL_FULLY
     for (int pair = 0; pair < IG_LANES / 2; pair++) {
       int row = pair + (pair & -distance);
-      ig_mix_rows(&rows[row], &rows[row + distance], even_blocks, 4);
+      ig_shuffle_rows(&rows[row], &rows[row + distance], even_blocks, 4);
     }
   }
 }

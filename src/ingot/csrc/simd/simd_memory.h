@@ -96,8 +96,9 @@ IG_INLINE void ig_store_strided(float *to, int64_t stride, ig_vec v, int count) 
     ig_store_first(to - (count - 1), ig_permute(v, count - 1 - ig_lane_numbers()), count);
 #if defined(IG_AVX512)
   } else if (IG_KNOWN(stride >= 2 && stride <= 4) && __builtin_constant_p(stride)) {
-    uint64_t every = stride == 2 ? 0x55555555 : stride == 3 ? 0x249249249249 : 0x1111111111111111;
-    uint64_t written = every & (UINT64_MAX >> (63 - (count - 1) * stride));
+    /* A bit for every second, third or fourth element. */
+    uint64_t pattern = stride == 2 ? 0x55555555 : stride == 3 ? 0x249249249249 : 0x1111111111111111;
+    uint64_t written = pattern & (UINT64_MAX >> (63 - (count - 1) * stride));
     IG_UNROLL_FULLY
     for (int part = 0; part < stride; part++) {
       uint16_t bits = (uint16_t)(written >> part * IG_LANES);

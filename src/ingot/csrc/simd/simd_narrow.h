@@ -12,7 +12,7 @@ typedef short ig_lane_shorts __attribute__((vector_size(2 * IG_LANES)));
 #define IG_MASKS_NARROW 1
 #endif
 
-/* gcc converts between widths piece by piece, so it is told the instruction where there is one. */
+/* gcc widens and narrows vectors piecewise, so these name the instruction where there is one. */
 
 IG_INLINE ig_bits ig_widen_shorts(ig_lane_shorts x) {
 #if defined(IG_AVX512) && !defined(__clang__)
@@ -99,7 +99,7 @@ IG_INLINE void ig_store_bools(uint8_t *to, ig_mask mask, int count) {
 
 IG_INLINE ig_vec ig_decode_float16(ig_lane_shorts x) {
 #if defined(IG_AVX512)
-  return __builtin_ia32_vcvtph2ps512_mask(x, (ig_vec){0}, IG_UNMASKED, IG_USUAL_ROUNDING);
+  return __builtin_ia32_vcvtph2ps512_mask(x, (ig_vec){0}, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX2) && defined(__F16C__)
   ig_vec wide;
   __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(x));

@@ -1,6 +1,6 @@
-/* What a runtime offers to a plan, and how each of its kernels checks what a plan asks of it. */
-#ifndef IG_OFFERS_H
-#define IG_OFFERS_H
+/* A runtime's kernel table, and the checks by which each kernel validates an untrusted call. */
+#ifndef IG_KERNEL_TABLE_H
+#define IG_KERNEL_TABLE_H
 
 #include "custom.h"
 #include "kernel.h"
@@ -15,25 +15,28 @@
 #ifndef IG_MOST_WORKSPACE_BYTES
 #define IG_MOST_WORKSPACE_BYTES (INT64_C(1) << (sizeof(size_t) > 4 ? 34 : 30))
 #endif
-#ifndef IG_MOST_ITERATIONS /* Of all the loops in one run. */
+#ifndef IG_MOST_ITERATIONS /* The total for all the loops in one run. */
 #define IG_MOST_ITERATIONS (1 << 26)
 #endif
 #ifndef IG_MOST_POINTS /* The elements or multiply-adds of one instruction. */
 #define IG_MOST_POINTS (INT64_C(1) << 48)
 #endif
-/* Of an extent or a stride, and of their product. Sums of a few cannot overflow. */
-#define IG_LARGEST (INT64_C(1) << 40)
+/* Bounds an extent, a stride, and their product, so that sums of a few cannot overflow. */
+#define IG_MAX_EXTENT (INT64_C(1) << 40)
 
-/* Hands out an instruction's operands in order, as its kernel says what it will do with each. */
+/* An iterator over an instruction's operands. A kernel's check declares its access to each in
+   turn. */
 typedef struct ig_checker ig_checker;
 
-/* Whether the kernel is safe to run on these sizes and operands. It trusts none of them. */
+/* Returns whether the kernel is safe to run on these sizes and operands, none of which it may
+   trust. */
 typedef int ig_check(const int64_t *sizes, int64_t count, ig_checker *checker);
 
 /* IG_FILLS promises to write every element, and to read none before that. IG_WRITES does not. */
 enum { IG_READS, IG_WRITES, IG_FILLS };
 
-/* Whether the next operand has that dtype, and room for an array with these strides. */
+/* Declares a strided access to the next operand. Returns whether the dtype and the bounds allow
+   it. */
 #define ig_touch IG_CORE_NAME(touch)
 int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int64_t *extents,
              const int64_t *strides);
@@ -44,21 +47,24 @@ int ig_touch_dense(ig_checker *checker, int64_t dtype, int access, int64_t eleme
 #define ig_touch_object IG_CORE_NAME(touch_object)
 int ig_touch_object(ig_checker *checker, const ig_class *kind);
 
-/* The product of the extents, or -1 if one is negative or those that are not 0 are too many. */
+/* The points of an iteration space: the product of its extents. Returns -1 if an extent is out of
+   range, or if those that are not 0 multiply to more than IG_MOST_POINTS. */
 #define ig_points IG_CORE_NAME(points)
 int64_t ig_points(int rank, const int64_t *extents);
 #define IG_POINTS(...) \
   ig_points(sizeof(int64_t[]){__VA_ARGS__} / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
 
-/* A check is made when the sizes are bound. If its kernel takes counters, or an operand starts where
-   they say, it is repeated for each launch, and need then look at only those. */
+/* A check runs when the sizes are bound. If the kernel or an operand's offset depends on loop
+   counters, it runs again before each launch. Then this is true, and only what varies need be
+   checked. */
 #define ig_is_launch IG_CORE_NAME(is_launch)
 int ig_is_launch(const ig_checker *checker);
 
 /* Applies a function to `length` adjacent elements of each operand. `to` may be one of them. */
 typedef int ig_map_loop(const ig_call *call, int length, void *to, const void *const *from);
 
-/* Two matrices. Strides count elements. */
+/* A destination and a source matrix of one shape. `*_row` and `*_column` are strides, in
+   elements. */
 typedef struct {
   int64_t rows, columns;
   void *to;
@@ -70,13 +76,13 @@ typedef struct {
 /* Reduces or scans each row. */
 typedef void ig_row_loop(const ig_rows *rows);
 
-typedef enum { IG_KERNEL, IG_CLASS, IG_MAP_LOOP, IG_REDUCE_LOOP, IG_SCAN_LOOP } ig_offer_kind;
+typedef enum { IG_KERNEL, IG_CLASS, IG_MAP_LOOP, IG_REDUCE_LOOP, IG_SCAN_LOOP } ig_table_entry_kind;
 
 typedef struct {
   const char *name;
   uint8_t kind;
-  uint8_t counters; /* Of a compiled kernel: how many of its last sizes count the rounds of loops. */
-  uint8_t arity, result, first, others; /* Of a loop; the last three are dtypes. */
+  uint8_t counters; /* For a compiled kernel: how many of its last sizes are loop counters. */
+  uint8_t arity, result, first, others; /* For a loop. The last three are dtypes. */
   union {
     ig_check *check;
     ig_map_loop *map;
@@ -84,12 +90,12 @@ typedef struct {
     const ig_class *objects;
   };
   const ig_kernel *kernel;
-} ig_offer;
+} ig_table_entry;
 
 /* Generated for each runtime. All its variants have the same names in the same order. */
-#define ig_offers IG_LINK_NAME(offers)
-extern const ig_offer ig_offers[];
-#define ig_offer_count IG_LINK_NAME(offer_count)
-extern const int ig_offer_count;
+#define ig_kernel_table IG_LINK_NAME(kernel_table)
+extern const ig_table_entry ig_kernel_table[];
+#define ig_kernel_table_size IG_LINK_NAME(kernel_table_size)
+extern const int ig_kernel_table_size;
 
 #endif
