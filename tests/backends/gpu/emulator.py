@@ -69,7 +69,7 @@ class Emulated:
     def load(self, image, name):
         return load(image)[f"emulated_{name}"]
 
-    def shared_memory(self, size):
+    def pinned_memory(self, size):
         self._kept.append(memory := ctypes.create_string_buffer(b"\xff" * (size + 16)))
         aligned = -(-ctypes.addressof(memory) // 16) * 16
         return aligned, aligned

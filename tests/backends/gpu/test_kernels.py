@@ -66,7 +66,7 @@ def test_a_way_to_share_work(name, gpu):
 
 @pytest.mark.parametrize("name", ["pointwise with a remainder", "odd rows", "tall columns"])
 def test_a_grid_that_is_too_long_for_one_axis_takes_two(name, one_gpu, monkeypatch):
-    monkeypatch.setattr(program, "_LONGEST_ROW", 2)
+    monkeypatch.setattr(program, "_MAX_GRID_AXIS", 2)
     function, shapes, _ = PROGRAMS[name]
 
     def inputs():
@@ -117,7 +117,7 @@ def test_indices_have_64_bits_only_where_they_need_them(one_gpu, monkeypatch):
     inputs = torch.randn(50, 40, device=one_gpu.device), torch.arange(7, device=one_gpu.device)
     assert_agrees(through_jit(function), function, lambda: inputs)
     assert not one_gpu.has("int64_t block")
-    monkeypatch.setattr(schedule, "_NARROW_LIMIT", 1000)
+    monkeypatch.setattr(schedule, "_INT32_LIMIT", 1000)
     assert_agrees(through_jit(function), function, lambda: inputs)
     assert one_gpu.has("int64_t block")
     assert_compiles_without_spills(one_gpu)

@@ -1,1 +1,1 @@
-"""A Plan as data, and the C of the runtimes that run such data."""
+"""A Plan as bytecode, and the generated C of the runtimes that interpret it."""

@@ -1,10 +1,10 @@
-"""Turns a Plan into the records of a file."""
+"""Assembles a Plan into bytecode: each kernel becomes a routine, and control flow becomes jumps."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ingot.backends.bytecode import encoding as packed
-from ingot.backends.bytecode.bodies import spell_body
+from ingot.backends.bytecode import encoding
+from ingot.backends.bytecode.bodies import lower_body
 from ingot.backends.bytecode.encoding import Action, PlaceRecord
 from ingot.backends.bytecode.formulas import Formulas
 from ingot.backends.bytecode.kernel_table import (
@@ -24,19 +24,25 @@ from ingot.ir.plan import Buffer, Call, Choose, Copy, Leave, Plan, Repeat, Space
 from ingot.ir.sizes import Size
 from ingot.passes.memory.plan_memory import place_buffers
 
-_SPACES = {Space.ARENA: packed.ARENA, Space.WEIGHTS: packed.WEIGHTS, Space.STATE: packed.STATE}
+_SPACES = {
+    Space.ARENA: encoding.ARENA,
+    Space.WEIGHTS: encoding.WEIGHTS,
+    Space.STATE: encoding.STATE,
+}
 
 
 @dataclass(frozen=True)
 class Assembly:
-    plan: packed.Bytecode
+    plan: encoding.Bytecode
     offers: Mapping[TableEntry, frozenset[str]]
-    """All that the bodies need, with the operators that need each."""
+    """The kernel table entries that the generic bodies need, each with the operators that use it.
+    """
     compiled: Mapping[Specialized, frozenset[str]]
+    """The kernels that a runtime may compile for speed, each with its operators."""
 
 
 def assemble(plan: Plan, schemas: Mapping[str, str]) -> Assembly:
-    """`schemas` has those of the operators, by the names that origins give them."""
+    """`schemas` maps the name of each operator in an origin to its ATen schema."""
     needs = _Needs()
     classes = tuple(needs.of(CustomClass(x.kind), frozenset()) for x in plan.objects)
     entries = tuple(
@@ -45,35 +51,37 @@ def assemble(plan: Plan, schemas: Mapping[str, str]) -> Assembly:
     )
     state, generator = sizes.typical(plan.state.size), plan.generator_offset
     return Assembly(
-        packed.Bytecode(tuple(needs.numbers), classes, state, generator, entries),
-        needs.offers,
+        encoding.Bytecode(tuple(needs.numbers), classes, state, generator, entries),
+        needs.entries,
         needs.compiled,
     )
 
 
 class _Needs:
+    """Numbers what the bytecode needs of a runtime, and collects the operators behind each need."""
+
     def __init__(self) -> None:
-        self.numbers: dict[packed.Need, int] = {}
-        self.offers: dict[TableEntry, frozenset[str]] = {}
+        self.numbers: dict[encoding.Need, int] = {}
+        self.entries: dict[TableEntry, frozenset[str]] = {}
         self.compiled: dict[Specialized, frozenset[str]] = {}
 
     def named(self, name: str, options: str = "") -> int:
-        return self.numbers.setdefault(packed.Need(name, options), len(self.numbers))
+        return self.numbers.setdefault(encoding.Need(name, options), len(self.numbers))
 
-    def of(self, offer: TableEntry, operators: frozenset[str]) -> int:
-        self.offers[offer] = self.offers.get(offer, frozenset()) | operators
-        return self.named(offer.name, _options(offer, operators))
+    def of(self, entry: TableEntry, operators: frozenset[str]) -> int:
+        self.entries[entry] = self.entries.get(entry, frozenset()) | operators
+        return self.named(entry.name, _options(entry, operators))
 
 
-def _options(offer: TableEntry, operators: frozenset[str]) -> str:
-    """The options that make `ingot runtime` include it."""
-    match offer:
+def _options(entry: TableEntry, operators: frozenset[str]) -> str:
+    """The options that make `ingot runtime` include a kernel table entry."""
+    match entry:
         case CustomClass(export) | CustomFunction(export):
             return f"--op {export.name}"
         case Generic("quantized", dtype):
             return f"--precision {dtype}"
         case MapLoop():
-            dtypes = [offer.dtype] if offer.result is DType.bool else [offer.dtype, offer.result]
+            dtypes = [entry.dtype] if entry.result is DType.bool else [entry.dtype, entry.result]
         case RowLoop(dtype=dtype) | Generic(dtype=dtype):
             dtypes = [dtype or DType.float32]
     words = [f"--op {operator}" for operator in operators]
@@ -87,29 +95,33 @@ class _EntryAssembler:
         self.ports = {port: at for at, port in enumerate(self.procedure.ports)}
         self.objects, self.needs, self.schemas = plan.objects, needs, schemas
         self.formula = Formulas()
-        self.routines: list[packed.Routine] = []
+        self.routines: list[encoding.Routine] = []
         self.numbers: dict[Hashable, int] = {}
-        self.steps: list[packed.StepRecord] = []
+        self.steps: list[encoding.StepRecord] = []
 
-    def run(self) -> packed.EntryRecord:
+    def run(self) -> encoding.EntryRecord:
         signature, formula = self.procedure.signature, self.formula
         inputs, names = len(signature.inputs), signature.inputs + signature.outputs
         ports = tuple(
-            packed.PortRecord(name, x.type.dtype.value, at in signature.mutated, len(x.type.shape))
+            encoding.PortRecord(
+                name, x.type.dtype.value, at in signature.mutated, len(x.type.shape)
+            )
             for name, (x, at) in zip(names, self.ports.items(), strict=True)
         )
         dims = tuple(formula(size) for port in self.ports for size in port.type.shape)
         input_sizes = tuple(
-            packed.InputSize(s.name, formula(s), x.input, x.axis, x.scale, x.offset, s.low, s.high)
+            encoding.InputSize(
+                s.name, formula(s), x.input, x.axis, x.scale, x.offset, s.low, s.high
+            )
             for x in signature.bindings
             for s in [x.symbol]
         )
         conditions = tuple(
-            packed.ConditionRecord(formula(x.margin), x.text) for x in signature.conditions
+            encoding.ConditionRecord(formula(x.margin), x.text) for x in signature.conditions
         )
         arena = formula(self.arena.size)
         self._add_steps(self.procedure.steps, [])
-        return packed.EntryRecord(
+        return encoding.EntryRecord(
             signature.name,
             tuple(formula.table),
             ports,
@@ -123,7 +135,7 @@ class _EntryAssembler:
         )
 
     def _add_steps(self, steps: Iterable[Step], exits: list[int]) -> None:
-        """`exits` gathers the steps that leave the loop around these."""
+        """Appends steps. Jumps out of the enclosing loop are added to `exits`, to be patched later."""
         for step in steps:
             match step:
                 case Call():
@@ -131,16 +143,18 @@ class _EntryAssembler:
                 case Copy(source, target, offset):
                     places = self._place(source), self._place(target, offset)
                     length = self.formula(source.type.nbytes)
-                    self.steps.append(packed.StepRecord(Action.COPY, amount=length, places=places))
+                    self.steps.append(
+                        encoding.StepRecord(Action.COPY, amount=length, places=places)
+                    )
                 case Leave(unless):
                     exits.append(self._add(Action.JUMP_UNLESS, places=(self._place(unless),)))
                 case Choose(condition, then, otherwise):
                     test = self._add(Action.JUMP_UNLESS, places=(self._place(condition),))
                     self._add_steps(then, exits)
                     skip = self._add(Action.JUMP)
-                    self._aim_here(test)
+                    self._patch_jump(test)
                     self._add_steps(otherwise, exits)
-                    self._aim_here(skip)
+                    self._patch_jump(skip)
                 case Repeat():
                     self._add_loop(step)
 
@@ -148,28 +162,30 @@ class _EntryAssembler:
         start, exits = len(self.steps), []
         if loop.counter is not None:
             assert loop.counter.extent is not None
-            counter, rounds = self.formula(loop.counter), self.formula(loop.counter.extent)
-            self.steps.append(packed.StepRecord(Action.REWIND, counter))
-            self.steps.append(packed.StepRecord(Action.COUNT, counter, rounds))
-            exits.append(start := start + 1)
+            counter, trips = self.formula(loop.counter), self.formula(loop.counter.extent)
+            self.steps.append(encoding.StepRecord(Action.REWIND, counter))
+            self.steps.append(encoding.StepRecord(Action.COUNT, counter, trips))
+            start += 1  # Each iteration starts at the COUNT, which also leaves the loop.
+            exits.append(start)
         self._add_steps(loop.steps, exits)
-        self.steps.append(packed.StepRecord(Action.JUMP, target=start))
+        self.steps.append(encoding.StepRecord(Action.JUMP, target=start))
         for jump in exits:
-            self._aim_here(jump)
+            self._patch_jump(jump)
 
     def _add(self, action: Action, places: tuple[PlaceRecord, ...] = ()) -> int:
-        self.steps.append(packed.StepRecord(action, places=places))
+        self.steps.append(encoding.StepRecord(action, places=places))
         return len(self.steps) - 1
 
-    def _aim_here(self, jump: int) -> None:
+    def _patch_jump(self, jump: int) -> None:
+        """Makes a jump go to the next step that is appended."""
         self.steps[jump] = replace(self.steps[jump], target=len(self.steps))
 
     def _place(self, buffer: Buffer, offset: Size = 0) -> PlaceRecord:
         if buffer in self.ports:
-            return PlaceRecord(packed.FIRST_PORT + self.ports[buffer], self.formula(offset))
+            return PlaceRecord(encoding.FIRST_PORT + self.ports[buffer], self.formula(offset))
         return PlaceRecord(_SPACES[buffer.space], self.formula(self.offsets[buffer] + offset))
 
-    def _call(self, call: Call) -> packed.StepRecord:
+    def _call(self, call: Call) -> encoding.StepRecord:
         buffers = call.reads + call.writes
         objects = {
             at: x.contents for at, x in enumerate(buffers) if isinstance(x.contents, Instance)
@@ -179,7 +195,7 @@ class _EntryAssembler:
             self.numbers[key] = len(self.routines)
             self.routines.append(self._routine(call, objects))
         operators = dict.fromkeys(x.operator for x in call.origins if x.operator)
-        return packed.StepRecord(
+        return encoding.StepRecord(
             Action.CALL,
             self.numbers[key],
             origin="\0".join(call.site_texts),
@@ -187,38 +203,40 @@ class _EntryAssembler:
             places=tuple(self._place(x) for at, x in enumerate(buffers) if at not in objects),
         )
 
-    def _routine(self, call: Call, objects: Mapping[int, Instance]) -> packed.Routine:
+    def _routine(self, call: Call, objects: Mapping[int, Instance]) -> encoding.Routine:
+        """Assembles a call's kernel. `objects` has the operands that are objects, by position."""
         kernel, buffers = call.kernel, call.reads + call.writes
         kept = [at for at in range(len(buffers)) if at not in objects]
         parameters = tuple(
-            packed.ParameterRecord(x.dtype.value, at >= len(call.reads), self.formula(x.nbytes))
+            encoding.ParameterRecord(x.dtype.value, at >= len(call.reads), self.formula(x.nbytes))
             for at in kept
             for x in [buffers[at].type]
         )
-        body = spell_body(kernel, objects)
+        body = lower_body(kernel, objects)
         temporaries = place_buffers(_lifetimes(body))
-        sources = {at: packed.FIRST_PARAMETER + number for number, at in enumerate(kept)}
+        sources = {at: encoding.FIRST_PARAMETER + number for number, at in enumerate(kept)}
         sites = {node: site for site, node in enumerate(kernel.fallible_nodes)}
-        assert len(sites) <= packed.MOST_SITES
+        assert len(sites) <= encoding.MAX_SITES
 
         def place(tensor: Stored) -> PlaceRecord:
             start = tensor.address * item_size(tensor.dtype)
             match tensor.source:
                 case Buffer() as buffer:
                     start += temporaries.offsets[buffer]
-                    return PlaceRecord(packed.TEMPORARY, self.formula(start))
+                    return PlaceRecord(encoding.TEMPORARY, self.formula(start))
                 case Number(bits):
-                    return PlaceRecord(packed.VALUES, self.formula(8 * self.formula(bits)))
+                    offset = item_size(DType.int64) * self.formula(bits)
+                    return PlaceRecord(encoding.VALUES, self.formula(offset))
                 case Instance() as instance:
-                    return PlaceRecord(packed.OBJECT, self.formula(self.objects.index(instance)))
+                    return PlaceRecord(encoding.OBJECT, self.formula(self.objects.index(instance)))
                 case at:
                     return PlaceRecord(sources[at], self.formula(start))
 
         def need(use: KernelUse) -> int:
-            return self.needs.of(use.offer, use.node.origin.listed)
+            return self.needs.of(use.entry, use.node.origin.listed)
 
         instructions = tuple(
-            packed.InstructionRecord(
+            encoding.InstructionRecord(
                 need(x.kernel),
                 sites.get(x.kernel.node, 0),
                 tuple(
@@ -228,17 +246,22 @@ class _EntryAssembler:
             )
             for x in body
         )
-        whole = self._compiled(call, [PlaceRecord(x, self.formula(0)) for x in sources.values()])
-        return packed.Routine(parameters, whole, self.formula(temporaries.size), instructions)
+        compiled = self._compiled(call, [PlaceRecord(x, self.formula(0)) for x in sources.values()])
+        return encoding.Routine(parameters, compiled, self.formula(temporaries.size), instructions)
 
-    def _compiled(self, call: Call, operands: Sequence[PlaceRecord]) -> packed.InstructionRecord:
-        """The user's C is no faster for knowing its sizes, so it has no compiled form."""
+    def _compiled(self, call: Call, operands: Sequence[PlaceRecord]) -> encoding.InstructionRecord:
+        """The instruction that runs a kernel's compiled form, if the runtime has it.
+
+        A custom operator has none, since the user's C is no faster for knowing its sizes.
+        """
         if call.kernel.custom_node:
-            return packed.InstructionRecord(self.needs.named(""), 0, (), ())
+            return encoding.InstructionRecord(self.needs.named(""), 0, (), ())
         kernel = Specialized.of(call.kernel, self.procedure)
         self.needs.compiled[kernel] = call.operators
-        own = tuple(map(self.formula, kernel.symbols))
-        return packed.InstructionRecord(self.needs.named(kernel.name), 0, own, tuple(operands))
+        arguments = tuple(map(self.formula, kernel.symbols))
+        return encoding.InstructionRecord(
+            self.needs.named(kernel.name), 0, arguments, tuple(operands)
+        )
 
 
 def _lifetimes(body: Sequence[Instruction]) -> dict[Buffer, range]:

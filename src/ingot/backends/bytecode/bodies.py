@@ -1,4 +1,4 @@
-"""Spells a kernel's body as instructions for the generic kernels, a node at a time."""
+"""Lowers a kernel's body to instructions for the generic kernels, one node at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -46,12 +46,12 @@ from ingot.ir.sizes import Shape, Size, Symbol
 from ingot.ir.text import op_name
 
 
-def spell_body(kernel: Kernel, objects: Mapping[int, Instance]) -> list[Instruction]:
-    """`objects` has the parameters that are handles, by position."""
-    return _Speller(kernel, objects).run()
+def lower_body(kernel: Kernel, objects: Mapping[int, Instance]) -> list[Instruction]:
+    """`objects` has the parameters that are handles of objects, by position."""
+    return _BodyLowering(kernel, objects).run()
 
 
-class _Speller:
+class _BodyLowering:
     def __init__(self, kernel: Kernel, objects: Mapping[int, Instance]) -> None:
         self.kernel, self.orders, body = kernel, kernel.orders, kernel.body
         operands = body.params + body.results
@@ -64,7 +64,7 @@ class _Speller:
             )
             for at, value in enumerate(operands)
         }
-        self.held: dict[Value, Term] = {value: self.places[value] for value in body.params}
+        self.terms: dict[Value, Term] = {value: self.places[value] for value in body.params}
         # One result may replace a parameter that another is still to be computed from.
         self.writes_last = kernel.overwrites and len(body.results) > 1
 
@@ -75,41 +75,46 @@ class _Speller:
             return self.emitter.instructions
         for node in body.nodes:
             self.emitter.node = node
-            self.held[node.output] = self._term(node, node.output)
+            self.terms[node.output] = self._term(node, node.output)
             if node.output in body.results and not self.writes_last:
-                self._deliver(node.output)
+                self._write_result(node.output)
             elif node.output in body.results or can_fail(node):
-                self.held[node.output] = self._own_copy(node.output)
-        for result in body.results if self.writes_last else ():
-            self._deliver(result)
+                self.terms[node.output] = self._materialize(node.output)
+        if self.writes_last:
+            for result in body.results:
+                self._write_result(result)
         return self.emitter.instructions
 
-    def _deliver(self, value: Value) -> None:
-        if self.held[value] != self.places[value]:
+    def _write_result(self, value: Value) -> None:
+        """Writes a result to its operand, unless it is there already."""
+        if self.terms[value] != self.places[value]:
             self._store(value, self.places[value])
-            self.held[value] = self.places[value]
+            self.terms[value] = self.places[value]
 
-    def _own_copy(self, value: Value) -> Stored:
-        if isinstance(term := terms.latest(self.held[value]), Pending) or not self.writes_last:
+    def _materialize(self, value: Value) -> Stored:
+        """Computes a value now, into memory that no result will overwrite."""
+        if isinstance(term := terms.latest(self.terms[value]), Pending) or not self.writes_last:
             return self._stored(value)
         copy = self.emitter.temporary(term.dtype, value.shape, self.orders[value])
         self._store(value, copy)
         return copy
 
     def _store(self, value: Value, target: Stored) -> None:
-        self.emitter.store(self.held[value], target, value.shape, self.orders[value])
+        self.emitter.store(self.terms[value], target, value.shape, self.orders[value])
 
     def _stored(self, value: Value) -> Stored:
-        found = self.emitter.stored(self.held[value], value.shape, self.orders[value])
-        self.held[value] = found
+        """The value in memory, at an address that strides describe."""
+        found = self.emitter.stored(self.terms[value], value.shape, self.orders[value])
+        self.terms[value] = found
         return found
 
     def _in_memory(self, value: Value) -> Stored:
-        """Unlike `_stored`, it allows an address that strides cannot describe."""
-        term = terms.latest(self.held[value])
+        """The value in memory. Unlike `_stored`, it allows an address that strides cannot describe."""
+        term = terms.latest(self.terms[value])
         return term if isinstance(term, Stored) else self._stored(value)
 
     def _target(self, value: Value) -> Stored:
+        """Where to compute a value: a result in its operand, and all else in a temporary."""
         if value in self.kernel.body.results and not self.writes_last:
             return self.places[value]
         return self.emitter.temporary(value.dtype, value.shape, self.orders[value])
@@ -127,7 +132,7 @@ class _Speller:
             case Elementwise() as op:
                 return self._elementwise(op, node)
             case Concat(axis):
-                return self._join(node, axis)
+                return self._concat(node, axis)
             case Reduce(combiner, axes):
                 return self._reduce(node, combiner, axes)
             case Scan(combiner, axis):
@@ -138,7 +143,7 @@ class _Speller:
             case Gather() | Scatter() as op:
                 return self._indexed(op, node)
             case HotOp() as op:
-                return self._library(op, node)
+                return self._hot_call(op, node)
         raise InvalidIRError(f"{node.op} has no generic form")
 
     def _cast(self, term: Term, shape: Shape, dtype: DType) -> Term:
@@ -149,15 +154,15 @@ class _Speller:
     def _elementwise(self, op: Elementwise, node: Node) -> Term:
         first, dtype = node.inputs[0], node.inputs[-1].dtype
         if op == COPY or (not isinstance(op, Pointwise | Check) and node.output.dtype is dtype):
-            return self.held[first]
+            return self.terms[first]
         operands = (
-            term if isinstance(term := terms.latest(self.held[x]), Pending) else self._stored(x)
+            term if isinstance(term := terms.latest(self.terms[x]), Pending) else self._stored(x)
             for x in node.inputs
         )
         loop = kernel_table.CHECK if isinstance(op, Check) else MapLoop(op, dtype)
         return self.emitter.apply(loop, first.shape, *operands)
 
-    def _join(self, node: Node, axis: int) -> Stored:
+    def _concat(self, node: Node, axis: int) -> Stored:
         whole, target = node.output, self._target(node.output)
         for piece in access.pieces(node):
             shape = piece.value.shape
@@ -167,39 +172,41 @@ class _Speller:
             )
             if 0 not in shape:
                 part = _at(target, whole.shape, index)
-                self.emitter.store(self.held[piece.value], part, shape, self.orders[whole])
+                self.emitter.store(self.terms[piece.value], part, shape, self.orders[whole])
         return target
 
     def _reduce(self, node: Node, combiner: Combiner, axes: Sequence[int]) -> Term:
-        """Axes that do not adjoin in memory are reduced one after another, outermost first."""
+        """Reduces axes that are not adjacent in memory one after another, outermost first."""
         source, result = node.inputs[0], node.output
-        shape, held, target = source.shape, self._stored(source), self._target(result)
+        shape, stored, target = source.shape, self._stored(source), self._target(result)
         kept = [axis for axis in range(source.rank) if axis not in axes]
         final = _at(target, result.shape, tuple(indexing.axes(shape)[axis] for axis in kept))
         order = list(self.orders[source])
-        runs = list(_runs(held, shape, [axis for axis in order if axis in axes])) or [[]]
+        runs = list(_runs(stored, shape, [axis for axis in order if axis in axes])) or [[]]
         for run in runs:
             order = [axis for axis in order if axis not in run]
-            to = final if run is runs[-1] else self.emitter.temporary(held.dtype, shape, order)
-            addresses = [to.address, held.address]
+            to = final if run is runs[-1] else self.emitter.temporary(stored.dtype, shape, order)
+            addresses = [to.address, stored.address]
             outer = StridedLoops.of(shape, order, addresses)
-            steps = StridedLoops.of(shape, run, addresses).strides[1]
-            grid = _with_row(outer, sizes.product(shape[x] for x in run), (0, *(steps or [0])[-1:]))
-            loop = KernelUse(RowLoop("reduce", combiner, held.dtype), node)
-            self.emitter.emit_on("fold", grid, [loop], [to, held])
-            held = to
+            strides = StridedLoops.of(shape, run, addresses).strides[1]
+            step = strides[-1] if strides else 0
+            grid = _with_row(outer, sizes.product(shape[x] for x in run), (0, step))
+            loop = KernelUse(RowLoop("reduce", combiner, stored.dtype), node)
+            self.emitter.emit_on("fold", grid, [loop], [to, stored])
+            stored = to
         return target
 
-    def _along(self, kernel: str, node: Node, axis: int, own: Size | KernelUse) -> Stored:
+    def _along(self, kernel: str, node: Node, axis: int, argument: Size | KernelUse) -> Stored:
+        """Emits a scan or a sort along an axis. `argument` is the size that follows the grid."""
         source, result = node.inputs[0], node.output
-        held, target = self._stored(source), self._target(result)
+        stored, target = self._stored(source), self._target(result)
         order = [*(each for each in self.orders[source] if each != axis), axis]
         to, given = (
             StridedLoops.of(x.shape, order, [y.address])
-            for x, y in ((result, target), (source, held))
+            for x, y in ((result, target), (source, stored))
         )
         grid = StridedLoops(given.extents, to.starts + given.starts, to.strides + given.strides)
-        self.emitter.emit_on(kernel, grid.merged(keeps_last=True), [own], [target, held])
+        self.emitter.emit_on(kernel, grid.merged(keeps_last=True), [argument], [target, stored])
         return target
 
     def _indexed(self, op: Indexed, node: Node) -> Stored:
@@ -227,13 +234,14 @@ class _Speller:
         return target
 
     def _located(self, indices: Value, limit: Size, wraps: bool) -> Stored:
+        """The indices as int64 positions, checked against `limit`."""
         wraps, shape = wraps and indices.dtype not in UNSIGNED, indices.shape
-        wide = self._cast(self.held[indices], shape, DType.int64)
+        wide = self._cast(self.terms[indices], shape, DType.int64)
         loop, size = kernel_table.LOCATE_WRAPPING if wraps else kernel_table.LOCATE, Number(limit)
         checked = self.emitter.apply(loop, shape, wide, Stored(size, DType.int64))
         return self.emitter.stored(checked, shape, self.orders[indices])
 
-    def _library(self, op: HotOp, node: Node) -> Stored:
+    def _hot_call(self, op: HotOp, node: Node) -> Stored:
         call, target = hot_calls.describe(node, self.orders), self._target(node.output)
         assert self.orders[node.output] == layout.row_major(node.output.shape)
         dtype = node.inputs[1].dtype
@@ -241,17 +249,18 @@ class _Speller:
             dtype = DType.int8
         kernel = Generic(op_name(op), dtype if isinstance(op, Product | Quantized) else None)
         operands = [replace(self.places[x[0]], address=x[1]) for x in call.operands if x]
-        own = [node.output.shape[-1], *hot_calls.numbers(call.shape)]
-        self.emitter.emit(kernel, own, [replace(target, address=0), *operands])
+        arguments = [node.output.shape[-1], *hot_calls.numbers(call.shape)]
+        self.emitter.emit(kernel, arguments, [replace(target, address=0), *operands])
         return target
 
 
 def _at(tensor: Stored, shape: Shape, index: Shape) -> Stored:
+    """The view of a tensor of this shape at an index."""
     return replace(tensor, address=indexing.compose((tensor.address,), shape, index)[0])
 
 
 def _runs(tensor: Stored, shape: Shape, axes: Sequence[int]) -> Iterator[list[int]]:
-    """Groups neighbouring axes that one stride can walk."""
+    """Groups adjacent axes that a single stride can walk."""
     (strides,), start = StridedLoops.of(shape, axes, [tensor.address]).strides, 0
     for end in range(1, len(axes) + 1):
         if end == len(axes) or strides[end - 1] != strides[end] * shape[axes[end]]:
@@ -260,5 +269,6 @@ def _runs(tensor: Stored, shape: Shape, axes: Sequence[int]) -> Iterator[list[in
 
 
 def _with_row(outer: StridedLoops, length: Size, steps: Shape) -> StridedLoops:
+    """Adds an innermost loop, with one of `steps` as the stride of each tensor."""
     strides = tuple((*each, step) for each, step in zip(outer.strides, steps, strict=True))
     return StridedLoops((*outer.extents, length), outer.starts, strides).merged(keeps_last=True)

@@ -1,4 +1,4 @@
-"""Describes a call of the user's C, as executor/generic_custom.c reads it."""
+"""Encodes a call of the user's C, in the form that csrc/executor/generic_custom.c reads."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,12 +19,13 @@ _NONE = -1
 
 
 def literal_bits(number: Scalar, dtype: DType) -> int:
+    """The bytes of a number of this dtype, as an int64."""
     (word,) = _words(_bytes(number, dtype))
     return word
 
 
 def call_custom(emitter: Emitter, node: Node, places: Sequence[Stored]) -> None:
-    """`places` are those of the node's inputs, and then of its outputs."""
+    """Emits the call. `places` has the node's inputs, and then its outputs."""
     op, values = node.op, node.inputs + node.outputs
     assert isinstance(op, Custom)
     for read, written in op.copies:
@@ -32,34 +33,35 @@ def call_custom(emitter: Emitter, node: Node, places: Sequence[Stored]) -> None:
         target = places[len(node.inputs) + written]
         emitter.store(places[read], target, shape, layout.row_major(shape))
     tensors = sum(len(x.operands) for x in op.arguments if isinstance(x, Tensors))
-    own: list[Size] = [len(op.arguments), tensors]
+    words: list[Size] = [len(op.arguments), tensors]
     operands: list[Stored] = []
     for argument in op.arguments:
         match argument:
             case None:
-                own.append(_NONE)
+                words.append(_NONE)
             case str():
                 text = argument.encode(errors="replace") + b"\0"
-                own += [len(text), *_words(text)]
+                words += [len(text), *_words(text)]
             case Element(at):
-                own.append(_NONE - 1)
+                words.append(_NONE - 1)
                 operands.append(places[at])
             case Tensors(items):
-                own.append(len(items))
+                words.append(len(items))
                 for at in items:
-                    own += [values[at].dtype.value, values[at].rank, *values[at].shape]
+                    words += [values[at].dtype.value, values[at].rank, *values[at].shape]
                     operands.append(places[at])
             case Numbers(dtype, numbers):
                 fixed = [x for x in numbers if not isinstance(x, Expr)]
                 if len(fixed) == len(numbers):
-                    own += [len(fixed), *_words(b"".join(_bytes(x, dtype) for x in fixed))]
+                    words += [len(fixed), *_words(b"".join(_bytes(x, dtype) for x in fixed))]
                 else:
-                    own.append(_NONE - len(numbers))
+                    words.append(_NONE - len(numbers))
                     operands.append(_computed(emitter, dtype, numbers))
-    emitter.emit(CustomFunction(op.function), own, [replace(x, address=0) for x in operands])
+    emitter.emit(CustomFunction(op.function), words, [replace(x, address=0) for x in operands])
 
 
 def _computed(emitter: Emitter, dtype: DType, numbers: Sequence[Size | float]) -> Stored:
+    """Emits the stores that fill a temporary array with numbers that depend on dynamic sizes."""
     array = emitter.temporary(dtype, (len(numbers),), (0,))
     for at, number in enumerate(numbers):
         term: Term

@@ -1,4 +1,4 @@
-"""Computes terms with instructions: maps for pointwise work, gathers where strides will not do."""
+"""Emits instructions that compute terms: maps for pointwise work, and gathers for odd addresses."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,55 +23,61 @@ from ingot.ir.plan import Buffer, Space
 from ingot.ir.sizes import Atom, Extreme, Scaled, Shape, Size, Symbol
 
 _SHORT = 8
-_MOST_IN_A_MAP = 24
-"""Operands and loops. Their patches should fit the first cache."""
+"""An innermost loop shorter than this is mostly overhead."""
+_MAX_MAP_REGISTERS = 24
+"""The operands and loops of one map. A patch of each should fit in L1."""
 
 
 class Emitter:
     def __init__(self, parameters: Sequence[TensorType], node: Node) -> None:
         self.instructions: list[Instruction] = []
         self.node = node
-        """The one that is being spelt."""
+        """The node being lowered, which errors are attributed to."""
         self._parameters = parameters
         self._iotas: dict[Size, Buffer] = {}
 
     def emit(
-        self, kernel: TableEntry, own: Sequence[Size | KernelUse], operands: Sequence[Stored]
+        self, kernel: TableEntry, arguments: Sequence[Size | KernelUse], operands: Sequence[Stored]
     ) -> None:
         self.instructions.append(
-            Instruction(KernelUse(kernel, self.node), tuple(own), tuple(operands))
+            Instruction(KernelUse(kernel, self.node), tuple(arguments), tuple(operands))
         )
 
     def emit_on(
         self,
         kernel: str,
         grid: StridedLoops,
-        own: Sequence[Size | KernelUse],
+        arguments: Sequence[Size | KernelUse],
         tensors: Sequence[Stored],
     ) -> None:
+        """Emits a generic kernel whose sizes are a grid, followed by `arguments`."""
         operands = [replace(x, address=at) for x, at in zip(tensors, grid.starts, strict=True)]
-        self.emit(Generic(kernel), [*grid.sizes, *own], operands)
+        self.emit(Generic(kernel), [*grid.sizes, *arguments], operands)
 
     def temporary(self, dtype: DType, shape: Shape, order: Sequence[int]) -> Stored:
-        """Along the axes that `order` leaves out, all its elements are one."""
+        """A new tensor with its axes in `order`. It is broadcast along any other axes."""
         buffer = Buffer(TensorType(dtype, tuple(shape[axis] for axis in order)), Space.ARENA)
         strides = indexing.dense_strides(shape, order)
         return Stored(buffer, dtype, indexing.address(indexing.axes(shape), strides))
 
     def apply(self, loop: MapLoop, shape: Shape, *operands: Term) -> Pending:
-        """An operand that varies along fewer axes is stored, or its work would be repeated."""
+        """Applies a loop lazily.
+
+        A pending operand is stored first if the map is full, or if it varies along fewer axes than
+        the result, since its work would otherwise be repeated.
+        """
         spans = [terms.varying(operand, shape) for operand in operands]
-        crowded = len({part for x in operands for part in terms.unfolded(x)}) >= _MOST_IN_A_MAP
+        is_full = len({part for x in operands for part in terms.postorder(x)}) >= _MAX_MAP_REGISTERS
         ready = (
             self.stored(x, shape)
-            if isinstance(terms.latest(x), Pending) and (crowded or span < set().union(*spans))
+            if isinstance(terms.latest(x), Pending) and (is_full or span < set().union(*spans))
             else x
             for x, span in zip(operands, spans, strict=True)
         )
         return Pending(loop, tuple(self._strided(x, shape) for x in ready), self.node)
 
     def stored(self, term: Term, shape: Shape, order: Sequence[int] | None = None) -> Stored:
-        """The term in memory, with strides. `order` is for the axes of a new tensor."""
+        """Puts a term in memory that strides describe. A new tensor has its axes in `order`."""
         term = terms.latest(term)
         if isinstance(term, Stored) and terms.has_strides(term.address, shape):
             return term
@@ -86,7 +92,7 @@ class Emitter:
         self._store(terms.latest(term), target, shape, _long_last(term, shape, order))
 
     def _store(self, term: Term, target: Stored, shape: Shape, order: Sequence[int]) -> None:
-        """Along each axis that `order` leaves out, it writes one element, unless that is empty."""
+        """Writes a term to `target`, which is broadcast along the axes that `order` leaves out."""
         others = [axis for axis in range(len(shape)) if axis not in order]
         if isinstance(term, Stored):
             grid = terms.split_until_strided(
@@ -98,16 +104,16 @@ class Emitter:
             codes = [term.dtype.value] * 2
             self.emit_on("map", _once(grid, others).merged(), [*codes, 0], [target, term])
             return
-        parts = terms.unfolded(term)
+        parts = terms.postorder(term)
         tensors = [target, *(x for x in parts if isinstance(x, Stored))]
         loops = [x for x in parts if isinstance(x, Pending)]
         registers: list[Term] = [*tensors[1:], *loops]
-        own: list[Size | KernelUse] = [*(x.dtype.value for x in tensors), len(loops)]
+        arguments: list[Size | KernelUse] = [*(x.dtype.value for x in tensors), len(loops)]
         for loop in loops:
-            own.append(KernelUse(loop.loop, loop.node))
-            own += (1 + registers.index(terms.latest(x)) for x in loop.operands)
+            arguments.append(KernelUse(loop.loop, loop.node))
+            arguments += (1 + registers.index(terms.latest(x)) for x in loop.operands)
         grid = StridedLoops.of(shape, [*others, *order], [x.address for x in tensors])
-        self.emit_on("map", _once(grid, others).merged(), own, tensors)
+        self.emit_on("map", _once(grid, others).merged(), arguments, tensors)
         term.stored = target
 
     def index(
@@ -120,21 +126,26 @@ class Emitter:
         order: Sequence[int],
         more: Sequence[Size | KernelUse] = (),
     ) -> None:
-        """Gathers or scatters. The table's address may hold the symbols of `positions`."""
+        """Emits a gather or a scatter. The table's address may hold the symbols of `positions`.
+
+        The affine part of that address becomes strides, and the rest is computed as offsets.
+        """
         parts = [c * sizes.product(atoms) for atoms, c in sizes.terms(table.address).items()]
-        even = sizes.total(x for x in parts if _is_even(x, shape, positions))
-        offsets = self.stored(self.computed(table.address - even, shape, positions), shape, order)
+        affine = sizes.total(x for x in parts if _is_affine(x, shape, positions))
+        offsets = self.stored(self.computed(table.address - affine, shape, positions), shape, order)
         others = [axis for axis in range(len(shape)) if axis not in order]
-        grid = StridedLoops.of(shape, [*others, *order], [elements.address, offsets.address, even])
-        own = [table.dtype.value, self._length(table), *more]
-        self.emit_on(kernel, _once(grid, others).merged(), own, [elements, offsets, table])
+        grid = StridedLoops.of(
+            shape, [*others, *order], [elements.address, offsets.address, affine]
+        )
+        arguments = [table.dtype.value, self._length(table), *more]
+        self.emit_on(kernel, _once(grid, others).merged(), arguments, [elements, offsets, table])
 
     def computed(self, formula: Size, shape: Shape, positions: Mapping[Symbol, Term]) -> Term:
-        """A formula of the axes and of `positions`, as int64."""
+        """Evaluates a formula of the axes and of `positions` for each element, as int64."""
         counters = indexing.binding(shape, shape)
 
         def combined(function: str, operands: Sequence[Term]) -> Term:
-            # Those of few axes meet first, so that little is computed at full size.
+            # Operands with few axes are combined first, so that little is computed at full size.
             ranked = sorted(operands, key=lambda x: len(terms.varying(x, shape)))
             return reduce(
                 lambda a, b: self.apply(kernel_table.on_int64(function), shape, a, b), ranked
@@ -153,10 +164,10 @@ class Emitter:
             if isinstance(size, Atom):
                 top, bottom = of(size.operands[0]), of(sizes.maximum(size.operands[1], 1))
                 return self.apply(kernel_table.on_int64("floor_divide"), shape, top, bottom)
-            products = [
-                combined("mul", [*map(of, atoms), *[of(c)] * (c != 1 or not atoms)])
-                for atoms, c in sizes.terms(size).items()
-            ]
+            products = []
+            for atoms, coefficient in sizes.terms(size).items():
+                factors = atoms if coefficient == 1 and atoms else (*atoms, coefficient)
+                products.append(combined("mul", list(map(of, factors))))
             return combined("add", products)
 
         return of(formula)
@@ -178,24 +189,23 @@ class Emitter:
 
 
 def _long_last(term: Term, shape: Shape, order: Sequence[int]) -> list[int]:
-    """A short last axis goes first if an operand is broadcast, since loops then cannot merge."""
-    if len(order) < 2 or not sizes.typical(shape[order[-1]]) < _SHORT <= sizes.typical(
-        shape[order[-2]]
-    ):
+    """Makes a short last axis the outermost, if a broadcast keeps it from merging with the next."""
+    lengths = [sizes.typical(shape[axis]) for axis in order[-2:]]
+    if len(lengths) < 2 or not lengths[1] < _SHORT <= lengths[0]:
         return list(order)
-    spans = (terms.varying(x, shape) for x in terms.unfolded(term) if isinstance(x, Stored))
+    spans = (terms.varying(x, shape) for x in terms.postorder(term) if isinstance(x, Stored))
     is_broadcast = any(0 < len(span.intersection(order[-2:])) < 2 for span in spans)
     return [order[-1], *order[:-1]] if is_broadcast else list(order)
 
 
 def _once(grid: StridedLoops, outer: Sequence[int]) -> StridedLoops:
-    """The grid, with at most one round of its first loops."""
+    """Cuts the grid's first loops, one for each of `outer`, to at most one iteration."""
     count = len(outer)
     few = (sizes.minimum(extent, 1) for extent in grid.extents[:count])
     return replace(grid, extents=(*few, *grid.extents[count:]))
 
 
-def _is_even(part: Size, shape: Shape, positions: Mapping[Symbol, Term]) -> bool:
+def _is_affine(part: Size, shape: Shape, positions: Mapping[Symbol, Term]) -> bool:
     """Whether a term of an address is an axis times a stride."""
     if not sizes.symbols(part).isdisjoint(positions) or not terms.has_strides(part, shape):
         return False

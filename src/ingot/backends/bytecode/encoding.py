@@ -1,6 +1,7 @@
-"""A plan as a .ingot file holds it. docs/plan-format.md specifies it, and executor/plan.c reads it.
+"""The records of a Plan's bytecode, and their binary encoding.
 
-Each record is its fields in order. An `int` that stands for a size is the number of a formula.
+docs/plan-format.md specifies it, and csrc/executor/plan.c reads it. Each record is its fields in
+order. An `int` that stands for a size is the number of a formula.
 """
 
 import dataclasses
@@ -24,15 +25,16 @@ ARENA, WEIGHTS, STATE, FIRST_PORT = range(4)
 """The sources of a step's places."""
 TEMPORARY, VALUES, OBJECT, FIRST_PARAMETER = range(4)
 """The sources of an instruction's places."""
-MOST_SITES = 1024
+MAX_SITES = 1024
+"""The most places at which one kernel can fail."""
 
 
 @dataclass(frozen=True)
 class Need:
     name: str
-    """Of a kernel, a loop or a class in a runtime."""
+    """The name of an entry in a runtime's kernel table."""
     options: str
-    """What to give `ingot runtime` so that it has that."""
+    """The options of `ingot runtime` that add the entry."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class InstructionRecord:
     """The number of a need."""
     site: int
     sizes: tuple[int, ...]
-    """-1 - n stands for what the runtime has for need n."""
+    """Numbers of formulas; or -1 - n, for the index of need n in the runtime's kernel table."""
     operands: tuple[PlaceRecord, ...]
 
     @property
@@ -159,9 +161,9 @@ def encode(plan: Bytecode) -> bytes:
 
 
 def decode(content: bytes) -> Bytecode:
-    """Raises `ValueError` unless it has that form. What its numbers name may not exist."""
+    """Raises `ValueError` if the content is malformed. Indices may still be out of range."""
     stream = iter(content)
-    length = _number(stream)
+    length = _read_varint(stream)
     text = bytes(byte for _, byte in zip(range(length), stream, strict=False))
     fields = functools.cache(lambda kind: [x.type for x in dataclasses.fields(kind)])
 
@@ -173,11 +175,11 @@ def decode(content: bytes) -> Bytecode:
 
     def read(kind: Any) -> Any:
         if kind is int:
-            return _number(stream)
+            return _read_varint(stream)
         if kind is str:
-            return string(_number(stream))
+            return string(_read_varint(stream))
         if items := typing.get_args(kind):
-            return tuple(read(items[0]) for _ in range(_number(stream)))
+            return tuple(read(items[0]) for _ in range(_read_varint(stream)))
         return kind(*map(read, fields(kind)))
 
     plan: Bytecode = read(Bytecode)
@@ -187,18 +189,19 @@ def decode(content: bytes) -> Bytecode:
 
 
 def _varint(number: int) -> bytes:
+    """Encodes a number as zigzag LEB128."""
     assert -(2**63) <= number < 2**63
-    bits, encoded = number << 1 ^ number >> 63, bytearray()
+    bits, encoded = (number << 1) ^ (number >> 63), bytearray()
     while bits > 127:
         encoded.append(bits & 127 | 128)
         bits >>= 7
     return bytes([*encoded, bits])
 
 
-def _number(stream: Iterator[int]) -> int:
+def _read_varint(stream: Iterator[int]) -> int:
     bits = 0
     for shift, byte in zip(range(0, 64, 7), stream, strict=False):
         bits |= (byte & 127) << shift
         if byte < 128:
-            return (bits & 2**64 - 1) >> 1 ^ -(bits & 1)
+            return (bits % 2**64 >> 1) ^ -(bits & 1)
     raise ValueError("the plan is cut short")

@@ -1,6 +1,7 @@
 """Numbers the sizes of an entry point, as formulas that the executor evaluates in order."""
 
 import struct
+from collections.abc import Iterable
 from functools import reduce
 
 from ingot.backends.bytecode.encoding import FormulaRecord, Operation
@@ -13,6 +14,8 @@ def double_bits(number: float) -> int:
 
 
 class Formulas:
+    """A table of formulas. Calling it with a size gives the number of the formula for that size."""
+
     def __init__(self) -> None:
         self.table: list[FormulaRecord] = []
         self._numbers: dict[FormulaRecord, int] = {}
@@ -29,11 +32,13 @@ class Formulas:
             return self._add(Operation.CONSTANT, size)
         if isinstance(size, Atom):
             return self._atom(size)
-        terms = (
-            self._chain(Operation.MULTIPLY, [*monomial, *[factor] * (factor != 1 or not monomial)])
-            for monomial, factor in sizes.terms(size).items()
-        )
+        # A generator, so that each term's formulas come just before the sum that adds it.
+        terms = (self._product(*term) for term in sizes.terms(size).items())
         return reduce(lambda left, right: self._add(Operation.ADD, left, right), terms)
+
+    def _product(self, atoms: tuple[Atom, ...], coefficient: int) -> int:
+        factors = atoms if coefficient == 1 and atoms else (*atoms, coefficient)
+        return self._chain(Operation.MULTIPLY, factors)
 
     def _atom(self, atom: Atom) -> int:
         if isinstance(atom, Symbol):
@@ -44,12 +49,12 @@ class Formulas:
         if isinstance(atom, Scaled):
             return self._chain(Operation.SCALE, [atom.operands[0], double_bits(atom.factor)])
         if isinstance(atom, Quotient):
-            return self._chain(Operation.DIVIDE, list(atom.operands))
+            return self._chain(Operation.DIVIDE, atom.operands)
         assert isinstance(atom, Extreme)
         operation = Operation.MAXIMUM if atom.largest else Operation.MINIMUM
-        return self._chain(operation, list(atom.operands))
+        return self._chain(operation, atom.operands)
 
-    def _chain(self, operation: Operation, operands: list[Size]) -> int:
+    def _chain(self, operation: Operation, operands: Iterable[Size]) -> int:
         return reduce(lambda left, right: self._add(operation, left, right), map(self, operands))
 
     def _add(self, operation: Operation, left: int, right: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""What a runtime can offer to a plan. The names are part of the file format."""
+"""The entries that a runtime's kernel table can have. Their names are part of the file format."""
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _INT64 = frozenset({DType.int64})
 
 @dataclass(frozen=True)
 class Generic:
-    """A kernel that takes any sizes. A product has one offer for each dtype of its weights."""
+    """A kernel that takes any sizes. A GEMM has one entry for each dtype of its weights."""
 
     kernel: str
     dtype: DType | None = None
@@ -28,14 +28,16 @@ class Generic:
 
 @dataclass(frozen=True)
 class MapLoop:
+    """An elementwise loop, for the generic `map` kernel."""
+
     op: Elementwise
     dtype: DType
-    """Of the last operand."""
+    """The dtype of the last operand."""
 
     @property
     def name(self) -> str:
-        is_conversion = isinstance(self.op, Cast | Bitcast)
-        return f"{op_name(self.op)}.{self.dtype}" + f".{self.result}" * is_conversion
+        name = f"{op_name(self.op)}.{self.dtype}"
+        return f"{name}.{self.result}" if isinstance(self.op, Cast | Bitcast) else name
 
     @property
     def operands(self) -> tuple[DType, ...]:
@@ -51,6 +53,8 @@ class MapLoop:
 
 @dataclass(frozen=True)
 class RowLoop:
+    """A loop that reduces or scans rows, for the generic `fold` kernel."""
+
     kind: Literal["reduce", "scan"]
     combiner: Combiner
     dtype: DType
@@ -75,31 +79,32 @@ class CustomFunction:
 
     @property
     def name(self) -> str:
-        """Numbers travel as bytes, so a call must not meet a function whose schema has changed."""
-        return f"{self.export.name}({','.join(map(_spelt, self.export.parameters))})"
+        """Includes the schema: arguments are raw bytes, so a changed schema must not match."""
+        return f"{self.export.name}({','.join(map(_parameter_text, self.export.parameters))})"
 
 
-def _spelt(parameter: Parameter) -> str:
+def _parameter_text(parameter: Parameter) -> str:
     kind = str(*parameter.dtypes) if parameter.kind == "number" else parameter.kind
-    marks = "[]" * parameter.is_list + "?" * parameter.is_optional + "!" * parameter.is_written
+    flags = {"[]": parameter.is_list, "?": parameter.is_optional, "!": parameter.is_written}
+    marks = "".join(mark for mark, is_set in flags.items() if is_set)
     return (parameter.owner.name if parameter.owner else kind) + marks
 
 
 TableEntry: TypeAlias = Generic | MapLoop | RowLoop | CustomFunction | CustomClass
 
 
-def _on_indices(name: str, spelling: str) -> MapLoop:
-    return MapLoop(Pointwise(Function(name, 2, {_INT64: spelling}, None, None)), DType.int64)
+def _on_indices(name: str, template: str) -> MapLoop:
+    return MapLoop(Pointwise(Function(name, 2, {_INT64: template}, None, None)), DType.int64)
 
 
 CHECK = MapLoop(Check(""), DType.bool)
 LOCATE = _on_indices("locate", "{0}")
 LOCATE_WRAPPING = _on_indices("locate_wrapping", "{0} + ({0} < 0 ? {1} : 0)")
-"""These take an index and the size of its axis, and fail unless their result lies within that."""
+"""Both take an index and the size of its axis, and fail if their result is out of bounds."""
 SCALE = _on_indices("scale", "ig_scale_size({0}, IG_REINTERPRET(int64_t, double, {1}))")
 
-_PRODUCTS = ("matmul", "conv")
-_WHOLE_KERNELS = ("depthwise", "attention", "argsort", "scatter")
+_GEMMS = ("matmul", "conv")
+_UNTYPED_KERNELS = ("depthwise", "attention", "argsort", "scatter")
 
 
 def on_int64(function: str) -> MapLoop:
@@ -107,14 +112,14 @@ def on_int64(function: str) -> MapLoop:
 
 
 def for_views() -> Iterator[TableEntry]:
-    """What copies, indices and checks need, whatever the operators."""
+    """The entries that copies, indexing and checks need, whatever the operators."""
     yield from map(Generic, ("map", "iota", "gather"))
     yield from (CHECK, LOCATE, LOCATE_WRAPPING, SCALE)
     yield from map(on_int64, ("add", "mul", "min", "max", "floor_divide"))
 
 
 def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
-    """All that nodes of that `op_name` can need, if they hold only these dtypes."""
+    """The entries that a primitive with this `op_name` can need, on these dtypes."""
     if name in FUNCTIONS and name != "copy":
         function = FUNCTIONS[name]
         yield from (MapLoop(Pointwise(function), x) for x in dtypes if function.template(x))
@@ -129,16 +134,16 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
         yield Generic("fold")
         for combiner in COMBINERS.values():
             yield from (RowLoop(kind, combiner, x) for x in dtypes if combiner.function.template(x))
-    elif name in _PRODUCTS:
+    elif name in _GEMMS:
         yield from (Generic(name, x) for x in dtypes & {DType.float32, *HALVES})
-    elif name in _WHOLE_KERNELS:
+    elif name in _UNTYPED_KERNELS:
         yield Generic(name)
         for combining in COMBINERS if name == "scatter" else ():
             yield from for_primitive(combining, dtypes)
 
 
 def for_precision(dtype: DType) -> Iterator[TableEntry]:
-    """Besides the product, a quantized table is gathered and then widened."""
+    """The entries for quantized weights: the GEMM, and the cast that widens gathered embeddings."""
     yield Generic("quantized", dtype)
     stored = DType.uint8 if dtype is DType.int8 else dtype
     yield MapLoop(Cast(DType.float32), stored)
@@ -146,7 +151,7 @@ def for_precision(dtype: DType) -> Iterator[TableEntry]:
 
 def for_everything(dtypes: Set[DType]) -> Iterator[TableEntry]:
     yield from for_views()
-    for name in (*FUNCTIONS, "cast", "bitcast", "reduce", "scan", *_PRODUCTS, *_WHOLE_KERNELS):
+    for name in (*FUNCTIONS, "cast", "bitcast", "reduce", "scan", *_GEMMS, *_UNTYPED_KERNELS):
         yield from for_primitive(name, dtypes)
     for precision in (DType.bfloat16, DType.int8):
         yield from for_precision(precision)

@@ -1,4 +1,4 @@
-"""Prints what a compiled kernel or a custom operator demands of the plan that calls it."""
+"""Prints the checks by which a compiled kernel or a custom operator validates a plan's call."""
 
 import math
 from collections.abc import Iterator
@@ -15,20 +15,20 @@ _CHECK = "int IG_LINK_NAME({}_check)(const int64_t *sizes, int64_t count, ig_che
 
 
 def compiled_check(kernel: Specialized, name: str) -> str:
-    """It holds the operands to the kernel's own record of them, whatever the file says."""
+    """Prints a check of a call against the kernel's own types, whatever the file says."""
     symbols, body = kernel.symbols, kernel.kernel.body
     lines = [f"if (count != {len(symbols)}) return 0;", "(void)sizes;"]
     lines += [f"const int64_t {size_name(x)} = sizes[{at}];" for at, x in enumerate(symbols)]
-    if rounds := " && ".join(_rounds(kernel)):
-        lines.append(f"if (ig_is_launch(checker)) return {rounds};")
-    demands = [*_ranges(kernel)]
+    if counters := " && ".join(_counter_ranges(kernel)):
+        lines.append(f"if (ig_is_launch(checker)) return {counters};")
+    conditions = [*_ranges(kernel)]
     may_skip = kernel.kernel.custom_node or any(isinstance(x.op, Scatter) for x in body.results)
     writes = "IG_WRITES" if may_skip else "IG_FILLS"
     for at, value in enumerate(body.params + body.results):
         access = "IG_READS" if at < len(body.params) else writes
         count = size_text(value.type.numel)
-        demands.append(f"ig_touch_dense(checker, {dtype_code(value.dtype)}, {access}, {count})")
-    lines += ("return " + " &&\n       ".join(demands) + ";").split("\n")
+        conditions.append(f"ig_touch_dense(checker, {dtype_code(value.dtype)}, {access}, {count})")
+    lines += ("return " + " &&\n       ".join(conditions) + ";").split("\n")
     return function("__attribute__((cold))\n" + _CHECK.format(name), lines)
 
 
@@ -39,12 +39,12 @@ def _ranges(kernel: Specialized) -> Iterator[str]:
     extents = [symbol.extent for symbol in kernel.symbols if symbol.extent is not None]
     formulas = [*counts, *extents, *kernel.margins]
     for bound in dict.fromkeys(_magnitude(x) for x in formulas if not isinstance(x, int)):
-        yield f"{bound} < 0x1p56"  # Then no formula of the kernel wraps around.
+        yield f"{bound} < 0x1p56"  # Then no formula of the kernel can overflow.
     for margin in kernel.margins:
         yield f"{size_text(margin)} >= 0"
 
 
-def _rounds(kernel: Specialized) -> Iterator[str]:
+def _counter_ranges(kernel: Specialized) -> Iterator[str]:
     for counter in kernel.symbols:
         if counter.extent is not None:
             name = size_name(counter)
@@ -52,7 +52,7 @@ def _rounds(kernel: Specialized) -> Iterator[str]:
 
 
 def _magnitude(size: Size) -> str:
-    """A bound on a formula and on all its parts, in double."""
+    """C for an upper bound on the magnitude of a formula and of all its parts, in double."""
 
     def of_atom(atom: Atom) -> str:
         if isinstance(atom, Symbol):
@@ -68,6 +68,7 @@ def _magnitude(size: Size) -> str:
 
 
 def custom_kernel(export: Export, name: str) -> str:
+    """Prints the schema of a custom operator, and the generic kernel that calls it."""
     owners = dict.fromkeys(x.owner.symbol for x in export.parameters if x.owner)
     slots = [f"{_slot(parameter)}," for parameter in export.parameters] or ["{0},"]
     schema = [f"IG_CORE_NAME({export.symbol}), {len(export.parameters)}, {name}_slots,"]

@@ -1,4 +1,4 @@
-"""Prints the loops of the generic kernels, from the same records as compiled kernels."""
+"""Prints the loops of the generic kernels, from the same templates as compiled kernels use."""
 
 from collections.abc import Iterator
 
@@ -55,8 +55,9 @@ def _names(loop: MapLoop) -> list[str]:
 
 
 def row_loop(loop: RowLoop, symbol: str, stem: str) -> str:
-    """`stem` starts the names of the functions that only it uses."""
-    op, dtype, head = Pointwise(loop.combiner.function), loop.dtype, f"void {symbol}"
+    """Prints a loop that reduces or scans rows. `stem` is the prefix of its helpers' names."""
+    op, dtype = Pointwise(loop.combiner.function), loop.dtype
+    head = f"void {symbol}(const ig_rows *job)"
     identity = literal(loop.combiner.identity(dtype), dtype)
     if loop.kind == "reduce" and dtype is DType.float32:
         vectors = elements.vector_expression(op, "ab", dtype)
@@ -66,11 +67,10 @@ def row_loop(loop: RowLoop, symbol: str, stem: str) -> str:
         return (
             f"static inline ig_vec {stem}_vectors(ig_vec a, ig_vec b) {{ return {vectors}; }}\n"
             f"static inline double {stem}_blocks(double a, double b) {{ return {blocks}; }}\n"
-            + function(f"{head}(const ig_rows *job)", [call])
+            + function(head, [call])
         )
     held, kind = memory_type(dtype), value_type(dtype)
     element = f"((const {held} *)r.from)[row * r.from_row + i * r.from_column]"
-    store = f"(({held} *)r.to)[row * r.to_row{{}}] = total;"
     lines = [
         "const ig_rows r = *job;",
         "for (int64_t row = 0; row < r.rows; row++) {",
@@ -78,9 +78,9 @@ def row_loop(loop: RowLoop, symbol: str, stem: str) -> str:
         "  for (int64_t i = 0; i < r.columns; i++) {",
         f"    {kind} x = {elements.scalar_load(element, dtype)};",
         f"    total = {elements.scalar_expression(op, ['total', 'x'], dtype)};",
-        *[f"    {store.format(' + i * r.to_column')}"] * (loop.kind == "scan"),
-        "  }",
-        *[f"  {store.format('')}"] * (loop.kind == "reduce"),
-        "}",
     ]
-    return function(f"{head}(const ig_rows *job)", lines)
+    if loop.kind == "scan":
+        lines += [f"    (({held} *)r.to)[row * r.to_row + i * r.to_column] = total;", "  }"]
+    else:
+        lines += ["  }", f"  (({held} *)r.to)[row * r.to_row] = total;"]
+    return function(head, [*lines, "}"])

@@ -1,4 +1,4 @@
-"""Generates the C of a runtime: its loops, its compiled kernels, and the table that offers them."""
+"""Generates the C of a runtime: its loops, its compiled kernels, and its kernel table."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ from ingot.backends.cpu.schedule import schedule_for_cpu
 from ingot.ir.dtypes import HALVES
 from ingot.ir.primitives import Pointwise
 
-_LOOPS_IN_A_SHARD = 120
+_LOOPS_PER_FILE = 120
 
 _FILES = {
     **dict.fromkeys(("map", "iota"), ("generic_map", "grid")),
@@ -32,61 +32,64 @@ _FILES = {
     **dict.fromkeys(("gather", "scatter"), ("generic_indexed", "grid")),
     "conv": ("generic_conv", "winograd"),
 }
-"""The hand-written C of each generic kernel, unless that is `generic_NAME` and `NAME`."""
+"""The hand-written C files of each generic kernel. The default is `generic_NAME` and `NAME`."""
 
 
 @dataclass
 class RuntimeSource:
     sources: dict[str, str] = field(default_factory=dict)
     parts: dict[str, CodePart] = field(default_factory=dict)
-    """By the name of the offer."""
+    """The code behind each entry of the kernel table, by the entry's name."""
     unused: tuple[str, ...] = ()
-    """Macros to define as 0."""
+    """Macros to define as 0, which leave unused code out of the hot kernels."""
 
 
 def generate_runtime(
-    offers: Iterable[TableEntry], compiled: Iterable[Specialized]
+    entries: Iterable[TableEntry], compiled: Iterable[Specialized]
 ) -> RuntimeSource:
-    """Of things with one name, only one is kept."""
-    chosen = dict(sorted({x.name: x for x in offers}.items()))
+    """Entries or kernels that have the same name are generated once."""
+    chosen = dict(sorted({x.name: x for x in entries}.items()))
     kernels = {x.name: x for x in compiled}
-    made, table = RuntimeSource(unused=_unused(chosen, kernels)), _Table()
+    runtime, table = RuntimeSource(unused=_unused(chosen, kernels)), _Table()
     loops: list[tuple[str, str]] = []
-    for number, (name, offer) in enumerate(chosen.items()):
+    for number, (name, entry) in enumerate(chosen.items()):
         symbol = f"g{number}_{syntax.identifier(name)[:40]}"
-        made.parts[name] = CodePart(symbol)
-        match offer:
+        runtime.parts[name] = CodePart(symbol)
+        match entry:
             case Generic(kernel):
                 table.add_kernel(name, f"generic_{kernel}", f"check_{kernel}")
-                made.parts[name] = CodePart(files=_FILES.get(kernel, (f"generic_{kernel}", kernel)))
+                runtime.parts[name] = CodePart(
+                    files=_FILES.get(kernel, (f"generic_{kernel}", kernel))
+                )
             case MapLoop() | RowLoop():
-                loops.append(table.add_loop(offer, symbol))
+                loops.append(table.add_loop(entry, symbol))
             case CustomFunction(export):
                 table.definitions.append(print_checks.custom_kernel(export, symbol))
                 table.add_kernel(name, symbol, f"{symbol}_check")
-                made.sources[export.file] = export.text
-                made.parts[name] = CodePart(
+                runtime.sources[export.file] = export.text
+                runtime.parts[name] = CodePart(
                     symbol, ("generic_custom", export.file.removesuffix(".c"))
                 )
             case CustomClass(export):
                 table.add_class(name, export.symbol)
-                made.sources[export.file] = export.text
-                made.parts[name] = CodePart(files=(export.file.removesuffix(".c"),))
+                runtime.sources[export.file] = export.text
+                runtime.parts[name] = CodePart(files=(export.file.removesuffix(".c"),))
     printed = [_compiled(kernel, number) for number, kernel in enumerate(kernels.values())]
-    for (name, special), source in zip(kernels.items(), printed, strict=True):
-        counters = sum(symbol.extent is not None for symbol in special.symbols)
+    for (name, specialized), source in zip(kernels.items(), printed, strict=True):
+        counters = sum(symbol.extent is not None for symbol in specialized.symbols)
         table.add_kernel(name, source.name, f"{source.name}_check", counters)
-        made.parts[name] = CodePart(source.name, (source.hot_kernel,) if source.hot_kernel else ())
-    made.sources |= {f"kernels{number}.c": text for number, text in enumerate(shards(printed))}
-    made.sources |= {f"loops{number}.c": text for number, text in enumerate(_shards(loops))}
-    made.sources["offers.c"] = table.text()
-    return made
+        files = (source.hot_kernel,) if source.hot_kernel else ()
+        runtime.parts[name] = CodePart(source.name, files)
+    runtime.sources |= {f"kernels{number}.c": text for number, text in enumerate(shards(printed))}
+    runtime.sources |= {f"loops{number}.c": text for number, text in enumerate(_shards(loops))}
+    runtime.sources["kernel_table.c"] = table.text()
+    return runtime
 
 
 def _unused(
-    offers: Mapping[str, TableEntry], kernels: Mapping[str, Specialized]
+    entries: Mapping[str, TableEntry], kernels: Mapping[str, Specialized]
 ) -> tuple[str, ...]:
-    generic = [offer for offer in offers.values() if isinstance(offer, Generic)]
+    generic = [entry for entry in entries.values() if isinstance(entry, Generic)]
     if not generic:
         return unused_parts([node for x in kernels.values() if (node := x.kernel.hot_node)])
     narrow = any(x.dtype in HALVES and x.kernel != "quantized" for x in generic)
@@ -98,12 +101,12 @@ def _compiled(kernel: Specialized, number: int) -> KernelSource:
     slots = {symbol.name: slot for slot, symbol in enumerate(kernel.symbols)}
     source = print_kernel(kernel.kernel, schedule_for_cpu(kernel.kernel), name, known, slots)
     text = f"{source.text}\n{print_checks.compiled_check(kernel, name)}"
-    return replace(source, text=text, headers=(*source.headers, "offers"))
+    return replace(source, text=text, headers=(*source.headers, "kernel_table"))
 
 
 def _shards(loops: Iterable[tuple[str, str]]) -> Iterator[str]:
     remaining = iter(loops)
-    while shard := list(islice(remaining, _LOOPS_IN_A_SHARD)):
+    while shard := list(islice(remaining, _LOOPS_PER_FILE)):
         heading = '/* Loops generated by Ingot. */\n#include "generic_loops.h"\n'
         definitions = dict.fromkeys(definition for definition, _ in shard if definition)
         yield "\n".join([heading, *definitions, *(text for _, text in shard)])
@@ -127,7 +130,7 @@ class _Table:
         self._add(name, "CLASS", f".objects = &IG_CORE_NAME({symbol})")
 
     def add_loop(self, loop: MapLoop | RowLoop, stem: str) -> tuple[str, str]:
-        """Gives what must come before its C, and that C."""
+        """Adds a loop's entry. Returns the definitions that its C needs, and that C."""
         if isinstance(loop, RowLoop):
             symbol = self._declare("ig_row_loop", stem)
             fields = f".result = {dtype_code(loop.dtype)}, .rows = {symbol}"
@@ -143,7 +146,7 @@ class _Table:
     def text(self) -> str:
         return "\n".join(
             [
-                "/* What this runtime offers, generated by Ingot. */\n"
+                "/* This runtime's kernel table, generated by Ingot. */\n"
                 '#include "generic_custom.h"\n',
                 *self.definitions,
                 "".join(self._declarations),

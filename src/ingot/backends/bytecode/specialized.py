@@ -1,4 +1,4 @@
-"""What a compiled kernel is known by, so that a runtime finds it for any model that has it."""
+"""The identity of a compiled kernel, by which a runtime finds it for any model that has it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -13,13 +13,13 @@ from ingot.ir.sizes import Expr, Size, Symbol
 
 @dataclass(frozen=True)
 class Specialized:
-    """A kernel, with all that its code takes for granted."""
+    """A kernel, with all the assumptions that its code makes about sizes."""
 
     kernel: Kernel
     symbols: tuple[Symbol, ...]
-    """Its array of sizes: those of inputs, and then the counters of loops."""
+    """Its array of sizes: those of inputs, and then loop counters."""
     margins: tuple[Size, ...]
-    """None of these is negative."""
+    """Formulas that the entry point's conditions guarantee are not negative."""
 
     @staticmethod
     def of(kernel: Kernel, procedure: Procedure) -> "Specialized":
@@ -28,6 +28,7 @@ class Specialized:
         parts = [x.type for x in kernel.orders], [x.op for x in body.nodes]
         used = known.intersection(_symbols(parts))
         margins: list[Size] = []
+        # A condition on a symbol in use brings in its other symbols, and so their conditions.
         while linked := [
             x.margin
             for x in signature.conditions
@@ -44,7 +45,7 @@ class Specialized:
 
 
 def _symbols(item: object) -> Iterator[Symbol]:
-    """Those of every size in an operation's attributes, and of the counters' extents."""
+    """The symbols in a nest of records, and those in the extents of any that are counters."""
     if isinstance(item, Expr):
         for symbol in item.symbols:
             yield from (symbol, *_symbols(symbol.extent))

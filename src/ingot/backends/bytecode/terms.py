@@ -1,4 +1,4 @@
-"""Tensors while a kernel's body is being spelt for the generic kernels, and the instructions."""
+"""The intermediate form of `bodies`: lazy tensors (terms), instructions, and strided loops."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from ingot.ir.graph import Node
 from ingot.ir.plan import Buffer
 from ingot.ir.sizes import Quotient, Shape, Size, Symbol
 
-_MOST_SPLITS = 8
+_MAX_SPLITS = 8
 
 
 @dataclass(frozen=True)
 class Number:
-    """The low bytes of a size, as a tensor of one element. Any literal is held so, by its bits."""
+    """A tensor of one element: the low bytes of a size. A literal is held as its bits."""
 
     bits: Size
 
@@ -31,20 +31,23 @@ Source: TypeAlias = int | Buffer | Number | Instance
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in memory."""
+
     source: Source
     dtype: DType
     address: Size = 0
-    """Of each element, in the counters of the tensor's axes. It counts elements."""
+    """The offset of each element, in elements, as a formula of the counters of the axes."""
 
 
 @dataclass(eq=False)
 class Pending:
-    """A pointwise result that has not been computed, so that its user may take it along."""
+    """A pointwise result that is not computed yet, so that it can be fused into its user's map."""
 
     loop: MapLoop
     operands: tuple[Term, ...]
     node: Node
     stored: Stored | None = None
+    """Where it lies, once something has needed it in memory."""
 
     @property
     def dtype(self) -> DType:
@@ -56,9 +59,9 @@ Term: TypeAlias = Stored | Pending
 
 @dataclass(frozen=True)
 class KernelUse:
-    offer: TableEntry
+    entry: TableEntry
     node: Node
-    """What to blame if a runtime lacks it."""
+    """The node to blame if a runtime lacks the entry."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,8 @@ class Instruction:
     """Each `address` here is that of the first element."""
 
 
-def unfolded(term: Term) -> list[Term]:
-    """All that must be read or computed for a term, operands first."""
+def postorder(term: Term) -> list[Term]:
+    """The terms that must be read or computed for a term, in postorder."""
     found: dict[Term, None] = {}
 
     def visit(each: Term) -> None:
@@ -84,19 +87,20 @@ def unfolded(term: Term) -> list[Term]:
 
 
 def latest(term: Term) -> Term:
-    return term.stored or term if isinstance(term, Pending) else term
+    """The term in memory if it has been stored by now, or else the term itself."""
+    return term.stored if isinstance(term, Pending) and term.stored else term
 
 
 def varying(term: Term, shape: Shape) -> set[int]:
     """The axes along which the elements may differ."""
-    leaves = (x for x in unfolded(term) if isinstance(x, Stored))
+    leaves = (x for x in postorder(term) if isinstance(x, Stored))
     used = {symbol for leaf in leaves for symbol in sizes.symbols(leaf.address)}
     return {axis for axis, counter in enumerate(indexing.axes(shape)) if counter in used}
 
 
 @dataclass(frozen=True)
 class StridedLoops:
-    """Loops, outermost first, over several tensors that have strides."""
+    """A nest of loops, outermost first, with a start and strides for each of several tensors."""
 
     extents: Shape
     starts: Shape
@@ -113,7 +117,7 @@ class StridedLoops:
         )
 
     def merged(self, keeps_last: bool = False) -> StridedLoops:
-        """With two loops at least, and no two that one loop could replace."""
+        """Merges loops that walk memory contiguously, and pads to a grid's minimum of two."""
         loops: list[tuple[Size, Shape]] = []
         for axis, loop in enumerate(zip(self.extents, zip(*self.strides), strict=True)):  # noqa: B905
             (extent, steps), is_kept = loop, keeps_last and axis == len(self.extents) - 1
@@ -127,12 +131,13 @@ class StridedLoops:
 
     @property
     def sizes(self) -> Shape:
+        """The grid, as a generic kernel's sizes encode it."""
         strides = (stride for each in self.strides for stride in each)
         return (len(self.extents), len(self.starts), *self.extents, *strides)
 
 
 def has_strides(address: Size, shape: Shape) -> bool:
-    """Strides may not change from one round of a loop to the next."""
+    """Whether an address is affine, with strides that do not depend on a loop counter."""
     found = indexing.as_strides(address, shape)
     used = (symbol for stride in (found[1] if found else ()) for symbol in sizes.symbols(stride))
     return found is not None and all(symbol.extent is None for symbol in used)
@@ -141,8 +146,11 @@ def has_strides(address: Size, shape: Shape) -> bool:
 def split_until_strided(
     shape: Shape, order: Sequence[int], addresses: Sequence[Size]
 ) -> StridedLoops | None:
-    """A reshape of a permuted tensor has strides once the axes that it joined are parted."""
-    for _ in range(_MOST_SPLITS):
+    """Splits axes until every address is affine, or returns None.
+
+    A reshape of a permuted tensor has strides once the axes that it merged are split again.
+    """
+    for _ in range(_MAX_SPLITS):
         if all(has_strides(address, shape) for address in addresses):
             return StridedLoops.of(shape, order, addresses)
         if not (found := _next_split(shape, addresses)):
@@ -158,6 +166,7 @@ def split_until_strided(
 
 
 def _next_split(shape: Shape, addresses: Sequence[Size]) -> tuple[int, Size] | None:
+    """Finds an axis, and a factor to split it by, that removes a division from an address."""
     atoms = (atom for address in addresses for atom in sizes.atoms(address))
     for numerator, divisor in (atom.operands for atom in atoms if isinstance(atom, Quotient)):
         for axis, counter in enumerate(indexing.axes(shape)):

@@ -1,1 +1,1 @@
-"""From a Kernel to the source of functions that a GPU runs. `schedule` lists the steps."""
+"""The GPU back end: from a Kernel to CUDA or HIP source. `schedule` lists the passes."""

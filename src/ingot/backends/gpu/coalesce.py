@@ -1,4 +1,4 @@
-"""Makes one wide access of those that a thread makes to neighbouring elements."""
+"""Merges a thread's accesses to adjacent elements into vector loads and stores."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,13 @@ from ingot.ir.primitives import Known
 from ingot.ir.sizes import Size
 
 WIDEST_ACCESS = 16
-"""In bytes."""
+"""The bytes of the widest load or store."""
 
 
 @dataclass(frozen=True)
 class _Chunk:
+    """`count` adjacent elements of `memory`, which are moved at once to or from `local`."""
+
     memory: Memory
     start: Size
     count: int
@@ -25,12 +27,12 @@ class _Chunk:
 
 
 def is_multiple(size: Size, factor: int, known: Known) -> bool:
-    """Whether it is a multiple of `factor` for all values of the counters."""
+    """Whether a size is a multiple of `factor` for all values of the counters."""
     return all(x % factor == 0 for x in sizes.terms(sizes.substitute(size, known)).values())
 
 
 def coalesced(task: Task, known: Known) -> Task:
-    """Every operand must start at a multiple of `WIDEST_ACCESS`."""
+    """Vectorizes a task's accesses. Every operand must be aligned to `WIDEST_ACCESS`."""
     names = (f"wide{number}" for number in count())
 
     def in_sweep(step: Step) -> Step:
@@ -47,11 +49,11 @@ def _coalesced(steps: Sequence[Step], known: Known, names: Iterator[str]) -> Ite
     chunks = _chunks(list(accesses.values()), known, names)
     found = {at: chunks.get((x.memory, x.address)) for at, x in accesses.items()}
     last = {chunk: at for at, chunk in found.items()}
-    opened: set[_Chunk] = set()
+    started: set[_Chunk] = set()
     for at, step in enumerate(steps):
         if chunk := found.get(at):
-            yield from _through(chunk, accesses[at], chunk not in opened, last[chunk] == at)
-            opened.add(chunk)
+            yield from _through(chunk, accesses[at], chunk not in started, last[chunk] == at)
+            started.add(chunk)
         else:
             yield step
 
@@ -63,22 +65,22 @@ def _is_plain(access: Load | Store) -> bool:
 def _chunks(
     accesses: Sequence[Load | Store], known: Known, names: Iterator[str]
 ) -> dict[tuple[Memory, Size], _Chunk]:
-    """By element. All of a chunk's elements are accessed, so none is out of bounds."""
+    """Maps elements to their chunks. All of a chunk is accessed anyway, so it is in bounds."""
     offsets: defaultdict[tuple[Memory, Size], set[int]] = defaultdict(set)
     for access in accesses:
         offset = sizes.terms(access.address).get((), 0)
         offsets[access.memory, access.address - offset].add(offset)
     chunks: dict[tuple[Memory, Size], _Chunk] = {}
-    for (memory, base), left in offsets.items():
+    for (memory, base), remaining in offsets.items():
         width = WIDEST_ACCESS // item_size(memory.dtype)
         while width > 1:
-            for first in sorted(left):
+            for first in sorted(remaining):
                 covered = set(range(first, first + width))
-                if covered <= left and is_multiple(base + first, width, known):
+                if covered <= remaining and is_multiple(base + first, width, known):
                     local = Memory(next(names), memory.dtype, scratch=True)
                     chunk = _Chunk(memory, base + first, width, local)
                     chunks |= {(memory, base + offset): chunk for offset in covered}
-                    left -= covered
+                    remaining -= covered
             width //= 2
     return chunks
 
@@ -86,6 +88,7 @@ def _chunks(
 def _through(
     chunk: _Chunk, access: Load | Store, is_first: bool, is_last: bool
 ) -> Iterator[Statement]:
+    """Redirects an access to a chunk's local copy, which is loaded first or stored last."""
     if is_first:
         yield Reserve(chunk.local, chunk.count)
     if is_first and isinstance(access, Load):

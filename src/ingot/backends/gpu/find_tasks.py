@@ -1,4 +1,4 @@
-"""Turns nested loops into tasks. A loop joins the grid unless its iterations share work."""
+"""Turns nested loops into tasks. A loop is mapped to the grid unless its iterations share work."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,8 +13,8 @@ from ingot.ir.primitives import Known
 from ingot.ir.sizes import Size, Symbol
 
 _FEW_TRIPS = 8
-"""Any thread may repeat this many."""
-_MOST_JOINED_STATEMENTS = 256
+"""A loop of at most this many iterations is cheap enough for every thread to repeat."""
+_MAX_FUSED_STATEMENTS = 256
 
 _Step = TypeVar("_Step", bound=Step)
 
@@ -29,11 +29,11 @@ def find_tasks(block: Block, known: Known) -> Iterator[Task]:
                 steps += _sweeps(statement, known)
             else:
                 steps.append(statement)
-        yield Task(counters, _joined_sweeps(steps))
+        yield Task(counters, _fused_sweeps(steps))
 
 
 def needed(steps: Sequence[_Step]) -> tuple[_Step, ...]:
-    """Those that lead to a result. An index is checked even if no address depends on it."""
+    """Removes dead steps. A bounds check stays, even if no address depends on it."""
     wanted: set[Variable] = set()
     kept = []
     for step in reversed(steps):
@@ -47,7 +47,7 @@ def needed(steps: Sequence[_Step]) -> tuple[_Step, ...]:
 def _flattened(
     counters: tuple[Symbol, ...], block: Block, known: Known
 ) -> Iterator[tuple[tuple[Symbol, ...], Block]]:
-    """Perfect nests that together do the same. What stood before a loop is repeated inside it."""
+    """Splits a block into perfect nests, by sinking what comes before a loop into that loop."""
     shared = [x for x in block if not loops.writes_result(x)]
     writers = [x for x in block if loops.writes_result(x)]
     nests = [x for x in writers if isinstance(x, For) and not x.fold]
@@ -57,21 +57,21 @@ def _flattened(
         return
     if direct := [x for x in writers if not isinstance(x, For) or x.fold]:
         yield counters, needed([*shared, *direct])
-    for nest in _joined_loops(nests):
+    for nest in _fused_loops(nests):
         yield from _flattened((*counters, nest.counter), needed([*shared, *nest.body]), known)
 
 
-def _joined_loops(nests: Iterable[For]) -> list[For]:
-    """The pieces of a concatenation often read the same elements, which one loop reads once."""
-    joined: list[For] = []
+def _fused_loops(nests: Iterable[For]) -> list[For]:
+    """Fuses adjacent loops of one extent, since the pieces of a concatenation often share reads."""
+    fused: list[For] = []
     for nest in nests:
-        last = joined[-1] if joined else None
-        if last and _fit_together([last.counter], last.body, [nest.counter], nest.body):
+        last = fused[-1] if fused else None
+        if last and _are_compatible([last.counter], last.body, [nest.counter], nest.body):
             moved = _with_counters(nest.body, [nest.counter], [last.counter])
-            joined[-1] = replace(last, body=last.body + moved)
+            fused[-1] = replace(last, body=last.body + moved)
         else:
-            joined.append(nest)
-    return joined
+            fused.append(nest)
+    return fused
 
 
 def _sweeps(loop: For, known: Known) -> Iterator[Sweep]:
@@ -89,42 +89,46 @@ def _sweeps(loop: For, known: Known) -> Iterator[Sweep]:
     yield Sweep(tuple(counters), loop.body, folds, loop.after)
 
 
-def _joined_sweeps(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """Reductions that do not wait for each other become one sweep, if they have one shape."""
+def _fused_sweeps(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Fuses reductions of one shape that do not depend on each other.
+
+    A step's wave is the number of sweeps in the longest chain that it depends on.
+    """
     ready: dict[Variable, int] = {}
     waves: list[int] = []
     for step in steps:
         waves.append(max((ready.get(x, 0) for x in tasks.reads(step)), default=0))
         ready |= dict.fromkeys(tasks.defines(step), waves[-1] + isinstance(step, Sweep))
-    joined: list[Step] = []
+    fused: list[Step] = []
     for wave in sorted(set(waves)):
         members = [step for step, own in zip(steps, waves, strict=True) if own == wave]
-        joined += [step for step in members if not isinstance(step, Sweep)]
-        first = len(joined)
+        fused += [step for step in members if not isinstance(step, Sweep)]
+        first = len(fused)
         for sweep in (step for step in members if isinstance(step, Sweep)):
-            for at, other in enumerate(joined[first:], first):
-                if isinstance(other, Sweep) and _can_join(other, sweep):
+            for at, other in enumerate(fused[first:], first):
+                if isinstance(other, Sweep) and _can_fuse(other, sweep):
                     body = other.body + _with_counters(sweep.body, sweep.counters, other.counters)
-                    joined[at] = replace(other, body=body, folds=other.folds + sweep.folds)
+                    fused[at] = replace(other, body=body, folds=other.folds + sweep.folds)
                     break
             else:
-                joined.append(sweep)
-    return tuple(joined)
+                fused.append(sweep)
+    return tuple(fused)
 
 
-def _can_join(left: Sweep, right: Sweep) -> bool:
-    reduce = all(x.folds and not x.after for x in (left, right))
-    return reduce and _fit_together(left.counters, left.body, right.counters, right.body)
+def _can_fuse(left: Sweep, right: Sweep) -> bool:
+    both_reduce = all(x.folds and not x.after for x in (left, right))
+    return both_reduce and _are_compatible(left.counters, left.body, right.counters, right.body)
 
 
-def _fit_together(
+def _are_compatible(
     counters: Sequence[Symbol], body: Block, others: Sequence[Symbol], other_body: Block
 ) -> bool:
     both = list(loops.walk(body + other_body))
-    # Pieces have their inner counters in common, and one of a single row has no outer loop.
+    # Pieces share their inner counters, and a piece of one row has no outer loop. So a body
+    # may already loop over one of `counters`, and renaming would then capture it.
     is_captured = any(isinstance(x, For) and x.counter in counters for x in both)
     alike = tasks.extents(counters) == tasks.extents(others)
-    return alike and not is_captured and len(both) <= _MOST_JOINED_STATEMENTS
+    return alike and not is_captured and len(both) <= _MAX_FUSED_STATEMENTS
 
 
 def _with_counters(block: Block, old: Sequence[Symbol], new: Sequence[Size]) -> Block:

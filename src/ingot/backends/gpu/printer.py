@@ -1,4 +1,4 @@
-"""Prints a launch as a function in the C++ that CUDA and HIP share. `gpu.h` has the rest."""
+"""Prints a launch as a kernel in the C++ that CUDA and HIP share, on top of csrc/gpu/gpu.h."""
 
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ from ingot.ir.sizes import Size, Symbol
 
 @dataclass(frozen=True)
 class Source:
-    """The function takes its operands, its sizes, the device's fault and its first site."""
+    """A kernel. It takes its operands, its sizes, the fault record and its first site's number."""
 
     name: str
     text: str
@@ -43,10 +43,8 @@ class Source:
     sizes: tuple[Symbol, ...]
 
 
-def print_grid(
-    kernel: Kernel, grid: Grid, stage: int, dynamic: Set[Symbol], has_rows: bool
-) -> Source:
-    """If the launch `has_rows` of blocks, a few at its end may have nothing to do."""
+def print_grid(kernel: Kernel, grid: Grid, stage: int, dynamic: Set[Symbol], is_2d: bool) -> Source:
+    """`is_2d` says that the grid has two axes, in which case its last few blocks may be idle."""
     inside = [x for task in grid.tasks for x in tasks.statements(task.steps)]
     used = {x for statement in inside for x in loops.uses(statement) if isinstance(x, Memory)}
     operands = sorted((x for x in used if not x.scratch), key=lambda x: (len(x.name), x.name))
@@ -56,10 +54,7 @@ def print_grid(
     taken = sorted(symbols & dynamic, key=lambda symbol: symbol.name)
     index = "int64_t" if grid.is_wide else "int"
     parameters = [
-        *(
-            f"{'const ' * (x not in written)}{memory_type(x.dtype)} *__restrict__ {x}"
-            for x in operands
-        ),
+        *(_pointer(x, is_written=x in written) for x in operands),
         *(f"{index} {syntax.size_name(symbol)}" for symbol in taken),
         "ig_fault *fault, int sites",
     ]
@@ -67,12 +62,12 @@ def print_grid(
     printer = _Printer(index, frozenset(taken), located)
     name, ops = kernel_name(kernel, stage), (node.op for node in kernel.body.nodes)
     functions = [op.function for op in ops if isinstance(op, Pointwise)]
-    includes = '#include "gpu.h"\n' + '#include "special.h"\n' * any(
-        x.is_special for x in functions
-    )
+    includes = '#include "gpu.h"\n'
+    if any(x.is_special for x in functions):
+        includes += '#include "special.h"\n'
     definitions = dict.fromkeys(x.definition for x in functions)
     head = f"IG_KERNEL {name}(\n    " + ",\n    ".join(parameters) + ")"
-    function = syntax.function(head, printer.grid(grid, has_rows))
+    function = syntax.function(head, printer.grid(grid, is_2d))
     parts = [includes, *filter(None, definitions), description(kernel), function]
     return Source(name, "\n".join(parts), tuple(operands), tuple(taken))
 
@@ -80,28 +75,30 @@ def print_grid(
 @dataclass(frozen=True)
 class _Printer:
     index: str
+    """The C type of indices."""
     dynamic: frozenset[Symbol]
     located: frozenset[Symbol]
-    """These are -1 after a bad index, and then no access uses them."""
+    """Checked indices. One that was out of bounds is -1, and each access through it is skipped."""
     team: Team = field(default_factory=Team)
     writer: tuple[str, ...] = ()
-    """What must hold for this thread to write a result."""
+    """The conditions under which this thread may write a result."""
 
-    def grid(self, grid: Grid, has_rows: bool) -> Iterator[str]:
-        row = f"({self.index})blockIdx.y * gridDim.x + " * has_rows
+    def grid(self, grid: Grid, is_2d: bool) -> Iterator[str]:
+        row = f"({self.index})blockIdx.y * gridDim.x + " if is_2d else ""
         yield f"{self.index} block = {row}blockIdx.x;"
         *first, last = grid.tasks
         for task in first:
             blocks = self._size(task.blocks)
             yield from _braced(f"if (block < {blocks})", [*self._task(task), "return;"])
             yield f"block -= {blocks};"
-        if has_rows:
+        if is_2d:
             yield f"if (block >= {self._size(last.blocks)}) return;"
         yield from self._task(last)
 
     def _task(self, task: Task) -> Iterator[str]:
         team, units = task.team, tasks.count(task.counters)
-        group, thread = "block" + f" / {team.parts}" * (team.parts > 1), "(int)threadIdx.x"
+        group = f"block / {team.parts}" if team.parts > 1 else "block"
+        thread = "(int)threadIdx.x"
         within, member = f"{thread} % {team.per_block}", f"{thread} / {team.per_block}"
         if team.along_rows:
             within, member = f"{thread} / {team.size}", f"{thread} % {team.size}"
@@ -114,15 +111,15 @@ class _Printer:
         if units % team.per_block != 0 and team.size == 1:
             yield f"if (slot >= {self._size(units)}) return;"
         elif units % team.per_block != 0:
-            # Teams past the end repeat the last unit, since all must come to each barrier.
+            # Teams past the end repeat the last unit, since every thread must reach each barrier.
             yield f"const bool live = slot < {self._size(units)};"
             yield f"const {self.index} unit = live ? slot : {self._size(units - 1)};"
             unit, writer = "unit", ["live"]
         yield from self._counters(task.counters, unit)
         in_sweeps = replace(self, team=team, writer=tuple(writer))
-        outside = replace(
-            in_sweeps, writer=(*writer, *["member == 0"] * (team.size > 1 and bool(task.sweeps)))
-        )
+        if team.size > 1 and task.sweeps:
+            writer.append("member == 0")  # Outside sweeps, all members compute the same.
+        outside = replace(in_sweeps, writer=tuple(writer))
         for step in task.steps:
             yield from in_sweeps._sweep(step) if isinstance(step, Sweep) else outside._block([step])
 
@@ -145,9 +142,8 @@ class _Printer:
         if sweep.trips is None:
             yield from _braced(f"for ({self.index} at = {first}; at < {stop}; at += {step})", body)
         else:
-            body = (
-                body if length == sweep.trips * step else list(_braced(f"if (at < {stop})", body))
-            )
+            if length != sweep.trips * step:
+                body = list(_braced(f"if (at < {stop})", body))
             yield "#pragma unroll"
             head = f"for (int {TRIP} = 0; {TRIP} < {sweep.trips}; {TRIP}++)"
             yield from _braced(head, [f"const {self.index} at = {TRIP} * {step} + member;", *body])
@@ -155,7 +151,9 @@ class _Printer:
             yield f"{fold.result} = {self._in_team(fold, fold.result)}.all;"
 
     def _scan(self, sweep: Sweep, body: Sequence[str]) -> Iterator[str]:
-        """Members past the end repeat the last element, which is in no sum that is stored."""
+        """Scans a team's worth at a time. Members past the end repeat the last element, which is in
+        no total that is stored.
+        """
         stop, lines = self._size(tasks.count(sweep.counters)), list(body)
         for fold in sweep.folds:
             carry, sums, total = f"{fold.result}_carry", f"{fold.result}_sums", fold.result
@@ -222,19 +220,24 @@ class _Printer:
             case Load(result, memory, address):
                 place = f"{memory}[{self._size(address)}]"
                 read = place if memory.scratch else f"ig_read(&{place})"
-                text, valid = elements.scalar_load(read, memory.dtype), self._valid(address)
+                text, valid = elements.scalar_load(read, memory.dtype), self._in_bounds(address)
                 return self._assign(result, f"{' && '.join(valid)} ? {text} : 0" if valid else text)
             case Store(memory, address, value, combiner):
                 text = _stored(f"{memory}[{self._size(address)}]", value, combiner)
-                return text if memory.scratch else _if([*self.writer, *self._valid(address)], text)
+                return (
+                    text if memory.scratch else _if([*self.writer, *self._in_bounds(address)], text)
+                )
             case Move(target, to, source, start, count):
                 verb = "load" if target.scratch else "store"
                 places = f"&{target}[{self._size(to)}], &{source}[{self._size(start)}]"
-                conditions = [*(() if target.scratch else self.writer), *self._valid(to + start)]
+                conditions = [
+                    *(() if target.scratch else self.writer),
+                    *self._in_bounds(to + start),
+                ]
                 return _if(conditions, f"ig_{verb}<{count}>({places});")
         raise InvalidIRError(f"{statement} cannot run on a GPU")
 
-    def _valid(self, address: Size) -> list[str]:
+    def _in_bounds(self, address: Size) -> list[str]:
         return sorted(f"{symbol} >= 0" for symbol in sizes.symbols(address) & self.located)
 
     def _assign(self, temp: Temp, text: str) -> str:
@@ -245,6 +248,11 @@ class _Printer:
             return syntax.size_name(symbol) if symbol in self.dynamic else symbol.name
 
         return syntax.size_text(size, name)
+
+
+def _pointer(memory: Memory, is_written: bool) -> str:
+    qualifier = "" if is_written else "const "
+    return f"{qualifier}{memory_type(memory.dtype)} *__restrict__ {memory}"
 
 
 def _applied(op: Elementwise, operands: Sequence[Temp], site: int | None) -> str:

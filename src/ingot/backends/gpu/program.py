@@ -1,7 +1,8 @@
-"""A Plan as a list of launches. All that does not change from call to call is worked out once."""
+"""Turns a Plan into a list of launches, working out once all that is the same for every call."""
 
 import ctypes
 import hashlib
+import math
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,16 +23,16 @@ from ingot.ir.plan import ALIGNMENT, Buffer, Call, Kernel, Plan, Space
 from ingot.ir.primitives import Check, Indexed, Known
 
 _WORD = ctypes.sizeof(ctypes.c_uint64)
-_LONGEST_ROW = (1 << 32) // BLOCK_THREADS - 1
-"""Of blocks. HIP takes fewer than 2**32 threads along an axis of a grid."""
+_MAX_GRID_AXIS = (1 << 32) // BLOCK_THREADS - 1
+"""The most blocks along one axis of a grid: HIP takes fewer than 2**32 threads along each."""
 
 
 @dataclass(frozen=True)
 class _Address:
-    """One that changes from call to call."""
+    """An argument that changes from call to call."""
 
     base: int
-    """The ports, then the workspace, then the constants."""
+    """An index into the ports, followed by the workspace and the constants."""
     offset: int = 0
 
 
@@ -43,6 +44,7 @@ class _Planned:
 
 
 def constant_bytes(plan: Plan) -> Array:
+    """The Plan's constants, laid out as its kernels expect them."""
     block = np.zeros(sizes.typical(plan.weights.size), np.uint8)
     for buffer, offset in plan.weights.offsets.items():
         assert buffer.contents is not None
@@ -52,21 +54,24 @@ def constant_bytes(plan: Plan) -> Array:
 
 
 class SizedProgram:
-    """A Plan that has only calls, for given sizes. `is_aligned`: every port starts at 16 bytes."""
+    """The launches of a Plan, for given sizes. The Plan's steps must all be calls.
+
+    `is_aligned` promises that every port is aligned to 16 bytes.
+    """
 
     def __init__(
         self, plan: Plan, device: Device, known: Known, is_aligned: bool, dump: Dump
     ) -> None:
-        (self._schedule,), (arena,) = plan.procedures, plan.arenas
+        (self._procedure,), (arena,) = plan.procedures, plan.arenas
         self._device, self._known, self._lock = device, known, threading.Lock()
         self._regions = {Space.ARENA: arena, Space.WEIGHTS: plan.weights}
         self.workspace_bytes = self._arena_bytes = value_of(arena.size, known)
-        scheduled = {x: schedule_for_gpu(x, known, is_aligned) for x in self._schedule.kernels}
+        scheduled = {x: schedule_for_gpu(x, known, is_aligned) for x in self._procedure.kernels}
         sources = {kernel: _sources(kernel, x, known) for kernel, x in scheduled.items()}
         for source in (source for each in sources.values() for source in each):
             digest = hashlib.sha256(source.text.encode()).hexdigest()
             dump.write_file(f"{source.name}-{digest[:8]}.cu", source.text)
-        calls = self._schedule.calls
+        calls = self._procedure.calls
         self._link(
             [x for c in calls for x in self._plan(c, scheduled[c.kernel], sources[c.kernel])]
         )
@@ -86,25 +91,30 @@ class SizedProgram:
         places = dict(zip(memories, map(self._address, call.reads + call.writes), strict=True))
         end = self._arena_bytes
         for memory, length in launches.partials.items():
-            places[memory] = _Address(len(self._schedule.ports), end)
-            end += -(-value_of(length, known) * item_size(memory.dtype) // ALIGNMENT) * ALIGNMENT
+            places[memory] = _Address(len(self._procedure.ports), end)
+            nbytes = value_of(length, known) * item_size(memory.dtype)
+            end += math.ceil(nbytes / ALIGNMENT) * ALIGNMENT
         self.workspace_bytes = max(self.workspace_bytes, end)
-        last = faults.address, faults.first_number(_sites(call))
+        fault_arguments = faults.address, faults.first_number(_sites(call))
         for grid, source in zip(launches.grids, sources, strict=True):
             operands = [places[x] for x in source.operands]
             numbers = [known[x] for x in source.sizes]
             if blocks := value_of(grid.blocks, known):
-                yield _Planned(source, blocks, (*operands, *numbers, *last))
+                yield _Planned(source, blocks, (*operands, *numbers, *fault_arguments))
 
     def _address(self, buffer: Buffer) -> _Address:
-        ports = self._schedule.ports
+        ports = self._procedure.ports
         if buffer.space is Space.PORT:
             return _Address(ports.index(buffer))
         offset = value_of(self._regions[buffer.space].offsets[buffer], self._known)
-        return _Address(len(ports) + (buffer.space is Space.WEIGHTS), offset)
+        return _Address(len(ports) + 1 if buffer.space is Space.WEIGHTS else len(ports), offset)
 
     def _link(self, planned: Sequence[_Planned]) -> None:
-        """Each distinct argument gets a word. A narrower parameter takes its first bytes."""
+        """Loads the kernels, and builds their arrays of arguments.
+
+        Each distinct argument gets one word, with the addresses first so that `run` can set them in
+        one assignment. A narrower parameter takes the low bytes of its word.
+        """
         distinct = dict.fromkeys(x for each in planned for x in each.arguments)
         addresses = [x for x in distinct if isinstance(x, _Address)]
         numbers = [x for x in distinct if isinstance(x, int)]
@@ -126,14 +136,14 @@ class SizedProgram:
 
 def _sources(kernel: Kernel, launches: Launches, known: Known) -> list[Source]:
     return [
-        print_grid(kernel, grid, stage, known.keys(), value_of(grid.blocks, known) > _LONGEST_ROW)
+        print_grid(kernel, grid, stage, known.keys(), value_of(grid.blocks, known) > _MAX_GRID_AXIS)
         for stage, grid in enumerate(launches.grids)
     ]
 
 
 def _grid_of(blocks: int) -> tuple[int, int, int]:
-    rows = -(-blocks // _LONGEST_ROW)
-    return -(-blocks // rows), rows, 1
+    rows = math.ceil(blocks / _MAX_GRID_AXIS)
+    return math.ceil(blocks / rows), rows, 1
 
 
 def _sites(call: Call) -> tuple[FaultSite, ...]:

@@ -1,4 +1,4 @@
-"""The steps from a Kernel to the launches that a GPU runs."""
+"""The passes from a Kernel to the launches that a GPU runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,8 +22,9 @@ from ingot.ir.plan import Kernel
 from ingot.ir.primitives import Known
 from ingot.ir.sizes import Scaled, Size, Symbol
 
-_NARROW_LIMIT = 2**31 - 2**21
-"""A counter may run past its end by as many threads as share it."""
+_INT32_LIMIT = 2**31 - 2**21
+"""The largest 32-bit index. The margin is for a counter that overshoots by its number of threads.
+"""
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,18 @@ class Grid:
 class Launches:
     grids: tuple[Grid, ...]
     partials: Mapping[Memory, Size]
-    """What they hand on to each other, with its number of elements."""
+    """The buffers of partial results that pass between launches, each with its length."""
 
 
 def schedule_for_gpu(kernel: Kernel, known: Known, is_aligned: bool) -> Launches:
-    """The sizes in `known` steer its choices, but the code still takes them as parameters."""
+    """The sizes in `known` steer the choices, but the code still takes them as parameters."""
     if tasks.value_of(sizes.product(kernel.domain), known) == 0:
         return Launches((), {})
     placed = []
     for task in find_tasks(merge_loops(build_loops(kernel)), known):
         kept = rows_in_registers(replace(task, team=choose_team(task, known)), known, is_aligned)
         if kept is None:
+            # The staged rows do not fit in registers, so recompute them instead.
             return schedule_for_gpu(replace(kernel, staged={}), known, is_aligned)
         placed.append(kept)
     partials: dict[Memory, Size] = {}
@@ -72,13 +74,13 @@ def schedule_for_gpu(kernel: Kernel, known: Known, is_aligned: bool) -> Launches
 
 
 def _with_accurate_sums(task: Task) -> Task:
-    """For the loops that one thread runs by itself."""
+    """Sums in blocks within the loops that a single thread runs, to limit rounding errors."""
     steps = (replace(x, body=block_sums(x.body)) if isinstance(x, Sweep) else x for x in task.steps)
     return replace(task, steps=tuple(steps))
 
 
 def formulas(task: Task) -> Iterator[Size]:
-    """All the sizes that its code computes."""
+    """All the sizes that a task's code computes."""
     for counters in (task.counters, *(sweep.counters for sweep in task.sweeps)):
         yield from (*tasks.extents(counters), tasks.count(counters))
     for statement in tasks.statements(task.steps):
@@ -89,26 +91,26 @@ def _is_wide(found: Sequence[Task], known: Known) -> bool:
     parts = max(task.team.parts for task in found)
     bounds = {**known, PART: parts, TRIP: BLOCK_THREADS}
     every = {size for task in found for size in formulas(task)}
-    return any(_reach(size, bounds)[1] > _NARROW_LIMIT for size in every)
+    return any(_bounds(size, bounds)[1] > _INT32_LIMIT for size in every)
 
 
-def _reach(size: Size, known: Known) -> tuple[int, int]:
-    """Bounds on its magnitude, and on that of anything that is computed on the way to it."""
+def _bounds(size: Size, known: Known) -> tuple[int, int]:
+    """Upper bounds on the magnitude of a size, and on that of any intermediate result in it."""
     total = peak = 0
     for monomial, coefficient in sizes.terms(size).items():
         term = abs(coefficient)
         for atom in monomial:
-            own, on_the_way = _atom_reach(atom, known)
-            term, peak = term * max(1, own), max(peak, on_the_way)
+            own, intermediate = _atom_bounds(atom, known)
+            term, peak = term * max(1, own), max(peak, intermediate)
         total += term
     return total, max(total, peak)
 
 
-def _atom_reach(atom: sizes.Atom, known: Known) -> tuple[int, int]:
+def _atom_bounds(atom: sizes.Atom, known: Known) -> tuple[int, int]:
     if not any(symbol.extent is not None for symbol in atom.symbols):
-        inner = (_reach(operand, known)[1] for operand in atom.operands)
+        inner = (_bounds(operand, known)[1] for operand in atom.operands)
         return abs(tasks.value_of(atom, known)), max(inner, default=0)
     if isinstance(atom, Symbol):
-        return _reach(tasks.count([atom]), known)
-    own, peak = map(max, zip(*(_reach(operand, known) for operand in atom.operands), strict=True))
+        return _bounds(tasks.count([atom]), known)
+    own, peak = map(max, zip(*(_bounds(operand, known) for operand in atom.operands), strict=True))
     return (int(own * abs(atom.factor)) + 1 if isinstance(atom, Scaled) else own), peak

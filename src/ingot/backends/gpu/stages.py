@@ -1,6 +1,7 @@
-"""Blocks cannot wait for each other, so a fold that several of them share ends a launch.
+"""Splits a task into launches, since blocks cannot synchronize within one.
 
-Each leaves its part of the result in memory, and in the later stages every block combines those.
+A reduction that several blocks share ends a launch. Each block leaves its partial result in memory,
+and in the later launches every block combines those.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from ingot.ir.sizes import Size
 
 
 def in_stages(task: Task, known: Known, reserve: Callable[[DType, Size], Memory]) -> Iterator[Task]:
-    """`reserve` gives memory for so many elements, which lasts from one launch to the next."""
+    """Yields a task for each launch. `reserve` allocates a buffer that outlasts a launch."""
     team, units, unit = task.team, tasks.count(task.counters), tasks.position(task.counters)
     if team.parts == 1:
         yield task

@@ -1,4 +1,8 @@
-"""Loops as a GPU sees them: independent units, in each of which a team of threads sweeps rows."""
+"""The loop IR for GPUs.
+
+A task is a set of independent units, such as the rows of a softmax. A team of threads works on each
+unit, and shares out the iterations of its inner loops, which are called sweeps.
+"""
 
 from __future__ import annotations
 
@@ -13,27 +17,27 @@ from ingot.ir.primitives import Known
 from ingot.ir.sizes import Shape, Size, Symbol
 
 BLOCK_THREADS = 256
-"""Of every block. With no more than this, a thread may have all the registers that it can name."""
+"""The threads in every block. Up to this many, each may use the most registers that it can name."""
 PART = sizes.variable("part")
-"""Which of the teams that share a unit this one is."""
+"""The index of a team among those that share a unit."""
 TRIP = sizes.variable("trip")
-"""How many times a thread has been through an unrolled sweep."""
+"""The counter of a thread's iterations of an unrolled sweep."""
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """A nest of loops whose iterations are dealt out to the members of a team."""
+    """A nest of loops whose iterations are distributed cyclically over the members of a team."""
 
     counters: tuple[Symbol, ...]
     body: Block
     folds: tuple[Fold, ...] = ()
-    """Every member gets their results."""
+    """Its reductions. Every member gets their results."""
     after: Block = ()
-    """As in a `Loop`."""
+    """What a scan does with each running total, as in a `For`."""
     is_parted: bool = False
-    """Whether they are dealt out to all the teams of its unit, so that its folds are partial."""
+    """Whether all the teams of a unit share the iterations, so that each has partial results."""
     lanes: int | None = None
-    """The neighbouring elements that a member must take at a time, if it has no choice."""
+    """How many adjacent elements a member must take at a time, or None if that is still free."""
     trips: int | None = None
     """If it is unrolled, the most iterations that one member does."""
 
@@ -47,9 +51,9 @@ class Team:
 
     size: int = 1
     along_rows: bool = False
-    """Whether its members are neighbours. If not, neighbours work on neighbouring units."""
+    """Whether its members are adjacent threads. If not, adjacent threads work on adjacent units."""
     parts: int = 1
-    """How many such teams, each in another block, share a unit."""
+    """How many such teams, each in a different block, share a unit."""
 
     @property
     def per_block(self) -> int:
@@ -57,13 +61,13 @@ class Team:
 
     @property
     def spacing(self) -> int:
-        """From the thread of one member to that of the next."""
+        """The distance between the threads of consecutive members."""
         return 1 if self.along_rows else self.per_block
 
 
 @dataclass(frozen=True)
 class Task:
-    """It has a unit for each value of its counters. All members run each step but a sweep."""
+    """One unit for each value of the counters. Every member runs every step, except for sweeps."""
 
     counters: tuple[Symbol, ...]
     steps: tuple[Step, ...]
@@ -105,18 +109,18 @@ def statements(steps: Iterable[Step]) -> Iterator[Statement]:
 
 
 def accesses(steps: Iterable[Step]) -> list[Load | Store]:
-    """Those to the device's memory."""
+    """The loads and stores of global memory."""
     return [x for x in statements(steps) if isinstance(x, Load | Store) and not x.memory.scratch]
 
 
 def reads(step: Step) -> set[Variable]:
-    """All that it uses, what it defines within itself included."""
+    """The variables that a step uses, including those that it defines itself."""
     used = {variable for statement in statements([step]) for variable in loops.uses(statement)}
     return used | {fold.value for fold in step.folds} if isinstance(step, Sweep) else used
 
 
 def defines(step: Step) -> set[Variable]:
-    """What later steps can use. A loop that fills scratch memory counts as defining that."""
+    """The variables that a step leaves for later ones, including scratch memory that it fills."""
     filled = {x.memory for x in statements([step]) if isinstance(x, Store) and x.memory.scratch}
     if isinstance(step, Sweep):
         return {*filled, *(fold.result for fold in step.folds)}
@@ -129,11 +133,11 @@ def writes_result(step: Step) -> bool:
 
 
 def trips(block: Iterable[Statement], known: Known) -> int:
-    """The iterations of its innermost loops."""
+    """The total number of iterations of a block's innermost loops."""
     nests = (x for x in block if isinstance(x, For))
     return sum(value_of(x.extent, known) * max(1, trips(x.body, known)) for x in nests)
 
 
 def power_of_two(least: float) -> int:
-    """The smallest that is at least that."""
+    """Rounds up to a power of two."""
     return 1 << (max(1, math.ceil(least)) - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Chooses how threads share a task, so that neighbours touch neighbouring memory and none idle."""
+"""Chooses how threads share a task, so that accesses are coalesced and no thread is idle."""
 
 import math
 from collections.abc import Sequence
@@ -10,17 +10,17 @@ from ingot.ir.primitives import Known
 from ingot.ir.sizes import Symbol
 
 _ENOUGH_THREADS = 1 << 18
-"""To fill a large GPU."""
+"""Enough to fill a large GPU."""
 _COALESCED = 32
-"""So many threads side by side use whole lines of the cache. Nothing relies on a warp's size."""
+"""This many adjacent threads use whole cache lines. Nothing relies on the size of a warp."""
 _SHORT_SWEEP = 8
-_TRIPS_IN_A_ROW = 8
-_FEWEST_TRIPS_IN_A_PART = 8
-_FEWEST_PARTS = 4
-"""Fewer would not pay for one more launch."""
-_MOST_TERMS = 1024
-"""That one thread adds up, lest a float32 sum lose its accuracy."""
-_MOST_PARTS = 1024
+_TRIPS_PER_MEMBER = 8
+_MIN_TRIPS_PER_PART = 8
+_MIN_PARTS = 4
+"""Fewer parts would not repay one more launch."""
+_MAX_TERMS = 1024
+"""The most terms that one thread adds up, so that a float32 sum stays accurate."""
+_MAX_PARTS = 1024
 
 
 def choose_team(task: Task, known: Known) -> Team:
@@ -31,24 +31,26 @@ def choose_team(task: Task, known: Known) -> Team:
     along_rows = units == 1 or _runs_along(inner, task.counters[-1], [longest], known)
     if along_rows:
         length //= sweep_lanes(longest, known)
-        size = max(_COALESCED, length / _TRIPS_IN_A_ROW, _ENOUGH_THREADS / max(1, units))
+        size = max(_COALESCED, length / _TRIPS_PER_MEMBER, _ENOUGH_THREADS / max(1, units))
         size = tasks.power_of_two(min(size, length, BLOCK_THREADS))
     else:
         units //= lanes_for(task.steps, task.counters[-1], known)
-        most = BLOCK_THREADS // min(_COALESCED, tasks.power_of_two(units))
-        size = max(_ENOUGH_THREADS // max(1, units), length / _MOST_TERMS)
-        size = tasks.power_of_two(min(size, length / _SHORT_SWEEP, most))
+        limit = BLOCK_THREADS // min(_COALESCED, tasks.power_of_two(units))
+        size = max(_ENOUGH_THREADS // max(1, units), length / _MAX_TERMS)
+        size = tasks.power_of_two(min(size, length / _SHORT_SWEEP, limit))
     if any(sweep.after for sweep in task.sweeps):
         return Team(size, along_rows)
-    wanted = max(_ENOUGH_THREADS / max(1, units * size), length / size / _MOST_TERMS)
+    wanted = max(_ENOUGH_THREADS / max(1, units * size), length / size / _MAX_TERMS)
     # Each part may have to add up the sums of all the parts.
-    possible = min(length / size / _FEWEST_TRIPS_IN_A_PART, math.sqrt(length), _MOST_PARTS)
+    possible = min(length / size / _MIN_TRIPS_PER_PART, math.sqrt(length), _MAX_PARTS)
     parts = tasks.power_of_two(min(wanted, possible))
-    return Team(size, along_rows, parts if parts >= _FEWEST_PARTS else 1)
+    return Team(size, along_rows, parts if parts >= _MIN_PARTS else 1)
 
 
 def _runs_along(swept: Symbol, across: Symbol, steps: Sequence[Step], known: Known) -> bool:
-    """Whether memory is denser along `swept`. What all rows or columns share is cached."""
+    """Whether memory is denser along `swept` than `across`. Broadcasts are cached, so they do not
+    count.
+    """
     votes = 0
     for access in tasks.accesses(steps):
         along, over = (stride_along(access, counter, known) for counter in (swept, across))

@@ -1,4 +1,4 @@
-"""Gives each thread several neighbouring elements, its lanes, so that accesses can be wide."""
+"""Thread coarsening: gives each thread several adjacent elements (lanes), for vector accesses."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,9 +29,9 @@ from ingot.ir.loops import (
 from ingot.ir.primitives import Known, Pointwise
 from ingot.ir.sizes import Size, Symbol
 
-_MOST_LANES = 8
-_MOST_STATEMENTS = 512
-"""After unrolling. This bounds the compiler's time, and the registers that a thread needs."""
+_MAX_LANES = 8
+_MAX_STATEMENTS = 512
+"""The limit after unrolling. It bounds the compile time, and the registers that a thread needs."""
 _TILE_ROWS = 4
 
 
@@ -56,15 +56,18 @@ def stride_along(access: Load | Store, counter: Symbol, known: Known) -> int | N
 
 
 def lanes_for(steps: Sequence[Step], counter: Symbol, known: Known, divides: bool = True) -> int:
-    """The most that keep half of the dense accesses aligned. `divides`: they divide the loop."""
+    """The most lanes along `counter` that keep at least half of the dense accesses aligned.
+
+    With `divides`, their number must also divide the counter's extent.
+    """
     dense = [x for x in tasks.accesses(steps) if stride_along(x, counter, known) == 1]
     dense = [x for x in dense if isinstance(x, Load) or not x.combiner]
     bodies = (x.body for x in steps if isinstance(x, Sweep))
     if not dense or any(isinstance(x, For) for body in bodies for x in body):
         return 1
-    # A mask among floats is not worth more lanes.
+    # Bytes, such as a mask among floats, are not worth more lanes.
     narrowest = min((n for x in dense if (n := item_size(x.memory.dtype)) > 1), default=1)
-    lanes = min(WIDEST_ACCESS // narrowest, _MOST_LANES)
+    lanes = min(WIDEST_ACCESS // narrowest, _MAX_LANES)
     while lanes > 1:
         aligned = sum(is_multiple(x.address - counter, lanes, known) for x in dense)
         is_whole = not divides or is_multiple(tasks.count([counter]), lanes, known)
@@ -79,11 +82,11 @@ def sweep_lanes(sweep: Sweep, known: Known) -> int:
 
 
 def _fits(steps: Sequence[Step], lanes: int) -> bool:
-    return lanes * sum(1 for _ in tasks.statements(steps)) <= _MOST_STATEMENTS
+    return lanes * sum(1 for _ in tasks.statements(steps)) <= _MAX_STATEMENTS
 
 
 def _second_axis(task: Task, known: Known) -> int | None:
-    """Where rows are read across, as in a transpose, an axis along which those reads are shared."""
+    """For strided reads, as in a transpose, an outer axis along which they share cache lines."""
     *outer, inner = task.counters
     strided = [x for x in tasks.accesses(task.steps) if (stride_along(x, inner, known) or 0) > 1]
     for axis, counter in reversed(list(enumerate(outer))):
@@ -94,7 +97,7 @@ def _second_axis(task: Task, known: Known) -> int | None:
 
 
 def _with_remainder(task: Task, known: Known) -> list[Task]:
-    """One long loop is unrolled whatever its length, and a second task does what is left over."""
+    """Unrolls a single long loop whatever its length. A second task does the remainder."""
     (counter,), length = task.counters, tasks.count(task.counters)
     lanes = lanes_for(task.steps, counter, known, divides=False)
     if length % lanes == 0:
@@ -108,27 +111,27 @@ def _with_remainder(task: Task, known: Known) -> list[Task]:
 def _unrolled_units(task: Task, axis: int, lanes: int) -> Task:
     if lanes == 1:
         return task
-    copier = _Copier(task.counters[axis], lanes)
-    counters = (*task.counters[:axis], copier.coarse, *task.counters[axis + 1 :])
+    unroller = _Unroller(task.counters[axis], lanes)
+    counters = (*task.counters[:axis], unroller.coarse, *task.counters[axis + 1 :])
     steps: list[Step] = []
     for step in task.steps:
-        steps += [copier.sweep(step)] if isinstance(step, Sweep) else copier.block((step,))
+        steps += [unroller.sweep(step)] if isinstance(step, Sweep) else unroller.block((step,))
     return Task(counters, tuple(steps), task.team)
 
 
 def _unrolled_sweep(sweep: Sweep, known: Known) -> Sweep:
     if (lanes := sweep_lanes(sweep, known)) == 1:
         return sweep
-    copier = _Copier(sweep.counters[-1], lanes)
-    body, folds = list(copier.block(sweep.body)), []
+    unroller = _Unroller(sweep.counters[-1], lanes)
+    body, folds = list(unroller.block(sweep.body)), []
     for fold in sweep.folds:
-        terms = [lane.temp(fold.value) for lane in copier.lanes]
+        terms = [lane.temp(fold.value) for lane in unroller.lanes]
         while len(terms) > 1:
             total = Temp(f"{fold.result}_pair{len(terms)}", fold.result.dtype)
             body.append(Apply(total, Pointwise(fold.combiner.function), tuple(terms[:2])))
             terms = [*terms[2:], total]
         folds.append(replace(fold, value=terms[0]))
-    counters = (*sweep.counters[:-1], copier.coarse)
+    counters = (*sweep.counters[:-1], unroller.coarse)
     return replace(sweep, counters=counters, body=tuple(body), folds=tuple(folds))
 
 
@@ -190,8 +193,8 @@ class _Lane:
         return sizes.substitute(size, self._symbols)
 
 
-class _Copier:
-    """Repeats for each lane what depends on a counter."""
+class _Unroller:
+    """Unrolls along a counter: copies, for each lane, the statements that depend on it."""
 
     def __init__(self, counter: Symbol, lanes: int) -> None:
         self.coarse = sizes.counter(counter.name, tasks.count([counter]) // lanes)

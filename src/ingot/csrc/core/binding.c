@@ -238,7 +238,7 @@ IG_COLD static int specializes(const ig_entry *entry, const ig_entry *general) {
 
 /* Binds the entry point, or else a specialization of it that takes these inputs. */
 IG_COLD __attribute__((noinline))
-static ingot_status choose_binding(ig_session *session, ig_binding **chosen, const ingot_tensor *inputs,
+static ingot_status dispatch(ig_session *session, ig_binding **chosen, const ingot_tensor *inputs,
                            ingot_error *error) {
   ig_binding *general = *chosen, *end = session->bindings + session->model->program->entry_count;
   for (*chosen = general + 1; *chosen < end; ++*chosen)
@@ -265,7 +265,7 @@ ingot_status ig_bind(ig_session *session, int index, const ingot_tensor *inputs,
   if (input_count != entry->input_count)
     return ig_report(error, INGOT_ERROR_INPUT, "'%s' has %d %s, but got %d", entry->name,
                      entry->input_count, "inputs", input_count);
-  return is_bound_to(*binding, inputs) ? INGOT_OK : choose_binding(session, binding, inputs, error);
+  return is_bound_to(*binding, inputs) ? INGOT_OK : dispatch(session, binding, inputs, error);
 }
 
 /* Refuses ports that overlap if either is written. Sorts them by address, with an insertion sort,

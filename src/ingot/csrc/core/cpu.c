@@ -56,9 +56,11 @@ static const uint8_t positions[] = {IG_FEATURES(POSITION)};
    end. */
 IG_COLD static const char *first_missing(uint32_t features, const uint32_t *words) {
   const char *name = IG_FEATURES(NAME);
-  for (size_t i = 0; i < sizeof positions; i++, name += strlen(name) + 1)
-    if (features >> (sizeof positions - 1 - i) & ~(words[positions[i] / 32] >> positions[i] % 32) & 1)
-      return name;
+  for (size_t i = 0; i < sizeof positions; i++, name += strlen(name) + 1) {
+    uint32_t needed = features >> (sizeof positions - 1 - i);
+    uint32_t present = words[positions[i] / 32] >> positions[i] % 32;
+    if (needed & ~present & 1) return name;
+  }
   return NULL;
 }
 

@@ -119,7 +119,7 @@ IG_COLD ingot_status IG_PUBLIC(workspace_size)(ig_session *session, int entry,
   return status;
 }
 
-static ingot_status bind_with_outputs(ig_session *session, int index, const ingot_tensor *inputs,
+static ingot_status bind_ports(ig_session *session, int index, const ingot_tensor *inputs,
                                       int input_count, const ingot_tensor *outputs,
                                       int output_count, ig_binding **binding, ingot_error *error) {
   ingot_status status = ig_bind(session, index, inputs, input_count, binding, error);
@@ -136,7 +136,7 @@ ingot_status IG_PUBLIC(output_shapes)(ig_session *session, int entry, const ingo
                                       ingot_error *error) {
   ig_binding *binding;
   ingot_status status =
-      bind_with_outputs(session, entry, inputs, input_count, outputs, output_count, &binding, error);
+      bind_ports(session, entry, inputs, input_count, outputs, output_count, &binding, error);
   if (status) return status;
   const ig_port *port = binding->entry->ports;
   const int64_t *dim = binding->dims;
@@ -162,8 +162,8 @@ IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error
     return ig_report(error, session->fault_value, "%s", origin);
   const char *message = session->run.failure.message;
   if (session->fault == IG_FAULT_CUSTOM)
-    return ig_report(error, INGOT_ERROR_RUN, "%.350s%sstatus %d, in %s", message, *message ? "; " : "",
-                     (int)session->fault_value, origin);
+    return ig_report(error, INGOT_ERROR_RUN, "%.350s%sstatus %d, in %s", message,
+                     *message ? "; " : "", (int)session->fault_value, origin);
   return ig_report(error, INGOT_ERROR_RUN, "a check failed, in %s", origin);
 }
 
@@ -172,7 +172,7 @@ ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *
                             ingot_error *error) {
   ig_binding *binding;
   ingot_status status =
-      bind_with_outputs(session, entry, inputs, input_count, outputs, output_count, &binding, error);
+      bind_ports(session, entry, inputs, input_count, outputs, output_count, &binding, error);
   if (status) return status;
   if ((status = ig_attach(binding, inputs, outputs, error))) return status;
   if (session->unfinished) return ig_unfinished(error);

@@ -128,7 +128,7 @@ IG_COLD ingot_status IG_PUBLIC(save_state)(const ig_session *session, void *save
 }
 
 /* Says what is wrong with saved state, or returns NULL. */
-IG_COLD static const char *check_saved_state(const ig_model *model, const char *saved, size_t size) {
+IG_COLD static const char *find_problem(const ig_model *model, const char *saved, size_t size) {
   state_header header;
   if (memcmp(saved, magic, size < sizeof header.magic ? size : sizeof header.magic))
     return "is not one that Ingot saved";
@@ -147,7 +147,7 @@ IG_COLD static const char *check_saved_state(const ig_model *model, const char *
 IG_COLD ingot_status IG_PUBLIC(restore_state)(ig_session *session, const void *saved, size_t size,
                                               ingot_error *error) {
   if (!session || !saved) return ig_null_argument(error);
-  const char *problem = check_saved_state(session->model, saved, size);
+  const char *problem = find_problem(session->model, saved, size);
   if (problem)
     return ig_report(error, INGOT_ERROR_FILE, "the state %s; the session is as it was", problem);
   const char *buffers = (const char *)saved + sizeof(state_header);

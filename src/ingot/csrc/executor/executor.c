@@ -80,7 +80,7 @@ int64_t ig_points(int rank, const int64_t *extents) {
   return is_empty ? 0 : points;
 }
 
-static int is_in_range(int64_t number) { return -IG_MAX_EXTENT <= number && number <= IG_MAX_EXTENT; }
+static int in_range(int64_t number) { return -IG_MAX_EXTENT <= number && number <= IG_MAX_EXTENT; }
 
 /* Whether the axes, in some order, cover `points` contiguous elements. */
 IG_COLD static int is_dense(int rank, const int64_t *extents, const int64_t *strides,
@@ -99,8 +99,8 @@ int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int
   int64_t points = ig_points(rank, extents), lowest = 0, highest = 0, reach, bytes;
   if (checker->next == checker->end || (uint64_t)dtype > IG_FLOAT64 || points < 0) return 0;
   for (int axis = 0; axis < rank; axis++) {
-    if (!is_in_range(strides[axis]) ||
-        __builtin_mul_overflow(strides[axis], extents[axis] - 1, &reach) || !is_in_range(reach))
+    if (!in_range(strides[axis]) ||
+        __builtin_mul_overflow(strides[axis], extents[axis] - 1, &reach) || !in_range(reach))
       return 0;
     *(reach < 0 ? &lowest : &highest) += reach;
   }
@@ -129,7 +129,7 @@ int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int
   }
   if (!checker->is_launch && checker->entry->formulas[place->start].varies) return 1;
   int64_t start = checker->values[place->start], width = ig_width(dtype);
-  if (!is_in_range(start) || start & (width - 1)) return 0;
+  if (!in_range(start) || start & (width - 1)) return 0;
   return !points || (start + lowest * width >= 0 && start + (highest + 1) * width <= bytes);
 }
 

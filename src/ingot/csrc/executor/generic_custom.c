@@ -30,7 +30,7 @@ static const int64_t *check_tensor(const ig_slot *slot, const int64_t *word, con
   return ig_touch_dense(checker, word[0], slot->is_written, elements) ? word + 2 + word[1] : NULL;
 }
 
-static int check_inline_items(const ig_slot *slot, const unsigned char *bytes, int64_t items) {
+static int check_bytes(const ig_slot *slot, const unsigned char *bytes, int64_t items) {
   if (slot->kind == IG_STRING) return items > 0 && !bytes[items - 1];
   for (int64_t i = 0; dtype_of(slot) == IG_BOOL && i < items; i++)
     if (bytes[i] > 1) return 0;
@@ -61,7 +61,7 @@ int ig_check_custom(const ig_schema *schema, const int64_t *sizes, int64_t count
       for (tensors += items; items > 0; items--)
         if (!(word = check_tensor(slot, word, end, first, checker))) return 0;
     } else {
-      if (end - word < words_for(slot, items) || !check_inline_items(slot, (const void *)word, items))
+      if (end - word < words_for(slot, items) || !check_bytes(slot, (const void *)word, items))
         return 0;
       word += words_for(slot, items);
     }

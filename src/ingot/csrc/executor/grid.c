@@ -1,4 +1,4 @@
-/* Checks a grid, cuts it into patches, and copies patches. */
+/* Checks a grid, parts it into patches, and copies patches. */
 #include "grid.h"
 
 #include "simd.h"
@@ -29,13 +29,13 @@ const ig_table_entry *ig_loop_at(int64_t number, ig_table_entry_kind kind) {
 
 __attribute__((cold)) void ig_divide_grid(const ig_grid *grid, int whole_rows, int64_t cost,
                                           ig_work *work) {
-  int64_t rows = grid->extents[grid->rank - 2], columns = ig_grid_columns(grid), *blocking = work->block;
+  int64_t rows = grid->extents[grid->rank - 2], columns = ig_grid_columns(grid);
   int64_t lines = ig_points(grid->rank - 1, grid->extents);
+  int64_t *blocking = work->block;
   *work = (ig_work){0};
   if (!lines || !(columns || whole_rows)) return;
-  blocking[COLUMN_BLOCKS] = whole_rows ? 1 : ig_ceil_div(columns, IG_PATCH_SIZE);
-  blocking[PATCH_COLUMNS] =
-      blocking[COLUMN_BLOCKS] == 1 ? columns : ig_ceil_div(ig_ceil_div(columns, blocking[COLUMN_BLOCKS]), 16) * 16;
+  int64_t parts = blocking[COLUMN_BLOCKS] = whole_rows ? 1 : ig_ceil_div(columns, IG_PATCH_SIZE);
+  blocking[PATCH_COLUMNS] = parts == 1 ? columns : ig_ceil_div(ig_ceil_div(columns, parts), 16) * 16;
   if (!whole_rows) blocking[COLUMN_BLOCKS] = ig_ceil_div(columns, blocking[PATCH_COLUMNS]);
   int64_t fitting = blocking[COLUMN_BLOCKS] > 1 ? 1 : IG_PATCH_SIZE / ig_larger(columns, 1);
   /* A reduction may take neighbouring rows in the lanes of a vector. */

@@ -19,7 +19,7 @@ typedef struct {
 } owner;
 
 typedef struct {
-  const char *options; /* NULL once they have been added to `missing_options`. */
+  const char *options; /* NULL once they have been added to `advice`. */
   int index; /* Its index in the kernel table, or -1 if the runtime lacks it. */
 } need;
 
@@ -35,7 +35,7 @@ typedef struct {
   ig_bytecode_entry *entry;
   int size_count, step_count, max_operands; /* Running totals for `entry`. */
   enum { MISSING_NONE, MISSING_LISTED, MISSING_MORE } missing;
-  char missing_options[320]; /* The options that would add what is missing, as many as fit. */
+  char advice[320]; /* The options that would add what is missing, as many as fit. */
 } reader;
 
 IG_COLD static int require(reader *in, int condition) {
@@ -109,12 +109,12 @@ IG_COLD static int resolve_need(reader *in, int number, int is_required) {
   if (in->status) return -1;
   need *wanted = &in->needs[number];
   if (wanted->index >= 0 || !is_required || !wanted->options) return wanted->index;
-  char item[sizeof in->missing_options];
+  char item[sizeof in->advice];
   snprintf(item, sizeof item, " %.300s,", wanted->options);
   wanted->options = NULL;
   if (in->missing == MISSING_NONE) in->missing = MISSING_LISTED;
-  if (strstr(in->missing_options, item)) return -1;
-  if (strlen(in->missing_options) + strlen(item) < sizeof in->missing_options) strcat(in->missing_options, item);
+  if (strstr(in->advice, item)) return -1;
+  if (strlen(in->advice) + strlen(item) < sizeof in->advice) strcat(in->advice, item);
   else in->missing = MISSING_MORE;
   return -1;
 }
@@ -180,7 +180,8 @@ IG_COLD static void read_instruction(reader *in, ig_instruction *instruction, in
     int is_counter = instruction->sizes + instruction->size_count - size <= counters;
     /* Work is divided once for all iterations of a loop, so only counters may vary. */
     if (*size >= 0) require(in, is_counter || !varies(in, *size));
-    else if ((*size = -1 - resolve_need(in, -1 - *size, is_required)) == 0) *size = -1; /* Missing. */
+    else if ((*size = -1 - resolve_need(in, -1 - *size, is_required)) == 0)
+      *size = -1; /* The runtime lacks it, and 0 would name a value. */
   }
   EACH(operand, instruction->operands, instruction->operand_count) {
     operand->source = read_index(in, IG_FIRST_PARAMETER + parameter_count);
@@ -317,7 +318,7 @@ IG_COLD ingot_status ig_open_program(int variant, ig_section hash, ig_section pl
   else if (in.missing != MISSING_NONE)
     status = ig_report(error, INGOT_ERROR_FILE,
                        "%.80s needs what this runtime lacks; give `ingot runtime`%s%s or the model",
-                       name, in.missing_options,
+                       name, in.advice,
                        in.missing == MISSING_MORE ? " what `ingot inspect` lists," : "");
   if (status) ig_close_program(program);
   *result = program;

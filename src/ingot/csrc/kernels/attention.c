@@ -63,7 +63,7 @@ IG_INLINE ig_vec exp_vector(ig_vec x) {
 }
 
 /* What the softmax subtracts from the scores: their running maximum, or 0 if all were masked. */
-IG_INLINE ig_vec softmax_shift(ig_vec old_max) { return ig_select(old_max == MASKED, (ig_vec){0}, old_max); }
+IG_INLINE ig_vec softmax_shift(ig_vec max) { return ig_select(max == MASKED, (ig_vec){0}, max); }
 
 IG_INLINE ig_vec normalize(ig_vec sum, ig_vec total, ig_vec reciprocal) {
   return ig_select(total == 0, (ig_vec){0}, sum * reciprocal);
@@ -160,18 +160,18 @@ static void apply_causal_mask(const unit *u, int64_t query, int64_t first_key, i
 
 /* One step of the online softmax, for one vector of queries: replaces the scores by their
    exponentials, updates the running maximum and total, and rescales the sums of earlier blocks. */
-static void online_softmax(const unit *u, int64_t query, int64_t keys, int accumulate, ig_vec *old_max,
+static void online_softmax(const unit *u, int64_t query, int64_t keys, int accumulate, ig_vec *maximum,
                    ig_vec *total) {
   float *scores = u->scores + query;
   int64_t width = u->width;
-  ig_vec even = *old_max, odd = ig_load(scores + (keys - 1) * width);
+  ig_vec even = *maximum, odd = ig_load(scores + (keys - 1) * width);
   for (int64_t key = 0; key + 1 < keys; key += 2) {
     even = ig_max_raw(even, ig_load(scores + key * width));
     odd = ig_max_raw(odd, ig_load(scores + (key + 1) * width));
   }
   /* The maximum may drop a NaN, but the score's own weight keeps it. */
   ig_vec new_max = ig_max_raw(even, odd), shift = softmax_shift(new_max);
-  ig_vec rescale = exp_vector(*old_max - shift), sum = {0};
+  ig_vec rescale = exp_vector(*maximum - shift), sum = {0};
   int64_t key = 0;
   for (; key + EXP_BATCH <= keys; key += EXP_BATCH) {
     ig_vec weights[EXP_BATCH];
@@ -187,7 +187,7 @@ static void online_softmax(const unit *u, int64_t query, int64_t keys, int accum
     ig_store(scores + key * width, weight);
     sum += weight;
   }
-  *old_max = new_max;
+  *maximum = new_max;
   *total = ig_fma(*total, rescale, sum);
   if (!accumulate || ig_all(rescale == 1)) return;
   float *sums = u->sums + query;
@@ -280,13 +280,13 @@ static void add_values(const unit *u, int64_t first, int64_t keys) {
 static void attend_one(const unit *u) {
   const ig_attention_shape *shape = u->shape;
   float *scores = u->scores, *sums = u->sums;
-  ig_vec old_max = ig_splat(MASKED), total = {0};
+  ig_vec maximum = ig_splat(MASKED), total = {0};
   for (int64_t i = 0; i < shape->value_depth; i += IG_LANES) ig_store(sums + i, (ig_vec){0});
   for (int64_t first = 0; first < u->keys; first += u->key_block) {
     int64_t keys = ig_smaller(u->key_block, u->keys - first);
     ig_gemv(u->query, u->key + first * shape->key.row, shape->key.row, keys, shape->depth,
                  scores);
-    ig_vec new_max = old_max;
+    ig_vec new_max = maximum;
     for (int64_t key = 0; key < keys; key += IG_LANES) {
       int count = ig_smaller(IG_LANES, keys - key);
       ig_vec score = ig_load_first(scores + key, count) * shape->scale;
@@ -296,8 +296,8 @@ static void attend_one(const unit *u) {
       new_max = ig_max_raw(new_max, score);
     }
     new_max = ig_splat(ig_max_lanes(new_max));
-    ig_vec shift = softmax_shift(new_max), rescale = exp_vector(old_max - shift);
-    old_max = new_max;
+    ig_vec shift = softmax_shift(new_max), rescale = exp_vector(maximum - shift);
+    maximum = new_max;
     total *= rescale;
     for (int64_t key = 0; key < keys; key += IG_LANES) {
       ig_vec weight = exp_vector(ig_load(scores + key) - shift);

@@ -27,10 +27,10 @@ typedef struct {
   int64_t lines;
   int channels, group, accumulate;
   float *sums;
-} pass_arguments;
+} pass;
 
 /* The microkernel. Output pixel p takes tap t from position p * step + t of the window. */
-IG_INLINE void slide(const pass_arguments *job, int channel, int lanes, int taps, int step, int has_groups) {
+IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step, int has_groups) {
 #define EACH_PIXEL IG_UNROLLED(p, PIXELS, PIXELS)
 #define EACH_TAP IG_UNROLLED(t, taps, MAX_TAPS)
   float *sums = job->sums + channel;
@@ -67,10 +67,10 @@ IG_INLINE void slide(const pass_arguments *job, int channel, int lanes, int taps
   EACH_PIXEL ig_store(sums + p * TILE_CHANNELS, sum[p]);
 }
 
-typedef void microkernel(const pass_arguments *job);
+typedef void microkernel(const pass *job);
 
 #define DEFINE(name, taps, step, has_groups)                                \
-  static void name##_##taps##_##step(const pass_arguments *job) {                   \
+  static void name##_##taps##_##step(const pass *job) {                   \
     for (int channel = 0; channel < job->channels; channel += IG_LANES)   \
       slide(job, channel, IG_LANES, taps, step, has_groups);                 \
   }
@@ -79,7 +79,7 @@ DEFINE(slide, 3, 2, 0) DEFINE(slide, 5, 2, 0)
 DEFINE(grouped, 1, 1, 1) DEFINE(grouped, 3, 1, 1) DEFINE(grouped, 3, 2, 1)
 
 /* For the last channels, which do not fill a vector. */
-static void slide_remainder(const pass_arguments *job) { slide(job, 0, job->channels, 1, 1, IG_NARROW_GROUPS); }
+static void slide_remainder(const pass *job) { slide(job, 0, job->channels, 1, 1, IG_NARROW_GROUPS); }
 
 /* The microkernel for a filter, and how many taps of the last axis it takes in a pass. A step equal
    to the dilation, or twice it, is a step of 1 or 2 over a subsampled input. With any other step,
@@ -112,7 +112,7 @@ static method choose_method(const ig_conv_axis *axis, int64_t group) {
 
 /* Sums all taps of the tile whose first pixel has its first tap at `start`. */
 IG_INLINE void sum_tile(const ig_depthwise_shape *shape, const method *chosen, const int64_t start[3],
-                        const float *input, const float *filter, pass_arguments *job) {
+                        const float *input, const float *filter, pass *job) {
   const ig_conv_axis *axes = shape->axes;
   ig_range planes = ig_clip(start[0], axes[0].dilation, axes[0].taps, axes[0].input);
   ig_range lines = ig_clip(start[1], axes[1].dilation, axes[1].taps, axes[1].input);
@@ -159,7 +159,7 @@ void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const flo
   const method methods[2] = {choose_method(&axes[2], shape->group),
                              {slide_remainder, 1, PIXELS, axes[2].step}};
   _Alignas(IG_CACHE_LINE) float sums[PIXELS * TILE_CHANNELS];
-  pass_arguments job = {.line_bytes = axes[1].dilation * axes[1].input_stride * sizeof(float),
+  pass job = {.line_bytes = axes[1].dilation * axes[1].input_stride * sizeof(float),
               .tap_stride = shape->group * shape->channels,
               .line_stride = axes[2].taps * shape->group * shape->channels,
               .group = shape->group,
@@ -173,9 +173,9 @@ void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const flo
     int64_t start[3];
     IG_UNROLLED(a, 3, 3) start[a] = at[a] * axes[a].step - axes[a].padding;
     for (int64_t channel = 0; channel < shape->channels; channel += job.channels) {
-      int64_t remaining = shape->channels - channel;
-      const method *chosen = &methods[remaining < IG_LANES];
-      job.channels = remaining < IG_LANES ? remaining : ig_smaller(TILE_CHANNELS, remaining - remaining % IG_LANES);
+      int64_t rest = shape->channels - channel;
+      const method *chosen = &methods[rest < IG_LANES];
+      job.channels = rest < IG_LANES ? rest : ig_smaller(TILE_CHANNELS, rest - rest % IG_LANES);
       sum_tile(shape, chosen, start, input + image * shape->batch_stride + channel, filter + channel,
                &job);
       epilogue(call, sums, TILE_CHANNELS, line * axes[2].output + at[2],

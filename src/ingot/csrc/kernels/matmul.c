@@ -62,7 +62,8 @@ static void run_one_row(const ig_matmul_shape *shape, const float *left, const f
 static void run_dots(const ig_matmul_shape *shape, const float *left, const float *right,
                      ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end) {
   int few_rows = shape->rows <= shape->columns;
-  int64_t thin = few_rows ? shape->rows : shape->columns, wide = few_rows ? shape->columns : shape->rows;
+  int64_t thin = few_rows ? shape->rows : shape->columns;
+  int64_t wide = few_rows ? shape->columns : shape->rows;
   int64_t thin_stride = few_rows ? shape->left.row_stride : shape->right.column_stride;
   int64_t wide_stride = few_rows ? shape->right.column_stride : shape->left.row_stride;
   int64_t pieces = ig_ceil_div(wide, DOTS_UNIT);

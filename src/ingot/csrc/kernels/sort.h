@@ -10,7 +10,7 @@ static inline int ig_sorts_before(const int64_t *a, const int64_t *b) {
 }
 
 /* Sifts the item (key, from) down from `hole`. This is a max-heap: the root sorts last. */
-static inline void ig_sift_down(int64_t *heap, int64_t count, int64_t hole, int64_t key, int64_t from) {
+static inline void ig_sift(int64_t *heap, int64_t count, int64_t hole, int64_t key, int64_t from) {
   const int64_t item[2] = {key, from};
   for (int64_t child; (child = 2 * hole + 1) < count; hole = child) {
     child += child + 1 < count && ig_sorts_before(heap + 2 * child, heap + 2 * child + 2);
@@ -22,14 +22,14 @@ static inline void ig_sift_down(int64_t *heap, int64_t count, int64_t hole, int6
 
 /* Moves the `keep` smallest of `count` items to the start, in order. */
 static __attribute__((unused)) void ig_sort(int64_t *items, int64_t count, int64_t keep) {
-  for (int64_t i = keep / 2; i-- > 0;) ig_sift_down(items, keep, i, items[2 * i], items[2 * i + 1]);
+  for (int64_t i = keep / 2; i-- > 0;) ig_sift(items, keep, i, items[2 * i], items[2 * i + 1]);
   for (int64_t i = keep; i < count && keep > 0; i++)
     if (ig_sorts_before(items + 2 * i, items))
-      ig_sift_down(items, keep, 0, items[2 * i], items[2 * i + 1]);
+      ig_sift(items, keep, 0, items[2 * i], items[2 * i + 1]);
   for (int64_t last = keep - 1; last > 0; last--) {
     const int64_t key = items[2 * last], from = items[2 * last + 1];
     items[2 * last] = items[0], items[2 * last + 1] = items[1];
-    ig_sift_down(items, last, 0, key, from);
+    ig_sift(items, last, 0, key, from);
   }
 }
 

@@ -109,12 +109,13 @@ static instance *const instances[IG_NARROW_WEIGHTS ? 3 : 1][IG_MR / 2 + 1][MAX_V
 static __attribute__((noinline)) void multiply_irregular(ig_tile *tile) {
   unsigned type = IG_NARROW_WEIGHTS ? IG_FLOAT32 - tile->dtype : 0;
   unsigned pairs = tile->rows == 1 ? 0 : (tile->rows + 1) >> 1;
-  instance *const *same_height = instances[type][pairs], *const *full_height = instances[type][IG_MR / 2];
+  instance *const *exact = instances[type][pairs], *const *full = instances[type][IG_MR / 2];
   unsigned vectors = MAX_VECTORS, columns = tile->columns;
   for (unsigned column = 0; column < columns; column += vectors * IG_LANES) {
     vectors = ig_smaller(vectors, (columns - column + IG_LANES - 1) / IG_LANES);
     instance *chosen;
-    while (!(chosen = same_height[vectors - 1]) && !(pairs > 0 && (chosen = full_height[vectors - 1]))) vectors--;
+    while (!(chosen = exact[vectors - 1]) && !(pairs > 0 && (chosen = full[vectors - 1])))
+      vectors--;
     chosen(tile, tile->right + column_offset(column, tile->panel_bytes, tile->dtype),
            tile->sums + column);
   }

@@ -23,9 +23,10 @@ def _bindings(name: str) -> Any:
         raise UnavailableError(f"NVIDIA's Python bindings are missing; {_EXTRA}") from None
 
 
-def _results(returned: Sequence[Any], doing: str) -> Sequence[Any]:
+def _results(returned: Sequence[Any], action: str) -> Sequence[Any]:
+    """Unpacks what a binding returned, a status and then results, and raises if the call failed."""
     if returned[0]:
-        raise IngotError(f"CUDA could not {doing}: {returned[0].name}")
+        raise IngotError(f"CUDA could not {action}: {returned[0].name}")
     return returned[1:]
 
 
@@ -44,7 +45,7 @@ class Nvrtc:
             raise UnavailableError(
                 f"NVRTC {version[0]} does not compile for sm_{architecture}; use an older CUDA"
             )
-        # For a device that is newer than NVRTC, the driver finishes the work.
+        # For a device that is newer than NVRTC, the driver compiles the PTX.
         self._form = "CUBIN" if architecture in known else "PTX"
         # A driver runs binaries from any NVRTC of its major version, but reads no newer PTX.
         if driver and (version > driver if self._form == "PTX" else version[0] > driver[0]):
@@ -65,7 +66,7 @@ class Nvrtc:
             f"-DIG_WARP={_WARP}",
             f"-DIG_BLOCK={BLOCK_THREADS}",
         ]
-        if version >= _FIRST_WITH_CACHE:  # What comes from there has no log to show spills.
+        if version >= _FIRST_WITH_CACHE:  # A result from NVRTC's cache has no log of spills.
             self.options.append("--no-cache")
         self.identity = ascii(("nvrtc", *version, *self.options))
 
@@ -73,9 +74,9 @@ class Nvrtc:
         return self.outputs(text, headers, self._form)[0]
 
     def outputs(self, text: str, headers: Mapping[str, str], *forms: str) -> list[bytes]:
-        """A form is 'CUBIN', 'PTX' or 'ProgramLog'."""
+        """Compiles, and returns each of `forms`: 'CUBIN', 'PTX' or 'ProgramLog'."""
         log, *found = self._outputs(text, headers, self.options, ("ProgramLog", *forms))
-        if _SPILL.search(log):  # It spills registers to fit one more block on a multiprocessor.
+        if _SPILL.search(log):  # ptxas spills registers to raise occupancy; tell it not to.
             found = self._outputs(text, headers, [*self.options, "-DIG_ALL_REGISTERS"], forms)
         return found
 
@@ -89,9 +90,9 @@ class Nvrtc:
 
         def output(form: str) -> bytes:
             (size,) = _results(getattr(nvrtc, f"nvrtcGet{form}Size")(program), f"get the {form}")
-            room = bytearray(size)
-            _results(getattr(nvrtc, f"nvrtcGet{form}")(program, room), f"get the {form}")
-            return bytes(room)
+            buffer = bytearray(size)
+            _results(getattr(nvrtc, f"nvrtcGet{form}")(program, buffer), f"get the {form}")
+            return bytes(buffer)
 
         try:
             if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
@@ -103,7 +104,7 @@ class Nvrtc:
 
 
 class Cuda:
-    """It works in the device's primary context, as PyTorch does."""
+    """The driver for one device. It works in the primary context, as PyTorch does."""
 
     def __init__(self, index: int) -> None:
         self._cuda = cuda = _bindings("driver")
@@ -125,7 +126,7 @@ class Cuda:
 
     @contextlib.contextmanager
     def _setting_up(self) -> Iterator[None]:
-        """In relaxed mode, these calls do not break a graph that is being captured."""
+        """Enters the context in relaxed capture mode, so that no graph capture is broken."""
         cuda = self._cuda
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with contextlib.ExitStack() as undo:
@@ -141,7 +142,7 @@ class Cuda:
             found = self._cuda.cuModuleGetFunction(module, name.encode())
             return _results(found, f"find {name}")[0]
 
-    def shared_memory(self, size: int) -> tuple[int, int]:
+    def pinned_memory(self, size: int) -> tuple[int, int]:
         cuda = self._cuda
         flags = cuda.CU_MEMHOSTALLOC_PORTABLE | cuda.CU_MEMHOSTALLOC_DEVICEMAP
         with self._setting_up():

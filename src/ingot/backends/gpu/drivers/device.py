@@ -1,4 +1,4 @@
-"""One GPU: the functions that are loaded on it, and the fault that they may leave."""
+"""One GPU: the kernels that are loaded on it, and the record in which they report a fault."""
 
 import ctypes
 import os
@@ -28,15 +28,15 @@ class FaultSite:
     """A place in a model at which a kernel can fail."""
 
     message: str
-    """It may name `{value}` and `{limit}`."""
+    """A format string, which may use `{value}` and `{limit}`."""
     origin: str
 
 
 class Faults:
-    """A kernel writes its fault straight to the host's memory, so looking for one never waits."""
+    """Kernels write a fault straight to pinned host memory, so checking for one never waits."""
 
     def __init__(self, driver: Driver) -> None:
-        host, self.address = driver.shared_memory(2 * ctypes.sizeof(ctypes.c_int64))
+        host, self.address = driver.pinned_memory(2 * ctypes.sizeof(ctypes.c_int64))
         self._words = (ctypes.c_int64 * 2).from_address(host)
         self._words[:] = [0, 0]
         self._sites: list[FaultSite] = []
@@ -44,7 +44,7 @@ class Faults:
         self._lock = threading.Lock()
 
     def first_number(self, sites: tuple[FaultSite, ...]) -> int:
-        """The number by which kernels report the first of these sites. The others follow it."""
+        """Registers sites, and returns the number of the first. The others follow consecutively."""
         with self._lock:
             if sites not in self._firsts:
                 self._firsts[sites] = len(self._sites) + 1
@@ -52,10 +52,10 @@ class Faults:
             return self._firsts[sites]
 
     def check(self) -> None:
-        if not (packed := self._words[1]):
+        if not (word := self._words[1]):
             return
         value, self._words[1] = self._words[0], 0
-        number, limit = divmod(packed, 1 << _LIMIT_BITS)
+        number, limit = divmod(word, 1 << _LIMIT_BITS)
         site = self._sites[number - 1]
         raise InputError(
             f"{site.message.format(value=value, limit=limit)}, in {site.origin}; "
@@ -69,7 +69,7 @@ class Device:
         self._loaded: dict[tuple[str, str], Any] = {}
 
     def functions(self, wanted: Sequence[tuple[str, str]]) -> list[Any]:
-        """Each is given by its source and its name."""
+        """Compiles and loads kernels, each given by its source and name, unless they are loaded."""
         missing = list(dict.fromkeys(x for x in wanted if x not in self._loaded))
         images = compile_all(self.driver.compiler, [text for text, _ in missing])
         for (text, name), image in zip(missing, images, strict=True):

@@ -23,7 +23,7 @@ class Launch:
 class DeviceCompiler(Protocol):
     @property
     def dialect(self) -> str:
-        """The header that goes by the name of dialect.h."""
+        """The header that kernels include as dialect.h."""
 
     @property
     def identity(self) -> str:
@@ -33,16 +33,16 @@ class DeviceCompiler(Protocol):
 
 
 class Driver(Protocol):
-    """Of one device. Any thread may call it, and none of it waits for the device."""
+    """The driver for one device. Any thread may call it, and no call waits for the device."""
 
     @property
     def compiler(self) -> DeviceCompiler: ...
 
     def load(self, image: bytes, name: str) -> Any:
-        """The function of that name. It is never unloaded, since a captured graph may hold it."""
+        """Loads a kernel. It is never unloaded, since a captured graph may refer to it."""
 
-    def shared_memory(self, size: int) -> tuple[int, int]:
-        """Memory of the host that kernels can write: its address there, and on the device."""
+    def pinned_memory(self, size: int) -> tuple[int, int]:
+        """Allocates host memory that kernels can write. Returns its host and device addresses."""
 
     def launch(self, launches: Sequence[Launch], stream: int) -> None: ...
 

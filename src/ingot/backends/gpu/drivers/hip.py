@@ -18,9 +18,10 @@ _TOO_MANY_THREADS = 1 << 32
 
 
 def _library(folder: Path, *names: str) -> ctypes.CDLL:
-    """PyTorch's own comes first, since a second runtime would not know its streams.
+    """Loads the first of these shared libraries that is found.
 
-    Its wheels keep their libraries in the package `rocm_sdk`, or else in `folder`.
+    PyTorch's own copy comes first, since a second HIP runtime would not know its streams. Its
+    wheels keep that in the package `rocm_sdk`, or else in `folder`.
     """
     own = [str(path) for name in names for path in sorted(folder.glob(f"lib{name}.so*"))]
     with contextlib.suppress(ImportError):
@@ -62,9 +63,9 @@ class Hiprtc:
 
         def output(form: str) -> bytes:
             getattr(rtc, f"hiprtcGet{form}Size")(program, byref(size := c_size_t()))
-            room = ctypes.create_string_buffer(size.value + 1)
-            getattr(rtc, f"hiprtcGet{form}")(program, room)
-            return room.raw[: size.value]
+            buffer = ctypes.create_string_buffer(size.value + 1)
+            getattr(rtc, f"hiprtcGet{form}")(program, buffer)
+            return buffer.raw[: size.value]
 
         try:
             if rtc.hiprtcCompileProgram(program, len(self.options), _strings(self.options)):
@@ -82,7 +83,7 @@ class Hip:
         self._call("hipRuntimeGetVersion", byref(version := c_int()))
         self.compiler = Hiprtc(folder, architecture, warp, version.value)
         self._images: list[bytes] = []
-        """The runtime may read them until their first launch."""
+        """Kept alive, since HIP may read an image as late as its first launch."""
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._hip, name)(*arguments):
@@ -105,7 +106,7 @@ class Hip:
             self._call("hipModuleGetFunction", byref(function), module, name.encode())
         return function
 
-    def shared_memory(self, size: int) -> tuple[int, int]:
+    def pinned_memory(self, size: int) -> tuple[int, int]:
         host, mapped = c_void_p(), c_void_p()
         with self._on_device():
             self._call("hipHostMalloc", byref(host), c_size_t(size), _PORTABLE_MAPPED_COHERENT)
