@@ -239,7 +239,7 @@ IG_COLD static int specializes(const ig_entry *entry, const ig_entry *general) {
 /* Binds the entry point, or else a specialization of it that takes these inputs. */
 IG_COLD __attribute__((noinline))
 static ingot_status dispatch(ig_session *session, ig_binding **chosen, const ingot_tensor *inputs,
-                           ingot_error *error) {
+                             ingot_error *error) {
   ig_binding *general = *chosen, *end = session->bindings + session->model->program->entry_count;
   for (*chosen = general + 1; *chosen < end; ++*chosen)
     if (specializes((*chosen)->entry, general->entry) && is_bound_to(*chosen, inputs))

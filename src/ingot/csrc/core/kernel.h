@@ -24,9 +24,10 @@ typedef enum {
 /* The bytes of an element. */
 static inline __attribute__((unused)) int ig_width(ig_dtype dtype) {
   static const int8_t widths[] = {
-      [IG_BOOL] = 1,    [IG_UINT8] = 1,    [IG_INT8] = 1,    [IG_UINT16] = 2, [IG_INT16] = 2,
-      [IG_UINT32] = 4,  [IG_INT32] = 4,    [IG_UINT64] = 8,  [IG_INT64] = 8,  [IG_FLOAT16] = 2,
-      [IG_BFLOAT16] = 2, [IG_FLOAT32] = 4, [IG_FLOAT64] = 8};
+      [IG_BOOL] = 1, [IG_UINT8] = 1, [IG_INT8] = 1,
+      [IG_UINT16] = 2, [IG_INT16] = 2, [IG_FLOAT16] = 2, [IG_BFLOAT16] = 2,
+      [IG_UINT32] = 4, [IG_INT32] = 4, [IG_FLOAT32] = 4,
+      [IG_UINT64] = 8, [IG_INT64] = 8, [IG_FLOAT64] = 8};
   return widths[dtype];
 }
 

@@ -79,8 +79,8 @@ static void thread_task(void *argument, int thread) {
 }
 
 __attribute__((noinline))
-static int run_in_parallel(ig_session *session, const ig_step *step, const ig_call *call, int64_t begin,
-                  int64_t end) {
+static int run_in_parallel(ig_session *session, const ig_step *step, const ig_call *call,
+                           int64_t begin, int64_t end) {
   int chunks = clamp(step->work.cost / step->threads / MIN_CHUNK_COST, 1, MAX_CHUNKS);
   job work = {call, step, session->shares, begin, end - begin, chunks, ig_get_float_mode()};
   for (int share = 0; share < step->threads; share++)

@@ -133,7 +133,8 @@ IG_COLD ingot_status IG_PUBLIC(pool_create)(int threads, void **result, ingot_er
                      IG_MAX_THREADS);
   pool *self = ig_allocate(sizeof(pool) + (threads - 1) * sizeof(worker));
   if (!self) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
-  *self = (pool){.wanted_count = threads - 1, .process = ig_process_id(), .monitor = IG_NEW_MONITOR};
+  *self =
+      (pool){.wanted_count = threads - 1, .process = ig_process_id(), .monitor = IG_NEW_MONITOR};
   int cause = ig_with_all_processors(start_workers, self);
   if (cause) {
     IG_PUBLIC(pool_destroy)(self);

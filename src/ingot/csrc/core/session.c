@@ -120,8 +120,8 @@ IG_COLD ingot_status IG_PUBLIC(workspace_size)(ig_session *session, int entry,
 }
 
 static ingot_status bind_ports(ig_session *session, int index, const ingot_tensor *inputs,
-                                      int input_count, const ingot_tensor *outputs,
-                                      int output_count, ig_binding **binding, ingot_error *error) {
+                               int input_count, const ingot_tensor *outputs, int output_count,
+                               ig_binding **binding, ingot_error *error) {
   ingot_status status = ig_bind(session, index, inputs, input_count, binding, error);
   if (status) return status;
   const ig_entry *entry = (*binding)->entry;

@@ -20,7 +20,8 @@ IG_COLD void *ig_allocate(size_t bytes) {
   const size_t huge_page = 2 << 20;
   void *memory;
   int is_huge = IG_IS_HOSTED && bytes >= huge_page;
-  if (posix_memalign(&memory, is_huge ? huge_page : INGOT_ALIGNMENT, bytes ? bytes : 1)) return NULL;
+  if (posix_memalign(&memory, is_huge ? huge_page : INGOT_ALIGNMENT, bytes ? bytes : 1))
+    return NULL;
 #ifdef MADV_HUGEPAGE
   /* Only advice: where it is refused, small pages serve. */
   if (is_huge) madvise(memory, bytes / huge_page * huge_page, MADV_HUGEPAGE);

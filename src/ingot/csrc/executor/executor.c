@@ -233,7 +233,7 @@ static uintptr_t locate(const ig_session *session, const ig_place *place, int dt
     return 0;
   if (port >= entry->input_count)
     initialize_output(binding, port - entry->input_count, start + (access == IG_FILLS ? 0 : bytes),
-           start + bytes);
+                      start + bytes);
   /* An empty tensor may have no address, and kernels add offsets even to those. */
   return bytes ? (uintptr_t)base + start : (uintptr_t)session;
 }

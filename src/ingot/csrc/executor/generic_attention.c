@@ -40,5 +40,5 @@ int IG_LINK_NAME(check_attention)(const int64_t *sizes, int64_t count, ig_checke
               : touch_heads(checker, mask, s.batch, s.heads, s.queries, s.keys, sizes + MASK));
 }
 
-IG_HOT_KERNEL(attention, ig_attention_divide, ig_attention, operands[1], operands[2],
-                  operands[3], shape.mask_kind == IG_MASK_NONE ? NULL : operands[4]);
+IG_HOT_KERNEL(attention, ig_attention_divide, ig_attention, operands[1], operands[2], operands[3],
+              shape.mask_kind == IG_MASK_NONE ? NULL : operands[4]);

@@ -31,5 +31,5 @@ static int may_suit_winograd(const ig_conv_shape *shape) {
   return suits;
 }
 
-IG_HOT_KERNEL(conv, (may_suit_winograd(&shape) ? ig_winograd_divide : ig_conv_divide),
-                  ig_winograd, operands[1], operands[2]);
+IG_HOT_KERNEL(conv, (may_suit_winograd(&shape) ? ig_winograd_divide : ig_conv_divide), ig_winograd,
+              operands[1], operands[2]);

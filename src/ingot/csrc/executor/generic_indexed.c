@@ -15,7 +15,8 @@ static int touch_all(ig_checker *checker, const ig_grid *grid, int scatters) {
          ig_touch_grid(checker, grid, ELEMENTS, grid->rest[DTYPE], scatters ? IG_READS : IG_FILLS,
                        columns) &&
          ig_touch_grid(checker, grid, OFFSETS, IG_INT64, IG_READS, columns) &&
-         ig_touch_dense(checker, grid->rest[DTYPE], scatters ? IG_WRITES : IG_READS, grid->rest[LENGTH]);
+         ig_touch_dense(checker, grid->rest[DTYPE], scatters ? IG_WRITES : IG_READS,
+                        grid->rest[LENGTH]);
 }
 
 int IG_LINK_NAME(check_gather)(const int64_t *sizes, int64_t count, ig_checker *checker) {

@@ -17,8 +17,9 @@ enum { IG_SERIAL_TERMS = 256, IG_VECTOR_TERMS = 2048 };
 
 /* Reduces float32 rows. It vectorizes along a row if that is dense, and otherwise across rows. The
    three functions combine two vectors, the lanes of one vector, and two blocks. */
-IG_INLINE void ig_reduce_floats(const ig_rows *job, float identity, ig_vec (*vectors)(ig_vec, ig_vec),
-                                float (*lanes)(ig_vec), double (*blocks)(double, double)) {
+IG_INLINE void ig_reduce_floats(const ig_rows *job, float identity,
+                                ig_vec (*vectors)(ig_vec, ig_vec), float (*lanes)(ig_vec),
+                                double (*blocks)(double, double)) {
   const ig_rows r = *job;
   int is_along = r.from_column == 1 && r.columns >= IG_LANES / 2;
   for (int64_t row = 0; row < r.rows; row += is_along ? 1 : IG_LANES) {

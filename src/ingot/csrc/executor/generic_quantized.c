@@ -22,4 +22,4 @@ int IG_LINK_NAME(check_quantized)(const int64_t *sizes, int64_t count, ig_checke
 }
 
 IG_HOT_KERNEL(quantized, ig_quantized_divide, ig_quantized, operands[1], operands[2],
-                  shape.dtype == IG_INT8 ? operands[3] : NULL);
+              shape.dtype == IG_INT8 ? operands[3] : NULL);

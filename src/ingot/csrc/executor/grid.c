@@ -35,7 +35,8 @@ __attribute__((cold)) void ig_divide_grid(const ig_grid *grid, int whole_rows, i
   *work = (ig_work){0};
   if (!lines || !(columns || whole_rows)) return;
   int64_t parts = blocking[COLUMN_BLOCKS] = whole_rows ? 1 : ig_ceil_div(columns, IG_PATCH_SIZE);
-  blocking[PATCH_COLUMNS] = parts == 1 ? columns : ig_ceil_div(ig_ceil_div(columns, parts), 16) * 16;
+  blocking[PATCH_COLUMNS] =
+      parts == 1 ? columns : ig_ceil_div(ig_ceil_div(columns, parts), 16) * 16;
   if (!whole_rows) blocking[COLUMN_BLOCKS] = ig_ceil_div(columns, blocking[PATCH_COLUMNS]);
   int64_t fitting = blocking[COLUMN_BLOCKS] > 1 ? 1 : IG_PATCH_SIZE / ig_larger(columns, 1);
   /* A reduction may take neighbouring rows in the lanes of a vector. */

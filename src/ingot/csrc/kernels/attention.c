@@ -79,8 +79,8 @@ IG_INLINE ig_vec load_mask(const unit *u, int64_t query, int64_t key, int count)
 }
 
 /* Transposes `rows` by `columns` floats. */
-static void transpose(const float *from, int64_t from_stride, int64_t rows, int64_t columns, float *to,
-                 int64_t to_stride) {
+static void transpose(const float *from, int64_t from_stride, int64_t rows, int64_t columns,
+                      float *to, int64_t to_stride) {
   ig_block block = {.start = (const char *)from,
                     .dtype = IG_FLOAT32,
                     .rows = columns,
@@ -124,7 +124,7 @@ static void multiply(const unit *u, const view *left, const float *right, float 
     tile.rows = ig_smaller(IG_MR, left->rows - row);
     tile.sums = sums + row * u->width + skip;
     ig_microkernel_strided(&tile, left->start + row * left->row_stride, left->row_stride,
-                             left->columns);
+                           left->columns);
   }
 }
 
@@ -160,8 +160,8 @@ static void apply_causal_mask(const unit *u, int64_t query, int64_t first_key, i
 
 /* One step of the online softmax, for one vector of queries: replaces the scores by their
    exponentials, updates the running maximum and total, and rescales the sums of earlier blocks. */
-static void online_softmax(const unit *u, int64_t query, int64_t keys, int accumulate, ig_vec *maximum,
-                   ig_vec *total) {
+static void online_softmax(const unit *u, int64_t query, int64_t keys, int accumulate,
+                           ig_vec *maximum, ig_vec *total) {
   float *scores = u->scores + query;
   int64_t width = u->width;
   ig_vec even = *maximum, odd = ig_load(scores + (keys - 1) * width);
@@ -239,7 +239,8 @@ static void attend_block(const unit *u) {
     for (int64_t query = skip; query < u->queries; query += IG_LANES) {
       if (shape->mask_kind != IG_MASK_NONE) add_mask(u, query, first, keys);
       if (shape->causal) apply_causal_mask(u, query, first, keys);
-      online_softmax(u, query, keys, first > 0, &maxima[query / IG_LANES], &totals[query / IG_LANES]);
+      online_softmax(u, query, keys, first > 0, &maxima[query / IG_LANES],
+                     &totals[query / IG_LANES]);
     }
     key.rows = ig_smaller(u->key_block, u->keys - first - keys);
     if (key.rows > 0) key.start += keys * key.row_stride;
@@ -284,8 +285,7 @@ static void attend_one(const unit *u) {
   for (int64_t i = 0; i < shape->value_depth; i += IG_LANES) ig_store(sums + i, (ig_vec){0});
   for (int64_t first = 0; first < u->keys; first += u->key_block) {
     int64_t keys = ig_smaller(u->key_block, u->keys - first);
-    ig_gemv(u->query, u->key + first * shape->key.row, shape->key.row, keys, shape->depth,
-                 scores);
+    ig_gemv(u->query, u->key + first * shape->key.row, shape->key.row, keys, shape->depth, scores);
     ig_vec new_max = maximum;
     for (int64_t key = 0; key < keys; key += IG_LANES) {
       int count = ig_smaller(IG_LANES, keys - key);

@@ -222,15 +222,15 @@ static ig_gemm as_gemm(const ig_conv_shape *shape, ig_matrix *input) {
   *input = (ig_matrix){
       .dtype = IG_FLOAT32, .row_stride = axes[2].step * axes[2].input_stride, .column_stride = 1};
   return (ig_gemm){.batch = {1, 1},
-                      .groups = shape->groups,
-                      .rows = shape->batch * axes[0].output * axes[1].output * axes[2].output,
-                      .depth = axes[0].taps * axes[1].taps * axes[2].taps * shape->input_channels,
-                      .columns = shape->output_channels,
-                      .left = input,
-                      .right = &shape->filter,
-                      .left_group_stride = shape->input_channels,
-                      .right_group_stride = shape->filter.batch_stride[0],
-                      .gather = is_pointwise(shape) ? NULL : multiply_patches};
+                   .groups = shape->groups,
+                   .rows = shape->batch * axes[0].output * axes[1].output * axes[2].output,
+                   .depth = axes[0].taps * axes[1].taps * axes[2].taps * shape->input_channels,
+                   .columns = shape->output_channels,
+                   .left = input,
+                   .right = &shape->filter,
+                   .left_group_stride = shape->input_channels,
+                   .right_group_stride = shape->filter.batch_stride[0],
+                   .gather = is_pointwise(shape) ? NULL : multiply_patches};
 }
 
 void ig_conv_divide(const ig_conv_shape *shape, int threads, ig_work *work) {

@@ -69,17 +69,17 @@ IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step
 
 typedef void microkernel(const pass *job);
 
-#define DEFINE(name, taps, step, has_groups)                                \
-  static void name##_##taps##_##step(const pass *job) {                   \
-    for (int channel = 0; channel < job->channels; channel += IG_LANES)   \
-      slide(job, channel, IG_LANES, taps, step, has_groups);                 \
+#define DEFINE(name, taps, step, has_groups)                            \
+  static void name##_##taps##_##step(const pass *job) {                 \
+    for (int channel = 0; channel < job->channels; channel += IG_LANES) \
+      slide(job, channel, IG_LANES, taps, step, has_groups);            \
   }
 DEFINE(slide, 1, 1, 0) DEFINE(slide, 3, 1, 0) DEFINE(slide, 5, 1, 0) DEFINE(slide, 7, 1, 0)
 DEFINE(slide, 3, 2, 0) DEFINE(slide, 5, 2, 0)
 DEFINE(grouped, 1, 1, 1) DEFINE(grouped, 3, 1, 1) DEFINE(grouped, 3, 2, 1)
 
 /* For the last channels, which do not fill a vector. */
-static void slide_remainder(const pass *job) { slide(job, 0, job->channels, 1, 1, IG_NARROW_GROUPS); }
+static void slide_tail(const pass *job) { slide(job, 0, job->channels, 1, 1, IG_NARROW_GROUPS); }
 
 /* The microkernel for a filter, and how many taps of the last axis it takes in a pass. A step equal
    to the dilation, or twice it, is a step of 1 or 2 over a subsampled input. With any other step,
@@ -111,8 +111,9 @@ static method choose_method(const ig_conv_axis *axis, int64_t group) {
 }
 
 /* Sums all taps of the tile whose first pixel has its first tap at `start`. */
-IG_INLINE void sum_tile(const ig_depthwise_shape *shape, const method *chosen, const int64_t start[3],
-                        const float *input, const float *filter, pass *job) {
+IG_INLINE void sum_tile(const ig_depthwise_shape *shape, const method *chosen,
+                        const int64_t start[3], const float *input, const float *filter,
+                        pass *job) {
   const ig_conv_axis *axes = shape->axes;
   ig_range planes = ig_clip(start[0], axes[0].dilation, axes[0].taps, axes[0].input);
   ig_range lines = ig_clip(start[1], axes[1].dilation, axes[1].taps, axes[1].input);
@@ -157,7 +158,7 @@ void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const flo
   const ig_conv_axis *axes = shape->axes;
   /* The second is for the channels that whole vectors leave over. */
   const method methods[2] = {choose_method(&axes[2], shape->group),
-                             {slide_remainder, 1, PIXELS, axes[2].step}};
+                             {slide_tail, 1, PIXELS, axes[2].step}};
   _Alignas(IG_CACHE_LINE) float sums[PIXELS * TILE_CHANNELS];
   pass job = {.line_bytes = axes[1].dilation * axes[1].input_stride * sizeof(float),
               .tap_stride = shape->group * shape->channels,
@@ -176,8 +177,8 @@ void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const flo
       int64_t rest = shape->channels - channel;
       const method *chosen = &methods[rest < IG_LANES];
       job.channels = rest < IG_LANES ? rest : ig_smaller(TILE_CHANNELS, rest - rest % IG_LANES);
-      sum_tile(shape, chosen, start, input + image * shape->batch_stride + channel, filter + channel,
-               &job);
+      sum_tile(shape, chosen, start, input + image * shape->batch_stride + channel,
+               filter + channel, &job);
       epilogue(call, sums, TILE_CHANNELS, line * axes[2].output + at[2],
                ig_smaller(PIXELS, axes[2].output - at[2]), channel, job.channels);
     }

@@ -17,12 +17,12 @@ typedef enum {
 
 static ig_gemm as_gemm(const ig_matmul_shape *shape) {
   ig_gemm gemm = {.batch = {shape->batch[0], shape->batch[1]},
-                        .groups = 1,
-                        .rows = shape->rows,
-                        .depth = shape->depth,
-                        .columns = shape->columns,
-                        .left = &shape->left,
-                        .right = &shape->right};
+                  .groups = 1,
+                  .rows = shape->rows,
+                  .depth = shape->depth,
+                  .columns = shape->columns,
+                  .left = &shape->left,
+                  .right = &shape->right};
   /* Batches that share B, and are contiguous in A, are just more rows. */
   for (int axis = 1; axis >= 0; axis--) {
     int contiguous = shape->left.batch_stride[axis] == gemm.rows * shape->left.row_stride;
@@ -78,7 +78,7 @@ static void run_dots(const ig_matmul_shape *shape, const float *left, const floa
     _Alignas(IG_CACHE_LINE) float sums[DOTS_UNIT];
     for (int64_t i = 0; i < thin; i++) {
       ig_gemv((few_rows ? a : b) + i * thin_stride, (few_rows ? b : a) + first * wide_stride,
-                   wide_stride, count, shape->depth, sums);
+              wide_stride, count, shape->depth, sums);
       if (few_rows) epilogue(call, sums, DOTS_UNIT, row + i, 1, first, count);
       else epilogue(call, sums, 1, row + first, count, i, 1);
     }

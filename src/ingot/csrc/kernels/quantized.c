@@ -76,7 +76,8 @@ IG_INLINE void multiply(tile *job, int column, int rows, int vectors, int int8) 
       IG_UNROLLED(part, parts(int8), 2) {
         ig_mask weights[MAX_VECTORS];
         EACH_VECTOR {
-          const char *at = line + v * IG_LANES / IG_PANEL * panel_bytes + v * IG_LANES % IG_PANEL * 4;
+          const char *at =
+              line + v * IG_LANES / IG_PANEL * panel_bytes + v * IG_LANES % IG_PANEL * 4;
           ig_bits words = (ig_bits)ig_load((const float *)at);
           weights[v] = int8 ? ig_int8_weights(words, part) : ig_bfloat16_weights(words, part);
         }
@@ -109,20 +110,20 @@ IG_INLINE void multiply(tile *job, int column, int rows, int vectors, int int8) 
 
 /* The instances of the microkernel, by pairs of rows (0 for one row): a wide and a narrow one
    each. */
-#define NARROW ig_smaller(IG_PANEL / IG_LANES, 2)
+#define NARROW (IG_LANES == IG_PANEL ? 1 : 2)
 #define WIDE(rows) (rows == 1 ? MAX_VECTORS : IG_NR_VECTORS)
 typedef void microkernel(tile *job, int column);
-#define DEFINE(name, int8, rows)                       \
-  static void name##_##rows(tile *job, int column) {   \
-    multiply(job, column, rows, WIDE(rows), int8);     \
-  }                                                    \
+#define DEFINE(name, int8, rows)                              \
+  static void name##_##rows(tile *job, int column) {          \
+    multiply(job, column, rows, WIDE(rows), int8);            \
+  }                                                           \
   static void name##_##rows##_narrow(tile *job, int column) { \
-    multiply(job, column, rows, NARROW, int8);         \
+    multiply(job, column, rows, NARROW, int8);                \
   }
-#define SHAPES(name, int8)                                                            \
+#define SHAPES(name, int8)                                                                \
   DEFINE(name, int8, 1) DEFINE(name, int8, 2) DEFINE(name, int8, 4) DEFINE(name, int8, 6) \
-  __attribute__((unused)) static microkernel *const name##_shapes[][2] = {         \
-      {name##_1, name##_1_narrow}, {name##_2, name##_2_narrow},                       \
+  __attribute__((unused)) static microkernel *const name##_shapes[][2] = {                \
+      {name##_1, name##_1_narrow}, {name##_2, name##_2_narrow},                           \
       {name##_4, name##_4_narrow}, {name##_6, name##_6_narrow}};
 SHAPES(int8, 1)
 SHAPES(bfloat16, 0)
@@ -185,7 +186,7 @@ static int64_t rows_of(const ig_quantized_shape *shape) {
 
 /* One row of the im2col matrix: in place if there is a single tap, or else copied into `buffer`. */
 static const float *im2col_row(const ig_quantized_shape *shape, const float *input, int64_t row,
-                             float *buffer) {
+                               float *buffer) {
   const ig_conv_axis *axes = shape->axes;
   int64_t start[3], channels = shape->input_channels;
   for (int a = 2; a >= 0; a--) {
@@ -254,8 +255,8 @@ void ig_quantized(const ig_quantized_shape *shape, const float *input, const voi
     /* A tile of 3 or 5 rows computes one more, for which the last row is repeated. */
     int64_t padded = rows % IG_MR == 1 ? rows : ig_round_up(rows, 2);
     for (int64_t row = 0; row < padded && (unit == begin || column == 0); row++)
-      quantize_row(im2col_row(shape, input, first_row + ig_smaller(row, rows - 1), buffer), depth_of(shape),
-                packed + row / IG_MR * size, row % IG_MR, int8);
+      quantize_row(im2col_row(shape, input, first_row + ig_smaller(row, rows - 1), buffer),
+                   depth_of(shape), packed + row / IG_MR * size, row % IG_MR, int8);
 
     job.ahead_step = ig_ceil_div(IG_STRIP * 4, ig_ceil_div(rows, IG_MR));
     for (int64_t stop = ig_smaller(column + nc, shape->output_channels); column < stop;

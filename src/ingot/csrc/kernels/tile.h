@@ -108,7 +108,7 @@ void ig_microkernel(ig_tile *tile);
 
 /* Runs the microkernel on an ordinary matrix A, whose rows are `stride` elements apart. */
 IG_INLINE void ig_microkernel_strided(ig_tile *tile, const float *left, int64_t stride,
-                                        int64_t depth) {
+                                      int64_t depth) {
   ig_span span = {.length = depth};
   IG_UNROLLED(r, IG_MR, IG_MR)
     span.rows[r] = r < tile->rows ? left + r * stride : left;
@@ -133,7 +133,7 @@ void ig_pack_block(const ig_block *block, float *to, int64_t stride);
 
 /* GEMV: `to[i]` is the dot product of `vector` and row i. Rows are dense, and `stride` apart. */
 #define ig_gemv IG_LINK_NAME(gemv)
-void ig_gemv(const float *vector, const float *rows, int64_t stride, int64_t count,
-                  int64_t depth, float *to);
+void ig_gemv(const float *vector, const float *rows, int64_t stride, int64_t count, int64_t depth,
+             float *to);
 
 #endif

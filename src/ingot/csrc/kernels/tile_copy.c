@@ -32,8 +32,8 @@ static void copy_rows(const char *from, int64_t row_bytes, int64_t column_bytes,
 }
 
 /* Transposes a square of float32 whose rows are `row_bytes` apart. */
-static __attribute__((noinline)) void transpose_square(const char *from, int64_t row_bytes, float *to,
-                                                  int64_t stride) {
+static __attribute__((noinline)) void transpose_square(const char *from, int64_t row_bytes,
+                                                       float *to, int64_t stride) {
   ig_vec square[IG_LANES];
   IG_UNROLLED(i, IG_LANES, IG_LANES) square[i] = ig_load((const float *)(from + i * row_bytes));
   ig_transpose(square);
@@ -42,7 +42,7 @@ static __attribute__((noinline)) void transpose_square(const char *from, int64_t
 
 /* Copies up to IG_LANES columns of a column-major block. */
 static void transpose_columns(const ig_block *block, const char *from, int columns, float *to,
-                         int64_t stride) {
+                              int64_t stride) {
   for (int64_t row = 0; row < block->rows; row += IG_LANES) {
     int rows = ig_smaller(block->rows - row, IG_LANES);
     const char *corner = from + row * block->row_bytes;

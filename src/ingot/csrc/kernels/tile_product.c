@@ -93,8 +93,7 @@ static int64_t choose_mc(int64_t rows, int64_t limit, int64_t units_per_block, i
   }
 }
 
-__attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, int threads,
-                                             ig_work *work) {
+__attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, int threads, ig_work *work) {
   int64_t rows = gemm->rows, depth = gemm->depth, columns = gemm->columns;
   int64_t gemm_count = gemm->batch[0] * gemm->batch[1] * gemm->groups;
   *work = (ig_work){0};
@@ -208,8 +207,8 @@ static ig_block right_block(const job *j, const unit_start *at, int64_t from) {
 }
 
 /* The block of B to prefetch while rows [from, to) are being multiplied. */
-static ig_block block_ahead(const job *j, const unit_start *at, const unit_start *next, int64_t from,
-                            int64_t to) {
+static ig_block block_ahead(const job *j, const unit_start *at, const unit_start *next,
+                            int64_t from, int64_t to) {
   int whole_strip = IG_PLAIN_WEIGHTS && j->blocking[PREFETCH] == PREFETCH_COLUMNS;
   int moves_on = whole_strip || to == j->gemm->depth;
   ig_block block = right_block(j, moves_on ? next : at, moves_on ? 0 : to);
@@ -333,9 +332,8 @@ static void macrokernel(const job *j, const unit_start *at, const unit_start *ne
   }
 }
 
-void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right,
-                    ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
-                    void *scratch) {
+void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
+                 const ig_call *call, int64_t begin, int64_t end, void *scratch) {
   if (begin >= end) return;
   const int64_t *blocking = call->work->block;
   _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];

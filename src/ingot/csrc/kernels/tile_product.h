@@ -29,8 +29,7 @@ typedef struct {
 void ig_gemm_divide(const ig_gemm *gemm, int threads, ig_work *work);
 
 #define ig_gemm_run IG_LINK_NAME(gemm_run)
-void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right,
-                    ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
-                    void *scratch);
+void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
+                 const ig_call *call, int64_t begin, int64_t end, void *scratch);
 
 #endif

@@ -30,8 +30,8 @@ enum { PATCH_BLOCK };
 
 /* The input transform, B^T d, along one axis. */
 IG_INLINE void transform_input(const ig_vec in[POINTS], ig_vec out[POINTS]) {
-  EACH(i, 2) out[i] = ig_add_scaled(ig_add_scaled(in[4 + i], in[2 + i], -NEAR2 - FAR2), in[i],
-                                 NEAR2 * FAR2);
+  EACH(i, 2)
+    out[i] = ig_add_scaled(ig_add_scaled(in[4 + i], in[2 + i], -NEAR2 - FAR2), in[i], NEAR2 * FAR2);
   EACH(i, 2) {
     ig_vec even = ig_add_scaled(in[4], in[2], i ? -NEAR2 : -FAR2);
     ig_vec odd = ig_add_scaled(in[3], in[1], i ? -NEAR2 : -FAR2);
@@ -58,7 +58,7 @@ IG_INLINE void transform_output(const ig_vec in[POINTS], ig_vec out[SIDE]) {
   out[1] = ig_add_scaled(near_difference * (near * NEAR), far_difference, far * FAR);
   out[2] = ig_add_scaled(near_sum * (near * NEAR2), far_sum, far * FAR2);
   out[3] = ig_add_scaled(ig_add_scaled(in[1], near_difference, near * NEAR * NEAR2), far_difference,
-                      far * FAR * FAR2);
+                         far * FAR * FAR2);
 }
 
 /* The strides of the scratch buffers, in floats. A cache line of padding between points avoids
@@ -69,8 +69,8 @@ typedef struct {
 
 static layout lay_out(const ig_conv_shape *shape, int64_t patches) {
   layout s = {.input_row = ig_round_up(shape->input_channels, IG_PANEL),
-               .width = ig_smaller(ig_round_up(shape->output_channels, IG_PANEL), IG_STRIP),
-               .depth = ig_block_size(shape->input_channels, MAX_KC, 1)};
+              .width = ig_smaller(ig_round_up(shape->output_channels, IG_PANEL), IG_STRIP),
+              .depth = ig_block_size(shape->input_channels, MAX_KC, 1)};
   s.input_point = patches * s.input_row + IG_PANEL;
   s.sum_point = ig_round_up(patches, IG_MR) * s.width + IG_PANEL;
   s.filter_point = s.depth * s.width + IG_PANEL;
@@ -109,7 +109,8 @@ IG_INLINE const float *input_pixel(const job *j, corner at, int dy, int dx) {
 }
 
 IG_INLINE const float *filter_at(const job *j, int64_t row, int64_t column) {
-  return j->filter + (row * j->filter_row + column / IG_PANEL * j->filter_panel + column % IG_PANEL);
+  return j->filter +
+         (row * j->filter_row + column / IG_PANEL * j->filter_panel + column % IG_PANEL);
 }
 
 static __attribute__((noinline)) void transform_patch(const job *j, int64_t patch) {

@@ -44,7 +44,8 @@ IG_INLINE ig_vec ig_power_of_two(ig_vec shifted) { return (ig_vec)((ig_bits)shif
 /* x 2^n, rounded once, for x near 1 and n from -250 to 250. */
 IG_INLINE ig_vec ig_scale_by_power(ig_vec x, ig_vec shifted) {
 #if defined(IG_AVX512)
-  return __builtin_ia32_scalefps512_mask(x, shifted - IG_SHIFT, x, IG_UNMASKED, IG_CURRENT_ROUNDING);
+  return __builtin_ia32_scalefps512_mask(x, shifted - IG_SHIFT, x, IG_UNMASKED,
+                                         IG_CURRENT_ROUNDING);
 #else
   ig_bits both = (ig_bits)shifted + 127, first = both >> 1;
   return x * (ig_vec)(first << 23) * (ig_vec)((both - first) << 23);
