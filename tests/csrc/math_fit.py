@@ -37,12 +37,12 @@ def fit(x, target, powers, unit):
     return coefficients, np.abs(rest).max()
 
 
-def spell(coefficients):
+def format_coefficients(coefficients):
     return ", ".join(f"{c!s}f" if c else "0" for c in coefficients)
 
 
 def show(name, coefficients, error):
-    print(f"{name} (error {error:.1e}): {spell(coefficients)}")
+    print(f"{name} (error {error:.1e}): {format_coefficients(coefficients)}")
 
 
 def show_erf_table():
@@ -57,7 +57,10 @@ def show_erf_table():
     for row in zip(*pieces, strict=True):
         print(
             textwrap.fill(
-                f"{{{spell(row)}}},", 100, initial_indent=" " * 4, subsequent_indent=" " * 5
+                f"{{{format_coefficients(row)}}},",
+                100,
+                initial_indent=" " * 4,
+                subsequent_indent=" " * 5,
             )
         )
 

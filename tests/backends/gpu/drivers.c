@@ -1,4 +1,4 @@
-/* Stands in for libcuda and libamdhip64, and runs kernels on the emulator. It holds its callers to
+/* Mocks libcuda and libamdhip64, and runs kernels on the emulator. It holds its callers to
    the signatures and the rules of the real ones. An image is the path of a library for the host. */
 #include <dlfcn.h>
 #include <stdio.h>

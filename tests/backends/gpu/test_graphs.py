@@ -95,7 +95,7 @@ def check(seed, gpu, monkeypatch):
 
 
 def every_function():
-    """A kernel with each spelling of each pointwise function, and each cast."""
+    """A kernel with each C template of each pointwise function, and each cast."""
     rows = [(Pointwise(f), x) for f in FUNCTIONS.values() for x in DType if f.template(x)]
     rows += [(Cast(x), y) for x in DType for y in DType if x is not y]
     rows += [(Bitcast(DType.int16), DType.float16), (Bitcast(DType.float64), DType.int64)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ingot.backends.bytecode import encoding
 from ingot.backends.bytecode.bodies import lower_body
-from ingot.backends.bytecode.encoding import Action, PlaceRecord
+from ingot.backends.bytecode.encoding import Action, InstructionRecord, PlaceRecord, StepRecord
 from ingot.backends.bytecode.formulas import Formulas
 from ingot.backends.bytecode.kernel_table import (
     CustomClass,
@@ -35,8 +35,7 @@ _SPACES = {
 class Assembly:
     plan: encoding.Bytecode
     offers: Mapping[TableEntry, frozenset[str]]
-    """The kernel table entries that the generic bodies need, each with the operators that use it.
-    """
+    """The kernel table entries that the generic bodies need, each with its operators."""
     compiled: Mapping[Specialized, frozenset[str]]
     """The kernels that a runtime may compile for speed, each with its operators."""
 
@@ -97,7 +96,7 @@ class _EntryAssembler:
         self.formula = Formulas()
         self.routines: list[encoding.Routine] = []
         self.numbers: dict[Hashable, int] = {}
-        self.steps: list[encoding.StepRecord] = []
+        self.steps: list[StepRecord] = []
 
     def run(self) -> encoding.EntryRecord:
         signature, formula = self.procedure.signature, self.formula
@@ -135,7 +134,7 @@ class _EntryAssembler:
         )
 
     def _add_steps(self, steps: Iterable[Step], exits: list[int]) -> None:
-        """Appends steps. Jumps out of the enclosing loop are added to `exits`, to be patched later."""
+        """Adds each jump out of the enclosing loop to `exits`, to be patched later."""
         for step in steps:
             match step:
                 case Call():
@@ -143,9 +142,7 @@ class _EntryAssembler:
                 case Copy(source, target, offset):
                     places = self._place(source), self._place(target, offset)
                     length = self.formula(source.type.nbytes)
-                    self.steps.append(
-                        encoding.StepRecord(Action.COPY, amount=length, places=places)
-                    )
+                    self.steps.append(StepRecord(Action.COPY, amount=length, places=places))
                 case Leave(unless):
                     exits.append(self._add(Action.JUMP_UNLESS, places=(self._place(unless),)))
                 case Choose(condition, then, otherwise):
@@ -163,17 +160,17 @@ class _EntryAssembler:
         if loop.counter is not None:
             assert loop.counter.extent is not None
             counter, trips = self.formula(loop.counter), self.formula(loop.counter.extent)
-            self.steps.append(encoding.StepRecord(Action.REWIND, counter))
-            self.steps.append(encoding.StepRecord(Action.COUNT, counter, trips))
+            self.steps.append(StepRecord(Action.REWIND, counter))
+            self.steps.append(StepRecord(Action.COUNT, counter, trips))
             start += 1  # Each iteration starts at the COUNT, which also leaves the loop.
             exits.append(start)
         self._add_steps(loop.steps, exits)
-        self.steps.append(encoding.StepRecord(Action.JUMP, target=start))
+        self.steps.append(StepRecord(Action.JUMP, target=start))
         for jump in exits:
             self._patch_jump(jump)
 
     def _add(self, action: Action, places: tuple[PlaceRecord, ...] = ()) -> int:
-        self.steps.append(encoding.StepRecord(action, places=places))
+        self.steps.append(StepRecord(action, places=places))
         return len(self.steps) - 1
 
     def _patch_jump(self, jump: int) -> None:
@@ -185,7 +182,7 @@ class _EntryAssembler:
             return PlaceRecord(encoding.FIRST_PORT + self.ports[buffer], self.formula(offset))
         return PlaceRecord(_SPACES[buffer.space], self.formula(self.offsets[buffer] + offset))
 
-    def _call(self, call: Call) -> encoding.StepRecord:
+    def _call(self, call: Call) -> StepRecord:
         buffers = call.reads + call.writes
         objects = {
             at: x.contents for at, x in enumerate(buffers) if isinstance(x.contents, Instance)
@@ -195,7 +192,7 @@ class _EntryAssembler:
             self.numbers[key] = len(self.routines)
             self.routines.append(self._routine(call, objects))
         operators = dict.fromkeys(x.operator for x in call.origins if x.operator)
-        return encoding.StepRecord(
+        return StepRecord(
             Action.CALL,
             self.numbers[key],
             origin="\0".join(call.site_texts),
@@ -236,7 +233,7 @@ class _EntryAssembler:
             return self.needs.of(use.entry, use.node.origin.listed)
 
         instructions = tuple(
-            encoding.InstructionRecord(
+            InstructionRecord(
                 need(x.kernel),
                 sites.get(x.kernel.node, 0),
                 tuple(
@@ -249,19 +246,17 @@ class _EntryAssembler:
         compiled = self._compiled(call, [PlaceRecord(x, self.formula(0)) for x in sources.values()])
         return encoding.Routine(parameters, compiled, self.formula(temporaries.size), instructions)
 
-    def _compiled(self, call: Call, operands: Sequence[PlaceRecord]) -> encoding.InstructionRecord:
+    def _compiled(self, call: Call, operands: Sequence[PlaceRecord]) -> InstructionRecord:
         """The instruction that runs a kernel's compiled form, if the runtime has it.
 
         A custom operator has none, since the user's C is no faster for knowing its sizes.
         """
         if call.kernel.custom_node:
-            return encoding.InstructionRecord(self.needs.named(""), 0, (), ())
+            return InstructionRecord(self.needs.named(""), 0, (), ())
         kernel = Specialized.of(call.kernel, self.procedure)
         self.needs.compiled[kernel] = call.operators
         arguments = tuple(map(self.formula, kernel.symbols))
-        return encoding.InstructionRecord(
-            self.needs.named(kernel.name), 0, arguments, tuple(operands)
-        )
+        return InstructionRecord(self.needs.named(kernel.name), 0, arguments, tuple(operands))
 
 
 def _lifetimes(body: Sequence[Instruction]) -> dict[Buffer, range]:

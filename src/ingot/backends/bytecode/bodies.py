@@ -109,7 +109,7 @@ class _BodyLowering:
         return found
 
     def _in_memory(self, value: Value) -> Stored:
-        """The value in memory. Unlike `_stored`, it allows an address that strides cannot describe."""
+        """Like `_stored`, but it allows an address that strides cannot describe."""
         term = terms.latest(self.terms[value])
         return term if isinstance(term, Stored) else self._stored(value)
 

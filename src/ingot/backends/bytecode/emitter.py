@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import reduce
 
 from ingot.backends.bytecode import kernel_table, terms
-from ingot.backends.bytecode.formulas import double_bits
+from ingot.backends.bytecode.formulas import double_bits, products
 from ingot.backends.bytecode.kernel_table import Generic, MapLoop, TableEntry
 from ingot.backends.bytecode.terms import (
     Instruction,
@@ -164,11 +164,7 @@ class Emitter:
             if isinstance(size, Atom):
                 top, bottom = of(size.operands[0]), of(sizes.maximum(size.operands[1], 1))
                 return self.apply(kernel_table.on_int64("floor_divide"), shape, top, bottom)
-            products = []
-            for atoms, coefficient in sizes.terms(size).items():
-                factors = atoms if coefficient == 1 and atoms else (*atoms, coefficient)
-                products.append(combined("mul", list(map(of, factors))))
-            return combined("add", products)
+            return combined("add", [combined("mul", list(map(of, x))) for x in products(size)])
 
         return of(formula)
 

@@ -1,7 +1,7 @@
 """Numbers the sizes of an entry point, as formulas that the executor evaluates in order."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from ingot.backends.bytecode.encoding import FormulaRecord, Operation
@@ -11,6 +11,12 @@ from ingot.ir.sizes import Atom, Extreme, Quotient, Scaled, Size, Symbol
 
 def double_bits(number: float) -> int:
     return int.from_bytes(struct.pack("<d", number), "little", signed=True)
+
+
+def products(size: Size) -> Iterator[Sequence[Size]]:
+    """The factors of each term of a sum, without any needless coefficient of 1."""
+    for atoms, coefficient in sizes.terms(size).items():
+        yield atoms if coefficient == 1 and atoms else [*atoms, coefficient]
 
 
 class Formulas:
@@ -32,13 +38,8 @@ class Formulas:
             return self._add(Operation.CONSTANT, size)
         if isinstance(size, Atom):
             return self._atom(size)
-        # A generator, so that each term's formulas come just before the sum that adds it.
-        terms = (self._product(*term) for term in sizes.terms(size).items())
+        terms = (self._chain(Operation.MULTIPLY, factors) for factors in products(size))
         return reduce(lambda left, right: self._add(Operation.ADD, left, right), terms)
-
-    def _product(self, atoms: tuple[Atom, ...], coefficient: int) -> int:
-        factors = atoms if coefficient == 1 and atoms else (*atoms, coefficient)
-        return self._chain(Operation.MULTIPLY, factors)
 
     def _atom(self, atom: Atom) -> int:
         if isinstance(atom, Symbol):
@@ -54,7 +55,7 @@ class Formulas:
         operation = Operation.MAXIMUM if atom.largest else Operation.MINIMUM
         return self._chain(operation, atom.operands)
 
-    def _chain(self, operation: Operation, operands: Iterable[Size]) -> int:
+    def _chain(self, operation: Operation, operands: Sequence[Size]) -> int:
         return reduce(lambda left, right: self._add(operation, left, right), map(self, operands))
 
     def _add(self, operation: Operation, left: int, right: int = 0) -> int:

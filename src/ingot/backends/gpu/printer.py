@@ -151,9 +151,7 @@ class _Printer:
             yield f"{fold.result} = {self._in_team(fold, fold.result)}.all;"
 
     def _scan(self, sweep: Sweep, body: Sequence[str]) -> Iterator[str]:
-        """Scans a team's worth at a time. Members past the end repeat the last element, which is in
-        no total that is stored.
-        """
+        """Members past the end repeat the last element, and do not store their totals."""
         stop, lines = self._size(tasks.count(sweep.counters)), list(body)
         for fold in sweep.folds:
             carry, sums, total = f"{fold.result}_carry", f"{fold.result}_sums", fold.result

@@ -23,8 +23,7 @@ from ingot.ir.primitives import Known
 from ingot.ir.sizes import Scaled, Size, Symbol
 
 _INT32_LIMIT = 2**31 - 2**21
-"""The largest 32-bit index. The margin is for a counter that overshoots by its number of threads.
-"""
+"""The margin is for a counter that overshoots its end by the number of threads that share it."""
 
 
 @dataclass(frozen=True)

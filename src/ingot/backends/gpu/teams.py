@@ -48,9 +48,7 @@ def choose_team(task: Task, known: Known) -> Team:
 
 
 def _runs_along(swept: Symbol, across: Symbol, steps: Sequence[Step], known: Known) -> bool:
-    """Whether memory is denser along `swept` than `across`. Broadcasts are cached, so they do not
-    count.
-    """
+    """Whether memory is denser along `swept` than `across`, ignoring cached broadcasts."""
     votes = 0
     for access in tasks.accesses(steps):
         along, over = (stride_along(access, counter, known) for counter in (swept, across))

@@ -1,5 +1,4 @@
-/* The program of a static build. It is generated code, and accepts any file with its Plan's
-   hash. */
+/* The program of a static build: generated code, which accepts any file with its Plan's hash. */
 #include "runtime.h"
 
 extern const ig_program IG_IN_EACH_VARIANT(, compiled);

@@ -52,8 +52,7 @@ IG_COLD static void read_feature_words(uint32_t *words) {
 #define NAME(macro, name, word, bit) #name "\0"
 static const uint8_t positions[] = {IG_FEATURES(POSITION)};
 
-/* The name of the first of `features` that the processor lacks, or NULL. Names are stored end to
-   end. */
+/* The name of the first of `features` that the processor lacks, or NULL. */
 IG_COLD static const char *first_missing(uint32_t features, const uint32_t *words) {
   const char *name = IG_FEATURES(NAME);
   for (size_t i = 0; i < sizeof positions; i++, name += strlen(name) + 1) {

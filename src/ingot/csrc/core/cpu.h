@@ -1,5 +1,4 @@
-/* The CPU features that a compiler may use beyond the baseline, and where a processor reports
-   each. */
+/* The CPU features beyond the baseline, and where a processor reports each. */
 #ifndef IG_CPU_H
 #define IG_CPU_H
 

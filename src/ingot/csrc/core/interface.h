@@ -1,5 +1,5 @@
 /* The public interface. A build's NAME.h is this file from its first #include on, with types.h in
-   its place and each IG_PUBLIC(x) spelled NAME_x. The runtime reaches it through runtime.h. */
+   its place and each IG_PUBLIC(x) written NAME_x. The runtime reaches it through runtime.h. */
 #include <stddef.h>
 #include <stdint.h>
 

@@ -74,8 +74,7 @@ int ig_fail(const ig_call *call, ig_fault fault, int64_t value, int64_t limit);
 #define ig_poll_in_kernel IG_CORE_NAME(poll_in_kernel)
 int ig_poll_in_kernel(const ig_call *call);
 
-/* Polls for an interrupt from a loop that may make one unit slow. If true, the kernel must return
-   1. */
+/* Polls for an interrupt in a loop that may make a unit slow. If true, the kernel returns 1. */
 static inline __attribute__((unused)) int ig_is_stopped(const ig_call *call, int64_t round) {
   return round % 16 == 15 && call->work->cost >= IG_SLICE_COST && ig_poll_in_kernel(call);
 }

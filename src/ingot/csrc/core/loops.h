@@ -13,8 +13,7 @@
 /* A model may well compare a tensor with itself. */
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 
-/* A scalar loop over the lanes, for operations with no vector form. The first `count` are
-   active. */
+/* A scalar loop over the `count` active lanes, for operations with no vector form. */
 #define IG_LIVE_LANES for (int lane = 0; lane < count; lane++)
 
 /* Computes the address as an integer, since even forming a pointer out of bounds is undefined. */

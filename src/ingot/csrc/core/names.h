@@ -6,8 +6,7 @@
 #include "config.h"
 
 /* A library may hold several variants of its kernels, for ever newer CPUs. Those after the first
-   are compiled with IG_VARIANT set to 1, 2 and 3. The core is compiled once, with IG_VARIANTS
-   set. */
+   are compiled with IG_VARIANT as 1, 2 and 3. The core is compiled once, with IG_VARIANTS. */
 #ifndef IG_VARIANT
 #define IG_VARIANT
 #endif

@@ -8,9 +8,8 @@
    the gap between runs. It yields meanwhile, in case its core is wanted. */
 enum { SPINS_PER_YIELD = 256, SPINS_BEFORE_SLEEP = 64 * SPINS_PER_YIELD };
 
-/* A worker's states. The caller sets POSTED. Whoever wins the transition out of POSTED runs the
-   task: the worker (to RUNNING) or the caller (back to IDLE). So nobody waits for a worker that has
-   not started. */
+/* The caller sets a worker to POSTED. Whoever wins the next transition runs the task: the worker
+   (RUNNING) or the caller (IDLE). So nobody waits for a worker that has not started. */
 enum { IDLE, ASLEEP, POSTED, RUNNING, STOPPED };
 
 typedef struct pool pool;

@@ -53,9 +53,8 @@ typedef struct {
 #define ig_thread_id pthread_self
 #define ig_join(thread) pthread_join(thread, NULL)
 
-/* Starts a thread with signals blocked, so that the host program's own threads receive them.
-   Synchronous signals stay unblocked: if blocked, they would kill the process without running its
-   handlers. */
+/* Starts a thread with signals blocked, so that the host program's threads receive them. Faults
+   stay unblocked, or they would kill the process without running its handlers. */
 static inline int ig_start_thread(ig_thread *thread, IG_THREAD_FUNCTION((*run), ), void *argument) {
   static const unsigned char faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGABRT};
   sigset_t blocked, before;

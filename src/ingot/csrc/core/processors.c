@@ -6,8 +6,7 @@
 #include <sched.h>
 #include <unistd.h>
 
-/* Weak, since older C libraries have dlsym in libdl, which OpenMP loads but a model must not
-   need. */
+/* Weak, since an older libc has dlsym in libdl, which OpenMP loads but a model must not need. */
 #pragma weak dlsym
 
 /* With OMP_PROC_BIND, OpenMP pins the main thread to its first place as it loads, and later threads

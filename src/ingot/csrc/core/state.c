@@ -5,8 +5,7 @@
 
 enum { STATE_VERSION = 1 };
 
-/* The header of saved state, as in docs/file-format.md. The buffers follow, and then the
-   objects. */
+/* As in docs/file-format.md. The buffers follow this header, and then the objects. */
 typedef struct {
   char magic[8];
   uint32_t version, checksum;
@@ -22,8 +21,7 @@ static void **handle(const ig_session *session, int object) {
   return (void **)(session->run.state + start + object * INGOT_ALIGNMENT);
 }
 
-/* The size of an object's record: its length, padded to INGOT_ALIGNMENT, then what get_state
-   wrote. */
+/* An object's record is its length, padded to INGOT_ALIGNMENT, and what get_state wrote. */
 static size_t record_bytes(size_t length) {
   return (length + 2 * INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
 }

@@ -112,8 +112,7 @@ int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int
     const ig_parameter *parameter = &routine->parameters[number];
     if (parameter->dtype != dtype || (access != IG_READS && !parameter->is_written)) return 0;
     bytes = checker->values[parameter->bytes];
-    /* A dense array of the parameter's size passes the bounds check below only if it covers it
-       all. */
+    /* A dense array of the parameter's size is in bounds only if it covers all of it. */
     int64_t *filler = &checker->values[routine->fillers_at + number];
     if (*filler == UNTOUCHED && access == IG_FILLS && points * ig_width(dtype) == bytes &&
         is_dense(rank, extents, strides, points))
@@ -307,9 +306,8 @@ int ig_execute(ig_run *run) {
       jumps = !*(const uint8_t *)truth;
     } else if (step->action == IG_REWIND) {
       values[step->subject] = -1;
-    } else if (step->action == IG_COUNT && ++values[step->subject] >= amount) {
-      jumps = 1;
-    } else if (step->action == IG_COUNT) {
+    } else if (step->action == IG_COUNT && !(jumps = ++values[step->subject] >= amount)) {
+      /* The loop goes on, so evaluate again what depends on its counter. */
       for (const int *each = entry->varying; each < entry->varying + entry->varying_count; each++)
         if (!evaluate(&entry->formulas[*each], values, &values[*each])) return stop_damaged(run);
     }

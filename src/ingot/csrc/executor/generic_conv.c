@@ -1,5 +1,4 @@
-/* The generic form of convolution. Its sizes are the result's width, then the fields of its
-   shape. */
+/* The generic convolution. Its sizes are the result's width, then the fields of its shape. */
 #include "generic_hot.h"
 #include "winograd.h"
 

@@ -33,15 +33,14 @@ IG_INLINE ig_matrix ig_matrix_of(const int64_t *size) {
   return (ig_matrix){size[0], size[1] != 0, {size[2], size[3]}, size[4], size[5]};
 }
 
-/* Declares the read of B, a stack of `outer` by `inner` matrices. `size` points at its
-   ig_matrix. */
+/* Declares the read of B, `outer` by `inner` matrices. `size` points at its ig_matrix. */
 static __attribute__((unused)) int ig_touch_right(ig_checker *checker, const int64_t *size,
                                                   int64_t outer, int64_t inner, int64_t depth,
                                                   int64_t columns) {
   int64_t dtype = size[0];
   int is_narrow = dtype == IG_FLOAT16 || dtype == IG_BFLOAT16;
   if (dtype != IG_FLOAT32 && !(IG_NARROW_WEIGHTS && is_narrow)) return 0;
-  if (!ig_matrix_of(size).packed)
+  if (!size[1]) /* It is not prepacked. */
     return IG_TOUCH(dtype, 4, outer, inner, depth, columns, size[2], size[3], size[4], size[5]);
   int64_t elements = IG_POINTS(ig_ceil_div(columns, IG_PANEL), depth, IG_PANEL);
   return IG_TOUCH(dtype, 3, outer, inner, elements, size[2], size[3], 1);

@@ -11,8 +11,7 @@
 #define IG_EACH_VECTOR \
   for (int i = 0, count; count = ig_smaller(length - i, IG_LANES), i < length; i += IG_LANES)
 
-/* As in compiled kernels, blocks of this many terms are reduced in float32, and combined in
-   double. */
+/* As in compiled kernels, blocks of this many terms are reduced in float32, then in double. */
 enum { IG_SERIAL_TERMS = 256, IG_VECTOR_TERMS = 2048 };
 
 /* Reduces float32 rows. It vectorizes along a row if that is dense, and otherwise across rows. The

@@ -53,7 +53,7 @@ static int run_map(const ig_call *call, int64_t begin, int64_t end, void *scratc
   const int loops = grid.rest[grid.count];
   char (*storage)[REGISTER_BYTES] = scratch;
   const void *registers[MAX_REGISTERS], *operands[IG_MAX_TENSORS];
-  ig_patch patches[2];
+  ig_patch patches[2]; /* The current and the previous one, by turns. */
   patches[~begin & 1].rows = 0;
   for (int64_t unit = begin; unit < end; unit++) {
     ig_patch *patch = &patches[unit & 1], *previous = &patches[~unit & 1];

@@ -43,6 +43,7 @@ __attribute__((cold)) void ig_divide_grid(const ig_grid *grid, int whole_rows, i
   blocking[PATCH_ROWS] = ig_smaller(rows, whole_rows ? 16 * ig_larger(fitting / 4, 1) : fitting);
   blocking[ROW_BLOCKS] = ig_ceil_div(rows, blocking[PATCH_ROWS]);
   work->units = lines / rows * blocking[ROW_BLOCKS] * blocking[COLUMN_BLOCKS];
+  /* Finding a patch costs about 64 cycles. */
   work->cost = ig_ceil_div(lines * columns, 16) * cost + work->units * 64;
 }
 

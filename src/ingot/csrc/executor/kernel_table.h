@@ -24,19 +24,16 @@
 /* Bounds an extent, a stride, and their product, so that sums of a few cannot overflow. */
 #define IG_MAX_EXTENT (INT64_C(1) << 40)
 
-/* An iterator over an instruction's operands. A kernel's check declares its access to each in
-   turn. */
+/* Iterates over an instruction's operands, as its kernel's check declares an access to each. */
 typedef struct ig_checker ig_checker;
 
-/* Returns whether the kernel is safe to run on these sizes and operands, none of which it may
-   trust. */
+/* Returns whether the kernel is safe to run on these untrusted sizes and operands. */
 typedef int ig_check(const int64_t *sizes, int64_t count, ig_checker *checker);
 
 /* IG_FILLS promises to write every element, and to read none before that. IG_WRITES does not. */
 enum { IG_READS, IG_WRITES, IG_FILLS };
 
-/* Declares a strided access to the next operand. Returns whether the dtype and the bounds allow
-   it. */
+/* Declares a strided access to the next operand. Returns whether its dtype and size allow it. */
 #define ig_touch IG_CORE_NAME(touch)
 int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int64_t *extents,
              const int64_t *strides);
@@ -54,17 +51,15 @@ int64_t ig_points(int rank, const int64_t *extents);
 #define IG_POINTS(...) \
   ig_points(sizeof(int64_t[]){__VA_ARGS__} / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
 
-/* A check runs when the sizes are bound. If the kernel or an operand's offset depends on loop
-   counters, it runs again before each launch. Then this is true, and only what varies need be
-   checked. */
+/* A check runs when the sizes are bound, and before each launch if loop counters affect the kernel
+   or an operand's offset. In the second case this is true, and only what varies needs checking. */
 #define ig_is_launch IG_CORE_NAME(is_launch)
 int ig_is_launch(const ig_checker *checker);
 
 /* Applies a function to `length` adjacent elements of each operand. `to` may be one of them. */
 typedef int ig_map_loop(const ig_call *call, int length, void *to, const void *const *from);
 
-/* A destination and a source matrix of one shape. `*_row` and `*_column` are strides, in
-   elements. */
+/* A destination and a source matrix. `*_row` and `*_column` are strides, in elements. */
 typedef struct {
   int64_t rows, columns;
   void *to;

@@ -235,7 +235,7 @@ IG_COLD static void read_action(reader *in, ig_action *step, int port_count) {
   if (in->status) return;
   require(in, count == (is_call             ? entry->routines[step->subject].parameter_count
                         : action == IG_COPY ? 2
-                                            : action == IG_JUMP_UNLESS));
+                                            : action == IG_JUMP_UNLESS ? 1 : 0));
   require(in, action < IG_REWIND || entry->formulas[step->subject].operation == IG_COUNTER);
 }
 

@@ -50,8 +50,7 @@ typedef struct {
   int dtype, is_written, bytes;
 } ig_parameter;
 
-/* What a call runs: its compiled kernel if the runtime has that, or else its generic
-   instructions. */
+/* What a call runs: its compiled kernel if the runtime has that, or else its generic body. */
 typedef struct {
   int parameter_count, instruction_count;
   ig_parameter *parameters;

@@ -104,8 +104,7 @@ IG_INLINE void ig_fail(ig_fault *fault, int site, int64_t value, int64_t limit) 
   ig_store<2>((uint64_t *)fault, words);
 }
 
-/* Checks an index into an axis of size `limit`. Returns its position, or records a fault and gives
-   -1. */
+/* Returns an index's position on an axis of size `limit`, or records a fault and returns -1. */
 IG_INLINE int64_t ig_locate(int64_t index, int64_t limit, int wraps, ig_fault *fault, int site) {
   const int64_t position = wraps && index < 0 ? index + limit : index;
   if ((uint64_t)position < (uint64_t)limit) return position;

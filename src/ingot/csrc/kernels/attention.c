@@ -332,8 +332,7 @@ static int64_t last_visible(const unit *u, int64_t query) {
   return end;
 }
 
-/* How many keys to visit: not the last ones if all queries mask them, as in a part-filled KV
-   cache. */
+/* Leaves out the last keys if all the queries mask them, as in a partly filled KV cache. */
 static int64_t keys_in_use(const unit *u) {
   int64_t used = 0, queries = u->shape->mask.row == 0 ? 1 : u->queries;
   for (int64_t query = queries - 1; query >= 0 && u->keys - used >= MIN_SKIPPED; query--) {

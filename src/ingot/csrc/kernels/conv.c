@@ -14,8 +14,7 @@
 /* What a tap outside the input reads. */
 static const float zeros[IG_MAX_KC];
 
-/* For each output pixel of a tile: the input coordinates of its first tap, and that tap's
-   offset. */
+/* For each output pixel of a tile: its first tap's coordinates and offset in the input. */
 typedef struct {
   int64_t start[3][IG_MR], offset[IG_MR];
 } pixels;
@@ -31,9 +30,8 @@ IG_INLINE int is_interior(const ig_conv_axis *axis, int64_t start) {
   return (start >= 0) & (start + (axis->taps - 1) * axis->dilation < axis->input);
 }
 
-/* Locates `count` pixels from `row` on, and repeats the last to fill the tile. Returns whether the
-   tile is interior (no tap is padding); if so, only the offsets and the first pixel's coordinates
-   are sure to be set. */
+/* Locates `count` pixels, and repeats the last to fill the tile. Returns whether no tap is padding;
+   in that case only the offsets and the first pixel's coordinates are sure to be set. */
 static int find_pixels(const ig_conv_shape *shape, int64_t row, int count, pixels *found) {
   const ig_conv_axis *axes = shape->axes;
   int64_t at[3];
@@ -115,8 +113,7 @@ static void multiply_im2col(patches *left, int64_t depth, ig_tile *tile) {
   ig_microkernel_strided(tile, left->copies + left->from, depth, left->to - left->from);
 }
 
-/* Builds spans of up to `joined` taps of the last axis, and multiplies. Skips those of pure
-   padding. */
+/* Builds spans of up to `joined` taps of the last axis, except for padding, and multiplies. */
 static void multiply_spans(patches *left, int interior, int64_t joined, ig_tile *tile) {
   const ig_conv_axis *axes = left->shape->axes;
   const pixels *found = &left->found;

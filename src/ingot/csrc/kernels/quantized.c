@@ -35,8 +35,7 @@ IG_INLINE int is_int8(ig_dtype dtype) {
 
 IG_INLINE int parts(int int8) { return int8 ? IG_INT8_PARTS : IG_BFLOAT16_PARTS; }
 
-/* Packed A is a run of groups. Each is this header, and then GROUP_WORDS of K for each of MR
-   rows. */
+/* Packed A is a run of groups: this header, and then GROUP_WORDS of K for each of MR rows. */
 typedef struct {
   _Alignas(IG_CACHE_LINE) float scale[IG_MR];
   int32_t start[IG_MR]; /* Each accumulator's first value, which cancels the weights' bias. */
@@ -108,8 +107,7 @@ IG_INLINE void multiply(tile *job, int column, int rows, int vectors, int int8) 
   }
 }
 
-/* The instances of the microkernel, by pairs of rows (0 for one row): a wide and a narrow one
-   each. */
+/* The microkernel's instances: a wide and a narrow one, by pairs of rows (0 for one row). */
 #define NARROW (IG_LANES == IG_PANEL ? 1 : 2)
 #define WIDE(rows) (rows == 1 ? MAX_VECTORS : IG_NR_VECTORS)
 typedef void microkernel(tile *job, int column);

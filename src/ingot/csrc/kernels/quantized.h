@@ -1,5 +1,4 @@
-/* GEMM and convolution with int8 or bfloat16 weights. The input is quantized to match, on each
-   call. */
+/* GEMM and convolution with int8 or bfloat16 weights. Each call quantizes the input to match. */
 #ifndef IG_QUANTIZED_H
 #define IG_QUANTIZED_H
 

@@ -70,8 +70,7 @@ IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows,
   }
 }
 
-/* The instances, as (dtype of B, rows, vectors). Edge tiles are covered by these few, to keep the
-   code small. */
+/* The instances, as (dtype of B, rows, vectors). They are few, to keep the code small. */
 #if IG_NR_VECTORS == 4
 #define WIDEST_SHAPE(X, type, rows) X(type, rows, 4)
 #define MIDDLE_SHAPES(X) X(FLOAT32, 6, 2) X(FLOAT32, 6, 3)
@@ -96,8 +95,7 @@ IG_INLINE void multiply(ig_tile *tile, const char *right, float *sums, int rows,
   }
 SHAPES(DEFINE)
 
-/* Indexed by dtype (float32, bfloat16, float16), by pairs of rows (0 for one row), and by
-   vectors. */
+/* By dtype (float32, bfloat16, float16), by pairs of rows (0 for one row), and by vectors. */
 typedef void instance(ig_tile *tile, const char *right, float *sums);
 #define ENTRY(type, rows, vectors) \
   [IG_FLOAT32 - IG_##type][rows / 2][vectors - 1] = NAME(type, rows, vectors),

@@ -100,9 +100,8 @@ typedef struct {
   uintptr_t ahead, ahead_step;
 } ig_tile;
 
-/* Computes one tile. Each accumulator starts from zero and takes its terms in the order of the
-   spans, whatever the tile's shape. The old C is added last, so that rounding errors do not pile up
-   from block to block. */
+/* Each accumulator starts from zero and takes its terms in the order of the spans, whatever the
+   tile's shape. The old C is added last, so that rounding errors do not pile up over blocks. */
 #define ig_microkernel IG_LINK_NAME(microkernel)
 void ig_microkernel(ig_tile *tile);
 

@@ -30,8 +30,7 @@ void ig_gemv(const float *vector, const float *rows, int64_t stride, int64_t cou
       ig_vec factor = ig_load_first(vector + whole, depth - whole);
       EACH_STREAM sum[i] = ig_fma(factor, ig_load_first(row[i] + whole, depth - whole), sum[i]);
     }
-    /* A tree reduction. Each round halves the vectors, and the lanes that each stream holds in
-       them. */
+    /* A tree reduction: each round halves the vectors, and each stream's lanes in them. */
     IG_UNROLLED(round, __builtin_ctz(IG_LANES), 4) {
       int pairs = STREAMS >> (round + 1);
       IG_UNROLLED(i, pairs, STREAMS / 2) sum[i] = add_pairs(sum[2 * i], sum[2 * i + 1]);

@@ -2,8 +2,7 @@
 
    A unit of work is an MC by NC block of C. It takes B one strip and KC rows at a time, keeps that
    block in L2 while the MR-row tiles of A pass over it, and meanwhile prefetches the next block.
-   Unlike BLIS it never packs A, and it packs B only if that is neither prepacked nor easy to
-   read. */
+   Unlike BLIS it never packs A, and it packs B only if B cannot be read well in place. */
 #include "tile_product.h"
 
 /* The slots of `ig_work.block`. */
@@ -12,8 +11,8 @@ enum { MC, NC, KC, PACKING, PREFETCH };
 /* Which strips of B are packed, and not read in place. */
 enum { PACK_NONE, PACK_LAST, PACK_ALL };
 
+/* How the next block of B is prefetched. The last fetches rows of A instead. */
 enum {
-  /* How the next block of B is prefetched. The last fetches rows of A instead. */
   PREFETCH_NONE,
   PREFETCH_PANELS,
   PREFETCH_COLUMNS, /* A dense transposed strip fills the same memory as its panels would. */
@@ -22,8 +21,7 @@ enum {
   PREFETCH_LEFT
 };
 
-/* In floats. The sums, and then the packed strip, go on the stack if they fit, or else in
-   scratch. */
+/* In floats. The sums, and then the packed strip, use the stack if they fit, or else scratch. */
 #define STACK_SIZE 6144
 /* How many elements of B stay in L2 beside the other operands. */
 #define L2_ELEMENTS 65536
@@ -280,8 +278,7 @@ static void select_strip(const job *j, ig_block block, int64_t column, ig_tile *
   tile->panel_bytes = block.panel_bytes;
 }
 
-/* The macrokernel: multiplies one KC block of a unit, and runs the epilogue after the last
-   block. */
+/* The macrokernel: multiplies one KC block of a unit. After the last, it runs the epilogue. */
 static void macrokernel(const job *j, const unit_start *at, const unit_start *next, int64_t from) {
   const ig_gemm *gemm = j->gemm;
   ig_block block = right_block(j, at, from);

@@ -40,8 +40,7 @@ IG_INLINE void transform_input(const ig_vec in[POINTS], ig_vec out[POINTS]) {
   }
 }
 
-/* The filter transform, G g, along one axis, for one pair of points: 0 and infinity, NEAR, or
-   FAR. */
+/* The filter transform, G g, along one axis, at one of the three pairs of points. */
 IG_INLINE void transform_taps(const ig_vec taps[3], int pair, ig_vec out[2]) {
   float point = pair == 1 ? NEAR : FAR;
   ig_vec even = ig_add_scaled(taps[0], taps[2], point * point);
@@ -61,8 +60,7 @@ IG_INLINE void transform_output(const ig_vec in[POINTS], ig_vec out[SIDE]) {
                          far * FAR * FAR2);
 }
 
-/* The strides of the scratch buffers, in floats. A cache line of padding between points avoids
-   conflict misses. */
+/* Strides of the buffers, in floats. A cache line between points avoids conflict misses. */
 typedef struct {
   int64_t input_row, input_point, width, sum_point, depth, filter_point;
 } layout;
@@ -200,8 +198,7 @@ static __attribute__((noinline)) void multiply_grid(const job *j) {
   }
 }
 
-/* Direct convolution of one pixel, for patches where the transform has spread an infinity or a
-   NaN. */
+/* Direct convolution, for a patch over which the transform has spread an infinity or a NaN. */
 static __attribute__((cold, noinline)) ig_vec convolve_pixel(const job *j, corner at, int y, int x,
                                                              int64_t column) {
   int64_t channels = j->shape->input_channels;

@@ -1,5 +1,4 @@
-/* 3 by 3 convolution by Winograd's algorithm, or by `ig_conv` where that is estimated to be
-   faster. */
+/* 3 by 3 convolution by Winograd's algorithm, or by `ig_conv` where that should be faster. */
 #ifndef IG_WINOGRAD_H
 #define IG_WINOGRAD_H
 

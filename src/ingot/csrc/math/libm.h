@@ -1,5 +1,4 @@
-/* <math.h>, or on bare metal the declarations that kernels may use. Most models link none of
-   them. */
+/* <math.h>, or on bare metal what kernels may use of it. Most models link none of these. */
 #ifndef IG_LIBM_H
 #define IG_LIBM_H
 

@@ -51,8 +51,7 @@ IG_SCALAR uint16_t ig_to_float16(float x) {
   float size = __builtin_fabsf(x);
   uint32_t bits = ig_float_to_bits(size);
   uint32_t code = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-  /* Floats just above 0.5 are spaced like float16's subnormals, so the addition does the
-     rounding. */
+  /* Floats just above 0.5 are spaced like float16's subnormals, so the addition rounds. */
   if (size < 0x1p-14f) code = ig_float_to_bits(size + 0.5f) - ig_float_to_bits(0.5f);
   if (size >= 0x1p16f) code = 0x7c00;
   if (x != x) code = 0x7e00;

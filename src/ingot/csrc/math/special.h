@@ -46,8 +46,7 @@ IG_SCALAR double ig_ndtri(double p) {
 
 /* Orthogonal polynomials. The degree is truncated, and one that is negative or NaN gives 0. */
 
-/* A Chebyshev polynomial of any of the four kinds, which differ in `linear`, the value for degree
-   1. */
+/* The four kinds of Chebyshev polynomial differ only in `linear`, their value for degree 1. */
 IG_SCALAR double ig_chebyshev(double x, double degree, double linear) {
   int64_t n = ig_to_int64(degree);
   if (n <= 0) return n == 0;

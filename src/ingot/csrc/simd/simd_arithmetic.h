@@ -102,40 +102,26 @@ IG_INLINE ig_vec ig_copysign(ig_vec magnitude, ig_vec sign) {
   return (ig_vec)(((ig_mask)magnitude & INT32_MAX) | ((ig_mask)sign & INT32_MIN));
 }
 
-/* One instruction. If either operand is NaN, the result is NaN or `b`, depending on the CPU. */
-IG_INLINE ig_vec ig_max_raw(ig_vec a, ig_vec b) {
+/* Sets `a` to the max or the min (`op`) of `a` and `b`. `order` is the matching comparison. */
 #if defined(IG_AVX512) && defined(__clang__)
-  return __builtin_ia32_maxps512(a, b, IG_CURRENT_ROUNDING);
+#define IG_EXTREME(op, order) a = __builtin_ia32_##op##ps512(a, b, IG_CURRENT_ROUNDING)
 #elif defined(IG_AVX512)
-  return __builtin_ia32_maxps512_mask(a, b, a, IG_UNMASKED, IG_CURRENT_ROUNDING);
+#define IG_EXTREME(op, order) \
+  a = __builtin_ia32_##op##ps512_mask(a, b, a, IG_UNMASKED, IG_CURRENT_ROUNDING)
 #elif defined(IG_AVX2)
-  return __builtin_ia32_maxps256(a, b);
+#define IG_EXTREME(op, order) a = __builtin_ia32_##op##ps256(a, b)
 #elif defined(IG_SSE2)
-  return __builtin_ia32_maxps(a, b);
+#define IG_EXTREME(op, order) a = __builtin_ia32_##op##ps(a, b)
 #elif defined(IG_NEON)
-  __asm__("fmax %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b));
-  return a;
+#define IG_EXTREME(op, order) __asm__("f" #op " %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b))
 #else
-  return ig_select(a > b, a, b);
+#define IG_EXTREME(op, order) a = ig_select(a order b, a, b)
 #endif
-}
 
-IG_INLINE ig_vec ig_min_raw(ig_vec a, ig_vec b) {
-#if defined(IG_AVX512) && defined(__clang__)
-  return __builtin_ia32_minps512(a, b, IG_CURRENT_ROUNDING);
-#elif defined(IG_AVX512)
-  return __builtin_ia32_minps512_mask(a, b, a, IG_UNMASKED, IG_CURRENT_ROUNDING);
-#elif defined(IG_AVX2)
-  return __builtin_ia32_minps256(a, b);
-#elif defined(IG_SSE2)
-  return __builtin_ia32_minps(a, b);
-#elif defined(IG_NEON)
-  __asm__("fmin %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b));
-  return a;
-#else
-  return ig_select(a < b, a, b);
-#endif
-}
+/* One instruction. If either operand is NaN, the result is NaN or `b`, depending on the CPU. */
+IG_INLINE ig_vec ig_max_raw(ig_vec a, ig_vec b) { IG_EXTREME(max, >); return a; }
+IG_INLINE ig_vec ig_min_raw(ig_vec a, ig_vec b) { IG_EXTREME(min, <); return a; }
+#undef IG_EXTREME
 
 /* Makes a raw maximum or minimum NaN where its first operand is. Folds away for a constant. */
 IG_INLINE ig_vec ig_keep_nan(ig_vec first, ig_vec raw) {

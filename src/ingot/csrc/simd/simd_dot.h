@@ -1,9 +1,7 @@
-/* Dot-product instructions (VNNI, SDOT, BF16), in which each lane is a word of 4 int8 or 2
-   bfloat16.
+/* Dot-product instructions (VNNI, SDOT, BF16). Each lane is a word of 4 int8 or 2 bfloat16.
 
-   Where the CPU has no such instruction, a word is multiplied in two parts, and inputs are stored
-   already split into those: two int16, or one float32, each. Sums of int8 are exact, and so the
-   same on every CPU. */
+   Without such an instruction, a word is multiplied in two parts, and inputs are stored as those
+   parts: two int16 or one float32 each. Sums of int8 are exact, and so the same on every CPU. */
 #ifndef IG_SIMD_DOT_H
 #define IG_SIMD_DOT_H
 

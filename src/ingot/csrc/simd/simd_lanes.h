@@ -32,8 +32,7 @@ IG_INLINE ig_vec ig_permute(ig_vec table, ig_mask index) {
 #endif
 }
 
-/* Like `ig_permute`, with the lanes of `a` and then `b` as the table. Fast only for constant
-   indices. */
+/* Like `ig_permute`, from the lanes of `a` and then `b`. Fast only for constant indices. */
 IG_INLINE ig_vec ig_permute_pair(ig_vec a, ig_vec b, ig_mask index) {
 #if !defined(__clang__)
   return __builtin_shuffle(a, b, index);
@@ -70,32 +69,29 @@ IG_INLINE ig_vec ig_swap_lanes(ig_vec v, int distance) {
   return ig_permute(v, ig_lane_numbers() ^ distance);
 }
 
+/* The steps of a butterfly reduction, each of which combines lanes that are `distance` apart. */
+#define IG_BUTTERFLY IG_UNROLL_FULLY for (int distance = IG_LANES / 2; distance > 0; distance /= 2)
+
 IG_INLINE float ig_sum_lanes(ig_vec v) {
-  IG_UNROLL_FULLY
-  for (int distance = IG_LANES / 2; distance > 0; distance /= 2) v += ig_swap_lanes(v, distance);
+  IG_BUTTERFLY v += ig_swap_lanes(v, distance);
   return v[0];
 }
 
 IG_INLINE float ig_product_lanes(ig_vec v) {
-  IG_UNROLL_FULLY
-  for (int distance = IG_LANES / 2; distance > 0; distance /= 2) v *= ig_swap_lanes(v, distance);
+  IG_BUTTERFLY v *= ig_swap_lanes(v, distance);
   return v[0];
 }
 
 /* The maximum, or NaN if any lane is NaN. One test up front is faster than one in each step. */
 IG_INLINE float ig_max_lanes(ig_vec v) {
   if (__builtin_expect(ig_any(v != v), 0)) return __builtin_nanf("");
-  IG_UNROLL_FULLY
-  for (int distance = IG_LANES / 2; distance > 0; distance /= 2)
-    v = ig_max_raw(v, ig_swap_lanes(v, distance));
+  IG_BUTTERFLY v = ig_max_raw(v, ig_swap_lanes(v, distance));
   return v[0];
 }
 
 IG_INLINE float ig_min_lanes(ig_vec v) {
   if (__builtin_expect(ig_any(v != v), 0)) return __builtin_nanf("");
-  IG_UNROLL_FULLY
-  for (int distance = IG_LANES / 2; distance > 0; distance /= 2)
-    v = ig_min_raw(v, ig_swap_lanes(v, distance));
+  IG_BUTTERFLY v = ig_min_raw(v, ig_swap_lanes(v, distance));
   return v[0];
 }
 
