@@ -5,16 +5,16 @@
 #include <stdint.h>
 
 #define IG_SCALAR static inline __attribute__((unused))
+#define IG_TRIVIAL IG_SCALAR __attribute__((always_inline)) /* Inlined even into cold code. */
 
 /* Sizes and indices. */
 
-IG_SCALAR int64_t ig_smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
-IG_SCALAR int64_t ig_larger(int64_t a, int64_t b) { return a > b ? a : b; }
+IG_TRIVIAL int64_t ig_smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+IG_TRIVIAL int64_t ig_larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* In both, `b` is positive. In the second, `a` is not negative. */
 IG_SCALAR int64_t ig_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
-IG_SCALAR int64_t ig_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+IG_TRIVIAL int64_t ig_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /* Divides `*number` by `size`, and returns the remainder. Easy cases skip the slow division. */
 IG_SCALAR int64_t ig_split_digit(int64_t *number, int64_t size) {
