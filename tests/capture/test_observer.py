@@ -212,4 +212,4 @@ def test_generated_code_that_only_one_trace_runs_is_no_difference():
         return observer
 
     assert observed(True).path != observed(False).path
-    assert observed(True).goes_like(observed(False))
+    assert observed(True).took_same_path(observed(False))

@@ -9,7 +9,7 @@
 
 #include "attention.h"
 #include "depthwise.h"
-#include "tile.h"
+#include "microkernel.h"
 #include "winograd.h"
 
 /* One random case, and the memory that it owns. */

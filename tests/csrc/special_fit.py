@@ -94,12 +94,12 @@ def header():
     parts = [
         "/* Written by tests/csrc/special_fit.py. Powers of t fall, and t runs from -1 to 1. */"
     ]
-    parts.append("#ifndef IG_SPECIAL_FITS_H\n#define IG_SPECIAL_FITS_H\n")
+    parts.append("#pragma once\n")
     for name, meaning, function in definitions():
         numbers = ", ".join(map(repr, fit(function)))
         rows = textwrap.fill(numbers, 100, initial_indent="    ", subsequent_indent="    ")
         parts.append(f"/* {meaning}. */\nstatic const double ig_fit_{name}[] = {{\n{rows}}};\n")
-    return "\n".join([*parts, "#endif\n"])
+    return "\n".join(parts)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ingot.toolchain.sources import CSRC
+from ingot.toolchain.sources import CSRC, with_dependencies
 from tests.helpers.paths import C_INCLUDES
 from tests.helpers.sweeps import sampled
 
@@ -56,7 +56,7 @@ def driver(request, tmp_path_factory):
     compiler, flags, runner = BUILDS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "config.h").write_text("#define IG_PREFIX model\n")
-    sources = [DRIVER, *RUNTIME.glob("tile*.c"), *(RUNTIME / f"{name}.c" for name in KERNELS)]
+    sources = [DRIVER, *(RUNTIME / f"{name}.c" for name in with_dependencies(KERNELS))]
     program = folder / "driver"
     includes = [f"-I{folder}", *C_INCLUDES]
     subprocess.run(

@@ -165,7 +165,7 @@ def test_a_dump_overwrites_an_earlier_dump_and_nothing_else(tmp_path, file):
 
 def test_kernels_bring_what_they_need():
     extra = set(runtime_sources("m", frozenset({"conv"}))) - set(runtime_sources("m"))
-    assert {"conv.c", "matmul.c", "tile.c"} <= extra
+    assert {"conv.c", "matmul.c", "microkernel.c"} <= extra
     assert "attention.c" not in extra
 
 

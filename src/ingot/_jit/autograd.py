@@ -91,11 +91,11 @@ def _keeping_composites_whole(
     named = {*disabled, *policy.user_rules, *compiler.torch_executed}
     composites = sorted(filter(torch_compat.composite_kernel, named), key=str)
     trains = _is_training(examples)
-    kept = [] if trains else list(filter(torch_compat.can_keep_whole, composites))
+    kept = [] if trains else list(filter(torch_compat.can_preserve, composites))
     asked = [x for x in composites if x not in policy.user_rules and torch_compat.is_functional(x)]
     if decomposed := [str(x) for x in asked if x not in kept]:
         warn_user(
             f"PyTorch decomposes {', '.join(decomposed)} before Ingot sees it, so it cannot be "
             "kept whole or left to PyTorch; name the operators that it consists of"
         )
-    return contextlib.nullcontext() if trains else torch_compat.kept_whole(kept)
+    return contextlib.nullcontext() if trains else torch_compat.undecomposed(kept)

@@ -100,7 +100,7 @@ class StateForm:
 
     @staticmethod
     def of(place: Place) -> "StateForm":
-        splitter = Splitter(skeletons.can_open)
+        splitter = Splitter(skeletons.can_split)
         with contextlib.suppress(UnsupportedError):  # `carried_by` raises it again if it matters.
             splitter.place(place)
         variables = zip(splitter.paths, splitter.variables, strict=True)

@@ -44,7 +44,7 @@ def excluded_nodes(
         reasons = (unusable.get(x.device) or _why_unsupported(x) for x in tensors)
         if node.target in torch_executed:
             yield node, "it is in torch_executed_ops"
-        elif torch_compat.replays_draws(node.target):
+        elif torch_compat.replays_rng(node.target):
             yield node, _REPLAYED
         elif reason := next(filter(None, reasons), None):
             yield node, reason

@@ -22,11 +22,11 @@ class _Spare:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self._storage = tensor, tensor.untyped_storage()
         self._address = self._storage.data_ptr()
-        self._own_holders = torch_compat.holders(self._storage)
+        self._own_holders = torch_compat.storage_references(self._storage)
 
     def is_free(self, size: int) -> bool:
         """Whether it can be reused. A user may also have resized it, or made it shared memory."""
-        if torch_compat.holders(self._storage) != self._own_holders:
+        if torch_compat.storage_references(self._storage) != self._own_holders:
             return False
         return (self._storage.nbytes(), self._storage.data_ptr()) == (size, self._address)
 

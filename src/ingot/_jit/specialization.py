@@ -152,7 +152,7 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
     is_safe = not (found.differentiates or (made._hazards and made._hazards.found_in(tensors)))
     is_compared = is_safe and _compare_with_eager(call, traced, compiled, [*tensors, *numbers])
     # Failing eager, compare with the survey, which had concrete sizes and counters.
-    if not is_compared and not traced.observers[-1].goes_like(found.observer):
+    if not is_compared and not traced.observers[-1].took_same_path(found.observer):
         raise traced.observers[-1].divergence(found.observer)
     return made
 
@@ -187,7 +187,7 @@ def _compare_with_eager(
     if eager.path == trace.path:
         return True
     results_are_conclusive = not (run.has_drawn or traced.replay.carried.places)
-    if not (results_are_conclusive or call.admits_tracing or trace.goes_like(eager)):
+    if not (results_are_conclusive or call.admits_tracing or trace.took_same_path(eager)):
         raise trace.divergence(eager)
     if not run.has_drawn:
         with mode, rehearsal.Rehearsal().undone():

@@ -91,7 +91,7 @@ class FakeOperandMode(TorchFunctionMode):
     def replace(self, value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(self.replace, value))
-        if not isinstance(value, Tensor) or torch_compat.is_stand_in(value):
+        if not isinstance(value, Tensor) or torch_compat.is_fake(value):
             return value
         if id(value) not in self.fakes:
             if self._make is None or id(value) not in self._observer.heap.tensors:
@@ -268,7 +268,7 @@ def _prepare_backward(node: Any, mode: Any) -> None:
         # A hook must return None, or its result would replace the gradients.
         node.register_prehook(lambda _: mode.__enter__() and None)
         node.register_hook(lambda *_: mode.__exit__(None, None, None))
-    elif hasattr(node, "variable") and not torch_compat.is_stand_in(node.variable):
+    elif hasattr(node, "variable") and not torch_compat.is_fake(node.variable):
         raise UnsupportedError(
             "it hands a weight to an autograd.Function whose apply was kept under another name; "
             "write Function.apply(...) in the call"

@@ -34,7 +34,7 @@ class FusibleChooser:
 
     def choices(self, operator: OpOverload) -> Sequence[Lowering | Rule]:
         custom, name = self._policy.custom.get(operator), operator.overloadpacket.__name__
-        has_kernel = custom and custom.has_cuda and not self._policy.opens(operator)
+        has_kernel = custom and custom.has_cuda and not self._policy.decomposes(operator)
         is_vendors = operator.namespace == "aten" and _VENDOR_OPERATORS.search(name)
         if (has_kernel or is_vendors) and not self._policy.user_rule(operator):
             raise RefusedError(BY_PYTORCH)

@@ -14,7 +14,7 @@ from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.python.observer import Observer
 from ingot.capture.rehearsal import Rehearsal
 from ingot.errors import UnsupportedError
-from ingot.lower.diagnostics import described
+from ingot.lower.diagnostics import format_frame
 from ingot.lower.tensors import changes_operators, tensors_of
 
 _MOST_CALLS = 8
@@ -42,7 +42,7 @@ def compare_with_eager(
     if not is_explained and not all(map(rehearsal.agree, found, eager.results)):
         raise tracing.divergence(eager.observer)
     if not eager.rehearsal.has_drawn and (test := eager.observer.identity_test):
-        _require_same_results_if_aliased(source, traces, described(test), eager.inputs, calls)
+        _require_same_results_if_aliased(source, traces, format_frame(test), eager.inputs, calls)
     return True
 
 

@@ -27,7 +27,7 @@ from ingot.lower import arithmetic, complex_values
 from ingot.lower.control_flow import fitted
 from ingot.lower.decisions import Decision
 from ingot.lower.diagnostics import Problem
-from ingot.lower.draws import STATE, Draws
+from ingot.lower.draws import STATE, RandomStream
 from ingot.lower.frames import MISSING
 from ingot.lower.importer import Importer
 from ingot.lower.lowering import RefusedError
@@ -118,7 +118,7 @@ class EntryBuilder:
         more_inputs: Sequence[torch.Tensor] = (),
     ) -> None:
         self.builder, self.dynamic, self._shared = Builder(), dynamic, shared
-        self.draws = Draws(self.builder, lambda: self.builder.param(STATE))
+        self.draws = RandomStream(self.builder, lambda: self.builder.param(STATE))
         self._assumptions: list[Condition] = []
         self._values: dict[Node, Any] = {}
         self.tables = {x: dynamic.table_for(x, self.builder) for x in traces}
@@ -195,7 +195,7 @@ class EntryBuilder:
         shared = self._shared
         importer = Importer(builder, shared.chooser, shared.weights, self.dynamic.examples)
         is_outermost = builder is self.builder
-        importer.draws = self.draws if is_outermost else Draws(builder, self.draws.key)
+        importer.draws = self.draws if is_outermost else RandomStream(builder, self.draws.key)
         importer.assumptions = self._assumptions
         results = importer.run(module, table, arguments)
         shared.problems += importer.problems.values()

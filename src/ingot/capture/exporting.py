@@ -165,7 +165,7 @@ class PythonEntry:
             has_failed = False
         except IngotError:  # The path up to the failure may still show a difference.
             has_failed = True
-        if not run.observer.goes_like(static.observer, other_failed=has_failed):
+        if not run.observer.took_same_path(static.observer, other_failed=has_failed):
             raise run.observer.divergence(static.observer)
 
     def _export_with_retries(self, run: PhaseRun) -> _Trace:

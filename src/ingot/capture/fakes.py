@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.python.observer import Observer
-from ingot.lower.origins import is_library_file
+from ingot.lower.origins import is_framework_file
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def uncaught_failures() -> Iterator[None]:
     for error in failures:
         # A traceback starts at the frame that caught it. PyTorch catches some on purpose.
         catchers = traceback.extract_tb(error.__traceback__, 1)
-        if catchers and not is_library_file(catchers[0].filename):
+        if catchers and not is_framework_file(catchers[0].filename):
             raise error
 
 

@@ -26,7 +26,7 @@ from ingot.lower.diagnostics import Problem
 from ingot.lower.origins import (
     IN_FUNCTION,
     IN_INFERENCE_MODE,
-    is_library_file,
+    is_framework_file,
     is_marked,
     origin_of,
     user_path,
@@ -74,7 +74,7 @@ def marking_hooks() -> contextlib.AbstractContextManager[None]:
     """During an export, records each gradient hook in the metadata of the node that it is on."""
 
     def mark(node: Node, what: str) -> None:
-        frames = [x for x in traceback.extract_stack() if not is_library_file(x.filename)]
+        frames = [x for x in traceback.extract_stack() if not is_framework_file(x.filename)]
         last = frames[-1] if frames else None
         line = f"{PurePath(last.filename).name}:{last.lineno}: {last.line}" if last else ""
         node.meta["custom"] = {_HOOK: (what, line), **node.meta.get("custom", {})}

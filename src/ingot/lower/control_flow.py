@@ -14,7 +14,7 @@ from ingot.ir.graph import TensorType, Value
 from ingot.ir.sizes import Size
 from ingot.lower import arithmetic, complex_values
 from ingot.lower.complex_values import Complex
-from ingot.lower.draws import STATE, Draws
+from ingot.lower.draws import STATE, RandomStream
 from ingot.lower.lowering import RefusedError, RuntimeNumber
 
 Items: TypeAlias = Sequence[Any]
@@ -26,15 +26,15 @@ class InsertionPoint:
     """The Builder and the random generator with which the nodes of a subgraph are added."""
 
     builder: Builder
-    draws: Draws
-    run: Callable[[GraphModule, Builder, Draws, Items], Items]
+    draws: RandomStream
+    run: Callable[[GraphModule, Builder, RandomStream, Items], Items]
 
     def inline(self, module: GraphModule, arguments: Iterable[Any]) -> Items:
         return self.run(module, self.builder, self.draws, list(arguments))
 
     def branch(self) -> "InsertionPoint":
         inner = Builder(self.builder)
-        return InsertionPoint(inner, Draws(inner, self.draws.key), self.run)
+        return InsertionPoint(inner, RandomStream(inner, self.draws.key), self.run)
 
     def iteration(self, inner: Builder, counter: Size) -> "InsertionPoint":
         return InsertionPoint(inner, self.draws.for_iteration(inner, counter), self.run)
@@ -42,7 +42,7 @@ class InsertionPoint:
     def while_body(self) -> "InsertionPoint":
         """Starts a loop body. If it draws random numbers, it carries the generator's state last."""
         inner = Builder(self.builder)
-        return InsertionPoint(inner, Draws(inner, lambda: inner.param(STATE)), self.run)
+        return InsertionPoint(inner, RandomStream(inner, lambda: inner.param(STATE)), self.run)
 
     def params(self, like: Items, stored: Sequence[Value]) -> Items:
         return self.restore(like, [self.builder.param(value.type) for value in stored])

@@ -133,10 +133,10 @@ def needs_values(error: BaseException) -> bool:
 
 def place_of(stack: Sequence[traceback.FrameSummary]) -> str:
     """Formats the innermost line of the model's code as " at file:line (text)", or ""."""
-    return "".join(map(described, user_frames(stack)[-1:]))
+    return "".join(map(format_frame, user_frames(stack)[-1:]))
 
 
-def described(frame: traceback.FrameSummary) -> str:
+def format_frame(frame: traceback.FrameSummary) -> str:
     text = f" ({frame.line})" if frame.line else ""
     return f" at {Path(frame.filename).name}:{frame.lineno}{text}"
 

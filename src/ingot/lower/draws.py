@@ -18,7 +18,7 @@ _INCREMENT = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
-class Draws:
+class RandomStream:
     def __init__(self, builder: Builder, make_state: Callable[[], Value]) -> None:
         """`make_state` is called at the first draw, so a Graph without one has no state."""
         self.state: Value | None = None
@@ -33,8 +33,10 @@ class Draws:
         position = indexing.address(indexing.axes(shape), indexing.dense_strides(shape))
         return _hash(self._builder, self.key(), self._builder.iota(shape, position, DType.uint64))
 
-    def for_iteration(self, body: Builder, counter: Size) -> "Draws":
-        return Draws(body, lambda: _hash(body, self.key(), body.iota((), counter, DType.uint64)))
+    def for_iteration(self, body: Builder, counter: Size) -> "RandomStream":
+        return RandomStream(
+            body, lambda: _hash(body, self.key(), body.iota((), counter, DType.uint64))
+        )
 
     def advanced(self) -> Value:
         """Returns the generator's state after the draws so far."""

@@ -11,7 +11,7 @@ from ingot import torch_compat
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Origin, Value
 from ingot.lower.arguments import BoundCall, leaves, map_leaves
-from ingot.lower.draws import Draws
+from ingot.lower.draws import RandomStream
 from ingot.lower.lowering import EagerLayout, RefusedError
 from ingot.lower.rule import Rule
 from ingot.lower.symbolic import SizeTable
@@ -27,7 +27,7 @@ class Frame:
     module: GraphModule
     sizes: SizeTable
     builder: Builder
-    draws: Draws
+    draws: RandomStream
     path: tuple[tuple[Rule, BoundCall], ...] = ()
     caller: Origin | None = None
     """For a body of control flow, the origin of the node that owns it."""

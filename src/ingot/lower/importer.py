@@ -25,7 +25,7 @@ from ingot.lower.complex_values import Complex, ComplexType
 from ingot.lower.control_flow import HIGHER_ORDER, InsertionPoint, may_equal
 from ingot.lower.decisions import Decision
 from ingot.lower.diagnostics import Problem, rejected_dtypes
-from ingot.lower.draws import STATE, Draws
+from ingot.lower.draws import STATE, RandomStream
 from ingot.lower.frames import MISSING, Frame
 from ingot.lower.lowering import (
     Context,
@@ -73,7 +73,7 @@ class Importer:
         self.problems: dict[Node, Problem] = {}
         self.decisions: list[Decision] = []
         self.values: dict[Node, Any] = {}
-        self.draws = Draws(builder, lambda: builder.param(STATE))
+        self.draws = RandomStream(builder, lambda: builder.param(STATE))
         """If a graph draws random numbers, the generator becomes the builder's last parameter."""
         self.assumptions: list[Condition] | None = None
         """If set to a list, it collects the graph's assertions on sizes, which go unchecked."""
@@ -185,7 +185,9 @@ class Importer:
         return complex_values.loaded(frame.builder, constant, attribute.is_complex())
 
     def _control_flow(self, frame: Frame, node: Node) -> Any:
-        def run(module: GraphModule, inner: Builder, draws: Draws, inputs: Sequence[Any]) -> Any:
+        def run(
+            module: GraphModule, inner: Builder, draws: RandomStream, inputs: Sequence[Any]
+        ) -> Any:
             body = Frame(module, frame.sizes, inner, draws, frame.path, frame.builder.origin)
             results = self._import_graph(body, inputs)
             if any(result is MISSING for result in results):

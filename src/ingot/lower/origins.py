@@ -58,7 +58,7 @@ def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
     """Returns the frames of the model's own code, from a stack that passes through `call_model`."""
     marks = (at for at, x in enumerate(frames) if (x.filename, x.name) == (__file__, "call_model"))
     inside = frames[max(marks, default=len(frames)) :]
-    return [frame for frame in inside if not is_library_file(frame.filename)]
+    return [frame for frame in inside if not is_framework_file(frame.filename)]
 
 
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
@@ -86,7 +86,7 @@ def _source_line(stack_trace: str) -> str:
     frames = [
         frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_OWN_FOLDER)
     ]
-    frames = [frame for frame in frames if not is_library_file(frame[0])] or frames
+    frames = [frame for frame in frames if not is_framework_file(frame[0])] or frames
     if not frames:
         return ""
     file, line, text = frames[-1]
@@ -94,7 +94,7 @@ def _source_line(stack_trace: str) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def is_library_file(file: str) -> bool:
+def is_framework_file(file: str) -> bool:
     """Whether a file is part of Ingot, Python, PyTorch, SymPy or NumPy, on any machine."""
     if file.startswith(_OWN_FOLDER):
         return True

@@ -17,12 +17,12 @@ CORE = frozenset({*_RUNTIME, "compiled", "executor", "plan"} - {"variant"})
 """The files built only for the baseline CPU. They run before the CPU check, or need no SIMD."""
 EXPORTS = "exports.def"
 
-_TILES = ("tile", "tile_copy", "tile_dots", "tile_product")
+_GEMM = ("microkernel", "gemm", "gemm_pack", "gemv")
 _ALSO_NEEDS = {
-    "matmul": _TILES,
-    "attention": _TILES,
-    "conv": ("matmul", *_TILES),
-    "winograd": ("conv", "matmul", *_TILES),
+    "matmul": _GEMM,
+    "attention": _GEMM,
+    "conv": ("matmul", *_GEMM),
+    "winograd": ("conv", "matmul", *_GEMM),
 }
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 _ANY_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]?([^>"\s]+)', re.MULTILINE)

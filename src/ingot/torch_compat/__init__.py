@@ -14,7 +14,7 @@ from ingot.torch_compat.autograd import (
     graph_behind,
     is_in_backward,
     is_in_custom_function,
-    replays_draws,
+    replays_rng,
     run_formula,
     traced_interface,
 )
@@ -78,9 +78,9 @@ from ingot.torch_compat.operators import (
 )
 from ingot.torch_compat.overrides import (
     RECURRENT,
-    can_keep_whole,
-    kept_whole,
+    can_preserve,
     own_shape_rules,
+    undecomposed,
     without_faulty_rules,
 )
 from ingot.torch_compat.programs import (
@@ -119,15 +119,15 @@ from ingot.torch_compat.tensors import (
     further_settings,
     has_history,
     has_saved_tensor_hooks,
-    holders,
+    is_fake,
     is_fake_class,
     is_ordinary,
     is_profiling,
-    is_stand_in,
     is_transforming,
     memory_id,
     overlaps,
     same_memory,
+    storage_references,
     tensor_attribute,
     tensor_guard,
     unwrapped,

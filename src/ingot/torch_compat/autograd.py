@@ -43,7 +43,7 @@ def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
 def _describe_replayed_draws(backward: GraphModule) -> None:
     """Adds the missing `val` of random operators that checkpointing recomputes. All versions."""
     for node in backward.graph.nodes:
-        if replays_draws(node.target) and "val" not in node.meta:
+        if replays_rng(node.target) and "val" not in node.meta:
             given = (node.args[1:], node.kwargs)
             (operator, *args), kwargs = torch.fx.map_arg(given, lambda x: x.meta["val"])
             mode: Any = TracingContext.get().fake_mode
@@ -51,7 +51,7 @@ def _describe_replayed_draws(backward: GraphModule) -> None:
                 node.meta["val"] = operator(*args, **kwargs)
 
 
-def replays_draws(target: object) -> bool:
+def replays_rng(target: object) -> bool:
     """Whether a node's target saves or restores the RNG state around a random operator."""
     return getattr(target, "__name__", "").endswith(("_and_save_rng_state", "_with_rng_state"))
 

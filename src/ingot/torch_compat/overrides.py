@@ -88,7 +88,7 @@ def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @contextlib.contextmanager
-def kept_whole(composites: Iterable[OpOverload]) -> Iterator[None]:
+def undecomposed(composites: Iterable[OpOverload]) -> Iterator[None]:
     """Stops `aot_compile` from decomposing these and the recurrent layers, without gradients."""
     override: Any = _override_composite_implicit_decomp
     kept = dict.fromkeys((*composites, *RECURRENT, *_CTC), _special_op_to_preserve_cia)
@@ -96,4 +96,4 @@ def kept_whole(composites: Iterable[OpOverload]) -> Iterator[None]:
         yield
 
 
-can_keep_whole: Callable[[OpOverload], bool] = _check_valid_to_preserve
+can_preserve: Callable[[OpOverload], bool] = _check_valid_to_preserve

@@ -27,14 +27,14 @@ def without_function_modes() -> Iterator[None]:
         yield
 
 
-def is_stand_in(value: object) -> bool:
+def is_fake(value: object) -> bool:
     if isinstance(value, FakeTensor | functional_tensor.FunctionalTensor):
         return True
     if not isinstance(value, torch.Tensor):
         return False
     if torch._is_functional_tensor(value):
         return True
-    return (inner := unwrapped(value)) is not value and is_stand_in(inner)
+    return (inner := unwrapped(value)) is not value and is_fake(inner)
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,7 +76,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 def is_transforming(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether a mode, another tracer, `vmap` or forward-mode autograd is active."""
     return (
-        any(map(is_stand_in, tensors))
+        any(map(is_fake, tensors))
         or _has_foreign_modes()
         or get_proxy_mode() is not None
         or torch._C._are_functorch_transforms_active()
@@ -162,7 +162,7 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
-def holders(storage: torch.UntypedStorage) -> int:
+def storage_references(storage: torch.UntypedStorage) -> int:
     """A reference count of a storage, from both tensors and Python."""
     return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
 
@@ -187,7 +187,7 @@ class TensorMark:
         self._tensor = tensor
         with without_function_modes(), _disable_current_modes():
             is_dense = is_ordinary(tensor) and tensor.layout is torch.strided
-            self._is_real = is_dense and not is_stand_in(tensor) and not tensor.is_meta
+            self._is_real = is_dense and not is_fake(tensor) and not tensor.is_meta
             if self._is_real:
                 self._alias = tensor.detach()
                 self._elements = _bytes_of(tensor).clone() if with_elements else None

@@ -7,6 +7,7 @@ from pathlib import Path
 from ingot.artifacts.folder.build_files import build_settings
 from ingot.backends.artifact import EntrySummary, PortSummary
 from ingot.errors import IngotError
+from ingot.ir.sizes import LARGEST_SIZE
 from ingot.toolchain.compiler import Compiler
 from ingot.toolchain.targets import Target
 
@@ -21,7 +22,6 @@ extern const unsigned char IG_PUBLIC(ingot)[];
 extern const size_t IG_PUBLIC(ingot_size);
 
 """
-_UNBOUNDED = 1 << 48
 
 # As NAME.h or libNAME.so these would hide a file of the system, and as a prefix they would be
 # taken for a macro or would clash with the runtime's own names.
@@ -88,7 +88,7 @@ def _describe_entry(index: int, entry: EntrySummary) -> Iterator[str]:
         for position, port in enumerate(ports):
             yield f"  {role} {position}: {_describe_port(port)}"
     for symbol, (least, most) in entry.ranges.items():
-        yield f"  where {least} <= {symbol}" + (f" <= {most}" if most < _UNBOUNDED else "")
+        yield f"  where {least} <= {symbol}" + (f" <= {most}" if most < LARGEST_SIZE else "")
 
 
 def _describe_port(port: PortSummary) -> str:

@@ -34,7 +34,7 @@ from ingot.capture.python.places import Place, is_a
 from ingot.capture.python.purity import Effect
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
-from ingot.lower.diagnostics import described, place_of
+from ingot.lower.diagnostics import format_frame, place_of
 
 OBSERVER = ContextVar["Observer | None"]("observer", default=None)
 """The observer of the run under way. A jitted function that is called in it is inlined."""
@@ -151,9 +151,9 @@ class Observer:
     @property
     def path(self) -> list[tuple[CodeType, int]]:
         """The model's own instructions that ran, in order of first execution."""
-        return [x for x in self._instructions if not origins.is_library_file(x[0].co_filename)]
+        return [x for x in self._instructions if not origins.is_framework_file(x[0].co_filename)]
 
-    def goes_like(self, other: "Observer", other_failed: bool = False) -> bool:
+    def took_same_path(self, other: "Observer", other_failed: bool = False) -> bool:
         """Whether the user's own code ran the same instructions under both observers.
 
         Installed packages are ignored, since they may rightly test for tracers. So is a function
@@ -173,7 +173,7 @@ class Observer:
             return ""
         code, offset = shared[-1]
         lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-        return described(traceback.FrameSummary(code.co_filename, next(lines), ""))
+        return format_frame(traceback.FrameSummary(code.co_filename, next(lines), ""))
 
     def divergence(self, eager: "Observer") -> UnsupportedError:
         """The error for a trace whose results are not those of an eager run."""
@@ -189,11 +189,11 @@ class Observer:
         if (place := max(places, key=lambda x: len(x.path), default=None)) is None:
             return ""
         file, line = self.heap.reads[place]
-        return described(traceback.FrameSummary(file, line, ""))
+        return format_frame(traceback.FrameSummary(file, line, ""))
 
     def _current_line(self) -> tuple[str, int] | None:
         frame = self._frame
-        while frame and origins.is_library_file(frame.f_code.co_filename):
+        while frame and origins.is_framework_file(frame.f_code.co_filename):
             frame = None if frame.f_code is origins.call_model.__code__ else frame.f_back
         return (frame.f_code.co_filename, frame.f_lineno) if frame else None
 
@@ -338,7 +338,7 @@ class Observer:
         elif isinstance(access, bytecode.Reflect):
             self._reflect(frame, access)
         elif isinstance(access, bytecode.Identity):
-            if not (self.identity_test or origins.is_library_file(frame.f_code.co_filename)):
+            if not (self.identity_test or origins.is_framework_file(frame.f_code.co_filename)):
                 operands = (self._evaluate(frame, x) for x in access.operands)
                 if all(x is UNKNOWN or is_a(x, torch.Tensor) for x in operands):
                     self.identity_test = traceback.extract_stack(frame, limit=1)[0]

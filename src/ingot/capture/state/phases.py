@@ -117,7 +117,7 @@ class PhaseRun:
         self.next = phase_of(self.layout, self.after)
         self.changed = {}
         for place in (x for x in heap.effects() if x not in self.layout.places):
-            splitter = Splitter(lambda x: skeletons.can_open(x) and not heap.knows(x))
+            splitter = Splitter(lambda x: skeletons.can_split(x) and not heap.knows(x))
             # That is an error only if the place turns out to be state.
             with contextlib.suppress(UnstorableError):
                 splitter.place(place)

@@ -106,7 +106,7 @@ class Splitter:
         if is_a(value, (*PLAIN, type)) or not (is_tuple or self.is_owned(value)):
             self.constants[path] = value
             return Invariant(value)
-        if not (is_tuple or can_open(value)) or depth > _MAX_DEPTH:
+        if not (is_tuple or can_split(value)) or depth > _MAX_DEPTH:
             action = f"keeps a new {type(value).__name__} in {path}"
             raise UnstorableError(path, action, "that cannot be state, so make it beforehand")
         if not is_tuple:
@@ -164,7 +164,7 @@ def match(skeleton: Skeleton, value: Any, variables: list[Any], containers: list
     )
 
 
-def can_open(value: Any) -> bool:
+def can_split(value: Any) -> bool:
     """Whether a value can be split: a mutable container, or an object that is only attributes."""
     kind: Any = type(value)
     if kind in (*_CONTAINERS, types.SimpleNamespace):
@@ -201,7 +201,7 @@ def owned_by(
         value = pending.pop()
         if is_a(value, tuple):
             pending += items_of(value)
-        elif id(value) not in owned and can_open(value) and len(holders[id(value)]) <= 1:
+        elif id(value) not in owned and can_split(value) and len(holders[id(value)]) <= 1:
             owned[id(value)] = value
             pending += items_of(value)
     inner = owners(owned.values())

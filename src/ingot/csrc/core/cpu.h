@@ -1,6 +1,5 @@
 /* The CPU features beyond the baseline, and where a processor reports each. */
-#ifndef IG_CPU_H
-#define IG_CPU_H
+#pragma once
 
 #include <stdint.h>
 
@@ -45,5 +44,3 @@ enum { IG_HWCAP, IG_HWCAP2, IG_CPU_WORDS };
 
 /* For each variant, a mask of the features that it was compiled with. The last listed is bit 0. */
 extern const uint32_t IG_IN_EACH_VARIANT(, features);
-
-#endif

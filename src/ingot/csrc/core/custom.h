@@ -1,6 +1,5 @@
 /* How generated code and the runtime reach the functions and classes of an ingot.Library. */
-#ifndef IG_CUSTOM_H
-#define IG_CUSTOM_H
+#pragma once
 
 #include "names.h"
 #include "types.h"
@@ -20,5 +19,3 @@ typedef struct ig_class {
   size_t (*get_state)(const void *object, void *bytes, size_t capacity);
   int (*set_state)(const void *bytes, size_t size, void **object, ingot_error *error);
 } ig_class;
-
-#endif

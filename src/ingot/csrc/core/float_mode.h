@@ -1,6 +1,5 @@
 /* A thread's floating-point mode: how it rounds, and whether it flushes subnormals to zero. */
-#ifndef IG_FLOAT_MODE_H
-#define IG_FLOAT_MODE_H
+#pragma once
 
 #include <stdint.h>
 
@@ -41,5 +40,4 @@ static inline void ig_set_float_mode(ig_float_mode mode) {
 static inline ig_float_mode ig_get_float_mode(void) { return 0; }
 static inline void ig_set_float_mode(ig_float_mode mode) { (void)mode; }
 
-#endif
 #endif

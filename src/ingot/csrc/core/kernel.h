@@ -1,6 +1,5 @@
 /* The interface of a kernel: a function of its operands, the sizes, a range of work and scratch. */
-#ifndef IG_KERNEL_H
-#define IG_KERNEL_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -84,5 +83,3 @@ static inline __attribute__((unused)) int ig_is_stopped(const ig_call *call, int
    `stride` apart, and starts at (`row`, `column`) of the result. */
 typedef void ig_epilogue(const ig_call *call, const float *tile, int64_t stride, int64_t row,
                          int64_t rows, int64_t column, int64_t columns);
-
-#endif

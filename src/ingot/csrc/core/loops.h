@@ -1,6 +1,5 @@
 /* The support code of generated CPU kernels. */
-#ifndef IG_LOOPS_H
-#define IG_LOOPS_H
+#pragma once
 
 #include "kernel.h"
 #include "libm.h"
@@ -30,5 +29,3 @@ ig_fail_at(const ig_call *call, int site, ig_fault fault, int64_t value, int64_t
   while (site > 0) site -= *here.origin++ == 0;
   return ig_fail(&here, fault, value, limit);
 }
-
-#endif

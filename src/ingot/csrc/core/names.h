@@ -1,6 +1,5 @@
 /* Names with linkage carry the model's prefix, so that two models link into one program. */
-#ifndef IG_NAMES_H
-#define IG_NAMES_H
+#pragma once
 
 /* Defines IG_PREFIX, the model's name. */
 #include "config.h"
@@ -28,5 +27,3 @@
 #define IG_IN_N(count, before, name) IG_IN_##count(before, name)
 #define IG_IN_EXPANDED(count, before, name) IG_IN_N(count, before, name)
 #define IG_IN_EACH_VARIANT(before, name) IG_IN_EXPANDED(IG_VARIANTS, before, name)
-
-#endif

@@ -1,6 +1,5 @@
 /* Instruments each call of a kernel, for `verify` and `profile`. Ordinary builds leave this out. */
-#ifndef IG_OBSERVE_H
-#define IG_OBSERVE_H
+#pragma once
 
 #include <time.h>
 
@@ -37,5 +36,3 @@ static void ig_observe(int call, int is_done, void *const *operands, const int64
     IG_TRY(ig_launch(run, kernel, operands, origin));     \
     ig_observe(call, 1, operands, run->sizes);            \
   } while (0)
-
-#endif

@@ -1,6 +1,5 @@
 /* Threads, and a monitor (a mutex with a condition variable), on Windows and on POSIX. */
-#ifndef IG_POOL_SYSTEM_H
-#define IG_POOL_SYSTEM_H
+#pragma once
 
 #ifdef _WIN32
 #include <errno.h>
@@ -66,5 +65,4 @@ static inline int ig_start_thread(ig_thread *thread, IG_THREAD_FUNCTION((*run), 
   return cause;
 }
 
-#endif
 #endif

@@ -1,6 +1,5 @@
 /* The tables that the compiler generates for a model, and the runtime's services to that code. */
-#ifndef IG_PROGRAM_H
-#define IG_PROGRAM_H
+#pragma once
 
 #include "kernel.h"
 #include "types.h"
@@ -77,5 +76,3 @@ int ig_poll(ig_run *run);
 static inline __attribute__((unused)) void ig_copy(void *to, const void *from, int64_t bytes) {
   if (bytes > 0) __builtin_memcpy(to, from, (size_t)bytes);
 }
-
-#endif

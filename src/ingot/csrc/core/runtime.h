@@ -1,6 +1,5 @@
 /* What the runtime's own files share: models, sessions, and the reporting of errors. */
-#ifndef IG_RUNTIME_H
-#define IG_RUNTIME_H
+#pragma once
 
 #include "system.h"
 
@@ -199,5 +198,3 @@ int64_t ig_measure(ig_binding *binding);
 /* Fills `steps`, with each `scratch_start` above the tensors that are alive meanwhile. */
 #define ig_prepare IG_LINK_NAME(prepare)
 ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* The support code of generated entry points. */
-#ifndef IG_STEPS_H
-#define IG_STEPS_H
+#pragma once
 
 #include "program.h"
 #include "scalar.h"
@@ -16,6 +15,4 @@
 
 #ifdef IG_OBSERVED
 #include "observe.h"
-#endif
-
 #endif

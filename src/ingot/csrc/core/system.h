@@ -1,6 +1,5 @@
 /* The parts of the C library that the core uses. Include this before any system header. */
-#ifndef IG_SYSTEM_H
-#define IG_SYSTEM_H
+#pragma once
 
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE /* For sched_getaffinity and MADV_HUGEPAGE. */
@@ -61,5 +60,4 @@ const char *strstr(const char *text, const char *part);
 int vsnprintf(char *text, size_t room, const char *format, va_list values);
 int snprintf(char *text, size_t room, const char *format, ...);
 
-#endif
 #endif

@@ -1,6 +1,5 @@
 /* The generic form of a call of the user's C. */
-#ifndef IG_GENERIC_CUSTOM_H
-#define IG_GENERIC_CUSTOM_H
+#pragma once
 
 #include "kernel_table.h"
 
@@ -26,5 +25,3 @@ int ig_check_custom(const ig_schema *schema, const int64_t *sizes, int64_t count
 void ig_divide_custom(const int64_t *sizes, int threads, ig_work *work);
 #define ig_run_custom IG_LINK_NAME(run_custom)
 int ig_run_custom(const ig_schema *schema, const ig_call *call, void *scratch);
-
-#endif

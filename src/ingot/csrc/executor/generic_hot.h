@@ -1,11 +1,10 @@
 /* What the generic forms of the hot kernels share. The first size of each is the width of its
    result, and the first operand is that result, which is dense. */
-#ifndef IG_GENERIC_HOT_H
-#define IG_GENERIC_HOT_H
+#pragma once
 
 #include "conv.h"
 #include "kernel_table.h"
-#include "tile.h"
+#include "microkernel.h"
 
 #define IG_TOUCH(dtype, rank, ...) /* Declares a read: extents, then strides. */ \
   ig_touch_read(checker, dtype, rank, (const int64_t[2 * (rank)]){__VA_ARGS__})
@@ -94,5 +93,3 @@ static __attribute__((unused)) int64_t ig_touch_images(ig_checker *checker, cons
     return 0;                                                                                 \
   }                                                                                           \
   const ig_kernel IG_LINK_NAME(generic_##name) = {divide_##name, run_##name}
-
-#endif

@@ -1,6 +1,5 @@
 /* The support code of a runtime's generated loops, which the generic kernels call. */
-#ifndef IG_GENERIC_LOOPS_H
-#define IG_GENERIC_LOOPS_H
+#pragma once
 
 #include "loops.h"
 #include "kernel_table.h"
@@ -53,5 +52,3 @@ IG_INLINE void ig_reduce_floats(const ig_rows *job, float identity,
     else ig_store_strided(to, r.to_row, part, rows);
   }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What the generic kernels over strided tensors share. A grid is their iteration space. */
-#ifndef IG_GRID_H
-#define IG_GRID_H
+#pragma once
 
 #include "kernel_table.h"
 #include "scalar.h"
@@ -64,5 +63,3 @@ void ig_find_patch(const ig_grid *grid, const ig_work *work, int64_t unit, ig_pa
 /* Copies a strided matrix whose elements have `width` bytes. */
 #define ig_copy_rows IG_LINK_NAME(copy_rows)
 void ig_copy_rows(const ig_rows *rows, int width);
-
-#endif

@@ -1,6 +1,5 @@
 /* A runtime's kernel table, and the checks by which each kernel validates an untrusted call. */
-#ifndef IG_KERNEL_TABLE_H
-#define IG_KERNEL_TABLE_H
+#pragma once
 
 #include "custom.h"
 #include "kernel.h"
@@ -92,5 +91,3 @@ typedef struct {
 extern const ig_table_entry ig_kernel_table[];
 #define ig_kernel_table_size IG_LINK_NAME(kernel_table_size)
 extern const int ig_kernel_table_size;
-
-#endif

@@ -2,8 +2,7 @@
 
    A field that ends in `_at` is an index into the binding's array of sizes, which holds the values
    of the formulas and then all the executor's working storage. */
-#ifndef IG_PLAN_H
-#define IG_PLAN_H
+#pragma once
 
 #include "runtime.h"
 
@@ -87,5 +86,3 @@ typedef struct ig_bytecode_entry {
 
 #define ig_execute IG_LINK_NAME(execute)
 int ig_execute(ig_run *run);
-
-#endif

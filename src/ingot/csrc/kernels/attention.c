@@ -6,7 +6,7 @@
    the keys in the lanes. */
 #include "attention.h"
 
-#include "tile.h"
+#include "microkernel.h"
 #include "vmath.h"
 
 /* The slots of `ig_work.block`. */

@@ -1,6 +1,5 @@
 /* Scaled dot-product attention that never stores the whole score matrix, as in FlashAttention. */
-#ifndef IG_ATTENTION_H
-#define IG_ATTENTION_H
+#pragma once
 
 #include "kernel.h"
 
@@ -30,5 +29,3 @@ void ig_attention_divide(const ig_attention_shape *shape, int threads, ig_work *
 void ig_attention(const ig_attention_shape *shape, const float *query, const float *key,
                   const float *value, const void *mask, ig_epilogue *epilogue, const ig_call *call,
                   int64_t begin, int64_t end, void *scratch);
-
-#endif

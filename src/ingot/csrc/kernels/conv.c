@@ -3,7 +3,7 @@
    the microkernel reads in place. */
 #include "conv.h"
 
-#include "tile_product.h"
+#include "gemm.h"
 
 /* The most spans that one call of the microkernel takes. */
 #define MAX_SPANS 32

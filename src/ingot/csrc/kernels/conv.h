@@ -1,6 +1,5 @@
 /* Convolution in a channels-last layout, over three spatial axes; unused ones lead, with size 1. */
-#ifndef IG_CONV_H
-#define IG_CONV_H
+#pragma once
 
 #include "matmul.h"
 
@@ -28,5 +27,3 @@ void ig_conv_divide(const ig_conv_shape *shape, int threads, ig_work *work);
 #define ig_conv IG_LINK_NAME(conv)
 void ig_conv(const ig_conv_shape *shape, const float *input, const void *filter,
              ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end, void *scratch);
-
-#endif

@@ -4,7 +4,7 @@
    lanes of that group. */
 #include "depthwise.h"
 
-#include "tile.h"
+#include "microkernel.h"
 
 /* A build's config.h sets this to 0 if every group is a single channel. */
 #ifndef IG_NARROW_GROUPS

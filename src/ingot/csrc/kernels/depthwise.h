@@ -1,6 +1,5 @@
 /* Convolution of each channel alone, or of narrow groups of them, in a channels-last layout. */
-#ifndef IG_DEPTHWISE_H
-#define IG_DEPTHWISE_H
+#pragma once
 
 #include "conv.h"
 
@@ -19,5 +18,3 @@ void ig_depthwise_divide(const ig_depthwise_shape *shape, int threads, ig_work *
 void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const float *filter,
                   ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                   void *scratch);
-
-#endif

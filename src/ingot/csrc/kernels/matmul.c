@@ -1,7 +1,7 @@
 /* Matmul: the blocked GEMM in general, and two GEMV paths for thin operands. */
 #include "matmul.h"
 
-#include "tile_product.h"
+#include "gemm.h"
 
 typedef enum {
   BLOCKED,

@@ -1,6 +1,5 @@
 /* Batched GEMM, on prepacked weights and on plain (strided) operands. */
-#ifndef IG_MATMUL_H
-#define IG_MATMUL_H
+#pragma once
 
 #include "kernel.h"
 
@@ -30,5 +29,3 @@ void ig_matmul_divide(const ig_matmul_shape *shape, int threads, ig_work *work);
 void ig_matmul(const ig_matmul_shape *shape, const float *left, const void *right,
                ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                void *scratch);
-
-#endif

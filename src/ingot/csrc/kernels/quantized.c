@@ -3,13 +3,13 @@
    A unit quantizes its MC rows of A and packs them into scratch, in the order in which the
    microkernel reads them. Then it takes B a strip at a time, and meanwhile prefetches the next. */
 #if defined(__aarch64__) && !defined(__clang__)
-#pragma GCC optimize("no-schedule-insns") /* As in tile.c. */
+#pragma GCC optimize("no-schedule-insns") /* As in microkernel.c. */
 #endif
 
 #include "quantized.h"
 
 #include "simd_dot.h"
-#include "tile.h"
+#include "microkernel.h"
 
 /* A build's config.h sets one of these to 0 if no weights have that dtype. */
 #ifndef IG_INT8_WEIGHTS

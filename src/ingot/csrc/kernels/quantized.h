@@ -1,6 +1,5 @@
 /* GEMM and convolution with int8 or bfloat16 weights. Each call quantizes the input to match. */
-#ifndef IG_QUANTIZED_H
-#define IG_QUANTIZED_H
+#pragma once
 
 #include "conv.h"
 
@@ -25,5 +24,3 @@ void ig_quantized_divide(const ig_quantized_shape *shape, int threads, ig_work *
 void ig_quantized(const ig_quantized_shape *shape, const float *input, const void *weights,
                   const float *scales, ig_epilogue *epilogue, const ig_call *call, int64_t begin,
                   int64_t end, void *scratch);
-
-#endif

@@ -1,6 +1,5 @@
 /* Heapsort: it needs no extra memory, and finds the top k without sorting the rest. */
-#ifndef IG_SORT_H
-#define IG_SORT_H
+#pragma once
 
 #include <stdint.h>
 
@@ -32,5 +31,3 @@ static __attribute__((unused)) void ig_sort(int64_t *items, int64_t count, int64
     ig_sift(items, last, 0, key, from);
   }
 }
-
-#endif

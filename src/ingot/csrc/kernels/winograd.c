@@ -6,7 +6,7 @@
    The filter is transformed on each call, in the cache. Stored, it would be four times as large. */
 #include "winograd.h"
 
-#include "tile_product.h"
+#include "gemm.h"
 #include "vmath.h"
 
 /* The points are 0, infinity, NEAR, -NEAR, FAR and -FAR. These round better than 1 and 2. */

@@ -1,6 +1,5 @@
 /* 3 by 3 convolution by Winograd's algorithm, or by `ig_conv` where that should be faster. */
-#ifndef IG_WINOGRAD_H
-#define IG_WINOGRAD_H
+#pragma once
 
 #include "conv.h"
 
@@ -14,5 +13,3 @@ void ig_winograd_divide(const ig_winograd_shape *shape, int threads, ig_work *wo
 void ig_winograd(const ig_winograd_shape *shape, const float *input, const void *filter,
                  ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                  void *scratch);
-
-#endif

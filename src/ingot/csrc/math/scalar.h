@@ -1,6 +1,5 @@
 /* Scalar operations that C lacks, or defines otherwise than PyTorch does on the CPU. */
-#ifndef IG_SCALAR_H
-#define IG_SCALAR_H
+#pragma once
 
 #include <stdint.h>
 
@@ -126,5 +125,3 @@ IG_SCALAR int64_t ig_scale_size(int64_t size, double factor) {
   int64_t whole = ig_to_int64(size * factor);
   return whole - (whole != INT64_MIN && (double)whole > size * factor);
 }
-
-#endif

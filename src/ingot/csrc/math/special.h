@@ -1,6 +1,5 @@
 /* Special functions, in double. They use only C99's libm, and none of it that writes a global. */
-#ifndef IG_SPECIAL_H
-#define IG_SPECIAL_H
+#pragma once
 
 #include "libm.h"
 
@@ -104,5 +103,3 @@ IG_SCALAR uint64_t ig_gcd(uint64_t a, uint64_t b) {
   }
   return a;
 }
-
-#endif

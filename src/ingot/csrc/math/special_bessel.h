@@ -1,7 +1,6 @@
 /* Bessel functions of order 0 and 1, and Airy's function: a part of special.h.
    Each is a power series near 0, and beyond that its asymptotic form times a fitted polynomial. */
-#ifndef IG_SPECIAL_BESSEL_H
-#define IG_SPECIAL_BESSEL_H
+#pragma once
 
 #define IG_EULER 0.57721566490153286061
 
@@ -92,5 +91,3 @@ IG_SCALAR double ig_airy_ai(double x) {
   }
   return sum;
 }
-
-#endif

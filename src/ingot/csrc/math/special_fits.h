@@ -1,6 +1,5 @@
 /* Written by tests/csrc/special_fit.py. Powers of t fall, and t runs from -1 to 1. */
-#ifndef IG_SPECIAL_FITS_H
-#define IG_SPECIAL_FITS_H
+#pragma once
 
 /* lgamma(2 + x) / x, in t = 2 x. */
 static const double ig_fit_lgamma[] = {
@@ -152,5 +151,3 @@ static const double ig_fit_q_third[] = {
     -3.003655857546683e-09, 6.804052997409962e-09, -1.6535866046950107e-08, 4.37328611984301e-08,
     -1.2829251456207416e-07, 4.3018623629597117e-07, -1.7259351013179734e-06, 8.926581293448647e-06,
     -6.806003926291797e-05, 0.0010139949544028264, -0.06835110556507};
-
-#endif

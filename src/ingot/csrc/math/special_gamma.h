@@ -1,6 +1,5 @@
 /* The gamma function and its relatives: a part of special.h. */
-#ifndef IG_SPECIAL_GAMMA_H
-#define IG_SPECIAL_GAMMA_H
+#pragma once
 
 #define IG_ASYMPTOTIC 10 /* From here on, eight terms of a series in Bernoulli numbers will do. */
 
@@ -150,5 +149,3 @@ IG_SCALAR double ig_igamma(double a, double x, int upper) {
   double lower = fmin(ig_poisson(a, x) * sum, 1);
   return upper ? 1 - lower : lower;
 }
-
-#endif

@@ -4,8 +4,7 @@
    overflow are as in C99; errno and the exception flags mean nothing. Each function states its
    largest error on any target, in units in the last place (ULP) of the true result.
    The polynomials are minimax fits, made by tests/csrc/math_fit.py. */
-#ifndef IG_VMATH_H
-#define IG_VMATH_H
+#pragma once
 
 #include "simd.h"
 
@@ -254,5 +253,3 @@ IG_INLINE ig_vec ig_cos(ig_vec x) {
   ig_vec result = ig_sin_shifted(ig_abs(x), 1);
   return ig_any(ig_abs(x) > IG_MAX_ANGLE) ? ig_redo_large_angles(x, result, 1) : result;
 }
-
-#endif

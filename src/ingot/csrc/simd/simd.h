@@ -2,12 +2,9 @@
 
    These headers call the compilers' builtins directly, because parsing immintrin.h takes longer
    than compiling most kernels. A builtin that only some compilers have is behind __has_builtin. */
-#ifndef IG_SIMD_H
-#define IG_SIMD_H
+#pragma once
 
 #include "simd_arithmetic.h"
 #include "simd_lanes.h"
 #include "simd_memory.h"
 #include "simd_narrow.h"
-
-#endif

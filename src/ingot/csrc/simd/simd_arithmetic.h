@@ -1,6 +1,5 @@
 /* The vector types, and the lane-wise operations. */
-#ifndef IG_SIMD_ARITHMETIC_H
-#define IG_SIMD_ARITHMETIC_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -194,6 +193,4 @@ IG_INLINE ig_vec ig_floor(ig_vec x) {
 
 IG_INLINE ig_vec ig_ceil(ig_vec x) { return -ig_floor(-x); }
 IG_INLINE ig_vec ig_trunc(ig_vec x) { return ig_copysign(ig_floor(ig_abs(x)), x); }
-#endif
-
 #endif

@@ -2,8 +2,7 @@
 
    Without such an instruction, a word is multiplied in two parts, and inputs are stored as those
    parts: two int16 or one float32 each. Sums of int8 are exact, and so the same on every CPU. */
-#ifndef IG_SIMD_DOT_H
-#define IG_SIMD_DOT_H
+#pragma once
 
 #include "simd.h"
 
@@ -97,5 +96,3 @@ IG_INLINE ig_mask ig_bfloat16_dot(ig_mask sum, ig_mask weights, ig_mask inputs) 
   return (ig_mask)ig_fma((ig_vec)weights, (ig_vec)inputs, (ig_vec)sum);
 #endif
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Operations across the lanes of vectors: shuffles, reductions and the transpose. */
-#ifndef IG_SIMD_LANES_H
-#define IG_SIMD_LANES_H
+#pragma once
 
 #include "simd_arithmetic.h"
 
@@ -123,5 +122,3 @@ IG_INLINE void ig_transpose(ig_vec rows[IG_LANES]) {
     }
   }
 }
-
-#endif

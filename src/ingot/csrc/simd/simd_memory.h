@@ -1,7 +1,6 @@
 /* Loads and stores of float32 vectors. `count` is from 1 to IG_LANES: no memory outside the span of
    that many elements is touched, and loads leave the other lanes zero. Nothing needs alignment. */
-#ifndef IG_SIMD_MEMORY_H
-#define IG_SIMD_MEMORY_H
+#pragma once
 
 #include "simd_lanes.h"
 
@@ -112,5 +111,3 @@ IG_INLINE void ig_store_strided(float *to, int64_t stride, ig_vec v, int count) 
     for (int lane = 0; lane < count; lane++) to[lane * stride] = lanes[lane];
   }
 }
-
-#endif

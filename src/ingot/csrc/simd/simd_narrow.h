@@ -1,6 +1,5 @@
 /* Elements narrower than a lane: bool, float16 and bfloat16. `count` is as in simd_memory.h. */
-#ifndef IG_SIMD_NARROW_H
-#define IG_SIMD_NARROW_H
+#pragma once
 
 #include "simd_memory.h"
 
@@ -163,5 +162,3 @@ IG_INLINE ig_vec ig_load_bfloat16(const uint16_t *from, int count) {
 IG_INLINE void ig_store_bfloat16(uint16_t *to, ig_vec v, int count) {
   ig_store_shorts(to, ig_narrow_to_shorts((ig_bits)ig_round_bfloat16(v) >> 16), count);
 }
-
-#endif

@@ -55,7 +55,7 @@ class Policy:
             if not users_rule and not lowering:
                 raise DeclinedError(_kept_whole(operator, "it"))
             ordered = [lowering, _refusal(operator)]
-        elif self.opens(operator):
+        elif self.decomposes(operator):
             ordered = [*rules, lowering]
         else:
             ordered = [lowering, *rules]
@@ -88,7 +88,7 @@ class Policy:
     def is_disabled(self, operator: OpOverload) -> bool:
         return _selects(self.disabled, self.enabled, operator)
 
-    def opens(self, operator: OpOverload) -> bool:
+    def decomposes(self, operator: OpOverload) -> bool:
         """Whether an operator's rules are tried before its lowering."""
         inner = _wrapped(str(operator.overloadpacket))
         return self.is_enabled(operator) or any(

@@ -2,8 +2,7 @@
 
    In the terms of Goto and BLIS, `left` is A, `right` is B, `sums` is C, and `depth` is K. The
    microkernel keeps an MR by NR tile of C in registers while it runs down K. */
-#ifndef IG_TILE_H
-#define IG_TILE_H
+#pragma once
 
 #include "matmul.h"
 #include "scalar.h"
@@ -134,5 +133,3 @@ void ig_pack_block(const ig_block *block, float *to, int64_t stride);
 #define ig_gemv IG_LINK_NAME(gemv)
 void ig_gemv(const float *vector, const float *rows, int64_t stride, int64_t count, int64_t depth,
              float *to);
-
-#endif

@@ -1,5 +1,5 @@
 /* GEMV as dot products, for a matrix that is read too few times to repay packing. */
-#include "tile.h"
+#include "microkernel.h"
 
 /* How many rows are read at once, each into its own accumulator. */
 #define STREAMS (IG_LANES < 8 ? IG_LANES : 8)

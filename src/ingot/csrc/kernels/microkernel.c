@@ -10,7 +10,7 @@
 #pragma GCC optimize("no-schedule-insns")
 #endif
 
-#include "tile.h"
+#include "microkernel.h"
 
 /* A tile of one row needs this many accumulators to hide the latency of an FMA. */
 #define MAX_VECTORS 8

@@ -1,5 +1,5 @@
 /* Packing of B: copies a block into the form that the microkernel reads, dense float32 rows. */
-#include "tile.h"
+#include "microkernel.h"
 
 /* Gathers `count` elements of any stride into a vector; the other lanes are zero. */
 static __attribute__((noinline)) ig_vec gather(const char *from, int64_t step, int count,

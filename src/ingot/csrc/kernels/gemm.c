@@ -3,7 +3,7 @@
    A unit of work is an MC by NC block of C. It takes B one strip and KC rows at a time, keeps that
    block in L2 while the MR-row tiles of A pass over it, and meanwhile prefetches the next block.
    Unlike BLIS it never packs A, and it packs B only if B cannot be read well in place. */
-#include "tile_product.h"
+#include "gemm.h"
 
 /* The slots of `ig_work.block`. */
 enum { MC, NC, KC, PACKING, PREFETCH };

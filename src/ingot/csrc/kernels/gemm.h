@@ -1,8 +1,7 @@
 /* The blocked GEMM driver, shared by matmul and convolution. */
-#ifndef IG_TILE_PRODUCT_H
-#define IG_TILE_PRODUCT_H
+#pragma once
 
-#include "tile.h"
+#include "microkernel.h"
 
 /* The largest KC, the length of a block of K. */
 #define IG_MAX_KC 1024
@@ -31,5 +30,3 @@ void ig_gemm_divide(const ig_gemm *gemm, int threads, ig_work *work);
 #define ig_gemm_run IG_LINK_NAME(gemm_run)
 void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
                  const ig_call *call, int64_t begin, int64_t end, void *scratch);
-
-#endif
