@@ -4,6 +4,7 @@
 #   make sweeps                the tests that take too long for `make test`
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
+#   make dependencies [ARGS=-h] record what each operator depends on, for runtimes
 #   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
 #   make fuzz-python [ARGS=-h] compare random Python with eager: state, sizes, side effects
 #   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
@@ -21,7 +22,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps gpu bench conformance fuzz fuzz-python fuzz-files replay windows
+.PHONY: torch demo test sweeps gpu bench conformance dependencies fuzz fuzz-python fuzz-files replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -54,6 +55,9 @@ endif
 
 conformance: $(VENV)/.has-tools
 	$(RUN) tests.conformance $(ARGS)
+
+dependencies: $(VENV)/.has-tools
+	$(RUN) tests.conformance.dependencies $(ARGS)
 
 fuzz: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing $(ARGS)

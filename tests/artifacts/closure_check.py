@@ -1,35 +1,31 @@
 """Compares what a model compiles to with the closure of its root operators."""
 
-import functools
 from collections import defaultdict
 
 import torch
 from torch.fx import GraphModule
 
-from ingot.artifacts.operators.dependencies import Needs, base
-from ingot.artifacts.operators.dependencies.graph import DependencyGraph
-from ingot.artifacts.operators.dependencies.listed import meanings
-from ingot.artifacts.operators.dependencies.needs import ALWAYS
-from ingot.artifacts.operators.dependencies.primitives import WITHOUT_KERNEL
-from ingot.artifacts.operators.operator_list import OperatorUse
+from ingot.artifacts.folder.size_report import BASE
+from ingot.artifacts.operators.choosing import BASE_DTYPES
+from ingot.artifacts.operators.dependencies import dtypes_in, primitives_in
+from ingot.artifacts.operators.operator_list import OperatorUse, listed_name
 from ingot.capture.program import capture
-from ingot.capture.usage import listed_name
 from ingot.ir.dtypes import DType
 from ingot.ir.text import op_name
 from ingot.lower.arguments import leaves
 from ingot.lower.lowering import OpOverload
 from ingot.lower.tensors import dtype_of
 from ingot.pipeline import optimized
+from ingot.tools.dependencies import PolicyGraph
+from tests.conformance.dependencies.recorder import WITHOUT_KERNEL
 
 
 class Checker:
-    """Stricter than a bare list: each node must be explained by the very overload that made it."""
+    """Stricter than a bare list: each node must be explained by the very operator that made it."""
 
     def __init__(self, policy):
-        self._policy, self.graph, self._base = policy, DependencyGraph(policy), base()
-
-    def close(self):
-        self.graph.close()
+        self._policy, self.graph = policy, PolicyGraph(policy)
+        self._base = self.graph.closure({BASE})
 
     def capture(self, source, inputs, dynamic_shapes=None, gradients=False):
         wanted = ("inputs", "parameters") if gradients else ()
@@ -44,15 +40,15 @@ class Checker:
             for node in module.graph.nodes
         ]
         examples = (x for node in nodes for x in leaves(node.meta.get("val")))
-        dtypes = ALWAYS | {dtype_of(x.dtype.to_real()) for x in examples if torch.is_tensor(x)}
+        dtypes = BASE_DTYPES | {dtype_of(x.dtype.to_real()) for x in examples if torch.is_tensor(x)}
         called = {listed_name(str(x.target)) for x in nodes if isinstance(x.target, OpOverload)}
-        roots = meanings(dict.fromkeys(called, OperatorUse(include_all_overloads=False)))
+        roots = self.graph.resolve(dict.fromkeys(called, OperatorUse(include_all_overloads=False)))
         is_trained = len(captured.program.entries) > len(captured.exports)
-        forward = {name: self.graph.needs(x, False) for name, x in roots.items()}
-        whole = [self.graph.needs(x, is_trained) for x in roots.values()]
-        total, lacks = functools.reduce(Needs.__or__, whole, Needs()), defaultdict(set)
+        forward = {name: self.graph.closure(x) for name, x in roots.items()}
+        total = self.graph.closure(set().union(*roots.values()), is_trained)
+        lacks = defaultdict(set)
         # The step of the random generator belongs to no one operator.
-        dtypes |= total.dtypes & {DType.uint64}
+        dtypes |= dtypes_in(total) & {DType.uint64}
         *_, (_, final) = optimized(captured.program)
         for program in (captured.program, final):
             for entry in program.entries:
@@ -67,12 +63,10 @@ class Checker:
         name = op_name(node.op)
         if name in WITHOUT_KERNEL or node.op.bodies:
             return
-        if name not in needs.primitives | self._base.primitives:
+        if name not in primitives_in(needs | self._base):
             yield name
         # The dtypes of the base are for single numbers.
         for value in node.inputs + node.outputs:
             is_number = not value.shape or name == "cast"
-            if value.dtype not in dtypes | needs.dtypes | (
-                self._base.dtypes if is_number else set()
-            ):
+            if value.dtype not in dtypes | dtypes_in(needs | self._base if is_number else needs):
                 yield str(value.dtype)

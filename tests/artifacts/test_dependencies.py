@@ -1,8 +1,7 @@
 """A list of names closes over all that its operators can become, and over little else."""
 
-import contextlib
-import os
-import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,20 +9,47 @@ import yaml
 from torch.nn import functional
 
 import ingot
-from ingot.artifacts.operators.dependencies import Needs, base, closure
-from ingot.artifacts.operators.dependencies.isolation import Isolated
-from ingot.artifacts.operators.dependencies.listed import meanings
-from ingot.artifacts.operators.operator_list import OperatorList, OperatorUse
+from ingot.artifacts.folder.size_report import BASE
+from ingot.artifacts.operators.choosing import Selection
+from ingot.artifacts.operators.dependencies import (
+    EVERYTHING,
+    DependencyGraph,
+    dtypes_in,
+    is_recorded,
+    primitives_in,
+    recorded_rows,
+)
+from ingot.artifacts.operators.operator_list import OperatorUse, listed_name
+from ingot.artifacts.operators.reading import parse_list
 from ingot.cli.application import execute
 from ingot.ir.dtypes import DType
+from ingot.ir.functions import FUNCTIONS
+from ingot.lower.ops import LOWERINGS, RULES
 from ingot.lower.policy import user
 from ingot.lower.policy.policy import Policy
 from ingot.lower.policy.public import policy_of
+from ingot.lower.rule import INCIDENTAL
+from ingot.tools import dependencies
+from ingot.tools.dependencies import PolicyGraph, overloads_of
 from tests.artifacts.closure_check import Checker
+from tests.conformance.dependencies.recorder import packet_name
+from tests.helpers.paths import ROOT
 from tests.helpers.support import import_source
+from tests.helpers.sweeps import sampled
 
 aten = torch.ops.aten
 HEAVY = {"conv", "depthwise", "attention", "argsort", "tanh", "erf", "lgamma", "exp", "log"}
+PARTS = 48
+CHOOSING = """
+import sys
+from ingot.artifacts.folder import build
+from ingot.cli.application import execute
+
+build.build_runtime = lambda *_, **__: sys.exit(0)
+execute(["runtime", *sys.argv[1:]])
+sys.exit(1)
+"""
+"""`ingot runtime`, up to where it would compile."""
 
 
 @pytest.fixture(autouse=True)
@@ -33,13 +59,68 @@ def no_rules_from_other_tests(monkeypatch):
 
 @pytest.fixture(scope="module")
 def checker():
-    with contextlib.closing(Checker(Policy())) as made:
-        yield made
+    return Checker(Policy())
 
 
-def needs_of(*names):
-    listing = OperatorList(operators=dict.fromkeys(names, OperatorUse()))
-    return closure(listing, policy_of(ingot.Decompositions()))
+def policy_graph(**request):
+    return PolicyGraph(policy_of(ingot.Decompositions(**request)))
+
+
+def closures(*names, graph=None, gradients=False):
+    graph = graph or policy_graph()
+    resolved = graph.resolve(dict.fromkeys(names, OperatorUse()))
+    return [graph.closure(roots, gradients) for roots in resolved.values()]
+
+
+@pytest.mark.parametrize("part", sampled(range(PARTS), PARTS))
+def test_the_table_has_what_the_samples_emit(part):
+    """op_db freezes the flags of `torch.backends`, so this takes a process of its own."""
+    options = ["--check", "--part", str(part), str(PARTS), "--max-samples", "3"]
+    command = [sys.executable, "-m", "tests.conformance.dependencies", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_table_has_every_lowering_rule_and_function():
+    """The schema of `prims::as_strided` says that it mutates, so no graph holds it."""
+    names = map(listed_name, [*LOWERINGS, *map(str, RULES)])
+    only = OperatorUse(include_all_overloads=False)
+    missing = [x for x in names if not is_recorded(x, only) and x != "prims::as_strided"]
+    packets = " ".join(sorted({name.partition(".")[0] for name in missing}))
+    assert not missing, f"to record them, run make dependencies ARGS='{packets}'"
+    everything = primitives_in(recorded_rows()[EVERYTHING].forward)
+    assert everything >= FUNCTIONS.keys(), "run make dependencies ARGS=aten::abs"
+
+
+def test_the_base_has_what_no_rule_declares():
+    assert set(map(packet_name, INCIDENTAL)) <= recorded_rows()[BASE].forward
+
+
+def test_a_name_needs_the_same_with_pytorch_as_without():
+    names = ["aten::add_.Tensor", "aten::erf.out", "aten::normal_", "aten::permute_copy.out"]
+    assert all(is_recorded(name, OperatorUse()) for name in names)
+    base = DependencyGraph().closure({BASE})
+    alone = closures(*names, graph=DependencyGraph(), gradients=True)
+    for ours, theirs in zip(alone, closures(*names, gradients=True), strict=True):
+        assert primitives_in(ours | base) == primitives_in(theirs | base)
+        assert dtypes_in(ours | base) == dtypes_in(theirs | base)
+
+
+def test_recorded_names_need_no_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('torch was imported')")
+
+    line = [sys.executable, "-m", "ingot", "ops", "graph", "gelu", "add.Tensor", "prim::If"]
+    rows = yaml.safe_load(subprocess.check_output(line, cwd=tmp_path))
+    assert "ingot::erf" in reached(rows, "aten::gelu")
+    line = [sys.executable, "-c", CHOOSING, "--op", "aten::relu_", "--gradients", "-o", "runtime"]
+    subprocess.run(line, cwd=tmp_path, check=True)
+
+
+def test_an_operator_that_was_not_recorded_gets_everything(monkeypatch):
+    rows = {name: row for name, row in recorded_rows().items() if name != "aten::erf"}
+    monkeypatch.setattr(dependencies.dependencies, "recorded_rows", lambda: rows)
+    for closure in closures("aten::erf", "aten::gelu"):
+        assert primitives_in(closure) > HEAVY and dtypes_in(closure) == set(DType)
 
 
 def numbers(x, position, scale):
@@ -86,10 +167,11 @@ def test_the_check_notices_a_rule_that_the_closure_did_not_see(checker):
 
 
 def test_small_operators_need_little(checker):
-    plain = checker.graph.needs([aten.linear.default, aten.relu.default], False)
-    assert "matmul" in plain.primitives - base().primitives and not plain.dtypes
-    assert not (plain | base()).primitives & HEAVY
-    assert checker.graph.needs([aten.gelu.default], False).primitives & HEAVY == {"erf", "tanh"}
+    plain = checker.graph.closure({"aten::linear", "aten::relu"})
+    base = checker.graph.closure({BASE})
+    assert "matmul" in primitives_in(plain - base) and not dtypes_in(plain)
+    assert not primitives_in(plain | base) & HEAVY and dtypes_in(base) == {DType.float64}
+    assert primitives_in(checker.graph.closure({"aten::gelu"})) & HEAVY == {"erf", "tanh"}
 
 
 @pytest.mark.parametrize(
@@ -107,45 +189,49 @@ def test_small_operators_need_little(checker):
     ],
 )
 def test_names_stand_for_what_a_graph_holds(name, meant):
-    assert set(meanings({name: OperatorUse(include_all_overloads=False)})[name]) == meant
+    assert set(overloads_of(name, all_overloads=False)) == meant
 
 
 def test_a_name_without_an_overload_may_stand_for_all():
-    assert {aten.view.default, aten.view.dtype} == set(
-        meanings({"aten::view": OperatorUse()})["aten::view"]
-    )
+    assert {aten.view.default, aten.view.dtype} == set(overloads_of("aten::view", True))
 
 
 def test_all_unknown_names_are_one_error():
     with pytest.raises(ingot.IngotError, match="3 listed names") as raised:
-        needs_of("aten::rellu", "aten::add.Tensr", "nowhere::f", "aten::relu")
+        closures("aten::rellu", "aten::add.Tensr", "nowhere::f", "aten::relu")
     for hint in ("'aten.relu'", "'aten.add.Tensor'", "--library"):
         assert hint in str(raised.value)
 
 
 def test_only_what_needs_a_kernel_and_has_none_is_warned_of():
     with pytest.warns(UserWarning, match=r"compile them: aten::mkldnn_convolution$"):
-        found = needs_of("aten::mkldnn_convolution", "aten::size", "aten::len.t", "prim::If")
-    assert list(found.values()) == [Needs()] * 4
+        found = closures("aten::mkldnn_convolution", "aten::size", "aten::len.t", "prim::If")
+    assert not any(map(primitives_in, found))
+    with pytest.warns(UserWarning, match="compile them: aten::mse_loss$"):
+        closures("aten::mse_loss", graph=policy_graph(disable="loss"))
 
 
-def test_a_users_rules_are_read_or_believed():
-    def rarely(x):
-        return torch.ops.reached.twice(x.double().erfinv().float())
-
-    ingot.Library("reached").define("twice(Tensor x) -> Tensor", expression="2 * x")
-    ingot.decomposition(aten.hardswish)(lambda x: rarely(x) if len(x) > 1000 else NotImplemented)
-    sourceless = eval("lambda x: x.erfinv()")
-    ingot.decomposition(aten.hardsigmoid, emits="erfinv")(sourceless)
-    ingot.decomposition(aten.mish)(sourceless)
+def test_a_users_rule_declares_its_calls_or_gets_everything(monkeypatch):
+    twice = ingot.Library("reached").define("twice(Tensor x) -> Tensor", expression="2 * x")
+    # Other tests leave custom operators behind, broken ones too.
+    monkeypatch.setattr(dependencies, "NATIVES", {twice: dependencies.NATIVES[twice]})
+    ingot.decomposition(aten.hardswish, emits=["erfinv", twice])(lambda x: twice(x.erfinv()))
+    ingot.decomposition(aten.mish)(lambda x: twice(x))
+    ingot.decomposition(aten._softmax, emits="lgamma")(lambda x, dim, widens: x.lgamma())
+    declared, unknown, outer = closures("aten::hardswish_", "aten::mish", "aten::softmax")
+    assert primitives_in(declared) & {"erfinv", *HEAVY} == {"erfinv"}
+    assert "reached::twice" in declared & unknown and DType.float16 in dtypes_in(declared)
+    assert primitives_in(unknown) > HEAVY and "lgamma" in primitives_in(outer)
     with pytest.warns(UserWarning, match="every primitive: aten::mish;"):
-        read, declared, unknown = needs_of(
-            "aten::hardswish", "aten::hardsigmoid", "aten::mish"
-        ).values()
-    assert "erfinv" in read.primitives and DType.float64 in read.dtypes
-    assert read.custom == {torch.ops.reached.twice.default} and not declared.custom
-    assert declared.primitives & {"erfinv", *HEAVY} == {"erfinv"}
-    assert unknown.primitives > HEAVY
+        Selection(policy_graph()).add_list(parse_list("hardswish, mish", "a list"))
+
+
+def test_a_custom_operators_decomposition_can_be_declared():
+    library = ingot.Library("declared")
+    gate = library.define("gate(Tensor x) -> Tensor", decomposition=lambda x: x.erf())
+    assert EVERYTHING in closures("declared::gate")[0]
+    ingot.decomposition(gate, emits="erf")(lambda x: x.erf())
+    assert primitives_in(closures("declared::gate")[0]) & HEAVY == {"erf"}
 
 
 def test_each_use_checks_a_declaration():
@@ -160,22 +246,6 @@ def test_each_use_checks_a_declaration():
         import_source(functional.hardswish, (torch.ones(4),), None, policy)
     with pytest.raises(ingot.IngotError, match=r"did you mean 'aten\.sigmoid'"):
         ingot.decomposition(aten.silu, emits=["sigmod"])
-
-
-def test_a_step_that_crashes_is_left_out():
-    def work(steps, may_try):
-        taken = []
-        for step in filter(may_try, steps):
-            if step.startswith("fatal"):
-                os.kill(os.getpid(), signal.SIGSEGV)
-            taken.append(step)
-        return taken
-
-    with contextlib.closing(Isolated(work)) as isolated:
-        assert isolated.answer(["a", "fatal", "b"]) == ["a", "b"]
-        assert isolated.answer([f"fatal{n}" for n in range(20)]) is None
-        with pytest.raises(RuntimeError, match="'int' object has no attribute 'startswith'"):
-            isolated.answer([1])
 
 
 def reached(rows, *start):

@@ -19,8 +19,8 @@ import ingot
 from benchmarks import workloads
 from examples import echo
 from ingot.artifacts.operators.choosing import Selection
+from ingot.artifacts.operators.dependencies import DependencyGraph
 from ingot.artifacts.operators.reading import parse_list
-from ingot.lower.policy.policy import Policy
 from tests.artifacts import models
 from tests.helpers.paths import ROOT
 from tests.helpers.support import assert_same, exports_objects
@@ -128,7 +128,7 @@ def test_a_runtime_for_the_bare_names_of_its_roots_runs_a_workload(run, runtime,
 def test_a_misspelt_dtype_is_named():
     listing = parse_list("kernel_metadata: {aten::add: [Float, float16]}", "a list")
     with pytest.warns(UserWarning, match="no such dtypes: float16; .* Half"):
-        Selection(Policy()).add_list(listing)
+        Selection(DependencyGraph()).add_list(listing)
 
 
 def test_runtimes_are_small(runtime):

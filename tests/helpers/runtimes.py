@@ -8,7 +8,6 @@ from unittest import mock
 
 from ingot.artifacts.file.writer import write_memory
 from ingot.artifacts.folder.sources import executor_sources
-from ingot.artifacts.operators import choosing
 from ingot.artifacts.operators.choosing import Selection
 from ingot.artifacts.operators.reading import parse_list
 from ingot.backends.bytecode import kernel_table
@@ -21,13 +20,14 @@ from ingot.runtime.model import make_model
 from ingot.runtime.shared_library import LoadedProgram, SharedLibrary
 from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.objects import Recipe
+from ingot.tools import dependencies
 
 
 def as_in_a_new_process(arguments):
     """Here `--all` would take in the custom operators of other tests, broken ones too."""
     if "--all" not in arguments:
         return contextlib.nullcontext()
-    return mock.patch.multiple(choosing, NATIVES={}, CLASSES={})
+    return mock.patch.multiple(dependencies, NATIVES={}, CLASSES={})
 
 
 @functools.cache
@@ -51,9 +51,9 @@ def whole_library():
 @functools.cache
 def offered_for(names):
     """What a runtime for a bare list of these operators has."""
-    selection = Selection(Policy(custom=IMPLEMENTED))
+    selection = Selection(dependencies.PolicyGraph(Policy(custom=IMPLEMENTED)))
     selection.add_list(parse_list("\n".join(sorted(names)) or "aten::alias", "names"))
-    return frozenset(offer.name for offer in selection.offers)
+    return frozenset(entry.name for entry in selection.entries)
 
 
 def executed(

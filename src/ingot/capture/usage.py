@@ -3,35 +3,30 @@
 from collections.abc import Container, Iterator
 
 from ingot.artifacts.folder.size_report import BASE
-from ingot.artifacts.operators.operator_list import OperatorList, OperatorUse, united
+from ingot.artifacts.operators.operator_list import (
+    SCALAR_TYPES,
+    OperatorList,
+    OperatorUse,
+    listed_name,
+    united,
+)
 from ingot.capture.program import Capture
 from ingot.ir.custom import Instance
-from ingot.ir.dtypes import DType
-
-SCALAR_TYPES = {
-    **{DType.bool: "Bool", DType.uint8: "Byte", DType.int8: "Char", DType.int16: "Short"},
-    **{DType.int32: "Int", DType.int64: "Long", DType.float16: "Half", DType.bfloat16: "BFloat16"},
-    **{DType.uint16: "UInt16", DType.uint32: "UInt32", DType.uint64: "UInt64"},
-    **{DType.float32: "Float", DType.float64: "Double"},
-}
-"""What the lists call each dtype."""
-
-
-def listed_name(operator: str) -> str:
-    """Turns `aten.add.Tensor` into `aten::add.Tensor`."""
-    return operator.replace(".", "::", 1).removesuffix(".default")
 
 
 def usage(
     captured: Capture, model: str, is_trained: bool, roots: Container[str] | None = None
 ) -> OperatorList:
-    """The model's own calls are roots, and those of their rules are not. `roots` keeps some."""
-    needs = frozenset([model])
+    """The model's operator list, or only the part that comes from the operators in `roots`.
+
+    The model's own calls are root operators, and the calls of their decompositions are not.
+    """
+    debug_info = frozenset([model])
 
     def uses() -> Iterator[tuple[str, OperatorUse]]:
         for decision in captured.decisions:
             if roots is None or decision.origin.operator in roots:
-                use = OperatorUse(decision.depth == 0, is_trained, False, needs)
+                use = OperatorUse(decision.depth == 0, is_trained, False, debug_info)
                 yield listed_name(str(decision.operator)), use
 
     operators, entries = united(uses()), captured.program.entries
@@ -41,13 +36,13 @@ def usage(
         for node in entry.graph.walk()
     )
     dtypes = {name: x for key, x in used.items() if (name := listed_name(key)) in operators}
-    # Reading a number from a tensor, and computing with it, is no operator's doing.
+    # Reading a number from a tensor, and computing with it, belongs to no operator.
     unlisted = used.keys() - {str(decision.operator) for decision in captured.decisions}
     if others := frozenset().union(*map(used.__getitem__, unlisted)).difference(*dtypes.values()):
         dtypes[BASE] = others
     state = (weight for entry in entries for weight in entry.signature.state)
     return OperatorList(
-        debug_info=needs,
+        debug_info=debug_info,
         operators=operators,
         kernel_metadata=dtypes,
         custom_classes=frozenset(x.kind.name for x in state if isinstance(x, Instance)),

@@ -29,7 +29,7 @@ from ingot.cli.options import (
     read_options,
 )
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
-from ingot.lower.policy.public import policy_of
+from ingot.cli.selection import dependency_graph
 from ingot.progress import shown_progress
 from ingot.runtime.loading import model_file
 from ingot.toolchain.targets import TARGETS
@@ -91,23 +91,25 @@ def runtime(
         warnings.warn("a packed model adds no compiled kernels; name its source", stacklevel=1)
     load_libraries(library)
     with shown_progress(in_logs=True) as progress:
-        progress("Loading PyTorch")
+        progress("Reading the models")
         from ingot.artifacts.operators.choosing import Selection, of_precision, with_dtypes
-        from ingot.capture.sizes.dynamic import AxisRanges
 
         # A model's file may define operators and rules, which the policy must know.
         read = {x: read_model(x, None, shapes, is_shared=len(sources) > 1) for x in sources}
         policy = read_policy(decompose, keep, experimental)
         options = read_options(precision, keep_float32, policy, gradients_of or gradients)
-        selection = Selection(policy_of(policy))
-        shared, inputs = AxisRanges(ranges, is_shared=True), dict[str, None]()
-        for model, (source, examples) in read.items():
-            axes = shared if ranges else None
-            made = api.packed(source, examples, axes, Path(model).name, options, progress)
-            selection.add_model(made.assembly, compiles=not generic_only)
-            selection.add_list(with_dtypes(made.listing, dtypes))
-            inputs |= {port.name: None for x in made.artifact.entries for port in x.inputs}
-        shared.require_among(inputs)
+        selection = Selection(dependency_graph(policy, None if sources else lists))
+        if sources or ranges:
+            from ingot.capture.sizes.dynamic import AxisRanges  # It loads PyTorch.
+
+            shared, inputs = AxisRanges(ranges, is_shared=True), dict[str, None]()
+            for model, (source, examples) in read.items():
+                axes = shared if ranges else None
+                made = api.packed(source, examples, axes, Path(model).name, options, progress)
+                selection.add_model(made.assembly, compiles=not generic_only)
+                selection.add_list(with_dtypes(made.listing, dtypes))
+                inputs |= {port.name: None for x in made.artifact.entries for port in x.inputs}
+            shared.require_among(inputs)
         progress("Choosing kernels")
         for file in packed:
             selection.add_file(str(file.path), read_plan(file))
@@ -119,7 +121,7 @@ def runtime(
         folders.build_runtime(
             generated, blame, listed, out, name=name, target=target, progress=progress
         )
-    compiled = sum(offer.startswith("#") for offer in generated.parts)
+    compiled = sum(entry.startswith("#") for entry in generated.parts)
     print(f"Built {out} in {time.monotonic() - started:.1f} s")
     print(f"  {compiled} compiled kernels, {len(generated.parts) - compiled} generic ones")
     code = TARGETS[target].products(name)[0]
@@ -142,12 +144,16 @@ def _list_in(file: layout.File) -> OperatorList:
 
 
 def _credited(listing: OperatorList, source: str) -> OperatorList:
-    """An operator that names no model is there because of the list itself."""
+    """Names the list itself as the reason for each operator whose `debug_info` is empty."""
     credit = OperatorUse(False, False, False, listing.debug_info or frozenset([source]))
     operators = {k: use if use.debug_info else use | credit for k, use in listing.operators.items()}
     return dataclasses.replace(listing, operators=operators)
 
 
 def _trained(listing: OperatorList) -> OperatorList:
-    operators = {k: use | OperatorUse(False, True, False) for k, use in listing.operators.items()}
+    """Marks every operator as used for training."""
+    operators = {
+        name: dataclasses.replace(use, is_used_for_training=True)
+        for name, use in listing.operators.items()
+    }
     return dataclasses.replace(listing, operators=operators)

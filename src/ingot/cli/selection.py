@@ -2,12 +2,21 @@
 
 import functools
 import operator
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
 import typer
 
-from ingot.artifacts.operators.reading import read_list
+from ingot.artifacts.operators.dependencies import (
+    DependencyGraph,
+    is_recorded,
+    packet_of,
+    recorded_rows,
+)
+from ingot.artifacts.operators.operator_list import OperatorList
+from ingot.artifacts.operators.reading import parse_list, read_list
 from ingot.cli.examples import Shapes
 from ingot.cli.files import write_text
 from ingot.cli.inspection import EntryName, read_sample, subject_of
@@ -23,7 +32,7 @@ from ingot.cli.models import (
 from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
 from ingot.cli.reports import preparing_report
 from ingot.errors import IngotError
-from ingot.lower.policy.public import policy_of
+from ingot.lower.policy.public import Decompositions, policy_of
 from ingot.options import Options
 
 Out: TypeAlias = Annotated[
@@ -115,15 +124,33 @@ def graph(
     keep: Keep = None,
     experimental: Experimental = False,
 ) -> None:
-    """Derive which operators and primitives each operator may need."""
+    """Show which operators and primitives each operator may need."""
     load_libraries(library)
-    with preparing_report() as progress:
-        progress("Deriving dependencies")
-        from ingot.artifacts.operators.dependencies.export import graph_text
-
-        policy = policy_of(read_policy(decompose, keep, experimental))
-        text = graph_text(operators or [], policy, gradients)
+    listed = _listed(operators or [])
+    with preparing_report():
+        request = read_policy(decompose, keep, experimental)
+        text = dependency_graph(request, [listed]).text(listed.operators, gradients)
     _deliver(text, out)
+
+
+def dependency_graph(
+    request: Decompositions, lists: Iterable[OperatorList] | None
+) -> DependencyGraph:
+    """The graph for these lists, or for any. It loads PyTorch only if the table will not do."""
+    # Whatever defines a rule or a custom operator has loaded PyTorch.
+    if lists is not None and "torch" not in sys.modules and request == Decompositions():
+        uses = (item for listing in lists for item in listing.operators.items())
+        if all(is_recorded(name, use) for name, use in uses):
+            return DependencyGraph()
+    from ingot.tools.dependencies import PolicyGraph
+
+    return PolicyGraph(policy_of(request))
+
+
+def _listed(names: Sequence[str]) -> OperatorList:
+    """Unlike a list in a file, the command line may leave out `aten`, as in `add.Tensor`."""
+    full = [f"aten::{x}" if f"aten::{packet_of(x)}" in recorded_rows() else x for x in names]
+    return parse_list("\n".join(full), "the command line") if names else OperatorList()
 
 
 def _deliver(text: str, out: Path | None) -> None:

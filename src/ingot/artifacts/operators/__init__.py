@@ -1,1 +1,1 @@
-"""Choosing the operators of a runtime."""
+"""Lists of operators, and the kernels that a runtime needs for them."""

@@ -2,19 +2,39 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, TypeVar
 
 import yaml
 
+from ingot.ir.dtypes import DType
 
-class _Unites(Protocol):
-    def __or__(self, other: Any, /) -> Self: ...
+SCALAR_TYPES = {
+    DType.bool: "Bool",
+    DType.uint8: "Byte",
+    DType.int8: "Char",
+    DType.int16: "Short",
+    DType.int32: "Int",
+    DType.int64: "Long",
+    DType.uint16: "UInt16",
+    DType.uint32: "UInt32",
+    DType.uint64: "UInt64",
+    DType.float16: "Half",
+    DType.bfloat16: "BFloat16",
+    DType.float32: "Float",
+    DType.float64: "Double",
+}
+"""What the lists call each dtype."""
+
+_Item = TypeVar("_Item", "OperatorUse", frozenset[str])
 
 
-_Item = TypeVar("_Item", bound=_Unites)
+def listed_name(operator: str) -> str:
+    """Turns `aten.add.Tensor` into `aten::add.Tensor`."""
+    return operator.replace(".", "::", 1).removesuffix(".default")
 
 
 def united(pairs: Iterable[tuple[str, _Item]]) -> dict[str, _Item]:
+    """A dict of the pairs, in which the items of a repeated name are joined with `|`."""
     table: dict[str, _Item] = {}
     for name, item in pairs:
         table[name] = table[name] | item if name in table else item
@@ -27,7 +47,7 @@ class OperatorUse:
     is_used_for_training: bool = True
     include_all_overloads: bool = True
     debug_info: frozenset[str] = frozenset()
-    """The models that need it."""
+    """The names of the models that need the operator."""
 
     def __or__(self, other: "OperatorUse") -> "OperatorUse":
         return OperatorUse(
@@ -51,21 +71,18 @@ class OperatorList:
     build_features: frozenset[str] = frozenset()
 
     def __or__(self, other: "OperatorList") -> "OperatorList":
-        def both(ours: Any, theirs: Any) -> Any:
+        def union(ours: Any, theirs: Any) -> Any:
             is_table = isinstance(ours, Mapping)
             return united([*ours.items(), *theirs.items()]) if is_table else ours | theirs
 
-        return OperatorList(**{k: both(x, vars(other)[k]) for k, x in vars(self).items()})
-
-    def data(self) -> dict[str, Any]:
-        listing: dict[str, Any] = _plain(self)
-        return listing
+        return OperatorList(**{k: union(x, vars(other)[k]) for k, x in vars(self).items()})
 
     def text(self) -> str:
-        return yaml.safe_dump(self.data(), sort_keys=False, allow_unicode=True)
+        return yaml.safe_dump(_plain(self), sort_keys=False, allow_unicode=True)
 
 
 def _plain(value: Any) -> Any:
+    """The value as sorted dicts and lists, without any `debug_info` that is empty."""
     if isinstance(value, OperatorList | OperatorUse):
         fields = vars(value).items()
         return {name: _plain(x) for name, x in fields if x or name != "debug_info"}

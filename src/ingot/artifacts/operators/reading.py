@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ingot.artifacts.operators.operator_list import OperatorList, OperatorUse, united
+from ingot.artifacts.operators.operator_list import OperatorList, OperatorUse, listed_name, united
 from ingot.errors import FormatError, did_you_mean
 
 _WORD = r"[A-Za-z_]\w*"
@@ -20,12 +20,12 @@ _OLDER_KEYS = {"include_all_kernel_dtypes": "include_all_non_op_selectives"}
 
 
 class _MistakeError(Exception):
-    pass
+    """What is wrong with a list. `parse_list` adds where the list came from."""
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """YAML would keep only the last, as when two lists were pasted into one file."""
+        """Refuses a repeated key, as from two lists pasted into one file. YAML keeps the last."""
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:
@@ -40,8 +40,8 @@ class _Loader(yaml.SafeLoader):
 def read_list(path: Path) -> OperatorList:
     try:
         content = path.read_bytes()
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return parse_list(content.decode("utf-16" if is_wide else "utf-8-sig"), str(path))
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return parse_list(content.decode("utf-16" if is_utf16 else "utf-8-sig"), str(path))
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
@@ -92,20 +92,21 @@ def _operators(given: Any) -> dict[str, OperatorUse]:
 
 
 def _operator(typed: Any, flags: Any) -> tuple[str, OperatorUse]:
+    """The name in the form `aten::add.Tensor`, and its flags."""
     parts = _NAME.fullmatch(re.sub(r"^(torch\.)?ops\.", "", str(typed).strip()))
     words = parts[2].split(".") if parts and isinstance(typed, str) else []
     if parts and parts[1]:
         words.insert(0, parts[1])
-    elif len(words) == 1 or (len(words) == 2 and words[0] not in _NAMESPACES):
-        if len(words) == 2:
-            raise _MistakeError(
-                f"'{typed}' could be {typed.replace('.', '::')} or aten::{typed}; say which"
-            )
+    elif len(words) == 1:
         words.insert(0, "aten")
+    elif len(words) == 2 and words[0] not in _NAMESPACES:
+        raise _MistakeError(
+            f"'{typed}' could be {typed.replace('.', '::')} or aten::{typed}; say which"
+        )
     if len(words) not in (2, 3):
         raise _MistakeError(f"{typed!r:.60} is no operator's name, as aten::add.Tensor is")
     is_default = words[2:] == ["default"]
-    name = f"{words[0]}::{'.'.join(words[1 : 2 if is_default else 3])}"
+    name = listed_name(".".join(words))
     use = OperatorUse(include_all_overloads=not is_default)
     given = _fields(_table(flags or {}, name), ["name", *vars(use)], name)
     changes = {k: _like(vars(use)[k], x, f"{k} of {name}") for k, x in given if k != "name"}
@@ -113,6 +114,7 @@ def _operator(typed: Any, flags: Any) -> tuple[str, OperatorUse]:
 
 
 def _fields(table: dict[Any, Any], known: Collection[str], where: str) -> Iterator[tuple[str, Any]]:
+    """The items that have a value. It refuses a key that is not known."""
     for key, value in table.items():
         if key not in known:
             hint = did_you_mean(str(key), list(known)) or f" (there are {', '.join(known)})"
@@ -128,6 +130,7 @@ def _table(value: Any, what: str) -> dict[Any, Any]:
 
 
 def _like(default: Any, value: Any, what: str) -> Any:
+    """The value as a flag or as a set of names, whichever its default is."""
     if not isinstance(default, bool):
         return _texts(value, what)
     if not isinstance(value, bool):
@@ -136,7 +139,9 @@ def _like(default: Any, value: Any, what: str) -> Any:
 
 
 def _texts(value: Any, what: str) -> frozenset[str]:
-    items = value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return frozenset()
+    items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items):
         raise _MistakeError(f"{what} is nested, expected a list of names")
     return frozenset(map(str, items))

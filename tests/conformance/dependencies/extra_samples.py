@@ -1,0 +1,72 @@
+"""Calls that reach operators or branches which neither op_db nor the invented samples do."""
+
+import itertools
+
+import torch
+import transformers.integrations.moe  # noqa: F401  # It defines an operator that Ingot lowers.
+from torch import nn
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def plumbing():
+    prims.broadcast_in_dim(torch.ones(3), [2, 3], [1])
+    prims.squeeze(torch.ones(1, 3), [0])
+    prims.transpose(torch.ones(2, 3), [1, 0])
+    prims.iota(3, start=0, step=1, dtype=torch.int64, device="cpu", requires_grad=False)
+    z = torch.ones(3, dtype=torch.complex64)
+    for operator in (aten._conj, aten._conj_physical, aten._neg_view):
+        operator(z)
+
+
+def experts():
+    rows, matrices = torch.ones(16, 8), torch.ones(2, 8, 8)
+    ends = torch.tensor([8, 16], dtype=torch.int32)
+    torch.ops.transformers.grouped_mm_fallback(rows, matrices, ends)
+    aten._grouped_mm(rows.bfloat16(), matrices.bfloat16(), ends)
+
+
+def recurrent():
+    for cell in (nn.LSTMCell(3, 4), nn.GRUCell(3, 4), nn.RNNCell(3, 4)):
+        cell(torch.ones(2, 3))
+    options = {"num_layers": 2, "bidirectional": True, "dropout": 0.5}
+    for kind in (nn.LSTM, nn.GRU, nn.RNN):
+        kind(3, 4, **options)(torch.ones(2, 2, 3))
+    nn.LSTM(3, 4, proj_size=2)(torch.ones(2, 2, 3))
+    weights = [torch.ones(16, 3), torch.ones(16, 4), torch.ones(16), torch.ones(16)]
+    state, settings = [torch.ones(2, 4)] * 2, (False, [], 2, 4, 1, True, False, False, False)
+    aten.mkldnn_rnn_layer(torch.ones(2, 2, 3), *weights, *state, *settings)
+
+
+def convolutions():
+    """Depthwise, pointwise and plain, under each of their names."""
+    for rank, (groups, size) in itertools.product((1, 2, 3), ((4, 3), (1, 1), (1, 3))):
+        x, weight = torch.ones(1, 4, *[5] * rank), torch.ones(4, 4 // groups, *[size] * rank)
+        getattr(torch, f"conv{rank}d")(x, weight, groups=groups)
+        getattr(torch, f"conv_transpose{rank}d")(x, weight, groups=groups)
+        for is_transposed in (False, True):
+            settings = [1] * rank, [0] * rank, [1] * rank, is_transposed, [0] * rank, groups
+            aten.convolution(x, weight, None, *settings)
+            aten._convolution(x, weight, None, *settings, False, False, False, False)
+
+
+def masked_writes():
+    for operator in (aten.index_put, aten._unsafe_index_put):
+        operator(torch.ones(3), [torch.ones(3, dtype=torch.bool)], torch.ones(3))
+
+
+def special_arguments():
+    torch.polygamma(0, torch.ones(3))
+    torch.ldexp(torch.ones(3), torch.ones(3, dtype=torch.int64))
+    torch.linalg.matrix_exp(torch.ones(1, 1))
+    for operator in (torch.gcd, torch.lcm):
+        operator(*[torch.ones(3, dtype=torch.int16)] * 2)
+    scores, targets = torch.ones(4, 2, 3), torch.ones(3, dtype=torch.int64)
+    torch.ctc_loss(scores, targets, [4, 4], [1, 2])
+    torch.ctc_loss(scores, targets, torch.tensor([4, 4]), torch.tensor([1, 2]))
+
+
+EXTRAS = {
+    x.__name__: x
+    for x in (plumbing, experts, recurrent, convolutions, masked_writes, special_arguments)
+}
