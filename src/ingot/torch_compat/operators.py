@@ -98,21 +98,6 @@ def _native_composite(operator: OpOverload) -> Callable[..., Any]:
     return functools.partial(operator._op_dk, COMPOSITE)
 
 
-def is_native(rule: object) -> bool:
-    """Whether it is a `composite_kernel` in C++."""
-    return isinstance(rule, functools.partial) and rule.args == (COMPOSITE,)
-
-
-def holds_formulas(module: str) -> bool:
-    """Whether a module of PyTorch's computes with tensors, and not just with their types."""
-    packages = ("torch._refs", "torch._decomp.", "torch.nn.modules")
-    return module.startswith(packages) or module in (
-        "torch._tensor",
-        "torch.functional",
-        "torch.nn.functional",
-    )
-
-
 def schema(operator: OpOverload) -> str:
     return str(operator._schema)
 
@@ -135,10 +120,6 @@ def operator_name(operator: object) -> str | None:
 
 def is_operator(item: object) -> bool:
     return issubclass(type(item), OpOverload | OpOverloadPacket)
-
-
-def is_packet(item: object) -> bool:
-    return isinstance(item, OpOverloadPacket)
 
 
 def is_dispatched(operator: OpOverload) -> bool:

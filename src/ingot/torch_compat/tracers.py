@@ -11,18 +11,13 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
-from torch._subclasses import fake_tensor, functional_tensor
+from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as size_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import (
-    DimDynamic,
-    GuardOnDataDependentSymNode,
-    ShapeEnv,
-    free_symbols,
-)
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ingot.torch_compat.operators import mutates
@@ -65,17 +60,6 @@ def symbols_in(example: object) -> list[Any]:
     if isinstance(example, torch.Tensor):
         return list(free_symbols(example)) if example.layout is torch.strided else []
     return list(free_symbols(example)) if isinstance(example, Symbolic) else []
-
-
-def needed_data(error: Exception) -> bool:
-    """Whether a valid call failed only because its tensors have no data."""
-    kinds = (
-        fake_tensor.DataDependentOutputException,
-        fake_tensor.DynamicOutputShapeException,
-        fake_tensor.UnsupportedOperatorException,
-        GuardOnDataDependentSymNode,
-    )
-    return isinstance(error, kinds) or "data is not allocated" in str(error)
 
 
 class Tracer:

@@ -1,11 +1,10 @@
 """The registry in which a module of `ops` declares its rules."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ingot.errors import IngotError
 from ingot.lower.lowering import OpOverload
-from ingot.lower.policy import names
 from ingot.lower.policy.signatures import fitted
 from ingot.lower.rule import Rule, Source
 
@@ -25,18 +24,13 @@ class Category(dict[OpOverload, Rule]):
             raise duplicate(operator, self[operator], rule)
         self[operator] = rule
 
-    def rule(
-        self, *operators: OpOverload, emits: Iterable[object] | None = None
-    ) -> Callable[[_Function], _Function]:
-        """`emits` declares the operators that it calls, where its code does not show them."""
-        declared = None if emits is None else names.declared(emits)
-
+    def rule(self, *operators: OpOverload) -> Callable[[_Function], _Function]:
         def register(function: _Function) -> _Function:
             code = getattr(function, "__code__", None)
             place = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
             for operator in operators:
                 fit = fitted(function, operator)
-                self.add(operator, Rule(fit, self._source, self.name, place, declared))
+                self.add(operator, Rule(fit, self._source, self.name, place))
             return function
 
         return register
