@@ -25,7 +25,7 @@ from ingot.tools.explain.report import (
     EntryPlan,
     Explanation,
     KernelCall,
-    OperatorUse,
+    OperatorOutcome,
 )
 from ingot.tools.subject import by_name
 from ingot.tools.work import value_at
@@ -67,7 +67,7 @@ def explanation(
     )
 
 
-def _uses(decisions: Sequence[Decision], problems: Iterable[Problem]) -> Iterator[OperatorUse]:
+def _uses(decisions: Sequence[Decision], problems: Iterable[Problem]) -> Iterator[OperatorOutcome]:
     """Groups the model's calls by operator and outcome. Those left to PyTorch come first."""
     left = {problem.origin: problem.reason for problem in problems}
     groups: defaultdict[tuple[str, str, str], list[Origin]] = defaultdict(list)
@@ -81,7 +81,7 @@ def _uses(decisions: Sequence[Decision], problems: Iterable[Problem]) -> Iterato
         groups.items(), key=lambda item: (item[0][1] != LEFT_TO_PYTORCH, item[0])
     ):
         lines = tuple(dict.fromkeys(origin.line for origin in origins if origin.line))
-        yield OperatorUse(*key, len(origins), lines[:_MOST_LINES])
+        yield OperatorOutcome(*key, len(origins), lines[:_MOST_LINES])
 
 
 def _described(rule: Rule) -> str:

@@ -10,7 +10,7 @@ LEFT_TO_PYTORCH = "left to PyTorch"
 
 
 @dataclass(frozen=True)
-class OperatorUse:
+class OperatorOutcome:
     operator: str
     status: str
     """'kept', 'decomposed' or 'left to PyTorch'."""
@@ -65,7 +65,7 @@ class EntryPlan:
 
 @dataclass(frozen=True, repr=False)
 class Explanation(Report):
-    operators: tuple[OperatorUse, ...]
+    operators: tuple[OperatorOutcome, ...]
     entries: tuple[EntryPlan, ...]
     """If something is left to PyTorch, these are the segments that the JIT would compile."""
     kernels: dict[str, str]
