@@ -21,9 +21,11 @@ CORRECTION = (
     "bool keepdim=False) -> Tensor"
 )
 WHOLE = "aten::var(Tensor self, bool unbiased=True) -> Tensor"
+EMITS = ["mean", "sub", "square", "sum", "div"]
+"""What the rules call. Without it, the runtime would hold every operator."""
 
 
-@ingot.decomposition(aten.var.correction)
+@ingot.decomposition(aten.var.correction, emits=EMITS)
 def var_correction(
     x: Tensor, dim: list[int] | None = None, *, correction: Any = None, keepdim: bool = False
 ) -> Tensor:
@@ -33,7 +35,7 @@ def var_correction(
     return squares / (count - (1 if correction is None else correction))
 
 
-@ingot.decomposition(aten.var.default)
+@ingot.decomposition(aten.var.default, emits=EMITS)
 def var_whole(x: Tensor, unbiased: bool = True) -> Tensor:
     return (x - x.mean()).square().sum() / (x.numel() - int(unbiased))
 
