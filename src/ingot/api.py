@@ -150,17 +150,6 @@ class Packed:
     listing: "OperatorList"
 
 
-def packed(
-    source: Any,
-    example_inputs: Any,
-    dynamic_shapes: Any,
-    name: str,
-    options: Options,
-    progress: Progress,
-) -> Packed:
-    return pack_in_memory(Request(source, example_inputs, dynamic_shapes, options), name, progress)
-
-
 def pack_in_memory(request: Request, name: str, progress: Progress) -> Packed:
     captured, options = _capture(request, progress), request.options
     from ingot.pipeline import pack_program

@@ -33,7 +33,7 @@ MISFIT, MALFORMED = "reaches outside a buffer, or misuses a kernel", "not well f
 
 @pytest.fixture(scope="module")
 def honest():
-    return api.packed(*models.mlp(), None, "mlp", Options(), len)
+    return api.pack_in_memory(api.Request(*models.mlp(), None, Options()), "mlp", len)
 
 
 def first(items, **changes):

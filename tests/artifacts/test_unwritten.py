@@ -116,7 +116,7 @@ def pack(tmp_path_factory):
     """Gives a file whose `forward` has that plan, and whose `dirty` writes all that it can."""
     sources = dict.fromkeys(("forward", "dirty"), lambda x: (x + 1, x + 2))
     examples = dict.fromkeys(sources, (torch.ones(4),))
-    honest = api.packed(sources, examples, None, "pair", Options(), len)
+    honest = api.pack_in_memory(api.Request(sources, examples, None, Options()), "pair", len)
     formulas = tuple(FormulaRecord(Operation.CONSTANT, value) for value in range(65))
     everywhere = tuple(copy(INPUT, 0, target, 0, 4) for target in (FIRST, SECOND, ARENA))
 

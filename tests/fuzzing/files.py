@@ -110,7 +110,9 @@ def write_corpus(folder):
     folder.mkdir(exist_ok=True)
     offers, compiled = {}, {}
     for number, (source, example, options) in enumerate(seeds()):
-        made = api.packed(source, (example,), (VARYING,), "", Options.parse(options), len)
+        made = api.pack_in_memory(
+            api.Request(source, (example,), (VARYING,), Options.parse(options)), "", len
+        )
         artifact, plan = made.artifact, made.assembly.plan
         offers |= made.assembly.offers
         compiled |= made.assembly.compiled if number % 3 == 2 or number == 0 else {}

@@ -136,3 +136,10 @@ def test_checkpointing_draws_the_first_mask_again(reentrant, is_inside):
         x = torch.ones(64, requires_grad=True)
         (y := fast(x)).sum().backward()
         assert_same(x.grad, y.detach())
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_dropout_between_recurrent_layers_is_applied(kind):
+    """With all of the first layer's output dropped, the result is determined."""
+    layer = kind(3, 4, num_layers=2, dropout=1.0, bidirectional=True, batch_first=True)
+    assert_agrees(through_jit(layer), layer, random_inputs(2, 2, 3))

@@ -4,20 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Any
 
 import typer
 
 from ingot.ir.dtypes import DType
 
-Shapes: TypeAlias = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        metavar="[NAME=]SHAPE[:DTYPE]",
-        help="An input of TorchScript or an hf: model, as in 1x3x224x224. May be repeated.",
-    ),
-]
 _SIZES = r"\d{1,9}(?: *[x\N{MULTIPLICATION SIGN}*, ] *\d{1,9})*,?"
 _SHAPE = rf"scalar|{_SIZES}|\[ *(?:{_SIZES})? *\]|\( *(?:{_SIZES})? *\)"
 _OPTION = re.compile(rf"(?:(\w+) *= *)?({_SHAPE})(?: *: *([\w.]+))?", re.IGNORECASE)

@@ -2,19 +2,16 @@
 
 import json as json_format
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
-from ingot.api import Request
 from ingot.cli.arrays import as_numbers, chosen_entry, read_inputs
 from ingot.cli.files import write_text
 from ingot.cli.flags import POLICY, PRECISION, SOURCE, Flags, folder, repeatable, with_flags
-from ingot.cli.models import Model, dynamic_shapes, parse_ranges, read_model
-from ingot.cli.policy import read_policy
+from ingot.cli.models import Model
 from ingot.cli.reports import Json, deliver, preparing_report
 from ingot.ir.dtypes import Array
-from ingot.options import Options
 from ingot.runtime.operands import BFLOAT16
 from ingot.tools import public
 
@@ -112,24 +109,6 @@ def read_subject(model: str, flags: Flags) -> "Subject":
     from ingot.tools.subject import Subject  # Late, so that a bad MODEL fails before torch loads.
 
     return Subject(flags.request(source, examples))
-
-
-def subject_of(
-    model: str,
-    library: list[Path] | None,
-    dynamic: list[str] | None,
-    shapes: list[str] | None,
-    decompose: list[str] | None,
-    keep: list[str] | None,
-    experimental: bool,
-    given: dict[str, Any],
-) -> "Subject":
-    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
-    from ingot.tools.subject import Subject
-
-    policy = read_policy(decompose, keep, experimental)
-    options = Options.parse({**given, "decompositions": policy})
-    return Subject(Request(source, examples, dynamic_shapes(ranges), options))
 
 
 def read_sample(subject: "Subject", file: Path, entry: str | None) -> "Inputs":

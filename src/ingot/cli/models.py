@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, TypeAlias
@@ -26,18 +26,6 @@ _MODEL = typer.Argument(
 _RANGE = re.compile(r"(\w+):(-?\d{1,18})=(\d{1,18})?(?:\.\.\.?|-)(\d{1,18})?")
 Model: TypeAlias = Annotated[str, _MODEL]
 OptionalModel: TypeAlias = Annotated[str | None, _MODEL]
-Dynamic: TypeAlias = Annotated[
-    list[str] | None,
-    typer.Option(metavar="INPUT:AXIS=MIN..MAX", help="Lets an axis vary. May be repeated."),
-]
-
-
-Libraries: TypeAlias = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--library", metavar="FILE.py", help="Defines custom operators or rules. May be repeated."
-    ),
-]
 
 
 def load_libraries(files: Sequence[Path] | None) -> None:
@@ -90,13 +78,6 @@ def parse_ranges(options: Sequence[str]) -> dict[tuple[str, int], tuple[int, int
             raise _bad_range(option, "names an axis for the second time")
         ranges[parts[1], axis] = low, high
     return ranges
-
-
-def dynamic_shapes(ranges: Mapping[tuple[str, int], tuple[int, int | None]]) -> object:
-    """What capture takes for the result of `parse_ranges`. This loads PyTorch."""
-    from ingot.capture.sizes.dynamic import AxisRanges
-
-    return AxisRanges(ranges) if ranges else None
 
 
 def _bad_range(option: str, problem: str) -> typer.BadParameter:

@@ -17,24 +17,27 @@ from ingot.artifacts.folder.project import SIZE_REPORT
 from ingot.artifacts.folder.runtime_contents import read_plan
 from ingot.artifacts.operators.operator_list import OperatorList, OperatorUse
 from ingot.artifacts.operators.reading import parse_list, read_list
-from ingot.cli.examples import Shapes, parse_dtype
-from ingot.cli.models import Dynamic, Libraries, load_libraries, parse_ranges, read_model
-from ingot.cli.options import (
+from ingot.cli.examples import parse_dtype
+from ingot.cli.flags import (
+    POLICY,
+    PRECISION,
+    SOURCE,
+    Flags,
     GradientsOf,
-    KeepFloat32,
     Name,
-    Precision,
     Target,
     folder,
-    read_options,
+    with_flags,
 )
-from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.models import load_libraries, read_model
 from ingot.cli.selection import dependency_graph
+from ingot.options import Options
 from ingot.progress import shown_progress
 from ingot.runtime.loading import model_file
 from ingot.toolchain.targets import TARGETS
 
 
+@with_flags(*PRECISION, *SOURCE, *POLICY)
 def runtime(
     out: Annotated[
         Path,
@@ -64,21 +67,16 @@ def runtime(
     ] = False,
     name: Name = "runtime",
     target: Target = "native",
-    precision: Precision = "float32",
-    keep_float32: KeepFloat32 = None,
-    library: Libraries = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    *,
+    flags: Flags,
     gradients: Annotated[
         bool, typer.Option("--gradients", help="Adds what training these operators needs.")
     ] = False,
     gradients_of: GradientsOf = None,
 ) -> None:
     """Build a library that loads models as data, with only the operators chosen."""
-    started, ranges = time.monotonic(), parse_ranges(dynamic or [])
+    started = time.monotonic()
+    flags = dataclasses.replace(flags, gradients=gradients, gradients_of=gradients_of)
     dtypes = frozenset(parse_dtype(x, "--dtype") for x in dtype or ())
     folders.check_request(out, name, target)
     files = [x for x in models or () if x.endswith(".ingot") or Path(x).is_dir()]
@@ -89,23 +87,23 @@ def runtime(
         warnings.warn("no model or operator is named, so this is the executor alone", stacklevel=1)
     if files and not generic_only:
         warnings.warn("a packed model adds no compiled kernels; name its source", stacklevel=1)
-    load_libraries(library)
+    load_libraries(flags.library)
     with shown_progress(in_logs=True) as progress:
         progress("Reading the models")
         from ingot.artifacts.operators.choosing import Selection, of_precision, with_dtypes
 
         # A model's file may define operators and rules, which the policy must know.
-        read = {x: read_model(x, None, shapes, is_shared=len(sources) > 1) for x in sources}
-        policy = read_policy(decompose, keep, experimental)
-        options = read_options(precision, keep_float32, policy, gradients_of or gradients)
-        selection = Selection(dependency_graph(policy, None if sources else lists))
-        if sources or ranges:
+        read = {x: read_model(x, None, flags.shapes, is_shared=len(sources) > 1) for x in sources}
+        options = Options.parse(flags.keywords())
+        selection = Selection(dependency_graph(options.decompositions, None if sources else lists))
+        if sources or flags.ranges:
             from ingot.capture.sizes.dynamic import AxisRanges  # It loads PyTorch.
 
-            shared, inputs = AxisRanges(ranges, is_shared=True), dict[str, None]()
+            shared, inputs = AxisRanges(flags.ranges, is_shared=True), dict[str, None]()
             for model, (source, examples) in read.items():
-                axes = shared if ranges else None
-                made = api.packed(source, examples, axes, Path(model).name, options, progress)
+                axes = shared if flags.ranges else None
+                request = api.Request(source, examples, axes, options)
+                made = api.pack_in_memory(request, Path(model).name, progress)
                 selection.add_model(made.assembly, compiles=not generic_only)
                 selection.add_list(with_dtypes(made.listing, dtypes))
                 inputs |= {port.name: None for x in made.artifact.entries for port in x.inputs}
@@ -113,7 +111,7 @@ def runtime(
         progress("Choosing kernels")
         for file in packed:
             selection.add_file(str(file.path), read_plan(file))
-        for listing in [*lists, of_precision(precision)]:
+        for listing in [*lists, of_precision(flags.precision)]:
             wanted = with_dtypes(_trained(listing) if options.gradients else listing, dtypes)
             selection.add_list(wanted, bool(options.gradients))
         generated, blame = selection.generate()

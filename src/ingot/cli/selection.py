@@ -4,6 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
@@ -17,19 +18,15 @@ from ingot.artifacts.operators.dependencies import (
 )
 from ingot.artifacts.operators.operator_list import OperatorList
 from ingot.artifacts.operators.reading import parse_list, read_list
-from ingot.cli.examples import Shapes
 from ingot.cli.files import write_text
-from ingot.cli.inspection import EntryName, read_sample, subject_of
-from ingot.cli.models import (
-    Dynamic,
-    Libraries,
-    Model,
-    dynamic_shapes,
-    load_libraries,
-    parse_ranges,
-    read_model,
+from ingot.cli.flags import (
+    POLICY,
+    SOURCE,
+    Flags,
+    with_flags,
 )
-from ingot.cli.policy import Decompose, Experimental, Keep, read_policy
+from ingot.cli.inspection import EntryName, read_sample, read_subject
+from ingot.cli.models import Model, load_libraries
 from ingot.cli.reports import preparing_report
 from ingot.errors import IngotError
 from ingot.lower.policy.public import Decompositions, policy_of
@@ -44,30 +41,28 @@ Training: TypeAlias = Annotated[
 ]
 
 
+@with_flags(*SOURCE, *POLICY)
 def list_operators(
     model: Model,
     out: Out = None,
     gradients: Training = False,
-    library: Libraries = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    *,
+    flags: Flags,
 ) -> None:
     """List the operators, dtypes and classes in a model's graph."""
-    ranges, (source, examples) = parse_ranges(dynamic or []), read_model(model, library, shapes)
+    source, examples = flags.read_model(model)
     with preparing_report() as progress:
         progress("Capturing the model")
         from ingot.capture.program import capture
         from ingot.capture.usage import usage
 
-        policy = policy_of(read_policy(decompose, keep, experimental))
+        policy = policy_of(flags.decompositions())
         wanted = Options.parse({"gradients": gradients}).gradients
-        captured = capture(source, examples, dynamic_shapes(ranges), policy, differentiated=wanted)
+        captured = capture(source, examples, flags.dynamic_shapes(), policy, differentiated=wanted)
     _deliver(usage(captured, Path(model).name, gradients).text(), out)
 
 
+@with_flags(*SOURCE, *POLICY)
 def trace(
     model: Model,
     inputs: Annotated[
@@ -77,18 +72,13 @@ def trace(
     entry: EntryName = None,
     out: Out = None,
     gradients: Training = False,
-    library: Libraries = None,
-    dynamic: Dynamic = None,
-    shapes: Shapes = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    *,
+    flags: Flags,
 ) -> None:
     """List the operators, dtypes and classes that sample inputs really use."""
     with preparing_report() as progress:
         progress("Capturing the model")
-        asked = {"gradients": gradients}
-        subject = subject_of(model, library, dynamic, shapes, decompose, keep, experimental, asked)
+        subject = read_subject(model, replace(flags, gradients=gradients))
         from ingot.capture.usage import usage
         from ingot.tools.reaching import differentiated, reached
         from ingot.tools.subject import NO_EXAMPLES
@@ -110,6 +100,7 @@ def merge(
     _deliver(functools.reduce(operator.or_, map(read_list, lists)).text(), out)
 
 
+@with_flags("library", *POLICY)
 def graph(
     operators: Annotated[
         list[str] | None,
@@ -119,16 +110,14 @@ def graph(
     gradients: Annotated[
         bool, typer.Option("--gradients", help="Puts what their gradients need under __ROOT__.")
     ] = False,
-    library: Libraries = None,
-    decompose: Decompose = None,
-    keep: Keep = None,
-    experimental: Experimental = False,
+    *,
+    flags: Flags,
 ) -> None:
     """Show which operators and primitives each operator may need."""
-    load_libraries(library)
+    load_libraries(flags.library)
     listed = _listed(operators or [])
     with preparing_report():
-        request = read_policy(decompose, keep, experimental)
+        request = flags.decompositions()
         text = dependency_graph(request, [listed]).text(listed.operators, gradients)
     _deliver(text, out)
 

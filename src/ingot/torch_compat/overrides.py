@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import _meta_registrations
-from torch._decomp import decomposition_table
+from torch._decomp import decomposition_table, decompositions
 from torch._export.utils import _check_valid_to_preserve, _special_op_to_preserve_cia
 from torch._ops import OpOverload
 from torch._subclasses import functional_tensor
@@ -53,6 +53,9 @@ def without_faulty_rules() -> Iterator[None]:
         # All versions: a trace would decompose these by rules that differ from eager's kernels.
         for operator in _MARGIN_LOSSES:
             patch.kernel(operator, AUTOGRAD, None)
+        # All versions: the rule for recurrent layers leaves out the dropout between them.
+        rules = vars(decompositions)
+        patch.entry(rules, "_rnn_helper", functools.partial(_with_dropout, rules["_rnn_helper"]))
         # Before 2.14: inactive dropout copies its input, which hides a write to the result.
         dropout = aten.dropout.default
         for key in {AUTOGRAD, COMPOSITE} & dropout.py_kernels.keys():
@@ -62,6 +65,22 @@ def without_faulty_rules() -> Iterator[None]:
 
 def _dropout(original: Callable[..., Any], x: Any, p: float, train: bool) -> Any:
     return original(x, p, train) if train and p != 0 else x
+
+
+def _with_dropout(original: Callable[..., Any], x: Any, *arguments: Any) -> Any:
+    """Runs a stack of recurrent layers one layer at a time, to put the dropout in."""
+    hidden, weights, has_biases, layers, p, train, bidirectional, *rest = arguments
+    if not (p and train):
+        return original(x, *arguments)
+    directions, finals = 2 if bidirectional else 1, []
+    for layer in range(layers):
+        own = slice(layer * directions, (layer + 1) * directions)
+        x = torch.dropout(x, p, train) if layer else x
+        x, final = original(
+            x, hidden[own], weights[own], has_biases, 1, 0.0, train, bidirectional, *rest
+        )
+        finals += final
+    return x, finals
 
 
 def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:

@@ -2,11 +2,13 @@
 
 import math
 
+import pytest
 import torch
 from torch import nn
 from torch.export import Dim
 
-from tests.helpers.support import assert_matches_eager
+from ingot.errors import UnsupportedError
+from tests.helpers.support import assert_matches_eager, import_source
 
 aten = torch.ops.aten
 
@@ -92,3 +94,9 @@ def test_a_grouped_product_with_empty_and_long_runs():
         dynamic_shapes=({0: Dim("rows", min=1)}, None, None),
         other_inputs=[inputs(0, 1, 0, 0), inputs(0, 0, 0, 50), inputs(13, 0, 30, 2)],
     )
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_dropout_between_recurrent_layers_is_refused_in_training(kind):
+    with pytest.raises(UnsupportedError, match="its dropout is random"):
+        import_source(kind(3, 4, num_layers=2, dropout=0.9), (torch.randn(5, 2, 3),))

@@ -28,7 +28,7 @@ def folder(request, tmp_path_factory):
     if request.param == "build":
         ingot.build(*models.everything(), dynamic_shapes=LENGTHS, out=out)
         return out
-    made = api.packed(*models.everything(), LENGTHS, "", Options(), len)
+    made = api.pack_in_memory(api.Request(*models.everything(), LENGTHS, Options()), "", len)
     generated = generate_runtime(made.assembly.offers, ())
     folders.build_runtime(generated, Blame({}, {}), "", out, name="model")
     standalone.write(made.artifact, made.conventions, out / "model.ingot", embed=False)

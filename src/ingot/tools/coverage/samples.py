@@ -138,7 +138,7 @@ _STRINGS = {
 def samples(operator: OpOverload) -> Iterator[BoundCall]:
     """Yields calls that PyTorch accepts, with an `Operand` for each tensor. There may be none."""
     tracer = Tracer()
-    for call in candidates(operator):
+    for call in _candidates(operator):
         try:
             results = leaves(tracer.call(lambda x: x.apply(operator), [with_tensors(call, tracer)]))
         except Exception:  # A meta function may reject a wrong guess with any error.
@@ -148,16 +148,11 @@ def samples(operator: OpOverload) -> Iterator[BoundCall]:
             yield call
 
 
-def candidates(operator: OpOverload) -> Iterator[BoundCall]:
+def _candidates(operator: OpOverload) -> Iterator[BoundCall]:
     """Yields guesses at a valid call, the likeliest first."""
     by_rank, counts = _guesses_by_rank(operator), range(_MOST_DEPARTURES + 1)
     combinations = (x for count in counts for each in by_rank for x in _departing(each, count))
     return (BoundCall.bind(operator, x, {}) for x in itertools.islice(combinations, _MOST_ATTEMPTS))
-
-
-def likeliest(operator: OpOverload) -> Iterator[BoundCall]:
-    """The first guess at each rank, which PyTorch may not accept."""
-    return (BoundCall.bind(operator, [x[0] for x in y], {}) for y in _guesses_by_rank(operator))
 
 
 def _guesses_by_rank(operator: OpOverload) -> list[list[Sequence[Any]]]:

@@ -8,7 +8,7 @@ from ingot.ir.dtypes import INTEGERS, DType
 from ingot.ir.graph import Value
 from ingot.lower.lowering import RuntimeNumber
 from ingot.lower.ops.common import Argument
-from ingot.lower.tensors import torch_dtype
+from ingot.lower.tensors import dtype_of, torch_dtype
 
 _NUMBER, _RANK_ZERO, _TENSOR = range(3)
 
@@ -19,7 +19,7 @@ def common_dtype(*arguments: Argument) -> DType:
     ranked = [(_kind(dtype), priority, dtype) for priority, dtype in described]
     best = max(entry[:2] for entry in ranked)
     winners = (torch_dtype(entry[2]) for entry in ranked if entry[:2] == best)
-    return _from_torch(reduce(torch.promote_types, winners))
+    return dtype_of(reduce(torch.promote_types, winners))
 
 
 def _kind(dtype: DType) -> int:
@@ -32,13 +32,8 @@ def _priority_and_dtype(argument: Argument) -> tuple[int, DType]:
         case Value():
             return _TENSOR if argument.rank else _RANK_ZERO, argument.dtype
         case float() | RuntimeNumber(Value(dtype=DType.float64)):
-            return _NUMBER, _from_torch(torch.get_default_dtype())
+            return _NUMBER, dtype_of(torch.get_default_dtype())
         case bool() | RuntimeNumber(Value(dtype=DType.bool)):
             return _NUMBER, DType.bool
         case _:
             return _NUMBER, DType.int64
-
-
-def _from_torch(dtype: torch.dtype) -> DType:
-    """`dtype_of` names every dtype, so a runtime would be taken to need them all."""
-    return DType[str(dtype).removeprefix("torch.")]

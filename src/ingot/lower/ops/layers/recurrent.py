@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Value
 from ingot.ir.sizes import Symbol
-from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering, Table
+from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering, RefusedError, Table
 from ingot.lower.ops.common import demand_at_most, operand, rounded
 from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.movement.views import flip, swap
@@ -124,7 +124,8 @@ def _layers(cell: Cell) -> Lowering:
         batch_first: bool,
     ) -> Lowered:
         if dropout and training and layers > 1:
-            raise DeclinedError("its dropout is random; call .eval() on the model")
+            # PyTorch's decomposition would leave the dropout out.
+            raise RefusedError("its dropout is random; call .eval() on the model")
         builder, time, directions = context.builder, int(batch_first), 2 if bidirectional else 1
         demand_at_most(builder, 1, source.shape[time], "a recurrent layer needs a step")
         batch = source.shape[1 - time]
