@@ -148,7 +148,7 @@ def _in_all_phases(
     widened: Mapping[Axis, int],
     state: StateMachine,
 ) -> Exported:
-    """Returns the trace of the first call. Its `phases` gives the other traces."""
+    """Returns the first call's trace. Its `phases` gives every phase's trace, this one first."""
     entry = functools.cache(PythonEntry(source, bound, dims, widened).with_sizes)
 
     def phases(fixed: FixedSizes) -> list[Exported]:

@@ -66,7 +66,7 @@ class Selection:
     compiled: dict[Specialized, frozenset[str]] = field(default_factory=dict)
 
     def add_model(self, assembly: Assembly, compiles: bool) -> None:
-        """Adds just the kernels that a model runs. Its list adds what similar models may need."""
+        """Adds only the kernels that a model runs. `add_list` adds what similar ones may need."""
         for entry, operators in assembly.offers.items():
             self._add([entry], *operators)
         if compiles:

@@ -244,10 +244,8 @@ class _BodyLowering:
     def _hot_call(self, op: HotOp, node: Node) -> Stored:
         call, target = hot_calls.describe(node, self.orders), self._target(node.output)
         assert self.orders[node.output] == layout.row_major(node.output.shape)
-        dtype = node.inputs[1].dtype
-        if isinstance(op, Quantized) and dtype is DType.uint8:
-            dtype = DType.int8
-        kernel = Generic(op_name(op), dtype if isinstance(op, Product | Quantized) else None)
+        is_gemm = isinstance(op, Product | Quantized)
+        kernel = Generic(op_name(op), hot_calls.weights_dtype(node) if is_gemm else None)
         operands = [replace(self.places[x[0]], address=x[1]) for x in call.operands if x]
         arguments = [node.output.shape[-1], *hot_calls.numbers(call.shape)]
         self.emitter.emit(kernel, arguments, [replace(target, address=0), *operands])

@@ -50,7 +50,7 @@ def describe(node: Node, orders: Orders) -> HotCall:
         assert place is not None
         operands.append((layout.beneath(value)[0], place[0]))
         strides.append((*place[1][:-1], 1) if value.shape[-1] == 1 else place[1])
-    first, second = node.inputs[:2]
+    first = node.inputs[0]
     name = type(node.op).__name__.lower()
     shape: dict[str, Initializer]
     match node.op:
@@ -61,22 +61,22 @@ def describe(node: Node, orders: Orders) -> HotCall:
                 "depth": first.shape[3],
                 "columns": node.output.shape[3],
                 "left": _matrices(first, strides[0], packed=False),
-                "right": _right_matrices(node.op, second, strides[1]),
+                "right": _right_matrices(node.op, node.inputs[1], strides[1]),
             }
         case Conv(windows):
-            groups, _, outputs = node.op.matrix_shape(second.type)
+            groups, _, outputs = node.op.matrix_shape(node.inputs[1].type)
             shape = _image(node, windows, strides[0]) | {
                 "groups": groups,
                 "input_channels": first.shape[-1] // groups,
                 "output_channels": outputs,
-                "filter": _right_matrices(node.op, second, strides[1]),
+                "filter": _right_matrices(node.op, node.inputs[1], strides[1]),
             }
             name = "winograd" if _may_suit_winograd(node, node.op) else name
         case Quantized(windows, columns):
             shape = _image(node, windows, strides[0]) | {
                 "input_channels": first.shape[-1],
                 "output_channels": columns,
-                "dtype": _code(DType.int8 if second.dtype is DType.uint8 else second.dtype),
+                "dtype": _code(weights_dtype(node)),
             }
             operands += [None] * (3 - len(operands))
         case Depthwise(windows, group):
@@ -89,6 +89,12 @@ def describe(node: Node, orders: Orders) -> HotCall:
             shape = _attention(node, op, strides)
             operands += [None] * (4 - len(operands))
     return HotCall(name, shape, tuple(operands))
+
+
+def weights_dtype(node: Node) -> DType:
+    """The dtype of a GEMM's weights. Those of int8 are stored as uint8, with a bias."""
+    stored = node.inputs[1].dtype
+    return DType.int8 if stored is DType.uint8 else stored
 
 
 def _may_suit_winograd(node: Node, op: Conv) -> bool:

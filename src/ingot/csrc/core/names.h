@@ -4,8 +4,8 @@
 /* Defines IG_PREFIX, the model's name. */
 #include "config.h"
 
-/* A library may hold several variants of its kernels, for ever newer CPUs. Those after the first
-   are compiled with IG_VARIANT as 1, 2 and 3. The core is compiled once, with IG_VARIANTS. */
+/* A library may hold up to four variants of its kernels, each for a newer CPU. IG_VARIANT is empty
+   for the first, then 1, 2 and 3. The core is compiled once, with IG_VARIANTS as their count. */
 #ifndef IG_VARIANT
 #define IG_VARIANT
 #endif
