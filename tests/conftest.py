@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+import zlib
 from unittest import mock
 
 import pytest
@@ -11,10 +12,22 @@ from tests.helpers.sweeps import rotation
 # Tests run side by side, so PyTorch's idle threads would spin on a core that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+SLOW_TURNS = 3
 CANNOT_BE_INSTALLED = re.compile(
     "GPU|real driver|x86-64|AVX2|two processors|ELF|/proc|seccomp|[Ss]anitize|PyTorch|git checkout"
 )
 """Reasons to skip a test that lie in the hardware, the system or the version of PyTorch."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """In a run of the whole suite the slow tests take turns. Naming a file runs all of its own."""
+    if config.args_source is pytest.Config.ArgsSource.ARGS:
+        return
+    for item in items:
+        turn = zlib.crc32(item.nodeid.encode()) % SLOW_TURNS
+        if item.get_closest_marker("slow") and turn != rotation() % SLOW_TURNS:
+            item.add_marker(pytest.mark.sweep)
 
 
 def pytest_report_header():

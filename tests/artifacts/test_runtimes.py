@@ -58,6 +58,7 @@ def kilobytes(runtime):
     return (runtime / "libruntime.so").stat().st_size / 1024
 
 
+@pytest.mark.slow
 def test_other_weights_run_on_compiled_kernels_and_other_networks_on_generic_ones(run, runtime):
     for make, is_compiled in ((models.tuned, True), (models.other, False)):
         run("pack", f":{make.__name__}", "-o", "m.ingot")
@@ -84,6 +85,7 @@ def test_packing_needs_no_compiler_and_gives_the_file_of_a_build(tmp_path, monke
     assert (tmp_path / "model.ingot").read_bytes() == (tmp_path / "built/model.ingot").read_bytes()
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_named_with_the_options_that_add_it(run, runtime):
     run("pack", ":wider", "-o", "m.ingot")
     with pytest.raises(ingot.FormatError) as caught:
@@ -180,6 +182,7 @@ def test_inspect_and_run_need_no_torch(run, runtime):
     assert "matmul.float32" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiles", [True, False])
 def test_state_loops_and_dynamic_sizes(run, runtime, compiles):
     dynamic = ("--dynamic", "tokens:0=2..50")
@@ -218,6 +221,7 @@ def test_gradients(run, runtime):
         assert listing.is_operator_selected_for_training("aten::linear")
 
 
+@pytest.mark.slow
 def test_a_precision_is_selected_too(run, runtime):
     run("pack", ":mlp", "--precision", "int8", "-o", "m.ingot")
     with pytest.raises(ingot.FormatError, match="--precision int8"):
@@ -228,6 +232,7 @@ def test_a_precision_is_selected_too(run, runtime):
     assert_same(ingot.load("m.ingot", runtime="runtime")(*inputs), expected)
 
 
+@pytest.mark.slow
 @exports_objects
 def test_custom_operators_and_classes(tmp_path, runtime):
     block, file = torch.randn(40), tmp_path / "echo.ingot"
@@ -263,6 +268,7 @@ def test_a_runtime_from_a_file_runs_it_even_without_operators(run):
     assert_same(ingot.load("m.ingot", runtime="runtime")(x, count), (x, 4))
 
 
+@pytest.mark.slow
 def test_decompositions_as_a_table_in_c(tmp_path):
     """These are the commands at the top of the example."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -98,6 +98,7 @@ def write(honest, plan, file):
     return file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [(), ("--generic-only",)])
 @pytest.mark.parametrize("lie", LIES)
 def test_a_lie_is_refused(honest, runtime, tmp_path, lie, kernels):
@@ -157,6 +158,7 @@ def test_a_newer_version_is_refused_by_name(honest, runtime, run, tmp_path):
         ingot.load(file, runtime=runtime(":mlp"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("clang"), reason="libFuzzer comes with clang")
 @exports_objects
 @pytest.mark.parametrize("is_faulty", sampled([False, True], 2))

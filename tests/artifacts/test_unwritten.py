@@ -159,6 +159,7 @@ def run_in_c(model, inputs, outputs, workspace):
         library.functions["session_destroy"](session)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLANS)
 def test_in_c(pack, runtime, name):
     model = ingot.load(pack(name), runtime=runtime(":everything", "--generic-only"))

@@ -54,6 +54,7 @@ def saved(program, path):
     return path
 
 
+@pytest.mark.slow
 def test_nested_and_frozen_values_keep_their_structure():
     def f(batch, pair, scale, mode, nothing):
         x = batch["x"] + batch["rest"][1] * scale
@@ -304,6 +305,7 @@ def test_capture_is_deterministic():
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_deep_recursion():
     def f(x):
         for _ in range(600):

@@ -44,6 +44,7 @@ def assert_follows(function, *calls, **options):
         assert_same(call(model, inputs), call(function, inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -94,6 +95,7 @@ def test_masks_of_single_layers_mean_what_they_do_in_eager():
     assert_follows(attend, (x, torch.ones(5, 5).tril().bool(), HOLES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, lambda: torch.device("cpu")])
 def test_the_jit_takes_the_path_that_eager_takes(mode):
     net = nn.TransformerEncoder(layer(), 1).eval()

@@ -46,6 +46,7 @@ def image(rank, channels=4):
     return torch.randn(2, channels, *SPATIAL[rank])
 
 
+@pytest.mark.slow
 def test_activations_at_their_bounds():
     names = "relu relu6 hardtanh hardsigmoid hardswish hardshrink softshrink leaky_relu elu"
     names += " gelu silu mish softplus logsigmoid sigmoid tanh glu rrelu"
@@ -135,6 +136,7 @@ def test_bytes_are_interpolated_exactly():
     assert_matches_eager(f, (torch.randint(256, (1, 3, 11, 23), dtype=torch.uint8),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "mode", "padding"), [(2, "bicubic", "zeros"), (3, "bilinear", "reflection")]
 )
@@ -144,6 +146,7 @@ def test_grid_sampling_on_and_between_pixels(rank, mode, padding):
     assert_gradients([case], image(rank, channels=2), grid, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_convolutions():
     cases = [
         lambda x, w, b: F.conv2d(x, w[:, :2], None, 2, 3, 2, groups=2),
@@ -166,6 +169,7 @@ def test_convolution_gradients_use_hot_kernels(groups, expected):
     assert [kind for kind in kinds if kind in (Conv, Depthwise, Matmul)] == expected
 
 
+@pytest.mark.slow
 def test_a_strided_convolution_has_gradients_at_any_size():
     def f(x, w):
         settings = [2, 2], [1, 1], [1, 1], False, [0, 0], 1

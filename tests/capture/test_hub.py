@@ -39,6 +39,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_masked_language_model_gives_its_encoder_up_to_its_last_position(tmp_path):
     module, source = saved("RobertaForMaskedLM", tmp_path, one_layer(type_vocab_size=1))
     model = Interpreted(import_source(source))
@@ -49,6 +50,7 @@ def test_a_masked_language_model_gives_its_encoder_up_to_its_last_position(tmp_p
         model(**TEXT.make(1, 40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "port", "shapes"),
     [
@@ -66,6 +68,7 @@ def test_encoders_of_images_and_speech(name, port, shapes, tmp_path):
         assert_close(dict(model(**inputs)), dict(eager(**inputs)))
 
 
+@pytest.mark.slow
 def test_a_language_model_decodes_within_the_length_asked_for(tmp_path):
     module, source = saved("LlamaForCausalLM", tmp_path, one_layer())
     model = Interpreted(import_source(source, None, AxisRanges({("input_ids", -1): (1, 9)})))
@@ -94,6 +97,7 @@ def test_what_a_state_space_model_lacks_is_said(tmp_path):
     assert "only for a length of 12, since" in said and "no prefill and decode, since" in said
 
 
+@pytest.mark.slow
 def test_long_rope_decodes_only_while_its_cached_keys_hold(tmp_path):
     factors = {"short_factor": [1.0] * 3, "long_factor": [4.0] * 3}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 16, **factors}
@@ -110,6 +114,7 @@ def test_long_rope_decodes_only_while_its_cached_keys_hold(tmp_path):
         model["decode"](inputs["input_ids"][:, -1:])
 
 
+@pytest.mark.slow
 def test_the_example_does_not_switch_big_bird_to_full_attention(tmp_path):
     settings = one_layer(block_size=2, num_random_blocks=1, type_vocab_size=1)
     _, source = saved("BigBirdModel", tmp_path, settings)
@@ -136,6 +141,7 @@ def test_a_language_model_under_an_old_name_keeps_its_head(tmp_path):
     assert_close(model(**inputs)["logits"], module(**inputs).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ports"),
     [
@@ -163,6 +169,7 @@ def test_a_classifier_of_speech_keeps_its_head_and_takes_what_its_processor_give
     assert_close(dict(Interpreted(import_source(source))(**inputs)), dict(module(**inputs)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [{"image_processor_type": "BitImageProcessor"}, {"image_processor_type": "Unknown"}]
 )
@@ -174,6 +181,7 @@ def test_the_size_of_images_comes_from_a_whole_processors_file(kind, tmp_path):
     assert_close(dict(Interpreted(import_source(source))(image)), dict(module(image)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", sampled(["a pooling module", "no head"], 2))
 def test_an_embedding_model_that_names_a_causal_class_gives_its_hidden_state(sign, tmp_path):
     module, source = saved("Qwen3Model", tmp_path, one_layer(tie_word_embeddings=sign != "no head"))
@@ -193,6 +201,7 @@ def test_a_head_that_no_class_takes_is_named(tmp_path):
         import_source(source, TEXT.make(1, 3), {})
 
 
+@pytest.mark.slow
 def test_a_revision_is_used_and_a_processor_out_of_reach_is_an_error(tmp_path):
     """The hub is offline, and its cache has only the model itself, under a tag."""
     cached, commit = tmp_path / "models--org--name", "1" * 40

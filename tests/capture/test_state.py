@@ -202,6 +202,7 @@ def one_tensor_in_two_places(self, x):
     return self.second * 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -106,6 +106,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "way", "length"),
     [
@@ -199,6 +200,7 @@ def test_the_commands_on_operators_take_shapes(command, tmp_path, capsys):
     assert "tanh" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_guide(tmp_path):
     guide = (ROOT / "docs/from-torchscript.md").read_text()
     commands = "".join(re.findall(r"```sh\n(.*?)```", guide, re.S))

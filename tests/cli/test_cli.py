@@ -118,6 +118,7 @@ def test_ranges_as_people_type_them(tmp_path):
     assert np.array_equal(ingot.load(tmp_path / "out")(many, FILE.copy())["sum"], many + 2)
 
 
+@pytest.mark.slow
 def test_a_runtime_knows_the_operators_that_its_models_file_defines(tmp_path):
     command = [sys.executable, "-m", "ingot", "runtime", f"{echo.__file__}:make", "-o", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

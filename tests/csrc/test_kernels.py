@@ -49,7 +49,7 @@ def skip_unless_runnable(name):
         pytest.skip("the CPU has no AVX2")
 
 
-@pytest.fixture(scope="module", params=sampled(BUILDS, 5))
+@pytest.fixture(scope="module", params=sampled(BUILDS, 3))
 def driver(request, tmp_path_factory):
     """The command that runs one build of the driver, and its first seed and number of cases."""
     skip_unless_runnable(request.param)

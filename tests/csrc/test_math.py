@@ -53,11 +53,13 @@ def random_floats(count):
     return torch.cat([torch.tensor(SPECIAL), torch.from_numpy(bits.view(np.float32))])
 
 
+@pytest.mark.slow
 def test_memory_and_lane_operations(target, tmp_path):
     done = subprocess.run(target.build("math_lanes.c", tmp_path), capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "passed\n")
 
 
+@pytest.mark.slow
 def test_errors_are_within_the_stated_bounds(target, driver):
     bounds = stated_bounds()
     for name in ELEMENTARY.split():

@@ -96,6 +96,7 @@ def test_the_reports_see_methods_as_operators():
     assert module.stack.depth() == 1
 
 
+@pytest.mark.slow
 @exports_objects
 def test_the_command_line_loads_a_library(tmp_path):
     torch.export.save(torch.export.export(*kit.make()), tmp_path / "model.pt2")

@@ -192,6 +192,7 @@ def test_a_bad_definition_says_why_and_leaves_the_name_free(schema, ways, messag
     assert own.define("f(Tensor x) -> Tensor", decomposition=lambda x: -x)(torch.ones(())) == -1
 
 
+@pytest.mark.slow
 @exports_objects
 def test_two_models_with_one_library_link_into_one_program(tmp_path):
     for name in ("first", "second"):

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from tests.helpers.paths import ROOT
-from tests.helpers.sweeps import sampled
 
 PAGES = [
     str(page.relative_to(ROOT))
@@ -48,7 +47,7 @@ int scale(const ingot_tensor *x, double factor, ingot_tensor *y, ingot_error *er
 """
 
 
-@pytest.mark.parametrize("page", sampled(PAGES, len(PAGES)))
+@pytest.mark.parametrize("page", PAGES)
 def test_the_python_of_a_page_runs(page, tmp_path):
     text = (ROOT / page).read_text()
     (tmp_path / "scale.c").write_text(SCALE)

@@ -13,7 +13,6 @@ from ingot.dump import Dump
 from ingot.ir.plan import Copy
 from ingot.pipeline import make_plan
 from tests.helpers.support import assert_same, exports_objects
-from tests.helpers.sweeps import sampled
 
 
 @exports_objects
@@ -41,6 +40,7 @@ def test_the_packed_layer_is_the_dense_one(tmp_path):
     assert (tmp_path / "model.ingot").stat().st_size < 512 * 256
 
 
+@pytest.mark.slow
 @exports_objects
 def test_the_echo_runs_as_a_script():
     printed = subprocess.check_output([sys.executable, Path(echo.__file__)], text=True)
@@ -56,6 +56,7 @@ def small_llama():
     return LlamaForCausalLM(LlamaConfig(**widths, **counts)).eval()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_decoding_past_the_end_of_the_cache_is_an_error():
     llama = small_llama()
@@ -72,6 +73,7 @@ def test_decoding_past_the_end_of_the_cache_is_an_error():
         model.restore_state(saved)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_static_cache_of_transformers_is_updated_in_place():
     from transformers.integrations.executorch import convert_and_export_with_cache
@@ -91,7 +93,7 @@ def test_the_static_cache_of_transformers_is_updated_in_place():
     assert not any(isinstance(step, Copy) and step.source.type.shape for step in steps)
 
 
-@pytest.mark.parametrize("is_pretrained", sampled([False, True], 2))
+@pytest.mark.parametrize("is_pretrained", [False, pytest.param(True, marks=pytest.mark.sweep)])
 @torch.no_grad()
 def test_a_c_program_generates_the_tokens_of_transformers(is_pretrained, tmp_path):
     model, prompt = small_llama(), [5, 17, 3]

@@ -74,6 +74,7 @@ def test_a_compiler_that_is_killed(out, tmp_path, monkeypatch, capsys):
     assert "killed, as when memory runs out" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ctrl_c(out, tmp_path, monkeypatch):
     compiler_that("kill -INT 0; sleep 9", tmp_path, monkeypatch)
 

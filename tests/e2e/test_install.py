@@ -39,6 +39,7 @@ def repository(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", sampled(["git", "wheel"], 2))
 def test_an_installed_ingot_builds_and_runs(way, repository, tmp_path):
     requirement = f"git+{repository.as_uri()}"

@@ -1,5 +1,6 @@
 """The benchmark's small models, and its large architectures with random weights, as builds."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch.export import Dim
 import ingot
 from benchmarks import footprint
 from benchmarks.workloads import WORKLOADS, Pretrained, tokens
+from tests.helpers.paths import ROOT
+from tests.helpers.sweeps import sampled
 
 
 def relative_error(actual, expected):
@@ -24,7 +27,17 @@ def assert_ships(folder, most_kilobytes):
     assert needs <= {"libc", "libm", "libpthread"}
 
 
-@pytest.mark.parametrize(("name", "kilobytes"), [("policy_mlp", 40), ("keyword_cnn", 100)])
+@pytest.mark.parametrize("title", sampled(["MiniLM", "ResNet-50"], 2))
+@torch.no_grad()
+def test_a_library_is_as_small_as_the_readme_says(title, tmp_path):
+    """A tenth more is allowed, for other compilers and instruction sets."""
+    claim = re.search(rf"{title} (?:compiles )?to (\d+) KB", (ROOT / "README.md").read_text())
+    ingot.build(*WORKLOADS[title.lower().replace("-", "")](), out=tmp_path)
+    assert_ships(tmp_path, 1.1 * int(claim[1]))
+    (tmp_path / "model.ingot").unlink()
+
+
+@pytest.mark.parametrize(("name", "kilobytes"), [("policy_mlp", 40), ("keyword_cnn", 65)])
 def test_a_c_program_gets_eagers_answer_from_a_small_library(name, kilobytes, tmp_path):
     module, (x,) = WORKLOADS[name]()
     ingot.build(module, (x,), out=tmp_path)
@@ -36,6 +49,7 @@ def test_a_c_program_gets_eagers_answer_from_a_small_library(name, kilobytes, tm
     assert relative_error(np.load(tmp_path / "y.npy"), module(x).detach()) < 1e-4
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_one_build_of_an_encoder_serves_every_length_and_batch(tmp_path):
     torch.manual_seed(0)
@@ -46,7 +60,7 @@ def test_one_build_of_an_encoder_serves_every_length_and_batch(tmp_path):
     axes = {0: Dim("batch", min=1, max=9), 1: Dim("length", min=1, max=512)}
     example = tokens(7), torch.ones(1, 7, dtype=torch.long)
     ingot.build(module, example, out=tmp_path, dynamic_shapes=((axes, axes),))
-    assert_ships(tmp_path, 300)
+    assert_ships(tmp_path, 100)
     model = ingot.load(tmp_path)
     for batch, length in [(1, 1), (1, 2), (9, 1), (3, 17), (2, 129), (1, 512), (9, 64)]:
         ids = torch.randint(20000, (batch, length))
@@ -66,5 +80,5 @@ def test_a_residual_network(tmp_path):
     module = Pretrained(transformers.ResNetForImageClassification(config), "pixel_values").eval()
     image = torch.randn(2, 3, 65, 48)
     ingot.build(module, (image,), out=tmp_path)
-    assert_ships(tmp_path, 400)
+    assert_ships(tmp_path, 87)
     assert relative_error(ingot.load(tmp_path)(image.numpy()), module(image)) < 1e-4

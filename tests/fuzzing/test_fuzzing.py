@@ -19,6 +19,7 @@ from tests.fuzzing.python.programs import PATHS, draw
 from tests.helpers.paths import ROOT
 
 
+@pytest.mark.slow
 def test_a_seeded_run_under_sanitizers():
     command = [sys.executable, "-m", "tests.fuzzing", "--programs", "8"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -38,6 +39,7 @@ def test_a_wrong_result_is_found(monkeypatch, path, door):
         paths.PATHS[path].run([program])
 
 
+@pytest.mark.slow
 def test_a_seeded_run_of_python():
     command = [sys.executable, "-m", "tests.fuzzing.python", "--count", "18"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -35,6 +35,7 @@ def inputs(*shapes):
     return lambda: [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
+@pytest.mark.slow
 def test_found_without_an_import_and_no_compiler_runs_with_a_warm_cache(tmp_path):
     log, compiler = tmp_path / "log", tmp_path / "cc"
     compiler.write_text(f'#!/bin/sh\necho run >> "{log}"\nexec cc "$@"\n')

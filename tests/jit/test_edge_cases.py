@@ -12,6 +12,7 @@ ALIASED = "aliased_inputs_with_offset"
 doors = pytest.mark.parametrize("door", DOORS)
 
 
+@pytest.mark.slow
 @doors
 @pytest.mark.parametrize("name", [name for name in CASES if name != ALIASED])
 def test_agrees_with_eager(name, door):

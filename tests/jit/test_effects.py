@@ -156,6 +156,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_whatever_it_read_is_guarded(change, monkeypatch):
     module, x = Reader(), torch.ones(3)

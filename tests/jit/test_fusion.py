@@ -57,6 +57,7 @@ def random_inputs(shapes):
     return lambda: [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_values_and_kernels(name, tmp_path):
     make, shapes, forward, backward = PROGRAMS[name]

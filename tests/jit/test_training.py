@@ -17,6 +17,7 @@ from tests.helpers.support import assert_same
 from tests.jit import training
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "door"),
     [("Transformer", "ingot.jit"), pytest.param("Cnn", "torch.compile", marks=pytest.mark.sweep)],

@@ -84,6 +84,7 @@ def test_own_rules_reject_what_eager_rejects():
     assert_rejects(torch.masked_scatter, (base, base > 9, source), (base, base < 9, source))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BORROWED)
 def test_pytorch_rules_with_a_dynamic_batch(name):
     function, (x, *rest) = BORROWED[name]

@@ -93,6 +93,7 @@ def test_an_operator_without_a_complex_form_is_refused():
         ingot.compile(torch.atanh, (signal(3),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 6, 97, 400, 211, 8190])
 def test_each_way_to_transform(length):
     def transforms(x, z):

@@ -31,6 +31,7 @@ class Gated(torch.nn.Module):
         return y + z[:, None]
 
 
+@pytest.mark.slow
 def test_nested_branches_with_weights_and_a_dynamic_batch():
     assert_matches_eager(
         Gated(),

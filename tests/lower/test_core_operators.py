@@ -1,5 +1,6 @@
 """Every core ATen operator whose result has a static size compiles, and agrees with eager."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -148,6 +149,7 @@ def test_every_core_operator_has_a_sample():
     assert core - set(SAMPLES) == {"nonzero"}
 
 
+@pytest.mark.slow
 def test_core_operators_match_eager():
     samples = {name: sample for name, sample in SAMPLES.items() if operator_named(name)}
     inputs = []

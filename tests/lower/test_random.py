@@ -60,6 +60,7 @@ LIMIT = 2.5 * math.sqrt(2 / COUNT)
 """Equal distributions exceed this once in 100,000 times."""
 
 
+@pytest.mark.slow
 def test_distributions():
     def draw_all(x):
         return {name: draw(x) for name, draw in DISTRIBUTIONS.items()}

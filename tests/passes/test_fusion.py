@@ -59,6 +59,7 @@ ONE_KERNEL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_KERNEL)
 def test_one_kernel(name):
     function, shapes = ONE_KERNEL[name]

@@ -70,6 +70,7 @@ def products(module, inputs, **options):
 FLAGS = ["", "-march=x86-64-v3", "-march=x86-64"] if platform.machine() == "x86_64" else [""]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", FLAGS)
 @pytest.mark.parametrize("precision", LOSSES)
 @torch.no_grad()
@@ -92,6 +93,7 @@ def test_the_kernel_computes_what_the_interpreter_does(precision, flags, monkeyp
         assert all(1e-5 < x < LOSSES[precision] for x in map(error, results, module(*inputs)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="qemu-user is not installed")
 @pytest.mark.parametrize("cpu", ["armv8-a", "armv8.2-a+dotprod"])
 def test_arm_gives_the_same_int8_results(cpu, tmp_path):

@@ -37,6 +37,7 @@ class Block(nn.Module):
         return self.pick(self.norm(x + self.down(self.up(self.norm(x)).relu())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pick", "causal", "rows"),
     [

@@ -79,6 +79,7 @@ def returned(m, x, at):
     return m.cache.clone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [by_index, in_layers, by_slices, read_first, from_itself, each_element, returned, at_a_number],
@@ -113,6 +114,7 @@ STATEMENTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_reads_and_writes_in_any_order(seed):
     lines = random.Random(seed).choices(STATEMENTS, k=7)

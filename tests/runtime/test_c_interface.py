@@ -59,6 +59,7 @@ def test_the_static_library(folder, tmp_path):
     run_checks(folder, tmp_path, ["cc"], [folder / "libmodel.a"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_under_sanitizers(folder, tmp_path, sanitizer):
     compiler = ["cc", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]

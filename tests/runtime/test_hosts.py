@@ -231,6 +231,7 @@ def test_a_library_for_android_suits_pages_of_16_kb(tmp_path, monkeypatch):
     assert {line.split()[-1] for line in segments if " LOAD " in line} == {"0x4000"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "is_aligned"), [("", True), ("-D_WIN64", False)])
 def test_gcc_for_windows_takes_no_vector_to_be_aligned(flags, is_aligned, tmp_path, monkeypatch):
     """Debian's MinGW has a patch of its own for that, so Linux's gcc plays the part."""

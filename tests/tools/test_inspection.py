@@ -118,6 +118,7 @@ def test_the_layer_that_loses_most_comes_first():
     assert ingot.verify(module, example()).sensitive_layers[0].layer == "1"
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_c_is_traced_to_its_layer_and_reproduced(
     model_file, tmp_path, monkeypatch, capsys
 ):

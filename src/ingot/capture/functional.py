@@ -37,8 +37,7 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
     if _is_functional_graph(program.graph):
         return program
     rules = _rules_exposing_writes(program.graph) | faulty_write_checks()
-    traced: ExportedProgram = program.run_decompositions(rules)
-    return traced
+    return torch_compat.decomposed(program, rules)
 
 
 def faulty_write_checks() -> dict[OpOverload, Callable[..., Any]]:

@@ -11,7 +11,8 @@ import hashlib
 import json
 from collections.abc import Hashable, Mapping
 from enum import Enum
-from numbers import Integral
+
+import numpy as np
 
 from ingot.ir.custom import Export
 from ingot.ir.functions import Combiner, Function
@@ -41,24 +42,24 @@ class _Encoder:
 
     def encode(self, item: object) -> Hashable:
         match item:
-            case Enum() | Function() | Combiner() | Export() | Weight():
-                return item.name
+            case tuple():
+                return tuple(map(self.encode, item))
+            case Value() | Buffer() | Kernel():
+                if item in self._numbers:
+                    return "again", self._numbers[item]
+                self._numbers[item] = len(self._numbers)
+            case int() | np.integer():
+                return int(item)
             case None | str():
                 return item
-            case Integral():
-                return int(item)
+            case Enum() | Function() | Combiner() | Export() | Weight():
+                return item.name
             case float():
                 return "float", item.hex()
             case Expr():
                 return "size", item.key
-            case tuple():
-                return tuple(map(self.encode, item))
-            case Mapping():
+            case dict():
                 return tuple(map(self.encode, item.items()))
-            case Value() | Buffer() | Kernel() if item in self._numbers:
-                return "again", self._numbers[item]
-            case Value() | Buffer() | Kernel():
-                self._numbers[item] = len(self._numbers)
         return type(item).__name__, self.encode(_fields(item))
 
 

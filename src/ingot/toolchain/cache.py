@@ -57,13 +57,13 @@ class ObjectCache:
                 "It goes on without one; set INGOT_CACHE_DIR to another folder"
             )
 
-    def entries(self) -> list[tuple[Path, os.stat_result]]:
-        """Lists the entries, the most recently used first."""
+    def entries(self) -> list[tuple[str, os.stat_result]]:
+        """Lists the paths of the entries, the most recently used first."""
         found = []
         with suppress(OSError), os.scandir(self.folder) as listing:
             for entry in (x for x in listing if _ENTRY_NAME.fullmatch(x.name)):
                 with suppress(OSError):  # Another process may have removed it.
-                    found.append((Path(entry.path), entry.stat()))
+                    found.append((entry.path, entry.stat()))
         return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
     def shrink(self, limit: int) -> None:
@@ -72,7 +72,7 @@ class ObjectCache:
         for path, stat in self.entries():
             total += stat.st_size
             if total > limit or not limit:
-                path.unlink(missing_ok=True)
+                Path(path).unlink(missing_ok=True)
 
 
 def _default_folder() -> str:

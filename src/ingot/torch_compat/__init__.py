@@ -83,6 +83,7 @@ from ingot.torch_compat.overrides import (
 from ingot.torch_compat.programs import (
     DimRequest,
     container_children,
+    decomposed,
     dim_request,
     guards_code,
     load_program,

@@ -1,11 +1,14 @@
 """Exported programs, their dynamic shapes and their containers."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._export import utils as export_utils
 from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint
 from torch.export.pt2_archive._package import load_pt2
@@ -73,3 +76,14 @@ def container_children(
         entries: list[Any] = [entry for entry, _ in definition.flatten_with_keys_fn(container)[0]]
         keys = [getattr(entry, dataclasses.fields(entry)[0].name) for entry in entries]
     return list(zip(keys, items, strict=True)), lambda new: definition.unflatten_fn(new, context)
+
+
+def decomposed(program: ExportedProgram, rules: Mapping[Any, Any]) -> ExportedProgram:
+    """`run_decompositions`, which also functionalizes.
+
+    In all versions, that lists the dispatcher's operators again for each namespace. Once will do.
+    """
+    list_once = functools.cache(export_utils._materialize_cpp_cia_ops)
+    with mock.patch.object(export_utils, "_materialize_cpp_cia_ops", list_once):
+        result: ExportedProgram = program.run_decompositions(dict(rules))
+    return result

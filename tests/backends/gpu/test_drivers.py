@@ -26,6 +26,7 @@ from tests.helpers.paths import ROOT
 SMALL = '#include "gpu.h"\nIG_KERNEL k(float *x) { *x = IG_WARP; }'
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real driver")
 @pytest.mark.skipif(sys.platform != "linux", reason="makes ELF libraries")
 def test_launches_go_through_nvidias_bindings_and_through_hip(tmp_path, monkeypatch):

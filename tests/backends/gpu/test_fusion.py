@@ -39,6 +39,7 @@ def test_values_and_launches(name, door, gpu):
     assert_compiles_without_spills(gpu)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name != ALIASED])
 def test_an_edge_case_agrees_with_eager(name, gpu):
     function = gpu.made(CASES[name])[0]

@@ -52,6 +52,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_way_to_share_work(name, gpu):
     function, shapes, sign = PROGRAMS[name]

@@ -11,6 +11,7 @@ TOLERANCES = {"layer_norm_far_from_zero": {"rtol": 0, "atol": 2e-3}}
 
 
 # A compiled model's inputs may not overlap, so aliasing is not a matter for lowerings.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("aliased")])
 def test_matches_eager(name):
     torch.manual_seed(0)

@@ -22,6 +22,7 @@ def image(rank, dtype=torch.float32):
     return torch.randn(2, 4, *SPATIAL[rank], dtype=dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", RANKS)
 def test_pooling(rank):
     maximum, average = (getattr(F, f"{kind}_pool{rank}d") for kind in ("max", "avg"))
@@ -146,6 +147,7 @@ def test_convolutions_reach_their_kernels(layer, kernel):
     assert [type(x.op) for x in entry.graph.nodes if isinstance(x.op, HotOp)] == [kernel]
 
 
+@pytest.mark.slow
 def test_dynamic_sizes():
     def f(x, weight):
         return [

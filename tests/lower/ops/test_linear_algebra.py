@@ -77,6 +77,7 @@ def test_large_matrices_take_no_more_kernels_than_small_ones():
 SINGULAR = torch.tensor([[1.0, 2, 0], [2, 4, 0], [0, 0, 1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "bad", "message"),
     [

@@ -23,6 +23,7 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 def test_orders_and_scans_at_any_size():
     def f(x):
         numbers = x.nan_to_num(3)

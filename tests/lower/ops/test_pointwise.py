@@ -28,6 +28,7 @@ def named(text, namespace=torch):
     return [getattr(namespace, name) for name in text.split()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int32, torch.uint8], ids=str)
 def test_unary_functions(dtype):
     functions = named(
@@ -38,6 +39,7 @@ def test_unary_functions(dtype):
     assert_matches_eager(lambda x: [f(x) for f in functions], (values(dtype),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8, torch.int64], ids=str)
 def test_binary_functions(dtype):
     functions = named("add sub mul div maximum minimum fmax fmin copysign atan2 logical_xor")

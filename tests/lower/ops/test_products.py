@@ -20,6 +20,7 @@ def whole(*shape, dtype):
     return torch.randint(-2, 3, shape).to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32], ids=str
 )
@@ -110,6 +111,7 @@ def test_dynamic_sizes():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(
     "make",

@@ -13,6 +13,7 @@ aten = torch.ops.aten
 FLOATS = [torch.float32, torch.float64, torch.bfloat16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8, torch.int64, torch.bool], ids=str)
 def test_reductions_of_any_dtype(dtype):
     def f(x):

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_each_own_rule_is_exercised_and_agrees_with_eager():
     script = Path(__file__).with_name("own_rules.py")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)

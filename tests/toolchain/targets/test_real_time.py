@@ -53,6 +53,7 @@ def program(folder, *parts):
     )
 
 
+@pytest.mark.slow
 def test_a_run_makes_no_allocation_lock_or_system_call(folder):
     app = program(folder, "libmodel.a")
     assert app("counted").returncode == 0
@@ -61,6 +62,7 @@ def test_a_run_makes_no_allocation_lock_or_system_call(folder):
     assert status == 0
 
 
+@pytest.mark.slow
 def test_eight_threads_are_clean_under_thread_sanitizer(folder):
     sources = sorted(folder.glob("src/*.c"))
     done = program(folder, *COMPILE_FLAGS, "-O0", "-fsanitize=thread", *sources)("threads")

@@ -56,6 +56,7 @@ def runtime(*arguments):
         assert not execute(["runtime", *map(str, arguments)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sampled(["keyword_cnn", "minilm"], 2))
 def test_aarch64(name, tmp_path):
     need_aarch64()
@@ -97,6 +98,7 @@ def test_node_takes_a_url_as_text_and_holds_the_largest_file_allowed(tmp_path):
         build_folder(large, sample.CONVENTIONS, tmp_path / "large", target="wasm32")
 
 
+@pytest.mark.slow
 def test_a_runtime_as_webassembly(tmp_path):
     kit.zig()
     tokens = torch.arange(9)
@@ -107,6 +109,7 @@ def test_a_runtime_as_webassembly(tmp_path):
         assert_close(outputs, [x.float() for x in models.Everything()(tokens)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", sampled(["float32", "int8"], 2))
 def test_one_library_serves_every_x86_64(precision, tmp_path):
     kit.need_x86()
@@ -188,6 +191,7 @@ def test_embedded_on_a_cortex_m(tmp_path, monkeypatch):
     assert_close([np.uint32([[int(x, 16) for x in bits]]).view(np.float32)], [expected])
 
 
+@pytest.mark.slow
 def test_an_embedded_runtime_calls_nothing_of_a_system(tmp_path):
     runtime(f"{models.__file__}:mlp", "--target", "embedded", "-o", tmp_path)
     listed = run("nm", "-u", "-j", "libruntime.a", cwd=tmp_path).stdout.split()
@@ -227,6 +231,7 @@ def test_macos_links_and_exports_only_its_header(tmp_path):
         run(*compiler, "example.c", library, "-o", "app", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_machine_without_a_compiler_builds_with_zig_and_the_same_each_time(tmp_path, monkeypatch):
     kit.zig()
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -253,6 +258,7 @@ def follow(commands, folder):
     return run("sh", "-ec", commands, cwd=folder, env=os.environ | {"PATH": path, "CC": ""}).stdout
 
 
+@pytest.mark.slow
 def test_the_guide_from_a_file_to_a_c_app(tmp_path):
     need("cmake")
     printed = follow("".join(kit.commands_in("from-pt2-to-c.md")), tmp_path)
@@ -274,6 +280,7 @@ def served(folder):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_the_guide_to_the_browser(tmp_path):
     kit.zig()
     need("chromium", "node")
