@@ -170,6 +170,7 @@ def test_what_export_assumed_of_size_one_is_checked(function):
     assert_rejects(function, vectors(4), vectors(1), dynamic_shapes=({0: N},))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [

@@ -67,6 +67,7 @@ def test_an_encoder_treats_padding_as_in_eager(make):
     assert_follows(encode, *((x, mask * -1.5) for mask in masks))
 
 
+@pytest.mark.slow
 def test_a_whole_transformer_with_dynamic_sizes():
     net = nn.Transformer(8, 2, 1, 1, 16, batch_first=True).eval()
     axes = {0: Dim("batch", max=8), 1: Dim("length", max=16)}

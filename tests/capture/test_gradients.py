@@ -57,6 +57,7 @@ def test_activations_at_their_bounds():
     assert_gradients(cases, torch.tensor(BOUNDS))
 
 
+@pytest.mark.slow
 def test_losses():
     classes, labels = torch.tensor([2, 0, 1]), torch.tensor([[3, 0, -1, 1], [0, 1, 2, 3], [-1] * 4])
     weight = torch.rand(4)
@@ -76,6 +77,7 @@ def test_losses():
     assert_gradients(cases, torch.tensor(BOUNDS).reshape(3, 4))
 
 
+@pytest.mark.slow
 def test_norms():
     mean, variance = torch.randn(4), torch.rand(4) + 0.5
     cases = [
@@ -88,6 +90,7 @@ def test_norms():
     assert_gradients(cases, image(2), torch.randn(4), torch.randn(4), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_views_and_lookups():
     index, offsets = torch.tensor([2, 1, 1, 0, 2, 4, 3]), torch.tensor([0, 2, 2, 3])
     mask, lengths = torch.rand(5, 6) > 0.5, torch.tensor([2, 0, 3])
@@ -106,6 +109,7 @@ def test_views_and_lookups():
     assert_gradients(cases, torch.randn(5, 6).round())
 
 
+@pytest.mark.slow
 def test_pooling_and_padding():
     samples = torch.rand(2, 4, 2)
     cases = [
@@ -157,6 +161,7 @@ def test_convolutions():
     assert_gradients(cases, image(2), torch.randn(4, 4, 3, 3) / 8, torch.randn(4), atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("groups", "expected"), [(1, [Conv, Matmul]), (8, [Depthwise])])
 def test_convolution_gradients_use_hot_kernels(groups, expected):
     def f(gradient, x, w):

@@ -40,6 +40,7 @@ DIFFERENT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_each_size_gives_what_eager_does(name):
     function = DIFFERENT[name]

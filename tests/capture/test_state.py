@@ -223,6 +223,7 @@ def test_state_that_changes_its_form(make):
     assert captured_like_eager(make).signature.state
 
 
+@pytest.mark.slow
 def test_phases_run_in_c_and_in_a_runtime_and_are_saved():
     later = [(torch.randn(3),) for _ in range(4)]
     assert_matches_eager(fills_a_deque(), later[0], other_inputs=later)

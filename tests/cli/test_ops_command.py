@@ -137,6 +137,7 @@ def test_a_failure_is_one_line(command, status, text, capfd):
     assert not out and error.count("\n") == 1 and text in error
 
 
+@pytest.mark.slow
 def test_the_core_is_covered_and_its_page_is_current():
     report, page = core_coverage(Policy()), PAGE.read_text()
     # Another version of PyTorch has other core operators, and may decompose them in other ways.

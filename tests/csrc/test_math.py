@@ -73,6 +73,7 @@ def test_the_manual_states_the_same_bounds():
     assert {name: float(bound) for name, bound in rows} == stated_bounds()
 
 
+@pytest.mark.slow
 def test_special_values(driver):
     x = torch.tensor(SPECIAL)
     for name, bound in stated_bounds().items():
@@ -132,6 +133,7 @@ def test_maximum_minimum_and_copysign(driver):
         assert apply(driver, f"{name}_raw", a, b)[ordered].equal(expected[ordered])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 def test_narrow_floats(driver, name):
     dtype = getattr(torch, name)

@@ -93,6 +93,7 @@ def test_the_static_cache_of_transformers_is_updated_in_place():
     assert not any(isinstance(step, Copy) and step.source.type.shape for step in steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_pretrained", [False, pytest.param(True, marks=pytest.mark.sweep)])
 @torch.no_grad()
 def test_a_c_program_generates_the_tokens_of_transformers(is_pretrained, tmp_path):

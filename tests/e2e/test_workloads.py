@@ -73,6 +73,7 @@ def test_one_build_of_an_encoder_serves_every_length_and_batch(tmp_path):
         model(np.full((1, 4), 99999), np.ones((1, 4), np.int64))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_residual_network(tmp_path):
     torch.manual_seed(0)

@@ -49,6 +49,7 @@ def test_a_seeded_run_of_python():
     assert all(int(compiled.get(path, 0)) >= 2 for path in PATHS), done.stdout
 
 
+@pytest.mark.slow
 def test_eager_accepts_every_fragment_and_agrees_with_itself(monkeypatch, tmp_path):
     def uncompiled(file, expected):
         judge.run_wrapped(file, expected, lambda source: source)

@@ -5,6 +5,7 @@ import math
 import operator
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -63,6 +64,7 @@ def values(size):
     return np.broadcast_to(sizes.evaluate(size, GRID.__getitem__), len(POINTS))
 
 
+@pytest.mark.slow
 @settings(max_examples=1000, deadline=None)
 @given(formulas)
 def test_simplifying_keeps_values_and_bounds(formula):
@@ -73,6 +75,7 @@ def test_simplifying_keeps_values_and_bounds(formula):
     assert expected.max() <= high
 
 
+@pytest.mark.slow
 @settings(max_examples=1000, deadline=None)
 @given(formulas, formulas)
 def test_only_true_inequalities_are_proved(left, right):

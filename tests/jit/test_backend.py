@@ -73,6 +73,7 @@ def test_numbers_as_arguments_and_results():
         assert_agrees(fast, scaled, lambda: (torch.randn(9), count, factor))  # noqa: B023
 
 
+@pytest.mark.slow
 @doors
 def test_autocast_to_bfloat16(door):
     module = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4), nn.Softmax(-1))

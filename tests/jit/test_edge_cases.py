@@ -32,6 +32,7 @@ def test_raises_as_eager_does(name, door):
         fast(*inputs)
 
 
+@pytest.mark.slow
 @doors
 def test_both_operands_broadcast_at_any_size(door):
     function = CASES["both_operands_broadcast"]()[0]

@@ -264,6 +264,7 @@ AROUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("around", AROUND)
 def test_it_is_right_where_saved_tensors_are_managed(around):
     layer = nn.Sequential(nn.Linear(8, 8), nn.GELU())

@@ -23,6 +23,7 @@ def random_inputs(*shape):
     return lambda: (torch.randn(shape, requires_grad=True),)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("door", "mode", "shape", "factors"),
     [
@@ -138,6 +139,7 @@ def test_checkpointing_draws_the_first_mask_again(reentrant, is_inside):
         assert_same(x.grad, y.detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
 def test_dropout_between_recurrent_layers_is_applied(kind):
     """With all of the first layer's output dropped, the result is determined."""

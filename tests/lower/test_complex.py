@@ -25,6 +25,7 @@ def assert_near(actual, expected, most=2e-6):
         assert (got - true).norm() <= most * true.norm()
 
 
+@pytest.mark.slow
 def test_arithmetic():
     def formulas(z, w, x):
         return (

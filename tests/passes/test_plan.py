@@ -44,6 +44,7 @@ def encoder():
     return nn.TransformerEncoder(layer, 3, enable_nested_tensor=False).eval()
 
 
+@pytest.mark.slow
 def test_the_arena_is_tight_at_every_size():
     batch, length = Dim("batch", min=1, max=8), Dim("length", min=1, max=300)
     plan = checked_plan(
@@ -126,6 +127,7 @@ def test_the_c_is_the_same_in_every_process():
     assert len(digests) == 1
 
 
+@pytest.mark.slow
 def test_a_dump_has_every_stage_and_rebuilds(tmp_path):
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4)).eval()
     ingot.compile(model, (torch.randn(1, 2, 9),), dump=tmp_path)
@@ -151,6 +153,7 @@ def test_a_scale_in_a_loop_does_not_draw_a_convolution_into_it():
     assert convolution.kernel.hot_node and isinstance(loop, Repeat)
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_deep_recursion():
     builder = Builder()
     value = builder.param(TensorType(DType.float32, (6, 4)))

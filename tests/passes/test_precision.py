@@ -119,6 +119,7 @@ def test_arm_gives_the_same_int8_results(cpu, tmp_path):
     assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "size"), [("float32", 4), ("bfloat16", 2), ("int8", 1)])
 @torch.no_grad()
 def test_tied_weights_are_stored_once(precision, size, tmp_path):

@@ -135,6 +135,7 @@ def test_winograd_at_any_size_keeps_a_nan_to_its_neighbours():
         assert_same(model(x), conv(x), rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "step", "taps"), [(2, 1, 3), (4, 2, 3), (8, 1, 3), (8, 3, 5)])
 def test_narrow_groups_fill_the_lanes(width, step, taps):
     conv = nn.Conv2d(40, 40, taps, step, 1, groups=40 // width)

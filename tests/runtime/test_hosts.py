@@ -80,6 +80,7 @@ def count_to(x, end):
     return torch.while_loop(lambda x: x != end, lambda x: (x + 2,), (x,))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["compiled", "runtime"])
 def test_a_signal_stops_an_endless_loop(route, alarm):
     zero, odd, even = torch.tensor(0), torch.tensor(-1), torch.tensor(10)
@@ -165,6 +166,7 @@ assert os.sched_getaffinity(int(worker)) == given != os.sched_getaffinity(0)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it takes two processors")
 def test_workers_do_not_inherit_the_core_that_openmp_binds_the_main_thread_to(folder):
     threads = threads_of(ingot.load(folder))

@@ -130,6 +130,7 @@ def test_a_worker_needs_no_files_torch_or_compiler(compiled, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_pool_maps_a_model_and_unpickling_piles_nothing_up():
     layer, rows = nn.Linear(3, 2).requires_grad_(False), torch.randn(5, 3)
     model = ingot.compile(layer, (X,))
@@ -152,6 +153,7 @@ def test_a_pool_maps_a_model_and_unpickling_piles_nothing_up():
     assert len(libraries) == 1
 
 
+@pytest.mark.slow
 def test_the_dask_example_gives_eagers_embeddings(monkeypatch):
     from distributed import Client
 

@@ -38,6 +38,7 @@ def script(path, body):
     return path
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_compiled_again(tmp_path, monkeypatch):
     log = tmp_path / "log"
     body = f'echo "$@" >> {shlex.quote(str(log))}; exec cc "$@"'

@@ -37,6 +37,7 @@ def operators():
     return torch.ops.on_gpu, library
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("door", ["eager", *DOORS])
 def test_kernels_and_expressions(door, one_gpu):
     own = operators()[0]

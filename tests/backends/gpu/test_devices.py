@@ -161,6 +161,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         GraphCompiler(JitOptions(fallback=False)).compile(module, "inference")
 
 
+@pytest.mark.slow
 def test_importing_leaves_cuda_alone():
     program = """
 import sys, ingot

@@ -40,6 +40,7 @@ def test_pooling(rank):
     assert_matches_eager(f, (image(rank), choices[torch.randint(7, image(rank).shape)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", RANKS)
 def test_adaptive_pooling(rank):
     maximum, average = (getattr(F, f"adaptive_{kind}_pool{rank}d") for kind in ("max", "avg"))
@@ -63,6 +64,7 @@ def test_pooling_of_other_dtypes(dtype):
     assert_matches_eager(f, ((image(2) * 9).to(dtype),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
 @pytest.mark.parametrize("rank", RANKS)
 def test_interpolation(rank, dtype):
@@ -85,6 +87,7 @@ def test_nearest_interpolation_of_a_large_image_whose_size_hardly_changes(layout
     assert_matches_eager(f, (torch.randn(1, 4, 5, 150).contiguous(memory_format=layout),))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
 @pytest.mark.parametrize("rank", RANKS)
@@ -110,6 +113,7 @@ def test_convolution(rank, dtype):
     assert_matches_eager(f, (image(rank, dtype), weight, torch.randn(8, dtype=dtype)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", sampled(FLOATS, 2), ids=str)
 @pytest.mark.parametrize("rank", RANKS)
 def test_transposed_convolution(rank, dtype):

@@ -47,6 +47,7 @@ def test_a_kalman_filter_takes_any_batch():
     assert_matches_eager(kalman_update, inputs(2), dynamic_shapes=shapes, other_inputs=others)
 
 
+@pytest.mark.slow
 def test_matrices_may_have_a_dynamic_size():
     def everything(a, b):
         factors = linalg.cholesky(a), *linalg.lu(b), *linalg.qr(b)

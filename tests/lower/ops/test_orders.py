@@ -89,6 +89,7 @@ def test_bags_at_any_size():
     assert_matches_eager(f, inputs, dynamic_shapes=dims, other_inputs=others)
 
 
+@pytest.mark.slow
 def test_ctc_loss():
     def f(scores, padded, lengths, counts):
         return [

@@ -124,6 +124,7 @@ def test_powers(dtype):
     assert_matches_eager(lambda x: [*(x**n for n in exponents), 2**x, x**x], (values(dtype),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_activations(dtype):
     functions = named(
@@ -171,6 +172,7 @@ def test_ldexp():
     )
 
 
+@pytest.mark.slow
 def test_casts_and_copies():
     dtypes = [torch.bool, *INTEGERS, *FLOATS]
 

@@ -69,6 +69,7 @@ def test_an_addend_of_weight_0_is_ignored():
     assert_matches_eager(lambda *given: torch.addmm(*given, beta=0), inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_attention(dtype):
     def f(q, k, v, bias):
@@ -139,6 +140,7 @@ def test_the_input_of_a_recurrent_layer_is_projected_before_its_loop():
     assert kinds == [Matmul, Loop, Matmul]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
 def test_recurrent_layers_of_dynamic_length(kind):
     layer = kind(3, 4, batch_first=True, bidirectional=True).eval()

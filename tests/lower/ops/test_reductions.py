@@ -39,6 +39,7 @@ def test_reductions_of_any_dtype(dtype):
     assert_matches_eager(f, (torch.randint(4, (3, 2, 4)).to(dtype),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_statistics_and_norms(dtype):
     def f(x):
@@ -94,6 +95,7 @@ def test_tensors_of_rank_0_and_empty_ones():
     assert_matches_eager(f, (torch.tensor(1.5), torch.zeros(0, 3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_normalization(dtype):
     def f(x, weight, bias, mean, variance):

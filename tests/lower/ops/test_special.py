@@ -32,6 +32,7 @@ def named(names):
     return {name: getattr(special, name) for name in names}
 
 
+@pytest.mark.slow
 def test_errors_stay_within_the_documented_bounds():
     errors = {name: ours for name, (ours, _) in largest_errors(24).items()}
     assert not {name: error for name, error in errors.items() if not error <= CASES[name].bound}

@@ -158,6 +158,7 @@ def test_reading_by_index(dtype):
     assert_matches_eager(f, inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_writing_by_index(dtype):
     def f(x, update, index, rows):

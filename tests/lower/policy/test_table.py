@@ -53,6 +53,7 @@ def test_a_table_is_a_plain_dict_of_the_policys_rules():
     assert chosen.keys().isdisjoint({aten.mse_loss.default, aten.max_pool2d.default})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "kept"),
     [

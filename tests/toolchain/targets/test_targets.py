@@ -68,6 +68,7 @@ def test_aarch64(name, tmp_path):
         ingot.load(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["keyword_cnn", "minilm"])
 def test_webassembly(name, tmp_path):
     kit.zig()
@@ -140,6 +141,7 @@ def test_a_runtime_with_custom_code_serves_every_x86_64(tmp_path):
         assert_close(run_example(launch, tmp_path, [block], file="m.ingot"), [echo.Echo()(block)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "cpu", "missing"),
     [("haswell", "SandyBridge", "AVX2"), ("skylake-avx512", "Haswell", "AVX-512")],
@@ -154,6 +156,7 @@ def test_a_cpu_that_lacks_instructions_gets_an_error(flag, cpu, missing, tmp_pat
     assert f"this processor lacks {missing};" in said
 
 
+@pytest.mark.slow
 def test_embedded_on_a_cortex_m(tmp_path, monkeypatch):
     need("qemu-system-arm")
     compiler = [
