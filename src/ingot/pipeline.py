@@ -26,6 +26,7 @@ from ingot.passes.graph.narrow import narrow
 from ingot.passes.graph.prepack_weights import prepack_weights
 from ingot.passes.graph.simplify import simplify
 from ingot.passes.graph.split_reductions import split_reductions
+from ingot.passes.memory.assign_capacities import assign_capacities
 from ingot.passes.memory.bufferize import bufferize
 from ingot.passes.memory.overwrite_bases import overwrite_bases
 from ingot.passes.memory.plan_memory import plan_memory
@@ -77,7 +78,8 @@ def make_plan(source: Program, dump: Dump, machine: Machine = CPU) -> Plan:
     for stage, program in optimized(source, machine):
         dump.write(stage, partial(program_text, program))
     verify_program(program)
-    plan = plan_memory(update_directly(bufferize(program, machine.traffic_cost)))
+    procedures = update_directly(bufferize(program, machine.traffic_cost))
+    plan = plan_memory(assign_capacities(procedures))
     dump.write("plan", partial(plan_text, plan))
     verify_plan(plan)
     return plan

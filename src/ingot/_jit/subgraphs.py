@@ -83,6 +83,7 @@ def import_subgraph(
         bindings.append(Binding(symbol, len(builder.params), 1, offset=offset))
         builder.param(TensorType(DType.bool, (0, symbol + offset)))
     importer = Importer(builder, chooser, WeightTable(), examples)
+    importer.measures_results = False  # A segment's outputs are allocated before it runs.
     results = importer.run(subgraph.module, table, arguments)
     if importer.problems:
         return ImportedSubgraph(None, importer.problems)

@@ -56,6 +56,7 @@ class Artifact:
     weights: Section
     state: Section
     entries: tuple[EntrySummary, ...]
+    has_sizes_from_data: bool = False
     unused: tuple[str, ...] = ()
     """Macros to define as 0, each of which leaves a part out of the hot kernels."""
     kernels: Mapping[str, str] = field(default_factory=dict)

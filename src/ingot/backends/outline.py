@@ -13,6 +13,7 @@ def without_code(plan: Plan) -> Artifact:
         _section(plan.weights),
         _section(plan.state),
         tuple(map(_summary, plan.procedures)),
+        has_sizes_from_data=any(procedure.capacities for procedure in plan.procedures),
         objects=tuple(instance.state for instance in plan.objects),
     )
 
@@ -37,6 +38,7 @@ def _summary(procedure: Procedure) -> EntrySummary:
         )
     )
     ranges = {x.symbol.name: (x.symbol.low, x.symbol.high) for x in signature.bindings}
+    ranges |= {symbol.name: (symbol.low, symbol.high) for symbol in procedure.capacities}
     repeats = any(isinstance(step, Repeat) for step in walk(procedure.steps))
     calls = None if repeats else len(procedure.calls)
     return EntrySummary(signature.name, ports[:inputs], ports[inputs:], ranges, calls)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from ingot.ir.dtypes import FLOATS, HALVES, INTEGERS, DType, convert
 from ingot.ir.functions import COMBINERS, FUNCTIONS, Scalar
 from ingot.ir.graph import Graph, Node, Op, Origin, TensorType, Value, Weight, require
 from ingot.ir.indexing import Index
+from ingot.ir.measuring import Measure, Require
 from ingot.ir.primitives import Cast, Concat, Constant, Full, Iota, Pointwise, Reduce, View
 from ingot.ir.program import Condition
 from ingot.ir.sizes import Shape, Size, Symbol
@@ -42,6 +44,10 @@ class Builder:
         self.nodes: list[Node] = []
         self.origin: Origin = outer.origin if outer else Origin()
         self.conditions: list[Condition] = outer.conditions if outer else []
+        self._outer = outer
+        self._names: Iterator[int] = outer._names if outer else itertools.count()
+        self._earlier: dict[Hashable, Node] = {}
+        """The nodes that measure or require something, by what that is."""
         self._depth: int = outer._depth + 1 if outer else 0
 
     def param(self, type: TensorType) -> Value:
@@ -70,8 +76,28 @@ class Builder:
 
     def demand(self, margin: Size, text: str) -> None:
         """Adds a run-time guard that `margin` is not negative, unless that can be proved."""
-        if not sizes.at_most(0, margin) and Condition(margin, text) not in self.conditions:
+        if sizes.at_most(0, margin):
+            return
+        if sizes.from_data(margin):
+            if not self._recall(margin):
+                self.emit(Require(margin, text))
+                self._earlier[margin] = self.nodes[-1]
+        elif Condition(margin, text) not in self.conditions:
             self.conditions.append(Condition(margin, text))
+
+    def measure(self, count: Value, bound: Size | None, key: Value | None = None) -> Size:
+        """Makes a size of an int64 scalar. Calls with one `key` must count the same thing."""
+        if not (node := self._recall(key or count)):
+            self.emit(Measure(sizes.measured(f"data{next(self._names)}", bound)), count)
+            node = self._earlier[key or count] = self.nodes[-1]
+        assert isinstance(node.op, Measure)
+        return node.op.symbol
+
+    def _recall(self, key: Hashable) -> Node | None:
+        """A lowering that declines takes its nodes back, so a remembered one may be gone."""
+        if (node := self._earlier.get(key)) and node in self.nodes:
+            return node
+        return self._outer._recall(key) if self._outer else None
 
     def demand_equal(self, left: Size, right: Size) -> None:
         if left != right:

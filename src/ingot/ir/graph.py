@@ -35,6 +35,14 @@ class TensorType:
     def nbytes(self) -> Size:
         return self.numel * item_size(self.dtype)
 
+    def at_capacity(self, capacities: Mapping[Symbol, Size]) -> TensorType:
+        """The largest that it can be, given the capacity of each size from data."""
+        largest = (
+            sizes.maximum(sizes.upper_bound(size, capacities), 0) if sizes.from_data(size) else size
+            for size in self.shape
+        )
+        return TensorType(self.dtype, tuple(largest))
+
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 

@@ -17,7 +17,7 @@ import numpy as np
 from ingot.ir.custom import Export
 from ingot.ir.functions import Combiner, Function
 from ingot.ir.graph import Node, Value, Weight
-from ingot.ir.plan import Buffer, Call, Kernel
+from ingot.ir.plan import Buffer, Call, Define, Guard, Kernel
 from ingot.ir.program import Condition
 from ingot.ir.sizes import Expr
 
@@ -73,7 +73,9 @@ def _fields(item: object) -> Mapping[str, object]:
             return {"type": item.type, "space": item.space}
         case Call():
             return {"kernel": item.kernel, "reads": item.reads, "writes": item.writes}
-        case Condition():
+        case Define():
+            return {"symbol": item.symbol, "source": item.source}
+        case Condition() | Guard():
             return {"margin": item.margin}
         case Kernel():
             # The order of a mapping's keys is an accident of the pass that made it.
@@ -87,4 +89,10 @@ def _fields(item: object) -> Mapping[str, object]:
 def _given_fields(record: object) -> dict[str, object]:
     assert dataclasses.is_dataclass(record), f"a {type(record).__name__} has no identity"
     fields = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return {field.name: x for field, x in fields.items() if field.init and x != field.default}
+    return {field.name: x for field, x in fields.items() if field.init and x != _default(field)}
+
+
+def _default(field: dataclasses.Field[object]) -> object:
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )

@@ -1,5 +1,7 @@
 """Runs a Graph in NumPy: the meaning of the IR, for folding constants and for tests."""
 
+from typing import TypeAlias
+from ingot.ir.sizes import Symbol
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -9,6 +11,7 @@ from ingot.ir.control import Branch, Loop, While
 from ingot.ir.custom import Custom
 from ingot.ir.dtypes import Array, storage
 from ingot.ir.graph import Graph, InvalidIRError, Node, Value, require
+from ingot.ir.measuring import Measure, Require
 from ingot.ir.primitives import Known, concrete
 
 
@@ -19,8 +22,12 @@ def evaluate(node: Node, arrays: Sequence[Array], known: Known) -> Array | None:
         return None if result is None else np.asarray(result, storage(node.output.dtype))
 
 
+_Sizes: TypeAlias = dict[Symbol, int]
+"""The values of the symbols. A run adds those of the sizes that it measures."""
+
+
 def interpret(
-    graph: Graph, arguments: Sequence[Array], known: Known, outer: Mapping[Value, Array] = {}
+    graph: Graph, arguments: Sequence[Array], known: _Sizes, outer: Mapping[Value, Array] = {}
 ) -> list[Array]:
     held = {**outer, **dict(zip(graph.params, arguments, strict=True))}
     for _ in _run(graph, held, known, lambda value: None):
@@ -31,7 +38,7 @@ def interpret(
 def interpret_each(
     graph: Graph,
     arguments: Sequence[Array],
-    known: Known,
+    known: _Sizes,
     substitute: Callable[[Value], Array | None],
 ) -> Iterator[tuple[Value, Array]]:
     """Yields each value in order. `substitute` may supply those that NumPy cannot compute."""
@@ -41,10 +48,11 @@ def interpret_each(
 def _run(
     graph: Graph,
     held: dict[Value, Array],
-    known: Known,
+    known: _Sizes,
     substitute: Callable[[Value], Array | None],
 ) -> Iterator[tuple[Value, Array]]:
     for node in graph.nodes:
+        results: list[Array] = []
         arrays = [held[value] for value in node.inputs]
         captured = {value: held[value] for value in node.captures}
         match node.op:
@@ -56,6 +64,15 @@ def _run(
                     results = interpret(body, results, known, captured)
             case Branch(then, otherwise):
                 results = interpret(then if arrays[0] else otherwise, [], known, captured)
+            case Measure(symbol):
+                assert symbol.bound is not None
+                size, bound = int(arrays[0]), sizes.evaluate(symbol.bound, known.__getitem__)
+                if not 0 <= size <= bound:
+                    raise ValueError(f"a size from the data is {size}, expected 0 to {bound}")
+                known[symbol] = size
+            case Require(margin, message):
+                if sizes.evaluate(margin, known.__getitem__) < 0:
+                    raise ValueError(f"sizes that depend on the data must satisfy {message}")
             case Custom():
                 found = list(map(substitute, node.outputs))
                 results = [array for array in found if array is not None]
@@ -70,7 +87,7 @@ def _run(
 
 
 def _run_loop(
-    node: Node, loop: Loop, carried: list[Array], known: Known, outer: Mapping[Value, Array]
+    node: Node, loop: Loop, carried: list[Array], known: _Sizes, outer: Mapping[Value, Array]
 ) -> list[Array]:
     stacked = node.outputs[len(carried) :]
     stacks = [np.empty(concrete(value.shape, known), storage(value.dtype)) for value in stacked]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from enum import Enum
+from functools import cached_property
 from typing import TypeAlias
 
 from ingot.ir import sizes
@@ -16,7 +17,7 @@ from ingot.ir.indexing import Index
 from ingot.ir.layout import Order, Orders
 from ingot.ir.primitives import Check, Indexed, Pointwise
 from ingot.ir.program import Signature
-from ingot.ir.sizes import Shape, Size, Symbol
+from ingot.ir.sizes import Expr, Shape, Size, Symbol
 
 ALIGNMENT = 64
 """The alignment of every buffer, in bytes: a cache line, and the widest vector."""
@@ -50,9 +51,31 @@ class Kernel:
     def custom_node(self) -> Node | None:
         return next((node for node in self.body.nodes if isinstance(node.op, Custom)), None)
 
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """Those in its types and attributes, and in the extents of the counters among them."""
+        return frozenset(
+            symbols_in([[x.type for x in self.orders], [x.op for x in self.body.nodes]])
+        )
+
+    @property
+    def has_sizes_from_data(self) -> bool:
+        return any(symbol.bound is not None for symbol in self.symbols)
+
     @property
     def fallible_nodes(self) -> list[Node]:
         return [node for node in self.body.nodes if can_fail(node)]
+
+
+def symbols_in(item: object) -> Iterator[Symbol]:
+    if isinstance(item, Expr):
+        for symbol in item.symbols:
+            yield from (symbol, *symbols_in(symbol.extent))
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from symbols_in(part)
+    elif is_dataclass(item):
+        yield from symbols_in(list(vars(item).values()))
 
 
 def can_fail(node: Node) -> bool:
@@ -149,8 +172,31 @@ class Choose:
         return (self.condition,)
 
 
-BufferStep: TypeAlias = Call | Copy | Leave | Choose
-"""A step that itself touches buffers."""
+@dataclass(frozen=True)
+class Define:
+    """Reads a size from the int64 in `source`."""
+
+    symbol: Symbol
+    source: Buffer
+    origin: Origin
+    writes = ()
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Fails the run if `margin`, a formula of sizes from data, is negative."""
+
+    margin: Size
+    message: str
+    reads = writes = ()
+
+
+BufferStep: TypeAlias = Call | Copy | Leave | Choose | Define | Guard
+"""A step that takes a moment of its own, in which it may touch buffers."""
 Step: TypeAlias = BufferStep | Repeat
 
 
@@ -188,6 +234,9 @@ def renamed(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> tuple[Step
                 return Choose(new(condition)[0], renamed(then, names), renamed(otherwise, names))
             case Repeat(counter, inner):
                 return Repeat(counter, renamed(inner, names))
+            case Define(source=source):
+                return replace(step, source=new(source)[0])
+        return step
 
     return tuple(map(changed, steps))
 
@@ -200,6 +249,20 @@ class Procedure:
     ports: tuple[Buffer, ...]
     """The inputs, then the outputs."""
     steps: tuple[Step, ...]
+    capacities: Mapping[Symbol, Size] = field(default_factory=dict)
+    """For each size from data, the most that it can be in a run. Memory is placed for that."""
+    limits: Mapping[Symbol, Symbol] = field(default_factory=dict)
+    """For sizes from data, the limits in their capacities, which the runtime sets."""
+
+    @property
+    def definitions(self) -> list[Define]:
+        return [step for step in walk(self.steps) if isinstance(step, Define)]
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        """All those that have a value at some time in a run."""
+        arguments = {binding.symbol for binding in self.signature.bindings}
+        return arguments | self.counters | {*self.capacities, *self.limits.values()}
 
     @property
     def calls(self) -> list[Call]:

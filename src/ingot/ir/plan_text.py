@@ -8,6 +8,8 @@ from ingot.ir.plan import (
     Call,
     Choose,
     Copy,
+    Define,
+    Guard,
     Kernel,
     Leave,
     Plan,
@@ -81,6 +83,11 @@ def _procedure_lines(
                         "loop" if counter is None else f"for {counter} in range({counter.extent})"
                     )
                     yield from (f"{indent}{head}:", *step_lines(inner, indent + "    "))
+                case Define(symbol, source):
+                    capacity = procedure.capacities[symbol]
+                    yield f"{indent}{symbol} = {names[source]}  # room for {capacity}"
+                case Guard(margin):
+                    yield f"{indent}require {margin} >= 0"
                 case Leave(unless):
                     yield f"{indent}if not {names[unless]}: break"
                 case Choose(condition, then, otherwise):

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Graph, Value, Weight
-from ingot.ir.sizes import Size, Symbol, evaluate
+from ingot.ir.measuring import Measure
+from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol, evaluate
 
 SPECIALIZATION = "@"
 """Begins the name of a specialization, as in `@n=1 forward`, for sizes that `forward` refuses."""
@@ -83,6 +84,12 @@ class Entry:
                 for size, given in zip(*pair, strict=True)
             )
         )
+
+    @property
+    def has_unbounded_size(self) -> bool:
+        """A run of such an entry point may have to start again, so it must update nothing early."""
+        ops = (node.op for node in self.graph.walk())
+        return any(isinstance(op, Measure) and op.symbol.bound == LARGEST_SIZE for op in ops)
 
     @cached_property
     def updates(self) -> dict[Value, Value]:

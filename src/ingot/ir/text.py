@@ -73,7 +73,8 @@ def _node_text(node: Node, names: ValueNames) -> str:
         ):
             arguments.append(f"{field.name}={_attribute_text(attribute)}")
     results = ", ".join(map(names.declare, node.outputs))
-    return f"{results} = {op_name(node.op)}({', '.join(arguments)})"
+    call = f"{op_name(node.op)}({', '.join(arguments)})"
+    return f"{results} = {call}" if results else call
 
 
 def _attribute_text(attribute: object) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Set
 from ingot.ir import indexing, sizes
 from ingot.ir.control import Loop
 from ingot.ir.graph import Graph, InvalidIRError, Node, Value, require
+from ingot.ir.measuring import Measure, Require
 from ingot.ir.primitives import Indexed, Iota, View
 from ingot.ir.program import Entry, Program
 from ingot.ir.sizes import Size, Symbol
@@ -19,7 +20,7 @@ def verify_program(program: Program) -> None:
 
 def verify_graph(graph: Graph, known: Set[Symbol], outer: Iterable[Value] = ()) -> None:
     """`known` holds the symbols that have values, and `outer` what the Graph may capture."""
-    defined = {*outer, *graph.params}
+    defined, known = {*outer, *graph.params}, set(known)
     for param in graph.params:
         _require_known(param.shape, known)
     for node in graph.nodes:
@@ -30,6 +31,8 @@ def verify_graph(graph: Graph, known: Set[Symbol], outer: Iterable[Value] = ()) 
         except InvalidIRError as error:
             raise InvalidIRError(f"{op_name(node.op)} from {node.origin}: {error}") from None
         defined.update(node.outputs)
+        if isinstance(node.op, Measure):
+            known.add(node.op.symbol)
     require(defined.issuperset(graph.results), "a result is not defined")
 
 
@@ -65,6 +68,12 @@ def _verify_node(node: Node, known: Set[Symbol]) -> None:
             shape = node.inputs[1].shape
             formulas = (pick for pick in picks if pick is not None)
             _require_known(formulas, {*known, *indexing.binding(shape, shape)})
+        case Measure(symbol):
+            assert symbol.bound is not None
+            require(symbol not in known, "its size is defined twice")
+            _require_known([symbol.bound], known)
+        case Require(margin):
+            _require_known([margin], known)
         case Loop(counter, body):
             require(counter not in known, "its counter is in use")
             verify_graph(body, {*known, counter}, node.captures)

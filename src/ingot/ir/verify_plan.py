@@ -15,13 +15,13 @@ from ingot.ir.verify import verify_graph
 
 def verify_plan(plan: Plan) -> None:
     for region in (plan.weights, plan.state):
-        _verify_region(region, dict.fromkeys(region.offsets, range(1)), sizes.typical)
+        _verify_region(region, dict.fromkeys(region.offsets, range(1)), sizes.typical, {})
     for procedure, arena in zip(plan.procedures, plan.arenas, strict=True):
         _verify_steps(procedure, {*plan.weights.offsets, *plan.state.offsets})
         _verify_orders(procedure)
         require(set(arena.offsets) == set(procedure.buffers(Space.ARENA)), "a buffer has no place")
         for measure in _measures(procedure):
-            tops = _verify_region(arena, procedure.lifetimes(), measure)
+            tops = _verify_region(arena, procedure.lifetimes(), measure, procedure.capacities)
             for moment, step in enumerate(accesses(procedure.steps)):
                 if isinstance(step, Call) and step.kernel in arena.tops:
                     clear = tops.get(moment, 0) <= measure(arena.tops[step.kernel])
@@ -44,8 +44,8 @@ def _verify_steps(procedure: Procedure, written: set[Buffer]) -> None:
             actual = [buffer.type for buffer in step.reads + step.writes]
             require(expected == actual, "a call's buffers do not fit its kernel")
     require(written.issuperset(procedure.ports), "an output is never written")
-    bound = {binding.symbol for binding in procedure.signature.bindings}
-    known = bound | procedure.counters
+    known = procedure.symbols
+    bound = known - procedure.counters
     for kernel in procedure.kernels:
         verify_graph(kernel.body, known)
         shapes = (size for value in kernel.orders for size in value.shape)
@@ -71,20 +71,24 @@ def _measures(procedure: Procedure) -> Iterable[Callable[[Size], int]]:
     def at(point: Callable[[Symbol], int]) -> Callable[[Size], int]:
         return lambda size: int(sizes.evaluate(size, point))
 
-    extremes = [at(lambda s: s.low), at(lambda s: s.high)] if procedure.signature.bindings else []
+    is_dynamic = procedure.signature.bindings or procedure.limits
+    extremes = [at(lambda s: s.low), at(lambda s: s.high)] if is_dynamic else []
     for measure in (sizes.typical, *extremes):
         if all(measure(condition.margin) >= 0 for condition in procedure.signature.conditions):
             yield measure
 
 
 def _verify_region(
-    region: Region, lifetimes: Mapping[Buffer, range], measure: Callable[[Size], int]
+    region: Region,
+    lifetimes: Mapping[Buffer, range],
+    measure: Callable[[Size], int],
+    capacities: Mapping[Symbol, Size],
 ) -> dict[int, int]:
     """Checks for overlaps, and gives the end of the highest live buffer at each moment."""
     live: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     size = measure(region.size)
     for buffer, offset in region.offsets.items():
-        start, stop = measure(offset), measure(offset + buffer.type.nbytes)
+        start, stop = measure(offset), measure(offset + buffer.type.at_capacity(capacities).nbytes)
         require(start % ALIGNMENT == 0, "a buffer is not aligned")
         require(0 <= start <= stop <= size, "a buffer lies outside its region")
         for moment in lifetimes[buffer] if start < stop else ():

@@ -1,10 +1,12 @@
 """The state of one FX graph while it is imported."""
 
+import contextlib
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
@@ -14,7 +16,7 @@ from ingot.lower.arguments import BoundCall, leaves, map_leaves
 from ingot.lower.draws import RandomStream
 from ingot.lower.lowering import EagerLayout, RefusedError
 from ingot.lower.rule import Rule
-from ingot.lower.symbolic import SizeTable
+from ingot.lower.symbolic import NotASizeError, SizeTable
 
 MISSING: Any = object()
 """The placeholder for the result of a node that could not be imported."""
@@ -38,6 +40,14 @@ class Frame:
 
     def read(self, argument: Any) -> Any:
         return map_leaves(lambda x: self.values[x] if isinstance(x, Node) else x, argument)
+
+    def read_as_size(self, argument: Any) -> Any:
+        """Like `read`, but an integer from `item()` that has been measured comes as a size."""
+        example = argument.meta.get("val") if isinstance(argument, Node) else None
+        if isinstance(example, torch.SymInt):
+            with contextlib.suppress(NotASizeError):
+                return self.sizes.size(example)
+        return self.read(argument)
 
     def layout(self, node: Node) -> EagerLayout:
         if not isinstance(self.values[node], Value):

@@ -12,14 +12,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
-from ingot.ir import indexing
+from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import InvalidIRError, Origin, TensorType, Value
+from ingot.ir.measuring import Measure
 from ingot.ir.primitives import Check
 from ingot.ir.program import Condition
 from ingot.ir.sizes import Symbol
-from ingot.lower import arithmetic, complex_rules, complex_values, tracing
+from ingot.lower import arithmetic, complex_rules, complex_values, data_sizes, tracing
 from ingot.lower.arguments import BoundCall, leaves, map_leaves
 from ingot.lower.complex_values import Complex, ComplexType
 from ingot.lower.control_flow import HIGHER_ORDER, InsertionPoint, may_equal
@@ -77,14 +78,16 @@ class Importer:
         """If a graph draws random numbers, the generator becomes the builder's last parameter."""
         self.assumptions: list[Condition] | None = None
         """If set to a list, it collects the graph's assertions on sizes, which go unchecked."""
+        self.measures_results = True
+        """Whether an operator's result may have a size that depends on data."""
         self._builder = builder
         self._chooser = chooser
         self._weights = weights
         self._tracer = tracing.RuleTracer(examples)
 
-    def run(self, module: GraphModule, sizes: SizeTable, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, module: GraphModule, table: SizeTable, arguments: Sequence[Any]) -> list[Any]:
         """Returns the graph's results, given a Value or a Number for each of its placeholders."""
-        frame = Frame(module, sizes, self._builder, self.draws, values=self.values)
+        frame = Frame(module, table, self._builder, self.draws, values=self.values)
         return self._import_graph(frame, arguments)
 
     def _import_graph(
@@ -188,10 +191,17 @@ class Importer:
         def run(
             module: GraphModule, inner: Builder, draws: RandomStream, inputs: Sequence[Any]
         ) -> Any:
-            body = Frame(module, frame.sizes, inner, draws, frame.path, frame.builder.origin)
+            # What a body measures is not known outside it.
+            table = frame.sizes if inner is frame.builder else frame.sizes.copy()
+            body = Frame(module, table, inner, draws, frame.path, frame.builder.origin)
             results = self._import_graph(body, inputs)
             if any(result is MISSING for result in results):
                 raise _ReportedError
+            own = {x.op.symbol for x in inner.nodes if isinstance(x.op, Measure)}
+            if inner is not frame.builder and not own.isdisjoint(_symbols_of(results)):
+                raise RefusedError(
+                    "the size of a result depends on data inside it; pad that to a fixed size"
+                )
             return results
 
         point = InsertionPoint(frame.builder, frame.draws, run)
@@ -207,7 +217,8 @@ class Importer:
         if isinstance(claim, Node) and _is_number(claim) and claim not in frame.from_data:
             try:
                 condition = frame.sizes.condition(torch_compat.expression(claim.meta["val"]))
-                if self.assumptions is not None and not frame.path:
+                is_measured = sizes.from_data(condition.margin)
+                if self.assumptions is not None and not frame.path and not is_measured:
                     return self.assumptions.append(condition)
                 return frame.builder.demand(condition.margin, condition.text)
             except NotASizeError:
@@ -246,10 +257,9 @@ class Importer:
     def _call(
         self, frame: Frame, node: Node, bound: BoundCall, examples: Any, used: Collection[int]
     ) -> Any:
-        types = tuple(
-            frame.sizes.type(example) if isinstance(example, torch.Tensor) else None
-            for example in leaves(examples)
-        )
+        if self.measures_results and (unknown := data_sizes.open_symbols(frame, leaves(examples))):
+            data_sizes.measure_numbers(frame, unknown)
+        types = tuple(self._type_so_far(frame, example) for example in leaves(examples))
         results: Sequence[Any]
         is_empty = all(type and 0 in type.shape for type in types)
         if is_empty and node.target is bound.operator and not _has_effect(node):
@@ -257,7 +267,7 @@ class Importer:
         else:
             is_on_cpu = all(x.is_cpu for x in leaves(examples) if isinstance(x, torch.Tensor))
             try:
-                results = self._first_accepted(frame, bound, types, used)
+                results = self._first_accepted(frame, bound, leaves(examples), types, used)
             except _MismatchError as error:
                 if is_on_cpu:
                     raise
@@ -265,15 +275,24 @@ class Importer:
         remaining = iter(results)
         return map_leaves(lambda _: next(remaining), examples)
 
+    def _type_so_far(self, frame: Frame, example: Any) -> TensorType | None:
+        """A result's type; None if it is no tensor, or if the lowering has to measure its size."""
+        is_open = self.measures_results and data_sizes.open_symbols(frame, [example])
+        return frame.sizes.type(example) if torch.is_tensor(example) and not is_open else None
+
     def _first_accepted(
         self,
         frame: Frame,
         bound: BoundCall,
+        examples: Sequence[Any],
         types: tuple[TensorType | None, ...],
         used: Collection[int],
     ) -> list[Any]:
         """Tries each choice in turn. One that declines has all that it emitted rolled back."""
         builder, call = frame.builder, bound.map(frame.read)
+        if any(type and any(map(sizes.from_data, type.shape)) for type in types):
+            call = bound.map(frame.read_as_size)
+        is_open = any(torch.is_tensor(x) and not t for x, t in zip(examples, types, strict=True))
         context = Context(
             builder,
             call.operator,
@@ -293,7 +312,13 @@ class Importer:
                     results = self._decompose(frame, choice, call, used)
                 else:
                     results = leaves(call.for_lowering(choice).apply(choice, context))
-                return _checked_results(builder, choice, call, results or [None], types, used)
+                if not is_open:
+                    return _checked_results(builder, choice, call, results or [None], types, used)
+                data_sizes.adopt_sizes(frame, examples, results)
+                found = [self._type_so_far(frame, example) for example in examples]
+                if any(torch.is_tensor(examples[at]) and not found[at] for at in used):
+                    raise RefusedError("a size of its result depends on the data; use a fixed one")
+                return _checked_results(builder, choice, call, results, found, used)
             except DeclinedError as declined:
                 for items, length in zip(logs, lengths, strict=True):
                     del items[length:]
@@ -317,9 +342,16 @@ class Importer:
         rule.check_calls(call.operator, trace.module)
         for condition in trace.conditions:
             frame.builder.demand(condition.margin, condition.text)
-        inner = Frame(trace.module, trace.sizes, frame.builder, frame.draws, (*frame.path, step))
+        # Each import of the trace measures its sizes from data anew.
+        table, path = trace.sizes.copy(), (*frame.path, step)
+        inner = Frame(trace.module, table, frame.builder, frame.draws, path)
         try:
-            return self._import_graph(inner, tracing.operands(call), used)
+            results = self._import_graph(inner, tracing.operands(call), used)
+            for claim in trace.claims_on_data:
+                if all(map(table.knows, claim.free_symbols)):
+                    condition = table.condition(claim)
+                    frame.builder.demand(condition.margin, condition.text)
+            return results
         except DeclinedError as declined:
             if rule.source != "user":
                 raise
@@ -371,6 +403,11 @@ def _with_shape(builder: Builder, result: Any, type: TensorType) -> Any:
     if result.shape == type.shape:
         return result
     return builder.view(result, type.shape, indexing.axes(type.shape))
+
+
+def _symbols_of(results: Sequence[Any]) -> set[Symbol]:
+    shapes = (x.shape for x in results if isinstance(x, Value | Complex))
+    return {symbol for shape in shapes for size in shape for symbol in sizes.symbols(size)}
 
 
 def _is_known_size(frame: Frame, node: Node) -> bool:

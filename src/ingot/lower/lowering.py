@@ -64,7 +64,10 @@ class Context:
     builder: Builder
     operator: OpOverload
     results: tuple[TensorType | None, ...]
-    """The result types that PyTorch inferred, with lists flattened, and None for a non-tensor."""
+    """The result types that PyTorch inferred, with lists flattened.
+
+    A non-tensor has None. So has a tensor whose size comes from data: the lowering measures that.
+    """
     layout: Callable[[int], EagerLayout]
     """The layout of the tensor argument at a position."""
     base: Callable[[int], EagerLayout]
@@ -75,8 +78,8 @@ class Context:
     @property
     def result(self) -> TensorType:
         """The type of the first result."""
-        first = self.results[0]
-        assert first is not None
+        if (first := self.results[0]) is None:
+            raise DeclinedError("the size of its result depends on the data; use a fixed one")
         return first
 
     def tensor(self, operand: Value | Number, dtype: DType) -> Value:

@@ -43,6 +43,11 @@ class SizeTable:
     def define(self, symbol: Any, size: Size) -> None:
         self._known[symbol] = size
 
+    def copy(self) -> "SizeTable":
+        made = SizeTable()
+        made._known.update(self._known)
+        return made
+
     def knows(self, symbol: Any) -> bool:
         return symbol in self._known
 

@@ -28,6 +28,8 @@ class Trace:
     module: GraphModule
     sizes: SizeTable
     conditions: tuple[Condition, ...]
+    claims_on_data: tuple[Any, ...]
+    """What it assumed of unbacked symbols, in sympy. Some get their sizes only in an import."""
 
 
 def operands(call: BoundCall) -> list[Any]:
@@ -97,8 +99,11 @@ def trace_function(
 
     def symbol(atom: Atom) -> torch.SymInt:
         if atom not in symbols:
-            example = sizes.evaluate(atom, examples.__getitem__)
-            symbols[atom] = tracer.size(f"size{len(symbols)}", example)
+            if sizes.from_data(atom):
+                symbols[atom] = tracer.unknown_size(is_signed=atom.bounds[0] < 0)
+            else:
+                example = sizes.evaluate(atom, examples.__getitem__)
+                symbols[atom] = tracer.size(f"size{len(symbols)}", example)
             table.define(torch_compat.expression(symbols[atom]), atom)
         return symbols[atom]
 
@@ -126,6 +131,7 @@ def trace_function(
     except Exception as error:  # PyTorch's tracer and its rules may raise anything.
         raise DeclinedError(f"its decomposition cannot be traced: {first_line(error)}") from error
     for atom, size in symbols.items():
-        if torch_compat.expression(size).is_number:
+        if torch_compat.expression(size).is_number and not sizes.from_data(atom):
             raise DeclinedError(f"it needs a static size in place of {atom}; make that axis static")
-    return Trace(module, table, tuple(map(table.condition, tracer.assumptions())))
+    conditions = tuple(map(table.condition, tracer.assumptions()))
+    return Trace(module, table, conditions, tuple(tracer.claims_on_data()))

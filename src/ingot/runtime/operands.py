@@ -1,5 +1,6 @@
 """The general path of a call: makes tensors, arrays and numbers dense, and allocates outputs."""
 
+import math
 import numbers
 import sys
 from collections.abc import Callable, Sequence
@@ -222,6 +223,14 @@ def _new_tensor(
 def _new_array(ports: Sequence[PortInfo], index: int, shape: tuple[int, ...]) -> tuple[Array, int]:
     array = np.empty(shape, _STORAGE[ports[index].dtype])
     return array, array.ctypes.data
+
+
+def trimmed(output: Any, shape: tuple[int, ...]) -> Any:
+    """The start of an output's memory, in its true shape. It is a copy, to free the spare room."""
+    if output.shape == shape:
+        return output
+    part = output.reshape(-1)[: math.prod(shape)].reshape(shape)
+    return part.copy() if isinstance(part, np.ndarray) else part.clone()
 
 
 def _from_bfloat16_bits(bits: Array, inputs: Sequence[Array]) -> Array:

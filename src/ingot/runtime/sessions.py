@@ -16,6 +16,7 @@ from ingot import host
 from ingot._native import Caller
 from ingot.errors import IngotError
 from ingot.ir.dtypes import DType, storage
+from ingot.runtime.operands import trimmed
 from ingot.runtime.shared_library import (
     MAX_THREADS,
     EntryInfo,
@@ -139,6 +140,7 @@ class Sessions:
             entry.index,
             library.address("output_shapes"),
             library.address("run"),
+            library.address("run_sized") if self.program.has_data_sizes else 0,
             library.address("set_interrupt"),
             self.take,
             self.acquire,
@@ -147,6 +149,7 @@ class Sessions:
             error_for,
             np.ndarray,
             np.empty,
+            trimmed,
             bytes(port.mutated for port in entry.inputs),
             tuple(storage(port.dtype) for port in entry.outputs),
             not has_bfloat16_output,

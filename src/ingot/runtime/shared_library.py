@@ -80,7 +80,11 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "pool_destroy": (None, c_void_p),
 }
 """Result and parameter types of the functions that every library since the first release has."""
-_OPTIONAL_PROTOTYPES = {"set_interrupt": (c_int, c_void_p, c_void_p, c_void_p, c_void_p)}
+_OPTIONAL_PROTOTYPES = {
+    "set_interrupt": (c_int, c_void_p, c_void_p, c_void_p, c_void_p),
+    "has_data_sizes": (c_int, c_void_p),
+    "run_sized": (*_CALL, c_void_p),
+}
 
 
 def error_for(status: int, message: bytes) -> IngotError:
@@ -191,6 +195,8 @@ class LoadedProgram:
         self.address = library.create("open_memory", start, len(file))
         on_collection(self, self._close, library, self.address, file)
         self.has_state = bool(library.functions["has_state"](self.address))
+        query = library.functions.get("has_data_sizes")
+        self.has_data_sizes = bool(query and query(self.address))
 
     @staticmethod
     def _close(library: SharedLibrary, address: int, _kept_alive: object) -> None:

@@ -13,7 +13,7 @@ _RUNTIME = (
     *("binding", "cpu", "launch", "loader", "pool", "processors"),
     *("session", "state", "system", "variant"),
 )
-CORE = frozenset({*_RUNTIME, "compiled", "executor", "plan"} - {"variant"})
+CORE = frozenset({*_RUNTIME, "compiled", "data_sizes", "executor", "plan"} - {"variant"})
 """The files built only for the baseline CPU. They run before the CPU check, or need no SIMD."""
 EXPORTS = "exports.def"
 
@@ -48,6 +48,8 @@ def runtime_sources(
     paths = (path for folder in folders for path in (CSRC / folder).glob("*.[ch]"))
     sources = {x.name: x.read_bytes() for x in paths if x.suffix == ".h" or x.stem in units}
     sources["config.h"] = f"#define IG_PREFIX {name}\n".encode()
+    if "data_sizes" in units:
+        sources["config.h"] += b"#define IG_DATA_SIZES 1\n"
     return dict(sorted(sources.items()))
 
 

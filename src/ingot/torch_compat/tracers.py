@@ -93,6 +93,12 @@ class Tracer:
             return self._sizes.create_unbacked_symbool()
         return self._sizes.create_unbacked_symint()
 
+    def unknown_size(self, is_signed: bool) -> torch.SymInt:
+        size: torch.SymInt = self._sizes.create_unbacked_symint()
+        if not is_signed:
+            torch._check(size >= 0)  # type: ignore[no-untyped-call,unused-ignore]
+        return size
+
     def tensor(self, shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
         with self._mode:
             return torch.empty(shape, dtype=dtype, device="cpu")
@@ -152,6 +158,11 @@ class Tracer:
             *self._sizes.deferred_runtime_asserts.get(None, []),
         ]
         return [guard.expr for guard in guards]
+
+    def claims_on_data(self) -> list[Any]:
+        """The sympy conditions on unbacked symbols that the trace assumed."""
+        by_symbol = self._sizes.deferred_runtime_asserts
+        return [x.expr for symbol in by_symbol if symbol is not None for x in by_symbol[symbol]]
 
 
 def record_frames(keep: Callable[[Sequence[FrameSummary]], list[FrameSummary]]) -> None:

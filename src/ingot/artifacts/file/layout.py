@@ -13,7 +13,8 @@ import numpy as np
 from ingot.errors import FormatError, reporting_os_errors
 
 MAGIC = b"\x89INGOT\r\n"
-VERSION = 1
+VERSION = 2
+"""The newest. A file has the oldest version that can hold it: 1, unless it has sizes from data."""
 ALIGNMENT = 64
 
 PREAMBLE = struct.Struct("<8sII")  # Magic, version, and the CRC-32 of EXTENT and the table.

@@ -34,7 +34,7 @@ def write_file(artifact: Artifact, conventions: Mapping[str, Convention], path: 
     sections = _place(artifact, conventions)
     with path.open("w+b") as file:
         file.truncate(sections[-1].end)
-        _write(sections, file)
+        _write(artifact, sections, file)
         file.flush()
         os.fsync(file.fileno())
 
@@ -42,7 +42,7 @@ def write_file(artifact: Artifact, conventions: Mapping[str, Convention], path: 
 def write_memory(artifact: Artifact, conventions: Mapping[str, Convention]) -> mmap.mmap:
     sections = _place(artifact, conventions)
     memory = allocate(sections[-1].end)
-    _write(sections, memory)
+    _write(artifact, sections, memory)
     return memory
 
 
@@ -87,7 +87,7 @@ def _without_trailing_zeros(state: Section) -> Section:
     return Section(max((at + array.nbytes for at, array in arrays), default=0), arrays)
 
 
-def _write(sections: list[_Placed], file: BinaryIO | mmap.mmap) -> None:
+def _write(artifact: Artifact, sections: list[_Placed], file: BinaryIO | mmap.mmap) -> None:
     table = layout.EXTENT.pack(sections[-1].end, len(sections))
     for tag, flags, offset, section in sections:
         for at, array in section.arrays:
@@ -95,8 +95,9 @@ def _write(sections: list[_Placed], file: BinaryIO | mmap.mmap) -> None:
             _write_array(array, file)
         checksum = layout.checksum(file, offset, section.size)
         table += layout.SECTION.pack(tag, flags, offset, section.size, checksum)
+    version = 2 if artifact.has_sizes_from_data else 1
     file.seek(0)
-    file.write(layout.PREAMBLE.pack(layout.MAGIC, layout.VERSION, zlib.crc32(table)) + table)
+    file.write(layout.PREAMBLE.pack(layout.MAGIC, version, zlib.crc32(table)) + table)
 
 
 def _write_array(array: Array, file: BinaryIO | mmap.mmap) -> None:

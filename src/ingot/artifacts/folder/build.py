@@ -96,8 +96,8 @@ def _static_bytes(artifact: Artifact) -> int:
     """
     kernels, sizes = 120 * len(artifact.kernels), 8 * len(artifact.slots)
     ports = (port for entry in artifact.entries for port in entry.inputs + entry.outputs)
-    tables = (256 + kernels + sizes) * len(artifact.entries)
-    tables += sum(20 + 8 * len(port.shape) for port in ports)
+    tables = (320 + kernels + 2 * sizes) * len(artifact.entries)
+    tables += sum(20 + 16 * len(port.shape) for port in ports)
     return 2048 + artifact.state.size + 16 * len(artifact.objects) + tables
 
 

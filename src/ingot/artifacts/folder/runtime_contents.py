@@ -64,7 +64,8 @@ class RuntimeContents:
 
     def lacks(self, plan: Bytecode) -> list[str]:
         """For each missing kernel or class, the flags of `ingot runtime` that would add it."""
-        needed = set(plan.classes)
+        steps = (step for entry in plan.entries for step in entry.steps)
+        needed = {*plan.classes, *(step.target for step in steps if step.action == Action.DEFINE)}
         for routine in (routine for entry in plan.entries for routine in entry.routines):
             if not self.has_compiled(plan, routine):
                 needed.update(x for instruction in routine.body for x in instruction.needs)
@@ -98,6 +99,7 @@ def _references(plan: Bytecode) -> Iterator[tuple[int, int]]:
         instructions = (x for each in entry.routines for x in (each.compiled, *each.body))
         yield from ((number, len(plan.needs)) for x in instructions for number in x.needs)
         yield from ((x.action, len(Action)) for x in entry.steps)
+        yield from ((x.target, len(plan.needs)) for x in entry.steps if x.action == Action.DEFINE)
         yield from (
             (x.subject, len(entry.routines)) for x in entry.steps if x.action == Action.CALL
         )

@@ -22,9 +22,9 @@ def executor_sources(name: str, generated: RuntimeSource) -> dict[str, bytes]:
 def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
     """Returns every C file of a compiled model, by name."""
     check_ports(artifact)
-    return _with_generated(
-        runtime_sources(name, artifact.hot_kernels), artifact.sources, artifact.unused
-    )
+    optional = ["data_sizes"] if artifact.has_sizes_from_data else []
+    sources = runtime_sources(name, [*artifact.hot_kernels, *optional])
+    return _with_generated(sources, artifact.sources, artifact.unused)
 
 
 def check_ports(artifact: Artifact) -> None:

@@ -8,8 +8,10 @@ from ingot.backends.bytecode.bodies import lower_body
 from ingot.backends.bytecode.encoding import Action, InstructionRecord, PlaceRecord, StepRecord
 from ingot.backends.bytecode.formulas import Formulas
 from ingot.backends.bytecode.kernel_table import (
+    DATA_SIZES,
     CustomClass,
     CustomFunction,
+    Feature,
     Generic,
     MapLoop,
     RowLoop,
@@ -20,7 +22,19 @@ from ingot.backends.bytecode.terms import Instruction, KernelUse, Number, Stored
 from ingot.ir import sizes
 from ingot.ir.custom import Instance
 from ingot.ir.dtypes import DType, item_size
-from ingot.ir.plan import Buffer, Call, Choose, Copy, Leave, Plan, Repeat, Space, Step
+from ingot.ir.plan import (
+    Buffer,
+    Call,
+    Choose,
+    Copy,
+    Define,
+    Guard,
+    Leave,
+    Plan,
+    Repeat,
+    Space,
+    Step,
+)
 from ingot.ir.sizes import Size
 from ingot.passes.memory.plan_memory import place_buffers
 
@@ -77,6 +91,8 @@ def _options(entry: TableEntry, operators: frozenset[str]) -> str:
     match entry:
         case CustomClass(export) | CustomFunction(export):
             return f"--op {export.name}"
+        case Feature():
+            return "--op aten::nonzero"
         case Generic("quantized", dtype):
             return f"--precision {dtype}"
         case MapLoop():
@@ -93,7 +109,7 @@ class _EntryAssembler:
         self.offsets = {**plan.weights.offsets, **plan.state.offsets, **self.arena.offsets}
         self.ports = {port: at for at, port in enumerate(self.procedure.ports)}
         self.objects, self.needs, self.schemas = plan.objects, needs, schemas
-        self.formula = Formulas()
+        self.formula = Formulas(self.procedure)
         self.routines: list[encoding.Routine] = []
         self.numbers: dict[Hashable, int] = {}
         self.steps: list[StepRecord] = []
@@ -107,7 +123,10 @@ class _EntryAssembler:
             )
             for name, (x, at) in zip(names, self.ports.items(), strict=True)
         )
-        dims = tuple(formula(size) for port in self.ports for size in port.type.shape)
+        types = [port.type.at_capacity(self.procedure.capacities) for port in self.ports]
+        if any(type != port.type for type, port in zip(types, self.ports, strict=True)):
+            types += [port.type for port in self.ports]
+        dims = tuple(formula(size) for type in types for size in type.shape)
         input_sizes = tuple(
             encoding.InputSize(
                 s.name, formula(s), x.input, x.axis, x.scale, x.offset, s.low, s.high
@@ -143,6 +162,11 @@ class _EntryAssembler:
                     places = self._place(source), self._place(target, offset)
                     length = self.formula(source.type.nbytes)
                     self.steps.append(StepRecord(Action.COPY, amount=length, places=places))
+                case Define():
+                    self.steps.append(self._definition(step))
+                case Guard(margin, message):
+                    margin = self.formula(margin)
+                    self.steps.append(StepRecord(Action.REQUIRE, amount=margin, origin=message))
                 case Leave(unless):
                     exits.append(self._add(Action.JUMP_UNLESS, places=(self._place(unless),)))
                 case Choose(condition, then, otherwise):
@@ -154,6 +178,17 @@ class _EntryAssembler:
                     self._patch_jump(skip)
                 case Repeat():
                     self._add_loop(step)
+
+    def _definition(self, step: Define) -> StepRecord:
+        assert step.symbol.bound is not None
+        return StepRecord(
+            Action.DEFINE,
+            subject=self.formula(step.symbol),
+            amount=self.formula(step.symbol.bound),
+            target=self.needs.of(DATA_SIZES, step.origin.listed),
+            origin=str(step.origin),
+            places=(self._place(step.source),),
+        )
 
     def _add_loop(self, loop: Repeat) -> None:
         start, exits = len(self.steps), []
@@ -210,7 +245,7 @@ class _EntryAssembler:
             for x in [buffers[at].type]
         )
         body = lower_body(kernel, objects)
-        temporaries = place_buffers(_lifetimes(body))
+        temporaries = place_buffers(_lifetimes(body), self.procedure.capacities)
         sources = {at: encoding.FIRST_PARAMETER + number for number, at in enumerate(kept)}
         sites = {node: site for site, node in enumerate(kernel.fallible_nodes)}
         assert len(sites) <= encoding.MAX_SITES
@@ -249,9 +284,10 @@ class _EntryAssembler:
     def _compiled(self, call: Call, operands: Sequence[PlaceRecord]) -> InstructionRecord:
         """The instruction that runs a kernel's compiled form, if the runtime has it.
 
-        A custom operator has none, since the user's C is no faster for knowing its sizes.
+        A custom operator has none, since the user's C is no faster for knowing its sizes. Nor
+        has a kernel with sizes from data: its code relies on guards, which a plan could omit.
         """
-        if call.kernel.custom_node:
+        if call.kernel.custom_node or call.kernel.has_sizes_from_data:
             return InstructionRecord(self.needs.named(""), 0, (), ())
         kernel = Specialized.of(call.kernel, self.procedure)
         self.needs.compiled[kernel] = call.operators

@@ -15,10 +15,11 @@ from typing import Any
 
 class Operation(IntEnum):
     INPUT_SIZE, COUNTER, CONSTANT, ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, SCALE = range(9)
+    LIMIT, DATA_SIZE = range(9, 11)
 
 
 class Action(IntEnum):
-    CALL, COPY, JUMP, JUMP_UNLESS, REWIND, COUNT = range(6)
+    CALL, COPY, JUMP, JUMP_UNLESS, REWIND, COUNT, DEFINE, REQUIRE = range(8)
 
 
 ARENA, WEIGHTS, STATE, FIRST_PORT = range(4)

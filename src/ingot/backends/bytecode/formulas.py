@@ -6,7 +6,8 @@ from functools import reduce
 
 from ingot.backends.bytecode.encoding import FormulaRecord, Operation
 from ingot.ir import sizes
-from ingot.ir.sizes import Atom, Extreme, Quotient, Scaled, Size, Symbol
+from ingot.ir.plan import Procedure
+from ingot.ir.sizes import LARGEST_SIZE, Atom, Extreme, Quotient, Scaled, Size, Symbol
 
 
 def double_bits(number: float) -> int:
@@ -22,7 +23,9 @@ def products(size: Size) -> Iterator[Sequence[Size]]:
 class Formulas:
     """A table of formulas. Calling it with a size gives the number of the formula for that size."""
 
-    def __init__(self) -> None:
+    def __init__(self, procedure: Procedure) -> None:
+        self._capacities = procedure.capacities
+        self._limited = {limit: symbol for symbol, limit in procedure.limits.items()}
         self.table: list[FormulaRecord] = []
         self._numbers: dict[FormulaRecord, int] = {}
         self._sizes: dict[Size, int] = {}
@@ -43,9 +46,7 @@ class Formulas:
 
     def _atom(self, atom: Atom) -> int:
         if isinstance(atom, Symbol):
-            self.table.append(
-                FormulaRecord(Operation.INPUT_SIZE if atom.extent is None else Operation.COUNTER)
-            )
+            self.table.append(self._symbol(atom))
             return len(self.table) - 1
         if isinstance(atom, Scaled):
             return self._chain(Operation.SCALE, [atom.operands[0], double_bits(atom.factor)])
@@ -54,6 +55,15 @@ class Formulas:
         assert isinstance(atom, Extreme)
         operation = Operation.MAXIMUM if atom.largest else Operation.MINIMUM
         return self._chain(operation, atom.operands)
+
+    def _symbol(self, symbol: Symbol) -> FormulaRecord:
+        if symbol in self._capacities:
+            limits = [limit for limit, limited in self._limited.items() if limited == symbol]
+            limit = self(limits[0]) if limits else 0
+            return FormulaRecord(Operation.DATA_SIZE, self(self._capacities[symbol]), limit)
+        if symbol in self._limited:
+            return FormulaRecord(Operation.LIMIT, int(self._limited[symbol].bound != LARGEST_SIZE))
+        return FormulaRecord(Operation.INPUT_SIZE if symbol.extent is None else Operation.COUNTER)
 
     def _chain(self, operation: Operation, operands: Sequence[Size]) -> int:
         return reduce(lambda left, right: self._add(operation, left, right), map(self, operands))

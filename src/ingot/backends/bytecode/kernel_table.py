@@ -83,6 +83,17 @@ class CustomFunction:
         return f"{self.export.name}({','.join(map(_parameter_text, self.export.parameters))})"
 
 
+@dataclass(frozen=True)
+class Feature:
+    """A part of the executor that only some runtimes hold."""
+
+    name: str
+    file: str
+
+
+DATA_SIZES = Feature("sizes from data", "data_sizes")
+
+
 def _parameter_text(parameter: Parameter) -> str:
     kind = str(*parameter.dtypes) if parameter.kind == "number" else parameter.kind
     flags = {"[]": parameter.is_list, "?": parameter.is_optional, "!": parameter.is_written}
@@ -90,7 +101,7 @@ def _parameter_text(parameter: Parameter) -> str:
     return (parameter.owner.name if parameter.owner else kind) + marks
 
 
-TableEntry: TypeAlias = Generic | MapLoop | RowLoop | CustomFunction | CustomClass
+TableEntry: TypeAlias = Generic | MapLoop | RowLoop | CustomFunction | CustomClass | Feature
 
 
 def _on_indices(name: str, template: str) -> MapLoop:
@@ -105,6 +116,7 @@ SCALE = _on_indices("scale", "ig_scale_size({0}, IG_REINTERPRET(int64_t, double,
 
 _GEMMS = ("matmul", "conv")
 _UNTYPED_KERNELS = ("depthwise", "attention", "argsort", "scatter")
+_OTHERS = ("measure", *_GEMMS, *_UNTYPED_KERNELS)
 
 
 def on_int64(function: str) -> MapLoop:
@@ -134,6 +146,8 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
         yield Generic("fold")
         for combiner in COMBINERS.values():
             yield from (RowLoop(kind, combiner, x) for x in dtypes if combiner.function.template(x))
+    elif name == "measure":
+        yield DATA_SIZES
     elif name in _GEMMS:
         yield from (Generic(name, x) for x in dtypes & {DType.float32, *HALVES})
     elif name in _UNTYPED_KERNELS:
@@ -151,7 +165,7 @@ def for_precision(dtype: DType) -> Iterator[TableEntry]:
 
 def for_everything(dtypes: Set[DType]) -> Iterator[TableEntry]:
     yield from for_views()
-    for name in (*FUNCTIONS, "cast", "bitcast", "reduce", "scan", *_GEMMS, *_UNTYPED_KERNELS):
+    for name in (*FUNCTIONS, "cast", "bitcast", "reduce", "scan", *_OTHERS):
         yield from for_primitive(name, dtypes)
     for precision in (DType.bfloat16, DType.int8):
         yield from for_precision(precision)

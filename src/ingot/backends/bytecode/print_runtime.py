@@ -9,6 +9,7 @@ from ingot.backends.bytecode import print_checks, print_loops
 from ingot.backends.bytecode.kernel_table import (
     CustomClass,
     CustomFunction,
+    Feature,
     Generic,
     MapLoop,
     RowLoop,
@@ -70,6 +71,9 @@ def generate_runtime(
                 runtime.parts[name] = CodePart(
                     symbol, ("generic_custom", export.file.removesuffix(".c"))
                 )
+            case Feature(file=file):
+                table.add_feature(name)
+                runtime.parts[name] = CodePart(files=(file,))
             case CustomClass(export):
                 table.add_class(name, export.symbol)
                 runtime.sources[export.file] = export.text
@@ -124,6 +128,9 @@ class _Table:
             self._declare("ig_check", check),
         )
         self._add(name, "KERNEL", f".counters = {counters}, .check = {check}, .kernel = &{kernel}")
+
+    def add_feature(self, name: str) -> None:
+        self._add(name, "FEATURE", ".kernel = NULL")
 
     def add_class(self, name: str, symbol: str) -> None:
         self._declarations[f"extern const ig_class IG_CORE_NAME({symbol});\n"] = None

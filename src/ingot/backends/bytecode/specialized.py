@@ -1,14 +1,12 @@
 """The identity of a compiled kernel, by which a runtime finds it for any model that has it."""
 
-import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from ingot.ir import sizes
 from ingot.ir.identity import digest
-from ingot.ir.plan import Kernel, Procedure
-from ingot.ir.sizes import Expr, Size, Symbol
+from ingot.ir.plan import Kernel, Procedure, symbols_in
+from ingot.ir.sizes import Size, Symbol
 
 
 @dataclass(frozen=True)
@@ -23,10 +21,9 @@ class Specialized:
 
     @staticmethod
     def of(kernel: Kernel, procedure: Procedure) -> "Specialized":
-        signature, body = procedure.signature, kernel.body
+        signature = procedure.signature
         known = {x.symbol for x in signature.bindings} | procedure.counters
-        parts = [x.type for x in kernel.orders], [x.op for x in body.nodes]
-        used = known.intersection(_symbols(parts))
+        used = known & kernel.symbols
         margins: list[Size] = []
         # A condition on a symbol in use brings in its other symbols, and so their conditions.
         while linked := [
@@ -35,22 +32,10 @@ class Specialized:
             if x.margin not in margins and not used.isdisjoint(sizes.symbols(x.margin))
         ]:
             margins += linked
-            used.update(_symbols(linked))
+            used.update(symbols_in(linked))
         symbols = sorted(used, key=lambda symbol: (symbol.extent is not None, symbol.name))
         return Specialized(kernel, tuple(symbols), tuple(sorted(set(margins), key=digest)))
 
     @cached_property
     def name(self) -> str:
         return "#" + digest((self.kernel, self.symbols, self.margins))[:16].hex()
-
-
-def _symbols(item: object) -> Iterator[Symbol]:
-    """The symbols in a nest of records, and those in the extents of any that are counters."""
-    if isinstance(item, Expr):
-        for symbol in item.symbols:
-            yield from (symbol, *_symbols(symbol.extent))
-    elif isinstance(item, list | tuple):
-        for part in item:
-            yield from _symbols(part)
-    elif dataclasses.is_dataclass(item):
-        yield from _symbols(list(vars(item).values()))

@@ -29,8 +29,7 @@ def loops_text(scheduled: Mapping[Kernel, Scheduled]) -> str:
 
 
 def generate(plan: Plan, scheduled: Mapping[Kernel, Scheduled]) -> Artifact:
-    known = {x.symbol for procedure in plan.procedures for x in procedure.signature.bindings}
-    known.update(counter for procedure in plan.procedures for counter in procedure.counters)
+    known = {symbol for procedure in plan.procedures for symbol in procedure.symbols}
     slots = {name: slot for slot, name in enumerate(sorted({symbol.name for symbol in known}))}
     names = {kernel: kernel_name(kernel, number) for number, kernel in enumerate(scheduled)}
     kernels = [print_kernel(k, loops, names[k], known, slots) for k, loops in scheduled.items()]

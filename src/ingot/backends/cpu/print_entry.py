@@ -4,8 +4,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ingot.backends.c import syntax
 from ingot.backends.c.syntax import function, size_declarations, size_text, string
-from ingot.ir.plan import Buffer, Call, Choose, Copy, Kernel, Leave, Plan, Repeat, Step
-from ingot.ir.sizes import Size, Symbol
+from ingot.ir import sizes
+from ingot.ir.graph import TensorType
+from ingot.ir.plan import (
+    Buffer,
+    Call,
+    Choose,
+    Copy,
+    Define,
+    Guard,
+    Kernel,
+    Leave,
+    Plan,
+    Repeat,
+    Step,
+)
+from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
 
 _STEPS_IN_A_FUNCTION = 128
 """C compilers take more than linear time on a long function."""
@@ -22,7 +36,9 @@ class EntryPrinter:
         self.ports = {port: position for position, port in enumerate(self.procedure.ports)}
 
     def definitions(self) -> str:
-        return "\n".join([*self._tables(), *self._size_functions(), *self._run_functions()])
+        data_sizes = self._data_sizes() if self.procedure.capacities else ()
+        parts = [*self._tables(), *self._size_functions(), *data_sizes, *self._run_functions()]
+        return "\n".join(parts)
 
     def record(self) -> str:
         """The initializer of its `ig_entry`."""
@@ -35,6 +51,7 @@ class EntryPrinter:
             *(f"{prefix}_{table}" if rows else "NULL" for table, rows in tables.items()),
             *(f"{prefix}_{name}" for name in ("violated", "shapes", "arena_bytes", "run")),
             "NULL",
+            f"&{prefix}_data_sizes" if self.procedure.capacities else "NULL",
         ]
         return "{" + ", ".join(fields) + "}"
 
@@ -60,28 +77,63 @@ class EntryPrinter:
             if rows:
                 yield syntax.definition(f"static const {kind} {self.prefix}_{table}[]", rows)
 
-    def _size_functions(self) -> Iterator[str]:
-        def over_sizes(head: str, formulas: Iterable[Size], lines: Iterable[str]) -> str:
-            return function(head, [*size_declarations(formulas, self.slots, "sizes"), *lines])
+    def _over_sizes(self, head: str, formulas: Iterable[Size], lines: Iterable[str]) -> str:
+        return function(head, [*size_declarations(formulas, self.slots, "sizes"), *lines])
 
+    def _shapes_function(self, name: str, types: Iterable[TensorType]) -> str:
+        dims = [size for type in types for size in type.shape]
+        return self._over_sizes(
+            f"static void {self.prefix}_{name}(const int64_t *sizes, int64_t *dims)",
+            dims,
+            [f"dims[{n}] = {size_text(size)};" for n, size in enumerate(dims)] or ["(void)dims;"],
+        )
+
+    def _data_sizes(self) -> Iterator[str]:
+        """Prints the entry point's `ig_data_sizes`, with what that points to."""
+        procedure, prefix = self.procedure, self.prefix
+        limits = [
+            f"{{{self.slots[limit.name]}, {int(symbol.bound != LARGEST_SIZE)}}},"
+            for symbol, limit in procedure.limits.items()
+        ]
+        yield syntax.definition(f"static const ig_limit {prefix}_limits[]", limits or ["{0, 0},"])
+        flags = ", ".join(str(int(kernel.has_sizes_from_data)) for kernel in self.kernels)
+        yield f"static const char {prefix}_uses_data_sizes[] = {{{flags or 0}}};\n"
+        yield self._over_sizes(
+            f"static void {prefix}_assume(int64_t *sizes, int halvings)",
+            procedure.capacities.values(),
+            [
+                f"sizes[{self.slots[symbol.name]}] = (int64_t)({size_text(capacity)}) >> halvings;"
+                for symbol, capacity in procedure.capacities.items()
+            ],
+        )
+        fields = [
+            str(len(limits)),
+            *(f"{prefix}_{x}" for x in ("limits", "uses_data_sizes", "assume")),
+        ]
+        if any(sizes.from_data(size) for port in self.ports for size in port.type.shape):
+            yield self._shapes_function("true_shapes", (port.type for port in self.ports))
+            fields += ["1", f"{prefix}_true_shapes"]
+        else:
+            fields += ["0", "NULL"]
+        yield syntax.definition(
+            f"static const ig_data_sizes {prefix}_data_sizes", [", ".join(fields)]
+        )
+
+    def _size_functions(self) -> Iterator[str]:
         conditions = self.procedure.signature.conditions
         tests = [f"if ({size_text(x.margin)} < 0) return {string(x.text)};" for x in conditions]
-        yield over_sizes(
+        yield self._over_sizes(
             f"static const char *{self.prefix}_violated(const int64_t *sizes)",
             [condition.margin for condition in conditions],
             [*tests, "return NULL;"],
         )
-        dims = [size for port in self.ports for size in port.type.shape]
-        yield over_sizes(
-            f"static void {self.prefix}_shapes(const int64_t *sizes, int64_t *dims)",
-            dims,
-            [f"dims[{n}] = {size_text(size)};" for n, size in enumerate(dims)] or ["(void)dims;"],
-        )
+        largest = (port.type.at_capacity(self.procedure.capacities) for port in self.ports)
+        yield self._shapes_function("shapes", largest)
         tops = {
             self.kernels[k]: top for k, top in self.arena.tops.items() if top != self.arena.size
         }
         lower = [f"if (kernel == {k}) return {size_text(top)};" for k, top in tops.items()]
-        yield over_sizes(
+        yield self._over_sizes(
             f"static int64_t {self.prefix}_arena_bytes(const int64_t *sizes, int kernel)",
             [self.arena.size, *tops.values()],
             [*(lower or ["(void)kernel;"]), f"return {size_text(self.arena.size)};"],
@@ -103,9 +155,8 @@ class EntryPrinter:
     def _steps_function(self, head: str, steps: Sequence[Step]) -> str:
         formulas: list[Size] = []
         lines = list(self._lines(steps, formulas))
-        bound = {
-            x.symbol.name: self.slots[x.symbol.name] for x in self.procedure.signature.bindings
-        }
+        arguments = (binding.symbol for binding in self.procedure.signature.bindings)
+        bound = {x.name: self.slots[x.name] for x in (*arguments, *self.procedure.limits.values())}
         declarations = size_declarations(formulas, bound, "run->sizes")
         return function(f"{head}(ig_run *run)", [*declarations, *lines, "return 0;"])
 
@@ -114,7 +165,14 @@ class EntryPrinter:
 
         def size(formula: Size) -> str:
             formulas.append(formula)
-            return size_text(formula)
+            return size_text(formula, variable)
+
+        def variable(symbol: Symbol) -> str:
+            """A size from data changes as the run goes, so it is read where it is used."""
+            is_fixed = symbol.bound is None
+            return (
+                syntax.size_name(symbol) if is_fixed else f"run->sizes[{self.slots[symbol.name]}]"
+            )
 
         def pointer(buffer: Buffer, offset: Size = 0) -> str:
             if buffer in self.ports:
@@ -131,10 +189,20 @@ class EntryPrinter:
                 case Call(kernel, reads, writes):
                     operands = ", ".join(map(pointer, reads + writes))
                     called = f"{self.kernels[kernel]} /* {self.names[kernel]} */"
+                    if kernel.has_sizes_from_data:
+                        yield f"IG_TRY(ig_redivide(run, {self.kernels[kernel]}));"
                     yield from (f"IG_CALL({called}, {_sites(step)},", f"        {operands});")
                 case Copy(source, target, offset):
                     length = size(source.type.nbytes)
                     yield f"ig_copy({pointer(target, offset)}, {pointer(source)}, {length});"
+                case Define(symbol, source, origin):
+                    assert symbol.bound is not None
+                    limits = list(self.procedure.limits)
+                    limit = limits.index(symbol) if limits else -1
+                    read = f"{self.slots[symbol.name]}, {pointer(source)}, {size(symbol.bound)}"
+                    yield f"IG_TRY(ig_define(run, {read}, {limit}, {string(str(origin))}));"
+                case Guard(margin, message):
+                    yield f"if ({size(margin)} < 0) return ig_unmet(run, {string(message)});"
                 case Leave(unless):
                     yield f"if (!*(const uint8_t *)({pointer(unless)})) break;"
                 case Choose(condition, then, otherwise):

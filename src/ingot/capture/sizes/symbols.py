@@ -20,7 +20,8 @@ from ingot.lower.tensors import claim
 from ingot.torch_compat import DimRequest
 
 _RESERVED = re.compile(
-    r"(i|r|step)\d+|asm|auto|bool|break|case|char|const|continue|default|do|double|else|enum|extern"
+    r"(i|r|step|data)\d+(_limit)?|"
+    r"asm|auto|bool|break|case|char|const|continue|default|do|double|else|enum|extern"
     r"|false|float|for|goto|if|inline|int|linux|long|register|restrict|return|short|signed|sizeof"
     r"|static|struct|switch|true|typedef|typeof|union|unix|unsigned|void|volatile|while"
 )

@@ -14,15 +14,18 @@ static const char *role(const ig_entry *entry, int port) {
 IG_COLD int ig_binding_init(ig_binding *binding, const ig_entry *entry, int size_count) {
   size_t ports = port_count(entry), dims = 0;
   for (size_t port = 0; port < ports; port++) dims += entry->ports[port].rank;
+  const ig_data_sizes *data = IG_DATA_SIZES_OF(entry);
+  size_t for_data = data ? dims + data->limit_count : 0;
   /* The spare byte keeps the block from being empty. */
   binding->steps = calloc(1, entry->kernel_count * sizeof(ig_step) +
-                                 (size_count + dims + ports) * sizeof(int64_t) +
+                                 (size_count + dims + for_data + ports) * sizeof(int64_t) +
                                  ports * (sizeof(void *) + sizeof(int)) + 1);
   if (!binding->steps) return 0;
   binding->entry = entry;
   binding->sizes = (int64_t *)(binding->steps + entry->kernel_count);
   binding->dims = binding->sizes + size_count;
-  binding->port_bytes = binding->dims + dims;
+  if (data) binding->true_dims = binding->dims + dims, binding->limits = binding->true_dims + dims;
+  binding->port_bytes = binding->dims + dims + for_data;
   binding->ports = (void **)(binding->port_bytes + ports);
   binding->by_address = (int *)(binding->ports + ports);
   for (size_t port = 0; port < ports; port++) binding->by_address[port] = port;
@@ -115,6 +118,7 @@ IG_COLD static int bind_sizes(ig_binding *binding, const ingot_tensor *inputs, i
     capped |= size > limit;
     binding->sizes[symbol->slot] = size > limit ? limit : size;
   }
+  if (IG_DATA_SIZES_OF(binding->entry)) capped |= ig_apply_limits(binding, cap);
   return capped;
 }
 
@@ -133,8 +137,20 @@ IG_COLD static int measure(ig_binding *binding) {
   return arena <= IG_MAX_BYTES;
 }
 
-static size_t round_up(size_t bytes) {
-  return (bytes + INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
+/* Generated formulas wrap around silently. So this approaches large sizes by doubling: a byte count
+   then passes IG_MAX_BYTES at some step before it can overflow. */
+IG_COLD static int measure_safely(ig_binding *binding, const ingot_tensor *inputs) {
+  for (int64_t cap = 1024, capped = 1; capped; cap *= 2) {
+    capped = bind_sizes(binding, inputs, cap);
+    if (cap > IG_MAX_BYTES || !measure(binding)) return 0;
+  }
+  return 1;
+}
+
+/* Whether the sizes from data can have room up to their bounds, so that no run outgrows it. */
+IG_COLD static int has_ample_room(ig_binding *binding, const ingot_tensor *inputs) {
+  binding->is_ample = 1;
+  return measure_safely(binding, inputs) && ig_bound_bytes(binding) <= IG_AMPLE_BYTES;
 }
 
 IG_COLD static ingot_status too_large(const ig_entry *entry, const ingot_tensor *inputs,
@@ -154,13 +170,14 @@ IG_COLD static ingot_status too_large(const ig_entry *entry, const ingot_tensor 
 
 /* Places each kernel's scratch, and sizes the workspace. Returns 0 if a scratch is too large. */
 IG_COLD static int place_scratch(ig_binding *binding) {
-  binding->workspace_bytes = round_up(binding->arena_bytes);
+  binding->workspace_bytes = ig_aligned(binding->arena_bytes);
+  if (IG_DATA_SIZES) binding->workspace_bytes += binding->shared_scratch_bytes;
   for (int i = 0; i < binding->entry->kernel_count; i++) {
     ig_step *step = &binding->steps[i];
     if (!step->threads || !step->work.scratch) continue;
     if (step->work.scratch > IG_MAX_BYTES / step->threads) return 0;
-    step->scratch_start = round_up(step->scratch_start);
-    step->scratch_bytes = round_up(step->work.scratch);
+    step->scratch_start = ig_aligned(step->scratch_start);
+    step->scratch_bytes = ig_aligned(step->work.scratch);
     size_t end = step->scratch_start + step->threads * step->scratch_bytes;
     if (end > binding->workspace_bytes) binding->workspace_bytes = end;
   }
@@ -180,6 +197,7 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
     if ((status = check_symbol(entry, &entry->symbols[i], inputs, error))) return status;
 
   memset(binding->sizes, 0, session->model->program->size_count * sizeof *binding->sizes);
+  binding->is_ample = 0;
   bind_sizes(binding, inputs, INT64_MAX);
   const char *condition = ig_violated(binding);
   if (condition) {
@@ -195,12 +213,11 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
     return INGOT_ERROR_INPUT;
   }
 
-  /* Generated formulas wrap around silently. So approach large sizes by doubling: a byte count
-     then passes IG_MAX_BYTES at some step before it can overflow. */
-  for (int64_t cap = 1024, capped = 1; capped; cap *= 2) {
-    capped = bind_sizes(binding, inputs, cap);
-    if (cap > IG_MAX_BYTES || !measure(binding)) return too_large(entry, inputs, error);
+  if (IG_DATA_SIZES_OF(entry)) {
+    binding->shared_scratch_bytes = 0;
+    binding->is_ample = has_ample_room(binding, inputs);
   }
+  if (!measure_safely(binding, inputs)) return too_large(entry, inputs, error);
   const int64_t *dims = binding->dims;
   for (int i = 0; i < entry->input_count; dims += entry->ports[i++].rank)
     if ((status = check_tensor(entry, i, &inputs[i], dims, error))) return status;

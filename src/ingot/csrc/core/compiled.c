@@ -26,9 +26,31 @@ IG_COLD int64_t ig_measure(ig_binding *binding) {
   return binding->entry->arena_bytes(binding->sizes, -1);
 }
 
+#if IG_DATA_SIZES
+void ig_measure_results(ig_binding *binding) {
+  binding->entry->data_sizes->true_shapes(binding->sizes, binding->true_dims);
+}
+
+int ig_redivide(ig_run *run, int kernel) {
+  ig_session *session = (ig_session *)run;
+  ig_step *step = &session->binding->steps[kernel];
+  ig_divide(step, session->binding->entry->kernels[kernel], run->sizes, session->threads);
+  return ig_place_scratch(session, step);
+}
+#endif
+
 IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_error *error) {
   (void)error;
   const ig_entry *entry = binding->entry;
+  const ig_data_sizes *data = IG_DATA_SIZES_OF(entry);
+  for (int halvings = IG_HALVINGS_SAMPLED; data && halvings >= 0; halvings--) {
+    data->assume(binding->sizes, halvings);
+    for (int i = 0; i < entry->kernel_count; i++) {
+      if (!data->is_used_by[i]) continue;
+      ig_divide(&binding->steps[i], entry->kernels[i], binding->sizes, session->threads);
+      ig_note_scratch(binding, &binding->steps[i]);
+    }
+  }
   for (int i = 0; i < entry->kernel_count; i++) {
     ig_step *step = &binding->steps[i];
     ig_divide(step, entry->kernels[i], binding->sizes, session->threads);

@@ -28,6 +28,8 @@ ingot_port IG_PUBLIC(input)(const IG_PUBLIC(model) *model, int entry, int index)
 ingot_port IG_PUBLIC(output)(const IG_PUBLIC(model) *model, int entry, int index);
 /* Whether a run leaves something in its session for later runs. */
 int IG_PUBLIC(has_state)(const IG_PUBLIC(model) *model);
+/* Whether any size in the model depends on the data. Call such a model with `run_sized`. */
+int IG_PUBLIC(has_data_sizes)(const IG_PUBLIC(model) *model);
 
 /* A session holds the workspace, the state and the threads. It has one caller at a time. */
 typedef struct IG_PUBLIC(session) IG_PUBLIC(session);
@@ -56,6 +58,13 @@ ingot_status IG_PUBLIC(output_shapes)(
 ingot_status IG_PUBLIC(run)(
     IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
     const ingot_tensor *outputs, int output_count, ingot_error *error);
+/* As `run`, which refuses an entry point if its outputs' sizes depend on the data. For those,
+   `output_shapes` gives the room to allocate. If this sets `*is_done`, each output now has its true
+   shape, and is dense at the start of its memory. If not, the outputs were too small, and the run
+   has changed nothing but their shapes: allocate for those, and call it again. */
+ingot_status IG_PUBLIC(run_sized)(
+    IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
+    ingot_tensor *outputs, int output_count, int *is_done, ingot_error *error);
 /* A run calls `should_stop` often, on the caller's thread, and ends with INGOT_ERROR_RUN once that
    returns anything but 0. It may be NULL, as it is at first. */
 ingot_status IG_PUBLIC(set_interrupt)(

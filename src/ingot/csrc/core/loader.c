@@ -5,7 +5,7 @@
 #error "Ingot's files are little-endian, and are used in place."
 #endif
 
-enum { FORMAT_VERSION = 1, MAX_SECTIONS = 256, SECTION_REQUIRED = 1, CHECKSUM_BLOCK = 4096 };
+enum { FORMAT_VERSION = 2, MAX_SECTIONS = 256, SECTION_REQUIRED = 1, CHECKSUM_BLOCK = 4096 };
 
 /* The known sections. Only PLAN may be missing. */
 enum { HASH, IDENTITY, STATE, OBJECTS, WEIGHTS, PLAN, SECTION_KINDS };

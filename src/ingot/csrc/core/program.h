@@ -33,6 +33,24 @@ struct ig_run {
   ingot_error failure; /* The message from the user's C, if that fails. */
 };
 
+/* The most that a size from data may be before a run has to start again with more room. */
+typedef struct {
+  int slot; /* Its place in the array of sizes. */
+  int is_bounded; /* Whether the inputs' shapes bound that size. */
+} ig_limit;
+
+/* The sizes that an entry point reads from data. A runtime has no use for the functions. */
+typedef struct {
+  int limit_count;
+  const ig_limit *limits;
+  const char *is_used_by; /* A flag for each kernel. */
+  /* Sets each of the sizes to its capacity, halved so many times. */
+  void (*assume)(int64_t *sizes, int halvings);
+  int shapes_outputs; /* Whether the shape of an output depends on them. */
+  /* After a run, writes the true shape of every port. `ig_entry.shapes` gives their capacity. */
+  void (*true_shapes)(const int64_t *sizes, int64_t *dims);
+} ig_data_sizes;
+
 typedef struct {
   const char *name;
   int input_count, output_count, symbol_count, kernel_count;
@@ -48,6 +66,7 @@ typedef struct {
   int (*run)(ig_run *run);
   /* In a runtime, this replaces `kernels`, `violated`, `shapes` and `arena_bytes`. */
   const struct ig_bytecode_entry *bytecode;
+  const ig_data_sizes *data_sizes; /* Or NULL. */
 } ig_entry;
 
 typedef struct {
@@ -71,6 +90,19 @@ int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin
 /* Gives the caller a chance to interrupt the run, and returns a status that is not 0 if it does. */
 #define ig_poll IG_CORE_NAME(poll)
 int ig_poll(ig_run *run);
+
+/* Sets a size from the int64 at `source`. `limit` is the number of its ig_limit, or -1. */
+#define ig_define IG_CORE_NAME(define)
+int ig_define(ig_run *run, int slot, const void *source, int64_t bound, int limit,
+              const char *origin);
+
+/* Fails the run, for a condition on sizes from data. */
+#define ig_unmet IG_CORE_NAME(unmet)
+int ig_unmet(ig_run *run, const char *condition);
+
+/* Divides a kernel's work for the present sizes from data, just before its launch. */
+#define ig_redivide IG_CORE_NAME(redivide)
+int ig_redivide(ig_run *run, int kernel);
 
 /* The data of an empty tensor may be NULL, which memcpy does not take. */
 static inline __attribute__((unused)) void ig_copy(void *to, const void *from, int64_t bytes) {

@@ -22,6 +22,17 @@
 /* No tensor or arena is larger. The headroom lets sums of byte counts go unchecked. */
 #define IG_MAX_BYTES (sizeof(size_t) > 4 ? INT64_C(1) << 48 : INT64_C(1) << 30)
 
+#ifndef IG_DATA_SIZES /* Whether this library holds data_sizes.c. */
+#define IG_DATA_SIZES 0
+#endif
+#ifndef IG_MOST_DATA_BYTES /* Sizes from data may grow the workspace and the outputs up to this. */
+#define IG_MOST_DATA_BYTES (INT64_C(1) << (sizeof(size_t) > 4 ? 34 : 30))
+#endif
+/* If all bounded sizes from data need no more than this at their bounds, they get that room. */
+#define IG_AMPLE_BYTES (1 << 28)
+/* Scratch is sized for such sizes at their capacities, and at each of this many halvings. */
+#define IG_HALVINGS_SAMPLED 24
+
 #define IG_MAGIC "\x89INGOT\r\n"
 
 /* A whole file in memory. */
@@ -62,6 +73,11 @@ typedef struct {
   int64_t *port_bytes;
   void **ports;
   int *by_address;     /* The ports in the order of their data, as of the last run. */
+  /* For sizes from data. */
+  int64_t *limits;     /* As raised by earlier runs, or 0. */
+  int64_t *true_dims;  /* As `dims`, after a run. */
+  int is_ample;        /* Whether bounded sizes have room up to their bounds. */
+  size_t shared_scratch_bytes; /* Above the arena, for the kernels that use such sizes. */
 } ig_binding;
 
 /* The next chunk in one thread's share of a kernel. */
@@ -71,7 +87,7 @@ typedef struct {
 
 typedef struct IG_PUBLIC(session) {
   ig_run run; /* First, so that a pointer to it can be cast to a pointer to its session. */
-  const ig_binding *binding; /* The binding of the run in progress. */
+  ig_binding *binding; /* The binding of the run in progress. */
 
   const ig_model *model;
   size_t workspace_bytes; /* The workspace starts at `run.arena`. */
@@ -90,6 +106,11 @@ typedef struct IG_PUBLIC(session) {
   uintptr_t caller; /* The thread that started the current kernel, if that is a long one. */
   int64_t unpolled_cost; /* The cost of the kernels run since `should_stop` was last polled. */
 
+  int64_t outgrown_size; /* If not 0, the run has stopped since this size was above its limit. */
+  const char *outgrown_origin;
+  void *spare; /* Scratch that did not fit into the workspace. */
+  size_t spare_bytes;
+
   atomic_int failed;
   ig_fault fault;
   int64_t fault_value, fault_limit;
@@ -97,6 +118,21 @@ typedef struct IG_PUBLIC(session) {
 
   ig_binding bindings[];
 } ig_session;
+
+static inline __attribute__((unused)) size_t ig_aligned(size_t bytes) {
+  return (bytes + INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
+}
+
+/* A constant NULL in a library without data_sizes.c, so that the calls into it vanish. */
+#define IG_DATA_SIZES_OF(entry) (IG_DATA_SIZES ? (entry)->data_sizes : NULL)
+
+/* The bytes of the arena and the outputs. */
+static inline __attribute__((unused)) int64_t ig_bound_bytes(const ig_binding *binding) {
+  int64_t bytes = binding->arena_bytes;
+  for (int i = 0; i < binding->entry->output_count && bytes <= IG_MAX_BYTES; i++)
+    bytes += binding->port_bytes[binding->entry->input_count + i];
+  return bytes;
+}
 
 /* The bytes of the state's buffers. After them, each object's handle has an aligned slot. */
 static inline __attribute__((unused)) uint64_t ig_buffer_bytes(const ig_program *program) {
@@ -173,6 +209,24 @@ ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
 #define ig_divide IG_LINK_NAME(divide)
 void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, int threads);
 
+/* Sets the limits in the array of sizes, but to at most `cap`. Returns whether any was capped. */
+#define ig_apply_limits IG_LINK_NAME(apply_limits)
+int ig_apply_limits(ig_binding *binding, int64_t cap);
+#define ig_forget_limits IG_LINK_NAME(forget_limits)
+void ig_forget_limits(ig_binding *binding);
+
+/* Makes the shared scratch large enough for a step, as divided for some sizes from data. */
+#define ig_note_scratch IG_LINK_NAME(note_scratch)
+void ig_note_scratch(ig_binding *binding, const ig_step *step);
+/* Finds scratch for a step that has just been divided, or fails the run. */
+#define ig_place_scratch IG_LINK_NAME(place_scratch)
+int ig_place_scratch(ig_session *session, ig_step *step);
+
+/* After a run has outgrown a limit, binds its inputs again, and enlarges the workspace. */
+#define ig_grow IG_LINK_NAME(grow)
+ingot_status ig_grow(ig_session *session, int entry, const ingot_tensor *inputs,
+                     ig_binding **binding, ingot_error *error);
+
 /* The rest has two implementations: compiled.c in a static build, and plan.c with executor.c in a
    runtime, which reads the program from the file. */
 
@@ -194,6 +248,10 @@ const char *ig_violated(ig_binding *binding);
 /* Fills `dims`, and gives the bytes of the arena. */
 #define ig_measure IG_LINK_NAME(measure)
 int64_t ig_measure(ig_binding *binding);
+
+/* After a run, fills `true_dims`. */
+#define ig_measure_results IG_LINK_NAME(measure_results)
+void ig_measure_results(ig_binding *binding);
 
 /* Fills `steps`, with each `scratch_start` above the tensors that are alive meanwhile. */
 #define ig_prepare IG_LINK_NAME(prepare)

@@ -74,6 +74,7 @@ IG_COLD void IG_PUBLIC(session_destroy)(ig_session *session) {
   if (!session->workspace_is_lent) ig_release(session->run.arena);
   if (session->run.state) ig_destroy_objects(session);
   ig_release(session->run.state);
+  if (IG_DATA_SIZES) ig_release(session->spare);
   ig_release(session->shares);
   free(session);
 }
@@ -131,22 +132,25 @@ static ingot_status bind_ports(ig_session *session, int index, const ingot_tenso
   return output_count && !outputs ? ig_null_argument(error) : INGOT_OK;
 }
 
+/* Sets the outputs' types from `dims`, the shapes of all ports. */
+static void describe_outputs(const ig_entry *entry, const int64_t *dims, ingot_tensor *outputs) {
+  const ig_port *port = entry->ports;
+  for (int i = 0; i < entry->input_count; i++) dims += port++->rank;
+  for (int i = 0; i < entry->output_count; i++, port++) {
+    outputs[i].dtype = port->dtype;
+    outputs[i].rank = port->rank;
+    for (int axis = 0; axis < port->rank; axis++) outputs[i].shape[axis] = *dims++;
+  }
+}
+
 ingot_status IG_PUBLIC(output_shapes)(ig_session *session, int entry, const ingot_tensor *inputs,
                                       int input_count, ingot_tensor *outputs, int output_count,
                                       ingot_error *error) {
   ig_binding *binding;
   ingot_status status =
       bind_ports(session, entry, inputs, input_count, outputs, output_count, &binding, error);
-  if (status) return status;
-  const ig_port *port = binding->entry->ports;
-  const int64_t *dim = binding->dims;
-  for (int i = 0; i < input_count; i++) dim += port++->rank;
-  for (int i = 0; i < output_count; i++, port++) {
-    outputs[i].dtype = port->dtype;
-    outputs[i].rank = port->rank;
-    for (int axis = 0; axis < port->rank; axis++) outputs[i].shape[axis] = *dim++;
-  }
-  return INGOT_OK;
+  if (!status) describe_outputs(binding->entry, binding->dims, outputs);
+  return status;
 }
 
 IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error) {
@@ -167,14 +171,10 @@ IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error
   return ig_report(error, INGOT_ERROR_RUN, "a check failed, in %s", origin);
 }
 
-ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *inputs,
-                            int input_count, const ingot_tensor *outputs, int output_count,
-                            ingot_error *error) {
-  ig_binding *binding;
-  ingot_status status =
-      bind_ports(session, entry, inputs, input_count, outputs, output_count, &binding, error);
+static ingot_status execute(ig_session *session, ig_binding *binding, const ingot_tensor *inputs,
+                            const ingot_tensor *outputs, ingot_error *error) {
+  ingot_status status = ig_attach(binding, inputs, outputs, error);
   if (status) return status;
-  if ((status = ig_attach(binding, inputs, outputs, error))) return status;
   if (session->unfinished) return ig_unfinished(error);
   if (binding->workspace_bytes > session->workspace_bytes &&
       (status = IG_PUBLIC(reserve)(session, binding->workspace_bytes, error)))
@@ -184,7 +184,56 @@ ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *
   session->run.sizes = binding->sizes;
   session->binding = binding;
   session->unfinished = session->model->program->state_bytes > 0;
-  if (binding->entry->run(&session->run)) return report_fault(session, error);
+  if (binding->entry->run(&session->run))
+    return IG_DATA_SIZES && session->outgrown_size ? INGOT_OK : report_fault(session, error);
   session->unfinished = 0;
   return INGOT_OK;
+}
+
+/* Runs until no size from data outgrows its room. `is_done` is NULL for `run`, which may not change
+   the shapes of `outputs`. */
+static ingot_status run(ig_session *session, int entry, const ingot_tensor *inputs, int input_count,
+                        ingot_tensor *outputs, int output_count, int *is_done, ingot_error *error) {
+  ig_binding *binding;
+  ingot_status status =
+      bind_ports(session, entry, inputs, input_count, outputs, output_count, &binding, error);
+  if (status) return status;
+  const ig_data_sizes *data = IG_DATA_SIZES_OF(binding->entry);
+  int shapes_outputs = data && data->shapes_outputs;
+  if (shapes_outputs && !is_done)
+    return ig_report(error, INGOT_ERROR_USAGE,
+                     "the sizes of the outputs of '%s' depend on the data; call run_sized",
+                     binding->entry->name);
+  while (!(status = execute(session, binding, inputs, outputs, error)) && data &&
+         session->outgrown_size) {
+    if ((status = ig_grow(session, entry, inputs, &binding, error))) return status;
+    if (shapes_outputs) return describe_outputs(binding->entry, binding->dims, outputs), INGOT_OK;
+  }
+  if (status) return status;
+  if (shapes_outputs) {
+    ig_measure_results(binding);
+    describe_outputs(binding->entry, binding->true_dims, outputs);
+  }
+  if (is_done) *is_done = 1;
+  return INGOT_OK;
+}
+
+ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *inputs,
+                            int input_count, const ingot_tensor *outputs, int output_count,
+                            ingot_error *error) {
+  return run(session, entry, inputs, input_count, (ingot_tensor *)outputs, output_count, NULL, error);
+}
+
+ingot_status IG_PUBLIC(run_sized)(ig_session *session, int entry, const ingot_tensor *inputs,
+                                  int input_count, ingot_tensor *outputs, int output_count,
+                                  int *is_done, ingot_error *error) {
+  if (!is_done) return ig_null_argument(error);
+  *is_done = 0;
+  return run(session, entry, inputs, input_count, outputs, output_count, is_done, error);
+}
+
+IG_COLD int IG_PUBLIC(has_data_sizes)(const ig_model *model) {
+  for (int i = 0; IG_DATA_SIZES && model && i < model->program->entry_count; i++)
+    if (model->program->entries[i].data_sizes) return 1;
+  return 0;
 }

@@ -22,10 +22,10 @@ enum { UNTOUCHED = -1, NO_FILLER = -2 };
 
 static const char unsafe_plan[] = "its plan reaches outside a buffer, or misuses a kernel";
 
-/* Evaluates one formula, and returns 0 on overflow. Input sizes and counters are set elsewhere. */
+/* Evaluates one formula, and returns 0 on overflow. Symbols of all kinds are set elsewhere. */
 static int evaluate(const ig_formula *formula, const int64_t *values, int64_t *result) {
   if (formula->operation == IG_CONSTANT) *result = formula->left;
-  if (formula->operation < IG_ADD) return 1;
+  if (formula->operation < IG_ADD || formula->operation >= IG_LIMIT) return 1;
   int64_t left = values[formula->left], right = values[formula->right];
   double factor;
   switch (formula->operation) {
@@ -42,6 +42,13 @@ static int evaluate(const ig_formula *formula, const int64_t *values, int64_t *r
 IG_COLD static int evaluate_all(const ig_bytecode_entry *entry, int64_t *values) {
   for (int i = 0; i < entry->formula_count; i++)
     if (!evaluate(&entry->formulas[i], values, &values[i])) return 0;
+  return 1;
+}
+
+/* Evaluates again what depends on a counter or on a size from data. */
+static int evaluate_varying(const ig_bytecode_entry *entry, int64_t *values) {
+  for (const int *each = entry->varying; each < entry->varying + entry->varying_count; each++)
+    if (!evaluate(&entry->formulas[*each], values, &values[*each])) return 0;
   return 1;
 }
 
@@ -126,7 +133,8 @@ int ig_touch(ig_checker *checker, int64_t dtype, int access, int rank, const int
   } else {
     return 0;
   }
-  if (!checker->is_launch && checker->entry->formulas[place->start].varies) return 1;
+  if (!checker->is_launch && checker->entry->formulas[place->start].varies & IG_WITH_COUNTER)
+    return 1;
   int64_t start = checker->values[place->start], width = ig_width(dtype);
   if (!in_range(start) || start & (width - 1)) return 0;
   return !points || (start + lowest * width >= 0 && start + (highest + 1) * width <= bytes);
@@ -161,22 +169,53 @@ static int is_safe(const ig_session *session, const ig_binding *binding, const i
          (is_launch || checker.next == checker.end);
 }
 
+/* Checks a routine for the present sizes, and divides its work. Returns 0 if it is not safe. */
+static int prepare_routine(const ig_session *session, ig_binding *binding,
+                           const ig_routine *routine) {
+  for (int i = 0; i < routine->parameter_count; i++)
+    binding->sizes[routine->fillers_at + i] = UNTOUCHED;
+  for (int i = 0; i < routine->instruction_count; i++) {
+    const ig_instruction *instruction = &routine->instructions[i];
+    if (!is_safe(session, binding, routine, instruction, 0)) return 0;
+    ig_divide(&binding->steps[instruction->step], instruction->entry->kernel,
+              binding->sizes + instruction->first_size, session->threads);
+  }
+  return 1;
+}
+
+/* Sizes the scratch of the routines with sizes from data. Made-up sizes may not suit a routine. */
+IG_COLD static void sample_scratch(const ig_session *session, ig_binding *binding, int halvings) {
+  const ig_bytecode_entry *entry = binding->entry->bytecode;
+  int64_t *values = binding->sizes;
+  for (int i = 0; i < entry->formula_count; i++)
+    if (entry->formulas[i].operation == IG_DATA_SIZE)
+      values[i] = ig_larger(values[entry->formulas[i].left], 0) >> halvings;
+  if (!evaluate_varying(entry, values)) return;
+  for (const ig_routine *each = entry->routines; each < entry->routines + entry->routine_count;
+       each++) {
+    if (!each->has_data_sizes || !prepare_routine(session, binding, each)) continue;
+    for (int i = 0; i < each->instruction_count; i++)
+      ig_note_scratch(binding, &binding->steps[each->instructions[i].step]);
+  }
+}
+
 IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_error *error) {
   const ig_bytecode_entry *entry = binding->entry->bytecode;
   int64_t scratch = 0;
   for (int i = 0; i < entry->dim_count; i++)
     if (binding->dims[i] < 0) return ig_damaged("the model's file", unsafe_plan, error);
+  if (IG_DATA_SIZES_OF(binding->entry)) {
+    for (int halvings = IG_HALVINGS_SAMPLED; halvings >= 0; halvings--)
+      sample_scratch(session, binding, halvings);
+    scratch = binding->shared_scratch_bytes;
+  }
   for (const ig_routine *routine = entry->routines;
        routine < entry->routines + entry->routine_count; routine++) {
-    for (int i = 0; i < routine->parameter_count; i++)
-      binding->sizes[routine->fillers_at + i] = UNTOUCHED;
+    if (!routine->has_data_sizes && !prepare_routine(session, binding, routine))
+      return ig_damaged("the model's file", unsafe_plan, error);
     for (int i = 0; i < routine->instruction_count; i++) {
-      const ig_instruction *instruction = &routine->instructions[i];
-      if (!is_safe(session, binding, routine, instruction, 0))
-        return ig_damaged("the model's file", unsafe_plan, error);
-      ig_step *step = &binding->steps[instruction->step];
-      ig_divide(step, instruction->entry->kernel, binding->sizes + instruction->first_size,
-                session->threads);
+      ig_step *step = &binding->steps[routine->instructions[i].step];
+      if (routine->has_data_sizes) *step = (ig_step){0};
       step->scratch_start = binding->arena_bytes;
       scratch = ig_larger(scratch, ig_smaller(step->work.scratch, IG_MAX_BYTES) * step->threads);
     }
@@ -238,12 +277,15 @@ static uintptr_t locate(const ig_session *session, const ig_place *place, int dt
 }
 
 static int call_routine(ig_session *session, const ig_action *step) {
-  const ig_binding *binding = session->binding;
+  ig_binding *binding = session->binding;
   const ig_bytecode_entry *entry = binding->entry->bytecode;
   const ig_routine *routine = &entry->routines[step->subject];
   int64_t *values = binding->sizes;
   uintptr_t *parameters = (uintptr_t *)(values + entry->parameters_at);
   void **operands = (void **)(values + entry->operands_at);
+  int has_data_sizes = IG_DATA_SIZES && routine->has_data_sizes;
+  if (has_data_sizes && !prepare_routine(session, binding, routine))
+    return stop_damaged(&session->run);
   for (int fills = 0; fills <= 1; fills++)
     for (int i = 0; i < routine->parameter_count; i++) {
       if ((values[routine->fillers_at + i] >= 0) != fills) continue;
@@ -268,6 +310,7 @@ static int call_routine(ig_session *session, const ig_action *step) {
       else start += (uintptr_t)session->run.arena + aligned(ig_larger(values[entry->arena], 0));
       operands[j] = (void *)start;
     }
+    if (has_data_sizes && ig_place_scratch(session, &binding->steps[instruction->step])) return 1;
     session->run.sizes = values + instruction->first_size;
     if (!ig_launch(&session->run, instruction->step, operands, step->origin)) continue;
     if (session->fault_origin == step->origin)
@@ -277,11 +320,44 @@ static int call_routine(ig_session *session, const ig_action *step) {
   return 0;
 }
 
+/* Reads a size from data. A formula's `left` is its capacity, and its `right` may be its limit. */
+static int define(ig_session *session, const ig_action *step) {
+  ig_run *run = &session->run;
+  const ig_bytecode_entry *entry = session->binding->entry->bytecode;
+  const ig_formula *formula = &entry->formulas[step->subject];
+  int64_t *values = session->binding->sizes;
+  int limit = entry->data_sizes.limit_count - 1;
+  while (limit >= 0 && entry->data_sizes.limits[limit].slot != formula->right) limit--;
+  uintptr_t source = locate(session, step->places, IG_INT64, IG_READS, sizeof *values);
+  if (!source) return stop_damaged(run);
+  if (ig_define(run, step->subject, (const void *)source, values[step->amount], limit, step->origin))
+    return 1;
+  return evaluate_varying(entry, values) ? 0 : stop_damaged(run);
+}
+
+void ig_measure_results(ig_binding *binding) { (void)binding; /* ig_execute has done it. */ }
+
+/* Finds the outputs' true shapes, and zeroes what the plan has not written of them. */
+static int finish_outputs(ig_binding *binding) {
+  const ig_entry *entry = binding->entry;
+  const ig_bytecode_entry *bytecode = entry->bytecode;
+  int has_true_shapes = IG_DATA_SIZES_OF(entry) && bytecode->data_sizes.shapes_outputs;
+  for (int port = 0, dim = 0; port < entry->input_count + entry->output_count; port++) {
+    int64_t bytes = has_true_shapes ? ig_width(entry->ports[port].dtype) : binding->port_bytes[port];
+    for (int axis = 0; has_true_shapes && axis < entry->ports[port].rank; axis++, dim++) {
+      int64_t size = binding->sizes[bytecode->dims[bytecode->dim_count + dim]];
+      if (size < 0 || size > binding->dims[dim]) return 0;
+      bytes *= binding->true_dims[dim] = size;
+    }
+    if (port >= entry->input_count) initialize_output(binding, port - entry->input_count, bytes, bytes);
+  }
+  return 1;
+}
+
 int ig_execute(ig_run *run) {
   ig_session *session = (ig_session *)run;
   const ig_binding *binding = session->binding;
   const ig_bytecode_entry *entry = binding->entry->bytecode;
-  const int64_t *output_bytes = binding->port_bytes + binding->entry->input_count;
   int64_t *values = binding->sizes, iterations = 0;
   for (int i = 0; i < binding->entry->output_count; i++) values[entry->defined_at + i] = 0;
   if (session->cleared_bytes < binding->workspace_bytes) {
@@ -307,9 +383,11 @@ int ig_execute(ig_run *run) {
     } else if (step->action == IG_REWIND) {
       values[step->subject] = -1;
     } else if (step->action == IG_COUNT && !(jumps = ++values[step->subject] >= amount)) {
-      /* The loop goes on, so evaluate again what depends on its counter. */
-      for (const int *each = entry->varying; each < entry->varying + entry->varying_count; each++)
-        if (!evaluate(&entry->formulas[*each], values, &values[*each])) return stop_damaged(run);
+      if (!evaluate_varying(entry, values)) return stop_damaged(run);
+    } else if (IG_DATA_SIZES && step->action == IG_DEFINE) {
+      if (define(session, step)) return 1;
+    } else if (IG_DATA_SIZES && step->action == IG_REQUIRE && amount < 0) {
+      return ig_unmet(run, step->origin);
     }
     if (!jumps) continue;
     if (step->target < next) {
@@ -320,7 +398,5 @@ int ig_execute(ig_run *run) {
     }
     next = step->target;
   }
-  for (int i = 0; i < binding->entry->output_count; i++)
-    initialize_output(binding, i, output_bytes[i], output_bytes[i]);
-  return 0;
+  return finish_outputs(session->binding) ? 0 : stop_damaged(run);
 }

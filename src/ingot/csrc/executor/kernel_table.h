@@ -70,7 +70,9 @@ typedef struct {
 /* Reduces or scans each row. */
 typedef void ig_row_loop(const ig_rows *rows);
 
-typedef enum { IG_KERNEL, IG_CLASS, IG_MAP_LOOP, IG_REDUCE_LOOP, IG_SCAN_LOOP } ig_table_entry_kind;
+typedef enum {
+  IG_KERNEL, IG_CLASS, IG_MAP_LOOP, IG_REDUCE_LOOP, IG_SCAN_LOOP, IG_FEATURE
+} ig_table_entry_kind;
 
 typedef struct {
   const char *name;

@@ -34,6 +34,8 @@ typedef struct {
   need *needs;
   ig_bytecode_entry *entry;
   int size_count, step_count, max_operands; /* Running totals for `entry`. */
+  int has_data_sizes; /* Whether any entry point needs data_sizes.c. */
+  int uses_data; /* Whether the routine so far has a size from data. */
   enum { MISSING_NONE, MISSING_LISTED, MISSING_MORE } missing;
   char advice[320]; /* The options that would add what is missing, as many as fit. */
 } reader;
@@ -63,10 +65,16 @@ IG_COLD static int read_index(reader *in, int count) { return read_between(in, 0
 IG_COLD static int read_value(reader *in) { return read_index(in, in->entry->formula_count); }
 
 IG_COLD static int varies(const reader *in, int value) {
-  return !in->status && in->entry->formulas[value].varies;
+  return in->status ? 0 : in->entry->formulas[value].varies;
 }
 
-/* Reads the number of a value that does not depend on a loop counter. */
+/* Returns whether a value in a routine depends on a counter, and notes if it depends on data. */
+IG_COLD static int counts(reader *in, int value) {
+  in->uses_data |= varies(in, value) & IG_WITH_DATA;
+  return varies(in, value) & IG_WITH_COUNTER;
+}
+
+/* Reads the number of a value that stays the same throughout a run. */
 IG_COLD static int read_fixed_value(reader *in) {
   int found = read_value(in);
   require(in, !varies(in, found));
@@ -124,14 +132,32 @@ IG_COLD static void read_formulas(reader *in) {
   EACH(formula, entry->formulas, entry->formula_count) {
     int earlier = formula - entry->formulas, operation = read_index(in, IG_OPERATIONS);
     formula->operation = operation;
-    formula->left = operation < IG_ADD ? read_number(in) : read_index(in, earlier);
-    formula->right = read_index(in, operation < IG_ADD ? 1 : earlier);
-    formula->varies = operation < IG_ADD ? operation == IG_COUNTER
-                                         : varies(in, formula->left) || varies(in, formula->right);
+    int is_leaf = operation < IG_ADD || operation == IG_LIMIT;
+    formula->left = is_leaf ? read_number(in) : read_index(in, earlier);
+    formula->right = read_index(in, is_leaf ? 1 : earlier);
+    formula->varies = is_leaf ? (operation == IG_COUNTER ? IG_WITH_COUNTER : 0)
+                              : varies(in, formula->left) | varies(in, formula->right);
+    in->has_data_sizes |= operation >= IG_LIMIT;
+    if (operation == IG_DATA_SIZE && require(in, !formula->varies)) formula->varies = IG_WITH_DATA;
   }
   entry->varying = allocate(in, entry->formula_count * sizeof(int));
   for (int i = 0; i < entry->formula_count; i++)
     if (varies(in, i)) entry->varying[entry->varying_count++] = i;
+}
+
+/* Lists the limits. Returns the entry's sizes from data, or NULL if it has none. */
+IG_COLD static const ig_data_sizes *find_data_sizes(reader *in) {
+  ig_bytecode_entry *entry = in->entry;
+  ig_limit *limits = allocate(in, entry->formula_count * sizeof *limits);
+  int is_needed = 0;
+  for (int i = 0; limits && i < entry->formula_count; i++) {
+    const ig_formula *formula = &entry->formulas[i];
+    is_needed |= formula->operation >= IG_LIMIT;
+    if (formula->operation == IG_LIMIT)
+      limits[entry->data_sizes.limit_count++] = (ig_limit){i, formula->left != 0};
+  }
+  entry->data_sizes.limits = limits;
+  return is_needed ? &entry->data_sizes : NULL;
 }
 
 IG_COLD static void read_signature(reader *in, ig_entry *entry) {
@@ -147,8 +173,11 @@ IG_COLD static void read_signature(reader *in, ig_entry *entry) {
   entry->ports = ports;
   entry->input_count = read_index(in, port_count + 1);
   entry->output_count = port_count - entry->input_count;
-  EACH(dim, bytecode->dims, bytecode->dim_count) *dim = read_fixed_value(in);
-  require(in, bytecode->dim_count == dim_count);
+  EACH(dim, bytecode->dims, bytecode->dim_count)
+    *dim = dim - bytecode->dims < dim_count ? read_fixed_value(in) : read_value(in);
+  bytecode->data_sizes.shapes_outputs = bytecode->dim_count > dim_count;
+  require(in, bytecode->dim_count == dim_count << bytecode->data_sizes.shapes_outputs);
+  bytecode->dim_count = dim_count;
 
   ig_symbol *symbols;
   EACH(symbol, symbols, entry->symbol_count) {
@@ -179,23 +208,24 @@ IG_COLD static void read_instruction(reader *in, ig_instruction *instruction, in
     *size = read_between(in, -in->need_count, in->entry->formula_count - 1);
     int is_counter = instruction->sizes + instruction->size_count - size <= counters;
     /* Work is divided once for all iterations of a loop, so only counters may vary. */
-    if (*size >= 0) require(in, is_counter || !varies(in, *size));
+    if (*size >= 0) require(in, !counts(in, *size) || is_counter);
     else if ((*size = -1 - resolve_need(in, -1 - *size, is_required)) == 0)
       *size = -1; /* The runtime lacks it, and 0 would name a value. */
   }
   EACH(operand, instruction->operands, instruction->operand_count) {
     operand->source = read_index(in, IG_FIRST_PARAMETER + parameter_count);
-    instruction->varies |= varies(in, operand->start = read_value(in));
+    instruction->varies |= counts(in, operand->start = read_value(in));
   }
   require(in, !kernel || !counters || !instruction->varies);
   instruction->varies |= counters > 0;
 }
 
 IG_COLD static void read_routine(reader *in, ig_routine *routine) {
+  in->uses_data = 0;
   EACH(parameter, routine->parameters, routine->parameter_count) {
     parameter->dtype = read_index(in, IG_FLOAT64 + 1);
     parameter->is_written = read_index(in, 2);
-    parameter->bytes = read_fixed_value(in);
+    require(in, !counts(in, parameter->bytes = read_value(in)));
   }
   ig_instruction *compiled = allocate(in, sizeof *compiled);
   if (!compiled) return;
@@ -206,6 +236,7 @@ IG_COLD static void read_routine(reader *in, ig_routine *routine) {
   if (compiled->entry)
     routine->instructions = compiled, routine->instruction_count = 1, routine->temporary = -1;
 
+  routine->has_data_sizes = in->uses_data;
   routine->fillers_at = in->size_count;
   in->size_count += routine->parameter_count;
   if (in->max_operands < routine->parameter_count) in->max_operands = routine->parameter_count;
@@ -224,7 +255,8 @@ IG_COLD static void read_action(reader *in, ig_action *step, int port_count) {
   int action = step->action = read_index(in, IG_ACTIONS), is_call = action == IG_CALL_ROUTINE;
   step->subject = read_index(in, is_call ? entry->routine_count : entry->formula_count);
   step->amount = read_value(in);
-  step->target = read_index(in, entry->action_count + 1);
+  step->target = read_index(in, action == IG_DEFINE ? in->need_count : entry->action_count + 1);
+  if (action == IG_DEFINE) resolve_need(in, step->target, 1);
   step->origin = read_text(in);
   for (int schemas = read_index(in, INT_MAX); schemas > 0 && !in->status; schemas--) read_text(in);
   int count;
@@ -235,8 +267,11 @@ IG_COLD static void read_action(reader *in, ig_action *step, int port_count) {
   if (in->status) return;
   require(in, count == (is_call             ? entry->routines[step->subject].parameter_count
                         : action == IG_COPY ? 2
-                                            : action == IG_JUMP_UNLESS ? 1 : 0));
-  require(in, action < IG_REWIND || entry->formulas[step->subject].operation == IG_COUNTER);
+                                            : action == IG_JUMP_UNLESS || action == IG_DEFINE));
+  int subject = entry->formulas[is_call ? step->amount : step->subject].operation;
+  if (action == IG_REWIND || action == IG_COUNT) require(in, subject == IG_COUNTER);
+  if (action == IG_DEFINE) require(in, subject == IG_DATA_SIZE);
+  in->has_data_sizes |= action >= IG_DEFINE;
 }
 
 IG_COLD static void read_entry(reader *in, ig_entry *entry) {
@@ -244,6 +279,7 @@ IG_COLD static void read_entry(reader *in, ig_entry *entry) {
   if (!bytecode) return;
   *entry = (ig_entry){.name = read_text(in), .run = ig_execute, .bytecode = bytecode};
   read_formulas(in);
+  if (IG_DATA_SIZES) entry->data_sizes = find_data_sizes(in);
   in->size_count = bytecode->formula_count;
   in->step_count = in->max_operands = 0;
   read_signature(in, entry);
@@ -291,6 +327,7 @@ IG_COLD static void read_plan(reader *in, ig_program *program) {
   EACH(entry, entries, program->entry_count) read_entry(in, entry);
   program->entries = entries;
   require(in, in->at == in->end && program->entry_count > 0);
+  require(in, IG_DATA_SIZES || !in->has_data_sizes || in->missing != MISSING_NONE);
 }
 
 IG_COLD ingot_status ig_open_program(int variant, ig_section hash, ig_section plan,

@@ -16,15 +16,19 @@
 
 enum {
   IG_INPUT_SIZE, IG_COUNTER, IG_CONSTANT,
-  IG_ADD, IG_MULTIPLY, IG_DIVIDE, IG_MINIMUM, IG_MAXIMUM, IG_SCALE, IG_OPERATIONS
+  IG_ADD, IG_MULTIPLY, IG_DIVIDE, IG_MINIMUM, IG_MAXIMUM, IG_SCALE,
+  IG_LIMIT, IG_DATA_SIZE, IG_OPERATIONS
 };
+
+/* What a value can change with in the course of a run. */
+enum { IG_WITH_COUNTER = 1, IG_WITH_DATA = 2 };
 
 /* Formula i computes value i. All other records refer to a size by the number of its value. */
 typedef struct {
   int64_t left;
   int right;
   uint8_t operation;
-  uint8_t varies; /* Whether it depends on a counter. */
+  uint8_t varies; /* Those flags. */
 } ig_formula;
 
 /* The meanings of a place's `source`: in a step, and in an instruction. */
@@ -55,10 +59,14 @@ typedef struct {
   ig_parameter *parameters;
   ig_instruction *instructions;
   int temporary; /* The value that gives the bytes of its temporaries, or -1. */
+  int has_data_sizes; /* If so, it is checked and divided at each call. */
   int fillers_at; /* For each parameter, the instruction that fills it. */
 } ig_routine;
 
-enum { IG_CALL_ROUTINE, IG_COPY, IG_JUMP, IG_JUMP_UNLESS, IG_REWIND, IG_COUNT, IG_ACTIONS };
+enum {
+  IG_CALL_ROUTINE, IG_COPY, IG_JUMP, IG_JUMP_UNLESS, IG_REWIND, IG_COUNT, IG_DEFINE, IG_REQUIRE,
+  IG_ACTIONS
+};
 
 typedef struct {
   int action, subject, amount, target;
@@ -74,7 +82,9 @@ typedef struct {
 typedef struct ig_bytecode_entry {
   int formula_count, varying_count, dim_count, condition_count, routine_count, action_count;
   ig_formula *formulas;
-  int *varying, *dims;
+  int *varying;
+  int *dims; /* `dim_count` for the ports' capacities, and perhaps as many for their true shapes. */
+  ig_data_sizes data_sizes;
   ig_condition *conditions;
   ig_routine *routines;
   ig_action *actions;

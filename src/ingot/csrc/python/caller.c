@@ -15,15 +15,17 @@
 
 typedef __typeof__(IG_PUBLIC(output_shapes)) shapes_function;
 typedef __typeof__(IG_PUBLIC(run)) run_function;
+typedef __typeof__(IG_PUBLIC(run_sized)) run_sized_function;
 typedef __typeof__(IG_PUBLIC(set_interrupt)) interrupt_function;
 
 typedef struct {
   PyObject_HEAD
   PyObject *arguments; /* The constructor's. The objects below are borrowed from this tuple. */
-  PyObject *take, *acquire, *give, *paused, *error_for, *ndarray, *empty, *output_dtypes;
+  PyObject *take, *acquire, *give, *paused, *error_for, *ndarray, *empty, *trim, *output_dtypes;
   PyObject *data_ptr; /* The name of that method of tensors; owned. */
   shapes_function *output_shapes;
   run_function *run;
+  run_sized_function *run_sized;     /* NULL unless the model has sizes from data. */
   interrupt_function *set_interrupt; /* NULL for a library of the first release. */
   const char *mutated;               /* A flag for each input. */
   int index, input_count, output_count, accepts_arrays, clears_outputs;
@@ -202,30 +204,54 @@ static int has_handler_raised(void *context) {
   return has_raised;
 }
 
+/* Runs without the GIL. It clears `*is_done` if the outputs turn out to need more room. */
+static ingot_status run_detached(const caller *entry, void *session, ingot_tensor *ports,
+                                 int *is_done, ingot_error *error) {
+  ingot_tensor *outputs = ports + entry->input_count;
+  detached_thread thread = {PyEval_SaveThread(), entry->paused, 0};
+  if (entry->set_interrupt) entry->set_interrupt(session, has_handler_raised, &thread, NULL);
+  *is_done = 1;
+  ingot_status status =
+      entry->run_sized ? entry->run_sized(session, entry->index, ports, entry->input_count, outputs,
+                                          entry->output_count, is_done, error)
+                       : entry->run(session, entry->index, ports, entry->input_count, outputs,
+                                    entry->output_count, error);
+  PyEval_RestoreThread(thread.state);
+  return status;
+}
+
+/* Cuts each result down to its true shape. It takes over the reference to `results`. */
+static PyObject *trimmed(const caller *entry, PyObject *results, const ingot_tensor *outputs) {
+  for (int i = 0; results && i < entry->output_count; i++) {
+    PyObject *shape = shape_of(&outputs[i]), *result = PyTuple_GetItem(results, i);
+    result = shape ? PyObject_CallFunctionObjArgs(entry->trim, result, shape, NULL) : NULL;
+    Py_XDECREF(shape);
+    if (!result || PyTuple_SetItem(results, i, result)) Py_CLEAR(results);
+  }
+  return results;
+}
+
 /* `ports` holds the inputs and then the outputs. `allocate` says who makes the outputs: it is a
    Python function, NULL for NumPy, or None if they exist already. */
 static PyObject *run_in(const caller *entry, void *session, ingot_tensor *ports,
                         PyObject *allocate) {
-  ingot_tensor *inputs = ports, *outputs = ports + entry->input_count;
+  ingot_tensor *outputs = ports + entry->input_count;
+  int has_outputs = allocate == Py_None, is_done = 0;
   ingot_error error;
-  ingot_status status;
-  PyObject *results;
-  if (allocate == Py_None) {
-    results = Py_NewRef(Py_None);
-  } else {
-    status = entry->output_shapes(session, entry->index, inputs, entry->input_count, outputs,
+  ingot_status status = INGOT_OK;
+  if (!has_outputs)
+    status = entry->output_shapes(session, entry->index, ports, entry->input_count, outputs,
                                   entry->output_count, &error);
-    if (status) return raise_status(entry, status, &error);
-    if (!(results = new_outputs(entry, allocate, outputs))) return NULL;
+  while (!status) {
+    PyObject *results = has_outputs ? Py_NewRef(Py_None) : new_outputs(entry, allocate, outputs);
+    if (!results) return NULL;
+    for (int i = 0; allocate && !entry->run_sized && i < entry->output_count; i++)
+      advise_huge_pages(&outputs[i]);
+    status = run_detached(entry, session, ports, &is_done, &error);
+    if (!status && is_done)
+      return entry->run_sized && !has_outputs ? trimmed(entry, results, outputs) : results;
+    Py_DECREF(results);
   }
-  for (int i = 0; allocate && i < entry->output_count; i++) advise_huge_pages(&outputs[i]);
-  detached_thread thread = {PyEval_SaveThread(), entry->paused, 0};
-  if (entry->set_interrupt) entry->set_interrupt(session, has_handler_raised, &thread, NULL);
-  status = entry->run(session, entry->index, inputs, entry->input_count, outputs,
-                      entry->output_count, &error);
-  PyEval_RestoreThread(thread.state);
-  if (!status) return results;
-  Py_DECREF(results);
   return PyErr_Occurred() ? NULL : raise_status(entry, status, &error);
 }
 
@@ -346,16 +372,18 @@ static PyObject *with_fast_path(PyObject *self, PyObject *arguments) {
 }
 
 static int initialize(caller *self, PyObject *arguments) {
-  unsigned long long output_shapes, run, set_interrupt;
+  unsigned long long output_shapes, run, run_sized, set_interrupt;
   PyObject *mutated;
   self->arguments = Py_NewRef(arguments);
-  if (!PyArg_ParseTuple(arguments, "iKKKOOOOOOOSO!pp", &self->index, &output_shapes, &run,
-                        &set_interrupt, &self->take, &self->acquire, &self->give, &self->paused,
-                        &self->error_for, &self->ndarray, &self->empty, &mutated, &PyTuple_Type,
-                        &self->output_dtypes, &self->accepts_arrays, &self->clears_outputs))
+  if (!PyArg_ParseTuple(arguments, "iKKKKOOOOOOOOSO!pp", &self->index, &output_shapes, &run,
+                        &run_sized, &set_interrupt, &self->take, &self->acquire, &self->give,
+                        &self->paused, &self->error_for, &self->ndarray, &self->empty, &self->trim,
+                        &mutated, &PyTuple_Type, &self->output_dtypes, &self->accepts_arrays,
+                        &self->clears_outputs))
     return 0;
   self->output_shapes = (shapes_function *)(uintptr_t)output_shapes;
   self->run = (run_function *)(uintptr_t)run;
+  self->run_sized = (run_sized_function *)(uintptr_t)run_sized;
   self->set_interrupt = (interrupt_function *)(uintptr_t)set_interrupt;
   self->mutated = PyBytes_AsString(mutated);
   self->input_count = PyBytes_Size(mutated);

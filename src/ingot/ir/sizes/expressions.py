@@ -91,7 +91,11 @@ class Atom(Expr):
 
 
 class Symbol(Atom):
-    """A dynamic size with its inclusive range. `counter` and `variable` make the other kinds."""
+    """A size with its inclusive range.
+
+    It is an argument of the entry point; or the `counter` of a loop, which has an `extent`; or it
+    is `measured` from data, and has a `bound`.
+    """
 
     def __init__(
         self,
@@ -100,11 +104,14 @@ class Symbol(Atom):
         high: int = LARGEST_SIZE,
         extent: Size | None = None,
         likely: int | None = None,
+        bound: Size | None = None,
     ) -> None:
         self.name, self.low, self.high, self.extent = name, low, high, extent
         self.likely = min(max(likely or _TYPICAL_SIZE, low), high)
         self.key = f"{name}[{low}:{high}]" if extent is None else f"{name}[{_key(extent)}]"
         self.key += f"~{likely}" if likely else ""
+        self.bound = bound
+        self.key += "" if bound is None else f"<={_key(bound)}"
         self.bounds = (low, high)
         self.symbols = frozenset({self})
 

@@ -50,6 +50,8 @@ def _nonnegative(size: Size, depth: int) -> bool:
 
     if isinstance(atom, Symbol) and atom.extent is not None and not rising:
         return holds_at(atom.extent - 1)
+    if isinstance(atom, Symbol) and atom.bound is not None and not rising and holds_at(atom.bound):
+        return True
     if isinstance(atom, Extreme):
         return (any if atom.largest == rising else all)(map(holds_at, atom.operands))
     if isinstance(atom, Quotient):
@@ -65,10 +67,12 @@ def _nonnegative(size: Size, depth: int) -> bool:
     return holds_at(int(atom.bounds[0 if rising else 1]))
 
 
-def _elimination_rank(atom: Atom) -> tuple[bool, bool, int, str]:
+def _elimination_rank(atom: Atom) -> tuple[bool, int, bool, int, str]:
     """Orders atoms so that each is eliminated before the atoms that occur in its bounds."""
     counts = any(symbol.extent is not None for symbol in atom.symbols)
-    return counts, not isinstance(atom, Symbol), len(atom.key), atom.key
+    # A measured symbol's key holds its bound's, so it is longer than those of the symbols there.
+    latest = max((len(x.key) for x in atom.symbols if x.bound is not None), default=0)
+    return counts, latest, not isinstance(atom, Symbol), len(atom.key), atom.key
 
 
 def _refuted(left: Size, right: Size) -> bool:
@@ -95,6 +99,8 @@ def _choices(symbol: Symbol) -> tuple[float, ...]:
     """A symbol's trial values. Its name seeds them, so symbols differ and builds reproduce."""
     low, high, noise = symbol.low, symbol.high, zlib.crc32(symbol.name.encode())
     lasts = _trials(high if symbol.extent is None else symbol.extent - 1)
+    if symbol.bound is not None:
+        lasts = tuple(map(min, _trials(symbol.bound), lasts))
     offsets = (0, 1, noise % 97, high)
     steps = (0, high, *(offsets[(noise >> 2 * trial) % 4] for trial in range(2, _TRIALS)))
     pairs = zip(steps, lasts, strict=True)

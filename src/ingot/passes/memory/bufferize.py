@@ -7,7 +7,21 @@ from ingot.ir.custom import Custom
 from ingot.ir.graph import Graph, Node, Value, Weight
 from ingot.ir.identity import canonical_form
 from ingot.ir.layout import row_major
-from ingot.ir.plan import Buffer, Call, Choose, Copy, Kernel, Leave, Procedure, Repeat, Space, Step
+from ingot.ir.measuring import Measure, Require
+from ingot.ir.plan import (
+    Buffer,
+    Call,
+    Choose,
+    Copy,
+    Define,
+    Guard,
+    Kernel,
+    Leave,
+    Procedure,
+    Repeat,
+    Space,
+    Step,
+)
 from ingot.ir.primitives import Constant, Scatter
 from ingot.ir.program import Entry, Program
 from ingot.passes.fusion.fuse import fuse
@@ -48,6 +62,10 @@ class _Bufferizer:
                 yield self._call(unit)
             elif isinstance(unit.op, Custom):
                 yield self._custom_call(unit)
+            elif isinstance(unit.op, Measure):
+                yield Define(unit.op.symbol, self._buffer(unit.inputs[0]), unit.origin)
+            elif isinstance(unit.op, Require):
+                yield Guard(unit.op.margin, f"{unit.op.message}, in {unit.origin}")
             elif isinstance(unit.op, Branch):
                 then, otherwise = (self._arm(unit, body) for body in unit.op.bodies)
                 yield Choose(self._buffer(unit.inputs[0]), then, otherwise)

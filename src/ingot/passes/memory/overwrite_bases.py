@@ -21,7 +21,7 @@ def overwrite_bases(program: Program) -> Program:
 def _overwrite(entry: Entry) -> Graph:
     if not any(isinstance(node.op, Scatter) for node in entry.graph.walk()):
         return entry.graph
-    chosen = _choose(entry)
+    chosen = {} if entry.has_unbounded_size else _choose(entry)
     saved: dict[Value, Value] = {}
 
     def rule(builder: Builder, node: Node, op: Op, old: Sequence[Value]) -> Sequence[Value] | None:

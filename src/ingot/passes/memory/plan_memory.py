@@ -11,7 +11,7 @@ from functools import reduce
 from ingot.ir import sizes
 from ingot.ir.custom import Instance
 from ingot.ir.plan import ALIGNMENT, Buffer, Call, Kernel, Plan, Procedure, Region, Space, accesses
-from ingot.ir.sizes import Size
+from ingot.ir.sizes import Size, Symbol
 
 _MOST_ALTERNATIVES = 4
 """An offset is the largest of a few sums. More than this are replaced by one bound on them all."""
@@ -32,8 +32,8 @@ def _place_in_saved_state(buffer: Buffer) -> tuple[bool, str]:
     return isinstance(buffer.contents, Instance), buffer.contents.name
 
 
-def _padded(buffer: Buffer) -> Size:
-    return sizes.ceil_divide(buffer.type.nbytes, ALIGNMENT) * ALIGNMENT
+def _padded(buffer: Buffer, capacities: Mapping[Symbol, Size] = {}) -> Size:
+    return sizes.ceil_divide(buffer.type.at_capacity(capacities).nbytes, ALIGNMENT) * ALIGNMENT
 
 
 def _in_sequence(buffers: Iterable[Buffer]) -> Region:
@@ -51,10 +51,15 @@ def _arena(procedure: Procedure) -> Region:
         for moment, step in enumerate(accesses(procedure.steps))
         if isinstance(step, Call) and step.kernel.hot_node
     }
-    return place_buffers({x: lifetimes[x] for x in procedure.buffers(Space.ARENA)}, moments)
+    in_arena = {x: lifetimes[x] for x in procedure.buffers(Space.ARENA)}
+    return place_buffers(in_arena, procedure.capacities, moments)
 
 
-def place_buffers(lifetimes: Mapping[Buffer, range], kernels: Mapping[int, Kernel] = {}) -> Region:
+def place_buffers(
+    lifetimes: Mapping[Buffer, range],
+    capacities: Mapping[Symbol, Size],
+    kernels: Mapping[int, Kernel] = {},
+) -> Region:
     """Lays out an arena. `kernels` has, by their moments, those that get a `Region.tops`."""
     buffers = list(lifetimes)
     alive: defaultdict[int, list[Buffer]] = defaultdict(list)
@@ -62,7 +67,7 @@ def place_buffers(lifetimes: Mapping[Buffer, range], kernels: Mapping[int, Kerne
         for moment in lifetimes[buffer]:
             alive[moment].append(buffer)
     conflicts = {b: list(dict.fromkeys(x for t in lifetimes[b] for x in alive[t])) for b in buffers}
-    padded = {buffer: _padded(buffer) for buffer in buffers}
+    padded = {buffer: _padded(buffer, capacities) for buffer in buffers}
     likely = {buffer: max(1, sizes.typical(padded[buffer])) for buffer in buffers}
     pressure = {moment: sum(likely[buffer] for buffer in group) for moment, group in alive.items()}
     # No one order is best for all graphs.

@@ -26,6 +26,7 @@ from ingot.lower.ops.common import (
     operand,
     replaced,
 )
+from ingot.lower.ops.indexing.masks import true_indices
 from ingot.lower.ops.rule_helpers import aten, in_float32
 from ingot.lower.ops.terms import Term, function_for, where
 from ingot.lower.policy.registry import Category
@@ -91,11 +92,26 @@ def elements(builder: Builder, source: Value, dim: int, index: Value) -> Indexed
     return IndexedElements(replaced(picks, axis, None), (index,))
 
 
+def _without_masks(
+    builder: Builder, source: Value, indices: Sequence[Value | None]
+) -> list[Value | None]:
+    """Replaces each mask by the indices of its true elements, one tensor for each of its axes."""
+    plain: list[Value | None] = []
+    for index in indices:
+        if not index or index.dtype not in _MASKS:
+            plain.append(index)
+            continue
+        if not index.rank:
+            raise DeclinedError("a mask without axes adds one; index x[None] with mask[None]")
+        for size, wanted in zip(index.shape, source.shape[len(plain) :], strict=False):
+            builder.demand_equal(size, wanted)
+        plain += true_indices(builder, index)
+    return plain
+
+
 def _advanced(builder: Builder, source: Value, indices: Sequence[Value | None]) -> IndexedElements:
     """NumPy's advanced indexing: index axes replace adjacent indexed axes, or else go first."""
-    given = {axis: index for axis, index in enumerate(indices) if index}
-    if any(index.dtype in _MASKS for index in given.values()):
-        raise DeclinedError("a mask selects a number of elements that depends on data; use where")
+    given = {axis: x for axis, x in enumerate(_without_masks(builder, source, indices)) if x}
     common = broadcast_shape(*(index.shape for index in given.values()))
     start = min(given) if max(given) - min(given) < len(given) else 0
     kept = [size for axis, size in enumerate(source.shape) if axis not in given]

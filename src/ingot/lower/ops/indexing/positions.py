@@ -1,5 +1,6 @@
-"""Slices of a known length at a position known only at run time, as in a KV cache or a ring."""
+"""Slices at a position that is known only at run time, as in a KV cache or a ring."""
 
+from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.sizes import Size
@@ -25,17 +26,24 @@ def _consecutive(context: Context, size: Size, start: Number, length: Size, step
 
 
 def _sliced(
-    context: Context, size: Size, start: Number | None, end: Number | None, step: Size, length: Size
+    context: Context,
+    size: Size,
+    start: Number | None,
+    end: Number | None,
+    step: Size,
+    length: Size | None,
 ) -> Term:
-    """Returns the positions of a slice, and checks that it has the length it was traced with."""
+    """Returns the positions of a slice. It must have `length`, or if that is None is measured."""
     limit, stride = _number(context, size), _number(context, step)
     first, last = (
         _from_end(context, x, size).clamp(0, limit)
         for x in (0 if start is None else start, size if end is None else end)
     )
     found = ((last - first).map("max", 0) + stride - 1).map("floor_divide", stride)
-    fits = found.equals(_number(context, length))
-    check(fits, f"a slice must have the length {length}")
+    if length is None:
+        length = context.builder.measure(found.value, sizes.ceil_divide(size, step))
+    else:
+        check(found.equals(_number(context, length)), f"a slice must have the length {length}")
     return _consecutive(context, size, RuntimeNumber(first.value), length, step)
 
 
@@ -52,7 +60,8 @@ def slice_(
     context: Context, source: Value, dim: int, start: Number | None, end: Number | None, step: Size
 ) -> Value:
     axis = axis_of(dim, source.rank)
-    positions = _sliced(context, source.shape[axis], start, end, step, context.result.shape[axis])
+    length = context.result.shape[axis] if context.results[0] else None
+    positions = _sliced(context, source.shape[axis], start, end, step, length)
     return _read(context, source, axis, positions)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from ingot.ir.graph import Value
 from ingot.ir.indexing import Index
 from ingot.ir.primitives import Scatter
 from ingot.ir.sizes import Shape, Size
-from ingot.lower.lowering import Context, DeclinedError, Lowering, SizeOrRuntime, Table
+from ingot.lower.lowering import Context, Lowering, SizeOrRuntime, Table
 from ingot.lower.ops.common import axis_of, demand_at_most, replaced
 from ingot.lower.ops.indexing import positions
 from ingot.lower.ops.rule_helpers import assert_all, aten
@@ -286,12 +287,13 @@ RULES = Category(
 def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Tensor:
     """Computes, for each position, the number of runs that end at or before it."""
     if output_size is None:
-        raise DeclinedError("the size of its result depends on the data; pass output_size")
+        output_size = cast(int, repeats.sum().item())
+        torch._check(output_size >= 0)  # type: ignore[no-untyped-call,unused-ignore]
     fits = (repeats >= 0).all() & (repeats.sum() == output_size)
     assert_all(fits, "the repeats must not be negative, and must add up to output_size")
     ends = repeats.cumsum(0).clamp(0, output_size)
     ended = repeats.new_zeros(output_size + 1).scatter_add(0, ends, torch.ones_like(repeats))
-    return ended[:output_size].cumsum(0, dtype=repeats.dtype)
+    return ended.narrow(0, 0, output_size).cumsum(0, dtype=repeats.dtype)
 
 
 @RULES.rule(aten.nonzero_static.default)
