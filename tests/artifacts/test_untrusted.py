@@ -154,7 +154,7 @@ def test_a_newer_version_is_refused_by_name(honest, runtime, run, tmp_path):
     file = write(honest, honest.artifact.bytecode, tmp_path / "m.ingot")
     file.write_bytes(file.read_bytes()[:8] + b"\7" + file.read_bytes()[9:])
     assert "format version 7" in run("inspect", file, status=1)
-    with pytest.raises(ingot.FormatError, match=r"format version 7, but .* up to version 1"):
+    with pytest.raises(ingot.FormatError, match=r"format version 7, but .* up to version 2"):
         ingot.load(file, runtime=runtime(":mlp"))
 
 

@@ -28,7 +28,7 @@ def plain():
 def mixed():
     ingot.decomposition("sin", category="mine")(lambda x: opaque(x))
     ingot.decomposition("cos")(lambda x: 1 - x * x / 2)
-    return lambda x: (x.sin(), x.cos(), x.nonzero(), x.exp()), torch.ones(3)
+    return lambda x, y: (x.sin(), x.cos(), torch.linalg.eigvals(y), x.exp()), (torch.ones(3), torch.eye(2))
 
 def bytes_in():
     return lambda x: x, torch.ones(3, dtype=torch.float8_e5m2)
@@ -86,7 +86,7 @@ def test_a_rule_that_opens_into_what_is_unsupported_does_not_count(output):
     assert support(output("ops coverage ops_models.py:mixed --json")) == {
         "aten.sin.default": ("unsupported", None),
         "aten.cos.default": ("decomposed", "user"),
-        "aten.nonzero.default": ("unsupported", None),
+        "aten.linalg_eigvals.default": ("unsupported", None),
         "aten.exp.default": ("lowered", None),
     }
 
@@ -143,6 +143,6 @@ def test_the_core_is_covered_and_its_page_is_current():
     # Another version of PyTorch has other core operators, and may decompose them in other ways.
     rows = [row for row in report.rows if f"`{row.operator}`" in page]
     assert len(rows) > 150
-    assert {row.operator for row in rows if row.reason} == {"aten.nonzero.default"}
+    assert not [row.operator for row in rows if row.reason]
     if f"of PyTorch {report.torch}," in page:
         assert page == f"{report.markdown()}\n", "run the command that the page names"

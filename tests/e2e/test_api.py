@@ -138,6 +138,6 @@ def test_a_request_is_checked_before_the_model_is_run(tmp_path):
 
 
 def test_an_unsupported_model_leaves_its_graph_in_the_dump_and_no_build(tmp_path):
-    with pytest.raises(ingot.UnsupportedError, match="nonzero"):
-        ingot.build(torch.nonzero, torch.ones(1), out=tmp_path / "out", dump=tmp_path)
+    with pytest.raises(ingot.UnsupportedError, match="eig"):
+        ingot.build(torch.linalg.eigvals, torch.ones(2, 2), out=tmp_path / "out", dump=tmp_path)
     assert [file.name for file in tmp_path.iterdir()] == ["00-aten.txt"]

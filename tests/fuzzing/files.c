@@ -117,11 +117,15 @@ static void run_entry(ig_session *session, int number, int size, int byte) {
   for (int i = 0; ready && i < entry.output_count; i++) mark_output(&outputs[i], bytes[i], mark);
   /* A new workspace for each run ends where the run's own does. */
   runtime_set_workspace(session, NULL, 0, &error);
-  if (ready && !runtime_run(session, number, ports, entry.input_count, outputs, entry.output_count,
-                            &error)) {
-    ran++;
-    for (int i = 0; i < entry.output_count; i++)
-      if (is_marked(&outputs[i], bytes[i], mark)) abort();
+  int is_done = 0;
+  if (ready && !runtime_run_sized(session, number, ports, entry.input_count, outputs,
+                                  entry.output_count, &is_done, &error)) {
+    ran += is_done;
+    for (int i = 0; is_done && i < entry.output_count; i++) {
+      int64_t used = ig_width(outputs[i].dtype);
+      for (int axis = 0; axis < outputs[i].rank; axis++) used *= outputs[i].shape[axis];
+      if (is_marked(&outputs[i], used, mark)) abort();
+    }
   } else {
     runtime_reset(session, &error);
   }

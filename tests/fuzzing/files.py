@@ -69,6 +69,12 @@ def seeds():
     yield attends, image, {}
     yield nn.GRU(24, 4), rows, {}
     yield branches, rows, {}
+    yield (lambda x: (kept := x[x[:, 0] <= 0]) @ kept[1:].T), rows, {}
+    yield (
+        (lambda x: x.repeat_interleave(x[0, 0].long().abs() + x[:, 1].long() % 3 + 90, 0)),
+        rows,
+        {},
+    )
     yield (lambda x: (x.topk(3).indices, x.cumsum(0), x.amax(0))), rows, {}
     yield (lambda x: functional.pad(x, (2, 2), "reflect").T.flatten()), rows, {}
     yield (lambda x: functional.interpolate(x, scale_factor=1.5)), image, {}

@@ -188,7 +188,7 @@ def test_everything_unsupported_is_listed_at_once():
     def f(x):
         y = opaque(x) + 1
         y = opaque(y)
-        found = y.nonzero().float() * 2
+        found = torch.linalg.eigh(y).eigenvectors * 2
         return opaque(found), torch.linalg.eigvals(y)
 
     with pytest.raises(UnsupportedError) as raised:
@@ -198,11 +198,11 @@ def test_everything_unsupported_is_listed_at_once():
     for line in (
         "y = opaque(x) + 1",
         "y = opaque(y)",
-        "found = y.nonzero()",
+        "found = torch.linalg.eigh(y)",
         "return opaque(found)",
     ):
         assert f": {line}" in text
-    for part in ("test_capture_rules.py:", "aten.nonzero.default", "linalg_eigvals"):
+    for part in ("test_capture_rules.py:", "linalg_eigh", "linalg_eigvals"):
         assert part in text
     assert "aten.mul" not in text
 

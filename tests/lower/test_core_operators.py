@@ -119,6 +119,7 @@ USES = {
     # Of these, only what does not depend on memory or on the generator is compared.
     "empty.memory_format": (lambda op, x: op([2, 4]).copy_(x), X),
     "empty_strided": (lambda op, x: op([2, 4], [1, 2]).copy_(x), X),
+    "nonzero": (lambda op, x: op(x > 0), X),
     "rand": (lambda op: op([9]).floor(),),
     "randn": (lambda op: op([9]).isfinite(),),
     "randperm": (lambda op: op(9).sort().values,),
@@ -146,7 +147,7 @@ def test_every_core_operator_has_a_sample():
     every = {name.removeprefix("aten::") for name in names}
     core = {name for name in every if torch.Tag.core in getattr(operator_named(name), "tags", ())}
     assert len(core) > 180
-    assert core - set(SAMPLES) == {"nonzero"}
+    assert core <= set(SAMPLES)
 
 
 @pytest.mark.slow

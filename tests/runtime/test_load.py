@@ -105,7 +105,7 @@ def test_every_byte_that_matters_is_checked(folder):
         (lambda content: content[:-1], "cut short"),
         (lambda content: content + b"\0", "too long"),
         (lambda content: content[:-1] + b"\xff", "the weights do not match their checksum"),
-        (lambda content: content[:8] + b"\x07" + content[9:], "format version 7, but .* version 1"),
+        (lambda content: content[:8] + b"\x07" + content[9:], "format version 7, but .* version 2"),
     ],
 )
 def test_damage_is_named(folder, change, message):

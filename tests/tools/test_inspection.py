@@ -68,12 +68,14 @@ def test_explain_needs_no_compiler_and_accounts_for_everything(monkeypatch):
 
 
 def test_explain_shows_what_is_left_to_pytorch():
-    report = ingot.explain(lambda x: (x.sin().nonzero() * 2).cumsum(0), (torch.ones(4),))
+    report = ingot.explain(
+        lambda x: (torch.linalg.eigh(x.sin())[1] * 2).cumsum(0), (torch.ones(4, 4),)
+    )
     assert (report.operators[0].operator, report.operators[0].status) == (
-        "aten.nonzero.default",
+        "aten.linalg_eigh.default",
         "left to PyTorch",
     )
-    assert "x.sin().nonzero()" in str(report) and "A build would fail" in str(report)
+    assert "eigh(x.sin())" in str(report) and "A build would fail" in str(report)
     assert [x.calls[0].operators[0] for x in report.entries] == [
         "aten.sin.default",
         "aten.mul.Tensor",

@@ -1,8 +1,7 @@
 """Runs a Graph in NumPy: the meaning of the IR, for folding constants and for tests."""
 
-from typing import TypeAlias
-from ingot.ir.sizes import Symbol
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ingot.ir.dtypes import Array, storage
 from ingot.ir.graph import Graph, InvalidIRError, Node, Value, require
 from ingot.ir.measuring import Measure, Require
 from ingot.ir.primitives import Known, concrete
+from ingot.ir.sizes import Symbol
 
 
 def evaluate(node: Node, arrays: Sequence[Array], known: Known) -> Array | None:

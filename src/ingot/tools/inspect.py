@@ -145,6 +145,8 @@ def _entry(plan: Bytecode, entry: EntryRecord, runtime: RuntimeContents | None) 
 def _formulas(entry: EntryRecord) -> list[str]:
     """Returns the text of each size formula. A formula refers only to earlier ones."""
     names, texts = {size.formula: size.name for size in entry.input_sizes}, list[str]()
+    measured = (step.subject for step in entry.steps if step.action == Action.DEFINE)
+    names |= {formula: f"data{at}" for at, formula in enumerate(measured)}
     for number, formula in enumerate(entry.formulas):
         if formula.operation not in _TEMPLATES:
             texts.append(names.get(number, str(formula.left)))
@@ -169,6 +171,7 @@ def _step(
         return StepReport(f"{name} -> {step.target}" if jumps else name)
     routine = entry.routines[step.subject]
     needs = (plan.needs[x].name for instruction in routine.body for x in instruction.needs)
-    is_custom = not plan.needs[routine.compiled.kernel].name
+    # Only the name of a custom operator has a schema.
+    is_custom = any("(" in plan.needs[x.kernel].name for x in routine.body)
     is_compiled = (is_custom or runtime.has_compiled(plan, routine)) if runtime else None
     return StepReport("call", step.schemas, tuple(needs), is_compiled)

@@ -34,7 +34,9 @@ HEADER = f"""\
 """
 _NAMES_WIDTH = 400
 """A larger group takes several lines, so that a change to it shows in a diff."""
-_OTHER_PRIMITIVES = "cast bitcast reduce scan scatter argsort matmul conv depthwise attention"
+_OTHER_PRIMITIVES = (
+    "cast bitcast reduce scan scatter argsort measure matmul conv depthwise attention"
+)
 _SPECIAL_ROWS = {
     BASE: BASE_NODES | {f"{DTYPE}float64"},
     TRAINING: {f"{PRIMITIVE}{x}" for x in ("cast", "mul", "sub")},

@@ -93,6 +93,8 @@ def _described(rule: Rule) -> str:
 def _entry(
     procedure: Procedure, arena: Region, known: Mapping[Symbol, int], names: Mapping[Kernel, str]
 ) -> EntryPlan:
+    known = work.with_data_sizes(procedure, known)
+    shown = {x: size for x, size in known.items() if x not in procedure.limits.values()}
     calls: list[KernelCall] = []
     writers: dict[Buffer, int] = {}
     moments = []  # For each call, its time on the scale of the buffers' lifetimes.
@@ -120,7 +122,7 @@ def _entry(
             alive[moment] += each.bytes
     totals = value_at(arena.size, known), max(alive.values(), default=0)
     return EntryPlan(
-        procedure.signature.name, by_name(known), tuple(calls), tuple(held.values()), *totals
+        procedure.signature.name, by_name(shown), tuple(calls), tuple(held.values()), *totals
     )
 
 

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ingot.errors import IngotError
 from ingot.ir.dtypes import Array
+from ingot.ir.program import general_name
 from ingot.ir.sizes import Symbol
 from ingot.runtime import Model
 from ingot.runtime.model import entries_of, threads_of
@@ -54,13 +56,30 @@ def _entry(subject: Subject, name: str, inputs: Sequence[Any]) -> EntryTime:
     for _ in range(_TURNS):
         whole += turn(subject.model, _seconds)
         runs += turn(observed, observer.timed)
-    known = sizes_of(subject.procedures[name].signature, inputs)
+    known = sizes_of(subject.procedures[name].signature, inputs) | _data_sizes(
+        subject, name, inputs
+    )
     runs.sort(key=lambda events: int((events[:, 2] - events[:, 1]).sum()))
     middle_half = runs[len(runs) // 4 : len(runs) - len(runs) // 4]
     kernels = sorted(_kernels(subject, middle_half, known), key=lambda kernel: -kernel.seconds)
     events = tuple(_events(subject, runs[len(runs) // 2]))
     total = sum(kernel.seconds for kernel in kernels)
     return EntryTime(name, by_name(known), statistics.median(whole), total, tuple(kernels), events)
+
+
+def _data_sizes(subject: Subject, name: str, inputs: Sequence[Tensor]) -> dict[Symbol, int]:
+    """The sizes from data as they are at the last call of a run on `inputs`."""
+    (model, observer), symbols = subject.observed, subject.procedures[name].capacities
+    found = dict.fromkeys(symbols, 0)
+
+    def watch(_number: int, _is_done: bool, _addresses: Any, values: Any) -> None:
+        found.update({symbol: values[subject.artifact.slots[symbol.name]] for symbol in symbols})
+
+    if symbols:
+        model.reset()
+        with observer.watching(watch):
+            entries_of(model)[general_name(name)].run([x.clone() for x in inputs])
+    return found
 
 
 def _seconds(run: Callable[[], object]) -> float:

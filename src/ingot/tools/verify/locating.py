@@ -115,13 +115,12 @@ def _faulty_call(
     subject: Subject, name: str, inputs: Sequence[Tensor], run: ReferenceRun
 ) -> Call | None:
     """Finds the first call whose C disagrees with the interpreter on the same operands."""
-    (model, observer), signature = subject.observed, subject.procedures[name].signature
-    symbols = [*(x.symbol for x in signature.bindings), *subject.procedures[name].counters]
+    (model, observer), symbols = subject.observed, subject.procedures[name].symbols
     expected: list[Array] = []
     found: list[Call] = []
     by_name = {node.name: held for node, held in run.env.items()}
 
-    def evaluate(call: Call, operands: list[Array], known: Mapping[Symbol, int]) -> list[Array]:
+    def evaluate(call: Call, operands: list[Array], known: dict[Symbol, int]) -> list[Array]:
         """Interprets a kernel. What NumPy cannot compute, such as custom C, comes from eager."""
         body = call.kernel.body
         origins = dict(zip(body.nodes, call.origins, strict=True))

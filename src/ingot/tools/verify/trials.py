@@ -10,7 +10,7 @@ from ingot.ir.plan import Procedure
 from ingot.ir.program import Signature
 from ingot.ir.sizes import Symbol
 from ingot.tools.subject import sizes_of
-from ingot.tools.work import value_at
+from ingot.tools.work import value_at, with_data_sizes
 
 _LARGEST = 4096
 """A size is tried up to this, or up to a few times the example's."""
@@ -47,6 +47,7 @@ def other_sizes(procedure: Procedure, example: Sequence[Tensor]) -> Iterator[lis
 def _elements(procedure: Procedure, known: Mapping[Symbol, int]) -> int:
     """The number of elements in the largest tensor."""
     buffers = (buffer for call in procedure.calls for buffer in call.writes)
+    known = with_data_sizes(procedure, known)
     return max((value_at(x.type.numel, known) for x in (*procedure.ports, *buffers)), default=0)
 
 
