@@ -28,7 +28,7 @@ def plain():
 def mixed():
     ingot.decomposition("sin", category="mine")(lambda x: opaque(x))
     ingot.decomposition("cos")(lambda x: 1 - x * x / 2)
-    return lambda x, y: (x.sin(), x.cos(), torch.linalg.eigvals(y), x.exp()), (torch.ones(3), torch.eye(2))
+    return lambda x: (x.sin(), x.cos(), torch.linalg.eigvals(x), x.exp()), torch.eye(3)
 
 def bytes_in():
     return lambda x: x, torch.ones(3, dtype=torch.float8_e5m2)

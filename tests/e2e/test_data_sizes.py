@@ -1,4 +1,4 @@
-"""Sizes from data as users meet them: in Python, C and JavaScript, in runtimes, and in the tools."""
+"""Sizes from data as users meet them: in Python, C, JavaScript, runtimes and the tools."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor

@@ -24,7 +24,13 @@ from ingot.toolchain.compiler import COMPILE_FLAGS
 from ingot.toolchain.targets import TARGETS
 
 SANITIZERS = ["-fsanitize=fuzzer-no-link,address,undefined", "-fno-sanitize-recover=all"]
-LIMITS = {"STATE_BYTES": 1 << 20, "WORKSPACE_BYTES": 1 << 23, "ITERATIONS": 64, "POINTS": 1 << 24}
+LIMITS = {
+    "STATE_BYTES": 1 << 20,
+    "WORKSPACE_BYTES": 1 << 23,
+    "DATA_BYTES": 1 << 23,
+    "ITERATIONS": 64,
+    "POINTS": 1 << 24,
+}
 """Low, so that a mutant within them is quick."""
 VARYING = {0: torch.export.Dim("n", min=1, max=40)}
 

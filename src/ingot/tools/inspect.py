@@ -126,7 +126,9 @@ def describe_file(file: layout.File, runtime: RuntimeContents | None) -> FileRep
 
 def _entry(plan: Bytecode, entry: EntryRecord, runtime: RuntimeContents | None) -> EntryReport:
     texts = _formulas(entry)
-    dims = (texts[number] for number in entry.dims)
+    # If the ports' true shapes differ from their capacities, they come second.
+    start = len(entry.dims) - sum(port.rank for port in entry.ports)
+    dims = (texts[number] for number in entry.dims[start:])
     ports = [
         f"{x.name}: {DType(x.dtype)}[{', '.join(islice(dims, x.rank))}]"
         + (" (mutated)" if x.mutated else "")

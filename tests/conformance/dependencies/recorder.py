@@ -30,7 +30,7 @@ from ingot.lower.rule import Rule
 from ingot.lower.symbolic import SizeTable
 from ingot.tools.coverage.samples import Operand
 
-WITHOUT_KERNEL = frozenset({"view", "concat", "full", "iota", "constant"})
+WITHOUT_KERNEL = frozenset({"view", "concat", "full", "iota", "constant", "require"})
 
 _OTHER_DTYPES = (
     torch.complex64,
