@@ -44,8 +44,8 @@ def outcomes_of(info, sample, executor):
         model = executor(behind_a_mask, (masks[0], *sample.inputs()), None)
     except IneligibleError:
         return
-    except ingot.IngotError:
-        yield "refused", ""
+    except ingot.IngotError as error:
+        yield "refused", " ".join(str(error.__cause__ or error).split())[:200]
         return
     except Exception as error:
         yield "CRASHED", failure_of(error)[1]
@@ -86,7 +86,7 @@ def main():
     parser.add_argument("--max-samples", type=int, default=2, metavar="N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, metavar="N")
-    parser.add_argument("--stops", action="store_true", help="list the runs that ended in an error")
+    parser.add_argument("--errors", action="store_true", help="list refusals and runs that stopped")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -98,7 +98,7 @@ def main():
     for name, found in in_workers(lambda x: run_case(x, options), names, options.jobs, 300):
         for status, detail in [("CRASHED", found)] if isinstance(found, LostError) else found:
             totals[status] += 1
-            if status.isupper() or (options.stops and status == "stopped"):
+            if status.isupper() or (options.errors and status != "right"):
                 print(name, status, detail, flush=True)
     print(dict(totals))
     return any(status.isupper() for status in totals)

@@ -75,4 +75,4 @@ def adopt_sizes(frame: Frame, examples: Sequence[Any], results: Sequence[Any]) -
 def _paired_sizes(examples: Sequence[Any], results: Sequence[Any]) -> Iterator[tuple[Any, Size]]:
     for example, result in zip(examples, results, strict=False):
         if isinstance(example, torch.Tensor) and isinstance(result, Value | Complex):
-            yield from zip(example.shape, result.shape, strict=False)
+            yield from zip(example.shape, result.type.shape, strict=False)

@@ -343,8 +343,8 @@ class Importer:
         for condition in trace.conditions:
             frame.builder.demand(condition.margin, condition.text)
         # Each import of the trace measures its sizes from data anew.
-        table, path = trace.sizes.copy(), (*frame.path, step)
-        inner = Frame(trace.module, table, frame.builder, frame.draws, path)
+        table = trace.sizes.copy()
+        inner = Frame(trace.module, table, frame.builder, frame.draws, (*frame.path, step))
         try:
             results = self._import_graph(inner, tracing.operands(call), used)
             for claim in trace.claims_on_data:
@@ -406,7 +406,7 @@ def _with_shape(builder: Builder, result: Any, type: TensorType) -> Any:
 
 
 def _symbols_of(results: Sequence[Any]) -> set[Symbol]:
-    shapes = (x.shape for x in results if isinstance(x, Value | Complex))
+    shapes = (x.type.shape for x in results if isinstance(x, Value | Complex))
     return {symbol for shape in shapes for size in shape for symbol in sizes.symbols(size)}
 
 
