@@ -26,6 +26,9 @@ from .trial import failure_of
 from .unspecified import has_unspecified_elements
 from .workers import LostError, in_workers
 
+_CRASH_EAGER = {"_segment_reduce.offsets"}
+"""PyTorch does not check that their other operands fit the number of rows."""
+
 
 def with_rows(sample, mask):
     first = sample.tensors[0]
@@ -93,7 +96,7 @@ def main():
     torch.set_num_threads(1)
     gc.freeze()
     names = [x for x in OPINFOS if any(fnmatch.fnmatchcase(x, each) for each in options.names)]
-    names = [name for name in names if applies(name, "float32")]
+    names = [name for name in names if applies(name, "float32") and name not in _CRASH_EAGER]
     totals = collections.Counter()
     for name, found in in_workers(lambda x: run_case(x, options), names, options.jobs, 300):
         for status, detail in [("CRASHED", found)] if isinstance(found, LostError) else found:

@@ -86,8 +86,8 @@ class Selecting(nn.Module):
 
     def forward(self, x):
         hidden = self.linear(x[x > 0][:, None])
-        attended = nn.functional.scaled_dot_product_attention(*[hidden[None, None]] * 3)
-        return self.conv(attended[0].mT[..., None].expand(1, 32, -1, 8)).mean((0, 1, 3))
+        attended = (hidden @ hidden.T).softmax(1) @ hidden
+        return self.conv(attended.T[..., None].expand(1, 32, -1, 8)).mean((0, 1, 3))
 
 
 def test_c_runs_every_size_in_a_workspace_that_was_lent_beforehand(tmp_path):

@@ -123,15 +123,17 @@ static int swap(ig_run *run) {
 
 static const ig_entry entries[] = {
     {"forward", 1, 1, 1, 2, forward_ports, forward_symbols, kernels, always_fine, forward_shapes,
-     forward_arena, forward, NULL},
+     forward_arena, forward, NULL, NULL},
     {"lookup", 1, 1, 1, 3, lookup_ports, lookup_symbols, kernels, always_fine, lookup_shapes,
-     lookup_arena, lookup, NULL},
+     lookup_arena, lookup, NULL, NULL},
     {"bump", 2, 0, 1, 0, bump_ports, bump_symbols, NULL, bump_violated, bump_shapes, no_arena,
-     bump, NULL},
-    {"tally", 1, 1, 0, 0, tally_ports, NULL, NULL, always_fine, no_shapes, no_arena, tally, NULL},
+     bump, NULL, NULL},
+    {"tally", 1, 1, 0, 0, tally_ports, NULL, NULL, always_fine, no_shapes, no_arena, tally,
+     NULL, NULL},
     {"halves", 0, 1, 0, 0, half_ports + 1, NULL, NULL, always_fine, halves_shapes, no_arena,
-     halves, NULL},
-    {"swap", 1, 1, 0, 0, half_ports, NULL, NULL, always_fine, swap_shapes, no_arena, swap, NULL},
+     halves, NULL, NULL},
+    {"swap", 1, 1, 0, 0, half_ports, NULL, NULL, always_fine, swap_shapes, no_arena, swap,
+     NULL, NULL},
 };
 
 const ig_program ig_compiled = {{PLAN}, 16, STATE_BYTES, -1, 2, 6, entries, 0, NULL};

@@ -33,3 +33,5 @@ BASE_OPERATORS = frozenset(
     [*(f"aten::{x}" for x in _OPERATORS.split()), *(f"prims::{x}" for x in _PRIMS.split())]
 )
 BASE_NODES = BASE_OPERATORS | {f"ingot::{x}" for x in _PRIMITIVES.split()}
+WITH_DATA_SIZES = frozenset({"aten::index", "aten::where"})
+"""One form of each gives a size from data. Only a runtime that lists them holds that form."""

@@ -20,7 +20,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.functions import FUNCTIONS
 from ingot.lower.policy.forms import functional_forms
 
-from .base import BASE_NODES
+from .base import BASE_NODES, WITH_DATA_SIZES
 from .recorder import is_supported, packet_name
 
 HEADER = f"""\
@@ -38,7 +38,7 @@ _OTHER_PRIMITIVES = (
     "cast bitcast reduce scan scatter argsort measure matmul conv depthwise attention"
 )
 _SPECIAL_ROWS = {
-    BASE: BASE_NODES | {f"{DTYPE}float64"},
+    BASE: (BASE_NODES - WITH_DATA_SIZES) | {f"{DTYPE}float64"},
     TRAINING: {f"{PRIMITIVE}{x}" for x in ("cast", "mul", "sub")},
     EVERYTHING: {
         *(f"{PRIMITIVE}{x}" for x in (*FUNCTIONS, *_OTHER_PRIMITIVES.split())),
