@@ -1,5 +1,6 @@
 /* Runs a model of 300 floats, whose output has one element for each positive one. */
 #include <assert.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,7 +29,8 @@ int main(void) {
     x[count - 1] = (float)count / LENGTH;
     ingot_tensor output = room;
     int is_done;
-    assert(!model_run_sized(session, 0, &input, 1, &output, 1, &is_done, &error));
+    if (model_run_sized(session, 0, &input, 1, &output, 1, &is_done, &error))
+      return fprintf(stderr, "%d elements: %s\n", count, error.message), 1;
     assert(is_done && output.shape[0] == count);
   }
   model_session_destroy(session);

@@ -13,6 +13,7 @@ from torch.export import Dim
 import ingot
 from ingot.artifacts.file.layout import read_file
 from ingot.cli.application import execute
+from ingot.toolchain.compiler import COMPILE_FLAGS
 from tests.helpers.support import assert_matches_eager, assert_same
 from tests.toolchain.targets import kit
 
@@ -90,12 +91,31 @@ class Selecting(nn.Module):
         return self.conv(attended.T[..., None].expand(1, 32, -1, 8)).mean((0, 1, 3))
 
 
+@pytest.mark.slow
 def test_c_runs_every_size_in_a_workspace_that_was_lent_beforehand(tmp_path):
     ingot.build(Selecting().eval(), (torch.ones(300),), out=tmp_path)
     assert re.search(r"output 0: .*\[data0\]\n.*data0 <= 300", (tmp_path / "model.h").read_text())
     source = Path(__file__).with_name("data_sizes.c")
     kit.run("cc", "-I.", source, "libmodel.a", "-lm", "-pthread", "-o", "checks", cwd=tmp_path)
     kit.run("./checks", cwd=tmp_path)
+
+
+def attend(x, is_never_empty=False):
+    kept = x[x[:, 0] > 0]
+    if is_never_empty:
+        torch._check(kept.shape[0] > 0)
+    return nn.functional.scaled_dot_product_attention(*[kept[None, None]] * 3)
+
+
+def test_a_question_about_such_a_size_is_answered_by_a_check():
+    x = torch.linspace(-1, 1, 64).view(8, 8)
+    with pytest.raises(ingot.UnsupportedError, match=r"scaled_dot.*torch._check"):
+        ingot.compile(attend, (x,))
+    model = ingot.compile(lambda x: attend(x, is_never_empty=True), (x,))
+    for other in (x, x - 0.7, x + 2):
+        assert_same(model(other), attend(other))
+    with pytest.raises(ingot.InputError):
+        model(x - 2)
 
 
 def test_the_example_program_makes_room(tmp_path):
@@ -132,8 +152,16 @@ def test_only_a_runtime_that_has_the_feature_takes_such_a_file(tmp_path, monkeyp
     assert "[data0, 1]" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_tools_understand_such_sizes():
     model, x = Selecting().eval(), torch.tensor([1.0, -1, 2, -3, 4])
     assert ingot.explain(model, (x,)).entries[0].sizes == {"data0": 5}
     assert ingot.verify(model, (x,), inputs=[(x.abs(),)]).passed
     assert ingot.profile(model, (x,)).entries[0].sizes == {"data0": 3}
+
+
+@pytest.mark.slow
+def test_a_runtime_without_the_feature_links_unoptimized(tmp_path):
+    assert not execute(["runtime", "-o", str(tmp_path)])
+    sources = [*COMPILE_FLAGS, "-O0", "-fPIC", *tmp_path.glob("src/*.c")]
+    kit.run("cc", "-shared", "-Wl,--no-undefined", *sources, "-lm", "-pthread", cwd=tmp_path)

@@ -79,7 +79,7 @@ def test_every_primitive_of_a_kernel_has_its_digest():
 
 def test_a_kernel_and_a_plan_have_theirs():
     assert digest(make_kernel()).hex()[:8] == "0c1bffcc"
-    assert digest(make_plan()).hex()[:8] == "d16bc542"
+    assert digest(make_plan()).hex()[:8] == "644a644d"
 
 
 def test_what_changes_the_code_changes_the_digest():

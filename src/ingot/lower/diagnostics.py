@@ -155,7 +155,8 @@ def _explain(
     if needs_values(error):
         return UnsupportedError(
             f"the model's control flow or sizes depend on the values in a tensor{place}; "
-            "compute both ways and choose with torch.where"
+            "compute both ways and choose with torch.where, or if a size from data always meets "
+            "a condition, state it first, as in torch._check(kept.shape[0] > 0)"
         )
     text = str(error).split("The error above occurred")[0].strip() or type(error).__name__
     for symptom, meaning in _EXPORT_LIMITS.items():

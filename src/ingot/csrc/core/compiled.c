@@ -48,7 +48,7 @@ IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_
     for (int i = 0; i < entry->kernel_count; i++) {
       if (!data->is_used_by[i]) continue;
       ig_divide(&binding->steps[i], entry->kernels[i], binding->sizes, session->threads);
-      ig_note_scratch(binding, &binding->steps[i]);
+      if (IG_DATA_SIZES) ig_note_scratch(session, binding, &binding->steps[i]);
     }
   }
   for (int i = 0; i < entry->kernel_count; i++) {

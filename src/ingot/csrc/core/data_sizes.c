@@ -53,9 +53,10 @@ int ig_define(ig_run *run, int slot, const void *source, int64_t bound, int limi
   return 0;
 }
 
-IG_COLD void ig_note_scratch(ig_binding *binding, const ig_step *step) {
-  if (step->work.scratch > IG_MAX_BYTES / IG_MAX_THREADS) return; /* The run reports it. */
-  size_t bytes = step->threads * ig_aligned(step->work.scratch);
+IG_COLD void ig_note_scratch(const ig_session *session, ig_binding *binding, const ig_step *step) {
+  int64_t each = step->work.most_scratch ? step->work.most_scratch : step->work.scratch;
+  if (each > IG_MAX_BYTES / IG_MAX_THREADS) return; /* The run reports it. */
+  size_t bytes = (step->work.most_scratch ? session->threads : step->threads) * ig_aligned(each);
   if (bytes > binding->shared_scratch_bytes) binding->shared_scratch_bytes = bytes;
 }
 
@@ -68,7 +69,7 @@ int ig_place_scratch(ig_session *session, ig_step *step) {
   size_t bytes = step->threads * step->scratch_bytes;
   if (is_possible && step->scratch_start + bytes <= session->workspace_bytes) return 0;
 
-  /* Scratch need not grow with the sizes, so the samples that sized it may have missed a peak. */
+  /* An extent such as n * (N - n) has its peak between the samples that sized the scratch. */
   if (is_possible && bytes > session->spare_bytes && !session->workspace_is_lent) {
     ig_release(session->spare);
     session->spare = ig_allocate(bytes);

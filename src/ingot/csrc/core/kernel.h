@@ -36,6 +36,8 @@ typedef struct {
   int64_t cost;     /* The total, roughly in cycles; or 0 if that is not known. */
   int64_t scratch;  /* Bytes for each thread. */
   int64_t block[6]; /* Block sizes and other choices, which only the kernel reads. */
+  /* If a smaller shape may need more scratch, an amount that serves them all; or else 0. */
+  int64_t most_scratch;
 } ig_work;
 
 typedef struct ig_run ig_run;

@@ -22,7 +22,9 @@
 /* No tensor or arena is larger. The headroom lets sums of byte counts go unchecked. */
 #define IG_MAX_BYTES (sizeof(size_t) > 4 ? INT64_C(1) << 48 : INT64_C(1) << 30)
 
-#ifndef IG_DATA_SIZES /* Whether this library holds data_sizes.c. */
+/* Whether this library holds data_sizes.c. Each call into that tests it, so that even an
+   unoptimized build drops the call. */
+#ifndef IG_DATA_SIZES
 #define IG_DATA_SIZES 0
 #endif
 #ifndef IG_MOST_DATA_BYTES /* Sizes from data may grow the workspace and the outputs up to this. */
@@ -123,7 +125,7 @@ static inline __attribute__((unused)) size_t ig_aligned(size_t bytes) {
   return (bytes + INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
 }
 
-/* A constant NULL in a library without data_sizes.c, so that the calls into it vanish. */
+/* A constant NULL in a library without data_sizes.c, so that the code for it vanishes. */
 #define IG_DATA_SIZES_OF(entry) (IG_DATA_SIZES ? (entry)->data_sizes : NULL)
 
 /* The bytes of the arena and the outputs. */
@@ -217,7 +219,7 @@ void ig_forget_limits(ig_binding *binding);
 
 /* Makes the shared scratch large enough for a step, as divided for some sizes from data. */
 #define ig_note_scratch IG_LINK_NAME(note_scratch)
-void ig_note_scratch(ig_binding *binding, const ig_step *step);
+void ig_note_scratch(const ig_session *session, ig_binding *binding, const ig_step *step);
 /* Finds scratch for a step that has just been divided, or fails the run. */
 #define ig_place_scratch IG_LINK_NAME(place_scratch)
 int ig_place_scratch(ig_session *session, ig_step *step);

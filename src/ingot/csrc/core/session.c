@@ -206,11 +206,11 @@ static ingot_status run(ig_session *session, int entry, const ingot_tensor *inpu
                      binding->entry->name);
   while (!(status = execute(session, binding, inputs, outputs, error)) && data &&
          session->outgrown_size) {
-    if ((status = ig_grow(session, entry, inputs, &binding, error))) return status;
+    if (IG_DATA_SIZES && (status = ig_grow(session, entry, inputs, &binding, error))) return status;
     if (shapes_outputs) return describe_outputs(binding->entry, binding->dims, outputs), INGOT_OK;
   }
   if (status) return status;
-  if (shapes_outputs) {
+  if (IG_DATA_SIZES && shapes_outputs) {
     ig_measure_results(binding);
     describe_outputs(binding->entry, binding->true_dims, outputs);
   }

@@ -194,8 +194,8 @@ IG_COLD static void sample_scratch(const ig_session *session, ig_binding *bindin
   for (const ig_routine *each = entry->routines; each < entry->routines + entry->routine_count;
        each++) {
     if (!each->has_data_sizes || !prepare_routine(session, binding, each)) continue;
-    for (int i = 0; i < each->instruction_count; i++)
-      ig_note_scratch(binding, &binding->steps[each->instructions[i].step]);
+    for (int i = 0; IG_DATA_SIZES && i < each->instruction_count; i++)
+      ig_note_scratch(session, binding, &binding->steps[each->instructions[i].step]);
   }
 }
 
@@ -310,7 +310,8 @@ static int call_routine(ig_session *session, const ig_action *step) {
       else start += (uintptr_t)session->run.arena + aligned(ig_larger(values[entry->arena], 0));
       operands[j] = (void *)start;
     }
-    if (has_data_sizes && ig_place_scratch(session, &binding->steps[instruction->step])) return 1;
+    ig_step *divided = &binding->steps[instruction->step];
+    if (IG_DATA_SIZES && has_data_sizes && ig_place_scratch(session, divided)) return 1;
     session->run.sizes = values + instruction->first_size;
     if (!ig_launch(&session->run, instruction->step, operands, step->origin)) continue;
     if (session->fault_origin == step->origin)
@@ -330,7 +331,8 @@ static int define(ig_session *session, const ig_action *step) {
   while (limit >= 0 && entry->data_sizes.limits[limit].slot != formula->right) limit--;
   uintptr_t source = locate(session, step->places, IG_INT64, IG_READS, sizeof *values);
   if (!source) return stop_damaged(run);
-  if (ig_define(run, step->subject, (const void *)source, values[step->amount], limit, step->origin))
+  if (IG_DATA_SIZES &&
+      ig_define(run, step->subject, (const void *)source, values[step->amount], limit, step->origin))
     return 1;
   return evaluate_varying(entry, values) ? 0 : stop_damaged(run);
 }

@@ -372,6 +372,7 @@ void ig_attention_divide(const ig_attention_shape *shape, int threads, ig_work *
   work->units = heads * ig_ceil_div(shape->queries, width);
   work->cost = work->units * (keys + 8) * (depths + 16) * ig_larger(width, 4) / IG_LANES / 2;
   work->scratch = others * sizeof(float);
+  work->most_scratch = (sums_size(shape, IG_STRIP) + shape->depth * IG_STRIP) * sizeof(float);
   work->block[QUERY_BLOCK] = width;
   work->block[KEY_BLOCK] = key_block;
   work->block[SCORES_SIZE] = scores;

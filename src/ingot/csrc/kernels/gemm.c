@@ -134,6 +134,9 @@ __attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, int threads, ig_w
   buffers sizes = size_buffers(gemm, blocking);
   if (!sizes.sums_on_stack) work->scratch += sizes.sums * sizeof(float);
   if (!sizes.packed_on_stack) work->scratch += sizes.packed * sizeof(float);
+  int64_t most = ig_round_up(ig_smaller(rows, MAX_MC), IG_MR) * IG_STRIP +
+                 ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
+  if (most > STACK_SIZE) work->most_scratch = most * sizeof(float);
   work->units = gemm_count * column_blocks * ig_ceil_div(rows, blocking[MC]);
   work->cost = gemm_count * ig_ceil_div(columns, IG_LANES) * (rows + 3) * (depth + 4) / 2;
 }

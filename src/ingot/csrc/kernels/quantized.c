@@ -234,7 +234,9 @@ __attribute__((cold)) void ig_quantized_divide(const ig_quantized_shape *shape, 
   work->block[NC] = nc;
   work->units = ig_ceil_div(rows, mc) * ig_ceil_div(columns, nc);
   work->cost = ig_ceil_div(columns, IG_LANES) * (rows + 3) * (words_of(shape) + 4) / 2;
-  work->scratch = ig_ceil_div(mc, IG_MR) * tile_bytes(shape) + depth_of(shape) * sizeof(float);
+  int64_t row_bytes = depth_of(shape) * sizeof(float), most_rows = ig_smaller(rows + 1, MAX_MC);
+  work->scratch = ig_ceil_div(mc, IG_MR) * tile_bytes(shape) + row_bytes;
+  work->most_scratch = ig_ceil_div(most_rows, IG_MR) * tile_bytes(shape) + row_bytes;
 }
 
 void ig_quantized(const ig_quantized_shape *shape, const float *input, const void *weights,

@@ -248,6 +248,12 @@ static int64_t count_patches(const ig_conv_shape *shape) {
          ig_ceil_div(shape->axes[2].output, SIDE);
 }
 
+static int64_t scratch_bytes(const ig_conv_shape *shape, int64_t patches) {
+  layout space = lay_out(shape, patches);
+  int64_t floats = GRID * (space.input_point + space.sum_point) + 2 * POINTS * space.filter_point;
+  return floats * sizeof(float);
+}
+
 __attribute__((cold)) void ig_winograd_divide(const ig_winograd_shape *shape, int threads,
                                               ig_work *work) {
   ig_conv_divide(shape, threads, work);
@@ -264,15 +270,16 @@ __attribute__((cold)) void ig_winograd_divide(const ig_winograd_shape *shape, in
   int64_t plain = shape->batch * shape->axes[1].output * shape->axes[2].output * 9;
   int64_t cost = (42 * patches + 160 * blocks) * channels * panels +
                  250 * patches * (ig_ceil_div(channels, IG_PANEL) + panels);
-  if (plain * channels * panels < ig_larger(cost + cost / 4, 1 << 19)) return;
+  if (plain * channels * panels < 1 << 19) return;
+  int64_t most = scratch_bytes(shape, ig_smaller(patches, max_patches));
+  work->most_scratch = ig_larger(work->most_scratch, most);
+  if (plain * channels * panels < cost + cost / 4) return;
 
   int64_t strips = ig_ceil_div(shape->output_channels, IG_STRIP);
   if (blocks > 1 || strips < threads) blocks = ig_round_up(blocks, threads);
   int64_t block = ig_ceil_div(patches, blocks);
-  layout space = lay_out(shape, block);
-  int64_t floats = GRID * (space.input_point + space.sum_point) + 2 * POINTS * space.filter_point;
-  *work = (ig_work){ig_ceil_div(patches, block) * strips, cost / 2, floats * sizeof(float),
-                    {[PATCH_BLOCK] = block, [IG_ALGORITHM] = 1}};
+  *work = (ig_work){ig_ceil_div(patches, block) * strips, cost / 2, scratch_bytes(shape, block),
+                    {[PATCH_BLOCK] = block, [IG_ALGORITHM] = 1}, work->most_scratch};
 }
 
 void ig_winograd(const ig_winograd_shape *shape, const float *input, const void *filter,

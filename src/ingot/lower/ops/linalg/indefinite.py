@@ -9,7 +9,7 @@ import math
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
-from ingot.lower.lowering import Context, Lowered, Table
+from ingot.lower.lowering import Context, Lowered, RefusedError, Table
 from ingot.lower.ops.common import check, operand
 from ingot.lower.ops.linalg.matrices import (
     Iteration,
@@ -76,6 +76,8 @@ def _eliminate(at: Iteration, matrix: Term, held: Term, waiting: Term) -> tuple[
 
 
 def _factor(context: Context, source: Value, *, hermitian: bool, check_errors: bool) -> Lowered:
+    if source.shape[-2] != source.shape[-1]:
+        raise RefusedError("its matrix may not be square; select the same rows and columns")
     matrix, size = symmetric(operand(context, source)), source.shape[-1]
     if 0 in source.shape:
         return results(context, None, None, zeros(matrix, 1, 1))
