@@ -44,6 +44,7 @@ class Tally(nn.Module):
         return stretched(x) + self.calls.sum()
 
 
+@pytest.mark.slow
 def test_a_run_that_needs_more_room_has_its_effects_once():
     calls = [(torch.tensor([size, 2.0]),) for size in (1, 5000, 3, 70_000)]
     assert_matches_eager(Tally(), calls[0], other_inputs=calls[1:])
@@ -107,6 +108,7 @@ def attend(x, is_never_empty=False):
     return nn.functional.scaled_dot_product_attention(*[kept[None, None]] * 3)
 
 
+@pytest.mark.slow
 def test_a_question_about_such_a_size_is_answered_by_a_check():
     x = torch.linspace(-1, 1, 64).view(8, 8)
     with pytest.raises(ingot.UnsupportedError, match=r"scaled_dot.*torch._check"):

@@ -130,6 +130,7 @@ def test_sizes_that_do_not_fit_are_an_error(function, bad):
     assert_rejects(function, good, (torch.tensor(bad),))
 
 
+@pytest.mark.slow
 def test_a_branch_may_measure_but_not_return_such_a_size():
     def total(x):
         return torch.cond(x.sum() > 0, lambda x: x[x > 0].sum(), lambda x: x[x < 0].mean(), (x,))
