@@ -24,7 +24,8 @@ IG_COLD void ig_forget_limits(ig_binding *binding) {
 }
 
 IG_COLD static int stop(ig_run *run, ingot_status status) {
-  return ig_fail(&(ig_call){.origin = run->failure.message, .run = run}, IG_FAULT_STOPPED, status, 0);
+  ig_call call = {.origin = run->failure.message, .run = run};
+  return ig_fail(&call, IG_FAULT_STOPPED, status, 0);
 }
 
 IG_COLD int ig_unmet(ig_run *run, const char *condition) {
@@ -91,8 +92,8 @@ IG_COLD ingot_status ig_grow(ig_session *session, int index, const ingot_tensor 
   ingot_status status = ig_bind(session, index, inputs, entry->input_count, binding, NULL);
   if (status || *binding != outgrown || ig_bound_bytes(*binding) > IG_MOST_DATA_BYTES) {
     status = ig_report(error, INGOT_ERROR_RUN,
-                       "a size from the data is %lld, which needs more than the limit of %lld bytes "
-                       "(IG_MOST_DATA_BYTES), in %s",
+                       "a size from the data is %lld, which needs more than the limit of %lld "
+                       "bytes (IG_MOST_DATA_BYTES), in %s",
                        size, (long long)IG_MOST_DATA_BYTES, session->outgrown_origin);
   } else {
     status = IG_PUBLIC(reserve)(session, (*binding)->workspace_bytes, error);

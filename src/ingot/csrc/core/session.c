@@ -221,7 +221,8 @@ static ingot_status run(ig_session *session, int entry, const ingot_tensor *inpu
 ingot_status IG_PUBLIC(run)(ig_session *session, int entry, const ingot_tensor *inputs,
                             int input_count, const ingot_tensor *outputs, int output_count,
                             ingot_error *error) {
-  return run(session, entry, inputs, input_count, (ingot_tensor *)outputs, output_count, NULL, error);
+  return run(session, entry, inputs, input_count, (ingot_tensor *)outputs, output_count, NULL,
+             error);
 }
 
 ingot_status IG_PUBLIC(run_sized)(ig_session *session, int entry, const ingot_tensor *inputs,

@@ -331,8 +331,8 @@ static int define(ig_session *session, const ig_action *step) {
   while (limit >= 0 && entry->data_sizes.limits[limit].slot != formula->right) limit--;
   uintptr_t source = locate(session, step->places, IG_INT64, IG_READS, sizeof *values);
   if (!source) return stop_damaged(run);
-  if (IG_DATA_SIZES &&
-      ig_define(run, step->subject, (const void *)source, values[step->amount], limit, step->origin))
+  if (IG_DATA_SIZES && ig_define(run, step->subject, (const void *)source, values[step->amount],
+                                 limit, step->origin))
     return 1;
   return evaluate_varying(entry, values) ? 0 : stop_damaged(run);
 }
@@ -345,13 +345,15 @@ static int finish_outputs(ig_binding *binding) {
   const ig_bytecode_entry *bytecode = entry->bytecode;
   int has_true_shapes = IG_DATA_SIZES_OF(entry) && bytecode->data_sizes.shapes_outputs;
   for (int port = 0, dim = 0; port < entry->input_count + entry->output_count; port++) {
-    int64_t bytes = has_true_shapes ? ig_width(entry->ports[port].dtype) : binding->port_bytes[port];
+    int64_t bytes =
+        has_true_shapes ? ig_width(entry->ports[port].dtype) : binding->port_bytes[port];
     for (int axis = 0; has_true_shapes && axis < entry->ports[port].rank; axis++, dim++) {
       int64_t size = binding->sizes[bytecode->dims[bytecode->dim_count + dim]];
       if (size < 0 || size > binding->dims[dim]) return 0;
       bytes *= binding->true_dims[dim] = size;
     }
-    if (port >= entry->input_count) initialize_output(binding, port - entry->input_count, bytes, bytes);
+    if (port >= entry->input_count)
+      initialize_output(binding, port - entry->input_count, bytes, bytes);
   }
   return 1;
 }
