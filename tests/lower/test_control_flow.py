@@ -101,10 +101,10 @@ def test_map_and_scan():
 
 def test_a_problem_in_a_body_is_reported_with_its_line():
     def model(x):
-        return torch.cond(x.sum() > 0, lambda: x[x > 0].sum(), lambda: x.sum(), ())
+        return torch.cond(x.sum() > 0, lambda: torch.linalg.eigh(x)[1].sum(), lambda: x.sum(), ())
 
-    with pytest.raises(ingot.UnsupportedError, match=r"depends on the values(.|\n)*torch.cond"):
-        ingot.compile(model, (torch.rand(3),))
+    with pytest.raises(ingot.UnsupportedError, match=r"linalg_eigh(.|\n)*torch.cond"):
+        ingot.compile(model, (torch.rand(3, 3),))
 
 
 def test_branches_of_different_shapes_are_refused():

@@ -17,7 +17,7 @@ import numpy as np
 from ingot.ir.custom import Export
 from ingot.ir.functions import Combiner, Function
 from ingot.ir.graph import Node, Value, Weight
-from ingot.ir.plan import Buffer, Call, Define, Guard, Kernel
+from ingot.ir.plan import Buffer, Call, CheckSizes, Kernel, ReadSize
 from ingot.ir.program import Condition
 from ingot.ir.sizes import Expr
 
@@ -73,9 +73,9 @@ def _fields(item: object) -> Mapping[str, object]:
             return {"type": item.type, "space": item.space}
         case Call():
             return {"kernel": item.kernel, "reads": item.reads, "writes": item.writes}
-        case Define():
+        case ReadSize():
             return {"symbol": item.symbol, "source": item.source}
-        case Condition() | Guard():
+        case Condition() | CheckSizes():
             return {"margin": item.margin}
         case Kernel():
             # The order of a mapping's keys is an accident of the pass that made it.

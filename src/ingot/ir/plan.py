@@ -173,7 +173,7 @@ class Choose:
 
 
 @dataclass(frozen=True)
-class Define:
+class ReadSize:
     """Reads a size from the int64 in `source`."""
 
     symbol: Symbol
@@ -187,7 +187,7 @@ class Define:
 
 
 @dataclass(frozen=True)
-class Guard:
+class CheckSizes:
     """Fails the run if `margin`, a formula of sizes from data, is negative."""
 
     margin: Size
@@ -195,7 +195,7 @@ class Guard:
     reads = writes = ()
 
 
-BufferStep: TypeAlias = Call | Copy | Leave | Choose | Define | Guard
+BufferStep: TypeAlias = Call | Copy | Leave | Choose | ReadSize | CheckSizes
 """A step that takes a moment of its own, in which it may touch buffers."""
 Step: TypeAlias = BufferStep | Repeat
 
@@ -234,7 +234,7 @@ def renamed(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> tuple[Step
                 return Choose(new(condition)[0], renamed(then, names), renamed(otherwise, names))
             case Repeat(counter, inner):
                 return Repeat(counter, renamed(inner, names))
-            case Define(source=source):
+            case ReadSize(source=source):
                 return replace(step, source=new(source)[0])
         return step
 
@@ -255,8 +255,8 @@ class Procedure:
     """For sizes from data, the limits in their capacities, which the runtime sets."""
 
     @property
-    def definitions(self) -> list[Define]:
-        return [step for step in walk(self.steps) if isinstance(step, Define)]
+    def definitions(self) -> list[ReadSize]:
+        return [step for step in walk(self.steps) if isinstance(step, ReadSize)]
 
     @property
     def symbols(self) -> set[Symbol]:

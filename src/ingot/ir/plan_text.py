@@ -6,14 +6,14 @@ from ingot.ir.layout import row_major
 from ingot.ir.plan import (
     Buffer,
     Call,
+    CheckSizes,
     Choose,
     Copy,
-    Define,
-    Guard,
     Kernel,
     Leave,
     Plan,
     Procedure,
+    ReadSize,
     Region,
     Repeat,
     Step,
@@ -83,10 +83,10 @@ def _procedure_lines(
                         "loop" if counter is None else f"for {counter} in range({counter.extent})"
                     )
                     yield from (f"{indent}{head}:", *step_lines(inner, indent + "    "))
-                case Define(symbol, source):
+                case ReadSize(symbol, source):
                     capacity = procedure.capacities[symbol]
                     yield f"{indent}{symbol} = {names[source]}  # room for {capacity}"
-                case Guard(margin):
+                case CheckSizes(margin):
                     yield f"{indent}require {margin} >= 0"
                 case Leave(unless):
                     yield f"{indent}if not {names[unless]}: break"

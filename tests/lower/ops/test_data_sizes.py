@@ -7,7 +7,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from ingot.errors import UnsupportedError
-from ingot.ir.plan import Define, walk
+from ingot.ir.plan import ReadSize, walk
 from tests.helpers.support import assert_matches_eager, assert_rejects, checked_plan, import_source
 
 ROWS = ({0: Dim("rows", min=1, max=700)},)
@@ -107,7 +107,7 @@ def test_one_mask_is_counted_once():
         return x[mask] + y[mask]
 
     (procedure,) = checked_plan(select_twice, (torch.randn(9), torch.randn(9))).procedures
-    assert sum(isinstance(step, Define) for step in walk(procedure.steps)) == 1
+    assert sum(isinstance(step, ReadSize) for step in walk(procedure.steps)) == 1
 
 
 @pytest.mark.parametrize(

@@ -25,12 +25,12 @@ from ingot.ir.dtypes import DType, item_size
 from ingot.ir.plan import (
     Buffer,
     Call,
+    CheckSizes,
     Choose,
     Copy,
-    Define,
-    Guard,
     Leave,
     Plan,
+    ReadSize,
     Repeat,
     Space,
     Step,
@@ -162,9 +162,9 @@ class _EntryAssembler:
                     places = self._place(source), self._place(target, offset)
                     length = self.formula(source.type.nbytes)
                     self.steps.append(StepRecord(Action.COPY, amount=length, places=places))
-                case Define():
+                case ReadSize():
                     self.steps.append(self._definition(step))
-                case Guard(margin, message):
+                case CheckSizes(margin, message):
                     margin = self.formula(margin)
                     self.steps.append(StepRecord(Action.REQUIRE, amount=margin, origin=message))
                 case Leave(unless):
@@ -179,7 +179,7 @@ class _EntryAssembler:
                 case Repeat():
                     self._add_loop(step)
 
-    def _definition(self, step: Define) -> StepRecord:
+    def _definition(self, step: ReadSize) -> StepRecord:
         assert step.symbol.bound is not None
         return StepRecord(
             Action.DEFINE,

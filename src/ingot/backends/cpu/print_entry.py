@@ -9,13 +9,13 @@ from ingot.ir.graph import TensorType
 from ingot.ir.plan import (
     Buffer,
     Call,
+    CheckSizes,
     Choose,
     Copy,
-    Define,
-    Guard,
     Kernel,
     Leave,
     Plan,
+    ReadSize,
     Repeat,
     Step,
 )
@@ -195,13 +195,13 @@ class EntryPrinter:
                 case Copy(source, target, offset):
                     length = size(source.type.nbytes)
                     yield f"ig_copy({pointer(target, offset)}, {pointer(source)}, {length});"
-                case Define(symbol, source, origin):
+                case ReadSize(symbol, source, origin):
                     assert symbol.bound is not None
                     limits = list(self.procedure.limits)
                     limit = limits.index(symbol) if limits else -1
                     read = f"{self.slots[symbol.name]}, {pointer(source)}, {size(symbol.bound)}"
                     yield f"IG_TRY(ig_define(run, {read}, {limit}, {string(str(origin))}));"
-                case Guard(margin, message):
+                case CheckSizes(margin, message):
                     yield f"if ({size(margin)} < 0) return ig_unmet(run, {string(message)});"
                 case Leave(unless):
                     yield f"if (!*(const uint8_t *)({pointer(unless)})) break;"

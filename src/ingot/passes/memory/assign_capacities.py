@@ -11,7 +11,7 @@ from dataclasses import replace
 from ingot.errors import UnsupportedError
 from ingot.ir import sizes
 from ingot.ir.custom import Custom
-from ingot.ir.plan import Call, Define, Procedure, Repeat, Space, Step, inner_steps, walk
+from ingot.ir.plan import Call, Procedure, ReadSize, Repeat, Space, Step, inner_steps, walk
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
 
 
@@ -61,7 +61,7 @@ def _can_restart(procedure: Procedure) -> bool:
 
     is_changed = False
     for step in in_running_order(procedure.steps):
-        if isinstance(step, Define) and is_changed:
+        if isinstance(step, ReadSize) and is_changed:
             return False
         is_changed = is_changed or has_effect(step)
     return True

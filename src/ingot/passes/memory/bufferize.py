@@ -11,13 +11,13 @@ from ingot.ir.measuring import Measure, Require
 from ingot.ir.plan import (
     Buffer,
     Call,
+    CheckSizes,
     Choose,
     Copy,
-    Define,
-    Guard,
     Kernel,
     Leave,
     Procedure,
+    ReadSize,
     Repeat,
     Space,
     Step,
@@ -63,9 +63,9 @@ class _Bufferizer:
             elif isinstance(unit.op, Custom):
                 yield self._custom_call(unit)
             elif isinstance(unit.op, Measure):
-                yield Define(unit.op.symbol, self._buffer(unit.inputs[0]), unit.origin)
+                yield ReadSize(unit.op.symbol, self._buffer(unit.inputs[0]), unit.origin)
             elif isinstance(unit.op, Require):
-                yield Guard(unit.op.margin, f"{unit.op.message}, in {unit.origin}")
+                yield CheckSizes(unit.op.margin, f"{unit.op.message}, in {unit.origin}")
             elif isinstance(unit.op, Branch):
                 then, otherwise = (self._arm(unit, body) for body in unit.op.bodies)
                 yield Choose(self._buffer(unit.inputs[0]), then, otherwise)
