@@ -27,6 +27,7 @@ from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import Place
 from ingot.capture.sizes import dynamic
 from ingot.capture.sizes.dynamic import Axis, Dims
+from ingot.capture.sizes.fixing_calls import KeepingSizes
 from ingot.capture.state import caches, control_buffers
 from ingot.capture.state.control_buffers import ControlBuffer
 from ingot.capture.state.phases import TOLERATED, PhaseRun
@@ -203,6 +204,7 @@ class PythonEntry:
                 uncaught_failures(),
                 refusing_numpy(observer),
                 marking_hooks(),
+                KeepingSizes(),
                 run.installed(observer, fakes),
             ):
                 result, outputs = self._invocation.call(observer, inputs)

@@ -113,11 +113,10 @@ def _window(
 ) -> Tensor:
     """Samples `profile` from -1 to 1. A periodic window is a longer one without its last sample."""
     dtype, device = options.get("dtype") or torch.get_default_dtype(), options.get("device")
-    if length <= 1:
-        return torch.ones(length, dtype=dtype, device=device)
-    intervals = length if periodic else length - 1
     steps = torch.arange(length, dtype=torch.float64, device=device)
-    return profile((2 * steps - intervals) / intervals).to(dtype)
+    count = steps.new_full((), length)
+    intervals = count if periodic else count - 1
+    return torch.where(count > 1, profile((2 * steps - intervals) / intervals), 1).to(dtype)
 
 
 @RULES.rule(aten.hann_window.default, aten.hann_window.periodic)

@@ -1,0 +1,56 @@
+"""Functions whose schemas would fix a dynamic size."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+from tests.helpers.support import assert_matches_eager
+
+
+def ranges(x):
+    count = x.shape[0]
+    return (
+        torch.linspace(-1, 1, count),
+        torch.linspace(x.sum(), 3, steps=2 * count, dtype=torch.float64),
+        torch.linspace(0, 1j, count),
+        torch.linspace(0.9, 3 * count - 2.5, count, dtype=torch.int64),
+        torch.logspace(-1, 2, count, base=2),
+    )
+
+
+def windows(x):
+    count = x.shape[0]
+    return (
+        torch.hann_window(count),
+        torch.hamming_window(count, False, 0.3, 0.2),
+        torch.blackman_window(count, periodic=False, dtype=torch.float64),
+        torch.bartlett_window(count),
+        torch.kaiser_window(count, True, 3.0),
+    )
+
+
+def of_selected(x):
+    count = x[x > 0.5].shape[0]
+    return torch.linspace(2, 5, count), torch.hann_window(count)
+
+
+def distances(x):
+    return torch.cdist(x, x[:, [1, 0]] + 2), torch.cdist(x1=x, x2=x + 1, p=1)
+
+
+def round_trip(x):
+    signal, window = x.repeat(9, 1).flatten(), torch.hann_window(8)
+    spectra = torch.stft(signal, 8, 3, window=window, return_complex=True)
+    return torch.istft(spectra, 8, 3, window=window, length=signal.shape[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [ranges, windows, of_selected, distances, round_trip])
+def test_the_size_stays_dynamic(function):
+    torch.manual_seed(0)
+    assert_matches_eager(
+        function,
+        (torch.rand(12, 2),),
+        dynamic_shapes=({0: Dim("rows", min=1, max=64)},),
+        other_inputs=[(torch.rand(rows, 2),) for rows in (1, 2, 4, 7, 31)],
+    )
