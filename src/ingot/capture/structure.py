@@ -13,11 +13,11 @@ import torch
 from ingot import torch_compat
 from ingot.errors import UnsupportedError
 from ingot.ir import convention
-from ingot.ir.convention import Fields, Fixed, Leaf, Tree
+from ingot.ir.convention import EnumMember, Fields, Fixed, Key, Leaf, Tree, storable, storable_key
 from ingot.lower.tensors import claim
 from ingot.runtime import trees
 
-Path: TypeAlias = tuple[str | int, ...]
+Path: TypeAlias = tuple[Key, ...]
 _Builder: TypeAlias = Callable[[Iterator[Any]], Any]
 _Children: TypeAlias = tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]]
 
@@ -53,10 +53,11 @@ def flatten(value: Any, root: str, is_result: bool = False) -> tuple[Structure, 
     """Splits a value into its structure and its leaves. Each path begins with `root`.
 
     A result may also hold ordinary objects, such as a cache of keys and values. An argument may
-    not, since the model could assign to their attributes unseen.
+    not, since the model could assign to their attributes unseen. An argument may hold enums; a
+    result may not, since a loaded model could not make them.
     """
     found: dict[Path, Any] = {}
-    tree, build = _flatten(value, (root,), found, result_children if is_result else children)
+    tree, build = _flatten(value, (root,), found, is_result)
     return Structure(tree, tuple(found), _is_plain(value), build), list(found.values())
 
 
@@ -107,7 +108,7 @@ def port_names(paths: Sequence[Path]) -> tuple[str, ...]:
 
 
 def _flatten(
-    value: Any, path: Path, found: dict[Path, Any], get_children: Callable[[Any], _Children | None]
+    value: Any, path: Path, found: dict[Path, Any], is_result: bool
 ) -> tuple[Tree, _Builder]:
     if isinstance(value, torch.Tensor | np.ndarray | torch_compat.Symbolic):
         found[path] = value
@@ -116,22 +117,23 @@ def _flatten(
         return Leaf(complex="complex" in str(value.dtype)), next
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return Fixed(value), lambda _: value
+    constant = value if is_result else storable(value)
+    if constant is None or isinstance(constant, bool | int | float | str | EnumMember):
+        return Fixed(constant), lambda _: value
     if len(path) > _MAX_DEPTH:
         raise UnsupportedError(f"{format_path(path[:2])} contains itself; leave it out")
-    inner = get_children(value)
-    if inner is None or not all(isinstance(key, str | int) for key, _ in inner[0]):
+    inner = result_children(value) if is_result else children(value)
+    keys = [key if is_result else storable_key(key) for key, _ in inner[0]] if inner else []
+    if inner is None or len({key for key in keys if isinstance(key, Key)}) < len(keys):
         raise UnsupportedError(
             f"{format_path(path)} is a {type(value).__name__}, which a compiled model cannot take "
             "or return; leave it out, or use tensors in tuples, lists, dicts or dataclasses"
         )
     items, make = inner
     names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
-    keys = list(names) if isinstance(value, tuple) and names else [key for key, _ in items]
+    keys = list(names) if isinstance(value, tuple) and names else keys
     parts = [
-        _flatten(x, (*path, key), found, get_children)
-        for key, (_, x) in zip(keys, items, strict=True)
+        _flatten(x, (*path, key), found, is_result) for key, (_, x) in zip(keys, items, strict=True)
     ]
     subtrees = tuple(tree for tree, _ in parts)
     tree: Tree

@@ -1,7 +1,8 @@
 """How an entry point's Python arguments and results map to flat lists of tensors."""
 
+import enum
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 
 @dataclass(frozen=True)
@@ -14,10 +15,40 @@ class Leaf:
 
 
 @dataclass(frozen=True)
+class EnumMember:
+    """A member of an enum, as text, so that a file needs none of the user's classes."""
+
+    kind: str
+    name: str
+    value: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<{self.kind}.{self.name}: {self.value}>"
+
+
+def storable(value: Any) -> Any:
+    """Describes a member of an enum, and returns anything else as it is."""
+    if not isinstance(value, enum.Enum):
+        return value
+    return EnumMember(type(value).__name__, str(value.name), repr(value.value))
+
+
+def storable_key(key: Any) -> Any:
+    """A member that is an int or a str finds the same item of a dict as its value does."""
+    return key if isinstance(key, int | str) else storable(key)
+
+
+Key: TypeAlias = str | int | EnumMember
+
+
+@dataclass(frozen=True)
 class Fixed:
     """A value that capture froze. As an argument, any other value is an error."""
 
-    value: bool | int | float | str | None
+    value: bool | int | float | str | EnumMember | None
 
 
 @dataclass(frozen=True)
@@ -30,7 +61,7 @@ class Sequence:
 class Fields:
     """A dict, or an object with named fields: a named tuple, a dataclass, a model's output."""
 
-    items: tuple[tuple[str | int, "Tree"], ...]
+    items: tuple[tuple[Key, "Tree"], ...]
     is_tuple: bool = False
 
 

@@ -8,7 +8,17 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from ingot.errors import InputError
-from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence, Tree
+from ingot.ir.convention import (
+    Convention,
+    EnumMember,
+    Fields,
+    Fixed,
+    Leaf,
+    Sequence,
+    Tree,
+    storable,
+    storable_key,
+)
 
 Restructure: TypeAlias = Callable[[list[Any]], Any]
 """Builds a result with the source's own classes from the leaves of the result tree."""
@@ -81,10 +91,10 @@ def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
 
 
 def _check_fixed(tree: Fixed, value: Any, path: str) -> None:
-    plain = value.item() if isinstance(value, np.generic) else value
+    plain = value.item() if isinstance(value, np.generic) else storable(value)
     # Like PyTorch, this tells 1 from 1.0 and True. Comparing reprs also makes two NaNs equal.
     if type(plain) is not type(tree.value) or repr(plain) != repr(tree.value):
-        is_plain = plain is None or isinstance(plain, int | float | str)
+        is_plain = plain is None or isinstance(plain, int | float | str | EnumMember)
         raise InputError(
             f"argument '{path}' is {repr(plain) if is_plain else _describe(value)}, but the model "
             f"was compiled with {tree.value!r}; compile it again for another value"
@@ -94,9 +104,10 @@ def _check_fixed(tree: Fixed, value: Any, path: str) -> None:
 def _fields(tree: Fields, value: Any, path: str) -> list[Any]:
     keys = [key for key, _ in tree.items]
     if isinstance(value, Mapping):
-        if set(value) != set(keys):
+        own_keys = {storable_key(key): key for key in value}
+        if own_keys.keys() != set(keys) or len(value) != len(keys):
             raise InputError(f"argument '{path}' has the keys {list(value)}, expected {keys}")
-        return [value[key] for key in keys]
+        return [value[own_keys[key]] for key in keys]
     if tree.is_tuple and type(value) is tuple and len(value) == len(keys):
         return list(value)
     if not all(isinstance(key, str) and hasattr(value, key) for key in keys):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ingot.ir.convention import Convention, Fields, Fixed, Leaf, Sequence, Tree
+from ingot.ir.convention import Convention, EnumMember, Fields, Fixed, Key, Leaf, Sequence, Tree
 
 
 def conventions_to_json(conventions: Mapping[str, Convention]) -> bytes:
@@ -41,12 +41,12 @@ def _encode(tree: Tree) -> list[Any]:
         case Fixed(float(value)):
             return ["float", repr(float(value))]  # JSON has no infinities and no NaN.
         case Fixed(value):
-            return ["fixed", value]
+            return ["fixed", _encode_constant(value)]
         case Sequence(items, is_list):
             return ["list" if is_list else "tuple", [_encode(item) for item in items]]
         case Fields(fields, is_tuple):
             kind = "namedtuple" if is_tuple else "dict"
-            return [kind, [[key, _encode(item)] for key, item in fields]]
+            return [kind, [[_encode_constant(key), _encode(item)] for key, item in fields]]
 
 
 def _decode(encoded: Any) -> Tree:
@@ -55,12 +55,26 @@ def _decode(encoded: Any) -> Tree:
             return Leaf(kind == "scalar", kind == "complex")
         case ["float", str(text)]:
             return Fixed(float(text))
-        case ["fixed", None | int() | str() as value]:
-            return Fixed(value)
+        case ["fixed", None]:
+            return Fixed(None)
+        case ["fixed", value]:
+            return Fixed(_decode_constant(value))
         case ["list" | "tuple" as kind, list(items)]:
             return Sequence(tuple(map(_decode, items)), kind == "list")
-        case ["dict" | "namedtuple" as kind, list(fields)] if all(
-            isinstance(key, str | int) for key, _ in fields
-        ):
-            return Fields(tuple((key, _decode(item)) for key, item in fields), kind != "dict")
+        case ["dict" | "namedtuple" as kind, list(fields)]:
+            decoded = tuple((_decode_constant(key), _decode(item)) for key, item in fields)
+            return Fields(decoded, kind != "dict")
+    raise ValueError("malformed conventions")
+
+
+def _encode_constant(value: Any) -> Any:
+    return ["enum", value.kind, value.name, value.value] if isinstance(value, EnumMember) else value
+
+
+def _decode_constant(encoded: Any) -> Key:
+    match encoded:
+        case int() | str():
+            return encoded
+        case ["enum", str(kind), str(name), str(value)]:
+            return EnumMember(kind, name, value)
     raise ValueError("malformed conventions")

@@ -14,6 +14,7 @@ from ingot.capture import structure
 from ingot.capture.interface import Arguments
 from ingot.capture.structure import Path
 from ingot.errors import IngotError
+from ingot.ir.convention import storable_key
 from ingot.torch_compat import DimRequest
 
 Axis: TypeAlias = tuple[int, int]
@@ -190,7 +191,7 @@ def _match(value: Any, spec: Any, path: Path, found: dict[Path, Any]) -> None:
     if not isinstance(spec, Mapping) or not set(spec) <= set(items):
         raise _mismatch(path, "is nested in another way than the input")
     for key, part in spec.items():
-        _match(items[key], part, (*path, key), found)
+        _match(items[key], part, (*path, storable_key(key)), found)
 
 
 def _axes(spec: Any, path: Path, rank: int) -> dict[int, Any]:

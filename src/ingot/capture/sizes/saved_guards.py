@@ -82,7 +82,7 @@ def parse_guard(code: str, inputs: Mapping[Path, torch.Tensor]) -> Any:
             (*rest,),
         ]
         if first == "flat_args" and (first, *rest) not in inputs:
-            return list(inputs.values())[int(rest[0])]
+            return list(inputs.values())[int(str(rest[0]))]
         for path in candidates:
             if path in inputs:
                 return inputs[path]
