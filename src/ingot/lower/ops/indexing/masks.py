@@ -98,12 +98,11 @@ def _unique(
     starts, runs, lengths = _runs(rows.index_select(0, order))
     values = slices.index_select(0, order.index_select(0, starts))
     mapping = torch.zeros_like(runs).scatter(0, order, runs)
+    if dim is not None:  # Eager then gives all three, whatever was asked for.
+        return values.movedim(0, dim), mapping, lengths
     nothing = runs.new_zeros(0)
-    return (
-        values if dim is None else values.movedim(0, dim),
-        (mapping.reshape(source.shape) if dim is None else mapping) if inverse else nothing,
-        lengths if counts else nothing,
-    )
+    mapping = mapping.reshape(source.shape) if inverse else nothing
+    return values, mapping, lengths if counts else nothing
 
 
 def _lexicographic_order(rows: Tensor) -> Tensor:
