@@ -117,6 +117,11 @@ class _LoopBuilder:
             whole_row = _Nest(self._scan if isinstance(op, Scan) else self._sort)
             self._nest(self.root, counters, reads, whole_row, refine=False)
         else:
+            for at, (value, index) in enumerate(reads):
+                if isinstance(join := value.op, Concat) and value.shape[join.axis] == 1:
+                    # Sizes decide which piece has the one element, so it needs a loop to cut.
+                    counters.insert(0, counter := sizes.counter(f"i{next(self.numbers)}", 1))
+                    reads[at] = value, (*index[: join.axis], counter, *index[join.axis + 1 :])
             self._nest(self.root, counters, reads, _Nest(self._store))
 
     def scatter(self) -> None:
