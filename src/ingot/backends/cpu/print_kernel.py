@@ -136,7 +136,7 @@ def _hot_call(
         declare = f"const {kind} shape = {name}_shape({{}});"
         divide, run, shape = [declare.format("sizes")], [declare.format("call->sizes")], "&shape"
     divide.append(f"ig_{call.name}_divide({shape}, threads, work);")
-    yield function(_DIVIDE.format(name), divide)
+    yield function(_DIVIDE.format(name), [*_no_work_if_negative(kernel, slots), *divide])
     run += size_declarations((x[1] for x in call.operands if x), slots, "call->sizes")
     run.append(f"ig_{call.name}({shape},")
     for operand in call.operands:
@@ -149,3 +149,15 @@ def _hot_call(
         run.append(f"    {pointer if start == 0 else moved},")
     run += [f"    {name}_epilogue, call, begin, end, scratch);", "return 0;"]
     yield function(_RUN.format(name), run)
+
+
+def _no_work_if_negative(kernel: Kernel, slots: Mapping[str, int]) -> Iterator[str]:
+    """Scratch is sized at samples of the sizes from data, which a run might stop at before."""
+    assert kernel.hot_node
+    extents = (
+        x for value in (*kernel.hot_node.inputs, kernel.hot_node.output) for x in value.shape
+    )
+    doubtful = dict.fromkeys(x for x in extents if sizes.from_data(x) and not sizes.at_most(0, x))
+    if doubtful:
+        yield from size_declarations(doubtful, slots, "sizes")
+        yield f"if ({' || '.join(f'{size_text(x)} < 0' for x in doubtful)}) return;"
