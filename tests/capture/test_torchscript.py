@@ -193,6 +193,26 @@ def test_the_command_line_takes_shapes(options, status, text, tmp_path, capsys):
     assert text in "".join(capsys.readouterr())
 
 
+class Resampled(nn.Module):
+    def forward(self, x, sr: int, gain: float = 1.0, flips: bool | None = None):
+        y = x[:: sr // 8000] * gain
+        return y.flip(0) if flips is not None and flips else y
+
+
+def test_the_command_line_takes_numbers(tmp_path, capsys):
+    script, x = torch.jit.script(Resampled()), torch.randn(6)
+    script.save(tmp_path / "m.pt")
+    build = ["build", str(tmp_path / "m.pt"), "-o", str(tmp_path / "out")]
+    assert execute([*build, *(f"--input={x}" for x in ("6", "16000", "-2", "True"))]) == 0
+    torch.testing.assert_close(
+        ingot.load(tmp_path / "out")(x, 16000, -2.0, True), x[::2].flip(0) * -2
+    )
+    for option in ("sr=0.5", "sr=true", "gain=2x2", "x=0.5", "rate=-1"):
+        others = [x for x in ("x=6", "sr=8000") if x[0] != option[0]]
+        assert execute([*build, *(f"--input={x}" for x in (*others, option))]) == 2
+        assert option.partition("=")[0] in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("command", ["ops list", "ops trace", "ops coverage"])
 def test_the_commands_on_operators_take_shapes(command, tmp_path, capsys):
     torch.jit.script(nn.Tanh()).save(tmp_path / "m.pt")

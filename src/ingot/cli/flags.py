@@ -104,7 +104,7 @@ class Flags:
         repeatable(
             "--input",
             metavar="[NAME=]SHAPE[:DTYPE]",
-            help="An input of TorchScript or an hf: model, as in 1x3x224x224.",
+            help="An input of TorchScript or an hf: model, as in 1x3x224x224, or sr=16000.",
         ),
     ] = None
     decompose: Annotated[

@@ -53,7 +53,7 @@ def read_model(
         raise typer.BadParameter(f"name a function in it, as in {text}:make", param_hint="MODEL")
     # `kind_of` raises for a bad file, so the error does not wait for PyTorch to load.
     if not file.endswith(".py") and kind_of(text) is FileKind.TORCHSCRIPT:
-        return Path(text), example_inputs(examples) if examples else None
+        return Path(text), example_inputs(examples, Path(text)) if examples else None
     if examples and not is_shared:
         raise bad_input(f"{text} is not TorchScript, and has its own example inputs")
     return _call_maker(Path(file), function) if file.endswith(".py") else (Path(text), None)
