@@ -1,8 +1,15 @@
-"""What users stored in format version 1 still opens. The fixtures are never made again.
+"""What users stored in each format version still opens. The fixtures are never made again.
 
 version1.ingot is models.everything for 2 to 50 tokens, and version1.npz has eager's results for two
 calls. version1.tar.xz has build folders of that model and of kit.Stacking, without their
 libraries; the state of each after its first call; and eager's two results for the latter.
+
+version2.ingot has sizes from data, with a bound and without. For `x` of 1 to 1,000 rows it is
+
+    kept = x[x[:, 0] > 0]
+    return nn.Linear(4, 3)(kept).amax(0), kept[:, 1].repeat_interleave((kept[:, 0] * 3).long())
+
+version2.npz has eager's results for three calls. The last outgrows the first limit of each size.
 """
 
 import pickle
@@ -12,6 +19,7 @@ import numpy as np
 import pytest
 
 import ingot
+from ingot.artifacts.file.layout import read_file
 from tests.helpers.paths import FIXTURES
 
 
@@ -67,3 +75,15 @@ def test_a_folder_and_the_saved_state_of_an_object(stored):
     model.reset()
     model.restore_state((stored / "stacking.state").read_bytes())
     np.testing.assert_array_equal(model(x), second)
+
+
+def test_a_model_with_sizes_from_data(runtime):
+    path = FIXTURES / "version2.ingot"
+    assert read_file(path).version == 2
+    model = ingot.load(path, runtime=runtime("--all", "--dtype", "float32"))
+    with np.load(FIXTURES / "version2.npz") as arrays:
+        for call in range(3):
+            for at, output in enumerate(model(arrays[f"x{call}"])):
+                np.testing.assert_allclose(output, arrays[f"output{call}_{at}"], 1e-4, 1e-5)
+    with pytest.raises(ingot.InputError):  # No row is left to take the maximum of.
+        model(-np.ones((2, 4), np.float32))
