@@ -26,21 +26,25 @@ from .trial import failure_of
 from .unspecified import has_unspecified_elements
 from .workers import LostError, in_workers
 
-_CRASH_EAGER = {"_segment_reduce.offsets"}
+_CRASH_EAGER = {"_segment_reduce.lengths", "_segment_reduce.offsets", "lu_unpack"}
 """PyTorch does not check that their other operands fit the number of rows."""
 
 
-def with_rows(sample, mask):
+def selected(x, mask, axis):
+    return torch.cat([x, x], axis)[(slice(None),) * (axis % x.ndim) + (mask,)]
+
+
+def with_rows(sample, mask, axis):
     first = sample.tensors[0]
-    leaves = (torch.cat([x, x])[mask] if x is first else x for x in sample.leaves)
+    leaves = (selected(x, mask, axis) if x is first else x for x in sample.leaves)
     return dataclasses.replace(sample, leaves=tuple(leaves))
 
 
-def outcomes_of(info, sample, executor):
+def outcomes_of(info, sample, executor, axis):
     def behind_a_mask(mask, first, *others):
-        return sample([torch.cat([first, first])[mask], *others])
+        return sample([selected(first, mask, axis), *others])
 
-    rows = len(sample.tensors[0])
+    rows = sample.tensors[0].shape[axis]
     masks = [torch.arange(2 * rows) < count for count in dict.fromkeys((rows, 0, 1, 2, rows + 1))]
     try:
         run_eagerly(sample)
@@ -54,7 +58,7 @@ def outcomes_of(info, sample, executor):
         yield "CRASHED", failure_of(error)[1]
         return
     for mask in masks:
-        case, where = with_rows(sample, mask), f"{int(mask.sum())} rows of {sample}"
+        case, where = with_rows(sample, mask, axis), f"{int(mask.sum())} rows of {sample}"
         try:
             expected = run_eagerly(case)
         except IneligibleError:
@@ -79,7 +83,8 @@ def run_case(name, options):
         x for x, first in firsts if first.layout is torch.strided and first.ndim and len(first)
     ]
     executor = EXECUTORS[options.executor]
-    return [each for x in usable[: options.max_samples] for each in outcomes_of(info, x, executor)]
+    axis, chosen = -1 if options.last else 0, usable[: options.max_samples]
+    return [each for x in chosen for each in outcomes_of(info, x, executor, axis)]
 
 
 def main():
@@ -87,6 +92,7 @@ def main():
     parser.add_argument("names", nargs="*", default=["*"], help="OpInfos (all)")
     parser.add_argument("--executor", choices=EXECUTORS, default="compiled")
     parser.add_argument("--max-samples", type=int, default=2, metavar="N")
+    parser.add_argument("--last", action="store_true", help="select along the last axis instead")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, metavar="N")
     parser.add_argument("--errors", action="store_true", help="list refusals and runs that stopped")

@@ -101,21 +101,21 @@ def test_c_runs_every_size_in_a_workspace_that_was_lent_beforehand(tmp_path):
     kit.run("./checks", cwd=tmp_path)
 
 
-def attend(x, is_never_empty=False):
+def normalized(x, is_never_empty=False):
     kept = x[x[:, 0] > 0]
     if is_never_empty:
         torch._check(kept.shape[0] > 0)
-    return nn.functional.scaled_dot_product_attention(*[kept[None, None]] * 3)
+    return nn.functional.local_response_norm(kept[..., None], 2)
 
 
 @pytest.mark.slow
 def test_a_question_about_such_a_size_is_answered_by_a_check():
     x = torch.linspace(-1, 1, 64).view(8, 8)
-    with pytest.raises(ingot.UnsupportedError, match=r"scaled_dot.*torch._check"):
-        ingot.compile(attend, (x,))
-    model = ingot.compile(lambda x: attend(x, is_never_empty=True), (x,))
+    with pytest.raises(ingot.UnsupportedError, match=r"local_response.*torch._check"):
+        ingot.compile(normalized, (x,))
+    model = ingot.compile(lambda x: normalized(x, is_never_empty=True), (x,))
     for other in (x, x - 0.7, x + 2):
-        assert_same(model(other), attend(other))
+        assert_same(model(other), normalized(other))
     with pytest.raises(ingot.InputError):
         model(x - 2)
 

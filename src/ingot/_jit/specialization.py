@@ -76,7 +76,7 @@ def specialize(
 def _survey(call: JitCall, observer: Observer) -> Survey:
     tracer = torch_compat.Tracer()
     try:
-        with tracer.context(), torch_compat.own_shape_rules(), tracer.faking():
+        with tracer.context(), torch_compat.own_shape_rules(data_sizes=False), tracer.faking():
             return survey(call, lambda tensor: _fake(tracer, tensor, None), observer)
     except IngotError:
         raise

@@ -1,5 +1,6 @@
 """Traces a decomposition rule into an FX graph, once for each signature that it is called with."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,10 +79,14 @@ def _on_cpu(leaf: Any) -> Any:
 
 
 def _trace(rule: Rule, call: BoundCall, examples: Mapping[Symbol, int]) -> Trace:
+    function = rule.function
+    if rule.source == "pytorch":
+        function = functools.partial(torch_compat.as_operator, call.operator, function)
+
     def run(*inputs: Any) -> Any:
         remaining = iter(inputs)
         filled = call.map(lambda x: next(remaining) if is_operand(x) else _on_cpu(x))
-        result = filled.with_lists().apply(rule.function)
+        result = filled.with_lists().apply(function)
         if result is NotImplemented:
             raise DeclinedError("")
         return leaves(result)
@@ -125,7 +130,8 @@ def trace_function(
         return tracer.tensor(shape, dtype.to_complex() if isinstance(operand, Complex) else dtype)
 
     try:
-        module = tracer.trace(function, list(map(fake, given)), whole)
+        with torch_compat.answering_about_data_sizes():
+            module = tracer.trace(function, list(map(fake, given)), whole)
     except (DeclinedError, RefusedError):
         raise
     except Exception as error:  # PyTorch's tracer and its rules may raise anything.

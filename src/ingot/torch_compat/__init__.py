@@ -30,6 +30,7 @@ from ingot.torch_compat.custom import (
     schema_of,
     unknown_integer,
 )
+from ingot.torch_compat.data_guards import answering_about_data_sizes, as_operator
 from ingot.torch_compat.hooks import has_hooks, noting_hooks
 from ingot.torch_compat.modules import (
     COMPILES_CALLBACKS,
@@ -74,12 +75,14 @@ from ingot.torch_compat.operators import (
     written_arguments,
 )
 from ingot.torch_compat.overrides import (
+    PACKED_RECURRENT,
     RECURRENT,
     can_preserve,
     own_shape_rules,
     undecomposed,
     without_faulty_rules,
 )
+from ingot.torch_compat.packed import PACKS, PADS_LIST, PADS_PACKED, any_packed_batch
 from ingot.torch_compat.programs import (
     DimRequest,
     container_children,

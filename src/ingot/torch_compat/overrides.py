@@ -15,6 +15,7 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
+from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
@@ -24,21 +25,26 @@ from ingot.torch_compat.view_writes import faithful_view_writes
 _check: Callable[..., None] = torch._check
 
 RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+PACKED_RECURRENT = (aten.gru.data, aten.lstm.data, aten.rnn_tanh.data, aten.rnn_relu.data)
 _CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 _MARGIN_LOSSES = (aten.multilabel_margin_loss_forward.default, aten.multi_margin_loss.default)
 
 
 @contextlib.contextmanager
-def own_shape_rules() -> Iterator[None]:
+def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
     """Gives shape rules to the operators whose shapes PyTorch finds by running them. All versions.
 
     PyTorch would unroll a recurrent layer, which fixes its length, and read a CTC loss's lengths.
+    `data_sizes` adds what sizes from data need. The JIT leaves those to PyTorch.
     """
     with without_faulty_rules(), Patches() as patch:
-        for operator in RECURRENT:
+        if data_sizes:
+            patch.enter_context(answering_about_data_sizes())
+        for operator in (*RECURRENT, *PACKED_RECURRENT) if data_sizes else RECURRENT:
+            shapes = _recurrent_shapes if operator in RECURRENT else _packed_shapes
             kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
-            patch.kernel(operator, COMPOSITE, functools.partial(_recurrent_shapes, kernel))
-            patch.entry(decomposition_table, operator, functools.partial(_recurrent_shapes, rule))
+            patch.kernel(operator, COMPOSITE, functools.partial(shapes, kernel))
+            patch.entry(decomposition_table, operator, functools.partial(shapes, rule))
         for operator in _CTC:
             patch.kernel(operator, COMPOSITE, functools.partial(_ctc_shape, operator))
         yield
@@ -106,12 +112,26 @@ def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
     return output.transpose(0, 1) if batch_first else output, *finals
 
 
+def _packed_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
+    data, _, hidden, weights, _, layers, _, _, bidirectional = arguments
+    if not isinstance(data, FakeTensor | functional_tensor.FunctionalTensor):
+        return original(*arguments)
+    states = hidden if isinstance(hidden, list | tuple) else [hidden]
+    directions = 2 if bidirectional else 1
+    _check(data.ndim == 2, lambda: "the packed data must have two axes")
+    _check(data.shape[1] == weights[0].shape[1], lambda: "the input has the wrong width")
+    for state in states:
+        _check(state.shape[0] == layers * directions, lambda: "the state has wrong layers")
+    output = data.new_empty((data.shape[0], directions * states[0].shape[2]))
+    return output, *(state.new_empty(state.shape) for state in states)
+
+
 @contextlib.contextmanager
 def undecomposed(composites: Iterable[OpOverload]) -> Iterator[None]:
     """Stops `aot_compile` from decomposing these and the recurrent layers, without gradients."""
     override: Any = _override_composite_implicit_decomp
     kept = dict.fromkeys((*composites, *RECURRENT, *_CTC), _special_op_to_preserve_cia)
-    with own_shape_rules(), override(kept):
+    with own_shape_rules(data_sizes=False), override(kept):
         yield
 
 

@@ -157,6 +157,10 @@ def _adaptive_max_pool(rank: int) -> Lowering:
 def _adaptive_average_pool(rank: int) -> Lowering:
     def lower(context: Context, source: Value, counts: Shape) -> Value:
         builder, counts = context.builder, per_axis(counts, rank)
+        if counts == (1,) * rank and any(map(sizes.from_data, source.shape[-rank:])):
+            # Eager takes a mean for this, which is NaN if there is no element.
+            pooled = range(source.rank - rank, source.rank)
+            return finish(context, operand(context, source).mean(pooled))
         spatial = _spatial(builder, source, rank)
         taps, axes = _taps(operand(context, source), list(map(_adaptive, spatial, counts)), 0)
         index = indexing.axes(taps.shape)
