@@ -44,8 +44,17 @@ def round_trip(x):
     return torch.istft(spectra, 8, 3, window=window, length=signal.shape[0])
 
 
+def pooled(x):
+    return (
+        torch.nn.MaxPool1d(3, 2, 1, ceil_mode=True)(x.T),
+        torch.max_pool1d(x.T[None], x.shape[0]),
+        torch.avg_pool1d(x.T, x.shape[0]),
+        x.take_along_dim(x[:, :1].argsort(0), 0),
+    )
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [ranges, windows, of_selected, distances, round_trip])
+@pytest.mark.parametrize("function", [ranges, windows, of_selected, distances, round_trip, pooled])
 def test_the_size_stays_dynamic(function):
     torch.manual_seed(0)
     assert_matches_eager(

@@ -30,9 +30,12 @@ def recurrent():
     for cell in (nn.LSTMCell(3, 4), nn.GRUCell(3, 4), nn.RNNCell(3, 4)):
         cell(torch.ones(2, 3))
     options = {"num_layers": 2, "bidirectional": True, "dropout": 0.5}
+    packed = nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2, 3), [2, 1])
     for kind in (nn.LSTM, nn.GRU, nn.RNN):
         kind(3, 4, **options)(torch.ones(2, 2, 3))
+        kind(3, 4, **options).eval()(packed)
     nn.LSTM(3, 4, proj_size=2)(torch.ones(2, 2, 3))
+    nn.RNN(3, 4, nonlinearity="relu")(packed)
     weights = [torch.ones(16, 3), torch.ones(16, 4), torch.ones(16), torch.ones(16)]
     state, settings = [torch.ones(2, 4)] * 2, (False, [], 2, 4, 1, True, False, False, False)
     aten.mkldnn_rnn_layer(torch.ones(2, 2, 3), *weights, *state, *settings)

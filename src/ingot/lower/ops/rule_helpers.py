@@ -43,6 +43,11 @@ def assert_all(claim: Tensor, message: str) -> None:
     aten._assert_async.msg(claim.all(), message)
 
 
+def assume(claim: bool, message: str) -> None:
+    """Tells the tracer a fact about sizes. One about a size from data is checked by each run."""
+    torch._check(claim, lambda: message)  # type: ignore[no-untyped-call,unused-ignore]
+
+
 def scalar(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
     """Makes a tensor of rank 0 from a number, which may be a dynamic size."""
     return torch.full((), value, dtype=dtype)
