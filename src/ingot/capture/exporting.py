@@ -5,7 +5,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,10 @@ from ingot import torch_compat
 from ingot.capture import comparison
 from ingot.capture.exported import Exported, FixedSizes, Transition, placeholders
 from ingot.capture.fakes import refusing_numpy, uncaught_failures
+from ingot.capture.flow.conversion import Conversion
+from ingot.capture.flow.nesting import nest_regions
+from ingot.capture.flow.regions import Regions
+from ingot.capture.flow.signals import FailedPath, RetraceStop, StagingStop
 from ingot.capture.functional import functionalized, remove_simple_effects
 from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.invocation import Invocation, Shapes
@@ -37,12 +41,19 @@ from ingot.errors import IngotError, UnsupportedError
 from ingot.lower import origins
 from ingot.lower.diagnostics import INPUTS, explained, needs_values, place_of
 from ingot.lower.tensors import tensors_of
+from ingot.torch_compat import facts
 
 _STORAGE = "ingot_state"
 """The attribute under which the storage of the state is handed to export, as buffers."""
 
-_Trace: TypeAlias = tuple[ExportedProgram, Structure, tuple[Any, ...]]
-"""A program, the structure of its result, and the conditions on sizes that the model saw."""
+
+class _Trace(NamedTuple):
+    program: ExportedProgram
+    result: Structure
+    answers: tuple[Any, ...]
+    """The conditions on sizes that the model saw."""
+    regions: Regions | None
+    """Set if it has staged a branch or a loop."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,8 @@ class _Workarounds:
     buffers: Sequence[ControlBuffer] = ()
     admits_tracing: bool = False
     hashes_sizes: bool = False
+    changes_buffers: bool = False
+    """Whether the model changes a buffer that steers it, which therefore is no literal."""
 
 
 class _Root(nn.Module):
@@ -84,7 +97,7 @@ class PythonEntry:
     ) -> None:
         self._source, self._bound, self._dims, self._sizes = source, bound, dims, sizes
         self._invocation, self._modules = Invocation(source, bound), modules_of(source)
-        self._workarounds = _Workarounds()
+        self._workarounds, self._conversion = _Workarounds(), Conversion()
         self._checked: dict[Exported, Exported] = {}
         self._runs: dict[ExportedProgram, PhaseRun] = {}
 
@@ -99,9 +112,10 @@ class PythonEntry:
         with (
             torch_compat.own_shape_rules(),
             torch_compat.plain_mutation(),
+            facts.unbound_offsets(),
             explained(arguments.ports, arguments.values),
         ):
-            program, result, answers = self._export_with_retries(run)
+            program, result, answers, regions = self._export_with_retries(run)
             tensors = tensors_of(program)
             used = (spec.target for spec, node in placeholders(program) if node.users)
             run.used = [x for name in used if isinstance(x := tensors.get(name or ""), Tensor)]
@@ -121,6 +135,8 @@ class PythonEntry:
             exported = make_exported(
                 program, arguments, result, is_port, self._dims, paths, is_provisional
             )
+        if regions and not is_provisional:
+            nest_regions(exported.program.graph_module, regions)
         self._runs[exported.program] = run
         return dataclasses.replace(
             exported,
@@ -160,7 +176,7 @@ class PythonEntry:
             return
         static = PhaseRun(run.layout, run.phase, run.storage)
         entry = PythonEntry(self._source, self._bound, {}, self._sizes)
-        entry._workarounds = self._workarounds
+        entry._workarounds, entry._conversion = self._workarounds, self._conversion
         try:
             entry.trace(static)
             has_failed = False
@@ -173,24 +189,33 @@ class PythonEntry:
         while True:
             try:
                 return self._export(run)
-            except Exception as error:  # Export runs the user's code, which may raise anything.
-                if (more := self._next_workarounds(run, error)) == self._workarounds:
-                    raise
-                self._workarounds = more
+            except RetraceStop:
+                pass
+            # Export runs the user's code, which may raise anything.
+            except (Exception, StagingStop, FailedPath) as failure:
+                error = failure.error if isinstance(failure, FailedPath) else failure
+                if (more := self._next_workarounds(run, error)) != self._workarounds:
+                    self._workarounds = more
+                elif run.needs(error) or not self._conversion.learn(error):
+                    raise self._conversion.explained(error) from error.__cause__
 
-    def _next_workarounds(self, run: PhaseRun, error: Exception) -> _Workarounds:
+    def _next_workarounds(self, run: PhaseRun, error: BaseException) -> _Workarounds:
         enabled = self._workarounds
         if torch_compat.hashed_a_size(error):
             return dataclasses.replace(enabled, hashes_sizes=True)
         if run.observer.asked_if_traced and not enabled.admits_tracing:
             return dataclasses.replace(enabled, admits_tracing=True)
-        if needs_values(error) and not enabled.buffers and not run.needs(error):
-            return dataclasses.replace(enabled, buffers=(*control_buffers.find_all(self._modules),))
+        if isinstance(error, control_buffers.ChangedBufferError):
+            return dataclasses.replace(enabled, buffers=(), changes_buffers=True)
+        if needs_values(error) and not enabled.changes_buffers and not run.needs(error):
+            found = control_buffers.find_all(self._modules)
+            read = (x for x in found if x.name in run.observer.names or x in enabled.buffers)
+            return dataclasses.replace(enabled, buffers=tuple(read))
         return enabled
 
     def _export(self, run: PhaseRun) -> _Trace:
         enabled = self._workarounds
-        results: list[Structure] = []
+        results: list[tuple[Structure, Regions | None]] = []
 
         def call(root: nn.Module, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
             torch_compat.record_frames(origins.frames_to_record)
@@ -206,10 +231,12 @@ class PythonEntry:
                 marking_hooks(),
                 KeepingSizes(),
                 run.installed(observer, fakes),
+                self._conversion.staging(observer.heap) as stager,
             ):
                 result, outputs = self._invocation.call(observer, inputs)
                 variables = run.collect()
-            results.append(result)
+                stager.log.require_fresh([*outputs, *variables])
+            results.append((result, stager.marked_regions))
             return (*outputs, *variables)
 
         def of_port(table: Mapping[Axis, Any], port: int) -> dict[int, Any]:
@@ -230,9 +257,11 @@ class PythonEntry:
         )
         with (
             torch_compat.without_attribute_checks(),
+            torch_compat.unguarded_shortcuts(),
             torch_compat.answers_about_sizes() as answers,
             torch_compat.concrete_keys(sizes_too=False),
             hashing as hashed,
+            self._conversion.installed(),
         ):
             program = torch.export.export(
                 root,
@@ -248,7 +277,9 @@ class PythonEntry:
                 f"the model looks up a dynamic size in a dict or a set{place_of(hashed[0].stack)}; "
                 "compare it with if, or make that axis static"
             )
-        return program, results[-1], tuple(dict.fromkeys(answer() for answer in answers))
+        result, regions = results[-1]
+        conditions = [x() for x in answers] + (regions.facts.implications if regions else [])
+        return _Trace(program, result, tuple(dict.fromkeys(conditions)), regions)
 
 
 def make_exported(

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ingot import torch_compat
+from ingot.capture.flow import markers
 from ingot.capture.training import TRAINING_FLAGS
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import BoundCall, leaves
@@ -79,7 +80,7 @@ def _is_functional(node: Node) -> bool:
     target = node.target
     if node.op != "call_function" or target is operator.getitem or target in ARITHMETIC:
         return True
-    if not isinstance(target, OpOverload) or target.namespace != "aten":
+    if not isinstance(target, OpOverload) or target.namespace not in ("aten", markers.NAMESPACE):
         return False
     arguments = BoundCall.bind(target, node.args, node.kwargs).arguments
     pairs = zip(torch_compat.parameters(target), arguments, strict=True)

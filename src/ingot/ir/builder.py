@@ -88,10 +88,14 @@ class Builder:
     def measure(self, count: Value, bound: Size | None, key: Value | None = None) -> Size:
         """Makes a size of an int64 scalar. Calls with one `key` must count the same thing."""
         if not (node := self._recall(key or count)):
-            self.emit(Measure(sizes.measured(f"data{next(self._names)}", bound)), count)
+            self.emit(Measure(self.new_size(bound)), count)
             node = self._earlier[key or count] = self.nodes[-1]
         assert isinstance(node.op, Measure)
         return node.op.symbol
+
+    def new_size(self, bound: Size | None) -> Symbol:
+        """A size from data, which a node has yet to define."""
+        return sizes.measured(f"data{next(self._names)}", bound)
 
     def _recall(self, key: Hashable) -> Node | None:
         """A lowering that declines takes its nodes back, so a remembered one may be gone."""

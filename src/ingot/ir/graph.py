@@ -84,6 +84,11 @@ class Op(ABC):
     def with_bodies(self, bodies: Sequence[Graph]) -> Op:
         return self
 
+    @property
+    def defined_sizes(self) -> tuple[Symbol, ...]:
+        """The sizes from data to which it gives values, for the nodes after it."""
+        return ()
+
     @abstractmethod
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         """The type rule. It raises `InvalidIRError` for operands that do not fit."""
@@ -173,6 +178,10 @@ class Graph:
         defined = {*self.params, *(value for node in self.nodes for value in node.outputs)}
         used = [*(value for node in self.nodes for value in node.reads), *self.results]
         return [value for value in dict.fromkeys(used) if value not in defined]
+
+    @property
+    def defined_sizes(self) -> list[Symbol]:
+        return [symbol for node in self.nodes for symbol in node.op.defined_sizes]
 
     def users(self) -> defaultdict[Value, list[Node | None]]:
         """For each value, a node for each time that it is read, and None for each return."""

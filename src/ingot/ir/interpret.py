@@ -58,18 +58,12 @@ def _run(
         match node.op:
             case Loop():
                 results = _run_loop(node, node.op, arrays, known, captured)
-            case While(test, body):
-                results = arrays
-                while interpret(test, results, known, captured)[0]:
-                    results = interpret(body, results, known, captured)
+            case While():
+                results = _run_while(node.op, arrays, known, captured)
             case Branch(then, otherwise):
                 results = interpret(then if arrays[0] else otherwise, [], known, captured)
             case Measure(symbol):
-                assert symbol.bound is not None
-                size, bound = int(arrays[0]), sizes.evaluate(symbol.bound, known.__getitem__)
-                if not 0 <= size <= bound:
-                    raise ValueError(f"a size from the data is {size}, expected 0 to {bound}")
-                known[symbol] = size
+                _define(symbol, int(arrays[0]), known)
             case Require(margin, message):
                 if sizes.evaluate(margin, known.__getitem__) < 0:
                     raise ValueError(f"sizes that depend on the data must satisfy {message}")
@@ -84,6 +78,28 @@ def _run(
                 results = [result]
         held.update(zip(node.outputs, results, strict=True))
         yield from zip(node.outputs, results, strict=True)
+
+
+def _define(symbol: Symbol, size: int, known: _Sizes) -> None:
+    assert symbol.bound is not None
+    bound = sizes.evaluate(symbol.bound, known.__getitem__)
+    if not 0 <= size <= bound:
+        raise ValueError(f"a size from the data is {size}, expected 0 to {bound}")
+    known[symbol] = size
+
+
+def _run_while(
+    loop: While, carried: list[Array], known: _Sizes, outer: Mapping[Value, Array]
+) -> list[Array]:
+    while True:
+        for symbol, size in zip(loop.sizes, carried, strict=False):
+            _define(symbol, int(size), known)
+        if not interpret(loop.test, carried, known, outer)[0]:
+            return carried
+        carried = [
+            np.concatenate([carried[at], result]) if at in loop.appended else result
+            for at, result in enumerate(interpret(loop.body, carried, known, outer))
+        ]
 
 
 def _run_loop(

@@ -17,6 +17,10 @@ class Measure(Op):
     symbol: Symbol
 
     @property
+    def defined_sizes(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+    @property
     def has_effect(self) -> bool:
         return True
 

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Graph, Value, Weight
-from ingot.ir.measuring import Measure
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol, evaluate
 
 SPECIALIZATION = "@"
@@ -88,8 +87,8 @@ class Entry:
     @property
     def has_unbounded_size(self) -> bool:
         """A run of such an entry point may have to start again, so it must update nothing early."""
-        ops = (node.op for node in self.graph.walk())
-        return any(isinstance(op, Measure) and op.symbol.bound == LARGEST_SIZE for op in ops)
+        defined = (x for node in self.graph.walk() for x in node.op.defined_sizes)
+        return any(symbol.bound == LARGEST_SIZE for symbol in defined)
 
     @cached_property
     def updates(self) -> dict[Value, Value]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Set
 
 from ingot.ir import indexing, sizes
-from ingot.ir.control import Loop
+from ingot.ir.control import Loop, While
 from ingot.ir.graph import Graph, InvalidIRError, Node, Value, require
-from ingot.ir.measuring import Measure, Require
+from ingot.ir.measuring import Require
 from ingot.ir.primitives import Indexed, Iota, View
 from ingot.ir.program import Entry, Program
 from ingot.ir.sizes import Size, Symbol
@@ -31,8 +31,7 @@ def verify_graph(graph: Graph, known: Set[Symbol], outer: Iterable[Value] = ()) 
         except InvalidIRError as error:
             raise InvalidIRError(f"{op_name(node.op)} from {node.origin}: {error}") from None
         defined.update(node.outputs)
-        if isinstance(node.op, Measure):
-            known.add(node.op.symbol)
+        known.update(node.op.defined_sizes)
     require(defined.issuperset(graph.results), "a result is not defined")
 
 
@@ -53,8 +52,13 @@ def _verify_signature(entry: Entry) -> None:
 def _verify_node(node: Node, known: Set[Symbol]) -> None:
     types = node.op.result_types(*(value.type for value in node.inputs))
     require(types == tuple(value.type for value in node.outputs), "its results have other types")
+    for symbol in node.op.defined_sizes:
+        assert symbol.bound is not None
+        require(symbol not in known, "its size is defined twice")
+        _require_known([symbol.bound], known)
+    after = {*known, *node.op.defined_sizes} if node.op.defined_sizes else known
     for value in node.outputs:
-        _require_known(value.shape, known)
+        _require_known(value.shape, after)
         require(not any(sizes.at_most(size, -1) for size in value.shape), "a size is negative")
     match node.op:
         case View(shape, index):
@@ -68,15 +72,14 @@ def _verify_node(node: Node, known: Set[Symbol]) -> None:
             shape = node.inputs[1].shape
             formulas = (pick for pick in picks if pick is not None)
             _require_known(formulas, {*known, *indexing.binding(shape, shape)})
-        case Measure(symbol):
-            assert symbol.bound is not None
-            require(symbol not in known, "its size is defined twice")
-            _require_known([symbol.bound], known)
         case Require(margin):
             _require_known([margin], known)
         case Loop(counter, body):
             require(counter not in known, "its counter is in use")
             verify_graph(body, {*known, counter}, node.captures)
+        case While(test, body):
+            verify_graph(test, after, node.captures)
+            verify_graph(body, after, node.captures)
         case op:
             for body in op.bodies:
                 verify_graph(body, known, node.captures)

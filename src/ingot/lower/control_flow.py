@@ -16,6 +16,7 @@ from ingot.lower import arithmetic, complex_values
 from ingot.lower.complex_values import Complex
 from ingot.lower.draws import STATE, RandomStream
 from ingot.lower.lowering import RefusedError, RuntimeNumber
+from ingot.lower.symbolic import SizeTable
 
 Items: TypeAlias = Sequence[Any]
 """The arguments or results of a graph: Values, complex tensors and numbers."""
@@ -23,26 +24,31 @@ Items: TypeAlias = Sequence[Any]
 
 @dataclass(frozen=True)
 class InsertionPoint:
-    """The Builder and the random generator with which the nodes of a subgraph are added."""
+    """The Builder, the random generator and the sizes with which a subgraph's nodes are added."""
 
     builder: Builder
     draws: RandomStream
-    run: Callable[[GraphModule, Builder, RandomStream, Items], Items]
+    sizes: SizeTable
+    run: Callable[[GraphModule, "InsertionPoint", Items], Items]
 
     def inline(self, module: GraphModule, arguments: Iterable[Any]) -> Items:
-        return self.run(module, self.builder, self.draws, list(arguments))
+        return self.run(module, self, list(arguments))
+
+    def _body(self, inner: Builder, draws: RandomStream) -> "InsertionPoint":
+        # What a body measures is not known outside it.
+        return InsertionPoint(inner, draws, self.sizes.copy(), self.run)
 
     def branch(self) -> "InsertionPoint":
         inner = Builder(self.builder)
-        return InsertionPoint(inner, RandomStream(inner, self.draws.key), self.run)
+        return self._body(inner, RandomStream(inner, self.draws.key))
 
     def iteration(self, inner: Builder, counter: Size) -> "InsertionPoint":
-        return InsertionPoint(inner, self.draws.for_iteration(inner, counter), self.run)
+        return self._body(inner, self.draws.for_iteration(inner, counter))
 
     def while_body(self) -> "InsertionPoint":
         """Starts a loop body. If it draws random numbers, it carries the generator's state last."""
         inner = Builder(self.builder)
-        return InsertionPoint(inner, RandomStream(inner, lambda: inner.param(STATE)), self.run)
+        return self._body(inner, RandomStream(inner, lambda: inner.param(STATE)))
 
     def params(self, like: Items, stored: Sequence[Value]) -> Items:
         return self.restore(like, [self.builder.param(value.type) for value in stored])

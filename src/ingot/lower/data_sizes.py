@@ -29,12 +29,18 @@ def open_symbols(frame: Frame, examples: Sequence[Any]) -> list[Any]:
 
 def measure_numbers(frame: Frame, symbols: Sequence[Any]) -> None:
     """Gives a size to each of `symbols` that stands for a number which the graph has computed."""
-    for node, number in frame.values.items():
+    for node, number in _visible_values(frame):
         example = node.meta.get("val")
         if isinstance(number, RuntimeNumber) and isinstance(example, torch.SymInt):
             symbol = torch_compat.expression(example)
             if symbol in symbols and not frame.sizes.knows(symbol):
                 frame.sizes.define(symbol, _as_size(frame.builder, number.value, example))
+
+
+def _visible_values(frame: Frame | None) -> Iterator[tuple[Any, Any]]:
+    while frame:
+        yield from frame.values.items()
+        frame = frame.outer
 
 
 def _as_size(builder: Builder, number: Value, example: torch.SymInt) -> Size:

@@ -33,6 +33,8 @@ class Frame:
     path: tuple[tuple[Rule, BoundCall], ...] = ()
     caller: Origin | None = None
     """For a body of control flow, the origin of the node that owns it."""
+    outer: "Frame | None" = None
+    """For a body of control flow, the frame of the node that owns it."""
     values: dict[Node, Any] = field(default_factory=dict)
     live: set[Node] = field(default_factory=set)
     from_data: set[Node] = field(default_factory=set)

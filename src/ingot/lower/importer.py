@@ -16,7 +16,6 @@ from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import InvalidIRError, Origin, TensorType, Value
-from ingot.ir.measuring import Measure
 from ingot.ir.primitives import Check
 from ingot.ir.program import Condition
 from ingot.ir.sizes import Symbol
@@ -38,6 +37,8 @@ from ingot.lower.lowering import (
 )
 from ingot.lower.origins import operator_name, origin_of
 from ingot.lower.rule import Chooser, Rule, cycle_start
+from ingot.lower.staged import STAGED, python_branch
+from ingot.lower.staged_import import import_branch, import_loop
 from ingot.lower.symbolic import NotASizeError, SizeTable
 from ingot.lower.tensors import WeightTable
 from ingot.lower.wrappers import wrapped_call
@@ -165,7 +166,7 @@ class Importer:
             return item
         if _is_number(node) and (number := self._number(frame, node)) is not None:
             return number
-        if _is_higher_order(target) and operator_name(node) in HIGHER_ORDER:
+        if target in STAGED or (_is_higher_order(target) and operator_name(node) in HIGHER_ORDER):
             return self._control_flow(frame, node)
         if (wrapped := wrapped_call(node)) is not None:
             # A Graph keeps its effects in order without a token.
@@ -188,29 +189,39 @@ class Importer:
         return complex_values.loaded(frame.builder, constant, attribute.is_complex())
 
     def _control_flow(self, frame: Frame, node: Node) -> Any:
-        def run(
-            module: GraphModule, inner: Builder, draws: RandomStream, inputs: Sequence[Any]
-        ) -> Any:
-            # What a body measures is not known outside it.
-            table = frame.sizes if inner is frame.builder else frame.sizes.copy()
-            body = Frame(module, table, inner, draws, frame.path, frame.builder.origin)
+        is_staged, origin, logged = node.target in STAGED, frame.builder.origin, {}
+
+        def run(module: GraphModule, at: InsertionPoint, inputs: Sequence[Any]) -> Any:
+            del self.decisions[logged.setdefault(module, len(self.decisions)) :]
+            body = Frame(module, at.sizes, at.builder, at.draws, frame.path, origin, outer=frame)
             results = self._import_graph(body, inputs)
+            at.builder.origin = origin
             if any(result is MISSING for result in results):
                 raise _ReportedError
-            own = {x.op.symbol for x in inner.nodes if isinstance(x.op, Measure)}
-            if inner is not frame.builder and not own.isdisjoint(_symbols_of(results)):
+            own = {x for each in at.builder.nodes for x in each.op.defined_sizes}
+            is_inner = at.builder is not frame.builder
+            if is_inner and not is_staged and not own.isdisjoint(_symbols_of(results)):
                 raise RefusedError(
                     "the size of a result depends on data inside it; pad that to a fixed size"
                 )
             return results
 
-        point = InsertionPoint(frame.builder, frame.draws, run)
-        results = HIGHER_ORDER[operator_name(node)](point, *frame.read(node.args))
+        point, examples = (
+            InsertionPoint(frame.builder, frame.draws, frame.sizes, run),
+            node.meta["val"],
+        )
+        if is_staged:
+            data_sizes.measure_numbers(frame, data_sizes.open_symbols(frame, examples))
+            importer = import_branch if node.target is python_branch else import_loop
+            results = importer(point, examples, *frame.read(node.args))
+            data_sizes.adopt_sizes(frame, examples, results)
+        else:
+            results = HIGHER_ORDER[operator_name(node)](point, *frame.read(node.args))
         return [
             _with_shape(frame.builder, result, frame.sizes.type(example))
             if isinstance(example, torch.Tensor)
             else result
-            for result, example in zip(results, leaves(node.meta["val"]), strict=True)
+            for result, example in zip(results, leaves(examples), strict=True)
         ]
 
     def _assert(self, frame: Frame, claim: Any, message: Any = "an assertion failed") -> None:
@@ -218,9 +229,12 @@ class Importer:
             try:
                 condition = frame.sizes.condition(torch_compat.expression(claim.meta["val"]))
                 is_measured = sizes.from_data(condition.margin)
-                if self.assumptions is not None and not frame.path and not is_measured:
-                    return self.assumptions.append(condition)
-                return frame.builder.demand(condition.margin, condition.text)
+                if is_measured or frame.path or sizes.at_most(0, condition.margin):
+                    return frame.builder.demand(condition.margin, condition.text)
+                if not frame.outer:  # In a body, it only has to hold if that runs.
+                    if self.assumptions is not None:
+                        return self.assumptions.append(condition)
+                    return frame.builder.demand(condition.margin, condition.text)
             except NotASizeError:
                 pass
         truth = arithmetic.in_memory(frame.builder, frame.read(claim))
@@ -449,7 +463,7 @@ def _is_built_in(node: Node) -> bool:
 def _has_effect(node: Node) -> bool:
     """Whether a node must be kept even if unused: it mutates, or it returns nothing."""
     target = node.target
-    if _is_higher_order(target):
+    if target in STAGED or _is_higher_order(target):
         bodies = (x for x in node.all_input_nodes if x.op == "get_attr")
         graphs = (operator.attrgetter(str(x.target))(node.graph.owning_module) for x in bodies)
         inner = (x for body in graphs if isinstance(body, GraphModule) for x in body.graph.nodes)

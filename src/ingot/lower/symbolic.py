@@ -1,7 +1,7 @@
 """Converts PyTorch's symbolic sizes, which are sympy expressions, to the IR's own algebra."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -11,7 +11,7 @@ from ingot import torch_compat
 from ingot.ir import sizes
 from ingot.ir.graph import TensorType
 from ingot.ir.program import Condition
-from ingot.ir.sizes import Shape, Size
+from ingot.ir.sizes import Shape, Size, Symbol
 from ingot.lower.complex_values import ComplexType
 from ingot.lower.lowering import RefusedError
 from ingot.lower.tensors import dtype_of
@@ -47,6 +47,15 @@ class SizeTable:
         made = SizeTable()
         made._known.update(self._known)
         return made
+
+    @property
+    def argument_symbols(self) -> list[Symbol]:
+        """The sizes of the entry point that it uses, except as bounds."""
+        used = {x: None for size in self._known.values() for x in sizes.symbols(size)}
+        return sorted((x for x in used if x.bound is None and x.extent is None), key=str)
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> None:
+        self._known = {k: sizes.substitute(x, values) for k, x in self._known.items()}
 
     def knows(self, symbol: Any) -> bool:
         return symbol in self._known

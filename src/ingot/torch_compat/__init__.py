@@ -45,6 +45,7 @@ from ingot.torch_compat.modules import (
     chooses_kernels,
     hiding_compilation,
     is_foreign_attribute,
+    is_layer_file,
     is_model_code,
     is_operator_name,
     script_text,
@@ -105,6 +106,8 @@ from ingot.torch_compat.sizes import (
     may_overflow,
     narrowings,
     needed_symbols,
+    printed_as,
+    unguarded_shortcuts,
 )
 from ingot.torch_compat.tensors import (
     NATIVE_LIBRARY,

@@ -1,6 +1,7 @@
 """What the observer must know about PyTorch's own Python code."""
 
 import contextlib
+import os
 import re
 from typing import Any
 from unittest import mock
@@ -58,6 +59,9 @@ _MODEL_CODE = re.compile(
     r"torch\.(nn\.(?!functional|attention|init)|ao\.|distributions|backends|optim"
     r"|testing|utils\._contextlib)"
 )
+_LAYER_FILE = re.compile(
+    re.escape(os.path.dirname(torch.__file__)) + r".((nn|ao|distributions|optim)\W|functional\.py)"
+)
 _MODELLED = ("Module.__getattr__", "Module.__setattr__", "Module.__delattr__")
 _OPERATORS = frozenset(f"torch.{name}" for name in dir(torch._C._VariableFunctions))
 
@@ -75,6 +79,11 @@ RUNS_BACKWARD = (torch.autograd.grad,)
 def is_model_code(module_name: str, function: str) -> bool:
     """Whether a function of PyTorch's reads the user's objects, as those of its layers do."""
     return bool(_MODEL_CODE.match(module_name)) and function not in _MODELLED
+
+
+def is_layer_file(file: str) -> bool:
+    """Whether a file has PyTorch's own Python for models, as against that of its tracers."""
+    return bool(_LAYER_FILE.match(file))
 
 
 def chooses_kernels(module_name: str, function: str) -> bool:

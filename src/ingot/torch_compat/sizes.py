@@ -12,6 +12,9 @@ from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch import _prims_common
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ingot.torch_compat.tracers import Symbolic, expression
@@ -20,7 +23,8 @@ _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">
 _FORWARDERS = ("torch", "torch._export.non_strict_utils")
 """Modules that only ask on behalf of their callers, as in `max` and `bool`."""
 _TRACERS = re.compile(
-    r"logging$|sympy|(ingot|torch)\.(?!nn\.|functional|_tensor$|distributions|ao\.)"
+    r"logging$|sympy|ingot\.(?!capture\.flow\.scalars)"
+    r"|torch\.(?!nn\.|functional|_tensor$|distributions|ao\.)"
 )
 
 
@@ -87,6 +91,17 @@ def answers_about_sizes() -> Iterator[list[Callable[[], Any]]]:
         yield answers
 
 
+def unguarded_shortcuts() -> contextlib.AbstractContextManager[Any]:
+    """Stops the test for contiguity from guarding that `x[1:]` has 2 elements or more."""
+    original = symbolic_shapes.guard_or_false
+
+    def guard_or_false(question: Any) -> bool:
+        is_shortcut = sys._getframe(1).f_code is _prims_common.is_contiguous.__code__
+        return (symbolic_shapes.statically_known_true if is_shortcut else original)(question)
+
+    return mock.patch.object(symbolic_shapes, "guard_or_false", guard_or_false)
+
+
 class Narrowing(NamedTuple):
     size: str
     """The size's name in export's errors."""
@@ -144,6 +159,22 @@ def concrete_keys(sizes_too: bool) -> Iterator[None]:
         for kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
             for name in ("__repr__", "__format__", "__hash__"):
                 undo.enter_context(_hook(kind, name, concrete, name))
+        yield
+
+
+@contextlib.contextmanager
+def printed_as(text: str) -> Iterator[None]:
+    """Makes the model's own code format each fake tensor and symbolic number as `text`."""
+
+    def printed(original: Callable[..., str], value: Any, *layout: str, **settings: Any) -> str:
+        caller = _caller()
+        is_tracer = _wants_symbols(caller) and not caller.endswith("flow.raising")
+        return original(value, *layout, **settings) if is_tracer else text
+
+    with contextlib.ExitStack() as undo:
+        for kind in (torch.SymInt, torch.SymFloat, torch.SymBool, FakeTensor):
+            for name in ("__repr__", "__format__"):
+                undo.enter_context(_hook(kind, name, printed))
         yield
 
 

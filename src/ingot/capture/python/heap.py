@@ -96,7 +96,7 @@ class Heap:
         self.cells: defaultdict[str, list[Place]] = defaultdict(list)
         """The closure cells of the functions that have been entered, by variable name."""
         self.caches: list[CacheMark] = []
-        self.check_purity, self._line, self._given = check_purity, current_line, given
+        self.check_purity, self._line, self.given = check_purity, current_line, given
         self._paths: dict[int, tuple[Any, str]] = {}
         self._used: set[int] = set()
         self._loaded: set[tuple[int, str, str | None]] = set()
@@ -164,7 +164,7 @@ class Heap:
             return False
         if place not in self.reads:
             self.reads[place] = self._line()
-        return place not in self._given
+        return place not in self.given
 
     def read_names(self, table: dict[str, Any], path: str) -> DictSnapshot:
         self.reads.setdefault(MemberNames(table, path), None)
@@ -189,7 +189,7 @@ class Heap:
         is_unchanged = value is namespace.found.get(name, ABSENT)
         if not (is_unchanged and key in self._loaded):
             self.load(place := namespace.place(name), next_attr)
-            if is_unchanged and place not in self._given:
+            if is_unchanged and place not in self.given:
                 self._loaded.add(key)
         elif callable(value):
             self.check_purity(value)

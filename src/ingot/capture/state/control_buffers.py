@@ -11,7 +11,10 @@ import torch
 from torch import nn
 
 from ingot import torch_compat
-from ingot.errors import UnsupportedError
+
+
+class ChangedBufferError(Exception):
+    """The model changes a buffer that was taken for a literal."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,7 @@ def as_literals(controls: Sequence[ControlBuffer]) -> Iterator[None]:
                 or isinstance(value, torch_compat.Symbolic)
                 or value != control.value
             ):
-                raise UnsupportedError(
-                    f"the model's control flow or sizes depend on tensors, and it changes the "
-                    f"buffer '{control.name}'; compute both ways and choose with torch.where, "
-                    "or to index by it, give it an axis, as in cache[:, position[None]]"
-                )
+                raise ChangedBufferError(control.name)
 
 
 def _nested(value: int, rank: int) -> object:

@@ -6,7 +6,7 @@ There is no remainder atom: `x % c` is `x - c * (x // c)`, so an index that is t
 together again, as by two reshapes, cancels by ordinary addition.
 """
 
-from ingot.ir.sizes.capacities import from_data, measured, upper_bound
+from ingot.ir.sizes.capacities import bound_without, from_data, measured, upper_bound
 from ingot.ir.sizes.expressions import (
     LARGEST_SIZE,
     Atom,

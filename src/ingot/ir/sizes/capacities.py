@@ -1,6 +1,6 @@
 """Sizes that come from data, and bounds on the formulas that use them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from ingot.ir.sizes.expressions import (
     LARGEST_SIZE,
@@ -36,6 +36,17 @@ def from_data(size: Size) -> bool:
 def upper_bound(size: Size, capacities: Mapping[Symbol, Size]) -> Size:
     """A formula that is at least `size`, while each symbol in `capacities` is at most its own."""
     return _interval(size, capacities)[1]
+
+
+def bound_without(size: Size, hidden: Collection[Symbol]) -> Size | None:
+    """A bound on `size` that does not use these sizes from data; None if they have no bounds."""
+    while used := [symbol for symbol in symbols(size) if symbol in hidden]:
+        limits = {x: x.bound for x in used if x.bound is not None and x.bound != LARGEST_SIZE}
+        unbounded = {x: LARGEST_SIZE for x in used if x not in limits}
+        size = upper_bound(size, limits | unbounded)
+        if unbounded and bounds(size)[1] >= LARGEST_SIZE // 2**16:
+            return None
+    return size
 
 
 def _interval(size: Size, capacities: Mapping[Symbol, Size]) -> _Interval:

@@ -1,6 +1,6 @@
 """Fuses each entry point's Graph, and turns it into calls on buffers. Equal kernels are shared."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from ingot.ir.control import Branch, Loop, While
 from ingot.ir.custom import Custom
@@ -98,10 +98,20 @@ class _Bufferizer:
         carried, stacks = self._all(node.outputs[:count]), self._all(node.outputs[count:])
         for body in loop.bodies:
             self.buffers.update(zip(body.params, carried, strict=True))
-        yield from map(Copy, self._all(node.inputs), carried)
+
+        def carry(sources: Sequence[Buffer], appended: Collection[int]) -> Iterator[Step]:
+            # The sizes come first, since reading one checks that the buffers have room for it.
+            for symbol, source in zip(loop.defined_sizes, sources, strict=False):
+                yield ReadSize(symbol, source, node.origin)
+            for at, (source, target) in enumerate(zip(sources, carried, strict=False)):
+                if source is not target:
+                    end = target.type.nbytes - source.type.nbytes
+                    yield Copy(source, target, end if at in appended else 0)
+
+        yield from carry(self._all(node.inputs), ())
         steps = list(self._steps(loop.body))
         results = self._all(loop.body.results)
-        steps += map(Copy, results, carried)
+        steps += carry(results, loop.appended if isinstance(loop, While) else ())
         if isinstance(loop, While):
             test = (*self._steps(loop.test), Leave(self._buffer(loop.test.results[0])))
             yield Repeat(None, (*test, *steps))

@@ -1,0 +1,98 @@
+"""Python's builtins, in forms that take traced values and keep them symbolic."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot.capture.flow import scalars
+from ingot.capture.flow.lists import GrowingList
+from ingot.torch_compat import Symbolic
+
+NAMES = frozenset(
+    {"bool", "len", "min", "max", "any", "all", "sum", "isinstance", "list", "tensor", "as_tensor"}
+    | {function.__name__ for function in scalars.ON_NUMBERS}
+)
+"""The functions that `FlowRuntime.callee` may replace."""
+SEQUENCE_NAMES = ("range", "enumerate", "zip", "reversed")
+
+_PLAIN_TYPES = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, Tensor | Symbolic)
+
+
+def symbolic_call(function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a function that needs no branch."""
+    first = args[0] if args else None
+    if type(first) is GrowingList:
+        if function is len:
+            return first.length
+        if function is list:
+            return first.copy()
+        if function is sum:
+            return first.total(*args[1:], **kwargs)
+        if function is torch.tensor or function is torch.as_tensor:
+            return first.as_tensor(*args[1:], **kwargs)
+    if function is isinstance and len(args) == 2 and not isinstance(first, args[1]):
+        return isinstance(
+            [] if type(first) is GrowingList else _PLAIN_TYPES.get(type(first), first), args[1]
+        )
+    if len(args) == 1 and not kwargs and is_traced(first):
+        if function is len and isinstance(first, Tensor) and first.ndim:
+            return first.shape[0]
+        if form := next((x for k, x in scalars.ON_NUMBERS.items() if k is function), None):
+            return form(first)
+    return function(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Indexable:
+    """A sequence whose items can be computed from a position that is only known at run time."""
+
+    count: Any
+    """May be negative."""
+    item: Callable[[Any], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(self.count))
+
+
+def indexable(items: Any) -> Indexable | None:
+    if type(items) is range:
+        return _range(items.start, items.stop, items.step)
+    if type(items) is GrowingList:
+        return Indexable(items.length, items.copy().__getitem__)
+    if isinstance(items, Tensor) and items.ndim:
+        return Indexable(items.shape[0], functools.partial(items.select, 0))
+    return items if type(items) is Indexable else None
+
+
+def sequence_call(function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a function whose result is iterated over at once."""
+    if function is range and any(map(is_traced, args)):
+        start, stop, step = (*((0,) if len(args) == 1 else ()), *map(scalars.number, args), 1)[:3]
+        return _range(start, stop, step)
+    first = indexable(args[0]) if args else None
+    if first and function is enumerate:
+        (offset,) = (*args[1:], *kwargs.values()) or (0,)
+        return Indexable(first.count, lambda at: (at + offset, first.item(at)))
+    if first and function is reversed:
+        return Indexable(first.count, lambda at: first.item(first.count - 1 - at))
+    if first and function is zip and all(parts := list[Any](map(indexable, args))):
+        for part in parts if kwargs.get("strict") else ():
+            scalars.require(part.count == first.count, "zip() has arguments of unequal lengths")
+        count = functools.reduce(torch.sym_min, (part.count for part in parts))
+        return Indexable(count, lambda at: tuple(part.item(at) for part in parts))
+    return function(*args, **kwargs)
+
+
+def _range(start: Any, stop: Any, step: Any) -> Indexable:
+    if isinstance(step, Symbolic):
+        scalars.require(step > 0, "a range whose step is not a constant must ascend")
+    span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
+    return Indexable((span + stride - 1) // stride, lambda at: start + at * step)

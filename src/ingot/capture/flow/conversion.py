@@ -1,0 +1,179 @@
+"""Decides which functions to rewrite, by learning from the traces that fail.
+
+A model is first traced as it is. Only a function in which Python needs a traced value is rewritten,
+so all other code runs untouched. While a trace runs, each such function has its `__code__` replaced,
+which reaches it however it is called.
+"""
+
+import contextlib
+import gc
+import traceback
+import types
+from collections.abc import Iterator, Sequence
+from traceback import FrameSummary
+from types import CodeType
+from typing import Any
+
+from ingot import torch_compat
+from ingot.capture.flow import rewriting, syntax_trees
+from ingot.capture.flow.merging import SharedListStop
+from ingot.capture.flow.rewriting import RewriteRequest
+from ingot.capture.flow.runtime import FlowRuntime
+from ingot.capture.flow.signals import FailedPath, Site, StagingStop, UnmergedStop
+from ingot.capture.flow.staging import Stager
+from ingot.capture.flow.syntax_trees import Definition
+from ingot.capture.python.heap import Heap
+from ingot.errors import UnsupportedError
+from ingot.lower import origins
+from ingot.lower.diagnostics import format_frame, needs_values
+
+_MOST_SPLITS = 6
+"""Each doubles the code after it, so one function may have only so many."""
+
+
+class Conversion:
+    """The rewriting that one source has turned out to need."""
+
+    def __init__(self) -> None:
+        self.stages_sizes = True
+        """Whether tests of dynamic sizes are staged too."""
+        self.long_loops: set[Site] = set()
+        self._unreadable: set[Site | None] = set()
+        self.runtime = FlowRuntime(self.long_loops.__contains__, self.learn)
+        self._functions: set[Site] = set()
+        """The first line of each outermost function to rewrite."""
+        self._splits: set[Site] = set()
+        self._deciding: set[Site] = set()
+        self._rewritten: dict[CodeType, CodeType | None] = {}
+        self._own: dict[int, CodeType] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._functions)
+
+    def learn(self, failure: BaseException) -> bool:
+        """Returns whether a trace that has failed in this way is worth another try."""
+        error = failure.error if isinstance(failure, FailedPath) else failure
+        if isinstance(error, UnmergedStop):
+            return self._split(error.site)
+        if isinstance(error, SharedListStop):
+            return any([self.add(x) for x in origins.user_frames(error.stack)])
+        if (asking := asking_frame(traceback.extract_tb(error.__traceback__))) is None:
+            return False
+        site = Site(asking.filename, asking.lineno or 0)
+        if isinstance(error, TypeError) and "SymBool" in str(error) and site not in self._deciding:
+            self._deciding.add(site)
+            self._rewritten.clear()
+            return self.add(asking) or True
+        return needs_values(error) and self.add(asking)
+
+    def add(self, frame: FrameSummary) -> bool:
+        """Has the function at a line rewritten. Returns False if it is already, or cannot be."""
+        site = Site(frame.filename, frame.lineno or 0)
+        function = _outermost_function(site)
+        is_new = function is not None and function not in self._functions
+        self._functions.update(filter(None, [function]))
+        return is_new
+
+    def _split(self, site: Site) -> bool:
+        function = _outermost_function(site)
+        others = [x for x in self._splits if _outermost_function(x) == function]
+        if site in others or len(others) >= _MOST_SPLITS or function is None:
+            return False
+        self._splits.add(site)
+        self._rewritten.clear()
+        return True
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        files = {x.file for x in self._functions}
+        functions = [
+            x
+            for x in (gc.get_objects() if files else ())
+            if type(x) is types.FunctionType and x.__code__.co_filename in files
+        ]
+        with contextlib.ExitStack() as undo:
+            for function in functions:
+                if id(function.__code__) not in self._own and (
+                    code := self._code_for(function.__code__)
+                ):
+                    undo.callback(setattr, function, "__code__", function.__code__)
+                    function.__code__ = code
+            yield
+
+    @contextlib.contextmanager
+    def staging(self, heap: Heap) -> Iterator[Stager]:
+        """The context of one call of the model, within a trace."""
+        stager = Stager(self.stages_sizes)
+        if not self.is_needed:
+            yield stager
+            return
+        with stager.running(heap), self.runtime.staging_with(stager):
+            yield stager
+
+    def explained(self, error: BaseException) -> BaseException:
+        """The error to show for a failure that there is nothing to learn from."""
+        if isinstance(error, StagingStop):
+            return error.refusal
+        if needs_values(error) and (
+            asking := asking_frame(traceback.extract_tb(error.__traceback__))
+        ):
+            function = _outermost_function(Site(asking.filename, asking.lineno or 0))
+            if function is None or function in self._unreadable:
+                return UnsupportedError(
+                    f"the model needs the value of a tensor{format_frame(asking)}, in a function "
+                    "whose source is missing or has been edited; define it in a file, and import that"
+                )
+        return error
+
+    def _code_for(self, code: CodeType) -> CodeType | None:
+        site = Site(code.co_filename, code.co_firstlineno)
+        if _outermost_function(site) not in self._functions:
+            return None
+        if code not in self._rewritten:
+            self._rewritten[code] = self._rewrite(code, site)
+        return self._rewritten[code]
+
+    def _rewrite(self, code: CodeType, site: Site) -> CodeType | None:
+        if (found := syntax_trees.locate(code)) is None:
+            self._unreadable.add(_outermost_function(site))
+            return None
+        lines = ({x.line for x in y if x.file == site.file} for y in (self._splits, self._deciding))
+        definition = rewriting.rewritten(found.definition, RewriteRequest(site.file, *lines))
+        return self._linked(syntax_trees.compiled(found, definition, code), code)
+
+    def _linked(self, code: CodeType, named: CodeType) -> CodeType:
+        """Puts the runtime into the code, and gives each block the name of its function."""
+
+        def linked(constant: Any) -> Any:
+            if isinstance(constant, CodeType):
+                is_block = constant.co_name.startswith("_ingot")
+                return self._linked(constant, named if is_block else constant)
+            return (
+                self.runtime
+                if type(constant) is str and constant == rewriting.RUNTIME
+                else constant
+            )
+
+        constants = tuple(map(linked, code.co_consts))
+        made = code.replace(
+            co_consts=constants, co_name=named.co_name, co_qualname=named.co_qualname
+        )
+        self._own[id(made)] = made
+        return made
+
+
+def asking_frame(stack: Sequence[FrameSummary]) -> FrameSummary | None:
+    """The innermost frame of the model or of PyTorch's layers, as against those of the tracer."""
+    frames = (
+        x
+        for x in reversed(stack)
+        if not origins.is_framework_file(x.filename) or torch_compat.is_layer_file(x.filename)
+    )
+    return next(frames, None)
+
+
+def _outermost_function(site: Site) -> Site | None:
+    nodes = syntax_trees.nodes_around(syntax_trees.tree_of(site.file), site.line)
+    first = next((node for node, _ in nodes if isinstance(node, Definition)), None)
+    return first and Site(site.file, syntax_trees.first_line(first))

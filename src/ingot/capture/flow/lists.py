@@ -1,0 +1,206 @@
+"""Lists whose length depends on data. Their items lie in tensors, a row or more for each."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ingot import torch_compat
+from ingot.capture.flow import scalars
+from ingot.capture.flow.regions import boxed
+from ingot.capture.flow.signals import refuse
+from ingot.capture.flow.writes import TensorLog
+
+_JOINING = (torch.cat, torch.concat, torch.concatenate)
+
+
+@dataclass(frozen=True)
+class ItemFormat:
+    """How the items of a list lie in rows."""
+
+    dtype: torch.dtype
+    rank: int | None
+    """None for Python numbers."""
+    axis: int | None = None
+    """If the items differ in size, the axis along which they do. It runs over the rows."""
+
+    def row_shape(self, part: Any) -> list[Any]:
+        shape = item_shape(part)
+        return [size for axis, size in enumerate(shape) if axis != self.axis]
+
+    def row_count(self, part: Any) -> Any:
+        if isinstance(part, Chunk) and part.format.axis == self.axis:
+            return part.rows.shape[0]
+        return count_of(part) * (1 if self.axis is None else item_shape(part)[self.axis])
+
+    def rows(self, part: Any) -> Tensor:
+        if not isinstance(part, Chunk):
+            item = boxed(part, self.dtype) if self.rank is None else part
+            return item[None] if self.axis is None else item.movedim(self.axis, 0)
+        if part.format.axis == self.axis:
+            return part.rows.to(self.dtype)
+        assert self.axis is not None
+        return part.rows.movedim(self.axis + 1, 1).flatten(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Any number of consecutive items."""
+
+    format: ItemFormat
+    rows: Tensor
+    count: Any
+
+
+def count_of(part: Any) -> Any:
+    return part.count if isinstance(part, Chunk) else 1
+
+
+def item_shape(part: Any) -> list[Any]:
+    """The shape of an item, or of those in a chunk. A size in which they differ is None."""
+    if not isinstance(part, Chunk):
+        return list(part.shape) if isinstance(part, Tensor) else []
+    shape: list[Any] = list(part.rows.shape[1:])
+    if part.format.axis is not None:
+        shape.insert(part.format.axis, None)
+    return shape
+
+
+def common_format(parts: Sequence[Any], is_fixed: Callable[[Any], bool]) -> ItemFormat | None:
+    """The format that holds all these parts, if any. `is_fixed` tells if a size never changes."""
+    formats = list(map(_format_of, parts))
+    if None in formats or len(ranks := {x.rank for x in formats if x}) != 1:
+        return None
+    (rank,), dtypes = ranks, {x.dtype for x in formats if x}
+    if rank is None and dtypes == {torch.int64, torch.float64}:
+        dtypes = {torch.float64}
+    differing = [
+        axis
+        for axis, sizes in enumerate(zip(*map(item_shape, parts), strict=True))
+        if any(x is None or not is_fixed(x) for x in sizes)
+        or len(set(map(torch_compat.expression, sizes))) > 1
+    ]
+    if len(dtypes) > 1 or len(differing) > 1:
+        return None
+    return ItemFormat(dtypes.pop(), rank, *differing)
+
+
+def _format_of(part: Any) -> ItemFormat | None:
+    if isinstance(part, Chunk):
+        return part.format
+    if isinstance(part, Tensor):
+        return ItemFormat(part.dtype, part.ndim)
+    return ItemFormat(dtype, None) if (dtype := scalars.dtype_of(part)) else None
+
+
+class GrowingList:
+    """Stands for a list that grew in a loop or a branch. It refuses what it cannot answer."""
+
+    def __init__(self, log: TensorLog, parts: Iterable[Any] = ()) -> None:
+        self._log, self.parts = log, tuple(parts)
+        """Items, and chunks of them."""
+
+    @property
+    def length(self) -> Any:
+        return sum(map(count_of, self.parts))
+
+    def append(self, item: Any) -> None:
+        self.parts += (item,)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self.parts += parts_of(items)
+
+    def copy(self) -> "GrowingList":
+        return GrowingList(self._log, self.parts)
+
+    def __iadd__(self, items: Iterable[Any]) -> "GrowingList":
+        self.extend(items)
+        return self
+
+    def __add__(self, items: Iterable[Any]) -> "GrowingList":
+        return GrowingList(self._log, self.parts + parts_of(items))
+
+    def __radd__(self, items: Iterable[Any]) -> "GrowingList":
+        return GrowingList(self._log, parts_of(items) + self.parts)
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __bool__(self) -> bool:
+        return bool(self.length > 0)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int):
+            known = self.parts[: index + 1] if index >= 0 else self.parts[index:]
+            if not any(isinstance(part, Chunk) for part in known):
+                return self.parts[index]
+        rows, format = self._rows(None)
+        if isinstance(index, slice):
+            return GrowingList(self._log, [Chunk(format, rows[index], rows[index].shape[0])])
+        if format.rank is None:
+            return rows[index].item()
+        self._log.may_be(rows, (x.rows if isinstance(x, Chunk) else x for x in self.parts))
+        return rows[index]
+
+    def __iter__(self) -> Any:
+        return map(self.__getitem__, range(self.length))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(list, name):
+            raise AttributeError(name)
+        _refuse(f"calls {name} on")
+
+    def __eq__(self, other: object) -> NoReturn:
+        _refuse("compares")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        _refuse("assigns to an item of")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def joined(tensors: GrowingList, dim: int = 0, *, axis: int | None = None) -> Tensor:
+            scalars.require(tensors.length > 0, f"{func.__name__} expects a non-empty list")
+            dim = dim if axis is None else axis
+            if func is torch.stack:
+                return tensors._rows(None)[0].movedim(0, dim).contiguous()
+            dim %= len(item_shape(tensors.parts[0]))
+            return tensors._rows(dim)[0].movedim(0, dim).contiguous()
+
+        if func is not torch.stack and func not in _JOINING:
+            _refuse(f"calls {func.__name__} on")
+        return joined(*args, **kwargs or {})
+
+    def total(self, start: Any = 0) -> Any:
+        rows, format = self._rows(None)
+        return start + (rows.sum().item() if format.rank is None else rows.sum(0))
+
+    def as_tensor(self, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+        rows, format = self._rows(None)
+        is_float = format.rank is None and format.dtype.is_floating_point
+        if dtype is None and not format.dtype.is_floating_point:
+            # Eager would give an empty list the default dtype.
+            scalars.require(self.length > 0, "torch.tensor of an empty list needs a dtype")
+        return rows.to(dtype or (torch.get_default_dtype() if is_float else format.dtype))
+
+    def _rows(self, axis: int | None) -> tuple[Tensor, ItemFormat]:
+        found = common_format(self.parts, lambda _: True)
+        if found is None or found.axis not in (None, axis):
+            refuse(
+                "needs the items of a list whose length depends on data, and they differ in shape",
+                "give them one dtype and shape, or join them along the axis in which they differ",
+            )
+        format = ItemFormat(found.dtype, found.rank, axis)
+        return torch.cat([format.rows(part) for part in self.parts]), format
+
+
+def parts_of(items: Iterable[Any]) -> tuple[Any, ...]:
+    return items.parts if isinstance(items, GrowingList) else tuple(items)
+
+
+def _refuse(action: str) -> NoReturn:
+    refuse(
+        f"{action} a list whose length depends on data",
+        "only append to it, index it, and give it to torch.stack, torch.cat or torch.tensor",
+    )

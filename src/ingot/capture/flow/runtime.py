@@ -1,0 +1,271 @@
+"""What rewritten code calls in place of Python's control flow."""
+
+import builtins
+import contextlib
+import functools
+import operator
+import threading
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ingot import torch_compat
+from ingot.capture.flow import calls, scalars
+from ingot.capture.flow.exits import Ending, Exit
+from ingot.capture.flow.lists import GrowingList
+from ingot.capture.flow.loops import Rounds, StagedLoop
+from ingot.capture.flow.signals import Site
+from ingot.capture.flow.snapshots import cell_place
+from ingot.capture.flow.staging import Body, Stager
+from ingot.torch_compat import facts
+
+_Thunk = Callable[[], Any]
+_Line = tuple[str, int]
+
+
+def _nothing() -> None:
+    pass
+
+
+class FlowRuntime:
+    """A trace gives its thread a `Stager`. In any other thread, rewritten code runs as written."""
+
+    def __init__(
+        self, is_long: Callable[[Site], bool], learn: Callable[[BaseException], bool]
+    ) -> None:
+        self._is_long, self._learn = is_long, learn
+        self._threads = threading.local()
+
+    @contextlib.contextmanager
+    def staging_with(self, stager: Stager) -> Iterator[None]:
+        self._threads.stager = stager
+        try:
+            yield
+        finally:
+            del self._threads.stager
+
+    @property
+    def _stager(self) -> Stager:
+        if not hasattr(self._threads, "stager"):
+            self._threads.stager = Stager()
+        stager: Stager = self._threads.stager
+        return stager
+
+    def function(self, body: Any, private: Collection[str]) -> Any:
+        variables = map(cell_place, body.__closure__ or (), body.__code__.co_freevars)
+        return self._stager.function(body, list(variables), private)
+
+    def returns(self, value: Any) -> Exit:
+        return self._stager.returns(value)
+
+    def jump(self, exit: int) -> Exit:
+        return Exit(exit)
+
+    def branch(self, line: _Line, test: Any, then: Body | None, otherwise: Body | None) -> Any:
+        return self._stager.branch(Site(*line), test, then or _nothing, otherwise or _nothing)
+
+    def block(self, body: Body) -> Ending:
+        return self._stager.joined(body)
+
+    def after(self, line: _Line, ending: Ending, body: Body) -> Ending:
+        return self.block(lambda: self.resume(line, ending) or body())
+
+    def resume(self, line: _Line, ending: Ending | None) -> Exit | None:
+        """`ending` is None after a context manager has suppressed an exception."""
+        return self._stager.dispatch(ending, Site(*line)) if ending else None
+
+    def while_loop(
+        self, line: _Line, test: _Thunk, body: Body, otherwise: Body | None, rest: Body | None
+    ) -> Exit | None:
+        return self.loop(line, Rounds(lambda _: test(), lambda _: body()), otherwise, rest)
+
+    def for_loop(
+        self,
+        line: _Line,
+        items: Any,
+        body: Callable[[Any], Exit | None],
+        otherwise: Body | None = None,
+        rest: Body | None = None,
+    ) -> Exit | None:
+        if self._stager.is_staging and (known := calls.indexable(items)):
+            test = functools.partial(scalars.is_above, known.count)
+            return self.loop(
+                line, Rounds(test, lambda at: body(known.item(at)), known.count), otherwise, rest
+            )
+        iterator, taken = iter(items), list[Any]()
+
+        def has_next(_: int) -> bool:
+            for item in iterator:
+                taken.append(item)
+                return True
+            return False
+
+        rounds = Rounds(has_next, lambda _: body(taken.pop()), can_roll=False)
+        return self.loop(line, rounds, otherwise, rest)
+
+    def loop(
+        self, line: _Line, rounds: Rounds, otherwise: Body | None = None, rest: Body | None = None
+    ) -> Exit | None:
+        site = Site(*line)
+        loop = StagedLoop(self._stager, site, rounds, self._is_long(site), self._learn)
+        return loop.run(otherwise, rest)
+
+    def comprehension(self, line: _Line, items: Any, each: Callable[[Any], Any]) -> Any:
+        """`each` takes an item, and gives a list of one pair: whether to keep it, and its maker."""
+        made = cell_place(types.CellType([]), "a list")
+
+        def round(item: Any) -> Any:
+            ((is_kept, make),) = each(item)
+            return self.branch(line, is_kept, lambda: _append(made, make()), None)
+
+        def body() -> Exit:
+            self.for_loop(line, items, round)
+            return self.returns(self._stager.read(made))
+
+        return self._stager.function(body, [made], ())
+
+    def choose(self, line: _Line, test: Any, then: _Thunk, otherwise: _Thunk) -> Any:
+        stager = self._stager
+        if type(truth := stager.truth(test)) is bool:
+            return then() if truth else otherwise()
+        arms = (lambda: stager.returns(then()), lambda: stager.returns(otherwise()))
+        return stager.function(lambda: self.branch(line, truth, *arms), [], ())
+
+    def short_circuit(self, line: _Line, is_all: bool, value: Any, *others: _Thunk) -> Any:
+        """The value of `and`, or without `is_all`, of `or`."""
+        if not others:
+            return value
+        settled = (not is_all) if isinstance(value, torch.SymBool) else value
+        arms = lambda: self.short_circuit(line, is_all, others[0](), *others[1:]), lambda: settled
+        return self.choose(line, value, *(arms if is_all else arms[::-1]))
+
+    def connective(self, line: _Line, is_all: bool, value: Any, *others: _Thunk) -> Any:
+        """The truth of `and` or `or`, as a formula from which an arm can learn of its operands."""
+        remaining = iter(others)
+        return self._connect(line, is_all, value, lambda: next(remaining, _exhausted)())
+
+    def _connect(self, line: _Line, is_all: bool, value: Any, following: _Thunk) -> Any:
+        stager = self._stager
+        while value is not _EXHAUSTED and type(truth := stager.truth(value)) is bool:
+            if truth is not is_all:
+                return truth
+            value = following()
+        if value is _EXHAUSTED:
+            return is_all
+        found: list[Any] = []
+
+        def rest() -> Any:
+            found.append(self._connect(line, is_all, following(), following))
+            return found[-1]
+
+        older = stager.regions.facts.symbols
+        arms = (rest, lambda: not is_all)
+        merged = self.choose(line, truth, *(arms if is_all else arms[::-1]))
+        # The operand's own formula says more than the merged one, but may only be computed if the
+        # first lets it.
+        if len(found) == 1 and facts.is_total(found[0], older):
+            merged = found[0]
+        if type(merged) is bool:
+            return truth if merged is is_all else merged
+        return truth & merged if is_all else truth | merged
+
+    def negation(self, value: Any) -> Any:
+        return torch.sym_not(self._stager.truth(value))
+
+    def is_constant(self, value: Any, constant: bool) -> Any:
+        if not isinstance(value, torch.SymBool):
+            return value is constant
+        return value if constant else torch.sym_not(value)
+
+    def contains(self, line: _Line, item: Any, container: Any) -> Any:
+        if not self._stager.is_staging:
+            return item in container
+        if isinstance(container, torch.Tensor):
+            return self._stager.truth((container == item).any())
+        if type(container) is GrowingList:
+            return self._stager.truth((container.as_tensor(torch.float64) == item).any())
+        is_number = isinstance(item, torch_compat.Symbolic)
+        kinds = (list, tuple, set, frozenset, range) if is_number else (list, tuple)
+        if type(container) in kinds and (
+            calls.is_traced(item) or any(map(calls.is_traced, container))
+        ):
+            return self._quantified(line, False, (x is item or x == item for x in container))
+        return item in container
+
+    def exception(self, make: _Thunk) -> Any:
+        """Makes an exception, whose message may show values that the trace does not know."""
+        with torch_compat.printed_as("?") if self._stager.is_staging else contextlib.nullcontext():
+            return make()
+
+    def callee(self, line: _Line, function: Any) -> Any:
+        return (
+            functools.partial(self._call, line, function) if self._stager.is_staging else function
+        )
+
+    def deciding(self, line: _Line, function: Any) -> Any:
+        """Wraps a function, so that it gets a `bool` on each path in place of a `SymBool`."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            truth = next((x for x in (*args, *kwargs.values()) if type(x) is torch.SymBool), None)
+            if truth is None:
+                return function(*args, **kwargs)
+
+            def given(answer: bool) -> Any:
+                keywords = {k: answer if x is truth else x for k, x in kwargs.items()}
+                return call(*(answer if x is truth else x for x in args), **keywords)
+
+            return self.choose(line, truth, lambda: given(True), lambda: given(False))
+
+        return call
+
+    def sequence(self, function: Any) -> Any:
+        if not self._stager.is_staging:
+            return function
+        return lambda *args, **kwargs: calls.sequence_call(function, args, kwargs)
+
+    def _call(self, line: _Line, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function is bool and len(args) == 1:
+            return self._stager.truth(args[0])
+        if (function is any or function is all) and len(args) == 1:
+            return self._quantified(line, function is all, iter(args[0]))
+        if function is builtins.min or function is builtins.max:
+            return self._extreme(line, function, args, kwargs)
+        return calls.symbolic_call(function, args, kwargs)
+
+    def _quantified(self, line: _Line, is_all: bool, items: Iterator[Any]) -> Any:
+        """Once one item depends on data, the others are all evaluated."""
+        combined: Any = is_all
+        for item in items:
+            if (truth := self._stager.truth(item)) is (not is_all):
+                return truth
+            if truth is not is_all:
+                combined = (
+                    truth
+                    if combined is is_all
+                    else (operator.and_ if is_all else operator.or_)(combined, truth)
+                )
+        return combined
+
+    def _extreme(self, line: _Line, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        items = list(args[0]) if len(args) == 1 else args
+        if kwargs or not any(scalars.is_inexact_or_tensor(x) for x in items):
+            return function(items, **kwargs) if len(args) == 1 else function(*args, **kwargs)
+        beats = operator.gt if function is builtins.max else operator.lt
+
+        def better(best: Any, other: Any) -> Any:
+            return self.choose(line, beats(other, best), lambda: other, lambda: best)
+
+        return functools.reduce(better, items)
+
+
+_EXHAUSTED = object()
+
+
+def _exhausted() -> object:
+    return _EXHAUSTED
+
+
+def _append(place: Any, item: Any) -> None:
+    place.get().append(item)

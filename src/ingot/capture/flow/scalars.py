@@ -1,0 +1,119 @@
+"""Python's conversions and tests of numbers, in forms that keep a traced number symbolic.
+
+What this module asks of a size counts as asked by the model; see `answers_about_sizes`.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ingot import torch_compat
+from ingot.torch_compat import Symbolic, facts
+
+_KINDS: Mapping[Any, torch.dtype] = {
+    (bool, torch.SymBool): torch.bool,
+    (int, torch.SymInt): torch.int64,
+    (float, torch.SymFloat): torch.float64,
+}
+_LARGEST = 2**63
+
+
+def dtype_of(value: Any) -> torch.dtype | None:
+    """The dtype that holds a Python number; None for any other value."""
+    if type(value) is int and not -_LARGEST <= value < _LARGEST:
+        return None
+    return next((dtype for kinds, dtype in _KINDS.items() if type(value) in kinds), None)
+
+
+def number(value: Any) -> Any:
+    """The element of a tensor; any other value as it is."""
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def condition(value: Any) -> Any:
+    """Like `bool`, but gives a `SymBool` where the answer depends on sizes or on data."""
+    if isinstance(value, Tensor):
+        return (value if value.dtype is torch.bool else value != 0).item()
+    if not isinstance(value, Symbolic):
+        return bool(value)
+    truth = value if isinstance(value, torch.SymBool) else value != 0
+    if isinstance(truth, torch.SymBool) and facts.has_floats(truth) and facts.is_from_data(truth):
+        # SymPy takes `not x < y` for `x >= y`, which is wrong for a NaN.
+        return torch.ops.aten.scalar_tensor.default(truth, dtype=torch.bool).item()
+    return truth
+
+
+def decided(truth: Any, stages_sizes: bool) -> Any:
+    """A `bool` if the trace can rely on one answer; otherwise the `SymBool`."""
+    if isinstance(truth, bool):
+        return truth
+    is_known = statically_known_true(truth) or statically_known_true(torch.sym_not(truth))
+    if not facts.is_from_data(truth):
+        return bool(truth) if is_known or not stages_sizes else truth
+    # The tracer takes the sizes of inputs to be 2 or more, and cannot guard this one on that.
+    return bool(truth) if is_known and not facts.has_input_sizes(truth) else truth
+
+
+def is_natural(value: Any) -> bool:
+    is_trusted = isinstance(value, int) or not facts.has_input_sizes(value)
+    return bool(
+        (is_trusted or torch_compat.expression(value).is_Symbol)
+        and statically_known_true(value >= 0)
+    )
+
+
+def is_above(left: Any, right: Any) -> Any:
+    return left > right
+
+
+def is_inexact_or_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor | torch.SymFloat)
+
+
+def require(truth: Any, message: str) -> None:
+    """Fails the run unless a condition on sizes holds, and lets the trace rely on it."""
+    torch._check(truth, lambda: message)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def as_int(value: Any) -> Any:
+    value = number(value)
+    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else torch.sym_int(value)
+
+
+def as_float(value: Any) -> Any:
+    value = number(value)
+    return torch.sym_float(as_int(value) if isinstance(value, torch.SymBool) else value)
+
+
+def _real(function: Callable[[Tensor], Tensor]) -> Callable[[Any], Any]:
+    """A function of `math` that the tracer has no symbolic form of, by way of a tensor."""
+
+    def apply(value: Any) -> Any:
+        boxed = torch.ops.aten.scalar_tensor.default(number(value), dtype=torch.float64)
+        return function(boxed).item()
+
+    return apply
+
+
+def _symbolic(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: function(as_float(value))
+
+
+ON_NUMBERS: Mapping[Any, Callable[[Any], Any]] = {
+    int: as_int,
+    float: as_float,
+    math.floor: lambda value: math.floor(number(value)),
+    math.ceil: lambda value: math.ceil(number(value)),
+    math.trunc: as_int,
+    math.fabs: _symbolic(abs),
+    **{getattr(math, name): _symbolic(x) for name, x in torch_compat.SYMBOLIC_MATH.items()},
+    **{
+        getattr(math, name): _real(getattr(torch, name))
+        for name in ("exp", "expm1", "log", "log10", "log1p", "erf", "isnan", "isinf", "isfinite")
+    },
+}
+"""For each function of one number, its form for a tensor or a symbolic number."""

@@ -1,0 +1,232 @@
+"""Gives a scope to what the tracer knows about sizes. All versions need this.
+
+PyTorch keeps one set of facts for a whole trace, and checks them all unconditionally. Inside an
+arm of a branch more is known, and what an operator requires there must only be checked there.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx.experimental import _config as size_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import Max, Min
+
+from ingot.torch_compat.tracers import Symbolic, expression
+
+_ATTRIBUTE = "ingot_facts"
+_CACHED = [x for x in vars(ShapeEnv).values() if hasattr(x, "cache_clear")]
+
+
+@dataclass
+class FactScope:
+    premises: list[Any]
+    """The sympy conditions that hold throughout."""
+    claims: list[Any] = field(default_factory=list)
+    """What the trace went on to assume of symbols that are older than the scope."""
+    learned: list[Any] = field(default_factory=list)
+    """All that the trace went on to assume."""
+
+
+@dataclass
+class _Mark:
+    """A copy of the facts from before a scope."""
+
+    scope: FactScope
+    ranges: dict[Any, Any]
+    replacements: dict[Any, Any]
+    axioms: dict[Any, Any]
+    divisible: set[Any]
+    guards: int
+    asserts: dict[Any, int]
+
+
+class Facts:
+    """The scopes of one tracer. A second trace of the same graph enters the same scopes again."""
+
+    def __init__(self, mode: Any) -> None:
+        self.scopes: list[FactScope] = []
+        self.implications: list[Any] = []
+        """What the scopes assumed of the inputs' sizes, as conditions that any call can check."""
+        self._mode, self._env = mode, mode.shape_env
+        self._marks: list[_Mark] = []
+
+    @staticmethod
+    def of(fake: torch.Tensor) -> "Facts":
+        mode: Any = detect_fake_mode([fake])
+        if not hasattr(mode.shape_env, _ATTRIBUTE):
+            setattr(mode.shape_env, _ATTRIBUTE, Facts(mode))
+        facts: Facts = getattr(mode.shape_env, _ATTRIBUTE)
+        return facts
+
+    @property
+    def symbols(self) -> frozenset[Any]:
+        """All that exist so far."""
+        return frozenset(self._env.var_to_range)
+
+    def add_scope(self, premises: Sequence[Any]) -> int:
+        self.scopes.append(FactScope(list(premises)))
+        return len(self.scopes) - 1
+
+    def enter(self, number: int) -> None:
+        env, scope = self._env, self.scopes[number]
+        asserts = {symbol: len(x) for symbol, x in env.deferred_runtime_asserts.items()}
+        tables = dict(env.var_to_range), dict(env.replacements), dict(env.axioms)
+        self._marks.append(_Mark(scope, *tables, set(env.divisible), len(env.guards), asserts))
+        self._forget_cached()
+        for fact in (*scope.premises, *scope.claims):
+            self._assume(self.current(fact))
+        self._forget_cached()
+
+    def leave(self) -> None:
+        env, mark = self._env, self._marks.pop()
+        scope = mark.scope
+        # What holds of the inputs' sizes alone stays a condition of the whole call, unless it may
+        # follow from a premise.
+        is_about_inputs = any(map(self._has_input_size, scope.premises))
+
+        def is_local(fact: Any) -> bool:
+            return is_about_inputs or not self._is_of_inputs(fact)
+
+        def is_older(symbol: Any) -> bool:
+            return symbol is None or symbol in mark.ranges
+
+        claims = [x.expr for x in env.guards[mark.guards :] if is_local(x.expr)]
+        env.guards[mark.guards :] = [x for x in env.guards[mark.guards :] if not is_local(x.expr)]
+        learned = claims[:]
+        for newest, asserts in env.deferred_runtime_asserts.items():
+            start = mark.asserts.get(newest, 0)
+            learned += (x.expr for x in asserts[start:])
+            if is_older(newest):
+                claims += (x.expr for x in asserts[start:] if is_local(x.expr))
+                asserts[start:] = [x for x in asserts[start:] if not is_local(x.expr)]
+        if not scope.learned:  # Otherwise this is a second trace, which shows nothing new.
+            scope.claims, scope.learned = claims, learned
+            premises = (x for each in (*self._marks, mark) for x in each.scope.premises)
+            given = [x for y in premises for x in sympy.And.make_args(y) if self._is_of_inputs(x)]
+            self.implications += (~sympy.And(*given) | x for x in claims if self._is_of_inputs(x))
+        env.var_to_range.update({x: old for x, old in mark.ranges.items() if is_local(x)})
+        for symbol in [x for x in env.replacements if is_older(x) and is_local(x)]:
+            if symbol in mark.replacements:
+                env.replacements[symbol] = mark.replacements[symbol]
+            elif symbol in env.unbacked_renamings:
+                env.replacements[symbol] = env.unbacked_renamings[symbol]
+            else:
+                del env.replacements[symbol]
+        env.axioms = {k: x for k, x in env.axioms.items() if k in mark.axioms or not is_local(k)}
+        env.divisible = {x for x in env.divisible if x in mark.divisible or not is_local(x)}
+        self._mode.epoch += 1  # Or `item` and `nonzero` would recall the symbols of this scope.
+        self._forget_cached()
+
+    def current(self, fact: Any) -> Any:
+        """A sympy expression in today's symbols. A second trace renames those from data."""
+        return self._env.replace(fact)
+
+    def _assume(self, fact: Any) -> None:
+        env = self._env
+        for part in sympy.And.make_args(sympy.to_nnf(fact, simplify=False)):
+            if (part := env.simplify(part)).free_symbols:
+                env._maybe_guard_rel(part)
+                env.axioms.update(dict(env.get_implications(env.simplify(part))))
+                self._exclude_end(part)
+
+    def _exclude_end(self, fact: Any) -> None:
+        """PyTorch does not conclude from `size != 0` that the size is positive."""
+        if isinstance(fact, sympy.Ne) and len(fact.free_symbols) == 1:
+            (symbol,) = fact.free_symbols
+            lowest = self._env.var_to_range[symbol].lower
+            if lowest.is_Integer and fact.xreplace({symbol: lowest}) is sympy.false:
+                self._env._maybe_guard_rel(sympy.Ge(symbol, lowest + 1))
+
+    def _is_input_size(self, symbol: Any) -> bool:
+        return not self._env.is_unbacked_symint(symbol) and bool(symbol.is_integer)
+
+    def _is_of_inputs(self, fact: Any) -> bool:
+        return all(map(self._is_input_size, fact.free_symbols))
+
+    def _has_input_size(self, fact: Any) -> bool:
+        return any(map(self._is_input_size, fact.free_symbols))
+
+    def _forget_cached(self) -> None:
+        env = self._env
+        env._version_counter += 1
+        env._replacements_version_counter = getattr(env, "_replacements_version_counter", 0) + 1
+        env.fake_tensor_cache.clear()
+        for method in _CACHED:
+            method.cache_clear()
+
+
+def is_from_data(number: Any) -> bool:
+    return isinstance(number, Symbolic) and number.node.hint is None
+
+
+def has_input_sizes(number: Any) -> bool:
+    env = number.node.shape_env
+    return any(x.is_integer and not env.is_unbacked_symint(x) for x in _symbols(number))
+
+
+def has_floats(number: Any) -> bool:
+    return not all(symbol.is_integer for symbol in _symbols(number))
+
+
+def chosen_size(choice: torch.SymBool, then: Any, otherwise: Any) -> Any:
+    """`then if choice else otherwise` as arithmetic; None unless only the inputs' sizes occur."""
+    if any(map(is_from_data, (choice, then, otherwise))):
+        return None
+    if (margin := _margin(sympy.to_nnf(expression(choice)))) is None:
+        return None
+    first, second, node = expression(then), expression(otherwise), choice.node
+    formula = second + (first - second) * Min(Max(margin + 1, 0), 1)
+    hint = int(node.shape_env.size_hint(first if node.hint else second))
+    return node.shape_env.create_symintnode(formula, hint=hint)
+
+
+def _margin(truth: Any) -> Any:
+    """An integer that is negative just where a condition is false."""
+    if isinstance(truth, sympy.And | sympy.Or):
+        parts = list(map(_margin, truth.args))
+        return None if None in parts else (Min if isinstance(truth, sympy.And) else Max)(*parts)
+    if not truth.is_Relational or not (excess := truth.lhs - truth.rhs).is_integer:
+        return None
+    return {
+        "==": Min(excess, -excess),
+        "!=": Max(excess, -excess) - 1,
+        ">=": excess,
+        ">": excess - 1,
+        "<=": -excess,
+        "<": -excess - 1,
+    }[truth.rel_op]
+
+
+def is_total(truth: Any, symbols: Set[Any]) -> bool:
+    """Whether a truth is a formula of these symbols that can be computed for all their values."""
+    parts = sympy.preorder_traversal(formula := expression(truth))
+    divides = any(
+        "Div" in type(x).__name__ or "Mod" in type(x).__name__
+        for x in parts
+        if x.args[1:] and x.args[1].free_symbols
+    )
+    return formula.free_symbols <= symbols and not divides
+
+
+def conjuncts_within(truth: Any, symbols: Set[Any]) -> list[Any]:
+    """The sympy conditions that follow from a truth, and use only these symbols."""
+    formula = expression(truth)
+    parts = formula.args if isinstance(formula, sympy.And) else [formula]
+    return [x for x in parts if x.free_symbols and x.free_symbols <= symbols]
+
+
+def _symbols(number: Any) -> Any:
+    return expression(number).free_symbols
+
+
+@contextlib.contextmanager
+def unbound_offsets() -> Iterator[None]:
+    """Lets a view be replayed whose offset depends on data, which makes a symbol that none uses."""
+    config: Any = size_config
+    with config.patch(soft_pending_unbacked_not_found_error=True):
+        yield
