@@ -16,6 +16,7 @@ from ingot import torch_compat
 from ingot.capture import comparison
 from ingot.capture.exported import Exported, FixedSizes, Transition, placeholders
 from ingot.capture.fakes import refusing_numpy, uncaught_failures
+from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.conversion import Conversion
 from ingot.capture.flow.nesting import nest_regions
 from ingot.capture.flow.regions import Regions
@@ -94,10 +95,12 @@ class PythonEntry:
         bound: BoundExamples,
         dims: Dims,
         sizes: Mapping[Axis, int],
+        optional: OptionalStaging,
     ) -> None:
+        self._optional = optional
         self._source, self._bound, self._dims, self._sizes = source, bound, dims, sizes
         self._invocation, self._modules = Invocation(source, bound), modules_of(source)
-        self._workarounds, self._conversion = _Workarounds(), Conversion()
+        self._workarounds, self._conversion = _Workarounds(), Conversion(optional)
         self._checked: dict[Exported, Exported] = {}
         self._runs: dict[ExportedProgram, PhaseRun] = {}
 
@@ -105,7 +108,9 @@ class PythonEntry:
         if not fixed:
             return self
         dims = dict.fromkeys(self._dims.keys() - dict(fixed).keys(), Dim.AUTO)
-        return PythonEntry(self._source, self._bound, dims, {**self._sizes, **dict(fixed)})
+        return PythonEntry(
+            self._source, self._bound, dims, {**self._sizes, **dict(fixed)}, self._optional
+        )
 
     def trace(self, run: PhaseRun) -> Exported:
         arguments = self._bound.arguments
@@ -172,10 +177,10 @@ class PythonEntry:
 
     def _require_path_of_static_trace(self, run: PhaseRun) -> None:
         """Where eager cannot be rehearsed, compares the path with that of a static-size trace."""
-        if not self._dims:
+        if not self._dims or self._conversion.is_needed:  # Staging takes more paths.
             return
         static = PhaseRun(run.layout, run.phase, run.storage)
-        entry = PythonEntry(self._source, self._bound, {}, self._sizes)
+        entry = PythonEntry(self._source, self._bound, {}, self._sizes, self._optional)
         entry._workarounds, entry._conversion = self._workarounds, self._conversion
         try:
             entry.trace(static)
@@ -196,7 +201,7 @@ class PythonEntry:
                 error = failure.error if isinstance(failure, FailedPath) else failure
                 if (more := self._next_workarounds(run, error)) != self._workarounds:
                     self._workarounds = more
-                elif run.needs(error) or not self._conversion.learn(error):
+                elif run.needs(error) - run.layout.staged or not self._conversion.learn(error):
                     raise self._conversion.explained(error) from error.__cause__
 
     def _next_workarounds(self, run: PhaseRun, error: BaseException) -> _Workarounds:
@@ -223,6 +228,7 @@ class PythonEntry:
             observer = Observer(
                 TOLERATED, run.layout.places, enabled.admits_tracing, restores=Restoring.ELEMENTS
             )
+            observer.on_round = self._conversion.note_round
             fakes = list(root.get_submodule(_STORAGE).buffers())
             with (
                 control_buffers.as_literals(enabled.buffers),
@@ -258,7 +264,7 @@ class PythonEntry:
         with (
             torch_compat.without_attribute_checks(),
             torch_compat.unguarded_shortcuts(),
-            torch_compat.answers_about_sizes() as answers,
+            torch_compat.answers_about_sizes(self._conversion.note_guard) as answers,
             torch_compat.concrete_keys(sizes_too=False),
             hashing as hashed,
             self._conversion.installed(),

@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
 from ingot.capture.exported import placeholders, user_outputs
+from ingot.capture.flow import markers
 from ingot.capture.functional import storages
 from ingot.ir.graph import Origin
 from ingot.lower.arguments import leaves
@@ -84,6 +85,10 @@ def marking_hooks() -> contextlib.AbstractContextManager[None]:
 
 def lost_gradients(program: ExportedProgram) -> dict[str, Problem]:
     """By name, the placeholders whose gradient would pass through such a block or hook."""
+    if staged := next((x for x in program.graph.nodes if x.target is markers.JOIN), None):
+        why = "gradients do not pass it yet; compute both ways and choose with torch.where"
+        found = _problem_at(staged, "a branch or loop on data", why)
+        return {node.name: found for _, node in placeholders(program)}
     reached: dict[Node, Problem | None] = {}
     read: set[object] = set()
 

@@ -1,6 +1,7 @@
 """Captures a source as a Program, with what Python needs in order to call its entry points."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -20,6 +21,7 @@ from ingot.capture.entries import Callee, Shared, import_entry
 from ingot.capture.exported import Exported
 from ingot.capture.file_kinds import is_on_hub
 from ingot.capture.files import load_files
+from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.hf.exporting import export_entries
 from ingot.capture.lost_gradients import differentiating
 from ingot.capture.sizes.dynamic import AxisRanges
@@ -112,10 +114,33 @@ def try_capture(
     differentiated: Collection[str] = (),
 ) -> tuple[Capture, list[Problem]]:
     """Like `capture`, but returns the problems. If there are any, entry points are missing."""
+    attempt = functools.partial(
+        _attempt, source, example_inputs, dynamic_shapes, chooser, show_graph, differentiated
+    )
+    optional = OptionalStaging(is_allowed=not differentiated)
+    try:
+        captured, problems = attempt(optional)
+        if not (problems and optional.was_used):
+            return captured, problems
+    except IngotError:
+        if not optional.was_used:
+            raise
+    return attempt(OptionalStaging())
+
+
+def _attempt(
+    source: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    chooser: Chooser,
+    show_graph: Callable[[str, ExportedProgram], None] | None,
+    differentiated: Collection[str],
+    optional: OptionalStaging,
+) -> tuple[Capture, list[Problem]]:
     # In the caller's inference mode autograd would record nothing, and every gradient be zero.
     mode = torch.inference_mode(False) if differentiated else contextlib.nullcontext()
     with ONE_TRACE_AT_A_TIME, quiet(), mode, differentiating(differentiated):
-        exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated))
+        exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated), optional)
         cases = {name: [Case({}, _phases(x))] for name, x in exports.items()}
         if show_graph:
             for name, (case,) in cases.items():
@@ -167,7 +192,11 @@ def _with_small_sizes(
 
 
 def _export(
-    source: Any, example_inputs: Any, dynamic_shapes: Any, differentiates: bool
+    source: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    differentiates: bool,
+    optional: OptionalStaging,
 ) -> dict[str, Exported]:
     if is_on_hub(source):
         name = os.fspath(source)
@@ -177,19 +206,21 @@ def _export(
         dynamic_shapes = dict.fromkeys(source, replace(ranges, is_shared=True))
     requests = _requests(source, example_inputs, dynamic_shapes)
     state = StateMachine()
-    exports = {name: _export_one(*request, state) for name, request in requests.items()}
+    exports = {name: _export_one(*request, state, optional) for name, request in requests.items()}
     if ranges and not ranges.is_shared:
         ranges.require_among({port: None for x in exports.values() for port in x.arguments.ports})
     return exports
 
 
-def _export_one(source: Any, examples: Any, dynamic_shapes: Any, state: StateMachine) -> Exported:
+def _export_one(
+    source: Any, examples: Any, dynamic_shapes: Any, state: StateMachine, optional: OptionalStaging
+) -> Exported:
     if is_on_hub(source):
         entries = export_entries(os.fspath(source), examples, dynamic_shapes, with_cache=False)
         return entries[ONLY_ENTRY]
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return export_script(source, examples, dynamic_shapes)
-    return sources.export_source(source, examples, dynamic_shapes, state)
+    return sources.export_source(source, examples, dynamic_shapes, state, optional)
 
 
 def _import(

@@ -21,6 +21,7 @@ from ingot.capture.exported import (
     user_outputs,
 )
 from ingot.capture.exporting import PythonEntry, make_exported
+from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.interface import Arguments, BoundExamples, bind_examples
 from ingot.capture.lost_gradients import lost_gradients
 from ingot.capture.sizes import dynamic
@@ -33,7 +34,11 @@ from ingot.runtime import Model
 
 
 def export_source(
-    source: Any, examples: Any, dynamic_shapes: Any, state: StateMachine | None = None
+    source: Any,
+    examples: Any,
+    dynamic_shapes: Any,
+    state: StateMachine | None = None,
+    optional: OptionalStaging | None = None,
 ) -> Exported:
     """Exports a source in the caller's grad mode. `no_grad` shows only if gradients are on.
 
@@ -52,7 +57,9 @@ def export_source(
             "the source must be a module, a function, an ExportedProgram, TorchScript, the "
             f"path of a file, hf:org/name, or a dict of those, not {type(source).__name__}"
         )
-    return _export(source, examples, dynamic_shapes, state or StateMachine())
+    return _export(
+        source, examples, dynamic_shapes, state or StateMachine(), optional or OptionalStaging()
+    )
 
 
 def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
@@ -104,7 +111,7 @@ def _specialized(program: ExportedProgram, given: Arguments, fixed: FixedSizes) 
         examples.append(torch.zeros([2 if x is None else x for x in shape], dtype=fake.dtype))
     values = dict(zip(given.values, given.rebuild(examples), strict=True))
     bound = BoundExamples(Arguments.of(values, given.positional), given.positional, {})
-    entry = PythonEntry(program.module(check_guards=False), bound, dims, {})
+    entry = PythonEntry(program.module(check_guards=False), bound, dims, {}, OptionalStaging())
     return StateMachine().traces(entry.with_sizes(fixed))
 
 
@@ -117,7 +124,11 @@ def _saved_examples(program: ExportedProgram, arguments: Arguments) -> tuple[Any
 
 
 def _export(
-    source: Callable[..., Any], examples: Any, dynamic_shapes: Any, state: StateMachine
+    source: Callable[..., Any],
+    examples: Any,
+    dynamic_shapes: Any,
+    state: StateMachine,
+    optional: OptionalStaging,
 ) -> Exported:
     function = source.forward if isinstance(source, nn.Module) else source
     bound = bind_examples(function, examples)
@@ -135,10 +146,10 @@ def _export(
     if required != widened:
         # `Dim.AUTO` on an axis of size 1 may mean a batch, or an axis that broadcasts.
         with contextlib.suppress(IngotError):
-            exported = _in_all_phases(source, bound, dims, widened, state)
+            exported = _in_all_phases(source, bound, dims, widened, state, optional)
             if _are_independent(exported.program, widened):
                 return exported
-    return _in_all_phases(source, bound, dims, required, state)
+    return _in_all_phases(source, bound, dims, required, state, optional)
 
 
 def _in_all_phases(
@@ -147,9 +158,10 @@ def _in_all_phases(
     dims: Dims,
     widened: Mapping[Axis, int],
     state: StateMachine,
+    optional: OptionalStaging,
 ) -> Exported:
     """Returns the first call's trace. Its `phases` gives every phase's trace, this one first."""
-    entry = functools.cache(PythonEntry(source, bound, dims, widened).with_sizes)
+    entry = functools.cache(PythonEntry(source, bound, dims, widened, optional).with_sizes)
 
     def phases(fixed: FixedSizes) -> list[Exported]:
         return entry(fixed).checked(state.traces(entry(fixed)))

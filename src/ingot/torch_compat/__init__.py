@@ -108,6 +108,7 @@ from ingot.torch_compat.sizes import (
     needed_symbols,
     printed_as,
     unguarded_shortcuts,
+    violates_dynamic_shapes,
 )
 from ingot.torch_compat.tensors import (
     NATIVE_LIBRARY,

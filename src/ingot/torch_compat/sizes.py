@@ -6,8 +6,8 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, cast
 from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
@@ -30,12 +30,16 @@ _TRACERS = re.compile(
 
 def _caller() -> str:
     """The name of the module whose code used the symbolic number that a hook was called for."""
-    frame: Any = sys._getframe(2)
+    return str(_calling_frame(3).f_globals.get("__name__"))
+
+
+def _calling_frame(depth: int) -> FrameType:
+    frame: Any = sys._getframe(depth)
     while (
         frame.f_globals.get("__name__") in _FORWARDERS or "torch_function" in frame.f_code.co_name
     ):
         frame = frame.f_back
-    return str(frame.f_globals.get("__name__"))
+    return cast(FrameType, frame)
 
 
 def _are_backed(*numbers: Any) -> bool:
@@ -45,10 +49,14 @@ def _are_backed(*numbers: Any) -> bool:
 
 
 @contextlib.contextmanager
-def answers_about_sizes() -> Iterator[list[Callable[[], Any]]]:
+def answers_about_sizes(
+    on_guard: Callable[[FrameType], None],
+) -> Iterator[list[Callable[[], Any]]]:
     """Records the outcome of each of a model's size tests, as a thunk to call after the trace.
 
     PyTorch assumes that all sizes are 2 or more, and adds no guard for what follows from that.
+    `on_guard` gets each frame of the model that is about to restrict a size, by a test or a
+    conversion to a plain number.
     """
     answers: list[Callable[[], Any]] = []
 
@@ -58,10 +66,22 @@ def answers_about_sizes() -> Iterator[list[Callable[[], Any]]]:
         )
 
     def truth(original: Callable[..., Any], question: Any) -> Any:
+        if not _are_backed(question) or _TRACERS.match(_caller()):
+            return original(question)
+        if not any(map(symbolic_shapes.statically_known_true, (question, torch.sym_not(question)))):
+            on_guard(_calling_frame(2))
         answer = original(question)
-        if _are_backed(question) and not _TRACERS.match(_caller()):
-            answers.append(lambda: expression(question) if answer else ~expression(question))
+        answers.append(lambda: expression(question) if answer else ~expression(question))
         return answer
+
+    def conversion(original: Callable[..., Any], number: Any) -> Any:
+        if (
+            _are_backed(number)
+            and expression(number).free_symbols
+            and not _TRACERS.match(_caller())
+        ):
+            on_guard(_calling_frame(2))
+        return original(number)
 
     def comparison(original: Callable[..., Any], relation: str, left: Any, right: Any) -> Any:
         result = original(left, right)
@@ -86,6 +106,8 @@ def answers_about_sizes() -> Iterator[list[Callable[[], Any]]]:
         for kind in (torch.SymInt, torch.SymFloat):
             for name, relation in _RELATIONS.items():
                 undo.enter_context(_hook(kind, f"__{name}__", comparison, relation))
+            for name in vars(kind).keys() & {"__int__", "__index__", "__float__"}:
+                undo.enter_context(_hook(kind, name, conversion))
             undo.enter_context(_hook(kind, "__sym_max__", extreme, ">="))
             undo.enter_context(_hook(kind, "__sym_min__", extreme, "<="))
         yield answers
@@ -230,6 +252,11 @@ def is_extreme(value: Any) -> bool:
     """Whether a value is a symbolic number that involves a minimum or a maximum."""
     parts = sympy.preorder_traversal(expression(value)) if isinstance(value, Symbolic) else ()
     return any(type(part).__name__ in ("Max", "Min") for part in parts)
+
+
+def violates_dynamic_shapes(error: BaseException) -> bool:
+    """Whether export has failed since the model restricts a size that was to be dynamic."""
+    return str(error).lstrip().startswith(("Constraints violated", "Found the following conflicts"))
 
 
 def hashed_a_size(error: BaseException) -> bool:

@@ -11,15 +11,16 @@ import traceback
 import types
 from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from ingot import torch_compat
 from ingot.capture.flow import rewriting, syntax_trees
+from ingot.capture.flow.choice import LONG_LOOP, OptionalStaging
 from ingot.capture.flow.merging import SharedListStop
 from ingot.capture.flow.rewriting import RewriteRequest
 from ingot.capture.flow.runtime import FlowRuntime
-from ingot.capture.flow.signals import FailedPath, Site, StagingStop, UnmergedStop
+from ingot.capture.flow.signals import FailedPath, RetraceStop, Site, StagingStop, UnmergedStop
 from ingot.capture.flow.staging import Stager
 from ingot.capture.flow.syntax_trees import Definition
 from ingot.capture.python.heap import Heap
@@ -34,12 +35,14 @@ _MOST_SPLITS = 6
 class Conversion:
     """The rewriting that one source has turned out to need."""
 
-    def __init__(self) -> None:
-        self.stages_sizes = True
-        """Whether tests of dynamic sizes are staged too."""
-        self.long_loops: set[Site] = set()
+    def __init__(self, optional: OptionalStaging) -> None:
+        self._optional, self._must_stage_sizes = optional, False
+        self._guarding: list[FrameSummary] = []
+        """The lines at which the last trace restricted a dynamic size."""
+        self._reached: dict[int, types.FunctionType] = {}
+        self._heap: Heap | None = None
         self._unreadable: set[Site | None] = set()
-        self.runtime = FlowRuntime(self.long_loops.__contains__, self.learn)
+        self.runtime = FlowRuntime(optional, self.learn)
         self._functions: set[Site] = set()
         """The first line of each outermost function to rewrite."""
         self._splits: set[Site] = set()
@@ -54,10 +57,14 @@ class Conversion:
     def learn(self, failure: BaseException) -> bool:
         """Returns whether a trace that has failed in this way is worth another try."""
         error = failure.error if isinstance(failure, FailedPath) else failure
+        self._note_functions(error)
+        if torch_compat.violates_dynamic_shapes(error):
+            is_new, self._must_stage_sizes = not self._must_stage_sizes, True
+            return any([*map(self.add, self._guarding), is_new and bool(self._guarding)])
         if isinstance(error, UnmergedStop):
             return self._split(error.site)
         if isinstance(error, SharedListStop):
-            return any([self.add(x) for x in origins.user_frames(error.stack)])
+            return any(list(map(self.add, origins.user_frames(error.stack))))
         if (asking := asking_frame(traceback.extract_tb(error.__traceback__))) is None:
             return False
         site = Site(asking.filename, asking.lineno or 0)
@@ -66,6 +73,30 @@ class Conversion:
             self._rewritten.clear()
             return self.add(asking) or True
         return needs_values(error) and self.add(asking)
+
+    def note_guard(self, frame: FrameType) -> None:
+        """Takes a frame that restricts a dynamic size. An assertion does so rightly."""
+        site = Site(frame.f_code.co_filename, frame.f_lineno)
+        if not (origins.is_framework_file(site.file) or syntax_trees.only_raises(*site)):
+            self._guarding.append(FrameSummary(*site, "", lookup_line=False))
+            if self._optional.is_allowed and self.add(self._guarding[-1]):
+                self._optional.use()
+                raise RetraceStop
+
+    def note_round(self, frame: FrameType, rounds: int) -> None:
+        site = Site(frame.f_code.co_filename, frame.f_lineno)
+        is_long = rounds == LONG_LOOP and not origins.is_framework_file(site.file)
+        if is_long and self._optional.is_allowed and self.add(FrameSummary(*site, "")):
+            self._optional.use()
+            raise RetraceStop
+
+    def _note_functions(self, error: BaseException | None) -> None:
+        """A code object does not know its functions, so all that a trace has reached are kept."""
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__)) if error else ()
+        running = (x for frame in frames for x in gc.get_referents(frame))
+        for value in (*running, *(self._heap.functions() if self._heap else ())):
+            if type(value) is types.FunctionType:
+                self._reached[id(value)] = value
 
     def add(self, frame: FrameSummary) -> bool:
         """Has the function at a line rewritten. Returns False if it is already, or cannot be."""
@@ -86,12 +117,11 @@ class Conversion:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        self._guarding.clear()
         files = {x.file for x in self._functions}
-        functions = [
-            x
-            for x in (gc.get_objects() if files else ())
-            if type(x) is types.FunctionType and x.__code__.co_filename in files
-        ]
+        if files:
+            self._note_functions(None)
+        functions = [x for x in self._reached.values() if x.__code__.co_filename in files]
         with contextlib.ExitStack() as undo:
             for function in functions:
                 if id(function.__code__) not in self._own and (
@@ -104,7 +134,8 @@ class Conversion:
     @contextlib.contextmanager
     def staging(self, heap: Heap) -> Iterator[Stager]:
         """The context of one call of the model, within a trace."""
-        stager = Stager(self.stages_sizes)
+        stager = Stager(lambda: self._must_stage_sizes or self._optional.use())
+        self._heap = heap
         if not self.is_needed:
             yield stager
             return

@@ -13,6 +13,7 @@ import torch
 
 from ingot import torch_compat
 from ingot.capture.flow import calls, scalars
+from ingot.capture.flow.choice import LONG_LOOP, OptionalStaging
 from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.lists import GrowingList
 from ingot.capture.flow.loops import Rounds, StagedLoop
@@ -32,10 +33,8 @@ def _nothing() -> None:
 class FlowRuntime:
     """A trace gives its thread a `Stager`. In any other thread, rewritten code runs as written."""
 
-    def __init__(
-        self, is_long: Callable[[Site], bool], learn: Callable[[BaseException], bool]
-    ) -> None:
-        self._is_long, self._learn = is_long, learn
+    def __init__(self, optional: OptionalStaging, learn: Callable[[BaseException], bool]) -> None:
+        self._optional, self._learn = optional, learn
         self._threads = threading.local()
 
     @contextlib.contextmanager
@@ -108,8 +107,8 @@ class FlowRuntime:
     def loop(
         self, line: _Line, rounds: Rounds, otherwise: Body | None = None, rest: Body | None = None
     ) -> Exit | None:
-        site = Site(*line)
-        loop = StagedLoop(self._stager, site, rounds, self._is_long(site), self._learn)
+        is_long = type(rounds.count) is int and rounds.count >= LONG_LOOP and self._optional.use()
+        loop = StagedLoop(self._stager, Site(*line), rounds, is_long, self._learn)
         return loop.run(otherwise, rest)
 
     def comprehension(self, line: _Line, items: Any, each: Callable[[Any], Any]) -> Any:

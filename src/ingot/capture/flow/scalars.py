@@ -47,13 +47,13 @@ def condition(value: Any) -> Any:
     return truth
 
 
-def decided(truth: Any, stages_sizes: bool) -> Any:
+def decided(truth: Any, stages_sizes: Callable[[], bool]) -> Any:
     """A `bool` if the trace can rely on one answer; otherwise the `SymBool`."""
     if isinstance(truth, bool):
         return truth
     is_known = statically_known_true(truth) or statically_known_true(torch.sym_not(truth))
     if not facts.is_from_data(truth):
-        return bool(truth) if is_known or not stages_sizes else truth
+        return bool(truth) if is_known or not stages_sizes() else truth
     # The tracer takes the sizes of inputs to be 2 or more, and cannot guard this one on that.
     return bool(truth) if is_known and not facts.has_input_sizes(truth) else truth
 

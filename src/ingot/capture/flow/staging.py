@@ -62,8 +62,8 @@ class Stager:
     regions: Regions
     heap: Heap
 
-    def __init__(self, stages_sizes: bool = False) -> None:
-        """With `stages_sizes`, a test of dynamic sizes is staged, where it would be guarded.
+    def __init__(self, stages_sizes: Callable[[], bool] = bool) -> None:
+        """`stages_sizes` tells whether to stage a test of dynamic sizes, or else to guard it.
 
         Unless it is `running` in a trace, it takes every value as Python does.
         """

@@ -122,6 +122,15 @@ def _may_be_names(constant: Any) -> bool:
     return isinstance(constant, str) and "<locals>" in constant
 
 
+def only_raises(file: str, line: int) -> bool:
+    """Whether a line is in an assertion, or in an `if` that does nothing but raise."""
+    return any(
+        isinstance(node, ast.Assert)
+        or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise) and not node.orelse)
+        for node, _ in nodes_around(tree_of(file), line)
+    )
+
+
 def handlers_around(frame: FrameType) -> Iterator[ast.ExceptHandler]:
     """The handlers of the `try` statements in whose bodies a frame is."""
     line, found = frame.f_lineno, list[ast.ExceptHandler]()

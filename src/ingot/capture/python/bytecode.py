@@ -112,6 +112,13 @@ class MatchClass:
     """A class pattern, which reads attributes that the instruction does not name."""
 
 
+@dataclass(frozen=True)
+class LoopStep:
+    """The start of a `for` loop, or the fetch of its next item."""
+
+    is_start: bool
+
+
 Access: TypeAlias = (
     NameOperand
     | AttributeStore
@@ -121,6 +128,7 @@ Access: TypeAlias = (
     | Reflect
     | Identity
     | MatchClass
+    | LoopStep
 )
 
 
@@ -216,6 +224,8 @@ class _StackSimulator:
             return Global(name)
         if opname in ("LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):
             return Free(name)
+        if opname in ("GET_ITER", "FOR_ITER"):
+            return LoopStep(is_start=opname == "GET_ITER")
         if opname == "IS_OP":
             return Identity(tuple(self._top(2)))
         if opname == "IMPORT_NAME":

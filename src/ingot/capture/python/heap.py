@@ -217,6 +217,9 @@ class Heap:
                 if (place := DescriptorSlot(cell, _CELL, name)) not in self._found:
                     self.cells[name].append(self._add_place(place))
 
+    def functions(self) -> list[types.FunctionType]:
+        return [x for x, _ in self._paths.values() if is_a(x, types.FunctionType)]
+
     def has_function(self, code: types.CodeType) -> bool:
         return id(code) in self._functions
 

@@ -89,6 +89,11 @@ class Observer:
         self.asked_if_traced = False
         self.identity_test: traceback.FrameSummary | None = None
         """The first line that may have asked whether two tensors are the same object."""
+        self.operator_count = 0
+        self.on_round: Callable[[FrameType, int], None] | None = None
+        """Gets the frame of each `for` loop, with the number of its rounds that ran operators."""
+        self._loops: dict[tuple[int, int], tuple[int, int]] = {}
+        """For the loop at a line of a frame, that number, and the last `operator_count`."""
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
         self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
         self._allows_output = Effect.OUTPUT in tolerated
@@ -342,9 +347,18 @@ class Observer:
                 operands = (self._evaluate(frame, x) for x in access.operands)
                 if all(x is UNKNOWN or is_a(x, torch.Tensor) for x in operands):
                     self.identity_test = traceback.extract_stack(frame, limit=1)[0]
+        elif isinstance(access, bytecode.LoopStep):
+            self._count_round(frame, access.is_start)
         elif isinstance(access, bytecode.MatchClass):
             self._reads_everything = True
             lookup.all_attributes(UNKNOWN)
+
+    def _count_round(self, frame: FrameType, is_start: bool) -> None:
+        key, now = (id(frame), frame.f_lineno), self.operator_count
+        rounds, before = (0, now) if is_start else self._loops.get(key, (0, now))
+        self._loops[key] = rounds + (now > before), now
+        if self.on_round and now > before:
+            self.on_round(frame, rounds + 1)
 
     def _evaluate(self, frame: FrameType, operand: Operand) -> Any:
         if isinstance(operand, Local | Free):
@@ -444,6 +458,7 @@ class _AtomicOperators(TorchFunctionMode):
         if name == "data":
             func = torch.Tensor.detach
         kwargs, tracer = kwargs or {}, sys.gettrace()
+        self._observer.operator_count += 1
         calls_back = func in torch_compat.RUNS_BACKWARD or any(
             is_a(x, FunctionType | nn.Module) for x in (*args, *kwargs.values())
         )

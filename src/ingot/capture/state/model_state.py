@@ -61,7 +61,7 @@ class StateMachine:
         self._size_dependent: dict[Place, Sequence[Any]] = {}
         """The places in which a call leaves values that depend only on its sizes."""
         self._observers: list[Observer] = []
-        self._pinned: dict[str, IngotError] = {}
+        self._pinned: set[str] = set()
         """The numbers that Python's control flow depends on, so that each value needs a phase."""
         self._cache_verdicts: dict[Hashable, bool] = {}
         self._examples: dict[TraceableEntry, Exported] = {}
@@ -148,8 +148,14 @@ class StateMachine:
 
     def _pin_counters(self, run: PhaseRun, error: IngotError) -> None:
         """If the trace needed a counter's value, restarts with a phase for each value."""
+        if paths := run.needs(error.__cause__) & self._layout.staged:
+            place = place_of(traceback.extract_tb(getattr(error.__cause__, "__traceback__", None)))
+            raise UnsupportedError(
+                f"the model needs the value of {min(paths)} in Python{place}, and it takes too "
+                "many; keep it within a few values, as with min or %, or index a tensor with it"
+            ) from None
         if paths := run.needs(error.__cause__) & self._layout.counters:
-            self._pinned.update(dict.fromkeys(paths, error))
+            self._pinned |= paths
             self._restart(replace(self._layout, counters=self._layout.counters - paths))
             raise _RestartError
 
@@ -171,7 +177,7 @@ class StateMachine:
                 x for x in numbers if x in run.after.paths or skeletons.moves(old[x], new.get(x))
             )
         layout = StateLayout(
-            tuple(places), frozenset(owned), frozenset(counters - self._pinned.keys())
+            tuple(places), frozenset(owned), frozenset(counters - self._pinned), self._layout.staged
         )
         if layout != self._layout:
             self._restart(layout)
@@ -206,18 +212,15 @@ class StateMachine:
         return min(max(limits, default=0), _MAX_DEQUE)
 
     def _too_many_phases(self, before: Phase, after: Phase) -> UnsupportedError:
+        """Restarts instead, if the cause is a counter whose tests can be staged."""
         changing = zip(self._layout.places, before.skeletons, after.skeletons, strict=True)
         paths = [place.path for place, old, new in changing if old != new]
         paths += (variable.path for variable in after.variables if variable not in before.variables)
-        for path, error in self._pinned.items():
-            if any(path.startswith(x) for x in paths):
-                frames = getattr(error.__cause__, "__traceback__", None)
-                place = place_of(traceback.extract_tb(frames))
-                return UnsupportedError(
-                    f"the model needs the value of {path} in Python{place}, and it takes too many; "
-                    "keep it within a few values, as with min or %, or keep it in a tensor and "
-                    "choose with torch.where"
-                )
+        if unbounded := {path for path in self._pinned if path.startswith(tuple(paths))}:
+            self._pinned -= unbounded
+            counters, staged = self._layout.counters | unbounded, self._layout.staged | unbounded
+            self._restart(replace(self._layout, counters=counters, staged=staged))
+            raise _RestartError
         return UnstorableError(
             paths[0],
             f"keeps state that never settles to a fixed form in {paths[0]}",

@@ -49,6 +49,8 @@ class StateLayout:
     """The `id` of each container that is part of the first phase."""
     counters: frozenset[str] = frozenset()
     """The paths of the Python numbers that are variables."""
+    staged: frozenset[str] = frozenset()
+    """The counters that steer Python's control flow, and take too many values for phases."""
 
 
 @dataclass

@@ -1,0 +1,298 @@
+"""Small programs with control flow on data. Each takes a vector of five numbers."""
+
+import contextlib
+import dataclasses
+import math
+
+import torch
+
+PROGRAMS = {}
+
+
+def program(function):
+    PROGRAMS[function.__name__] = function
+    return function
+
+
+@dataclasses.dataclass
+class Running:
+    total: torch.Tensor
+    count: int = 0
+
+
+@program
+def chain_of_arms(x):
+    if x[0] > 0.5:
+        y, scale = x.sin(), 2
+    elif x[1] > 0 and not x[2] > 0:
+        y, scale = x.cos(), 3.5
+    elif -0.5 < x[3].item() < 0.5 or x[4] > 1:
+        y, scale = -x, 1
+    else:
+        y, scale = x, 0
+    return y * scale
+
+
+@program
+def expressions(x):
+    sign = 1 if x.sum() > 0 else -1
+    first = (x[0] > 0 and x[1] > 0) or x[2] > 0
+    return x * sign, first, max(x[0], x[1]), min(x[2].item(), 0.25), any(v > 1 for v in x)
+
+
+@program
+def short_circuit_guards_an_index(x):
+    kept = x[x > 0.3]
+    if len(kept) > 0 and kept[0] > 1:
+        return kept.max() + kept[0]
+    return x.sum()
+
+
+@program
+def arms_differ_in_size(x):
+    y = x[x > 0] if x[0] > 0 else torch.cat([x, x])
+    return y * 2, y.sum()
+
+
+@program
+def early_return_of_nothing(x):
+    kept = x[x > 0.5]
+    if kept.numel() == 0:
+        return kept
+    return kept - kept.max()
+
+
+@program
+def nested_jumps(x):
+    if x[0] > 0:
+        if x[1] > 0:
+            return x * 2
+        x = x + 1
+    else:
+        if x[2] > 0:
+            x = x - 1
+        else:
+            return x * 3
+    return x.exp()
+
+
+@program
+def writes_in_arms(x):
+    y, z = x.clone(), torch.zeros(2, 5)
+    row = z[1]
+    if x[0] > 0:
+        y[1:3] += 1
+        row.add_(y)
+    else:
+        y.mul_(2)
+        if x[1] > 0:
+            z[0] = y
+    return y + row, z
+
+
+@program
+def writes_its_input(x):
+    if x[0] > 0:
+        x.neg_()
+    return x + 1
+
+
+@program
+def objects_change_in_arms(x):
+    table, running = {"a": x, "b": [x, 1]}, Running(x)
+    if x[0] > 0:
+        table["a"] = x * 2
+        table["b"][1] = 5
+        running.total, running.count = running.total + 1, 3
+    return table["a"] * table["b"][1] + running.total * running.count
+
+
+@program
+def objects_made_in_arms(x):
+    running = Running(x * 2, 1) if x[0] > 0 else Running(x - 1, 2)
+    running.count += 1
+    return running.total * running.count
+
+
+@program
+def none_on_some_paths(x):
+    mask = None
+    if x[0] > 0:
+        mask = x > 0.2
+    y = x.tanh()
+    return y if mask is None else y * mask
+
+
+@program
+def chooses_a_function(x):
+    activation = torch.sin if x[0] > 0 else torch.relu
+    return activation(x)
+
+
+@program
+def set_on_some_paths(x):
+    is_large = bool(x[0] > 0)
+    if is_large:
+        extra = x * 3
+    y = x + 1
+    if is_large is True:
+        y = y + extra
+    return y
+
+
+@program
+def closure_assigns(x):
+    total = x
+
+    def add(amount):
+        nonlocal total
+        if amount > 0:
+            total = total + amount
+
+    add(x[0])
+    add(x[1])
+    return total
+
+
+@program
+def returns_through_with_and_finally(x):
+    log = [x]
+    with torch.no_grad(), contextlib.ExitStack():
+        try:
+            if x[0] > 0:
+                return log, x * 2
+            x = x + 1
+        finally:
+            log[0] = x - 5
+    return log, x * 3
+
+
+@program
+def halves_until_small(x):
+    steps = 0
+    while x.abs().max() > 0.1:
+        x, steps = x / 2, steps + 1
+    return x, steps
+
+
+@program
+def loop_with_every_exit(x):
+    total = torch.zeros(())
+    for at in range(5):
+        if x[at] < -1.2:
+            return total - 100
+        if x[at] < 0:
+            continue
+        if x[at] > 1.2:
+            break
+        total = total + x[at]
+    else:
+        total = total * 2
+    return total
+
+
+@program
+def nested_loops(x):
+    count = 0
+    for row in range(int((x > 0).sum())):
+        value = x[row].abs() + 0.1
+        while value < 4:
+            value, count = value * 2, count + row
+    return torch.tensor(count)
+
+
+@program
+def while_true(x):
+    while True:
+        x = x.abs() * 1.5 + 0.1
+        if x.min() > 3:
+            break
+    return x
+
+
+@program
+def insertion_sort_in_place(x):
+    y = x.clone()
+    for end in range(1, 5):
+        at = end
+        while at > 0 and y[at - 1] > y[at]:
+            y[at - 1], y[at] = y[at].clone(), y[at - 1].clone()
+            at -= 1
+    return y
+
+
+@program
+def tensor_grows(x):
+    rows = x[:1]
+    while rows.abs().sum() < 6:
+        rows = torch.cat([rows, rows[-1:].abs() + 0.5])
+    return rows
+
+
+@program
+def tensor_shrinks(x):
+    picked = []
+    while len(x) > 0:
+        picked.append(x.max())
+        x = x[x < x.max() - 0.4]
+    return torch.stack(picked)
+
+
+@program
+def list_grows_on_some_paths(x):
+    kept = [x[0]]
+    for value in x[x > -0.5]:
+        if value > kept[-1]:
+            kept.append(value)
+    return torch.stack(kept), len(kept)
+
+
+@program
+def list_of_numbers(x):
+    tokens, value = [1], x[0].abs()
+    while value < 20:
+        value = value * 2 + 1
+        tokens.append(int(value))
+    return torch.tensor(tokens), sum(tokens)
+
+
+@program
+def list_of_unequal_pieces(x):
+    pieces = []
+    for level in x[x > -1.5]:
+        pieces.append(torch.stack([x, -x])[:, x > level])
+    return torch.cat([torch.zeros(2, 1), *[]] + pieces, dim=1)
+
+
+@program
+def comprehension_over_data(x):
+    squares = [value * at for at, value in enumerate(x[x > -2]) if value > -1]
+    return torch.stack([x[0]] + squares)
+
+
+@program
+def best_so_far(x):
+    best, where = None, -1
+    for at, (left, right) in enumerate(zip(x[x > -5], reversed(x))):
+        if best is None or left * right > best:
+            best, where = left * right, at
+    return where
+
+
+@program
+def numbers_from_data(x):
+    size = float(x.abs().sum())
+    steps = math.ceil(math.log(size + 1)) + int(math.sqrt(size))
+    if steps in (2, 3):
+        return x * math.exp(-size)
+    return x * steps
+
+
+@program
+def not_a_number_compares_false(x):
+    value = x[0].log().item()
+    if value < 0:
+        return x + 1
+    if value >= 0:
+        return x + 2
+    return x + 3
