@@ -24,12 +24,14 @@ from ingot.capture.files import load_files
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.hf.exporting import export_entries
 from ingot.capture.lost_gradients import differentiating
+from ingot.capture.modules import modules_of
 from ingot.capture.sizes.dynamic import AxisRanges
 from ingot.capture.sizes.small_sizes import Case, find_cases, may_need_specialization
 from ingot.capture.sizes.symbols import DynamicSizes, bind_sizes
 from ingot.capture.state.model_state import StateMachine
 from ingot.capture.structure import Structure
 from ingot.capture.torchscript.conversion import export_script
+from ingot.capture.torchscript.mirrors import Mirrors
 from ingot.capture.training import warn_of_training
 from ingot.errors import IngotError, UnsupportedError, warn_user
 from ingot.ir.convention import Convention
@@ -40,6 +42,7 @@ from ingot.lower.decisions import Decision
 from ingot.lower.diagnostics import Problem, quiet, unsupported
 from ingot.lower.rule import Chooser
 from ingot.lower.tensors import claim
+from ingot.torch_compat import torchscript
 
 ONLY_ENTRY = "forward"
 """The name of the entry point of a source that is not a dict."""
@@ -139,8 +142,19 @@ def _attempt(
 ) -> tuple[Capture, list[Problem]]:
     # In the caller's inference mode autograd would record nothing, and every gradient be zero.
     mode = torch.inference_mode(False) if differentiated else contextlib.nullcontext()
-    with ONE_TRACE_AT_A_TIME, quiet(), mode, differentiating(differentiated):
-        exports = _export(source, example_inputs, dynamic_shapes, bool(differentiated), optional)
+    mirrors, entries = Mirrors(), source.values() if isinstance(source, Mapping) else [source]
+    modules = (x for entry in entries for x in modules_of(entry)) if optional.is_allowed else ()
+    with (
+        ONE_TRACE_AT_A_TIME,
+        quiet(),
+        mode,
+        differentiating(differentiated),
+        mirrors.in_place_of_scripts(modules) as has_scripts,
+    ):
+        optional.was_used |= has_scripts
+        exports = _export(
+            source, example_inputs, dynamic_shapes, bool(differentiated), optional, mirrors
+        )
         cases = {name: [Case({}, _phases(x))] for name, x in exports.items()}
         if show_graph:
             for name, (case,) in cases.items():
@@ -197,6 +211,7 @@ def _export(
     dynamic_shapes: Any,
     differentiates: bool,
     optional: OptionalStaging,
+    mirrors: Mirrors,
 ) -> dict[str, Exported]:
     if is_on_hub(source):
         name = os.fspath(source)
@@ -206,21 +221,31 @@ def _export(
         dynamic_shapes = dict.fromkeys(source, replace(ranges, is_shared=True))
     requests = _requests(source, example_inputs, dynamic_shapes)
     state = StateMachine()
-    exports = {name: _export_one(*request, state, optional) for name, request in requests.items()}
+    exports = {
+        name: _export_one(*request, state, optional, mirrors) for name, request in requests.items()
+    }
     if ranges and not ranges.is_shared:
         ranges.require_among({port: None for x in exports.values() for port in x.arguments.ports})
     return exports
 
 
 def _export_one(
-    source: Any, examples: Any, dynamic_shapes: Any, state: StateMachine, optional: OptionalStaging
+    source: Any,
+    examples: Any,
+    dynamic_shapes: Any,
+    state: StateMachine,
+    optional: OptionalStaging,
+    mirrors: Mirrors,
 ) -> Exported:
+    def export(python: Any) -> Exported:
+        return sources.export_source(python, examples, dynamic_shapes, state, optional)
+
     if is_on_hub(source):
         entries = export_entries(os.fspath(source), examples, dynamic_shapes, with_cache=False)
         return entries[ONLY_ENTRY]
-    if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        return export_script(source, examples, dynamic_shapes)
-    return sources.export_source(source, examples, dynamic_shapes, state, optional)
+    if torchscript.is_script(source):
+        return export_script(source, examples, mirrors, export)
+    return export(source)
 
 
 def _import(

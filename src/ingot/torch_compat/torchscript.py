@@ -1,12 +1,16 @@
-"""TorchScript's graphs as plain data, and PyTorch's own converter for them."""
+"""TorchScript's graphs and modules as plain data."""
 
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.jit._recursive import wrap_cpp_module
+
+_MARKED_LINE = re.compile(r"^(.*)\n *~+ <--- HERE", re.M)
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class ScriptNode:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     blocks: tuple["Block", ...]
+    source: str
+    """The line that it was compiled from, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,11 @@ def _node(node: Any) -> ScriptNode:
         attribute = _field_names(str(node).partition(" : ")[2].partition(" = ")[0])
     inputs, outputs = _numbers(node.inputs()), _numbers(node.outputs())
     blocks = tuple(map(_block, node.blocks()))
-    return ScriptNode(node.kind(), _operator(node.schema()), attribute, inputs, outputs, blocks)
+    marked = _MARKED_LINE.search(node.sourceRange())
+    source = marked[1].strip() if marked else ""
+    return ScriptNode(
+        node.kind(), _operator(node.schema()), attribute, inputs, outputs, blocks, source
+    )
 
 
 def _field_names(text: str) -> tuple[str, ...]:
@@ -82,7 +92,30 @@ def _operator(schema: str) -> OpOverload | None:
     return operator if isinstance(operator, OpOverload) else None
 
 
-def converted_by_pytorch(script: Any, arguments: tuple[Any, ...]) -> torch.nn.Module:
-    from torch._export.converter import TS2EPConverter
+def is_script(value: object) -> bool:
+    return isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod)
 
-    return TS2EPConverter(script, arguments).convert().module()
+
+def module_of(method: Any) -> Any:
+    """The module that a method belongs to. It shares its attributes with the user's."""
+    return wrap_cpp_module(method.owner)  # type: ignore[no-untyped-call]
+
+
+def identity_of(module: Any) -> Any:
+    """A key that is equal for all wrappers of one module."""
+    return module._c
+
+
+def methods_of(module: Any) -> dict[str, Any]:
+    return {name: module._c._get_method(name) for name in module._c._method_names()}
+
+
+def attributes_of(module: Any) -> dict[str, Any]:
+    """A module's own attributes. Lists are copies, and submodules are left out."""
+    found = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return {name: x for name, x in found if not isinstance(x, torch._C.ScriptModule)}
+
+
+def children_of(module: Any) -> dict[str, Any]:
+    """Unlike `named_children`, this lists a module under each of its names."""
+    return dict(module._modules.items())

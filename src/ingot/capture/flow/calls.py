@@ -64,7 +64,7 @@ class Indexable:
 
 def indexable(items: Any) -> Indexable | None:
     if type(items) is range:
-        return _range(items.start, items.stop, items.step)
+        return sequence_of_range(items.start, items.stop, items.step)
     if type(items) is GrowingList:
         return Indexable(items.length, items.copy().__getitem__)
     if isinstance(items, Tensor) and items.ndim:
@@ -76,7 +76,7 @@ def sequence_call(function: Any, args: Any, kwargs: Any) -> Any:
     """Calls a function whose result is iterated over at once."""
     if function is range and any(map(is_traced, args)):
         start, stop, step = (*((0,) if len(args) == 1 else ()), *map(scalars.number, args), 1)[:3]
-        return _range(start, stop, step)
+        return sequence_of_range(start, stop, step)
     first = indexable(args[0]) if args else None
     if first and function is enumerate:
         (offset,) = (*args[1:], *kwargs.values()) or (0,)
@@ -91,7 +91,7 @@ def sequence_call(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _range(start: Any, stop: Any, step: Any) -> Indexable:
+def sequence_of_range(start: Any, stop: Any, step: Any) -> Indexable:
     if isinstance(step, Symbolic):
         scalars.require(step > 0, "a range whose step is not a constant must ascend")
     span, stride = (stop - start, step) if step > 0 else (start - stop, -step)

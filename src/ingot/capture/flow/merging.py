@@ -183,7 +183,9 @@ class Merge:
         self._assigned[place] = self._value(values, at)
 
     def _value(self, values: _Values, at: tuple[Any, ...]) -> Any:
-        first, *others = live = [x for x in values if x is not DEAD]
+        if not (live := [x for x in values if x is not DEAD]):
+            return DEAD
+        first, *others = live
         if any(x is ABSENT for x in live) and not all(x is ABSENT for x in live):
             raise _DifferError("is set on some paths only")
         if all(is_a(x, Tensor) or scalars.dtype_of(x) for x in live):

@@ -16,10 +16,6 @@ from ingot.lower.diagnostics import place_of
 _RAISES = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
 
 
-class ScriptError(Exception):
-    """What a TorchScript program raises."""
-
-
 def is_deliberate(error: BaseException) -> bool:
     """Whether eager would raise too. Any other failure may come from tracing alone."""
     last: Any = error.__traceback__
@@ -28,14 +24,12 @@ def is_deliberate(error: BaseException) -> bool:
     code, file = last.tb_frame.f_code, last.tb_frame.f_code.co_filename
     is_model = not origins.is_framework_file(file) or torch_compat.is_layer_file(file)
     is_raised = code.co_code[last.tb_lasti] in _RAISES or isinstance(error, NameError)
-    return isinstance(error, ScriptError) or (is_model and is_raised)
+    return is_model and is_raised
 
 
 def message_of(error: BaseException) -> str:
     with torch_compat.printed_as("?"):
         text = " ".join(str(error).split())
-    if isinstance(error, ScriptError):
-        return text
     return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 

@@ -143,7 +143,11 @@ class _Function(ast.NodeTransformer):
 
     def _define(self, out: list[ast.stmt], body: list[ast.stmt], at: Any, *names: str) -> ast.expr:
         name = f"_ingot_{next(self._numbers)}"
-        statements = [*self._declared([*self._locals, *self._free]), *body] or [ast.Pass()]
+        # The outermost block names every variable, which gives the runtime their cells.
+        variables = {*self._locals, *self._free}
+        if at is not self._definition:
+            variables &= set(_bound_names(ast.Module(body, [])))
+        statements = [*self._declared(sorted(variables)), *body] or [ast.Pass()]
         fields: Any = {"decorator_list": [], "type_params": []}
         out.append(_at_head(ast.FunctionDef(name, _parameters(*names), statements, **fields), at))
         return _load(name)

@@ -4,16 +4,17 @@ TorchScript's own would fix each dynamic size at the example's value.
 """
 
 import functools
-import math
 import operator
+import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-_as_int: Callable[[Any], Any] = torch.sym_int
-_as_float: Callable[[Any], Any] = torch.sym_float
+from ingot.capture.flow import calls, scalars
+from ingot.capture.flow.slots import DEAD
+from ingot.lower.arguments import leaves
 
 
 @dataclass
@@ -57,6 +58,10 @@ def _variadic(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return fold
 
 
+def _of_number(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *numbers: calls.symbolic_call(function, numbers, {})
+
+
 ON_SIZE_TENSORS: Mapping[str, Callable[..., Any]] = {
     "add": lambda left, right, alpha: left + alpha * right,
     "sub": lambda left, right, alpha: left - alpha * right,
@@ -77,10 +82,8 @@ ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
     "add_": operator.iadd,
     "div": operator.truediv,
     "remainder": operator.mod,
-    "pow": lambda base, exponent: _as_float(base) ** exponent,
-    "sqrt": torch.sym_sqrt,
-    "floor": math.floor,
-    "ceil": math.ceil,
+    "pow": lambda base, exponent: scalars.as_float(base) ** exponent,
+    **{x.__name__: _of_number(x) for x in scalars.ON_NUMBERS if x not in (int, float)},
     "abs": abs,
     "min": _variadic(torch.sym_min),
     "max": _variadic(torch.sym_max),
@@ -88,7 +91,7 @@ ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
     "__or__": operator.or_,
     "__not__": torch.sym_not,
     "__contains__": operator.contains,
-    "__range_length": lambda start, stop, step: len(range(start, stop, step)),
+    "__range_length": lambda *ends: calls.sequence_of_range(*ends).count,
     "__derive_index": lambda index, start, step: start + index * step,
 }
 """For calls in which no argument is a tensor."""
@@ -101,19 +104,29 @@ def _as_number(value: Any) -> Any:
 
 
 def _as_tensor(number: Any) -> Any:
-    if isinstance(number, bool | float | torch.SymFloat):
-        dtype = torch.bool if isinstance(number, bool) else torch.float64
-        return torch.scalar_tensor(number, dtype=dtype)  # type: ignore[arg-type,unused-ignore]
-    return SizeTensor(number)
+    dtype = scalars.dtype_of(number)
+    return SizeTensor(number) if dtype is torch.int64 else torch.scalar_tensor(number, dtype=dtype)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda items, *arguments: getattr(items, name)(*arguments)
+
+
+def _format(text: str, *values: Any) -> str:
+    """Only messages use it, so it leaves out what it would have to fix."""
+    for value in values:
+        is_known = not any(map(calls.is_traced, leaves(value)))
+        text = text.replace("{}", str(value) if is_known else "?", 1)
+    return text
 
 
 ON_ANYTHING: Mapping[str, Callable[..., Any]] = {
-    "Int": lambda x: _as_int(_as_number(x)),
-    "IntImplicit": lambda x: _as_int(_as_number(x)),
-    "Float": lambda x: _as_float(_as_number(x)),
-    "FloatImplicit": lambda x: _as_float(_as_number(x)),
+    "Int": lambda x: scalars.as_int(_as_number(x)),
+    "IntImplicit": lambda x: scalars.as_int(_as_number(x)),
+    "Float": lambda x: scalars.as_float(_as_number(x)),
+    "FloatImplicit": lambda x: scalars.as_float(_as_number(x)),
     "ScalarImplicit": _as_number,
-    "Bool": lambda x: bool(_as_number(x)),
+    "Bool": lambda x: scalars.condition(x.value if isinstance(x, SizeTensor) else x),
     "NumToTensor": _as_tensor,
     "ListConstruct": lambda *items: list(items),
     "DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
@@ -125,16 +138,13 @@ ON_ANYTHING: Mapping[str, Callable[..., Any]] = {
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
     "unchecked_cast": lambda x: x,
-    "Uninitialized": lambda: None,
-    "len": len,
-    "list": list,
+    "Uninitialized": lambda: DEAD,
+    "CreateObject": types.SimpleNamespace,
+    "len": lambda x: calls.symbolic_call(len, (x,), {}),
+    "list": lambda x: calls.symbolic_call(list, (x,), {}),
     "dict": dict,
-    "append": list.append,
-    "extend": list.extend,
-    "insert": list.insert,
-    "reverse": list.reverse,
-    "pop": lambda items, *which: items.pop(*which),
-    "format": lambda text, *_: text,  # Only messages use it; it would fix the sizes in them.
+    **{name: _method(name) for name in ("append", "extend", "insert", "reverse", "pop", "clear")},
+    "format": _format,
     "warn": lambda *_: None,
     "Print": lambda *_: None,
 }

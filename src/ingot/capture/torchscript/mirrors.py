@@ -1,0 +1,149 @@
+"""Ordinary modules that hold the attributes of TorchScript modules, and run their methods."""
+
+import contextlib
+import inspect
+import keyword
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ingot.capture.torchscript import operators
+from ingot.capture.torchscript.translation import translated
+from ingot.lower.tensors import identity
+from ingot.torch_compat import torchscript
+
+
+class ScriptMirror(nn.Module):
+    """Shares its tensors' memory with the script. A capture changes neither."""
+
+
+class Mirrors:
+    """Makes one mirror for each module, so that the methods of a module share its state."""
+
+    def __init__(self) -> None:
+        self._modules: dict[Any, ScriptMirror] = {}
+        self._weights: dict[Any, _Weight] = {}
+
+    def callable_for(self, script: Any) -> Any:
+        """What to capture in place of a module, a method or a function."""
+        if isinstance(script, torch.jit.ScriptFunction):
+            return _as_python(script, None)
+        if isinstance(script, nn.Module):
+            return self._with_methods(script, ["forward"])
+        owner = self._with_methods(torchscript.module_of(script), [script.name])
+        return getattr(owner, script.name)
+
+    @contextlib.contextmanager
+    def in_place_of_scripts(self, roots: Iterable[nn.Module]) -> Iterator[bool]:
+        """Replaces the scripts among these modules' descendants. Yields whether there are any."""
+        plain = (x for root in roots for x in root.modules() if not torchscript.is_script(x))
+        children = [(x, *child) for x in plain for child in torchscript.children_of(x).items()]
+        scripts = [x for x in children if torchscript.is_script(x[2])]
+        with contextlib.ExitStack() as undo:
+            for parent, name, script in scripts:
+                for each in script.modules():
+                    self._with_methods(each, torchscript.methods_of(each))
+                undo.callback(setattr, parent, name, script)
+                setattr(parent, name, self._mirror(script))
+            yield bool(scripts)
+
+    def _with_methods(self, script: Any, names: Iterable[str]) -> ScriptMirror:
+        mirror, methods = self._mirror(script), torchscript.methods_of(script)
+        for name in set(names) - vars(mirror).keys():
+            vars(mirror)[name] = _as_python(methods[name], mirror)
+        return mirror
+
+    def _mirror(self, script: Any) -> ScriptMirror:
+        key = torchscript.identity_of(script)
+        if key in self._modules:
+            return self._modules[key]
+        mirror = self._modules[key] = ScriptMirror()
+        parameters = dict(script.named_parameters(recurse=False))
+        attributes = torchscript.attributes_of(script)
+        for name, value in attributes.items():
+            if isinstance(value, Tensor):
+                self._register(mirror, name, value, name in parameters)
+        for name, child in torchscript.children_of(script).items():
+            mirror.add_module(name, self._mirror(child))
+        for name, value in attributes.items():
+            if not isinstance(value, Tensor):
+                vars(mirror)[name] = self._attribute(value)
+        return mirror
+
+    def _register(self, mirror: nn.Module, name: str, tensor: Tensor, is_parameter: bool) -> None:
+        if known := self._weights.get(identity(tensor)) if tensor.numel() else None:
+            own = getattr(known.module, known.name)
+        else:
+            self._weights[identity(tensor)] = _Weight(mirror, name)
+            own = (
+                nn.Parameter(tensor.detach(), tensor.requires_grad)
+                if is_parameter
+                else tensor.detach()
+            )
+        if isinstance(own, nn.Parameter):
+            mirror.register_parameter(name, own)
+        else:
+            mirror.register_buffer(name, own)
+
+    def _attribute(self, value: Any) -> Any:
+        """A recurrent layer lists its parameters in an attribute."""
+        if isinstance(value, list) and any(map(self._is_parameter, value)):
+            return _WeightList(
+                [self._weights.get(identity(x), x) if x is not None else x for x in value]
+            )
+        return value
+
+    def _is_parameter(self, value: Any) -> bool:
+        known = isinstance(value, Tensor) and self._weights.get(identity(value))
+        return bool(known) and isinstance(getattr(known.module, known.name), nn.Parameter)
+
+
+@dataclass(frozen=True, eq=False)
+class _Weight:
+    """Is looked up on use, since export swaps a module's tensors for fake ones."""
+
+    module: nn.Module
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class _WeightList:
+    items: Sequence[Any]
+
+
+def _read(attribute: Any) -> Any:
+    if isinstance(attribute, _WeightList):
+        return tuple(
+            getattr(x.module, x.name) if isinstance(x, _Weight) else x for x in attribute.items
+        )
+    return operators.fresh(attribute) if isinstance(attribute, torch.ScriptObject) else attribute
+
+
+def signature_of(function: Any) -> inspect.Signature:
+    def parameter(argument: Any) -> inspect.Parameter:
+        name = re.sub(r"\W", "_", argument.name)
+        name = f"{name}_" if keyword.iskeyword(name) else name
+        has_default = argument.has_default_value()
+        default = argument.default_value if has_default else inspect.Parameter.empty
+        return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+
+    declared = function.schema.arguments[isinstance(function, torch.ScriptMethod) :]  # No `self`.
+    return inspect.Signature(list(map(parameter, declared)), __validate_parameters__=False)
+
+
+def _as_python(function: Any, owner: ScriptMirror | None) -> Callable[..., Any]:
+    run, signature = translated(torchscript.graph_of(function), _read), signature_of(function)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return operators.with_tensors(
+            run(*bound.args) if owner is None else run(owner, *bound.args)
+        )
+
+    method.__signature__ = signature  # type: ignore[attr-defined]
+    return method
