@@ -198,7 +198,7 @@ class PythonEntry:
                 pass
             # Export runs the user's code, which may raise anything.
             except (Exception, StagingStop, FailedPath) as failure:
-                error = failure.error if isinstance(failure, FailedPath) else failure
+                error = failure.unwrapped() if isinstance(failure, FailedPath) else failure
                 if (more := self._next_workarounds(run, error)) != self._workarounds:
                     self._workarounds = more
                 elif run.needs(error) - run.layout.staged or not self._conversion.learn(error):

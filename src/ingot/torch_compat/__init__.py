@@ -129,6 +129,7 @@ from ingot.torch_compat.tensors import (
     is_ordinary,
     is_profiling,
     is_transforming,
+    keeps_grad_mode,
     memory_id,
     overlaps,
     same_memory,

@@ -120,6 +120,11 @@ def tensor_attribute(function: Any) -> tuple[str | None, bool]:
     return name if getattr(torch.Tensor, name, None) is function else None, False
 
 
+def keeps_grad_mode(function: Any, args: Sequence[Any]) -> bool:
+    """Whether a call sets the grad mode to what it is already."""
+    return function is torch._C._set_grad_enabled and args[0] is torch.is_grad_enabled()
+
+
 def current_gpu() -> int:
     """The index of the current GPU, found without initializing CUDA."""
     return torch._C._cuda_getDevice() if torch.cuda._initialized else 0

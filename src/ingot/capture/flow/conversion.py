@@ -42,7 +42,8 @@ class Conversion:
         self._reached: dict[int, types.FunctionType] = {}
         self._heap: Heap | None = None
         self._unreadable: set[Site | None] = set()
-        self.runtime = FlowRuntime(optional, self.learn)
+        self._forks: dict[Site, set[Site]] = {}
+        self.runtime = FlowRuntime(optional, self._forks, self.learn)
         self._functions: set[Site] = set()
         """The first line of each outermost function to rewrite."""
         self._splits: set[Site] = set()
@@ -62,7 +63,7 @@ class Conversion:
             is_new, self._must_stage_sizes = not self._must_stage_sizes, True
             return any([*map(self.add, self._guarding), is_new and bool(self._guarding)])
         if isinstance(error, UnmergedStop):
-            return self._split(error.site)
+            return self._split(error.site) or self._fork(error)
         if isinstance(error, SharedListStop):
             return any(list(map(self.add, origins.user_frames(error.stack))))
         if (asking := asking_frame(traceback.extract_tb(error.__traceback__))) is None:
@@ -114,6 +115,18 @@ class Conversion:
         self._splits.add(site)
         self._rewritten.clear()
         return True
+
+    def _fork(self, stop: UnmergedStop) -> bool:
+        """Keeps a branch's paths apart to the end of the next function outward."""
+        frames = origins.user_frames(stop.stack)[::-1]
+        functions = {syntax_trees.function_at(x.filename, x.lineno or 0): x for x in frames}
+        callers = [x for x in functions if x][stop.is_result and len(functions) > 1 :]
+        tried = [at for at, x in enumerate(callers) if stop.site in self._forks.get(x, ())]
+        for function in callers[max(tried, default=-1) + 1 :][:1]:
+            self._forks.setdefault(function, set()).add(stop.site)
+            self.add(functions[function])
+            return True
+        return False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

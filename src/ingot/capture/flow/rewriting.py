@@ -327,6 +327,11 @@ class _Function(ast.NodeTransformer):
         (operator, *more), right = node.ops, node.comparators[0]
         if isinstance(operator, ast.In | ast.NotIn) and not more:
             call = _call("contains", self._site(node), node.left, right)
+        elif isinstance(operator, ast.Eq | ast.NotEq) and not (
+            more or isinstance(right, ast.Constant)
+        ):
+            method = "equals" if isinstance(operator, ast.Eq) else "differs"
+            call = _call(method, self._site(node), node.left, right)
         elif isinstance(operator, ast.Is | ast.IsNot) and type(getattr(right, "value", 0)) is bool:
             call = _call("is_constant", node.left, right)
         else:

@@ -6,7 +6,7 @@ import functools
 import operator
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ingot import torch_compat
 from ingot.capture.flow import calls, scalars
 from ingot.capture.flow.choice import LONG_LOOP, OptionalStaging
 from ingot.capture.flow.exits import Ending, Exit
+from ingot.capture.flow.forks import forked
 from ingot.capture.flow.lists import GrowingList
 from ingot.capture.flow.loops import Rounds, StagedLoop
 from ingot.capture.flow.signals import Site
@@ -33,8 +34,14 @@ def _nothing() -> None:
 class FlowRuntime:
     """A trace gives its thread a `Stager`. In any other thread, rewritten code runs as written."""
 
-    def __init__(self, optional: OptionalStaging, learn: Callable[[BaseException], bool]) -> None:
-        self._optional, self._learn = optional, learn
+    def __init__(
+        self,
+        optional: OptionalStaging,
+        forks: Mapping[Site, Collection[Site]],
+        learn: Callable[[BaseException], bool],
+    ) -> None:
+        """`forks` has the branches that each function keeps apart to its end; see `forked`."""
+        self._optional, self._forks, self._learn = optional, forks, learn
         self._threads = threading.local()
 
     @contextlib.contextmanager
@@ -54,7 +61,18 @@ class FlowRuntime:
 
     def function(self, body: Any, private: Collection[str]) -> Any:
         variables = map(cell_place, body.__closure__ or (), body.__code__.co_freevars)
-        return self._stager.function(body, list(variables), private)
+        stager, code = self._stager, body.__code__
+        sites = self._forks.get(Site(code.co_filename, code.co_firstlineno))
+
+        def whole() -> Any:
+            return body() or stager.returns(None)
+
+        run = (
+            functools.partial(forked, stager, whole, sites)
+            if sites and stager.is_staging
+            else whole
+        )
+        return stager.function(run, list(variables), private)
 
     def returns(self, value: Any) -> Exit:
         return self._stager.returns(value)
@@ -177,6 +195,23 @@ class FlowRuntime:
         if not isinstance(value, torch.SymBool):
             return value is constant
         return value if constant else torch.sym_not(value)
+
+    def equals(self, line: _Line, left: Any, right: Any) -> Any:
+        """`==`, which Python would decide at once for each pair of sizes in two shapes."""
+        kinds = next(
+            (x for x in (list, tuple) if isinstance(left, x) and isinstance(right, x)), None
+        )
+        if (
+            not kinds
+            or len(left) != len(right)
+            or not any(map(facts.is_from_data, (*left, *right)))
+        ):
+            return left == right
+        return self._quantified(line, True, map(operator.eq, left, right))
+
+    def differs(self, line: _Line, left: Any, right: Any) -> Any:
+        are_sequences = isinstance(left, list | tuple) and isinstance(right, list | tuple)
+        return self.negation(self.equals(line, left, right)) if are_sequences else left != right
 
     def contains(self, line: _Line, item: Any, container: Any) -> Any:
         if not self._stager.is_staging:

@@ -2,10 +2,14 @@
 
 import traceback
 from dataclasses import dataclass
+from types import TracebackType
 from typing import NamedTuple, NoReturn
 
 from ingot.errors import UnsupportedError
 from ingot.lower.diagnostics import format_frame, place_of
+
+RESULT = "its result"
+"""The name of the variable that holds what a function returns."""
 
 
 class Site(NamedTuple):
@@ -45,7 +49,7 @@ class UnmergedStop(StagingStop):
             "give it one type and rank on all paths, with a tensor as its first value",
             str(mismatch.site),
         )
-        self.site = mismatch.site
+        self.site, self.is_result = mismatch.site, mismatch.subject == RESULT
 
 
 class FailedPath(BaseException):
@@ -53,6 +57,13 @@ class FailedPath(BaseException):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
+
+    def unwrapped(self) -> BaseException:
+        """The error, with a traceback that also has the frames outside the region."""
+        chain = self.error.__traceback__
+        for frame, line in reversed(list(traceback.walk_tb(self.__traceback__))):
+            chain = TracebackType(chain, frame, frame.f_lasti, line)
+        return self.error.with_traceback(chain)
 
 
 class RetraceStop(BaseException):

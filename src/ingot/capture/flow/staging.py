@@ -20,7 +20,7 @@ from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.lists import GrowingList
 from ingot.capture.flow.merging import Merge, PathEnd
 from ingot.capture.flow.regions import Regions, TraceRegion, boxed
-from ingot.capture.flow.signals import FailedPath, Mismatch, Site, UnmergedStop, refuse
+from ingot.capture.flow.signals import RESULT, FailedPath, Mismatch, Site, UnmergedStop, refuse
 from ingot.capture.flow.snapshots import Snapshot, cell_place, is_unchanged, places_in
 from ingot.capture.flow.writes import TensorLog
 from ingot.capture.python.heap import Heap
@@ -29,8 +29,6 @@ from ingot.lower import origins
 from ingot.torch_compat import facts
 
 Body: TypeAlias = Callable[[], Exit | None]
-
-RESULT = "its result"
 
 
 @dataclass
@@ -69,6 +67,8 @@ class Stager:
         """
         self.log, self.is_staging = TensorLog(refuse), False
         self.scopes: list[FunctionScope] = []
+        self.decide: Callable[[Site, Any], Any] = lambda _, truth: truth
+        """May answer a symbolic test in place of staging it."""
         self._stages_sizes = stages_sizes
         self._open: list[_OpenBranch] = []
         """The branches of which one arm has jumped, while the trace is in the other."""
@@ -105,7 +105,7 @@ class Stager:
         scope = FunctionScope([*variables], [x for x in variables if x.path not in private])
         self.scopes.append(scope)
         try:
-            self.dispatch(self.joined(lambda: body() or self.returns(None)), None)
+            self.dispatch(self.joined(body), None)
             return self.read(scope.result)
         finally:
             self.scopes.pop()
@@ -120,7 +120,8 @@ class Stager:
         return Exit.RETURN
 
     def branch(self, site: Site, test: Any, then: Body, otherwise: Body) -> Exit | None:
-        if type(truth := self.truth(test)) is bool:
+        truth = self.truth(test)
+        if type(truth) is bool or type(truth := self.decide(site, truth)) is bool:
             return then() if truth else otherwise()
         regions, untruth = self.regions, torch.sym_not(truth)
         arms = regions.new(truth), regions.new(untruth)

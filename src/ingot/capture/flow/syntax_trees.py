@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
+from ingot.capture.flow.signals import Site
+
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
 _POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
@@ -120,6 +122,12 @@ def _may_be_names(constant: Any) -> bool:
     if isinstance(constant, tuple):
         return all(isinstance(x, str) for x in constant)
     return isinstance(constant, str) and "<locals>" in constant
+
+
+def function_at(file: str, line: int) -> Site | None:
+    """The `def` line of the innermost function around a line."""
+    found = [x for x, _ in nodes_around(tree_of(file), line) if isinstance(x, ast.FunctionDef)]
+    return Site(file, found[-1].lineno) if found else None
 
 
 def only_raises(file: str, line: int) -> bool:

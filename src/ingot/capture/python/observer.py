@@ -451,6 +451,8 @@ class _AtomicOperators(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
+        if torch_compat.keeps_grad_mode(func, args):  # Export takes quadratic time over these.
+            return None
         # Tracers lose track of the result of `.data`, and drop an assignment to it.
         name, assigns = torch_compat.tensor_attribute(func)
         if name == "data" and assigns:
