@@ -24,6 +24,7 @@ from ingot.passes.graph.fold_constants import fold_constants
 from ingot.passes.graph.identify_state import identify_state
 from ingot.passes.graph.narrow import narrow
 from ingot.passes.graph.prepack_weights import prepack_weights
+from ingot.passes.graph.select_branches import select_branches
 from ingot.passes.graph.simplify import simplify
 from ingot.passes.graph.split_reductions import split_reductions
 from ingot.passes.memory.assign_capacities import assign_capacities
@@ -36,6 +37,7 @@ from ingot.passes.quantize.quantize_weights import quantize_weights
 
 # Simplifying comes both before and after folding, since each makes work for the other.
 _GRAPH_PASSES = (
+    select_branches,
     simplify,
     fold_constants,
     fold_batch_norm,

@@ -1,6 +1,6 @@
 """Control flow: primitives that own Graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ingot.ir.dtypes import DType
@@ -119,6 +119,15 @@ class Branch(Op):
         results = _types(self.then.results)
         require(results == _types(self.otherwise.results), "the branches give different types")
         return results
+
+
+def bodies_with_updates(graph: Graph) -> Iterator[tuple[Graph, dict[Value, Value]]]:
+    """Each Graph within this one, with the next value of each parameter that keeps its type."""
+    for node in graph.walk():
+        for body in node.op.bodies:
+            is_round = isinstance(node.op, Loop | While) and body is node.op.body
+            pairs = zip(body.params, body.results, strict=False) if is_round else ()
+            yield body, {old: new for old, new in pairs if old.type == new.type}
 
 
 def _types(values: Sequence[Value]) -> tuple[TensorType, ...]:

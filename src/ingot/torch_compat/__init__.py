@@ -152,4 +152,5 @@ from ingot.torch_compat.tracers import (
     record_frames,
     size_range,
     symbols_in,
+    without_tracers,
 )

@@ -173,6 +173,13 @@ def record_frames(keep: Callable[[Sequence[FrameSummary]], list[FrameSummary]]) 
 
 
 @contextlib.contextmanager
+def without_tracers() -> Iterator[None]:
+    """Within a trace, lets operators run on real tensors, unrecorded."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
 def outside_traces() -> Iterator[None]:
     """Suspends the caller's trace and modes, so that another trace can be made."""
     no_autocast: Any = torch._C._DisableAutocast

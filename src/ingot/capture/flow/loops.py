@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import markers
+from ingot.capture.flow.choice import LONG_LOOP, OptionalStaging
 from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.merging import Merge, PathEnd
 from ingot.capture.flow.regions import TraceRegion, boxed
@@ -25,6 +26,7 @@ _MOST_PEELED = 3
 """After so many rounds by themselves, a loop that cannot be rolled is not tried again."""
 _MOST_UNROLLED = 64
 """The rounds that a loop without a count may take, if it cannot be rolled."""
+_LONG_IF_STAGED = 5
 _MOST_ATTEMPTS = 8
 _MOST_NESTED = 16
 """Each early exit of an unrolled loop nests the rest. Beyond this many, they are merged."""
@@ -46,15 +48,12 @@ class StagedLoop:
         stager: Stager,
         site: Site,
         rounds: Rounds,
-        is_long: bool,
+        optional: OptionalStaging,
         learn: Callable[[BaseException], bool],
     ) -> None:
-        """A loop that `is_long` is rolled although its count is known.
-
-        `learn` takes a failure, and tells whether the model can be rewritten to avoid it.
-        """
+        """`learn` takes a failure, and tells whether the model can be rewritten to avoid it."""
         self._stager, self._site, self._rounds = stager, site, rounds
-        self._is_long, self._learn = is_long, learn
+        self._optional, self._learn = optional, learn
         self._depth, self._failures = stager.depth, list[BaseException]()
 
     def run(self, otherwise: Body | None, rest: Body | None) -> Exit | None:
@@ -85,13 +84,14 @@ class StagedLoop:
     def _from_first_round(self) -> Exit:
         stager, done = self._stager, 0
         while True:
+            joins = stager.join_count
             if exit := self._round(done):
                 return exit
             done += 1
             is_counted = self._rounds.count is not None
             if not is_counted and (exit := self._test(done)):
                 return exit
-            if self._should_roll(done):
+            if self._should_roll(done, is_staged=stager.join_count > joins):
                 exit = stager.dispatch(self._try_to_roll(done), self._site)
             elif stager.depth > self._depth + _MOST_NESTED:
                 exit = stager.dispatch(stager.close(self._depth, Ending.of(None)), self._site)
@@ -106,7 +106,8 @@ class StagedLoop:
         ending = self._stager.joined(lambda: self._rounds.body(number), [Exit.CONTINUE])
         return self._stager.dispatch(ending.renamed({Exit.CONTINUE: Exit.FALL}), self._site)
 
-    def _should_roll(self, done: int) -> bool:
+    def _should_roll(self, done: int, is_staged: bool) -> bool:
+        """`is_staged` tells whether the last round had a staged branch or loop in it."""
         count, may_stop = self._rounds.count, self._stager.depth > self._depth
         if isinstance(count, torch.SymInt) or (
             count is None and may_stop and self._rounds.can_roll
@@ -114,8 +115,12 @@ class StagedLoop:
             limit = _MOST_UNROLLED if count is None else _MOST_PEELED
             if self._failures and done > limit:
                 raise self._failures[-1]
-        elif count is None or count - done < 2 or not (may_stop or self._is_long):
+        elif count is None or count - done < 2:
             return False
+        elif not may_stop:
+            is_long = count >= (_LONG_IF_STAGED if is_staged else LONG_LOOP)
+            if not (is_long and self._optional.use()):
+                return False
         return len(self._failures) < _MOST_PEELED
 
     def _try_to_roll(self, done: int) -> Ending:

@@ -23,6 +23,7 @@ from ingot.capture.flow.signals import Mismatch, Site, StagingStop, UnmergedStop
 from ingot.capture.flow.slots import DEAD, Slot, VaryingSize
 from ingot.capture.flow.snapshots import Snapshot, places_in
 from ingot.capture.python.heap import Heap
+from ingot.capture.python.observer import unobserved
 from ingot.capture.python.places import ABSENT, MUTABLE, ContainerContents, Place, is_a, is_same
 from ingot.capture.state import skeletons
 from ingot.torch_compat import facts
@@ -120,6 +121,7 @@ class Merge:
             if x is not DEAD
         ]
 
+    @unobserved
     def _plan(self) -> bool:
         """Returns False if it has found another variable to leave unbound, and must start again."""
         self.slots: list[Slot] = []

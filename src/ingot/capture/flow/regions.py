@@ -11,6 +11,7 @@ from torch import Tensor
 from ingot import torch_compat
 from ingot.capture.flow import markers, scalars
 from ingot.capture.flow.writes import TensorLog, Write
+from ingot.capture.python.observer import unobserved
 from ingot.torch_compat.facts import Facts
 
 
@@ -53,12 +54,14 @@ class Regions:
         known = list(map(torch_compat.expression, premises))
         return TraceRegion(next(self._numbers), self.log.tick(), self.facts.symbols, known)
 
+    @unobserved
     def enter(self, region: TraceRegion) -> None:
         """Continues a region from where it was left."""
         self._open.append(region)
         self._add_scope(region.facts)
         self.log.open(region.started, region.writes)
 
+    @unobserved
     def leave(self) -> None:
         region = self.current
         self.log.close()
@@ -74,6 +77,7 @@ class Regions:
         self.unwind(0)
         self._end_scopes()
 
+    @unobserved
     def assume(self, facts: Sequence[Any]) -> None:
         """Makes sympy conditions known for the rest of the current region."""
         if facts:

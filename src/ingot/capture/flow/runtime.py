@@ -13,7 +13,7 @@ import torch
 
 from ingot import torch_compat
 from ingot.capture.flow import calls, scalars
-from ingot.capture.flow.choice import LONG_LOOP, OptionalStaging
+from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.forks import forked
 from ingot.capture.flow.lists import GrowingList
@@ -125,8 +125,7 @@ class FlowRuntime:
     def loop(
         self, line: _Line, rounds: Rounds, otherwise: Body | None = None, rest: Body | None = None
     ) -> Exit | None:
-        is_long = type(rounds.count) is int and rounds.count >= LONG_LOOP and self._optional.use()
-        loop = StagedLoop(self._stager, Site(*line), rounds, is_long, self._learn)
+        loop = StagedLoop(self._stager, Site(*line), rounds, self._optional, self._learn)
         return loop.run(otherwise, rest)
 
     def comprehension(self, line: _Line, items: Any, each: Callable[[Any], Any]) -> Any:

@@ -16,6 +16,7 @@ from ingot.capture.flow.lists import GrowingList
 from ingot.capture.python import purity
 from ingot.capture.python.heap import Heap
 from ingot.capture.python.introspection import tables_of
+from ingot.capture.python.observer import unobserved
 from ingot.capture.python.places import (
     MUTABLE,
     PLAIN,
@@ -104,6 +105,7 @@ class Snapshot:
     def has_advanced_iterator(self) -> bool:
         return any(_position(iterator) != then for iterator, then in self.positions.values())
 
+    @unobserved
     def restore(self, heap: Heap) -> None:
         assignments: dict[Place, Any] = {**heap.effects(), **self.changed, **self.variables}
         for value, contents in self.contents.values():

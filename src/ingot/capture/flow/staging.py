@@ -24,6 +24,7 @@ from ingot.capture.flow.signals import RESULT, FailedPath, Mismatch, Site, Unmer
 from ingot.capture.flow.snapshots import Snapshot, cell_place, is_unchanged, places_in
 from ingot.capture.flow.writes import TensorLog
 from ingot.capture.python.heap import Heap
+from ingot.capture.python.observer import unobserved
 from ingot.capture.python.places import ABSENT, Place
 from ingot.lower import origins
 from ingot.torch_compat import facts
@@ -66,6 +67,7 @@ class Stager:
         Unless it is `running` in a trace, it takes every value as Python does.
         """
         self.log, self.is_staging = TensorLog(refuse), False
+        self.join_count = 0
         self.scopes: list[FunctionScope] = []
         self.decide: Callable[[Site, Any], Any] = lambda _, truth: truth
         """May answer a symbolic test in place of staging it."""
@@ -195,6 +197,7 @@ class Stager:
             self.regions.unwind(depths[1])
             before.restore(self.heap)
 
+    @unobserved
     def snapshot(self, exits: Collection[Exit] = (Exit.FALL, Exit.RETURN)) -> Snapshot:
         """Records the state. What no path through `exits` reads again is left out."""
         self.require_frozen_unchanged()
@@ -208,8 +211,10 @@ class Stager:
         snapshot = self.snapshot(ending.exits) if ending.exits else None
         return PathEnd(ending, snapshot, self.regions.current)
 
+    @unobserved
     def install(self, merge: Merge, site: Site, make: Callable[[int, list[Any]], Any]) -> Ending:
         ending = merge.install(make)
+        self.join_count += 1
         for scope in self.scopes:
             own = {*scope.variables, scope.result}
             scope.unbound.update({k: x for k, x in merge.unbound.items() if k in own})
@@ -255,6 +260,7 @@ class Stager:
         if facts.is_from_data(holds):
             self.regions.assume([torch_compat.expression(holds)])
 
+    @unobserved
     def _merged(self, branch: _OpenBranch) -> Ending:
         regions, (then, otherwise) = self.regions, branch.arms
         ends = sorted(branch.ends, key=lambda end: end.region.number)

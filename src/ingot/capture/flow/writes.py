@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
+from ingot.capture.flow.constants import QUERIES, Constants, NotConstantError
 from ingot.lower.arguments import leaves
 
 _IN_PLACE = re.compile(r"(?!detach_$|requires_grad_$).*[^_]_|__(setitem|i(?!n[dit]|ter|nv)\w+)__")
@@ -49,6 +50,9 @@ class TensorLog(TorchFunctionMode):
         """Memory that eager may have written where the trace has not."""
         self._read_at: dict[int, int] = {}
         self._written_at: dict[int, int] = {}
+        self._changed: set[int] = set()
+        """The memory that the model has written or reshaped."""
+        self._constants = Constants(lambda x: torch_compat.memory_id(x) in self._changed)
 
     def tick(self) -> int:
         self._time += 1
@@ -127,7 +131,11 @@ class TensorLog(TorchFunctionMode):
                 self._read_at.update(dict.fromkeys(map(torch_compat.memory_id, given), self._time))
             for tensor in _written(func, args, kwargs):
                 self._before_write(torch_compat.memory_id(tensor), getattr(func, "__name__", ""))
+            if torch_compat.tensor_attribute(func)[0] in QUERIES:
+                with contextlib.suppress(NotConstantError):
+                    return self._constants.answer(func, *args)
         result = func(*args, **kwargs)
+        self._constants.note(func, args, kwargs, result)
         for made in leaves(result):
             if isinstance(made, Tensor):
                 self._note(made, self._time)
@@ -139,6 +147,7 @@ class TensorLog(TorchFunctionMode):
             self._owners.setdefault(torch_compat.memory_id(tensor), tensor)
 
     def _before_write(self, memory: int, name: str) -> None:
+        self._changed.add(memory)
         if name in _RESHAPES:
             if self._open and self._is_older(memory, self._open[-1][0]):
                 action = f"calls {name} on an older tensor in a branch or a loop on data"

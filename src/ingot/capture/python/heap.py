@@ -6,10 +6,11 @@ Any untracked object was made by the run itself.
 
 import enum
 import functools
+import operator
 import sys
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +66,11 @@ class DictSnapshot:
     def place(self, name: str) -> Place:
         kind = ClassItem if is_a(self.live, type) else Item
         return kind(self.live, name, f"{self.prefix}{name}")
+
+    def is_intact(self, now: Mapping[str, Any]) -> bool:
+        """A quick test, which may miss that a namespace has equal values."""
+        found = self.found
+        return list(now) == list(found) and all(map(operator.is_, now.values(), found.values()))
 
 
 class Heap:
@@ -233,6 +239,8 @@ class Heap:
         changed = {place: found for place, found in self._found.items() if not place.holds(found)}
         for namespace in self._namespaces.values():
             is_class = is_a(namespace.live, type)
+            if namespace.is_intact(vars(namespace.live) if is_class else namespace.live):
+                continue
             if is_class and purity.is_trusted(str(namespace.live.__module__)):
                 continue  # Tracers patch such classes for a while.
             now = vars(namespace.live) if is_class else namespace.live

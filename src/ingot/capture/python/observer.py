@@ -6,6 +6,7 @@ stopped just before it uses anything that is not known to be pure, so it has no 
 
 import builtins
 import contextlib
+import functools
 import gc
 import importlib.util
 import inspect
@@ -19,7 +20,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -38,6 +39,9 @@ from ingot.lower.diagnostics import format_frame, place_of
 
 OBSERVER = ContextVar["Observer | None"]("observer", default=None)
 """The observer of the run under way. A jitted function that is called in it is inlined."""
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 _GETTER_CLASSES = (operator.attrgetter, operator.methodcaller)
 _REFLECTIVE = (
@@ -427,6 +431,21 @@ class Observer:
         context.__enter__()
         frame.f_trace_lines = False
         return on_event
+
+
+def unobserved(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """For Ingot's own work during a run, which observation would only slow down."""
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.settrace(tracer)
+
+    return call
 
 
 @contextlib.contextmanager

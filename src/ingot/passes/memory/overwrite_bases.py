@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
+from ingot.ir.control import bodies_with_updates
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.primitives import COPY, Scatter, View
 from ingot.ir.program import Entry, Program
@@ -21,7 +22,9 @@ def overwrite_bases(program: Program) -> Program:
 def _overwrite(entry: Entry) -> Graph:
     if not any(isinstance(node.op, Scatter) for node in entry.graph.walk()):
         return entry.graph
-    chosen = {} if entry.has_unbounded_size else _choose(entry)
+    chosen = _choose(entry.graph, {} if entry.has_unbounded_size else entry.updates)
+    for body, updates in bodies_with_updates(entry.graph):
+        chosen |= _choose(body, updates)
     saved: dict[Value, Value] = {}
 
     def rule(builder: Builder, node: Node, op: Op, old: Sequence[Value]) -> Sequence[Value] | None:
@@ -41,9 +44,9 @@ def _overwrite(entry: Entry) -> Graph:
     return insert_copies(graph) if saved else graph
 
 
-def _choose(entry: Entry) -> dict[Node, list[Value]]:
+def _choose(graph: Graph, updates: Mapping[Value, Value]) -> dict[Node, list[Value]]:
     """The scatters that need no copy, each with the views of its base to save beforehand."""
-    graph, users = entry.graph, entry.graph.users()
+    users = graph.users()
     places: dict[Node | None, int] = {node: place for place, node in enumerate(graph.nodes)}
     places[None] = len(graph.nodes)
     scatters = [node for node in graph.nodes if isinstance(node.op, Scatter)]
@@ -51,11 +54,11 @@ def _choose(entry: Entry) -> dict[Node, list[Value]]:
     for node in scatters:
         base = node.inputs[0]
         views = _needed_later(base, node, users, places)
-        if views is not None and (isinstance(base.op, Scatter) or base in entry.updates):
+        if views is not None and (base.node in scatters or base in updates):
             chosen[node] = views
     # A parameter may only be written over on the way to its own new value.
     first = set()
-    for param, value in entry.updates.items():
+    for param, value in updates.items():
         while value.node in chosen and value.operands[0] is not param:
             value = value.operands[0]
         first.add(value.node)

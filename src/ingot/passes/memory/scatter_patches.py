@@ -1,14 +1,16 @@
-"""Rewrites an update of part of the state as scatters, which can then be made in place.
+"""Rewrites an update of part of the state, or of a loop's value, as scatters, which can then be made in place.
 
 Functionalization turns `cache[layer, :, at] = new` into a new cache, joined from slices of the old
 one around the changed part.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ingot.ir import access, indexing, sizes
 from ingot.ir.builder import Builder
+from ingot.ir.control import bodies_with_updates
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.indexing import Index
 from ingot.ir.layout import beneath
@@ -31,16 +33,19 @@ def scatter_patches(program: Program) -> Program:
 
 def _scatter(entry: Entry) -> Graph:
     plans: dict[Value, tuple[Value, list[_Patch]]] = {}
-    for param, update in entry.updates.items():
-        plans |= _steps_back(update, param)
-    renamed, outermost = dict[Value, Value](), set(entry.graph.nodes)
+    for _, updates in ((entry.graph, entry.updates), *bodies_with_updates(entry.graph)):
+        for param, update in updates.items():
+            plans |= _steps_back(update, param)
+    renamings = defaultdict[Builder, dict[Value, Value]](dict)
 
     def rule(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
-        if node in outermost:
-            renamed.update(zip(node.inputs, inputs, strict=True))
+        renamed = renamings[builder]
+        renamed.update(zip(node.inputs, inputs, strict=True))
         if not node.outputs or node.outputs[0] not in plans:
             return None
         earlier, patches = plans[node.output]
+        if not all(x in renamed for patch in patches for x in (earlier, *patch.operands)):
+            return None  # It is made of what an enclosing Graph has joined.
         result = renamed[earlier]
         for patch in patches:
             result = builder.apply(patch.op, result, *(renamed[x] for x in patch.operands))
