@@ -97,7 +97,7 @@ def test_each_lowering_names_an_operator():
     """A table takes any name, so this is what finds a misspelt one."""
     removed = {"aten.cholesky.default"} if torch.__version__ >= (2, 14) else set()
     for name in {*LOWERINGS, *complex_rules._FUNCTIONS, *complex_rules._PARTWISE_NAMES} - removed:
-        assert name.startswith("transformers.") or names.canonical(name) == name
+        assert name.startswith(("transformers.", "torchvision.")) or names.canonical(name) == name
 
 
 def test_each_curated_name_has_a_rule():

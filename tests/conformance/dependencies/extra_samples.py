@@ -6,6 +6,8 @@ import torch
 import transformers.integrations.moe  # noqa: F401  # It defines an operator that Ingot lowers.
 from torch import nn
 
+from tests.helpers.vision import vision
+
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
@@ -24,6 +26,20 @@ def experts():
     ends = torch.tensor([8, 16], dtype=torch.int32)
     torch.ops.transformers.grouped_mm_fallback(rows, matrices, ends)
     aten._grouped_mm(rows.bfloat16(), matrices.bfloat16(), ends)
+
+
+def detection():
+    images, boxes = torch.ones(1, 4, 3, 3), torch.zeros(2, 5)
+    vision.nms(torch.ones(3, 4), torch.ones(3), 0.5)
+    for ratio, is_aligned in itertools.product((2, -1), (False, True)):
+        vision.roi_align(images, boxes, 0.5, 2, 2, ratio, is_aligned)
+        vision.ps_roi_align(images, boxes, 0.5, 2, 2, ratio)
+    vision.roi_pool(images, boxes, 0.5, 2, 2)
+    vision.ps_roi_pool(images, boxes, 0.5, 2, 2)
+    for groups in (1, 4):
+        filters, bias = torch.ones(4, 4 // groups, 2, 2), torch.ones(4)
+        maps = torch.ones(1, 8, 2, 2), torch.ones(1, 4, 2, 2)
+        vision.deform_conv2d(images, filters, *maps, bias, 1, 1, 0, 0, 1, 1, groups, 1, True)
 
 
 def recurrent():
@@ -71,5 +87,13 @@ def special_arguments():
 
 EXTRAS = {
     x.__name__: x
-    for x in (plumbing, experts, recurrent, convolutions, masked_writes, special_arguments)
+    for x in (
+        plumbing,
+        experts,
+        detection,
+        recurrent,
+        convolutions,
+        masked_writes,
+        special_arguments,
+    )
 }

@@ -37,6 +37,12 @@ def _keys(x: Term) -> Term:
     return where(x.is_nan(), largest, where(x < 0, -magnitude, magnitude)).cast(DType.int64)
 
 
+def sorted_order(x: Term, axis: int, count: Size, descending: bool) -> Value:
+    """The positions of the first `count` sorted elements of each row."""
+    keys = _keys(x)
+    return x.builder.apply(Argsort(axis, count), (~keys if descending else keys).value)
+
+
 def _sorted(
     context: Context, source: Value, dim: int, descending: bool, count: Size | None = None
 ) -> Sequence[Value]:
@@ -45,8 +51,7 @@ def _sorted(
     axis = axis_of(dim, rows.rank)
     count = rows.shape[axis] if count is None else count
     demand_at_most(builder, count, rows.shape[axis], "topk takes no more than there is")
-    keys = _keys(operand(context, rows, rows.dtype))
-    order = builder.apply(Argsort(axis, count), (~keys if descending else keys).value)
+    order = sorted_order(operand(context, rows, rows.dtype), axis, count, descending)
     values = elements(builder, rows, axis, order).read(builder, rows)
     return [builder.reshape(x, context.result.shape) for x in (values, order)]
 

@@ -1,0 +1,1 @@
+"""The operators of torchvision. They are known by name, so that package is never imported."""
