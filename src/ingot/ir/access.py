@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 
 from ingot.ir import indexing, sizes
@@ -22,9 +23,13 @@ class Piece:
 
 def pieces(node: Node) -> list[Piece]:
     assert isinstance(node.op, Concat)
-    lengths = (value.shape[node.op.axis] for value in node.inputs)
-    edges: list[Size] = [0, *accumulate(lengths)]
+    edges = _edges(tuple(value.shape[node.op.axis] for value in node.inputs))
     return list(map(Piece, node.inputs, edges, edges[1:]))
+
+
+@lru_cache(maxsize=256)
+def _edges(lengths: tuple[Size, ...]) -> tuple[Size, ...]:
+    return 0, *accumulate(lengths)
 
 
 def pieces_at(node: Node, index: Index) -> list[tuple[Piece, Index]]:
@@ -34,7 +39,7 @@ def pieces_at(node: Node, index: Index) -> list[tuple[Piece, Index]]:
     """
     assert isinstance(node.op, Concat)
     axis, found = node.op.axis, []
-    for piece in pieces(node):
+    for piece in _candidates(pieces(node), index[axis]):
         offset, last = index[axis] - piece.start, piece.stop - piece.start - 1
         if sizes.at_most(0, offset) and sizes.at_most(offset, last):
             return [(piece, (*index[:axis], offset, *index[axis + 1 :]))]
@@ -42,6 +47,17 @@ def pieces_at(node: Node, index: Index) -> list[tuple[Piece, Index]]:
             inside = sizes.clamp(offset, 0, last)
             found.append((piece, (*index[:axis], inside, *index[axis + 1 :])))
     return found
+
+
+def _candidates(every: list[Piece], position: Size) -> list[Piece]:
+    """Finds the piece that a loop runs over just once, without proofs about all the others."""
+    for counter in sizes.symbols(position):
+        if counter.extent is not None:
+            start = position - counter
+            span = start, start + counter.extent
+            if found := [piece for piece in every if (piece.start, piece.stop) == span]:
+                return found
+    return every
 
 
 def reduced_index(node: Node, index: Index, counter: Callable[[int, Size], Size]) -> Index:

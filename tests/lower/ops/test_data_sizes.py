@@ -141,3 +141,16 @@ def test_a_branch_may_measure_but_not_return_such_a_size():
             lambda x: torch.cond(x.sum() > 0, lambda x: x[x > 0], lambda x: x[x < 0], (x,)),
             (torch.randn(3),),
         )
+
+
+@pytest.mark.sweep
+def test_many_selections_are_joined():
+    """As a detector joins its classes. Proofs about the sum of their sizes must give up early."""
+
+    def best_of_each(scores):
+        kept = [column[column > 0] for column in scores.unbind(1)]
+        joined = torch.cat([x.topk(min(5, x.shape[0])).values for x in kept])
+        return joined[joined.argsort(stable=True)[:30]]
+
+    torch.manual_seed(0)
+    assert_follows_eager(best_of_each, [(torch.randn(9, 16) + x,) for x in (0, -9, 9)], None)

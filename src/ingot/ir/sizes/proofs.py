@@ -6,6 +6,7 @@ import zlib
 from functools import lru_cache
 
 from ingot.ir.sizes.expressions import (
+    LARGEST_SIZE,
     Atom,
     Extreme,
     Quotient,
@@ -14,10 +15,14 @@ from ingot.ir.sizes.expressions import (
     bounds,
     divide_terms,
     split_off,
+    symbols,
     terms,
 )
 
 _PROOF_DEPTH = 12
+_MANY_SYMBOLS = 8
+_SHALLOW_DEPTH = 2
+"""For a formula of many dynamic sizes, where a search that fails takes exponential time."""
 _TRIALS = 8
 
 
@@ -25,7 +30,11 @@ def at_most(left: Size, right: Size) -> bool:
     """Whether `left <= right` can be proved for all values of the symbols."""
     if bounds(left)[1] <= bounds(right)[0]:
         return True
-    return not _refuted(left, right) and _nonnegative(right - left, _PROOF_DEPTH)
+    if _refuted(left, right):
+        return False
+    margin = right - left
+    dynamic = [x for x in symbols(margin) if x.extent is None and x.high <= LARGEST_SIZE]
+    return _nonnegative(margin, _SHALLOW_DEPTH if len(dynamic) > _MANY_SYMBOLS else _PROOF_DEPTH)
 
 
 @lru_cache(maxsize=1 << 16)
