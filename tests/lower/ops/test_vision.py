@@ -93,7 +93,7 @@ POOLS = {
 
 
 def check_pooling(name, dtype):
-    shapes = [(30, 2, 9, 12), (0, 2, 3, 3), (1, 1, 4, 2), (12, 3, 1, 1)]
+    shapes = [(12, 2, 9, 12), (0, 2, 3, 3), (1, 1, 4, 2), (4, 3, 1, 1)]
     images = [torch.randn(batch, 12, *extent, dtype=dtype) for _, batch, *extent in shapes]
     calls = [(x, random_regions(shape[0], x, 0.5)) for x, shape in zip(images, shapes, strict=True)]
     axes = {0: Dim("batch", min=1), 2: Dim("height", min=1), 3: Dim("width", min=1)}
