@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ from ingot.lower.tensors import array_of, tensors_of
 
 _DEVICE = re.compile(rb'(device": ?)\{"type": ?"(?!cpu"|meta")\w+", ?"index": ?\w+\}')
 _GRAPHS = ("models/model.json", "serialized_exported_program.json")
+_TORCHVISION = re.compile(r"(?:resolve torch\.ops\.torchvision\.|builtin op: torchvision::)(\w+)")
 _UNDEFINED = "which is not defined; first import the file that defines it, or pass --library"
 
 
@@ -78,7 +80,22 @@ def _load_file(path: str | os.PathLike[str]) -> ExportedProgram | torch.jit.Scri
     except IngotError as error:
         raise FormatError(f"cannot load {path}: {error}") from None
     except Exception as error:  # Unpickling runs arbitrary code.
-        raise _load_error(path, error, is_script, version) from None
+        missing = _TORCHVISION.search(f"{error} {error.__cause__}")
+        if not missing or "torchvision" in sys.modules:
+            raise _load_error(path, error, is_script, version) from None
+    _import_torchvision(path, missing[1])
+    return _load_file(path)
+
+
+def _import_torchvision(path: object, operator: str) -> None:
+    """PyTorch cannot read a file until its operators are defined."""
+    try:
+        importlib.import_module("torchvision")
+    except Exception as error:  # Beside another PyTorch than its own, it raises RuntimeError.
+        raise FormatError(
+            f"{path} uses {operator} of torchvision, which cannot be imported "
+            f"({first_line(error)}); install the torchvision for PyTorch {torch.__version__}"
+        ) from None
 
 
 def _load_error(path: object, error: Exception, is_script: bool, saved: str | None) -> FormatError:

@@ -5,7 +5,11 @@ arm of a branch more is known, and what an operator requires there must only be 
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence, Set
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +22,34 @@ from torch.utils._sympy.functions import Max, Min
 
 from ingot.torch_compat.tracers import Symbolic, expression
 
+_MOST_TRIALS = 4096
 _ATTRIBUTE = "ingot_facts"
 _CACHED = [x for x in vars(ShapeEnv).values() if hasattr(x, "cache_clear")]
+SYMPY_OPERATORS: Mapping[str, Any] = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
+    "Not": torch.sym_not,
+    "Abs": operator.abs,
+    "ToFloat": torch.sym_float,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+}
+"""The function for each kind of sympy expression."""
 
 
 @dataclass
@@ -43,6 +73,7 @@ class _Mark:
     divisible: set[Any]
     guards: int
     asserts: dict[Any, int]
+    examples: dict[Any, Any]
 
 
 class Facts:
@@ -54,6 +85,7 @@ class Facts:
         """What the scopes assumed of the inputs' sizes, as conditions that any call can check."""
         self._mode, self._env = mode, mode.shape_env
         self._marks: list[_Mark] = []
+        self._examples = self._env.backed_var_to_val
 
     @staticmethod
     def of(fake: torch.Tensor) -> "Facts":
@@ -76,7 +108,12 @@ class Facts:
         env, scope = self._env, self.scopes[number]
         asserts = {symbol: len(x) for symbol, x in env.deferred_runtime_asserts.items()}
         tables = dict(env.var_to_range), dict(env.replacements), dict(env.axioms)
-        self._marks.append(_Mark(scope, *tables, set(env.divisible), len(env.guards), asserts))
+        self._marks.append(
+            _Mark(
+                scope, *tables, set(env.divisible), len(env.guards), asserts, dict(self._examples)
+            )
+        )
+        self._choose_examples()
         self._forget_cached()
         for fact in (*scope.premises, *scope.claims):
             self._assume(self.current(fact))
@@ -106,9 +143,11 @@ class Facts:
                 asserts[start:] = [x for x in asserts[start:] if not is_local(x.expr)]
         if not scope.learned:  # Otherwise this is a second trace, which shows nothing new.
             scope.claims, scope.learned = claims, learned
-            premises = (x for each in (*self._marks, mark) for x in each.scope.premises)
-            given = [x for y in premises for x in sympy.And.make_args(y) if self._is_of_inputs(x)]
-            self.implications += (~sympy.And(*given) | x for x in claims if self._is_of_inputs(x))
+            given = self._premise_on_inputs([*self._marks, mark])
+            self.implications += (~given | x for x in claims if self._is_of_inputs(x))
+        self._examples.update(mark.examples)
+        if not self._marks:
+            vars(env).pop("evaluate_expr", None)
         env.var_to_range.update({x: old for x, old in mark.ranges.items() if is_local(x)})
         for symbol in [x for x in env.replacements if is_older(x) and is_local(x)]:
             if symbol in mark.replacements:
@@ -126,10 +165,38 @@ class Facts:
         """A sympy expression in today's symbols. A second trace renames those from data."""
         return self._env.replace(fact)
 
+    def _premise_on_inputs(self, marks: Sequence[_Mark]) -> Any:
+        parts = (x for mark in marks for each in mark.scope.premises for x in _conjuncts(each))
+        return sympy.And(*filter(self._is_of_inputs, parts))
+
+    def _choose_examples(self) -> None:
+        """The tracer guards on what holds for the example, so that must be one that comes here."""
+        env, premise = self._env, self._premise_on_inputs(self._marks)
+        if self._holds(premise):
+            return
+        symbols = sorted(premise.free_symbols, key=str)
+        numbers = {abs(int(x)) for x in premise.atoms(sympy.Integer)}
+        numbers.update(int(self._examples[x]) for x in symbols)
+        near = {x * y + step for x in numbers for y in (1, 2) for step in (-2, -1, 0, 1, 2, 3)}
+        # The largest come first, since operators have special cases for the smallest.
+        options = ([x for x in sorted(near)[::-1] if x in env.var_to_range[y]] for y in symbols)
+        for values in itertools.islice(itertools.product(*options), _MOST_TRIALS):
+            trial = dict(zip(symbols, map(sympy.Integer, values), strict=True))
+            if premise.xreplace(trial) is sympy.true:
+                self._examples.update(trial)
+                # Each number has kept its value for the first example, which must now be ignored.
+                env.evaluate_expr = lambda question, _hint=None, *args, **kwargs: (
+                    ShapeEnv.evaluate_expr(env, question, None, *args, **kwargs)
+                )
+                return
+
+    def _holds(self, fact: Any) -> bool:
+        return fact.xreplace(self._examples) is not sympy.false
+
     def _assume(self, fact: Any) -> None:
         env = self._env
-        for part in sympy.And.make_args(sympy.to_nnf(fact, simplify=False)):
-            if (part := env.simplify(part)).free_symbols:
+        for part in _conjuncts(fact):
+            if (part := env.simplify(part)).free_symbols and self._holds(part):
                 env._maybe_guard_rel(part)
                 env.axioms.update(dict(env.get_implications(env.simplify(part))))
                 self._exclude_end(part)
@@ -160,6 +227,12 @@ class Facts:
             method.cache_clear()
 
 
+def data_symbol_count() -> int:
+    """How many sizes and integers from data the current trace has made."""
+    mode: Any = detect_fake_mode()
+    return int(mode.shape_env.unbacked_symint_counter)
+
+
 def is_from_data(number: Any) -> bool:
     return isinstance(number, Symbolic) and number.node.hint is None
 
@@ -179,10 +252,22 @@ def chosen_size(choice: torch.SymBool, then: Any, otherwise: Any) -> Any:
         return None
     if (margin := _margin(sympy.to_nnf(expression(choice)))) is None:
         return None
-    first, second, node = expression(then), expression(otherwise), choice.node
-    formula = second + (first - second) * Min(Max(margin + 1, 0), 1)
-    hint = int(node.shape_env.size_hint(first if node.hint else second))
-    return node.shape_env.create_symintnode(formula, hint=hint)
+    env = choice.node.shape_env
+
+    def traced(formula: Any) -> Any:
+        if formula.is_Symbol:
+            return env.create_symintnode(formula, hint=int(env.size_hint(formula)))
+        if formula.is_Integer:
+            return int(formula)
+        return functools.reduce(SYMPY_OPERATORS[type(formula).__name__], map(traced, formula.args))
+
+    is_binary = (
+        x.is_Symbol or x.is_Integer or (x.args[1:] and type(x).__name__ in SYMPY_OPERATORS)
+        for x in sympy.preorder_traversal(margin)
+    )
+    if not all(is_binary):
+        return None
+    return otherwise + (then - otherwise) * torch.sym_min(torch.sym_max(traced(margin) + 1, 0), 1)
 
 
 def _margin(truth: Any) -> Any:
@@ -215,9 +300,13 @@ def is_total(truth: Any, symbols: Set[Any]) -> bool:
 
 def conjuncts_within(truth: Any, symbols: Set[Any]) -> list[Any]:
     """The sympy conditions that follow from a truth, and use only these symbols."""
-    formula = expression(truth)
-    parts = formula.args if isinstance(formula, sympy.And) else [formula]
-    return [x for x in parts if x.free_symbols and x.free_symbols <= symbols]
+    return [
+        x for x in _conjuncts(expression(truth)) if x.free_symbols and x.free_symbols <= symbols
+    ]
+
+
+def _conjuncts(fact: Any) -> Any:
+    return sympy.And.make_args(sympy.to_nnf(fact, simplify=False))
 
 
 def _symbols(number: Any) -> Any:

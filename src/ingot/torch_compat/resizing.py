@@ -16,7 +16,6 @@ from torch._subclasses.fake_impls import op_implementations_dict as fake_kernels
 
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
-from ingot.torch_compat.vision import any_number_of_boxes
 
 _NAMES = (
     *(f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
@@ -26,7 +25,7 @@ _NAMES = (
 
 @contextlib.contextmanager
 def whole_resizing() -> Iterator[None]:
-    with any_number_of_boxes(), Patches() as patch:
+    with Patches() as patch:
         for name in _NAMES:
             packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
             patch.kernel(packet.default, AUTOGRAD, None)

@@ -21,7 +21,7 @@ class ScriptNode:
     """As in `aten::add` or `prim::If`."""
     operator: OpOverload | None
     attribute: Any
-    """A constant's value, an attribute's name, or the fields of a named tuple."""
+    """A constant's value, an attribute's name, a named tuple's fields, or the types tested for."""
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     blocks: tuple["Block", ...]
@@ -60,6 +60,8 @@ def _node(node: Any) -> ScriptNode:
     attribute = node.s("name") if node.hasAttribute("name") else None
     if node.kind() == "prim::Constant" and attribute is None:
         attribute = node.output().toIValue()
+    elif node.kind() == "prim::isinstance":
+        attribute = str(node).partition("[types=[")[2].rpartition("]](")[0]
     elif node.kind() == "prim::TupleConstruct":
         attribute = _field_names(str(node).partition(" : ")[2].partition(" = ")[0])
     inputs, outputs = _numbers(node.inputs()), _numbers(node.outputs())

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 LONG_LOOP = 64
 """A loop of this many rounds is rolled, although its count is known."""
+LONG_IF_DYNAMIC = 5
+"""The same for a loop whose rounds have branches, loops or sizes that depend on data."""
 
 
 @dataclass

@@ -16,17 +16,25 @@ from typing import Any
 
 from ingot import torch_compat
 from ingot.capture.flow import rewriting, syntax_trees
-from ingot.capture.flow.choice import LONG_LOOP, OptionalStaging
+from ingot.capture.flow.choice import LONG_IF_DYNAMIC, LONG_LOOP, OptionalStaging
 from ingot.capture.flow.merging import SharedListStop
 from ingot.capture.flow.rewriting import RewriteRequest
 from ingot.capture.flow.runtime import FlowRuntime
-from ingot.capture.flow.signals import FailedPath, RetraceStop, Site, StagingStop, UnmergedStop
+from ingot.capture.flow.signals import (
+    FailedPath,
+    RetraceStop,
+    SharedWriteStop,
+    Site,
+    StagingStop,
+    UnmergedStop,
+)
 from ingot.capture.flow.staging import Stager
 from ingot.capture.flow.syntax_trees import Definition
 from ingot.capture.python.heap import Heap
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
 from ingot.lower.diagnostics import format_frame, needs_values
+from ingot.torch_compat import facts
 
 _MOST_SPLITS = 6
 """Each doubles the code after it, so one function may have only so many."""
@@ -40,6 +48,7 @@ class Conversion:
         self._guarding: list[FrameSummary] = []
         """The lines at which the last trace restricted a dynamic size."""
         self._reached: dict[int, types.FunctionType] = {}
+        self._symbols_before: dict[Site, int] = {}
         self._heap: Heap | None = None
         self._unreadable: set[Site | None] = set()
         self._forks: dict[Site, set[Site]] = {}
@@ -64,6 +73,8 @@ class Conversion:
             return any([*map(self.add, self._guarding), is_new and bool(self._guarding)])
         if isinstance(error, UnmergedStop):
             return self._split(error.site) or self._fork(error)
+        if isinstance(error, SharedWriteStop):
+            return error.site is not None and self._split(error.site)
         if isinstance(error, SharedListStop):
             return any(list(map(self.add, origins.user_frames(error.stack))))
         if (asking := asking_frame(traceback.extract_tb(error.__traceback__))) is None:
@@ -86,8 +97,17 @@ class Conversion:
 
     def note_round(self, frame: FrameType, rounds: int) -> None:
         site = Site(frame.f_code.co_filename, frame.f_lineno)
-        is_long = rounds == LONG_LOOP and not origins.is_framework_file(site.file)
-        if is_long and self._optional.is_allowed and self.add(FrameSummary(*site, "")):
+        if rounds == 1:
+            self._symbols_before[site] = facts.data_symbol_count()
+        is_long = rounds == LONG_LOOP or (
+            rounds == LONG_IF_DYNAMIC and facts.data_symbol_count() > self._symbols_before[site]
+        )
+        if (
+            is_long
+            and not origins.is_framework_file(site.file)
+            and self._optional.is_allowed
+            and self.add(FrameSummary(*site, ""))
+        ):
             self._optional.use()
             raise RetraceStop
 

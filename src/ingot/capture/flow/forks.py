@@ -66,6 +66,7 @@ def forked(
     regions.leave()
     regions.current.checks += region.checks * 2  # Twice, since this is no lone check.
     if fork is None:
+        regions.current.stale |= region.stale
         for write in region.writes.values():
             stager.log.assign(write.tensor, write.after)
         return stager.dispatch(ending, None)

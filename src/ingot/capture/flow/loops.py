@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import markers
-from ingot.capture.flow.choice import LONG_LOOP, OptionalStaging
+from ingot.capture.flow.choice import LONG_IF_DYNAMIC, LONG_LOOP, OptionalStaging
 from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.merging import Merge, PathEnd
 from ingot.capture.flow.regions import TraceRegion, boxed
@@ -26,7 +26,6 @@ _MOST_PEELED = 3
 """After so many rounds by themselves, a loop that cannot be rolled is not tried again."""
 _MOST_UNROLLED = 64
 """The rounds that a loop without a count may take, if it cannot be rolled."""
-_LONG_IF_STAGED = 5
 _MOST_ATTEMPTS = 8
 _MOST_NESTED = 16
 """Each early exit of an unrolled loop nests the rest. Beyond this many, they are merged."""
@@ -54,6 +53,7 @@ class StagedLoop:
         """`learn` takes a failure, and tells whether the model can be rewritten to avoid it."""
         self._stager, self._site, self._rounds = stager, site, rounds
         self._optional, self._learn = optional, learn
+        self._is_dynamic, self._overtaken = False, set[int]()
         self._depth, self._failures = stager.depth, list[BaseException]()
 
     def run(self, otherwise: Body | None, rest: Body | None) -> Exit | None:
@@ -84,14 +84,15 @@ class StagedLoop:
     def _from_first_round(self) -> Exit:
         stager, done = self._stager, 0
         while True:
-            joins = stager.join_count
+            before = stager.dynamism
             if exit := self._round(done):
                 return exit
+            self._is_dynamic |= stager.dynamism > before
             done += 1
             is_counted = self._rounds.count is not None
             if not is_counted and (exit := self._test(done)):
                 return exit
-            if self._should_roll(done, is_staged=stager.join_count > joins):
+            if self._should_roll(done):
                 exit = stager.dispatch(self._try_to_roll(done), self._site)
             elif stager.depth > self._depth + _MOST_NESTED:
                 exit = stager.dispatch(stager.close(self._depth, Ending.of(None)), self._site)
@@ -106,8 +107,7 @@ class StagedLoop:
         ending = self._stager.joined(lambda: self._rounds.body(number), [Exit.CONTINUE])
         return self._stager.dispatch(ending.renamed({Exit.CONTINUE: Exit.FALL}), self._site)
 
-    def _should_roll(self, done: int, is_staged: bool) -> bool:
-        """`is_staged` tells whether the last round had a staged branch or loop in it."""
+    def _should_roll(self, done: int) -> bool:
         count, may_stop = self._rounds.count, self._stager.depth > self._depth
         if isinstance(count, torch.SymInt) or (
             count is None and may_stop and self._rounds.can_roll
@@ -118,7 +118,7 @@ class StagedLoop:
         elif count is None or count - done < 2:
             return False
         elif not may_stop:
-            is_long = count >= (_LONG_IF_STAGED if is_staged else LONG_LOOP)
+            is_long = count >= (LONG_IF_DYNAMIC if self._is_dynamic else LONG_LOOP)
             if not (is_long and self._optional.use()):
                 return False
         return len(self._failures) < _MOST_PEELED
@@ -164,7 +164,8 @@ class StagedLoop:
 
         def parameter(position: int, shape: list[Any]) -> Any:
             made = regions.mark(markers.PARAMETER, body.number, initial[position], shape)
-            stager.log.may_be(made, entry.slots[position].sources(0))
+            stager.log.may_be(made, sources := entry.slots[position].sources(0))
+            stager.log.mark_stale(made, sources, body.stale)
             return made
 
         counter = regions.mark(markers.PARAMETER, body.number, boxed(0, torch.int64), [])
@@ -200,8 +201,16 @@ class StagedLoop:
             log.may_be(old.result, new.sources(-1))
             with log.unchecked():
                 following.append(new.operand(-1, skipped=int(new.extends(-1, old.result))))
-        log.end_loop(body.started, [slot.result for slot in entry.slots])
-        if isinstance(self._rounds.count, int) and len(final.exits) == 1:
+        # A value that one round leaves stale is so in the next.
+        left_stale = [
+            x
+            for x, y in pairs
+            if not body.stale.isdisjoint(map(torch_compat.memory_id, y.sources(-1)))
+        ]
+        self._overtaken = log.end_loop(
+            body.started, [x.result for x in entry.slots], [x.result for x in left_stale]
+        )
+        if isinstance(self._rounds.count, int) and len(final.exits) == 1 and not self._is_dynamic:
             lists = [old.result for old, new in pairs if new.extends(-1, old.result)]
             self._require_fixed_sizes(body, lists)
         return following
@@ -230,6 +239,7 @@ class StagedLoop:
             refuse("has a loop that never ends", "give it a way out", str(self._site))
         regions.mark(markers.LOOP, body.number, count, stops)
         regions.current.checks += body.checks
+        regions.current.stale |= body.stale | self._overtaken
         appends = [
             new.extends(-1, old.result) for old, new in zip(entry.slots, final.slots, strict=True)
         ]
@@ -245,7 +255,9 @@ class StagedLoop:
             made = regions.mark(
                 markers.JOIN, body.number, initial[at], following[at], shape, appends[at]
             )
-            stager.log.may_be(made, [] if final.slots[at].is_memory else [entry.slots[at].result])
+            if not final.slots[at].is_memory:
+                stager.log.may_be(made, [entry.slots[at].result])
+                stager.log.mark_stale(made, [entry.slots[at].result], self._overtaken)
             return made
 
         return stager.install(final, self._site, join)

@@ -328,7 +328,10 @@ class Merge:
         dims = []
         for axis, size in enumerate(first.shape):
             sizes = [x if x is DEAD else x.shape[axis] for x in values]
-            if len(set(_formulas(sizes)) - {DEAD}) > 1 or not self._is_older(size):
+            # A formula such as `n - 1` may be negative on a path that has no such tensor.
+            formulas = set(_formulas(sizes))
+            is_valid = len(formulas) == 1 or all(x is DEAD or x.is_Atom for x in formulas)
+            if len(formulas - {DEAD}) > 1 or not (is_valid and self._is_older(size)):
                 size = self._by_input_sizes(sizes)
             dims.append(VaryingSize(_formulas(sizes)) if size is None else size)
         slot = Slot(first.dtype, dims, values)

@@ -25,6 +25,8 @@ class TraceRegion:
     """The sympy conditions that hold at its end so far."""
     writes: dict[int, Write] = field(default_factory=dict)
     """What it has written to older tensors, by their memory."""
+    stale: set[int] = field(default_factory=set)
+    """The memory that is stale at its end so far; see `aliases`."""
     scopes: list[int] = field(default_factory=list)
     """The scopes of facts that are open in it."""
     checks: list[str] = field(default_factory=list)
@@ -38,6 +40,7 @@ class Regions:
         self.log, self._anchor = log, torch.empty(0)
         self.facts, self._numbers = Facts.of(self._anchor), itertools.count()
         self._open = [self.new()]
+        log.aliases.stale = self.current.stale
         self.has_markers = False
         self.trusted: list[Any] = []
         """The symbols that are not negative by construction, which needs no check."""
@@ -57,7 +60,9 @@ class Regions:
     @unobserved
     def enter(self, region: TraceRegion) -> None:
         """Continues a region from where it was left."""
+        region.stale |= self.current.stale
         self._open.append(region)
+        self.log.aliases.stale = region.stale
         self._add_scope(region.facts)
         self.log.open(region.started, region.writes)
 
@@ -67,6 +72,7 @@ class Regions:
         self.log.close()
         self._end_scopes()
         self._open.pop()
+        self.log.aliases.stale = self.current.stale
         self.log.undo(region.writes)
 
     def unwind(self, depth: int) -> None:

@@ -5,7 +5,6 @@ then uses it everywhere. Such a node is computed again where it is out of reach.
 """
 
 import functools
-import math
 import operator
 from collections import defaultdict
 from typing import Any
@@ -18,7 +17,7 @@ from ingot.capture.flow import markers
 from ingot.errors import UnsupportedError
 from ingot.lower.arithmetic import ARITHMETIC
 from ingot.lower.origins import origin_of
-from ingot.torch_compat.facts import Facts
+from ingot.torch_compat.facts import SYMPY_OPERATORS, Facts
 
 aten = torch.ops.aten
 
@@ -29,31 +28,6 @@ _SIZE_QUERIES = (
     aten.sym_storage_offset.default,
 )
 _COPIES = (aten.clone.default, aten.lift_fresh_copy.default, operator.getitem)
-_OPERATORS = {
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Max": torch.sym_max,
-    "Min": torch.sym_min,
-    "And": operator.and_,
-    "Or": operator.or_,
-    "Equality": operator.eq,
-    "Unequality": operator.ne,
-    "LessThan": operator.le,
-    "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge,
-    "StrictGreaterThan": operator.gt,
-    "Not": torch.sym_not,
-    "Abs": operator.abs,
-    "ToFloat": torch.sym_float,
-    "TruncToInt": math.trunc,
-    "FloorToInt": math.floor,
-    "CeilToInt": math.ceil,
-}
-"""The function for each kind of sympy expression."""
 
 
 class RegionTree:
@@ -173,7 +147,7 @@ class _Scoping:
                 return self._call(
                     aten.sym_size.int, node, axis, example=node.meta["val"].shape[axis]
                 )
-        function = _OPERATORS.get(type(formula).__name__)
+        function = SYMPY_OPERATORS.get(type(formula).__name__)
         operands = list(map(self._formula, formula.args))
         if function is None or any(x is None for x in operands):
             return None

@@ -52,6 +52,17 @@ class UnmergedStop(StagingStop):
         self.site, self.is_result = mismatch.site, mismatch.subject == RESULT
 
 
+class SharedWriteStop(StagingStop):
+    """A write in place reaches another tensor on some paths through the branch at `site`."""
+
+    def __init__(self, site: Site | None) -> None:
+        super().__init__(
+            "needs a write in place to reach a tensor that shares its memory on some paths only",
+            "write x = x + y in place of x += y, or clone() the tensor before the write",
+        )
+        self.site = site
+
+
 class FailedPath(BaseException):
     """Carries an error out of a region. The model must not catch it: only some paths have it."""
 

@@ -66,8 +66,8 @@ class Stager:
 
         Unless it is `running` in a trace, it takes every value as Python does.
         """
-        self.log, self.is_staging = TensorLog(refuse), False
-        self.join_count = 0
+        self.log, self.is_staging = TensorLog(), False
+        self._join_count = 0
         self.scopes: list[FunctionScope] = []
         self.decide: Callable[[Site, Any], Any] = lambda _, truth: truth
         """May answer a symbolic test in place of staging it."""
@@ -90,6 +90,11 @@ class Stager:
     @property
     def marked_regions(self) -> Regions | None:
         return self.regions if self.is_staging and self.regions.has_markers else None
+
+    @property
+    def dynamism(self) -> int:
+        """Grows with each staged branch or loop, and each size from data."""
+        return self._join_count + facts.data_symbol_count() if self.is_staging else 0
 
     @property
     def depth(self) -> int:
@@ -214,7 +219,7 @@ class Stager:
     @unobserved
     def install(self, merge: Merge, site: Site, make: Callable[[int, list[Any]], Any]) -> Ending:
         ending = merge.install(make)
-        self.join_count += 1
+        self._join_count += 1
         for scope in self.scopes:
             own = {*scope.variables, scope.result}
             scope.unbound.update({k: x for k, x in merge.unbound.items() if k in own})
@@ -272,6 +277,7 @@ class Stager:
             regions.leave()
             regions.current.checks += end.region.checks
         self._mark(branch, then, otherwise)
+        regions.current.stale |= then.stale | otherwise.stale
 
         def join(position: int, shape: list[Any]) -> Any:
             values = (each[position] for each in operands)
@@ -279,7 +285,9 @@ class Stager:
                 regions.mark(markers.JOIN, then.number, *values, shape, False),
                 merge.slots[position],
             )
-            self.log.may_be(result, [*slot.sources(0), *slot.sources(1)])
+            for path, end in enumerate(ends):
+                self.log.may_be(result, slot.sources(path), branch.site)
+                self.log.mark_stale(result, slot.sources(path), end.region.stale)
             return result
 
         return self.install(merge, branch.site, join)

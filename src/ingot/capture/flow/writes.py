@@ -6,25 +6,22 @@ wrote in place. Once the graph is functional, the copies made here cost nothing.
 
 import contextlib
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
+from ingot.capture.flow.aliases import Aliases
 from ingot.capture.flow.constants import QUERIES, Constants, NotConstantError
+from ingot.capture.flow.signals import Site, refuse
 from ingot.lower.arguments import leaves
 
 _IN_PLACE = re.compile(r"(?!detach_$|requires_grad_$).*[^_]_|__(setitem|i(?!n[dit]|ter|nv)\w+)__")
 _RESHAPES = frozenset(
     f"{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "resize", "resize_as", "set")
-)
-_SHARED = (
-    "writes in place to a tensor that is another one on some paths only",
-    "write x = x + y in place of x += y, or clone() the tensor first",
 )
 
 
@@ -37,17 +34,14 @@ class Write:
 
 
 class TensorLog(TorchFunctionMode):
-    def __init__(self, refuse: Callable[[str, str], NoReturn]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._refuse, self._time, self._is_checking = refuse, 0, True
+        self._time, self._is_checking = 0, True
         self._births: dict[int, tuple[Tensor, int]] = {}
         self._owners: dict[int, Tensor] = {}
         """By memory, the first tensor that was seen in it."""
         self._open: list[tuple[int, dict[int, Write]]] = []
-        self._sources: defaultdict[int, set[int]] = defaultdict(set)
-        """For the memory of a joined tensor, all that eager may have in its place."""
-        self._stale: set[int] = set()
-        """Memory that eager may have written where the trace has not."""
+        self.aliases = Aliases(lambda memory: self._is_older(memory, 0))
         self._read_at: dict[int, int] = {}
         self._written_at: dict[int, int] = {}
         self._changed: set[int] = set()
@@ -88,28 +82,42 @@ class TensorLog(TorchFunctionMode):
         with self.unchecked():
             return tensor.clone()
 
-    def may_be(self, joined: Tensor, sources: Iterable[Tensor]) -> None:
-        """Records that eager has one of `sources` itself, where the trace has the copy `joined`."""
-        own = torch_compat.memory_id(joined)
-        for memory in map(torch_compat.memory_id, sources):
-            self._sources[own] |= {memory, *self._sources.get(memory, ())}
-            if memory in self._stale:
-                self._stale.add(own)
+    def may_be(self, copy: Tensor, sources: Iterable[Tensor], site: Site | None = None) -> None:
+        """Records that eager has one of `sources` itself, where the trace has a copy."""
+        self.aliases.add(torch_compat.memory_id(copy), _memories(sources), site)
 
-    def end_loop(self, started: int, parameters: Iterable[Tensor]) -> None:
-        """Checks the writes of a loop's body again, now that it is known what each round carries."""
-        for memory in (*map(torch_compat.memory_id, parameters), *self._open[-1][1]):
-            if self._written_at.get(memory, -1) >= started:
-                outlive = {x for x in self._sharers(memory) if x in self._sources}
-                outlive |= {x for x in self._sources.get(memory, ()) if self._is_older(x, started)}
-                if any(self._read_at.get(x, -1) >= started for x in outlive):
-                    self._refuse(*_SHARED)
-                self._mark_stale(outlive)
+    def end_loop(
+        self, started: int, parameters: Iterable[Tensor], stale: Iterable[Tensor]
+    ) -> set[int]:
+        """Checks a body's writes again, now that it is known what each round passes to the next.
+
+        `stale` are the parameters whose next values are. Returns all that a round may find stale.
+        """
+        overtaken = _memories(stale)
+        carried, aliases = _memories(parameters), self.aliases
+        written = [x for x, time in self._written_at.items() if time >= started]
+
+        def outlives_round(memory: int) -> bool:
+            return memory in carried or self._is_older(memory, started)
+
+        for memory in written:
+            overtaken.update(filter(outlives_round, aliases.sharers(memory) - carried))
+            # A write to a copy that the round has made is one to the parameters that it may be.
+            for target in {memory} if outlives_round(memory) else aliases.sources(memory) & carried:
+                overtaken |= aliases.sharers(target) & carried
+        for memory in overtaken:
+            if self._read_at.get(memory, -1) >= started or self._is_older(memory, 0):
+                aliases.refuse(memory)
+        return overtaken
+
+    def mark_stale(self, tensor: Tensor, like: Iterable[Tensor], among: Set[int]) -> None:
+        """Makes a tensor stale if any of those that it is `like` is `among` this memory."""
+        if not among.isdisjoint(_memories(like)):
+            self.aliases.stale.add(torch_compat.memory_id(tensor))
 
     def require_fresh(self, values: Iterable[Any]) -> None:
-        tensors = (x for x in values if isinstance(x, Tensor))
-        if self._stale and not self._stale.isdisjoint(map(torch_compat.memory_id, tensors)):
-            self._refuse("uses a tensor after it " + _SHARED[0], _SHARED[1])
+        if self.aliases.stale:
+            self.aliases.use(_memories(x for x in values if isinstance(x, Tensor)))
 
     @contextlib.contextmanager
     def unchecked(self) -> Iterator[None]:
@@ -151,22 +159,11 @@ class TensorLog(TorchFunctionMode):
         if name in _RESHAPES:
             if self._open and self._is_older(memory, self._open[-1][0]):
                 action = f"calls {name} on an older tensor in a branch or a loop on data"
-                self._refuse(action, "use the form that returns a new tensor")
+                refuse(action, "use the form that returns a new tensor")
             return
         self._written_at[memory] = self._time
-        self._mark_stale(self._sharers(memory))
+        self.aliases.write(memory)
         self._save(memory)
-
-    def _sharers(self, memory: int) -> set[int]:
-        """The other memory that may be this one in eager."""
-        own = {memory, *self._sources.get(memory, ())}
-        joined = {x for x, sources in self._sources.items() if not sources.isdisjoint(own)}
-        return (own | joined) - {memory}
-
-    def _mark_stale(self, memories: set[int]) -> None:
-        if any(self._is_older(x, 0) for x in memories):  # The caller would see that write.
-            self._refuse(*_SHARED)
-        self._stale |= memories
 
     def _is_older(self, memory: int, time: int) -> bool:
         return memory not in self._owners or self.birth(self._owners[memory]) < time
@@ -185,6 +182,10 @@ class TensorLog(TorchFunctionMode):
 
 
 _METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device"})
+
+
+def _memories(tensors: Iterable[Tensor]) -> set[int]:
+    return set(map(torch_compat.memory_id, tensors))
 
 
 def _written(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """Runs one node of a TorchScript graph, in a way that export can trace."""
 
 import collections
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,17 @@ from ingot.capture.torchscript import numbers
 from ingot.capture.torchscript.numbers import SizeTensor
 from ingot.errors import UnsupportedError
 from ingot.torch_compat.torchscript import ScriptNode
+
+_TYPES: Mapping[str, tuple[type, ...]] = {
+    "Tensor": (Tensor, SizeTensor),
+    "bool": (bool, torch.SymBool),
+    "int": (int, torch.SymInt),
+    "float": (float, torch.SymFloat),
+    "str": (str,),
+    "NoneType": (type(None),),
+    "Dict{}": (dict,),
+    **dict.fromkeys(("{}", "NamedTuple{}"), (tuple,)),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +66,8 @@ def _evaluate(node: ScriptNode, arguments: list[Any]) -> Any:
     namespace, _, name = node.kind.partition("::")
     if name in ("stack", "cat", "tensor") and isinstance(arguments[0], GrowingList):
         return _on_growing_list(name, *arguments)
+    if name == "isinstance":
+        return _is_instance(arguments[0], node.attribute)
     if name == "TupleConstruct":
         make: Any = collections.namedtuple("Result", node.attribute)._make  # type: ignore[attr-defined]
         return make(arguments) if node.attribute else tuple(arguments)
@@ -72,6 +86,23 @@ def _evaluate(node: ScriptNode, arguments: list[Any]) -> Any:
     if node.operator is None:
         raise UnsupportedError(f"it uses {node.kind}, which has no counterpart in torch.export")
     return _call_operator(node.operator, with_tensors(arguments))
+
+
+def _is_instance(value: Any, types: str) -> bool:
+    """`types` is TorchScript's text for them, as in `Tensor, int[]`."""
+    while (flat := re.sub(r"\([^()]*\)", "{}", types)) != types:
+        types = flat
+    return any(_has_type(value, name) for name in types.split(", "))
+
+
+def _has_type(value: Any, name: str) -> bool:
+    if name.endswith("?"):
+        return value is None or _has_type(value, name[:-1])
+    if name.endswith("[]"):
+        return isinstance(value, list) and all(_has_type(x, name[:-2]) for x in value)
+    if name not in _TYPES:
+        raise UnsupportedError(f"it tests whether a value is a {name}")
+    return isinstance(value, _TYPES[name]) and not (name == "int" and isinstance(value, bool))
 
 
 def _on_growing_list(name: str, items: GrowingList, setting: Any, *_: Any) -> Any:

@@ -1,0 +1,52 @@
+"""Refuses the writes in place whose effect on other tensors depends on the path taken.
+
+After `y = a if test else b`, eager's `y` is one of the two, while the trace has a copy. A write to
+any of the three makes those that it may share memory with *stale*, and they must not be used again.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import NoReturn
+
+from ingot.capture.flow.signals import SharedWriteStop, Site
+
+
+class Aliases:
+    """Memory is named by `torch_compat.memory_id`."""
+
+    def __init__(self, is_external: Callable[[int], bool]) -> None:
+        """`is_external` tells the memory that outlasts the call."""
+        self.stale: set[int] = set()
+        """For the current path."""
+        self._is_external = is_external
+        self._sources: defaultdict[int, set[int]] = defaultdict(set)
+        """For the memory of a copy, all that eager may have in its place."""
+        self._sites: dict[int, Site] = {}
+
+    def add(self, copy: int, sources: Iterable[int], site: Site | None) -> None:
+        for source in sources:
+            self._sources[copy] |= {source, *self.sources(source)}
+        if site:
+            self._sites[copy] = site
+
+    def sources(self, memory: int) -> set[int]:
+        return self._sources.get(memory, set())
+
+    def sharers(self, memory: int) -> set[int]:
+        own = {memory, *self.sources(memory)}
+        copies = {x for x, sources in self._sources.items() if not sources.isdisjoint(own)}
+        return (own | copies) - {memory}
+
+    def write(self, memory: int) -> None:
+        sharers = self.sharers(memory)
+        if any(map(self._is_external, sharers)):
+            self.refuse(memory)
+        self.stale |= sharers
+
+    def use(self, memories: Collection[int]) -> None:
+        for memory in self.stale.intersection(memories):
+            self.refuse(memory)
+
+    def refuse(self, memory: int) -> NoReturn:
+        sites = (self._sites.get(x) for x in (memory, *sorted(self.sharers(memory))))
+        raise SharedWriteStop(next(filter(None, sites), None))
