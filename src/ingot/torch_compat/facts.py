@@ -227,6 +227,12 @@ class Facts:
             method.cache_clear()
 
 
+def premise_on_inputs(number: Any) -> Any:
+    """What the open scopes of a number's trace take for granted of the inputs' sizes."""
+    facts: Facts | None = getattr(number.node.shape_env, _ATTRIBUTE, None)
+    return facts._premise_on_inputs(facts._marks) if facts else sympy.true
+
+
 def data_symbol_count() -> int:
     """How many sizes and integers from data the current trace has made."""
     mode: Any = detect_fake_mode()

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from ingot.torch_compat.facts import premise_on_inputs
 from ingot.torch_compat.tracers import Symbolic, expression
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -60,10 +61,18 @@ def answers_about_sizes(
     """
     answers: list[Callable[[], Any]] = []
 
-    def claim(left: Any, relation: str, right: Any) -> None:
+    def record(answer: Callable[[], Any], *numbers: Any) -> None:
+        """An answer in an arm of a staged branch only has to hold for the sizes that come there."""
+        premise = premise_on_inputs(next(x for x in numbers if isinstance(x, Symbolic)))
         answers.append(
-            lambda: sympy.Rel(expression(left), expression(right), relation, evaluate=False)
+            answer if premise is sympy.true else lambda: sympy.Or(~premise, answer(), evaluate=False)
         )
+
+    def claim(left: Any, relation: str, right: Any) -> None:
+        def answer() -> Any:
+            return sympy.Rel(expression(left), expression(right), relation, evaluate=False)
+
+        record(answer, left, right)
 
     def truth(original: Callable[..., Any], question: Any) -> Any:
         if not _are_backed(question) or _TRACERS.match(_caller()):
@@ -71,7 +80,7 @@ def answers_about_sizes(
         if not any(map(symbolic_shapes.statically_known_true, (question, torch.sym_not(question)))):
             on_guard(_calling_frame(2))
         answer = original(question)
-        answers.append(lambda: expression(question) if answer else ~expression(question))
+        record(lambda: expression(question) if answer else ~expression(question), question)
         return answer
 
     def conversion(original: Callable[..., Any], number: Any) -> Any:

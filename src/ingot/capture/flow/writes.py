@@ -20,6 +20,7 @@ from ingot.capture.flow.signals import Site, refuse
 from ingot.lower.arguments import leaves
 
 _IN_PLACE = re.compile(r"(?!detach_$|requires_grad_$).*[^_]_|__(setitem|i(?!n[dit]|ter|nv)\w+)__")
+_METADATA = ("shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "untyped_storage")
 _RESHAPES = frozenset(
     f"{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "resize", "resize_as", "set")
 )
@@ -179,9 +180,6 @@ class TensorLog(TorchFunctionMode):
         with self.unchecked():
             is_guarded = tensor.requires_grad and tensor.is_leaf
             (tensor.detach() if is_guarded else tensor).copy_(value)
-
-
-_METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device"})
 
 
 def _memories(tensors: Iterable[Tensor]) -> set[int]:
