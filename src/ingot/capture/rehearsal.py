@@ -14,6 +14,7 @@ from ingot.capture.python.observer import Observer
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
 
+_WITHOUT_EFFECTS = ("aten", "prim", "prims", "profiler", "torchvision")
 _UNCHECKED_INDICES = re.compile(
     r"embedding_bag|ctc_loss|segment_reduce|unpool|lu_solve|lu_unpack|ldl_"
 )
@@ -133,8 +134,8 @@ def draws(operator: Any) -> bool:
 
 
 def _is_safe_to_try(operator: Any) -> bool:
-    is_built_in = getattr(operator, "namespace", "") in ("aten", "prim", "prims", "profiler")
-    return is_built_in and not _UNCHECKED_INDICES.search(str(operator))
+    is_known = getattr(operator, "namespace", "") in _WITHOUT_EFFECTS
+    return is_known and not _UNCHECKED_INDICES.search(str(operator))
 
 
 def samples_like(example: Any, shape: Sequence[int]) -> Iterator[Tensor]:

@@ -189,9 +189,10 @@ class Importer:
         return complex_values.loaded(frame.builder, constant, attribute.is_complex())
 
     def _control_flow(self, frame: Frame, node: Node) -> Any:
-        is_staged, origin, logged = node.target in STAGED, frame.builder.origin, {}
+        is_staged, origin, logged = node.target in STAGED, frame.builder.origin, dict[Any, int]()
 
         def run(module: GraphModule, at: InsertionPoint, inputs: Sequence[Any]) -> Any:
+            # A body may be imported twice, but its operators count once.
             del self.decisions[logged.setdefault(module, len(self.decisions)) :]
             body = Frame(module, at.sizes, at.builder, at.draws, frame.path, origin, outer=frame)
             results = self._import_graph(body, inputs)

@@ -151,6 +151,7 @@ from ingot.torch_compat.tracers import (
     outside_traces,
     record_frames,
     size_range,
+    sym_not,
     symbols_in,
     without_tracers,
 )

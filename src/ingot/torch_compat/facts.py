@@ -18,10 +18,12 @@ import torch
 from torch._guards import detect_fake_mode
 from torch.fx.experimental import _config as size_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.functions import Max, Min
+from torch.utils._sympy import functions
 
-from ingot.torch_compat.tracers import Symbolic, expression
+from ingot.torch_compat.tracers import Symbolic, expression, sym_max, sym_min
 
+_Min: Any = functions.Min
+_Max: Any = functions.Max
 _MOST_TRIALS = 4096
 _ATTRIBUTE = "ingot_facts"
 _CACHED = [x for x in vars(ShapeEnv).values() if hasattr(x, "cache_clear")]
@@ -273,19 +275,19 @@ def chosen_size(choice: torch.SymBool, then: Any, otherwise: Any) -> Any:
     )
     if not all(is_binary):
         return None
-    return otherwise + (then - otherwise) * torch.sym_min(torch.sym_max(traced(margin) + 1, 0), 1)
+    return otherwise + (then - otherwise) * sym_min(sym_max(traced(margin) + 1, 0), 1)
 
 
 def _margin(truth: Any) -> Any:
     """An integer that is negative just where a condition is false."""
     if isinstance(truth, sympy.And | sympy.Or):
         parts = list(map(_margin, truth.args))
-        return None if None in parts else (Min if isinstance(truth, sympy.And) else Max)(*parts)
+        return None if None in parts else (_Min if isinstance(truth, sympy.And) else _Max)(*parts)
     if not truth.is_Relational or not (excess := truth.lhs - truth.rhs).is_integer:
         return None
     return {
-        "==": Min(excess, -excess),
-        "!=": Max(excess, -excess) - 1,
+        "==": _Min(excess, -excess),
+        "!=": _Max(excess, -excess) - 1,
         ">=": excess,
         ">": excess - 1,
         "<=": -excess,

@@ -18,7 +18,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ingot.torch_compat.facts import premise_on_inputs
-from ingot.torch_compat.tracers import Symbolic, expression
+from ingot.torch_compat.tracers import Symbolic, expression, sym_not
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FORWARDERS = ("torch", "torch._export.non_strict_utils")
@@ -65,7 +65,9 @@ def answers_about_sizes(
         """An answer in an arm of a staged branch only has to hold for the sizes that come there."""
         premise = premise_on_inputs(next(x for x in numbers if isinstance(x, Symbolic)))
         answers.append(
-            answer if premise is sympy.true else lambda: sympy.Or(~premise, answer(), evaluate=False)
+            answer
+            if premise is sympy.true
+            else lambda: sympy.Or(~premise, answer(), evaluate=False)
         )
 
     def claim(left: Any, relation: str, right: Any) -> None:
@@ -77,7 +79,7 @@ def answers_about_sizes(
     def truth(original: Callable[..., Any], question: Any) -> Any:
         if not _are_backed(question) or _TRACERS.match(_caller()):
             return original(question)
-        if not any(map(symbolic_shapes.statically_known_true, (question, torch.sym_not(question)))):
+        if not any(map(symbolic_shapes.statically_known_true, (question, sym_not(question)))):
             on_guard(_calling_frame(2))
         answer = original(question)
         record(lambda: expression(question) if answer else ~expression(question), question)

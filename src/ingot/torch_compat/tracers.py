@@ -25,6 +25,11 @@ from ingot.torch_compat.tensors import default_device
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
+# PyTorch gives these no types.
+sym_not: Any = torch.sym_not
+sym_min: Any = torch.sym_min
+sym_max: Any = torch.sym_max
+
 _MATH = ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
 SYMBOLIC_MATH = {name: getattr(torch, f"_sym_{name}") for name in _MATH}
 """What a trace records for the functions of `math`."""

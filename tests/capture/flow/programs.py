@@ -258,22 +258,23 @@ def list_of_numbers(x):
 
 @program
 def list_of_unequal_pieces(x):
-    pieces = []
+    pieces = [torch.zeros(2, 1)]
     for level in x[x > -1.5]:
         pieces.append(torch.stack([x, -x])[:, x > level])
-    return torch.cat([torch.zeros(2, 1), *[]] + pieces, dim=1)
+    return torch.cat(pieces, dim=1)
 
 
 @program
 def comprehension_over_data(x):
     squares = [value * at for at, value in enumerate(x[x > -2]) if value > -1]
-    return torch.stack([x[0]] + squares)
+    squares.append(x[0])
+    return torch.stack(squares)
 
 
 @program
 def best_so_far(x):
     best, where = None, -1
-    for at, (left, right) in enumerate(zip(x[x > -5], reversed(x))):
+    for at, (left, right) in enumerate(zip(x[x > -5], reversed(x), strict=False)):
         if best is None or left * right > best:
             best, where = left * right, at
     return where

@@ -92,7 +92,7 @@ def sequence_call(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def sequence_of_range(start: Any, stop: Any, step: Any) -> Indexable:
-    if isinstance(step, Symbolic):
+    if isinstance(step, torch.SymInt):
         scalars.require(step > 0, "a range whose step is not a constant must ascend")
     span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
     return Indexable((span + stride - 1) // stride, lambda at: start + at * step)

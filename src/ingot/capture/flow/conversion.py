@@ -1,8 +1,8 @@
 """Decides which functions to rewrite, by learning from the traces that fail.
 
 A model is first traced as it is. Only a function in which Python needs a traced value is rewritten,
-so all other code runs untouched. While a trace runs, each such function has its `__code__` replaced,
-which reaches it however it is called.
+so all other code runs untouched. While a trace runs, each such function has its `__code__`
+replaced, which reaches it however it is called.
 """
 
 import contextlib
@@ -186,7 +186,7 @@ class Conversion:
             if function is None or function in self._unreadable:
                 return UnsupportedError(
                     f"the model needs the value of a tensor{format_frame(asking)}, in a function "
-                    "whose source is missing or has been edited; define it in a file, and import that"
+                    "whose source is missing or has been edited; import it from a file"
                 )
         return error
 
@@ -240,4 +240,4 @@ def asking_frame(stack: Sequence[FrameSummary]) -> FrameSummary | None:
 def _outermost_function(site: Site) -> Site | None:
     nodes = syntax_trees.nodes_around(syntax_trees.tree_of(site.file), site.line)
     first = next((node for node, _ in nodes if isinstance(node, Definition)), None)
-    return first and Site(site.file, syntax_trees.first_line(first))
+    return Site(site.file, syntax_trees.first_line(first)) if first else None

@@ -41,7 +41,7 @@ class _Replay:
             if self.may_fork:
                 raise _ForkStop(site, truth)
             return truth
-        holds = truth if answer else torch.sym_not(truth)
+        holds = truth if answer else torch_compat.sym_not(truth)
         regions.check(holds, f"the test{site} must give the same answer when it is repeated")
         regions.assume([torch_compat.expression(holds)])
         return answer

@@ -151,7 +151,7 @@ class StagedLoop:
                     continue
                 following = self._next_values(entry, final, body, done)
             return self._results(entry, final, body, initial, following, done)
-        refuse(
+        raise StagingStop(
             "keeps changing the form of its values in a loop on data",
             "give them their final types before it",
             str(self._site),
@@ -184,7 +184,7 @@ class StagedLoop:
         return stager.path_end(stager.joined(round, is_region=True))
 
     def _premise(self, number: Any) -> list[Any]:
-        """The test of a `while` loop, if it only asks about sizes and numbers. A round relies on it."""
+        """What the test of a `while` loop says of sizes and numbers. A round may rely on that."""
         stager, regions = self._stager, self._stager.regions
         with stager.attempt() as before:
             regions.enter(probe := regions.new())
@@ -219,9 +219,9 @@ class StagedLoop:
         """A loop that could be unrolled is not worth sizes from data."""
         regions = self._stager.regions
         for tensor in self._stager.log.made_since(body.started):
-            if not any(tensor is x for x in lists):
-                if not all(regions.is_older(size, body) for size in tensor.shape):
-                    refuse("changes a size from round to round", "")
+            is_fixed = all(regions.is_older(size, body) for size in tensor.shape)
+            if not (is_fixed or any(tensor is x for x in lists)):
+                refuse("changes a size from round to round", "it is unrolled instead")
 
     def _results(
         self,
@@ -233,7 +233,7 @@ class StagedLoop:
         done: int,
     ) -> Ending:
         stager, regions = self._stager, self._stager.regions
-        count = None if self._rounds.count is None else self._rounds.count - done
+        count: Any = None if self._rounds.count is None else self._rounds.count - done
         stops = len(final.exits) > 1
         if count is None and not stops:
             refuse("has a loop that never ends", "give it a way out", str(self._site))

@@ -90,7 +90,7 @@ class Merge:
         return tuple(self._visits), types, frozenset(self.unbound)
 
     def install(self, make: Callable[[int, list[Any]], Tensor]) -> Ending:
-        """Gives each slot a result, from its position and shape, and puts the merged state in place."""
+        """Makes each slot's result from its position and shape, and installs the merged state."""
         log, sizes = self._regions.log, self.known_sizes
         for position, slot in enumerate(self.slots):
             dims = (
@@ -103,8 +103,8 @@ class Merge:
                     self._regions.trust(sizes.setdefault(size, slot.result.shape[axis]))
             if slot.is_memory:
                 log.assign(slot.values[0], slot.result)
-        for place in self._older_places:  # A path that leaves one alone passes on what it held.
-            self._heap.load(place)
+        for place in self._older_places.keys() - self._heap.given:
+            self._heap.load(place)  # A path that leaves it alone passes on what it held.
         snapshots.assign({place: self._built(x) for place, x in self._assigned.items()})
         if len(self.exits) < 2:
             return Ending.of(*self.exits)
@@ -315,7 +315,7 @@ class Merge:
         return self._leaves[key][1]
 
     def _by_input_sizes(self, values: _Values) -> Any:
-        """One formula for an integer, if the inputs' sizes decide it. It is then no size from data."""
+        """One formula for an integer, if the inputs' sizes decide it. That is no data size."""
         if self._choice is None or any(scalars.dtype_of(x) is not torch.int64 for x in values):
             return None
         return facts.chosen_size(self._choice, *values)
@@ -419,4 +419,5 @@ def _empty(like: Any) -> Any:
         and not skeletons.can_split(like)
     ):
         raise _DifferError(f"is one {kind.__name__} or another")
-    return next((x for x in MUTABLE if is_a(like, x)), kind).__new__(kind)
+    base: Any = next((x for x in MUTABLE if is_a(like, x)), kind)
+    return base.__new__(kind)

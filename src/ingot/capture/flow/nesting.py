@@ -3,7 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -72,9 +72,10 @@ class _Nesting:
             return False
         if node.target is aten._assert_scalar.default:
             return not self._is_evident(node.args[0])
-        is_operator = isinstance(node.target, torch_compat.OpOverload)
+        target: Any = node.target
+        is_operator = isinstance(target, torch_compat.OpOverload)
         has_effect = is_operator and (
-            torch_compat.mutates(node.target) or torch_compat.returns_nothing(node.target)
+            torch_compat.mutates(target) or torch_compat.returns_nothing(target)
         )
         return has_effect and node.target is not aten._assert_tensor_metadata.default
 
@@ -82,7 +83,7 @@ class _Nesting:
         """Whether a claim only states the range of a truth, or of a size that staging has made."""
         if not isinstance(claim, Node) or claim.target not in (operator.ge, operator.le):
             return False
-        subject, end = claim.args
+        subject, end = cast(tuple[Any, int], claim.args)
         if not isinstance(subject, Node) or (claim.target, end) not in (
             (operator.ge, 0),
             (operator.le, 1),

@@ -68,7 +68,7 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
 
 
 def _call(method: str, *arguments: Any) -> ast.Call:
-    given = [x if isinstance(x, ast.AST) else ast.Constant(x) for x in arguments]
+    given = [x if isinstance(x, ast.expr) else ast.Constant(x) for x in arguments]
     return ast.Call(ast.Attribute(ast.Constant(RUNTIME), method, ast.Load()), given, [])
 
 
@@ -378,6 +378,6 @@ def _as_if(node: Any) -> Any:
     """Makes a statement of `x = a if test else b`, whose paths can then be kept apart."""
     if not isinstance(node, ast.Assign | ast.Return) or not isinstance(node.value, ast.IfExp):
         return node
-    choice, arms = node.value, [copy.deepcopy(node), copy.deepcopy(node)]
+    choice, arms = node.value, list[Any](map(copy.deepcopy, (node, node)))
     arms[0].value, arms[1].value = choice.body, choice.orelse
     return ast.copy_location(ast.If(choice.test, arms[:1], arms[1:]), node)

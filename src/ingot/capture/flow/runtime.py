@@ -188,12 +188,12 @@ class FlowRuntime:
         return truth & merged if is_all else truth | merged
 
     def negation(self, value: Any) -> Any:
-        return torch.sym_not(self._stager.truth(value))
+        return torch_compat.sym_not(self._stager.truth(value))
 
     def is_constant(self, value: Any, constant: bool) -> Any:
         if not isinstance(value, torch.SymBool):
             return value is constant
-        return value if constant else torch.sym_not(value)
+        return value if constant else torch_compat.sym_not(value)
 
     def equals(self, line: _Line, left: Any, right: Any) -> Any:
         """`==`, which Python would decide at once for each pair of sizes in two shapes."""

@@ -20,6 +20,7 @@ _KINDS: Mapping[Any, torch.dtype] = {
     (float, torch.SymFloat): torch.float64,
 }
 _LARGEST = 2**63
+_untyped: Any = torch
 
 
 def dtype_of(value: Any) -> torch.dtype | None:
@@ -51,7 +52,7 @@ def decided(truth: Any, stages_sizes: Callable[[], bool]) -> Any:
     """A `bool` if the trace can rely on one answer; otherwise the `SymBool`."""
     if isinstance(truth, bool):
         return truth
-    is_known = statically_known_true(truth) or statically_known_true(torch.sym_not(truth))
+    is_known = statically_known_true(truth) or statically_known_true(torch_compat.sym_not(truth))
     if not facts.is_from_data(truth):
         return bool(truth) if is_known or not stages_sizes() else truth
     # The tracer takes the sizes of inputs to be 2 or more, and cannot guard this one on that.
@@ -81,12 +82,16 @@ def require(truth: Any, message: str) -> None:
 
 def as_int(value: Any) -> Any:
     value = number(value)
-    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else torch.sym_int(value)
+    return (
+        _untyped.sym_ite(value, 1, 0)
+        if isinstance(value, torch.SymBool)
+        else _untyped.sym_int(value)
+    )
 
 
 def as_float(value: Any) -> Any:
     value = number(value)
-    return torch.sym_float(as_int(value) if isinstance(value, torch.SymBool) else value)
+    return _untyped.sym_float(as_int(value) if isinstance(value, torch.SymBool) else value)
 
 
 def _real(function: Callable[[Tensor], Tensor]) -> Callable[[Any], Any]:

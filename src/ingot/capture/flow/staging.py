@@ -130,7 +130,7 @@ class Stager:
         truth = self.truth(test)
         if type(truth) is bool or type(truth := self.decide(site, truth)) is bool:
             return then() if truth else otherwise()
-        regions, untruth = self.regions, torch.sym_not(truth)
+        regions, untruth = self.regions, torch_compat.sym_not(truth)
         arms = regions.new(truth), regions.new(untruth)
         branch = _OpenBranch(site, truth, boxed(truth, torch.bool), self.snapshot(), arms)
         first = self._trace_arm(branch, then)

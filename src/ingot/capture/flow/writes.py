@@ -20,7 +20,17 @@ from ingot.capture.flow.signals import Site, refuse
 from ingot.lower.arguments import leaves
 
 _IN_PLACE = re.compile(r"(?!detach_$|requires_grad_$).*[^_]_|__(setitem|i(?!n[dit]|ter|nv)\w+)__")
-_METADATA = ("shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "untyped_storage")
+_METADATA = (
+    "shape",
+    "size",
+    "dim",
+    "ndim",
+    "numel",
+    "dtype",
+    "device",
+    "layout",
+    "untyped_storage",
+)
 _RESHAPES = frozenset(
     f"{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "resize", "resize_as", "set")
 )
@@ -31,7 +41,7 @@ class Write:
     tensor: Tensor
     """Covers all of the memory that was written."""
     before: Tensor
-    after: Tensor | None = None
+    after: Tensor
 
 
 class TensorLog(TorchFunctionMode):
@@ -174,9 +184,9 @@ class TensorLog(TorchFunctionMode):
         for started, writes in self._open:
             if memory not in writes and self._is_older(memory, started):
                 copy = self.copy_of(owner) if copy is None else copy
-                writes[memory] = Write(owner, copy)
+                writes[memory] = Write(owner, copy, copy)
 
-    def _assign(self, tensor: Tensor, value: Any) -> None:
+    def _assign(self, tensor: Tensor, value: Tensor) -> None:
         with self.unchecked():
             is_guarded = tensor.requires_grad and tensor.is_leaf
             (tensor.detach() if is_guarded else tensor).copy_(value)

@@ -98,8 +98,8 @@ class Mirrors:
         return value
 
     def _is_parameter(self, value: Any) -> bool:
-        known = isinstance(value, Tensor) and self._weights.get(identity(value))
-        return bool(known) and isinstance(getattr(known.module, known.name), nn.Parameter)
+        known = self._weights.get(identity(value)) if isinstance(value, Tensor) else None
+        return known is not None and isinstance(getattr(known.module, known.name), nn.Parameter)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Rewrites an update of part of the state, or of a loop's value, as scatters, which can then be made in place.
+"""Rewrites an update of part of the state or of a loop's value as scatters, to be made in place.
 
 Functionalization turns `cache[layer, :, at] = new` into a new cache, joined from slices of the old
 one around the changed part.
