@@ -141,13 +141,15 @@ def branch_on_sizes(x, y):
     return x
 
 
-@pytest.mark.parametrize("from_file", [False, True])
-def test_a_branch_on_sizes_becomes_a_condition(from_file, tmp_path):
+def test_a_branch_on_sizes_takes_either_arm():
+    model = Interpreted(import_source(branch_on_sizes, vectors(4, 5), ({0: Dim.DYNAMIC},) * 2))
+    for given in vectors(7, 2), vectors(2, 8), vectors(4, 3), vectors(6, 8), vectors(1, 1):
+        assert_same(model(*given), branch_on_sizes(*given))
+
+
+def test_an_exported_branch_on_sizes_is_a_condition(tmp_path):
     shapes = {0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}
-    if from_file:
-        captured = import_source(through_file(branch_on_sizes, vectors(4, 5), shapes, tmp_path))
-    else:
-        captured = import_source(branch_on_sizes, vectors(4, 5), shapes)
+    captured = import_source(through_file(branch_on_sizes, vectors(4, 5), shapes, tmp_path))
     model = Interpreted(captured)
     for good in vectors(7, 2), vectors(2, 8):
         assert_same(model(*good), branch_on_sizes(*good))

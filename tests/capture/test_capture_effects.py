@@ -1,6 +1,7 @@
 """Models that write over temporaries, return objects, or steer by a buffer."""
 
 import copy
+import re
 import enum
 
 import pytest
@@ -124,10 +125,15 @@ def test_a_buffer_of_one_integer_may_steer_the_model():
     assert "margin" not in vars(module)
 
 
-def test_a_buffer_that_steers_may_not_change():
+def test_a_buffer_that_steers_may_change():
+    x, twin = torch.randn(3), Steered()
+    model = Interpreted(import_source(Steered().widen_and_pad, x))
+    for _ in range(3):
+        assert_same(model(x), twin.widen_and_pad(x))
+
+
+def test_a_buffer_that_was_taken_for_a_literal_is_checked():
     module, x = Steered(), torch.randn(3)
-    with pytest.raises(ingot.UnsupportedError, match="changes the buffer 'margin'"):
-        import_source(module.widen_and_pad, x)
     model = ingot.compile({"pad": module, "widen": module.widen}, {"pad": x})
     torch.testing.assert_close(model["pad"](x), module(x))
     model["widen"]()
@@ -178,11 +184,16 @@ def test_a_model_cannot_catch_the_failure_of_its_trace(read, api):
         except Exception:
             return -x
 
-    with pytest.raises(ingot.IngotError, match=r"depend on the values|(?i:numpy)"):
+    try:
         if api == "compile":
-            import_source(careful, torch.ones(2))
+            model = Interpreted(import_source(careful, torch.ones(2)))
         else:
-            ingot.jit(careful, fallback=False)(torch.ones(2))
+            (model := ingot.jit(careful, fallback=False))(torch.ones(2))
+    except ingot.IngotError as error:
+        assert re.search(r"the values? |(?i:numpy)", str(error))
+    else:
+        for x in torch.ones(2), -torch.ones(2):
+            assert_same(model(x), careful(x))
 
 
 def test_vmap():

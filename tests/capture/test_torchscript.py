@@ -77,14 +77,20 @@ class Loop(nn.Module):
         return torch.stack(parts)
 
 
-class Late(nn.Module):
+class Meter(nn.Module):
     def __init__(self):
         super().__init__()
-        self.calls = 0
+        self.calls, self.level = 0, torch.zeros(4)
 
     def forward(self, x):
         self.calls += 1
-        return x * (self.calls // 5)
+        if x.abs().max() > 0.5:
+            self.level = self.level + x.mean((0, 1))
+        return self.level / self.calls
+
+    @torch.jit.export
+    def clear(self):
+        self.calls, self.level = 0, torch.zeros(4)
 
 
 def convolution():
@@ -116,7 +122,7 @@ WAYS = {
         (Attention, "unsaved", 7),
         (Stateful, "scripted", 7),
         (Branch, "scripted", 5),
-        (Loop, "scripted", 5),
+        (Loop, "scripted", 7),
         (convolution, "traced", 5),
         (convolution, "frozen", 5),
     ],
@@ -151,28 +157,52 @@ def test_verify_compares_with_the_script_itself(monkeypatch, tmp_path):
     ).passed
 
 
-def test_a_loop_over_a_size_refuses_another_count():
-    model = Interpreted(import_source(torch.jit.script(Loop()), (X,), ({1: Dim.AUTO},)))
-    with pytest.raises(ingot.InputError):
-        model(torch.ones(2, 6, 4))
+def test_methods_share_the_attributes_that_they_change():
+    script, twin = reloaded(torch.jit.script(Meter())), Meter()
+    source = {"forward": script.forward, "clear": script.clear}
+    model = Interpreted(import_source(source, {"forward": (X,), "clear": ()}))
+    for step, x in enumerate([X, X / 9, -X, X / 9, X, X / 9]):
+        if step == 3:
+            model["clear"](), twin.clear()
+        torch.testing.assert_close(model["forward"](x), twin(x))
+    assert script.calls == 0 and not script.level.any()
+
+
+def test_a_script_with_state_and_branches_may_be_a_submodule():
+    module, twin = (
+        nn.Sequential(nn.Tanh(), x, nn.ReLU()) for x in (torch.jit.script(Meter()), Meter())
+    )
+    script, model = module[1], Interpreted(import_source(module, (X,)))
+    for x in X, X / 9, X * 2:
+        torch.testing.assert_close(model(x), twin(x))
+    assert module[1] is script and script.calls == 0
+
+
+@pytest.mark.slow
+def test_a_script_raises_its_own_error_and_collects_a_list():
+    def above(x, least: Tensor | None = None):
+        if not isinstance(least, Tensor):
+            least = x.mean()
+        kept = []
+        for row in x.flatten(0, 1):
+            if bool(row.isnan().any()):
+                raise ValueError("a row holds a NaN")
+            if row[0] > least:
+                kept.append(row)
+        return torch.stack(kept)
+
+    model = Interpreted(import_source(torch.jit.script(above), (X,)))
+    for x in X, X.exp():
+        torch.testing.assert_close(model(x), above(x))
+    with pytest.raises(ingot.InputError, match="ValueError: a row holds a NaN"):
+        model(X.log())
 
 
 def test_what_would_be_wrong_is_an_error(monkeypatch):
-    with pytest.raises(ingot.UnsupportedError, match="assigns to 'calls'"):
-        import_source(torch.jit.script(Late()), (X,))
     monkeypatch.setitem(numbers.ON_NUMBERS, "__derive_index", lambda *_: 0)
     monkeypatch.setitem(numbers.PROPERTIES, "size", lambda *_: 4)
     with pytest.raises(ingot.UnsupportedError, match="other results on the example"):
         import_source(torch.jit.script(Loop()), (X,))
-
-
-def test_a_failure_of_the_fallback_is_reported_too(monkeypatch):
-    def fail(script, arguments):
-        raise RuntimeError("the real cause")
-
-    monkeypatch.setattr("ingot.torch_compat.torchscript.converted_by_pytorch", fail)
-    with pytest.raises(ingot.UnsupportedError, match=r"values in a tensor.*too: .*the real cause"):
-        import_source(torch.jit.script(Branch()), (X,))
 
 
 @pytest.mark.parametrize(

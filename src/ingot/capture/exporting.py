@@ -137,9 +137,10 @@ class PythonEntry:
             # become state, and this trace will then be made again.
             is_provisional = any(id(x) in run.observer.heap.holders for x in run.written)
             remove_simple_effects(program.graph_module)
-            exported = make_exported(
-                program, arguments, result, is_port, self._dims, paths, is_provisional
-            )
+            with facts.without_guards_on_one() if regions else contextlib.nullcontext():
+                exported = make_exported(
+                    program, arguments, result, is_port, self._dims, paths, is_provisional
+                )
         if regions and not is_provisional:
             nest_regions(exported.program.graph_module, regions)
         self._runs[exported.program] = run
@@ -263,7 +264,6 @@ class PythonEntry:
         )
         with (
             torch_compat.without_attribute_checks(),
-            torch_compat.unguarded_shortcuts(),
             torch_compat.answers_about_sizes(self._conversion.note_guard) as answers,
             torch_compat.concrete_keys(sizes_too=False),
             hashing as hashed,

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ingot import torch_compat
+from ingot.capture.flow.lists import GrowingList
 from ingot.errors import UnsupportedError
 from ingot.ir import convention
 from ingot.ir.convention import EnumMember, Fields, Fixed, Key, Leaf, Tree, storable, storable_key
@@ -115,6 +116,11 @@ def _flatten(
         if isinstance(value, torch_compat.Symbolic):
             return Leaf(scalar=True), next
         return Leaf(complex="complex" in str(value.dtype)), next
+    if isinstance(value, GrowingList):
+        raise UnsupportedError(
+            f"{format_path(path)} is a list whose length depends on data; "
+            "return torch.stack, torch.cat or torch.tensor of it"
+        )
     if isinstance(value, np.generic):
         value = value.item()
     constant = value if is_result else storable(value)

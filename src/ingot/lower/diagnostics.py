@@ -146,17 +146,11 @@ def _explain(
 ) -> IngotError:
     stack = traceback.extract_tb(error.__traceback__)
     place = place_of(stack)
-    in_distribution = any(Path(x.filename).match("distributions/distribution.py") for x in stack)
-    if needs_values(error) and in_distribution:
-        return UnsupportedError(
-            f"the model has a distribution check the values of its arguments{place}; "
-            "make it with validate_args=False"
-        )
     if needs_values(error):
         return UnsupportedError(
-            f"the model's control flow or sizes depend on the values in a tensor{place}; "
-            "compute both ways and choose with torch.where, or if a size from data always meets "
-            "a condition, state it first, as in torch._check(kept.shape[0] > 0)"
+            f"the model needs a plain number or truth{place}, which would depend on the values in "
+            "a tensor; index a tensor with it in place of a list, test it with if, or if it "
+            "always meets a condition, state that first, as in torch._check(kept.shape[0] > 0)"
         )
     text = str(error).split("The error above occurred")[0].strip() or type(error).__name__
     for symptom, meaning in _EXPORT_LIMITS.items():
@@ -168,7 +162,7 @@ def _explain(
     if heading.startswith(("Constraints violated", "Found the following conflicts")):
         causes = "; ".join(filter(None, (line.strip(" -.") for line in details)))
         if re.search(r"specialized|static shape|\w = \d+(;|$)", causes):
-            causes += "; len(), int() and range() fix a size, where x.shape[0] itself does not"
+            causes += "; a list as long as a size, or one indexed by it, fixes that size"
         if len(ports) > 1:
             causes += "; an axis that must equal one of another input has to be dynamic there too"
         causes = causes.replace(":;", ":")

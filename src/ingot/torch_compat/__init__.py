@@ -107,7 +107,6 @@ from ingot.torch_compat.sizes import (
     narrowings,
     needed_symbols,
     printed_as,
-    unguarded_shortcuts,
     violates_dynamic_shapes,
 )
 from ingot.torch_compat.tensors import (

@@ -321,6 +321,16 @@ def _symbols(number: Any) -> Any:
     return expression(number).free_symbols
 
 
+def without_guards_on_one() -> contextlib.AbstractContextManager[Any]:
+    """Stops operators from guarding on whether a size such as `n // 4` is 1.
+
+    Only a few small sizes can get a specialization, and in an arm of a branch any size may be 1.
+    """
+    config: Any = size_config
+    patch: contextlib.AbstractContextManager[Any] = config.patch(backed_size_oblivious=True)
+    return patch
+
+
 @contextlib.contextmanager
 def unbound_offsets() -> Iterator[None]:
     """Lets a view be replayed whose offset depends on data, which makes a symbol that none uses."""

@@ -12,7 +12,6 @@ from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch import _prims_common
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -122,17 +121,6 @@ def answers_about_sizes(
             undo.enter_context(_hook(kind, "__sym_max__", extreme, ">="))
             undo.enter_context(_hook(kind, "__sym_min__", extreme, "<="))
         yield answers
-
-
-def unguarded_shortcuts() -> contextlib.AbstractContextManager[Any]:
-    """Stops the test for contiguity from guarding that `x[1:]` has 2 elements or more."""
-    original = symbolic_shapes.guard_or_false
-
-    def guard_or_false(question: Any) -> bool:
-        is_shortcut = sys._getframe(1).f_code is _prims_common.is_contiguous.__code__
-        return (symbolic_shapes.statically_known_true if is_shortcut else original)(question)
-
-    return mock.patch.object(symbolic_shapes, "guard_or_false", guard_or_false)
 
 
 class Narrowing(NamedTuple):

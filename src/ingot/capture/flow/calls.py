@@ -13,7 +13,7 @@ from ingot.capture.flow.lists import GrowingList
 from ingot.torch_compat import Symbolic
 
 NAMES = frozenset(
-    {"bool", "len", "min", "max", "any", "all", "sum", "isinstance", "list", "tensor", "as_tensor"}
+    {"bool", "len", "min", "max", "any", "all", "sum", "isinstance", "list"}
     | {function.__name__ for function in scalars.ON_NUMBERS}
 )
 """The functions that `FlowRuntime.callee` may replace."""
@@ -36,8 +36,6 @@ def symbolic_call(function: Any, args: Any, kwargs: Any) -> Any:
             return first.copy()
         if function is sum:
             return first.total(*args[1:], **kwargs)
-        if function is torch.tensor or function is torch.as_tensor:
-            return first.as_tensor(*args[1:], **kwargs)
     if function is isinstance and len(args) == 2 and not isinstance(first, args[1]):
         return isinstance(
             [] if type(first) is GrowingList else _PLAIN_TYPES.get(type(first), first), args[1]

@@ -33,7 +33,7 @@ from ingot.capture.flow.syntax_trees import Definition
 from ingot.capture.python.heap import Heap
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
-from ingot.lower.diagnostics import format_frame, needs_values
+from ingot.lower.diagnostics import format_frame, needs_values, place_of
 from ingot.torch_compat import facts
 
 _MOST_SPLITS = 6
@@ -179,6 +179,11 @@ class Conversion:
         """The error to show for a failure that there is nothing to learn from."""
         if isinstance(error, StagingStop):
             return error.refusal
+        if isinstance(error, RecursionError) and self.is_needed:
+            place = place_of(traceback.extract_tb(error.__traceback__))
+            return UnsupportedError(
+                f"the model calls itself to a depth that depends on data{place}; use a while loop"
+            )
         if needs_values(error) and (
             asking := asking_frame(traceback.extract_tb(error.__traceback__))
         ):

@@ -98,6 +98,8 @@ def _format_of(part: Any) -> ItemFormat | None:
 class GrowingList:
     """Stands for a list that grew in a loop or a branch. It refuses what it cannot answer."""
 
+    __slots__ = ("_log", "parts")
+
     def __init__(self, log: TensorLog, parts: Iterable[Any] = ()) -> None:
         self._log, self.parts = log, tuple(parts)
         """Items, and chunks of them."""
@@ -141,7 +143,7 @@ class GrowingList:
             return GrowingList(self._log, [Chunk(format, rows[index], rows[index].shape[0])])
         if format.rank is None:
             return rows[index].item()
-        self._log.may_be(rows, (x.rows if isinstance(x, Chunk) else x for x in self.parts))
+        self._log.may_be(rows, self._tensors())
         return rows[index]
 
     def __iter__(self) -> Any:
@@ -168,6 +170,8 @@ class GrowingList:
             dim %= len(item_shape(tensors.parts[0]))
             return tensors._rows(dim)[0].movedim(0, dim).contiguous()
 
+        if func is torch.tensor or func is torch.as_tensor:
+            return args[0].as_tensor(*args[1:], **kwargs or {})
         if func is not torch.stack and func not in _JOINING:
             _refuse(f"calls {func.__name__} on")
         return joined(*args, **kwargs or {})
@@ -184,7 +188,11 @@ class GrowingList:
             scalars.require(self.length > 0, "torch.tensor of an empty list needs a dtype")
         return rows.to(dtype or (torch.get_default_dtype() if is_float else format.dtype))
 
+    def _tensors(self) -> list[Any]:
+        return [x.rows if isinstance(x, Chunk) else x for x in self.parts]
+
     def _rows(self, axis: int | None) -> tuple[Tensor, ItemFormat]:
+        self._log.require_fresh(self._tensors())
         found = common_format(self.parts, lambda _: True)
         if found is None or found.axis not in (None, axis):
             refuse(

@@ -369,7 +369,7 @@ class _Function(ast.NodeTransformer):
 
 def _callee_name(call: ast.Call) -> str | None:
     match call.func:
-        case ast.Name(id=name) | ast.Attribute(ast.Name(id="math" | "torch"), name):
+        case ast.Name(id=name) | ast.Attribute(ast.Name(id="math"), name):
             return name
     return None
 

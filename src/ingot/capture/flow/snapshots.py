@@ -23,7 +23,6 @@ from ingot.capture.python.places import (
     Absent,
     ContainerContents,
     DescriptorSlot,
-    Item,
     Place,
     is_a,
     is_same,
@@ -45,7 +44,7 @@ def places_in(value: Any) -> list[Place]:
     if is_a(value, types.CellType):
         return [cell_place(value)]
     if is_a(value, GrowingList):
-        return [Item(vars(value), "parts", "")]
+        return [DescriptorSlot(value, vars(GrowingList)["parts"], "")]
     if is_a(value, types.FunctionType | types.MethodType):
         return []
     containers = [value] if is_a(value, MUTABLE) else []

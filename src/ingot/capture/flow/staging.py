@@ -78,7 +78,7 @@ class Stager:
 
     @contextlib.contextmanager
     def running(self, heap: Heap) -> Iterator[None]:
-        with self.log:
+        with self.log, facts.without_guards_on_one():
             self.heap, self.regions, self.is_staging = heap, Regions(self.log), True
             try:
                 yield

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -31,6 +32,7 @@ _METADATA = (
     "layout",
     "untyped_storage",
 )
+_FROM_DATA = (torch.tensor, torch.as_tensor)
 _RESHAPES = frozenset(
     f"{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "resize", "resize_as", "set")
 )
@@ -153,7 +155,14 @@ class TensorLog(TorchFunctionMode):
             if torch_compat.tensor_attribute(func)[0] in QUERIES:
                 with contextlib.suppress(NotConstantError):
                     return self._constants.answer(func, *args)
-        result = func(*args, **kwargs)
+        # PyTorch does not look for an override on the data of `torch.tensor`.
+        override = (
+            getattr(args[0], "__torch_function__", None) if func in _FROM_DATA and args else None
+        )
+        is_list = override is not None and not isinstance(args[0], Tensor)
+        result = (
+            override(func, types, args, kwargs) if override and is_list else func(*args, **kwargs)
+        )
         self._constants.note(func, args, kwargs, result)
         for made in leaves(result):
             if isinstance(made, Tensor):
