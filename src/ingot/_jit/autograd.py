@@ -41,16 +41,16 @@ def compile_function(
     function: torch.nn.Module,
     examples: Sequence[Any],
     compiler: GraphCompiler,
-    before_compiling: Callable[[], None] = lambda: None,
+    before_compiling: Callable[[GraphModule], None] = lambda _: None,
 ) -> CompiledFunction:
-    """Compiles a function of flat sequences. `before_compiling` is called once tracing is done."""
+    """Compiles a function of flat sequences. `before_compiling` gets the graph, once traced."""
     compiled, needs_wrapper = CompiledFunction(), False
 
     def compiler_for(role: str) -> Callable[[GraphModule, Sequence[Any]], Any]:
         def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
             nonlocal needs_wrapper
             if role != "backward":
-                before_compiling()
+                before_compiling(module)
                 compiled.mutated, is_plain = torch_compat.traced_interface()
                 compiled.merges_arguments = len(inputs) < len(examples)
                 needs_wrapper = not is_plain or len(inputs) != len(examples)
@@ -69,13 +69,13 @@ def compile_function(
             table_of(compiler.policy, _DECOMPOSED_BEFORE_MIN_CUT) | faulty_write_checks(),
         )
     graph = compiled.graphs.get("inference")
-    if graph and graph.is_whole and not needs_wrapper and not _is_training(examples):
+    if graph and graph.is_whole and not needs_wrapper and not is_training(examples):
         # AOTAutograd's wrapper would have nothing to do, and takes longer than a small model.
         compiled.run = graph.run
     return compiled
 
 
-def _is_training(examples: Sequence[Any]) -> bool:
+def is_training(examples: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
 
 
@@ -90,7 +90,7 @@ def _keeping_composites_whole(
     disabled = (x for x in policy.disabled if isinstance(x, OpOverload))
     named = {*disabled, *policy.user_rules, *compiler.torch_executed}
     composites = sorted(filter(torch_compat.composite_kernel, named), key=str)
-    trains = _is_training(examples)
+    trains = is_training(examples)
     kept = [] if trains else list(filter(torch_compat.can_preserve, composites))
     asked = [x for x in composites if x not in policy.user_rules and torch_compat.is_functional(x)]
     if decomposed := [str(x) for x in asked if x not in kept]:

@@ -105,7 +105,10 @@ class StateForm:
             splitter.place(place)
         variables = zip(splitter.paths, splitter.variables, strict=True)
         tensors = {path: (x.dtype, x.ndim) for path, x in variables if isinstance(x, Tensor)}
-        return StateForm(tensors, splitter.constants)
+        # A number that depends on data has no value to compare, and counts as having changed.
+        numbers = zip(splitter.paths, splitter.variables, strict=True)
+        unknown = {path: x for path, x in numbers if not isinstance(x, Tensor)}
+        return StateForm(tensors, splitter.constants | unknown)
 
 
 def possible_changes(heap: Heap) -> dict[Place, Any]:
@@ -129,8 +132,11 @@ def carried_by(
     for old, new in ((StateForm.of(place), final_forms[place]) for place in read):
         is_steady &= old.tensors == new.tensors and old.constants.keys() == new.constants.keys()
         for path, value in old.constants.items():
-            if not skeletons.moves(value, new.constants.get(path)):
-                is_steady &= is_same(value, new.constants.get(path))
+            after = new.constants.get(path)
+            if isinstance(after, torch.SymBool) and isinstance(value, bool):
+                continue  # Each of its two values gets a specialization.
+            if not (skeletons.moves(value, after) or _is_symbolic_form_of(value, after)):
+                is_steady &= is_same(value, after)
             elif isinstance(value, float):
                 raise UnsupportedError(f"it changes the float in {path}; keep that in a tensor")
             else:
@@ -146,6 +152,10 @@ def carried_by(
         frozenset(inner),
     )
     return carried, is_steady
+
+
+def _is_symbolic_form_of(value: Any, other: Any) -> bool:
+    return (type(value), type(other)) in ((int, torch.SymInt), (float, torch.SymFloat))
 
 
 def replay_of(

@@ -6,7 +6,7 @@ import itertools
 import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from torch.fx import GraphModule, Node
 from ingot._jit.exclusions import excluded_nodes, unusable_devices
 from ingot._jit.on_cpu import CpuExecutable
 from ingot._jit.on_gpu import GpuExecutable
-from ingot._jit.partition import Partition, is_free
+from ingot._jit.partition import Partition, is_free, tensors_of
+from ingot._jit.programs import in_one_node, is_program
 from ingot._jit.recycling import Recycler
 from ingot._jit.segment import Segment, SegmentVariant
 from ingot._jit.subgraphs import ImportedSubgraph, Subgraph, import_subgraph
@@ -29,10 +30,15 @@ from ingot.lower.diagnostics import Problem, unsupported
 from ingot.lower.origins import origin_of
 from ingot.lower.policy import names
 from ingot.lower.policy.public import policy_of
+from ingot.lower.staged import STAGED
 from ingot.options import JitOptions
 from ingot.runtime.sessions import requested_threads
 
 _LOG = logging.getLogger("ingot")
+_NOT_WHOLE = (
+    "a branch or loop on data is only compiled on the CPU, with all of its function; "
+    "`ingot.compile` names what prevents that"
+)
 
 
 @dataclass(frozen=True)
@@ -67,10 +73,14 @@ class GraphCompiler:
 
     def cut(self, module: GraphModule) -> PartitionedGraph:
         """Partitions a graph. Nodes that fail to import are excluded, and it is done again."""
+        if is_program(module) and (whole := self._whole(module)):
+            return whole
         unusable = unusable_devices(module)
         self._device_reasons.update(unusable.values())
         excluded = excluded_nodes(module, unusable, self.torch_executed)
         left = {node: Problem(origin_of(node), why) for node, why in excluded}
+        staged = (node for node in module.graph.nodes if node.target in STAGED)
+        left.update((node, Problem(origin_of(node), _NOT_WHOLE)) for node in staged)
         while True:
             partition, count = Partition(module, left), len(left)
             left.update((x, Problem(origin_of(x), why)) for x, why in partition.unsized.items())
@@ -84,6 +94,21 @@ class GraphCompiler:
             if len(left) == count:
                 problems = tuple(left[node] for node in module.graph.nodes if node in left)
                 return PartitionedGraph(partition, subgraphs, imports, problems)
+
+    def _whole(self, module: GraphModule) -> PartitionedGraph | None:
+        """A graph as one segment, if Ingot can run all of it on the CPU."""
+        parts = [x for x in module.modules() if isinstance(x, GraphModule)]
+        is_on_cpu = all(x.is_cpu for part in parts for x in tensors_of(part.graph.nodes))
+        if not is_on_cpu or any(any(excluded_nodes(x, {}, self.torch_executed)) for x in parts):
+            return None
+        if (wrapped := in_one_node(module)) is None:
+            return None
+        partition = Partition(wrapped, ())
+        subgraphs = {k: replace(x, measures=True) for k, x in partition.subgraphs().items()}
+        imports = {k: import_subgraph(x, x.examples, self.policy) for k, x in subgraphs.items()}
+        if partition.unsized or any(x.problems for x in imports.values()):
+            return None
+        return PartitionedGraph(partition, subgraphs, imports, ())
 
     def compile(self, module: GraphModule, role: str) -> CompiledGraph:
         """Compiles a graph. A backward graph that fails runs in PyTorch, if fallback is on."""

@@ -99,6 +99,11 @@ class SymbolicLayout:
             return whole.map(lambda part: builder.view(part, shape, index))
         return builder.view(whole, shape, index)
 
+    def from_port(self, port: torch.Tensor) -> torch.Tensor:
+        """Undoes `written`."""
+        whole = torch.view_as_complex(port) if self.dtype.is_complex else port
+        return whole.permute([self.order.index(axis) for axis in range(len(self.order))])
+
     def written(self, builder: Builder, tensor: Value | Complex) -> Value:
         """Returns the value for an output port, such that the tensor has the `dense` layout."""
         stored = complex_values.stored(builder, tensor)

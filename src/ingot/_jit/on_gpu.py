@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -48,6 +48,9 @@ class GpuExecutable:
             program.run(addresses, stream())
 
         return run
+
+    def allocating(self, known: Mapping[Symbol, int]) -> NoReturn:
+        raise AssertionError("a segment on a GPU has no sizes from data")
 
     def maker(self, position: int, dense: TensorLayout) -> Callable[[], torch.Tensor]:
         return dense.empty

@@ -32,6 +32,9 @@ class Executable(Protocol):
 
     def for_sizes(self, known: Mapping[Symbol, int]) -> RunOnPorts: ...
 
+    def allocating(self, known: Mapping[Symbol, int]) -> Callable[..., Sequence[torch.Tensor]]:
+        """Like `for_sizes`, but the function takes only the inputs, and returns the outputs."""
+
     def maker(self, position: int, dense: TensorLayout) -> Callable[[], torch.Tensor]:
         """Returns a function that allocates the tensor for a result."""
 
@@ -64,13 +67,17 @@ class SizedCall:
         """`is_guarded` promises that the tensors have the same metadata on every call."""
         imported, executable, self._device = native.imported, native.executable, device
         self._is_guarded, self._skips_checks = is_guarded, False
-        self._run, self._name = executable.for_sizes(known), native.name
+        self._name, self._outputs = native.name, imported.outputs
         self._is_random = imported.is_random
         self._inputs = [layout.at(known) for layout in imported.inputs]
         self._size_ports = (None,) * len(known)
         self._matches_last_call: Callable[..., bool] = lambda *_: False
         self._makers: list[Callable[[], torch.Tensor]] = []
         self._with_gaps: list[tuple[int, TensorLayout]] = []
+        if imported.has_data_sizes:
+            self._allocating, self.run = executable.allocating(known), self._run_allocating
+            return
+        self._run, self.run = executable.for_sizes(known), self._run_into_outputs
         for position, layout in enumerate(imported.outputs):
             made, dense = layout.at(known), layout.dense.at(known)
             if not made.has_strides(dense.strides):
@@ -78,7 +85,14 @@ class SizedCall:
                 made = dense
             self._makers.append(executable.maker(position, made))
 
-    def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    def _run_allocating(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        if not self._skips_checks and not self._matches_last_call(*tensors):
+            tensors = self._with_traced_layouts(tensors)
+        seed = (operands.seed_from(torch, self._device),) if self._is_random else ()
+        ports = self._allocating(*tensors, *self._size_ports, *seed)
+        return [layout.from_port(x) for layout, x in zip(self._outputs, ports, strict=True)]
+
+    def _run_into_outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         if not self._skips_checks and not self._matches_last_call(*tensors):
             tensors = self._with_traced_layouts(tensors)
         outputs = list(map(operator.call, self._makers))
@@ -160,6 +174,8 @@ class Segment:
         if self._report is None:
             raise error
         self._report(problems)
+        if self._variants[0].imported.has_data_sizes:
+            return lambda *tensors: run_in_pytorch(self._subgraph, known, tensors)
         placements = [layout.at(known) for layout in self._variants[0].imported.outputs]
 
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:

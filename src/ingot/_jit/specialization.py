@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from ingot import torch_compat
-from ingot._jit.autograd import CompiledFunction, compile_function
+from ingot._jit.autograd import CompiledFunction, compile_function, is_training
 from ingot._jit.dependencies import Dependencies
 from ingot._jit.effects import Replay
 from ingot._jit.graphs import GraphCompiler
@@ -19,10 +20,13 @@ from ingot._jit.guards import Guard, Reads, SizeGuard
 from ingot._jit.hazards import Hazards
 from ingot._jit.tracing import FlatFunction, JitCall, Survey, survey
 from ingot.capture import rehearsal, structure
+from ingot.capture.flow.nesting import nest_regions
+from ingot.capture.flow.signals import FailedPath, RetraceStop, StagingStop
 from ingot.capture.python.observer import Observer
 from ingot.errors import IngotError, UnsupportedError
 from ingot.ir.convention import Leaf
 from ingot.lower.diagnostics import explain_trace
+from ingot.torch_compat import facts
 
 
 @dataclass
@@ -61,27 +65,50 @@ def specialize(
     kind: str, call: JitCall, compiler: GraphCompiler, is_wanted: Callable[[Survey], bool]
 ) -> Specialization | None:
     """Surveys a call and, if `is_wanted`, compiles it. The user's objects end unchanged."""
-    observer = call.observer()
-    try:
-        with torch_compat.without_saved_tensor_hooks():
-            found = _survey(call, observer)
-            return _specialize(kind, call, found, compiler) if is_wanted(found) else None
-    except UnsupportedError:
-        # Code that asks whether it is traced may then avoid what failed, so retry and say yes.
-        if call.admits_tracing or not observer.asked_if_traced:
-            raise
-    return specialize(kind, replace(call, admits_tracing=True), compiler, is_wanted)
+    while True:
+        observers: list[Observer] = []
+        try:
+            with torch_compat.without_saved_tensor_hooks(), facts.unbound_offsets():
+                found = _survey(call, observers)
+                return _specialize(kind, call, found, compiler) if is_wanted(found) else None
+        except RetraceStop:
+            pass
+        except (UnsupportedError, StagingStop, FailedPath) as failure:
+            cause = failure.unwrapped() if isinstance(failure, FailedPath) else failure
+            # Code that asks whether it is traced may then avoid what failed, so say yes to it.
+            if not call.admits_tracing and any(x.asked_if_traced for x in observers):
+                call = replace(call, admits_tracing=True)
+            elif not call.conversion.learn(cause := cause.__cause__ or cause):
+                explained = call.conversion.explained(cause)
+                if isinstance(explained, UnsupportedError):
+                    raise explained from None
+                raise (
+                    failure if isinstance(failure, UnsupportedError) else explain_trace(cause)
+                ) from None
 
 
-def _survey(call: JitCall, observer: Observer) -> Survey:
+def _survey(call: JitCall, observers: list[Observer]) -> Survey:
     tracer = torch_compat.Tracer()
     try:
-        with tracer.context(), torch_compat.own_shape_rules(data_sizes=False), tracer.faking():
-            return survey(call, lambda tensor: _fake(tracer, tensor, None), observer)
+        with (
+            call.conversion.installed(),
+            tracer.context(),
+            torch_compat.own_shape_rules(data_sizes=False),
+            tracer.faking(),
+        ):
+            observers.append(call.observer())
+            found = survey(call, lambda tensor: _fake(tracer, tensor, None), observers[0])
     except IngotError:
         raise
     except Exception as error:  # The user's code and PyTorch's tracer may raise anything.
         raise explain_trace(error) from error
+    tensors = (*call.given.tensors.values(), *found.tensors.values())
+    if found.is_staged and (found.differentiates or is_training(tensors)):
+        raise UnsupportedError(
+            "it tests the values in a tensor, and gradients do not pass that yet; "
+            "call it under torch.no_grad(), or choose with torch.where"
+        )
+    return found
 
 
 def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler) -> Specialization:
@@ -109,12 +136,15 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
     variables = [position[id(x)] if isinstance(x, Tensor) else next(next_counter) for x in state[0]]
     traced, trace_ended = FlatFunction(call, [*tensors, *numbers], carried, variables), False
 
-    def end_trace() -> None:
+    def end_trace(module: GraphModule) -> None:
         nonlocal trace_ended
         trace_ended = True
+        if traced.regions:
+            tracer.add_checks(module)
+            nest_regions(module, traced.regions)
 
     try:
-        with tracer.context():
+        with call.conversion.installed(), tracer.context():
             compiled = compile_function(traced, [*fakes, *counters], compiler, end_trace)
     except Exception as error:  # As in `_survey`. An error after the trace is Ingot's own.
         if trace_ended or isinstance(error, IngotError):
@@ -135,7 +165,8 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
             raise UnsupportedError(
                 f"it reads the attribute {name} of a tensor; pass that by itself"
             )
-    size_guard = SizeGuard(shapes, strides, symbols, tracer.assumptions())
+    implications = traced.regions.facts.implications if traced.regions else []
+    size_guard = SizeGuard(shapes, strides, symbols, [*tracer.assumptions(), *implications])
     guard = Guard(call.given, reads, size_guard, tensors)
     described = zip(guard.distinct, fakes, strict=True)
     made = Specialization(

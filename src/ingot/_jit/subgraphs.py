@@ -44,6 +44,8 @@ class Subgraph:
     """Whether its parameters are all parameters of the whole graph too."""
     device: torch.device
     """The device of its results. A parameter from elsewhere, such as a number, is copied there."""
+    measures: bool = False
+    """Whether it may have sizes from data. No other segment could know them."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,16 @@ class ImportedSubgraph:
     outputs: tuple[SymbolicLayout, ...] = ()
     is_random: bool = False
 
+    @property
+    def has_data_sizes(self) -> bool:
+        """Whether the size of a result is only known after the run."""
+        return any(sizes.from_data(size) for x in self.outputs for size in x.type.shape)
+
 
 def import_subgraph(
     subgraph: Subgraph, examples: Mapping[Symbol, int], policy: Policy
 ) -> ImportedSubgraph:
-    builder, table, graph = Builder(), subgraph.table, subgraph.module.graph
+    builder, table, graph = Builder(), subgraph.table.copy(), subgraph.module.graph
     chooser: Chooser = policy
     if gpu_of(subgraph.device):
         builder, chooser = FusibleBuilder(), FusibleChooser(policy)
@@ -83,7 +90,7 @@ def import_subgraph(
         bindings.append(Binding(symbol, len(builder.params), 1, offset=offset))
         builder.param(TensorType(DType.bool, (0, symbol + offset)))
     importer = Importer(builder, chooser, WeightTable(), examples)
-    importer.measures_results = False  # A segment's outputs are allocated before it runs.
+    importer.measures_results = subgraph.measures
     results = importer.run(subgraph.module, table, arguments)
     if importer.problems:
         return ImportedSubgraph(None, importer.problems)

@@ -7,7 +7,7 @@ outputs, AOTAutograd then traces it.
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,9 @@ from ingot._jit.effects import CarriedState, Replay
 from ingot._jit.inputs import CallInputs, replaced
 from ingot.capture import structure
 from ingot.capture.fakes import uncaught_failures
+from ingot.capture.flow.choice import OptionalStaging
+from ingot.capture.flow.conversion import Conversion
+from ingot.capture.flow.regions import Regions
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import PLAIN, ContainerContents, Place
 from ingot.capture.python.purity import Effect
@@ -66,6 +69,7 @@ class JitCall:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     given: CallInputs
+    conversion: Conversion = field(default_factory=lambda: Conversion(OptionalStaging()))
     admits_tracing: bool = False
     """Whether the user's code is told the truth when it asks if it is being traced."""
 
@@ -135,6 +139,7 @@ class Survey:
     """Whether the call leaves the form of its state unchanged."""
     differentiates: bool
     is_random: bool
+    is_staged: bool
 
 
 def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observer) -> Survey:
@@ -150,7 +155,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
 
     with observer.undoing():
         with torch_compat.intercepted(record_operator):
-            results = _run(call, observer, mode)[1]
+            _, results, regions = _run(call, observer, mode)
         changes = effects.possible_changes(heap)
         kept = skeletons.Splitter(lambda x: not heap.knows(x))
         for place in changes:
@@ -172,7 +177,9 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
     tensors = {k: heap.tensors[k] for k in mode.fakes if k in heap.tensors}
     carried, is_steady = effects.carried_by(heap, changes, final_forms)
     is_random = any(map(draws, operators))
-    return Survey(observer, tensors, carried, is_steady, mode.differentiates, is_random)
+    return Survey(
+        observer, tensors, carried, is_steady, mode.differentiates, is_random, bool(regions)
+    )
 
 
 class FlatFunction(torch.nn.Module):
@@ -188,6 +195,7 @@ class FlatFunction(torch.nn.Module):
         self._identities = [id(x) if isinstance(x, Tensor) else None for x in inputs]
         self.observers: list[Observer] = []
         self.result: structure.Structure
+        self.regions: Regions | None
         self.replay: Replay
         self.sources: list[int]
         """For each variable of the replay, its position among the inputs and then the outputs."""
@@ -204,7 +212,7 @@ class FlatFunction(torch.nn.Module):
             with observer.undoing():
                 for referent in skeletons.referents(carried.before):
                     observer.take(referent, "its state")
-                self.result, results = _run(call, observer, mode)
+                self.result, results, self.regions = _run(call, observer, mode)
                 self.replay, variables = effects.replay_of(
                     carried, observer.heap, containers, lengths
                 )
@@ -223,12 +231,15 @@ class FlatFunction(torch.nn.Module):
 
 def _run(
     call: JitCall, observer: Observer, mode: FakeOperandMode
-) -> tuple[structure.Structure, list[Any]]:
-    """Calls the function on fake arguments, and returns its result's structure and leaves."""
+) -> tuple[structure.Structure, list[Any], Regions | None]:
+    """Calls the function on fake arguments. Returns its result's structure and leaves, and what
+    it has staged.
+    """
     args, kwargs = replaced((tuple(call.args), dict(call.kwargs)), mode.replace)
     given = CallInputs.of((), args, kwargs)
     with (
         uncaught_failures(),
+        call.conversion.staging(observer.heap, mode.replace) as stager,
         mode,
         torch_compat.custom_function_arguments(mode.replace),
         torch_compat.concrete_keys(sizes_too=True),
@@ -247,7 +258,8 @@ def _run(
     result, results = structure.flatten(returned, "output", is_result=True)
     if not all(isinstance(x, Tensor | torch_compat.Symbolic) for x in results):
         raise UnsupportedError("it returns a NumPy array; convert the result outside it")
-    return result, results
+    stager.log.require_fresh(results)
+    return result, results, stager.marked_regions
 
 
 def _mutable_parts(value: Any) -> Iterator[Any]:

@@ -120,7 +120,7 @@ def explained(ports: Sequence[str], examples: Mapping[str, Any] = {}) -> Iterato
             raise _explain(error, ports, examples, narrowed_at) from error
 
 
-def explain_trace(error: Exception) -> UnsupportedError:
+def explain_trace(error: BaseException) -> UnsupportedError:
     """Explains a failure to trace a function that runs eagerly, and so is not itself at fault."""
     explained = _explain(error, (), {})
     text = str(explained).replace("torch.export cannot capture the model", "it cannot be traced")
@@ -142,7 +142,7 @@ def format_frame(frame: traceback.FrameSummary) -> str:
 
 
 def _explain(
-    error: Exception, ports: Sequence[str], examples: Mapping[str, Any], narrowed_at: str = ""
+    error: BaseException, ports: Sequence[str], examples: Mapping[str, Any], narrowed_at: str = ""
 ) -> IngotError:
     stack = traceback.extract_tb(error.__traceback__)
     place = place_of(stack)

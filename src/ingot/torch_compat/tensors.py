@@ -175,8 +175,9 @@ def storage_references(storage: torch.UntypedStorage) -> int:
 def memory_id(tensor: torch.Tensor) -> int:
     """Identifies a tensor's storage, real or fake, for as long as that storage lives."""
     plain = unwrapped(tensor)
-    is_dense = plain.layout is torch.strided and not torch.nn.parameter.is_lazy(plain)
-    return int(plain.untyped_storage()._cdata) if is_dense else id(tensor)
+    with torch._C.DisableTorchFunction():
+        is_dense = plain.layout is torch.strided and not torch.nn.parameter.is_lazy(plain)
+        return int(plain.untyped_storage()._cdata) if is_dense else id(tensor)
 
 
 def overlaps(tensor: torch.Tensor, array: Any) -> bool:

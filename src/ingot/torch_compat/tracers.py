@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental import _config as size_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_symbols
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ingot.torch_compat.operators import mutates
@@ -163,6 +164,11 @@ class Tracer:
             *self._sizes.deferred_runtime_asserts.get(None, []),
         ]
         return [guard.expr for guard in guards]
+
+    def add_checks(self, module: GraphModule) -> None:
+        """Adds nodes that check what the trace has assumed of its unbacked symbols."""
+        with self._mode:
+            insert_deferred_runtime_asserts(module, self._sizes, "jit", export=True)
 
     def claims_on_data(self) -> list[Any]:
         """The sympy conditions on unbacked symbols that the trace assumed."""

@@ -9,7 +9,7 @@ import contextlib
 import gc
 import traceback
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from traceback import FrameSummary
 from types import CodeType, FrameType
 from typing import Any
@@ -165,9 +165,12 @@ class Conversion:
             yield
 
     @contextlib.contextmanager
-    def staging(self, heap: Heap) -> Iterator[Stager]:
-        """The context of one call of the model, within a trace."""
+    def staging(
+        self, heap: Heap, as_operand: Callable[[Any], Any] = lambda x: x
+    ) -> Iterator[Stager]:
+        """The context of one call of the model, within a trace. See `TensorLog` for the last."""
         stager = Stager(lambda: self._must_stage_sizes or self._optional.use())
+        stager.log.as_operand = as_operand
         self._heap = heap
         if not self.is_needed:
             yield stager

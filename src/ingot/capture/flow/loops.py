@@ -202,11 +202,7 @@ class StagedLoop:
             with log.unchecked():
                 following.append(new.operand(-1, skipped=int(new.extends(-1, old.result))))
         # A value that one round leaves stale is so in the next.
-        left_stale = [
-            x
-            for x, y in pairs
-            if not body.stale.isdisjoint(map(torch_compat.memory_id, y.sources(-1)))
-        ]
+        left_stale = [x for x, y in pairs if not body.stale.isdisjoint(log.memories(y.sources(-1)))]
         self._overtaken = log.end_loop(
             body.started, [x.result for x in entry.slots], [x.result for x in left_stale]
         )

@@ -46,11 +46,11 @@ class FlowRuntime:
 
     @contextlib.contextmanager
     def staging_with(self, stager: Stager) -> Iterator[None]:
-        self._threads.stager = stager
+        previous, self._threads.stager = self._stager, stager
         try:
             yield
         finally:
-            del self._threads.stager
+            self._threads.stager = previous
 
     @property
     def _stager(self) -> Stager:

@@ -6,7 +6,7 @@ wrote in place. Once the graph is functional, the copies made here cost nothing.
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,6 @@ _METADATA = (
     "numel",
     "dtype",
     "device",
-    "layout",
-    "untyped_storage",
 )
 _FROM_DATA = (torch.tensor, torch.as_tensor)
 _RESHAPES = frozenset(
@@ -49,6 +47,8 @@ class Write:
 class TensorLog(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        self.as_operand: Callable[[Any], Any] = lambda tensor: tensor
+        """Gives the tensor that operators get in place of one that the model holds."""
         self._time, self._is_checking = 0, True
         self._births: dict[int, tuple[Tensor, int]] = {}
         self._owners: dict[int, Tensor] = {}
@@ -97,7 +97,7 @@ class TensorLog(TorchFunctionMode):
 
     def may_be(self, copy: Tensor, sources: Iterable[Tensor], site: Site | None = None) -> None:
         """Records that eager has one of `sources` itself, where the trace has a copy."""
-        self.aliases.add(torch_compat.memory_id(copy), _memories(sources), site)
+        self.aliases.add(torch_compat.memory_id(copy), self.memories(sources), site)
 
     def end_loop(
         self, started: int, parameters: Iterable[Tensor], stale: Iterable[Tensor]
@@ -106,8 +106,8 @@ class TensorLog(TorchFunctionMode):
 
         `stale` are the parameters whose next values are. Returns all that a round may find stale.
         """
-        overtaken = _memories(stale)
-        carried, aliases = _memories(parameters), self.aliases
+        overtaken = self.memories(stale)
+        carried, aliases = self.memories(parameters), self.aliases
         written = [x for x, time in self._written_at.items() if time >= started]
 
         def outlives_round(memory: int) -> bool:
@@ -125,12 +125,12 @@ class TensorLog(TorchFunctionMode):
 
     def mark_stale(self, tensor: Tensor, like: Iterable[Tensor], among: Set[int]) -> None:
         """Makes a tensor stale if any of those that it is `like` is `among` this memory."""
-        if not among.isdisjoint(_memories(like)):
+        if not among.isdisjoint(self.memories(like)):
             self.aliases.stale.add(torch_compat.memory_id(tensor))
 
     def require_fresh(self, values: Iterable[Any]) -> None:
         if self.aliases.stale:
-            self.aliases.use(_memories(x for x in values if isinstance(x, Tensor)))
+            self.aliases.use(self.memories(x for x in values if isinstance(x, Tensor)))
 
     @contextlib.contextmanager
     def unchecked(self) -> Iterator[None]:
@@ -169,6 +169,9 @@ class TensorLog(TorchFunctionMode):
                 self._note(made, self._time)
         return result
 
+    def memories(self, tensors: Iterable[Tensor]) -> set[int]:
+        return {torch_compat.memory_id(self.as_operand(x)) for x in tensors}
+
     def _note(self, tensor: Tensor, time: int) -> None:
         if id(tensor) not in self._births:
             self._births[id(tensor)] = tensor, time
@@ -199,10 +202,6 @@ class TensorLog(TorchFunctionMode):
         with self.unchecked():
             is_guarded = tensor.requires_grad and tensor.is_leaf
             (tensor.detach() if is_guarded else tensor).copy_(value)
-
-
-def _memories(tensors: Iterable[Tensor]) -> set[int]:
-    return set(map(torch_compat.memory_id, tensors))
 
 
 def _written(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:

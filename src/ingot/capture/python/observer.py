@@ -33,6 +33,7 @@ from ingot.capture.python.heap import Heap, Restoring
 from ingot.capture.python.lookup import UNKNOWN, Lookup
 from ingot.capture.python.places import Place, is_a
 from ingot.capture.python.purity import Effect
+from ingot.capture.sizes.subscripts import SUBSCRIPTS, without_symbolic_integers
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
 from ingot.lower.diagnostics import format_frame, place_of
@@ -485,6 +486,8 @@ class _AtomicOperators(TorchFunctionMode):
         )
         sys.settrace(tracer if calls_back else None)
         try:
+            if func in SUBSCRIPTS:
+                args = (*without_symbolic_integers(*args[:2]), *args[2:])
             return func(*args, **kwargs)
         finally:
             sys.settrace(tracer)

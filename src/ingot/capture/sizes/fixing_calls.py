@@ -16,7 +16,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
-from ingot.capture.sizes.subscripts import SUBSCRIPTS, without_symbolic_integers
 from ingot.lower.ops.creation import factories
 from ingot.lower.ops.indexing import gathering
 from ingot.lower.ops.layers import packing
@@ -189,8 +188,6 @@ class KeepingSizes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in SUBSCRIPTS:
-            return func(*without_symbolic_integers(*args[:2]), *args[2:])
         given = (*args, *kwargs.values())
         is_plain = kwargs.get("out") is None and not kwargs.get("requires_grad")
         if func in _TAKE_SIZES and is_plain and _has_symbols(given):
