@@ -1,8 +1,8 @@
 """Models that write over temporaries, return objects, or steer by a buffer."""
 
 import copy
-import re
 import enum
+import re
 
 import pytest
 import torch

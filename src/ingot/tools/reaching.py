@@ -1,9 +1,12 @@
 """Finds which of a model's operators some sample inputs really reach."""
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
@@ -13,6 +16,17 @@ from ingot.errors import InputError
 from ingot.ir.program import general_name
 from ingot.lower.diagnostics import first_line
 from ingot.lower.origins import operator_name, origin_of
+from ingot.lower.staged import STAGED, python_branch
+
+aten = torch.ops.aten
+
+_PASSING_ON = (
+    aten.clone.default,
+    aten.scalar_tensor.default,
+    aten.zeros.default,
+    aten.sym_size.int,
+)
+"""All that an arm has if it only hands values to the code after it."""
 
 
 def reached(captured: Capture, samples: Sequence[tuple[str, Sequence[Tensor]]]) -> set[str]:
@@ -34,6 +48,27 @@ def reached(captured: Capture, samples: Sequence[tuple[str, Sequence[Tensor]]]) 
             for trace in traces[1:] if name in sampled else traces:
                 visited.update(_all_nodes(trace.program.graph_module))
     return {operator_name(node) for node in visited}
+
+
+def untaken(captured: Capture, samples: Sequence[tuple[str, Sequence[Tensor]]]) -> list[str]:
+    """Describes each arm and loop body of a first call that none of the samples runs."""
+    visited: set[Node] = set()
+    modules = {name: captured.traces[name][0].program.graph_module for name, _ in samples}
+    for name, inputs in samples:
+        if any(map(_bodies, modules[name].graph.nodes)):
+            arguments = program_arguments(captured.traces[name][0], [x.clone() for x in inputs])
+            with contextlib.suppress(RuntimeError, IndexError, AssertionError):  # A failed check.
+                _Visitor(modules[name], visited).run(*arguments)
+    # Staging may copy a statement, as for a loop's first round. One copy that runs is enough.
+    parts = [x for module in modules.values() for node in _all_nodes(module) for x in _parts(node)]
+    taken = {what for what, body in parts if body.graph.output_node() in visited}
+    return list(
+        dict.fromkeys(what for what, body in parts if what not in taken and _computes(body))
+    )
+
+
+def _computes(body: GraphModule) -> bool:
+    return any(x.op == "call_function" and x.target not in _PASSING_ON for x in body.graph.nodes)
 
 
 def differentiated(captured: Capture, entries: Iterable[str]) -> set[str]:
@@ -62,10 +97,17 @@ def _missed(what: str, module: GraphModule, visited: set[Node]) -> Iterator[str]
         yield what
         return
     for node in module.graph.nodes:
-        is_branch = operator_name(node) == "cond"
-        for body, side in zip(_bodies(node), ("true", "false"), strict=False):
-            part = f"the {side} branch" if is_branch else "the body"
-            yield from _missed(f"{part} of {origin_of(node)}", body, visited)
+        for part, body in _parts(node):
+            yield from _missed(part, body, visited)
+
+
+def _parts(node: Node) -> Iterator[tuple[str, GraphModule]]:
+    """Each subgraph of a node, with a description."""
+    is_branch = node.target is python_branch or operator_name(node) == "cond"
+    for body, side in zip(_bodies(node), ("true", "false"), strict=False):
+        origin = origin_of(node)
+        part = f"the {side} branch" if is_branch else "the body"
+        yield f"{part} of {origin.line if node.target in STAGED else origin}", body
 
 
 class _Visitor(Interpreter):
@@ -79,6 +121,11 @@ class _Visitor(Interpreter):
         self._visited.add(n)
         if not (bodies := _bodies(n)):
             return super().run_node(n)
+        if n.target in STAGED:
+            given = self.fetch_args_kwargs_from_env(n)[0]
+            return n.target(
+                *(self._recording(x) if isinstance(x, GraphModule) else x for x in given)
+            )  # type: ignore[operator]
         match operator_name(n), self.fetch_args_kwargs_from_env(n)[0]:
             case "cond", (condition, then, otherwise, operands):
                 return self._run_body(then if condition else otherwise, operands)
@@ -89,6 +136,9 @@ class _Visitor(Interpreter):
         for body in bodies:  # Any other higher-order operator counts as running all its nodes.
             self._visited.update(_all_nodes(body))
         return super().run_node(n)
+
+    def _recording(self, body: GraphModule) -> Any:
+        return SimpleNamespace(forward=lambda *operands: self._run_body(body, operands))
 
     def _run_body(self, body: GraphModule, operands: Sequence[Any]) -> Any:
         return _Visitor(body, self._visited).run(*operands)

@@ -152,5 +152,6 @@ from ingot.torch_compat.tracers import (
     size_range,
     sym_not,
     symbols_in,
+    tensor_of_symbols,
     without_tracers,
 )

@@ -8,6 +8,7 @@ from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch import _refs
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
@@ -30,6 +31,9 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 sym_not: Any = torch.sym_not
 sym_min: Any = torch.sym_min
 sym_max: Any = torch.sym_max
+
+tensor_of_symbols: Callable[..., torch.Tensor] = _refs.tensor
+"""`torch.tensor`, for data with symbolic numbers."""
 
 _MATH = ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
 SYMBOLIC_MATH = {name: getattr(torch, f"_sym_{name}") for name in _MATH}

@@ -155,14 +155,7 @@ class TensorLog(TorchFunctionMode):
             if torch_compat.tensor_attribute(func)[0] in QUERIES:
                 with contextlib.suppress(NotConstantError):
                     return self._constants.answer(func, *args)
-        # PyTorch does not look for an override on the data of `torch.tensor`.
-        override = (
-            getattr(args[0], "__torch_function__", None) if func in _FROM_DATA and args else None
-        )
-        is_list = override is not None and not isinstance(args[0], Tensor)
-        result = (
-            override(func, types, args, kwargs) if override and is_list else func(*args, **kwargs)
-        )
+        result = (_from_data if func in _FROM_DATA and args else _called)(func, args, kwargs)
         self._constants.note(func, args, kwargs, result)
         for made in leaves(result):
             if isinstance(made, Tensor):
@@ -202,6 +195,19 @@ class TensorLog(TorchFunctionMode):
         with self.unchecked():
             is_guarded = tensor.requires_grad and tensor.is_leaf
             (tensor.detach() if is_guarded else tensor).copy_(value)
+
+
+def _called(func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def _from_data(func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """`torch.tensor` looks for no override on its data, and asks each number for its value."""
+    data = args[0]
+    if not isinstance(data, Tensor) and hasattr(data, "__torch_function__"):
+        return data.__torch_function__(func, (), args, kwargs)
+    is_symbolic = any(isinstance(x, torch_compat.Symbolic) for x in leaves(data))
+    return (torch_compat.tensor_of_symbols if is_symbolic else func)(*args, **kwargs)
 
 
 def _written(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:

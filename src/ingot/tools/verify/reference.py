@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export.graph_signature import OutputKind
-from torch.fx import Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from ingot.capture.exported import Exported, program_arguments, user_inputs
 from ingot.capture.rehearsal import Rehearsal
 from ingot.errors import InputError
 from ingot.lower.arguments import map_leaves
 from ingot.lower.objects import custom_object
+from ingot.lower.staged import STAGED
 from ingot.lower.tensors import tensors_of
 
 
@@ -24,15 +26,45 @@ def _widened(value: Any) -> Any:
     return value.to(_widened(value.dtype)) if isinstance(value, Tensor) else value
 
 
-class ReferenceRun(Interpreter):
+class _Widening(Interpreter):
+    """Runs a graph: in float64 if `wide`."""
+
+    def __init__(self, module: GraphModule, wide: bool, keep: bool = False) -> None:
+        super().__init__(module, garbage_collect_values=not keep)
+        self._wide, self.extra_traceback = wide, False
+
+    def run_node(self, n: Node) -> Any:
+        if not self._wide or n.op == "output":
+            return super().run_node(n)
+        if n.op != "call_function":
+            return _widened(super().run_node(n))
+        args, kwargs = self.fetch_args_kwargs_from_env(n)
+        function: Any = n.target
+        if function is torch.ops.aten._assert_tensor_metadata.default:
+            return None
+        if function in STAGED:
+            return function(*map(_wide_body, args))
+        if function is not torch.ops.aten.view.dtype:
+            with suppress(RuntimeError, InputError):
+                kwargs = {name: _widened(x) for name, x in kwargs.items()}
+                return map_leaves(_widened, function(*map_leaves(_widened, args), **kwargs))
+        # The operator has no float64 form, or reinterprets bits, so it runs in its own dtypes.
+        args, kwargs = torch.fx.node.map_arg((n.args, n.kwargs), self._narrowed)
+        return map_leaves(_widened, function(*args, **kwargs))
+
+    def _narrowed(self, node: Node) -> Any:
+        value = self.env[node]
+        return value.to(node.meta["val"].dtype) if isinstance(value, Tensor) else value
+
+
+class ReferenceRun(_Widening):
     """One run of a program: in float64 if `wide`. With `keep`, `env` keeps every node's value."""
 
     def __init__(
         self, exported: Exported, inputs: Sequence[Tensor], wide: bool = False, keep: bool = False
     ) -> None:
         program = exported.program
-        super().__init__(program.graph_module, garbage_collect_values=not keep)
-        self._wide, self.extra_traceback = wide, False
+        super().__init__(program.graph_module, wide, keep)
         self._inputs = user_inputs(program)
         with torch.no_grad():
             results = self.run(*program_arguments(exported, inputs))
@@ -53,26 +85,11 @@ class ReferenceRun(Interpreter):
                 found.add(node)
         return found
 
-    def run_node(self, n: Node) -> Any:
-        if not self._wide or n.op == "output":
-            return super().run_node(n)
-        if n.op != "call_function":
-            return _widened(super().run_node(n))
-        args, kwargs = self.fetch_args_kwargs_from_env(n)
-        function: Any = n.target
-        if function is torch.ops.aten._assert_tensor_metadata.default:
-            return None
-        if function is not torch.ops.aten.view.dtype:
-            with suppress(RuntimeError, InputError):
-                kwargs = {name: _widened(x) for name, x in kwargs.items()}
-                return map_leaves(_widened, function(*map_leaves(_widened, args), **kwargs))
-        # The operator has no float64 form, or reinterprets bits, so it runs in its own dtypes.
-        args, kwargs = torch.fx.node.map_arg((n.args, n.kwargs), self._narrowed)
-        return map_leaves(_widened, function(*args, **kwargs))
 
-    def _narrowed(self, node: Node) -> Any:
-        value = self.env[node]
-        return value.to(node.meta["val"].dtype) if isinstance(value, Tensor) else value
+def _wide_body(argument: Any) -> Any:
+    if not isinstance(argument, GraphModule):
+        return argument
+    return SimpleNamespace(forward=lambda *inputs: _Widening(argument, wide=True).run(*inputs))
 
 
 def _as_tensor(value: Any) -> Tensor:

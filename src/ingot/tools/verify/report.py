@@ -52,6 +52,8 @@ class Verification(Report):
     divergence: Divergence | None
     sensitive_layers: tuple[LayerLoss, ...]
     """The layers that would lose most come first."""
+    untaken: tuple[str, ...] = ()
+    """The branches and loop bodies that no input ran, and that are therefore not verified."""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -80,6 +82,9 @@ class Verification(Report):
             yield "The layers that would lose most in a lower precision\n" + table(
                 ("layer", "operator", "bfloat16", "int8"), losses
             )
+        if self.untaken:
+            lines = (printable(f"  {what}") for what in self.untaken)
+            yield "\n".join(["No input ran these, so give inputs that do:", *lines])
         if found := self.divergence:
             facts = {
                 "first kernel that diverges": found.kernel,

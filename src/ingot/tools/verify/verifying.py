@@ -12,6 +12,7 @@ from ingot.ir.custom import Instance
 from ingot.ir.program import general_name
 from ingot.lower.diagnostics import first_line
 from ingot.runtime.model import entries_of
+from ingot.tools.reaching import untaken
 from ingot.tools.subject import NO_EXAMPLES, Inputs, Subject, by_name, sizes_of
 from ingot.tools.verify import reference
 from ingot.tools.verify.locating import locate
@@ -36,11 +37,12 @@ def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) ->
     if not (trials := list(_trials(subject, given))):
         raise IngotError(NO_EXAMPLES)
     comparisons: list[Comparison] = []
-    divergence = None
+    divergence, samples = None, []
     for general, label, inputs in trials:
         name = subject.captured.serving(general, [x.shape for x in inputs])
         found = list(_compare(subject, name, label, inputs))
         comparisons += found
+        samples.append((name, inputs))
         problems = [x.problem for x in found if x.problem]
         if problems and divergence is None:
             divergence = _divergence(subject, name, inputs, problems, out)
@@ -51,7 +53,13 @@ def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) ->
         x for name in first for x in layer_losses(subject.captured.exports[name], first[name])
     )
     ranked = sorted(losses, key=lambda loss: -max(loss.bfloat16, loss.int8))
-    return Verification(divergence is None, tuple(comparisons), divergence, tuple(ranked))
+    return Verification(
+        divergence is None,
+        tuple(comparisons),
+        divergence,
+        tuple(ranked),
+        tuple(untaken(subject.captured, samples)),
+    )
 
 
 def _trials(
