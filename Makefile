@@ -6,6 +6,7 @@
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
 #   make dependencies [ARGS=-h] record what each operator depends on, for runtimes
 #   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
+#   make fuzz-control [ARGS=-h] the same for random branches and loops on data
 #   make fuzz-python [ARGS=-h] compare random Python with eager: state, sizes, side effects
 #   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
 #   make replay [ARGS=COMMIT]  show that the generated code is the same as at a commit
@@ -22,7 +23,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps gpu bench conformance dependencies fuzz fuzz-python fuzz-files replay windows
+.PHONY: torch demo test sweeps gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-files replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -51,6 +52,7 @@ ifndef ARGS
 	$(RUN) benchmarks.precision
 	$(RUN) benchmarks.decoding
 	$(RUN) benchmarks.runtimes
+	$(RUN) benchmarks.programs
 endif
 
 conformance: $(VENV)/.has-tools
@@ -61,6 +63,9 @@ dependencies: $(VENV)/.has-tools
 
 fuzz: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing $(ARGS)
+
+fuzz-control: $(VENV)/.has-tools
+	$(RUN) tests.fuzzing.control $(ARGS)
 
 fuzz-python: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing.python $(ARGS)

@@ -125,7 +125,7 @@ class _Visitor(Interpreter):
             given = self.fetch_args_kwargs_from_env(n)[0]
             return n.target(
                 *(self._recording(x) if isinstance(x, GraphModule) else x for x in given)
-            )  # type: ignore[operator]
+            )
         match operator_name(n), self.fetch_args_kwargs_from_env(n)[0]:
             case "cond", (condition, then, otherwise, operands):
                 return self._run_body(then if condition else otherwise, operands)

@@ -1,0 +1,223 @@
+"""Times programs with branches and loops on data against eager, TorchScript and ONNX Runtime.
+
+SSDLite runs only where torchvision is installed, which needs a PyTorch of its own.
+"""
+
+import argparse
+import importlib.util
+import io
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+import ingot
+from benchmarks import timing
+from benchmarks.report import table
+
+ROUNDS = 7
+
+
+class Suppression(nn.Module):
+    def forward(self, boxes: Tensor, scores: Tensor) -> Tensor:
+        order, kept = scores.argsort(descending=True), []
+        area = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+        while order.numel() > 0:
+            best, order = order[0], order[1:]
+            kept.append(best)
+            low = torch.maximum(boxes[order, :2], boxes[best, :2])
+            shared = (torch.minimum(boxes[order, 2:], boxes[best, 2:]) - low).clamp(min=0).prod(1)
+            order = order[shared / (area[order] + area[best] - shared) < 0.3]
+        return torch.stack(kept)
+
+
+class Decoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.letters, self.cell, self.out = nn.Embedding(6, 8), nn.GRUCell(8, 8), nn.Linear(8, 6)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        token, tokens = torch.ones(1, dtype=torch.long), []
+        for _ in range(40):
+            hidden = self.cell(self.letters(token), hidden)
+            token = (self.out(hidden) * 50).sin().argmax(1)
+            tokens.append(token)
+            if token.item() == 0:
+                break
+        return torch.cat(tokens)
+
+
+class EarlyExits(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers, self.head = nn.ModuleList(nn.Linear(6, 6) for _ in range(24)), nn.Linear(6, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        chances = x
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+            chances = self.head(x).softmax(-1)
+            if chances.max() > 0.8:
+                return chances
+        return chances
+
+
+class LongLoop(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(16, 32)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        hidden = torch.zeros(1, 32)
+        for step in range(1000):
+            hidden = self.cell(frames[step], hidden)
+        return hidden
+
+
+class Boxes(nn.Module):
+    def __init__(self, detector: nn.Module) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, image: Tensor) -> Tensor:
+        scores: Tensor = self.detector([image])[0]["scores"]
+        return scores
+
+
+@dataclass
+class Program:
+    source: Any
+    inputs: tuple[Any, ...]
+    peers: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    """Those that cannot be made from the source in the usual way."""
+
+
+def suppression() -> Program:
+    corner = torch.rand(200, 2) * 10
+    boxes = torch.cat([corner, corner + 1 + torch.rand(200, 2)], 1)
+    return Program(Suppression(), (boxes, torch.rand(200)))
+
+
+def decoder() -> Program:
+    module = Decoder().eval()
+    longest = max((torch.randn(1, 8) for _ in range(50)), key=lambda x: len(module(x)))
+    return Program(module, (longest,))
+
+
+def silero() -> Program:
+    spec = importlib.util.find_spec("silero_vad")
+    assert spec and spec.origin
+    folder, chunk = Path(spec.origin).parent / "data", torch.randn(1, 512) / 10
+    script, session = (
+        torch.jit.load(folder / "silero_vad.jit"),
+        session_of(folder / "silero_vad.onnx"),
+    )
+    window, state = (
+        torch.cat([torch.zeros(1, 64), chunk], 1).numpy(),
+        torch.zeros(2, 1, 128).numpy(),
+    )
+    feed = {"input": window, "state": state, "sr": torch.tensor(16000).numpy()}
+    peers = {
+        "TorchScript": lambda: script(chunk, 16000),
+        "ONNX Runtime": lambda: session.run(None, feed),
+    }
+    return Program(torch.jit.load(folder / "silero_vad.jit"), (chunk, 16000), peers)
+
+
+def ssdlite() -> Program:
+    detection = importlib.import_module("torchvision.models.detection")
+    detector = detection.ssdlite320_mobilenet_v3_large(weights_backbone=None)
+    for module in detector.modules():  # Otherwise random weights let the signal die out.
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    detector.head(list(detector.backbone(torch.rand(2, 3, 320, 320) * 2 - 1).values()))
+    image, script = torch.rand(3, 320, 320), torch.jit.script(detector.eval())
+    whole = Boxes(detector).eval()
+    peers = {"TorchScript": lambda: script([image])[1][0]["scores"]}
+    return Program(whole, (image,), peers | {"ONNX Runtime": exported(whole, (image,))})
+
+
+PROGRAMS: dict[str, Callable[[], Program]] = {
+    "suppression": suppression,
+    "decoder": decoder,
+    "silero": silero,
+    "early_exits": lambda: Program(EarlyExits().eval(), (torch.randn(6),)),
+    "long_loop": lambda: Program(LongLoop().eval(), (torch.randn(1000, 1, 16),)),
+    "ssdlite": ssdlite,
+}
+
+
+def session_of(model: Path | bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model, options)
+
+
+def exported(source: Any, inputs: tuple[Tensor, ...]) -> Callable[[], Any]:
+    """Only the exporter for TorchScript takes a loop on data."""
+    file = io.BytesIO()
+    torch.onnx.export(source, inputs, file, dynamo=False)  # type: ignore[arg-type]
+    session = session_of(file.getvalue())
+    feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: torch.from_numpy(session.run(None, feed)[0])
+
+
+def peers_of(program: Program) -> dict[str, Callable[[], Any]]:
+    source, inputs = program.source, program.inputs
+    if isinstance(source, torch.jit.ScriptModule):
+        return program.peers
+    peers = {"eager": lambda: source(*inputs), **program.peers}
+    if not program.peers:
+        script = torch.jit.script(source)
+        peers["TorchScript"] = lambda: script(*inputs)
+        try:
+            peers["ONNX Runtime"] = exported(script, inputs)
+            torch.testing.assert_close(peers["ONNX Runtime"](), source(*inputs), atol=1e-4, rtol=0)
+        except Exception as error:  # The exporter and the runtime raise many types.
+            peers.pop("ONNX Runtime", None)
+            print(f"ONNX Runtime is left out: {str(error).splitlines()[0][:200]}")
+    return peers
+
+
+def row(name: str, folder: Path) -> dict[str, str]:
+    torch.manual_seed(0)
+    program = PROGRAMS[name]()
+    start = time.perf_counter()
+    ingot.build(program.source, program.inputs, out=folder)
+    seconds, model = time.perf_counter() - start, ingot.load(folder, threads=1)
+    peers = peers_of(program)
+    expected = next(iter(peers.values()))()
+    torch.testing.assert_close(model(*program.inputs), expected, atol=1e-4, rtol=1e-4)
+    rounds = timing.interleave({"Ingot": lambda: model(*program.inputs), **peers}, ROUNDS)
+    times = {tool: statistics.median(each) for tool, each in rounds.items()}
+    tools = ("Ingot", "eager", "TorchScript", "ONNX Runtime")
+    return {
+        "Program": name,
+        **{f"{x}, µs": f"{times[x] * 1e6:,.1f}" if x in times else "" for x in tools},
+        "Best peer / Ingot": f"{min(times[x] for x in peers) / times['Ingot']:.2f}",
+        "Build, s": f"{seconds:.1f}",
+        "Library, KB": f"{(folder / 'libmodel.so').stat().st_size / 1000:.0f}",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="PROGRAM", help=", ".join(PROGRAMS))
+    has_vision = importlib.util.find_spec("torchvision")
+    names = parser.parse_args().names or [x for x in PROGRAMS if has_vision or x != "ssdlite"]
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        print(table([row(name, Path(folder) / name) for name in names]))
+
+
+if __name__ == "__main__":
+    main()
