@@ -7,6 +7,7 @@ import argparse
 import importlib.util
 import io
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -164,7 +165,10 @@ def session_of(model: Path | bytes) -> Any:
 def exported(source: Any, inputs: tuple[Tensor, ...]) -> Callable[[], Any]:
     """Only the exporter for TorchScript takes a loop on data."""
     file = io.BytesIO()
-    torch.onnx.export(source, inputs, file, dynamo=False)  # type: ignore[arg-type]
+    names = [f"input{at}" for at in range(len(inputs))]
+    # Otherwise it takes the size of a shrinking tensor for a constant.
+    axes = {x: [0] for x in names} if len(names) > 1 else None
+    torch.onnx.export(source, inputs, file, dynamo=False, input_names=names, dynamic_axes=axes)  # type: ignore[arg-type]
     session = session_of(file.getvalue())
     feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: torch.from_numpy(session.run(None, feed)[0])
@@ -183,7 +187,7 @@ def peers_of(program: Program) -> dict[str, Callable[[], Any]]:
             torch.testing.assert_close(peers["ONNX Runtime"](), source(*inputs), atol=1e-4, rtol=0)
         except Exception as error:  # The exporter and the runtime raise many types.
             peers.pop("ONNX Runtime", None)
-            print(f"ONNX Runtime is left out: {str(error).splitlines()[0][:200]}")
+            print(f"ONNX Runtime is left out: {str(error).splitlines()[0][:200]}", file=sys.stderr)
     return peers
 
 
@@ -196,7 +200,9 @@ def row(name: str, folder: Path) -> dict[str, str]:
     peers = peers_of(program)
     expected = next(iter(peers.values()))()
     torch.testing.assert_close(model(*program.inputs), expected, atol=1e-4, rtol=1e-4)
-    rounds = timing.interleave({"Ingot": lambda: model(*program.inputs), **peers}, ROUNDS)
+    # Each tool gets its own kind of array, as ONNX Runtime does.
+    arrays = [x.numpy() if isinstance(x, Tensor) else x for x in program.inputs]
+    rounds = timing.interleave({"Ingot": lambda: model(*arrays), **peers}, ROUNDS)
     times = {tool: statistics.median(each) for tool, each in rounds.items()}
     tools = ("Ingot", "eager", "TorchScript", "ONNX Runtime")
     return {

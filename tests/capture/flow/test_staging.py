@@ -238,6 +238,19 @@ def test_a_list_may_grow_in_a_callee():
     agrees(lambda x: outer(x), [UP, DOWN, -UP])
 
 
+class Signed:
+    def __init__(self, x):
+        self.value = x
+        if x[0] > 0:
+            self.value = x * 2
+            return
+        self.value = -x
+
+
+def test_a_constructor_may_return_early():
+    agrees(lambda x: Signed(x).value, [UP, DOWN])
+
+
 class Base(nn.Module):
     def forward(self, x):
         return x + 1
@@ -318,6 +331,15 @@ def writes_to_an_item_of_a_list(x):
     return torch.stack(levels)
 
 
+def extends_the_list_of_its_loop(x):
+    queue = [x[0], x[1]]
+    for value in queue:
+        if value < 0:
+            queue.append(-value)
+        x = x + value
+    return x
+
+
 def recurses_on_data(x):
     return recurses_on_data(x - 1) * 2 if x.sum() > 0 else x
 
@@ -335,6 +357,7 @@ def indexes_a_list_by_data(x):
         (advances_an_iterator, "advances an iterator"),
         (changes_a_list_with_two_names, "changes a list that is another on some paths"),
         (writes_to_an_item_of_a_list, "write in place"),
+        (extends_the_list_of_its_loop, "changes the length of a list"),
         (recurses_on_data, "calls itself.*while"),
         (indexes_a_list_by_data, "values in a tensor; index a tensor"),
     ],

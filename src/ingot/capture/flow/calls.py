@@ -64,7 +64,7 @@ def indexable(items: Any) -> Indexable | None:
     if type(items) is range:
         return sequence_of_range(items.start, items.stop, items.step)
     if type(items) is GrowingList:
-        return Indexable(items.length, items.copy().__getitem__)
+        return Indexable(items.length, items.reader())
     if isinstance(items, Tensor) and items.ndim:
         return Indexable(items.shape[0], functools.partial(items.select, 0))
     return items if type(items) is Indexable else None

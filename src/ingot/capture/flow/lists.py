@@ -176,6 +176,17 @@ class GrowingList:
             _refuse(f"calls {func.__name__} on")
         return joined(*args, **kwargs or {})
 
+    def reader(self) -> Callable[[Any], Any]:
+        """Gives the items by position, to a loop whose count is the present length."""
+        parts = self.parts
+
+        def item(position: Any) -> Any:
+            if list(map(id, self.parts)) != list(map(id, parts)):
+                _refuse("loops over and changes")
+            return self[position]
+
+        return item
+
     def total(self, start: Any = 0) -> Any:
         rows, format = self._rows(None)
         return start + (rows.sum().item() if format.rank is None else rows.sum(0))

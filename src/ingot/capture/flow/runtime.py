@@ -120,7 +120,8 @@ class FlowRuntime:
             return False
 
         rounds = Rounds(has_next, lambda _: body(taken.pop()), can_roll=False)
-        return self.loop(line, rounds, otherwise, rest)
+        with self._stager.looping_over(iterator):
+            return self.loop(line, rounds, otherwise, rest)
 
     def loop(
         self, line: _Line, rounds: Rounds, otherwise: Body | None = None, rest: Body | None = None

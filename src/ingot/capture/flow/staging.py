@@ -6,6 +6,7 @@ jump lands. So the code after `if n == 0: return` knows that `n` is not 0.
 """
 
 import contextlib
+import gc
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -25,11 +26,13 @@ from ingot.capture.flow.snapshots import Snapshot, cell_place, is_unchanged, pla
 from ingot.capture.flow.writes import TensorLog
 from ingot.capture.python.heap import Heap
 from ingot.capture.python.observer import unobserved
-from ingot.capture.python.places import ABSENT, Place
+from ingot.capture.python.places import ABSENT, Place, is_a
 from ingot.lower import origins
 from ingot.torch_compat import facts
 
 Body: TypeAlias = Callable[[], Exit | None]
+
+_LIST_WRAPPERS = (enumerate, zip, tuple, type(iter([])), type(reversed([])))
 
 
 @dataclass
@@ -39,6 +42,8 @@ class FunctionScope:
     variables: list[Place]
     shared: list[Place]
     """The variables that may be read after it has returned."""
+    held: list[Any]
+    """What code outside any variable goes on using: its arguments, and lists that it loops over."""
     result: Place = field(default_factory=lambda: cell_place(types.CellType(None), RESULT))
     unbound: dict[Place, Mismatch] = field(default_factory=dict)
 
@@ -109,13 +114,32 @@ class Stager:
 
     def function(self, body: Body, variables: Sequence[Place], private: Collection[str]) -> Any:
         """Runs a function's body, and returns its result. Nothing reads `private` after that."""
-        scope = FunctionScope([*variables], [x for x in variables if x.path not in private])
+        # The caller may have an argument by no name, as it has the `self` of a constructor.
+        given = [x.get() for x in variables] if self.is_staging else []
+        objects = [x for x in given if type(x) not in (list, GrowingList) and places_in(x)]
+        scope = FunctionScope(
+            [*variables], [x for x in variables if x.path not in private], objects
+        )
         self.scopes.append(scope)
         try:
             self.dispatch(self.joined(body), None)
             return self.read(scope.result)
         finally:
             self.scopes.pop()
+
+    @contextlib.contextmanager
+    def looping_over(self, items: Any) -> Iterator[None]:
+        """The lists beneath an iterator cannot be replaced while it runs."""
+        held, level = self.scopes[-1].held, [items]
+        count = len(held)
+        while level and self.is_staging:
+            held += (x for x in level if type(x) is list)
+            wrappers = (x for x in level if is_a(x, _LIST_WRAPPERS))
+            level = [x for wrapper in wrappers for x in gc.get_referents(wrapper)]
+        try:
+            yield
+        finally:
+            del held[count:]
 
     def read(self, variable: Place) -> Any:
         if (value := variable.get()) is ABSENT:
@@ -210,7 +234,8 @@ class Stager:
         variables = [x for scope in outer for x in (*scope.variables, scope.result)]
         variables += own.variables if set(exits) != {Exit.RETURN} else own.shared
         variables += [own.result] if Exit.RETURN in exits else []
-        return Snapshot.take(self.heap, variables, list(self._values_in_frames()))
+        held = [*self._values_in_frames(), *(x for scope in self.scopes for x in scope.held)]
+        return Snapshot.take(self.heap, variables, held)
 
     def path_end(self, ending: Ending) -> PathEnd:
         snapshot = self.snapshot(ending.exits) if ending.exits else None
