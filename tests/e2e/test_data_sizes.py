@@ -109,10 +109,12 @@ def normalized(x, is_never_empty=False):
 
 
 @pytest.mark.slow
-def test_a_question_about_such_a_size_is_answered_by_a_check():
+@pytest.mark.slow
+def test_a_question_about_such_a_size_is_a_branch_or_is_answered_by_a_check():
     x = torch.linspace(-1, 1, 64).view(8, 8)
-    with pytest.raises(ingot.UnsupportedError, match=r"local_response.*torch._check"):
-        ingot.compile(normalized, (x,))
+    model = ingot.compile(normalized, (x,))
+    for other in (x, x - 2):
+        assert_same(model(other), normalized(other))
     model = ingot.compile(lambda x: normalized(x, is_never_empty=True), (x,))
     for other in (x, x - 0.7, x + 2):
         assert_same(model(other), normalized(other))

@@ -155,14 +155,15 @@ def test_chosen_operators_and_small_segments_stay_in_pytorch():
     assert left == ["aten.add.Tensor", "aten.tanh.default"]
 
 
-def test_sizes_that_depend_on_data_are_compiled_around(tmp_path):
+@pytest.mark.parametrize(("left", "segments"), [((), 1), ("aten.nonzero", 2)])
+def test_sizes_from_data_stay_in_one_segment_if_nothing_is_left(left, segments, tmp_path):
     def kept(x):
-        return (x[x.sin() > 0] * 2).cumsum(0)
+        return (x[(x.sin() > 0).nonzero()[:, 0]] * 2).cumsum(0)
 
-    fast = ingot.jit(kept, dump=tmp_path)
+    fast = ingot.jit(kept, dump=tmp_path, torch_executed_ops=left)
     assert_agrees(fast, kept, lambda: [torch.randn(50)])
     assert_agrees(fast, kept, lambda: [-torch.ones(50)])
-    assert len(kernel_counts(tmp_path)["inference"]) == 2
+    assert len(kernel_counts(tmp_path)["inference"]) == segments
 
 
 def test_a_composite_cannot_be_kept_whole_in_training():

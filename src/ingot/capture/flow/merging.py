@@ -20,7 +20,7 @@ from ingot.capture.flow.exits import Ending
 from ingot.capture.flow.lists import Chunk, GrowingList, common_format, count_of
 from ingot.capture.flow.regions import Regions, TraceRegion
 from ingot.capture.flow.signals import Mismatch, Site, StagingStop, UnmergedStop
-from ingot.capture.flow.slots import DEAD, Slot, VaryingSize
+from ingot.capture.flow.slots import DEAD, JoinSlot, VaryingSize
 from ingot.capture.flow.snapshots import Snapshot, places_in
 from ingot.capture.python.heap import Heap
 from ingot.capture.python.observer import unobserved
@@ -124,22 +124,22 @@ class Merge:
     @unobserved
     def _plan(self) -> bool:
         """Returns False if it has found another variable to leave unbound, and must start again."""
-        self.slots: list[Slot] = []
+        self.slots: list[JoinSlot] = []
         self._visits: list[Hashable] = []
         self._leaves: dict[Hashable, tuple[int, _Later]] = {}
         self._objects: dict[tuple[int, ...], tuple[_Values, Any]] = {}
         self._assigned: dict[Place, Any] = {}
         self._made: dict[_Later, Any] = {}
-        self._integers: dict[Slot, VaryingSize] = {}
+        self._integers: dict[JoinSlot, VaryingSize] = {}
         live = [x for x in self._snapshots if x]
         if len(self.exits) > 1:
             statuses = [x.ending.status if x.snapshot else DEAD for x in self._paths]
-            self.slots.append(Slot(torch.int64, [], statuses))
+            self.slots.append(JoinSlot(torch.int64, [], statuses))
         written = {k: x.tensor for path in self._paths for k, x in path.region.writes.items()}
         for memory, tensor in written.items():
             self._visits.append(memory)
             values = [tensor] * len(self._paths)
-            self.slots.append(Slot(tensor.dtype, list(tensor.shape), values, is_memory=True))
+            self.slots.append(JoinSlot(tensor.dtype, list(tensor.shape), values, is_memory=True))
         originals = {place: value for x in live for place, value in x.originals.items()}
         self._older_places = {place: None for x in live for place in x.changed}
         for place in self._older_places:
@@ -283,7 +283,7 @@ class Merge:
             return [DEAD if x is DEAD else sum(map(size, x)) for x in tails]
 
         rows = VaryingSize(_formulas(totals(format.row_count)))
-        slot = Slot(format.dtype, [rows, *format.row_shape(added[0])], tails, format)
+        slot = JoinSlot(format.dtype, [rows, *format.row_shape(added[0])], tails, format)
         self._visits.append((at, shared, len(self.slots)))
         self.slots.append(slot)
         count = None if format.axis is None else self._leaf(totals(count_of), (*at, "count"))
@@ -320,7 +320,7 @@ class Merge:
             return None
         return facts.chosen_size(self._choice, *values)
 
-    def _tensor(self, values: _Values, tensors: Sequence[Tensor]) -> tuple[Slot, _Later]:
+    def _tensor(self, values: _Values, tensors: Sequence[Tensor]) -> tuple[JoinSlot, _Later]:
         first = tensors[0]
         live = [x for x in values if x is not DEAD]
         if not all(_fits(x, first) for x in live):
@@ -334,13 +334,13 @@ class Merge:
             if len(formulas - {DEAD}) > 1 or not (is_valid and self._is_older(size)):
                 size = self._by_input_sizes(sizes)
             dims.append(VaryingSize(_formulas(sizes)) if size is None else size)
-        slot = Slot(first.dtype, dims, values)
+        slot = JoinSlot(first.dtype, dims, values)
         return slot, _Later(lambda: slot.result)
 
-    def _number(self, values: _Values, live: _Values) -> tuple[Slot, _Later]:
+    def _number(self, values: _Values, live: _Values) -> tuple[JoinSlot, _Later]:
         dtypes = {scalars.dtype_of(x) for x in live}
         dtype = next(x for x in (torch.float64, torch.int64, torch.bool) if x in dtypes)
-        slot = Slot(dtype, [], values)
+        slot = JoinSlot(dtype, [], values)
         is_natural = dtypes == {torch.int64} and all(map(scalars.is_natural, live))
         self._visits.append(is_natural)
         if dtypes == {torch.int64}:  # If a tensor has this size on every path, it has the number.

@@ -28,7 +28,7 @@ class VaryingSize:
 
 
 @dataclass(eq=False)
-class Slot:
+class JoinSlot:
     dtype: torch.dtype
     dims: list[Any]
     """Sizes, and `VaryingSize`s."""

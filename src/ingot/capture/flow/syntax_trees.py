@@ -103,18 +103,18 @@ def _meaning(code: CodeType, definition: Definition) -> Any:
     """What a function does, less its assertions, which test runners rewrite on import."""
     asserts = [x for x in ast.walk(definition) if isinstance(x, ast.Assert)]
 
-    def operations(code: CodeType) -> Iterator[Any]:
+    def operations(code: CodeType, depth: int) -> Iterator[Any]:
         for each in dis.get_instructions(code):
             at = each.positions
             if at and at.lineno and not any(covers(x, at.lineno) for x in asserts):
                 if isinstance(each.argval, CodeType):
-                    yield from operations(each.argval)
+                    yield from operations(each.argval, depth + 1)
                 elif each.opcode in _WITH_MEANING and each.argval is not None:
                     value = each.argval
                     if not _may_be_names(value):
-                        yield at, value if isinstance(value, frozenset) else repr(value)
+                        yield depth, at, value if isinstance(value, frozenset) else repr(value)
 
-    return set(operations(code))
+    return set(operations(code, 0))
 
 
 def _may_be_names(constant: Any) -> bool:
