@@ -76,6 +76,7 @@ class JitCall:
     def observer(self, carried: Sequence[Place] = (), is_eager: bool = False) -> Observer:
         """Returns an observer that knows the function and the objects among its arguments."""
         observer = Observer(_TOLERATED_EFFECTS, carried, self.admits_tracing, is_eager)
+        observer.listener = None if is_eager else self.conversion
         for path, value in {"self": self.function, **self.given.objects}.items():
             observer.take(value, path)
         return observer

@@ -21,7 +21,11 @@ _MOST_CALLS = 8
 
 
 def compare_with_eager(
-    source: Invocation, traces: Sequence[Exported], tracing: Observer, has_effects: bool
+    source: Invocation,
+    traces: Sequence[Exported],
+    tracing: Observer,
+    has_effects: bool,
+    is_rewritten: bool,
 ) -> bool:
     """Raises if the traces and eager disagree. Returns False if they cannot be compared.
 
@@ -38,7 +42,7 @@ def compare_with_eager(
         return False
     # A decomposed operator may draw other random numbers, so then only the paths must agree.
     has_same_path = eager.observer.path[: len(tracing.path)] == tracing.path
-    is_explained = eager.rehearsal.has_drawn and has_same_path
+    is_explained = eager.rehearsal.has_drawn and (has_same_path or is_rewritten)
     if not is_explained and not all(map(rehearsal.agree, found, eager.results)):
         raise tracing.divergence(eager.observer)
     if not eager.rehearsal.has_drawn and (test := eager.observer.identity_test):

@@ -170,7 +170,9 @@ class PythonEntry:
         if first not in self._checked:
             run = self._runs[first.program]
             effects = bool(run.layout.places or run.changed)
-            if not comparison.compare_with_eager(self._invocation, traces, run.observer, effects):
+            if not comparison.compare_with_eager(
+                self._invocation, traces, run.observer, effects, self._conversion.is_needed
+            ):
                 self._require_path_of_static_trace(run)
             conditions = comparison.sizes_unlike_eager(self._invocation, traces)
             self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *conditions))
@@ -229,7 +231,7 @@ class PythonEntry:
             observer = Observer(
                 TOLERATED, run.layout.places, enabled.admits_tracing, restores=Restoring.ELEMENTS
             )
-            observer.on_round = self._conversion.note_round
+            observer.listener = self._conversion
             fakes = list(root.get_submodule(_STORAGE).buffers())
             with (
                 control_buffers.as_literals(enabled.buffers),
@@ -240,9 +242,12 @@ class PythonEntry:
                 run.installed(observer, fakes),
                 self._conversion.staging(observer.heap) as stager,
             ):
+                stager.log.from_data |= stager.log.memories(inputs)
                 result, outputs = self._invocation.call(observer, inputs)
                 variables = run.collect()
                 stager.log.require_fresh([*outputs, *variables])
+                stager.log.require_separate(variables)
+                run.uncacheable = stager.uncacheable(run.changed, run.unstorable)
             results.append((result, stager.marked_regions))
             return (*outputs, *variables)
 

@@ -14,6 +14,8 @@ from ingot.capture.python.observer import Observer
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
 
+_MOST_CALLS = 100_000
+"""On made-up inputs, a loop on data may never end."""
 _WITHOUT_EFFECTS = ("aten", "prim", "prims", "profiler", "torchvision")
 _UNCHECKED_INDICES = re.compile(
     r"embedding_bag|ctc_loss|segment_reduce|unpool|lu_solve|lu_unpack|ldl_"
@@ -22,7 +24,7 @@ _UNCHECKED_INDICES = re.compile(
 
 
 class InconclusiveError(Exception):
-    """A rehearsal would call an operator that is not safe to try."""
+    """A rehearsal would call an operator that is not safe to try, or too many."""
 
 
 class Rehearsal:
@@ -30,7 +32,7 @@ class Rehearsal:
 
     def __init__(self, observer: Observer | None = None, allows_effects: bool = False) -> None:
         """`observer` watches the Python that runs, so that its changes are undone too."""
-        self.has_drawn = False
+        self.has_drawn, self._draws, self._calls = False, 0, 0
         self._observer = observer or Observer(tolerated=())
         self._allows_effects = allows_effects
         self._new: set[int] = set()
@@ -69,7 +71,8 @@ class Rehearsal:
         """Called before each operator."""
 
     def _call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not (self._allows_effects or _is_safe_to_try(operator)):
+        self._calls += 1
+        if not (self._allows_effects or (_is_safe_to_try(operator) and self._calls < _MOST_CALLS)):
             raise InconclusiveError
         written = torch_compat.written_arguments(operator, args, kwargs)
         for tensor in written:
@@ -96,7 +99,7 @@ class Rehearsal:
         return result
 
     def _draw(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Runs a random operator with a fixed seed, and leaves PyTorch's generator as it was."""
+        """Runs a random operator with the next of a fixed series of seeds, and restores the generator."""
         given = leaves([args, list(kwargs.values())])
         devices = (x.device if isinstance(x, Tensor) else x for x in given)
         if any(
@@ -104,9 +107,9 @@ class Rehearsal:
             for x in devices
         ):
             raise InconclusiveError
-        self.has_drawn = True
+        self.has_drawn, self._draws = True, self._draws + 1
         with torch.random.fork_rng(devices=()):
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(self._draws - 1)
             return operator(*args, **kwargs)
 
 

@@ -106,6 +106,7 @@ from ingot.torch_compat.sizes import (
     may_overflow,
     narrowings,
     needed_symbols,
+    overriding_numbers,
     printed_as,
     violates_dynamic_shapes,
 )

@@ -245,13 +245,27 @@ def is_from_data(number: Any) -> bool:
     return isinstance(number, Symbolic) and number.node.hint is None
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's strides are surely row-major. This adds no guard."""
+    with torch._C.DisableTorchFunction():
+        shape, strides, expected = tensor.shape, tensor.stride(), 1
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if expression(size) != 1 and _if_not_empty(stride) != _if_not_empty(expected):
+            return False
+        expected *= size
+    return True
+
+
+def _if_not_empty(size: Any) -> Any:
+    """A stride has `Max(1, n)` for a size `n` that may be 0."""
+    formula = expression(size)
+    floors = {x: x.args[1] for x in formula.atoms(_Max) if len(x.args) == 2 and x.args[0] == 1}
+    return sympy.expand(formula.xreplace(floors))
+
+
 def has_input_sizes(number: Any) -> bool:
     env = number.node.shape_env
     return any(x.is_integer and not env.is_unbacked_symint(x) for x in _symbols(number))
-
-
-def has_floats(number: Any) -> bool:
-    return not all(symbol.is_integer for symbol in _symbols(number))
 
 
 def chosen_size(choice: torch.SymBool, then: Any, otherwise: Any) -> Any:

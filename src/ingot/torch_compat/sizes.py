@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
 from unittest import mock
@@ -23,7 +24,7 @@ _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">
 _FORWARDERS = ("torch", "torch._export.non_strict_utils")
 """Modules that only ask on behalf of their callers, as in `max` and `bool`."""
 _TRACERS = re.compile(
-    r"logging$|sympy|ingot\.(?!capture\.(flow\.scalars|torchscript))"
+    r"logging$|sympy|ingot\.(?!capture\.(flow\.(scalars|runtime)|torchscript))"
     r"|torch\.(?!nn\.|functional|_tensor$|distributions|ao\.)"
 )
 
@@ -36,7 +37,9 @@ def _caller() -> str:
 def _calling_frame(depth: int) -> FrameType:
     frame: Any = sys._getframe(depth)
     while (
-        frame.f_globals.get("__name__") in _FORWARDERS or "torch_function" in frame.f_code.co_name
+        frame.f_globals.get("__name__") in _FORWARDERS
+        or "torch_function" in frame.f_code.co_name
+        or frame.f_globals is globals()
     ):
         frame = frame.f_back
     return cast(FrameType, frame)
@@ -196,6 +199,21 @@ def printed_as(text: str) -> Iterator[None]:
         for kind in (torch.SymInt, torch.SymFloat, torch.SymBool, FakeTensor):
             for name in ("__repr__", "__format__"):
                 undo.enter_context(_hook(kind, name, printed))
+        yield
+
+
+@contextlib.contextmanager
+def overriding_numbers(methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Gives the model's arithmetic on symbolic numbers to `methods`, which may decline it."""
+
+    def call(original: Any, method: Callable[..., Any], *operands: Any) -> Any:
+        result = NotImplemented if _TRACERS.match(_caller()) else method(*operands)
+        return original(*operands) if result is NotImplemented and original else result
+
+    with contextlib.ExitStack() as undo:
+        for kind, name in itertools.product((torch.SymInt, torch.SymFloat), methods):
+            hooked = _Method(functools.partial(call, getattr(kind, name, None), methods[name]))
+            undo.enter_context(mock.patch.object(kind, name, hooked, create=True))
         yield
 
 

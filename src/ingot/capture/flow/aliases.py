@@ -47,6 +47,9 @@ class Aliases:
         for memory in self.stale.intersection(memories):
             self.refuse(memory)
 
-    def refuse(self, memory: int) -> NoReturn:
+    def site_of(self, memory: int) -> Site | None:
         sites = (self._sites.get(x) for x in (memory, *sorted(self.sharers(memory))))
-        raise SharedWriteStop(next(filter(None, sites), None))
+        return next(filter(None, sites), None)
+
+    def refuse(self, memory: int) -> NoReturn:
+        raise SharedWriteStop(self.site_of(memory))

@@ -13,7 +13,7 @@ from ingot.capture.flow.lists import GrowingList
 from ingot.torch_compat import Symbolic
 
 NAMES = frozenset(
-    {"bool", "len", "min", "max", "any", "all", "sum", "isinstance", "list"}
+    {"bool", "len", "min", "max", "any", "all", "sum", "isinstance", "type", "is_tensor", "list"}
     | {function.__name__ for function in scalars.ON_NUMBERS}
 )
 """The functions that `FlowRuntime.callee` may replace."""
@@ -40,6 +40,8 @@ def symbolic_call(function: Any, args: Any, kwargs: Any) -> Any:
         return isinstance(
             [] if type(first) is GrowingList else _PLAIN_TYPES.get(type(first), first), args[1]
         )
+    if function is type and len(args) == 1:
+        return list if type(first) is GrowingList else type(_PLAIN_TYPES.get(type(first), first))
     if len(args) == 1 and not kwargs and is_traced(first):
         if function is len and isinstance(first, Tensor) and first.ndim:
             return first.shape[0]

@@ -14,6 +14,8 @@ from traceback import FrameSummary
 from types import CodeType, FrameType
 from typing import Any
 
+from torch import Tensor
+
 from ingot import torch_compat
 from ingot.capture.flow import rewriting, syntax_trees
 from ingot.capture.flow.choice import LONG_IF_DYNAMIC, LONG_LOOP, OptionalStaging
@@ -27,10 +29,12 @@ from ingot.capture.flow.signals import (
     Site,
     StagingStop,
     UnmergedStop,
+    refuse,
 )
 from ingot.capture.flow.staging import Stager
 from ingot.capture.flow.syntax_trees import Definition
 from ingot.capture.python.heap import Heap
+from ingot.capture.python.places import is_a
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
 from ingot.lower.diagnostics import format_frame, needs_values, place_of
@@ -49,6 +53,7 @@ class Conversion:
         """The lines at which the last trace restricted a dynamic size."""
         self._reached: dict[int, types.FunctionType] = {}
         self._symbols_before: dict[Site, int] = {}
+        self._stager: Stager | None = None
         self._heap: Heap | None = None
         self._unreadable: set[Site | None] = set()
         self._forks: dict[Site, set[Site]] = {}
@@ -111,6 +116,24 @@ class Conversion:
             self._optional.use()
             raise RetraceStop
 
+    def note_question(self, frame: FrameType) -> None:
+        """Only rewritten code gives the right type and identity for a merged or symbolic value."""
+        file = frame.f_code.co_filename
+        if not (self._stager and self._stager.is_staging) or origins.is_framework_file(file):
+            return
+        is_concerned = any(map(self._stager.log.is_merged, list(frame.f_locals.values())))
+        if is_concerned and self.add(FrameSummary(file, frame.f_lineno, "")):
+            raise RetraceStop
+
+    def note_store(self, frame: FrameType, owner: Any) -> None:
+        is_in_region = self._stager and self._stager.is_staging and self._stager.regions.depth
+        if (
+            is_in_region
+            and is_a(owner, Tensor)
+            and not origins.is_framework_file(frame.f_code.co_filename)
+        ):
+            refuse("sets an attribute of a tensor on some paths only", "keep that in a variable")
+
     def _note_functions(self, error: BaseException | None) -> None:
         """A code object does not know its functions, so all that a trace has reached are kept."""
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__)) if error else ()
@@ -171,7 +194,7 @@ class Conversion:
         """The context of one call of the model, within a trace. See `TensorLog` for the last."""
         stager = Stager(lambda: self._must_stage_sizes or self._optional.use())
         stager.log.as_operand = as_operand
-        self._heap = heap
+        self._heap, self._stager = heap, stager
         if not self.is_needed:
             yield stager
             return
@@ -208,7 +231,8 @@ class Conversion:
 
     def _rewrite(self, code: CodeType, site: Site) -> CodeType | None:
         if (found := syntax_trees.locate(code)) is None:
-            self._unreadable.add(_outermost_function(site))
+            if not code.co_name.endswith(("comp>", "<genexpr>")):  # Their function has them.
+                self._unreadable.add(_outermost_function(site))
             return None
         lines = ({x.line for x in y if x.file == site.file} for y in (self._splits, self._deciding))
         definition = rewriting.rewritten(found.definition, RewriteRequest(site.file, *lines))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ingot.capture.flow.regions import boxed
+from ingot.capture.flow.scalars import boxed
 
 
 class Exit(enum.IntEnum):

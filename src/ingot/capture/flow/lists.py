@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import scalars
-from ingot.capture.flow.regions import boxed
+from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import refuse
 from ingot.capture.flow.writes import TensorLog
 
@@ -189,7 +189,11 @@ class GrowingList:
 
     def total(self, start: Any = 0) -> Any:
         rows, format = self._rows(None)
-        return start + (rows.sum().item() if format.rank is None else rows.sum(0))
+        if format.rank is None:
+            return start + rows.sum().item()
+        if format.rank:
+            scalars.require(self.length > 0, "the sum of an empty list has no shape")
+        return start + rows.sum(0, dtype=None if rows.dtype is torch.bool else rows.dtype)
 
     def as_tensor(self, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
         rows, format = self._rows(None)

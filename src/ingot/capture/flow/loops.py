@@ -17,7 +17,8 @@ from ingot.capture.flow import markers
 from ingot.capture.flow.choice import LONG_IF_DYNAMIC, LONG_LOOP, OptionalStaging
 from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.merging import Merge, PathEnd
-from ingot.capture.flow.regions import TraceRegion, boxed
+from ingot.capture.flow.regions import TraceRegion
+from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import FailedPath, RetraceStop, Site, StagingStop, refuse
 from ingot.capture.flow.staging import Body, Stager
 from ingot.torch_compat import facts
@@ -127,7 +128,10 @@ class StagedLoop:
         """If the loop cannot be rolled, returns how the rounds so far have ended."""
         so_far = self._stager.close(self._depth, Ending.of(None))
         try:
-            return self._roll(so_far, done).renamed({Exit.FALL: Exit.DONE})
+            ending = self._roll(so_far, done)
+            if self._rounds.count is None:  # It only stops once a round has left it.
+                return ending.without(Exit.FALL)
+            return ending.renamed({Exit.FALL: Exit.DONE})
         except (StagingStop, FailedPath) as failure:
             if getattr(failure, "site", None) != self._site and self._learn(failure):
                 raise RetraceStop from None
@@ -164,7 +168,7 @@ class StagedLoop:
 
         def parameter(position: int, shape: list[Any]) -> Any:
             made = regions.mark(markers.PARAMETER, body.number, initial[position], shape)
-            stager.log.may_be(made, sources := entry.slots[position].sources(0))
+            stager.log.may_be(made, sources := entry.slots[position].sources(0), self._site)
             stager.log.mark_stale(made, sources, body.stale)
             return made
 
@@ -252,7 +256,7 @@ class StagedLoop:
                 markers.JOIN, body.number, initial[at], following[at], shape, appends[at]
             )
             if not final.slots[at].is_memory:
-                stager.log.may_be(made, [entry.slots[at].result])
+                stager.log.may_be(made, [entry.slots[at].result], self._site)
                 stager.log.mark_stale(made, [entry.slots[at].result], self._overtaken)
             return made
 

@@ -26,7 +26,9 @@ def _define(schema: str, fake: Any) -> Any:
 
 def _like(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     new_size = torch.library.get_ctx().new_dynamic_size
-    return tensor.new_empty([new_size() if type(x) is int and x == NEW_SIZE else x for x in shape])
+    sizes = [new_size() if type(x) is int and x == NEW_SIZE else x for x in shape]
+    # Not `new_empty`, which the tracer would fold into a constant if `tensor` is one.
+    return torch.empty(sizes, dtype=tensor.dtype, device=tensor.device)
 
 
 ENTER = _define(

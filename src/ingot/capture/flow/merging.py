@@ -6,6 +6,7 @@ form is left unbound, so that the model is only refused if it reads that variabl
 """
 
 import collections
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -27,6 +28,8 @@ from ingot.capture.python.observer import unobserved
 from ingot.capture.python.places import ABSENT, MUTABLE, ContainerContents, Place, is_a, is_same
 from ingot.capture.state import skeletons
 from ingot.torch_compat import facts
+
+_FLOAT32 = torch.finfo(torch.float32)
 
 _Values: TypeAlias = Sequence[Any]
 """One for each path."""
@@ -243,7 +246,9 @@ class Merge:
         return self._objects[key][1]
 
     def _contents(self, values: _Values) -> list[Any]:
-        pairs = zip(self._snapshots, values, strict=True)
+        pairs = list(zip(self._snapshots, values, strict=True))
+        if any(taken and x is not DEAD and id(x) not in taken.contents for taken, x in pairs):
+            raise _DifferError("is held by an iterator on some paths only")
         return [DEAD if x is DEAD or not taken else taken.contents[id(x)][1] for taken, x in pairs]
 
     def _mutable(self, merged: Any, values: _Values, at: tuple[Any, ...]) -> None:
@@ -334,22 +339,46 @@ class Merge:
             if len(formulas - {DEAD}) > 1 or not (is_valid and self._is_older(size)):
                 size = self._by_input_sizes(sizes)
             dims.append(VaryingSize(_formulas(sizes)) if size is None else size)
-        slot = JoinSlot(first.dtype, dims, values)
-        return slot, _Later(lambda: slot.result)
+        slot, log = JoinSlot(first.dtype, dims, values), self._regions.log
+        is_mixed = len(tensors) < len(live) or any(map(log.ambiguities.of, tensors))
+        may_be_int = first.is_floating_point() and any(map(self._may_be_int, live))
+        is_dense = all(facts.is_dense(x) for x in tensors) and log.memories(tensors).isdisjoint(
+            log.ambiguities.layouts
+        )
+        self._visits.append((is_mixed, may_be_int, is_dense))
+
+        def make() -> Any:
+            if is_mixed:
+                log.ambiguities.add(slot.result, self._site, may_be_int)
+            if not is_dense:
+                log.ambiguities.layouts[torch_compat.memory_id(slot.result)] = self._site
+            return slot.result
+
+        return slot, _Later(make)
+
+    def _may_be_int(self, leaf: Any) -> bool:
+        found = self._regions.log.ambiguities.of(leaf)
+        return scalars.dtype_of(leaf) is torch.int64 or bool(found and found[1])
 
     def _number(self, values: _Values, live: _Values) -> tuple[JoinSlot, _Later]:
         dtypes = {scalars.dtype_of(x) for x in live}
+        if torch.bool in dtypes and len(dtypes) > 1:
+            raise _DifferError("is a bool or another number")
         dtype = next(x for x in (torch.float64, torch.int64, torch.bool) if x in dtypes)
+        may_be_int = dtype is torch.float64 and any(map(self._may_be_int, live))
         slot = JoinSlot(dtype, [], values)
         is_natural = dtypes == {torch.int64} and all(map(scalars.is_natural, live))
-        self._visits.append(is_natural)
+        self._visits.append((is_natural, may_be_int))
         if dtypes == {torch.int64}:  # If a tensor has this size on every path, it has the number.
             self._integers[slot] = VaryingSize(_formulas(values))
 
         def make() -> Any:
             if slot in self._integers:
                 return self.known_sizes[self._integers[slot]]
-            return self._regions.trust(slot.result.item()) if is_natural else slot.result.item()
+            number = slot.result.item()
+            if may_be_int:
+                self._regions.log.ambiguities.add(number, self._site, may_be_int)
+            return self._regions.trust(number) if is_natural else number
 
         return slot, _Later(make)
 
@@ -382,11 +411,17 @@ def _formulas(sizes: _Values) -> tuple[Any, ...]:
 
 
 def _fits(leaf: Any, tensor: Tensor) -> bool:
-    """A number fits a tensor without axes, unless it is of a wider kind."""
+    """A number fits a tensor without axes, if that holds it and computes as it does."""
     if isinstance(leaf, Tensor):
         return (leaf.dtype, leaf.ndim) == (tensor.dtype, tensor.ndim)
     dtype = scalars.dtype_of(leaf)
-    return tensor.ndim == 0 and dtype is not None and torch.can_cast(dtype, tensor.dtype)
+    if tensor.ndim or dtype is torch.bool:
+        return False
+    if tensor.dtype is torch.float32 and type(leaf) is float:
+        return leaf == 0 or not math.isfinite(leaf) or _FLOAT32.tiny < abs(leaf) < _FLOAT32.max
+    if tensor.dtype.is_floating_point and type(leaf) is int:
+        return abs(leaf) <= 1 / torch.finfo(tensor.dtype).eps
+    return tensor.dtype is dtype
 
 
 def _kind(value: Any) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import markers, scalars
+from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.writes import TensorLog, Write
 from ingot.capture.python.observer import unobserved
 from ingot.torch_compat.facts import Facts
@@ -98,7 +99,7 @@ class Regions:
 
     def check(self, condition: Any, message: str) -> None:
         self.current.checks.append(message)
-        torch.ops.aten._assert_async(boxed(condition, torch.bool), message)
+        scalars.check(boxed(condition, torch.bool), message)
 
     def is_older(self, value: Any, region: TraceRegion) -> bool:
         """Whether a tensor or a number can be computed before a region."""
@@ -120,9 +121,3 @@ class Regions:
         while region.scopes:
             self.mark(markers.LEAVE)
             region.facts += self.facts.scopes[region.scopes.pop()].learned
-
-
-def boxed(number: Any, dtype: torch.dtype) -> Tensor:
-    """A number as a tensor whose value the tracer does not know."""
-    tensor: Tensor = torch.ops.aten.scalar_tensor.default(number, dtype=dtype)
-    return tensor

@@ -200,7 +200,7 @@ class _Function(ast.NodeTransformer):
             case ast.With() | ast.Try() | ast.TryStar():
                 self._guarded(out, node)
             case ast.Match():
-                node.subject = self.visit(node.subject)
+                node.subject = ast.copy_location(_call("subject", self.visit(node.subject)), node)
                 for case in node.cases:
                     case.body = self._block(case.body) or [ast.Pass()]
                 out.append(node)
@@ -334,6 +334,13 @@ class _Function(ast.NodeTransformer):
             call = _call(method, self._site(node), node.left, right)
         elif isinstance(operator, ast.Is | ast.IsNot) and type(getattr(right, "value", 0)) is bool:
             call = _call("is_constant", node.left, right)
+        elif isinstance(operator, ast.Is | ast.IsNot) and not (
+            more or isinstance(right, ast.Constant)
+        ):
+            names = "_ingot_left", "_ingot_right"
+            same = ast.Compare(_load(names[0]), [ast.Is()], [_load(names[1])])
+            test = ast.BoolOp(ast.Or(), [_call("before_identity_test", *map(_load, names)), same])
+            call = ast.Call(_thunk(_at_head(test, node), *names), [node.left, right], [])
         else:
             return node
         is_negated = isinstance(operator, ast.NotIn | ast.IsNot)
@@ -369,7 +376,7 @@ class _Function(ast.NodeTransformer):
 
 def _callee_name(call: ast.Call) -> str | None:
     match call.func:
-        case ast.Name(id=name) | ast.Attribute(ast.Name(id="math"), name):
+        case ast.Name(id=name) | ast.Attribute(ast.Name(id="math" | "torch"), name):
             return name
     return None
 

@@ -196,6 +196,14 @@ class FlowRuntime:
             return value is constant
         return value if constant else torch_compat.sym_not(value)
 
+    def before_identity_test(self, left: Any, right: Any) -> None:
+        if self._stager.is_staging:
+            self._stager.log.require_known_identity(left, right)
+
+    def subject(self, value: Any) -> Any:
+        """`match` compares with `True` by identity."""
+        return bool(value) if isinstance(value, torch.SymBool) else value
+
     def equals(self, line: _Line, left: Any, right: Any) -> Any:
         """`==`, which Python would decide at once for each pair of sizes in two shapes."""
         kinds = next(
@@ -263,13 +271,18 @@ class FlowRuntime:
         if function is bool and len(args) == 1:
             return self._stager.truth(args[0])
         if (function is any or function is all) and len(args) == 1:
-            return self._quantified(line, function is all, iter(args[0]))
+            if not isinstance(args[0], Iterator):
+                return self._quantified(line, function is all, iter(args[0]))
+            following = functools.partial(next, args[0], _EXHAUSTED)
+            return self._connect(line, function is all, following(), following)
+        if args and any(function is x for x in (isinstance, type, torch.is_tensor)):
+            self._stager.log.ambiguities.require_known_type(args[0])
         if function is builtins.min or function is builtins.max:
             return self._extreme(line, function, args, kwargs)
         return calls.symbolic_call(function, args, kwargs)
 
     def _quantified(self, line: _Line, is_all: bool, items: Iterator[Any]) -> Any:
-        """Once one item depends on data, the others are all evaluated."""
+        """`any` or `all`, of items that can be evaluated whatever those before them are."""
         combined: Any = is_all
         for item in items:
             if (truth := self._stager.truth(item)) is (not is_all):

@@ -35,17 +35,24 @@ def number(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) else value
 
 
+def boxed(value: Any, dtype: torch.dtype) -> Tensor:
+    """A number as a tensor whose value the tracer does not know."""
+    tensor: Tensor = torch.ops.aten.scalar_tensor.default(value, dtype=dtype)
+    return tensor
+
+
+def check(truth: Tensor, message: str) -> None:
+    """Fails the run unless a tensor is true. Unlike `require`, it teaches the trace nothing."""
+    torch.ops.aten._assert_async(truth, message)
+
+
 def condition(value: Any) -> Any:
     """Like `bool`, but gives a `SymBool` where the answer depends on sizes or on data."""
     if isinstance(value, Tensor):
         return (value if value.dtype is torch.bool else value != 0).item()
     if not isinstance(value, Symbolic):
         return bool(value)
-    truth = value if isinstance(value, torch.SymBool) else value != 0
-    if isinstance(truth, torch.SymBool) and facts.has_floats(truth) and facts.is_from_data(truth):
-        # SymPy takes `not x < y` for `x >= y`, which is wrong for a NaN.
-        return torch.ops.aten.scalar_tensor.default(truth, dtype=torch.bool).item()
-    return truth
+    return value if isinstance(value, torch.SymBool) else value != 0
 
 
 def decided(truth: Any, stages_sizes: Callable[[], bool]) -> Any:
@@ -71,6 +78,10 @@ def is_above(left: Any, right: Any) -> Any:
     return left > right
 
 
+def surely_differ(left: Any, right: Any) -> bool:
+    return bool(statically_known_true(left != right))
+
+
 def is_inexact_or_tensor(value: Any) -> bool:
     return isinstance(value, Tensor | torch.SymFloat)
 
@@ -94,31 +105,28 @@ def as_float(value: Any) -> Any:
     return _untyped.sym_float(as_int(value) if isinstance(value, torch.SymBool) else value)
 
 
-def _real(function: Callable[[Tensor], Tensor]) -> Callable[[Any], Any]:
-    """A function of `math` that the tracer has no symbolic form of, by way of a tensor."""
+def _real(name: str) -> Callable[[Any], Any]:
+    """A function of `math`, by way of a tensor. Sizes keep the tracer's symbolic form, if any."""
 
     def apply(value: Any) -> Any:
-        boxed = torch.ops.aten.scalar_tensor.default(number(value), dtype=torch.float64)
-        return function(boxed).item()
+        if name in torch_compat.SYMBOLIC_MATH and not facts.is_from_data(value := number(value)):
+            return torch_compat.SYMBOLIC_MATH[name](as_float(value))
+        result = getattr(torch, name)(given := boxed(number(value), torch.float64))
+        if result.is_floating_point():
+            check(result.isfinite() | ~given.isfinite(), f"math.{name} fails on this number")
+        return result.item()
 
     return apply
 
 
-def _symbolic(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: function(as_float(value))
-
-
+_FUNCTIONS = ("exp", "expm1", "log", "log10", "log1p", "erf", "isnan", "isinf", "isfinite")
 ON_NUMBERS: Mapping[Any, Callable[[Any], Any]] = {
     int: as_int,
     float: as_float,
     math.floor: lambda value: math.floor(number(value)),
     math.ceil: lambda value: math.ceil(number(value)),
     math.trunc: as_int,
-    math.fabs: _symbolic(abs),
-    **{getattr(math, name): _symbolic(x) for name, x in torch_compat.SYMBOLIC_MATH.items()},
-    **{
-        getattr(math, name): _real(getattr(torch, name))
-        for name in ("exp", "expm1", "log", "log10", "log1p", "erf", "isnan", "isinf", "isfinite")
-    },
+    math.fabs: lambda value: abs(as_float(value)),
+    **{getattr(math, name): _real(name) for name in (*torch_compat.SYMBOLIC_MATH, *_FUNCTIONS)},
 }
 """For each function of one number, its form for a tensor or a symbolic number."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ingot.capture.flow.lists import Chunk, ItemFormat
-from ingot.capture.flow.regions import boxed
+from ingot.capture.flow.scalars import boxed
 
 
 class _Dead:

@@ -9,18 +9,19 @@ import contextlib
 import gc
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 
 from ingot import torch_compat
-from ingot.capture.flow import markers, raising, scalars
+from ingot.capture.flow import arithmetic, markers, raising, scalars
 from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.lists import GrowingList
 from ingot.capture.flow.merging import Merge, PathEnd
-from ingot.capture.flow.regions import Regions, TraceRegion, boxed
+from ingot.capture.flow.regions import Regions, TraceRegion
+from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import RESULT, FailedPath, Mismatch, Site, UnmergedStop, refuse
 from ingot.capture.flow.snapshots import Snapshot, cell_place, is_unchanged, places_in
 from ingot.capture.flow.writes import TensorLog
@@ -83,7 +84,11 @@ class Stager:
 
     @contextlib.contextmanager
     def running(self, heap: Heap) -> Iterator[None]:
-        with self.log, facts.without_guards_on_one():
+        with (
+            self.log,
+            facts.without_guards_on_one(),
+            torch_compat.overriding_numbers(arithmetic.METHODS),
+        ):
             self.heap, self.regions, self.is_staging = heap, Regions(self.log), True
             try:
                 yield
@@ -104,6 +109,26 @@ class Stager:
     @property
     def depth(self) -> int:
         return len(self._open)
+
+    def uncacheable(
+        self, changed: Mapping[Place, Sequence[Any]], unstorable: Collection[Place]
+    ) -> list[Place]:
+        """The places that cannot count as caches, given the variables that a call leaves in each.
+
+        A cache is told by eager runs, which take few of the paths. So only what depends on no
+        data, and could not be state either, is left to that test.
+        """
+
+        def may_be_cache(place: Place, variables: Sequence[Any]) -> bool:
+            cannot_be_state = place in unstorable or torch_compat.depend_on_sizes_alone(variables)
+            return cannot_be_state and not any(map(self.log.is_from_data, variables))
+
+        return [
+            place
+            for place, variables in changed.items()
+            if any(map(facts.is_from_data, variables))
+            or (self._join_count and not may_be_cache(place, variables))
+        ]
 
     def truth(self, value: Any) -> Any:
         """A `bool`, or a `SymBool` that has to be staged."""

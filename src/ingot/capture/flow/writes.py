@@ -6,19 +6,23 @@ wrote in place. Once the graph is functional, the copies made here cost nothing.
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
+from ingot.capture.flow import markers
 from ingot.capture.flow.aliases import Aliases
+from ingot.capture.flow.ambiguity import Ambiguities
 from ingot.capture.flow.constants import QUERIES, Constants, NotConstantError
-from ingot.capture.flow.signals import Site, refuse
+from ingot.capture.flow.overrides import OVERRIDES
+from ingot.capture.flow.signals import Mismatch, Site, UnmergedStop, refuse
+from ingot.capture.python.places import is_a
 from ingot.lower.arguments import leaves
+from ingot.torch_compat import facts
 
 _IN_PLACE = re.compile(r"(?!detach_$|requires_grad_$).*[^_]_|__(setitem|i(?!n[dit]|ter|nv)\w+)__")
 _METADATA = (
@@ -30,7 +34,9 @@ _METADATA = (
     "dtype",
     "device",
 )
-_FROM_DATA = (torch.tensor, torch.as_tensor)
+_VIEWS_IF_POSSIBLE = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
+_LAYOUT_QUERIES = ("is_contiguous", "stride", "as_strided", "storage_offset")
+_AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|floordiv|mod|pow)__|(add|sub|mul|div)_")
 _RESHAPES = frozenset(
     f"{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "resize", "resize_as", "set")
 )
@@ -57,6 +63,9 @@ class TensorLog(TorchFunctionMode):
         self.aliases = Aliases(lambda memory: self._is_older(memory, 0))
         self._read_at: dict[int, int] = {}
         self._written_at: dict[int, int] = {}
+        self.ambiguities = Ambiguities()
+        self.from_data: set[int] = set()
+        """The memory whose elements may depend on an input."""
         self._changed: set[int] = set()
         """The memory that the model has written or reshaped."""
         self._constants = Constants(lambda x: torch_compat.memory_id(x) in self._changed)
@@ -128,6 +137,35 @@ class TensorLog(TorchFunctionMode):
         if not among.isdisjoint(self.memories(like)):
             self.aliases.stale.add(torch_compat.memory_id(tensor))
 
+    def is_from_data(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return not self.from_data.isdisjoint(self.memories([value]))
+        return facts.is_from_data(value)
+
+    def is_merged(self, value: Any) -> bool:
+        """Whether a value's type or identity in the trace may differ from eager's."""
+        if is_a(value, Tensor):
+            return bool(
+                self.ambiguities.of(value) or self.aliases.sources(torch_compat.memory_id(value))
+            )
+        return is_a(value, torch_compat.Symbolic) and facts.is_from_data(value)
+
+    def require_separate(self, kept: Sequence[Any]) -> None:
+        """Refuses state that is written in place, and is one tensor on some paths only."""
+        memories = self.memories(x for x in kept if isinstance(x, Tensor))
+        for memory in memories:
+            sharers = self.aliases.sharers(memory)
+            if sharers & memories and self._changed & {memory, *sharers}:
+                self.aliases.refuse(memory)
+
+    def require_known_identity(self, left: Any, right: Any) -> None:
+        if isinstance(left, Tensor) and isinstance(right, Tensor) and left is not right:
+            (first,), (second,) = self.memories([left]), self.memories([right])
+            if second in self.aliases.sharers(first) and (site := self.aliases.site_of(first)):
+                raise UnmergedStop(
+                    Mismatch(site, "the identity of a tensor", "differs between paths")
+                )
+
     def require_fresh(self, values: Iterable[Any]) -> None:
         if self.aliases.stale:
             self.aliases.use(self.memories(x for x in values if isinstance(x, Tensor)))
@@ -143,24 +181,50 @@ class TensorLog(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [x for x in leaves([args, list(kwargs.values())]) if isinstance(x, Tensor)]
+        operands, name = leaves([args, list(kwargs.values())]), getattr(func, "__name__", "")
+        given = [x for x in operands if isinstance(x, Tensor)]
         for tensor in given:
             self._note(tensor, -1)
-        if self._is_checking:
-            if torch_compat.tensor_attribute(func)[0] not in _METADATA:
-                self.require_fresh(given)
-                self._read_at.update(dict.fromkeys(map(torch_compat.memory_id, given), self._time))
-            for tensor in _written(func, args, kwargs):
-                self._before_write(torch_compat.memory_id(tensor), getattr(func, "__name__", ""))
-            if torch_compat.tensor_attribute(func)[0] in QUERIES:
+        if not self._is_checking or torch_compat.tensor_attribute(func)[0] in _METADATA:
+            result = func(*args, **kwargs)
+        else:
+            self.require_fresh(given)
+            self._read_at.update(dict.fromkeys(self.memories(given), self._time))
+            result = self._call(func, name, args, kwargs)
+            self.ambiguities.follow(operands, leaves(result))
+        self._constants.note(func, args, kwargs, result)
+        made = [x for x in leaves(result) if isinstance(x, Tensor)]
+        for tensor in made:
+            self._note(tensor, self._time)
+        is_marker = getattr(func, "namespace", None) == markers.NAMESPACE
+        if is_marker or any(map(self.is_from_data, operands)):
+            self.from_data |= self.memories([*made, *_written(func, args, kwargs)])
+        return result
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        if first is not None:
+            memory = torch_compat.memory_id(first)
+            if self.ambiguities.of(first) and (augmented := _AUGMENTED.fullmatch(name)):
+                # This changes a tensor, but not a number. So no other name may see either.
+                self.aliases.write(memory)
+                self.aliases.stale.add(memory)
+                plain = f"__{augmented[1]}__" if augmented[1] else augmented[2]
+                return getattr(first, plain)(*args[1:], **kwargs)
+            if site := self.ambiguities.layouts.get(memory):
+                if name in _LAYOUT_QUERIES:
+                    raise UnmergedStop(Mismatch(site, "a tensor's strides", "differ between paths"))
+                if name in _VIEWS_IF_POSSIBLE:
+                    self.may_be(copy := func(*args, **kwargs).clone(), [first], site)
+                    return copy
+            if name in QUERIES:
                 with contextlib.suppress(NotConstantError):
                     return self._constants.answer(func, *args)
-        result = (_from_data if func in _FROM_DATA and args else _called)(func, args, kwargs)
-        self._constants.note(func, args, kwargs, result)
-        for made in leaves(result):
-            if isinstance(made, Tensor):
-                self._note(made, self._time)
-        return result
+        for tensor in _written(func, args, kwargs):
+            self._before_write(torch_compat.memory_id(tensor), name)
+        if func in OVERRIDES and args:
+            return OVERRIDES[func](func, *args, **kwargs)
+        return func(*args, **kwargs)
 
     def memories(self, tensors: Iterable[Tensor]) -> set[int]:
         return {torch_compat.memory_id(self.as_operand(x)) for x in tensors}
@@ -195,19 +259,6 @@ class TensorLog(TorchFunctionMode):
         with self.unchecked():
             is_guarded = tensor.requires_grad and tensor.is_leaf
             (tensor.detach() if is_guarded else tensor).copy_(value)
-
-
-def _called(func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-    return func(*args, **kwargs)
-
-
-def _from_data(func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-    """`torch.tensor` looks for no override on its data, and asks each number for its value."""
-    data = args[0]
-    if not isinstance(data, Tensor) and hasattr(data, "__torch_function__"):
-        return data.__torch_function__(func, (), args, kwargs)
-    is_symbolic = any(isinstance(x, torch_compat.Symbolic) for x in leaves(data))
-    return (torch_compat.tensor_of_symbols if is_symbolic else func)(*args, **kwargs)
 
 
 def _written(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -33,7 +33,7 @@ from ingot.capture.python.heap import Heap, Restoring
 from ingot.capture.python.lookup import UNKNOWN, Lookup
 from ingot.capture.python.places import Place, is_a
 from ingot.capture.python.purity import Effect
-from ingot.capture.sizes.subscripts import SUBSCRIPTS, without_symbolic_integers
+from ingot.capture.sizes.subscripts import SQUEEZES, SUBSCRIPTS, squeezed, subscripted
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
 from ingot.lower.diagnostics import format_frame, place_of
@@ -49,6 +49,7 @@ _REFLECTIVE = (
     *(getattr, hasattr, setattr, delattr, vars, dir, globals, eval, exec),
     *(inspect.getattr_static, inspect.getmembers, *_GETTER_CLASSES),
 )
+_TYPE_TESTS = ("isinstance", "type", "is_tensor")
 _IMPORT = "_find_and_load"
 """The function of `importlib` that runs a module's first import."""
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
@@ -68,6 +69,22 @@ class _CodeInfo:
     """Whether a call of it needs attention even if it is not followed."""
     reached: dict[int, bytecode.Access | None] = field(default_factory=dict)
     """The instructions that have run, by offset."""
+
+
+class RunListener(Protocol):
+    """Hears of what may need a function to be rewritten. It may stop the run."""
+
+    def note_round(self, frame: FrameType, rounds: int) -> None:
+        """A `for` loop has had this many rounds that ran operators."""
+
+    def note_guard(self, frame: FrameType) -> None:
+        """A frame is about to restrict a dynamic size."""
+
+    def note_question(self, frame: FrameType) -> None:
+        """A frame is about to ask for the type or the identity of a value."""
+
+    def note_store(self, frame: FrameType, owner: Any) -> None:
+        """An attribute of an object is about to be assigned."""
 
 
 class Observer:
@@ -95,8 +112,7 @@ class Observer:
         self.identity_test: traceback.FrameSummary | None = None
         """The first line that may have asked whether two tensors are the same object."""
         self.operator_count = 0
-        self.on_round: Callable[[FrameType, int], None] | None = None
-        """Gets the frame of each `for` loop, with the number of its rounds that ran operators."""
+        self.listener: RunListener | None = None
         self._loops: dict[tuple[int, int], tuple[int, int]] = {}
         """For the loop at a line of a frame, that number, and the last `operator_count`."""
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
@@ -325,6 +341,8 @@ class Observer:
         if isinstance(access, Global | Attribute):
             self.names.add(access.name)
             value = self._evaluate(frame, access)
+            if self.listener and access.is_called and access.name in _TYPE_TESTS:
+                self.listener.note_question(frame)
             if access.is_called and is_a(value, type):
                 for name in purity.native_constructors(value):
                     if effect := purity.effect_by_name(name):
@@ -335,7 +353,9 @@ class Observer:
             for cell in (x for x in heap.cells[access.name][:] if x.get() is value):
                 heap.load(cell, access.next_attr)
         elif isinstance(access, bytecode.AttributeStore):
-            lookup.store(self._evaluate(frame, access.owner), access.name)
+            lookup.store(owner := self._evaluate(frame, access.owner), access.name)
+            if self.listener:
+                self.listener.note_store(frame, owner)
         elif isinstance(access, bytecode.StoreGlobal):
             place = heap.globals(frame.f_globals).place(access.name)
             heap.store(access.name, [place], is_certain=True)
@@ -348,6 +368,8 @@ class Observer:
         elif isinstance(access, bytecode.Reflect):
             self._reflect(frame, access)
         elif isinstance(access, bytecode.Identity):
+            if self.listener and not any(isinstance(x, ConstOperand) for x in access.operands):
+                self.listener.note_question(frame)
             if not (self.identity_test or origins.is_framework_file(frame.f_code.co_filename)):
                 operands = (self._evaluate(frame, x) for x in access.operands)
                 if all(x is UNKNOWN or is_a(x, torch.Tensor) for x in operands):
@@ -362,8 +384,13 @@ class Observer:
         key, now = (id(frame), frame.f_lineno), self.operator_count
         rounds, before = (0, now) if is_start else self._loops.get(key, (0, now))
         self._loops[key] = rounds + (now > before), now
-        if self.on_round and now > before:
-            self.on_round(frame, rounds + 1)
+        if self.listener and now > before:
+            self.listener.note_round(frame, rounds + 1)
+
+    def note_unbinding(self, tensor: torch.Tensor) -> None:
+        """A loop over a tensor starts with `unbind`, which fixes its length."""
+        if self.listener and self._frame and isinstance(tensor.shape[0], torch.SymInt):
+            self.listener.note_guard(self._frame)
 
     def _evaluate(self, frame: FrameType, operand: Operand) -> Any:
         if isinstance(operand, Local | Free):
@@ -481,13 +508,17 @@ class _AtomicOperators(TorchFunctionMode):
             func = torch.Tensor.detach
         kwargs, tracer = kwargs or {}, sys.gettrace()
         self._observer.operator_count += 1
+        if func is torch.Tensor.unbind and args[1:] == (0,) and args[0].ndim:
+            self._observer.note_unbinding(args[0])
         calls_back = func in torch_compat.RUNS_BACKWARD or any(
             is_a(x, FunctionType | nn.Module) for x in (*args, *kwargs.values())
         )
         sys.settrace(tracer if calls_back else None)
         try:
             if func in SUBSCRIPTS:
-                args = (*without_symbolic_integers(*args[:2]), *args[2:])
+                return subscripted(func, *args)
+            if func in SQUEEZES and args:
+                return squeezed(func, *args, **kwargs)
             return func(*args, **kwargs)
         finally:
             sys.settrace(tracer)

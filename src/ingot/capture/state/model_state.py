@@ -58,6 +58,7 @@ class StateMachine:
         """Each place that a call changes, with its original value."""
         self._surely_state: set[Place] = set()
         """The places that are state without a test for being a cache."""
+        self._uncacheable: set[Place] = set()
         self._size_dependent: dict[Place, Sequence[Any]] = {}
         """The places in which a call leaves values that depend only on its sizes."""
         self._observers: list[Observer] = []
@@ -125,6 +126,7 @@ class StateMachine:
         self._examples.setdefault(entry, exported)
         self._observers.append(run.observer)
         heap = run.observer.heap
+        self._uncacheable.update(run.uncacheable)
         # Where a module moved an attribute into a member table, the new place gets the plain name.
         for place, variables in sorted(run.changed.items(), key=lambda x: x[0].get() is not ABSENT):
             name = self._add_place(place, entry)
@@ -163,7 +165,8 @@ class StateMachine:
         """Restarts if the traces so far have shown other places or counters."""
         read = {place for observer in self._observers for place in observer.heap.reads}
         live = [place for place in self._found if place in read or place in self._surely_state]
-        doubtful = [place for place in live if place not in self._surely_state]
+        settled = self._surely_state | self._uncacheable
+        doubtful = [place for place in live if place not in settled]
         sized = [place for place in doubtful if place in self._size_dependent]
         cached = next((x for x in (doubtful, sized) if self._is_cache(x)), [])
         heaps = (observer.heap for observer in self._observers)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -68,6 +68,10 @@ class PhaseRun:
     """The variables as the model received them."""
     changed: dict[Place, Any] = field(default_factory=dict)
     """The other places that the call changed, with the variables that it left in each."""
+    unstorable: set[Place] = field(default_factory=set)
+    """Those among them whose values could not be state."""
+    uncacheable: Collection[Place] = ()
+    """Those that are state if they are read, whatever a test on the example would say."""
     written: list[Tensor] = field(default_factory=list)
     """The real tensors that the call wrote to. The tracer sets this, `used` and `real`."""
     used: list[Tensor] = field(default_factory=list)
@@ -121,8 +125,10 @@ class PhaseRun:
         for place in (x for x in heap.effects() if x not in self.layout.places):
             splitter = Splitter(lambda x: skeletons.can_split(x) and not heap.knows(x))
             # That is an error only if the place turns out to be state.
-            with contextlib.suppress(UnstorableError):
+            try:
                 splitter.place(place)
+            except UnstorableError:
+                self.unstorable.add(place)
             self.changed[place] = splitter.variables
         return self.after.variables
 

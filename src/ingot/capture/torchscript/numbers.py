@@ -85,6 +85,7 @@ ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
     "pow": lambda base, exponent: scalars.as_float(base) ** exponent,
     **{x.__name__: _of_number(x) for x in scalars.ON_NUMBERS if x not in (int, float)},
     "abs": abs,
+    "round": lambda number: scalars.as_float(round(number)),
     "min": _variadic(torch.sym_min),
     "max": _variadic(torch.sym_max),
     "__and__": operator.and_,

@@ -12,6 +12,7 @@ from typing import Any
 from ingot.capture.torchscript import operators
 from ingot.torch_compat.torchscript import Block, ScriptNode
 
+_IDENTITY_TESTS = {"aten::__is__": "is", "aten::__isnot__": "is not"}
 _ENDLESS = 2**63 - 1
 """The count that TorchScript gives a `while` loop."""
 
@@ -85,6 +86,8 @@ class _Writer:
             yield from (f"if {given[0]}:", *then, "else:", *otherwise)
         elif node.kind == "prim::Loop":
             yield from self._loop(node, *given[:2])
+        elif node.kind in _IDENTITY_TESTS and not self._constants.keys() & node.inputs:
+            yield f"{targets} = {given[0]} {_IDENTITY_TESTS[node.kind]} {given[1]}"
         elif node.kind == "prim::GetAttr":
             yield f"{targets} = read(getattr({given[0]}, {node.attribute!a}))"
         elif node.kind == "prim::SetAttr":

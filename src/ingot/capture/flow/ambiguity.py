@@ -1,0 +1,50 @@
+"""Values that are merged although their type or layout depends on the path.
+
+`total = 0` and a tensor without axes behave alike in nearly all code, so they share a slot, and so
+do an `int` and a `float`. The few questions that could tell them apart stop the trace instead.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from ingot import torch_compat
+from ingot.capture.flow.signals import Mismatch, Site, UnmergedStop
+
+
+class Ambiguities:
+    def __init__(self) -> None:
+        self.layouts: dict[int, Site] = {}
+        """The memory whose strides in eager may be other than in the trace."""
+        self._types: dict[Any, tuple[Site, bool]] = {}
+        """By a tensor's `id` or a symbol: where it was merged, and if it may be an `int`."""
+
+    def add(self, value: Any, site: Site, may_be_int: bool) -> None:
+        self._types.update(dict.fromkeys(_keys(value), (site, may_be_int)))
+
+    def of(self, value: Any) -> tuple[Site, bool] | None:
+        return next((self._types[x] for x in _keys(value) if x in self._types), None)
+
+    def require_known_type(self, value: Any) -> None:
+        if found := self.of(value):
+            raise UnmergedStop(Mismatch(found[0], "the type of a number", "differs between paths"))
+
+    def follow(self, operands: Iterable[Any], results: Iterable[Any]) -> None:
+        """Passes an ambiguity on through a call, and stops one whose dtype would depend on it."""
+        given = list(operands) if self._types else []
+        if not (found := [x for x in map(self.of, given) if x]):
+            return
+        others = [x for x in given if isinstance(x, Tensor) and not self.of(x)]
+        if not others:
+            for result in (x for x in results if not getattr(x, "ndim", 0)):
+                self.add(result, found[0][0], any(may_be_int for _, may_be_int in found))
+        elif not any(x.is_floating_point() or x.is_complex() for x in others):
+            for operand in (x for x in given if (self.of(x) or (None, False))[1]):
+                self.require_known_type(operand)
+
+
+def _keys(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [id(value)]
+    return torch_compat.symbols_in(value)
