@@ -57,7 +57,8 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         blocks += [COMMON, *(x for words, x in TAKEN_FOR_GRANTED.items() if words in example)]
         blocks.append(example)
-    command = [sys.executable, "-c", "\n".join(blocks)]
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    command = [sys.executable, "page.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 

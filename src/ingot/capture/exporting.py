@@ -246,7 +246,7 @@ class PythonEntry:
                 result, outputs = self._invocation.call(observer, inputs)
                 variables = run.collect()
                 stager.log.require_fresh([*outputs, *variables])
-                stager.log.require_separate(variables)
+                stager.log.require_separate(variables, run.given)
                 run.uncacheable = stager.uncacheable(run.changed, run.unstorable)
             results.append((result, stager.marked_regions))
             return (*outputs, *variables)

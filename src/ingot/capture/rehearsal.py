@@ -99,7 +99,7 @@ class Rehearsal:
         return result
 
     def _draw(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Runs a random operator with the next of a fixed series of seeds, and restores the generator."""
+        """Runs a random operator with the next of a series of seeds, and restores the generator."""
         given = leaves([args, list(kwargs.values())])
         devices = (x.device if isinstance(x, Tensor) else x for x in given)
         if any(

@@ -7,6 +7,7 @@ do an `int` and a `float`. The few questions that could tell them apart stop the
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ingot import torch_compat
@@ -36,7 +37,8 @@ class Ambiguities:
         if not (found := [x for x in map(self.of, given) if x]):
             return
         others = [x for x in given if isinstance(x, Tensor) and not self.of(x)]
-        if not others:
+        is_factory = not any(isinstance(x, Tensor | torch.dtype) for x in given)
+        if not (others or is_factory):
             for result in (x for x in results if not getattr(x, "ndim", 0)):
                 self.add(result, found[0][0], any(may_be_int for _, may_be_int in found))
         elif not any(x.is_floating_point() or x.is_complex() for x in others):

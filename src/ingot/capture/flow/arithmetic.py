@@ -5,6 +5,7 @@ through tensors here, and what would raise in Python, or need more than 64 bits,
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -64,6 +65,24 @@ def _reflected(name: str, right: Any, left: Any) -> Any:
     return _binary(name, left, right)
 
 
+def _if_sympy_errs(name: str, left: Any, right: Any) -> Any:
+    """For a trace without staging: only what SymPy would fold, or cannot hold."""
+    if {scalars.dtype_of(left), scalars.dtype_of(right)} - {torch.int64} != {torch.float64}:
+        return NotImplemented
+    is_infinite = any(type(x) is float and not math.isfinite(x) for x in (left, right))
+    if is_infinite or (torch_compat.expression(left) - torch_compat.expression(right)).is_number:
+        return _binary(name, left, right)
+    return NotImplemented
+
+
+def _reflected_if_sympy_errs(name: str, right: Any, left: Any) -> Any:
+    return _if_sympy_errs(name, left, right)
+
+
+CORRECTIONS: dict[str, Callable[..., Any]] = {
+    **{f"__{x}__": functools.partial(_if_sympy_errs, x) for x in (*_COMPARISONS, *_REFLECTED)},
+    **{f"__r{x}__": functools.partial(_reflected_if_sympy_errs, x) for x in _REFLECTED},
+}
 METHODS: dict[str, Callable[..., Any]] = {
     **{f"__{x}__": functools.partial(_binary, x) for x in (*_COMPARISONS, *_REFLECTED)},
     **{f"__r{x}__": functools.partial(_reflected, x) for x in _REFLECTED},

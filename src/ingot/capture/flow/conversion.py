@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from ingot import torch_compat
-from ingot.capture.flow import rewriting, syntax_trees
+from ingot.capture.flow import arithmetic, rewriting, syntax_trees
 from ingot.capture.flow.choice import LONG_IF_DYNAMIC, LONG_LOOP, OptionalStaging
 from ingot.capture.flow.merging import SharedListStop
 from ingot.capture.flow.rewriting import RewriteRequest
@@ -196,7 +196,8 @@ class Conversion:
         stager.log.as_operand = as_operand
         self._heap, self._stager = heap, stager
         if not self.is_needed:
-            yield stager
+            with torch_compat.overriding_numbers(arithmetic.CORRECTIONS):
+                yield stager
             return
         with stager.running(heap), self.runtime.staging_with(stager):
             yield stager

@@ -74,8 +74,6 @@ def common_format(parts: Sequence[Any], is_fixed: Callable[[Any], bool]) -> Item
     if None in formats or len(ranks := {x.rank for x in formats if x}) != 1:
         return None
     (rank,), dtypes = ranks, {x.dtype for x in formats if x}
-    if rank is None and dtypes == {torch.int64, torch.float64}:
-        dtypes = {torch.float64}
     differing = [
         axis
         for axis, sizes in enumerate(zip(*map(item_shape, parts), strict=True))
@@ -139,11 +137,16 @@ class GrowingList:
             if not any(isinstance(part, Chunk) for part in known):
                 return self.parts[index]
         rows, format = self._rows(None)
+        if format.rank is not None:
+            self._log.may_be(rows, self._tensors())
         if isinstance(index, slice):
-            return GrowingList(self._log, [Chunk(format, rows[index], rows[index].shape[0])])
+            if index == slice(None, None, -1):
+                self._log.may_be(part := rows.flip(0), [rows])
+            else:
+                part = rows[index]
+            return GrowingList(self._log, [Chunk(format, part, part.shape[0])])
         if format.rank is None:
             return rows[index].item()
-        self._log.may_be(rows, self._tensors())
         return rows[index]
 
     def __iter__(self) -> Any:

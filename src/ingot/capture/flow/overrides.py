@@ -32,19 +32,28 @@ def _all_close(_: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
 
 
+def _item(func: Any, tensor: Tensor) -> Any:
+    """Functionalization fails on the item of a view whose offset is symbolic."""
+    return func(tensor if isinstance(tensor.storage_offset(), int) else tensor.clone())
+
+
 def _subscript(func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
     def entry(x: Any) -> Any:
         is_position = isinstance(x, Tensor) and not x.ndim and x.dtype in (torch.int32, torch.int64)
-        return x.item() if is_position else x
+        return _item(Tensor.item, x) if is_position else x
 
     entries = tuple(map(entry, index)) if type(index) is tuple else entry(index)
     return subscripted(func, tensor, entries, *value)
 
 
 OVERRIDES: Mapping[Any, Callable[..., Any]] = {
-    **dict.fromkeys((torch.tensor, torch.as_tensor), _from_data),
-    **dict.fromkeys((torch.equal, Tensor.equal), _equal),
-    **dict.fromkeys((torch.allclose, Tensor.allclose), _all_close),
+    torch.tensor: _from_data,
+    torch.as_tensor: _from_data,
+    torch.equal: _equal,
+    Tensor.equal: _equal,
+    torch.allclose: _all_close,
+    Tensor.allclose: _all_close,
+    Tensor.item: _item,
     **dict.fromkeys(SUBSCRIPTS, _subscript),
 }
 """Each takes the function that it stands for, and that function's arguments."""

@@ -18,7 +18,7 @@ from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.forks import forked
 from ingot.capture.flow.lists import GrowingList
 from ingot.capture.flow.loops import Rounds, StagedLoop
-from ingot.capture.flow.signals import Site
+from ingot.capture.flow.signals import Site, refuse
 from ingot.capture.flow.snapshots import cell_place
 from ingot.capture.flow.staging import Body, Stager
 from ingot.torch_compat import facts
@@ -197,6 +197,12 @@ class FlowRuntime:
         return value if constant else torch_compat.sym_not(value)
 
     def before_identity_test(self, left: Any, right: Any) -> None:
+        if (
+            left is not right
+            and all(map(scalars.dtype_of, (left, right)))
+            and any(map(facts.is_from_data, (left, right)))
+        ):
+            refuse("compares numbers from data with is", "use ==")
         if self._stager.is_staging:
             self._stager.log.require_known_identity(left, right)
 
@@ -227,7 +233,9 @@ class FlowRuntime:
         if isinstance(container, torch.Tensor):
             return self._stager.truth((container == item).any())
         if type(container) is GrowingList:
-            return self._stager.truth((container.as_tensor(torch.float64) == item).any())
+            is_narrow = isinstance(item, torch.Tensor) and item.is_floating_point()
+            items = container.as_tensor(item.dtype if is_narrow else torch.float64)
+            return self._stager.truth((items == item).any())
         is_number = isinstance(item, torch_compat.Symbolic)
         kinds = (list, tuple, set, frozenset, range) if is_number else (list, tuple)
         if type(container) in kinds and (
@@ -297,7 +305,9 @@ class FlowRuntime:
 
     def _extreme(self, line: _Line, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         items = list(args[0]) if len(args) == 1 else args
-        if kwargs or not any(scalars.is_inexact_or_tensor(x) for x in items):
+        # The tracer's own `min` and `max` make a float of an `int` that is compared with one.
+        is_mixed = {float, torch.SymInt} <= set(map(type, items))
+        if kwargs or not (is_mixed or any(map(scalars.is_inexact_or_tensor, items))):
             return function(items, **kwargs) if len(args) == 1 else function(*args, **kwargs)
         beats = operator.gt if function is builtins.max else operator.lt
 

@@ -140,6 +140,8 @@ def _referents(value: Any) -> list[Any]:
 
 
 def _position(iterator: Any) -> Any:
+    if is_a(iterator, itertools.cycle):  # It does not tell, so it may always have advanced.
+        return object()
     if is_a(iterator, types.GeneratorType):
         frame = iterator.gi_frame
         return frame and (frame.f_lasti, *map(id, frame.f_locals.values()))

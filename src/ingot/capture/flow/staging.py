@@ -33,7 +33,7 @@ from ingot.torch_compat import facts
 
 Body: TypeAlias = Callable[[], Exit | None]
 
-_LIST_WRAPPERS = (enumerate, zip, tuple, type(iter([])), type(reversed([])))
+_LIST_WRAPPERS: tuple[type, ...] = (enumerate, zip, tuple, type(iter([])), type(reversed([])))
 
 
 @dataclass

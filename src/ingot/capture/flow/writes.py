@@ -150,12 +150,21 @@ class TensorLog(TorchFunctionMode):
             )
         return is_a(value, torch_compat.Symbolic) and facts.is_from_data(value)
 
-    def require_separate(self, kept: Sequence[Any]) -> None:
-        """Refuses state that is written in place, and is one tensor on some paths only."""
-        memories = self.memories(x for x in kept if isinstance(x, Tensor))
+    def require_separate(self, kept: Sequence[Any], replaced: Sequence[Any]) -> None:
+        """Refuses state that is written in place, and is one tensor on some paths only.
+
+        The variables of the state were `replaced` by those that are `kept`.
+        """
+        memories, gone = (
+            self.memories(x for x in y if isinstance(x, Tensor)) for y in (kept, replaced)
+        )
         for memory in memories:
             sharers = self.aliases.sharers(memory)
-            if sharers & memories and self._changed & {memory, *sharers}:
+            lasting = memories | {x for x in sharers - gone if self._is_older(x, 0)}
+            is_written = self._changed & (
+                {memory, *sharers} if sharers & memories else sharers & lasting
+            )
+            if sharers & lasting and is_written:
                 self.aliases.refuse(memory)
 
     def require_known_identity(self, left: Any, right: Any) -> None:

@@ -1,0 +1,139 @@
+"""Staged code means what it means in Python, also on the paths that the example does not take."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import ingot
+from tests.helpers.support import Interpreted, assert_same, import_source
+
+UP, DOWN = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([-1.0, 2.0, -3.0])
+ODD = torch.tensor([math.nan, math.inf, 0.0])
+
+
+def agrees(source, calls, dynamic_shapes=None):
+    twin = copy.deepcopy(source)
+    model = Interpreted(import_source(source, calls[:1], dynamic_shapes))
+    with torch.no_grad():
+        for x in calls:
+            assert_same(model(x.clone()), twin(x.clone()), str(x))
+
+
+class CountsTheNegative(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, x):
+        if x[0] < 0:
+            self.count += 1
+        return x * self.count
+
+
+class ReadsOnOnePath(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(3)
+
+    def forward(self, x):
+        y = x + self.last if x[0] < 0 else x * 2
+        self.last = x * 3
+        return y
+
+
+@pytest.mark.parametrize("module", [CountsTheNegative, ReadsOnOnePath])
+def test_state_that_only_another_path_touches_is_kept(module):
+    agrees(module().eval(), [UP, DOWN, DOWN, UP, DOWN])
+
+
+def merges_constants(x):
+    scale = torch.tensor(2.0) if x[0] > 0 else torch.tensor(5.0)
+    return x * scale.item()
+
+
+def finds_nan(x):
+    value = x[0].item()
+    return torch.zeros(3) if value != value else torch.ones(3)
+
+
+def starts_from_infinity(x):
+    best = math.inf
+    for i in range(3):
+        if x[i].item() < best:
+            best = x[i].item()
+    return torch.ones(2) * best
+
+
+def returns_from_an_endless_loop(x):
+    y = x.nan_to_num(1.0, 1.0).abs() + 1
+    while True:
+        y = y * 2
+        if y.sum() > 100:
+            return y
+
+
+def stops_when_close(x):
+    y = x.nan_to_num(1.0, 1.0).abs() + 1
+    while not torch.allclose(y, y.sqrt(), atol=0.05):
+        y = y.sqrt()
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        merges_constants,
+        finds_nan,
+        starts_from_infinity,
+        returns_from_an_endless_loop,
+        stops_when_close,
+    ],
+)
+def test_numbers_and_loops_agree_with_eager(function):
+    agrees(function, [UP, DOWN, ODD])
+
+
+def test_a_loop_over_the_rows_of_a_dynamic_axis():
+    def total(x):
+        result = x.new_zeros(())
+        for value in x:
+            result = result * 0.5 + value
+        return result
+
+    agrees(total, [torch.randn(n) for n in (3, 1, 7)], ({0: Dim("rows", min=1, max=9)},))
+
+
+def test_a_loop_that_samples_until_it_accepts_is_traced_in_finite_time():
+    def accepted(x):
+        sample = torch.rand(())
+        while sample < 0.9:
+            sample = torch.rand(())
+        return x * sample
+
+    assert 0.9 <= ingot.compile(accepted, (UP,))(UP)[0] < 1
+
+
+def asks_which_tensor(x):
+    y = x if x[0] > 0 else x + 1
+    return x * 2 if y is x else x * 3
+
+
+def scales_integers_by_either_type(x):
+    return torch.arange(3) * max(int(x[0] * 10), 0.5)
+
+
+def asks_for_strides(x):
+    square = x[:, None] * x
+    return x * (square.t() if x[0] > 0 else square + 1).stride(0)
+
+
+@pytest.mark.parametrize(
+    "function", [asks_which_tensor, scales_integers_by_either_type, asks_for_strides]
+)
+def test_a_question_whose_answer_a_merge_has_lost_is_refused(function):
+    with pytest.raises(ingot.UnsupportedError, match=r"test_python_meaning.py:\d+"):
+        import_source(function, (UP,))
