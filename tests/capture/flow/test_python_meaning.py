@@ -131,9 +131,11 @@ def asks_for_strides(x):
     return x * (square.t() if x[0] > 0 else square + 1).stride(0)
 
 
-@pytest.mark.parametrize(
-    "function", [asks_which_tensor, scales_integers_by_either_type, asks_for_strides]
-)
-def test_a_question_whose_answer_a_merge_has_lost_is_refused(function):
-    with pytest.raises(ingot.UnsupportedError, match=r"test_python_meaning.py:\d+"):
-        import_source(function, (UP,))
+@pytest.mark.parametrize("function", [asks_which_tensor, asks_for_strides])
+def test_a_question_that_a_merge_could_not_answer_is_asked_on_each_path(function):
+    agrees(function, [UP, DOWN])
+
+
+def test_a_dtype_that_depends_on_which_number_won_is_refused():
+    with pytest.raises(ingot.UnsupportedError, match=r"float32.*int64.*test_python_meaning.py:"):
+        import_source(scales_integers_by_either_type, (UP,))
