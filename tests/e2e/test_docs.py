@@ -58,7 +58,8 @@ def test_the_python_of_a_page_runs(page, tmp_path):
         blocks += [COMMON, *(x for words, x in TAKEN_FOR_GRANTED.items() if words in example)]
         blocks.append(example)
     (tmp_path / "page.py").write_text("\n".join(blocks))
-    command = [sys.executable, "page.py"]
+    # Staging reads the file. It is not the main script, which spawned workers would run again.
+    command = [sys.executable, "-c", "exec(compile(open('page.py').read(), 'page.py', 'exec'))"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
