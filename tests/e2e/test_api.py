@@ -141,3 +141,16 @@ def test_an_unsupported_model_leaves_its_graph_in_the_dump_and_no_build(tmp_path
     with pytest.raises(ingot.UnsupportedError, match="eig"):
         ingot.build(torch.linalg.eigvals, torch.ones(2, 2), out=tmp_path / "out", dump=tmp_path)
     assert [file.name for file in tmp_path.iterdir()] == ["00-aten.txt"]
+
+
+def test_a_constant_argument_is_checked_on_every_call():
+    def scaled(x, rate, y, name):
+        return x * rate + y * len(name)
+
+    x = torch.arange(3.0)
+    model = ingot.compile(scaled, (x, 1, x, "ab"))
+    assert model(x.numpy(), 1, -x.numpy(), "ab").tolist() == [0, -1, -2]
+    assert torch.equal(model(x, np.int64(1), x, name="ab"), model(x, 1, x, "ab"))
+    for rate, name in (2, "ab"), (True, "ab"), (1.0, "ab"), (1, "a"):
+        with pytest.raises(ingot.InputError, match="but the model was compiled with"):
+            model(x, rate, x, name)

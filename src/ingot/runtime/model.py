@@ -5,19 +5,18 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
 from ingot.artifacts.file.conventions import conventions_from_json, conventions_to_json
 from ingot.errors import InputError
-from ingot.ir.convention import Convention, Leaf
+from ingot.ir.convention import Convention, Fixed, Leaf, Tree
 from ingot.runtime import operands, result_types, trees
 from ingot.runtime.pickling import PickledProgram
 from ingot.runtime.sessions import Sessions, requested_threads
 from ingot.runtime.shared_library import EntryInfo, LoadedProgram
 from ingot.runtime.trees import Restructure
-
-_NO_ARITY = -1
 
 
 class EntryPoint:
@@ -46,10 +45,6 @@ class EntryPoint:
         self._complex_outputs = {index for index, leaf in enumerate(results) if leaf.complex}
         self._always_tensors = tensors_by_default and len(self._scalars) == len(ports)
 
-        is_flat = convention.positional == len(arguments) and all(t == Leaf() for t in arguments)
-        has_fast_path = is_flat and arguments and not self._complex_outputs
-        self._flat_arity = len(arguments) if has_fast_path else _NO_ARITY
-        """A call with this many positional arguments needs no flattening or conversion."""
         self._result: Callable[[tuple[Any, ...]], Any]
         if convention.result == Leaf():
             self._result = itemgetter(0)
@@ -58,18 +53,44 @@ class EntryPoint:
 
     def as_function(self) -> Callable[..., Any]:
         """Returns a function with the same arguments and result as the source."""
-        return self._caller.with_fast_path(self._flat_arity, self._result, self._call)
+        arguments = [tree for _, tree in self.convention.parameters]
+        is_port = [tree == Leaf() for tree in arguments]
+        constants = {at: x.value for at, x in enumerate(arguments) if _is_simple_constant(x)}
+        is_flat = self.convention.positional == len(arguments) == sum(is_port) + len(constants)
+        if not (is_flat and any(is_port)) or self._complex_outputs:
+            return self._call
+        on_arrays = partial(self._caller.with_fast_path, sum(is_port), self._result)
+        if not constants:
+            return on_arrays(self._call_flat)
+        on_ports = on_arrays(lambda *inputs: self._profiled(self._run_flat, inputs))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if kwargs or len(args) != len(is_port):
+                return self._call(*args, **kwargs)
+            for at, value in constants.items():
+                if type(args[at]) is not type(value) or args[at] != value:
+                    return self._call(*args)
+            return on_ports(*compress(args, is_port))
+
+        return call
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_profiling is None or not self.is_profiling():
-            return self._call_unprofiled(args, kwargs)
-        with sys.modules["torch"].profiler.record_function(f"ingot::{self.signature.name}"):
-            return self._call_unprofiled(args, kwargs)
+        return self._profiled(self.run, trees.flatten_arguments(self.convention, args, kwargs))
 
-    def _call_unprofiled(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        if kwargs or len(args) != self._flat_arity:
-            return self._result(self.run(trees.flatten_arguments(self.convention, args, kwargs)))
-        return self._result(operands.run(self._caller, self.signature, args, tensors=False))
+    def _call_flat(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Like `_call`, where each argument is a tensor that needs no conversion."""
+        if kwargs or len(args) != len(self.convention.parameters):
+            return self._call(*args, **kwargs)
+        return self._profiled(self._run_flat, args)
+
+    def _profiled(self, run: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> Any:
+        if self.is_profiling is None or not self.is_profiling():
+            return self._result(run(inputs))
+        with sys.modules["torch"].profiler.record_function(f"ingot::{self.signature.name}"):
+            return self._result(run(inputs))
+
+    def _run_flat(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        return operands.run(self._caller, self.signature, inputs, tensors=False)
 
     def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Runs on one value for each input port, and returns one for each output port."""
@@ -85,6 +106,11 @@ class EntryPoint:
             operands.as_complex(output) if index in self._complex_outputs else output
             for index, output in enumerate(outputs)
         )
+
+
+def _is_simple_constant(tree: Tree) -> TypeGuard[Fixed]:
+    """Whether an argument must be one value, which its type and `==` tell from all others."""
+    return isinstance(tree, Fixed) and type(tree.value) in (int, bool, str, type(None))
 
 
 @dataclass
