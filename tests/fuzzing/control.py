@@ -4,6 +4,7 @@ All values are small whole numbers, so both sides compute exactly and must take 
 """
 
 import argparse
+import gc
 import linecache
 import random
 import sys
@@ -51,6 +52,18 @@ STEPS = (
     "v = torch.cat([v[:4], b[:{m}]])",
     "v = v + s",
     "v = v[:0]",
+    "v = a[: int(s) % 3] * 1",
+    "v = v.unique()",
+    "v = v.unique_consecutive()",
+    "v = v.sort().values",
+    "v = v.cumsum(0) % 5 - 2",
+    "v = (v > {n}).nonzero()[:, 0].float()",
+    "v = b.masked_select(b != s)",
+    "v = torch.bincount(v.long() % 4).float()",
+    "v = b.repeat_interleave(b.long() % 3)",
+    "v = torch.arange(k % 4).float()",
+    "v = (v[:, None] * v[:2]).sum(1) % 3",
+    "a[a > {n}] = s",
     "s = (s + v.sum()) % 5 - 2",
     "s = a.max() if {test} else b.min()",
     "s = b[k % 4] * 1",
@@ -58,6 +71,8 @@ STEPS = (
     "i = len(v)",
     "k = int(s) % 3",
     "i, k = k, i",
+    "k = [3, 0, 2][int(s) % 3]",
+    "s = [a, b, v][k % 3].sum() % 5 - 2",
     "items.append(s + 1)",
     "items.append(items[-1] - 1)",
     "pieces.append(v * 1)",
@@ -65,12 +80,14 @@ STEPS = (
     "a, table['p'] = table['p'] * 1, a * 1",
 )
 ROUNDS = ("range({m} + 2)", "range(len(v))", "range(x.shape[0])", "range(k % 4)", "range(6)")
-MOST_DEPTH = 2
+ITEMS = ("v[:4] * 1", "v.tolist()")
+MOST_DEPTH, MOST_BLOCKS = 2, 4
 
 
 class Drawing:
     def __init__(self, seed):
         self.random, self.blocks = random.Random(seed), 0
+        self.most_blocks = self.random.randint(1, MOST_BLOCKS)
 
     def filled(self, options):
         choose, template = self.random.randint, self.random.choice(options)
@@ -86,7 +103,8 @@ class Drawing:
         return [f"    {x}" for _ in range(count) for x in self.statement(depth, in_loop)]
 
     def statement(self, depth, in_loop):
-        if depth >= MOST_DEPTH + in_loop or self.blocks > 3 or self.random.random() < 0.55:
+        is_full = depth >= MOST_DEPTH + in_loop or self.blocks == self.most_blocks
+        if is_full or self.random.random() < 0.55:
             return [self.filled(STEPS)]
         self.blocks += 1
         kind, name = self.random.random(), f"n{self.blocks}"
@@ -96,7 +114,9 @@ class Drawing:
             lines += [f"    {jump}" for jump in [self.random.choice(jumps)] if jump]
             has_else = self.random.random() < 0.4
             return lines + (["else:", *self.block(depth + 1, in_loop)] if has_else else [])
-        if kind < 0.8:
+        if kind < 0.65:
+            head = [f"for {name} in {self.filled(ITEMS)}:", f"    s = (s + {name}) % 5 - 2"]
+        elif kind < 0.8:
             head = [f"for {name} in {self.filled(ROUNDS)}:", f"    k = (k + {name}) % 5"]
         else:
             head = [f"{name} = 0", f"while {name} < 4 and ({self.test()}):", f"    {name} += 1"]
@@ -149,9 +169,13 @@ def main():
     options, tally = parser.parse_args(), Counter()
     if not options.no_sanitizers:
         restart_under_sanitizers()
+    import torch
+
     import ingot
 
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    gc.set_threshold(50_000)
     for seed in range(options.first, options.first + options.programs):
         try:
             check(seed, options.scripted)

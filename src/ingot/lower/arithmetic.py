@@ -1,6 +1,5 @@
 """Python's arithmetic on numbers that are known only at run time, as tensors of rank 0."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from ingot import torch_compat
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import FLOATS, HALVES, DType
 from ingot.ir.graph import Value
+from ingot.ir.primitives import Check
 from ingot.lower.complex_values import Complex, stored
 from ingot.lower.lowering import Number, RuntimeNumber, to_value
 
@@ -54,11 +54,39 @@ def _promoted(name: str, least: DType = DType.int64, swapped: bool = False) -> A
     return apply
 
 
+def _unwrapped(name: str, estimate: Arithmetic | None = None) -> Arithmetic:
+    """Python's integers have no limit, so a result that wraps around fails the run.
+
+    Wrapping moves it by 2**64 or more, which the same function of floats shows.
+    """
+
+    def apply(builder: Builder, *numbers: Number) -> Value:
+        result = _promoted(name)(builder, *numbers)
+        if result.dtype is DType.int64:
+            rough = (estimate or _promoted(name, DType.float64))(builder, *numbers)
+            error = builder.pointwise("sub", builder.cast(result, DType.float64), rough)
+            _require_in_range(builder, error, "an integer needs more than 64 bits")
+        return result
+
+    return apply
+
+
+def _require_in_range(builder: Builder, real: Value, message: str) -> None:
+    builder.emit(Check(message), builder.pointwise("lt", builder.pointwise("abs", real), 2.0**63))
+
+
+def _shifted(builder: Builder, number: Number, count: Number) -> Value:
+    factor = RuntimeNumber(_promoted("pow", DType.float64)(builder, 2, count))
+    return _promoted("mul")(builder, number, factor)
+
+
 def _rounded(name: str) -> Arithmetic:
     def apply(builder: Builder, number: Number) -> Value:
         value = as_tensor(builder, number)
-        whole = builder.pointwise(name, value) if value.dtype in FLOATS else value
-        return builder.cast(whole, DType.int64)
+        if value.dtype in FLOATS:
+            _require_in_range(builder, value, "a float that becomes an integer is NaN or too large")
+            value = builder.pointwise(name, value)
+        return builder.cast(value, DType.int64)
 
     return apply
 
@@ -70,15 +98,15 @@ def _choose(builder: Builder, condition: Number, *options: Number) -> Value:
 
 
 def _sum(builder: Builder, numbers: tuple[Number, ...]) -> Value:
-    values = (as_tensor(builder, number, DType.int64) for number in numbers)
-    return functools.reduce(functools.partial(builder.pointwise, "add"), values)
+    total, *others = numbers
+    for number in others:
+        total = RuntimeNumber(_unwrapped("add")(builder, total, number))
+    return as_tensor(builder, total, DType.int64)
 
 
 ARITHMETIC: Mapping[Any, Arithmetic] = {
-    **{
-        getattr(operator, name): _promoted(name)
-        for name in ("add", "sub", "mul", "neg", "abs", "pow", "eq", "ne", "lt", "le")
-    },
+    **{getattr(operator, x): _unwrapped(x) for x in ("add", "sub", "mul", "neg", "abs", "pow")},
+    **{getattr(operator, x): _promoted(x) for x in ("eq", "ne", "lt", "le")},
     **{
         function: _promoted(name, DType.float64)
         for name, function in torch_compat.SYMBOLIC_MATH.items()
@@ -88,7 +116,7 @@ ARITHMETIC: Mapping[Any, Arithmetic] = {
     operator.truediv: _promoted("div", DType.float64),
     operator.floordiv: _promoted("floor_divide"),
     operator.mod: _promoted("remainder"),
-    operator.lshift: _promoted("shift_left"),
+    operator.lshift: _unwrapped("shift_left", _shifted),
     operator.rshift: _promoted("shift_right"),
     operator.and_: _promoted("and", DType.bool),
     operator.or_: _promoted("or", DType.bool),

@@ -149,7 +149,7 @@ def _explain(
     if needs_values(error):
         return UnsupportedError(
             f"the model needs a plain number or truth{place}, which would depend on the values in "
-            "a tensor; index a tensor with it in place of a list, test it with if, or if it "
+            "a tensor; test it with if, index a tensor or a list with it, or if it "
             "always meets a condition, state that first, as in torch._check(kept.shape[0] > 0)"
         )
     text = str(error).split("The error above occurred")[0].strip() or type(error).__name__

@@ -297,3 +297,84 @@ def not_a_number_compares_false(x):
     if value >= 0:
         return x + 2
     return x + 3
+
+
+@program
+def lists_indexed_by_data(x):
+    best, counts = x.argmax(), [0, 0, 0]
+    for value in x:
+        counts[int(value.clamp(-1, 1))] += 1
+    rows = [x, x * 2, x[:2], -x, x + 1]
+    rows[best - 1] = x.sin()
+    scale = (0.5, 1.5, 2.5, 3.5, 4.5)[best.item()]
+    return rows[best].sum() * scale, rows[1], torch.tensor(counts)
+
+
+@program
+def dict_indexed_by_data(x):
+    best, gains, rows = int(x.argmax()), {4: 0.5, 1: 2.0}, {0: x, 2: -x, 3: x.sin()}
+    return x * gains[best] if best in gains else rows[best]
+
+
+@program
+def functions_chosen_by_data(x):
+    steps = [torch.sin, torch.cos, torch.relu]
+    for value in x[x > 0]:
+        x = steps[int(value * 7) % 3](x)
+    last = steps[x.argmax() % 3]
+    return last(x) + last(-x)
+
+
+@program
+def generators_that_test_data(x):
+    count = sum(1 for v in x if v > 0)
+    least = min(v * v for v in x if v > x.mean())
+    pairs = [a * b for a in x[x > 0] for b in x[:2] if a > b]
+    return x * count, least, sum(pairs, x[0] * 0)
+
+
+@program
+def numbers_of_a_dynamic_vector(x):
+    places, total = (x > 0).nonzero()[:, 0].tolist(), 0.0
+    for rank, place in enumerate(places):
+        total += x[place].item() * rank
+    return x[places] + total, len(places)
+
+
+@program
+def pieces_of_a_dynamic_axis(x):
+    kept, total = x[x > -0.5], x[:1] * 0
+    sums = [piece.softmax(0) for piece in kept.split(2)]
+    for value in kept.unbind():
+        total = total * 2 + value
+    return torch.cat(sums), total
+
+
+@program
+def matches_a_number(x):
+    match int(x.argmax()):
+        case 0 | 1:
+            return x + 1
+        case 2 if x[0] > 0:
+            x = x * 2
+        case 3:
+            x = -x
+        case _:
+            x = x.sin()
+    return x
+
+
+@program
+def truth_that_is_a_tensor_or_a_bool(x):
+    done, rounds = False, 0
+    while not done:
+        x, rounds = x / 2, rounds + 1
+        done = x.abs().max() < 0.2 or rounds > 2
+    return x
+
+
+@program
+def sizes_from_floats(x):
+    count = int(x.abs().sum() * 0.5) + 1
+    top = x.topk(math.ceil(x[0].abs().item()) % 3).values
+    return torch.arange(count), top, x[: round(x[1].item() * 2)]

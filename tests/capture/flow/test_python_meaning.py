@@ -131,11 +131,96 @@ def asks_for_strides(x):
     return x * (square.t() if x[0] > 0 else square + 1).stride(0)
 
 
-@pytest.mark.parametrize("function", [asks_which_tensor, asks_for_strides])
+def inverts_a_truth_of_either_type(x):
+    truth = False
+    for value in x[x > 0]:
+        truth = value > 2
+    return x * ~truth
+
+
+@pytest.mark.parametrize(
+    "function", [asks_which_tensor, asks_for_strides, inverts_a_truth_of_either_type]
+)
 def test_a_question_that_a_merge_could_not_answer_is_asked_on_each_path(function):
-    agrees(function, [UP, DOWN])
+    agrees(function, [UP, DOWN, -UP])
 
 
 def test_a_dtype_that_depends_on_which_number_won_is_refused():
     with pytest.raises(ingot.UnsupportedError, match=r"float32.*int64.*test_python_meaning.py:"):
         import_source(scales_integers_by_either_type, (UP,))
+
+
+def adds(n):
+    low, high = 0, 1
+    for _ in range(n):
+        low, high = high, low + high
+    return low % 1000
+
+
+@pytest.mark.parametrize(
+    ("compute", "fits", "too_large"),
+    [
+        (adds, 91, 93),
+        (lambda n: n * n * n, 2**21 - 1, 2**21),
+        (lambda n: -5 - n, 2**63 - 5, 2**63 - 4),
+        (lambda n: n**4, 2**15, 2**16),
+        (lambda n: 3 << n, 61, 62),
+        (lambda n: int(n * 1e18), 9, 10),
+    ],
+)
+def test_an_integer_beyond_64_bits_is_an_error(compute, fits, too_large):
+    model = ingot.compile(lambda x: compute(x.item()), (torch.tensor(2),))
+    assert model(torch.tensor(fits)) == compute(fits)
+    with pytest.raises(ingot.InputError, match=r"64 bits|too large"):
+        model(torch.tensor(too_large))
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
+        self.gains = [1.0, 2.0, 3.0]
+
+    def forward(self, x):
+        best = int(x[0])
+        return self.experts[best](x) * self.gains[best]
+
+
+def test_a_module_is_chosen_by_data_and_its_index_is_checked():
+    module = Routed().eval()
+    agrees(module, [UP, DOWN, UP + 1, DOWN - 2])
+    with pytest.raises(ingot.InputError, match="IndexError"):
+        ingot.compile(module, (UP,))(UP + 2)
+
+
+def test_the_jit_sees_a_change_to_a_list_that_data_indexes():
+    module = Routed().eval()
+    jitted = ingot.jit(module, fallback=False)
+    with torch.no_grad():
+        for gain in 2.0, 7.0:
+            module.gains[1] = gain
+            assert_same(jitted(UP), module(UP))
+
+
+class SharesItsState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total, self.best = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.ones(3))
+
+    def forward(self, x):
+        self.total += x
+        if x[0] < 0:
+            self.best = self.total
+        return self.total - 2 * self.best
+
+
+def test_state_that_is_one_tensor_on_some_paths_only_is_refused():
+    with pytest.raises(ingot.UnsupportedError, match="shares its memory on some paths"):
+        import_source(SharesItsState().eval(), (UP,))
+
+
+def test_the_rank_that_squeeze_gives_is_checked():
+    model = ingot.compile(lambda x: x * x[x > 0].squeeze().dim(), (UP,))
+    assert_same(model(-DOWN), -DOWN)
+    with pytest.raises(ingot.InputError, match="squeeze"):
+        model(DOWN)

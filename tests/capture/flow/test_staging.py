@@ -344,8 +344,17 @@ def recurses_on_data(x):
     return recurses_on_data(x - 1) * 2 if x.sum() > 0 else x
 
 
-def indexes_a_list_by_data(x):
-    return x * [1, 2, 3][int(x.argmax())]
+def sorts_by_data(x):
+    return torch.stack(sorted(x))
+
+
+def writes_to_a_slice_of_a_list(x):
+    found = [x * 1]
+    if x[0] > 0:
+        found.append(x * 2)
+    for last in found[-1:]:
+        last += 1
+    return torch.stack(found)
 
 
 @pytest.mark.parametrize(
@@ -359,7 +368,8 @@ def indexes_a_list_by_data(x):
         (writes_to_an_item_of_a_list, "write in place"),
         (extends_the_list_of_its_loop, "changes the length of a list"),
         (recurses_on_data, "calls itself.*while"),
-        (indexes_a_list_by_data, "values in a tensor; index a tensor"),
+        (sorts_by_data, "values in a tensor; test it with if"),
+        (writes_to_a_slice_of_a_list, "write in place"),
     ],
 )
 def test_what_cannot_be_staged_is_refused(function, text):

@@ -1,7 +1,7 @@
 """Python's arithmetic on numbers from data, with Python's meaning.
 
-The tracer computes with SymPy, for which `x == x` always holds and nothing overflows. So floats go
-through tensors here, and what would raise in Python, or need more than 64 bits, is checked.
+The tracer computes with SymPy, for which `x == x` always holds. So floats go through tensors here,
+and what would raise in Python is checked.
 """
 
 import functools
@@ -30,10 +30,6 @@ def _whole(number: Any) -> Tensor:
     return scalars.boxed(number, torch.int64)
 
 
-def _require_64_bits(estimate: Tensor) -> None:
-    scalars.check(estimate.abs() < 2.0**63, "an integer needs more than 64 bits")
-
-
 def _binary(name: str, left: Any, right: Any) -> Any:
     """`NotImplemented` where the tracer's own arithmetic is right."""
     dtypes, apply = {scalars.dtype_of(left), scalars.dtype_of(right)}, getattr(operator, name)
@@ -43,22 +39,23 @@ def _binary(name: str, left: Any, right: Any) -> Any:
         if name in _DIVISIONS and (isinstance(right, torch_compat.Symbolic) or right == 0):
             scalars.check(_real(right) != 0, "ZeroDivisionError: division by zero")
         return apply(_real(left), _real(right)).item()
-    if name == "mul" and not any(type(x) is int and abs(x) < 2 for x in (left, right)):
-        _require_64_bits(_real(left) * _real(right))
     if name == "pow" and isinstance(right, torch.SymInt):
         scalars.check(_whole(right) >= 0, "an integer has a negative power; make it a float")
-        _require_64_bits(_real(left) ** _real(right))
+        estimate = _real(left) ** _real(right)
+        scalars.check(estimate.abs() < 2.0**63, "an integer needs more than 64 bits")
     elif name != "xor":
         return NotImplemented
     return apply(_whole(left), _whole(right)).item()
 
 
-def _round(number: Any, digits: int | None = None) -> Any:
-    if digits is not None or not (
-        isinstance(number, torch.SymFloat) and facts.is_from_data(number)
-    ):
+def _rounded(name: str, number: Any, digits: int | None = None) -> Any:
+    """Gives the integer a symbol of its own, so that it can be a size."""
+    is_real = isinstance(number, torch.SymFloat) and facts.is_from_data(number)
+    if digits is not None or not is_real:
         return NotImplemented
-    return _real(number).round().long().item()
+    whole = getattr(_real(number), name)()
+    scalars.check(whole.abs() < 2.0**63, "a float that becomes an integer is NaN or too large")
+    return whole.long().item()
 
 
 def _reflected(name: str, right: Any, left: Any) -> Any:
@@ -79,14 +76,18 @@ def _reflected_if_sympy_errs(name: str, right: Any, left: Any) -> Any:
     return _if_sympy_errs(name, left, right)
 
 
+_ROUNDINGS = {
+    f"__{x}__": functools.partial(_rounded, x) for x in ("round", "trunc", "floor", "ceil")
+}
 CORRECTIONS: dict[str, Callable[..., Any]] = {
+    **_ROUNDINGS,
     **{f"__{x}__": functools.partial(_if_sympy_errs, x) for x in (*_COMPARISONS, *_REFLECTED)},
     **{f"__r{x}__": functools.partial(_reflected_if_sympy_errs, x) for x in _REFLECTED},
 }
 METHODS: dict[str, Callable[..., Any]] = {
     **{f"__{x}__": functools.partial(_binary, x) for x in (*_COMPARISONS, *_REFLECTED)},
     **{f"__r{x}__": functools.partial(_reflected, x) for x in _REFLECTED},
-    "__round__": _round,
+    **_ROUNDINGS,
     "__invert__": lambda number: -1 - number,
     "__divmod__": lambda left, right: (left // right, left % right),
 }

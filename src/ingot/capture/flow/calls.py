@@ -14,16 +14,27 @@ from ingot.torch_compat import Symbolic
 
 NAMES = frozenset(
     {"bool", "len", "min", "max", "any", "all", "sum", "isinstance", "type", "is_tensor", "list"}
+    | {"tolist"}
     | {function.__name__ for function in scalars.ON_NUMBERS}
 )
 """The functions that `FlowRuntime.callee` may replace."""
-SEQUENCE_NAMES = ("range", "enumerate", "zip", "reversed")
+SEQUENCE_NAMES = ("range", "enumerate", "zip", "reversed", "split", "unbind")
+METHODS = ("tolist", "split", "unbind")
+"""Those of these names that are methods of a tensor."""
 
 _PLAIN_TYPES = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
 
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, Tensor | Symbolic)
+
+
+def listed_vector(function: Any) -> Tensor | None:
+    """If a function is the `tolist` of a real vector whose length is dynamic, that vector."""
+    owner = getattr(function, "__self__", None)
+    if not (isinstance(owner, Tensor) and function.__name__ == "tolist") or owner.is_complex():
+        return None
+    return owner if [*map(type, owner.shape)] == [torch.SymInt] else None
 
 
 def symbolic_call(function: Any, args: Any, kwargs: Any) -> Any:
@@ -77,6 +88,11 @@ def sequence_call(function: Any, args: Any, kwargs: Any) -> Any:
     if function is range and any(map(is_traced, args)):
         start, stop, step = (*((0,) if len(args) == 1 else ()), *map(scalars.number, args), 1)[:3]
         return sequence_of_range(start, stop, step)
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, Tensor) or function in (torch.split, torch.unbind):
+        operands = (owner, *args) if isinstance(owner, Tensor) else args
+        cut = _pieces if function.__name__ == "split" else _slices
+        return cut(*operands, **kwargs) or function(*args, **kwargs)
     first = indexable(args[0]) if args else None
     if first and function is enumerate:
         (offset,) = (*args[1:], *kwargs.values()) or (0,)
@@ -89,6 +105,25 @@ def sequence_call(function: Any, args: Any, kwargs: Any) -> Any:
         count = functools.reduce(torch.sym_min, (part.count for part in parts))
         return Indexable(count, lambda at: tuple(part.item(at) for part in parts))
     return function(*args, **kwargs)
+
+
+def _slices(input: Tensor, dim: int = 0) -> Indexable | None:
+    """`unbind`, if its axis is dynamic."""
+    if isinstance(count := input.shape[dim], int):
+        return None
+    return Indexable(count, functools.partial(input.select, dim))
+
+
+def _pieces(
+    tensor: Tensor, split_size: Any = None, dim: int = 0, *, split_size_or_sections: Any = None
+) -> Indexable | None:
+    """`split` into equal pieces, if its axis is dynamic. An empty tensor gives one piece."""
+    size, step = tensor.shape[dim], split_size_or_sections if split_size is None else split_size
+    if isinstance(size, int) or not isinstance(step, int) or step < 1:
+        return None
+    before = (slice(None),) * (dim % tensor.ndim)
+    count = torch.sym_max((size + step - 1) // step, 1)
+    return Indexable(count, lambda at: tensor[(*before, slice(at * step, at * step + step))])
 
 
 def sequence_of_range(start: Any, stop: Any, step: Any) -> Indexable:

@@ -57,7 +57,7 @@ class Conversion:
         self._heap: Heap | None = None
         self._unreadable: set[Site | None] = set()
         self._forks: dict[Site, set[Site]] = {}
-        self.runtime = FlowRuntime(optional, self._forks, self.learn)
+        self.runtime = FlowRuntime(optional, self._forks, self._learn_rewriting)
         self._functions: set[Site] = set()
         """The first line of each outermost function to rewrite."""
         self._splits: set[Site] = set()
@@ -71,6 +71,14 @@ class Conversion:
 
     def learn(self, failure: BaseException) -> bool:
         """Returns whether a trace that has failed in this way is worth another try."""
+        if self._learn_rewriting(failure):
+            return True
+        error = failure.error if isinstance(failure, FailedPath) else failure
+        frames = origins.user_frames(traceback.extract_tb(error.__traceback__))
+        return needs_values(error) and any(map(self._decide_at, frames[-1:]))
+
+    def _learn_rewriting(self, failure: BaseException) -> bool:
+        """All that a loop learns: if it needs its counter in Python, it had better be unrolled."""
         error = failure.error if isinstance(failure, FailedPath) else failure
         self._note_functions(error)
         if torch_compat.violates_dynamic_shapes(error):
@@ -84,12 +92,18 @@ class Conversion:
             return any(list(map(self.add, origins.user_frames(error.stack))))
         if (asking := asking_frame(traceback.extract_tb(error.__traceback__))) is None:
             return False
-        site = Site(asking.filename, asking.lineno or 0)
-        if isinstance(error, TypeError) and "SymBool" in str(error) and site not in self._deciding:
-            self._deciding.add(site)
-            self._rewritten.clear()
-            return self.add(asking) or True
+        if isinstance(error, TypeError) and "SymBool" in str(error):
+            return self._decide_at(asking)
         return needs_values(error) and self.add(asking)
+
+    def _decide_at(self, frame: FrameSummary) -> bool:
+        site = Site(frame.filename, frame.lineno or 0)
+        if site in self._deciding:
+            return False
+        self._deciding.add(site)
+        self._rewritten.clear()
+        self.add(frame)
+        return True
 
     def note_guard(self, frame: FrameType) -> None:
         """Takes a frame that restricts a dynamic size. An assertion does so rightly."""

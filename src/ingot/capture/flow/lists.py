@@ -102,6 +102,12 @@ class GrowingList:
         self._log, self.parts = log, tuple(parts)
         """Items, and chunks of them."""
 
+    @classmethod
+    def of_numbers(cls, log: TensorLog, vector: Tensor) -> "GrowingList":
+        whole = torch.bool if vector.dtype is torch.bool else torch.int64
+        rows = vector.to(torch.float64 if vector.is_floating_point() else whole, copy=True)
+        return cls(log, [Chunk(ItemFormat(rows.dtype, None), rows, rows.shape[0])])
+
     @property
     def length(self) -> Any:
         return sum(map(count_of, self.parts))
@@ -175,6 +181,10 @@ class GrowingList:
 
         if func is torch.tensor or func is torch.as_tensor:
             return args[0].as_tensor(*args[1:], **kwargs or {})
+        if func is Tensor.__getitem__ or func is Tensor.__setitem__:
+            entries = args[1] if type(args[1]) is tuple else args[1:2]
+            index = tuple(x._as_index() if type(x) is cls else x for x in entries)
+            return func(args[0], index, *args[2:])
         if func is not torch.stack and func not in _JOINING:
             _refuse(f"calls {func.__name__} on")
         return joined(*args, **kwargs or {})
@@ -205,6 +215,12 @@ class GrowingList:
             # Eager would give an empty list the default dtype.
             scalars.require(self.length > 0, "torch.tensor of an empty list needs a dtype")
         return rows.to(dtype or (torch.get_default_dtype() if is_float else format.dtype))
+
+    def _as_index(self) -> Tensor:
+        rows, format = self._rows(None)
+        if format.rank is not None or format.dtype is not torch.int64:
+            _refuse("indexes a tensor with other items than integers in")
+        return rows
 
     def _tensors(self) -> list[Any]:
         return [x.rows if isinstance(x, Chunk) else x for x in self.parts]

@@ -415,7 +415,7 @@ def _fits(leaf: Any, tensor: Tensor) -> bool:
     if isinstance(leaf, Tensor):
         return (leaf.dtype, leaf.ndim) == (tensor.dtype, tensor.ndim)
     dtype = scalars.dtype_of(leaf)
-    if tensor.ndim or dtype is torch.bool:
+    if tensor.ndim:
         return False
     if tensor.dtype is torch.float32 and type(leaf) is float:
         return leaf == 0 or not math.isfinite(leaf) or _FLOAT32.tiny < abs(leaf) < _FLOAT32.max

@@ -26,6 +26,9 @@ RUNTIME = "\0the runtime of staged control flow"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await)
+_EXHAUSTING = ("sum", "min", "max", "list")
+"""The builtins that take all the items of a generator at once."""
+_ITEMS, _INDEX = "_ingot_items", "_ingot_index"
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class RewriteRequest:
     split: Collection[int] = ()
     """The lines of the statements that take the code after them into each of their paths."""
     deciding: Collection[int] = ()
-    """The lines of the calls that cannot take a symbolic truth, and are made for both values."""
+    """The lines that need plain values: their calls and subscripts get a path for each value."""
 
 
 def rewritten(definition: Any, request: RewriteRequest) -> Any:
@@ -161,13 +164,33 @@ class _Function(ast.NodeTransformer):
         out.append(_at_head(ast.If(test, [ast.Return(_load("_ingot_exit"))], []), at))
 
     def _is_split(self, node: Any) -> bool:
+        if isinstance(node, ast.Assign) and self._is_lookup(node.value):
+            return node.lineno in self._request.split
         if not isinstance(node, ast.If | ast.While | ast.For):
             return False
         inner = (*node.body, *node.orelse) if isinstance(node, ast.If) else ()
         return node.lineno in self._request.split or any(map(self._is_split, map(_as_if, inner)))
 
+    def _is_deciding(self, node: Any) -> bool:
+        return any(syntax_trees.covers(node, line) for line in self._request.deciding)
+
+    def _is_lookup(self, node: Any) -> bool:
+        return (
+            isinstance(node, ast.Subscript)
+            and self._is_deciding(node)
+            and not isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
+            and getattr(node.slice, "id", None) != _INDEX
+        )
+
+    def _operands(self, lookup: ast.Subscript) -> list[Any]:
+        """Takes the operands out of a subscript, and leaves two parameters in their place."""
+        operands = [self._site(lookup), self.visit(lookup.value), self.visit(lookup.slice)]
+        lookup.value, lookup.slice = _load(_ITEMS), _load(_INDEX)
+        return operands
+
     def _block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         out: list[ast.stmt] = []
+        statements = [x for statement in statements for x in self._without_match(statement)]
         for position, statement in enumerate(map(_as_if, statements)):
             is_split = self._is_split(statement)
             self._statement(out, statement, statements[position + 1 :] if is_split else [])
@@ -175,14 +198,45 @@ class _Function(ast.NodeTransformer):
                 break
         return out
 
+    def _without_match(self, node: Any) -> list[ast.stmt]:
+        """Makes `if` statements of a `match` whose patterns only compare with values."""
+        if not isinstance(node, ast.Match):
+            return [node]
+        name, chain = f"_ingot_{next(self._numbers)}", list[ast.stmt]()
+        for case in reversed(node.cases):
+            if (test := _test_of_pattern(case.pattern, name)) is None:
+                return [node]
+            test = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test
+            always = isinstance(test, ast.Constant)
+            chain = (
+                case.body if always else [_at_head(ast.If(test, case.body, chain), case.pattern)]
+            )
+        subject = _at_head(ast.Assign([ast.Name(name, ast.Store())], node.subject), node)
+        return list(map(ast.fix_missing_locations, (subject, *chain)))
+
     def _statement(self, out: list[ast.stmt], node: Any, rest: Sequence[ast.stmt]) -> None:
         """`rest` is the remainder of the block, if the statement takes that in."""
 
         def nested(*statements: ast.stmt) -> ast.expr:
             return self._nested(out, statements, node)
 
+        def at_index(lookup: Any) -> None:
+            operands = self._operands(lookup)
+            use = self._define(out, self._block([node, *rest]), node, _ITEMS, _INDEX)
+            self._propagate(out, _call("at_index", *operands, use), node)
+
         site = self._site(node)
         match node:
+            case ast.Assign(_, lookup) if self._is_split(node):
+                at_index(lookup)
+            case ast.Assign([lookup], value) if self._is_lookup(lookup):
+                node.value = _load(name := f"_ingot_{next(self._numbers)}")  # It comes first.
+                out += self._block(
+                    [_at_head(ast.Assign([ast.Name(name, ast.Store())], value), node)]
+                )
+                at_index(lookup)
+            case ast.AugAssign(lookup) if self._is_lookup(lookup):
+                at_index(lookup)
             case ast.If(test, body, orelse):
                 arms = nested(*body, *copy.deepcopy(rest)), nested(*orelse, *rest)
                 self._propagate(out, _call("branch", site, self._test(test), *arms), node)
@@ -348,19 +402,43 @@ class _Function(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         (loop, *more) = node.generators
-        if more or loop.is_async or not _can_delay(node):
+        if any(x.is_async for x in node.generators) or not _can_delay(node):
             return self.generic_visit(node)
+        added = ast.ListComp(node.elt, more) if more else ast.List([node.elt], ast.Load())
         test = ast.copy_location(ast.BoolOp(ast.And(), [*loop.ifs, ast.Constant(True)]), node)
         kept = self._test(ast.fix_missing_locations(test)) if loop.ifs else ast.Constant(True)
-        pair = ast.Tuple([kept, _thunk(self.visit(node.elt))], ast.Load())
+        pair = ast.Tuple([kept, _thunk(self.visit(ast.copy_location(added, node)))], ast.Load())
         only = ast.comprehension(loop.target, ast.Tuple([_load("_ingot_item")], ast.Load()), [], 0)
         each = _thunk(ast.copy_location(ast.ListComp(pair, [only]), node), "_ingot_item")
         call = _call("comprehension", self._site(node), self._iterable(loop.iter), each)
         return ast.copy_location(call, node)
 
+    def _through_index(self, node: Any) -> Any:
+        """Puts a chain such as `experts[best].layer(x)` into the arms of its subscript, if any."""
+        lookup = node
+        while isinstance(lookup, ast.Call | ast.Attribute):
+            lookup = lookup.func if isinstance(lookup, ast.Call) else lookup.value
+        is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+        if not (is_read and self._is_lookup(lookup) and _can_delay(node)):
+            return None
+        operands = self._operands(lookup)
+        use = _thunk(self.visit(node), _ITEMS, _INDEX)
+        return ast.copy_location(_call("through_index", *operands, use), node)
+
+    def visit_Subscript(self, node: Any) -> Any:
+        return self._through_index(node) or self.generic_visit(node)
+
+    visit_Attribute = visit_Subscript
+
     def visit_Call(self, node: ast.Call) -> Any:
-        self.generic_visit(node)
+        if chain := self._through_index(node):
+            return chain
         name, parameters = _callee_name(node), self._definition.args
+        match node.args:
+            case [ast.GeneratorExp(item, loops), *_] if name in _EXHAUSTING:
+                if self._is_deciding(node):
+                    node.args[0] = ast.copy_location(ast.ListComp(item, loops), node)
+        self.generic_visit(node)
         if (
             name == "super"
             and not node.args
@@ -369,7 +447,7 @@ class _Function(ast.NodeTransformer):
             node.args = [_load("__class__"), _load(given[0].arg)]
         elif name in calls.NAMES:
             node.func = ast.copy_location(_call("callee", self._site(node), node.func), node.func)
-        elif any(syntax_trees.covers(node, line) for line in self._request.deciding):
+        elif self._is_deciding(node):
             node.func = ast.copy_location(_call("deciding", self._site(node), node.func), node.func)
         return node
 
@@ -378,6 +456,23 @@ def _callee_name(call: ast.Call) -> str | None:
     match call.func:
         case ast.Name(id=name) | ast.Attribute(ast.Name(id="math" | "torch"), name):
             return name
+        case ast.Attribute(_, name) if name in calls.METHODS:
+            return name
+    return None
+
+
+def _test_of_pattern(pattern: ast.pattern, subject: str) -> ast.expr | None:
+    """None for a pattern that takes its subject apart, or binds a name."""
+    match pattern:
+        case ast.MatchValue(value):
+            return ast.Compare(_load(subject), [ast.Eq()], [value])
+        case ast.MatchSingleton(value):
+            return ast.Compare(_load(subject), [ast.Is()], [ast.Constant(value)])
+        case ast.MatchAs(None, None):
+            return ast.Constant(True)
+        case ast.MatchOr(patterns):
+            tests = [x for each in patterns if (x := _test_of_pattern(each, subject))]
+            return ast.BoolOp(ast.Or(), tests) if len(tests) == len(patterns) else None
     return None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ingot import torch_compat
-from ingot.capture.flow import calls, scalars
+from ingot.capture.flow import calls, lookups, scalars
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.forks import forked
@@ -130,18 +130,34 @@ class FlowRuntime:
         return loop.run(otherwise, rest)
 
     def comprehension(self, line: _Line, items: Any, each: Callable[[Any], Any]) -> Any:
-        """`each` takes an item, and gives a list of one pair: whether to keep it, and its maker."""
-        made = cell_place(types.CellType([]), "a list")
+        """`each` gives a list of one pair for an item: its test, and a maker of what it adds."""
 
-        def round(item: Any) -> Any:
+        def extended(made: Any, item: Any) -> Any:
             ((is_kept, make),) = each(item)
-            return self.branch(line, is_kept, lambda: _append(made, make()), None)
+            return self.choose(line, is_kept, lambda: made + make(), lambda: made)
+
+        return self._folded(line, items, [], extended)
+
+    def _folded(self, line: _Line, items: Any, first: Any, step: Callable[[Any, Any], Any]) -> Any:
+        """`functools.reduce`, as a loop that can be staged."""
+        stager, so_far = self._stager, cell_place(types.CellType(first), "what it has so far")
 
         def body() -> Exit:
-            self.for_loop(line, items, round)
-            return self.returns(self._stager.read(made))
+            self.for_loop(line, items, lambda item: so_far.set(step(stager.read(so_far), item)))
+            return self.returns(stager.read(so_far))
 
-        return self._stager.function(body, [made], ())
+        return stager.function(body, [so_far], ())
+
+    def at_index(self, line: _Line, items: Any, index: Any, use: Callable[..., Any]) -> Exit | None:
+        """Runs statements that subscript `items`. `use` takes those and a plain index."""
+        return lookups.for_each_position(self._stager, Site(*line), items, index, use)
+
+    def through_index(self, line: _Line, items: Any, index: Any, use: Callable[..., Any]) -> Any:
+        """Like `at_index`, for an expression."""
+        if self._stager.is_staging and (number := lookups.number_at(items, index)) is not None:
+            return use([number], 0)
+        run = functools.partial(self.at_index, line, items, index)
+        return self._stager.function(lambda: run(lambda *x: self.returns(use(*x))), [], ())
 
     def choose(self, line: _Line, test: Any, then: _Thunk, otherwise: _Thunk) -> Any:
         stager = self._stager
@@ -237,7 +253,7 @@ class FlowRuntime:
             items = container.as_tensor(item.dtype if is_narrow else torch.float64)
             return self._stager.truth((items == item).any())
         is_number = isinstance(item, torch_compat.Symbolic)
-        kinds = (list, tuple, set, frozenset, range) if is_number else (list, tuple)
+        kinds = (list, tuple, set, frozenset, range, dict) if is_number else (list, tuple)
         if type(container) in kinds and (
             calls.is_traced(item) or any(map(calls.is_traced, container))
         ):
@@ -285,6 +301,8 @@ class FlowRuntime:
             return self._connect(line, function is all, following(), following)
         if args and any(function is x for x in (isinstance, type, torch.is_tensor)):
             self._stager.log.ambiguities.require_known_type(args[0])
+        if (vector := calls.listed_vector(function)) is not None:
+            return GrowingList.of_numbers(self._stager.log, vector)
         if function is builtins.min or function is builtins.max:
             return self._extreme(line, function, args, kwargs)
         return calls.symbolic_call(function, args, kwargs)
@@ -304,16 +322,19 @@ class FlowRuntime:
         return combined
 
     def _extreme(self, line: _Line, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        items = list(args[0]) if len(args) == 1 else args
-        # The tracer's own `min` and `max` make a float of an `int` that is compared with one.
-        is_mixed = {float, torch.SymInt} <= set(map(type, items))
-        if kwargs or not (is_mixed or any(map(scalars.is_inexact_or_tensor, items))):
-            return function(items, **kwargs) if len(args) == 1 else function(*args, **kwargs)
         beats = operator.gt if function is builtins.max else operator.lt
 
         def better(best: Any, other: Any) -> Any:
             return self.choose(line, beats(other, best), lambda: other, lambda: best)
 
+        if len(args) == 1 and not kwargs and type(found := args[0]) is GrowingList:
+            scalars.require(found.length > 0, "ValueError: min() or max() of an empty list")
+            return self._folded(line, found, found[0], better)
+        items = list(args[0]) if len(args) == 1 else args
+        # The tracer's own `min` and `max` make a float of an `int` that is compared with one.
+        is_mixed = {float, torch.SymInt} <= set(map(type, items))
+        if kwargs or not (is_mixed or any(map(scalars.is_inexact_or_tensor, items))):
+            return function(items, **kwargs) if len(args) == 1 else function(*args, **kwargs)
         return functools.reduce(better, items)
 
 
@@ -322,7 +343,3 @@ _EXHAUSTED = object()
 
 def _exhausted() -> object:
     return _EXHAUSTED
-
-
-def _append(place: Any, item: Any) -> None:
-    place.get().append(item)

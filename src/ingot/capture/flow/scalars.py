@@ -93,11 +93,7 @@ def require(truth: Any, message: str) -> None:
 
 def as_int(value: Any) -> Any:
     value = number(value)
-    return (
-        _untyped.sym_ite(value, 1, 0)
-        if isinstance(value, torch.SymBool)
-        else _untyped.sym_int(value)
-    )
+    return _untyped.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else math.trunc(value)
 
 
 def as_float(value: Any) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -37,6 +38,8 @@ _METADATA = (
 _VIEWS_IF_POSSIBLE = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 _LAYOUT_QUERIES = ("is_contiguous", "stride", "as_strided", "storage_offset")
 _AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|floordiv|mod|pow)__|(add|sub|mul|div)_")
+_UNLIKE_ON_BOOLS = ("__invert__", "add", "add_", "__add__", "__radd__", "__iadd__")
+"""Python takes a `bool` for an integer in these, and PyTorch does not."""
 _RESHAPES = frozenset(
     f"{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "resize", "resize_as", "set")
 )
@@ -214,6 +217,9 @@ class TensorLog(TorchFunctionMode):
         first = args[0] if args and isinstance(args[0], Tensor) else None
         if first is not None:
             memory = torch_compat.memory_id(first)
+            if first.dtype is torch.bool and name in _UNLIKE_ON_BOOLS:
+                for operand in args:
+                    self.ambiguities.require_known_type(operand)
             if self.ambiguities.of(first) and (augmented := _AUGMENTED.fullmatch(name)):
                 # This changes a tensor, but not a number. So no other name may see either.
                 self.aliases.write(memory)
