@@ -2,6 +2,7 @@
 #   make demo                  build a small model, check it, and print its size and speed
 #   make test [TORCH=x.y.z]    lint, type-check and test
 #   make sweeps                the tests that take too long for `make test`
+#   make packages              compile other packages' programs, with the PyTorch of torchvision
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
 #   make dependencies [ARGS=-h] record what each operator depends on, for runtimes
@@ -15,7 +16,8 @@
 
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
-TORCH ?= $(PINNED_TORCH)
+VISION_TORCH := 2.14.1
+TORCH ?= $(if $(filter packages,$(MAKECMDGOALS)),$(VISION_TORCH),$(PINNED_TORCH))
 VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
@@ -23,7 +25,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-files replay windows
+.PHONY: torch demo test sweeps packages gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-files replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -38,6 +40,9 @@ test: $(VENV)/.has-tools
 
 sweeps: $(VENV)/.has-tools
 	$(RUN) pytest -n 2 -m sweep $(ARGS)
+
+packages: $(VENV)/.has-models
+	$(RUN) pytest tests/e2e/packages.py tests/lower/ops/test_torchvision.py -m '' $(ARGS)
 
 gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
@@ -100,5 +105,9 @@ $(VENV)/.has-tools: requirements-dev.txt $(VENV)/.has-package
 	touch $@
 
 $(VENV)/.has-peers: benchmarks/requirements.txt $(VENV)/.has-package
+	$(INSTALL) torch==$(TORCH) --requirement $<
+	touch $@
+
+$(VENV)/.has-models: tests/e2e/packages.txt $(VENV)/.has-package
 	$(INSTALL) torch==$(TORCH) --requirement $<
 	touch $@

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import ingot
-from benchmarks import timing
+from benchmarks import detectors, timing
 from benchmarks.report import table
 
 ROUNDS = 7
@@ -133,14 +133,9 @@ def silero() -> Program:
     return Program(torch.jit.load(folder / "silero_vad.jit"), (chunk, 16000), peers)
 
 
-def ssdlite() -> Program:
-    detection = importlib.import_module("torchvision.models.detection")
-    detector = detection.ssdlite320_mobilenet_v3_large(weights_backbone=None)
-    for module in detector.modules():  # Otherwise random weights let the signal die out.
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    detector.head(list(detector.backbone(torch.rand(2, 3, 320, 320) * 2 - 1).values()))
-    image, script = torch.rand(3, 320, 320), torch.jit.script(detector.eval())
+def ssdlite(candidates: int) -> Program:
+    image = torch.rand(3, 320, 320)
+    script = torch.jit.script(detector := detectors.ssdlite(image, candidates))
     whole = Boxes(detector).eval()
     peers = {"TorchScript": lambda: script([image])[1][0]["scores"]}
     return Program(whole, (image,), peers | {"ONNX Runtime": exported(whole, (image,))})
@@ -152,7 +147,8 @@ PROGRAMS: dict[str, Callable[[], Program]] = {
     "silero": silero,
     "early_exits": lambda: Program(EarlyExits().eval(), (torch.randn(6),)),
     "long_loop": lambda: Program(LongLoop().eval(), (torch.randn(1000, 1, 16),)),
-    "ssdlite": ssdlite,
+    "ssdlite": lambda: ssdlite(500),
+    "ssdlite_crowded": lambda: ssdlite(10_000),
 }
 
 
@@ -218,7 +214,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="PROGRAM", help=", ".join(PROGRAMS))
     has_vision = importlib.util.find_spec("torchvision")
-    names = parser.parse_args().names or [x for x in PROGRAMS if has_vision or x != "ssdlite"]
+    names = parser.parse_args().names or [x for x in PROGRAMS if has_vision or "ssdlite" not in x]
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
