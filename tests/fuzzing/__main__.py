@@ -24,6 +24,9 @@ def parse_arguments():
     parser.add_argument(
         "--batch", type=int, default=20, metavar="N", help="programs in one compile"
     )
+    parser.add_argument(
+        "--control", action="store_true", help="draw branches, loops and sizes from data"
+    )
     parser.add_argument("--no-sanitizers", action="store_true")
     return parser.parse_args()
 
@@ -47,7 +50,7 @@ def restart_under_sanitizers():
     os.execve(sys.executable, sys.orig_argv, os.environ | changes)
 
 
-def drawn(count, seed):
+def drawn(count, seed, with_control):
     """That many programs. Hypothesis likes to vary only the end, so they must start differently."""
     import hypothesis
 
@@ -64,9 +67,9 @@ def drawn(count, seed):
             phases=[hypothesis.Phase.generate],
             suppress_health_check=list(hypothesis.HealthCheck),
         )
-        @hypothesis.given(programs())
+        @hypothesis.given(programs(with_control))
         def collect(program):
-            if len(program.lines) >= 3 and program.results:
+            if len(program.lines) >= 3 and program.results and program.has_control == with_control:
                 found.setdefault((program.lines[:3], program.inputs[:2]), program)
 
         collect()
@@ -133,7 +136,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
-    programs, tally = drawn(options.programs, options.seed), Counter()
+    programs, tally = drawn(options.programs, options.seed, options.control), Counter()
     gc.freeze()
     gc.set_threshold(50_000)
     for start in range(0, len(programs), options.batch):

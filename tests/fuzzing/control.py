@@ -5,7 +5,6 @@ All values are small whole numbers, so both sides compute exactly and must take 
 
 import argparse
 import gc
-import linecache
 import random
 import sys
 import warnings
@@ -130,20 +129,13 @@ def drawn(seed):
     return HEAD + "\n".join([*lines, f"    {RESULT}"]) + "\n"
 
 
-def function_of(text, name):
-    import torch
-
-    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
-    scope = {"torch": torch, "__name__": __name__}
-    exec(compile(text, name, "exec"), scope)
-    return scope["program"]
-
-
 def check(seed, is_scripted):
     """Raises if any back end disagrees with eager. Odd seeds have a dynamic size."""
     import torch
 
     from tests.helpers.support import assert_same, backends, import_source
+
+    from .programs import function_of
 
     function = function_of(drawn(seed), f"program{seed}.py")
     generator = torch.Generator().manual_seed(seed)

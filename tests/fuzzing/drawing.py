@@ -1,5 +1,6 @@
 """A program while it is drawn. Each line is run eagerly at once, and dropped if that fails."""
 
+import itertools
 import math
 import re
 
@@ -22,7 +23,7 @@ class Drawing:
     def __init__(self, draw):
         self._draw, self.scope = draw, dict(SCOPE)
         self.inputs, self.lines, self.names, self.read = [], [], [], set()
-        self.exact = set()
+        self._numbers, self.exact = itertools.count(), set()
         """The values that no order of evaluation can round differently."""
         self.n, self.has_dynamic = self.choose((9, 11, 19)), self.choose((False, True))
 
@@ -91,8 +92,26 @@ class Drawing:
 
     def add(self, expression, jumps=False, rounds=False):
         """What jumps, in value or in gradient, takes only exact values."""
-        used, name = _names_in(expression) & set(self.names), f"v{len(self.lines)}"
-        line = f"{name} = {expression}"
+        name = self.fresh_name()
+        used = _names_in(expression) & set(self.names)
+        self.define(name, f"{name} = {expression}", used, jumps, rounds)
+
+    def fresh_name(self):
+        return f"v{next(self._numbers)}"
+
+    def block(self, steps, x):
+        """Draws steps from `x` on, out of sight of later lines. Gives their text and last value."""
+        count, older = len(self.lines), set(self.names)
+        for step in steps:
+            before = len(self.lines)
+            step(self, x)
+            x = self.names[-1] if len(self.lines) > before else x
+        self.names = [name for name in self.names if name in older or name[0] == "x"]
+        lines, self.lines = self.lines[count:], self.lines[:count]
+        return lines, x
+
+    def define(self, name, line, used, jumps=False, rounds=False):
+        """Adds a statement that computes `name` from the values in `used`."""
         if (jumps and not used <= self.exact) or not self._runs(line):
             return
         value = self.scope[name].double()
@@ -112,9 +131,9 @@ class Drawing:
             self.lines.append(statement)
             self.read.discard(target)
 
-    def finished(self):
+    def finished(self, has_control):
         computed = [name for name in self.names if name[0] == "v"]
         results = [x for x in computed if x not in self.read or self.choose(range(8)) == 7]
         used = _names_in("\n".join(self.lines))
         inputs = [x for x in self.inputs if x.name in used]
-        return Program(tuple(inputs), tuple(self.lines), tuple(results), self.n)
+        return Program(tuple(inputs), tuple(self.lines), tuple(results), self.n, has_control)

@@ -3,6 +3,8 @@
 Inputs are small multiples of a quarter, so that sums and products are exact in any order.
 """
 
+import linecache
+import zlib
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +14,14 @@ from .operators import OWN
 DYNAMIC = "n"
 LAYOUTS = ("dense", "dense", "dense", "permuted", "gaps", "offset", "expanded")
 SCOPE = {"torch": torch, "F": torch.nn.functional, "own": OWN}
+
+
+def function_of(text, file):
+    """Staging needs a function's source, which `linecache` gives for a file that does not exist."""
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    scope = {**SCOPE, "__name__": __name__}
+    exec(compile(text, file, "exec"), scope)
+    return scope["program"]
 
 
 @dataclass(frozen=True)
@@ -49,17 +59,17 @@ class Program:
     results: tuple
     n: int
     """The dynamic size in the example."""
+    has_control: bool = False
+    """Whether it has a branch, a loop or a size from data."""
 
     @property
     def text(self):
         body = [*self.lines, f"return [{', '.join(self.results)}]"]
         head = f"def program({', '.join(x.name for x in self.inputs)}):"
-        return "\n    ".join([head, *body]) + "\n"
+        return "\n".join([head, *body]).replace("\n", "\n    ") + "\n"
 
     def function(self):
-        scope = dict(SCOPE)
-        exec(self.text, scope)
-        return scope["program"]
+        return function_of(self.text, f"program{zlib.crc32(self.text.encode())}.py")
 
     def tensors(self, n=None):
         return [x.make(self.n if n is None else n) for x in self.inputs]

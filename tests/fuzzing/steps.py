@@ -1,5 +1,6 @@
 """The kinds of line that a program is made of, and the strategy that strings them together."""
 
+import torch
 from hypothesis import strategies as st
 
 from .drawing import Drawing
@@ -73,6 +74,29 @@ CUSTOM = """
     own.blend({x}, {alike}, (:0.5|2.0:))
     own.lift({x})
 """
+DATA_SIZES = """
+    {x}[{x} > (:0|0|1|99:)]
+    {x}[{x}.reshape(len({x}), -1)[:, 0] > (:0|0|-1|99:)]
+    {x}[..., {x}.reshape(-1, {x}.size(-1))[0] > (:0|0|-1|99:)]
+    {x}.masked_select({x} > {y})
+    ({x} > (:0|1|99:)).nonzero()
+    {x}.(:unique|unique_consecutive:)()
+    {x}[(::|1::)int({x}.sum()) % 7]
+    {x}.repeat_interleave(({x}.flatten()[0].long() % 3).item(), {a})
+    {x}.flatten().repeat_interleave({x}.flatten().long() % 3)
+    ({x}.flatten().long() % 9).bincount()
+"""
+TESTS = (
+    "{x}.sum() > (:0|0|-1:)",
+    "({x} > (:1|99:)).any()",
+    "int({x}.sum()) % 2",
+    "len({x}[{x} > 0]) > (:0|2|9:)",
+)
+LOOPS = (
+    "for _ in range(int({x}.sum()) % 4):",
+    "for _ in {x}[{x} > 1][:3]:",
+    "left = {x}.abs().sum() % 7\nwhile left > 1:\n    left = left - 2",
+)
 
 
 def _one_of(templates, **traits):
@@ -134,6 +158,46 @@ def _mutation(d, x):
         d.write(f"own.stagger({target}, 3)" if is_custom else f"{target}.{change}", x)
 
 
+def _exact(d):
+    """A value on which control may depend."""
+    return d.choose([x for x in d.names if x in d.exact and d.dtype(x) != "float16"] or [d.new()])
+
+
+def _indented(*lines):
+    return "".join(f"\n{line}" for line in lines).replace("\n", "\n    ")
+
+
+def _branch(d, x):
+    test, name = d.fill(d.choose(TESTS), _exact(d)), d.fresh_name()
+    steps = (*_PURE_STEPS, _data_size)
+    arms = [d.block([d.choose(steps) for _ in range(d.choose((1, 2)))], x) for _ in "ab"]
+    first, second = (d.scope[last] for _, last in arms)
+    alike = ".flatten()" * (first.ndim != second.ndim)
+    alike += f".to({torch.promote_types(first.dtype, second.dtype)})" * (
+        first.dtype != second.dtype
+    )
+    then, otherwise = (_indented(*lines, f"{name} = {last}{alike} * True") for lines, last in arms)
+    d.define(name, f"if {test}:{then}\nelse:{otherwise}", {last for _, last in arms})
+
+
+def _loop(d, x):
+    """A round feeds the next if it keeps the rank and dtype. Otherwise its results are joined."""
+    head, name = d.fill(d.choose(LOOPS), _exact(d)), d.fresh_name()
+    d.scope[name] = d.scope[x]  # It does not count as exact, since later rounds may not be.
+    d.names.append(name)
+    lines, last = d.block([d.choose(_PURE_STEPS) for _ in range(d.choose((1, 2)))], name)
+    d.names.remove(name)
+    old, new = d.scope[name], d.scope[last]
+    if (old.ndim, old.dtype) == (new.ndim, new.dtype):
+        text = f"{name} = {x} * True\n{head}{_indented(*lines, f'{name} = {last} * True')}"
+    else:
+        body = _indented(*lines, f"found.append({last}.flatten())")
+        text = f"{name}, found = {x}, [torch.zeros(0, dtype={new.dtype})]\n{head}{body}"
+        text += f"\n{name} = torch.cat(found)"
+    d.define(name, text, {x}, rounds=True)
+
+
+_data_size = _one_of(DATA_SIZES, jumps=True)
 _STEPS = (
     _one_of(ARITHMETIC),
     _one_of(VIEWS),
@@ -150,11 +214,17 @@ _STEPS = (
     _convolution,
     _one_of(CUSTOM),
 )
+_PURE_STEPS = tuple(x for x in _STEPS if x is not _mutation)
+_DEPENDS_ON_DATA = (_data_size, _branch, _loop)
 
 
 @st.composite
-def programs(draw):
-    d = Drawing(draw)
-    for _ in range(draw(st.integers(4, 11))):
-        d.choose(_STEPS)(d, d.pick())
-    return d.finished()
+def programs(draw, with_control=False):
+    d, count = Drawing(draw), draw(st.integers(4, 11))
+    places = {d.choose(range(count)) for _ in range(2 * with_control)}
+    has_control = False
+    for place in range(count):
+        before = len(d.lines)
+        d.choose(_DEPENDS_ON_DATA if place in places else _STEPS)(d, d.pick())
+        has_control |= place in places and len(d.lines) > before
+    return d.finished(has_control)

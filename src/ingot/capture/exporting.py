@@ -18,10 +18,10 @@ from ingot.capture.exported import Exported, FixedSizes, Transition, placeholder
 from ingot.capture.fakes import refusing_numpy, uncaught_failures
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.conversion import Conversion
-from ingot.capture.flow.nesting import nest_regions
+from ingot.capture.flow.nesting import drop_unused_regions, nest_regions
 from ingot.capture.flow.regions import Regions
 from ingot.capture.flow.signals import FailedPath, RetraceStop, StagingStop
-from ingot.capture.functional import functionalized, remove_simple_effects
+from ingot.capture.functional import functionalized, inline_wrappers, remove_simple_effects
 from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.lost_gradients import as_differentiated, lost_gradients, marking_hooks
@@ -136,6 +136,9 @@ class PythonEntry:
             # A written tensor that is no buffer yet cannot be functionalized. It is about to
             # become state, and this trace will then be made again.
             is_provisional = any(id(x) in run.observer.heap.holders for x in run.written)
+            if regions:
+                inline_wrappers(program.graph_module)
+                drop_unused_regions(program.graph_module)
             remove_simple_effects(program.graph_module)
             with facts.without_guards_on_one() if regions else contextlib.nullcontext():
                 exported = make_exported(

@@ -71,6 +71,19 @@ def remove_simple_effects(module: GraphModule) -> None:
         module.graph = simpler
 
 
+def inline_wrappers(module: GraphModule) -> None:
+    """Rewrites the module in place, without the wrappers that change no value."""
+    if any(map(_wrapped_call, module.graph.nodes)):
+        module.graph = _inlined(module)
+        module.delete_all_unused_submodules()
+
+
+def _inlined(module: GraphModule) -> Graph:
+    graph = Graph()
+    graph.output(_copy_into(graph, module, {}))
+    return graph
+
+
 def _is_functional_graph(graph: Graph) -> bool:
     return all(map(_is_functional, graph.nodes))
 
@@ -116,8 +129,7 @@ def _alias_inactive_dropout(module: GraphModule) -> None:
 
 def _without_simple_effects(module: GraphModule) -> Graph:
     """Copies the graph, making writes to dead temporaries functional. Other effects stay."""
-    graph = Graph()
-    graph.output(_copy_into(graph, module, {}))
+    graph = _inlined(module)
     positions = {node: position for position, node in enumerate(graph.nodes)}
     sharers: defaultdict[StorageWeakRef, list[Node]] = defaultdict(list)
     for node in graph.nodes:

@@ -317,6 +317,13 @@ def dict_indexed_by_data(x):
 
 
 @program
+def masks_without_axes(x):
+    y = x.clone()
+    y[x[1] > 0] = 7
+    return x[0][x[0] > 0], x[None, ..., x[2] > 0], y
+
+
+@program
 def functions_chosen_by_data(x):
     steps = [torch.sin, torch.cos, torch.relu]
     for value in x[x > 0]:

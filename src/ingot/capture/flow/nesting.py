@@ -30,6 +30,28 @@ def nest_regions(module: GraphModule, regions: Regions) -> None:
     module.recompile()
 
 
+def drop_unused_regions(module: GraphModule) -> None:
+    """Erases what was traced only to learn from it, which would be costly to functionalize."""
+    graph, bodies = module.graph, (x for x in module.children() if isinstance(x, GraphModule))
+    if any(x.target is markers.ENTER for body in bodies for x in body.graph.nodes):
+        return
+    tree = RegionTree(graph)
+    for node in reversed(graph.nodes):
+        if tree.runs(node) or node.target in (markers.ENTER, markers.LEAVE):
+            continue
+        # The tracer names a tensor by its last write, although the region's writes are undone.
+        written = torch_compat.written_arguments(node.target, node.args, node.kwargs)
+        if len(written) == 1 and torch.is_tensor(node.meta.get("val")):
+            node.replace_all_uses_with(written[0])
+        if not node.users:
+            graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=markers.LEAVE):
+        if node.prev.target is markers.ENTER and not tree.runs(node):
+            graph.erase_node(node.prev)
+            graph.erase_node(node)
+    module.recompile()
+
+
 class _Nesting:
     def __init__(self, module: GraphModule, tree: RegionTree, trusted: set[Any]) -> None:
         self._module, self._graph, self._tree, self._trusted = module, module.graph, tree, trusted

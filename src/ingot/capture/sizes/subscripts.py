@@ -14,14 +14,17 @@ SQUEEZES = (Tensor.squeeze, torch.squeeze)
 
 
 def subscripted(func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
-    """Calls one of the `SUBSCRIPTS`. It selects by each symbolic integer first, as eager does."""
+    """Calls one of the `SUBSCRIPTS`. As in eager, integers and masks without axes come first."""
     entries = index if type(index) is tuple else (index,)
-    if not any(isinstance(x, torch.SymInt) for x in entries):
+    if not any(isinstance(x, torch.SymInt) or _is_lone_mask(x) for x in entries):
         return func(tensor, index, *value)
     skipped, axis, rest = tensor.ndim - sum(map(_axes_taken, entries)), 0, []
     for entry in entries:
         if isinstance(entry, torch.SymInt):
             tensor = tensor.select(axis, entry)
+        elif _is_lone_mask(entry):
+            tensor, axis = tensor.unsqueeze(axis), axis + 1
+            rest.append(entry.unsqueeze(0))
         else:
             axis += skipped if entry is Ellipsis else _axes_taken(entry)
             rest.append(entry)
@@ -37,6 +40,10 @@ def squeezed(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             holds = torch.ops.aten.scalar_tensor.default(size != 1, dtype=torch.bool)
             torch.ops.aten._assert_async(holds, "squeeze meets a size from data that is 1")
     return result
+
+
+def _is_lone_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype is torch.bool and not entry.ndim
 
 
 def _axes_taken(entry: Any) -> int:

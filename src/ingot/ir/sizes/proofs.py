@@ -26,7 +26,7 @@ _SHALLOW_DEPTH = 2
 _TRIALS = 8
 
 
-def at_most(left: Size, right: Size) -> bool:
+def at_most(left: Size, right: Size, *, quickly: bool = False) -> bool:
     """Whether `left <= right` can be proved for all values of the symbols."""
     if bounds(left)[1] <= bounds(right)[0]:
         return True
@@ -34,7 +34,8 @@ def at_most(left: Size, right: Size) -> bool:
         return False
     margin = right - left
     dynamic = [x for x in symbols(margin) if x.extent is None and x.high <= LARGEST_SIZE]
-    return _nonnegative(margin, _SHALLOW_DEPTH if len(dynamic) > _MANY_SYMBOLS else _PROOF_DEPTH)
+    is_shallow = quickly or len(dynamic) > _MANY_SYMBOLS
+    return _nonnegative(margin, _SHALLOW_DEPTH if is_shallow else _PROOF_DEPTH)
 
 
 @lru_cache(maxsize=1 << 16)

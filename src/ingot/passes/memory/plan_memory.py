@@ -5,8 +5,8 @@ buffer lies above which. So the offsets are formulas, and hold for all sizes.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
 
 from ingot.ir import sizes
 from ingot.ir.custom import Instance
@@ -81,18 +81,20 @@ def place_buffers(
         (_first_fit(order, likely, conflicts) for order in orders),
         key=lambda offsets: max((offsets[b] + likely[b] for b in buffers), default=0),
     )
+    # Capacities nest many minima, among which a deep proof takes long to fail.
+    largest = partial(_largest, partial(sizes.at_most, quickly=bool(capacities)))
     starts: dict[Buffer, list[Size]] = {}
     ends: dict[Buffer, list[Size]] = {}
     for buffer in sorted(buffers, key=tightest.__getitem__):
-        starts[buffer] = _largest(end for below in conflicts[buffer] for end in ends.get(below, ()))
+        starts[buffer] = largest(end for below in conflicts[buffer] for end in ends.get(below, ()))
         ends[buffer] = [start + padded[buffer] for start in starts[buffer]]
-    size = _largest(end for alternatives in ends.values() for end in alternatives)
+    size = largest(end for alternatives in ends.values() for end in alternatives)
     offsets = {buffer: reduce(sizes.maximum, starts[buffer]) for buffer in buffers}
     beside: defaultdict[Kernel, list[Buffer]] = defaultdict(list)
     for moment, kernel in kernels.items():
         beside[kernel] += alive[moment]
     tops = {
-        kernel: reduce(sizes.maximum, _largest(end for x in others for end in ends[x]))
+        kernel: reduce(sizes.maximum, largest(end for x in others for end in ends[x]))
         for kernel, others in beside.items()
     }
     return Region(offsets, reduce(sizes.maximum, size), tops)
@@ -114,12 +116,12 @@ def _first_fit(
     return offsets
 
 
-def _largest(candidates: Iterable[Size]) -> list[Size]:
+def _largest(at_most: Callable[[Size, Size], bool], candidates: Iterable[Size]) -> list[Size]:
     """A few sizes whose maximum is at least 0 and at least each candidate."""
     front: list[Size] = [0]
     for candidate in dict.fromkeys(candidates):
-        if not any(sizes.at_most(candidate, other) for other in front):
-            front = [*(other for other in front if not sizes.at_most(other, candidate)), candidate]
+        if not any(at_most(candidate, other) for other in front):
+            front = [*(other for other in front if not at_most(other, candidate)), candidate]
         if len(front) > _MOST_ALTERNATIVES:
             front.sort(key=sizes.typical)
             front[:2] = [_bound(*front[:2])]
