@@ -29,6 +29,7 @@ from ingot.passes.graph.simplify import simplify
 from ingot.passes.graph.split_reductions import split_reductions
 from ingot.passes.memory.assign_capacities import assign_capacities
 from ingot.passes.memory.bufferize import bufferize
+from ingot.passes.memory.coalesce import coalesce
 from ingot.passes.memory.overwrite_bases import overwrite_bases
 from ingot.passes.memory.plan_memory import plan_memory
 from ingot.passes.memory.scatter_patches import scatter_patches
@@ -81,7 +82,7 @@ def make_plan(source: Program, dump: Dump, machine: Machine = CPU) -> Plan:
         dump.write(stage, partial(program_text, program))
     verify_program(program)
     procedures = update_directly(bufferize(program, machine.traffic_cost))
-    plan = plan_memory(assign_capacities(procedures))
+    plan = plan_memory(assign_capacities(coalesce(procedures)))
     dump.write("plan", partial(plan_text, plan))
     verify_plan(plan)
     return plan

@@ -194,3 +194,36 @@ def test_bad_state_is_refused_and_changes_nothing():
     with pytest.raises(ingot.InputError, match="expected bytes"):
         model.restore_state("state.bin")
     assert model.save_state() == saved
+
+
+def on_some_calls(m, x, at):
+    if at[0] > at[1]:
+        m.cache[:, at] = x
+    return m.cache.sum(1)
+
+
+def in_some_rounds(m, x, at):
+    for value in x[0][x[0] > 0]:
+        if value > 1:
+            m.cache[0, at[0]] += value
+        elif value < 0.2:
+            return x
+    return x + m.cache[0, at]
+
+
+def after_a_copy(m, x, at):
+    """Both the old and the new value are needed, so they cannot share a buffer."""
+    old = m.cache.clone()
+    if at[0] > at[1]:
+        m.cache[:, at] = x
+    return (m.cache - old).sum(1)
+
+
+@pytest.mark.parametrize("step", [on_some_calls, in_some_rounds, after_a_copy])
+def test_a_write_in_a_branch_is_in_place(step):
+    torch.manual_seed(0)
+    first, *others = calls() + calls()
+    module = Stateful(step)
+    plan = checked_plan(module, first, other_inputs=others, atol=1e-4, rtol=1e-5)
+    holds_a_copy = sizes.typical(plan.arenas[0].size) >= module.cache.nbytes
+    assert holds_a_copy == (step is after_a_copy)

@@ -259,6 +259,11 @@ class Procedure:
         return [step for step in walk(self.steps) if isinstance(step, ReadSize)]
 
     @property
+    def has_unbounded_size(self) -> bool:
+        """Whether a run may have to start again, so that it must update nothing early."""
+        return any(step.symbol.bound == sizes.LARGEST_SIZE for step in self.definitions)
+
+    @property
     def symbols(self) -> set[Symbol]:
         """All those that have a value at some time in a run."""
         arguments = {binding.symbol for binding in self.signature.bindings}

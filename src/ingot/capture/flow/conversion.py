@@ -83,7 +83,7 @@ class Conversion:
         self._note_functions(error)
         if torch_compat.violates_dynamic_shapes(error):
             is_new, self._must_stage_sizes = not self._must_stage_sizes, True
-            return any([*map(self.add, self._guarding), is_new and bool(self._guarding)])
+            return any([*map(self.add, self._guarding), is_new and self.is_needed])
         if isinstance(error, UnmergedStop):
             return self._split(error.site) or self._fork(error)
         if isinstance(error, SharedWriteStop):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
-from ingot.ir.control import bodies_with_updates
+from ingot.ir.control import Branch, bodies_with_updates
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.primitives import COPY, Scatter, View
 from ingot.ir.program import Entry, Program
@@ -16,7 +16,29 @@ from ingot.passes.graph.rewrite import rewrite
 
 
 def overwrite_bases(program: Program) -> Program:
-    return program.transform_entries(_overwrite)
+    return program.transform_entries(_copy_into_arms).transform_entries(_overwrite)
+
+
+def _copy_into_arms(entry: Entry) -> Graph:
+    """Has an arm work on its own copy of each outer base, which `coalesce` can then remove."""
+    branches = (node.op for node in entry.graph.walk() if isinstance(node.op, Branch))
+    outer_bases: dict[Node, tuple[Graph, set[Value]]] = {}
+    for arm in (body for branch in branches for body in branch.bodies):
+        bases = {node.inputs[0] for node in arm.nodes if isinstance(node.op, Scatter)}
+        if outer := bases.difference(x for node in arm.nodes for x in node.outputs):
+            outer_bases.update(dict.fromkeys(arm.nodes, (arm, outer)))
+    copies: dict[tuple[Graph, Value], Value] = {}
+
+    def rule(builder: Builder, node: Node, op: Op, old: Sequence[Value]) -> Sequence[Value] | None:
+        if node not in outer_bases:
+            return None
+        (arm, outer), inputs = outer_bases[node], list(zip(node.inputs, old, strict=True))
+        for value, new in inputs:
+            if value in outer and (arm, value) not in copies:
+                (copies[arm, value],) = builder.emit(COPY, new)
+        return builder.emit(op, *(copies.get((arm, value), new) for value, new in inputs))
+
+    return rewrite(entry.graph, rule) if outer_bases else entry.graph
 
 
 def _overwrite(entry: Entry) -> Graph:
@@ -54,7 +76,8 @@ def _choose(graph: Graph, updates: Mapping[Value, Value]) -> dict[Node, list[Val
     for node in scatters:
         base = node.inputs[0]
         views = _needed_later(base, node, users, places)
-        if views is not None and (base.node in scatters or base in updates):
+        is_own = base.node in scatters or (base.op == COPY and base.node in places)
+        if views is not None and (is_own or base in updates):
             chosen[node] = views
     # A parameter may only be written over on the way to its own new value.
     first = set()

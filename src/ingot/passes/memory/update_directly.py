@@ -8,7 +8,6 @@ from ingot.ir.custom import Custom
 from ingot.ir.graph import Value
 from ingot.ir.plan import Buffer, Call, Copy, Kernel, Procedure, Step, accesses, renamed
 from ingot.ir.primitives import Elementwise
-from ingot.ir.sizes import LARGEST_SIZE
 
 
 def update_directly(procedures: Sequence[Procedure]) -> tuple[Procedure, ...]:
@@ -17,8 +16,8 @@ def update_directly(procedures: Sequence[Procedure]) -> tuple[Procedure, ...]:
         return replace(kernel, overwrites=True)
 
     def change(procedure: Procedure) -> Procedure:
-        if any(step.symbol.bound == LARGEST_SIZE for step in procedure.definitions):
-            return procedure  # A run may have to start again, so it must update nothing early.
+        if procedure.has_unbounded_size:
+            return procedure
         # A procedure ends with one `Copy` for each update.
         cut = len(procedure.steps) - len(procedure.signature.updated)
         steps, copies = list(procedure.steps[:cut]), []
