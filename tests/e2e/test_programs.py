@@ -6,41 +6,14 @@ from torch import nn
 from torch.export import Dim
 
 import ingot
+from benchmarks.control_flow import Decoder, Suppression
 from ingot.cli.application import execute
 from tests.helpers.support import assert_same
-
-
-def greedy_suppression(boxes, scores):
-    order, kept = scores.argsort(descending=True), []
-    area = (boxes[:, 2:] - boxes[:, :2]).prod(1)
-    while order.numel() > 0:
-        best, order = order[0], order[1:]
-        kept.append(best)
-        low = boxes[order, :2].maximum(boxes[best, :2])
-        shared = (boxes[order, 2:].minimum(boxes[best, 2:]) - low).clamp(min=0).prod(1)
-        order = order[shared / (area[order] + area[best] - shared) < 0.3]
-    return torch.stack(kept)
 
 
 def boxes(count, spread=4):
     corner = torch.rand(count, 2) * spread
     return torch.cat([corner, corner + 1 + torch.rand(count, 2)], 1), torch.rand(count)
-
-
-class Speller(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.letters, self.cell, self.out = nn.Embedding(6, 8), nn.GRUCell(8, 8), nn.Linear(8, 6)
-
-    def forward(self, hidden):
-        token, tokens = torch.ones(1, dtype=torch.long), []
-        for _ in range(40):
-            hidden = self.cell(self.letters(token), hidden)
-            token = (self.out(hidden) * 50).sin().argmax(1)
-            tokens.append(token)
-            if token.item() == 0:
-                break
-        return torch.cat(tokens)
 
 
 class EarlyExits(nn.Module):
@@ -89,11 +62,11 @@ def rows(most):
 CASES = {
     # With 600 boxes kept, the list outgrows the room that it gets at first.
     "suppression": lambda: (
-        greedy_suppression,
+        Suppression(),
         [boxes(20), boxes(1), boxes(2), boxes(200), boxes(600, spread=999)],
         (rows(600),) * 2,
     ),
-    "decoder": lambda: (Speller(), [(torch.randn(1, 8),) for _ in range(6)], None),
+    "decoder": lambda: (Decoder(), [(torch.randn(1, 8),) for _ in range(6)], None),
     "exits": lambda: (EarlyExits(), [(x * torch.randn(6),) for x in (1, 0.1, 3, 9, 0.5)], None),
     "experts": lambda: (Experts(), [(torch.randn(x, 4),) for x in (6, 1, 2, 64)], (rows(64),)),
     "distribution": lambda: (log_density, [(torch.randn(3), torch.randn(3)) for _ in "ab"], None),

@@ -101,6 +101,8 @@ def shrunk(path, program, fault):
 
 
 def check(name, programs, tally):
+    from ingot import UnsupportedError
+
     from .paths import PATHS, SkippedError
 
     fault = fault_of(PATHS[name].run, programs)
@@ -115,6 +117,9 @@ def check(name, programs, tally):
             print(f"These fail only together on the {name} path: {fault!r}", *programs, sep="\n")
     elif isinstance(fault, SkippedError):
         tally[name, "skipped"] += 1
+    elif programs[0].has_control and isinstance(fault, UnsupportedError):
+        tally[name, "refused"] += 1
+        print(f"Refused: {fault}", flush=True)
     else:
         tally[name, "failed"] += 1
         program, fault = shrunk(PATHS[name].run, programs[0], fault)

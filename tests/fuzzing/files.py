@@ -52,6 +52,15 @@ def branches(x):
     return torch.cond(x.sum() > 0, torch.exp, torch.neg, (grown,))
 
 
+def peels(x):
+    """Its loop shrinks one tensor, and appends to another."""
+    levels, found = x[:, 0], []
+    while len(levels) > 0:
+        found.append(x[0] if len(levels) % 2 else x[0, :3])
+        levels = levels[1:][levels[1:] <= levels[0]]
+    return torch.cat(found), len(found)
+
+
 def attends(x):
     mask = x[..., :1] > x[..., :1].mT
     attend = functional.scaled_dot_product_attention
@@ -75,6 +84,7 @@ def seeds():
     yield attends, image, {}
     yield nn.GRU(24, 4), rows, {}
     yield branches, rows, {}
+    yield peels, rows, {}
     yield (lambda x: (kept := x[x[:, 0] <= 0]) @ kept[1:].T), rows, {}
     yield (
         (lambda x: x.repeat_interleave(x[0, 0].long().abs() + x[:, 1].long() % 3 + 90, 0)),

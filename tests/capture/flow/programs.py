@@ -385,3 +385,37 @@ def sizes_from_floats(x):
     count = int(x.abs().sum() * 0.5) + 1
     top = x.topk(math.ceil(x[0].abs().item()) % 3).values
     return torch.arange(count), top, x[: round(x[1].item() * 2)]
+
+
+@program
+def list_of_records(x):
+    runs, peaks, start = [[-1, 0]], [], -1
+    for at, value in enumerate(x[x > -1]):
+        if value > 0:
+            peaks.append((value * x, at))
+            start = at if start < 0 else start
+        elif start >= 0:
+            runs.append([start, at])
+            start = -1
+    for row, at in peaks:
+        x = x + row * at
+    return torch.tensor(runs), x, runs[-1][1], len(peaks)
+
+
+@program
+def list_as_a_stack_and_a_queue(x):
+    rising, queue = [-9.0], [x[0]]
+    for value in x[x > -1]:
+        while rising[-1] > value:
+            rising.pop()
+        rising.append(value.item())
+        queue.insert(0, value)
+    queue.reverse()
+    return torch.tensor(rising), queue.pop(0), len(queue)
+
+
+@program
+def functions_of_two_numbers(x):
+    a, b = x[0].item(), x[1].item()
+    angle, best = math.atan2(a, b) + math.copysign(1, a), max(range(5), key=lambda at: x[at])
+    return x * (angle + math.hypot(a, b) + math.pow(abs(a), b) + math.log(abs(b), 2)), best

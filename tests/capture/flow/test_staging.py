@@ -344,6 +344,22 @@ def recurses_on_data(x):
     return recurses_on_data(x - 1) * 2 if x.sum() > 0 else x
 
 
+def changes_a_record_by_its_old_name(x):
+    found, last = [], [0, 0]
+    if x[0] > 0:
+        found.append(last)
+    last[1] = 5
+    return torch.tensor(found)
+
+
+def changes_a_record_in_its_list(x):
+    found = [[0, 0]]
+    for at in (x > 0).nonzero()[:, 0].tolist():
+        found.append([at, at])
+    found[-1][1] = 5
+    return torch.tensor(found)
+
+
 def sorts_by_data(x):
     return torch.stack(sorted(x))
 
@@ -368,6 +384,8 @@ def writes_to_a_slice_of_a_list(x):
         (writes_to_an_item_of_a_list, "write in place"),
         (extends_the_list_of_its_loop, "changes the length of a list"),
         (recurses_on_data, "calls itself.*while"),
+        (changes_a_record_by_its_old_name, "changes a list that is another on some paths"),
+        (changes_a_record_in_its_list, "changes an item of a list"),
         (sorts_by_data, "values in a tensor; test it with if"),
         (writes_to_a_slice_of_a_list, "write in place"),
     ],

@@ -15,7 +15,7 @@ from ingot.torch_compat import Symbolic
 NAMES = frozenset(
     {"bool", "len", "min", "max", "any", "all", "sum", "isinstance", "type", "is_tensor", "list"}
     | {"tolist"}
-    | {function.__name__ for function in scalars.ON_NUMBERS}
+    | {function.__name__ for function in (*scalars.ON_NUMBERS, *scalars.ON_TWO_NUMBERS)}
 )
 """The functions that `FlowRuntime.callee` may replace."""
 SEQUENCE_NAMES = ("range", "enumerate", "zip", "reversed", "split", "unbind")
@@ -53,11 +53,12 @@ def symbolic_call(function: Any, args: Any, kwargs: Any) -> Any:
         )
     if function is type and len(args) == 1:
         return list if type(first) is GrowingList else type(_PLAIN_TYPES.get(type(first), first))
-    if len(args) == 1 and not kwargs and is_traced(first):
+    if len(args) in (1, 2) and not kwargs and any(map(is_traced, args)):
         if function is len and isinstance(first, Tensor) and first.ndim:
             return first.shape[0]
-        if form := next((x for k, x in scalars.ON_NUMBERS.items() if k is function), None):
-            return form(first)
+        forms: Any = scalars.ON_NUMBERS if len(args) == 1 else scalars.ON_TWO_NUMBERS
+        if form := next((x for k, x in forms.items() if k is function), None):
+            return form(*args)
     return function(*args, **kwargs)
 
 

@@ -17,10 +17,10 @@ from typing import Any
 from torch import Tensor
 
 from ingot import torch_compat
-from ingot.capture.flow import arithmetic, rewriting, syntax_trees
+from ingot.capture.flow import arithmetic, emitting, rewriting, syntax_trees
 from ingot.capture.flow.choice import LONG_IF_DYNAMIC, LONG_LOOP, OptionalStaging
+from ingot.capture.flow.expressions import RewriteRequest
 from ingot.capture.flow.merging import SharedListStop
-from ingot.capture.flow.rewriting import RewriteRequest
 from ingot.capture.flow.runtime import FlowRuntime
 from ingot.capture.flow.signals import (
     FailedPath,
@@ -261,9 +261,7 @@ class Conversion:
                 is_block = constant.co_name.startswith("_ingot")
                 return self._linked(constant, named if is_block else constant)
             return (
-                self.runtime
-                if type(constant) is str and constant == rewriting.RUNTIME
-                else constant
+                self.runtime if type(constant) is str and constant == emitting.RUNTIME else constant
             )
 
         constants = tuple(map(linked, code.co_consts))

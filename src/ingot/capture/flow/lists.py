@@ -54,7 +54,44 @@ class Chunk:
     count: Any
 
 
+@dataclass(frozen=True, eq=False)
+class Record:
+    """An item that is a tuple or a list of tensors and numbers; if its fields are chunks, many."""
+
+    kind: type
+    fields: tuple[Any, ...]
+
+    @staticmethod
+    def of(part: Any, fields: Any) -> Any:
+        """A part as a Record if it can be one, and otherwise as it is."""
+        is_sequence = isinstance(part, tuple) or type(part) in (list, _ListItem)
+        if not (is_sequence and fields and all(map(_format_of, fields))):
+            return part
+        return Record(type(part) if isinstance(part, tuple) else _ListItem, tuple(fields))
+
+    def item(self) -> Any:
+        return getattr(self.kind, "_make", self.kind)(self.fields)
+
+
+class _ListItem(list[Any]):
+    """A copy of an item that is a list. A change to it would not reach the item."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        _refuse("changes an item of")
+
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+
+def common_record(parts: Sequence[Any]) -> Record | None:
+    """The first of these parts, if all are Records of one kind and length."""
+    forms = {(x.kind, len(x.fields)) if isinstance(x, Record) else None for x in parts}
+    return parts[0] if len(forms) == 1 and None not in forms else None
+
+
 def count_of(part: Any) -> Any:
+    if isinstance(part, Record):
+        return count_of(part.fields[0])
     return part.count if isinstance(part, Chunk) else 1
 
 
@@ -118,6 +155,21 @@ class GrowingList:
     def extend(self, items: Iterable[Any]) -> None:
         self.parts += parts_of(items)
 
+    def insert(self, index: Any, item: Any) -> None:
+        if not (isinstance(index, int) and index == 0):
+            _refuse("inserts elsewhere than at the start of")
+        self.parts = (item, *self.parts)
+
+    def pop(self, index: Any = -1) -> Any:
+        if not (isinstance(index, int) and index in (0, -1)):
+            _refuse("takes an item from the middle of")
+        scalars.require(self.length > 0, "IndexError: pop from empty list")
+        item, self.parts = self[index], (self[:-1] if index else self[1:]).parts
+        return item
+
+    def reverse(self) -> None:
+        self.parts = self[::-1].parts
+
     def copy(self) -> "GrowingList":
         return GrowingList(self._log, self.parts)
 
@@ -140,8 +192,15 @@ class GrowingList:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int):
             known = self.parts[: index + 1] if index >= 0 else self.parts[index:]
-            if not any(isinstance(part, Chunk) for part in known):
+            if not any(isinstance(part, Chunk | Record) for part in known):
                 return self.parts[index]
+        if fields := self._fields():
+            kind, found = fields[0], [column[index] for column in fields[1]]
+            if not isinstance(index, slice):
+                return Record(kind, tuple(found)).item()
+            if any(type(x) is list for x in self.parts):  # The model may still change that.
+                _refuse("slices, just after it has appended a list to it,")
+            return GrowingList(self._log, [Record(kind, tuple(x.parts[0] for x in found))])
         rows, format = self._rows(None)
         if format.rank is not None:
             self._log.may_be(rows, self._tensors())
@@ -209,12 +268,23 @@ class GrowingList:
         return start + rows.sum(0, dtype=None if rows.dtype is torch.bool else rows.dtype)
 
     def as_tensor(self, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+        if fields := self._fields():
+            scalars.require(self.length > 0, "torch.tensor of an empty list has another rank")
+            return torch.stack([column.as_tensor(dtype) for column in fields[1]], 1)
         rows, format = self._rows(None)
         is_float = format.rank is None and format.dtype.is_floating_point
         if dtype is None and not format.dtype.is_floating_point:
             # Eager would give an empty list the default dtype.
             scalars.require(self.length > 0, "torch.tensor of an empty list needs a dtype")
         return rows.to(dtype or (torch.get_default_dtype() if is_float else format.dtype))
+
+    def _fields(self) -> "tuple[type, list[GrowingList]] | None":
+        """If its items are records, their kind and a list for each field."""
+        parts = [Record.of(x, x) for x in self.parts]
+        if not (first := common_record(parts)):
+            return None
+        columns = zip(*(x.fields for x in parts), strict=True)
+        return first.kind, [GrowingList(self._log, x) for x in columns]
 
     def _as_index(self) -> Tensor:
         rows, format = self._rows(None)
@@ -244,5 +314,6 @@ def parts_of(items: Iterable[Any]) -> tuple[Any, ...]:
 def _refuse(action: str) -> NoReturn:
     refuse(
         f"{action} a list whose length depends on data",
-        "only append to it, index it, and give it to torch.stack, torch.cat or torch.tensor",
+        "only add and take items at its ends, index it, and give it to torch.stack, torch.cat or "
+        "torch.tensor",
     )

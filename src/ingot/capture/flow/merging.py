@@ -18,7 +18,14 @@ from torch import Tensor
 from ingot import torch_compat
 from ingot.capture.flow import markers, scalars, snapshots
 from ingot.capture.flow.exits import Ending
-from ingot.capture.flow.lists import Chunk, GrowingList, common_format, count_of
+from ingot.capture.flow.lists import (
+    Chunk,
+    GrowingList,
+    Record,
+    common_format,
+    common_record,
+    count_of,
+)
 from ingot.capture.flow.regions import Regions, TraceRegion
 from ingot.capture.flow.signals import Mismatch, Site, StagingStop, UnmergedStop
 from ingot.capture.flow.slots import DEAD, JoinSlot, VaryingSize
@@ -116,6 +123,7 @@ class Merge:
     def ambiguous_objects(self) -> list[Any]:
         """The mutable objects whose aliases depend on the path. The model must not change them."""
         uses = collections.Counter(x for key in self._objects for x in set(key) if x != id(DEAD))
+        uses.update(self._absorbed)
         return [
             x
             for key, (values, merged) in self._objects.items()
@@ -131,6 +139,8 @@ class Merge:
         self._visits: list[Hashable] = []
         self._leaves: dict[Hashable, tuple[int, _Later]] = {}
         self._objects: dict[tuple[int, ...], tuple[_Values, Any]] = {}
+        self._absorbed: set[int] = set()
+        """The `id` of each list that has become a row of another."""
         self._assigned: dict[Place, Any] = {}
         self._made: dict[_Later, Any] = {}
         self._integers: dict[JoinSlot, VaryingSize] = {}
@@ -270,17 +280,41 @@ class Merge:
         return len({len(x) for x in self._parts(values) if x is not DEAD}) > 1
 
     def _growing_list(self, merged: GrowingList, values: _Values, at: tuple[Any, ...]) -> None:
-        parts = self._parts(values)
+        parts = list(map(self._with_records, self._snapshots, self._parts(values)))
         live, shared = [x for x in parts if x is not DEAD], 0
         for first, *others in zip(*live, strict=False):
             if not all(is_same(first, x) for x in others) or not self._is_older(first):
                 break
             shared += 1
         kept, tails = live[0][:shared], [x if x is DEAD else x[shared:] for x in parts]
+        for item in (x for x in kept if not isinstance(x, Chunk | Record)):
+            self._held(item)
         (place,) = places_in(merged)
-        if not (added := [part for tail in tails if tail is not DEAD for part in tail]):
+        if not any(tail is not DEAD and tail for tail in tails):
             self._assigned[place] = kept
             return
+        chunk = self._chunk(tails, (*at, shared))
+        self._assigned[place] = _Later(lambda: (*kept, chunk.make()))
+
+    def _with_records(self, snapshot: Snapshot | None, parts: Any) -> Any:
+        def converted(part: Any) -> Any:
+            if not (snapshot and isinstance(part, list)):
+                return Record.of(part, part)
+            fields = snapshot.contents[id(part)][1][0] if id(part) in snapshot.contents else ()
+            self._absorbed.add(id(part))
+            return Record.of(part, fields)
+
+        return parts if parts is DEAD else tuple(map(converted, parts))
+
+    def _chunk(self, tails: _Values, at: tuple[Any, ...]) -> _Later:
+        """Merges the parts that a list has gained on each path into one."""
+        added = [part for tail in tails if tail is not DEAD for part in tail]
+        if first := common_record(added):
+            fields = [
+                self._chunk([x if x is DEAD else [y.fields[n] for y in x] for x in tails], (*at, n))
+                for n in range(len(first.fields))
+            ]
+            return _Later(lambda: Record(first.kind, tuple(x.make() for x in fields)))
         if (format := common_format(added, self._is_older)) is None:
             raise _DifferError("is a list that differs in length, of items that are not alike")
 
@@ -289,7 +323,7 @@ class Merge:
 
         rows = VaryingSize(_formulas(totals(format.row_count)))
         slot = JoinSlot(format.dtype, [rows, *format.row_shape(added[0])], tails, format)
-        self._visits.append((at, shared, len(self.slots)))
+        self._visits.append((at, len(self.slots)))
         self.slots.append(slot)
         count = None if format.axis is None else self._leaf(totals(count_of), (*at, "count"))
 
@@ -297,9 +331,11 @@ class Merge:
             items = slot.result.shape[0] if count is None else self._built(count)
             return Chunk(format, slot.result, items)
 
-        self._assigned[place] = _Later(lambda: (*kept, chunk()))
+        return _Later(chunk)
 
     def _is_older(self, value: Any) -> bool:
+        if isinstance(value, Record):
+            return all(map(self._is_older, value.fields))
         return self._regions.is_older(
             value.rows if isinstance(value, Chunk) else value, self._start
         )

@@ -14,6 +14,8 @@ from ingot.lower import origins
 from ingot.lower.diagnostics import place_of
 
 _RAISES = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
+_PYTHONS_OWN = (NameError, IndexError, ZeroDivisionError)
+"""Raised in the model's own frame, these come from plain values, which eager has too."""
 
 
 def is_deliberate(error: BaseException) -> bool:
@@ -23,7 +25,7 @@ def is_deliberate(error: BaseException) -> bool:
         last = last.tb_next
     code, file = last.tb_frame.f_code, last.tb_frame.f_code.co_filename
     is_model = not origins.is_framework_file(file) or torch_compat.is_layer_file(file)
-    is_raised = code.co_code[last.tb_lasti] in _RAISES or isinstance(error, NameError)
+    is_raised = code.co_code[last.tb_lasti] in _RAISES or isinstance(error, _PYTHONS_OWN)
     return is_model and is_raised
 
 

@@ -93,7 +93,7 @@ class Regions:
 
     def trust(self, number: Any) -> Any:
         """Lets the trace rely on a new symbol's not being negative."""
-        scalars.require(number >= 0, "a count is negative")
+        scalars.rely_on(number >= 0, "a count is negative")
         self.trusted.append(torch_compat.expression(number))
         return number
 

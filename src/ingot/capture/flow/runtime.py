@@ -324,13 +324,16 @@ class FlowRuntime:
     def _extreme(self, line: _Line, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         beats = operator.gt if function is builtins.max else operator.lt
 
-        def better(best: Any, other: Any) -> Any:
-            return self.choose(line, beats(other, best), lambda: other, lambda: best)
+        def better(best: Any, other: Any, key: Callable[[Any], Any] = lambda x: x) -> Any:
+            return self.choose(line, beats(key(other), key(best)), lambda: other, lambda: best)
 
         if len(args) == 1 and not kwargs and type(found := args[0]) is GrowingList:
             scalars.require(found.length > 0, "ValueError: min() or max() of an empty list")
             return self._folded(line, found, found[0], better)
         items = list(args[0]) if len(args) == 1 else args
+        if items and [*kwargs] == ["key"] and kwargs["key"]:
+            pairs = ((kwargs["key"](x), x) for x in items)
+            return functools.reduce(functools.partial(better, key=operator.itemgetter(0)), pairs)[1]
         # The tracer's own `min` and `max` make a float of an `int` that is compared with one.
         is_mixed = {float, torch.SymInt} <= set(map(type, items))
         if kwargs or not (is_mixed or any(map(scalars.is_inexact_or_tensor, items))):

@@ -88,6 +88,12 @@ def is_inexact_or_tensor(value: Any) -> bool:
 
 def require(truth: Any, message: str) -> None:
     """Fails the run unless a condition on sizes holds, and lets the trace rely on it."""
+    if facts.is_from_data(truth) and not statically_known_true(truth):
+        check(boxed(truth, torch.bool), message)  # The tracer's own check loses the message.
+    rely_on(truth, message)
+
+
+def rely_on(truth: Any, message: str) -> None:
     torch._check(truth, lambda: message)  # type: ignore[no-untyped-call,unused-ignore]
 
 
@@ -115,6 +121,23 @@ def _real(name: str) -> Callable[[Any], Any]:
     return apply
 
 
+def _of_two(function: Callable[..., Tensor], name: str) -> Callable[[Any, Any], Any]:
+    def apply(*values: Any) -> Any:
+        left, right = (boxed(number(x), torch.float64) for x in values)
+        result, are_finite = function(left, right), left.isfinite() & right.isfinite()
+        check(result.isfinite() | ~are_finite, f"math.{name} fails on these numbers")
+        return result.item()
+
+    return apply
+
+
+ON_TWO_NUMBERS: Mapping[Any, Callable[[Any, Any], Any]] = {
+    **{
+        getattr(math, name): _of_two(getattr(torch, name), name)
+        for name in ("atan2", "hypot", "copysign", "pow", "fmod")
+    },
+    math.log: _of_two(lambda x, base: x.log() / base.where(base > 0, 1).log(), "log"),
+}
 _FUNCTIONS = ("exp", "expm1", "log", "log10", "log1p", "erf", "isnan", "isinf", "isfinite")
 ON_NUMBERS: Mapping[Any, Callable[[Any], Any]] = {
     int: as_int,
