@@ -80,15 +80,22 @@ def count_to(x, end):
     return torch.while_loop(lambda x: x != end, lambda x: (x + 2,), (x,))[0]
 
 
+def count_in_python(x, end):
+    while x != end:
+        x = x + 2
+    return x
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("source", [count_to, count_in_python])
 @pytest.mark.parametrize("route", ["compiled", "runtime"])
-def test_a_signal_stops_an_endless_loop(route, alarm):
+def test_a_signal_stops_an_endless_loop(route, source, alarm):
     zero, odd, even = torch.tensor(0), torch.tensor(-1), torch.tensor(10)
     if route == "runtime":
-        captured = import_source(count_to, (zero, even))
+        captured = import_source(source, (zero, even))
         model = executed(captured.program, captured.conventions)
     else:
-        model = ingot.compile(count_to, (zero, even))
+        model = ingot.compile(source, (zero, even))
     alarm()
     with pytest.raises(AlarmError):
         model(zero, odd)

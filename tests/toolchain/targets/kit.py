@@ -56,17 +56,35 @@ def run(*command, cwd=None, status=0, **options):
     return done
 
 
+def peaks(input):
+    """A program with a loop, a branch, a growing list and sizes from data."""
+    levels, found = input.flatten(), []
+    while len(levels) > 0:
+        found.append(levels.max() if len(found) % 2 else levels.mean())
+        levels = levels[levels < levels.max() - 0.5]
+    return torch.nn.functional.pad(torch.stack(found), (0, 20 - len(found)))[None]
+
+
 @functools.cache
 def workload(name):
-    """Its exported program, inputs and outputs."""
+    """Its source, inputs and outputs."""
+    if name == "peaks":
+        x = torch.randn(1, 1, 49, 10, generator=torch.Generator().manual_seed(0))
+        return peaks, (x,), [peaks(x)]
     with torch.no_grad():
         module, inputs = WORKLOADS[name]()
         return torch.export.export(module, inputs), inputs, [module(*inputs)]
 
 
+def build_with_cc(name, target, out, **options):
+    source, inputs, _ = workload(name)
+    example = tuple(x / 3 for x in inputs) if source is peaks else None
+    ingot.build(source, example, out=out, target=target, **options)
+
+
 def build(name, target, out, **options):
     with without_cc():
-        ingot.build(workload(name)[0], out=out, target=target, **options)
+        build_with_cc(name, target, out, **options)
     return out
 
 

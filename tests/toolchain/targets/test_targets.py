@@ -57,7 +57,7 @@ def runtime(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(["keyword_cnn", "minilm"], 2))
+@pytest.mark.parametrize("name", sampled(["keyword_cnn", "minilm", "peaks"], 3))
 def test_aarch64(name, tmp_path):
     need_aarch64()
     compiler, (_, inputs, expected) = zig_cc("aarch64-linux"), workload(name)
@@ -69,7 +69,7 @@ def test_aarch64(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["keyword_cnn", "minilm"])
+@pytest.mark.parametrize("name", ["keyword_cnn", "minilm", "peaks"])
 def test_webassembly(name, tmp_path):
     kit.zig()
     _, inputs, expected = workload(name)
@@ -157,7 +157,8 @@ def test_a_cpu_that_lacks_instructions_gets_an_error(flag, cpu, missing, tmp_pat
 
 
 @pytest.mark.slow
-def test_embedded_on_a_cortex_m(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["keyword_cnn", "peaks"])
+def test_embedded_on_a_cortex_m(name, tmp_path, monkeypatch):
     need("qemu-system-arm")
     compiler = [
         kit.zig(),
@@ -167,8 +168,8 @@ def test_embedded_on_a_cortex_m(tmp_path, monkeypatch):
         "-mcpu=cortex_m4+vfp4d16sp",
     ]
     monkeypatch.setenv("CC", " ".join(map(str, compiler)) + " -Wall -Wextra -Werror")
-    program, (x,), (expected,) = workload("keyword_cnn")
-    ingot.build(program, out=tmp_path, target="embedded")
+    _, (x,), (expected,) = workload(name)
+    kit.build_with_cc(name, "embedded", tmp_path)
     shapes = [f"{y.ndim}, {{{str(list(y.shape))[1:-1]}}}" for y in (x, expected)]
     (tmp_path / "case.h").write_text(
         f"static float input_data[] = {{{str(x.flatten().tolist())[1:-1]}}};\n"
