@@ -78,6 +78,18 @@ STEPS = (
     "table['p'] = table['p'].flip(0) + 1",
     "a, table['p'] = table['p'] * 1, a * 1",
 )
+SHARING = (
+    "table['p'] = a",
+    "a = table['p']",
+    "a = a if {test} else table['p']",
+    "a = a.flip(0) - x",
+    "table['p'] = table['p'] + 1",
+    "a += 1",
+    "a[0] = s",
+    "table['p'].neg_()",
+    "s = (s + a.sum()) % 5 - 2",
+)
+"""The steps of every fourth program. Many of those are refused, but none may be wrong."""
 ROUNDS = ("range({m} + 2)", "range(len(v))", "range(x.shape[0])", "range(k % 4)", "range(6)")
 ITEMS = ("v[:4] * 1", "v.tolist()")
 MOST_DEPTH, MOST_BLOCKS = 2, 4
@@ -86,6 +98,7 @@ MOST_DEPTH, MOST_BLOCKS = 2, 4
 class Drawing:
     def __init__(self, seed):
         self.random, self.blocks = random.Random(seed), 0
+        self.steps = SHARING if seed % 8 > 5 else STEPS
         self.most_blocks = self.random.randint(1, MOST_BLOCKS)
 
     def filled(self, options):
@@ -104,7 +117,7 @@ class Drawing:
     def statement(self, depth, in_loop):
         is_full = depth >= MOST_DEPTH + in_loop or self.blocks == self.most_blocks
         if is_full or self.random.random() < 0.55:
-            return [self.filled(STEPS)]
+            return [self.filled(self.steps)]
         self.blocks += 1
         kind, name = self.random.random(), f"n{self.blocks}"
         if kind < 0.6 or depth >= MOST_DEPTH:

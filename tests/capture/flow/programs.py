@@ -419,3 +419,19 @@ def functions_of_two_numbers(x):
     a, b = x[0].item(), x[1].item()
     angle, best = math.atan2(a, b) + math.copysign(1, a), max(range(5), key=lambda at: x[at])
     return x * (angle + math.hypot(a, b) + math.pow(abs(a), b) + math.log(abs(b), 2)), best
+
+
+@program
+def written_in_place_and_replaced_in_a_loop(x):
+    y, other = x + 1, x * 1
+    for value in x[x > 0]:
+        if value > 1.5:
+            return y, other
+        y[y > 1] = value
+        other += value
+        if value > 1:
+            y = y.flip(0) - x
+        elif value < 0.2:
+            other = other * 2
+            break
+    return y, other

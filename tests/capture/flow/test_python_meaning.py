@@ -150,6 +150,35 @@ def test_a_dtype_that_depends_on_which_number_won_is_refused():
         import_source(scales_integers_by_either_type, (UP,))
 
 
+def stale_if_no_round_runs(x):
+    first = x * 1
+    y = first if x[1] > 0 else x * 2
+    first += 1
+    for value in x[x > 2]:
+        y = x * value
+    return y
+
+
+def returns_what_an_earlier_round_wrote(x):
+    y = x * 1
+    kept = y if x[1] > 0 else x * 2
+    for value in x[x > -9]:
+        if value > 2:
+            return kept
+        if value > 1:
+            y += 1
+            y = y * 1
+    return y
+
+
+@pytest.mark.parametrize("function", [stale_if_no_round_runs, returns_what_an_earlier_round_wrote])
+def test_a_write_that_reaches_a_loops_result_is_followed_or_refused(function):
+    try:
+        agrees(function, [UP, DOWN, -UP, UP.flip(0)])
+    except ingot.UnsupportedError as refusal:
+        assert "shares its memory on some paths" in str(refusal)
+
+
 def adds(n):
     low, high = 0, 1
     for _ in range(n):

@@ -21,16 +21,26 @@ class Aliases:
         self._is_external = is_external
         self._sources: defaultdict[int, set[int]] = defaultdict(set)
         """For the memory of a copy, all that eager may have in its place."""
+        self._copied: defaultdict[int, set[int]] = defaultdict(set)
+        """The same, without the sources of those."""
         self._sites: dict[int, Site] = {}
 
     def add(self, copy: int, sources: Iterable[int], site: Site | None) -> None:
         for source in sources:
             self._sources[copy] |= {source, *self.sources(source)}
+            self._copied[copy].add(source)
         if site:
             self._sites[copy] = site
 
     def sources(self, memory: int) -> set[int]:
         return self._sources.get(memory, set())
+
+    def sources_until(self, memories: Iterable[int], ends: Collection[int]) -> set[int]:
+        """These and their sources, but not those that are only reached through `ends`."""
+        found = list(memories)
+        for memory in (x for x in found if x not in ends):
+            found += self._copied.get(memory, set()).difference(found)
+        return set(found)
 
     def sharers(self, memory: int) -> set[int]:
         own = {memory, *self.sources(memory)}

@@ -20,6 +20,7 @@ from ingot.capture.flow.merging import Merge, PathEnd
 from ingot.capture.flow.regions import TraceRegion
 from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import FailedPath, RetraceStop, Site, StagingStop, refuse
+from ingot.capture.flow.slots import JoinSlot
 from ingot.capture.flow.staging import Body, Stager
 from ingot.torch_compat import facts
 
@@ -55,6 +56,7 @@ class StagedLoop:
         self._stager, self._site, self._rounds = stager, site, rounds
         self._optional, self._learn = optional, learn
         self._is_dynamic, self._overtaken = False, set[int]()
+        self._stale_results: set[JoinSlot] = set()
         self._depth, self._failures = stager.depth, list[BaseException]()
 
     def run(self, otherwise: Body | None, rest: Body | None) -> Exit | None:
@@ -207,9 +209,13 @@ class StagedLoop:
                 following.append(new.operand(-1, skipped=int(new.extends(-1, old.result))))
         # A value that one round leaves stale is so in the next.
         left_stale = [x for x, y in pairs if not body.stale.isdisjoint(log.memories(y.sources(-1)))]
-        self._overtaken = log.end_loop(
-            body.started, [x.result for x in entry.slots], [x.result for x in left_stale]
-        )
+        parameters = [x.result for x in entry.slots]
+        self._overtaken = log.end_loop(body.started, parameters, [x.result for x in left_stale])
+        self._stale_results = {
+            new
+            for old, new in pairs
+            if old in left_stale or self._overtaken & log.passed_on(new.sources(-1), parameters)
+        }
         if isinstance(self._rounds.count, int) and len(final.exits) == 1 and not self._is_dynamic:
             lists = [old.result for old, new in pairs if new.extends(-1, old.result)]
             self._require_fixed_sizes(body, lists)
@@ -239,6 +245,7 @@ class StagedLoop:
             refuse("has a loop that never ends", "give it a way out", str(self._site))
         regions.mark(markers.LOOP, body.number, count, stops)
         regions.current.checks += body.checks
+        stale_before = set(regions.current.stale)
         regions.current.stale |= body.stale | self._overtaken
         appends = [
             new.extends(-1, old.result) for old, new in zip(entry.slots, final.slots, strict=True)
@@ -257,7 +264,10 @@ class StagedLoop:
             )
             if not final.slots[at].is_memory:
                 stager.log.may_be(made, [entry.slots[at].result], self._site)
-                stager.log.mark_stale(made, [entry.slots[at].result], self._overtaken)
+                # No round may run, and then it is its first value.
+                stager.log.mark_stale(made, entry.slots[at].sources(0), stale_before)
+                if final.slots[at] in self._stale_results:
+                    regions.current.stale |= stager.log.memories([made])
             return made
 
         return stager.install(final, self._site, join)

@@ -83,8 +83,9 @@ class Merge:
         self.exits = frozenset().union(*(path.ending.exits for path in paths))
         self.unbound: dict[Place, Mismatch] = {}
         self.known_sizes: dict[VaryingSize, Any] = {}
-        while not self._plan():
-            pass
+        with regions.log.unchecked():
+            while not self._plan():
+                pass
 
     @property
     def form(self) -> Hashable:

@@ -135,6 +135,10 @@ class TensorLog(TorchFunctionMode):
                 aliases.refuse(memory)
         return overtaken
 
+    def passed_on(self, values: Iterable[Tensor], parameters: Iterable[Tensor]) -> set[int]:
+        """The memory that a round's values may be, as far back as its parameters."""
+        return self.aliases.sources_until(self.memories(values), self.memories(parameters))
+
     def mark_stale(self, tensor: Tensor, like: Iterable[Tensor], among: Set[int]) -> None:
         """Makes a tensor stale if any of those that it is `like` is `among` this memory."""
         if not among.isdisjoint(self.memories(like)):
