@@ -154,3 +154,13 @@ def test_many_selections_are_joined():
 
     torch.manual_seed(0)
     assert_follows_eager(best_of_each, [(torch.randn(9, 16) + x,) for x in (0, -9, 9)], None)
+
+
+def test_nothing_is_checked_of_a_lone_row_that_is_not_there():
+    def of_the_only_row(x):
+        kept = x[x[:, 0] > 0]
+        return (6 // kept[:, :1].long().expand(-1, 3)).flatten().sum(), (kept > 1).nonzero()
+
+    assert_follows_eager(
+        of_the_only_row, [(torch.full((1, 3), x),) for x in (2.0, 0.0, -1.0)], None
+    )

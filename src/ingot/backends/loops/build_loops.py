@@ -34,7 +34,6 @@ from ingot.ir.loops import (
     Sort,
     Store,
     Temp,
-    Variable,
 )
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import (
@@ -277,7 +276,9 @@ class _LoopBuilder:
                 )
             case Elementwise() as op:
                 operands = [self._value(scope, operand, index) for operand in node.inputs]
-                return self._apply(scope, op, dtype, *operands, site=self.sites.get(node))
+                site = self.sites.get(node)
+                guarded = site is not None and _may_be_empty(node.output)
+                return self._apply(scope, op, dtype, *operands, site=site, guarded=guarded)
             case Gather():
                 return self._value(scope, node.inputs[0], self._picked(scope, node, index))
             case Concat(axis):
@@ -286,7 +287,7 @@ class _LoopBuilder:
                 source = node.inputs[0]
                 inside = access.reduced_index(node, index, lambda _, size: self._counter(size))
                 counters = [inside[axis] for axis in self.orders[source] if axis in axes]
-                home = scope.home(_symbols(index))
+                home = _home(scope, node.output.shape, index)
                 total = self._nest(home, counters, [(source, inside)], _Nest(self._value, combiner))
                 assert total is not None
                 return total
@@ -322,7 +323,8 @@ class _LoopBuilder:
                 element = self._value(scope, next(tensors), index)
                 symbol = sizes.counter(f"p{next(self.numbers)}", limit)
                 locate = Locate(symbol, element, limit, node.op.wraps, self.sites[node])
-                picked.append(scope.once((element, limit, node.op.wraps), locate))
+                key = element, limit, node.op.wraps
+                picked.append(scope.once(key, locate, _may_be_empty(node.inputs[1])))
             else:
                 picked += indexing.compose((pick,), shape, index)
         return tuple(picked)
@@ -333,7 +335,8 @@ class _LoopBuilder:
         strides = indexing.dense_strides(value.shape, row)
         memory = scope.recall(("row", value, fixed))
         if not isinstance(memory, Memory):
-            home = scope.home(_symbols(fixed))
+            others = [axis for axis in range(value.rank) if axis not in row]
+            home = _home(scope, [value.shape[x] for x in others], [index[x] for x in others])
             memory = scratch = Memory(f"row{next(self.numbers)}", value.dtype, scratch=True)
             home.add(Reserve(scratch, sizes.product(value.shape[axis] for axis in row)))
             home.remember(("row", value, fixed), scratch)
@@ -353,18 +356,22 @@ class _LoopBuilder:
 
     def _load(self, scope: Scope, value: Value, index: Index) -> Temp:
         memory, address = self.memory[value], layout.offset(value, index, self.orders)
-        # An index into an empty tensor is in bounds only because the loop around it is empty.
-        guarded = not sizes.at_most(1, value.type.numel)
         load = Load(self._temp(value.dtype), memory, address)
-        return scope.once((memory, address), load, guarded)
+        return scope.once((memory, address), load, _may_be_empty(value))
 
     def _formula(self, scope: Scope, dtype: DType, size: Size) -> Temp:
         return scope.once((dtype, size), Formula(self._temp(dtype), size))
 
     def _apply(
-        self, scope: Scope, op: Elementwise, dtype: DType, *operands: Temp, site: int | None = None
+        self,
+        scope: Scope,
+        op: Elementwise,
+        dtype: DType,
+        *operands: Temp,
+        site: int | None = None,
+        guarded: bool = False,
     ) -> Temp:
-        return scope.once((op, operands), Apply(self._temp(dtype), op, operands, site))
+        return scope.once((op, operands), Apply(self._temp(dtype), op, operands, site), guarded)
 
     def _open(self, parent: Scope, counter: Symbol) -> Scope:
         assert counter.extent is not None
@@ -380,5 +387,17 @@ class _LoopBuilder:
         return Temp(f"t{next(self.numbers)}", dtype)
 
 
-def _symbols(index: Index) -> set[Variable]:
-    return {symbol for at in index for symbol in sizes.symbols(at)}
+def _may_be_empty(value: Value) -> bool:
+    """If so, an element of it exists only because the loop around its use runs."""
+    return not sizes.at_most(1, value.type.numel)
+
+
+def _home(scope: Scope, shape: Sequence[Size], index: Sequence[Size]) -> Scope:
+    """The outermost scope in which the row at `index` is known, and exists."""
+    used = [sizes.symbols(at) for at in index]
+    # Along an axis of size 0 or 1 an index may have been simplified to 0, which no loop guards.
+    guarded = any(
+        all(x.extent is None for x in symbols) and not sizes.at_most(1, size)
+        for size, symbols in zip(shape, used, strict=True)
+    )
+    return scope.home((x for symbols in used for x in symbols), guarded)

@@ -15,7 +15,7 @@ from ingot.ir.graph import Value
 from ingot.ir.hot_ops import NARROW_GROUPS, Conv, Depthwise, Window
 from ingot.ir.primitives import Concat, Full
 from ingot.ir.sizes import Shape, Size
-from ingot.lower.lowering import Context, Table
+from ingot.lower.lowering import Context, RefusedError, Table
 from ingot.lower.ops.common import demand_at_most, finish, operand, per_axis
 from ingot.lower.ops.image.windows import WindowAxis, sliding, windows
 from ingot.lower.ops.linalg.products import matmul
@@ -193,6 +193,8 @@ def _convolution(
     if padding == "same":
         axes = [replace(a, before=a.span // 2, after=a.span - a.span // 2) for a in axes]
     image = operand(context, source).reshape(source.shape if is_batched else (1, *source.shape))
+    if isinstance(left_over := weight.shape[0] % groups, int) and left_over:
+        raise RefusedError("its groups do not divide its channels, which PyTorch refuses too")
     grouped = (groups, weight.shape[0] // groups, *weight.shape[1:])
     filters = context.builder.reshape(weight, grouped)
     result = (_convolve_transposed if transposed else _convolve)(image, filters, axes)
