@@ -75,7 +75,10 @@ def rejected_dtypes(node: Node) -> str | None:
     """Returns eager's error if it has no kernel for a call's dtypes, which tracers often miss."""
 
     def number(example: Any) -> Any:
-        return torch_compat.example_size(example) if isinstance(example, torch.SymInt) else example
+        if not isinstance(example, torch.SymInt):
+            return example
+        size = torch_compat.example_size(example)
+        return 2 if size is None else size  # A size from data has no example.
 
     def real(argument: Node) -> Any:
         example = argument.meta.get("val")

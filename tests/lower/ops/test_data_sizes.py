@@ -164,3 +164,11 @@ def test_nothing_is_checked_of_a_lone_row_that_is_not_there():
     assert_follows_eager(
         of_the_only_row, [(torch.full((1, 3), x),) for x in (2.0, 0.0, -1.0)], None
     )
+
+
+def test_dtypes_that_eager_only_takes_when_empty_are_refused():
+    def attend(x, keys):
+        return functional.scaled_dot_product_attention((x > 9).nonzero(), keys, keys)
+
+    with pytest.raises(UnsupportedError, match="PyTorch does not run it on these dtypes either"):
+        import_source(attend, (torch.ones(4, 3), torch.ones(1, 2).long()))
