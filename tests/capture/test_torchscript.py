@@ -198,6 +198,20 @@ def test_a_script_raises_its_own_error_and_collects_a_list():
         model(X.log())
 
 
+def test_a_script_indexes_lists_by_data():
+    def tally(x):
+        counts, rows = [0, 0, 0], [x, -x, x * 2]
+        kinds: list[int] = (x[x > -1].long() % 3).tolist()
+        for kind in kinds:
+            counts[kind] += 1
+        return rows[int(x.argmax()) % 3], torch.tensor(counts)
+
+    script = torch.jit.script(tally)
+    model = Interpreted(import_source(script, (torch.arange(6.0),)))
+    for x in torch.arange(6.0).flip(0), -torch.ones(6), torch.tensor([0.0, 7, 1, 1, -4, 2]):
+        torch.testing.assert_close(model(x), script(x))
+
+
 def test_what_would_be_wrong_is_an_error(monkeypatch):
     monkeypatch.setitem(numbers.ON_NUMBERS, "__derive_index", lambda *_: 0)
     monkeypatch.setitem(numbers.PROPERTIES, "size", lambda *_: 4)

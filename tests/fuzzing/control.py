@@ -157,12 +157,16 @@ def check(seed, is_scripted):
         return tuple(torch.randint(-3, 4, (x,), generator=generator).float() for x in (size, 4))
 
     axes = ({0: torch.export.Dim("n", min=2, max=9)}, None) if seed % 2 else None
-    source = torch.jit.script(function) if is_scripted else function
+    try:
+        source = torch.jit.script(function) if is_scripted else function
+    except RuntimeError:
+        return "beyond TorchScript"
     models = backends(import_source(source, sample(5), axes))
     for call in range(40):
         inputs = sample(2 + call % 8 if axes else 5)
         for name, model in models.items():
             assert_same(model(*inputs), function(*inputs), f"{name} on {inputs}", rtol=0, atol=0)
+    return "right"
 
 
 def main():
@@ -183,8 +187,7 @@ def main():
     gc.set_threshold(50_000)
     for seed in range(options.first, options.first + options.programs):
         try:
-            check(seed, options.scripted)
-            outcome, detail = "right", ""
+            outcome, detail = check(seed, options.scripted), ""
         except Exception as error:
             outcome = "refused" if isinstance(error, ingot.UnsupportedError) else "failed"
             detail = f"{type(error).__name__}: {error}\n{drawn(seed)}"

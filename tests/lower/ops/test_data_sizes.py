@@ -172,3 +172,10 @@ def test_dtypes_that_eager_only_takes_when_empty_are_refused():
 
     with pytest.raises(UnsupportedError, match="PyTorch does not run it on these dtypes either"):
         import_source(attend, (torch.ones(4, 3), torch.ones(1, 2).long()))
+
+
+def test_attention_to_a_batch_of_keys_that_is_empty():
+    def attend(x, keys):
+        return functional.scaled_dot_product_attention(x[x[:, 0, 0] > 9], keys, keys)
+
+    assert_matches_eager(attend, (torch.ones(3, 2, 4), torch.ones(0, 7, 4)))

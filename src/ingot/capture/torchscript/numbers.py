@@ -134,8 +134,6 @@ ON_ANYTHING: Mapping[str, Callable[..., Any]] = {
     "ListUnpack": lambda items: items[0] if len(items) == 1 else items,
     "TupleUnpack": lambda items: items[0] if len(items) == 1 else items,
     "TupleIndex": operator.getitem,
-    "__getitem__": operator.getitem,
-    "_set_item": operator.setitem,
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
     "unchecked_cast": lambda x: x,
@@ -159,6 +157,5 @@ PROPERTIES: Mapping[str, Callable[..., Any]] = {
     "dtype": lambda x: ENUMERATIONS["ScalarType"].index(x.dtype),
     "data": lambda x: x.detach(),
     "is_contiguous": lambda x: x.is_contiguous(),
-    "tolist": lambda x, *_: x.tolist(),
 }
 """For calls on a tensor."""

@@ -88,6 +88,13 @@ class _Writer:
             yield from self._loop(node, *given[:2])
         elif node.kind in _IDENTITY_TESTS and not self._constants.keys() & node.inputs:
             yield f"{targets} = {given[0]} {_IDENTITY_TESTS[node.kind]} {given[1]}"
+        elif node.kind == "aten::__getitem__":  # Staging knows these three by their syntax.
+            yield f"{targets} = {given[0]}[{given[1]}]"
+        elif node.kind == "aten::_set_item":
+            yield f"{given[0]}[{given[1]}] = {given[2]}"
+            yield from self._assignment(node.outputs, node.inputs[:1])
+        elif node.kind == "prim::tolist":
+            yield f"{targets} = settled({given[0]}).tolist()"
         elif node.kind == "prim::GetAttr":
             yield f"{targets} = read(getattr({given[0]}, {node.attribute!a}))"
         elif node.kind == "prim::SetAttr":

@@ -69,6 +69,9 @@ def _attention(
     if dropout:
         raise DeclinedError("its dropout is random; call .eval() on the model")
     builder, (*leading, queries, width) = context.builder, context.result.shape
+    if 0 in (*key.shape[:-2], *value.shape[:-2]):  # The result's sizes only show that at run time.
+        builder.demand_equal(sizes.product(leading), 0)
+        return builder.full(context.result.shape, 0, context.result.dtype)
     *batch, heads = leading or [1]
     depth, keys = query.shape[-1], key.shape[-2]
     if scale is None and isinstance(depth, int):
