@@ -315,14 +315,14 @@ def test_a_long_chain_needs_no_deep_recursion():
     assert_matches_eager(f, (torch.zeros(2, 3),))
 
 
-def indexes_by_data(x):
-    return (x, -x)[int(x.sum())]
+def sorts_by_data(x):
+    return sorted(x)[0]
 
 
 @pytest.mark.parametrize(
     ("source", "inputs", "error", "text"),
     [
-        (indexes_by_data, torch.ones(2), UnsupportedError, r"test_capture.py:\d+ .*index a tensor"),
+        (sorts_by_data, torch.ones(2), UnsupportedError, r"test_capture.py:\d+ .*index a tensor"),
         (nn.Linear(3, 1), torch.ones(2), IngotError, "cannot capture"),
         (nn.Linear(3, 1), None, IngotError, "missing a required argument"),
         (lambda x: object(), torch.ones(2), UnsupportedError, "output is a object"),

@@ -351,9 +351,9 @@ def grows_for_ever(self, x):
 
 
 @model(calls=0)
-def indexes_by_a_counter(self, x):
+def counts_digits_in_python(self, x):
     self.calls += 1
-    return x * (1, 2, 3)[self.calls % 3]
+    return x * len(bin(self.calls % 3))
 
 
 @model(history=collections.deque(maxlen=2))
@@ -399,7 +399,7 @@ def test_a_kept_view_is_fine_while_nothing_writes_beneath_it():
     ("make", "text"),
     [
         (grows_for_ever, r"never settles .* self.history at test_state.py:\d+ .*maxlen"),
-        (indexes_by_a_counter, r"value of self.calls in Python at test_state.py:\d+ .*% 3"),
+        (counts_digits_in_python, r"value of self.calls in Python at test_state.py:\d+ .*% 3"),
         (returns_more_later, r"float32\[6\] in place of float32\[3\]"),
         (makes_a_layer, r"new Linear in self.layer at test_state.py:\d+"),
         (writes_beneath_a_kept_view, r"memory that half shares with whole at test_state.py"),

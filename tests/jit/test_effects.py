@@ -197,7 +197,7 @@ def drifting():
 
 
 EAGER = {
-    "depend on the values": lambda: lambda x: (x.sin(), x.cos())[int(x.sum() > 0)],
+    "depend on the values": lambda: lambda x: x * len(bin(int(x.sum() > 0) + 1)),
     "NumPy": lambda: lambda x: torch.from_numpy(x.numpy() * 2),
     "random numbers": lambda: functools.partial(lambda own, x: x * own.random(), random.Random(0)),
     "the clock": lambda: lambda x: x * (time.time() > 0),

@@ -45,7 +45,17 @@ class ReadsOnOnePath(nn.Module):
         return y
 
 
-@pytest.mark.parametrize("module", [CountsTheNegative, ReadsOnOnePath])
+class TakesTurns(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return (x, -x, x * 2)[self.calls % 3]
+
+
+@pytest.mark.parametrize("module", [CountsTheNegative, ReadsOnOnePath, TakesTurns])
 def test_state_that_only_another_path_touches_is_kept(module):
     agrees(module().eval(), [UP, DOWN, DOWN, UP, DOWN])
 
