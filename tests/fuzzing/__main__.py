@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import logging
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -100,9 +101,15 @@ def shrunk(path, program, fault):
     return program, fault
 
 
-def check(name, programs, tally):
-    from ingot import UnsupportedError
+def is_known_limit(fault):
+    """A refusal, or the error of a call in which eager broadcasts a size from data that is 1."""
+    from ingot import InputError, UnsupportedError
 
+    is_broadcast = re.match(r"sizes that depend on the data must satisfy \w+ == \w+,", str(fault))
+    return isinstance(fault, UnsupportedError) or (isinstance(fault, InputError) and is_broadcast)
+
+
+def check(name, programs, tally):
     from .paths import PATHS, SkippedError
 
     fault = fault_of(PATHS[name].run, programs)
@@ -117,7 +124,7 @@ def check(name, programs, tally):
             print(f"These fail only together on the {name} path: {fault!r}", *programs, sep="\n")
     elif isinstance(fault, SkippedError):
         tally[name, "skipped"] += 1
-    elif programs[0].has_control and isinstance(fault, UnsupportedError):
+    elif programs[0].has_control and is_known_limit(fault):
         tally[name, "refused"] += 1
         print(f"Refused: {fault}", flush=True)
     else:
