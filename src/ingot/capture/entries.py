@@ -17,7 +17,6 @@ from ingot.capture.sizes.symbols import DynamicSizes
 from ingot.capture.structure import Structure
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
-from ingot.ir.control import Branch
 from ingot.ir.convention import Convention, Leaf
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Origin, TensorType, Value, Weight
@@ -34,6 +33,7 @@ from ingot.lower.lowering import RefusedError
 from ingot.lower.objects import custom_object
 from ingot.lower.origins import user_path
 from ingot.lower.rule import Chooser
+from ingot.lower.staged_import import Arm, branch_of
 from ingot.lower.symbolic import SizeTable
 from ingot.lower.tensors import WeightTable, tensors_of
 from ingot.runtime import trees
@@ -323,22 +323,32 @@ def _branch_on_phase(builder: Builder, phase: Value, calls: Sequence[Any]) -> _P
     params = list(dict.fromkeys(param for call in calls for param in call.updates))
     types = [value.type for value in (*calls[0].outputs, *params)]
 
-    def arm(first: int, last: int) -> Any:
-        if first == last:
-            call = calls[first]
-            values = [*call.outputs, *(call.updates.get(param, param) for param in params)]
-            pairs = zip(values, types, strict=True)
-            return call.builder.finish([_fitted(call.builder, x, type) for x, type in pairs])
-        return builder.body((), lambda inner, _: choose(inner, first, last))
+    def arm(first: int, last: int) -> Arm:
+        if first < last:
+            return (inner := Builder(builder)), choose(inner, first, last)
+        call = calls[first]
+        values = [*call.outputs, *(call.updates.get(param, param) for param in params)]
+        pairs = zip(values, types, strict=True)
+        return call.builder, [_fitted(call.builder, x, _open_to(x, type)) for x, type in pairs]
 
     def choose(at: Builder, first: int, last: int) -> Sequence[Value]:
         middle = (first + last) // 2
-        branch = Branch(arm(first, middle), arm(middle + 1, last))
+        branch = branch_of(arm(first, middle), arm(middle + 1, last))
         return at.emit(branch, at.pointwise("le", phase, middle))
 
     results, count = choose(builder, 0, len(calls) - 1), len(calls[0].outputs)
     return _PhaseResult(
         builder, list(results[:count]), dict(zip(params, results[count:], strict=True))
+    )
+
+
+def _open_to(value: Value, type: TensorType) -> TensorType:
+    """A type in which a value keeps its own size, where that or the type's comes from data."""
+    if value.rank != len(type.shape):
+        return type
+    pairs = zip(value.shape, type.shape, strict=True)
+    return TensorType(
+        type.dtype, tuple(x if any(map(sizes.from_data, (x, y))) else y for x, y in pairs)
     )
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
@@ -23,6 +23,9 @@ from ingot.lower.symbolic import NotASizeError, SizeTable
 
 _SCALAR = TensorType(DType.int64, ())
 
+Arm: TypeAlias = tuple[Builder, Sequence[Value]]
+"""An open Builder, and its results."""
+
 
 def import_branch(
     at: InsertionPoint,
@@ -36,16 +39,20 @@ def import_branch(
     if isinstance(condition, bool):
         results = at.inline(then if condition else otherwise, operands)
         return _as_examples(at, examples, at.store(results))
-    (first, ours), (second, theirs) = (
-        _import_arm(at, x, operands, by_size) for x in (then, otherwise)
-    )
+    arms = (_import_arm(at, x, operands, by_size) for x in (then, otherwise))
+    return _as_examples(at, examples, at.builder.emit(branch_of(*arms), at.truth(condition)))
+
+
+def branch_of(then: Arm, otherwise: Arm) -> Branch:
+    """Finishes two arms. Where their results differ in size, both measure a new one."""
+    (first, ours), (second, theirs) = then, otherwise
     hidden = {x for arm in (first, second) for node in arm.nodes for x in node.op.defined_sizes}
 
     @functools.cache
     def either(*options: Size) -> Size:
         if options[0] == options[1] and sizes.symbols(options[0]).isdisjoint(hidden):
             return options[0]
-        symbol = at.builder.new_size(_largest([sizes.bound_without(x, hidden) for x in options]))
+        symbol = first.new_size(_largest([sizes.bound_without(x, hidden) for x in options]))
         for arm, option in zip((first, second), options, strict=True):
             arm.emit(Measure(symbol), arm.iota((), option))
         return symbol
@@ -55,12 +62,10 @@ def import_branch(
         arm.finish([_viewed_as(arm, *x) for x in zip(results, shapes, strict=True)])
         for arm, results in ((first, ours), (second, theirs))
     ]
-    return _as_examples(at, examples, at.builder.emit(Branch(*graphs), at.truth(condition)))
+    return Branch(*graphs)
 
 
-def _import_arm(
-    at: InsertionPoint, module: GraphModule, operands: Items, by_size: bool
-) -> tuple[Builder, list[Value]]:
+def _import_arm(at: InsertionPoint, module: GraphModule, operands: Items, by_size: bool) -> Arm:
     """An arm that sizes choose may be invalid for other sizes. Then it measures them for itself.
 
     Its conditions are thereby checked when it runs, and not when the entry point is called.

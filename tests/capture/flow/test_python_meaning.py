@@ -55,9 +55,45 @@ class TakesTurns(nn.Module):
         return (x, -x, x * 2)[self.calls % 3]
 
 
-@pytest.mark.parametrize("module", [CountsTheNegative, ReadsOnOnePath, TakesTurns])
+class Gain:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+class MakesAHelperOnce(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factors = self.gain = None
+
+    def forward(self, x):
+        if self.factors is None or self.gain is None:
+            self.factors, self.gain = [2.0, 3.0], Gain(len(x))
+        return self.gain(x) if x[0] < 0 else x * self.factors[1]
+
+
+@pytest.mark.parametrize(
+    "module", [CountsTheNegative, ReadsOnOnePath, TakesTurns, MakesAHelperOnce]
+)
 def test_state_that_only_another_path_touches_is_kept(module):
     agrees(module().eval(), [UP, DOWN, DOWN, UP, DOWN])
+
+
+class WarmsUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.older = self.last = None
+
+    def forward(self, x):
+        level = 0 if self.older is None else self.older.mean()
+        self.older, self.last = self.last, x * 1
+        return x if self.older is None else x[x > level]
+
+
+def test_a_results_size_may_come_from_data_in_some_phases_of_the_state():
+    agrees(WarmsUp().eval(), [UP, DOWN, UP, DOWN, UP * 2, -UP])
 
 
 def merges_constants(x):

@@ -127,6 +127,7 @@ class PhaseRun:
             # That is an error only if the place turns out to be state.
             try:
                 splitter.place(place)
+                Splitter(lambda x: not heap.knows(x)).place(place)  # As state would be split.
             except UnstorableError:
                 self.unstorable.add(place)
             self.changed[place] = splitter.variables
