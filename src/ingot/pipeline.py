@@ -18,6 +18,8 @@ from ingot.ir.program import Program
 from ingot.ir.text import program_text
 from ingot.ir.verify import verify_program
 from ingot.ir.verify_plan import verify_plan
+from ingot.passes.fusion.chains import chain_calls
+from ingot.passes.graph.choose_convolutions import choose_convolutions
 from ingot.passes.graph.choose_layouts import choose_layouts
 from ingot.passes.graph.fold_batch_norm import fold_batch_norm
 from ingot.passes.graph.fold_constants import fold_constants
@@ -46,6 +48,7 @@ _GRAPH_PASSES = (
     simplify,
     narrow,
     quantize_weights,
+    choose_convolutions,
     prepack_weights,
     split_reductions,
     scatter_patches,
@@ -82,7 +85,7 @@ def make_plan(source: Program, dump: Dump, machine: Machine = CPU) -> Plan:
         dump.write(stage, partial(program_text, program))
     verify_program(program)
     procedures = update_directly(bufferize(program, machine.traffic_cost))
-    plan = plan_memory(assign_capacities(coalesce(procedures)))
+    plan = plan_memory(assign_capacities(chain_calls(coalesce(procedures))))
     dump.write("plan", partial(plan_text, plan))
     verify_plan(plan)
     return plan

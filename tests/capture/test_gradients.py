@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ingot.ir.hot_ops import Conv, Depthwise, Matmul
+from ingot.ir.hot import Conv, Depthwise, Matmul
 from tests.helpers.support import assert_matches_eager
 
 aten = torch.ops.aten

@@ -7,25 +7,25 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "attention.h"
-#include "depthwise.h"
-#include "microkernel.h"
-#include "winograd.h"
+#include "gemm.h"
 
 /* One random case, and the memory that it owns. */
 typedef struct {
   uint64_t random;
+  int took_its_way;
   int seed, poisoned; /* A poisoned case has a few infinities and NaNs in its inputs. */
-  void *owned[16];
+  void *owned[24];
   int owned_count;
   union {
     ig_matmul_shape matmul;
     ig_conv_shape conv;
     ig_depthwise_shape depthwise;
+    ig_planar_shape planar;
     ig_attention_shape attention;
   };
   const void *operands[4];
-  int64_t rows, columns, band;
+  int64_t channel_stride;
+  int64_t rows, columns, group_width;
   double *expected, *magnitude; /* The second sums the absolute values of the terms. */
   float *result;
   uint8_t *visits;
@@ -174,6 +174,17 @@ static void make_matmul(trial *t) {
   }
 }
 
+static void random_axis(trial *t, ig_conv_axis *axis, int64_t longest, int most_taps) {
+  axis->input = size_up_to(t, longest);
+  axis->taps = one_in(t, 3) && most_taps >= 3 ? 3 : between(t, 1, most_taps);
+  if (one_in(t, 3)) axis->step = between(t, 2, 3);
+  if (one_in(t, 5)) axis->dilation = between(t, 2, 3);
+  int64_t reach = (axis->taps - 1) * axis->dilation;
+  axis->padding = one_in(t, 3) ? between(t, 0, reach + 1) : reach / 2;
+  int64_t room = axis->input + axis->padding + reach / 2 + one_in(t, 8) - reach - 1;
+  axis->output = room < 0 ? 0 : room / axis->step + 1;
+}
+
 /* Chooses the axes and makes the input. Returns the number of output pixels. */
 static int64_t random_image(trial *t, ig_conv_shape *s, int64_t channels, int most_taps) {
   int rank = between(t, 1, 3), pointwise = one_in(t, 6);
@@ -182,14 +193,8 @@ static int64_t random_image(trial *t, ig_conv_shape *s, int64_t channels, int mo
     ig_conv_axis *axis = &s->axes[a];
     *axis = (ig_conv_axis){.input = 1, .output = 1, .taps = 1, .step = 1, .dilation = 1};
     if (a < 3 - rank) continue;
-    axis->input = size_up_to(t, rank == 1 ? 90 : a == 2 ? 70 - 18 * rank : 9 - 2 * rank);
-    axis->taps = pointwise ? 1 : between(t, 1, rank == 3 && most_taps > 4 ? 4 : most_taps);
-    if (one_in(t, 3)) axis->step = between(t, 2, 3);
-    if (one_in(t, 5)) axis->dilation = between(t, 2, 3);
-    int64_t reach = (axis->taps - 1) * axis->dilation;
-    axis->padding = one_in(t, 3) ? between(t, 0, reach + 1) : reach / 2;
-    int64_t room = axis->input + axis->padding + reach / 2 + one_in(t, 8) - reach - 1;
-    axis->output = room < 0 ? 0 : room / axis->step + 1;
+    random_axis(t, axis, rank == 1 ? 190 : a == 2 ? 80 - 20 * rank : 9 - 2 * rank,
+                pointwise ? 1 : rank == 3 && most_taps > 4 ? 4 : most_taps);
     pixels *= axis->output;
   }
   int64_t sizes[] = {s->batch, s->axes[0].input, s->axes[1].input, s->axes[2].input, channels};
@@ -216,7 +221,7 @@ static void expect_conv(trial *t, const ig_conv_shape *s, int64_t pixels) {
       pixel /= axis->output, tap /= axis->taps;
     }
     for (int64_t c = 0; inside && c < s->groups * channels; c++) {
-      double x = load(t->operands[0], pixel * s->batch_stride + offset + c, IG_FLOAT32);
+      double x = load(t->operands[0], pixel * s->batch_stride + offset + c * t->channel_stride, IG_FLOAT32);
       int64_t group = c / channels, row = i % taps * channels + c % channels;
       for (int64_t n = 0; n < s->output_channels; n++) {
         int64_t at = group * s->filter.batch_stride[0] +
@@ -243,25 +248,28 @@ static void make_conv(trial *t) {
 /* Large enough, as a rule, for the kernel to take its own way. */
 static void make_winograd(trial *t) {
   ig_conv_shape *s = &t->conv;
-  int deep = one_in(t, 2);
+  int step = between(t, 1, 2), is_line = one_in(t, 3), deep = one_in(t, 2) || (is_line && step == 2);
   *s = (ig_conv_shape){.batch = between(t, 1, 2), .groups = 1, .axes = {{1, 1, 0, 1, 1, 1, 0}}};
-  s->input_channels = deep ? between(t, 100, 200) : between(t, 16, 70);
-  s->output_channels = between(t, 33, deep ? 140 : 70);
+  s->input_channels = deep ? between(t, 100, 200) : between(t, 16 * step, 70);
+  s->output_channels = between(t, deep ? 64 : 33, deep ? 140 : 70);
   int64_t pixels = s->batch, strides[4];
   for (int a = 1; a < 3; a++) {
-    int64_t input = deep ? between(t, 7, 14) : between(t, 18, 30), padding = between(t, 0, 3);
-    s->axes[a] = (ig_conv_axis){input, input + padding - between(t, 0, 2), 0, 3, 1, 1, padding};
-    pixels *= s->axes[a].output;
+    int64_t size = deep ? between(t, 7, 14) : between(t, 18, 30), padding = between(t, 0, 3);
+    if (is_line) size = a == 1 ? between(t, 1, 2) : size * 40;
+    int64_t output = size + padding / step - between(t, 0, is_line ? 0 : 2);
+    s->axes[a] = is_line && a == 1 ? (ig_conv_axis){size, output, 0, 1, 1, 1, padding / step}
+                                   : (ig_conv_axis){size * step, output, 0, 3, step, 1, padding};
+    pixels *= output;
   }
   int64_t image[] = {s->batch, s->axes[1].input, s->axes[2].input, s->input_channels};
   t->operands[0] = random_tensor(t, 4, image, 1, IG_FLOAT32, t->poisoned |= one_in(t, 3), strides);
   s->batch_stride = strides[0];
   for (int a = 1; a < 3; a++) s->axes[a].input_stride = strides[a];
-  int64_t sizes[] = {1, 1, 9 * s->input_channels, s->output_channels};
+  int64_t sizes[] = {1, 1, tap_count(s) * s->input_channels, s->output_channels};
   t->operands[1] = random_right(t, sizes, &s->filter);
   expect_conv(t, s, pixels);
   /* An error comes from the whole patch, also to a pixel whose own taps are mostly padding. */
-  for (int64_t i = 0; i < t->rows * t->columns; i++) t->magnitude[i] = 9 * s->input_channels / 4.;
+  for (int64_t i = 0; i < t->rows * t->columns; i++) t->magnitude[i] = sizes[2] / 4.;
 }
 
 static void make_depthwise(trial *t) {
@@ -275,6 +283,48 @@ static void make_depthwise(trial *t) {
   t->depthwise = (ig_depthwise_shape){
       s.batch, s.batch_stride, {s.axes[0], s.axes[1], s.axes[2]}, channels, group};
   expect_conv(t, &s, pixels);
+}
+
+/* The expected result is that of a plain convolution, with its rows and columns rearranged. */
+static void make_planar(trial *t) {
+  ig_conv_shape s = {.batch = size_up_to(t, 2), .groups = one_in(t, 4) ? between(t, 2, 3) : 1};
+  s.input_channels = between(t, 1, one_in(t, 2) ? 3 : 20);
+  s.output_channels = size_up_to(t, one_in(t, 5) ? 40 : 15);
+  int is_line = one_in(t, 3), is_long = is_line && one_in(t, 2);
+  for (int a = 0; a < 3; a++) {
+    s.axes[a] = (ig_conv_axis){1, 1, 0, 1, 1, 1, 0};
+    if (a > is_line) random_axis(t, &s.axes[a], a == 1 ? 24 : is_long ? 1400 : 90, 5);
+  }
+  if (is_long && one_in(t, 2)) s.axes[2].dilation = between(t, 2, 600), s.axes[2].padding = 300;
+  int64_t channels = s.groups * s.input_channels, depth = tap_count(&s) * s.input_channels;
+  int64_t lines = s.batch * s.axes[1].output, width = s.axes[2].output, strides[4];
+  int64_t planes[] = {s.batch, s.axes[1].input, channels, s.axes[2].input};
+  int64_t pixels[] = {s.batch, s.axes[1].input, s.axes[2].input, channels};
+  int last = one_in(t, 2); /* Whether channels are the last axis. */
+  t->operands[0] = random_tensor(t, 4, last ? pixels : planes, 0, IG_FLOAT32, t->poisoned, strides);
+  s.batch_stride = strides[0], s.axes[1].input_stride = strides[1];
+  s.axes[2].input_stride = strides[3 - last];
+  t->channel_stride = strides[2 + last];
+
+  int64_t outputs = s.groups * s.output_channels, down = s.axes[1].taps, across = s.axes[2].taps;
+  float *plain = allocate(t, outputs * depth * sizeof(float), 0);
+  float *turned = allocate(t, outputs * depth * sizeof(float), 0);
+  for (int64_t i = 0; i < outputs * depth; i++) {
+    int64_t tap = i % depth / s.input_channels, moved = tap % across * down + tap / across;
+    turned[i + (moved - tap) * s.input_channels] = plain[i] = random_float(t);
+  }
+  s.filter = (ig_matrix){IG_FLOAT32, 0, {s.output_channels * depth, 0}, 1, depth};
+  t->operands[1] = plain;
+  expect_conv(t, &s, lines * width);
+  double *expected = t->expected, *magnitude = t->magnitude;
+  expect(t, lines * outputs, width);
+  for (int64_t i = 0; i < lines * width * outputs; i++) {
+    int64_t pixel = i / outputs, at = (pixel / width * outputs + i % outputs) * width + pixel % width;
+    t->expected[at] = expected[i], t->magnitude[at] = magnitude[i];
+  }
+  t->operands[1] = turned;
+  t->planar = (ig_planar_shape){s.batch,  s.batch_stride,   {s.axes[0], s.axes[1], s.axes[2]},
+                                t->channel_stride, s.groups, s.input_channels, s.output_channels};
 }
 
 static void *random_heads(trial *t, int64_t heads, int64_t rows, int64_t depth, int poisoned,
@@ -342,8 +392,8 @@ static void make_attention(trial *t) {
   s->batch = size_up_to(t, 2);
   s->key_heads = between(t, 1, 2);
   s->heads = s->key_heads * between(t, 1, 2);
-  s->queries = size_up_to(t, many_keys ? 8 : 170);
-  s->keys = size_up_to(t, many_keys ? 1200 : 210);
+  s->queries = size_up_to(t, many_keys ? 30 : 300);
+  s->keys = size_up_to(t, many_keys ? 1200 : 300);
   s->depth = size_up_to(t, deep ? 260 : 33);
   s->value_depth = size_up_to(t, deep ? 260 : 33);
   s->causal = one_in(t, 3);
@@ -365,7 +415,7 @@ static void record(const ig_call *call, const float *tile, int64_t stride, int64
   require(t, row >= 0 && rows > 0 && row + rows <= t->rows, "a tile's rows are out of range");
   require(t, column >= 0 && columns > 0 && column + columns <= t->columns,
           "a tile's columns are out of range");
-  require(t, t->band % IG_PANEL || (column | columns) % IG_PANEL == 0, "a tile cuts a panel");
+  require(t, t->group_width % IG_PANEL || (column | columns) % IG_PANEL == 0, "a tile cuts a panel");
   for (int64_t i = 0; i < rows * columns; i++) {
     int64_t at = (row + i / columns) * t->columns + column + i % columns;
     t->result[at] = tile[i / columns * stride + i % columns];
@@ -373,34 +423,51 @@ static void record(const ig_call *call, const float *tile, int64_t stride, int64
   }
 }
 
-typedef enum { MATMUL, CONV, WINOGRAD, DEPTHWISE, ATTENTION } kernel;
+typedef enum { MATMUL, CONV, WINOGRAD, DEPTHWISE, PLANAR, ATTENTION } kernel;
+typedef enum { AT_ONCE, IN_PIECES, IN_BANDS } order;
 
-/* One thread takes all units at once; more take short ranges, last first. */
-static float *compute(trial *t, kernel which, int threads) {
+static void divide(trial *t, kernel which, const ig_cpu *cpu, ig_work *work) {
+  if (which == MATMUL) ig_matmul_divide(&t->matmul, cpu, work);
+  if (which == CONV || which == WINOGRAD) ig_conv_divide(&t->conv, cpu, work);
+  if (which == DEPTHWISE) ig_depthwise_divide(&t->depthwise, cpu, work);
+  if (which == PLANAR) ig_planar_divide(&t->planar, cpu, work);
+  if (which == ATTENTION) ig_attention_divide(&t->attention, cpu, work);
+}
+
+static void run(trial *t, kernel which, order how, const ig_call *call, int64_t begin, int64_t end,
+                void *scratch) {
+  const void *const *x = t->operands;
+  int bands = how == IN_BANDS;
+#define REST record, call, begin, end, scratch
+  if (which == MATMUL) (bands ? ig_matmul_band : ig_matmul)(&t->matmul, x[0], x[1], REST);
+  if (which == CONV || which == WINOGRAD) (bands ? ig_conv_band : ig_conv)(&t->conv, x[0], x[1], REST);
+  if (which == DEPTHWISE) (bands ? ig_depthwise_band : ig_depthwise)(&t->depthwise, x[0], x[1], REST);
+  if (which == PLANAR) ig_planar(&t->planar, x[0], x[1], REST);
+  if (which == ATTENTION) ig_attention(&t->attention, x[0], x[1], x[2], x[3], REST);
+}
+
+/* Pieces and bands are short ranges of units or rows, on a CPU with another cache. Returns NULL if
+   the case has no bands. */
+static float *compute(trial *t, kernel which, order how) {
+  ig_cpu cpu = {how == IN_PIECES ? between(t, 2, 9) : 1, 1 << between(t, 17, 21)};
   ig_work work;
   ig_call call = {.operands = (void *[]){t}, .work = &work};
-  if (which == MATMUL) ig_matmul_divide(&t->matmul, threads, &work);
-  if (which == CONV) ig_conv_divide(&t->conv, threads, &work);
-  if (which == WINOGRAD) ig_winograd_divide(&t->conv, threads, &work);
-  if (which == DEPTHWISE) ig_depthwise_divide(&t->depthwise, threads, &work);
-  if (which == ATTENTION) ig_attention_divide(&t->attention, threads, &work);
+  divide(t, which, &cpu, &work);
+  int has_bands = which == DEPTHWISE || (which <= CONV && !work.block[IG_ALGORITHM]);
+  if (how == IN_BANDS && !(has_bands && work.units)) return NULL;
+  t->took_its_way = which != WINOGRAD || work.block[IG_ALGORITHM];
   if (which == MATMUL && t->matmul.right.packed)
     require(t, work.scratch <= t->rows * (t->matmul.depth + t->columns) * 4 / 15,
             "the scratch is large beside the input and output");
   t->result = allocate(t, t->rows * t->columns * sizeof(float), 0);
   t->visits = allocate(t, t->rows * t->columns, 0);
   void *scratch = allocate(t, work.scratch, 0);
-  const void *const *x = t->operands;
-  for (int64_t end = work.units, begin; end > 0; end = begin) {
-    begin = threads == 1 ? 0 : between(t, end > 3 ? end - 3 : 0, end - 1);
-    memset(scratch, 0xff, work.scratch);
-    if (which == MATMUL) ig_matmul(&t->matmul, x[0], x[1], record, &call, begin, end, scratch);
-    if (which == CONV) ig_conv(&t->conv, x[0], x[1], record, &call, begin, end, scratch);
-    if (which == WINOGRAD) ig_winograd(&t->conv, x[0], x[1], record, &call, begin, end, scratch);
-    if (which == DEPTHWISE)
-      ig_depthwise(&t->depthwise, x[0], x[1], record, &call, begin, end, scratch);
-    if (which == ATTENTION)
-      ig_attention(&t->attention, x[0], x[1], x[2], x[3], record, &call, begin, end, scratch);
+  int64_t count = how == IN_BANDS ? t->rows : work.units;
+  for (int64_t begin = 0, end; begin < count; begin = end) {
+    end = how == AT_ONCE ? count : ig_smaller(count, begin + between(t, 1, how == IN_BANDS ? 90 : 3));
+    call.resumes = begin > 0 && one_in(t, 2);
+    if (!call.resumes) memset(scratch, 0xff, work.scratch);
+    run(t, which, how, &call, begin, end, scratch);
   }
   for (int64_t i = 0; i < t->rows * t->columns; i++)
     require(t, t->visits[i] == 1, "an element did not reach the epilogue exactly once");
@@ -409,19 +476,22 @@ static float *compute(trial *t, kernel which, int threads) {
 
 static int same(double a, double b) { return isnan(a) ? isnan(b) : !memcmp(&a, &b, sizeof a); }
 
-static void check(kernel which, int seed) {
-  static void (*const makers[])(trial *) = {make_matmul, make_conv, make_winograd, make_depthwise,
-                                            make_attention};
-  trial t = {.seed = seed, .random = (seed + 1) * 0x9e3779b97f4a7c15u};
+/* Returns whether the kernel took the way that the case was made for. */
+static int check(kernel which, int seed) {
+  static void (*const makers[])(trial *) = {make_matmul,    make_conv,   make_winograd,
+                                            make_depthwise, make_planar, make_attention};
+  trial t = {.seed = seed, .random = (seed + 1) * 0x9e3779b97f4a7c15u, .channel_stride = 1};
   t.poisoned = one_in(&t, 8);
   makers[which](&t);
-  t.band = which == CONV ? t.conv.output_channels
-                         : which == ATTENTION ? t.attention.value_depth : t.columns;
-  const float *serial = compute(&t, which, 1), *parallel = compute(&t, which, between(&t, 2, 9));
+  t.group_width = which == CONV ? t.conv.output_channels
+                                : which == ATTENTION ? t.attention.value_depth : t.columns;
+  const float *serial = compute(&t, which, AT_ONCE), *parallel = compute(&t, which, IN_PIECES);
+  const float *banded = compute(&t, which, IN_BANDS);
   /* The rounding of a score is an error in an exponent. */
   double tolerance = which == ATTENTION ? 1e-5 : 2e-6;
   for (int64_t i = 0; i < t.rows * t.columns; i++) {
-    require(&t, same(serial[i], parallel[i]), "the result depends on the threads");
+    require(&t, same(serial[i], parallel[i]), "the result depends on the threads or the cache");
+    require(&t, !banded || same(serial[i], banded[i]), "the result depends on the bands");
     double expected = t.expected[i];
     int close = isfinite(expected) ? fabs(serial[i] - expected) <= tolerance * t.magnitude[i]
                                    : same(serial[i], expected);
@@ -429,14 +499,16 @@ static void check(kernel which, int seed) {
     require(&t, close, "the result is wrong");
   }
   while (t.owned_count > 0) free(t.owned[--t.owned_count]);
+  return t.took_its_way;
 }
 
 int main(int count, char **arguments) {
-  static const char *const names[] = {"matmul", "conv", "winograd", "depthwise", "attention"};
+  static const char *const names[] = {"matmul", "conv", "winograd", "depthwise", "planar", "attention"};
   for (kernel which = MATMUL; count == 4 && which <= ATTENTION; which++) {
     if (strcmp(arguments[1], names[which]) != 0) continue;
-    int first = atoi(arguments[2]), trials = atoi(arguments[3]);
-    for (int seed = first; seed < first + trials; seed++) check(which, seed);
+    int trials = atoi(arguments[3]);
+    for (int seed = atoi(arguments[2]), passed = 0; passed < trials; seed++)
+      passed += check(which, seed);
     printf("%d passed\n", trials);
     return 0;
   }

@@ -11,25 +11,27 @@ from pathlib import Path
 
 import pytest
 
-from ingot.toolchain.sources import CSRC, with_dependencies
+from ingot.backends.c.hot_header import HEADER, print_header
+from ingot.ir.hot import RECORDS, Option
+from ingot.toolchain.sources import CSRC
 from tests.helpers.paths import C_INCLUDES
 from tests.helpers.sweeps import sampled
 
 RUNTIME = CSRC / "kernels"
 DRIVER = Path(__file__).with_name("kernels_driver.c")
-KERNELS = ["matmul", "conv", "winograd", "depthwise", "attention"]
+KERNELS = ["matmul", "conv", "winograd", "depthwise", "planar", "attention"]
 TRIALS = int(os.environ.get("INGOT_KERNEL_TRIALS", "200"))
 FLAGS = [
     *("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
     *("-fwrapv", "-Wall", "-Wextra", "-Werror"),
 ]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-LEAN = ["-DIG_PLAIN_WEIGHTS=0", "-DIG_NARROW_WEIGHTS=0"]
+LEFT_OUT = {"gcc-native-lean": {Option.PLAIN_WEIGHTS, Option.NARROW_WEIGHTS}}
 
 # A compiler, its flags, and what runs the program.
 BUILDS = {
     "gcc-native-sanitized": ("gcc", ["-march=native", *SANITIZE], []),
-    "gcc-native-lean": ("gcc", ["-march=native", *LEAN], []),
+    "gcc-native-lean": ("gcc", ["-march=native"], []),
     "gcc-avx2": ("gcc", ["-march=haswell"], []),
     "clang-native": ("clang", ["-march=native"], []),
     "clang-x86-64": ("clang", ["-march=x86-64"], []),
@@ -56,7 +58,10 @@ def driver(request, tmp_path_factory):
     compiler, flags, runner = BUILDS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "config.h").write_text("#define IG_PREFIX model\n")
-    sources = [DRIVER, *(RUNTIME / f"{name}.c" for name in with_dependencies(KERNELS))]
+    options = {*Option} - LEFT_OUT.get(request.param, set())
+    (folder / HEADER).write_text(print_header(options))
+    files = {file for name in RECORDS.keys() & KERNELS for file in RECORDS[name].files(options)}
+    sources = [DRIVER, *(RUNTIME / f"{name}.c" for name in sorted(files))]
     program = folder / "driver"
     includes = [f"-I{folder}", *C_INCLUDES]
     subprocess.run(

@@ -15,7 +15,7 @@ from ingot.ir.control import Branch, While
 from ingot.ir.dtypes import DType, storage
 from ingot.ir.functions import COMBINERS
 from ingot.ir.graph import TensorType, Weight
-from ingot.ir.hot_ops import Conv, Depthwise, Matmul, Window
+from ingot.ir.hot import Conv, Depthwise, Matmul, Window
 from ingot.ir.interpret import interpret
 from ingot.ir.primitives import Argsort, Bitcast, Gather, Scan, Scatter, concrete
 from ingot.ir.program import Binding, Entry, Program, Signature

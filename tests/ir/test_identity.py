@@ -11,7 +11,7 @@ from ingot.ir.functions import COMBINERS, FUNCTIONS
 from ingot.ir.graph import Origin, TensorType, Weight
 from ingot.ir.identity import digest
 from ingot.ir.program import Binding, Condition, Signature
-from ingot.ir.quantized import Quantized
+from ingot.ir.hot.quantized import Quantized
 
 ROWS = sizes.Symbol("rows", 1, 64)
 TYPE = TensorType(DType.float32, (ROWS,))

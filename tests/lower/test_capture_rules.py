@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ingot import IngotError, UnsupportedError
 from ingot.ir.builder import Builder
-from ingot.ir.hot_ops import Attention
+from ingot.ir.hot import Attention
 from ingot.ir.interpret import interpret
 from ingot.lower import complex_rules, tracing
 from ingot.lower.importer import Importer

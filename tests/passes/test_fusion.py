@@ -9,7 +9,7 @@ from torch.export import Dim
 from benchmarks.workloads import WORKLOADS
 from ingot.backends.cpu.schedule import schedule_for_cpu
 from ingot.ir import loops
-from ingot.ir.hot_ops import Attention
+from ingot.ir.hot import Attention
 from ingot.ir.plan import Repeat, Space
 from ingot.ir.primitives import Pointwise
 from tests.helpers.support import checked_plan, kernel_count

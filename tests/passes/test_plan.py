@@ -19,7 +19,7 @@ from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Graph, InvalidIRError, TensorType, Weight
-from ingot.ir.hot_ops import Conv, Window
+from ingot.ir.hot import Conv, Window
 from ingot.ir.loops import Memory, Store, Temp
 from ingot.ir.loops.verify import verify_loops
 from ingot.ir.plan import Region, Repeat

@@ -13,7 +13,7 @@ from torch import nn
 import ingot
 from ingot import in_process
 from ingot.dump import Dump
-from ingot.ir.quantized import Quantized
+from ingot.ir.hot.quantized import Quantized
 from ingot.options import Options
 from ingot.pipeline import compile_program, make_plan, optimized
 from tests.helpers.support import Interpreted, assert_same, import_source

@@ -10,7 +10,7 @@ import ingot
 from ingot.backends.cpu.lanes import Lanes
 from ingot.backends.cpu.schedule import schedule_for_cpu
 from ingot.ir import loops, sizes
-from ingot.ir.hot_ops import Attention, Depthwise, Matmul
+from ingot.ir.hot import Attention, Depthwise, Matmul
 from tests.helpers.support import assert_same, checked_plan, kernel_count
 
 

@@ -8,7 +8,7 @@ import torch
 from ingot.ir.builder import Builder
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Op, Value
-from ingot.ir.hot_ops import HotOp
+from ingot.ir.hot import HotOp
 from ingot.ir.primitives import Argsort, Concat, Primitive, Scatter
 from ingot.lower.lowering import DeclinedError, Lowering, OpOverload, RefusedError
 from ingot.lower.policy.policy import Policy

@@ -50,15 +50,13 @@ class Artifact:
 
     sources: Mapping[str, str]
     """Generated C and headers, by file name. They include the runtime's headers by bare name."""
-    hot_kernels: frozenset[str]
-    """The hot kernels that it calls, by the names of their files, as in `matmul`."""
+    kernel_files: frozenset[str]
+    """The hand-written C files of the hot kernels that it calls, without their suffix."""
     plan_hash: bytes
     weights: Section
     state: Section
     entries: tuple[EntrySummary, ...]
     has_sizes_from_data: bool = False
-    unused: tuple[str, ...] = ()
-    """Macros to define as 0, each of which leaves a part out of the hot kernels."""
     kernels: Mapping[str, str] = field(default_factory=dict)
     """The C of each of the Plan's kernels, in their order, by name."""
     objects: tuple[bytes, ...] = ()

@@ -12,7 +12,7 @@ from ingot.ir import sizes
 from ingot.ir.custom import Custom, Instance
 from ingot.ir.dtypes import INTEGERS
 from ingot.ir.graph import Graph, Node, Origin, TensorType, Value, Weight
-from ingot.ir.hot_ops import HotOp
+from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Order, Orders
 from ingot.ir.primitives import Check, Indexed, Pointwise
@@ -25,7 +25,7 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One loop nest, a hot kernel with its epilogue, or a call of the user's C.
+    """One loop nest, a hot kernel with its epilogue, a chain of those, or a call of the user's C.
 
     It reads a buffer for each parameter of its body and writes one for each result. A result that
     is a `Scatter` is written over its base, which must be in that buffer already.
@@ -42,9 +42,12 @@ class Kernel:
     """Values that are computed a row at a time into scratch memory, with the axes of a row."""
     overwrites: bool = False
     """Whether a result may lie in the buffer of a parameter, and replace it element by element."""
+    windows: tuple[Value, ...] = ()
+    """In a chain, the results of all stages but the last. Only a band of each exists at a time."""
 
     @property
     def hot_node(self) -> Node | None:
+        """In a chain, that of the first stage."""
         return next((node for node in self.body.nodes if isinstance(node.op, HotOp)), None)
 
     @property

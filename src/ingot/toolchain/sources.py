@@ -17,13 +17,6 @@ CORE = frozenset({*_RUNTIME, "compiled", "data_sizes", "executor", "plan"} - {"v
 """The files built only for the baseline CPU. They run before the CPU check, or need no SIMD."""
 EXPORTS = "exports.def"
 
-_GEMM = ("microkernel", "gemm", "gemm_pack", "gemv")
-_ALSO_NEEDS = {
-    "matmul": _GEMM,
-    "attention": _GEMM,
-    "conv": ("matmul", *_GEMM),
-    "winograd": ("conv", "matmul", *_GEMM),
-}
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 _ANY_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]?([^>"\s]+)', re.MULTILINE)
 _SYSTEM_HEADER = re.compile(
@@ -33,17 +26,12 @@ _SYSTEM_HEADER = re.compile(
 )
 
 
-def with_dependencies(files: Iterable[str]) -> set[str]:
-    """Returns `files` and the C files that they call, all named without their suffix."""
-    return {each for file in files for each in (file, *_ALSO_NEEDS.get(file, ()))}
-
-
 def runtime_sources(
     name: str, kernel_files: Iterable[str] = (), *, with_executor: bool = False
 ) -> dict[str, bytes]:
     """Reads the hand-written files of a library that calls the kernels in `kernel_files`."""
     program = ["executor", "plan"] if with_executor else ["compiled"]
-    units = with_dependencies([*_RUNTIME, *program, *kernel_files])
+    units = {*_RUNTIME, *program, *kernel_files}
     folders = ["core", "simd", "math", "kernels", *(["executor"] if with_executor else [])]
     paths = (path for folder in folders for path in (CSRC / folder).glob("*.[ch]"))
     sources = {x.name: x.read_bytes() for x in paths if x.suffix == ".h" or x.stem in units}

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 from ingot.ir import sizes
 from ingot.ir.graph import Node, Origin
-from ingot.ir.hot_ops import Attention, Depthwise, Product
+from ingot.ir.hot import HotOp
 from ingot.ir.plan import Call, Kernel, Procedure
 from ingot.ir.primitives import Full, Gather, Pointwise, Reduce, Scan, View
-from ingot.ir.quantized import Quantized
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
 
 
@@ -33,14 +32,8 @@ def flops(kernel: Kernel) -> Size:
 def _flops(node: Node) -> Size:
     elements = node.outputs[0].type.numel if node.outputs else 0
     match node.op:
-        case Product() as product:
-            return 2 * elements * product.matrix_shape(node.inputs[1].type)[-2]
-        case Quantized() as product:
-            return 2 * elements * product.depth(node.inputs[0].type)
-        case Depthwise():
-            return 2 * elements * node.inputs[1].shape[0]
-        case Attention():
-            return 2 * (elements + node.inputs[0].type.numel) * node.inputs[1].shape[2]
+        case HotOp() as op:
+            return 2 * op.multiply_adds(*(value.type for value in node.inputs))
         case Reduce() | Scan():
             return node.inputs[0].type.numel
         case Pointwise(function) if function.cost:
@@ -61,10 +54,10 @@ def bytes_moved(kernel: Kernel) -> Size:
 
 
 def working_origins(call: Call) -> list[Origin]:
-    """The origins of the nodes that compute something, that of the hot kernel first."""
+    """The origins of the nodes that compute something, those of hot kernels first."""
     pairs = list(zip(call.kernel.body.nodes, call.origins, strict=True))
     working = [pair for pair in pairs if not isinstance(pair[0].op, View | Full)] or pairs
-    working.sort(key=lambda pair: pair[0] is not call.kernel.hot_node)
+    working.sort(key=lambda pair: not isinstance(pair[0].op, HotOp))
     return list(dict.fromkeys(origin for _, origin in working))
 
 

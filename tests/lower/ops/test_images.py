@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from ingot.ir.hot_ops import Conv, Depthwise, HotOp
+from ingot.ir.hot import Conv, Depthwise, HotOp
 from tests.helpers.support import assert_matches_eager
 from tests.helpers.sweeps import sampled
 

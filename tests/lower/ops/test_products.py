@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from ingot.ir.control import Loop
-from ingot.ir.hot_ops import Matmul
+from ingot.ir.hot import Matmul
 from tests.helpers.support import assert_matches_eager
 
 attend = F.scaled_dot_product_attention

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ingot.backends.artifact import CodePart
-from ingot.toolchain.sources import with_dependencies
 
 BASE = "__BASE__"
 """The pseudo-operator that is charged with the code that any model needs."""
@@ -26,7 +25,7 @@ class Blame:
 def size_report(library: Path, objects: Sequence[Path], blame: Blame) -> str:
     users: defaultdict[str, set[str]] = defaultdict(set)
     for part, operators in blame.parts.items():
-        for key in (*re.findall(r"^[gk]\d+_", part.symbol), *with_dependencies(part.files)):
+        for key in (*re.findall(r"^[gk]\d+_", part.symbol), *part.files):
             users[key] |= operators
     alone, shared, rest = defaultdict[str, float](float), defaultdict[str, float](float), 0
     for key, size in _measured(objects).items():

@@ -1,7 +1,7 @@
 """Joins the generated C of a model or a runtime with the hand-written C that it needs."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ingot.backends.artifact import Artifact
 from ingot.backends.bytecode.print_runtime import RuntimeSource
@@ -16,15 +16,15 @@ def executor_sources(name: str, generated: RuntimeSource) -> dict[str, bytes]:
     """Returns every C file of a runtime, by name."""
     files = [file for part in generated.parts.values() for file in part.files]
     sources = runtime_sources(name, files, with_executor=True)
-    return _with_generated(sources, generated.sources, generated.unused)
+    return _with_generated(sources, generated.sources)
 
 
 def gather_sources(artifact: Artifact, name: str) -> dict[str, bytes]:
     """Returns every C file of a compiled model, by name."""
     check_ports(artifact)
     optional = ["data_sizes"] if artifact.has_sizes_from_data else []
-    sources = runtime_sources(name, [*artifact.hot_kernels, *optional])
-    return _with_generated(sources, artifact.sources, artifact.unused)
+    sources = runtime_sources(name, [*artifact.kernel_files, *optional])
+    return _with_generated(sources, artifact.sources)
 
 
 def check_ports(artifact: Artifact) -> None:
@@ -37,11 +37,8 @@ def check_ports(artifact: Artifact) -> None:
                 )
 
 
-def _with_generated(
-    sources: dict[str, bytes], generated: Mapping[str, str], unused: Iterable[str]
-) -> dict[str, bytes]:
-    """Adds the generated files, turns the `unused` features off, and sorts the files by name."""
-    sources["config.h"] += "".join(f"#define {macro} 0\n" for macro in unused).encode()
+def _with_generated(sources: dict[str, bytes], generated: Mapping[str, str]) -> dict[str, bytes]:
+    """Adds the generated files, and sorts the files by name."""
     for file, text in generated.items():
         if file in sources or not _FILE_NAME.fullmatch(file):
             raise ValueError(f"a generated file cannot be named {file!r}")

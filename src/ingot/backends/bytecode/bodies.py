@@ -22,7 +22,7 @@ from ingot.ir.custom import Instance
 from ingot.ir.dtypes import UNSIGNED, DType
 from ingot.ir.functions import Combiner
 from ingot.ir.graph import InvalidIRError, Node, Value
-from ingot.ir.hot_ops import HotOp, Product
+from ingot.ir.hot import HotOp
 from ingot.ir.plan import Kernel, can_fail
 from ingot.ir.primitives import (
     COPY,
@@ -41,9 +41,7 @@ from ingot.ir.primitives import (
     Scatter,
     View,
 )
-from ingot.ir.quantized import Quantized
 from ingot.ir.sizes import Shape, Size, Symbol
-from ingot.ir.text import op_name
 
 
 def lower_body(kernel: Kernel, objects: Mapping[int, Instance]) -> list[Instruction]:
@@ -65,6 +63,9 @@ class _BodyLowering:
             for at, value in enumerate(operands)
         }
         self.terms: dict[Value, Term] = {value: self.places[value] for value in body.params}
+        # Generic kernels have no chains, so the results of its stages are stored whole.
+        for value in kernel.windows:
+            self.places[value] = self.emitter.temporary(value.dtype, value.shape, self.orders[value])
         # One result may replace a parameter that another is still to be computed from.
         self.writes_last = kernel.overwrites and len(body.results) > 1
 
@@ -76,7 +77,7 @@ class _BodyLowering:
         for node in body.nodes:
             self.emitter.node = node
             self.terms[node.output] = self._term(node, node.output)
-            if node.output in body.results and not self.writes_last:
+            if self._is_written_in_place(node.output):
                 self._write_result(node.output)
             elif node.output in body.results or can_fail(node):
                 self.terms[node.output] = self._materialize(node.output)
@@ -84,6 +85,10 @@ class _BodyLowering:
             for result in body.results:
                 self._write_result(result)
         return self.emitter.instructions
+
+    def _is_written_in_place(self, value: Value) -> bool:
+        is_result = value in self.kernel.body.results
+        return value in self.kernel.windows or (is_result and not self.writes_last)
 
     def _write_result(self, value: Value) -> None:
         """Writes a result to its operand, unless it is there already."""
@@ -115,7 +120,7 @@ class _BodyLowering:
 
     def _target(self, value: Value) -> Stored:
         """Where to compute a value: a result in its operand, and all else in a temporary."""
-        if value in self.kernel.body.results and not self.writes_last:
+        if self._is_written_in_place(value):
             return self.places[value]
         return self.emitter.temporary(value.dtype, value.shape, self.orders[value])
 
@@ -142,8 +147,8 @@ class _BodyLowering:
                 return self._along("argsort", node, axis, keep)
             case Gather() | Scatter() as op:
                 return self._indexed(op, node)
-            case HotOp() as op:
-                return self._hot_call(op, node)
+            case HotOp():
+                return self._hot_call(node)
         raise InvalidIRError(f"{node.op} has no generic form")
 
     def _cast(self, term: Term, shape: Shape, dtype: DType) -> Term:
@@ -241,13 +246,12 @@ class _BodyLowering:
         checked = self.emitter.apply(loop, shape, wide, Stored(size, DType.int64))
         return self.emitter.stored(checked, shape, self.orders[indices])
 
-    def _hot_call(self, op: HotOp, node: Node) -> Stored:
+    def _hot_call(self, node: Node) -> Stored:
         call, target = hot_calls.describe(node, self.orders), self._target(node.output)
         assert self.orders[node.output] == layout.row_major(node.output.shape)
-        is_gemm = isinstance(op, Product | Quantized)
-        kernel = Generic(op_name(op), hot_calls.weights_dtype(node) if is_gemm else None)
-        operands = [replace(self.places[x[0]], address=x[1]) for x in call.operands if x]
-        arguments = [node.output.shape[-1], *hot_calls.numbers(call.shape)]
+        kernel = Generic(call.record.name, call.weights_dtype)
+        operands = [replace(self.places[value], address=start) for value, start in call.operands]
+        arguments = [node.output.shape[-1], *call.numbers]
         self.emitter.emit(kernel, arguments, [replace(target, address=0), *operands])
         return target
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ingot.ir.custom import Export, Parameter
-from ingot.ir.dtypes import HALVES, DType, item_size
+from ingot.ir.dtypes import DType, item_size
 from ingot.ir.functions import COMBINERS, FUNCTIONS, Combiner, Function
 from ingot.ir.graph import TensorType
+from ingot.ir.hot import RECORDS, Conv, Planar, Quantized
 from ingot.ir.primitives import Bitcast, Cast, Check, Elementwise, Pointwise
 from ingot.ir.text import op_name
 
@@ -114,9 +115,8 @@ LOCATE_WRAPPING = _on_indices("locate_wrapping", "{0} + ({0} < 0 ? {1} : 0)")
 """Both take an index and the size of its axis, and fail if their result is out of bounds."""
 SCALE = _on_indices("scale", "ig_scale_size({0}, IG_REINTERPRET(int64_t, double, {1}))")
 
-_GEMMS = ("matmul", "conv")
-_UNTYPED_KERNELS = ("depthwise", "attention", "argsort", "scatter")
-_OTHERS = ("measure", *_GEMMS, *_UNTYPED_KERNELS)
+_UNTYPED_KERNELS = ("argsort", "scatter")
+_OTHERS = ("measure", *_UNTYPED_KERNELS, *(x for x in RECORDS if x != Quantized.record.name))
 
 
 def on_int64(function: str) -> MapLoop:
@@ -148,8 +148,10 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
             yield from (RowLoop(kind, combiner, x) for x in dtypes if combiner.function.template(x))
     elif name == "measure":
         yield DATA_SIZES
-    elif name in _GEMMS:
-        yield from (Generic(name, x) for x in dtypes & {DType.float32, *HALVES})
+    elif record := RECORDS.get(name):
+        yield from (Generic(name, x) for x in record.weights or [None] if x is None or x in dtypes)
+        if record is Conv.record:
+            yield Generic(Planar.record.name)  # A pass may choose it for any convolution.
     elif name in _UNTYPED_KERNELS:
         yield Generic(name)
         for combining in COMBINERS if name == "scatter" else ():
@@ -158,7 +160,7 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
 
 def for_precision(dtype: DType) -> Iterator[TableEntry]:
     """The entries for quantized weights: the GEMM, and the cast that widens gathered embeddings."""
-    yield Generic("quantized", dtype)
+    yield Generic(Quantized.record.name, dtype)
     stored = DType.uint8 if dtype is DType.int8 else dtype
     yield MapLoop(Cast(DType.float32), stored)
 

@@ -72,7 +72,6 @@ def custom_kernel(export: Export, name: str) -> str:
     owners = dict.fromkeys(x.owner.symbol for x in export.parameters if x.owner)
     slots = [f"{_slot(parameter)}," for parameter in export.parameters] or ["{0},"]
     schema = [f"IG_CORE_NAME({export.symbol}), {len(export.parameters)}, {name}_slots,"]
-    run = f"static int {name}_run(const ig_call *call, int64_t begin, int64_t end, void *scratch)"
     return "\n".join(
         [
             syntax.comment([export.name]),
@@ -85,7 +84,7 @@ def custom_kernel(export: Export, name: str) -> str:
                 [f"return ig_check_custom(&{name}_schema, sizes, count, checker);"],
             ),
             function(
-                run,
+                syntax.RUN.format(name),
                 [
                     "(void)begin, (void)end;",
                     f"return ig_run_custom(&{name}_schema, call, scratch);",

@@ -15,14 +15,16 @@ from ingot.backends.bytecode.kernel_table import (
     RowLoop,
     TableEntry,
 )
+from ingot.backends.bytecode.print_hot import print_generic
 from ingot.backends.bytecode.specialized import Specialized
 from ingot.backends.c import syntax
-from ingot.backends.c.hot_calls import unused_parts
+from ingot.backends.c.hot_header import HEADER, print_header
 from ingot.backends.c.syntax import dtype_code
 from ingot.backends.cpu.generate import shards
 from ingot.backends.cpu.print_kernel import KernelSource, kernel_name, print_kernel
 from ingot.backends.cpu.schedule import schedule_for_cpu
 from ingot.ir.dtypes import HALVES
+from ingot.ir.hot import RECORDS, Option
 from ingot.ir.primitives import Pointwise
 
 _LOOPS_PER_FILE = 120
@@ -31,9 +33,8 @@ _FILES = {
     **dict.fromkeys(("map", "iota"), ("generic_map", "grid")),
     **dict.fromkeys(("fold", "argsort"), ("generic_rows", "grid")),
     **dict.fromkeys(("gather", "scatter"), ("generic_indexed", "grid")),
-    "conv": ("generic_conv", "winograd"),
 }
-"""The hand-written C files of each generic kernel. The default is `generic_NAME` and `NAME`."""
+"""The hand-written C files of each generic kernel that is not a hot one."""
 
 
 @dataclass
@@ -41,8 +42,6 @@ class RuntimeSource:
     sources: dict[str, str] = field(default_factory=dict)
     parts: dict[str, CodePart] = field(default_factory=dict)
     """The code behind each entry of the kernel table, by the entry's name."""
-    unused: tuple[str, ...] = ()
-    """Macros to define as 0, which leave unused code out of the hot kernels."""
 
 
 def generate_runtime(
@@ -51,7 +50,9 @@ def generate_runtime(
     """Entries or kernels that have the same name are generated once."""
     chosen = dict(sorted({x.name: x for x in entries}.items()))
     kernels = {x.name: x for x in compiled}
-    runtime, table = RuntimeSource(unused=_unused(chosen, kernels)), _Table()
+    printed = [_compiled(kernel, number) for number, kernel in enumerate(kernels.values())]
+    options = set[Option]().union(*map(_options, chosen.values()), *(x.options for x in printed))
+    runtime, table = RuntimeSource({HEADER: print_header(options)}), _Table()
     loops: list[tuple[str, str]] = []
     for number, (name, entry) in enumerate(chosen.items()):
         symbol = f"g{number}_{syntax.identifier(name)[:40]}"
@@ -59,9 +60,10 @@ def generate_runtime(
         match entry:
             case Generic(kernel):
                 table.add_kernel(name, f"generic_{kernel}", f"check_{kernel}")
-                runtime.parts[name] = CodePart(
-                    files=_FILES.get(kernel, (f"generic_{kernel}", kernel))
-                )
+                if record := RECORDS.get(kernel):
+                    runtime.sources[f"generic_{kernel}.c"] = print_generic(record)
+                files = (f"generic_{kernel}", *record.files(options)) if record else _FILES[kernel]
+                runtime.parts[name] = CodePart(files=files)
             case MapLoop() | RowLoop():
                 loops.append(table.add_loop(entry, symbol))
             case CustomFunction(export):
@@ -78,26 +80,22 @@ def generate_runtime(
                 table.add_class(name, export.symbol)
                 runtime.sources[export.file] = export.text
                 runtime.parts[name] = CodePart(files=(export.file.removesuffix(".c"),))
-    printed = [_compiled(kernel, number) for number, kernel in enumerate(kernels.values())]
     for (name, specialized), source in zip(kernels.items(), printed, strict=True):
         counters = sum(symbol.extent is not None for symbol in specialized.symbols)
         table.add_kernel(name, source.name, f"{source.name}_check", counters)
-        files = (source.hot_kernel,) if source.hot_kernel else ()
-        runtime.parts[name] = CodePart(source.name, files)
+        runtime.parts[name] = CodePart(source.name, source.files(options))
     runtime.sources |= {f"kernels{number}.c": text for number, text in enumerate(shards(printed))}
     runtime.sources |= {f"loops{number}.c": text for number, text in enumerate(_shards(loops))}
     runtime.sources["kernel_table.c"] = table.text()
     return runtime
 
 
-def _unused(
-    entries: Mapping[str, TableEntry], kernels: Mapping[str, Specialized]
-) -> tuple[str, ...]:
-    generic = [entry for entry in entries.values() if isinstance(entry, Generic)]
-    if not generic:
-        return unused_parts([node for x in kernels.values() if (node := x.kernel.hot_node)])
-    narrow = any(x.dtype in HALVES and x.kernel != "quantized" for x in generic)
-    return () if narrow else ("IG_NARROW_WEIGHTS",)
+def _options(entry: TableEntry) -> set[Option]:
+    """A generic kernel takes any shape and layout, but only its entry's dtype of weights."""
+    if not isinstance(entry, Generic) or entry.kernel not in RECORDS:
+        return set()
+    unused = set() if entry.dtype in HALVES else {Option.NARROW_WEIGHTS}
+    return RECORDS[entry.kernel].options.keys() - unused
 
 
 def _compiled(kernel: Specialized, number: int) -> KernelSource:

@@ -11,6 +11,14 @@ from ingot.ir.dtypes import HALVES, INTEGERS, UNSIGNED, DType
 from ingot.ir.functions import Scalar
 from ingot.ir.sizes import Atom, Extreme, Quotient, Scaled, Size, Symbol
 
+DIVIDE = "static void {}_divide(const int64_t *sizes, const ig_cpu *cpu, ig_work *work)"
+RUN = "static int {}_run(const ig_call *call, int64_t begin, int64_t end, void *scratch)"
+"""The heads of the two functions of an `ig_kernel`."""
+
+
+def kernel_record(symbol: str, name: str) -> str:
+    return f"const ig_kernel IG_LINK_NAME({symbol}) = {{{name}_divide, {name}_run}};\n"
+
 
 def value_type(dtype: DType) -> str:
     """The type of a variable that holds one element."""

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from ingot.backends.artifact import Artifact, CodePart
 from ingot.backends.c import syntax
-from ingot.backends.c.hot_calls import unused_parts
+from ingot.backends.c.hot_header import HEADER, print_header
 from ingot.backends.cpu.print_entry import EntryPrinter
 from ingot.backends.cpu.print_kernel import KernelSource, kernel_name, print_kernel
 from ingot.backends.cpu.schedule import Scheduled
 from ingot.backends.outline import without_code
 from ingot.ir.custom import Custom
-from ingot.ir.hot_ops import HotOp
+from ingot.ir.hot import HotOp, Option
 from ingot.ir.loops.text import loop_lines
 from ingot.ir.plan import Kernel, Plan
 
@@ -24,7 +24,9 @@ def loops_text(scheduled: Mapping[Kernel, Scheduled]) -> str:
     lines: list[str] = []
     for number, (kernel, loops) in enumerate(scheduled.items()):
         role = "the epilogue" if kernel.hot_node else f"{loops.units} units"
-        lines += [f"def {kernel_name(kernel, number)}():  # {role}", *loop_lines(loops.block), ""]
+        stages = {f"{role} of stage {at}": x.block for at, (_, x) in enumerate(loops.stages)}
+        for title, block in (stages or {role: loops.block}).items():
+            lines += [f"def {kernel_name(kernel, number)}():  # {title}", *loop_lines(block), ""]
     return "\n".join(lines)
 
 
@@ -39,11 +41,14 @@ def generate(plan: Plan, scheduled: Mapping[Kernel, Scheduled]) -> Artifact:
     ops = (node.op for kernel in scheduled for node in kernel.body.nodes)
     exports = [op.function for op in ops if isinstance(op, Custom)]
     sources |= {x.file: x.text for x in (*exports, *(each.kind for each in plan.objects))}
+    options = frozenset().union(*(kernel.options for kernel in kernels))
+    files = frozenset(file for kernel in kernels for file in kernel.files(options))
+    if files:
+        sources[HEADER] = print_header(options)
     return replace(
         outline,
         sources=sources,
-        hot_kernels=frozenset(kernel.hot_kernel for kernel in kernels if kernel.hot_kernel),
-        unused=unused_parts([node for kernel in scheduled if (node := kernel.hot_node)]),
+        kernel_files=files,
         kernels={kernel.name: kernel.text for kernel in kernels},
         slots=slots,
         parts=_parts(plan, dict(zip(scheduled, kernels, strict=True))),
@@ -58,8 +63,8 @@ def _parts(plan: Plan, printed: Mapping[Kernel, KernelSource]) -> dict[CodePart,
         for node, origin in zip(call.kernel.body.nodes, call.origins, strict=True):
             if isinstance(node.op, Custom):
                 parts[CodePart(files=(node.op.function.file.removesuffix(".c"),))] |= origin.listed
-            elif isinstance(node.op, HotOp) and source.hot_kernel:
-                parts[CodePart(files=(source.hot_kernel,))] |= origin.listed
+            elif isinstance(node.op, HotOp):
+                parts[CodePart(files=node.op.record.files({*Option}))] |= origin.listed
     return dict(parts)
 
 

@@ -1,5 +1,7 @@
 """The steps from a Kernel to the loops that a CPU runs."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from ingot.backends.cpu.cost import cost
@@ -10,7 +12,7 @@ from ingot.backends.cpu.vectorize import vectorize
 from ingot.backends.loops.block_sums import block_sums
 from ingot.backends.loops.build_loops import build_loops
 from ingot.backends.loops.merge_loops import merge_loops
-from ingot.ir import sizes
+from ingot.ir import chains, sizes
 from ingot.ir.loops import Block
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import Scatter
@@ -24,11 +26,16 @@ class Scheduled:
     block: Block
     units: Size = 0
     cost: Size = 0
+    stages: tuple[tuple[chains.Stage, Scheduled], ...] = ()
+    """For a chain, its stages with their epilogues."""
 
 
 def schedule_for_cpu(kernel: Kernel) -> Scheduled:
     if kernel.custom_node:
         return Scheduled((), units=1)
+    if kernel.windows:
+        stages = chains.stages(kernel)
+        return Scheduled((), stages=tuple((x, schedule_for_cpu(x.kernel)) for x in stages))
     block = build_loops(kernel)
     if kernel.hot_node:
         return Scheduled(prefetch_next_tile(vectorize(block)))

@@ -18,7 +18,7 @@ from ingot.ir import access, indexing, layout, sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.functions import FUNCTIONS, Combiner
 from ingot.ir.graph import InvalidIRError, Node, Value, require
-from ingot.ir.hot_ops import PANEL, HotOp
+from ingot.ir.hot import PANEL, HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.loops import (
     Apply,
@@ -149,7 +149,8 @@ class _LoopBuilder:
         index = indexing.unflatten(row * width + column, result.shape, self.orders[result])
         self._store(columns, result, index)
         assert isinstance(product.op, HotOp)
-        step = PANEL if product.op.band(*(x.type for x in product.operands)) % PANEL == 0 else 1
+        group = product.op.group_width(*(x.type for x in product.operands))
+        step = PANEL if group % PANEL == 0 else 1
         # Written as multiples, the bounds show that every vector is full.
         start, stop = COLUMN // step * step, (COLUMN + COLUMNS) // step * step
         rows.add(For(column, start, stop, tuple(columns.statements)))

@@ -11,7 +11,7 @@ from itertools import count
 
 from ingot.ir import access, indexing, layout, sizes
 from ingot.ir.graph import Node, Value
-from ingot.ir.hot_ops import HotOp
+from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Orders
 from ingot.ir.primitives import Concat, Iota

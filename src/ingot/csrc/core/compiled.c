@@ -34,7 +34,7 @@ void ig_measure_results(ig_binding *binding) {
 int ig_redivide(ig_run *run, int kernel) {
   ig_session *session = (ig_session *)run;
   ig_step *step = &session->binding->steps[kernel];
-  ig_divide(step, session->binding->entry->kernels[kernel], run->sizes, session->threads);
+  ig_divide(step, session->binding->entry->kernels[kernel], run->sizes, session->cpu);
   return ig_place_scratch(session, step);
 }
 #endif
@@ -47,13 +47,13 @@ IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_
     data->assume(binding->sizes, halvings);
     for (int i = 0; i < entry->kernel_count; i++) {
       if (!data->is_used_by[i]) continue;
-      ig_divide(&binding->steps[i], entry->kernels[i], binding->sizes, session->threads);
+      ig_divide(&binding->steps[i], entry->kernels[i], binding->sizes, session->cpu);
       if (IG_DATA_SIZES) ig_note_scratch(session, binding, &binding->steps[i]);
     }
   }
   for (int i = 0; i < entry->kernel_count; i++) {
     ig_step *step = &binding->steps[i];
-    ig_divide(step, entry->kernels[i], binding->sizes, session->threads);
+    ig_divide(step, entry->kernels[i], binding->sizes, session->cpu);
     if (!step->work.scratch) continue;
     size_t top = entry->arena_bytes(binding->sizes, i);
     step->scratch_start = top < binding->arena_bytes ? top : binding->arena_bytes;

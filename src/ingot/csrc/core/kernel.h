@@ -30,12 +30,18 @@ static inline __attribute__((unused)) int ig_width(ig_dtype dtype) {
   return widths[dtype];
 }
 
+/* What a kernel learns of the CPU at run time. It steers speed, and never a result. */
+typedef struct {
+  int threads;
+  int64_t l2_bytes; /* For each core. */
+} ig_cpu;
+
 /* How a kernel divides its work. It is decided when the sizes change, not on each call. */
 typedef struct {
   int64_t units;    /* Independent pieces of about equal cost; 0 if there is nothing to do. */
   int64_t cost;     /* The total, roughly in cycles; or 0 if that is not known. */
   int64_t scratch;  /* Bytes for each thread. */
-  int64_t block[6]; /* Block sizes and other choices, which only the kernel reads. */
+  int64_t block[7]; /* Block sizes and other choices, which only the kernel reads. */
   /* If a smaller shape may need more scratch, an amount that serves them all; or else 0. */
   int64_t most_scratch;
 } ig_work;
@@ -48,12 +54,14 @@ typedef struct {
   const ig_work *work;
   const char *origin; /* The operator and the model's source line, if the kernel can fail. */
   ig_run *run;
+  /* Whether this thread has just run the units up to `begin`, and its scratch is as they left it. */
+  int resumes;
 } ig_call;
 
 typedef struct {
-  void (*divide)(const int64_t *sizes, int threads, ig_work *work);
+  void (*divide)(const int64_t *sizes, const ig_cpu *cpu, ig_work *work);
   /* Runs the units in [begin, end), and returns 0 or the status from `ig_fail`. `scratch` is
-     aligned to 64 bytes, and holds nothing from earlier calls. */
+     aligned to 64 bytes. */
   int (*run)(const ig_call *call, int64_t begin, int64_t end, void *scratch);
 } ig_kernel;
 

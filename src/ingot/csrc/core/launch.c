@@ -14,13 +14,14 @@ static int64_t clamp(int64_t value, int64_t low, int64_t high) {
   return value < low ? low : value > high ? high : value;
 }
 
-IG_COLD void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, int threads) {
+IG_COLD void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, ig_cpu cpu) {
   *step = (ig_step){.run = kernel->run};
-  kernel->divide(sizes, threads, &step->work);
-  int useful_threads = clamp(step->work.cost / MIN_THREAD_COST, 1, threads);
-  if (useful_threads < threads) {
+  kernel->divide(sizes, &cpu, &step->work);
+  int useful_threads = clamp(step->work.cost / MIN_THREAD_COST, 1, cpu.threads);
+  if (useful_threads < cpu.threads) {
     step->work = (ig_work){0};
-    kernel->divide(sizes, useful_threads, &step->work);
+    cpu.threads = useful_threads;
+    kernel->divide(sizes, &cpu, &step->work);
   }
   step->threads = clamp(step->work.units, 0, useful_threads);
   /* A long kernel runs in slices, between which it can be interrupted. Each slice has the same
@@ -54,6 +55,8 @@ static int64_t chunk_start(const job *work, int64_t chunk) {
 static void run_chunks(const job *work, int thread) {
   int threads = work->step->threads, chunks = work->chunks;
   void *scratch = scratch_of(work->call, work->step, thread);
+  ig_call call = *work->call;
+  int64_t done_until = -1;
   for (int visited = 0, share = thread; visited < threads; visited++) {
     atomic_int *next = &work->shares[share].next;
     /* Loading first avoids contending for the cache line of a finished share. */
@@ -62,7 +65,10 @@ static void run_chunks(const job *work, int thread) {
       if (chunk >= chunks) break;
       int64_t begin = chunk_start(work, share * chunks + chunk);
       int64_t end = chunk_start(work, share * chunks + chunk + 1);
-      if (begin < end && work->step->run(work->call, begin, end, scratch)) return;
+      if (begin == end) continue;
+      call.resumes = begin == done_until;
+      if (work->step->run(&call, begin, end, scratch)) return;
+      done_until = end;
     }
     if (++share == threads) share = 0;
   }
@@ -101,7 +107,7 @@ int ig_poll(ig_run *run) {
 int ig_poll_in_kernel(const ig_call *call) {
   ig_session *session = (ig_session *)call->run;
   if (atomic_load_explicit(&session->failed, memory_order_relaxed)) return 1;
-  int is_caller = IG_IS_HOSTED ? session->caller == ig_this_thread() : session->threads == 1;
+  int is_caller = IG_IS_HOSTED ? session->caller == ig_this_thread() : session->cpu.threads == 1;
   return is_caller && ig_poll(call->run);
 }
 
@@ -109,7 +115,7 @@ int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin
   ig_session *session = (ig_session *)run;
   const ig_step *step = &session->binding->steps[kernel];
   if (step->work.cost >= IG_SLICE_COST) session->caller = ig_this_thread();
-  ig_call call = {operands, run->sizes, &step->work, origin, run};
+  ig_call call = {operands, run->sizes, &step->work, origin, run, 0};
   for (int64_t begin = 0, end; begin < step->work.units; begin = end) {
     session->unpolled_cost += step->work.cost > 0 ? step->work.cost : POLL_COST;
     if (session->unpolled_cost >= POLL_COST && ig_poll(run)) return 1;

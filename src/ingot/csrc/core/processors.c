@@ -1,4 +1,4 @@
-/* The processors that a process may use: by its affinity, and by its cgroup's quota. */
+/* The processors that a process may use, by its affinity and its cgroup's quota, and their cache. */
 #include "runtime.h"
 
 #if IG_IS_HOSTED && defined(__linux__)
@@ -120,6 +120,16 @@ static long count_processors(void) {
 static long count_processors(void) { return sysconf(_SC_NPROCESSORS_ONLN); }
 #endif
 #endif
+
+IG_COLD int64_t ig_l2_bytes(void) {
+  const long usual = 512 << 10, least = 128 << 10, most = 2 << 20;
+  long bytes = 0;
+#if IG_IS_HOSTED && defined(_SC_LEVEL2_CACHE_SIZE)
+  bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+  /* A larger L2 is shared by several cores. */
+  return bytes < least ? usual : bytes > most ? most : bytes;
+}
 
 IG_COLD int IG_PUBLIC(default_threads)(void) {
   long processors = count_processors();

@@ -97,7 +97,7 @@ typedef struct IG_PUBLIC(session) {
   int workspace_is_lent;
   int unfinished; /* Whether the last run left the state half updated. */
 
-  int threads;
+  ig_cpu cpu;
   ingot_parallel_for *parallel_for;
   void *context;
   void *own_pool;
@@ -165,6 +165,10 @@ ig_damaged(const char *name, const char *reason, ingot_error *error) {
 #define ig_choose_variant IG_LINK_NAME(choose_variant)
 int ig_choose_variant(ingot_error *error);
 
+/* The size of a core's L2 cache, or a usual one if the system does not say. */
+#define ig_l2_bytes IG_LINK_NAME(l2_bytes)
+int64_t ig_l2_bytes(void);
+
 /* Identifies the calling thread. On a target without threads it is always 0. */
 #define ig_this_thread IG_LINK_NAME(this_thread)
 uintptr_t ig_this_thread(void);
@@ -209,7 +213,7 @@ ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
 
 /* Divides a kernel's work for these sizes. */
 #define ig_divide IG_LINK_NAME(divide)
-void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, int threads);
+void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, ig_cpu cpu);
 
 /* Sets the limits in the array of sizes, but to at most `cap`. Returns whether any was capped. */
 #define ig_apply_limits IG_LINK_NAME(apply_limits)

@@ -14,7 +14,7 @@ IG_COLD ingot_status IG_PUBLIC(set_parallel_for)(ig_session *session, int thread
   IG_PUBLIC(pool_destroy)(session->own_pool);
   session->own_pool = NULL;
   session->shares = shares;
-  session->threads = threads;
+  session->cpu.threads = threads;
   session->parallel_for = parallel_for;
   session->context = context;
   for (int entry = 0; entry < session->model->program->entry_count; entry++)
@@ -48,6 +48,7 @@ IG_COLD ingot_status IG_PUBLIC(session_create)(const ig_model *model, int thread
   ig_session *session = calloc(1, sizeof *session + program->entry_count * sizeof(ig_binding));
   if (!session) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
   session->model = model;
+  session->cpu.l2_bytes = ig_l2_bytes();
   session->run.weights = (char *)model->weights;
   session->run.state = ig_allocate(program->state_bytes);
 

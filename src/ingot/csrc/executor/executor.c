@@ -178,7 +178,7 @@ static int prepare_routine(const ig_session *session, ig_binding *binding,
     const ig_instruction *instruction = &routine->instructions[i];
     if (!is_safe(session, binding, routine, instruction, 0)) return 0;
     ig_divide(&binding->steps[instruction->step], instruction->entry->kernel,
-              binding->sizes + instruction->first_size, session->threads);
+              binding->sizes + instruction->first_size, session->cpu);
   }
   return 1;
 }

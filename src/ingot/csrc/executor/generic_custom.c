@@ -69,8 +69,8 @@ int ig_check_custom(const ig_schema *schema, const int64_t *sizes, int64_t count
   return word == end && tensors == sizes[1];
 }
 
-void ig_divide_custom(const int64_t *sizes, int threads, ig_work *work) {
-  (void)threads;
+void ig_divide_custom(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
   *work = (ig_work){.units = 1};
   work->scratch = (sizes[1] + 1) * sizeof(ingot_tensor) + sizes[0] * sizeof(ig_argument);
 }

@@ -22,6 +22,6 @@ typedef struct {
 int ig_check_custom(const ig_schema *schema, const int64_t *sizes, int64_t count,
                     ig_checker *checker);
 #define ig_divide_custom IG_LINK_NAME(divide_custom)
-void ig_divide_custom(const int64_t *sizes, int threads, ig_work *work);
+void ig_divide_custom(const int64_t *sizes, const ig_cpu *cpu, ig_work *work);
 #define ig_run_custom IG_LINK_NAME(run_custom)
 int ig_run_custom(const ig_schema *schema, const ig_call *call, void *scratch);

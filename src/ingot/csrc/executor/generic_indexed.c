@@ -38,15 +38,15 @@ int IG_LINK_NAME(check_scatter)(const int64_t *sizes, int64_t count, ig_checker 
   return touch_all(checker, &grid, 1);
 }
 
-static void divide_gather(const int64_t *sizes, int threads, ig_work *work) {
-  (void)threads;
+static void divide_gather(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
   ig_grid grid = ig_grid_of(sizes);
   ig_divide_grid(&grid, 0, ig_column_stride(&grid, OFFSETS) ? 64 : 4, work);
 }
 
 /* Updates may collide, so one thread must make them all, in order. A cost of 0 ensures that. */
-static void divide_scatter(const int64_t *sizes, int threads, ig_work *work) {
-  divide_gather(sizes, threads, work);
+static void divide_scatter(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  divide_gather(sizes, cpu, work);
   work->cost = 0;
 }
 

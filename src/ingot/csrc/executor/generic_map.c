@@ -30,8 +30,8 @@ int IG_LINK_NAME(check_map)(const int64_t *sizes, int64_t count, ig_checker *che
   return !loops && word == end && filled > 1 && dtypes[filled - 1] == dtypes[0];
 }
 
-static void divide_map(const int64_t *sizes, int threads, ig_work *work) {
-  (void)threads;
+static void divide_map(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
   ig_grid grid = ig_grid_of(sizes);
   int64_t registers = grid.count + grid.rest[grid.count];
   ig_divide_grid(&grid, 0, 3 * registers, work);
@@ -98,8 +98,8 @@ int IG_LINK_NAME(check_iota)(const int64_t *sizes, int64_t count, ig_checker *ch
   return count == 1 && ig_touch_dense(checker, IG_INT64, IG_FILLS, sizes[0]);
 }
 
-static void divide_iota(const int64_t *sizes, int threads, ig_work *work) {
-  (void)threads;
+static void divide_iota(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
   *work = (ig_work){.units = sizes[0], .cost = sizes[0]};
 }
 

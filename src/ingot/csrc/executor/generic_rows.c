@@ -32,8 +32,8 @@ int IG_LINK_NAME(check_fold)(const int64_t *sizes, int64_t count, ig_checker *ch
   return scan && touch_pair(checker, &grid, scan->result, ig_grid_columns(&grid));
 }
 
-static void divide_fold(const int64_t *sizes, int threads, ig_work *work) {
-  (void)threads;
+static void divide_fold(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
   ig_grid grid = ig_grid_of(sizes);
   const ig_table_entry *loop = &ig_kernel_table[*grid.rest];
   ig_divide_grid(&grid, 1, loop->kind == IG_REDUCE_LOOP && loop->result == IG_FLOAT32 ? 4 : 48,
@@ -60,8 +60,8 @@ int IG_LINK_NAME(check_argsort)(const int64_t *sizes, int64_t count, ig_checker 
          touch_pair(checker, &grid, IG_INT64, *grid.rest);
 }
 
-static void divide_argsort(const int64_t *sizes, int threads, ig_work *work) {
-  (void)threads;
+static void divide_argsort(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
   ig_grid grid = ig_grid_of(sizes);
   ig_divide_grid(&grid, 1, 256, work);
   work->scratch = 2 * ig_grid_columns(&grid) * sizeof(int64_t);

@@ -1,42 +1,56 @@
 /* Attention with an online softmax over blocks of keys, as in FlashAttention.
 
-   A block of queries is transposed, one query in each lane. Keys and values are then the
-   microkernel's A, and are read in place, and the softmax needs no reductions across lanes. If
-   there are too few queries to fill the lanes, as in decoding, they are taken one at a time, with
-   the keys in the lanes. */
-#include "attention.h"
-
+   A unit is some queries of one head. It packs a block of keys and values into panels, and passes
+   its queries over them a few at a time, so that their scores never leave L1. If there are too few
+   queries to repay the packing, as in decoding, each reads the keys and values in place. */
 #include "microkernel.h"
 #include "vmath.h"
 
 /* The slots of `ig_work.block`. */
-enum { QUERY_BLOCK, KEY_BLOCK, SCORES_SIZE };
+enum { QUERY_BLOCK, KEY_BLOCK };
 
-/* In floats. The scores always fit; the other buffers follow them if they do too. */
-#define STACK_SIZE 6144
-#define MAX_KEY_BLOCK 96
-#define MAX_DECODE_KEY_BLOCK 256 /* For a single query. */
-/* Short blocks along the causal diagonal let queries skip the blocks that they cannot see. */
-#define DIAGONAL_KEYS 32
+#define TILE_QUERIES (2 * IG_MR)
+#define MIN_QUERY_BLOCK (4 * TILE_QUERIES)
+#define MAX_QUERY_BLOCK (20 * TILE_QUERIES)
+#define MAX_KEY_BLOCK 256
+#define FEW_QUERIES 4
 /* A shorter run of masked keys is not worth skipping. */
 #define MIN_SKIPPED 64
-#define EXP_BATCH (IG_REGISTERS / 8) /* How many exponentials are interleaved. */
+#define EXP_BATCH 4 /* How many exponentials are interleaved. */
 #define MASKED (-__builtin_inff())
 /* Many models mask with the lowest finite number, in place of minus infinity. */
 #define MASKED_THRESHOLD (-1e30f)
 
-/* One unit: some queries of one head. The pointers are to its first query and first key. */
+/* The running softmax of one query. Its weighted sum of values follows it in memory. */
+typedef struct {
+  _Alignas(IG_CACHE_LINE) float totals[IG_LANES]; /* Of the weights so far, lane by lane. */
+  float maximum;
+} softmax;
+
+#define SOFTMAX_FLOATS (int64_t)(sizeof(softmax) / sizeof(float))
+
+/* One unit. The pointers are to its first query and first key. */
 typedef struct {
   const ig_attention_shape *shape;
   const float *query, *key, *value;
   const char *mask;
-  int64_t first_query, queries, keys; /* `keys` leaves out those that causality hides from all. */
-  int64_t key_block, width;           /* `width` is the stride of the three buffers. */
-  float *scores, *sums, *query_t;
+  int64_t first_query, queries, key_block;
+  int is_packed;
+  float *scores;  /* A row of `key_block` for each query of a tile. */
+  float *running; /* A `softmax` and its sums for each query, `stride` floats apart. */
+  int64_t stride;
+  float *keys, *values;               /* In panels. */
+  const float *packed_key, *packed_value; /* What those were packed from. */
   ig_epilogue *epilogue;
   const ig_call *call;
   int64_t row, column;
 } unit;
+
+/* Some queries of a unit, and the keys of a block that any of them sees. */
+typedef struct {
+  int64_t query, queries, key, keys;
+  float *running;
+} tile;
 
 /* Replaces up to EXP_BATCH vectors, none above 0, by their exponentials. A result that would be
    subnormal, and so slow to multiply, is 0. The vectors are interleaved, because one dependency
@@ -57,266 +71,198 @@ IG_INLINE void exp_batch(ig_vec *x, int count) {
   EACH x[i] = sum[i] * ig_power_of_two(shifted[i]);
 }
 
-IG_INLINE ig_vec exp_vector(ig_vec x) {
-  exp_batch(&x, 1);
-  return x;
-}
-
-/* What the softmax subtracts from the scores: their running maximum, or 0 if all were masked. */
-IG_INLINE ig_vec softmax_shift(ig_vec max) { return ig_select(max == MASKED, (ig_vec){0}, max); }
-
-IG_INLINE ig_vec normalize(ig_vec sum, ig_vec total, ig_vec reciprocal) {
-  return ig_select(total == 0, (ig_vec){0}, sum * reciprocal);
+/* Replaces `count` vectors of scores by their weights, and returns the sum of those. */
+IG_INLINE ig_vec weigh(float *scores, ig_vec shift, int count) {
+  ig_vec weights[EXP_BATCH];
+  EACH weights[i] = ig_load(scores + i * IG_LANES) - shift;
+  exp_batch(weights, count);
+  EACH ig_store(scores + i * IG_LANES, weights[i]);
+  EACH if (i > 0) weights[0] += weights[i];
+  return weights[0];
 }
 
 /* What the mask adds to the scores of `count` keys of one query. */
-IG_INLINE ig_vec load_mask(const unit *u, int64_t query, int64_t key, int count) {
+IG_INLINE ig_vec load_mask(const unit *u, int kind, int64_t query, int64_t key, int count) {
   int64_t at = query * u->shape->mask.row + key;
-  if (u->shape->mask_kind == IG_MASK_ADDED)
-    return ig_load_first((const float *)u->mask + at, count);
+  if (kind == IG_MASK_ADDED) return ig_load_first((const float *)u->mask + at, count);
   ig_mask visible = ig_load_bools((const uint8_t *)u->mask + at, count);
-  return ig_select(visible | ~ig_first_lanes(count), (ig_vec){0}, ig_splat(MASKED));
+  return (ig_vec)(~visible & (ig_mask)ig_splat(MASKED));
 }
 
-/* Transposes `rows` by `columns` floats. */
-static void transpose(const float *from, int64_t from_stride, int64_t rows, int64_t columns,
-                      float *to, int64_t to_stride) {
-  ig_block block = {.start = (const char *)from,
-                    .dtype = IG_FLOAT32,
-                    .rows = columns,
-                    .columns = rows,
-                    .row_bytes = sizeof(float),
-                    .column_bytes = from_stride * sizeof(float),
-                    .panel_bytes = from_stride * sizeof(float) * IG_PANEL};
-  ig_pack_block(&block, to, to_stride);
-}
-
-/* Some rows of the keys or the values, or their transpose. Strides count elements. */
-typedef struct {
-  const float *start;
-  int64_t rows, columns, row_stride, column_stride;
-} view;
-
-/* sums = left * right, from column `skip` on, where the last two are buffers of the unit. Meanwhile
-   each tile prefetches a cache line or two of some rows of `ahead`, which may be pages apart. */
-static void multiply(const unit *u, const view *left, const float *right, float *sums,
-                     int64_t skip, int accumulate, const view *ahead) {
-  ig_tile tile = {.columns = u->queries - skip,
-                  .left_step = left->column_stride,
-                  .right = (const char *)(right + skip),
-                  .dtype = IG_FLOAT32,
-                  .row_bytes = u->width * sizeof(float),
-                  .panel_bytes = IG_PANEL * sizeof(float),
-                  .stride = u->width,
-                  .accumulate = accumulate};
-  int64_t steps = left->columns * ig_ceil_div(tile.columns, IG_NR_VECTORS * IG_LANES);
-  int64_t ahead_row = 0, ahead_column = 0;
-  for (int64_t row = 0; row < left->rows; row += IG_MR) {
-    tile.ahead = (uintptr_t)right;
-    tile.ahead_step = 0;
-    if (ahead_row < ahead->rows) {
-      int64_t first = ig_larger(0, ig_smaller(ahead_row, ahead->rows - steps));
-      tile.ahead = (uintptr_t)(ahead->start + (first * ahead->row_stride + ahead_column));
-      tile.ahead_step = ahead->row_stride * sizeof(float);
-      ahead_column += IG_TILE_PREFETCHES * IG_PANEL;
-      if (ahead_column >= ahead->columns) ahead_row += steps, ahead_column = 0;
-    }
-    tile.rows = ig_smaller(IG_MR, left->rows - row);
-    tile.sums = sums + row * u->width + skip;
-    ig_microkernel_strided(&tile, left->start + row * left->row_stride, left->row_stride,
-                           left->columns);
-  }
-}
-
-/* Adds the mask to the scores of the vector of queries that starts at `query`. */
-static void add_mask(const unit *u, int64_t query, int64_t first_key, int64_t keys) {
-  int shared = u->shape->mask.row == 0;
-  int64_t queries = shared ? 1 : ig_smaller(IG_LANES, u->queries - query);
-  for (int64_t key = 0; key < keys; key += IG_LANES) {
-    int count = ig_smaller(IG_LANES, keys - key);
-    _Alignas(ig_vec) float square[IG_LANES][IG_LANES];
-    ig_mask changes = {0};
-    for (int64_t i = 0; i < queries; i++) {
-      ig_vec added = load_mask(u, query + i, first_key + key, count);
-      changes |= (ig_mask)added;
-      ig_store(square[i], added);
-    }
-    if (!ig_any(changes != 0)) continue;
-    if (!shared) transpose(*square, IG_LANES, queries, IG_LANES, *square, IG_LANES);
-    for (int i = 0; i < count; i++) {
-      float *scores = u->scores + (key + i) * u->width + query;
-      ig_store(scores, ig_load(scores) + (shared ? ig_splat(square[0][i]) : ig_load(square[i])));
+/* Masks the scores of row `r` of a tile, up to a whole vector past its keys. Returns the largest
+   in each lane. That may drop a NaN, but the score's own weight keeps it. */
+IG_INLINE ig_vec mask_row(const unit *u, const tile *t, int64_t r, int kind) {
+  float *scores = u->scores + r * u->key_block;
+  int64_t query = t->query + r, visible = t->keys, at = 0;
+  if (u->shape->causal) visible = ig_within(u->first_query + query + 1 - t->key, 0, visible);
+  ig_vec largest[2] = {ig_splat(MASKED), ig_splat(MASKED)};
+  for (; at + 2 * IG_LANES <= visible; at += 2 * IG_LANES) {
+    IG_UNROLLED(i, 2, 2) {
+      ig_vec score = ig_load(scores + at + i * IG_LANES);
+      if (kind != IG_MASK_NONE) {
+        score += load_mask(u, kind, query, t->key + at + i * IG_LANES, IG_LANES);
+        ig_store(scores + at + i * IG_LANES, score);
+      }
+      largest[i] = ig_max_raw(largest[i], score);
     }
   }
+  for (; at < t->keys; at += IG_LANES) {
+    int count = ig_within(visible - at, 0, IG_LANES);
+    ig_vec score = ig_load(scores + at);
+    if (kind != IG_MASK_NONE && count) score += load_mask(u, kind, query, t->key + at, count);
+    score = ig_select(ig_first_lanes(count), score, ig_splat(MASKED));
+    ig_store(scores + at, score);
+    largest[0] = ig_max_raw(largest[0], score);
+  }
+  return ig_max_raw(largest[0], largest[1]);
 }
 
-static void apply_causal_mask(const unit *u, int64_t query, int64_t first_key, int64_t keys) {
-  int64_t diagonal = u->first_query + query - first_key;
-  for (int64_t key = ig_larger(diagonal + 1, 0); key < keys; key++) {
-    float *scores = u->scores + key * u->width + query;
-    ig_store(scores, ig_select(ig_first_lanes(key - diagonal), ig_splat(MASKED), ig_load(scores)));
-  }
+static softmax *softmax_of(const unit *u, const tile *t, int64_t r) {
+  return (softmax *)(t->running + r * u->stride);
 }
 
-/* One step of the online softmax, for one vector of queries: replaces the scores by their
-   exponentials, updates the running maximum and total, and rescales the sums of earlier blocks. */
-static void online_softmax(const unit *u, int64_t query, int64_t keys, int accumulate,
-                           ig_vec *maximum, ig_vec *total) {
-  float *scores = u->scores + query;
-  int64_t width = u->width;
-  ig_vec even = *maximum, odd = ig_load(scores + (keys - 1) * width);
-  for (int64_t key = 0; key + 1 < keys; key += 2) {
-    even = ig_max_raw(even, ig_load(scores + key * width));
-    odd = ig_max_raw(odd, ig_load(scores + (key + 1) * width));
+static void scale_row(float *row, int64_t length, ig_vec factor) {
+  for (int64_t at = 0; at < length; at += IG_LANES) ig_store(row + at, ig_load(row + at) * factor);
+}
+
+/* One step of the online softmax: replaces a tile's scores by their weights, and updates each
+   query's maximum and total. Where the maximum grows, the sums of earlier blocks are scaled down. */
+static void online_softmax(const unit *u, const tile *t) {
+  float maxima[TILE_QUERIES];
+  for (int64_t r = 0; r < t->queries; r++) {
+    int kind = u->shape->mask_kind;
+    ig_vec largest = kind == IG_MASK_NONE   ? mask_row(u, t, r, IG_MASK_NONE)
+                     : kind == IG_MASK_BOOL ? mask_row(u, t, r, IG_MASK_BOOL)
+                                            : mask_row(u, t, r, IG_MASK_ADDED);
+    IG_BUTTERFLY largest = ig_max_raw(largest, ig_swap_lanes(largest, distance));
+    maxima[r] = largest[0];
   }
-  /* The maximum may drop a NaN, but the score's own weight keeps it. */
-  ig_vec new_max = ig_max_raw(even, odd), shift = softmax_shift(new_max);
-  ig_vec rescale = exp_vector(*maximum - shift), sum = {0};
-  int64_t key = 0;
-  for (; key + EXP_BATCH <= keys; key += EXP_BATCH) {
-    ig_vec weights[EXP_BATCH];
-    IG_UNROLLED(i, EXP_BATCH, EXP_BATCH) weights[i] = ig_load(scores + (key + i) * width) - shift;
-    exp_batch(weights, EXP_BATCH);
-    IG_UNROLLED(i, EXP_BATCH, EXP_BATCH) {
-      ig_store(scores + (key + i) * width, weights[i]);
-      sum += weights[i];
+  for (int64_t r = 0; r < t->queries; r++) {
+    softmax *state = softmax_of(u, t, r);
+    ig_vec total = {0};
+    if (t->key > 0) {
+      total = ig_load(state->totals);
+      if (maxima[r] > state->maximum) {
+        ig_vec factor = ig_splat(state->maximum - maxima[r]);
+        exp_batch(&factor, 1);
+        total *= factor;
+        scale_row((float *)(state + 1), u->shape->value_depth, factor);
+      } else {
+        maxima[r] = state->maximum;
+      }
     }
-  }
-  for (; key < keys; key++) {
-    ig_vec weight = exp_vector(ig_load(scores + key * width) - shift);
-    ig_store(scores + key * width, weight);
-    sum += weight;
-  }
-  *maximum = new_max;
-  *total = ig_fma(*total, rescale, sum);
-  if (!accumulate || ig_all(rescale == 1)) return;
-  float *sums = u->sums + query;
-  for (int64_t i = 0, count = u->shape->value_depth; i < count; i++)
-    ig_store(sums + i * width, ig_load(sums + i * width) * rescale);
-}
-
-static void finish_block(const unit *u, const ig_vec *totals) {
-  int64_t value_depth = u->shape->value_depth, width = u->width;
-  for (int64_t query = 0; query < u->queries; query += IG_LANES) {
-    ig_vec total = totals[query / IG_LANES], reciprocal = 1 / total;
-    float *sums = u->sums + query;
-    for (int64_t i = 0; i < value_depth; i++)
-      ig_store(sums + i * width, normalize(ig_load(sums + i * width), total, reciprocal));
-    for (int64_t first = 0; first < value_depth; first += IG_STRIP) {
-      int64_t columns = ig_smaller(IG_STRIP, value_depth - first);
-      transpose(sums + first * width, width, columns, IG_LANES, u->scores, IG_STRIP);
-      u->epilogue(u->call, u->scores, IG_STRIP, u->row + query,
-                  ig_smaller(IG_LANES, u->queries - query), u->column + first, columns);
-    }
+    state->maximum = maxima[r];
+    ig_vec shift = ig_splat(maxima[r] == MASKED ? 0 : maxima[r]);
+    float *scores = u->scores + r * u->key_block;
+    int64_t at = 0;
+    for (; at + (EXP_BATCH - 1) * IG_LANES < t->keys; at += EXP_BATCH * IG_LANES)
+      total += weigh(scores + at, shift, EXP_BATCH);
+    for (; at < t->keys; at += IG_LANES) total += weigh(scores + at, shift, 1);
+    ig_store(state->totals, total);
   }
 }
 
-static void attend_block(const unit *u) {
+/* Packs `rows` by `columns` floats into panels that are `depth` rows long. */
+static void pack_panels(const float *from, int64_t rows, int64_t columns, int64_t row_stride,
+                        int64_t column_stride, int64_t depth, float *to) {
+  for (int64_t column = 0; column < columns; column += IG_PANEL) {
+    ig_block block = ig_float_block(from + column * column_stride, rows,
+                                    ig_smaller(IG_PANEL, columns - column), row_stride, column_stride);
+    ig_pack_block(&block, to + column * depth, IG_PANEL);
+  }
+}
+
+/* Packs the block that starts at `key`, unless it is there. The keys are transposed and scaled. */
+static void pack_block(unit *u, int64_t key) {
   const ig_attention_shape *shape = u->shape;
-  ig_vec maxima[IG_STRIP / IG_LANES], totals[IG_STRIP / IG_LANES];
-  transpose(u->query, shape->query.row, u->queries, shape->depth, u->query_t, u->width);
-  for (int64_t query = 0; query < u->queries; query += IG_LANES) {
-    maxima[query / IG_LANES] = ig_splat(MASKED);
-    totals[query / IG_LANES] = (ig_vec){0};
-    ig_vec scale = ig_splat(shape->scale);
-    for (float *at = u->query_t + query, *end = at + shape->depth * u->width; at != end;
-         at += u->width)
-      ig_store(at, ig_load(at) * scale);
-  }
-
-  for (int64_t first = 0, keys; first < u->keys; first += keys) {
-    keys = ig_smaller(u->key_block, u->keys - first);
-    int64_t skip = 0;
-    if (shape->causal) {
-      int64_t past = first - u->first_query;
-      keys = ig_smaller(keys, DIAGONAL_KEYS + ig_larger(-past, 0));
-      skip = ig_larger(past, 0) / IG_LANES * IG_LANES;
-    }
-    view key = {u->key + first * shape->key.row, keys, shape->depth, shape->key.row, 1};
-    view value = {u->value + first * shape->value.row, keys, shape->value_depth,
-                  shape->value.row, 1};
-    multiply(u, &key, u->query_t, u->scores, skip, 0, &value);
-    for (int64_t query = skip; query < u->queries; query += IG_LANES) {
-      if (shape->mask_kind != IG_MASK_NONE) add_mask(u, query, first, keys);
-      if (shape->causal) apply_causal_mask(u, query, first, keys);
-      online_softmax(u, query, keys, first > 0, &maxima[query / IG_LANES],
-                     &totals[query / IG_LANES]);
-    }
-    key.rows = ig_smaller(u->key_block, u->keys - first - keys);
-    if (key.rows > 0) key.start += keys * key.row_stride;
-    view value_t = {value.start, value.columns, value.rows, 1, value.row_stride};
-    multiply(u, &value_t, u->scores, u->sums, skip, first > 0, &key);
-  }
-  finish_block(u, totals);
+  const float *keys = u->key + key * shape->key.row, *values = u->value + key * shape->value.row;
+  int64_t count = ig_smaller(u->key_block, shape->keys - key), depth = shape->depth;
+  if (keys == u->packed_key && values == u->packed_value && shape->keys <= u->key_block) return;
+  u->packed_key = keys, u->packed_value = values;
+  /* The last panel may be packed only in part. */
+  for (int64_t at = 0; count % IG_PANEL && at < depth * IG_PANEL; at += IG_LANES)
+    ig_store(u->keys + (count & -IG_PANEL) * depth + at, ig_in_register((ig_vec){0}));
+  pack_panels(keys, depth, count, 1, shape->key.row, depth, u->keys);
+  scale_row(u->keys, ig_round_up(count, IG_PANEL) * depth, ig_splat(shape->scale));
+  pack_panels(values, count, shape->value_depth, shape->value.row, 1, u->key_block, u->values);
 }
 
-/* Adds the values of some keys to the sums of one query, by the weights in `u->scores`. */
-static void add_values(const unit *u, int64_t first, int64_t keys) {
-  int64_t value_depth = u->shape->value_depth, stride = u->shape->value.row;
-  const float *value = u->value + first * stride;
-  ig_span span = {.rows = {u->scores}, .length = keys};
-  ig_tile tile = {.rows = 1,
-                  .columns = stride == 0 ? 0 : value_depth - value_depth % IG_LANES,
-                  .spans = &span,
-                  .spans_end = &span + 1,
-                  .left_step = 1,
-                  .right = (const char *)value,
-                  .dtype = IG_FLOAT32,
-                  .row_bytes = stride * sizeof(float),
-                  .panel_bytes = IG_PANEL * sizeof(float),
-                  .sums = u->sums,
-                  .accumulate = 1};
-  ig_microkernel(&tile);
-  for (int64_t column = tile.columns; column < value_depth; column += IG_LANES) {
-    int count = ig_smaller(IG_LANES, value_depth - column);
+/* Multiplies a tile's rows of `left` by panels that are `panel_rows` long. */
+static void multiply_packed(const tile *t, const float *left, int64_t left_stride, int64_t depth,
+                            const float *panels, int64_t panel_rows, ig_tile product) {
+  product.rows = t->queries;
+  product.left_step = 1;
+  product.right = (const char *)panels;
+  product.dtype = IG_FLOAT32;
+  product.row_bytes = IG_PANEL_ROW_BYTES;
+  product.panel_bytes = panel_rows * IG_PANEL_ROW_BYTES;
+  ig_prefetch_nothing(&product);
+  ig_microkernel_strided(&product, left, left_stride, depth);
+}
+
+static void attend_packed(const unit *u, const tile *t) {
+  const ig_attention_shape *shape = u->shape;
+  multiply_packed(t, u->query + t->query * shape->query.row, shape->query.row, shape->depth, u->keys,
+                  shape->depth,
+                  (ig_tile){.columns = t->keys, .sums = u->scores, .stride = u->key_block});
+  online_softmax(u, t);
+  multiply_packed(t, u->scores, u->key_block, t->keys, u->values, u->key_block,
+                  (ig_tile){.columns = shape->value_depth,
+                            .sums = t->running + SOFTMAX_FLOATS,
+                            .stride = u->stride,
+                            .accumulate = t->key > 0});
+}
+
+static void attend_in_place(const unit *u, const tile *t) {
+  const ig_attention_shape *shape = u->shape;
+  for (int64_t r = 0; r < t->queries; r++) {
+    float *scores = u->scores + r * u->key_block;
+    if (t->keys % IG_LANES) ig_store(scores + (t->keys & -IG_LANES), (ig_vec){0});
+    ig_gemv(u->query + (t->query + r) * shape->query.row, u->key + t->key * shape->key.row,
+            shape->key.row, t->keys, shape->depth, scores);
+    scale_row(scores, t->keys, ig_splat(shape->scale));
+  }
+  online_softmax(u, t);
+  const float *values = u->value + t->key * shape->value.row;
+  ig_tile product = {.rows = t->queries,
+                     .columns = shape->value_depth & -IG_LANES,
+                     .left_step = 1,
+                     .right = (const char *)values,
+                     .dtype = IG_FLOAT32,
+                     .row_bytes = shape->value.row * (int64_t)sizeof(float),
+                     .panel_bytes = IG_PANEL_ROW_BYTES,
+                     .sums = t->running + SOFTMAX_FLOATS,
+                     .stride = u->stride,
+                     .accumulate = t->key > 0};
+  ig_prefetch_nothing(&product);
+  ig_microkernel_strided(&product, u->scores, u->key_block, t->keys);
+  /* The microkernel reads whole vectors, so the last columns are summed here. */
+  int rest = shape->value_depth - product.columns;
+  for (int64_t r = 0; rest && r < t->queries; r++) {
+    float *sums = product.sums + r * u->stride + product.columns;
     ig_vec sum = {0};
-    for (int64_t key = 0; key < keys; key++) {
-      ig_vec part = ig_load_first(value + key * stride + column, count);
-      sum = ig_fma(ig_splat(u->scores[key]), part, sum);
+    for (int64_t key = 0; key < t->keys; key++) {
+      ig_vec value = ig_load_first(values + key * shape->value.row + product.columns, rest);
+      sum = ig_add_scaled(sum, value, u->scores[r * u->key_block + key]);
     }
-    ig_store(u->sums + column, ig_load(u->sums + column) + sum);
+    ig_store(sums, product.accumulate ? ig_load(sums) + sum : sum);
   }
 }
 
-static void attend_one(const unit *u) {
-  const ig_attention_shape *shape = u->shape;
-  float *scores = u->scores, *sums = u->sums;
-  ig_vec maximum = ig_splat(MASKED), total = {0};
-  for (int64_t i = 0; i < shape->value_depth; i += IG_LANES) ig_store(sums + i, (ig_vec){0});
-  for (int64_t first = 0; first < u->keys; first += u->key_block) {
-    int64_t keys = ig_smaller(u->key_block, u->keys - first);
-    ig_gemv(u->query, u->key + first * shape->key.row, shape->key.row, keys, shape->depth, scores);
-    ig_vec new_max = maximum;
-    for (int64_t key = 0; key < keys; key += IG_LANES) {
-      int count = ig_smaller(IG_LANES, keys - key);
-      ig_vec score = ig_load_first(scores + key, count) * shape->scale;
-      if (shape->mask_kind != IG_MASK_NONE) score += load_mask(u, 0, first + key, count);
-      score = ig_select(ig_first_lanes(count), score, ig_splat(MASKED));
-      ig_store(scores + key, score);
-      new_max = ig_max_raw(new_max, score);
-    }
-    new_max = ig_splat(ig_max_lanes(new_max));
-    ig_vec shift = softmax_shift(new_max), rescale = exp_vector(maximum - shift);
-    maximum = new_max;
-    total *= rescale;
-    for (int64_t key = 0; key < keys; key += IG_LANES) {
-      ig_vec weight = exp_vector(ig_load(scores + key) - shift);
-      ig_store(scores + key, weight);
-      total += weight;
-    }
-    for (int64_t i = 0; i < shape->value_depth; i += IG_LANES)
-      ig_store(sums + i, ig_load(sums + i) * rescale);
-    add_values(u, first, keys);
+static void finish(const unit *u, const tile *t) {
+  int64_t value_depth = u->shape->value_depth;
+  for (int64_t r = 0; r < t->queries; r++) {
+    softmax *state = softmax_of(u, t, r);
+    float total = ig_sum_lanes(ig_load(state->totals)), *sums = (float *)(state + 1);
+    if (total != 0) scale_row(sums, value_depth, ig_splat(1 / total));
+    else __builtin_memset(sums, 0, value_depth * sizeof(float));
   }
-  total = ig_splat(ig_sum_lanes(total));
-  for (int64_t i = 0; i < shape->value_depth; i += IG_LANES)
-    ig_store(sums + i, normalize(ig_load(sums + i), total, 1 / total));
-  u->epilogue(u->call, sums, shape->value_depth, u->row, 1, u->column, shape->value_depth);
+  u->epilogue(u->call, t->running + SOFTMAX_FLOATS, u->stride, u->row + t->query, t->queries,
+              u->column, value_depth);
 }
 
-/* One past the last key that the mask lets a query see, rounded up; 0 if it sees none. */
-static int64_t last_visible(const unit *u, int64_t query) {
-  int64_t end = u->keys;
+/* One past the last of `end` keys that the mask lets a query see, rounded up; 0 if it sees none. */
+static int64_t last_visible(const unit *u, int64_t query, int64_t end) {
   if (u->shape->mask_kind == IG_MASK_BOOL) {
     const char *row = u->mask + query * u->shape->mask.row;
     for (ig_mask bytes; end >= (int64_t)sizeof bytes; end -= sizeof bytes) {
@@ -326,78 +272,115 @@ static int64_t last_visible(const unit *u, int64_t query) {
   }
   for (; end > 0; end = (end - 1) & -IG_LANES) {
     int64_t first = (end - 1) & -IG_LANES;
-    ig_mask masked = load_mask(u, query, first, end - first) <= MASKED_THRESHOLD;
-    if (ig_any(~masked & ig_first_lanes(end - first))) break;
+    ig_vec added = load_mask(u, u->shape->mask_kind, query, first, end - first);
+    if (ig_any(~(added <= MASKED_THRESHOLD) & ig_first_lanes(end - first))) break;
   }
   return end;
 }
 
-/* Leaves out the last keys if all the queries mask them, as in a partly filled KV cache. */
-static int64_t keys_in_use(const unit *u) {
-  int64_t used = 0, queries = u->shape->mask.row == 0 ? 1 : u->queries;
-  for (int64_t query = queries - 1; query >= 0 && u->keys - used >= MIN_SKIPPED; query--) {
-    int64_t end = last_visible(u, query);
+/* The keys that some queries need. The last are left out if all hide them, as in a partly filled
+   KV cache or a padded batch. */
+static int64_t keys_in_use(const unit *u, int64_t first, int64_t count) {
+  const ig_attention_shape *shape = u->shape;
+  int64_t keys = shape->causal ? ig_smaller(shape->keys, u->first_query + first + count) : shape->keys;
+  if (shape->mask_kind == IG_MASK_NONE) return keys;
+  int64_t used = 0, last = shape->mask.row == 0 && !shape->causal ? first : first + count - 1;
+  for (int64_t query = last; query >= first && keys - used >= MIN_SKIPPED; query--) {
+    int64_t own = shape->causal ? ig_smaller(keys, u->first_query + query + 1) : keys;
+    int64_t end = last_visible(u, query, own);
     /* If every key has the same huge but finite penalty, they all count alike. */
-    if (end == 0) return u->keys;
+    if (end == 0) return keys;
     used = ig_larger(used, end);
   }
-  return u->keys - used < MIN_SKIPPED ? u->keys : used;
+  return keys - used < MIN_SKIPPED ? keys : used;
 }
 
-/* The floats of the output's accumulators, for a block of `width` queries. */
-static int64_t sums_size(const ig_attention_shape *shape, int64_t width) {
-  return ig_round_up(shape->value_depth, width == 1 ? IG_LANES : IG_MR) * width;
+static void attend(unit *u) {
+  int64_t ends[MAX_QUERY_BLOCK / TILE_QUERIES], tiles = 0, end = 0, key = 0;
+  for (int64_t query = 0; query < u->queries; query += TILE_QUERIES, tiles++) {
+    ends[tiles] = keys_in_use(u, query, ig_smaller(TILE_QUERIES, u->queries - query));
+    end = ig_larger(end, ends[tiles]);
+  }
+  int keeps_sums = u->shape->keys > u->key_block;
+  /* Without keys there is still one block, which gives zeros. */
+  do {
+    if (u->is_packed) pack_block(u, key);
+    for (int64_t i = 0; i < tiles; i++) {
+      if (key > 0 && key >= ends[i]) continue;
+      tile t = {.query = i * TILE_QUERIES, .key = key, .keys = ig_smaller(u->key_block, ends[i] - key)};
+      t.queries = ig_smaller(TILE_QUERIES, u->queries - t.query);
+      t.running = u->running + (keeps_sums ? t.query * u->stride : 0);
+      if (u->is_packed) attend_packed(u, &t);
+      else attend_in_place(u, &t);
+      if (key + t.keys == ends[i]) finish(u, &t);
+    }
+  } while ((key += u->key_block) < end);
 }
 
-/* Block sizes decide how the online softmax rounds, so they must not depend on the threads. */
-void ig_attention_divide(const ig_attention_shape *shape, int threads, ig_work *work) {
-  (void)threads;
+/* The floats of each buffer in scratch. */
+typedef struct {
+  int64_t stride, running, keys, values;
+} buffers;
+
+static buffers size_buffers(const ig_attention_shape *shape, int64_t queries, int64_t keys) {
+  int64_t width = ig_round_up(shape->value_depth, IG_PANEL), packs = shape->queries > FEW_QUERIES;
+  buffers sizes = {.stride = SOFTMAX_FLOATS + width};
+  sizes.running = sizes.stride * (shape->keys > keys ? queries : ig_smaller(queries, TILE_QUERIES));
+  sizes.keys = packs * keys * shape->depth;
+  sizes.values = packs * keys * width;
+  return sizes;
+}
+
+static int64_t scratch_bytes(const ig_attention_shape *shape, int64_t queries, int64_t keys) {
+  buffers sizes = size_buffers(shape, queries, keys);
+  return (sizes.running + sizes.keys + sizes.values) * sizeof(float);
+}
+
+/* The blocks of keys decide how the online softmax rounds, so they follow the shape alone. */
+__attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, const ig_cpu *cpu,
+                                               ig_work *work) {
   int64_t heads = shape->batch * shape->heads, depths = shape->depth + shape->value_depth;
   *work = (ig_work){0};
   if (heads == 0 || shape->queries == 0 || shape->value_depth == 0) return;
 
-  int one_query = shape->queries <= IG_LANES / 3;
-  int64_t width = one_query ? 1 : ig_block_size(shape->queries, IG_STRIP, IG_LANES);
-  int64_t key_block =
-      one_query ? MAX_DECODE_KEY_BLOCK : ig_block_size(shape->keys, MAX_KEY_BLOCK, IG_MR);
-  int64_t operands = heads * (shape->queries + shape->keys) * depths, scores, others;
-  for (;; width -= IG_LANES) {
-    /* The buffer of scores is reused for a finished tile. */
-    scores = ig_larger(key_block * width, IG_LANES * IG_STRIP);
-    others = sums_size(shape, width) + (one_query ? 0 : shape->depth * width);
-    if (scores + others <= STACK_SIZE) others = 0;
-    if (others <= operands / 20 || width <= IG_LANES) break;
-  }
+  int64_t key_block = ig_block_size(shape->keys, MAX_KEY_BLOCK, IG_PANEL);
+  int64_t blocks = ig_ceil_div(shape->queries, MAX_QUERY_BLOCK);
+  while (heads * blocks % cpu->threads && heads * blocks < 8 * cpu->threads &&
+         shape->queries / (blocks + 1) >= MIN_QUERY_BLOCK)
+    blocks++;
+  int64_t query_block = ig_round_up(ig_ceil_div(shape->queries, blocks), TILE_QUERIES);
   int64_t keys = shape->causal ? ig_smaller(shape->keys, shape->queries / 2 + 1) : shape->keys;
-  work->units = heads * ig_ceil_div(shape->queries, width);
-  work->cost = work->units * (keys + 8) * (depths + 16) * ig_larger(width, 4) / IG_LANES / 2;
-  work->scratch = others * sizeof(float);
-  work->most_scratch = (sums_size(shape, IG_STRIP) + shape->depth * IG_STRIP) * sizeof(float);
-  work->block[QUERY_BLOCK] = width;
+  work->units = heads * ig_ceil_div(shape->queries, query_block);
+  work->cost = heads * (shape->queries + 3) * (keys + 8) * (depths + 16) / IG_LANES / 2;
+  work->scratch = scratch_bytes(shape, ig_smaller(query_block, shape->queries), key_block);
+  work->most_scratch = scratch_bytes(shape, ig_smaller(MAX_QUERY_BLOCK, shape->queries),
+                                     ig_smaller(MAX_KEY_BLOCK, ig_round_up(shape->keys + 1, IG_PANEL)));
+  work->block[QUERY_BLOCK] = query_block;
   work->block[KEY_BLOCK] = key_block;
-  work->block[SCORES_SIZE] = scores;
 }
 
 void ig_attention(const ig_attention_shape *shape, const float *query, const float *key,
                   const float *value, const void *mask, ig_epilogue *epilogue, const ig_call *call,
                   int64_t begin, int64_t end, void *scratch) {
-  if (begin >= end) return;
-  const int64_t *blocking = call->work->block;
-  _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];
+  int64_t query_block = call->work->block[QUERY_BLOCK], key_block = call->work->block[KEY_BLOCK];
+  buffers sizes = size_buffers(shape, ig_smaller(query_block, shape->queries), key_block);
+  _Alignas(IG_CACHE_LINE) float scores[TILE_QUERIES * MAX_KEY_BLOCK];
   unit u = {.shape = shape,
-            .key_block = blocking[KEY_BLOCK],
-            .width = blocking[QUERY_BLOCK],
-            .scores = stack,
-            .sums = call->work->scratch ? scratch : stack + blocking[SCORES_SIZE],
+            .key_block = key_block,
+            .is_packed = shape->queries > FEW_QUERIES,
+            .scores = scores,
+            .running = scratch,
+            .stride = sizes.stride,
+            .keys = (float *)scratch + sizes.running,
+            .values = (float *)scratch + sizes.running + sizes.keys,
             .epilogue = epilogue,
             .call = call};
-  u.query_t = u.sums + sums_size(shape, u.width);
-  int64_t blocks = ig_ceil_div(shape->queries, u.width), group = shape->heads / shape->key_heads;
+  int64_t blocks = ig_ceil_div(shape->queries, query_block), group = shape->heads / shape->key_heads;
   for (int64_t index = begin; index < end; index++) {
-    int64_t batch = index / blocks / shape->heads, head = index / blocks % shape->heads;
-    u.first_query = index % blocks * u.width;
-    u.queries = ig_smaller(u.width, shape->queries - u.first_query);
-    u.keys = shape->causal ? ig_smaller(shape->keys, u.first_query + u.queries) : shape->keys;
+    int64_t batch = index, block = ig_split_digit(&batch, blocks);
+    int64_t head = ig_split_digit(&batch, shape->heads);
+    u.first_query = block * query_block;
+    u.queries = ig_smaller(query_block, shape->queries - u.first_query);
     u.query = query + batch * shape->query.batch + head * shape->query.head +
               u.first_query * shape->query.row;
     u.key = key + batch * shape->key.batch + head / group * shape->key.head;
@@ -406,11 +389,9 @@ void ig_attention(const ig_attention_shape *shape, const float *query, const flo
       int64_t offset =
           batch * shape->mask.batch + head * shape->mask.head + u.first_query * shape->mask.row;
       u.mask = (const char *)mask + offset * (shape->mask_kind == IG_MASK_ADDED ? 4 : 1);
-      u.keys = keys_in_use(&u);
     }
     u.row = batch * shape->queries + u.first_query;
     u.column = head * shape->value_depth;
-    if (u.width == 1) attend_one(&u);
-    else attend_block(&u);
+    attend(&u);
   }
 }

@@ -1,15 +1,11 @@
 /* Convolution as an implicit GEMM. A is the im2col matrix, with one patch of the input in each row,
    but it is never stored: each run of taps that is contiguous in the input becomes one span that
    the microkernel reads in place. */
-#include "conv.h"
-
 #include "gemm.h"
+#include "winograd.h"
 
-/* The most spans that one call of the microkernel takes. */
-#define MAX_SPANS 32
-/* With fewer channels than this, a span for each tap costs more than an explicit im2col copy. */
-#define FEW_CHANNELS 16
-#define MAX_IM2COL 160 /* The longest patch that is copied, in floats. */
+/* The most taps that one call of the microkernel takes. */
+#define MAX_TAPS 64
 
 /* What a tap outside the input reads. */
 static const float zeros[IG_MAX_KC];
@@ -17,40 +13,49 @@ static const float zeros[IG_MAX_KC];
 /* For each output pixel of a tile: its first tap's coordinates and offset in the input. */
 typedef struct {
   int64_t start[3][IG_MR], offset[IG_MR];
+  int is_interior; /* Whether no tap is padding. */
+  /* How many pixels, in whole tiles from the first on, are on its line and meet no padding. If any
+     are, only the offsets are sure to be set. */
+  int64_t spaced;
 } pixels;
 
 #define EACH_PIXEL IG_UNROLLED(r, IG_MR, IG_MR)
 #define EACH_AXIS IG_UNROLLED(a, 3, 3)
 
-IG_INLINE int is_inside(const ig_conv_axis *axis, int64_t coordinate) {
-  return (uint64_t)coordinate < (uint64_t)axis->input;
+/* How far the filter can move on from `start` before its last tap leaves the input. */
+IG_INLINE int64_t room_after(const ig_conv_axis *axis, int64_t start) {
+  return axis->input - 1 - (axis->taps - 1) * axis->dilation - start;
 }
 
-IG_INLINE int is_interior(const ig_conv_axis *axis, int64_t start) {
-  return (start >= 0) & (start + (axis->taps - 1) * axis->dilation < axis->input);
-}
-
-/* Locates `count` pixels, and repeats the last to fill the tile. Returns whether no tap is padding;
-   in that case only the offsets and the first pixel's coordinates are sure to be set. */
-static int find_pixels(const ig_conv_shape *shape, int64_t row, int count, pixels *found) {
-  const ig_conv_axis *axes = shape->axes;
+/* Locates the tile that starts at `row`. At the end of the output, the last pixel is repeated. */
+static void find_pixels(const ig_conv_shape *shape, int64_t row, pixels *found) {
+  const ig_conv_axis *axes = shape->axes, *last = &axes[2];
   int64_t at[3];
   EACH_AXIS at[2 - a] = ig_split_digit(&row, axes[2 - a].output);
-  int interior = 1;
+  found->is_interior = 1;
+  found->spaced = 0;
   for (int r = 0; r < IG_MR; r++) {
+    if (row == shape->batch) {
+      EACH_AXIS found->start[a][r] = found->start[a][r - 1];
+      found->offset[r] = found->offset[r - 1];
+      continue;
+    }
     int64_t offset = row * shape->batch_stride;
     EACH_AXIS {
       int64_t start = found->start[a][r] = at[a] * axes[a].step - axes[a].padding;
-      interior &= is_interior(&axes[a], start);
+      found->is_interior &= (start >= 0) & (room_after(&axes[a], start) >= 0);
       offset += start * axes[a].input_stride;
     }
     found->offset[r] = offset;
-    if (r == 0 && interior && at[2] + IG_MR <= axes[2].output &&
-        is_interior(&axes[2], found->start[2][0] + (IG_MR - 1) * axes[2].step)) {
-      EACH_PIXEL found->offset[r] = offset + r * axes[2].step * axes[2].input_stride;
-      break;
+    if (r == 0 && found->is_interior && at[2] + IG_MR <= last->output) {
+      int64_t to_border = room_after(last, found->start[2][0]) / last->step + 1;
+      found->spaced = ig_smaller(to_border, last->output - at[2]) / IG_MR * IG_MR;
     }
-    if (r + 1 >= count || ++at[2] < axes[2].output) continue;
+    if (found->spaced) {
+      EACH_PIXEL found->offset[r] = offset + r * last->step * last->input_stride;
+      return;
+    }
+    if (++at[2] < axes[2].output) continue;
     at[2] = 0;
     if (++at[1] < axes[1].output) continue;
     at[1] = 0;
@@ -58,102 +63,63 @@ static int find_pixels(const ig_conv_shape *shape, int64_t row, int count, pixel
     at[0] = 0;
     row++;
   }
-  return interior;
 }
 
-/* A for the latest tile: the patches of its pixels, for K in [from, to). */
+/* A for the latest tile: the patches of its pixels, for K in [from, to). Tiles start at multiples
+   of MR whoever computes them, since the taps that one leaves out depend on all its pixels. */
 typedef struct {
   const ig_conv_shape *shape;
   const float *input;
-  int64_t row, from, to;
-  /* Later tiles that start before this row are on the same line and meet no padding, so the same
-     spans serve them, shifted. */
-  int64_t shifts_until;
+  int64_t row, from, to, row_bytes;
+  int64_t shifts_until; /* Up to this row, the same spans serve, shifted. */
   pixels found;
   const ig_span *spans_end;
-  union {
-    ig_span spans[MAX_SPANS];
-    float copies[IG_MR * MAX_IM2COL + IG_LANES];
-  };
+  ig_span spans[MAX_TAPS];
 } patches;
 
-/* Which taps of an axis lie inside the input, if the first is at `start`. */
-IG_INLINE ig_range taps_inside(const ig_conv_axis *axis, int64_t start) {
-  return ig_clip(start, axis->dilation, axis->taps, axis->input);
-}
-
-/* im2col for pixel `r`, whose taps along the last axis are contiguous. Stores are whole vectors in
-   rising order, so the zeros that trail each run are either overwritten or padding. */
-IG_INLINE void copy_patch(const patches *left, int r, int64_t depth, float *patch) {
-  const ig_conv_axis *axes = left->shape->axes;
-  int64_t channels = left->shape->input_channels, run = axes[2].taps * channels;
-  int64_t x = left->found.start[2][r], skipped = ig_larger(-x, 0) * channels;
-  int64_t length = ig_smaller((axes[2].input - x) * channels, run) - skipped;
-  for (int64_t at = 0; at < depth; at += IG_LANES)
-    ig_store(patch + at, ig_in_register((ig_vec){0}));
-  ig_range planes = taps_inside(&axes[0], left->found.start[0][r]);
-  ig_range lines = taps_inside(&axes[1], left->found.start[1][r]);
-  if (length <= 0) return;
-  int64_t whole = (length - 1) & -IG_LANES, line_stride = axes[1].dilation * axes[1].input_stride;
-  for (int64_t plane = planes.from; plane < planes.to; plane++) {
-    int64_t offset = left->found.offset[r] + plane * axes[0].dilation * axes[0].input_stride +
-                     lines.from * line_stride + skipped;
-    float *to = patch + (plane * axes[1].taps + lines.from) * run + skipped;
-    const float *input = left->input;
-    for (int64_t line = lines.from; line < lines.to; line++, offset += line_stride, to += run) {
-      for (int64_t at = 0; at < whole; at += IG_LANES)
-        ig_store(to + at, ig_in_register(ig_load(input + offset + at)));
-      ig_store(to + whole, ig_load_first(input + offset + whole, length - whole));
-    }
-  }
-}
-
-static void multiply_im2col(patches *left, int64_t depth, ig_tile *tile) {
-  for (int r = 0; r < tile->rows; r++) copy_patch(left, r, depth, left->copies + r * depth);
-  ig_microkernel_strided(tile, left->copies + left->from, depth, left->to - left->from);
-}
-
-/* Builds spans of up to `joined` taps of the last axis, except for padding, and multiplies. */
-static void multiply_spans(patches *left, int interior, int64_t joined, ig_tile *tile) {
+/* Builds the spans of the tile's pixels from `skipped` on, without taps that are padding for all,
+   and multiplies. Returns whether one list held them all. */
+static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
   const ig_conv_axis *axes = left->shape->axes;
   const pixels *found = &left->found;
   int64_t channels = left->shape->input_channels;
+  int joins = found->is_interior && axes[2].dilation == 1 && axes[2].input_stride == channels;
   int64_t tap[3] = {0}, rest = left->from, channel = 0;
   if (rest > 0) {
     channel = ig_split_digit(&rest, channels);
     EACH_AXIS tap[2 - a] = ig_split_digit(&rest, axes[2 - a].taps);
   }
 
-  ig_span *spans = left->spans, *span = spans;
-  tile->left_shift = 0;
-  tile->spans = spans;
-  for (int64_t at = 0, depth = left->to - left->from; at < depth;) {
-    if (span == spans + MAX_SPANS) {
+  ig_span *span = left->spans;
+  int accumulates = tile->accumulate, is_whole = 1;
+  tile->spans = span;
+  for (int64_t at = 0, depth = left->to - left->from, room = MAX_TAPS; at < depth;) {
+    if (room == 0) {
       tile->spans_end = span;
       ig_microkernel(tile);
       tile->accumulate = 1;
-      left->shifts_until = 0;
-      span = spans;
+      span = left->spans, room = MAX_TAPS, is_whole = 0;
     }
-    int64_t taps = ig_smaller(joined, axes[2].taps - tap[2]), shift[3], offset = channel;
+    int64_t taps = joins ? ig_smaller(room, axes[2].taps - tap[2]) : 1, shift[3], offset = channel;
     EACH_AXIS {
       shift[a] = tap[a] * axes[a].dilation;
       offset += shift[a] * axes[a].input_stride;
     }
-    uintptr_t moved = (uintptr_t)left->input + offset * sizeof(float);
-    int used = interior;
-    EACH_PIXEL span->rows[r] = (const float *)(moved + found->offset[r] * sizeof(float));
-    if (!interior) {
+    int used = found->is_interior;
+    EACH_PIXEL span->rows[r] = ig_moved(left->input, offset + found->offset[r]);
+    if (!found->is_interior) {
       EACH_PIXEL {
         int inside = 1;
-        EACH_AXIS inside &= is_inside(&axes[a], found->start[a][r] + shift[a]);
+        EACH_AXIS inside &= ig_is_inside(&axes[a], found->start[a][r] + shift[a]);
         if (!inside) span->rows[r] = zeros;
         used |= inside;
       }
     }
-    span->first = at;
+    for (int r = 0; skipped && r + skipped < IG_MR; r++) span->rows[r] = span->rows[r + skipped];
+    span->right = at * tile->row_bytes;
     at += span->length = ig_smaller(taps * channels - channel, depth - at);
     span += used;
+    room -= taps;
     channel = 0;
     if ((tap[2] += taps) < axes[2].taps) continue;
     tap[2] = 0;
@@ -163,41 +129,46 @@ static void multiply_spans(patches *left, int interior, int64_t joined, ig_tile 
   }
   tile->spans_end = left->spans_end = span;
   ig_microkernel(tile);
+  tile->accumulate = accumulates;
+  return is_whole;
 }
 
-static __attribute__((noinline)) void rebuild_and_multiply(patches *left, ig_tile *tile) {
-  const ig_conv_shape *shape = left->shape;
-  const ig_conv_axis *axes = shape->axes, *last = &axes[2];
-  int interior = find_pixels(shape, left->row, tile->rows, &left->found);
-  left->shifts_until = 0;
-  if (interior && last->output >= 3 * IG_MR) {
-    int64_t start = left->found.start[2][0];
-    int64_t to_border = last->input - 1 - (last->taps - 1) * last->dilation - start;
-    int64_t to_line_end = (last->output - 1) * last->step - last->padding - start;
-    int64_t more_pixels = ig_smaller(to_border, to_line_end) / last->step;
-    left->shifts_until = left->row + more_pixels + 2 - IG_MR;
-  }
-  int contiguous = last->dilation == 1 && last->input_stride == shape->input_channels;
-  int64_t depth = axes[0].taps * axes[1].taps * last->taps * shape->input_channels;
-  if (!interior && contiguous && shape->input_channels < FEW_CHANNELS && depth <= MAX_IM2COL)
-    multiply_im2col(left, depth, tile);
-  else multiply_spans(left, interior, interior && contiguous ? last->taps : 1, tile);
+/* Multiplies as many of the rows from `row` to `end` as one list of spans serves. */
+static __attribute__((noinline)) void rebuild_and_multiply(patches *left, int64_t row, int64_t end,
+                                                           ig_tile *tile) {
+  int skipped = row % IG_MR;
+  left->row = row - skipped;
+  find_pixels(left->shape, left->row, &left->found);
+  int64_t spaced = left->found.spaced;
+  tile->rows = ig_smaller(end, left->row + (spaced ? spaced : IG_MR)) - row;
+  tile->left_shift = spaced ? skipped * tile->left_stride : 0;
+  int is_whole = multiply_spans(left, spaced ? 0 : skipped, tile);
+  left->shifts_until = is_whole ? left->row + spaced : 0;
 }
 
-/* The GEMM's `gather` hook. It reuses the last tile's spans where a shift is all that differs. */
+/* The GEMM's `gather` hook. It reuses the last spans where a shift is all that differs. */
 static void multiply_patches(void *state, const float *input, int64_t row, int64_t from, int64_t to,
-                             ig_tile *tile) {
+                             ig_tile *block) {
   patches *left = state;
-  if (row > left->row && row < left->shifts_until && from == left->from && input == left->input) {
-    const ig_conv_axis *last = &left->shape->axes[2];
-    tile->spans = left->spans;
-    tile->spans_end = left->spans_end;
-    tile->left_shift = (row - left->row) * last->step * last->input_stride;
-    ig_microkernel(tile);
-  } else {
-    left->input = input, left->row = row, left->from = from, left->to = to;
-    rebuild_and_multiply(left, tile);
+  const ig_conv_axis *last = &left->shape->axes[2];
+  if (from != left->from || input != left->input || row < left->row) left->shifts_until = 0;
+  left->input = input, left->from = from, left->to = to;
+  ig_tile tile = *block;
+  tile.left_stride = last->step * last->input_stride;
+  for (int64_t end = row + block->rows; row < end; row += tile.rows) {
+    if (row < left->shifts_until && tile.row_bytes == left->row_bytes) {
+      tile.rows = ig_smaller(end, left->shifts_until) - row;
+      tile.spans = left->spans;
+      tile.spans_end = left->spans_end;
+      tile.left_shift = (row - left->row) * tile.left_stride;
+      ig_microkernel(&tile);
+    } else {
+      left->row_bytes = tile.row_bytes;
+      rebuild_and_multiply(left, row, end, &tile);
+    }
+    tile.sums = ig_moved(tile.sums, tile.rows * tile.stride);
   }
+  block->ahead = tile.ahead;
 }
 
 /* Whether this is a plain GEMM: one tap, no padding, and pixels evenly spaced in the input. */
@@ -213,37 +184,55 @@ static int is_pointwise(const ig_conv_shape *shape) {
   return shape->batch == 1 || shape->batch_stride == stride;
 }
 
-/* Describes the convolution as a GEMM. Fills in `input`, which must outlive the result. */
-static ig_gemm as_gemm(const ig_conv_shape *shape, ig_matrix *input) {
+/* The convolution as a GEMM, with what that points to. */
+typedef struct {
+  ig_gemm gemm;
+  ig_matrix input;
+  patches left;
+} implicit_gemm;
+
+static const ig_gemm *as_gemm(const ig_conv_shape *shape, implicit_gemm *room) {
   const ig_conv_axis *axes = shape->axes;
-  *input = (ig_matrix){
+  room->input = (ig_matrix){
       .dtype = IG_FLOAT32, .row_stride = axes[2].step * axes[2].input_stride, .column_stride = 1};
-  return (ig_gemm){.batch = {1, 1},
-                   .groups = shape->groups,
-                   .rows = shape->batch * axes[0].output * axes[1].output * axes[2].output,
-                   .depth = axes[0].taps * axes[1].taps * axes[2].taps * shape->input_channels,
-                   .columns = shape->output_channels,
-                   .left = input,
-                   .right = &shape->filter,
-                   .left_group_stride = shape->input_channels,
-                   .right_group_stride = shape->filter.batch_stride[0],
-                   .gather = is_pointwise(shape) ? NULL : multiply_patches};
+  room->left.shape = shape;
+  room->left.input = NULL;
+  room->left.row = room->left.from = room->left.shifts_until = 0;
+  room->gemm =
+      (ig_gemm){.batch = {1, 1},
+                .groups = shape->groups,
+                .rows = shape->batch * axes[0].output * axes[1].output * axes[2].output,
+                .depth = axes[0].taps * axes[1].taps * axes[2].taps * shape->input_channels,
+                .columns = shape->output_channels,
+                .left = &room->input,
+                .right = &shape->filter,
+                .left_group_stride = shape->input_channels,
+                .right_group_stride = shape->filter.batch_stride[0],
+                .gather = is_pointwise(shape) ? NULL : multiply_patches,
+                .state = &room->left};
+  return &room->gemm;
 }
 
-void ig_conv_divide(const ig_conv_shape *shape, int threads, ig_work *work) {
-  ig_matrix matrix;
-  ig_gemm gemm = as_gemm(shape, &matrix);
-  ig_gemm_divide(&gemm, threads, work);
+void ig_conv_divide(const ig_conv_shape *shape, const ig_cpu *cpu, ig_work *work) {
+  implicit_gemm room;
+  ig_gemm_divide(as_gemm(shape, &room), cpu, work);
+  if (IG_WINOGRAD && work->units) ig_winograd_consider(shape, cpu, work);
 }
 
 void ig_conv(const ig_conv_shape *shape, const float *input, const void *filter,
              ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
              void *scratch) {
-  ig_matrix matrix;
-  ig_gemm gemm = as_gemm(shape, &matrix);
-  patches left;
-  left.shape = shape;
-  left.row = left.shifts_until = 0;
-  gemm.state = &left;
-  ig_gemm_run(&gemm, input, filter, epilogue, call, begin, end, scratch);
+  if (IG_WINOGRAD && call->work->block[IG_ALGORITHM]) {
+    ig_winograd(shape, input, filter, epilogue, call, begin, end, scratch);
+  } else {
+    implicit_gemm room;
+    ig_gemm_run(as_gemm(shape, &room), input, filter, epilogue, call, begin, end, scratch);
+  }
+}
+
+void ig_conv_band(const ig_conv_shape *shape, const float *input, const void *filter,
+                  ig_epilogue *epilogue, const ig_call *call, int64_t first_row, int64_t end_row,
+                  void *scratch) {
+  implicit_gemm room;
+  ig_gemm_band(as_gemm(shape, &room), input, filter, epilogue, call, first_row, end_row, scratch);
 }

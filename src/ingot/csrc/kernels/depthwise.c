@@ -1,18 +1,12 @@
-/* Direct depthwise convolution. A tile is a few adjacent pixels of one output line. For each vector
+/* Direct depthwise convolution. A tile is some adjacent pixels of one output line. For each vector
    of channels a window slides over the input lines, so that an input is loaded once for all its
    taps. With groups there is one pass for each channel of a group, which is broadcast to all the
    lanes of that group. */
-#include "depthwise.h"
-
-#include "microkernel.h"
-
-/* A build's config.h sets this to 0 if every group is a single channel. */
-#ifndef IG_NARROW_GROUPS
-#define IG_NARROW_GROUPS 1
-#endif
+#include "tiles.h"
 
 #define PIXELS 8
 #define TILE_CHANNELS 128
+#define UNIT_PIXELS (16 * PIXELS)
 #define MAX_TAPS 7
 #define MAX_STEP 2
 #define MAX_WINDOW ((PIXELS - 1) * MAX_STEP + MAX_TAPS)
@@ -21,16 +15,18 @@
 typedef struct {
   uintptr_t input; /* The first window, which may start outside the input. */
   int64_t position_bytes, line_bytes;
-  uint32_t inside; /* A bit for each position of the window that is not padding. */
+  ig_range positions, lines; /* Those that are not padding. */
   const float *filter;
   int64_t tap_stride, line_stride;
-  int64_t lines;
-  int channels, group, accumulate;
+  int pixels, channels, group, accumulate;
   float *sums;
 } pass;
 
+/* Whether a vector holds several groups, or lies within one. */
+typedef enum { NO_GROUPS, NARROW, WIDE } grouping;
+
 /* The microkernel. Output pixel p takes tap t from position p * step + t of the window. */
-IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step, int has_groups) {
+IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step, grouping groups) {
 #define EACH_PIXEL IG_UNROLLED(p, PIXELS, PIXELS)
 #define EACH_TAP IG_UNROLLED(t, taps, MAX_TAPS)
   float *sums = job->sums + channel;
@@ -39,22 +35,23 @@ IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step
   if (job->accumulate) {
     EACH_PIXEL sum[p] = ig_load(sums + p * TILE_CHANNELS);
   }
-  int group = has_groups ? job->group : 1, shift = __builtin_ctz(group);
-  for (int64_t round = 0; round < job->lines * group; round++) {
+  int group = groups == NO_GROUPS ? 1 : job->group, shift = __builtin_ctz(group);
+  for (int64_t round = job->lines.from * group; round < job->lines.to * group; round++) {
     int64_t line = round >> shift, member = round & (group - 1);
     ig_mask source = (ig_lane_numbers() & -group) + (int)member;
     ig_vec weight[MAX_TAPS];
     const float *filter =
         job->filter + line * job->line_stride + member * (job->tap_stride >> shift) + channel;
     EACH_TAP weight[t] = ig_load_first(filter + t * job->tap_stride, lanes);
-    int64_t first = (channel & -group) + (member & -IG_LANES); /* A group may be two vectors. */
+    int64_t first = groups == WIDE ? (channel & -group) + member : channel;
     uintptr_t input = job->input + line * job->line_bytes + first * sizeof(float);
-    uint32_t inside = job->inside;
+    uint32_t inside = (1u << job->positions.to) - (1u << job->positions.from);
     IG_OPAQUE(inside);
     IG_UNROLLED(position, (PIXELS - 1) * step + taps, MAX_WINDOW) {
       if (__builtin_expect((inside & 1u << position) != 0, 1)) {
-        ig_vec x = ig_in_register(ig_load_first((const float *)input, lanes));
-        if (has_groups) x = ig_permute(x, source);
+        const float *from = (const float *)input;
+        ig_vec x = ig_in_register(groups == WIDE ? ig_splat(*from) : ig_load_first(from, lanes));
+        if (groups == NARROW) x = ig_permute(x, source);
         EACH_PIXEL {
           int t = position - p * step;
           if (t >= 0 && t < taps) sum[p] = ig_fma(x, weight[t], sum[p]);
@@ -69,126 +66,127 @@ IG_INLINE void slide(const pass *job, int channel, int lanes, int taps, int step
 
 typedef void microkernel(const pass *job);
 
-#define DEFINE(name, taps, step, has_groups)                            \
+#define DEFINE(name, taps, step, groups)                                \
   static void name##_##taps##_##step(const pass *job) {                 \
     for (int channel = 0; channel < job->channels; channel += IG_LANES) \
-      slide(job, channel, IG_LANES, taps, step, has_groups);            \
+      slide(job, channel, IG_LANES, taps, step, groups);                \
   }
-DEFINE(slide, 1, 1, 0) DEFINE(slide, 3, 1, 0) DEFINE(slide, 5, 1, 0) DEFINE(slide, 7, 1, 0)
-DEFINE(slide, 3, 2, 0) DEFINE(slide, 5, 2, 0)
-DEFINE(grouped, 1, 1, 1) DEFINE(grouped, 3, 1, 1) DEFINE(grouped, 3, 2, 1)
+DEFINE(slide, 1, 1, NO_GROUPS) DEFINE(slide, 3, 1, NO_GROUPS) DEFINE(slide, 5, 1, NO_GROUPS)
+DEFINE(slide, 7, 1, NO_GROUPS) DEFINE(slide, 3, 2, NO_GROUPS) DEFINE(slide, 5, 2, NO_GROUPS)
+DEFINE(narrow, 1, 1, NARROW) DEFINE(narrow, 3, 1, NARROW) DEFINE(narrow, 3, 2, NARROW)
+DEFINE(wide, 1, 1, WIDE) DEFINE(wide, 3, 1, WIDE) DEFINE(wide, 3, 2, WIDE)
 
 /* For the last channels, which do not fill a vector. */
-static void slide_tail(const pass *job) { slide(job, 0, job->channels, 1, 1, IG_NARROW_GROUPS); }
+static void slide_tail(const pass *job) {
+  slide(job, 0, job->channels, 1, 1, IG_NARROW_GROUPS ? NARROW : NO_GROUPS);
+}
 
 /* The microkernel for a filter, and how many taps of the last axis it takes in a pass. A step equal
    to the dilation, or twice it, is a step of 1 or 2 over a subsampled input. With any other step,
    taps are taken one at a time. */
 typedef struct {
   microkernel *run;
-  int taps, window;
-  int64_t spacing; /* Input pixels between positions of the window. */
+  int taps, step;
 } method;
 
-static method choose_method(const ig_conv_axis *axis, int64_t group) {
-  if (IG_NARROW_GROUPS && group > 1) {
-    if (axis->taps % 3 == 0 && axis->step == axis->dilation)
-      return (method){grouped_3_1, 3, PIXELS + 2, axis->step};
-    if (axis->taps % 3 == 0 && axis->step == 2 * axis->dilation)
-      return (method){grouped_3_2, 3, 2 * PIXELS + 1, axis->dilation};
-    return (method){grouped_1_1, 1, PIXELS, axis->step};
+static method choose_method(const ig_depthwise_shape *shape) {
+  const ig_conv_axis *last = &shape->axes[2];
+  int step = last->step == last->dilation ? 1 : last->step == 2 * last->dilation ? 2 : 0;
+  int64_t taps = last->taps;
+  if (IG_NARROW_GROUPS && shape->group > 1) {
+    int is_wide = IG_LANES <= 8 && shape->group >= IG_LANES;
+    if (step == 1 && taps % 3 == 0) return (method){is_wide ? wide_3_1 : narrow_3_1, 3, 1};
+    if (step == 2 && taps % 3 == 0) return (method){is_wide ? wide_3_2 : narrow_3_2, 3, 2};
+    return (method){is_wide ? wide_1_1 : narrow_1_1, 1, 1};
   }
-  if (axis->step == axis->dilation) {
-    if (axis->taps % 7 == 0) return (method){slide_7_1, 7, PIXELS + 6, axis->step};
-    if (axis->taps % 5 == 0) return (method){slide_5_1, 5, PIXELS + 4, axis->step};
-    if (axis->taps % 3 == 0) return (method){slide_3_1, 3, PIXELS + 2, axis->step};
-  }
-  if (axis->step == 2 * axis->dilation) {
-    if (axis->taps % 5 == 0) return (method){slide_5_2, 5, 2 * PIXELS + 3, axis->dilation};
-    if (axis->taps % 3 == 0) return (method){slide_3_2, 3, 2 * PIXELS + 1, axis->dilation};
-  }
-  return (method){slide_1_1, 1, PIXELS, axis->step};
+  if (step == 1 && taps % 7 == 0) return (method){slide_7_1, 7, 1};
+  if (step && taps % 5 == 0) return (method){step == 1 ? slide_5_1 : slide_5_2, 5, step};
+  if (step && taps % 3 == 0) return (method){step == 1 ? slide_3_1 : slide_3_2, 3, step};
+  return (method){slide_1_1, 1, 1};
 }
 
-/* Sums all taps of the tile whose first pixel has its first tap at `start`. */
-IG_INLINE void sum_tile(const ig_depthwise_shape *shape, const method *chosen,
-                        const int64_t start[3], const float *input, const float *filter,
-                        pass *job) {
+/* Sums all taps of `job->pixels` pixels, of which the first has its first tap at `start`. */
+IG_INLINE void sum_pixels(const ig_depthwise_shape *shape, const method *chosen,
+                          const int64_t start[3], const float *input, const float *filter,
+                          pass *job) {
   const ig_conv_axis *axes = shape->axes;
+  int64_t spacing = axes[2].step >> (chosen->step - 1); /* Between positions of the window. */
+  int window = (job->pixels - 1) * chosen->step + chosen->taps;
   ig_range planes = ig_clip(start[0], axes[0].dilation, axes[0].taps, axes[0].input);
-  ig_range lines = ig_clip(start[1], axes[1].dilation, axes[1].taps, axes[1].input);
-  job->position_bytes = chosen->spacing * axes[2].input_stride * sizeof(float);
-  job->lines = planes.from < planes.to ? lines.to - lines.from : 0;
+  job->lines = ig_clip(start[1], axes[1].dilation, axes[1].taps, axes[1].input);
+  if (planes.from == planes.to) planes = (ig_range){0, 1}, job->lines = (ig_range){0, 0};
+  job->position_bytes = spacing * axes[2].input_stride * sizeof(float);
   job->accumulate = 0;
-  if (job->lines == 0) {
-    chosen->run(job);
-    return;
-  }
   for (int64_t tap_x = 0; tap_x < axes[2].taps; tap_x += chosen->taps) {
-    int64_t x = start[2] + tap_x * axes[2].dilation, y = start[1] + lines.from * axes[1].dilation;
-    ig_range positions = ig_clip(x, chosen->spacing, chosen->window, axes[2].input);
-    job->inside = (1u << positions.to) - (1u << positions.from);
+    int64_t x = start[2] + tap_x * axes[2].dilation;
+    job->positions = ig_clip(x, spacing, window, axes[2].input);
     for (int64_t tap_z = planes.from; tap_z < planes.to; tap_z++) {
       int64_t offset = (start[0] + tap_z * axes[0].dilation) * axes[0].input_stride +
-                       y * axes[1].input_stride + x * axes[2].input_stride;
-      job->input = (uintptr_t)input + offset * sizeof(float);
-      job->filter =
-          filter + (tap_z * axes[1].taps + lines.from) * job->line_stride + tap_x * job->tap_stride;
+                       start[1] * axes[1].input_stride + x * axes[2].input_stride;
+      job->input = (uintptr_t)ig_moved(input, offset);
+      job->filter = filter + tap_z * axes[1].taps * job->line_stride + tap_x * job->tap_stride;
       chosen->run(job);
       job->accumulate = 1;
     }
   }
 }
 
-/* A unit is one tile of pixels, with all its channels. */
-void ig_depthwise_divide(const ig_depthwise_shape *shape, int threads, ig_work *work) {
-  (void)threads;
-  const ig_conv_axis *axes = shape->axes;
-  int64_t lines = shape->batch * axes[0].output * axes[1].output;
-  int64_t taps = axes[0].taps * axes[1].taps * axes[2].taps * shape->group;
-  *work = (ig_work){.units = shape->channels ? lines * ig_ceil_div(axes[2].output, PIXELS) : 0};
-  work->cost = work->units * PIXELS * ig_ceil_div(shape->channels, IG_LANES) * (taps + 4) * 2 / 3;
-}
-
-void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const float *filter,
-                  ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
-                  void *scratch) {
+void ig_depthwise_band(const ig_depthwise_shape *shape, const float *input, const float *filter,
+                       ig_epilogue *epilogue, const ig_call *call, int64_t first_row,
+                       int64_t end_row, void *scratch) {
   (void)scratch;
-  if (begin >= end) return;
   const ig_conv_axis *axes = shape->axes;
   /* The second is for the channels that whole vectors leave over. */
-  const method methods[2] = {choose_method(&axes[2], shape->group),
-                             {slide_tail, 1, PIXELS, axes[2].step}};
+  const method methods[2] = {choose_method(shape), {slide_tail, 1, 1}};
   _Alignas(IG_CACHE_LINE) float sums[PIXELS * TILE_CHANNELS];
   pass job = {.line_bytes = axes[1].dilation * axes[1].input_stride * sizeof(float),
               .tap_stride = shape->group * shape->channels,
               .line_stride = axes[2].taps * shape->group * shape->channels,
               .group = shape->group,
               .sums = sums};
-
-  int64_t across = ig_ceil_div(axes[2].output, PIXELS), line = begin / across;
-  int64_t at[3] = {line / axes[1].output % axes[0].output, line % axes[1].output,
-                   begin % across * PIXELS};
-  int64_t image = line / axes[1].output / axes[0].output;
-  for (int64_t unit = begin; unit < end; unit++) {
-    int64_t start[3];
+  int64_t image = first_row, at[3], start[3];
+  IG_UNROLLED(a, 3, 3) at[2 - a] = ig_split_digit(&image, axes[2 - a].output);
+  for (int64_t row = first_row; row < end_row; row += job.pixels) {
     IG_UNROLLED(a, 3, 3) start[a] = at[a] * axes[a].step - axes[a].padding;
+    job.pixels = ig_smaller(PIXELS, ig_smaller(end_row - row, axes[2].output - at[2]));
     for (int64_t channel = 0; channel < shape->channels; channel += job.channels) {
       int64_t rest = shape->channels - channel;
       const method *chosen = &methods[rest < IG_LANES];
-      job.channels = rest < IG_LANES ? rest : ig_smaller(TILE_CHANNELS, rest - rest % IG_LANES);
-      sum_tile(shape, chosen, start, input + image * shape->batch_stride + channel,
-               filter + channel, &job);
-      epilogue(call, sums, TILE_CHANNELS, line * axes[2].output + at[2],
-               ig_smaller(PIXELS, axes[2].output - at[2]), channel, job.channels);
+      job.channels = rest < IG_LANES ? rest : ig_smaller(TILE_CHANNELS, rest & -IG_LANES);
+      sum_pixels(shape, chosen, start, ig_moved(input, image * shape->batch_stride + channel),
+                 filter + channel, &job);
+      epilogue(call, sums, TILE_CHANNELS, row, job.pixels, channel, job.channels);
     }
-    if ((at[2] += PIXELS) < axes[2].output) continue;
+    if ((at[2] += job.pixels) < axes[2].output) continue;
     at[2] = 0;
-    line++;
     if (++at[1] < axes[1].output) continue;
     at[1] = 0;
     if (++at[0] < axes[0].output) continue;
     at[0] = 0;
     image++;
   }
+}
+
+/* A unit is a line of pixels, or a part of a long one, with all their channels. */
+void ig_depthwise_divide(const ig_depthwise_shape *shape, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
+  const ig_conv_axis *axes = shape->axes;
+  int64_t lines = shape->batch * axes[0].output * axes[1].output;
+  int64_t taps = axes[0].taps * axes[1].taps * axes[2].taps * shape->group;
+  int64_t vectors = lines * axes[2].output * ig_ceil_div(shape->channels, IG_LANES);
+  *work = (ig_work){.units = vectors ? lines * ig_ceil_div(axes[2].output, UNIT_PIXELS) : 0,
+                    .cost = vectors * (taps + 4) * 2 / 3};
+}
+
+static int64_t first_row_of(const ig_depthwise_shape *shape, int64_t unit) {
+  int64_t width = shape->axes[2].output;
+  int64_t part = ig_split_digit(&unit, ig_ceil_div(width, UNIT_PIXELS));
+  return unit * width + part * UNIT_PIXELS;
+}
+
+void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const float *filter,
+                  ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
+                  void *scratch) {
+  ig_depthwise_band(shape, input, filter, epilogue, call, first_row_of(shape, begin),
+                    first_row_of(shape, end), scratch);
 }

@@ -1,43 +1,46 @@
 /* The blocked GEMM driver: cache blocking, packing, prefetching, and the division of work.
 
    A unit of work is an MC by NC block of C. It takes B one strip and KC rows at a time, keeps that
-   block in L2 while the MR-row tiles of A pass over it, and meanwhile prefetches the next block.
-   Unlike BLIS it never packs A, and it packs B only if B cannot be read well in place. */
+   block in L2 while the rows of A pass over it, and meanwhile prefetches the next block. Unlike
+   BLIS it never packs A, and it packs B only if B cannot be read well in place. */
 #include "gemm.h"
 
 /* The slots of `ig_work.block`. */
-enum { MC, NC, KC, PACKING, PREFETCH };
+enum { MC, NC, KC, STRIP, PACKING, PREFETCH };
 
 /* Which strips of B are packed, and not read in place. */
 enum { PACK_NONE, PACK_LAST, PACK_ALL };
 
-/* How the next block of B is prefetched. The last fetches rows of A instead. */
+/* How the next block of B is prefetched. */
 enum {
   PREFETCH_NONE,
   PREFETCH_PANELS,
-  PREFETCH_COLUMNS, /* A dense transposed strip fills the same memory as its panels would. */
+  PREFETCH_ONCE,    /* Panels, of a B that then stays in L2. After that, the next rows of A. */
+  PREFETCH_COLUMNS, /* A dense transposed strip, which is one stretch of memory. */
   PREFETCH_ROWS,
-  PREFETCH_BAND, /* Row-major, in units many strips wide and blocks a few rows deep. */
-  PREFETCH_LEFT
+  PREFETCH_WIDE /* Row-major, in units many strips wide and blocks a few rows deep. */
 };
 
 /* In floats. The sums, and then the packed strip, use the stack if they fit, or else scratch. */
 #define STACK_SIZE 6144
-/* How many elements of B stay in L2 beside the other operands. */
-#define L2_ELEMENTS 65536
+/* A plain B of this many elements is small. This decides KC, so it cannot follow the cache. */
+#define SMALL_MATRIX 65536
 #define MAX_MC 264
+#define MIN_MC 48
+#define MAX_NC 256
 /* Up to this many rows, a GEMM is bound by the memory traffic of reading B once. */
 #define FEW_ROWS 12
 #define ROWS_PER_THREAD 40 /* With this many rows for each thread, threads divide the rows. */
-#define PACKED_KC 384 /* KC if B is packed into scratch. */
-#define STACK_KC 64 /* KC if B is packed onto the stack. */
-#define BAND_KC 32 /* KC with PREFETCH_BAND. */
+#define PACKED_KC 384      /* KC if B is packed into scratch. */
+#define STACK_KC 64        /* KC if B is packed onto the stack. */
+#define WIDE_KC 32         /* KC with PREFETCH_WIDE. */
+/* So few rows at the end of a unit join the rows before them, to be shared among their tiles. */
+#define STUB_ROWS 3
 
-#define STRIP_PANELS (IG_STRIP / IG_PANEL)
-/* How many NR-wide passes the microkernel takes to cover a strip. */
-#define PASSES (IG_STRIP / (IG_NR_VECTORS * IG_LANES))
-
-IG_INLINE int64_t sum_rows(int64_t rows) { return rows == 1 ? 1 : ig_round_up(rows, IG_MR); }
+/* The rows that the microkernel, and then the epilogue, take at once. */
+IG_INLINE int64_t rows_at_once(int64_t strip) {
+  return strip > 2 * IG_STRIP ? IG_MR : strip > IG_STRIP / 2 ? 2 * IG_MR : 4 * IG_MR;
+}
 
 /* The sizes, in floats, of the partial sums of C and of the packed strip of B. */
 typedef struct {
@@ -45,13 +48,11 @@ typedef struct {
   int sums_on_stack, packed_on_stack;
 } buffers;
 
-static __attribute__((noinline)) buffers size_buffers(const ig_gemm *gemm,
-                                                      const int64_t *blocking) {
-  /* If K is a single block, each tile is finished at once, and the next reuses its memory. */
-  buffers sizes = {.sums = IG_MR * IG_STRIP};
-  if (gemm->depth > blocking[KC])
-    sizes.sums = sum_rows(ig_smaller(gemm->rows, blocking[MC])) * blocking[NC];
-  if (blocking[PACKING] != PACK_NONE) sizes.packed = blocking[KC] * IG_STRIP;
+static buffers size_buffers(const ig_gemm *gemm, const int64_t *blocking) {
+  int64_t rows = ig_smaller(blocking[MC], gemm->rows), strip = blocking[STRIP];
+  buffers sizes = {.sums = (rows_at_once(strip) + STUB_ROWS) * strip};
+  if (blocking[KC] < gemm->depth) sizes.sums = rows * blocking[NC];
+  if (IG_PLAIN_WEIGHTS && blocking[PACKING] != PACK_NONE) sizes.packed = blocking[KC] * IG_STRIP;
   sizes.sums_on_stack = sizes.sums <= STACK_SIZE;
   sizes.packed_on_stack = sizes.sums_on_stack * sizes.sums + sizes.packed <= STACK_SIZE;
   return sizes;
@@ -59,29 +60,69 @@ static __attribute__((noinline)) buffers size_buffers(const ig_gemm *gemm,
 
 static int choose_packing(const ig_gemm *gemm) {
   const ig_matrix *right = gemm->right;
-  if (!ig_is_plain(right)) return PACK_NONE;
-  if (right->column_stride != 1 || right->row_stride == 0) return PACK_ALL;
+  if (right->column_stride != 1) return PACK_ALL;
   /* Rows that lie far apart conflict in a few cache sets, and each takes a TLB entry. */
   int64_t stride = ig_larger(right->row_stride, -right->row_stride);
-  int compact = stride <= 2 * IG_STRIP || stride * gemm->depth <= L2_ELEMENTS / 4;
+  int compact = stride <= 2 * IG_STRIP || stride * gemm->depth <= SMALL_MATRIX / 4;
   if (!compact && gemm->rows > FEW_ROWS) return PACK_ALL;
   return gemm->columns % IG_LANES ? PACK_LAST : PACK_NONE;
 }
 
 static int choose_prefetch(const ig_gemm *gemm, int packing) {
   const ig_matrix *right = gemm->right;
-  int large = gemm->depth * gemm->columns > L2_ELEMENTS;
-  if (ig_is_plain(right) && packing != PACK_ALL && gemm->rows <= FEW_ROWS && large)
-    return PREFETCH_BAND;
+  int large = gemm->depth * gemm->columns > SMALL_MATRIX;
+  if (packing != PACK_ALL && gemm->rows <= FEW_ROWS && large) return PREFETCH_WIDE;
   if (gemm->rows <= IG_MR) return PREFETCH_NONE;
-  if (!ig_is_plain(right)) return PREFETCH_PANELS;
   if (right->column_stride == 1) return PREFETCH_ROWS;
   int dense = right->row_stride == 1 && right->column_stride == gemm->depth;
   return dense ? PREFETCH_COLUMNS : PREFETCH_NONE;
 }
 
-/* Chooses MC: shrinks it from `limit`, while that is cheap, until the threads get equal shares. */
-static int64_t choose_mc(int64_t rows, int64_t limit, int64_t units_per_block, int threads) {
+/* Chooses the blocks for a B that is not prepacked, with the limit of MC in place of MC. */
+static void block_plain(const ig_gemm *gemm, int threads, int64_t *blocking) {
+  int64_t rows = gemm->rows, depth = gemm->depth, columns = gemm->columns;
+  int64_t gemm_count = gemm->batch[0] * gemm->batch[1] * gemm->groups, depth_limit = IG_MAX_KC;
+  blocking[PACKING] = choose_packing(gemm);
+  blocking[PREFETCH] = choose_prefetch(gemm, blocking[PACKING]);
+  blocking[NC] = blocking[STRIP] = IG_STRIP;
+  blocking[MC] = MAX_MC;
+  if (blocking[PREFETCH] == PREFETCH_WIDE) {
+    int64_t room = (STACK_SIZE - WIDE_KC * IG_STRIP) / rows & -IG_STRIP;
+    blocking[NC] = ig_block_size(columns, ig_smaller(room, ig_ceil_div(columns, threads)), IG_STRIP);
+    depth_limit = WIDE_KC;
+  } else if (blocking[PACKING] != PACK_NONE) {
+    /* Where scratch would be large compared with the operands, blocks must fit the stack. */
+    int on_stack = gemm_count * (rows * (depth + columns) + depth * columns) <= SMALL_MATRIX;
+    on_stack |= rows <= 2 * FEW_ROWS;
+    depth_limit = on_stack ? STACK_KC : PACKED_KC;
+    if (on_stack && depth > depth_limit)
+      blocking[MC] = (STACK_SIZE / IG_STRIP - depth_limit) / IG_MR * IG_MR;
+  }
+  blocking[KC] = ig_block_size(depth, depth_limit, IG_PANEL);
+}
+
+/* The same for a prepacked B. L2 holds this block of B and the next, and MC by KC of A. */
+static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_rows,
+                            int64_t *blocking) {
+  int64_t kc = blocking[KC] = ig_block_size(gemm->depth, IG_MAX_KC, IG_PANEL);
+  int64_t columns = ig_round_up(gemm->columns, IG_PANEL);
+  int64_t narrowest = gemm->rows < IG_MR ? IG_STRIP : ig_larger(IG_NR, 2 * IG_PANEL);
+  int64_t widest = ig_within(ig_l2_floats(cpu, 2) / kc & -narrowest, narrowest, MAX_NC);
+  if (!divides_rows && cpu->threads > 1) widest = ig_smaller(widest, IG_STRIP);
+  blocking[NC] = blocking[STRIP] = ig_smaller(ig_block_size(columns, widest, narrowest), columns);
+  /* With several blocks of K, a wider unit reads A less often, but keeps more partial sums. */
+  if (kc < gemm->depth) {
+    int64_t affordable = ig_smaller((gemm->depth + gemm->columns) / 16, MAX_NC) & -narrowest;
+    blocking[STRIP] = ig_smaller(blocking[STRIP], affordable);
+    blocking[NC] = blocking[STRIP] * (divides_rows ? affordable / blocking[STRIP] : 1);
+  }
+  blocking[MC] = ig_within(ig_l2_floats(cpu, 5) / kc, MIN_MC, MAX_MC);
+  int stays = gemm->groups * gemm->depth * columns <= ig_l2_floats(cpu, 4);
+  blocking[PREFETCH] = gemm->rows <= IG_MR ? PREFETCH_NONE : stays ? PREFETCH_ONCE : PREFETCH_PANELS;
+}
+
+/* Shrinks MC from `limit`, while that is cheap, until the threads get equal shares. */
+static int64_t balanced_mc(int64_t rows, int64_t limit, int64_t units_per_block, int threads) {
   for (;;) {
     int64_t block = ig_block_size(rows, limit, IG_MR);
     int64_t units = ig_ceil_div(rows, block) * units_per_block;
@@ -91,51 +132,42 @@ static int64_t choose_mc(int64_t rows, int64_t limit, int64_t units_per_block, i
   }
 }
 
-__attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, int threads, ig_work *work) {
+/* A thread that keeps its rows from layer to layer finds them in its own cache. In return each
+   thread reads all of B, so there must be enough rows to hide that. */
+static int prefers_rows(const ig_gemm *gemm, int threads) {
+  int small = gemm->groups * gemm->depth * gemm->columns <= SMALL_MATRIX;
+  int packs = ig_is_plain(gemm->right) && choose_packing(gemm) == PACK_ALL;
+  int64_t fewest = (small ? FEW_ROWS : ROWS_PER_THREAD) * (packs ? 4 : 1);
+  return gemm->batch[0] * gemm->batch[1] == 1 && gemm->rows >= threads * fewest;
+}
+
+/* KC alone decides the order of additions, so it depends on neither the threads nor the cache. */
+__attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu, ig_work *work) {
   int64_t rows = gemm->rows, depth = gemm->depth, columns = gemm->columns;
   int64_t gemm_count = gemm->batch[0] * gemm->batch[1] * gemm->groups;
   *work = (ig_work){0};
   if (gemm_count == 0 || rows == 0 || columns == 0) return;
 
   int64_t *blocking = work->block;
-  blocking[PACKING] = choose_packing(gemm);
-  blocking[PREFETCH] = choose_prefetch(gemm, blocking[PACKING]);
-  blocking[NC] = IG_STRIP;
-  int64_t row_limit = MAX_MC, depth_limit = IG_MAX_KC;
-  if (blocking[PREFETCH] == PREFETCH_BAND) {
-    int64_t room = (STACK_SIZE - BAND_KC * IG_STRIP) / sum_rows(rows) & -IG_STRIP;
-    int64_t widest = ig_smaller(room, ig_ceil_div(columns, threads));
-    blocking[NC] = ig_block_size(columns, widest, IG_STRIP);
-    depth_limit = BAND_KC;
-  } else if (blocking[PACKING] != PACK_NONE) {
-    /* Where scratch would be large compared with the operands, blocks must fit the stack. */
-    int on_stack = gemm_count * (rows * (depth + columns) + depth * columns) <= L2_ELEMENTS;
-    on_stack |= rows <= 2 * FEW_ROWS;
-    depth_limit = on_stack ? STACK_KC : PACKED_KC;
-    if (on_stack && depth > depth_limit)
-      row_limit = (STACK_SIZE / IG_STRIP - depth_limit) / IG_MR * IG_MR;
-  }
+  int divides_rows = prefers_rows(gemm, cpu->threads);
+  if (ig_is_plain(gemm->right)) block_plain(gemm, cpu->threads, blocking);
+  else block_prepacked(gemm, cpu, divides_rows, blocking);
   int64_t column_blocks = ig_ceil_div(columns, blocking[NC]);
-  /* If strips are few and the last is narrow, columns do not balance the load; rows must. */
-  int ragged = column_blocks < 8 && columns % IG_STRIP != 0 && rows > FEW_ROWS;
-  blocking[MC] = choose_mc(rows, row_limit, gemm_count * (ragged ? 1 : column_blocks), threads);
-  /* A thread that keeps its rows from layer to layer finds them in its own cache. In return each
-     thread reads all of B, so there must be enough rows to hide that. */
-  int small = gemm->groups * depth * columns <= L2_ELEMENTS;
-  int64_t min_rows = (small ? FEW_ROWS : ROWS_PER_THREAD) * (blocking[PACKING] == PACK_ALL ? 4 : 1);
-  if (gemm_count == gemm->groups && threads > 1 && rows >= threads * min_rows) {
-    int64_t row_blocks = ig_round_up(ig_ceil_div(rows, row_limit), threads);
-    /* The rounding of a gathered row can depend on the others in its tile, so keep tiles whole. */
-    blocking[MC] = ig_round_up(ig_ceil_div(rows, row_blocks), gemm->gather ? IG_MR : 2);
+  if (divides_rows) {
+    blocking[MC] = ig_ceil_div(rows, ig_round_up(ig_ceil_div(rows, blocking[MC]), cpu->threads));
+  } else {
+    /* If strips are few and the last is narrow, columns do not balance the load; rows must. */
+    int ragged = column_blocks < 8 && columns % blocking[NC] != 0 && rows > FEW_ROWS;
+    int64_t units_per_block = gemm_count * (ragged ? 1 : column_blocks);
+    blocking[MC] = balanced_mc(rows, blocking[MC], units_per_block, cpu->threads);
   }
-  /* KC alone decides the order of additions, so it must not depend on the threads. */
-  blocking[KC] = ig_block_size(depth, depth_limit, IG_PANEL);
+  if (gemm->gather) blocking[MC] = ig_round_up(blocking[MC], IG_MR);
 
   buffers sizes = size_buffers(gemm, blocking);
   if (!sizes.sums_on_stack) work->scratch += sizes.sums * sizeof(float);
   if (!sizes.packed_on_stack) work->scratch += sizes.packed * sizeof(float);
-  int64_t most = ig_round_up(ig_smaller(rows, MAX_MC), IG_MR) * IG_STRIP +
-                 ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
+  int64_t most = ig_smaller(rows, MAX_MC + IG_MR) * (depth > IG_MAX_KC ? MAX_NC : IG_STRIP);
+  if (ig_is_plain(gemm->right)) most += ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
   if (most > STACK_SIZE) work->most_scratch = most * sizeof(float);
   work->units = gemm_count * column_blocks * ig_ceil_div(rows, blocking[MC]);
   work->cost = gemm_count * ig_ceil_div(columns, IG_LANES) * (rows + 3) * (depth + 4) / 2;
@@ -149,23 +181,21 @@ typedef struct {
 static unit_start find_unit(const ig_gemm *gemm, const int64_t *blocking, int64_t unit) {
   unit_start at = {0};
   if (unit == 0) return at;
-  int64_t column_blocks = ig_ceil_div(gemm->columns, blocking[NC]);
-  int64_t row_blocks = ig_ceil_div(gemm->rows, blocking[MC]);
-  at.column = unit % column_blocks * blocking[NC], unit /= column_blocks;
-  at.group = unit % gemm->groups, unit /= gemm->groups;
-  at.row = unit % row_blocks * blocking[MC], unit /= row_blocks;
-  at.batch[1] = unit % gemm->batch[1];
-  at.batch[0] = unit / gemm->batch[1];
+  at.column = ig_split_digit(&unit, ig_ceil_div(gemm->columns, blocking[NC])) * blocking[NC];
+  at.group = ig_split_digit(&unit, gemm->groups);
+  at.row = ig_split_digit(&unit, ig_ceil_div(gemm->rows, blocking[MC])) * blocking[MC];
+  at.batch[1] = ig_split_digit(&unit, gemm->batch[1]);
+  at.batch[0] = unit;
   return at;
 }
 
-/* Steps to the next unit without dividing. After the last unit comes the first. */
-static unit_start next_unit(const ig_gemm *gemm, const int64_t *blocking, unit_start at) {
-  if ((at.column += blocking[NC]) < gemm->columns) return at;
+/* Steps past a unit of so many rows, without dividing. After the last unit comes the first. */
+static unit_start next_unit(const ig_gemm *gemm, int64_t nc, int64_t rows, unit_start at) {
+  if ((at.column += nc) < gemm->columns) return at;
   at.column = 0;
   if (++at.group < gemm->groups) return at;
   at.group = 0;
-  if ((at.row += blocking[MC]) < gemm->rows) return at;
+  if ((at.row += rows) < gemm->rows) return at;
   at.row = 0;
   if (++at.batch[1] < gemm->batch[1]) return at;
   at.batch[1] = 0;
@@ -178,178 +208,188 @@ static int64_t matrix_offset(const ig_matrix *matrix, int64_t group_stride, cons
          at->group * group_stride;
 }
 
-/* What all the units of one call share. */
+/* One call, and the unit that it has reached. */
 typedef struct {
   const ig_gemm *gemm;
   const int64_t *blocking;
   const float *left;
   const char *right;
-  float *sums, *packed;
   ig_epilogue *epilogue;
   const ig_call *call;
-  int64_t first_row;
+  float *sums, *packed;
+  unit_start at, next;
+  int64_t rows;
+  int has_read_right; /* Whether earlier units have passed over all of B. */
 } job;
 
-/* A unit's KC by NC block of B that starts at row `from`. */
-static ig_block right_block(const job *j, const unit_start *at, int64_t from) {
+/* A unit's block of B that starts at row `from` and at its column `column`. */
+static ig_block right_block(const job *j, const unit_start *at, int64_t from, int64_t column,
+                            int64_t width) {
   const ig_gemm *gemm = j->gemm;
   const ig_matrix *matrix = gemm->right;
   int64_t size = ig_element_bytes(matrix->dtype);
+  column += at->column;
   ig_block block = {.dtype = matrix->dtype,
                     .rows = ig_smaller(j->blocking[KC], gemm->depth - from),
-                    .columns = ig_smaller(j->blocking[NC], gemm->columns - at->column)};
+                    .columns = ig_smaller(width, gemm->columns - column)};
   int plain = ig_is_plain(matrix);
   block.row_bytes = size * (plain ? matrix->row_stride : IG_PANEL);
   block.column_bytes = size * (plain ? matrix->column_stride : 1);
   block.panel_bytes = size * IG_PANEL * (plain ? matrix->column_stride : gemm->depth);
   block.start = j->right + (size * matrix_offset(matrix, gemm->right_group_stride, at) +
-                            from * block.row_bytes + at->column / IG_PANEL * block.panel_bytes);
+                            from * block.row_bytes + column / IG_PANEL * block.panel_bytes);
   return block;
 }
 
-/* The block of B to prefetch while rows [from, to) are being multiplied. */
-static ig_block block_ahead(const job *j, const unit_start *at, const unit_start *next,
-                            int64_t from, int64_t to) {
-  int whole_strip = IG_PLAIN_WEIGHTS && j->blocking[PREFETCH] == PREFETCH_COLUMNS;
-  int moves_on = whole_strip || to == j->gemm->depth;
-  ig_block block = right_block(j, moves_on ? next : at, moves_on ? 0 : to);
-  if (whole_strip) {
-    block.row_bytes *= IG_PANEL;
-    block.start = (const char *)((uintptr_t)block.start + from * block.row_bytes);
+/* The block of B, as wide as `width`, that comes after the one at `from` and `column`. */
+static ig_block block_ahead(const job *j, int64_t from, int64_t column, int64_t width) {
+  int64_t columns = ig_smaller(j->blocking[NC], j->gemm->columns - j->at.column);
+  if (column + width < columns) return right_block(j, &j->at, from, column + width, width);
+  from += j->blocking[KC];
+  int stays = from < j->gemm->depth;
+  return right_block(j, stays ? &j->at : &j->next, stays ? from : 0, 0, width);
+}
+
+/* Has the microkernel spread the next block of B evenly over its work on this one. */
+static void aim_prefetch(const job *j, int64_t from, int64_t column, ig_tile *tile) {
+  int prefetch = j->blocking[PREFETCH];
+  uint32_t tiles = ig_larger((uint32_t)(j->rows + 2) / IG_MR, 2);
+  ig_prefetch_nothing(tile);
+  if (prefetch == PREFETCH_PANELS || (prefetch == PREFETCH_ONCE && !j->has_read_right)) {
+    ig_block next = block_ahead(j, from, column, j->blocking[STRIP]);
+    tile->ahead = (uintptr_t)next.start;
+    tile->ahead_step = (2 * (uint32_t)next.row_bytes + tiles - 1) / tiles;
+  } else if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_ROWS) {
+    ig_block next = block_ahead(j, from, column, IG_STRIP);
+    tile->ahead = (uintptr_t)next.start;
+    tile->ahead_step = next.row_bytes;
+  } else if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_COLUMNS) {
+    ig_block next = right_block(j, &j->next, 0, 0, IG_STRIP);
+    tile->ahead = (uintptr_t)next.start + from * IG_STRIP * next.row_bytes;
+    tile->ahead_step = (2 * IG_STRIP * (uint32_t)next.row_bytes + tiles - 1) / tiles;
   }
-  return block;
 }
 
-/* Makes tile `index` of `count` prefetch its share of a prepacked block as it multiplies. The tiles
-   take the block's panels round-robin, and each panel is split among the tiles that get it, so that
-   the memory traffic is even. */
-IG_INLINE void prefetch_panels(const ig_block *block, unsigned index, unsigned count,
-                               ig_tile *tile) {
-  unsigned paired = IG_TILE_PREFETCHES == 2 && tile->panel_bytes == block->panel_bytes;
-  unsigned shift = __builtin_ctz(STRIP_PANELS) - paired, turns = 1 << shift;
-  unsigned turn = index & (turns - 1), panel = turn << paired;
-  if (index >= count || panel * IG_PANEL >= block->columns) return;
-  unsigned passes = PASSES * ((count - turn + turns - 1) >> shift);
-  unsigned step = ((unsigned)block->row_bytes + passes - 1) / passes;
-  tile->ahead = (uintptr_t)block->start + panel * block->panel_bytes +
-                (index >> shift) * step * PASSES * block->rows;
-  tile->ahead_step = step;
-}
-
-/* Makes each of the first tiles prefetch a cache line or two of every row of a row-major block. */
-IG_INLINE void prefetch_rows(const ig_block *block, unsigned index, ig_tile *tile) {
-  uintptr_t start = (uintptr_t)block->start;
-  uintptr_t line = (start & -IG_CACHE_LINE) + index * IG_TILE_PREFETCHES * IG_CACHE_LINE;
-  if (line >= start + block->columns * block->column_bytes) return;
-  tile->ahead = line;
-  tile->ahead_step = block->row_bytes / PASSES;
-}
-
-/* Makes the tile prefetch the dense rows of A that the tile after the next will read. */
-IG_INLINE void prefetch_left(const float *start, int64_t stride, ig_tile *tile) {
-  tile->ahead = (uintptr_t)start + 2 * IG_MR * stride * sizeof(float);
-  tile->ahead_step = IG_MR * sizeof(float) / PASSES;
-}
-
-/* Prefetches one strip's worth of a band, in address order, which is the fastest. */
-IG_INLINE void prefetch_band(const ig_block *band, int64_t *row, int64_t *offset) {
-  int64_t bytes = band->columns * band->column_bytes;
-  for (int i = 0; i < BAND_KC && *row < band->rows; i++) {
-    uintptr_t start = (uintptr_t)band->start + *row * band->row_bytes + *offset;
-    IG_UNROLLED(line, STRIP_PANELS, STRIP_PANELS) ig_prefetch(start + line * IG_CACHE_LINE);
-    *offset += IG_STRIP * band->column_bytes;
+/* Prefetches one strip's worth of a wide block, in address order, which is the fastest. */
+IG_INLINE void prefetch_wide(const ig_block *block, int64_t *row, int64_t *offset) {
+  int64_t bytes = block->columns * block->column_bytes;
+  for (int i = 0; i < WIDE_KC && *row < block->rows; i++) {
+    uintptr_t start = (uintptr_t)block->start + *row * block->row_bytes + *offset;
+    IG_UNROLLED(line, 4, IG_STRIP / IG_PANEL) ig_prefetch(start + line * IG_CACHE_LINE);
+    *offset += IG_STRIP * block->column_bytes;
     if (*offset >= bytes) ++*row, *offset = 0;
   }
 }
 
-/* Points the tile at the strip that starts `column` columns into a block, packing it if needed. */
-static void select_strip(const job *j, ig_block block, int64_t column, ig_tile *tile) {
-  block.start += column / IG_PANEL * block.panel_bytes;
-  block.columns = ig_smaller(IG_STRIP, block.columns - column);
+/* Points the tile at a strip of B, packing it if needed. */
+static void select_strip(const job *j, ig_block strip, ig_tile *tile) {
   int packing = IG_PLAIN_WEIGHTS ? j->blocking[PACKING] : PACK_NONE;
-  if (packing == PACK_ALL || (packing == PACK_LAST && block.columns % IG_LANES)) {
-    ig_pack_block(&block, j->packed, IG_STRIP);
-    block.start = (const char *)j->packed;
-    block.dtype = IG_FLOAT32;
-    block.row_bytes = IG_STRIP * sizeof(float);
-    block.panel_bytes = IG_PANEL * sizeof(float);
+  if (packing == PACK_ALL || (packing == PACK_LAST && strip.columns % IG_LANES)) {
+    ig_pack_block(&strip, j->packed, IG_STRIP);
+    strip = ig_float_block(j->packed, strip.rows, strip.columns, IG_STRIP, 1);
   }
-  tile->columns = block.columns;
-  tile->right = block.start;
-  tile->dtype = block.dtype;
-  tile->row_bytes = block.row_bytes;
-  tile->panel_bytes = block.panel_bytes;
+  tile->columns = strip.columns;
+  tile->right = strip.start;
+  tile->dtype = strip.dtype;
+  tile->row_bytes = strip.row_bytes;
+  tile->panel_bytes = strip.panel_bytes;
 }
 
-/* The macrokernel: multiplies one KC block of a unit. After the last, it runs the epilogue. */
-static void macrokernel(const job *j, const unit_start *at, const unit_start *next, int64_t from) {
+/* The macrokernel: passes the unit's rows over one block of B. After the last, the epilogue runs. */
+static void macrokernel(const job *j, int64_t from, int64_t column) {
   const ig_gemm *gemm = j->gemm;
-  ig_block block = right_block(j, at, from);
-  int64_t to = from + block.rows, band_row = 0, band_offset = 0;
-  ig_block ahead = block_ahead(j, at, next, from, to);
-  int prefetch = j->blocking[PREFETCH], keeps_sums = block.rows < gemm->depth;
-  int64_t rows = ig_smaller(j->blocking[MC], gemm->rows - at->row);
+  const unit_start *at = &j->at;
+  int64_t strip = j->blocking[STRIP], at_once = rows_at_once(strip);
+  ig_block block = right_block(j, at, from, column, strip);
+  int64_t to = from + block.rows, left_stride = gemm->left->row_stride;
   int64_t first_row = (at->batch[0] * gemm->batch[1] + at->batch[1]) * gemm->rows + at->row;
-  int64_t first_column = at->group * gemm->columns + at->column;
-  const float *left = j->left + matrix_offset(gemm->left, gemm->left_group_stride, at);
-  int64_t left_stride = gemm->left->row_stride, left_step = gemm->left->column_stride;
-  /* Earlier units have left a small B in the cache, while these rows of A are new. */
-  if (at->row > j->first_row && prefetch == PREFETCH_PANELS) {
-    int64_t size = gemm->groups * gemm->depth * gemm->columns;
-    int dense = !gemm->gather && left_stride == gemm->depth;
-    if (size <= 2 * L2_ELEMENTS && at->column == 0 && dense) prefetch = PREFETCH_LEFT;
-    else if (size <= L2_ELEMENTS / 2) prefetch = PREFETCH_NONE;
-  }
-  /* Tiles of one or two rows do not prefetch. */
-  unsigned tall_tiles = (unsigned)(rows + IG_MR - 3) / IG_MR;
+  const float *left = ig_moved(j->left, matrix_offset(gemm->left, gemm->left_group_stride, at));
+  int keeps_sums = block.rows < gemm->depth;
+  int fetches_left = j->blocking[PREFETCH] == PREFETCH_ONCE && j->has_read_right &&
+                     at->column == 0 && left_stride == gemm->depth;
   ig_tile tile;
-  tile.left_step = left_step;
-  tile.stride = keeps_sums ? j->blocking[NC] : IG_STRIP;
-  for (int64_t column = 0; column < block.columns; column += IG_STRIP) {
-    if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_BAND)
-      prefetch_band(&ahead, &band_row, &band_offset);
-    select_strip(j, block, column, &tile);
-    for (int64_t row = 0, index = 0; row < rows; row += IG_MR, index++) {
-      tile.rows = ig_smaller(IG_MR, rows - row);
-      tile.sums = keeps_sums ? j->sums + row * tile.stride + column : j->sums;
-      tile.accumulate = from > 0;
-      tile.ahead = (uintptr_t)tile.right;
-      tile.ahead_step = 0;
-      if (prefetch == PREFETCH_PANELS || prefetch == PREFETCH_COLUMNS)
-        prefetch_panels(&ahead, index, tall_tiles, &tile);
-      if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_ROWS) prefetch_rows(&ahead, index, &tile);
-      if (gemm->gather) {
-        gemm->gather(gemm->state, left, at->row + row, from, to, &tile);
-      } else {
-        const float *start = left + ((at->row + row) * left_stride + from * left_step);
-        if (prefetch == PREFETCH_LEFT) prefetch_left(start, left_stride, &tile);
-        ig_microkernel_strided(&tile, start, left_stride, block.rows);
+  tile.left_step = gemm->left->column_stride;
+  tile.stride = keeps_sums ? j->blocking[NC] : strip;
+  tile.accumulate = from > 0;
+  select_strip(j, block, &tile);
+  aim_prefetch(j, from, column, &tile);
+  for (int64_t row = 0; row < j->rows; row += tile.rows) {
+    tile.rows = j->rows - row <= at_once + STUB_ROWS ? j->rows - row : at_once;
+    tile.sums = keeps_sums ? j->sums + row * tile.stride + column : j->sums;
+    if (gemm->gather) {
+      gemm->gather(gemm->state, left, at->row + row, from, to, &tile);
+    } else {
+      const float *start = ig_moved(left, (at->row + row) * left_stride + from * tile.left_step);
+      if (fetches_left) {
+        tile.ahead = (uintptr_t)ig_moved(start, at_once * left_stride);
+        tile.ahead_step = 2 * IG_MR * sizeof(float);
       }
-      if (to == gemm->depth)
-        j->epilogue(j->call, tile.sums, tile.stride, first_row + row, tile.rows,
-                    first_column + column, tile.columns);
+      ig_microkernel_strided(&tile, start, left_stride, block.rows);
     }
+    /* The first two rows of tiles have fetched a row of B at each of their steps. */
+    if (IG_PLAIN_WEIGHTS && j->blocking[PREFETCH] == PREFETCH_ROWS) ig_prefetch_nothing(&tile);
+    if (to == gemm->depth)
+      j->epilogue(j->call, tile.sums, tile.stride, first_row + row, tile.rows,
+                  at->group * gemm->columns + at->column + column, tile.columns);
   }
+}
+
+/* Computes the unit at `j->at`, of `rows` rows, and moves on to the next. */
+static void run_unit(job *j, int64_t rows) {
+  const int64_t *blocking = j->blocking;
+  int64_t columns = ig_smaller(blocking[NC], j->gemm->columns - j->at.column), from = 0;
+  int is_wide = IG_PLAIN_WEIGHTS && blocking[PREFETCH] == PREFETCH_WIDE;
+  j->rows = rows;
+  j->next = next_unit(j->gemm, blocking[NC], rows, j->at);
+  /* A depth of 0 still has a block, which gives zeros. */
+  do {
+    ig_block ahead = is_wide ? block_ahead(j, from, 0, blocking[NC]) : (ig_block){0};
+    for (int64_t column = 0, row = 0, offset = 0; column < columns; column += blocking[STRIP]) {
+      if (is_wide) prefetch_wide(&ahead, &row, &offset);
+      macrokernel(j, from, column);
+    }
+  } while ((from += blocking[KC]) < j->gemm->depth);
+  j->has_read_right |= j->next.row > j->at.row;
+  j->at = j->next;
+}
+
+static job start_job(const ig_gemm *gemm, const float *left, const void *right,
+                     ig_epilogue *epilogue, const ig_call *call, float *stack, float *scratch) {
+  buffers sizes = size_buffers(gemm, call->work->block);
+  job j = {.gemm = gemm,
+           .blocking = call->work->block,
+           .left = left,
+           .right = right,
+           .epilogue = epilogue,
+           .call = call,
+           .sums = sizes.sums_on_stack ? stack : scratch,
+           .packed = sizes.packed_on_stack ? stack : scratch};
+  if (sizes.sums_on_stack == sizes.packed_on_stack) j.packed += sizes.sums;
+  return j;
 }
 
 void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
                  const ig_call *call, int64_t begin, int64_t end, void *scratch) {
-  if (begin >= end) return;
-  const int64_t *blocking = call->work->block;
   _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];
-  buffers sizes = size_buffers(gemm, blocking);
-  unit_start at = find_unit(gemm, blocking, begin);
-  job j = {gemm, blocking, left, right, stack, stack, epilogue, call, at.row};
-  if (!sizes.sums_on_stack) j.sums = scratch;
-  if (!sizes.packed_on_stack) j.packed = scratch;
-  if (sizes.sums_on_stack == sizes.packed_on_stack) j.packed += sizes.sums;
+  job j = start_job(gemm, left, right, epilogue, call, stack, scratch);
+  j.at = find_unit(gemm, j.blocking, begin);
+  for (int64_t unit = begin; unit < end; unit++)
+    run_unit(&j, ig_smaller(j.blocking[MC], gemm->rows - j.at.row));
+}
 
-  for (int64_t unit = begin; unit < end; unit++) {
-    unit_start next = next_unit(gemm, blocking, at);
-    /* A depth of 0 still has a block, which gives zeros. */
-    int64_t from = 0;
-    do macrokernel(&j, &at, &next, from);
-    while ((from += blocking[KC]) < gemm->depth);
-    at = next;
+void ig_gemm_band(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
+                  const ig_call *call, int64_t first_row, int64_t end_row, void *scratch) {
+  _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];
+  job j = start_job(gemm, left, right, epilogue, call, stack, scratch);
+  int64_t batch = first_row;
+  j.at.row = ig_split_digit(&batch, gemm->rows);
+  j.at.batch[1] = ig_split_digit(&batch, gemm->batch[1]);
+  j.at.batch[0] = batch;
+  j.has_read_right = call->resumes;
+  for (int64_t remaining = end_row - first_row; remaining > 0;) {
+    int64_t rows = ig_block_size(ig_smaller(remaining, gemm->rows - j.at.row), j.blocking[MC], 1);
+    do run_unit(&j, rows);
+    while (j.at.column || j.at.group);
+    remaining -= rows;
   }
 }

@@ -22,11 +22,16 @@ typedef struct {
 } ig_gemm;
 
 /* The GEMM leaves `work->block[IG_ALGORITHM]` at 0. A caller records there another algorithm. */
-#define IG_ALGORITHM 5
+#define IG_ALGORITHM 6
 
 #define ig_gemm_divide IG_LINK_NAME(gemm_divide)
-void ig_gemm_divide(const ig_gemm *gemm, int threads, ig_work *work);
+void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu, ig_work *work);
 
 #define ig_gemm_run IG_LINK_NAME(gemm_run)
 void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
                  const ig_call *call, int64_t begin, int64_t end, void *scratch);
+
+/* Computes a range of the result's rows, in the blocks that were chosen for all of it. */
+#define ig_gemm_band IG_LINK_NAME(gemm_band)
+void ig_gemm_band(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
+                  const ig_call *call, int64_t first_row, int64_t end_row, void *scratch);

@@ -1,6 +1,4 @@
 /* Matmul: the blocked GEMM in general, and two GEMV paths for thin operands. */
-#include "matmul.h"
-
 #include "gemm.h"
 
 typedef enum {
@@ -40,20 +38,17 @@ static int64_t row_unit(const ig_matmul_shape *shape) {
 static void run_one_row(const ig_matmul_shape *shape, const float *left, const float *right,
                         ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end) {
   _Alignas(IG_CACHE_LINE) float sums[ROW_UNIT];
-  ig_span span = {.rows = {left}, .length = shape->depth};
   ig_tile tile = {.rows = 1,
-                  .spans = &span,
-                  .spans_end = &span + 1,
                   .left_step = shape->left.column_stride,
                   .dtype = IG_FLOAT32,
-                  .row_bytes = IG_PANEL * sizeof(float),
-                  .panel_bytes = shape->depth * IG_PANEL * sizeof(float),
+                  .row_bytes = IG_PANEL_ROW_BYTES,
+                  .panel_bytes = shape->depth * IG_PANEL_ROW_BYTES,
                   .sums = sums};
   int64_t unit = row_unit(shape);
   for (int64_t column = begin * unit; column < end * unit; column += unit) {
     tile.columns = ig_smaller(unit, shape->columns - column);
     tile.right = (const char *)(right + column * shape->depth);
-    ig_microkernel(&tile);
+    ig_microkernel_strided(&tile, left, 0, shape->depth);
     epilogue(call, sums, ROW_UNIT, 0, 1, column, tile.columns);
   }
 }
@@ -85,18 +80,21 @@ static void run_dots(const ig_matmul_shape *shape, const float *left, const floa
   }
 }
 
-__attribute__((cold)) void ig_matmul_divide(const ig_matmul_shape *shape, int threads,
+__attribute__((cold)) void ig_matmul_divide(const ig_matmul_shape *shape, const ig_cpu *cpu,
                                             ig_work *work) {
-  ig_gemm gemm = as_gemm(shape);
-  ig_gemm_divide(&gemm, threads, work);
-  if (work->units == 0 || shape->depth == 0 || shape->right.dtype != IG_FLOAT32) return;
   int64_t batches = shape->batch[0] * shape->batch[1];
-  if (!ig_is_plain(&shape->right)) {
-    if (batches * shape->rows > 1) return;
-    work->block[IG_ALGORITHM] = ONE_ROW;
-    work->units = ig_ceil_div(shape->columns, row_unit(shape));
-  } else if (shape->left.column_stride == 1 && shape->right.row_stride == 1 &&
-             ig_smaller(gemm.rows, shape->columns) <= DOTS_THIN && shape->depth >= IG_LANES) {
+  int is_plain = ig_is_plain(&shape->right), is_wide = shape->right.dtype == IG_FLOAT32;
+  if (!IG_MANY_ROWS || (batches * shape->rows == 1 && is_wide && !is_plain)) {
+    *work = (ig_work){.units = ig_ceil_div(shape->columns, row_unit(shape)),
+                      .cost = 2 * ig_ceil_div(shape->columns, IG_LANES) * (shape->depth + 4),
+                      .block = {[IG_ALGORITHM] = ONE_ROW}};
+    return;
+  }
+  ig_gemm gemm = as_gemm(shape);
+  ig_gemm_divide(&gemm, cpu, work);
+  int are_dense = shape->left.column_stride == 1 && shape->right.row_stride == 1;
+  int is_thin = ig_smaller(gemm.rows, shape->columns) <= DOTS_THIN;
+  if (work->units && is_plain && is_wide && are_dense && is_thin && shape->depth >= IG_LANES) {
     work->block[IG_ALGORITHM] = DOTS;
     work->units = batches * ig_ceil_div(ig_larger(shape->rows, shape->columns), DOTS_UNIT);
     work->scratch = 0;
@@ -107,12 +105,23 @@ void ig_matmul(const ig_matmul_shape *shape, const float *left, const void *righ
                ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                void *scratch) {
   method chosen = call->work->block[IG_ALGORITHM];
-  if (chosen == ONE_ROW) {
+  if (!IG_MANY_ROWS || chosen == ONE_ROW) {
     run_one_row(shape, left, right, epilogue, call, begin, end);
   } else if (IG_PLAIN_WEIGHTS && chosen == DOTS) {
     run_dots(shape, left, right, epilogue, call, begin, end);
   } else {
     ig_gemm gemm = as_gemm(shape);
     ig_gemm_run(&gemm, left, right, epilogue, call, begin, end, scratch);
+  }
+}
+
+void ig_matmul_band(const ig_matmul_shape *shape, const float *left, const void *right,
+                    ig_epilogue *epilogue, const ig_call *call, int64_t first_row, int64_t end_row,
+                    void *scratch) {
+  if (!IG_MANY_ROWS || call->work->block[IG_ALGORITHM] == ONE_ROW) {
+    run_one_row(shape, left, right, epilogue, call, 0, call->work->units);
+  } else {
+    ig_gemm gemm = as_gemm(shape);
+    ig_gemm_band(&gemm, left, right, epilogue, call, first_row, end_row, scratch);
   }
 }

@@ -6,18 +6,11 @@
 #pragma GCC optimize("no-schedule-insns") /* As in microkernel.c. */
 #endif
 
-#include "quantized.h"
-
 #include "simd_dot.h"
-#include "microkernel.h"
+#include "tiles.h"
 
-/* A build's config.h sets one of these to 0 if no weights have that dtype. */
-#ifndef IG_INT8_WEIGHTS
-#define IG_INT8_WEIGHTS 1
-#endif
-#ifndef IG_BFLOAT16_WEIGHTS
-#define IG_BFLOAT16_WEIGHTS 1
-#endif
+/* How many int8 inputs along K share a scale. Changing it changes results. */
+#define IG_SCALE_GROUP 64
 
 /* The slots of `ig_work.block`. */
 enum { MC, NC };
@@ -220,8 +213,9 @@ static int64_t tile_bytes(const ig_quantized_shape *shape) {
   return ig_ceil_div(words_of(shape), GROUP_WORDS) * group_bytes(is_int8(shape->dtype));
 }
 
-__attribute__((cold)) void ig_quantized_divide(const ig_quantized_shape *shape, int threads,
+__attribute__((cold)) void ig_quantized_divide(const ig_quantized_shape *shape, const ig_cpu *cpu,
                                                ig_work *work) {
+  int threads = cpu->threads;
   int64_t rows = rows_of(shape), columns = shape->output_channels;
   *work = (ig_work){0};
   if (rows == 0) return;

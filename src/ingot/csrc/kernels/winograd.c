@@ -1,86 +1,130 @@
-/* Winograd's F(4x4, 3x3). A patch of 4 by 4 outputs is a product of polynomials in two variables,
-   which takes 36 multiplications when they are evaluated on a grid of 6 by 6 points. So the input
-   and the filter are transformed (evaluated), each point has a GEMM of its own, of patches by
-   channels by columns, and the output is transformed back (interpolated).
+/* Winograd's method. The input of each patch of outputs, and the filter, are transformed to a grid
+   of points. Each point has a GEMM of its own, of patches by channels by columns, and the sums are
+   transformed back.
 
-   The filter is transformed on each call, in the cache. Stored, it would be four times as large. */
+   The filter is transformed on each call, in the cache. Stored, it would be up to four times as
+   large. A small one is kept for all of a thread's units, and a large one made a block at a time. */
 #include "winograd.h"
 
 #include "gemm.h"
 #include "vmath.h"
-
-/* The points are 0, infinity, NEAR, -NEAR, FAR and -FAR. These round better than 1 and 2. */
-#define NEAR 0.625f
-#define FAR 1.5f
-#define NEAR2 (NEAR * NEAR)
-#define FAR2 (FAR * FAR)
-
-#define SIDE 4
-#define POINTS 6
-#define GRID (POINTS * POINTS)
-#define MAX_PATCHES 30
-#define MAX_KC 64
-/* The most floats of transformed input at one point, so that the whole grid stays in L2. */
-#define POINT_SIZE 4096
-
-#define EACH(index, count) IG_UNROLLED(index, count, count)
+#include "winograd_transforms.h"
 
 /* The slots of `ig_work.block`. */
-enum { PATCH_BLOCK };
+enum { PATCHES, COLUMNS, DEPTH, STRIP, KEEPS_FILTER };
 
-/* The input transform, B^T d, along one axis. */
-IG_INLINE void transform_input(const ig_vec in[POINTS], ig_vec out[POINTS]) {
-  EACH(i, 2)
-    out[i] = ig_add_scaled(ig_add_scaled(in[4 + i], in[2 + i], -NEAR2 - FAR2), in[i], NEAR2 * FAR2);
-  EACH(i, 2) {
-    ig_vec even = ig_add_scaled(in[4], in[2], i ? -NEAR2 : -FAR2);
-    ig_vec odd = ig_add_scaled(in[3], in[1], i ? -NEAR2 : -FAR2);
-    out[2 + 2 * i] = ig_add_scaled(even, odd, i ? FAR : NEAR);
-    out[3 + 2 * i] = ig_add_scaled(even, odd, i ? -FAR : -NEAR);
-  }
+#define MAX_KC 128
+#define MAX_PATCHES 54
+#define MAX_UNIT_FLOATS (1 << 19)
+#define LEAST_COST (1 << 19) /* A smaller convolution keeps the plain method's rounding. */
+#define FINISHED_FLOATS 4096 /* The outputs that wait for the epilogue. */
+
+/* The scheme for a convolution, or NULL. */
+static const ig_winograd_scheme *scheme_of(const ig_conv_shape *shape) {
+  const ig_conv_axis *plane = &shape->axes[0], *down = &shape->axes[1], *across = &shape->axes[2];
+  int is_flat = plane->input == 1 && plane->output == 1 && plane->taps == 1 && !plane->padding;
+  int is_square = down->taps == 3 && down->step == across->step && down->dilation == 1;
+  int is_line = down->taps == 1 && down->step == 1 && down->dilation == 1;
+  if (!is_flat || !(is_square || is_line) || shape->groups != 1) return NULL;
+  if (across->taps != 3 || across->step > 2 || across->dilation != 1) return NULL;
+  int64_t fewest = IG_PANEL * across->step * (is_square ? 1 : 2);
+  if (shape->input_channels < fewest || shape->output_channels < fewest) return NULL;
+  const ig_matrix *filter = &shape->filter;
+  int has_panels = !ig_is_plain(filter) || (filter->column_stride == 1 && shape->output_channels % IG_PANEL == 0);
+  if (filter->dtype != IG_FLOAT32 || !has_panels) return NULL;
+  return &ig_winograd_schemes[is_square][across->step - 1];
 }
 
-/* The filter transform, G g, along one axis, at one of the three pairs of points. */
-IG_INLINE void transform_taps(const ig_vec taps[3], int pair, ig_vec out[2]) {
-  float point = pair == 1 ? NEAR : FAR;
-  ig_vec even = ig_add_scaled(taps[0], taps[2], point * point);
-  out[0] = pair == 0 ? taps[0] : ig_add_scaled(even, taps[1], point);
-  out[1] = pair == 0 ? taps[2] : ig_add_scaled(even, taps[1], -point);
+static int points_of(const ig_winograd_scheme *scheme) {
+  return scheme->points_down * scheme->points_across;
 }
 
-/* The output transform, A^T m, along one axis. */
-IG_INLINE void transform_output(const ig_vec in[POINTS], ig_vec out[SIDE]) {
-  const float near = 1 / (2 * NEAR2 * (NEAR2 - FAR2)), far = 1 / (2 * FAR2 * (FAR2 - NEAR2));
-  ig_vec near_sum = in[2] + in[3], near_difference = in[2] - in[3];
-  ig_vec far_sum = in[4] + in[5], far_difference = in[4] - in[5];
-  out[0] = ig_add_scaled(ig_add_scaled(in[0] * (1 / (NEAR2 * FAR2)), near_sum, near), far_sum, far);
-  out[1] = ig_add_scaled(near_difference * (near * NEAR), far_difference, far * FAR);
-  out[2] = ig_add_scaled(near_sum * (near * NEAR2), far_sum, far * FAR2);
-  out[3] = ig_add_scaled(ig_add_scaled(in[1], near_difference, near * NEAR * NEAR2), far_difference,
-                         far * FAR * FAR2);
+static int filter_points_of(const ig_winograd_scheme *scheme) {
+  return IG_FILTER_POINTS * (scheme->points_down > 1 ? IG_FILTER_POINTS : 1);
 }
 
-/* Strides of the buffers, in floats. A cache line between points avoids conflict misses. */
+/* Strides and sizes of the buffers, in floats. A cache line between points avoids conflict misses.
+   The inputs are [blocks of K][points][patches][channels], and the sums [points][patches][columns].
+   A block of the filter is [points][channels][a strip of columns]. */
 typedef struct {
-  int64_t input_row, input_point, width, sum_point, depth, filter_point;
+  int64_t depth, input_point, sum_point, filter_point;
+  int64_t inputs, sums, filters;
 } layout;
 
-static layout lay_out(const ig_conv_shape *shape, int64_t patches) {
-  layout s = {.input_row = ig_round_up(shape->input_channels, IG_PANEL),
-              .width = ig_smaller(ig_round_up(shape->output_channels, IG_PANEL), IG_STRIP),
-              .depth = ig_block_size(shape->input_channels, MAX_KC, 1)};
-  s.input_point = patches * s.input_row + IG_PANEL;
-  s.sum_point = ig_round_up(patches, IG_MR) * s.width + IG_PANEL;
-  s.filter_point = s.depth * s.width + IG_PANEL;
+static layout lay_out(const ig_conv_shape *shape, const ig_winograd_scheme *scheme,
+                      const int64_t *blocking) {
+  layout s = {.depth = blocking[DEPTH]};
+  int64_t blocks = ig_ceil_div(shape->input_channels, s.depth);
+  s.input_point = blocking[PATCHES] * s.depth | IG_PANEL;
+  s.sum_point = blocking[PATCHES] * blocking[COLUMNS] | IG_PANEL;
+  s.filter_point = s.depth * blocking[STRIP] + IG_PANEL;
+  s.inputs = blocks * points_of(scheme) * s.input_point;
+  s.sums = points_of(scheme) * s.sum_point;
+  int64_t all = blocks * ig_ceil_div(shape->output_channels, blocking[STRIP]) * filter_points_of(scheme);
+  s.filters = s.filter_point * (blocking[KEEPS_FILTER] ? all : 2 * IG_FILTER_POINTS);
   return s;
+}
+
+static int64_t count_patches(const ig_conv_shape *shape, const ig_winograd_scheme *scheme) {
+  return shape->batch * ig_ceil_div(shape->axes[1].output, scheme->outputs_down) *
+         ig_ceil_div(shape->axes[2].output, IG_PATCH_SIDE);
+}
+
+/* Estimates the cost, in multiply-adds of a panel. */
+static int64_t estimate(const ig_conv_shape *shape, const ig_winograd_scheme *scheme) {
+  const int64_t transform_cost = 6; /* For one point of a panel. */
+  int64_t patches = count_patches(shape, scheme), points = patches * points_of(scheme);
+  int64_t channels = shape->input_channels, panels = ig_ceil_div(shape->output_channels, IG_PANEL);
+  int64_t filters = ig_ceil_div(patches, MAX_PATCHES) * filter_points_of(scheme) * channels * panels;
+  int64_t images = points * (ig_ceil_div(channels, IG_PANEL) + panels);
+  return points * (channels + channels / 8) * panels + transform_cost * (filters + images);
+}
+
+/* The patches of a unit. With the filter kept, their inputs and sums share L2 with it. Otherwise
+   they are as many as memory allows, since each unit transforms the filter again. */
+static int64_t most_patches(const ig_conv_shape *shape, const ig_winograd_scheme *scheme,
+                            const ig_cpu *cpu, const int64_t *blocking) {
+  int64_t floats = points_of(scheme) * (shape->input_channels + blocking[COLUMNS]);
+  int64_t room = blocking[KEEPS_FILTER] ? ig_l2_floats(cpu, 4) : MAX_UNIT_FLOATS;
+  return ig_within(room / floats / IG_MR * IG_MR, 2 * IG_MR, MAX_PATCHES);
+}
+
+/* The choice and the blocks of K affect rounding, so they follow the shape alone. */
+__attribute__((cold)) void ig_winograd_consider(const ig_conv_shape *shape, const ig_cpu *cpu,
+                                                ig_work *work) {
+  const ig_winograd_scheme *scheme = scheme_of(shape);
+  if (!scheme) return;
+  int64_t channels = shape->input_channels, columns = ig_round_up(shape->output_channels, IG_PANEL);
+  int64_t pixels = shape->batch * shape->axes[1].output * shape->axes[2].output;
+  int64_t plain = pixels * 3 * shape->axes[1].taps * channels * (columns / IG_PANEL);
+  int64_t cost = estimate(shape, scheme), patches = count_patches(shape, scheme);
+  if (plain < LEAST_COST || plain <= cost) return;
+
+  int64_t blocking[IG_ALGORITHM + 1] = {[IG_ALGORITHM] = 1};
+  blocking[DEPTH] = ig_block_size(channels, MAX_KC, IG_PANEL);
+  blocking[STRIP] = ig_smaller(ig_larger(IG_NR, 2 * IG_PANEL), columns);
+  blocking[COLUMNS] = ig_smaller(IG_STRIP, ig_round_up(columns, blocking[STRIP]));
+  blocking[KEEPS_FILTER] = filter_points_of(scheme) * channels * columns <= ig_l2_floats(cpu, 3);
+  int64_t blocks = ig_ceil_div(patches, most_patches(shape, scheme, cpu, blocking));
+  int64_t strips = ig_ceil_div(columns, blocking[COLUMNS]);
+  if (blocks > 1 || strips < cpu->threads) blocks = ig_round_up(blocks, cpu->threads);
+  blocking[PATCHES] = ig_ceil_div(patches, blocks);
+  layout space = lay_out(shape, scheme, blocking);
+  work->units = ig_ceil_div(patches, blocking[PATCHES]) * strips;
+  work->cost = cost * (IG_PANEL / IG_LANES) / 2;
+  work->scratch = (space.inputs + space.sums + space.filters) * sizeof(float);
+  work->most_scratch = ig_larger(work->most_scratch, work->scratch);
+  __builtin_memcpy(work->block, blocking, sizeof blocking);
 }
 
 typedef struct {
   const ig_conv_shape *shape;
+  const ig_winograd_scheme *scheme;
+  const int64_t *blocking;
   const float *input, *filter;
   int64_t filter_row, filter_panel; /* Strides, in floats. */
   layout space;
-  float *inputs, *sums, *filters; /* Transformed; `filters` holds two rows of the grid. */
+  float *inputs, *sums, *filters;        /* Transformed. */
   int64_t first, count, column, columns; /* The unit's patches and columns. */
   ig_epilogue *epilogue;
   const ig_call *call;
@@ -91,226 +135,230 @@ typedef struct {
   int64_t image, y, x;
 } corner;
 
-static corner find_patch(const ig_conv_shape *shape, int64_t patch) {
-  int64_t down = ig_ceil_div(shape->axes[1].output, SIDE);
-  int64_t across = ig_ceil_div(shape->axes[2].output, SIDE), line = patch / across;
-  return (corner){line / down, line % down * SIDE, patch % across * SIDE};
+static corner find_patch(const job *j, int64_t patch) {
+  const ig_conv_axis *axes = j->shape->axes;
+  int down = j->scheme->outputs_down;
+  int64_t x = ig_split_digit(&patch, ig_ceil_div(axes[2].output, IG_PATCH_SIDE)) * IG_PATCH_SIDE;
+  int64_t y = ig_split_digit(&patch, ig_ceil_div(axes[1].output, down)) * down;
+  return (corner){patch, y, x};
 }
 
-/* The channels of an input pixel, or NULL if it is padding. */
+static corner next_patch(const job *j, corner at) {
+  if ((at.x += IG_PATCH_SIDE) < j->shape->axes[2].output) return at;
+  at.x = 0;
+  if ((at.y += j->scheme->outputs_down) < j->shape->axes[1].output) return at;
+  return (corner){at.image + 1, 0, 0};
+}
+
+/* The channels of an input pixel, counted from a patch's first, or NULL if it is padding. */
 IG_INLINE const float *input_pixel(const job *j, corner at, int dy, int dx) {
-  const ig_conv_axis *axes = j->shape->axes;
-  int64_t y = at.y + dy - axes[1].padding, x = at.x + dx - axes[2].padding;
-  if ((uint64_t)y >= (uint64_t)axes[1].input || (uint64_t)x >= (uint64_t)axes[2].input) return NULL;
-  return j->input + (at.image * j->shape->batch_stride + y * axes[1].input_stride +
-                     x * axes[2].input_stride);
+  const ig_conv_axis *down = &j->shape->axes[1], *across = &j->shape->axes[2];
+  int64_t y = at.y * down->step + dy - down->padding, x = at.x * across->step + dx - across->padding;
+  if (!ig_is_inside(down, y) || !ig_is_inside(across, x)) return NULL;
+  return j->input +
+         (at.image * j->shape->batch_stride + y * down->input_stride + x * across->input_stride);
 }
 
 IG_INLINE const float *filter_at(const job *j, int64_t row, int64_t column) {
-  return j->filter +
-         (row * j->filter_row + column / IG_PANEL * j->filter_panel + column % IG_PANEL);
+  return ig_moved(j->filter, row * j->filter_row + column / IG_PANEL * j->filter_panel + column % IG_PANEL);
 }
 
-static __attribute__((noinline)) void transform_patch(const job *j, int64_t patch) {
-  corner at = find_patch(j->shape, j->first + patch);
-  const float *pixels[POINTS][POINTS];
-  for (int y = 0; y < POINTS; y++) EACH(x, POINTS) pixels[x][y] = input_pixel(j, at, y, x);
-  int64_t channels = j->shape->input_channels, step = j->space.input_point;
-  for (int64_t channel = 0; channel < channels; channel += IG_LANES) {
-    int count = ig_smaller(IG_LANES, channels - channel);
-    ig_vec half[POINTS][POINTS], in[POINTS], out[POINTS];
-    for (int x = 0; x < POINTS; x++) {
-      EACH(y, POINTS)
-        in[y] = pixels[x][y] ? ig_load_first(pixels[x][y] + channel, count) : (ig_vec){0};
-      transform_input(in, out);
-      EACH(y, POINTS) half[y][x] = out[y];
-    }
-    float *to = j->inputs + patch * j->space.input_row + channel;
-    for (int y = 0; y < POINTS; y++, to += POINTS * step) {
-      transform_input(half[y], out);
-      EACH(x, POINTS) ig_store(to + x * step, out[x]);
-    }
-  }
+/* The channels of block `from` that are transformed: at least a vector, so perhaps earlier ones. */
+IG_INLINE ig_range transformed_channels(const job *j, int64_t from) {
+  int64_t to = ig_smaller(from + j->space.depth, j->shape->input_channels);
+  return (ig_range){ig_smaller(from, to - IG_LANES), to};
 }
 
-/* Transforms the filter for two rows of the grid, and `depth` channels from `from` on. */
-IG_INLINE void transform_filter(const job *j, int pair, int64_t from, int64_t depth) {
-  int64_t row = j->filter_row, tap = j->shape->input_channels * row;
-  int64_t step = j->space.filter_point, width = j->space.width;
-  for (int64_t column = 0; column < j->columns; column += IG_LANES) {
-    int count = IG_PLAIN_WEIGHTS ? ig_smaller(IG_LANES, j->columns - column) : IG_LANES;
-    const float *filter = filter_at(j, from, j->column + column);
-    float *to = j->filters + column;
-    for (int64_t left = depth; left > 0; left--, filter += left ? row : 0, to += width) {
-      ig_vec half[2][3], taps[3], out[2];
-      EACH(x, 3) {
-        EACH(y, 3) taps[y] = ig_load_first(filter + (3 * y + x) * tap, count);
-        transform_taps(taps, pair, out);
-        EACH(y, 2) half[y][x] = out[y];
-      }
-      float *point = to;
-      EACH(y, 2) EACH(across, 3) {
-        transform_taps(half[y], across, out);
-        EACH(x, 2) {
-          ig_store(point, out[x]);
-          point += step;
-          IG_OPAQUE(point);
+static __attribute__((noinline)) void transform_inputs(const job *j) {
+  const ig_winograd_scheme *scheme = j->scheme;
+  const ig_conv_axis *axes = j->shape->axes;
+  int down = scheme->points_down, across = scheme->points_across, points = down * across;
+  corner at = find_patch(j, j->first);
+  for (int64_t patch = 0; patch < j->count; patch++, at = next_patch(j, at)) {
+    ig_grid_rows to = {j->inputs + patch * j->space.depth, j->space.input_point, 0};
+    const float *first = input_pixel(j, at, 0, 0);
+    int is_interior = first && input_pixel(j, at, down - 1, across - 1);
+    for (int64_t from = 0; from < j->shape->input_channels; from += j->space.depth) {
+      ig_range channels = transformed_channels(j, from);
+      const float *pixels[IG_MOST_POINTS_ON_AXIS * IG_MOST_POINTS_ON_AXIS], **next = pixels;
+      for (int x = 0; x < across; x++) {
+        for (int y = 0; is_interior && y < down; y++)
+          *next++ = first + (x * axes[2].input_stride + y * axes[1].input_stride + channels.from);
+        for (int y = 0; !is_interior && y < down; y++) {
+          const float *pixel = input_pixel(j, at, y, x);
+          *next++ = pixel ? pixel + channels.from : NULL;
         }
       }
+      to.width = channels.to - channels.from;
+      scheme->input(pixels, to);
+      to.start = ig_moved(to.start, points * to.point);
     }
   }
 }
 
-/* Prefetches one stretch of the filter's next block. A prepacked block is 9 taps by 4 panels, so
-   there are as many stretches as points. */
-IG_INLINE void prefetch_filter(const job *j, int point, int64_t from, ig_tile *tile) {
-  int64_t channels = j->shape->input_channels, column = j->column + point / 9 * IG_PANEL;
-  if (from >= channels) from = 0, column += IG_STRIP;
-  if (ig_is_plain(&j->shape->filter) || column >= j->shape->output_channels) return;
-  tile->ahead = (uintptr_t)filter_at(j, point % 9 * channels + from, column);
-  tile->ahead_step = IG_CACHE_LINE * IG_NR_VECTORS * IG_LANES / IG_STRIP;
+/* A block of the filter: some channels by a strip of columns. */
+typedef struct {
+  int64_t from, depth, column, columns;
+} filter_block;
+
+static filter_block block_at(const job *j, int64_t from, int64_t column) {
+  return (filter_block){from, ig_smaller(j->space.depth, j->shape->input_channels - from), column,
+                        ig_smaller(j->blocking[STRIP], j->shape->output_channels - column)};
 }
 
-static __attribute__((noinline)) void multiply_grid(const job *j) {
+/* Transforms a block for one of the scheme's pairs of lines. */
+static void transform_filter(const job *j, filter_block block, int pair, float *to) {
+  for (int64_t column = 0; column < block.columns; column += IG_PANEL) {
+    ig_filter_rows from = {filter_at(j, block.from, block.column + column),
+                           j->shape->input_channels * j->filter_row, j->filter_row, block.depth};
+    j->scheme->filter[pair](from, (ig_grid_rows){to + column, j->space.filter_point, j->blocking[STRIP]});
+  }
+}
+
+/* Where a filter that is kept whole has that block. */
+static float *kept_block(const job *j, filter_block block) {
+  int64_t blocks = ig_ceil_div(j->shape->input_channels, j->space.depth);
+  int64_t number = block.column / j->blocking[STRIP] * blocks + block.from / j->space.depth;
+  return j->filters + number * filter_points_of(j->scheme) * j->space.filter_point;
+}
+
+static void transform_whole_filter(const job *j) {
+  for (int64_t column = 0; column < j->shape->output_channels; column += j->blocking[STRIP])
+    for (int64_t from = 0; from < j->shape->input_channels; from += j->space.depth)
+      for (int pair = 0; pair < 3 && j->scheme->filter[pair]; pair++) {
+        filter_block block = block_at(j, from, column);
+        int64_t offset = pair * 2 * IG_FILTER_POINTS * j->space.filter_point;
+        transform_filter(j, block, pair, kept_block(j, block) + offset);
+      }
+}
+
+/* Has each of the first points prefetch half of a tap's rows, in a block of a prepacked filter. */
+IG_INLINE void prefetch_filter(const job *j, filter_block next, int point, ig_tile *tile) {
+  int taps = 3 * j->shape->axes[1].taps;
+  ig_prefetch_nothing(tile);
+  if (j->blocking[KEEPS_FILTER] || ig_is_plain(&j->shape->filter)) return;
+  int64_t panels = ig_ceil_div(next.columns, IG_PANEL), share = point / taps;
+  if (share >= 2 * panels) return;
+  int64_t row = point % taps * j->shape->input_channels + next.from + share % 2 * next.depth / 2;
+  tile->ahead = (uintptr_t)filter_at(j, row, next.column + share / 2 * IG_PANEL);
+  tile->ahead_step = IG_CACHE_LINE / ig_ceil_div(j->count, IG_MR);
+}
+
+static __attribute__((noinline)) void multiply_block(const job *j, filter_block block, filter_block next) {
+  const ig_winograd_scheme *scheme = j->scheme;
   const layout *space = &j->space;
-  ig_tile tile = {.columns = j->columns,
+  int keeps = j->blocking[KEEPS_FILTER];
+  const float *filters = keeps ? kept_block(j, block) : j->filters;
+  const float *left = j->inputs + block.from / space->depth * points_of(scheme) * space->input_point +
+                      (block.from - transformed_channels(j, block.from).from);
+  ig_tile tile = {.rows = j->count,
+                  .columns = block.columns,
                   .left_step = 1,
                   .dtype = IG_FLOAT32,
-                  .row_bytes = space->width * sizeof(float),
-                  .panel_bytes = IG_PANEL * sizeof(float),
-                  .stride = space->width};
-  for (int64_t from = 0; from < j->shape->input_channels; from += space->depth) {
-    int64_t depth = ig_smaller(space->depth, j->shape->input_channels - from);
-    tile.accumulate = from > 0;
-    for (int point = 0; point < GRID; point++) {
-      EACH(pair, 3) if (point == 2 * POINTS * pair) transform_filter(j, pair, from, depth);
-      const float *left = j->inputs + point * space->input_point + from;
-      tile.right = (const char *)(j->filters + point % (2 * POINTS) * space->filter_point);
-      for (int64_t patch = 0; patch < j->count; patch += IG_MR) {
-        tile.ahead = (uintptr_t)tile.right;
-        tile.ahead_step = 0;
-        if (patch == 0) prefetch_filter(j, point, from + depth, &tile);
-        tile.rows = ig_smaller(IG_MR, j->count - patch);
-        tile.sums = j->sums + point * space->sum_point + patch * space->width;
-        ig_microkernel_strided(&tile, left + patch * space->input_row, space->input_row, depth);
-      }
+                  .row_bytes = j->blocking[STRIP] * sizeof(float),
+                  .panel_bytes = IG_PANEL_ROW_BYTES,
+                  .stride = j->blocking[COLUMNS],
+                  .accumulate = block.from > 0};
+  for (int y = 0, point = 0; y < scheme->points_down; y++) {
+    int line = ig_smaller(y, IG_FILTER_POINTS - 1);
+    if (!keeps && line == y && y % 2 == 0) transform_filter(j, block, y / 2, j->filters);
+    for (int x = 0; x < scheme->points_across; x++, point++) {
+      int own = (keeps ? line : line % 2) * IG_FILTER_POINTS + ig_smaller(x, IG_FILTER_POINTS - 1);
+      tile.right = (const char *)(filters + own * space->filter_point);
+      tile.sums = j->sums + point * space->sum_point + (block.column - j->column);
+      prefetch_filter(j, next, point, &tile);
+      ig_microkernel_strided(&tile, left + point * space->input_point, space->depth, block.depth);
+    }
+  }
+}
+
+static void multiply_grid(const job *j) {
+  int64_t strip = j->blocking[STRIP], end = j->column + j->columns;
+  for (int64_t from = 0; from < j->shape->input_channels; from += j->space.depth) {
+    for (int64_t column = j->column; column < end; column += strip) {
+      int64_t next_from = from, next_column = column + strip;
+      if (next_column >= end) next_from += j->space.depth, next_column = j->column;
+      if (next_from >= j->shape->input_channels)
+        next_from = 0, next_column = end < j->shape->output_channels ? end : 0;
+      multiply_block(j, block_at(j, from, column), block_at(j, next_from, next_column));
     }
   }
 }
 
 /* Direct convolution, for a patch over which the transform has spread an infinity or a NaN. */
-static __attribute__((cold, noinline)) ig_vec convolve_pixel(const job *j, corner at, int y, int x,
-                                                             int64_t column) {
-  int64_t channels = j->shape->input_channels;
-  int count = ig_smaller(IG_LANES, j->columns - column);
-  ig_vec sum = {0};
-  for (int tap = 0; tap < 9; tap++) {
-    const float *pixel = input_pixel(j, at, y + tap / 3, x + tap % 3);
-    for (int64_t channel = 0; pixel && channel < channels; channel++) {
-      const float *row = filter_at(j, tap * channels + channel, j->column + column);
-      sum = ig_add_scaled(sum, ig_load_first(row, count), pixel[channel]);
-    }
-  }
-  return sum;
-}
-
-static __attribute__((noinline)) void finish_patch(const job *j, int64_t patch) {
+static __attribute__((cold, noinline)) void convolve_patch(const job *j, corner at, float *to,
+                                                           int64_t width, int64_t line) {
   const ig_conv_axis *axes = j->shape->axes;
-  corner at = find_patch(j->shape, j->first + patch);
-  _Alignas(IG_CACHE_LINE) float pixels[SIDE][SIDE][IG_STRIP];
-  int64_t step = j->space.sum_point;
-  for (int64_t column = 0; column < j->columns; column += IG_LANES) {
-    const float *sums = j->sums + patch * j->space.width + column;
-    ig_vec half[SIDE][POINTS], in[POINTS], out[SIDE], total = {0};
-    for (int x = 0; x < POINTS; x++) {
-      EACH(y, POINTS) in[y] = ig_load(sums + (y * POINTS + x) * step);
-      transform_output(in, out);
-      EACH(y, SIDE) half[y][x] = out[y];
+  int64_t channels = j->shape->input_channels;
+  for (int i = 0; i < j->scheme->outputs_down * IG_PATCH_SIDE; i++) {
+    int y = i / IG_PATCH_SIDE, x = i % IG_PATCH_SIDE;
+    for (int64_t column = 0; column < j->columns; column += IG_LANES) {
+      int count = ig_smaller(IG_LANES, j->columns - column);
+      ig_vec sum = {0};
+      for (int tap = 0; tap < 3 * axes[1].taps; tap++) {
+        const float *pixel = input_pixel(j, at, y * axes[1].step + tap / 3, x * axes[2].step + tap % 3);
+        for (int64_t channel = 0; pixel && channel < channels; channel++) {
+          const float *row = filter_at(j, tap * channels + channel, j->column + column);
+          sum = ig_add_scaled(sum, ig_load_first(row, count), pixel[channel]);
+        }
+      }
+      float *place = to + y * line + x * width + column;
+      ig_vec transformed = ig_load(place);
+      ig_store(place, ig_select(transformed - transformed == 0, transformed, sum));
     }
-    for (int y = 0; y < SIDE; y++) {
-      transform_output(half[y], out);
-      EACH(x, SIDE) ig_store(pixels[y][x] + column, out[x]);
-      total += (out[0] + out[1]) + (out[2] + out[3]);
-    }
-    if (ig_all(total - total == 0)) continue; /* All are finite. */
-    for (int y = 0; y < SIDE; y++)
-      for (int x = 0; x < SIDE; x++)
-        ig_store(pixels[y][x] + column, convolve_pixel(j, at, y, x, column));
   }
-  for (int y = 0; y < SIDE && at.y + y < axes[1].output; y++)
-    j->epilogue(j->call, *pixels[y], IG_STRIP,
-                (at.image * axes[1].output + at.y + y) * axes[2].output + at.x,
-                ig_smaller(SIDE, axes[2].output - at.x), j->column, j->columns);
 }
 
-static int64_t count_patches(const ig_conv_shape *shape) {
-  return shape->batch * ig_ceil_div(shape->axes[1].output, SIDE) *
-         ig_ceil_div(shape->axes[2].output, SIDE);
+/* Transforms the sums back, and gives the epilogue the lines of a few neighbouring patches. */
+static __attribute__((noinline)) void finish_patches(const job *j) {
+  const ig_conv_axis *axes = j->shape->axes;
+  _Alignas(IG_CACHE_LINE) float pixels[FINISHED_FLOATS];
+  int down = j->scheme->outputs_down;
+  int64_t width = ig_round_up(j->columns, IG_LANES), line = FINISHED_FLOATS / down;
+  corner at = find_patch(j, j->first), start = at;
+  for (int64_t patch = 0; patch < j->count; patch++) {
+    ig_grid_rows sums = {j->sums + patch * j->blocking[COLUMNS], j->space.sum_point, width};
+    float *to = pixels + (at.x - start.x) * width;
+    if (!j->scheme->output(sums, to, line)) convolve_patch(j, at, to, width, line);
+    int64_t ready = ig_smaller(at.x + IG_PATCH_SIDE, axes[2].output) - start.x;
+    at = next_patch(j, at);
+    if (at.x > 0 && patch + 1 < j->count && (ready + IG_PATCH_SIDE) * width <= line) continue;
+    for (int y = 0; y < down && start.y + y < axes[1].output; y++)
+      j->epilogue(j->call, pixels + y * line, width,
+                  (start.image * axes[1].output + start.y + y) * axes[2].output + start.x, ready,
+                  j->column, j->columns);
+    start = at;
+  }
 }
 
-static int64_t scratch_bytes(const ig_conv_shape *shape, int64_t patches) {
-  layout space = lay_out(shape, patches);
-  int64_t floats = GRID * (space.input_point + space.sum_point) + 2 * POINTS * space.filter_point;
-  return floats * sizeof(float);
-}
-
-__attribute__((cold)) void ig_winograd_divide(const ig_winograd_shape *shape, int threads,
-                                              ig_work *work) {
-  ig_conv_divide(shape, threads, work);
-  const ig_matrix *filter = &shape->filter;
-  if (!work->units || !shape->input_channels || filter->dtype != IG_FLOAT32) return;
-  if (ig_is_plain(filter) && filter->column_stride != 1) return;
-
-  /* Compares costs, in multiply-adds of a panel. The choice affects rounding, so it must not depend
-     on the threads. A patch costs 42 in its GEMMs and 250 to transform, and a filter 160. */
-  int64_t patches = count_patches(shape), channels = shape->input_channels;
-  int64_t panels = ig_ceil_div(shape->output_channels, IG_PANEL);
-  int64_t max_patches = ig_smaller(ig_larger(POINT_SIZE / channels, 2 * IG_MR), MAX_PATCHES);
-  int64_t blocks = ig_ceil_div(patches, max_patches);
-  int64_t plain = shape->batch * shape->axes[1].output * shape->axes[2].output * 9;
-  int64_t cost = (42 * patches + 160 * blocks) * channels * panels +
-                 250 * patches * (ig_ceil_div(channels, IG_PANEL) + panels);
-  if (plain * channels * panels < 1 << 19) return;
-  int64_t most = scratch_bytes(shape, ig_smaller(patches, max_patches));
-  work->most_scratch = ig_larger(work->most_scratch, most);
-  if (plain * channels * panels < cost + cost / 4) return;
-
-  int64_t strips = ig_ceil_div(shape->output_channels, IG_STRIP);
-  if (blocks > 1 || strips < threads) blocks = ig_round_up(blocks, threads);
-  int64_t block = ig_ceil_div(patches, blocks);
-  *work = (ig_work){ig_ceil_div(patches, block) * strips, cost / 2, scratch_bytes(shape, block),
-                    {[PATCH_BLOCK] = block, [IG_ALGORITHM] = 1}, work->most_scratch};
-}
-
-void ig_winograd(const ig_winograd_shape *shape, const float *input, const void *filter,
+void ig_winograd(const ig_conv_shape *shape, const float *input, const float *filter,
                  ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                  void *scratch) {
-  if (!call->work->block[IG_ALGORITHM]) {
-    ig_conv(shape, input, filter, epilogue, call, begin, end, scratch);
-    return;
-  }
-  int64_t block = call->work->block[PATCH_BLOCK];
-  int64_t strips = ig_ceil_div(shape->output_channels, IG_STRIP);
+  const int64_t *blocking = call->work->block;
+  const ig_winograd_scheme *scheme = scheme_of(shape);
   int plain = ig_is_plain(&shape->filter);
   job j = {.shape = shape,
+           .scheme = scheme,
+           .blocking = blocking,
            .input = input,
            .filter = filter,
            .filter_row = plain ? shape->filter.row_stride : IG_PANEL,
-           .filter_panel = plain ? IG_PANEL : 9 * shape->input_channels * IG_PANEL,
-           .space = lay_out(shape, block),
+           .filter_panel = IG_PANEL * (plain ? 1 : 3 * shape->axes[1].taps * shape->input_channels),
+           .space = lay_out(shape, scheme, blocking),
            .inputs = scratch,
            .epilogue = epilogue,
            .call = call};
-  j.sums = j.inputs + GRID * j.space.input_point;
-  j.filters = j.sums + GRID * j.space.sum_point;
+  j.sums = j.inputs + j.space.inputs;
+  j.filters = j.sums + j.space.sums;
+  if (blocking[KEEPS_FILTER] && !call->resumes) transform_whole_filter(&j);
+  int64_t strips = ig_ceil_div(shape->output_channels, blocking[COLUMNS]);
   for (int64_t unit = begin; unit < end; unit++) {
-    j.first = unit / strips * block;
-    j.count = ig_smaller(block, count_patches(shape) - j.first);
-    j.column = unit % strips * IG_STRIP;
-    j.columns = ig_smaller(IG_STRIP, shape->output_channels - j.column);
-    if (unit == begin || j.column == 0)
-      for (int64_t patch = 0; patch < j.count; patch++) transform_patch(&j, patch);
+    j.first = unit / strips * blocking[PATCHES];
+    j.count = ig_smaller(blocking[PATCHES], count_patches(shape, scheme) - j.first);
+    j.column = unit % strips * blocking[COLUMNS];
+    j.columns = ig_smaller(blocking[COLUMNS], shape->output_channels - j.column);
+    if (j.column == 0 || (unit == begin && !call->resumes)) transform_inputs(&j);
     multiply_grid(&j);
-    for (int64_t patch = 0; patch < j.count; patch++) finish_patch(&j, patch);
+    finish_patches(&j);
   }
 }

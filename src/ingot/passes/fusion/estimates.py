@@ -9,7 +9,7 @@ from itertools import islice
 
 from ingot.ir import layout, sizes
 from ingot.ir.graph import Graph, Node, Value
-from ingot.ir.hot_ops import HotOp
+from ingot.ir.hot import HotOp
 from ingot.ir.primitives import (
     Argsort,
     Constant,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ingot.ir import indexing, layout
 from ingot.ir.graph import Graph, Node, Value
-from ingot.ir.hot_ops import HotOp
+from ingot.ir.hot import HotOp
 from ingot.ir.layout import Orders
 from ingot.ir.plan import can_fail
 from ingot.ir.primitives import Elementwise, View

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from ingot.ir import access, indexing, layout, sizes
 from ingot.ir.graph import Graph, Node, Value
-from ingot.ir.hot_ops import HotOp
+from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Orders
 from ingot.ir.primitives import (

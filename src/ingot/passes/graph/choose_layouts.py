@@ -13,7 +13,7 @@ from functools import cache
 from ingot.ir import indexing, layout, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Graph, Node, Op, Value
-from ingot.ir.hot_ops import HotOp
+from ingot.ir.hot import HotOp
 from ingot.ir.layout import Order
 from ingot.ir.primitives import (
     COPY,

@@ -11,7 +11,7 @@ from ingot.ir import indexing
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Graph, Node, Op, Value
-from ingot.ir.hot_ops import Conv, Depthwise
+from ingot.ir.hot import Conv, Depthwise
 from ingot.ir.layout import beneath
 from ingot.ir.primitives import Full, Pointwise, View
 from ingot.ir.program import Program

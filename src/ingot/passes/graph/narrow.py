@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Graph, Node, Op, Value
-from ingot.ir.hot_ops import Attention, Matmul
+from ingot.ir.hot import Attention, Matmul
 from ingot.ir.indexing import Index
 from ingot.ir.plan import can_fail
 from ingot.ir.primitives import Elementwise, Reduce, View

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Node, Op, Value, Weight
-from ingot.ir.hot_ops import PANEL, Depthwise, Product, to_panels
+from ingot.ir.hot import PANEL, Depthwise, Planar, Product, to_panels
 from ingot.ir.primitives import Constant, Gather
 from ingot.ir.program import Program
 from ingot.passes.graph.constants import Derivations, contents, is_known, transposed_table
@@ -18,11 +18,11 @@ def prepack_weights(program: Program) -> Program:
     panels_of: dict[Weight, Weight] = {}
 
     def product(builder: Builder, _: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
-        if not isinstance(op, Product | Depthwise) or not is_known(inputs[1]):
+        if not isinstance(op, Product | Depthwise | Planar) or not is_known(inputs[1]):
             return None
         left, right = inputs
-        if isinstance(op, Depthwise):
-            dense = derivations.derive(Depthwise, [right], right.dtype, lambda: contents(right))
+        if not isinstance(op, Product):
+            dense = derivations.derive(contents, [right], right.dtype, lambda: contents(right))
             return [builder.apply(op, left, builder.constant(dense))]
         panels = derivations.derive(
             to_panels, [right], right.dtype, lambda: to_panels(contents(right))

@@ -6,7 +6,7 @@ from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import FLOATS, HALVES, INTEGERS, DType
 from ingot.ir.graph import Graph, Node, Op, Value
-from ingot.ir.hot_ops import Attention
+from ingot.ir.hot import Attention
 from ingot.ir.primitives import Cast, Elementwise, Full, Iota, Pointwise, View
 from ingot.ir.program import Program
 from ingot.ir.sizes import Size

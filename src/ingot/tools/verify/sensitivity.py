@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ingot.capture.exported import Exported
-from ingot.ir.quantized import SCALE_GROUP
+from ingot.ir.hot.quantized import SCALE_GROUP
 from ingot.lower.origins import origin_of
 from ingot.tools.verify.reference import ReferenceRun
 from ingot.tools.verify.report import LayerLoss

@@ -12,7 +12,7 @@ from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
-from ingot.ir.hot_ops import NARROW_GROUPS, Conv, Depthwise, Window
+from ingot.ir.hot import NARROW_GROUPS, Conv, Depthwise, Window
 from ingot.ir.primitives import Concat, Full
 from ingot.ir.sizes import Shape, Size
 from ingot.lower.lowering import Context, RefusedError, Table
@@ -23,9 +23,6 @@ from ingot.lower.ops.movement.views import flip, move, repeat_each, swap
 from ingot.lower.ops.rule_helpers import aten, in_float32, reshape_copy, statically
 from ingot.lower.ops.terms import Term, where
 from ingot.lower.policy.registry import Category
-
-_FEW_CHANNELS = 4
-"""With up to this many channels, padding a copy is cheaper than reading borders tap by tap."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +67,6 @@ def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
         return _convolve_generic(image, filters, window_axes)
     pixels = builder.broadcast(image.value, (image.shape[0], groups * inputs, *image.shape[2:]))
     pixels, fixed = _absorb_padding(pixels, fixed)
-    if groups == 1 and sizes.at_most(inputs, _FEW_CHANNELS):
-        for axis, window in enumerate(fixed, 2):
-            pixels = builder.pad(pixels, axis, window.before, window.after, 0)
-        fixed = tuple(replace(window, before=0, after=0) for window in fixed)
     pixels = move(builder, pixels, 1, -1)
     if inputs == 1 and groups != 1:
         rows = builder.reshape(builder.cast(filters, image.dtype), (groups * outputs, depth))

@@ -9,7 +9,7 @@ from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
-from ingot.ir.hot_ops import Attention
+from ingot.ir.hot import Attention
 from ingot.ir.sizes import Shape, Size
 from ingot.lower.lowering import Context, DeclinedError, Lowered, Number, Table
 from ingot.lower.ops.common import finish, operand, unrounded

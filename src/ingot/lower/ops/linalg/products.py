@@ -8,7 +8,7 @@ from ingot.ir import indexing, sizes
 from ingot.ir.builder import broadcast_shape
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
-from ingot.ir.hot_ops import Matmul
+from ingot.ir.hot import Matmul
 from ingot.ir.primitives import View
 from ingot.ir.sizes import Shape
 from ingot.lower.lowering import Context, Number, Table

@@ -1,6 +1,6 @@
 """Products in a lower precision: how their weights are stored, and what they compute."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +8,21 @@ import numpy as np
 from ingot.ir import sizes
 from ingot.ir.dtypes import Array, DType, convert, item_size, storage
 from ingot.ir.graph import TensorType, require
-from ingot.ir.hot_ops import PANEL, HotOp, Window, convolved, patches
+from ingot.ir.hot.convolution import (
+    ALL_TAPS,
+    IMAGE,
+    PIXELS,
+    TAPS,
+    convolved,
+    image_fields,
+    image_operand,
+    patches,
+)
+from ingot.ir.hot.hot_op import FieldValue, HotOp, Window
+from ingot.ir.hot.products import PANEL
+from ingot.ir.hot.records import Field, KernelRecord, Option, Struct, Tensor, integers
 from ingot.ir.primitives import Known, Types
-from ingot.ir.sizes import Size
+from ingot.ir.sizes import Shape, Size
 
 BIAS = 128
 """An int8 weight is stored plus this, as uint8, since x86 multiplies unsigned by signed bytes."""
@@ -54,6 +66,40 @@ class Quantized(HotOp):
     windows: tuple[Window, ...]
     columns: int
 
+    record = KernelRecord(
+        "quantized",
+        Struct(
+            "ig_quantized_shape",
+            """The weights are [panels][words][IG_PANEL] 32-bit words, each with 2 bfloat16 or 4 int8 of
+            one column that are adjacent along K. An int8 is stored plus 128, and each int8 column has
+            a scale. Weights and scales are padded to whole words and panels.""",
+            (*IMAGE, *integers("input_channels", "output_channels"), Field("dtype", DType)),
+            requires=(
+                "input_channels >= 1 && output_channels >= 1",
+                "dtype == IG_INT8 || dtype == IG_BFLOAT16",
+            ),
+        ),
+        operands=(
+            image_operand("input_channels"),
+            Tensor(
+                "weights",
+                (
+                    "ig_round_up(output_channels, IG_PANEL)",
+                    f"ig_round_up({ALL_TAPS} * input_channels, dtype == IG_INT8 ? 4 : 2)",
+                ),
+                dtype="dtype == IG_INT8 ? IG_UINT8 : IG_BFLOAT16",
+            ),
+            Tensor(
+                "scales", ("ig_round_up(output_channels, IG_PANEL)",), present="dtype == IG_INT8"
+            ),
+        ),
+        rows=PIXELS,
+        columns=("output_channels",),
+        terms=(*TAPS, "input_channels"),
+        weights=(DType.bfloat16, DType.int8),
+        options={Option.INT8_WEIGHTS: (), Option.BFLOAT16_WEIGHTS: ()},
+    )
+
     def depth(self, image: TensorType) -> Size:
         return sizes.product(window.taps for window in self.windows) * image.shape[-1]
 
@@ -79,6 +125,25 @@ class Quantized(HotOp):
             return np.asarray(_as_int8(rows) @ (weights - BIAS).T * scales[0][: self.columns])
         halves = convert(rows, DType.float32, DType.bfloat16)
         return np.asarray(convert(halves, DType.bfloat16, DType.float32) @ weights.T)
+
+    def shape(
+        self, operands: Sequence[TensorType], strides: Sequence[Shape]
+    ) -> Mapping[str, FieldValue]:
+        return image_fields(operands[0], strides[0], self.windows) | {
+            "input_channels": operands[0].shape[-1],
+            "output_channels": self.columns,
+            "dtype": self.weights_dtype(*operands),
+        }
+
+    def multiply_adds(self, *operands: TensorType) -> Size:
+        return self.result_type(*operands).numel * self.depth(operands[0])
+
+    def weights_dtype(self, *operands: TensorType) -> DType:
+        return DType.int8 if operands[1].dtype is DType.uint8 else DType.bfloat16
+
+    def options(self, *operands: TensorType) -> Set[Option]:
+        is_int8 = self.weights_dtype(*operands) is DType.int8
+        return {Option.INT8_WEIGHTS if is_int8 else Option.BFLOAT16_WEIGHTS}
 
 
 def _as_int8(rows: Array) -> Array:

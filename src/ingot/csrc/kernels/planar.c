@@ -1,0 +1,165 @@
+/* Convolution to few channels, with neighbouring pixels in the lanes.
+
+   The GEMM's operands trade places: the filter is A, and B has a row for each tap and input channel,
+   which is a stretch of an input line. A unit copies the lines that it needs into scratch, one row
+   for each channel and with their padding, so the microkernel meets no border. */
+#include "microkernel.h"
+
+/* The slots of `ig_work.block`: the output lines of a unit, and its pixels in each. */
+enum { LINES, PIXELS };
+
+#define TILE_ROWS (3 * IG_MR)
+#define TILE_PIXELS 128
+#define MAX_PIXELS 512
+#define MAX_LINES 32
+
+/* The copied input of a unit is [copies][lines][channels][pitch] floats. Normally one copy serves
+   all the taps across a line, each at its own offset. With a step, or wide gaps, each has a copy. */
+typedef struct {
+  int64_t copies, lines, length, pitch;
+  int64_t line_size, copy_size, size;
+} layout;
+
+static layout lay_out(const ig_planar_shape *shape, int64_t lines, int64_t pixels) {
+  const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
+  int shares = across->step == 1 && across->dilation <= pixels;
+  layout s = {.copies = shares ? 1 : across->taps,
+              .lines = (lines - 1) * down->step + down->taps,
+              .length = pixels + (shares ? (across->taps - 1) * across->dilation : 0)};
+  /* An odd number of cache lines spreads the rows over the cache's sets. */
+  s.pitch = ig_round_up(s.length + IG_LANES, IG_PANEL) | IG_PANEL;
+  s.line_size = shape->input_channels * s.pitch;
+  s.copy_size = s.lines * s.line_size;
+  s.size = s.copies * s.copy_size;
+  return s;
+}
+
+static int64_t scratch_bytes(const ig_planar_shape *shape, int64_t lines, int64_t pixels) {
+  return lay_out(shape, lines, pixels).size * sizeof(float) + shape->axes[2].taps * sizeof(ig_span);
+}
+
+__attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const ig_cpu *cpu,
+                                            ig_work *work) {
+  const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
+  int64_t images = shape->batch * shape->groups, room = ig_l2_floats(cpu, 2);
+  *work = (ig_work){0};
+  if (!images || !shape->output_channels || !down->output || !across->output) return;
+
+  int64_t widest = MAX_PIXELS, tallest = 1;
+  while (widest > IG_STRIP && lay_out(shape, 1, widest).size > room) widest /= 2;
+  int64_t pieces = ig_ceil_div(across->output, widest);
+  if (images * down->output < 4 * cpu->threads) pieces = ig_round_up(pieces, cpu->threads);
+  int64_t pixels = ig_round_up(ig_ceil_div(across->output, pieces), IG_PANEL);
+  pieces = ig_ceil_div(across->output, pixels);
+  /* Output lines share a unit if they share input lines. */
+  if (down->dilation == 1 && down->step < down->taps) {
+    int64_t shares = ig_ceil_div(4 * cpu->threads, images * pieces);
+    int64_t most = ig_smaller(MAX_LINES, ig_ceil_div(down->output, shares));
+    while (tallest < most && lay_out(shape, tallest + 1, pixels).size <= room) tallest++;
+  }
+  int64_t lines = ig_ceil_div(down->output, ig_round_up(ig_ceil_div(down->output, tallest), cpu->threads));
+  work->block[LINES] = lines;
+  work->block[PIXELS] = pixels;
+  work->units = images * ig_ceil_div(down->output, lines) * pieces;
+  int64_t depth = down->taps * across->taps * shape->input_channels;
+  work->cost = images * down->output * ig_ceil_div(across->output, IG_LANES) *
+               (shape->output_channels + 1) * (depth + 4) / 2;
+  work->scratch = scratch_bytes(shape, lines, pixels);
+  work->most_scratch = ig_larger(work->scratch, scratch_bytes(shape, 1, IG_STRIP) + room * sizeof(float));
+}
+
+typedef struct {
+  const ig_planar_shape *shape;
+  layout space;
+  float *copied;
+  const float *input, *filter; /* Of the unit's image and group. */
+  int64_t x, pixels;           /* Its first output pixel in a line, and how many it has. */
+} unit;
+
+static void clear(float *row, int64_t rows, int64_t pitch, int64_t from, int64_t to) {
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t at = from; at < to; at += IG_LANES)
+      ig_store(row + r * pitch + at, ig_in_register((ig_vec){0}));
+}
+
+/* Copies input line `y` to place `line` of each copy. */
+static void copy_line(const unit *u, int64_t y, int64_t line) {
+  const ig_planar_shape *shape = u->shape;
+  const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
+  int64_t channels = shape->input_channels, length = u->space.length, pitch = u->space.pitch;
+  for (int64_t tap = 0; tap < u->space.copies; tap++) {
+    float *to = u->copied + tap * u->space.copy_size + line * u->space.line_size;
+    int64_t x = u->x * across->step - across->padding + tap * across->dilation;
+    ig_range inside = {0, 0};
+    if (ig_is_inside(down, y)) inside = ig_clip(x, across->step, length, across->input);
+    clear(to, channels, pitch, 0, inside.from);
+    clear(to, channels, pitch, inside.to, length);
+    if (inside.from == inside.to) continue;
+    int64_t offset = y * down->input_stride + (x + inside.from * across->step) * across->input_stride;
+    ig_block block = ig_float_block(u->input + offset, channels, inside.to - inside.from,
+                                    shape->channel_stride, across->step * across->input_stride);
+    ig_pack_block(&block, to + inside.from, pitch);
+  }
+}
+
+/* Points the tile at the filter of the outputs from `output` on. Each tap across is a span. */
+static void aim_spans(const unit *u, int64_t output, ig_span *spans, ig_tile *tile) {
+  const ig_conv_axis *across = &u->shape->axes[2];
+  int64_t count = across->taps, length = u->shape->axes[1].taps * u->shape->input_channels;
+  int64_t tap_stride = u->space.copies > 1 ? u->space.copy_size : across->dilation;
+  tile->left_stride = count * length;
+  tile->row_bytes = u->space.pitch * sizeof(float);
+  if (length == 1) { /* The taps themselves are evenly spaced rows of B. */
+    length = count, count = 1;
+    tile->row_bytes = tap_stride * sizeof(float);
+  }
+  for (int64_t tap = 0; tap < count; tap++) {
+    for (int r = 0; r < IG_MR; r++)
+      spans[tap].rows[r] = ig_moved(u->filter, (output + r) * tile->left_stride + tap * length);
+    spans[tap].right = tap * tap_stride * sizeof(float);
+    spans[tap].length = length;
+  }
+  tile->spans = spans;
+  tile->spans_end = spans + count;
+}
+
+void ig_planar(const ig_planar_shape *shape, const float *input, const float *filter,
+               ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
+               void *scratch) {
+  const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
+  int64_t lines = call->work->block[LINES], pixels = call->work->block[PIXELS];
+  int64_t outputs = shape->output_channels, depth = down->taps * across->taps * shape->input_channels;
+  unit u = {.shape = shape, .space = lay_out(shape, lines, pixels), .copied = scratch};
+  ig_span *spans = (ig_span *)(u.copied + u.space.size);
+  _Alignas(IG_CACHE_LINE) float sums[TILE_ROWS * TILE_PIXELS];
+  ig_tile tile = {.left_step = 1,
+                  .dtype = IG_FLOAT32,
+                  .panel_bytes = IG_PANEL_ROW_BYTES,
+                  .sums = sums,
+                  .stride = TILE_PIXELS};
+  for (int64_t index = begin; index < end; index++) {
+    int64_t image = index, group = ig_split_digit(&image, shape->groups);
+    u.x = ig_split_digit(&image, ig_ceil_div(across->output, pixels)) * pixels;
+    u.pixels = ig_smaller(pixels, across->output - u.x);
+    int64_t top = ig_split_digit(&image, ig_ceil_div(down->output, lines)) * lines;
+    u.input = ig_moved(input, image * shape->batch_stride +
+                                  group * shape->input_channels * shape->channel_stride);
+    u.filter = filter + group * outputs * depth;
+    for (int64_t line = 0, copied = 0; line < ig_smaller(lines, down->output - top); line++) {
+      for (; copied < line * down->step + down->taps; copied++)
+        copy_line(&u, top * down->step - down->padding + copied * down->dilation, copied);
+      int64_t row = ((image * down->output + top + line) * shape->groups + group) * outputs;
+      for (int64_t output = 0; output < outputs; output += TILE_ROWS) {
+        if (line == 0 || outputs > TILE_ROWS) aim_spans(&u, output, spans, &tile);
+        tile.rows = ig_smaller(TILE_ROWS, outputs - output);
+        for (int64_t x = 0; x < u.pixels; x += TILE_PIXELS) {
+          tile.columns = ig_smaller(TILE_PIXELS, u.pixels - x);
+          tile.right = (const char *)(u.copied + line * down->step * u.space.line_size + x);
+          ig_prefetch_nothing(&tile);
+          ig_microkernel(&tile);
+          epilogue(call, sums, TILE_PIXELS, row + output, tile.rows, u.x + x, tile.columns);
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,95 @@
+/* The CPU as the hot kernels see it, and the helpers that they share.
+
+   The instruction set fixes the shape of a register tile, here. The size of the cache comes at run
+   time, in an `ig_cpu`, and chooses only blocks that leave the order of additions alone. */
+#pragma once
+
+#include "hot_kernels.h"
+#include "scalar.h"
+#include "simd.h"
+
+/* MR, and NR in vectors. The accumulators, one row of B and a broadcast of A fill the registers. */
+#define IG_MR 6
+#define IG_NR_VECTORS (IG_REGISTERS / 8)
+#define IG_NR (IG_NR_VECTORS * IG_LANES)
+
+/* The steps of K in a round of the microkernel. With 16 registers a step is so short that the
+   loop's own instructions would hold it up. Without vector registers, unrolling only costs room. */
+#if defined(IG_AVX2)
+#define IG_K_UNROLL 4
+#elif defined(IG_AVX512) || defined(IG_NEON) || defined(IG_SSE2)
+#define IG_K_UNROLL 2
+#else
+#define IG_K_UNROLL 1
+#endif
+
+/* A number of columns that is a multiple of NR on every CPU. */
+#define IG_STRIP 64
+#define IG_CACHE_LINE 64
+
+/* How many floats fill that share of L2, in eighths. */
+IG_INLINE int64_t ig_l2_floats(const ig_cpu *cpu, int eighths) {
+  return cpu->l2_bytes / 8 * eighths / (int64_t)sizeof(float);
+}
+
+/* A loop that is always unrolled, so that the arrays it indexes live in registers. `count` may be a
+   parameter of an inlined function; `limit` bounds it, and is a constant even before inlining. */
+#define IG_UNROLLED(index, count, limit) \
+  _Pragma("GCC unroll 32") for (int index = 0; index < (limit); index++) if (index < (count))
+
+/* An optimization barrier: stops the compiler from precomputing, and spilling, derived values. */
+#define IG_OPAQUE(value) __asm__ volatile("" : "+r"(value))
+
+/* Forces a vector into a register here. Otherwise gcc may reload it for each use, delay computing
+   it, or turn a short loop of stores into a call of memset or memcpy. */
+IG_INLINE ig_vec ig_in_register(ig_vec v) {
+#if defined(IG_AVX512) || defined(IG_AVX2)
+  __asm__("" : "+v"(v));
+#endif
+  return v;
+}
+
+/* The same, and keeps its place among such calls. Left free, gcc mixes the steps of an unrolled
+   loop, and runs out of registers. */
+IG_INLINE ig_vec ig_in_order(ig_vec v) {
+#if defined(IG_AVX512) || defined(IG_AVX2)
+  __asm__ volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
+/* Prefetches into L2. The address need not be valid. */
+IG_INLINE void ig_prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+
+/* Moves a pointer as an integer, since even forming one out of bounds is undefined. */
+IG_INLINE float *ig_moved(const float *start, int64_t floats) {
+  return (float *)((uintptr_t)start + (uintptr_t)floats * sizeof(float));
+}
+
+IG_INLINE int64_t ig_round_up(int64_t size, int64_t step) { return ig_ceil_div(size, step) * step; }
+
+IG_INLINE int64_t ig_within(int64_t size, int64_t least, int64_t most) {
+  return ig_smaller(ig_larger(size, least), most);
+}
+
+/* The block size that cuts `size` into the fewest equal blocks of at most about `limit`. */
+IG_INLINE int64_t ig_block_size(int64_t size, int64_t limit, int64_t multiple) {
+  if (size == 0) return multiple;
+  return ig_round_up(ig_ceil_div(size, ig_ceil_div(size, limit)), multiple);
+}
+
+typedef struct {
+  int64_t from, to;
+} ig_range;
+
+/* The range of i below `count` for which `start + i * spacing` lies in [0, size). */
+IG_INLINE ig_range ig_clip(int64_t start, int64_t spacing, int64_t count, int64_t size) {
+  ig_range inside = {0, count};
+  while (inside.from < inside.to && start + inside.from * spacing < 0) inside.from++;
+  while (inside.from < inside.to && start + (inside.to - 1) * spacing >= size) inside.to--;
+  return inside;
+}
+
+IG_INLINE int ig_is_inside(const ig_conv_axis *axis, int64_t coordinate) {
+  return (uint64_t)coordinate < (uint64_t)axis->input;
+}

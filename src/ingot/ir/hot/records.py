@@ -1,0 +1,103 @@
+"""The record that describes a hot kernel to the rest of the compiler.
+
+The kernel's C declarations, its entries in a runtime's table, and the executor's decoder and bounds
+check are all generated from it. A `Formula` is a C expression over the fields of the kernel's shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TypeAlias
+
+from ingot.ir.dtypes import DType
+
+Formula: TypeAlias = str
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: Struct | type[int] | type[float] | type[Enum] = int
+    length: int | None = None
+    """If it is an array, its number of elements."""
+
+
+def integers(*names: str) -> tuple[Field, ...]:
+    return tuple(map(Field, names))
+
+
+@dataclass(frozen=True)
+class Struct:
+    """A C struct. The order of its fields is part of the file format."""
+
+    name: str
+    comment: str
+    fields: tuple[Field, ...]
+    requires: tuple[Formula, ...] = ()
+    """What a runtime demands of an untrusted file, in order, before it trusts the fields."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An operand that the kernel reads by strides, which count elements."""
+
+    name: str
+    extents: tuple[Formula, ...]
+    strides: tuple[Formula, ...] | None = None
+    """None if it is dense."""
+    dtype: DType | Formula = DType.float32
+    present: Formula | None = None
+    """If it is optional, the condition under which a call has it."""
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """An operand that the `ig_matrix` of the same name lays out: prepacked, or by strides."""
+
+    name: str
+    extents: tuple[Formula, Formula, Formula, Formula]
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    """A kernel `ig_NAME` sees its result as a matrix, and hands each tile of it to an epilogue."""
+
+    name: str
+    shape: Struct
+    operands: tuple[Tensor | Matrices, ...]
+    rows: tuple[Formula, ...]
+    """Like the next two, these are the factors of a count."""
+    columns: tuple[Formula, ...]
+    terms: tuple[Formula, ...]
+    """The products that are summed for each element of the result."""
+    accumulator: DType = DType.float32
+    weights: tuple[DType, ...] = ()
+    """If weights come in several dtypes, those. A runtime's table has an entry for each."""
+    has_bands: bool = False
+    """Whether `ig_NAME_band` computes any range of rows, which lets it be part of a chain."""
+    calls: tuple[str, ...] = ()
+    """The C files that it needs besides its own, without their suffix."""
+    options: Mapping[Option, tuple[str, ...]] = field(default_factory=dict)
+    """The parts of it that a library may leave out, each with the further files that it needs."""
+
+    def files(self, options: Set[Option]) -> tuple[str, ...]:
+        """Its C files, in a library with these options."""
+        optional = (x for option, files in self.options.items() if option in options for x in files)
+        return tuple(dict.fromkeys((self.name, *self.calls, *optional)))
+
+
+class Option(Enum):
+    """A part of the kernels that is compiled only if a call needs it. The value is its macro."""
+
+    MANY_ROWS = "IG_MANY_ROWS"
+    """Products other than one row times prepacked float32."""
+    PLAIN_WEIGHTS = "IG_PLAIN_WEIGHTS"
+    """Weights that are not prepacked."""
+    NARROW_WEIGHTS = "IG_NARROW_WEIGHTS"
+    """float16 or bfloat16 weights in a float32 product."""
+    NARROW_GROUPS = "IG_NARROW_GROUPS"
+    WINOGRAD = "IG_WINOGRAD"
+    INT8_WEIGHTS = "IG_INT8_WEIGHTS"
+    BFLOAT16_WEIGHTS = "IG_BFLOAT16_WEIGHTS"
