@@ -4,18 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ingot.ir import custom, hot_ops, plan, primitives, sizes
+from ingot.ir import custom, hot, plan, primitives, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.functions import COMBINERS, FUNCTIONS
 from ingot.ir.graph import Origin, TensorType, Weight
 from ingot.ir.identity import digest
 from ingot.ir.program import Binding, Condition, Signature
-from ingot.ir.hot.quantized import Quantized
 
 ROWS = sizes.Symbol("rows", 1, 64)
 TYPE = TensorType(DType.float32, (ROWS,))
-WINDOWS = (hot_ops.Window(3, 2, 2, 1, ROWS),)
+WINDOWS = (hot.Window(3, 2, 2, 1, ROWS),)
 SUM = COMBINERS["add"]
 FORMULA = sizes.maximum(ROWS // 3, 2) * ROWS + sizes.scaled(ROWS, 1.5)
 ARGUMENTS = custom.Tensors((0,)), custom.Element(1), custom.Numbers(DType.int64, (2,)), "a", None
@@ -34,11 +33,12 @@ PINNED = [
     (primitives.Reduce(SUM, (0,)), "f43ea132"),
     (primitives.Scan(SUM, 0), "1b22511f"),
     (primitives.Argsort(0, 3), "49782dd0"),
-    (hot_ops.Matmul(packed_columns=4), "9c35451b"),
-    (hot_ops.Conv(WINDOWS), "feddd815"),
-    (hot_ops.Depthwise(WINDOWS, 2), "321bb5e5"),
-    (hot_ops.Attention(0.5, True), "86142049"),
-    (Quantized(WINDOWS, 8), "8e72e9a2"),
+    (hot.Matmul(packed_columns=4), "9c35451b"),
+    (hot.Conv(WINDOWS), "feddd815"),
+    (hot.Depthwise(WINDOWS, 2), "321bb5e5"),
+    (hot.Planar(WINDOWS), "e29dabe5"),
+    (hot.Attention(0.5, True), "86142049"),
+    (hot.Quantized(WINDOWS, 8), "8e72e9a2"),
     (
         custom.Custom(custom.Export("a::b", "", "", ""), ARGUMENTS, (TYPE,), ((0, 0),), True),
         "e50069c9",

@@ -81,7 +81,7 @@ def test_the_kernel_computes_what_the_interpreter_does(precision, flags, monkeyp
     captured = import_source(module, odd_inputs(3), rows)
     program = Options.parse({"precision": precision}).applied(captured.program)
     artifact = compile_program(program, dump=None, progress=lambda _: None)
-    assert artifact.hot_kernels == {"quantized"}
+    assert artifact.kernel_files == {"quantized"}
     models = [in_process.build_model(artifact, captured.conventions, threads=n) for n in (1, 3)]
     reference = Interpreted(captured)
     reference.entries = {"forward": list(optimized(program))[-1][1].entries[0]}

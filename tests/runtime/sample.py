@@ -32,7 +32,7 @@ def artifact(*, bias=1, state=False, weight=WEIGHT):
     )
     return Artifact(
         sources={"sample.c": program, "sample.h": header},
-        hot_kernels=frozenset(),
+        kernel_files=frozenset(),
         plan_hash=bytes([bias]).ljust(32, b"\0"),
         weights=Section(16, ((0, weight),)),
         state=Section(state_bytes, ((0, np.array(5, np.int64)),) if state else ()),

@@ -19,6 +19,7 @@ from ingot.artifacts.folder.build import check_request
 from ingot.backends.artifact import Section
 from ingot.errors import ToolchainError
 from ingot.in_process import build_model, load_unit
+from ingot.ir.hot import Conv, Option
 from ingot.toolchain import compiler
 from ingot.toolchain.cache import ObjectCache
 from ingot.toolchain.compiler import find_compiler
@@ -165,9 +166,10 @@ def test_a_dump_overwrites_an_earlier_dump_and_nothing_else(tmp_path, file):
 
 
 def test_kernels_bring_what_they_need():
-    extra = set(runtime_sources("m", frozenset({"conv"}))) - set(runtime_sources("m"))
-    assert {"conv.c", "matmul.c", "microkernel.c"} <= extra
-    assert "attention.c" not in extra
+    plain, with_winograd = (Conv.record.files(x) for x in (set(), {Option.WINOGRAD}))
+    extra = set(runtime_sources("m", plain)) - set(runtime_sources("m"))
+    assert extra == {"conv.c", "gemm.c", "microkernel.c"}
+    assert "winograd.c" in runtime_sources("m", with_winograd)
 
 
 def test_weights_are_written_in_row_major_order_without_a_copy(tmp_path):

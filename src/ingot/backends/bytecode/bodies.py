@@ -65,7 +65,9 @@ class _BodyLowering:
         self.terms: dict[Value, Term] = {value: self.places[value] for value in body.params}
         # Generic kernels have no chains, so the results of its stages are stored whole.
         for value in kernel.windows:
-            self.places[value] = self.emitter.temporary(value.dtype, value.shape, self.orders[value])
+            self.places[value] = self.emitter.temporary(
+                value.dtype, value.shape, self.orders[value]
+            )
         # One result may replace a parameter that another is still to be computed from.
         self.writes_last = kernel.overwrites and len(body.results) > 1
 

@@ -13,7 +13,7 @@ from ingot.backends.c.hot_header import enumeration
 from ingot.backends.c.syntax import DIVIDE, RUN, dtype_code, function
 from ingot.ir.dtypes import DType
 from ingot.ir.hot import KernelRecord
-from ingot.ir.hot.records import Field, Formula, Matrices, Struct, Tensor
+from ingot.ir.hot.records import Field, Formula, Matrices, Strided, Struct
 
 
 def print_generic(record: KernelRecord) -> str:
@@ -80,7 +80,7 @@ def _demands(struct: Struct, path: str) -> Iterator[str]:
     yield from (f"({_qualified(struct, path, formula)})" for formula in struct.requires)
 
 
-def _read(operand: Tensor | Matrices) -> Formula:
+def _read(operand: Strided | Matrices) -> Formula:
     extents = ", ".join(operand.extents)
     if isinstance(operand, Matrices):
         return f"ig_touch_matrices(checker, &{operand.name}, {extents})"
@@ -92,9 +92,9 @@ def _read(operand: Tensor | Matrices) -> Formula:
     return f"(!({operand.present}) || {read})" if operand.present else read
 
 
-def _pointer(record: KernelRecord, operand: Tensor | Matrices, position: int) -> str:
+def _pointer(record: KernelRecord, operand: Strided | Matrices, position: int) -> str:
     pointer = f"call->operands[{position}]"
-    if isinstance(operand, Tensor) and operand.present:
+    if isinstance(operand, Strided) and operand.present:
         return f"{_on_shape(record, operand.present)} ? {pointer} : NULL"
     return pointer
 

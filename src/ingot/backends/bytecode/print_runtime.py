@@ -1,6 +1,6 @@
 """Generates the C of a runtime: its loops, its compiled kernels, and its kernel table."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 

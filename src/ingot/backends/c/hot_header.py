@@ -8,7 +8,7 @@ from ingot.backends.c import syntax
 from ingot.backends.c.hot_calls import constant_name
 from ingot.ir.dtypes import DType
 from ingot.ir.hot import PANEL, RECORDS, KernelRecord, Option
-from ingot.ir.hot.records import Field, Matrices, Struct, Tensor
+from ingot.ir.hot.records import Field, Matrices, Strided, Struct
 
 HEADER = "hot_kernels.h"
 _WIDTH = 96
@@ -74,6 +74,8 @@ def _prototypes(record: KernelRecord) -> Iterator[str]:
         yield prototype(f"{record.name}_band", *common, *rows, "void *scratch")
 
 
-def _parameter(operand: Tensor | Matrices) -> str:
-    dtype = operand.dtype if isinstance(operand, Tensor) else None
-    return f"const {syntax.memory_type(dtype) if isinstance(dtype, DType) else 'void'} *{operand.name}"
+def _parameter(operand: Strided | Matrices) -> str:
+    dtype = operand.dtype if isinstance(operand, Strided) else None
+    return (
+        f"const {syntax.memory_type(dtype) if isinstance(dtype, DType) else 'void'} *{operand.name}"
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from ingot.ir.dtypes import Array, DType
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.hot_op import FieldValue, HotOp
-from ingot.ir.hot.records import Field, Formula, KernelRecord, Option, Struct, Tensor, integers
+from ingot.ir.hot.records import Field, Formula, KernelRecord, Option, Strided, Struct, integers
 from ingot.ir.primitives import Known, Types
 from ingot.ir.sizes import Shape, Size
 
@@ -48,8 +48,8 @@ class Attention(HotOp):
         "attention",
         Struct(
             "ig_attention_shape",
-            """A mask is bytes (not 0 means visible) or float32 that is added to the scores. If `causal`,
-            query i sees only the keys up to i. A query that sees no key gives zeros.""",
+            """A mask is bytes (not 0 means visible) or float32 that is added to the scores. If
+            `causal`, query i sees only the keys up to i. A query that sees no key gives zeros.""",
             (
                 *integers("batch", "heads", "key_heads", "queries", "keys", "depth", "value_depth"),
                 *(Field(name, _STRIDES) for name in _OPERANDS),
@@ -64,10 +64,10 @@ class Attention(HotOp):
             ),
         ),
         operands=(
-            Tensor("query", ("batch", "heads", "queries", "depth"), _strides("query")),
-            Tensor("key", ("batch", "key_heads", "keys", "depth"), _strides("key")),
-            Tensor("value", ("batch", "key_heads", "keys", "value_depth"), _strides("value")),
-            Tensor(
+            Strided("query", ("batch", "heads", "queries", "depth"), _strides("query")),
+            Strided("key", ("batch", "key_heads", "keys", "depth"), _strides("key")),
+            Strided("value", ("batch", "key_heads", "keys", "value_depth"), _strides("value")),
+            Strided(
                 "mask",
                 ("batch", "heads", "queries", "keys"),
                 _strides("mask"),

@@ -17,8 +17,8 @@ from ingot.ir.hot.records import (
     KernelRecord,
     Matrices,
     Option,
+    Strided,
     Struct,
-    Tensor,
     integers,
 )
 from ingot.ir.primitives import Known, Types, concrete
@@ -45,10 +45,10 @@ TAPS = ("axes[0].taps", "axes[1].taps", "axes[2].taps")
 ALL_TAPS = " * ".join(TAPS)
 
 
-def image_operand(channels: Formula, channel_stride: Formula = "1") -> Tensor:
+def image_operand(channels: Formula, channel_stride: Formula = "1") -> Strided:
     extents = ("batch", *(f"axes[{axis}].input" for axis in range(3)), channels)
     strides = ("batch_stride", *(f"axes[{axis}].input_stride" for axis in range(3)), channel_stride)
-    return Tensor("input", extents, strides)
+    return Strided("input", extents, strides)
 
 
 def image_fields(
@@ -117,9 +117,9 @@ class Conv(Product):
         "conv",
         Struct(
             "ig_conv_shape",
-            """The input has adjacent channels. The filter is one matrix for each group, with a row for
-            each tap and input channel (channels vary fastest) and a column for each output channel.
-            Channels are counted per group.""",
+            """The input has adjacent channels. The filter is one matrix for each group, with a row
+            for each tap and input channel (channels vary fastest) and a column for each output
+            channel. Channels are counted per group.""",
             (
                 *IMAGE,
                 *integers("groups", "input_channels", "output_channels"),
@@ -206,12 +206,12 @@ class Depthwise(HotOp):
         "depthwise",
         Struct(
             "ig_depthwise_shape",
-            """The input has adjacent channels. The filter is dense, with a column for each channel and
-            a row for each tap and member of a group (members vary fastest).""",
+            """The input has adjacent channels. The filter is dense, with a column for each channel
+            and a row for each tap and member of a group (members vary fastest).""",
             (*IMAGE, *integers("channels", "group")),
             requires=("1 <= group && 8 % group == 0", "channels % group == 0"),
         ),
-        operands=(image_operand("channels"), Tensor("filter", (*TAPS, "group", "channels"))),
+        operands=(image_operand("channels"), Strided("filter", (*TAPS, "group", "channels"))),
         rows=PIXELS,
         columns=("channels",),
         terms=(*TAPS, "group"),
@@ -267,8 +267,8 @@ class Planar(HotOp):
         "planar",
         Struct(
             "ig_planar_shape",
-            """The filter is dense: [groups][outputs][taps across][taps down][inputs]. The result has a
-            row for each line and output channel, and a column for each pixel of a line.""",
+            """The filter is dense: [groups][outputs][taps across][taps down][inputs]. The result
+            has a row for each line and output channel, and a column for each pixel of a line.""",
             (*IMAGE, *integers("channel_stride", "groups", "input_channels", "output_channels")),
             requires=(
                 "axes[0].input == 1 && axes[0].output == 1",
@@ -278,7 +278,7 @@ class Planar(HotOp):
         ),
         operands=(
             image_operand("groups * input_channels", "channel_stride"),
-            Tensor("filter", ("groups", "output_channels", *TAPS, "input_channels")),
+            Strided("filter", ("groups", "output_channels", *TAPS, "input_channels")),
         ),
         rows=("batch", "axes[1].output", "groups", "output_channels"),
         columns=("axes[2].output",),

@@ -9,7 +9,7 @@ from ingot.ir import sizes
 from ingot.ir.dtypes import HALVES, Array, DType, convert
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.hot_op import FieldValue, HotOp, Lines
-from ingot.ir.hot.records import Field, KernelRecord, Matrices, Option, Struct, Tensor, integers
+from ingot.ir.hot.records import Field, KernelRecord, Matrices, Option, Strided, Struct, integers
 from ingot.ir.primitives import Known, Types
 from ingot.ir.sizes import Shape, Size
 
@@ -19,8 +19,8 @@ PANEL = 16
 MATRIX = Struct(
     "ig_matrix",
     """A stack of float32, float16 or bfloat16 matrices. Strides count elements, and may be zero or
-    negative. A prepacked matrix is [ceil(columns / IG_PANEL)][rows][IG_PANEL], padded with zeros and
-    aligned to a panel's row; its row and column strides are not used.""",
+    negative. A prepacked matrix is [ceil(columns / IG_PANEL)][rows][IG_PANEL], padded with zeros
+    and aligned to a panel's row; its row and column strides are not used.""",
     (
         Field("dtype", DType),
         Field("packed"),
@@ -111,10 +111,14 @@ class Matmul(Product):
             requires=("left.dtype == IG_FLOAT32", "!left.packed"),
         ),
         operands=(
-            Tensor(
+            Strided(
                 "left",
                 ("batch[0]", "batch[1]", "rows", "depth"),
-                (*(f"left.batch_stride[{x}]" for x in (0, 1)), "left.row_stride", "left.column_stride"),
+                (
+                    *(f"left.batch_stride[{x}]" for x in (0, 1)),
+                    "left.row_stride",
+                    "left.column_stride",
+                ),
             ),
             Matrices("right", ("batch[0]", "batch[1]", "depth", "columns")),
         ),

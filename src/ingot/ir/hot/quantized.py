@@ -20,7 +20,7 @@ from ingot.ir.hot.convolution import (
 )
 from ingot.ir.hot.hot_op import FieldValue, HotOp, Window
 from ingot.ir.hot.products import PANEL
-from ingot.ir.hot.records import Field, KernelRecord, Option, Struct, Tensor, integers
+from ingot.ir.hot.records import Field, KernelRecord, Option, Strided, Struct, integers
 from ingot.ir.primitives import Known, Types
 from ingot.ir.sizes import Shape, Size
 
@@ -70,9 +70,9 @@ class Quantized(HotOp):
         "quantized",
         Struct(
             "ig_quantized_shape",
-            """The weights are [panels][words][IG_PANEL] 32-bit words, each with 2 bfloat16 or 4 int8 of
-            one column that are adjacent along K. An int8 is stored plus 128, and each int8 column has
-            a scale. Weights and scales are padded to whole words and panels.""",
+            """The weights are [panels][words][IG_PANEL] 32-bit words, each with 2 bfloat16 or 4
+            int8 of one column that are adjacent along K. An int8 is stored plus 128, and each int8
+            column has a scale. Weights and scales are padded to whole words and panels.""",
             (*IMAGE, *integers("input_channels", "output_channels"), Field("dtype", DType)),
             requires=(
                 "input_channels >= 1 && output_channels >= 1",
@@ -81,7 +81,7 @@ class Quantized(HotOp):
         ),
         operands=(
             image_operand("input_channels"),
-            Tensor(
+            Strided(
                 "weights",
                 (
                     "ig_round_up(output_channels, IG_PANEL)",
@@ -89,7 +89,7 @@ class Quantized(HotOp):
                 ),
                 dtype="dtype == IG_INT8 ? IG_UINT8 : IG_BFLOAT16",
             ),
-            Tensor(
+            Strided(
                 "scales", ("ig_round_up(output_channels, IG_PANEL)",), present="dtype == IG_INT8"
             ),
         ),

@@ -1,7 +1,7 @@
 """The record that describes a hot kernel to the rest of the compiler.
 
 The kernel's C declarations, its entries in a runtime's table, and the executor's decoder and bounds
-check are all generated from it. A `Formula` is a C expression over the fields of the kernel's shape.
+check are all generated from it. A `Formula` is a C expression over the fields of its shape.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Struct:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Strided:
     """An operand that the kernel reads by strides, which count elements."""
 
     name: str
@@ -66,7 +66,7 @@ class KernelRecord:
 
     name: str
     shape: Struct
-    operands: tuple[Tensor | Matrices, ...]
+    operands: tuple[Strided | Matrices, ...]
     rows: tuple[Formula, ...]
     """Like the next two, these are the factors of a count."""
     columns: tuple[Formula, ...]

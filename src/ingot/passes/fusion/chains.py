@@ -34,7 +34,9 @@ def chain_calls(procedures: Sequence[Procedure]) -> tuple[Procedure, ...]:
 class _Chainer:
     def __init__(self, procedure: Procedure, kernels: dict[Hashable, Kernel]) -> None:
         self.procedure, self.kernels = procedure, kernels
-        self.uses = Counter(x for step in accesses(procedure.steps) for x in step.reads + step.writes)
+        self.uses = Counter(
+            x for step in accesses(procedure.steps) for x in step.reads + step.writes
+        )
 
     def run(self) -> Procedure:
         return replace(self.procedure, steps=self._steps(self.procedure.steps))
@@ -114,7 +116,9 @@ def _pays(calls: Sequence[Call]) -> bool:
     bands = _least(sizes.product(outer)) // _least(lines.rows) * lines.window.step
     weights = sum(sizes.typical(node.inputs[1].type.nbytes) for node in nodes)
     is_large = _least(nodes[-1].inputs[0].type.nbytes) >= _FEWEST_BYTES
-    return is_large and bands >= _FEWEST_BANDS * lines.window.reach and weights <= _MOST_WEIGHT_BYTES
+    return (
+        is_large and bands >= _FEWEST_BANDS * lines.window.reach and weights <= _MOST_WEIGHT_BYTES
+    )
 
 
 def _least(size: Size) -> int:

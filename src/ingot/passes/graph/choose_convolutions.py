@@ -30,7 +30,11 @@ def _choose(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> li
         planes = builder.apply(Planar(op.windows), image, _planar_filter(builder, op, filters))
         *outer, channels, width = range(planes.rank)
         return [builder.permute(planes, (*outer, width, channels))]
-    if isinstance(op, Conv) and filters.shape[0] == 1 and sizes.at_most(image.shape[-1], _FEW_INPUTS):
+    if (
+        isinstance(op, Conv)
+        and filters.shape[0] == 1
+        and sizes.at_most(image.shape[-1], _FEW_INPUTS)
+    ):
         for axis, window in enumerate(op.windows, 1):
             image = builder.pad(image, axis, window.before, window.after, 0)
         unpadded = tuple(replace(window, before=0, after=0) for window in op.windows)

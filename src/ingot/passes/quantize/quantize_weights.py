@@ -14,9 +14,9 @@ from ingot.ir.builder import Builder
 from ingot.ir.dtypes import HALVES, Array, DType, convert
 from ingot.ir.graph import Node, Op, Value, Weight
 from ingot.ir.hot import PANEL, Conv, Matmul, Window
+from ingot.ir.hot.quantized import BIAS, Quantized, in_words, to_int8, word_index
 from ingot.ir.primitives import Constant, Gather
 from ingot.ir.program import Program
-from ingot.ir.hot.quantized import BIAS, Quantized, in_words, to_int8, word_index
 from ingot.passes.graph.constants import contents, is_known, transposed_table, weight_beneath
 from ingot.passes.graph.rewrite import rewrite
 
