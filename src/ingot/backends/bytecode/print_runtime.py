@@ -95,7 +95,7 @@ def _options(entry: TableEntry) -> set[Option]:
     if not isinstance(entry, Generic) or entry.kernel not in RECORDS:
         return set()
     unused = set() if entry.dtype in HALVES else {Option.NARROW_WEIGHTS}
-    return RECORDS[entry.kernel].options.keys() - unused
+    return RECORDS[entry.kernel].options.keys() - unused - {Option.SIMPLE_EPILOGUES}
 
 
 def _compiled(kernel: Specialized, number: int) -> KernelSource:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ingot.backends.c import syntax
 from ingot.backends.c.hot_calls import HotCall, initializer_text
 from ingot.backends.c.syntax import DIVIDE, RUN, function, size_declarations, size_text
+from ingot.backends.cpu.simple_epilogue import SimpleEpilogue
+from ingot.backends.loops.build_loops import operand_memory
 from ingot.ir import sizes
 from ingot.ir.chains import Stage
 from ingot.ir.graph import Value
@@ -14,7 +16,12 @@ from ingot.ir.sizes import Size
 
 
 def print_hot_call(
-    kernel: Kernel, call: HotCall, name: str, slots: Mapping[str, int], by_bands: bool = False
+    kernel: Kernel,
+    call: HotCall,
+    simple: SimpleEpilogue | None,
+    name: str,
+    slots: Mapping[str, int],
+    by_bands: bool,
 ) -> Iterator[str]:
     """Prints the functions that divide and run it. With `by_bands`, the second takes rows."""
     record, kind = call.record, call.record.shape.name
@@ -30,15 +37,31 @@ def print_hot_call(
         divide, run, shape = [declare.format("sizes")], [declare.format("call->sizes")], "&shape"
     divide.append(f"ig_{record.name}_divide({shape}, cpu, work);")
     yield function(DIVIDE.format(name), [*_no_work_if_negative(kernel, slots), *divide])
-    run += size_declarations((start for _, start in call.operands), slots, "call->sizes")
+    formulas = [*(start for _, start in call.operands), *(simple.formulas if simple else ())]
+    run += size_declarations(formulas, slots, "call->sizes")
+    epilogue = f"{name}_epilogue, call"
+    if simple:
+        run += [*_simple(kernel, simple), "ig_call own = *call;", "own.simple = &simple;"]
+        epilogue = "ig_simple_epilogue, &own"
     run.append(f"ig_{record.name}{'_band' if by_bands else ''}({shape},")
     for value, start in call.operands:
         pointer = f"call->operands[{kernel.body.params.index(value)}]"
         moved = f"(const {syntax.memory_type(value.dtype)} *){pointer} + {size_text(start)}"
         run.append(f"    {pointer if start == 0 else moved},")
     run += ["    NULL,"] * (len(record.operands) - len(call.operands))
-    run += [f"    {name}_epilogue, call, begin, end, scratch);", "return 0;"]
+    run += [f"    {epilogue}, begin, end, scratch);", "return 0;"]
     yield function(RUN.format(name), run)
+
+
+def _simple(kernel: Kernel, simple: SimpleEpilogue) -> Iterator[str]:
+    memories = list(operand_memory(kernel).values())
+    yield "const ig_simple simple = {"
+    for name, (memory, start) in simple.places.items():
+        pointer = f"call->operands[{memories.index(memory)}]"
+        yield f"  .{name} = {pointer if start == 0 else f'(float *){pointer} + {size_text(start)}'},"
+    low, high = map(initializer_text, (simple.low, simple.high))
+    yield f"  .stride = {size_text(simple.stride)}, .low = {low}, .high = {high},"
+    yield "};"
 
 
 def _no_work_if_negative(kernel: Kernel, slots: Mapping[str, int]) -> Iterator[str]:

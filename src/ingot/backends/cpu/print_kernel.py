@@ -1,7 +1,7 @@
 """Prints a kernel as C: a function that divides its work, one that does it, and their record."""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ingot.backends.c import custom_calls, syntax
 from ingot.backends.c.hot_calls import HotCall, describe, initializer_text
@@ -69,9 +69,12 @@ def print_kernel(
 
     def add_hot_call(kernel: Kernel, epilogue: Scheduled, name: str, by_bands: bool) -> None:
         assert kernel.hot_node
-        calls.append(describe(kernel.hot_node, kernel.orders))
-        parts.append(function(_EPILOGUE.format(name), _body(kernel, epilogue, known, slots)))
-        parts.extend(print_hot_call(kernel, calls[-1], name, slots, by_bands))
+        call = describe(kernel.hot_node, kernel.orders)
+        if not epilogue.simple:
+            call = replace(call, options=call.options - {Option.SIMPLE_EPILOGUES})
+            parts.append(function(_EPILOGUE.format(name), _body(kernel, epilogue, known, slots)))
+        calls.append(call)
+        parts.extend(print_hot_call(kernel, call, epilogue.simple, name, slots, by_bands))
 
     if kernel.windows:
         stages = {f"{name}_stage{at}": stage for at, (stage, _) in enumerate(scheduled.stages)}

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from ingot.backends.cpu.cost import cost
 from ingot.backends.cpu.distribute import distribute
 from ingot.backends.cpu.prefetch import prefetch_next_tile
+from ingot.backends.cpu.simple_epilogue import SimpleEpilogue, as_simple
 from ingot.backends.cpu.stage_strided import stage_strided
 from ingot.backends.cpu.vectorize import vectorize
 from ingot.backends.loops.block_sums import block_sums
 from ingot.backends.loops.build_loops import build_loops
 from ingot.backends.loops.merge_loops import merge_loops
 from ingot.ir import chains, sizes
+from ingot.ir.hot import HotOp, Option
 from ingot.ir.loops import Block
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import Scatter
@@ -28,6 +30,8 @@ class Scheduled:
     cost: Size = 0
     stages: tuple[tuple[chains.Stage, Scheduled], ...] = ()
     """For a chain, its stages with their epilogues."""
+    simple: SimpleEpilogue | None = None
+    """The epilogue again, if the hot kernel can apply it without generated code."""
 
 
 def schedule_for_cpu(kernel: Kernel) -> Scheduled:
@@ -37,8 +41,11 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
         stages = chains.stages(kernel)
         return Scheduled((), stages=tuple((x, schedule_for_cpu(x.kernel)) for x in stages))
     block = build_loops(kernel)
-    if kernel.hot_node:
-        return Scheduled(prefetch_next_tile(vectorize(block)))
+    if node := kernel.hot_node:
+        assert isinstance(node.op, HotOp)
+        takes_simple = Option.SIMPLE_EPILOGUES in node.op.options(*(x.type for x in node.inputs))
+        simple = as_simple(block) if takes_simple else None
+        return Scheduled(prefetch_next_tile(vectorize(block)), simple=simple)
     block, elements = merge_loops(block), sizes.product(kernel.domain)
     # Two updates of a scatter may hit one element, so a scatter stays serial.
     if isinstance(kernel.body.results[0].op, Scatter):

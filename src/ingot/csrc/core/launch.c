@@ -115,7 +115,7 @@ int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin
   ig_session *session = (ig_session *)run;
   const ig_step *step = &session->binding->steps[kernel];
   if (step->work.cost >= IG_SLICE_COST) session->caller = ig_this_thread();
-  ig_call call = {operands, run->sizes, &step->work, origin, run, 0};
+  ig_call call = {operands, run->sizes, &step->work, origin, run, 0, NULL};
   for (int64_t begin = 0, end; begin < step->work.units; begin = end) {
     session->unpolled_cost += step->work.cost > 0 ? step->work.cost : POLL_COST;
     if (session->unpolled_cost >= POLL_COST && ig_poll(run)) return 1;

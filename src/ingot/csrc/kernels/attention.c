@@ -196,7 +196,6 @@ static void multiply_packed(const tile *t, const float *left, int64_t left_strid
   product.dtype = IG_FLOAT32;
   product.row_bytes = IG_PANEL_ROW_BYTES;
   product.panel_bytes = panel_rows * IG_PANEL_ROW_BYTES;
-  ig_prefetch_nothing(&product);
   ig_microkernel_strided(&product, left, left_stride, depth);
 }
 
@@ -234,7 +233,6 @@ static void attend_in_place(const unit *u, const tile *t) {
                      .sums = t->running + SOFTMAX_FLOATS,
                      .stride = u->stride,
                      .accumulate = t->key > 0};
-  ig_prefetch_nothing(&product);
   ig_microkernel_strided(&product, u->scores, u->key_block, t->keys);
   /* The microkernel reads whole vectors, so the last columns are summed here. */
   int rest = shape->value_depth - product.columns;

@@ -92,6 +92,8 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
 
   ig_span *span = left->spans;
   int accumulates = tile->accumulate, is_whole = 1;
+  const ig_call *finishes = tile->finishes;
+  tile->finishes = NULL;
   tile->spans = span;
   for (int64_t at = 0, depth = left->to - left->from, room = MAX_TAPS; at < depth;) {
     if (room == 0) {
@@ -128,6 +130,7 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
     tap[0]++;
   }
   tile->spans_end = left->spans_end = span;
+  tile->finishes = finishes;
   ig_microkernel(tile);
   tile->accumulate = accumulates;
   return is_whole;
@@ -167,6 +170,7 @@ static void multiply_patches(void *state, const float *input, int64_t row, int64
       rebuild_and_multiply(left, row, end, &tile);
     }
     tile.sums = ig_moved(tile.sums, tile.rows * tile.stride);
+    tile.row += tile.rows;
   }
   block->ahead = tile.ahead;
 }

@@ -15,7 +15,7 @@ enum { PACK_NONE, PACK_LAST, PACK_ALL };
 enum {
   PREFETCH_NONE,
   PREFETCH_PANELS,
-  PREFETCH_ONCE,    /* Panels, of a B that then stays in L2. After that, the next rows of A. */
+  PREFETCH_ONCE,    /* Panels, of a B that then stays in L2. */
   PREFETCH_COLUMNS, /* A dense transposed strip, which is one stretch of memory. */
   PREFETCH_ROWS,
   PREFETCH_WIDE /* Row-major, in units many strips wide and blocks a few rows deep. */
@@ -107,7 +107,9 @@ static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_
   int64_t kc = blocking[KC] = ig_block_size(gemm->depth, IG_MAX_KC, IG_PANEL);
   int64_t columns = ig_round_up(gemm->columns, IG_PANEL);
   int64_t narrowest = gemm->rows < IG_MR ? IG_STRIP : ig_larger(IG_NR, 2 * IG_PANEL);
-  int64_t widest = ig_within(ig_l2_floats(cpu, 2) / kc & -narrowest, narrowest, MAX_NC);
+  /* Narrow tiles would read A too often, unless many lie side by side. Wide ones keep B in L1. */
+  int64_t room = IG_NR < IG_STRIP ? ig_l2_floats(cpu, 2) : IG_L1_FLOATS;
+  int64_t widest = ig_within(room / kc & -narrowest, narrowest, MAX_NC);
   if (!divides_rows && cpu->threads > 1) widest = ig_smaller(widest, IG_STRIP);
   blocking[NC] = blocking[STRIP] = ig_smaller(ig_block_size(columns, widest, narrowest), columns);
   /* With several blocks of K, a wider unit reads A less often, but keeps more partial sums. */
@@ -253,20 +255,17 @@ static ig_block block_ahead(const job *j, int64_t from, int64_t column, int64_t 
 /* Has the microkernel spread the next block of B evenly over its work on this one. */
 static void aim_prefetch(const job *j, int64_t from, int64_t column, ig_tile *tile) {
   int prefetch = j->blocking[PREFETCH];
-  uint32_t tiles = ig_larger((uint32_t)(j->rows + 2) / IG_MR, 2);
-  ig_prefetch_nothing(tile);
+  tile->ahead = tile->period = 0;
   if (prefetch == PREFETCH_PANELS || (prefetch == PREFETCH_ONCE && !j->has_read_right)) {
     ig_block next = block_ahead(j, from, column, j->blocking[STRIP]);
-    tile->ahead = (uintptr_t)next.start;
-    tile->ahead_step = (2 * (uint32_t)next.row_bytes + tiles - 1) / tiles;
+    ig_aim_prefetch(tile, (uintptr_t)next.start, next.row_bytes, j->rows);
   } else if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_ROWS) {
     ig_block next = block_ahead(j, from, column, IG_STRIP);
-    tile->ahead = (uintptr_t)next.start;
-    tile->ahead_step = next.row_bytes;
+    ig_aim_prefetch(tile, (uintptr_t)next.start, next.row_bytes, j->rows);
   } else if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_COLUMNS) {
     ig_block next = right_block(j, &j->next, 0, 0, IG_STRIP);
-    tile->ahead = (uintptr_t)next.start + from * IG_STRIP * next.row_bytes;
-    tile->ahead_step = (2 * IG_STRIP * (uint32_t)next.row_bytes + tiles - 1) / tiles;
+    int64_t row_bytes = IG_STRIP * next.row_bytes;
+    ig_aim_prefetch(tile, (uintptr_t)next.start + from * row_bytes, row_bytes, j->rows);
   }
 }
 
@@ -305,32 +304,26 @@ static void macrokernel(const job *j, int64_t from, int64_t column) {
   int64_t first_row = (at->batch[0] * gemm->batch[1] + at->batch[1]) * gemm->rows + at->row;
   const float *left = ig_moved(j->left, matrix_offset(gemm->left, gemm->left_group_stride, at));
   int keeps_sums = block.rows < gemm->depth;
-  int fetches_left = j->blocking[PREFETCH] == PREFETCH_ONCE && j->has_read_right &&
-                     at->column == 0 && left_stride == gemm->depth;
   ig_tile tile;
   tile.left_step = gemm->left->column_stride;
   tile.stride = keeps_sums ? j->blocking[NC] : strip;
   tile.accumulate = from > 0;
+  tile.finishes = to == gemm->depth && ig_in_registers(j->call) ? j->call : NULL;
+  tile.column = at->group * gemm->columns + at->column + column;
   select_strip(j, block, &tile);
   aim_prefetch(j, from, column, &tile);
   for (int64_t row = 0; row < j->rows; row += tile.rows) {
     tile.rows = j->rows - row <= at_once + STUB_ROWS ? j->rows - row : at_once;
     tile.sums = keeps_sums ? j->sums + row * tile.stride + column : j->sums;
+    tile.row = first_row + row;
     if (gemm->gather) {
       gemm->gather(gemm->state, left, at->row + row, from, to, &tile);
     } else {
       const float *start = ig_moved(left, (at->row + row) * left_stride + from * tile.left_step);
-      if (fetches_left) {
-        tile.ahead = (uintptr_t)ig_moved(start, at_once * left_stride);
-        tile.ahead_step = 2 * IG_MR * sizeof(float);
-      }
       ig_microkernel_strided(&tile, start, left_stride, block.rows);
     }
-    /* The first two rows of tiles have fetched a row of B at each of their steps. */
-    if (IG_PLAIN_WEIGHTS && j->blocking[PREFETCH] == PREFETCH_ROWS) ig_prefetch_nothing(&tile);
-    if (to == gemm->depth)
-      j->epilogue(j->call, tile.sums, tile.stride, first_row + row, tile.rows,
-                  at->group * gemm->columns + at->column + column, tile.columns);
+    if (to == gemm->depth && !tile.finishes)
+      j->epilogue(j->call, tile.sums, tile.stride, tile.row, tile.rows, tile.column, tile.columns);
   }
 }
 

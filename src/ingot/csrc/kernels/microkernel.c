@@ -26,7 +26,7 @@ IG_INLINE int64_t column_offset(uint64_t column, int64_t panel_bytes, ig_dtype d
 /* One step of K. Rows from MR on are those of `left` again, `below` elements further. */
 IG_INLINE void step(ig_vec sum[MAX_ROWS][MAX_VECTORS], const float *const left[IG_MR], int64_t at,
                     int64_t below, const char *line, int64_t panel_bytes, int rows, int vectors,
-                    ig_dtype dtype) {
+                    ig_dtype dtype, int is_unrolled) {
   ig_vec factor[MAX_VECTORS];
   EACH_VECTOR {
     factor[v] = ig_load_widened(line + column_offset(v * IG_LANES, panel_bytes, dtype), dtype);
@@ -34,7 +34,54 @@ IG_INLINE void step(ig_vec sum[MAX_ROWS][MAX_VECTORS], const float *const left[I
   }
   EACH_ROW {
     ig_vec element = ig_splat(r < IG_MR ? left[r][at] : left[r - IG_MR][at + below]);
-    EACH_VECTOR sum[r][v] = ig_in_order(ig_fma(element, factor[v], sum[r][v]));
+    EACH_VECTOR sum[r][v] = is_unrolled ? ig_accumulate(sum[r][v], element, factor[v])
+                                        : ig_fma(element, factor[v], sum[r][v]);
+  }
+}
+
+/* The place that a tile prefetches from next, and the rounds until it does. */
+typedef struct {
+  uintptr_t ahead, wait;
+} prefetcher;
+
+IG_INLINE void end_round(prefetcher *next, const ig_tile *tile, int64_t panel_bytes, int rows,
+                         int vectors) {
+  if (!IG_PREFETCHED_LINES || --next->wait) return;
+  next->wait = rows > IG_MR ? (tile->period + 1) / 2 : tile->period;
+  IG_UNROLLED(line, IG_PREFETCHED_LINES, IG_K_UNROLL) {
+    IG_UNROLLED(p, ig_ceil_div(vectors * IG_LANES, IG_PANEL), MAX_VECTORS)
+      ig_prefetch(next->ahead + p * panel_bytes);
+    next->ahead += tile->ahead_step;
+  }
+}
+
+IG_INLINE void add_tile(ig_vec sum[MAX_ROWS][MAX_VECTORS], const float *from, int64_t stride,
+                        int rows, int vectors) {
+  EACH_ROW {
+    EACH_VECTOR sum[r][v] += ig_load(from + v * IG_LANES);
+    from = ig_moved(from, stride);
+    IG_OPAQUE(from);
+  }
+}
+
+/* Whether an instance applies a simple epilogue itself. The rare ones save the room. */
+#define FINISHES(type, rows) (IG_SIMPLE_EPILOGUES && IG_FUSED && type == IG_FLOAT32 && rows >= 5)
+
+/* Applies a simple epilogue, short of storing. `at` is the tile's offset in the result. */
+IG_INLINE void finish(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_simple *simple, int64_t at,
+                      int64_t column, int rows, int vectors) {
+  if (simple->bias) {
+    EACH_VECTOR {
+      ig_vec bias = ig_load(simple->bias + column + v * IG_LANES);
+      EACH_ROW sum[r][v] += bias;
+    }
+  }
+  if (simple->residual) add_tile(sum, simple->residual + at, simple->stride, rows, vectors);
+  if (simple->low > -__builtin_inff()) {
+    EACH_ROW EACH_VECTOR sum[r][v] = ig_max_raw(ig_splat(simple->low), sum[r][v]);
+  }
+  if (simple->high < __builtin_inff()) {
+    EACH_ROW EACH_VECTOR sum[r][v] = ig_min_raw(ig_splat(simple->high), sum[r][v]);
   }
 }
 
@@ -42,7 +89,8 @@ IG_INLINE void step(ig_vec sum[MAX_ROWS][MAX_VECTORS], const float *const left[I
    `rows`, `vectors` and `dtype` are constants once it is inlined. */
 IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t end, int rows,
                            int vectors, ig_dtype dtype) {
-  const int is_main = IG_K_UNROLL > 1 && rows >= 4 && vectors == IG_NR_VECTORS;
+  const int unrolls = IG_K_UNROLL > 1 && rows >= 4 && vectors == IG_NR_VECTORS;
+  const int prefetches = unrolls || (IG_K_UNROLL == 1 && rows >= 4);
   int is_spaced = tile->rows > IG_MR;
   size_t first = is_spaced ? 0 : row;
   int64_t shift = tile->left_shift + (is_spaced ? row * tile->left_stride : 0);
@@ -50,56 +98,53 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
   uintptr_t ahead_end = tile->ahead;
   do {
     ig_vec sum[MAX_ROWS][MAX_VECTORS];
-    EACH_ROW EACH_VECTOR sum[r][v] = (ig_vec){0};
+    EACH_ROW EACH_VECTOR sum[r][v] = ig_fresh_zeros();
     int64_t row_bytes = tile->row_bytes, panel_bytes = tile->panel_bytes;
     int64_t offset = column_offset(column, panel_bytes, dtype);
-    uintptr_t ahead = tile->ahead + offset;
+    prefetcher next = {tile->ahead + offset, tile->period != 0};
     for (const ig_span *span = tile->spans; span != tile->spans_end; span++) {
       const float *left[IG_MR];
       const float *const *starts = span->rows + first;
       IG_UNROLLED(r, rows, IG_MR) left[r] = starts[r];
       uintptr_t line = (uintptr_t)tile->right + offset + span->right;
       int64_t at = shift, steps = span->length;
-      if (is_main && tile->left_step == 1) {
-        uintptr_t ahead_step = tile->ahead_step;
+      if (unrolls && tile->left_step == 1) {
         for (int64_t stop = at + (steps & -IG_K_UNROLL); at != stop; at += IG_K_UNROLL) {
           IG_UNROLLED(k, IG_K_UNROLL, IG_K_UNROLL) {
-            step(sum, left, at + k, 0, (const char *)line, panel_bytes, rows, vectors, dtype);
+            step(sum, left, at + k, 0, (const char *)line, panel_bytes, rows, vectors, dtype, 1);
             line += row_bytes;
-            if (k % 2 == 0) continue;
-            IG_UNROLLED(p, ig_ceil_div(IG_NR, IG_PANEL), 4) ig_prefetch(ahead + p * panel_bytes);
-            ahead += ahead_step;
           }
           IG_OPAQUE(at);
+          end_round(&next, tile, panel_bytes, rows, vectors);
         }
         steps &= IG_K_UNROLL - 1;
       }
       for (int64_t left_step = tile->left_step; steps > 0; steps--) {
-        step(sum, left, at, below, (const char *)line, panel_bytes, rows, vectors, dtype);
+        step(sum, left, at, below, (const char *)line, panel_bytes, rows, vectors, dtype, 0);
         at += left_step;
         line += row_bytes;
+        if (prefetches && !unrolls) end_round(&next, tile, panel_bytes, rows, vectors);
       }
     }
-    ahead_end = ahead - offset;
+    ahead_end = next.ahead - offset;
 
     int64_t stride = tile->stride;
-    float *sums = tile->sums + row * stride + column;
-    if (tile->accumulate) {
-      const float *old = sums;
-      EACH_ROW {
-        EACH_VECTOR sum[r][v] += ig_load(old + v * IG_LANES);
-        old = ig_moved(old, stride);
-        IG_OPAQUE(old);
-      }
+    float *to = tile->sums + row * stride + column;
+    if (tile->accumulate) add_tile(sum, to, stride, rows, vectors);
+    if (FINISHES(dtype, rows) && tile->finishes) {
+      const ig_simple *simple = tile->finishes->simple;
+      int64_t place = (tile->row + row) * simple->stride + tile->column + column;
+      finish(sum, simple, place, tile->column + column, rows, vectors);
+      to = simple->result + place, stride = simple->stride;
     }
     EACH_ROW {
-      EACH_VECTOR ig_store(sums + v * IG_LANES, sum[r][v]);
-      sums = ig_moved(sums, stride);
-      IG_OPAQUE(sums);
+      EACH_VECTOR ig_store(to + v * IG_LANES, sum[r][v]);
+      to = ig_moved(to, stride);
+      IG_OPAQUE(to);
     }
     column += vectors * IG_LANES;
   } while (column + vectors * IG_LANES <= end);
-  if (is_main) tile->ahead = ahead_end;
+  if (prefetches) tile->ahead = ahead_end;
   return column;
 }
 
@@ -107,7 +152,7 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
    block. They are few, to keep the code small. */
 #if IG_NR_VECTORS == 4
 #define WIDEST(X, type, rows) X(type, rows, 4)
-#define MIDDLE_SHAPES(X) X(FLOAT32, 6, 3) X(FLOAT32, 6, 2) X(FLOAT32, 4, 2)
+#define MIDDLE_SHAPES(X) X(FLOAT32, 6, 3) X(FLOAT32, 12, 2) X(FLOAT32, 6, 2) X(FLOAT32, 4, 2)
 #else
 #define WIDEST(X, type, rows) X(type, rows, 2)
 #define MIDDLE_SHAPES(X)
@@ -158,10 +203,18 @@ IG_INLINE const instance *best_instance(ig_dtype dtype, uint32_t rows, uint32_t 
 
 /* The height of the next tile. Two or three nearly full tiles beat a full one and a stub. */
 IG_INLINE uint32_t next_height(int64_t rows, uint32_t vectors) {
-  if (rows > 13) return vectors == 1 ? MAX_ROWS : IG_MR;
-  if (rows >= MAX_ROWS && vectors == 1) return MAX_ROWS;
+  if (rows >= MAX_ROWS && vectors <= IG_NR_VECTORS / 2) return MAX_ROWS;
+  if (rows > 13) return IG_MR;
   static const uint8_t heights[] = {0, 1, 2, 3, 4, 5, 6, 6, 4, 5, 6, 6, 6, 5};
   return heights[rows];
+}
+
+/* Hands a part of the block, which is in C, to the simple epilogue. */
+static void finish_stored(const ig_call *call, const ig_tile *tile, int64_t row, int64_t rows,
+                          int64_t column, int64_t end) {
+  if (IG_SIMPLE_EPILOGUES && call)
+    ig_simple_epilogue(call, tile->sums + row * tile->stride + column, tile->stride, tile->row + row,
+                       rows, tile->column + column, end - column);
 }
 
 /* Covers some rows and whole vectors of columns with the best instances. */
@@ -170,6 +223,8 @@ static void cover(ig_tile *tile, ig_range rows, int64_t column, int64_t end) {
   for (int64_t row = rows.from; row < rows.to;) {
     const instance *best = best_instance(tile->dtype, next_height(rows.to - row, vectors), vectors);
     int64_t reached = best->run(tile, row, column, end);
+    if (!FINISHES(tile->dtype, best->rows))
+      finish_stored(tile->finishes, tile, row, best->rows, column, reached);
     if (reached < end) cover(tile, (ig_range){row, row + best->rows}, reached, end);
     row += best->rows;
   }
@@ -177,8 +232,16 @@ static void cover(ig_tile *tile, ig_range rows, int64_t column, int64_t end) {
 
 void ig_microkernel(ig_tile *tile) {
   ig_range rows = {0, tile->rows};
-  int64_t end = (tile->columns + IG_LANES - 1) & -IG_LANES;
-  int64_t whole = tile->rows > IG_MR ? end & -IG_NR : end;
+  int64_t end = ig_round_up(tile->columns, IG_LANES);
+  int is_ragged = end > tile->columns;
+  int64_t whole = tile->rows > IG_MR || (tile->finishes && is_ragged) ? tile->columns & -IG_NR : end;
+  uintptr_t ahead = tile->ahead;
   if (whole > 0) cover(tile, rows, 0, whole);
-  if (whole < end) cover(tile, rows, whole, end);
+  if (whole == end) return;
+  /* The result has no room for whole vectors, so ragged tiles pass through C. */
+  const ig_call *finishes = tile->finishes;
+  if (is_ragged) tile->finishes = NULL;
+  if (IG_K_UNROLL == 1) tile->ahead = ahead;
+  cover(tile, rows, whole, end);
+  if (is_ragged) finish_stored(tile->finishes = finishes, tile, 0, tile->rows, whole, tile->columns);
 }

@@ -39,9 +39,13 @@ typedef struct {
   float *sums;
   int64_t stride;
   int accumulate; /* If set, C += A B; otherwise C = A B. */
-  /* At every second step of K, a tall tile prefetches a line for each of its panels, as far from
-     `ahead` as that panel is from `right`. Each row of tiles then moves `ahead` on. */
-  uintptr_t ahead, ahead_step;
+  /* If not NULL, a call with a simple epilogue, which the block then goes to, at that place. */
+  const ig_call *finishes;
+  int64_t row, column;
+  /* Once in `period` rounds, a tall tile prefetches lines that are `ahead_step` apart, for each of
+     its panels. They are as far from `ahead` as that panel is from `right`. Each row of tiles then
+     moves `ahead` on. A period of 0 means never. */
+  uintptr_t ahead, ahead_step, period;
 } ig_tile;
 
 /* Each accumulator starts from zero and takes its terms in the order of the spans, whatever the
@@ -63,9 +67,12 @@ IG_INLINE void ig_microkernel_strided(ig_tile *tile, const float *left, int64_t 
   ig_microkernel(tile);
 }
 
-IG_INLINE void ig_prefetch_nothing(ig_tile *tile) {
-  tile->ahead = (uintptr_t)tile->right;
-  tile->ahead_step = 0;
+/* Spreads the prefetch of a block as large as B over the tiles of so many rows. Each line is asked
+   for about once, since on Intel's cores even a prefetch that hits L2 takes bandwidth from B. */
+IG_INLINE void ig_aim_prefetch(ig_tile *tile, uintptr_t start, int64_t row_bytes, uint32_t rows) {
+  tile->ahead = start;
+  tile->ahead_step = row_bytes;
+  tile->period = ig_larger((rows + 2) * IG_PREFETCHED_LINES / (IG_K_UNROLL * IG_MR), 1);
 }
 
 /* A block of a matrix. Strides count bytes. */

@@ -155,7 +155,6 @@ void ig_planar(const ig_planar_shape *shape, const float *input, const float *fi
         for (int64_t x = 0; x < u.pixels; x += TILE_PIXELS) {
           tile.columns = ig_smaller(TILE_PIXELS, u.pixels - x);
           tile.right = (const char *)(u.copied + line * down->step * u.space.line_size + x);
-          ig_prefetch_nothing(&tile);
           ig_microkernel(&tile);
           epilogue(call, sums, TILE_PIXELS, row + output, tile.rows, u.x + x, tile.columns);
         }

@@ -14,18 +14,25 @@
 #define IG_NR (IG_NR_VECTORS * IG_LANES)
 
 /* The steps of K in a round of the microkernel. With 16 registers a step is so short that the
-   loop's own instructions would hold it up. Without vector registers, unrolling only costs room. */
+   loop's own instructions would hold it up. With AVX-512 a step is long, and gcc would move sums
+   between registers. Without vector registers, unrolling only costs room. */
 #if defined(IG_AVX2)
 #define IG_K_UNROLL 4
-#elif defined(IG_AVX512) || defined(IG_NEON) || defined(IG_SSE2)
+#elif defined(IG_NEON) || defined(IG_SSE2)
 #define IG_K_UNROLL 2
 #else
 #define IG_K_UNROLL 1
 #endif
 
+/* The lines of each panel that the microkernel prefetches at once. */
+#define IG_PREFETCHED_LINES (IG_K_UNROLL > 2 ? IG_K_UNROLL / 2 : IG_K_UNROLL > 1 || IG_FUSED)
+
 /* A number of columns that is a multiple of NR on every CPU. */
 #define IG_STRIP 64
 #define IG_CACHE_LINE 64
+
+/* So many floats stay in L1 beside the other operands. */
+#define IG_L1_FLOATS 8192
 
 /* How many floats fill that share of L2, in eighths. */
 IG_INLINE int64_t ig_l2_floats(const ig_cpu *cpu, int eighths) {
@@ -56,6 +63,31 @@ IG_INLINE ig_vec ig_in_order(ig_vec v) {
   __asm__ volatile("" : "+v"(v));
 #endif
   return v;
+}
+
+/* `sum + a * b`, for a loop that is unrolled in few registers. Left free, gcc moves sums about. */
+IG_INLINE ig_vec ig_accumulate(ig_vec sum, ig_vec a, ig_vec b) {
+#if defined(IG_AVX2)
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return ig_fma(a, b, sum);
+#endif
+}
+
+/* Zeros in a register of their own. gcc would copy one register to all, which on some cores takes
+   the place of multiply-adds. */
+IG_INLINE ig_vec ig_fresh_zeros(void) {
+  ig_vec zeros = {0};
+#if defined(IG_AVX512) && defined(__AVX512VL__)
+  __asm__ volatile("vpxord %x0, %x0, %x0" : "=v"(zeros));
+#endif
+  return zeros;
+}
+
+/* The simple epilogue to apply in registers, or NULL. Without real vectors that only costs room. */
+IG_INLINE const ig_simple *ig_in_registers(const ig_call *call) {
+  return IG_SIMPLE_EPILOGUES && IG_FUSED ? call->simple : NULL;
 }
 
 /* Prefetches into L2. The address need not be valid. */

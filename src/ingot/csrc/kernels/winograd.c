@@ -232,16 +232,16 @@ static void transform_whole_filter(const job *j) {
       }
 }
 
-/* Has each of the first points prefetch half of a tap's rows, in a block of a prepacked filter. */
+/* Has each of the first points prefetch one tap of one panel, in a block of a prepacked filter. */
 IG_INLINE void prefetch_filter(const job *j, filter_block next, int point, ig_tile *tile) {
   int taps = 3 * j->shape->axes[1].taps;
-  ig_prefetch_nothing(tile);
+  tile->period = 0;
   if (j->blocking[KEEPS_FILTER] || ig_is_plain(&j->shape->filter)) return;
-  int64_t panels = ig_ceil_div(next.columns, IG_PANEL), share = point / taps;
-  if (share >= 2 * panels) return;
-  int64_t row = point % taps * j->shape->input_channels + next.from + share % 2 * next.depth / 2;
-  tile->ahead = (uintptr_t)filter_at(j, row, next.column + share / 2 * IG_PANEL);
-  tile->ahead_step = IG_CACHE_LINE / ig_ceil_div(j->count, IG_MR);
+  int64_t column = point / taps * IG_PANEL, panels = j->blocking[STRIP] / IG_PANEL;
+  if (column >= next.columns) return;
+  const float *start =
+      filter_at(j, point % taps * j->shape->input_channels + next.from, next.column + column);
+  ig_aim_prefetch(tile, (uintptr_t)start, tile->row_bytes, j->count * panels);
 }
 
 static __attribute__((noinline)) void multiply_block(const job *j, filter_block block, filter_block next) {

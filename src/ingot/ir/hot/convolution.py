@@ -141,6 +141,7 @@ class Conv(Product):
             Option.MANY_ROWS: (),
             Option.PLAIN_WEIGHTS: ("gemm_pack",),
             Option.NARROW_WEIGHTS: (),
+            Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
             Option.WINOGRAD: ("winograd", "winograd_transforms"),
         },
     )
@@ -216,7 +217,11 @@ class Depthwise(HotOp):
         columns=("channels",),
         terms=(*TAPS, "group"),
         has_bands=True,
-        options={Option.NARROW_GROUPS: ()},
+        options={
+            Option.NARROW_GROUPS: (),
+            Option.LONG_TAPS: (),
+            Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
+        },
     )
 
     def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
@@ -246,7 +251,13 @@ class Depthwise(HotOp):
         return self.result_type(*operands).numel * operands[1].shape[0]
 
     def options(self, *operands: TensorType) -> Set[Option]:
-        return {Option.NARROW_GROUPS} if self.group > 1 else set()
+        taps = self.windows[-1].taps
+        needs = {
+            Option.NARROW_GROUPS: self.group > 1,
+            Option.LONG_TAPS: taps % 5 == 0 or taps % 7 == 0,
+            Option.SIMPLE_EPILOGUES: True,
+        }
+        return {option for option, is_needed in needs.items() if is_needed}
 
     def lines(self, *operands: TensorType) -> Lines:
         return _lines(operands[0], self.windows)

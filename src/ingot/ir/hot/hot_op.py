@@ -80,7 +80,7 @@ class HotOp(Primitive):
         return None
 
     def options(self, *operands: TensorType) -> Set[Option]:
-        """Which of the record's `options` it needs."""
+        """Which of the record's `options` it needs, or in the case of an epilogue can use."""
         return self.record.options.keys()
 
     def lines(self, *operands: TensorType) -> Lines | None:

@@ -78,6 +78,7 @@ class Product(HotOp):
     def options(self, *operands: TensorType) -> Set[Option]:
         needs = {
             Option.MANY_ROWS: True,
+            Option.SIMPLE_EPILOGUES: True,
             Option.PLAIN_WEIGHTS: self.packed_columns is None,
             Option.NARROW_WEIGHTS: operands[1].dtype in HALVES,
         }
@@ -132,6 +133,7 @@ class Matmul(Product):
             Option.MANY_ROWS: ("gemm",),
             Option.PLAIN_WEIGHTS: ("gemm_pack", "gemv"),
             Option.NARROW_WEIGHTS: (),
+            Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
         },
     )
 
@@ -164,7 +166,8 @@ class Matmul(Product):
 
     def options(self, *operands: TensorType) -> Set[Option]:
         needs, is_one_row = super().options(*operands), sizes.product(operands[0].shape[:-1]) == 1
-        return set() if is_one_row and needs == {Option.MANY_ROWS} else needs
+        is_usual = self.packed_columns is not None and operands[1].dtype is DType.float32
+        return set() if is_one_row and is_usual else needs
 
     def lines(self, *operands: TensorType) -> Lines | None:
         # Weights that are not prepacked would be packed again for each band.

@@ -71,7 +71,7 @@ TABLE: Table = {
     "selu": elementwise(lambda x: _elu(x, _SELU_ALPHA, _SELU_SCALE, 1)),
     "celu": elementwise(lambda x, alpha: _elu(x, alpha, 1, 1 / alpha), operands=1),
     "gelu": elementwise(_gelu),
-    "silu": elementwise(lambda x: x * x.map("sigmoid")),
+    "silu": elementwise(lambda x: x / (1 + (-x).map("exp"))),
     "mish": elementwise(lambda x: x * x.map("exp").map("log1p").map("tanh")),
     "softplus": elementwise(_softplus, operands=1),
     "log_sigmoid": elementwise(_log_sigmoid),
