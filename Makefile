@@ -9,6 +9,7 @@
 #   make fuzz [ARGS=-h]        compare random programs with eager, under sanitizers
 #   make fuzz-control [ARGS=-h] the same for random branches and loops on data
 #   make fuzz-python [ARGS=-h] compare random Python with eager: state, sizes, side effects
+#   make fuzz-networks [ARGS='0 99'] compare random stacks of large layers with eager
 #   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
 #   make replay [ARGS=COMMIT]  show that the generated code is the same as at a commit
 #   make windows               build for Windows, and run that under Wine
@@ -25,7 +26,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps packages gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-files replay windows
+.PHONY: torch demo test sweeps packages gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -74,6 +75,9 @@ fuzz-control: $(VENV)/.has-tools
 
 fuzz-python: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing.python $(ARGS)
+
+fuzz-networks: $(VENV)/.has-tools
+	$(RUN) tests.fuzzing.networks $(or $(ARGS),0 99)
 
 fuzz-files: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing.files $(ARGS)

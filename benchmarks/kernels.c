@@ -1,6 +1,6 @@
 /* Times the hot kernels on one thread, against the core's measured multiply-add peak.
 
-   Usage: kernels [TEXT] runs the cases whose name holds TEXT; docs/kernels.md has the build line.
+   `python -m benchmarks.kernels [TEXT]` runs the cases whose name holds TEXT.
    As in a model, weights are never in the cache: each call takes the next ones from a large pool.
    The epilogue adds a bias, stores the tile and prefetches the place of the next. Each figure is
    the best of many calls. */

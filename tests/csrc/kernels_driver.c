@@ -14,7 +14,7 @@ typedef struct {
   uint64_t random;
   int took_its_way;
   int seed, poisoned; /* A poisoned case has a few infinities and NaNs in its inputs. */
-  void *owned[24];
+  void *owned[32];
   int owned_count;
   union {
     ig_matmul_shape matmul;
@@ -438,7 +438,7 @@ static void run(trial *t, kernel which, order how, const ig_call *call, int64_t 
                 void *scratch) {
   const void *const *x = t->operands;
   int bands = how == IN_BANDS;
-#define REST record, call, begin, end, scratch
+#define REST call->simple ? ig_simple_epilogue : record, call, begin, end, scratch
   if (which == MATMUL) (bands ? ig_matmul_band : ig_matmul)(&t->matmul, x[0], x[1], REST);
   if (which == CONV || which == WINOGRAD) (bands ? ig_conv_band : ig_conv)(&t->conv, x[0], x[1], REST);
   if (which == DEPTHWISE) (bands ? ig_depthwise_band : ig_depthwise)(&t->depthwise, x[0], x[1], REST);
@@ -448,10 +448,10 @@ static void run(trial *t, kernel which, order how, const ig_call *call, int64_t 
 
 /* Pieces and bands are short ranges of units or rows, on a CPU with another cache. Returns NULL if
    the case has no bands. */
-static float *compute(trial *t, kernel which, order how) {
+static float *compute(trial *t, kernel which, order how, const ig_simple *simple) {
   ig_cpu cpu = {how == IN_PIECES ? between(t, 2, 9) : 1, 1 << between(t, 17, 21)};
   ig_work work;
-  ig_call call = {.operands = (void *[]){t}, .work = &work};
+  ig_call call = {.operands = (void *[]){t}, .work = &work, .simple = simple};
   divide(t, which, &cpu, &work);
   int has_bands = which == DEPTHWISE || (which <= CONV && !work.block[IG_ALGORITHM]);
   if (how == IN_BANDS && !(has_bands && work.units)) return NULL;
@@ -469,12 +469,42 @@ static float *compute(trial *t, kernel which, order how) {
     if (!call.resumes) memset(scratch, 0xff, work.scratch);
     run(t, which, how, &call, begin, end, scratch);
   }
-  for (int64_t i = 0; i < t->rows * t->columns; i++)
+  for (int64_t i = 0; !simple && i < t->rows * t->columns; i++)
     require(t, t->visits[i] == 1, "an element did not reach the epilogue exactly once");
   return t->result;
 }
 
 static int same(double a, double b) { return isnan(a) ? isnan(b) : !memcmp(&a, &b, sizeof a); }
+
+static float *random_floats(trial *t, int64_t count) {
+  float *numbers = allocate(t, count * sizeof(float), 0);
+  for (int64_t i = 0; i < count; i++) numbers[i] = random_float(t);
+  return numbers;
+}
+
+/* A simple epilogue must give the bits of its formula, and leave the gaps between rows alone. */
+static void check_simple(trial *t, kernel which, const float *sums) {
+  int64_t stride = t->columns + between(t, 0, 1) * 5;
+  int64_t count = t->rows && t->columns ? (t->rows - 1) * stride + t->columns : 0;
+  const float *before = random_floats(t, count);
+  ig_simple simple = {.result = memcpy(allocate(t, count * 4, 0), before, count * 4),
+                      .bias = one_in(t, 3) ? NULL : random_floats(t, t->columns),
+                      .stride = stride,
+                      .low = one_in(t, 2) ? -INFINITY : -0.25f,
+                      .high = one_in(t, 2) ? INFINITY : 0.5f};
+  if (one_in(t, 3)) simple.residual = one_in(t, 2) ? before : simple.result;
+  if (one_in(t, 2) || !compute(t, which, IN_BANDS, &simple)) compute(t, which, IN_PIECES, &simple);
+  for (int64_t at = 0; at < count; at++) {
+    float expected = before[at];
+    if (at % stride < t->columns) {
+      expected = sums[at / stride * t->columns + at % stride];
+      if (simple.bias) expected += simple.bias[at % stride];
+      if (simple.residual) expected += before[at];
+      expected = expected < simple.low ? simple.low : expected > simple.high ? simple.high : expected;
+    }
+    require(t, same(simple.result[at], expected), "a simple epilogue gives another result");
+  }
+}
 
 /* Returns whether the kernel took the way that the case was made for. */
 static int check(kernel which, int seed) {
@@ -485,8 +515,10 @@ static int check(kernel which, int seed) {
   makers[which](&t);
   t.group_width = which == CONV ? t.conv.output_channels
                                 : which == ATTENTION ? t.attention.value_depth : t.columns;
-  const float *serial = compute(&t, which, AT_ONCE), *parallel = compute(&t, which, IN_PIECES);
-  const float *banded = compute(&t, which, IN_BANDS);
+  const float *serial = compute(&t, which, AT_ONCE, NULL);
+  const float *parallel = compute(&t, which, IN_PIECES, NULL);
+  const float *banded = compute(&t, which, IN_BANDS, NULL);
+  if (which <= DEPTHWISE) check_simple(&t, which, serial);
   /* The rounding of a score is an error in an exponent. */
   double tolerance = which == ATTENTION ? 1e-5 : 2e-6;
   for (int64_t i = 0; i < t.rows * t.columns; i++) {

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.fuzzing import graphs
+from tests.fuzzing import graphs, networks
 from tests.helpers.sweeps import sampled
 
 
@@ -55,3 +55,8 @@ def test_a_planted_error_is_caught(monkeypatch):
     with pytest.raises(AssertionError, match="Mismatched elements"):
         for seed in range(20):
             graphs.check(seed)
+
+
+@pytest.mark.parametrize("seed", sampled(range(40), 8))
+def test_networks_of_large_layers(seed):
+    networks.check(seed)

@@ -94,7 +94,7 @@ def _static_bytes(artifact: Artifact) -> int:
 
     The numbers bound what `ig_binding_init` allocates for a kernel, a size, a port and an axis.
     """
-    kernels, sizes = 120 * len(artifact.kernels), 8 * len(artifact.slots)
+    kernels, sizes = 128 * len(artifact.kernels), 8 * len(artifact.slots)
     ports = (port for entry in artifact.entries for port in entry.inputs + entry.outputs)
     tables = (320 + kernels + 2 * sizes) * len(artifact.entries)
     tables += sum(20 + 16 * len(port.shape) for port in ports)

@@ -58,7 +58,8 @@ def _simple(kernel: Kernel, simple: SimpleEpilogue) -> Iterator[str]:
     yield "const ig_simple simple = {"
     for name, (memory, start) in simple.places.items():
         pointer = f"call->operands[{memories.index(memory)}]"
-        yield f"  .{name} = {pointer if start == 0 else f'(float *){pointer} + {size_text(start)}'},"
+        moved = f"(float *){pointer} + {size_text(start)}"
+        yield f"  .{name} = {pointer if start == 0 else moved},"
     low, high = map(initializer_text, (simple.low, simple.high))
     yield f"  .stride = {size_text(simple.stride)}, .low = {low}, .high = {high},"
     yield "};"

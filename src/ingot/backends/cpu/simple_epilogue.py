@@ -7,6 +7,7 @@ from typing import TypeAlias
 from ingot.backends.loops.build_loops import TILE
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
+from ingot.ir.functions import FUNCTIONS
 from ingot.ir.loops import Apply, Block, For, Literal, Load, Memory, Statement, Store, Temp
 from ingot.ir.primitives import Pointwise
 from ingot.ir.sizes import Size, Symbol
@@ -65,6 +66,8 @@ class _Matcher:
         if addend := self._addend(value, 0):
             found, value = replace(found, bias=addend[0]), addend[1]
         sums = self.sources.get(value)
+        if isinstance(sums, Apply) and sums.op == Pointwise(FUNCTIONS["copy"]):
+            sums = self.sources[sums.operands[0]]
         return found if isinstance(sums, Load) and sums.memory == TILE else None
 
     def _splits(self, value: Temp, function: str) -> list[tuple[Temp, Statement]]:

@@ -8,7 +8,8 @@
 #define MAX_TAPS 64
 
 /* What a tap outside the input reads. */
-static const float zeros[IG_MAX_KC];
+#define ZEROS 256
+static const float zeros[ZEROS];
 
 /* For each output pixel of a tile: its first tap's coordinates and offset in the input. */
 typedef struct {
@@ -84,10 +85,10 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
   const pixels *found = &left->found;
   int64_t channels = left->shape->input_channels;
   int joins = found->is_interior && axes[2].dilation == 1 && axes[2].input_stride == channels;
-  int64_t tap[3] = {0}, rest = left->from, channel = 0;
-  if (rest > 0) {
-    channel = ig_split_digit(&rest, channels);
-    EACH_AXIS tap[2 - a] = ig_split_digit(&rest, axes[2 - a].taps);
+  int64_t tap[3] = {0}, start = left->from, channel = 0;
+  if (start > 0) {
+    channel = ig_split_digit(&start, channels);
+    EACH_AXIS tap[2 - a] = ig_split_digit(&start, axes[2 - a].taps);
   }
 
   ig_span *span = left->spans;
@@ -119,10 +120,13 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
     }
     for (int r = 0; skipped && r + skipped < IG_MR; r++) span->rows[r] = span->rows[r + skipped];
     span->right = at * tile->row_bytes;
-    at += span->length = ig_smaller(taps * channels - channel, depth - at);
+    int64_t rest = ig_smaller(taps * channels - channel, depth - at);
+    int64_t length = found->is_interior ? rest : ig_smaller(rest, ZEROS);
+    at += span->length = length;
     span += used;
     room -= taps;
-    channel = 0;
+    channel = length < rest ? channel + length : 0;
+    if (channel) continue;
     if ((tap[2] += taps) < axes[2].taps) continue;
     tap[2] = 0;
     if (++tap[1] < axes[1].taps) continue;

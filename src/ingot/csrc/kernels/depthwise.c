@@ -8,9 +8,7 @@
 #define TILE_CHANNELS 128
 #define UNIT_PIXELS (16 * PIXELS)
 #define MAX_LINES 32
-#ifndef MAX_VECTORS
 #define MAX_VECTORS (IG_REGISTERS / 16)
-#endif
 #define MAX_TAPS 7
 #define MAX_STEP 2
 #define MAX_WINDOW ((PIXELS - 1) * MAX_STEP + MAX_TAPS)
@@ -149,7 +147,8 @@ typedef struct {
 
 static method choose_method(const ig_depthwise_shape *shape) {
   const ig_conv_axis *last = &shape->axes[2];
-  int step = last->step == last->dilation ? 1 : last->step == 2 * last->dilation ? 2 : 0;
+  int is_double = IG_DOUBLE_STEPS && last->step == 2 * last->dilation;
+  int step = last->step == last->dilation ? 1 : is_double ? 2 : 0;
   int64_t taps = last->taps;
   if (shape->channels < IG_LANES) return (method){slide_few, 1, 1};
   if (IG_NARROW_GROUPS && shape->group > 1) {

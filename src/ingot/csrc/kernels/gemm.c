@@ -25,6 +25,7 @@ enum {
 #define STACK_SIZE 6144
 /* A plain B of this many elements is small. This decides KC, so it cannot follow the cache. */
 #define SMALL_MATRIX 65536
+#define MAX_KC 1024
 #define MAX_MC 264
 #define MIN_MC 48
 #define MAX_NC 256
@@ -81,7 +82,7 @@ static int choose_prefetch(const ig_gemm *gemm, int packing) {
 /* Chooses the blocks for a B that is not prepacked, with the limit of MC in place of MC. */
 static void block_plain(const ig_gemm *gemm, int threads, int64_t *blocking) {
   int64_t rows = gemm->rows, depth = gemm->depth, columns = gemm->columns;
-  int64_t gemm_count = gemm->batch[0] * gemm->batch[1] * gemm->groups, depth_limit = IG_MAX_KC;
+  int64_t gemm_count = gemm->batch[0] * gemm->batch[1] * gemm->groups, depth_limit = MAX_KC;
   blocking[PACKING] = choose_packing(gemm);
   blocking[PREFETCH] = choose_prefetch(gemm, blocking[PACKING]);
   blocking[NC] = blocking[STRIP] = IG_STRIP;
@@ -104,7 +105,7 @@ static void block_plain(const ig_gemm *gemm, int threads, int64_t *blocking) {
 /* The same for a prepacked B. L2 holds this block of B and the next, and MC by KC of A. */
 static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_rows,
                             int64_t *blocking) {
-  int64_t kc = blocking[KC] = ig_block_size(gemm->depth, IG_MAX_KC, IG_PANEL);
+  int64_t kc = blocking[KC] = ig_block_size(gemm->depth, MAX_KC, IG_PANEL);
   int64_t columns = ig_round_up(gemm->columns, IG_PANEL);
   int64_t narrowest = gemm->rows < IG_MR ? IG_STRIP : ig_larger(IG_NR, 2 * IG_PANEL);
   /* Narrow tiles would read A too often, unless many lie side by side. Wide ones keep B in L1. */
@@ -126,11 +127,11 @@ static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_
 /* Shrinks MC from `limit`, while that is cheap, until the threads get equal shares. */
 static int64_t balanced_mc(int64_t rows, int64_t limit, int64_t units_per_block, int threads) {
   for (;;) {
-    int64_t block = ig_block_size(rows, limit, IG_MR);
+    int64_t block = ig_block_size(rows, limit, 1);
     int64_t units = ig_ceil_div(rows, block) * units_per_block;
     int64_t finest = units < threads ? IG_MR : 2 * FEW_ROWS;
     if (units % threads == 0 || units >= 12 * threads || block <= finest) return block;
-    limit = block - IG_MR;
+    limit = block - 1;
   }
 }
 
@@ -168,7 +169,7 @@ __attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu
   buffers sizes = size_buffers(gemm, blocking);
   if (!sizes.sums_on_stack) work->scratch += sizes.sums * sizeof(float);
   if (!sizes.packed_on_stack) work->scratch += sizes.packed * sizeof(float);
-  int64_t most = ig_smaller(rows, MAX_MC + IG_MR) * (depth > IG_MAX_KC ? MAX_NC : IG_STRIP);
+  int64_t most = ig_smaller(rows, MAX_MC + IG_MR) * (depth > MAX_KC ? MAX_NC : IG_STRIP);
   if (ig_is_plain(gemm->right)) most += ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
   if (most > STACK_SIZE) work->most_scratch = most * sizeof(float);
   work->units = gemm_count * column_blocks * ig_ceil_div(rows, blocking[MC]);

@@ -3,9 +3,6 @@
 
 #include "microkernel.h"
 
-/* The largest KC, the length of a block of K. */
-#define IG_MAX_KC 1024
-
 /* The hook for an implicit GEMM. Points the tile's spans at A, from `row` on and for K in [from,
    to), and runs the microkernel. The tile's `right` already points at row `from` of B. */
 typedef void ig_gather(void *state, const float *left, int64_t row, int64_t from, int64_t to,

@@ -220,6 +220,7 @@ class Depthwise(HotOp):
         options={
             Option.NARROW_GROUPS: (),
             Option.LONG_TAPS: (),
+            Option.DOUBLE_STEPS: (),
             Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
         },
     )
@@ -251,10 +252,11 @@ class Depthwise(HotOp):
         return self.result_type(*operands).numel * operands[1].shape[0]
 
     def options(self, *operands: TensorType) -> Set[Option]:
-        taps = self.windows[-1].taps
+        last = self.windows[-1]
         needs = {
             Option.NARROW_GROUPS: self.group > 1,
-            Option.LONG_TAPS: taps % 5 == 0 or taps % 7 == 0,
+            Option.LONG_TAPS: last.taps % 5 == 0 or last.taps % 7 == 0,
+            Option.DOUBLE_STEPS: last.step == 2 * last.dilation,
             Option.SIMPLE_EPILOGUES: True,
         }
         return {option for option, is_needed in needs.items() if is_needed}

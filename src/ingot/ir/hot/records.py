@@ -101,6 +101,8 @@ class Option(Enum):
     """A bias, a residual and a clamp that are applied in registers."""
     LONG_TAPS = "IG_LONG_TAPS"
     """Depthwise filters that are 5 or 7 taps wide."""
+    DOUBLE_STEPS = "IG_DOUBLE_STEPS"
+    """Depthwise filters that move by two taps."""
     NARROW_GROUPS = "IG_NARROW_GROUPS"
     WINOGRAD = "IG_WINOGRAD"
     INT8_WEIGHTS = "IG_INT8_WEIGHTS"
