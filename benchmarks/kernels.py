@@ -21,7 +21,16 @@ def main(arguments: list[str]) -> int:
         for name, text in sources.items():
             Path(folder, name).write_bytes(text)
         units = [str(Path(__file__).with_suffix(".c")), *(f"{file}.c" for file in sorted(files))]
-        command = [compiler, "-march=native", *flags, *COMPILE_FLAGS, "-I.", *units, "-o", "kernels"]
+        command = [
+            compiler,
+            "-march=native",
+            *flags,
+            *COMPILE_FLAGS,
+            "-I.",
+            *units,
+            "-o",
+            "kernels",
+        ]
         subprocess.run(command, cwd=folder, check=True)
         return subprocess.run([Path(folder, "kernels"), *arguments], check=False).returncode
 

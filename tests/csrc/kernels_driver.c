@@ -221,7 +221,8 @@ static void expect_conv(trial *t, const ig_conv_shape *s, int64_t pixels) {
       pixel /= axis->output, tap /= axis->taps;
     }
     for (int64_t c = 0; inside && c < s->groups * channels; c++) {
-      double x = load(t->operands[0], pixel * s->batch_stride + offset + c * t->channel_stride, IG_FLOAT32);
+      double x = load(t->operands[0], pixel * s->batch_stride + offset + c * t->channel_stride,
+                      IG_FLOAT32);
       int64_t group = c / channels, row = i % taps * channels + c % channels;
       for (int64_t n = 0; n < s->output_channels; n++) {
         int64_t at = group * s->filter.batch_stride[0] +
@@ -248,7 +249,8 @@ static void make_conv(trial *t) {
 /* Large enough, as a rule, for the kernel to take its own way. */
 static void make_winograd(trial *t) {
   ig_conv_shape *s = &t->conv;
-  int step = between(t, 1, 2), is_line = one_in(t, 3), deep = one_in(t, 2) || (is_line && step == 2);
+  int step = between(t, 1, 2), is_line = one_in(t, 3),
+      deep = one_in(t, 2) || (is_line && step == 2);
   *s = (ig_conv_shape){.batch = between(t, 1, 2), .groups = 1, .axes = {{1, 1, 0, 1, 1, 1, 0}}};
   s->input_channels = deep ? between(t, 100, 200) : between(t, 16 * step, 70);
   s->output_channels = between(t, deep ? 64 : 33, deep ? 140 : 70);
@@ -319,7 +321,8 @@ static void make_planar(trial *t) {
   double *expected = t->expected, *magnitude = t->magnitude;
   expect(t, lines * outputs, width);
   for (int64_t i = 0; i < lines * width * outputs; i++) {
-    int64_t pixel = i / outputs, at = (pixel / width * outputs + i % outputs) * width + pixel % width;
+    int64_t pixel = i / outputs,
+            at = (pixel / width * outputs + i % outputs) * width + pixel % width;
     t->expected[at] = expected[i], t->magnitude[at] = magnitude[i];
   }
   t->operands[1] = turned;
@@ -415,7 +418,8 @@ static void record(const ig_call *call, const float *tile, int64_t stride, int64
   require(t, row >= 0 && rows > 0 && row + rows <= t->rows, "a tile's rows are out of range");
   require(t, column >= 0 && columns > 0 && column + columns <= t->columns,
           "a tile's columns are out of range");
-  require(t, t->group_width % IG_PANEL || (column | columns) % IG_PANEL == 0, "a tile cuts a panel");
+  require(t, t->group_width % IG_PANEL || (column | columns) % IG_PANEL == 0,
+          "a tile cuts a panel");
   for (int64_t i = 0; i < rows * columns; i++) {
     int64_t at = (row + i / columns) * t->columns + column + i % columns;
     t->result[at] = tile[i / columns * stride + i % columns];
@@ -440,8 +444,10 @@ static void run(trial *t, kernel which, order how, const ig_call *call, int64_t 
   int bands = how == IN_BANDS;
 #define REST call->simple ? ig_simple_epilogue : record, call, begin, end, scratch
   if (which == MATMUL) (bands ? ig_matmul_band : ig_matmul)(&t->matmul, x[0], x[1], REST);
-  if (which == CONV || which == WINOGRAD) (bands ? ig_conv_band : ig_conv)(&t->conv, x[0], x[1], REST);
-  if (which == DEPTHWISE) (bands ? ig_depthwise_band : ig_depthwise)(&t->depthwise, x[0], x[1], REST);
+  if (which == CONV || which == WINOGRAD)
+    (bands ? ig_conv_band : ig_conv)(&t->conv, x[0], x[1], REST);
+  if (which == DEPTHWISE)
+    (bands ? ig_depthwise_band : ig_depthwise)(&t->depthwise, x[0], x[1], REST);
   if (which == PLANAR) ig_planar(&t->planar, x[0], x[1], REST);
   if (which == ATTENTION) ig_attention(&t->attention, x[0], x[1], x[2], x[3], REST);
 }
@@ -464,7 +470,8 @@ static float *compute(trial *t, kernel which, order how, const ig_simple *simple
   void *scratch = allocate(t, work.scratch, 0);
   int64_t count = how == IN_BANDS ? t->rows : work.units;
   for (int64_t begin = 0, end; begin < count; begin = end) {
-    end = how == AT_ONCE ? count : ig_smaller(count, begin + between(t, 1, how == IN_BANDS ? 90 : 3));
+    end =
+        how == AT_ONCE ? count : ig_smaller(count, begin + between(t, 1, how == IN_BANDS ? 90 : 3));
     call.resumes = begin > 0 && one_in(t, 2);
     if (!call.resumes) memset(scratch, 0xff, work.scratch);
     run(t, which, how, &call, begin, end, scratch);
@@ -500,7 +507,9 @@ static void check_simple(trial *t, kernel which, const float *sums) {
       expected = sums[at / stride * t->columns + at % stride];
       if (simple.bias) expected += simple.bias[at % stride];
       if (simple.residual) expected += before[at];
-      expected = expected < simple.low ? simple.low : expected > simple.high ? simple.high : expected;
+      expected = expected < simple.low    ? simple.low
+                 : expected > simple.high ? simple.high
+                                          : expected;
     }
     require(t, same(simple.result[at], expected), "a simple epilogue gives another result");
   }
@@ -535,7 +544,8 @@ static int check(kernel which, int seed) {
 }
 
 int main(int count, char **arguments) {
-  static const char *const names[] = {"matmul", "conv", "winograd", "depthwise", "planar", "attention"};
+  static const char *const names[] = {"matmul",    "conv",   "winograd",
+                                      "depthwise", "planar", "attention"};
   for (kernel which = MATMUL; count == 4 && which <= ATTENTION; which++) {
     if (strcmp(arguments[1], names[which]) != 0) continue;
     int trials = atoi(arguments[3]);

@@ -57,7 +57,8 @@ int ig_define(ig_run *run, int slot, const void *source, int64_t bound, int limi
 IG_COLD void ig_note_scratch(const ig_session *session, ig_binding *binding, const ig_step *step) {
   int64_t each = step->work.most_scratch ? step->work.most_scratch : step->work.scratch;
   if (each > IG_MAX_BYTES / IG_MAX_THREADS) return; /* The run reports it. */
-  size_t bytes = (step->work.most_scratch ? session->cpu.threads : step->threads) * ig_aligned(each);
+  size_t bytes =
+      (step->work.most_scratch ? session->cpu.threads : step->threads) * ig_aligned(each);
   if (bytes > binding->shared_scratch_bytes) binding->shared_scratch_bytes = bytes;
 }
 

@@ -48,8 +48,9 @@ typedef struct {
 
 typedef struct ig_run ig_run;
 
-/* A simple epilogue, as data: `result = min(max(sums + bias + residual, low), high)`, in that order.
-   A hot kernel may apply it to sums that are still in registers, in place of calling its epilogue. */
+/* A simple epilogue, as data: `result = min(max(sums + bias + residual, low), high)`, in that
+   order. A hot kernel may apply it to sums that are still in registers, in place of calling its
+   epilogue. */
 typedef struct {
   float *result;
   const float *bias, *residual; /* Either may be NULL. The bias has an element for each column. */

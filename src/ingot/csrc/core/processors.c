@@ -1,4 +1,4 @@
-/* The processors that a process may use, by its affinity and its cgroup's quota, and their cache. */
+/* The processors that a process may use, by its affinity and its cgroup's quota, and their L2. */
 #include "runtime.h"
 
 #if IG_IS_HOSTED && defined(__linux__)

@@ -126,7 +126,7 @@ static void scale_row(float *row, int64_t length, ig_vec factor) {
 }
 
 /* One step of the online softmax: replaces a tile's scores by their weights, and updates each
-   query's maximum and total. Where the maximum grows, the sums of earlier blocks are scaled down. */
+   query's maximum and total. Where the maximum grows, earlier blocks' sums are scaled down. */
 static void online_softmax(const unit *u, const tile *t) {
   float maxima[TILE_QUERIES];
   for (int64_t r = 0; r < t->queries; r++) {
@@ -166,8 +166,9 @@ static void online_softmax(const unit *u, const tile *t) {
 static void pack_panels(const float *from, int64_t rows, int64_t columns, int64_t row_stride,
                         int64_t column_stride, int64_t depth, float *to) {
   for (int64_t column = 0; column < columns; column += IG_PANEL) {
-    ig_block block = ig_float_block(from + column * column_stride, rows,
-                                    ig_smaller(IG_PANEL, columns - column), row_stride, column_stride);
+    ig_block block =
+        ig_float_block(from + column * column_stride, rows, ig_smaller(IG_PANEL, columns - column),
+                       row_stride, column_stride);
     ig_pack_block(&block, to + column * depth, IG_PANEL);
   }
 }
@@ -201,8 +202,8 @@ static void multiply_packed(const tile *t, const float *left, int64_t left_strid
 
 static void attend_packed(const unit *u, const tile *t) {
   const ig_attention_shape *shape = u->shape;
-  multiply_packed(t, u->query + t->query * shape->query.row, shape->query.row, shape->depth, u->keys,
-                  shape->depth,
+  multiply_packed(t, u->query + t->query * shape->query.row, shape->query.row, shape->depth,
+                  u->keys, shape->depth,
                   (ig_tile){.columns = t->keys, .sums = u->scores, .stride = u->key_block});
   online_softmax(u, t);
   multiply_packed(t, u->scores, u->key_block, t->keys, u->values, u->key_block,
@@ -280,7 +281,8 @@ static int64_t last_visible(const unit *u, int64_t query, int64_t end) {
    KV cache or a padded batch. */
 static int64_t keys_in_use(const unit *u, int64_t first, int64_t count) {
   const ig_attention_shape *shape = u->shape;
-  int64_t keys = shape->causal ? ig_smaller(shape->keys, u->first_query + first + count) : shape->keys;
+  int64_t keys =
+      shape->causal ? ig_smaller(shape->keys, u->first_query + first + count) : shape->keys;
   if (shape->mask_kind == IG_MASK_NONE) return keys;
   int64_t used = 0, last = shape->mask.row == 0 && !shape->causal ? first : first + count - 1;
   for (int64_t query = last; query >= first && keys - used >= MIN_SKIPPED; query--) {
@@ -305,7 +307,8 @@ static void attend(unit *u) {
     if (u->is_packed) pack_block(u, key);
     for (int64_t i = 0; i < tiles; i++) {
       if (key > 0 && key >= ends[i]) continue;
-      tile t = {.query = i * TILE_QUERIES, .key = key, .keys = ig_smaller(u->key_block, ends[i] - key)};
+      tile t = {
+          .query = i * TILE_QUERIES, .key = key, .keys = ig_smaller(u->key_block, ends[i] - key)};
       t.queries = ig_smaller(TILE_QUERIES, u->queries - t.query);
       t.running = u->running + (keeps_sums ? t.query * u->stride : 0);
       if (u->is_packed) attend_packed(u, &t);
@@ -351,8 +354,9 @@ __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, 
   work->units = heads * ig_ceil_div(shape->queries, query_block);
   work->cost = heads * (shape->queries + 3) * (keys + 8) * (depths + 16) / IG_LANES / 2;
   work->scratch = scratch_bytes(shape, ig_smaller(query_block, shape->queries), key_block);
-  work->most_scratch = scratch_bytes(shape, ig_smaller(MAX_QUERY_BLOCK, shape->queries),
-                                     ig_smaller(MAX_KEY_BLOCK, ig_round_up(shape->keys + 1, IG_PANEL)));
+  work->most_scratch =
+      scratch_bytes(shape, ig_smaller(MAX_QUERY_BLOCK, shape->queries),
+                    ig_smaller(MAX_KEY_BLOCK, ig_round_up(shape->keys + 1, IG_PANEL)));
   work->block[QUERY_BLOCK] = query_block;
   work->block[KEY_BLOCK] = key_block;
 }
@@ -373,7 +377,8 @@ void ig_attention(const ig_attention_shape *shape, const float *query, const flo
             .values = (float *)scratch + sizes.running + sizes.keys,
             .epilogue = epilogue,
             .call = call};
-  int64_t blocks = ig_ceil_div(shape->queries, query_block), group = shape->heads / shape->key_heads;
+  int64_t blocks = ig_ceil_div(shape->queries, query_block);
+  int64_t group = shape->heads / shape->key_heads;
   for (int64_t index = begin; index < end; index++) {
     int64_t batch = index, block = ig_split_digit(&batch, blocks);
     int64_t head = ig_split_digit(&batch, shape->heads);

@@ -120,7 +120,8 @@ static void fill_window(const job *j, int stage, ig_range lines) {
   float *window = j->state->windows[stage];
   int64_t line = line_floats(&j->stages[stage]), kept = ig_larger(held->to - lines.from, 0);
   if (kept)
-    __builtin_memmove(window, window + (lines.from - held->from) * line, kept * line * sizeof(float));
+    __builtin_memmove(window, window + (lines.from - held->from) * line,
+                      kept * line * sizeof(float));
   *held = lines;
   if (lines.from + kept < lines.to) compute(j, stage, (ig_range){lines.from + kept, lines.to});
 }

@@ -239,7 +239,8 @@ static void run_block(job *j, int64_t pixels) {
     for (int64_t channel = 0; channel < channels; channel += j->next.channels) {
       int64_t rest = channels - channel;
       int repeated = rest < IG_LANES && channel > 0 ? IG_LANES - rest : 0;
-      j->next.channels = rest < IG_LANES ? rest + repeated : ig_smaller(TILE_CHANNELS, rest & -IG_LANES);
+      j->next.channels =
+          rest < IG_LANES ? rest + repeated : ig_smaller(TILE_CHANNELS, rest & -IG_LANES);
       run_column(j, x, channel - repeated, repeated);
     }
   }

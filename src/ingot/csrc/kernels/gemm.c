@@ -89,7 +89,8 @@ static void block_plain(const ig_gemm *gemm, int threads, int64_t *blocking) {
   blocking[MC] = MAX_MC;
   if (blocking[PREFETCH] == PREFETCH_WIDE) {
     int64_t room = (STACK_SIZE - WIDE_KC * IG_STRIP) / rows & -IG_STRIP;
-    blocking[NC] = ig_block_size(columns, ig_smaller(room, ig_ceil_div(columns, threads)), IG_STRIP);
+    blocking[NC] =
+        ig_block_size(columns, ig_smaller(room, ig_ceil_div(columns, threads)), IG_STRIP);
     depth_limit = WIDE_KC;
   } else if (blocking[PACKING] != PACK_NONE) {
     /* Where scratch would be large compared with the operands, blocks must fit the stack. */
@@ -121,7 +122,9 @@ static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_
   }
   blocking[MC] = ig_within(ig_l2_floats(cpu, 5) / kc, MIN_MC, MAX_MC);
   int stays = gemm->groups * gemm->depth * columns <= ig_l2_floats(cpu, 4);
-  blocking[PREFETCH] = gemm->rows <= IG_MR ? PREFETCH_NONE : stays ? PREFETCH_ONCE : PREFETCH_PANELS;
+  blocking[PREFETCH] = gemm->rows <= IG_MR ? PREFETCH_NONE
+                       : stays             ? PREFETCH_ONCE
+                                           : PREFETCH_PANELS;
 }
 
 /* Shrinks MC from `limit`, while that is cheap, until the threads get equal shares. */
@@ -170,7 +173,8 @@ __attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu
   if (!sizes.sums_on_stack) work->scratch += sizes.sums * sizeof(float);
   if (!sizes.packed_on_stack) work->scratch += sizes.packed * sizeof(float);
   int64_t most = ig_smaller(rows, MAX_MC + IG_MR) * (depth > MAX_KC ? MAX_NC : IG_STRIP);
-  if (ig_is_plain(gemm->right)) most += ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
+  if (ig_is_plain(gemm->right))
+    most += ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
   if (most > STACK_SIZE) work->most_scratch = most * sizeof(float);
   work->units = gemm_count * column_blocks * ig_ceil_div(rows, blocking[MC]);
   work->cost = gemm_count * ig_ceil_div(columns, IG_LANES) * (rows + 3) * (depth + 4) / 2;
@@ -295,7 +299,7 @@ static void select_strip(const job *j, ig_block strip, ig_tile *tile) {
   tile->panel_bytes = strip.panel_bytes;
 }
 
-/* The macrokernel: passes the unit's rows over one block of B. After the last, the epilogue runs. */
+/* The macrokernel: passes the unit's rows over one block of B. The last has the epilogue. */
 static void macrokernel(const job *j, int64_t from, int64_t column) {
   const ig_gemm *gemm = j->gemm;
   const unit_start *at = &j->at;

@@ -165,7 +165,8 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
 #define TALL_SHAPES(X)
 #endif
 #define FLOAT32_SHAPES(X) \
-  TALL_SHAPES(X) X(FLOAT32, 1, 8) X(FLOAT32, 1, 6) X(FLOAT32, 1, 4) X(FLOAT32, 1, 2) X(FLOAT32, 1, 1)
+  TALL_SHAPES(X)          \
+  X(FLOAT32, 1, 8) X(FLOAT32, 1, 6) X(FLOAT32, 1, 4) X(FLOAT32, 1, 2) X(FLOAT32, 1, 1)
 #define NARROW_SHAPES(X, type) \
   WIDEST(X, type, 6) WIDEST(X, type, 4) X(type, 6, 1) X(type, 1, 4) X(type, 1, 1)
 
@@ -213,8 +214,8 @@ IG_INLINE uint32_t next_height(int64_t rows, uint32_t vectors) {
 static void finish_stored(const ig_call *call, const ig_tile *tile, int64_t row, int64_t rows,
                           int64_t column, int64_t end) {
   if (IG_SIMPLE_EPILOGUES && call)
-    ig_simple_epilogue(call, tile->sums + row * tile->stride + column, tile->stride, tile->row + row,
-                       rows, tile->column + column, end - column);
+    ig_simple_epilogue(call, tile->sums + row * tile->stride + column, tile->stride,
+                       tile->row + row, rows, tile->column + column, end - column);
 }
 
 /* Covers some rows and whole vectors of columns with the best instances. */
@@ -234,7 +235,8 @@ void ig_microkernel(ig_tile *tile) {
   ig_range rows = {0, tile->rows};
   int64_t end = ig_round_up(tile->columns, IG_LANES);
   int is_ragged = end > tile->columns;
-  int64_t whole = tile->rows > IG_MR || (tile->finishes && is_ragged) ? tile->columns & -IG_NR : end;
+  int64_t whole =
+      tile->rows > IG_MR || (tile->finishes && is_ragged) ? tile->columns & -IG_NR : end;
   uintptr_t ahead = tile->ahead;
   if (whole > 0) cover(tile, rows, 0, whole);
   if (whole == end) return;
@@ -243,5 +245,6 @@ void ig_microkernel(ig_tile *tile) {
   if (is_ragged) tile->finishes = NULL;
   if (IG_K_UNROLL == 1) tile->ahead = ahead;
   cover(tile, rows, whole, end);
-  if (is_ragged) finish_stored(tile->finishes = finishes, tile, 0, tile->rows, whole, tile->columns);
+  tile->finishes = finishes;
+  if (is_ragged) finish_stored(finishes, tile, 0, tile->rows, whole, tile->columns);
 }

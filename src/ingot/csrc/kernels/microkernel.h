@@ -91,7 +91,7 @@ IG_INLINE ig_block ig_float_block(const float *start, int64_t rows, int64_t colu
                     column_stride * size, column_stride * IG_PANEL_ROW_BYTES};
 }
 
-/* Packs a block as float32 rows that are `stride` apart, each padded with zeros to a whole vector. */
+/* Packs a block as float32 rows that are `stride` apart, padded with zeros to whole vectors. */
 #define ig_pack_block IG_LINK_NAME(pack_block)
 void ig_pack_block(const ig_block *block, float *to, int64_t stride);
 

@@ -1,8 +1,8 @@
 /* Convolution to few channels, with neighbouring pixels in the lanes.
 
-   The GEMM's operands trade places: the filter is A, and B has a row for each tap and input channel,
-   which is a stretch of an input line. A unit copies the lines that it needs into scratch, one row
-   for each channel and with their padding, so the microkernel meets no border. */
+   The GEMM's operands trade places: the filter is A, and B has a row for each tap and input
+   channel, which is a stretch of an input line. A unit copies the lines that it needs into scratch,
+   one row for each channel and with their padding, so the microkernel meets no border. */
 #include "microkernel.h"
 
 /* The slots of `ig_work.block`: the output lines of a unit, and its pixels in each. */
@@ -14,7 +14,7 @@ enum { LINES, PIXELS };
 #define MAX_LINES 32
 
 /* The copied input of a unit is [copies][lines][channels][pitch] floats. Normally one copy serves
-   all the taps across a line, each at its own offset. With a step, or wide gaps, each has a copy. */
+   all the taps across a line, each at its own offset. With a step or wide gaps, each has one. */
 typedef struct {
   int64_t copies, lines, length, pitch;
   int64_t line_size, copy_size, size;
@@ -57,7 +57,8 @@ __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const 
     int64_t most = ig_smaller(MAX_LINES, ig_ceil_div(down->output, shares));
     while (tallest < most && lay_out(shape, tallest + 1, pixels).size <= room) tallest++;
   }
-  int64_t lines = ig_ceil_div(down->output, ig_round_up(ig_ceil_div(down->output, tallest), cpu->threads));
+  int64_t lines =
+      ig_ceil_div(down->output, ig_round_up(ig_ceil_div(down->output, tallest), cpu->threads));
   work->block[LINES] = lines;
   work->block[PIXELS] = pixels;
   work->units = images * ig_ceil_div(down->output, lines) * pieces;
@@ -65,7 +66,8 @@ __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const 
   work->cost = images * down->output * ig_ceil_div(across->output, IG_LANES) *
                (shape->output_channels + 1) * (depth + 4) / 2;
   work->scratch = scratch_bytes(shape, lines, pixels);
-  work->most_scratch = ig_larger(work->scratch, scratch_bytes(shape, 1, IG_STRIP) + room * sizeof(float));
+  work->most_scratch =
+      ig_larger(work->scratch, scratch_bytes(shape, 1, IG_STRIP) + room * sizeof(float));
 }
 
 typedef struct {
@@ -95,7 +97,8 @@ static void copy_line(const unit *u, int64_t y, int64_t line) {
     clear(to, channels, pitch, 0, inside.from);
     clear(to, channels, pitch, inside.to, length);
     if (inside.from == inside.to) continue;
-    int64_t offset = y * down->input_stride + (x + inside.from * across->step) * across->input_stride;
+    int64_t offset =
+        y * down->input_stride + (x + inside.from * across->step) * across->input_stride;
     ig_block block = ig_float_block(u->input + offset, channels, inside.to - inside.from,
                                     shape->channel_stride, across->step * across->input_stride);
     ig_pack_block(&block, to + inside.from, pitch);
@@ -128,7 +131,8 @@ void ig_planar(const ig_planar_shape *shape, const float *input, const float *fi
                void *scratch) {
   const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
   int64_t lines = call->work->block[LINES], pixels = call->work->block[PIXELS];
-  int64_t outputs = shape->output_channels, depth = down->taps * across->taps * shape->input_channels;
+  int64_t outputs = shape->output_channels;
+  int64_t depth = down->taps * across->taps * shape->input_channels;
   unit u = {.shape = shape, .space = lay_out(shape, lines, pixels), .copied = scratch};
   ig_span *spans = (ig_span *)(u.copied + u.space.size);
   _Alignas(IG_CACHE_LINE) float sums[TILE_ROWS * TILE_PIXELS];

@@ -26,5 +26,6 @@ void ig_simple_epilogue(const ig_call *call, const float *tile, int64_t stride, 
   for (; done + IG_LANES <= columns; done += IG_LANES)
     finish_column(call->simple, tile + done, stride, at + done, rows, column + done, IG_LANES);
   if (done < columns)
-    finish_column(call->simple, tile + done, stride, at + done, rows, column + done, columns - done);
+    finish_column(call->simple, tile + done, stride, at + done, rows, column + done,
+                  columns - done);
 }

@@ -3,7 +3,7 @@
    transformed back.
 
    The filter is transformed on each call, in the cache. Stored, it would be up to four times as
-   large. A small one is kept for all of a thread's units, and a large one made a block at a time. */
+   large. A small one is kept for all of a thread's units, and a large one made in blocks. */
 #include "winograd.h"
 
 #include "gemm.h"
@@ -30,7 +30,8 @@ static const ig_winograd_scheme *scheme_of(const ig_conv_shape *shape) {
   int64_t fewest = IG_PANEL * across->step * (is_square ? 1 : 2);
   if (shape->input_channels < fewest || shape->output_channels < fewest) return NULL;
   const ig_matrix *filter = &shape->filter;
-  int has_panels = !ig_is_plain(filter) || (filter->column_stride == 1 && shape->output_channels % IG_PANEL == 0);
+  int has_panels = !ig_is_plain(filter) ||
+                   (filter->column_stride == 1 && shape->output_channels % IG_PANEL == 0);
   if (filter->dtype != IG_FLOAT32 || !has_panels) return NULL;
   return &ig_winograd_schemes[is_square][across->step - 1];
 }
@@ -60,7 +61,8 @@ static layout lay_out(const ig_conv_shape *shape, const ig_winograd_scheme *sche
   s.filter_point = s.depth * blocking[STRIP] + IG_PANEL;
   s.inputs = blocks * points_of(scheme) * s.input_point;
   s.sums = points_of(scheme) * s.sum_point;
-  int64_t all = blocks * ig_ceil_div(shape->output_channels, blocking[STRIP]) * filter_points_of(scheme);
+  int64_t all =
+      blocks * ig_ceil_div(shape->output_channels, blocking[STRIP]) * filter_points_of(scheme);
   s.filters = s.filter_point * (blocking[KEEPS_FILTER] ? all : 2 * IG_FILTER_POINTS);
   return s;
 }
@@ -75,7 +77,8 @@ static int64_t estimate(const ig_conv_shape *shape, const ig_winograd_scheme *sc
   const int64_t transform_cost = 6; /* For one point of a panel. */
   int64_t patches = count_patches(shape, scheme), points = patches * points_of(scheme);
   int64_t channels = shape->input_channels, panels = ig_ceil_div(shape->output_channels, IG_PANEL);
-  int64_t filters = ig_ceil_div(patches, MAX_PATCHES) * filter_points_of(scheme) * channels * panels;
+  int64_t filters =
+      ig_ceil_div(patches, MAX_PATCHES) * filter_points_of(scheme) * channels * panels;
   int64_t images = points * (ig_ceil_div(channels, IG_PANEL) + panels);
   return points * (channels + channels / 8) * panels + transform_cost * (filters + images);
 }
@@ -153,14 +156,16 @@ static corner next_patch(const job *j, corner at) {
 /* The channels of an input pixel, counted from a patch's first, or NULL if it is padding. */
 IG_INLINE const float *input_pixel(const job *j, corner at, int dy, int dx) {
   const ig_conv_axis *down = &j->shape->axes[1], *across = &j->shape->axes[2];
-  int64_t y = at.y * down->step + dy - down->padding, x = at.x * across->step + dx - across->padding;
+  int64_t y = at.y * down->step + dy - down->padding;
+  int64_t x = at.x * across->step + dx - across->padding;
   if (!ig_is_inside(down, y) || !ig_is_inside(across, x)) return NULL;
   return j->input +
          (at.image * j->shape->batch_stride + y * down->input_stride + x * across->input_stride);
 }
 
 IG_INLINE const float *filter_at(const job *j, int64_t row, int64_t column) {
-  return ig_moved(j->filter, row * j->filter_row + column / IG_PANEL * j->filter_panel + column % IG_PANEL);
+  return ig_moved(j->filter,
+                  row * j->filter_row + column / IG_PANEL * j->filter_panel + column % IG_PANEL);
 }
 
 /* The channels of block `from` that are transformed: at least a vector, so perhaps earlier ones. */
@@ -211,7 +216,8 @@ static void transform_filter(const job *j, filter_block block, int pair, float *
   for (int64_t column = 0; column < block.columns; column += IG_PANEL) {
     ig_filter_rows from = {filter_at(j, block.from, block.column + column),
                            j->shape->input_channels * j->filter_row, j->filter_row, block.depth};
-    j->scheme->filter[pair](from, (ig_grid_rows){to + column, j->space.filter_point, j->blocking[STRIP]});
+    j->scheme->filter[pair](from,
+                            (ig_grid_rows){to + column, j->space.filter_point, j->blocking[STRIP]});
   }
 }
 
@@ -244,12 +250,14 @@ IG_INLINE void prefetch_filter(const job *j, filter_block next, int point, ig_ti
   ig_aim_prefetch(tile, (uintptr_t)start, tile->row_bytes, j->count * panels);
 }
 
-static __attribute__((noinline)) void multiply_block(const job *j, filter_block block, filter_block next) {
+static __attribute__((noinline)) void multiply_block(const job *j, filter_block block,
+                                                     filter_block next) {
   const ig_winograd_scheme *scheme = j->scheme;
   const layout *space = &j->space;
   int keeps = j->blocking[KEEPS_FILTER];
   const float *filters = keeps ? kept_block(j, block) : j->filters;
-  const float *left = j->inputs + block.from / space->depth * points_of(scheme) * space->input_point +
+  const float *left = j->inputs +
+                      block.from / space->depth * points_of(scheme) * space->input_point +
                       (block.from - transformed_channels(j, block.from).from);
   ig_tile tile = {.rows = j->count,
                   .columns = block.columns,
@@ -296,7 +304,8 @@ static __attribute__((cold, noinline)) void convolve_patch(const job *j, corner 
       int count = ig_smaller(IG_LANES, j->columns - column);
       ig_vec sum = {0};
       for (int tap = 0; tap < 3 * axes[1].taps; tap++) {
-        const float *pixel = input_pixel(j, at, y * axes[1].step + tap / 3, x * axes[2].step + tap % 3);
+        const float *pixel =
+            input_pixel(j, at, y * axes[1].step + tap / 3, x * axes[2].step + tap % 3);
         for (int64_t channel = 0; pixel && channel < channels; channel++) {
           const float *row = filter_at(j, tap * channels + channel, j->column + column);
           sum = ig_add_scaled(sum, ig_load_first(row, count), pixel[channel]);

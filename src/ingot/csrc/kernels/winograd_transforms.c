@@ -88,7 +88,8 @@ IG_INLINE void input(const float *const *pixels, ig_grid_rows to, int step, int 
     for (int x = 0; x < across; x++) {
       EACH(y, down) {
         const float *pixel = pixels[x * down + y];
-        out[y] = in[y] = __builtin_expect(pixel != NULL, 1) ? ig_load(pixel + channel) : (ig_vec){0};
+        out[y] = in[y] =
+            __builtin_expect(pixel != NULL, 1) ? ig_load(pixel + channel) : (ig_vec){0};
       }
       if (square) transform_input(step, in, out);
       EACH(y, down) half[y][x] = out[y];
@@ -174,7 +175,8 @@ IG_INLINE int output(ig_grid_rows from, float *to, int64_t line, int step, int s
 DEFINE(1, 0) DEFINE(2, 0) DEFINE(1, 1) DEFINE(2, 1)
 DEFINE_FILTER(1, 1, 1) DEFINE_FILTER(1, 1, 2) DEFINE_FILTER(2, 1, 1) DEFINE_FILTER(2, 1, 2)
 
-#define LINE(step) {step, 1, 1, POINTS(step), input_##step##_0, {filter_##step##_0_0}, output_##step##_0}
+#define LINE(step) \
+  {step, 1, 1, POINTS(step), input_##step##_0, {filter_##step##_0_0}, output_##step##_0}
 #define SQUARE(step)                                                        \
   {step, IG_PATCH_SIDE, POINTS(step), POINTS(step), input_##step##_1,       \
    {filter_##step##_1_0, filter_##step##_1_1, filter_##step##_1_2}, output_##step##_1}
