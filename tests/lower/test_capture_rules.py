@@ -11,6 +11,7 @@ from ingot import IngotError, UnsupportedError
 from ingot.ir.builder import Builder
 from ingot.ir.hot import Attention
 from ingot.ir.interpret import interpret
+from ingot.ir.text import op_name
 from ingot.lower import complex_rules, tracing
 from ingot.lower.importer import Importer
 from ingot.lower.ops import LOWERINGS
@@ -167,11 +168,12 @@ def test_two_rules_for_one_operator_are_an_error():
 
 
 def test_enabling_decomposes_an_operator_and_disabling_keeps_it_whole():
-    def size(policy):
+    def has_sigmoid(policy):
         program = assert_matches_eager(functional.silu, (r(3),), policy=policy)
-        return len(program.entries[0].graph.nodes)
+        return "sigmoid" in {op_name(node.op) for node in program.entries[0].graph.nodes}
 
-    assert size(Policy(enabled=frozenset({aten.silu.default}))) >= size(Policy())
+    assert has_sigmoid(Policy(enabled=frozenset({aten.silu.default})))
+    assert not has_sigmoid(Policy())
     with pytest.raises(UnsupportedError, match="frac"):
         import_source(torch.frac, r(3), policy=Policy(disabled=frozenset({aten.frac.default})))
 

@@ -7,13 +7,13 @@
 
 enum { ROWS, COUNT };
 
-static void by_rows(const int64_t *sizes, int threads, ig_work *work) {
-  (void)threads;
+static void by_rows(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
   *work = (ig_work){.units = sizes[ROWS], .cost = sizes[ROWS] * 50, .scratch = 4 * sizeof(float)};
 }
 
-static void by_count(const int64_t *sizes, int threads, ig_work *work) {
-  (void)threads;
+static void by_count(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
+  (void)cpu;
   *work = (ig_work){.units = sizes[COUNT], .cost = sizes[COUNT] * 50};
 }
 

@@ -1,28 +1,29 @@
-"""Makes an epilogue prefetch its operands and results for the next tile, the one below its own."""
+"""Has loops prefetch what comes next, where the hardware's prefetcher would ask too late."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ingot.backends.cpu.cost import iteration_cost
 from ingot.backends.cpu.lanes import Lanes
 from ingot.backends.loops.build_loops import ROWS, TILE
 from ingot.ir import loops, sizes
 from ingot.ir.loops import Block, For, Load, Prefetch, Statement, Store
+from ingot.ir.sizes import Size, Symbol
 
 _CACHED_ELEMENTS = 1 << 15
 """A result this small is still in L2 from its last use."""
 
 
 def prefetch_next_tile(block: Block) -> Block:
+    """Has an epilogue prefetch its operands and results for the tile below its own."""
     *before, rows = block
     assert isinstance(rows, For)
 
     def fetching(columns: For) -> Iterator[Statement]:
-        lanes = Lanes.of(columns)
+        steps = dict(_streams(columns, rows.counter))
         for statement in columns.body:
-            if isinstance(statement, Load | Store) and statement.memory != TILE:
-                line = sizes.linear_in(statement.address, rows.counter)
-                if line and line[0] != 0 and lanes.stride(statement) == 1:
-                    yield Prefetch(statement.memory, statement.address + line[0] * ROWS)
+            if isinstance(statement, Load | Store) and statement in steps:
+                yield Prefetch(statement.memory, statement.address + steps[statement] * ROWS)
             yield statement
 
     def changed(columns: For) -> list[For]:
@@ -32,3 +33,42 @@ def prefetch_next_tile(block: Block) -> Block:
         ]
 
     return (*before, replace(rows, body=loops.map_loops(rows.body, changed)))
+
+
+def prefetch_next_row(block: Block) -> Block:
+    """Where a row is read and then worked on, as by a norm, overlaps the two with the next row."""
+
+    def changed(rows: For) -> list[For]:
+        passes = [x for x in rows.body if isinstance(x, For) and x.vector]
+        if len(passes) < 2:
+            return [rows]
+        busiest = max(passes, key=lambda loop: sizes.typical(iteration_cost(loop)))
+        if sizes.typical(rows.extent * busiest.extent) <= _CACHED_ELEMENTS:
+            return [rows]
+        ahead = dict.fromkeys(
+            Prefetch(load.memory, sizes.substitute(load.address + step, {x.counter: busiest.counter}))
+            for x in passes
+            if x is not busiest and x.extent == busiest.extent
+            for load, step in _streams(x, rows.counter)
+            if isinstance(load, Load) and _is_known(load, x, rows)
+        )
+        fetching = replace(busiest, body=(*ahead, *busiest.body))
+        return [replace(rows, body=tuple(fetching if x is busiest else x for x in rows.body))]
+
+    return loops.map_loops(block, changed)
+
+
+def _is_known(load: Load, columns: For, rows: For) -> bool:
+    """Whether its address depends on nothing that a row computes."""
+    computed = {loops.result_of(x) for x in loops.walk(rows.body)} - {columns.counter}
+    return computed.isdisjoint(sizes.symbols(load.address))
+
+
+def _streams(columns: For, row: Symbol) -> Iterator[tuple[Load | Store, Size]]:
+    """A vector loop's dense accesses to operands that move with the row, and by how much."""
+    lanes = Lanes.of(columns)
+    for x in columns.body:
+        if isinstance(x, Load | Store) and x.memory != TILE and not x.memory.scratch:
+            line = sizes.linear_in(x.address, row)
+            if line and line[0] != 0 and lanes.stride(x) == 1:
+                yield x, line[0]

@@ -187,16 +187,24 @@ class _Printer:
         return before, list(self._each_lane(update)), []
 
     def _vector_fold(self, fold: Fold, inner: "_Printer") -> tuple[list[str], list[str], list[str]]:
-        """A fold over a vector loop. Masked lanes keep their partial results."""
+        """A fold over a vector loop. Masked lanes keep their partial results.
+
+        Two accumulators take turns, so that an iteration need not wait for the one before.
+        """
         total, dtype = fold.result, fold.result.dtype
         start = elements.splat(literal(fold.combiner.identity(dtype), dtype), dtype)
         parts, op = f"{total}_lanes", Pointwise(fold.combiner.function)
         combined = elements.vector_expression(op, [parts, inner._whole(fold.value)], dtype)
         select = "ig_select_integers" if dtype is DType.bool else "ig_select"
+        kind, other, new = elements.vector_type(dtype), f"{total}_other", f"{total}_new"
+        both = elements.vector_expression(op, [parts, other], dtype)
         return (
-            [f"{elements.vector_type(dtype)} {parts} = {start};"],
-            [f"{parts} = {select}(ig_first_lanes(count), {combined}, {parts});"],
-            [self._assign(total, f"{fold.combiner.across_lanes}({parts})")],
+            [f"{kind} {parts} = {start}, {other} = {parts};"],
+            [
+                f"{kind} {new} = {select}(ig_first_lanes(count), {combined}, {parts});",
+                f"{parts} = {other}, {other} = {new};",
+            ],
+            [self._assign(total, f"{fold.combiner.across_lanes}({both})")],
         )
 
     def _each_lane(self, lines: Callable[["_Printer"], Iterator[str]]) -> Iterator[str]:

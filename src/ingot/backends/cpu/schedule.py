@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ingot.backends.cpu.cost import cost
 from ingot.backends.cpu.distribute import distribute
-from ingot.backends.cpu.prefetch import prefetch_next_tile
+from ingot.backends.cpu.prefetch import prefetch_next_row, prefetch_next_tile
 from ingot.backends.cpu.simple_epilogue import SimpleEpilogue, as_simple
 from ingot.backends.cpu.stage_strided import stage_strided
 from ingot.backends.cpu.vectorize import vectorize
@@ -50,7 +50,7 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
     # Two updates of a scatter may hit one element, so a scatter stays serial.
     if isinstance(kernel.body.results[0].op, Scatter):
         return Scheduled(block_sums(block), sizes.minimum(1, elements), cost(block))
-    block = stage_strided(vectorize(block))
+    block = prefetch_next_row(stage_strided(vectorize(block)))
     divided, units = distribute(block)
     if not sizes.at_most(1, elements):
         units = sizes.minimum(units, elements)

@@ -11,7 +11,7 @@ enum { QUERY_BLOCK, KEY_BLOCK };
 
 #define TILE_QUERIES (2 * IG_MR)
 #define MIN_QUERY_BLOCK (4 * TILE_QUERIES)
-#define MAX_QUERY_BLOCK (20 * TILE_QUERIES)
+#define MAX_QUERY_BLOCK (64 * TILE_QUERIES)
 #define MAX_KEY_BLOCK 256
 #define FEW_QUERIES 4
 /* A shorter run of masked keys is not worth skipping. */
@@ -345,7 +345,10 @@ __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, 
   if (heads == 0 || shape->queries == 0 || shape->value_depth == 0) return;
 
   int64_t key_block = ig_block_size(shape->keys, MAX_KEY_BLOCK, IG_PANEL);
-  int64_t blocks = ig_ceil_div(shape->queries, MAX_QUERY_BLOCK);
+  /* Each unit packs the keys again, so it takes as many queries as have room in L2. */
+  int64_t fitting = ig_l2_floats(cpu, 3) / (depths + SOFTMAX_FLOATS) / TILE_QUERIES * TILE_QUERIES;
+  int64_t most = ig_within(fitting, MIN_QUERY_BLOCK, MAX_QUERY_BLOCK);
+  int64_t blocks = ig_ceil_div(shape->queries, most);
   while (heads * blocks % cpu->threads && heads * blocks < 8 * cpu->threads &&
          shape->queries / (blocks + 1) >= MIN_QUERY_BLOCK)
     blocks++;
@@ -355,7 +358,7 @@ __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, 
   work->cost = heads * (shape->queries + 3) * (keys + 8) * (depths + 16) / IG_LANES / 2;
   work->scratch = scratch_bytes(shape, ig_smaller(query_block, shape->queries), key_block);
   work->most_scratch =
-      scratch_bytes(shape, ig_smaller(MAX_QUERY_BLOCK, shape->queries),
+      scratch_bytes(shape, ig_smaller(most, shape->queries),
                     ig_smaller(MAX_KEY_BLOCK, ig_round_up(shape->keys + 1, IG_PANEL)));
   work->block[QUERY_BLOCK] = query_block;
   work->block[KEY_BLOCK] = key_block;

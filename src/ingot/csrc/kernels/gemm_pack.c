@@ -59,7 +59,22 @@ static void transpose_columns(const ig_block *block, const char *from, int colum
   }
 }
 
+/* Copies a row of adjacent float32. */
+IG_INLINE void copy_row(const float *from, int64_t columns, float *to) {
+  int64_t at = 0;
+  for (; at + IG_LANES <= columns; at += IG_LANES)
+    ig_store(to + at, ig_in_register(ig_load(from + at)));
+  if (at < columns) ig_store(to + at, ig_load_first(from + at, columns - at));
+}
+
 void ig_pack_block(const ig_block *block, float *to, int64_t stride) {
+  int is_dense = block->column_bytes == sizeof(float) && block->panel_bytes == IG_PANEL_ROW_BYTES;
+  if (is_dense && block->dtype == IG_FLOAT32 && block->columns > IG_PANEL) {
+    for (int64_t row = 0; row < block->rows; row++)
+      copy_row((const float *)(block->start + row * block->row_bytes), block->columns,
+               to + row * stride);
+    return;
+  }
   int64_t size = ig_element_bytes(block->dtype);
   int transposed = block->row_bytes == size && block->column_bytes != size;
   /* Working in bands of a few rows keeps in L1 the cache lines that neighbouring vectors share. */

@@ -76,6 +76,9 @@ typedef struct {
   float *copied;
   const float *input, *filter; /* Of the unit's image and group. */
   int64_t x, pixels;           /* Its first output pixel in a line, and how many it has. */
+  int in_place;
+  ig_epilogue *epilogue;
+  const ig_call *call;
 } unit;
 
 static void clear(float *row, int64_t rows, int64_t pitch, int64_t from, int64_t to) {
@@ -105,13 +108,24 @@ static void copy_line(const unit *u, int64_t y, int64_t line) {
   }
 }
 
+/* Whether the unit's input is as good as a copy: dense rows, few enough to share a cache set, and
+   no padding under its pixels. A last vector that is not full starts earlier instead. */
+static int reads_in_place(const unit *u, int64_t y) {
+  const ig_conv_axis *down = &u->shape->axes[1], *across = &u->shape->axes[2];
+  int64_t last_tile = (u->pixels - 1) / TILE_PIXELS * TILE_PIXELS;
+  int64_t first = u->x - across->padding + ig_smaller(last_tile - (-u->pixels & (IG_LANES - 1)), 0);
+  int64_t end = u->x - across->padding + u->pixels + (across->taps - 1) * across->dilation;
+  return across->step == 1 && across->input_stride == 1 && first >= 0 && end <= across->input &&
+         down->taps == 1 && ig_is_inside(down, y) && u->shape->input_channels <= IG_PANEL;
+}
+
 /* Points the tile at the filter of the outputs from `output` on. Each tap across is a span. */
 static void aim_spans(const unit *u, int64_t output, ig_span *spans, ig_tile *tile) {
   const ig_conv_axis *across = &u->shape->axes[2];
   int64_t count = across->taps, length = u->shape->axes[1].taps * u->shape->input_channels;
-  int64_t tap_stride = u->space.copies > 1 ? u->space.copy_size : across->dilation;
+  int64_t tap_stride = u->space.copies > 1 && !u->in_place ? u->space.copy_size : across->dilation;
   tile->left_stride = count * length;
-  tile->row_bytes = u->space.pitch * sizeof(float);
+  tile->row_bytes = (u->in_place ? u->shape->channel_stride : u->space.pitch) * sizeof(float);
   if (length == 1) { /* The taps themselves are evenly spaced rows of B. */
     length = count, count = 1;
     tile->row_bytes = tap_stride * sizeof(float);
@@ -126,6 +140,31 @@ static void aim_spans(const unit *u, int64_t output, ig_span *spans, ig_tile *ti
   tile->spans_end = spans + count;
 }
 
+/* Where the unit's stretch of input line `y` starts. */
+static const float *input_line(const unit *u, int64_t y) {
+  const ig_conv_axis *axes = u->shape->axes;
+  int64_t x = u->x * axes[2].step - axes[2].padding;
+  return ig_moved(u->input, y * axes[1].input_stride + x * axes[2].input_stride);
+}
+
+/* Computes some outputs of a line from `right`, and prefetches from the line that is copied next. */
+static void run_line(const unit *u, ig_tile *tile, const float *right, const float *next,
+                     int64_t row) {
+  const ig_conv_axis *axes = u->shape->axes;
+  for (int64_t x = 0; x < u->pixels; x += TILE_PIXELS) {
+    int64_t pixels = ig_smaller(TILE_PIXELS, u->pixels - x);
+    int64_t repeated = u->in_place ? -pixels & (IG_LANES - 1) : 0;
+    tile->columns = pixels + repeated;
+    tile->right = (const char *)ig_moved(right, x - repeated);
+    tile->period = 0;
+    if (next)
+      ig_aim_prefetch(tile, (uintptr_t)ig_moved(next, x), u->shape->channel_stride * sizeof(float),
+                      tile->rows * axes[1].taps * axes[2].taps);
+    ig_microkernel(tile);
+    u->epilogue(u->call, tile->sums + repeated, TILE_PIXELS, row, tile->rows, u->x + x, pixels);
+  }
+}
+
 void ig_planar(const ig_planar_shape *shape, const float *input, const float *filter,
                ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                void *scratch) {
@@ -133,7 +172,12 @@ void ig_planar(const ig_planar_shape *shape, const float *input, const float *fi
   int64_t lines = call->work->block[LINES], pixels = call->work->block[PIXELS];
   int64_t outputs = shape->output_channels;
   int64_t depth = down->taps * across->taps * shape->input_channels;
-  unit u = {.shape = shape, .space = lay_out(shape, lines, pixels), .copied = scratch};
+  int prefetches = down->output > 1 && across->step * across->input_stride == 1;
+  unit u = {.shape = shape,
+            .space = lay_out(shape, lines, pixels),
+            .copied = scratch,
+            .epilogue = epilogue,
+            .call = call};
   ig_span *spans = (ig_span *)(u.copied + u.space.size);
   _Alignas(IG_CACHE_LINE) float sums[TILE_ROWS * TILE_PIXELS];
   ig_tile tile = {.left_step = 1,
@@ -146,22 +190,22 @@ void ig_planar(const ig_planar_shape *shape, const float *input, const float *fi
     u.x = ig_split_digit(&image, ig_ceil_div(across->output, pixels)) * pixels;
     u.pixels = ig_smaller(pixels, across->output - u.x);
     int64_t top = ig_split_digit(&image, ig_ceil_div(down->output, lines)) * lines;
+    int64_t y = top * down->step - down->padding;
     u.input = ig_moved(input, image * shape->batch_stride +
                                   group * shape->input_channels * shape->channel_stride);
     u.filter = filter + group * outputs * depth;
+    u.in_place = reads_in_place(&u, y);
     for (int64_t line = 0, copied = 0; line < ig_smaller(lines, down->output - top); line++) {
-      for (; copied < line * down->step + down->taps; copied++)
-        copy_line(&u, top * down->step - down->padding + copied * down->dilation, copied);
+      for (; !u.in_place && copied < line * down->step + down->taps; copied++)
+        copy_line(&u, y + copied * down->dilation, copied);
+      const float *right =
+          u.in_place ? input_line(&u, y) : u.copied + line * down->step * u.space.line_size;
       int64_t row = ((image * down->output + top + line) * shape->groups + group) * outputs;
       for (int64_t output = 0; output < outputs; output += TILE_ROWS) {
         if (line == 0 || outputs > TILE_ROWS) aim_spans(&u, output, spans, &tile);
         tile.rows = ig_smaller(TILE_ROWS, outputs - output);
-        for (int64_t x = 0; x < u.pixels; x += TILE_PIXELS) {
-          tile.columns = ig_smaller(TILE_PIXELS, u.pixels - x);
-          tile.right = (const char *)(u.copied + line * down->step * u.space.line_size + x);
-          ig_microkernel(&tile);
-          epilogue(call, sums, TILE_PIXELS, row + output, tile.rows, u.x + x, tile.columns);
-        }
+        const float *next = input_line(&u, y + ig_larger(copied, 1) * down->dilation);
+        run_line(&u, &tile, right, prefetches ? next : NULL, row + output);
       }
     }
   }
