@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+import subprocess
+from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
@@ -20,6 +22,25 @@ _HELD = {
 def avx2_environment() -> dict[str, str]:
     """The libraries read these as they load. ONNX Runtime has no such setting."""
     return {**os.environ, **_HELD, "CC": shlex.join([*machine.compiler(), "-march=x86-64-v3"])}
+
+
+def can_hide() -> bool:
+    return of_machine() == "AVX-512" and "cpuid_fault" in machine.instruction_sets()
+
+
+def hiding_avx512(folder: Path) -> dict[str, str]:
+    """The environment in which a process cannot see AVX-512, where the CPU allows that."""
+    if not can_hide():
+        return {}
+    folder.mkdir(parents=True, exist_ok=True)
+    source, library = Path(__file__).with_name("hide_avx512.c"), folder / "hide_avx512.so"
+    subprocess.run([*machine.compiler(), "-shared", "-fPIC", source, "-o", library], check=True)
+    return {"LD_PRELOAD": str(library)}
+
+
+def of_mlas() -> str | None:
+    """MLAS, in ONNX Runtime and in OpenVINO, has no setting: it takes the widest that it sees."""
+    return "AVX2" if is_held() and can_hide() else of_machine()
 
 
 def is_held() -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, instructions, machine, report
+from benchmarks import artifacts, chart, instructions, machine, report
 from benchmarks.case import make_case
 from benchmarks.limits import Probes
 from benchmarks.measure import measure
@@ -47,6 +47,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     chosen = (name for entry in options.names or GROUPS for name in GROUPS.get(entry, [entry]))
     if options.peers is None:
         is_narrowed = options.avx2 and instructions.of_machine() != "AVX2"
+        is_narrowed &= not instructions.can_hide()
         options.peers = [x for x in PEERS if not (is_narrowed and x == "onnxruntime")]
     options.names = list(dict.fromkeys(chosen))
     return options
@@ -55,7 +56,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     if options.avx2 and not instructions.is_held():
-        os.execve(sys.executable, sys.orig_argv, instructions.avx2_environment())
+        held = instructions.avx2_environment() | instructions.hiding_avx512(artifacts.CACHE)
+        os.execve(sys.executable, sys.orig_argv, held)
     runners = {name: PEERS[name] for name in options.peers}
     runners |= {name: OURS[name] for name in options.ours}
     description = machine.describe() | {

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks import artifacts, cold_start, footprint
 from benchmarks.case import Case
-from benchmarks.instructions import SETS, of_machine, widest_in
+from benchmarks.instructions import SETS, of_mlas, widest_in
 
 Call = Callable[[], Any]
 
@@ -69,8 +69,7 @@ def onnxruntime(case: Case) -> Runner:
         return outputs
 
     calls = {"run": lambda: session.run(names, feed), "io_binding": bound}
-    # It always takes the widest that the CPU has.
-    return Runner(calls, {"build_seconds": file.build_seconds}, file.path, of_machine())
+    return Runner(calls, {"build_seconds": file.build_seconds}, file.path, of_mlas())
 
 
 def openvino(case: Case) -> Runner:
@@ -91,7 +90,8 @@ def openvino(case: Case) -> Runner:
         return outputs
 
     nodes = model.get_runtime_model().get_ops()
-    used = widest_in([node.get_rt_info()["primitiveType"].astype(str) for node in nodes])
+    kinds = [node.get_rt_info()["primitiveType"].astype(str) for node in nodes]
+    used = widest_in([of_mlas() if "mlas" in kind else kind for kind in kinds])
     return Runner({"shared_tensors": bound}, {"build_seconds": seconds}, file.path, used)
 
 
