@@ -179,6 +179,45 @@ static void multiply_patches(void *state, const float *input, int64_t row, int64
   block->ahead = tile.ahead;
 }
 
+/* The `gather` hook where no tap is padding. Then one list of spans, shifted, serves any run of
+   pixels in a line. */
+static void multiply_lines(void *state, const float *input, int64_t row, int64_t from, int64_t to,
+                           ig_tile *block) {
+  patches *left = state;
+  const ig_conv_axis *axes = left->shape->axes;
+  int has_spans = from == left->from && input == left->input && block->row_bytes == left->row_bytes;
+  left->input = input, left->from = from, left->to = to, left->row_bytes = block->row_bytes;
+  ig_tile tile = *block;
+  tile.left_stride = axes[2].step * axes[2].input_stride;
+  for (int64_t end = row + block->rows; row < end; row += tile.rows) {
+    int64_t image = row, at[3];
+    EACH_AXIS at[2 - a] = ig_split_digit(&image, axes[2 - a].output);
+    tile.rows = ig_smaller(end - row, axes[2].output - at[2]);
+    tile.left_shift = image * left->shape->batch_stride;
+    EACH_AXIS tile.left_shift += at[a] * axes[a].step * axes[a].input_stride;
+    if (has_spans) {
+      tile.spans = left->spans;
+      tile.spans_end = left->spans_end;
+      ig_microkernel(&tile);
+    } else {
+      left->found.is_interior = 1;
+      EACH_PIXEL left->found.offset[r] = r * tile.left_stride;
+      has_spans = multiply_spans(left, 0, &tile);
+    }
+    tile.sums = ig_moved(tile.sums, tile.rows * tile.stride);
+    tile.row += tile.rows;
+  }
+  if (!has_spans) left->input = NULL;
+  block->ahead = tile.ahead;
+}
+
+/* Whether no tap is padding, and lines are long enough to fill tiles of their own. */
+static int has_whole_lines(const ig_conv_shape *shape) {
+  for (const ig_conv_axis *axis = shape->axes; axis < shape->axes + 3; axis++)
+    if (axis->padding != 0 || room_after(axis, (axis->output - 1) * axis->step) < 0) return 0;
+  return shape->axes[2].output >= IG_MR - 2;
+}
+
 /* Whether this is a plain GEMM: one tap, no padding, and pixels evenly spaced in the input. */
 static int is_pointwise(const ig_conv_shape *shape) {
   int64_t stride = shape->axes[2].step * shape->axes[2].input_stride;
@@ -201,6 +240,7 @@ typedef struct {
 
 static const ig_gemm *as_gemm(const ig_conv_shape *shape, implicit_gemm *room) {
   const ig_conv_axis *axes = shape->axes;
+  int by_lines = has_whole_lines(shape);
   room->input = (ig_matrix){
       .dtype = IG_FLOAT32, .row_stride = axes[2].step * axes[2].input_stride, .column_stride = 1};
   room->left.shape = shape;
@@ -216,7 +256,8 @@ static const ig_gemm *as_gemm(const ig_conv_shape *shape, implicit_gemm *room) {
                 .right = &shape->filter,
                 .left_group_stride = shape->input_channels,
                 .right_group_stride = shape->filter.batch_stride[0],
-                .gather = is_pointwise(shape) ? NULL : multiply_patches,
+                .gather = is_pointwise(shape) ? NULL : by_lines ? multiply_lines : multiply_patches,
+                .line = by_lines ? axes[2].output : 0,
                 .state = &room->left};
   return &room->gemm;
 }

@@ -299,6 +299,15 @@ static void select_strip(const job *j, ig_block strip, ig_tile *tile) {
   tile->panel_bytes = strip.panel_bytes;
 }
 
+/* How many of the unit's rows, from `row` on, go to the microkernel together. */
+IG_INLINE int64_t next_rows(const job *j, int64_t row, int64_t at_once) {
+  int64_t rest = j->rows - row, most = at_once + STUB_ROWS, line = j->gemm->line;
+  if (rest <= most) return rest;
+  if (!j->gemm->gather || !line) return at_once;
+  int64_t past_a_line = (j->at.row + row + most) % line;
+  return past_a_line < most ? most - past_a_line : at_once;
+}
+
 /* The macrokernel: passes the unit's rows over one block of B. The last has the epilogue. */
 static void macrokernel(const job *j, int64_t from, int64_t column) {
   const ig_gemm *gemm = j->gemm;
@@ -318,7 +327,7 @@ static void macrokernel(const job *j, int64_t from, int64_t column) {
   select_strip(j, block, &tile);
   aim_prefetch(j, from, column, &tile);
   for (int64_t row = 0; row < j->rows; row += tile.rows) {
-    tile.rows = j->rows - row <= at_once + STUB_ROWS ? j->rows - row : at_once;
+    tile.rows = next_rows(j, row, at_once);
     tile.sums = keeps_sums ? j->sums + row * tile.stride + column : j->sums;
     tile.row = first_row + row;
     if (gemm->gather) {

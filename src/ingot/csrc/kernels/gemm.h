@@ -16,6 +16,7 @@ typedef struct {
   int64_t left_group_stride, right_group_stride;
   ig_gather *gather; /* If not NULL, it finds the rows of A, in place of the row stride. */
   void *state;       /* Passed to `gather`. */
+  int64_t line;      /* If not 0, `gather` takes the rows in runs of this many. */
 } ig_gemm;
 
 /* The GEMM leaves `work->block[IG_ALGORITHM]` at 0. A caller records there another algorithm. */

@@ -74,13 +74,15 @@ static int64_t count_patches(const ig_conv_shape *shape, const ig_winograd_schem
 
 /* Estimates the cost, in multiply-adds of a panel. */
 static int64_t estimate(const ig_conv_shape *shape, const ig_winograd_scheme *scheme) {
-  const int64_t transform_cost = 6; /* For one point of a panel. */
+  /* For one point of a panel. A square filter's points spill from L1, which wide vectors feel. */
+  const int64_t transform_cost = 6;
+  int64_t filter_cost = scheme->points_down == 1 ? transform_cost : IG_LANES == IG_PANEL ? 14 : 9;
   int64_t patches = count_patches(shape, scheme), points = patches * points_of(scheme);
   int64_t channels = shape->input_channels, panels = ig_ceil_div(shape->output_channels, IG_PANEL);
   int64_t filters =
       ig_ceil_div(patches, MAX_PATCHES) * filter_points_of(scheme) * channels * panels;
   int64_t images = points * (ig_ceil_div(channels, IG_PANEL) + panels);
-  return points * (channels + channels / 8) * panels + transform_cost * (filters + images);
+  return points * (channels + channels / 8) * panels + filter_cost * filters + transform_cost * images;
 }
 
 /* The patches of a unit. With the filter kept, their inputs and sums share L2 with it. Otherwise

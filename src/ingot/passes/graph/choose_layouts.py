@@ -21,12 +21,14 @@ from ingot.ir.primitives import (
     Constant,
     Elementwise,
     Full,
+    Gather,
     Iota,
     Primitive,
     Reduce,
     View,
 )
 from ingot.ir.program import Program
+from ingot.ir.sizes import Shape, Size
 from ingot.passes.graph.repeats import varying_axes, without_repeats
 from ingot.passes.graph.rewrite import rewrite
 
@@ -81,6 +83,9 @@ class Layouts(Mapping[Value, Order]):
                 kept = [axis for axis in range(value.operands[0].rank) if axis not in reduced]
                 order = tuple(kept.index(axis) for axis in operands[0].order if axis in kept)
                 return _Preference(order, operands[0].strength)
+            case Gather(picks) if operands[0].order != layout.row_major(value.operands[0].shape):
+                order = _gathered_order(value.shape, picks, operands[0].order)
+                return _Preference(order, operands[0].strength)
             case Elementwise() | Concat() if value.op != COPY:
                 leader = max(operands, key=lambda x: (x.strength, len(x.order)))
                 added = tuple(axis for axis in plain if axis not in leader.order)
@@ -99,6 +104,19 @@ class Layouts(Mapping[Value, Order]):
         strides = {axis: abs(at(axis) - at(None)) for axis in layout.row_major(view.shape)}
         irregular = 0 in strides.values()
         return tuple(strides if irregular else sorted(strides, key=lambda axis: -strides[axis]))
+
+
+def _gathered_order(shape: Shape, picks: Sequence[Size | None], source: Order) -> Order:
+    """The axes that walk the source keep their order, and the others replace an indexed axis."""
+    counters, plain = indexing.axes(shape), layout.row_major(shape)
+    walking = {
+        at: [axis for axis in plain if counters[axis] in sizes.symbols(pick)]
+        for at, pick in enumerate(picks)
+        if pick is not None
+    }
+    others = [axis for axis in plain if not any(axis in axes for axes in walking.values())]
+    placed = (axis for at in source for axis in walking.get(at, others))
+    return tuple(dict.fromkeys((*placed, *plain)))
 
 
 def choose_layouts(program: Program) -> Program:

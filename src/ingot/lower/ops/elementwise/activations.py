@@ -38,6 +38,11 @@ def _log_sigmoid(x: Term) -> Term:
     return x.clamp(high=0) - (-abs(x)).map("exp").map("log1p")
 
 
+def _hardsigmoid(x: Term) -> Term:
+    """A division would cost more than all the rest. The product still reaches exactly 1."""
+    return (x + 3).clamp(0, 6) * (1 / 6)
+
+
 def _leaky_relu(x: Term, slope: Term) -> Term:
     return where(x > 0, x, x * slope)
 
@@ -75,8 +80,8 @@ TABLE: Table = {
     "mish": elementwise(lambda x: x * x.map("exp").map("log1p").map("tanh")),
     "softplus": elementwise(_softplus, operands=1),
     "log_sigmoid": elementwise(_log_sigmoid),
-    "hardsigmoid": elementwise(lambda x: (x + 3).clamp(0, 6) / 6),
-    "hardswish": elementwise(lambda x: x * (x + 3).clamp(0, 6) / 6),
+    "hardsigmoid": elementwise(_hardsigmoid),
+    "hardswish": elementwise(lambda x: x * _hardsigmoid(x)),
     "glu": _glu,
 }
 
