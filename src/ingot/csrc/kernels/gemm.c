@@ -313,6 +313,9 @@ static void macrokernel(const job *j, int64_t from, int64_t column) {
   const ig_gemm *gemm = j->gemm;
   const unit_start *at = &j->at;
   int64_t strip = j->blocking[STRIP], at_once = rows_at_once(strip);
+  /* Tiles that are finished in registers need not wait in L1, so they may fill the stack. */
+  if (ig_in_registers(j->call) && !ig_is_plain(gemm->right))
+    at_once = (STACK_SIZE / (uint32_t)strip - STUB_ROWS) / (2 * IG_MR) * (2 * IG_MR);
   ig_block block = right_block(j, at, from, column, strip);
   int64_t to = from + block.rows, left_stride = gemm->left->row_stride;
   int64_t first_row = (at->batch[0] * gemm->batch[1] + at->batch[1]) * gemm->rows + at->row;
