@@ -26,7 +26,7 @@ FLAGS = [
     *("-fwrapv", "-Wall", "-Wextra", "-Werror"),
 ]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-LEFT_OUT = {"gcc-native-lean": {Option.PLAIN_WEIGHTS, Option.NARROW_WEIGHTS}}
+LEFT_OUT = {"gcc-native-lean": {Option.PLAIN_WEIGHTS, Option.NARROW_WEIGHTS, Option.EDGE_TILES}}
 
 # A compiler, its flags, and what runs the program.
 BUILDS = {

@@ -37,7 +37,7 @@ def test_a_library_is_as_small_as_the_readme_says(title, tmp_path):
     (tmp_path / "model.ingot").unlink()
 
 
-@pytest.mark.parametrize(("name", "kilobytes"), [("policy_mlp", 40), ("keyword_cnn", 75)])
+@pytest.mark.parametrize(("name", "kilobytes"), [("policy_mlp", 40), ("keyword_cnn", 65)])
 def test_a_c_program_gets_eagers_answer_from_a_small_library(name, kilobytes, tmp_path):
     module, (x,) = WORKLOADS[name]()
     ingot.build(module, (x,), out=tmp_path)
@@ -81,5 +81,5 @@ def test_a_residual_network(tmp_path):
     module = Pretrained(transformers.ResNetForImageClassification(config), "pixel_values").eval()
     image = torch.randn(2, 3, 65, 48)
     ingot.build(module, (image,), out=tmp_path)
-    assert_ships(tmp_path, 95)
+    assert_ships(tmp_path, 91)
     assert relative_error(ingot.load(tmp_path)(image.numpy()), module(image)) < 1e-4

@@ -12,6 +12,7 @@ from ingot import in_process
 from ingot.backends.cpu.schedule import schedule_for_cpu
 from ingot.dump import Dump
 from ingot.ir import chains
+from ingot.ir.primitives import Gather
 from ingot.pipeline import compile_plan, make_plan
 from tests.helpers.runtimes import executed
 from tests.helpers.support import assert_same, checked_plan, import_source
@@ -123,3 +124,18 @@ def test_simple_epilogues_need_no_generated_code(epilogue, is_simple):
     plan = checked_plan(lambda x, *rest: epilogue(x @ weight, *rest), (x, bias, other))
     (kernel,) = (kernel for kernel in plan.kernels if kernel.hot_node)
     assert bool(schedule_for_cpu(kernel).simple) == is_simple
+
+
+def test_a_convolution_that_may_take_winograds_method_stays_out_of_chains():
+    """A volume of one plane is an image to the kernel."""
+    module = nn.Sequential(nn.Conv3d(16, 32, (1, 3, 3), padding=(0, 1, 1)), nn.Conv3d(32, 16, 1))
+    plan = checked_plan(module, (torch.randn(20, 16, 1, 24, 24),), **LOOSE)
+    assert hot_calls(plan) == [["conv"], ["conv"]]
+
+
+def test_resampling_between_convolutions_keeps_channels_in_the_lanes():
+    up = nn.Upsample(scale_factor=2.5, mode="bilinear")
+    module = nn.Sequential(nn.Conv2d(8, 32, 1), up, nn.Conv2d(32, 16, 1))
+    plan = checked_plan(module, (torch.randn(1, 8, 20, 24),), **LOOSE)
+    gathers = [(k, x) for k in plan.kernels for x in k.body.nodes if isinstance(x.op, Gather)]
+    assert gathers and all(kernel.orders[node.output][-1] == 1 for kernel, node in gathers)

@@ -143,3 +143,13 @@ def test_narrow_groups_fill_the_lanes(width, step, taps):
         nn.Sequential(conv, nn.BatchNorm2d(40)).eval(), (torch.randn(2, 40, 9, 21),)
     )
     assert [node.op.group for node in library_nodes(plan, Depthwise)] == [width]
+
+
+def test_a_norm_prefetches_its_next_row_while_it_works_on_one():
+    plan = checked_plan(lambda x: F.gelu(F.layer_norm(x, (500,))), (torch.randn(99, 500),))
+    (kernel,) = plan.kernels
+    vector_loops = [
+        x for x in loops.walk(schedule_for_cpu(kernel).block) if getattr(x, "vector", False)
+    ]
+    counts = [sum(isinstance(x, loops.Prefetch) for x in loop.body) for loop in vector_loops]
+    assert counts == [0, 0, 1]

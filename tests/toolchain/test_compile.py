@@ -166,7 +166,7 @@ def test_a_dump_overwrites_an_earlier_dump_and_nothing_else(tmp_path, file):
 
 
 def test_kernels_bring_what_they_need():
-    plain, with_winograd = (Conv.record.files(x) for x in (set(), {Option.WINOGRAD}))
+    plain, with_winograd = (Conv.record.files(x) for x in (set(), {Option.WINOGRAD_LINES}))
     extra = set(runtime_sources("m", plain)) - set(runtime_sources("m"))
     assert extra == {"conv.c", "gemm.c", "microkernel.c"}
     assert "winograd.c" in runtime_sources("m", with_winograd)

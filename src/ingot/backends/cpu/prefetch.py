@@ -46,7 +46,9 @@ def prefetch_next_row(block: Block) -> Block:
         if sizes.typical(rows.extent * busiest.extent) <= _CACHED_ELEMENTS:
             return [rows]
         ahead = dict.fromkeys(
-            Prefetch(load.memory, sizes.substitute(load.address + step, {x.counter: busiest.counter}))
+            Prefetch(
+                load.memory, sizes.substitute(load.address + step, {x.counter: busiest.counter})
+            )
             for x in passes
             if x is not busiest and x.extent == busiest.extent
             for load, step in _streams(x, rows.counter)

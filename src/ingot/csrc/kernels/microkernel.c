@@ -157,10 +157,15 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
 #define WIDEST(X, type, rows) X(type, rows, 2)
 #define MIDDLE_SHAPES(X)
 #endif
+#if IG_EDGE_TILES
+#define EDGE_SHAPES(X) MIDDLE_SHAPES(X) X(FLOAT32, 12, 1) X(FLOAT32, 6, 1) X(FLOAT32, 4, 1)
+#else
+#define EDGE_SHAPES(X)
+#endif
 #if IG_MANY_ROWS
-#define TALL_SHAPES(X)                                                                  \
-  WIDEST(X, FLOAT32, 6) WIDEST(X, FLOAT32, 5) WIDEST(X, FLOAT32, 4) MIDDLE_SHAPES(X) \
-  X(FLOAT32, 12, 1) X(FLOAT32, 6, 1) X(FLOAT32, 4, 1) X(FLOAT32, 2, 4) X(FLOAT32, 2, 2)
+#define TALL_SHAPES(X)                                                             \
+  WIDEST(X, FLOAT32, 6) WIDEST(X, FLOAT32, 5) WIDEST(X, FLOAT32, 4) EDGE_SHAPES(X) \
+  X(FLOAT32, 2, 4) X(FLOAT32, 2, 2)
 #else
 #define TALL_SHAPES(X)
 #endif

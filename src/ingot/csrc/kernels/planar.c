@@ -147,7 +147,7 @@ static const float *input_line(const unit *u, int64_t y) {
   return ig_moved(u->input, y * axes[1].input_stride + x * axes[2].input_stride);
 }
 
-/* Computes some outputs of a line from `right`, and prefetches from the line that is copied next. */
+/* Computes some outputs of a line from `right`, and prefetches the line that is copied next. */
 static void run_line(const unit *u, ig_tile *tile, const float *right, const float *next,
                      int64_t row) {
   const ig_conv_axis *axes = u->shape->axes;

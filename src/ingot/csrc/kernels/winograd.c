@@ -25,7 +25,8 @@ static const ig_winograd_scheme *scheme_of(const ig_conv_shape *shape) {
   int is_flat = plane->input == 1 && plane->output == 1 && plane->taps == 1 && !plane->padding;
   int is_square = down->taps == 3 && down->step == across->step && down->dilation == 1;
   int is_line = down->taps == 1 && down->step == 1 && down->dilation == 1;
-  if (!is_flat || !(is_square || is_line) || shape->groups != 1) return NULL;
+  int has_scheme = (IG_WINOGRAD_SQUARES && is_square) || (IG_WINOGRAD_LINES && is_line);
+  if (!is_flat || !has_scheme || shape->groups != 1) return NULL;
   if (across->taps != 3 || across->step > 2 || across->dilation != 1) return NULL;
   int64_t fewest = IG_PANEL * across->step * (is_square ? 1 : 2);
   if (shape->input_channels < fewest || shape->output_channels < fewest) return NULL;
@@ -82,7 +83,8 @@ static int64_t estimate(const ig_conv_shape *shape, const ig_winograd_scheme *sc
   int64_t filters =
       ig_ceil_div(patches, MAX_PATCHES) * filter_points_of(scheme) * channels * panels;
   int64_t images = points * (ig_ceil_div(channels, IG_PANEL) + panels);
-  return points * (channels + channels / 8) * panels + filter_cost * filters + transform_cost * images;
+  return points * (channels + channels / 8) * panels + filter_cost * filters +
+         transform_cost * images;
 }
 
 /* The patches of a unit. With the filter kept, their inputs and sums share L2 with it. Otherwise

@@ -3,6 +3,8 @@
 
 #include "tiles.h"
 
+#define IG_WINOGRAD (IG_WINOGRAD_SQUARES || IG_WINOGRAD_LINES)
+
 /* Replaces `work`, which is that of the plain method, if Winograd's applies and is cheaper. */
 #define ig_winograd_consider IG_LINK_NAME(winograd_consider)
 void ig_winograd_consider(const ig_conv_shape *shape, const ig_cpu *cpu, ig_work *work);

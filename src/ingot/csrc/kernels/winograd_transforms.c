@@ -172,12 +172,21 @@ IG_INLINE int output(ig_grid_rows from, float *to, int64_t line, int step, int s
     return output(from, to, line, step, square);                                     \
   }                                                                                  \
   DEFINE_FILTER(step, square, 0)
-DEFINE(1, 0) DEFINE(2, 0) DEFINE(1, 1) DEFINE(2, 1)
-DEFINE_FILTER(1, 1, 1) DEFINE_FILTER(1, 1, 2) DEFINE_FILTER(2, 1, 1) DEFINE_FILTER(2, 1, 2)
-
+#if IG_WINOGRAD_LINES
+DEFINE(1, 0) DEFINE(2, 0)
 #define LINE(step) \
   {step, 1, 1, POINTS(step), input_##step##_0, {filter_##step##_0_0}, output_##step##_0}
-#define SQUARE(step)                                                        \
-  {step, IG_PATCH_SIDE, POINTS(step), POINTS(step), input_##step##_1,       \
+#else
+#define LINE(step) {0}
+#endif
+#if IG_WINOGRAD_SQUARES
+DEFINE(1, 1) DEFINE_FILTER(1, 1, 1) DEFINE_FILTER(1, 1, 2)
+DEFINE(2, 1) DEFINE_FILTER(2, 1, 1) DEFINE_FILTER(2, 1, 2)
+#define SQUARE(step)                                                  \
+  {step, IG_PATCH_SIDE, POINTS(step), POINTS(step), input_##step##_1, \
    {filter_##step##_1_0, filter_##step##_1_1, filter_##step##_1_2}, output_##step##_1}
+#else
+#define SQUARE(step) {0}
+#endif
+
 const ig_winograd_scheme ig_winograd_schemes[2][2] = {{LINE(1), LINE(2)}, {SQUARE(1), SQUARE(2)}};

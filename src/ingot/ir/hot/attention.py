@@ -79,7 +79,7 @@ class Attention(HotOp):
         columns=("heads", "value_depth"),
         terms=("keys",),
         calls=("microkernel", "gemm_pack", "gemv"),
-        options={Option.MANY_ROWS: ()},
+        options={Option.MANY_ROWS: (), Option.EDGE_TILES: ()},
     )
 
     def group_width(self, *operands: TensorType) -> Size:

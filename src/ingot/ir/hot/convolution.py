@@ -139,10 +139,12 @@ class Conv(Product):
         calls=("microkernel", "gemm"),
         options={
             Option.MANY_ROWS: (),
+            Option.EDGE_TILES: (),
             Option.PLAIN_WEIGHTS: ("gemm_pack",),
             Option.NARROW_WEIGHTS: (),
             Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
-            Option.WINOGRAD: ("winograd", "winograd_transforms"),
+            Option.WINOGRAD_SQUARES: ("winograd", "winograd_transforms"),
+            Option.WINOGRAD_LINES: ("winograd", "winograd_transforms"),
         },
     )
 
@@ -178,7 +180,9 @@ class Conv(Product):
 
     def options(self, *operands: TensorType) -> Set[Option]:
         needs = super().options(*operands)
-        return {*needs, Option.WINOGRAD} if self._may_suit_winograd(*operands) else needs
+        is_square = len(self.windows) > 1 and self.windows[-2].taps > 1
+        scheme = Option.WINOGRAD_SQUARES if is_square else Option.WINOGRAD_LINES
+        return {*needs, scheme} if self._may_suit_winograd(*operands) else needs
 
     def lines(self, *operands: TensorType) -> Lines | None:
         if self.packed_columns is None or self._may_suit_winograd(*operands):
@@ -188,7 +192,9 @@ class Conv(Product):
     def _may_suit_winograd(self, image: TensorType, filters: TensorType) -> bool:
         """Whether the kernel may choose Winograd's method. It decides by the image's size."""
         groups, _, outputs = self.matrix_shape(filters)
-        *outer, last = ((x.taps, x.step, x.dilation) for x in self.windows)
+        if len(self.windows) == 3 and self.windows[0].taps > 1:
+            return False
+        *outer, last = ((x.taps, x.step, x.dilation) for x in self.windows[-2:])
         has_scheme = last in ((3, 1, 1), (3, 2, 1)) and outer in ([], [last], [(1, 1, 1)])
         fewest = PANEL * last[1] * (1 if outer == [last] else 2)
         is_wide = sizes.at_most(fewest, image.shape[-1]) and sizes.at_most(fewest, outputs)
@@ -297,7 +303,7 @@ class Planar(HotOp):
         columns=("axes[2].output",),
         terms=(*TAPS, "input_channels"),
         calls=("microkernel", "gemm_pack"),
-        options={Option.MANY_ROWS: ()},
+        options={Option.MANY_ROWS: (), Option.EDGE_TILES: ()},
     )
 
     def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:

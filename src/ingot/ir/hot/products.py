@@ -15,6 +15,8 @@ from ingot.ir.sizes import Shape, Size
 
 PANEL = 16
 """The columns in a prepacked panel: one vector of AVX-512, two of AVX2, four of NEON."""
+_STRIP = 64
+"""A multiple of the width of every CPU's widest tile, as `IG_STRIP` is."""
 
 MATRIX = Struct(
     "ig_matrix",
@@ -78,6 +80,7 @@ class Product(HotOp):
     def options(self, *operands: TensorType) -> Set[Option]:
         needs = {
             Option.MANY_ROWS: True,
+            Option.EDGE_TILES: self.group_width(*operands) % _STRIP != 0,
             Option.SIMPLE_EPILOGUES: True,
             Option.PLAIN_WEIGHTS: self.packed_columns is None,
             Option.NARROW_WEIGHTS: operands[1].dtype in HALVES,
@@ -131,6 +134,7 @@ class Matmul(Product):
         calls=("microkernel",),
         options={
             Option.MANY_ROWS: ("gemm",),
+            Option.EDGE_TILES: (),
             Option.PLAIN_WEIGHTS: ("gemm_pack", "gemv"),
             Option.NARROW_WEIGHTS: (),
             Option.SIMPLE_EPILOGUES: ("simple_epilogue",),

@@ -93,6 +93,8 @@ class Option(Enum):
 
     MANY_ROWS = "IG_MANY_ROWS"
     """Products other than one row times prepacked float32."""
+    EDGE_TILES = "IG_EDGE_TILES"
+    """Tall tiles for the columns that the widest tile leaves over."""
     PLAIN_WEIGHTS = "IG_PLAIN_WEIGHTS"
     """Weights that are not prepacked."""
     NARROW_WEIGHTS = "IG_NARROW_WEIGHTS"
@@ -104,6 +106,7 @@ class Option(Enum):
     DOUBLE_STEPS = "IG_DOUBLE_STEPS"
     """Depthwise filters that move by two taps."""
     NARROW_GROUPS = "IG_NARROW_GROUPS"
-    WINOGRAD = "IG_WINOGRAD"
+    WINOGRAD_SQUARES = "IG_WINOGRAD_SQUARES"
+    WINOGRAD_LINES = "IG_WINOGRAD_LINES"
     INT8_WEIGHTS = "IG_INT8_WEIGHTS"
     BFLOAT16_WEIGHTS = "IG_BFLOAT16_WEIGHTS"
