@@ -483,6 +483,26 @@ static float *compute(trial *t, kernel which, order how, const ig_simple *simple
 
 static int same(double a, double b) { return isnan(a) ? isnan(b) : !memcmp(&a, &b, sizeof a); }
 
+static void shrink(trial *t, int64_t *size) { *size = between(t, *size > 0, *size); }
+
+/* Where sizes come from data, the scratch for the largest must serve the smaller ones. */
+static void check_smaller_scratch(trial *t, kernel which) {
+  ig_cpu cpu = {between(t, 1, 4), 1 << between(t, 17, 21)};
+  ig_work largest, work;
+  divide(t, which, &cpu, &largest);
+  for (int round = 0; round < 50; round++) {
+    trial less = *t;
+    if (which == MATMUL) shrink(t, &less.matmul.rows), shrink(t, &less.matmul.depth);
+    if (which == MATMUL) shrink(t, &less.matmul.columns);
+    if (which == ATTENTION) shrink(t, &less.attention.queries), shrink(t, &less.attention.keys);
+    for (int a = 0; which != MATMUL && which != ATTENTION && a < 3; a++)
+      shrink(t, &less.conv.axes[a].output);
+    divide(&less, which, &(ig_cpu){between(t, 1, cpu.threads), cpu.l2_bytes}, &work);
+    require(t, work.scratch <= (largest.most_scratch ? largest.most_scratch : largest.scratch),
+            "a smaller shape needs more scratch");
+  }
+}
+
 static float *random_floats(trial *t, int64_t count) {
   float *numbers = allocate(t, count * sizeof(float), 0);
   for (int64_t i = 0; i < count; i++) numbers[i] = random_float(t);
@@ -527,6 +547,7 @@ static int check(kernel which, int seed) {
   const float *serial = compute(&t, which, AT_ONCE, NULL);
   const float *parallel = compute(&t, which, IN_PIECES, NULL);
   const float *banded = compute(&t, which, IN_BANDS, NULL);
+  check_smaller_scratch(&t, which);
   if (which <= DEPTHWISE) check_simple(&t, which, serial);
   /* The rounding of a score is an error in an exponent. */
   double tolerance = which == ATTENTION ? 1e-5 : 2e-6;

@@ -68,6 +68,12 @@ static layout lay_out(const ig_conv_shape *shape, const ig_winograd_scheme *sche
   return s;
 }
 
+static int64_t scratch_bytes(const ig_conv_shape *shape, const ig_winograd_scheme *scheme,
+                             const int64_t *blocking) {
+  layout space = lay_out(shape, scheme, blocking);
+  return (space.inputs + space.sums + space.filters) * sizeof(float);
+}
+
 static int64_t count_patches(const ig_conv_shape *shape, const ig_winograd_scheme *scheme) {
   return shape->batch * ig_ceil_div(shape->axes[1].output, scheme->outputs_down) *
          ig_ceil_div(shape->axes[2].output, IG_PATCH_SIDE);
@@ -105,22 +111,25 @@ __attribute__((cold)) void ig_winograd_consider(const ig_conv_shape *shape, cons
   int64_t pixels = shape->batch * shape->axes[1].output * shape->axes[2].output;
   int64_t plain = pixels * 3 * shape->axes[1].taps * channels * (columns / IG_PANEL);
   int64_t cost = estimate(shape, scheme), patches = count_patches(shape, scheme);
-  if (plain < LEAST_COST || plain <= cost) return;
+  if (plain < LEAST_COST) return;
 
   int64_t blocking[IG_ALGORITHM + 1] = {[IG_ALGORITHM] = 1};
   blocking[DEPTH] = ig_block_size(channels, MAX_KC, IG_PANEL);
   blocking[STRIP] = ig_smaller(ig_larger(IG_NR, 2 * IG_PANEL), columns);
   blocking[COLUMNS] = ig_smaller(IG_STRIP, ig_round_up(columns, blocking[STRIP]));
   blocking[KEEPS_FILTER] = filter_points_of(scheme) * channels * columns <= ig_l2_floats(cpu, 3);
-  int64_t blocks = ig_ceil_div(patches, most_patches(shape, scheme, cpu, blocking));
+  blocking[PATCHES] = ig_smaller(patches, most_patches(shape, scheme, cpu, blocking));
+  /* A smaller image may take this method even if this one does not. */
+  work->most_scratch = ig_larger(work->most_scratch, scratch_bytes(shape, scheme, blocking));
+  if (plain <= cost) return;
+
+  int64_t blocks = ig_ceil_div(patches, blocking[PATCHES]);
   int64_t strips = ig_ceil_div(columns, blocking[COLUMNS]);
   if (blocks > 1 || strips < cpu->threads) blocks = ig_round_up(blocks, cpu->threads);
   blocking[PATCHES] = ig_ceil_div(patches, blocks);
-  layout space = lay_out(shape, scheme, blocking);
   work->units = ig_ceil_div(patches, blocking[PATCHES]) * strips;
   work->cost = cost * (IG_PANEL / IG_LANES) / 2;
-  work->scratch = (space.inputs + space.sums + space.filters) * sizeof(float);
-  work->most_scratch = ig_larger(work->most_scratch, work->scratch);
+  work->scratch = scratch_bytes(shape, scheme, blocking);
   __builtin_memcpy(work->block, blocking, sizeof blocking);
 }
 
