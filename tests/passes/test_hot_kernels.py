@@ -133,6 +133,20 @@ def test_a_convolution_that_may_take_winograds_method_stays_out_of_chains():
     assert hot_calls(plan) == [["conv"], ["conv"]]
 
 
+def test_wide_padding_is_not_stored():
+    layer = nn.Conv2d(3, 16, 3, padding=300, dilation=300)
+    plan = checked_plan(layer, (torch.randn(1, 3, 32, 32),), **LOOSE)
+    assert plan.arenas[0].size < 100_000
+
+
+def test_an_image_that_may_be_empty_is_not_chained_to_padding():
+    module = nn.Sequential(nn.Conv1d(16, 4096, 1), nn.Conv1d(4096, 4096, 1, padding=9, groups=4096))
+    for least, calls in (1, 1), (0, 2):
+        axes = ({2: Dim("length", min=least, max=9)},)
+        captured = import_source(module, (torch.randn(64, 16, 4),), axes)
+        assert len(hot_calls(make_plan(captured.program, Dump()))) == calls
+
+
 def test_resampling_between_convolutions_keeps_channels_in_the_lanes():
     up = nn.Upsample(scale_factor=2.5, mode="bilinear")
     module = nn.Sequential(nn.Conv2d(8, 32, 1), up, nn.Conv2d(32, 16, 1))

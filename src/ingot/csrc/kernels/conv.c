@@ -6,6 +6,7 @@
 
 /* The most taps that one call of the microkernel takes. */
 #define MAX_TAPS 64
+#define NO_SPANS (-1) /* As the `from` of `patches`. */
 
 /* What a tap outside the input reads. */
 #define ZEROS 256
@@ -207,7 +208,7 @@ static void multiply_lines(void *state, const float *input, int64_t row, int64_t
     tile.sums = ig_moved(tile.sums, tile.rows * tile.stride);
     tile.row += tile.rows;
   }
-  if (!has_spans) left->input = NULL;
+  if (!has_spans) left->from = NO_SPANS;
   block->ahead = tile.ahead;
 }
 
@@ -244,8 +245,7 @@ static const ig_gemm *as_gemm(const ig_conv_shape *shape, implicit_gemm *room) {
   room->input = (ig_matrix){
       .dtype = IG_FLOAT32, .row_stride = axes[2].step * axes[2].input_stride, .column_stride = 1};
   room->left.shape = shape;
-  room->left.input = NULL;
-  room->left.row = room->left.from = room->left.shifts_until = 0;
+  room->left.from = NO_SPANS;
   room->gemm =
       (ig_gemm){.batch = {1, 1},
                 .groups = shape->groups,

@@ -175,7 +175,7 @@ IG_INLINE int output(ig_grid_rows from, float *to, int64_t line, int step, int s
 #if IG_WINOGRAD_LINES
 DEFINE(1, 0) DEFINE(2, 0)
 #define LINE(step) \
-  {step, 1, 1, POINTS(step), input_##step##_0, {filter_##step##_0_0}, output_##step##_0}
+  {1, 1, POINTS(step), input_##step##_0, {filter_##step##_0_0}, output_##step##_0}
 #else
 #define LINE(step) {0}
 #endif
@@ -183,7 +183,7 @@ DEFINE(1, 0) DEFINE(2, 0)
 DEFINE(1, 1) DEFINE_FILTER(1, 1, 1) DEFINE_FILTER(1, 1, 2)
 DEFINE(2, 1) DEFINE_FILTER(2, 1, 1) DEFINE_FILTER(2, 1, 2)
 #define SQUARE(step)                                                  \
-  {step, IG_PATCH_SIDE, POINTS(step), POINTS(step), input_##step##_1, \
+  {IG_PATCH_SIDE, POINTS(step), POINTS(step), input_##step##_1, \
    {filter_##step##_1_0, filter_##step##_1_1, filter_##step##_1_2}, output_##step##_1}
 #else
 #define SQUARE(step) {0}

@@ -21,7 +21,6 @@ typedef struct {
 } ig_filter_rows;
 
 typedef struct {
-  int step;                     /* Of the convolution, across and, if it has 3 taps there, down. */
   int outputs_down;             /* In a patch. */
   int points_down, points_across; /* A patch reads as many inputs as it has points. */
   /* `pixels` has the channels of each input, column by column, or NULL for padding. `to.width` is

@@ -104,7 +104,10 @@ def _streams(consumer: Call, buffer: Buffer) -> bool:
     is_only_use = users[operand] == [node] and (operand is param or users[param] == [operand.node])
     in_order = indexing.address(indexing.axes(operand.shape), indexing.dense_strides(operand.shape))
     address = layout.offset(*layout.beneath(operand), kernel.orders)
-    return is_only_use and address == in_order and operand.type.numel == param.type.numel
+    # Padding gives rows to the result of an empty image, and a chain with an empty stage is idle.
+    has_pixels = _lines(node) == Lines() or all(sizes.at_most(1, x) for x in operand.shape[1:])
+    is_whole = address == in_order and operand.type.numel == param.type.numel
+    return is_only_use and has_pixels and is_whole
 
 
 def _pays(calls: Sequence[Call]) -> bool:

@@ -7,7 +7,7 @@ from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Node, Op, Value
-from ingot.ir.hot import PANEL, Conv, Depthwise, Planar
+from ingot.ir.hot import PANEL, Conv, Depthwise, Planar, Window
 from ingot.ir.program import Program
 from ingot.passes.graph.rewrite import rewrite
 
@@ -30,16 +30,18 @@ def _choose(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> li
         planes = builder.apply(Planar(op.windows), image, _planar_filter(builder, op, filters))
         *outer, channels, width = range(planes.rank)
         return [builder.permute(planes, (*outer, width, channels))]
-    if (
-        isinstance(op, Conv)
-        and filters.shape[0] == 1
-        and sizes.at_most(image.shape[-1], _FEW_INPUTS)
-    ):
+    if isinstance(op, Conv) and filters.shape[0] == 1 and _is_cheap_to_pad(image, op.windows):
         for axis, window in enumerate(op.windows, 1):
             image = builder.pad(image, axis, window.before, window.after, 0)
         unpadded = tuple(replace(window, before=0, after=0) for window in op.windows)
         return [builder.apply(replace(op, windows=unpadded), image, filters)]
     return None
+
+
+def _is_cheap_to_pad(image: Value, windows: Sequence[Window]) -> bool:
+    spatial = zip(image.shape[1:-1], windows, strict=True)
+    is_thin = all(sizes.typical(x.before + x.after) <= sizes.typical(size) for size, x in spatial)
+    return is_thin and sizes.at_most(image.shape[-1], _FEW_INPUTS)
 
 
 def _suits_planar(op: Conv | Depthwise, node: Node) -> bool:
