@@ -1,5 +1,6 @@
 """Prints the loop IR as C."""
 
+import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,7 @@ from ingot.ir.plan import ALIGNMENT
 from ingot.ir.primitives import Check, Pointwise
 from ingot.ir.sizes import Extreme, Size, Symbol
 
+_FEWEST_LANES = 4
 _COSTLY_ITERATION = 1 << 15
 """From this many cycles for an iteration, the cost of a poll is lost in it."""
 _LONG_REDUCTION = 1 << 27
@@ -153,7 +155,9 @@ class _Printer:
         body = list(inner.block(loop.body))
         if loop.vector:
             left = f"(int)ig_smaller({stop} - {counter}, IG_LANES)"
-            count = "IG_LANES" if _fills_vectors(loop.start) and _fills_vectors(loop.stop) else left
+            filled = math.gcd(_lanes_filled(loop.start), _lanes_filled(loop.stop))
+            count = f"IG_LANES <= {filled} ? IG_LANES : {left}" if filled >= _FEWEST_LANES else left
+            count = "IG_LANES" if filled == MOST_LANES else count
             body.insert(0, f"const int count = {count};")
         if _needs_polling(loop):
             body.insert(0, f"if (ig_is_stopped(call, {counter})) return 1;")
@@ -255,11 +259,11 @@ class _Printer:
         return self._size(address * MOST_LANES) + (" + lane" if self.one_lane else "")
 
 
-def _fills_vectors(size: Size) -> bool:
-    """Whether `size` is a multiple of every target's number of lanes."""
+def _lanes_filled(size: Size) -> int:
+    """The largest number of lanes that `size` is sure to be a multiple of."""
 
-    def multiple(atom: sizes.Atom) -> bool:
-        return isinstance(atom, Extreme) and all(map(_fills_vectors, atom.operands))
+    def of_atom(atom: sizes.Atom) -> int:
+        return math.gcd(*map(_lanes_filled, atom.operands)) if isinstance(atom, Extreme) else 1
 
     terms = sizes.terms(size).items()
-    return all(factor % MOST_LANES == 0 or any(map(multiple, atoms)) for atoms, factor in terms)
+    return math.gcd(MOST_LANES, *(n * math.prod(map(of_atom, atoms)) for atoms, n in terms))

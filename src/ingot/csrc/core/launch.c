@@ -5,6 +5,8 @@
 
 enum {
   MIN_THREAD_COST = 4000, /* The cycles of work that repay handing it to one more thread. */
+  /* A cheaper kernel runs alone if the one before did, since one core then has its operands. */
+  SURE_PARALLEL_COST = 14000,
   MIN_CHUNK_COST = 16000, /* Chunks even out the threads, but each repeats a kernel's setup. */
   MAX_CHUNKS = 4,         /* In one thread's share. */
   POLL_COST = 1 << 18     /* `should_stop` is polled after about this many cycles. */
@@ -116,12 +118,14 @@ int ig_launch(ig_run *run, int kernel, void *const *operands, const char *origin
   const ig_step *step = &session->binding->steps[kernel];
   if (step->work.cost >= IG_SLICE_COST) session->caller = ig_this_thread();
   ig_call call = {operands, run->sizes, &step->work, origin, run, 0, NULL};
+  int is_worth_it = session->was_parallel || step->work.cost >= SURE_PARALLEL_COST;
+  int is_parallel = session->was_parallel = step->threads > 1 && is_worth_it;
   for (int64_t begin = 0, end; begin < step->work.units; begin = end) {
     session->unpolled_cost += step->work.cost > 0 ? step->work.cost : POLL_COST;
     if (session->unpolled_cost >= POLL_COST && ig_poll(run)) return 1;
     end = clamp(begin + step->slice_units, 0, step->work.units);
-    if (step->threads == 1 ? step->run(&call, begin, end, scratch_of(&call, step, 0))
-                           : run_in_parallel(session, step, &call, begin, end))
+    if (is_parallel ? run_in_parallel(session, step, &call, begin, end)
+                    : step->run(&call, begin, end, scratch_of(&call, step, 0)))
       return 1;
   }
   return 0;

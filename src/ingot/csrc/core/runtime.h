@@ -107,6 +107,7 @@ typedef struct IG_PUBLIC(session) {
   void *stop_context;
   uintptr_t caller; /* The thread that started the current kernel, if that is a long one. */
   int64_t unpolled_cost; /* The cost of the kernels run since `should_stop` was last polled. */
+  int was_parallel; /* Whether the last kernel ran on several threads. */
 
   int64_t outgrown_size; /* If not 0, the run has stopped since this size was above its limit. */
   const char *outgrown_origin;
