@@ -140,7 +140,7 @@ def test_wide_padding_is_not_stored():
 
 
 def test_an_image_that_may_be_empty_is_not_chained_to_padding():
-    module = nn.Sequential(nn.Conv1d(16, 4096, 1), nn.Conv1d(4096, 4096, 1, padding=9, groups=4096))
+    module = nn.Sequential(nn.Conv1d(16, 4096, 1), nn.Conv1d(4096, 4096, 3, padding=9, groups=4096))
     for least, calls in (1, 1), (0, 2):
         axes = ({2: Dim("length", min=least, max=9)},)
         captured = import_source(module, (torch.randn(64, 16, 4),), axes)

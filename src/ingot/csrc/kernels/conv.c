@@ -4,8 +4,8 @@
 #include "gemm.h"
 #include "winograd.h"
 
-/* The most taps that one call of the microkernel takes. */
-#define MAX_TAPS 64
+/* The most spans that one call of the microkernel takes. */
+#define MAX_SPANS 32
 #define NO_SPANS (-1) /* As the `from` of `patches`. */
 
 /* What a tap outside the input reads. */
@@ -76,7 +76,7 @@ typedef struct {
   int64_t shifts_until; /* Up to this row, the same spans serve, shifted. */
   pixels found;
   const ig_span *spans_end;
-  ig_span spans[MAX_TAPS];
+  ig_span spans[MAX_SPANS];
 } patches;
 
 /* Builds the spans of the tile's pixels from `skipped` on, without taps that are padding for all,
@@ -97,14 +97,14 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
   const ig_call *finishes = tile->finishes;
   tile->finishes = NULL;
   tile->spans = span;
-  for (int64_t at = 0, depth = left->to - left->from, room = MAX_TAPS; at < depth;) {
+  for (int64_t at = 0, depth = left->to - left->from, room = MAX_SPANS; at < depth;) {
     if (room == 0) {
       tile->spans_end = span;
       ig_microkernel(tile);
       tile->accumulate = 1;
-      span = left->spans, room = MAX_TAPS, is_whole = 0;
+      span = left->spans, room = MAX_SPANS, is_whole = 0;
     }
-    int64_t taps = joins ? ig_smaller(room, axes[2].taps - tap[2]) : 1, shift[3], offset = channel;
+    int64_t taps = joins ? axes[2].taps - tap[2] : 1, shift[3], offset = channel;
     EACH_AXIS {
       shift[a] = tap[a] * axes[a].dilation;
       offset += shift[a] * axes[a].input_stride;
@@ -125,7 +125,7 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
     int64_t length = found->is_interior ? rest : ig_smaller(rest, ZEROS);
     at += span->length = length;
     span += used;
-    room -= taps;
+    room -= used;
     channel = length < rest ? channel + length : 0;
     if (channel) continue;
     if ((tap[2] += taps) < axes[2].taps) continue;

@@ -66,8 +66,7 @@ __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const 
   work->cost = images * down->output * ig_ceil_div(across->output, IG_LANES) *
                (shape->output_channels + 1) * (depth + 4) / 2;
   work->scratch = scratch_bytes(shape, lines, pixels);
-  /* A unit of several lines fits `room`. One line is largest at the end of either layout's range.
-   */
+  /* A unit of several lines fits `room`. One line is largest at the end of a layout's range. */
   int64_t unshared = ig_smaller((across->dilation - 1) & -IG_PANEL, widest);
   int64_t of_a_line = ig_larger(scratch_bytes(shape, 1, widest), scratch_bytes(shape, 1, unshared));
   work->most_scratch = ig_larger(of_a_line, room * sizeof(float) + across->taps * sizeof(ig_span));
