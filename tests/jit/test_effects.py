@@ -252,6 +252,18 @@ def test_autograd_grad_follows_the_history_of_its_arguments():
         assert_same(fast(x, x * x), 3 * x.detach() ** 2)
 
 
+def test_a_transform_differentiates_by_its_own_leaves_whatever_the_history():
+    def slope(x):
+        return torch.func.vjp(torch.sin, x)[1](torch.ones_like(x))[0]
+
+    fast, x = ingot.jit(slope, fallback=False), torch.randn(3, requires_grad=True)
+    for _ in range(2):
+        found, expected = fast(x * 2), slope(x * 2)
+        assert_same(found, expected)
+        assert_same(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
+    assert hits(fast) == 1
+
+
 def around_with_hooks(function, x):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: [x.detach()], lambda held: held[0]):
         return function(x)

@@ -121,7 +121,9 @@ class FakeOperandMode(TorchFunctionMode):
             self._observer.refuse(
                 "changes whether a tensor that it was given has a gradient", _DO_IT_OUTSIDE
             )
-        self.differentiates |= func is torch.autograd.grad
+        if func is torch.autograd.grad:
+            wanted = filter(torch.is_tensor, leaves(args[1]))
+            self.differentiates |= not all(map(torch_compat.belongs_to_transform, wanted))
         result = func(*args, **kwargs)
         if name and name not in _GUARDED_QUERIES and not any(map(torch.is_tensor, leaves(result))):
             self._observer.refuse(f"uses a tensor's {name}", _DO_IT_OUTSIDE)

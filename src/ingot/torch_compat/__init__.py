@@ -115,6 +115,7 @@ from ingot.torch_compat.tensors import (
     SETTINGS,
     THREAD_COUNT,
     TensorMark,
+    belongs_to_transform,
     current_gpu,
     current_stream,
     default_device,

@@ -106,6 +106,11 @@ def _has_foreign_modes() -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or any(is_foreign)
 
 
+def belongs_to_transform(tensor: torch.Tensor) -> bool:
+    """Whether `torch.func` made it, as a leaf of its own to differentiate by."""
+    return bool(torch._C._functorch.is_gradtrackingtensor(tensor))
+
+
 def has_history(value: object) -> bool:
     """Whether a value is a tensor with a `grad_fn` or a backward hook."""
     return isinstance(value, torch.Tensor) and bool(value.grad_fn or value._backward_hooks)
