@@ -9,7 +9,7 @@ from ingot.ir.builder import Builder
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Op, Value
 from ingot.ir.hot import HotOp
-from ingot.ir.primitives import Argsort, Concat, Primitive, Scatter
+from ingot.ir.primitives import Ranking, Concat, Primitive, Scatter
 from ingot.lower.lowering import DeclinedError, Lowering, OpOverload, RefusedError
 from ingot.lower.policy.policy import Policy
 from ingot.lower.rule import Rule
@@ -47,7 +47,7 @@ class FusibleBuilder(Builder):
     def emit(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         if isinstance(op, Custom):
             raise DeclinedError(BY_PYTORCH)  # The importer then tries any decomposition.
-        is_unfusible = isinstance(op, HotOp | Argsort) or not isinstance(op, Primitive)
+        is_unfusible = isinstance(op, HotOp | Ranking) or not isinstance(op, Primitive)
         is_unordered = isinstance(op, Scatter) and None in op.picks
         has_too_many_inputs = isinstance(op, Concat) and len(inputs) > _MAX_CONCAT_INPUTS
         breaks_determinism = is_unordered and torch.are_deterministic_algorithms_enabled()

@@ -314,18 +314,41 @@ class Scan(Primitive):
 
 
 @dataclass(frozen=True)
-class Argsort(Primitive):
-    """The positions of the `keep` smallest int64 keys along `axis`, in order. It is stable."""
+class Ranking(Primitive):
+    """The positions that some ranks have among int64 keys along `axis`. Ties keep their order."""
 
     axis: int
-    keep: Size
+
+    @property
+    @abstractmethod
+    def ranks(self) -> tuple[Size, Size]:
+        """The first rank, from 0, and how many there are."""
 
     def result_type(self, *operands: TensorType) -> TensorType:
         (keys,) = operands
         require(keys.dtype is DType.int64, "keys are int64")
-        shape = (*keys.shape[: self.axis], self.keep, *keys.shape[self.axis + 1 :])
+        shape = (*keys.shape[: self.axis], self.ranks[1], *keys.shape[self.axis + 1 :])
         return TensorType(DType.int64, shape)
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
-        kept = np.arange(*concrete((self.keep,), known))
+        first, count = concrete(self.ranks, known)
+        kept = first + np.arange(count)
         return np.argsort(arrays[0], self.axis, kind="stable").take(kept, self.axis)
+
+
+@dataclass(frozen=True)
+class Argsort(Ranking):
+    keep: Size
+
+    @property
+    def ranks(self) -> tuple[Size, Size]:
+        return 0, self.keep
+
+
+@dataclass(frozen=True)
+class Argselect(Ranking):
+    rank: Size
+
+    @property
+    def ranks(self) -> tuple[Size, Size]:
+        return self.rank, 1

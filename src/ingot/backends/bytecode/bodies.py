@@ -26,6 +26,7 @@ from ingot.ir.hot import HotOp
 from ingot.ir.plan import Kernel, can_fail
 from ingot.ir.primitives import (
     COPY,
+    Argselect,
     Argsort,
     Cast,
     Check,
@@ -147,6 +148,8 @@ class _BodyLowering:
                 return self._along("fold", node, axis, loop)
             case Argsort(axis, keep):
                 return self._along("argsort", node, axis, keep)
+            case Argselect(axis, rank):
+                return self._along("argselect", node, axis, rank)
             case Gather() | Scatter() as op:
                 return self._indexed(op, node)
             case HotOp():

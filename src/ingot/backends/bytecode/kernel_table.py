@@ -115,7 +115,7 @@ LOCATE_WRAPPING = _on_indices("locate_wrapping", "{0} + ({0} < 0 ? {1} : 0)")
 """Both take an index and the size of its axis, and fail if their result is out of bounds."""
 SCALE = _on_indices("scale", "ig_scale_size({0}, IG_REINTERPRET(int64_t, double, {1}))")
 
-_UNTYPED_KERNELS = ("argsort", "scatter")
+_UNTYPED_KERNELS = ("argselect", "argsort", "scatter")
 _OTHERS = ("measure", *_UNTYPED_KERNELS, *(x for x in RECORDS if x != Quantized.record.name))
 
 

@@ -31,7 +31,7 @@ _LOOPS_PER_FILE = 120
 
 _FILES = {
     **dict.fromkeys(("map", "iota"), ("generic_map", "grid")),
-    **dict.fromkeys(("fold", "argsort"), ("generic_rows", "grid")),
+    **dict.fromkeys(("fold", "argselect", "argsort"), ("generic_rows", "grid")),
     **dict.fromkeys(("gather", "scatter"), ("generic_indexed", "grid")),
 }
 """The hand-written C files of each generic kernel that is not a hot one."""

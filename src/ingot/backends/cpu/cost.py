@@ -27,7 +27,7 @@ def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:
         finish = _ACROSS_LANES if statement.vector and statement.fold else 0
         return trips * iteration_cost(statement, lanes) + finish
     if isinstance(statement, Sort):
-        return 2 * statement.count + _SORT_COST * statement.keep
+        return 8 * statement.count + _SORT_COST * statement.keep
     each = 0 if isinstance(statement, Literal) else 1
     if isinstance(statement, Apply) and isinstance(statement.op, Pointwise):
         each = statement.op.function.cost

@@ -114,8 +114,8 @@ class _Printer:
             case Reserve(memory):
                 kind, offset = memory_type(memory.dtype), self._size(self.scratch[memory])
                 yield f"{kind} *restrict {memory} = ({kind} *)((char *)scratch + {offset});"
-            case Sort(memory, count, keep):
-                yield f"ig_sort({memory}, {self._size(count)}, {self._size(keep)});"
+            case Sort(memory, count, first, keep):
+                yield f"ig_sort({memory}, {', '.join(map(self._size, (count, first, keep)))});"
             case Apply(result, op, operands, site):
                 texts = [self._element(operand) for operand in operands]
                 if site is not None:

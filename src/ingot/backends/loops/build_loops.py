@@ -37,7 +37,7 @@ from ingot.ir.loops import (
 )
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import (
-    Argsort,
+    Ranking,
     Concat,
     Elementwise,
     Full,
@@ -111,7 +111,7 @@ class _LoopBuilder:
         ]
         counters = [point[axis] for axis in kernel.nesting]
         op = reads[0][0].op
-        if isinstance(op, Scan | Argsort):
+        if isinstance(op, Scan | Ranking):
             counters = [counter for counter in counters if counter != point[op.axis]]
             whole_row = _Nest(self._scan if isinstance(op, Scan) else self._sort)
             self._nest(self.root, counters, reads, whole_row, refine=False)
@@ -230,8 +230,8 @@ class _LoopBuilder:
         scope.add(For(counter, 0, length, tuple(body.statements), fold, (store,)))
 
     def _sort(self, scope: Scope, value: Value, index: Index) -> None:
-        assert isinstance(value.op, Argsort)
-        (keys,), axis, keep = value.operands, value.op.axis, value.op.keep
+        assert isinstance(value.op, Ranking)
+        (keys,), axis, (first, keep) = value.operands, value.op.axis, value.op.ranks
         pairs = Memory(f"row{next(self.numbers)}", DType.int64, scratch=True)
 
         def fill(inner: Scope, keys: Value, at: Index) -> None:
@@ -240,12 +240,12 @@ class _LoopBuilder:
 
         def drain(inner: Scope, value: Value, at: Index) -> None:
             position = self._temp(DType.int64)
-            inner.add(Load(position, pairs, 2 * at[axis] + 1))
+            inner.add(Load(position, pairs, 2 * (first + at[axis]) + 1))
             inner.add(Store(self.memory[value], layout.offset(value, at, self.orders), position))
 
         scope.add(Reserve(pairs, 2 * keys.shape[axis]))
         self._nest(scope, [index[axis]], [(keys, index)], _Nest(fill))
-        scope.add(Sort(pairs, keys.shape[axis], keep))
+        scope.add(Sort(pairs, keys.shape[axis], first, keep))
         kept = (*index[:axis], self._counter(keep), *index[axis + 1 :])
         self._nest(scope, [kept[axis]], [(value, kept)], _Nest(drain), refine=False)
 

@@ -60,6 +60,13 @@ int IG_LINK_NAME(check_argsort)(const int64_t *sizes, int64_t count, ig_checker 
          touch_pair(checker, &grid, IG_INT64, *grid.rest);
 }
 
+/* The last size is the rank whose position is wanted. */
+int IG_LINK_NAME(check_argselect)(const int64_t *sizes, int64_t count, ig_checker *checker) {
+  ig_grid grid;
+  return read_pair(sizes, count, &grid) && 0 <= *grid.rest &&
+         *grid.rest < ig_grid_columns(&grid) && touch_pair(checker, &grid, IG_INT64, 1);
+}
+
 static void divide_argsort(const int64_t *sizes, const ig_cpu *cpu, ig_work *work) {
   (void)cpu;
   ig_grid grid = ig_grid_of(sizes);
@@ -67,9 +74,9 @@ static void divide_argsort(const int64_t *sizes, const ig_cpu *cpu, ig_work *wor
   work->scratch = 2 * ig_grid_columns(&grid) * sizeof(int64_t);
 }
 
-static int run_argsort(const ig_call *call, int64_t begin, int64_t end, void *scratch) {
+static int find_ranks(const ig_call *call, int64_t begin, int64_t end, int64_t *items,
+                      int64_t first, int64_t keep) {
   const ig_grid grid = ig_grid_of(call->sizes);
-  int64_t *items = scratch, keep = *grid.rest;
   for (int64_t unit = begin; keep && unit < end; unit++) {
     const ig_rows r = rows_of(call, &grid, unit, sizeof(int64_t));
     for (int64_t row = 0; row < r.rows; row++) {
@@ -77,12 +84,21 @@ static int run_argsort(const ig_call *call, int64_t begin, int64_t end, void *sc
         items[2 * i] = ((const int64_t *)r.from)[row * r.from_row + i * r.from_column];
         items[2 * i + 1] = i;
       }
-      ig_sort(items, r.columns, keep);
+      ig_sort(items, r.columns, first, keep);
       for (int64_t i = 0; i < keep; i++)
-        ((int64_t *)r.to)[row * r.to_row + i * r.to_column] = items[2 * i + 1];
+        ((int64_t *)r.to)[row * r.to_row + i * r.to_column] = items[2 * (first + i) + 1];
     }
   }
   return 0;
 }
 
+static int run_argsort(const ig_call *call, int64_t begin, int64_t end, void *scratch) {
+  return find_ranks(call, begin, end, scratch, 0, *ig_grid_of(call->sizes).rest);
+}
+
+static int run_argselect(const ig_call *call, int64_t begin, int64_t end, void *scratch) {
+  return find_ranks(call, begin, end, scratch, *ig_grid_of(call->sizes).rest, 1);
+}
+
 const ig_kernel IG_LINK_NAME(generic_argsort) = {divide_argsort, run_argsort};
+const ig_kernel IG_LINK_NAME(generic_argselect) = {divide_argsort, run_argselect};

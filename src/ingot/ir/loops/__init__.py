@@ -122,10 +122,11 @@ class Reserve:
 
 @dataclass(frozen=True)
 class Sort:
-    """Sorts `count` pairs of a key and a position, far enough to know the first `keep`."""
+    """Sorts `count` pairs of a key and a position, far enough to know `keep` from `first` on."""
 
     memory: Memory
     count: Size
+    first: Size
     keep: Size
 
 
@@ -176,7 +177,9 @@ def formulas(statement: Statement) -> tuple[Size, ...]:
             return (size,)
         case Load(address=address) | Store(address=address) | Prefetch(address=address):
             return (address,)
-        case For(start=first, stop=second) | Sort(count=first, keep=second):
+        case Sort(_, count, first, keep):
+            return (count, first, keep)
+        case For(start=first, stop=second):
             return (first, second)
         case Move(to=first, start=second):
             return (first, second)

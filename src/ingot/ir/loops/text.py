@@ -43,8 +43,8 @@ def loop_lines(block: Block, indent: str = "    ") -> Iterator[str]:
                 yield f"{indent}{memory} = scratch({memory.dtype}, {length})"
             case Prefetch(memory, address):
                 yield f"{indent}prefetch({memory}[{address}])"
-            case Sort(memory, count, keep):
-                yield f"{indent}sort({memory}, {count}, keep={keep})"
+            case Sort(memory, count, first, keep):
+                yield f"{indent}sort({memory}, {count}, first={first}, keep={keep})"
             case For(counter, start, stop, body, fold, after, vector):
                 yield f"{indent}for {counter} in {'lanes' if vector else 'range'}({start}, {stop}):"
                 yield from loop_lines(body, indent + "    ")

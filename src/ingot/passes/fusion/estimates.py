@@ -11,7 +11,7 @@ from ingot.ir import layout, sizes
 from ingot.ir.graph import Graph, Node, Value
 from ingot.ir.hot import HotOp
 from ingot.ir.primitives import (
-    Argsort,
+    Ranking,
     Constant,
     Full,
     Pointwise,
@@ -23,7 +23,7 @@ from ingot.ir.primitives import (
 )
 from ingot.passes.graph.repeats import varying_axes
 
-Sequential = Scan | Scatter | Argsort
+Sequential = Scan | Scatter | Ranking
 """The primitives whose elements are computed in order, and which are therefore always stored."""
 
 COST_TO_REREAD = 4

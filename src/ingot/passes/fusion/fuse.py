@@ -17,7 +17,7 @@ from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Orders
 from ingot.ir.primitives import (
-    Argsort,
+    Ranking,
     Concat,
     Constant,
     Full,
@@ -223,7 +223,7 @@ class _Fuser:
         if isinstance(node.op, Scatter):
             shape = node.inputs[1].shape
             order = layout.row_major(shape)
-        elif isinstance(node.op, Scan | Argsort):
+        elif isinstance(node.op, Scan | Ranking):
             shape, along = node.inputs[0].shape, node.op.axis
             order = tuple(sorted(layout.row_major(shape), key=lambda axis: axis == along))
         kind = GroupKind.CLOSED if self._reason_for_own_kernel(node) else GroupKind.OPEN

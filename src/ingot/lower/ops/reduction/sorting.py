@@ -9,7 +9,7 @@ from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import FLOATS, DType
 from ingot.ir.graph import Value
-from ingot.ir.primitives import Argsort, Bitcast
+from ingot.ir.primitives import Argselect, Argsort, Bitcast
 from ingot.ir.sizes import Size, Symbol
 from ingot.lower.lowering import Context, RefusedError, Table
 from ingot.lower.ops.common import Argument, axis_of, demand_at_most, finish, operand
@@ -68,6 +68,16 @@ def _topk(
     return _sorted(context, source, dim, largest, count)
 
 
+def _kthvalue(context: Context, source: Value, k: Size, dim: int, _: bool) -> Sequence[Value]:
+    builder, rows = context.builder, with_an_axis(context.builder, source)
+    axis = axis_of(dim, rows.rank)
+    demand_at_most(builder, 1, k, "kthvalue counts from 1")
+    demand_at_most(builder, k, rows.shape[axis], "kthvalue takes no more than there is")
+    found = builder.apply(Argselect(axis, k - 1), _keys(operand(context, rows, rows.dtype)).value)
+    values = elements(builder, rows, axis, found).read(builder, rows)
+    return [builder.reshape(x, context.result.shape) for x in (values, found)]
+
+
 def _bit_length(size: Size) -> Size:
     most = int(sizes.bounds(size)[1]).bit_length()
     return sizes.total(sizes.minimum(size // 2**bit, 1) for bit in range(most))
@@ -116,6 +126,7 @@ def _searchsorted(
 TABLE: Table = {
     "sort sort.stable": _sort,
     "topk": _topk,
+    "kthvalue": _kthvalue,
     "searchsorted.Tensor searchsorted.Scalar": _searchsorted,
 }
 
@@ -141,18 +152,17 @@ def _ranked(
     return values.squeeze(-1), positions.squeeze(-1)
 
 
-@RULES.rule(aten.kthvalue.default)
-def kthvalue(source: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return _ranked(_sorted_rows(source, dim), scalar(k - 1), dim, keepdim, source)
-
-
 @RULES.rule(aten.median.dim)
 def median(source: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     """Picks the lower of the two middle values, or the first NaN."""
-    rows = _sorted_rows(source, dim)
-    numbers, length = (~rows[0].isnan()).sum(-1, keepdim=True), rows[0].shape[-1]
-    rank = torch.where(numbers < length, numbers, (numbers - 1) // 2)
-    return _ranked(rows, rank, dim, keepdim, source)
+    length = source.shape[dim] if source.ndim else 1
+    values, positions = source.kthvalue((length + 1) // 2, dim, keepdim)
+    if not source.is_floating_point():
+        return values, positions
+    # The maximum is the first NaN too, if there is one.
+    largest, where_largest = source.max(dim, keepdim)
+    has_nan = largest.isnan()
+    return largest.where(has_nan, values), where_largest.where(has_nan, positions)
 
 
 @RULES.rule(aten.nanmedian.dim)
@@ -162,24 +172,26 @@ def nanmedian(source: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     return _ranked(rows, (numbers - 1).clamp(min=0) // 2, dim, keepdim, source)
 
 
-def _median_of_all(source: Tensor, ignore_nan: bool) -> Tensor:
-    """Takes the median of all elements. That of no elements is NaN, cast to the dtype."""
-    nothing = torch.full((1,), torch.nan).to(source.dtype)
-    flat = source.reshape(-1)
-    ordered, numbers = flat.sort().values, (~flat.isnan()).sum()
-    defined = numbers > 0 if ignore_nan else numbers == flat.shape[0]
-    rank = torch.where(defined, (numbers + 1) // 2, 0)
-    return torch.cat([nothing, ordered]).gather(0, rank)
+def _nothing(dtype: torch.dtype) -> Tensor:
+    """The median of no elements."""
+    return torch.full((1,), torch.nan).to(dtype)
 
 
 @RULES.rule(aten.median.default)
 def median_of_all(source: Tensor) -> Tensor:
-    return _median_of_all(source, ignore_nan=False)
+    flat, nothing = source.reshape(-1), _nothing(source.dtype)
+    count = flat.shape[0]
+    # One more element, which sorts last, gives an empty tensor something to select.
+    last = nothing if flat.is_floating_point() else flat.new_full((1,), torch.iinfo(flat.dtype).max)
+    middle = torch.cat([flat, last]).kthvalue(torch.sym_max((count + 1) // 2, 1)).values
+    return torch.where(flat.isnan().any() | (scalar(count) == 0), nothing[0], middle)
 
 
 @RULES.rule(aten.nanmedian.default)
 def nanmedian_of_all(source: Tensor) -> Tensor:
-    return _median_of_all(source, ignore_nan=True)
+    flat = source.reshape(-1)
+    rank = ((~flat.isnan()).sum() + 1) // 2
+    return torch.cat([_nothing(source.dtype), flat.sort().values]).gather(0, rank)
 
 
 @RULES.rule(aten.mode.default)
