@@ -59,6 +59,7 @@ ifndef ARGS
 	$(RUN) benchmarks.decoding
 	$(RUN) benchmarks.runtimes
 	$(RUN) benchmarks.programs
+	$(RUN) benchmarks.cliffs
 endif
 
 conformance: $(VENV)/.has-tools

@@ -33,7 +33,7 @@ PINNED = [
     (primitives.Reduce(SUM, (0,)), "f43ea132"),
     (primitives.Scan(SUM, 0), "1b22511f"),
     (primitives.Argsort(0, 3), "49782dd0"),
-    (primitives.Argselect(0, 3), "SELECT"),
+    (primitives.Argselect(0, 3), "0a8d5710"),
     (hot.Matmul(packed_columns=4), "9c35451b"),
     (hot.Conv(WINDOWS), "feddd815"),
     (hot.Depthwise(WINDOWS, 2), "321bb5e5"),

@@ -9,7 +9,7 @@ from ingot.ir.builder import Builder
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Op, Value
 from ingot.ir.hot import HotOp
-from ingot.ir.primitives import Ranking, Concat, Primitive, Scatter
+from ingot.ir.primitives import Concat, Primitive, Ranking, Scatter
 from ingot.lower.lowering import DeclinedError, Lowering, OpOverload, RefusedError
 from ingot.lower.policy.policy import Policy
 from ingot.lower.rule import Rule

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
+from ingot.ir.text import op_name
 from tests.helpers.support import assert_matches_eager, assert_rejects
 
 ROWS, LENGTH = Dim("rows"), Dim("length", min=2)
@@ -136,3 +137,31 @@ def unpool(values, indices):
 def test_bad_positions_are_errors(function, good, bad):
     data = torch.randn(4, 3)
     assert_rejects(function, (data, torch.tensor(good)), (data, torch.tensor(bad)))
+
+
+def _hard_rows(length):
+    """Orders that trouble a quicksort, and many ties."""
+    ramp = torch.arange(float(length))
+    pipe = torch.minimum(ramp, length - ramp)
+    rows = [torch.randn(length), ramp, -ramp, pipe, ramp % 16, ramp * 0, ramp % (length // 16 + 1)]
+    return torch.stack(rows)
+
+
+def test_ranks_of_long_rows_in_any_order():
+    def ranked(x):
+        length = x.shape[1]
+        order = x.sort(stable=True, dim=1)
+        picks = [x.kthvalue(k, 1).values for k in (1, length // 9 + 1, length - 1, length)]
+        return *order, *picks, x.topk(2).values, x.median(1).values, x.median()
+
+    axes = ({1: torch.export.Dim("length", min=3, max=9000)},)
+    others = [(_hard_rows(length),) for length in (3, 16, 17, 256, 257, 9000)]
+    assert_matches_eager(ranked, (_hard_rows(1000),), dynamic_shapes=axes, other_inputs=others)
+
+
+def test_a_median_is_selected_and_a_nan_wins():
+    x = torch.randn(5, 301)
+    x[1, [7, 200]], x[2, 3], x[3, 300] = torch.nan, torch.inf, torch.nan
+    program = assert_matches_eager(lambda x: (*x.median(1), x.median(), x[0].median()), (x,))
+    names = {op_name(node.op) for node in program.entries[0].graph.nodes}
+    assert "argselect" in names and "argsort" not in names

@@ -37,7 +37,6 @@ from ingot.ir.loops import (
 )
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import (
-    Ranking,
     Concat,
     Elementwise,
     Full,
@@ -45,6 +44,7 @@ from ingot.ir.primitives import (
     Indexed,
     Iota,
     Pointwise,
+    Ranking,
     Reduce,
     Scan,
     Scatter,

@@ -43,12 +43,15 @@ static void ig_sift(ig_item *heap, int64_t count, int64_t hole, ig_item item) {
   heap[hole] = item;
 }
 
-static void ig_heapsort(ig_item *items, int64_t count) {
-  for (int64_t i = count / 2; i-- > 0;) ig_sift(items, count, i, items[i]);
-  while (--count > 0) {
-    ig_item last = items[count];
-    items[count] = items[0];
-    ig_sift(items, count, 0, last);
+/* Puts the `keep` smallest items at the start, in order. The others are lost. */
+static void ig_heapsort(ig_item *items, int64_t count, int64_t keep) {
+  for (int64_t i = keep / 2; i-- > 0;) ig_sift(items, keep, i, items[i]);
+  for (int64_t i = keep; i < count; i++)
+    if (ig_sorts_before(items[i], items[0])) ig_sift(items, keep, 0, items[i]);
+  while (--keep > 0) {
+    ig_item last = items[keep];
+    items[keep] = items[0];
+    ig_sift(items, keep, 0, last);
   }
 }
 
@@ -59,7 +62,8 @@ static inline int64_t ig_choose_pivot(ig_item *items, int64_t count, int64_t fir
   int64_t step = count / (samples + 1), chosen = samples / 2;
   ig_sort_few(items + step, samples, step);
   if (end < chosen * step) chosen = end / step;
-  else if (first > (chosen + 2) * step) chosen = first / step > samples ? samples - 1 : first / step - 1;
+  else if (first > (chosen + 2) * step)
+    chosen = first / step > samples ? samples - 1 : first / step - 1;
   return (chosen + 1) * step;
 }
 
@@ -90,7 +94,7 @@ static void ig_quicksort(ig_item *items, int64_t count, int64_t first, int64_t e
     if (first < rank) ig_quicksort(items, rank, first, rank, budget - 1);
     items += rank + 1, count -= rank + 1, first -= rank + 1, end -= rank + 1;
   }
-  if (count > IG_FEW_ITEMS) ig_heapsort(items, count);
+  if (count > IG_FEW_ITEMS) ig_heapsort(items, count, count);
   else ig_sort_few(items, count, 1);
 }
 
@@ -98,5 +102,8 @@ static void ig_quicksort(ig_item *items, int64_t count, int64_t first, int64_t e
 static __attribute__((unused)) void ig_sort(int64_t *pairs, int64_t count, int64_t first,
                                             int64_t keep) {
   int budget = 2 * (64 - __builtin_clzll(count | 1));
-  if (keep > 0) ig_quicksort((ig_item *)pairs, count, first, first + keep, budget);
+  if (keep == 0) return;
+  /* A small heap turns most items away with one comparison, and moves none of them. */
+  if (first + keep <= count / 64) ig_heapsort((ig_item *)pairs, count, first + keep);
+  else ig_quicksort((ig_item *)pairs, count, first, first + keep, budget);
 }

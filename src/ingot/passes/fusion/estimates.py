@@ -11,11 +11,11 @@ from ingot.ir import layout, sizes
 from ingot.ir.graph import Graph, Node, Value
 from ingot.ir.hot import HotOp
 from ingot.ir.primitives import (
-    Ranking,
     Constant,
     Full,
     Pointwise,
     Primitive,
+    Ranking,
     Reduce,
     Scan,
     Scatter,

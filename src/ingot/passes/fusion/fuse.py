@@ -17,12 +17,12 @@ from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Orders
 from ingot.ir.primitives import (
-    Ranking,
     Concat,
     Constant,
     Full,
     Iota,
     Primitive,
+    Ranking,
     Reduce,
     Scan,
     Scatter,

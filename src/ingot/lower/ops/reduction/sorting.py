@@ -181,9 +181,9 @@ def _nothing(dtype: torch.dtype) -> Tensor:
 def median_of_all(source: Tensor) -> Tensor:
     flat, nothing = source.reshape(-1), _nothing(source.dtype)
     count = flat.shape[0]
-    # One more element, which sorts last, gives an empty tensor something to select.
-    last = nothing if flat.is_floating_point() else flat.new_full((1,), torch.iinfo(flat.dtype).max)
-    middle = torch.cat([flat, last]).kthvalue(torch.sym_max((count + 1) // 2, 1)).values
+    # One more element, which sorts first, gives an empty tensor something to select.
+    lowest = -torch.inf if flat.is_floating_point() else torch.iinfo(flat.dtype).min
+    middle = torch.cat([flat.new_full((1,), lowest), flat]).kthvalue((count + 3) // 2).values
     return torch.where(flat.isnan().any() | (scalar(count) == 0), nothing[0], middle)
 
 
