@@ -20,7 +20,7 @@ from tests.helpers.architectures import ARCHITECTURES, make_model
 from tests.helpers.sweeps import sampled
 
 MOST_BYTES = 170_000
-"""A tenth above the largest in docs/models.md."""
+"""The bound that docs/models.md states."""
 MOST_ERROR = 2e-5
 
 WITH_DYNAMIC_SIZES = ["LlamaForCausalLM", "Dinov2Model", "SpeechT5HifiGan"]
