@@ -177,7 +177,8 @@ def test_embedded_on_a_cortex_m(name, tmp_path, monkeypatch):
         f"#define OUTPUT_COUNT {expected.numel()}\n"
     )
     files = [kit.HERE / "board.c", "example.c", "libmodel.a", "-T", kit.HERE / "board.ld"]
-    run(*compiler, "-O2", "-I.", *files, "-Wl,-e,start", "-o", "app", cwd=tmp_path)
+    # With a relative path, zig's cache would reuse the board of another folder's case.h.
+    run(*compiler, "-O2", f"-I{tmp_path}", *files, "-Wl,-e,start", "-o", "app", cwd=tmp_path)
     board = [
         "-M",
         "mps2-an386",
