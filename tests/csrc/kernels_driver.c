@@ -394,8 +394,9 @@ static void make_attention(trial *t) {
   int many_keys = one_in(t, 5), deep = one_in(t, 4);
   s->batch = size_up_to(t, 2);
   s->key_heads = between(t, 1, 2);
-  s->heads = s->key_heads * between(t, 1, 2);
-  s->queries = size_up_to(t, many_keys ? 30 : 300);
+  int decodes = one_in(t, 6);
+  s->heads = s->key_heads * between(t, 1, decodes ? 10 : 2);
+  s->queries = decodes ? 1 : size_up_to(t, many_keys ? 30 : 300);
   s->keys = size_up_to(t, many_keys ? 1200 : 300);
   s->depth = size_up_to(t, deep ? 260 : 33);
   s->value_depth = size_up_to(t, deep ? 260 : 33);

@@ -2,7 +2,8 @@
 
    A unit is some queries of one head. It packs a block of keys and values into panels, and passes
    its queries over them a few at a time, so that their scores never leave L1. If there are too few
-   queries to repay the packing, as in decoding, each reads the keys and values in place. */
+   queries to repay the packing, as in decoding, each reads the keys and values in place. A
+   single query takes along the same query of other heads that share its keys. */
 #include "microkernel.h"
 #include "vmath.h"
 
@@ -14,6 +15,7 @@ enum { QUERY_BLOCK, KEY_BLOCK };
 #define MAX_QUERY_BLOCK (64 * TILE_QUERIES)
 #define MAX_KEY_BLOCK 256
 #define FEW_QUERIES 4
+#define MAX_SHARING_HEADS 8
 /* A shorter run of masked keys is not worth skipping. */
 #define MIN_SKIPPED 64
 #define EXP_BATCH 4 /* How many exponentials are interleaved. */
@@ -35,7 +37,7 @@ typedef struct {
   const float *query, *key, *value;
   const char *mask;
   int64_t first_query, queries, key_block;
-  int is_packed;
+  int is_packed, is_across_heads;
   float *scores;  /* A row of `key_block` for each query of a tile. */
   float *running; /* A `softmax` and its sums for each query, `stride` floats apart. */
   int64_t stride;
@@ -255,7 +257,10 @@ static void finish(const unit *u, const tile *t) {
     float total = ig_sum_lanes(ig_load(state->totals)), *sums = (float *)(state + 1);
     if (total != 0) scale_row(sums, value_depth, ig_splat(1 / total));
     else __builtin_memset(sums, 0, value_depth * sizeof(float));
+    if (u->is_across_heads)
+      u->epilogue(u->call, sums, u->stride, u->row, 1, u->column + r * value_depth, value_depth);
   }
+  if (u->is_across_heads) return;
   u->epilogue(u->call, t->running + SOFTMAX_FLOATS, u->stride, u->row + t->query, t->queries,
               u->column, value_depth);
 }
@@ -337,6 +342,15 @@ static int64_t scratch_bytes(const ig_attention_shape *shape, int64_t queries, i
   return (sizes.running + sizes.keys + sizes.values) * sizeof(float);
 }
 
+/* How many heads a unit takes, as if their queries were those of one. Two units are left, for two
+   threads. */
+static int64_t sharing_heads(const ig_attention_shape *shape) {
+  if (shape->queries > 1 || shape->causal) return 1;
+  int64_t count = ig_within(shape->batch * shape->heads / 2, 1, MAX_SHARING_HEADS);
+  while (shape->heads / shape->key_heads % count) count--;
+  return count;
+}
+
 /* The blocks of keys decide how the online softmax rounds, so they follow the shape alone. */
 __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, const ig_cpu *cpu,
                                                ig_work *work) {
@@ -354,11 +368,12 @@ __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, 
     blocks++;
   int64_t query_block = ig_round_up(ig_ceil_div(shape->queries, blocks), TILE_QUERIES);
   int64_t keys = shape->causal ? ig_smaller(shape->keys, shape->queries / 2 + 1) : shape->keys;
-  work->units = heads * ig_ceil_div(shape->queries, query_block);
+  int64_t sharing = sharing_heads(shape);
+  work->units = heads / sharing * ig_ceil_div(shape->queries, query_block);
   work->cost = heads * (shape->queries + 3) * (keys + 8) * (depths + 16) / IG_LANES / 2;
-  work->scratch = scratch_bytes(shape, ig_smaller(query_block, shape->queries), key_block);
+  work->scratch = scratch_bytes(shape, ig_smaller(query_block, shape->queries * sharing), key_block);
   work->most_scratch =
-      scratch_bytes(shape, ig_smaller(most, shape->queries),
+      scratch_bytes(shape, ig_within(shape->queries, MAX_SHARING_HEADS, most),
                     ig_smaller(MAX_KEY_BLOCK, ig_round_up(shape->keys + 1, IG_PANEL)));
   work->block[QUERY_BLOCK] = query_block;
   work->block[KEY_BLOCK] = key_block;
@@ -368,11 +383,15 @@ void ig_attention(const ig_attention_shape *shape, const float *query, const flo
                   const float *value, const void *mask, ig_epilogue *epilogue, const ig_call *call,
                   int64_t begin, int64_t end, void *scratch) {
   int64_t query_block = call->work->block[QUERY_BLOCK], key_block = call->work->block[KEY_BLOCK];
-  buffers sizes = size_buffers(shape, ig_smaller(query_block, shape->queries), key_block);
+  int64_t sharing = sharing_heads(shape), queries = shape->queries * sharing;
+  buffers sizes = size_buffers(shape, ig_smaller(query_block, queries), key_block);
+  ig_attention_shape own = *shape;
+  if (sharing > 1) own.query.row = own.query.head, own.mask.row = own.mask.head;
   _Alignas(IG_CACHE_LINE) float scores[TILE_QUERIES * MAX_KEY_BLOCK];
-  unit u = {.shape = shape,
+  unit u = {.shape = &own,
             .key_block = key_block,
             .is_packed = shape->queries > FEW_QUERIES,
+            .is_across_heads = sharing > 1,
             .scores = scores,
             .running = scratch,
             .stride = sizes.stride,
@@ -384,9 +403,9 @@ void ig_attention(const ig_attention_shape *shape, const float *query, const flo
   int64_t group = shape->heads / shape->key_heads;
   for (int64_t index = begin; index < end; index++) {
     int64_t batch = index, block = ig_split_digit(&batch, blocks);
-    int64_t head = ig_split_digit(&batch, shape->heads);
+    int64_t head = ig_split_digit(&batch, shape->heads / sharing) * sharing;
     u.first_query = block * query_block;
-    u.queries = ig_smaller(query_block, shape->queries - u.first_query);
+    u.queries = ig_smaller(query_block, queries - u.first_query);
     u.query = query + batch * shape->query.batch + head * shape->query.head +
               u.first_query * shape->query.row;
     u.key = key + batch * shape->key.batch + head / group * shape->key.head;
