@@ -128,3 +128,13 @@ def test_gradients_follow():
         x, vector = torch.randn(rows, 3, requires_grad=True), torch.randn(rows, 3)
         (expected,) = torch.autograd.grad(function(x), x, vector)
         assert_same(model["forward_vjp"](x.detach(), vector)["inputs"]["x"], expected)
+
+
+def test_a_trace_whose_shapes_disagree_at_a_small_size_does_not_serve_it():
+    def function(x, y):
+        return x.unfold(0, 1, 2) @ y
+
+    y = torch.randn(5, 33, 1, 1)
+    model = Interpreted(import_source(function, (torch.ones(9, 33, 4), y), ({0: Dim.AUTO}, None)))
+    for x in torch.randn(10, 33, 4), torch.randn(1, 33, 4):
+        assert_same(model(x, y), function(x, y))

@@ -9,6 +9,7 @@ turns out to be the same computation.
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -18,6 +19,7 @@ from ingot.capture.sizes.symbols import DynamicSizes
 from ingot.errors import IngotError
 from ingot.ir import sizes
 from ingot.ir.equivalence import are_equivalent
+from ingot.ir.graph import InvalidIRError
 from ingot.ir.program import SPECIALIZATION, Condition, Entry
 from ingot.ir.sizes import Size, Symbol
 
@@ -84,9 +86,11 @@ def find_cases(main: Exported, dynamic: DynamicSizes, imported: Importer) -> lis
             if own is None or not _can_serve(own, general):
                 unserved.add(key)
                 continue
-            same = (symbol, value) not in _failing_sizes(demands) and imported(
-                server.traces, narrowed
-            )
+            same = None
+            if (symbol, value) not in _failing_sizes(demands):
+                # Outside what it assumed, a trace may not even have consistent shapes.
+                with suppress(InvalidIRError):
+                    same = imported(server.traces, narrowed)
             if same and are_equivalent(own.entry, same.entry):
                 margins = [x.margin for x in (*own.entry.signature.conditions, *own.assumptions)]
                 gaps = [x - at for x, at in values.items() if x not in server.values]
