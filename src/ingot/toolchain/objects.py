@@ -23,6 +23,8 @@ from ingot.toolchain.sources import EXPORTS, included_by, includes_foreign_heade
 
 _LEADING_COMMENT = re.compile(rb"^/\*.*?\*/", re.MULTILINE | re.DOTALL)
 """Left out of cache keys: a kernel's comment quotes the model, and may differ for equal code."""
+_TEMPLATES = ("microkernel.c", "depthwise.c")
+"""These are instantiated many times, and so take far longer to compile than their length says."""
 _SCRIPT = "build.sh"
 _SCRIPT_HEADING = "#!/bin/sh\n# Ingot's dumps wrote these files, and may overwrite them: "
 
@@ -111,8 +113,12 @@ class Recipe:
             if key := keys[name]:
                 cache.put(key, (folder / name).read_bytes())
 
-        # The longest sources start first, so that the workers finish at about the same time.
-        missing.sort(key=lambda name: -len(self.sources[self._units[name].source]))
+        def effort(name: str) -> tuple[bool, int]:
+            file = self._units[name].source
+            return file in _TEMPLATES, len(self.sources[file])
+
+        # The slowest start first, so that the workers finish at about the same time.
+        missing.sort(key=effort, reverse=True)
         progress(f"Compiling C (0 of {len(missing)} files)")
         workers = _workers()
         try:

@@ -40,9 +40,16 @@ IG_INLINE int64_t ig_l2_floats(const ig_cpu *cpu, int eighths) {
 }
 
 /* A loop that is always unrolled, so that the arrays it indexes live in registers. `count` may be a
-   parameter of an inlined function; `limit` bounds it, and is a constant even before inlining. */
+   parameter of an inlined function; `limit` caps it, and is a constant even before inlining, which
+   is when clang unrolls. gcc would only take longer over the rounds that do nothing. */
+#if defined(__clang__)
 #define IG_UNROLLED(index, count, limit) \
   _Pragma("GCC unroll 32") for (int index = 0; index < (limit); index++) if (index < (count))
+#else
+#define IG_UNROLLED(index, count, limit) \
+  _Pragma("GCC unroll 32")               \
+  for (int index = 0, index##_end = ig_smaller(count, limit); index < index##_end; index++)
+#endif
 
 /* An optimization barrier: stops the compiler from precomputing, and spilling, derived values. */
 #define IG_OPAQUE(value) __asm__ volatile("" : "+r"(value))
