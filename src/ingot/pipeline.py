@@ -32,6 +32,7 @@ from ingot.passes.graph.split_reductions import split_reductions
 from ingot.passes.memory.assign_capacities import assign_capacities
 from ingot.passes.memory.bufferize import bufferize
 from ingot.passes.memory.coalesce import coalesce
+from ingot.passes.memory.join_in_place import join_in_place
 from ingot.passes.memory.overwrite_bases import overwrite_bases
 from ingot.passes.memory.plan_memory import plan_memory
 from ingot.passes.memory.scatter_patches import scatter_patches
@@ -84,8 +85,8 @@ def make_plan(source: Program, dump: Dump, machine: Machine = CPU) -> Plan:
     for stage, program in optimized(source, machine):
         dump.write(stage, partial(program_text, program))
     verify_program(program)
-    procedures = update_directly(bufferize(program, machine.traffic_cost))
-    plan = plan_memory(assign_capacities(chain_calls(coalesce(procedures))))
+    procedures = coalesce(update_directly(bufferize(program, machine.traffic_cost)))
+    plan = plan_memory(assign_capacities(chain_calls(join_in_place(procedures))))
     dump.write("plan", partial(plan_text, plan))
     verify_plan(plan)
     return plan

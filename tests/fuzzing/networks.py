@@ -31,15 +31,45 @@ class Joined(nn.Sequential):
         return torch.cat([x, super().forward(x)], 1)
 
 
+class Forked(nn.ModuleList):
+    """Joins its branches, each of which reads the one before, as YOLO's blocks do."""
+
+    def forward(self, x):
+        first, *branches = self
+        pieces = [*first(x).chunk(2, 1)]
+        for branch in branches:
+            pieces.append(branch(pieces[-1]))
+        return torch.cat(pieces, 1)
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
 class PerPixel(nn.Linear):
     def forward(self, x):
         return F.linear(x.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
 
 
+def random_loops(draw, rank, channels, keeps_size):
+    """A layer that is no hot kernel."""
+    taps = draw.choice([3, 5] if keeps_size else [2, 3, 3])
+    step, padding = (1, taps // 2) if keeps_size else (draw.randint(1, 3), draw.randint(0, 1))
+    rounds_up = not padding and step <= taps and draw.random() < 0.3
+    pools = [nn.MaxPool1d, nn.AvgPool1d] if rank == 1 else [nn.MaxPool2d, nn.AvgPool2d]
+    layers = [pool(taps, step, padding, ceil_mode=rounds_up) for pool in pools]
+    layers += [ChannelNorm(channels), nn.Softmax(1)] if channels > 3 else []
+    layers += [] if keeps_size else [nn.Upsample(scale_factor=2), nn.ZeroPad1d(draw.randint(1, 4))]
+    return draw.choice(layers)
+
+
 def random_layer(draw, rank, inputs, keeps_size):
     """A product with its activation, and its number of outputs."""
     outputs, has_bias = draw.choice(CHANNELS), draw.random() < 0.7
-    kind = draw.choice(["pointwise", "pointwise", "linear", "depthwise", "depthwise", "full"])
+    kind = draw.choice(["pointwise", "linear", "depthwise", "full", "loops"] * 2 + ["pointwise"])
+    if kind == "loops":
+        return [random_loops(draw, rank, inputs, keeps_size)], inputs
     if kind == "linear":
         return [PerPixel(inputs, outputs, has_bias), draw.choice(ACTIVATIONS)()], outputs
     taps = 1 if kind == "pointwise" else draw.choice([3, 3, 3, 5, 7, 1 if keeps_size else 2])
@@ -57,7 +87,17 @@ def random_layer(draw, rank, inputs, keeps_size):
 def random_network(draw, rank, channels):
     blocks = []
     for _ in range(draw.randint(1, 3)):
-        kind = draw.choice([nn.Sequential, nn.Sequential, Residual, Joined])
+        kind = draw.choice([nn.Sequential, nn.Sequential, Residual, Joined, Forked])
+        if kind is Forked:
+            half, convolution = draw.choice(CHANNELS), nn.Conv1d if rank == 1 else nn.Conv2d
+            branches, width, total = [convolution(channels, 2 * half, 1)], half, 2 * half
+            for _ in range(draw.randint(1, 3)):
+                layers, width = random_layer(draw, rank, width, keeps_size=True)
+                branches.append(nn.Sequential(*layers))
+                total += width
+            more, channels = random_layer(draw, rank, total, keeps_size=False)
+            blocks += [Forked(branches), *more]
+            continue
         layers, inputs = [], channels
         for _ in range(draw.randint(1, 3)):
             more, channels = random_layer(draw, rank, channels, kind is not nn.Sequential)

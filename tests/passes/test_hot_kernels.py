@@ -12,8 +12,9 @@ from ingot import in_process
 from ingot.backends.cpu.schedule import schedule_for_cpu
 from ingot.dump import Dump
 from ingot.ir import chains
-from ingot.ir.primitives import Gather
+from ingot.ir.primitives import Gather, Insert
 from ingot.pipeline import compile_plan, make_plan
+from tests.fuzzing.networks import ChannelNorm
 from tests.helpers.runtimes import executed
 from tests.helpers.support import assert_same, checked_plan, import_source
 
@@ -78,6 +79,63 @@ def test_a_chain_needs_less_memory_than_what_passes_through_it():
 )
 def test_a_tensor_that_is_small_or_used_again_is_not_chained(module, side, expected):
     assert hot_calls(checked_plan(module, (torch.randn(1, 16, side, side),), **LOOSE)) == expected
+
+
+def stage_counts(plan):
+    return [len(call.kernel.windows) + 1 for call in plan.procedures[0].calls]
+
+
+@pytest.mark.parametrize(
+    ("between", "stages"),
+    [
+        (nn.MaxPool2d(3, 2, 1), [4, 1]),
+        (nn.AvgPool2d(3, 2, ceil_mode=True), [4, 1]),
+        (ChannelNorm(64), [4, 1]),
+        (nn.Upsample(scale_factor=2), [2, 2, 1]),
+        (nn.Softmax(2), [2, 1, 1, 1]),
+    ],
+)
+@torch.no_grad()
+def test_loops_between_hot_kernels_are_stages_if_a_window_serves_them(between, stages):
+    """The first stage and the last call change the layout."""
+    module = nn.Sequential(nn.Conv2d(16, 64, 1), nn.ReLU(), between, nn.Conv2d(64, 16, 1))
+    axes = {0: Dim("batch", min=2, max=3), 2: Dim("height", min=99, max=200)}
+    captured = import_source(module, (torch.randn(2, 16, 101, 113),), (axes,))
+    plan = make_plan(captured.program, Dump())
+    assert stage_counts(plan) == stages
+    artifact, conventions = compile_plan(plan, Dump()), captured.conventions
+    models = [in_process.build_model(artifact, conventions, threads=n) for n in (1, 5)]
+    models.append(executed(captured.program, conventions, threads=2))
+    for batch, height in [(2, 99), (3, 100)]:
+        x = torch.randn(batch, 16, height, 113)
+        assert_same([model(x) for model in models], [module(x)] * 3, **LOOSE)
+
+
+class Split(nn.Module):
+    """YOLO's block: both halves of one result and a function of the second, joined."""
+
+    def __init__(self, last):
+        super().__init__()
+        self.first, self.inner = nn.Conv2d(16, 64, 1), nn.Conv2d(32, 32, 3, padding=1)
+        self.last, self.merge = last, nn.LazyConv2d(16, 1)
+
+    def forward(self, x):
+        left, right = F.silu(self.first(x)).chunk(2, 1)
+        inner = right + self.inner(right).relu()
+        return self.merge(torch.cat([left, right, inner, *self.last(inner)], 1))
+
+
+@pytest.mark.parametrize(
+    ("last", "copied"),
+    [(lambda y: [], 0), (lambda y: [y, y.sin()], 64), (lambda y: [F.max_pool2d(y, 3, 1, 1)], 32)],
+)
+def test_hot_kernels_write_their_pieces_of_a_concatenation_in_place(last, copied):
+    module, x = Split(last), torch.randn(2, 16, 23, 29)
+    module(x)
+    kernels = checked_plan(module, (x,), **LOOSE).kernels
+    pieces = [(k, k.stored[0]) for k in kernels if isinstance(k.body.results[0].op, Insert)]
+    assert [piece.shape[1] for kernel, piece in pieces if kernel.hot_node] == [64, 32]
+    assert sum(piece.shape[1] for kernel, piece in pieces if not kernel.hot_node) == copied
 
 
 def test_the_two_products_of_an_mlp_are_chained():

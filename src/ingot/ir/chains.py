@@ -1,12 +1,13 @@
-"""Chains: Kernels with several hot nodes, which run band by band. Each hot node leads a stage."""
+"""Chains: Kernels with several stages, which run band by band."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ingot.ir import indexing
+from ingot.ir.bands import Bands, bands_of
 from ingot.ir.graph import Graph, Node, Value
 from ingot.ir.layout import Order
-from ingot.ir.plan import Buffer, Call, Kernel
+from ingot.ir.plan import Buffer, Call, Kernel, stored_value
 
 MOST_STAGES = 6
 MOST_OPERANDS = 16
@@ -18,6 +19,14 @@ class Stage:
     kernel: Kernel
     operands: tuple[Value, ...]
     """For each of its parameters and for its result, the value in the chain's body."""
+    streamed: Value | None
+    """The parameter that the stage before computes."""
+
+    @property
+    def bands(self) -> Bands:
+        bands = bands_of(self.kernel, self.streamed)
+        assert bands
+        return bands
 
 
 def joined(calls: Sequence[Call]) -> Call:
@@ -26,6 +35,7 @@ def joined(calls: Sequence[Call]) -> Call:
     reads: list[Buffer] = []
     nodes: list[Node] = []
     orders: dict[Value, Order] = {}
+    staged: dict[Value, tuple[int, ...]] = {}
     for call in calls:
         body = call.kernel.body
         for buffer in call.reads:
@@ -36,10 +46,12 @@ def joined(calls: Sequence[Call]) -> Call:
         nodes += _copied(body.nodes, new)
         values[call.writes[0]] = new[body.results[0]]
         orders |= {new[value]: order for value, order in call.kernel.orders.items()}
+        staged |= {new[value]: row for value, row in call.kernel.staged.items()}
     *windows, result = (values[call.writes[0]] for call in calls)
     body = Graph(tuple(values[buffer] for buffer in reads), tuple(nodes), (result,))
     origins = tuple(origin for call in calls for origin in call.origins)
-    return Call(_kernel(body, orders, tuple(windows)), tuple(reads), calls[-1].writes, origins)
+    kernel = _kernel(body, orders, staged, tuple(windows))
+    return Call(kernel, tuple(reads), calls[-1].writes, origins)
 
 
 def stages(chain: Kernel) -> list[Stage]:
@@ -53,7 +65,9 @@ def stages(chain: Kernel) -> list[Stage]:
             new = {value: Value(value.type) for value in reads}
             body = Graph(tuple(new.values()), _copied(pending, new), (new[node.output],))
             orders = {inner: chain.orders[outer] for outer, inner in new.items()}
-            found.append(Stage(_kernel(body, orders, ()), (*reads, node.output)))
+            staged = {new[x]: row for x, row in chain.staged.items() if x.node in pending}
+            streamed = new[found[-1].operands[-1]] if found else None
+            found.append(Stage(_kernel(body, orders, staged), (*reads, node.output), streamed))
             pending = []
     return found
 
@@ -67,7 +81,12 @@ def _copied(nodes: Sequence[Node], new: dict[Value, Value]) -> tuple[Node, ...]:
     return tuple(copies)
 
 
-def _kernel(body: Graph, orders: dict[Value, Order], windows: tuple[Value, ...]) -> Kernel:
-    (result,) = body.results
-    positions = (indexing.axes(result.shape),)
-    return Kernel(body, result.shape, orders[result], positions, orders, windows=windows)
+def _kernel(
+    body: Graph,
+    orders: dict[Value, Order],
+    staged: dict[Value, tuple[int, ...]],
+    windows: tuple[Value, ...] = (),
+) -> Kernel:
+    (stored,) = map(stored_value, body.results)
+    positions = (indexing.axes(stored.shape),)
+    return Kernel(body, stored.shape, orders[stored], positions, orders, staged, windows=windows)

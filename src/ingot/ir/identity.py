@@ -36,6 +36,18 @@ def canonical_form(item: object) -> Hashable:
     return _Encoder().encode(item)
 
 
+class SharedKernels:
+    """Gives one object for all kernels that are equal, so that their code is emitted once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Kernel] = {}
+
+    def share(self, kernel: Kernel) -> Kernel:
+        # The canonical form knows a custom function only by its name.
+        key = (canonical_form(kernel), *(node.op for node in kernel.body.nodes))
+        return self._known.setdefault(key, kernel)
+
+
 class _Encoder:
     def __init__(self) -> None:
         self._numbers: dict[Value | Buffer | Kernel, int] = {}

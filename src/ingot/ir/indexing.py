@@ -33,6 +33,10 @@ def compose(index: Index, shape: Shape, position: Index) -> Index:
     return tuple(sizes.substitute(part, replacements) for part in index)
 
 
+def shifted(index: Index, axis: int, distance: Size) -> Index:
+    return (*index[:axis], index[axis] + distance, *index[axis + 1 :])
+
+
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     """The strides of a buffer without gaps whose axes lie in `order`, outermost first."""
     strides: list[Size] = [0] * len(shape)

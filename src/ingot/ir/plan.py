@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from enum import Enum
 from functools import cached_property
@@ -15,7 +15,7 @@ from ingot.ir.graph import Graph, Node, Origin, TensorType, Value, Weight
 from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Order, Orders
-from ingot.ir.primitives import Check, Indexed, Pointwise
+from ingot.ir.primitives import Check, Indexed, Insert, Pointwise
 from ingot.ir.program import Signature
 from ingot.ir.sizes import Expr, Shape, Size, Symbol
 
@@ -25,7 +25,7 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One loop nest, a hot kernel with its epilogue, a chain of those, or a call of the user's C.
+    """One loop nest, a hot kernel with its epilogue, a chain of such, or a call of the user's C.
 
     It reads a buffer for each parameter of its body and writes one for each result. A result that
     is a `Scatter` is written over its base, which must be in that buffer already.
@@ -36,7 +36,7 @@ class Kernel:
     nesting: Order
     """The axes of the domain in the order of their loops, outermost first."""
     positions: tuple[Index, ...]
-    """The element of each result that is written at a point of the domain."""
+    """The element of each of `stored` that is written at a point of the domain."""
     orders: Orders
     staged: Mapping[Value, tuple[int, ...]] = field(default_factory=dict)
     """Values that are computed a row at a time into scratch memory, with the axes of a row."""
@@ -46,8 +46,12 @@ class Kernel:
     """In a chain, the results of all stages but the last. Only a band of each exists at a time."""
 
     @property
+    def stored(self) -> tuple[Value, ...]:
+        return tuple(map(stored_value, self.body.results))
+
+    @property
     def hot_node(self) -> Node | None:
-        """In a chain, that of the first stage."""
+        """In a chain, the first."""
         return next((node for node in self.body.nodes if isinstance(node.op, HotOp)), None)
 
     @property
@@ -68,6 +72,11 @@ class Kernel:
     @property
     def fallible_nodes(self) -> list[Node]:
         return [node for node in self.body.nodes if can_fail(node)]
+
+
+def stored_value(result: Value) -> Value:
+    """What a kernel's loops compute for a result: that itself, or what is inserted into it."""
+    return result.operands[0] if isinstance(result.op, Insert) else result
 
 
 def symbols_in(item: object) -> Iterator[Symbol]:
@@ -217,6 +226,22 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
 
 def accesses(steps: Iterable[Step]) -> Iterator[BufferStep]:
     return (step for step in walk(steps) if not isinstance(step, Repeat))
+
+
+def map_blocks(
+    steps: Iterable[Step], change: Callable[[Sequence[Step]], Iterable[Step]]
+) -> tuple[Step, ...]:
+    """Changes each straight run of steps, those within loops and branches first."""
+
+    def inside(step: Step) -> Step:
+        match step:
+            case Repeat(counter, inner):
+                return Repeat(counter, map_blocks(inner, change))
+            case Choose(condition, then, otherwise):
+                return Choose(condition, map_blocks(then, change), map_blocks(otherwise, change))
+        return step
+
+    return tuple(change([inside(step) for step in steps]))
 
 
 def renamed(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> tuple[Step, ...]:

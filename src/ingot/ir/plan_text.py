@@ -29,7 +29,7 @@ def kernel_text(kernel: Kernel, name: str) -> str:
     if kernel.custom_node:
         return "".join(f"{line}\n" for line in lines)
     lines.append(f"    loop over {list(kernel.domain)} in order {list(kernel.nesting)}")
-    for result, position in zip(body.results, kernel.positions, strict=True):
+    for result, position in zip(kernel.stored, kernel.positions, strict=True):
         lines.append(f"    store {names(result)}{list(position)}")
     values = [*body.params, *(node.output for node in body.nodes)]
     for value in values:

@@ -191,6 +191,21 @@ class View(Primitive):
 
 
 @dataclass(frozen=True)
+class Insert(Primitive):
+    """The inverse of a view: a tensor of `shape` that has the operand's elements at `index`.
+
+    Only the result of a Kernel is one. That leaves the other elements of its buffer as they are.
+    """
+
+    shape: Shape
+    index: Index
+
+    def result_type(self, *operands: TensorType) -> TensorType:
+        require(len(self.index) == len(self.shape), "an insertion indexes every axis")
+        return TensorType(operands[0].dtype, self.shape)
+
+
+@dataclass(frozen=True)
 class Concat(Primitive):
     """Joins tensors along an axis. Padding is a concatenation with `Full` pieces."""
 
@@ -352,3 +367,7 @@ class Argselect(Ranking):
     @property
     def ranks(self) -> tuple[Size, Size]:
         return self.rank, 1
+
+
+Sequential = Scan | Scatter | Ranking
+"""The primitives that cannot compute one element of their result alone."""

@@ -35,6 +35,7 @@ from ingot.ir.primitives import (
     Full,
     Gather,
     Indexed,
+    Insert,
     Iota,
     Pointwise,
     Reduce,
@@ -141,6 +142,8 @@ class _BodyLowering:
                 return self._elementwise(op, node)
             case Concat(axis):
                 return self._concat(node, axis)
+            case Insert(index=index):
+                return self._insert(node.inputs[0], index, value)
             case Reduce(combiner, axes):
                 return self._reduce(node, combiner, axes)
             case Scan(combiner, axis):
@@ -176,14 +179,15 @@ class _BodyLowering:
         whole, target = node.output, self._target(node.output)
         for piece in access.pieces(node):
             shape = piece.value.shape
-            index = tuple(
-                at + piece.start if each == axis else at
-                for each, at in enumerate(indexing.axes(shape))
-            )
+            index = indexing.shifted(indexing.axes(shape), axis, piece.start)
             if 0 not in shape:
                 part = _at(target, whole.shape, index)
                 self.emitter.store(self.terms[piece.value], part, shape, self.orders[whole])
         return target
+
+    def _insert(self, part: Value, index: Shape, whole: Value) -> Stored:
+        self._store(part, _at(self.places[whole], whole.shape, index))
+        return self.places[whole]
 
     def _reduce(self, node: Node, combiner: Combiner, axes: Sequence[int]) -> Term:
         """Reduces axes that are not adjacent in memory one after another, outermost first."""

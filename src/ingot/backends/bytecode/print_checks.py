@@ -8,7 +8,7 @@ from ingot.backends.c import syntax
 from ingot.backends.c.syntax import dtype_code, function, size_name, size_text
 from ingot.ir import sizes
 from ingot.ir.custom import Export, Parameter
-from ingot.ir.primitives import Scatter
+from ingot.ir.primitives import Insert, Scatter
 from ingot.ir.sizes import Atom, Quotient, Scaled, Size, Symbol
 
 _CHECK = "int IG_LINK_NAME({}_check)(const int64_t *sizes, int64_t count, ig_checker *checker)"
@@ -22,8 +22,8 @@ def compiled_check(kernel: Specialized, name: str) -> str:
     if counters := " && ".join(_counter_ranges(kernel)):
         lines.append(f"if (ig_is_launch(checker)) return {counters};")
     conditions = [*_ranges(kernel)]
-    may_skip = kernel.kernel.custom_node or any(isinstance(x.op, Scatter) for x in body.results)
-    writes = "IG_WRITES" if may_skip else "IG_FILLS"
+    is_partial = any(isinstance(x.op, Insert | Scatter) for x in body.results)
+    writes = "IG_WRITES" if is_partial or kernel.kernel.custom_node else "IG_FILLS"
     for at, value in enumerate(body.params + body.results):
         access = "IG_READS" if at < len(body.params) else writes
         count = size_text(value.type.numel)

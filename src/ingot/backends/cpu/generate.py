@@ -24,7 +24,7 @@ def loops_text(scheduled: Mapping[Kernel, Scheduled]) -> str:
     lines: list[str] = []
     for number, (kernel, loops) in enumerate(scheduled.items()):
         role = "the epilogue" if kernel.hot_node else f"{loops.units} units"
-        stages = {f"{role} of stage {at}": x.block for at, (_, x) in enumerate(loops.stages)}
+        stages = {f"stage {at}": x.block for at, (_, x) in enumerate(loops.stages)}
         for title, block in (stages or {role: loops.block}).items():
             lines += [f"def {kernel_name(kernel, number)}():  # {title}", *loop_lines(block), ""]
     return "\n".join(lines)

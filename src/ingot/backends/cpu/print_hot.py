@@ -10,9 +10,7 @@ from ingot.backends.loops.build_loops import operand_memory
 from ingot.ir import sizes
 from ingot.ir.chains import Stage
 from ingot.ir.graph import Value
-from ingot.ir.hot import HotOp
 from ingot.ir.plan import Kernel
-from ingot.ir.sizes import Size
 
 
 def print_hot_call(
@@ -81,7 +79,7 @@ def print_chain(
     chain: Kernel, stages: Mapping[str, Stage], name: str, slots: Mapping[str, int]
 ) -> Iterator[str]:
     """Prints the functions that divide and run a chain. `stages` are by their printed names."""
-    geometries = [_geometry(stage.kernel) for stage in stages.values()]
+    geometries = [vars(stage.bands) for stage in stages.values()]
     rows = [
         f"{{{{{own}_divide, {own}_run}}, {_operands(chain, stage)}, {initializer_text(geometry)}}},"
         for (own, stage), geometry in zip(stages.items(), geometries, strict=True)
@@ -110,23 +108,3 @@ def _operands(chain: Kernel, stage: Stage) -> str:
         return "IG_OWN_WINDOW" if value is stage.operands[-1] else "IG_EARLIER_WINDOW"
 
     return f"{len(stage.operands)}, {{{', '.join(map(source, stage.operands))}}}"
-
-
-def _geometry(kernel: Kernel) -> dict[str, Size]:
-    """The fields of a stage's `ig_lines`."""
-    node = kernel.hot_node
-    assert node and isinstance(node.op, HotOp)
-    lines = node.op.lines(*(value.type for value in node.inputs))
-    assert lines is not None
-    *outer, width = node.output.shape
-    return {
-        "rows": sizes.product(outer),
-        "width": width,
-        "line_rows": lines.rows,
-        "in_image": lines.window.output_size(lines.in_image),
-        "input_line": lines.operand_rows * node.inputs[0].shape[-1],
-        "input_in_image": lines.in_image,
-        "step": lines.window.step,
-        "reach": lines.window.reach,
-        "padding": lines.window.before,
-    }

@@ -44,7 +44,7 @@ class KernelSource:
 
     def files(self, options: Set[Option]) -> tuple[str, ...]:
         """The hand-written C files that it calls, in a library with these options."""
-        driver = ["chain"] if len(self.hot_calls) > 1 else []
+        driver = ["chain"] if "chain" in self.headers else []
         return (*driver, *(x for call in self.hot_calls for x in call.record.files(options)))
 
 
@@ -76,10 +76,17 @@ def print_kernel(
         calls.append(call)
         parts.extend(print_hot_call(kernel, call, epilogue.simple, name, slots, by_bands))
 
+    def add_loops(kernel: Kernel, scheduled: Scheduled, name: str) -> None:
+        lines = [*_body(kernel, scheduled, known, slots), "return 0;"]
+        parts.extend(_own_functions(scheduled, name, lines, slots))
+
     if kernel.windows:
         stages = {f"{name}_stage{at}": stage for at, (stage, _) in enumerate(scheduled.stages)}
-        for own, (stage, epilogue) in zip(stages, scheduled.stages, strict=True):
-            add_hot_call(stage.kernel, epilogue, own, by_bands=True)
+        for own, (stage, its_loops) in zip(stages, scheduled.stages, strict=True):
+            if stage.kernel.hot_node:
+                add_hot_call(stage.kernel, its_loops, own, by_bands=True)
+            else:
+                add_loops(stage.kernel, its_loops, own)
         parts += print_chain(kernel, stages, name, slots)
         headers = ["chain", "hot_kernels"]
     elif kernel.hot_node:
@@ -90,8 +97,7 @@ def print_kernel(
         parts += _own_functions(scheduled, name, body, slots)
         headers, definitions = ["custom", "program"], [custom_calls.declaration(custom)]
     else:
-        lines = [*_body(kernel, scheduled, known, slots), "return 0;"]
-        parts += _own_functions(scheduled, name, lines, slots)
+        add_loops(kernel, scheduled, name)
     text = description(kernel) + "\n" + "\n".join([*parts, syntax.kernel_record(name, name)])
     return KernelSource(name, text, (*calls,), (*headers,), (*filter(None, definitions),))
 

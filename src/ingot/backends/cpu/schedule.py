@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ingot.backends.cpu.cost import cost
-from ingot.backends.cpu.distribute import distribute
+from ingot.backends.cpu.distribute import BEGIN, END, distribute
 from ingot.backends.cpu.prefetch import prefetch_next_row, prefetch_next_tile
 from ingot.backends.cpu.simple_epilogue import SimpleEpilogue, as_simple
 from ingot.backends.cpu.stage_strided import stage_strided
 from ingot.backends.cpu.vectorize import vectorize
 from ingot.backends.loops.block_sums import block_sums
-from ingot.backends.loops.build_loops import build_loops
+from ingot.backends.loops.build_loops import build_lines, build_loops
 from ingot.backends.loops.merge_loops import merge_loops
 from ingot.ir import chains, sizes
+from ingot.ir.bands import line_axes
 from ingot.ir.hot import HotOp, Option
-from ingot.ir.loops import Block
+from ingot.ir.loops import Block, For
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import Scatter
 from ingot.ir.sizes import Size
@@ -29,7 +30,7 @@ class Scheduled:
     units: Size = 0
     cost: Size = 0
     stages: tuple[tuple[chains.Stage, Scheduled], ...] = ()
-    """For a chain, its stages with their epilogues."""
+    """For a chain, its stages with their loops."""
     simple: SimpleEpilogue | None = None
     """The epilogue again, if the hot kernel can apply it without generated code."""
 
@@ -39,7 +40,7 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
         return Scheduled((), units=1)
     if kernel.windows:
         stages = chains.stages(kernel)
-        return Scheduled((), stages=tuple((x, schedule_for_cpu(x.kernel)) for x in stages))
+        return Scheduled((), stages=tuple((x, _schedule_stage(x)) for x in stages))
     block = build_loops(kernel)
     if node := kernel.hot_node:
         assert isinstance(node.op, HotOp)
@@ -55,3 +56,15 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
     if not sizes.at_most(1, elements):
         units = sizes.minimum(units, elements)
     return Scheduled(block_sums(divided), units, cost(block))
+
+
+def _schedule_stage(stage: chains.Stage) -> Scheduled:
+    """A stage is given a range of rows, which for a loop nest are whole lines."""
+    if stage.kernel.hot_node:
+        return schedule_for_cpu(stage.kernel)
+    block = build_lines(stage.kernel, line_axes(stage.kernel, stage.streamed))
+    *before, lines = prefetch_next_row(vectorize(merge_loops(block)))
+    assert isinstance(lines, For)
+    rows = stage.bands.line_rows
+    band = replace(lines, start=BEGIN // rows, stop=END // rows)
+    return Scheduled(block_sums((*before, band)), lines.extent, cost((*before, lines)))

@@ -20,9 +20,11 @@ from ingot.ir.functions import FUNCTIONS, Combiner
 from ingot.ir.graph import InvalidIRError, Node, Value, require
 from ingot.ir.hot import PANEL, HotOp
 from ingot.ir.indexing import Index
+from ingot.ir.layout import Order
 from ingot.ir.loops import (
     Apply,
     Block,
+    Define,
     Fold,
     For,
     Formula,
@@ -42,6 +44,7 @@ from ingot.ir.primitives import (
     Full,
     Gather,
     Indexed,
+    Insert,
     Iota,
     Pointwise,
     Ranking,
@@ -71,6 +74,13 @@ def operand_memory(kernel: Kernel) -> dict[Value, Memory]:
     return inputs | {x: Memory(f"out{number}", x.dtype) for number, x in enumerate(body.results)}
 
 
+def build_lines(kernel: Kernel, axes: Order) -> Block:
+    """The loops of a chain's stage. The last statement loops over the lines that `axes` count."""
+    builder = _LoopBuilder(kernel)
+    builder.lines(axes)
+    return tuple(builder.root.statements)
+
+
 def build_loops(kernel: Kernel) -> Block:
     """The loops of a kernel; for a hot kernel, those of its epilogue."""
     builder = _LoopBuilder(kernel)
@@ -96,6 +106,7 @@ class _LoopBuilder:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.orders = kernel, kernel.orders
         self.memory = operand_memory(kernel)
+        self.results = dict(zip(kernel.stored, kernel.body.results, strict=True))
         self.sites = {node: site for site, node in enumerate(kernel.fallible_nodes)}
         self.root = Scope()
         self.numbers = count()
@@ -107,7 +118,7 @@ class _LoopBuilder:
         point = tuple(self._counter(size) for size in kernel.domain)
         reads = [
             (result, indexing.compose(position, kernel.domain, point))
-            for result, position in zip(kernel.body.results, kernel.positions, strict=True)
+            for result, position in zip(kernel.stored, kernel.positions, strict=True)
         ]
         counters = [point[axis] for axis in kernel.nesting]
         op = reads[0][0].op
@@ -122,6 +133,19 @@ class _LoopBuilder:
                     counters.insert(0, counter := sizes.counter(f"i{next(self.numbers)}", 1))
                     reads[at] = value, (*index[: join.axis], counter, *index[join.axis + 1 :])
             self._nest(self.root, counters, reads, _Nest(self._store))
+
+    def lines(self, axes: Order) -> None:
+        (stored,), domain = self.kernel.stored, self.kernel.domain
+        point, outer = tuple(map(self._counter, domain)), tuple(domain[axis] for axis in axes)
+        line = sizes.counter("line", sizes.product(outer))
+        body = self._open(self.root, line)
+        for axis, position in zip(axes, indexing.unflatten(line, outer), strict=True):
+            counter = point[axis]
+            assert isinstance(counter, Symbol)
+            body.add(Define(counter, position))
+        inner = [point[axis] for axis in self.kernel.nesting[len(axes) :]]
+        self._nest(body, inner, [(stored, point)], _Nest(self._store))
+        self.root.add(For(line, 0, sizes.product(outer), tuple(body.statements)))
 
     def scatter(self) -> None:
         (result,) = self.kernel.body.results
@@ -145,7 +169,7 @@ class _LoopBuilder:
         self.tile[product] = self._temp(DType.float32)
         in_tile = (row - ROW) * TILE_STRIDE + column - COLUMN
         columns.add(Load(self.tile[product], TILE, in_tile))
-        (result,) = self.kernel.body.results
+        (result,) = self.kernel.stored
         index = indexing.unflatten(row * width + column, result.shape, self.orders[result])
         self._store(columns, result, index)
         assert isinstance(product.op, HotOp)
@@ -214,8 +238,10 @@ class _LoopBuilder:
         return right
 
     def _store(self, scope: Scope, value: Value, index: Index) -> None:
-        element = self._value(scope, value, index)
-        scope.add(Store(self.memory[value], layout.offset(value, index, self.orders), element))
+        element, result = self._value(scope, value, index), self.results[value]
+        if isinstance(result.op, Insert):
+            index = indexing.compose(result.op.index, value.shape, index)
+        scope.add(Store(self.memory[result], layout.offset(result, index, self.orders), element))
 
     def _scan(self, scope: Scope, value: Value, index: Index) -> None:
         assert isinstance(value.op, Scan)

@@ -51,6 +51,10 @@ class Lines:
     """The rows in a line of the result."""
     operand_rows: Size = 1
 
+    @property
+    def is_by_rows(self) -> bool:
+        return self == Lines()
+
 
 class HotOp(Primitive):
     """The last axis of its result holds the columns of the kernel's matrix, the others the rows."""

@@ -1,21 +1,21 @@
-"""Joins calls of hot kernels into chains, which run a band of rows at a time.
+"""Joins calls into chains, which run a band of lines at a time.
 
-A tensor that one hot kernel writes and the next reads may be far larger than the cache. In a chain
+A tensor that one kernel writes and the next reads may be far larger than the cache. In a chain
 it never exists whole. Each thread keeps a sliding window of its lines in scratch memory, and the
 producer fills that just ahead of the consumer, as under Halide's `compute_at`. The runtime chooses
 the height of a band for its CPU, so the Plan says only what is chained.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ingot.ir import indexing, layout, sizes
+from ingot.ir import sizes
+from ingot.ir.bands import Bands, bands_of
 from ingot.ir.chains import MOST_OPERANDS, MOST_STAGES, joined
-from ingot.ir.graph import Node
-from ingot.ir.hot import HotOp, Lines
-from ingot.ir.identity import canonical_form
-from ingot.ir.plan import Buffer, Call, Choose, Kernel, Procedure, Repeat, Space, Step, accesses
+from ingot.ir.dtypes import DType
+from ingot.ir.identity import SharedKernels
+from ingot.ir.plan import Call, Procedure, Space, Step, accesses, map_blocks
 from ingot.ir.sizes import Size
 
 _FEWEST_BYTES = 1 << 20
@@ -27,101 +27,66 @@ _MOST_WEIGHT_BYTES = 1 << 19
 
 
 def chain_calls(procedures: Sequence[Procedure]) -> tuple[Procedure, ...]:
-    kernels: dict[Hashable, Kernel] = {}
+    kernels = SharedKernels()
     return tuple(_Chainer(procedure, kernels).run() for procedure in procedures)
 
 
 class _Chainer:
-    def __init__(self, procedure: Procedure, kernels: dict[Hashable, Kernel]) -> None:
+    def __init__(self, procedure: Procedure, kernels: SharedKernels) -> None:
         self.procedure, self.kernels = procedure, kernels
         self.uses = Counter(
             x for step in accesses(procedure.steps) for x in step.reads + step.writes
         )
 
     def run(self) -> Procedure:
-        return replace(self.procedure, steps=self._steps(self.procedure.steps))
+        return replace(self.procedure, steps=map_blocks(self.procedure.steps, self._block))
 
-    def _steps(self, steps: Sequence[Step]) -> tuple[Step, ...]:
-        result: list[Step] = []
+    def _block(self, steps: Sequence[Step]) -> Iterator[Step]:
         chain: list[Call] = []
         for step in steps:
             if not (isinstance(step, Call) and chain and self._can_extend(chain, step)):
-                result += self._finished(chain)
+                yield from self._finished(chain)
                 chain = []
-            match step:
-                case Call():
-                    chain.append(step)
-                case Repeat(counter, inner):
-                    result.append(Repeat(counter, self._steps(inner)))
-                case Choose(condition, then, otherwise):
-                    result.append(Choose(condition, self._steps(then), self._steps(otherwise)))
-                case _:
-                    result.append(step)
-        return (*result, *self._finished(chain))
+            if isinstance(step, Call):
+                chain.append(step)
+            else:
+                yield step
+        yield from self._finished(chain)
 
-    def _finished(self, chain: Sequence[Call]) -> Iterator[Call]:
+    def _finished(self, chain: Sequence[Call]) -> Sequence[Call]:
         if len(chain) < 2:
-            yield from chain
-            return
+            return chain
         call = joined(chain)
-        key = (canonical_form(call.kernel), *(node.op for node in call.kernel.body.nodes))
-        yield replace(call, kernel=self.kernels.setdefault(key, call.kernel))
+        return [replace(call, kernel=self.kernels.share(call.kernel))]
 
     def _can_extend(self, chain: Sequence[Call], consumer: Call) -> bool:
         producer, calls = chain[-1], [*chain, consumer]
-        if len(calls) > MOST_STAGES or not (_has_bands(producer) and _has_bands(consumer)):
+        fits = all(len(x.reads + x.writes) <= MOST_OPERANDS for x in (producer, consumer))
+        # Two loop nests that gain by running together are fused already.
+        has_hot_end = producer.kernel.hot_node or consumer.kernel.hot_node
+        if len(calls) > MOST_STAGES or len(producer.writes) != 1 or not (fits and has_hot_end):
             return False
         (between,) = producer.writes
         is_private = between.space is Space.ARENA and self.uses[between] == 2
+        is_large = (
+            between.type.dtype is DType.float32 and _least(between.type.nbytes) >= _FEWEST_BYTES
+        )
         # A band must not overwrite what another thread's first stage has yet to read.
         is_apart = all(set(consumer.writes).isdisjoint(call.reads) for call in calls)
-        return is_private and is_apart and _streams(consumer, between) and _pays(calls)
+        if not (is_private and is_large and is_apart and between in consumer.reads):
+            return False
+        streamed = consumer.kernel.body.params[consumer.reads.index(between)]
+        bands = bands_of(consumer.kernel, streamed)
+        can_start = len(chain) > 1 or bands_of(producer.kernel, None) is not None
+        return bands is not None and can_start and _pays(calls, bands)
 
 
-def _hot_node(call: Call) -> Node:
-    assert call.kernel.hot_node
-    return call.kernel.hot_node
-
-
-def _lines(node: Node) -> Lines | None:
-    assert isinstance(node.op, HotOp)
-    return node.op.lines(*(value.type for value in node.inputs))
-
-
-def _has_bands(call: Call) -> bool:
-    node, kernel = call.kernel.hot_node, call.kernel
-    fits = len(call.reads + call.writes) <= MOST_OPERANDS and not kernel.has_sizes_from_data
-    return node is not None and fits and _lines(node) is not None
-
-
-def _streams(consumer: Call, buffer: Buffer) -> bool:
-    """Whether only its hot kernel reads the buffer: all of it, in order, as its first operand."""
-    if buffer not in consumer.reads:
-        return False
-    kernel, node = consumer.kernel, _hot_node(consumer)
-    param, operand = kernel.body.params[consumer.reads.index(buffer)], node.inputs[0]
-    users = kernel.body.users()
-    is_only_use = users[operand] == [node] and (operand is param or users[param] == [operand.node])
-    in_order = indexing.address(indexing.axes(operand.shape), indexing.dense_strides(operand.shape))
-    address = layout.offset(*layout.beneath(operand), kernel.orders)
-    # Padding gives rows to the result of an empty image, and a chain with an empty stage is idle.
-    has_pixels = _lines(node) == Lines() or all(sizes.at_most(1, x) for x in operand.shape[1:])
-    is_whole = address == in_order and operand.type.numel == param.type.numel
-    return is_only_use and has_pixels and is_whole
-
-
-def _pays(calls: Sequence[Call]) -> bool:
+def _pays(calls: Sequence[Call], last: Bands) -> bool:
     """Whether the last link pays at the smallest sizes that a call may have."""
-    nodes = [_hot_node(call) for call in calls]
-    lines = _lines(nodes[-1])
-    assert lines is not None
-    *outer, _ = nodes[-1].output.shape
-    bands = _least(sizes.product(outer)) // _least(lines.rows) * lines.window.step
+    nodes = filter(None, (call.kernel.hot_node for call in calls))
     weights = sum(sizes.typical(node.inputs[1].type.nbytes) for node in nodes)
-    is_large = _least(nodes[-1].inputs[0].type.nbytes) >= _FEWEST_BYTES
-    return (
-        is_large and bands >= _FEWEST_BANDS * lines.window.reach and weights <= _MOST_WEIGHT_BYTES
-    )
+    lines = _least(last.rows) // _least(last.line_rows) * last.step
+    return lines >= _FEWEST_BANDS * last.reach and weights <= _MOST_WEIGHT_BYTES
 
 
 def _least(size: Size) -> int:

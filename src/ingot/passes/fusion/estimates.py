@@ -15,15 +15,12 @@ from ingot.ir.primitives import (
     Full,
     Pointwise,
     Primitive,
-    Ranking,
     Reduce,
-    Scan,
-    Scatter,
+    Sequential,
     View,
 )
 from ingot.passes.graph.repeats import varying_axes
 
-Sequential = Scan | Scatter | Ranking
 """The primitives whose elements are computed in order, and which are therefore always stored."""
 
 COST_TO_REREAD = 4

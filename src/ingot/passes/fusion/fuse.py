@@ -26,10 +26,11 @@ from ingot.ir.primitives import (
     Reduce,
     Scan,
     Scatter,
+    Sequential,
     View,
 )
 from ingot.ir.sizes import Symbol
-from ingot.passes.fusion.estimates import Estimates, Sequential
+from ingot.passes.fusion.estimates import Estimates
 from ingot.passes.fusion.find_epilogues import find_epilogues
 from ingot.passes.fusion.groups import MOST_NODES, Access, Group, GroupKind
 from ingot.passes.fusion.inlining import (

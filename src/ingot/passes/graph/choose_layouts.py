@@ -97,11 +97,16 @@ class Layouts(Mapping[Value, Order]):
     def _order_by_stride(self, view: Value) -> Order:
         address = layout.offset(*layout.beneath(view), self)
 
-        def at(step: int | None) -> int:
-            position = tuple(int(axis == step) for axis in range(view.rank))
+        def at(axis: int, steps: int) -> int:
+            position = indexing.shifted((0,) * view.rank, axis, steps)
             return sizes.typical(indexing.compose((address,), view.shape, position)[0])
 
-        strides = {axis: abs(at(axis) - at(None)) for axis in layout.row_major(view.shape)}
+        def stride(axis: int) -> float:
+            """Where elements repeat, as in upsampling, it is the mean along the axis."""
+            last = max(1, sizes.typical(view.shape[axis]) - 1)
+            return abs(at(axis, 1) - at(axis, 0)) or abs(at(axis, last) - at(axis, 0)) / last
+
+        strides = {axis: stride(axis) for axis in layout.row_major(view.shape)}
         irregular = 0 in strides.values()
         return tuple(strides if irregular else sorted(strides, key=lambda axis: -strides[axis]))
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from ingot.ir import indexing, sizes
+from ingot.ir import indexing, layout, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import FLOATS, HALVES, INTEGERS, DType
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.hot import Attention
-from ingot.ir.primitives import Cast, Elementwise, Full, Iota, Pointwise, View
+from ingot.ir.primitives import Cast, Concat, Elementwise, Full, Iota, Pointwise, View
 from ingot.ir.program import Program
 from ingot.ir.sizes import Size
 from ingot.passes.graph.repeats import varying_axes, without_repeats
@@ -36,6 +36,9 @@ def _simplify_node(
     if isinstance(op, Attention):
         masks = [mask for mask in inputs[3:] if not _masks_nothing(mask)]
         return builder.emit(op, inputs[0], *_distinct_heads(builder, inputs[1:3]), *masks)
+    if isinstance(op, Concat):
+        pieces = _without_cuts(builder, op.axis, inputs)
+        return [builder.concat(pieces, op.axis)] if len(pieces) < len(inputs) else None
     if not isinstance(op, Elementwise):
         return None
     if (same := _identity(builder, op, inputs)) is not None:
@@ -48,6 +51,28 @@ def _simplify_node(
         return None
     smaller = builder.apply(op, *(without_repeats(builder, value, varying) for value in inputs))
     return [builder.broadcast(smaller, shape)]
+
+
+def _without_cuts(builder: Builder, axis: int, pieces: Sequence[Value]) -> list[Value]:
+    """Makes one view of neighbouring pieces that were cut from one tensor, as by `chunk`."""
+    joined = [pieces[0]]
+    for piece in pieces[1:]:
+        if both := _one_view(builder, axis, joined[-1], piece):
+            joined[-1] = both
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _one_view(builder: Builder, axis: int, first: Value, second: Value) -> Value | None:
+    (source, index), (other, next_index) = layout.beneath(first), layout.beneath(second)
+    if source is not other:
+        return None
+    shape = indexing.shifted(second.shape, axis, first.shape[axis])
+    longer = indexing.compose(index, first.shape, indexing.axes(shape))
+    after = indexing.shifted(indexing.axes(second.shape), axis, first.shape[axis])
+    parts = [indexing.compose(longer, shape, at) for at in (indexing.axes(first.shape), after)]
+    return builder.view(source, shape, longer) if parts == [index, next_index] else None
 
 
 def _masks_nothing(mask: Value) -> bool:

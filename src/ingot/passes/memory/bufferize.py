@@ -1,11 +1,11 @@
 """Fuses each entry point's Graph, and turns it into calls on buffers. Equal kernels are shared."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ingot.ir.control import Branch, Loop, While
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Graph, Node, Value, Weight
-from ingot.ir.identity import canonical_form
+from ingot.ir.identity import SharedKernels
 from ingot.ir.layout import row_major
 from ingot.ir.measuring import Measure, Require
 from ingot.ir.plan import (
@@ -37,7 +37,7 @@ def bufferize(program: Program, traffic_cost: int) -> tuple[Procedure, ...]:
 class _Bufferizer:
     def __init__(self, traffic_cost: int) -> None:
         self.layouts, self.traffic_cost = Layouts(), traffic_cost
-        self.kernels: dict[Hashable, Kernel] = {}
+        self.kernels = SharedKernels()
         self.shared: dict[tuple[Space, Weight], Buffer] = {}
         self.buffers: dict[Value, Buffer] = {}
         self.reasons: dict[Value, str] = {}
@@ -84,10 +84,7 @@ class _Bufferizer:
 
     def _call_of(self, kernel: Kernel, reads: Sequence[Value], writes: Sequence[Value]) -> Call:
         origins = tuple(node.origin for node in kernel.body.nodes)
-        # The canonical form knows a custom function only by its name.
-        key = (canonical_form(kernel), *(node.op for node in kernel.body.nodes))
-        kernel = self.kernels.setdefault(key, kernel)
-        return Call(kernel, self._all(reads), self._all(writes), origins)
+        return Call(self.kernels.share(kernel), self._all(reads), self._all(writes), origins)
 
     def _arm(self, node: Node, body: Graph) -> tuple[Step, ...]:
         self.buffers.update(zip(map(_holder, body.results), self._all(node.outputs), strict=True))

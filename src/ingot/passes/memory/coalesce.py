@@ -21,6 +21,7 @@ from ingot.ir.plan import (
     Space,
     Step,
     accesses,
+    map_blocks,
     renamed,
     walk,
 )
@@ -49,7 +50,8 @@ def _coalesced(procedure: Procedure) -> Procedure:
         if all(names.get(x, x) is not kept for x in conflicts[gone]):
             names = {x: kept if y is gone else y for x, y in names.items()} | {gone: kept}
             conflicts[kept] |= conflicts[gone]
-    return replace(procedure, steps=tuple(_without_idle_moves(renamed(procedure.steps, names))))
+    steps = map_blocks(renamed(procedure.steps, names), _without_idle_moves)
+    return replace(procedure, steps=steps)
 
 
 def _move(step: Step) -> tuple[Buffer, Buffer] | None:
@@ -64,15 +66,7 @@ def _move(step: Step) -> tuple[Buffer, Buffer] | None:
 
 
 def _without_idle_moves(steps: Iterable[Step]) -> Iterator[Step]:
-    for step in steps:
-        match step:
-            case Choose(condition, then, otherwise):
-                arms = (tuple(_without_idle_moves(x)) for x in (then, otherwise))
-                yield Choose(condition, *arms)
-            case Repeat(counter, inner):
-                yield Repeat(counter, tuple(_without_idle_moves(inner)))
-            case _ if not (ends := _move(step)) or ends[0] is not ends[1]:
-                yield step
+    return (step for step in steps if not (ends := _move(step)) or ends[0] is not ends[1])
 
 
 class _Interference:
