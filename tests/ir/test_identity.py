@@ -27,6 +27,7 @@ PINNED = [
     (primitives.Bitcast(DType.int32), "1370def4"),
     (primitives.Check("no"), "8240f40a"),
     (primitives.View((2,), (sizes.counter("i0", 2),)), "8d364dbf"),
+    (primitives.Insert((2,), (1,)), "4105f67a"),
     (primitives.Concat(1), "dbf0e5ea"),
     (primitives.Gather((0,), True), "295d1148"),
     (primitives.Scatter((0,), False, SUM), "1dd4f8ca"),
