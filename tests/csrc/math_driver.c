@@ -88,13 +88,13 @@ static void apply(const unary *function) {
 
 static uint16_t store_float16(float x) {
   uint16_t code;
-  ig_store_float16(&code, ig_splat(x), 1);
+  ig_store_float16(&code, 1, ig_splat(x), 1);
   return code;
 }
 
 static uint16_t store_bfloat16(float x) {
   uint16_t code;
-  ig_store_bfloat16(&code, ig_splat(x), 1);
+  ig_store_bfloat16(&code, 1, ig_splat(x), 1);
   return code;
 }
 

@@ -1,12 +1,19 @@
-"""Fits the polynomials of vmath.h, and prints them: `python -m tests.csrc.math_fit`."""
+"""Fits the polynomials of vmath.h, and writes vmath_fits.h: `python -m tests.csrc.math_fit`.
+
+It also prints the table of the float32 `erf` on AVX-512.
+"""
 
 import math
 import textwrap
 
+import mpmath as mp
 import numpy as np
+
+from tests.csrc.math_targets import HEADERS
 
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
 ERF_STEP = 17 / 64
+ERFC_CENTRE = 3
 
 
 def nodes(low, high):
@@ -41,10 +48,6 @@ def format_coefficients(coefficients):
     return ", ".join(f"{c!s}f" if c else "0" for c in coefficients)
 
 
-def show(name, coefficients, error):
-    print(f"{name} (error {error:.1e}): {format_coefficients(coefficients)}")
-
-
 def show_erf_table():
     r = nodes(0, ERF_STEP / 2)
     pieces = [[0, *fit(r, erf(r), range(1, 6), erf(r))[0]]]
@@ -65,21 +68,75 @@ def show_erf_table():
         )
 
 
-def main():
+def float32_fits():
     r = nodes(-0.3467, 0.3467)
-    show("exp", *fit(r, np.expm1(r), range(1, 6), np.exp(r)))
-    show("expm1", *fit(r, np.expm1(r) - r, range(2, 7), np.expm1(r)))
+    yield "EXP", [1, *fit(r, np.expm1(r), range(1, 6), np.exp(r))[0]]
+    yield "EXPM1", fit(r, np.expm1(r) - r, range(2, 7), np.expm1(r))[0]
     r = nodes(-0.5, 0.5)
-    show("exp2", *fit(r, np.exp2(r) - 1, range(1, 6), np.exp2(r)))
-    r = nodes(0, 0.1734)
-    show("tanh", *fit(r, np.tanh(r) - r, (3, 5), np.tanh(r)))
+    yield "EXP2", [1, *fit(r, np.exp2(r) - 1, range(1, 6), np.exp2(r))[0]]
     r = nodes(-0.25, 0.5)
-    show("log", *fit(r, np.log1p(r) - r, range(2, 10), np.log1p(r)))
+    yield "LOG", fit(r, np.log1p(r) - r, range(2, 10), np.log1p(r))[0]
     r = nodes(0, 0.81)
-    show("sin", *fit(r, np.sin(r) - r, (3, 5, 7), np.sin(r)))
-    show("cos", *fit(r, np.cos(r) - 1, (2, 4, 6, 8), np.cos(r)))
+    yield "COS", [1, *fit(r, np.cos(r) - 1, (2, 4, 6, 8), np.cos(r))[0]]
+    odd = {"SIN": (np.sin, 0.81, 3), "TANH": (np.tanh, 0.1734, 2), "SINH": (np.sinh, 1, 3)}
+    odd |= {"ATAN": (np.arctan, 1, 8), "ASIN": (np.arcsin, 0.5, 5)}
+    for name, (function, end, terms) in odd.items():
+        r = nodes(0, end)
+        yield name, fit(r, function(r) - r, range(3, 3 + 2 * terms, 2), function(r))[0]
     r = nodes(0, 4)
-    show("erf", *fit(r, np.log(erfc(r)) + r, range(1, 10), np.minimum(erf(r) / erfc(r), 1e6)))
+    yield "ERF", fit(r, np.log(erfc(r)) + r, range(1, 10), np.minimum(erf(r) / erfc(r), 1e6))[0]
+    t = nodes(-1, to_erfc_argument(10.25))
+    scaled = np.array([float(scaled_erfc(mp.mpf(x))) for x in t])
+    yield "ERFC", fit(t, scaled, range(10), scaled)[0]
+
+
+def to_erfc_argument(x):
+    return (x - ERFC_CENTRE) / (x + ERFC_CENTRE)
+
+
+def scaled_erfc(t):
+    x = ERFC_CENTRE * (1 + t) / (1 - t)
+    return mp.erfc(x) * mp.exp(x * x) * (x + ERFC_CENTRE)
+
+
+def interpolate(function, low, high, terms):
+    """The polynomial through Chebyshev's nodes, which is nearly the best."""
+    return [float(x) for x in reversed(mp.chebyfit(function, [low, high], terms))]
+
+
+def float64_fits():
+    """An odd function f(x) is fitted as x + x^3 p(x^2)."""
+    # A range that is not quite symmetric has no node at 0.
+    yield "EXP", [1, *interpolate(lambda r: mp.expm1(r) / r, -0.3467, 0.3468, 12)]
+    yield "EXPM1", interpolate(lambda r: (mp.expm1(r) - r) / r**2, -0.3467, 0.3468, 11)
+    yield "EXP2", [1, *interpolate(lambda r: (2**r - 1) / r, -0.5, 0.5001, 12)]
+    yield "LOG", interpolate(lambda r: (mp.log1p(r) - r) / r**2, -0.25, 0.5, 21)
+    yield "COS", [1, *interpolate(lambda s: (mp.cos(mp.sqrt(s)) - 1) / s, 0, 0.62, 7)]
+    odd = {"SIN": (mp.sin, 0.62, 7), "TANH": (mp.tanh, 0.0301, 7), "SINH": (mp.sinh, 1, 7)}
+    odd |= {"ATAN": (mp.atan, 1, 21), "ASIN": (mp.asin, 0.25, 13)}
+    for name, (function, end, terms) in odd.items():
+        yield name, interpolate(lambda s, f=function: (f(s**0.5) / s**0.5 - 1) / s, 0, end, terms)
+    yield "ERF", interpolate(lambda s: mp.erf(s**0.5) / s**0.5 - 1, 0, 1, 12)
+    yield "ERFC", interpolate(scaled_erfc, -1, to_erfc_argument(27.5), 23)
+    series = lambda s: (2 * (mp.atanh(s**0.5) / s**0.5 - 1) / s - mp.mpf(2) / 3) / s  # noqa: E731
+    yield "ATANH", interpolate(series, 0, 0.0401, 9)
+
+
+def definition(name, numbers):
+    lines = textwrap.wrap(f"#define {name} {numbers}", 96, subsequent_indent="  ")
+    return " \\\n".join(lines) + "\n"
+
+
+def main():
+    mp.mp.dps = 60
+    text = "/* The polynomials of vmath.h, constant term first, from tests/csrc/math_fit.py. */\n"
+    text += f"#pragma once\n\n#define IG_ERFC_CENTRE {ERFC_CENTRE}\n\n"
+    for name, terms in float32_fits():
+        text += definition(f"IG_FIT_{name}_f32", format_coefficients(map(np.float32, terms)))
+    text += "\n"
+    for name, terms in float64_fits():
+        text += definition(f"IG_FIT_{name}_f64", ", ".join(map(repr, terms)))
+    (HEADERS / "vmath_fits.h").write_text(text)
     show_erf_table()
 
 

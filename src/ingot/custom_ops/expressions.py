@@ -157,7 +157,7 @@ class Expression:
     def _ir_function(self, dtype: DType, arity: int, operands: str) -> Function:
         call = f"{self._symbol}_{dtype}({operands})"
         scalar, definition = {frozenset({dtype}): call}, self._definition(dtype)
-        return Function(call, arity, scalar, None, None, _COST, definition=definition)
+        return Function(call, arity, scalar, {}, None, _COST, definition=definition)
 
 
 def _is_element(slot: Slot, dtype: DType) -> bool:

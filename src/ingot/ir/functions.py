@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ingot.ir.dtypes import FLOATS, INTEGERS, SIGNED, UNSIGNED, Array, DType, storage
+from ingot.ir.dtypes import FLOATS, INTEGERS, SIGNED, UNSIGNED, Array, DType, item_size, storage
 
 Scalar: TypeAlias = bool | int | float
 Templates: TypeAlias = Mapping[frozenset[DType], str]
@@ -31,8 +31,8 @@ class Function:
     arity: int
     scalar: Templates = field(repr=False)
     """The C expression for each set of dtypes that the function accepts."""
-    vector: str | None = field(repr=False)
-    """The C expression on vectors of float32, and on masks if it accepts bool."""
+    vector: Templates = field(repr=False)
+    """The same for a register. `{type}` is its C type, and `{t}` the suffix for its functions."""
     evaluate: Callable[..., Array] | None = field(repr=False)
     cost: int = 1
     """Its cost, roughly in additions."""
@@ -42,6 +42,8 @@ class Function:
     """Whether the first operand is a bool condition."""
     divides: bool = False
     """Whether an integer 0 as the second operand is an error."""
+    overflows: bool = False
+    """Whether an integer result may leave the range of its dtype."""
     definition: str = field(default="", repr=False)
     """C that its template needs, unless the runtime's headers have it."""
     is_special: bool = False
@@ -53,39 +55,67 @@ class Function:
         rows = (*(self.gpu.items() if on_gpu else ()), *self.scalar.items())
         return next((text for accepted, text in rows if dtype in accepted), None)
 
+    def vector_template(self, dtype: DType) -> str | None:
+        return next((text for accepted, text in self.vector.items() if dtype in accepted), None)
+
 
 def _operator(name: str, symbol: str, accepted: frozenset[DType], evaluate: Any) -> Function:
-    text = f"{{0}} {symbol} {{1}}"
-    wrapping = {INTEGERS: f"(uint64_t){text}"} if accepted is NUMBERS else {}
-    return Function(name, 2, {accepted: text}, text, evaluate, gpu=wrapping)
+    text, overflows = {accepted: f"{{0}} {symbol} {{1}}"}, accepted is NUMBERS
+    wrapping = {INTEGERS: f"(uint64_t){text[accepted]}"} if overflows else {}
+    return Function(name, 2, text, text, evaluate, overflows=overflows, gpu=wrapping)
 
 
 def _comparison(name: str, symbol: str, evaluate: Any) -> Function:
-    text = f"{{0}} {symbol} {{1}}"
-    return Function(name, 2, {NUMBERS: text}, text, evaluate, predicate=True)
+    text = {NUMBERS: f"{{0}} {symbol} {{1}}"}
+    return Function(name, 2, text, text, evaluate, predicate=True)
 
 
-def _exact(name: str, libm: str, evaluate: Any, cost: int = 1) -> Function:
-    return Function(name, 1, {FLOATS: f"{libm}{{f}}({{0}})"}, f"ig_{name}({{0}})", evaluate, cost)
+def _in_lanes(name: str, arity: int = 1) -> Templates:
+    return {FLOATS: f"ig_{name}_{{t}}({_operands(arity)})"}
 
 
-def _approximate(name: str, evaluate: Any, libm: str | None = None) -> Function:
-    """A function of vmath.h. Scalar float32 uses it too, so no result depends on fusion."""
-    by_libm = {FLOATS: libm or f"{name}{{f}}({{0}})"}
-    scalar = {frozenset({DType.float32}): f"ig_{name}(ig_splat({{0}}))[0]", **by_libm}
-    return Function(name, 1, scalar, f"ig_{name}({{0}})", evaluate, cost=16, gpu=by_libm)
+def _exact(name: str, libm: str, evaluate: Any, cost: int = 1, arity: int = 1) -> Function:
+    scalar = {FLOATS: f"{libm}{{f}}({_operands(arity)})"}
+    return Function(name, arity, scalar, _in_lanes(name, arity), evaluate, cost)
 
 
-def _libm(name: str, evaluate: Any, arity: int = 1) -> Function:
-    scalar = {FLOATS: f"{name}{{f}}({_operands(arity)})"}
-    return Function(name, arity, scalar, None, evaluate, cost=64)
+def _in_one_lane(name: str, arity: int, dtype: DType) -> Templates:
+    """Scalar code uses the functions of vmath.h too, so that no result depends on fusion."""
+    suffix = f"f{8 * item_size(dtype)}"
+    operands = ", ".join(f"ig_splat_{suffix}({{{position}}})" for position in range(arity))
+    return {frozenset({dtype}): f"ig_{name}_{suffix}({operands})[0]"}
+
+
+def _approximate(
+    name: str, evaluate: Any, cost: int = 16, arity: int = 1, libm: str | None = None
+) -> Function:
+    """A function of vmath.h."""
+    scalar = {
+        **_in_one_lane(name, arity, DType.float32),
+        **_in_one_lane(name, arity, DType.float64),
+    }
+    by_libm = {FLOATS: libm or f"{name}{{f}}({_operands(arity)})"}
+    return Function(name, arity, scalar, _in_lanes(name, arity), evaluate, cost, gpu=by_libm)
+
+
+def _power_function() -> Function:
+    floats = _approximate("pow", _power, cost=64, arity=2)
+    return replace(floats, scalar={**floats.scalar, INTEGERS: "ig_power_int64({0}, {1})"})
+
+
+def _log_gamma() -> Function:
+    special, narrow = _special("lgamma"), frozenset({DType.float32})
+    scalar = {**special.scalar, **_in_one_lane("lgamma", 1, DType.float32)}
+    return replace(
+        special, scalar=scalar, vector={narrow: "ig_lgamma_f32({0})"}, gpu=special.scalar
+    )
 
 
 def _special(name: str, call: str | None = None, arity: int = 1, evaluate: Any = None) -> Function:
     """A function of special.h, which computes in double. NumPy has few of them."""
     call = call or f"ig_{name}({_operands(arity)})"
     scalar = {frozenset({DType.float32}): f"(float){call}", frozenset({DType.float64}): call}
-    return Function(name, arity, scalar, None, evaluate, cost=128, is_special=True)
+    return Function(name, arity, scalar, {}, evaluate, cost=128, is_special=True)
 
 
 def _bessel(order: int) -> Iterator[Function]:
@@ -105,7 +135,8 @@ def _extreme(name: str, symbol: str, evaluate: Any) -> Function:
         FLOATS: f"{{0}} {symbol} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}",
         INTEGERS: f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}",
     }
-    return Function(name, 2, scalar, f"ig_{name}({{0}}, {{1}})", evaluate)
+    integers = f"IG_SELECT({{t}}, {{0}} {symbol} {{1}}, {{0}}, {{1}})"
+    return Function(name, 2, scalar, {**_in_lanes(name, 2), INTEGERS: integers}, evaluate)
 
 
 def _division(name: str, symbol: str, floats: str, evaluate: Any) -> Function:
@@ -114,7 +145,8 @@ def _division(name: str, symbol: str, floats: str, evaluate: Any) -> Function:
         SIGNED: f"ig_{name}_int64({{0}}, {{1}})",
         UNSIGNED: f"{{0}} {symbol} {{1}}",
     }
-    return Function(name, 2, scalar, None, evaluate, cost=32, divides=True)
+    vector = {FLOATS: "ig_trunc_{t}({0} / {1})"} if name == "trunc_divide" else _in_lanes(name, 2)
+    return Function(name, 2, scalar, vector, evaluate, cost=32, divides=True)
 
 
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
@@ -139,41 +171,48 @@ def _power(base: Array, exponent: Array) -> Array:
 
 
 _SHIFT_FITS = "(uint64_t){1} < {bits}"
+_SHIFTS_FIT = "({type})((ig_bits_{t}){1} < {bits})"
+_SHIFT_COUNT = f"(({{1}} | ~{_SHIFTS_FIT}) & ({{bits}} - 1))"
 _TABLE = (
-    Function("copy", 1, {ANY: "{0}"}, "{0}", np.asarray, cost=0),
+    Function("copy", 1, {ANY: "{0}"}, {ANY: "{0}"}, np.asarray, cost=0),
     Function(
-        "where", 3, {ANY: "{0} ? {1} : {2}"}, "ig_select({0}, {1}, {2})", np.where, conditional=True
+        "where",
+        3,
+        {ANY: "{0} ? {1} : {2}"},
+        {ANY: "IG_SELECT({t}, {0}, {1}, {2})"},
+        np.where,
+        conditional=True,
     ),
     _operator("add", "+", NUMBERS, np.add),
     _operator("sub", "-", NUMBERS, np.subtract),
     _operator("mul", "*", NUMBERS, np.multiply),
-    Function("div", 2, {FLOATS: "{0} / {1}"}, "{0} / {1}", np.divide, cost=6),
-    Function("neg", 1, {NUMBERS: "-{0}"}, "-{0}", np.negative, gpu={SIGNED: "-(uint64_t){0}"}),
+    Function("div", 2, {FLOATS: "{0} / {1}"}, {FLOATS: "{0} / {1}"}, np.divide, cost=6),
+    Function(
+        "neg",
+        1,
+        {NUMBERS: "-{0}"},
+        {NUMBERS: "-{0}"},
+        np.negative,
+        overflows=True,
+        gpu={SIGNED: "-(uint64_t){0}"},
+    ),
     Function(
         "abs",
         1,
         {FLOATS: "fabs{f}({0})", SIGNED: "{0} < 0 ? -{0} : {0}"},
-        "ig_abs({0})",
+        {**_in_lanes("abs"), SIGNED: "IG_SELECT({t}, {0} < 0, -{0}, {0})"},
         np.abs,
+        overflows=True,
         gpu={SIGNED: "{0} < 0 ? -(uint64_t){0} : {0}"},
     ),
-    Function(
-        "copysign", 2, {FLOATS: "copysign{f}({0}, {1})"}, "ig_copysign({0}, {1})", np.copysign
-    ),
+    _exact("copysign", "copysign", np.copysign, arity=2),
     _extreme("max", ">", np.maximum),
     _extreme("min", "<", np.minimum),
     _division("floor_divide", "/", "ig_floor_divide_{dtype}({0}, {1})", np.floor_divide),
     _division("trunc_divide", "/", "trunc{f}({0} / {1})", _trunc_divide),
     _division("remainder", "%", "ig_remainder_{dtype}({0}, {1})", np.remainder),
     _division("fmod", "%", "fmod{f}({0}, {1})", np.fmod),
-    Function(
-        "pow",
-        2,
-        {FLOATS: "pow{f}({0}, {1})", INTEGERS: "ig_power_int64({0}, {1})"},
-        None,
-        _power,
-        64,
-    ),
+    _power_function(),
     _comparison("eq", "==", np.equal),
     _comparison("ne", "!=", np.not_equal),
     _comparison("lt", "<", np.less),
@@ -181,13 +220,21 @@ _TABLE = (
     _operator("and", "&", INTEGERS | BOOL, np.bitwise_and),
     _operator("or", "|", INTEGERS | BOOL, np.bitwise_or),
     _operator("xor", "^", INTEGERS | BOOL, np.bitwise_xor),
-    Function("not", 1, {INTEGERS: "~{0}", BOOL: "!{0}"}, "~{0}", np.invert),
+    Function(
+        "not",
+        1,
+        {INTEGERS: "~{0}", BOOL: "!{0}"},
+        {INTEGERS | BOOL: "~{0}"},
+        np.invert,
+        overflows=True,
+    ),
     Function(
         "shift_left",
         2,
         {INTEGERS: _SHIFT_FITS + " ? (uint64_t){0} << {1} : 0"},
-        None,
+        {INTEGERS: f"{{0}} << {_SHIFT_COUNT} & {_SHIFTS_FIT}"},
         np.left_shift,
+        overflows=True,
     ),
     Function(
         "shift_right",
@@ -196,7 +243,7 @@ _TABLE = (
             SIGNED: "{0} >> (" + _SHIFT_FITS + " ? {1} : {bits} - 1)",
             UNSIGNED: _SHIFT_FITS + " ? {0} >> {1} : 0",
         },
-        None,
+        {SIGNED: f"{{0}} >> {_SHIFT_COUNT}", UNSIGNED: f"{{0}} >> {_SHIFT_COUNT} & {_SHIFTS_FIT}"},
         np.right_shift,
     ),
     _exact("sqrt", "sqrt", np.sqrt, cost=8),
@@ -216,20 +263,21 @@ _TABLE = (
     _approximate("erf", _each(math.erf)),
     _approximate("sin", np.sin),
     _approximate("cos", np.cos),
-    _libm("tan", np.tan),
-    _libm("asin", np.arcsin),
-    _libm("acos", np.arccos),
-    _libm("atan", np.arctan),
-    _libm("sinh", np.sinh),
-    _libm("cosh", np.cosh),
-    _libm("asinh", np.arcsinh),
-    _libm("acosh", np.arccosh),
-    _libm("atanh", np.arctanh),
-    _libm("erfc", _each(math.erfc)),
-    _libm("atan2", np.arctan2, arity=2),
-    _libm("hypot", np.hypot, arity=2),
-    _libm("nextafter", np.nextafter, arity=2),
-    *map(_special, ("lgamma", "digamma", "erfcx", "erfinv", "ndtri", "airy_ai")),
+    _approximate("tan", np.tan, cost=32),
+    _approximate("asin", np.arcsin, cost=32),
+    _approximate("acos", np.arccos, cost=32),
+    _approximate("atan", np.arctan, cost=32),
+    _approximate("sinh", np.sinh, cost=32),
+    _approximate("cosh", np.cosh, cost=32),
+    _approximate("asinh", np.arcsinh, cost=32),
+    _approximate("acosh", np.arccosh, cost=32),
+    _approximate("atanh", np.arctanh, cost=32),
+    _approximate("erfc", _each(math.erfc), cost=32),
+    _approximate("atan2", np.arctan2, cost=32, arity=2),
+    _approximate("hypot", np.hypot, cost=32, arity=2),
+    Function("nextafter", 2, {FLOATS: "nextafter{f}({0}, {1})"}, {}, np.nextafter, cost=64),
+    _log_gamma(),
+    *map(_special, ("digamma", "erfcx", "erfinv", "ndtri", "airy_ai")),
     *_bessel(0),
     *_bessel(1),
     *(_special(name, arity=2) for name in ("zeta", "polygamma")),
@@ -243,7 +291,7 @@ _TABLE = (
         "gcd",
         2,
         {SIGNED: "ig_gcd(ig_magnitude({0}), ig_magnitude({1}))", UNSIGNED: "ig_gcd({0}, {1})"},
-        None,
+        {},
         np.gcd,
         cost=128,
         is_special=True,
@@ -260,7 +308,7 @@ class Combiner:
     ufunc: np.ufunc = field(repr=False)
     identity: Callable[[DType], Scalar] = field(repr=False)
     across_lanes: str = field(repr=False)
-    """The C function that combines the lanes of a vector of float32, or of a mask."""
+    """The C function that combines the lanes of a register of floats, or of a mask."""
 
     @property
     def name(self) -> str:

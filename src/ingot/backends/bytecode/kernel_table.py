@@ -106,7 +106,7 @@ TableEntry: TypeAlias = Generic | MapLoop | RowLoop | CustomFunction | CustomCla
 
 
 def _on_indices(name: str, template: str) -> MapLoop:
-    return MapLoop(Pointwise(Function(name, 2, {_INT64: template}, None, None)), DType.int64)
+    return MapLoop(Pointwise(Function(name, 2, {_INT64: template}, {}, None)), DType.int64)
 
 
 CHECK = MapLoop(Check(""), DType.bool)

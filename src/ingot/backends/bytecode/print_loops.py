@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from ingot.backends.bytecode import kernel_table
 from ingot.backends.bytecode.kernel_table import MapLoop, RowLoop
-from ingot.backends.c import elements
+from ingot.backends.c import elements, vectors
 from ingot.backends.c.syntax import function, literal, memory_type, value_type
-from ingot.backends.cpu.lanes import VECTOR_DTYPES
 from ingot.ir.dtypes import INTEGERS, DType
-from ingot.ir.primitives import Cast, Pointwise
+from ingot.ir.primitives import Pointwise
 
 
 def map_loop(loop: MapLoop, symbol: str) -> str:
@@ -17,10 +16,7 @@ def map_loop(loop: MapLoop, symbol: str) -> str:
         for at, dtype in enumerate(loop.operands)
     ]
     lines.append(f"{memory_type(loop.result)} *out = to;")
-    has_vectors = isinstance(loop.op, Cast) or (
-        isinstance(loop.op, Pointwise) and loop.op.function.vector
-    )
-    if has_vectors and {loop.result, *loop.operands} <= VECTOR_DTYPES:
+    if vectors.has_form(loop.op, loop.dtype):
         head, body = "IG_EACH_VECTOR {", _vector_body(loop)
     else:
         head, body = "for (int i = 0; i < length; i++) {", _scalar_body(loop)
@@ -30,10 +26,11 @@ def map_loop(loop: MapLoop, symbol: str) -> str:
 
 def _vector_body(loop: MapLoop) -> Iterator[str]:
     for at, dtype in enumerate(loop.operands):
-        load = elements.vector_load(f"in{at} + i", "1", dtype)
-        yield f"{elements.vector_type(dtype)} x{at} = {load};"
-    result = elements.vector_expression(loop.op, _names(loop), loop.dtype)
-    yield elements.vector_store("out + i", "1", result, loop.result)
+        yield vectors.definition(f"x{at}", dtype, vectors.load(f"&in{at}[i]", "1", dtype))
+    operands = list(map(vectors.variable, _names(loop), loop.operands))
+    yield vectors.store(
+        "&out[i]", "1", vectors.expression(loop.op, operands, loop.dtype), loop.result
+    )
 
 
 def _scalar_body(loop: MapLoop) -> Iterator[str]:
@@ -60,12 +57,12 @@ def row_loop(loop: RowLoop, symbol: str, stem: str) -> str:
     head = f"void {symbol}(const ig_rows *job)"
     identity = literal(loop.combiner.identity(dtype), dtype)
     if loop.kind == "reduce" and dtype is DType.float32:
-        vectors = elements.vector_expression(op, "ab", dtype)
+        (in_lanes,) = vectors.expression(op, [["a"], ["b"]], dtype)
         blocks = elements.scalar_expression(op, "ab", DType.float64)
         across = loop.combiner.across_lanes
         call = f"ig_reduce_floats(job, {identity}, {stem}_vectors, {across}, {stem}_blocks);"
         return (
-            f"static inline ig_vec {stem}_vectors(ig_vec a, ig_vec b) {{ return {vectors}; }}\n"
+            f"static inline ig_vec {stem}_vectors(ig_vec a, ig_vec b) {{ return {in_lanes}; }}\n"
             f"static inline double {stem}_blocks(double a, double b) {{ return {blocks}; }}\n"
             + function(head, [call])
         )

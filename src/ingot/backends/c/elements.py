@@ -1,18 +1,10 @@
-"""The C expressions for loading, storing and computing an element, or a vector of them."""
+"""The C expressions for loading, storing and computing one element."""
 
 from collections.abc import Sequence
 
 from ingot.backends.c.syntax import memory_type, value_type
 from ingot.ir.dtypes import FLOATS, HALVES, INTEGERS, DType, item_size
 from ingot.ir.primitives import Bitcast, Cast, Elementwise, Pointwise
-
-
-def vector_type(dtype: DType) -> str:
-    return "ig_mask" if dtype is DType.bool else "ig_vec"
-
-
-def splat(text: str, dtype: DType) -> str:
-    return f"ig_splat_mask({text})" if dtype is DType.bool else f"ig_splat({text})"
 
 
 def scalar_load(place: str, dtype: DType) -> str:
@@ -23,18 +15,6 @@ def scalar_load(place: str, dtype: DType) -> str:
 
 def scalar_store(place: str, value: str, dtype: DType) -> str:
     return f"{place} = ig_to_{dtype}({value});" if dtype in HALVES else f"{place} = {value};"
-
-
-def vector_load(pointer: str, stride: str, dtype: DType) -> str:
-    if stride != "1":
-        return f"ig_load_strided({pointer}, {stride}, count)"
-    return f"ig_load_{_adjacent(dtype)}({pointer}, count)"
-
-
-def vector_store(pointer: str, stride: str, value: str, dtype: DType) -> str:
-    if stride != "1":
-        return f"ig_store_strided({pointer}, {stride}, {value}, count);"
-    return f"ig_store_{_adjacent(dtype)}({pointer}, {value}, count);"
 
 
 def scalar_expression(
@@ -55,24 +35,6 @@ def scalar_expression(
     text = template.format(*operands, f=suffix, dtype=dtype, bits=8 * item_size(dtype))
     narrows = dtype in INTEGERS and not op.function.predicate
     return f"({value_type(dtype)})({text})" if narrows else text
-
-
-def vector_expression(op: Elementwise, operands: Sequence[str], dtype: DType) -> str:
-    if isinstance(op, Pointwise):
-        assert op.function.vector is not None
-        text = op.function.vector.format(*operands)
-        return text.replace("ig_select(", "ig_select_integers(") if dtype is DType.bool else text
-    assert isinstance(op, Cast)
-    if dtype is DType.bool:
-        return f"ig_select({operands[0]}, ig_splat(1), ig_splat(0))"
-    if op.dtype is DType.bool:
-        return f"{operands[0]} != ig_splat(0)"
-    return f"ig_round_{op.dtype}({operands[0]})" if op.dtype in HALVES else operands[0]
-
-
-def _adjacent(dtype: DType) -> str:
-    """The suffix of the functions that load and store adjacent elements of that dtype."""
-    return {DType.float32: "first", DType.bool: "bools"}.get(dtype, dtype.name)
 
 
 def _scalar_cast(text: str, source: DType, target: DType) -> str:

@@ -1,14 +1,16 @@
 """A rough count of cycles, to choose among schedules and to tell small kernels from large."""
 
+from ingot.backends.c import vectors
 from ingot.backends.cpu.lanes import MOST_LANES, Lanes
-from ingot.ir import sizes
-from ingot.ir.loops import Apply, Block, For, Literal, Load, Sort, Statement, Store
+from ingot.ir import loops, sizes
+from ingot.ir.loops import Apply, Block, For, Literal, Load, Sort, Statement, Store, Temp, Transpose
 from ingot.ir.primitives import Pointwise
 from ingot.ir.sizes import Size
 
-_SHUFFLED_STRIDES = (-1, 2, 3, 4)
+SHUFFLED_STRIDES = (-1, 2, 3, 4)
 _ACROSS_LANES = 8
 _SORT_COST = 64
+_TRANSPOSE_COST = 2048
 
 
 def cost(block: Block, lanes: Lanes | None = None) -> Size:
@@ -17,7 +19,7 @@ def cost(block: Block, lanes: Lanes | None = None) -> Size:
 
 def iteration_cost(loop: For, lanes: Lanes | None = None) -> Size:
     """The cost of one iteration, which in a vector loop covers several elements."""
-    overhead = 3 if loop.fold else 1
+    overhead = _ACROSS_LANES if loop.after and loop.vector else 3 if loop.fold else 1
     return overhead + cost(loop.body + loop.after, Lanes.of(loop) if loop.vector else lanes)
 
 
@@ -28,6 +30,8 @@ def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:
         return trips * iteration_cost(statement, lanes) + finish
     if isinstance(statement, Sort):
         return 8 * statement.count + _SORT_COST * statement.keep
+    if isinstance(statement, Transpose):
+        return _TRANSPOSE_COST
     each = 0 if isinstance(statement, Literal) else 1
     if isinstance(statement, Apply) and isinstance(statement.op, Pointwise):
         each = statement.op.function.cost
@@ -36,5 +40,7 @@ def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:
     if not lanes.has_vector_form(statement):
         return each * MOST_LANES + 2
     if isinstance(statement, Load | Store) and (stride := lanes.stride(statement)) != 1:
-        return 4 if isinstance(statement, Load) and stride in _SHUFFLED_STRIDES else MOST_LANES + 2
-    return each
+        is_shuffled = isinstance(statement, Load) and stride in SHUFFLED_STRIDES
+        return 4 if is_shuffled else MOST_LANES + 2
+    temps = (x for x in (loops.result_of(statement), *loops.uses(statement)) if isinstance(x, Temp))
+    return each * (2 if any(vectors.is_wide(x.dtype) for x in temps) else 1)

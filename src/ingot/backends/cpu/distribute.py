@@ -8,7 +8,7 @@ from ingot.ir import indexing, loops, sizes
 from ingot.ir.loops import Block, Define, For, Statement
 from ingot.ir.sizes import Size
 
-BEGIN, END = sizes.variable("begin"), sizes.variable("end")
+BEGIN, END, UNITS = map(sizes.variable, ("begin", "end", "units"))
 
 _UNIT_COST = 1024
 """The cycles in a unit: enough to hide the index arithmetic at its start."""

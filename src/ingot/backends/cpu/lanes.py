@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 
+from ingot.backends.c import vectors
 from ingot.ir import loops, sizes
-from ingot.ir.dtypes import HALVES, DType
-from ingot.ir.loops import Apply, For, Load, Reserve, Statement, Store, Variable
-from ingot.ir.primitives import Cast, Pointwise
+from ingot.ir.loops import Apply, For, Formula, Load, Locate, Reserve, Statement, Store, Variable
+from ingot.ir.primitives import Check
 from ingot.ir.sizes import Size, Symbol
 
 MOST_LANES = 16
 """Every target's number of lanes divides this."""
-
-VECTOR_DTYPES = frozenset({DType.float32, DType.bool, *HALVES})
-"""These dtypes are held in vector registers. The others are scalarized, a lane at a time."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,8 @@ class Lanes:
                     varying.add(result)
 
         spread(loop.body)
+        if loop.fold and loop.after:
+            varying.add(loop.fold.result)
         return Lanes(loop.counter, frozenset(varying))
 
     def touch(self, statement: Statement) -> bool:
@@ -43,23 +42,22 @@ class Lanes:
 
     def stride(self, access: Load | Store) -> Size | None:
         """The distance in memory from one lane's element to the next, if it is always the same."""
-        others = sizes.symbols(access.address) & self.varying - {self.counter}
         if access.memory in self.varying:
-            return None if others or self.counter in sizes.symbols(access.address) else 1
-        line = sizes.linear_in(access.address, self.counter)
+            return 1 if self.varying.isdisjoint(sizes.symbols(access.address)) else None
+        return self.slope(access.address)
+
+    def slope(self, size: Size) -> Size | None:
+        """By how much a formula grows from one lane to the next, if always by the same."""
+        line = sizes.linear_in(size, self.counter)
+        others = sizes.symbols(size) & self.varying - {self.counter}
         return None if others or line is None else line[0]
 
     def has_vector_form(self, statement: Statement) -> bool:
         match statement:
-            case Apply(result, op, operands):
-                has_template = isinstance(op, Cast) or (
-                    isinstance(op, Pointwise) and op.function.vector
-                )
-                return (
-                    bool(has_template) and {x.dtype for x in (result, *operands)} <= VECTOR_DTYPES
-                )
-            case Load(memory=memory) | Store(memory=memory):
-                stride = self.stride(statement)
-                strided = stride is not None and memory.dtype is DType.float32
-                return strided or (stride == 1 and memory.dtype in VECTOR_DTYPES)
-        return False
+            case Apply(op=op, operands=operands):
+                return isinstance(op, Check) or vectors.has_form(op, operands[-1].dtype)
+            case Load() | Store():
+                return self.stride(statement) is not None
+            case Formula(size=size):
+                return self.slope(size) is not None
+        return isinstance(statement, Locate)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ingot.backends.c import custom_calls, syntax
 from ingot.backends.c.hot_calls import HotCall, describe, initializer_text
 from ingot.backends.c.syntax import DIVIDE, RUN, function, size_declarations
-from ingot.backends.cpu.distribute import BEGIN, END
+from ingot.backends.cpu.distribute import BEGIN, END, UNITS
 from ingot.backends.cpu.print_hot import print_chain, print_hot_call
 from ingot.backends.cpu.print_loops import print_loops, scratch_offsets
 from ingot.backends.cpu.schedule import Scheduled
@@ -109,7 +109,10 @@ def _own_functions(
     scratch = scratch_offsets(scheduled.block)[1]
     work = {"units": scheduled.units, "cost": scheduled.cost, "scratch": scratch}
     divide = [*size_declarations(work.values(), slots, "sizes"), "(void)cpu;"]
-    yield function(DIVIDE.format(name), [*divide, f"*work = (ig_work){initializer_text(work)};"])
+    divide.append(f"*work = (ig_work){initializer_text(work)};")
+    if scheduled.has_unit_per_thread and scheduled.units != 1:
+        divide.append("work->units = ig_smaller(work->units, cpu->threads);")
+    yield function(DIVIDE.format(name), divide)
     yield function(RUN.format(name), ["(void)begin, (void)end, (void)scratch;", *body])
 
 
@@ -129,13 +132,16 @@ def _body(
     kernel: Kernel, scheduled: Scheduled, known: Set[Symbol], slots: Mapping[str, int]
 ) -> Iterator[str]:
     operands = operand_memory(kernel)
-    verify_loops(scheduled.block, {*known, BEGIN, END, TILE, *TILE_SYMBOLS, *operands.values()})
+    given = {*known, BEGIN, END, UNITS, TILE, *TILE_SYMBOLS, *operands.values()}
+    verify_loops(scheduled.block, given)
     used = {x for statement in loops.walk(scheduled.block) for x in loops.uses(statement)}
     for position, (value, memory) in enumerate(operands.items()):
         if memory in used:
             kind = ("const " if value.node is None else "") + syntax.memory_type(memory.dtype)
             pointer = "*" if kernel.overwrites else "*restrict "
             yield f"{kind} {pointer}{memory} = call->operands[{position}];"
+    if UNITS in used:
+        yield f"const int64_t {UNITS} = call->work->units;"
     offsets = scratch_offsets(scheduled.block)[0].values()
     # The length of a row is only needed for the offset of the next.
     printed = [

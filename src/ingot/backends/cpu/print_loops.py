@@ -4,12 +4,16 @@ import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 
-from ingot.backends.c import elements, syntax
+from ingot.backends.c import elements, syntax, vectors
 from ingot.backends.c.syntax import literal, memory_type, value_type
+from ingot.backends.c.vectors import Vector
+from ingot.backends.cpu import print_folds
 from ingot.backends.cpu.cost import iteration_cost
-from ingot.backends.cpu.lanes import MOST_LANES, VECTOR_DTYPES, Lanes
+from ingot.backends.cpu.lanes import MOST_LANES, Lanes
+from ingot.backends.cpu.print_folds import FoldLines
 from ingot.ir import loops, sizes
 from ingot.ir.dtypes import UNSIGNED, DType, item_size
+from ingot.ir.functions import FUNCTIONS
 from ingot.ir.loops import (
     Apply,
     Block,
@@ -27,6 +31,7 @@ from ingot.ir.loops import (
     Statement,
     Store,
     Temp,
+    Transpose,
 )
 from ingot.ir.plan import ALIGNMENT
 from ingot.ir.primitives import Check, Pointwise
@@ -87,8 +92,12 @@ class _Printer:
                 yield from self._vector(statement)
             else:
                 result = loops.result_of(statement)
-                if isinstance(result, Temp | Symbol):
-                    yield f"{self._declaration(result)} = {{0}};"
+                if isinstance(result, Temp):
+                    yield vectors.definition(
+                        result.name, result.dtype, vectors.splat("0", result.dtype)
+                    )
+                elif isinstance(result, Symbol):
+                    yield f"int64_t {result}[IG_LANES] = {{0}};"
                 yield from self._each_lane(lambda printer: printer._scalar(statement))  # noqa: B023
 
     def _scalar(self, statement: Statement) -> Iterator[str]:
@@ -116,6 +125,10 @@ class _Printer:
                 yield f"{kind} *restrict {memory} = ({kind} *)((char *)scratch + {offset});"
             case Sort(memory, count, first, keep):
                 yield f"ig_sort({memory}, {', '.join(map(self._size, (count, first, keep)))});"
+            case Transpose(target, source, start, stride, rows, columns):
+                arguments = f"{target}, &{source}[{self._size(start)}]"
+                sides = ", ".join(map(self._size, (stride, rows, columns)))
+                yield f"ig_transpose_tile_{item_size(source.dtype)}({arguments}, {sides});"
             case Apply(result, op, operands, site):
                 texts = [self._element(operand) for operand in operands]
                 if site is not None:
@@ -133,20 +146,60 @@ class _Printer:
                 yield f"  return ig_fail_at(call, {site}, IG_FAULT_INDEX, {given}, {bound});"
 
     def _vector(self, statement: Statement) -> Iterator[str]:
-        if isinstance(statement, Apply):
-            operands, dtype = map(self._whole, statement.operands), statement.operands[-1].dtype
-            text = elements.vector_expression(statement.op, list(operands), dtype)
-            yield f"{self._declaration(statement.result)} = {text};"
-            return
-        assert self.lanes and isinstance(statement, Load | Store)
-        memory, stride = statement.memory, self.lanes.stride(statement)
+        assert self.lanes
+        match statement:
+            case Apply(result, Check(), (truth,), site):
+                yield f"if (ig_any(~{truth} & ig_first_lanes(count)))"
+                yield f"  return ig_fail_at(call, {site}, IG_FAULT_CHECK, 0, 0);"
+                yield f"__attribute__((unused)) ig_mask {result} = {truth};"
+            case Apply(result, op, operands):
+                value = vectors.expression(op, [*map(self._whole, operands)], operands[-1].dtype)
+                yield vectors.definition(result.name, result.dtype, value)
+            case Formula(result, size):
+                yield vectors.definition(result.name, result.dtype, self._ramp(size, result.dtype))
+            case Locate():
+                yield from self._locate(statement)
+            case Load(result, memory):
+                value = vectors.load(*self._strided(statement), memory.dtype)
+                yield vectors.definition(result.name, result.dtype, value)
+            case Store(memory, _, given, combiner):
+                place, value = self._strided(statement), self._whole(given)
+                if combiner:
+                    both = [vectors.variable(old := f"{given}_old", given.dtype), value]
+                    yield vectors.definition(old, given.dtype, vectors.load(*place, memory.dtype))
+                    value = vectors.expression(Pointwise(combiner.function), both, memory.dtype)
+                yield vectors.store(*place, value, memory.dtype)
+
+    def _strided(self, access: Load | Store) -> tuple[str, str]:
+        """A pointer to the first lane's element, and the stride."""
+        stride = self.lanes and self.lanes.stride(access)
         assert stride is not None
-        pointer, step = f"&{memory}[{self._address(memory, statement.address)}]", self._size(stride)
-        if isinstance(statement, Load):
-            text = elements.vector_load(pointer, step, memory.dtype)
-            yield f"{self._declaration(statement.result)} = {text};"
-        else:
-            yield elements.vector_store(pointer, step, self._whole(statement.value), memory.dtype)
+        return f"&{access.memory}[{self._address(access.memory, access.address)}]", self._size(
+            stride
+        )
+
+    def _ramp(self, size: Size, dtype: DType) -> Vector:
+        slope = self.lanes and self.lanes.slope(size)
+        assert slope is not None
+        low, high = sizes.bounds(size)
+        counted = DType.int32 if low >= -(2**31) and high < 2**31 else DType.int64
+        numbers = vectors.ramp(self._size(size), self._size(slope), counted)
+        if dtype is not DType.bool:
+            return vectors.cast(numbers, counted, dtype)
+        at_most = Pointwise(FUNCTIONS["le"])
+        return vectors.expression(at_most, [vectors.splat("0", counted), numbers], counted)
+
+    def _locate(self, locate: Locate) -> Iterator[str]:
+        symbol, index, bound = locate.result, locate.index, self._size(locate.limit)
+        wide = ", ".join(vectors.cast(self._whole(index), index.dtype, DType.int64))
+        wraps = int(locate.wraps and index.dtype not in UNSIGNED)
+        given = replace(self, one_lane=True)._element(index)
+        yield f"int64_t {symbol}[IG_LANES];"
+        yield "{"
+        yield f"  int lane = ig_locate({symbol}, {wide}, {bound}, {wraps}, count);"
+        yield "  if (lane >= 0)"
+        yield f"    return ig_fail_at(call, {locate.site}, IG_FAULT_INDEX, {given}, {bound});"
+        yield "}"
 
     def _loop(self, loop: For) -> Iterator[str]:
         counter, stop, fold = loop.counter, self._size(loop.stop), loop.fold
@@ -161,55 +214,26 @@ class _Printer:
             body.insert(0, f"const int count = {count};")
         if _needs_polling(loop):
             body.insert(0, f"if (ig_is_stopped(call, {counter})) return 1;")
-        if fold:
-            before, update, finish = (self._vector_fold if loop.vector else self._serial_fold)(
-                fold, inner
-            )
-            yield from before
-            body += [*update, *inner.block(loop.after)]
+        lines = self._fold(loop, fold, inner) if fold else FoldLines([], [], [])
+        yield from lines.before
+        body += [*lines.update, *inner.block(loop.after)]
         yield f"for (int64_t {counter} = {self._size(loop.start)}; {counter} < {stop}; {step}) {{"
         yield from (f"  {line}" for line in body)
         yield "}"
-        yield from finish if fold else ()
+        yield from lines.after
 
-    def _serial_fold(self, fold: Fold, inner: "_Printer") -> tuple[list[str], list[str], list[str]]:
-        """A fold over a serial loop: what goes before the loop, into it, and after it."""
-        total, op = fold.result, Pointwise(fold.combiner.function)
-        start = literal(fold.combiner.identity(total.dtype), total.dtype)
-        if self._varies(total) and total.dtype in VECTOR_DTYPES:
-            text = elements.vector_expression(op, [total.name, fold.value.name], total.dtype)
-            first = f"{self._declaration(total)} = {elements.splat(start, total.dtype)};"
-            return [first], [f"{total} = {text};"], []
-
-        def update(printer: _Printer) -> Iterator[str]:
-            texts = [printer._element(total), printer._element(fold.value)]
-            yield f"{texts[0]} = {elements.scalar_expression(op, texts, total.dtype)};"
-
-        if not self._varies(total):
-            return [self._assign(total, start)], list(update(self)), []
-        before = [f"{self._declaration(total)} = {{0}};", f"IG_LIVE_LANES {total}[lane] = {start};"]
-        return before, list(self._each_lane(update)), []
-
-    def _vector_fold(self, fold: Fold, inner: "_Printer") -> tuple[list[str], list[str], list[str]]:
-        """A fold over a vector loop. Masked lanes keep their partial results.
-
-        Two accumulators take turns, so that an iteration need not wait for the one before.
-        """
-        total, dtype = fold.result, fold.result.dtype
-        start = elements.splat(literal(fold.combiner.identity(dtype), dtype), dtype)
-        parts, op = f"{total}_lanes", Pointwise(fold.combiner.function)
-        combined = elements.vector_expression(op, [parts, inner._whole(fold.value)], dtype)
-        select = "ig_select_integers" if dtype is DType.bool else "ig_select"
-        kind, other, new = elements.vector_type(dtype), f"{total}_other", f"{total}_new"
-        both = elements.vector_expression(op, [parts, other], dtype)
-        return (
-            [f"{kind} {parts} = {start}, {other} = {parts};"],
-            [
-                f"{kind} {new} = {select}(ig_first_lanes(count), {combined}, {parts});",
-                f"{parts} = {other}, {other} = {new};",
-            ],
-            [self._assign(total, f"{fold.combiner.across_lanes}({both})")],
-        )
+    def _fold(self, loop: For, fold: Fold, inner: "_Printer") -> FoldLines:
+        total, dtype, start = fold.result, fold.result.dtype, print_folds.identity(fold)
+        if loop.vector:
+            printer = print_folds.scan if loop.after else print_folds.reduction
+            return printer(fold, inner._whole(fold.value))
+        if self._varies(total):
+            first = vectors.definition(total.name, dtype, vectors.splat(start, dtype))
+            both = print_folds.combined(fold, self._whole(total), self._whole(fold.value))
+            return FoldLines([first], [vectors.assignment(total.name, dtype, both)], [])
+        op, texts = Pointwise(fold.combiner.function), [total.name, fold.value.name]
+        update = f"{total} = {elements.scalar_expression(op, texts, dtype)};"
+        return FoldLines([self._assign(total, start)], [update], [])
 
     def _each_lane(self, lines: Callable[["_Printer"], Iterator[str]]) -> Iterator[str]:
         body = list(lines(replace(self, one_lane=True)))
@@ -221,27 +245,24 @@ class _Printer:
     def _varies(self, variable: loops.Variable) -> bool:
         return self.lanes is not None and variable in self.lanes.varying
 
-    def _declaration(self, variable: Temp | Symbol) -> str:
-        dtype = variable.dtype if isinstance(variable, Temp) else DType.int64
-        if not self._varies(variable):
-            return f"{value_type(dtype)} {variable}"
-        if dtype in VECTOR_DTYPES:
-            return f"{elements.vector_type(dtype)} {variable}"
-        return f"{value_type(dtype)} {variable}[IG_LANES]"
-
     def _assign(self, variable: Temp | Symbol, text: str) -> str:
+        if isinstance(variable, Symbol):
+            return (
+                f"{variable}[lane] = {text};" if self.one_lane else f"int64_t {variable} = {text};"
+            )
         if not self.one_lane:
-            return f"{self._declaration(variable)} = {text};"
-        is_mask = isinstance(variable, Temp) and variable.dtype is DType.bool
-        return f"{variable}[lane] = -({text});" if is_mask else f"{variable}[lane] = {text};"
+            return f"{value_type(variable.dtype)} {variable} = {text};"
+        text = f"-({text})" if variable.dtype is DType.bool else text
+        return f"{vectors.lane(variable.name, variable.dtype)} = {text};"
 
     def _element(self, temp: Temp) -> str:
         if not self._varies(temp):
             return temp.name
-        return f"({temp}[lane] & 1)" if temp.dtype is DType.bool else f"{temp}[lane]"
+        text = vectors.lane(temp.name, temp.dtype)
+        return f"({text} & 1)" if temp.dtype is DType.bool else text
 
-    def _whole(self, temp: Temp) -> str:
-        return temp.name if self._varies(temp) else elements.splat(temp.name, temp.dtype)
+    def _whole(self, temp: Temp) -> Vector:
+        return (vectors.variable if self._varies(temp) else vectors.splat)(temp.name, temp.dtype)
 
     def _size(self, size: Size) -> str:
         def name(symbol: Symbol) -> str:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 
 from ingot.backends.cpu.cost import cost
 from ingot.backends.cpu.distribute import BEGIN, END, distribute
+from ingot.backends.cpu.divide_scatter import divide_scatter
 from ingot.backends.cpu.prefetch import prefetch_next_row, prefetch_next_tile
 from ingot.backends.cpu.simple_epilogue import SimpleEpilogue, as_simple
 from ingot.backends.cpu.stage_strided import stage_strided
+from ingot.backends.cpu.tile_transposes import tile_transposes
 from ingot.backends.cpu.vectorize import vectorize
 from ingot.backends.loops.block_sums import block_sums
 from ingot.backends.loops.build_loops import build_lines, build_loops
@@ -33,6 +35,8 @@ class Scheduled:
     """For a chain, its stages with their loops."""
     simple: SimpleEpilogue | None = None
     """The epilogue again, if the hot kernel can apply it without generated code."""
+    has_unit_per_thread: bool = False
+    """Whether `units` is only a limit, and the loops take any number, as `UNITS`."""
 
 
 def schedule_for_cpu(kernel: Kernel) -> Scheduled:
@@ -48,10 +52,11 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
         simple = as_simple(block) if takes_simple else None
         return Scheduled(prefetch_next_tile(vectorize(block)), simple=simple)
     block, elements = merge_loops(block), sizes.product(kernel.domain)
-    # Two updates of a scatter may hit one element, so a scatter stays serial.
     if isinstance(kernel.body.results[0].op, Scatter):
-        return Scheduled(block_sums(block), sizes.minimum(1, elements), cost(block))
-    block = prefetch_next_row(stage_strided(vectorize(block)))
+        block, rows = divide_scatter(block, kernel)
+        units = sizes.minimum(rows, elements)
+        return Scheduled(block_sums(block), units, cost(block), has_unit_per_thread=True)
+    block = prefetch_next_row(stage_strided(vectorize(tile_transposes(block))))
     divided, units = distribute(block)
     if not sizes.at_most(1, elements):
         units = sizes.minimum(units, elements)

@@ -6,10 +6,11 @@ So a sum over columns keeps a vector of sums, and a short inner axis leaves the 
 from dataclasses import replace
 
 from ingot.backends.cpu.cost import cost
-from ingot.backends.cpu.lanes import VECTOR_DTYPES, Lanes
+from ingot.backends.cpu.lanes import Lanes
 from ingot.ir import loops, sizes
-from ingot.ir.dtypes import DType
-from ingot.ir.loops import Apply, Block, For, Sort, Store
+from ingot.ir.dtypes import FLOATS, DType
+from ingot.ir.loops import Apply, Block, For, Sort, Store, Transpose
+from ingot.ir.primitives import Cast
 
 
 def vectorize(block: Block) -> Block:
@@ -25,19 +26,28 @@ def _cheapest(loop: For) -> For:
 
 def _can_run_in_lanes(loop: For) -> bool:
     inside = list(loops.walk(loop.body))
-    if any(isinstance(statement, Sort) for statement in inside):
+    if any(isinstance(statement, Sort | Transpose) for statement in inside):
         return False
     own = {loops.result_of(statement) for statement in inside}
     stores = (x for x in inside if isinstance(x, Store) and x.memory not in own)
     apart = all(loop.counter in sizes.symbols(store.address) for store in stores)
-    return apart and not loop.after and (not loop.fold or loop.fold.result.dtype in VECTOR_DTYPES)
+    return apart and (not loop.after or _may_regroup(loop))
+
+
+def _may_regroup(scan: For) -> bool:
+    """Whether the order of its operations does not show.
+
+    Otherwise a running sum of numbers that are not negative might fall, by rounding.
+    """
+    assert scan.fold
+    if scan.fold.result.dtype not in FLOATS or scan.fold.combiner.name in ("max", "min"):
+        return True
+    source = next((x for x in scan.body if loops.result_of(x) == scan.fold.value), None)
+    is_widened = isinstance(source, Apply) and source.op == Cast(DType.float64)
+    return is_widened and scan.fold.combiner.name == "add"
 
 
 def _has_vector_work(loop: For) -> bool:
     """Whether any statement has a vector form. If none has, vectorizing only spills values."""
     lanes = Lanes.of(loop)
-    return any(
-        lanes.touch(statement) and lanes.has_vector_form(statement)
-        for statement in loops.walk(loop.body)
-        if not (isinstance(statement, Apply) and statement.result.dtype is DType.bool)
-    )
+    return any(lanes.touch(x) and lanes.has_vector_form(x) for x in loops.walk(loop.body))

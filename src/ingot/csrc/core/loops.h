@@ -4,10 +4,10 @@
 #include "kernel.h"
 #include "libm.h"
 #include "scalar.h"
-#include "simd.h"
 #include "sort.h"
 #include "special.h"
-#include "vmath.h"
+#include "transpose.h"
+#include "vmath_wide.h"
 
 /* A model may well compare a tensor with itself. */
 #pragma GCC diagnostic ignored "-Wtautological-compare"

@@ -6,6 +6,8 @@
 #define IG_SCALAR static inline __attribute__((unused))
 #define IG_TRIVIAL IG_SCALAR __attribute__((always_inline)) /* Inlined even into cold code. */
 
+#define IG_PI 3.14159265358979323846
+
 /* Sizes and indices. */
 
 IG_TRIVIAL int64_t ig_smaller(int64_t a, int64_t b) { return a < b ? a : b; }

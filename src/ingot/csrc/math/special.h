@@ -6,7 +6,6 @@
 #include "scalar.h"
 #include "special_fits.h"
 
-#define IG_PI 3.14159265358979323846
 #define IG_ROUNDING 0x1p-54 /* A term this much smaller than its sum does not change it. */
 
 #define IG_POWER_SUM(terms, t) ig_power_sum(terms, sizeof(terms) / sizeof *(terms), t)

@@ -1,64 +1,19 @@
-/* The vector types, and the lane-wise operations. */
-#pragma once
+/* The vector types, and the lane-wise operations. A template: see simd_names.h. */
 
-#include <stddef.h>
-#include <stdint.h>
+typedef IG_FOR_REAL(float, double) ig_real;
+typedef IG_FOR_REAL(int32_t, int64_t) ig_integer;
 
-/* The kernels round by adding and subtracting, and find NaN by comparing a number with itself. */
-#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
-#error "Fast-math flags, such as -Ofast, would make the model's answers wrong; add -fno-fast-math"
-#endif
-
-#if defined(__AVX512F__)
-#define IG_AVX512 1
-#define IG_LANES 16
-#define IG_REGISTERS 32
-#elif defined(__AVX2__) && defined(__FMA__)
-#define IG_AVX2 1
-#define IG_LANES 8
-#define IG_REGISTERS 16
-#elif defined(__aarch64__)
-#define IG_NEON 1
-#define IG_LANES 4
-#define IG_REGISTERS 32
-#else
-#if defined(__SSE2__)
-#define IG_SSE2 1
-#endif
-#define IG_LANES 4
-#define IG_REGISTERS 16
-#endif
-
-/* Whether `ig_fma` rounds once. */
-#if defined(IG_AVX512) || defined(IG_AVX2) || defined(IG_NEON)
-#define IG_FUSED 1
-#else
-#define IG_FUSED 0
-#endif
-
-/* The trailing arguments of many AVX-512 builtins: no write mask, and the current rounding mode. */
-#define IG_UNMASKED ((uint16_t)0xffff)
-#define IG_CURRENT_ROUNDING 4
-
-#define IG_INLINE static inline __attribute__((always_inline, unused))
-
-/* For a short loop whose length is a constant once it is inlined. Given a count, clang would unroll
-   by that much before inlining, and leave a loop for the remainder. */
-#if defined(__clang__)
-#define IG_UNROLL_FULLY _Pragma("clang loop unroll(full)")
-#else
-#define IG_UNROLL_FULLY _Pragma("GCC unroll 16")
-#endif
-
-typedef float ig_vec __attribute__((vector_size(4 * IG_LANES)));
-/* What comparing two vectors gives: each lane is 0 or -1. Also holds other small integers. */
-typedef int32_t ig_mask __attribute__((vector_size(4 * IG_LANES)));
+typedef ig_real ig_vec __attribute__((vector_size(IG_VECTOR_BYTES)));
+/* What comparing two vectors gives: each lane is 0 or -1. Also holds other integers. */
+typedef ig_integer ig_mask __attribute__((vector_size(IG_VECTOR_BYTES)));
 /* The bit patterns of a vector, for arithmetic that may wrap. */
-typedef uint32_t ig_bits __attribute__((vector_size(4 * IG_LANES)));
+typedef IG_FOR_REAL(uint32_t, uint64_t) ig_bits __attribute__((vector_size(IG_VECTOR_BYTES)));
+/* `ig_mask` as the builtins of x86 take it. */
+typedef IG_FOR_REAL(int, long long) ig_builtin_mask __attribute__((vector_size(IG_VECTOR_BYTES)));
 
-IG_INLINE ig_vec ig_splat(float x) { return x - (ig_vec){0}; }
+IG_INLINE ig_vec ig_splat(ig_real x) { return x - (ig_vec){0}; }
 
-IG_INLINE ig_mask ig_splat_mask(int truth) { return (ig_mask){0} - (truth != 0); }
+IG_INLINE ig_mask ig_splat_mask(int truth) { return (ig_mask){0} - (ig_integer)(truth != 0); }
 
 IG_INLINE ig_mask ig_select_integers(ig_mask mask, ig_mask yes, ig_mask no) {
 #if defined(IG_AVX512) && !defined(__clang__)
@@ -80,39 +35,38 @@ IG_INLINE ig_vec ig_fma(ig_vec a, ig_vec b, ig_vec c) {
 #elif __has_builtin(__builtin_elementwise_fma)
   return __builtin_elementwise_fma(a, b, c);
 #elif defined(IG_AVX512)
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, IG_UNMASKED, IG_CURRENT_ROUNDING);
+  return IG_X86(vfmadd, 512_mask)(a, b, c, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX2)
-  return __builtin_ia32_vfmaddps256(a, b, c);
+  return IG_X86(vfmadd, 256)(a, b, c);
 #elif __has_builtin(__builtin_aarch64_fmav4sf)
-  return __builtin_aarch64_fmav4sf(a, b, c);
+  return IG_FOR_REAL(__builtin_aarch64_fmav4sf, __builtin_aarch64_fmav2df)(a, b, c);
 #elif __has_builtin(__builtin_neon_vfmaq_v)
   typedef int8_t untyped __attribute__((vector_size(16)));
-  enum { FOUR_FLOATS = 41 };
-  return (ig_vec)__builtin_neon_vfmaq_v((untyped)c, (untyped)a, (untyped)b, FOUR_FLOATS);
+  enum { TYPE_CODE = IG_FOR_REAL(41, 42) };
+  return (ig_vec)__builtin_neon_vfmaq_v((untyped)c, (untyped)a, (untyped)b, TYPE_CODE);
 #else
-  __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  __asm__("fmla" IG_NEON_BINARY : "+w"(c) : "w"(a), "w"(b));
   return c;
 #endif
 }
 
-IG_INLINE ig_vec ig_abs(ig_vec x) { return (ig_vec)((ig_mask)x & INT32_MAX); }
+IG_INLINE ig_vec ig_abs(ig_vec x) { return (ig_vec)((ig_mask)x & ~IG_SIGN_BIT); }
 
 IG_INLINE ig_vec ig_copysign(ig_vec magnitude, ig_vec sign) {
-  return (ig_vec)(((ig_mask)magnitude & INT32_MAX) | ((ig_mask)sign & INT32_MIN));
+  return (ig_vec)(((ig_mask)magnitude & ~IG_SIGN_BIT) | ((ig_mask)sign & IG_SIGN_BIT));
 }
 
 /* Sets `a` to the max or the min (`op`) of `a` and `b`. `order` is the matching comparison. */
 #if defined(IG_AVX512) && defined(__clang__)
-#define IG_EXTREME(op, order) a = __builtin_ia32_##op##ps512(a, b, IG_CURRENT_ROUNDING)
+#define IG_EXTREME(op, order) a = IG_X86(op, 512)(a, b, IG_CURRENT_ROUNDING)
 #elif defined(IG_AVX512)
-#define IG_EXTREME(op, order) \
-  a = __builtin_ia32_##op##ps512_mask(a, b, a, IG_UNMASKED, IG_CURRENT_ROUNDING)
+#define IG_EXTREME(op, order) a = IG_X86(op, 512_mask)(a, b, a, IG_UNMASKED, IG_CURRENT_ROUNDING)
 #elif defined(IG_AVX2)
-#define IG_EXTREME(op, order) a = __builtin_ia32_##op##ps256(a, b)
+#define IG_EXTREME(op, order) a = IG_X86(op, 256)(a, b)
 #elif defined(IG_SSE2)
-#define IG_EXTREME(op, order) a = __builtin_ia32_##op##ps(a, b)
+#define IG_EXTREME(op, order) a = IG_X86(op, )(a, b)
 #elif defined(IG_NEON)
-#define IG_EXTREME(op, order) __asm__("f" #op " %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b))
+#define IG_EXTREME(op, order) __asm__("f" #op IG_NEON_BINARY : "=w"(a) : "w"(a), "w"(b))
 #else
 #define IG_EXTREME(op, order) a = ig_select(a order b, a, b)
 #endif
@@ -143,18 +97,18 @@ IG_INLINE ig_vec ig_sqrt(ig_vec x) {
 #if __has_builtin(__builtin_elementwise_sqrt)
   return __builtin_elementwise_sqrt(x);
 #elif defined(IG_AVX512) && defined(__clang__)
-  return __builtin_ia32_sqrtps512(x, IG_CURRENT_ROUNDING);
+  return IG_X86(sqrt, 512)(x, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX512)
-  return __builtin_ia32_sqrtps512_mask(x, x, IG_UNMASKED, IG_CURRENT_ROUNDING);
+  return IG_X86(sqrt, 512_mask)(x, x, IG_UNMASKED, IG_CURRENT_ROUNDING);
 #elif defined(IG_AVX2)
-  return __builtin_ia32_sqrtps256(x);
+  return IG_X86(sqrt, 256)(x);
 #elif defined(IG_SSE2)
-  return __builtin_ia32_sqrtps(x);
+  return IG_X86(sqrt, )(x);
 #elif defined(IG_NEON)
-  __asm__("fsqrt %0.4s, %1.4s" : "=w"(x) : "w"(x));
+  __asm__("fsqrt" IG_NEON_UNARY : "=w"(x) : "w"(x));
   return x;
 #else
-  for (int lane = 0; lane < IG_LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+  for (int lane = 0; lane < IG_LANES; lane++) x[lane] = IG_LIBM(sqrt)(x[lane]);
   return x;
 #endif
 }
@@ -162,13 +116,13 @@ IG_INLINE ig_vec ig_sqrt(ig_vec x) {
 /* Rounds `x` in place. `mode` is x86's immediate for the direction, and `letter` Arm's suffix. */
 #if defined(IG_AVX512)
 #define IG_ROUND(x, mode, letter) \
-  x = __builtin_ia32_rndscaleps_mask(x, mode, x, IG_UNMASKED, IG_CURRENT_ROUNDING)
+  x = IG_X86(rndscale, _mask)(x, mode, x, IG_UNMASKED, IG_CURRENT_ROUNDING)
 #elif defined(IG_AVX2)
-#define IG_ROUND(x, mode, letter) x = __builtin_ia32_roundps256(x, mode)
+#define IG_ROUND(x, mode, letter) x = IG_X86(round, 256)(x, mode)
 #elif defined(IG_SSE2) && defined(__SSE4_1__)
-#define IG_ROUND(x, mode, letter) x = __builtin_ia32_roundps(x, mode)
+#define IG_ROUND(x, mode, letter) x = IG_X86(round, )(x, mode)
 #elif defined(IG_NEON)
-#define IG_ROUND(x, mode, letter) __asm__("frint" letter " %0.4s, %1.4s" : "=w"(x) : "w"(x))
+#define IG_ROUND(x, mode, letter) __asm__("frint" letter IG_NEON_UNARY : "=w"(x) : "w"(x))
 #endif
 
 /* `ig_round` rounds ties to even. All four keep the sign of a zero result. */
@@ -180,9 +134,8 @@ IG_INLINE ig_vec ig_trunc(ig_vec x) { IG_ROUND(x, 11, "z"); return x; }
 #undef IG_ROUND
 #else
 IG_INLINE ig_vec ig_round(ig_vec x) {
-  /* From 2^23 on every float32 is whole, so adding that much drops the fraction. */
   ig_vec size = ig_abs(x);
-  ig_vec shift = ig_select(size < 0x1p23f, ig_splat(0x1p23f), ig_splat(0));
+  ig_vec shift = ig_select(size < IG_WHOLE, ig_splat(IG_WHOLE), ig_splat(0));
   return ig_copysign(size + shift - shift, x);
 }
 

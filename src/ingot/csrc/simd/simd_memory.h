@@ -1,60 +1,61 @@
-/* Loads and stores of float32 vectors. `count` is from 1 to IG_LANES: no memory outside the span of
+/* Loads and stores of vectors; a template. `count` is from 1 to IG_LANES: no memory outside the span of
    that many elements is touched, and loads leave the other lanes zero. Nothing needs alignment. */
-#pragma once
 
-#include "simd_lanes.h"
-
-/* Whether the compiler can see that `condition` holds. */
-#define IG_KNOWN(condition) (__builtin_constant_p(condition) && (condition))
+/* Integers of the same width are moved by these functions too. */
+typedef ig_real ig_aliasing_real __attribute__((may_alias));
 
 #if defined(IG_AVX512)
 /* `ig_first_lanes` as a mask register. */
 IG_INLINE uint16_t ig_first_bits(int count) { return (uint16_t)((1u << count) - 1); }
 #endif
 
-IG_INLINE ig_vec ig_load(const float *from) {
+IG_INLINE ig_vec ig_load(const ig_aliasing_real *from) {
   ig_vec v;
   __builtin_memcpy(&v, from, sizeof v);
   return v;
 }
 
-IG_INLINE void ig_store(float *to, ig_vec v) { __builtin_memcpy(to, &v, sizeof v); }
+IG_INLINE void ig_store(ig_aliasing_real *to, ig_vec v) { __builtin_memcpy(to, &v, sizeof v); }
 
-IG_INLINE ig_vec ig_load_first(const float *from, int count) {
+IG_INLINE ig_vec ig_load_first(const ig_aliasing_real *from, int count) {
   if (IG_KNOWN(count == IG_LANES)) return ig_load(from);
 #if defined(IG_AVX512)
-  return __builtin_ia32_loadups512_mask((const void *)from, (ig_vec){0}, ig_first_bits(count));
+  return IG_X86(loadu, 512_mask)((const void *)from, (ig_vec){0}, ig_first_bits(count));
 #elif defined(IG_AVX2)
-  return __builtin_ia32_maskloadps256((const void *)from, ig_first_lanes(count));
+  return IG_X86(maskload, 256)((const void *)from, (ig_builtin_mask)ig_first_lanes(count));
 #else
   if (count == IG_LANES) return ig_load(from);
-  return (ig_vec){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+#define IG_ELEMENT(lane) lane < count && lane < IG_LANES - 1 ? from[lane] : 0
+  return (ig_vec){IG_EACH_LANE(IG_ELEMENT)};
+#undef IG_ELEMENT
 #endif
 }
 
-IG_INLINE void ig_store_first(float *to, ig_vec v, int count) {
+IG_INLINE void ig_store_first(ig_aliasing_real *to, ig_vec v, int count) {
 #if defined(IG_AVX512)
   if (IG_KNOWN(count == IG_LANES)) ig_store(to, v);
-  else __builtin_ia32_storeups512_mask((void *)to, v, ig_first_bits(count));
+  else IG_X86(storeu, 512_mask)((void *)to, v, ig_first_bits(count));
 #elif defined(IG_AVX2)
   /* This masked store is slow enough on AMD to be worth a branch. */
   if (count == IG_LANES) ig_store(to, v);
-  else __builtin_ia32_maskstoreps256((void *)to, ig_first_lanes(count), v);
+  else IG_X86(maskstore, 256)((void *)to, (ig_builtin_mask)ig_first_lanes(count), v);
 #else
   if (count == IG_LANES) {
     ig_store(to, v);
     return;
   }
   to[0] = v[0];
+#if IG_LANES == 4
   if (count > 1) to[1] = v[1];
   if (count > 2) to[2] = v[2];
+#endif
 #endif
 }
 
 /* For a small constant stride: loads the span one vector at a time, and shuffles each one in. */
-IG_INLINE ig_vec ig_load_spaced(const float *from, int stride, int count) {
+IG_INLINE ig_vec ig_load_spaced(const ig_aliasing_real *from, int stride, int count) {
   int span = (count - 1) * stride + 1;
-  ig_mask lane = ig_lane_numbers(), wanted = lane * stride;
+  ig_mask lane = ig_lane_numbers(), wanted = lane * (ig_integer)stride;
   ig_vec v = ig_load_first(from, span < IG_LANES ? span : IG_LANES);
   IG_UNROLL_FULLY
   for (int part = 1; part < stride; part++) {
@@ -74,7 +75,7 @@ IG_INLINE ig_vec ig_load_spaced(const float *from, int stride, int count) {
 }
 
 /* Lane i is `from[i * stride]`. The elements between those may be read too. */
-IG_INLINE ig_vec ig_load_strided(const float *from, int64_t stride, int count) {
+IG_INLINE ig_vec ig_load_strided(const ig_aliasing_real *from, int64_t stride, int count) {
   if (IG_KNOWN(stride == 1)) return ig_load_first(from, count);
   if (IG_KNOWN(stride == -1))
     return ig_permute(ig_load_first(from - (count - 1), count), count - 1 - ig_lane_numbers());
@@ -88,7 +89,7 @@ IG_INLINE ig_vec ig_load_strided(const float *from, int64_t stride, int count) {
 }
 
 /* Writes lane i to `to[i * stride]`, and never the elements between. */
-IG_INLINE void ig_store_strided(float *to, int64_t stride, ig_vec v, int count) {
+IG_INLINE void ig_store_strided(ig_aliasing_real *to, int64_t stride, ig_vec v, int count) {
   if (IG_KNOWN(stride == 1)) {
     ig_store_first(to, v, count);
   } else if (IG_KNOWN(stride == -1)) {
@@ -100,13 +101,13 @@ IG_INLINE void ig_store_strided(float *to, int64_t stride, ig_vec v, int count) 
     uint64_t written = pattern & (UINT64_MAX >> (63 - (count - 1) * stride));
     IG_UNROLL_FULLY
     for (int part = 0; part < stride; part++) {
-      uint16_t bits = (uint16_t)(written >> part * IG_LANES);
+      uint16_t bits = written >> part * IG_LANES & IG_UNMASKED;
       ig_vec spread = ig_permute(v, (ig_lane_numbers() + part * IG_LANES) / (int)stride);
-      if (bits) __builtin_ia32_storeups512_mask((void *)(to + part * IG_LANES), spread, bits);
+      if (bits) IG_X86(storeu, 512_mask)((void *)(to + part * IG_LANES), spread, bits);
     }
 #endif
   } else {
-    float lanes[IG_LANES];
+    ig_real lanes[IG_LANES];
     ig_store(lanes, v);
     for (int lane = 0; lane < count; lane++) to[lane * stride] = lanes[lane];
   }

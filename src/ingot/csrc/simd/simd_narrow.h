@@ -1,7 +1,6 @@
-/* Elements narrower than a lane: bool, float16 and bfloat16. `count` is as in simd_memory.h. */
+/* Elements narrower than a lane: bool, small integers, float16 and bfloat16.
+   `count` is as in simd_memory.h. */
 #pragma once
-
-#include "simd_memory.h"
 
 /* One element a lane. The element types are those that the x86 builtins expect. */
 typedef char ig_lane_bytes __attribute__((vector_size(IG_LANES)));
@@ -68,31 +67,82 @@ IG_INLINE ig_lane_bytes ig_load_bytes(const uint8_t *from, int count) {
   return x;
 }
 
-/* Any byte but zero is true. */
-IG_INLINE ig_mask ig_load_bools(const uint8_t *from, int count) {
-  ig_lane_bytes x = ig_load_bytes(from, count);
-#if defined(__clang__)
-  return __builtin_convertvector(x, ig_mask) != 0;
-#elif defined(IG_AVX512)
-  return __builtin_ia32_pmovzxbd512_mask(x, (ig_mask){0}, IG_UNMASKED) != 0;
-#elif defined(IG_AVX2)
+IG_INLINE ig_mask ig_widen_bytes(ig_lane_bytes x) {
+#if defined(IG_AVX512) && !defined(__clang__)
+  return __builtin_ia32_pmovzxbd512_mask(x, (ig_mask){0}, IG_UNMASKED);
+#elif defined(IG_AVX2) && !defined(__clang__)
   typedef uint64_t words __attribute__((vector_size(16)));
   typedef char bytes __attribute__((vector_size(16)));
-  return __builtin_ia32_pmovzxbd256((bytes)(words){(uint64_t)x, 0}) != 0;
+  return __builtin_ia32_pmovzxbd256((bytes)(words){(uint64_t)x, 0});
 #else
-  ig_bits own_byte = {0xff, 0xff00, 0xff0000, 0xff000000};
-  return ((uint32_t)x & own_byte) != 0;
+  typedef uint8_t unsigned_bytes __attribute__((vector_size(IG_LANES)));
+  return __builtin_convertvector((unsigned_bytes)x, ig_mask);
 #endif
 }
 
-/* Writes 0 or 1. */
-IG_INLINE void ig_store_bools(uint8_t *to, ig_mask mask, int count) {
+/* Lane i is the unsigned integer of `width` bytes, 1 or 2, at `from + i * stride * width`. The
+   elements between those may be read too. */
+IG_INLINE ig_mask ig_load_small(const void *from, int width, int64_t stride, int count) {
+  if (IG_KNOWN(stride == 1))
+    return width == 1 ? ig_widen_bytes(ig_load_bytes(from, count))
+                      : (ig_mask)ig_widen_shorts(ig_load_shorts(from, count));
+#if defined(IG_MASKS_NARROW) || defined(IG_AVX2)
+  typedef char bytes __attribute__((vector_size(IG_VECTOR_BYTES)));
+  int step = stride * width, span = (count - 1) * step + width;
+  int is_close = IG_KNOWN(stride > 0 && stride * width <= 4) && __builtin_constant_p(stride);
+  ig_mask starts = ig_lane_numbers() * step, kept = (ig_mask){0} + ((1 << 8 * width) - 1);
+#endif
+#if defined(IG_MASKS_NARROW)
+  if (is_close) {
+    bytes all = __builtin_ia32_loaddquqi512_mask(from, (bytes){0}, UINT64_MAX >> (64 - span));
+    return (ig_mask)ig_permute((ig_vec)all, starts >> 2) >> (starts & 3) * 8 & kept;
+  }
+#elif defined(IG_AVX2)
+  if (is_close && count == IG_LANES) {
+    /* A shuffle stays within its half, so one half gets the span's start and the other its end. */
+    typedef uint64_t words __attribute__((vector_size(32)));
+    uint64_t first[2] = {0}, last[2] = {0};
+    int length = span < 16 ? 8 : 16;
+    __builtin_memcpy(first, from, length);
+    __builtin_memcpy(last, (const char *)from + span - length, length);
+    starts -= ~ig_first_lanes(4) & (span - length);
+    bytes both = (bytes)(words){first[0], first[1], last[0], last[1]};
+    return (ig_mask)__builtin_ia32_pshufb256(both, (bytes)((starts * 0x101 + 0x100) | ~kept));
+  }
+#endif
+  ig_mask v = {0};
+  for (int lane = 0; lane < count; lane++)
+    v[lane] = width == 1 ? ((const uint8_t *)from)[lane * stride]
+                         : ((const uint16_t *)from)[lane * stride];
+  return v;
+}
+
+/* Writes the low bytes of each lane, and never the elements between. */
+IG_INLINE void ig_store_small(void *to, int width, int64_t stride, ig_mask v, int count) {
+  if (!IG_KNOWN(stride == 1)) {
+    for (int lane = 0; lane < count; lane++)
+      if (width == 1) ((uint8_t *)to)[lane * stride] = v[lane];
+      else ((uint16_t *)to)[lane * stride] = v[lane];
+  } else if (width == 2) {
+    ig_store_shorts(to, ig_narrow_to_shorts((ig_bits)v), count);
+  } else {
 #if defined(IG_AVX512)
-  __builtin_ia32_pmovdb512mem_mask((void *)to, mask & 1, ig_first_bits(count));
+    __builtin_ia32_pmovdb512mem_mask(to, v, ig_first_bits(count));
 #else
-  ig_lane_bytes x = __builtin_convertvector(ig_narrow_to_shorts((ig_bits)mask & 1), ig_lane_bytes);
-  if (count == IG_LANES) __builtin_memcpy(to, &x, sizeof x);
-  else for (int lane = 0; lane < count; lane++) to[lane] = (uint8_t)x[lane];
+    ig_lane_bytes x = __builtin_convertvector(ig_narrow_to_shorts((ig_bits)v), ig_lane_bytes);
+    if (count == IG_LANES) __builtin_memcpy(to, &x, sizeof x);
+    else for (int lane = 0; lane < count; lane++) ((uint8_t *)to)[lane] = x[lane];
+#endif
+  }
+}
+
+/* Any byte but zero is true. */
+IG_INLINE ig_mask ig_load_bools(const uint8_t *from, int count) {
+#if IG_LANES == 4 && !defined(__clang__)
+  ig_bits own_byte = {0xff, 0xff00, 0xff0000, 0xff000000};
+  return ((uint32_t)ig_load_bytes(from, count) & own_byte) != 0;
+#else
+  return ig_load_small(from, 1, 1, count) != 0;
 #endif
 }
 
@@ -144,8 +194,13 @@ IG_INLINE ig_vec ig_load_float16(const uint16_t *from, int count) {
   return ig_decode_float16(ig_load_shorts(from, count));
 }
 
-IG_INLINE void ig_store_float16(uint16_t *to, ig_vec v, int count) {
-  ig_store_shorts(to, ig_encode_float16(v), count);
+IG_INLINE ig_vec ig_float16_from_codes(ig_mask codes) {
+  return ig_decode_float16(ig_narrow_to_shorts((ig_bits)codes));
+}
+
+IG_INLINE void ig_store_float16(uint16_t *to, int64_t stride, ig_vec v, int count) {
+  if (IG_KNOWN(stride == 1)) ig_store_shorts(to, ig_encode_float16(v), count);
+  else ig_store_small(to, 2, stride, (ig_mask)ig_widen_shorts(ig_encode_float16(v)), count);
 }
 
 /* The conversion in AVX512-BF16 is of no use here: it flushes subnormals to zero. */
@@ -159,6 +214,8 @@ IG_INLINE ig_vec ig_load_bfloat16(const uint16_t *from, int count) {
   return (ig_vec)(ig_widen_shorts(ig_load_shorts(from, count)) << 16);
 }
 
-IG_INLINE void ig_store_bfloat16(uint16_t *to, ig_vec v, int count) {
-  ig_store_shorts(to, ig_narrow_to_shorts((ig_bits)ig_round_bfloat16(v) >> 16), count);
+IG_INLINE ig_vec ig_bfloat16_from_codes(ig_mask codes) { return (ig_vec)((ig_bits)codes << 16); }
+
+IG_INLINE void ig_store_bfloat16(uint16_t *to, int64_t stride, ig_vec v, int count) {
+  ig_store_small(to, 2, stride, (ig_mask)((ig_bits)ig_round_bfloat16(v) >> 16), count);
 }

@@ -88,6 +88,18 @@ class Move:
 
 
 @dataclass(frozen=True)
+class Transpose:
+    """Copies a tile into scratch. In `source` its rows are adjacent, and columns `stride` apart."""
+
+    target: Memory
+    source: Memory
+    start: Size
+    stride: Size
+    rows: Size
+    columns: Size
+
+
+@dataclass(frozen=True)
 class Prefetch:
     """A prefetch hint. The address need not be in bounds."""
 
@@ -157,9 +169,8 @@ class For:
         return self.counter.extent
 
 
-Statement: TypeAlias = (Literal | Formula | Apply | Load | Locate | Define | Reserve | For) | (
-    Store | Move | Prefetch | Sort
-)
+Effect: TypeAlias = Store | Move | Transpose | Prefetch | Sort
+Statement: TypeAlias = Literal | Formula | Apply | Load | Locate | Define | Reserve | For | Effect
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -179,6 +190,8 @@ def formulas(statement: Statement) -> tuple[Size, ...]:
             return (address,)
         case Sort(_, count, first, keep):
             return (count, first, keep)
+        case Transpose(_, _, start, stride, rows, columns):
+            return (start, stride, rows, columns)
         case For(start=first, stop=second):
             return (first, second)
         case Move(to=first, start=second):
@@ -196,7 +209,7 @@ def uses(statement: Statement) -> set[Variable]:
             used.add(memory)
         case Store(memory=memory, value=value):
             used.update((memory, value))
-        case Move(target=target, source=source):
+        case Move(target=target, source=source) | Transpose(target=target, source=source):
             used.update((target, source))
         case Locate(index=value) | For(fold=Fold(value=value)):
             used.add(value)
@@ -206,7 +219,11 @@ def uses(statement: Statement) -> set[Variable]:
 def result_of(statement: Statement) -> Variable | None:
     if isinstance(statement, For):
         return statement.fold.result if statement.fold else None
-    return None if isinstance(statement, Store | Move | Sort | Prefetch) else statement.result
+    return None if isinstance(statement, Effect) else statement.result
+
+
+def can_fail(statement: Statement) -> bool:
+    return isinstance(statement, Apply | Locate) and statement.site is not None
 
 
 def writes_result(statement: Statement) -> bool:

@@ -16,6 +16,7 @@ from ingot.ir.loops import (
     Reserve,
     Sort,
     Store,
+    Transpose,
 )
 from ingot.ir.text import op_name
 
@@ -43,6 +44,9 @@ def loop_lines(block: Block, indent: str = "    ") -> Iterator[str]:
                 yield f"{indent}{memory} = scratch({memory.dtype}, {length})"
             case Prefetch(memory, address):
                 yield f"{indent}prefetch({memory}[{address}])"
+            case Transpose(target, source, start, stride, rows, columns):
+                tile = f"{source}[{start}], {stride}, {rows}, {columns}"
+                yield f"{indent}{target} = transpose({tile})"
             case Sort(memory, count, first, keep):
                 yield f"{indent}sort({memory}, {count}, first={first}, keep={keep})"
             case For(counter, start, stop, body, fold, after, vector):

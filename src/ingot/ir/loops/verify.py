@@ -14,7 +14,6 @@ def verify_loops(block: Block, given: Set[Variable], in_lanes: bool = False) -> 
         visible = scope
         if isinstance(statement, For):
             require(not (in_lanes and statement.vector), "a vector loop is inside another")
-            require(not (statement.after and statement.vector), "a scan runs in lanes")
             require(statement.counter not in scope, "a counter is in use")
             lanes = in_lanes or statement.vector
             visible = verify_loops(statement.body, scope | {statement.counter}, lanes)
