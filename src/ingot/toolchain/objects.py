@@ -115,7 +115,7 @@ class Recipe:
 
         def effort(name: str) -> tuple[bool, int]:
             file = self._units[name].source
-            return file in _TEMPLATES, len(self.sources[file])
+            return file.endswith(_TEMPLATES), len(self.sources[file])
 
         # The slowest start first, so that the workers finish at about the same time.
         missing.sort(key=effort, reverse=True)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from ingot.ir.hot.records import FLOAT64_PREFIX
 from ingot.toolchain.targets import Target
 
 CSRC = Path(__file__).parents[1] / "csrc"
@@ -35,6 +36,9 @@ def runtime_sources(
     folders = ["core", "simd", "math", "kernels", *(["executor"] if with_executor else [])]
     paths = (path for folder in folders for path in (CSRC / folder).glob("*.[ch]"))
     sources = {x.name: x.read_bytes() for x in paths if x.suffix == ".h" or x.stem in units}
+    for unit in (x for x in units if x.startswith(FLOAT64_PREFIX)):
+        text = (CSRC / "kernels" / f"{unit.removeprefix(FLOAT64_PREFIX)}.c").read_bytes()
+        sources[f"{unit}.c"] = b"#define IG_REAL_BITS 64\n" + text
     sources["config.h"] = f"#define IG_PREFIX {name}\n".encode()
     if "data_sizes" in units:
         sources["config.h"] += b"#define IG_DATA_SIZES 1\n"

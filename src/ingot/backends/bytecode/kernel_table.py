@@ -116,7 +116,8 @@ LOCATE_WRAPPING = _on_indices("locate_wrapping", "{0} + ({0} < 0 ? {1} : 0)")
 SCALE = _on_indices("scale", "ig_scale_size({0}, IG_REINTERPRET(int64_t, double, {1}))")
 
 _UNTYPED_KERNELS = ("argselect", "argsort", "scatter")
-_OTHERS = ("measure", *_UNTYPED_KERNELS, *(x for x in RECORDS if x != Quantized.record.name))
+_HOT = (name for name, x in RECORDS.items() if x.has_float64 and x.real is DType.float32)
+_OTHERS = ("measure", *_UNTYPED_KERNELS, *_HOT)
 
 
 def on_int64(function: str) -> MapLoop:
@@ -150,8 +151,10 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
         yield DATA_SIZES
     elif record := RECORDS.get(name):
         yield from (Generic(name, x) for x in record.weights or [None] if x is None or x in dtypes)
-        if record is Conv.record:
-            yield Generic(Planar.record.name)  # A pass may choose it for any convolution.
+        if record.has_float64 and DType.float64 in dtypes:
+            yield Generic(record.for_dtype(DType.float64).name)
+        if record is Conv.record:  # A pass may choose the planar kernel for any convolution.
+            yield from for_primitive(Planar.record.name, dtypes)
     elif name in _UNTYPED_KERNELS:
         yield Generic(name)
         for combining in COMBINERS if name == "scatter" else ():

@@ -43,7 +43,8 @@ def describe(node: Node, orders: Orders) -> HotCall:
         operands.append((layout.beneath(value)[0], place[0]))
         strides.append((*place[1][:-1], 1) if value.shape[-1] == 1 else place[1])
     shape, options = op.shape(types, strides), frozenset(op.options(*types))
-    return HotCall(op.record, shape, tuple(operands), options, op.weights_dtype(*types))
+    record = op.record.for_dtype(node.output.dtype)
+    return HotCall(record, shape, tuple(operands), options, op.weights_dtype(*types))
 
 
 def _numbers(struct: Struct, values: Mapping[str, FieldValue]) -> Iterator[Size]:

@@ -64,7 +64,8 @@ def _parts(plan: Plan, printed: Mapping[Kernel, KernelSource]) -> dict[CodePart,
             if isinstance(node.op, Custom):
                 parts[CodePart(files=(node.op.function.file.removesuffix(".c"),))] |= origin.listed
             elif isinstance(node.op, HotOp):
-                parts[CodePart(files=node.op.record.files({*Option}))] |= origin.listed
+                record = node.op.record.for_dtype(node.output.dtype)
+                parts[CodePart(files=record.files({*Option}))] |= origin.listed
     return dict(parts)
 
 

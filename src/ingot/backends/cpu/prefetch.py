@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ingot.backends.cpu.cost import iteration_cost
 from ingot.backends.cpu.lanes import Lanes
-from ingot.backends.loops.build_loops import ROWS, TILE
+from ingot.backends.loops.build_loops import ROWS, TILES
 from ingot.ir import loops, sizes
 from ingot.ir.loops import Block, For, Load, Prefetch, Statement, Store
 from ingot.ir.sizes import Size, Symbol
@@ -70,7 +70,7 @@ def _streams(columns: For, row: Symbol) -> Iterator[tuple[Load | Store, Size]]:
     """A vector loop's dense accesses to operands that move with the row, and by how much."""
     lanes = Lanes.of(columns)
     for x in columns.body:
-        if isinstance(x, Load | Store) and x.memory != TILE and not x.memory.scratch:
+        if isinstance(x, Load | Store) and x.memory not in TILES.values() and not x.memory.scratch:
             line = sizes.linear_in(x.address, row)
             if line and line[0] != 0 and lanes.stride(x) == 1:
                 yield x, line[0]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ingot.backends.c import elements, vectors
+from ingot.backends.c import vectors
 from ingot.backends.c.syntax import literal, value_type
 from ingot.backends.c.vectors import Vector
 from ingot.ir.dtypes import INTEGERS, DType
@@ -49,36 +49,53 @@ def reduction(fold: Fold, value: Vector) -> FoldLines:
 def _across(fold: Fold, name: str) -> list[str]:
     """Combines the lanes of a variable."""
     total, dtype = fold.result, fold.result.dtype
-    declared, op = f"{value_type(dtype)} {total}", Pointwise(fold.combiner.function)
-    if dtype in INTEGERS:
-        step = elements.scalar_expression(op, [total.name, vectors.lane(name, dtype)], dtype)
-        each_lane = "for (int lane = 0; lane < IG_LANES; lane++)"
-        return [f"{declared} = {identity(fold)};", f"{each_lane} {total} = {step};"]
-    if dtype is DType.float64:
-        low, high = vectors.variable(name, dtype)
-        (name,) = combined(fold, [low], [high])
-    return [f"{declared} = {fold.combiner.across_lanes}_{vectors.suffix(dtype)}({name});"]
+    declared, (first, *others) = f"{value_type(dtype)} {total}", vectors.variable(name, dtype)
+    lines = [f"{first} = {combined(fold, [first], [other])[0]};" for other in others]
+    if dtype not in INTEGERS:
+        return [
+            *lines,
+            f"{declared} = {fold.combiner.across_lanes}_{vectors.suffix(dtype)}({first});",
+        ]
+    (both,) = combined(fold, [first], ["other"])
+    swapped = _permuted(first, f"{_lane_numbers(dtype)} ^ distance", dtype)
+    step = [f"{vectors.register_type(dtype)} other = {swapped};", f"{first} = {both};"]
+    return [*lines, *_each_distance(dtype, step), f"{declared} = {first}[0];"]
 
 
 def scan(fold: Fold, value: Vector) -> FoldLines:
     """Hillis and Steele's scan within each register, after which the total so far joins in."""
     total, dtype = fold.result, fold.result.dtype
-    kind, typed, carry = vectors.register_type(dtype), vectors.suffix(dtype), f"{total}_carry"
-    lanes = "IG_HALF_LANES" if vectors.is_wide(dtype) else "IG_LANES"
-    numbers = f"ig_lane_numbers_{typed}()"
-
-    def permuted(part: str, index: str) -> str:
-        return f"({kind})ig_permute_{typed}((ig_vec_{typed}){part}, {index})"
-
+    kind, numbers, carry = vectors.register_type(dtype), _lane_numbers(dtype), f"{total}_carry"
     update = [vectors.definition(total.name, dtype, value)]
     for part in vectors.variable(total.name, dtype):
         (both,) = combined(fold, ["earlier"], [part])
+        step = [
+            f"{kind} earlier = {_permuted(part, f'{numbers} - distance', dtype)};",
+            f"{part} = IG_SELECT({vectors.suffix(dtype)}, {numbers} < distance, {part}, {both});",
+        ]
         update += [
-            f"IG_UNROLL_FULLY for (int distance = 1; distance < {lanes}; distance *= 2) {{",
-            f"  {kind} earlier = {permuted(part, f'{numbers} - distance')};",
-            f"  {part} = IG_SELECT({typed}, {numbers} < distance, {part}, {both});",
-            "}",
+            *_each_distance(dtype, step),
             f"{part} = {combined(fold, [carry], [part])[0]};",
-            f"{carry} = {permuted(part, f'{numbers} | ({lanes} - 1)')};",
+            f"{carry} = {_permuted(part, f'{numbers} | ({_lanes(dtype)} - 1)', dtype)};",
         ]
     return FoldLines([f"{kind} {carry} = {vectors.splat(identity(fold), dtype)[0]};"], update, [])
+
+
+def _lanes(dtype: DType) -> str:
+    return "IG_HALF_LANES" if vectors.is_wide(dtype) else "IG_LANES"
+
+
+def _lane_numbers(dtype: DType) -> str:
+    return f"ig_lane_numbers_{vectors.suffix(dtype)}()"
+
+
+def _permuted(register: str, index: str, dtype: DType) -> str:
+    typed = vectors.suffix(dtype)
+    return (
+        f"({vectors.register_type(dtype)})ig_permute_{typed}((ig_vec_{typed}){register}, {index})"
+    )
+
+
+def _each_distance(dtype: DType, step: list[str]) -> list[str]:
+    head = f"IG_UNROLL_FULLY for (int distance = 1; distance < {_lanes(dtype)}; distance *= 2) {{"
+    return [head, *(f"  {line}" for line in step), "}"]

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ingot.backends.c import syntax
+from ingot.backends.c import syntax, vectors
 from ingot.backends.c.hot_calls import HotCall, initializer_text
 from ingot.backends.c.syntax import DIVIDE, RUN, function, size_declarations, size_text
 from ingot.backends.cpu.simple_epilogue import SimpleEpilogue
 from ingot.backends.loops.build_loops import operand_memory
 from ingot.ir import sizes
 from ingot.ir.chains import Stage
+from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.plan import Kernel
 
@@ -39,8 +40,12 @@ def print_hot_call(
     run += size_declarations(formulas, slots, "call->sizes")
     epilogue = f"{name}_epilogue, call"
     if simple:
-        run += [*_simple(kernel, simple), "ig_call own = *call;", "own.simple = &simple;"]
-        epilogue = "ig_simple_epilogue, &own"
+        run += [
+            *_simple(kernel, simple, record.real),
+            "ig_call own = *call;",
+            "own.simple = &simple;",
+        ]
+        epilogue = f"ig_simple_epilogue_{vectors.suffix(record.real)}, &own"
     run.append(f"ig_{record.name}{'_band' if by_bands else ''}({shape},")
     for value, start in call.operands:
         pointer = f"call->operands[{kernel.body.params.index(value)}]"
@@ -51,14 +56,14 @@ def print_hot_call(
     yield function(RUN.format(name), run)
 
 
-def _simple(kernel: Kernel, simple: SimpleEpilogue) -> Iterator[str]:
+def _simple(kernel: Kernel, simple: SimpleEpilogue, real: DType) -> Iterator[str]:
     memories = list(operand_memory(kernel).values())
-    yield "const ig_simple simple = {"
+    yield f"const ig_simple_{vectors.suffix(real)} simple = {{"
     for name, (memory, start) in simple.places.items():
         pointer = f"call->operands[{memories.index(memory)}]"
-        moved = f"(float *){pointer} + {size_text(start)}"
+        moved = f"({syntax.memory_type(real)} *){pointer} + {size_text(start)}"
         yield f"  .{name} = {pointer if start == 0 else moved},"
-    low, high = map(initializer_text, (simple.low, simple.high))
+    low, high = (syntax.literal(bound, real) for bound in (simple.low, simple.high))
     yield f"  .stride = {size_text(simple.stride)}, .low = {low}, .high = {high},"
     yield "};"
 

@@ -10,7 +10,7 @@ from ingot.backends.cpu.distribute import BEGIN, END, UNITS
 from ingot.backends.cpu.print_hot import print_chain, print_hot_call
 from ingot.backends.cpu.print_loops import print_loops, scratch_offsets
 from ingot.backends.cpu.schedule import Scheduled
-from ingot.backends.loops.build_loops import TILE, TILE_SYMBOLS, operand_memory
+from ingot.backends.loops.build_loops import TILE_SYMBOLS, TILES, operand_memory
 from ingot.ir import loops, sizes
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Node
@@ -22,7 +22,7 @@ from ingot.ir.sizes import Symbol
 from ingot.ir.text import op_name
 
 _EPILOGUE = (
-    "static void {}_epilogue(const ig_call *call, const float *restrict tile, int64_t stride,\n"
+    "static void {}_epilogue(const ig_call *call, const {} *restrict tile, int64_t stride,\n"
     "    int64_t row, int64_t rows, int64_t column, int64_t columns)"
 )
 _OPERATORS_IN_A_NAME = 3
@@ -72,7 +72,8 @@ def print_kernel(
         call = describe(kernel.hot_node, kernel.orders)
         if not epilogue.simple:
             call = replace(call, options=call.options - {Option.SIMPLE_EPILOGUES})
-            parts.append(function(_EPILOGUE.format(name), _body(kernel, epilogue, known, slots)))
+            head = _EPILOGUE.format(name, syntax.memory_type(call.record.real))
+            parts.append(function(head, _body(kernel, epilogue, known, slots)))
         calls.append(call)
         parts.extend(print_hot_call(kernel, call, epilogue.simple, name, slots, by_bands))
 
@@ -132,7 +133,7 @@ def _body(
     kernel: Kernel, scheduled: Scheduled, known: Set[Symbol], slots: Mapping[str, int]
 ) -> Iterator[str]:
     operands = operand_memory(kernel)
-    given = {*known, BEGIN, END, UNITS, TILE, *TILE_SYMBOLS, *operands.values()}
+    given = {*known, BEGIN, END, UNITS, *TILES.values(), *TILE_SYMBOLS, *operands.values()}
     verify_loops(scheduled.block, given)
     used = {x for statement in loops.walk(scheduled.block) for x in loops.uses(statement)}
     for position, (value, memory) in enumerate(operands.items()):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ingot.backends.loops.build_loops import TILE
+from ingot.backends.loops.build_loops import TILES
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.functions import FUNCTIONS
@@ -48,13 +48,13 @@ def as_simple(epilogue: Block) -> SimpleEpilogue | None:
 class _Matcher:
     def __init__(self, row: Symbol, column: Symbol, statements: Block) -> None:
         self.row, self.column = row, column
-        self.is_plain = all(map(_is_plain, statements))
+        self.statements = statements
         self.sources = {x.result: x for x in statements if isinstance(x, Apply | Load | Literal)}
 
     def match(self, store: Store) -> SimpleEpilogue | None:
         """Peels each optional step off the stored value, last first, down to the sums."""
-        layout = self._layout(store)
-        if not self.is_plain or layout is None or store.memory.dtype is not DType.float32:
+        layout, dtype = self._layout(store), store.memory.dtype
+        if layout is None or not all(_is_plain(x, dtype) for x in self.statements):
             return None
         found, value = SimpleEpilogue(*layout), store.value
         if bound := self._bound(value, "min"):
@@ -68,7 +68,7 @@ class _Matcher:
         sums = self.sources.get(value)
         if isinstance(sums, Apply) and sums.op == Pointwise(FUNCTIONS["copy"]):
             sums = self.sources[sums.operands[0]]
-        return found if isinstance(sums, Load) and sums.memory == TILE else None
+        return found if isinstance(sums, Load) and sums.memory in TILES.values() else None
 
     def _splits(self, value: Temp, function: str) -> list[tuple[Temp, Statement]]:
         """If that function gives the value: each operand, with the source of the other."""
@@ -96,15 +96,15 @@ class _Matcher:
         """Where a matrix with adjacent columns starts, and the stride of its rows."""
         across = sizes.linear_in(access.address, self.column)
         down = across and across[0] == 1 and sizes.linear_in(across[1], self.row)
-        if not down or access.memory == TILE:
+        if not down or access.memory in TILES.values():
             return None
         stride, start = down
         return (access.memory, start), stride
 
 
-def _is_plain(statement: Statement) -> bool:
-    """Whether it cannot fail, and gives a float32."""
+def _is_plain(statement: Statement, dtype: DType) -> bool:
+    """Whether it cannot fail, and gives that dtype."""
     match statement:
         case Load(result) | Literal(result) | Apply(result, site=None):
-            return result.dtype is DType.float32
+            return result.dtype is dtype
     return False

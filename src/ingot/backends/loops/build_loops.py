@@ -15,10 +15,10 @@ from typing import TypeAlias
 from ingot.backends.loops.refine import Cut, Split, refinement
 from ingot.backends.loops.scopes import Scope
 from ingot.ir import access, indexing, layout, sizes
-from ingot.ir.dtypes import DType
+from ingot.ir.dtypes import FLOATS, DType
 from ingot.ir.functions import FUNCTIONS, Combiner
 from ingot.ir.graph import InvalidIRError, Node, Value, require
-from ingot.ir.hot import PANEL, HotOp
+from ingot.ir.hot import HotOp, panel_of
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Order
 from ingot.ir.loops import (
@@ -55,7 +55,7 @@ from ingot.ir.primitives import (
 )
 from ingot.ir.sizes import Size, Symbol
 
-TILE = Memory("tile", DType.float32)
+TILES = {dtype: Memory("tile", dtype) for dtype in FLOATS}
 TILE_STRIDE, ROW, ROWS, COLUMN, COLUMNS = TILE_SYMBOLS = tuple(
     sizes.variable(name) for name in ("stride", "row", "rows", "column", "columns")
 )
@@ -166,15 +166,16 @@ class _LoopBuilder:
         column = sizes.counter("j", width)
         rows = self._open(self.root, row)
         columns = self._open(rows, column)
-        self.tile[product] = self._temp(DType.float32)
+        self.tile[product] = self._temp(product.dtype)
         in_tile = (row - ROW) * TILE_STRIDE + column - COLUMN
-        columns.add(Load(self.tile[product], TILE, in_tile))
+        columns.add(Load(self.tile[product], TILES[product.dtype], in_tile))
         (result,) = self.kernel.stored
         index = indexing.unflatten(row * width + column, result.shape, self.orders[result])
         self._store(columns, result, index)
         assert isinstance(product.op, HotOp)
         group = product.op.group_width(*(x.type for x in product.operands))
-        step = PANEL if group % PANEL == 0 else 1
+        panel = panel_of(product.dtype)
+        step = panel if group % panel == 0 else 1
         # Written as multiples, the bounds show that every vector is full.
         start, stop = COLUMN // step * step, (COLUMN + COLUMNS) // step * step
         rows.add(For(column, start, stop, tuple(columns.statements)))
@@ -258,20 +259,19 @@ class _LoopBuilder:
     def _sort(self, scope: Scope, value: Value, index: Index) -> None:
         assert isinstance(value.op, Ranking)
         (keys,), axis, (first, keep) = value.operands, value.op.axis, value.op.ranks
-        pairs = Memory(f"row{next(self.numbers)}", DType.int64, scratch=True)
+        room = Memory(f"row{next(self.numbers)}", DType.int64, scratch=True)
 
         def fill(inner: Scope, keys: Value, at: Index) -> None:
-            inner.add(Store(pairs, 2 * at[axis], self._value(inner, keys, at)))
-            inner.add(Store(pairs, 2 * at[axis] + 1, self._formula(inner, DType.int64, at[axis])))
+            inner.add(Store(room, at[axis], self._value(inner, keys, at)))
 
         def drain(inner: Scope, value: Value, at: Index) -> None:
             position = self._temp(DType.int64)
-            inner.add(Load(position, pairs, 2 * (first + at[axis]) + 1))
+            inner.add(Load(position, room, keys.shape[axis] + first + at[axis]))
             inner.add(Store(self.memory[value], layout.offset(value, at, self.orders), position))
 
-        scope.add(Reserve(pairs, 2 * keys.shape[axis]))
+        scope.add(Reserve(room, 4 * keys.shape[axis]))
         self._nest(scope, [index[axis]], [(keys, index)], _Nest(fill))
-        scope.add(Sort(pairs, keys.shape[axis], first, keep))
+        scope.add(Sort(room, keys.shape[axis], first, keep))
         kept = (*index[:axis], self._counter(keep), *index[axis + 1 :])
         self._nest(scope, [kept[axis]], [(value, kept)], _Nest(drain), refine=False)
 

@@ -48,16 +48,6 @@ typedef struct {
 
 typedef struct ig_run ig_run;
 
-/* A simple epilogue, as data: `result = min(max(sums + bias + residual, low), high)`, in that
-   order. A hot kernel may apply it to sums that are still in registers, in place of calling its
-   epilogue. */
-typedef struct {
-  float *result;
-  const float *bias, *residual; /* Either may be NULL. The bias has an element for each column. */
-  int64_t stride;               /* Between the rows of the result, and those of the residual. */
-  float low, high;
-} ig_simple;
-
 typedef struct {
   void *const *operands; /* What the kernel reads, then what it writes. */
   const int64_t *sizes;  /* The dynamic sizes and loop counters. */
@@ -66,7 +56,7 @@ typedef struct {
   ig_run *run;
   /* Whether this thread has just run the units up to `begin`, with the scratch as they left it. */
   int resumes;
-  const ig_simple *simple; /* If the epilogue is `ig_simple_epilogue`, its data; or else NULL. */
+  const void *simple; /* If a hot kernel's epilogue is an `ig_simple`, that; or else NULL. */
 } ig_call;
 
 typedef struct {
@@ -98,12 +88,3 @@ int ig_poll_in_kernel(const ig_call *call);
 static inline __attribute__((unused)) int ig_is_stopped(const ig_call *call, int64_t round) {
   return round % 16 == 15 && call->work->cost >= IG_SLICE_COST && ig_poll_in_kernel(call);
 }
-
-/* Hot kernels see their result as a matrix, and never store it. They hand each finished tile, while
-   it is still in L1, to a generated epilogue. `tile` holds `rows` by `columns` elements, with rows
-   `stride` apart, and starts at (`row`, `column`) of the result. */
-typedef void ig_epilogue(const ig_call *call, const float *tile, int64_t stride, int64_t row,
-                         int64_t rows, int64_t column, int64_t columns);
-
-#define ig_simple_epilogue IG_LINK_NAME(simple_epilogue)
-ig_epilogue ig_simple_epilogue;

@@ -18,7 +18,7 @@ static __attribute__((unused)) int ig_touch_matrices(ig_checker *checker, const 
   int64_t dtype = matrix->dtype;
   const int64_t *between = matrix->batch_stride;
   int is_narrow = dtype == IG_FLOAT16 || dtype == IG_BFLOAT16;
-  if (dtype != IG_FLOAT32 && !(IG_NARROW_WEIGHTS && is_narrow)) return 0;
+  if (dtype != IG_REAL && !(IG_NARROW_WEIGHTS && is_narrow)) return 0;
   if (!matrix->packed)
     return IG_TOUCH(dtype, 4, outer, inner, rows, columns, between[0], between[1],
                     matrix->row_stride, matrix->column_stride);
@@ -28,10 +28,10 @@ static __attribute__((unused)) int ig_touch_matrices(ig_checker *checker, const 
 
 /* The epilogue: stores the tile as it is, in a result whose width is the first size. */
 static __attribute__((unused)) void
-ig_store_tile(const ig_call *call, const float *tile, int64_t stride, int64_t row, int64_t rows,
+ig_store_tile(const ig_call *call, const ig_real *tile, int64_t stride, int64_t row, int64_t rows,
               int64_t column, int64_t columns) {
   int64_t width = call->sizes[0];
-  float *to = (float *)call->operands[0] + row * width + column;
+  ig_real *to = (ig_real *)call->operands[0] + row * width + column;
   for (int64_t i = 0; i < rows; i++)
     for (int64_t j = 0; j < columns; j += IG_LANES) {
       int count = ig_smaller(columns - j, IG_LANES);

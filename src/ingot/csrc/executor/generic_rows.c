@@ -71,7 +71,7 @@ static void divide_argsort(const int64_t *sizes, const ig_cpu *cpu, ig_work *wor
   (void)cpu;
   ig_grid grid = ig_grid_of(sizes);
   ig_divide_grid(&grid, 1, 256, work);
-  work->scratch = 2 * ig_grid_columns(&grid) * sizeof(int64_t);
+  work->scratch = 4 * ig_grid_columns(&grid) * sizeof(int64_t);
 }
 
 static int find_ranks(const ig_call *call, int64_t begin, int64_t end, int64_t *items,
@@ -80,13 +80,11 @@ static int find_ranks(const ig_call *call, int64_t begin, int64_t end, int64_t *
   for (int64_t unit = begin; keep && unit < end; unit++) {
     const ig_rows r = rows_of(call, &grid, unit, sizeof(int64_t));
     for (int64_t row = 0; row < r.rows; row++) {
-      for (int64_t i = 0; i < r.columns; i++) {
-        items[2 * i] = ((const int64_t *)r.from)[row * r.from_row + i * r.from_column];
-        items[2 * i + 1] = i;
-      }
+      for (int64_t i = 0; i < r.columns; i++)
+        items[i] = ((const int64_t *)r.from)[row * r.from_row + i * r.from_column];
       ig_sort(items, r.columns, first, keep);
       for (int64_t i = 0; i < keep; i++)
-        ((int64_t *)r.to)[row * r.to_row + i * r.to_column] = items[2 * (first + i) + 1];
+        ((int64_t *)r.to)[row * r.to_row + i * r.to_column] = items[r.columns + first + i];
     }
   }
   return 0;

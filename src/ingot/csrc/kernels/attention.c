@@ -13,7 +13,7 @@ enum { QUERY_BLOCK, KEY_BLOCK };
 #define TILE_QUERIES (2 * IG_MR)
 #define MIN_QUERY_BLOCK (4 * TILE_QUERIES)
 #define MAX_QUERY_BLOCK (64 * TILE_QUERIES)
-#define MAX_KEY_BLOCK 256
+#define MAX_KEY_BLOCK IG_REALS(256)
 #define FEW_QUERIES 4
 #define MAX_SHARING_HEADS 8
 /* A shorter run of masked keys is not worth skipping. */
@@ -25,24 +25,24 @@ enum { QUERY_BLOCK, KEY_BLOCK };
 
 /* The running softmax of one query. Its weighted sum of values follows it in memory. */
 typedef struct {
-  _Alignas(IG_CACHE_LINE) float totals[IG_LANES]; /* Of the weights so far, lane by lane. */
-  float maximum;
+  _Alignas(IG_CACHE_LINE) ig_real totals[IG_LANES]; /* Of the weights so far, lane by lane. */
+  ig_real maximum;
 } softmax;
 
-#define SOFTMAX_FLOATS (int64_t)(sizeof(softmax) / sizeof(float))
+#define SOFTMAX_REALS (int64_t)(sizeof(softmax) / sizeof(ig_real))
 
 /* One unit. The pointers are to its first query and first key. */
 typedef struct {
   const ig_attention_shape *shape;
-  const float *query, *key, *value;
+  const ig_real *query, *key, *value;
   const char *mask;
   int64_t first_query, queries, key_block;
   int is_packed, is_across_heads;
-  float *scores;  /* A row of `key_block` for each query of a tile. */
-  float *running; /* A `softmax` and its sums for each query, `stride` floats apart. */
+  ig_real *scores;  /* A row of `key_block` for each query of a tile. */
+  ig_real *running; /* A `softmax` and its sums for each query, `stride` reals apart. */
   int64_t stride;
-  float *keys, *values;               /* In panels. */
-  const float *packed_key, *packed_value; /* What those were packed from. */
+  ig_real *keys, *values;               /* In panels. */
+  const ig_real *packed_key, *packed_value; /* What those were packed from. */
   ig_epilogue *epilogue;
   const ig_call *call;
   int64_t row, column;
@@ -51,30 +51,35 @@ typedef struct {
 /* Some queries of a unit, and the keys of a block that any of them sees. */
 typedef struct {
   int64_t query, queries, key, keys;
-  float *running;
+  ig_real *running;
 } tile;
 
-/* Replaces up to EXP_BATCH vectors, none above 0, by their exponentials. A result that would be
-   subnormal, and so slow to multiply, is 0. The vectors are interleaved, because one dependency
-   chain is too long for the CPU to overlap with the next. */
+/* Weights up to 2^-CUT_OFF are 0. Their products with the values could be subnormal, which would
+   make the time depend on the data. */
+#define CUT_OFF IG_FOR_REAL(100, 990)
+
+/* Replaces up to EXP_BATCH vectors, none above 0, by their exponentials. The vectors are
+   interleaved, because one dependency chain is too long for the CPU to overlap with the next. */
 IG_INLINE void exp_batch(ig_vec *x, int count) {
 #define EACH IG_UNROLLED(i, count, EXP_BATCH)
-  /* The polynomial of `ig_exp2`. */
-  static const float terms[] = {1,            0.693147f,    0.24022247f,
-                                0.055507112f, 0.009671294f, 0.0013269406f};
+  static const ig_real terms[] = {IG_TYPED(IG_FIT_EXP2)};
+  enum { DEGREE = sizeof terms / sizeof *terms - 1 };
+  /* With this bias the power of two has no bits at the cut-off. The terms make up for it. */
+  const ig_real shift = IG_SHIFT - IG_BIAS + CUT_OFF, scale = (int64_t)1 << (IG_BIAS - CUT_OFF);
   ig_vec shifted[EXP_BATCH], sum[EXP_BATCH];
-  EACH x[i] = ig_max(x[i], ig_splat(-127 * IG_LN2));
-  EACH shifted[i] = ig_add_scaled(ig_splat(IG_SHIFT), x[i], IG_LOG2E);
-  EACH x[i] = ig_add_scaled(IG_SHIFT - shifted[i], x[i], IG_LOG2E);
-  EACH sum[i] = ig_splat(terms[5]);
-  IG_UNROLLED(step, 5, 5) {
-    EACH sum[i] = ig_in_register(ig_fma(sum[i], x[i], ig_splat(terms[4 - step])));
+  EACH x[i] = ig_max(x[i], ig_splat(-CUT_OFF * IG_LN2));
+  EACH shifted[i] = ig_add_scaled(ig_splat(shift), x[i], IG_LOG2E);
+  EACH x[i] = ig_add_scaled(shift - shifted[i], x[i], IG_LOG2E);
+  EACH sum[i] = ig_splat(terms[DEGREE] * scale);
+  IG_UNROLLED(step, DEGREE, DEGREE) {
+    ig_vec term = ig_splat(terms[DEGREE - 1 - step] * scale);
+    EACH sum[i] = ig_in_register(ig_fma(sum[i], x[i], term));
   }
   EACH x[i] = sum[i] * ig_power_of_two(shifted[i]);
 }
 
 /* Replaces `count` vectors of scores by their weights, and returns the sum of those. */
-IG_INLINE ig_vec weigh(float *scores, ig_vec shift, int count) {
+IG_INLINE ig_vec weigh(ig_real *scores, ig_vec shift, int count) {
   ig_vec weights[EXP_BATCH];
   EACH weights[i] = ig_load(scores + i * IG_LANES) - shift;
   exp_batch(weights, count);
@@ -86,15 +91,20 @@ IG_INLINE ig_vec weigh(float *scores, ig_vec shift, int count) {
 /* What the mask adds to the scores of `count` keys of one query. */
 IG_INLINE ig_vec load_mask(const unit *u, int kind, int64_t query, int64_t key, int count) {
   int64_t at = query * u->shape->mask.row + key;
-  if (kind == IG_MASK_ADDED) return ig_load_first((const float *)u->mask + at, count);
+  if (kind == IG_MASK_ADDED) return ig_load_first((const ig_real *)u->mask + at, count);
+#if IG_REAL_BITS == 32
   ig_mask visible = ig_load_bools((const uint8_t *)u->mask + at, count);
+#else
+  ig_mask visible = {0};
+  for (int lane = 0; lane < count; lane++) visible[lane] = -(u->mask[at + lane] != 0);
+#endif
   return (ig_vec)(~visible & (ig_mask)ig_splat(MASKED));
 }
 
 /* Masks the scores of row `r` of a tile, up to a whole vector past its keys. Returns the largest
    in each lane. That may drop a NaN, but the score's own weight keeps it. */
 IG_INLINE ig_vec mask_row(const unit *u, const tile *t, int64_t r, int kind) {
-  float *scores = u->scores + r * u->key_block;
+  ig_real *scores = u->scores + r * u->key_block;
   int64_t query = t->query + r, visible = t->keys, at = 0;
   if (u->shape->causal) visible = ig_within(u->first_query + query + 1 - t->key, 0, visible);
   ig_vec largest[2] = {ig_splat(MASKED), ig_splat(MASKED)};
@@ -123,14 +133,14 @@ static softmax *softmax_of(const unit *u, const tile *t, int64_t r) {
   return (softmax *)(t->running + r * u->stride);
 }
 
-static void scale_row(float *row, int64_t length, ig_vec factor) {
+static void scale_row(ig_real *row, int64_t length, ig_vec factor) {
   for (int64_t at = 0; at < length; at += IG_LANES) ig_store(row + at, ig_load(row + at) * factor);
 }
 
 /* One step of the online softmax: replaces a tile's scores by their weights, and updates each
    query's maximum and total. Where the maximum grows, earlier blocks' sums are scaled down. */
 static void online_softmax(const unit *u, const tile *t) {
-  float maxima[TILE_QUERIES];
+  ig_real maxima[TILE_QUERIES];
   for (int64_t r = 0; r < t->queries; r++) {
     int kind = u->shape->mask_kind;
     ig_vec largest = kind == IG_MASK_NONE   ? mask_row(u, t, r, IG_MASK_NONE)
@@ -148,14 +158,14 @@ static void online_softmax(const unit *u, const tile *t) {
         ig_vec factor = ig_splat(state->maximum - maxima[r]);
         exp_batch(&factor, 1);
         total *= factor;
-        scale_row((float *)(state + 1), u->shape->value_depth, factor);
+        scale_row((ig_real *)(state + 1), u->shape->value_depth, factor);
       } else {
         maxima[r] = state->maximum;
       }
     }
     state->maximum = maxima[r];
     ig_vec shift = ig_splat(maxima[r] == MASKED ? 0 : maxima[r]);
-    float *scores = u->scores + r * u->key_block;
+    ig_real *scores = u->scores + r * u->key_block;
     int64_t at = 0;
     for (; at + (EXP_BATCH - 1) * IG_LANES < t->keys; at += EXP_BATCH * IG_LANES)
       total += weigh(scores + at, shift, EXP_BATCH);
@@ -164,12 +174,12 @@ static void online_softmax(const unit *u, const tile *t) {
   }
 }
 
-/* Packs `rows` by `columns` floats into panels that are `depth` rows long. */
-static void pack_panels(const float *from, int64_t rows, int64_t columns, int64_t row_stride,
-                        int64_t column_stride, int64_t depth, float *to) {
+/* Packs `rows` by `columns` reals into panels that are `depth` rows long. */
+static void pack_panels(const ig_real *from, int64_t rows, int64_t columns, int64_t row_stride,
+                        int64_t column_stride, int64_t depth, ig_real *to) {
   for (int64_t column = 0; column < columns; column += IG_PANEL) {
     ig_block block =
-        ig_float_block(from + column * column_stride, rows, ig_smaller(IG_PANEL, columns - column),
+        ig_real_block(from + column * column_stride, rows, ig_smaller(IG_PANEL, columns - column),
                        row_stride, column_stride);
     ig_pack_block(&block, to + column * depth, IG_PANEL);
   }
@@ -178,7 +188,7 @@ static void pack_panels(const float *from, int64_t rows, int64_t columns, int64_
 /* Packs the block that starts at `key`, unless it is there. The keys are transposed and scaled. */
 static void pack_block(unit *u, int64_t key) {
   const ig_attention_shape *shape = u->shape;
-  const float *keys = u->key + key * shape->key.row, *values = u->value + key * shape->value.row;
+  const ig_real *keys = u->key + key * shape->key.row, *values = u->value + key * shape->value.row;
   int64_t count = ig_smaller(u->key_block, shape->keys - key), depth = shape->depth;
   if (keys == u->packed_key && values == u->packed_value && shape->keys <= u->key_block) return;
   u->packed_key = keys, u->packed_value = values;
@@ -191,12 +201,12 @@ static void pack_block(unit *u, int64_t key) {
 }
 
 /* Multiplies a tile's rows of `left` by panels that are `panel_rows` long. */
-static void multiply_packed(const tile *t, const float *left, int64_t left_stride, int64_t depth,
-                            const float *panels, int64_t panel_rows, ig_tile product) {
+static void multiply_packed(const tile *t, const ig_real *left, int64_t left_stride, int64_t depth,
+                            const ig_real *panels, int64_t panel_rows, ig_tile product) {
   product.rows = t->queries;
   product.left_step = 1;
   product.right = (const char *)panels;
-  product.dtype = IG_FLOAT32;
+  product.dtype = IG_REAL;
   product.row_bytes = IG_PANEL_ROW_BYTES;
   product.panel_bytes = panel_rows * IG_PANEL_ROW_BYTES;
   ig_microkernel_strided(&product, left, left_stride, depth);
@@ -210,7 +220,7 @@ static void attend_packed(const unit *u, const tile *t) {
   online_softmax(u, t);
   multiply_packed(t, u->scores, u->key_block, t->keys, u->values, u->key_block,
                   (ig_tile){.columns = shape->value_depth,
-                            .sums = t->running + SOFTMAX_FLOATS,
+                            .sums = t->running + SOFTMAX_REALS,
                             .stride = u->stride,
                             .accumulate = t->key > 0});
 }
@@ -218,29 +228,29 @@ static void attend_packed(const unit *u, const tile *t) {
 static void attend_in_place(const unit *u, const tile *t) {
   const ig_attention_shape *shape = u->shape;
   for (int64_t r = 0; r < t->queries; r++) {
-    float *scores = u->scores + r * u->key_block;
+    ig_real *scores = u->scores + r * u->key_block;
     if (t->keys % IG_LANES) ig_store(scores + (t->keys & -IG_LANES), (ig_vec){0});
     ig_gemv(u->query + (t->query + r) * shape->query.row, u->key + t->key * shape->key.row,
             shape->key.row, t->keys, shape->depth, scores);
     scale_row(scores, t->keys, ig_splat(shape->scale));
   }
   online_softmax(u, t);
-  const float *values = u->value + t->key * shape->value.row;
+  const ig_real *values = u->value + t->key * shape->value.row;
   ig_tile product = {.rows = t->queries,
                      .columns = shape->value_depth & -IG_LANES,
                      .left_step = 1,
                      .right = (const char *)values,
-                     .dtype = IG_FLOAT32,
-                     .row_bytes = shape->value.row * (int64_t)sizeof(float),
+                     .dtype = IG_REAL,
+                     .row_bytes = shape->value.row * (int64_t)sizeof(ig_real),
                      .panel_bytes = IG_PANEL_ROW_BYTES,
-                     .sums = t->running + SOFTMAX_FLOATS,
+                     .sums = t->running + SOFTMAX_REALS,
                      .stride = u->stride,
                      .accumulate = t->key > 0};
   ig_microkernel_strided(&product, u->scores, u->key_block, t->keys);
   /* The microkernel reads whole vectors, so the last columns are summed here. */
   int rest = shape->value_depth - product.columns;
   for (int64_t r = 0; rest && r < t->queries; r++) {
-    float *sums = product.sums + r * u->stride + product.columns;
+    ig_real *sums = product.sums + r * u->stride + product.columns;
     ig_vec sum = {0};
     for (int64_t key = 0; key < t->keys; key++) {
       ig_vec value = ig_load_first(values + key * shape->value.row + product.columns, rest);
@@ -254,14 +264,14 @@ static void finish(const unit *u, const tile *t) {
   int64_t value_depth = u->shape->value_depth;
   for (int64_t r = 0; r < t->queries; r++) {
     softmax *state = softmax_of(u, t, r);
-    float total = ig_sum_lanes(ig_load(state->totals)), *sums = (float *)(state + 1);
+    ig_real total = ig_sum_lanes(ig_load(state->totals)), *sums = (ig_real *)(state + 1);
     if (total != 0) scale_row(sums, value_depth, ig_splat(1 / total));
-    else __builtin_memset(sums, 0, value_depth * sizeof(float));
+    else __builtin_memset(sums, 0, value_depth * sizeof(ig_real));
     if (u->is_across_heads)
       u->epilogue(u->call, sums, u->stride, u->row, 1, u->column + r * value_depth, value_depth);
   }
   if (u->is_across_heads) return;
-  u->epilogue(u->call, t->running + SOFTMAX_FLOATS, u->stride, u->row + t->query, t->queries,
+  u->epilogue(u->call, t->running + SOFTMAX_REALS, u->stride, u->row + t->query, t->queries,
               u->column, value_depth);
 }
 
@@ -323,14 +333,14 @@ static void attend(unit *u) {
   } while ((key += u->key_block) < end);
 }
 
-/* The floats of each buffer in scratch. */
+/* The reals of each buffer in scratch. */
 typedef struct {
   int64_t stride, running, keys, values;
 } buffers;
 
 static buffers size_buffers(const ig_attention_shape *shape, int64_t queries, int64_t keys) {
   int64_t width = ig_round_up(shape->value_depth, IG_PANEL), packs = shape->queries > FEW_QUERIES;
-  buffers sizes = {.stride = SOFTMAX_FLOATS + width};
+  buffers sizes = {.stride = SOFTMAX_REALS + width};
   sizes.running = sizes.stride * (shape->keys > keys ? queries : ig_smaller(queries, TILE_QUERIES));
   sizes.keys = packs * keys * shape->depth;
   sizes.values = packs * keys * width;
@@ -339,7 +349,7 @@ static buffers size_buffers(const ig_attention_shape *shape, int64_t queries, in
 
 static int64_t scratch_bytes(const ig_attention_shape *shape, int64_t queries, int64_t keys) {
   buffers sizes = size_buffers(shape, queries, keys);
-  return (sizes.running + sizes.keys + sizes.values) * sizeof(float);
+  return (sizes.running + sizes.keys + sizes.values) * sizeof(ig_real);
 }
 
 /* How many heads a unit takes, as if their queries were those of one. Two units are left, for two
@@ -360,7 +370,7 @@ __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, 
 
   int64_t key_block = ig_block_size(shape->keys, MAX_KEY_BLOCK, IG_PANEL);
   /* Each unit packs the keys again, so it takes as many queries as have room in L2. */
-  int64_t fitting = ig_l2_floats(cpu, 3) / (depths + SOFTMAX_FLOATS) / TILE_QUERIES * TILE_QUERIES;
+  int64_t fitting = ig_l2_reals(cpu, 3) / (depths + SOFTMAX_REALS) / TILE_QUERIES * TILE_QUERIES;
   int64_t most = ig_within(fitting, MIN_QUERY_BLOCK, MAX_QUERY_BLOCK);
   int64_t blocks = ig_ceil_div(shape->queries, most);
   while (heads * blocks % cpu->threads && heads * blocks < 8 * cpu->threads &&
@@ -379,15 +389,15 @@ __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, 
   work->block[KEY_BLOCK] = key_block;
 }
 
-void ig_attention(const ig_attention_shape *shape, const float *query, const float *key,
-                  const float *value, const void *mask, ig_epilogue *epilogue, const ig_call *call,
+void ig_attention(const ig_attention_shape *shape, const ig_real *query, const ig_real *key,
+                  const ig_real *value, const void *mask, ig_epilogue *epilogue, const ig_call *call,
                   int64_t begin, int64_t end, void *scratch) {
   int64_t query_block = call->work->block[QUERY_BLOCK], key_block = call->work->block[KEY_BLOCK];
   int64_t sharing = sharing_heads(shape), queries = shape->queries * sharing;
   buffers sizes = size_buffers(shape, ig_smaller(query_block, queries), key_block);
   ig_attention_shape own = *shape;
   if (sharing > 1) own.query.row = own.query.head, own.mask.row = own.mask.head;
-  _Alignas(IG_CACHE_LINE) float scores[TILE_QUERIES * MAX_KEY_BLOCK];
+  _Alignas(IG_CACHE_LINE) ig_real scores[TILE_QUERIES * MAX_KEY_BLOCK];
   unit u = {.shape = &own,
             .key_block = key_block,
             .is_packed = shape->queries > FEW_QUERIES,
@@ -395,8 +405,8 @@ void ig_attention(const ig_attention_shape *shape, const float *query, const flo
             .scores = scores,
             .running = scratch,
             .stride = sizes.stride,
-            .keys = (float *)scratch + sizes.running,
-            .values = (float *)scratch + sizes.running + sizes.keys,
+            .keys = (ig_real *)scratch + sizes.running,
+            .values = (ig_real *)scratch + sizes.running + sizes.keys,
             .epilogue = epilogue,
             .call = call};
   int64_t blocks = ig_ceil_div(shape->queries, query_block);
@@ -413,7 +423,7 @@ void ig_attention(const ig_attention_shape *shape, const float *query, const flo
     if (shape->mask_kind != IG_MASK_NONE) {
       int64_t offset =
           batch * shape->mask.batch + head * shape->mask.head + u.first_query * shape->mask.row;
-      u.mask = (const char *)mask + offset * (shape->mask_kind == IG_MASK_ADDED ? 4 : 1);
+      u.mask = (const char *)mask + offset * (shape->mask_kind == IG_MASK_ADDED ? (int)sizeof(ig_real) : 1);
     }
     u.row = batch * shape->queries + u.first_query;
     u.column = head * shape->value_depth;

@@ -10,7 +10,7 @@
 
 /* What a tap outside the input reads. */
 #define ZEROS 256
-static const float zeros[ZEROS];
+static const ig_real zeros[ZEROS];
 
 /* For each output pixel of a tile: its first tap's coordinates and offset in the input. */
 typedef struct {
@@ -71,7 +71,7 @@ static void find_pixels(const ig_conv_shape *shape, int64_t row, pixels *found) 
    of MR whoever computes them, since the taps that one leaves out depend on all its pixels. */
 typedef struct {
   const ig_conv_shape *shape;
-  const float *input;
+  const ig_real *input;
   int64_t row, from, to, row_bytes;
   int64_t shifts_until; /* Up to this row, the same spans serve, shifted. */
   pixels found;
@@ -155,7 +155,7 @@ static __attribute__((noinline)) void rebuild_and_multiply(patches *left, int64_
 }
 
 /* The GEMM's `gather` hook. It reuses the last spans where a shift is all that differs. */
-static void multiply_patches(void *state, const float *input, int64_t row, int64_t from, int64_t to,
+static void multiply_patches(void *state, const ig_real *input, int64_t row, int64_t from, int64_t to,
                              ig_tile *block) {
   patches *left = state;
   const ig_conv_axis *last = &left->shape->axes[2];
@@ -182,7 +182,7 @@ static void multiply_patches(void *state, const float *input, int64_t row, int64
 
 /* The `gather` hook where no tap is padding. Then one list of spans, shifted, serves any run of
    pixels in a line. */
-static void multiply_lines(void *state, const float *input, int64_t row, int64_t from, int64_t to,
+static void multiply_lines(void *state, const ig_real *input, int64_t row, int64_t from, int64_t to,
                            ig_tile *block) {
   patches *left = state;
   const ig_conv_axis *axes = left->shape->axes;
@@ -243,7 +243,7 @@ static const ig_gemm *as_gemm(const ig_conv_shape *shape, implicit_gemm *room) {
   const ig_conv_axis *axes = shape->axes;
   int by_lines = has_whole_lines(shape);
   room->input = (ig_matrix){
-      .dtype = IG_FLOAT32, .row_stride = axes[2].step * axes[2].input_stride, .column_stride = 1};
+      .dtype = IG_REAL, .row_stride = axes[2].step * axes[2].input_stride, .column_stride = 1};
   room->left.shape = shape;
   room->left.from = NO_SPANS;
   room->gemm =
@@ -268,7 +268,7 @@ void ig_conv_divide(const ig_conv_shape *shape, const ig_cpu *cpu, ig_work *work
   if (IG_WINOGRAD && work->units) ig_winograd_consider(shape, cpu, work);
 }
 
-void ig_conv(const ig_conv_shape *shape, const float *input, const void *filter,
+void ig_conv(const ig_conv_shape *shape, const ig_real *input, const void *filter,
              ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
              void *scratch) {
   if (IG_WINOGRAD && call->work->block[IG_ALGORITHM]) {
@@ -279,7 +279,7 @@ void ig_conv(const ig_conv_shape *shape, const float *input, const void *filter,
   }
 }
 
-void ig_conv_band(const ig_conv_shape *shape, const float *input, const void *filter,
+void ig_conv_band(const ig_conv_shape *shape, const ig_real *input, const void *filter,
                   ig_epilogue *epilogue, const ig_call *call, int64_t first_row, int64_t end_row,
                   void *scratch) {
   implicit_gemm room;

@@ -19,15 +19,15 @@ typedef struct {
   int64_t position_bytes, line_bytes;
   uint32_t positions; /* A bit for each that is not padding. */
   ig_range lines;     /* Those that are not padding. */
-  const float *filter;
+  const ig_real *filter;
   int64_t tap_stride, line_stride;
   int pixels, channels, group, accumulate;
-  float *sums;
+  ig_real *sums;
   /* With a simple epilogue, sums go straight to the result, and a pass may take several tiles, one
      below the other. */
   const ig_simple *simple;
-  const float *bias;
-  float *result;
+  const ig_real *bias;
+  ig_real *result;
   int64_t tiles, tile_bytes, width;
 } pass;
 
@@ -54,7 +54,7 @@ IG_INLINE void finish(const pass *job, ig_vec sum[PIXELS][MAX_VECTORS], int64_t 
     EACH_PIXEL EACH_VECTOR sum[p][v] = ig_min_raw(ig_splat(simple->high), sum[p][v]);
   }
   int64_t stride = simple->stride, pixels = job->pixels;
-  float *to = job->result + tile * job->width * stride + channel;
+  ig_real *to = job->result + tile * job->width * stride + channel;
   EACH_PIXEL {
     EACH_VECTOR ig_store(to + v * IG_LANES, sum[p][v]);
     if (p + 1 == pixels) break;
@@ -66,7 +66,7 @@ IG_INLINE void finish(const pass *job, ig_vec sum[PIXELS][MAX_VECTORS], int64_t 
 /* The microkernel. Output pixel p takes tap t from position p * step + t of the window. */
 IG_INLINE void slide(const pass *job, int64_t tile, int channel, int vectors, int lanes, int taps,
                      int step, grouping groups) {
-  float *sums = job->sums + channel;
+  ig_real *sums = job->sums + channel;
   ig_vec sum[PIXELS][MAX_VECTORS];
   EACH_PIXEL EACH_VECTOR sum[p][v] = ig_fresh_zeros();
   if (vectors == 1 && job->accumulate) {
@@ -78,19 +78,19 @@ IG_INLINE void slide(const pass *job, int64_t tile, int channel, int vectors, in
     int64_t line = round >> shift, member = round & (group - 1);
     ig_mask source = (ig_lane_numbers() & -group) + (int)member;
     ig_vec weight[MAX_TAPS][MAX_VECTORS];
-    const float *filter =
+    const ig_real *filter =
         job->filter + line * job->line_stride + member * (job->tap_stride >> shift) + channel;
     EACH_TAP EACH_VECTOR {
       weight[t][v] = ig_load_first(filter + t * job->tap_stride + v * IG_LANES, lanes);
     }
     int64_t first = groups == WIDE ? (channel & -group) + member : channel;
-    uintptr_t input = window + line * job->line_bytes + first * sizeof(float);
+    uintptr_t input = window + line * job->line_bytes + first * sizeof(ig_real);
     uint32_t inside = job->positions;
     IG_OPAQUE(inside);
     IG_UNROLLED(position, (PIXELS - 1) * step + taps, MAX_WINDOW) {
       if (__builtin_expect((inside & 1u << position) != 0, 1)) {
         EACH_VECTOR {
-          const float *from = (const float *)input + v * IG_LANES;
+          const ig_real *from = (const ig_real *)input + v * IG_LANES;
           ig_vec x = ig_in_register(groups == WIDE ? ig_splat(*from) : ig_load_first(from, lanes));
           if (groups == NARROW) x = ig_permute(x, source);
           EACH_PIXEL {
@@ -166,14 +166,14 @@ static method choose_method(const ig_depthwise_shape *shape) {
 
 typedef struct {
   const ig_depthwise_shape *shape;
-  const float *filter;
+  const ig_real *filter;
   ig_epilogue *epilogue;
   const ig_call *call;
   method chosen;
   int64_t spacing; /* Between the positions of a window. */
   pass next;
   /* The block in hand: its image, its first output pixel and that one's row, and its lines. */
-  const float *input;
+  const ig_real *input;
   int64_t at[3], row, lines;
 } job;
 
@@ -254,18 +254,18 @@ static const ig_simple *finished_in_pass(const job *j) {
   return simple && !simple->residual && is_one_pass ? simple : NULL;
 }
 
-void ig_depthwise_band(const ig_depthwise_shape *shape, const float *input, const float *filter,
+void ig_depthwise_band(const ig_depthwise_shape *shape, const ig_real *input, const ig_real *filter,
                        ig_epilogue *epilogue, const ig_call *call, int64_t first_row,
                        int64_t end_row, void *scratch) {
   (void)scratch;
   const ig_conv_axis *axes = shape->axes;
-  _Alignas(IG_CACHE_LINE) float sums[PIXELS * TILE_CHANNELS];
+  _Alignas(IG_CACHE_LINE) ig_real sums[PIXELS * TILE_CHANNELS];
   job j = {.shape = shape, .filter = filter, .epilogue = epilogue, .call = call};
   j.chosen = choose_method(shape);
   j.spacing = axes[2].step >> (j.chosen.step - 1);
-  j.next = (pass){.position_bytes = j.spacing * axes[2].input_stride * sizeof(float),
-                  .line_bytes = axes[1].dilation * axes[1].input_stride * sizeof(float),
-                  .tile_bytes = axes[1].step * axes[1].input_stride * sizeof(float),
+  j.next = (pass){.position_bytes = j.spacing * axes[2].input_stride * sizeof(ig_real),
+                  .line_bytes = axes[1].dilation * axes[1].input_stride * sizeof(ig_real),
+                  .tile_bytes = axes[1].step * axes[1].input_stride * sizeof(ig_real),
                   .tap_stride = shape->group * shape->channels,
                   .line_stride = axes[2].taps * shape->group * shape->channels,
                   .width = axes[2].output,
@@ -301,7 +301,7 @@ static int64_t first_row_of(const ig_depthwise_shape *shape, int64_t unit) {
   return unit * width + part * UNIT_PIXELS;
 }
 
-void ig_depthwise(const ig_depthwise_shape *shape, const float *input, const float *filter,
+void ig_depthwise(const ig_depthwise_shape *shape, const ig_real *input, const ig_real *filter,
                   ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                   void *scratch) {
   ig_depthwise_band(shape, input, filter, epilogue, call, first_row_of(shape, begin),

@@ -21,14 +21,14 @@ enum {
   PREFETCH_WIDE /* Row-major, in units many strips wide and blocks a few rows deep. */
 };
 
-/* In floats. The sums, and then the packed strip, use the stack if they fit, or else scratch. */
-#define STACK_SIZE 6144
+/* In reals. The sums, and then the packed strip, use the stack if they fit, or else scratch. */
+#define STACK_SIZE IG_REALS(6144)
 /* A plain B of this many elements is small. This decides KC, so it cannot follow the cache. */
 #define SMALL_MATRIX 65536
 #define MAX_KC 1024
 #define MAX_MC 264
 #define MIN_MC 48
-#define MAX_NC 256
+#define MAX_NC IG_REALS(256)
 /* Up to this many rows, a GEMM is bound by the memory traffic of reading B once. */
 #define FEW_ROWS 12
 #define ROWS_PER_THREAD 40 /* With this many rows for each thread, threads divide the rows. */
@@ -43,7 +43,7 @@ IG_INLINE int64_t rows_at_once(int64_t strip) {
   return strip > 2 * IG_STRIP ? IG_MR : strip > IG_STRIP / 2 ? 2 * IG_MR : 4 * IG_MR;
 }
 
-/* The sizes, in floats, of the partial sums of C and of the packed strip of B. */
+/* The sizes, in reals, of the partial sums of C and of the packed strip of B. */
 typedef struct {
   int64_t sums, packed;
   int sums_on_stack, packed_on_stack;
@@ -110,7 +110,7 @@ static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_
   int64_t columns = ig_round_up(gemm->columns, IG_PANEL);
   int64_t narrowest = gemm->rows < IG_MR ? IG_STRIP : ig_larger(IG_NR, 2 * IG_PANEL);
   /* Narrow tiles would read A too often, unless many lie side by side. Wide ones keep B in L1. */
-  int64_t room = IG_NR < IG_STRIP ? ig_l2_floats(cpu, 2) : IG_L1_FLOATS;
+  int64_t room = IG_NR < IG_STRIP ? ig_l2_reals(cpu, 2) : IG_L1_REALS;
   int64_t widest = ig_within(room / kc & -narrowest, narrowest, MAX_NC);
   if (!divides_rows && cpu->threads > 1) widest = ig_smaller(widest, IG_STRIP);
   blocking[NC] = blocking[STRIP] = ig_smaller(ig_block_size(columns, widest, narrowest), columns);
@@ -120,8 +120,8 @@ static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_
     blocking[STRIP] = ig_smaller(blocking[STRIP], affordable);
     blocking[NC] = blocking[STRIP] * (divides_rows ? affordable / blocking[STRIP] : 1);
   }
-  blocking[MC] = ig_within(ig_l2_floats(cpu, 5) / kc, MIN_MC, MAX_MC);
-  int stays = gemm->groups * gemm->depth * columns <= ig_l2_floats(cpu, 4);
+  blocking[MC] = ig_within(ig_l2_reals(cpu, 5) / kc, MIN_MC, MAX_MC);
+  int stays = gemm->groups * gemm->depth * columns <= ig_l2_reals(cpu, 4);
   blocking[PREFETCH] = gemm->rows <= IG_MR ? PREFETCH_NONE
                        : stays             ? PREFETCH_ONCE
                                            : PREFETCH_PANELS;
@@ -170,12 +170,12 @@ __attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu
   if (gemm->gather) blocking[MC] = ig_round_up(blocking[MC], IG_MR);
 
   buffers sizes = size_buffers(gemm, blocking);
-  if (!sizes.sums_on_stack) work->scratch += sizes.sums * sizeof(float);
-  if (!sizes.packed_on_stack) work->scratch += sizes.packed * sizeof(float);
+  if (!sizes.sums_on_stack) work->scratch += sizes.sums * sizeof(ig_real);
+  if (!sizes.packed_on_stack) work->scratch += sizes.packed * sizeof(ig_real);
   int64_t most = ig_smaller(rows, MAX_MC + IG_MR) * (depth > MAX_KC ? MAX_NC : IG_STRIP);
   if (ig_is_plain(gemm->right))
     most += ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
-  if (most > STACK_SIZE) work->most_scratch = most * sizeof(float);
+  if (most > STACK_SIZE) work->most_scratch = most * sizeof(ig_real);
   work->units = gemm_count * column_blocks * ig_ceil_div(rows, blocking[MC]);
   work->cost = gemm_count * ig_ceil_div(columns, IG_LANES) * (rows + 3) * (depth + 4) / 2;
 }
@@ -219,11 +219,11 @@ static int64_t matrix_offset(const ig_matrix *matrix, int64_t group_stride, cons
 typedef struct {
   const ig_gemm *gemm;
   const int64_t *blocking;
-  const float *left;
+  const ig_real *left;
   const char *right;
   ig_epilogue *epilogue;
   const ig_call *call;
-  float *sums, *packed;
+  ig_real *sums, *packed;
   unit_start at, next;
   int64_t rows;
   int has_read_right; /* Whether earlier units have passed over all of B. */
@@ -290,7 +290,7 @@ static void select_strip(const job *j, ig_block strip, ig_tile *tile) {
   int packing = IG_PLAIN_WEIGHTS ? j->blocking[PACKING] : PACK_NONE;
   if (packing == PACK_ALL || (packing == PACK_LAST && strip.columns % IG_LANES)) {
     ig_pack_block(&strip, j->packed, IG_STRIP);
-    strip = ig_float_block(j->packed, strip.rows, strip.columns, IG_STRIP, 1);
+    strip = ig_real_block(j->packed, strip.rows, strip.columns, IG_STRIP, 1);
   }
   tile->columns = strip.columns;
   tile->right = strip.start;
@@ -319,7 +319,7 @@ static void macrokernel(const job *j, int64_t from, int64_t column) {
   ig_block block = right_block(j, at, from, column, strip);
   int64_t to = from + block.rows, left_stride = gemm->left->row_stride;
   int64_t first_row = (at->batch[0] * gemm->batch[1] + at->batch[1]) * gemm->rows + at->row;
-  const float *left = ig_moved(j->left, matrix_offset(gemm->left, gemm->left_group_stride, at));
+  const ig_real *left = ig_moved(j->left, matrix_offset(gemm->left, gemm->left_group_stride, at));
   int keeps_sums = block.rows < gemm->depth;
   ig_tile tile;
   tile.left_step = gemm->left->column_stride;
@@ -336,7 +336,7 @@ static void macrokernel(const job *j, int64_t from, int64_t column) {
     if (gemm->gather) {
       gemm->gather(gemm->state, left, at->row + row, from, to, &tile);
     } else {
-      const float *start = ig_moved(left, (at->row + row) * left_stride + from * tile.left_step);
+      const ig_real *start = ig_moved(left, (at->row + row) * left_stride + from * tile.left_step);
       ig_microkernel_strided(&tile, start, left_stride, block.rows);
     }
     if (to == gemm->depth && !tile.finishes)
@@ -363,8 +363,8 @@ static void run_unit(job *j, int64_t rows) {
   j->at = j->next;
 }
 
-static job start_job(const ig_gemm *gemm, const float *left, const void *right,
-                     ig_epilogue *epilogue, const ig_call *call, float *stack, float *scratch) {
+static job start_job(const ig_gemm *gemm, const ig_real *left, const void *right,
+                     ig_epilogue *epilogue, const ig_call *call, ig_real *stack, ig_real *scratch) {
   buffers sizes = size_buffers(gemm, call->work->block);
   job j = {.gemm = gemm,
            .blocking = call->work->block,
@@ -378,18 +378,18 @@ static job start_job(const ig_gemm *gemm, const float *left, const void *right,
   return j;
 }
 
-void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
+void ig_gemm_run(const ig_gemm *gemm, const ig_real *left, const void *right, ig_epilogue *epilogue,
                  const ig_call *call, int64_t begin, int64_t end, void *scratch) {
-  _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];
+  _Alignas(IG_CACHE_LINE) ig_real stack[STACK_SIZE];
   job j = start_job(gemm, left, right, epilogue, call, stack, scratch);
   j.at = find_unit(gemm, j.blocking, begin);
   for (int64_t unit = begin; unit < end; unit++)
     run_unit(&j, ig_smaller(j.blocking[MC], gemm->rows - j.at.row));
 }
 
-void ig_gemm_band(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
+void ig_gemm_band(const ig_gemm *gemm, const ig_real *left, const void *right, ig_epilogue *epilogue,
                   const ig_call *call, int64_t first_row, int64_t end_row, void *scratch) {
-  _Alignas(IG_CACHE_LINE) float stack[STACK_SIZE];
+  _Alignas(IG_CACHE_LINE) ig_real stack[STACK_SIZE];
   job j = start_job(gemm, left, right, epilogue, call, stack, scratch);
   int64_t batch = first_row;
   j.at.row = ig_split_digit(&batch, gemm->rows);

@@ -5,7 +5,7 @@
 
 /* The hook for an implicit GEMM. Points the tile's spans at A, from `row` on and for K in [from,
    to), and runs the microkernel. The tile's `right` already points at row `from` of B. */
-typedef void ig_gather(void *state, const float *left, int64_t row, int64_t from, int64_t to,
+typedef void ig_gather(void *state, const ig_real *left, int64_t row, int64_t from, int64_t to,
                        ig_tile *tile);
 
 /* One GEMM for each batch index and group. In the result, batches are stacked along the rows, and
@@ -22,14 +22,14 @@ typedef struct {
 /* The GEMM leaves `work->block[IG_ALGORITHM]` at 0. A caller records there another algorithm. */
 #define IG_ALGORITHM 6
 
-#define ig_gemm_divide IG_LINK_NAME(gemm_divide)
+#define ig_gemm_divide IG_TYPED_LINK_NAME(gemm_divide)
 void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu, ig_work *work);
 
-#define ig_gemm_run IG_LINK_NAME(gemm_run)
-void ig_gemm_run(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
+#define ig_gemm_run IG_TYPED_LINK_NAME(gemm_run)
+void ig_gemm_run(const ig_gemm *gemm, const ig_real *left, const void *right, ig_epilogue *epilogue,
                  const ig_call *call, int64_t begin, int64_t end, void *scratch);
 
 /* Computes a range of the result's rows, in the blocks that were chosen for all of it. */
-#define ig_gemm_band IG_LINK_NAME(gemm_band)
-void ig_gemm_band(const ig_gemm *gemm, const float *left, const void *right, ig_epilogue *epilogue,
+#define ig_gemm_band IG_TYPED_LINK_NAME(gemm_band)
+void ig_gemm_band(const ig_gemm *gemm, const ig_real *left, const void *right, ig_epilogue *epilogue,
                   const ig_call *call, int64_t first_row, int64_t end_row, void *scratch);

@@ -3,7 +3,7 @@
 
 typedef enum {
   BLOCKED,
-  ONE_ROW, /* One row times prepacked float32, without the cost of setting up blocks. */
+  ONE_ROW, /* One row times prepacked reals, without the cost of setting up blocks. */
   DOTS     /* Both operands are dense along K, and one is too thin to repay packing. */
 } method;
 
@@ -35,12 +35,12 @@ static int64_t row_unit(const ig_matmul_shape *shape) {
   return shape->depth * shape->columns > STREAMED_SIZE ? ROW_UNIT / 2 : ROW_UNIT;
 }
 
-static void run_one_row(const ig_matmul_shape *shape, const float *left, const float *right,
+static void run_one_row(const ig_matmul_shape *shape, const ig_real *left, const ig_real *right,
                         ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end) {
-  _Alignas(IG_CACHE_LINE) float sums[ROW_UNIT];
+  _Alignas(IG_CACHE_LINE) ig_real sums[ROW_UNIT];
   ig_tile tile = {.rows = 1,
                   .left_step = shape->left.column_stride,
-                  .dtype = IG_FLOAT32,
+                  .dtype = IG_REAL,
                   .row_bytes = IG_PANEL_ROW_BYTES,
                   .panel_bytes = shape->depth * IG_PANEL_ROW_BYTES,
                   .sums = sums};
@@ -54,7 +54,7 @@ static void run_one_row(const ig_matmul_shape *shape, const float *left, const f
 }
 
 /* A unit is all of the thin side by DOTS_UNIT of the other. */
-static void run_dots(const ig_matmul_shape *shape, const float *left, const float *right,
+static void run_dots(const ig_matmul_shape *shape, const ig_real *left, const ig_real *right,
                      ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end) {
   int few_rows = shape->rows <= shape->columns;
   int64_t thin = few_rows ? shape->rows : shape->columns;
@@ -65,12 +65,12 @@ static void run_dots(const ig_matmul_shape *shape, const float *left, const floa
   for (int64_t unit = begin; unit < end; unit++) {
     int64_t batch = unit / pieces, first = unit % pieces * DOTS_UNIT;
     int64_t outer = batch / shape->batch[1], inner = batch % shape->batch[1];
-    const float *a = left + outer * shape->left.batch_stride[0] +
+    const ig_real *a = left + outer * shape->left.batch_stride[0] +
                      inner * shape->left.batch_stride[1];
-    const float *b = right + outer * shape->right.batch_stride[0] +
+    const ig_real *b = right + outer * shape->right.batch_stride[0] +
                      inner * shape->right.batch_stride[1];
     int64_t count = ig_smaller(DOTS_UNIT, wide - first), row = batch * shape->rows;
-    _Alignas(IG_CACHE_LINE) float sums[DOTS_UNIT];
+    _Alignas(IG_CACHE_LINE) ig_real sums[DOTS_UNIT];
     for (int64_t i = 0; i < thin; i++) {
       ig_gemv((few_rows ? a : b) + i * thin_stride, (few_rows ? b : a) + first * wide_stride,
               wide_stride, count, shape->depth, sums);
@@ -83,7 +83,7 @@ static void run_dots(const ig_matmul_shape *shape, const float *left, const floa
 __attribute__((cold)) void ig_matmul_divide(const ig_matmul_shape *shape, const ig_cpu *cpu,
                                             ig_work *work) {
   int64_t batches = shape->batch[0] * shape->batch[1];
-  int is_plain = ig_is_plain(&shape->right), is_wide = shape->right.dtype == IG_FLOAT32;
+  int is_plain = ig_is_plain(&shape->right), is_wide = shape->right.dtype == IG_REAL;
   if (!IG_MANY_ROWS || (batches * shape->rows == 1 && is_wide && !is_plain)) {
     *work = (ig_work){.units = ig_ceil_div(shape->columns, row_unit(shape)),
                       .cost = 2 * ig_ceil_div(shape->columns, IG_LANES) * (shape->depth + 4),
@@ -101,7 +101,7 @@ __attribute__((cold)) void ig_matmul_divide(const ig_matmul_shape *shape, const 
   }
 }
 
-void ig_matmul(const ig_matmul_shape *shape, const float *left, const void *right,
+void ig_matmul(const ig_matmul_shape *shape, const ig_real *left, const void *right,
                ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                void *scratch) {
   method chosen = call->work->block[IG_ALGORITHM];
@@ -115,7 +115,7 @@ void ig_matmul(const ig_matmul_shape *shape, const float *left, const void *righ
   }
 }
 
-void ig_matmul_band(const ig_matmul_shape *shape, const float *left, const void *right,
+void ig_matmul_band(const ig_matmul_shape *shape, const ig_real *left, const void *right,
                     ig_epilogue *epilogue, const ig_call *call, int64_t first_row, int64_t end_row,
                     void *scratch) {
   if (!IG_MANY_ROWS || call->work->block[IG_ALGORITHM] == ONE_ROW) {

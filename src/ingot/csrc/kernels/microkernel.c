@@ -24,7 +24,7 @@ IG_INLINE int64_t column_offset(uint64_t column, int64_t panel_bytes, ig_dtype d
 }
 
 /* One step of K. Rows from MR on are those of `left` again, `below` elements further. */
-IG_INLINE void step(ig_vec sum[MAX_ROWS][MAX_VECTORS], const float *const left[IG_MR], int64_t at,
+IG_INLINE void step(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_real *const left[IG_MR], int64_t at,
                     int64_t below, const char *line, int64_t panel_bytes, int rows, int vectors,
                     ig_dtype dtype, int is_unrolled) {
   ig_vec factor[MAX_VECTORS];
@@ -55,7 +55,7 @@ IG_INLINE void end_round(prefetcher *next, const ig_tile *tile, int64_t panel_by
   }
 }
 
-IG_INLINE void add_tile(ig_vec sum[MAX_ROWS][MAX_VECTORS], const float *from, int64_t stride,
+IG_INLINE void add_tile(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_real *from, int64_t stride,
                         int rows, int vectors) {
   EACH_ROW {
     EACH_VECTOR sum[r][v] += ig_load(from + v * IG_LANES);
@@ -65,7 +65,7 @@ IG_INLINE void add_tile(ig_vec sum[MAX_ROWS][MAX_VECTORS], const float *from, in
 }
 
 /* Whether an instance applies a simple epilogue itself. The rare ones save the room. */
-#define FINISHES(type, rows) (IG_SIMPLE_EPILOGUES && IG_FUSED && type == IG_FLOAT32 && rows >= 5)
+#define FINISHES(type, rows) (IG_SIMPLE_EPILOGUES && IG_FUSED && type == IG_REAL && rows >= 5)
 
 /* Applies a simple epilogue, short of storing. `at` is the tile's offset in the result. */
 IG_INLINE void finish(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_simple *simple, int64_t at,
@@ -103,8 +103,8 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
     int64_t offset = column_offset(column, panel_bytes, dtype);
     prefetcher next = {tile->ahead + offset, tile->period != 0};
     for (const ig_span *span = tile->spans; span != tile->spans_end; span++) {
-      const float *left[IG_MR];
-      const float *const *starts = span->rows + first;
+      const ig_real *left[IG_MR];
+      const ig_real *const *starts = span->rows + first;
       IG_UNROLLED(r, rows, IG_MR) left[r] = starts[r];
       uintptr_t line = (uintptr_t)tile->right + offset + span->right;
       int64_t at = shift, steps = span->length;
@@ -129,7 +129,7 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
     ahead_end = next.ahead - offset;
 
     int64_t stride = tile->stride;
-    float *to = tile->sums + row * stride + column;
+    ig_real *to = tile->sums + row * stride + column;
     if (tile->accumulate) add_tile(sum, to, stride, rows, vectors);
     if (FINISHES(dtype, rows) && tile->finishes) {
       const ig_simple *simple = tile->finishes->simple;
@@ -152,26 +152,26 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
    block. They are few, to keep the code small. */
 #if IG_NR_VECTORS == 4
 #define WIDEST(X, type, rows) X(type, rows, 4)
-#define MIDDLE_SHAPES(X) X(FLOAT32, 6, 3) X(FLOAT32, 12, 2) X(FLOAT32, 6, 2) X(FLOAT32, 4, 2)
+#define MIDDLE_SHAPES(X) X(REAL, 6, 3) X(REAL, 12, 2) X(REAL, 6, 2) X(REAL, 4, 2)
 #else
 #define WIDEST(X, type, rows) X(type, rows, 2)
 #define MIDDLE_SHAPES(X)
 #endif
 #if IG_EDGE_TILES
-#define EDGE_SHAPES(X) MIDDLE_SHAPES(X) X(FLOAT32, 12, 1) X(FLOAT32, 6, 1) X(FLOAT32, 4, 1)
+#define EDGE_SHAPES(X) MIDDLE_SHAPES(X) X(REAL, 12, 1) X(REAL, 6, 1) X(REAL, 4, 1)
 #else
 #define EDGE_SHAPES(X)
 #endif
 #if IG_MANY_ROWS
 #define TALL_SHAPES(X)                                                             \
-  WIDEST(X, FLOAT32, 6) WIDEST(X, FLOAT32, 5) WIDEST(X, FLOAT32, 4) EDGE_SHAPES(X) \
-  X(FLOAT32, 2, 4) X(FLOAT32, 2, 2)
+  WIDEST(X, REAL, 6) WIDEST(X, REAL, 5) WIDEST(X, REAL, 4) EDGE_SHAPES(X) \
+  X(REAL, 2, 4) X(REAL, 2, 2)
 #else
 #define TALL_SHAPES(X)
 #endif
-#define FLOAT32_SHAPES(X) \
+#define REAL_SHAPES(X) \
   TALL_SHAPES(X)          \
-  X(FLOAT32, 1, 8) X(FLOAT32, 1, 6) X(FLOAT32, 1, 4) X(FLOAT32, 1, 2) X(FLOAT32, 1, 1)
+  X(REAL, 1, 8) X(REAL, 1, 6) X(REAL, 1, 4) X(REAL, 1, 2) X(REAL, 1, 1)
 #define NARROW_SHAPES(X, type) \
   WIDEST(X, type, 6) WIDEST(X, type, 4) X(type, 6, 1) X(type, 1, 4) X(type, 1, 1)
 
@@ -188,8 +188,8 @@ typedef struct {
   }
 #define ENTRY(type, rows, vectors) {NAME(type, rows, vectors), rows, vectors},
 
-FLOAT32_SHAPES(DEFINE)
-static const instance for_float32[] = {FLOAT32_SHAPES(ENTRY)};
+REAL_SHAPES(DEFINE)
+static const instance for_reals[] = {REAL_SHAPES(ENTRY)};
 #if IG_NARROW_WEIGHTS
 NARROW_SHAPES(DEFINE, FLOAT16)
 NARROW_SHAPES(DEFINE, BFLOAT16)
@@ -198,9 +198,9 @@ static const instance for_bfloat16[] = {NARROW_SHAPES(ENTRY, BFLOAT16)};
 #endif
 
 IG_INLINE const instance *best_instance(ig_dtype dtype, uint32_t rows, uint32_t vectors) {
-  const instance *found = for_float32;
+  const instance *found = for_reals;
 #if IG_NARROW_WEIGHTS
-  if (dtype != IG_FLOAT32) found = dtype == IG_FLOAT16 ? for_float16 : for_bfloat16;
+  if (dtype != IG_REAL) found = dtype == IG_FLOAT16 ? for_float16 : for_bfloat16;
 #endif
   (void)dtype;
   while (found->rows > rows || found->vectors > vectors) found++;

@@ -6,21 +6,28 @@
 
 #include "tiles.h"
 
-#define IG_PANEL_ROW_BYTES (IG_PANEL * (int64_t)sizeof(float))
+#define IG_PANEL_ROW_BYTES (IG_PANEL * (int64_t)sizeof(ig_real))
 
 IG_INLINE int ig_is_plain(const ig_matrix *matrix) { return IG_PLAIN_WEIGHTS && !matrix->packed; }
-IG_INLINE int ig_is_narrow(ig_dtype dtype) { return IG_NARROW_WEIGHTS && dtype != IG_FLOAT32; }
-IG_INLINE int64_t ig_element_bytes(ig_dtype dtype) { return ig_is_narrow(dtype) ? 2 : 4; }
+IG_INLINE int ig_is_narrow(ig_dtype dtype) { return IG_NARROW_WEIGHTS && dtype != IG_REAL; }
+
+IG_INLINE int64_t ig_element_bytes(ig_dtype dtype) {
+  return ig_is_narrow(dtype) ? 2 : sizeof(ig_real);
+}
 
 IG_INLINE ig_vec ig_load_widened(const void *from, ig_dtype dtype) {
-  if (!ig_is_narrow(dtype)) return ig_load(from);
-  return dtype == IG_FLOAT16 ? ig_load_float16(from, IG_LANES) : ig_load_bfloat16(from, IG_LANES);
+#if IG_NARROW_WEIGHTS
+  if (dtype == IG_FLOAT16) return ig_load_float16(from, IG_LANES);
+  if (dtype != IG_REAL) return ig_load_bfloat16(from, IG_LANES);
+#endif
+  (void)dtype;
+  return ig_load(from);
 }
 
 /* A stretch of K over which each row of A has a constant step. A list of spans lets a convolution
    read its input in place, like the indirection buffer of XNNPACK's IGEMM. */
 typedef struct {
-  const float *rows[IG_MR];
+  const ig_real *rows[IG_MR];
   int64_t right; /* Where in B it starts, in bytes. */
   int64_t length;
 } ig_span;
@@ -36,7 +43,7 @@ typedef struct {
   const char *right;
   ig_dtype dtype;
   int64_t row_bytes, panel_bytes; /* To the next row, and to IG_PANEL columns further. */
-  float *sums;
+  ig_real *sums;
   int64_t stride;
   int accumulate; /* If set, C += A B; otherwise C = A B. */
   /* If not NULL, a call with a simple epilogue, which the block then goes to, at that place. */
@@ -50,11 +57,11 @@ typedef struct {
 
 /* Each accumulator starts from zero and takes its terms in the order of the spans, whatever the
    block's shape. The old C is added last, so that rounding errors do not pile up over blocks. */
-#define ig_microkernel IG_LINK_NAME(microkernel)
+#define ig_microkernel IG_TYPED_LINK_NAME(microkernel)
 void ig_microkernel(ig_tile *tile);
 
 /* Runs the microkernel on an ordinary matrix A, whose rows are `stride` elements apart. */
-IG_INLINE void ig_microkernel_strided(ig_tile *tile, const float *left, int64_t stride,
+IG_INLINE void ig_microkernel_strided(ig_tile *tile, const ig_real *left, int64_t stride,
                                       int64_t depth) {
   ig_span span;
   IG_UNROLLED(r, IG_MR, IG_MR) span.rows[r] = ig_moved(left, r * stride);
@@ -83,19 +90,19 @@ typedef struct {
   int64_t row_bytes, column_bytes, panel_bytes;
 } ig_block;
 
-/* A block of float32, whose strides count elements. */
-IG_INLINE ig_block ig_float_block(const float *start, int64_t rows, int64_t columns,
+/* A block of reals, whose strides count elements. */
+IG_INLINE ig_block ig_real_block(const ig_real *start, int64_t rows, int64_t columns,
                                   int64_t row_stride, int64_t column_stride) {
-  int64_t size = sizeof(float);
-  return (ig_block){(const char *)start, IG_FLOAT32,          rows, columns, row_stride * size,
+  int64_t size = sizeof(ig_real);
+  return (ig_block){(const char *)start, IG_REAL,          rows, columns, row_stride * size,
                     column_stride * size, column_stride * IG_PANEL_ROW_BYTES};
 }
 
-/* Packs a block as float32 rows that are `stride` apart, padded with zeros to whole vectors. */
-#define ig_pack_block IG_LINK_NAME(pack_block)
-void ig_pack_block(const ig_block *block, float *to, int64_t stride);
+/* Packs a block as rows of reals that are `stride` apart, padded with zeros to whole vectors. */
+#define ig_pack_block IG_TYPED_LINK_NAME(pack_block)
+void ig_pack_block(const ig_block *block, ig_real *to, int64_t stride);
 
 /* GEMV: `to[i]` is the dot product of `vector` and row i. Rows are dense, and `stride` apart. */
-#define ig_gemv IG_LINK_NAME(gemv)
-void ig_gemv(const float *vector, const float *rows, int64_t stride, int64_t count, int64_t depth,
-             float *to);
+#define ig_gemv IG_TYPED_LINK_NAME(gemv)
+void ig_gemv(const ig_real *vector, const ig_real *rows, int64_t stride, int64_t count, int64_t depth,
+             ig_real *to);

@@ -13,7 +13,7 @@ enum { LINES, PIXELS };
 #define MAX_PIXELS 512
 #define MAX_LINES 32
 
-/* The copied input of a unit is [copies][lines][channels][pitch] floats. Normally one copy serves
+/* The copied input of a unit is [copies][lines][channels][pitch] reals. Normally one copy serves
    all the taps across a line, each at its own offset. With a step or wide gaps, each has one. */
 typedef struct {
   int64_t copies, lines, length, pitch;
@@ -35,13 +35,13 @@ static layout lay_out(const ig_planar_shape *shape, int64_t lines, int64_t pixel
 }
 
 static int64_t scratch_bytes(const ig_planar_shape *shape, int64_t lines, int64_t pixels) {
-  return lay_out(shape, lines, pixels).size * sizeof(float) + shape->axes[2].taps * sizeof(ig_span);
+  return lay_out(shape, lines, pixels).size * sizeof(ig_real) + shape->axes[2].taps * sizeof(ig_span);
 }
 
 __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const ig_cpu *cpu,
                                             ig_work *work) {
   const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
-  int64_t images = shape->batch * shape->groups, room = ig_l2_floats(cpu, 2);
+  int64_t images = shape->batch * shape->groups, room = ig_l2_reals(cpu, 2);
   *work = (ig_work){0};
   if (!images || !shape->output_channels || !down->output || !across->output) return;
 
@@ -69,21 +69,21 @@ __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const 
   /* A unit of several lines fits `room`. One line is largest at the end of a layout's range. */
   int64_t unshared = ig_smaller((across->dilation - 1) & -IG_PANEL, widest);
   int64_t of_a_line = ig_larger(scratch_bytes(shape, 1, widest), scratch_bytes(shape, 1, unshared));
-  work->most_scratch = ig_larger(of_a_line, room * sizeof(float) + across->taps * sizeof(ig_span));
+  work->most_scratch = ig_larger(of_a_line, room * sizeof(ig_real) + across->taps * sizeof(ig_span));
 }
 
 typedef struct {
   const ig_planar_shape *shape;
   layout space;
-  float *copied;
-  const float *input, *filter; /* Of the unit's image and group. */
+  ig_real *copied;
+  const ig_real *input, *filter; /* Of the unit's image and group. */
   int64_t x, pixels;           /* Its first output pixel in a line, and how many it has. */
   int in_place;
   ig_epilogue *epilogue;
   const ig_call *call;
 } unit;
 
-static void clear(float *row, int64_t rows, int64_t pitch, int64_t from, int64_t to) {
+static void clear(ig_real *row, int64_t rows, int64_t pitch, int64_t from, int64_t to) {
   for (int64_t r = 0; r < rows; r++)
     for (int64_t at = from; at < to; at += IG_LANES)
       ig_store(row + r * pitch + at, ig_in_register((ig_vec){0}));
@@ -95,7 +95,7 @@ static void copy_line(const unit *u, int64_t y, int64_t line) {
   const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
   int64_t channels = shape->input_channels, length = u->space.length, pitch = u->space.pitch;
   for (int64_t tap = 0; tap < u->space.copies; tap++) {
-    float *to = u->copied + tap * u->space.copy_size + line * u->space.line_size;
+    ig_real *to = u->copied + tap * u->space.copy_size + line * u->space.line_size;
     int64_t x = u->x * across->step - across->padding + tap * across->dilation;
     ig_range inside = {0, 0};
     if (ig_is_inside(down, y)) inside = ig_clip(x, across->step, length, across->input);
@@ -104,7 +104,7 @@ static void copy_line(const unit *u, int64_t y, int64_t line) {
     if (inside.from == inside.to) continue;
     int64_t offset =
         y * down->input_stride + (x + inside.from * across->step) * across->input_stride;
-    ig_block block = ig_float_block(u->input + offset, channels, inside.to - inside.from,
+    ig_block block = ig_real_block(u->input + offset, channels, inside.to - inside.from,
                                     shape->channel_stride, across->step * across->input_stride);
     ig_pack_block(&block, to + inside.from, pitch);
   }
@@ -127,15 +127,15 @@ static void aim_spans(const unit *u, int64_t output, ig_span *spans, ig_tile *ti
   int64_t count = across->taps, length = u->shape->axes[1].taps * u->shape->input_channels;
   int64_t tap_stride = u->space.copies > 1 && !u->in_place ? u->space.copy_size : across->dilation;
   tile->left_stride = count * length;
-  tile->row_bytes = (u->in_place ? u->shape->channel_stride : u->space.pitch) * sizeof(float);
+  tile->row_bytes = (u->in_place ? u->shape->channel_stride : u->space.pitch) * sizeof(ig_real);
   if (length == 1) { /* The taps themselves are evenly spaced rows of B. */
     length = count, count = 1;
-    tile->row_bytes = tap_stride * sizeof(float);
+    tile->row_bytes = tap_stride * sizeof(ig_real);
   }
   for (int64_t tap = 0; tap < count; tap++) {
     for (int r = 0; r < IG_MR; r++)
       spans[tap].rows[r] = ig_moved(u->filter, (output + r) * tile->left_stride + tap * length);
-    spans[tap].right = tap * tap_stride * sizeof(float);
+    spans[tap].right = tap * tap_stride * sizeof(ig_real);
     spans[tap].length = length;
   }
   tile->spans = spans;
@@ -143,14 +143,14 @@ static void aim_spans(const unit *u, int64_t output, ig_span *spans, ig_tile *ti
 }
 
 /* Where the unit's stretch of input line `y` starts. */
-static const float *input_line(const unit *u, int64_t y) {
+static const ig_real *input_line(const unit *u, int64_t y) {
   const ig_conv_axis *axes = u->shape->axes;
   int64_t x = u->x * axes[2].step - axes[2].padding;
   return ig_moved(u->input, y * axes[1].input_stride + x * axes[2].input_stride);
 }
 
 /* Computes some outputs of a line from `right`, and prefetches the line that is copied next. */
-static void run_line(const unit *u, ig_tile *tile, const float *right, const float *next,
+static void run_line(const unit *u, ig_tile *tile, const ig_real *right, const ig_real *next,
                      int64_t row) {
   const ig_conv_axis *axes = u->shape->axes;
   for (int64_t x = 0; x < u->pixels; x += TILE_PIXELS) {
@@ -160,14 +160,14 @@ static void run_line(const unit *u, ig_tile *tile, const float *right, const flo
     tile->right = (const char *)ig_moved(right, x - repeated);
     tile->period = 0;
     if (next)
-      ig_aim_prefetch(tile, (uintptr_t)ig_moved(next, x), u->shape->channel_stride * sizeof(float),
+      ig_aim_prefetch(tile, (uintptr_t)ig_moved(next, x), u->shape->channel_stride * sizeof(ig_real),
                       tile->rows * axes[1].taps * axes[2].taps);
     ig_microkernel(tile);
     u->epilogue(u->call, tile->sums + repeated, TILE_PIXELS, row, tile->rows, u->x + x, pixels);
   }
 }
 
-void ig_planar(const ig_planar_shape *shape, const float *input, const float *filter,
+void ig_planar(const ig_planar_shape *shape, const ig_real *input, const ig_real *filter,
                ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                void *scratch) {
   const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
@@ -181,9 +181,9 @@ void ig_planar(const ig_planar_shape *shape, const float *input, const float *fi
             .epilogue = epilogue,
             .call = call};
   ig_span *spans = (ig_span *)(u.copied + u.space.size);
-  _Alignas(IG_CACHE_LINE) float sums[TILE_ROWS * TILE_PIXELS];
+  _Alignas(IG_CACHE_LINE) ig_real sums[TILE_ROWS * TILE_PIXELS];
   ig_tile tile = {.left_step = 1,
-                  .dtype = IG_FLOAT32,
+                  .dtype = IG_REAL,
                   .panel_bytes = IG_PANEL_ROW_BYTES,
                   .sums = sums,
                   .stride = TILE_PIXELS};
@@ -200,13 +200,13 @@ void ig_planar(const ig_planar_shape *shape, const float *input, const float *fi
     for (int64_t line = 0, copied = 0; line < ig_smaller(lines, down->output - top); line++) {
       for (; !u.in_place && copied < line * down->step + down->taps; copied++)
         copy_line(&u, y + copied * down->dilation, copied);
-      const float *right =
+      const ig_real *right =
           u.in_place ? input_line(&u, y) : u.copied + line * down->step * u.space.line_size;
       int64_t row = ((image * down->output + top + line) * shape->groups + group) * outputs;
       for (int64_t output = 0; output < outputs; output += TILE_ROWS) {
         if (line == 0 || outputs > TILE_ROWS) aim_spans(&u, output, spans, &tile);
         tile.rows = ig_smaller(TILE_ROWS, outputs - output);
-        const float *next = input_line(&u, y + ig_larger(copied, 1) * down->dilation);
+        const ig_real *next = input_line(&u, y + ig_larger(copied, 1) * down->dilation);
         run_line(&u, &tile, right, prefetches ? next : NULL, row + output);
       }
     }

@@ -2,12 +2,12 @@
 #include "tiles.h"
 
 /* Finishes a column of vectors, and prefetches the same for the tile below. */
-IG_INLINE void finish_column(const ig_simple *simple, const float *tile, int64_t stride, int64_t at,
+IG_INLINE void finish_column(const ig_simple *simple, const ig_real *tile, int64_t stride, int64_t at,
                              int64_t rows, int64_t column, int count) {
   ig_vec bias = simple->bias ? ig_load_first(simple->bias + column, count) : ig_splat(-0.0f);
   ig_vec low = ig_splat(simple->low), high = ig_splat(simple->high);
-  const float *residual = simple->residual;
-  float *result = simple->result;
+  const ig_real *residual = simple->residual;
+  ig_real *result = simple->result;
   int64_t step = simple->stride, below = rows * step;
   for (int64_t row = 0; row < rows; row++, at += step) {
     ig_vec sum = ig_load_first(tile + row * stride, count) + bias;
@@ -20,12 +20,12 @@ IG_INLINE void finish_column(const ig_simple *simple, const float *tile, int64_t
   }
 }
 
-void ig_simple_epilogue(const ig_call *call, const float *tile, int64_t stride, int64_t row,
+void ig_simple_epilogue(const ig_call *call, const ig_real *tile, int64_t stride, int64_t row,
                         int64_t rows, int64_t column, int64_t columns) {
-  int64_t at = row * call->simple->stride + column, done = 0;
+  const ig_simple *simple = call->simple;
+  int64_t at = row * simple->stride + column, done = 0;
   for (; done + IG_LANES <= columns; done += IG_LANES)
-    finish_column(call->simple, tile + done, stride, at + done, rows, column + done, IG_LANES);
+    finish_column(simple, tile + done, stride, at + done, rows, column + done, IG_LANES);
   if (done < columns)
-    finish_column(call->simple, tile + done, stride, at + done, rows, column + done,
-                  columns - done);
+    finish_column(simple, tile + done, stride, at + done, rows, column + done, columns - done);
 }

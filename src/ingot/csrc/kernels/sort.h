@@ -1,109 +1,148 @@
-/* Sorting and selection in place: a quicksort without branches on the data, which enters only the
-   parts that hold a wanted rank. No two items are equal, so any method gives the same order. */
+/* A stable sort that enters only the parts which hold a wanted rank: a radix sort from the most
+   significant digit, whose digits are cut from the range that the keys really have. */
 #pragma once
 
-#include <stdint.h>
+#include "scalar.h"
+#include "simd_wide.h"
 
-typedef struct __attribute__((may_alias)) {
-  int64_t key;
-  uint64_t from; /* The position that it came from, which breaks ties. */
-} ig_item;
+/* Up to this many keys, comparing all pairs is quicker than branches that cannot be predicted. */
+#define IG_FEW_KEYS 32
+/* A run of up to this many equal digits is left to an insertion sort. */
+#define IG_SHORT_RUN 12
+#define IG_MOST_DIGIT_BITS 10
 
-/* Up to this many items, comparing all pairs is quicker than a branch that cannot be predicted. */
-#define IG_FEW_ITEMS 16
+typedef struct {
+  int64_t *keys, *positions;
+} ig_items;
 
-static inline int ig_sorts_before(ig_item a, ig_item b) {
-#if defined(__SIZEOF_INT128__)
-  /* One comparison with a carry. */
-  typedef unsigned __int128 wide;
-  return (__int128)((wide)a.key << 64 | a.from) < (__int128)((wide)b.key << 64 | b.from);
-#else
-  return (a.key < b.key) | ((a.key == b.key) & (a.from < b.from));
-#endif
+IG_INLINE ig_mask_f64 ig_load_keys(const int64_t *keys) {
+  return (ig_mask_f64)ig_load_f64((const void *)keys);
 }
 
-/* Sorts a few items that are `step` apart, by counting for each the ones before it. */
-static void ig_sort_few(ig_item *items, int64_t count, int64_t step) {
-  ig_item given[IG_FEW_ITEMS];
-  for (int64_t i = 0; i < count; i++) given[i] = items[i * step];
-  for (int64_t i = 0; i < count; i++) {
-    int64_t rank = 0;
-    for (int64_t other = 0; other < count; other++) rank += ig_sorts_before(given[other], given[i]);
-    items[rank * step] = given[i];
+IG_INLINE void ig_rank_few(ig_items items, int64_t count) {
+  for (int64_t first = 0; first < count; first += IG_HALF_LANES) {
+    int lanes = ig_smaller(count - first, IG_HALF_LANES);
+    ig_mask_f64 keys = (ig_mask_f64)ig_load_first_f64((const void *)(items.keys + first), lanes);
+    ig_mask_f64 positions = ig_lane_numbers_f64() + first, ranks = {0};
+    for (int64_t other = 0; other < count; other++)
+      ranks -= (items.keys[other] < keys) | ((items.keys[other] == keys) & (other < positions));
+    int64_t stored[IG_HALF_LANES];
+    ig_store_f64((void *)stored, (ig_vec_f64)ranks);
+    for (int lane = 0; lane < lanes; lane++) items.positions[stored[lane]] = first + lane;
   }
 }
 
-/* Sifts an item down from `hole`. This is a max-heap: the root sorts last. */
-static void ig_sift(ig_item *heap, int64_t count, int64_t hole, ig_item item) {
-  for (int64_t child; (child = 2 * hole + 1) < count; hole = child) {
-    child += child + 1 < count && ig_sorts_before(heap[child], heap[child + 1]);
-    if (!ig_sorts_before(item, heap[child])) break;
-    heap[hole] = heap[child];
-  }
-  heap[hole] = item;
-}
-
-/* Puts the `keep` smallest items at the start, in order. The others are lost. */
-static void ig_heapsort(ig_item *items, int64_t count, int64_t keep) {
-  for (int64_t i = keep / 2; i-- > 0;) ig_sift(items, keep, i, items[i]);
-  for (int64_t i = keep; i < count; i++)
-    if (ig_sorts_before(items[i], items[0])) ig_sift(items, keep, 0, items[i]);
-  while (--keep > 0) {
-    ig_item last = items[keep];
-    items[keep] = items[0];
-    ig_sift(items, keep, 0, last);
-  }
-}
-
-/* The index of a pivot, from a sample. If only some ranks are wanted, it lies just beyond them, so
-   that one partition leaves out most of the rest. */
-static inline int64_t ig_choose_pivot(ig_item *items, int64_t count, int64_t first, int64_t end) {
-  int64_t samples = count > IG_FEW_ITEMS * IG_FEW_ITEMS ? IG_FEW_ITEMS - 1 : 3;
-  int64_t step = count / (samples + 1), chosen = samples / 2;
-  ig_sort_few(items + step, samples, step);
-  if (end < chosen * step) chosen = end / step;
-  else if (first > (chosen + 2) * step)
-    chosen = first / step > samples ? samples - 1 : first / step - 1;
-  return (chosen + 1) * step;
-}
-
-/* Lomuto's partition. Returns the rank of the pivot, which is then also its index. */
-static inline int64_t ig_partition(ig_item *items, int64_t count, int64_t index) {
-  ig_item pivot = items[index], *low = items, *last = items + count - 1;
-  items[index] = *last;
-  for (ig_item *next = items; next < last; next++) {
-    ig_item item = *next;
-    *next = *low;
-    *low = item;
-    low += ig_sorts_before(item, pivot);
-  }
-  *last = *low;
-  *low = pivot;
-  return low - items;
-}
-
-/* After `budget` partitions in a row, the pivots are bad enough to give way to heapsort. */
-static void ig_quicksort(ig_item *items, int64_t count, int64_t first, int64_t end, int budget) {
-  for (; count > IG_FEW_ITEMS && budget > 0; budget--) {
-    int64_t rank = ig_partition(items, count, ig_choose_pivot(items, count, first, end));
-    if (end <= rank + 1) {
-      if (first >= rank) return;
-      count = rank;
-      continue;
+/* Drops most of the keys that cannot be among the `wanted` smallest, and returns how many are left.
+   Taken as a matrix of that many columns, they have a minimum in each, which bounds those. */
+IG_INLINE int64_t ig_drop_large(ig_items items, int64_t count, int64_t wanted, int64_t *minima) {
+  int64_t width = ig_ceil_div(wanted, 4 * IG_HALF_LANES) * 4 * IG_HALF_LANES, kept = 0;
+  int64_t bound = INT64_MIN;
+  for (int64_t row = 0; row + width <= count; row += width) {
+    for (int64_t at = 0; at < width; at += IG_HALF_LANES) {
+      ig_mask_f64 keys = ig_load_keys(items.keys + row + at);
+      ig_mask_f64 least = row ? ig_load_keys(minima + at) : keys;
+      ig_store_f64((void *)(minima + at), (ig_vec_f64)IG_SELECT(f64, keys < least, keys, least));
     }
-    if (first < rank) ig_quicksort(items, rank, first, rank, budget - 1);
-    items += rank + 1, count -= rank + 1, first -= rank + 1, end -= rank + 1;
   }
-  if (count > IG_FEW_ITEMS) ig_heapsort(items, count, count);
-  else ig_sort_few(items, count, 1);
+  for (int64_t at = 0; at < width; at++) bound = ig_larger(bound, minima[at]);
+  for (int64_t first = 0; first < count; first += IG_HALF_LANES) {
+    if (!ig_any_f64((ig_mask_f64)(ig_load_keys(items.keys + first) <= bound))) continue;
+    for (int64_t at = first; at < ig_smaller(first + IG_HALF_LANES, count); at++) {
+      items.keys[kept] = items.keys[at], items.positions[kept] = at;
+      kept += items.keys[kept] <= bound;
+    }
+  }
+  return kept;
 }
 
-/* Puts the items of the `keep` ranks from `first` on at those indices. An item is two elements. */
-static __attribute__((unused)) void ig_sort(int64_t *pairs, int64_t count, int64_t first,
+typedef struct {
+  int64_t least;
+  int shift;
+  int64_t from, to; /* The items that are now in the order of their digits. */
+} ig_digits;
+
+IG_INLINE uint64_t ig_digit(const ig_digits *digits, int64_t key) {
+  return ((uint64_t)key - (uint64_t)digits->least) >> digits->shift;
+}
+
+/* A counting sort by one digit, of the items from `from` up to `to`. It moves only those whose digit
+   has a rank from `first` up to `end`. If all keys are equal, it leaves an empty range. */
+static __attribute__((noinline)) ig_digits ig_sort_by_digit(ig_items items, ig_items spare,
+                                                            int64_t from, int64_t to, int64_t first,
+                                                            int64_t end) {
+  ig_mask_f64 low = ig_load_keys(items.keys + to - IG_HALF_LANES), high = low;
+  for (int64_t at = from; at < to - IG_HALF_LANES; at += IG_HALF_LANES) {
+    ig_mask_f64 keys = ig_load_keys(items.keys + at);
+    low = IG_SELECT(f64, keys < low, keys, low), high = IG_SELECT(f64, keys > high, keys, high);
+  }
+  int64_t least = low[0], most = high[0];
+  for (int lane = 1; lane < IG_HALF_LANES; lane++)
+    least = ig_smaller(least, low[lane]), most = ig_larger(most, high[lane]);
+  if (least == most) return (ig_digits){0};
+  int bits = ig_smaller(64 - __builtin_clzll(to - from), IG_MOST_DIGIT_BITS);
+  ig_digits digits = {least, ig_larger(64 - __builtin_clzll((uint64_t)most - least) - bits, 0), from, from};
+
+  int64_t starts[1 << IG_MOST_DIGIT_BITS], count = ig_digit(&digits, most) + 1, next = from;
+  uint64_t lowest = 0, highest = 0;
+  __builtin_memset(starts, 0, count * sizeof *starts);
+  for (int64_t at = from; at < to; at++) starts[ig_digit(&digits, items.keys[at])]++;
+  for (int64_t digit = 0; digit < count && next < end; digit++) {
+    int64_t size = starts[digit];
+    if (next <= ig_larger(first, from)) lowest = digit, digits.from = next;
+    starts[digit] = next, highest = digit, digits.to = next += size;
+  }
+  for (int64_t at = from; at < to; at++) {
+    int64_t key = items.keys[at];
+    uint64_t digit = ig_digit(&digits, key);
+    if (digit - lowest > highest - lowest) continue;
+    int64_t place = starts[digit]++;
+    spare.keys[place] = key, spare.positions[place] = items.positions[at];
+  }
+  size_t bytes = (digits.to - digits.from) * sizeof(int64_t);
+  __builtin_memcpy(items.keys + digits.from, spare.keys + digits.from, bytes);
+  __builtin_memcpy(items.positions + digits.from, spare.positions + digits.from, bytes);
+  return digits;
+}
+
+static void ig_insertion_sort(ig_items items, int64_t from, int64_t to) {
+  for (int64_t next = from + 1; next < to; next++) {
+    int64_t key = items.keys[next], position = items.positions[next], at = next;
+    for (; at > from && items.keys[at - 1] > key; at--)
+      items.keys[at] = items.keys[at - 1], items.positions[at] = items.positions[at - 1];
+    items.keys[at] = key, items.positions[at] = position;
+  }
+}
+
+/* There are more than IG_SHORT_RUN items. Each level takes at least 4 bits off their range. */
+static void ig_radix_sort(ig_items items, ig_items spare, int64_t from, int64_t to, int64_t first,
+                          int64_t end) {
+  ig_digits digits = ig_sort_by_digit(items, spare, from, to, first, end);
+  int64_t done = digits.from;
+  for (int64_t at = done; at + IG_SHORT_RUN < digits.to; at++) {
+    uint64_t digit = ig_digit(&digits, items.keys[at]);
+    if (ig_digit(&digits, items.keys[at + IG_SHORT_RUN]) != digit) continue;
+    ig_insertion_sort(items, done, at);
+    for (done = at + IG_SHORT_RUN; done < digits.to && ig_digit(&digits, items.keys[done]) == digit;)
+      done++;
+    ig_radix_sort(items, spare, at, done, first, end);
+    at = done - 1;
+  }
+  ig_insertion_sort(items, done, digits.to);
+}
+
+/* `room` has four parts of `count` elements, of which the first holds the keys. Afterwards the second
+   holds, from `first` on, the positions that `keep` ranks had. */
+static __attribute__((unused)) void ig_sort(int64_t *room, int64_t count, int64_t first,
                                             int64_t keep) {
-  int budget = 2 * (64 - __builtin_clzll(count | 1));
+  ig_items items = {room, room + count}, spare = {room + 2 * count, room + 3 * count};
+  int64_t end = first + keep;
   if (keep == 0) return;
-  /* A small heap turns most items away with one comparison, and moves none of them. */
-  if (first + keep <= count / 64) ig_heapsort((ig_item *)pairs, count, first + keep);
-  else ig_quicksort((ig_item *)pairs, count, first, first + keep, budget);
+  if (count <= IG_FEW_KEYS) {
+    ig_rank_few(items, count);
+    return;
+  }
+  if (end <= count / 32 && count >= 16 * IG_FEW_KEYS) count = ig_drop_large(items, count, end, spare.keys);
+  else for (int64_t at = 0; at < count; at++) items.positions[at] = at;
+  if (count > IG_SHORT_RUN) ig_radix_sort(items, spare, 0, count, first, end);
+  else ig_insertion_sort(items, 0, count);
 }

@@ -28,15 +28,15 @@
 #define IG_PREFETCHED_LINES (IG_K_UNROLL > 2 ? IG_K_UNROLL / 2 : IG_K_UNROLL > 1 || IG_FUSED)
 
 /* A number of columns that is a multiple of NR on every CPU. */
-#define IG_STRIP 64
+#define IG_STRIP IG_REALS(64)
 #define IG_CACHE_LINE 64
 
-/* So many floats stay in L1 beside the other operands. */
-#define IG_L1_FLOATS 8192
+/* So many reals stay in L1 beside the other operands. */
+#define IG_L1_REALS IG_REALS(8192)
 
-/* How many floats fill that share of L2, in eighths. */
-IG_INLINE int64_t ig_l2_floats(const ig_cpu *cpu, int eighths) {
-  return cpu->l2_bytes / 8 * eighths / (int64_t)sizeof(float);
+/* How many reals fill that share of L2, in eighths. */
+IG_INLINE int64_t ig_l2_reals(const ig_cpu *cpu, int eighths) {
+  return cpu->l2_bytes / 8 * eighths / (int64_t)sizeof(ig_real);
 }
 
 /* A loop that is always unrolled, so that the arrays it indexes live in registers. `count` may be a
@@ -75,7 +75,7 @@ IG_INLINE ig_vec ig_in_order(ig_vec v) {
 /* `sum + a * b`, for a loop that is unrolled in few registers. Left free, gcc moves sums about. */
 IG_INLINE ig_vec ig_accumulate(ig_vec sum, ig_vec a, ig_vec b) {
 #if defined(IG_AVX2)
-  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  __asm__ volatile("vfmadd231p" IG_FOR_REAL("s", "d") " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return ig_fma(a, b, sum);
@@ -101,8 +101,8 @@ IG_INLINE const ig_simple *ig_in_registers(const ig_call *call) {
 IG_INLINE void ig_prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 /* Moves a pointer as an integer, since even forming one out of bounds is undefined. */
-IG_INLINE float *ig_moved(const float *start, int64_t floats) {
-  return (float *)((uintptr_t)start + (uintptr_t)floats * sizeof(float));
+IG_INLINE ig_real *ig_moved(const ig_real *start, int64_t reals) {
+  return (ig_real *)((uintptr_t)start + (uintptr_t)reals * sizeof(ig_real));
 }
 
 IG_INLINE int64_t ig_round_up(int64_t size, int64_t step) { return ig_ceil_div(size, step) * step; }

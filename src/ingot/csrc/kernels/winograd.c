@@ -98,7 +98,7 @@ static int64_t estimate(const ig_conv_shape *shape, const ig_winograd_scheme *sc
 static int64_t most_patches(const ig_conv_shape *shape, const ig_winograd_scheme *scheme,
                             const ig_cpu *cpu, const int64_t *blocking) {
   int64_t floats = points_of(scheme) * (shape->input_channels + blocking[COLUMNS]);
-  int64_t room = blocking[KEEPS_FILTER] ? ig_l2_floats(cpu, 4) : MAX_UNIT_FLOATS;
+  int64_t room = blocking[KEEPS_FILTER] ? ig_l2_reals(cpu, 4) : MAX_UNIT_FLOATS;
   return ig_within(room / floats / IG_MR * IG_MR, 2 * IG_MR, MAX_PATCHES);
 }
 
@@ -117,7 +117,7 @@ __attribute__((cold)) void ig_winograd_consider(const ig_conv_shape *shape, cons
   blocking[DEPTH] = ig_block_size(channels, MAX_KC, IG_PANEL);
   blocking[STRIP] = ig_smaller(ig_larger(IG_NR, 2 * IG_PANEL), columns);
   blocking[COLUMNS] = ig_smaller(IG_STRIP, ig_round_up(columns, blocking[STRIP]));
-  blocking[KEEPS_FILTER] = filter_points_of(scheme) * channels * columns <= ig_l2_floats(cpu, 3);
+  blocking[KEEPS_FILTER] = filter_points_of(scheme) * channels * columns <= ig_l2_reals(cpu, 3);
   blocking[PATCHES] = ig_smaller(patches, most_patches(shape, scheme, cpu, blocking));
   /* A smaller image may take this method even if this one does not. */
   work->most_scratch = ig_larger(work->most_scratch, scratch_bytes(shape, scheme, blocking));

@@ -1,6 +1,5 @@
 /* The vector types, and the lane-wise operations. A template: see simd_names.h. */
 
-typedef IG_FOR_REAL(float, double) ig_real;
 typedef IG_FOR_REAL(int32_t, int64_t) ig_integer;
 
 typedef ig_real ig_vec __attribute__((vector_size(IG_VECTOR_BYTES)));

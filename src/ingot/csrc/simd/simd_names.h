@@ -45,6 +45,9 @@
 #define IG_NEON_UNARY IG_FOR_REAL(" %0.4s, %1.4s", " %0.2d, %1.2d")
 #define IG_NEON_BINARY IG_NEON_UNARY IG_FOR_REAL(", %2.4s", ", %2.2d")
 
+typedef float ig_real_f32;
+typedef double ig_real_f64;
+
 #define ig_real IG_TYPED(ig_real)
 #define ig_integer IG_TYPED(ig_integer)
 #define ig_vec IG_TYPED(ig_vec)

@@ -3,32 +3,57 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from ingot.ir.dtypes import DType
 from ingot.ir.hot.attention import Attention
 from ingot.ir.hot.convolution import NARROW_GROUPS, Conv, Depthwise, Planar
+from ingot.ir.hot.factorizations import (
+    LU,
+    QR,
+    Cholesky,
+    Orthogonalize,
+    Reflect,
+    Spectrum,
+    Substitute,
+)
+from ingot.ir.hot.fourier import Fourier, Transform
 from ingot.ir.hot.hot_op import HotOp, Lines, Window
-from ingot.ir.hot.products import PANEL, Matmul, Product, to_panels
+from ingot.ir.hot.products import PANEL, Matmul, Product, panel_of, to_panels
 from ingot.ir.hot.quantized import Quantized
 from ingot.ir.hot.records import KernelRecord, Option
 
+_LAYERS = (Matmul, Conv, Depthwise, Planar, Attention, Quantized)
+_MATHEMATICS = (Fourier, Cholesky, LU, Substitute, QR, Reflect, Spectrum, Orthogonalize)
+_IN_FLOAT32 = [op.record for op in (*_LAYERS, *_MATHEMATICS)]
+_IN_FLOAT64 = [record.for_dtype(DType.float64) for record in _IN_FLOAT32 if record.has_float64]
 RECORDS: Mapping[str, KernelRecord] = MappingProxyType(
-    {op.record.name: op.record for op in (Matmul, Conv, Depthwise, Planar, Attention, Quantized)}
+    {record.name: record for record in (*_IN_FLOAT32, *_IN_FLOAT64)}
 )
 
 __all__ = [
+    "LU",
     "NARROW_GROUPS",
     "PANEL",
+    "QR",
     "RECORDS",
     "Attention",
+    "Cholesky",
     "Conv",
     "Depthwise",
+    "Fourier",
     "HotOp",
     "KernelRecord",
     "Lines",
     "Matmul",
     "Option",
+    "Orthogonalize",
     "Planar",
     "Product",
     "Quantized",
+    "Reflect",
+    "Spectrum",
+    "Substitute",
+    "Transform",
     "Window",
+    "panel_of",
     "to_panels",
 ]

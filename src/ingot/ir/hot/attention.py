@@ -6,7 +6,7 @@ from enum import Enum
 
 import numpy as np
 
-from ingot.ir.dtypes import Array, DType
+from ingot.ir.dtypes import FLOATS, Array, DType
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.hot_op import FieldValue, HotOp
 from ingot.ir.hot.records import Field, Formula, KernelRecord, Option, Strided, Struct, integers
@@ -20,7 +20,7 @@ class MaskKind(Enum):
     MASK_ADDED = 2
 
 
-_MASK_KINDS = {DType.bool: MaskKind.MASK_BOOL, DType.float32: MaskKind.MASK_ADDED}
+_MASK_KINDS = {DType.bool: MaskKind.MASK_BOOL, **dict.fromkeys(FLOATS, MaskKind.MASK_ADDED)}
 _OPERANDS = ("query", "key", "value", "mask")
 _STRIDES = Struct(
     "ig_head_strides",
@@ -42,13 +42,14 @@ class Attention(HotOp):
     """
 
     scale: float
+    """It is rounded to float32."""
     causal: bool = False
 
     record = KernelRecord(
         "attention",
         Struct(
             "ig_attention_shape",
-            """A mask is bytes (not 0 means visible) or float32 that is added to the scores. If
+            """A mask is bytes (not 0 means visible) or reals that are added to the scores. If
             `causal`, query i sees only the keys up to i. A query that sees no key gives zeros.""",
             (
                 *integers("batch", "heads", "key_heads", "queries", "keys", "depth", "value_depth"),
@@ -71,7 +72,7 @@ class Attention(HotOp):
                 "mask",
                 ("batch", "heads", "queries", "keys"),
                 _strides("mask"),
-                dtype="mask_kind == IG_MASK_BOOL ? IG_BOOL : IG_FLOAT32",
+                dtype="mask_kind == IG_MASK_BOOL ? IG_BOOL : IG_REAL",
                 present="mask_kind != IG_MASK_NONE",
             ),
         ),
@@ -87,14 +88,15 @@ class Attention(HotOp):
 
     def result_type(self, *operands: TensorType) -> TensorType:
         query, key, value, *masks = operands
-        require({t.dtype for t in operands[:3]} == {DType.float32}, "attention takes float32")
+        is_real = query.dtype in FLOATS and query.dtype is key.dtype is value.dtype
+        require(is_real, "attention takes floats of one dtype")
         batch, heads, queries, depth = query.shape
         fits = key.shape == (batch, *value.shape[1:3], depth) and value.shape[0] == batch
         require(fits and heads % key.shape[1] == 0, f"cannot attend with {query}, {key}, {value}")
         for mask in masks:
-            require(mask.dtype in (DType.bool, DType.float32), "a mask is bool or float32")
+            require(mask.dtype in (DType.bool, query.dtype), "a mask is bool, or like the query")
             require(mask.shape == (batch, heads, queries, key.shape[2]), "the mask does not fit")
-        return TensorType(DType.float32, (batch, queries, heads * value.shape[3]))
+        return TensorType(query.dtype, (batch, queries, heads * value.shape[3]))
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
         query, key, value, *masks = arrays

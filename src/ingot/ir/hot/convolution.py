@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ingot.ir import indexing, sizes
-from ingot.ir.dtypes import Array, DType
+from ingot.ir.dtypes import FLOATS, Array, DType
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.hot_op import FieldValue, HotOp, Lines, Window
-from ingot.ir.hot.products import MATRIX, PANEL, WEIGHT_DTYPES, Product
+from ingot.ir.hot.products import MATRIX, PANEL, WEIGHT_DTYPES, Product, can_multiply
 from ingot.ir.hot.records import (
     Field,
     Formula,
@@ -71,10 +71,10 @@ def image_fields(
 
 
 def convolved(image: TensorType, windows: Sequence[Window], channels: Size) -> TensorType:
-    require(image.dtype is DType.float32, "a convolution's input is float32")
+    require(image.dtype in FLOATS, "a convolution's input is float32 or float64")
     require(len(image.shape) - 2 == len(windows) <= 3, "a convolution has up to 3 spatial axes")
     spatial = map(Window.output_size, windows, image.shape[1:-1])
-    return TensorType(DType.float32, (image.shape[0], *spatial, channels))
+    return TensorType(image.dtype, (image.shape[0], *spatial, channels))
 
 
 def patches(image: Array, windows: Sequence[Window], known: Known) -> Array:
@@ -158,6 +158,9 @@ class Conv(Product):
 
     def result_type(self, *operands: TensorType) -> TensorType:
         groups, depth, outputs = self.matrix_shape(operands[1])
+        require(
+            can_multiply(operands[0].dtype, operands[1].dtype), "the filter's dtype does not fit"
+        )
         taps = sizes.product(window.taps for window in self.windows)
         require(depth * groups == taps * operands[0].shape[-1], "the filter does not fit the input")
         return convolved(operands[0], self.windows, groups * outputs)
@@ -203,7 +206,7 @@ class Conv(Product):
 
 @dataclass(frozen=True)
 class Depthwise(HotOp):
-    """Takes [batch, *spatial, channels] and a float32 filter [taps * group, channels]."""
+    """Takes [batch, *spatial, channels] and a filter [taps * group, channels]."""
 
     windows: tuple[Window, ...]
     group: int = 1
@@ -239,7 +242,7 @@ class Depthwise(HotOp):
         image, filters = operands
         require(self.group in NARROW_GROUPS, "the groups are too wide")
         shape = (self.group * sizes.product(x.taps for x in self.windows), image.shape[-1])
-        require(filters == TensorType(DType.float32, shape), "the filter does not fit the input")
+        require(filters == TensorType(image.dtype, shape), "the filter does not fit the input")
         return convolved(image, self.windows, image.shape[-1])
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
@@ -275,7 +278,7 @@ class Depthwise(HotOp):
 class Planar(HotOp):
     """A convolution to few channels, along one or two axes, whose lanes are neighbouring pixels.
 
-    It takes [batch, *spatial, channels] with any strides, and a float32 filter [groups, outputs,
+    It takes [batch, *spatial, channels] with any strides, and a filter [groups, outputs,
     taps * inputs] with its taps in column-major order. In the result, channels come just before the
     last spatial axis.
     """
@@ -315,10 +318,10 @@ class Planar(HotOp):
         groups, outputs, depth = filters.shape
         taps = sizes.product(window.taps for window in self.windows)
         require(len(self.windows) <= 2, "a planar convolution has up to 2 spatial axes")
-        require(filters.dtype is DType.float32, "a planar convolution's filter is float32")
+        require(filters.dtype is image.dtype, "a planar convolution's filter has the input's dtype")
         require(depth * groups == taps * image.shape[-1], "the filter does not fit the input")
         *outer, width, channels = convolved(image, self.windows, groups * outputs).shape
-        return TensorType(DType.float32, (*outer, channels, width))
+        return TensorType(image.dtype, (*outer, channels, width))
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
         image, filters = arrays

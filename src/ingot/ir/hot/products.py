@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ingot.ir import sizes
-from ingot.ir.dtypes import HALVES, Array, DType, convert
+from ingot.ir.dtypes import FLOATS, HALVES, Array, DType, convert
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.hot_op import FieldValue, HotOp, Lines
 from ingot.ir.hot.records import Field, KernelRecord, Matrices, Option, Strided, Struct, integers
@@ -20,7 +20,7 @@ _STRIP = 64
 
 MATRIX = Struct(
     "ig_matrix",
-    """A stack of float32, float16 or bfloat16 matrices. Strides count elements, and may be zero or
+    """A stack of matrices, of reals or 16-bit floats. Strides count elements, and may be zero or
     negative. A prepacked matrix is [ceil(columns / IG_PANEL)][rows][IG_PANEL], padded with zeros
     and aligned to a panel's row; its row and column strides are not used.""",
     (
@@ -33,16 +33,26 @@ MATRIX = Struct(
 WEIGHT_DTYPES = (DType.float32, DType.float16, DType.bfloat16)
 
 
+def panel_of(dtype: DType) -> int:
+    """The columns in a panel of that dtype. A row of float64 takes as many bytes as of float32."""
+    return PANEL // 2 if dtype is DType.float64 else PANEL
+
+
 def to_panels(matrices: Array) -> Array:
-    """Turns [..., rows, columns] into [..., panels, rows, PANEL], padded with zeros."""
+    """Turns [..., rows, columns] into [..., panels, rows, panel], padded with zeros."""
     *batch, rows, columns = matrices.shape
-    if columns % PANEL == 0:
+    width = panel_of(DType.float64 if matrices.dtype == np.float64 else DType.float32)
+    if columns % width == 0:
         # A view, so that the only copy is the one in the model's file.
-        return matrices.reshape(*batch, rows, columns // PANEL, PANEL).swapaxes(-2, -3)
-    packed = np.zeros((*batch, -(-columns // PANEL), rows, PANEL), matrices.dtype)
-    for panel, start in enumerate(range(0, columns, PANEL)):
-        packed[..., panel, :, : columns - start] = matrices[..., start : start + PANEL]
+        return matrices.reshape(*batch, rows, columns // width, width).swapaxes(-2, -3)
+    packed = np.zeros((*batch, -(-columns // width), rows, width), matrices.dtype)
+    for panel, start in enumerate(range(0, columns, width)):
+        packed[..., panel, :, : columns - start] = matrices[..., start : start + width]
     return packed
+
+
+def can_multiply(left: DType, right: DType) -> bool:
+    return left in FLOATS and (right is left or (left is DType.float32 and right in HALVES))
 
 
 def _matrix(dtype: DType, strides: Shape, packed: bool) -> FieldValue:
@@ -63,7 +73,6 @@ class Product(HotOp):
     """If that operand is packed, the number of its columns before padding."""
 
     def matrix_shape(self, operand: TensorType) -> Shape:
-        require(operand.dtype in {DType.float32, *HALVES}, f"cannot multiply by {operand}")
         if self.packed_columns is None:
             return operand.shape
         return (*operand.shape[:-3], operand.shape[-2], self.packed_columns)
@@ -74,8 +83,8 @@ class Product(HotOp):
     def group_width(self, *operands: TensorType) -> Size:
         return self.matrix_shape(operands[1])[-1]
 
-    def weights_dtype(self, *operands: TensorType) -> DType:
-        return operands[1].dtype
+    def weights_dtype(self, *operands: TensorType) -> DType | None:
+        return None if operands[1].dtype is DType.float64 else operands[1].dtype
 
     def options(self, *operands: TensorType) -> Set[Option]:
         needs = {
@@ -94,7 +103,7 @@ class Product(HotOp):
         if self.packed_columns is not None:
             rows = np.moveaxis(array, -3, -2)
             array = rows.reshape(*rows.shape[:-2], -1)[..., : self.packed_columns]
-        return convert(array, operand.dtype, DType.float32)
+        return convert(array, operand.dtype, DType.float32) if operand.dtype in HALVES else array
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,7 @@ class Matmul(Product):
                 Field("left", MATRIX),
                 Field("right", MATRIX),
             ),
-            requires=("left.dtype == IG_FLOAT32", "!left.packed"),
+            requires=("left.dtype == IG_REAL", "!left.packed"),
         ),
         operands=(
             Strided(
@@ -146,11 +155,11 @@ class Matmul(Product):
 
     def result_type(self, *operands: TensorType) -> TensorType:
         left, right = operands[0], self.matrix_shape(operands[1])
-        require(left.dtype is DType.float32, "the left operand of a matmul is float32")
+        require(can_multiply(left.dtype, operands[1].dtype), "the dtypes of a matmul do not fit")
         require(len(left.shape) == len(right) == 4, "a matmul has two batch axes")
         batches_fit = all(right[axis] in (1, left.shape[axis]) for axis in (0, 1))
         require(batches_fit and left.shape[3] == right[2], f"cannot multiply {left} by {right}")
-        return TensorType(DType.float32, (*left.shape[:3], right[3]))
+        return TensorType(left.dtype, (*left.shape[:3], right[3]))
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
         return np.asarray(arrays[0] @ self._matrices(types[1], arrays[1]))
@@ -170,7 +179,7 @@ class Matmul(Product):
 
     def options(self, *operands: TensorType) -> Set[Option]:
         needs, is_one_row = super().options(*operands), sizes.product(operands[0].shape[:-1]) == 1
-        is_usual = self.packed_columns is not None and operands[1].dtype is DType.float32
+        is_usual = self.packed_columns is not None and operands[1].dtype in FLOATS
         return set() if is_one_row and is_usual else needs
 
     def lines(self, *operands: TensorType) -> Lines | None:

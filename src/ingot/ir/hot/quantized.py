@@ -96,6 +96,7 @@ class Quantized(HotOp):
         rows=PIXELS,
         columns=("output_channels",),
         terms=(*TAPS, "input_channels"),
+        has_float64=False,
         weights=(DType.bfloat16, DType.int8),
         options={Option.INT8_WEIGHTS: (), Option.BFLOAT16_WEIGHTS: ()},
     )

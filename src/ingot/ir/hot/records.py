@@ -7,13 +7,16 @@ check are all generated from it. A `Formula` is a C expression over the fields o
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
 
 from ingot.ir.dtypes import DType
 
 Formula: TypeAlias = str
+
+FLOAT64_PREFIX = "f64_"
+"""Starts the names of the C files, and of the symbols, of a kernel's copy for float64."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ class Strided:
     extents: tuple[Formula, ...]
     strides: tuple[Formula, ...] | None = None
     """None if it is dense."""
-    dtype: DType | Formula = DType.float32
+    dtype: DType | Formula | None = None
+    """None if it is the kernel's own type of reals."""
     present: Formula | None = None
     """If it is optional, the condition under which a call has it."""
 
@@ -72,7 +76,9 @@ class KernelRecord:
     columns: tuple[Formula, ...]
     terms: tuple[Formula, ...]
     """The products that are summed for each element of the result."""
-    accumulator: DType = DType.float32
+    real: DType = DType.float32
+    """The type of its sums, and of its result."""
+    has_float64: bool = True
     weights: tuple[DType, ...] = ()
     """If weights come in several dtypes, those. A runtime's table has an entry for each."""
     has_bands: bool = False
@@ -86,6 +92,19 @@ class KernelRecord:
         """Its C files, in a library with these options."""
         optional = (x for option, files in self.options.items() if option in options for x in files)
         return tuple(dict.fromkeys((self.name, *self.calls, *optional)))
+
+    def for_dtype(self, dtype: DType) -> KernelRecord:
+        """The record of the same C, as it is compiled for that type."""
+        if dtype is not DType.float64:
+            return self
+        assert self.has_float64
+
+        def renamed(*files: str) -> tuple[str, ...]:
+            return tuple(FLOAT64_PREFIX + file for file in files)
+
+        options = {x: renamed(*files) for x, files in self.options.items() if x not in FLOAT32_ONLY}
+        name, *calls = renamed(self.name, *self.calls)
+        return replace(self, name=name, real=dtype, weights=(), calls=(*calls,), options=options)
 
 
 class Option(Enum):
@@ -110,3 +129,6 @@ class Option(Enum):
     WINOGRAD_LINES = "IG_WINOGRAD_LINES"
     INT8_WEIGHTS = "IG_INT8_WEIGHTS"
     BFLOAT16_WEIGHTS = "IG_BFLOAT16_WEIGHTS"
+
+
+FLOAT32_ONLY = frozenset({Option.NARROW_WEIGHTS, Option.WINOGRAD_SQUARES, Option.WINOGRAD_LINES})

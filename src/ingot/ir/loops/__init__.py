@@ -134,7 +134,7 @@ class Reserve:
 
 @dataclass(frozen=True)
 class Sort:
-    """Sorts `count` pairs of a key and a position, far enough to know `keep` from `first` on."""
+    """Ranks `count` keys, far enough to know `keep` from `first` on. sort.h has the layout."""
 
     memory: Memory
     count: Size

@@ -43,6 +43,8 @@ from ingot.passes.fusion.inlining import (
 
 _MOST_STORES = 8
 _SIBLINGS_TRIED = 4
+_FEWEST_PADDED = 1 << 12
+_COST_BY_LANES = 32
 
 _Choices: TypeAlias = Mapping[Group, Inline | MustStore]
 
@@ -62,7 +64,7 @@ def fuse(graph: Graph, orders: Orders, traffic_cost: int) -> Fusion:
 
 class _Fuser:
     def __init__(self, graph: Graph, orders: Orders, traffic_cost: int) -> None:
-        self.graph, self.orders = graph, orders
+        self.graph, self.orders, self.traffic_cost = graph, orders, traffic_cost
         self.limits = _read_before_overwritten(graph)
         epilogues = find_epilogues(graph, orders, self.limits)
         self.tails = {epilogue.tail for epilogue in epilogues}
@@ -104,7 +106,7 @@ class _Fuser:
             return
         cost = self.estimates.cost(value)
         choices = {x: choose_inlining(node, x, needs[x], self.orders, cost) for x in needs}
-        if reason := self._reason_to_store(node, choices):
+        if reason := self._reason_to_store(node, choices) or self._ragged_lanes(node, needs):
             self.reasons[value] = reason
             self._place_store(node, place, needs, choices)
             return
@@ -123,6 +125,17 @@ class _Fuser:
         if len(choices) > 1 and not self.estimates.worth_duplicating(node.output, len(choices)):
             return "several kernels need it"
         return None
+
+    def _ragged_lanes(self, node: Node, needs: Mapping[Group, Sequence[Access]]) -> str | None:
+        """Where windows slide along padded rows, each lane would have to choose its own piece."""
+        value = node.output
+        if not isinstance(node.op, Concat) or self.orders[value][-1:] != (node.op.axis,):
+            return None
+        indices = (x.index for accesses in needs.values() for x in accesses if x.index)
+        is_cut = all(can_cut_loop(node, index) for index in indices)
+        is_large = sizes.typical(value.type.numel) >= _FEWEST_PADDED
+        pays = is_large and not is_cut and self.traffic_cost < _COST_BY_LANES
+        return "windows slide over its pieces" if pays else None
 
     def _place_store(
         self, node: Node, place: int, needs: Mapping[Group, Sequence[Access]], choices: _Choices

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
-from ingot.ir.dtypes import DType
+from ingot.ir.dtypes import FLOATS
 from ingot.ir.graph import Node, Op, Value
-from ingot.ir.hot import PANEL, Conv, Depthwise, Planar, Window
+from ingot.ir.hot import PANEL, Conv, Depthwise, Planar, Window, panel_of
 from ingot.ir.program import Program
 from ingot.passes.graph.rewrite import rewrite
 
@@ -47,9 +47,9 @@ def _is_cheap_to_pad(image: Value, windows: Sequence[Window]) -> bool:
 def _suits_planar(op: Conv | Depthwise, node: Node) -> bool:
     *_, width, channels = map(sizes.typical, node.output.shape)
     filters = node.inputs[1]
-    fits = len(op.windows) <= 2 and filters.dtype is DType.float32
+    fits = len(op.windows) <= 2 and filters.dtype in FLOATS
     is_shallow = sizes.at_most(filters.shape[-2], _MOST_PLANAR_DEPTH)
-    is_narrow = channels < PANEL and (isinstance(op, Conv) or op.group == 1)
+    is_narrow = channels < panel_of(node.output.dtype) and (isinstance(op, Conv) or op.group == 1)
     return fits and is_shallow and is_narrow and width >= _SHORTEST_LINE
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ingot.ir import indexing
 from ingot.ir.builder import Builder
-from ingot.ir.dtypes import DType
+from ingot.ir.dtypes import FLOATS
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.hot import Conv, Depthwise
 from ingot.ir.layout import beneath
@@ -42,7 +42,7 @@ def _fold(graph: Graph) -> Graph:
     def extend(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
         if isinstance(op, Conv | Depthwise):
             result = builder.apply(op, *inputs)
-            if result.node and is_known(inputs[1]) and inputs[1].dtype is DType.float32:
+            if result.node and is_known(inputs[1]) and inputs[1].dtype in FLOATS:
                 open_chains[node.output] = _Affine(result.node)
             return [result]
         chained = [x for x in node.inputs if x in open_chains and users[x] == [node]]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.graph import Node, Op, Value, Weight
-from ingot.ir.hot import PANEL, Depthwise, Planar, Product, to_panels
+from ingot.ir.hot import Depthwise, Planar, Product, panel_of, to_panels
 from ingot.ir.primitives import Constant, Gather
 from ingot.ir.program import Program
 from ingot.passes.graph.constants import Derivations, contents, is_known, transposed_table
@@ -39,7 +39,8 @@ def prepack_weights(program: Program) -> Program:
             return None
         panels = builder.constant(panels_of[source.weight])
         row, column = indexing.axes(inputs[0].shape)
-        index = (*[0] * (panels.rank - 3), row // PANEL, column, row % PANEL)
+        width = panel_of(panels.dtype)
+        index = (*[0] * (panels.rank - 3), row // width, column, row % width)
         return [builder.apply(op, builder.view(panels, inputs[0].shape, index), *inputs[1:])]
 
     program = program.transform(lambda graph: rewrite(graph, product))

@@ -93,6 +93,8 @@ class _Quantizer:
         if not isinstance(op, Matmul | Conv) or not self._suits(node, inputs[1]):
             return None
         left, right = inputs
+        if left.dtype is not DType.float32:
+            return None
         *stack, depth, columns = map(sizes.typical, right.shape)
         if set(stack) != {1} or depth < _LEAST_DEPTH:
             return None

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
-from ingot.ir.dtypes import DType
+from ingot.ir.dtypes import FLOATS
 from ingot.ir.graph import Value
 from ingot.ir.hot import NARROW_GROUPS, Conv, Depthwise, Window
 from ingot.ir.primitives import Concat, Full
@@ -63,7 +63,7 @@ def _convolve(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
     fixed = tuple(filter(None, (axis.window() for axis in axes)))
     depth = sizes.product(taps) * inputs
     is_static = len(fixed) == len(axes) and isinstance(filters.type.numel, int)
-    if image.dtype is not DType.float32 or not is_static or depth == 1 or 0 in image.shape:
+    if image.dtype not in FLOATS or not is_static or depth == 1 or 0 in image.shape:
         return _convolve_generic(image, filters, window_axes)
     pixels = builder.broadcast(image.value, (image.shape[0], groups * inputs, *image.shape[2:]))
     pixels, fixed = _absorb_padding(pixels, fixed)
@@ -123,6 +123,15 @@ def _convolve_transposed(image: Term, filters: Value, axes: Sequence[_Axis]) -> 
         flipped = flip(builder, swap(builder, filters, 1, 2), range(3, filters.rank))
         return _convolve(image, flipped, mirrored)
 
+    settings = [(a.taps, a.step, a.before, a.after) for a in axes if a.dilation == 1]
+    is_static = len(settings) == len(axes) and all(isinstance(x, int) for y in settings for x in y)
+    if (
+        is_static
+        and isinstance(filters.type.numel, int)
+        and 0 not in (*image.shape, *filters.shape)
+    ):
+        return _convolve_by_phases(image, filters, axes)
+
     # Multiply each pixel by the whole filter, and then add up the products that overlap.
     groups, inputs, outputs, *taps = filters.shape
     pixels = move(builder, image.value, 1, -1)
@@ -134,16 +143,65 @@ def _convolve_transposed(image: Term, filters: Value, axes: Sequence[_Axis]) -> 
     return _overlap_add(products, spatial, axes)
 
 
+def _convolve_by_phases(image: Term, filters: Value, axes: Sequence[_Axis]) -> Term:
+    """A transposed convolution as plain ones, with a channel for each position within a step.
+
+    Each such phase meets every `step`th tap. Where the step does not divide the taps, the first
+    phases meet one more than the others, and get a convolution of their own.
+    """
+    builder, rank, (batch, _, *spatial) = image.builder, len(axes), image.shape
+    groups, inputs, outputs, *_ = filters.shape
+    # The steps of the result, before it is cropped, that lie past the last pixel.
+    extras = [max(0, sizes.typical((a.taps - a.after - 1) // a.step)) for a in axes]
+    counts = [size + extra for size, extra in zip(spatial, extras, strict=True)]
+
+    def phases(chosen: Sequence[range]) -> Value:
+        """Gives [batch, groups, *phases, outputs, *counts]."""
+        if len(chosen) < rank:
+            step = sizes.typical(axes[len(chosen)].step)
+            cut = sizes.typical(axes[len(chosen)].taps) % step
+            parts = [phases([*chosen, x]) for x in (range(cut), range(cut, step)) if x]
+            return builder.concat(parts, 2 + len(chosen))
+        taps = [
+            sizes.ceil_divide(a.taps - x.start, a.step) for a, x in zip(axes, chosen, strict=True)
+        ]
+        result = (batch, groups, *map(len, chosen), outputs, *counts)
+        if 0 in taps:
+            return builder.full(result, 0, image.dtype)
+        shape = (groups, *map(len, chosen), outputs, inputs, *taps)
+        group, *places = indexing.axes(shape)
+        rows = zip(axes, chosen, taps, places[:rank], places[-rank:], strict=True)
+        met = (own.start + phase + (count - 1 - tap) * a.step for a, own, count, phase, tap in rows)
+        spread = builder.view(filters, shape, (group, places[rank + 1], places[rank], *met))
+        spread = builder.reshape(
+            spread, (groups, sizes.product(shape[1 : rank + 2]), inputs, *taps)
+        )
+        plain = [_Axis(n, 1, 1, n - 1, extra) for n, extra in zip(taps, extras, strict=True)]
+        return _convolve(image, spread, plain).reshape(result).value
+
+    shape = (batch, groups, outputs, *_transposed_lengths(builder, spatial, axes))
+    sample, group, output, *places = indexing.axes(shape)
+    moved = [(at + a.before, a.step) for at, a in zip(places, axes, strict=True)]
+    index = (sample, group, *(at % n for at, n in moved), output, *(at // n for at, n in moved))
+    shuffled = Term(builder, builder.view(phases([]), shape, index))
+    return shuffled.reshape((batch, groups * outputs, *shape[3:]))
+
+
+def _transposed_lengths(builder: Builder, spatial: Sequence[Size], axes: Sequence[_Axis]) -> Shape:
+    lengths = tuple(
+        (size - 1) * a.step + a.span + 1 - a.before - a.after
+        for size, a in zip(spatial, axes, strict=True)
+    )
+    for length in lengths:
+        demand_at_most(builder, 1, length, "padding leaves a transposed convolution a result")
+    return lengths
+
+
 def _overlap_add(products: Term, spatial: Sequence[Size], axes: Sequence[_Axis]) -> Term:
     """Turns [groups, batch, *spatial, *taps, outputs] into [batch, channels, *lengths]."""
     builder, rank = products.builder, len(axes)
     groups, batch, *_, outputs = products.shape
-    lengths = [
-        (size - 1) * a.step + a.span + 1 - a.before - a.after
-        for size, a in zip(spatial, axes, strict=True)
-    ]
-    for length in lengths:
-        demand_at_most(builder, 1, length, "padding leaves a transposed convolution a result")
+    lengths = _transposed_lengths(builder, spatial, axes)
     # Without dilation, only every `step`th tap contributes to a given result.
     term_counts = [sizes.ceil_divide(a.taps, a.step) if a.dilation == 1 else a.taps for a in axes]
     shape = (batch, groups, outputs, *lengths, *term_counts)

@@ -5,7 +5,7 @@ Positions and weights are computed in the precision and the order of eager's CPU
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from ingot.lower.ops.rule_helpers import (
     sym_min,
 )
 
+_FEWEST_IN_LANES = 5
 _WEIGHT_BITS = 15
 _MAX_FRACTION_BITS = 22
 
@@ -51,11 +52,29 @@ class Taps:
 
     places: Tensor
     weights: Tensor
+    are_runs: bool = False
+    """Whether each result's places are adjacent, until the last repeats with a weight of 0."""
 
     def apply(self, source: Tensor, dim: int) -> Tensor:
         """Interpolates along `dim`, which is negative here and in the other methods."""
+        count, size = self.places.shape[0], source.shape[-1]
+        if (
+            dim == -1
+            and self.are_runs
+            and statically((count >= _FEWEST_IN_LANES) & (count <= size))
+        ):
+            return self._apply_to_windows(source, count)
         shares = index_axis(source, self.places, dim) * move_last_axis(self.weights, dim)
         return shares.sum(dim - 1, dtype=self.weights.dtype)
+
+    def _apply_to_windows(self, source: Tensor, count: int) -> Tensor:
+        """Takes the taps of one result in a vector, which along the last axis needs no gather."""
+        starts = self.places[0].clamp(max=source.shape[-1] - count)[:, None]
+        tap = starts + torch.arange(count) - self.places[0][:, None]
+        inside = (tap >= 0) & (starts + torch.arange(count) <= self.places[-1][:, None])
+        weights = self.weights.T.gather(1, tap.clamp(min=0))
+        windows = index_axis(source.unfold(-1, count, 1), starts[:, 0], -2)
+        return (windows * weights).where(inside, 0).sum(-1, dtype=weights.dtype)
 
     def transpose(self, gradient: Tensor, dim: int, size: int) -> Tensor:
         shares = gradient.unsqueeze(dim - 1) * move_last_axis(self.weights, dim)
@@ -63,16 +82,17 @@ class Taps:
 
     def apply_to_bytes(self, source: Tensor, dim: int) -> Tensor:
         """Interpolates uint8 in fixed point, with the most fraction bits that fit int16 weights."""
-        # Taps that were clamped to one place are added up before they are rounded.
-        tap = torch.arange(self.places.shape[0])
-        same, earlier = self.places[:, None] == self.places, (tap[:, None] >= tap)[..., None]
-        sums = torch.where(same & earlier, self.weights, 0).sum(1)
-        weights = torch.where((same & ~earlier).any(1), 0, sums)
+        sums = weights = self.weights
+        if not self.are_runs:  # Taps that were clamped to one place are added up, then rounded.
+            tap = torch.arange(self.places.shape[0])
+            same, earlier = self.places[:, None] == self.places, (tap[:, None] >= tap)[..., None]
+            sums = torch.where(same & earlier, self.weights, 0).sum(1)
+            weights = torch.where((same & ~earlier).any(1), 0, sums)
         scales = 2.0 ** torch.arange(1, _MAX_FRACTION_BITS + 1, dtype=torch.float64)
         bits = (sums.amax() * scales + 0.5 < 2**_WEIGHT_BITS).sum().int()
         one = torch.ones_like(bits) << bits
         fixed = (weights * one + 0.5 * weights.sign()).int()
-        total = Taps(self.places, fixed).apply(source.int(), dim)
+        total = replace(self, weights=fixed).apply(source.int(), dim)
         rounded: Tensor = (total + (one >> 1)) >> bits
         return rounded.clamp(0, 255).to(torch.uint8)
 
@@ -141,7 +161,7 @@ class Resize:
         weights = torch.where(inside, kernel.weight(distance), 0)
         total = weights.sum(0)
         places = torch.minimum(places, end - 1).clamp(min=0)
-        return Taps(places, weights / torch.where(total == 0, 1, total))
+        return Taps(places, weights / torch.where(total == 0, 1, total), are_runs=True)
 
     def _widest(self, kernel: FilterKernel) -> int:
         above, below = self._ratio

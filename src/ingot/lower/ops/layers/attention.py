@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
-from ingot.ir.dtypes import DType
+from ingot.ir.dtypes import FLOATS, DType
 from ingot.ir.graph import Value
 from ingot.ir.hot import Attention
 from ingot.ir.sizes import Shape, Size
@@ -76,12 +76,14 @@ def _attention(
     depth, keys = query.shape[-1], key.shape[-2]
     if scale is None and isinstance(depth, int):
         scale = 1 / math.sqrt(max(depth, 1))
-    suits_kernel = compute_dtype(query.dtype) is DType.float32 and 0 not in (depth, keys)
+    suits_kernel = compute_dtype(query.dtype) in FLOATS and 0 not in (depth, keys)
     if not suits_kernel or not isinstance(scale, int | float):
         scores = _scores(context, query, key, mask, causal, scale)
         weights = safe_softmax(scores, [scores.value.rank - 1])
         return finish(context, matmul(weights, _with_heads(builder, value, heads)))
     query, key, value = (operand(context, x).value for x in (query, key, value))
+    if query.dtype is DType.float64:  # The kernel would round the scale.
+        query, scale = builder.pointwise("mul", query, scale), 1
     if mask and mask.dtype is not DType.bool:
         mask = unrounded(context, mask).value
 

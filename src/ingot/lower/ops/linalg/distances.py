@@ -11,11 +11,30 @@ from ingot.lower.policy.registry import Category
 
 RULES = Category("linear_algebra")
 
+_NEVER_BY_PRODUCT = 2
+_FEWEST = 26
+_ROUNDING = 2.0**-48
+"""A smaller share of the squared lengths is only their rounding: the points are the same."""
+
 
 @RULES.rule(aten.cdist.default, aten._cdist_forward.default)
 def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
-    """Always subtracts the points, since the form with a GEMM cancels for nearby points."""
+    """Uses a GEMM only where eager may, and where that pays."""
+    sides = left.shape[-2], right.shape[-2], left.shape[-1]
+    if (
+        p == 2
+        and compute_mode != _NEVER_BY_PRODUCT
+        and not any(statically(x < _FEWEST) for x in sides)
+    ):
+        return _by_product(left.double(), right.double()).sqrt().to(left.dtype)
     return _norms(left.unsqueeze(-2) - right.unsqueeze(-3), p)
+
+
+def _by_product(left: Tensor, right: Tensor) -> Tensor:
+    """Squared distances. These cancel for nearby points, so it takes float64."""
+    lengths = (left * left).sum(-1, keepdim=True) + (right * right).sum(-1).unsqueeze(-2)
+    squares = lengths - 2 * (left @ right.mT)
+    return torch.where(squares < lengths * _ROUNDING, 0, squares)
 
 
 @RULES.rule(aten.pdist.default, aten._pdist_forward.default)

@@ -7,18 +7,24 @@ from dataclasses import dataclass
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
+from ingot.ir.hot import LU, Cholesky, Substitute
 from ingot.lower.lowering import Context, Lowered, RefusedError, Table
-from ingot.lower.ops.common import check, operand
+from ingot.lower.ops.common import check, demand_at_most, operand
 from ingot.lower.ops.linalg.matrices import (
+    MAX_EXACT_FLOAT32,
     Iteration,
     batched_like,
     column_numbers,
     combined,
     diagonal,
+    expanded,
     first_failure,
+    flipped,
     identity,
+    is_large,
     largest_row,
     offsets,
+    on_kernel,
     part,
     repeat,
     results,
@@ -47,6 +53,12 @@ def _substitute(triangle: Term, given: Term, upper: bool, unit: bool = False) ->
 
     given = batched_like(given, triangle)
     given.builder.demand_equal(triangle.shape[-1], given.shape[-2])
+    if is_large(triangle) and 0 not in given.shape:
+        # An upper triangle is a lower one, read from its end.
+        rows, both = ((-2,), (-2, -1)) if upper else ((), ())
+        square = expanded(triangle, (*triangle.shape[:-2], *[given.shape[-2]] * 2))
+        solution = on_kernel(Substitute(unit), flipped(square, *both), flipped(given, *rows))
+        return flipped(solution, *rows)
     return given if 0 in given.shape else repeat(given.shape[-2], step, given, backward=upper)[1]
 
 
@@ -59,6 +71,8 @@ def _upper_factor(matrix: Term) -> Term:
         row = where(columns > at.index, top / root, where(columns < at.index, 0, root))
         return rest - transposed(row) * row, row
 
+    if is_large(matrix):
+        return on_kernel(Cholesky(), matrix)
     return matrix if 0 in matrix.shape else repeat(matrix.shape[-1], step, matrix)[1]
 
 
@@ -102,6 +116,12 @@ class _Factors:
         count = sizes.minimum(*matrix.shape[-2:])
         if 0 in matrix.shape:
             return _Factors(matrix, zeros(matrix, count, 1))
+        # The kernel gives its pivots as floats.
+        if is_large(matrix) and sizes.typical(rows := matrix.shape[-2]) <= MAX_EXACT_FLOAT32:
+            demand_at_most(matrix.builder, rows, MAX_EXACT_FLOAT32, "the rows of a dynamic LU")
+            both = on_kernel(LU(), matrix)
+            pivots = transposed(part(part(both, -2, rows, 1), -1, 0, count))
+            return _Factors(part(both, -2, 0, rows), pivots)
         return _Factors(*repeat(count, _eliminate, matrix))
 
     @staticmethod

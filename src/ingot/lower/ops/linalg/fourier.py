@@ -1,28 +1,26 @@
-"""Fourier transforms, as products with small matrices so that they run on the GEMM kernel.
-
-A long transform is factored by the Cooley-Tukey algorithm. One of a large prime or a dynamic length
-becomes a convolution by Bluestein's algorithm, which needs only transforms of a fixed power of two.
-"""
+"""Fourier transforms. A short one is a product with its matrix, which is quicker than an FFT."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ingot.ir import indexing, sizes
+from ingot.ir import sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import FLOATS, Array, DType, storage
 from ingot.ir.graph import Value, Weight
+from ingot.ir.hot.fourier import LONGEST_TRANSFORM, Fourier, Transform
 from ingot.ir.sizes import Size
 from ingot.lower.complex_values import Complex
 from ingot.lower.lowering import Context, DeclinedError, Table
+from ingot.lower.ops.common import demand_at_most
 from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.movement.views import flip, remap, swap
 from ingot.lower.ops.rule_helpers import assert_all, aten
@@ -30,8 +28,6 @@ from ingot.lower.ops.terms import Term
 from ingot.lower.policy.registry import Category
 
 _MAX_DIRECT = 64
-_MAX_DIRECT_PRIME = 200
-_MAX_DYNAMIC = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -72,15 +68,6 @@ class _Signal:
     def conjugate(self) -> _Signal:
         return _Signal(self.real, self.imag and -self.imag)
 
-    def __mul__(self, other: _Signal) -> _Signal:
-        assert other.imag
-        if not self.imag:
-            return _Signal(self.real * other.real, self.real * other.imag)
-        return _Signal(
-            self.real * other.real - self.imag * other.imag,
-            self.real * other.imag + self.imag * other.real,
-        )
-
 
 def _roots(rows: int, columns: int, order: int) -> Array:
     """Tabulates exp(-2 pi i row column / order), with exact values at quarter turns."""
@@ -98,24 +85,31 @@ def _matrix(length: int, kept: int, part_count: int, dtype: DType) -> Weight:
     return Weight("fourier", dtype, np.block(blocks).astype(storage(dtype)))
 
 
-@functools.lru_cache(maxsize=64)
-def _twiddles(rows: int, columns: int, dtype: DType) -> tuple[Weight, ...]:
-    roots = _roots(rows, columns, rows * columns)
-    return tuple(
-        Weight("fourier", dtype, x.astype(storage(dtype))) for x in (roots.real, roots.imag)
-    )
+def _is_short(length: Size) -> TypeGuard[int]:
+    return isinstance(length, int) and length <= _MAX_DIRECT
 
 
 def _transform(signal: _Signal, kept: Size) -> _Signal:
     """Transforms the last axis, and returns the first `kept` frequencies."""
-    length = signal.length
-    if not isinstance(length, int) or not isinstance(kept, int):
-        return _bluestein(signal).first(kept)
-    factor = max(x for x in range(1, math.isqrt(length) + 1) if length % x == 0)
-    if length <= (_MAX_DIRECT_PRIME if factor == 1 else _MAX_DIRECT):
-        return _direct(signal, length, kept)
-    whole = _bluestein(signal) if factor == 1 else _cooley_tukey(signal, length // factor, factor)
-    return whole.first(kept)
+    builder, length, batch = signal.builder, signal.length, signal.real.shape[:-1]
+    if _is_short(length):
+        return _direct(signal, length, sizes.typical(kept))
+    op = Fourier(Transform.FROM_REAL, length)
+    if signal.imag or kept != op.group_width():
+        zeros = Term(builder, builder.full(signal.real.shape, 0, signal.real.dtype))
+        op, signal = Fourier(Transform.COMPLEX, length), _Signal(signal.real, signal.imag or zeros)
+    both = _on_kernel(op, signal)
+    halves = (builder.slice(both, 1, start, kept) for start in (0, op.group_width()))
+    return _Signal(*(Term(builder, half) for half in halves)).reshape(*batch, kept)
+
+
+def _on_kernel(op: Fourier, signal: _Signal) -> Value:
+    builder, (*batch, given) = signal.builder, signal.real.shape
+    if isinstance(op.length, int) and op.length > LONGEST_TRANSFORM:
+        raise DeclinedError(f"a Fourier transform may have {LONGEST_TRANSFORM:,} points at most")
+    demand_at_most(builder, 1, op.length, "a Fourier transform needs a point")
+    demand_at_most(builder, op.length, LONGEST_TRANSFORM, "the longest Fourier transform")
+    return builder.apply(op, *signal.reshape(sizes.product(batch), given).parts)
 
 
 def _direct(signal: _Signal, length: int, kept: int) -> _Signal:
@@ -125,35 +119,6 @@ def _direct(signal: _Signal, length: int, kept: int) -> _Signal:
     product = matmul(rows.reshape((sizes.product(batch), rows.shape[-1])), matrix).value
     halves = (Term(builder, builder.slice(product, 1, start, kept)) for start in (0, kept))
     return _Signal(*halves).reshape(*batch, kept)
-
-
-def _cooley_tukey(signal: _Signal, outer: int, inner: int) -> _Signal:
-    builder, batch = signal.builder, signal.real.shape[:-1]
-    weights = _twiddles(inner, outer, signal.real.dtype)
-    twiddles = _Signal(*(Term(builder, builder.constant(weight)) for weight in weights))
-    columns = _transform(signal.reshape(*batch, outer, inner).swap(), outer) * twiddles
-    return _transform(columns.swap(), inner).swap().reshape(*batch, outer * inner)
-
-
-def _bluestein(signal: _Signal) -> _Signal:
-    builder, length, dtype = signal.builder, signal.length, signal.real.dtype
-    longest = sizes.bounds(length)[1]
-    if longest > _MAX_DYNAMIC and not isinstance(length, int):
-        raise DeclinedError(
-            f"a Fourier transform's dynamic length, here {length}, may be at most "
-            f"{_MAX_DYNAMIC:,}; give its Dim a max that keeps it so, or make it static"
-        )
-    size = 1 << int(2 * longest - 1).bit_length()
-    (at,) = indexing.axes((size,))
-    distance = Term(builder, builder.iota((size,), sizes.minimum(at, size - at)))
-    turns = (distance * distance).map("remainder", 2 * length).cast(DType.float64)
-    angle = turns * math.pi / length
-    chirp = _Signal(angle.map("cos").cast(dtype), angle.map("sin").cast(dtype))
-    unchirp = chirp.first(length).conjugate()
-    padded = (signal * unchirp).map(lambda x: builder.pad(x, signal.last, 0, size - length, 0))
-    spectrum = _transform(padded, size) * _transform(chirp, size)
-    convolved = _transform(spectrum.conjugate(), size).conjugate().first(length)
-    return (convolved * unchirp).map(lambda x: builder.pointwise("mul", x, 1 / size))
 
 
 def _signal(context: Context, source: Value | Complex) -> _Signal:
@@ -199,9 +164,19 @@ def _to_complex(
 def _to_real(
     context: Context, source: Complex, dims: Sequence[int], normalization: int, length: Size
 ) -> Value:
-    builder, axis = context.builder, dims[-1]
+    axis = dims[-1]
     half = _transform_axes(_signal(context, source), dims[:-1], False, None).swap(axis)
-    half = half.first(length // 2 + 1)
+    signal = _inverted(half.first(length // 2 + 1), length).swap(axis)
+    count = sizes.product(context.result.shape[dim] for dim in dims)
+    return _normalized(signal, count, normalization)[0]
+
+
+def _inverted(half: _Signal, length: Size) -> _Signal:
+    """The real signal that has `half` of a spectrum, times its length."""
+    builder = half.builder
+    if not _is_short(length):
+        samples = Term(builder, _on_kernel(Fourier(Transform.TO_REAL, length), half))
+        return _Signal(samples).reshape(*half.real.shape[:-1], length)
 
     def mirror(x: Value) -> Value:
         inner = remap(builder, x, half.last, (length - 1) // 2, lambda at: at + 1)
@@ -210,9 +185,7 @@ def _to_real(
     mirrored = half.conjugate().map(mirror)
     pairs = zip(half.parts, mirrored.parts, strict=True)
     whole = _Signal(*(Term(builder, builder.concat(pair, half.last)) for pair in pairs))
-    signal = _transform_axes(whole, [-1], False, None).swap(axis)
-    count = sizes.product(context.result.shape[dim] for dim in dims)
-    return _normalized(signal, count, normalization)[0]
+    return _Signal(_transform_axes(whole, [-1], False, None).real)
 
 
 TABLE: Table = {

@@ -2,6 +2,7 @@
 
 from ingot.ir import sizes
 from ingot.ir.graph import Value
+from ingot.ir.hot import QR, Reflect
 from ingot.lower.lowering import Context, Lowered, Table
 from ingot.lower.ops.common import operand
 from ingot.lower.ops.linalg.matrices import (
@@ -9,6 +10,8 @@ from ingot.lower.ops.linalg.matrices import (
     column_numbers,
     combined,
     identity,
+    is_large,
+    on_kernel,
     part,
     repeat,
     results,
@@ -48,6 +51,9 @@ def _factor(matrix: Term) -> list[Term]:
     count = sizes.minimum(*matrix.shape[-2:])
     if 0 in matrix.shape:
         return [matrix, zeros(matrix, count, 1)]
+    if is_large(matrix):
+        both, rows = on_kernel(QR(), transposed(matrix)), matrix.shape[-2]
+        return [transposed(part(both, -1, 0, rows)), part(part(both, -1, rows, 1), -2, 0, count)]
     return repeat(count, _clear_column, matrix)
 
 
@@ -57,6 +63,11 @@ def _apply_q(tails: Term, weights: Term, x: Term, transpose: bool = False) -> Te
     def step(at: Iteration, x: Term) -> list[Term]:
         return [_reflected(at, x, at.column(tails), at.row(weights))]
 
+    if is_large(tails) and 0 not in (*x.shape, *weights.shape):
+        x.builder.demand_equal(tails.shape[-2], x.shape[-2])
+        vectors = transposed(part(tails, -1, 0, weights.shape[-2]))
+        operands = vectors, weights.reshape(weights.shape[:-1]), transposed(x)
+        return transposed(on_kernel(Reflect(not transpose), *operands, ranks=(2, 1, 2)))
     return repeat(0 if 0 in x.shape else weights.shape[-2], step, x, backward=not transpose)[0]
 
 

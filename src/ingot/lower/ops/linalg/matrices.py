@@ -1,7 +1,8 @@
 """Helpers for the linear algebra algorithms. A matrix is a Term's last two axes.
 
-Each algorithm is a loop whose body updates a whole matrix under masks, since no shape may depend on
-the step. That repeats some arithmetic, but the code is the same few kernels for any size.
+Large matrices go to hot kernels. For small ones an algorithm is a loop whose body updates a whole
+matrix under masks, since no shape may depend on the step. That repeats some arithmetic, but takes
+little code, and a batch runs across the lanes.
 """
 
 import math
@@ -13,6 +14,7 @@ from ingot.ir.builder import Builder, broadcast_shape
 from ingot.ir.control import While
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
+from ingot.ir.hot import HotOp
 from ingot.ir.primitives import Gather
 from ingot.ir.sizes import Shape, Size, Symbol
 from ingot.lower.lowering import Context, DeclinedError, Lowered
@@ -21,7 +23,8 @@ from ingot.lower.ops.creation.factories import diagonal_number
 from ingot.lower.ops.movement.views import flip, swap
 from ingot.lower.ops.terms import Term, where
 
-_MAX_EXACT_FLOAT32 = 2**24
+MAX_EXACT_FLOAT32 = 2**24
+_MAX_SMALL = 12
 _MAX_MASKED_ROWS = 16
 """Up to this many rows, a mask picks a row faster than a gather, since masks vectorize."""
 
@@ -56,7 +59,7 @@ def repeat(
     builder, shape = initial[0].builder, initial[0].shape
     # Many small matrices are kept with the batch innermost, where it fills the lanes of a vector.
     batch, rank = sizes.typical(sizes.product(shape[:-2])), len(shape)
-    is_batch_innermost = batch > sizes.typical(shape[-1]) and initial[0].dtype is DType.float32
+    is_batch_innermost = batch > sizes.typical(shape[-1])
     rotation = rank - 2 if is_batch_innermost else 0
 
     def stored(x: Term) -> Value:
@@ -76,6 +79,28 @@ def repeat(
     results = builder.loop(count, [stored(x) for x in initial], step)
     last, stacks = results[: len(initial)], results[len(initial) :]
     return [loaded(builder, value) for value in (*last, *map(matrix, stacks))]
+
+
+def is_large(x: Term) -> bool:
+    return 0 not in x.shape and max(map(sizes.typical, x.shape[-2:])) > _MAX_SMALL
+
+
+def on_kernel(op: HotOp, *operands: Term, ranks: Sequence[int] = ()) -> Term:
+    """Applies a kernel that takes one batch axis. `ranks` counts the others, if not 2."""
+    builder, ranks = operands[0].builder, ranks or [2] * len(operands)
+    pairs = list(zip(operands, ranks, strict=True))
+    batch = broadcast_shape(*(x.shape[:-rank] for x, rank in pairs))
+    stacks = (
+        expanded(x, (*batch, *own)).reshape((sizes.product(batch), *own)).value
+        for x, rank in pairs
+        for own in [x.shape[-rank:]]
+    )
+    result = builder.apply(op, *stacks)
+    return Term(builder, result).reshape((*batch, *result.shape[1:]))
+
+
+def flipped(x: Term, *axes: int) -> Term:
+    return Term(x.builder, flip(x.builder, x.value, [len(x.shape) + axis for axis in axes]))
 
 
 def repeat_while(
@@ -120,9 +145,9 @@ def batched_like(x: Term, other: Term) -> Term:
 
 
 def row_numbers(x: Term) -> Term:
-    """Numbers the rows, as a column of floats, since only comparisons of floats vectorize."""
+    """Numbers the rows, as a column of floats, which are as wide as the elements."""
     count = x.shape[-2]
-    narrow = x.dtype is DType.float32 and sizes.at_most(count, _MAX_EXACT_FLOAT32)
+    narrow = x.dtype is DType.float32 and sizes.at_most(count, MAX_EXACT_FLOAT32)
     return arange(x.builder, count, x.dtype if narrow else DType.float64).reshape((count, 1))
 
 

@@ -1,14 +1,17 @@
 """Matrix products."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import broadcast_shape
-from ingot.ir.dtypes import DType
+from ingot.ir.dtypes import FLOATS, DType
 from ingot.ir.graph import Value
 from ingot.ir.hot import Matmul
+from ingot.ir.hot.products import can_multiply
 from ingot.ir.primitives import View
 from ingot.ir.sizes import Shape
 from ingot.lower.lowering import Context, Number, Table
@@ -17,6 +20,10 @@ from ingot.lower.ops.movement.views import swap
 from ingot.lower.ops.rule_helpers import aten, in_float32
 from ingot.lower.ops.terms import Term
 from ingot.lower.policy.registry import Category
+
+_TINY_PRODUCT = 128
+_MANY = 64
+_FEW_RESULTS, _TALL = 16, 1 << 15
 
 
 def matmul(left: Term, right: Value) -> Term:
@@ -30,11 +37,13 @@ def matmul(left: Term, right: Value) -> Term:
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     lefts = builder.broadcast(left.value, (*batch, rows, depth))
     right = builder.broadcast(right, (*batch, depth, columns))
-    if left.dtype is not DType.float32 or 1 in (depth, columns) or 0 in (*lefts.shape, columns):
+    is_empty = 0 in (*lefts.shape, columns)
+    if left.dtype not in FLOATS or 1 in (depth, columns) or is_empty or _is_tiny(lefts, right):
         across = Term(builder, right).cast(left.dtype).reshape((*batch, 1, depth, columns))
         pairs = Term(builder, lefts).reshape((*lefts.shape, 1)) * across
         return pairs.reduce("add", [len(batch) + 1], keep_axes=False)
 
+    right = right if can_multiply(left.dtype, right.dtype) else builder.cast(right, left.dtype)
     # Batch axes along which `right` is only repeated are merged, into the rows if all of them are.
     varying = [axis for axis in range(len(batch)) if _varies(right, axis)]
     shared = [axis for axis in range(len(batch)) if axis not in varying]
@@ -59,6 +68,16 @@ def matmul(left: Term, right: Value) -> Term:
     )
     product = builder.reshape(product, (*lefts.shape[:-1], columns))
     return Term(builder, builder.permute(product, [order.index(a) for a in sorted(order)]))
+
+
+def _is_tiny(left: Value, right: Value) -> bool:
+    """Whether plain loops, which need no kernel and may run across the batch, are better."""
+    *batch, rows, depth = map(sizes.typical, left.shape)
+    results = rows * sizes.typical(right.shape[-1])
+    is_tall = results <= _FEW_RESULTS and depth >= _TALL
+    is_many = math.prod(batch) >= _MANY and any(_varies(right, at) for at in range(len(batch)))
+    is_small = sizes.at_most(sizes.product((*left.shape[-2:], right.shape[-1])), _TINY_PRODUCT)
+    return is_tall or (is_small and (is_many or left.dtype is DType.float64))
 
 
 def _varies(matrices: Value, axis: int) -> bool:
