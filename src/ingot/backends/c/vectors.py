@@ -54,6 +54,17 @@ def lane(name: str, dtype: DType) -> str:
     return f"{name}[lane]"
 
 
+def lane_type(dtype: DType) -> str:
+    is_widened = dtype not in _REALS and item_size(dtype) < 4
+    return "int32_t" if is_widened else value_type(dtype)
+
+
+def from_lanes(array: str, dtype: DType) -> Vector:
+    """The vector of the IG_LANES elements of an array of `lane_type`."""
+    starts = (array, f"({array} + IG_HALF_LANES)")[: 1 + is_wide(dtype)]
+    return [f"({register_type(dtype)})ig_load_{suffix(dtype)}((const void *){x})" for x in starts]
+
+
 def splat(text: str, dtype: DType) -> Vector:
     if dtype is DType.bool:
         return [f"ig_splat_mask({text})"]

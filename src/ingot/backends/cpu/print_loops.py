@@ -1,7 +1,7 @@
 """Prints the loop IR as C."""
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 
 from ingot.backends.c import elements, syntax, vectors
@@ -91,14 +91,23 @@ class _Printer:
             elif self.lanes.has_vector_form(statement):
                 yield from self._vector(statement)
             else:
-                result = loops.result_of(statement)
-                if isinstance(result, Temp):
-                    yield vectors.definition(
-                        result.name, result.dtype, vectors.splat("0", result.dtype)
-                    )
-                elif isinstance(result, Symbol):
-                    yield f"int64_t {result}[IG_LANES] = {{0}};"
-                yield from self._each_lane(lambda printer: printer._scalar(statement))  # noqa: B023
+                yield from self._by_lanes(statement)
+
+    def _by_lanes(self, statement: Statement) -> Iterator[str]:
+        """Results go through an array, since writing one lane of a vector is slow."""
+        result = loops.result_of(statement)
+        if isinstance(result, Symbol):
+            yield f"int64_t {result}[IG_LANES] = {{0}};"
+        elif isinstance(result, Temp):
+            yield f"{vectors.lane_type(result.dtype)} {result}_lanes[IG_LANES] = {{0}};"
+        body = list(replace(self, one_lane=True)._scalar(statement))
+        if len(body) == 1:
+            yield f"IG_LIVE_LANES {body[0]}"
+        else:
+            yield from ("IG_LIVE_LANES {", *(f"  {line}" for line in body), "}")
+        if isinstance(result, Temp):
+            value = vectors.from_lanes(f"{result}_lanes", result.dtype)
+            yield vectors.definition(result.name, result.dtype, value)
 
     def _scalar(self, statement: Statement) -> Iterator[str]:
         match statement:
@@ -235,13 +244,6 @@ class _Printer:
         update = f"{total} = {elements.scalar_expression(op, texts, dtype)};"
         return FoldLines([self._assign(total, start)], [update], [])
 
-    def _each_lane(self, lines: Callable[["_Printer"], Iterator[str]]) -> Iterator[str]:
-        body = list(lines(replace(self, one_lane=True)))
-        if len(body) == 1:
-            yield f"IG_LIVE_LANES {body[0]}"
-        else:
-            yield from ("IG_LIVE_LANES {", *(f"  {line}" for line in body), "}")
-
     def _varies(self, variable: loops.Variable) -> bool:
         return self.lanes is not None and variable in self.lanes.varying
 
@@ -253,7 +255,7 @@ class _Printer:
         if not self.one_lane:
             return f"{value_type(variable.dtype)} {variable} = {text};"
         text = f"-({text})" if variable.dtype is DType.bool else text
-        return f"{vectors.lane(variable.name, variable.dtype)} = {text};"
+        return f"{variable}_lanes[lane] = {text};"
 
     def _element(self, temp: Temp) -> str:
         if not self._varies(temp):

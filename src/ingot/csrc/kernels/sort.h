@@ -10,6 +10,7 @@
 /* A run of up to this many equal digits is left to an insertion sort. */
 #define IG_SHORT_RUN 12
 #define IG_MOST_DIGIT_BITS 10
+#define IG_CACHED_ITEMS 16384
 
 typedef struct {
   int64_t *keys, *positions;
@@ -80,6 +81,8 @@ static __attribute__((noinline)) ig_digits ig_sort_by_digit(ig_items items, ig_i
     least = ig_smaller(least, low[lane]), most = ig_larger(most, high[lane]);
   if (least == most) return (ig_digits){0};
   int bits = ig_smaller(64 - __builtin_clzll(to - from), IG_MOST_DIGIT_BITS);
+  /* Items that exceed the cache are moved to few enough places for L1 to hold a line of each. */
+  if (ig_smaller(end, to) - ig_larger(first, from) > IG_CACHED_ITEMS) bits = 7;
   ig_digits digits = {least, ig_larger(64 - __builtin_clzll((uint64_t)most - least) - bits, 0), from, from};
 
   int64_t starts[1 << IG_MOST_DIGIT_BITS], count = ig_digit(&digits, most) + 1, next = from;

@@ -24,6 +24,8 @@ from ingot.lower.ops.rule_helpers import aten, in_float32, reshape_copy, statica
 from ingot.lower.ops.terms import Term, where
 from ingot.lower.policy.registry import Category
 
+_MOST_SEPARATE_PHASES = 2
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -147,7 +149,8 @@ def _convolve_by_phases(image: Term, filters: Value, axes: Sequence[_Axis]) -> T
     """A transposed convolution as plain ones, with a channel for each position within a step.
 
     Each such phase meets every `step`th tap. Where the step does not divide the taps, the first
-    phases meet one more than the others, and get a convolution of their own.
+    phases meet one more than the others, and get a convolution of their own. So does each phase of
+    an outer axis: a line of its result is then a line of the whole.
     """
     builder, rank, (batch, _, *spatial) = image.builder, len(axes), image.shape
     groups, inputs, outputs, *_ = filters.shape
@@ -160,7 +163,10 @@ def _convolve_by_phases(image: Term, filters: Value, axes: Sequence[_Axis]) -> T
         if len(chosen) < rank:
             step = sizes.typical(axes[len(chosen)].step)
             cut = sizes.typical(axes[len(chosen)].taps) % step
-            parts = [phases([*chosen, x]) for x in (range(cut), range(cut, step)) if x]
+            runs = [x for x in (range(cut), range(cut, step)) if x]
+            if len(chosen) < rank - 1 and step <= _MOST_SEPARATE_PHASES:
+                runs = [range(phase, phase + 1) for phase in range(step)]
+            parts = [phases([*chosen, run]) for run in runs]
             return builder.concat(parts, 2 + len(chosen))
         taps = [
             sizes.ceil_divide(a.taps - x.start, a.step) for a, x in zip(axes, chosen, strict=True)

@@ -92,7 +92,7 @@ class Taps:
         bits = (sums.amax() * scales + 0.5 < 2**_WEIGHT_BITS).sum().int()
         one = torch.ones_like(bits) << bits
         fixed = (weights * one + 0.5 * weights.sign()).int()
-        total = replace(self, weights=fixed).apply(source.int(), dim)
+        total = replace(self, weights=fixed).apply(source, dim)
         rounded: Tensor = (total + (one >> 1)) >> bits
         return rounded.clamp(0, 255).to(torch.uint8)
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ingot.ir import indexing, sizes
+from ingot.ir import indexing, layout, sizes
 from ingot.ir.builder import broadcast_shape
 from ingot.ir.dtypes import FLOATS, DType
 from ingot.ir.graph import Value
 from ingot.ir.hot import Matmul
 from ingot.ir.hot.products import can_multiply
-from ingot.ir.primitives import View
+from ingot.ir.primitives import Constant, View
 from ingot.ir.sizes import Shape
 from ingot.lower.lowering import Context, Number, Table
 from ingot.lower.ops.common import finish, operand, unrounded
@@ -23,7 +23,8 @@ from ingot.lower.policy.registry import Category
 
 _TINY_PRODUCT = 128
 _MANY = 64
-_FEW_RESULTS, _TALL = 16, 1 << 15
+_FEW_RESULTS = 16
+_CHUNK, _FEWEST_CHUNKS = 2048, 16
 
 
 def matmul(left: Term, right: Value) -> Term:
@@ -37,6 +38,8 @@ def matmul(left: Term, right: Value) -> Term:
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     lefts = builder.broadcast(left.value, (*batch, rows, depth))
     right = builder.broadcast(right, (*batch, depth, columns))
+    if _is_tall(lefts, right):
+        return _by_chunks(Term(builder, lefts), right, sizes.typical(depth))
     is_empty = 0 in (*lefts.shape, columns)
     if left.dtype not in FLOATS or 1 in (depth, columns) or is_empty or _is_tiny(lefts, right):
         across = Term(builder, right).cast(left.dtype).reshape((*batch, 1, depth, columns))
@@ -70,14 +73,36 @@ def matmul(left: Term, right: Value) -> Term:
     return Term(builder, builder.permute(product, [order.index(a) for a in sorted(order)]))
 
 
+def _is_tall(left: Value, right: Value) -> bool:
+    """Whether the sums are so long and few that only their depth can be shared among threads."""
+    depth, is_weight = left.shape[-1], isinstance(layout.beneath(right)[0].op, Constant)
+    results = sizes.typical(sizes.product((*left.shape[:-1], right.shape[-1])))
+    is_long = isinstance(depth, int) and depth >= _FEWEST_CHUNKS * _CHUNK
+    return is_long and 1 < results <= _CHUNK and left.dtype in FLOATS and not is_weight
+
+
+def _by_chunks(left: Term, right: Value, depth: int) -> Term:
+    builder, last = left.builder, right.rank - 1
+    count, rest = divmod(depth, _CHUNK)
+    lefts = builder.slice(left.value, last, 0, depth - rest)
+    lefts = swap(builder, builder.reshape(lefts, (*left.shape[:-1], count, _CHUNK)), -2, -3)
+    rights = builder.slice(right, last - 1, 0, depth - rest)
+    rights = builder.reshape(rights, (*right.shape[:-2], count, _CHUNK, right.shape[-1]))
+    total = matmul(Term(builder, lefts), rights).reduce("add", [last - 1], keep_axes=False)
+    if not rest:
+        return total
+    tail = Term(builder, builder.slice(left.value, last, depth - rest, rest))
+    return total + matmul(tail, builder.slice(right, last - 1, depth - rest, rest))
+
+
 def _is_tiny(left: Value, right: Value) -> bool:
     """Whether plain loops, which need no kernel and may run across the batch, are better."""
     *batch, rows, depth = map(sizes.typical, left.shape)
     results = rows * sizes.typical(right.shape[-1])
-    is_tall = results <= _FEW_RESULTS and depth >= _TALL
+    is_thin = results <= _FEW_RESULTS and depth == _CHUNK and len(batch) > 0
     is_many = math.prod(batch) >= _MANY and any(_varies(right, at) for at in range(len(batch)))
     is_small = sizes.at_most(sizes.product((*left.shape[-2:], right.shape[-1])), _TINY_PRODUCT)
-    return is_tall or (is_small and (is_many or left.dtype is DType.float64))
+    return is_thin or (is_small and (is_many or left.dtype is DType.float64))
 
 
 def _varies(matrices: Value, axis: int) -> bool:
