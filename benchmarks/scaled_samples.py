@@ -79,6 +79,8 @@ def _like(x: Tensor, factors: list[int], is_matrix: bool) -> Tensor:
         return x
     if is_matrix and x.is_floating_point() and x.ndim > 1 and x.shape[-1] == x.shape[-2]:
         return _matrices_like(x.repeat(*factors[:-2], 1, 1), factors[-1], factors[-2])
+    if is_matrix and x.dtype is torch.int32:  # Pivots.
+        return torch.arange(1, shape[-1] + 1, dtype=x.dtype).expand(shape).contiguous()
     if x.is_floating_point():
         finite, count = x[x.isfinite()], math.prod(shape)
         distinct = torch.linspace(finite.min(), finite.max(), count, dtype=x.dtype)

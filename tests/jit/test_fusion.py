@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.workloads import BoxIou, LstmCell
-from ingot.backends.c import elements
+from ingot.backends.c import vectors
 from tests.helpers.jit import DOORS, assert_agrees, kernel_counts, through_jit
 
 
@@ -81,11 +81,11 @@ def test_torch_compile_makes_the_same_kernels(name, tmp_path):
     ("right", "wrong", "where"), [("sin", "cos", "result"), ("cos", "sin", "gradients")]
 )
 def test_an_error_planted_in_the_generated_code_is_found(door, right, wrong, where, monkeypatch):
-    spell = elements.vector_expression
+    spell = vectors.expression
     monkeypatch.setattr(
-        elements,
-        "vector_expression",
-        lambda *x: spell(*x).replace(f"ig_{right}(", f"ig_{wrong}("),
+        vectors,
+        "expression",
+        lambda *x: [part.replace(f"ig_{right}_", f"ig_{wrong}_") for part in spell(*x)],
     )
     with pytest.raises(AssertionError, match=where):
         assert_agrees(DOORS[door](lambda x: x.sin()), torch.sin, random_inputs([(40,)]))

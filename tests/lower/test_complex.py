@@ -120,13 +120,11 @@ def test_a_dynamic_length():
         spectrum = torch.fft.rfft(x)
         return spectrum, torch.fft.irfft(spectrum * spectrum, x.shape[1])
 
-    shapes = ({1: Dim("length", min=4, max=300)},)
+    shapes = ({1: Dim("length", min=4)},)
     model = ingot.compile(filtered, (torch.randn(2, 20),), dynamic_shapes=shapes)
-    for length in (4, 5, 128, 293, 300):
+    for length in (4, 5, 128, 293, 300, 10007):
         x = torch.randn(2, length)
         assert_near(model(x), filtered(x))
-    with pytest.raises(ingot.UnsupportedError, match="at most 4,194,304; give its Dim a max"):
-        ingot.compile(filtered, (torch.randn(2, 20),), dynamic_shapes=({1: Dim.DYNAMIC},))
 
 
 def test_a_spectrogram_of_any_length():

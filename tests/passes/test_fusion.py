@@ -149,11 +149,11 @@ def test_long_sums_stay_accurate():
     checked_plan(sums, (torch.full((1 << 22,), 0.1),), rtol=5e-6, atol=0)
 
 
-@pytest.mark.parametrize(("dtype", "in_lanes"), [(torch.float32, True), (torch.float64, False)])
-def test_only_loops_with_vector_work_run_in_lanes(dtype, in_lanes):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.uint8])
+def test_every_dtype_runs_in_lanes(dtype):
     def centred(x):
         return torch.where((x > 0) & (x < 1), x - x.sum(1, keepdim=True), x)
 
-    (kernel,) = checked_plan(centred, (torch.randn(40, 40, dtype=dtype),)).kernels
+    (kernel,) = checked_plan(centred, (torch.ones(40, 40, dtype=dtype),)).kernels
     statements = loops.walk(schedule_for_cpu(kernel).block)
-    assert any(isinstance(x, loops.For) and x.vector for x in statements) == in_lanes
+    assert any(isinstance(x, loops.For) and x.vector for x in statements)

@@ -126,7 +126,7 @@ def test_a_fault_in_the_c_is_traced_to_its_layer_and_reproduced(
 ):
     compiler = tmp_path / "cc"
     compiler.write_text(
-        '#!/bin/sh\nsed -i "s/ig_log1p(/ig_tanh(/" kernels*.c 2>/dev/null\nexec cc "$@"\n'
+        '#!/bin/sh\nsed -i "s/ig_log1p_/ig_tanh_/" kernels*.c 2>/dev/null\nexec cc "$@"\n'
     )
     compiler.chmod(0o755)
     assert execute(["verify", model_file]) == 0

@@ -103,12 +103,13 @@ def _power_function() -> Function:
     return replace(floats, scalar={**floats.scalar, INTEGERS: "ig_power_int64({0}, {1})"})
 
 
-def _log_gamma() -> Function:
-    special, narrow = _special("lgamma"), frozenset({DType.float32})
-    scalar = {**special.scalar, **_in_one_lane("lgamma", 1, DType.float32)}
-    return replace(
-        special, scalar=scalar, vector={narrow: "ig_lgamma_f32({0})"}, gpu=special.scalar
-    )
+def _with_lanes(special: Function, dtypes: frozenset[DType] = FLOATS) -> Function:
+    """A special function that a CPU computes in vectors, in those dtypes."""
+    scalar = dict(special.scalar)
+    for dtype in dtypes:
+        scalar |= _in_one_lane(special.name, 1, dtype)
+    vector = {dtypes: _in_lanes(special.name)[FLOATS]}
+    return replace(special, scalar=scalar, vector=vector, gpu=special.scalar)
 
 
 def _special(name: str, call: str | None = None, arity: int = 1, evaluate: Any = None) -> Function:
@@ -122,8 +123,10 @@ def _bessel(order: int) -> Iterator[Function]:
     for kind in "jy":
         yield _special(f"bessel_{kind}{order}", f"ig_bessel_{kind}({order}, {{0}})")
     for kind in "ik":
-        yield _special(f"bessel_{kind}{order}", f"ig_bessel_{kind}({order}, {{0}}, 0)")
-        yield _special(f"bessel_{kind}{order}e", f"ig_bessel_{kind}({order}, {{0}}, 1)")
+        for scaled, suffix in enumerate(("", "e")):
+            call = f"ig_bessel_{kind}({order}, {{0}}, {scaled})"
+            special = _special(f"bessel_{kind}{order}{suffix}", call)
+            yield _with_lanes(special) if kind == "i" else special
 
 
 def _operands(arity: int) -> str:
@@ -275,9 +278,11 @@ _TABLE = (
     _approximate("erfc", _each(math.erfc), cost=32),
     _approximate("atan2", np.arctan2, cost=32, arity=2),
     _approximate("hypot", np.hypot, cost=32, arity=2),
-    Function("nextafter", 2, {FLOATS: "nextafter{f}({0}, {1})"}, {}, np.nextafter, cost=64),
-    _log_gamma(),
-    *map(_special, ("digamma", "erfcx", "erfinv", "ndtri", "airy_ai")),
+    _exact("nextafter", "nextafter", np.nextafter, cost=8, arity=2),
+    _with_lanes(_special("lgamma"), frozenset({DType.float32})),
+    *map(_special, ("digamma", "erfcx")),
+    *map(_with_lanes, map(_special, ("erfinv", "ndtri"))),
+    _special("airy_ai"),
     *_bessel(0),
     *_bessel(1),
     *(_special(name, arity=2) for name in ("zeta", "polygamma")),

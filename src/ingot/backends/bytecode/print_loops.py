@@ -6,8 +6,11 @@ from ingot.backends.bytecode import kernel_table
 from ingot.backends.bytecode.kernel_table import MapLoop, RowLoop
 from ingot.backends.c import elements, vectors
 from ingot.backends.c.syntax import function, literal, memory_type, value_type
-from ingot.ir.dtypes import INTEGERS, DType
+from ingot.ir.dtypes import HALVES, INTEGERS, DType
 from ingot.ir.primitives import Pointwise
+
+_COMPACT = HALVES | {DType.float32, DType.bool}
+_COSTLY = 16
 
 
 def map_loop(loop: MapLoop, symbol: str) -> str:
@@ -16,12 +19,19 @@ def map_loop(loop: MapLoop, symbol: str) -> str:
         for at, dtype in enumerate(loop.operands)
     ]
     lines.append(f"{memory_type(loop.result)} *out = to;")
-    if vectors.has_form(loop.op, loop.dtype):
+    if _is_worth_vectors(loop):
         head, body = "IG_EACH_VECTOR {", _vector_body(loop)
     else:
         head, body = "for (int i = 0; i < length; i++) {", _scalar_body(loop)
     lines += [head, *(f"  {line}" for line in body), "}", "return 0;"]
     return function(f"int {symbol}(IG_MAP_PARAMETERS)", lines)
+
+
+def _is_worth_vectors(loop: MapLoop) -> bool:
+    """Most loops in other dtypes work on indices, and vectors would triple their size."""
+    is_compact = {loop.result, *loop.operands} <= _COMPACT
+    is_costly = isinstance(loop.op, Pointwise) and loop.op.function.cost >= _COSTLY
+    return (is_compact or is_costly) and vectors.has_form(loop.op, loop.dtype)
 
 
 def _vector_body(loop: MapLoop) -> Iterator[str]:

@@ -9,6 +9,7 @@ from ingot.ir.sizes import Size
 
 SHUFFLED_STRIDES = (-1, 2, 3, 4)
 _ACROSS_LANES = 8
+_PIECEWISE_COST = 3
 _SORT_COST = 64
 _TRANSPOSE_COST = 2048
 
@@ -38,9 +39,20 @@ def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:
     if not lanes or not lanes.touch(statement):
         return each
     if not lanes.has_vector_form(statement):
+        if isinstance(statement, Load) and lanes.usual_stride(statement):
+            return _PIECEWISE_COST + _edge_share(statement, lanes, 2 * MOST_LANES)
         return each * MOST_LANES + 2
     if isinstance(statement, Load | Store) and (stride := lanes.stride(statement)) != 1:
         is_shuffled = isinstance(statement, Load) and stride in SHUFFLED_STRIDES
         return 4 if is_shuffled else MOST_LANES + 2
     temps = (x for x in (loops.result_of(statement), *loops.uses(statement)) if isinstance(x, Temp))
     return each * (2 if any(vectors.is_wide(x.dtype) for x in temps) else 1)
+
+
+def _edge_share(load: Load, lanes: Lanes, whole: int) -> int:
+    """The part of a cost that falls on each vector, if only those that cross an edge pay it."""
+    assert lanes.counter.extent is not None
+    moving = [x for x in sizes.atoms(load.address) if lanes.counter in x.symbols]
+    periods = (x.operands[1] for x in moving if isinstance(x, sizes.Quotient))
+    run = min(map(sizes.typical, (lanes.counter.extent, *periods)))
+    return whole * MOST_LANES // max(run, MOST_LANES)

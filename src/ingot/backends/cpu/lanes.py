@@ -52,6 +52,16 @@ class Lanes:
         others = sizes.symbols(size) & self.varying - {self.counter}
         return None if others or line is None else line[0]
 
+    def usual_stride(self, load: Load) -> int | None:
+        """For an address with a clamp or a wrap, the stride between the places where that acts.
+
+        It is the least or the greatest step, so the two ends of a vector show if it has only those.
+        """
+        if self.varying & {load.memory, *sizes.symbols(load.address)} != {self.counter}:
+            return None
+        extremes = sizes.steps(load.address, self.counter)
+        return next((stride for stride in (1, 2, -1) if stride in extremes), None)
+
     def has_vector_form(self, statement: Statement) -> bool:
         match statement:
             case Apply(op=op, operands=operands):

@@ -133,8 +133,8 @@ def _body(
     kernel: Kernel, scheduled: Scheduled, known: Set[Symbol], slots: Mapping[str, int]
 ) -> Iterator[str]:
     operands = operand_memory(kernel)
-    given = {*known, BEGIN, END, UNITS, *TILES.values(), *TILE_SYMBOLS, *operands.values()}
-    verify_loops(scheduled.block, given)
+    symbols = {*known, BEGIN, END, UNITS, *TILE_SYMBOLS}
+    verify_loops(scheduled.block, {*symbols, *TILES.values(), *operands.values()})
     used = {x for statement in loops.walk(scheduled.block) for x in loops.uses(statement)}
     for position, (value, memory) in enumerate(operands.items()):
         if memory in used:

@@ -90,8 +90,27 @@ class _Printer:
                 yield from self._scalar(statement)
             elif self.lanes.has_vector_form(statement):
                 yield from self._vector(statement)
+            elif isinstance(statement, Load) and (stride := self.lanes.usual_stride(statement)):
+                yield from self._piecewise_load(statement, stride)
             else:
                 yield from self._by_lanes(statement)
+
+    def _piecewise_load(self, load: Load, stride: int) -> Iterator[str]:
+        result = load.result
+        last = replace(self, one_lane=True)._size(load.address)
+        whole = vectors.load(f"&{load.memory}[first]", str(stride), load.memory.dtype)
+        *gathering, _ = self._by_lanes(load)
+        gathered = vectors.from_lanes(f"{result}_lanes", result.dtype)
+        yield vectors.definition(result.name, result.dtype, vectors.splat("0", result.dtype))
+        yield "{"
+        yield f"  const int64_t first = {self._size(load.address)}, lane = count - 1;"
+        yield f"  if ({last} == first + lane * {stride}) {{"
+        yield f"    {vectors.assignment(result.name, result.dtype, whole)}"
+        yield "  } else {"
+        yield from (f"    {line}" for line in gathering)
+        yield f"    {vectors.assignment(result.name, result.dtype, gathered)}"
+        yield "  }"
+        yield "}"
 
     def _by_lanes(self, statement: Statement) -> Iterator[str]:
         """Results go through an array, since writing one lane of a vector is slow."""
@@ -181,14 +200,13 @@ class _Printer:
 
     def _strided(self, access: Load | Store) -> tuple[str, str]:
         """A pointer to the first lane's element, and the stride."""
-        stride = self.lanes and self.lanes.stride(access)
+        stride = self.lanes.stride(access) if self.lanes else None
         assert stride is not None
-        return f"&{access.memory}[{self._address(access.memory, access.address)}]", self._size(
-            stride
-        )
+        address = self._address(access.memory, access.address)
+        return f"&{access.memory}[{address}]", self._size(stride)
 
     def _ramp(self, size: Size, dtype: DType) -> Vector:
-        slope = self.lanes and self.lanes.slope(size)
+        slope = self.lanes.slope(size) if self.lanes else None
         assert slope is not None
         low, high = sizes.bounds(size)
         counted = DType.int32 if low >= -(2**31) and high < 2**31 else DType.int64

@@ -36,7 +36,7 @@ class NameOperand:
     """If the code only takes one attribute of the value, that attribute's name."""
     is_called: bool = False
     is_resolved_call: bool = False
-    """Whether the value's only use is as the callee of a `Reflect`."""
+    """Whether the value's only use is as the callee of a `Reflection`."""
 
 
 class Local(NameOperand):
@@ -93,7 +93,7 @@ class ImportFrom:
 
 
 @dataclass(frozen=True)
-class Reflect:
+class Reflection:
     """A call of a function or method whose name is in `REFLECTIVE`."""
 
     callee: NameOperand
@@ -125,7 +125,7 @@ Access: TypeAlias = (
     | StoreGlobal
     | StoreFree
     | ImportFrom
-    | Reflect
+    | Reflection
     | Identity
     | MatchClass
     | LoopStep
@@ -245,7 +245,7 @@ class _StackSimulator:
                 return Identity(tuple(arguments))
             if isinstance(callee, NameOperand) and callee.name in REFLECTIVE:
                 callee.is_resolved_call = True
-                return Reflect(callee, tuple(arguments))
+                return Reflection(callee, tuple(arguments))
         return MatchClass() if opname == "MATCH_CLASS" else None
 
     def _top(self, count: int) -> list[Operand]:

@@ -365,7 +365,7 @@ class Observer:
         elif isinstance(access, bytecode.ImportFrom):
             name = importlib.util.resolve_name(access.module, frame.f_globals.get("__package__"))
             lookup.attribute(sys.modules.get(name, UNKNOWN), access.name)
-        elif isinstance(access, bytecode.Reflect):
+        elif isinstance(access, bytecode.Reflection):
             self._reflect(frame, access)
         elif isinstance(access, bytecode.Identity):
             if self.listener and not any(isinstance(x, ConstOperand) for x in access.operands):
@@ -416,7 +416,7 @@ class Observer:
             self._reads_everything |= bool(_ATTRIBUTE_IN_TEMPLATE.search(str(owner)))
         return self._lookup.attribute(owner, name, next_attr)
 
-    def _reflect(self, frame: FrameType, call: bytecode.Reflect) -> None:
+    def _reflect(self, frame: FrameType, call: bytecode.Reflection) -> None:
         callee, arguments = call.callee, [self._evaluate(frame, x) for x in call.arguments]
         if isinstance(callee, Attribute):
             owner = self._evaluate(frame, callee.owner)

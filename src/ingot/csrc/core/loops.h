@@ -5,7 +5,7 @@
 #include "libm.h"
 #include "scalar.h"
 #include "sort.h"
-#include "special.h"
+#include "special_lanes.h"
 #include "transpose.h"
 #include "vmath_wide.h"
 

@@ -52,11 +52,17 @@ IG_SCALAR double ig_digamma(double x) {
   return sum + (log(x) - 0.5 / x - square * IG_POWER_SUM(terms, square));
 }
 
+/* q^-s. The orders of polygamma are small integers, for which a product is far faster. */
+IG_SCALAR double ig_inverse_power(double q, double s) {
+  if (s == 2 || s == 3 || s == 4) return 1 / (q * q * (s == 2 ? 1 : s == 3 ? q : q * q));
+  return pow(q, -s);
+}
+
 /* Hurwitz's zeta function for positive q: the first terms, then the Euler-Maclaurin formula. */
 IG_SCALAR double ig_zeta_right(double s, double q) {
   static const double terms[] = IG_BERNOULLI(IG_INDEX);
-  double sum = 0, term = pow(q, -s);
-  for (; q < IG_ASYMPTOTIC + 2 * s; term = pow(++q, -s)) {
+  double sum = 0, term = ig_inverse_power(q, s);
+  for (; q < IG_ASYMPTOTIC + 2 * s; term = ig_inverse_power(++q, s)) {
     sum += term;
     if (!(term > IG_ROUNDING * sum)) return sum;
   }

@@ -37,6 +37,7 @@ from ingot.ir.sizes.operations import (
     maximum,
     minimum,
     scaled,
+    steps,
     substitute,
     typical,
 )

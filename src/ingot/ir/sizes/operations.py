@@ -1,5 +1,6 @@
 """Operations on sizes. Each simplifies by proofs first, and makes a new atom only if that fails."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -7,6 +8,7 @@ from typing import Any
 
 from ingot.ir.sizes.expressions import (
     Atom,
+    Bounds,
     Expr,
     Extreme,
     Quotient,
@@ -14,11 +16,15 @@ from ingot.ir.sizes.expressions import (
     Size,
     Symbol,
     atoms,
+    bounds,
     divide_terms,
+    product,
     symbols,
     terms,
 )
 from ingot.ir.sizes.proofs import at_most
+
+_UNBOUNDED = -math.inf, math.inf
 
 
 def minimum(left: Size, right: Size) -> Size:
@@ -71,6 +77,33 @@ def typical(size: Size) -> int:
 
 
 @lru_cache(maxsize=1 << 14)
+def steps(size: Size, symbol: Symbol) -> Bounds:
+    """The least and the most by which a size grows when a symbol grows by one."""
+    lowest: float = 0
+    highest: float = 0
+    for monomial, coefficient in terms(size).items():
+        moving = [atom for atom in monomial if symbol in atom.symbols]
+        if len(moving) > 1:
+            return _UNBOUNDED
+        if moving:
+            factor = coefficient * product(atom for atom in monomial if atom is not moving[0])
+            both = itertools.product(bounds(factor), _steps_of(moving[0], symbol))
+            corners = [a * b if a and b else 0 for a, b in both]
+            lowest, highest = lowest + min(corners), highest + max(corners)
+    return lowest, highest
+
+
+def _steps_of(atom: Atom, symbol: Symbol) -> Bounds:
+    if atom == symbol:
+        return 1, 1
+    lows, highs = zip(*(steps(operand, symbol) for operand in atom.operands), strict=True)
+    if isinstance(atom, Extreme):
+        return min(lows), max(highs)
+    if isinstance(atom, Quotient) and symbol not in symbols(atom.operands[1]):
+        return min(0, lows[0]), max(0, highs[0])
+    return _UNBOUNDED
+
+
 def floor_divide(numerator: Size, divisor: Size) -> Size:
     if isinstance(divisor, int):
         if divisor == 0:

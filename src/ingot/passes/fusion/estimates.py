@@ -21,8 +21,6 @@ from ingot.ir.primitives import (
 )
 from ingot.passes.graph.repeats import varying_axes
 
-"""The primitives whose elements are computed in order, and which are therefore always stored."""
-
 COST_TO_REREAD = 4
 """A value this cheap is computed again, not staged, when a kernel passes over its row twice."""
 COST_TO_REPEAT = 12

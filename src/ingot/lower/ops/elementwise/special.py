@@ -14,6 +14,9 @@ from ingot.lower.policy.registry import Category
 _HIGHEST_HERMITE_DEGREE = {DType.float32: 128, DType.float64: 512}
 """Beyond this degree nearly every value overflows, and eager gives NaN."""
 
+_TRIGAMMA_TERMS = 10
+_BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510
+
 _LINEAR_CHEBYSHEV: dict[str, Callable[[Term], Term]] = {
     "t": lambda x: x,
     "u": lambda x: 2 * x,
@@ -53,12 +56,26 @@ def _polygamma(context: Context, order: int, source: Value) -> Lowered:
     if order < 0:
         raise RefusedError("the order of polygamma is negative; use one from 0 on")
     x = operand(context, source)
-    result = x.lift(order).map("polygamma", x) if order else x.map("digamma")
     if order == 1:
-        # Eager reflects with a rounded pi, so at the negative poles its result is huge but finite.
-        ratio = math.pi / (x * math.pi).map("sin")
-        result = where((x < 0) & x.equals(x.map("floor")), ratio * ratio, result)
-    return finish(context, result)
+        return finish(context, _trigamma(x))
+    return finish(context, x.lift(order).map("polygamma", x) if order else x.map("digamma"))
+
+
+def _trigamma(given: Term) -> Term:
+    """The first terms of its sum, then the asymptotic series. The negative axis is reflected."""
+    x = given.cast(DType.float64)
+    y = where(x < 0, 1 - x, x)
+    inverse, series = 1 / (y + _TRIGAMMA_TERMS), x.lift(0)
+    for number in reversed(_BERNOULLI):
+        series = (series + number) * (inverse * inverse)
+    total = inverse * (1 + inverse / 2 + series)
+    for step in reversed(range(_TRIGAMMA_TERMS)):
+        total += 1 / ((y + step) * (y + step))
+    turn = x - x.map("round")
+    # Eager reflects with a rounded pi, so at the negative poles its result is huge but finite.
+    angle = where(turn.equals(0), (given * math.pi).cast(x.dtype), turn * math.pi)
+    ratio = math.pi / angle.map("sin")
+    return where(x < 0, ratio * ratio - total, total).cast(given.dtype)
 
 
 def _spherical_bessel(x: Term) -> Term:

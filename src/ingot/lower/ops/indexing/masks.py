@@ -81,7 +81,7 @@ def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Finds the runs of equal rows: where each starts, the run of each row, and their lengths."""
     length = rows.shape[0]
     steps = torch.arange(length)
-    differs = rows != rows.index_select(0, (steps - 1).clamp(min=0))
+    differs = rows != rows.roll(1, 0)
     is_first = (differs.any(1) if rows.ndim > 1 else differs) | (steps == 0)
     starts = is_first.nonzero()[:, 0]
     ends = torch.cat([starts, starts.new_full((1,), length)]).narrow(0, 1, starts.shape[0])
@@ -94,13 +94,15 @@ def _unique(
     """With `is_sorted` it finds the distinct slices, and without it collapses repeats."""
     slices = source.reshape(-1) if dim is None else source.movedim(dim, 0)
     rows = slices.flatten(1) if slices.ndim > 1 else slices
-    order = _lexicographic_order(rows) if is_sorted else torch.arange(rows.shape[0])
-    starts, runs, lengths = _runs(rows.index_select(0, order))
-    values = slices.index_select(0, order.index_select(0, starts))
-    mapping = torch.zeros_like(runs).scatter(0, order, runs)
+    order = _lexicographic_order(rows) if is_sorted else None
+    starts, mapping, lengths = _runs(rows if order is None else rows.index_select(0, order))
+    if order is not None:
+        starts = order.index_select(0, starts)
+        mapping = torch.zeros_like(mapping).scatter(0, order, mapping)
+    values = slices.index_select(0, starts)
     if dim is not None:  # Eager then gives all three, whatever was asked for.
         return values.movedim(0, dim), mapping, lengths
-    nothing = runs.new_zeros(0)
+    nothing = mapping.new_zeros(0)
     mapping = mapping.reshape(source.shape) if inverse else nothing
     return values, mapping, lengths if counts else nothing
 
