@@ -9,12 +9,14 @@
 #include <string.h>
 
 #include "scalar.h"
-#include "vmath.h"
+#include "vmath_wide.h"
 
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
-#define ELEMENTARY(f) \
-  f(exp) f(exp2) f(expm1) f(log) f(log2) f(log10) f(log1p) f(tanh) f(sigmoid) f(erf) f(sin) f(cos)
+#define ig_lgamma ig_lgamma_f32
+#define ELEMENTARY(f)                                                                              \
+  f(exp) f(exp2) f(expm1) f(log) f(log2) f(log10) f(log1p) f(tanh) f(sigmoid) f(erf) f(sin) f(cos) \
+  f(sinh) f(cosh) f(asinh) f(acosh) f(atanh) f(tan) f(atan) f(asin) f(acos) f(erfc) f(lgamma)
 #define EXACT(f) \
   f(abs) f(sqrt) f(floor) f(ceil) f(trunc) f(round) f(round_float16) f(round_bfloat16)
 

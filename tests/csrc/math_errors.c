@@ -43,6 +43,7 @@ static double special(long number) { return (number & 1 ? -1 : 1) * SIZES[number
 static double error_in_ulp(long double actual, long double exact, int digits, int exponents) {
   if (isnan(actual) || isnan(exact)) return isnan(actual) && isnan(exact) ? 0 : INFINITY;
   if (!signbit(actual) != !signbit(exact)) return INFINITY;
+  if (exact == 0 || isinf(exact)) return actual == exact ? 0 : INFINITY;
   long double limit = ldexpl(1, exponents), size = fminl(fabsl(exact), limit);
   int exponent = size ? ilogbl(size) : -exponents;
   exponent = exponent < 2 - exponents ? 2 - exponents : exponent - (exponent == exponents);
@@ -60,16 +61,18 @@ static long double sigmoidl(long double x) { return 1 / (1 + expl(-x)); }
       for (long at = first; at < first + LANES; at++) {                                    \
         int is_special = at < SPECIALS * SPECIALS;                                         \
         xs[at - first] = is_special ? special(at) : random_operand(prefix##_MAX_EXP);      \
-        ys[at - first] = is_special ? special(at / SPECIALS) : random_operand(prefix##_MAX_EXP); \
+        ys[at - first] =                                                                   \
+            is_special ? special(at / SPECIALS) : random_operand(prefix##_MAX_EXP);        \
       }                                                                                    \
       ig_vec_##type results = call;                                                        \
       for (int lane = 0; lane < LANES; lane++) {                                           \
         real x = xs[lane], y = ys[lane];                                                   \
-        double error = error_in_ulp(results[lane], exact, prefix##_MANT_DIG, prefix##_MAX_EXP); \
+        double error =                                                                     \
+            error_in_ulp(results[lane], exact, prefix##_MANT_DIG, prefix##_MAX_EXP);       \
         if (error > worst) worst = error, worst_x = x, worst_y = y;                        \
       }                                                                                    \
     }                                                                                      \
-    printf(#name " " #type " %.2f %.17g %.17g\n", worst, worst_x, worst_y);                \
+    printf(#name " " #type " %.4f %.17g %.17g\n", worst, worst_x, worst_y);                \
   }
 
 #define UNARY(name)                                                \

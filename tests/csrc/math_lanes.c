@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "scalar.h"
-#include "simd.h"
+#include "simd_wide.h"
 
 #define CHECK(condition)                                 \
   do {                                                   \
@@ -48,34 +48,70 @@ IG_INLINE void check_strided(fence where, int64_t stride, int count) {
     CHECK(low[index] == (stride && index % stride ? index + 1 : -index - 1));
 }
 
+IG_INLINE void check_wide(fence where, int64_t stride, int count) {
+  int64_t span = (count - 1) * llabs(stride) + 1;
+  double *low = place(where, span * sizeof(double)), *first = stride < 0 ? low + span - 1 : low;
+  for (int index = 0; index < span; index++) low[index] = index + 1;
+  ig_vec_f64 v[2] = {ig_load_half(first, stride, count, 0), ig_load_half(first, stride, count, 1)};
+  for (int lane = 0; lane < IG_LANES; lane++)
+    CHECK(v[lane / IG_HALF_LANES][lane % IG_HALF_LANES] ==
+          (lane < count ? first[lane * stride] : 0));
+  ig_store_half(first, stride, -v[0], count, 0);
+  ig_store_half(first, stride, -v[1], count, 1);
+  for (int index = 0; index < span; index++)
+    CHECK(low[index] == (stride && index % stride ? index + 1 : -index - 1));
+}
+
+IG_INLINE void check_small(fence where, int width, int64_t stride, int count) {
+  int64_t span = ((count - 1) * llabs(stride) + 1) * width;
+  uint8_t *low = place(where, span), *first = stride < 0 ? low + span - width : low;
+  for (int index = 0; index < span; index++) low[index] = 255 - index;
+  ig_mask v = ig_load_small(first, width, stride, count);
+  for (int lane = 0; lane < IG_LANES; lane++) {
+    uint16_t expected = 0;
+    if (lane < count) memcpy(&expected, first + lane * stride * width, width);
+    CHECK(v[lane] == expected);
+  }
+  ig_store_small(first, width, stride, ~v, count);
+  for (int index = 0; index < span; index++)
+    CHECK(low[index] == (stride && index / width % stride ? 255 - index : index));
+}
+
+IG_INLINE void check_widths(fence where, int64_t stride, int count) {
+  check_small(where, 1, stride, count);
+  check_small(where, 2, stride, count);
+  check_strided(where, stride, count);
+  check_wide(where, stride, count);
+}
+
 IG_INLINE void check_narrow(fence where, int count) {
   uint8_t *bools = place(where, count);
   for (int lane = 0; lane < count; lane++) bools[lane] = lane % 3 == 1 ? 0 : 1 << (7 - lane % 8);
   ig_mask mask = ig_load_bools(bools, count);
   for (int lane = 0; lane < IG_LANES; lane++) CHECK(mask[lane] == -(lane < count && bools[lane]));
-  ig_store_bools(bools, ~mask, count);
+  ig_store_small(bools, 1, 1, ~mask & 1, count);
   for (int lane = 0; lane < count; lane++) CHECK(bools[lane] == (lane % 3 == 1));
   CHECK(count_nonzero_bytes(where) == (count + 1) / 3);
 
   ig_vec v = __builtin_convertvector(ig_lane_numbers(), ig_vec) - 2.5f;
   uint16_t *codes = place(where, count * sizeof *codes);
-  ig_store_float16(codes, v, count);
+  ig_store_float16(codes, 1, v, count);
   for (int lane = 0; lane < count; lane++) CHECK(codes[lane] == ig_to_float16(v[lane]));
   ig_vec back = ig_load_float16(codes, count);
   for (int lane = 0; lane < IG_LANES; lane++) CHECK(back[lane] == (lane < count ? v[lane] : 0));
-  ig_store_bfloat16(codes, v, count);
+  ig_store_bfloat16(codes, 1, v, count);
   for (int lane = 0; lane < count; lane++) CHECK(codes[lane] == ig_to_bfloat16(v[lane]));
   back = ig_load_bfloat16(codes, count);
   for (int lane = 0; lane < IG_LANES; lane++) CHECK(back[lane] == (lane < count ? v[lane] : 0));
 }
 
 IG_INLINE void check_memory(fence where, int count) {
-  check_strided(where, 1, count);
-  check_strided(where, 2, count);
-  check_strided(where, 3, count);
-  check_strided(where, 4, count);
-  check_strided(where, -1, count);
-  for (volatile int stride = -3; stride <= 5; stride++) check_strided(where, stride, count);
+  check_widths(where, 1, count);
+  check_widths(where, 2, count);
+  check_widths(where, 3, count);
+  check_widths(where, 4, count);
+  check_widths(where, -1, count);
+  for (volatile int stride = -3; stride <= 5; stride++) check_widths(where, stride, count);
   check_narrow(where, count);
 }
 

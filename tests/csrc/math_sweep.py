@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.csrc.math_targets import TARGETS, largest_error, stated_bounds
+from tests.csrc.math_targets import TARGETS, largest_error, unary_bounds
 
 
 def main():
-    bounds = stated_bounds()
+    bounds = unary_bounds()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--functions", nargs="+", choices=bounds, default=list(bounds))
     parser.add_argument("--target", choices=TARGETS, default="gcc-native")

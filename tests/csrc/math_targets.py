@@ -13,6 +13,7 @@ from tests.helpers.paths import C_INCLUDES
 
 HERE = Path(__file__).resolve().parent
 HEADERS = CSRC / "math"
+BINARY = ("atan2", "hypot", "pow")
 FLAGS = (
     *("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"),
     *("-Wall", "-Wextra", "-Werror", *C_INCLUDES),
@@ -60,10 +61,18 @@ TARGETS = {
 
 
 def stated_bounds():
-    """Each function's bound in ULP, from the comment above it in vmath.h."""
-    pattern = r"/\* Within ([\d.]+) ULP[^\n]*\nIG_INLINE ig_vec ig_(\w+)"
-    found = re.findall(pattern, (HEADERS / "vmath.h").read_text())
-    return {name: float(bound) for bound, name in found}
+    """Each function's bound in ULP, from the comment above it. Both types have the same."""
+    pattern = r"/\* Within ([\d.]+) ULP[^\n]*\nIG_INLINE ig_vec ig_([a-z\d]+)"
+    text = "".join(path.read_text() for path in sorted(HEADERS.glob("vmath*.h")))
+    found = re.findall(pattern, text)
+    bounds = {name: float(bound) for bound, name in found}
+    assert len(found) == text.count("/* Within") and len(bounds) == len(set(found))
+    return bounds
+
+
+def unary_bounds():
+    """Those of the functions that math_driver.c can sweep."""
+    return {name: bound for name, bound in stated_bounds().items() if name not in BINARY}
 
 
 def largest_error(driver, name, step, sizes=(0, math.inf)):

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.csrc.math_targets import HERE, TARGETS, largest_error, stated_bounds
+from tests.csrc.math_targets import HERE, TARGETS, largest_error, stated_bounds, unary_bounds
 
-ELEMENTARY = "exp exp2 expm1 log log2 log10 log1p tanh sigmoid erf sin cos"
+EXACT = ("floor", "ceil", "trunc", "fmod", "remainder", "floor_divide")
 SIZES = [0, 1e-45, 1e-40, 2**-126, 1e-20, 0.1, 0.49999997, 0.5, 1, 1.5, 2.5, 3, 7, 88.7, 88.8, 100]
 SIZES += [104, 128, 150, 2**17, 2**23 - 0.5, 2**23 + 1, 2**31, 1e30, 3.4028235e38, math.inf]
 SPECIAL = [*SIZES, *(-float(size) for size in SIZES), math.nan]
@@ -61,10 +61,20 @@ def test_memory_and_lane_operations(target, tmp_path):
 
 @pytest.mark.slow
 def test_errors_are_within_the_stated_bounds(target, driver):
-    bounds = stated_bounds()
-    for name in ELEMENTARY.split():
+    for name, bound in unary_bounds().items():
         error, where = largest_error(driver, name, 100_003 if target.emulator else 4099)
-        assert 0.4 < error <= bounds[name], f"{name}({where})"
+        assert 0.4 < error <= bound, f"{name}({where})"
+
+
+@pytest.mark.slow
+def test_both_types_are_within_the_stated_bounds_at_special_and_random_values(target, tmp_path):
+    command = [*target.build("math_errors.c", tmp_path), "2000" if target.emulator else "50000"]
+    rows = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
+    bounds = stated_bounds() | dict.fromkeys(EXACT, 0)
+    wanted = set(itertools.product(bounds, ("f32", "f64"))) - {("lgamma", "f64")}
+    assert {(name, suffix) for name, suffix, *_ in rows} == wanted
+    for name, suffix, error, x, y in rows:
+        assert min(0.4, bounds[name]) <= float(error) <= bounds[name], f"{name}_{suffix}({x}, {y})"
 
 
 def test_the_manual_states_the_same_bounds():
@@ -76,7 +86,7 @@ def test_the_manual_states_the_same_bounds():
 @pytest.mark.slow
 def test_special_values(driver):
     x = torch.tensor(SPECIAL)
-    for name, bound in stated_bounds().items():
+    for name, bound in unary_bounds().items():
         actual, exact = apply(driver, name, x), getattr(torch, name)(x.double())
         rounded = exact.float()
         special = ~rounded.isfinite() | (rounded == 0) | (x == 0) | x.isinf()
@@ -112,7 +122,7 @@ def test_bounded_functions_reach_their_bounds_and_stay_inside(driver):
 def test_a_lane_does_not_depend_on_the_others(driver):
     x = torch.cat([random_floats(500), torch.linspace(-9, 9, 1500)])
     order = torch.from_numpy(np.random.default_rng(1).permutation(len(x)))
-    for name in ELEMENTARY.split():
+    for name in unary_bounds():
         assert_identical(apply(driver, name, x[order]), apply(driver, name, x)[order], name)
 
 

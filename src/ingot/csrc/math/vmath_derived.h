@@ -124,7 +124,7 @@ IG_INLINE ig_vec ig_erfc_of_size(ig_vec size) {
   return ig_scale_by_power(ig_fma(scaled, small, scaled), shifted);
 }
 
-/* Within 6.0 ULP. */
+/* Within 7.0 ULP. */
 IG_INLINE ig_vec ig_erfc(ig_vec x) {
   ig_vec tail = ig_erfc_of_size(ig_min(ig_abs(x), ig_splat(IG_FOR_REAL(10.25f, 27.5))));
   return ig_select(x == 0, ig_splat(1), ig_select(x < 0, 2 - tail, tail));

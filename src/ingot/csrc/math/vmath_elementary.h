@@ -126,7 +126,7 @@ IG_INLINE ig_vec ig_log_parts(ig_vec x, ig_vec *n) {
   return ig_fma(r * r, IG_POLYNOMIAL(r, LOG), r);
 }
 
-/* Within 1.5 ULP. */
+/* Within 2.0 ULP. */
 IG_INLINE ig_vec ig_log(ig_vec x) {
   ig_vec n, small = ig_log_parts(x, &n);
   return ig_add_scaled(small, n, IG_LN2);
