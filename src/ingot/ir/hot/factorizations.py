@@ -19,6 +19,8 @@ _STACK = Struct(
 _ON_THE_MICROKERNEL: Mapping[Option, tuple[str, ...]] = {
     Option.MANY_ROWS: (),
     Option.EDGE_TILES: (),
+    # The microkernel refers to it whenever any kernel of the library has one.
+    Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
 }
 _BLOCKS = ("dense", "microkernel", "gemm_pack")
 
