@@ -34,13 +34,15 @@ def _reflected(at: Iteration, x: Term, tail: Term, weight: Term) -> Term:
 def _clear_column(at: Iteration, matrix: Term) -> tuple[Term, Term]:
     rows, columns, column = row_numbers(matrix), column_numbers(matrix), at.column(matrix)
     head, below = at.row(column), where(rows > at.index, column, 0)
-    # Dividing by the largest element keeps the squares in range.
-    peak = combined(abs(below), "max", -2)
-    is_clear, scaled = peak.equals(0), below / peak
-    length = head.map("hypot", peak * combined(scaled * scaled, "add", -2).map("sqrt"))
-    image = where(is_clear, head, -length.map("copysign", head))
-    weight = where(is_clear, 0, (image - head) / image)
-    tail = where(is_clear, column, column / (head - image))
+    # Dividing by the largest element keeps the squares in range, and the digits of subnormals.
+    largest_below = combined(abs(below), "max", -2)
+    is_clear, peak = largest_below.equals(0), largest_below.map("max", abs(head))
+    first, scaled = head / peak, below / peak
+    length = (first * first + combined(scaled * scaled, "add", -2)).map("sqrt")
+    mirrored = -length.map("copysign", head)
+    image = where(is_clear, head, mirrored * peak)
+    weight = where(is_clear, 0, (mirrored - first) / mirrored)
+    tail = where(is_clear, column, scaled / (first - mirrored))
     kept = where(rows > at.index, tail, where(rows < at.index, column, image))
     done = where(columns < at.index, matrix, kept)
     return where(columns > at.index, _reflected(at, matrix, tail, weight), done), weight
