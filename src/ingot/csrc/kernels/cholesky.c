@@ -31,7 +31,8 @@ static void factor(ig_dense a, int64_t size) {
 void ig_cholesky_divide(const ig_cholesky_shape *shape, const ig_cpu *cpu, ig_work *work) {
   (void)cpu;
   int64_t size = shape->batch ? shape->rows : 0;
-  *work = ig_dense_work(size ? shape->batch : 0, size * size * size / 4, size * ig_dense_stride(size));
+  *work =
+      ig_dense_work(size ? shape->batch : 0, size * size * size / 4, size * ig_dense_stride(size));
 }
 
 void ig_cholesky(const ig_cholesky_shape *shape, const ig_real *matrix, ig_epilogue *epilogue,

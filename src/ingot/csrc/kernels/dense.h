@@ -77,7 +77,8 @@ IG_INLINE void ig_add_multiple(ig_real *to, const ig_real *from, ig_real factor,
     ig_store(to + at, ig_fma(ig_load(from + at), ig_splat(factor), ig_load(to + at)));
   int rest = length - at;
   if (rest == 0) return;
-  ig_vec sum = ig_fma(ig_load_first(from + at, rest), ig_splat(factor), ig_load_first(to + at, rest));
+  ig_vec sum =
+      ig_fma(ig_load_first(from + at, rest), ig_splat(factor), ig_load_first(to + at, rest));
   ig_store_first(to + at, sum, rest);
 }
 

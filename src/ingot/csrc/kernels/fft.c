@@ -35,8 +35,12 @@ void ig_prepare_fft(const ig_fft *plan) {
     ig_fill_roots(plan->twiddles, row * width, width, row, height * width);
 }
 
-IG_INLINE ig_complex sum(ig_complex a, ig_complex b) { return (ig_complex){a.re + b.re, a.im + b.im}; }
-IG_INLINE ig_complex gap(ig_complex a, ig_complex b) { return (ig_complex){a.re - b.re, a.im - b.im}; }
+IG_INLINE ig_complex sum(ig_complex a, ig_complex b) {
+  return (ig_complex){a.re + b.re, a.im + b.im};
+}
+IG_INLINE ig_complex gap(ig_complex a, ig_complex b) {
+  return (ig_complex){a.re - b.re, a.im - b.im};
+}
 IG_INLINE ig_complex over_i(ig_complex a) { return (ig_complex){a.im, -a.re}; }
 
 IG_INLINE ig_complex root_at(ig_signal roots, int64_t at) {
@@ -48,7 +52,8 @@ IG_INLINE ig_complex add_scaled(ig_complex a, ig_complex b, ig_real factor) {
 }
 
 /* The transform of `radix` points. Its own roots are `spacing` apart in the table. */
-IG_INLINE void butterfly(ig_complex *x, ig_complex *y, int radix, ig_signal roots, int64_t spacing) {
+IG_INLINE void butterfly(ig_complex *x, ig_complex *y, int radix, ig_signal roots,
+                         int64_t spacing) {
   if (radix == 2) {
     y[0] = sum(x[0], x[1]), y[1] = gap(x[0], x[1]);
   } else if (radix == 4) {
@@ -76,8 +81,8 @@ IG_INLINE void butterfly(ig_complex *x, ig_complex *y, int radix, ig_signal root
   }
 }
 
-/* One pass, over `run` interleaved signals whose length is `radix * parts`. The roots of that length
-   are `spacing` apart in the table. */
+/* One pass, over `run` interleaved signals whose length is `radix * parts`. The roots of that
+   length are `spacing` apart in the table. */
 typedef struct {
   ig_signal from, to, roots;
   int64_t radix, parts, run, spacing;
@@ -90,12 +95,13 @@ typedef struct {
     for (int64_t part = 0; part < p.parts; part++) {                                         \
       for (int64_t at = (p.run - 1) & -IG_LANES; at >= 0; at -= IG_LANES) {                  \
         ig_complex x[most], y[most];                                                         \
-        UNROLL_SMALL for (int k = 0; k < radix; k++)                                   \
+        UNROLL_SMALL for (int k = 0; k < radix; k++)                                         \
           x[k] = ig_load_complex(p.from, at + p.run * (part + k * p.parts));                 \
         butterfly(x, y, radix, p.roots, p.parts * p.spacing);                                \
-        UNROLL_SMALL for (int j = 0; j < radix; j++)                                   \
-          ig_store_complex(p.to, at + p.run * (part * radix + j),                            \
-                           j ? ig_times(y[j], root_at(p.roots, j * part * p.spacing)) : y[0]); \
+        UNROLL_SMALL for (int j = 0; j < radix; j++)                                         \
+          ig_store_complex(                                                                  \
+              p.to, at + p.run * (part * radix + j),                                         \
+              j ? ig_times(y[j], root_at(p.roots, j * part * p.spacing)) : y[0]);            \
       }                                                                                      \
     }                                                                                        \
   }

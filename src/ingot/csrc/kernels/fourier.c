@@ -69,12 +69,15 @@ static void prepare_chirp(plan *p) {
   copy(p->filter.re, p->x.re, p->size), copy(p->filter.im, p->x.im, p->size);
 }
 
-static void exchange_parts(plan *p) { p->x = ig_exchanged(p->x), p->spare = ig_exchanged(p->spare); }
+static void exchange_parts(plan *p) {
+  p->x = ig_exchanged(p->x), p->spare = ig_exchanged(p->spare);
+}
 
 static void transform(plan *p) {
   if (p->size > p->points) {
     ig_multiply_signal(p->x, p->chirp, p->points);
-    clear(p->x.re + p->points, p->size - p->points), clear(p->x.im + p->points, p->size - p->points);
+    clear(p->x.re + p->points, p->size - p->points);
+    clear(p->x.im + p->points, p->size - p->points);
     ig_run_fft(&p->fft, &p->x, &p->spare);
     ig_multiply_signal(p->x, p->filter, p->size);
     exchange_parts(p);
@@ -86,8 +89,8 @@ static void transform(plan *p) {
   }
 }
 
-/* Goes between the spectrum of a real signal and that of its pairs of samples: forward with a `sign`
-   of 1, and back with -1. Either has one element more than `points`. */
+/* Goes between the spectrum of a real signal and that of its pairs of samples: forward with a
+   `sign` of 1, and back with -1. Either has one element more than `points`. */
 static void join_halves(plan *p, ig_real sign) {
   ig_signal from = p->x, to = p->spare;
   ig_mask reversed = IG_LANES - 1 - ig_lane_numbers();
@@ -96,8 +99,10 @@ static void join_halves(plan *p, ig_real sign) {
     ig_complex z = ig_load_complex(from, at), root = ig_load_complex(p->halving, at);
     ig_complex mirrored = ig_load_complex(from, p->points - at - (IG_LANES - 1));
     ig_vec re = ig_permute(mirrored.re, reversed), im = ig_permute(mirrored.im, reversed);
-    ig_complex odd = ig_times((ig_complex){z.re - re, z.im + im}, (ig_complex){root.im, -sign * root.re});
-    ig_store_complex(to, at, (ig_complex){(z.re + re + odd.re) * scale, (z.im - im + odd.im) * scale});
+    ig_complex odd =
+        ig_times((ig_complex){z.re - re, z.im + im}, (ig_complex){root.im, -sign * root.re});
+    ig_store_complex(to, at,
+                     (ig_complex){(z.re + re + odd.re) * scale, (z.im - im + odd.im) * scale});
   }
   p->x = to, p->spare = from;
 }

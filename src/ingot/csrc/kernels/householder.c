@@ -1,8 +1,9 @@
 /* Makes and applies Householder reflections. */
 #include "householder.h"
 
-#define EACH_OF_TAIL \
-  for (int64_t at = 1, count; count = ig_smaller(length - at, IG_LANES), at < length; at += IG_LANES)
+#define EACH_OF_TAIL                                                                  \
+  for (int64_t at = 1, count; count = ig_smaller(length - at, IG_LANES), at < length; \
+       at += IG_LANES)
 
 ig_real ig_make_reflection(ig_real *x, int64_t length) {
   ig_vec peaks = {0}, squares = {0};
@@ -63,7 +64,8 @@ void ig_apply_reflections(const ig_reflections *block, int backward, ig_dense x,
       for (ig_real *top = shares.at; top < shares.at + height; top += IG_LANES) {
         ig_vec rest = -ig_load(top + i * shares.stride);
         for (int64_t k = from; k < from + step; k++)
-          rest = ig_fma(ig_splat(gram.at[i * gram.stride + k]), ig_load(top + k * shares.stride), rest);
+          rest = ig_fma(ig_splat(gram.at[i * gram.stride + k]), ig_load(top + k * shares.stride),
+                        rest);
         ig_store(top + i * shares.stride, rest * block->weights[i]);
       }
     }

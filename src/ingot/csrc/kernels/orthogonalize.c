@@ -32,11 +32,13 @@ static int sweep(const ig_orthogonalize_shape *shape, ig_dense x, ig_real *squar
     squares[i] = ig_dot(x.at + i * x.stride, x.at + i * x.stride, shape->width);
   for (int64_t sum = 1; sum < 2 * shape->rows - 2; sum++)
     for (int64_t i = ig_larger(0, sum - shape->rows + 1), j = sum - i; i < j; i++, j--)
-      has_moved |= rotate(shape, x.at + i * x.stride, x.at + j * x.stride, squares + i, squares + j);
+      has_moved |=
+          rotate(shape, x.at + i * x.stride, x.at + j * x.stride, squares + i, squares + j);
   return has_moved;
 }
 
-void ig_orthogonalize_divide(const ig_orthogonalize_shape *shape, const ig_cpu *cpu, ig_work *work) {
+void ig_orthogonalize_divide(const ig_orthogonalize_shape *shape, const ig_cpu *cpu,
+                             ig_work *work) {
   (void)cpu;
   int64_t rows = shape->batch && shape->columns ? shape->rows : 0;
   int64_t stride = ig_dense_stride(shape->columns);

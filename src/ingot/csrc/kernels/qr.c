@@ -27,7 +27,8 @@ void ig_qr(const ig_qr_shape *shape, const ig_real *matrix, ig_epilogue *epilogu
       }
       ig_reflections panel = {ig_as_read(ig_dense_from(a, first, first)), weights + first,
                               stop - first, length - first};
-      if (stop < rows) ig_apply_reflections(&panel, 0, ig_dense_from(a, stop, first), rows - stop, room);
+      if (stop < rows)
+        ig_apply_reflections(&panel, 0, ig_dense_from(a, stop, first), rows - stop, room);
     }
     for (int64_t k = 0; k < rows; k++) a.at[k * a.stride + length] = k < count ? weights[k] : 0;
     epilogue(call, a.at, a.stride, number * rows, rows, 0, length + 1);

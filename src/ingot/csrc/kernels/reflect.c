@@ -1,4 +1,4 @@
-/* Applies the reflections of a QR factorization to vectors. A unit is some vectors of one matrix. */
+/* Applies a QR factorization's reflections to vectors. A unit is some vectors of one matrix. */
 #include "householder.h"
 
 #define UNIT_ROWS (2 * IG_REFLECTED_ROWS)
@@ -20,7 +20,8 @@ void ig_reflect(const ig_reflect_shape *shape, const ig_real *tails, const ig_re
     int64_t number = unit;
     int64_t top = ig_split_digit(&number, ig_ceil_div(shape->rows, UNIT_ROWS)) * UNIT_ROWS;
     int64_t rows = ig_smaller(UNIT_ROWS, shape->rows - top);
-    ig_copy_dense(x, ig_strided_from(ig_in_stack(given, &shape->given, number), top, 0), rows, length);
+    ig_copy_dense(x, ig_strided_from(ig_in_stack(given, &shape->given, number), top, 0), rows,
+                  length);
     for (int64_t step = 0; step < blocks; step++) {
       int64_t first = (shape->backward ? blocks - 1 - step : step) * IG_REFLECTIONS;
       ig_reflections block = {

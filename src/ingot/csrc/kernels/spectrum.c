@@ -34,7 +34,8 @@ static void reduce_symmetric(ig_dense a, tridiagonal t, ig_real *room) {
 
 /* Golub and Kahan's bidiagonal form. Its elements, in turn, lie beside a diagonal of zeros in a
    matrix whose eigenvalues are the singular values and their negatives. `room` holds two rows. */
-static void reduce_general(ig_dense a, int64_t rows, int64_t columns, tridiagonal t, ig_real *room) {
+static void reduce_general(ig_dense a, int64_t rows, int64_t columns, tridiagonal t,
+                           ig_real *room) {
   ig_real *u = room, *mix = room + a.stride;
   __builtin_memset(t.diagonal, 0, t.size * sizeof(ig_real));
   for (int64_t k = 0; k < rows; k++) {
@@ -55,7 +56,7 @@ static void reduce_general(ig_dense a, int64_t rows, int64_t columns, tridiagona
   }
 }
 
-/* Integers in the order of the reals. Halving their range finds small values as exactly as large. */
+/* Integers ordered as the reals. Halving their range finds small values as exactly as large. */
 IG_INLINE ig_vec from_key(ig_mask key) {
   return ig_select(key < 0, -(ig_vec)-key, (ig_vec)key);
 }
@@ -81,7 +82,8 @@ static void bisect(tridiagonal t, int64_t first, ig_real *values) {
       }
     }
     EACH_VECTOR {
-      ig_mask is_above = negated_count[v] + ig_lane_numbers() + (ig_integer)(first + v * IG_LANES) < 0;
+      ig_mask is_above =
+          negated_count[v] + ig_lane_numbers() + (ig_integer)(first + v * IG_LANES) < 0;
       high[v] = ig_select_integers(is_above, middle[v], high[v]);
       low[v] = ig_select_integers(is_above, low[v], middle[v]);
     }
@@ -106,7 +108,8 @@ void ig_spectrum(const ig_spectrum_shape *shape, const ig_real *matrix, ig_epilo
   int64_t columns = ig_larger(shape->rows, shape->columns);
   ig_dense a = {scratch, ig_dense_stride(columns)};
   ig_real *room = a.at + rows * a.stride, values[VECTORS * IG_LANES];
-  tridiagonal t = {room + 2 * a.stride, room + 2 * (a.stride + rows), (2 - shape->symmetric) * rows};
+  tridiagonal t = {room + 2 * a.stride, room + 2 * (a.stride + rows),
+                   (2 - shape->symmetric) * rows};
   for (int64_t number = begin; number < end; number++) {
     ig_strided given = ig_in_stack(matrix, &shape->matrix, number);
     ig_copy_dense(a, rows < shape->rows ? ig_transposed(given) : given, rows, columns);

@@ -16,7 +16,8 @@ void ig_substitute(const ig_substitute_shape *shape, const ig_real *triangle, co
   ig_dense x = {scratch, ig_dense_stride(ig_smaller(shape->columns, UNIT_COLUMNS))};
   for (int64_t unit = begin, rows = shape->rows; unit < end; unit++) {
     int64_t number = unit;
-    int64_t first = ig_split_digit(&number, ig_ceil_div(shape->columns, UNIT_COLUMNS)) * UNIT_COLUMNS;
+    int64_t first =
+        ig_split_digit(&number, ig_ceil_div(shape->columns, UNIT_COLUMNS)) * UNIT_COLUMNS;
     int64_t columns = ig_smaller(UNIT_COLUMNS, shape->columns - first);
     ig_copy_dense(x, ig_strided_from(ig_in_stack(given, &shape->given, number), 0, first), rows,
                   columns);

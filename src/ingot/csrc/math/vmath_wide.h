@@ -24,7 +24,8 @@ IG_INLINE ig_pair ig_exact_sum(ig_vec large, ig_vec small) {
 
 IG_INLINE ig_pair ig_pair_product(ig_pair a, ig_pair b) {
   ig_vec head = a.head * b.head;
-  return (ig_pair){head, ig_fma(a.head, b.tail, ig_fma(a.tail, b.head, ig_fma(a.head, b.head, -head)))};
+  return (ig_pair){head,
+                   ig_fma(a.head, b.tail, ig_fma(a.tail, b.head, ig_fma(a.head, b.head, -head)))};
 }
 
 /* n ln 2 + log(m), where log(m) is 2 atanh(s) for s = (m - 1) / (m + 1). */
