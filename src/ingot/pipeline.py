@@ -23,6 +23,7 @@ from ingot.passes.graph.choose_convolutions import choose_convolutions
 from ingot.passes.graph.choose_layouts import choose_layouts
 from ingot.passes.graph.fold_batch_norm import fold_batch_norm
 from ingot.passes.graph.fold_constants import fold_constants
+from ingot.passes.graph.gather_first import gather_first
 from ingot.passes.graph.identify_state import identify_state
 from ingot.passes.graph.narrow import narrow
 from ingot.passes.graph.prepack_weights import prepack_weights
@@ -48,6 +49,7 @@ _GRAPH_PASSES = (
     fold_constants,
     simplify,
     narrow,
+    gather_first,
     quantize_weights,
     choose_convolutions,
     prepack_weights,

@@ -3,6 +3,7 @@
 from ingot.backends.c import vectors
 from ingot.backends.cpu.lanes import MOST_LANES, Lanes
 from ingot.ir import loops, sizes
+from ingot.ir.dtypes import item_size
 from ingot.ir.loops import Apply, Block, For, Literal, Load, Sort, Statement, Store, Temp, Transpose
 from ingot.ir.primitives import Pointwise
 from ingot.ir.sizes import Size
@@ -44,7 +45,8 @@ def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:
         return each * MOST_LANES + 2
     if isinstance(statement, Load | Store) and (stride := lanes.stride(statement)) != 1:
         is_shuffled = isinstance(statement, Load) and stride in SHUFFLED_STRIDES
-        return 4 if is_shuffled else MOST_LANES + 2
+        is_narrow = item_size(statement.memory.dtype) < 4  # Each is inserted on its own.
+        return 4 if is_shuffled else (1 + is_narrow) * MOST_LANES + 2
     temps = (x for x in (loops.result_of(statement), *loops.uses(statement)) if isinstance(x, Temp))
     return each * (2 if any(vectors.is_wide(x.dtype) for x in temps) else 1)
 

@@ -41,7 +41,8 @@ def divide_scatter(block: Block, kernel: Kernel) -> tuple[Block, Size]:
             ):
                 most = result.type.numel // stride
                 inside = sizes.minimum(row * UNITS - BEGIN * most + 1, END * most - row * UNITS)
-                return [replace(loop, stop=loop.stop * sizes.clamp(inside, 0, 1))]
+                once = sizes.counter(f"owns_{loop.counter}", 1)
+                return [For(once, 0, sizes.clamp(inside, 0, 1), (loop,))]
         return [loop]
 
     return loops.map_loops(block, changed), sizes.maximum(most, 1)

@@ -7,11 +7,15 @@ from ingot.backends.cpu.cost import iteration_cost
 from ingot.backends.cpu.lanes import Lanes
 from ingot.backends.loops.build_loops import ROWS, TILES
 from ingot.ir import loops, sizes
-from ingot.ir.loops import Block, For, Load, Prefetch, Statement, Store
+from ingot.ir.loops import Block, For, Load, Locate, Prefetch, Statement, Store, Temp
 from ingot.ir.sizes import Size, Symbol
 
 _CACHED_ELEMENTS = 1 << 15
 """A result this small is still in L2 from its last use."""
+_UNCACHED_ELEMENTS = 1 << 18
+_ROWS_AHEAD = 16
+_LONGEST_ROW = 512
+"""The hardware's prefetcher follows a longer row."""
 
 
 def prefetch_next_tile(block: Block) -> Block:
@@ -58,6 +62,45 @@ def prefetch_next_row(block: Block) -> Block:
         return [replace(rows, body=tuple(fetching if x is busiest else x for x in rows.body))]
 
     return loops.map_loops(block, changed)
+
+
+def prefetch_gathered_rows(block: Block) -> Block:
+    """Where indices pick rows of a large table, reads an index ahead, and prefetches its row."""
+
+    def changed(rows: For) -> list[For]:
+        loads = {x.result: x for x in rows.body if isinstance(x, Load) and not x.memory.scratch}
+        for locate in (x for x in rows.body if isinstance(x, Locate) and x.index in loads):
+            if not rows.vector and _is_known(loads[locate.index], rows, rows):
+                rows = _looking_ahead(rows, loads[locate.index], locate)
+        return [rows]
+
+    return loops.map_loops(block, changed)
+
+
+def _looking_ahead(rows: For, load: Load, locate: Locate) -> For:
+    row = locate.result
+    later = replace(locate, index=Temp(f"{load.result}_ahead", load.result.dtype))
+    later = replace(later, result=sizes.counter(f"{row}_ahead", locate.limit))
+    step = sizes.minimum(rows.counter + _ROWS_AHEAD, rows.extent - 1)
+
+    def fetching(columns: For) -> list[For]:
+        ahead = [
+            Prefetch(x.memory, sizes.substitute(x.address, {row: later.result}))
+            for x, stride in _streams(columns, row)
+            if columns.vector
+            and isinstance(x, Load)
+            and sizes.typical(stride * locate.limit) >= _UNCACHED_ELEMENTS
+            and sizes.typical(columns.extent) <= _LONGEST_ROW
+            and _is_known(x, columns, columns)
+        ]
+        return [replace(columns, body=(*ahead, *columns.body))]
+
+    body = loops.map_loops(rows.body, fetching)
+    if body == rows.body or rows.counter not in sizes.symbols(load.address):
+        return rows
+    at = body.index(locate) + 1
+    index = Load(later.index, load.memory, sizes.substitute(load.address, {rows.counter: step}))
+    return replace(rows, body=(*body[:at], index, later, *body[at:]))
 
 
 def _is_known(load: Load, columns: For, rows: For) -> bool:

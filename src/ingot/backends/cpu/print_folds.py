@@ -21,9 +21,9 @@ def identity(fold: Fold) -> str:
     return literal(fold.combiner.identity(fold.result.dtype), fold.result.dtype)
 
 
-def combined(fold: Fold, earlier: Vector, later: Vector) -> Vector:
+def combined(fold: Fold, left: Vector, right: Vector) -> Vector:
     op = Pointwise(fold.combiner.function)
-    return vectors.expression(op, [earlier, later], fold.result.dtype)
+    return vectors.expression(op, [left, right], fold.result.dtype)
 
 
 def reduction(fold: Fold, value: Vector) -> FoldLines:
@@ -67,15 +67,15 @@ def scan(fold: Fold, value: Vector) -> FoldLines:
     total, dtype = fold.result, fold.result.dtype
     kind, numbers, carry = vectors.register_type(dtype), _lane_numbers(dtype), f"{total}_carry"
     update = [vectors.definition(total.name, dtype, value)]
+    back = f"({numbers} - distance) & ({numbers} >= distance)"
     for part in vectors.variable(total.name, dtype):
-        (both,) = combined(fold, ["earlier"], [part])
-        step = [
-            f"{kind} earlier = {_permuted(part, f'{numbers} - distance', dtype)};",
-            f"{part} = IG_SELECT({vectors.suffix(dtype)}, {numbers} < distance, {part}, {both});",
-        ]
+        (both,) = combined(fold, [part], ["earlier"])
+        if fold.combiner.name in ("add", "mul"):  # The others may take the first lane twice.
+            both = f"IG_SELECT({vectors.suffix(dtype)}, {numbers} < distance, {part}, {both})"
+        step = [f"{kind} earlier = {_permuted(part, back, dtype)};", f"{part} = {both};"]
         update += [
             *_each_distance(dtype, step),
-            f"{part} = {combined(fold, [carry], [part])[0]};",
+            f"{part} = {combined(fold, [part], [carry])[0]};",
             f"{carry} = {_permuted(part, f'{numbers} | ({_lanes(dtype)} - 1)', dtype)};",
         ]
     return FoldLines([f"{kind} {carry} = {vectors.splat(identity(fold), dtype)[0]};"], update, [])

@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 from ingot.backends.cpu.cost import cost
 from ingot.backends.cpu.distribute import BEGIN, END, distribute
 from ingot.backends.cpu.divide_scatter import divide_scatter
-from ingot.backends.cpu.prefetch import prefetch_next_row, prefetch_next_tile
+from ingot.backends.cpu.prefetch import (
+    prefetch_gathered_rows,
+    prefetch_next_row,
+    prefetch_next_tile,
+)
 from ingot.backends.cpu.simple_epilogue import SimpleEpilogue, as_simple
 from ingot.backends.cpu.stage_strided import stage_strided
 from ingot.backends.cpu.tile_transposes import tile_transposes
@@ -54,10 +58,10 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
     block, elements = merge_loops(block), sizes.product(kernel.domain)
     if isinstance(kernel.body.results[0].op, Scatter):
         block, rows = divide_scatter(block, kernel)
-        units = sizes.minimum(rows, elements)
+        block, units = prefetch_gathered_rows(block), sizes.minimum(rows, elements)
         return Scheduled(block_sums(block), units, cost(block), has_unit_per_thread=True)
     block = prefetch_next_row(stage_strided(vectorize(tile_transposes(block))))
-    divided, units = distribute(block)
+    divided, units = distribute(prefetch_gathered_rows(block))
     if not sizes.at_most(1, elements):
         units = sizes.minimum(units, elements)
     return Scheduled(block_sums(divided), units, cost(block))

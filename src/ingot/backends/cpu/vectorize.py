@@ -8,9 +8,8 @@ from dataclasses import replace
 from ingot.backends.cpu.cost import cost
 from ingot.backends.cpu.lanes import Lanes
 from ingot.ir import loops, sizes
-from ingot.ir.dtypes import FLOATS, DType
-from ingot.ir.loops import Apply, Block, For, Sort, Store, Transpose
-from ingot.ir.primitives import Cast
+from ingot.ir.dtypes import FLOATS
+from ingot.ir.loops import Block, For, Sort, Store, Transpose
 
 
 def vectorize(block: Block) -> Block:
@@ -40,11 +39,7 @@ def _may_regroup(scan: For) -> bool:
     Otherwise a running sum of numbers that are not negative might fall, by rounding.
     """
     assert scan.fold
-    if scan.fold.result.dtype not in FLOATS or scan.fold.combiner.name in ("max", "min"):
-        return True
-    source = next((x for x in scan.body if loops.result_of(x) == scan.fold.value), None)
-    is_widened = isinstance(source, Apply) and source.op == Cast(DType.float64)
-    return is_widened and scan.fold.combiner.name == "add"
+    return scan.fold.result.dtype not in FLOATS or scan.fold.combiner.name in ("max", "min")
 
 
 def _has_vector_work(loop: For) -> bool:

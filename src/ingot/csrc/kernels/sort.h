@@ -82,8 +82,9 @@ static __attribute__((noinline)) ig_digits ig_sort_by_digit(ig_items items, ig_i
   if (least == most) return (ig_digits){0};
   int bits = ig_smaller(64 - __builtin_clzll(to - from), IG_MOST_DIGIT_BITS);
   /* Items that exceed the cache are moved to few enough places for L1 to hold a line of each. */
-  if (ig_smaller(end, to) - ig_larger(first, from) > IG_CACHED_ITEMS) bits = 7;
-  ig_digits digits = {least, ig_larger(64 - __builtin_clzll((uint64_t)most - least) - bits, 0), from, from};
+  if (ig_smaller(end, to) - ig_larger(first, from) > IG_CACHED_ITEMS) bits = IG_MOST_DIGIT_BITS - 1;
+  int shift = ig_larger(64 - __builtin_clzll((uint64_t)most - least) - bits, 0);
+  ig_digits digits = {least, shift, from, from};
 
   int64_t starts[1 << IG_MOST_DIGIT_BITS], count = ig_digit(&digits, most) + 1, next = from;
   uint64_t lowest = 0, highest = 0;
@@ -144,7 +145,8 @@ static __attribute__((unused)) void ig_sort(int64_t *room, int64_t count, int64_
     ig_rank_few(items, count);
     return;
   }
-  if (end <= count / 32 && count >= 16 * IG_FEW_KEYS) count = ig_drop_large(items, count, end, spare.keys);
+  int wants_few = end <= count / 32 && count >= 16 * IG_FEW_KEYS;
+  if (wants_few) count = ig_drop_large(items, count, end, spare.keys);
   else for (int64_t at = 0; at < count; at++) items.positions[at] = at;
   if (count > IG_SHORT_RUN) ig_radix_sort(items, spare, 0, count, first, end);
   else ig_insertion_sort(items, 0, count);

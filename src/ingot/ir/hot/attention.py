@@ -9,7 +9,15 @@ import numpy as np
 from ingot.ir.dtypes import FLOATS, Array, DType
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.hot_op import FieldValue, HotOp
-from ingot.ir.hot.records import Field, Formula, KernelRecord, Option, Strided, Struct, integers
+from ingot.ir.hot.records import (
+    MICROKERNEL_OPTIONS,
+    Field,
+    Formula,
+    KernelRecord,
+    Strided,
+    Struct,
+    integers,
+)
 from ingot.ir.primitives import Known, Types
 from ingot.ir.sizes import Shape, Size
 
@@ -80,7 +88,7 @@ class Attention(HotOp):
         columns=("heads", "value_depth"),
         terms=("keys",),
         calls=("microkernel", "gemm_pack", "gemv"),
-        options={Option.MANY_ROWS: (), Option.EDGE_TILES: ()},
+        options=MICROKERNEL_OPTIONS,
     )
 
     def group_width(self, *operands: TensorType) -> Size:

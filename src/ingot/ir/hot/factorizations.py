@@ -9,19 +9,21 @@ from ingot.ir import sizes
 from ingot.ir.dtypes import FLOATS, Array
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.hot_op import FieldValue, HotOp
-from ingot.ir.hot.records import Field, Formula, KernelRecord, Option, Strided, Struct, integers
+from ingot.ir.hot.records import (
+    MICROKERNEL_OPTIONS,
+    Field,
+    Formula,
+    KernelRecord,
+    Strided,
+    Struct,
+    integers,
+)
 from ingot.ir.primitives import Known, Types
 from ingot.ir.sizes import Shape, Size
 
 _STACK = Struct(
     "ig_stack", "The strides of matrices, in elements.", integers("batch", "row", "column")
 )
-_ON_THE_MICROKERNEL: Mapping[Option, tuple[str, ...]] = {
-    Option.MANY_ROWS: (),
-    Option.EDGE_TILES: (),
-    # The microkernel refers to it whenever any kernel of the library has one.
-    Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
-}
 _BLOCKS = ("dense", "microkernel", "gemm_pack")
 
 
@@ -75,7 +77,7 @@ class Cholesky(_OnMatrices):
         columns=("columns",),
         terms=("rows",),
         calls=_BLOCKS,
-        options=_ON_THE_MICROKERNEL,
+        options=MICROKERNEL_OPTIONS,
     )
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
@@ -100,7 +102,7 @@ class LU(_OnMatrices):
         columns=("columns",),
         terms=("rows",),
         calls=_BLOCKS,
-        options=_ON_THE_MICROKERNEL,
+        options=MICROKERNEL_OPTIONS,
     )
 
     def _result_shape(self, rows: Size, columns: Size) -> Shape:
@@ -139,7 +141,7 @@ class Substitute(_OnMatrices):
         columns=("columns",),
         terms=("rows",),
         calls=_BLOCKS,
-        options=_ON_THE_MICROKERNEL,
+        options=MICROKERNEL_OPTIONS,
     )
 
     def shape(
@@ -169,7 +171,7 @@ class QR(_OnMatrices):
         columns=("columns + 1",),
         terms=("columns",),
         calls=("householder", *_BLOCKS),
-        options=_ON_THE_MICROKERNEL,
+        options=MICROKERNEL_OPTIONS,
     )
 
     def _result_shape(self, rows: Size, columns: Size) -> Shape:
@@ -210,7 +212,7 @@ class Reflect(_OnMatrices):
         columns=("length",),
         terms=("count",),
         calls=("householder", *_BLOCKS),
-        options=_ON_THE_MICROKERNEL,
+        options=MICROKERNEL_OPTIONS,
     )
 
     def shape(
@@ -255,7 +257,7 @@ class Spectrum(_OnMatrices):
         columns=("ig_smaller(rows, columns)",),
         terms=("rows", "columns"),
         calls=("householder", *_BLOCKS),
-        options=_ON_THE_MICROKERNEL,
+        options=MICROKERNEL_OPTIONS,
     )
 
     def _result_shape(self, rows: Size, columns: Size) -> Shape:

@@ -132,3 +132,12 @@ class Option(Enum):
 
 
 FLOAT32_ONLY = frozenset({Option.NARROW_WEIGHTS, Option.WINOGRAD_SQUARES, Option.WINOGRAD_LINES})
+
+
+MICROKERNEL_OPTIONS: Mapping[Option, tuple[str, ...]] = {
+    Option.MANY_ROWS: (),
+    Option.EDGE_TILES: (),
+    Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
+}
+"""Those of a kernel that calls the microkernel itself. That refers to the simple epilogue whenever
+any kernel of the library has one."""

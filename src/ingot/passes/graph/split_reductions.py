@@ -16,6 +16,8 @@ _ENOUGH_ROWS = 4
 _ENOUGH_COLUMNS = 128
 _TALL = 256
 """From this many rows, each thread should reduce the rows that are in its own cache."""
+_FEW_RESULTS = 1 << 14
+"""More partial results than this, for each part, would cost more traffic than they save."""
 _PARTS = range(32, 1, -1)
 
 
@@ -31,7 +33,9 @@ def _split(graph: Graph) -> Graph:
             return None
         along_rows = runs_along_rows(op, source, layouts)
         results = _elements(node.output)
-        is_tall = not along_rows and _elements(source) >= _TALL * results
+        is_tall = (
+            not along_rows and results <= min(_FEW_RESULTS, _elements(source) // _TALL)
+        )
         if results >= (_ENOUGH_ROWS if along_rows else _ENOUGH_COLUMNS) and not is_tall:
             return None
         # A softmax or a norm stays one kernel, which has its row in the cache.

@@ -74,6 +74,8 @@ class Taps:
         inside = (tap >= 0) & (starts + torch.arange(count) <= self.places[-1][:, None])
         weights = self.weights.T.gather(1, tap.clamp(min=0))
         windows = index_axis(source.unfold(-1, count, 1), starts[:, 0], -2)
+        if not source.is_floating_point():
+            return (windows * weights.where(inside, 0)).sum(-1, dtype=weights.dtype)
         return (windows * weights).where(inside, 0).sum(-1, dtype=weights.dtype)
 
     def transpose(self, gradient: Tensor, dim: int, size: int) -> Tensor:

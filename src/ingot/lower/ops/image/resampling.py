@@ -60,7 +60,10 @@ class _Resize:
 
 
 def _resizes(context: Context, source: Value, factors: Sequence[Any]) -> list[_Resize]:
-    """Describes the spatial axes, innermost first. `vec` overloads pass the factors as a list."""
+    """Describes the spatial axes. `vec` overloads pass the factors as a list.
+
+    The innermost costs the most for each element, so it comes when the tensor is smallest.
+    """
     if len(factors) == 1 and (factors[0] is None or isinstance(factors[0], tuple)):
         factors = factors[0] or (None,) * (source.rank - 2)
     resizes = []
@@ -68,7 +71,8 @@ def _resizes(context: Context, source: Value, factors: Sequence[Any]) -> list[_R
         size, length = source.shape[axis], context.result.shape[axis]
         demand_at_most(context.builder, 1, sizes.minimum(size, length), "interpolation's sizes")
         resizes.append(_Resize(axis, size, length, factor))
-    return resizes[::-1]
+    shrinking = [x for x in resizes if sizes.typical(x.length) < sizes.typical(x.size)]
+    return [*shrinking, *(x for x in reversed(resizes) if x not in shrinking)]
 
 
 def _pick(x: Term, resize: _Resize, position: Term) -> Term:
