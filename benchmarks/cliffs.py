@@ -22,14 +22,26 @@ def error_of(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-30)) / allowed
 
 
+def is_right(source: Any, inputs: list[torch.Tensor], actual: Any) -> bool:
+    """Whether it agrees with eager or, since eager's own long sums drift, with eager in float64."""
+
+    def agrees(expected: Any) -> bool:
+        pairs = zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True)
+        return all(error_of(*pair) <= 1 for pair in pairs)
+
+    if agrees(source(*inputs)):
+        return True
+    wide = [x.double() if x.is_floating_point() else x for x in inputs]
+    return not isinstance(source, torch.nn.Module) and agrees(source(*wide))
+
+
 def measure(name: str) -> tuple[float, float]:
     """The seconds that eager and Ingot take."""
     torch.manual_seed(0)
     source: Any
     source, *inputs = LAYERS[name]()
     model = ingot.compile(source, tuple(inputs), threads=1)
-    pairs = zip(*(pytree.tree_leaves(run(*inputs)) for run in (model, source)), strict=True)
-    if not name.startswith("rand_") and not all(error_of(*pair) <= 1 for pair in pairs):
+    if not name.startswith("rand_") and not is_right(source, inputs, model(*inputs)):
         raise RuntimeError(f"{name} does not agree with eager")
     calls = {"eager": lambda: source(*inputs), "ingot": lambda: model(*inputs)}
     eager, ours = map(statistics.median, timing.interleave(calls, ROUNDS, TURN_SECONDS).values())

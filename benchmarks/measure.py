@@ -11,7 +11,8 @@ from benchmarks.case import Case
 from benchmarks.limits import Probes
 from benchmarks.runners import PEERS, Call, Runner
 
-TOLERANCE = 1e-4
+TOLERANCE, FLOAT64_TOLERANCE = 1e-4, 1e-10
+"""The second leaves out a peer that takes float64 but computes in float32."""
 
 
 @dataclass
@@ -72,7 +73,8 @@ def set_up(case: Case, name: str, make: Callable[[Case], Runner]) -> tuple[Outco
         instructions.require_fair(runner.instructions)
         # Twice, since a fault in reusing buffers or state shows only on a later call.
         error = max(case.error(call()) for call in runner.calls.values() for _ in range(2))
-        if error >= TOLERANCE:
+        is_wide = all(array.dtype.name == "float64" for array in case.expected)
+        if error >= (FLOAT64_TOLERANCE if is_wide else TOLERANCE):
             return Outcome(failure=f"relative error {error:.1e}", facts=runner.facts), None
         way, facts = timing.fastest(runner.calls), dict(runner.facts)
         if runner.file:

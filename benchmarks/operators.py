@@ -38,16 +38,17 @@ class Timed:
 
 
 def measure(case: tuple[str, str]) -> Timed | None:
-    """Nothing is timed if no sample can be grown, or Ingot refuses it."""
+    """Nothing is timed if no sample can be grown, or Ingot refuses it or its values."""
     if (sample := scaled(*case)) is None:
         return None
     module, (inputs,), _ = export_arguments([sample])
+    given = sample.inputs()
     try:
         model = ingot.compile(module, (inputs,), threads=1)
+        (results,) = model([given])
     except ingot.IngotError:
         return None
-    given = sample.inputs()
-    difference = _difference(case[0], sample, Observed(model([given])[0], given))
+    difference = _difference(case[0], sample, Observed(results, given))
     calls = (lambda: sample(inputs[0])), (lambda: model(inputs))
     rounds = [[timing.median_seconds(x, TURN_SECONDS) for x in calls] for _ in range(ROUNDS)]
     eager, ours = map(statistics.median, zip(*rounds, strict=True))

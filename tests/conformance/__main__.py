@@ -28,7 +28,7 @@ def parse_arguments():
     add = parser.add_argument
     add("names", nargs="*", default=["*"], help="OpInfos, such as div.* or 'linalg.*' (all)")
     add("--exclude", nargs="+", default=[], metavar="NAME", help="OpInfos to leave out")
-    add("--variant", nargs="+", choices=VARIANTS, default=DEFAULT_VARIANTS, help="(the first five)")
+    add("--variant", nargs="+", choices=VARIANTS, default=DEFAULT_VARIANTS, help="(the first 7)")
     add("--interpret", action="store_true", help="use the NumPy interpreter in place of C")
     add("--packed", action="store_true", help="use the executor and generic kernels")
     add("--max-samples", type=int, metavar="N", help="choose N samples of each OpInfo")

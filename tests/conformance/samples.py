@@ -47,14 +47,14 @@ VARIANTS = {
     "bool": Variant(torch.bool),
     "bfloat16": Variant(torch.bfloat16),
     "noncontiguous": Variant(torch.float32, noncontiguous_like),
-    "float16": Variant(torch.float16),
     "float64": Variant(torch.float64),
     "uint8": Variant(torch.uint8),
+    "float16": Variant(torch.float16),
     "dynamic": Variant(torch.float32, dynamic=True),
     "gradients": Variant(torch.float32, requires_grad=True),
     "extremes": Variant(torch.float32, _with_extremes),
 }
-DEFAULT_VARIANTS = ["float32", "int64", "bool", "bfloat16", "noncontiguous"]
+DEFAULT_VARIANTS = ["float32", "int64", "bool", "bfloat16", "noncontiguous", "float64", "uint8"]
 
 
 @dataclass(frozen=True, eq=False)

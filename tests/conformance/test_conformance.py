@@ -19,8 +19,8 @@ def run(*arguments):
 
 @pytest.mark.slow
 def test_a_seeded_part_has_no_fault_and_no_new_refusal():
-    summary = run("-m", "tests.conformance", "--part", "12", "--max-samples", "4", "--quiet")
-    assert summary.count(", 0 wrong, 0 crashed") == 5
+    summary = run("-m", "tests.conformance", "--part", "9", "--max-samples", "4", "--quiet")
+    assert summary.count(", 0 wrong, 0 crashed") == 7
 
 
 @pytest.mark.sweep

@@ -117,3 +117,15 @@ def test_reshapes_cancel_with_dynamic_sizes():
         assert indexing.compose(there, flat, back) == indexing.axes(split)
         assert indexing.compose(back, split, there) == indexing.axes(flat)
         assert all(sizes.at_most(at, size - 1) for at, size in zip(there, split, strict=True))
+
+
+def test_steps_bound_how_an_index_grows():
+    at, width = sizes.counter("at", 60), sizes.Symbol("width", 3, 9)
+    mirrored = sizes.maximum(at - 7, 7 - at)
+    indices = sizes.clamp(at - 2, 0, 40), at % width, mirrored, at // 4 * 9 + at % 4, at * at
+    for index in indices:
+        low, high = sizes.steps(index, at)
+        for size in range(3, 10):
+            values = [sizes.evaluate(index, {at: x, width: size}.get) for x in range(60)]
+            assert all(low <= b - a <= high for a, b in itertools.pairwise(values))
+    assert [sizes.steps(x, at) for x in indices[:4]] == [(0, 1), (-8, 1), (-1, 1), (1, 6)]

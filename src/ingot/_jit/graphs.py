@@ -20,6 +20,7 @@ from ingot._jit.partition import Partition, is_free, tensors_of
 from ingot._jit.programs import in_one_node, is_program
 from ingot._jit.recycling import Recycler
 from ingot._jit.segment import Segment, SegmentVariant
+from ingot._jit.slower import SLOWER, slower_nodes
 from ingot._jit.subgraphs import ImportedSubgraph, Subgraph, import_subgraph
 from ingot._jit.vendor import BY_PYTORCH
 from ingot.capture.program import tracing_alone
@@ -79,6 +80,9 @@ class GraphCompiler:
         self._device_reasons.update(unusable.values())
         excluded = excluded_nodes(module, unusable, self.torch_executed)
         left = {node: Problem(origin_of(node), why) for node, why in excluded}
+        if self.options.fallback:
+            slower = (node for node in slower_nodes(module, self.policy) if node not in left)
+            left.update((node, Problem(origin_of(node), SLOWER)) for node in slower)
         staged = (node for node in module.graph.nodes if node.target in STAGED)
         left.update((node, Problem(origin_of(node), _NOT_WHOLE)) for node in staged)
         while True:
@@ -126,7 +130,7 @@ class GraphCompiler:
         with tracing_alone():
             cut, calls = self.cut(module), {}
             fallbacks = tuple(x for x in cut.left if x.reason != BY_PYTORCH)
-            self._report(fallbacks)
+            self._report(tuple(x for x in fallbacks if x.reason != SLOWER))
             guarded = self._guards_arguments and role != "backward"
             report = self._report if self.options.fallback else None
             for level, imported in sorted(cut.imports.items()):

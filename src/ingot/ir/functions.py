@@ -203,7 +203,7 @@ _TABLE = (
         "abs",
         1,
         {FLOATS: "fabs{f}({0})", SIGNED: "{0} < 0 ? -{0} : {0}"},
-        {**_in_lanes("abs"), SIGNED: "IG_SELECT({t}, {0} < 0, -{0}, {0})"},
+        {**_in_lanes("abs"), SIGNED: "({0} ^ ({0} < 0)) - ({0} < 0)"},
         np.abs,
         overflows=True,
         gpu={SIGNED: "{0} < 0 ? -(uint64_t){0} : {0}"},

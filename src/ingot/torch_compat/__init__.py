@@ -62,6 +62,7 @@ from ingot.torch_compat.operators import (
     is_dispatched,
     is_functional,
     is_operator,
+    multiplies_bfloat16,
     mutates,
     operator_name,
     overloads,

@@ -180,3 +180,8 @@ class _Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._handle(func, args, kwargs or {})
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether the CPU has dot products of bfloat16, which PyTorch's matrix products then use."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()  # type: ignore[no-untyped-call]

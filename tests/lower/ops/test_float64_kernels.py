@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
+import ingot
 from tests.helpers.threads import TOLERANCES, OnAnyThreads, noise
 
 TIGHT = TOLERANCES[torch.float64]
@@ -93,3 +94,13 @@ def test_distances_do_not_cancel_for_points_far_from_the_origin():
     model = OnAnyThreads(lambda x, y: {"distances": torch.cdist(x, y)}, (x, y))
     for _, result in model.results((x, y)):
         torch.testing.assert_close(result["distances"], expected)
+
+
+def test_attention_links_beside_a_product_of_the_other_dtype():
+    layer = torch.nn.Linear(32, 32).double()
+
+    def both(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x), layer(x.double())
+
+    x = torch.randn(1, 2, 40, 32)
+    torch.testing.assert_close(ingot.compile(both, (x,))(x), both(x))

@@ -95,7 +95,15 @@ IG_INLINE ig_mask ig_load_small(const void *from, int width, int64_t stride, int
 #if defined(IG_MASKS_NARROW)
   if (is_close) {
     bytes all = __builtin_ia32_loaddquqi512_mask(from, (bytes){0}, UINT64_MAX >> (64 - span));
+#if defined(__AVX512VBMI__)
+    uint64_t own = width == 1 ? 0x1111111111111111 : 0x3333333333333333;
+    __asm__("vpermb %1, %2, %0%{%3%}%{z%}"
+            : "=v"(kept)
+            : "v"(all), "v"(starts * 0x101 + 0x100), "Yk"(own));
+    return kept;
+#else
     return (ig_mask)ig_permute((ig_vec)all, starts >> 2) >> (starts & 3) * 8 & kept;
+#endif
   }
 #elif defined(IG_AVX2)
   if (is_close && count == IG_LANES) {

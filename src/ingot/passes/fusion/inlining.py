@@ -23,6 +23,7 @@ _MANY_REPEATS = 256
 _FEW_RESULTS = 128
 _MOST_ACCESSES = 16
 _MOST_INDEX_ATOMS = 100
+_SHORTEST_STENCIL_ROW, _MANY_ROWS = 128, 32
 _MOST_ROW_BYTES = 1 << 18
 """A staged row should stay in L2."""
 
@@ -105,23 +106,29 @@ def _by_repeated_work(
         return Inline()
     if has_few_accesses and evaluations <= each_once:
         return Inline(tuple(level for level in levels if group.can_hoist(level, may_reorder)))
-    if len(accesses) > 1 and (staging := _staging(node.output, group, indices, each_once)):
+    is_cheap = has_few_accesses and cost <= COST_TO_REPEAT
+    staging = len(accesses) > 1 and _staging(node.output, group, indices, each_once, is_cheap)
+    if staging:
         return staging
-    if has_few_accesses and cost <= COST_TO_REPEAT:
-        return Inline()
-    return MustStore("inlining would repeat its work")
+    return Inline() if is_cheap else MustStore("inlining would repeat its work")
 
 
 def _staging(
-    value: Value, group: Group, indices: Sequence[Index], each_once: float
+    value: Value, group: Group, indices: Sequence[Index], each_once: float, is_cheap: bool
 ) -> Inline | None:
-    """Stages a row in scratch memory, if the accesses stay in it and a reduction walks it."""
+    """Stages a row in scratch memory, if the accesses stay in it.
+
+    That pays if a reduction walks the row, or if a stencil would otherwise need all rows stored.
+    """
     row = tuple(axis for axis in range(value.rank) if len({x[axis] for x in indices}) > 1)
     level = group.level(at for axis, at in enumerate(indices[0]) if axis not in row)
     length = sizes.typical(sizes.product(value.shape[axis] for axis in row))
     is_walked = any(not group.level(index) <= group.innermost | level for index in indices)
     fits = length * sizes.typical(value.type.nbytes) <= _MOST_ROW_BYTES * each_once
-    if row and is_walked and fits and group.can_hoist(level, reorder=False):
+    is_stencil = (
+        not is_cheap and length >= _SHORTEST_STENCIL_ROW and group.trips(level) >= _MANY_ROWS
+    )
+    if row and (is_walked or is_stencil) and fits and group.can_hoist(level, reorder=False):
         return Inline((level,), row) if group.trips(level) * length <= each_once else None
     return None
 

@@ -33,9 +33,7 @@ def _split(graph: Graph) -> Graph:
             return None
         along_rows = runs_along_rows(op, source, layouts)
         results = _elements(node.output)
-        is_tall = (
-            not along_rows and results <= min(_FEW_RESULTS, _elements(source) // _TALL)
-        )
+        is_tall = not along_rows and results <= min(_FEW_RESULTS, _elements(source) // _TALL)
         if results >= (_ENOUGH_ROWS if along_rows else _ENOUGH_COLUMNS) and not is_tall:
             return None
         # A softmax or a norm stays one kernel, which has its row in the cache.
