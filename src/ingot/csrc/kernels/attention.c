@@ -381,7 +381,8 @@ __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, 
   int64_t sharing = sharing_heads(shape);
   work->units = heads / sharing * ig_ceil_div(shape->queries, query_block);
   work->cost = heads * (shape->queries + 3) * (keys + 8) * (depths + 16) / IG_LANES / 2;
-  work->scratch = scratch_bytes(shape, ig_smaller(query_block, shape->queries * sharing), key_block);
+  work->scratch =
+      scratch_bytes(shape, ig_smaller(query_block, shape->queries * sharing), key_block);
   work->most_scratch =
       scratch_bytes(shape, ig_within(shape->queries, MAX_SHARING_HEADS, most),
                     ig_smaller(MAX_KEY_BLOCK, ig_round_up(shape->keys + 1, IG_PANEL)));
@@ -390,8 +391,8 @@ __attribute__((cold)) void ig_attention_divide(const ig_attention_shape *shape, 
 }
 
 void ig_attention(const ig_attention_shape *shape, const ig_real *query, const ig_real *key,
-                  const ig_real *value, const void *mask, ig_epilogue *epilogue, const ig_call *call,
-                  int64_t begin, int64_t end, void *scratch) {
+                  const ig_real *value, const void *mask, ig_epilogue *epilogue,
+                  const ig_call *call, int64_t begin, int64_t end, void *scratch) {
   int64_t query_block = call->work->block[QUERY_BLOCK], key_block = call->work->block[KEY_BLOCK];
   int64_t sharing = sharing_heads(shape), queries = shape->queries * sharing;
   buffers sizes = size_buffers(shape, ig_smaller(query_block, queries), key_block);
@@ -423,7 +424,8 @@ void ig_attention(const ig_attention_shape *shape, const ig_real *query, const i
     if (shape->mask_kind != IG_MASK_NONE) {
       int64_t offset =
           batch * shape->mask.batch + head * shape->mask.head + u.first_query * shape->mask.row;
-      u.mask = (const char *)mask + offset * (shape->mask_kind == IG_MASK_ADDED ? (int)sizeof(ig_real) : 1);
+      u.mask = (const char *)mask +
+               offset * (shape->mask_kind == IG_MASK_ADDED ? (int)sizeof(ig_real) : 1);
     }
     u.row = batch * shape->queries + u.first_query;
     u.column = head * shape->value_depth;

@@ -155,8 +155,8 @@ static __attribute__((noinline)) void rebuild_and_multiply(patches *left, int64_
 }
 
 /* The GEMM's `gather` hook. It reuses the last spans where a shift is all that differs. */
-static void multiply_patches(void *state, const ig_real *input, int64_t row, int64_t from, int64_t to,
-                             ig_tile *block) {
+static void multiply_patches(void *state, const ig_real *input, int64_t row, int64_t from,
+                             int64_t to, ig_tile *block) {
   patches *left = state;
   const ig_conv_axis *last = &left->shape->axes[2];
   if (from != left->from || input != left->input || row < left->row) left->shifts_until = 0;

@@ -387,8 +387,9 @@ void ig_gemm_run(const ig_gemm *gemm, const ig_real *left, const void *right, ig
     run_unit(&j, ig_smaller(j.blocking[MC], gemm->rows - j.at.row));
 }
 
-void ig_gemm_band(const ig_gemm *gemm, const ig_real *left, const void *right, ig_epilogue *epilogue,
-                  const ig_call *call, int64_t first_row, int64_t end_row, void *scratch) {
+void ig_gemm_band(const ig_gemm *gemm, const ig_real *left, const void *right,
+                  ig_epilogue *epilogue, const ig_call *call, int64_t first_row, int64_t end_row,
+                  void *scratch) {
   _Alignas(IG_CACHE_LINE) ig_real stack[STACK_SIZE];
   job j = start_job(gemm, left, right, epilogue, call, stack, scratch);
   int64_t batch = first_row;

@@ -31,5 +31,6 @@ void ig_gemm_run(const ig_gemm *gemm, const ig_real *left, const void *right, ig
 
 /* Computes a range of the result's rows, in the blocks that were chosen for all of it. */
 #define ig_gemm_band IG_TYPED_LINK_NAME(gemm_band)
-void ig_gemm_band(const ig_gemm *gemm, const ig_real *left, const void *right, ig_epilogue *epilogue,
-                  const ig_call *call, int64_t first_row, int64_t end_row, void *scratch);
+void ig_gemm_band(const ig_gemm *gemm, const ig_real *left, const void *right,
+                  ig_epilogue *epilogue, const ig_call *call, int64_t first_row, int64_t end_row,
+                  void *scratch);

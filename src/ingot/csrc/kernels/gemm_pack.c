@@ -24,7 +24,8 @@ static void copy_rows(const char *from, int64_t row_bytes, int64_t column_bytes,
       ig_store(to + row * stride, ig_load_widened(from + row * row_bytes, dtype));
   } else if (dense && dtype == IG_REAL) {
     for (int64_t row = 0; row < rows; row++)
-      ig_store(to + row * stride, ig_load_first((const ig_real *)(from + row * row_bytes), columns));
+      ig_store(to + row * stride,
+               ig_load_first((const ig_real *)(from + row * row_bytes), columns));
   } else {
     for (int64_t row = 0; row < rows; row++)
       ig_store(to + row * stride, gather(from + row * row_bytes, column_bytes, columns, dtype));

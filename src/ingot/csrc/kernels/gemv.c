@@ -11,8 +11,8 @@ IG_INLINE ig_vec add_pairs(ig_vec a, ig_vec b) {
   return ig_permute_pair(a, b, even) + ig_permute_pair(a, b, even + 1);
 }
 
-void ig_gemv(const ig_real *vector, const ig_real *rows, int64_t stride, int64_t count, int64_t depth,
-             ig_real *to) {
+void ig_gemv(const ig_real *vector, const ig_real *rows, int64_t stride, int64_t count,
+             int64_t depth, ig_real *to) {
   int64_t whole = depth & -IG_LANES;
   for (int64_t first = 0; first < count; first += STREAMS) {
     int streams = ig_smaller(STREAMS, count - first);

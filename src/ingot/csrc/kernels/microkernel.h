@@ -104,5 +104,5 @@ void ig_pack_block(const ig_block *block, ig_real *to, int64_t stride);
 
 /* GEMV: `to[i]` is the dot product of `vector` and row i. Rows are dense, and `stride` apart. */
 #define ig_gemv IG_TYPED_LINK_NAME(gemv)
-void ig_gemv(const ig_real *vector, const ig_real *rows, int64_t stride, int64_t count, int64_t depth,
-             ig_real *to);
+void ig_gemv(const ig_real *vector, const ig_real *rows, int64_t stride, int64_t count,
+             int64_t depth, ig_real *to);

@@ -35,7 +35,8 @@ static layout lay_out(const ig_planar_shape *shape, int64_t lines, int64_t pixel
 }
 
 static int64_t scratch_bytes(const ig_planar_shape *shape, int64_t lines, int64_t pixels) {
-  return lay_out(shape, lines, pixels).size * sizeof(ig_real) + shape->axes[2].taps * sizeof(ig_span);
+  return lay_out(shape, lines, pixels).size * sizeof(ig_real) +
+         shape->axes[2].taps * sizeof(ig_span);
 }
 
 __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const ig_cpu *cpu,
@@ -69,7 +70,8 @@ __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const 
   /* A unit of several lines fits `room`. One line is largest at the end of a layout's range. */
   int64_t unshared = ig_smaller((across->dilation - 1) & -IG_PANEL, widest);
   int64_t of_a_line = ig_larger(scratch_bytes(shape, 1, widest), scratch_bytes(shape, 1, unshared));
-  work->most_scratch = ig_larger(of_a_line, room * sizeof(ig_real) + across->taps * sizeof(ig_span));
+  work->most_scratch =
+      ig_larger(of_a_line, room * sizeof(ig_real) + across->taps * sizeof(ig_span));
 }
 
 typedef struct {
@@ -160,7 +162,8 @@ static void run_line(const unit *u, ig_tile *tile, const ig_real *right, const i
     tile->right = (const char *)ig_moved(right, x - repeated);
     tile->period = 0;
     if (next)
-      ig_aim_prefetch(tile, (uintptr_t)ig_moved(next, x), u->shape->channel_stride * sizeof(ig_real),
+      ig_aim_prefetch(tile, (uintptr_t)ig_moved(next, x),
+                      u->shape->channel_stride * sizeof(ig_real),
                       tile->rows * axes[1].taps * axes[2].taps);
     ig_microkernel(tile);
     u->epilogue(u->call, tile->sums + repeated, TILE_PIXELS, row, tile->rows, u->x + x, pixels);

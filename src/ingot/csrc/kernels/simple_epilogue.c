@@ -2,8 +2,8 @@
 #include "tiles.h"
 
 /* Finishes a column of vectors, and prefetches the same for the tile below. */
-IG_INLINE void finish_column(const ig_simple *simple, const ig_real *tile, int64_t stride, int64_t at,
-                             int64_t rows, int64_t column, int count) {
+IG_INLINE void finish_column(const ig_simple *simple, const ig_real *tile, int64_t stride,
+                             int64_t at, int64_t rows, int64_t column, int count) {
   ig_vec bias = simple->bias ? ig_load_first(simple->bias + column, count) : ig_splat(-0.0f);
   ig_vec low = ig_splat(simple->low), high = ig_splat(simple->high);
   const ig_real *residual = simple->residual;

@@ -66,8 +66,8 @@ IG_INLINE uint64_t ig_digit(const ig_digits *digits, int64_t key) {
   return ((uint64_t)key - (uint64_t)digits->least) >> digits->shift;
 }
 
-/* A counting sort by one digit, of the items from `from` up to `to`. It moves only those whose digit
-   has a rank from `first` up to `end`. If all keys are equal, it leaves an empty range. */
+/* A counting sort by one digit, of the items from `from` up to `to`. It moves only those whose
+   digit has a rank from `first` up to `end`. If all keys are equal, it leaves an empty range. */
 static __attribute__((noinline)) ig_digits ig_sort_by_digit(ig_items items, ig_items spare,
                                                             int64_t from, int64_t to, int64_t first,
                                                             int64_t end) {
@@ -126,7 +126,8 @@ static void ig_radix_sort(ig_items items, ig_items spare, int64_t from, int64_t 
     uint64_t digit = ig_digit(&digits, items.keys[at]);
     if (ig_digit(&digits, items.keys[at + IG_SHORT_RUN]) != digit) continue;
     ig_insertion_sort(items, done, at);
-    for (done = at + IG_SHORT_RUN; done < digits.to && ig_digit(&digits, items.keys[done]) == digit;)
+    for (done = at + IG_SHORT_RUN;
+         done < digits.to && ig_digit(&digits, items.keys[done]) == digit;)
       done++;
     ig_radix_sort(items, spare, at, done, first, end);
     at = done - 1;
@@ -134,8 +135,8 @@ static void ig_radix_sort(ig_items items, ig_items spare, int64_t from, int64_t 
   ig_insertion_sort(items, done, digits.to);
 }
 
-/* `room` has four parts of `count` elements, of which the first holds the keys. Afterwards the second
-   holds, from `first` on, the positions that `keep` ranks had. */
+/* `room` has four parts of `count` elements, of which the first holds the keys. Afterwards the
+   second holds, from `first` on, the positions that `keep` ranks had. */
 static __attribute__((unused)) void ig_sort(int64_t *room, int64_t count, int64_t first,
                                             int64_t keep) {
   ig_items items = {room, room + count}, spare = {room + 2 * count, room + 3 * count};

@@ -1,5 +1,6 @@
-/* Loads and stores of vectors; a template. `count` is from 1 to IG_LANES: no memory outside the span of
-   that many elements is touched, and loads leave the other lanes zero. Nothing needs alignment. */
+/* Loads and stores of vectors; a template. `count` is from 1 to IG_LANES: no memory outside the
+   span of that many elements is touched, and loads leave the other lanes zero. Nothing needs
+   alignment. */
 
 /* Integers of the same width are moved by these functions too. */
 typedef ig_real ig_aliasing_real __attribute__((may_alias));

@@ -31,7 +31,8 @@ IG_INLINE int ig_in_half(int count, int half) {
 IG_INLINE ig_vec_f64 ig_load_half(const void *from, int64_t stride, int count, int half) {
   if (half && count <= IG_HALF_LANES) return (ig_vec_f64){0};
   const ig_aliasing_real_f64 *start = from;
-  return ig_load_strided_f64(start + half * IG_HALF_LANES * stride, stride, ig_in_half(count, half));
+  return ig_load_strided_f64(start + half * IG_HALF_LANES * stride, stride,
+                             ig_in_half(count, half));
 }
 
 IG_INLINE void ig_store_half(void *to, int64_t stride, ig_vec_f64 v, int count, int half) {

@@ -42,9 +42,7 @@ def matmul(left: Term, right: Value) -> Term:
         return _by_chunks(Term(builder, lefts), right, sizes.typical(depth))
     is_empty = 0 in (*lefts.shape, columns)
     if left.dtype not in FLOATS or 1 in (depth, columns) or is_empty or _is_tiny(lefts, right):
-        across = Term(builder, right).cast(left.dtype).reshape((*batch, 1, depth, columns))
-        pairs = Term(builder, lefts).reshape((*lefts.shape, 1)) * across
-        return pairs.reduce("add", [len(batch) + 1], keep_axes=False)
+        return _by_loops(Term(builder, lefts), right)
 
     right = right if can_multiply(left.dtype, right.dtype) else builder.cast(right, left.dtype)
     # Batch axes along which `right` is only repeated are merged, into the rows if all of them are.
@@ -73,6 +71,13 @@ def matmul(left: Term, right: Value) -> Term:
     return Term(builder, builder.permute(product, [order.index(a) for a in sorted(order)]))
 
 
+def _by_loops(left: Term, right: Value) -> Term:
+    *batch, depth, columns = right.shape
+    across = Term(left.builder, right).cast(left.dtype).reshape((*batch, 1, depth, columns))
+    pairs = left.reshape((*left.shape, 1)) * across
+    return pairs.reduce("add", [len(batch) + 1], keep_axes=False)
+
+
 def _is_tall(left: Value, right: Value) -> bool:
     """Whether the sums are so long and few that only their depth can be shared among threads."""
     depth, is_weight = left.shape[-1], isinstance(layout.beneath(right)[0].op, Constant)
@@ -88,7 +93,9 @@ def _by_chunks(left: Term, right: Value, depth: int) -> Term:
     lefts = swap(builder, builder.reshape(lefts, (*left.shape[:-1], count, _CHUNK)), -2, -3)
     rights = builder.slice(right, last - 1, 0, depth - rest)
     rights = builder.reshape(rights, (*right.shape[:-2], count, _CHUNK, right.shape[-1]))
-    total = matmul(Term(builder, lefts), rights).reduce("add", [last - 1], keep_axes=False)
+    is_thin = sizes.typical(left.shape[-2] * right.shape[-1]) <= _FEW_RESULTS
+    chunks = (_by_loops if is_thin else matmul)(Term(builder, lefts), rights)
+    total = chunks.reduce("add", [last - 1], keep_axes=False)
     if not rest:
         return total
     tail = Term(builder, builder.slice(left.value, last, depth - rest, rest))
@@ -97,12 +104,10 @@ def _by_chunks(left: Term, right: Value, depth: int) -> Term:
 
 def _is_tiny(left: Value, right: Value) -> bool:
     """Whether plain loops, which need no kernel and may run across the batch, are better."""
-    *batch, rows, depth = map(sizes.typical, left.shape)
-    results = rows * sizes.typical(right.shape[-1])
-    is_thin = results <= _FEW_RESULTS and depth == _CHUNK and len(batch) > 0
+    batch = [sizes.typical(size) for size in left.shape[:-2]]
     is_many = math.prod(batch) >= _MANY and any(_varies(right, at) for at in range(len(batch)))
     is_small = sizes.at_most(sizes.product((*left.shape[-2:], right.shape[-1])), _TINY_PRODUCT)
-    return is_thin or (is_small and (is_many or left.dtype is DType.float64))
+    return is_small and (is_many or left.dtype is DType.float64)
 
 
 def _varies(matrices: Value, axis: int) -> bool:
