@@ -80,7 +80,8 @@ def _like(x: Tensor, factors: list[int], is_matrix: bool) -> Tensor:
     if is_matrix and x.is_floating_point() and x.ndim > 1 and x.shape[-1] == x.shape[-2]:
         return _matrices_like(x.repeat(*factors[:-2], 1, 1), factors[-1], factors[-2])
     if is_matrix and x.dtype is torch.int32:  # Pivots.
-        return torch.arange(1, shape[-1] + 1, dtype=x.dtype).expand(shape).contiguous()
+        batch = shape[:-1] if factors[-1] == 1 else x.shape[:-1]
+        return torch.arange(1, shape[-1] + 1, dtype=x.dtype).repeat(*batch, 1)
     if x.is_floating_point():
         finite, count = x[x.isfinite()], math.prod(shape)
         distinct = torch.linspace(finite.min(), finite.max(), count, dtype=x.dtype)

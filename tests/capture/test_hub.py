@@ -94,7 +94,7 @@ def test_what_a_state_space_model_lacks_is_said(tmp_path):
     with pytest.warns(UserWarning) as warned:
         import_source(source)
     said = "\n".join(str(x.message) for x in warned)
-    assert "only for a length of 12, since" in said and "no prefill and decode, since" in said
+    assert "no prefill and decode, since" in said and "only for a length" not in said
 
 
 @pytest.mark.slow
