@@ -16,6 +16,15 @@ DTYPES = sampled(TOLERANCES, 2)
 BATCH, ROWS, COLUMNS = Dim("batch", min=0, max=64), Dim("rows", max=400), Dim("columns", max=400)
 
 
+@pytest.fixture(autouse=True)
+def eager_on_one_thread():
+    """Once any test has set several threads, MKL gets the LU of a batch of large matrices wrong."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def dominant(*shape, dtype):
     """Well conditioned, and with pivots that rounding cannot change."""
     return (noise(*shape) / (4 * math.sqrt(max(shape[-2:]))) + torch.eye(*shape[-2:])).to(dtype)
