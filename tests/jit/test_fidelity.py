@@ -96,6 +96,22 @@ def doubled(x: torch.Tensor) -> torch.Tensor:
 doubled.register_fake(torch.empty_like)
 
 
+@torch.library.custom_op("fidelity::count_up", mutates_args=("counts",))
+def count_up(counts: torch.Tensor) -> None:
+    counts += 1
+
+
+def test_what_autograd_saved_outlasts_the_trial_of_an_operator_that_writes():
+    def function(x, counts):
+        count_up(counts)
+        return (x * counts).sin()
+
+    def inputs():
+        return torch.randn(3, requires_grad=True), torch.randn(3)
+
+    assert_agrees(ingot.jit(function), function, inputs)
+
+
 @pytest.fixture
 def rule_for_short_inputs():
     with mock.patch.dict(REGISTERED):

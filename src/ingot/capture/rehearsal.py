@@ -1,6 +1,7 @@
 """A rehearsal is a dry run: an eager call on real tensors, whose effects are then undone."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -72,9 +73,12 @@ class Rehearsal:
 
     def _call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._calls += 1
+        written = torch_compat.written_arguments(operator, args, kwargs)
+        if torch_compat.is_counted_early(operator):
+            for tensor in written:
+                self._observer.heap.undo_with(functools.partial(torch_compat.uncount_write, tensor))
         if not (self._allows_effects or (_is_safe_to_try(operator) and self._calls < _MOST_CALLS)):
             raise InconclusiveError
-        written = torch_compat.written_arguments(operator, args, kwargs)
         for tensor in written:
             if (memory := torch_compat.memory_id(tensor)) not in self._new:
                 if id(tensor) not in self._written:

@@ -20,6 +20,7 @@ from ingot.torch_compat.autograd import (
 )
 from ingot.torch_compat.custom import (
     Opaque,
+    is_counted_early,
     keep_in_order,
     overload_of,
     parse_schema,
@@ -28,6 +29,7 @@ from ingot.torch_compat.custom import (
     register_class,
     register_method,
     schema_of,
+    uncount_write,
     unknown_integer,
 )
 from ingot.torch_compat.data_guards import answering_about_data_sizes, as_operator

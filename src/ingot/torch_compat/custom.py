@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._export import config as export_config
 from torch._inductor import config as inductor_config
-from torch._library import opaque_object
+from torch._library import custom_ops, opaque_object
 from torch._library.effects import EffectType
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import OpOverload
@@ -45,6 +45,20 @@ def register_method(kind: type, name: str) -> None:
 def real_object(value: object) -> Any:
     value = value.fake_val if isinstance(value, CustomObjArgument) else value
     return value.real_obj if type(value) is FakeScriptObject else value
+
+
+def is_counted_early(operator: object) -> bool:
+    """Whether an operator raises the versions of what it writes before a dispatch mode sees it.
+
+    Those of `torch.library.custom_op` do. PyTorch's own raise them after the call.
+    """
+    return isinstance(operator, OpOverload) and custom_ops._maybe_get_opdef(operator) is not None
+
+
+def uncount_write(tensor: torch.Tensor) -> None:
+    """Lowers a tensor's version by one."""
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (tensor._version - 1,))
 
 
 def keep_in_order(operator: OpOverload) -> None:
