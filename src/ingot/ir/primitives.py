@@ -318,6 +318,8 @@ class Scan(Primitive):
 
     combiner: Combiner
     axis: int
+    accumulator: DType | None = None
+    """The dtype of the running value, if that is wider than the elements."""
 
     def result_type(self, *operands: TensorType) -> TensorType:
         (source,) = operands
@@ -325,7 +327,8 @@ class Scan(Primitive):
         return Pointwise(self.combiner.function).result_type(source, source)
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
-        return self.combiner.ufunc.accumulate(arrays[0], self.axis, arrays[0].dtype)
+        running = storage(self.accumulator or types[0].dtype)
+        return self.combiner.ufunc.accumulate(arrays[0], self.axis, running)
 
 
 @dataclass(frozen=True)

@@ -146,13 +146,12 @@ class _BodyLowering:
                 return self._insert(node.inputs[0], index, value)
             case Reduce(combiner, axes):
                 return self._reduce(node, combiner, axes)
-            case Scan(combiner, axis):
-                loop = KernelUse(RowLoop("scan", combiner, value.dtype), node)
-                return self._along("fold", node, axis, loop)
+            case Scan() as op:
+                return self._scan(op, node)
             case Argsort(axis, keep):
-                return self._along("argsort", node, axis, keep)
+                return self._ranking("argsort", node, axis, keep)
             case Argselect(axis, rank):
-                return self._along("argselect", node, axis, rank)
+                return self._ranking("argselect", node, axis, rank)
             case Gather() | Scatter() as op:
                 return self._indexed(op, node)
             case HotOp():
@@ -210,10 +209,34 @@ class _BodyLowering:
             stored = to
         return target
 
-    def _along(self, kernel: str, node: Node, axis: int, argument: Size | KernelUse) -> Stored:
+    def _scan(self, op: Scan, node: Node) -> Term:
+        (source,), result = node.inputs, node.output
+        loop = KernelUse(RowLoop("scan", op.combiner, op.accumulator or result.dtype), node)
+        if not op.accumulator:
+            return self._along(
+                "fold", node, op.axis, loop, self._stored(source), self._target(result)
+            )
+        widened = self._cast(self._stored(source), source.shape, op.accumulator)
+        stored = self.emitter.stored(widened, source.shape, self.orders[source])
+        totals = self.emitter.temporary(op.accumulator, result.shape, self.orders[result])
+        self._along("fold", node, op.axis, loop, stored, totals)
+        return self._cast(totals, result.shape, result.dtype)
+
+    def _ranking(self, kernel: str, node: Node, axis: int, argument: Size) -> Stored:
+        keys, positions = self._stored(node.inputs[0]), self._target(node.output)
+        return self._along(kernel, node, axis, argument, keys, positions)
+
+    def _along(
+        self,
+        kernel: str,
+        node: Node,
+        axis: int,
+        argument: Size | KernelUse,
+        stored: Stored,
+        target: Stored,
+    ) -> Stored:
         """Emits a scan or a sort along an axis. `argument` is the size that follows the grid."""
         source, result = node.inputs[0], node.output
-        stored, target = self._stored(source), self._target(result)
         order = [*(each for each in self.orders[source] if each != axis), axis]
         to, given = (
             StridedLoops.of(x.shape, order, [y.address])

@@ -30,6 +30,8 @@ class Lanes:
                 inherits = not varying.isdisjoint(loops.uses(statement))
                 if result is not None and (inherits or isinstance(statement, Reserve)):
                     varying.add(result)
+                if isinstance(statement, For):
+                    spread(statement.after)
 
         spread(loop.body)
         if loop.fold and loop.after:

@@ -92,6 +92,8 @@ class _Printer:
                 yield from self._vector(statement)
             elif isinstance(statement, Load) and (stride := self.lanes.usual_stride(statement)):
                 yield from self._piecewise_load(statement, stride)
+            elif isinstance(statement, Load) and item_size(statement.memory.dtype) == 4:
+                yield self._gather(statement)
             else:
                 yield from self._by_lanes(statement)
 
@@ -111,6 +113,11 @@ class _Printer:
         yield f"    {vectors.assignment(result.name, result.dtype, gathered)}"
         yield "  }"
         yield "}"
+
+    def _gather(self, load: Load) -> str:
+        address = replace(self, one_lane=True)._address(load.memory, load.address)
+        lanes = f"IG_GATHERED({load.memory}[{address}])"
+        return vectors.definition(load.result.name, load.result.dtype, [lanes])
 
     def _by_lanes(self, statement: Statement) -> Iterator[str]:
         """Results go through an array, since writing one lane of a vector is slow."""

@@ -39,6 +39,7 @@ from ingot.ir.loops import (
 )
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import (
+    Cast,
     Concat,
     Elementwise,
     Full,
@@ -251,10 +252,15 @@ class _LoopBuilder:
             counter = sizes.counter(f"i{next(self.numbers)}", 1)
         body = self._open(scope, counter)
         element = self._value(body, value.operands[0], index)
-        fold = Fold(self._temp(value.dtype), value.op.combiner, element)
-        store = Store(self.memory[value], address, fold.result)
+        if wide := value.op.accumulator:
+            element = self._apply(body, Cast(wide), wide, element)
+        fold = Fold(self._temp(element.dtype), value.op.combiner, element)
+        rounding = (
+            [Apply(self._temp(value.dtype), Cast(value.dtype), (fold.result,))] if wide else []
+        )
+        store = Store(self.memory[value], address, rounding[0].result if wide else fold.result)
         length = value.shape[value.op.axis]
-        scope.add(For(counter, 0, length, tuple(body.statements), fold, (store,)))
+        scope.add(For(counter, 0, length, tuple(body.statements), fold, (*rounding, store)))
 
     def _sort(self, scope: Scope, value: Value, index: Index) -> None:
         assert isinstance(value.op, Ranking)

@@ -15,6 +15,23 @@
 /* A scalar loop over the `count` active lanes, for operations with no vector form. */
 #define IG_LIVE_LANES for (int lane = 0; lane < count; lane++)
 
+/* The vector of an expression of `lane`. Inactive lanes repeat the first. Built in registers, it
+   does not wait for stores to an array to reach the cache. */
+#define IG_IN_LANE(number, ...) \
+  ({ const int lane = number < count ? number : 0; (void)lane; __VA_ARGS__; })
+#define IG_IN_4_LANES(first, ...)                                             \
+  IG_IN_LANE(first, __VA_ARGS__), IG_IN_LANE(first + 1, __VA_ARGS__),         \
+      IG_IN_LANE(first + 2, __VA_ARGS__), IG_IN_LANE(first + 3, __VA_ARGS__)
+#define IG_IN_8_LANES(first, ...) \
+  IG_IN_4_LANES(first, __VA_ARGS__), IG_IN_4_LANES(first + 4, __VA_ARGS__)
+#if IG_VECTOR_BYTES == 64
+#define IG_GATHERED(...) {IG_IN_8_LANES(0, __VA_ARGS__), IG_IN_8_LANES(8, __VA_ARGS__)}
+#elif IG_VECTOR_BYTES == 32
+#define IG_GATHERED(...) {IG_IN_8_LANES(0, __VA_ARGS__)}
+#else
+#define IG_GATHERED(...) {IG_IN_4_LANES(0, __VA_ARGS__)}
+#endif
+
 /* Computes the address as an integer, since even forming a pointer out of bounds is undefined. */
 #define IG_PREFETCH(array, index) \
   __builtin_prefetch((const void *)((uintptr_t)(array) + (index) * sizeof *(array)))

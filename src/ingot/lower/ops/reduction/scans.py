@@ -16,10 +16,10 @@ from ingot.lower.ops.movement.views import move
 from ingot.lower.ops.terms import Term, function_for, where
 
 
-def running(x: Term, combiner: str, axis: int) -> Term:
+def running(x: Term, combiner: str, axis: int, accumulator: DType | None = None) -> Term:
     if not x.shape or x.shape[axis] == 1:
         return x
-    scan = Scan(COMBINERS[function_for(combiner, x.dtype)], axis)
+    scan = Scan(COMBINERS[function_for(combiner, x.dtype)], axis, accumulator)
     return Term(x.builder, x.builder.apply(scan, x.value))
 
 
@@ -32,9 +32,9 @@ def log_add_exp(left: Term, right: Term) -> Term:
 def _running_total(combiner: str) -> Lowering:
     def lower(context: Context, source: Value, dim: int, **_: object) -> Value:
         x, axis = operand(context, source), axis_of(dim, source.rank)
-        if source.rank and source.shape[axis] != 1 and context.result.dtype is DType.float32:
-            x = x.cast(DType.float64)  # A running total drifts, so eager keeps it wider.
-        return finish(context, running(x, combiner, axis))
+        # A running total drifts, so eager keeps it wider.
+        wide = DType.float64 if context.result.dtype is DType.float32 else None
+        return finish(context, running(x, combiner, axis, wide))
 
     return lower
 
