@@ -44,7 +44,7 @@ def onnxruntime(file: str, threads: int, arrays: Arrays) -> Call:
     return lambda: session.run(None, feed)
 
 
-def openvino_model(file: str | Path, threads: int, precision: str = "f32") -> Any:
+def openvino_model(file: Any, threads: int, precision: str = "f32") -> Any:
     # Its telemetry is in the model converter, which reports even being imported, and is optional.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino as ov

@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import machine
-from ingot.backends.c.hot_header import HEADER, print_header
+from ingot.backends.c.hot_header import print_header
 from ingot.ir.hot import Attention, Conv, Depthwise, Matmul, Option
+from ingot.ir.hot.records import HEADER
 from ingot.toolchain.compiler import COMPILE_FLAGS
 from ingot.toolchain.sources import runtime_sources
 

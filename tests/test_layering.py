@@ -21,6 +21,7 @@ LEVELS = [
     "torch_compat",
     "lower",
     "options capture custom_ops",
+    "calibration",
     "api _jit",
     "tools",
     "cli",

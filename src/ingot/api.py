@@ -40,15 +40,16 @@ def compile(
     TorchScript file, `"hf:org/name"`, or a dict of those by entry point.
     `example_inputs` is a tuple of arguments, or a dict of them by name.
     `dynamic_shapes` is as for `torch.export`. The options are `threads`, `precision`,
-    `keep_float32`, `decompositions`, `gradients` and `dump`.
+    `calibration`, `keep_float32`, `decompositions`, `gradients` and `dump`.
     """
     from ingot import in_process
+    from ingot.calibration import with_precision
     from ingot.pipeline import compile_program
 
     parsed = Options.parse(options)
     with shown_progress() as progress:
         captured = _capture(Request(source, example_inputs, dynamic_shapes, parsed), progress)
-        program, results = parsed.applied(captured.program), captured.results.items()
+        program, results = with_precision(captured, parsed, progress), captured.results.items()
         model = in_process.build_model(
             compile_program(program, dump=parsed.dump, progress=progress),
             captured.conventions,
@@ -91,9 +92,13 @@ def build_folder(
     folders.check_request(out, name, target)
     captured, options = _capture(request, progress), request.options
     from ingot.artifacts.operators.choosing import reasons
+    from ingot.calibration import with_precision
     from ingot.pipeline import compile_program
 
-    program, listing = options.applied(captured.program), _listing(captured, name, options)
+    program, listing = (
+        with_precision(captured, options, progress),
+        _listing(captured, name, options),
+    )
     artifact = compile_program(
         program, dump=options.dump, progress=progress, schemas=captured.schemas
     )
@@ -152,11 +157,13 @@ class Packed:
 
 def pack_in_memory(request: Request, name: str, progress: Progress) -> Packed:
     captured, options = _capture(request, progress), request.options
+    from ingot.calibration import with_precision
     from ingot.pipeline import pack_program
 
     progress("Optimizing")
     listing = _listing(captured, name, options)
-    made, assembly = pack_program(options.applied(captured.program), captured.schemas, options.dump)
+    program = with_precision(captured, options, progress)
+    made, assembly = pack_program(program, captured.schemas, options.dump)
     return Packed(replace(made, operators=listing.text()), captured.conventions, assembly, listing)
 
 

@@ -2,20 +2,17 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ingot.errors import IngotError, did_you_mean
-from ingot.ir.dtypes import DType
 from ingot.lower.policy.public import Decompositions, operator_names
 from ingot.runtime.shared_library import MAX_THREADS
 
-if TYPE_CHECKING:
-    from ingot.ir.program import Program
-
-PRECISIONS = ("float32", "bfloat16", "int8")
+PRECISIONS = ("float32", "bfloat16", "int8", "int4")
 _MISNAMED_ARGUMENTS = {
     **dict.fromkeys(("dynamic_shapes", "dynamic_axes", "dynamic"), "dynamic_shapes"),
     **dict.fromkeys(("example_inputs", "inputs", "args", "kwargs"), "example_inputs"),
@@ -23,22 +20,27 @@ _MISNAMED_ARGUMENTS = {
 """Maps names that end up in `**options` by mistake to the argument that was probably meant."""
 
 
+class SampleReader(ABC):
+    """Calibration data that can be read only once the model's ports are known."""
+
+    @abstractmethod
+    def read(self, captured: Any) -> Iterator[Mapping[str, Sequence[Any]]]:
+        """Yields samples: for some entry points, a tensor for each input port."""
+
+
 @dataclass(frozen=True)
 class Options:
     threads: int | None = None
     precision: str = "float32"
     keep_float32: tuple[str, ...] = ()
+    calibration: Iterable[Any] | SampleReader | None = dataclasses.field(
+        default=None, compare=False
+    )
+    """Samples, each in the form of the example inputs."""
     decompositions: Decompositions = dataclasses.field(default_factory=Decompositions)
     gradients: tuple[str, ...] = ()
     """What to differentiate by: 'inputs', 'parameters', or some of them by name."""
     dump: Path | None = None
-
-    def applied(self, program: "Program") -> "Program":
-        """Returns `program` marked with the precision that these options ask for."""
-        from ingot.ir.program import Precision  # Late, since loading a model needs no IR.
-
-        precision = Precision(DType[self.precision], self.keep_float32)
-        return dataclasses.replace(program, precision=precision)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -61,6 +63,7 @@ class Options:
             raise IngotError(
                 f"precision is {options.precision!r}; use one of {', '.join(PRECISIONS)}"
             )
+        _check_calibration(options.calibration, options.precision)
         policy = Decompositions() if given.get("decompositions") is None else options.decompositions
         if not isinstance(policy, Decompositions):
             raise IngotError(
@@ -102,6 +105,20 @@ class JitOptions(Options):
             raise IngotError(f"min_block_size is {options.min_block_size!r}; give 1 or more")
         return dataclasses.replace(
             options, torch_executed_ops=operator_names(options.torch_executed_ops)
+        )
+
+
+def _check_calibration(given: object, precision: str) -> None:
+    if given is None:
+        return
+    if precision not in ("int8", "int4"):
+        raise IngotError(f"calibration is not for {precision}; add precision 'int8' or 'int4'")
+    is_one_sample = isinstance(given, Mapping) or hasattr(given, "shape")
+    is_iterable = isinstance(given, Iterable | SampleReader) or hasattr(given, "__getitem__")
+    if is_one_sample or not is_iterable or isinstance(given, str | bytes):
+        raise IngotError(
+            f"calibration is a {type(given).__name__}; give a list of samples, each in the form "
+            "of example_inputs, such as batch.split(1) for a tensor"
         )
 
 

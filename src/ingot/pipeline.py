@@ -38,7 +38,8 @@ from ingot.passes.memory.overwrite_bases import overwrite_bases
 from ingot.passes.memory.plan_memory import plan_memory
 from ingot.passes.memory.scatter_patches import scatter_patches
 from ingot.passes.memory.update_directly import update_directly
-from ingot.passes.quantize.quantize_weights import quantize_weights
+from ingot.passes.quantize.expand_quantization import expand_quantization
+from ingot.passes.quantize.lower_precision import lower_precision
 
 # Simplifying comes both before and after folding, since each makes work for the other.
 _GRAPH_PASSES = (
@@ -50,7 +51,8 @@ _GRAPH_PASSES = (
     simplify,
     narrow,
     gather_first,
-    quantize_weights,
+    lower_precision,
+    expand_quantization,
     choose_convolutions,
     prepack_weights,
     split_reductions,
@@ -70,8 +72,10 @@ class Machine:
 
 
 CPU = Machine(_GRAPH_PASSES, traffic_cost=8)
-GPU = Machine([x for x in _GRAPH_PASSES if x is not split_reductions], traffic_cost=256)
-"""The GPU's schedule splits reductions itself, once it knows the sizes."""
+GPU = Machine(
+    [x for x in _GRAPH_PASSES if x not in (lower_precision, split_reductions)], traffic_cost=256
+)
+"""It has no integer kernels, and its schedule splits reductions itself once it knows the sizes."""
 
 
 def optimized(program: Program, machine: Machine = CPU) -> Iterator[tuple[str, Program]]:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from ingot.backends.c.hot_header import HEADER, print_header
+from ingot.backends.c.hot_header import print_header
 from ingot.ir.hot import RECORDS, Option
+from ingot.ir.hot.records import HEADER
 from ingot.toolchain.sources import CSRC
 from tests.helpers.paths import C_INCLUDES
 from tests.helpers.sweeps import sampled

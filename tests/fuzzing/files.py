@@ -156,7 +156,7 @@ def build(sources, folder, optimization):
     limits = [f"-DIG_MOST_{name}={limit}" for name, limit in LIMITS.items()]
     flags = [
         *COMPILE_FLAGS,
-        *TARGETS["native"].variants[0],
+        *TARGETS["native"].variants[0].flags,
         *SANITIZERS,
         *limits,
         optimization,

@@ -22,6 +22,7 @@ from ingot.capture.exported import Exported
 from ingot.capture.file_kinds import is_on_hub
 from ingot.capture.files import load_files
 from ingot.capture.flow.choice import OptionalStaging
+from ingot.capture.given_inputs import port_tensors
 from ingot.capture.hf.exporting import export_entries
 from ingot.capture.lost_gradients import differentiating
 from ingot.capture.modules import modules_of
@@ -75,6 +76,8 @@ class Capture:
     example_sizes: Mapping[str, Mapping[Symbol, int]]
     values: Mapping[str, Mapping[Node, Any]]
     """For each entry point, the value that each FX node was imported as."""
+    has_entries: bool
+    """Whether the source is a dict of entry points."""
 
     @property
     def schemas(self) -> dict[str, str]:
@@ -86,6 +89,14 @@ class Capture:
         """The specialization of `name` that the runtime picks for inputs of these shapes."""
         entries = (x for x in self.program.entries if general_name(x.signature.name) == name)
         return next((x.signature.name for x in entries if x.accepts(shapes)), name)
+
+    def flattened(self, given: Any) -> dict[str, list[torch.Tensor]]:
+        """Converts inputs from the form of `example_inputs` to a tensor for each port."""
+        if not self.has_entries:
+            given = {ONLY_ENTRY: given}
+        elif not isinstance(given, Mapping) or not set(given) <= set(self.exports):
+            raise IngotError(f"inputs must be dicts by entry point: {', '.join(self.exports)}")
+        return {name: port_tensors(self.conventions[name], x) for name, x in given.items()}
 
     def warn_of_training(self) -> None:
         warn_of_training(effect for x in self.exports.values() for effect in x.training)
@@ -177,6 +188,7 @@ def _attempt(
         {case.name(name): case.traces for name in cases for case in cases[name]},
         shared.example_sizes,
         shared.values,
+        isinstance(source, Mapping),
     )
     return captured, shared.problems
 

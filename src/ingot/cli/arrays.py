@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -100,6 +101,13 @@ def as_numbers(array: Array) -> Array:
     if array.dtype != BFLOAT16:
         return array
     return convert(array.view(np.uint16), DType.bfloat16, DType.float32)
+
+
+def as_tensor(array: Array) -> Any:
+    import torch  # Late, since running a model needs no PyTorch.
+
+    made = torch.from_numpy(as_numbers(array))
+    return made.bfloat16() if array.dtype == BFLOAT16 else made
 
 
 def require_room(file: Path, names: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ import typer
 
 from ingot.api import Request
 from ingot.artifacts.folder.project import check_name
+from ingot.cli.calibration import CalibrationFiles
 from ingot.cli.models import parse_ranges, read_model
 from ingot.errors import IngotError
 from ingot.lower.policy.public import Decompositions
@@ -74,7 +75,7 @@ GradientsOf: TypeAlias = Annotated[
 ]
 
 # Groups of the fields of `Flags`, each in the order of --help.
-PRECISION = ("precision", "keep_float32")
+PRECISION = ("precision", "calibration", "keep_float32")
 SOURCE = ("library", "dynamic", "shapes")
 POLICY = ("decompose", "keep", "experimental")
 
@@ -90,6 +91,10 @@ class Flags:
             callback=_one_of(PRECISIONS), help=f"Of the layers' weights: {', '.join(PRECISIONS)}."
         ),
     ] = "float32"
+    calibration: Annotated[
+        list[Path] | None,
+        repeatable(metavar="FILE.npz", help="Typical inputs, for --precision int8 or int4."),
+    ] = None
     keep_float32: Annotated[
         list[str] | None, repeatable(metavar="LAYER", help="Leaves a layer out of --precision.")
     ] = None
@@ -149,6 +154,7 @@ class Flags:
         return {
             "threads": self.threads,
             "precision": self.precision,
+            "calibration": CalibrationFiles(self.calibration) if self.calibration else None,
             "keep_float32": self.keep_float32,
             "decompositions": self.decompositions(),
             "gradients": self.gradients_of or self.gradients,

@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
-from ingot.cli.arrays import as_numbers, chosen_entry, read_inputs
+from ingot.cli.arrays import as_tensor, chosen_entry, read_inputs
 from ingot.cli.files import write_text
 from ingot.cli.flags import POLICY, PRECISION, SOURCE, Flags, folder, repeatable, with_flags
 from ingot.cli.models import Model
 from ingot.cli.reports import Json, deliver, preparing_report
-from ingot.ir.dtypes import Array
-from ingot.runtime.operands import BFLOAT16
 from ingot.tools import public
 
 if TYPE_CHECKING:
@@ -113,15 +111,8 @@ def read_subject(model: str, flags: Flags) -> "Subject":
 
 def read_sample(subject: "Subject", file: Path, entry: str | None) -> "Inputs":
     """Reads the inputs of one entry point from a NumPy file, as tensors."""
-    import torch
-
     name = chosen_entry(list(subject.captured.exports), entry)
     procedure = subject.procedures[name]
     dtypes = (port.type.dtype for port in procedure.ports)
     arrays = read_inputs([file], dict(zip(procedure.signature.inputs, dtypes, strict=False)))
-
-    def tensor(array: Array) -> torch.Tensor:
-        made = torch.from_numpy(as_numbers(array))
-        return made.bfloat16() if array.dtype == BFLOAT16 else made
-
-    return {name: list(map(tensor, arrays))}
+    return {name: list(map(as_tensor, arrays))}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from ingot.ir import access, indexing, layout, sizes
+from ingot.ir.dtypes import item_size
 from ingot.ir.graph import Node, Value
 from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
@@ -31,6 +32,7 @@ class Bands:
     step: int = 1
     reach: int = 1
     padding: Size = 0
+    element_bytes: int = 4
 
 
 def bands_of(kernel: Kernel, streamed: Value | None) -> Bands | None:
@@ -38,9 +40,11 @@ def bands_of(kernel: Kernel, streamed: Value | None) -> Bands | None:
     if kernel.custom_node or kernel.has_sizes_from_data or len(kernel.stored) > 1:
         return None
     if node := kernel.hot_node:
-        return _of_hot_kernel(kernel, node, streamed)
-    found = _of_loops(kernel, streamed)
-    return found and found[1]
+        bands = _of_hot_kernel(kernel, node, streamed)
+    else:
+        found = _of_loops(kernel, streamed)
+        bands = found and found[1]
+    return bands and replace(bands, element_bytes=item_size(kernel.stored[0].dtype))
 
 
 def line_axes(kernel: Kernel, streamed: Value | None) -> Order:

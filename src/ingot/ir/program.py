@@ -1,10 +1,11 @@
 """A Program: the Graphs of a model's entry points, with what their callers must know."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
-from ingot.ir.dtypes import DType
+from ingot.ir.dtypes import Array
 from ingot.ir.graph import Graph, Value, Weight
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol, evaluate
 
@@ -97,13 +98,36 @@ class Entry:
         return dict(zip(params, self.graph.results[len(self.signature.outputs) :], strict=True))
 
 
+LOWER_PRECISIONS = ("bfloat16", "int8", "int4")
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    """The arithmetic that a lower precision gave a layer."""
+
+    layer: str
+    operator: str
+    arithmetic: str
+    error: float
+    """An estimate of the relative error that it adds to the layer's result, or would have."""
+
+
+class Calibration(Protocol):
+    """The user's samples."""
+
+    def observe(self, program: "Program", values: Set[Value]) -> Iterator[tuple[Value, Array]]:
+        """Runs the samples, and yields these values each time. None may be in a body."""
+
+
 @dataclass(frozen=True)
 class Precision:
     """The precision of layers' weights and products. Float32 leaves them as they are."""
 
-    dtype: DType = DType.float32
+    name: str = "float32"
     kept: tuple[str, ...] = ()
     """Patterns for the paths of the layers and weights that it does not apply to."""
+    calibration: Calibration | None = None
+    report: Callable[[LayerChoice], None] = lambda choice: None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ingot.errors import ToolchainError
 from ingot.toolchain.cache import ObjectCache, key_for
-from ingot.toolchain.targets import Flags, Target, find_target
+from ingot.toolchain.targets import Flags, Target, Variant, find_target
 
 COMPILE_FLAGS = (
     "-O2",
@@ -41,6 +41,7 @@ _ZIG_FLAGS = {
     "-static-libgcc": "",
     "-march=native": "-mcpu=native",
     "-march=armv8-a+dotprod": "-mcpu=generic+dotprod",
+    "-march=armv8.2-a+dotprod+i8mm": "-mcpu=generic+dotprod+i8mm",
 }
 """What zig takes in place of some flags of gcc and clang."""
 _ZIG_EXTRA = "install the zig extra, as with pip install '.[zig]' in Ingot's folder"
@@ -163,14 +164,14 @@ def _probe(given: Flags, target: Target, stamp: tuple[int, int], is_zig_extra: b
         # The user's CPU flag is for the kernels alone. The core must run on any CPU, so that it
         # can report missing instructions.
         command = tuple(word for word in given if word not in cpu)
-        target = replace(target, variants=(cpu,), dot_products=())
+        target = replace(target, variants=(Variant(cpu),))
     if _is_zig(given):
-        variants, dots = tuple(map(_for_zig, target.variants)), _for_zig(target.dot_products)
-        target = replace(target, variants=variants, dot_products=dots)
+        variants = tuple(replace(x, flags=_for_zig(x.flags)) for x in target.variants)
+        target = replace(target, variants=variants)
         if "-target" not in given and not any(x.startswith("--target=") for x in given):
             command += zig_arguments(target)[1:]  # Zig's default is this very CPU.
     # The predefined macros give the version, and the instructions that "native" stands for.
-    query = [*command, *target.variants[0], "-dM", "-E", "-x", "c", os.devnull]
+    query = [*command, *target.variants[0].flags, "-dM", "-E", "-x", "c", os.devnull]
     objects, cpu_model = ObjectCache.from_environment(), _cpu_model()
     key = key_for(query, stamp, cpu_model)
     macros = (objects.get(key) or b"").decode()

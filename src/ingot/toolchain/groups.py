@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ingot.ir.hot import Option
+from ingot.ir.hot.records import HEADER
 from ingot.toolchain.sources import CORE
 from ingot.toolchain.targets import Flags, Target
 
@@ -24,9 +26,9 @@ def groups_of(sources: Mapping[str, bytes], target: Target) -> list[FlagGroup]:
     core = tuple(x for x in units if target.is_hosted and x.removesuffix(".c") in CORE)
     others = tuple(x for x in units if x not in core)
     kernels = tuple(x for x in others if not x.startswith("custom_"))
-    variants = list(target.variants)
-    if target.dot_products and "quantized.c" in sources:
-        variants.append(target.dot_products)
+    header = sources.get(HEADER, b"")
+    options = {x for x in Option if f"#define {x.value} 0".encode() not in header and header}
+    variants = [x.flags for x in target.variants if not x.serves or x.serves & options]
     core_flags = ("-Os", f"-DIG_VARIANTS={len(variants)}") if len(variants) > 1 else ("-Os",)
     groups = [FlagGroup("core", core, core_flags), FlagGroup("kernels", others, variants[0])]
     for number in range(1, len(variants)):

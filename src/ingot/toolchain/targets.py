@@ -8,15 +8,25 @@ from types import MappingProxyType
 from typing import Literal, TypeAlias
 
 from ingot.errors import ToolchainError
+from ingot.ir.hot.records import BYTE_OPTIONS, Option
 
 Flags: TypeAlias = tuple[str, ...]
 System: TypeAlias = Literal["linux", "macos", "windows", "wasi", "none"]
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-_AVX512_DOTS = (*_AVX512, "-mavx512vnni", "-mavx512bf16")
+_VNNI = (*_AVX512, "-mavx512vnni")
 _GLIBC = "gnu.2.17"
 """The version that zig links against. It is old enough for any distribution in use."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A build of the kernels for newer CPUs."""
+
+    flags: Flags = ()
+    serves: frozenset[Option] = frozenset()
+    """If not empty, a library has it only if it has one of these."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +37,8 @@ class Target:
     """The target triple, in zig's syntax."""
     macros: Flags = ()
     """The macros that a compiler for this target predefines."""
-    variants: tuple[Flags, ...] = ((),)
-    """The flags of each build of the kernels. A library runs the last one that the CPU supports."""
-    dot_products: Flags = ()
-    """The flags of one more variant, for libraries with int8 or bfloat16 weights."""
+    variants: tuple[Variant, ...] = (Variant(),)
+    """A library runs the last one that the CPU supports."""
     flags: Flags = ()
 
     @property
@@ -96,10 +104,23 @@ def _host_triple() -> str:
 def _native() -> Target:
     flag = "-march=native" if _host_triple().startswith(("x86", "i386", "i686")) else "-mcpu=native"
     systems: dict[str, System] = {"darwin": "macos", "win32": "windows"}
-    return Target("native", systems.get(sys.platform, "linux"), _host_triple(), variants=((flag,),))
+    system = systems.get(sys.platform, "linux")
+    return Target("native", system, _host_triple(), variants=(Variant((flag,)),))
 
 
-_X86 = ((), _AVX2, _AVX512)
+_X86 = (
+    Variant(),
+    Variant(_AVX2),
+    Variant((*_AVX2, "-mavxvnni"), BYTE_OPTIONS),
+    Variant(_AVX512),
+    Variant(_VNNI, BYTE_OPTIONS),
+    Variant((*_VNNI, "-mavx512bf16"), frozenset({Option.BFLOAT16_WEIGHTS})),
+)
+_ARM = (
+    Variant(),
+    Variant(("-march=armv8-a+dotprod",), BYTE_OPTIONS),
+    Variant(("-march=armv8.2-a+dotprod+i8mm",), frozenset({Option.BYTE_INPUTS})),
+)
 _TABLE = (
     _native(),
     Target(
@@ -108,14 +129,13 @@ _TABLE = (
         f"x86_64-linux-{_GLIBC}",
         ("__x86_64__", "__linux__"),
         variants=_X86,
-        dot_products=_AVX512_DOTS,
     ),
     Target(
         "aarch64-linux",
         "linux",
         f"aarch64-linux-{_GLIBC}",
         ("__aarch64__", "__linux__"),
-        dot_products=("-march=armv8-a+dotprod",),
+        variants=_ARM,
     ),
     Target("wasm32", "wasi", "wasm32-wasi", ("__wasm32__", "__wasi__"), flags=("-msimd128",)),
     Target("aarch64-macos", "macos", "aarch64-macos", ("__aarch64__", "__APPLE__")),
@@ -125,7 +145,6 @@ _TABLE = (
         "x86_64-windows-gnu",
         ("__x86_64__", "_WIN32"),
         variants=_X86,
-        dot_products=_AVX512_DOTS,
     ),
     Target("embedded", "none", _host_triple(), flags=("-ffreestanding", "-fbuiltin")),
 )

@@ -42,7 +42,7 @@ def verify(
 
     folder = None if out is None else as_path(out, "out")
     subject = Subject(Request(source, example_inputs, dynamic_shapes, Options.parse(options)))
-    return verification(subject, [subject.flattened(given) for given in inputs], folder)
+    return verification(subject, [subject.captured.flattened(given) for given in inputs], folder)
 
 
 def profile(

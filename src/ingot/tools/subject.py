@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
 from ingot import in_process
 from ingot.api import Request
-from ingot.capture.program import ONLY_ENTRY, capture
+from ingot.calibration import with_precision
+from ingot.capture.given_inputs import as_tensor
+from ingot.capture.program import capture
 from ingot.dump import Dump
-from ingot.errors import IngotError, InputError
 from ingot.ir.plan import Call
-from ingot.ir.program import Signature
+from ingot.ir.program import LayerChoice, Signature
 from ingot.ir.sizes import Symbol
 from ingot.lower.policy.public import policy_of
 from ingot.pipeline import compile_plan, make_plan
-from ingot.runtime import Model, trees
+from ingot.runtime import Model
 from ingot.runtime.model import program_of
 from ingot.runtime.observer import CallObserver
 
@@ -30,7 +30,7 @@ NO_EXAMPLES = "the program was saved without example inputs; give some, as with 
 class Subject:
     def __init__(self, request: Request) -> None:
         source, examples, dynamic_shapes, options = request
-        self.options, self._has_entries = options, isinstance(source, Mapping)
+        self.options = options
         self.policy = policy_of(options.decompositions)
         self.captured = capture(
             source, examples, dynamic_shapes, self.policy, differentiated=options.gradients
@@ -38,7 +38,9 @@ class Subject:
         if not options.gradients:
             self.captured.warn_of_training()
         dump = Dump(options.dump)
-        self.plan = make_plan(options.applied(self.captured.program), dump)
+        self.choices: list[LayerChoice] = []
+        program = with_precision(self.captured, options, report=self.choices.append)
+        self.plan = make_plan(program, dump)
         self.artifact = compile_plan(self.plan, dump)
         self.procedures = {x.signature.name: x for x in self.plan.procedures}
         self.calls: list[Call] = [call for x in self.plan.procedures for call in x.calls]
@@ -64,36 +66,7 @@ class Subject:
     def examples(self) -> Inputs:
         """The example inputs of each entry point that has some. A saved program may have none."""
         found = {name: x.examples for name, x in self.captured.exports.items()}
-        return {name: list(map(_as_input, x)) for name, x in found.items() if x is not None}
-
-    def flattened(self, given: Any) -> Inputs:
-        """Converts inputs from the form of `example_inputs` to a tensor for each port."""
-        entries = self.captured.exports
-        if not self._has_entries:
-            given = {ONLY_ENTRY: given}
-        elif not isinstance(given, Mapping) or not set(given) <= set(entries):
-            raise IngotError(f"inputs must be dicts by entry point: {', '.join(entries)}")
-        flat = {}
-        for name, inputs in given.items():
-            convention = self.captured.conventions[name]
-            if isinstance(inputs, Mapping):
-                leaves = trees.flatten_arguments(convention, (), inputs)
-            else:
-                args = tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
-                leaves = trees.flatten_arguments(convention, args, {})
-            flat[name] = list(map(_as_input, leaves))
-        return flat
-
-
-def _as_input(value: Any) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor | np.ndarray):
-        raise InputError(f"an input is a {type(value).__name__}, expected a tensor or an array")
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    try:
-        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
-    except TypeError:
-        raise InputError(f"an input is an array of {value.dtype}, expected numbers") from None
+        return {name: list(map(as_tensor, x)) for name, x in found.items() if x is not None}
 
 
 def sizes_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> dict[Symbol, int]:

@@ -18,11 +18,11 @@ def build_settings(name: str, sources: Mapping[str, bytes], compiler: Compiler) 
     return {
         "TOOLS": _make_tools(compiler),
         "COMPILE_FLAGS": " ".join(compiler.flags),
-        "ARCH_FLAGS": " ".join(target.variants[0]),
+        "ARCH_FLAGS": " ".join(target.variants[0].flags),
         "PRODUCTS": " ".join(filter(None, [*made, example])),
         "MAKE_OBJECTS": "\n".join(map(_make_objects, groups_of(sources, target))),
         "MAKE_PRODUCTS": "\n".join(_make_products(name, compiler)),
-        "CMAKE_ARCH_FLAGS": " ".join(cmake_target.variants[0]),
+        "CMAKE_ARCH_FLAGS": " ".join(cmake_target.variants[0].flags),
         "CMAKE_OBJECTS": "".join(_cmake_objects(name, groups_of(sources, cmake_target))),
         "IS_HOSTED": "ON" if target.is_hosted else "OFF",
     }

@@ -22,6 +22,7 @@ from ingot.backends.bytecode.print_runtime import RuntimeSource, generate_runtim
 from ingot.backends.bytecode.specialized import Specialized
 from ingot.errors import IngotError, warn_user
 from ingot.ir.dtypes import DType
+from ingot.ir.program import LOWER_PRECISIONS
 
 BASE_DTYPES = frozenset({DType.bool, DType.int64, DType.float32})
 """The dtypes of masks, indices and plain arithmetic, which every operator gets."""
@@ -30,7 +31,7 @@ _DTYPES_BY_NAME = {name: dtype for dtype, name in SCALAR_TYPES.items()} | {
     "ComplexFloat": DType.float32,
     "ComplexDouble": DType.float64,
 }
-_PRECISIONS = {f"precision={dtype}": dtype for dtype in (DType.bfloat16, DType.int8)}
+_PRECISIONS = {f"precision={name}": name for name in LOWER_PRECISIONS}
 """By the entry of `build_features` that asks for each."""
 
 

@@ -16,6 +16,7 @@ from ingot.backends.bytecode.kernel_table import (
     MapLoop,
     RowLoop,
     TableEntry,
+    precision_of,
 )
 from ingot.backends.bytecode.specialized import Specialized
 from ingot.backends.bytecode.terms import Instruction, KernelUse, Number, Stored
@@ -93,8 +94,8 @@ def _options(entry: TableEntry, operators: frozenset[str]) -> str:
             return f"--op {export.name}"
         case Feature():
             return "--op aten::nonzero"
-        case Generic("quantized", dtype):
-            return f"--precision {dtype}"
+        case Generic() if precision := precision_of(entry):
+            return f"--precision {precision}"
         case MapLoop():
             dtypes = [entry.dtype] if entry.result is DType.bool else [entry.dtype, entry.result]
         case RowLoop(dtype=dtype) | Generic(dtype=dtype):

@@ -8,8 +8,9 @@ from ingot.ir.custom import Export, Parameter
 from ingot.ir.dtypes import DType, item_size
 from ingot.ir.functions import COMBINERS, FUNCTIONS, Combiner, Function
 from ingot.ir.graph import TensorType
-from ingot.ir.hot import RECORDS, Conv, Planar, Quantized
+from ingot.ir.hot import RECORDS, Conv, IntegerConv, IntegerDepthwise, Planar, Quantized
 from ingot.ir.primitives import Bitcast, Cast, Check, Elementwise, Pointwise
+from ingot.ir.program import LOWER_PRECISIONS
 from ingot.ir.text import op_name
 
 _INT64 = frozenset({DType.int64})
@@ -147,6 +148,10 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
         yield Generic("fold")
         for combiner in COMBINERS.values():
             yield from (RowLoop(kind, combiner, x) for x in dtypes if combiner.function.template(x))
+    elif name in ("quantize", "dequantize"):
+        for part in ("add", "sub", "mul", "max", "min", "where", "le", "xor", "cast", "bitcast"):
+            yield from for_primitive(part, {DType.float32, DType.int32, DType.uint8, DType.int8})
+        yield from (Generic("fold"), RowLoop("reduce", COMBINERS["max"], DType.uint8))
     elif name == "measure":
         yield DATA_SIZES
     elif record := RECORDS.get(name):
@@ -161,16 +166,34 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
             yield from for_primitive(combining, dtypes)
 
 
-def for_precision(dtype: DType) -> Iterator[TableEntry]:
-    """The entries for quantized weights: the GEMM, and the cast that widens gathered embeddings."""
-    yield Generic(Quantized.record.name, dtype)
-    stored = DType.uint8 if dtype is DType.int8 else dtype
-    yield MapLoop(Cast(DType.float32), stored)
+def for_precision(precision: str) -> Iterator[TableEntry]:
+    """The entries for a lower precision: its kernels, and what converts to and from it."""
+    if precision == "bfloat16":
+        yield from (Generic(x.record.name, DType.bfloat16) for x in (Quantized, Conv))
+        yield MapLoop(Cast(DType.float32), DType.bfloat16)
+        return
+    weights = (DType.uint8, DType.uint32 if precision == "int4" else DType.int8)
+    yield from (Generic(Quantized.record.name, dtype) for dtype in weights)
+    yield MapLoop(Cast(DType.float32), DType.uint8)
+    if precision == "int8":
+        yield from (Generic(x.record.name) for x in (IntegerConv, IntegerDepthwise))
+        yield from for_primitive("quantize", {DType.float32})
+
+
+def precision_of(entry: Generic) -> str | None:
+    """The precision that brings a kernel, unless operators do."""
+    if entry.kernel == Quantized.record.name:
+        return {DType.bfloat16: "bfloat16", DType.uint32: "int4"}.get(
+            entry.dtype or DType.int8, "int8"
+        )
+    return (
+        "int8" if entry.kernel in (IntegerConv.record.name, IntegerDepthwise.record.name) else None
+    )
 
 
 def for_everything(dtypes: Set[DType]) -> Iterator[TableEntry]:
     yield from for_views()
     for name in (*FUNCTIONS, "cast", "bitcast", "reduce", "scan", *_OTHERS):
         yield from for_primitive(name, dtypes)
-    for precision in (DType.bfloat16, DType.int8):
+    for precision in LOWER_PRECISIONS:
         yield from for_precision(precision)

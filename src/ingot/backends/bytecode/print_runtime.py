@@ -18,13 +18,13 @@ from ingot.backends.bytecode.kernel_table import (
 from ingot.backends.bytecode.print_hot import print_generic
 from ingot.backends.bytecode.specialized import Specialized
 from ingot.backends.c import syntax
-from ingot.backends.c.hot_header import HEADER, print_header
+from ingot.backends.c.hot_header import print_header
 from ingot.backends.c.syntax import dtype_code
 from ingot.backends.cpu.generate import shards
 from ingot.backends.cpu.print_kernel import KernelSource, kernel_name, print_kernel
 from ingot.backends.cpu.schedule import schedule_for_cpu
-from ingot.ir.dtypes import HALVES
 from ingot.ir.hot import RECORDS, Option
+from ingot.ir.hot.records import EPILOGUE_OPTIONS, HEADER
 from ingot.ir.primitives import Pointwise
 
 _LOOPS_PER_FILE = 120
@@ -94,8 +94,9 @@ def _options(entry: TableEntry) -> set[Option]:
     """A generic kernel takes any shape and layout, but only its entry's dtype of weights."""
     if not isinstance(entry, Generic) or entry.kernel not in RECORDS:
         return set()
-    unused = set() if entry.dtype in HALVES else {Option.NARROW_WEIGHTS}
-    return RECORDS[entry.kernel].options.keys() - unused - {Option.SIMPLE_EPILOGUES}
+    record = RECORDS[entry.kernel]
+    for_weights = record.weights[entry.dtype] if entry.dtype else set()
+    return {*record.options, *for_weights} - EPILOGUE_OPTIONS
 
 
 def _compiled(kernel: Specialized, number: int) -> KernelSource:

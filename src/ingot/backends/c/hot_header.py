@@ -10,7 +10,6 @@ from ingot.ir.dtypes import DType
 from ingot.ir.hot import PANEL, RECORDS, KernelRecord, Option
 from ingot.ir.hot.records import FLOAT32_ONLY, Field, Matrices, Strided, Struct
 
-HEADER = "hot_kernels.h"
 _WIDTH = 96
 
 

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from ingot.backends.artifact import Artifact, CodePart
 from ingot.backends.c import syntax
-from ingot.backends.c.hot_header import HEADER, print_header
+from ingot.backends.c.hot_header import print_header
 from ingot.backends.cpu.print_entry import EntryPrinter
 from ingot.backends.cpu.print_kernel import KernelSource, kernel_name, print_kernel
 from ingot.backends.cpu.schedule import Scheduled
 from ingot.backends.outline import without_code
 from ingot.ir.custom import Custom
 from ingot.ir.hot import HotOp, Option
+from ingot.ir.hot.records import HEADER
 from ingot.ir.loops.text import loop_lines
 from ingot.ir.plan import Kernel, Plan
 

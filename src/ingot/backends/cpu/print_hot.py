@@ -45,7 +45,8 @@ def print_hot_call(
             "ig_call own = *call;",
             "own.simple = &simple;",
         ]
-        epilogue = f"ig_simple_epilogue_{vectors.suffix(record.real)}, &own"
+        plain = f"ig_simple_epilogue_{vectors.suffix(record.real)}"
+        epilogue = f"{'ig_byte_epilogue' if simple.is_bytes else plain}, &own"
     run.append(f"ig_{record.name}{'_band' if by_bands else ''}({shape},")
     for value, start in call.operands:
         pointer = f"call->operands[{kernel.body.params.index(value)}]"
@@ -58,13 +59,15 @@ def print_hot_call(
 
 def _simple(kernel: Kernel, simple: SimpleEpilogue, real: DType) -> Iterator[str]:
     memories = list(operand_memory(kernel).values())
-    yield f"const ig_simple_{vectors.suffix(real)} simple = {{"
+    kind = "ig_byte_simple" if simple.is_bytes else f"ig_simple_{vectors.suffix(real)}"
+    yield f"const {kind} simple = {{"
     for name, (memory, start) in simple.places.items():
         pointer = f"call->operands[{memories.index(memory)}]"
-        moved = f"({syntax.memory_type(real)} *){pointer} + {size_text(start)}"
+        moved = f"({syntax.memory_type(memory.dtype)} *){pointer} + {size_text(start)}"
         yield f"  .{name} = {pointer if start == 0 else moved},"
     low, high = (syntax.literal(bound, real) for bound in (simple.low, simple.high))
-    yield f"  .stride = {size_text(simple.stride)}, .low = {low}, .high = {high},"
+    fields = f".stride = {size_text(simple.stride)}, .low = {low}, .high = {high}"
+    yield f"  .floats = {{{fields}}}," if simple.is_bytes else f"  {fields},"
     yield "};"
 
 

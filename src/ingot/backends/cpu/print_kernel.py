@@ -15,6 +15,7 @@ from ingot.ir import loops, sizes
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Node
 from ingot.ir.hot import HotOp, Option
+from ingot.ir.hot.records import EPILOGUE_OPTIONS
 from ingot.ir.loops.verify import verify_loops
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import Constant, Full, Pointwise, View
@@ -70,8 +71,9 @@ def print_kernel(
     def add_hot_call(kernel: Kernel, epilogue: Scheduled, name: str, by_bands: bool) -> None:
         assert kernel.hot_node
         call = describe(kernel.hot_node, kernel.orders)
+        used = {epilogue.simple.option} if epilogue.simple else set()
+        call = replace(call, options=call.options - EPILOGUE_OPTIONS | used)
         if not epilogue.simple:
-            call = replace(call, options=call.options - {Option.SIMPLE_EPILOGUES})
             head = _EPILOGUE.format(name, syntax.memory_type(call.record.real))
             parts.append(function(head, _body(kernel, epilogue, known, slots)))
         calls.append(call)

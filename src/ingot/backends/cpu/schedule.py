@@ -21,7 +21,7 @@ from ingot.backends.loops.build_loops import build_lines, build_loops
 from ingot.backends.loops.merge_loops import merge_loops
 from ingot.ir import chains, sizes
 from ingot.ir.bands import line_axes
-from ingot.ir.hot import HotOp, Option
+from ingot.ir.hot import HotOp
 from ingot.ir.loops import Block, For
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import Scatter
@@ -52,8 +52,8 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
     block = build_loops(kernel)
     if node := kernel.hot_node:
         assert isinstance(node.op, HotOp)
-        takes_simple = Option.SIMPLE_EPILOGUES in node.op.options(*(x.type for x in node.inputs))
-        simple = as_simple(block) if takes_simple else None
+        simple, options = as_simple(block), node.op.options(*(x.type for x in node.inputs))
+        simple = simple if simple and simple.option in options else None
         return Scheduled(prefetch_next_tile(vectorize(block)), simple=simple)
     block, elements = merge_loops(block), sizes.product(kernel.domain)
     if isinstance(kernel.body.results[0].op, Scatter):

@@ -4,8 +4,8 @@
 /* Defines IG_PREFIX, the model's name. */
 #include "config.h"
 
-/* A library may hold up to four variants of its kernels, each for a newer CPU. IG_VARIANT is empty
-   for the first, then 1, 2 and 3. The core is compiled once, with IG_VARIANTS as their count. */
+/* A library may hold up to six variants of its kernels, each for a newer CPU. IG_VARIANT is empty
+   for the first, then 1, 2 and so on. The core is compiled once, with IG_VARIANTS as their count. */
 #ifndef IG_VARIANT
 #define IG_VARIANT
 #endif
@@ -24,6 +24,8 @@
 #define IG_IN_2(before, name) IG_IN_1(before, name), before IG_EXPAND(IG_PREFIX, 1, name)
 #define IG_IN_3(before, name) IG_IN_2(before, name), before IG_EXPAND(IG_PREFIX, 2, name)
 #define IG_IN_4(before, name) IG_IN_3(before, name), before IG_EXPAND(IG_PREFIX, 3, name)
+#define IG_IN_5(before, name) IG_IN_4(before, name), before IG_EXPAND(IG_PREFIX, 4, name)
+#define IG_IN_6(before, name) IG_IN_5(before, name), before IG_EXPAND(IG_PREFIX, 5, name)
 #define IG_IN_N(count, before, name) IG_IN_##count(before, name)
 #define IG_IN_EXPANDED(count, before, name) IG_IN_N(count, before, name)
 #define IG_IN_EACH_VARIANT(before, name) IG_IN_EXPANDED(IG_VARIANTS, before, name)

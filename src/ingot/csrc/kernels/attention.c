@@ -206,7 +206,7 @@ static void multiply_packed(const tile *t, const ig_real *left, int64_t left_str
   product.rows = t->queries;
   product.left_step = 1;
   product.right = (const char *)panels;
-  product.dtype = IG_REAL;
+  product.format = IG_REAL;
   product.row_bytes = IG_PANEL_ROW_BYTES;
   product.panel_bytes = panel_rows * IG_PANEL_ROW_BYTES;
   ig_microkernel_strided(&product, left, left_stride, depth);
@@ -240,7 +240,7 @@ static void attend_in_place(const unit *u, const tile *t) {
                      .columns = shape->value_depth & -IG_LANES,
                      .left_step = 1,
                      .right = (const char *)values,
-                     .dtype = IG_REAL,
+                     .format = IG_REAL,
                      .row_bytes = shape->value.row * (int64_t)sizeof(ig_real),
                      .panel_bytes = IG_PANEL_ROW_BYTES,
                      .sums = t->running + SOFTMAX_REALS,

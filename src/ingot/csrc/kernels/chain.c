@@ -15,11 +15,15 @@ enum { BAND, L2_BYTES, FIRST_WINDOW };
 typedef struct {
   _Alignas(IG_CACHE_LINE) ig_work works[IG_MOST_STAGES];
   ig_range held[IG_MOST_STAGES];
-  float *windows[IG_MOST_STAGES];
+  char *windows[IG_MOST_STAGES];
 } chain_state;
 
-static int64_t line_floats(const ig_stage *stage) {
+static int64_t line_elements(const ig_stage *stage) {
   return stage->lines.line_rows * stage->lines.width;
+}
+
+static int64_t line_bytes(const ig_stage *stage) {
+  return line_elements(stage) * stage->lines.element_bytes;
 }
 
 static int64_t count_lines(const ig_stage *stage) {
@@ -36,7 +40,7 @@ static int64_t input_offset(const ig_lines *s, int64_t line, int64_t below) {
 static ig_range lines_needed(const ig_stage *stage, ig_range lines) {
   int64_t from = input_offset(&stage->lines, lines.from, 0);
   int64_t to = input_offset(&stage->lines, lines.to - 1, stage->lines.reach);
-  return (ig_range){from / line_floats(stage - 1), ig_ceil_div(to, line_floats(stage - 1))};
+  return (ig_range){from / line_elements(stage - 1), ig_ceil_div(to, line_elements(stage - 1))};
 }
 
 /* Sizes each window for the band that needs the most of it, and returns the bytes of all. */
@@ -47,7 +51,7 @@ static int64_t size_windows(const ig_stage *stages, int count, int64_t band, int
     ig_range range = {first, ig_smaller(first + band, lines)};
     for (int i = count - 2; i >= 0 && range.from < range.to; i--) {
       range = lines_needed(&stages[i + 1], range);
-      int64_t needed = (range.to - range.from) * line_floats(&stages[i]) * sizeof(float);
+      int64_t needed = (range.to - range.from) * line_bytes(&stages[i]);
       bytes[i] = ig_larger(bytes[i], ig_round_up(needed, IG_CACHE_LINE));
     }
   }
@@ -107,9 +111,9 @@ typedef struct {
 } job;
 
 /* Where a stage's whole result would start. */
-static float *origin(const job *j, int stage) {
-  int64_t before = j->state->held[stage].from * line_floats(&j->stages[stage]);
-  return ig_moved(j->state->windows[stage], -before);
+static void *origin(const job *j, int stage) {
+  int64_t before = j->state->held[stage].from * line_bytes(&j->stages[stage]);
+  return (void *)((uintptr_t)j->state->windows[stage] - before);
 }
 
 static void compute(const job *j, int stage, ig_range lines);
@@ -117,11 +121,9 @@ static void compute(const job *j, int stage, ig_range lines);
 /* Makes a stage's window hold these lines. None of them comes before those that it holds. */
 static void fill_window(const job *j, int stage, ig_range lines) {
   ig_range *held = &j->state->held[stage];
-  float *window = j->state->windows[stage];
-  int64_t line = line_floats(&j->stages[stage]), kept = ig_larger(held->to - lines.from, 0);
-  if (kept)
-    __builtin_memmove(window, window + (lines.from - held->from) * line,
-                      kept * line * sizeof(float));
+  char *window = j->state->windows[stage];
+  int64_t line = line_bytes(&j->stages[stage]), kept = ig_larger(held->to - lines.from, 0);
+  if (kept) __builtin_memmove(window, window + (lines.from - held->from) * line, kept * line);
   *held = lines;
   if (lines.from + kept < lines.to) compute(j, stage, (ig_range){lines.from + kept, lines.to});
 }
@@ -149,7 +151,7 @@ void ig_chain(const ig_stage *stages, int count, const ig_call *call, int64_t be
   chain_state *state = scratch;
   char *next = (char *)(state + 1);
   for (int i = 0; i < count; i++) {
-    state->windows[i] = (float *)next;
+    state->windows[i] = next;
     if (i < count - 1) next += blocking[FIRST_WINDOW + i];
     if (call->resumes) continue;
     state->held[i] = (ig_range){0, 0};

@@ -12,9 +12,10 @@
 typedef struct {
   int64_t rows, width; /* Of the result, as a matrix. */
   int64_t line_rows, in_image;
-  int64_t input_line; /* In floats. */
+  int64_t input_line; /* In elements. */
   int64_t input_in_image;
   int64_t step, reach, padding;
+  int64_t element_bytes; /* Of the result. */
 } ig_lines;
 
 enum { IG_OWN_WINDOW = -1, IG_EARLIER_WINDOW = -2 };

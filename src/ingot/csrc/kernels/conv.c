@@ -1,25 +1,15 @@
 /* Convolution as an implicit GEMM. A is the im2col matrix, with one patch of the input in each row,
    but it is never stored: each run of taps that is contiguous in the input becomes one span that
    the microkernel reads in place. */
-#include "gemm.h"
+#include "conv.h"
+
 #include "winograd.h"
 
-/* The most spans that one call of the microkernel takes. */
-#define MAX_SPANS 32
-#define NO_SPANS (-1) /* As the `from` of `patches`. */
+#define NO_SPANS (-1) /* As the `from` of `ig_patches`. */
 
 /* What a tap outside the input reads. */
 #define ZEROS 256
 static const ig_real zeros[ZEROS];
-
-/* For each output pixel of a tile: its first tap's coordinates and offset in the input. */
-typedef struct {
-  int64_t start[3][IG_MR], offset[IG_MR];
-  int is_interior; /* Whether no tap is padding. */
-  /* How many pixels, in whole tiles from the first on, are on its line and meet no padding. If any
-     are, only the offsets are sure to be set. */
-  int64_t spaced;
-} pixels;
 
 #define EACH_PIXEL IG_UNROLLED(r, IG_MR, IG_MR)
 #define EACH_AXIS IG_UNROLLED(a, 3, 3)
@@ -30,7 +20,7 @@ IG_INLINE int64_t room_after(const ig_conv_axis *axis, int64_t start) {
 }
 
 /* Locates the tile that starts at `row`. At the end of the output, the last pixel is repeated. */
-static void find_pixels(const ig_conv_shape *shape, int64_t row, pixels *found) {
+static void find_pixels(const ig_conv_shape *shape, int64_t row, ig_pixels *found) {
   const ig_conv_axis *axes = shape->axes, *last = &axes[2];
   int64_t at[3];
   EACH_AXIS at[2 - a] = ig_split_digit(&row, axes[2 - a].output);
@@ -67,23 +57,11 @@ static void find_pixels(const ig_conv_shape *shape, int64_t row, pixels *found) 
   }
 }
 
-/* A for the latest tile: the patches of its pixels, for K in [from, to). Tiles start at multiples
-   of MR whoever computes them, since the taps that one leaves out depend on all its pixels. */
-typedef struct {
-  const ig_conv_shape *shape;
-  const ig_real *input;
-  int64_t row, from, to, row_bytes;
-  int64_t shifts_until; /* Up to this row, the same spans serve, shifted. */
-  pixels found;
-  const ig_span *spans_end;
-  ig_span spans[MAX_SPANS];
-} patches;
-
 /* Builds the spans of the tile's pixels from `skipped` on, without taps that are padding for all,
    and multiplies. Returns whether one list held them all. */
-static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
+static int multiply_spans(ig_patches *left, int skipped, ig_tile *tile) {
   const ig_conv_axis *axes = left->shape->axes;
-  const pixels *found = &left->found;
+  const ig_pixels *found = &left->found;
   int64_t channels = left->shape->input_channels;
   int joins = found->is_interior && axes[2].dilation == 1 && axes[2].input_stride == channels;
   int64_t tap[3] = {0}, start = left->from, channel = 0;
@@ -92,17 +70,19 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
     EACH_AXIS tap[2 - a] = ig_split_digit(&start, axes[2 - a].taps);
   }
 
+  const ig_real *border = IG_BYTE_INPUTS ? left->border : NULL;
+  if (border) border += left->input - left->origin;
   ig_span *span = left->spans;
   int accumulates = tile->accumulate, is_whole = 1;
   const ig_call *finishes = tile->finishes;
   tile->finishes = NULL;
   tile->spans = span;
-  for (int64_t at = 0, depth = left->to - left->from, room = MAX_SPANS; at < depth;) {
+  for (int64_t at = 0, depth = left->to - left->from, room = IG_MAX_SPANS; at < depth;) {
     if (room == 0) {
       tile->spans_end = span;
       ig_microkernel(tile);
       tile->accumulate = 1;
-      span = left->spans, room = MAX_SPANS, is_whole = 0;
+      span = left->spans, room = IG_MAX_SPANS, is_whole = 0;
     }
     int64_t taps = joins ? axes[2].taps - tap[2] : 1, shift[3], offset = channel;
     EACH_AXIS {
@@ -115,14 +95,14 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
       EACH_PIXEL {
         int inside = 1;
         EACH_AXIS inside &= ig_is_inside(&axes[a], found->start[a][r] + shift[a]);
-        if (!inside) span->rows[r] = zeros;
-        used |= inside;
+        if (!inside) span->rows[r] = border ? border + channel : zeros;
+        used |= inside || border;
       }
     }
     for (int r = 0; skipped && r + skipped < IG_MR; r++) span->rows[r] = span->rows[r + skipped];
     span->right = at * tile->row_bytes;
     int64_t rest = ig_smaller(taps * channels - channel, depth - at);
-    int64_t length = found->is_interior ? rest : ig_smaller(rest, ZEROS);
+    int64_t length = found->is_interior || border ? rest : ig_smaller(rest, ZEROS);
     at += span->length = length;
     span += used;
     room -= used;
@@ -142,8 +122,8 @@ static int multiply_spans(patches *left, int skipped, ig_tile *tile) {
 }
 
 /* Multiplies as many of the rows from `row` to `end` as one list of spans serves. */
-static __attribute__((noinline)) void rebuild_and_multiply(patches *left, int64_t row, int64_t end,
-                                                           ig_tile *tile) {
+static __attribute__((noinline)) void rebuild_and_multiply(ig_patches *left, int64_t row,
+                                                           int64_t end, ig_tile *tile) {
   int skipped = row % IG_MR;
   left->row = row - skipped;
   find_pixels(left->shape, left->row, &left->found);
@@ -157,7 +137,7 @@ static __attribute__((noinline)) void rebuild_and_multiply(patches *left, int64_
 /* The GEMM's `gather` hook. It reuses the last spans where a shift is all that differs. */
 static void multiply_patches(void *state, const ig_real *input, int64_t row, int64_t from,
                              int64_t to, ig_tile *block) {
-  patches *left = state;
+  ig_patches *left = state;
   const ig_conv_axis *last = &left->shape->axes[2];
   if (from != left->from || input != left->input || row < left->row) left->shifts_until = 0;
   left->input = input, left->from = from, left->to = to;
@@ -184,7 +164,7 @@ static void multiply_patches(void *state, const ig_real *input, int64_t row, int
    pixels in a line. */
 static void multiply_lines(void *state, const ig_real *input, int64_t row, int64_t from, int64_t to,
                            ig_tile *block) {
-  patches *left = state;
+  ig_patches *left = state;
   const ig_conv_axis *axes = left->shape->axes;
   int has_spans = from == left->from && input == left->input && block->row_bytes == left->row_bytes;
   left->input = input, left->from = from, left->to = to, left->row_bytes = block->row_bytes;
@@ -232,20 +212,14 @@ static int is_pointwise(const ig_conv_shape *shape) {
   return shape->batch == 1 || shape->batch_stride == stride;
 }
 
-/* The convolution as a GEMM, with what that points to. */
-typedef struct {
-  ig_gemm gemm;
-  ig_matrix input;
-  patches left;
-} implicit_gemm;
-
-static const ig_gemm *as_gemm(const ig_conv_shape *shape, implicit_gemm *room) {
+ig_gemm *ig_conv_as_gemm(const ig_conv_shape *shape, ig_implicit_gemm *room) {
   const ig_conv_axis *axes = shape->axes;
   int by_lines = has_whole_lines(shape);
   room->input = (ig_matrix){
       .dtype = IG_REAL, .row_stride = axes[2].step * axes[2].input_stride, .column_stride = 1};
   room->left.shape = shape;
   room->left.from = NO_SPANS;
+  if (IG_BYTE_INPUTS) room->left.border = NULL;
   room->gemm =
       (ig_gemm){.batch = {1, 1},
                 .groups = shape->groups,
@@ -263,8 +237,8 @@ static const ig_gemm *as_gemm(const ig_conv_shape *shape, implicit_gemm *room) {
 }
 
 void ig_conv_divide(const ig_conv_shape *shape, const ig_cpu *cpu, ig_work *work) {
-  implicit_gemm room;
-  ig_gemm_divide(as_gemm(shape, &room), cpu, work);
+  ig_implicit_gemm room;
+  ig_gemm_divide(ig_conv_as_gemm(shape, &room), cpu, work);
   if (IG_WINOGRAD && work->units) ig_winograd_consider(shape, cpu, work);
 }
 
@@ -274,14 +248,16 @@ void ig_conv(const ig_conv_shape *shape, const ig_real *input, const void *filte
   if (IG_WINOGRAD && call->work->block[IG_ALGORITHM]) {
     ig_winograd(shape, input, filter, epilogue, call, begin, end, scratch);
   } else {
-    implicit_gemm room;
-    ig_gemm_run(as_gemm(shape, &room), input, filter, epilogue, call, begin, end, scratch);
+    ig_implicit_gemm room;
+    const ig_gemm *gemm = ig_conv_as_gemm(shape, &room);
+    ig_gemm_run(gemm, input, filter, epilogue, call, begin, end, scratch);
   }
 }
 
 void ig_conv_band(const ig_conv_shape *shape, const ig_real *input, const void *filter,
                   ig_epilogue *epilogue, const ig_call *call, int64_t first_row, int64_t end_row,
                   void *scratch) {
-  implicit_gemm room;
-  ig_gemm_band(as_gemm(shape, &room), input, filter, epilogue, call, first_row, end_row, scratch);
+  ig_implicit_gemm room;
+  const ig_gemm *gemm = ig_conv_as_gemm(shape, &room);
+  ig_gemm_band(gemm, input, filter, epilogue, call, first_row, end_row, scratch);
 }

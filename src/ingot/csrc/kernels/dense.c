@@ -9,7 +9,7 @@ __attribute__((noinline)) void ig_subtract_product(ig_dense c, ig_strided a, ig_
   ig_tile tile = {.rows = rows,
                   .left_step = a.column,
                   .right = (const char *)packed,
-                  .dtype = IG_REAL,
+                  .format = IG_REAL,
                   .row_bytes = IG_STRIP * sizeof(ig_real),
                   .panel_bytes = IG_PANEL_ROW_BYTES,
                   .stride = c.stride,

@@ -5,9 +5,6 @@
    BLIS it never packs A, and it packs B only if B cannot be read well in place. */
 #include "gemm.h"
 
-/* The slots of `ig_work.block`. */
-enum { MC, NC, KC, STRIP, PACKING, PREFETCH };
-
 /* Which strips of B are packed, and not read in place. */
 enum { PACK_NONE, PACK_LAST, PACK_ALL };
 
@@ -26,7 +23,6 @@ enum {
 /* A plain B of this many elements is small. This decides KC, so it cannot follow the cache. */
 #define SMALL_MATRIX 65536
 #define MAX_KC 1024
-#define MAX_MC 264
 #define MIN_MC 48
 #define MAX_NC IG_REALS(256)
 /* Up to this many rows, a GEMM is bound by the memory traffic of reading B once. */
@@ -86,7 +82,7 @@ static void block_plain(const ig_gemm *gemm, int threads, int64_t *blocking) {
   blocking[PACKING] = choose_packing(gemm);
   blocking[PREFETCH] = choose_prefetch(gemm, blocking[PACKING]);
   blocking[NC] = blocking[STRIP] = IG_STRIP;
-  blocking[MC] = MAX_MC;
+  blocking[MC] = IG_MAX_MC;
   if (blocking[PREFETCH] == PREFETCH_WIDE) {
     int64_t room = (STACK_SIZE - WIDE_KC * IG_STRIP) / rows & -IG_STRIP;
     blocking[NC] =
@@ -106,7 +102,9 @@ static void block_plain(const ig_gemm *gemm, int threads, int64_t *blocking) {
 /* The same for a prepacked B. L2 holds this block of B and the next, and MC by KC of A. */
 static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_rows,
                             int64_t *blocking) {
-  int64_t kc = blocking[KC] = ig_block_size(gemm->depth, MAX_KC, IG_PANEL);
+  int is_words = ig_is_words(gemm->right->dtype);
+  int64_t multiple = is_words && gemm->scaling->group_rows ? gemm->scaling->group_rows : IG_PANEL;
+  int64_t kc = blocking[KC] = ig_block_size(gemm->depth, MAX_KC, multiple);
   int64_t columns = ig_round_up(gemm->columns, IG_PANEL);
   int64_t narrowest = gemm->rows < IG_MR ? IG_STRIP : ig_larger(IG_NR, 2 * IG_PANEL);
   /* Narrow tiles would read A too often, unless many lie side by side. Wide ones keep B in L1. */
@@ -114,13 +112,18 @@ static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_
   int64_t widest = ig_within(room / kc & -narrowest, narrowest, MAX_NC);
   if (!divides_rows && cpu->threads > 1) widest = ig_smaller(widest, IG_STRIP);
   blocking[NC] = blocking[STRIP] = ig_smaller(ig_block_size(columns, widest, narrowest), columns);
+  /* A few rows only stream B, and so threads share it evenly. */
+  if (is_words && gemm->rows < IG_MR) {
+    int64_t units = ig_round_up(ig_ceil_div(columns, MAX_NC), cpu->threads);
+    blocking[NC] = blocking[STRIP] = ig_round_up(ig_ceil_div(columns, units), IG_PANEL);
+  }
   /* With several blocks of K, a wider unit reads A less often, but keeps more partial sums. */
   if (kc < gemm->depth) {
     int64_t affordable = ig_smaller((gemm->depth + gemm->columns) / 16, MAX_NC) & -narrowest;
     blocking[STRIP] = ig_smaller(blocking[STRIP], affordable);
     blocking[NC] = blocking[STRIP] * (divides_rows ? affordable / blocking[STRIP] : 1);
   }
-  blocking[MC] = ig_within(ig_l2_reals(cpu, 5) / kc, MIN_MC, MAX_MC);
+  blocking[MC] = ig_within(ig_l2_reals(cpu, 5) / kc, MIN_MC, IG_MAX_MC);
   int stays = gemm->groups * gemm->depth * columns <= ig_l2_reals(cpu, 4);
   blocking[PREFETCH] = gemm->rows <= IG_MR ? PREFETCH_NONE
                        : stays             ? PREFETCH_ONCE
@@ -172,7 +175,7 @@ __attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu
   buffers sizes = size_buffers(gemm, blocking);
   if (!sizes.sums_on_stack) work->scratch += sizes.sums * sizeof(ig_real);
   if (!sizes.packed_on_stack) work->scratch += sizes.packed * sizeof(ig_real);
-  int64_t most = ig_smaller(rows, MAX_MC + IG_MR) * (depth > MAX_KC ? MAX_NC : IG_STRIP);
+  int64_t most = ig_smaller(rows, IG_MAX_MC + IG_MR) * (depth > MAX_KC ? MAX_NC : IG_STRIP);
   if (ig_is_plain(gemm->right))
     most += ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
   if (most > STACK_SIZE) work->most_scratch = most * sizeof(ig_real);
@@ -236,7 +239,7 @@ static ig_block right_block(const job *j, const unit_start *at, int64_t from, in
   const ig_matrix *matrix = gemm->right;
   int64_t size = ig_element_bytes(matrix->dtype);
   column += at->column;
-  ig_block block = {.dtype = matrix->dtype,
+  ig_block block = {.format = matrix->dtype,
                     .rows = ig_smaller(j->blocking[KC], gemm->depth - from),
                     .columns = ig_smaller(width, gemm->columns - column)};
   int plain = ig_is_plain(matrix);
@@ -294,7 +297,7 @@ static void select_strip(const job *j, ig_block strip, ig_tile *tile) {
   }
   tile->columns = strip.columns;
   tile->right = strip.start;
-  tile->dtype = strip.dtype;
+  tile->format = strip.format;
   tile->row_bytes = strip.row_bytes;
   tile->panel_bytes = strip.panel_bytes;
 }
@@ -323,6 +326,7 @@ static void macrokernel(const job *j, int64_t from, int64_t column) {
   int keeps_sums = block.rows < gemm->depth;
   ig_tile tile;
   tile.left_step = gemm->left->column_stride;
+  if (IG_HAS_WORDS) tile.scaling = gemm->scaling;
   tile.stride = keeps_sums ? j->blocking[NC] : strip;
   tile.accumulate = from > 0;
   tile.finishes = to == gemm->depth && ig_in_registers(j->call) ? j->call : NULL;

@@ -17,7 +17,12 @@ typedef struct {
   ig_gather *gather; /* If not NULL, it finds the rows of A, in place of the row stride. */
   void *state;       /* Passed to `gather`. */
   int64_t line;      /* If not 0, `gather` takes the rows in runs of this many. */
+  const ig_scaling *scaling; /* If B has one of formats.h. */
 } ig_gemm;
+
+/* The slots of `ig_work.block`. A unit's rows start at a multiple of MC. */
+enum { MC, NC, KC, STRIP, PACKING, PREFETCH };
+#define IG_MAX_MC 264
 
 /* The GEMM leaves `work->block[IG_ALGORITHM]` at 0. A caller records there another algorithm. */
 #define IG_ALGORITHM 6

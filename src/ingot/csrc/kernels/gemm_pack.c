@@ -47,12 +47,12 @@ static void transpose_columns(const ig_block *block, const char *from, int colum
   for (int64_t row = 0; row < block->rows; row += IG_LANES) {
     int rows = ig_smaller(block->rows - row, IG_LANES);
     const char *corner = from + row * block->row_bytes;
-    if (rows == IG_LANES && columns == IG_LANES && block->dtype == IG_REAL) {
+    if (rows == IG_LANES && columns == IG_LANES && block->format == IG_REAL) {
       transpose_square(corner, block->column_bytes, to + row * stride, stride);
       continue;
     }
     _Alignas(ig_vec) ig_real square[IG_LANES][IG_LANES];
-    copy_rows(corner, block->column_bytes, block->row_bytes, block->dtype, columns, rows, *square,
+    copy_rows(corner, block->column_bytes, block->row_bytes, block->format, columns, rows, *square,
               IG_LANES);
     for (int column = columns; column < IG_LANES; column++) ig_store(square[column], (ig_vec){0});
     transpose_square((const char *)square, sizeof *square, *square, IG_LANES);
@@ -70,13 +70,13 @@ IG_INLINE void copy_row(const ig_real *from, int64_t columns, ig_real *to) {
 
 void ig_pack_block(const ig_block *block, ig_real *to, int64_t stride) {
   int is_dense = block->column_bytes == sizeof(ig_real) && block->panel_bytes == IG_PANEL_ROW_BYTES;
-  if (is_dense && block->dtype == IG_REAL && block->columns > IG_PANEL) {
+  if (is_dense && block->format == IG_REAL && block->columns > IG_PANEL) {
     for (int64_t row = 0; row < block->rows; row++)
       copy_row((const ig_real *)(block->start + row * block->row_bytes), block->columns,
                to + row * stride);
     return;
   }
-  int64_t size = ig_element_bytes(block->dtype);
+  int64_t size = ig_element_bytes(block->format);
   int transposed = block->row_bytes == size && block->column_bytes != size;
   /* Working in bands of a few rows keeps in L1 the cache lines that neighbouring vectors share. */
   int64_t band = transposed ? block->rows : 8;
@@ -88,7 +88,7 @@ void ig_pack_block(const ig_block *block, ig_real *to, int64_t stride) {
       int columns = ig_smaller(block->columns - column, IG_LANES);
       if (transposed) transpose_columns(block, from, columns, to + column, stride);
       else
-        copy_rows(from, block->row_bytes, block->column_bytes, block->dtype,
+        copy_rows(from, block->row_bytes, block->column_bytes, block->format,
                   ig_smaller(band, block->rows - row), columns, to + row * stride + column, stride);
     }
   }

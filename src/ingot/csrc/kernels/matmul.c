@@ -40,7 +40,7 @@ static void run_one_row(const ig_matmul_shape *shape, const ig_real *left, const
   _Alignas(IG_CACHE_LINE) ig_real sums[ROW_UNIT];
   ig_tile tile = {.rows = 1,
                   .left_step = shape->left.column_stride,
-                  .dtype = IG_REAL,
+                  .format = IG_REAL,
                   .row_bytes = IG_PANEL_ROW_BYTES,
                   .panel_bytes = shape->depth * IG_PANEL_ROW_BYTES,
                   .sums = sums};

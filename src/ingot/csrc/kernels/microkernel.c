@@ -1,4 +1,4 @@
-/* The GEMM microkernel: one template, instantiated for a few dtypes and tile shapes. */
+/* The GEMM microkernel: one template, instantiated for a few formats and tile shapes. */
 
 #if defined(__x86_64__) && !defined(__clang__)
 /* The loop needs nearly all the integer registers. Tuned for AMD or for no CPU in particular, gcc
@@ -11,51 +11,40 @@
 #endif
 
 #include "microkernel.h"
+#if IG_HAS_WORDS
+#include "microkernel_words.h"
+#endif
 
-/* Eight accumulators hide the latency of an FMA, so a narrow tile is tall and a short one wide. */
-#define MAX_ROWS (2 * IG_MR)
-#define MAX_VECTORS 8
+#define EACH_ROW IG_UNROLLED(r, rows, IG_MOST_ROWS)
+#define EACH_VECTOR IG_UNROLLED(v, vectors, IG_MOST_VECTORS)
 
-#define EACH_ROW IG_UNROLLED(r, rows, MAX_ROWS)
-#define EACH_VECTOR IG_UNROLLED(v, vectors, MAX_VECTORS)
-
-IG_INLINE int64_t column_offset(uint64_t column, int64_t panel_bytes, ig_dtype dtype) {
-  return column / IG_PANEL * panel_bytes + column % IG_PANEL * ig_element_bytes(dtype);
+IG_INLINE int64_t column_offset(uint64_t column, int64_t panel_bytes, int format) {
+  return column / IG_PANEL * panel_bytes + column % IG_PANEL * ig_element_bytes(format);
 }
 
-/* One step of K. Rows from MR on are those of `left` again, `below` elements further. */
-IG_INLINE void step(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_real *const left[IG_MR], int64_t at,
-                    int64_t below, const char *line, int64_t panel_bytes, int rows, int vectors,
-                    ig_dtype dtype, int is_unrolled) {
-  ig_vec factor[MAX_VECTORS];
+/* One row of B. */
+IG_INLINE void step(ig_sums sum, const ig_real *const left[IG_MR], int64_t at, int64_t below,
+                    const char *line, int64_t panel_bytes, int rows, int vectors, int format,
+                    int is_unrolled) {
+#if IG_HAS_WORDS
+  if (ig_is_words(format)) {
+    ig_word_step(sum, left, at, below, line, panel_bytes, rows, vectors, format);
+    return;
+  }
+#endif
+  ig_vec factor[IG_MOST_VECTORS];
   EACH_VECTOR {
-    factor[v] = ig_load_widened(line + column_offset(v * IG_LANES, panel_bytes, dtype), dtype);
+    factor[v] = ig_load_widened(line + column_offset(v * IG_LANES, panel_bytes, format), format);
     if (rows > 1) factor[v] = ig_in_register(factor[v]);
   }
   EACH_ROW {
-    ig_vec element = ig_splat(r < IG_MR ? left[r][at] : left[r - IG_MR][at + below]);
+    ig_vec element = ig_splat(*ig_left_element(left, r, at, below));
     EACH_VECTOR sum[r][v] = is_unrolled ? ig_accumulate(sum[r][v], element, factor[v])
                                         : ig_fma(element, factor[v], sum[r][v]);
   }
 }
 
-/* The place that a tile prefetches from next, and the rounds until it does. */
-typedef struct {
-  uintptr_t ahead, wait;
-} prefetcher;
-
-IG_INLINE void end_round(prefetcher *next, const ig_tile *tile, int64_t panel_bytes, int rows,
-                         int vectors) {
-  if (!IG_PREFETCHED_LINES || --next->wait) return;
-  next->wait = rows > IG_MR ? (tile->period + 1) / 2 : tile->period;
-  IG_UNROLLED(line, IG_PREFETCHED_LINES, IG_K_UNROLL) {
-    IG_UNROLLED(p, ig_ceil_div(vectors * IG_LANES, IG_PANEL), MAX_VECTORS)
-      ig_prefetch(next->ahead + p * panel_bytes);
-    next->ahead += tile->ahead_step;
-  }
-}
-
-IG_INLINE void add_tile(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_real *from, int64_t stride,
+IG_INLINE void add_tile(ig_sums sum, const ig_real *from, int64_t stride,
                         int rows, int vectors) {
   EACH_ROW {
     EACH_VECTOR sum[r][v] += ig_load(from + v * IG_LANES);
@@ -65,10 +54,14 @@ IG_INLINE void add_tile(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_real *from, 
 }
 
 /* Whether an instance applies a simple epilogue itself. The rare ones save the room. */
-#define FINISHES(type, rows) (IG_SIMPLE_EPILOGUES && IG_FUSED && type == IG_REAL && rows >= 5)
+IG_INLINE int finishes(const ig_tile *tile, int format, int rows) {
+  if (!IG_FUSED || !tile->finishes || rows < 4) return 0;
+  if (IG_BYTE_INPUTS && ig_is_bytes(format) && ig_as_bytes(tile->finishes->simple)) return 1;
+  return IG_SIMPLE_EPILOGUES && (format == IG_REAL || ig_is_words(format)) && rows >= 5;
+}
 
 /* Applies a simple epilogue, short of storing. `at` is the tile's offset in the result. */
-IG_INLINE void finish(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_simple *simple, int64_t at,
+IG_INLINE void finish(ig_sums sum, const ig_simple *simple, int64_t at,
                       int64_t column, int rows, int vectors) {
   if (simple->bias) {
     EACH_VECTOR {
@@ -86,55 +79,78 @@ IG_INLINE void finish(ig_vec sum[MAX_ROWS][MAX_VECTORS], const ig_simple *simple
 }
 
 /* The template: a row of as many tiles as fit before the column `end`. Returns where they stop.
-   `rows`, `vectors` and `dtype` are constants once it is inlined. */
+   `rows`, `vectors` and `format` are constants once it is inlined. */
 IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t end, int rows,
-                           int vectors, ig_dtype dtype) {
-  const int unrolls = IG_K_UNROLL > 1 && rows >= 4 && vectors == IG_NR_VECTORS;
-  const int prefetches = unrolls || (IG_K_UNROLL == 1 && rows >= 4);
+                           int vectors, int format) {
+  const int is_words = ig_is_words(format), is_bytes = is_words && ig_is_bytes(format);
+  const int unrolls = IG_K_UNROLL > 1 && rows >= 4 && vectors == IG_NR_VECTORS && !is_words;
+  const int prefetches = unrolls || ((IG_K_UNROLL == 1 || is_words) && rows >= 4);
   int is_spaced = tile->rows > IG_MR;
   size_t first = is_spaced ? 0 : row;
   int64_t shift = tile->left_shift + (is_spaced ? row * tile->left_stride : 0);
   int64_t below = rows > IG_MR ? IG_MR * tile->left_stride : 0;
   uintptr_t ahead_end = tile->ahead;
   do {
-    ig_vec sum[MAX_ROWS][MAX_VECTORS];
+    ig_sums sum;
     EACH_ROW EACH_VECTOR sum[r][v] = ig_fresh_zeros();
-    int64_t row_bytes = tile->row_bytes, panel_bytes = tile->panel_bytes;
-    int64_t offset = column_offset(column, panel_bytes, dtype);
-    prefetcher next = {tile->ahead + offset, tile->period != 0};
+#if IG_BYTE_INPUTS
+    if (IG_UNSIGNED_BIAS && is_bytes && !tile->accumulate)
+      EACH_ROW EACH_VECTOR
+        sum[r][v] = ig_first_byte_sums(tile->scaling, tile->column + column + v * IG_LANES);
+#endif
+    int64_t row_bytes = is_words ? IG_PANEL_ROW_BYTES : tile->row_bytes;
+    int64_t panel_bytes = tile->panel_bytes;
+    int64_t offset = column_offset(column, panel_bytes, format);
+    ig_prefetcher next = {tile->ahead + offset, tile->period != 0};
     for (const ig_span *span = tile->spans; span != tile->spans_end; span++) {
       const ig_real *left[IG_MR];
       const ig_real *const *starts = span->rows + first;
       IG_UNROLLED(r, rows, IG_MR) left[r] = starts[r];
       uintptr_t line = (uintptr_t)tile->right + offset + span->right;
       int64_t at = shift, steps = span->length;
+#if IG_HAS_WORDS
+      if (ig_is_grouped(format)) {
+        ig_sum_groups(sum, tile, left, at, (const char *)line, steps, &next, rows, vectors, format);
+        continue;
+      }
+#endif
       if (unrolls && tile->left_step == 1) {
         for (int64_t stop = at + (steps & -IG_K_UNROLL); at != stop; at += IG_K_UNROLL) {
           IG_UNROLLED(k, IG_K_UNROLL, IG_K_UNROLL) {
-            step(sum, left, at + k, 0, (const char *)line, panel_bytes, rows, vectors, dtype, 1);
+            step(sum, left, at + k, 0, (const char *)line, panel_bytes, rows, vectors, format, 1);
             line += row_bytes;
           }
           IG_OPAQUE(at);
-          end_round(&next, tile, panel_bytes, rows, vectors);
+          ig_end_round(&next, tile, panel_bytes, rows, vectors, IG_K_UNROLL);
         }
         steps &= IG_K_UNROLL - 1;
       }
-      for (int64_t left_step = tile->left_step; steps > 0; steps--) {
-        step(sum, left, at, below, (const char *)line, panel_bytes, rows, vectors, dtype, 0);
+      for (int64_t left_step = is_bytes ? 1 : tile->left_step; steps > 0; steps--) {
+        step(sum, left, at, below, (const char *)line, panel_bytes, rows, vectors, format, 0);
         at += left_step;
         line += row_bytes;
-        if (prefetches && !unrolls) end_round(&next, tile, panel_bytes, rows, vectors);
+        if (prefetches && !unrolls) ig_end_round(&next, tile, panel_bytes, rows, vectors, 1);
       }
     }
     ahead_end = next.ahead - offset;
 
     int64_t stride = tile->stride;
     ig_real *to = tile->sums + row * stride + column;
+    int64_t in_result = tile->column + column;
+#if IG_HAS_WORDS
+    if (is_words) ig_scale_sums(sum, tile, in_result, rows, vectors, format);
+#endif
     if (tile->accumulate) add_tile(sum, to, stride, rows, vectors);
-    if (FINISHES(dtype, rows) && tile->finishes) {
+    if (finishes(tile, format, rows)) {
       const ig_simple *simple = tile->finishes->simple;
-      int64_t place = (tile->row + row) * simple->stride + tile->column + column;
-      finish(sum, simple, place, tile->column + column, rows, vectors);
+      int64_t place = (tile->row + row) * simple->stride + in_result;
+#if IG_BYTE_INPUTS
+      if (is_bytes && ig_as_bytes(simple)) {
+        ig_finish_bytes(sum, rows, vectors, rows, (const void *)simple, place, in_result);
+        continue;
+      }
+#endif
+      finish(sum, simple, place, in_result, rows, vectors);
       to = simple->result + place, stride = simple->stride;
     }
     EACH_ROW {
@@ -142,8 +158,7 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
       to = ig_moved(to, stride);
       IG_OPAQUE(to);
     }
-    column += vectors * IG_LANES;
-  } while (column + vectors * IG_LANES <= end);
+  } while ((column += vectors * IG_LANES) + vectors * IG_LANES <= end);
   if (prefetches) tile->ahead = ahead_end;
   return column;
 }
@@ -152,28 +167,48 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
    block. They are few, to keep the code small. */
 #if IG_NR_VECTORS == 4
 #define WIDEST(X, type, rows) X(type, rows, 4)
-#define MIDDLE_SHAPES(X) X(REAL, 6, 3) X(REAL, 12, 2) X(REAL, 6, 2) X(REAL, 4, 2)
+#define MIDDLE_SHAPES(X, type) X(type, 6, 3) X(type, 12, 2) X(type, 6, 2) X(type, 4, 2)
 #else
 #define WIDEST(X, type, rows) X(type, rows, 2)
-#define MIDDLE_SHAPES(X)
+#define MIDDLE_SHAPES(X, type)
 #endif
 #if IG_EDGE_TILES
-#define EDGE_SHAPES(X) MIDDLE_SHAPES(X) X(REAL, 12, 1) X(REAL, 6, 1) X(REAL, 4, 1)
+#define EDGE_SHAPES(X, type) MIDDLE_SHAPES(X, type) X(type, 12, 1) X(type, 6, 1) X(type, 4, 1)
 #else
-#define EDGE_SHAPES(X)
+#define EDGE_SHAPES(X, type)
 #endif
+#define TALL_SHAPES(X, type)                                                    \
+  WIDEST(X, type, 6) WIDEST(X, type, 5) WIDEST(X, type, 4) EDGE_SHAPES(X, type) \
+  X(type, 2, 4) X(type, 2, 2)
+#define ROW_SHAPES(X, type) X(type, 1, 4) X(type, 1, 2) X(type, 1, 1)
 #if IG_MANY_ROWS
-#define TALL_SHAPES(X)                                                             \
-  WIDEST(X, REAL, 6) WIDEST(X, REAL, 5) WIDEST(X, REAL, 4) EDGE_SHAPES(X) \
-  X(REAL, 2, 4) X(REAL, 2, 2)
+#define REAL_SHAPES(X, type) TALL_SHAPES(X, type) X(type, 1, 8) X(type, 1, 6) ROW_SHAPES(X, type)
 #else
-#define TALL_SHAPES(X)
+#define REAL_SHAPES(X, type) X(type, 1, 8) X(type, 1, 6) ROW_SHAPES(X, type)
 #endif
-#define REAL_SHAPES(X) \
-  TALL_SHAPES(X)          \
-  X(REAL, 1, 8) X(REAL, 1, 6) X(REAL, 1, 4) X(REAL, 1, 2) X(REAL, 1, 1)
 #define NARROW_SHAPES(X, type) \
   WIDEST(X, type, 6) WIDEST(X, type, 4) X(type, 6, 1) X(type, 1, 4) X(type, 1, 1)
+#define BYTE_SHAPES(X, type) TALL_SHAPES(X, type) ROW_SHAPES(X, type)
+#define WORD_SHAPES(X, type)                                                       \
+  WIDEST(X, type, 6) WIDEST(X, type, 5) WIDEST(X, type, 4) X(type, 6, 1) X(type, 4, 1) \
+  X(type, 2, 4) ROW_SHAPES(X, type)
+
+/* The formats besides reals, as (the option that asks for it, its name, its instances). */
+#if IG_HAS_WORDS
+#define NEEDS_FULL (IG_FULL_RANGE && IG_GAINS_BY_PAIRS)
+#define WORD_FORMATS(X)                                          \
+  X(IG_BFLOAT16_WEIGHTS, BFLOAT16_PAIRS, WORD_SHAPES)            \
+  X(IG_BYTE_INPUTS, BYTES, BYTE_SHAPES)                          \
+  X(IG_BYTE_INPUTS && NEEDS_FULL, FULL_BYTES, WORD_SHAPES)       \
+  X(IG_INT8_WEIGHTS, BYTE_GROUPS, WORD_SHAPES)                   \
+  X(IG_INT8_WEIGHTS && NEEDS_FULL, FULL_BYTE_GROUPS, WORD_SHAPES) \
+  X(IG_INT4_WEIGHTS, NIBBLE_GROUPS, WORD_SHAPES)
+#else
+#define WORD_FORMATS(X)
+#endif
+#define OTHER_FORMATS(X)                                                                     \
+  X(IG_NARROW_WEIGHTS, FLOAT16, NARROW_SHAPES) X(IG_NARROW_WEIGHTS, BFLOAT16, NARROW_SHAPES) \
+  WORD_FORMATS(X)
 
 typedef struct {
   int64_t (*run)(ig_tile *tile, int64_t row, int64_t column, int64_t end);
@@ -188,28 +223,23 @@ typedef struct {
   }
 #define ENTRY(type, rows, vectors) {NAME(type, rows, vectors), rows, vectors},
 
-REAL_SHAPES(DEFINE)
-static const instance for_reals[] = {REAL_SHAPES(ENTRY)};
-#if IG_NARROW_WEIGHTS
-NARROW_SHAPES(DEFINE, FLOAT16)
-NARROW_SHAPES(DEFINE, BFLOAT16)
-static const instance for_float16[] = {NARROW_SHAPES(ENTRY, FLOAT16)};
-static const instance for_bfloat16[] = {NARROW_SHAPES(ENTRY, BFLOAT16)};
-#endif
+/* The compiler drops a list that no option asks for, and with it the instances. */
+#define DEFINE_LIST(option, type, shapes) \
+  shapes(DEFINE, type) static const instance for_##type[] = {shapes(ENTRY, type)};
+DEFINE_LIST(1, REAL, REAL_SHAPES)
+OTHER_FORMATS(DEFINE_LIST)
 
-IG_INLINE const instance *best_instance(ig_dtype dtype, uint32_t rows, uint32_t vectors) {
-  const instance *found = for_reals;
-#if IG_NARROW_WEIGHTS
-  if (dtype != IG_REAL) found = dtype == IG_FLOAT16 ? for_float16 : for_bfloat16;
-#endif
-  (void)dtype;
+IG_INLINE const instance *best_instance(int format, uint32_t rows, uint32_t vectors) {
+  const instance *found = for_REAL;
+#define CHOOSE(option, type, shapes) if ((option) && format == IG_##type) found = for_##type;
+  OTHER_FORMATS(CHOOSE)
   while (found->rows > rows || found->vectors > vectors) found++;
   return found;
 }
 
 /* The height of the next tile. Two or three nearly full tiles beat a full one and a stub. */
 IG_INLINE uint32_t next_height(int64_t rows, uint32_t vectors) {
-  if (rows >= MAX_ROWS && vectors <= IG_NR_VECTORS / 2) return MAX_ROWS;
+  if (rows >= IG_MOST_ROWS && vectors <= IG_NR_VECTORS / 2) return IG_MOST_ROWS;
   if (rows > 13) return IG_MR;
   static const uint8_t heights[] = {0, 1, 2, 3, 4, 5, 6, 6, 4, 5, 6, 6, 6, 5};
   return heights[rows];
@@ -218,18 +248,19 @@ IG_INLINE uint32_t next_height(int64_t rows, uint32_t vectors) {
 /* Hands a part of the block, which is in C, to the simple epilogue. */
 static void finish_stored(const ig_call *call, const ig_tile *tile, int64_t row, int64_t rows,
                           int64_t column, int64_t end) {
-  if (IG_SIMPLE_EPILOGUES && call)
-    ig_simple_epilogue(call, tile->sums + row * tile->stride + column, tile->stride,
-                       tile->row + row, rows, tile->column + column, end - column);
+  if (call && ig_in_registers(call))
+    ig_epilogue_of(call->simple)(call, tile->sums + row * tile->stride + column, tile->stride,
+                                 tile->row + row, rows, tile->column + column, end - column);
 }
 
 /* Covers some rows and whole vectors of columns with the best instances. */
 static void cover(ig_tile *tile, ig_range rows, int64_t column, int64_t end) {
   uint32_t vectors = (uint32_t)(end - column) / IG_LANES;
   for (int64_t row = rows.from; row < rows.to;) {
-    const instance *best = best_instance(tile->dtype, next_height(rows.to - row, vectors), vectors);
+    uint32_t height = next_height(rows.to - row, vectors);
+    const instance *best = best_instance(tile->format, height, vectors);
     int64_t reached = best->run(tile, row, column, end);
-    if (!FINISHES(tile->dtype, best->rows))
+    if (!finishes(tile, tile->format, best->rows))
       finish_stored(tile->finishes, tile, row, best->rows, column, reached);
     if (reached < end) cover(tile, (ig_range){row, row + best->rows}, reached, end);
     row += best->rows;
@@ -246,10 +277,10 @@ void ig_microkernel(ig_tile *tile) {
   if (whole > 0) cover(tile, rows, 0, whole);
   if (whole == end) return;
   /* The result has no room for whole vectors, so ragged tiles pass through C. */
-  const ig_call *finishes = tile->finishes;
+  const ig_call *call = tile->finishes;
   if (is_ragged) tile->finishes = NULL;
   if (IG_K_UNROLL == 1) tile->ahead = ahead;
   cover(tile, rows, whole, end);
-  tile->finishes = finishes;
-  if (is_ragged) finish_stored(finishes, tile, 0, tile->rows, whole, tile->columns);
+  tile->finishes = call;
+  if (is_ragged) finish_stored(call, tile, 0, tile->rows, whole, tile->columns);
 }

@@ -4,15 +4,15 @@
    microkernel keeps an MR by NR tile of C in registers while it runs down K. */
 #pragma once
 
-#include "tiles.h"
+#include "formats.h"
 
 #define IG_PANEL_ROW_BYTES (IG_PANEL * (int64_t)sizeof(ig_real))
 
 IG_INLINE int ig_is_plain(const ig_matrix *matrix) { return IG_PLAIN_WEIGHTS && !matrix->packed; }
-IG_INLINE int ig_is_narrow(ig_dtype dtype) { return IG_NARROW_WEIGHTS && dtype != IG_REAL; }
 
-IG_INLINE int64_t ig_element_bytes(ig_dtype dtype) {
-  return ig_is_narrow(dtype) ? 2 : sizeof(ig_real);
+/* A format is a dtype, or one of formats.h. */
+IG_INLINE int64_t ig_element_bytes(int format) {
+  return IG_NARROW_WEIGHTS && format < IG_FLOAT32 ? 2 : sizeof(ig_real);
 }
 
 IG_INLINE ig_vec ig_load_widened(const void *from, ig_dtype dtype) {
@@ -41,7 +41,8 @@ typedef struct {
      all be `left_stride` apart. */
   int64_t left_shift, left_stride, left_step;
   const char *right;
-  ig_dtype dtype;
+  int format;
+  const ig_scaling *scaling; /* For a format of integers. It has an element for each `column`. */
   int64_t row_bytes, panel_bytes; /* To the next row, and to IG_PANEL columns further. */
   ig_real *sums;
   int64_t stride;
@@ -82,10 +83,33 @@ IG_INLINE void ig_aim_prefetch(ig_tile *tile, uintptr_t start, int64_t row_bytes
   tile->period = ig_larger((rows + 2) * IG_PREFETCHED_LINES / (IG_K_UNROLL * IG_MR), 1);
 }
 
+/* The place that a tile prefetches from next, and the rounds until it does. */
+typedef struct {
+  uintptr_t ahead, wait;
+} ig_prefetcher;
+
+/* Follows a round of so many steps of K. */
+IG_INLINE void ig_end_round(ig_prefetcher *next, const ig_tile *tile, int64_t panel_bytes, int rows,
+                            int vectors, int steps) {
+  if (!IG_PREFETCHED_LINES || --next->wait) return;
+  next->wait = (rows > IG_MR ? (tile->period + 1) / 2 : tile->period) * (IG_K_UNROLL / steps);
+  IG_UNROLLED(line, IG_PREFETCHED_LINES, IG_K_UNROLL) {
+    IG_UNROLLED(p, ig_ceil_div(vectors * IG_LANES, IG_PANEL), IG_MOST_VECTORS)
+      ig_prefetch(next->ahead + p * panel_bytes);
+    next->ahead += tile->ahead_step;
+  }
+}
+
+/* A tile's rows from MR on are those of `left` again, `below` elements further. */
+IG_INLINE const ig_real *ig_left_element(const ig_real *const left[IG_MR], int row, int64_t at,
+                                         int64_t below) {
+  return row < IG_MR ? left[row] + at : left[row - IG_MR] + (at + below);
+}
+
 /* A block of a matrix. Strides count bytes. */
 typedef struct {
   const char *start;
-  ig_dtype dtype;
+  int format;
   int64_t rows, columns;
   int64_t row_bytes, column_bytes, panel_bytes;
 } ig_block;

@@ -186,7 +186,7 @@ void ig_planar(const ig_planar_shape *shape, const ig_real *input, const ig_real
   ig_span *spans = (ig_span *)(u.copied + u.space.size);
   _Alignas(IG_CACHE_LINE) ig_real sums[TILE_ROWS * TILE_PIXELS];
   ig_tile tile = {.left_step = 1,
-                  .dtype = IG_REAL,
+                  .format = IG_REAL,
                   .panel_bytes = IG_PANEL_ROW_BYTES,
                   .sums = sums,
                   .stride = TILE_PIXELS};

@@ -13,6 +13,11 @@
 #define IG_NR_VECTORS (IG_REGISTERS / 8)
 #define IG_NR (IG_NR_VECTORS * IG_LANES)
 
+/* Eight accumulators hide the latency of an FMA, so a narrow tile is tall and a short one wide. */
+#define IG_MOST_ROWS (2 * IG_MR)
+#define IG_MOST_VECTORS 8
+typedef ig_vec ig_sums[IG_MOST_ROWS][IG_MOST_VECTORS];
+
 /* The steps of K in a round of the microkernel. With 16 registers a step is so short that the
    loop's own instructions would hold it up. With AVX-512 a step is long, and gcc would move sums
    between registers. Without vector registers, unrolling only costs room. */
@@ -26,6 +31,9 @@
 
 /* The lines of each panel that the microkernel prefetches at once. */
 #define IG_PREFETCHED_LINES (IG_K_UNROLL > 2 ? IG_K_UNROLL / 2 : IG_K_UNROLL > 1 || IG_FUSED)
+
+/* Whether the library has any of formats.h. */
+#define IG_HAS_WORDS (IG_BYTE_INPUTS || IG_INT8_WEIGHTS || IG_INT4_WEIGHTS || IG_BFLOAT16_WEIGHTS)
 
 /* A number of columns that is a multiple of NR on every CPU. */
 #define IG_STRIP IG_REALS(64)
@@ -94,7 +102,20 @@ IG_INLINE ig_vec ig_fresh_zeros(void) {
 
 /* The simple epilogue to apply in registers, or NULL. Without real vectors that only costs room. */
 IG_INLINE const ig_simple *ig_in_registers(const ig_call *call) {
-  return IG_SIMPLE_EPILOGUES && IG_FUSED ? call->simple : NULL;
+  return (IG_SIMPLE_EPILOGUES || IG_BYTE_EPILOGUES) && IG_FUSED ? call->simple : NULL;
+}
+
+/* The same as an `ig_byte_simple`, or NULL if it is not one. */
+IG_INLINE const ig_byte_simple *ig_as_bytes(const ig_simple *simple) {
+  return IG_BYTE_EPILOGUES && !simple->result ? (const void *)simple : NULL;
+}
+
+/* The function that applies it to a tile in memory. */
+IG_INLINE ig_epilogue *ig_epilogue_of(const ig_simple *simple) {
+#if IG_BYTE_EPILOGUES
+  if (ig_as_bytes(simple)) return ig_byte_epilogue;
+#endif
+  return (void)simple, IG_SIMPLE_EPILOGUES ? ig_simple_epilogue : NULL;
 }
 
 /* Prefetches into L2. The address need not be valid. */

@@ -40,3 +40,15 @@ IG_DECLARE_EPILOGUES(double, f64)
 #define ig_simple_epilogue_f64 IG_LINK_NAME(f64_simple_epilogue)
 ig_epilogue_f32 ig_simple_epilogue_f32;
 ig_epilogue_f64 ig_simple_epilogue_f64;
+
+/* The simple epilogue of a kernel on integers, if its result is bytes too: `sums + residual *
+   residual_scales`, clamped and then rounded to the nearest. There is a scale for each column. */
+typedef struct {
+  ig_simple_f32 floats; /* It has only the stride, and bounds within 0 to 255. */
+  uint8_t *result;
+  const uint8_t *residual;
+  const float *residual_scales;
+} ig_byte_simple;
+
+#define ig_byte_epilogue IG_LINK_NAME(byte_epilogue)
+ig_epilogue_f32 ig_byte_epilogue;

@@ -11,7 +11,7 @@
 #include "winograd_transforms.h"
 
 /* The slots of `ig_work.block`. */
-enum { PATCHES, COLUMNS, DEPTH, STRIP, KEEPS_FILTER };
+enum { PATCHES, COLUMNS, DEPTH, WIDTH, KEEPS_FILTER };
 
 #define MAX_KC 128
 #define MAX_PATCHES 54
@@ -33,7 +33,7 @@ static const ig_winograd_scheme *scheme_of(const ig_conv_shape *shape) {
   const ig_matrix *filter = &shape->filter;
   int has_panels = !ig_is_plain(filter) ||
                    (filter->column_stride == 1 && shape->output_channels % IG_PANEL == 0);
-  if (filter->dtype != IG_FLOAT32 || !has_panels) return NULL;
+  if (!has_panels) return NULL;
   return &ig_winograd_schemes[is_square][across->step - 1];
 }
 
@@ -59,11 +59,11 @@ static layout lay_out(const ig_conv_shape *shape, const ig_winograd_scheme *sche
   int64_t blocks = ig_ceil_div(shape->input_channels, s.depth);
   s.input_point = blocking[PATCHES] * s.depth | IG_PANEL;
   s.sum_point = blocking[PATCHES] * blocking[COLUMNS] | IG_PANEL;
-  s.filter_point = s.depth * blocking[STRIP] + IG_PANEL;
+  s.filter_point = s.depth * blocking[WIDTH] + IG_PANEL;
   s.inputs = blocks * points_of(scheme) * s.input_point;
   s.sums = points_of(scheme) * s.sum_point;
   int64_t all =
-      blocks * ig_ceil_div(shape->output_channels, blocking[STRIP]) * filter_points_of(scheme);
+      blocks * ig_ceil_div(shape->output_channels, blocking[WIDTH]) * filter_points_of(scheme);
   s.filters = s.filter_point * (blocking[KEEPS_FILTER] ? all : 2 * IG_FILTER_POINTS);
   return s;
 }
@@ -115,8 +115,8 @@ __attribute__((cold)) void ig_winograd_consider(const ig_conv_shape *shape, cons
 
   int64_t blocking[IG_ALGORITHM + 1] = {[IG_ALGORITHM] = 1};
   blocking[DEPTH] = ig_block_size(channels, MAX_KC, IG_PANEL);
-  blocking[STRIP] = ig_smaller(ig_larger(IG_NR, 2 * IG_PANEL), columns);
-  blocking[COLUMNS] = ig_smaller(IG_STRIP, ig_round_up(columns, blocking[STRIP]));
+  blocking[WIDTH] = ig_smaller(ig_larger(IG_NR, 2 * IG_PANEL), columns);
+  blocking[COLUMNS] = ig_smaller(IG_STRIP, ig_round_up(columns, blocking[WIDTH]));
   blocking[KEEPS_FILTER] = filter_points_of(scheme) * channels * columns <= ig_l2_reals(cpu, 3);
   blocking[PATCHES] = ig_smaller(patches, most_patches(shape, scheme, cpu, blocking));
   /* A smaller image may take this method even if this one does not. */
@@ -137,8 +137,9 @@ typedef struct {
   const ig_conv_shape *shape;
   const ig_winograd_scheme *scheme;
   const int64_t *blocking;
-  const float *input, *filter;
-  int64_t filter_row, filter_panel; /* Strides, in floats. */
+  const float *input;
+  const char *filter;
+  int64_t filter_element, filter_row, filter_panel; /* Strides, in bytes. */
   layout space;
   float *inputs, *sums, *filters;        /* Transformed. */
   int64_t first, count, column, columns; /* The unit's patches and columns. */
@@ -176,9 +177,9 @@ IG_INLINE const float *input_pixel(const job *j, corner at, int dy, int dx) {
          (at.image * j->shape->batch_stride + y * down->input_stride + x * across->input_stride);
 }
 
-IG_INLINE const float *filter_at(const job *j, int64_t row, int64_t column) {
-  return ig_moved(j->filter,
-                  row * j->filter_row + column / IG_PANEL * j->filter_panel + column % IG_PANEL);
+IG_INLINE const char *filter_at(const job *j, int64_t row, int64_t column) {
+  int64_t across = column / IG_PANEL * j->filter_panel + column % IG_PANEL * j->filter_element;
+  return (const char *)((uintptr_t)j->filter + row * j->filter_row + across);
 }
 
 /* The channels of block `from` that are transformed: at least a vector, so perhaps earlier ones. */
@@ -221,28 +222,29 @@ typedef struct {
 
 static filter_block block_at(const job *j, int64_t from, int64_t column) {
   return (filter_block){from, ig_smaller(j->space.depth, j->shape->input_channels - from), column,
-                        ig_smaller(j->blocking[STRIP], j->shape->output_channels - column)};
+                        ig_smaller(j->blocking[WIDTH], j->shape->output_channels - column)};
 }
 
 /* Transforms a block for one of the scheme's pairs of lines. */
 static void transform_filter(const job *j, filter_block block, int pair, float *to) {
   for (int64_t column = 0; column < block.columns; column += IG_PANEL) {
     ig_filter_rows from = {filter_at(j, block.from, block.column + column),
-                           j->shape->input_channels * j->filter_row, j->filter_row, block.depth};
+                           j->shape->input_channels * j->filter_row, j->filter_row, block.depth,
+                           j->shape->filter.dtype};
     j->scheme->filter[pair](from,
-                            (ig_grid_rows){to + column, j->space.filter_point, j->blocking[STRIP]});
+                            (ig_grid_rows){to + column, j->space.filter_point, j->blocking[WIDTH]});
   }
 }
 
 /* Where a filter that is kept whole has that block. */
 static float *kept_block(const job *j, filter_block block) {
   int64_t blocks = ig_ceil_div(j->shape->input_channels, j->space.depth);
-  int64_t number = block.column / j->blocking[STRIP] * blocks + block.from / j->space.depth;
+  int64_t number = block.column / j->blocking[WIDTH] * blocks + block.from / j->space.depth;
   return j->filters + number * filter_points_of(j->scheme) * j->space.filter_point;
 }
 
 static void transform_whole_filter(const job *j) {
-  for (int64_t column = 0; column < j->shape->output_channels; column += j->blocking[STRIP])
+  for (int64_t column = 0; column < j->shape->output_channels; column += j->blocking[WIDTH])
     for (int64_t from = 0; from < j->shape->input_channels; from += j->space.depth)
       for (int pair = 0; pair < 3 && j->scheme->filter[pair]; pair++) {
         filter_block block = block_at(j, from, column);
@@ -256,9 +258,9 @@ IG_INLINE void prefetch_filter(const job *j, filter_block next, int point, ig_ti
   int taps = 3 * j->shape->axes[1].taps;
   tile->period = 0;
   if (j->blocking[KEEPS_FILTER] || ig_is_plain(&j->shape->filter)) return;
-  int64_t column = point / taps * IG_PANEL, panels = j->blocking[STRIP] / IG_PANEL;
+  int64_t column = point / taps * IG_PANEL, panels = j->blocking[WIDTH] / IG_PANEL;
   if (column >= next.columns) return;
-  const float *start =
+  const char *start =
       filter_at(j, point % taps * j->shape->input_channels + next.from, next.column + column);
   ig_aim_prefetch(tile, (uintptr_t)start, tile->row_bytes, j->count * panels);
 }
@@ -275,8 +277,8 @@ static __attribute__((noinline)) void multiply_block(const job *j, filter_block 
   ig_tile tile = {.rows = j->count,
                   .columns = block.columns,
                   .left_step = 1,
-                  .dtype = IG_FLOAT32,
-                  .row_bytes = j->blocking[STRIP] * sizeof(float),
+                  .format = IG_FLOAT32,
+                  .row_bytes = j->blocking[WIDTH] * sizeof(float),
                   .panel_bytes = IG_PANEL_ROW_BYTES,
                   .stride = j->blocking[COLUMNS],
                   .accumulate = block.from > 0};
@@ -294,7 +296,7 @@ static __attribute__((noinline)) void multiply_block(const job *j, filter_block 
 }
 
 static void multiply_grid(const job *j) {
-  int64_t strip = j->blocking[STRIP], end = j->column + j->columns;
+  int64_t strip = j->blocking[WIDTH], end = j->column + j->columns;
   for (int64_t from = 0; from < j->shape->input_channels; from += j->space.depth) {
     for (int64_t column = j->column; column < end; column += strip) {
       int64_t next_from = from, next_column = column + strip;
@@ -314,14 +316,13 @@ static __attribute__((cold, noinline)) void convolve_patch(const job *j, corner 
   for (int i = 0; i < j->scheme->outputs_down * IG_PATCH_SIDE; i++) {
     int y = i / IG_PATCH_SIDE, x = i % IG_PATCH_SIDE;
     for (int64_t column = 0; column < j->columns; column += IG_LANES) {
-      int count = ig_smaller(IG_LANES, j->columns - column);
       ig_vec sum = {0};
       for (int tap = 0; tap < 3 * axes[1].taps; tap++) {
         const float *pixel =
             input_pixel(j, at, y * axes[1].step + tap / 3, x * axes[2].step + tap % 3);
         for (int64_t channel = 0; pixel && channel < channels; channel++) {
-          const float *row = filter_at(j, tap * channels + channel, j->column + column);
-          sum = ig_add_scaled(sum, ig_load_first(row, count), pixel[channel]);
+          const char *row = filter_at(j, tap * channels + channel, j->column + column);
+          sum = ig_add_scaled(sum, ig_load_widened(row, j->shape->filter.dtype), pixel[channel]);
         }
       }
       float *place = to + y * line + x * width + column;
@@ -353,19 +354,22 @@ static __attribute__((noinline)) void finish_patches(const job *j) {
   }
 }
 
-void ig_winograd(const ig_conv_shape *shape, const float *input, const float *filter,
+void ig_winograd(const ig_conv_shape *shape, const float *input, const void *filter,
                  ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                  void *scratch) {
   const int64_t *blocking = call->work->block;
   const ig_winograd_scheme *scheme = scheme_of(shape);
   int plain = ig_is_plain(&shape->filter);
+  int64_t size = ig_element_bytes(shape->filter.dtype);
+  int64_t depth = 3 * shape->axes[1].taps * shape->input_channels;
   job j = {.shape = shape,
            .scheme = scheme,
            .blocking = blocking,
            .input = input,
            .filter = filter,
-           .filter_row = plain ? shape->filter.row_stride : IG_PANEL,
-           .filter_panel = IG_PANEL * (plain ? 1 : 3 * shape->axes[1].taps * shape->input_channels),
+           .filter_element = size,
+           .filter_row = size * (plain ? shape->filter.row_stride : IG_PANEL),
+           .filter_panel = size * IG_PANEL * (plain ? 1 : depth),
            .space = lay_out(shape, scheme, blocking),
            .inputs = scratch,
            .epilogue = epilogue,

@@ -10,6 +10,6 @@
 void ig_winograd_consider(const ig_conv_shape *shape, const ig_cpu *cpu, ig_work *work);
 
 #define ig_winograd IG_TYPED_LINK_NAME(winograd)
-void ig_winograd(const ig_conv_shape *shape, const ig_real *input, const ig_real *filter,
+void ig_winograd(const ig_conv_shape *shape, const ig_real *input, const void *filter,
                  ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                  void *scratch);

@@ -111,13 +111,15 @@ IG_INLINE void input(const float *const *pixels, ig_grid_rows to, int step, int 
 #define AT_ONCE (IG_LANES == 8 ? 2 : 1)
 
 IG_INLINE void filter(ig_filter_rows from, ig_grid_rows to, int step, int square, int pair) {
+  int64_t size = ig_element_bytes(from.dtype);
   for (int64_t row = 0; row < from.rows; row++) {
     for (int column = 0; column < IG_PANEL; column += AT_ONCE * IG_LANES) {
-      const float *start = ig_moved(from.start, row * from.row + column);
+      const char *start = from.start + row * from.row + column * size;
       ig_vec half[AT_ONCE][2][3], taps[3], out[2];
       EACH(x, 3) EACH(v, AT_ONCE) {
         EACH(y, square ? 3 : 1)
-          out[0] = taps[y] = ig_load(start + (3 * y + x) * from.tap + v * IG_LANES);
+          out[0] = taps[y] =
+              ig_load_widened(start + (3 * y + x) * from.tap + v * IG_LANES * size, from.dtype);
         if (square) transform_taps(step, pair, taps, out);
         EACH(y, 1 + square) half[v][y][x] = ig_in_order(out[y]);
       }

@@ -1,7 +1,7 @@
 /* The transforms of Winograd's method, for a patch of 4 outputs across and 4 or 1 down. */
 #pragma once
 
-#include "tiles.h"
+#include "microkernel.h"
 
 #define IG_PATCH_SIDE 4
 #define IG_MOST_POINTS_ON_AXIS 9
@@ -14,10 +14,11 @@ typedef struct {
   int64_t point, width;
 } ig_grid_rows;
 
-/* Some rows of a panel of the filter, `row` floats apart, whose taps are `tap` floats apart. */
+/* Some rows of a panel of the filter, `row` bytes apart, whose taps are `tap` bytes apart. */
 typedef struct {
-  const float *start;
+  const char *start;
   int64_t tap, row, rows;
+  ig_dtype dtype;
 } ig_filter_rows;
 
 typedef struct {

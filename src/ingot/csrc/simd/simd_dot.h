@@ -1,29 +1,42 @@
-/* Dot-product instructions (VNNI, SDOT, BF16). Each lane is a word of 4 int8 or 2 bfloat16.
+/* Dot products within each lane, which is a word of 4 bytes or 2 bfloat16.
 
-   Without such an instruction, a word is multiplied in two parts, and inputs are stored as those
-   parts: two int16 or one float32 each. Sums of int8 are exact, and so the same on every CPU. */
+   A CPU without such an instruction multiplies a word in two parts: its even elements and its odd
+   ones, each widened. Sums of bytes are exact, and so the same on every CPU. */
 #pragma once
 
 #include "simd.h"
 
+typedef int16_t ig_shorts __attribute__((vector_size(IG_VECTOR_BYTES)));
+
 #if defined(IG_AVX512) && defined(__AVX512VNNI__)
-#define IG_INT8_DOT(sum, w, x) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x))
+#define IG_BYTE_DOT(sum, u, s) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u), "v"(s))
 #elif defined(IG_AVX2) && defined(__AVXVNNI__)
-#define IG_INT8_DOT(sum, w, x) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x))
+#define IG_BYTE_DOT(sum, u, s) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(u), "x"(s))
+#elif defined(IG_NEON) && defined(__ARM_FEATURE_MATMUL_INT8)
+#define IG_BYTE_DOT(sum, u, s) __asm__("usdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(u), "w"(s))
 #elif defined(IG_NEON) && defined(__ARM_FEATURE_DOTPROD)
-#define IG_INT8_DOT(sum, w, x) __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x))
-#define IG_INT8_BIAS 0
+#define IG_BYTE_DOT(sum, u, s) __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(u), "w"(s))
+#define IG_UNSIGNED_BIAS 128
 #endif
 
-/* The bias that `ig_int8_weights` leaves in each weight: x86 wants one operand unsigned. */
-#ifndef IG_INT8_BIAS
-#define IG_INT8_BIAS 128
+/* What `ig_unsigned_part` takes off each byte, where the instruction wants both operands signed. */
+#ifndef IG_UNSIGNED_BIAS
+#define IG_UNSIGNED_BIAS 0
 #endif
 
-#ifdef IG_INT8_DOT
-#define IG_INT8_PARTS 1
+#if defined(IG_AVX2) || (defined(IG_AVX512) && defined(__AVX512BW__))
+#define IG_X86_BYTES 1
 #else
-#define IG_INT8_PARTS 2
+#define IG_X86_BYTES 0
+#endif
+
+/* Whether it helps that *pairs fit*: that two adjacent products cannot overflow an int16. */
+#if defined(IG_BYTE_DOT)
+#define IG_GAINS_BY_PAIRS 0
+#define IG_BYTE_PARTS(pairs_fit) 1
+#else
+#define IG_GAINS_BY_PAIRS IG_X86_BYTES
+#define IG_BYTE_PARTS(pairs_fit) (IG_X86_BYTES && (pairs_fit) ? 1 : 2)
 #endif
 
 #if defined(IG_AVX512) && defined(__AVX512BF16__)
@@ -32,52 +45,78 @@
 #define IG_BFLOAT16_PARTS 2
 #endif
 
-IG_INLINE ig_mask ig_int8_weights(ig_bits words, int part) {
-  if (IG_INT8_PARTS == 2) return (ig_mask)(words >> 8 * part & 0x00ff00ff);
-  return (ig_mask)(IG_INT8_BIAS ? words : words ^ 0x80808080);
+IG_INLINE ig_mask ig_unsigned_part(ig_mask words, int part, int parts) {
+  if (parts == 2) return (ig_mask)((ig_bits)words >> 8 * part & 0x00ff00ff);
+  return IG_UNSIGNED_BIAS ? (ig_mask)((ig_bits)words ^ 0x80808080) : words;
 }
 
-/* Stores one small integer from each lane, as IG_INT8_PARTS bytes. */
-IG_INLINE void ig_store_int8_inputs(char *to, ig_mask x) {
-  if (IG_INT8_PARTS == 2) {
-    ig_mask lane = ig_lane_numbers(), order = (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1;
-    ig_lane_shorts pairs = ig_narrow_to_shorts((ig_bits)ig_permute((ig_vec)x, order));
-    __builtin_memcpy(to, &pairs, sizeof pairs);
-    return;
-  }
-#if defined(IG_AVX512)
-  ig_lane_bytes bytes = __builtin_ia32_pmovdb512_mask(x, (ig_lane_bytes){0}, IG_UNMASKED);
-#else
-  ig_lane_bytes bytes = __builtin_convertvector(ig_narrow_to_shorts((ig_bits)x), ig_lane_bytes);
-#endif
-  __builtin_memcpy(to, &bytes, sizeof bytes);
+IG_INLINE ig_mask ig_signed_part(ig_mask words, int part, int parts) {
+  if (parts == 1) return words;
+  return (ig_mask)((ig_shorts)((ig_bits)words << 8 * (1 - part)) >> 8);
 }
 
-IG_INLINE ig_mask ig_int8_dot(ig_mask sum, ig_mask weights, ig_mask inputs) {
-#if defined(IG_INT8_DOT)
-  IG_INT8_DOT(sum, weights, inputs);
+/* Adds the products of a part of unsigned bytes and the same part of signed ones. The sum is the
+   bits of integers. Were it cast to them and back in a loop, gcc would keep two copies. */
+IG_INLINE ig_vec ig_dot_bytes(ig_vec sum, ig_mask u, ig_mask s, int parts) {
+  (void)parts;
+#if defined(IG_BYTE_DOT)
+  IG_BYTE_DOT(sum, u, s);
   return sum;
-#elif (defined(IG_AVX512) && defined(__AVX512BW__)) || defined(IG_AVX2)
+#elif IG_X86_BYTES
+  /* Written whole, so that gcc does not compute many products ahead and spill the sums. */
+  static const ig_mask ones = (ig_mask){IG_EACH_LANE(0x10001 + 0 *)};
   ig_mask products;
-  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-          : "+v"(sum), "=&v"(products)
-          : "v"(weights), "v"(inputs));
+  if (parts == 1)
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(products)
+#if defined(IG_AVX2)
+            : "v"(u), "v"(s), "m"(ones));
+#else
+            : "v"(u), "v"(s), "v"(ones));
+#endif
+  else
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(products)
+            : "v"(u), "v"(s));
   return sum;
 #elif defined(IG_SSE2)
-  typedef short shorts __attribute__((vector_size(16)));
-  return sum + (ig_mask)__builtin_ia32_pmaddwd128((shorts)weights, (shorts)inputs);
+  __asm__("paddd %1, %0" : "+x"(sum) : "x"(__builtin_ia32_pmaddwd128((ig_shorts)u, (ig_shorts)s)));
+  return sum;
+#elif defined(__wasm_simd128__)
+  return (ig_vec)((ig_mask)sum + __builtin_wasm_dot_s_i32x4_i16x8((ig_shorts)u, (ig_shorts)s));
+#elif defined(IG_NEON)
+  __asm__("sadalp %0.4s, %1.8h" : "+w"(sum) : "w"((ig_shorts)u * (ig_shorts)s));
+  return sum;
 #else
-  ig_mask low = (ig_mask)((ig_bits)inputs << 16) >> 16;
-  return sum + (weights & 0xffff) * low + (weights >> 16) * (inputs >> 16);
+  ig_mask low = (ig_mask)((ig_bits)s << 16) >> 16;
+  return (ig_vec)((ig_mask)sum + (u & 0xffff) * low + (u >> 16) * (s >> 16));
 #endif
 }
 
-IG_INLINE ig_mask ig_bfloat16_weights(ig_bits words, int part) {
-  return (ig_mask)(IG_BFLOAT16_PARTS == 1 ? words : part ? words & 0xffff0000 : words << 16);
+/* Stores a signed byte from each lane, such that each word's parts follow one another. */
+IG_INLINE void ig_store_signed_parts(char *to, ig_mask x, int parts) {
+  ig_mask lane = ig_lane_numbers(), evens_first = (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1;
+  if (parts == 2) x = (ig_mask)ig_permute((ig_vec)x, evens_first);
+  ig_store_small(to, parts, 1, x, IG_LANES);
 }
 
-/* Stores each lane, rounded, as 2 * IG_BFLOAT16_PARTS bytes. */
-IG_INLINE void ig_store_bfloat16_inputs(char *to, ig_vec x) {
+IG_INLINE ig_vec ig_bfloat16_part(ig_mask words, int part) {
+  ig_bits bits = (ig_bits)words;
+  return (ig_vec)(IG_BFLOAT16_PARTS == 1 ? bits : part ? bits & 0xffff0000 : bits << 16);
+}
+
+/* The AVX-512 instruction flushes subnormals to zero. */
+IG_INLINE ig_vec ig_dot_bfloat16(ig_vec sum, ig_vec a, ig_vec b) {
+#if IG_BFLOAT16_PARTS == 1
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return ig_fma(a, b, sum);
+#endif
+}
+
+/* Stores each lane, rounded, such that each word's parts follow one another. */
+IG_INLINE void ig_store_bfloat16_parts(char *to, ig_vec x) {
 #if IG_BFLOAT16_PARTS == 1
   ig_lane_shorts rounded;
   __asm__("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
@@ -85,14 +124,4 @@ IG_INLINE void ig_store_bfloat16_inputs(char *to, ig_vec x) {
   ig_vec rounded = ig_round_bfloat16(x);
 #endif
   __builtin_memcpy(to, &rounded, sizeof rounded);
-}
-
-/* `sum` holds float32, as bits. The AVX-512 instruction flushes subnormals to zero. */
-IG_INLINE ig_mask ig_bfloat16_dot(ig_mask sum, ig_mask weights, ig_mask inputs) {
-#if IG_BFLOAT16_PARTS == 1
-  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-  return sum;
-#else
-  return (ig_mask)ig_fma((ig_vec)weights, (ig_vec)inputs, (ig_vec)sum);
-#endif
 }

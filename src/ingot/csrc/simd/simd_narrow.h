@@ -127,6 +127,14 @@ IG_INLINE ig_mask ig_load_small(const void *from, int width, int64_t stride, int
 
 /* Writes the low bytes of each lane, and never the elements between. */
 IG_INLINE void ig_store_small(void *to, int width, int64_t stride, ig_mask v, int count) {
+#if defined(IG_MASKS_NARROW)
+  if (IG_KNOWN(stride * width == 4)) {
+    typedef char bytes __attribute__((vector_size(IG_VECTOR_BYTES)));
+    uint64_t own = width == 1 ? 0x1111111111111111 : 0x3333333333333333;
+    __builtin_ia32_storedquqi512_mask(to, (bytes)v, own >> 4 * (IG_LANES - count));
+    return;
+  }
+#endif
   if (!IG_KNOWN(stride == 1)) {
     for (int lane = 0; lane < count; lane++)
       if (width == 1) ((uint8_t *)to)[lane * stride] = v[lane];

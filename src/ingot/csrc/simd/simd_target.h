@@ -29,6 +29,15 @@
 #define IG_REGISTERS 16
 #endif
 
+/* Whether vectors are only arrays, as on a microcontroller. */
+#if !defined(IG_NO_VECTORS)
+#if defined(__SSE2__) || defined(IG_NEON) || defined(__wasm_simd128__)
+#define IG_NO_VECTORS 0
+#else
+#define IG_NO_VECTORS 1
+#endif
+#endif
+
 /* Whether `ig_fma` rounds once. */
 #if defined(IG_AVX512) || defined(IG_AVX2) || defined(IG_NEON)
 #define IG_FUSED 1

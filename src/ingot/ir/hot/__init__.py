@@ -17,11 +17,12 @@ from ingot.ir.hot.factorizations import (
 )
 from ingot.ir.hot.fourier import Fourier, Transform
 from ingot.ir.hot.hot_op import HotOp, Lines, Window
+from ingot.ir.hot.integers import IntegerConv, IntegerDepthwise, IntegerProduct
 from ingot.ir.hot.products import PANEL, Matmul, Product, panel_of, to_panels
-from ingot.ir.hot.quantized import Quantized
+from ingot.ir.hot.quantized import Quantized, Rounding
 from ingot.ir.hot.records import KernelRecord, Option
 
-_LAYERS = (Matmul, Conv, Depthwise, Planar, Attention, Quantized)
+_LAYERS = (Matmul, Conv, Depthwise, Planar, Attention, Quantized, IntegerConv, IntegerDepthwise)
 _MATHEMATICS = (Fourier, Cholesky, LU, Substitute, QR, Reflect, Spectrum, Orthogonalize)
 _IN_FLOAT32 = [op.record for op in (*_LAYERS, *_MATHEMATICS)]
 _IN_FLOAT64 = [record.for_dtype(DType.float64) for record in _IN_FLOAT32 if record.has_float64]
@@ -41,6 +42,9 @@ __all__ = [
     "Depthwise",
     "Fourier",
     "HotOp",
+    "IntegerConv",
+    "IntegerDepthwise",
+    "IntegerProduct",
     "KernelRecord",
     "Lines",
     "Matmul",
@@ -50,6 +54,7 @@ __all__ = [
     "Product",
     "Quantized",
     "Reflect",
+    "Rounding",
     "Spectrum",
     "Substitute",
     "Transform",

@@ -91,14 +91,14 @@ def patches(image: Array, windows: Sequence[Window], known: Known) -> Array:
     return np.stack([padded[(slice(None), *cut)] for cut in itertools.product(*cuts)], axis=-2)
 
 
-def _by_groups(pixels: Array, filters: Array) -> Array:
+def by_groups(pixels: Array, filters: Array) -> Array:
     """Multiplies each group of the channels of `patches` by its matrix."""
     groups = np.split(pixels, len(filters), axis=-1)
     rows = (group.reshape(*group.shape[:-2], filters.shape[1]) for group in groups)
     return np.concatenate(list(map(np.matmul, rows, filters)), axis=-1)
 
 
-def _lines(image: TensorType, windows: Sequence[Window]) -> Lines:
+def lines_of(image: TensorType, windows: Sequence[Window]) -> Lines:
     """A line is all the pixels at one place on the outermost spatial axis."""
     if all(window == Window(1) for window in windows):
         return Lines()
@@ -141,7 +141,6 @@ class Conv(Product):
             Option.MANY_ROWS: (),
             Option.EDGE_TILES: (),
             Option.PLAIN_WEIGHTS: ("gemm_pack",),
-            Option.NARROW_WEIGHTS: (),
             Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
             Option.WINOGRAD_SQUARES: ("winograd", "winograd_transforms"),
             Option.WINOGRAD_LINES: ("winograd", "winograd_transforms"),
@@ -167,7 +166,7 @@ class Conv(Product):
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
         pixels = patches(arrays[0], self.windows, known)
-        return _by_groups(pixels, self._matrices(types[1], arrays[1]))
+        return by_groups(pixels, self._matrices(types[1], arrays[1]))
 
     def shape(
         self, operands: Sequence[TensorType], strides: Sequence[Shape]
@@ -185,14 +184,14 @@ class Conv(Product):
         needs = super().options(*operands)
         is_square = len(self.windows) > 1 and self.windows[-2].taps > 1
         scheme = Option.WINOGRAD_SQUARES if is_square else Option.WINOGRAD_LINES
-        return {*needs, scheme} if self._may_suit_winograd(*operands) else needs
+        return {*needs, scheme} if self.may_suit_winograd(*operands) else needs
 
     def lines(self, *operands: TensorType) -> Lines | None:
-        if self.packed_columns is None or self._may_suit_winograd(*operands):
+        if self.packed_columns is None or self.may_suit_winograd(*operands):
             return None
-        return _lines(operands[0], self.windows)
+        return lines_of(operands[0], self.windows)
 
-    def _may_suit_winograd(self, image: TensorType, filters: TensorType) -> bool:
+    def may_suit_winograd(self, image: TensorType, filters: TensorType) -> bool:
         """Whether the kernel may choose Winograd's method. It decides by the image's size."""
         groups, _, outputs = self.matrix_shape(filters)
         if len(self.windows) == 3 and self.windows[0].taps > 1:
@@ -201,7 +200,7 @@ class Conv(Product):
         has_scheme = last in ((3, 1, 1), (3, 2, 1)) and outer in ([], [last], [(1, 1, 1)])
         fewest = PANEL * last[1] * (1 if outer == [last] else 2)
         is_wide = sizes.at_most(fewest, image.shape[-1]) and sizes.at_most(fewest, outputs)
-        return has_scheme and is_wide and groups == 1 and filters.dtype is DType.float32
+        return has_scheme and is_wide and groups == 1 and image.dtype is DType.float32
 
 
 @dataclass(frozen=True)
@@ -271,7 +270,7 @@ class Depthwise(HotOp):
         return {option for option, is_needed in needs.items() if is_needed}
 
     def lines(self, *operands: TensorType) -> Lines:
-        return _lines(operands[0], self.windows)
+        return lines_of(operands[0], self.windows)
 
 
 @dataclass(frozen=True)
@@ -328,7 +327,7 @@ class Planar(HotOp):
         taps = [window.taps for window in reversed(self.windows)]
         by_tap = filters.reshape(*filters.shape[:2], *taps, -1).swapaxes(2, -2)
         matrices = by_tap.reshape(filters.shape).swapaxes(1, 2)
-        return _by_groups(patches(image, self.windows, known), matrices).swapaxes(-1, -2)
+        return by_groups(patches(image, self.windows, known), matrices).swapaxes(-1, -2)
 
     def shape(
         self, operands: Sequence[TensorType], strides: Sequence[Shape]

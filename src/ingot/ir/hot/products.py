@@ -15,7 +15,7 @@ from ingot.ir.sizes import Shape, Size
 
 PANEL = 16
 """The columns in a prepacked panel: one vector of AVX-512, two of AVX2, four of NEON."""
-_STRIP = 64
+STRIP = 64
 """A multiple of the width of every CPU's widest tile, as `IG_STRIP` is."""
 
 MATRIX = Struct(
@@ -30,7 +30,11 @@ MATRIX = Struct(
         *integers("row_stride", "column_stride"),
     ),
 )
-WEIGHT_DTYPES = (DType.float32, DType.float16, DType.bfloat16)
+WEIGHT_DTYPES: Mapping[DType, Set[Option]] = {
+    DType.float32: set(),
+    DType.float16: {Option.NARROW_WEIGHTS},
+    DType.bfloat16: {Option.NARROW_WEIGHTS},
+}
 
 
 def panel_of(dtype: DType) -> int:
@@ -89,7 +93,7 @@ class Product(HotOp):
     def options(self, *operands: TensorType) -> Set[Option]:
         needs = {
             Option.MANY_ROWS: True,
-            Option.EDGE_TILES: self.group_width(*operands) % _STRIP != 0,
+            Option.EDGE_TILES: self.group_width(*operands) % STRIP != 0,
             Option.SIMPLE_EPILOGUES: True,
             Option.PLAIN_WEIGHTS: self.packed_columns is None,
             Option.NARROW_WEIGHTS: operands[1].dtype in HALVES,
@@ -145,7 +149,6 @@ class Matmul(Product):
             Option.MANY_ROWS: ("gemm",),
             Option.EDGE_TILES: (),
             Option.PLAIN_WEIGHTS: ("gemm_pack", "gemv"),
-            Option.NARROW_WEIGHTS: (),
             Option.SIMPLE_EPILOGUES: ("simple_epilogue",),
         },
     )

@@ -1,12 +1,13 @@
-"""Products in a lower precision: how their weights are stored, and what they compute."""
+"""Products of float32 by weights in a lower precision: their formats, and what they compute."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
 from ingot.ir import sizes
-from ingot.ir.dtypes import Array, DType, convert, item_size, storage
+from ingot.ir.dtypes import Array, DType, convert, item_size
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.convolution import (
     ALL_TAPS,
@@ -26,28 +27,53 @@ from ingot.ir.sizes import Shape, Size
 
 BIAS = 128
 """An int8 weight is stored plus this, as uint8, since x86 multiplies unsigned by signed bytes."""
-SCALE_GROUP = 64
-"""So many inputs share a scale. With one scale for a whole row, outliers would drown the rest."""
+NIBBLE_BIAS = 8
 _LARGEST = np.float32(127)
 
 
-def to_int8(rows: Array) -> tuple[Array, Array]:
-    """Quantizes symmetrically by rows. Gives the biased integers, and the scale of each row."""
-    scales = np.maximum(rows.max(-1), -rows.min(-1)) / _LARGEST
-    steps = rows / np.where(scales > 0, scales, 1)[..., None]
-    np.rint(steps, out=steps)
-    return (steps.clip(-127, 127, out=steps) + BIAS).astype(np.uint8), scales
+class Rounding(Enum):
+    """The format of the weights, and how many inputs along the depth share a scale.
+
+    With one scale for a whole row of inputs, outliers would drown the rest.
+    """
+
+    FULL_BYTES_BY_64 = 2
+    """That of format version 1, whose pairs of inputs may not fit."""
+    HALVES = 10
+    BYTES_BY_64 = 11
+    NIBBLES_BY_32 = 12
+    NIBBLES_BY_64 = 13
+
+    @property
+    def group(self) -> int:
+        return 32 if self is Rounding.NIBBLES_BY_32 else 64
+
+    @property
+    def stored(self) -> DType:
+        """The dtype of the weights' tensor."""
+        if self in (Rounding.NIBBLES_BY_32, Rounding.NIBBLES_BY_64):
+            return DType.uint32
+        return DType.bfloat16 if self is Rounding.HALVES else DType.uint8
+
+    def rows(self, depth: Size) -> Size:
+        """The rows of words in a panel."""
+        if self.stored is DType.uint32:
+            return sizes.ceil_divide(depth, self.group) * (self.group // 8 + 1)
+        return sizes.ceil_divide(depth, 4 // item_size(self.stored))
 
 
-def in_words(columns: Array) -> Array:
+def in_words(columns: Array, fill: int = 0) -> Array:
     """Turns [columns, depth] into [panels, words, PANEL, the elements in a 32-bit word]."""
-    per_word, zero = 4 // columns.itemsize, BIAS if columns.dtype == np.uint8 else 0
-    padding = [
-        (0, -size % step) for size, step in zip(columns.shape, (PANEL, per_word), strict=True)
-    ]
-    words = np.ascontiguousarray(np.pad(columns, padding, constant_values=zero)).view(np.uint32)
+    steps = zip(columns.shape, (PANEL, 4 // columns.itemsize), strict=True)
+    padded = np.pad(columns, [(0, -size % step) for size, step in steps], constant_values=fill)
+    words = np.ascontiguousarray(padded).view(np.uint32)
     panels = words.reshape(-1, PANEL, words.shape[1]).swapaxes(1, 2)
     return np.ascontiguousarray(panels)[..., None].view(columns.dtype)
+
+
+def from_words(words: Array) -> Array:
+    """The inverse of `in_words`, padding included."""
+    return words.swapaxes(1, 2).reshape(len(words) * PANEL, -1)
 
 
 def word_index(column: Size, depth: Size, dtype: DType) -> tuple[Size, ...]:
@@ -56,27 +82,72 @@ def word_index(column: Size, depth: Size, dtype: DType) -> tuple[Size, ...]:
     return column // PANEL, depth // per_word, column % PANEL, depth % per_word
 
 
+def in_nibbles(steps: Array, scales: Array, middles: Array) -> Array:
+    """Packs [columns, groups, inputs] from 0 to 15, with each group's bfloat16 scale and middle."""
+    fours = steps.astype(np.uint8).reshape(*scales.shape, -1, 2, 4)
+    words = np.ascontiguousarray(fours[..., 0, :] | fours[..., 1, :] << 4).view(np.uint32)[..., 0]
+    both = scales.astype(np.uint32) | middles.astype(np.uint32) << 16
+    return in_words(np.concatenate([both[..., None], words], -1).reshape(len(steps), -1))
+
+
+def _from_nibbles(columns: Array, group: int) -> Array:
+    groups = columns.reshape(len(columns), -1, group // 8 + 1)
+    scales, middles = (
+        convert((groups[..., :1] >> x).astype(np.uint16), DType.bfloat16, DType.float32)
+        for x in (0, 16)
+    )
+    both = np.ascontiguousarray(groups[..., 1:, None]).view(np.uint8)
+    steps = np.stack([both & 15, both >> 4], -2).reshape(*scales.shape[:2], group)
+    return np.reshape((steps - np.float32(NIBBLE_BIAS)) * scales + middles, (len(columns), -1))
+
+
+def round_inputs(rows: Array, rounding: Rounding) -> Array:
+    """Rounds along the last axis, as the kernel does."""
+    if rounding is Rounding.HALVES:
+        return convert(convert(rows, DType.float32, DType.bfloat16), DType.bfloat16, DType.float32)
+    *outer, depth = rows.shape
+    padded = np.pad(rows, [*[(0, 0)] * len(outer), (0, -depth % rounding.group)])
+    groups = padded.reshape(*outer, padded.shape[-1] // rounding.group, rounding.group)
+    largest = np.abs(groups).max(-1, keepdims=True)
+    if rounding is Rounding.BYTES_BY_64:
+        pairs = np.abs(groups[..., ::2] + groups[..., 1::2])
+        largest = np.maximum(largest, pairs.max(-1, keepdims=True))
+    factors = np.where(largest > 2.0**-100, _LARGEST / np.maximum(largest, 2.0**-100), 0)
+    rounded: Array = np.rint(groups * factors) * (largest / _LARGEST)
+    return rounded.reshape(padded.shape)[..., :depth]
+
+
+_HAS_BYTES = "(rounding == IG_BYTES_BY_64 || rounding == IG_FULL_BYTES_BY_64)"
+ROUNDING_OPTIONS: Mapping[DType, Set[Option]] = {
+    DType.bfloat16: {Option.BFLOAT16_WEIGHTS, Option.MANY_ROWS, Option.EDGE_TILES},
+    DType.int8: {Option.INT8_WEIGHTS, Option.FULL_RANGE},
+    DType.uint8: {Option.INT8_WEIGHTS},
+    DType.uint32: {Option.INT4_WEIGHTS},
+}
+"""By the dtype in the name of a runtime's entry. Widened bfloat16 takes the tiles of float32."""
+
+
 @dataclass(frozen=True)
 class Quantized(HotOp):
-    """A `Conv` without groups, on weights `in_words`; if those are uint8, also on their scales.
+    """A `Conv` without groups, on weights `in_words`; if those are bytes, also on their scales.
 
     The input is rounded to bfloat16 or int8 too. A matmul is this with windows of one tap.
     """
 
     windows: tuple[Window, ...]
     columns: int
+    rounding: Rounding
 
     record = KernelRecord(
         "quantized",
         Struct(
             "ig_quantized_shape",
-            """The weights are [panels][words][IG_PANEL] 32-bit words, each with 2 bfloat16 or 4
-            int8 of one column that are adjacent along K. An int8 is stored plus 128, and each int8
-            column has a scale. Weights and scales are padded to whole words and panels.""",
-            (*IMAGE, *integers("input_channels", "output_channels"), Field("dtype", DType)),
+            """The weights are [panels][rows][IG_PANEL] 32-bit words, in one of formats.h. They and
+            the scales are padded to whole words and panels, and nibbles to whole groups.""",
+            (*IMAGE, *integers("input_channels", "output_channels"), Field("rounding", Rounding)),
             requires=(
                 "input_channels >= 1 && output_channels >= 1",
-                "dtype == IG_INT8 || dtype == IG_BFLOAT16",
+                "ig_has_rounding(rounding)",
             ),
         ),
         operands=(
@@ -85,20 +156,20 @@ class Quantized(HotOp):
                 "weights",
                 (
                     "ig_round_up(output_channels, IG_PANEL)",
-                    f"ig_round_up({ALL_TAPS} * input_channels, dtype == IG_INT8 ? 4 : 2)",
+                    f"ig_quantized_rows(rounding, {ALL_TAPS} * input_channels)",
+                    f"{_HAS_BYTES} ? 4 : rounding == IG_HALVES ? 2 : 1",
                 ),
-                dtype="dtype == IG_INT8 ? IG_UINT8 : IG_BFLOAT16",
+                dtype=f"{_HAS_BYTES} ? IG_UINT8 : rounding == IG_HALVES ? IG_BFLOAT16 : IG_UINT32",
             ),
-            Strided(
-                "scales", ("ig_round_up(output_channels, IG_PANEL)",), present="dtype == IG_INT8"
-            ),
+            Strided("scales", ("ig_round_up(output_channels, IG_PANEL)",), present=_HAS_BYTES),
         ),
         rows=PIXELS,
         columns=("output_channels",),
         terms=(*TAPS, "input_channels"),
         has_float64=False,
-        weights=(DType.bfloat16, DType.int8),
-        options={Option.INT8_WEIGHTS: (), Option.BFLOAT16_WEIGHTS: ()},
+        weights=ROUNDING_OPTIONS,
+        calls=("microkernel", "gemm"),
+        options={Option.SIMPLE_EPILOGUES: ("simple_epilogue",)},
     )
 
     def depth(self, image: TensorType) -> Size:
@@ -106,26 +177,24 @@ class Quantized(HotOp):
 
     def result_type(self, *operands: TensorType) -> TensorType:
         image, words, *scales = operands
-        panels, per_word = -(-self.columns // PANEL), 4 // item_size(words.dtype)
-        shape = (panels, sizes.ceil_divide(self.depth(image), per_word), PANEL, per_word)
-        require(words.dtype in (DType.uint8, DType.bfloat16), f"cannot multiply by {words}")
-        require(words.shape == shape, "the weights do not fit the input")
-        scale = TensorType(DType.float32, (panels * PANEL,))
-        wanted = [scale] if words.dtype is DType.uint8 else []
-        require(scales == wanted, "int8 weights, and only those, have scales")
+        panels, stored = -(-self.columns // PANEL), self.rounding.stored
+        shape = (panels, self.rounding.rows(self.depth(image)), PANEL, 4 // item_size(stored))
+        require(words == TensorType(stored, shape), "the weights do not fit the input")
+        wanted = [TensorType(DType.float32, (panels * PANEL,))] if stored is DType.uint8 else []
+        require(scales == wanted, "bytes, and only those, have a scale for each column")
         return convolved(image, self.windows, self.columns)
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
         image, words, *scales = arrays
         depth = sizes.typical(self.depth(types[0]))
         rows = patches(image, self.windows, known)
-        rows = rows.reshape(*rows.shape[:-2], depth)
-        stored = words.swapaxes(1, 2).reshape(len(words) * PANEL, -1)[: self.columns, :depth]
-        weights = convert(stored, types[1].dtype, DType.float32)
-        if scales:
-            return np.asarray(_as_int8(rows) @ (weights - BIAS).T * scales[0][: self.columns])
-        halves = convert(rows, DType.float32, DType.bfloat16)
-        return np.asarray(convert(halves, DType.bfloat16, DType.float32) @ weights.T)
+        rows = round_inputs(rows.reshape(*rows.shape[:-2], depth), self.rounding)
+        if self.rounding.stored is DType.uint32:
+            weights = _from_nibbles(from_words(words), self.rounding.group)
+        else:
+            weights = convert(from_words(words), types[1].dtype, DType.float32)
+            weights = (weights - BIAS) * scales[0][:, None] if scales else weights
+        return np.asarray(rows @ weights[: self.columns, :depth].T)
 
     def shape(
         self, operands: Sequence[TensorType], strides: Sequence[Shape]
@@ -133,25 +202,14 @@ class Quantized(HotOp):
         return image_fields(operands[0], strides[0], self.windows) | {
             "input_channels": operands[0].shape[-1],
             "output_channels": self.columns,
-            "dtype": self.weights_dtype(*operands),
+            "rounding": self.rounding,
         }
 
     def multiply_adds(self, *operands: TensorType) -> Size:
         return self.result_type(*operands).numel * self.depth(operands[0])
 
     def weights_dtype(self, *operands: TensorType) -> DType:
-        return DType.int8 if operands[1].dtype is DType.uint8 else DType.bfloat16
+        return DType.int8 if self.rounding is Rounding.FULL_BYTES_BY_64 else self.rounding.stored
 
     def options(self, *operands: TensorType) -> Set[Option]:
-        is_int8 = self.weights_dtype(*operands) is DType.int8
-        return {Option.INT8_WEIGHTS if is_int8 else Option.BFLOAT16_WEIGHTS}
-
-
-def _as_int8(rows: Array) -> Array:
-    rounded = np.empty(rows.shape, storage(DType.float32))
-    for start in range(0, rows.shape[-1], SCALE_GROUP):
-        group = rows[..., start : start + SCALE_GROUP]
-        largest = np.abs(group).max(-1, keepdims=True)
-        steps = np.rint(group * np.where(largest > 2.0**-100, _LARGEST / largest, 0))
-        rounded[..., start : start + SCALE_GROUP] = steps * (largest / _LARGEST)
-    return rounded
+        return {*ROUNDING_OPTIONS[self.weights_dtype(*operands)], Option.SIMPLE_EPILOGUES}

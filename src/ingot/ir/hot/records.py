@@ -15,6 +15,8 @@ from ingot.ir.dtypes import DType
 
 Formula: TypeAlias = str
 
+HEADER = "hot_kernels.h"
+"""The C file that declares the kernels, and says which options a library has."""
 FLOAT64_PREFIX = "f64_"
 """Starts the names of the C files, and of the symbols, of a kernel's copy for float64."""
 
@@ -79,8 +81,9 @@ class KernelRecord:
     real: DType = DType.float32
     """The type of its sums, and of its result."""
     has_float64: bool = True
-    weights: tuple[DType, ...] = ()
-    """If weights come in several dtypes, those. A runtime's table has an entry for each."""
+    weights: Mapping[DType, Set[Option]] = field(default_factory=dict)
+    """If weights come in several dtypes, those, and the options that each needs besides. A
+    runtime's table has an entry for each."""
     has_bands: bool = False
     """Whether `ig_NAME_band` computes any range of rows, which lets it be part of a chain."""
     calls: tuple[str, ...] = ()
@@ -104,7 +107,7 @@ class KernelRecord:
 
         options = {x: renamed(*files) for x, files in self.options.items() if x not in FLOAT32_ONLY}
         name, *calls = renamed(self.name, *self.calls)
-        return replace(self, name=name, real=dtype, weights=(), calls=(*calls,), options=options)
+        return replace(self, name=name, real=dtype, weights={}, calls=(*calls,), options=options)
 
 
 class Option(Enum):
@@ -127,11 +130,24 @@ class Option(Enum):
     NARROW_GROUPS = "IG_NARROW_GROUPS"
     WINOGRAD_SQUARES = "IG_WINOGRAD_SQUARES"
     WINOGRAD_LINES = "IG_WINOGRAD_LINES"
-    INT8_WEIGHTS = "IG_INT8_WEIGHTS"
     BFLOAT16_WEIGHTS = "IG_BFLOAT16_WEIGHTS"
+    """This and the next two are for inputs that are rounded on each call."""
+    INT8_WEIGHTS = "IG_INT8_WEIGHTS"
+    INT4_WEIGHTS = "IG_INT4_WEIGHTS"
+    BYTE_INPUTS = "IG_BYTE_INPUTS"
+    FULL_RANGE = "IG_FULL_RANGE"
+    """Bytes of which a pair of products may overflow an int16."""
+    BYTE_EPILOGUES = "IG_BYTE_EPILOGUES"
+    """A residual of bytes and the rounding to bytes, applied in registers."""
 
 
-FLOAT32_ONLY = frozenset({Option.NARROW_WEIGHTS, Option.WINOGRAD_SQUARES, Option.WINOGRAD_LINES})
+BYTE_OPTIONS = frozenset({Option.INT8_WEIGHTS, Option.INT4_WEIGHTS, Option.BYTE_INPUTS})
+"""Those that gain by instructions for dot products of bytes."""
+EPILOGUE_OPTIONS = frozenset({Option.SIMPLE_EPILOGUES, Option.BYTE_EPILOGUES})
+FLOAT32_ONLY = BYTE_OPTIONS | {
+    *(Option.NARROW_WEIGHTS, Option.BFLOAT16_WEIGHTS, Option.FULL_RANGE, Option.BYTE_EPILOGUES),
+    *(Option.WINOGRAD_SQUARES, Option.WINOGRAD_LINES),
+}
 
 
 MICROKERNEL_OPTIONS: Mapping[Option, tuple[str, ...]] = {

@@ -68,9 +68,8 @@ class _Chainer:
             return False
         (between,) = producer.writes
         is_private = between.space is Space.ARENA and self.uses[between] == 2
-        is_large = (
-            between.type.dtype is DType.float32 and _least(between.type.nbytes) >= _FEWEST_BYTES
-        )
+        is_usual = between.type.dtype in (DType.float32, DType.uint8)
+        is_large = is_usual and _least(between.type.nbytes) >= _FEWEST_BYTES
         # A band must not overwrite what another thread's first stage has yet to read.
         is_apart = all(set(consumer.writes).isdisjoint(call.reads) for call in calls)
         if not (is_private and is_large and is_apart and between in consumer.reads):

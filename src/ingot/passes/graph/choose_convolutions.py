@@ -26,11 +26,11 @@ def _choose(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> li
     if not isinstance(op, Conv | Depthwise):
         return None
     image, filters = inputs
-    if _suits_planar(op, node):
+    if suits_planar(op, node):
         planes = builder.apply(Planar(op.windows), image, _planar_filter(builder, op, filters))
         *outer, channels, width = range(planes.rank)
         return [builder.permute(planes, (*outer, width, channels))]
-    if isinstance(op, Conv) and filters.shape[0] == 1 and _is_cheap_to_pad(image, op.windows):
+    if isinstance(op, Conv) and filters.shape[0] == 1 and is_cheap_to_pad(image, op.windows):
         for axis, window in enumerate(op.windows, 1):
             image = builder.pad(image, axis, window.before, window.after, 0)
         unpadded = tuple(replace(window, before=0, after=0) for window in op.windows)
@@ -38,13 +38,13 @@ def _choose(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> li
     return None
 
 
-def _is_cheap_to_pad(image: Value, windows: Sequence[Window]) -> bool:
+def is_cheap_to_pad(image: Value, windows: Sequence[Window]) -> bool:
     spatial = zip(image.shape[1:-1], windows, strict=True)
     is_thin = all(sizes.typical(x.before + x.after) <= sizes.typical(size) for size, x in spatial)
     return is_thin and sizes.at_most(image.shape[-1], _FEW_INPUTS)
 
 
-def _suits_planar(op: Conv | Depthwise, node: Node) -> bool:
+def suits_planar(op: Conv | Depthwise, node: Node) -> bool:
     *_, width, channels = map(sizes.typical, node.output.shape)
     filters = node.inputs[1]
     fits = len(op.windows) <= 2 and filters.dtype in FLOATS

@@ -13,16 +13,18 @@ from ingot.ir.sizes import Size
 
 def is_known(value: Value) -> bool:
     """Whether `value` is a weight, a view of one, or a formula, and depends on no dynamic size."""
-    from_counters: tuple[Size, ...]
+    is_formula = isinstance(value.op, Constant | Full | Iota | View)
+    return is_formula and is_static(value) and all(map(is_known, value.operands))
+
+
+def is_static(value: Value) -> bool:
+    """Whether its shape, and any formula of its own, depends on no dynamic size."""
+    from_counters: tuple[Size, ...] = ()
     match value.op:
-        case Constant() | Full():
-            from_counters = ()
         case Iota(formula=formula):
             from_counters = (formula,)
-        case View(index=index) if is_known(value.operands[0]):
+        case View(index=index):
             from_counters = index
-        case _:
-            return False
     own = indexing.binding(value.shape, value.shape).keys()
     static = all(isinstance(size, int) for size in value.shape)
     return static and all(sizes.symbols(formula) <= own for formula in from_counters)

@@ -9,6 +9,7 @@ from ingot.ir.graph import Node, Op, Value, Weight
 from ingot.ir.interpret import evaluate
 from ingot.ir.primitives import Primitive, View
 from ingot.ir.program import Program
+from ingot.ir.quantization import Dequantize
 from ingot.passes.graph.constants import Derivations, contents, is_known, weight_beneath
 from ingot.passes.graph.rewrite import rewrite
 
@@ -26,7 +27,8 @@ def fold_constants(program: Program) -> Program:
     formulaic: set[Weight] = set()
 
     def fold(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
-        if not isinstance(op, Primitive) or isinstance(op, View) or not inputs:
+        # Integer kernels take a weight as it is before `Dequantize`.
+        if not isinstance(op, Primitive) or isinstance(op, View | Dequantize) or not inputs:
             return None
         if not all(map(is_known, inputs)):
             return None

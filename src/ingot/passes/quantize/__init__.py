@@ -1,1 +1,1 @@
-"""Passes that lower the precision of weights."""
+"""Passes that move layers to a lower precision."""

@@ -1,28 +1,23 @@
-"""Stores the weights of layers in bfloat16 or int8, if the Program asks for that."""
+"""Stores weights in a lower precision, for products that round their inputs on each call."""
 
-import fnmatch
-import re
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from functools import partial
 
 import numpy as np
 
-from ingot.errors import IngotError, did_you_mean
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
-from ingot.ir.dtypes import HALVES, Array, DType, convert
+from ingot.ir.dtypes import Array, DType, convert
 from ingot.ir.graph import Node, Op, Value, Weight
-from ingot.ir.hot import PANEL, Conv, Matmul, Window
-from ingot.ir.hot.quantized import BIAS, Quantized, in_words, to_int8, word_index
+from ingot.ir.hot import PANEL, Conv, Matmul, Quantized, Rounding
+from ingot.ir.hot.quantized import BIAS, in_nibbles, in_words, word_index
 from ingot.ir.primitives import Constant, Gather
 from ingot.ir.program import Program
-from ingot.passes.graph.constants import contents, is_known, transposed_table, weight_beneath
+from ingot.passes.graph.constants import contents
 from ingot.passes.graph.rewrite import rewrite
+from ingot.passes.quantize.layers import Eligibility, Layer
+from ingot.passes.quantize.rounding import Nibbles, to_bytes
 
-_LAYERS = re.compile(r"aten\.(linear|addmm|_?conv|gru|lstm|rnn|mkldnn_rnn|_?embedding)")
-"""These operators' constants count as weights even if they are not parameters. Another product's
-constant may be exact arithmetic, such as a Fourier basis."""
 _LEAST_DEPTH = 16
 _LEAST_CHANNELS = 32
 """With fewer input or output channels, quantizing the input costs more than it saves."""
@@ -30,86 +25,80 @@ _LEAST_CHANNELS_OVER_WINOGRAD = 256
 _SMALLEST_TABLE = 1 << 14
 
 
-def quantize_weights(program: Program) -> Program:
-    kept = _kept_weights(program)
-    if program.precision.dtype is DType.float32:
-        return program
-    quantizer = _Quantizer(program.precision.dtype, kept)
+def suits_rounding(layer: Layer) -> bool:
+    op, geometry = layer.node.op, layer.geometry
+    if isinstance(op, Conv):
+        least = _LEAST_CHANNELS_OVER_WINOGRAD if op.is_three_by_three else _LEAST_CHANNELS
+        return geometry.groups == 1 and min(geometry.inputs, geometry.outputs) >= least
+    return isinstance(op, Matmul) and geometry.depth >= _LEAST_DEPTH
+
+
+def quantize_weights(
+    program: Program,
+    eligibility: Eligibility,
+    in_float: Set[Hashable],
+    nibbles: Mapping[Hashable, Nibbles],
+) -> Program:
+    """The last two arguments name layers by their keys. The others get bfloat16 or int8."""
+    quantizer = _Quantizer(program.precision.name == "bfloat16", eligibility, in_float, nibbles)
     for rule in (quantizer.product, quantizer.lookup):
         program = program.transform(partial(rewrite, rule=rule))
-    if not quantizer.made:
-        warnings.warn(
-            f"precision='{program.precision.dtype}' changes nothing: no linear, recurrent, "
-            "embedding or convolution layer here is large enough and has constant weights",
-            stacklevel=2,
-        )
     return program
 
 
-def _uses(program: Program) -> Iterator[tuple[Node, Weight]]:
-    for node in (node for entry in program.entries for node in entry.graph.walk()):
-        if isinstance(node.op, Matmul | Conv | Gather):
-            operand = node.inputs[0 if isinstance(node.op, Gather) else 1]
-            if weight := weight_beneath(operand):
-                yield node, weight
+def packed_nibbles(nibbles: Nibbles) -> Array:
+    scales, middles = (convert(x[..., 0], DType.float32, DType.bfloat16) for x in nibbles[1:])
+    return in_nibbles(nibbles.steps, scales, middles)
 
 
-def _kept_weights(program: Program) -> set[Weight]:
-    """The weights that stay float32. A shared one stays for all its layers, to be stored once."""
-    paths = [
-        (x, weight) for node, weight in _uses(program) for x in (node.origin.module, weight.name)
-    ]
-    kept: set[Weight] = set()
-    for pattern in program.precision.kept:
-        forms = (pattern, f"{pattern}.*")
-        found = {w for path, w in paths if any(fnmatch.fnmatchcase(path, x) for x in forms)}
-        if not found:
-            raise IngotError(
-                f"keep_float32 names '{pattern}', which is no layer with a matrix of weights"
-                + did_you_mean(pattern, (path for path, _ in paths), cutoff=0.4)
-            )
-        kept |= found
-    return kept
+def stored_bytes(
+    like: Weight, steps: Array, scales: Array, arrange: Callable[[Array, int], Array] = in_words
+) -> tuple[Weight, Weight]:
+    """The operands for int8 with a scale for each row."""
+    biased = steps.view(np.uint8) ^ np.uint8(BIAS)
+    return (
+        Weight(like.name, DType.uint8, arrange(biased, BIAS), like.role),
+        Weight(like.name, DType.float32, np.pad(scales, (0, -len(scales) % PANEL))),
+    )
 
 
 class _Quantizer:
-    def __init__(self, dtype: DType, kept: set[Weight]) -> None:
-        self.made: dict[Hashable, tuple[Weight, ...]] = {}
+    def __init__(
+        self,
+        is_halves: bool,
+        eligibility: Eligibility,
+        in_float: Set[Hashable],
+        nibbles: Mapping[Hashable, Nibbles],
+    ) -> None:
+        self._eligibility, self._in_float, self._nibbles = eligibility, in_float, nibbles
+        self._is_halves = is_halves
+        self._made: dict[Hashable, tuple[Weight, ...]] = {}
         """Each weight's values and int8 scales. A tied weight's key is its embedding table."""
-        self._dtype, self._kept = dtype, kept
-        self._is_finite = cache(_is_finite)
-
-    def _suits(self, node: Node, operand: Value) -> bool:
-        weight = weight_beneath(operand) if is_known(operand) else None
-        if weight is None or weight in self._kept or weight.dtype not in {DType.float32, *HALVES}:
-            return False
-        in_layer = bool(weight.role and _LAYERS.match(node.origin.operator))
-        is_learned = weight.role == "parameter" and not isinstance(node.op, Gather)
-        return (in_layer or is_learned) and self._is_finite(weight)
 
     def product(
         self, builder: Builder, node: Node, op: Op, inputs: Sequence[Value]
     ) -> list[Value] | None:
-        if not isinstance(op, Matmul | Conv) or not self._suits(node, inputs[1]):
+        layer = self._eligibility.layer(node)
+        if not layer or layer.key in self._in_float or not suits_rounding(layer):
             return None
-        left, right = inputs
-        if left.dtype is not DType.float32:
-            return None
-        *stack, depth, columns = map(sizes.typical, right.shape)
-        if set(stack) != {1} or depth < _LEAST_DEPTH:
-            return None
-        if isinstance(op, Conv):
-            least = _LEAST_CHANNELS_OVER_WINOGRAD if op.is_three_by_three else _LEAST_CHANNELS
-            if min(sizes.typical(left.shape[-1]), columns) < least:
-                return None
-        key = transposed_table(right) or (right.op, weight_beneath(right))
-        if key not in self.made:
-            self.made[key] = self._convert(
-                right, contents(right).reshape(depth, columns).T, in_words
-            )
-        windows = op.windows if isinstance(op, Conv) else (Window(1),) * 2
-        operands = map(builder.constant, self.made[key])
-        return [builder.apply(Quantized(windows, columns), left, *operands)]
+        (left, right), geometry, like = inputs, layer.geometry, layer.weight
+        if self._is_halves and isinstance(op, Conv) and op.may_suit_winograd(left.type, right.type):
+            # Winograd's method gains more than any dot product, and widens the filter on its way.
+            if (key := (layer.key, Conv)) not in self._made:
+                halves = convert(contents(right), right.dtype, DType.bfloat16)
+                self._made[key] = (Weight(like.name, DType.bfloat16, halves, like.role),)
+            return [builder.apply(op, left, builder.constant(*self._made[key]))]
+        rounding = Rounding.HALVES if self._is_halves else Rounding.BYTES_BY_64
+        if nibbles := self._nibbles.get(layer.key):
+            rounding = Rounding.NIBBLES_BY_64
+        if layer.key not in self._made and nibbles:
+            words = Weight(like.name, DType.uint32, packed_nibbles(nibbles), like.role)
+            self._made[layer.key] = (words,)
+        elif layer.key not in self._made:
+            rows = layer.filters().reshape(geometry.depth, geometry.outputs).T
+            self._made[layer.key] = self._convert(like, rows, in_words)
+        product = Quantized(geometry.windows, geometry.outputs, rounding)
+        return [builder.apply(product, left, *map(builder.constant, self._made[layer.key]))]
 
     def lookup(
         self, builder: Builder, node: Node, op: Op, inputs: Sequence[Value]
@@ -118,12 +107,13 @@ class _Quantizer:
         if not isinstance(op, Gather) or not isinstance(source := inputs[0].op, Constant):
             return None
         table, *indices = inputs
-        if source.weight not in self.made:
+        if source.weight not in self._made:
             is_large = table.rank == 2 and sizes.typical(table.type.numel) >= _SMALLEST_TABLE
-            if not is_large or not self._suits(node, table):
+            if not is_large or not self._eligibility.allows(node, table):
                 return None
-            self.made[source.weight] = self._convert(table, source.weight.array, np.asarray)
-        values, *scales = map(builder.constant, self.made[source.weight])
+            rows = convert(source.weight.array, table.dtype, DType.float32)
+            self._made[source.weight] = self._convert(source.weight, rows, lambda x, _: x)
+        values, *scales = map(builder.constant, self._made[source.weight])
         row, column = indexing.axes(table.shape)
         if values.rank > 2:
             values = builder.view(values, table.shape, word_index(row, column, values.dtype))
@@ -134,20 +124,9 @@ class _Quantizer:
         return [builder.cast(found, table.dtype)]
 
     def _convert(
-        self, source: Value, rows: Array, arrange: Callable[[Array], Array]
+        self, like: Weight, rows: Array, arrange: Callable[[Array, int], Array]
     ) -> tuple[Weight, ...]:
-        weight = weight_beneath(source)
-        assert weight is not None
-        if self._dtype is DType.bfloat16:
-            halves = convert(rows, source.dtype, DType.bfloat16)
-            return (Weight(weight.name, DType.bfloat16, arrange(halves), weight.role),)
-        values, scales = to_int8(convert(rows, source.dtype, DType.float32))
-        return (
-            Weight(weight.name, DType.uint8, arrange(values), weight.role),
-            Weight(weight.name, DType.float32, np.pad(scales, (0, -len(scales) % PANEL))),
-        )
-
-
-def _is_finite(weight: Weight) -> bool:
-    """An infinity would make its row's scale infinite."""
-    return bool(np.isfinite(convert(weight.array, weight.dtype, DType.float32)).all())
+        if not self._is_halves:
+            return stored_bytes(like, *to_bytes(rows), arrange)
+        halves = convert(rows, DType.float32, DType.bfloat16)
+        return (Weight(like.name, DType.bfloat16, arrange(halves, 0), like.role),)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ingot._jit.graphs import GraphCompiler
+from ingot.calibration import with_precision
 from ingot.capture.program import try_capture
 from ingot.dump import Dump
 from ingot.ir.graph import Origin
@@ -54,7 +55,9 @@ def explanation(
                 known[signature.name] = cut.subgraphs[level].examples
         program = Program(tuple(entries)) if problems else program
     dump = Dump(options.dump)
-    plan = make_plan(options.applied(program), dump)
+    # Samples are inputs of the whole model, not of its segments.
+    chosen = options if program is captured.program else replace(options, calibration=None)
+    plan = make_plan(with_precision(replace(captured, program=program), chosen), dump)
     kernels = dict(compile_plan(plan, dump).kernels)
     names = dict(zip(plan.kernels, kernels, strict=True))
     pairs = zip(plan.procedures, plan.arenas, strict=True)

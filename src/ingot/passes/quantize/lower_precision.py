@@ -1,0 +1,43 @@
+"""Gives layers the precision that the Program asks for, or that their stored weights have."""
+
+import warnings
+from collections.abc import Hashable
+
+from ingot.ir.dtypes import Array
+from ingot.ir.graph import Weight
+from ingot.ir.primitives import Constant
+from ingot.ir.program import Program
+from ingot.passes.quantize.calibrate import calibrate
+from ingot.passes.quantize.choose_nibbles import choose_nibbles
+from ingot.passes.quantize.expand_quantization import has_quantization
+from ingot.passes.quantize.layers import Eligibility, nodes_of
+from ingot.passes.quantize.quantize_weights import quantize_weights
+from ingot.passes.quantize.use_integers import use_integers
+from ingot.passes.quantize.use_stored_weights import use_stored_weights
+
+
+def lower_precision(program: Program) -> Program:
+    precision, before = program.precision, _weights(program)
+    eligibility = Eligibility(program)
+    means: dict[Hashable, Array] = {}
+    in_float: set[Hashable] = set()
+    if precision.name == "int8" and precision.calibration:
+        calibrated = calibrate(program, eligibility, precision.calibration)
+        program, means, in_float = calibrated.program, calibrated.means, calibrated.in_float
+    if has_quantization(program):
+        program = use_stored_weights(use_integers(program, means))
+    if precision.name == "float32":
+        return program
+    nibbles = choose_nibbles(program, eligibility) if precision.name == "int4" else {}
+    program = quantize_weights(program, eligibility, in_float, nibbles)
+    if _weights(program) == before:
+        warnings.warn(
+            f"precision='{precision.name}' changes nothing: no linear, recurrent, "
+            "embedding or convolution layer here is large enough and has constant weights",
+            stacklevel=2,
+        )
+    return program
+
+
+def _weights(program: Program) -> set[Weight]:
+    return {node.op.weight for node in nodes_of(program) if isinstance(node.op, Constant)}

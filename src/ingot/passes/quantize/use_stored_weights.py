@@ -1,0 +1,5 @@
+from ingot.ir.program import Program
+
+
+def use_stored_weights(program: Program) -> Program:
+    return program
