@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from ingot.ir import indexing, layout
+from ingot.ir.dtypes import DType
 from ingot.ir.graph import Graph, Node, Value
 from ingot.ir.hot import HotOp
 from ingot.ir.layout import Orders
@@ -48,7 +49,7 @@ def _grow(
     claimed: Set[Node],
     orders: Orders,
 ) -> Epilogue:
-    chain, length = [start], 1
+    chain, length, up_to_bytes = [start], 1, 0
     waiting: list[int] = []
     while len(chain) < _LONGEST:
         for user in users[chain[-1].output]:
@@ -58,13 +59,18 @@ def _grow(
         if not waiting or (place := heapq.heappop(waiting)) == len(nodes):
             break
         node = nodes[place]
-        if node in claimed or not _keeps_order(node, chain, orders):
+        if node in claimed:
+            # That epilogue can dequantize on its way, so this one need store only the bytes.
+            length = up_to_bytes or length
+            break
+        if not _keeps_order(node, chain, orders):
             break
         if any(limits.get(earlier, len(nodes)) <= place for earlier in chain):
             break
         chain.append(node)
         if not waiting and not isinstance(node.op, View):
             length = len(chain)
+            up_to_bytes = length if node.output.dtype is DType.uint8 else up_to_bytes
     return Epilogue(tuple(chain[:length]))
 
 

@@ -26,12 +26,17 @@ from ingot.passes.quantize.layers import Eligibility, Layer, tables_of
 from ingot.passes.quantize.quantize_weights import suits_rounding
 from ingot.passes.quantize.rounding import LARGEST_BYTE
 from ingot.passes.quantize.routes import Route, route_to
-from ingot.passes.quantize.statistics import Statistics
+from ingot.passes.quantize.statistics import Smoothing, Statistics
 
-_SMOOTHINGS = (0.0, 0.3, 0.5, 0.7)
-_MOST_ERROR = 0.04
-"""Relative to a layer's result."""
-_MOST_DYNAMIC_ERROR = 0.08
+_SMOOTHINGS = tuple(map(Smoothing, (0, 0.3, 0.6, 1)))
+"""Each is more likely to clip an input that the samples lack, which no estimate shows."""
+_LAST_SMOOTHINGS = (Smoothing(0.5, shared=0), Smoothing(1, shared=0))
+"""These would clip sparse features, so they are only for a layer that would stay in float32."""
+_LEAST_SMOOTHING_GAIN = 1.1
+_SMALL_ERROR = 0.04
+"""Relative to a layer's result. Up to this, sparse features get no more smoothing, and a linear
+layer does not round on each call instead."""
+_LARGEST_ERROR = 0.08
 _LEAST_GAIN = 1.5
 """Rounding on each call is slower, so it must divide the error by this."""
 _LONGEST_EPILOGUE = 12
@@ -52,7 +57,7 @@ class _Tensor:
 
     statistics: Statistics
     readers: list["_Reader"] = field(default_factory=list)
-    smoothing: float = 0.5
+    smoothing: Smoothing = _SMOOTHINGS[0]
 
     @property
     def grid(self) -> Grid:
@@ -70,9 +75,15 @@ class _Reader:
 
     def static_error(self) -> float:
         steps = self._route.gather(x.grid.scales for x in self.tensors)
-        return self._error(steps.astype(np.float64) ** 2 / 12, steps, fits_pairs=True)
+        noise = self.by_channel("density") * steps.astype(np.float64) ** 2 / 12
+        return self._error(noise, steps, fits_pairs=True)
+
+    def has_alternative(self, static_error: float) -> bool:
+        return min(static_error, self.dynamic_error()) <= _LARGEST_ERROR
 
     def dynamic_error(self) -> float:
+        if not suits_rounding(self.layer):
+            return np.inf
         noise = self.by_channel("dynamic_noise")
         return self._error(noise, np.ones(len(noise), np.float32), fits_pairs=False)
 
@@ -190,12 +201,13 @@ class _Calibrator:
     def _choose_arithmetic(self, reader: _Reader, result: Calibrated) -> None:
         layer, report = reader.layer, self._program.precision.report
         static = reader.static_error()
-        can_round = static > _MOST_ERROR and suits_rounding(layer)
-        dynamic = reader.dynamic_error() if can_round else np.inf
-        if static <= _MOST_ERROR or static <= min(_MOST_DYNAMIC_ERROR, _LEAST_GAIN * dynamic):
+        # A convolution's noise averages out over pixels, and its neighbours would need float32.
+        tolerated = _SMALL_ERROR if isinstance(layer.node.op, Matmul) else _LARGEST_ERROR
+        dynamic = reader.dynamic_error() if static > tolerated else np.inf
+        if static <= min(_LARGEST_ERROR, _LEAST_GAIN * dynamic):
             result.means[layer.key] = reader.by_channel("mean")
             report(layer.choice("int8, calibrated", static))
-        elif dynamic <= _MOST_DYNAMIC_ERROR:
+        elif dynamic <= _LARGEST_ERROR:
             report(layer.choice("int8, scaled on each call", dynamic))
         else:
             result.in_float.add(layer.key)
@@ -256,11 +268,18 @@ def _is_usable(tensor: _Tensor) -> bool:
 
 
 def _choose_smoothing(tensor: _Tensor, readers: Sequence[_Reader]) -> None:
-    def error_with(smoothing: float) -> float:
+    """Takes the mildest, unless a stronger one gains enough."""
+    best, least = _SMOOTHINGS[0], np.inf
+    for smoothing in (*_SMOOTHINGS, *_LAST_SMOOTHINGS):
+        if smoothing in _LAST_SMOOTHINGS and all(x.has_alternative(least) for x in readers):
+            break
         tensor.smoothing = smoothing
-        return sum(reader.static_error() ** 2 for reader in readers)
-
-    tensor.smoothing = min(_SMOOTHINGS, key=error_with)
+        error = max(reader.static_error() for reader in readers)
+        if error * _LEAST_SMOOTHING_GAIN < least:
+            best, least = smoothing, error
+        if least <= _SMALL_ERROR and tensor.statistics.is_sparse:
+            break
+    tensor.smoothing = best
 
 
 def _origins(value: Value) -> Iterator[Value]:

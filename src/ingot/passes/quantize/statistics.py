@@ -1,5 +1,7 @@
 """What calibration learns of a tensor, and the grids of bytes that it may choose from."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ingot.ir.dtypes import Array
@@ -11,8 +13,19 @@ _MOST_ROWS = 512
 _OUTLYING = 4
 """A row counts for at most this many times the median's energy. Otherwise the few huge tokens of a
 transformer would hide what rounding does to all the others."""
-_NARROWEST = 1 / 64
-"""The least share of the widest range that is assumed for a channel that samples hardly reach."""
+_HEADROOM, _SPARSE_HEADROOM = 2, 3
+"""A channel's range is this much wider than in the samples, up to the range of the whole tensor."""
+_NARROWEST = 1 / 256
+
+
+class Smoothing(NamedTuple):
+    """How far channels get ranges of their own. As in SmoothQuant, the weights make up for it."""
+
+    strength: float = 0
+    """At 0 all share one range, and at 1 each has what it needs."""
+    shared: float = 0.9
+    """This share of the channels keeps a common range. One that is quiet in the samples may
+    well be loud for other inputs."""
 
 
 class Statistics:
@@ -21,7 +34,7 @@ class Statistics:
     def __init__(self, channels: int) -> None:
         self.low, self.high = np.zeros(channels, np.float32), np.zeros(channels, np.float32)
         self.is_finite, self.rows = True, 0
-        self._totals = np.zeros((4, channels))
+        self._totals = np.zeros((5, channels))
 
     def add(self, tensor: Array, axis: int) -> None:
         rows = np.moveaxis(tensor, axis, -1).reshape(-1, len(self.low))
@@ -38,12 +51,23 @@ class Statistics:
         typical = np.median(energies[energies > 0]) if energies.any() else 1
         shares = 1 / np.maximum(1, energies / (_OUTLYING * typical))
         missed = np.square(round_inputs(rows, Rounding.BYTES_BY_64) - rows, dtype=np.float64)
-        self._totals += [np.sqrt(shares) @ rows, shares @ squares, shares @ missed, rows.sum(0)]
+        self._totals[:3] += [np.sqrt(shares) @ rows, shares @ squares, shares @ missed]
+        self._totals[3:] += [rows.sum(0), np.count_nonzero(rows, 0)]
         self.rows += len(rows)
 
     @property
     def mean(self) -> Array:
         return np.asarray(self._totals[3] / self.rows)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it looks rectified. Such features fire for few inputs, so samples miss peaks."""
+        return bool(np.quantile(-self.low, 0.9) <= np.quantile(self.high, 0.9) / 4)
+
+    @property
+    def density(self) -> Array:
+        """The share of elements that are not zero, which is exact on any grid."""
+        return np.asarray(self._totals[4] / self.rows)
 
     @property
     def variance(self) -> Array:
@@ -56,16 +80,13 @@ class Statistics:
         """The mean square of the error, if each row is rounded by groups on each call."""
         return np.asarray(self._totals[2] / self.rows)
 
-    def grid(self, axis: int, smoothing: float) -> Grid:
-        """With a smoothing of 0 all channels share one range, and at 1 each would have its own.
-
-        Between the two, as in SmoothQuant, the weights take over a part of an outlier's range, and
-        a quiet channel keeps room for inputs that the samples lack.
-        """
+    def grid(self, axis: int, smoothing: Smoothing) -> Grid:
         lowest, highest = self.low.min(), self.high.max()
-        widest = max(float(highest) - float(lowest), 1e-20)
-        own = np.maximum((self.high - self.low) / widest, _NARROWEST)
-        widths = (widest * own**smoothing).astype(np.float32)
+        widest, own = max(float(highest) - float(lowest), 1e-20), self.high - self.low
+        headroom = _SPARSE_HEADROOM if self.is_sparse else _HEADROOM
+        needed = headroom * np.maximum(own, np.quantile(own, smoothing.shared))
+        shares = np.clip(needed / widest, _NARROWEST, 1) ** smoothing.strength
+        widths = (widest * shares).astype(np.float32)
         starts = np.minimum((self.low + self.high - widths) / 2, highest - widths)
         scales = widths / LARGEST
         return Grid(axis, scales, np.rint(-np.maximum(starts, lowest) / scales).clip(0, LARGEST))
