@@ -21,7 +21,7 @@ LEVELS = [
     "torch_compat",
     "lower",
     "options capture custom_ops",
-    "calibration",
+    "calibration workspace",
     "api _jit",
     "tools",
     "cli",

@@ -15,6 +15,7 @@ from ingot.runtime import Model, trees
 from ingot.runtime.model import entries_of
 
 if TYPE_CHECKING:
+    from ingot.artifacts.folder.footprint import Footprint
     from ingot.artifacts.operators.operator_list import OperatorList
     from ingot.backends.artifact import Artifact
     from ingot.backends.bytecode.assemble import Assembly
@@ -86,34 +87,40 @@ def build(
 
 def build_folder(
     request: Request, out: Path, name: str, target: str, progress: Progress
-) -> "Artifact":
+) -> tuple["Artifact", "Footprint | None"]:
     from ingot.artifacts.folder import build as folders
+    from ingot.toolchain.compiler import find_compiler
 
     folders.check_request(out, name, target)
     captured, options = _capture(request, progress), request.options
     from ingot.artifacts.operators.choosing import reasons
     from ingot.calibration import with_precision
-    from ingot.pipeline import compile_program
+    from ingot.pipeline import CPU, MICROCONTROLLER, compile_program
+    from ingot.workspace import workspace_bytes
 
-    program, listing = (
-        with_precision(captured, options, progress),
-        _listing(captured, name, options),
-    )
+    compiler = find_compiler(target)
+    is_embedded = compiler.target.system == "none"
+    program = with_precision(captured, options, progress, is_native=target == "native")
+    machine = MICROCONTROLLER if is_embedded and not compiler.has_vectors else CPU
     artifact = compile_program(
-        program, dump=options.dump, progress=progress, schemas=captured.schemas
+        program, dump=options.dump, progress=progress, schemas=captured.schemas, machine=machine
     )
+    listing, conventions = _listing(captured, name, options), captured.conventions
     artifact = replace(artifact, operators=listing.text())
-    folders.build_folder(
+    footprint = folders.build_folder(
         artifact,
-        captured.conventions,
+        conventions,
         out,
         name=name,
         target=target,
         reasons=reasons(listing),
+        workspace=workspace_bytes(program, artifact, conventions, compiler)
+        if is_embedded
+        else None,
         dump=options.dump,
         progress=progress,
     )
-    return artifact
+    return artifact, footprint
 
 
 def pack(

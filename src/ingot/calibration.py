@@ -17,6 +17,7 @@ from ingot.options import Options, SampleReader
 from ingot.pipeline import compile_program
 from ingot.progress import Progress, silent
 from ingot.runtime.model import entries_of
+from ingot.toolchain.compiler import find_host_compiler
 
 
 def with_precision(
@@ -24,9 +25,13 @@ def with_precision(
     options: Options,
     progress: Progress = silent,
     report: Callable[[LayerChoice], None] = lambda choice: None,
+    is_native: bool = True,
 ) -> Program:
+    """Unless the build `is_native`, `CC` may not be able to build what runs the samples."""
     given = options.calibration
-    samples = None if given is None else _Samples(captured, given, options.threads, progress)
+    samples = (
+        None if given is None else _Samples(captured, given, options.threads, progress, is_native)
+    )
     precision = Precision(options.precision, options.keep_float32, samples, report)
     return dataclasses.replace(captured.program, precision=precision)
 
@@ -37,6 +42,7 @@ class _Samples:
     given: Iterable[Any] | SampleReader
     threads: int | None
     progress: Progress
+    is_native: bool
 
     def observe(self, program: Program, values: Set[Value]) -> Iterator[tuple[Value, Array]]:
         """Builds the model in float32, with those values as further outputs.
@@ -52,6 +58,7 @@ class _Samples:
             compile_program(Program(entries), dump=None, progress=silent),
             {x.signature.name: _flat_convention(x) for x in entries},
             threads=self.threads,
+            compiler=None if self.is_native else find_host_compiler(),
         )
         for number, name, inputs in self._calls():
             self.progress(f"Calibrating on sample {number + 1}")

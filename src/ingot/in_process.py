@@ -16,7 +16,7 @@ from ingot.runtime.private_code import load_code
 from ingot.runtime.sessions import requested_threads
 from ingot.runtime.shared_library import LoadedProgram, SharedLibrary, without_remedy
 from ingot.runtime.trees import Restructure
-from ingot.toolchain.compiler import find_compiler
+from ingot.toolchain.compiler import Compiler, find_compiler
 from ingot.toolchain.objects import Recipe
 from ingot.toolchain.sources import runtime_sources
 
@@ -27,10 +27,13 @@ def load_program(
     *,
     dump: Path | None = None,
     progress: Callable[[str], None] = silent,
+    compiler: Compiler | None = None,
 ) -> LoadedProgram:
     """Compiles a library and opens its weights, leaving no file behind but those in the cache."""
     with reporting_os_errors("compile the model"):
-        recipe = Recipe("model", gather_sources(artifact, "model"), find_compiler("native"))
+        recipe = Recipe(
+            "model", gather_sources(artifact, "model"), compiler or find_compiler("native")
+        )
         if dump is not None:
             recipe.dump(dump)
         try:
@@ -67,6 +70,7 @@ def build_model(
     progress: Callable[[str], None] = silent,
     restructure: Mapping[str, Restructure] | None = None,
     tensors_by_default: bool = True,
+    compiler: Compiler | None = None,
 ) -> Model:
     """Compiles and loads a model.
 
@@ -74,7 +78,7 @@ def build_model(
     `tensors_by_default` makes the outputs torch tensors when a call has no tensor or array input.
     """
     threads = requested_threads(threads)
-    program = load_program(artifact, conventions, dump=dump, progress=progress)
+    program = load_program(artifact, conventions, dump=dump, progress=progress, compiler=compiler)
     return make_model(
         program,
         conventions,

@@ -18,7 +18,7 @@ from ingot.ir.program import Program
 from ingot.ir.text import program_text
 from ingot.ir.verify import verify_program
 from ingot.ir.verify_plan import verify_plan
-from ingot.passes.fusion.chains import chain_calls
+from ingot.passes.fusion.chains import chain_calls, peak_bytes
 from ingot.passes.graph.choose_convolutions import choose_convolutions
 from ingot.passes.graph.choose_layouts import choose_layouts
 from ingot.passes.graph.fold_batch_norm import fold_batch_norm
@@ -60,6 +60,8 @@ _GRAPH_PASSES = (
     choose_layouts,
     overwrite_bases,
 )
+_WORTH_SAVING = 0.9
+"""Chains cost code, so they must bring the peak of memory down to this share."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,12 @@ class Machine:
     passes: Sequence[Callable[[Program], Program]]
     traffic_cost: int
     """The cost of storing an element and loading it again, in additions."""
+    saves_memory: bool = False
+    """Whether kernels run band by band wherever that lowers the peak, not only for speed."""
 
 
 CPU = Machine(_GRAPH_PASSES, traffic_cost=8)
+MICROCONTROLLER = replace(CPU, saves_memory=True)
 GPU = Machine(
     [x for x in _GRAPH_PASSES if x not in (lower_precision, split_reductions)], traffic_cost=256
 )
@@ -92,7 +97,11 @@ def make_plan(source: Program, dump: Dump, machine: Machine = CPU) -> Plan:
         dump.write(stage, partial(program_text, program))
     verify_program(program)
     procedures = coalesce(update_directly(bufferize(program, machine.traffic_cost)))
-    plan = plan_memory(assign_capacities(chain_calls(join_in_place(procedures))))
+    procedures = join_in_place(procedures)
+    plan = plan_memory(assign_capacities(chain_calls(procedures)))
+    if machine.saves_memory:
+        in_bands = plan_memory(assign_capacities(chain_calls(procedures, for_memory=True)))
+        plan = in_bands if peak_bytes(in_bands) < _WORTH_SAVING * peak_bytes(plan) else plan
     dump.write("plan", partial(plan_text, plan))
     verify_plan(plan)
     return plan
@@ -104,11 +113,12 @@ def compile_program(
     dump: Path | None,
     progress: Callable[[str], None],
     schemas: Mapping[str, str] | None = None,
+    machine: Machine = CPU,
 ) -> Artifact:
     """Generates a Program's C. Given its operators' `schemas`, it adds bytecode for runtimes."""
     stages = Dump(dump)
     progress("Optimizing")
-    plan = make_plan(program, stages)
+    plan = make_plan(program, stages, machine)
     progress(f"Generating {len(plan.kernels)} kernels")
     bytecode = b"" if schemas is None else encode(assemble(plan, schemas).plan)
     return replace(

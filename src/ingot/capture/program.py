@@ -26,6 +26,7 @@ from ingot.capture.given_inputs import port_tensors
 from ingot.capture.hf.exporting import export_entries
 from ingot.capture.lost_gradients import differentiating
 from ingot.capture.modules import modules_of
+from ingot.capture.quantized.substitution import emulating_quantization
 from ingot.capture.sizes.dynamic import AxisRanges
 from ingot.capture.sizes.small_sizes import Case, find_cases, may_need_specialization
 from ingot.capture.sizes.symbols import DynamicSizes, bind_sizes
@@ -154,13 +155,14 @@ def _attempt(
     # In the caller's inference mode autograd would record nothing, and every gradient be zero.
     mode = torch.inference_mode(False) if differentiated else contextlib.nullcontext()
     mirrors, entries = Mirrors(), source.values() if isinstance(source, Mapping) else [source]
-    modules = (x for entry in entries for x in modules_of(entry)) if optional.is_allowed else ()
+    modules = [x for entry in entries for x in modules_of(entry)]
     with (
         ONE_TRACE_AT_A_TIME,
         quiet(),
         mode,
         differentiating(differentiated),
-        mirrors.in_place_of_scripts(modules) as has_scripts,
+        emulating_quantization(modules),
+        mirrors.in_place_of_scripts(modules if optional.is_allowed else ()) as has_scripts,
     ):
         optional.was_used |= has_scripts
         exports = _export(

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from ingot import api
 from ingot.artifacts.file import standalone
 from ingot.artifacts.folder import build as folders
+from ingot.artifacts.folder.footprint import Footprint
 from ingot.backends.artifact import Artifact, PortSummary
 from ingot.cli.flags import POLICY, PRECISION, SOURCE, Flags, Name, Target, folder, with_flags
 from ingot.cli.models import Model
@@ -37,9 +38,13 @@ def build(
     source, examples = flags.read_model(model)
     with shown_progress(in_logs=True) as progress:
         progress("Loading PyTorch")
-        artifact = api.build_folder(flags.request(source, examples), out, name, target, progress)
+        request = flags.request(source, examples)
+        artifact, footprint = api.build_folder(request, out, name, target, progress)
     print(f"Built {out} in {time.monotonic() - started:.1f} s")
     _print_entries(artifact)
+    if footprint:
+        _print_footprint(footprint)
+        return
     for file, what in ((TARGETS[target].products(name)[0], "code"), (f"{name}.ingot", "weights")):
         print(f"  {file}: {decimal((out / file).stat().st_size)} of {what}")
 
@@ -62,6 +67,19 @@ def pack(
         artifact = api.pack_file(flags.request(source, examples), out, embed, progress)
     print(f"Packed {out}: {decimal(out.stat().st_size)}")
     _print_entries(artifact)
+
+
+def _print_footprint(footprint: Footprint) -> None:
+    if footprint.flash is not None:
+        print(f"  flash: {decimal(footprint.flash)} of code and weights")
+    size = footprint.workspace
+    workspace = (
+        "a workspace of the size that a run asks for"
+        if size is None
+        else f"{decimal(size)} of workspace"
+    )
+    print(f"  RAM: {decimal(footprint.static)} static, and {workspace}")
+    print(f"  stack: at most {decimal(footprint.stack)}")
 
 
 def _print_entries(artifact: Artifact) -> None:

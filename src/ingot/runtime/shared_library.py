@@ -73,6 +73,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "seed": (c_int, c_void_p, ctypes.c_uint64),
     "output_shapes": _CALL,
     "run": _CALL,
+    "workspace_size": (c_int, c_void_p, c_int, c_void_p, c_int, c_void_p, c_void_p),
     "set_parallel_for": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "default_threads": (c_int,),
     "pool_create": (c_int, c_int, c_void_p, c_void_p),
@@ -210,6 +211,14 @@ class LoadedProgram:
             outputs = self._ports("output", index, entry.output_count)
             found.append(EntryInfo(index, entry.name.decode(errors="replace"), inputs, outputs))
         return found
+
+    def workspace_size(self, entry: int, inputs: "ctypes.Array[Tensor]") -> int:
+        """The bytes that a run on one thread needs, for inputs of these types."""
+        session = self.library.create("session_create", self.address, 1)
+        try:
+            return self.library.create("workspace_size", session, entry, inputs, len(inputs))
+        finally:
+            self.library.functions["session_destroy"](session)
 
     def _ports(self, role: str, entry: int, count: int) -> tuple[PortInfo, ...]:
         ports = (self.library.functions[role](self.address, entry, i) for i in range(count))

@@ -35,6 +35,7 @@ COMPILE_FLAGS = (
 _SYSTEM_FLAGS = {"linux": ("-fPIC", "-fno-plt")}
 _ANDROID_PAGES = ("-Wl,-z,max-page-size=16384", "-Wl,-z,common-page-size=16384")
 """Android may have pages of 16 KB, but NDKs before r28 align a library to 4 KB."""
+_SYSTEM_COMPILERS = ("cc", "gcc", "clang")
 _CPU_FLAG = ("-march=", "-mcpu=")
 _ZIG_FLAGS = {
     "-Wl,-z,noseparate-code": "",
@@ -59,11 +60,32 @@ class Compiler:
     identity: str
     """Everything besides the command line and the sources that affects the output."""
     is_zig_extra: bool = False
-    is_for_android: bool = False
+    macros: frozenset[str] = frozenset()
+    """The names of those that it predefines."""
+
+    @property
+    def is_for_android(self) -> bool:
+        return "__ANDROID__" in self.macros
+
+    @property
+    def has_vectors(self) -> bool:
+        """The opposite of `IG_NO_VECTORS`."""
+        return not self.macros.isdisjoint(("__SSE2__", "__aarch64__", "__wasm_simd128__"))
+
+    @property
+    def has_wide_vectors(self) -> bool:
+        return "__AVX2__" in self.macros
+
+    @property
+    def assumed_cache(self) -> int:
+        """The bytes that an embedded build's blocks are chosen for, since it cannot ask."""
+        return 512 << 10 if self.has_vectors else 4 << 10
 
     @property
     def flags(self) -> Flags:
-        return (*COMPILE_FLAGS, *_SYSTEM_FLAGS.get(self.target.system, ()), *self.target.flags)
+        system = self.target.system
+        for_flash = ("-Os",) if system == "none" and not self.has_vectors else ()
+        return (*COMPILE_FLAGS, *_SYSTEM_FLAGS.get(system, ()), *self.target.flags, *for_flash)
 
     def link_flags(self, name: str, *, strip: bool) -> Flags:
         flags = self.target.link_flags(name, strip=strip)
@@ -93,9 +115,19 @@ class Compiler:
 
 def find_compiler(name: str) -> Compiler:
     """Returns `CC`, or else the system's compiler if it suits the target `name`, or else zig."""
+    return _find(name, _command_from("CC"))
+
+
+def find_host_compiler() -> Compiler:
+    """Returns a compiler for this machine, during a build in which `CC` may be for another."""
+    has_other = _first_installed(*_SYSTEM_COMPILERS) or _zig()
+    return _find("native", None if has_other else _command_from("CC"))
+
+
+def _find(name: str, chosen: Flags | None) -> Compiler:
     target = find_target(name)
-    system = _first_installed("cc", "gcc", "clang") if target.is_this_machine else None
-    if command := _command_from("CC") or system:
+    system = _first_installed(*_SYSTEM_COMPILERS) if target.is_this_machine else None
+    if command := chosen or system:
         return _probe(command, target, _stamp(command), is_zig_extra=False)
     if zig := _zig():
         return _probe((*zig, *zig_arguments(target)), target, _stamp(zig), is_zig_extra=True)
@@ -186,7 +218,8 @@ def _probe(given: Flags, target: Target, stamp: tuple[int, int], is_zig_extra: b
             "set CC to a compiler that does, or unset it to use the zig extra"
         )
     identity = repr((stamp, cpu_model, sorted(macros.splitlines())))
-    return Compiler(command, target, identity, is_zig_extra, "#define __ANDROID__ " in macros)
+    names = frozenset(re.findall(r"^#define (\w+)", macros, re.MULTILINE))
+    return Compiler(command, target, identity, is_zig_extra, names)
 
 
 def _cpu_model() -> list[str]:

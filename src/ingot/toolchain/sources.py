@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ingot.ir.hot.records import FLOAT64_PREFIX
-from ingot.toolchain.targets import Target
+from ingot.toolchain.compiler import Compiler
 
 CSRC = Path(__file__).parents[1] / "csrc"
 """Its files include each other by bare name, since a build has them all in one folder."""
@@ -46,9 +46,10 @@ def runtime_sources(
 
 
 def for_target(
-    sources: Mapping[str, bytes], name: str, target: Target, static_bytes: int
+    sources: Mapping[str, bytes], name: str, compiler: Compiler, static_bytes: int
 ) -> dict[str, bytes]:
-    """Adds the files that only `target` needs. Without a heap, it reserves `static_bytes`."""
+    """Adds the files that only its target needs. Without a heap, it reserves `static_bytes`."""
+    target = compiler.target
     if target.system == "windows":
         functions = re.findall(r"IG_PUBLIC\((\w+)\)\(", sources["interface.h"].decode())
         lines = ["EXPORTS", *(f"  {name}_{function}" for function in functions)]
@@ -58,6 +59,7 @@ def for_target(
     settings = (
         "#define IG_EMBEDDED 1\n/* For models and sessions, in place of a heap. */\n"
         f"#ifndef IG_STATIC_BYTES\n#define IG_STATIC_BYTES {static_bytes}\n#endif\n"
+        f"#define IG_L2_BYTES {compiler.assumed_cache}\n"
     )
     added = {"embedded.c": (CSRC / "core/embedded.c").read_bytes()}
     return {**sources, **added, "config.h": sources["config.h"] + settings.encode()}

@@ -98,6 +98,11 @@ def is_script(value: object) -> bool:
     return isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod)
 
 
+def class_name(value: Any) -> str:
+    """The C++ class of a `ScriptObject`, without its namespace."""
+    return str(value._type().name())
+
+
 def module_of(method: Any) -> Any:
     """The module that a method belongs to. It shares its attributes with the user's."""
     return wrap_cpp_module(method.owner)  # type: ignore[no-untyped-call]

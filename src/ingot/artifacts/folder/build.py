@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ingot.artifacts.file import standalone, writer
+from ingot.artifacts.folder.footprint import Footprint, linked_bytes, stack_bound
 from ingot.artifacts.folder.project import (
     OPERATOR_LIST,
     SIZE_REPORT,
@@ -57,27 +58,39 @@ def build_folder(
     name: str = "model",
     target: str = "native",
     reasons: Mapping[str, str] = {},
+    workspace: int | None = None,
     dump: Path | None = None,
     progress: Progress = silent,
-) -> None:
-    """Writes a build folder. `reasons` tells the size report why each operator is there."""
+) -> Footprint | None:
+    """Writes a build folder, and for an embedded one returns what it needs of a board.
+
+    `reasons` tells the size report why each operator is there.
+    """
     check_request(out, name, target)
     compiler, sources = find_compiler(target), gather_sources(artifact, name)
     _require_room_for_weights(artifact, compiler.target)
-    sources = for_target(sources, name, compiler.target, _static_bytes(artifact))
+    sources = for_target(sources, name, compiler, static := _static_bytes(artifact))
     if compiler.target.system == "none":
         bare = replace(artifact, bytecode=b"", operators="")
         sources[WEIGHTS_SOURCE] = "".join(standalone.as_c(f"{name}_ingot", bare, {})).encode()
     recipe = Recipe(name, sources, compiler, ships=True)
-    files = project_files(name, describe_model(name, artifact.entries), sources, compiler)
+    files = project_files(
+        name, describe_model(name, artifact.entries), sources, compiler, workspace
+    )
     if artifact.operators:
         files[OPERATOR_LIST] = artifact.operators
     with reporting_os_errors(f"build in {out}"):
         if dump is not None:
             recipe.dump(dump)
-        with _built(recipe, out, files, Blame(artifact.parts, reasons), progress) as folder:
+        with _built(recipe, out, files, Blame(artifact.parts, reasons), progress) as (
+            folder,
+            flash,
+        ):
             progress("Writing weights")
             writer.write_file(artifact, conventions, folder / f"{name}.ingot")
+    if compiler.target.system != "none":
+        return None
+    return Footprint(flash, static, workspace, stack_bound(artifact, compiler.has_vectors))
 
 
 def _require_room_for_weights(artifact: Artifact, target: Target) -> None:
@@ -98,7 +111,7 @@ def _static_bytes(artifact: Artifact) -> int:
     ports = (port for entry in artifact.entries for port in entry.inputs + entry.outputs)
     tables = (320 + kernels + 2 * sizes) * len(artifact.entries)
     tables += sum(20 + 16 * len(port.shape) for port in ports)
-    return 2048 + artifact.state.size + 16 * len(artifact.objects) + tables
+    return 1024 + artifact.state.size + 16 * len(artifact.objects) + tables
 
 
 def build_runtime(
@@ -114,7 +127,7 @@ def build_runtime(
     """Writes a runtime folder. `operators` is its list of operators, as YAML."""
     check_request(out, name, target)
     compiler, sources = find_compiler(target), executor_sources(name, generated)
-    sources = for_target(sources, name, compiler.target, _STATIC_BYTES_OF_A_RUNTIME)
+    sources = for_target(sources, name, compiler, _STATIC_BYTES_OF_A_RUNTIME)
     recipe = Recipe(name, sources, compiler, ships=True)
     summary = [f"The runtime '{name}', made by Ingot. It runs .ingot files; see {OPERATOR_LIST}."]
     files = project_files(name, summary, sources, compiler)
@@ -132,8 +145,11 @@ def _built(
     files: Mapping[str, str],
     blame: Blame,
     progress: Progress,
-) -> Iterator[Path]:
-    """Stages the libraries and `files`, yields the staging folder, and installs it as `out`."""
+) -> Iterator[tuple[Path, int | None]]:
+    """Stages the libraries and `files`, yields the staging folder, and installs it as `out`.
+
+    With an embedded build's folder come the bytes that it takes in flash.
+    """
     check_folder(out, recipe.name, [*files, *(f"src/{file}" for file in recipe.sources)])
     with replacing_build(out, recipe.name) as folder:
         recipe.make(folder / "src", progress)
@@ -142,8 +158,9 @@ def _built(
             os.replace(folder / "src" / library, folder / library)
         objects = sorted((folder / "src").glob("*.o"))
         report = size_report(folder / products[0], objects, blame)
+        flash = linked_bytes(objects, recipe.name) if WEIGHTS_SOURCE in recipe.sources else None
         for leftover in set(os.listdir(folder / "src")) - set(recipe.sources):
             (folder / "src" / leftover).unlink()
         for file, text in {**files, SIZE_REPORT: report}.items():
             (folder / file).write_text(text, encoding="utf-8")
-        yield folder
+        yield folder, flash

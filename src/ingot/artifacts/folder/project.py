@@ -23,6 +23,12 @@ extern const size_t IG_PUBLIC(ingot_size);
 
 """
 
+_WORKSPACE_DEFINITION = """\
+/* Enough for set_workspace, on one thread, for the largest inputs of any entry point. */
+#define {}_WORKSPACE_BYTES {}
+
+"""
+
 # As NAME.h or libNAME.so these would hide a file of the system, and as a prefix they would be
 # taken for a macro or would clash with the runtime's own names.
 _RESERVED = re.compile(
@@ -52,14 +58,19 @@ def templates(name: str, target: Target) -> dict[str, str]:
 
 
 def project_files(
-    name: str, summary: Iterable[str], sources: Mapping[str, bytes], compiler: Compiler
+    name: str,
+    summary: Iterable[str],
+    sources: Mapping[str, bytes],
+    compiler: Compiler,
+    workspace: int | None = None,
 ) -> dict[str, str]:
     """Returns the text of each file, by name. `summary` becomes the header's first comment."""
     values = {"NAME": name, **build_settings(name, sources, compiler)}
     interface = sources["interface.h"].replace(b'#include "types.h"\n', sources["types.h"]).decode()
     if WEIGHTS_SOURCE in sources:
         opening = "/* Entry points and ports count"
-        interface = interface.replace(opening, _WEIGHTS_DECLARATIONS + opening)
+        sized = "" if workspace is None else _WORKSPACE_DEFINITION.format(name, workspace)
+        interface = interface.replace(opening, _WEIGHTS_DECLARATIONS + sized + opening)
     files = {f"{name}.h": _header(name, summary, interface)}
     for file, template in templates(name, compiler.target).items():
         text = (_TEMPLATE_FOLDER / f"{template}.in").read_text(encoding="utf-8")

@@ -20,6 +20,8 @@ from ingot.runtime import trees
 from ingot.torch_compat import torchscript
 
 _REMEDY = "compile the module that it was made from"
+_QUANTIZED_TOLERANCE = 0.1
+"""A value that lies between two levels may round the other way, and later layers spread that."""
 
 
 def export_script(
@@ -45,7 +47,9 @@ def export_script(
         arguments = _in_order(signature, given, tensors)
     expected = _expected(function, arguments)
     with _converting():
-        _compare(_run_twice(scratch, arguments), expected)
+        kinds = (node.kind for node in torchscript.graph_of(function).walk())
+        rounds = any("quantize" in kind for kind in kinds)
+        _compare(_run_twice(scratch, arguments), expected, _QUANTIZED_TOLERANCE if rounds else 1e-4)
         source = mirrors.callable_for(script)
     return _with_oracle(export(source), function, signature)
 
@@ -121,11 +125,13 @@ def _run_twice(function: Callable[..., Any], arguments: tuple[Any, ...]) -> list
     return found
 
 
-def _compare(actual: list[Any], expected: list[Any]) -> None:
+def _compare(actual: list[Any], expected: list[Any], tolerance: float) -> None:
     ours, our_tensors = structure.flatten(actual, "output", is_result=True)
     theirs, their_tensors = structure.flatten(expected, "output", is_result=True)
     # By `repr`, so that NaN equals itself.
     is_same = repr(list(trees.leaves(ours.tree))) == repr(list(trees.leaves(theirs.tree)))
     pairs = zip(our_tensors, their_tensors, strict=True)
-    if not is_same or not all(rehearsal.is_close(x, y, relative=1e-4, ulps=1) for x, y in pairs):
+    if not is_same or not all(
+        rehearsal.is_close(x, y, relative=tolerance, ulps=1) for x, y in pairs
+    ):
         raise UnsupportedError("the converted program gives other results on the example")

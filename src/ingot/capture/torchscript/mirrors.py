@@ -91,6 +91,8 @@ class Mirrors:
 
     def _attribute(self, value: Any) -> Any:
         """A recurrent layer lists its parameters in an attribute."""
+        if isinstance(value, torch.ScriptObject):
+            return operators.constant(value)
         if isinstance(value, list) and any(map(self._is_parameter, value)):
             return _WeightList(
                 [self._weights.get(identity(x), x) if x is not None else x for x in value]

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow.lists import GrowingList
+from ingot.capture.quantized.operators import emulate
+from ingot.capture.quantized.values import Emulated, unpacked
 from ingot.capture.torchscript import numbers
 from ingot.capture.torchscript.numbers import SizeTensor
 from ingot.errors import UnsupportedError
+from ingot.lower.arguments import leaves
 from ingot.torch_compat.torchscript import ScriptNode
 
 _TYPES: Mapping[str, tuple[type, ...]] = {
@@ -37,6 +40,8 @@ class ScriptOperator:
 
 
 def constant(value: Any) -> Any:
+    if isinstance(value, torch.ScriptObject):
+        return _if_packed(value)
     if isinstance(value, torch.device):
         return torch.device("cpu")
     if not isinstance(value, Tensor) or value.ndim or value.is_complex():
@@ -48,10 +53,18 @@ def constant(value: Any) -> Any:
     return SizeTensor(value.item()) if value.dtype is torch.int64 else value
 
 
+def _if_packed(value: Any) -> Any:
+    """Unpacks weights before tracing starts. Any other object is refused only if it is used."""
+    try:
+        return unpacked(value)
+    except UnsupportedError:
+        return value
+
+
 def fresh(value: Any) -> Any:
     """A constant for one use. A mutable one is copied."""
     if isinstance(value, torch.ScriptObject):
-        raise UnsupportedError("it holds an object of a C++ class, as a quantized layer does")
+        return unpacked(value)
     if isinstance(value, list | tuple):
         return [*map(fresh, value)] if isinstance(value, list) else (*map(fresh, value),)
     return SizeTensor(value.value) if isinstance(value, SizeTensor) else value
@@ -71,6 +84,13 @@ def _evaluate(node: ScriptNode, arguments: list[Any]) -> Any:
     if name == "TupleConstruct":
         make: Any = collections.namedtuple("Result", node.attribute)._make  # type: ignore[attr-defined]
         return make(arguments) if node.attribute else tuple(arguments)
+    if is_emulated := any(isinstance(x, Emulated) for x in leaves(arguments)):
+        if name in numbers.PROPERTIES and name != "is_quantized":
+            arguments, is_emulated = [arguments[0].reals, *arguments[1:]], False
+    is_about_lists = name in numbers.ON_ANYTHING or node.operator is None
+    if name == "quantize_per_tensor" or (is_emulated and not is_about_lists):
+        assert node.operator is not None
+        return emulate(node.operator, *_split_arguments(node.operator, with_tensors(arguments)))
     if namespace in ("aten", "prim"):
         if name in numbers.ON_ANYTHING:
             return numbers.ON_ANYTHING[name](*arguments)
@@ -123,7 +143,9 @@ def _on_size_tensors(name: str, arguments: list[Any]) -> SizeTensor | None:
     return result
 
 
-def _call_operator(operator: torch_compat.OpOverload, arguments: list[Any]) -> Any:
+def _split_arguments(
+    operator: torch_compat.OpOverload, arguments: list[Any]
+) -> tuple[list[Any], dict[str, Any]]:
     parameters = torch_compat.parameters(operator)
     args, kwargs = [], {}
     for parameter, argument in zip(parameters, arguments, strict=False):
@@ -133,6 +155,11 @@ def _call_operator(operator: torch_compat.OpOverload, arguments: list[Any]) -> A
             kwargs[parameter.name] = value
         else:
             args.append(value)
+    return args, kwargs
+
+
+def _call_operator(operator: torch_compat.OpOverload, arguments: list[Any]) -> Any:
+    args, kwargs = _split_arguments(operator, arguments)
     call: Callable[..., Any] = operator
     if str(operator).startswith("aten.tensor."):
         call = torch.tensor

@@ -122,6 +122,9 @@ static long count_processors(void) { return sysconf(_SC_NPROCESSORS_ONLN); }
 #endif
 
 IG_COLD int64_t ig_l2_bytes(void) {
+#ifdef IG_L2_BYTES
+  return IG_L2_BYTES;
+#endif
   const long usual = 512 << 10, least = 128 << 10, most = 2 << 20;
   long bytes = 0;
 #if IG_IS_HOSTED && defined(_SC_LEVEL2_CACHE_SIZE)

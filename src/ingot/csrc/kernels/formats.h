@@ -20,8 +20,8 @@ enum {
   /* A has signed bytes, in groups with a scale each. B has bytes plus 128, and column scales. */
   IG_BYTE_GROUPS,
   IG_FULL_BYTE_GROUPS,
-  /* A is the same. A group of B is a row with a bfloat16 scale and middle for each column, and
-     then rows of 4-bit steps from that middle, plus 8. The low nibbles come first along K. */
+  /* A is the same. A group of B has a scale and a middle for each column, as bfloat16 in one row
+     or float32 in two, and then 4-bit steps from that middle, plus 8. The low nibbles come first along K. */
   IG_NIBBLE_GROUPS
 };
 
@@ -32,11 +32,12 @@ IG_INLINE int ig_is_grouped(int format) { return format >= IG_BYTE_GROUPS; }
 /* A format of bytes, or its FULL twin if that is asked for and takes other instructions here. */
 #define IG_FULL_IF(is_full, format) ((format) + (IG_FULL_RANGE && IG_GAINS_BY_PAIRS && (is_full)))
 
-/* What turns sums of integers into C. The arrays have a whole panel to spare. */
+/* What turns sums of integers into C. The arrays go on to the end of the last panel. */
 typedef struct {
   const float *scales, *biases;
   const int32_t *totals; /* The sum of each column of B. */
   int group_rows;        /* How many rows of B a group has. */
+  int has_wide_scales;   /* Whether two of those are its scales and middles. */
 } ig_scaling;
 
 /* The words before each group of a row of A. */
@@ -53,7 +54,8 @@ typedef struct {
 #if IG_HAS_WORDS
 
 IG_INLINE int ig_byte_parts(int format) {
-  return IG_BYTE_PARTS(format != IG_FULL_BYTES && format != IG_FULL_BYTE_GROUPS);
+  int pairs_fit = format != IG_FULL_BYTES && format != IG_FULL_BYTE_GROUPS;
+  return IG_GAINS_BY_PAIRS && !pairs_fit ? 2 : IG_BYTE_PARTS;
 }
 
 /* In how many parts a word of B is multiplied. */
@@ -83,7 +85,7 @@ IG_INLINE ig_mask ig_left_part(const char *words, int part, int format) {
 }
 
 /* Except for bfloat16, the sums are the bits of integers. */
-IG_INLINE ig_vec ig_dot(ig_vec sum, ig_mask left, ig_mask right, int format) {
+IG_INLINE ig_vec ig_dot_words(ig_vec sum, ig_mask left, ig_mask right, int format) {
   if (format == IG_BFLOAT16_PAIRS) return ig_dot_bfloat16(sum, (ig_vec)left, (ig_vec)right);
   ig_mask u = ig_is_bytes(format) ? left : right, s = ig_is_bytes(format) ? right : left;
   return ig_dot_bytes(sum, u, s, ig_byte_parts(format));
@@ -138,16 +140,24 @@ IG_INLINE void ig_finish_bytes(ig_sums sum, int rows, int vectors, int stored,
 
 #endif
 
-/* Whether the library can multiply weights of that `Rounding`. */
-IG_INLINE int ig_has_rounding(int64_t rounding) {
-  if (rounding == IG_NIBBLES_BY_32 || rounding == IG_NIBBLES_BY_64) return IG_INT4_WEIGHTS;
-  if (rounding == IG_FULL_BYTES_BY_64) return IG_INT8_WEIGHTS && IG_FULL_RANGE;
-  return rounding == IG_HALVES ? IG_BFLOAT16_WEIGHTS : rounding == IG_BYTES_BY_64 && IG_INT8_WEIGHTS;
+/* These take the `Rounding` of `ig_quantized`. */
+
+IG_INLINE int ig_has_nibbles(int64_t rounding) {
+  return IG_INT4_WEIGHTS && (rounding == IG_NIBBLES_BY_64 || rounding == IG_FINE_NIBBLES);
 }
 
-/* The rows of words in the weights of `ig_quantized`. */
+IG_INLINE int ig_has_bytes(int64_t rounding) {
+  int is_full = IG_FULL_RANGE && rounding == IG_FULL_BYTES_BY_64;
+  return IG_INT8_WEIGHTS && (is_full || rounding == IG_BYTES_BY_64 || rounding == IG_FINE_BYTES);
+}
+
+IG_INLINE int ig_has_halves(int64_t rounding) {
+  return IG_BFLOAT16_WEIGHTS && rounding == IG_HALVES;
+}
+
+/* The rows of words in the weights. */
 IG_INLINE int64_t ig_quantized_rows(int64_t rounding, int64_t depth) {
-  if (rounding == IG_NIBBLES_BY_32) return ig_ceil_div(depth, 32) * 5;
+  if (rounding == IG_FINE_NIBBLES) return ig_ceil_div(depth, 32) * 6;
   if (rounding == IG_NIBBLES_BY_64) return ig_ceil_div(depth, 64) * 9;
   return ig_ceil_div(depth, rounding == IG_HALVES ? 2 : 4);
 }

@@ -19,12 +19,11 @@ enum {
 };
 
 /* In reals. The sums, and then the packed strip, use the stack if they fit, or else scratch. */
-#define STACK_SIZE IG_REALS(6144)
+#define STACK_SIZE IG_REALS(IG_NO_VECTORS && !IG_PLAIN_WEIGHTS ? 512 : 6144)
 /* A plain B of this many elements is small. This decides KC, so it cannot follow the cache. */
 #define SMALL_MATRIX 65536
 #define MAX_KC 1024
 #define MIN_MC 48
-#define MAX_NC IG_REALS(256)
 /* Up to this many rows, a GEMM is bound by the memory traffic of reading B once. */
 #define FEW_ROWS 12
 #define ROWS_PER_THREAD 40 /* With this many rows for each thread, threads divide the rows. */
@@ -109,17 +108,17 @@ static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_
   int64_t narrowest = gemm->rows < IG_MR ? IG_STRIP : ig_larger(IG_NR, 2 * IG_PANEL);
   /* Narrow tiles would read A too often, unless many lie side by side. Wide ones keep B in L1. */
   int64_t room = IG_NR < IG_STRIP ? ig_l2_reals(cpu, 2) : IG_L1_REALS;
-  int64_t widest = ig_within(room / kc & -narrowest, narrowest, MAX_NC);
+  int64_t widest = ig_within(room / kc & -narrowest, narrowest, IG_MAX_NC);
   if (!divides_rows && cpu->threads > 1) widest = ig_smaller(widest, IG_STRIP);
   blocking[NC] = blocking[STRIP] = ig_smaller(ig_block_size(columns, widest, narrowest), columns);
   /* A few rows only stream B, and so threads share it evenly. */
   if (is_words && gemm->rows < IG_MR) {
-    int64_t units = ig_round_up(ig_ceil_div(columns, MAX_NC), cpu->threads);
+    int64_t units = ig_round_up(ig_ceil_div(columns, IG_MAX_NC), cpu->threads);
     blocking[NC] = blocking[STRIP] = ig_round_up(ig_ceil_div(columns, units), IG_PANEL);
   }
   /* With several blocks of K, a wider unit reads A less often, but keeps more partial sums. */
   if (kc < gemm->depth) {
-    int64_t affordable = ig_smaller((gemm->depth + gemm->columns) / 16, MAX_NC) & -narrowest;
+    int64_t affordable = ig_smaller((gemm->depth + gemm->columns) / 16, IG_MAX_NC) & -narrowest;
     blocking[STRIP] = ig_smaller(blocking[STRIP], affordable);
     blocking[NC] = blocking[STRIP] * (divides_rows ? affordable / blocking[STRIP] : 1);
   }
@@ -175,7 +174,7 @@ __attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu
   buffers sizes = size_buffers(gemm, blocking);
   if (!sizes.sums_on_stack) work->scratch += sizes.sums * sizeof(ig_real);
   if (!sizes.packed_on_stack) work->scratch += sizes.packed * sizeof(ig_real);
-  int64_t most = ig_smaller(rows, IG_MAX_MC + IG_MR) * (depth > MAX_KC ? MAX_NC : IG_STRIP);
+  int64_t most = ig_smaller(rows, IG_MAX_MC + IG_MR) * (depth > MAX_KC ? IG_MAX_NC : IG_STRIP);
   if (ig_is_plain(gemm->right))
     most += ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
   if (most > STACK_SIZE) work->most_scratch = most * sizeof(ig_real);

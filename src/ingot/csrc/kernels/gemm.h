@@ -23,6 +23,7 @@ typedef struct {
 /* The slots of `ig_work.block`. A unit's rows start at a multiple of MC. */
 enum { MC, NC, KC, STRIP, PACKING, PREFETCH };
 #define IG_MAX_MC 264
+#define IG_MAX_NC IG_REALS(IG_NO_VECTORS ? 64 : 256)
 
 /* The GEMM leaves `work->block[IG_ALGORITHM]` at 0. A caller records there another algorithm. */
 #define IG_ALGORITHM 6

@@ -49,7 +49,7 @@ void ig_integer_conv(const ig_integer_conv_shape *shape, const uint8_t *input, c
                      const uint8_t *border, ig_epilogue *epilogue, const ig_call *call,
                      int64_t begin, int64_t end, void *scratch) {
   room own;
-  ig_gemm *gemm = prepare(shape, input, (ig_scaling){scales, biases, totals, 0}, border, &own);
+  ig_gemm *gemm = prepare(shape, input, (ig_scaling){scales, biases, totals, 0, 0}, border, &own);
   ig_gemm_run(gemm, (const void *)input, filter, epilogue, call, begin, end, scratch);
 }
 
@@ -58,7 +58,7 @@ void ig_integer_conv_band(const ig_integer_conv_shape *shape, const uint8_t *inp
                           const int32_t *totals, const uint8_t *border, ig_epilogue *epilogue,
                           const ig_call *call, int64_t first_row, int64_t end_row, void *scratch) {
   room own;
-  ig_gemm *gemm = prepare(shape, input, (ig_scaling){scales, biases, totals, 0}, border, &own);
+  ig_gemm *gemm = prepare(shape, input, (ig_scaling){scales, biases, totals, 0, 0}, border, &own);
   ig_gemm_band(gemm, (const void *)input, filter, epilogue, call, first_row, end_row, scratch);
 }
 

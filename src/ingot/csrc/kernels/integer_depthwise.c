@@ -135,7 +135,7 @@ IG_INLINE void sum_taps(const job *j, int64_t offset, int vectors, int count, in
         EACH_PIXEL EACH_VECTOR {
           ig_mask inputs = (ig_mask)ig_load(words + p * pixel_step + v * IG_LANES);
           inputs = ig_unsigned_part(inputs, part, ig_byte_parts(format));
-          sum[p][v] = ig_dot(sum[p][v], inputs, weights[v], format);
+          sum[p][v] = ig_dot_words(sum[p][v], inputs, weights[v], format);
         }
       }
       words += tap_step;
@@ -174,7 +174,7 @@ void ig_integer_depthwise_band(const ig_integer_depthwise_shape *shape, const ui
            .input = input,
            .border = border,
            .filter = (const void *)filter,
-           .scaling = {scales, biases, totals, 0},
+           .scaling = {.scales = scales, .biases = biases, .totals = totals},
            .epilogue = epilogue,
            .call = call,
            .block = choose_blocks(shape),

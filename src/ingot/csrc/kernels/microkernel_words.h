@@ -31,7 +31,7 @@ IG_INLINE void ig_word_step(ig_sums sum, const float *const left[IG_MR], int64_t
     }
     EACH_ROW {
       ig_mask words = ig_left_part((const char *)ig_left_element(left, r, at, below), part, format);
-      EACH_VECTOR sum[r][v] = ig_dot(sum[r][v], words, factor[v], format);
+      EACH_VECTOR sum[r][v] = ig_dot_words(sum[r][v], words, factor[v], format);
     }
   }
 }
@@ -43,6 +43,7 @@ IG_INLINE void ig_sum_groups(ig_sums total, const ig_tile *tile, const float *co
                              int rows, int vectors, int format) {
   const int has_scales = format == IG_NIBBLE_GROUPS;
   int64_t panel_bytes = tile->panel_bytes;
+  int is_wide = has_scales && tile->scaling->has_wide_scales;
   for (const char *end = line + steps * IG_PANEL_ROW_BYTES; line != end;) {
     const char *first = line;
     const char *stop = line + ig_smaller(end - line, tile->scaling->group_rows * IG_PANEL_ROW_BYTES);
@@ -53,7 +54,7 @@ IG_INLINE void ig_sum_groups(ig_sums total, const ig_tile *tile, const float *co
       sum[r][v] = has_scales ? ig_fresh_zeros() : (ig_vec)((ig_mask){0} + HEADER->first_sum);
     }
     if (has_scales) ig_prefetch_next_strip(line, panel_bytes, rows, vectors);
-    at += IG_HEADER_WORDS, line += has_scales * IG_PANEL_ROW_BYTES;
+    at += IG_HEADER_WORDS, line += (has_scales + is_wide) * IG_PANEL_ROW_BYTES;
     do {
       ig_word_step(sum, left, at, 0, line, panel_bytes, rows, vectors, format);
       at += ig_left_words(format);
@@ -61,7 +62,12 @@ IG_INLINE void ig_sum_groups(ig_sums total, const ig_tile *tile, const float *co
     } while ((line += IG_PANEL_ROW_BYTES) != stop);
     EACH_VECTOR {
       ig_bits both = has_scales ? (ig_bits)ig_right_words(first, v, panel_bytes) : (ig_bits){0};
-      ig_vec scale = (ig_vec)(both << 16), lowest = (ig_vec)(both & 0xffff0000) - 8 * scale;
+      ig_vec scale = (ig_vec)(both << 16), middle = (ig_vec)(both & 0xffff0000);
+      if (is_wide) {
+        scale = (ig_vec)both;
+        middle = (ig_vec)ig_right_words(first + IG_PANEL_ROW_BYTES, v, panel_bytes);
+      }
+      ig_vec lowest = middle - 8 * scale;
       EACH_ROW {
         ig_vec group = ig_sum_as_float(sum[r][v]);
         if (has_scales) group = ig_fma(group, scale, lowest * HEADER->total);

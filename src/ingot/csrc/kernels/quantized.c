@@ -13,18 +13,15 @@ typedef struct {
   int left_words; /* Of A, for those. */
 } grouping;
 
-IG_INLINE int is_halves(int64_t rounding) { return IG_BFLOAT16_WEIGHTS && rounding == IG_HALVES; }
-
-IG_INLINE int is_nibbles(int64_t rounding) {
-  return IG_INT4_WEIGHTS && (rounding == IG_NIBBLES_BY_32 || rounding == IG_NIBBLES_BY_64);
+IG_INLINE int is_fine(int64_t rounding) {
+  return rounding == IG_FINE_BYTES || rounding == IG_FINE_NIBBLES;
 }
 
 static grouping grouping_of(int64_t rounding) {
-  if (is_halves(rounding)) return (grouping){IG_BFLOAT16_PAIRS, 32, 16, 16 * IG_BFLOAT16_PARTS};
-  int inputs = rounding == IG_NIBBLES_BY_32 ? 32 : 64;
-  int format = is_nibbles(rounding) ? IG_NIBBLE_GROUPS
-                                    : IG_FULL_IF(rounding == IG_FULL_BYTES_BY_64, IG_BYTE_GROUPS);
-  return (grouping){format, inputs, is_nibbles(rounding) ? inputs / 8 + 1 : inputs / 4,
+  if (ig_has_halves(rounding)) return (grouping){IG_BFLOAT16_PAIRS, 32, 16, 16 * IG_BFLOAT16_PARTS};
+  int inputs = rounding == IG_FINE_NIBBLES ? 32 : 64, is_full = rounding == IG_FULL_BYTES_BY_64;
+  int format = ig_has_nibbles(rounding) ? IG_NIBBLE_GROUPS : IG_FULL_IF(is_full, IG_BYTE_GROUPS);
+  return (grouping){format, inputs, ig_quantized_rows(rounding, inputs),
                     IG_HEADER_WORDS + inputs / 4 * ig_byte_parts(format)};
 }
 
@@ -35,43 +32,46 @@ IG_INLINE ig_vec load_part(const float *from, int64_t count, int vector) {
   return ig_load_first(from + vector * IG_LANES, ig_smaller(left, IG_LANES));
 }
 
-/* Rounds a group of `length` inputs, of which `count` exist. */
+/* Rounds a group of `length` inputs, of which `count` exist. `rest` may take what is lost. */
 IG_INLINE void round_group(const float *from, int64_t count, int length, int64_t rounding,
-                           int parts, float *group) {
+                           int parts, float *group, float *rest) {
 #define EACH_PART IG_UNROLLED(i, length / IG_LANES, 16)
-  if (is_halves(rounding)) {
+  if (ig_has_halves(rounding)) {
     char *to = (char *)group;
     EACH_PART ig_store_bfloat16_parts(to + i * IG_LANES * 2 * parts, load_part(from, count, i));
     return;
   }
+  int fits_pairs = rounding == IG_BYTES_BY_64 || rounding == IG_FINE_BYTES;
   ig_vec peak = {0}, total = {0};
   EACH_PART {
     ig_vec x = load_part(from, count, i);
-    if (rounding == IG_BYTES_BY_64) peak = ig_max_raw(ig_abs(x + ig_swap_lanes(x, 1)), peak);
+    if (fits_pairs) peak = ig_max_raw(ig_abs(x + ig_swap_lanes(x, 1)), peak);
     peak = ig_max(peak, ig_abs(x));
   }
   /* An infinity or a NaN reaches the result through the scale. */
   float largest = ig_max_lanes(peak), factor = largest > 0x1p-100f ? 127 / largest : 0;
   EACH_PART {
     /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the lowest bits. */
-    ig_vec shifted = load_part(from, count, i) * factor + 0x1.8p23f;
+    ig_vec x = load_part(from, count, i), shifted = x * factor + 0x1.8p23f;
     total += shifted - 0x1.8p23f;
+    if (rest) ig_store(rest + i * IG_LANES, x - (shifted - 0x1.8p23f) * (largest * (1.0f / 127)));
     char *to = (char *)(group + IG_HEADER_WORDS) + i * IG_LANES * parts;
     ig_store_signed_parts(to, (ig_mask)shifted, parts);
   }
   ig_group_header header = {.scale = largest * (1.0f / 127)};
   header.total = largest < __builtin_inff() ? ig_sum_lanes(total) : 0;
-  if (!is_nibbles(rounding)) header.first_sum = (IG_UNSIGNED_BIAS - 128) * (int32_t)header.total;
+  if (!ig_has_nibbles(rounding)) header.first_sum = (IG_UNSIGNED_BIAS - 128) * (int32_t)header.total;
   *(ig_group_header *)group = header;
 }
 
-static void round_row(const float *from, int64_t depth, int64_t rounding, float *to) {
+static void round_row(const float *from, int64_t depth, int64_t rounding, float *to, float *rest) {
   grouping group = grouping_of(rounding);
-  int parts = is_halves(rounding) ? IG_BFLOAT16_PARTS : ig_byte_parts(group.format);
+  int parts = ig_has_halves(rounding) ? IG_BFLOAT16_PARTS : ig_byte_parts(group.format);
   for (int64_t at = 0; at < depth; at += group.inputs, to += group.left_words) {
-    if (group.inputs == 32) round_group(from + at, depth - at, 32, rounding, parts, to);
-    else if (depth - at >= 64) round_group(from + at, 64, 64, rounding, parts, to);
-    else round_group(from + at, depth - at, 64, rounding, parts, to);
+    float *lost = rest ? rest + at : NULL;
+    if (group.inputs == 32) round_group(from + at, depth - at, 32, rounding, parts, to, lost);
+    else if (depth - at >= 64) round_group(from + at, 64, 64, rounding, parts, to, lost);
+    else round_group(from + at, depth - at, 64, rounding, parts, to, lost);
   }
 }
 
@@ -105,6 +105,7 @@ typedef struct {
   const ig_quantized_shape *shape;
   grouping group;
   int64_t depth, stride; /* Of a row of the input, and of A. */
+  int64_t rest;          /* Where in a row of A the second rounding starts, or 0. */
   ig_gemm gemm;
   ig_matrix left, right;
   ig_scaling scaling;
@@ -115,7 +116,7 @@ typedef struct {
 } job;
 
 IG_INLINE int widens(const job *j) {
-  return is_halves(j->shape->rounding) && IG_BFLOAT16_PARTS == 2 && j->gemm.rows >= WIDENING_ROWS;
+  return ig_has_halves(j->shape->rounding) && IG_BFLOAT16_PARTS == 2 && j->gemm.rows >= WIDENING_ROWS;
 }
 
 /* Makes the tile's block of B float32. That changes no result. */
@@ -142,13 +143,21 @@ static void multiply_rounded(void *state, const float *input, int64_t row, int64
                              ig_tile *block) {
   job *j = state;
   if (row < j->held.from || row >= j->held.from + j->mc) j->held = (ig_range){row, row};
-  for (; j->held.to < row + block->rows; j->held.to++)
-    round_row(im2col_row(j->shape, input, j->held.to, j->buffer), j->depth, j->shape->rounding,
-              j->rounded + (j->held.to - j->held.from) * j->stride);
+  for (; j->held.to < row + block->rows; j->held.to++) {
+    const float *reals = im2col_row(j->shape, input, j->held.to, j->buffer);
+    float *rounded = j->rounded + (j->held.to - j->held.from) * j->stride;
+    round_row(reals, j->depth, j->shape->rounding, rounded, j->rest ? j->buffer : NULL);
+    if (j->rest) round_row(j->buffer, j->depth, j->shape->rounding, rounded + j->rest, NULL);
+  }
   const float *left = j->rounded + (row - j->held.from) * j->stride;
   left += (uint32_t)from / j->group.rows * j->group.left_words;
   ig_tile tile = *block;
   if (widens(j)) widen(j, to - from, &tile);
+  if (j->rest) {
+    tile.finishes = NULL;
+    ig_microkernel_strided(&tile, left + j->rest, j->stride, to - from);
+    tile.finishes = block->finishes, tile.accumulate = 1, tile.period = 0;
+  }
   ig_microkernel_strided(&tile, left, j->stride, (to - from) << widens(j));
   block->ahead = tile.ahead;
 }
@@ -157,11 +166,14 @@ static void start_job(const ig_quantized_shape *shape, job *j) {
   const ig_conv_axis *axes = shape->axes;
   grouping group = grouping_of(shape->rounding);
   int64_t depth = axes[0].taps * axes[1].taps * axes[2].taps * shape->input_channels;
+  int64_t words = ig_ceil_div(depth, group.inputs) * group.left_words;
+  int64_t rest = is_fine(shape->rounding) ? words : 0;
   *j = (job){.shape = shape,
              .group = group,
              .depth = depth,
              /* An odd number of cache lines keeps the rows in different sets. */
-             .stride = ig_round_up(ig_ceil_div(depth, group.inputs) * group.left_words, 16) | 16,
+             .stride = ig_round_up(words + rest, 16) | 16,
+             .rest = rest,
              .gemm = {.batch = {1, 1},
                       .groups = 1,
                       .rows = shape->batch * axes[0].output * axes[1].output * axes[2].output,
@@ -174,12 +186,12 @@ static void start_job(const ig_quantized_shape *shape, job *j) {
                       .scaling = &j->scaling},
              .left = {.column_stride = ig_left_words(group.format)},
              .right = {.dtype = group.format, .packed = 1},
-             .scaling = {.group_rows = group.rows}};
+             .scaling = {.group_rows = group.rows, .has_wide_scales = rest > 0}};
 }
 
 /* The bytes of a row of the input, of so many rows of A, and of a block of B that is widened. */
 static int64_t scratch_bytes(const job *j, int64_t rows, int64_t block) {
-  return (ig_round_up(j->depth, 16) + rows * j->stride + 2 * block) * sizeof(float);
+  return (ig_round_up(j->depth, 64) + rows * j->stride + 2 * block) * sizeof(float);
 }
 
 __attribute__((cold)) void ig_quantized_divide(const ig_quantized_shape *shape, const ig_cpu *cpu,
@@ -188,11 +200,11 @@ __attribute__((cold)) void ig_quantized_divide(const ig_quantized_shape *shape, 
   start_job(shape, &j);
   ig_gemm_divide(&j.gemm, cpu, work);
   const int64_t *blocking = work->block;
-  int64_t rows = j.gemm.rows, widest = ig_smaller(ig_round_up(j.gemm.columns, IG_STRIP), 256);
+  int64_t rows = j.gemm.rows, widened = widens(&j) * blocking[KC];
+  int64_t widest = ig_smaller(ig_round_up(j.gemm.columns, IG_STRIP), IG_MAX_NC);
   work->most_scratch = ig_larger(work->most_scratch, work->scratch) +
-                       scratch_bytes(&j, ig_smaller(rows, IG_MAX_MC), widens(&j) * blocking[KC] * widest);
-  work->scratch += scratch_bytes(&j, ig_smaller(rows, blocking[MC]),
-                                 widens(&j) * blocking[KC] * blocking[STRIP]);
+                       scratch_bytes(&j, ig_smaller(rows, IG_MAX_MC), widened * widest);
+  work->scratch += scratch_bytes(&j, ig_smaller(rows, blocking[MC]), widened * blocking[STRIP]);
   work->cost *= ig_parts(j.group.format);
 }
 
@@ -205,7 +217,7 @@ void ig_quantized(const ig_quantized_shape *shape, const float *input, const voi
   j.scaling.scales = scales;
   j.mc = ig_smaller(j.gemm.rows, blocking[MC]);
   j.buffer = scratch;
-  j.rounded = j.buffer + ig_round_up(j.depth, 16);
+  j.rounded = j.buffer + ig_round_up(j.depth, 64);
   j.widened = j.rounded + j.mc * j.stride;
   float *rest = j.widened + 2 * widens(&j) * blocking[KC] * blocking[STRIP];
   ig_gemm_run(&j.gemm, input, weights, epilogue, call, begin, end, rest);

@@ -3,7 +3,8 @@
 
 #include "tiles.h"
 
-#define IG_WINOGRAD (IG_WINOGRAD_SQUARES || IG_WINOGRAD_LINES)
+/* A microcontroller lacks the memory for it. */
+#define IG_WINOGRAD (!IG_NO_VECTORS && (IG_WINOGRAD_SQUARES || IG_WINOGRAD_LINES))
 
 /* Replaces `work`, which is that of the plain method, if Winograd's applies and is cheaper. */
 #define ig_winograd_consider IG_TYPED_LINK_NAME(winograd_consider)

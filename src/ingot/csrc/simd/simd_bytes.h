@@ -11,7 +11,8 @@ typedef uint8_t ig_bytes __attribute__((vector_size(IG_VECTOR_BYTES)));
 #if IG_X86_BYTES
 #define IG_X86_BINARY(name, to, a, b) __asm__("v" name " %2, %1, %0" : "=v"(to) : "v"(a), "v"(b))
 #elif defined(IG_SSE2)
-#define IG_X86_BINARY(name, to, a, b) __asm__(name " %2, %0" : "=x"(to) : "0"(a), "x"(b))
+#define IG_X86_BINARY(name, to, a, b) \
+  __asm__(name " %2, %0" : "=x"(to) : "0"((__typeof__(to))a), "x"(b))
 #endif
 
 /* Rounds to the nearest integer, ties to even. No lane may be NaN, or above 2^30. One that is far

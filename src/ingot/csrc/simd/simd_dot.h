@@ -30,13 +30,14 @@ typedef int16_t ig_shorts __attribute__((vector_size(IG_VECTOR_BYTES)));
 #define IG_X86_BYTES 0
 #endif
 
-/* Whether it helps that *pairs fit*: that two adjacent products cannot overflow an int16. */
+/* Whether it helps that *pairs fit*: that two adjacent products cannot overflow an int16. And the
+   parts of a word of bytes if they do. */
 #if defined(IG_BYTE_DOT)
 #define IG_GAINS_BY_PAIRS 0
-#define IG_BYTE_PARTS(pairs_fit) 1
+#define IG_BYTE_PARTS 1
 #else
 #define IG_GAINS_BY_PAIRS IG_X86_BYTES
-#define IG_BYTE_PARTS(pairs_fit) (IG_X86_BYTES && (pairs_fit) ? 1 : 2)
+#define IG_BYTE_PARTS (IG_X86_BYTES ? 1 : 2)
 #endif
 
 #if defined(IG_AVX512) && defined(__AVX512BF16__)
@@ -64,7 +65,7 @@ IG_INLINE ig_vec ig_dot_bytes(ig_vec sum, ig_mask u, ig_mask s, int parts) {
   return sum;
 #elif IG_X86_BYTES
   /* Written whole, so that gcc does not compute many products ahead and spill the sums. */
-  static const ig_mask ones = (ig_mask){IG_EACH_LANE(0x10001 + 0 *)};
+  static const ig_mask ones = {IG_EACH_LANE(0x10001 + 0 *)};
   ig_mask products;
   if (parts == 1)
     __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"

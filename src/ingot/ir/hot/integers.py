@@ -41,12 +41,12 @@ _OPTIONS: Mapping[Option, tuple[str, ...]] = {
     Option.BYTE_EPILOGUES: ("byte_epilogue",),
 }
 _ABOUT_OPERANDS = """The result is `sums * scales + biases`, by column. `totals` has the sum of each
-    column's weights, and those three have a panel to spare. A tap outside the input reads the pixel
+    column's weights, and those three go on to the end of the last panel. A tap outside the input reads the pixel
     `border`. `is_full` says that a pair of weights may not fit."""
 
 
 def _operands(channels: Formula, columns: Formula, *filters: Formula) -> tuple[Strided, ...]:
-    padded = (f"{columns} + IG_PANEL",)
+    padded = (columns,)
     return (
         replace(image_operand(channels), dtype=DType.uint8),
         Strided("filter", filters, dtype=DType.int8),
@@ -62,6 +62,7 @@ class IntegerProduct(HotOp):
     """Takes [batch, *spatial, channels], a filter, scales, biases, totals and a border."""
 
     windows: tuple[Window, ...]
+    columns: int
     is_full: bool
 
     @abstractmethod
@@ -74,20 +75,29 @@ class IntegerProduct(HotOp):
     def taps(self) -> int:
         return sizes.typical(sizes.product(window.taps for window in self.windows))
 
+    @property
+    def spare_columns(self) -> int:
+        return sizes.typical(-self.group_width() % PANEL)
+
+    def group_width(self, *operands: TensorType) -> Size:
+        return self.columns
+
     def result_type(self, *operands: TensorType) -> TensorType:
         image, filters, scales, biases, totals, border = operands
-        channels, columns = image.shape[-1], scales.shape[0] - PANEL
+        channels, columns = image.shape[-1], self.columns
         expected = TensorType(DType.int8, self._filter_shape(channels, columns))
         require(image.dtype is DType.uint8 and filters == expected, "the filter does not fit")
-        require(scales == biases == replace(totals, dtype=DType.float32), "the columns differ")
+        by_column = TensorType(DType.float32, (columns + self.spare_columns,))
+        fit = scales == biases == by_column and totals == replace(by_column, dtype=DType.int32)
+        require(fit, "there is not a number for each column")
         require(border == TensorType(DType.uint8, (channels,)), "the border is not a pixel")
         return convolved(replace(image, dtype=DType.float32), self.windows, columns)
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
         image, filters, scales, biases, _, border = arrays
         pixels = patches(image - border.astype(np.float64), self.windows, known) + border
-        sums = self._sums(pixels, filters, len(scales) - PANEL)
-        return np.asarray(sums * scales[:-PANEL] + biases[:-PANEL])
+        sums = self._sums(pixels, filters, self.columns)
+        return np.asarray(sums * scales[: self.columns] + biases[: self.columns])
 
     def options(self, *operands: TensorType) -> Set[Option]:
         always = {Option.BYTE_INPUTS, Option.SIMPLE_EPILOGUES, Option.BYTE_EPILOGUES}
@@ -117,7 +127,7 @@ class IntegerConv(IntegerProduct):
         ),
         operands=_operands(
             "groups * input_channels",
-            "groups * output_channels",
+            "(groups - 1) * output_channels + ig_round_up(output_channels, IG_PANEL)",
             *("groups", "ig_round_up(output_channels, IG_PANEL)", *TAPS, "input_channels"),
         ),
         rows=PIXELS,
@@ -159,7 +169,7 @@ class IntegerConv(IntegerProduct):
         return self.result_type(*operands).numel * operands[1].shape[2] * WORD
 
     def group_width(self, *operands: TensorType) -> Size:
-        return (operands[2].shape[0] - PANEL) // self.groups
+        return self.columns // self.groups
 
     def options(self, *operands: TensorType) -> Set[Option]:
         edges = {Option.EDGE_TILES} if self.group_width(*operands) % STRIP else set()
@@ -181,7 +191,7 @@ class IntegerDepthwise(IntegerProduct):
         ),
         operands=_operands(
             "channels",
-            "channels",
+            "ig_round_up(channels, IG_PANEL)",
             "ig_round_up(axes[0].taps * axes[1].taps, 4)",
             *("axes[2].taps", "ig_round_up(channels, IG_PANEL)"),
         ),

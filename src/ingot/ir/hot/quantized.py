@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 
 from ingot.ir import sizes
-from ingot.ir.dtypes import Array, DType, convert, item_size
+from ingot.ir.dtypes import Array, DType, convert, item_size, storage
 from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.convolution import (
     ALL_TAPS,
@@ -41,24 +41,32 @@ class Rounding(Enum):
     """That of format version 1, whose pairs of inputs may not fit."""
     HALVES = 10
     BYTES_BY_64 = 11
-    NIBBLES_BY_32 = 12
-    NIBBLES_BY_64 = 13
+    NIBBLES_BY_64 = 12
+    FINE_BYTES = 13
+    """In this and the next, what rounding leaves of an input is rounded and multiplied too."""
+    FINE_NIBBLES = 14
+    """In groups of 32, whose scale and middle are float32."""
 
     @property
     def group(self) -> int:
-        return 32 if self is Rounding.NIBBLES_BY_32 else 64
+        return 32 if self is Rounding.FINE_NIBBLES else 64
 
     @property
     def stored(self) -> DType:
         """The dtype of the weights' tensor."""
-        if self in (Rounding.NIBBLES_BY_32, Rounding.NIBBLES_BY_64):
+        if self in (Rounding.NIBBLES_BY_64, Rounding.FINE_NIBBLES):
             return DType.uint32
         return DType.bfloat16 if self is Rounding.HALVES else DType.uint8
+
+    @property
+    def header_words(self) -> int:
+        """Those that hold the scale and the middle of a group of nibbles."""
+        return 2 if self is Rounding.FINE_NIBBLES else 1
 
     def rows(self, depth: Size) -> Size:
         """The rows of words in a panel."""
         if self.stored is DType.uint32:
-            return sizes.ceil_divide(depth, self.group) * (self.group // 8 + 1)
+            return sizes.ceil_divide(depth, self.group) * (self.header_words + self.group // 8)
         return sizes.ceil_divide(depth, 4 // item_size(self.stored))
 
 
@@ -82,22 +90,20 @@ def word_index(column: Size, depth: Size, dtype: DType) -> tuple[Size, ...]:
     return column // PANEL, depth // per_word, column % PANEL, depth % per_word
 
 
-def in_nibbles(steps: Array, scales: Array, middles: Array) -> Array:
-    """Packs [columns, groups, inputs] from 0 to 15, with each group's bfloat16 scale and middle."""
-    fours = steps.astype(np.uint8).reshape(*scales.shape, -1, 2, 4)
+def in_nibbles(steps: Array, headers: Array) -> Array:
+    """Packs [columns, groups, inputs] from 0 to 15, behind each group's words of `headers`."""
+    fours = steps.astype(np.uint8).reshape(*steps.shape[:2], -1, 2, 4)
     words = np.ascontiguousarray(fours[..., 0, :] | fours[..., 1, :] << 4).view(np.uint32)[..., 0]
-    both = scales.astype(np.uint32) | middles.astype(np.uint32) << 16
-    return in_words(np.concatenate([both[..., None], words], -1).reshape(len(steps), -1))
+    return in_words(np.concatenate([headers, words], -1).reshape(len(steps), -1))
 
 
-def _from_nibbles(columns: Array, group: int) -> Array:
-    groups = columns.reshape(len(columns), -1, group // 8 + 1)
-    scales, middles = (
-        convert((groups[..., :1] >> x).astype(np.uint16), DType.bfloat16, DType.float32)
-        for x in (0, 16)
-    )
-    both = np.ascontiguousarray(groups[..., 1:, None]).view(np.uint8)
-    steps = np.stack([both & 15, both >> 4], -2).reshape(*scales.shape[:2], group)
+def _from_nibbles(columns: Array, rounding: Rounding) -> Array:
+    groups = columns.reshape(len(columns), -1, rounding.header_words + rounding.group // 8)
+    headers, words = map(np.ascontiguousarray, np.split(groups, [rounding.header_words], -1))
+    dtype = DType.float32 if rounding is Rounding.FINE_NIBBLES else DType.bfloat16
+    scales, middles = np.split(convert(headers.view(storage(dtype)), dtype, DType.float32), 2, -1)
+    both = words[..., None].view(np.uint8)
+    steps = np.stack([both & 15, both >> 4], -2).reshape(*groups.shape[:2], rounding.group)
     return np.reshape((steps - np.float32(NIBBLE_BIAS)) * scales + middles, (len(columns), -1))
 
 
@@ -105,11 +111,17 @@ def round_inputs(rows: Array, rounding: Rounding) -> Array:
     """Rounds along the last axis, as the kernel does."""
     if rounding is Rounding.HALVES:
         return convert(convert(rows, DType.float32, DType.bfloat16), DType.bfloat16, DType.float32)
+    rounded = _round_to_bytes(rows, rounding)
+    is_fine = rounding in (Rounding.FINE_BYTES, Rounding.FINE_NIBBLES)
+    return rounded + _round_to_bytes(rows - rounded, rounding) if is_fine else rounded
+
+
+def _round_to_bytes(rows: Array, rounding: Rounding) -> Array:
     *outer, depth = rows.shape
     padded = np.pad(rows, [*[(0, 0)] * len(outer), (0, -depth % rounding.group)])
     groups = padded.reshape(*outer, padded.shape[-1] // rounding.group, rounding.group)
     largest = np.abs(groups).max(-1, keepdims=True)
-    if rounding is Rounding.BYTES_BY_64:
+    if rounding in (Rounding.BYTES_BY_64, Rounding.FINE_BYTES):
         pairs = np.abs(groups[..., ::2] + groups[..., 1::2])
         largest = np.maximum(largest, pairs.max(-1, keepdims=True))
     factors = np.where(largest > 2.0**-100, _LARGEST / np.maximum(largest, 2.0**-100), 0)
@@ -117,7 +129,7 @@ def round_inputs(rows: Array, rounding: Rounding) -> Array:
     return rounded.reshape(padded.shape)[..., :depth]
 
 
-_HAS_BYTES = "(rounding == IG_BYTES_BY_64 || rounding == IG_FULL_BYTES_BY_64)"
+_HAS_BYTES = "ig_has_bytes(rounding)"
 ROUNDING_OPTIONS: Mapping[DType, Set[Option]] = {
     DType.bfloat16: {Option.BFLOAT16_WEIGHTS, Option.MANY_ROWS, Option.EDGE_TILES},
     DType.int8: {Option.INT8_WEIGHTS, Option.FULL_RANGE},
@@ -147,7 +159,7 @@ class Quantized(HotOp):
             (*IMAGE, *integers("input_channels", "output_channels"), Field("rounding", Rounding)),
             requires=(
                 "input_channels >= 1 && output_channels >= 1",
-                "ig_has_rounding(rounding)",
+                f"{_HAS_BYTES} || ig_has_nibbles(rounding) || ig_has_halves(rounding)",
             ),
         ),
         operands=(
@@ -190,7 +202,7 @@ class Quantized(HotOp):
         rows = patches(image, self.windows, known)
         rows = round_inputs(rows.reshape(*rows.shape[:-2], depth), self.rounding)
         if self.rounding.stored is DType.uint32:
-            weights = _from_nibbles(from_words(words), self.rounding.group)
+            weights = _from_nibbles(from_words(words), self.rounding)
         else:
             weights = convert(from_words(words), types[1].dtype, DType.float32)
             weights = (weights - BIAS) * scales[0][:, None] if scales else weights

@@ -10,7 +10,7 @@ from ingot.ir.graph import Graph, Node, Value
 from ingot.ir.hot import HotOp
 from ingot.ir.layout import Orders
 from ingot.ir.plan import can_fail
-from ingot.ir.primitives import Elementwise, View
+from ingot.ir.primitives import Concat, Elementwise, Reduce, View
 
 _LONGEST = 64
 
@@ -59,11 +59,9 @@ def _grow(
         if not waiting or (place := heapq.heappop(waiting)) == len(nodes):
             break
         node = nodes[place]
-        if node in claimed:
-            # That epilogue can dequantize on its way, so this one need store only the bytes.
-            length = up_to_bytes or length
-            break
-        if not _keeps_order(node, chain, orders):
+        if node in claimed or not _keeps_order(node, chain, orders):
+            if node in claimed or isinstance(node.op, Reduce | Concat | View):
+                length = up_to_bytes or length  # What reads them can dequantize on its way.
             break
         if any(limits.get(earlier, len(nodes)) <= place for earlier in chain):
             break

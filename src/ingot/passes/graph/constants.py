@@ -1,20 +1,44 @@
 """The values that are known at compile time, and the weights that passes derive from them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import Array, DType
 from ingot.ir.graph import Value, Weight
 from ingot.ir.interpret import evaluate
 from ingot.ir.layout import beneath
-from ingot.ir.primitives import Constant, Full, Iota, View
+from ingot.ir.primitives import Cast, Concat, Constant, Full, Iota, Pointwise, View
 from ingot.ir.sizes import Size
+
+_MOST_LEVELS = 10
 
 
 def is_known(value: Value) -> bool:
     """Whether `value` is a weight, a view of one, or a formula, and depends on no dynamic size."""
     is_formula = isinstance(value.op, Constant | Full | Iota | View)
     return is_formula and is_static(value) and all(map(is_known, value.operands))
+
+
+def is_constant(value: Value, levels: int = _MOST_LEVELS) -> bool:
+    """Like `is_known`, but also for what folding leaves alone since it would swell the weights."""
+    op = value.op
+    if isinstance(op, Pointwise) and (op.function.evaluate is None or op.function.divides):
+        return False
+    is_simple = isinstance(op, Constant | Full | Iota | View | Concat | Cast | Pointwise)
+    operands = (is_constant(x, levels - 1) for x in value.operands)
+    return is_simple and levels > 0 and is_static(value) and all(operands)
+
+
+def structure(value: Value) -> Hashable:
+    """The same for constants that are computed in the same way from the same weights."""
+    return value.op, *map(structure, value.operands)
+
+
+def weights_in(value: Value) -> Iterator[Weight]:
+    if isinstance(value.op, Constant):
+        yield value.op.weight
+    for operand in value.operands:
+        yield from weights_in(operand)
 
 
 def is_static(value: Value) -> bool:
@@ -61,9 +85,9 @@ class Derivations:
         self, recipe: Hashable, sources: Sequence[Value], dtype: DType, make: Callable[[], Array]
     ) -> Weight:
         """Memoizes `make`, which may depend only on `recipe` and the constant `sources`."""
-        key = (recipe, *((value.op, beneath(value)[0].op) for value in sources))
+        key = (recipe, *map(structure, sources))
         if key not in self._made:
-            weights = [weight for value in sources if (weight := weight_beneath(value))]
+            weights = [weight for value in sources for weight in weights_in(value)]
             main = max(weights, key=lambda x: x.role == "parameter", default=None)
             name, role = (main.name, main.role) if main else ("", None)
             self._made[key] = Weight(name, dtype, make(), role or "")

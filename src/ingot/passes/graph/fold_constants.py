@@ -7,10 +7,10 @@ from ingot.ir.builder import Builder
 from ingot.ir.dtypes import HALVES, Array, DType, convert
 from ingot.ir.graph import Node, Op, Value, Weight
 from ingot.ir.interpret import evaluate
-from ingot.ir.primitives import Primitive, View
+from ingot.ir.primitives import Primitive, Reduce, View
 from ingot.ir.program import Program
 from ingot.ir.quantization import Dequantize
-from ingot.passes.graph.constants import Derivations, contents, is_known, weight_beneath
+from ingot.passes.graph.constants import Derivations, contents, is_constant, is_known, weights_in
 from ingot.passes.graph.rewrite import rewrite
 
 _ALWAYS_WORTH_BYTES = 1 << 16
@@ -30,9 +30,10 @@ def fold_constants(program: Program) -> Program:
         # Integer kernels take a weight as it is before `Dequantize`.
         if not isinstance(op, Primitive) or isinstance(op, View | Dequantize) or not inputs:
             return None
-        if not all(map(is_known, inputs)):
+        # A sum of weights may be small although the step before it, as a widening, was not.
+        if not all(map(is_constant if isinstance(op, Reduce) else is_known, inputs)):
             return None
-        sources = {weight for value in inputs if (weight := weight_beneath(value))}
+        sources = {weight for value in inputs for weight in weights_in(value)}
         budget = max(_ALWAYS_WORTH_BYTES, sum(weight.array.nbytes for weight in sources))
         work = max(sizes.typical(value.type.numel) for value in inputs)
         if sizes.typical(node.output.type.nbytes) > budget or work > _MOST_OPERAND_ELEMENTS:

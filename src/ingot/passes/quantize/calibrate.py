@@ -5,6 +5,7 @@ Otherwise it rounds its input by groups on each call, and if that loses too much
 in float32.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from ingot.ir.builder import Builder
 from ingot.ir.dtypes import Array
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.hot import Conv, Depthwise, Matmul
-from ingot.ir.primitives import Concat, Elementwise, Pointwise, View
+from ingot.ir.primitives import Concat, Elementwise, Pointwise, Reduce, View
 from ingot.ir.program import Calibration, Program
 from ingot.passes.graph.choose_convolutions import suits_planar
 from ingot.passes.graph.rewrite import keep, rewrite
@@ -33,13 +34,14 @@ _SMOOTHINGS = tuple(map(Smoothing, (0, 0.3, 0.6, 1)))
 _LAST_SMOOTHINGS = (Smoothing(0.5, shared=0), Smoothing(1, shared=0))
 """These would clip sparse features, so they are only for a layer that would stay in float32."""
 _LEAST_SMOOTHING_GAIN = 1.1
-_SMALL_ERROR = 0.04
+_SMALL_ERROR = 0.035
 """Relative to a layer's result. Up to this, sparse features get no more smoothing, and a linear
 layer does not round on each call instead."""
 _LARGEST_ERROR = 0.08
 _LEAST_GAIN = 1.5
 """Rounding on each call is slower, so it must divide the error by this."""
 _LONGEST_EPILOGUE = 12
+_POOLING = re.compile(r"aten\.(_?adaptive_)?(avg_pool|mean)")
 
 
 @dataclass
@@ -117,7 +119,7 @@ class _Calibrator:
         self._static: dict[Node, Route] = {}
 
     def run(self, calibration: Calibration) -> Calibrated:
-        addends = self._find_addends()
+        addends = self._find_addends() | self._find_pooled()
         for value, array in calibration.observe(self._program, self._tensors.keys()):
             self._tensors[value].statistics.add(array, self._axes[value])
         readers = [x for x in self._readers.values() if all(map(_is_usable, x.tensors))]
@@ -191,12 +193,29 @@ class _Calibrator:
             ):
                 continue
             (_, value), (later, _) = sorted(pairs, key=lambda pair: places[pair[0]])
-            if later and (axis := _channel_axis(value)) is not None:
-                count = value.shape[axis]
-                assert isinstance(count, int)
-                self._axes[value], self._tensors[value] = axis, _Tensor(Statistics(count))
+            if later and self._watch(value):
                 found[value] = later
         return found
+
+    def _find_pooled(self) -> dict[Value, Node]:
+        """The results of convolutions that are averaged, each with its convolution."""
+        found = {}
+        for node in (x for entry in self._program.entries for x in entry.graph.nodes):
+            if isinstance(node.op, Reduce) and _POOLING.match(node.origin.operator):
+                for value in _origins(node.inputs[0]):
+                    convolution = not isinstance(value.op, View) and _convolution_of(value)
+                    if convolution and self._watch(value):
+                        found[value] = convolution
+        return found
+
+    def _watch(self, value: Value) -> bool:
+        """Adds a convolution's result that no layer reads."""
+        if value in self._axes or (axis := _channel_axis(value)) is None:
+            return False
+        count = value.shape[axis]
+        assert isinstance(count, int)
+        self._axes[value], self._tensors[value] = axis, _Tensor(Statistics(count))
+        return True
 
     def _choose_arithmetic(self, reader: _Reader, result: Calibrated) -> None:
         layer, report = reader.layer, self._program.precision.report

@@ -14,7 +14,7 @@ from ingot.passes.quantize.quantize_weights import suits_rounding
 from ingot.passes.quantize.rounding import Nibbles, compensated, to_nibbles
 
 _GROUP = Rounding.NIBBLES_BY_64.group
-_WIDER_SHARE = 1 / 8
+_WIDER_SHARE = 1 / 16
 """So much of the weights that could have 4 bits keeps 8."""
 
 

@@ -78,9 +78,10 @@ def kernel_input(
     builder: Builder, geometry: Geometry, image: ByteTensor, is_full: bool
 ) -> KernelInput:
     windows, zeros = geometry.windows, geometry.by_channel(image.grid.zeros).reshape(-1)
+    columns = geometry.groups * geometry.outputs
     if geometry.is_depthwise:
         border = vector(builder, zeros, DType.uint8)
-        return KernelInput(IntegerDepthwise(windows, is_full), image.steps, border)
+        return KernelInput(IntegerDepthwise(windows, columns, is_full), image.steps, border)
     if _unfolds(geometry) or is_cheap_to_pad(image.steps, windows):
         for axis, window in enumerate(windows, 1):
             before, after = (image.border(builder, axis, x) for x in (window.before, window.after))
@@ -92,7 +93,7 @@ def kernel_input(
         windows = (*windows[:-1], Window(1))
     steps = builder.pad(steps, steps.rank - 1, 0, -len(zeros) % WORD, 0)
     border = vector(builder, _in_whole_words(zeros, 0), DType.uint8)
-    return KernelInput(IntegerConv(windows, is_full, geometry.groups), steps, border)
+    return KernelInput(IntegerConv(windows, columns, is_full, geometry.groups), steps, border)
 
 
 def _unfolded(builder: Builder, image: Value, window: Window) -> Value:

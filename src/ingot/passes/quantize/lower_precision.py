@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from ingot.ir.dtypes import Array
 from ingot.ir.graph import Weight
+from ingot.ir.hot import Product
 from ingot.ir.primitives import Constant
 from ingot.ir.program import Program
 from ingot.passes.quantize.calibrate import calibrate
@@ -12,6 +13,7 @@ from ingot.passes.quantize.choose_nibbles import choose_nibbles
 from ingot.passes.quantize.expand_quantization import has_quantization
 from ingot.passes.quantize.layers import Eligibility, nodes_of
 from ingot.passes.quantize.quantize_weights import quantize_weights
+from ingot.passes.quantize.stored_weights import stored_weights
 from ingot.passes.quantize.use_integers import use_integers
 from ingot.passes.quantize.use_stored_weights import use_stored_weights
 
@@ -25,7 +27,10 @@ def lower_precision(program: Program) -> Program:
         calibrated = calibrate(program, eligibility, precision.calibration)
         program, means, in_float = calibrated.program, calibrated.means, calibrated.in_float
     if has_quantization(program):
-        program = use_stored_weights(use_integers(program, means))
+        program = use_integers(program, means)
+    products = (x for x in nodes_of(program) if isinstance(x.op, Product))
+    if any(stored_weights(node.inputs[1]) for node in products):
+        program = use_stored_weights(program)
     if precision.name == "float32":
         return program
     nibbles = choose_nibbles(program, eligibility) if precision.name == "int4" else {}

@@ -47,8 +47,8 @@ def quantize_weights(
 
 
 def packed_nibbles(nibbles: Nibbles) -> Array:
-    scales, middles = (convert(x[..., 0], DType.float32, DType.bfloat16) for x in nibbles[1:])
-    return in_nibbles(nibbles.steps, scales, middles)
+    both = convert(np.concatenate(nibbles[1:], -1), DType.float32, DType.bfloat16)
+    return in_nibbles(nibbles.steps, both.view(np.uint32))
 
 
 def stored_bytes(

@@ -10,7 +10,6 @@ from ingot.ir import indexing
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import Array, DType
 from ingot.ir.graph import Op, Origin, Value
-from ingot.ir.hot import PANEL
 from ingot.ir.primitives import Full, Pointwise, View
 from ingot.ir.quantization import ROUNDING_SHIFT
 from ingot.passes.quantize.byte_tensors import ByteTensor, Grid, from_shifted
@@ -71,7 +70,8 @@ class Rescaling:
     def as_reals(self, builder: Builder) -> Value:
         origin, builder.origin = builder.origin, self.origin
         scales, biases = (
-            vector(builder, np.pad(x, (0, PANEL))) for x in (self.scales, self.biases)
+            vector(builder, np.pad(x, (0, self.kernel.op.spare_columns)))
+            for x in (self.scales, self.biases)
         )
         operands = self.kernel.image, self.filters, scales, biases, self.totals, self.kernel.border
         result = builder.apply(self.view, builder.apply(self.kernel.op, *operands))

@@ -8,7 +8,7 @@ from ingot.ir.dtypes import Array, DType, convert
 from ingot.ir.hot.quantized import NIBBLE_BIAS
 
 LARGEST_BYTE = 127
-_LARGEST_NIBBLE = 15
+LARGEST_NIBBLE = 15
 _SPANS = (14.5, 15.0, 15.5, 16.0, 16.5, 17.5)
 """The numbers of steps over which a group's range is tried. Beyond 15, its ends are clipped."""
 _DAMPING = 0.02
@@ -56,9 +56,9 @@ def to_nibbles(rows: Array, group: int, importance: Array) -> Nibbles:
     centre, width = (low + high) / 2, np.maximum(high - low, 1e-30)
     unit = (groups - centre) / width
     level = mean(unit)
-    scales, middles, best = width / _LARGEST_NIBBLE, centre, np.full_like(width, -1)
+    scales, middles, best = width / LARGEST_NIBBLE, centre, np.full_like(width, -1)
     for span in _SPANS:
-        steps = np.floor(unit * np.float32(span) + NIBBLE_BIAS).clip(0, _LARGEST_NIBBLE)
+        steps = np.floor(unit * np.float32(span) + NIBBLE_BIAS).clip(0, LARGEST_NIBBLE)
         # A least-squares line through the steps: the more it explains, the less is lost.
         middle_step = mean(steps)
         covariance = mean(steps, unit) - middle_step * level
@@ -99,7 +99,7 @@ def compensated(rows: Array, grid: Nibbles, products: Array) -> Nibbles:
 
 def _nearest(values: Array, scales: Array, middles: Array) -> Array:
     steps = np.rint((values - middles) / scales) + NIBBLE_BIAS
-    return np.asarray(np.minimum(np.maximum(steps, 0), _LARGEST_NIBBLE))
+    return np.asarray(np.minimum(np.maximum(steps, 0), LARGEST_NIBBLE))
 
 
 def _as_bfloat16(values: Array) -> Array:

@@ -159,9 +159,13 @@ class _Walk:
 
 def _exact(stored: StoredWeights, geometry: Geometry, grid: Grid) -> _Filter | None:
     """None unless all the terms of a sum share a scale, and the weights are int8 about zero."""
-    steps, scales, zeros = map(geometry.by_tap, stored.arrays())
+    steps, scales, zeros, middles = map(geometry.by_tap, stored.arrays())
     centred, both = steps - zeros, scales * geometry.by_channel(grid.scales)
-    if (both != both[:, :1, :1]).any() or (centred != np.rint(centred).clip(-128, 127)).any():
+    if (
+        middles.any()
+        or (both != both[:, :1, :1]).any()
+        or (centred != np.rint(centred).clip(-128, 127)).any()
+    ):
         return None
     rows = in_kernel_order(geometry, centred.astype(np.int8))
     return _filter(geometry, rows, both[:, 0, 0].reshape(-1), grid, stored.weight)
@@ -169,10 +173,11 @@ def _exact(stored: StoredWeights, geometry: Geometry, grid: Grid) -> _Filter | N
 
 def _filter(geometry: Geometry, rows: Array, scales: Array, grid: Grid, like: Weight) -> _Filter:
     zeros = in_kernel_order(geometry, geometry.by_channel(grid.zeros.astype(np.uint8)))
+    spare = -(len(rows) if geometry.is_depthwise else geometry.outputs) % PANEL
     offsets = np.einsum("ij,ij->i", rows, zeros, dtype=np.int64)
     return _Filter(
         Weight(like.name, DType.int8, integer_filters.packed_filter(geometry, rows), like.role),
-        Weight(like.name, DType.int32, np.pad(rows.sum(1, dtype=np.int32), (0, PANEL))),
+        Weight(like.name, DType.int32, np.pad(rows.sum(1, dtype=np.int32), (0, spare))),
         integer_filters.is_full_range(rows),
         scales.astype(np.float64),
         -offsets * scales.astype(np.float64),

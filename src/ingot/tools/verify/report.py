@@ -1,8 +1,10 @@
 """Whether a compiled model gives eager's answers and, if not, where it goes wrong."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ingot.ir.program import LayerChoice
 from ingot.tools.tables import Report, at_sizes, printable, table
 
 _MOST_LAYERS = 5
@@ -54,6 +56,8 @@ class Verification(Report):
     """The layers that would lose most come first."""
     untaken: tuple[str, ...] = ()
     """The branches and loop bodies that no input ran, and that are therefore not verified."""
+    choices: tuple[LayerChoice, ...] = ()
+    """What calibration, or int4, gave each layer."""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -82,6 +86,8 @@ class Verification(Report):
             yield "The layers that would lose most in a lower precision\n" + table(
                 ("layer", "operator", "bfloat16", "int8"), losses
             )
+        if self.choices:
+            yield self._choices()
         if self.untaken:
             lines = (printable(f"  {what}") for what in self.untaken)
             yield "\n".join(["No input ran these, so give inputs that do:", *lines])
@@ -97,3 +103,13 @@ class Verification(Report):
             yield "\n".join([printable(f"FAILED: {found.cause}"), *lines])
         else:
             yield "The compiled model agrees with eager PyTorch."
+
+    def _choices(self) -> str:
+        """Counts all layers, and lists the exceptions and those that lose most."""
+        counts = Counter(x.arithmetic for x in self.choices).most_common()
+        ranked = sorted(self.choices, key=lambda x: (x.arithmetic == counts[0][0], -x.error))
+        shown = ranked[: len(ranked) - counts[0][1] + _MOST_LAYERS]
+        rows = ((x.layer, x.operator, x.arithmetic, f"{x.error:.1e}") for x in shown)
+        summary = "; ".join(f"{count} in {arithmetic}" for arithmetic, count in counts)
+        titles = "layer", "operator", "arithmetic", "estimated error"
+        return f"The layers' arithmetic: {summary}\n{table(titles, rows)}"

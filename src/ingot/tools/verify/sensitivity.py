@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ingot.capture.exported import Exported
-from ingot.ir.hot.quantized import SCALE_GROUP
+from ingot.ir.hot.quantized import Rounding
 from ingot.lower.origins import origin_of
 from ingot.tools.verify.reference import ReferenceRun
 from ingot.tools.verify.report import LayerLoss
@@ -47,7 +47,7 @@ def layer_losses(exported: Exported, inputs: Sequence[Tensor]) -> Iterator[Layer
             changed[weights] = rounded(args[weights], [channel])
             if activations is not None:
                 axis = -1 if packet in _ROWWISE else 1
-                groups = args[activations].split(SCALE_GROUP, axis)
+                groups = args[activations].split(Rounding.BYTES_BY_64.group, axis)
                 others = [x for x in range(groups[0].ndim) if x != axis % groups[0].ndim]
                 changed[activations] = torch.cat([rounded(x, others) for x in groups], axis)
             function: Callable[..., Tensor] = node.target

@@ -27,7 +27,7 @@ _COMPILED_IS_OFF = "the compiled model is wrong"
 _TRACE_IS_OFF = "eager differs from its own trace"
 _LOSES_TOO_MUCH = "the precision loses too much; keep the layers that lose most in float32"
 _BOTH_REFUSE = "both refuse them"
-_LOW_PRECISION_LIMITS = {"bfloat16": 0.05, "int8": 0.15}
+_LOW_PRECISION_LIMITS = {"bfloat16": 0.05, "int8": 0.15, "int4": 0.3}
 _FROZEN = "the model does something else on these inputs than when PyTorch traced it"
 
 
@@ -59,6 +59,7 @@ def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) ->
         divergence,
         tuple(ranked),
         tuple(untaken(subject.captured, samples)),
+        tuple(subject.choices),
     )
 
 

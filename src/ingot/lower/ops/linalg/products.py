@@ -163,7 +163,7 @@ def _add_summed_products(
 
 
 TABLE: Table = {
-    "matmul mm bmm mv dot vdot _int_mm": _plain_product,
+    "matmul mm bmm mv dot vdot": _plain_product,
     "linear": _linear,
     "addmm addmv baddbmm": _add_product,
     "addbmm": _add_summed_products,

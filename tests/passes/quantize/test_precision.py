@@ -1,7 +1,5 @@
-"""Weights in bfloat16 and int8."""
+"""Weights in bfloat16, int8 and int4, for inputs that are rounded on each call."""
 
-import os
-import platform
 import shutil
 import subprocess
 
@@ -11,14 +9,10 @@ import torch
 from torch import nn
 
 import ingot
-from ingot import in_process
-from ingot.dump import Dump
-from ingot.ir.hot.quantized import Quantized
-from ingot.options import Options
-from ingot.pipeline import compile_program, make_plan, optimized
-from tests.helpers.support import Interpreted, assert_same, import_source
+from tests.helpers.quantization import CPU_FLAGS, Lowered, error, use_flags
+from tests.helpers.support import assert_same
 
-LOSSES = {"bfloat16": 0.008, "int8": 0.025}
+LOSSES = {"bfloat16": 0.008, "int8": 0.025, "int4": 0.12}
 
 
 class Tied(nn.Module):
@@ -41,6 +35,7 @@ class Odd(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(131, n) for n in (5, 48, 100, 2200))
+        self.deep = nn.Linear(9001, 70)
         self.convs = nn.ModuleList(
             [
                 nn.Conv2d(33, 40, 3, 2, 1),
@@ -49,58 +44,54 @@ class Odd(nn.Module):
             ]
         )
 
-    def forward(self, x, image):
-        return *(layer(x) for layer in self.layers), *(conv(image) for conv in self.convs)
+    def forward(self, x, image, long):
+        images = (conv(image) for conv in self.convs)
+        return *(layer(x) for layer in self.layers), *images, self.deep(long)
 
 
 def odd_inputs(rows):
-    return torch.randn(rows, 131), torch.randn(2, 33, 7, 6)
-
-
-def error(actual, expected):
-    return float((torch.as_tensor(actual) - expected).norm() / expected.norm())
+    return torch.randn(rows, 131), torch.randn(2, 33, 7, 6), torch.randn(29, 9001)
 
 
 def products(module, inputs, **options):
-    program = Options.parse(options).applied(import_source(module, inputs).program)
-    calls = make_plan(program, Dump()).procedures[0].calls
-    return [isinstance(x.kernel.hot_node.op, Quantized) for x in calls if x.kernel.hot_node]
-
-
-FLAGS = ["", "-march=x86-64-v3", "-march=x86-64"] if platform.machine() == "x86_64" else [""]
+    return [kind == "Quantized" for kind in Lowered(module, inputs, **options).kinds]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", FLAGS)
+@pytest.mark.parametrize("flags", CPU_FLAGS)
 @pytest.mark.parametrize("precision", LOSSES)
 @torch.no_grad()
 def test_the_kernel_computes_what_the_interpreter_does(precision, flags, monkeypatch):
-    monkeypatch.setenv("CC", f"{os.environ['CC']} {flags}")
+    use_flags(monkeypatch, flags)
     torch.manual_seed(0)
-    module, rows = Odd(), ({0: torch.export.Dim("rows", min=1, max=999)}, None)
-    captured = import_source(module, odd_inputs(3), rows)
-    program = Options.parse({"precision": precision}).applied(captured.program)
-    artifact = compile_program(program, dump=None, progress=lambda _: None)
-    assert artifact.kernel_files == {"quantized"}
-    models = [in_process.build_model(artifact, captured.conventions, threads=n) for n in (1, 3)]
-    reference = Interpreted(captured)
-    reference.entries = {"forward": list(optimized(program))[-1][1].entries[0]}
-    for count in (1, 2, 3, 5, 6, 7, 16, 77, 203):
+    module, rows = Odd(), ({0: torch.export.Dim("rows", min=1, max=999)}, None, None)
+    lowered = Lowered(module, odd_inputs(3), rows, precision=precision)
+    assert lowered.kinds.count("Quantized") >= len(lowered.kinds) - 1  # One may suit Winograd.
+    models, reference = [lowered.compiled(n) for n in (1, 3)], lowered.interpreted()
+    for count in (1, 2, 3, 5, 6, 7, 16, 77, 303):
         inputs = odd_inputs(count)
         results = models[0](*inputs)
         assert_same(models[1](*inputs), results, rtol=0, atol=0)
         assert_same(results, reference(*inputs), rtol=1e-4, atol=1e-4)
         assert all(1e-5 < x < LOSSES[precision] for x in map(error, results, module(*inputs)))
+    if not flags:
+        assert_same(lowered.executed()(*inputs), results, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="qemu-user is not installed")
-@pytest.mark.parametrize("cpu", ["armv8-a", "armv8.2-a+dotprod"])
-def test_arm_gives_the_same_int8_results(cpu, tmp_path):
+@pytest.mark.parametrize("cpu", ["armv8-a", "armv8.2-a+dotprod", "armv8.2-a+dotprod+i8mm"])
+@pytest.mark.parametrize("kind", ["int8", "int4", "calibrated"])
+def test_arm_gives_the_same_integers(cpu, kind, tmp_path):
     if not (compiler := shutil.which("aarch64-linux-gnu-gcc")):
         pytest.skip("there is no compiler for aarch64")
     module, x = nn.Linear(131, 100), torch.randn(9, 131)
-    ingot.build(module, (x,), out=tmp_path, precision="int8")
+    options = {"precision": kind}
+    if kind == "calibrated":
+        layers = nn.Conv2d(3, 84, 3, padding=1), nn.Conv2d(84, 84, 3, padding=1, groups=84)
+        module, x = nn.Sequential(*layers, nn.Conv2d(84, 20, 1)), torch.randn(1, 3, 7, 9)
+        options = {"precision": "int8", "calibration": [x]}
+    ingot.build(module, (x,), out=tmp_path, **options)
     expected = ingot.load(tmp_path)(x)
     np.save(tmp_path / "x.npy", x.numpy())
     make = [
@@ -120,7 +111,9 @@ def test_arm_gives_the_same_int8_results(cpu, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "size"), [("float32", 4), ("bfloat16", 2), ("int8", 1)])
+@pytest.mark.parametrize(
+    ("precision", "size"), [("float32", 4), ("bfloat16", 2), ("int8", 1), ("int4", 1)]
+)
 @torch.no_grad()
 def test_tied_weights_are_stored_once(precision, size, tmp_path):
     module, tokens = Tied(), torch.tensor([[0], [1002], [17]])
@@ -171,3 +164,35 @@ def test_verify_allows_for_the_precision_and_the_jit_refuses_it():
     assert ingot.verify(module, (x,), precision="int8").passed
     with pytest.raises(ingot.IngotError, match="the JIT reads them on each call"):
         ingot.jit(module, precision="int8")
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_winograds_method_takes_a_filter_of_bfloat16():
+    module, x = nn.Conv2d(256, 256, 3, padding=1), torch.randn(1, 256, 16, 16)
+    x[0, 0, 0, 0] = torch.inf
+    lowered = Lowered(module, (x,), precision="bfloat16")
+    assert lowered.kinds == ["Conv"] and lowered.plan().weights.size < 0.51 * module.weight.nbytes
+    module.weight.copy_(module.weight.bfloat16())
+    assert_same(lowered.compiled()(x), module(x), rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def test_samples_let_int4_make_up_for_its_errors(tmp_path):
+    torch.manual_seed(0)
+    module, mixing = nn.Linear(256, 128, bias=False), torch.randn(24, 256)
+    x, *samples = (torch.randn(64, 24) @ mixing + 0.05 * torch.randn(64, 256) for _ in range(9))
+    plain, compensated = (
+        error(Lowered(module, (x,), precision="int4", calibration=y).interpreted()(x), module(x))
+        for y in (None, samples)
+    )
+    assert compensated < plain / 3 and plain < 0.08
+
+
+def test_the_layers_that_int4_would_harm_most_keep_8_bits():
+    torch.manual_seed(0)
+    module = nn.Sequential(*(nn.Linear(128, 128) for _ in range(16)))
+    module[5].weight.data[:, ::64] *= 8
+    lowered = Lowered(module, (torch.randn(1, 128),), precision="int4")
+    assert [x.layer for x in lowered.choices if x.arithmetic == "int8"] == ["5"]
+    assert [x.rounding.name for x in lowered.products].count("NIBBLES_BY_64") == 15

@@ -1,0 +1,1 @@
+"""Captures the models of `torch.ao.quantization`, as float operators with fake quantization."""

@@ -1,0 +1,180 @@
+"""PyTorch's operators on quantized tensors: each is its float operator, and then a rounding."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ingot.capture.quantized.values import REMEDY, PackedWeights, QuantizedValue
+from ingot.errors import UnsupportedError
+from ingot.lower.arguments import leaves
+
+_VIEWS = frozenset(
+    """
+    alias chunk contiguous detach dropout expand flatten getitem narrow permute reshape select slice
+    split split_with_sizes squeeze t transpose unbind unflatten unsqueeze view
+""".split()
+)
+_ON_THE_SAME_GRID = re.compile(
+    "cat|channel_shuffle|clamp|clone|constant_pad_nd|gelu|hardtanh|max_pool.d|pad"
+    "|pixel_(un)?shuffle|reflection_pad.d|relu6?|repeat|stack|threshold"
+)
+_AVERAGES = re.compile("(adaptive_)?avg_pool.d|interpolate|mean|upsample_.*")
+_FIXED_GRIDS = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
+"""For quint8."""
+
+
+def emulate(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    name = function.__name__.partition(".")[0].strip("_")
+    if name == "quantize_per_tensor":
+        return QuantizedValue(
+            *args, **{"zero" if k == "zero_point" else k: x for k, x in kwargs.items()}
+        )
+    if str(function).startswith("quantized."):
+        return _layer(name, *args, **kwargs)
+    source = next(
+        (x for x in leaves([*args, *kwargs.values()]) if isinstance(x, QuantizedValue)), None
+    )
+    if source is not None and name in _PROPERTIES:
+        return _PROPERTIES[name](source)
+    is_in_place = kwargs.get("inplace") or re.match(r"[a-z]\w*_(\.|$)", function.__name__)
+    if source is None or (is_in_place and source.is_aliased):
+        raise _unknown(name)
+    result = _on_grid(name, source, lambda change: _call(function, args, kwargs, change))
+    if is_in_place:
+        source.reals, source.scale, source.zero = result.reals, result.scale, result.zero
+    return source if is_in_place else result
+
+
+_PROPERTIES: Mapping[str, Callable[[QuantizedValue], Any]] = {
+    "dequantize": lambda x: x.reals.clone(),
+    "is_quantized": lambda x: True,
+    "q_scale": lambda x: x.scale,
+    "q_zero_point": lambda x: x.zero,
+}
+
+
+def _on_grid(
+    name: str, source: QuantizedValue, call: Callable[[Callable[[Tensor], Tensor]], Any]
+) -> Any:
+    if name in _FIXED_GRIDS and source.dtype is torch.quint8:
+        return QuantizedValue(call(Tensor.clone), *_FIXED_GRIDS[name], source.dtype)
+    if _AVERAGES.fullmatch(name):
+        # Means of integers are often halfway between two, and must round as they do in PyTorch.
+        return source.like(call(lambda x: (x / source.scale).round()).round() * source.scale)
+    if _ON_THE_SAME_GRID.fullmatch(name) and isinstance(result := call(Tensor.clone), Tensor):
+        return source.like(result)
+    if name not in _VIEWS:
+        raise _unknown(name)
+    result = call(lambda x: x)
+    views = [source.like(x) for x in leaves([result])]
+    for each in (source, *views):
+        each.is_aliased = True
+    return views[0] if isinstance(result, Tensor) else type(result)(views)
+
+
+def _call(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    change: Callable[[Tensor], Tensor],
+) -> Any:
+    def real(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(real, value))
+        return change(value.reals) if isinstance(value, QuantizedValue) else value
+
+    return function(*map(real, args), **{name: real(x) for name, x in kwargs.items()})
+
+
+def _layer(name: str, *args: Any, **kwargs: Any) -> Any:
+    """An operator of the namespace `quantized`. Most end in the result's scale and zero point."""
+    plain = name.replace("_relu", "") if name != "leaky_relu" else name
+    activate = torch.relu if plain != name else Tensor.clone
+    grid = [
+        kwargs.pop(x)
+        for x in ("output_scale", "scale", "output_zero_point", "zero_point")
+        if x in kwargs
+    ]
+    if plain.startswith("linear_dynamic"):
+        return activate(_dynamic_linear(*args, **kwargs))
+    source = args[0][0] if plain == "cat" else args[0]
+    if plain in ("relu6", "max_pool1d", "max_pool2d"):
+        return (
+            emulate(getattr(functional, plain), args[:1], {"inplace": any(args[1:])})
+            if plain == "relu6"
+            else emulate(getattr(torch, plain), args, kwargs)
+        )
+    if plain == "dropout":
+        return source
+    if plain in ("elu", "celu"):
+        args, grid = (args[0], *args[3:]), list(args[1:3])
+    elif not grid:
+        args, grid = args[:-2], list(args[-2:])
+    if (
+        len(grid) < 2
+        or None in grid
+        or not isinstance(source, QuantizedValue)
+        or plain not in _LAYERS
+    ):
+        raise _unknown(f"quantized::{name}")
+    return QuantizedValue(
+        activate(_call(_LAYERS[plain], args, kwargs, lambda x: x)), *grid, source.dtype
+    )
+
+
+def _convolution(rank: int) -> Callable[[Tensor, PackedWeights], Tensor]:
+    def convolve(x: Tensor, packed: PackedWeights) -> Tensor:
+        """PyTorch packs a convolution along one axis as one along two."""
+        weight, is_transposed = packed.weight(), "output_padding" in packed.settings
+        settings = {k: x[-rank:] if isinstance(x, list) else x for k, x in packed.settings.items()}
+        function = getattr(functional, f"conv{'_transpose' if is_transposed else ''}{rank}d")
+        result: Tensor = function(
+            x, weight.squeeze(2) if weight.ndim > rank + 2 else weight, packed.bias, **settings
+        )
+        return result
+
+    return convolve
+
+
+def _linear(x: Tensor, packed: PackedWeights) -> Tensor:
+    return functional.linear(x, packed.weight(), packed.bias)
+
+
+def _dynamic_linear(x: Tensor, packed: PackedWeights, reduce_range: bool = False) -> Tensor:
+    """Rounds all of its input on one grid, which spans its values and 0."""
+    if packed.grid is None:
+        return _linear(x, packed)
+    levels = 127 if reduce_range else 255
+    low, high = x.min().clamp(max=0).double(), x.max().clamp(min=0).double()
+    scale = torch.where(high > low, (high - low) / levels, 0.1)
+    zero = (-low / scale).round().clamp(0, levels).float()
+    steps = ((x * scale.float().reciprocal()).round() + zero).clamp(0, 255)
+    return _linear((steps - zero) * scale.float(), packed)
+
+
+def _batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float
+) -> Tensor:
+    return functional.batch_norm(x, mean, variance, weight, bias, eps=eps)
+
+
+_LAYERS: Mapping[str, Callable[..., Tensor]] = {
+    **{f"conv{kind}{n}d": _convolution(n) for n in (1, 2, 3) for kind in ("", "_transpose")},
+    **dict.fromkeys(("batch_norm", "batch_norm1d", "batch_norm2d", "batch_norm3d"), _batch_norm),
+    **{x: getattr(torch, x) for x in ("add", "cat", "celu", "matmul", "mul", "sigmoid", "softmax")},
+    **{x: getattr(functional, x) for x in ("group_norm", "hardswish", "layer_norm")},
+    "linear": _linear,
+    "elu": torch.ops.aten.elu,
+    "leaky_relu": lambda x, slope, _: functional.leaky_relu(x, slope),
+    "instance_norm": lambda x, weight, bias, eps: functional.instance_norm(
+        x, None, None, weight, bias, eps=eps
+    ),
+}
+
+
+def _unknown(name: str) -> UnsupportedError:
+    return UnsupportedError(f"Ingot cannot apply {name} to a quantized tensor here; {REMEDY}")
