@@ -1,4 +1,4 @@
-"""Crops of the photographs that scikit-image and matplotlib ship, as image classifiers take them."""
+"""Crops of the photographs that scikit-image and matplotlib ship, as classifiers take them."""
 
 from importlib.resources import files
 

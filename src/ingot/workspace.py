@@ -19,7 +19,7 @@ def workspace_bytes(
 ) -> int | None:
     """Asks a build for this machine, with the board's tiles, at the upper end of each size's range.
 
-    None if a size has no upper end or comes from data, or if this machine cannot stand in for the board.
+    None if a size has no upper end or comes from data, or if such a build cannot be made.
     """
     symbols = (x.symbol for entry in program.entries for x in entry.signature.bindings)
     if any(x.high >= sizes.LARGEST_SIZE for x in symbols) or artifact.has_sizes_from_data:

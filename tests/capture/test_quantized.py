@@ -169,7 +169,7 @@ def test_dynamic_quantization_and_the_module_is_left_as_it_was():
 def test_what_is_not_emulated_is_refused_with_a_remedy():
     sorting = converted(Assorted(nn.Identity()), image)
     sorting.layers[1].forward = lambda x: x.sort()[0]
-    with pytest.raises(ingot.UnsupportedError, match="sort to a quantized tensor.*calibration"):
+    with pytest.raises(ingot.UnsupportedError, match=r"sort to a quantized tensor.*calibration"):
         ingot.compile(sorting, (image(),))
     observing = by_training(1).apply(quantization.enable_observer)
     with pytest.raises(ingot.UnsupportedError, match="disable_observer"):

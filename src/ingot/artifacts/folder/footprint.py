@@ -62,7 +62,7 @@ def _references(path: Path) -> Iterator[tuple[Any, int, Iterable[Any]]]:
     from elftools.elf.elffile import ELFFile
 
     with path.open("rb") as file:
-        elf = ELFFile(file)
+        elf: Any = ELFFile(file)
         symbols = [x for table in elf.iter_sections("SHT_SYMTAB") for x in table.iter_symbols()]
         homes = [x.name if x["st_shndx"] == "SHN_UNDEF" else (path, x["st_shndx"]) for x in symbols]
         for symbol, home in zip(symbols, homes, strict=True):

@@ -12,11 +12,9 @@ from ingot.capture.quantized.values import REMEDY, PackedWeights, QuantizedValue
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
 
-_VIEWS = frozenset(
-    """
-    alias chunk contiguous detach dropout expand flatten getitem narrow permute reshape select slice
-    split split_with_sizes squeeze t transpose unbind unflatten unsqueeze view
-""".split()
+_VIEWS = re.compile(
+    "alias|chunk|contiguous|detach|dropout|expand|flatten|getitem|narrow|permute|reshape|select"
+    "|slice|split(_with_sizes)?|(un)?squeeze|t|transpose|unbind|unflatten|view"
 )
 _ON_THE_SAME_GRID = re.compile(
     "cat|channel_shuffle|clamp|clone|constant_pad_nd|gelu|hardtanh|max_pool.d|pad"
@@ -67,7 +65,7 @@ def _on_grid(
         return source.like(call(lambda x: (x / source.scale).round()).round() * source.scale)
     if _ON_THE_SAME_GRID.fullmatch(name) and isinstance(result := call(Tensor.clone), Tensor):
         return source.like(result)
-    if name not in _VIEWS:
+    if not _VIEWS.fullmatch(name):
         raise _unknown(name)
     result = call(lambda x: x)
     views = [source.like(x) for x in leaves([result])]
@@ -121,9 +119,8 @@ def _layer(name: str, *args: Any, **kwargs: Any) -> Any:
         or plain not in _LAYERS
     ):
         raise _unknown(f"quantized::{name}")
-    return QuantizedValue(
-        activate(_call(_LAYERS[plain], args, kwargs, lambda x: x)), *grid, source.dtype
-    )
+    reals = activate(_call(_LAYERS[plain], args, kwargs, lambda x: x))
+    return QuantizedValue(reals, grid[0], grid[1], source.dtype)
 
 
 def _convolution(rank: int) -> Callable[[Tensor, PackedWeights], Tensor]:

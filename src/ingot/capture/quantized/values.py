@@ -103,8 +103,8 @@ def unpacked(packed: Any) -> PackedWeights:
         raise UnsupportedError(f"the model holds an object of the C++ class {kind}; {remedy}")
     is_linear = kind.startswith("Linear")
     weight, bias = torch.ops.quantized.linear_unpack(packed) if is_linear else packed.unpack()
-    names = () if is_linear else ("stride", "padding", "dilation", "groups")
-    names += ("output_padding",) if names and packed.transpose() else ()
+    names = [] if is_linear else ["stride", "padding", "dilation", "groups"]
+    names += ["output_padding"] if names and packed.transpose() else []
     settings = {name: getattr(packed, name)() for name in names}
     bias = None if bias is None else bias.detach()
     if not weight.is_quantized:

@@ -84,9 +84,9 @@ def _evaluate(node: ScriptNode, arguments: list[Any]) -> Any:
     if name == "TupleConstruct":
         make: Any = collections.namedtuple("Result", node.attribute)._make  # type: ignore[attr-defined]
         return make(arguments) if node.attribute else tuple(arguments)
-    if is_emulated := any(isinstance(x, Emulated) for x in leaves(arguments)):
-        if name in numbers.PROPERTIES and name != "is_quantized":
-            arguments, is_emulated = [arguments[0].reals, *arguments[1:]], False
+    is_emulated = any(isinstance(x, Emulated) for x in leaves(arguments))
+    if is_emulated and name in numbers.PROPERTIES and name != "is_quantized":
+        arguments, is_emulated = [arguments[0].reals, *arguments[1:]], False
     is_about_lists = name in numbers.ON_ANYTHING or node.operator is None
     if name == "quantize_per_tensor" or (is_emulated and not is_about_lists):
         assert node.operator is not None

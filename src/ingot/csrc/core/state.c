@@ -45,7 +45,8 @@ IG_COLD static ingot_status load_objects(ig_session *session, const char *record
     const ig_class *kind = program->classes[count];
     uint64_t length = UINT64_MAX;
     if (bytes >= INGOT_ALIGNMENT) memcpy(&length, records, sizeof length);
-    ingot_error cause = {"its record is cut short"};
+    ingot_error cause; /* With an initializer, the library would hold all its bytes. */
+    strcpy(cause.message, "its record is cut short");
     if (length <= bytes && record_bytes(length) <= bytes) {
       strcpy(cause.message, "it gave no object");
       int failed = kind->set_state(records + INGOT_ALIGNMENT, length, &objects[count], &cause);

@@ -1,6 +1,8 @@
 /* An `ig_byte_simple`, for the tiles that a kernel cannot finish in registers. */
 #include "formats.h"
 
+#if !IG_NO_VECTORS
+
 IG_INLINE void finish_column(const ig_byte_simple *simple, const float *tile, int64_t stride,
                              int64_t at, int64_t rows, int64_t column, int count) {
   ig_vec low = ig_splat(simple->floats.low), high = ig_splat(simple->floats.high), scale = {0};
@@ -23,3 +25,5 @@ void ig_byte_epilogue(const ig_call *call, const float *tile, int64_t stride, in
   if (done < columns)
     finish_column(&simple, tile + done, stride, at + done, rows, column + done, columns - done);
 }
+
+#endif

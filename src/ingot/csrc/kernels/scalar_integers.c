@@ -5,6 +5,7 @@
 #if IG_NO_VECTORS
 
 #define PIXELS 4 /* In a tile of the convolution. */
+#define STEPS 4u /* Words of the filter in a round of its loop. */
 #define EACH_PIXEL IG_UNROLLED(p, PIXELS, PIXELS)
 
 /* The even or the odd bytes of a word, as two int16. */
@@ -45,6 +46,14 @@ IG_INLINE halves next_halves(const halves **from) {
 #endif
 }
 
+IG_INLINE float rescale(int32_t sum, float scale, float bias) {
+#if defined(__ARM_FEATURE_FMA) && defined(__ARM_FP)
+  return __builtin_fmaf(sum, scale, bias);
+#else
+  return sum * scale + bias;
+#endif
+}
+
 IG_INLINE uint8_t nearest_byte(float x) {
 #if defined(__ARM_FEATURE_SAT) && defined(__ARM_FP) && defined(__arm__)
   int32_t whole;
@@ -53,6 +62,18 @@ IG_INLINE uint8_t nearest_byte(float x) {
 #else
   return x > 0 ? x < UINT8_MAX ? (uint8_t)(x + 0x1p23f - 0x1p23f) : UINT8_MAX : 0;
 #endif
+}
+
+void ig_byte_epilogue(const ig_call *call, const float *tile, int64_t stride, int64_t row,
+                      int64_t rows, int64_t column, int64_t columns) {
+  const ig_byte_simple *simple = ig_as_bytes(call->simple);
+  float low = simple->floats.low, high = simple->floats.high;
+  for (size_t r = 0; r < (size_t)rows; r++, tile += stride)
+    for (size_t c = 0, at = (row + r) * simple->floats.stride + column; c < (size_t)columns; c++) {
+      float sum = tile[c];
+      if (simple->residual) sum += simple->residual[at + c] * simple->residual_scales[column + c];
+      simple->result[at + c] = nearest_byte(sum > low ? sum < high ? sum : high : low);
+    }
 }
 
 /* Where the result goes if saturating is all that the epilogue does, or else NULL. */
@@ -74,7 +95,8 @@ typedef struct {
 static cursor first_pixel(const ig_conv_axis *axes, const uint8_t *input, ptrdiff_t batch_stride,
                           const uint8_t *border, size_t row) {
   cursor c = {axes, NULL, border, batch_stride, {0}};
-  for (int a = 2; a >= 0; a--) c.at[a] = row % (size_t)axes[a].output, row /= (size_t)axes[a].output;
+  for (int a = 2; a >= 0; a--)
+    c.at[a] = row % (size_t)axes[a].output, row /= (size_t)axes[a].output;
   c.image = (const uint8_t *)((uintptr_t)input + row * batch_stride);
   return c;
 }
@@ -132,26 +154,29 @@ typedef struct {
   float tile[PIXELS][IG_PANEL];
 } panel;
 
+IG_INLINE void add_word(uint32_t word, const halves **left, int32_t *sum) {
+  halves weights = {signed_halves(word, 0), signed_halves(word, 1)};
+  EACH_PIXEL {
+    halves inputs = next_halves(left);
+    sum[p] = dot_halves(dot_halves(sum[p], inputs.even, weights.even), inputs.odd, weights.odd);
+  }
+}
+
 static __attribute__((noinline)) void multiply_panel(panel *own) {
   for (size_t column = 0; column < own->columns; column++) {
     int32_t sum[PIXELS] = {0};
     const halves *left = own->left, *end = own->left_end;
     const uint32_t *right = own->right + column;
-    do {
-      halves weights = {signed_halves(*right, 0), signed_halves(*right, 1)};
-      right += IG_PANEL;
-      EACH_PIXEL {
-        halves inputs = next_halves(&left);
-        sum[p] = dot_halves(dot_halves(sum[p], inputs.even, weights.even), inputs.odd, weights.odd);
-      }
-    } while (left != end);
+    for (; (end - left) % (STEPS * PIXELS); right += IG_PANEL) add_word(*right, &left, sum);
+    for (; left != end; right += STEPS * IG_PANEL)
+      IG_UNROLLED(step, STEPS, STEPS) add_word(right[step * IG_PANEL], &left, sum);
     float scale = own->scales[column], bias = own->biases[column];
     uint8_t *bytes = own->bytes;
     size_t stride = own->stride;
     if (bytes) {
-      EACH_PIXEL bytes[column + p * stride] = nearest_byte(sum[p] * scale + bias);
+      EACH_PIXEL bytes[column + p * stride] = nearest_byte(rescale(sum[p], scale, bias));
     } else {
-      EACH_PIXEL own->tile[p][column] = sum[p] * scale + bias;
+      EACH_PIXEL own->tile[p][column] = rescale(sum[p], scale, bias);
     }
   }
 }
@@ -215,6 +240,7 @@ IG_INLINE void sum_channels(const tap *taps, const tap *end, size_t channel, int
                             int32_t *sum) {
   IG_UNROLLED(i, count, 4) sum[i] = 0;
   do {
+    IG_OPAQUE(channel); /* A register for its multiple would spill another. */
     const uint8_t *pixel = taps->pixel + channel;
     const int8_t *weights = taps->weights + 4 * channel;
     IG_OPAQUE(pixel);
@@ -230,16 +256,18 @@ static __attribute__((noinline)) void convolve_channels(const tap *taps, const t
                                                         float *tile) {
   size_t channel = first;
   int32_t sum[4];
-#define SCALED(i) (sum[i] * scaling->scales[channel + i] + scaling->biases[channel + i])
   for (; bytes && channel + 4 <= last; channel += 4) {
     sum_channels(taps, end, channel, 4, sum);
-    float scaled[4] = {SCALED(0), SCALED(1), SCALED(2), SCALED(3)};
-    IG_UNROLLED(i, 4, 4) bytes[channel + i] = nearest_byte(scaled[i]);
+    const float *scales = scaling->scales + channel, *biases = scaling->biases + channel;
+    IG_OPAQUE(scales);
+    IG_OPAQUE(biases);
+    IG_UNROLLED(i, 4, 4) bytes[channel + i] = nearest_byte(rescale(sum[i], scales[i], biases[i]));
   }
   for (; channel < last; channel++) {
     sum_channels(taps, end, channel, 1, sum);
-    if (bytes) bytes[channel] = nearest_byte(SCALED(0));
-    else tile[channel - first] = SCALED(0);
+    float real = rescale(sum[0], scaling->scales[channel], scaling->biases[channel]);
+    if (bytes) bytes[channel] = nearest_byte(real);
+    else tile[channel - first] = real;
   }
 }
 
@@ -266,7 +294,8 @@ void ig_integer_depthwise_band(const ig_integer_depthwise_shape *shape, const ui
   cursor c = first_pixel(shape->axes, input, shape->batch_stride, border, first_row);
   for (size_t row = first_row, end = end_row; row < end; row++) {
     list_taps(&c, &taps->pixel, sizeof(tap) / sizeof taps->pixel);
-    if (result) convolve_channels(taps, taps + count, 0, channels, &scaling, result + row * stride, NULL);
+    if (result)
+      convolve_channels(taps, taps + count, 0, channels, &scaling, result + row * stride, NULL);
     for (size_t first = 0; !result && first < channels; first += IG_PANEL) {
       size_t last = channels - first < IG_PANEL ? channels : first + IG_PANEL;
       float tile[IG_PANEL];

@@ -41,8 +41,8 @@ _OPTIONS: Mapping[Option, tuple[str, ...]] = {
     Option.BYTE_EPILOGUES: ("byte_epilogue",),
 }
 _ABOUT_OPERANDS = """The result is `sums * scales + biases`, by column. `totals` has the sum of each
-    column's weights, and those three go on to the end of the last panel. A tap outside the input reads the pixel
-    `border`. `is_full` says that a pair of weights may not fit."""
+    column's weights, and those three go on to the end of the last panel. A tap outside the input
+    reads the pixel `border`. `is_full` says that a pair of weights may not fit."""
 
 
 def _operands(channels: Formula, columns: Formula, *filters: Formula) -> tuple[Strided, ...]:

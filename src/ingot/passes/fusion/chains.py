@@ -115,13 +115,11 @@ class _MemoryChainer(_Chainer):
         """Cuts the run where the most that any of its parts needs is least."""
         best: list[tuple[int, list[Call]]] = [(0, [])]
         for end in range(1, len(chain) + 1):
-            starts = (
-                x for x in reversed(range(end)) if x == end - 1 or bands_of(chain[x].kernel, None)
-            )
-            parts = (
-                (best[x], *super(_MemoryChainer, self)._finished(chain[x:end])) for x in starts
-            )
-            ways = ((max(peak, _needed(last)), [*calls, last]) for (peak, calls), last in parts)
+            ways = []
+            for start in reversed(range(end)):
+                if start == end - 1 or bands_of(chain[start].kernel, None):
+                    (peak, calls), (last,) = best[start], super()._finished(chain[start:end])
+                    ways.append((max(peak, _needed(last)), [*calls, last]))
             best.append(min(ways, key=lambda way: way[0]))
         return best[-1][1]
 

@@ -29,9 +29,9 @@ class Grid:
     zeros: Array
 
     @staticmethod
-    def of(scale: Value, zero: Value, dtype: DType) -> "Grid | None":
+    def of(operands: Sequence[Value], dtype: DType) -> "Grid | None":
         """From the operands of `Quantize` or `Dequantize`, if they are known and usual."""
-        scales, zeros = channels_of(scale), channels_of(zero)
+        scales, zeros = map(channels_of, operands[1:])
         if not scales or not zeros or dtype not in (DType.uint8, DType.int8):
             return None
         axes = {scales.axis, zeros.axis} - {None}

@@ -20,24 +20,21 @@ from ingot.ir.primitives import Concat, Elementwise, Pointwise, Reduce, View
 from ingot.ir.program import Calibration, Program
 from ingot.passes.graph.choose_convolutions import suits_planar
 from ingot.passes.graph.rewrite import keep, rewrite
-from ingot.passes.quantize.byte_tensors import Grid, quantized
+from ingot.passes.quantize.byte_tensors import quantized
 from ingot.passes.quantize.channels import positions
-from ingot.passes.quantize.integer_filters import in_kernel_order, suits_integers
-from ingot.passes.quantize.layers import Eligibility, Layer, tables_of
-from ingot.passes.quantize.quantize_weights import suits_rounding
-from ingot.passes.quantize.rounding import LARGEST_BYTE
+from ingot.passes.quantize.estimates import (
+    LARGEST_ERROR,
+    SMALL_ERROR,
+    Observed,
+    Reader,
+    choose_smoothing,
+    is_usable,
+)
+from ingot.passes.quantize.integer_filters import suits_integers
+from ingot.passes.quantize.layers import Eligibility, tables_of
 from ingot.passes.quantize.routes import Route, route_to
-from ingot.passes.quantize.statistics import Smoothing, Statistics
+from ingot.passes.quantize.statistics import Statistics
 
-_SMOOTHINGS = tuple(map(Smoothing, (0, 0.3, 0.6, 1)))
-"""Each is more likely to clip an input that the samples lack, which no estimate shows."""
-_LAST_SMOOTHINGS = (Smoothing(0.5, shared=0), Smoothing(1, shared=0))
-"""These would clip sparse features, so they are only for a layer that would stay in float32."""
-_LEAST_SMOOTHING_GAIN = 1.1
-_SMALL_ERROR = 0.035
-"""Relative to a layer's result. Up to this, sparse features get no more smoothing, and a linear
-layer does not round on each call instead."""
-_LARGEST_ERROR = 0.08
 _LEAST_GAIN = 1.5
 """Rounding on each call is slower, so it must divide the error by this."""
 _LONGEST_EPILOGUE = 12
@@ -53,57 +50,6 @@ class Calibrated:
     in_float: set[Hashable] = field(default_factory=set)
 
 
-@dataclass(eq=False)
-class _Tensor:
-    """What may become bytes. The entry points that share layers each have a value for it."""
-
-    statistics: Statistics
-    readers: list["_Reader"] = field(default_factory=list)
-    smoothing: Smoothing = _SMOOTHINGS[0]
-
-    @property
-    def grid(self) -> Grid:
-        return self.statistics.grid(0, self.smoothing)
-
-
-class _Reader:
-    """A layer that could take bytes, and estimates of what it would lose."""
-
-    def __init__(self, layer: Layer, route: Route, tensors: Sequence[_Tensor]) -> None:
-        self.layer, self.tensors, self._route = layer, tensors, route
-
-    def by_channel(self, name: str) -> Array:
-        return self._route.gather(getattr(x.statistics, name) for x in self.tensors)
-
-    def static_error(self) -> float:
-        steps = self._route.gather(x.grid.scales for x in self.tensors)
-        noise = self.by_channel("density") * steps.astype(np.float64) ** 2 / 12
-        return self._error(noise, steps, fits_pairs=True)
-
-    def has_alternative(self, static_error: float) -> bool:
-        return min(static_error, self.dynamic_error()) <= _LARGEST_ERROR
-
-    def dynamic_error(self) -> float:
-        if not suits_rounding(self.layer):
-            return np.inf
-        noise = self.by_channel("dynamic_noise")
-        return self._error(noise, np.ones(len(noise), np.float32), fits_pairs=False)
-
-    def _error(self, noise: Array, factors: Array, fits_pairs: bool) -> float:
-        """Takes the channels to be independent. `factors` are folded into the weights."""
-        geometry, filters = self.layer.geometry, self.layer.filters()
-        gains = np.einsum("gtio,gtio->gi", filters, filters).reshape(-1)
-        variance = self.by_channel("variance")
-        rows = in_kernel_order(geometry, filters * geometry.by_channel(factors))
-        peaks = np.abs(rows).max(1)
-        if fits_pairs:
-            peaks = np.maximum(peaks, np.abs(rows[:, ::2] + rows[:, 1::2]).max(1))
-        steps = (peaks.astype(np.float64) / LARGEST_BYTE).reshape(geometry.groups, -1)
-        met = geometry.by_channel(variance / factors.astype(np.float64) ** 2).sum((1, 2, 3))
-        lost = gains @ noise + geometry.taps * met @ (steps**2 / 12).sum(1)
-        return float(np.sqrt(lost / max(gains @ variance, 1e-300)))
-
-
 def calibrate(program: Program, eligibility: Eligibility, calibration: Calibration) -> Calibrated:
     return _Calibrator(program, eligibility).run(calibration)
 
@@ -114,7 +60,8 @@ class _Calibrator:
         self._layers = {x.node: x for x in eligibility.layers(program)}
         self._axes: dict[Value, int] = {}
         self._routes = dict(self._find_routes())
-        self._tensors: dict[Value, _Tensor] = {}
+        self._tensors: dict[Value, Observed] = {}
+        self._add_sources()
         self._readers = self._find_readers()
         self._static: dict[Node, Route] = {}
 
@@ -122,15 +69,15 @@ class _Calibrator:
         addends = self._find_addends() | self._find_pooled()
         for value, array in calibration.observe(self._program, self._tensors.keys()):
             self._tensors[value].statistics.add(array, self._axes[value])
-        readers = [x for x in self._readers.values() if all(map(_is_usable, x.tensors))]
+        readers = [x for x in self._readers.values() if all(map(is_usable, x.tensors))]
         for tensor in dict.fromkeys(tensor for reader in readers for tensor in reader.tensors):
-            _choose_smoothing(tensor, [x for x in tensor.readers if x in readers])
+            choose_smoothing(tensor, [x for x in tensor.readers if x in readers])
         result = Calibrated(self._program)
         for reader in readers:
             self._choose_arithmetic(reader, result)
         layers = self._layers
         self._static = {k: x for k, x in self._routes.items() if layers[k].key in result.means}
-        whole = {x for x in self._wholly_bytes(addends) if _is_usable(self._tensors[x])}
+        whole = {x for x in self._wholly_bytes(addends) if is_usable(self._tensors[x])}
         result.program = self._program.transform(lambda graph: self._insert(graph, whole))
         return result
 
@@ -149,34 +96,32 @@ class _Calibrator:
                     self._axes |= {x.value: x.axis for x in route.walk()}
                     yield node, route
 
-    def _find_readers(self) -> dict[Hashable, _Reader]:
-        """Weights are stored for one grid, so all their uses must read the same tensors."""
+    def _add_sources(self) -> None:
+        """Values that the same layers read share a tensor."""
         read_by: defaultdict[Value, set[Hashable]] = defaultdict(set)
         for node, route in self._routes.items():
             for at, source in enumerate(route.sources):
                 read_by[source.value].add((self._layers[node].key, at))
-        shared: dict[Hashable, _Tensor] = {}
+        shared: dict[Hashable, Observed] = {}
         for value, keys in read_by.items():
             count = value.shape[self._axes[value]]
             assert isinstance(count, int)
             key = frozenset(keys), count
-            self._tensors[value] = shared.setdefault(key, _Tensor(Statistics(count)))
-        uses: defaultdict[Hashable, dict[Hashable, _Reader | None]] = defaultdict(dict)
+            self._tensors[value] = shared.setdefault(key, Observed(Statistics(count)))
+
+    def _find_readers(self) -> dict[Hashable, Reader]:
+        """Weights are stored for one grid, so all their uses must read the same tensors."""
+        uses: defaultdict[Hashable, list[Reader | None]] = defaultdict(list)
         for node, layer in self._layers.items():
             route = self._routes.get(node)
-            tensors = tuple(self._tensors[x.value] for x in route.sources) if route else ()
-            order = (
-                route and route.gather(np.arange(len(x.statistics.low)) for x in tensors).tobytes()
-            )
-            uses[layer.key].setdefault((tensors, order), route and _Reader(layer, route, tensors))
-        readers = {
-            key: x
-            for key, (x, *others) in ((k, [*v.values()]) for k, v in uses.items())
-            if x and not others
-        }
-        for reader in readers.values():
-            for tensor in dict.fromkeys(reader.tensors):
-                tensor.readers.append(reader)
+            tensors = [self._tensors[x.value] for x in route.sources] if route else []
+            uses[layer.key].append(Reader(layer, route, tensors) if route else None)
+        readers = {}
+        for key, (first, *others) in uses.items():
+            if first and all(x and first.reads_like(x) for x in others):
+                readers[key] = first
+                for tensor in dict.fromkeys(first.tensors):
+                    tensor.readers.append(first)
         return readers
 
     def _find_addends(self) -> dict[Value, Node]:
@@ -186,11 +131,7 @@ class _Calibrator:
             if not isinstance(node.op, Pointwise) or node.op.function.name != "add":
                 continue
             pairs = [(x, value) for value in node.inputs if (x := _convolution_of(value)) in places]
-            if (
-                len(pairs) < 2
-                or pairs[0][0] is pairs[1][0]
-                or not self._axes.keys().isdisjoint(node.inputs)
-            ):
+            if len(dict(pairs)) < 2 or any(x in self._axes for x in node.inputs):
                 continue
             (_, value), (later, _) = sorted(pairs, key=lambda pair: places[pair[0]])
             if later and self._watch(value):
@@ -214,19 +155,19 @@ class _Calibrator:
             return False
         count = value.shape[axis]
         assert isinstance(count, int)
-        self._axes[value], self._tensors[value] = axis, _Tensor(Statistics(count))
+        self._axes[value], self._tensors[value] = axis, Observed(Statistics(count))
         return True
 
-    def _choose_arithmetic(self, reader: _Reader, result: Calibrated) -> None:
+    def _choose_arithmetic(self, reader: Reader, result: Calibrated) -> None:
         layer, report = reader.layer, self._program.precision.report
         static = reader.static_error()
         # A convolution's noise averages out over pixels, and its neighbours would need float32.
-        tolerated = _SMALL_ERROR if isinstance(layer.node.op, Matmul) else _LARGEST_ERROR
+        tolerated = SMALL_ERROR if isinstance(layer.node.op, Matmul) else LARGEST_ERROR
         dynamic = reader.dynamic_error() if static > tolerated else np.inf
-        if static <= min(_LARGEST_ERROR, _LEAST_GAIN * dynamic):
+        if static <= min(LARGEST_ERROR, _LEAST_GAIN * dynamic):
             result.means[layer.key] = reader.by_channel("mean")
             report(layer.choice("int8, calibrated", static))
-        elif dynamic <= _LARGEST_ERROR:
+        elif dynamic <= LARGEST_ERROR:
             report(layer.choice("int8, scaled on each call", dynamic))
         else:
             result.in_float.add(layer.key)
@@ -280,25 +221,6 @@ class _Calibrator:
             return outputs
 
         return rewrite(graph, rule)
-
-
-def _is_usable(tensor: _Tensor) -> bool:
-    return tensor.statistics.rows > 0 and tensor.statistics.is_finite
-
-
-def _choose_smoothing(tensor: _Tensor, readers: Sequence[_Reader]) -> None:
-    """Takes the mildest, unless a stronger one gains enough."""
-    best, least = _SMOOTHINGS[0], np.inf
-    for smoothing in (*_SMOOTHINGS, *_LAST_SMOOTHINGS):
-        if smoothing in _LAST_SMOOTHINGS and all(x.has_alternative(least) for x in readers):
-            break
-        tensor.smoothing = smoothing
-        error = max(reader.static_error() for reader in readers)
-        if error * _LEAST_SMOOTHING_GAIN < least:
-            best, least = smoothing, error
-        if least <= _SMALL_ERROR and tensor.statistics.is_sparse:
-            break
-    tensor.smoothing = best
 
 
 def _origins(value: Value) -> Iterator[Value]:

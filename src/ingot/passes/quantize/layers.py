@@ -42,7 +42,7 @@ class Geometry:
         return self.taps * self.inputs
 
     def by_tap(self, filters: Array) -> Array:
-        """Reshapes an array like the product's second operand to [groups, taps, inputs, outputs]."""
+        """Reshapes what is like the product's second operand to [groups, taps, inputs, outputs]."""
         ordered = filters.T if self.is_depthwise else filters
         return ordered.reshape(self.groups, self.taps, self.inputs, self.outputs)
 

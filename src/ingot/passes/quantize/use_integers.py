@@ -69,7 +69,7 @@ class _Walk:
         result = self._product(builder, node, op, inputs) or self._extend(builder, node, op, inputs)
         if result:
             self._results[value := result.as_reals(builder)] = result
-        elif isinstance(op, Dequantize) and (grid := Grid.of(*inputs[1:], inputs[0].dtype)):
+        elif isinstance(op, Dequantize) and (grid := Grid.of(inputs, inputs[0].dtype)):
             (value,) = keep(builder, op, inputs)
             self._bytes[value] = ByteTensor(self._as_unsigned(builder, inputs[0]), grid)
         elif any(found) and (moved := on_bytes(builder, op, inputs, found)):
@@ -93,12 +93,12 @@ class _Walk:
     def _quantize(
         self, builder: Builder, node: Node, op: Quantize, inputs: Sequence[Value]
     ) -> list[Value] | None:
-        if not (factors := Grid.of(*inputs[1:], op.dtype)):
+        if not (factors := Grid.of(inputs, op.dtype)):
             return None
         offset = SIGNED_OFFSET if op.dtype is DType.int8 else 0
         low, high = op.low + offset, op.high + offset
         result, source = self._open_result(node, 0, inputs), self._bytes.get(inputs[0])
-        steps = result and result.as_bytes(builder, factors, low, high)
+        steps = result.as_bytes(builder, factors, low, high) if result else None
         if source and _is_unchanged(source, factors):
             steps = _clamped(builder, source.steps, low, high)
         if steps is None:
