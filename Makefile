@@ -56,7 +56,9 @@ ifndef ARGS
 	$(RUN) benchmarks.jit --json build/bench/jit.json
 	$(RUN) benchmarks.scaling --json build/bench/scaling.json
 	$(RUN) benchmarks.precision
+	$(RUN) benchmarks.integers
 	$(RUN) benchmarks.decoding
+	$(RUN) benchmarks.microcontroller
 	$(RUN) benchmarks.runtimes
 	$(RUN) benchmarks.programs
 	$(RUN) benchmarks.cliffs

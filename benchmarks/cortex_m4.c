@@ -1,5 +1,6 @@
 /* A bare Cortex-M4 that runs a build's example.c once, and reports through semihosting: a status,
-   the timer's ticks for a known loop and for the run, the bytes of stack, and the outputs. */
+   the timer's ticks for a known loop and for the run, the bytes of stack, the outputs, and the
+   error of a bad call. */
 #include <stdint.h>
 
 #include "case.h"
@@ -27,10 +28,21 @@ static void report(uint32_t word) {
   ask_host(4, text);
 }
 
+static union {
+  float value;
+  uint32_t bits;
+} output_data[OUTPUT_COUNT];
+static const ingot_tensor input = {(void *)input_data, INGOT_FLOAT32, INPUT_SHAPE};
+static const ingot_tensor output = {output_data, INGOT_FLOAT32, OUTPUT_SHAPE};
+
+static __attribute__((noinline)) void call_badly(void) {
+  ingot_tensor bad = input;
+  ingot_error error;
+  bad.shape[0] = -7;
+  if (example_run(&bad, 1, &output, 1, &error)) ask_host(4, error.message);
+}
+
 static __attribute__((noinline)) void measure(void) {
-  static float output_data[OUTPUT_COUNT];
-  const ingot_tensor input = {(void *)input_data, INGOT_FLOAT32, INPUT_SHAPE};
-  const ingot_tensor output = {output_data, INGOT_FLOAT32, OUTPUT_SHAPE};
   uint32_t status = example_start(model_ingot, model_ingot_size, NULL), rounds = LOOP_ROUNDS;
   if (!status) status = example_run(&input, 1, &output, 1, NULL); /* This one binds the sizes. */
   uint32_t first = TIMER;
@@ -41,7 +53,7 @@ static __attribute__((noinline)) void measure(void) {
   while (*untouched == PAINT) untouched++;
   report(status), report(first - second), report(second - third);
   report((stack_top - untouched) * sizeof *untouched);
-  for (int at = 0; at < OUTPUT_COUNT; at++) report(((union { float f; uint32_t u; }){output_data[at]}).u);
+  for (int at = 0; at < OUTPUT_COUNT; at++) report(output_data[at].bits);
 }
 
 void start(void) {
@@ -52,6 +64,7 @@ void start(void) {
   while (at < bss_end) *at++ = 0;
   while (at < stack_top - 16) *at++ = PAINT;
   measure();
+  call_badly();
   ask_host(0x18, (void *)0x20026);
 }
 

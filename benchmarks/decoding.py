@@ -19,7 +19,7 @@ from benchmarks.report import table
 from examples import language_model
 from ingot.options import PRECISIONS
 
-TOKENS, ROUNDS, PAGE = 64, 5, 512
+TOKENS, ROUNDS, PAGE, SAMPLES = 64, 5, 512, 16
 
 
 def ours(model: ingot.Model, prompt: list[int]) -> tuple[float, list[int]]:
@@ -58,16 +58,21 @@ def measure(folder: Path) -> list[dict[str, str]]:
     runs: dict[str, Callable[[], float]] = {"eager generate": lambda: eager(module, prompt)[0]}
     sizes = {"eager generate": sum(weight.nbytes for weight in module.parameters())}
     losses = {"eager generate": exact}
+    other = tokenizer(text.for_calibration(), return_tensors="pt").input_ids[:, : SAMPLES * PAGE]
     for precision in PRECISIONS:
         name, out = f"Ingot, {precision}", folder / precision
-        ingot.build(**language_model.Generator(module).entry_points(), out=out, precision=precision)
+        generator = language_model.Generator(module)
+        samples = [{"prefill": (x,)} for x in other.split(PAGE, 1)] if precision == "int4" else None
+        ingot.build(**generator.entry_points(), out=out, precision=precision, calibration=samples)
         model = ingot.load(out, threads=threads)
         if precision == "float32" and ours(model, prompt)[1] != eager(module, prompt)[1]:
             raise RuntimeError("the greedy tokens are not those of transformers")
         runs[name] = lambda model=model: ours(model, prompt)[0]
         sizes[name], losses[name] = (out / "model.ingot").stat().st_size, perplexity(model, page)
-    runs["llama.cpp, Q8_0"] = llama_cpp.decoder(module, folder, threads, prompt, TOKENS)
-    sizes["llama.cpp, Q8_0"] = (folder / "model.gguf").stat().st_size
+    for kind in ("Q8_0", "Q4_0"):
+        name, file = f"llama.cpp, {kind}", folder / f"{kind}.gguf"
+        runs[name] = llama_cpp.decoder(module, file, threads, prompt, TOKENS)
+        sizes[name] = file.stat().st_size
 
     rounds: dict[str, list[float]] = {name: [] for name in runs}
     rates: dict[str, list[float]] = {name: [] for name in runs}

@@ -1,4 +1,4 @@
-"""llama.cpp at 8 bits. pip compiles llama-cpp-python for the CPU that installs it."""
+"""llama.cpp with narrow weights. pip compiles llama-cpp-python for the CPU that installs it."""
 
 import re
 import time
@@ -10,15 +10,18 @@ from benchmarks import instructions
 
 
 def decoder(
-    model: Any, folder: Path, threads: int, prompt: list[int], count: int
+    model: Any, file: Path, threads: int, prompt: list[int], count: int
 ) -> Callable[[], float]:
-    """What gives the seconds that it takes for a token, after the prompt."""
+    """What gives the seconds that it takes for a token, after the prompt.
+
+    It writes `file`, whose stem names the format, such as Q8_0.
+    """
     import llama_cpp as llama
 
     llama.llama_backend_init()
     features = re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode())
     instructions.require_fair(instructions.widest_in(features) or instructions.SETS[0])
-    _write(model, file := folder / "model.gguf")
+    _write(model, file)
     loaded = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
     settings = llama.llama_context_default_params()
     settings.n_threads = settings.n_threads_batch = threads
@@ -58,7 +61,9 @@ def _write(model: Any, file: Path) -> None:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for path, weight in model.named_parameters():
-        kind = gguf.GGMLQuantizationType["Q8_0" if weight.ndim == 2 else "F32"]
+        # For a tied table of this width, llama-quantize keeps 8 bits too.
+        narrow = "Q8_0" if "embed_tokens" in path else file.stem
+        kind = gguf.GGMLQuantizationType[narrow if weight.ndim == 2 else "F32"]
         values = gguf.quantize(weight.detach().numpy(), kind)
         writer.add_tensor(names.get_name(path, try_suffixes=(".weight",)), values, raw_dtype=kind)
     writer.write_header_to_file()

@@ -39,12 +39,18 @@ class Usage:
     stack: int
     instructions: int
     output: Any
+    complaint: str
+    """The error of a call whose batch is -7."""
 
 
 def on_board(case: Case, folder: Path, **options: Any) -> Usage:
     with mock.patch.dict(os.environ, CC=shlex.join(COMPILER)):
         ingot.build(case.module, case.inputs, out=folder, target="embedded", **options)
-    (given,), (expected,) = case.arrays, case.expected
+    return emulate(folder, case.arrays[0], case.expected[0])
+
+
+def emulate(folder: Path, given: Any, expected: Any) -> Usage:
+    """Runs an embedded build on an input. `expected` gives the shape of the output."""
     shapes = [f"{x.ndim}, {{{', '.join(map(str, x.shape))}}}" for x in (given, expected)]
     (folder / "case.h").write_text(
         f"static const float input_data[] = {{{', '.join(map(str, given.flat))}}};\n"
@@ -55,8 +61,8 @@ def on_board(case: Case, folder: Path, **options: Any) -> Usage:
     link = [*COMPILER, "-Os", "-g", f"-I{folder}", *map(str, files), "-Wl,-e,start,--gc-sections"]
     subprocess.run([*link, "-o", "app"], cwd=folder, check=True)
     run = subprocess.run(EMULATOR.split(), cwd=folder, check=True, capture_output=True, text=True)
-    words = (int(line, 16) for line in run.stderr.splitlines() if "warning" not in line)
-    status, loop_ticks, ticks, stack, *bits = words
+    *lines, complaint = (line for line in run.stderr.split("\n") if "warning" not in line)
+    status, loop_ticks, ticks, stack, *bits = (int(line, 16) for line in lines)
     if status:
         raise RuntimeError(f"the model failed with the status {status}")
     with (folder / "app").open("rb") as file:
@@ -67,6 +73,7 @@ def on_board(case: Case, folder: Path, **options: Any) -> Usage:
         stack,
         round(ticks * 2 * _LOOP_ROUNDS / loop_ticks),
         np.array(bits, np.uint32).view(np.float32).reshape(expected.shape),
+        complaint,
     )
 
 

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 import ingot
-from benchmarks import artifacts, cold_start, machine, text, timing
+from benchmarks import artifacts, cold_start, integers, machine, text, timing
 from benchmarks.case import Case, make_case
 from benchmarks.report import table
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-ROUNDS = 9
+ROUNDS, SAMPLES = 9, 64
 
 Tool = tuple[Callable[[list[Any]], Any], int]
 """What maps the inputs to the hidden states, and the bytes of its weights."""
@@ -65,12 +65,19 @@ def measure(folder: Path) -> list[dict[str, str]]:
         "max_length": 128,
         "return_tensors": "np",
     }
-    tokens = [tokenize(sentence, **padded) for sentence in text.sentences()]
-    texts = [[each["input_ids"], each["attention_mask"]] for each in tokens]
+
+    def tokenized(sentences: list[str]) -> list[list[Any]]:
+        tokens = (tokenize(sentence, **padded) for sentence in sentences)
+        return [[each["input_ids"], each["attention_mask"]] for each in tokens]
+
+    texts = tokenized(text.sentences())
+    samples = tokenized(text.sentences(text.for_calibration())[:SAMPLES])
     tools = {f"Ingot, {x}": ours(case, x, folder) for x in ("float32", "bfloat16", "int8")}
     if re.search(r"\b(avx512_|amx_)?bf16\b", machine.instruction_sets()):  # Or it is emulated.
         tools["OpenVINO, bfloat16"] = openvino_bfloat16(case)
     tools["ONNX Runtime, dynamic int8"] = onnxruntime_int8(case, folder)
+    static = integers.static_tools(case, samples, folder, is_transformer=True)
+    tools |= {name: (run, 0) for name, run in static.items()}
     exact = embeddings(lambda x: case.module(*map(torch.from_numpy, x)).numpy(), texts)
     cosines = {k: (embeddings(run, texts) * exact).sum(1).min() for k, (run, _) in tools.items()}
     calls = {name: lambda run=run: run(case.arrays) for name, (run, _) in tools.items()}

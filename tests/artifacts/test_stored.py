@@ -4,6 +4,9 @@ version1.ingot is models.everything for 2 to 50 tokens, and version1.npz has eag
 calls. version1.tar.xz has build folders of that model and of kit.Stacking, without their
 libraries; the state of each after its first call; and eager's two results for the latter.
 
+version1_int8.ingot and version1_bfloat16.ingot are an embedding, a linear layer and a convolution
+for 2 to 50 tokens. version1_precisions.npz has the answers that they gave at the time.
+
 version2.ingot has sizes from data, with a bound and without. For `x` of 1 to 1,000 rows it is
 
     kept = x[x[:, 0] > 0]
@@ -75,6 +78,17 @@ def test_a_folder_and_the_saved_state_of_an_object(stored):
     model.reset()
     model.restore_state((stored / "stacking.state").read_bytes())
     np.testing.assert_array_equal(model(x), second)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_narrow_weights_give_the_answers_that_they_gave(precision, runtime):
+    path = FIXTURES / f"version1_{precision}.ingot"
+    assert read_file(path).version == 1
+    model = ingot.load(path, runtime=runtime("--all", "--dtype", "float32"))
+    with np.load(FIXTURES / "version1_precisions.npz") as arrays:
+        for count in (2, 7, 50):
+            found = model(arrays[f"tokens{count}"])
+            np.testing.assert_allclose(found, arrays[f"{precision}{count}"], 1e-5, 1e-5)
 
 
 def test_a_model_with_sizes_from_data(runtime):

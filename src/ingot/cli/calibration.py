@@ -41,6 +41,6 @@ def _stack(array: Array, shape: Shape) -> Sequence[Array]:
     if array.ndim > len(shape):
         return [array[number, ...] for number in range(len(array))]
     if array.ndim < len(shape) or not shape:
-        return [array]
+        return [array[None] if shape and shape[0] == 1 else array]
     batch = max(1, int(sizes.evaluate(shape[0], lambda symbol: max(1, symbol.low))))
     return [array[start : start + batch] for start in range(0, len(array), batch)]

@@ -6,6 +6,7 @@ import functools
 import http.server
 import os
 import re
+import shlex
 import shutil
 import sys
 import threading
@@ -16,6 +17,7 @@ import pytest
 import torch
 
 import ingot
+from benchmarks import microcontroller
 from examples import echo
 from examples.browser import model as browser_model
 from ingot.artifacts.folder.build import build_folder
@@ -80,6 +82,19 @@ def test_webassembly(name, tmp_path):
         assert part in error
     with pytest.raises(ingot.FormatError, match="built for another machine"):
         ingot.load(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_webassembly_gives_the_same_integers(precision, tmp_path):
+    kit.zig()
+    _, inputs, expected = workload("keyword_cnn")
+    options = {"precision": precision, "calibration": [inputs]}
+    kit.build_with_cc("keyword_cnn", "native", tmp_path / "here", **options)
+    folder = build("keyword_cnn", "wasm32", tmp_path / "wasm", **options)
+    outputs, _ = kit.run_in_node(folder / "model.mjs", folder / "model.ingot", inputs)
+    assert_close(outputs, [ingot.load(tmp_path / "here")(*inputs)], 1e-5)
+    assert_close(outputs, expected, 1e-2)
 
 
 def test_node_takes_a_url_as_text_and_holds_the_largest_file_allowed(tmp_path):
@@ -156,44 +171,48 @@ def test_a_cpu_that_lacks_instructions_gets_an_error(flag, cpu, missing, tmp_pat
     assert f"this processor lacks {missing};" in said
 
 
+@pytest.fixture
+def cortex_m(monkeypatch):
+    need("qemu-system-arm")
+    kit.zig()
+    monkeypatch.setenv("CC", f"{shlex.join(microcontroller.COMPILER)} -Wall -Wextra -Werror")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["keyword_cnn", "peaks"])
-def test_embedded_on_a_cortex_m(name, tmp_path, monkeypatch):
-    need("qemu-system-arm")
-    compiler = [
-        kit.zig(),
-        "cc",
-        "-target",
-        "thumb-freestanding-eabihf",
-        "-mcpu=cortex_m4+vfp4d16sp",
-    ]
-    monkeypatch.setenv("CC", " ".join(map(str, compiler)) + " -Wall -Wextra -Werror")
+def test_embedded_on_a_cortex_m(name, tmp_path, cortex_m):
     _, (x,), (expected,) = workload(name)
     kit.build_with_cc(name, "embedded", tmp_path)
-    shapes = [f"{y.ndim}, {{{str(list(y.shape))[1:-1]}}}" for y in (x, expected)]
-    (tmp_path / "case.h").write_text(
-        f"static float input_data[] = {{{str(x.flatten().tolist())[1:-1]}}};\n"
-        f"#define INPUT_SHAPE {shapes[0]}\n#define OUTPUT_SHAPE {shapes[1]}\n"
-        f"#define OUTPUT_COUNT {expected.numel()}\n"
+    usage = microcontroller.emulate(tmp_path, x.numpy(), expected.numpy())
+    assert usage.complaint == "input 'input' has shape [-7, 1, 49, 10], expected [1, 1, 49, 10]"
+    assert_close([usage.output], [expected])
+
+
+@pytest.mark.slow
+def test_int8_fits_a_cortex_m_as_its_build_says(tmp_path, cortex_m, capsys):
+    program, (x,), (expected,) = workload("keyword_cnn")
+    torch.export.save(program, tmp_path / "m.pt2")
+    np.savez(tmp_path / "samples.npz", torch.randn(8, *x.shape[1:]))
+    options = ["--precision", "int8", "--calibration", f"{tmp_path}/samples.npz"]
+    out = tmp_path / "out"
+    assert not execute(
+        ["build", f"{tmp_path}/m.pt2", "-o", str(out), "--target=embedded", *options]
     )
-    files = [kit.HERE / "board.c", "example.c", "libmodel.a", "-T", kit.HERE / "board.ld"]
-    # With a relative path, zig's cache would reuse the board of another folder's case.h.
-    run(*compiler, "-O2", f"-I{tmp_path}", *files, "-Wl,-e,start", "-o", "app", cwd=tmp_path)
-    board = [
-        "-M",
-        "mps2-an386",
-        "-display",
-        "none",
-        "-nic",
-        "none",
-        "-semihosting",
-        "-kernel",
-        "app",
-    ]
-    lines = run("qemu-system-arm", *board, cwd=tmp_path).stderr.splitlines()
-    error, *bits = (line for line in lines if not line.startswith("qemu-system-arm: warning"))
-    assert error == "input 'input' has shape [-7, 1, 49, 10], expected [1, 1, 49, 10]"
-    assert_close([np.uint32([[int(x, 16) for x in bits]]).view(np.float32)], [expected])
+    usage = microcontroller.emulate(out, x.numpy(), expected.numpy())
+    assert_close([usage.output], [expected], 1e-2)
+    assert usage.flash <= 56_000 and usage.ram <= 24_000
+    said = re.search(
+        r"flash: (\S+) KB.*RAM: (\S+) KB static, and (\S+) KB.*stack: at most (\S+) KB",
+        capsys.readouterr().out,
+        re.S,
+    )
+    flash, static, workspace, stack = (1000 * float(x) for x in said.groups())
+    # The board adds its own code, and the compiler's routines for 64-bit division.
+    assert flash < usage.flash < flash + 2500
+    assert static + workspace == pytest.approx(usage.ram - usage.stack, abs=500)
+    assert usage.stack < stack < 3 * usage.stack
+    constant = re.search(r"#define model_WORKSPACE_BYTES (\d+)", (out / "model.h").read_text())
+    assert int(constant[1]) == pytest.approx(workspace, rel=0.01)
 
 
 @pytest.mark.slow
