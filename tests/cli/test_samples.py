@@ -44,8 +44,9 @@ def pack(program, folder, *files):
 def test_each_layout_gives_the_model_that_python_does(files, program, tmp_path):
     assert pack(program, tmp_path, *files) == 0
     samples = [(x, GAIN) for x in X.split(1)]
-    ingot.pack(program, out=tmp_path / "same.ingot", precision="int8", calibration=samples)
-    assert (tmp_path / "m.ingot").read_bytes() == (tmp_path / "same.ingot").read_bytes()
+    packed = (tmp_path / "m.ingot").read_bytes()
+    ingot.pack(program, out=tmp_path / "m.ingot", precision="int8", calibration=samples)
+    assert packed == (tmp_path / "m.ingot").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ingot.ir import custom, hot, plan, primitives, sizes
+from ingot.ir import custom, hot, plan, primitives, quantization, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import DType
 from ingot.ir.functions import COMBINERS, FUNCTIONS
@@ -40,7 +40,11 @@ PINNED = [
     (hot.Depthwise(WINDOWS, 2), "321bb5e5"),
     (hot.Planar(WINDOWS), "e29dabe5"),
     (hot.Attention(0.5, True), "86142049"),
-    (hot.Quantized(WINDOWS, 8), "8e72e9a2"),
+    (hot.Quantized(WINDOWS, 8, hot.Rounding.HALVES), "45dec831"),
+    (hot.IntegerConv(WINDOWS, 8, False, 2), "9bf143f7"),
+    (hot.IntegerDepthwise(WINDOWS, 8, True), "5c9e3ee3"),
+    (quantization.Quantize(DType.int8, -9, 9), "b7e5b2d3"),
+    (quantization.Dequantize(), "46ad810b"),
     (hot.Fourier(hot.Transform.FROM_REAL, ROWS), "2e4d8b89"),
     (hot.Cholesky(), "6177fd7e"),
     (hot.LU(), "08a9bc5b"),

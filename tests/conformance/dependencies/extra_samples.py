@@ -3,6 +3,8 @@
 import itertools
 
 import torch
+import torch.ao.quantization.fx._decomposed  # It defines the operators of PT2E.
+import torchao.quantization  # noqa: F401  # And this its own.
 import transformers.integrations.moe  # noqa: F401  # It defines an operator that Ingot lowers.
 from torch import nn
 
@@ -40,6 +42,31 @@ def detection():
         filters, bias = torch.ones(4, 4 // groups, 2, 2), torch.ones(4)
         maps = torch.ones(1, 8, 2, 2), torch.ones(1, 4, 2, 2)
         vision.deform_conv2d(images, filters, *maps, bias, 1, 1, 0, 0, 1, 1, groups, 1, True)
+
+
+def quantization():
+    ops, x, scales = torch.ops.quantized_decomposed, torch.ones(2, 32), torch.ones(2, 1)
+    for limits in ((-128, 127, torch.int8), (0, 255, torch.uint8), (-9, 9, torch.int32)):
+        zeros = torch.zeros(2, 1, dtype=torch.int64)
+        for choose in (ops.choose_qparams, ops.choose_qparams_symmetric):
+            scale, zero = choose.tensor(x, *limits[:2], 1e-7, limits[2])
+        for kind, grid in {
+            "tensor": (0.5, 0),
+            "channel": (scales[:, 0], zeros[:, 0], 0),
+            "token": (scales, zeros),
+            "channel_group": (scales, zeros),
+        }.items():
+            group = (32,) if "group" in kind else ()
+            result = (torch.float32,) if grid[0] is scales else ()
+            steps = getattr(ops, f"quantize_per_{kind}")(x, *grid, *limits, *group)
+            getattr(ops, f"dequantize_per_{kind}")(steps, *grid, *limits, *group, *result)
+        whole = ops.quantize_per_tensor(x, scale, zero, *limits)
+        ops.dequantize_per_tensor(whole, scale, zero, *limits)
+        torch.ops.torchao.dequantize_affine(steps, [1, 32], scales, zeros, limits[2])
+        torch.fake_quantize_per_channel_affine(x, scales[:, 0], zeros[:, 0].int(), 0, *limits[:2])
+    packed = aten._convert_weight_to_int4pack_for_cpu(torch.ones(16, 32, dtype=torch.int32), 1)
+    aten._weight_int4pack_mm_for_cpu(x, packed, 32, torch.ones(1, 16, 2))
+    aten._weight_int8pack_mm(x, x.char(), scales[:, 0])
 
 
 def recurrent():
@@ -91,6 +118,7 @@ EXTRAS = {
         plumbing,
         experts,
         detection,
+        quantization,
         recurrent,
         convolutions,
         masked_writes,

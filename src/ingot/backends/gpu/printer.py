@@ -7,7 +7,7 @@ from ingot.backends.c import elements, syntax
 from ingot.backends.c.syntax import literal, memory_type, value_type
 from ingot.backends.cpu.print_kernel import description, kernel_name
 from ingot.backends.gpu import tasks
-from ingot.backends.gpu.schedule import Grid, formulas
+from ingot.backends.gpu.schedule import LaunchGrid, formulas
 from ingot.backends.gpu.tasks import PART, TRIP, Step, Sweep, Task, Team
 from ingot.ir import indexing, loops, sizes
 from ingot.ir.dtypes import UNSIGNED, DType, item_size
@@ -43,7 +43,9 @@ class Source:
     sizes: tuple[Symbol, ...]
 
 
-def print_grid(kernel: Kernel, grid: Grid, stage: int, dynamic: Set[Symbol], is_2d: bool) -> Source:
+def print_grid(
+    kernel: Kernel, grid: LaunchGrid, stage: int, dynamic: Set[Symbol], is_2d: bool
+) -> Source:
     """`is_2d` says that the grid has two axes, in which case its last few blocks may be idle."""
     inside = [x for task in grid.tasks for x in tasks.statements(task.steps)]
     used = {x for statement in inside for x in loops.uses(statement) if isinstance(x, Memory)}
@@ -83,7 +85,7 @@ class _Printer:
     writer: tuple[str, ...] = ()
     """The conditions under which this thread may write a result."""
 
-    def grid(self, grid: Grid, is_2d: bool) -> Iterator[str]:
+    def grid(self, grid: LaunchGrid, is_2d: bool) -> Iterator[str]:
         row = f"({self.index})blockIdx.y * gridDim.x + " if is_2d else ""
         yield f"{self.index} block = {row}blockIdx.x;"
         *first, last = grid.tasks

@@ -27,7 +27,7 @@ _INT32_LIMIT = 2**31 - 2**21
 
 
 @dataclass(frozen=True)
-class Grid:
+class LaunchGrid:
     """One launch. Its tasks take consecutive blocks."""
 
     tasks: tuple[Task, ...]
@@ -41,7 +41,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Launches:
-    grids: tuple[Grid, ...]
+    grids: tuple[LaunchGrid, ...]
     partials: Mapping[Memory, Size]
     """The buffers of partial results that pass between launches, each with its length."""
 
@@ -68,7 +68,7 @@ def schedule_for_gpu(kernel: Kernel, known: Known, is_aligned: bool) -> Launches
         found = [task for task in stage if task]
         if is_aligned:
             found = [coalesced(x, known) for task in found for x in unrolled(task, known)]
-        grids.append(Grid(tuple(map(_with_accurate_sums, found)), _is_wide(found, known)))
+        grids.append(LaunchGrid(tuple(map(_with_accurate_sums, found)), _is_wide(found, known)))
     return Launches(tuple(grids), partials)
 
 

@@ -5,7 +5,7 @@
 #if IG_NO_VECTORS
 
 #define PIXELS 4 /* In a tile of the convolution. */
-#define STEPS 4u /* Words of the filter in a round of its loop. */
+#define STEPS 4 /* Words of the filter in a round of its loop. */
 #define EACH_PIXEL IG_UNROLLED(p, PIXELS, PIXELS)
 
 /* The even or the odd bytes of a word, as two int16. */
@@ -167,7 +167,8 @@ static __attribute__((noinline)) void multiply_panel(panel *own) {
     int32_t sum[PIXELS] = {0};
     const halves *left = own->left, *end = own->left_end;
     const uint32_t *right = own->right + column;
-    for (; (end - left) % (STEPS * PIXELS); right += IG_PANEL) add_word(*right, &left, sum);
+    for (; (size_t)(end - left) % (STEPS * PIXELS); right += IG_PANEL)
+      add_word(*right, &left, sum);
     for (; left != end; right += STEPS * IG_PANEL)
       IG_UNROLLED(step, STEPS, STEPS) add_word(right[step * IG_PANEL], &left, sum);
     float scale = own->scales[column], bias = own->biases[column];

@@ -47,7 +47,7 @@ class Reader:
     def reads_like(self, other: "Reader") -> bool:
         channels = [np.arange(len(x.statistics.low)) for x in self.tensors]
         return self.tensors == other.tensors and np.array_equal(
-            self._route.gather(channels), other._route.gather(channels)
+            self._route.gather(iter(channels)), other._route.gather(iter(channels))
         )
 
     def by_channel(self, name: str) -> Array:
