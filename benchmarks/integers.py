@@ -37,8 +37,13 @@ def ours(case: Case, folder: Path, **options: Any) -> Run:
     return lambda arrays: model(*arrays)
 
 
-def onnxruntime_file(case: Case, samples: Sequence[Arrays], folder: Path) -> Path:
-    """By channel, with the whole range of the weights where the CPU cannot saturate."""
+def onnxruntime_file(
+    case: Case, samples: Sequence[Arrays], folder: Path, is_transformer: bool
+) -> Path:
+    """By channel, with the whole range of the weights where the CPU cannot saturate.
+
+    Of a transformer only the linear layers are quantized, or its mask would spoil everything.
+    """
     import onnx
     from onnxruntime import quantization
 
@@ -55,6 +60,8 @@ def onnxruntime_file(case: Case, samples: Sequence[Arrays], folder: Path) -> Pat
         graph,
         file,
         Reader(),
+        op_types_to_quantize=["MatMul", "Gemm"] if is_transformer else None,
+        extra_options={"MatMulConstBOnly": is_transformer},
         per_channel=True,
         reduce_range=not re.search(r"vnni|asimddp", machine.instruction_sets()),
         activation_type=quantization.QuantType.QUInt8,
@@ -89,7 +96,7 @@ def by_nncf(case: Case, samples: Sequence[Arrays], is_transformer: bool) -> Any:
 def static_tools(
     case: Case, samples: Sequence[Arrays], folder: Path, is_transformer: bool
 ) -> dict[str, Run]:
-    file = onnxruntime_file(case, samples, folder)
+    file = onnxruntime_file(case, samples, folder, is_transformer)
     return {
         "Ingot, calibrated int8": ours(case, folder, precision="int8", calibration=samples),
         "ONNX Runtime, static int8": onnxruntime(file, case.threads),

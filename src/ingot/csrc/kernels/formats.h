@@ -21,7 +21,8 @@ enum {
   IG_BYTE_GROUPS,
   IG_FULL_BYTE_GROUPS,
   /* A is the same. A group of B has a scale and a middle for each column, as bfloat16 in one row
-     or float32 in two, and then 4-bit steps from that middle, plus 8. The low nibbles come first along K. */
+     or float32 in two, and then 4-bit steps from that middle, plus 8.
+     The low nibbles come first along K. */
   IG_NIBBLE_GROUPS
 };
 

@@ -83,7 +83,8 @@ static void interleave_block(const job *j) {
   int64_t start = j->at[2] * axes[2].step - axes[2].padding, channels = j->channels;
   int64_t count = positions_under(&axes[2], j->pixels), taps = axes[0].taps * axes[1].taps;
   int64_t from = ig_within(-start, 0, count), to = ig_within(axes[2].input - start, from, count);
-  const uint8_t *border = j->border + j->channel, *const outside[] = {border, border, border, border};
+  const uint8_t *border = j->border + j->channel;
+  const uint8_t *const outside[] = {border, border, border, border};
   const int64_t stays[4] = {0};
   for (int64_t tap = 0, plane = 0, line = 0; tap < taps; tap += 4) {
     const uint8_t *lines[4];
@@ -131,7 +132,8 @@ IG_INLINE void sum_taps(const job *j, int64_t offset, int vectors, int count, in
     for (int64_t left = fours * taps, tap = 0; left > 0; left--, filter += filter_step) {
       IG_UNROLLED(part, ig_byte_parts(format), 2) {
         ig_mask weights[4];
-        EACH_VECTOR weights[v] = ig_right_part((ig_mask)ig_load(filter + v * IG_LANES), part, format);
+        EACH_VECTOR
+          weights[v] = ig_right_part((ig_mask)ig_load(filter + v * IG_LANES), part, format);
         EACH_PIXEL EACH_VECTOR {
           ig_mask inputs = (ig_mask)ig_load(words + p * pixel_step + v * IG_LANES);
           inputs = ig_unsigned_part(inputs, part, ig_byte_parts(format));

@@ -13,7 +13,8 @@ IG_INLINE ig_mask ig_right_words(const char *line, int vector, int64_t panel_byt
 }
 
 /* A tile of few rows waits for memory, so it prefetches each line of the next strip itself. */
-IG_INLINE void ig_prefetch_next_strip(const char *line, int64_t panel_bytes, int rows, int vectors) {
+IG_INLINE void ig_prefetch_next_strip(const char *line, int64_t panel_bytes, int rows,
+                                      int vectors) {
   IG_UNROLLED(p, rows < 4 ? ig_ceil_div(vectors * IG_LANES, IG_PANEL) : 0, IG_MOST_VECTORS)
     ig_prefetch((uintptr_t)line + (IG_STRIP / IG_PANEL + p) * panel_bytes);
 }
@@ -46,7 +47,8 @@ IG_INLINE void ig_sum_groups(ig_sums total, const ig_tile *tile, const float *co
   int is_wide = has_scales && tile->scaling->has_wide_scales;
   for (const char *end = line + steps * IG_PANEL_ROW_BYTES; line != end;) {
     const char *first = line;
-    const char *stop = line + ig_smaller(end - line, tile->scaling->group_rows * IG_PANEL_ROW_BYTES);
+    int64_t group_bytes = tile->scaling->group_rows * IG_PANEL_ROW_BYTES;
+    const char *stop = line + ig_smaller(end - line, group_bytes);
     int64_t start = at;
 #define HEADER ((const ig_group_header *)(left[r] + start))
     ig_sums sum;
@@ -54,11 +56,13 @@ IG_INLINE void ig_sum_groups(ig_sums total, const ig_tile *tile, const float *co
       sum[r][v] = has_scales ? ig_fresh_zeros() : (ig_vec)((ig_mask){0} + HEADER->first_sum);
     }
     if (has_scales) ig_prefetch_next_strip(line, panel_bytes, rows, vectors);
+    /* With this branch in the loop below, gcc would spill the sums. */
+    for (const char *each = line; rows >= 4 && each != stop; each += IG_PANEL_ROW_BYTES)
+      ig_end_round(next, tile, panel_bytes, rows, vectors, 1);
     at += IG_HEADER_WORDS, line += (has_scales + is_wide) * IG_PANEL_ROW_BYTES;
     do {
       ig_word_step(sum, left, at, 0, line, panel_bytes, rows, vectors, format);
       at += ig_left_words(format);
-      if (rows >= 4) ig_end_round(next, tile, panel_bytes, rows, vectors, 1);
     } while ((line += IG_PANEL_ROW_BYTES) != stop);
     EACH_VECTOR {
       ig_bits both = has_scales ? (ig_bits)ig_right_words(first, v, panel_bytes) : (ig_bits){0};

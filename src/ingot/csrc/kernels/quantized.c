@@ -60,7 +60,8 @@ IG_INLINE void round_group(const float *from, int64_t count, int length, int64_t
   }
   ig_group_header header = {.scale = largest * (1.0f / 127)};
   header.total = largest < __builtin_inff() ? ig_sum_lanes(total) : 0;
-  if (!ig_has_nibbles(rounding)) header.first_sum = (IG_UNSIGNED_BIAS - 128) * (int32_t)header.total;
+  if (!ig_has_nibbles(rounding))
+    header.first_sum = (IG_UNSIGNED_BIAS - 128) * (int32_t)header.total;
   *(ig_group_header *)group = header;
 }
 
@@ -116,7 +117,8 @@ typedef struct {
 } job;
 
 IG_INLINE int widens(const job *j) {
-  return ig_has_halves(j->shape->rounding) && IG_BFLOAT16_PARTS == 2 && j->gemm.rows >= WIDENING_ROWS;
+  int lacks_dot = ig_has_halves(j->shape->rounding) && IG_BFLOAT16_PARTS == 2;
+  return lacks_dot && j->gemm.rows >= WIDENING_ROWS;
 }
 
 /* Makes the tile's block of B float32. That changes no result. */
@@ -206,6 +208,11 @@ __attribute__((cold)) void ig_quantized_divide(const ig_quantized_shape *shape, 
                        scratch_bytes(&j, ig_smaller(rows, IG_MAX_MC), widened * widest);
   work->scratch += scratch_bytes(&j, ig_smaller(rows, blocking[MC]), widened * blocking[STRIP]);
   work->cost *= ig_parts(j.group.format);
+  /* Each call rounds its rows anew, so a unit here is a long run of the GEMM's. */
+  if (rows >= IG_MR && work->units) {
+    int64_t runs = ig_round_up(ig_ceil_div(rows, blocking[MC]), cpu->threads);
+    work->units = ig_smaller(work->units, runs);
+  }
 }
 
 void ig_quantized(const ig_quantized_shape *shape, const float *input, const void *weights,
@@ -220,5 +227,8 @@ void ig_quantized(const ig_quantized_shape *shape, const float *input, const voi
   j.rounded = j.buffer + ig_round_up(j.depth, 64);
   j.widened = j.rounded + j.mc * j.stride;
   float *rest = j.widened + 2 * widens(&j) * blocking[KC] * blocking[STRIP];
+  int64_t runs = call->work->units, units = ig_ceil_div(j.gemm.rows, blocking[MC]);
+  units *= ig_ceil_div(j.gemm.columns, blocking[NC]);
+  begin = begin * units / runs, end = end * units / runs;
   ig_gemm_run(&j.gemm, input, weights, epilogue, call, begin, end, rest);
 }
