@@ -12,18 +12,18 @@ IG_INLINE ig_mask ig_right_words(const char *line, int vector, int64_t panel_byt
   return (ig_mask)ig_load((const float *)panel + column % IG_PANEL);
 }
 
-/* A tile of few rows waits for memory, so it prefetches each line of the next strip itself. */
-IG_INLINE void ig_prefetch_next_strip(const char *line, int64_t panel_bytes, int rows,
-                                      int vectors) {
+/* A tile of few rows waits for memory, so it prefetches within its own panels. The next strip may
+   be another thread's. */
+IG_INLINE void ig_prefetch_panels(const char *line, int64_t panel_bytes, int rows, int vectors) {
   IG_UNROLLED(p, rows < 4 ? ig_ceil_div(vectors * IG_LANES, IG_PANEL) : 0, IG_MOST_VECTORS)
-    ig_prefetch((uintptr_t)line + (IG_STRIP / IG_PANEL + p) * panel_bytes);
+    __builtin_prefetch((const void *)((uintptr_t)line + p * panel_bytes + 8 * IG_PANEL_ROW_BYTES));
 }
 
 /* One row of B. */
 IG_INLINE void ig_word_step(ig_sums sum, const float *const left[IG_MR], int64_t at, int64_t below,
                             const char *line, int64_t panel_bytes, int rows, int vectors,
                             int format) {
-  ig_prefetch_next_strip(line, panel_bytes, rows, vectors);
+  ig_prefetch_panels(line, panel_bytes, rows, vectors);
   IG_UNROLLED(part, ig_parts(format), 4) {
     ig_mask factor[IG_MOST_VECTORS];
     EACH_VECTOR {
@@ -55,7 +55,7 @@ IG_INLINE void ig_sum_groups(ig_sums total, const ig_tile *tile, const float *co
     EACH_ROW EACH_VECTOR {
       sum[r][v] = has_scales ? ig_fresh_zeros() : (ig_vec)((ig_mask){0} + HEADER->first_sum);
     }
-    if (has_scales) ig_prefetch_next_strip(line, panel_bytes, rows, vectors);
+    if (has_scales) ig_prefetch_panels(line, panel_bytes, rows, vectors);
     /* With this branch in the loop below, gcc would spill the sums. */
     for (const char *each = line; rows >= 4 && each != stop; each += IG_PANEL_ROW_BYTES)
       ig_end_round(next, tile, panel_bytes, rows, vectors, 1);
