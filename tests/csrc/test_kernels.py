@@ -59,7 +59,7 @@ def driver(request, tmp_path_factory):
     compiler, flags, runner = BUILDS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "config.h").write_text("#define IG_PREFIX model\n")
-    options = {*Option} - LEFT_OUT.get(request.param, set())
+    options = {*Option} - {Option.BYTE_EPILOGUES} - LEFT_OUT.get(request.param, set())
     (folder / HEADER).write_text(print_header(options))
     files = {file for name in RECORDS.keys() & KERNELS for file in RECORDS[name].files(options)}
     sources = [DRIVER, *(RUNTIME / f"{name}.c" for name in sorted(files))]

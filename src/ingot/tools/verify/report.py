@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ingot.ir.program import LayerChoice
 from ingot.tools.tables import Report, at_sizes, printable, table
+
+if TYPE_CHECKING:  # Loading a model needs no IR.
+    from ingot.ir.program import LayerChoice
 
 _MOST_LAYERS = 5
 
@@ -56,7 +59,7 @@ class Verification(Report):
     """The layers that would lose most come first."""
     untaken: tuple[str, ...] = ()
     """The branches and loop bodies that no input ran, and that are therefore not verified."""
-    choices: tuple[LayerChoice, ...] = ()
+    choices: tuple["LayerChoice", ...] = ()
     """What calibration, or int4, gave each layer."""
 
     def __bool__(self) -> bool:
