@@ -86,10 +86,12 @@ def test_attention():
     model.assert_matches_eager(inputs(2, 77), inputs(130, 517), **TIGHT)
 
 
-def test_distances_do_not_cancel_for_points_far_from_the_origin():
-    x, y = (noise(2, count, 30, dtype=torch.float32) + 1000 for count in (40, 27))
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1e3), (torch.float64, 1e9)])
+def test_distances_do_not_cancel_for_points_far_from_the_origin(dtype, offset):
+    corner = offset * (torch.arange(30) % 3 - 1)
+    x, y = (noise(2, count, 30, dtype=dtype) + corner for count in (40, 27))
     y[:, :5] = x[:, :5]
-    # By default eager takes a product too, and in float32 it has no digit left here.
+    # By default eager takes a product too, and it has no digit left here.
     expected = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
     model = OnAnyThreads(lambda x, y: {"distances": torch.cdist(x, y)}, (x, y))
     for _, result in model.results((x, y)):

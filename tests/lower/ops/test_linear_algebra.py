@@ -129,6 +129,26 @@ def test_the_other_triangle_is_never_read():
     assert_matches_eager(everything, (a.where(a.tril() != 0, math.nan), matrices(4, 2)))
 
 
+def test_eigenvalues_of_nan_fail_as_in_eager():
+    a = definite(5, 5)
+    model = ingot.compile(lambda a: linalg.eigvalsh(a), (a,))
+    a[3, 1] = math.nan
+    with pytest.raises(linalg.LinAlgError):
+        linalg.eigvalsh(a)
+    with pytest.raises(ingot.InputError, match="NaN has no eigenvalues"):
+        model(a)
+
+
+def test_too_few_pivots_are_refused_if_they_are_used():
+    packed, pivots = linalg.lu_factor(matrices(4, 4))
+    assert_matches_eager(
+        lambda a, order: torch.lu_unpack(a, order, unpack_pivots=False)[1:],
+        (packed, 0 * pivots[:2]),
+    )
+    with pytest.raises(ingot.UnsupportedError, match="needs 4 pivots"):
+        import_source(lambda a, order: tuple(torch.lu_unpack(a, order)), (packed, pivots[:2]))
+
+
 def test_spectra_of_hard_matrices():
     def spectra(a, scale):
         values = linalg.svdvals(a) / scale, linalg.eigvalsh(a) / scale

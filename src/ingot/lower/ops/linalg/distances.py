@@ -26,15 +26,29 @@ def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: int | None = 
         and compute_mode != _NEVER_BY_PRODUCT
         and not any(statically(x < _FEWEST) for x in sides)
     ):
-        return _by_product(left.double(), right.double()).sqrt().to(left.dtype)
+        squares = _by_product(left.double(), right.double())
+        return squares.to(torch.promote_types(left.dtype, torch.float32)).sqrt().to(left.dtype)
     return _norms(left.unsqueeze(-2) - right.unsqueeze(-3), p)
 
 
 def _by_product(left: Tensor, right: Tensor) -> Tensor:
     """Squared distances. These cancel for nearby points, so it takes float64."""
+    origin = _nearest_corner(left, right)
+    left, right = left - origin, right - origin
     lengths = (left * left).sum(-1, keepdim=True) + (right * right).sum(-1).unsqueeze(-2)
     squares = lengths - 2 * (left @ right.mT)
     return torch.where(squares < lengths * _ROUNDING, 0, squares)
+
+
+def _nearest_corner(*clouds: Tensor) -> Tensor:
+    """The point of their bounding box nearest to 0. Measured from it, no coordinate is larger."""
+
+    def least(points: Tensor) -> Tensor:
+        return functional.pad(points.detach(), (0, 0, 0, 1), value=math.inf).amin(-2, keepdim=True)
+
+    low = torch.minimum(*(least(points) for points in clouds))
+    high = -torch.minimum(*(least(-points) for points in clouds))
+    return (low.clamp(min=0) + high.clamp(max=0)).nan_to_num(0, 0, 0)
 
 
 @RULES.rule(aten.pdist.default, aten._pdist_forward.default)

@@ -126,6 +126,10 @@ class _Factors:
 
     @staticmethod
     def given(context: Context, packed: Value, pivots: Value) -> _Factors:
+        count = sizes.minimum(*packed.shape[-2:])
+        if isinstance(surplus := pivots.shape[-1] - count, int) and surplus:
+            raise RefusedError(f"its matrix needs {count} pivots; pass those that lu_factor gave")
+        context.builder.demand_equal(pivots.shape[-1], count)
         from_one = operand(context, pivots, DType.int32).reshape((*pivots.shape, 1))
         check((from_one > 0) & (from_one <= packed.shape[-2]), "a pivot is out of bounds")
         return _Factors(operand(context, packed, packed.dtype), from_one - 1)
@@ -198,8 +202,11 @@ def _lu(context: Context, source: Value, *, pivot: bool) -> Lowered:
     return results(context, *_factors(context, source, pivot).unpacked())
 
 
-def _lu_unpack(context: Context, packed: Value, pivots: Value, *_: bool) -> Lowered:
-    return results(context, *_Factors.given(context, packed, pivots).unpacked())
+def _lu_unpack(context: Context, packed: Value, pivots: Value, _: bool, wants_p: bool) -> Lowered:
+    if wants_p:
+        return results(context, *_Factors.given(context, packed, pivots).unpacked())
+    matrix = operand(context, packed, packed.dtype)
+    return results(context, *_Factors(matrix, row_numbers(matrix)).unpacked())
 
 
 def _lu_solve(

@@ -87,6 +87,9 @@ def _eigenvalues(context: Context, source: Value, triangle: str, _: bool) -> Low
     if 0 in source.shape:
         return results(context, None, vectors)
     x = symmetric(operand(context, source, source.dtype), triangle.upper() == "U")
+    # LAPACK solves up to two rows by a formula, and so eager fails only for more.
+    is_small = x.lift(source.shape[-1]) <= 2
+    check(~x.is_nan() | is_small, "a matrix that holds NaN has no eigenvalues")
     return results(context, _spectrum(x, True), vectors)
 
 
