@@ -14,7 +14,7 @@ from ingot.toolchain.sources import runtime_sources
 
 
 def main(arguments: list[str]) -> int:
-    options = {*Option}
+    options = {*Option} - {Option.BYTE_EPILOGUES}
     files = {x for op in (Matmul, Conv, Depthwise, Attention) for x in op.record.files(options)}
     sources = runtime_sources("model", files) | {HEADER: print_header(options).encode()}
     compiler, *flags = machine.compiler()

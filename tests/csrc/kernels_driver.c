@@ -297,6 +297,13 @@ static void make_planar(trial *t) {
     s.axes[a] = (ig_conv_axis){1, 1, 0, 1, 1, 1, 0};
     if (a > is_line) random_axis(t, &s.axes[a], a == 1 ? 24 : is_long ? 1400 : 90, 5);
   }
+  if (!is_line && one_in(t, 8)) { /* Large enough for Winograd's method. */
+    s.input_channels = between(t, 10, 20), s.output_channels = between(t, 6, 16);
+    int64_t height = between(t, 20, 30), length = between(t, 100, 200), taps = between(t, 2, 7);
+    s.axes[1] = (ig_conv_axis){height, height - between(t, 0, 1), 0, 3, 1, 1, between(t, 0, 2)};
+    s.axes[2] = (ig_conv_axis){length, length, 0, taps, 1, 1, taps / 2};
+    t->poisoned |= one_in(t, 3);
+  }
   if (is_long && one_in(t, 2)) s.axes[2].dilation = between(t, 2, 600), s.axes[2].padding = 300;
   int64_t channels = s.groups * s.input_channels, depth = tap_count(&s) * s.input_channels;
   int64_t lines = s.batch * s.axes[1].output, width = s.axes[2].output, strides[4];

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import artifacts, instructions, machine, report, run
+from benchmarks import artifacts, instructions, kernels, machine, report, run
 from benchmarks.case import make_case
 from benchmarks.measure import Limit, Outcome, Result, set_up
 from benchmarks.runners import Runner
@@ -96,3 +96,9 @@ def test_groups_expand_and_unknown_names_are_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         run.parse(["box"])
     assert "no workload or group is called box; choose from" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_kernels_builds_and_runs(capfd):
+    assert kernels.main(["packed 1x32x96"]) == 0
+    assert "GFLOP/s" in capfd.readouterr().out

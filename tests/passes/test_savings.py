@@ -127,8 +127,9 @@ def test_group_norm_between_convolutions_reads_whole_pixels():
 
 
 @torch.no_grad()
-def test_winograd_at_any_size_keeps_a_nan_to_its_neighbours():
-    conv, image = nn.Conv2d(40, 72, 3, padding=1), torch.randn(2, 40, 33, 30)
+@pytest.mark.parametrize(("outputs", "width"), [(72, 30), (13, 100)])
+def test_winograd_at_any_size_keeps_a_nan_to_its_neighbours(outputs, width):
+    conv, image = nn.Conv2d(40, outputs, 3, padding=1), torch.randn(2, 40, 33, width)
     model = ingot.compile(conv, (image,), dynamic_shapes=({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},))
     image[1, 3, 17, 5], image[0, 0, 0, 29] = torch.nan, torch.inf
     for x in (image, image[..., :3, :4], torch.randn(2, 40, 61, 47)):

@@ -4,9 +4,11 @@
    channel, which is a stretch of an input line. A unit copies the lines that it needs into scratch,
    one row for each channel and with their padding, so the microkernel meets no border. */
 #include "microkernel.h"
+#include "planar_winograd.h"
 
-/* The slots of `ig_work.block`: the output lines of a unit, and its pixels in each. */
-enum { LINES, PIXELS };
+/* The slots of `ig_work.block`: the output lines of a unit, its pixels in each, and the bytes at
+   the start of the scratch that are for Winograd's method, if that is used. */
+enum { LINES, PIXELS, PATCH_BYTES };
 
 #define TILE_ROWS (3 * IG_MR)
 #define TILE_PIXELS 128
@@ -46,8 +48,10 @@ __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const 
   *work = (ig_work){0};
   if (!images || !shape->output_channels || !down->output || !across->output) return;
 
+  int64_t patch_bytes = IG_WINOGRAD_PLANES ? ig_patch_scratch(shape) : 0;
+  int64_t multiple = patch_bytes ? IG_PATCH_SIDE : 1; /* Of a unit's lines. */
   int64_t widest = MAX_PIXELS, tallest = 1;
-  while (widest > IG_STRIP && lay_out(shape, 1, widest).size > room) widest /= 2;
+  while (widest > IG_STRIP && lay_out(shape, multiple, widest).size > room) widest /= 2;
   int64_t pieces = ig_ceil_div(across->output, widest);
   if (images * down->output < 4 * cpu->threads) pieces = ig_round_up(pieces, cpu->threads);
   int64_t pixels = ig_round_up(ig_ceil_div(across->output, pieces), IG_PANEL);
@@ -56,22 +60,26 @@ __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const 
   if (down->dilation == 1 && down->step < down->taps) {
     int64_t shares = ig_ceil_div(4 * cpu->threads, images * pieces);
     int64_t most = ig_smaller(MAX_LINES, ig_ceil_div(down->output, shares));
-    while (tallest < most && lay_out(shape, tallest + 1, pixels).size <= room) tallest++;
+    while (tallest * multiple < most && lay_out(shape, (tallest + 1) * multiple, pixels).size <= room)
+      tallest++;
   }
+  int64_t height = ig_ceil_div(down->output, multiple);
   int64_t lines =
-      ig_ceil_div(down->output, ig_round_up(ig_ceil_div(down->output, tallest), cpu->threads));
+      multiple * ig_ceil_div(height, ig_round_up(ig_ceil_div(height, tallest), cpu->threads));
+  work->block[PATCH_BYTES] = patch_bytes;
   work->block[LINES] = lines;
   work->block[PIXELS] = pixels;
   work->units = images * ig_ceil_div(down->output, lines) * pieces;
   int64_t depth = down->taps * across->taps * shape->input_channels;
   work->cost = images * down->output * ig_ceil_div(across->output, IG_LANES) *
                (shape->output_channels + 1) * (depth + 4) / 2;
-  work->scratch = scratch_bytes(shape, lines, pixels);
-  /* A unit of several lines fits `room`. One line is largest at the end of a layout's range. */
+  work->scratch = patch_bytes + scratch_bytes(shape, lines, pixels);
+  /* A taller unit fits `room`. The shortest is largest at the end of a layout's range. */
   int64_t unshared = ig_smaller((across->dilation - 1) & -IG_PANEL, widest);
-  int64_t of_a_line = ig_larger(scratch_bytes(shape, 1, widest), scratch_bytes(shape, 1, unshared));
+  int64_t shortest =
+      ig_larger(scratch_bytes(shape, multiple, widest), scratch_bytes(shape, 1, unshared));
   work->most_scratch =
-      ig_larger(of_a_line, room * sizeof(ig_real) + across->taps * sizeof(ig_span));
+      patch_bytes + ig_larger(shortest, room * sizeof(ig_real) + across->taps * sizeof(ig_span));
 }
 
 typedef struct {
@@ -170,17 +178,46 @@ static void run_line(const unit *u, ig_tile *tile, const ig_real *right, const i
   }
 }
 
+/* A NaN or an infinity has spread over its patch. The plain method shows where it belongs. */
+__attribute__((cold)) static void mend_patch(const unit *u, ig_tile *tile, ig_patch_lines from,
+                                             ig_real *patch) {
+  tile->columns = from.pixels;
+  tile->period = 0;
+  for (int line = 0; line < IG_PATCH_SIDE; line++) {
+    tile->right = (const char *)(from.start + line * u->space.line_size);
+    ig_microkernel(tile);
+    for (int64_t row = 0; row < tile->rows; row++, patch += IG_PATCH_PIXELS)
+      for (int64_t x = 0; x < from.pixels; x++)
+        if (patch[x] - patch[x] != 0) patch[x] = tile->sums[row * TILE_PIXELS + x];
+  }
+}
+
+/* Like `run_line`, for IG_PATCH_SIDE lines. */
+static void run_patches(const unit *u, ig_tile *tile, const ig_real *right, const ig_real *next,
+                        int64_t row, ig_real *patch) {
+  for (int64_t x = 0; x < u->pixels; x += IG_PATCH_PIXELS) {
+    ig_patch_lines from = {right + x, u->space.line_size, u->space.pitch,
+                           ig_smaller(IG_PATCH_PIXELS, u->pixels - x)};
+    if (!ig_run_patch(u->shape, from, next ? ig_moved(next, x) : NULL, patch))
+      mend_patch(u, tile, from, patch);
+    for (int line = 0; line < IG_PATCH_SIDE; line++)
+      u->epilogue(u->call, patch + line * tile->rows * IG_PATCH_PIXELS, IG_PATCH_PIXELS,
+                  row + line * u->shape->groups * tile->rows, tile->rows, u->x + x, from.pixels);
+  }
+}
+
 void ig_planar(const ig_planar_shape *shape, const ig_real *input, const ig_real *filter,
                ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                void *scratch) {
   const ig_conv_axis *down = &shape->axes[1], *across = &shape->axes[2];
   int64_t lines = call->work->block[LINES], pixels = call->work->block[PIXELS];
+  int64_t patch_bytes = IG_WINOGRAD_PLANES ? call->work->block[PATCH_BYTES] : 0;
   int64_t outputs = shape->output_channels;
   int64_t depth = down->taps * across->taps * shape->input_channels;
   int prefetches = down->output > 1 && across->step * across->input_stride == 1;
   unit u = {.shape = shape,
             .space = lay_out(shape, lines, pixels),
-            .copied = scratch,
+            .copied = (ig_real *)((char *)scratch + patch_bytes),
             .epilogue = epilogue,
             .call = call};
   ig_span *spans = (ig_span *)(u.copied + u.space.size);
@@ -200,17 +237,24 @@ void ig_planar(const ig_planar_shape *shape, const ig_real *input, const ig_real
                                   group * shape->input_channels * shape->channel_stride);
     u.filter = filter + group * outputs * depth;
     u.in_place = reads_in_place(&u, y);
-    for (int64_t line = 0, copied = 0; line < ig_smaller(lines, down->output - top); line++) {
-      for (; !u.in_place && copied < line * down->step + down->taps; copied++)
+    int64_t count = ig_smaller(lines, down->output - top);
+    int64_t in_patches = patch_bytes ? count & -IG_PATCH_SIDE : 0;
+    if (in_patches) ig_prepare_patches(shape, u.filter, scratch);
+    for (int64_t line = 0, copied = 0, height; line < count; line += height) {
+      int is_patch = in_patches && line < in_patches;
+      height = is_patch ? IG_PATCH_SIDE : 1;
+      for (; !u.in_place && copied < (line + height - 1) * down->step + down->taps; copied++)
         copy_line(&u, y + copied * down->dilation, copied);
       const ig_real *right =
           u.in_place ? input_line(&u, y) : u.copied + line * down->step * u.space.line_size;
+      const ig_real *next =
+          prefetches ? input_line(&u, y + ig_larger(copied, 1) * down->dilation) : NULL;
       int64_t row = ((image * down->output + top + line) * shape->groups + group) * outputs;
       for (int64_t output = 0; output < outputs; output += TILE_ROWS) {
         if (line == 0 || outputs > TILE_ROWS) aim_spans(&u, output, spans, &tile);
         tile.rows = ig_smaller(TILE_ROWS, outputs - output);
-        const ig_real *next = input_line(&u, y + ig_larger(copied, 1) * down->dilation);
-        run_line(&u, &tile, right, prefetches ? next : NULL, row + output);
+        if (is_patch) run_patches(&u, &tile, right, next, row, scratch);
+        else run_line(&u, &tile, right, next, row + output);
       }
     }
   }

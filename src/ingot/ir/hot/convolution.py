@@ -26,6 +26,8 @@ from ingot.ir.sizes import Shape, Size
 
 NARROW_GROUPS = (1, 2, 4, 8)
 """The numbers of channels in a group that `Depthwise` takes."""
+_WINOGRAD_PLANAR_DEPTH = 24
+"""MIN_DEPTH of planar_winograd.c."""
 
 _AXIS = Struct(
     "ig_conv_axis",
@@ -305,7 +307,11 @@ class Planar(HotOp):
         columns=("axes[2].output",),
         terms=(*TAPS, "input_channels"),
         calls=("microkernel", "gemm_pack"),
-        options={Option.MANY_ROWS: (), Option.EDGE_TILES: ()},
+        options={
+            Option.MANY_ROWS: (),
+            Option.EDGE_TILES: (),
+            Option.WINOGRAD_PLANES: ("planar_winograd",),
+        },
     )
 
     def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
@@ -343,3 +349,9 @@ class Planar(HotOp):
 
     def multiply_adds(self, *operands: TensorType) -> Size:
         return self.result_type(*operands).numel * operands[1].shape[-1]
+
+    def options(self, *operands: TensorType) -> Set[Option]:
+        down = [(x.taps, x.step, x.dilation) for x in self.windows[:-1]]
+        is_deep = sizes.at_most(3 * _WINOGRAD_PLANAR_DEPTH, operands[1].shape[-1])
+        may_suit = down == [(3, 1, 1)] and is_deep and operands[0].dtype is DType.float32
+        return self.record.options.keys() - (set() if may_suit else {Option.WINOGRAD_PLANES})
