@@ -178,6 +178,23 @@ def test_winograds_method_takes_a_filter_of_bfloat16():
 
 
 @torch.no_grad()
+def test_a_model_in_bfloat16_takes_the_dot_products_only_where_nothing_is_rounded():
+    embed, head = nn.Embedding(300, 70).bfloat16(), nn.Linear(70, 300, bias=False)
+    head.weight, other = embed.weight, nn.Linear(70, 40).bfloat16()
+
+    class Mixed(nn.ModuleList):
+        def forward(self, tokens):
+            wide = self[3](tokens)
+            return head(embed(tokens)), nn.functional.linear(wide, other.weight.float()), wide
+
+    module, tokens = Mixed([embed, head, other, nn.Embedding(300, 70)]), torch.arange(0, 300, 9)
+    lowered = Lowered(module, (tokens,))
+    assert lowered.kinds == ["Quantized", "Matmul"]
+    assert lowered.plan().weights.size < 1.1 * sum(x.nbytes for x in module.parameters())
+    torch.testing.assert_close(lowered.compiled()(tokens), module(tokens))
+
+
+@torch.no_grad()
 def test_samples_let_int4_make_up_for_its_errors(tmp_path):
     torch.manual_seed(0)
     module, mixing = nn.Linear(256, 128, bias=False), torch.randn(24, 256)

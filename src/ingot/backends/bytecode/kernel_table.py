@@ -8,7 +8,7 @@ from ingot.ir.custom import Export, Parameter
 from ingot.ir.dtypes import DType, item_size
 from ingot.ir.functions import COMBINERS, FUNCTIONS, Combiner, Function
 from ingot.ir.graph import TensorType
-from ingot.ir.hot import RECORDS, Conv, IntegerConv, IntegerDepthwise, Planar, Quantized
+from ingot.ir.hot import RECORDS, Conv, IntegerConv, IntegerDepthwise, Matmul, Planar, Quantized
 from ingot.ir.primitives import Bitcast, Cast, Check, Elementwise, Pointwise
 from ingot.ir.program import LOWER_PRECISIONS
 from ingot.ir.text import op_name
@@ -160,6 +160,8 @@ def for_primitive(name: str, dtypes: Set[DType]) -> Iterator[TableEntry]:
             yield Generic(record.for_dtype(DType.float64).name)
         if record is Conv.record:  # A pass may choose the planar kernel for any convolution.
             yield from for_primitive(Planar.record.name, dtypes)
+        if record is Matmul.record and DType.bfloat16 in dtypes:
+            yield Generic(Quantized.record.name, DType.bfloat16)
     elif name in _UNTYPED_KERNELS:
         yield Generic(name)
         for combining in COMBINERS if name == "scatter" else ():

@@ -11,7 +11,7 @@ from ingot.ir.dtypes import Array, DType, convert
 from ingot.ir.graph import Node, Op, Value, Weight
 from ingot.ir.hot import PANEL, Conv, Matmul, Quantized, Rounding
 from ingot.ir.hot.quantized import BIAS, in_nibbles, in_words, word_index
-from ingot.ir.primitives import Constant, Gather
+from ingot.ir.primitives import Cast, Constant, Gather, View
 from ingot.ir.program import Program
 from ingot.passes.graph.constants import contents
 from ingot.passes.graph.rewrite import rewrite
@@ -44,6 +44,25 @@ def quantize_weights(
     for rule in (quantizer.product, quantizer.lookup):
         program = program.transform(partial(rewrite, rule=rule))
     return program
+
+
+def pair_halves(program: Program, eligibility: Eligibility) -> Program:
+    """Gives a model's own linear layers of bfloat16 the CPU's dot products. Nothing is rounded."""
+    layers = list(eligibility.layers(program))
+    inexact = {layer.key for layer in layers if not _has_halves(layer)}
+    if all(layer.key in inexact for layer in layers):
+        return program
+    quantizer = _Quantizer(True, eligibility, inexact, {})
+    for rule in (quantizer.product, quantizer.tied_lookup):
+        program = program.transform(partial(rewrite, rule=rule))
+    return program
+
+
+def _has_halves(layer: Layer) -> bool:
+    left, right = layer.node.inputs
+    while isinstance(left.op, View | Cast) and left.dtype is DType.float32:
+        left = left.operands[0]
+    return isinstance(layer.node.op, Matmul) and left.dtype is right.dtype is DType.bfloat16
 
 
 def packed_nibbles(nibbles: Nibbles) -> Array:
@@ -99,6 +118,12 @@ class _Quantizer:
             self._made[layer.key] = self._convert(like, rows, in_words)
         product = Quantized(geometry.windows, geometry.outputs, rounding)
         return [builder.apply(product, left, *map(builder.constant, self._made[layer.key]))]
+
+    def tied_lookup(
+        self, builder: Builder, node: Node, op: Op, inputs: Sequence[Value]
+    ) -> list[Value] | None:
+        is_tied = any(isinstance(x.op, Constant) and x.op.weight in self._made for x in inputs[:1])
+        return self.lookup(builder, node, op, inputs) if is_tied else None
 
     def lookup(
         self, builder: Builder, node: Node, op: Op, inputs: Sequence[Value]
