@@ -189,9 +189,17 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
 #define NARROW_SHAPES(X, type) \
   WIDEST(X, type, 6) WIDEST(X, type, 4) X(type, 6, 1) X(type, 1, 4) X(type, 1, 1)
 #define BYTE_SHAPES(X, type) TALL_SHAPES(X, type) ROW_SHAPES(X, type)
-#define WORD_SHAPES(X, type)                                                       \
-  WIDEST(X, type, 6) WIDEST(X, type, 5) WIDEST(X, type, 4) X(type, 6, 1) X(type, 4, 1) \
-  X(type, 2, 4) ROW_SHAPES(X, type)
+#define TALL_WORD_SHAPES(X, type) \
+  WIDEST(X, type, 6) WIDEST(X, type, 5) WIDEST(X, type, 4) X(type, 6, 1) X(type, 4, 1) X(type, 2, 4)
+#define WORD_SHAPES(X, type) TALL_WORD_SHAPES(X, type) ROW_SHAPES(X, type)
+/* Groups have sums of their own, which hide the latency. So one row takes a panel at a time. */
+#if IG_LANES == 16
+#define GROUP_SHAPES(X, type) TALL_WORD_SHAPES(X, type) X(type, 1, 1)
+#elif IG_LANES == 8
+#define GROUP_SHAPES(X, type) TALL_WORD_SHAPES(X, type) X(type, 1, 2) X(type, 1, 1)
+#else
+#define GROUP_SHAPES WORD_SHAPES
+#endif
 
 /* The formats besides reals, as (the option that asks for it, its name, its instances). */
 #if IG_HAS_WORDS
@@ -200,9 +208,9 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
   X(IG_BFLOAT16_WEIGHTS, BFLOAT16_PAIRS, WORD_SHAPES)            \
   X(IG_BYTE_INPUTS, BYTES, BYTE_SHAPES)                          \
   X(IG_BYTE_INPUTS && NEEDS_FULL, FULL_BYTES, WORD_SHAPES)       \
-  X(IG_INT8_WEIGHTS, BYTE_GROUPS, WORD_SHAPES)                   \
-  X(IG_INT8_WEIGHTS && NEEDS_FULL, FULL_BYTE_GROUPS, WORD_SHAPES) \
-  X(IG_INT4_WEIGHTS, NIBBLE_GROUPS, WORD_SHAPES)
+  X(IG_INT8_WEIGHTS, BYTE_GROUPS, GROUP_SHAPES)                   \
+  X(IG_INT8_WEIGHTS && NEEDS_FULL, FULL_BYTE_GROUPS, GROUP_SHAPES) \
+  X(IG_INT4_WEIGHTS, NIBBLE_GROUPS, GROUP_SHAPES)
 #else
 #define WORD_FORMATS(X)
 #endif

@@ -12,10 +12,12 @@ IG_INLINE ig_mask ig_right_words(const char *line, int vector, int64_t panel_byt
   return (ig_mask)ig_load((const float *)panel + column % IG_PANEL);
 }
 
-/* A tile of few rows waits for memory, so it prefetches within its own panels. The next strip may
-   be another thread's. */
+/* A tile of few rows waits for memory. With one panel it reads a single stream, which goes on in the
+   next panel, so it can ask far ahead. With several it stays within those. */
 IG_INLINE void ig_prefetch_panels(const char *line, int64_t panel_bytes, int rows, int vectors) {
-  IG_UNROLLED(p, rows < 4 ? ig_ceil_div(vectors * IG_LANES, IG_PANEL) : 0, IG_MOST_VECTORS)
+  int panels = rows < 4 ? ig_ceil_div(vectors * IG_LANES, IG_PANEL) : 0;
+  if (panels == 1) ig_prefetch((uintptr_t)line + 64 * IG_PANEL_ROW_BYTES);
+  IG_UNROLLED(p, panels > 1 ? panels : 0, IG_MOST_VECTORS)
     __builtin_prefetch((const void *)((uintptr_t)line + p * panel_bytes + 8 * IG_PANEL_ROW_BYTES));
 }
 

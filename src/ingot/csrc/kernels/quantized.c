@@ -207,7 +207,8 @@ __attribute__((cold)) void ig_quantized_divide(const ig_quantized_shape *shape, 
   work->most_scratch = ig_larger(work->most_scratch, work->scratch) +
                        scratch_bytes(&j, ig_smaller(rows, IG_MAX_MC), widened * widest);
   work->scratch += scratch_bytes(&j, ig_smaller(rows, blocking[MC]), widened * blocking[STRIP]);
-  work->cost *= ig_parts(j.group.format);
+  /* One row takes as long as its weights take to come from memory. */
+  work->cost *= ig_larger(ig_parts(j.group.format), rows == 1 ? 3 : 1);
   /* Each call rounds its rows anew, so a unit here is a long run of the GEMM's. */
   if (rows >= IG_MR && work->units) {
     int64_t runs = ig_round_up(ig_ceil_div(rows, blocking[MC]), cpu->threads);
