@@ -9,7 +9,7 @@ from dataclasses import replace
 from ingot.backends.cpu.distribute import BEGIN, END, UNITS
 from ingot.backends.cpu.lanes import Lanes
 from ingot.ir import indexing, loops, sizes
-from ingot.ir.loops import Block, For, Store
+from ingot.ir.loops import Block, Define, For, Store
 from ingot.ir.plan import Kernel
 from ingot.ir.sizes import Size
 
@@ -23,7 +23,8 @@ def divide_scatter(block: Block, kernel: Kernel) -> tuple[Block, Size]:
     (result,) = kernel.body.results
     order = kernel.orders[result]
     strides = indexing.dense_strides(result.shape, order)
-    most: Size = 1
+    most: Size = 0
+    first, end = (sizes.counter(name, result.type.numel + 1) for name in ("first_row", "end_row"))
 
     def changed(loop: For) -> list[For]:
         nonlocal most
@@ -40,9 +41,11 @@ def divide_scatter(block: Block, kernel: Kernel) -> tuple[Block, Size]:
                 sizes.symbols(row := store.address // stride)
             ):
                 most = result.type.numel // stride
-                inside = sizes.minimum(row * UNITS - BEGIN * most + 1, END * most - row * UNITS)
+                inside = sizes.minimum(row - first + 1, end - row)
                 once = sizes.counter(f"owns_{loop.counter}", 1)
                 return [For(once, 0, sizes.clamp(inside, 0, 1), (loop,))]
         return [loop]
 
-    return loops.map_loops(block, changed), sizes.maximum(most, 1)
+    block = loops.map_loops(block, changed)
+    share = Define(first, BEGIN * most // UNITS), Define(end, END * most // UNITS)
+    return block if most == 0 else (*share, *block), sizes.maximum(most, 1)

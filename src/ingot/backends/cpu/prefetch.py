@@ -16,6 +16,8 @@ _UNCACHED_ELEMENTS = 1 << 18
 _ROWS_AHEAD = 16
 _LONGEST_ROW = 512
 """The hardware's prefetcher follows a longer row."""
+_SHORT_BODY, _ROW_UNROLL = 6, 4
+"""A short row's loop is unrolled, so that the CPU has more rows on their way at once."""
 
 
 def prefetch_next_tile(block: Block) -> Block:
@@ -93,7 +95,8 @@ def _looking_ahead(rows: For, load: Load, locate: Locate) -> For:
             and sizes.typical(columns.extent) <= _LONGEST_ROW
             and _is_known(x, columns, columns)
         ]
-        return [replace(columns, body=(*ahead, *columns.body))]
+        unroll = _ROW_UNROLL if ahead and len(columns.body) <= _SHORT_BODY else 1
+        return [replace(columns, body=(*ahead, *columns.body), unroll=unroll)]
 
     body = loops.map_loops(rows.body, fetching)
     if body == rows.body or rows.counter not in sizes.symbols(load.address):

@@ -251,6 +251,8 @@ class _Printer:
         lines = self._fold(loop, fold, inner) if fold else FoldLines([], [], [])
         yield from lines.before
         body += [*lines.update, *inner.block(loop.after)]
+        if loop.unroll > 1:
+            yield f"#pragma GCC unroll {loop.unroll}"
         yield f"for (int64_t {counter} = {self._size(loop.start)}; {counter} < {stop}; {step}) {{"
         yield from (f"  {line}" for line in body)
         yield "}"

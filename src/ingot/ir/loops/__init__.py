@@ -162,6 +162,7 @@ class For:
     """Runs at the end of each iteration, and sees the accumulator so far. Scans use this."""
     vector: bool = False
     """Whether iterations run side by side in lanes. Then no loop inside it is a vector loop."""
+    unroll: int = 1
 
     @property
     def extent(self) -> Size:

@@ -63,7 +63,9 @@ def _integers(context: Context, low: Size, high: Size, generator: object) -> Val
     span = high - low
     if not isinstance(span, int):
         context.builder.demand(span - 1, f"{low} < {high} (the range of random integers)")
-    return finish(context, _bits(context, generator).map("remainder", span).cast(DType.int64) + low)
+    bits, is_power = _bits(context, generator), isinstance(span, int) and span.bit_count() == 1
+    drawn = bits.map("and", span - 1) if is_power else bits.map("remainder", span)
+    return finish(context, drawn.cast(DType.int64) + low)
 
 
 def _between(first: int, has_low: bool) -> Lowering:

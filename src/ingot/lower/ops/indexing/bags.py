@@ -25,10 +25,10 @@ def _rows(source: Term, index: Term) -> Term:
     return Term(source.builder, take_slices(source.builder, source.value, 0, index.value))
 
 
-def _collect(rows: Term, bags: Term, count: Size, combiner: str) -> Term:
-    """Combines the rows of each bag. Those of the bag numbered `count` are dropped."""
+def _collect(rows: Term, bags: Term, count: Size, combiner: str, drops: bool = True) -> Term:
+    """Combines the rows of each bag. It `drops` those of a further bag, numbered `count`."""
     builder, identity = rows.builder, COMBINERS[combiner].identity(rows.dtype)
-    base = builder.full((count + 1, *rows.shape[1:]), identity, rows.dtype)
+    base = builder.full((count + int(drops), *rows.shape[1:]), identity, rows.dtype)
     selection = slices(builder, base, 0, bags.value, wraps=False)
     totals = selection.write(builder, base, rows.value, combiner)
     return Term(builder, builder.slice(totals, 0, 0, count))
@@ -54,6 +54,13 @@ def _bag_numbers(offsets: Term, count: Size, length: Size) -> Term:
     starts = part(0, count)
     ones = Term(builder, builder.full(starts.shape, 1, DType.int64))
     return running(_collect(ones, starts, length, "add"), "add", 0) - 1
+
+
+def _lengths(offsets: Term, count: Size, length: Size) -> Term:
+    builder = offsets.builder
+    end = builder.iota((1,), length)
+    ends = builder.slice(builder.concat([offsets.value, end], 0), 0, 1, count)
+    return Term(builder, ends) - Term(builder, builder.slice(offsets.value, 0, 0, count))
 
 
 def _maxima(rows: Term, index: Term, bags: Term, count: Size) -> tuple[Term, Term]:
@@ -89,17 +96,22 @@ def _embedding_bag(
     """Returns the bags, and then the tensors that the backward pass needs."""
     builder, count = context.builder, context.result.shape[0]
     index = operand(context, indices, DType.int64).reshape((indices.type.numel,))
-    numbers = _bag_numbers(operand(context, offsets, DType.int64), count, index.shape[0])
-    bags = where(index.equals(padding_idx), count, numbers) if padding_idx >= 0 else numbers
-    ones = Term(builder, builder.full(bags.shape, 1, DType.int64))
-    rows, members = _rows(operand(context, weight), index), _collect(ones, bags, count, "add")
+    starts = operand(context, offsets, DType.int64)
+    numbers = _bag_numbers(starts, count, index.shape[0])
+    pads, rows = padding_idx >= 0, _rows(operand(context, weight), index)
+    if pads:
+        bags = where(index.equals(padding_idx), count, numbers)
+        ones = Term(builder, builder.full(bags.shape, 1, DType.int64))
+        members = _collect(ones, bags, count, "add")
+    else:
+        bags, members = numbers, _lengths(starts, count, index.shape[0])
     winners = members
     if mode == _MAX:
         peaks, winners = _maxima(rows, index, bags, count)
         total = where(_column(members) > 0, peaks, 0)
     else:
         scaled = rows * operand(context, weights).reshape((*index.shape, 1)) if weights else rows
-        total = _collect(scaled, bags, count, "add")
+        total = _collect(scaled, bags, count, "add", drops=pads)
         if mode == _MEAN:
             total = total / _column(members.clamp(low=1).cast(total.dtype))
     extras = numbers, members, winners
