@@ -12,7 +12,7 @@ IG_INLINE ig_mask ig_right_words(const char *line, int vector, int64_t panel_byt
   return (ig_mask)ig_load((const float *)panel + column % IG_PANEL);
 }
 
-/* A tile of few rows waits for memory. With one panel it reads a single stream, which goes on in the
+/* A tile of few rows waits for memory. With one panel it reads one stream, which goes on in the
    next panel, so it can ask far ahead. With several it stays within those. */
 IG_INLINE void ig_prefetch_panels(const char *line, int64_t panel_bytes, int rows, int vectors) {
   int panels = rows < 4 ? ig_ceil_div(vectors * IG_LANES, IG_PANEL) : 0;

@@ -60,7 +60,8 @@ __attribute__((cold)) void ig_planar_divide(const ig_planar_shape *shape, const 
   if (down->dilation == 1 && down->step < down->taps) {
     int64_t shares = ig_ceil_div(4 * cpu->threads, images * pieces);
     int64_t most = ig_smaller(MAX_LINES, ig_ceil_div(down->output, shares));
-    while (tallest * multiple < most && lay_out(shape, (tallest + 1) * multiple, pixels).size <= room)
+    while (tallest * multiple < most &&
+           lay_out(shape, (tallest + 1) * multiple, pixels).size <= room)
       tallest++;
   }
   int64_t height = ig_ceil_div(down->output, multiple);

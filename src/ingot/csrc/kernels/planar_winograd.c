@@ -54,7 +54,8 @@ static void transform_lines(ig_patch_lines from, int64_t channels, int64_t lengt
   for (int64_t channel = 0; channel < channels; channel++) {
     for (int64_t at = 0; at < length; at += IG_LANES) {
       ig_vec in[IG_MOST_POINTS_ON_AXIS], out[IG_MOST_POINTS_ON_AXIS];
-      EACH(y, POINTS(1)) in[y] = ig_load(from.start + y * from.line_size + channel * from.pitch + at);
+      EACH(y, POINTS(1))
+        in[y] = ig_load(from.start + y * from.line_size + channel * from.pitch + at);
       transform_input(1, in, out);
       EACH(y, POINTS(1)) ig_store(to + (y * channels + channel) * PITCH + at, out[y]);
     }

@@ -1,4 +1,4 @@
-/* The transforms of a patch, with channels in the lanes: those of winograd_axis.h along each axis. */
+/* The transforms of a patch, with channels in the lanes: winograd_axis.h along each axis. */
 #include "winograd_axis.h"
 
 /* The templates. `step`, and whether the filter is `square` or one line, are constants. */
