@@ -132,13 +132,12 @@ def test_a_buffer_that_steers_may_change():
         assert_same(model(x), twin.widen_and_pad(x))
 
 
-def test_a_buffer_that_was_taken_for_a_literal_is_checked():
+def test_a_buffer_that_another_entry_point_changes_is_no_literal():
     module, x = Steered(), torch.randn(3)
     model = ingot.compile({"pad": module, "widen": module.widen}, {"pad": x})
     torch.testing.assert_close(model["pad"](x), module(x))
-    model["widen"]()
-    with pytest.raises(ingot.InputError, match="'margin' steers the model"):
-        model["pad"](x)
+    model["widen"](), module.widen()
+    torch.testing.assert_close(model["pad"](x), module(x))
 
 
 def test_an_instance_norm_in_training_updates_its_statistics():
@@ -282,3 +281,33 @@ def test_a_write_passes_through_a_view_that_no_schema_declares(view):
     x, fast = torch.randn(3, 3), ingot.jit(function, fallback=False)
     assert_matches_eager(function, (x,))
     assert_same([fast(x), fast(x)], [function(x)] * 2)
+
+
+@pytest.mark.parametrize("names", [("cut", "widen"), ("widen", "cut")])
+def test_a_buffer_that_another_entry_point_changes_steers_at_run_time(names):
+    class Shared(nn.Module):
+        def cut(self, x):
+            return x[: self.count.item()] * (2 if self.count > 2 else 1)
+
+        def widen(self):
+            self.count.add_(1)
+
+    (module := Shared().eval()).register_buffer("count", torch.tensor(2))
+    x = torch.randn(5)
+    model = ingot.compile({name: getattr(module, name) for name in names}, {"cut": (x,)})
+    for _ in range(3):
+        assert_same(model["cut"](x), module.cut(x))
+        model["widen"](), module.widen()
+
+
+def test_a_counting_buffer_may_be_written_in_one_arm():
+    class Counting(nn.Module):
+        def forward(self, x):
+            if x.sum() > 0:
+                self.count.copy_(self.count + (x > 1).sum())
+            return x * self.count
+
+    (module := Counting().eval()).register_buffer("count", torch.tensor(2))
+    model = ingot.compile(module, (torch.ones(3),))
+    for x in torch.tensor([[2.0, 2, 0], [-9, 3, 3], [5, 0, 0]]):
+        assert_same(model(x), module(x))

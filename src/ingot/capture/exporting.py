@@ -185,7 +185,7 @@ class PythonEntry:
         """Where eager cannot be rehearsed, compares the path with that of a static-size trace."""
         if not self._dims or self._conversion.is_needed:  # Staging takes more paths.
             return
-        static = PhaseRun(run.layout, run.phase, run.storage)
+        static = PhaseRun(run.layout, run.phase, run.storage, run.varying)
         entry = PythonEntry(self._source, self._bound, {}, self._sizes, self._optional)
         entry._workarounds, entry._conversion = self._workarounds, self._conversion
         try:
@@ -226,6 +226,8 @@ class PythonEntry:
 
     def _export(self, run: PhaseRun) -> _Trace:
         enabled = self._workarounds
+        literals = [x for x in enabled.buffers if x.memory not in run.varying]
+        run.literals = {x.memory for x in literals}
         results: list[tuple[Structure, Regions | None]] = []
 
         def call(root: nn.Module, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -237,7 +239,7 @@ class PythonEntry:
             observer.listener = self._conversion
             fakes = list(root.get_submodule(_STORAGE).buffers())
             with (
-                control_buffers.as_literals(enabled.buffers),
+                control_buffers.as_literals(literals),
                 uncaught_failures(),
                 refusing_numpy(observer),
                 marking_hooks(),

@@ -119,6 +119,7 @@ from ingot.torch_compat.tensors import (
     THREAD_COUNT,
     TensorMark,
     belongs_to_transform,
+    count_writes,
     current_gpu,
     current_stream,
     default_device,

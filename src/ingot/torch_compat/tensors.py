@@ -177,6 +177,10 @@ def storage_references(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
 
 
+def count_writes(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def memory_id(tensor: torch.Tensor) -> int:
     """Identifies a tensor's storage, real or fake, for as long as that storage lives."""
     plain = unwrapped(tensor)

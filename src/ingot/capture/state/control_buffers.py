@@ -22,6 +22,7 @@ class ControlBuffer:
     module: nn.Module
     name: str
     value: int
+    memory: int
 
     @property
     def buffer(self) -> torch.Tensor | None:
@@ -30,7 +31,7 @@ class ControlBuffer:
 
 def find_all(roots: Sequence[nn.Module]) -> list[ControlBuffer]:
     return [
-        ControlBuffer(module, name, int(buffer))
+        ControlBuffer(module, name, int(buffer), torch_compat.memory_id(buffer))
         for module in dict.fromkeys(x for root in roots for x in root.modules())
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
         if buffer.numel() == 1 and not (buffer.is_floating_point() or buffer.is_complex())
@@ -41,10 +42,10 @@ def find_all(roots: Sequence[nn.Module]) -> list[ControlBuffer]:
 def as_literals(controls: Sequence[ControlBuffer]) -> Iterator[None]:
     """Within a trace, shadows each buffer with a constant whose value the tracer knows.
 
-    The graph checks that the buffer still has that value, as another entry point may change it.
+    The graph checks that the buffer still has that value, as restored state may have another.
     """
     with contextlib.ExitStack() as undo:
-        hidden = []
+        hidden, versions = [], []
         for control in controls:
             buffer = control.buffer
             assert buffer is not None
@@ -52,9 +53,16 @@ def as_literals(controls: Sequence[ControlBuffer]) -> Iterator[None]:
             literal = vars(control.module)[control.name] = torch.tensor(nested, dtype=buffer.dtype)
             undo.callback(vars(control.module).pop, control.name, None)
             hidden.append((control, buffer, literal))
+            versions.append(torch_compat.count_writes(literal))
             message = f"the buffer '{control.name}' steers the model, and must stay {control.value}"
             torch.ops.aten._assert_async((buffer == control.value).all(), message)
-        yield
+        try:
+            yield
+        except BaseException:  # A write in the arm of a branch stops the trace.
+            for (control, _, literal), version in zip(hidden, versions, strict=True):
+                if torch_compat.count_writes(literal) != version:
+                    raise ChangedBufferError(control.name) from None
+            raise
         for control, buffer, literal in hidden:
             value = literal.item()
             if (

@@ -67,6 +67,7 @@ class StateMachine:
         self._cache_verdicts: dict[Hashable, bool] = {}
         self._examples: dict[TraceableEntry, Exported] = {}
         self._names: dict[str, str] = {}
+        self._varying: set[int] = set()
         self._restart(self._layout)
 
     def traces(self, entry: TraceableEntry) -> list[Exported]:
@@ -114,7 +115,8 @@ class StateMachine:
                 continue
 
     def _trace(self, entry: TraceableEntry, phase: Phase) -> None:
-        run = PhaseRun(self._layout, phase, list(map(self._storage_for, phase.variables)))
+        storage = list(map(self._storage_for, phase.variables))
+        run = PhaseRun(self._layout, phase, storage, self._varying)
         try:
             exported = entry.trace(run)
         except IngotError as error:
@@ -122,6 +124,10 @@ class StateMachine:
             self._observers.append(run.observer)
             self._update_layout()  # It may have read state that was not yet known as such.
             raise
+        self._varying.update(map(torch_compat.memory_id, run.written))
+        if any(not self._varying.isdisjoint(x.literals) for x, _ in self._runs.values()):
+            self._restart(self._layout)
+            raise _RestartError
         self._runs[entry, phase] = run, exported
         self._examples.setdefault(entry, exported)
         self._observers.append(run.observer)

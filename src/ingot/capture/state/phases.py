@@ -60,6 +60,10 @@ class PhaseRun:
     layout: StateLayout
     phase: Phase
     storage: Sequence[Storage]
+    varying: Collection[int] = ()
+    """The `memory_id` of each tensor that some entry point is known to write to."""
+    literals: Collection[int] = ()
+    """That of each buffer that this trace takes for a constant."""
     observer: Observer = field(default_factory=lambda: Observer(TOLERATED))
     before: Splitter = field(init=False)
     after: Splitter = field(init=False)
