@@ -71,7 +71,7 @@ class TranslationUnit:
         return self._add_wrapper(function, values, site)
 
     def add_class(
-        self, name: str, struct: str, slots: Sequence[Slot], site: DefinitionSite
+        self, name: str, struct: str, slots: Sequence[Slot], is_constant: bool, site: DefinitionSite
     ) -> tuple[str, str]:
         """Declares a class, and returns the symbols of its `ig_class` and its constructor."""
         types, values = _c_parameters(slots)
@@ -84,7 +84,9 @@ class TranslationUnit:
         self._declare(
             site, f"int {struct}_set_state(const void *, size_t, {kind} **, ingot_error *)"
         )
-        record = _CLASS.format(struct=struct, symbol=symbol, name=syntax.string(name))
+        record = _CLASS.format(
+            struct=struct, symbol=symbol, name=syntax.string(name), is_constant=int(is_constant)
+        )
         self._wrappers.append(site.directive + record)
         values.append(f"arguments[{len(slots)}].items")
         return symbol, self._add_wrapper(f"{struct}_create", values, site)
@@ -127,5 +129,5 @@ static int ig_{symbol}_set(const void *bytes, size_t size, void **object, ingot_
   return status;
 }}
 const ig_class IG_LINK_NAME({symbol}) = {{
-  {name}, ig_{symbol}_destroy, ig_{symbol}_get, ig_{symbol}_set}};
+  {name}, ig_{symbol}_destroy, ig_{symbol}_get, ig_{symbol}_set, {is_constant}}};
 """

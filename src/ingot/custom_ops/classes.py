@@ -41,6 +41,7 @@ class ClassDefinition:
     constructor_schema: Any
     signature: CSignature
     accepted: AcceptedDtypes
+    is_constant: bool
     export: Callable[[], Export]
     export_constructor: Callable[[], Export]
 
@@ -101,6 +102,7 @@ class Object(CustomObject):
         if status := self._kind.record.set_state(state, len(state), ctypes.byref(created), message):
             raise FormatError(str(eager.failure(self._kind.name, status, message.value)))
         self._adopt(created.value)
+        self._lent = state if self._kind.is_constant else None
 
     def _frozen(self, claim: Callable[[str], str]) -> Instance:
         address = np.zeros((), np.uint64)

@@ -116,7 +116,9 @@ class Namespace:
             native = self._native(_full_name(operator), schema, {}, spec)
             self._record(operator, native, spec)
 
-    def define_class(self, text: str, struct: str, dtypes: Any, site: DefinitionSite) -> Any:
+    def define_class(
+        self, text: str, struct: str, dtypes: Any, is_constant: bool, site: DefinitionSite
+    ) -> Any:
         name, overload, rest = self._split(text, "Name(int size)")
         full = f"{self.name}::{name}"
         if full in CLASSES:
@@ -128,9 +130,11 @@ class Namespace:
                 raise IngotError("give its name, and plain arguments without a leading underscore")
             accepted = AcceptedDtypes(dtypes, signature)
             self._unit.require(*(f"{struct}_{x}" for x in _CLASS_FUNCTIONS))
-        symbols = self._unit.add_class(full, struct, signature.arguments, site)
+        symbols = self._unit.add_class(full, struct, signature.arguments, is_constant, site)
         record, constructor = (functools.partial(self._unit.export, full, x) for x in symbols)
-        kind = ClassDefinition(full, struct, site, schema, signature, accepted, record, constructor)
+        kind = ClassDefinition(
+            full, struct, site, schema, signature, accepted, is_constant, record, constructor
+        )
         members = {"_kind": kind, "__module__": f"ingot_classes.{self.name}"}
         made = self._classes[name] = CLASSES[full] = type(Object)(name, (Object,), members)  # type: ignore[misc]
         self._type_names[name] = torch_compat.register_class(made, kind.argument_names)

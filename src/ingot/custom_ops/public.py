@@ -71,13 +71,15 @@ class Library:
         spec = OperatorSpec(_caller(), c, expression, decomposition, dtypes, shape=lambda: None)
         self._namespace.implement(operator, spec)
 
-    def define_class(self, constructor: str, *, c: str, dtypes: Any = None) -> Any:
+    def define_class(
+        self, constructor: str, *, c: str, dtypes: Any = None, constant: bool = False
+    ) -> Any:
         """Defines a class by its constructor, as in `Ring(int capacity)`, and returns it.
 
         An object is a `struct C`, with the functions `C_create`, `C_destroy`, `C_get_state` and
-        `C_set_state`.
+        `C_set_state`. No method changes a `constant` object, so it is no part of a model's state.
         """
-        return self._namespace.define_class(constructor, c, dtypes, _caller())
+        return self._namespace.define_class(constructor, c, dtypes, constant, _caller())
 
     def __repr__(self) -> str:
         return f"ingot.Library({self._namespace.name!r})"

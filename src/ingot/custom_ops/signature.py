@@ -40,11 +40,15 @@ class Slot:
     def dtype(self) -> DType:
         return _NUMBERS[self.kind][1]
 
+    @property
+    def is_constant(self) -> bool:
+        return self.kind == "Object" and self.python_class._kind.is_constant
+
     def c_parameters(self, argument: str) -> Iterator[tuple[str, str]]:
         """Yields each C parameter's type, and how to read it from the `ig_argument` `argument`."""
         items, const = f"{argument}.items", "" if self.is_written else "const "
         if self.kind == "Object":
-            kind = f"struct {self.python_class._kind.struct} *"
+            kind = f"{'const ' * self.is_constant}struct {self.python_class._kind.struct} *"
             yield kind, f"{items} ? *({kind}*){items} : NULL"
             return
         element = {"Tensor": "ingot_tensor", "String": "char"}.get(self.kind)
@@ -79,8 +83,8 @@ class CSignature:
 
     @property
     def is_ordered(self) -> bool:
-        """Whether calls have a hidden effect: they use an object, or produce nothing."""
-        on_object = any(slot.kind == "Object" for slot in self.arguments)
+        """Whether calls have a hidden effect: they may change an object, or produce nothing."""
+        on_object = any(slot.kind == "Object" and not slot.is_constant for slot in self.arguments)
         return on_object or not (self.results or self.mutates)
 
     def check_objects(self, operator: str, values: Sequence[Any]) -> None:

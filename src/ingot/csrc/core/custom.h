@@ -18,4 +18,6 @@ typedef struct ig_class {
   void (*destroy)(void *object);
   size_t (*get_state)(const void *object, void *bytes, size_t capacity);
   int (*set_state)(const void *bytes, size_t size, void **object, ingot_error *error);
+  /* If set, an object is no part of the state, and may point into the bytes that it is made of. */
+  int is_constant;
 } ig_class;

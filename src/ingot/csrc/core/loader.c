@@ -217,7 +217,3 @@ IG_COLD ingot_port IG_PUBLIC(output)(const ig_model *model, int entry, int index
   if (!found || index < 0 || index >= found->output_count) return (ingot_port){0};
   return describe(&found->ports[found->input_count + index]);
 }
-
-IG_COLD int IG_PUBLIC(has_state)(const ig_model *model) {
-  return model && model->program->state_bytes > 0;
-}

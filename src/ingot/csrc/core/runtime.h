@@ -95,6 +95,7 @@ typedef struct IG_PUBLIC(session) {
   size_t workspace_bytes; /* The workspace starts at `run.arena`. */
   size_t cleared_bytes;   /* How much of it the executor has zeroed; a plan may read any part. */
   int workspace_is_lent;
+  int has_state;
   int unfinished; /* Whether the last run left the state half updated. */
 
   ig_cpu cpu;

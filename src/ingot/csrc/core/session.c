@@ -48,6 +48,7 @@ IG_COLD ingot_status IG_PUBLIC(session_create)(const ig_model *model, int thread
   ig_session *session = calloc(1, sizeof *session + program->entry_count * sizeof(ig_binding));
   if (!session) return ig_report(error, INGOT_ERROR_MEMORY, "out of memory");
   session->model = model;
+  session->has_state = IG_PUBLIC(has_state)(model);
   session->cpu.l2_bytes = ig_l2_bytes();
   session->run.weights = (char *)model->weights;
   session->run.state = ig_allocate(program->state_bytes);
@@ -184,7 +185,7 @@ static ingot_status execute(ig_session *session, ig_binding *binding, const ingo
   session->run.ports = binding->ports;
   session->run.sizes = binding->sizes;
   session->binding = binding;
-  session->unfinished = session->model->program->state_bytes > 0;
+  session->unfinished = session->has_state;
   if (binding->entry->run(&session->run))
     return IG_DATA_SIZES && session->outgrown_size ? INGOT_OK : report_fault(session, error);
   session->unfinished = 0;

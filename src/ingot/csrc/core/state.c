@@ -26,13 +26,25 @@ static size_t record_bytes(size_t length) {
   return (length + 2 * INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
 }
 
+static size_t saved_length(const ig_session *session, int object) {
+  const ig_class *kind = session->model->program->classes[object];
+  return kind->is_constant ? 0 : kind->get_state(*handle(session, object), NULL, 0);
+}
+
+IG_COLD int IG_PUBLIC(has_state)(const ig_model *model) {
+  for (int i = 0; model && i < model->program->object_count; i++)
+    if (!model->program->classes[i]->is_constant) return 1;
+  return model && ig_buffer_bytes(model->program) > 0;
+}
+
 IG_COLD void ig_destroy_objects(ig_session *session) {
   const ig_program *program = session->model->program;
   for (int i = 0; i < program->object_count; i++)
     if (*handle(session, i)) program->classes[i]->destroy(*handle(session, i));
 }
 
-/* Makes the objects from their records. If any fails, the session keeps all its old objects. */
+/* Makes the objects from their records. If any fails, the session keeps all its old objects. It
+   makes a constant one only the first time, from the model's file. */
 IG_COLD static ingot_status load_objects(ig_session *session, const char *records, size_t bytes,
                                          ingot_error *error) {
   const ig_program *program = session->model->program;
@@ -49,8 +61,9 @@ IG_COLD static ingot_status load_objects(ig_session *session, const char *record
     strcpy(cause.message, "its record is cut short");
     if (length <= bytes && record_bytes(length) <= bytes) {
       strcpy(cause.message, "it gave no object");
-      int failed = kind->set_state(records + INGOT_ALIGNMENT, length, &objects[count], &cause);
-      if (failed) objects[count] = NULL;
+      if (kind->is_constant && *handle(session, count)) objects[count] = *handle(session, count);
+      else if (kind->set_state(records + INGOT_ALIGNMENT, length, &objects[count], &cause))
+        objects[count] = NULL;
     }
     if (!objects[count]) {
       status = ig_report(error, INGOT_ERROR_FILE, "cannot make a %s from its state: %.400s",
@@ -60,10 +73,10 @@ IG_COLD static ingot_status load_objects(ig_session *session, const char *record
     records += record_bytes(length);
     bytes -= record_bytes(length);
   }
-  if (!status) ig_destroy_objects(session);
   for (int i = 0; i < count; i++) {
-    if (status) program->classes[i]->destroy(objects[i]);
-    else *handle(session, i) = objects[i];
+    void *old = *handle(session, i), *unwanted = status ? objects[i] : old;
+    if (unwanted && objects[i] != old) program->classes[i]->destroy(unwanted);
+    if (!status) *handle(session, i) = objects[i];
   }
   free(objects);
   return status;
@@ -76,7 +89,7 @@ ingot_status IG_PUBLIC(reset)(ig_session *session, ingot_error *error) {
   if (status) return status;
   size_t stored = model->initial_state_bytes;
   memcpy(session->run.state, model->initial_state, stored);
-  memset(session->run.state + stored, 0, ig_buffer_bytes(model->program) - stored);
+  ig_clear(session->run.state + stored, ig_buffer_bytes(model->program) - stored);
   session->unfinished = 0;
   return INGOT_OK;
 }
@@ -91,8 +104,7 @@ IG_COLD size_t IG_PUBLIC(state_size)(const ig_session *session) {
   if (!session) return 0;
   const ig_program *program = session->model->program;
   size_t bytes = sizeof(state_header) + ig_buffer_bytes(program);
-  for (int i = 0; i < program->object_count; i++)
-    bytes += record_bytes(program->classes[i]->get_state(*handle(session, i), NULL, 0));
+  for (int i = 0; i < program->object_count; i++) bytes += record_bytes(saved_length(session, i));
   return bytes;
 }
 
@@ -111,9 +123,10 @@ IG_COLD ingot_status IG_PUBLIC(save_state)(const ig_session *session, void *save
   memset(record, 0, end - record);
   for (int i = 0; i < program->object_count; i++) {
     const ig_class *kind = program->classes[i];
-    uint64_t length = kind->get_state(*handle(session, i), NULL, 0);
+    uint64_t length = saved_length(session, i);
     if (record_bytes(length) > (size_t)(end - record) ||
-        kind->get_state(*handle(session, i), record + INGOT_ALIGNMENT, length) != length)
+        (length &&
+         kind->get_state(*handle(session, i), record + INGOT_ALIGNMENT, length) != length))
       return ig_report(error, INGOT_ERROR_RUN, "the size of a %s's state keeps changing",
                        kind->name);
     memcpy(record, &length, sizeof length);

@@ -31,6 +31,23 @@ IG_COLD void *ig_allocate(size_t bytes) {
 }
 #endif
 
+#if IG_IS_HOSTED && defined(__linux__)
+IG_COLD void ig_clear(char *memory, size_t bytes) {
+  const size_t page = 1 << 16, large = 32 << 20;
+  if (bytes >= large) {
+    char *first = memory + -(uintptr_t)memory % page;
+    size_t whole = (bytes - (first - memory)) / page * page;
+    *first = 1; /* An emulator may accept the advice, and ignore it. */
+    if (!madvise(first, whole, MADV_DONTNEED) && !*first) {
+      madvise(first, whole, MADV_NOHUGEPAGE);
+      memset(first + whole, 0, memory + bytes - (first + whole));
+      bytes = first - memory;
+    }
+  }
+  memset(memory, 0, bytes);
+}
+#endif
+
 #ifdef __wasm__
 /* JavaScript has no other way to get memory inside the module. */
 #pragma GCC visibility push(default)

@@ -21,6 +21,14 @@
 #define ig_allocate IG_LINK_NAME(allocate)
 void *ig_allocate(size_t bytes);
 
+/* Zeroes a part of that. Much of it, such as a KV cache, then takes memory only once it is used. */
+#if IG_IS_HOSTED && defined(__linux__)
+#define ig_clear IG_LINK_NAME(clear)
+void ig_clear(char *memory, size_t bytes);
+#else
+#define ig_clear(memory, bytes) memset(memory, 0, bytes)
+#endif
+
 #ifndef IG_EMBEDDED
 
 #include <stdio.h>
