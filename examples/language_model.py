@@ -1,5 +1,7 @@
 """Builds a language model whose cache is state, and has a C program generate text with it.
 
+It shows the parts. For a whole program from text to text, there is the task `generate`.
+
 python examples/language_model.py out "Why is the sky blue?" [--precision int8]
 """
 
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 import ingot
+from ingot.capture.hf.cache import CacheView, KeysAndValues, cached_layers
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,11 +26,9 @@ class Generator(nn.Module):
 
     def __init__(self, model: Any, capacity: int = 2048) -> None:
         super().__init__()
-        config, self.model, self.capacity = model.config, model.eval(), capacity
-        shape = (1, config.num_key_value_heads, capacity, config.head_dim)
-        for layer in range(config.num_hidden_layers):
-            self.register_buffer(f"keys{layer}", torch.zeros(shape))
-            self.register_buffer(f"values{layer}", torch.zeros(shape))
+        self.model, self.capacity = model.eval(), capacity
+        layers = cached_layers(model, model(torch.zeros(1, 1, dtype=torch.int64), use_cache=True))
+        self.cache = KeysAndValues(layers, 1, capacity)
         self.register_buffer("length", torch.zeros((), dtype=torch.int64))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ class Generator(nn.Module):
             tokens,
             attention_mask=visible[None, None],
             position_ids=positions[None],
-            past_key_values=_Cache(self, positions),
+            past_key_values=CacheView(self.cache, positions[None], self.capacity),
             logits_to_keep=1,
         ).logits
         self.length += tokens.shape[1]
@@ -53,21 +54,6 @@ class Generator(nn.Module):
             "example_inputs": {"prefill": (some,), "decode": (one,)},
             "dynamic_shapes": {"prefill": ({1: length},)},
         }
-
-
-class _Cache:
-    """What the model's layers ask of a cache."""
-
-    def __init__(self, owner: Generator, positions: Tensor) -> None:
-        self._owner, self._positions = owner, positions
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        return (
-            getattr(self._owner, f"keys{layer}").index_copy_(2, self._positions, keys),
-            getattr(self._owner, f"values{layer}").index_copy_(2, self._positions, values),
-        )
 
 
 def load(name: str = NAME) -> tuple[Any, Any]:

@@ -1,7 +1,6 @@
 """Gives a causal language model a fixed-size KV cache, which becomes state."""
 
 import bisect
-import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from ingot.capture.hf.cache import CacheView, KeysAndValues, cache_name, cached_layers
 from ingot.capture.hf.loading import Loaded
 from ingot.errors import IngotError, UnsupportedError
 from ingot.lower.diagnostics import first_line
@@ -20,32 +20,10 @@ USUAL_CAPACITY = 2048
 """In tokens. Each session holds the whole cache, and some models allow a hundred times more."""
 
 
-class _Cache(nn.Module):
+class _Cache(KeysAndValues):
     def __init__(self, layers: list[Any], capacity: int) -> None:
-        super().__init__()
-        for number, layer in enumerate(layers):
-            for name, seen in (("keys", layer.keys), ("values", layer.values)):
-                _, heads, _, width = seen.shape
-                self.register_buffer(f"{name}{number}", seen.new_zeros(1, heads, capacity, width))
+        super().__init__(layers, 1, capacity)
         self.cached = nn.Buffer(torch.zeros((), dtype=torch.int64))
-
-
-class _CacheAdapter:
-    """The methods of a `transformers` cache that a model's layers call."""
-
-    def __init__(self, cache: _Cache, positions: Tensor) -> None:
-        self._cache, self._positions = cache, positions
-
-    def get_seq_length(self, *_: Any) -> Tensor:
-        return self._positions[0]
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        return (
-            getattr(self._cache, f"keys{layer}").index_copy_(2, self._positions, keys),
-            getattr(self._cache, f"values{layer}").index_copy_(2, self._positions, values),
-        )
 
 
 def make_step(loaded: Loaded, wanted: int) -> tuple[Step, int]:
@@ -59,10 +37,10 @@ def make_step(loaded: Loaded, wanted: int) -> tuple[Step, int]:
     try:
         with torch.no_grad():
             usual = loaded.scratch_copy()(input_ids=tokens, use_cache=True)
-            layers = _layers(module, usual)
+            layers = cached_layers(module, usual)
             for layer in layers:
                 _require_whole_cache(layer, wanted)
-            capacity = _longest_with_stable_keys(loaded, tokens, wanted)
+            capacity = longest_with_stable_keys(loaded, tokens, wanted)
             step = _step(loaded.scratch_copy(), _Cache(layers, capacity), capacity)
             found = [step(part)["logits"] for part in (tokens[:, :-1], tokens[:, -1:])]
     except IngotError:
@@ -71,12 +49,12 @@ def make_step(loaded: Loaded, wanted: int) -> tuple[Step, int]:
         raise UnsupportedError(
             f"it needs more of a cache than keys and values ({first_line(error)})"
         ) from None
-    if not _is_close(torch.cat(found, 1), usual.logits[:, -2:]):
+    if not is_close(torch.cat(found, 1), usual.logits[:, -2:]):
         raise UnsupportedError("a cache of keys and values does not give its usual logits")
     return _step(module, _Cache(layers, capacity), capacity), capacity
 
 
-def _longest_with_stable_keys(loaded: Loaded, tokens: Tensor, wanted: int) -> int:
+def longest_with_stable_keys(loaded: Loaded, tokens: Tensor, wanted: int) -> int:
     """The longest text for which earlier tokens' keys do not depend on the text's length.
 
     With LongRoPE they do. A short text whose last token has a far position shows that cheaply.
@@ -87,39 +65,26 @@ def _longest_with_stable_keys(loaded: Loaded, tokens: Tensor, wanted: int) -> in
         positions = torch.tensor([[*range(count - 1), length - 1]])
         given = {"position_ids": positions, "attention_mask": torch.ones_like(tokens)}
         result = loaded.scratch_copy()(input_ids=tokens, use_cache=True, **given)
-        return torch.cat([x.keys[:, :, :-1].flatten() for x in _layers(loaded.module, result)])
+        return torch.cat(
+            [x.keys[:, :, :-1].flatten() for x in cached_layers(loaded.module, result)]
+        )
 
     usual = early_keys(count)
 
     def differs(length: int) -> bool:
-        return not _is_close(early_keys(length), usual)
+        return not is_close(early_keys(length), usual)
 
     if not differs(wanted):
         return wanted
     return bisect.bisect_left(range(wanted), True, lo=count, key=differs) - 1
 
 
-def _is_close(found: Tensor, expected: Tensor) -> bool:
+def is_close(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
 
 
-def _layers(module: Any, result: Any) -> list[Any]:
-    if (cache := result.get(_cache_name(module))) is None:
-        raise UnsupportedError("it keeps no cache of keys and values")
-    return list(cache.layers)
-
-
-def _cache_name(module: Any) -> str:
-    """The name of the cache argument, which depends on the version of `transformers`."""
-    takes = inspect.signature(module.forward).parameters
-    return "cache" if "cache" in takes else "past_key_values"
-
-
 def _require_whole_cache(layer: Any, capacity: int) -> None:
-    kinds = importlib.import_module("transformers.cache_utils")
-    if type(layer) not in (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer):
-        raise UnsupportedError(f"a layer keeps a {type(layer).__name__}, not keys and values")
-    if type(layer) is kinds.DynamicSlidingWindowLayer and layer.sliding_window < capacity:
+    if (getattr(layer, "sliding_window", None) or capacity) < capacity:
         raise UnsupportedError(
             f"its sliding window of {layer.sliding_window} tokens is shorter than the cache of "
             f"{capacity}; shorten that with --dynamic input_ids:1=1..{layer.sliding_window}"
@@ -128,7 +93,6 @@ def _require_whole_cache(layer: Any, capacity: int) -> None:
 
 def _step(module: Any, cache: _Cache, capacity: int) -> Step:
     takes = inspect.signature(module.forward).parameters
-    cache_name = _cache_name(module)
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
     # Only SDPA takes a boolean mask. Other implementations add theirs to the scores.
     adds_mask = getattr(module.config, "_attn_implementation", None) != "sdpa"
@@ -142,7 +106,7 @@ def _step(module: Any, cache: _Cache, capacity: int) -> Step:
             position_ids=positions[None],
             use_cache=True,
             return_dict=True,
-            **{cache_name: _CacheAdapter(cache, positions)},
+            **{cache_name(module): CacheView(cache, positions[None], capacity)},
             **last_only,
         ).logits
         cache.cached.add_(input_ids.shape[1])
