@@ -21,7 +21,7 @@ LEVELS = [
     "torch_compat",
     "lower",
     "options capture custom_ops",
-    "calibration workspace",
+    "calibration tasks workspace",
     "api _jit",
     "tools",
     "cli",

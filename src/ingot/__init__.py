@@ -1,5 +1,7 @@
 """Compiles PyTorch models into small, fast C. Every name not listed here is private."""
 
+from typing import TYPE_CHECKING
+
 from ingot import stored_names
 from ingot._jit.public import jit, synchronize
 from ingot.api import build, compile, pack
@@ -16,6 +18,7 @@ __all__ = [
     "InputError",
     "Library",
     "Model",
+    "Tokenizer",
     "ToolchainError",
     "UnsupportedError",
     "build",
@@ -29,5 +32,18 @@ __all__ = [
     "synchronize",
     "verify",
 ]
+
+if TYPE_CHECKING:
+    from ingot.tasks.tokenizer.public import Tokenizer
+else:
+
+    def __getattr__(name: str) -> object:
+        """A tokenizer is a module of PyTorch's, which loading a model must not import."""
+        if name != "Tokenizer":
+            raise AttributeError(f"module 'ingot' has no attribute {name!r}")
+        from ingot.tasks.tokenizer.public import Tokenizer
+
+        return Tokenizer
+
 
 stored_names.register()

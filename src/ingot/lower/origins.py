@@ -19,6 +19,7 @@ ROOT = "ingot_root"
 """The prefix of the attributes in which capture holds the user's modules."""
 
 _OWN_FOLDER = f"{PurePath(__file__).parent.parent}{os.sep}"
+_TASKS_FOLDER = f"{_OWN_FOLDER}tasks{os.sep}"
 _FRAMEWORK_FOLDERS = tuple(
     f"{PurePath(x).parent}{os.sep}" for x in (torch.__file__, functools.__file__)
 )
@@ -67,7 +68,7 @@ def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
     lines = user_frames(frames) or [
         frame
         for frame in frames
-        if frame.name == "forward" and not frame.filename.startswith(_OWN_FOLDER)
+        if frame.name == "forward" and not _is_compiler_file(frame.filename)
     ]
     is_active = {
         IN_FUNCTION: torch_compat.is_in_custom_function(),
@@ -83,9 +84,7 @@ def is_marked(node: Node, mark: str) -> bool:
 
 @functools.lru_cache(maxsize=1 << 12)
 def _source_line(stack_trace: str) -> str:
-    frames = [
-        frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_OWN_FOLDER)
-    ]
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not _is_compiler_file(frame[0])]
     frames = [frame for frame in frames if not is_framework_file(frame[0])] or frames
     if not frames:
         return ""
@@ -97,10 +96,15 @@ def _source_line(stack_trace: str) -> str:
 def is_framework_file(file: str) -> bool:
     """Whether a file is part of Ingot, Python, PyTorch, SymPy or NumPy, on any machine."""
     if file.startswith(_OWN_FOLDER):
-        return True
+        return _is_compiler_file(file)
     if package := installed_package(file):
         return package in ("torch", "sympy", "numpy")
     return file.startswith((*_FRAMEWORK_FOLDERS, "<frozen ", "<eval_with_key>"))
+
+
+def _is_compiler_file(file: str) -> bool:
+    """The programs of tasks are Ingot's too, but are compiled like any model's code."""
+    return file.startswith(_OWN_FOLDER) and not file.startswith(_TASKS_FOLDER)
 
 
 def installed_package(file: str) -> str:

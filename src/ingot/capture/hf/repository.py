@@ -65,6 +65,8 @@ class Repository:
                 return False
             raise
 
+    def path(self, file: str) -> Path:
+        return Path(self.transformers.utils.cached_file(self.place, file, revision=self.revision))
+
     def json(self, file: str) -> Any:
-        path = self.transformers.utils.cached_file(self.place, file, revision=self.revision)
-        return json.loads(Path(path).read_bytes())
+        return json.loads(self.path(file).read_bytes())

@@ -112,7 +112,7 @@ _IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 def is_observed(module: str, function: str, allows_output: bool) -> bool:
     """Whether the observer follows the named Python function."""
-    if torch_compat.is_model_code(module, function):
+    if torch_compat.is_model_code(module, function) or module.startswith("ingot.tasks."):
         return True
     return not (is_trusted(module) or (allows_output and is_for_output(module)))
 
