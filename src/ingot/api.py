@@ -2,11 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ingot.errors import IngotError
 from ingot.ir.convention import Convention, Leaf
 from ingot.lower.policy.public import policy_of
 from ingot.options import Options, as_path
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from ingot.backends.bytecode.assemble import Assembly
     from ingot.capture.program import Capture
     from ingot.capture.structure import Structure
+    from ingot.tasks.program import TaskProgram
 
 
 class Request(NamedTuple):
@@ -30,6 +32,25 @@ class Request(NamedTuple):
     example_inputs: Any
     dynamic_shapes: Any
     options: Options
+    task: "TaskProgram | None" = None
+    """What `resolved` has made of a model's name and `options.task`."""
+
+    def resolved(self) -> "Request":
+        """Puts a task's program in place of the model's name. Other requests stay as they are."""
+        options = self.options
+        if options.task is None or self.task:
+            return self
+        if self.example_inputs is not None or self.dynamic_shapes is not None or options.gradients:
+            raise IngotError(
+                "a task takes inputs of any size, and has no gradients; "
+                "leave out example_inputs, dynamic_shapes and gradients"
+            )
+        from ingot.tasks.choosing import program_for
+
+        task = program_for(self.source, options.task)
+        if isinstance(options.calibration, Iterable):
+            options = replace(options, calibration=map(task.sample, options.calibration))
+        return Request(task.functions, task.examples, task.dynamic_shapes, options, task)
 
 
 def compile(
@@ -41,15 +62,15 @@ def compile(
     TorchScript file, `"hf:org/name"`, or a dict of those by entry point.
     `example_inputs` is a tuple of arguments, or a dict of them by name.
     `dynamic_shapes` is as for `torch.export`. The options are `threads`, `precision`,
-    `calibration`, `keep_float32`, `decompositions`, `gradients` and `dump`.
+    `calibration`, `keep_float32`, `decompositions`, `gradients`, `task` and `dump`.
     """
     from ingot import in_process
     from ingot.calibration import with_precision
     from ingot.pipeline import compile_program
 
-    parsed = Options.parse(options)
+    request = Request(source, example_inputs, dynamic_shapes, Options.parse(options))
     with shown_progress() as progress:
-        captured = _capture(Request(source, example_inputs, dynamic_shapes, parsed), progress)
+        captured, parsed = capture_request(request, progress)
         program, results = with_precision(captured, parsed, progress), captured.results.items()
         model = in_process.build_model(
             compile_program(program, dump=parsed.dump, progress=progress),
@@ -92,7 +113,7 @@ def build_folder(
     from ingot.toolchain.compiler import find_compiler
 
     folders.check_request(out, name, target)
-    captured, options = _capture(request, progress), request.options
+    captured, options = capture_request(request, progress)
     from ingot.artifacts.operators.choosing import reasons
     from ingot.calibration import with_precision
     from ingot.pipeline import CPU, MICROCONTROLLER, compile_program
@@ -163,7 +184,7 @@ class Packed:
 
 
 def pack_in_memory(request: Request, name: str, progress: Progress) -> Packed:
-    captured, options = _capture(request, progress), request.options
+    captured, options = capture_request(request, progress)
     from ingot.calibration import with_precision
     from ingot.pipeline import pack_program
 
@@ -182,13 +203,14 @@ def _listing(captured: "Capture", name: str, options: Options) -> "OperatorList"
     return usage(captured, name, bool(options.gradients)) | of_precision(options.precision)
 
 
-def _capture(request: Request, progress: Progress) -> "Capture":
+def capture_request(request: Request, progress: Progress) -> tuple["Capture", Options]:
+    """Also returns the options, in which a task's samples have become tensors."""
     progress("Capturing the model")
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
     from ingot.capture.program import capture
     from ingot.dump import Dump
 
-    source, examples, dynamic_shapes, options = request
+    source, examples, dynamic_shapes, options, task = request.resolved()
     graphs: list[str] = []
 
     def show_graph(entry: str, program: object) -> None:
@@ -201,7 +223,10 @@ def _capture(request: Request, progress: Progress) -> "Capture":
     captured = capture(source, examples, dynamic_shapes, policy, show_graph, options.gradients)
     if not options.gradients:
         captured.warn_of_training()
-    return captured
+    if task:
+        marked = {name: replace(x, task=task.kind) for name, x in captured.conventions.items()}
+        captured = replace(captured, conventions=marked)
+    return captured, options
 
 
 def restructurer(result: "Structure") -> trees.Restructure:

@@ -13,6 +13,7 @@ from ingot.lower.policy.public import Decompositions, operator_names
 from ingot.runtime.shared_library import MAX_THREADS
 
 PRECISIONS = ("float32", "bfloat16", "int8", "int4")
+TASKS = ("embed", "classify", "detect", "generate", "transcribe")
 _MISNAMED_ARGUMENTS = {
     **dict.fromkeys(("dynamic_shapes", "dynamic_axes", "dynamic"), "dynamic_shapes"),
     **dict.fromkeys(("example_inputs", "inputs", "args", "kwargs"), "example_inputs"),
@@ -41,6 +42,7 @@ class Options:
     gradients: tuple[str, ...] = ()
     """What to differentiate by: 'inputs', 'parameters', or some of them by name."""
     dump: Path | None = None
+    task: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -63,6 +65,8 @@ class Options:
             raise IngotError(
                 f"precision is {options.precision!r}; use one of {', '.join(PRECISIONS)}"
             )
+        if options.task is not None and options.task not in TASKS:
+            raise IngotError(f"task is {options.task!r}; use one of {', '.join(TASKS)}")
         _check_calibration(options.calibration, options.precision)
         policy = Decompositions() if given.get("decompositions") is None else options.decompositions
         if not isinstance(policy, Decompositions):
@@ -89,6 +93,8 @@ class JitOptions(Options):
     def for_live_weights(cls, given: Mapping[str, Any]) -> Self:
         """Like `parse`, but refuses a lower precision, which needs frozen weights."""
         options = cls.parse(given)
+        if options.task:
+            raise IngotError("a task is for a model by its name; use ingot.compile")
         if options.precision != "float32":
             raise IngotError(
                 f"precision={options.precision!r} packs weights once, but the JIT reads them on "

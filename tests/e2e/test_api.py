@@ -36,6 +36,7 @@ def test_the_public_names():
     decompositions = {"Decompositions", "decomposition"}
     assert set(ingot.__all__) == {
         "Library",
+        "Tokenizer",
         "compile",
         "build",
         "pack",
@@ -98,7 +99,7 @@ def test_a_build_loads_without_torch_and_the_dump_has_each_stage(tmp_path):
     [
         (
             {"thread": 2},
-            r"did you mean 'threads'.*dump, gradients, keep_float32, precision, threads",
+            r"did you mean 'threads'.*dump, gradients, keep_float32, precision, task, threads",
         ),
         ({"dynamic_axes": {}}, "did you mean 'dynamic_shapes'"),
         ({"example_input": ()}, "did you mean 'example_inputs'"),

@@ -25,7 +25,7 @@ def python_names():
             continue
         yield name + ("" if item is ingot.Model else signature(item))
         for member, function in inspect.getmembers(item, inspect.isfunction):
-            if not member.startswith("_"):
+            if not member.startswith("_") and function.__module__.startswith("ingot"):
                 yield f"{name}.{member}{signature(function)}"
     yield f"options: {' '.join(field.name for field in dataclasses.fields(JitOptions))}"
 

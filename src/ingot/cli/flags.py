@@ -13,19 +13,20 @@ import typer
 from ingot.api import Request
 from ingot.artifacts.folder.project import check_name
 from ingot.cli.calibration import CalibrationFiles
+from ingot.cli.media import read_samples
 from ingot.cli.models import parse_ranges, read_model
 from ingot.errors import IngotError
 from ingot.lower.policy.public import Decompositions
-from ingot.options import PRECISIONS, Options, as_path
+from ingot.options import PRECISIONS, TASKS, Options, as_path
 from ingot.runtime.shared_library import MAX_THREADS
 from ingot.toolchain.targets import TARGETS
 
 _Command: TypeAlias = Callable[..., None]
 
 
-def _one_of(known: Collection[str]) -> Callable[[str], str]:
-    def checked(given: str) -> str:
-        if given not in known:
+def _one_of(known: Collection[str]) -> Callable[[str | None], str | None]:
+    def checked(given: str | None) -> str | None:
+        if given is not None and given not in known:
             raise typer.BadParameter(f"use one of {', '.join(known)}")
         return given
 
@@ -76,7 +77,7 @@ GradientsOf: TypeAlias = Annotated[
 
 # Groups of the fields of `Flags`, each in the order of --help.
 PRECISION = ("precision", "calibration", "keep_float32")
-SOURCE = ("library", "dynamic", "shapes")
+SOURCE = ("task", "library", "dynamic", "shapes")
 POLICY = ("decompose", "keep", "experimental")
 
 
@@ -97,6 +98,10 @@ class Flags:
     ] = None
     keep_float32: Annotated[
         list[str] | None, repeatable(metavar="LAYER", help="Leaves a layer out of --precision.")
+    ] = None
+    task: Annotated[
+        str | None,
+        typer.Option(callback=_one_of(TASKS), help=f"For an hf: model: {', '.join(TASKS)}."),
     ] = None
     library: Annotated[
         list[Path] | None, repeatable(metavar="FILE.py", help="Defines custom operators or rules.")
@@ -139,11 +144,11 @@ class Flags:
         """Returns the source and its example inputs. It loads PyTorch only if it has to."""
         return read_model(model, self.library, self.shapes)
 
-    def dynamic_shapes(self) -> object:
+    def dynamic_shapes(self, is_shared: bool = False) -> Any:
         """Returns `--dynamic` in the form that capture takes. This loads PyTorch."""
         from ingot.capture.sizes.dynamic import AxisRanges
 
-        return AxisRanges(self.ranges) if self.ranges else None
+        return AxisRanges(self.ranges, is_shared=is_shared) if self.ranges else None
 
     def decompositions(self) -> Decompositions:
         """Call it after `read_model`, since a model's file may define rules and operators."""
@@ -151,14 +156,16 @@ class Flags:
 
     def keywords(self) -> dict[str, Any]:
         """Returns the options as `ingot.compile` takes them."""
+        samples = read_samples if self.task else CalibrationFiles
         return {
             "threads": self.threads,
             "precision": self.precision,
-            "calibration": CalibrationFiles(self.calibration) if self.calibration else None,
+            "calibration": samples(self.calibration) if self.calibration else None,
             "keep_float32": self.keep_float32,
             "decompositions": self.decompositions(),
             "gradients": self.gradients_of or self.gradients,
             "dump": self.dump,
+            "task": self.task,
         }
 
     def request(self, source: Any, examples: Any) -> Request:

@@ -95,23 +95,22 @@ def runtime(
         # A model's file may define operators and rules, which the policy must know.
         read = {x: read_model(x, None, flags.shapes, is_shared=len(sources) > 1) for x in sources}
         options = Options.parse(flags.keywords())
-        selection = Selection(dependency_graph(options.decompositions, None if sources else lists))
-        if sources or flags.ranges:
-            from ingot.capture.sizes.dynamic import AxisRanges  # It loads PyTorch.
-
-            shared, inputs = AxisRanges(flags.ranges, is_shared=True), dict[str, None]()
-            for model, (source, examples) in read.items():
-                axes = shared if flags.ranges else None
-                request = api.Request(source, examples, axes, options)
-                made = api.pack_in_memory(request, Path(model).name, progress)
-                selection.add_model(made.assembly, compiles=not generic_only)
-                selection.add_list(with_dtypes(made.listing, dtypes))
-                inputs |= {port.name: None for x in made.artifact.entries for port in x.inputs}
+        shared = flags.dynamic_shapes(is_shared=True) if flags.ranges else None
+        requests = {name: api.Request(*x, shared, options).resolved() for name, x in read.items()}
+        lists.append(of_precision(flags.precision))
+        selection = Selection(dependency_graph(options.decompositions, lists, bool(sources)))
+        inputs: dict[str, None] = {}
+        for model, request in requests.items():
+            made = api.pack_in_memory(request, Path(model).name, progress)
+            selection.add_model(made.assembly, compiles=not generic_only)
+            selection.add_list(with_dtypes(made.listing, dtypes))
+            inputs |= {port.name: None for x in made.artifact.entries for port in x.inputs}
+        if shared:
             shared.require_among(inputs)
         progress("Choosing kernels")
         for file in packed:
             selection.add_file(str(file.path), read_plan(file))
-        for listing in [*lists, of_precision(flags.precision)]:
+        for listing in lists:
             wanted = with_dtypes(_trained(listing) if options.gradients else listing, dtypes)
             selection.add_list(wanted, bool(options.gradients))
         generated, blame = selection.generate()

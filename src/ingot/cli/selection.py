@@ -1,9 +1,10 @@
 """`ingot ops list`, `trace`, `merge` and `graph`, which write YAML about operators."""
 
 import functools
+import importlib
 import operator
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeAlias
@@ -30,7 +31,7 @@ from ingot.cli.models import Model, load_libraries
 from ingot.cli.reports import preparing_report
 from ingot.errors import IngotError
 from ingot.lower.policy.public import Decompositions, policy_of
-from ingot.options import Options
+from ingot.tasks import tokenizer
 
 Out: TypeAlias = Annotated[
     Path | None,
@@ -56,9 +57,11 @@ def list_operators(
         from ingot.capture.program import capture
         from ingot.capture.usage import usage
 
-        policy = policy_of(flags.decompositions())
-        wanted = Options.parse({"gradients": gradients}).gradients
-        captured = capture(source, examples, flags.dynamic_shapes(), policy, differentiated=wanted)
+        asked = replace(flags, gradients=gradients).request(source, examples).resolved()
+        policy, wanted = policy_of(asked.options.decompositions), asked.options.gradients
+        captured = capture(
+            asked.source, asked.example_inputs, asked.dynamic_shapes, policy, differentiated=wanted
+        )
     _deliver(usage(captured, Path(model).name, gradients).text(), out)
 
 
@@ -123,11 +126,13 @@ def graph(
 
 
 def dependency_graph(
-    request: Decompositions, lists: Iterable[OperatorList] | None
+    request: Decompositions, lists: Sequence[OperatorList], has_models: bool = False
 ) -> DependencyGraph:
-    """The graph for these lists, or for any. It loads PyTorch only if the table will not do."""
+    """The graph for these lists, and any models. It loads PyTorch only if the table will not do."""
+    if any(x.startswith(f"{tokenizer.NAMESPACE}::") for each in lists for x in each.operators):
+        importlib.import_module(f"{tokenizer.__name__}.library")
     # Whatever defines a rule or a custom operator has loaded PyTorch.
-    if lists is not None and "torch" not in sys.modules and request == Decompositions():
+    if not has_models and "torch" not in sys.modules and request == Decompositions():
         uses = (item for listing in lists for item in listing.operators.items())
         if all(is_recorded(name, use) for name, use in uses):
             return DependencyGraph()

@@ -1,6 +1,7 @@
 """How an entry point's Python arguments and results map to flat lists of tensors."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -75,3 +76,9 @@ class Convention:
     parameters: tuple[tuple[str, Tree], ...]
     positional: int
     result: Tree
+    task: str = ""
+    """If set, the entry point is one of those that this task has."""
+
+
+def task_among(conventions: Iterable[Convention]) -> str:
+    return next((x.task for x in conventions if x.task), "")

@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -10,12 +10,15 @@ from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
 from ingot.artifacts.file.conventions import conventions_from_json, conventions_to_json
-from ingot.errors import InputError
-from ingot.ir.convention import Convention, Fixed, Leaf, Tree
-from ingot.runtime import operands, result_types, trees
+from ingot.errors import FormatError, InputError
+from ingot.ir.convention import Convention, Fixed, Leaf, Tree, task_among
+from ingot.runtime import operands, result_types, tasks, trees
+from ingot.runtime.generation import Generation
 from ingot.runtime.pickling import PickledProgram
 from ingot.runtime.sessions import Sessions, requested_threads
 from ingot.runtime.shared_library import EntryInfo, LoadedProgram
+from ingot.runtime.texts import split_texts
+from ingot.runtime.transcription import Transcription
 from ingot.runtime.trees import Restructure
 
 
@@ -150,6 +153,14 @@ class Model:
             }
         default = next(iter(entries)) if len(entries) == 1 else "forward"
         self._default = self._functions.get(default) or partial(_ask_for_entry, list(entries))
+        if (task := task_of(self)) == "generate":
+            self._default = Generation(self._functions, sessions.reset)
+        elif task == "transcribe":
+            self._default = Transcription(self._functions, sessions.reset)
+        elif task in tasks.CALLERS:
+            self._default = tasks.CALLERS[task](self._functions)
+        elif task:
+            raise FormatError(f"the model's task, {task!r}, needs a newer Ingot")
 
     if TYPE_CHECKING:
 
@@ -164,6 +175,26 @@ class Model:
         if entry not in self._entries:
             raise InputError(f"there is no entry point {entry!r}; there are {list(self._entries)}")
         return self._functions[entry]
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each class, for the tasks `classify` and `detect`."""
+        if not task_of(self) or "labels" not in self._entries:
+            raise AttributeError("only a model for the task 'classify' or 'detect' has labels")
+        return split_texts(**self._functions["labels"]())
+
+    @property
+    def sample_rate(self) -> int:
+        """The samples in a second, for the task `transcribe`."""
+        if not isinstance(self._default, Transcription):
+            raise AttributeError("only a model for the task 'transcribe' has a sample rate")
+        return self._default.sample_rate
+
+    def stream(self, prompt: Any, **settings: Any) -> Iterator[str]:
+        """Yields the new text in pieces, for the task `generate`. To cancel, stop asking."""
+        if not isinstance(self._default, Generation):
+            raise InputError("only a model for the task 'generate' can stream")
+        return self._default.stream(prompt, **settings)
 
     def reset(self) -> None:
         """Puts the state back to what it was when the model was compiled."""
@@ -261,6 +292,10 @@ def _ask_for_entry(names: list[str], /, *_args: Any, **_kwargs: Any) -> NoReturn
 def entries_of(model: Model) -> Mapping[str, EntryPoint]:
     """Returns the entry points with their ports, for Ingot's own tools."""
     return model._entries
+
+
+def task_of(model: Model) -> str:
+    return task_among(entry.convention for entry in model._entries.values())
 
 
 def program_of(model: Model) -> LoadedProgram:

@@ -20,7 +20,9 @@ def explain(
     """
     from ingot.tools.explain.explaining import explanation
 
-    return explanation(source, example_inputs, dynamic_shapes, JitOptions.parse(options))
+    parsed = JitOptions.parse(options)
+    request = Request(source, example_inputs, dynamic_shapes, parsed).resolved()
+    return explanation(request.source, request.example_inputs, request.dynamic_shapes, parsed)
 
 
 def verify(
@@ -42,6 +44,8 @@ def verify(
 
     folder = None if out is None else as_path(out, "out")
     subject = Subject(Request(source, example_inputs, dynamic_shapes, Options.parse(options)))
+    if task := subject.request.task:
+        inputs = list(map(task.sample, inputs))
     return verification(subject, [subject.captured.flattened(given) for given in inputs], folder)
 
 

@@ -8,16 +8,16 @@ from typing import Any, TypeAlias
 import torch
 
 from ingot import in_process
-from ingot.api import Request
+from ingot.api import Request, capture_request
 from ingot.calibration import with_precision
 from ingot.capture.given_inputs import as_tensor
-from ingot.capture.program import capture
 from ingot.dump import Dump
 from ingot.ir.plan import Call
 from ingot.ir.program import LayerChoice, Signature
 from ingot.ir.sizes import Symbol
 from ingot.lower.policy.public import policy_of
 from ingot.pipeline import compile_plan, make_plan
+from ingot.progress import silent
 from ingot.runtime import Model
 from ingot.runtime.model import program_of
 from ingot.runtime.observer import CallObserver
@@ -29,14 +29,10 @@ NO_EXAMPLES = "the program was saved without example inputs; give some, as with 
 
 class Subject:
     def __init__(self, request: Request) -> None:
-        source, examples, dynamic_shapes, options = request
+        self.request = request.resolved()
+        self.captured, options = capture_request(self.request, silent)
         self.options = options
         self.policy = policy_of(options.decompositions)
-        self.captured = capture(
-            source, examples, dynamic_shapes, self.policy, differentiated=options.gradients
-        )
-        if not options.gradients:
-            self.captured.warn_of_training()
         dump = Dump(options.dump)
         self.choices: list[LayerChoice] = []
         program = with_precision(self.captured, options, report=self.choices.append)

@@ -13,6 +13,7 @@ def conventions_to_json(conventions: Mapping[str, Convention]) -> bytes:
             "parameters": [[name, _encode(tree)] for name, tree in convention.parameters],
             "positional": convention.positional,
             "result": _encode(convention.result),
+            **({"task": convention.task} if convention.task else {}),
         }
         for entry, convention in conventions.items()
     }
@@ -27,6 +28,7 @@ def conventions_from_json(text: bytes) -> dict[str, Convention]:
                 tuple((str(name), _decode(tree)) for name, tree in fields["parameters"]),
                 int(fields["positional"]),
                 _decode(fields["result"]),
+                str(fields.get("task", "")),
             )
             for entry, fields in json.loads(text).items()
         }

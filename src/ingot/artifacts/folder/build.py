@@ -24,7 +24,7 @@ from ingot.artifacts.folder.sources import executor_sources, gather_sources
 from ingot.backends.artifact import Artifact
 from ingot.backends.bytecode.print_runtime import RuntimeSource
 from ingot.errors import UnsupportedError, reporting_os_errors
-from ingot.ir.convention import Convention
+from ingot.ir.convention import Convention, task_among
 from ingot.progress import Progress, silent
 from ingot.toolchain.compiler import find_compiler
 from ingot.toolchain.objects import Recipe
@@ -74,9 +74,8 @@ def build_folder(
         bare = replace(artifact, bytecode=b"", operators="")
         sources[WEIGHTS_SOURCE] = "".join(standalone.as_c(f"{name}_ingot", bare, {})).encode()
     recipe = Recipe(name, sources, compiler, ships=True)
-    files = project_files(
-        name, describe_model(name, artifact.entries), sources, compiler, workspace
-    )
+    summary, task = describe_model(name, artifact.entries), task_among(conventions.values())
+    files = project_files(name, summary, sources, compiler, workspace, task)
     if artifact.operators:
         files[OPERATOR_LIST] = artifact.operators
     with reporting_os_errors(f"build in {out}"):

@@ -50,11 +50,16 @@ def check_name(name: str) -> None:
         raise IngotError(f"the name {name!r} is taken by C or by Ingot; try 'my_{name}'")
 
 
-def templates(name: str, target: Target) -> dict[str, str]:
+def templates(name: str, target: Target, task: str = "") -> dict[str, str]:
     """Maps each file that is made from a template to that template."""
     examples = {"wasi": {f"{name}.mjs": "loader.mjs"}, "none": {"example.c": "embedded.c"}}
     files = {"CMakeLists.txt": "CMakeLists.txt", "Makefile": "Makefile"}
-    return files | examples.get(target.system, {"example.c": "example.c"})
+    return files | examples.get(target.system, {"example.c": f"{task or 'example'}.c"})
+
+
+def _template(name: str) -> str:
+    text = (_TEMPLATE_FOLDER / f"{name}.in").read_text(encoding="utf-8")
+    return re.sub(r"@PART:(\w+)@", lambda match: _template(f"{match[1]}.c"), text)
 
 
 def project_files(
@@ -63,6 +68,7 @@ def project_files(
     sources: Mapping[str, bytes],
     compiler: Compiler,
     workspace: int | None = None,
+    task: str = "",
 ) -> dict[str, str]:
     """Returns the text of each file, by name. `summary` becomes the header's first comment."""
     values = {"NAME": name, **build_settings(name, sources, compiler)}
@@ -72,9 +78,8 @@ def project_files(
         sized = "" if workspace is None else _WORKSPACE_DEFINITION.format(name, workspace)
         interface = interface.replace(opening, _WEIGHTS_DECLARATIONS + sized + opening)
     files = {f"{name}.h": _header(name, summary, interface)}
-    for file, template in templates(name, compiler.target).items():
-        text = (_TEMPLATE_FOLDER / f"{template}.in").read_text(encoding="utf-8")
-        files[file] = re.sub(r"@([A-Z_]+)@", lambda match: values[match[1]], text)
+    for file, template in templates(name, compiler.target, task).items():
+        files[file] = re.sub(r"@([A-Z_]+)@", lambda match: values[match[1]], _template(template))
     return files
 
 

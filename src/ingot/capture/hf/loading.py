@@ -18,7 +18,9 @@ REMEDY = "load it yourself, and give Ingot the module and example inputs, as in 
 _OWN_CODE = "has code of its own, which Ingot does not run"
 _PRETRAINING = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
 """Suffixes of pretraining classes. For such a checkpoint, users want the bare encoder."""
-_NOT_A_TASKS_HEAD = re.compile(r"cls\.|lm_head\.(?!weight)|(.*\.)?(pooler\.|position_ids$)")
+_NOT_A_TASKS_HEAD = re.compile(
+    r"cls\.|lm_head\.(?!weight)|(.*\.)?(pooler\.|position_ids$|num_batches_tracked$)"
+)
 _SPEECH = ("input_values", "input_features")
 
 
@@ -37,7 +39,8 @@ class Loaded:
         return copy.deepcopy(self.module, {id(x): x for x in self.module.parameters()})
 
 
-def load(source: str) -> Loaded:
+def load(source: str, *, keeps_decoder: bool = False) -> Loaded:
+    """A model of speech is cut down to its encoder, unless the caller `keeps_decoder`."""
     repository = Repository.named(source)
     transformers = repository.transformers
     with reported(repository), _without_progress_bars(transformers):
@@ -61,7 +64,7 @@ def load(source: str) -> Loaded:
         module.pooler = None
     if is_causal and [*missing.values()] == ["lm_head.weight"]:  # It was saved without its head.
         module, is_base = module.base_model, True
-    if has_decoder(module) and module.main_input_name in _SPEECH:
+    if has_decoder(module) and module.main_input_name in _SPEECH and not keeps_decoder:
         module = module.get_encoder()
     unused = sorted(x for x in report["unexpected_keys"] if not _NOT_A_TASKS_HEAD.match(x))
     if not is_base and (unused or (kind is None and config.architectures)):

@@ -42,7 +42,9 @@ def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) ->
         name = subject.captured.serving(general, [x.shape for x in inputs])
         found = list(_compare(subject, name, label, inputs))
         comparisons += found
-        samples.append((name, inputs))
+        samples += (
+            [(name, inputs)] if not any(x.note.startswith(_BOTH_REFUSE) for x in found) else []
+        )
         problems = [x.problem for x in found if x.problem]
         if problems and divergence is None:
             divergence = _divergence(subject, name, inputs, problems, out)

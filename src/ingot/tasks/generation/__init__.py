@@ -1,0 +1,1 @@
+"""Text from a causal or an encoder-decoder model, a token at a time."""

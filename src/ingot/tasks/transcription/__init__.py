@@ -1,0 +1,1 @@
+"""The task `transcribe`, for Whisper and the models made from it."""
