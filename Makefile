@@ -11,6 +11,7 @@
 #   make fuzz-python [ARGS=-h] compare random Python with eager: state, sizes, side effects
 #   make fuzz-networks [ARGS='0 99'] compare random stacks of large layers with eager
 #   make fuzz-files [ARGS=-h]  feed a runtime damaged files, under libFuzzer
+#   make fuzz-tokenizers [ARGS=-h] feed the tokenizer damaged texts and tables, under libFuzzer
 #   make replay [ARGS=COMMIT]  show that the generated code is the same as at a commit
 #   make windows               build for Windows, and run that under Wine
 #   make gpu                   test and time on a GPU, with the Python that has PyTorch for it
@@ -26,7 +27,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps packages gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files replay windows
+.PHONY: torch demo test sweeps packages gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files fuzz-tokenizers replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -61,6 +62,7 @@ ifndef ARGS
 	$(RUN) benchmarks.microcontroller
 	$(RUN) benchmarks.runtimes
 	$(RUN) benchmarks.programs
+	$(RUN) benchmarks.tasks
 	$(RUN) benchmarks.cliffs
 endif
 
@@ -84,6 +86,9 @@ fuzz-networks: $(VENV)/.has-tools
 
 fuzz-files: $(VENV)/.has-tools
 	$(RUN) tests.fuzzing.files $(ARGS)
+
+fuzz-tokenizers: $(VENV)/.has-tools
+	$(RUN) tests.fuzzing.tokenizers $(ARGS)
 
 replay: $(VENV)/.has-tools
 	$(RUN) tests.replay $(ARGS)

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import generators
+
 Arrays = Sequence[Any]
 Call = Callable[[], object]
 TRIES = 3
@@ -69,7 +71,26 @@ def ingot(file: str, threads: int, arrays: Arrays) -> Call:
     return lambda: model(*arrays)
 
 
-LOADERS = {loader.__name__: loader for loader in (aotinductor, onnxruntime, openvino, ingot)}
+def onnxruntime_task(file: str, threads: int, arrays: Arrays) -> Call:
+    """The one array is the size of a batch."""
+    from benchmarks import embedders
+
+    session = onnxruntime_session(file, threads)
+    tokenizer, texts = embedders.library_tokenizer(embedders.NAME), embedders.sentences()
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(256)
+    return lambda: embedders.in_batches(session, tokenizer, texts, int(arrays[0]))
+
+
+def ingot_task(file: str, threads: int, _: Arrays) -> Call:
+    from benchmarks import embedders
+
+    return ingot(file, threads, [embedders.sentences()])
+
+
+_ON_TENSORS = (aotinductor, onnxruntime, openvino, ingot)
+_TASKS = (onnxruntime_task, ingot_task, *generators.LOADERS)
+LOADERS = {loader.__name__: loader for loader in (*_ON_TENSORS, *_TASKS)}
 
 
 def measure(tool: str, file: Path, threads: int, arrays: Arrays) -> dict[str, float]:

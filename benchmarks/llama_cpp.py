@@ -6,47 +6,63 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks import instructions
+
+
+class Context:
+    def __init__(self, file: Path, threads: int, capacity: int) -> None:
+        import llama_cpp as llama
+
+        llama.llama_backend_init()
+        features = re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode())
+        instructions.require_fair(instructions.widest_in(features) or instructions.SETS[0])
+        loaded = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
+        settings = llama.llama_context_default_params()
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.n_ctx = capacity
+        self._llama, self._context = llama, llama.llama_init_from_model(loaded, settings)
+        self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
+
+    def begin(self, prompt: list[int]) -> None:
+        self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), True)
+        self.read(prompt)
+
+    def read(self, tokens: list[int]) -> None:
+        llama = self._llama
+        array = (llama.llama_token * len(tokens))(*tokens)
+        if llama.llama_decode(self._context, llama.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError("llama.cpp could not decode")
+        llama.llama_synchronize(self._context)
+
+    def logits(self) -> Any:
+        last = self._llama.llama_get_logits_ith(self._context, -1)
+        return np.ctypeslib.as_array(last, (self._vocabulary,))
 
 
 def decoder(
     model: Any, file: Path, threads: int, prompt: list[int], count: int
 ) -> Callable[[], float]:
-    """What gives the seconds that it takes for a token, after the prompt.
-
-    It writes `file`, whose stem names the format, such as Q8_0.
-    """
-    import llama_cpp as llama
-
-    llama.llama_backend_init()
-    features = re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode())
-    instructions.require_fair(instructions.widest_in(features) or instructions.SETS[0])
-    _write(model, file)
-    loaded = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
-    settings = llama.llama_context_default_params()
-    settings.n_threads = settings.n_threads_batch = threads
-    settings.n_ctx = len(prompt) + count
-    context = llama.llama_init_from_model(loaded, settings)
-
-    def decode(tokens: list[int]) -> None:
-        array = (llama.llama_token * len(tokens))(*tokens)
-        if llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens))):
-            raise RuntimeError("llama.cpp could not decode")
-        llama.llama_synchronize(context)
+    """What gives the seconds that it takes for a token, after the prompt. It writes `file`."""
+    write(model, file)
+    context = Context(file, threads, len(prompt) + count)
 
     def seconds() -> float:
-        llama.llama_memory_clear(llama.llama_get_memory(context), True)
-        decode(prompt)
+        context.begin(prompt)
         start = time.perf_counter()
         for token in range(count):
-            decode([token])
+            context.read([token])
         return (time.perf_counter() - start) / count
 
     return seconds
 
 
-def _write(model: Any, file: Path) -> None:
-    """Enough to be timed: it has no vocabulary, and its rotary pairs are not reordered."""
+def write(model: Any, file: Path) -> None:
+    """Enough to be timed: it has no vocabulary, and its rotary pairs are not reordered.
+
+    The file's stem names the format, such as Q8_0.
+    """
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(file, "llama")
@@ -62,7 +78,7 @@ def _write(model: Any, file: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for path, weight in model.named_parameters():
         # For a tied table of this width, llama-quantize keeps 8 bits too.
-        narrow = "Q8_0" if "embed_tokens" in path else file.stem
+        narrow = "Q8_0" if "embed_tokens" in path and file.stem != "F32" else file.stem
         kind = gguf.GGMLQuantizationType[narrow if weight.ndim == 2 else "F32"]
         values = gguf.quantize(weight.detach().numpy(), kind)
         writer.add_tensor(names.get_name(path, try_suffixes=(".weight",)), values, raw_dtype=kind)
