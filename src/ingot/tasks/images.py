@@ -1,7 +1,8 @@
 """Prepares an image of any size as a model's image processor does, with Pillow's resampling."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _SUPPORTS = {2: 1, 3: 2}
 """By Pillow's number for a bilinear and a bicubic filter: how many pixels it reaches."""
 _FRACTION_BITS = 22
 """Those of Pillow's weights, so that every byte rounds as it does there."""
-_TRIAL_SIZES = ((97, 131), (611, 333), (150, 150), (41, 403))
+_TRIAL_SIZES = ((97, 131), (611, 333), (150, 150), (41, 403), (1500, 500))
 
 
 def _filter(distance: Tensor, support: int) -> Tensor:
@@ -55,6 +56,8 @@ class _Geometry:
     longest: int = 0
     multiple: int = 1
     crop: tuple[int, int] | None = None
+    tall_first: bool = False
+    """Pillow 13 resizes the height first if that loses most, which changes the rounding."""
 
     def resized(self, sides: Tensor) -> Tensor:
         if self.exact:
@@ -107,12 +110,20 @@ class ImagePreparation(nn.Module):
         resized = geometry.resized(sides)
         if (resized < 1).any():
             raise ValueError("the image is too narrow for its length")
-        for axis in (1, 0):
-            if fixed := geometry.crop or geometry.exact:
-                kept = torch.arange(fixed[axis]) + (resized[axis] - fixed[axis]) // 2
-            else:
-                kept = torch.arange(size_from(resized[axis], 1, geometry.longest + 1))
-            image = _resample(image.transpose(0, 1), resized[axis], kept, self.support)
+        if fixed := geometry.crop or geometry.exact:
+            kept = [torch.arange(x) + (resized[at] - x) // 2 for at, x in enumerate(fixed)]
+        else:
+            kept = [torch.arange(size_from(x, 1, geometry.longest + 1)) for x in resized.unbind()]
+
+        def along(axis: int, image: Tensor) -> Tensor:
+            lines = _resample(image.transpose(0, axis), resized[axis], kept[axis], self.support)
+            return lines.transpose(0, axis)
+
+        lost = sides - resized
+        if geometry.tall_first and lost[0] > 2 * lost[1].clamp(min=0):
+            image = along(1, along(0, image))
+        else:
+            image = along(0, along(1, image))
         pixels = (image * self.factor - self.mean) / self.deviation
         return (pixels.flip(2) if self.reverses else pixels).permute(2, 0, 1)[None]
 
@@ -127,9 +138,9 @@ def preparation_for(loaded: Loaded, processor: Any) -> ImagePreparation:
     images = [noise_image(*size) for size in _TRIAL_SIZES]
     expected = [processor(x.numpy(), return_tensors="pt")["pixel_values"] for x in images]
     is_known = int(getattr(processor, "resample", 0)) in _SUPPORTS
-    for geometry in _geometries(processor) if is_known else ():
+    for geometry, order in product(_geometries(processor) if is_known else (), (False, True)):
         if geometry.exact or geometry.crop or geometry.longest:
-            made = ImagePreparation(processor, geometry)
+            made = ImagePreparation(processor, replace(geometry, tall_first=order))
             if all(_agrees(made(x), y) for x, y in zip(images, expected, strict=True)):
                 return made
     reason = f"has a {type(processor).__name__}, which does more than resize, crop and normalize"
