@@ -46,7 +46,18 @@ def _top(args, kwargs, results):
     return [*_metadata(args, kwargs, results), values, _picked(args[0], dim, indices), repeats]
 
 
+def _sorted(args, kwargs, results):
+    """Unless the sort is stable, equal elements may come in any order."""
+    if kwargs.get("stable"):
+        return results
+    indices, dim = torch.atleast_1d(results[-1]), _argument(args, kwargs, 1, "dim", -1)
+    picked, every = _picked(args[0], dim, indices), indices.sort(dim).values
+    return [*results[:-1], torch.zeros_like(results[-1]), picked, every]
+
+
 _BY_NAME = {
+    "sort": _sorted,
+    "argsort": _sorted,
     "kthvalue": _any_tie(2),
     "median": _any_tie(1),
     "nanmedian": _any_tie(1),

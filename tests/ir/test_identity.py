@@ -48,6 +48,7 @@ PINNED = [
     (hot.Fourier(hot.Transform.FROM_REAL, ROWS), "2e4d8b89"),
     (hot.Cholesky(), "6177fd7e"),
     (hot.LU(), "08a9bc5b"),
+    (hot.LDL(), "37af2ad4"),
     (hot.Substitute(True), "d001a283"),
     (hot.QR(), "ba69914a"),
     (hot.Reflect(True), "50dc4b58"),

@@ -129,3 +129,18 @@ def test_a_bad_probability_is_an_error():
     model = ingot.compile(torch.bernoulli, (torch.rand(3),))
     with pytest.raises(ingot.InputError, match="not between 0 and 1"):
         model(torch.tensor([0.5, 1.5, 0]))
+
+
+@pytest.mark.parametrize("count", [1 << 14, (1 << 14) + 1, 40_000, (1 << 16) - 1])
+def test_a_long_permutation_is_whole_and_shows_no_pattern(count):
+    model = ingot.compile(lambda x: x[torch.randperm(count)], (every := torch.arange(count),))
+    model.seed(0)
+    drawn = torch.stack([model(every) for _ in range(64)])
+    assert drawn.sort().values.equal(every.expand(64, -1))
+    # Cells that share a row or a column of the grid must end up as far apart as any others.
+    for step in (1, 128, 256, 257):
+        gaps = (drawn[:, step:] - drawn[:, :-step]).remainder(count).flatten()
+        counts, mean = gaps.bincount(minlength=count)[1:], len(gaps) / (count - 1)
+        spread = float((counts - mean).square().mean() / mean)
+        assert abs(spread - 1) < 5 * math.sqrt(2 / count)
+    assert 0.4 < (drawn == every).sum(1).float().mean() < 1.7

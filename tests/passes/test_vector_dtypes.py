@@ -104,3 +104,25 @@ def test_float64_functions_at_special_values():
     values = torch.cat([sizes, -sizes, torch.tensor([math.nan])])
     a, b = torch.cartesian_prod(values, values).T.contiguous()
     OnAnyThreads(compute, (a, b)).assert_matches_eager(rtol=2e-15, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16], ids=str)
+@pytest.mark.parametrize("width", [37, 131])
+def test_interleaved_channels_and_products_that_may_fit_16_bits(dtype, width):
+    def compute(pixels, pairs):
+        red, green, blue = pixels.int().unbind(-1)
+        grey = (77 * red + 150 * green + 29 * blue) >> 8
+        return {
+            "edges": (grey[:, 2:] - grey[:, :-2]).abs().clamp(max=255).to(torch.uint8),
+            "both negative": (red - 300) * (blue - 7),
+            "one negative": (green & 0x7FFF) * -32768,
+            "too large": (red + 32600) * green.clamp(min=0),
+            "wrapped": (pixels[..., 0] * 3).int() * (pixels[..., 2] >> 1).int(),
+            "pairs": pairs[::2].int() * pairs[1::2].int(),
+            "apart": pairs[:-3:2] + pairs[3::2],
+        }
+
+    values = limits(dtype)
+    picks = noise(3 * width * 3).argsort() % len(values)
+    inputs = values[picks].reshape(3, width, 3), values[picks[: 2 * width]]
+    OnAnyThreads(compute, inputs).assert_matches_eager(**EXACT)

@@ -15,8 +15,8 @@ SLOWER = "PyTorch's kernel for it is faster"
 _LARGE, _LARGE_MATRIX = 1 << 16, 1 << 12
 """With fewer elements, the cost of cutting a segment in two would outweigh the gain."""
 _FEWEST_ELEMENTS = {
-    **dict.fromkeys(("linalg_ldl_factor_ex", "linalg_ldl_solve", "linalg_pinv"), _LARGE_MATRIX),
-    **dict.fromkeys(("frexp", "grid_sampler_3d", "hash_tensor", "randperm"), _LARGE),
+    **dict.fromkeys(("linalg_ldl_solve", "linalg_pinv"), _LARGE_MATRIX),
+    **dict.fromkeys(("frexp", "grid_sampler_3d", "hash_tensor"), _LARGE),
     **{f"special_bessel_{kind}{order}": _LARGE for kind in "jy" for order in (0, 1)},
 }
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "linear", "matmul", "mm")

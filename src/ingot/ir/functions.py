@@ -17,6 +17,8 @@ BOOL = frozenset({DType.bool})
 NUMBERS = FLOATS | INTEGERS
 ORDERED = NUMBERS | BOOL
 ANY = frozenset(DType)
+_IN_INT32 = INTEGERS - {DType.uint32, DType.int64, DType.uint64}
+"""The integers whose lanes are int32."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +140,11 @@ def _extreme(name: str, symbol: str, evaluate: Any) -> Function:
         FLOATS: f"{{0}} {symbol} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}",
         INTEGERS: f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}",
     }
-    integers = f"IG_SELECT({{t}}, {{0}} {symbol} {{1}}, {{0}}, {{1}})"
-    return Function(name, 2, scalar, {**_in_lanes(name, 2), INTEGERS: integers}, evaluate)
+    integers = {
+        _IN_INT32: f"ig_{name}_integers({{0}}, {{1}})",
+        INTEGERS: f"IG_SELECT({{t}}, {{0}} {symbol} {{1}}, {{0}}, {{1}})",
+    }
+    return Function(name, 2, scalar, {**_in_lanes(name, 2), **integers}, evaluate)
 
 
 def _division(name: str, symbol: str, floats: str, evaluate: Any) -> Function:
@@ -203,7 +208,11 @@ _TABLE = (
         "abs",
         1,
         {FLOATS: "fabs{f}({0})", SIGNED: "{0} < 0 ? -{0} : {0}"},
-        {**_in_lanes("abs"), SIGNED: "({0} ^ ({0} < 0)) - ({0} < 0)"},
+        {
+            **_in_lanes("abs"),
+            SIGNED & _IN_INT32: "ig_abs_integers({0})",
+            SIGNED: "({0} ^ ({0} < 0)) - ({0} < 0)",
+        },
         np.abs,
         overflows=True,
         gpu={SIGNED: "{0} < 0 ? -(uint64_t){0} : {0}"},

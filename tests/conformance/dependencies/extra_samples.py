@@ -23,6 +23,10 @@ def plumbing():
         operator(z)
 
 
+def long_permutation():
+    torch.randperm(20_000)
+
+
 def experts():
     rows, matrices = torch.ones(16, 8), torch.ones(2, 8, 8)
     ends = torch.tensor([8, 16], dtype=torch.int32)
@@ -116,6 +120,7 @@ EXTRAS = {
     x.__name__: x
     for x in (
         plumbing,
+        long_permutation,
         experts,
         detection,
         quantization,

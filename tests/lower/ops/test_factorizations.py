@@ -148,3 +148,20 @@ def test_a_factorization_links_beside_a_layer_of_the_other_type():
 
     inputs = dominant(20, 20, dtype=torch.float32), noise(30, 24)
     OnAnyThreads(both, inputs).assert_matches_eager()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_indefinite_matrices_take_blocks_of_one_row_and_of_two(dtype):
+    def factor(a):
+        return dict(zip(("packed", "pivots", "info"), linalg.ldl_factor_ex(a), strict=True))
+
+    def inputs(size):
+        a = noise(3, size, size, dtype=dtype)
+        a[1].fill_diagonal_(0)
+        a[2, 5], a[2, :, 5] = 0, 0
+        return (a,)
+
+    assert {-1, 1} == {*linalg.ldl_factor_ex(*inputs(40)).pivots.sign().flatten().tolist()}
+    model = OnAnyThreads(factor, inputs(40), ({1: ROWS, 2: ROWS},))
+    limit = 2e-3 if dtype is torch.float32 else 1e-10
+    model.assert_matches_eager(*map(inputs, (6, 16, 17, 64, 65, 81)), rtol=limit, atol=limit)

@@ -81,7 +81,8 @@ def ramp(start: str, step: str, dtype: DType) -> Vector:
     return [f"({x} * (int64_t)({step}) + (int64_t)({start}))" for x in numbers]
 
 
-def load(pointer: str, stride: str, dtype: DType) -> Vector:
+def load(pointer: str, stride: str, dtype: DType, before: int = 0, after: int = 0) -> Vector:
+    """It may read so many elements `before` and `after` each, if other loads can then share it."""
     kind, width = register_type(dtype), item_size(dtype)
     if is_wide(dtype):
         return [f"({kind})ig_load_half({pointer}, {stride}, count, {half})" for half in (0, 1)]
@@ -91,6 +92,8 @@ def load(pointer: str, stride: str, dtype: DType) -> Vector:
     if width == 4:
         return [f"({kind})ig_load_strided((const void *){pointer}, {stride}, count)"]
     small = f"ig_load_small({pointer}, {width}, {stride}, count)"
+    if before or after:
+        small = f"ig_load_member({pointer}, {width}, {stride}, count, {before}, {after})"
     if dtype in HALVES:
         return [f"ig_{dtype}_from_codes({small})"]
     if dtype is DType.bool:

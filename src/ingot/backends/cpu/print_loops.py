@@ -194,8 +194,8 @@ class _Printer:
                 yield vectors.definition(result.name, result.dtype, self._ramp(size, result.dtype))
             case Locate():
                 yield from self._locate(statement)
-            case Load(result, memory):
-                value = vectors.load(*self._strided(statement), memory.dtype)
+            case Load(result, memory, _, before, after):
+                value = vectors.load(*self._strided(statement), memory.dtype, before, after)
                 yield vectors.definition(result.name, result.dtype, value)
             case Store(memory, _, given, combiner):
                 place, value = self._strided(statement), self._whole(given)
@@ -236,11 +236,13 @@ class _Printer:
         yield "}"
 
     def _loop(self, loop: For) -> Iterator[str]:
-        counter, stop, fold = loop.counter, self._size(loop.stop), loop.fold
+        counter, stop, fold = loop.counter.name, self._size(loop.stop), loop.fold
         inner = replace(self, lanes=Lanes.of(loop)) if loop.vector else self
-        step = f"{counter} += IG_LANES" if loop.vector else f"{counter}++"
         body = list(inner.block(loop.body))
-        if loop.vector:
+        if loop.overlaps:
+            first = f"const int64_t {counter} = ig_smaller({counter}_next, {stop} - IG_LANES);"
+            body, counter = [first, "const int count = IG_LANES;", *body], f"{counter}_next"
+        elif loop.vector:
             left = f"(int)ig_smaller({stop} - {counter}, IG_LANES)"
             filled = math.gcd(_lanes_filled(loop.start), _lanes_filled(loop.stop))
             count = f"IG_LANES <= {filled} ? IG_LANES : {left}" if filled >= _FEWEST_LANES else left
@@ -251,6 +253,7 @@ class _Printer:
         lines = self._fold(loop, fold, inner) if fold else FoldLines([], [], [])
         yield from lines.before
         body += [*lines.update, *inner.block(loop.after)]
+        step = f"{counter} += IG_LANES" if loop.vector else f"{counter}++"
         if loop.unroll > 1:
             yield f"#pragma GCC unroll {loop.unroll}"
         yield f"for (int64_t {counter} = {self._size(loop.start)}; {counter} < {stop}; {step}) {{"

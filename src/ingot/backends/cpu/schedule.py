@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from ingot.backends.cpu.cost import cost
 from ingot.backends.cpu.distribute import BEGIN, END, distribute
 from ingot.backends.cpu.divide_scatter import divide_scatter
+from ingot.backends.cpu.group_loads import group_loads
+from ingot.backends.cpu.overlap_tails import overlap_tails
 from ingot.backends.cpu.prefetch import (
     prefetch_gathered_rows,
     prefetch_next_row,
     prefetch_next_tile,
 )
+from ingot.backends.cpu.shorten_products import shorten_products
 from ingot.backends.cpu.simple_epilogue import SimpleEpilogue, as_simple
 from ingot.backends.cpu.stage_strided import stage_strided
 from ingot.backends.cpu.tile_transposes import tile_transposes
@@ -61,7 +64,9 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
         block, units = prefetch_gathered_rows(block), sizes.minimum(rows, elements)
         return Scheduled(block_sums(block), units, cost(block), has_unit_per_thread=True)
     block = prefetch_next_row(stage_strided(vectorize(tile_transposes(block))))
+    block = shorten_products(group_loads(block))
     divided, units = distribute(prefetch_gathered_rows(block))
+    divided = divided if kernel.overwrites else overlap_tails(divided)
     if not sizes.at_most(1, elements):
         units = sizes.minimum(units, elements)
     return Scheduled(block_sums(divided), units, cost(block))

@@ -81,20 +81,25 @@ IG_INLINE ig_mask ig_widen_bytes(ig_lane_bytes x) {
 }
 
 /* Lane i is the unsigned integer of `width` bytes, 1 or 2, at `from + i * stride * width`. The
-   elements between those may be read too. */
-IG_INLINE ig_mask ig_load_small(const void *from, int width, int64_t stride, int count) {
+   elements between those may be read too, and so many `before` the first and `after` the last. So
+   the members of an interleaved group make the same loads, and the compiler merges those. */
+IG_INLINE ig_mask ig_load_member(const void *from, int width, int64_t stride, int count, int before,
+                                 int after) {
+  (void)before, (void)after;
   if (IG_KNOWN(stride == 1))
     return width == 1 ? ig_widen_bytes(ig_load_bytes(from, count))
                       : (ig_mask)ig_widen_shorts(ig_load_shorts(from, count));
 #if defined(IG_MASKS_NARROW) || defined(IG_AVX2)
   typedef char bytes __attribute__((vector_size(IG_VECTOR_BYTES)));
-  int step = stride * width, span = (count - 1) * step + width;
+  int step = stride * width, span = (count - 1) * step + (before + 1 + after) * width;
+  const char *start = (const char *)from - before * width;
   int is_close = IG_KNOWN(stride > 0 && stride * width <= 4) && __builtin_constant_p(stride);
-  ig_mask starts = ig_lane_numbers() * step, kept = (ig_mask){0} + ((1 << 8 * width) - 1);
+  ig_mask starts = ig_lane_numbers() * step + before * width;
+  ig_mask kept = (ig_mask){0} + ((1 << 8 * width) - 1);
 #endif
 #if defined(IG_MASKS_NARROW)
   if (is_close) {
-    bytes all = __builtin_ia32_loaddquqi512_mask(from, (bytes){0}, UINT64_MAX >> (64 - span));
+    bytes all = __builtin_ia32_loaddquqi512_mask(start, (bytes){0}, UINT64_MAX >> (64 - span));
 #if defined(__AVX512VBMI__)
     uint64_t own = width == 1 ? 0x1111111111111111 : 0x3333333333333333;
     __asm__("vpermb %1, %2, %0%{%3%}%{z%}"
@@ -111,8 +116,8 @@ IG_INLINE ig_mask ig_load_small(const void *from, int width, int64_t stride, int
     typedef uint64_t words __attribute__((vector_size(32)));
     uint64_t first[2] = {0}, last[2] = {0};
     int length = span < 16 ? 8 : 16;
-    __builtin_memcpy(first, from, length);
-    __builtin_memcpy(last, (const char *)from + span - length, length);
+    __builtin_memcpy(first, start, length);
+    __builtin_memcpy(last, start + span - length, length);
     starts -= ~ig_first_lanes(4) & (span - length);
     bytes both = (bytes)(words){first[0], first[1], last[0], last[1]};
     return (ig_mask)__builtin_ia32_pshufb256(both, (bytes)((starts * 0x101 + 0x100) | ~kept));
@@ -123,6 +128,43 @@ IG_INLINE ig_mask ig_load_small(const void *from, int width, int64_t stride, int
     v[lane] = width == 1 ? ((const uint8_t *)from)[lane * stride]
                          : ((const uint16_t *)from)[lane * stride];
   return v;
+}
+
+IG_INLINE ig_mask ig_load_small(const void *from, int width, int64_t stride, int count) {
+  return ig_load_member(from, width, stride, count, 0, 0);
+}
+
+/* Sets `a` to x86's instruction `name` of `a` and `b`, or without AVX to `otherwise`. */
+#if defined(IG_MASKS_NARROW) || defined(IG_AVX2)
+#define IG_ON_INTEGERS(name, otherwise) __asm__(name " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b))
+#else
+#define IG_ON_INTEGERS(name, otherwise) a = otherwise
+#endif
+
+/* Both factors fit an int16, and one is not negative. */
+IG_INLINE ig_mask ig_multiply_shorts(ig_mask a, ig_mask b) {
+  IG_ON_INTEGERS("vpmaddwd", a * b);
+  return a;
+}
+
+IG_INLINE ig_mask ig_max_integers(ig_mask a, ig_mask b) {
+  IG_ON_INTEGERS("vpmaxsd", ig_select_integers(a > b, a, b));
+  return a;
+}
+
+IG_INLINE ig_mask ig_min_integers(ig_mask a, ig_mask b) {
+  IG_ON_INTEGERS("vpminsd", ig_select_integers(a < b, a, b));
+  return a;
+}
+#undef IG_ON_INTEGERS
+
+IG_INLINE ig_mask ig_abs_integers(ig_mask x) {
+#if defined(IG_MASKS_NARROW) || defined(IG_AVX2)
+  __asm__("vpabsd %1, %0" : "=v"(x) : "v"(x));
+  return x;
+#else
+  return (x ^ (x < 0)) - (x < 0);
+#endif
 }
 
 /* Writes the low bytes of each lane, and never the elements between. */

@@ -7,6 +7,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.hot.attention import Attention
 from ingot.ir.hot.convolution import NARROW_GROUPS, Conv, Depthwise, Planar
 from ingot.ir.hot.factorizations import (
+    LDL,
     LU,
     QR,
     Cholesky,
@@ -23,7 +24,7 @@ from ingot.ir.hot.quantized import Quantized, Rounding
 from ingot.ir.hot.records import KernelRecord, Option
 
 _LAYERS = (Matmul, Conv, Depthwise, Planar, Attention, Quantized, IntegerConv, IntegerDepthwise)
-_MATHEMATICS = (Fourier, Cholesky, LU, Substitute, QR, Reflect, Spectrum, Orthogonalize)
+_MATHEMATICS = (Fourier, Cholesky, LU, LDL, Substitute, QR, Reflect, Spectrum, Orthogonalize)
 _IN_FLOAT32 = [op.record for op in (*_LAYERS, *_MATHEMATICS)]
 _IN_FLOAT64 = [record.for_dtype(DType.float64) for record in _IN_FLOAT32 if record.has_float64]
 RECORDS: Mapping[str, KernelRecord] = MappingProxyType(
@@ -31,6 +32,7 @@ RECORDS: Mapping[str, KernelRecord] = MappingProxyType(
 )
 
 __all__ = [
+    "LDL",
     "LU",
     "NARROW_GROUPS",
     "PANEL",

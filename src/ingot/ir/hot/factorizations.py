@@ -120,6 +120,52 @@ class LU(_OnMatrices):
 
 
 @dataclass(frozen=True)
+class LDL(_OnMatrices):
+    """LAPACK's `sytrf` of symmetric matrices, transposed. One more column holds its pivots."""
+
+    THRESHOLD = (1 + 17**0.5) / 8
+    """Bunch and Kaufman's alpha: elements grow no more in a block of two than in two of one."""
+
+    record = KernelRecord(
+        "ldl",
+        _shape("ldl", "Square matrices.", "rows", "columns", requires=("rows == columns",)),
+        operands=(_stack("matrix", "rows", "columns"),),
+        rows=("batch", "rows"),
+        columns=("columns + 1",),
+        terms=("rows",),
+    )
+
+    def _result_shape(self, rows: Size, columns: Size) -> Shape:
+        return rows, columns + 1
+
+    def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
+        result = np.pad(np.zeros_like(arrays[0]), ((0, 0), (0, 0), (0, 1)))
+        for x, packed in zip(arrays[0].copy(), result, strict=True):
+            k = 0
+            while k < len(x):
+                offset, rows = self._block(abs(x[k:, k:]))
+                chosen, end = k + offset, k + rows
+                x[[end - 1, chosen]] = x[[chosen, end - 1]]
+                x[:, [end - 1, chosen]] = x[:, [chosen, end - 1]]
+                block, beside = x[k:end, k:end], x[k:end, end:]
+                factors = beside / (x[k, k] or 1) if rows == 1 else np.linalg.solve(block, beside)
+                packed[k:end, k:-1] = np.hstack([np.triu(block), factors])
+                packed[k:end, -1] = chosen + 1 if rows == 1 else -1 - chosen
+                x[end:, end:] -= factors.T @ beside
+                k = end
+        return result
+
+    def _block(self, x: Array) -> tuple[int, int]:
+        """The pivot's row among these absolute values, and the rows of its block."""
+        others = x - np.diag(x.diagonal())
+        candidate = int(others[0].argmax())
+        peak, row_peak = others[0, candidate], others[candidate].max()
+        if not x[0, 0] < self.THRESHOLD * peak * min(1, peak / (row_peak or 1)):
+            return 0, 1
+        return candidate, 2 if x[candidate, candidate] < self.THRESHOLD * row_peak else 1
+
+
+@dataclass(frozen=True)
 class Substitute(_OnMatrices):
     """Takes lower triangular matrices and right-hand sides, and gives the solutions."""
 

@@ -65,6 +65,9 @@ class Load:
     result: Temp
     memory: Memory
     address: Size
+    before: int = 0
+    after: int = 0
+    """So many elements on either side of it may be read too."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,8 @@ class For:
     vector: bool = False
     """Whether iterations run side by side in lanes. Then no loop inside it is a vector loop."""
     unroll: int = 1
+    overlaps: bool = False
+    """Whether its last vector starts early enough to be full."""
 
     @property
     def extent(self) -> Size:

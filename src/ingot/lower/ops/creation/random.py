@@ -5,7 +5,7 @@ are enough that all of them fail for less than one element in a billion.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +91,8 @@ _GAMMA_PROPOSALS = 8
 _POISSON_PROPOSALS = 16
 _MAX_INVERTED_RATE = 10
 _POISSON_TERMS = 48
+_SHUFFLED_COUNTS = range(1 << 14, 1 << 31)
+_SHUFFLE_ROUNDS = 4
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -210,7 +212,41 @@ def integers(
 
 @RULES.rule(aten.randperm.default)
 def randperm(count: int, *, dtype: torch.dtype | None, **_: Any) -> Tensor:
-    return torch.randint(2**62, (count,)).argsort().to(dtype or torch.int64)
+    is_long = isinstance(count, int) and count in _SHUFFLED_COUNTS
+    order = _grid_shuffle(count) if is_long else torch.randint(2**62, (count,)).argsort()
+    return order.to(dtype or torch.int64)
+
+
+def _grid_shuffle(count: int) -> Tensor:
+    """A Feistel network on the cells of a grid whose last row may be short.
+
+    In turn, each row and each column is rotated by a random amount of its own. That is a bijection,
+    each element of which can be computed alone. Two cells stay related only while they meet in one
+    line at every turn, so with 64 or more to a line, the odds of that are below 2^-40.
+    """
+    width = 1 << count.bit_length() // 2
+    full_rows, rest = divmod(count, width)
+    rows, columns = (torch.arange(x, dtype=torch.int32) for x in (full_rows + (rest > 0), width))
+
+    def length_of(row: Tensor) -> Tensor:
+        return (count - row * width).clamp(max=width)
+
+    def height_of(column: Tensor) -> Tensor:
+        return (column < rest).int() + full_rows
+
+    def rotated(
+        at: Tensor, line: Tensor, lines: Tensor, size_of: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        amounts = (torch.randint(2**62, lines.shape) % size_of(lines)).int()
+        moved, size = at + amounts.index_select(0, line), size_of(line)
+        return torch.where(moved < size, moved, moved - size)
+
+    cell = torch.arange(count, dtype=torch.int32)
+    row, column = cell >> count.bit_length() // 2, cell & width - 1
+    for _ in range(_SHUFFLE_ROUNDS):
+        column = rotated(column, row, rows, length_of)
+        row = rotated(row, column, columns, height_of)
+    return row * width + column
 
 
 @RULES.rule(aten.multinomial.default)

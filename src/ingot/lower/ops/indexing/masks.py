@@ -26,8 +26,9 @@ def true_positions(builder: Builder, mask: Value) -> Term:
     if length == 0:
         return Term(builder, builder.full((0,), 0, DType.int64))
     chosen = Term(builder, builder.cast(builder.reshape(mask, (length,)), DType.bool))
-    ones = chosen.cast(DType.int64)
-    count = builder.measure(ones.reduce("add", [0], keep_axes=False).value, length, key=mask)
+    ones = chosen.cast(DType.int32 if sizes.at_most(length, 2**31 - 1) else DType.int64)
+    total = ones.reduce("add", [0], keep_axes=False).cast(DType.int64)
+    count = builder.measure(total.value, length, key=mask)
     ranks = Term(builder, builder.apply(Scan(COMBINERS["add"], 0), ones.value))
     # The other elements go to a dummy place in front, so that the loop has no branch.
     places, base = where(chosen, ranks, 0).value, builder.full((count + 1,), 0, DType.int64)

@@ -26,15 +26,15 @@ def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: int | None = 
         and compute_mode != _NEVER_BY_PRODUCT
         and not any(statically(x < _FEWEST) for x in sides)
     ):
-        squares = _by_product(left.double(), right.double())
+        squares = _by_product(left, right)
         return squares.to(torch.promote_types(left.dtype, torch.float32)).sqrt().to(left.dtype)
     return _norms(left.unsqueeze(-2) - right.unsqueeze(-3), p)
 
 
 def _by_product(left: Tensor, right: Tensor) -> Tensor:
     """Squared distances. These cancel for nearby points, so it takes float64."""
-    origin = _nearest_corner(left, right)
-    left, right = left - origin, right - origin
+    origin = _nearest_corner(left, right).double()
+    left, right = left.double() - origin, right.double() - origin
     lengths = (left * left).sum(-1, keepdim=True) + (right * right).sum(-1).unsqueeze(-2)
     squares = lengths - 2 * (left @ right.mT)
     return torch.where(squares < lengths * _ROUNDING, 0, squares)

@@ -4,11 +4,10 @@ D has blocks of one row or two. A block of two is eliminated at the step of its 
 matrix of the batch is left unchanged at the step of the second.
 """
 
-import math
-
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
+from ingot.ir.hot import LDL
 from ingot.lower.lowering import Context, Lowered, RefusedError, Table
 from ingot.lower.ops.common import check, operand
 from ingot.lower.ops.linalg.matrices import (
@@ -17,8 +16,10 @@ from ingot.lower.ops.linalg.matrices import (
     combined,
     diagonal,
     first_failure,
+    is_large,
     largest_row,
     offsets,
+    on_kernel,
     part,
     repeat,
     results,
@@ -31,9 +32,6 @@ from ingot.lower.ops.linalg.matrices import (
 )
 from ingot.lower.ops.terms import Term, where
 
-_THRESHOLD = (1 + math.sqrt(17)) / 8
-"""Bunch and Kaufman's alpha: elements grow no more in a block of two than in two of one."""
-
 
 def _choose_pivot(at: Iteration, matrix: Term) -> tuple[Term, Term]:
     """Chooses the pivot row, and whether the block has two rows."""
@@ -42,9 +40,9 @@ def _choose_pivot(at: Iteration, matrix: Term) -> tuple[Term, Term]:
     candidate, peak, own = largest_row(below), combined(below, "max", -2), at.row(column)
     across = abs(transposed(row_at(matrix, candidate)))
     row_peak = combined(where((rows < at.index) | rows.equals(candidate), 0, across), "max", -2)
-    moves = (own < _THRESHOLD * peak) & (own < _THRESHOLD * peak * (peak / row_peak))
+    moves = (own < LDL.THRESHOLD * peak) & (own < LDL.THRESHOLD * peak * (peak / row_peak))
     chosen = where(moves, candidate, at.index)
-    return chosen, moves & (row_at(across, candidate) < _THRESHOLD * row_peak)
+    return chosen, moves & (row_at(across, candidate) < LDL.THRESHOLD * row_peak)
 
 
 def _block_solve(own: Term, coupling: Term, other: Term, x: Term, y: Term) -> Term:
@@ -81,8 +79,12 @@ def _factor(context: Context, source: Value, *, hermitian: bool, check_errors: b
     matrix, size = symmetric(operand(context, source)), source.shape[-1]
     if 0 in source.shape:
         return results(context, None, None, zeros(matrix, 1, 1))
-    start = matrix, zeros(matrix, size, 1), zeros(matrix, 1, 1)
-    *_, columns, pivots = repeat(size, _eliminate, *start)
+    if is_large(matrix):
+        both = on_kernel(LDL(), matrix)
+        columns, pivots = part(both, -1, 0, size), part(both, -1, size, 1)
+    else:
+        start = matrix, zeros(matrix, size, 1), zeros(matrix, 1, 1)
+        *_, columns, pivots = repeat(size, _eliminate, *start)
     failed = (pivots > 0) & diagonal(columns).equals(0)
     if check_errors:
         check(~failed, "the matrix is singular")
