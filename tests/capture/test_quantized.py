@@ -166,6 +166,98 @@ def test_dynamic_quantization_and_the_module_is_left_as_it_was():
     assert error(lowered.compiled()(x), module(x)) < 1e-4
 
 
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layers = kind(16, 24, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def largest_error(actual, expected):
+    pairs = list(zip(*map(torch.utils._pytree.tree_leaves, (actual, expected)), strict=True))
+    assert all(ours.shape == eager.shape for ours, eager in pairs)
+    return max(error(*pair) for pair in pairs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "dtype", "form"),
+    [
+        (nn.LSTM, torch.qint8, lambda x: x),
+        (nn.GRU, torch.qint8, lambda x: saved(torch.jit.trace(x, torch.randn(2, 5, 16)))),
+        (nn.LSTM, torch.float16, lambda x: x),
+    ],
+)
+@torch.no_grad()
+def test_recurrent_layers_of_any_length(kind, dtype, form):
+    module = form(quantization.quantize_dynamic(Recurrent(kind).eval(), dtype=dtype))
+    shapes = ({1: torch.export.Dim("steps", min=1, max=50)},)
+    lowered = Lowered(module, (torch.randn(2, 5, 16),), dynamic_shapes=shapes)
+    assert set(lowered.kinds) == {"Quantized" if dtype is torch.qint8 else "Matmul"}
+    model = lowered.compiled()
+    for steps in (1, 3, 6):
+        errors = [largest_error(model(x), module(x)) for x in torch.randn(20, 2, steps, 16)]
+        # A hidden value that rounds the other way moves all later steps. Another grid moves all.
+        assert min(errors) < 1e-4 and max(errors) < 0.02
+
+
+@pytest.mark.parametrize(
+    "make", [nn.LSTMCell, nn.GRUCell, nn.RNNCell, lambda *x: nn.RNNCell(*x, nonlinearity="relu")]
+)
+@torch.no_grad()
+def test_recurrent_cells(make):
+    (cell,), x = quantization.quantize_dynamic(nn.Sequential(make(16, 24))), torch.randn(3, 16)
+    inputs = x, cell(x * 2)
+    assert largest_error(Lowered(cell, inputs).interpreted()(*inputs), cell(*inputs)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("make", "suffix", "shapes"),
+    [
+        (lambda: nn.Embedding(500, 64), "", [(7,)]),
+        (lambda: nn.Embedding(500, 64), "", [(2, 7)]),
+        (lambda: nn.EmbeddingBag(500, 64, mode="sum"), "", [(2, 7)]),
+        (lambda: nn.EmbeddingBag(500, 64, mode="sum", include_last_offset=True), "", [(7,), 3]),
+        (lambda: nn.EmbeddingBag(500, 64, mode="sum"), "_4bit", [(7,), 3, 7]),
+    ],
+)
+@torch.no_grad()
+def test_embeddings_stay_small(make, suffix, shapes):
+    module = nn.Sequential(make())
+    module.qconfig = getattr(quantization, f"float_qparams_weight_only_qconfig{suffix}")
+    (table,) = quantization.convert(quantization.prepare(module))
+    inputs = torch.randint(500, shapes[0]), torch.tensor([0, 2, 7]), torch.rand(7)
+    lowered = Lowered(table, inputs := inputs[: len(shapes)])
+    assert lowered.plan().weights.size < 500 * ((32 if suffix else 64) + 10)
+    assert error(lowered.interpreted()(*inputs), table(*inputs)) < 1e-6
+
+
+class WithNumber(nn.Module):
+    def __init__(self, name, number):
+        super().__init__()
+        self.functions, self.name, self.number = (
+            torch.ao.nn.quantized.FloatFunctional(),
+            name,
+            number,
+        )
+
+    def forward(self, x):
+        return getattr(self.functions, self.name)(x, self.number)
+
+
+@pytest.mark.parametrize("name", ["add_scalar", "mul_scalar"])
+@pytest.mark.parametrize("number", [0.0, 0.3, -0.7, 9.0, -9])
+@torch.no_grad()
+def test_arithmetic_with_a_number_moves_the_grid(name, number):
+    x = torch.randn(3, 8, 20)
+    # The padding is rounded on the new grid.
+    layers = nn.Sequential(WithNumber(name, number), nn.ConstantPad1d(20, 0.37))
+    module = converted(Assorted(layers), lambda: torch.randn_like(x))
+    assert_same_levels(Lowered(module, (x,)).interpreted()(x) + 1, module(x) + 1)
+
+
 def test_what_is_not_emulated_is_refused_with_a_remedy():
     sorting = converted(Assorted(nn.Identity()), image)
     sorting.layers[1].forward = lambda x: x.sort()[0]

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ingot.capture.quantized.values import REMEDY, PackedWeights, QuantizedValue
+from ingot.capture.quantized import recurrent
+from ingot.capture.quantized.values import (
+    RANGES,
+    REMEDY,
+    PackedTable,
+    PackedWeights,
+    QuantizedValue,
+)
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
 
@@ -21,6 +28,7 @@ _ON_THE_SAME_GRID = re.compile(
     "|pixel_(un)?shuffle|reflection_pad.d|relu6?|repeat|stack|threshold"
 )
 _AVERAGES = re.compile("(adaptive_)?avg_pool.d|interpolate|mean|upsample_.*")
+_RECURRENT = re.compile(f"quantized_({'|'.join(recurrent.CELLS)})(_cell_dynamic)?")
 _FIXED_GRIDS = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
 """For quint8."""
 
@@ -31,6 +39,9 @@ def emulate(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
         return QuantizedValue(
             *args, **{"zero" if k == "zero_point" else k: x for k, x in kwargs.items()}
         )
+    if found := _RECURRENT.fullmatch(name):
+        cell = recurrent.CELLS[found[1]]
+        return recurrent.one_step(cell, *args[:4]) if found[2] else recurrent.layers(cell, *args)
     if str(function).startswith("quantized."):
         return _layer(name, *args, **kwargs)
     source = next(
@@ -98,7 +109,14 @@ def _layer(name: str, *args: Any, **kwargs: Any) -> Any:
         if x in kwargs
     ]
     if plain.startswith("linear_dynamic"):
-        return activate(_dynamic_linear(*args, **kwargs))
+        return activate(args[1].dynamic_linear(args[0], *args[2:], **kwargs))
+    if plain.startswith("embedding_bag"):
+        return _bags(*args)
+    if plain.startswith("embedding"):
+        return args[0].rows(args[1])
+    if plain in ("add", "mul", "add_scalar", "mul_scalar") and type(args[1]) in (int, float):
+        reals, *moved = (_plus_number if "add" in plain else _times_number)(*args)
+        return QuantizedValue(activate(reals), moved[0], moved[1], args[0].dtype)
     source = args[0][0] if plain == "cat" else args[0]
     if plain in ("relu6", "max_pool1d", "max_pool2d"):
         return (
@@ -137,20 +155,43 @@ def _convolution(rank: int) -> Callable[[Tensor, PackedWeights], Tensor]:
     return convolve
 
 
-def _linear(x: Tensor, packed: PackedWeights) -> Tensor:
-    return functional.linear(x, packed.weight(), packed.bias)
+def _plus_number(x: QuantizedValue, number: float) -> tuple[Tensor, Any, Any]:
+    """It adds whole steps. The grid moves along, and stretches if it would no longer hold 0."""
+    (low, high), scale, zero = RANGES[x.dtype], *_grid_of(x)
+    steps = (number / scale).round()
+    kept = (zero - steps).clamp(low, high)
+    stretch = 1 + (zero - steps - kept).abs() / (high - low)
+    return x.reals + (steps * scale).float(), scale * stretch, kept
 
 
-def _dynamic_linear(x: Tensor, packed: PackedWeights, reduce_range: bool = False) -> Tensor:
-    """Rounds all of its input on one grid, which spans its values and 0."""
-    if packed.grid is None:
-        return _linear(x, packed)
-    levels = 127 if reduce_range else 255
-    low, high = x.min().clamp(max=0).double(), x.max().clamp(min=0).double()
-    scale = torch.where(high > low, (high - low) / levels, 0.1)
-    zero = (-low / scale).round().clamp(0, levels).float()
-    steps = ((x * scale.float().reciprocal()).round() + zero).clamp(0, 255)
-    return _linear((steps - zero) * scale.float(), packed)
+def _times_number(x: QuantizedValue, number: float) -> tuple[Tensor, Any, Any]:
+    scale, zero = _grid_of(x)
+    if number == 0:
+        return x.reals * 0, 1.0, 0
+    return (
+        x.reals * number,
+        scale * abs(number),
+        zero if number > 0 else sum(RANGES[x.dtype]) - zero,
+    )
+
+
+def _grid_of(x: QuantizedValue) -> tuple[Tensor, Tensor]:
+    scale, zero = (torch.zeros((), dtype=torch.float64) + part for part in (x.scale, x.zero))
+    return scale, zero
+
+
+def _bags(table: PackedTable, indices: Tensor, offsets: Tensor | None, *rest: Any) -> Tensor:
+    """It always sums, whatever the module's mode."""
+    _, _, is_pruned, weights, _, includes_last = rest
+    if is_pruned:
+        raise _unknown("a pruned embedding_bag")
+    rows = table.rows(indices)
+    if offsets is None:
+        return (rows if weights is None else rows * weights[..., None]).sum(1)
+    places, settings = torch.arange(rows.shape[0]), {"mode": "sum", "per_sample_weights": weights}
+    return functional.embedding_bag(
+        places, rows, offsets.long(), include_last_offset=includes_last, **settings
+    )
 
 
 def _batch_norm(
@@ -164,7 +205,7 @@ _LAYERS: Mapping[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("batch_norm", "batch_norm1d", "batch_norm2d", "batch_norm3d"), _batch_norm),
     **{x: getattr(torch, x) for x in ("add", "cat", "celu", "matmul", "mul", "sigmoid", "softmax")},
     **{x: getattr(functional, x) for x in ("group_norm", "hardswish", "layer_norm")},
-    "linear": _linear,
+    "linear": lambda x, packed: packed.linear(x),
     "elu": torch.ops.aten.elu,
     "leaky_relu": lambda x, slope, _: functional.leaky_relu(x, slope),
     "instance_norm": lambda x, weight, bias, eps: functional.instance_norm(

@@ -36,8 +36,9 @@ def _substitutes(module: nn.Module) -> Iterator[tuple[str, Any]]:
         return
     forward = type(module).forward
     is_pytorchs = type(module).__module__.startswith(_PACKAGES)
-    if is_pytorchs and isinstance(packed := vars(module).get("_packed_params"), torch.ScriptObject):
-        yield "_packed_params", unpacked(packed)
+    for name, packed in list(vars(module).items()) if is_pytorchs else ():
+        if isinstance(packed, torch.ScriptObject):
+            yield name, unpacked(packed)
     is_fake = (getattr(forward, "__module__", None) or "").startswith(
         _PACKAGES
     ) and forward.__qualname__ in _FAKE_QUANTIZERS
