@@ -1,9 +1,10 @@
 """Runs a model of `transformers` on several sequences, with their keys and values in buffers."""
 
+import abc
 import importlib
 import inspect
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,28 @@ from ingot.errors import IngotError
 from ingot.lower.diagnostics import first_line
 from ingot.tasks.program import unfit
 from ingot.tasks.sizes import size_from
+from ingot.tasks.tokenizer.public import padded
 
 _USUAL_SOURCE = 512
 """In tokens, for an encoder or its decoder if the model has no limit of its own."""
 _PROBE_TOKENS = 6
+_CHUNK = 256
+"""A step reads up to this many tokens of a prompt, which bounds its memory and its time."""
 
 
-class Decoder(nn.Module):
+class Prompts(NamedTuple):
+    """The tokens of all the prompts, end to end."""
+
+    ids: Tensor
+    counts: Tensor
+    pad_id: int
+
+    @property
+    def starts(self) -> Tensor:
+        return self.counts.cumsum(0) - self.counts
+
+
+class Decoder(nn.Module, abc.ABC):
     """Each of `slots` rows holds a sequence, whose position p is in cell p of the cache."""
 
     def __init__(self, model: Any, layers: list[Any], slots: int, capacity: int) -> None:
@@ -32,9 +48,21 @@ class Decoder(nn.Module):
         # Only SDPA takes a boolean mask. Other implementations add theirs to the scores.
         self.adds_mask = getattr(model.config, "_attn_implementation", None) != "sdpa"
 
+    @abc.abstractmethod
     def forward(self, ids: Tensor, positions: Tensor, used: int) -> Tensor:
         """Takes [rows, count], all before cell `used`, and gives the logits after each row."""
-        raise NotImplementedError
+
+    @abc.abstractmethod
+    def start(self, prompts: Prompts, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The first tokens of each slot, whose prompt is among `sources`, and their count."""
+
+    @abc.abstractmethod
+    def still_cached(self, unchanged: Tensor) -> Tensor:
+        """How many keys of each row hold after `start`, if its first tokens are `unchanged`."""
+
+    @abc.abstractmethod
+    def next_read(self, cached: Tensor, ends: Tensor, rows: Tensor) -> tuple[Tensor, int]:
+        """Up to where the next call reads each row, and how many tokens it takes of each."""
 
     def _mask(self, is_visible: Tensor) -> Tensor:
         mask = torch.where(is_visible, 0, torch.finfo().min) if self.adds_mask else is_visible
@@ -67,6 +95,17 @@ class CausalDecoder(Decoder):
         ).logits
         return logits[:, -1]
 
+    def start(self, prompts: Prompts, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        starts, lengths = prompts.starts[sources], prompts.counts[sources]
+        return padded(prompts.ids, starts, lengths, self.capacity + 1, 0).input_ids, lengths
+
+    def still_cached(self, unchanged: Tensor) -> Tensor:
+        return unchanged
+
+    def next_read(self, cached: Tensor, ends: Tensor, rows: Tensor) -> tuple[Tensor, int]:
+        ends = ends.minimum(cached + _CHUNK)
+        return ends, size_from((ends - cached)[rows].max().clamp(min=1), 1, _CHUNK)
+
 
 class SourceDecoder(Decoder):
     """The decoder of a model that has an encoder too. All rows are at the same position."""
@@ -81,6 +120,23 @@ class SourceDecoder(Decoder):
         both = importlib.import_module("transformers.cache_utils").EncoderDecoderCache
         no_special_layers = dict.fromkeys(("is_sliding", "is_linear", "is_dummy"), ())
         self.both: Any = type(both.__name__, (both,), no_special_layers)
+        config = model.generation_config
+        firsts = (config.decoder_start_token_id, config.bos_token_id, 0)
+        self.first_token = next(x for x in firsts if x is not None)
+
+    def start(self, prompts: Prompts, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        longest = size_from(prompts.counts.max(), 1, self.context)
+        batch = padded(prompts.ids, prompts.starts, prompts.counts, longest, prompts.pad_id)
+        self.read(*batch, sources[torch.arange(size_from(rows, 1, self.slots))])
+        tokens = torch.full((self.slots, self.capacity + 1), self.first_token)
+        return tokens, torch.ones_like(sources)
+
+    def still_cached(self, unchanged: Tensor) -> Tensor:
+        """None, since they depend on the source."""
+        return torch.zeros_like(unchanged)
+
+    def next_read(self, cached: Tensor, ends: Tensor, rows: Tensor) -> tuple[Tensor, int]:
+        return ends.minimum(cached + 1)[rows].max().expand(self.slots), 1
 
     def read(self, source: Tensor, mask: Tensor, sources: Tensor) -> None:
         """Runs the encoder. Each row of the decoder then attends to its row among `sources`."""

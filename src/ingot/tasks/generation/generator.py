@@ -10,14 +10,14 @@ from torch.export import Dim
 
 from ingot.capture.hf.loading import Loaded, has_decoder
 from ingot.tasks.generation.chat import ChatTemplate, work_out
-from ingot.tasks.generation.decoders import Decoder, SourceDecoder, decoder_for
+from ingot.tasks.generation.decoders import Decoder, Prompts, decoder_for
 from ingot.tasks.generation.scores import ScoreRules
 from ingot.tasks.generation.search import Search
 from ingot.tasks.generation.settings import Settings, as_ids, defaults_of
 from ingot.tasks.program import TaskEntry, TaskProgram, require_weights, unfit
 from ingot.tasks.sizes import size_from
 from ingot.tasks.texts import compiled, tokenizer_of
-from ingot.tasks.tokenizer.public import Tokenizer, padded
+from ingot.tasks.tokenizer.public import Tokenizer
 
 _USUAL_SLOTS = 4
 
@@ -30,8 +30,6 @@ class Generator(nn.Module):
         config = decoder.model.generation_config
         self.search = Search(decoder, ScoreRules(decoder.model))
         self.tokenizer, self.chat, self.slots = tokenizer, chat, decoder.slots
-        firsts = (config.decoder_start_token_id, config.bos_token_id, 0)
-        self.first_token = next(x for x in firsts if x is not None)
         self.usual = nn.Buffer(torch.stack(defaults))
         self.usual_stops = nn.Buffer(as_ids(config.eos_token_id))
 
@@ -64,17 +62,8 @@ class Generator(nn.Module):
             raise ValueError("a prompt has no tokens")
         if (settings.num_beams > 1) & (len(counts) > 1):
             raise ValueError("a search with beams takes one prompt at a time")
-        rows, starts = (settings.num_beams * len(counts)).long(), counts.cumsum(0) - counts
-        sources = slots.clamp(max=len(counts) - 1)
-        if isinstance(decoder, SourceDecoder):
-            longest = size_from(counts.max(), 1, limit)
-            batch = padded(ids, starts, counts, longest, self.tokenizer.pad_id)
-            decoder.read(*batch, sources[torch.arange(size_from(rows, 1, self.slots))])
-            tokens = torch.full_like(self.search.tokens, self.first_token)
-            lengths = torch.ones_like(slots)
-        else:
-            lengths = counts[sources]
-            tokens = padded(ids, starts[sources], lengths, self.search.width, 0).input_ids
+        rows, sources = (settings.num_beams * len(counts)).long(), slots.clamp(max=len(counts) - 1)
+        tokens, lengths = decoder.start(Prompts(ids, counts, self.tokenizer.pad_id), sources, rows)
         self.search.begin(tokens, lengths, rows, stops, settings)
 
     def step(self) -> dict[str, Tensor]:

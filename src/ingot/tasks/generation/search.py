@@ -7,13 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ingot.tasks.generation.beams import Beams
-from ingot.tasks.generation.decoders import Decoder, SourceDecoder
+from ingot.tasks.generation.decoders import Decoder
 from ingot.tasks.generation.scores import ScoreRules, sample
 from ingot.tasks.generation.settings import Settings
 from ingot.tasks.sizes import size_from
-
-_CHUNK = 256
-"""A step reads up to this many tokens of a prompt, which bounds its memory and its time."""
 
 
 def zero_state(shape: Any = (), dtype: torch.dtype = torch.int64) -> Any:
@@ -47,12 +44,9 @@ class Search(nn.Module):
         if (settings.longest(lengths) <= lengths).any():
             raise ValueError("a prompt is as long as max_length; give max_new_tokens")
         is_used = torch.arange(self.slots) < rows
-        if isinstance(self.decoder, SourceDecoder):
-            self.cached.zero_()
-        else:
-            # The keys of a conversation so far are still there. The last token gives the logits.
-            shared = ((tokens != self.tokens).cumsum(1) == 0).sum(1).minimum(self.cached)
-            self.cached.copy_(shared.minimum(lengths - 1) * is_used)
+        # The keys of a conversation so far may still be there. The last token gives the logits.
+        shared = ((tokens != self.tokens).cumsum(1) == 0).sum(1).minimum(self.cached)
+        self.cached.copy_(self.decoder.still_cached(shared.minimum(lengths - 1) * is_used))
         self.tokens.copy_(torch.where(is_used[:, None], tokens, self.tokens))
         self.lengths.copy_(lengths)
         self.prompts.copy_(lengths)
@@ -82,13 +76,8 @@ class Search(nn.Module):
 
     def _read(self, rows: Tensor) -> None:
         """A row with fewer tokens to read than the others reads some earlier ones again."""
-        capacity, count = self.decoder.capacity, 1
-        ends = self.lengths.clamp(1, capacity)
-        if isinstance(self.decoder, SourceDecoder):
-            ends = ends.minimum(self.cached + 1)[rows].max().expand(self.slots)
-        else:
-            ends = ends.minimum(self.cached + _CHUNK)
-            count = size_from((ends - self.cached)[rows].max().clamp(min=1), 1, _CHUNK)
+        capacity = self.decoder.capacity
+        ends, count = self.decoder.next_read(self.cached, self.lengths.clamp(1, capacity), rows)
         positions = (ends[rows, None] - count + torch.arange(count)).clamp(min=0)
         used = size_from(ends[rows].max(), 1, capacity)
         self.logits[rows] = self.decoder(self.tokens[rows[:, None], positions], positions, used)
