@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,9 +15,11 @@ from ingot.capture import structure
 from ingot.capture.interface import Arguments
 from ingot.capture.sizes.dynamic import Axis, Dims
 from ingot.capture.structure import Structure
-from ingot.lower.diagnostics import Problem
 from ingot.lower.objects import custom_object
 from ingot.lower.tensors import tensors_of
+
+if TYPE_CHECKING:
+    from ingot.capture.products import Product
 
 FixedSizes: TypeAlias = frozenset[tuple[Axis, int]]
 """The dynamic axes that a specialization fixes, each with its size."""
@@ -73,8 +75,8 @@ class Exported:
     """What the model does only because it was left in training mode, in words."""
     omissions: tuple[str, ...] = ()
     """Warnings about what the user may expect of the source and does not get."""
-    lost_gradients: Mapping[str, Problem] = field(default_factory=dict)
-    """By placeholder name, why `program` would give that input another gradient than eager."""
+    with_product: Callable[["Product"], "Exported"] | None = None
+    """Traces the same call again. Its last outputs are then those of `Product.gradients`."""
 
 
 def placeholders(program: ExportedProgram) -> list[tuple[InputSpec, Node]]:

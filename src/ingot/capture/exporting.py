@@ -1,9 +1,11 @@
 """Traces a module or a function with `torch.export`, under an observer."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +16,8 @@ from torch.fx import Node
 
 from ingot import torch_compat
 from ingot.capture import comparison
-from ingot.capture.exported import Exported, FixedSizes, Transition, placeholders
+from ingot.capture.autograd import AutogradStop, WithAutograd, WithoutAutograd
+from ingot.capture.exported import Exported, FixedSizes, Transition, placeholders, user_outputs
 from ingot.capture.fakes import refusing_numpy, uncaught_failures
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.conversion import Conversion
@@ -24,8 +27,8 @@ from ingot.capture.flow.signals import FailedPath, RetraceStop, StagingStop
 from ingot.capture.functional import functionalized, inline_wrappers, remove_simple_effects
 from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.invocation import Invocation, Shapes
-from ingot.capture.lost_gradients import as_differentiated, lost_gradients, marking_hooks
 from ingot.capture.modules import modules_of
+from ingot.capture.products import Product
 from ingot.capture.python.bytecode import has_table_literal
 from ingot.capture.python.heap import Restoring
 from ingot.capture.python.observer import Observer
@@ -37,6 +40,7 @@ from ingot.capture.state import caches, control_buffers
 from ingot.capture.state.control_buffers import ControlBuffer
 from ingot.capture.state.phases import TOLERATED, PhaseRun
 from ingot.capture.structure import Structure
+from ingot.capture.trained import FakeWeights, LooseWeightStop
 from ingot.capture.training import training_effects
 from ingot.errors import IngotError, UnsupportedError
 from ingot.lower import origins
@@ -46,6 +50,7 @@ from ingot.torch_compat import facts
 
 _STORAGE = "ingot_state"
 """The attribute under which the storage of the state is handed to export, as buffers."""
+_LOOSE = "trained"
 
 
 class _Trace(NamedTuple):
@@ -66,20 +71,26 @@ class _Workarounds:
     hashes_sizes: bool = False
     changes_buffers: bool = False
     """Whether the model changes a buffer that steers it, which therefore is no literal."""
+    loose_weights: tuple[Tensor, ...] = dataclasses.field(default=(), compare=False)
+    """The tensors that need gradients, and are in no module that the source is known to use."""
 
 
 class _Root(nn.Module):
     """The module that is exported. Its inputs are flat, so export never sees the source's own."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], storage: Sequence[Tensor], call: Callable[..., Any]
+        self,
+        modules: Sequence[nn.Module],
+        buffers: Mapping[str, Sequence[Tensor]],
+        call: Callable[..., Any],
     ) -> None:
         super().__init__()
         for number, module in enumerate(modules):
             self.add_module(f"{origins.ROOT}{number}", module)
-        self.add_module(_STORAGE, holder := nn.Module())
-        for number, tensor in enumerate(storage):
-            holder.register_buffer(str(number), tensor)
+        for name, tensors in buffers.items():
+            self.add_module(name, holder := nn.Module())
+            for number, tensor in enumerate(tensors):
+                holder.register_buffer(str(number), tensor)
         self.call = call
 
     def forward(self, *ingot_inputs: Tensor) -> Any:
@@ -103,6 +114,7 @@ class PythonEntry:
         self._workarounds, self._conversion = _Workarounds(), Conversion(optional)
         self._checked: dict[Exported, Exported] = {}
         self._runs: dict[ExportedProgram, PhaseRun] = {}
+        self._product: Product | None = None
 
     def with_sizes(self, fixed: FixedSizes) -> "PythonEntry":
         if not fixed:
@@ -130,17 +142,17 @@ class PythonEntry:
             # Dropout in a model that is in eval mode is deliberate, and gets no warning.
             trains = any(x.training for root in self._modules for x in root.modules())
             training = training_effects(program) if trains else frozenset()
-            lost = lost_gradients(program) if torch.is_grad_enabled() else {}
-            is_port = [True] * len(result.paths) + [False] * len(run.after.variables)
+            is_port = [at < len(result.paths) for at in range(len(user_outputs(program)))]
             paths = [(INPUTS, port) for port in range(len(arguments.tensors))]
             # A written tensor that is no buffer yet cannot be functionalized. It is about to
             # become state, and this trace will then be made again.
-            is_provisional = any(id(x) in run.observer.heap.holders for x in run.written)
+            is_provisional = bool(run.written_places)
             if regions:
                 inline_wrappers(program.graph_module)
                 drop_unused_regions(program.graph_module)
             remove_simple_effects(program.graph_module)
-            with facts.without_guards_on_one() if regions else contextlib.nullcontext():
+            is_oblivious = regions or self._invocation.differentiates
+            with facts.without_guards_on_one() if is_oblivious else contextlib.nullcontext():
                 exported = make_exported(
                     program, arguments, result, is_port, self._dims, paths, is_provisional
                 )
@@ -154,8 +166,14 @@ class PythonEntry:
             examples=arguments.tensors,
             call=lambda *inputs: self._invocation.eager_outputs(result, inputs),
             training=training,
-            lost_gradients=lost,
+            with_product=functools.cache(functools.partial(self._with_product, run)),
         )
+
+    def _with_product(self, run: PhaseRun, product: Product) -> Exported:
+        entry = copy.copy(self)
+        entry._product = product
+        entry._invocation = dataclasses.replace(self._invocation, differentiates=True)
+        return entry.trace(run.again())
 
     def samples(self, exported: Exported) -> list[caches.Sample]:
         found = map(self._invocation.rehearse, Shapes(exported).spread())
@@ -185,9 +203,10 @@ class PythonEntry:
         """Where eager cannot be rehearsed, compares the path with that of a static-size trace."""
         if not self._dims or self._conversion.is_needed:  # Staging takes more paths.
             return
-        static = PhaseRun(run.layout, run.phase, run.storage, run.varying)
+        static = run.again()
         entry = PythonEntry(self._source, self._bound, {}, self._sizes, self._optional)
         entry._workarounds, entry._conversion = self._workarounds, self._conversion
+        entry._invocation = self._invocation
         try:
             entry.trace(static)
             has_failed = False
@@ -202,6 +221,11 @@ class PythonEntry:
                 return self._export(run)
             except RetraceStop:
                 pass
+            except AutogradStop:
+                self._invocation = dataclasses.replace(self._invocation, differentiates=True)
+            except LooseWeightStop as stop:
+                loose = (*self._workarounds.loose_weights, *stop.tensors)
+                self._workarounds = dataclasses.replace(self._workarounds, loose_weights=loose)
             # Export runs the user's code, which may raise anything.
             except (Exception, StagingStop, FailedPath) as failure:
                 error = failure.unwrapped() if isinstance(failure, FailedPath) else failure
@@ -232,29 +256,32 @@ class PythonEntry:
 
         def call(root: nn.Module, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
             torch_compat.record_frames(origins.frames_to_record)
-            run.real = dict(zip(map(torch_compat.memory_id, _weights(root)), real, strict=False))
+            weights = _weights(root)
+            run.real = {torch_compat.memory_id(weights[name]): x for name, x in real.items()}
             observer = Observer(
                 TOLERATED, run.layout.places, enabled.admits_tracing, restores=Restoring.ELEMENTS
             )
             observer.listener = self._conversion
             fakes = list(root.get_submodule(_STORAGE).buffers())
+            swap = FakeWeights(replaced, weights, observer.heap.tensors)
+            as_operand = swap.replace if differentiates else lambda x: x
             with (
                 control_buffers.as_literals(literals),
                 uncaught_failures(),
                 refusing_numpy(observer),
-                marking_hooks(),
                 KeepingSizes(),
                 run.installed(observer, fakes),
-                self._conversion.staging(observer.heap) as stager,
+                self._conversion.staging(observer.heap, as_operand) as stager,
             ):
                 stager.log.from_data |= stager.log.memories(inputs)
-                result, outputs = self._invocation.call(observer, inputs)
+                with self._autograd(observer, swap):
+                    result, outputs, gradients = self._call(observer, inputs, weights)
                 variables = run.collect()
                 stager.log.require_fresh([*outputs, *variables])
                 stager.log.require_separate(variables, run.given)
                 run.uncacheable = stager.uncacheable(run.changed, run.unstorable)
             results.append((result, stager.marked_regions))
-            return (*outputs, *variables)
+            return (*outputs, *variables, *gradients)
 
         def of_port(table: Mapping[Axis, Any], port: int) -> dict[int, Any]:
             return {axis: entry for (owner, axis), entry in table.items() if owner == port}
@@ -267,8 +294,11 @@ class PythonEntry:
             )
             for port, example in enumerate(examples)
         )
-        root = _Root(self._modules, [x.tensor for x in run.storage], call)
-        real = _weights(root)
+        buffers = {_STORAGE: [x.tensor for x in run.storage], _LOOSE: enabled.loose_weights}
+        root = _Root(self._modules, buffers, call)
+        real, differentiates = _weights(root), self._invocation.differentiates
+        replaced = real if differentiates else {}
+        run.replaced = set(map(id, replaced.values()))
         hashing = (
             torch_compat.hashable_sizes() if enabled.hashes_sizes else contextlib.nullcontext()
         )
@@ -278,10 +308,11 @@ class PythonEntry:
             torch_compat.concrete_keys(sizes_too=False),
             hashing as hashed,
             self._conversion.installed(),
+            _below_autograd() if differentiates else contextlib.nullcontext(),
         ):
             program = torch.export.export(
                 root,
-                as_differentiated(inputs, self._bound.arguments.ports),
+                inputs,
                 dynamic_shapes=(shapes,) if self._dims else None,
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
@@ -296,6 +327,42 @@ class PythonEntry:
         result, regions = results[-1]
         conditions = [x() for x in answers] + (regions.facts.implications if regions else [])
         return _Trace(program, result, tuple(dict.fromkeys(conditions)), regions)
+
+    @contextlib.contextmanager
+    def _autograd(self, observer: Observer, swap: FakeWeights) -> Iterator[None]:
+        if not self._invocation.differentiates:
+            with WithoutAutograd():
+                yield
+            return
+        with (
+            swap,
+            torch_compat.custom_function_arguments(swap.replace),
+            WithAutograd(observer, swap.replace, swap.place_of),
+        ):
+            yield
+
+    def _call(
+        self, observer: Observer, inputs: Sequence[Tensor], weights: Mapping[str, Tensor]
+    ) -> tuple[Structure, list[Any], list[Tensor]]:
+        """Returns the result's structure and leaves, and any outputs of the product."""
+        if (product := self._product) is None:
+            return *self._invocation.call(observer, inputs), []
+        leaves = product.leaves(inputs)
+        result, outputs = self._invocation.call(observer, product.writable(leaves))
+        by_path = {origins.user_path(name): x for name, x in reversed(list(weights.items()))}
+        wanted = [*(leaves[x] for x in product.ports), *(by_path[x] for x in product.parameters)]
+        return result, outputs, observer.run(product.gradients, outputs, wanted)
+
+
+@contextlib.contextmanager
+def _below_autograd() -> Iterator[None]:
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch_compat.exporting_below_autograd(),
+        facts.without_guards_on_one(),
+    ):
+        yield
 
 
 def make_exported(
@@ -314,12 +381,9 @@ def make_exported(
     return Exported(made, arguments, result, tuple(is_port), dims, unique, tuple(paths), ranges)
 
 
-def _weights(root: nn.Module) -> list[Tensor]:
-    named = (
-        *root.named_parameters(remove_duplicate=False),
-        *root.named_buffers(remove_duplicate=False),
-    )
-    return [tensor for _, tensor in named]
+def _weights(root: nn.Module) -> dict[str, Tensor]:
+    parameters = dict(root.named_parameters(remove_duplicate=False))
+    return {**parameters, **dict(root.named_buffers(remove_duplicate=False))}
 
 
 def _written_weights(program: ExportedProgram) -> list[str]:

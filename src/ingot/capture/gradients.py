@@ -2,15 +2,14 @@
 
 import itertools
 from collections.abc import Collection, Container, Mapping, Sequence
-from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 
-from ingot import torch_compat
 from ingot.capture import structure
 from ingot.capture.entries import Callee, EntryBuilder, Shared, convention_of, output_names
-from ingot.capture.exported import Exported, example_of, placeholders
+from ingot.capture.exported import Exported, example_of, placeholders, user_outputs
+from ingot.capture.products import Product, has_cotangent, with_cotangents_as_inputs
 from ingot.capture.sizes.symbols import DynamicSizes
 from ingot.errors import IngotError, did_you_mean
 from ingot.ir.builder import Builder
@@ -18,8 +17,6 @@ from ingot.ir.convention import Convention, Leaf
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import TensorType, Weight
 from ingot.ir.program import Entry, Signature
-from ingot.lower import tracing
-from ingot.lower.lowering import DeclinedError, RefusedError
 from ingot.lower.origins import user_path
 
 _GROUPS = _INPUTS, _PARAMETERS = "inputs", "parameters"
@@ -75,15 +72,6 @@ def select(
     }
 
 
-class _DifferentiableCopies(torch.overrides.TorchFunctionMode):
-    """Makes `aten.copy` differentiable. Functional graphs express slice assignment with it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.copy.default:
-            return torch.empty_like(args[0]).copy_(args[1])
-        return func(*args, **kwargs or {})
-
-
 def import_vjp(
     name: str,
     traces: Sequence[Exported],
@@ -92,89 +80,45 @@ def import_vjp(
     shared: Shared,
 ) -> Callee | None:
     """Imports the vector-Jacobian product, which runs the model again and changes no state."""
-    exported = traces[0]
-    program, ports = exported.program, exported.arguments.ports
-    subject = f"the entry point {name}"
-    specs, results = program.graph_signature.output_specs, program.graph.output_node().args[0]
-    returned = (at for at, spec in enumerate(specs) if spec.kind is OutputKind.USER_OUTPUT)
-    outputs = zip(
-        output_names(exported.result, ports),
-        itertools.compress(returned, exported.is_port),
-        strict=True,
-    )
-    examples = {f"grad_{port}": (at, example_of(results[at])) for port, at in outputs}
-    cotangents = {
-        k: x
-        for k, x in examples.items()
-        if isinstance(x[1], torch.Tensor) and x[1].is_floating_point()
-    }
-    entry = EntryBuilder(
-        [exported], dynamic, shared, [example for _, example in cotangents.values()]
-    )
-    arguments = entry.arguments(exported, entry.builder)
+    forward, subject = traces[0], f"the entry point {name}"
+    ports, specs = forward.arguments.ports, forward.program.graph_signature.input_specs
     if len(traces) > 1:
         why = "the model's state changes its form from call to call; make it before the first"
         shared.report(subject, why)
-    if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs):
+    if any(spec.kind is InputKind.TOKEN for spec in specs):
         why = "it would call an operator with an effect once more; build without `gradients`"
         shared.report(subject, why)
-    nodes = program.graph.find_nodes(op="placeholder")
-    lost = (
-        exported.lost_gradients.get(nodes[at].name) for x in chosen.values() for at in x.values()
-    )
-    shared.problems += filter(None, lost)
     if shared.problems:
         return None
-    # A tied parameter has a placeholder for each of its names, but one Value and one gradient.
-    operands = list(dict.fromkeys(x for x in arguments if tracing.is_operand(x)))
-    targets: dict[str, dict[Any, str]] = {group: {} for group in chosen}
-    for group, positions in chosen.items():
-        for path, at in positions.items():
-            targets[group].setdefault(arguments[at], path)
-    wanted = [value for group in targets.values() for value in group]
-
-    def vjp(*fakes: torch.Tensor) -> Sequence[torch.Tensor]:
-        given = dict(zip(operands, fakes, strict=False))
-        given.update({value: given[value].detach().requires_grad_() for value in wanted})
-        with torch.enable_grad(), _DifferentiableCopies():
-            computed = program.graph_module(
-                *(given.get(x, x) if tracing.is_operand(x) else x for x in arguments)
-            )
-        pairs = zip(cotangents.values(), fakes[len(operands) :], strict=True)
-        live = [(computed[at], vector) for (at, _), vector in pairs if computed[at].requires_grad]
-        leaves = [given[value] for value in wanted]
-        if not live or not leaves:
-            return list(map(torch.zeros_like, leaves))
-        roots, vectors = zip(*live, strict=True)
-        with torch.autograd.set_detect_anomaly(False):  # Anomaly detection reads tensor data.
-            found = torch.autograd.grad(roots, leaves, vectors, allow_unused=True)
-        return [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found, strict=True)]
-
-    try:
-        with torch_compat.without_faulty_rules():
-            trace = tracing.trace_function(
-                vjp, [*operands, *entry.more_inputs], entry.dynamic.examples, whole=False
-            )
-    except (DeclinedError, RefusedError) as error:
-        shared.report(subject, error)
-        return None
-    for condition in trace.conditions:
-        entry.builder.demand(condition.margin, condition.text)
-    gradients = entry.run(trace.module, trace.sizes, [*operands, *entry.more_inputs], entry.builder)
+    # A tied parameter has a placeholder for each of its names, but one gradient.
+    paths: dict[Weight, str] = {}
+    for path, at in chosen[_PARAMETERS].items():
+        paths.setdefault(shared.used[forward][specs[at].target or ""], path)
+    product = Product(tuple(map(ports.index, chosen[_INPUTS])), tuple(paths.values()))
+    assert forward.with_product is not None
+    shared.register(exported := forward.with_product(product))
+    module, vectors = with_cotangents_as_inputs(exported.program.graph_module)
+    entry = EntryBuilder([exported], dynamic, shared, vectors)
+    arguments = [*entry.arguments(exported, entry.builder), *entry.more_inputs]
+    results = entry.run(module, entry.tables[exported], arguments, entry.builder)
     if entry.draws.state:
         why = "it would draw other random numbers than the call that it differentiates; call eval()"
         shared.report(subject, why)
-    if gradients is None or shared.problems:
+    if results is None or shared.problems:
         return None
-    result = _result({group: names.values() for group, names in targets.items()})
+    result = _result({_INPUTS: chosen[_INPUTS], _PARAMETERS: product.parameters})
+    outputs = itertools.compress(user_outputs(forward.program), forward.is_port)
+    named = zip(output_names(forward.result, ports), outputs, strict=True)
+    cotangents = [f"grad_{port}" for port, x in named if has_cotangent(example_of(x))]
     names = structure.port_names(
         [*((x,) for x in (*ports, *cotangents)), *(("grad", x[-1]) for x in result.paths)]
     )
-    inputs, count = convention_of(exported, exported.result), len(ports) + len(cotangents)
+    inputs, count = convention_of(forward, forward.result), len(ports) + len(cotangents)
     parameters = (*inputs.parameters, *((port, Leaf()) for port in names[len(ports) : count]))
     positional = (
         len(parameters) if inputs.positional == len(inputs.parameters) else inputs.positional
     )
+    gradients = results[len(results) - len(result.paths) :]
     finished = entry.finish(
         name, names[:count], dict(zip(names[count:], gradients, strict=True)), {}
     )

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture import rehearsal, structure
 from ingot.capture.exported import Exported, input_tensors
 from ingot.capture.interface import BoundExamples
-from ingot.capture.lost_gradients import as_differentiated
 from ingot.capture.python.observer import Observer
 from ingot.capture.rehearsal import Rehearsal
 from ingot.capture.state.phases import eager_observer
@@ -41,8 +41,18 @@ class Rehearsed:
 class Invocation:
     source: Callable[..., Any]
     bound: BoundExamples
+    differentiates: bool = False
+    """Whether the source needs autograd. Its inputs then need gradients if their examples do."""
 
     def call(self, observer: Observer, inputs: Sequence[Any]) -> tuple[Structure, list[Any]]:
+        if not self.differentiates:
+            return self._call(observer, inputs)
+        with torch.inference_mode(False), torch.enable_grad():
+            pairs = zip(inputs, self.bound.arguments.tensors, strict=True)
+            leaves = {id(x): _as_given(x, example) for x, example in pairs}
+            return self._call(observer, [leaves[id(x)] for x in inputs])
+
+    def _call(self, observer: Observer, inputs: Sequence[Any]) -> tuple[Structure, list[Any]]:
         arguments, unnamed = self.bound.arguments, self.bound.unnamed
         values = arguments.rebuild(inputs)
         keywords = zip(list(arguments.values)[unnamed:], values[unnamed:], strict=True)
@@ -52,7 +62,7 @@ class Invocation:
 
     def leaves(self, observer: Observer, inputs: Sequence[Tensor]) -> list[Any]:
         result, outputs = self.call(observer, inputs)
-        return result.with_constants(outputs)
+        return result.with_constants(x.detach() if torch.is_tensor(x) else x for x in outputs)
 
     def eager_outputs(self, traced: Structure, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
         """Runs eagerly, and returns a value for each port of `traced`. Python state is restored."""
@@ -84,7 +94,7 @@ class Invocation:
                 with done.rehearsal.undone():
                     for call in range(calls):
                         if not (call and reuses_inputs):
-                            copies = as_differentiated(rehearsal.copied(inputs), arguments.ports)
+                            copies = rehearsal.copied(inputs)
                         done.results.append(rehearsal.copied(self.leaves(done.observer, copies)))
             except rehearsal.InconclusiveError:
                 break
@@ -92,6 +102,12 @@ class Invocation:
                 continue
             return done
         return None
+
+
+def _as_given(tensor: Tensor, example: Any) -> Tensor:
+    if tensor.requires_grad:
+        return tensor
+    return tensor.detach().requires_grad_(getattr(example, "requires_grad", False))
 
 
 class Shapes:

@@ -24,7 +24,6 @@ from ingot.capture.files import load_files
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.given_inputs import port_tensors
 from ingot.capture.hf.exporting import export_entries
-from ingot.capture.lost_gradients import differentiating
 from ingot.capture.modules import modules_of
 from ingot.capture.quantized.substitution import emulating_quantization
 from ingot.capture.sizes.dynamic import AxisRanges
@@ -160,7 +159,7 @@ def _attempt(
         ONE_TRACE_AT_A_TIME,
         quiet(),
         mode,
-        differentiating(differentiated),
+        torch.set_grad_enabled(bool(differentiated)),
         emulating_quantization(modules),
         mirrors.in_place_of_scripts(modules if optional.is_allowed else ()) as has_scripts,
     ):

@@ -16,6 +16,7 @@ from ingot.capture.exported import (
     Exported,
     FixedSizes,
     example_of,
+    input_nodes,
     input_tensors,
     user_inputs,
     user_outputs,
@@ -23,7 +24,7 @@ from ingot.capture.exported import (
 from ingot.capture.exporting import PythonEntry, make_exported
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.interface import Arguments, BoundExamples, bind_examples
-from ingot.capture.lost_gradients import lost_gradients
+from ingot.capture.products import Product, require_no_custom_function
 from ingot.capture.sizes import dynamic
 from ingot.capture.sizes.dynamic import Axis, Dims
 from ingot.capture.state.model_state import StateMachine
@@ -40,7 +41,7 @@ def export_source(
     state: StateMachine | None = None,
     optional: OptionalStaging | None = None,
 ) -> Exported:
-    """Exports a source in the caller's grad mode. `no_grad` shows only if gradients are on.
+    """Exports a source in the caller's grad mode, or with gradients on if it differentiates.
 
     Entry points that are given the same `state` share their Python state.
     """
@@ -90,13 +91,20 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
     def phases(fixed: FixedSizes) -> list[Exported]:
         return _specialized(program, arguments, fixed) if fixed else [adopted]
 
+    @functools.cache
+    def with_product(product: Product) -> Exported:
+        require_no_custom_function(program, product, input_nodes(program))
+        (retraced,) = _specialized(program, arguments, frozenset())
+        assert retraced.with_product is not None
+        return retraced.with_product(product)
+
     adopted = dataclasses.replace(
         exported,
         phases=phases,
         is_adopted=True,
         examples=_saved_examples(program, arguments),
         training=training_effects(program),
-        lost_gradients=lost_gradients(program) if torch.is_grad_enabled() else {},
+        with_product=with_product,
     )
     return adopted
 

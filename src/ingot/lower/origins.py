@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ingot import torch_compat
 from ingot.ir.graph import Origin
 from ingot.lower.lowering import OpOverload
 
@@ -23,8 +22,6 @@ _TASKS_FOLDER = f"{_OWN_FOLDER}tasks{os.sep}"
 _FRAMEWORK_FOLDERS = tuple(
     f"{PurePath(x).parent}{os.sep}" for x in (torch.__file__, functools.__file__)
 )
-IN_FUNCTION, IN_INFERENCE_MODE = "an_autograd_function", "the_inference_mode"
-"""Names of pseudo-frames in a node's stack trace, for context that FX does not record."""
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?:(?!\s*File ")[ \t]*(.*))?', re.M)
 _INSTALLED = re.compile(r".*-packages[/\\]([^/\\]+)")
 _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
@@ -63,23 +60,14 @@ def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
 
 
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
-    """Chooses a node's stack trace: its pseudo-frames, then the model's innermost line."""
+    """Chooses a node's stack trace: the model's innermost line."""
     # A model made only of PyTorch's layers has no lines of its own, so use the layers' lines.
     lines = user_frames(frames) or [
         frame
         for frame in frames
         if frame.name == "forward" and not _is_compiler_file(frame.filename)
     ]
-    is_active = {
-        IN_FUNCTION: torch_compat.is_in_custom_function(),
-        IN_INFERENCE_MODE: torch.is_inference_mode_enabled(),
-    }
-    marks = [FrameSummary(__file__, 1, name, line="") for name in is_active if is_active[name]]
-    return marks + lines[-1:]
-
-
-def is_marked(node: Node, mark: str) -> bool:
-    return f"in {mark}" in (node.meta.get("stack_trace") or "")
+    return lines[-1:]
 
 
 @functools.lru_cache(maxsize=1 << 12)

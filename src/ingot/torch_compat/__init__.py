@@ -11,11 +11,17 @@ from ingot.torch_compat.autograd import (
     boxed,
     custom_backward,
     custom_function_arguments,
+    exporting_below_autograd,
+    gradient_of,
     graph_behind,
+    has_hooks,
+    is_differentiating,
     is_in_backward,
     is_in_custom_function,
+    leaves_of,
     replays_rng,
     run_formula,
+    set_gradient,
     traced_interface,
 )
 from ingot.torch_compat.custom import (
@@ -33,7 +39,6 @@ from ingot.torch_compat.custom import (
     unknown_integer,
 )
 from ingot.torch_compat.data_guards import answering_about_data_sizes, as_operator
-from ingot.torch_compat.hooks import has_hooks, noting_hooks
 from ingot.torch_compat.modules import (
     COMPILES_CALLBACKS,
     DERIVED_ATTRIBUTES,
@@ -50,6 +55,7 @@ from ingot.torch_compat.modules import (
     is_layer_file,
     is_model_code,
     is_operator_name,
+    is_optimizer,
     script_text,
     without_attribute_checks,
 )

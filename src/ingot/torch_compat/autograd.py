@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -12,12 +13,16 @@ from torch._functorch import aot_autograd, partitioners
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext
 from torch._ops import OpOverload
+from torch.export import _trace as export_trace
 from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.torch_compat.custom import plain_mutation
 from ingot.torch_compat.operators import aten
 from ingot.torch_compat.overrides import without_faulty_rules
+
+_ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -130,15 +135,53 @@ def custom_backward(node: object) -> Any:
     return inspect.unwrap(vars(type(node))["_forward_cls"].backward) if is_custom else None
 
 
-def graph_behind(values: Sequence[object]) -> set[Any]:
-    """The autograd nodes that the gradients of `values` would flow through."""
-    pending = [x.grad_fn for x in values if isinstance(x, torch.Tensor) and x.grad_fn]
-    seen = set(pending)
-    while pending:
-        further = {node for node, _ in pending.pop().next_functions if node} - seen
-        seen |= further
-        pending += further
-    return seen
+def graph_behind(values: Sequence[object]) -> list[Any]:
+    """The autograd nodes that the gradients of `values` would flow through, in a fixed order."""
+    with torch._C.DisableTorchFunction():
+        seen = {x.grad_fn: None for x in values if isinstance(x, torch.Tensor) and x.grad_fn}
+    nodes: list[Any] = list(seen)
+    for node in nodes:
+        for further, _ in node.next_functions:
+            if further and further not in seen:
+                seen[further] = None
+                nodes.append(further)
+    return nodes
+
+
+def leaves_of(nodes: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors whose `.grad` these autograd nodes accumulate."""
+    return [x.variable for x in nodes if isinstance(x, _ACCUMULATOR)]
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    with torch._C.DisableTorchFunction(), warnings.catch_warnings(action="ignore"):
+        return tensor.grad
+
+
+def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    with torch._C.DisableTorchFunction():
+        tensor.grad = gradient
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_differentiating() -> bool:
+    """Whether forward-mode autograd, or a transform of `torch.func` that differentiates, is on."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    is_transformed = any(x.key().name in ("Grad", "Jvp") for x in levels)
+    return is_transformed or torch.autograd.forward_ad._current_level >= 0
+
+
+def exporting_below_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Has export record what autograd runs, and not the calls that it is given. All versions."""
+
+    def below(function: Any, **options: Any) -> Any:
+        return make_fx(function, **options | {"pre_dispatch": False})
+
+    return mock.patch.object(export_trace, "make_fx", below)
 
 
 def custom_function_arguments(

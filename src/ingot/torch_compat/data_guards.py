@@ -3,8 +3,9 @@
 The tracer has no example of such a size, and gives up on `if numel == 0`. Two kinds of question
 have a safe answer:
 
-- An operator asks whether a size is 0 or 1, to take a short cut. It gets the answer for larger
-  sizes, as it does for a dynamic size. A lowering is right for all sizes, and makes its own checks.
+- An operator or its derivative asks whether a size is 0 or 1, to take a short cut. It gets the
+  answer for larger sizes, as it does for a dynamic size. A lowering is right for all sizes, and
+  makes its own checks.
 - An operator or a function fails on one answer. It gets the other, which each run then checks.
 
 A question of the model's own is never answered here.
@@ -25,6 +26,7 @@ from torch.nn.utils.rnn import pad_packed_sequence
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from ingot.torch_compat.modules import RUNS_BACKWARD
 from ingot.torch_compat.size_trials import PendingCall
 
 _LIBRARIES = ("torch", "ingot", "contextlib", "functools")
@@ -45,7 +47,9 @@ def answering_about_data_sizes() -> Iterator[None]:
             if node.pytype is not bool:
                 raise
             calls = _calls()
-            if (answer := _for_larger_sizes(env, node.expr, calls)) is not None:
+            if (answer := _in_formula(env, node.expr, calls)) is not None:
+                pass
+            elif (answer := _for_larger_sizes(env, node.expr, calls)) is not None:
                 assuming[:] = [x.frame for x in calls if x.is_operator][-1:]
             elif (answer := _checked_answer(env, node.expr, calls)) is None:
                 raise
@@ -108,6 +112,19 @@ def _for_larger_sizes(env: ShapeEnv, question: Any, calls: list[PendingCall]) ->
         return None
     if (least := call.least_for_larger_sizes(env, symbols)) is None:
         return None
+    return _from_least(env, question, symbols, least)
+
+
+def _in_formula(env: ShapeEnv, question: Any, calls: list[PendingCall]) -> bool | None:
+    """The same for a formula of autograd's, which asks between the operators that it calls."""
+    symbols = set(filter(env.is_unbacked_symint, question.free_symbols))
+    if not calls or calls[0].function not in RUNS_BACKWARD:
+        return None
+    are_sizes = all(env.var_to_range[x].lower >= 0 for x in symbols)
+    return _from_least(env, question, symbols, 2) if are_sizes else None
+
+
+def _from_least(env: ShapeEnv, question: Any, symbols: set[Any], least: int) -> bool | None:
     ranges = {x: env.var_to_range[x] for x in question.free_symbols}
     ranges.update(dict.fromkeys(symbols, ValueRanges(least, int_oo)))
     answer = env._maybe_evaluate_static(question, var_to_range=tuple(ranges.items()))

@@ -45,12 +45,13 @@ PURE = tuple(
     _export.non_strict_utils _check _check_with _check_is_size _check_index _check_value _check_type
     _assert _check_tensor_all _utils SymInt SymFloat SymBool sym_int sym_float sym_max sym_min
     sym_not sym_ite sym_sum sym_sqrt typename amp cpu.amp cuda.amp cuda.memory.empty_cache cuda.nvtx
-    autograd.function autograd.grad autograd.grad_mode autograd.functional autograd.forward_ad
+    autograd.backward autograd.function autograd.grad
+    autograd.grad_mode autograd.functional autograd.forward_ad
     autograd.profiler.record_function compiler export fft functional fx jit._builtins jit._trace
     jit._async jit._isinstance jit.annotate jit.isinstance linalg masked nested nn.attention
     nn.functional nn.init nn.modules.module.Module onnx overrides signal sparse special
     torch_version utils._pytree utils._cxx_pytree utils._python_dispatch utils._device
-    utils.checkpoint utils.hooks
+    utils._foreach_utils utils.checkpoint utils.hooks _dynamo.graph_break
     """.split()  # noqa: SIM905
 )
 """The names that depend only on their arguments, or act only through traced operators."""
@@ -73,12 +74,17 @@ COMPILES_CALLBACKS = frozenset(
     for function in (cond, while_loop, scan, associative_scan, map_rows)
 )
 """Dynamo interprets the callbacks of these functions, so Python never runs them."""
-RUNS_BACKWARD = (torch.autograd.grad,)
+RUNS_BACKWARD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
 def is_model_code(module_name: str, function: str) -> bool:
     """Whether a function of PyTorch's reads the user's objects, as those of its layers do."""
     return bool(_MODEL_CODE.match(module_name)) and function not in _MODELLED
+
+
+def is_optimizer(module_name: str) -> bool:
+    """If they know of a trace, optimizers compute their step sizes in float32, unlike in eager."""
+    return module_name.startswith("torch.optim.")
 
 
 def is_layer_file(file: str) -> bool:

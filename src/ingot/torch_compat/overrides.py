@@ -22,6 +22,7 @@ from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.resizing import whole_resizing
 from ingot.torch_compat.view_writes import faithful_view_writes
 from ingot.torch_compat.vision import any_number_of_boxes
+from ingot.torch_compat.zero_tangents import symbolic_zero_tangents
 
 _check: Callable[..., None] = torch._check
 
@@ -56,6 +57,7 @@ def without_faulty_rules() -> Iterator[None]:
     """Patches the places where PyTorch's tracers depart from eager before Ingot sees the graph."""
     with eager_fast_paths(), faithful_view_writes(), whole_resizing(), Patches() as patch:
         patch.enter_context(any_number_of_boxes())
+        patch.enter_context(symbolic_zero_tangents())
         # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
         patch.entry(vars(_meta_registrations), "div_rtn", floordiv)
         # All versions: a trace would decompose these by rules that differ from eager's kernels.

@@ -54,3 +54,5 @@ JOIN = _define(
     lambda _anchor, _region, first, _second, shape, _appends: _like(first, shape),
 )
 """A result. Of a branch, with its value in each arm; of a loop, with its first and next values."""
+COTANGENT = _define("cotangent(Tensor output) -> Tensor", lambda x: _like(x, x.shape))
+"""The gradient that a caller gives for an output. It becomes an input of the graph."""

@@ -129,7 +129,7 @@ class Heap:
         return self._add_namespace(table, "", is_shared=True)
 
     def slot(self, owner: object, descriptor: Any) -> Place:
-        return self._add_place(
+        return self.add_place(
             DescriptorSlot(owner, descriptor, f"{self.path_of(owner)}.{descriptor.__name__}")
         )
 
@@ -221,7 +221,7 @@ class Heap:
                 self.load(self.slot(function, descriptor))
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if (place := DescriptorSlot(cell, _CELL, name)) not in self._found:
-                    self.cells[name].append(self._add_place(place))
+                    self.cells[name].append(self.add_place(place))
 
     def functions(self) -> list[types.FunctionType]:
         return [x for x, _ in self._paths.values() if is_a(x, types.FunctionType)]
@@ -328,7 +328,7 @@ class Heap:
         for table in tables_of(value):
             self._add_namespace(table, f"{path}.", is_shared=is_module)
         if is_a(value, MUTABLE) and value is not sys.modules and not self.namespace(value):
-            contents = self._add_place(ContainerContents(value, path))
+            contents = self.add_place(ContainerContents(value, path))
             if contents.key is np.ndarray:
                 self.undo_with(functools.partial(self._restore_place, contents))
         for kind in type(value).__mro__:
@@ -362,7 +362,7 @@ class Heap:
             self._namespaces[id(live)] = DictSnapshot(live, found, prefix, is_shared)
         return self._namespaces[id(live)]
 
-    def _add_place(self, place: Place) -> Place:
+    def add_place(self, place: Place) -> Place:
         if place not in self._found:
             self._found[place] = place.get()
         return place

@@ -436,6 +436,8 @@ class Observer:
             self._lookup.all_attributes(owner)
 
     def _answer_if_traced(self, frame: FrameType, caller: FrameType) -> Any:
+        if torch_compat.is_optimizer(str(caller.f_globals.get("__name__"))):
+            return self._until_return(frame, torch_compat.hiding_compilation())
         if origins.installed_package(caller.f_code.co_filename):
             return None
         self.asked_if_traced = True

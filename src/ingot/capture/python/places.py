@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ingot import torch_compat
+
 
 class Absent(enum.Enum):
     ABSENT = "absent"
@@ -121,6 +123,23 @@ class DescriptorSlot(Place):
             self.key.__set__(self.owner, value)
         elif self.get() is not ABSENT:
             self.key.__delete__(self.owner)
+
+
+class Gradient(Place):
+    """The `.grad` of a tensor."""
+
+    def __init__(self, owner: Any, path: str, key: Any = "grad") -> None:
+        super().__init__(owner, key, path)
+
+    @property
+    def tensor(self) -> Any:
+        return self.owner
+
+    def get(self) -> Any:
+        return torch_compat.gradient_of(self.tensor)
+
+    def set(self, value: Any) -> None:
+        torch_compat.set_gradient(self.tensor, value)
 
 
 class ContainerContents(Place):

@@ -131,7 +131,6 @@ class StateMachine:
         self._runs[entry, phase] = run, exported
         self._examples.setdefault(entry, exported)
         self._observers.append(run.observer)
-        heap = run.observer.heap
         self._uncacheable.update(run.uncacheable)
         # Where a module moved an attribute into a member table, the new place gets the plain name.
         for place, variables in sorted(run.changed.items(), key=lambda x: x[0].get() is not ABSENT):
@@ -140,7 +139,7 @@ class StateMachine:
                 self._size_dependent[place] = variables
             elif name and _are_like_tensors(place.get(), *variables):
                 self._surely_state.add(place)
-        for place in (x for tensor in run.written for x in heap.holders.get(id(tensor), ())):
+        for place in run.written_places:
             self._add_place(place, entry)
             self._surely_state.add(place)
 

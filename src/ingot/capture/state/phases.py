@@ -81,6 +81,18 @@ class PhaseRun:
     used: list[Tensor] = field(default_factory=list)
     real: dict[int, Tensor] = field(default_factory=dict)
     """The real tensor of each weight and Storage, by the `memory_id` of its fake tensor."""
+    replaced: Collection[int] = ()
+    """The `id` of each real tensor for which operators get a fake, wherever the model holds it."""
+
+    def again(self) -> "PhaseRun":
+        """A run for another trace in the same phase."""
+        return PhaseRun(self.layout, self.phase, self.storage, self.varying)
+
+    @property
+    def written_places(self) -> list[Place]:
+        """The places that hold a real tensor which the call wrote to. They must become state."""
+        holders, loose = self.observer.heap.holders, (id(x) for x in self.written)
+        return [x for at in loose if at not in self.replaced for x in holders.get(at, ())]
 
     @contextlib.contextmanager
     def installed(self, observer: Observer, fakes: Sequence[Tensor]) -> Iterator[None]:

@@ -88,7 +88,13 @@ class Splitter:
     def contents(self, container: Any, path: str, depth: int = 0) -> Container:
         """Splits a container's items, and returns them as the skeleton of a tuple."""
         items, labels = items_of(container), _labels(container)
-        parts = (self.split(x, path + at, depth + 1) for x, at in zip(items, labels, strict=True))
+        # A tensor as a key, as in an optimizer's state, stands for its identity.
+        keys = items[::2] if is_a(container, dict) else ()
+        identities = {2 * at for at, key in enumerate(keys) if is_a(key, Tensor)}
+        parts = (
+            Invariant(x) if at in identities else self.split(x, path + labels[at], depth + 1)
+            for at, x in enumerate(items)
+        )
         return Container(tuple, None, tuple(parts))
 
     def split(self, value: Any, path: str, depth: int = 0) -> Skeleton:

@@ -1,0 +1,113 @@
+"""Lets a model differentiate, by running PyTorch's own autograd within its trace.
+
+The trace is then made below autograd, and has the operators of both passes. So `no_grad`, hooks and
+`autograd.Function`s act as in eager. The `.grad` of a weight is a place like any other.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ingot import torch_compat
+from ingot.capture.python.observer import Observer
+from ingot.capture.python.places import Gradient
+from ingot.lower.arguments import leaves
+
+_BACKWARD = (torch.autograd.backward, Tensor.backward)
+
+
+class AutogradStop(BaseException):
+    """The model differentiates, in a trace that was made without autograd."""
+
+
+class WithoutAutograd(TorchFunctionMode):
+    """Stops a trace at the first sign that the model differentiates."""
+
+    _has_stopped = False
+    """After that, the transforms must be able to clean up."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (self._has_stopped or torch.compiler.is_dynamo_compiling()) and (
+            func in torch_compat.RUNS_BACKWARD
+            or torch_compat.tensor_attribute(func)[0] in ("grad", "retain_grad")
+            or (torch_compat.is_differentiating() and any(map(torch.is_tensor, args)))
+        ):
+            self._has_stopped = True
+            raise AutogradStop
+        return func(*args, **kwargs or {})
+
+
+class WithAutograd(TorchFunctionMode):
+    """Keeps the `.grad` of each tensor that outlives the call in its place, and not on its fake."""
+
+    def __init__(
+        self,
+        observer: Observer,
+        fake_of: Callable[[Any], Any],
+        place_of: Callable[[Tensor], Gradient | None],
+    ) -> None:
+        """`fake_of` gives the operand for a value, and `place_of` takes such an operand."""
+        super().__init__()
+        self._observer, self._fake_of, self._place_of = observer, fake_of, place_of
+        self.differentiates = False
+        """Whether a gradient has been taken through any tensor that the call was given."""
+        self.accumulates = False
+        self._freed: set[Any] = set()
+        """The autograd nodes that cannot be run again."""
+
+    def is_spent(self, tensor: Tensor) -> bool:
+        """Whether `backward` has freed a part of the graph behind a tensor."""
+        return not self._freed.isdisjoint(torch_compat.graph_behind([tensor]))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        name, assigns = torch_compat.tensor_attribute(func)
+        if name == "grad" and (place := self._place_of(self._fake_of(args[0]))):
+            return self._store(place, args[1]) if assigns else self._load(place)
+        if func in _BACKWARD:
+            return self._backward(func, args, kwargs)
+        if func is torch.autograd.grad:
+            wanted = [self._fake_of(x) for x in leaves(args[1]) if isinstance(x, Tensor)]
+            self.differentiates |= not all(map(torch_compat.belongs_to_transform, wanted))
+            self.require_no_hooks(wanted)
+        return func(*args, **kwargs)
+
+    def require_no_hooks(self, fakes: Iterable[Tensor]) -> None:
+        for place in filter(None, map(self._place_of, fakes)):
+            if torch_compat.has_hooks(place.tensor):
+                self._observer.refuse(
+                    f"differentiates by {place.path.removesuffix('.grad')}, which has a hook",
+                    "remove that, or register it on a result within the model",
+                )
+
+    def _load(self, place: Gradient) -> Any:
+        return self._observer.heap.load(self._observer.heap.add_place(place))
+
+    def _store(self, place: Gradient, value: Tensor | None) -> None:
+        heap = self._observer.heap
+        heap.store("grad", [heap.add_place(place)], is_certain=True)
+        place.set(value)
+
+    def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Lends each leaf its gradient so far, so that autograd accumulates as it does in eager."""
+        if kwargs.get("create_graph"):
+            self._observer.refuse("calls backward(create_graph=True)", "use autograd.grad")
+        self.differentiates = self.accumulates = True
+        nodes = torch_compat.graph_behind(self._fake_of(leaves(args[0])))
+        fakes = torch_compat.leaves_of(nodes)
+        self.require_no_hooks(fakes)
+        placed = [(x, place, self._load(place)) for x in fakes if (place := self._place_of(x))]
+        for fake, _, old in placed:
+            Gradient(fake, "").set(self._fake_of(old))
+        func(*args, **kwargs)
+        for fake, place, old in placed:
+            if (new := Gradient(fake, "").get()) is not self._fake_of(old):
+                self._store(place, new)
+            Gradient(fake, "").set(None)
+        if not kwargs.get("retain_graph"):
+            self._freed |= {x for x in nodes if not torch_compat.leaves_of([x])}

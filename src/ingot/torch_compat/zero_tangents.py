@@ -1,0 +1,59 @@
+"""Arithmetic on the zeros that forward-mode autograd gives as missing tangents. All versions.
+
+PyTorch's kernels for those fix dynamic sizes, and mix in the meta device. Ordinary zeros will not
+do, since these stay zero when they are multiplied by an infinity.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot.torch_compat.operators import aten
+from ingot.torch_compat.patches import Patches
+
+
+@contextlib.contextmanager
+def symbolic_zero_tangents() -> Iterator[None]:
+    kernels = {
+        aten.add.Tensor: functools.partial(_sum, 1),
+        aten.sub.Tensor: functools.partial(_sum, -1),
+        aten.mul.Tensor: _zeros,
+        aten.div.Tensor: _quotient,
+    }
+    with Patches() as patch:
+        for operator, kernel in kernels.items():
+            patch.kernel(operator, torch._C.DispatchKey.ZeroTensor, kernel)
+        yield
+
+
+def _is_zero(x: Any) -> bool:
+    return isinstance(x, Tensor) and x._is_zerotensor()
+
+
+def _zeros(left: Any, right: Any) -> Tensor:
+    tensors = [x for x in (left, right) if isinstance(x, Tensor)]
+    shape = torch._refs._broadcast_shapes(*(x.shape for x in tensors))
+    device = max(tensors, key=Tensor.dim).device
+    return torch._efficientzerotensor(shape, dtype=torch.result_type(left, right), device=device)
+
+
+def _dense(x: Any, like: Tensor) -> Tensor:
+    if isinstance(x, Tensor) and not _is_zero(x):
+        return x.expand(like.shape).to(like.device, like.dtype, copy=True)
+    return torch.full(like.shape, 0 if _is_zero(x) else x, dtype=like.dtype, device=like.device)
+
+
+def _sum(sign: int, left: Any, right: Any, alpha: Any = 1) -> Tensor:
+    zeros = _zeros(left, right)
+    if _is_zero(right):
+        return zeros if _is_zero(left) else _dense(left, zeros)
+    return _dense(right, zeros) * (sign * alpha)
+
+
+def _quotient(left: Any, right: Any) -> Tensor:
+    zeros = _zeros(left, right)
+    return left / _dense(right, zeros) if _is_zero(right) else zeros

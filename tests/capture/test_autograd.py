@@ -1,0 +1,169 @@
+"""Models that differentiate, and whole training steps, in `compile`."""
+
+import copy
+
+import pytest
+import torch
+from torch import func, nn
+from torch.autograd import forward_ad, grad
+from torch.export import Dim
+from torch.nn import functional
+
+import ingot
+from ingot.errors import UnsupportedError
+from tests.helpers.support import assert_same
+
+ROWS = ({0: Dim("rows", min=1, max=64)},)
+MASK = torch.tensor([0, -torch.inf, 0])
+
+
+def mlp(*widths):
+    layers = [
+        x for pair in zip(widths, widths[1:], strict=False) for x in (nn.Linear(*pair), nn.Tanh())
+    ]
+    return nn.Sequential(*layers[:-1]).eval()
+
+
+def agrees(source, rows=(4, 1, 9), needs_gradient=False):
+    def points(count):
+        return torch.randn(count, 3, requires_grad=needs_gradient)
+
+    model = ingot.compile(source, (points(5),), dynamic_shapes=ROWS)
+    for x in map(points, rows):
+        assert_same(model(x.detach().clone()), source(x), rtol=1e-4, atol=1e-5)
+
+
+class Potential(nn.Module):
+    """Only the pairs within a cutoff count, so their number depends on data."""
+
+    def __init__(self):
+        super().__init__()
+        self.pair = mlp(1, 6, 1)
+
+    def forward(self, positions):
+        positions.requires_grad_()
+        near = torch.cdist(positions, positions).detach() < 2
+        first, second = near.triu(1).nonzero().unbind(1)
+        distances = (positions[first] - positions[second]).norm(dim=1, keepdim=True)
+        energy = self.pair(distances).sum()
+        return energy, -grad(energy, positions)[0]
+
+
+def test_forces_with_a_neighbour_list():
+    agrees(Potential().eval(), rows=(2, 1, 30))
+
+
+def test_an_input_needs_a_gradient_if_its_example_does():
+    agrees(lambda x: grad(x.sin().prod(), x)[0], needs_gradient=True)
+
+
+def third_derivative(net, x):
+    y = net(x := x.clone().requires_grad_())
+    for _ in range(3):
+        (y,) = grad(y.sum(), x, create_graph=True)
+    return y
+
+
+def by_backward(net, x):
+    x = x.detach().requires_grad_()
+    net(x).square().sum().backward(inputs=[x])
+    return x.grad
+
+
+def dual(net, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(net(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def for_each_sample(net, x):
+    def loss(weights, row):
+        return func.functional_call(net, weights, (row,)).square().sum()
+
+    return func.vmap(func.grad(loss), (None, 0))(dict(net.named_parameters()), x)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        third_derivative,
+        by_backward,
+        dual,
+        for_each_sample,
+        lambda net, x: func.grad_and_value(lambda x: net(x).sum())(x),
+        lambda net, x: func.vjp(net, x)[1](x[:, :2]),
+        lambda net, x: func.jvp(net, (x,), (x.cos(),)),
+        lambda net, x: func.vmap(func.jacrev(net))(x),
+        lambda net, x: func.vmap(func.jacfwd(net))(x),
+        lambda net, x: func.vmap(func.hessian(lambda x: net(x).prod()))(x),
+        lambda net, x: func.jacrev(net)(x),
+        lambda net, x: func.jvp(lambda x: ((x + MASK) * 2).softmax(1), (x,), (x,)),
+        lambda net, x: torch.autograd.functional.jacobian(net, x[0]),
+    ],
+)
+def test_derivatives_of_a_module(derivative):
+    net = mlp(3, 6, 2)
+    agrees(lambda x: derivative(net, x))
+
+
+def trainer(optimize, extra=False):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1, bias=False))
+    net[0].bias.requires_grad_(False)
+    gain = torch.ones(1, requires_grad=extra)
+    optimizer = optimize([*net.parameters(), *[gain] * extra])
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = functional.mse_loss(net(x) * gain, y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+        optimizer.step()
+        return loss
+
+    return net, optimizer, step
+
+
+@pytest.mark.filterwarnings("ignore:the model is in training mode")
+@pytest.mark.parametrize(
+    ("optimize", "extra", "warm"),
+    [
+        (lambda x: torch.optim.SGD(x, 0.1), False, False),
+        (lambda x: torch.optim.SGD(x, 0.1, momentum=0.9, nesterov=True), True, False),
+        (lambda x: torch.optim.AdamW(x, 0.01), False, False),
+        (lambda x: torch.optim.Adam(x, 0.01, amsgrad=True), True, True),
+    ],
+)
+def test_a_training_step_is_built(optimize, extra, warm):
+    (net, _, step), (twin, _, twin_step) = trainer(optimize, extra), trainer(optimize, extra)
+    batches = [(torch.randn(6, 3), torch.randn(6, 1)) for _ in range(12)]
+    for each in (step, twin_step) if warm else ():
+        each(*batches[0])
+    before = copy.deepcopy(net.state_dict())
+    model = ingot.compile(
+        {"step": step, "weight": lambda: net[0].weight.clone()}, {"step": batches[0], "weight": ()}
+    )
+    assert_same(dict(net.state_dict()), dict(before), rtol=0, atol=0)
+    assert warm or all(x.grad is None for x in net.parameters())
+    for batch in batches:
+        assert_same(model["step"](*batch), twin_step(*batch), rtol=1e-4, atol=1e-5)
+    assert_same(model["weight"](), twin[0].weight, rtol=1e-4, atol=1e-5)
+
+
+def test_gradients_accumulate_over_calls():
+    net = mlp(3, 1)
+    twin = copy.deepcopy(net)
+
+    def accumulate(x, net=net):
+        net(x).square().sum().backward()
+        return net[0].weight.grad.clone()
+
+    model = ingot.compile(lambda x: accumulate(x, net), (torch.randn(2, 3),))
+    for x in torch.randn(3, 2, 3):
+        assert_same(model(x), accumulate(x, twin))
+
+
+def test_a_hook_on_a_weight_is_refused():
+    net, _, step = trainer(lambda x: torch.optim.SGD(x, 0.1))
+    net[0].weight.register_hook(torch.neg)
+    with pytest.raises(UnsupportedError, match=r"0\.weight, which has a hook at test_autograd"):
+        ingot.compile(step, (torch.randn(6, 3), torch.randn(6, 1)))
