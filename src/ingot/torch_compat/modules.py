@@ -51,6 +51,7 @@ PURE = tuple(
     jit._async jit._isinstance jit.annotate jit.isinstance linalg masked nested nn.attention
     nn.functional nn.init nn.modules.module.Module onnx overrides signal sparse special
     torch_version utils._pytree utils._cxx_pytree utils._python_dispatch utils._device
+    accelerator.current_accelerator
     utils._foreach_utils utils.checkpoint utils.hooks _dynamo.graph_break
     """.split()  # noqa: SIM905
 )
