@@ -1,6 +1,7 @@
 """Models that differentiate, and whole training steps, in `compile`."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -18,9 +19,7 @@ MASK = torch.tensor([0, -torch.inf, 0])
 
 
 def mlp(*widths):
-    layers = [
-        x for pair in zip(widths, widths[1:], strict=False) for x in (nn.Linear(*pair), nn.Tanh())
-    ]
+    layers = [x for pair in itertools.pairwise(widths) for x in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1]).eval()
 
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
 from ingot._jit.graphs import CompiledGraph, GraphCompiler
+from ingot._jit.partition import is_free, tensors_of
+from ingot._jit.updates import applying_updates, mark_updates
 from ingot.capture.functional import faulty_write_checks
 from ingot.capture.program import ONE_TRACE_AT_A_TIME
 from ingot.errors import warn_user
@@ -29,12 +31,25 @@ _DECOMPOSED_BEFORE_MIN_CUT = (
 @dataclass
 class CompiledFunction:
     run: Callable[..., Sequence[Any]] = field(init=False)
-    mutated: Sequence[int] = ()
-    """The positions of the arguments that the function writes to."""
+    interface: torch_compat.TracedInterface = field(default_factory=torch_compat.TracedInterface)
+    unused: Sequence[int] = ()
+    """The positions of the arguments for which `run` takes None."""
+    checks_overlap: bool = False
+    """Whether `run` itself raises, before any write, if a mutated argument overlaps another."""
     merges_arguments: bool = False
     """Whether AOTAutograd merged arguments that share memory, which it can get wrong."""
     graphs: dict[str, CompiledGraph] = field(default_factory=dict)
     """The graphs by role: inference, or forward and (once it is needed) backward."""
+
+    @property
+    def mutated(self) -> Sequence[int]:
+        """The positions of the arguments that the function writes to."""
+        return self.interface.mutated
+
+    def node_of(self, results: Sequence[Any]) -> Any:
+        """The autograd node of a call; None if it has none."""
+        own = self.interface.own
+        return torch_compat.compiled_node(results[own[0]]) if own else None
 
 
 def compile_function(
@@ -42,24 +57,35 @@ def compile_function(
     examples: Sequence[Any],
     compiler: GraphCompiler,
     before_compiling: Callable[[GraphModule], None] = lambda _: None,
+    differentiates: bool = False,
 ) -> CompiledFunction:
-    """Compiles a function of flat sequences. `before_compiling` gets the graph, once traced."""
-    compiled, needs_wrapper = CompiledFunction(), False
+    """Compiles a function of flat sequences. `before_compiling` gets the graph, once traced.
+
+    `differentiates` tells that the function takes gradients itself.
+    """
+    compiled, needs_wrapper, unused = CompiledFunction(), False, list[int]()
 
     def compiler_for(role: str) -> Callable[[GraphModule, Sequence[Any]], Any]:
         def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
             nonlocal needs_wrapper
             if role != "backward":
+                _remove_profiling(module)
                 before_compiling(module)
-                compiled.mutated, is_plain = torch_compat.traced_interface()
+                compiled.interface = torch_compat.traced_interface()
                 compiled.merges_arguments = len(inputs) < len(examples)
-                needs_wrapper = not is_plain or len(inputs) != len(examples)
-            compiled.graphs[role] = compiler.compile(module, role)
+                needs_wrapper = compiled.interface.needs_wrapper or len(inputs) != len(examples)
+                needs_wrapper |= role == "forward" or _is_unsafe_to_return(module, examples)
+                if not needs_wrapper:
+                    mark_updates(module, compiled.mutated)
+                    given = enumerate(module.graph.find_nodes(op="placeholder"))
+                    unused.extend(at for at, x in given if not x.users and _is_static(x))
+            compiled.graphs[role] = compiler.compile(module, role, differentiates)
             return torch_compat.boxed(compiled.graphs[role].run)
 
         return compile_graph
 
-    with ONE_TRACE_AT_A_TIME, _keeping_composites_whole(examples, compiler):
+    trains = differentiates or is_training(examples)
+    with ONE_TRACE_AT_A_TIME, _keeping_composites_whole(trains, compiler):
         compiled.run = torch_compat.aot_compile(
             function,
             examples,
@@ -69,10 +95,33 @@ def compile_function(
             table_of(compiler.policy, _DECOMPOSED_BEFORE_MIN_CUT) | faulty_write_checks(),
         )
     graph = compiled.graphs.get("inference")
-    if graph and graph.is_whole and not needs_wrapper and not is_training(examples):
-        # AOTAutograd's wrapper would have nothing to do, and takes longer than a small model.
-        compiled.run = graph.run
+    if graph and graph.is_whole and not needs_wrapper:
+        # AOTAutograd's wrapper takes longer than a small model, and would copy each update.
+        mutated = compiled.mutated
+        compiled.run = applying_updates(graph.run, mutated) if mutated else graph.run
+        compiled.unused, compiled.checks_overlap = unused, 0 < graph.updates == len(mutated)
     return compiled
+
+
+def _remove_profiling(module: GraphModule) -> None:
+    """Drops the ranges of `record_function`, which an optimizer has, and fusion would blur."""
+    for node in reversed(module.graph.nodes):
+        if getattr(node.target, "namespace", None) == "profiler" and not node.users:
+            module.graph.erase_node(node)
+
+
+def _is_unsafe_to_return(module: GraphModule, examples: Sequence[Any]) -> bool:
+    """Whether a result is a view of an input that needs a gradient, which it would inherit."""
+    pending = module.graph.output_node().all_input_nodes
+    for node in pending:
+        pending += node.all_input_nodes if is_free(node) and tensors_of([node]) else ()
+    pairs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
+    return is_training([x for node, x in pairs if node in pending])
+
+
+def _is_static(node: Node) -> bool:
+    """Whether an input gives no symbol its value."""
+    return not torch_compat.symbols_in(node.meta.get("val"))
 
 
 def is_training(examples: Sequence[Any]) -> bool:
@@ -80,7 +129,7 @@ def is_training(examples: Sequence[Any]) -> bool:
 
 
 def _keeping_composites_whole(
-    examples: Sequence[Any], compiler: GraphCompiler
+    trains: bool, compiler: GraphCompiler
 ) -> contextlib.AbstractContextManager[None]:
     """Stops PyTorch from decomposing the composite operators that the options name.
 
@@ -90,7 +139,6 @@ def _keeping_composites_whole(
     disabled = (x for x in policy.disabled if isinstance(x, OpOverload))
     named = {*disabled, *policy.user_rules, *compiler.torch_executed}
     composites = sorted(filter(torch_compat.composite_kernel, named), key=str)
-    trains = is_training(examples)
     kept = [] if trains else list(filter(torch_compat.can_preserve, composites))
     asked = [x for x in composites if x not in policy.user_rules and torch_compat.is_functional(x)]
     if decomposed := [str(x) for x in asked if x not in kept]:

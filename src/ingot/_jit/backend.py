@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from ingot._jit.autograd import compile_function
 from ingot._jit.graphs import GraphCompiler
 from ingot._jit.hazards import SHARED_MEMORY, Hazards
+from ingot._jit.higher_order import refusing
 from ingot.errors import IngotError, UnsupportedError
 from ingot.options import JitOptions
 
@@ -49,7 +50,15 @@ def compile_graph(
     tensors = {at: x for at, x in enumerate(examples) if isinstance(x, torch.Tensor)}
     uses_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
     offsets = {at: int(x.storage_offset()) for at, x in tensors.items()} if uses_offsets else {}
-    hazards, run = Hazards(compiled.mutated, offsets), compiled.run
+    hazards = Hazards(compiled.mutated, offsets)
+
+    def training(*arguments: Any) -> Any:
+        results = compiled.run(*arguments)
+        if node := compiled.node_of(results):
+            refusing(node, "PyTorch forbids that under torch.compile; use ingot.jit in its place")
+        return results
+
+    run = training if "forward" in compiled.graphs else compiled.run
 
     def guarded(*arguments: Any) -> Any:
         if reason := hazards.found_in(arguments):

@@ -21,6 +21,7 @@ from ingot.capture.python.places import (
     ClassItem,
     ContainerContents,
     DescriptorSlot,
+    Gradient,
     Item,
     MemberNames,
     Place,
@@ -80,7 +81,9 @@ class Dependencies:
         places = {x: None for heap in heaps for x in (*heap.reads, *heap.overwritten)}
         owners = {id(place.owner) for place in places}
         # A tensor whose own attributes were read is pinned: it may not be replaced by another.
-        pinned = {k for k, x in tensors.items() if not owners.isdisjoint(map(id, tables_of(x)))}
+        pinned = {
+            k for k, x in tensors.items() if not owners.isdisjoint(map(id, (x, *tables_of(x))))
+        }
         self._expected = {x: _expectation(x, pinned) for x in places if not carried.covers(x)}
         self.live = [
             live
@@ -131,6 +134,11 @@ class Dependencies:
                 table = gc.get_referents(vars(owner))[0] if isinstance(place, ClassItem) else owner
                 if expected is not _ANY_TENSOR or (id(table), place.key) not in fetched:
                     items += table, place.key, _weak_if_tensor(now)
+            elif isinstance(place, Gradient):
+                if expected is not _ANY_TENSOR:
+                    queries += place.get, _weak_if_tensor(now)
+                else:
+                    queries += functools.partial(_has_tensor, place), True
             elif isinstance(place, MemberNames):
                 sequences += vars(owner) if is_a(owner, type) else owner, now
             elif isinstance(place, DescriptorSlot):
@@ -177,6 +185,13 @@ def _tensors_in(place: Place) -> Iterator[LiveTensor]:
         for at, (item, label) in enumerate(zip(value, place.labels(value), strict=True)):
             if is_a(item, Tensor) and type(place.owner) is list:
                 yield LiveTensor(place.owner, at, place.path + label)
+            elif (
+                is_a(item, Tensor)
+                and type(place.owner) is dict
+                and at % 2
+                and is_a(value[at - 1], str)
+            ):
+                yield LiveTensor(place.owner, value[at - 1], place.path + label)
             elif is_a(item, Tensor):
                 yield LiveTensor(functools.partial(_item, place, at), None, place.path + label)
     elif is_a(value, Tensor) and isinstance(place, Item):
@@ -187,6 +202,10 @@ def _tensors_in(place: Place) -> Iterator[LiveTensor]:
 
 def _item(place: ContainerContents, position: int) -> Any:
     return place.get()[position]
+
+
+def _has_tensor(place: Place) -> bool:
+    return place.get() is not None
 
 
 def _weak_if_tensor(value: object) -> object:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ingot._jit.arguments import ArgumentGradient, CurrentArguments
+from ingot._jit.hyperparameters import Hyperparameters
 from ingot.capture.python.heap import Heap
-from ingot.capture.python.places import ContainerContents, Place, is_same
+from ingot.capture.python.places import ContainerContents, Gradient, Place, is_same
 from ingot.capture.state import skeletons
 from ingot.capture.state.skeletons import Container, Skeleton, Splitter
 from ingot.errors import UnsupportedError
@@ -28,14 +30,16 @@ class CarriedState:
     before: tuple[Skeleton, ...] = ()
     """The skeleton of each place in `read`, before the call."""
     paths: tuple[str, ...] = ()
-    are_numbers: tuple[bool, ...] = ()
-    """For each variable in `paths`, whether it is a counter and not a tensor."""
+    kinds: tuple[type, ...] = ()
+    """For each variable in `paths`, whether it is a `Tensor`, an `int` or a `float`."""
     assigned: tuple[Place, ...] = ()
     """The places that the function sets without reading them."""
     appended: tuple[Place, ...] = ()
     """The lists that the function only appends to."""
     owners: frozenset[int] = frozenset()
     """The ids of the containers that these places held during the survey."""
+    arguments: CurrentArguments | None = None
+    """If some places are gradients of arguments, a call must bind its own to this."""
 
     def covers(self, place: Place) -> bool:
         return place in self.places or id(place.owner) in self.owners
@@ -50,9 +54,9 @@ class CarriedState:
         for place, skeleton in zip(self.read, self.before, strict=True):
             if not skeletons.match(skeleton, place.get(), variables, containers):
                 return None
-        for variable, is_number in zip(variables, self.are_numbers, strict=True):
-            fits = type(variable) is int and abs(variable) < LARGEST_SIZE
-            if not (fits if is_number else isinstance(variable, Tensor)):
+        for variable, kind in zip(variables, self.kinds, strict=True):
+            fits = isinstance(variable, Tensor) if kind is Tensor else type(variable) is kind
+            if not fits or (kind is int and abs(variable) >= LARGEST_SIZE):
                 return None
         return variables, containers
 
@@ -77,18 +81,23 @@ class Replay:
     carried: CarriedState
     refilled: tuple[tuple[int, Container], ...]
     """Containers of the state, by number, with what each holds after the call."""
-    after: tuple[Skeleton, ...]
-    """For each place, its value; or for a list that grows, what is added."""
+    after: tuple[tuple[Place, Skeleton], ...]
+    """For each place that changes, its value."""
+    added: tuple[tuple[Place, Skeleton], ...]
+    """For each list that grows, what is added."""
+
+    def containers(self) -> list[Any]:
+        """The containers of the state, before a call that has passed its guard."""
+        found = self.carried.match() if self.refilled else None
+        return found[1] if found else []
 
     def run(self, variables: Sequence[Any], containers: list[Any]) -> None:
         for number, contents in self.refilled:
             skeletons.refill(containers[number], skeletons.join(contents, variables, containers))
-        for place, skeleton in zip(self.carried.places, self.after, strict=True):
-            value = skeletons.join(skeleton, variables, containers)
-            if place in self.carried.appended:
-                place.owner.extend(value)
-            else:
-                place.set(value)
+        for place, skeleton in self.after:
+            place.set(skeletons.join(skeleton, variables, containers))
+        for place, skeleton in self.added:
+            place.owner.extend(skeletons.join(skeleton, variables, containers))
 
 
 @dataclass(frozen=True)
@@ -118,17 +127,23 @@ def possible_changes(heap: Heap) -> dict[Place, Any]:
     """
     assigned = {x: x.get() for x, is_certain in heap.overwritten.items() if is_certain}
     numbers = {k: x for k, x in assigned.items() if isinstance(x, int | float | torch.Size)}
-    return numbers | heap.effects()
+    # Each call has other arguments, so their gradients are fetched as state is.
+    gradients = {x: x.get() for x in heap.reads if isinstance(x, ArgumentGradient)}
+    stored = {k: x for k, x in assigned.items() if isinstance(k, Gradient)}
+    return numbers | gradients | stored | heap.effects()
 
 
 def carried_by(
-    heap: Heap, changes: dict[Place, Any], final_forms: dict[Place, StateForm]
+    heap: Heap,
+    changes: dict[Place, Any],
+    final_forms: dict[Place, StateForm],
+    hyperparameters: Hyperparameters,
 ) -> tuple[CarriedState, bool]:
     """Returns the state of an undone run, and whether the run left its form unchanged."""
     read, owned = skeletons.owned_by([x for x in changes if x in heap.reads], changes, [heap])
     inner = skeletons.owners(owned.values())
     unread = [x for x in changes if x not in heap.reads and id(x.owner) not in inner]
-    counters, is_steady = set[str](), True
+    (groups, counters), is_steady = hyperparameters.read_from(heap), True
     for old, new in ((StateForm.of(place), final_forms[place]) for place in read):
         is_steady &= old.tensors == new.tensors and old.constants.keys() == new.constants.keys()
         for path, value in old.constants.items():
@@ -137,19 +152,22 @@ def carried_by(
                 continue  # Each of its two values gets a specialization.
             if not (skeletons.moves(value, after) or _is_symbolic_form_of(value, after)):
                 is_steady &= is_same(value, after)
-            elif isinstance(value, float):
+            elif isinstance(value, float) and path not in counters:
                 raise UnsupportedError(f"it changes the float in {path}; keep that in a tensor")
             else:
                 counters.add(path)
+    read += (x for x in groups if x not in read)
     splitter = Splitter(lambda value: id(value) in owned, counters)
+    arguments = (x.owner for x in changes if isinstance(x, ArgumentGradient))
     carried = CarriedState(
         tuple(read),
         tuple(map(splitter.place, read)),
         tuple(splitter.paths),
-        tuple(not isinstance(x, Tensor) for x in splitter.variables),
+        tuple(Tensor if isinstance(x, Tensor) else type(x) for x in splitter.variables),
         tuple(x for x in unread if not isinstance(x, ContainerContents)),
         tuple(x for x in unread if isinstance(x, ContainerContents)),
         frozenset(inner),
+        next(arguments, None),
     )
     return carried, is_steady
 
@@ -159,18 +177,30 @@ def _is_symbolic_form_of(value: Any, other: Any) -> bool:
 
 
 def replay_of(
-    carried: CarriedState, heap: Heap, containers: list[Any], lengths: Sequence[int]
+    carried: CarriedState,
+    heap: Heap,
+    given: Sequence[Any],
+    containers: list[Any],
+    lengths: Sequence[int],
 ) -> tuple[Replay, list[Any]]:
     """Returns the Replay for a trace that has just ended, and the variables that it takes.
 
-    `lengths` are the lengths of the `carried.appended` lists at the start of the trace.
+    At the start of the trace, the variables were `given`, and the `carried.appended` lists had
+    these `lengths`.
     """
     if unexpected := heap.effects().keys() - set(carried.places):
         path = unexpected.pop().path
         raise UnsupportedError(f"it changes {path} only at times; do that outside it")
     splitter = Splitter(lambda value: not heap.knows(value), containers=list(containers))
     refilled = tuple(enumerate(splitter.contents(x, "its state") for x in containers))
-    after = [splitter.place(place) for place in (*carried.read, *carried.assigned)]
-    for place, length in zip(carried.appended, lengths, strict=True):
-        after.append(splitter.split(place.get()[length:], place.path))
-    return Replay(carried, refilled, tuple(after)), splitter.variables
+    kept = {
+        place
+        for place, skeleton in zip(carried.read, carried.before, strict=True)
+        if not containers and place.holds(skeletons.join(skeleton, given, []))
+    }
+    after = tuple(
+        (x, splitter.place(x)) for x in (*carried.read, *carried.assigned) if x not in kept
+    )
+    grown = zip(carried.appended, lengths, strict=True)
+    added = tuple((x, splitter.split(x.get()[length:], x.path)) for x, length in grown)
+    return Replay(carried, refilled, after, added), splitter.variables

@@ -10,13 +10,16 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ingot import torch_compat
+from ingot._jit.arguments import AutogradFlags
 from ingot._jit.graphs import GraphCompiler
+from ingot._jit.guards import layouts
+from ingot._jit.hyperparameters import Hyperparameters
 from ingot._jit.inputs import CallInputs
 from ingot._jit.specialization import Specialization, specialize
 from ingot._jit.tracing import JitCall, Survey
 from ingot.capture.program import ONE_TRACE_AT_A_TIME
 from ingot.capture.python.observer import OBSERVER
-from ingot.errors import UnsupportedError, warn_user
+from ingot.errors import InputError, UnsupportedError, warn_user
 from ingot.options import JitOptions
 
 _MAX_FAILURE_REASONS = 32
@@ -41,6 +44,7 @@ class Executor:
         self._names = _parameter_names(source)
         self._refusal: str | None = None
         """Why the function cannot be compiled, once that is known."""
+        self._hyperparameters = Hyperparameters()
         self._warned: set[str] = set()
         self._lock = threading.RLock()
         """Held while state is used, since a trace puts fake tensors in its place."""
@@ -67,7 +71,7 @@ class Executor:
             if specialization._is_direct:
                 if (inputs := guard.passes_quickly(arguments)) is not None:
                     specialization.hits += 1
-                    return specialization._result(specialization._compiled.run(*inputs))
+                    return specialization._result(specialization._run(*inputs))
             elif not specialization._replay:
                 if (inputs := guard.passes_quickly(arguments)) is not None:
                     return self._run(specialization, inputs, args, kwargs)
@@ -80,22 +84,22 @@ class Executor:
     def _run(
         self,
         specialization: Specialization,
-        inputs: Sequence[Any],
+        inputs: list[Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        reason = specialization._hazards and specialization._hazards.found_in(inputs)
-        if reason or (specialization._is_random and self._track_reentrant_checkpoint()):
-            _count_failure(specialization, reason or _RECOMPUTED)
-            return self._run_eagerly(reason or _RECOMPUTED, args, kwargs)
-        specialization.hits += 1
-        outputs = specialization._compiled.run(*inputs)
-        if specialization._replay:
-            (replay, sources), values = specialization._replay, (*inputs, *outputs)
-            state = replay.carried.match()
-            assert state is not None
-            replay.run([values[at] for at in sources], state[1])
-        return specialization._result(outputs)
+        hazards, defers = specialization._hazards, specialization._compiled.checks_overlap
+        reason = hazards and hazards.found_in(inputs, overlap_too=not defers)
+        if not reason and specialization._is_random and self._track_reentrant_checkpoint():
+            reason = _RECOMPUTED
+        if not reason:
+            try:
+                return specialization._call(inputs)
+            except InputError:
+                if not (defers and hazards and (reason := hazards.found_in(inputs))):
+                    raise
+        _count_failure(specialization, reason)
+        return self._run_eagerly(reason, args, kwargs)
 
     def _track_reentrant_checkpoint(self) -> bool:
         """Returns whether this call is one of the two runs of a reentrant checkpoint.
@@ -130,7 +134,7 @@ class Executor:
             for specialization, reason in zip(self.specializations, reasons, strict=True):
                 _count_failure(specialization, reason)
             if not self._refusal and len(reasons) < len(self._kinds):
-                call = JitCall(self._source, args, kwargs, given)
+                call = JitCall(self._source, args, kwargs, given, self._hyperparameters)
                 if has_saved_tensor_hooks:
                     return self._trace_and_run(call, lambda _: True)
                 if self._traces_before_running:
@@ -142,7 +146,7 @@ class Executor:
         reason = f"it has used up its {len(self._kinds)} specializations"
         return self._run_eagerly(reason, args, kwargs, f"{last}; `strategy` allows more")
 
-    def _find_match(self, given: CallInputs) -> tuple[Specialization, Sequence[Any]] | list[str]:
+    def _find_match(self, given: CallInputs) -> tuple[Specialization, list[Any]] | list[str]:
         """Returns the first specialization whose guard passes, with its inputs; or each failure."""
         reasons = []
         for specialization in self.specializations:
@@ -153,6 +157,18 @@ class Executor:
 
     def _run_and_trace(self, call: JitCall) -> Any:
         """Runs eagerly and then traces, so that the trace finds caches and lazy layers ready."""
+        tensors, token = list(call.given.tensors.values()), _WARMING_UP.set(True)
+        before, flags = layouts(tensors), AutogradFlags(tensors)
+        try:
+            result = self._source(*call.args, **call.kwargs)
+        finally:
+            _WARMING_UP.reset(token)
+        with flags.restored():
+            self._trace_after_running(call, is_reshaped=before != layouts(tensors))
+        return result
+
+    def _trace_after_running(self, call: JitCall, is_reshaped: bool) -> None:
+        given = call.given
 
         def is_wanted(found: Survey) -> bool:
             # If the state now holds one of the arguments, the next call will not alias it.
@@ -160,29 +176,22 @@ class Executor:
             self._traces_before_running |= any(x is y for x in kept for y in given.tensors.values())
             return not self._traces_before_running and self._is_worthwhile(found)
 
-        given, token = call.given, _WARMING_UP.set(True)
-        layouts = [(x.shape, x.stride()) for x in given.tensors.values()]
-        try:
-            result = self._source(*call.args, **call.kwargs)
-        finally:
-            _WARMING_UP.reset(token)
         if not isinstance(self._find_match(given), list):
             self._traces_before_running = True  # The warm-up led to a state that has code already.
-            return result
+            return
         try:
             if CallInputs.of(self._names, call.args, call.kwargs).key != given.key:
                 raise UnsupportedError("it changes a container among its arguments")
-            if layouts != [(x.shape, x.stride()) for x in given.tensors.values()]:
+            if is_reshaped:
                 raise UnsupportedError("it changes the shape of an argument in place")
             made = self._specialize(call, is_wanted)
         except UnsupportedError as error:
             self._refuse(error)
-            return result
+            return
         if made:
             specialization, inputs = made
             if specialization._hazards and (reason := specialization._hazards.found_in(inputs)):
                 self._report(reason)
-        return result
 
     def _trace_and_run(self, call: JitCall, is_wanted: Callable[[Survey], bool]) -> Any:
         try:
@@ -209,7 +218,7 @@ class Executor:
 
     def _specialize(
         self, call: JitCall, is_wanted: Callable[[Survey], bool]
-    ) -> tuple[Specialization, Sequence[Any]] | None:
+    ) -> tuple[Specialization, list[Any]] | None:
         with ONE_TRACE_AT_A_TIME:
             kind = self._kinds[len(self.specializations)]
             if (made := specialize(kind, call, self._compiler, is_wanted)) is None:

@@ -49,6 +49,8 @@ class CompiledGraph:
     """What falls back to PyTorch, and why."""
     is_whole: bool
     """Whether Ingot runs all of it, without even a call to a vendor's library."""
+    updates: int = 0
+    """How many of its inputs it writes in place."""
 
 
 @dataclass(frozen=True)
@@ -114,10 +116,10 @@ class GraphCompiler:
             return None
         return PartitionedGraph(partition, subgraphs, imports, ())
 
-    def compile(self, module: GraphModule, role: str) -> CompiledGraph:
+    def compile(self, module: GraphModule, role: str, trains: bool = False) -> CompiledGraph:
         """Compiles a graph. A backward graph that fails runs in PyTorch, if fallback is on."""
         try:
-            return self._compile(module, role)
+            return self._compile(module, role, trains or role != "inference")
         except Exception as error:  # In mid-backward, no caller can run the function eagerly.
             is_usage = isinstance(error, IngotError) and not isinstance(error, UnsupportedError)
             if role != "backward" or is_usage or not self.options.fallback:
@@ -126,7 +128,7 @@ class GraphCompiler:
             self._report((problem,))
             return CompiledGraph(module.forward, (problem,), is_whole=False)
 
-    def _compile(self, module: GraphModule, role: str) -> CompiledGraph:
+    def _compile(self, module: GraphModule, role: str, trains: bool) -> CompiledGraph:
         with tracing_alone():
             cut, calls = self.cut(module), {}
             fallbacks = tuple(x for x in cut.left if x.reason != BY_PYTORCH)
@@ -135,20 +137,26 @@ class GraphCompiler:
             report = self._report if self.options.fallback else None
             for level, imported in sorted(cut.imports.items()):
                 subgraph = cut.subgraphs[level]
-                load = functools.partial(self._load, role, module, subgraph.device)
+                load = functools.partial(self._load, role, trains, module, subgraph.device)
                 segment = Segment(subgraph, load(imported), self.policy, load, guarded, report)
                 calls[level] = segment.call_for
-            return CompiledGraph(cut.partition.stitched(calls), fallbacks, not cut.left)
+            updates = sum(len(x.updates) for x in cut.imports.values())
+            return CompiledGraph(cut.partition.stitched(calls), fallbacks, not cut.left, updates)
 
     def _load(
-        self, role: str, module: GraphModule, device: torch.device, imported: ImportedSubgraph
+        self,
+        role: str,
+        trains: bool,
+        module: GraphModule,
+        device: torch.device,
+        imported: ImportedSubgraph,
     ) -> SegmentVariant:
         assert imported.entry is not None
         dump, name = self._dump_folder(role, module), f"ingot::{role}"
         if gpu := gpu_of(device):
             return SegmentVariant(imported, GpuExecutable(imported.entry, gpu, device, dump), name)
         # In inference, keeping every segment's results would take more than the peak memory.
-        recycler = None if role == "inference" else self._recycler
+        recycler = self._recycler if trains else None
         threads = requested_threads(self.options.threads)
         executable = CpuExecutable(imported.entry, threads, dump, recycler)
         return SegmentVariant(imported, executable, name)

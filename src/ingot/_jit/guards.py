@@ -4,8 +4,9 @@
 that is like the last one that passed, down to the identities of the Python values.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from ingot._jit.dependencies import Dependencies, Watch
 from ingot._jit.effects import CarriedState
 from ingot._jit.inputs import CallInputs
 from ingot._native import check_watch
+from ingot.errors import UnsupportedError
 
 _CACHED_SIZES = 256
 _READS_GRAD_MODE = {"is_grad_enabled", "enable_grad", "set_grad_enabled", "requires_grad", "grad"}
@@ -102,8 +104,8 @@ class Guard:
         self._exact_grad_mode = not _READS_GRAD_MODE.isdisjoint(reads.names)
         queries = (x for x in reads.queries if x not in torch_compat.SETTINGS)
         self._answers: Mapping[Callable[[], object], object] = {x: x() for x in queries}
-        carried = zip(self._carried.paths, self._carried.are_numbers, strict=True)
-        self.names = [*given.tensors, *(path for path, is_number in carried if not is_number)]
+        carried = zip(self._carried.paths, self._carried.kinds, strict=True)
+        self.names = [*given.tensors, *(path for path, kind in carried if kind is Tensor)]
         self.names += (x.path for x in reads.objects.live)
         found = self._gather(tuple(given.tensors.values()))
         assert found is not None
@@ -122,10 +124,12 @@ class Guard:
 
     def _gather(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[int, ...]] | None:
         """Returns the arguments followed by the carried tensors, and the counters."""
+        if self._carried.arguments:
+            self._carried.arguments.bind(arguments)
         if (found := self._carried.match()) is None:
             return None
-        numbers = tuple(x for x in found[0] if type(x) is int)
-        return (*arguments, *(x for x in found[0] if type(x) is not int)), numbers
+        numbers = tuple(x for x in found[0] if type(x) in (int, float))
+        return (*arguments, *(x for x in found[0] if type(x) not in (int, float))), numbers
 
     def _properties_of(self, tensor: Tensor, grad_enabled: bool) -> dict[str, object]:
         return {
@@ -137,7 +141,7 @@ class Guard:
             "type": type(tensor),
         }
 
-    def passes_quickly(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def passes_quickly(self, arguments: tuple[Any, ...]) -> Any:
         """Returns the code's inputs, or None. The caller has compared the non-tensor arguments."""
         if (fast_path := self._fast_path) is None:
             return None
@@ -158,11 +162,11 @@ class Guard:
             return None
         distinct = tuple(by_position[at] for at in self.distinct)
         failed = self._probed_attribute(given) or (
-            self._constrains_counters and self._sizes_failure(_layouts(distinct), numbers)
+            self._constrains_counters and self._sizes_failure(layouts(distinct), numbers)
         )
-        return None if failed else (*distinct, *numbers)
+        return None if failed else [*distinct, *numbers]
 
-    def failure(self, given: CallInputs) -> str | tuple[Any, ...]:
+    def failure(self, given: CallInputs) -> str | list[Any]:
         """Returns why the call fails the guard; or, if it passes, the code's inputs."""
         if given.key != self.key:
             return next(inputs.differences(given, self.key))
@@ -194,10 +198,28 @@ class Guard:
                     return f"the {key} of {name} is {now}, not {expected[key]}"
         distinct = tuple(tensors[position] for position in self.distinct)
         constrained = numbers if self._constrains_counters else ()
-        if reason := self._sizes_failure(_layouts(distinct), constrained):
+        if reason := self._sizes_failure(layouts(distinct), constrained):
             return reason
         self._prepare_fast_path(tensors, len(found[0]))
-        return (*distinct, *numbers)
+        return [*distinct, *numbers]
+
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Turns autocast on where the trace had it."""
+        with contextlib.ExitStack() as stack:
+            for device, name in (("cpu", "autocast"), ("cuda", "autocast on the GPU")):
+                if isinstance(dtype := self._modes[name], torch.dtype):
+                    stack.enter_context(torch.autocast(device, dtype))
+            yield
+
+    def positions(self, arguments: Sequence[Tensor]) -> dict[int, int]:
+        """By the `id` of these arguments and of the live tensors, their places among the inputs."""
+        if change := next(self._reads.objects.changes(), None):
+            raise UnsupportedError(f"{change} since the forward pass")
+        live = [x.get() for x in self._reads.objects.live]
+        firsts = (*self._aliases[: self.arity], *self._aliases[len(self._aliases) - len(live) :])
+        pairs = zip((*arguments, *live), firsts, strict=True)
+        return {id(x): self.distinct.index(first) for x, first in pairs}
 
     def _probed_attribute(self, tensors: Sequence[Tensor]) -> str | None:
         """Returns an attribute that the trace looked for in vain, if a tensor now has it."""
@@ -224,5 +246,5 @@ def _first_positions(tensors: Sequence[Any]) -> list[int]:
     return [first.setdefault(id(x), position) for position, x in enumerate(tensors)]
 
 
-def _layouts(tensors: Sequence[Tensor]) -> tuple[tuple[Any, Any], ...]:
+def layouts(tensors: Sequence[Tensor]) -> tuple[tuple[Any, Any], ...]:
     return tuple((x.shape, x.stride()) for x in tensors)

@@ -12,7 +12,7 @@ from ingot.runtime.operands import memory_of
 
 SHARED_MEMORY = "it writes to a tensor that shares memory with another of its inputs; pass a clone"
 _MOVED = "it addresses memory with as_strided, and an input's offset is not that of the trace"
-_HISTORY = "it calls autograd.grad, and one of its inputs has a history or a hook; detach that one"
+_HISTORY = "it takes a gradient, and one of its inputs has a history or a hook; detach that one"
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,18 @@ class Hazards:
     offsets: Mapping[int, int] = field(default_factory=dict)
     """By position, the storage offsets of the inputs, if the trace depends on them."""
     differentiates: bool = False
-    """Whether it calls `autograd.grad`, which in a trace would treat the inputs as leaves."""
+    """Whether it takes a gradient, which in a trace would treat the inputs as leaves."""
 
     def __bool__(self) -> bool:
         return bool(self.mutated or self.offsets or self.differentiates)
 
-    def found_in(self, arguments: Sequence[Any]) -> str | None:
+    def found_in(self, arguments: Sequence[Any], overlap_too: bool = True) -> str | None:
         if any(arguments[at].storage_offset() != offset for at, offset in self.offsets.items()):
             return _MOVED
         if self.differentiates and any(map(torch_compat.has_history, arguments)):
             return _HISTORY
-        return SHARED_MEMORY if self.mutated and _overlaps(arguments, self.mutated) else None
+        overlaps = overlap_too and self.mutated and _overlaps(arguments, self.mutated)
+        return SHARED_MEMORY if overlaps else None
 
 
 def _overlaps(arguments: Sequence[Any], written: Sequence[int]) -> bool:

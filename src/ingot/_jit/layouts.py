@@ -77,6 +77,11 @@ class SymbolicLayout:
         """This layout with the axes in the same order, but without gaps or repeated elements."""
         return replace(self, strides=indexing.dense_strides(self.type.shape, self.order))
 
+    @property
+    def is_dense(self) -> bool:
+        rows = zip(self.type.shape, self.strides, self.dense.strides, strict=True)
+        return 0 in self.type.shape or all(size == 1 or x == dense for size, x, dense in rows)
+
     def at(self, known: Mapping[Symbol, int]) -> TensorLayout:
         shape, strides = concrete(self.type.shape, known), concrete(self.strides, known)
         return TensorLayout(shape, strides, self.dtype, self.device)
@@ -84,8 +89,7 @@ class SymbolicLayout:
     def read(self, builder: Builder) -> Value | Complex:
         """Adds a parameter for the tensor's memory, and returns the tensor as a view of it."""
         shape, counters = self.type.shape, indexing.axes(self.type.shape)
-        rows = zip(shape, self.strides, self.dense.strides, strict=True)
-        if 0 in shape or all(size == 1 or given == dense for size, given, dense in rows):
+        if self.is_dense:
             memory = tuple(shape[axis] for axis in self.order)
             index = tuple(counters[axis] for axis in self.order)
         else:

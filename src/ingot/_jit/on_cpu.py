@@ -28,7 +28,8 @@ class CpuExecutable:
         self, entry: Entry, threads: int | None, dump: Path | None, recycler: Recycler | None
     ) -> None:
         self._recycler, self._identity = recycler, object()
-        self._ports = [value.type for value in entry.graph.params + entry.graph.results]
+        outputs = entry.graph.results[: len(entry.signature.outputs)]
+        self._ports = [value.type for value in entry.graph.params + outputs]
         artifact = compile_program(Program((entry,)), dump=dump, progress=silent)
         program = in_process.load_program(artifact, {}, dump=dump)
         (signature,) = program.signatures()

@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ingot import torch_compat
 from ingot._jit.subgraphs import IS_HANDLE, OWNER, Subgraph, number_dtype
+from ingot._jit.updates import updated_input
 from ingot.ir import sizes
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
 from ingot.lower.arguments import leaves
@@ -257,9 +258,20 @@ class Partition:
         graph.output([copies[node] for node in part.outputs])
         examples = {symbol: source.example for symbol, source in part.symbols.items()}
         direct = all(node.op == "placeholder" for node in part.inputs)
-        return Subgraph(
-            GraphModule(self._module, graph), self._table, examples, direct, part.device
-        )
+        module, updates = GraphModule(self._module, graph), self._updates(part)
+        return Subgraph(module, self._table, examples, direct, part.device, updates=updates)
+
+    def _updates(self, part: SegmentNodes) -> dict[int, int]:
+        """An input can be overwritten if nothing but this segment reads it."""
+        if len(self.parts) > 1 or part.device != _CPU:
+            return {}
+        outside = (x for x in (*self._outside, *self._needed_outside) if x.op != "placeholder")
+        read = {
+            x for node in (*outside, self._module.graph.output_node()) for x in self._operands(node)
+        }
+        inputs = {x.name: at for at, x in enumerate(part.inputs) if x not in read}
+        named = enumerate(map(updated_input, part.outputs))
+        return {at: inputs[name] for at, name in named if name in inputs}
 
     def _is_size(self, node: Node) -> bool:
         example = node.meta.get("val")

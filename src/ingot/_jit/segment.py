@@ -68,7 +68,7 @@ class SizedCall:
         imported, executable, self._device = native.imported, native.executable, device
         self._is_guarded, self._skips_checks = is_guarded, False
         self._name, self._outputs = native.name, imported.outputs
-        self._is_random = imported.is_random
+        self._is_random, self._updates = imported.is_random, sorted(imported.updates.items())
         self._inputs = [layout.at(known) for layout in imported.inputs]
         self._size_ports = (None,) * len(known)
         self._matches_last_call: Callable[..., bool] = lambda *_: False
@@ -105,6 +105,8 @@ class SizedCall:
             self._run(ports)
         for position, placement in self._with_gaps:
             outputs[position] = placement.copy_of(outputs[position])
+        for position, given in self._updates:
+            outputs.insert(position, tensors[given])
         return outputs
 
     def _with_traced_layouts(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -176,7 +178,10 @@ class Segment:
         self._report(problems)
         if self._variants[0].imported.has_data_sizes:
             return lambda *tensors: run_in_pytorch(self._subgraph, known, tensors)
-        placements = [layout.at(known) for layout in self._variants[0].imported.outputs]
+        first = self._variants[0].imported
+        placements = [layout.at(known) for layout in first.outputs]
+        for position, given in sorted(first.updates.items()):
+            placements.insert(position, first.inputs[given].at(known))
 
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
             results = zip(placements, run_in_pytorch(self._subgraph, known, tensors), strict=True)

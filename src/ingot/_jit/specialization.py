@@ -16,13 +16,20 @@ from ingot._jit.autograd import CompiledFunction, compile_function, is_training
 from ingot._jit.dependencies import Dependencies
 from ingot._jit.effects import Replay
 from ingot._jit.graphs import GraphCompiler
-from ingot._jit.guards import Guard, Reads, SizeGuard
+from ingot._jit.guards import Guard, Reads
 from ingot._jit.hazards import Hazards
-from ingot._jit.tracing import FlatFunction, JitCall, Survey, survey
+from ingot._jit.higher_order import Differentiable, Extend, Recompile
+from ingot._jit.inputs import CallInputs, replaced
+from ingot._jit.layouts import TensorLayout
+from ingot._jit.symbols import FakeInputs, fake_like
+from ingot._jit.tracing import FlatFunction, InputRoles, JitCall, Survey, survey
 from ingot.capture import rehearsal, structure
 from ingot.capture.flow.nesting import nest_regions
 from ingot.capture.flow.signals import FailedPath, RetraceStop, StagingStop
+from ingot.capture.program import tracing_alone
 from ingot.capture.python.observer import Observer
+from ingot.capture.python.places import Gradient, Place
+from ingot.capture.state.skeletons import Variable
 from ingot.errors import IngotError, UnsupportedError
 from ingot.ir.convention import Leaf
 from ingot.lower.diagnostics import explain_trace
@@ -41,6 +48,11 @@ class Specialization:
     """Why its guards failed on the calls that no specialization could serve, and how often."""
     _guard: Guard = field(init=False, repr=False)
     _compiled: CompiledFunction = field(init=False, repr=False)
+    _run: Callable[..., Sequence[Any]] = field(init=False, repr=False)
+    _marked: Sequence[int] = field(init=False, repr=False)
+    """The positions of the inputs that a call makes need gradients."""
+    _released: Sequence[tuple[Place, int]] = field(init=False, repr=False)
+    """The gradients that a call replaces unread, with their positions among its inputs."""
     _hazards: Hazards | None = field(init=False, repr=False)
     _result: Callable[[Sequence[Any]], Any] = field(init=False, repr=False)
     _replay: tuple[Replay, Sequence[int]] | None = field(init=False, repr=False)
@@ -48,6 +60,21 @@ class Specialization:
     _is_random: bool = field(init=False, repr=False)
     _is_direct: bool = field(init=False, repr=False)
     """Whether a call that passes the guard has no hazards, side effects or random numbers."""
+
+    def _call(self, inputs: list[Any]) -> Any:
+        """Runs the code, with the call's side effects."""
+        state = self._replay and self._replay[0].containers()
+        for at in self._marked:
+            inputs[at].requires_grad_()
+        for place, at in self._released:
+            inputs[at] = None
+            place.set(None)
+        outputs = self._run(*inputs)
+        self.hits += 1
+        if self._replay:
+            (replay, sources), values = self._replay, (*inputs, *outputs)
+            replay.run([values[at] for at in sources], state or [])
+        return self._result(outputs)
 
     @property
     def graphs(self) -> tuple[str, ...]:
@@ -97,7 +124,7 @@ def _survey(call: JitCall, observers: list[Observer]) -> Survey:
             tracer.faking(),
         ):
             observers.append(call.observer())
-            found = survey(call, lambda tensor: _fake(tracer, tensor, None), observers[0])
+            found = survey(call, lambda tensor: fake_like(tracer, tensor, None), observers[0])
     except IngotError:
         raise
     except Exception as error:  # The user's code and PyTorch's tracer may raise anything.
@@ -122,34 +149,19 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
     used = heap.tensors if found.observer.identity_test else found.tensors
     live = Dependencies([heap], used, carried).live
     tensors = list((varying | {id(x.get()): x.get() for x in live}).values())
-    tracer = torch_compat.Tracer()
-    fakes = [
-        _fake(tracer, tensor, f"size{at}" if kind == "dynamic" and at < len(varying) else None)
-        for at, tensor in enumerate(tensors)
-    ]
-    counters = [tracer.number(f"counter{at}", x) for at, x in enumerate(numbers)]
-    shapes = [list(map(_formula, x.shape)) for x in fakes]
-    strides = [list(map(_formula, x.stride())) for x in fakes]
-    symbols = list(map(_formula, counters))
     position = {id(x): at for at, x in enumerate(tensors)}
     next_counter = itertools.count(len(tensors))
     variables = [position[id(x)] if isinstance(x, Tensor) else next(next_counter) for x in state[0]]
-    traced, trace_ended = FlatFunction(call, [*tensors, *numbers], carried, variables), False
-
-    def end_trace(module: GraphModule) -> None:
-        nonlocal trace_ended
-        trace_ended = True
-        if traced.regions:
-            tracer.add_checks(module)
-            nest_regions(module, traced.regions)
-
-    try:
-        with call.conversion.installed(), tracer.context():
-            compiled = compile_function(traced, [*fakes, *counters], compiler, end_trace)
-    except Exception as error:  # As in `_survey`. An error after the trace is Ingot's own.
-        if trace_ended or isinstance(error, IngotError):
-            raise
-        raise explain_trace(error) from error
+    dynamic = frozenset(range(len(varying)) if kind == "dynamic" else ())
+    fakes, marked = FakeInputs([*tensors, *numbers], dynamic), [position[x] for x in found.marked]
+    for at in marked:
+        fakes.values[at].requires_grad_()
+    leaves = [at for at, x in enumerate(fakes.tensors) if x.requires_grad]
+    for at in leaves if found.accumulates else ():
+        fakes.values[at] = fakes.values[at].detach()
+    roles = InputRoles(carried, variables, marked, leaves if found.accumulates else None)
+    traced = FlatFunction(call, roles, position)
+    compiled = _compile(call, traced, lambda x: x, fakes, compiler, found.uses_autograd)
 
     observers = [found.observer, *traced.observers]
     reads = Reads(
@@ -166,26 +178,88 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
                 f"it reads the attribute {name} of a tensor; pass that by itself"
             )
     implications = traced.regions.facts.implications if traced.regions else []
-    size_guard = SizeGuard(shapes, strides, symbols, [*tracer.assumptions(), *implications])
-    guard = Guard(call.given, reads, size_guard, tensors)
-    described = zip(guard.distinct, fakes, strict=True)
+    guard = Guard(call.given, reads, fakes.guard(implications), tensors)
+    described = zip(guard.distinct, fakes.tensors, strict=True)
     made = Specialization(
         kind, ", ".join(_describe(guard.names[at], x) for at, x in described if at < guard.arity)
     )
     uses_offsets = not {"as_strided", "storage_offset"}.isdisjoint(reads.names)
     offsets = dict.fromkeys(range(len(tensors)), 0) if uses_offsets else {}
-    made._guard, made._compiled = guard, compiled
+    made._guard, made._compiled, made._run, made._marked = guard, compiled, compiled.run, marked
+    if "forward" in compiled.graphs:
+        recompile = _recompiler(call, roles, guard, compiler)
+        made._run = Differentiable(compiled, recompile, dynamic, found.is_random).run
+    made._released = _released(roles, traced, compiled)
     made._hazards = Hazards(compiled.mutated, offsets, found.differentiates) or None
     made._result = operator.itemgetter(0) if traced.result.tree == Leaf() else traced.result.rebuild
     made._replay = (traced.replay, traced.sources) if carried.places else None
     made._is_random = found.is_random
-    made._is_direct = not (made._hazards or made._replay or made._is_random)
-    is_safe = not (found.differentiates or (made._hazards and made._hazards.found_in(tensors)))
+    made._is_direct = not (made._hazards or made._replay or made._is_random or marked)
+    is_safe = not (
+        found.differentiates or marked or (made._hazards and made._hazards.found_in(tensors))
+    )
     is_compared = is_safe and _compare_with_eager(call, traced, compiled, [*tensors, *numbers])
     # Failing eager, compare with the survey, which had concrete sizes and counters.
     if not is_compared and not traced.observers[-1].took_same_path(found.observer):
         raise traced.observers[-1].divergence(found.observer)
     return made
+
+
+def _compile(
+    call: JitCall,
+    traced: FlatFunction,
+    extend: Extend,
+    fakes: FakeInputs,
+    compiler: GraphCompiler,
+    differentiates: bool,
+) -> CompiledFunction:
+    trace_ended = False
+
+    def end_trace(module: GraphModule) -> None:
+        nonlocal trace_ended
+        trace_ended = True
+        if traced.regions:
+            fakes.tracer.add_checks(module)
+            nest_regions(module, traced.regions)
+
+    try:
+        with call.conversion.installed(), fakes.tracer.context():
+            function = extend(traced)
+            return compile_function(function, fakes.values, compiler, end_trace, differentiates)
+    except Exception as error:  # As in `_survey`. An error after the trace is Ingot's own.
+        if trace_ended or isinstance(error, IngotError):
+            raise
+        raise explain_trace(error) from error
+
+
+def _recompiler(
+    call: JitCall, roles: InputRoles, guard: Guard, compiler: GraphCompiler
+) -> Recompile:
+    """It keeps the call with empty tensors as arguments, since only their identities matter."""
+    empty = {id(x): torch.empty(0) for x in call.given.tensors.values()}
+    args, kwargs = replaced((tuple(call.args), dict(call.kwargs)), lambda x: empty[id(x)])
+    call = replace(call, args=args, kwargs=kwargs, given=CallInputs.of((), args, kwargs))
+
+    def recompile(extend: Extend, fakes: FakeInputs) -> CompiledFunction:
+        with tracing_alone(), torch.enable_grad(), guard.autocast(), facts.unbound_offsets():
+            traced = FlatFunction(call, roles, guard.positions(list(call.given.tensors.values())))
+            return _compile(call, traced, extend, fakes, compiler, differentiates=True)
+
+    return recompile
+
+
+def _released(
+    roles: InputRoles, traced: FlatFunction, compiled: CompiledFunction
+) -> list[tuple[Place, int]]:
+    """As `zero_grad` does in eager, a call frees these before it makes the new ones."""
+    changed = {place for place, _ in traced.replay.after if isinstance(place, Gradient)}
+    unread = set(compiled.unused).difference(traced.sources)
+    return [
+        (place, at)
+        for place, skeleton in zip(roles.carried.read, roles.carried.before, strict=True)
+        if place in changed and isinstance(skeleton, Variable)
+        if (at := roles.variables[skeleton.index]) in unread
+    ]
 
 
 def _compare_with_eager(
@@ -222,40 +296,17 @@ def _compare_with_eager(
         raise trace.divergence(eager)
     if not run.has_drawn:
         with mode, rehearsal.Rehearsal().undone():
-            outputs = list(compiled.run(*inputs))[: len(traced.result.paths)]
+            copies = [_copy(x) if at in compiled.mutated else x for at, x in enumerate(inputs)]
+            outputs = list(compiled.run(*copies))[: len(traced.result.paths)]
             if not rehearsal.agree(traced.result.with_constants(outputs), expected):
                 raise trace.divergence(eager)
     return True
 
 
-def _fake(tracer: torch_compat.Tracer, tensor: Tensor, name: str | None) -> Tensor:
-    """Returns a fake tensor like `tensor`. With a `name`, its sizes are symbols.
-
-    Sizes of 0 and 1 stay concrete, since PyTorch branches on them.
-    """
-    if not torch_compat.is_ordinary(tensor) or tensor.layout != torch.strided:
-        raise UnsupportedError(f"it uses a {type(tensor).__name__} of layout {tensor.layout}")
-    strides = list[Any](tensor.stride())
-    if name is None:
-        return tracer.like(tensor, list(tensor.shape), strides)
-    shape: list[Any] = [
-        tracer.size(f"{name}_size{axis}", size) if size > 1 else size
-        for axis, size in enumerate(tensor.shape)
-    ]
-    order = sorted(range(tensor.ndim), key=lambda axis: (strides[axis], tensor.shape[axis] != 1))
-    # The stride that the next axis has if the tensor is dense, as a number and as a formula.
-    dense, formula = 1, 1
-    for axis in order:
-        if tensor.stride(axis) == dense:
-            strides[axis] = formula
-            dense, formula = dense * tensor.shape[axis], formula * shape[axis]
-        elif tensor.stride(axis) > 1 and tensor.shape[axis] > 1:
-            strides[axis] = tracer.size(f"{name}_stride{axis}", tensor.stride(axis))
-    return tracer.like(tensor, shape, strides)
-
-
-def _formula(size: Any) -> Any:
-    return size if isinstance(size, int) else torch_compat.expression(size)
+def _copy(tensor: Tensor) -> Tensor:
+    """A rehearsal cannot undo what native code writes."""
+    layout = TensorLayout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    return layout.copy_of(tensor)
 
 
 def _describe(name: str, tensor: Tensor) -> str:

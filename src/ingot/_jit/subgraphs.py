@@ -1,7 +1,8 @@
 """Imports the ATen graph of one segment, with its weights and its sizes as inputs."""
 
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class Subgraph:
     """The device of its results. A parameter from elsewhere, such as a number, is copied there."""
     measures: bool = False
     """Whether it may have sizes from data. No other segment could know them."""
+    updates: Mapping[int, int] = field(default_factory=dict)
+    """For each result that may be written over a parameter, the position of that."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class ImportedSubgraph:
     inputs: tuple[SymbolicLayout, ...] = ()
     outputs: tuple[SymbolicLayout, ...] = ()
     is_random: bool = False
+    updates: Mapping[int, int] = field(default_factory=dict)
+    """The results that are written over inputs. They are not among the `outputs`."""
 
     @property
     def has_data_sizes(self) -> bool:
@@ -99,16 +104,24 @@ def import_subgraph(
     outputs = [replace(SymbolicLayout.of(x, table), device=subgraph.device) for x in tensors]
     results = [x.value if isinstance(x, RuntimeNumber) else x for x in results]
     written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
+    fitting = (
+        x for x in subgraph.updates.items() if written[x[0]].type == builder.params[x[1]].type
+    )
+    pairs = [(at, port) for at, port in fitting if outputs[at].is_dense and not subgraph.measures]
+    updates = dict(sorted(pairs, key=operator.itemgetter(1)))
+    returned = [at for at in range(len(outputs)) if at not in updates]
     signature = Signature(
         "forward",
         tuple(f"input{number}" for number in range(len(builder.params))),
-        tuple(f"output{number}" for number in range(len(written))),
+        tuple(f"output{number}" for number in range(len(returned))),
+        updated=tuple(updates.values()),
         bindings=tuple(bindings),
         conditions=tuple(builder.conditions),
     )
-    entry = Entry(signature, builder.finish(written))
+    entry = Entry(signature, builder.finish([written[at] for at in (*returned, *updates)]))
     is_random = importer.draws.state is not None
-    return ImportedSubgraph(entry, {}, tuple(inputs), tuple(outputs), is_random)
+    layouts = tuple(outputs[at] for at in returned)
+    return ImportedSubgraph(entry, {}, tuple(inputs), layouts, is_random, updates)
 
 
 def run_in_pytorch(

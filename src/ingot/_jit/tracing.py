@@ -13,19 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
 from ingot._jit import effects
+from ingot._jit.arguments import ArgumentGradient, CurrentArguments
 from ingot._jit.effects import CarriedState, Replay
+from ingot._jit.hyperparameters import Hyperparameters
 from ingot._jit.inputs import CallInputs, replaced
+from ingot._jit.operands import FakeOperandMode
 from ingot.capture import structure
+from ingot.capture.autograd import WithAutograd
 from ingot.capture.fakes import uncaught_failures
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.conversion import Conversion
 from ingot.capture.flow.regions import Regions
 from ingot.capture.python.observer import Observer
-from ingot.capture.python.places import PLAIN, ContainerContents, Place
+from ingot.capture.python.places import PLAIN, ContainerContents, Gradient, Place
 from ingot.capture.python.purity import Effect
 from ingot.capture.rehearsal import draws
 from ingot.capture.state import skeletons
@@ -36,32 +39,6 @@ from ingot.lower.arguments import leaves
 _TOLERATED_EFFECTS = (Effect.ENVIRONMENT,)
 """The environment can be guarded like any other dict."""
 
-_GUARDED_QUERIES = frozenset(
-    """
-    size shape stride dim ndim ndimension numel nelement dtype device layout requires_grad type
-    element_size itemsize nbytes get_device storage_offset dim_order names has_names is_contiguous
-    is_floating_point is_complex is_signed is_conj is_neg is_nested is_sparse is_sparse_csr
-    is_quantized is_mkldnn is_meta is_cpu is_cuda is_mps is_xpu is_xla is_same_size is_nonzero item
-    tolist equal allclose __len__ __bool__ __int__ __float__ __index__ __contains__ __setitem__
-    __iter__ unbind split chunk
-    """.split()  # noqa: SIM905
-)
-"""The attributes of a tensor that need not return a tensor. The guards cover their results."""
-_DO_IT_OUTSIDE = "do that outside it"
-_REFUSED = {
-    "backward": (
-        "calls backward()",
-        "call that on its result, or give a checkpoint use_reentrant=False",
-    ),
-    "grad": ("uses .grad", "pass the gradient as an argument"),
-    "numpy": ("converts a tensor to NumPy", "use PyTorch's operators"),
-    "__array__": ("converts a tensor to NumPy", "use PyTorch's operators"),
-    "data_ptr": ("reads a tensor's address", "use a custom operator"),
-    "register_hook": ("registers a hook on a tensor", _DO_IT_OUTSIDE),
-    **{x: (f"uses a tensor's {x}", _DO_IT_OUTSIDE) for x in ("_base", "_grad", "share_memory_")},
-}
-"""Refused by name, with a remedy: the check of results would miss them, or explain them badly."""
-
 
 @dataclass(frozen=True)
 class JitCall:
@@ -69,6 +46,7 @@ class JitCall:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     given: CallInputs
+    hyperparameters: Hyperparameters
     conversion: Conversion = field(default_factory=lambda: Conversion(OptionalStaging()))
     admits_tracing: bool = False
     """Whether the user's code is told the truth when it asks if it is being traced."""
@@ -82,54 +60,6 @@ class JitCall:
         return observer
 
 
-class FakeOperandMode(TorchFunctionMode):
-    """Replaces real operands by fake tensors, so that the user's modules need not be changed."""
-
-    def __init__(
-        self, observer: Observer, fakes: dict[int, Any], make: Callable[[Tensor], Tensor] | None
-    ) -> None:
-        """`fakes` is keyed by the ids of the real tensors. `make`, if given, adds missing ones."""
-        super().__init__()
-        self.fakes, self._observer, self._make = fakes, observer, make
-        self.differentiates = False
-
-    def replace(self, value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(self.replace, value))
-        if not isinstance(value, Tensor) or torch_compat.is_fake(value):
-            return value
-        if id(value) not in self.fakes:
-            if self._make is None or id(value) not in self._observer.heap.tensors:
-                self._observer.refuse(
-                    "uses a tensor that Ingot cannot find again",
-                    "pass it as an argument, or keep it in a module, a global or a closure",
-                )
-            with torch_compat.without_function_modes():
-                self.fakes[id(value)] = self._make(value)
-        return self.fakes[id(value)]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # Dynamo traces the bodies of `torch.cond`.
-            return func(*args, **kwargs or {})
-        name, assigns = torch_compat.tensor_attribute(func)
-        args = self.replace(tuple(args))
-        kwargs = {key: self.replace(value) for key, value in (kwargs or {}).items()}
-        if func is torch.autograd.backward or name in _REFUSED:
-            self._observer.refuse(*_REFUSED[name or "backward"])
-        changes_tensor = name and (assigns or name in ("requires_grad_", "detach_"))
-        if changes_tensor and args and any(args[0] is fake for fake in self.fakes.values()):
-            self._observer.refuse(
-                "changes whether a tensor that it was given has a gradient", _DO_IT_OUTSIDE
-            )
-        if func is torch.autograd.grad:
-            wanted = filter(torch.is_tensor, leaves(args[1]))
-            self.differentiates |= not all(map(torch_compat.belongs_to_transform, wanted))
-        result = func(*args, **kwargs)
-        if name and name not in _GUARDED_QUERIES and not any(map(torch.is_tensor, leaves(result))):
-            self._observer.refuse(f"uses a tensor's {name}", _DO_IT_OUTSIDE)
-        return result
-
-
 @dataclass
 class Survey:
     """What a function takes and changes, besides its arguments."""
@@ -141,6 +71,12 @@ class Survey:
     is_steady: bool
     """Whether the call leaves the form of its state unchanged."""
     differentiates: bool
+    """Whether it takes a gradient through a tensor that it was given."""
+    accumulates: bool
+    """Whether it calls `backward`. Then no gradient passes through the call as a whole."""
+    uses_autograd: bool
+    marked: list[int]
+    """The ids of the arguments that it makes need gradients."""
     is_random: bool
     is_staged: bool
 
@@ -148,7 +84,8 @@ class Survey:
 def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observer) -> Survey:
     arguments = {id(x): fake_of(x) for x in call.given.tensors.values()}
     mode = FakeOperandMode(observer, arguments, fake_of)
-    heap, operators = observer.heap, set[Any]()
+    heap, operators, tensors = observer.heap, set[Any](), list(call.given.tensors.values())
+    autograd = _autograd(call, observer, mode, CurrentArguments(tensors))
 
     def record_operator(target: Any, args: Any, kwargs: Any) -> Any:
         operators.add(target)
@@ -158,7 +95,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
 
     with observer.undoing():
         with torch_compat.intercepted(record_operator):
-            _, results, regions = _run(call, observer, mode)
+            _, results, regions = _run(call, observer, mode, autograd)
         changes = effects.possible_changes(heap)
         kept = skeletons.Splitter(lambda x: not heap.knows(x))
         for place in changes:
@@ -169,33 +106,77 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
             kept.split(place.get()[len(changes[place]) :] if only_grew else place.get(), place.path)
         final_forms = {x: effects.StateForm.of(x) for x in changes if x in heap.reads}
         outputs = observer.run(mode.replace, [*results, *kept.variables])
+        if autograd.accumulates:
+            _require_spent(autograd, outputs)
         # The backward of an `autograd.Function` may read something that the forward does not.
         nodes = torch_compat.graph_behind([*outputs, *mode.fakes.values()])
+        nodes = [] if autograd.accumulates else nodes
         for node in filter(torch_compat.custom_backward, nodes):
             with mode:
                 observer.run(torch_compat.run_formula, node)
         if unexpected := heap.effects().keys() - changes.keys():
             path = unexpected.pop().path
             raise UnsupportedError(f"its backward changes {path}; do that in a hook outside it")
-    tensors = {k: heap.tensors[k] for k in mode.fakes if k in heap.tensors}
-    carried, is_steady = effects.carried_by(heap, changes, final_forms)
-    is_random = any(map(draws, operators))
+    if any(id(x.tensor) in heap.tensors for x in changes if isinstance(x, ArgumentGradient)):
+        raise UnsupportedError("it uses the .grad of an argument that it also has by another name")
     return Survey(
-        observer, tensors, carried, is_steady, mode.differentiates, is_random, bool(regions)
+        observer,
+        {k: heap.tensors[k] for k in mode.fakes if k in heap.tensors},
+        *effects.carried_by(heap, changes, final_forms, call.hyperparameters),
+        autograd.differentiates,
+        autograd.accumulates,
+        autograd.has_run,
+        [id(x) for x in tensors if mode.fakes[id(x)].requires_grad and not x.requires_grad],
+        any(map(draws, operators)),
+        bool(regions),
     )
+
+
+def _require_spent(autograd: WithAutograd, outputs: Sequence[Any]) -> None:
+    if any(torch.is_tensor(x) and x.requires_grad and not autograd.is_spent(x) for x in outputs):
+        raise UnsupportedError(
+            "it calls backward(), and also gives a tensor that can still be differentiated; "
+            "detach() that one"
+        )
+
+
+def _autograd(
+    call: JitCall, observer: Observer, mode: FakeOperandMode, arguments: CurrentArguments | None
+) -> WithAutograd:
+    def place_of(fake: Tensor) -> Gradient | None:
+        real = next((k for k, x in mode.fakes.items() if x is fake), None)
+        if real in observer.heap.tensors:
+            tensor = observer.heap.tensors[real]
+            return Gradient(tensor, f"{observer.heap.path_of(tensor)}.grad")
+        for position, (path, tensor) in enumerate(call.given.tensors.items()):
+            if id(tensor) == real and arguments:
+                return ArgumentGradient(arguments, f"{path}.grad", position)
+        return None
+
+    return WithAutograd(observer, mode.fake_of, place_of)
+
+
+@dataclass(frozen=True)
+class InputRoles:
+    """What the inputs of a `FlatFunction` stand for, by their positions."""
+
+    carried: CarriedState
+    variables: Sequence[int]
+    """The position of each carried variable."""
+    marked: Sequence[int]
+    """The arguments that need gradients only from when the function says so."""
+    leaves: Sequence[int] | None
+    """If the function calls `backward`, the inputs that need gradients only within it."""
 
 
 class FlatFunction(torch.nn.Module):
     """The function as AOTAutograd sees it: distinct inputs in, results and new state out."""
 
-    def __init__(
-        self, call: JitCall, inputs: Sequence[Any], carried: CarriedState, state: Sequence[int]
-    ) -> None:
-        """`state` has the position among the `inputs` of each carried variable."""
+    def __init__(self, call: JitCall, roles: InputRoles, positions: Mapping[int, int]) -> None:
+        """`positions` has the position among the inputs of each real tensor, by its `id`."""
         super().__init__()
         # In a tuple, a module is not taken for a submodule, whose weights AOTAutograd would lift.
-        self._context = call, carried, state
-        self._identities = [id(x) if isinstance(x, Tensor) else None for x in inputs]
+        self._context = call, roles, positions
         self.observers: list[Observer] = []
         self.result: structure.Structure
         self.regions: Regions | None
@@ -204,20 +185,26 @@ class FlatFunction(torch.nn.Module):
         """For each variable of the replay, its position among the inputs and then the outputs."""
 
     def forward(self, *fakes: Any) -> list[Any]:
-        call, carried, state = self._context
+        call, roles, positions = self._context
         torch_compat.record_frames(origins.frames_to_record)
+        carried, leaves = roles.carried, roles.leaves or ()
+        fakes = tuple(
+            x.detach().requires_grad_() if at in leaves else x for at, x in enumerate(fakes)
+        )
         lengths = [len(place.owner) for place in carried.appended]
-        with carried.installed([fakes[at] for at in state]) as containers:
+        with carried.installed(given := [fakes[at] for at in roles.variables]) as containers:
             observer = call.observer(carried.read)
             self.observers.append(observer)
-            by_identity = {k: x for k, x in zip(self._identities, fakes, strict=True) if k}
+            by_identity = {k: fakes[at] for k, at in positions.items()}
             mode = FakeOperandMode(observer, by_identity, None)
+            mode.unmarked = {id(fakes[at]): fakes[at].detach() for at in roles.marked}
+            autograd = _autograd(call, observer, mode, carried.arguments)
             with observer.undoing():
                 for referent in skeletons.referents(carried.before):
                     observer.take(referent, "its state")
-                self.result, results, self.regions = _run(call, observer, mode)
+                self.result, results, self.regions = _run(call, observer, mode, autograd)
                 self.replay, variables = effects.replay_of(
-                    carried, observer.heap, containers, lengths
+                    carried, observer.heap, given, containers, lengths
                 )
                 count, values = len(results), observer.run(mode.replace, [*results, *variables])
         outputs, self.sources = values[:count], []
@@ -227,24 +214,29 @@ class FlatFunction(torch.nn.Module):
             self.sources.append(position)
             if position == len(known):
                 outputs.append(value)
+        if roles.leaves is not None:
+            return [x.detach() if torch.is_tensor(x) and x.requires_grad else x for x in outputs]
         for node in torch_compat.graph_behind([*outputs, *fakes]):
             _prepare_backward(node, FakeOperandMode(observer, by_identity, None))
         return list(outputs)
 
 
 def _run(
-    call: JitCall, observer: Observer, mode: FakeOperandMode
+    call: JitCall, observer: Observer, mode: FakeOperandMode, autograd: WithAutograd
 ) -> tuple[structure.Structure, list[Any], Regions | None]:
     """Calls the function on fake arguments. Returns its result's structure and leaves, and what
     it has staged.
     """
-    args, kwargs = replaced((tuple(call.args), dict(call.kwargs)), mode.replace)
+    args, kwargs = replaced((tuple(call.args), dict(call.kwargs)), mode.fake_of)
     given = CallInputs.of((), args, kwargs)
+    mode.markable = set(map(id, given.tensors.values()))
     with (
         uncaught_failures(),
         call.conversion.staging(observer.heap, mode.replace) as stager,
         mode,
+        autograd,
         torch_compat.custom_function_arguments(mode.replace),
+        torch_compat.transform_arguments(mode.replace),
         torch_compat.concrete_keys(sizes_too=True),
     ):
         returned = observer.run(call.function, *args, **kwargs)

@@ -54,7 +54,7 @@ class WithAutograd(TorchFunctionMode):
         self._observer, self._fake_of, self._place_of = observer, fake_of, place_of
         self.differentiates = False
         """Whether a gradient has been taken through any tensor that the call was given."""
-        self.accumulates = False
+        self.accumulates = self.has_run = False
         self._freed: set[Any] = set()
         """The autograd nodes that cannot be run again."""
 
@@ -69,6 +69,7 @@ class WithAutograd(TorchFunctionMode):
         name, assigns = torch_compat.tensor_attribute(func)
         if name == "grad" and (place := self._place_of(self._fake_of(args[0]))):
             return self._store(place, args[1]) if assigns else self._load(place)
+        self.has_run |= func in torch_compat.RUNS_BACKWARD or torch_compat.is_differentiating()
         if func in _BACKWARD:
             return self._backward(func, args, kwargs)
         if func is torch.autograd.grad:

@@ -337,6 +337,7 @@ class PythonEntry:
         with (
             swap,
             torch_compat.custom_function_arguments(swap.replace),
+            torch_compat.transform_arguments(swap.replace),
             WithAutograd(observer, swap.replace, swap.place_of),
         ):
             yield

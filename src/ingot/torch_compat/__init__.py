@@ -7,8 +7,11 @@ to work without it.
 from torch._ops import OpOverload
 
 from ingot.torch_compat.autograd import (
+    TracedInterface,
     aot_compile,
+    base_of,
     boxed,
+    compiled_node,
     custom_backward,
     custom_function_arguments,
     exporting_below_autograd,
@@ -18,11 +21,13 @@ from ingot.torch_compat.autograd import (
     is_differentiating,
     is_in_backward,
     is_in_custom_function,
+    keeps_graph,
     leaves_of,
     replays_rng,
     run_formula,
     set_gradient,
     traced_interface,
+    transform_arguments,
 )
 from ingot.torch_compat.custom import (
     Opaque,
@@ -142,6 +147,7 @@ from ingot.torch_compat.tensors import (
     is_transforming,
     keeps_grad_mode,
     memory_id,
+    note_writes,
     overlaps,
     same_memory,
     storage_references,
@@ -150,6 +156,7 @@ from ingot.torch_compat.tensors import (
     unwrapped,
     without_function_modes,
     without_saved_tensor_hooks,
+    write_counts,
 )
 from ingot.torch_compat.tracers import (
     SYMBOLIC_MATH,

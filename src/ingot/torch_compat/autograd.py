@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 import threading
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._functorch import aot_autograd, partitioners
+from torch._functorch import aot_autograd, eager_transforms, partitioners, vmap
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext
 from torch._ops import OpOverload
@@ -21,6 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ingot.torch_compat.custom import plain_mutation
 from ingot.torch_compat.operators import aten
 from ingot.torch_compat.overrides import without_faulty_rules
+from ingot.torch_compat.patches import Patches
 
 _ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
@@ -72,8 +73,9 @@ def aot_compile(
     """Traces a module with AOTAutograd, and hands its graphs to the three compilers."""
     without_dynamo: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
     # All versions: a tangent with its output's strides would lose elements where those overlap.
-    dense_tangents = autograd_config.patch(guess_tangent_strides_as_outputs=False)
-    with without_faulty_rules(), plain_mutation(), dense_tangents:
+    # No saved tensor is overwritten, so a backward pass can be repeated.
+    settings = autograd_config.patch(guess_tangent_strides_as_outputs=False, donated_buffer=False)
+    with without_faulty_rules(), plain_mutation(), settings:
         return aot_autograd.aot_module_simplified(
             module,
             examples,
@@ -107,17 +109,55 @@ def run_formula(node: Any) -> None:
             run(*gradients)
 
 
-def traced_interface() -> tuple[list[int], bool]:
-    """Returns the mutated inputs of the function being compiled, and whether its graph is plain.
+@dataclass(frozen=True)
+class TracedInterface:
+    """How AOTAutograd's graph differs from the function. Results exclude the mutated inputs."""
 
-    A plain graph takes and returns exactly what the function does.
-    """
+    mutated: Sequence[int] = ()
+    needs_wrapper: bool = True
+    """Whether there is more to do around the graph than to write the mutated inputs."""
+    own: Sequence[int] = ()
+    """The results whose gradients pass through the graph."""
+    bases: Sequence[int] = ()
+    """The results that are views of a tensor which the graph returns after the others."""
+    roots: Sequence[int] = ()
+    """Among the results and those bases, the ones that have cotangents."""
+
+
+def traced_interface() -> TracedInterface:
+    """That of the function being compiled."""
     metadata = TracingContext.get().fw_metadata
     assert metadata is not None
     mutated = list(metadata.mutated_inp_runtime_indices)
+    kinds = [x.output_type.name for x in metadata.output_info]
     wrapped = metadata.tokens or metadata.grad_enabled_mutation is not None
     subclasses = any(type(x).__name__ != "PlainTensorMeta" for x in metadata.subclass_inp_meta)
-    return mutated, not (mutated or wrapped or subclasses)
+    written = [metadata.input_info[at] for at in mutated]
+    reshapes = any(x.mutates_metadata or x.mutates_storage_metadata for x in written)
+    aliases = mutated and any(x in ("alias_of_input", "is_input") for x in kinds)
+    own = [at for at, x in enumerate(metadata.output_info) if x.requires_grad]
+    own = [at for at in own if kinds[at] not in ("alias_of_input", "is_input")]
+    bases = [at for at, x in enumerate(kinds) if x == "alias_of_intermediate_save_as_output"]
+    roots = [at for at in own if not kinds[at].startswith("alias_of_intermediate")]
+    roots += range(len(kinds), len(kinds) + len(bases))
+    needs_wrapper = bool(wrapped or subclasses or reshapes or aliases)
+    return TracedInterface(mutated, needs_wrapper, own, bases, roots)
+
+
+def compiled_node(result: torch.Tensor) -> Any:
+    """The node of AOTAutograd's that a result came from, perhaps through views. None if none."""
+    node = result.grad_fn
+    while node and not isinstance(node, torch.autograd.function.BackwardCFunction):
+        node = node.next_functions[0][0]
+    return node
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+"""Whether the backward pass under way retains its graph."""
 
 
 def is_in_custom_function() -> bool:
@@ -154,8 +194,8 @@ def leaves_of(nodes: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    with torch._C.DisableTorchFunction(), warnings.catch_warnings(action="ignore"):
-        return tensor.grad
+    with torch._C.DisableTorchFunction():
+        return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
 def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
@@ -182,6 +222,20 @@ def exporting_below_autograd() -> contextlib.AbstractContextManager[Any]:
         return make_fx(function, **options | {"pre_dispatch": False})
 
     return mock.patch.object(export_trace, "make_fx", below)
+
+
+@contextlib.contextmanager
+def transform_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
+    """Maps the tensors that `torch.func` wraps in this thread, which no mode sees. All versions."""
+    thread = threading.get_ident()
+
+    def mapping(wrap: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda x, *rest: wrap(change(x) if threading.get_ident() == thread else x, *rest)
+
+    with Patches() as patch:
+        for module, name in ((eager_transforms, "_wrap_for_grad"), (vmap, "_add_batch_dim")):
+            patch.entry(vars(module), name, mapping(vars(module)[name]))
+        yield
 
 
 def custom_function_arguments(

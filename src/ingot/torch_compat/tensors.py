@@ -113,7 +113,9 @@ def belongs_to_transform(tensor: torch.Tensor) -> bool:
 
 def has_history(value: object) -> bool:
     """Whether a value is a tensor with a `grad_fn` or a backward hook."""
-    return isinstance(value, torch.Tensor) and bool(value.grad_fn or value._backward_hooks)
+    if not (isinstance(value, torch.Tensor) and value.requires_grad):
+        return False
+    return bool(value.grad_fn or value._backward_hooks or value._post_accumulate_grad_hooks)
 
 
 def tensor_attribute(function: Any) -> tuple[str | None, bool]:
@@ -179,6 +181,14 @@ def storage_references(storage: torch.UntypedStorage) -> int:
 
 def count_writes(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def write_counts(values: Sequence[object]) -> list[int]:
+    return [count_writes(x) for x in values if isinstance(x, torch.Tensor)]
+
+
+note_writes: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
+"""Tells autograd that these tensors have been written."""
 
 
 def memory_id(tensor: torch.Tensor) -> int:

@@ -11,6 +11,7 @@ import torch
 from torch import _refs
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext, tracing
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -84,8 +85,12 @@ class Tracer:
             return self._integer(self._sizes.create_symbol, name, example)
         return self.number(name, example)
 
-    def number(self, name: str, example: int) -> torch.SymInt:
-        """A symbolic integer that may have any value, 0 and 1 included."""
+    def number(self, name: str, example: Any) -> Any:
+        """A symbolic integer or float that may have any value, 0 and 1 included."""
+        if isinstance(example, float):
+            source = ConstantSource(name)
+            symbol = self._sizes.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+            return self._sizes.create_symfloatnode(symbol, hint=example, source=source)
         return self._integer(self._sizes.create_unspecified_symbol, name, example)
 
     def _integer(self, create: Callable[..., Any], name: str, example: int) -> torch.SymInt:
@@ -128,7 +133,9 @@ class Tracer:
         """The context in which `aot_compile` finds this tracer's symbols."""
         # Packages test `is_compiling` before they look at a tensor's values for a short cut.
         compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-        with compiling, tracing(TracingContext(self._mode)):
+        # All versions: this pass is for Dynamo's floats, and would ask it to start again.
+        floats = mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
+        with compiling, floats, tracing(TracingContext(self._mode)):
             yield
 
     @contextlib.contextmanager
