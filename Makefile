@@ -55,6 +55,7 @@ bench: $(VENV)/.has-peers
 	$(RUN) benchmarks.run $(or $(ARGS),--json build/bench/speed.json --chart docs/speed.svg)
 ifndef ARGS
 	$(RUN) benchmarks.jit --json build/bench/jit.json
+	$(RUN) benchmarks.training
 	$(RUN) benchmarks.scaling --json build/bench/scaling.json
 	$(RUN) benchmarks.precision
 	$(RUN) benchmarks.integers

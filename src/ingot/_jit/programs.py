@@ -29,8 +29,9 @@ def in_one_node(module: GraphModule) -> GraphModule | None:
     outside, results = _trailing_nodes(module)
     if not results or not all(torch.is_tensor(x.meta.get("val")) for x in results):
         return None
+    unused = {x for x in params if not (x.users or torch_compat.symbols_in(x.meta.get("val")))}
     inner, copies = Graph(), dict[Node, Node]()
-    for node in nodes:
+    for node in (x for x in nodes if x not in unused):
         if node.op != "output" and not torch_compat.mutates(node.target):
             if not all(x in copies for x in node.all_input_nodes):
                 return None
@@ -41,7 +42,8 @@ def in_one_node(module: GraphModule) -> GraphModule | None:
     outer = Graph()
     copies = {x: outer.node_copy(x) for x in params}
     body = outer.get_attr("whole_program")
-    call = outer.call_function(python_branch, (True, body, body, list(copies.values()), False))
+    operands = [copies[x] for x in params if x not in unused]
+    call = outer.call_function(python_branch, (True, body, body, operands, False))
     call.meta["val"] = [x.meta["val"] for x in results]
     for position, node in enumerate(results):
         copies[node] = outer.call_function(operator.getitem, (call, position))

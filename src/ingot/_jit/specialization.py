@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ingot import torch_compat
-from ingot._jit.autograd import CompiledFunction, compile_function, is_training
+from ingot._jit.autograd import CompiledFunction, compile_function
 from ingot._jit.dependencies import Dependencies
 from ingot._jit.effects import Replay
 from ingot._jit.graphs import GraphCompiler
@@ -97,6 +97,9 @@ def specialize(
         try:
             with torch_compat.without_saved_tensor_hooks(), facts.unbound_offsets():
                 found = _survey(call, observers)
+                if found.is_staged and found.uses_autograd and not call.differentiates:
+                    call = replace(call, differentiates=True)
+                    continue
                 return _specialize(kind, call, found, compiler) if is_wanted(found) else None
         except RetraceStop:
             pass
@@ -129,11 +132,10 @@ def _survey(call: JitCall, observers: list[Observer]) -> Survey:
         raise
     except Exception as error:  # The user's code and PyTorch's tracer may raise anything.
         raise explain_trace(error) from error
-    tensors = (*call.given.tensors.values(), *found.tensors.values())
-    if found.is_staged and (found.differentiates or is_training(tensors)):
+    if found.is_staged and found.has_history:
         raise UnsupportedError(
-            "it tests the values in a tensor, and gradients do not pass that yet; "
-            "call it under torch.no_grad(), or choose with torch.where"
+            "it tests the values in a tensor, and gives a result that needs a gradient; "
+            "take the gradient within it, call it under torch.no_grad(), or choose with torch.where"
         )
     return found
 

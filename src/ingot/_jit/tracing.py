@@ -50,6 +50,8 @@ class JitCall:
     conversion: Conversion = field(default_factory=lambda: Conversion(OptionalStaging()))
     admits_tracing: bool = False
     """Whether the user's code is told the truth when it asks if it is being traced."""
+    differentiates: bool = False
+    """Whether its branches and loops on data must let gradients pass."""
 
     def observer(self, carried: Sequence[Place] = (), is_eager: bool = False) -> Observer:
         """Returns an observer that knows the function and the objects among its arguments."""
@@ -77,6 +79,8 @@ class Survey:
     uses_autograd: bool
     marked: list[int]
     """The ids of the arguments that it makes need gradients."""
+    has_history: bool
+    """Whether a gradient may later pass through the call as a whole."""
     is_random: bool
     is_staged: bool
 
@@ -111,6 +115,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         # The backward of an `autograd.Function` may read something that the forward does not.
         nodes = torch_compat.graph_behind([*outputs, *mode.fakes.values()])
         nodes = [] if autograd.accumulates else nodes
+        has_history = bool(nodes)
         for node in filter(torch_compat.custom_backward, nodes):
             with mode:
                 observer.run(torch_compat.run_formula, node)
@@ -127,6 +132,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         autograd.accumulates,
         autograd.has_run,
         [id(x) for x in tensors if mode.fakes[id(x)].requires_grad and not x.requires_grad],
+        has_history,
         any(map(draws, operators)),
         bool(regions),
     )
@@ -232,7 +238,7 @@ def _run(
     mode.markable = set(map(id, given.tensors.values()))
     with (
         uncaught_failures(),
-        call.conversion.staging(observer.heap, mode.replace) as stager,
+        call.conversion.staging(observer.heap, mode.replace, call.differentiates) as stager,
         mode,
         autograd,
         torch_compat.custom_function_arguments(mode.replace),

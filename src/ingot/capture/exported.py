@@ -19,7 +19,7 @@ from ingot.lower.objects import custom_object
 from ingot.lower.tensors import tensors_of
 
 if TYPE_CHECKING:
-    from ingot.capture.products import Product
+    from ingot.capture.products import VectorJacobian
 
 FixedSizes: TypeAlias = frozenset[tuple[Axis, int]]
 """The dynamic axes that a specialization fixes, each with its size."""
@@ -75,8 +75,8 @@ class Exported:
     """What the model does only because it was left in training mode, in words."""
     omissions: tuple[str, ...] = ()
     """Warnings about what the user may expect of the source and does not get."""
-    with_product: Callable[["Product"], "Exported"] | None = None
-    """Traces the same call again. Its last outputs are then those of `Product.gradients`."""
+    with_product: Callable[["VectorJacobian"], "Exported"] | None = None
+    """Traces the same call again. Its last outputs are then those of `VectorJacobian.gradients`."""
 
 
 def placeholders(program: ExportedProgram) -> list[tuple[InputSpec, Node]]:

@@ -28,7 +28,7 @@ from ingot.capture.functional import functionalized, inline_wrappers, remove_sim
 from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.modules import modules_of
-from ingot.capture.products import Product
+from ingot.capture.products import VectorJacobian
 from ingot.capture.python.bytecode import has_table_literal
 from ingot.capture.python.heap import Restoring
 from ingot.capture.python.observer import Observer
@@ -114,7 +114,7 @@ class PythonEntry:
         self._workarounds, self._conversion = _Workarounds(), Conversion(optional)
         self._checked: dict[Exported, Exported] = {}
         self._runs: dict[ExportedProgram, PhaseRun] = {}
-        self._product: Product | None = None
+        self._product: VectorJacobian | None = None
 
     def with_sizes(self, fixed: FixedSizes) -> "PythonEntry":
         if not fixed:
@@ -169,7 +169,7 @@ class PythonEntry:
             with_product=functools.cache(functools.partial(self._with_product, run)),
         )
 
-    def _with_product(self, run: PhaseRun, product: Product) -> Exported:
+    def _with_product(self, run: PhaseRun, product: VectorJacobian) -> Exported:
         entry = copy.copy(self)
         entry._product = product
         entry._invocation = dataclasses.replace(self._invocation, differentiates=True)
@@ -271,7 +271,7 @@ class PythonEntry:
                 refusing_numpy(observer),
                 KeepingSizes(),
                 run.installed(observer, fakes),
-                self._conversion.staging(observer.heap, as_operand) as stager,
+                self._conversion.staging(observer.heap, as_operand, differentiates) as stager,
             ):
                 stager.log.from_data |= stager.log.memories(inputs)
                 with self._autograd(observer, swap):

@@ -9,7 +9,7 @@ from torch.export.graph_signature import InputKind
 from ingot.capture import structure
 from ingot.capture.entries import Callee, EntryBuilder, Shared, convention_of, output_names
 from ingot.capture.exported import Exported, example_of, placeholders, user_outputs
-from ingot.capture.products import Product, has_cotangent, with_cotangents_as_inputs
+from ingot.capture.products import VectorJacobian, has_cotangent, with_cotangents_as_inputs
 from ingot.capture.sizes.symbols import DynamicSizes
 from ingot.errors import IngotError, did_you_mean
 from ingot.ir.builder import Builder
@@ -94,7 +94,7 @@ def import_vjp(
     paths: dict[Weight, str] = {}
     for path, at in chosen[_PARAMETERS].items():
         paths.setdefault(shared.used[forward][specs[at].target or ""], path)
-    product = Product(tuple(map(ports.index, chosen[_INPUTS])), tuple(paths.values()))
+    product = VectorJacobian(tuple(map(ports.index, chosen[_INPUTS])), tuple(paths.values()))
     assert forward.with_product is not None
     shared.register(exported := forward.with_product(product))
     module, vectors = with_cotangents_as_inputs(exported.program.graph_module)

@@ -16,7 +16,7 @@ from ingot.lower.origins import origin_of, user_path
 
 
 @dataclass(frozen=True)
-class Product:
+class VectorJacobian:
     """What to differentiate by: input ports, and then parameters by their paths in the model."""
 
     ports: tuple[int, ...]
@@ -67,7 +67,7 @@ def with_cotangents_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Te
 
 
 def require_no_custom_function(
-    program: ExportedProgram, product: Product, inputs: Sequence[Node]
+    program: ExportedProgram, product: VectorJacobian, inputs: Sequence[Node]
 ) -> None:
     """A program that the user exported has lost the `backward` of each `autograd.Function`."""
     reached = {inputs[port] for port in product.ports}

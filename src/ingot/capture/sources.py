@@ -24,7 +24,7 @@ from ingot.capture.exported import (
 from ingot.capture.exporting import PythonEntry, make_exported
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.interface import Arguments, BoundExamples, bind_examples
-from ingot.capture.products import Product, require_no_custom_function
+from ingot.capture.products import VectorJacobian, require_no_custom_function
 from ingot.capture.sizes import dynamic
 from ingot.capture.sizes.dynamic import Axis, Dims
 from ingot.capture.state.model_state import StateMachine
@@ -92,7 +92,7 @@ def _adopt(program: ExportedProgram, dynamic_shapes: Any) -> Exported:
         return _specialized(program, arguments, fixed) if fixed else [adopted]
 
     @functools.cache
-    def with_product(product: Product) -> Exported:
+    def with_product(product: VectorJacobian) -> Exported:
         require_no_custom_function(program, product, input_nodes(program))
         (retraced,) = _specialized(program, arguments, frozenset())
         assert retraced.with_product is not None

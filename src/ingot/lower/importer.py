@@ -37,7 +37,7 @@ from ingot.lower.lowering import (
 )
 from ingot.lower.origins import operator_name, origin_of
 from ingot.lower.rule import Chooser, Rule, cycle_start
-from ingot.lower.staged import STAGED, python_branch
+from ingot.lower.staged import STAGED, pullback, python_branch
 from ingot.lower.staged_import import import_branch, import_loop
 from ingot.lower.symbolic import NotASizeError, SizeTable
 from ingot.lower.tensors import WeightTable
@@ -168,6 +168,8 @@ class Importer:
             return number
         if target in STAGED or (_is_higher_order(target) and operator_name(node) in HIGHER_ORDER):
             return self._control_flow(frame, node)
+        if target is pullback:
+            return self._pullback(frame, node)
         if (wrapped := wrapped_call(node)) is not None:
             # A Graph keeps its effects in order without a token.
             tokens = frame.read(wrapped.tokens)
@@ -224,6 +226,45 @@ class Importer:
             else result
             for result, example in zip(results, leaves(examples), strict=True)
         ]
+
+    def _pullback(self, frame: Frame, node: Node) -> list[Any]:
+        """Imports what autograd makes of a straight-line graph."""
+        data_sizes.measure_numbers(frame, data_sizes.open_symbols(frame, node.meta["val"]))
+        arguments = map_leaves(frame.read_as_size, node.args)
+        operands = [x for x in leaves(arguments) if tracing.is_operand(x)]
+
+        def run(*fakes: Any) -> list[torch.Tensor]:
+            remaining = iter(fakes)
+            filled = map_leaves(
+                lambda x: next(remaining) if tracing.is_operand(x) else x, arguments
+            )
+            return pullback(*filled)
+
+        with torch_compat.without_faulty_rules():
+            trace = self._tracer.trace_function(run, operands)
+        inner = Frame(trace.module, trace.sizes, frame.builder, frame.draws, frame.path)
+        inner.caller = frame.builder.origin
+        results = self._import_trace(inner, trace, operands)
+        if any(result is MISSING for result in results):
+            raise _ReportedError
+        pairs = zip(results, node.meta["val"], strict=True)
+        return [_with_shape(frame.builder, x, frame.sizes.type(like)) for x, like in pairs]
+
+    def _import_trace(
+        self,
+        frame: Frame,
+        trace: tracing.Trace,
+        operands: Sequence[Any],
+        used: Collection[int] | None = None,
+    ) -> list[Any]:
+        for condition in trace.conditions:
+            frame.builder.demand(condition.margin, condition.text)
+        results = self._import_graph(frame, operands, used)
+        for claim in trace.claims_on_data:
+            if all(map(frame.sizes.knows, claim.free_symbols)):
+                condition = frame.sizes.condition(claim)
+                frame.builder.demand(condition.margin, condition.text)
+        return results
 
     def _assert(self, frame: Frame, claim: Any, message: Any = "an assertion failed") -> None:
         if isinstance(claim, Node) and _is_number(claim) and claim not in frame.from_data:
@@ -355,18 +396,11 @@ class Importer:
             raise error(f"its decompositions form a cycle: {path}; change one of them")
         trace = self._tracer.trace(rule, call)
         rule.check_calls(call.operator, trace.module)
-        for condition in trace.conditions:
-            frame.builder.demand(condition.margin, condition.text)
         # Each import of the trace measures its sizes from data anew.
         table = trace.sizes.copy()
         inner = Frame(trace.module, table, frame.builder, frame.draws, (*frame.path, step))
         try:
-            results = self._import_graph(inner, tracing.operands(call), used)
-            for claim in trace.claims_on_data:
-                if all(map(table.knows, claim.free_symbols)):
-                    condition = table.condition(claim)
-                    frame.builder.demand(condition.margin, condition.text)
-            return results
+            return self._import_trace(inner, trace, tracing.operands(call), used)
         except DeclinedError as declined:
             if rule.source != "user":
                 raise

@@ -60,6 +60,9 @@ class RuleTracer:
             raise found
         return found
 
+    def trace_function(self, function: Callable[..., Any], given: Sequence[Any]) -> Trace:
+        return trace_function(function, given, self._examples, whole=False)
+
 
 def is_operand(leaf: object) -> bool:
     return isinstance(leaf, Value | Complex | Expr | RuntimeNumber)

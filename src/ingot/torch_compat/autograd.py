@@ -152,8 +152,9 @@ def compiled_node(result: torch.Tensor) -> Any:
     return node
 
 
-def base_of(view: torch.Tensor) -> torch.Tensor | None:
-    return view._base
+def base_of(view: torch.Tensor) -> Any:
+    with torch._C.DisableTorchFunction():
+        return view._base
 
 
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
@@ -219,7 +220,8 @@ def exporting_below_autograd() -> contextlib.AbstractContextManager[Any]:
     """Has export record what autograd runs, and not the calls that it is given. All versions."""
 
     def below(function: Any, **options: Any) -> Any:
-        return make_fx(function, **options | {"pre_dispatch": False})
+        options["pre_dispatch"] = False
+        return make_fx(function, **options)
 
     return mock.patch.object(export_trace, "make_fx", below)
 

@@ -27,6 +27,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from ingot.torch_compat.modules import RUNS_BACKWARD
+from ingot.torch_compat.operators import aten
 from ingot.torch_compat.size_trials import PendingCall
 
 _LIBRARIES = ("torch", "ingot", "contextlib", "functools")
@@ -116,12 +117,23 @@ def _for_larger_sizes(env: ShapeEnv, question: Any, calls: list[PendingCall]) ->
 
 
 def _in_formula(env: ShapeEnv, question: Any, calls: list[PendingCall]) -> bool | None:
-    """The same for a formula of autograd's, which asks between the operators that it calls."""
+    """The same for C++ that asks between the operators that it calls, in a trace below autograd."""
     symbols = set(filter(env.is_unbacked_symint, question.free_symbols))
-    if not calls or calls[0].function not in RUNS_BACKWARD:
+    if not calls or calls[0].is_operator or not _gives_tensors_from_cpp(calls[0].function):
         return None
-    are_sizes = all(env.var_to_range[x].lower >= 0 for x in symbols)
+    are_sizes = calls[0].function in RUNS_BACKWARD or symbols <= calls[0].size_symbols
+    are_sizes &= all(env.var_to_range[x].lower >= 0 for x in symbols)
     return _from_least(env, question, symbols, 2) if are_sizes else None
+
+
+def _gives_tensors_from_cpp(function: Any) -> bool:
+    """Whether a function is autograd's or a composite operator, and its C++ is asking."""
+    if any(x.f_code.co_name == "__bool__" for x in _library_frames()):
+        return False
+    packet = getattr(aten, getattr(function, "__name__", "?"), None)
+    schemas = [getattr(packet, x)._schema for x in packet.overloads()] if packet else []
+    results = {str(x.type) for schema in schemas for x in schema.returns[:1]}
+    return function in RUNS_BACKWARD or results == {"Tensor"}
 
 
 def _from_least(env: ShapeEnv, question: Any, symbols: set[Any], least: int) -> bool | None:

@@ -12,7 +12,7 @@ from torch import _refs
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._functorch._aot_autograd import graph_compile
-from torch._guards import TracingContext, tracing
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export._trace import _ignore_backend_decomps
@@ -73,6 +73,19 @@ def symbols_in(example: object) -> list[Any]:
     return list(free_symbols(example)) if isinstance(example, Symbolic) else []
 
 
+def fake_mode_of(fake: torch.Tensor) -> Any:
+    return detect_fake_mode([fake])
+
+
+def new_data_size(mode: FakeTensorMode) -> torch.SymInt:
+    """A size that the importer will measure."""
+    sizes: Any = mode.shape_env
+    with sizes.ignore_fresh_unbacked_symbols():
+        size: torch.SymInt = sizes.create_unbacked_symint()
+    torch._check(size >= 0)  # type: ignore[no-untyped-call,unused-ignore]
+    return size
+
+
 class Tracer:
     """Traces one function on fake tensors, with symbols that no other trace shares."""
 
@@ -83,7 +96,7 @@ class Tracer:
     def size(self, name: str, example: int) -> torch.SymInt:
         if example > 1:
             return self._integer(self._sizes.create_symbol, name, example)
-        return self.number(name, example)
+        return self._integer(self._sizes.create_unspecified_symbol, name, example)
 
     def number(self, name: str, example: Any) -> Any:
         """A symbolic integer or float that may have any value, 0 and 1 included."""

@@ -15,6 +15,8 @@ from torch import Tensor
 from ingot.torch_compat.operators import aten
 from ingot.torch_compat.patches import Patches
 
+_broadcast_shapes: Any = torch._refs._broadcast_shapes
+
 
 @contextlib.contextmanager
 def symbolic_zero_tangents() -> Iterator[None]:
@@ -36,7 +38,7 @@ def _is_zero(x: Any) -> bool:
 
 def _zeros(left: Any, right: Any) -> Tensor:
     tensors = [x for x in (left, right) if isinstance(x, Tensor)]
-    shape = torch._refs._broadcast_shapes(*(x.shape for x in tensors))
+    shape = _broadcast_shapes(*(x.shape for x in tensors))
     device = max(tensors, key=Tensor.dim).device
     return torch._efficientzerotensor(shape, dtype=torch.result_type(left, right), device=device)
 
@@ -54,6 +56,6 @@ def _sum(sign: int, left: Any, right: Any, alpha: Any = 1) -> Tensor:
     return _dense(right, zeros) * (sign * alpha)
 
 
-def _quotient(left: Any, right: Any) -> Tensor:
+def _quotient(left: Tensor, right: Any) -> Tensor:
     zeros = _zeros(left, right)
     return left / _dense(right, zeros) if _is_zero(right) else zeros

@@ -406,8 +406,3 @@ def test_a_function_whose_source_is_gone_or_edited_is_refused(tmp_path):
     for function in module.f, scope["f"]:
         with pytest.raises(ingot.UnsupportedError, match=r":2.*source is missing or has been edit"):
             import_source(function, (UP,))
-
-
-def test_gradients_through_a_branch_are_refused():
-    with pytest.raises(ingot.UnsupportedError, match="branch or loop on data"):
-        ingot.compile(Derived(), (UP,), gradients=True)

@@ -203,9 +203,9 @@ class Conversion:
 
     @contextlib.contextmanager
     def staging(
-        self, heap: Heap, as_operand: Callable[[Any], Any] = lambda x: x
+        self, heap: Heap, as_operand: Callable[[Any], Any], differentiates: bool
     ) -> Iterator[Stager]:
-        """The context of one call of the model, within a trace. See `TensorLog` for the last."""
+        """The context of one call of the model, within a trace. `TensorLog` has `as_operand`."""
         stager = Stager(lambda: self._must_stage_sizes or self._optional.use())
         stager.log.as_operand = as_operand
         self._heap, self._stager = heap, stager
@@ -213,7 +213,7 @@ class Conversion:
             with torch_compat.overriding_numbers(arithmetic.CORRECTIONS):
                 yield stager
             return
-        with stager.running(heap), self.runtime.staging_with(stager):
+        with stager.running(heap, differentiates), self.runtime.staging_with(stager):
             yield stager
 
     def explained(self, error: BaseException) -> BaseException:

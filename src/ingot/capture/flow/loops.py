@@ -146,10 +146,10 @@ class StagedLoop:
         paths = [PathEnd(so_far, stager.snapshot(so_far.exits), start)]
         for _ in range(_MOST_ATTEMPTS):
             entry = Merge(paths, start, regions, stager.heap, self._site)
-            with stager.log.unchecked():
-                initial = [slot.operand(0) for slot in entry.slots]
+            initial = [regions.operand(slot, 0) for slot in entry.slots]
             with stager.attempt() as before:
-                regions.enter(body := regions.new())
+                regions.owned(self._site, body := regions.new())
+                regions.enter(body)
                 paths.append(self._trace_round(entry, initial, body, done))
                 stager.require_same_iterators(before, self._site)
                 final = Merge(paths, start, regions, stager.heap, self._site)
@@ -169,7 +169,7 @@ class StagedLoop:
         stager, regions, count = self._stager, self._stager.regions, self._rounds.count
 
         def parameter(position: int, shape: list[Any]) -> Any:
-            made = regions.mark(markers.PARAMETER, body.number, initial[position], shape)
+            made = regions.parameter(body, initial[position], shape)
             stager.log.may_be(made, sources := entry.slots[position].sources(0), self._site)
             stager.log.mark_stale(made, sources, body.stale)
             return made
@@ -205,8 +205,8 @@ class StagedLoop:
         pairs = list(zip(entry.slots, final.slots, strict=True))
         for old, new in pairs:
             log.may_be(old.result, new.sources(-1))
-            with log.unchecked():
-                following.append(new.operand(-1, skipped=int(new.extends(-1, old.result))))
+            skipped = int(new.extends(-1, old.result))
+            following.append(self._stager.regions.operand(new, -1, skipped))
         # A value that one round leaves stale is so in the next.
         left_stale = [x for x, y in pairs if not body.stale.isdisjoint(log.memories(y.sources(-1)))]
         parameters = [x.result for x in entry.slots]
@@ -259,9 +259,8 @@ class StagedLoop:
                 final.known_sizes[slot.dims[0]] = initial[at].shape[0] + count * added
 
         def join(at: int, shape: list[Any]) -> Any:
-            made = regions.mark(
-                markers.JOIN, body.number, initial[at], following[at], shape, appends[at]
-            )
+            values = initial[at], following[at]
+            made = regions.join(body, at, values, shape, appends[at], loops=True)
             if not final.slots[at].is_memory:
                 stager.log.may_be(made, [entry.slots[at].result], self._site)
                 # No round may run, and then it is its first value.

@@ -56,3 +56,18 @@ JOIN = _define(
 """A result. Of a branch, with its value in each arm; of a loop, with its first and next values."""
 COTANGENT = _define("cotangent(Tensor output) -> Tensor", lambda x: _like(x, x.shape))
 """The gradient that a caller gives for an output. It becomes an input of the graph."""
+TAG = _define("tag(Tensor anchor, int owner, int argument, Tensor value) -> ()", lambda *_: None)
+"""Numbers an older tensor that a branch or a loop reads. `owner` is its first region."""
+PULLBACK = _define(
+    "pullback(Tensor anchor, int number, int of, int count, int[] results, Tensor[] cotangents) "
+    "-> ()",
+    lambda *_: None,
+)
+"""The backward pass of a branch, a loop or another pullback.
+
+Its own arguments are the `count` of that one, and then the cotangents. Its results are the gradients.
+"""
+GRADIENT = _define(
+    "gradient(Tensor anchor, int pullback, int argument, SymInt[] shape, ScalarType dtype) -> Tensor",
+    lambda _anchor, _pullback, _argument, shape, dtype: torch.empty(shape, dtype=dtype),
+)

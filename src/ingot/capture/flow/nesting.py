@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ingot import torch_compat
 from ingot.capture.flow import markers
+from ingot.capture.flow.backward_markers import BackwardMarkers
 from ingot.capture.flow.regions import Regions
 from ingot.capture.flow.scoping import RegionTree, keep_values_in_scope
 from ingot.errors import UnsupportedError
@@ -57,6 +58,7 @@ class _Nesting:
         self._module, self._graph, self._tree, self._trusted = module, module.graph, tree, trusted
         self._joins: defaultdict[int, list[Node]] = defaultdict(list)
         self._params: defaultdict[int, list[Node]] = defaultdict(list)
+        self._backward = BackwardMarkers(module, tree)
         for node in self._graph.nodes:
             if node.target in (markers.JOIN, markers.PARAMETER):
                 table = self._joins if node.target is markers.JOIN else self._params
@@ -66,10 +68,15 @@ class _Nesting:
         live = self._live_nodes()
         nodes = [x for x in self._graph.nodes if x in live]
         self._require_no_leak(nodes)
-        for owner in (x for x in nodes if x.target in _OWNERS):
-            joins = [x for x in self._joins[_region_named(owner)] if x in live]
+        for owner in (x for x in nodes if x.target in (*_OWNERS, markers.PULLBACK)):
+            if owner.target is markers.PULLBACK:
+                self._backward.expand(owner, live)
+                continue
+            every = self._joins[_region_named(owner)]
+            joins = [x for x in every if x in live]
             nest = self._branch if owner.target is markers.BRANCH else self._loop
-            self._replace(owner, joins, live, *nest(owner, joins, live))
+            call = self._replace(owner, joins, live, *nest(owner, joins, live))
+            self._backward.note_call(_region_named(owner), call, list(map(every.index, joins)))
         kept = set(self._members(0, live))
         dropped = [x for x in self._graph.nodes if x not in kept]
         for node in dropped:
@@ -123,6 +130,8 @@ class _Nesting:
                 yield self._joins[region][position - 1]
         elif node.target is markers.JOIN:
             yield from (self._tree.owners[_region_named(node)], *_operands(node))
+        elif node.target in (markers.PULLBACK, markers.GRADIENT):
+            yield from self._backward.needs(node, self._joins)
         elif node.target in _OWNERS:
             yield from (x for x in node.args[1:] if isinstance(x, Node))
             if node.target is markers.LOOP and node.args[3]:
@@ -175,7 +184,7 @@ class _Nesting:
 
     def _replace(
         self, owner: Node, joins: Sequence[Node], live: set[Node], target: Any, arguments: list[Any]
-    ) -> None:
+    ) -> Node:
         """Puts a node that holds the regions in the place of their markers."""
         graph, added = self._graph, []
         with graph.inserting_before(owner):
@@ -193,6 +202,7 @@ class _Nesting:
         live.difference_update((owner, *joins))
         live.update(added)
         self._tree.region_of.update(dict.fromkeys(added, self._tree.region_of[owner]))
+        return call
 
 
 def _region_named(marker: Node) -> int:

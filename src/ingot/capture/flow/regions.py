@@ -1,5 +1,6 @@
 """Divides a flat trace into regions, each of which runs only under some condition."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,10 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import markers, scalars
+from ingot.capture.flow.derivatives import Dependence, Derivatives, is_inexact, obstacle_in
 from ingot.capture.flow.scalars import boxed
+from ingot.capture.flow.signals import Site
+from ingot.capture.flow.slots import JoinSlot
 from ingot.capture.flow.writes import TensorLog, Write
 from ingot.capture.python.observer import unobserved
 from ingot.torch_compat.facts import Facts
@@ -32,17 +36,22 @@ class TraceRegion:
     """The scopes of facts that are open in it."""
     checks: list[str] = field(default_factory=list)
     """The messages of the checks in it."""
+    dependence: Dependence | None = None
+    """That of the branch or loop that it belongs to, if gradients may pass."""
+    tagged: set[int] = field(default_factory=set)
 
 
 class Regions:
     """The stack of open regions. Outside a region, its facts and its writes are undone."""
 
-    def __init__(self, log: TensorLog) -> None:
+    def __init__(self, log: TensorLog, differentiates: bool) -> None:
         self.log, self._anchor = log, torch.empty(0)
         self.facts, self._numbers = Facts.of(self._anchor), itertools.count()
         self._open = [self.new()]
         log.aliases.stale = self.current.stale
         self.has_markers = False
+        self.derivatives = Derivatives(self.mark, self._numbers) if differentiates else None
+        log.before_call = self._before_call if differentiates else None
         self.trusted: list[Any] = []
         """The symbols that are not negative by construction, which needs no check."""
 
@@ -57,6 +66,51 @@ class Regions:
     def new(self, *premises: Any) -> TraceRegion:
         known = list(map(torch_compat.expression, premises))
         return TraceRegion(next(self._numbers), self.log.tick(), self.facts.symbols, known)
+
+    def owned(self, site: Site, *regions: TraceRegion) -> None:
+        """Makes regions the arms of one branch, or the body of a loop."""
+        dependence = Dependence(regions[0].number, regions[0].started, site)
+        for region in regions if self.derivatives else ():
+            region.dependence = dependence
+
+    def operand(self, slot: JoinSlot, path: int, skipped: int = 0) -> Tensor:
+        with self.log.unchecked(), self.log.with_history():
+            return slot.operand(path, skipped)
+
+    def parameter(self, body: TraceRegion, initial: Tensor, shape: Sequence[Any]) -> Any:
+        make = functools.partial(self.mark, markers.PARAMETER, body.number, initial, shape)
+        if not (self.derivatives and body.dependence and initial.requires_grad):
+            return make()
+        with self.log.unchecked():
+            return self.derivatives.parameter(body.dependence.site, initial, make)
+
+    def join(
+        self, region: TraceRegion, position: int, values: Sequence[Tensor], *rest: Any, loops: bool
+    ) -> Any:
+        """In a loop, a gradient may reach a value only after several rounds."""
+        make = functools.partial(self.mark, markers.JOIN, region.number, *values, *rest)
+        if not (self.derivatives and region.dependence and is_inexact(values[0])):
+            return make()
+        if not (loops or any(x.requires_grad for x in values)):
+            return make()
+        with self.log.unchecked():
+            return self.derivatives.result(region.dependence, position, make)
+
+    def _before_call(self, function: Any, given: Sequence[Tensor], written: Any) -> bool:
+        """Tags the older operands. Returns whether a gradient may pass the open regions."""
+        open = [x.dependence for x in self._open if x.dependence]
+        if not (open and self.derivatives):
+            return False
+        for tensor in (x for x in given if is_inexact(x) and id(x) not in self.current.tagged):
+            self.current.tagged.add(id(tensor))
+            for dependence in (x for x in open if self.log.birth(tensor) < x.started):
+                self.derivatives.tag(dependence, operand := self.log.as_operand(tensor))
+                # After a write, the graph makes a view again from its base.
+                if (base := torch_compat.base_of(operand)) is not None:
+                    self.derivatives.tag(dependence, base)
+        for dependence in open if written is not None else ():
+            dependence.obstacle = dependence.obstacle or obstacle_in(function, written)
+        return True
 
     @unobserved
     def enter(self, region: TraceRegion) -> None:

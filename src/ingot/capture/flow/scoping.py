@@ -74,7 +74,7 @@ def keep_values_in_scope(graph: Graph, tree: RegionTree, facts: Facts) -> None:
             if node.target is markers.ENTER:
                 for claim in facts.scopes[node.args[2]].claims:
                     scoping.check(facts.current(claim))
-            elif node.target not in (markers.JOIN, markers.PARAMETER):
+            elif node.target not in (markers.JOIN, markers.PARAMETER, markers.TAG):
                 for source in node.all_input_nodes:
                     if not tree.is_visible(source, tree.region_of[node]):
                         node.replace_input_with(source, scoping.local(source))

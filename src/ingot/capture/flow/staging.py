@@ -83,13 +83,13 @@ class Stager:
         self._frozen: list[tuple[Any, list[Any], Site]] = []
 
     @contextlib.contextmanager
-    def running(self, heap: Heap) -> Iterator[None]:
+    def running(self, heap: Heap, differentiates: bool) -> Iterator[None]:
         with (
             self.log,
             facts.without_guards_on_one(),
             torch_compat.overriding_numbers(arithmetic.METHODS),
         ):
-            self.heap, self.regions, self.is_staging = heap, Regions(self.log), True
+            self.heap, self.regions, self.is_staging = heap, Regions(self.log, differentiates), True
             try:
                 yield
             except _UnreachableStop:
@@ -181,6 +181,7 @@ class Stager:
             return then() if truth else otherwise()
         regions, untruth = self.regions, torch_compat.sym_not(truth)
         arms = regions.new(truth), regions.new(untruth)
+        regions.owned(site, *arms)
         branch = _OpenBranch(site, truth, boxed(truth, torch.bool), self.snapshot(), arms)
         first = self._trace_arm(branch, then)
         if not first.ending.exits:
@@ -322,19 +323,15 @@ class Stager:
         merge, operands = Merge(ends, then, regions, self.heap, branch.site, branch.truth), []
         for path, end in enumerate(ends):
             regions.enter(end.region)
-            with self.log.unchecked():
-                operands.append([slot.operand(path) for slot in merge.slots])
+            operands.append([regions.operand(slot, path) for slot in merge.slots])
             regions.leave()
             regions.current.checks += end.region.checks
         self._mark(branch, then, otherwise)
         regions.current.stale |= then.stale | otherwise.stale
 
         def join(position: int, shape: list[Any]) -> Any:
-            values = (each[position] for each in operands)
-            result, slot = (
-                regions.mark(markers.JOIN, then.number, *values, shape, False),
-                merge.slots[position],
-            )
+            values, slot = [each[position] for each in operands], merge.slots[position]
+            result = regions.join(then, position, values, shape, False, loops=False)
             for path, end in enumerate(ends):
                 self.log.may_be(result, slot.sources(path), branch.site)
                 self.log.mark_stale(result, slot.sources(path), end.region.stale)

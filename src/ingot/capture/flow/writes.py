@@ -22,7 +22,7 @@ from ingot.capture.flow.constants import QUERIES, Constants, NotConstantError
 from ingot.capture.flow.overrides import OVERRIDES
 from ingot.capture.flow.signals import Mismatch, Site, UnmergedStop, refuse
 from ingot.capture.python.places import is_a
-from ingot.lower.arguments import leaves
+from ingot.lower.arguments import leaves, map_leaves
 from ingot.torch_compat import facts
 
 _IN_PLACE = re.compile(r"(?!detach_$|requires_grad_$).*[^_]_|__(setitem|i(?!n[dit]|ter|nv)\w+)__")
@@ -35,6 +35,7 @@ _METADATA = (
     "dtype",
     "device",
 )
+_AUTOGRAD_STATE = ("requires_grad", "requires_grad_", "grad", "is_leaf", "_base")
 _VIEWS_IF_POSSIBLE = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 _LAYOUT_QUERIES = ("is_contiguous", "stride", "as_strided", "storage_offset")
 _AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|floordiv|mod|pow)__|(add|sub|mul|div)_")
@@ -58,6 +59,8 @@ class TensorLog(TorchFunctionMode):
         super().__init__()
         self.as_operand: Callable[[Any], Any] = lambda tensor: tensor
         """Gives the tensor that operators get in place of one that the model holds."""
+        self.before_call: Callable[..., bool] | None = None
+        """Hears of each call, its tensors and its writes. Tells if a gradient may pass it."""
         self._time, self._is_checking = 0, True
         self._births: dict[int, tuple[Tensor, int]] = {}
         self._owners: dict[int, Tensor] = {}
@@ -104,8 +107,12 @@ class TensorLog(TorchFunctionMode):
         self._assign(tensor, value)
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        with self.unchecked():
+        with self.unchecked(), self.with_history():
             return tensor.clone()
+
+    def with_history(self) -> contextlib.AbstractContextManager[Any]:
+        """For the copies that stand for a tensor itself, whatever the model's grad mode."""
+        return torch.set_grad_enabled(torch.is_grad_enabled() or self.before_call is not None)
 
     def may_be(self, copy: Tensor, sources: Iterable[Tensor], site: Site | None = None) -> None:
         """Records that eager has one of `sources` itself, where the trace has a copy."""
@@ -201,7 +208,12 @@ class TensorLog(TorchFunctionMode):
         given = [x for x in operands if isinstance(x, Tensor)]
         for tensor in given:
             self._note(tensor, -1)
-        if not self._is_checking or torch_compat.tensor_attribute(func)[0] in _METADATA:
+        attribute = torch_compat.tensor_attribute(func)[0]
+        is_query = attribute in _METADATA or attribute in _AUTOGRAD_STATE
+        is_query |= func is markers.TAG or getattr(func, "namespace", None) == "prim"
+        if self.before_call and not is_query:
+            args, kwargs = self._for_autograd(self.before_call, func, given, args, kwargs)
+        if not self._is_checking or attribute in _METADATA:
             result = func(*args, **kwargs)
         else:
             self.require_fresh(given)
@@ -216,6 +228,21 @@ class TensorLog(TorchFunctionMode):
         if is_marker or any(map(self.is_from_data, operands)):
             self.from_data |= self.memories([*made, *_written(func, args, kwargs)])
         return result
+
+    def _for_autograd(
+        self, hear: Callable[..., bool], func: Any, given: Sequence[Tensor], args: Any, kwargs: Any
+    ) -> tuple[Any, Any]:
+        """A region is differentiated from its graph, which has `detach` but no `no_grad`."""
+        written = _written(func, args, kwargs)
+        bases = [(x, self._owners[torch_compat.memory_id(x)]) for x in written]
+        is_passed = hear(func, given, bases if self._is_checking else None)
+        if not (is_passed and self._is_checking) or torch.is_grad_enabled():
+            return args, kwargs
+
+        def detached(x: Any) -> Any:
+            return x.detach() if torch.is_tensor(x) and all(x is not y for y in written) else x
+
+        return map_leaves(detached, args), {k: map_leaves(detached, x) for k, x in kwargs.items()}
 
     def _call(self, func: Any, name: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
         first = args[0] if args and isinstance(args[0], Tensor) else None
@@ -277,7 +304,10 @@ class TensorLog(TorchFunctionMode):
     def _assign(self, tensor: Tensor, value: Tensor) -> None:
         with self.unchecked():
             is_guarded = tensor.requires_grad and tensor.is_leaf
-            (tensor.detach() if is_guarded else tensor).copy_(value)
+            if self.before_call and tensor.grad_fn and torch_compat.base_of(tensor) is None:
+                tensor.detach_()  # No gradient may go to the history that it had in a region.
+            with self.with_history():
+                (tensor.detach() if is_guarded else tensor).copy_(value)
 
 
 def _written(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -6,6 +6,7 @@ The decompositions must not branch on that size, which may be 0 or 1.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -61,6 +62,14 @@ def _istft(
 ) -> Tensor:
     settings = window, center, normalized, onesided, length, return_complex
     return fourier.istft(input, n_fft, hop_length, win_length, *settings)
+
+
+def _triangle_indices(
+    triangle: Callable[[Tensor, int], Tensor], row: int, col: int, offset: int = 0, **options: Any
+) -> Tensor:
+    """PyTorch's formula for their number fixes the sizes. Here it is a size from data."""
+    inside = triangle(torch.ones(row, col, dtype=torch.bool, device=options.get("device")), offset)
+    return inside.nonzero().T.to(options.get("dtype") or torch.int64, copy=True).contiguous()
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
@@ -154,6 +163,8 @@ _TAKE_SIZES: dict[Any, Callable[..., Tensor]] = {
     torch.linspace: _linspace,
     torch.logspace: _logspace,
     torch.istft: _istft,
+    torch.tril_indices: functools.partial(_triangle_indices, torch.tril),
+    torch.triu_indices: functools.partial(_triangle_indices, torch.triu),
     torch.avg_pool1d: _avg_pool1d,
     torch.bartlett_window: factories.bartlett_window,
     torch.blackman_window: factories.blackman_window,

@@ -25,7 +25,7 @@ _CHUNK = 256
 """A step reads up to this many tokens of a prompt, which bounds its memory and its time."""
 
 
-class Prompts(NamedTuple):
+class PromptTokens(NamedTuple):
     """The tokens of all the prompts, end to end."""
 
     ids: Tensor
@@ -53,7 +53,7 @@ class Decoder(nn.Module, abc.ABC):
         """Takes [rows, count], all before cell `used`, and gives the logits after each row."""
 
     @abc.abstractmethod
-    def start(self, prompts: Prompts, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def start(self, prompts: PromptTokens, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The first tokens of each slot, whose prompt is among `sources`, and their count."""
 
     @abc.abstractmethod
@@ -95,7 +95,7 @@ class CausalDecoder(Decoder):
         ).logits
         return logits[:, -1]
 
-    def start(self, prompts: Prompts, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def start(self, prompts: PromptTokens, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         starts, lengths = prompts.starts[sources], prompts.counts[sources]
         return padded(prompts.ids, starts, lengths, self.capacity + 1, 0).input_ids, lengths
 
@@ -124,7 +124,7 @@ class SourceDecoder(Decoder):
         firsts = (config.decoder_start_token_id, config.bos_token_id, 0)
         self.first_token = next(x for x in firsts if x is not None)
 
-    def start(self, prompts: Prompts, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def start(self, prompts: PromptTokens, sources: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         longest = size_from(prompts.counts.max(), 1, self.context)
         batch = padded(prompts.ids, prompts.starts, prompts.counts, longest, prompts.pad_id)
         self.read(*batch, sources[torch.arange(size_from(rows, 1, self.slots))])

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 from ingot.capture.hf.loading import Loaded, has_decoder
 from ingot.tasks.generation.chat import ChatTemplate, work_out
-from ingot.tasks.generation.decoders import Decoder, Prompts, decoder_for
+from ingot.tasks.generation.decoders import Decoder, PromptTokens, decoder_for
 from ingot.tasks.generation.scores import ScoreRules
 from ingot.tasks.generation.search import Search
 from ingot.tasks.generation.settings import Settings, as_ids, defaults_of
@@ -63,7 +63,9 @@ class Generator(nn.Module):
         if (settings.num_beams > 1) & (len(counts) > 1):
             raise ValueError("a search with beams takes one prompt at a time")
         rows, sources = (settings.num_beams * len(counts)).long(), slots.clamp(max=len(counts) - 1)
-        tokens, lengths = decoder.start(Prompts(ids, counts, self.tokenizer.pad_id), sources, rows)
+        tokens, lengths = decoder.start(
+            PromptTokens(ids, counts, self.tokenizer.pad_id), sources, rows
+        )
         self.search.begin(tokens, lengths, rows, stops, settings)
 
     def step(self) -> dict[str, Tensor]:

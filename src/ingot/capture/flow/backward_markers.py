@@ -1,0 +1,118 @@
+"""Replaces the markers that a backward pass leaves by the pullbacks that they stand for."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ingot.capture.flow import markers
+from ingot.capture.flow.derivatives import is_inexact
+from ingot.capture.flow.graph_writer import GraphWriter, example
+from ingot.capture.flow.pullbacks import pullback_of
+from ingot.capture.flow.scoping import RegionTree
+from ingot.errors import UnsupportedError
+from ingot.lower.origins import origin_of
+
+
+@dataclass(frozen=True)
+class _Function:
+    """A branch, a loop or a pullback, as a graph."""
+
+    module: GraphModule
+    operands: Sequence[Node]
+    arguments: Sequence[int | None]
+    """For each operand, the number by which the markers know it."""
+    results: Sequence[int]
+
+
+class BackwardMarkers:
+    def __init__(self, module: GraphModule, tree: RegionTree) -> None:
+        self._module, self._tree = module, tree
+        self._by_number: defaultdict[tuple[Any, Any], list[Node]] = defaultdict(list)
+        for node in module.graph.nodes:
+            if node.target in (markers.TAG, markers.PULLBACK, markers.GRADIENT):
+                self._by_number[node.target, node.args[1]].append(node)
+        self._calls: dict[int, tuple[Node, Sequence[int]]] = {}
+        self._functions: dict[int, _Function] = {}
+
+    def needs(self, marker: Node, joins: Mapping[int, Sequence[Node]]) -> Iterator[Node]:
+        _, number, *rest = map(_untyped, marker.args)
+        if marker.target is markers.GRADIENT:
+            yield from self._by_number[markers.PULLBACK, number]
+            yield from (x for x in rest[1] if isinstance(x, Node))
+            return
+        of, _, results, cotangents = rest
+        yield from cotangents
+        if of in self._tree.owners:
+            yield from (joins[of][at] for at in results)
+        yield from (x for x in self._by_number[markers.GRADIENT, of] if x.args[2] in results)
+
+    def note_call(self, region: int, call: Node, results: Sequence[int]) -> None:
+        self._calls[region] = call, results
+
+    def expand(self, marker: Node, live: set[Node]) -> None:
+        _, number, of, count, results, cotangents = map(_untyped, marker.args)
+        graph, region = self._module.graph, self._tree.region_of[marker]
+        gradients = [x for x in self._by_number[markers.GRADIENT, number] if x in live]
+        out, last = GraphWriter(self._module, graph, marker), marker.prev
+        function = self._functions.get(of) or self._staged(out, of)
+        operands = [*function.operands, *cotangents]
+        inner = out.body(operands)
+        vectors = zip(results, inner.params[len(function.operands) :], strict=True)
+        by_result = {function.results.index(at): x for at, x in vectors if at in function.results}
+        own = [_untyped(x.args[2]) for x in gradients if x.args[2] in function.arguments]
+        module = inner.finish(_gradients(inner, function, own, by_result))
+        with graph.inserting_before(marker):
+            found = dict(zip(own, out.inline(module, operands)[1], strict=True))
+        while (last := last.next) is not marker:
+            live.add(last)
+            self._tree.region_of[last] = region
+        live.difference_update((marker, *gradients))
+        for gradient in gradients:
+            if gradient.args[2] in found:
+                gradient.replace_all_uses_with(found[gradient.args[2]])
+            else:  # No result that is used depends on it.
+                *_, shape, dtype = gradient.args
+                gradient.target, gradient.args = torch.ops.aten.zeros.default, (shape,)
+                gradient.kwargs = {"dtype": dtype}
+                live.add(gradient)
+        arguments = [*function.arguments, *range(count, count + len(cotangents))]
+        self._functions[number] = _Function(module, operands, arguments, own)
+
+    def _staged(self, out: GraphWriter, region: int) -> _Function:
+        call, results = self._calls[region]
+        module, operands = out.extracted(call)
+        tags: defaultdict[Any, set[Any]] = defaultdict(set)
+        for tag in self._by_number[markers.TAG, region]:
+            tags[tag.args[3]].add(tag.args[2])
+        for node in (x for x in operands if is_inexact(example(x)) and x.op != "get_attr"):
+            if len(tags[node]) != 1:
+                raise UnsupportedError(
+                    f"a gradient passes a branch or loop on data at {origin_of(call).line}, which "
+                    "reads a view of a tensor that has been written; clone() that view first"
+                )
+        return _Function(module, operands, [min(tags[x], default=None) for x in operands], results)
+
+
+def _gradients(
+    out: GraphWriter, function: _Function, numbers: Sequence[int], cotangents: Mapping[int, Node]
+) -> list[Node]:
+    """An argument may be several operands."""
+    positions = [at for at, x in enumerate(function.arguments) if x in numbers]
+    given = out.params[: len(function.operands)]
+    found = zip(
+        positions, pullback_of(out, function.module, given, positions, cotangents), strict=True
+    )
+    parts: defaultdict[Any, list[Node]] = defaultdict(list)
+    for at, gradient in found:
+        parts[function.arguments[at]].append(gradient)
+    add = functools.partial(out.call, torch.ops.aten.add.Tensor)
+    return [functools.reduce(add, parts[x]) for x in numbers]
+
+
+def _untyped(argument: object) -> Any:
+    return argument

@@ -1,0 +1,163 @@
+"""Makes a staged branch or loop one node of autograd's graph.
+
+Autograd cannot run backward through a region, whose values exist only on its own path. So the
+older tensors that a region reads are tagged, its results hang from those, and a backward pass only
+leaves markers. `pullbacks` later turns them into branches and loops.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot import torch_compat
+from ingot.capture.flow import markers
+from ingot.capture.flow.signals import Site, refuse
+from ingot.capture.python.observer import unobserved
+
+
+def is_inexact(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+@dataclass(eq=False)
+class Dependence:
+    """What the results of one branch, loop or pullback depend on."""
+
+    number: int
+    started: int
+    """The time from which tensors are its own."""
+    site: Site
+    tags: dict[Tensor, int] = field(default_factory=dict)
+    """For each older tensor, its position among the `arguments`."""
+    arguments: list[Tensor] = field(default_factory=list)
+    """For each, a tensor with the history that it had when it was first read."""
+    obstacle: str | None = None
+    """What the region does that its graph would not show, as in 'the model ...'."""
+    cotangents: dict[int, Tensor] = field(default_factory=dict)
+    """By result, for the backward pass under way."""
+
+    @property
+    def needs_gradient(self) -> bool:
+        return any(x.requires_grad for x in self.arguments)
+
+
+class _Snapshot(torch.autograd.Function):
+    """Keeps a tensor's history, which a later write would replace."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _Hub(torch.autograd.Function):
+    """Stands between the arguments and the results. It runs once those have their cotangents."""
+
+    @staticmethod
+    def forward(context: Any, backward: Callable[[], Sequence[Any]], *_: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        context.run = backward
+        return torch.empty(0)
+
+    @staticmethod
+    def backward(context: Any, _: None) -> tuple[Any, ...]:
+        return None, *context.run()
+
+
+class _Result(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, note: Callable[..., None], make: Any, _hub: Tensor) -> Any:
+        context.set_materialize_grads(False)
+        context.note = note
+        return make()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[None, ...]:
+        if gradient is not None:
+            context.note(gradient)
+        return None, None, None
+
+
+_snapshot: Any = _Snapshot.apply
+_hub: Any = _Hub.apply
+_result: Any = _Result.apply
+
+
+class Derivatives:
+    def __init__(self, mark: Callable[..., Any], numbers: "itertools.count[int]") -> None:
+        """`mark` adds a marker to the trace. `numbers` also gives those of the regions."""
+        self._mark, self._numbers = mark, numbers
+        self._hubs: dict[Dependence, Tensor] = {}
+
+    def tag(self, dependence: Dependence, tensor: Tensor) -> None:
+        if tensor not in dependence.tags:
+            dependence.tags[tensor] = len(dependence.arguments)
+            with torch.enable_grad():
+                dependence.arguments.append(_snapshot(tensor))
+        with torch.no_grad():
+            self._mark(markers.TAG, dependence.number, dependence.tags[tensor], tensor)
+
+    @unobserved
+    def result(self, dependence: Dependence, position: int, make: Callable[[], Tensor]) -> Any:
+        """Calls `make`, which must add a marker, and gives that its history."""
+        if not dependence.needs_gradient:
+            return make()
+        with torch.enable_grad():
+            if dependence not in self._hubs:
+                backward = unobserved(lambda: self._backward(dependence))
+                self._hubs[dependence] = _hub(backward, *dependence.arguments)
+            hub = self._hubs[dependence]
+            return _result(lambda x: dependence.cotangents.update({position: x}), make, hub)
+
+    @unobserved
+    def parameter(self, site: Site, initial: Tensor, make: Callable[[], Tensor]) -> Any:
+        def refusal(_: Tensor) -> None:
+            action = "takes a gradient through earlier rounds, within a loop on data"
+            refuse(action, "detach() what the loop passes on", str(site))
+
+        with torch.enable_grad():
+            return _result(refusal, make, initial)
+
+    def _backward(self, of: Dependence) -> list[Tensor | None]:
+        cotangents, of.cotangents = of.cotangents, {}
+        if not cotangents:
+            return [None] * len(of.arguments)
+        if of.obstacle:
+            action = f"{of.obstacle} in a branch or loop on data that a gradient passes"
+            refuse(action, "do that before or after it", str(of.site))
+        own = Dependence(next(self._numbers), of.started, of.site)
+        own.arguments = [*of.arguments, *cotangents.values()] if torch.is_grad_enabled() else []
+        with torch.no_grad():
+            given = list(cotangents), list(cotangents.values())
+            self._mark(markers.PULLBACK, own.number, of.number, len(of.arguments), *given)
+
+        def gradient(at: int, like: Tensor) -> Any:
+            return self._mark(markers.GRADIENT, own.number, at, list(like.shape), like.dtype)
+
+        return [
+            self.result(own, at, functools.partial(gradient, at, x)) if x.requires_grad else None
+            for at, x in enumerate(of.arguments)
+        ]
+
+
+def obstacle_in(function: Any, written: Iterable[tuple[Tensor, Tensor]]) -> str | None:
+    """Why a call's gradient is not that of its operators. `written` has each with its base."""
+    if function in torch_compat.RUNS_BACKWARD or torch_compat.is_differentiating():
+        return "takes a gradient"
+    if torch_compat.is_in_custom_function():
+        return "uses an autograd.Function"
+    if function is Tensor.register_hook:
+        return "registers a hook"
+    is_seen = torch.is_grad_enabled()
+    if any(base.requires_grad and not (is_seen and x.requires_grad) for x, base in written):
+        return "writes to a tensor where autograd does not see it"
+    return None

@@ -1,0 +1,171 @@
+"""Gradients through branches and loops on data."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import grad
+from torch.export import Dim
+
+import ingot
+from tests.capture.test_products import Reversal
+from tests.helpers.support import Interpreted, assert_same, import_source
+
+WEIGHT = torch.tensor([0.5, -1.5, 0.7])
+POINTS = [torch.tensor(x) for x in ([1.0, 2, 3], [-1.0, -2, 0.5], [0.1, 0.2, 0.1], [4.0, -3, 0.3])]
+
+
+def unsafe_arm(x):
+    y = x * WEIGHT
+    return (x.log() * y if (x > 0).all() else y.sin() * y.detach()).sum()
+
+
+def early_return(x):
+    if x[0] < 0:
+        return x.square().sum()
+    y = x.exp()
+    if y.sum() > 10:
+        with torch.no_grad():
+            scale = y.sum()
+        y = y.sqrt() * scale
+    return (y * x).sum()
+
+
+def written(x):
+    total, y = torch.zeros(()), x * 2
+    if x[1] > 0:
+        total += y.sum() ** 2
+        y[0] = x[2] ** 3
+    return total + (y + 1).square().sum()
+
+
+def selected(x):
+    kept = x[x > 0.15] if x[0] > 0 else x * x
+    return kept.sin().sum()
+
+
+def iterated(x):
+    y, gain = x, x.cos().abs() + 1.2
+    while y.norm() < 20:
+        y = y * gain + (y.sin() if y[0] > 2 else 0.1 * y)
+    return y.square().sum()
+
+
+def accumulated(x):
+    total = x.sum() * 0
+    for step in range(int(x[0].abs()) + 3):
+        total += (x * step).sin().prod()
+        if total > 0.5:
+            break
+    return total
+
+
+def collected(x):
+    y, seen = x, []
+    while y.abs().max() > 0.05:
+        y = y.tanh() * 0.5
+        seen.append(y)
+    return (torch.stack(seen).cumsum(0) ** 2).sum()
+
+
+def derivative(function, order):
+    def differentiated(x):
+        y = function(x := x.detach().requires_grad_())
+        for left in reversed(range(order)):
+            (slope,) = grad(y, x, create_graph=left > 0)
+            y = slope.square().sum()
+        return slope
+
+    return differentiated
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize(
+    "function", [unsafe_arm, early_return, written, selected, iterated, accumulated, collected]
+)
+def test_the_gradient_is_eager_s(function, order):
+    source = derivative(function, order)
+    model = Interpreted(import_source(source, (POINTS[0],)))
+    for x in POINTS:
+        assert_same(model(x), source(x), str(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("function", [iterated, collected])
+def test_in_c_with_a_dynamic_size(function):
+    source = derivative(function, 1)
+    model = ingot.compile(source, (POINTS[0],), dynamic_shapes=({0: Dim("n", min=1, max=9)},))
+    for x in (*POINTS, torch.cat(POINTS[:2]), POINTS[0][:1]):
+        assert_same(model(x), source(x), rtol=1e-3, atol=1e-4)
+
+
+class Halting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.cell = nn.Linear(3, 3)
+
+    def forward(self, x):
+        spent = torch.zeros(())
+        while spent < 1:
+            x = self.cell(x).tanh()
+            spent = spent + x[0].sigmoid() / 2
+        return x
+
+
+def test_the_option():
+    model = ingot.compile(net := Halting(), (POINTS[0],), gradients=["parameters"])
+    for x in POINTS:
+        found = model["forward_vjp"](x, WEIGHT)["parameters"]
+        assert_same(tuple(found.values()), grad(net(x), list(net.parameters()), WEIGHT))
+
+
+def test_a_training_step_under_the_jit():
+    def trained(wrap):
+        optimizer = torch.optim.SGD((net := Halting()).parameters(), 0.1)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            (loss := net(x).square().sum()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step, [*map(step, POINTS), net.cell.weight.detach()]
+
+    fast, found = trained(lambda x: ingot.jit(x, fallback=False))
+    assert_same(found, trained(lambda x: x)[1])
+    assert fast.specializations[0].hits == 3
+
+
+def custom(x):
+    return (Reversal.apply(x) if x[0] > 0 else x * x).sum()
+
+
+def noisy(x):
+    return (x * torch.rand(3) if x[0] > 0 else x * x).sum()
+
+
+def clipped_unseen(x):
+    y = x * 2
+    if x[0] > 0:
+        y.detach().clamp_(0, 1)
+    return y.sum()
+
+
+def shrinking(x):
+    while x.sum() > 1:
+        x = x[x < x.max()] * 0.9
+    return x.sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "text"),
+    [
+        (custom, "autograd.Function"),
+        (noisy, "random numbers"),
+        (clipped_unseen, "where autograd does not see it"),
+        (shrinking, "changes a size"),
+    ],
+)
+def test_what_its_graph_would_get_wrong_is_refused(function, text):
+    with pytest.raises(ingot.UnsupportedError, match=rf"{text}.*test_gradients.py:\d+"):
+        import_source(derivative(function, 1), (POINTS[0],))
