@@ -58,7 +58,7 @@ def test_builds_are_reproducible_and_hold_no_paths(folder, tmp_path, monkeypatch
     assert contents(build(tmp_path / "deeper" / "again")) == files
     assert {file for file in files if "/" not in file} == {
         *("model.h", "libmodel.so", "libmodel.a", "model.ingot", "src", "example.c"),
-        *("Makefile", "CMakeLists.txt", ".ingot-build.json", "size_report.txt"),
+        *("Makefile", "CMakeLists.txt", ".ingot-build.json", "size_report.txt", "model.f90"),
     }
     for place in (tmp_path, writer.__file__.rpartition("/artifacts")[0]):
         assert not [file for file, data in files.items() if data and os.fsencode(place) in data]

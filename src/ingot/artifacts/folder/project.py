@@ -1,10 +1,11 @@
-"""The text files of a build folder: the header, the example, the Makefile and the CMake file."""
+"""The text files of a build folder: the header, the Fortran module, the example, the recipes."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ingot.artifacts.folder.build_files import build_settings
+from ingot.artifacts.folder.fortran import fortran_settings
 from ingot.backends.artifact import EntrySummary, PortSummary
 from ingot.errors import IngotError
 from ingot.ir.sizes import LARGEST_SIZE
@@ -53,7 +54,7 @@ def check_name(name: str) -> None:
 def templates(name: str, target: Target, task: str = "") -> dict[str, str]:
     """Maps each file that is made from a template to that template."""
     examples = {"wasi": {f"{name}.mjs": "loader.mjs"}, "none": {"example.c": "embedded.c"}}
-    files = {"CMakeLists.txt": "CMakeLists.txt", "Makefile": "Makefile"}
+    files = {"CMakeLists.txt": "CMakeLists.txt", "Makefile": "Makefile", f"{name}.f90": "module.f90"}
     return files | examples.get(target.system, {"example.c": f"{task or 'example'}.c"})
 
 
@@ -73,6 +74,8 @@ def project_files(
     """Returns the text of each file, by name. `summary` becomes the header's first comment."""
     values = {"NAME": name, **build_settings(name, sources, compiler)}
     interface = sources["interface.h"].replace(b'#include "types.h"\n', sources["types.h"]).decode()
+    summary = [_as_comment(line) for line in summary]
+    values |= fortran_settings(name, summary, interface)
     if WEIGHTS_SOURCE in sources:
         opening = "/* Entry points and ports count"
         sized = "" if workspace is None else _WORKSPACE_DEFINITION.format(name, workspace)
@@ -90,7 +93,7 @@ def describe_model(name: str, entries: Sequence[EntrySummary]) -> Iterator[str]:
 
 
 def _header(name: str, summary: Iterable[str], interface: str) -> str:
-    comment = "\n".join(f"   {_as_comment(line)}".rstrip() for line in summary)
+    comment = "\n".join(f"   {line}".rstrip() for line in summary)
     declarations = re.sub(
         r"IG_PUBLIC\((\w+)\)", rf"{name}_\1", interface[interface.index("\n#include") :]
     )

@@ -1,0 +1,91 @@
+"""The Fortran module of a build folder."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import ingot
+from ingot.artifacts.folder.build import build_folder
+from ingot.artifacts.folder.fortran import module_name
+from ingot.backends.artifact import EntrySummary, PortSummary
+from tests.runtime import sample
+
+STRICT = ("-std=f2008", "-Wall", "-Wextra", "-Werror")
+
+
+def gfortran(*arguments, cwd):
+    if not shutil.which("gfortran"):
+        pytest.skip("gfortran is not installed")
+    return subprocess.run(["gfortran", *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+class Parts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.tensor(0))
+
+    def forward(self, x):
+        return (2 * x).t()
+
+    def tally(self, step):
+        return self.total.add_(step) * 1
+
+    def turn(self, z):
+        return z * 1j
+
+    def positive(self, x):
+        return x[x > 0]
+
+
+def test_a_fortran_program_uses_the_whole_interface(tmp_path):
+    parts = Parts().eval()
+    inputs = {
+        "forward": (torch.ones(3, 4),),
+        "tally": (torch.tensor(1),),
+        "turn": (torch.ones(2, dtype=torch.complex64),),
+        "positive": (torch.ones(300),),
+    }
+    sources = {name: getattr(parts, name) for name in inputs}
+    shapes = {"forward": ({0: torch.export.Dim("rows", max=9)},)}
+    ingot.build(sources, inputs, dynamic_shapes=shapes, out=tmp_path)
+    program = Path(__file__).with_name("fortran_checks.f90")
+    files = ("model.f90", program, "libmodel.a", "-pthread")
+    assert gfortran(*STRICT, "-O2", *files, "-o", "app", cwd=tmp_path).stderr == ""
+    done = subprocess.run(["./app"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.returncode, "absent" in done.stderr) == ("done\n", 1, True)
+    module, header = ((tmp_path / x).read_text() for x in ("model.f90", "model.h"))
+    for function in set(re.findall(r"\bmodel_(\w+)\(", header)):
+        assert re.search(rf"\bc_{function}(_at)?\b", module.partition("\ncontains")[2])
+
+
+@pytest.mark.parametrize("name", ["C", "Ingot_tensor", "x" * 64])
+def test_any_name_and_any_text_give_a_valid_module(name, tmp_path):
+    text = "$omp é\nend module & /* \\" + "é@NAME@" * 60
+    entries = (EntrySummary(text, (PortSummary(text, "int64", (text, 2)),), (), {}),)
+    artifact = replace(sample.artifact(), entries=entries)
+    build_folder(artifact, sample.CONVENTIONS, tmp_path, name=name)
+    assert max(map(len, (tmp_path / f"{name}.f90").read_bytes().splitlines())) <= 132
+    (tmp_path / "app.f90").write_text(
+        f"use {module_name(name)}\nif (ingot_default_threads() < 1) error stop\nend\n"
+    )
+    files = (f"{name}.f90", "app.f90", f"lib{name}.a", "-pthread")
+    assert gfortran(*STRICT, "-cpp", *files, "-o", "app", cwd=tmp_path).stderr == ""
+    subprocess.run(["./app"], cwd=tmp_path, check=True)
+
+
+def test_an_array_that_is_no_target_does_not_compile(tmp_path):
+    build_folder(sample.artifact(), sample.CONVENTIONS, tmp_path)
+    (tmp_path / "app.f90").write_text(
+        "use model_module\nreal :: x(2)\ntype(ingot_tensor) :: t\nt = ingot_array(x)\nend\n"
+    )
+    done = gfortran("-fsyntax-only", "model.f90", "app.f90", cwd=tmp_path)
+    assert done.returncode and "ingot_array" in done.stderr
+
+
+def test_long_names_give_different_modules():
+    assert module_name("x" * 64) != module_name("x" * 63 + "y")
