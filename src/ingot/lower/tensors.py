@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from ingot import torch_compat
 from ingot.ir.dtypes import Array, DType
 from ingot.ir.graph import Weight
 from ingot.lower.lowering import RefusedError
@@ -58,6 +59,8 @@ class WeightTable:
         self._names: set[str] = set()
 
     def weight(self, name: str, tensor: torch.Tensor) -> Weight:
+        if tensor.layout in torch_compat.SPARSE_LAYOUTS:
+            raise RefusedError(f"it is sparse; {torch_compat.SPARSE_REMEDY}")
         if tensor.layout is not torch.strided or tensor.is_meta:
             raise RefusedError("it is not a dense tensor with data; load it, or use to_dense()")
         if changes_operators(kind := type(tensor)):

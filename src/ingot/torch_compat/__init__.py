@@ -113,6 +113,7 @@ from ingot.torch_compat.sizes import (
     printed_as,
     violates_dynamic_shapes,
 )
+from ingot.torch_compat.sparse import SPARSE_LAYOUTS, SPARSE_REMEDY
 from ingot.torch_compat.tensors import (
     NATIVE_LIBRARY,
     SETTINGS,

@@ -20,6 +20,7 @@ from ingot.torch_compat.fast_paths import eager_fast_paths
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.resizing import whole_resizing
+from ingot.torch_compat.sparse import SparseProducts
 from ingot.torch_compat.view_writes import faithful_view_writes
 from ingot.torch_compat.vision import any_number_of_boxes
 
@@ -41,6 +42,7 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
     with without_faulty_rules(), Patches() as patch:
         if data_sizes:
             patch.enter_context(answering_about_data_sizes())
+            patch.enter_context(SparseProducts())
         for operator in (*RECURRENT, *PACKED_RECURRENT) if data_sizes else RECURRENT:
             shapes = _recurrent_shapes if operator in RECURRENT else _packed_shapes
             kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
