@@ -9,9 +9,10 @@ import pytest
 import torch
 from torch import nn, optim
 
+import ingot
 from ingot import torch_compat
 from ingot.lower.ops import RULES
-from tests.helpers.support import Interpreted, assert_same, import_source
+from tests.helpers.support import assert_same
 
 OPTIMIZERS = {
     "sgd": functools.partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
@@ -78,4 +79,4 @@ def test_each_foreach_operator_matches_eager():
         return x + 1, [call() for call in calls]
 
     inputs = (torch.ones(1),)
-    assert_same(Interpreted(import_source(every, inputs))(*inputs), every(*inputs))
+    assert_same(ingot.compile(every, inputs)(*inputs), every(*inputs))

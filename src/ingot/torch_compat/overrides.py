@@ -19,6 +19,8 @@ from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
+from ingot.torch_compat.recurrent_layers import RECURRENT as RECURRENT
+from ingot.torch_compat.recurrent_layers import differentiable_loops, needs_more_than_shapes
 from ingot.torch_compat.resizing import whole_resizing
 from ingot.torch_compat.sparse import SparseProducts
 from ingot.torch_compat.view_writes import faithful_view_writes
@@ -27,7 +29,6 @@ from ingot.torch_compat.zero_tangents import symbolic_zero_tangents
 
 _check: Callable[..., None] = torch._check
 
-RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 PACKED_RECURRENT = (aten.gru.data, aten.lstm.data, aten.rnn_tanh.data, aten.rnn_relu.data)
 _CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 _MARGIN_LOSSES = (aten.multilabel_margin_loss_forward.default, aten.multi_margin_loss.default)
@@ -59,6 +60,7 @@ def without_faulty_rules() -> Iterator[None]:
     """Patches the places where PyTorch's tracers depart from eager before Ingot sees the graph."""
     with eager_fast_paths(), faithful_view_writes(), whole_resizing(), Patches() as patch:
         patch.enter_context(any_number_of_boxes())
+        patch.enter_context(differentiable_loops())
         patch.enter_context(symbolic_zero_tangents())
         # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
         patch.entry(vars(_meta_registrations), "div_rtn", floordiv)
@@ -104,7 +106,8 @@ def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:
 
 def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
     sequence, hidden, weights, _, layers, _, _, bidirectional, batch_first = arguments
-    if not isinstance(sequence, FakeTensor | functional_tensor.FunctionalTensor):
+    is_fake = isinstance(sequence, FakeTensor | functional_tensor.FunctionalTensor)
+    if not is_fake or needs_more_than_shapes(arguments):
         return original(*arguments)
     states = hidden if isinstance(hidden, list | tuple) else [hidden]
     steps = sequence.transpose(0, 1) if batch_first else sequence

@@ -16,7 +16,7 @@ from ingot.lower.lowering import Context, DeclinedError, Lowered, Lowering, Refu
 from ingot.lower.ops.common import along_axis, arange, check, demand_at_most, operand, rounded
 from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.movement.views import flip, swap
-from ingot.lower.ops.terms import Term
+from ingot.lower.ops.terms import Term, compute_dtype
 
 Cell: TypeAlias = Callable[..., Sequence[Term]]
 """Computes the next state from the projected input, the projected hidden value, and the state."""
@@ -278,7 +278,73 @@ def _onednn_layer(context: Context, source: Value, *arguments: Any) -> Lowered:
 
 _CELLS: dict[str, Cell] = {"gru": _gru, "lstm": _lstm, "rnn_tanh": _tanh, "rnn_relu": _relu}
 
+
+def _recurrence(
+    context: Context,
+    kind: str,
+    inputs: Value,
+    hidden: Value,
+    cell: Value,
+    weight: Value,
+    bias: Value | None,
+    projection: Value | None,
+) -> Lowered:
+    """The loop that autograd sees. It keeps what `_recurrence_backward` needs of each step."""
+    builder, projected = context.builder, operand(context, inputs).value
+    initial = [operand(context, x).value for x in ((hidden, cell) if kind == "lstm" else (hidden,))]
+
+    def step(body: Builder, counter: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
+        old = [Term(body, x) for x in carried]
+        recurrent = _linear(old[0], weight, bias)
+        output, *rest = _CELLS[kind](Term(body, body.select(projected, 0, counter)), recurrent, *old)
+        state = [x.value for x in (_linear(output, projection) if projection else output, *rest)]
+        return [*state, *state, recurrent.value]
+
+    hiddens, *cells, recurrents = builder.loop(inputs.shape[0], initial, step)[len(initial) :]
+    cells = cells or [builder.full((*inputs.shape[:2], 0), 0, hiddens.dtype)]
+    return rounded(context, *(Term(builder, x) for x in (hiddens, *cells, recurrents)))
+
+
+def _recurrence_backward(
+    context: Context,
+    to_hiddens: Value,
+    to_cells: Value | None,
+    leaks: Value | None,
+    keeps: Value | None,
+    slopes: Value,
+    weight: Value,
+    projection: Value | None,
+) -> Lowered:
+    """`torch_compat.recurrence` says what this computes."""
+    builder, (length, batch, _) = context.builder, slopes.shape
+    dtype, width = compute_dtype(slopes.dtype), (projection or to_hiddens).shape[-1]
+    count = slopes.shape[2] // width
+    if not isinstance(count, int):
+        raise DeclinedError("its width must be static")
+
+    def step(body: Builder, counter: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
+        def now(steps: Value) -> Term:
+            return Term(body, body.select(steps, 0, length - 1 - counter)).cast(dtype)
+
+        total = Term(body, carried[0]) + now(to_hiddens)
+        inner = matmul(total, projection) if projection else total
+        cell = inner * now(leaks) if leaks else inner
+        cell = cell + Term(body, carried[1]) if keeps else cell
+        cell = cell + now(to_cells) if to_cells else cell
+        sources = [*[cell] * (count - 1), inner if leaks else cell]
+        parts = zip(sources, _gates(now(slopes), count), strict=True)
+        gates = Term(body, body.concat([(x * slope).value for x, slope in parts], 1))
+        kept = [cell * now(keeps)] if keeps else []
+        return [x.value for x in (matmul(gates, weight), *kept, gates, total, cell)]
+
+    widths = [to_hiddens.shape[2], width] if keeps else [to_hiddens.shape[2]]
+    steps = builder.loop(length, [builder.full((batch, x), 0, dtype) for x in widths], step)
+    return rounded(context, *(Term(builder, flip(builder, x, [0])) for x in steps[len(widths) :]))
+
+
 TABLE: Table = {
+    "ingot_layers::recurrence": _recurrence,
+    "ingot_layers::recurrence_backward": _recurrence_backward,
     **{f"{name}.input": _padded_layers(cell) for name, cell in _CELLS.items()},
     **{f"{name}.data": _packed_layers(cell) for name, cell in _CELLS.items()},
     **{f"{name}_cell": _one_step(cell) for name, cell in _CELLS.items()},
