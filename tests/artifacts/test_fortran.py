@@ -10,9 +10,11 @@ import pytest
 import torch
 
 import ingot
+from examples import forces
 from ingot.artifacts.folder.build import build_folder
 from ingot.artifacts.folder.fortran import module_name
 from ingot.backends.artifact import EntrySummary, PortSummary
+from tests.helpers.support import assert_same
 from tests.runtime import sample
 
 STRICT = ("-std=f2008", "-Wall", "-Wextra", "-Werror")
@@ -63,7 +65,18 @@ def test_a_fortran_program_uses_the_whole_interface(tmp_path):
         assert re.search(rf"\bc_{function}(_at)?\b", module.partition("\ncontains")[2])
 
 
-@pytest.mark.parametrize("name", ["C", "Ingot_tensor", "x" * 64])
+def test_the_example_gives_the_energies_and_forces_of_eager(tmp_path):
+    potential = forces.build(tmp_path)
+    files = ("potential.f90", Path(forces.__file__).with_suffix(".f90"), "libpotential.a")
+    assert gfortran(*STRICT, "-O2", *files, "-pthread", "-o", "app", cwd=tmp_path).stderr == ""
+    for atoms in (1, 2, 37):
+        printed = subprocess.check_output(["./app", "potential.ingot", str(atoms)], cwd=tmp_path)
+        numbers = torch.tensor(list(map(float, printed.split())), dtype=torch.float64)
+        positions, found = numbers[1:].reshape(atoms, 2, 3).unbind(1)
+        assert_same((numbers[0], found), potential(positions))
+
+
+@pytest.mark.parametrize("name", ["Ingot_tensor", "x" * 64])
 def test_any_name_and_any_text_give_a_valid_module(name, tmp_path):
     text = "$omp é\nend module & /* \\" + "é@NAME@" * 60
     entries = (EntrySummary(text, (PortSummary(text, "int64", (text, 2)),), (), {}),)

@@ -146,7 +146,7 @@ def test_checkpointing_draws_the_first_mask_again(reentrant, is_inside):
 
     if is_inside:
         saving = lambda x: checkpoint(noisy, x, use_reentrant=reentrant)  # noqa: E731
-        fast = through_torch_compile(saving, fallback=True)
+        fast = through_torch_compile(saving)
     else:
         fast = functools.partial(checkpoint, through_torch_compile(noisy), use_reentrant=reentrant)
     for _ in range(2):

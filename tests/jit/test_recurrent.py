@@ -113,3 +113,19 @@ def test_a_build_has_gradients_for_any_length():
         assert_same(model(x.detach()), result.detach())
         found = model["forward_vjp"](x.detach(), vector)["inputs"]["x"]
         assert_same(found, torch.autograd.grad(result, x, vector)[0])
+
+
+def packed(x):
+    return torch.gru(
+        x, torch.tensor([2, 1]), x[None, :2], [x.new_ones(9, 3)] * 2, False, 1, 0, False, False
+    )[0]
+
+
+def aligned(x):
+    return nn.functional.ctc_loss(x.log_softmax(1), torch.tensor([1]), (3,), (1,))
+
+
+@pytest.mark.parametrize("function", [packed, aligned])
+def test_a_build_refuses_gradients_of_what_has_only_a_shape_rule(function):
+    with pytest.raises(ingot.UnsupportedError, match="and gradients"):
+        ingot.compile(function, (torch.randn(3, 3),), gradients="inputs")

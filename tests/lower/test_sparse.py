@@ -124,12 +124,12 @@ def rebuilt(a, x):
     ],
 )
 def test_other_uses_are_refused(sparse, function):
-    with pytest.raises(ingot.IngotError, match="[Ss]parse"):
+    with pytest.raises(ingot.IngotError, match=r"[Ss]parse"):
         import_source(Holder(sparse, function), (torch.randn(5, 3),))
 
 
 def test_a_sparse_input_is_not_taken_for_a_constant():
-    with pytest.raises(ingot.IngotError, match="[Ss]parse"):
+    with pytest.raises(ingot.IngotError, match=r"[Ss]parse"):
         import_source(lambda a, x: torch.sparse.mm(a, x), (matrix(), torch.randn(5, 3)))
 
 

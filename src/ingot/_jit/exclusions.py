@@ -6,7 +6,6 @@ from collections.abc import Container, Iterator, Mapping
 import torch
 from torch.fx import GraphModule, Node
 
-from ingot import torch_compat
 from ingot._jit.partition import device_of, tensors_of
 from ingot._jit.vendor import BY_PYTORCH
 from ingot.backends.gpu.drivers.driver import UnavailableError
@@ -18,10 +17,6 @@ from ingot.lower.origins import operator_name
 from ingot.lower.tensors import dtype_of
 
 _STREAMS = "it uses streams or events, whose order fusing would change; do that outside it"
-_REPLAYED = (
-    "checkpointing draws its numbers again from PyTorch's generator; "
-    "call it outside the checkpointed function"
-)
 
 
 def unusable_devices(module: GraphModule) -> dict[torch.device, str]:
@@ -44,8 +39,6 @@ def excluded_nodes(
         reasons = (unusable.get(x.device) or _why_unsupported(x) for x in tensors)
         if node.target in torch_executed:
             yield node, "it is in torch_executed_ops"
-        elif torch_compat.replays_rng(node.target):
-            yield node, _REPLAYED
         elif reason := next(filter(None, reasons), None):
             yield node, reason
         elif has_gpu and _is_host_work(node):

@@ -23,7 +23,6 @@ from ingot.torch_compat.autograd import (
     is_in_custom_function,
     keeps_graph,
     leaves_of,
-    replays_rng,
     run_formula,
     set_gradient,
     traced_interface,
@@ -91,7 +90,6 @@ from ingot.torch_compat.operators import (
 )
 from ingot.torch_compat.overrides import (
     PACKED_RECURRENT,
-    RECURRENT,
     can_preserve,
     own_shape_rules,
     undecomposed,
@@ -107,6 +105,7 @@ from ingot.torch_compat.programs import (
     load_program,
     unflatten,
 )
+from ingot.torch_compat.recurrent_layers import RECURRENT
 from ingot.torch_compat.sizes import (
     answers_about_sizes,
     concrete_keys,

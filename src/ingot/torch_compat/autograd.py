@@ -41,25 +41,19 @@ def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         for user in [x for x in given.users if x is not copy and x.op != "output"]:
             if "as_strided" not in str(user.target):
                 user.replace_input_with(given, copy)
-    forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
-    _describe_replayed_draws(backward)
-    return forward, backward
+    _save_draws(joint)
+    return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
-def _describe_replayed_draws(backward: GraphModule) -> None:
-    """Adds the missing `val` of random operators that checkpointing recomputes. All versions."""
-    for node in backward.graph.nodes:
-        if replays_rng(node.target) and "val" not in node.meta:
-            given = (node.args[1:], node.kwargs)
-            (operator, *args), kwargs = torch.fx.map_arg(given, lambda x: x.meta["val"])
-            mode: Any = TracingContext.get().fake_mode
-            with mode:
-                node.meta["val"] = operator(*args, **kwargs)
-
-
-def replays_rng(target: object) -> bool:
-    """Whether a node's target saves or restores the RNG state around a random operator."""
-    return getattr(target, "__name__", "").endswith(("_and_save_rng_state", "_with_rng_state"))
+def _save_draws(joint: GraphModule) -> None:
+    """Keeps random results within a checkpoint, which only PyTorch's generator could draw again."""
+    for node in joint.graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            if not isinstance(node.meta["val"], torch.Tensor):
+                for item in node.users:
+                    item.meta.pop("recompute", None)
 
 
 def aot_compile(

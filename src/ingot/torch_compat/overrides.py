@@ -15,14 +15,20 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
+from ingot.torch_compat.checkpoints import without_replayed_draws
 from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
-from ingot.torch_compat.recurrent_layers import RECURRENT as RECURRENT
-from ingot.torch_compat.recurrent_layers import differentiable_loops, needs_more_than_shapes
+from ingot.torch_compat.recurrent_layers import (
+    RECURRENT,
+    differentiable_loops,
+    needs_more_than_shapes,
+)
+from ingot.torch_compat.refusals import refusal
 from ingot.torch_compat.resizing import whole_resizing
 from ingot.torch_compat.sparse import SparseProducts
+from ingot.torch_compat.tracers import is_traced_below_autograd
 from ingot.torch_compat.view_writes import faithful_view_writes
 from ingot.torch_compat.vision import any_number_of_boxes
 from ingot.torch_compat.zero_tangents import symbolic_zero_tangents
@@ -45,6 +51,7 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
         if data_sizes:
             patch.enter_context(answering_about_data_sizes())
             patch.enter_context(SparseProducts())
+            patch.enter_context(without_replayed_draws())
         for operator in (*RECURRENT, *PACKED_RECURRENT) if data_sizes else RECURRENT:
             shapes = _recurrent_shapes if operator in RECURRENT else _packed_shapes
             kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
@@ -97,9 +104,16 @@ def _with_dropout(original: Callable[..., Any], x: Any, *arguments: Any) -> Any:
     return x, finals
 
 
+def _require_no_autograd(subject: str) -> None:
+    """A trace below autograd would record the empty tensors of a shape rule as the results."""
+    if is_traced_below_autograd():
+        raise refusal(f"uses {subject} and gradients", "use only one of them in a build")
+
+
 def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:
     if not isinstance(scores, FakeTensor | functional_tensor.FunctionalTensor):
         return operator._op_dk(COMPOSITE, scores, *others)
+    _require_no_autograd("ctc_loss")
     is_reduced = len(others) < 5 or others[4] != 0  # The reduction, of which 0 is none.
     return scores.new_empty(() if is_reduced else scores.shape[1:-1])
 
@@ -125,6 +139,7 @@ def _packed_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
     data, _, hidden, weights, _, layers, _, _, bidirectional = arguments
     if not isinstance(data, FakeTensor | functional_tensor.FunctionalTensor):
         return original(*arguments)
+    _require_no_autograd("a packed sequence")
     states = hidden if isinstance(hidden, list | tuple) else [hidden]
     directions = 2 if bidirectional else 1
     _check(data.ndim == 2, lambda: "the packed data must have two axes")

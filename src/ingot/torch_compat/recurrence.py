@@ -106,7 +106,11 @@ def _backward_steps(
 
 def _backward_shapes(to_hiddens: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *_, slopes, _, projection = rest
-    widths = slopes.shape, to_hiddens.shape, (to_hiddens if projection is None else projection).shape
+    widths = (
+        slopes.shape,
+        to_hiddens.shape,
+        (to_hiddens if projection is None else projection).shape,
+    )
     return tuple(slopes.new_empty((*slopes.shape[:2], each[-1])) for each in widths)
 
 

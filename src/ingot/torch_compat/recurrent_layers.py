@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
@@ -16,6 +15,7 @@ from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.recurrence import RECURRENCE
 from ingot.torch_compat.tensors import is_fake
+from ingot.torch_compat.tracers import is_traced_below_autograd
 
 RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
@@ -36,12 +36,7 @@ def needs_more_than_shapes(arguments: Sequence[Any]) -> bool:
     """Whether autograd or a tracer records what a layer's kernel calls, and not the layer."""
     tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor))
     has_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    return has_gradients or _is_traced_below_autograd() or _is_transformed()
-
-
-def _is_traced_below_autograd() -> bool:
-    mode = get_proxy_mode()
-    return mode is not None and not mode.pre_dispatch
+    return has_gradients or is_traced_below_autograd() or _is_transformed()
 
 
 def _is_transformed() -> bool:

@@ -29,6 +29,7 @@ SPARSE_REMEDY = (
 )
 
 _check: Callable[..., None] = torch._check
+_NEW_STORAGE: Any = torch.UntypedStorage
 
 _TRANSPOSES = frozenset({"t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute"})
 _CONVERSIONS = frozenset(
@@ -82,10 +83,10 @@ class SparseProducts(TorchFunctionMode):
     """Rewrites the products of sparse matrices in a trace, and refuses their other uses."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._known: dict[int, _Matrix] = {}
         # If a model writes to any tensor, AOTAutograd asks each weight for its storage.
-        self._storages = defaultdict[int, object](lambda: torch.UntypedStorage(0, device="meta"))
+        self._storages = defaultdict[int, object](lambda: _NEW_STORAGE(0, device="meta"))
         product, added = self._product, self._added
         self._products: dict[str, Callable[..., Tensor]] = {
             **dict.fromkeys(("mm", "spmm", "dsmm", "mv", "matmul", "__matmul__"), product),
@@ -162,8 +163,8 @@ class SparseProducts(TorchFunctionMode):
         base, left, right = *args, *(kwargs[name] for name in names if name in kwargs)
         if _is_sparse(base):
             raise refusal("adds a product to a sparse matrix", SPARSE_REMEDY)
-        product = self._product(left, right) * alpha
-        return product if beta == 0 else product + (base * beta).expand_as(product)
+        product: Tensor = self._product(left, right) * alpha
+        return product if beta == 0 else product.add(base.expand_as(product), alpha=beta)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if _is_sparse(input) or _is_sparse(bias):
@@ -206,7 +207,7 @@ def _real_of(tensor: Tensor) -> Tensor | None:
     fake = unwrapped(tensor)
     if not isinstance(fake, FakeTensor):
         return fake
-    converter = fake.fake_mode.fake_tensor_converter.meta_converter
+    converter: Any = fake.fake_mode.fake_tensor_converter.meta_converter
     pairs = list(converter.describer.lookup_tensor.items())
     sources = (x for x, number in pairs if converter.tensor_memo.get(number) is fake)
     return next((_real_of(x) for x in sources if x is not fake), None)

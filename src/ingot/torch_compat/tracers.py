@@ -194,6 +194,12 @@ def record_frames(keep: Callable[[Sequence[FrameSummary]], list[FrameSummary]]) 
         tracer._filter_traceback_frames = lambda frames: StackSummary.from_list(keep(frames))
 
 
+def is_traced_below_autograd() -> bool:
+    """Whether a tracer is recording the operators that composite kernels and autograd call."""
+    mode = get_proxy_mode()
+    return mode is not None and not mode.pre_dispatch
+
+
 @contextlib.contextmanager
 def without_tracers() -> Iterator[None]:
     """Within a trace, lets operators run on real tensors, unrecorded."""

@@ -86,6 +86,12 @@ def recurrent():
     weights = [torch.ones(16, 3), torch.ones(16, 4), torch.ones(16), torch.ones(16)]
     state, settings = [torch.ones(2, 4)] * 2, (False, [], 2, 4, 1, True, False, False, False)
     aten.mkldnn_rnn_layer(torch.ones(2, 2, 3), *weights, *state, *settings)
+    layers, steps = torch.ops.ingot_layers, torch.ones(2, 2, 4)
+    for kind, gates in (("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1)):
+        inputs, weight = torch.ones(2, 2, 4 * gates), torch.ones(4 * gates, 4)
+        cell = state[0] if kind == "lstm" else torch.ones(2, 0)
+        layers.recurrence(kind, inputs, state[0], cell, weight, weight[:, 0], None)
+        layers.recurrence_backward(steps, None, None, steps, inputs, weight, None)
 
 
 def convolutions():

@@ -244,7 +244,9 @@ class _Trial:
         call = self.call()
         tensors = [x for x in leaves(call.arguments) if torch.is_tensor(x)]
         wanted = [tensors[at].requires_grad_() for at in positions]
-        with torch.enable_grad(), self._intercepting() as edges:
+        has_loop = call.operator in torch_compat.RECURRENT
+        patches = torch_compat.without_faulty_rules() if has_loop else contextlib.nullcontext()
+        with torch.enable_grad(), patches, self._intercepting() as edges:
             results = leaves(call.apply(call.operator))
             roots = [x for x in results if torch.is_tensor(x) and x.requires_grad]
             # A formula may branch on which results have a gradient, or refuse some of them.

@@ -54,7 +54,11 @@ def check_name(name: str) -> None:
 def templates(name: str, target: Target, task: str = "") -> dict[str, str]:
     """Maps each file that is made from a template to that template."""
     examples = {"wasi": {f"{name}.mjs": "loader.mjs"}, "none": {"example.c": "embedded.c"}}
-    files = {"CMakeLists.txt": "CMakeLists.txt", "Makefile": "Makefile", f"{name}.f90": "module.f90"}
+    files = {
+        "CMakeLists.txt": "CMakeLists.txt",
+        "Makefile": "Makefile",
+        f"{name}.f90": "module.f90",
+    }
     return files | examples.get(target.system, {"example.c": f"{task or 'example'}.c"})
 
 

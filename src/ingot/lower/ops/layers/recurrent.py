@@ -296,7 +296,9 @@ def _recurrence(
     def step(body: Builder, counter: Symbol, carried: Sequence[Value]) -> Sequence[Value]:
         old = [Term(body, x) for x in carried]
         recurrent = _linear(old[0], weight, bias)
-        output, *rest = _CELLS[kind](Term(body, body.select(projected, 0, counter)), recurrent, *old)
+        output, *rest = _CELLS[kind](
+            Term(body, body.select(projected, 0, counter)), recurrent, *old
+        )
         state = [x.value for x in (_linear(output, projection) if projection else output, *rest)]
         return [*state, *state, recurrent.value]
 
