@@ -32,7 +32,10 @@ def inputs_of(layer, length, batch):
     return [x, torch.randn_like(last, requires_grad=True)]
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name",
+    [x if x in ("projected", "gru") else pytest.param(x, marks=pytest.mark.slow) for x in LAYERS],
+)
 def test_one_specialization_serves_all_lengths_and_batches(name):
     layer = LAYERS[name]().double()
     fast = through_jit(layer, dynamic=True)
@@ -42,6 +45,7 @@ def test_one_specialization_serves_all_lengths_and_batches(name):
     assert (only.graphs, only.fallbacks) == (("forward", "backward"), ())
 
 
+@pytest.mark.slow
 def test_the_code_does_not_grow_with_the_length(tmp_path):
     layer = nn.LSTM(3, 5)
     for length in (1, 300):
@@ -50,6 +54,7 @@ def test_the_code_does_not_grow_with_the_length(tmp_path):
     assert max(map(sum, kernel_counts(tmp_path / "300").values())) < 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["projected", "gru", "relu"])
 def test_pytorch_can_run_the_loops(name):
     layer = LAYERS[name]().double()
@@ -59,6 +64,7 @@ def test_pytorch_can_run_the_loops(name):
     assert sum("recurrence" in x for x in fast.specializations[0].fallbacks) >= 2
 
 
+@pytest.mark.slow
 def test_gradients_follow_the_dropout_between_layers():
     layer = nn.GRU(3, 5, 2, dropout=0.5).double()
     fast = through_jit(layer)
@@ -86,6 +92,7 @@ class Penalty(nn.Module):
         return torch.autograd.grad(slope.square().sum(), [x, *self.layer.parameters()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["projected", "gru"])
 def test_a_second_derivative_is_right(name):
     module, x = Penalty(LAYERS[name]().double()).eval(), torch.randn(2, 2, 3, dtype=torch.float64)

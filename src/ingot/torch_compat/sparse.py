@@ -98,6 +98,8 @@ class SparseProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # Dynamo traces the bodies of `torch.cond`.
+            return func(*args, **kwargs)
         given = (*args, *kwargs.values())
         if not any(map(_is_sparse, tree_leaves(given))):
             return func(*args, **kwargs)
@@ -120,6 +122,8 @@ class SparseProducts(TorchFunctionMode):
             is_plain = real.ndim == 2 and not real.dense_dim()
         if not is_plain:
             raise refusal("uses a sparse tensor that is no plain matrix", SPARSE_REMEDY)
+        if torch.is_autocast_enabled(real.device.type):
+            raise refusal("uses a sparse matrix under autocast", "turn that off around it")
         if real.requires_grad and torch.is_grad_enabled():
             raise refusal("needs the gradient of a sparse matrix", "call requires_grad_(False)")
         if id(real) not in self._known:

@@ -119,6 +119,9 @@ class Recorder:
                 self.record(call, is_inner=True)
 
     def _try_static(self, sample):
+        # Under autograd, only a trace takes a recurrent layer for a loop.
+        if self._runs_eagerly and sample.operator in torch_compat.RECURRENT:
+            self._try(_Trial(sample, self._tracer))
         inner = self._try(_Trial(sample)) if self._runs_eagerly else None
         if inner is None:  # Eager may have objected to the made-up elements.
             return self._try(_Trial(sample, self._tracer))
