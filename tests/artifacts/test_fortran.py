@@ -18,6 +18,23 @@ from tests.helpers.support import assert_same
 from tests.runtime import sample
 
 STRICT = ("-std=f2008", "-Wall", "-Wextra", "-Werror")
+TWO_BUILDS = """
+use model_module
+use other_module, only: other_model => ingot_model, other_session => ingot_session
+type(ingot_model) :: model
+type(ingot_session) :: session
+type(other_model) :: other
+type(other_session) :: second
+real, target :: x(4, 1) = 1, y(4, 1), z(4, 1)
+call model%open("model/model.ingot")
+call other%open("other/other.ingot")
+call session%create(model)
+call second%create(other)
+call session%run([ingot_array(x)], [ingot_array(y)])
+call second%run([ingot_array(y)], [ingot_array(z)])
+print *, z
+end
+"""
 
 
 def gfortran(*arguments, cwd):
@@ -102,3 +119,19 @@ def test_an_array_that_is_no_target_does_not_compile(tmp_path):
 
 def test_long_names_give_different_modules():
     assert module_name("x" * 64) != module_name("x" * 63 + "y")
+
+
+def test_two_builds_share_a_program_and_its_tensors(tmp_path):
+    for bias, name in enumerate(("model", "other")):
+        build_folder(sample.artifact(bias=bias), sample.CONVENTIONS, tmp_path / name, name=name)
+    (tmp_path / "app.f90").write_text(TWO_BUILDS)
+    files = (
+        "model/model.f90",
+        "other/other.f90",
+        "app.f90",
+        "model/libmodel.a",
+        "other/libother.a",
+    )
+    assert gfortran(*STRICT, *files, "-pthread", "-o", "app", cwd=tmp_path).stderr == ""
+    printed = subprocess.check_output(["./app"], cwd=tmp_path)
+    assert list(map(float, printed.split())) == (sample.WEIGHT**2 + 1).tolist()
