@@ -15,18 +15,26 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
+from ingot.torch_compat.checkpoints import without_replayed_draws
 from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
+from ingot.torch_compat.recurrent_layers import (
+    RECURRENT,
+    differentiable_loops,
+    needs_more_than_shapes,
+)
+from ingot.torch_compat.refusals import refusal
 from ingot.torch_compat.resizing import whole_resizing
+from ingot.torch_compat.sparse import SparseProducts
+from ingot.torch_compat.tracers import is_traced_below_autograd
 from ingot.torch_compat.view_writes import faithful_view_writes
 from ingot.torch_compat.vision import any_number_of_boxes
 from ingot.torch_compat.zero_tangents import symbolic_zero_tangents
 
 _check: Callable[..., None] = torch._check
 
-RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 PACKED_RECURRENT = (aten.gru.data, aten.lstm.data, aten.rnn_tanh.data, aten.rnn_relu.data)
 _CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 _MARGIN_LOSSES = (aten.multilabel_margin_loss_forward.default, aten.multi_margin_loss.default)
@@ -42,6 +50,8 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
     with without_faulty_rules(), Patches() as patch:
         if data_sizes:
             patch.enter_context(answering_about_data_sizes())
+            patch.enter_context(SparseProducts())
+            patch.enter_context(without_replayed_draws())
         for operator in (*RECURRENT, *PACKED_RECURRENT) if data_sizes else RECURRENT:
             shapes = _recurrent_shapes if operator in RECURRENT else _packed_shapes
             kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
@@ -57,6 +67,7 @@ def without_faulty_rules() -> Iterator[None]:
     """Patches the places where PyTorch's tracers depart from eager before Ingot sees the graph."""
     with eager_fast_paths(), faithful_view_writes(), whole_resizing(), Patches() as patch:
         patch.enter_context(any_number_of_boxes())
+        patch.enter_context(differentiable_loops())
         patch.enter_context(symbolic_zero_tangents())
         # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
         patch.entry(vars(_meta_registrations), "div_rtn", floordiv)
@@ -93,16 +104,24 @@ def _with_dropout(original: Callable[..., Any], x: Any, *arguments: Any) -> Any:
     return x, finals
 
 
+def _require_no_autograd(subject: str) -> None:
+    """A trace below autograd would record the empty tensors of a shape rule as the results."""
+    if is_traced_below_autograd():
+        raise refusal(f"uses {subject} and gradients", "use only one of them in a build")
+
+
 def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:
     if not isinstance(scores, FakeTensor | functional_tensor.FunctionalTensor):
         return operator._op_dk(COMPOSITE, scores, *others)
+    _require_no_autograd("ctc_loss")
     is_reduced = len(others) < 5 or others[4] != 0  # The reduction, of which 0 is none.
     return scores.new_empty(() if is_reduced else scores.shape[1:-1])
 
 
 def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
     sequence, hidden, weights, _, layers, _, _, bidirectional, batch_first = arguments
-    if not isinstance(sequence, FakeTensor | functional_tensor.FunctionalTensor):
+    is_fake = isinstance(sequence, FakeTensor | functional_tensor.FunctionalTensor)
+    if not is_fake or needs_more_than_shapes(arguments):
         return original(*arguments)
     states = hidden if isinstance(hidden, list | tuple) else [hidden]
     steps = sequence.transpose(0, 1) if batch_first else sequence
@@ -120,6 +139,7 @@ def _packed_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
     data, _, hidden, weights, _, layers, _, _, bidirectional = arguments
     if not isinstance(data, FakeTensor | functional_tensor.FunctionalTensor):
         return original(*arguments)
+    _require_no_autograd("a packed sequence")
     states = hidden if isinstance(hidden, list | tuple) else [hidden]
     directions = 2 if bidirectional else 1
     _check(data.ndim == 2, lambda: "the packed data must have two axes")
