@@ -200,6 +200,17 @@ def test_a_transform_finds_a_global():
     like_eager(session)
 
 
+class Exponential(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(result := x.exp())
+        return result
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0]
+
+
 class Steering(nn.Module):
     def __init__(self):
         super().__init__()
@@ -208,7 +219,8 @@ class Steering(nn.Module):
     def forward(self, x):
         with torch.no_grad():
             scale = x.norm()
-        y = self.net(Reversal.apply(x.sin())).tanh() * scale
+        y = self.net(Reversal.apply(x.sin()))
+        y = Exponential.apply(y) * scale
         return y[:, 0], y[:, 1]
 
 

@@ -65,12 +65,16 @@ def compile_function(
     """
     compiled, needs_wrapper, unused = CompiledFunction(), False, list[int]()
 
+    def prepare(module: GraphModule) -> None:
+        _remove_profiling(module)
+        before_compiling(module)
+
     def compiler_for(role: str) -> Callable[[GraphModule, Sequence[Any]], Any]:
         def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
             nonlocal needs_wrapper
             if role != "backward":
-                _remove_profiling(module)
-                before_compiling(module)
+                if role == "inference":
+                    prepare(module)
                 compiled.interface = torch_compat.traced_interface()
                 compiled.merges_arguments = len(inputs) < len(examples)
                 needs_wrapper = compiled.interface.needs_wrapper or len(inputs) != len(examples)
@@ -93,6 +97,7 @@ def compile_function(
             compiler_for("forward"),
             compiler_for("backward"),
             table_of(compiler.policy, _DECOMPOSED_BEFORE_MIN_CUT) | faulty_write_checks(),
+            prepare,
         )
     graph = compiled.graphs.get("inference")
     if graph and graph.is_whole and not needs_wrapper:

@@ -97,7 +97,8 @@ def specialize(
         try:
             with torch_compat.without_saved_tensor_hooks(), facts.unbound_offsets():
                 found = _survey(call, observers)
-                if found.is_staged and found.uses_autograd and not call.differentiates:
+                needs_gradients = found.uses_autograd or found.has_history
+                if found.is_staged and needs_gradients and not call.differentiates:
                     call = replace(call, differentiates=True)
                     continue
                 return _specialize(kind, call, found, compiler) if is_wanted(found) else None
@@ -132,11 +133,6 @@ def _survey(call: JitCall, observers: list[Observer]) -> Survey:
         raise
     except Exception as error:  # The user's code and PyTorch's tracer may raise anything.
         raise explain_trace(error) from error
-    if found.is_staged and found.has_history:
-        raise UnsupportedError(
-            "it tests the values in a tensor, and gives a result that needs a gradient; "
-            "take the gradient within it, call it under torch.no_grad(), or choose with torch.where"
-        )
     return found
 
 

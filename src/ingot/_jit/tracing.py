@@ -114,9 +114,10 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
             _require_spent(autograd, outputs)
         # The backward of an `autograd.Function` may read something that the forward does not.
         nodes = torch_compat.graph_behind([*outputs, *mode.fakes.values()])
+        # Without its dependences, a branch or a loop cuts its results' histories.
+        has_history = any(x.requires_grad for x in mode.fakes.values()) and torch.is_grad_enabled()
         nodes = [] if autograd.accumulates else nodes
-        has_history = bool(nodes)
-        for node in filter(torch_compat.custom_backward, nodes):
+        for node in filter(_is_users, nodes):
             with mode:
                 observer.run(torch_compat.run_formula, node)
         if unexpected := heap.effects().keys() - changes.keys():
@@ -275,9 +276,15 @@ def _mutable_parts(value: Any) -> Iterator[Any]:
                 pending += (item for _, item in flattened[0])
 
 
+def _is_users(node: Any) -> bool:
+    """Whether an autograd node belongs to a `Function` other than Ingot's own."""
+    backward = torch_compat.custom_backward(node)
+    return bool(backward) and not backward.__module__.startswith("ingot.")
+
+
 def _prepare_backward(node: Any, mode: Any) -> None:
     """Keeps real tensors out of the backward graph, which would freeze them or lose gradients."""
-    if torch_compat.custom_backward(node):
+    if _is_users(node):
         # A hook must return None, or its result would replace the gradients.
         node.register_prehook(lambda _: mode.__enter__() and None)
         node.register_hook(lambda *_: mode.__exit__(None, None, None))

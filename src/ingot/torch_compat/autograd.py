@@ -63,8 +63,14 @@ def aot_compile(
     forward: Callable[..., Any],
     backward: Callable[..., Any],
     decompositions: dict[OpOverload, Callable[..., Any]],
+    before_partitioning: Callable[[GraphModule], None],
 ) -> Callable[..., Any]:
     """Traces a module with AOTAutograd, and hands its graphs to the three compilers."""
+
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        before_partitioning(joint)
+        return _minimum_cut(joint, *args, **kwargs)
+
     without_dynamo: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
     # All versions: a tangent with its output's strides would lose elements where those overlap.
     # No saved tensor is overwritten, so a backward pass can be repeated.
@@ -76,7 +82,7 @@ def aot_compile(
             fw_compiler=forward,
             bw_compiler=without_dynamo(lambda *given: boxed(without_dynamo(backward(*given).run))),
             inference_compiler=inference,
-            partition_fn=_minimum_cut,
+            partition_fn=partition,
             decompositions=decompositions,
         )
 

@@ -56,6 +56,6 @@ def _sum(sign: int, left: Any, right: Any, alpha: Any = 1) -> Tensor:
     return _dense(right, zeros) * (sign * alpha)
 
 
-def _quotient(left: Tensor, right: Any) -> Tensor:
+def _quotient(left: Any, right: Any) -> Any:
     zeros = _zeros(left, right)
     return left / _dense(right, zeros) if _is_zero(right) else zeros

@@ -136,6 +136,14 @@ def test_a_training_step_under_the_jit():
     assert fast.specializations[0].hits == 3
 
 
+@pytest.mark.parametrize("function", [early_return, written, selected, iterated])
+def test_a_jitted_function_is_differentiated_from_outside(function):
+    fast = ingot.jit(function, fallback=False)
+    for x in (x.clone().requires_grad_() for x in POINTS):
+        assert_same(grad(fast(x), x), grad(function(x), x), rtol=1e-3, atol=1e-4)
+    assert fast.specializations[0].hits == 3
+
+
 def custom(x):
     return (Reversal.apply(x) if x[0] > 0 else x * x).sum()
 

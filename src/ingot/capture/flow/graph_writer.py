@@ -43,17 +43,6 @@ class GraphWriter:
         size = example(tensor).shape[axis]
         return size if isinstance(size, int) else self.call(aten.sym_size.int, tensor, axis)
 
-    def size_like(self, size: Any, near: Node) -> Any:
-        """A node for a size whose symbols are known. The importer reads it from the example."""
-        if isinstance(size, int):
-            return size
-        for node in near.all_input_nodes:
-            shape = example(node).shape if torch.is_tensor(example(node)) else [example(node)]
-            for axis, other in enumerate(shape):
-                if isinstance(other, torch.SymInt) and str(other) == str(size):
-                    return self.size(node, axis) if torch.is_tensor(example(node)) else node
-        raise LookupError(size)
-
     def new_size(self) -> Any:
         return torch_compat.new_data_size(self._mode)
 
@@ -73,7 +62,7 @@ class GraphWriter:
 
     def arguments(self, node: Node) -> list[Any]:
         """Undoes `nested`."""
-        return [self._held(x) if getattr(x, "op", "") == "get_attr" else x for x in node.args]
+        return [self._held(x) if self._is_graph(x) else x for x in node.args]
 
     def body(self, like: Sequence[Any]) -> "GraphWriter":
         """Starts a graph whose parameters are like these nodes, examples or numbers."""
@@ -102,7 +91,7 @@ class GraphWriter:
 
     def extracted(self, node: Node) -> tuple[GraphModule, list[Node]]:
         """A graph of just one node, and its operands."""
-        graphs = [x for x in node.all_input_nodes if isinstance(self._held(x), GraphModule)]
+        graphs = [x for x in node.all_input_nodes if self._is_graph(x)]
         operands = [x for x in node.all_input_nodes if x not in graphs]
         inner = self.body(operands)
         copies = dict(zip(operands, inner.params, strict=True))
@@ -113,8 +102,12 @@ class GraphWriter:
         items = [inner.call(operator.getitem, copy, at) for at in range(len(values))]
         return inner.finish(items), operands
 
-    def _held(self, node: Node) -> Any:
-        return operator.attrgetter(str(node.target))(self._root) if node.op == "get_attr" else None
+    def _held(self, attribute: Any) -> Any:
+        return operator.attrgetter(attribute.target)(self._root)
+
+    def _is_graph(self, argument: object) -> bool:
+        is_held = isinstance(argument, Node) and argument.op == "get_attr"
+        return is_held and isinstance(self._held(argument), GraphModule)
 
     def _attribute(self, value: Any) -> Node:
         name = f"derived{len(dir(self._root))}"

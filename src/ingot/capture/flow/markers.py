@@ -65,9 +65,10 @@ PULLBACK = _define(
 )
 """The backward pass of a branch, a loop or another pullback.
 
-Its own arguments are the `count` of that one, and then the cotangents. Its results are the gradients.
+Its arguments are the `count` of that one, and then the cotangents. Its results are the gradients.
 """
 GRADIENT = _define(
-    "gradient(Tensor anchor, int pullback, int argument, SymInt[] shape, ScalarType dtype) -> Tensor",
+    "gradient(Tensor anchor, int pullback, int argument, SymInt[] shape, ScalarType dtype) "
+    "-> Tensor",
     lambda _anchor, _pullback, _argument, shape, dtype: torch.empty(shape, dtype=dtype),
 )

@@ -75,7 +75,7 @@ class _ReverseSweep:
     def run(self) -> list[Node]:
         for node in reversed(self._nodes):
             if cotangents := self._gradients.pop(node, None):
-                for source, gradient in through(self._out, node, self._active, cotangents):
+                for source, gradient in _through(self._out, node, self._active, cotangents):
                     self.add(source, gradient)
         return [
             self._gradients.get(x, {}).get(0) or self._out.call(aten.zeros_like.default, x)
@@ -83,7 +83,7 @@ class _ReverseSweep:
         ]
 
 
-def through(
+def _through(
     out: GraphWriter, node: Node, active: set[Node], cotangents: Mapping[int, Node]
 ) -> list[tuple[Node, Node]]:
     """Adds the gradients of one node's `active` operands. An operand may get several."""
@@ -130,8 +130,9 @@ class _LoopPullback:
         results = self._body.graph.output_node().args[0]
         self._rows = {at: example(results[at]).shape[0] for at in self._lists}
         known = {x for each in node.all_input_nodes for x in _symbols(example(each))}
-        sizes = [*self._rows.values(), *(example(self._params[1 + at]) for at in self._carried)]
-        if any(self._params[1 + at].users for at in self._lists) or _symbols(sizes) - known:
+        varies = _symbols([example(self._params[1 + at]) for at in self._carried]) - known
+        is_read = any(self._params[1 + at].users for at in self._lists)
+        if varies or is_read or _symbols(list(self._rows.values())):
             raise _refusal(node, "changes a size from round to round", "pad it to one size")
 
     def gradients(self, cotangents: Mapping[int, Node]) -> list[tuple[Node, Node]]:
@@ -146,14 +147,14 @@ class _LoopPullback:
         start[: len(self._inexact)] = map(cotangents.get, self._inexact, start)
         found, stacks = [], []
         for at, cotangent in lists.items():
-            before, rows = out.size(initial[at], 0), out.size_like(self._rows[at], self._node)
+            before, rows = out.size(initial[at], 0), self._rows[at]
             places = out.call(aten.arange.default, before, dtype=torch.int64, device="cpu")
             found.append((initial[at], out.call(aten.index_select.default, cotangent, 0, places)))
             stacks.append((cotangent, before, rows))
         constants = [rounds, *initial, *self._operands, *tapes, *leaves(stacks)]
         inner = out.body([self._params[0], *start, *constants])
         body = inner.finish(self._reverse_round(inner, len(start), list(lists)))
-        arguments = body, start, constants, rounds, False, []
+        arguments = body, start, constants, rounds, False, ()
         final = out.nested(python_loop, arguments, list(map(out.like, sources)))
         return [*zip(sources, final, strict=True), *found]
 
@@ -210,8 +211,8 @@ class _LoopPullback:
         wanted += (1 + len(self._initial) + at for at in self._wanted)
         inputs = self._round_inputs(number, values, rest)
         found = pullback_of(out, self._body, inputs, wanted, cotangents)
-        added = zip(sums, found[len(vectors) :], strict=True)
-        return [*found[: len(vectors)], *(out.call(aten.add.Tensor, *x) for x in added)]
+        terms = zip(sums, found[len(vectors) :], strict=True)
+        return [*found[: len(vectors)], *(out.call(aten.add.Tensor, *x) for x in terms)]
 
 
 def _symbols(examples: Any) -> set[Any]:
