@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.utils.checkpoint import checkpoint
 
+import ingot
 from ingot.capture.program import capture
 from ingot.errors import UnsupportedError
 from ingot.lower.policy.policy import Policy
@@ -170,3 +172,19 @@ def test_the_caller_s_mode_does_not_matter(mode):
     with mode():
         model = differentiated(lambda x: x * x, "inputs")
     assert_same(model["forward_vjp"](X, X)["inputs"]["x"], 2 * X * X)
+
+
+def test_verify_compares_the_gradients():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).eval()
+    request = {"dynamic_shapes": ({0: Dim("rows", max=9)},), "gradients": True}
+    report = ingot.verify(net, (torch.randn(4, 3),), **request)
+    assert report.passed
+    assert {x.output for x in report.comparisons} >= {"grad_input", "grad_0_weight"}
+
+    @ingot.decomposition(torch.ops.aten.tanh_backward.default, category="faulty tanh")
+    def faulty(gradient, y):
+        return gradient * (1 - y)
+
+    policy = ingot.Decompositions(enable=["faulty tanh"])
+    report = ingot.verify(net, (torch.randn(4, 3),), decompositions=policy, **request)
+    assert report.divergence.cause == "the compiled gradient is wrong"

@@ -3,7 +3,7 @@
 import functools
 import gc
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -80,10 +80,14 @@ class Dependencies:
         tensors = {k: x for heap in heaps for k, x in heap.tensors.items()}
         places = {x: None for heap in heaps for x in (*heap.reads, *heap.overwritten)}
         owners = {id(place.owner) for place in places}
-        # A tensor whose own attributes were read is pinned: it may not be replaced by another.
+        # A tensor that is a key, or whose own attributes were read, is pinned: it may not be replaced.
         pinned = {
             k for k, x in tensors.items() if not owners.isdisjoint(map(id, (x, *tables_of(x))))
         }
+        keyed = (
+            x.get()[::2] for x in places if isinstance(x, ContainerContents) and is_a(x.owner, dict)
+        )
+        pinned.update(id(key) for keys in keyed for key in keys if is_a(key, Tensor))
         self._expected = {x: _expectation(x, pinned) for x in places if not carried.covers(x)}
         self.live = [
             live
@@ -123,10 +127,18 @@ class Dependencies:
                 for label, item, wanted in zip(place.labels(now), now, expected, strict=True):
                     yield from _difference(place.path + label, item, wanted)
 
-    def watch(self, live: Sequence[LiveTensor], settings: Sequence[Callable[[], object]]) -> Watch:
-        """Returns a Watch that holds while every place and setting keeps its present object."""
+    def watch(
+        self,
+        live: Sequence[LiveTensor],
+        shared: Collection[int],
+        settings: Sequence[Callable[[], object]],
+    ) -> Watch:
+        """Returns a Watch that holds while every place and setting keeps its present object.
+
+        The `live` tensors may be replaced, except those whose `id` is `shared` by several places.
+        """
         items, sequences, queries = list[Any](), list[Any](), list[Any]()
-        fetched = {(id(x.container), x.key) for x in live}
+        fetched = {(id(x.container), x.key) for x in live if id(x.get()) not in shared}
         for place, expected in self._expected.items():
             owner, now = place.owner, place.get()
             if isinstance(place, Item | ClassItem):
@@ -135,7 +147,7 @@ class Dependencies:
                 if expected is not _ANY_TENSOR or (id(table), place.key) not in fetched:
                     items += table, place.key, _weak_if_tensor(now)
             elif isinstance(place, Gradient):
-                if expected is not _ANY_TENSOR:
+                if expected is not _ANY_TENSOR or id(now) in shared:
                     queries += place.get, _weak_if_tensor(now)
                 else:
                     queries += functools.partial(_has_tensor, place), True
@@ -144,7 +156,7 @@ class Dependencies:
             elif isinstance(place, DescriptorSlot):
                 ask = functools.partial(place.key.__get__, owner)
                 queries += place.get if now is ABSENT else ask, _weak_if_tensor(now)
-            elif type(owner) in (dict, OrderedDict):
+            elif type(owner) in (dict, OrderedDict, defaultdict):
                 sequences += owner, tuple(map(_weak_if_tensor, now[::2]))
                 if now:  # It has keys and values in turn.
                     sequences += owner.values(), tuple(map(_weak_if_tensor, now[1::2]))
@@ -183,21 +195,23 @@ def _tensors_in(place: Place) -> Iterator[LiveTensor]:
     value = place.get()
     if isinstance(place, ContainerContents):
         for at, (item, label) in enumerate(zip(value, place.labels(value), strict=True)):
-            if is_a(item, Tensor) and type(place.owner) is list:
-                yield LiveTensor(place.owner, at, place.path + label)
-            elif (
-                is_a(item, Tensor)
-                and type(place.owner) is dict
-                and at % 2
-                and is_a(value[at - 1], str)
-            ):
-                yield LiveTensor(place.owner, value[at - 1], place.path + label)
-            elif is_a(item, Tensor):
-                yield LiveTensor(functools.partial(_item, place, at), None, place.path + label)
+            if is_a(item, Tensor):
+                yield LiveTensor(*_access(place, value, at), place.path + label)
     elif is_a(value, Tensor) and isinstance(place, Item):
         yield LiveTensor(place.owner, place.key, place.path)
     elif is_a(value, Tensor):
         yield LiveTensor(place.get, None, place.path)
+
+
+def _access(place: ContainerContents, contents: Sequence[Any], at: int) -> tuple[Any, Any]:
+    """The quickest container and key for a `LiveTensor`."""
+    if type(place.owner) is list:
+        return place.owner, at
+    if is_a(place.owner, dict) and at % 2 == 0:  # It is pinned.
+        return (contents[at],), 0
+    if type(place.owner) is dict and is_a(contents[at - 1], str):
+        return place.owner, contents[at - 1]
+    return functools.partial(_item, place, at), None
 
 
 def _item(place: ContainerContents, position: int) -> Any:

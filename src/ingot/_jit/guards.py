@@ -6,6 +6,7 @@ that is like the last one that passed, down to the identities of the Python valu
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -106,6 +107,8 @@ class Guard:
         self._answers: Mapping[Callable[[], object], object] = {x: x() for x in queries}
         carried = zip(self._carried.paths, self._carried.kinds, strict=True)
         self.names = [*given.tensors, *(path for path, kind in carried if kind is Tensor)]
+        are_tensors = [kind is Tensor for kind in self._carried.kinds]
+        self._selectors = are_tensors, [not x for x in are_tensors]
         self.names += (x.path for x in reads.objects.live)
         found = self._gather(tuple(given.tensors.values()))
         assert found is not None
@@ -128,8 +131,8 @@ class Guard:
             self._carried.arguments.bind(arguments)
         if (found := self._carried.match()) is None:
             return None
-        numbers = tuple(x for x in found[0] if type(x) in (int, float))
-        return (*arguments, *(x for x in found[0] if type(x) not in (int, float))), numbers
+        tensors, numbers = (itertools.compress(found[0], x) for x in self._selectors)
+        return (*arguments, *tensors), tuple(numbers)
 
     def _properties_of(self, tensor: Tensor, grad_enabled: bool) -> dict[str, object]:
         return {
@@ -152,19 +155,18 @@ class Guard:
         if (found := self._gather(arguments)) is None:
             return None
         given, numbers = found
-        if any(x is not given[first] for x, first in zip(given, self._aliases, strict=False)):
+        if self._repeated and any(given[at] is not given[first] for at, first in self._repeated):
             return None
-        unique = tuple(x for at, x in enumerate(given) if self._aliases[at] == at)
+        unique = tuple(itertools.compress(given, self._is_first))
         if (tensors := check_watch(watch, unique)) is None or not same_metadata(*tensors):
             return None
-        by_position = dict(zip(sorted(self.distinct), tensors, strict=True))
-        if any(x.get() is not by_position[first] for x, first in self._live_aliases):
+        if self._also_live and any(x.get() is not given[first] for x, first in self._also_live):
             return None
-        distinct = tuple(by_position[at] for at in self.distinct)
-        failed = self._probed_attribute(given) or (
-            self._constrains_counters and self._sizes_failure(layouts(distinct), numbers)
+        inputs = list(map(tensors.__getitem__, self._order))
+        failed = (self._reads.names_on_tensors and self._probed_attribute(given)) or (
+            self._constrains_counters and self._sizes_failure(layouts(inputs), numbers)
         )
-        return None if failed else [*distinct, *numbers]
+        return None if failed else [*inputs, *numbers]
 
     def failure(self, given: CallInputs) -> str | list[Any]:
         """Returns why the call fails the guard; or, if it passes, the code's inputs."""
@@ -229,13 +231,19 @@ class Guard:
 
     def _prepare_fast_path(self, tensors: Sequence[Tensor], given: int) -> None:
         live = list(enumerate(self._reads.objects.live, given))
-        self._live_aliases = [(x, self._aliases[at]) for at, x in live if self._aliases[at] != at]
-        in_order = self.distinct == list(range(len(tensors)))
+        aliases, firsts = self._aliases, sorted(self.distinct)
+        self._is_first = [first == at for at, first in enumerate(aliases[:given])]
+        self._repeated = [(at, first) for at, first in enumerate(aliases[:given]) if first != at]
+        self._also_live = [(x, aliases[at]) for at, x in live if aliases[at] < given]
+        self._order = list(map(firsts.index, self.distinct))
         is_stateless = not (self._carried.places or self._reads.names_on_tensors)
-        self._watch_suffices = is_stateless and in_order
+        is_simple = firsts == self.distinct and not (self._repeated or self._also_live)
+        self._watch_suffices = is_stateless and is_simple
         settings = (*torch_compat.SETTINGS, *torch_compat.further_settings(), *self._answers)
+        fetched = [x for at, x in live if aliases[at] == at]
+        shared = {id(tensors[at]) for at, _ in live if aliases[at] != at}
         self._fast_path = (
-            self._reads.objects.watch([x for at, x in live if self._aliases[at] == at], settings),
+            self._reads.objects.watch(fetched, shared, settings),
             torch_compat.tensor_guard([tensors[at] for at in sorted(self.distinct)]),
         )
 

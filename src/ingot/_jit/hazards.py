@@ -20,16 +20,18 @@ class Hazards:
     mutated: Sequence[int] = ()
     offsets: Mapping[int, int] = field(default_factory=dict)
     """By position, the storage offsets of the inputs, if the trace depends on them."""
-    differentiates: bool = False
-    """Whether it takes a gradient, which in a trace would treat the inputs as leaves."""
+    differentiated: Sequence[int] = ()
+    """The inputs that it takes gradients through, which in a trace are leaves."""
 
     def __bool__(self) -> bool:
-        return bool(self.mutated or self.offsets or self.differentiates)
+        return bool(self.mutated or self.offsets or self.differentiated)
 
     def found_in(self, arguments: Sequence[Any], overlap_too: bool = True) -> str | None:
-        if any(arguments[at].storage_offset() != offset for at, offset in self.offsets.items()):
+        if self.offsets and any(
+            arguments[at].storage_offset() != x for at, x in self.offsets.items()
+        ):
             return _MOVED
-        if self.differentiates and any(map(torch_compat.has_history, arguments)):
+        if any(map(torch_compat.has_history, map(arguments.__getitem__, self.differentiated))):
             return _HISTORY
         overlaps = overlap_too and self.mutated and _overlaps(arguments, self.mutated)
         return SHARED_MEMORY if overlaps else None

@@ -22,7 +22,7 @@ _GUARDED_QUERIES = frozenset(
     """.split()  # noqa: SIM905
 )
 """The attributes of a tensor that need not return a tensor. The guards cover their results."""
-_ASKED_BY_TRACERS = ("untyped_storage", "is_leaf", "grad_fn")
+_ASKED_BY_STAGING = ("is_leaf", "grad_fn")
 _DO_IT_OUTSIDE = "do that outside it"
 _REFUSED = {
     "numpy": ("converts a tensor to NumPy", "use PyTorch's operators"),
@@ -79,8 +79,7 @@ class FakeOperandMode(TorchFunctionMode):
             self._before_change(name, self.fake_of(args[0]), *args[1:], *(kwargs or {}).values())
         args = self.replace(tuple(args))
         result = func(*args, **{key: self.replace(value) for key, value in (kwargs or {}).items()})
-        # Staging and the fake tensors themselves also ask, but they are not observed.
-        is_asked = name in self._observer.names or name not in _ASKED_BY_TRACERS
+        is_asked = name in self._observer.names or name not in _ASKED_BY_STAGING
         is_unguarded = name and is_asked and name not in _GUARDED_QUERIES
         if is_unguarded and not any(map(torch.is_tensor, leaves(result))):
             self._observer.refuse(f"uses a tensor's {name}", _DO_IT_OUTSIDE)

@@ -298,9 +298,8 @@ class Partition:
             if not _is_number(node):
                 return copies[node]
             dtype = number_dtype(node.meta["val"])
-            return graph.call_function(
-                torch.tensor, (copies[node],), {"dtype": dtype, "device": "cpu"}
-            )
+            options = {"dtype": dtype, "device": "cpu"}
+            return graph.call_function(torch.full, ((), copies[node]), options)
 
         def add_segment(level: int) -> None:
             part = self.parts[level]

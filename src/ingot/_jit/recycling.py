@@ -18,6 +18,10 @@ _MAX_BYTES = 256 << 20
 """The most that one compiled function keeps between its calls."""
 
 
+def is_large(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.nbytes >= _MIN_BYTES
+
+
 class _Spare:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self._storage = tensor, tensor.untyped_storage()

@@ -21,6 +21,7 @@ from ingot._jit.hazards import Hazards
 from ingot._jit.higher_order import Differentiable, Extend, Recompile
 from ingot._jit.inputs import CallInputs, replaced
 from ingot._jit.layouts import TensorLayout
+from ingot._jit.recycling import is_large
 from ingot._jit.symbols import FakeInputs, fake_like
 from ingot._jit.tracing import FlatFunction, InputRoles, JitCall, Survey, survey
 from ingot.capture import rehearsal, structure
@@ -61,12 +62,12 @@ class Specialization:
     _is_direct: bool = field(init=False, repr=False)
     """Whether a call that passes the guard has no hazards, side effects or random numbers."""
 
-    def _call(self, inputs: list[Any]) -> Any:
+    def _call(self, inputs: Any) -> Any:
         """Runs the code, with the call's side effects."""
         state = self._replay and self._replay[0].containers()
         for at in self._marked:
             inputs[at].requires_grad_()
-        for place, at in self._released:
+        for place, at in self._released:  # With state, the guard gives a list.
             inputs[at] = None
             place.set(None)
         outputs = self._run(*inputs)
@@ -187,8 +188,10 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
     if "forward" in compiled.graphs:
         recompile = _recompiler(call, roles, guard, compiler)
         made._run = Differentiable(compiled, recompile, dynamic, found.is_random).run
-    made._released = _released(roles, traced, compiled)
-    made._hazards = Hazards(compiled.mutated, offsets, found.differentiates) or None
+    made._released = _released(roles, traced, compiled, [*tensors, *numbers])
+    made._hazards = (
+        Hazards(compiled.mutated, offsets, leaves if found.differentiates else ()) or None
+    )
     made._result = operator.itemgetter(0) if traced.result.tree == Leaf() else traced.result.rebuild
     made._replay = (traced.replay, traced.sources) if carried.places else None
     made._is_random = found.is_random
@@ -247,11 +250,11 @@ def _recompiler(
 
 
 def _released(
-    roles: InputRoles, traced: FlatFunction, compiled: CompiledFunction
+    roles: InputRoles, traced: FlatFunction, compiled: CompiledFunction, inputs: Sequence[Any]
 ) -> list[tuple[Place, int]]:
-    """As `zero_grad` does in eager, a call frees these before it makes the new ones."""
+    """As `zero_grad` does in eager, a call frees the large ones before it makes the new ones."""
     changed = {place for place, _ in traced.replay.after if isinstance(place, Gradient)}
-    unread = set(compiled.unused).difference(traced.sources)
+    unread = {at for at in compiled.unused if at not in traced.sources and is_large(inputs[at])}
     return [
         (place, at)
         for place, skeleton in zip(roles.carried.read, roles.carried.before, strict=True)

@@ -3,6 +3,8 @@
 AOTAutograd's graph returns their new values first, and its wrapper would copy each one back.
 """
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,9 +43,8 @@ def applying_updates(
 
     def call(*inputs: Any) -> Sequence[Any]:
         results, targets = run(*inputs), [inputs[at] for at in mutated]
-        for target, new in zip(targets, results, strict=False):
-            if new is not target:
-                target.detach().copy_(new)
+        for at in itertools.compress(range(count), map(operator.is_not, targets, results)):
+            targets[at].detach().copy_(results[at])
         torch_compat.note_writes(targets)
         return results[count:]
 

@@ -57,6 +57,8 @@ class Shared:
     values: dict[str, Mapping[Node, Any]] = field(default_factory=dict)
     used: dict[Exported, dict[str | Storage, Weight]] = field(default_factory=dict)
     """The weights that each trace reads or writes, keyed by their name in it or their Storage."""
+    products: dict[str, Exported] = field(default_factory=dict)
+    """The trace of each vector-Jacobian product, by the name of its entry point."""
 
     def register(self, exported: Exported) -> None:
         """Records a trace's weights. Register all traces first, as any may mutate a weight."""

@@ -76,7 +76,7 @@ class Exported:
     omissions: tuple[str, ...] = ()
     """Warnings about what the user may expect of the source and does not get."""
     with_product: Callable[["VectorJacobian"], "Exported"] | None = None
-    """Traces the same call again. Its last outputs are then those of `VectorJacobian.gradients`."""
+    """Traces the same call again. Its last outputs are then the cotangents and the gradients."""
 
 
 def placeholders(program: ExportedProgram) -> list[tuple[InputSpec, Node]]:

@@ -28,7 +28,7 @@ from ingot.capture.functional import functionalized, inline_wrappers, remove_sim
 from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.modules import modules_of
-from ingot.capture.products import VectorJacobian
+from ingot.capture.products import VectorJacobian, marked_cotangents
 from ingot.capture.python.bytecode import has_table_literal
 from ingot.capture.python.heap import Restoring
 from ingot.capture.python.observer import Observer
@@ -38,7 +38,7 @@ from ingot.capture.sizes.dynamic import Axis, Dims
 from ingot.capture.sizes.fixing_calls import KeepingSizes
 from ingot.capture.state import caches, control_buffers
 from ingot.capture.state.control_buffers import ControlBuffer
-from ingot.capture.state.phases import TOLERATED, PhaseRun
+from ingot.capture.state.phases import TOLERATED, PhaseRun, eager_observer
 from ingot.capture.structure import Structure
 from ingot.capture.trained import FakeWeights, LooseWeightStop
 from ingot.capture.training import training_effects
@@ -173,7 +173,7 @@ class PythonEntry:
         entry = copy.copy(self)
         entry._product = product
         entry._invocation = dataclasses.replace(self._invocation, differentiates=True)
-        return entry.trace(run.again())
+        return dataclasses.replace(entry.trace(run.again()), call=entry._eager_gradients)
 
     def samples(self, exported: Exported) -> list[caches.Sample]:
         found = map(self._invocation.rehearse, Shapes(exported).spread())
@@ -343,16 +343,30 @@ class PythonEntry:
             yield
 
     def _call(
-        self, observer: Observer, inputs: Sequence[Tensor], weights: Mapping[str, Tensor]
+        self,
+        observer: Observer,
+        inputs: Sequence[Tensor],
+        weights: Mapping[str, Tensor],
+        vectors: Sequence[Tensor] | None = None,
     ) -> tuple[Structure, list[Any], list[Tensor]]:
-        """Returns the result's structure and leaves, and any outputs of the product."""
+        """Returns the result's structure and leaves, and any cotangents and then gradients."""
         if (product := self._product) is None:
             return *self._invocation.call(observer, inputs), []
         leaves = product.leaves(inputs)
         result, outputs = self._invocation.call(observer, product.writable(leaves))
         by_path = {origins.user_path(name): x for name, x in reversed(list(weights.items()))}
         wanted = [*(leaves[x] for x in product.ports), *(by_path[x] for x in product.parameters)]
-        return result, outputs, observer.run(product.gradients, outputs, wanted)
+        vectors = marked_cotangents(outputs) if vectors is None else vectors
+        gradients = observer.run(product.gradients, outputs, vectors, wanted)
+        return result, outputs, [*vectors, *gradients]
+
+    def _eager_gradients(self, *given: Tensor) -> tuple[Tensor, ...]:
+        """Takes the inputs and then the cotangents."""
+        count, observer = len(self._bound.arguments.tensors), eager_observer()
+        weights = _weights(_Root(self._modules, {}, self._source))
+        with observer.undoing(), torch.enable_grad():
+            found = self._call(observer, given[:count], weights, given[count:])[2]
+        return tuple(found[len(given) - count :])
 
 
 @contextlib.contextmanager

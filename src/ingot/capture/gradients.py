@@ -97,6 +97,7 @@ def import_vjp(
     product = VectorJacobian(tuple(map(ports.index, chosen[_INPUTS])), tuple(paths.values()))
     assert forward.with_product is not None
     shared.register(exported := forward.with_product(product))
+    shared.products[name] = exported
     module, vectors = with_cotangents_as_inputs(exported.program.graph_module)
     entry = EntryBuilder([exported], dynamic, shared, vectors)
     arguments = [*entry.arguments(exported, entry.builder), *entry.more_inputs]

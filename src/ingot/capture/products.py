@@ -31,18 +31,25 @@ class VectorJacobian:
         """Copies the leaves, since a model may write to its input."""
         return [x.clone() if at in self.ports else x for at, x in enumerate(leaves)]
 
-    def gradients(self, outputs: Sequence[Any], wanted: Sequence[Tensor]) -> list[Tensor]:
-        """Returns a cotangent for each floating-point output, and then the gradients."""
-        roots = [x for x in outputs if has_cotangent(x)]
-        vectors = [markers.COTANGENT(x.detach()) for x in roots]
-        live = [(x, vector) for x, vector in zip(roots, vectors, strict=True) if x.requires_grad]
+    def gradients(
+        self, outputs: Sequence[Any], vectors: Sequence[Tensor], wanted: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """`vectors` has a cotangent for each floating-point output."""
+        pairs = zip(filter(has_cotangent, outputs), vectors, strict=True)
+        live = [(x, vector) for x, vector in pairs if x.requires_grad]
         if not (live and wanted):
-            return [*vectors, *map(torch.zeros_like, wanted)]
+            return list(map(torch.zeros_like, wanted))
+        roots, given = zip(*live, strict=True)
         with torch.autograd.set_detect_anomaly(False):  # Anomaly detection reads tensor data.
-            found = torch.autograd.grad(
-                [x for x, _ in live], wanted, [x for _, x in live], materialize_grads=True
-            )
-        return [*vectors, *found]
+            return torch.autograd.grad(roots, wanted, given, materialize_grads=True)
+
+
+def marked_cotangents(outputs: Sequence[Any]) -> list[Tensor]:
+    return [markers.COTANGENT(x.detach()) for x in outputs if has_cotangent(x)]
+
+
+def cotangent_nodes(graph: torch.fx.Graph) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=markers.COTANGENT))
 
 
 def has_cotangent(output: object) -> bool:
@@ -55,7 +62,7 @@ def with_cotangents_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Te
     graph.output(graph.graph_copy(module.graph, {}))
     examples = []
     first = next(x for x in graph.nodes if x.op != "placeholder")
-    marked = graph.find_nodes(op="call_function", target=markers.COTANGENT)
+    marked = cotangent_nodes(graph)
     for node in marked:
         with graph.inserting_before(first):
             parameter = graph.placeholder(f"{node.name}_given")

@@ -78,6 +78,8 @@ class Capture:
     """For each entry point, the value that each FX node was imported as."""
     has_entries: bool
     """Whether the source is a dict of entry points."""
+    products: Mapping[str, Exported]
+    """The trace of each vector-Jacobian product. Its `call` also takes the cotangents."""
 
     @property
     def schemas(self) -> dict[str, str]:
@@ -190,6 +192,7 @@ def _attempt(
         shared.example_sizes,
         shared.values,
         isinstance(source, Mapping),
+        shared.products,
     )
     return captured, shared.problems
 

@@ -195,11 +195,16 @@ def leaves_of(nodes: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    with torch._C.DisableTorchFunction():
+    if not torch._C._is_torch_function_mode_enabled():
         return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    with torch._C.DisableTorchFunction():
+        return gradient_of(tensor)
 
 
 def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    if not torch._C._is_torch_function_mode_enabled():
+        tensor.grad = gradient
+        return
     with torch._C.DisableTorchFunction():
         tensor.grad = gradient
 

@@ -111,11 +111,9 @@ def belongs_to_transform(tensor: torch.Tensor) -> bool:
     return bool(torch._C._functorch.is_gradtrackingtensor(tensor))
 
 
-def has_history(value: object) -> bool:
-    """Whether a value is a tensor with a `grad_fn` or a backward hook."""
-    if not (isinstance(value, torch.Tensor) and value.requires_grad):
-        return False
-    return bool(value.grad_fn or value._backward_hooks or value._post_accumulate_grad_hooks)
+def has_history(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has a `grad_fn` or a backward hook."""
+    return bool(tensor.grad_fn or tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def tensor_attribute(function: Any) -> tuple[str | None, bool]:

@@ -15,6 +15,7 @@ from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.function import BackwardCFunction
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as size_config
@@ -86,6 +87,12 @@ def new_data_size(mode: FakeTensorMode) -> torch.SymInt:
     return size
 
 
+def _saved_tensors(context: Any) -> Any:
+    """Unpacking a saved result runs the fake tensors' own code, which no function mode may see."""
+    with torch._C.DisableTorchFunction():
+        return vars(torch._C._FunctionBase)["saved_tensors"].__get__(context)
+
+
 class Tracer:
     """Traces one function on fake tensors, with symbols that no other trace shares."""
 
@@ -148,7 +155,10 @@ class Tracer:
         compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
         # All versions: this pass is for Dynamo's floats, and would ask it to start again.
         floats = mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
-        with compiling, floats, tracing(TracingContext(self._mode)):
+        unpacking = mock.patch.object(
+            BackwardCFunction, "saved_tensors", property(_saved_tensors), create=True
+        )
+        with compiling, floats, unpacking, tracing(TracingContext(self._mode)):
             yield
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import enum
+import itertools
 import types
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
@@ -155,7 +156,7 @@ class ContainerContents(Place):
     def get(self) -> tuple[Any, ...]:
         owner, kind = self.owner, self.key
         if issubclass(kind, dict):
-            return tuple(x for pair in kind.items(owner) for x in pair)
+            return tuple(itertools.chain.from_iterable(kind.items(owner)))
         if kind is np.ndarray:
             return (*owner.shape, np.asarray(owner).tobytes())
         if kind is ContextVar:

@@ -53,7 +53,8 @@ def _prefixes(*names: str) -> re.Pattern[str]:
 
 _TRUSTED = _prefixes(
     "abc enum importlib _frozen_importlib _frozen_importlib_external inspect re typing",
-    "typing_extensions decimal fractions weakref _weakrefset ingot mpmath numpy scipy sympy torch",
+    "typing_extensions decimal fractions weakref _weakrefset ingot mpmath numpy scipy sympy",
+    "torch torchgen",
 )
 """The packages whose Python is not observed."""
 _PURE = _prefixes(

@@ -4,6 +4,9 @@ The variables are its tensors and the numbers that change from call to call. The
 rest: containers, keys, flags and `None`. A trace is valid for one skeleton and any variables.
 """
 
+import functools
+import itertools
+import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -56,6 +59,11 @@ class Container:
     setting: Any
     """A deque's limit, or a defaultdict's factory."""
     items: tuple["Skeleton", ...]
+
+    @functools.cached_property
+    def invariants(self) -> tuple[Any, ...]:
+        """The value of each item that is invariant. Other items stand for themselves."""
+        return tuple(x.value if isinstance(x, Invariant) else x for x in self.items)
 
 
 @dataclass(frozen=True)
@@ -164,10 +172,14 @@ def match(skeleton: Skeleton, value: Any, variables: list[Any], containers: list
             return False
         containers.append(value)
     items = items_of(value)
-    return len(items) == len(skeleton.items) and all(
-        match(part, item, variables, containers)
-        for part, item in zip(skeleton.items, items, strict=True)
-    )
+    if len(items) != len(skeleton.items):
+        return False
+    # This runs on each jitted call, and most items are the very objects that were traced.
+    differing = map(operator.is_not, items, skeleton.invariants)
+    for at in itertools.compress(itertools.count(), differing):
+        if not match(skeleton.items[at], items[at], variables, containers):
+            return False
+    return True
 
 
 def can_split(value: Any) -> bool:
@@ -182,7 +194,7 @@ def can_split(value: Any) -> bool:
 
 def items_of(container: Any) -> tuple[Any, ...]:
     if isinstance(container, tuple):
-        return tuple(tuple.__iter__(container))
+        return container if type(container) is tuple else tuple(tuple.__iter__(container))
     return _contents(container).get()
 
 

@@ -11,11 +11,12 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
 from ingot.capture.exported import Exported, program_arguments, user_inputs
+from ingot.capture.products import cotangent_nodes
 from ingot.capture.rehearsal import Rehearsal
 from ingot.errors import InputError
 from ingot.lower.arguments import map_leaves
 from ingot.lower.objects import custom_object
-from ingot.lower.staged import STAGED
+from ingot.lower.staged import STAGED, pullback
 from ingot.lower.tensors import tensors_of
 
 
@@ -42,7 +43,7 @@ class _Widening(Interpreter):
         function: Any = n.target
         if function is torch.ops.aten._assert_tensor_metadata.default:
             return None
-        if function in STAGED:
+        if function in (*STAGED, pullback):
             return function(*map(_wide_body, args))
         if function is not torch.ops.aten.view.dtype:
             with suppress(RuntimeError, InputError):
@@ -61,15 +62,23 @@ class ReferenceRun(_Widening):
     """One run of a program: in float64 if `wide`. With `keep`, `env` keeps every node's value."""
 
     def __init__(
-        self, exported: Exported, inputs: Sequence[Tensor], wide: bool = False, keep: bool = False
+        self,
+        exported: Exported,
+        inputs: Sequence[Tensor],
+        wide: bool = False,
+        keep: bool = False,
+        cotangents: Sequence[Tensor] = (),
     ) -> None:
         program = exported.program
         super().__init__(program.graph_module, wide, keep)
         self._inputs = user_inputs(program)
+        vectors = map(_widened, cotangents) if wide else cotangents
+        given = dict(zip(cotangent_nodes(program.graph), vectors, strict=True))
         with torch.no_grad():
-            results = self.run(*program_arguments(exported, inputs))
+            results = self.run(*program_arguments(exported, inputs), initial_env=given)
         pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
         returned = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
+        self.returned = returned
         kept = zip(returned, exported.is_port, strict=True)
         self.outputs = [_as_tensor(x) for x, is_port in kept if is_port]
         written = {x.target: new for x, new in pairs if x.kind is OutputKind.USER_INPUT_MUTATION}

@@ -1,12 +1,16 @@
 """Judges the compiled model and eager PyTorch against float64."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from ingot.capture.exported import example_of, user_outputs
+from ingot.capture.products import has_cotangent
 from ingot.errors import IngotError, InputError, UnsupportedError
 from ingot.ir.custom import Instance
 from ingot.ir.program import general_name
@@ -24,6 +28,7 @@ from ingot.tools.verify.tolerances import error_of, limit_for
 from ingot.tools.verify.trials import other_sizes
 
 _COMPILED_IS_OFF = "the compiled model is wrong"
+_GRADIENT_IS_OFF = "the compiled gradient is wrong"
 _TRACE_IS_OFF = "eager differs from its own trace"
 _LOSES_TOO_MUCH = "the precision loses too much; keep the layers that lose most in float32"
 _BOTH_REFUSE = "both refuse them"
@@ -123,6 +128,33 @@ def _compare(
             return
         for port, *results in zip(ports, compiled, eager, traced, exact, strict=True):
             yield _judged(replace(row, output=port.name), subject.options.precision, *results)
+        if f"{name}_vjp" in subject.captured.products:
+            yield from _compare_gradients(
+                subject, name, row, inputs, compiled[: len(signature.outputs)]
+            )
+
+
+def _compare_gradients(
+    subject: Subject,
+    name: str,
+    row: Comparison,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+) -> Iterator[Comparison]:
+    exported, entry = subject.captured.products[f"{name}_vjp"], f"{general_name(name)}_vjp"
+    generator = torch.Generator().manual_seed(0)
+    forward = subject.captured.traces[name][0]
+    nodes = itertools.compress(user_outputs(forward.program), forward.is_port)
+    results = itertools.compress(outputs, (has_cotangent(example_of(x)) for x in nodes))
+    vectors = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
+    compiled = _run(subject, entry, [*inputs, *vectors])
+    eager = reference.eager_outputs(exported, [x.clone() for x in (*inputs, *vectors)])
+    runs = (ReferenceRun(exported, inputs, wide, cotangents=vectors) for wide in (False, True))
+    references = (x.returned[len(x.returned) - len(eager) :] for x in runs)
+    ports = entries_of(subject.model)[entry].signature.outputs
+    for port, *found in zip(ports, compiled, eager, *references, strict=True):
+        judged = _judged(replace(row, output=port.name), subject.options.precision, *found)
+        yield replace(judged, problem=judged.problem.replace(_COMPILED_IS_OFF, _GRADIENT_IS_OFF))
 
 
 def _judged(
