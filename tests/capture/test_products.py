@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import ingot
 from ingot.capture.program import capture
 from ingot.errors import UnsupportedError
+from ingot.lower.policy import user
 from ingot.lower.policy.policy import Policy
 from tests.helpers.support import Interpreted, assert_same
 
@@ -174,7 +175,8 @@ def test_the_caller_s_mode_does_not_matter(mode):
     assert_same(model["forward_vjp"](X, X)["inputs"]["x"], 2 * X * X)
 
 
-def test_verify_compares_the_gradients():
+def test_verify_compares_the_gradients(monkeypatch):
+    monkeypatch.setattr(user, "REGISTERED", {})
     net = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).eval()
     request = {"dynamic_shapes": ({0: Dim("rows", max=9)},), "gradients": True}
     report = ingot.verify(net, (torch.randn(4, 3),), **request)

@@ -1,12 +1,13 @@
 """Removes the final copy of updated state or inputs: the producing kernel writes in place."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 from ingot.ir.custom import Custom
 from ingot.ir.graph import Value
-from ingot.ir.plan import Buffer, Call, Copy, Kernel, Procedure, Step, accesses, renamed
+from ingot.ir.plan import Buffer, Call, Copy, Kernel, Procedure, Space, Step, accesses, renamed
 from ingot.ir.primitives import Elementwise
 
 
@@ -40,9 +41,29 @@ def update_directly(procedures: Sequence[Procedure]) -> tuple[Procedure, ...]:
                 copies.append(copy)
                 continue
             names[copy.source] = copy.target
+        # Such a kernel may overwrite its temporaries too, as a clipped gradient does the raw one.
+        ending = {x for x in last_use if x.space is Space.ARENA} - {x.source for x in copies}
+        outputs = set(procedure.ports[len(procedure.signature.inputs) :])
+        for at, call in enumerate(steps):
+            if isinstance(call, Call) and call.kernel.overwrites:
+                dying = [x for x in call.reads if x in ending and last_use[x] == at]
+                new = [x for x in call.writes if x in outputs and first_use[x] == at]
+                names.update(_made_in_outputs(call, [x for x in dying if x not in names], new))
         return replace(procedure, steps=(*renamed(steps, names), *copies))
 
     return tuple(map(change, procedures))
+
+
+def _made_in_outputs(
+    call: Call, temporaries: Sequence[Buffer], outputs: Sequence[Buffer]
+) -> dict[Buffer, Buffer]:
+    """Pairs temporaries that a call reads last with outputs that it can write over them."""
+    pairs: dict[Buffer, Buffer] = {}
+    for output, old in itertools.product(outputs, temporaries):
+        is_free = old not in pairs and output not in pairs.values()
+        if is_free and old.type == output.type and _may_overwrite(call, Copy(output, old)):
+            pairs[old] = output
+    return pairs
 
 
 def _may_overwrite(call: Step, copy: Copy) -> bool:
