@@ -27,6 +27,7 @@ from ingot.capture.fakes import uncaught_failures
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.conversion import Conversion
 from ingot.capture.flow.regions import Regions
+from ingot.capture.python.heap import Heap
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import PLAIN, ContainerContents, Gradient, Place
 from ingot.capture.python.purity import Effect
@@ -107,7 +108,10 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
                 what = "array" if place.key is np.ndarray else place.key.__name__
                 raise UnsupportedError(f"it changes the {what} {place.path}; use a tensor")
             only_grew = place not in heap.reads and isinstance(place, ContainerContents)
-            kept.split(place.get()[len(changes[place]) :] if only_grew else place.get(), place.path)
+            if only_grew:
+                kept.split(place.get()[len(changes[place]) :], place.path)
+            else:
+                kept.place(place)
         final_forms = {x: effects.StateForm.of(x) for x in changes if x in heap.reads}
         outputs = observer.run(mode.replace, [*results, *kept.variables])
         if autograd.accumulates:
@@ -123,12 +127,15 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         if unexpected := heap.effects().keys() - changes.keys():
             path = unexpected.pop().path
             raise UnsupportedError(f"its backward changes {path}; do that in a hook outside it")
-    if any(id(x.tensor) in heap.tensors for x in changes if isinstance(x, ArgumentGradient)):
-        raise UnsupportedError("it uses the .grad of an argument that it also has by another name")
+    carried, is_steady = effects.carried_by(heap, changes, final_forms, call.hyperparameters)
+    _require_one_place(
+        [x for x in (*heap.reads, *changes) if isinstance(x, Gradient)], heap, carried
+    )
     return Survey(
         observer,
         {k: heap.tensors[k] for k in mode.fakes if k in heap.tensors},
-        *effects.carried_by(heap, changes, final_forms, call.hyperparameters),
+        carried,
+        is_steady,
         autograd.differentiates,
         autograd.accumulates,
         autograd.has_run,
@@ -137,6 +144,17 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         any(map(draws, operators)),
         bool(regions),
     )
+
+
+def _require_one_place(gradients: Sequence[Gradient], heap: Heap, carried: CarriedState) -> None:
+    """A gradient's place names its tensor, which must therefore be the same on each call."""
+    variables = set(map(id, (carried.match() or ((), ()))[0]))
+    for place in gradients:
+        if id(place.tensor) in (heap.tensors if isinstance(place, ArgumentGradient) else variables):
+            raise UnsupportedError(
+                f"it uses {place.path}, whose tensor it replaces or also has by another name; "
+                "use autograd.grad"
+            )
 
 
 def _require_spent(autograd: WithAutograd, outputs: Sequence[Any]) -> None:
@@ -244,6 +262,7 @@ def _run(
         autograd,
         torch_compat.custom_function_arguments(mode.replace),
         torch_compat.transform_arguments(mode.replace),
+        torch_compat.recomputing_under(mode),
         torch_compat.concrete_keys(sizes_too=True),
     ):
         returned = observer.run(call.function, *args, **kwargs)

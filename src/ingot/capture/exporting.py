@@ -139,6 +139,7 @@ class PythonEntry:
             run.written = [
                 x for name in _written_weights(program) if isinstance(x := tensors[name], Tensor)
             ]
+            _untie_unused(program, run.written)
             # Dropout in a model that is in eval mode is deliberate, and gets no warning.
             trains = any(x.training for root in self._modules for x in root.modules())
             training = training_effects(program) if trains else frozenset()
@@ -337,6 +338,7 @@ class PythonEntry:
         with (
             swap,
             torch_compat.custom_function_arguments(swap.replace),
+            torch_compat.recomputing_under(swap),
             torch_compat.transform_arguments(swap.replace),
             WithAutograd(observer, swap.replace, swap.place_of),
         ):
@@ -399,6 +401,14 @@ def make_exported(
 def _weights(root: nn.Module) -> dict[str, Tensor]:
     parameters = dict(root.named_parameters(remove_duplicate=False))
     return {**parameters, **dict(root.named_buffers(remove_duplicate=False))}
+
+
+def _untie_unused(program: ExportedProgram, written: Sequence[Tensor]) -> None:
+    """A tied weight is used under one name, but export will not write to it if it has others."""
+    for spec, node in placeholders(program):
+        tensor = program.state_dict.get(spec.target or "")
+        if not node.users and any(tensor is x for x in written):
+            program.state_dict[spec.target or ""] = copy.deepcopy(tensor)
 
 
 def _written_weights(program: ExportedProgram) -> list[str]:

@@ -25,6 +25,7 @@ from ingot.torch_compat.autograd import (
     leaves_of,
     run_formula,
     set_gradient,
+    recomputing_under,
     traced_interface,
     transform_arguments,
 )

@@ -15,7 +15,8 @@ from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch.export import _trace as export_trace
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils import checkpoint
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.torch_compat.custom import plain_mutation
@@ -229,6 +230,22 @@ def exporting_below_autograd() -> contextlib.AbstractContextManager[Any]:
         return make_fx(function, **options)
 
     return mock.patch.object(export_trace, "make_fx", below)
+
+
+def recomputing_under(mode: Any) -> contextlib.AbstractContextManager[Any]:
+    """Has this thread's checkpoints recompute under a mode, which a backward pass leaves."""
+    original, thread = checkpoint._CheckpointFrame.__init__, threading.get_ident()
+
+    def initialize(frame: Any, recompute: Callable[..., Any], *rest: Any) -> None:
+        def under_mode(*args: Any) -> Any:
+            # It is ended by an exception, which leaves export's stack of modules unbalanced.
+            modules = getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
+            with mode, mock.patch.dict(modules):
+                return recompute(*args)
+
+        original(frame, under_mode if threading.get_ident() == thread else recompute, *rest)
+
+    return mock.patch.object(checkpoint._CheckpointFrame, "__init__", initialize)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from operator import floordiv
 from typing import Any
@@ -69,6 +70,10 @@ def without_faulty_rules() -> Iterator[None]:
         patch.enter_context(any_number_of_boxes())
         patch.enter_context(differentiable_loops())
         patch.enter_context(symbolic_zero_tangents())
+        # All versions: the fused optimizers cannot be functionalized. Ingot fuses the plain ones.
+        for name in ("adam", "sgd"):
+            functions = vars(sys.modules[f"torch.optim.{name}"])
+            patch.entry(functions, f"_fused_{name}", functions[f"_single_tensor_{name}"])
         # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
         patch.entry(vars(_meta_registrations), "div_rtn", floordiv)
         # All versions: a trace would decompose these by rules that differ from eager's kernels.

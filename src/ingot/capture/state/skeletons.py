@@ -219,11 +219,19 @@ def owned_by(
         value = pending.pop()
         if is_a(value, tuple):
             pending += items_of(value)
+        elif type(value) is list and value and all(map(_is_trained, value)):
+            continue  # An optimizer's parameters must keep their identities.
         elif id(value) not in owned and can_split(value) and len(holders[id(value)]) <= 1:
             owned[id(value)] = value
             pending += items_of(value)
     inner = owners(owned.values())
     return [place for place in places if id(place.owner) not in inner], owned
+
+
+def _is_trained(value: Any) -> bool:
+    return is_a(value, nn.Parameter) or (
+        is_a(value, Tensor) and value.requires_grad and value.is_leaf
+    )
 
 
 def owners(containers: Iterable[Any]) -> set[int]:

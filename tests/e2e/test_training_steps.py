@@ -1,0 +1,119 @@
+"""Training steps as people write them, under the JIT and as builds."""
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
+
+import ingot
+from tests.capture.test_autograd import mlp
+from tests.helpers.support import assert_same
+
+
+def stock(optimizer, loss_of):
+    def step(x):
+        optimizer.zero_grad()
+        (loss := loss_of(x).square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def with_a_schedule():
+    optimizer = optim.SGD((net := mlp(3, 4, 1)).parameters(), 0.1)
+    schedule, step = optim.lr_scheduler.ExponentialLR(optimizer, 0.8), stock(optimizer, net)
+    return net, lambda x: (step(x), schedule.step())[0]
+
+
+def with_a_rate_from_data():
+    step = stock(optimizer := optim.AdamW((net := mlp(3, 4, 1)).parameters()), net)
+
+    def adapted(x):
+        optimizer.param_groups[0]["lr"] = x.abs().mean() / 100
+        return step(x)
+
+    return net, adapted
+
+
+def adversarial():
+    maker, critic = nets = nn.ModuleList([mlp(3, 4, 3), mlp(3, 4, 1)])
+    first, second = (optim.Adam(x.parameters(), 0.01) for x in (critic, maker))
+
+    def step(x):
+        made = maker(x.cos())
+        loss = stock(first, lambda x: critic(made.detach()) + critic(x).exp())(x)
+        return loss, stock(second, critic)(made)
+
+    return nets, step
+
+
+def sometimes():
+    optimizer = optim.SGD((net := mlp(3, 4, 1)).parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        (loss := net(x).square().mean()).backward()
+        if x.mean() > 0:
+            optimizer.step()
+        return loss.detach()
+
+    return net, step
+
+
+def by_hand():
+    net = mlp(3, 4, 1)
+
+    def step(x):
+        (loss := net(x[x[:, 0] > -0.5]).square().sum()).backward()
+        with torch.no_grad():
+            for weight in net.parameters():
+                weight -= 0.1 * weight.grad
+                weight.grad.zero_()
+        return loss.item()
+
+    return net, step
+
+
+def tied_and_unused():
+    first, second, _ = nets = nn.ModuleList([nn.Linear(3, 3) for _ in range(3)])
+    second.weight = first.weight
+    optimizer = optim.AdamW(nets.parameters(), 0.01, fused=True)
+    return nets, stock(optimizer, lambda x: second(first(x).tanh()))
+
+
+def checkpointed():
+    optimizer = optim.SGD((net := mlp(3, 4, 1)).parameters(), 0.1, foreach=True)
+    return net, stock(optimizer, lambda x: checkpoint(net, x, use_reentrant=False))
+
+
+def recurrent():
+    optimizer = optim.Adam((net := nn.LSTM(3, 4)).parameters(), 0.01)
+    return net, stock(optimizer, lambda x: net(x[:, None])[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_jitted", [True, False])
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_a_schedule,
+        with_a_rate_from_data,
+        adversarial,
+        sometimes,
+        by_hand,
+        tied_and_unused,
+        checkpointed,
+        recurrent,
+    ],
+)
+def test_a_step_is_eager_s(make, is_jitted):
+    (net, step), (twin, twin_step) = (torch.manual_seed(0) and make() for _ in range(2))
+    batches = torch.randn(7, 5, 3)
+    fast = ingot.jit(step, fallback=False) if is_jitted else ingot.compile(step, (batches[0],))
+    for x in batches:
+        assert_same(fast(x), twin_step(x), rtol=1e-3, atol=1e-5)
+    if is_jitted:
+        assert [x.hits for x in fast.specializations] == [6]
+        states = ([(x.detach(), x.grad) for x in each.parameters()] for each in (net, twin))
+        assert_same(*states, rtol=1e-3, atol=1e-5)
