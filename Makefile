@@ -44,7 +44,7 @@ sweeps: $(VENV)/.has-tools
 	$(RUN) pytest -n 2 -m sweep $(ARGS)
 
 packages: $(VENV)/.has-models
-	$(RUN) pytest tests/e2e/packages.py tests/lower/ops/test_torchvision.py -m '' $(ARGS)
+	$(RUN) pytest tests/e2e/packages.py tests/e2e/potentials.py tests/lower/ops/test_torchvision.py -m '' $(ARGS)
 
 gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace

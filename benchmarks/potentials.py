@@ -1,13 +1,21 @@
-"""Interatomic potentials with random weights, as their packages ship them: `make packages`.
+"""Times energies and forces of two packages' potentials, in the environment of `make packages`."""
 
-Each takes species and positions, and gives the energy and the forces.
-"""
-
+import argparse
+import copy
+import functools
+import statistics
+import time
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+
+import ingot
+from benchmarks import machine, timing
+from benchmarks.measure import TOLERANCE
+from benchmarks.report import table
 
 ATOMS = Dim("atoms", min=2, max=500)
 DYNAMIC_SHAPES = {0: ATOMS}, {0: ATOMS}
@@ -68,3 +76,65 @@ class Equivariant(nn.Module):
 
 
 POTENTIALS = {"torchani": Ani, "e3nn": Equivariant}
+
+
+def potential(name: str, dtype: torch.dtype) -> nn.Module:
+    """Its weights are random, and need no gradients."""
+    torch.manual_seed(0)
+    return POTENTIALS[name]().to(dtype).eval().requires_grad_(False)
+
+
+def force_error(compiled: Any, module: nn.Module, inputs: tuple[Tensor, Tensor]) -> float:
+    """Above 25 points, eager's `cdist` puts some apart from themselves, which e3nn makes edges."""
+    exact = functools.partial(torch.cdist, compute_mode="donot_use_mm_for_euclid_dist")
+    with mock.patch.object(torch, "cdist", exact):
+        expected = module(*inputs)
+    pairs = zip(compiled(*inputs), expected, strict=True)
+    return max(float((x - y).norm() / y.norm()) for x, y in pairs)
+
+
+def scripted(module: nn.Module) -> nn.Module:
+    from e3nn.util import jit
+
+    twin: Any = copy.deepcopy(module)
+    twin.model = (
+        jit.script(twin.model) if isinstance(twin, Equivariant) else torch.jit.script(twin.model)
+    )
+    return twin
+
+
+def measure(name: str, dtype: torch.dtype, rounds: int) -> list[dict[str, str]]:
+    module, start = potential(name, dtype), time.perf_counter()
+    compiled = ingot.compile(module, molecule(12, dtype), dynamic_shapes=DYNAMIC_SHAPES)
+    seconds, rows = time.perf_counter() - start, []
+    runners = {"eager": module, "TorchScript": scripted(module), "Ingot": compiled}
+    for atoms in (20, 500):
+        inputs = molecule(atoms, dtype)
+        if not (error := force_error(compiled, module, inputs)) < TOLERANCE:
+            raise RuntimeError(f"{name} has a relative error of {error:.1e}")
+        calls = {k: functools.partial(run, *inputs) for k, run in runners.items()}
+        for call in [*calls.values()] * 4:  # TorchScript optimizes after a few calls.
+            call()
+        times = {k: 1e3 * statistics.median(x) for k, x in timing.interleave(calls, rounds).items()}
+        *peers, ours = times.values()
+        row = {"Potential": name, "dtype": str(dtype).removeprefix("torch."), "Atoms": str(atoms)}
+        row |= {k: f"{x:.3g}" for k, x in times.items()}
+        rows.append(row | {"Speed-up": f"{min(peers) / ours:.2f}x", "Build, s": f"{seconds:.0f}"})
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.potentials", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=POTENTIALS, default=list(POTENTIALS))
+    parser.add_argument("--rounds", type=int, default=5)
+    options, dtypes = parser.parse_args(), (torch.float32, torch.float64)
+    torch.set_num_threads(machine.cores())
+    print(
+        table(
+            [x for name in options.only for y in dtypes for x in measure(name, y, options.rounds)]
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """Times whole training steps with AdamW, against eager and Inductor, and compares their losses."""
 
 import argparse
+import itertools
 import re
 import statistics
 import subprocess
@@ -24,7 +25,7 @@ STEPS = 200
 
 
 def perceptron(*widths: int) -> nn.Module:
-    pairs = zip(widths[:-1], widths[1:], strict=True)
+    pairs = itertools.pairwise(widths)
     return nn.Sequential(*[x for pair in pairs for x in (nn.Linear(*pair), nn.Tanh())][:-1])
 
 

@@ -70,7 +70,7 @@ def by_hand():
             for weight in net.parameters():
                 weight -= 0.1 * weight.grad
                 weight.grad.zero_()
-        return loss.item()
+        return loss.detach()
 
     return net, step
 

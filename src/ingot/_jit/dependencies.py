@@ -80,7 +80,7 @@ class Dependencies:
         tensors = {k: x for heap in heaps for k, x in heap.tensors.items()}
         places = {x: None for heap in heaps for x in (*heap.reads, *heap.overwritten)}
         owners = {id(place.owner) for place in places}
-        # A tensor that is a key, or whose own attributes were read, is pinned: it may not be replaced.
+        # A tensor that is a key, or whose own attributes were read, may not be replaced.
         pinned = {
             k for k, x in tensors.items() if not owners.isdisjoint(map(id, (x, *tables_of(x))))
         }

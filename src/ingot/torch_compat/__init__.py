@@ -23,9 +23,9 @@ from ingot.torch_compat.autograd import (
     is_in_custom_function,
     keeps_graph,
     leaves_of,
+    recomputing_under,
     run_formula,
     set_gradient,
-    recomputing_under,
     traced_interface,
     transform_arguments,
 )
