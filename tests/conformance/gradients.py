@@ -14,6 +14,7 @@ from .judge import WrongError, judge
 from .results import PASSED, REFUSED, WRONG, Outcome
 from .samples import OPINFOS, Batch, samples_of
 from .trial import failure_of
+from .unspecified import without_signs
 
 NO_GRADIENT = "it has no gradient"
 NO_FORWARD = "Ingot does not support it without gradients"
@@ -23,6 +24,7 @@ BATCH_SIZE = 32
 @torch.no_grad()
 def outcomes_of(name, limit, seed):
     info, samples = OPINFOS[name], samples_of(name, "gradients", limit, seed)
+    samples = [dataclasses.replace(x, function=without_signs(info, x.function)) for x in samples]
     outcomes, expected = {}, {}
     for sample in samples:
         try:

@@ -23,6 +23,10 @@ def eager_then(change):
     return executor
 
 
+def changing(change):
+    return lambda model, *_: lambda inputs: [list(change(*each)) for each in model(inputs)]
+
+
 def raising(error):
     def executor(*_):
         raise error
@@ -38,6 +42,11 @@ def check_verdicts():
         ("add", eager_then(torch.Tensor.double), WRONG),
         ("add", eager_then(lambda x: x.unsqueeze(0)), WRONG),
         ("topk", eager_then(lambda x: x if x.is_floating_point() else x * 0), WRONG),
+        ("linalg.svd", changing(lambda u, s, vh: (-u, s, -vh)), PASSED),
+        ("linalg.svd", changing(lambda u, s, vh: (-u, s, vh)), WRONG),
+        ("linalg.svd", changing(lambda u, s, vh: (u * 2, s, vh / 2)), WRONG),
+        ("linalg.eigh", changing(lambda values, vectors: (values, -vectors)), PASSED),
+        ("linalg.eigh", changing(lambda values, vectors: (values, vectors.flip(-1))), WRONG),
         ("empty", eager_then(lambda x: x.fill_(7)), PASSED),
         ("add", raising(ingot.UnsupportedError("refused")), REFUSED),
         ("add", raising(ingot.IngotError("not a refusal")), CRASHED),

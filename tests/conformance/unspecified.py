@@ -55,7 +55,41 @@ def _sorted(args, kwargs, results):
     return [*results[:-1], torch.zeros_like(results[-1]), picked, every]
 
 
+def _products(left, values, right):
+    """Vectors are right if they are orthonormal, and with the values give the matrix."""
+    count, dtype = values.shape[-1], left.dtype
+    left, right = (x.to(torch.promote_types(dtype, torch.float64)) for x in (left, right))
+    matrix = left[..., :count] * values[..., None, :] @ right[..., :count].mH
+    return [values, *(x.to(dtype) for x in (matrix, left.mH @ left, right.mH @ right))]
+
+
+_TRIPLETS = {
+    "svd": lambda left, values, right: (left, values, right),
+    "linalg.svd": lambda left, values, right: (left, values, right.mH),
+    "linalg.eigh": lambda values, vectors: (vectors, values, vectors),
+}
+"""For the operators whose vectors may have either sign: U, the values and V, from the results."""
+
+
+def _any_basis(triplet):
+    return lambda args, kwargs, results: _products(*triplet(*results))
+
+
+def without_signs(info, function):
+    """The function, with results whose gradients do not depend on the signs of its vectors."""
+    if info.name not in _TRIPLETS:
+        return function
+
+    def unsigned(*args, **kwargs):
+        left, values, right = _TRIPLETS[info.name](*function(*args, **kwargs))
+        left, right = (x[..., : values.shape[-1]] for x in (left, right))
+        return values, left[..., :, None, :] * right[..., None, :, :].conj()
+
+    return unsigned
+
+
 _BY_NAME = {
+    **{name: _any_basis(triplet) for name, triplet in _TRIPLETS.items()},
     "sort": _sorted,
     "argsort": _sorted,
     "kthvalue": _any_tie(2),

@@ -315,6 +315,7 @@ class Importer:
             lambda position: frame.layout(bound.arguments[position]),
             lambda position: frame.base_layout(bound.arguments[position]),
             frame.draws.bits,
+            [at for at in range(len(types)) if at not in used],
         )
         involved = (*leaves(call.arguments), *types)
         is_complex = any(isinstance(x, Complex | ComplexType | complex) for x in involved)

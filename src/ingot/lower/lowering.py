@@ -22,7 +22,7 @@ Operators are functional, and PyTorch has already checked their arguments' ranks
 No lowering is called if all results are empty tensors. Nodes that end up unused are dropped.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -74,6 +74,8 @@ class Context:
     """The layout of the tensor that owns the storage of the argument at a position."""
     random_bits: Callable[[Shape], Value]
     """Fresh random uint64s, which differ in each call of the model."""
+    unused: Collection[int] = ()
+    """The positions of the results that nothing reads, and that therefore need no checks."""
 
     @property
     def result(self) -> TensorType:

@@ -34,6 +34,7 @@ from ingot.torch_compat.custom import (
 )
 from ingot.torch_compat.data_guards import answering_about_data_sizes, as_operator
 from ingot.torch_compat.hooks import has_hooks, noting_hooks
+from ingot.torch_compat.linear_algebra import factors_transpose
 from ingot.torch_compat.modules import (
     COMPILES_CALLBACKS,
     DERIVED_ATTRIBUTES,

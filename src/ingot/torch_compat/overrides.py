@@ -15,8 +15,10 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
+from ingot.torch_compat.ctc import CTC, differentiable_ctc
 from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
+from ingot.torch_compat.linear_algebra import least_squares_shapes
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.resizing import whole_resizing
@@ -27,7 +29,6 @@ _check: Callable[..., None] = torch._check
 
 RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 PACKED_RECURRENT = (aten.gru.data, aten.lstm.data, aten.rnn_tanh.data, aten.rnn_relu.data)
-_CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 _MARGIN_LOSSES = (aten.multilabel_margin_loss_forward.default, aten.multi_margin_loss.default)
 
 
@@ -46,7 +47,7 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
             kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
             patch.kernel(operator, COMPOSITE, functools.partial(shapes, kernel))
             patch.entry(decomposition_table, operator, functools.partial(shapes, rule))
-        for operator in _CTC:
+        for operator in CTC:
             patch.kernel(operator, COMPOSITE, functools.partial(_ctc_shape, operator))
         yield
 
@@ -56,6 +57,8 @@ def without_faulty_rules() -> Iterator[None]:
     """Patches the places where PyTorch's tracers depart from eager before Ingot sees the graph."""
     with eager_fast_paths(), faithful_view_writes(), whole_resizing(), Patches() as patch:
         patch.enter_context(any_number_of_boxes())
+        patch.enter_context(least_squares_shapes())
+        patch.enter_context(differentiable_ctc())
         # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
         patch.entry(vars(_meta_registrations), "div_rtn", floordiv)
         # All versions: a trace would decompose these by rules that differ from eager's kernels.
@@ -132,7 +135,7 @@ def _packed_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
 def undecomposed(composites: Iterable[OpOverload]) -> Iterator[None]:
     """Stops `aot_compile` from decomposing these and the recurrent layers, without gradients."""
     override: Any = _override_composite_implicit_decomp
-    kept = dict.fromkeys((*composites, *RECURRENT, *_CTC), _special_op_to_preserve_cia)
+    kept = dict.fromkeys((*composites, *RECURRENT, *CTC), _special_op_to_preserve_cia)
     with own_shape_rules(data_sizes=False), override(kept):
         yield
 

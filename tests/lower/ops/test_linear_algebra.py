@@ -190,9 +190,3 @@ def test_indefinite_matrices_get_lapacks_pivots():
     a[1:8].diagonal(0, -2, -1).zero_()
     assert (linalg.ldl_factor_ex(a).pivots < 0).any()
     assert_matches_eager(factor_and_solve, (a, matrices(29, 7, 2)))
-
-
-@pytest.mark.parametrize("function", [linalg.eigh, linalg.svd])
-def test_vectors_without_a_unique_sign_are_refused(function):
-    with pytest.raises(ingot.UnsupportedError, match="sign"):
-        import_source(lambda a: tuple(function(a)), (definite(3, 3),))

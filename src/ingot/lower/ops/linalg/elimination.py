@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ingot.ir import sizes
+from ingot import torch_compat
+from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.hot import LU, Cholesky, Substitute
-from ingot.lower.lowering import Context, Lowered, RefusedError, Table
+from ingot.lower.lowering import Context, DeclinedError, EagerLayout, Lowered, RefusedError, Table
 from ingot.lower.ops.common import check, demand_at_most, operand
 from ingot.lower.ops.linalg.matrices import (
     MAX_EXACT_FLOAT32,
@@ -134,6 +135,10 @@ class _Factors:
         check((from_one > 0) & (from_one <= packed.shape[-2]), "a pivot is out of bounds")
         return _Factors(operand(context, packed, packed.dtype), from_one - 1)
 
+    def stored(self) -> tuple[Term, Term]:
+        """Returns them as PyTorch keeps them, with pivots that count from 1."""
+        return self.packed, self.pivots.cast(DType.int32) + 1
+
     def info(self, checked: bool) -> Term:
         regular = diagonal(self.packed).differs(0)
         if checked:
@@ -192,10 +197,34 @@ def _factors(context: Context, source: Value, pivot: bool = True) -> _Factors:
     return _Factors.of(operand(context, source))
 
 
+def _is_contiguous(layout: EagerLayout) -> bool:
+    shape = layout.value.shape
+    rows = zip(shape, layout.strides, indexing.dense_strides(shape), strict=True)
+    gaps = [stride - dense for size, stride, dense in rows if size != 1]
+    if 0 in shape or all(gap == 0 for gap in gaps):
+        return True
+    is_transposed = layout.strides[-2] == 1 and shape[-1] != 1
+    if is_transposed or any(isinstance(gap, int) and gap for gap in gaps):
+        return False
+    raise DeclinedError("its gradient depends on its matrix's strides; call .contiguous() first")
+
+
+def _shared_factors(context: Context, source: Value, position: int) -> tuple[_Factors, bool]:
+    """Returns the factors that an operator gives its gradient, as the result at `position`.
+
+    Also returns whether they are those of the transpose.
+    """
+    transposes = (
+        not {position, position + 1} <= set(context.unused)
+        and torch_compat.factors_transpose(context.operator)
+        and _is_contiguous(context.layout(0))
+    )
+    return _Factors.of(transposed(operand(context, source), transposes)), transposes
+
+
 def _lu_factor(context: Context, source: Value, *, pivot: bool, check_errors: bool) -> Lowered:
     factors = _factors(context, source, pivot)
-    pivots = factors.pivots.cast(DType.int32) + 1
-    return results(context, factors.packed, pivots, factors.info(check_errors))
+    return results(context, *factors.stored(), factors.info(check_errors))
 
 
 def _lu(context: Context, source: Value, *, pivot: bool) -> Lowered:
@@ -220,11 +249,11 @@ def _lu_solve(
 def _solve(
     context: Context, matrix: Value, given: Value, *, left: bool, check_errors: bool
 ) -> Lowered:
-    factors, x = _factors(context, matrix), operand(context, given)
+    (factors, transposes), x = _shared_factors(context, matrix, 1), operand(context, given)
     if given.rank == 1 or len(context.result.shape) < matrix.rank:
         x = x.reshape((*x.shape, 1))
-    solution = transposed(factors.solve(transposed(x, not left), not left), not left)
-    return results(context, solution, None, None, factors.info(check_errors))
+    solution = transposed(factors.solve(transposed(x, not left), left == transposes), not left)
+    return results(context, solution, *factors.stored(), factors.info(check_errors))
 
 
 def _inverse(context: Context, source: Value, *, check_errors: bool) -> Lowered:
@@ -234,15 +263,17 @@ def _inverse(context: Context, source: Value, *, check_errors: bool) -> Lowered:
 
 
 def _determinant(context: Context, source: Value) -> Lowered:
-    entries = _factors(context, source).signed_diagonal().cast(DType.float64)
-    return results(context, combined(entries, "mul", -2), None, None)
+    factors, _ = _shared_factors(context, source, 1)
+    entries = factors.signed_diagonal().cast(DType.float64)
+    return results(context, combined(entries, "mul", -2), *factors.stored())
 
 
 def _log_determinant(context: Context, source: Value) -> Lowered:
-    entries = _factors(context, source).signed_diagonal()
+    factors, _ = _shared_factors(context, source, 2)
+    entries = factors.signed_diagonal()
     signs = (entries > 0).cast(entries.dtype) - (entries < 0).cast(entries.dtype)
     logarithm = combined(abs(entries).map("log"), "add", -2)
-    return results(context, combined(signs, "mul", -2), logarithm, None, None)
+    return results(context, combined(signs, "mul", -2), logarithm, *factors.stored())
 
 
 def _solve_triangular(

@@ -48,7 +48,7 @@ def _clear_column(at: Iteration, matrix: Term) -> tuple[Term, Term]:
     return where(columns > at.index, _reflected(at, matrix, tail, weight), done), weight
 
 
-def _factor(matrix: Term) -> list[Term]:
+def qr_factor(matrix: Term) -> list[Term]:
     """Returns R with the reflectors' tails below it, and a column of their weights (tau)."""
     count = sizes.minimum(*matrix.shape[-2:])
     if 0 in matrix.shape:
@@ -59,7 +59,7 @@ def _factor(matrix: Term) -> list[Term]:
     return repeat(count, _clear_column, matrix)
 
 
-def _apply_q(tails: Term, weights: Term, x: Term, transpose: bool = False) -> Term:
+def apply_q(tails: Term, weights: Term, x: Term, transpose: bool = False) -> Term:
     """Multiplies Q, or its transpose, by `x`."""
 
     def step(at: Iteration, x: Term) -> list[Term]:
@@ -81,27 +81,27 @@ def _reflectors(context: Context, tails: Value, weights: Value) -> tuple[Term, T
 
 
 def _geqrf(context: Context, source: Value) -> Lowered:
-    return results(context, *_factor(operand(context, source)))
+    return results(context, *qr_factor(operand(context, source)))
 
 
 def _qr(context: Context, source: Value, mode: str) -> Lowered:
-    packed, weights = _factor(operand(context, source))
+    packed, weights = qr_factor(operand(context, source))
     rows = source.shape[-2]
     width = rows if mode == "complete" else weights.shape[-2]
-    q = _apply_q(packed, weights, identity(packed, rows, width))
+    q = apply_q(packed, weights, identity(packed, rows, width))
     return results(context, q, upper_triangle(part(packed, -2, 0, width)))
 
 
 def _householder_product(context: Context, packed: Value, factors: Value) -> Lowered:
     tails, weights = _reflectors(context, packed, factors)
-    return results(context, _apply_q(tails, weights, identity(tails, *packed.shape[-2:])))
+    return results(context, apply_q(tails, weights, identity(tails, *packed.shape[-2:])))
 
 
 def _ormqr(
     context: Context, packed: Value, factors: Value, other: Value, left: bool, transpose: bool
 ) -> Lowered:
     x = transposed(operand(context, other), not left)
-    product = _apply_q(*_reflectors(context, packed, factors), x, transpose == left)
+    product = apply_q(*_reflectors(context, packed, factors), x, transpose == left)
     return results(context, transposed(product, not left))
 
 

@@ -130,6 +130,12 @@ def combined(x: Term, combiner: str, *axes: int) -> Term:
     return x.reduce(combiner, [len(x.shape) + axis for axis in axes])
 
 
+def magnitude(x: Term) -> Term:
+    """Returns a power of two near the largest element, or NaN if any element is not finite."""
+    peak = combined(abs(x), "max", -2, -1)
+    return where(peak < math.inf, (peak.map("exponent") - 1).map("exp2"), math.nan)
+
+
 def transposed(x: Term, wanted: bool = True) -> Term:
     rank = len(x.shape)
     return Term(x.builder, swap(x.builder, x.value, rank - 2, rank - 1)) if wanted else x

@@ -1,4 +1,4 @@
-"""Singular values, symmetric eigenvalues, the pseudoinverse and the exponential."""
+"""The SVD, symmetric eigenproblems, the pseudoinverse and the exponential."""
 
 import functools
 import math
@@ -10,12 +10,13 @@ from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
 from ingot.ir.hot import Orthogonalize, Spectrum
-from ingot.lower.lowering import Context, DeclinedError, Lowered, Table
+from ingot.lower.lowering import Context, Lowered, Table
 from ingot.lower.ops.common import check, operand
 from ingot.lower.ops.linalg.matrices import (
     combined,
     flipped,
     identity,
+    magnitude,
     on_kernel,
     part,
     repeat_while,
@@ -24,6 +25,7 @@ from ingot.lower.ops.linalg.matrices import (
     transposed,
 )
 from ingot.lower.ops.linalg.products import matmul
+from ingot.lower.ops.linalg.vectors import eigenpairs, singular_triplets
 from ingot.lower.ops.terms import Term, where
 from ingot.lower.tensors import torch_dtype
 
@@ -39,12 +41,6 @@ def _wide(context: Context, source: Value) -> Term:
     return operand(context, source, DType.float64)
 
 
-def _scale(x: Term) -> Term:
-    """Returns a power of two near the largest element, or NaN if any element is not finite."""
-    peak = combined(abs(x), "max", -2, -1)
-    return where(peak < math.inf, (peak.map("exponent") - 1).map("exp2"), math.nan)
-
-
 def _dots(left: Term, right: Term) -> Term:
     return combined(left * right, "add", -1)
 
@@ -53,7 +49,7 @@ def _spectrum(x: Term, is_symmetric: bool) -> Term:
     """Returns the values in ascending order."""
     is_small = min(map(sizes.typical, x.shape[-2:])) <= _MAX_WIDENED
     x = x.cast(DType.float64) if is_small else x
-    scale = _scale(x)
+    scale = magnitude(x)
     return on_kernel(Spectrum(is_symmetric), x / scale) * scale.reshape(scale.shape[:-1])
 
 
@@ -66,31 +62,25 @@ def _reject_nan(x: Term) -> None:
     check(~x.is_nan(), "a matrix that holds NaN has no singular values")
 
 
-def _no_vectors(remedy: str) -> DeclinedError:
-    return DeclinedError(
-        "its vectors have no unique sign, so they would not agree with eager's; "
-        f"use only the values, as {remedy} gives them, or compute the vectors outside the model"
-    )
-
-
-def _singular_values(context: Context, source: Value, *_: bool, **__: object) -> Lowered:
-    vectors = _no_vectors("linalg.svdvals")
-    if 0 in source.shape:
-        return results(context, vectors, None, vectors)
+def _svd(context: Context, source: Value, full: bool, with_vectors: bool, **_: object) -> Lowered:
     x = operand(context, source, source.dtype)
     _reject_nan(x)
-    return results(context, vectors, flipped(abs(_spectrum(x, False)), -1), vectors)
+    if not with_vectors or {0, 2} <= set(context.unused):
+        values = None if 0 in source.shape else flipped(abs(_spectrum(x, False)), -1)
+        return results(context, None, values, None)
+    return results(context, *singular_triplets(x, full))
 
 
-def _eigenvalues(context: Context, source: Value, triangle: str, _: bool) -> Lowered:
-    vectors = _no_vectors("linalg.eigvalsh")
+def _eigh(context: Context, source: Value, triangle: str, with_vectors: bool) -> Lowered:
     if 0 in source.shape:
-        return results(context, None, vectors)
+        return results(context, None, None)
     x = symmetric(operand(context, source, source.dtype), triangle.upper() == "U")
     # LAPACK solves up to two rows by a formula, and so eager fails only for more.
     is_small = x.lift(source.shape[-1]) <= 2
     check(~x.is_nan() | is_small, "a matrix that holds NaN has no eigenvalues")
-    return results(context, _spectrum(x, True), vectors)
+    if not with_vectors or 1 in context.unused:
+        return results(context, _spectrum(x, True), None)
+    return results(context, *eigenpairs(x))
 
 
 def _cutoff(context: Context, source: Value, atol: Value | None, rtol: Value | None) -> list[Term]:
@@ -112,7 +102,7 @@ def _pseudoinverse(
     builder, x = context.builder, _wide(context, source)
     x = symmetric(x) if hermitian else x
     _reject_nan(x)
-    tall, scale = _is_tall(x), _scale(x)
+    tall, scale = _is_tall(x), magnitude(x)
     x = transposed(x, tall) / scale
     count, width = x.shape[-2:]
     beside = builder.concat([x.value, identity(x, count, count).value], source.rank - 1)
@@ -155,8 +145,8 @@ def _exponential(context: Context, source: Value) -> Lowered:
 
 
 TABLE: Table = {
-    "_linalg_svd": _singular_values,
-    "_linalg_eigh": _eigenvalues,
+    "_linalg_svd": _svd,
+    "_linalg_eigh": _eigh,
     "linalg_pinv.atol_rtol_tensor": _pseudoinverse,
     "linalg_matrix_exp": _exponential,
 }
