@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from ingot.torch_compat.ctc import CTC, differentiable_ctc
+from ingot.torch_compat.data_free import data_free_formulas
 from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
 from ingot.torch_compat.linear_algebra import least_squares_shapes
@@ -24,6 +25,7 @@ from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.resizing import whole_resizing
 from ingot.torch_compat.view_writes import faithful_view_writes
 from ingot.torch_compat.vision import any_number_of_boxes
+from ingot.torch_compat.zero_tangents import symbolic_zero_tangents
 
 _check: Callable[..., None] = torch._check
 
@@ -59,6 +61,8 @@ def without_faulty_rules() -> Iterator[None]:
         patch.enter_context(any_number_of_boxes())
         patch.enter_context(least_squares_shapes())
         patch.enter_context(differentiable_ctc())
+        patch.enter_context(data_free_formulas())
+        patch.enter_context(symbolic_zero_tangents())
         # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
         patch.entry(vars(_meta_registrations), "div_rtn", floordiv)
         # All versions: a trace would decompose these by rules that differ from eager's kernels.
