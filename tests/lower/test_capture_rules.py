@@ -190,7 +190,7 @@ def test_everything_unsupported_is_listed_at_once():
     def f(x):
         y = opaque(x) + 1
         y = opaque(y)
-        found = torch.linalg.eigh(y).eigenvectors * 2
+        found = torch.linalg.eig(y).eigenvectors.real * 2
         return opaque(found), torch.linalg.eigvals(y)
 
     with pytest.raises(UnsupportedError) as raised:
@@ -200,11 +200,11 @@ def test_everything_unsupported_is_listed_at_once():
     for line in (
         "y = opaque(x) + 1",
         "y = opaque(y)",
-        "found = torch.linalg.eigh(y)",
+        "found = torch.linalg.eig(y)",
         "return opaque(found)",
     ):
         assert f": {line}" in text
-    for part in ("test_capture_rules.py:", "linalg_eigh", "linalg_eigvals"):
+    for part in ("test_capture_rules.py:", "linalg_eig.", "linalg_eigvals"):
         assert part in text
     assert "aten.mul" not in text
 

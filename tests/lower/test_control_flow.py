@@ -101,9 +101,11 @@ def test_map_and_scan():
 
 def test_a_problem_in_a_body_is_reported_with_its_line():
     def model(x):
-        return torch.cond(x.sum() > 0, lambda: torch.linalg.eigh(x)[1].sum(), lambda: x.sum(), ())
+        return torch.cond(
+            x.sum() > 0, lambda: torch.linalg.eig(x)[1].real.sum(), lambda: x.sum(), ()
+        )
 
-    with pytest.raises(ingot.UnsupportedError, match=r"linalg_eigh(.|\n)*torch.cond"):
+    with pytest.raises(ingot.UnsupportedError, match=r"linalg_eig(.|\n)*torch.cond"):
         ingot.compile(model, (torch.rand(3, 3),))
 
 

@@ -69,13 +69,13 @@ def test_explain_needs_no_compiler_and_accounts_for_everything(monkeypatch):
 
 def test_explain_shows_what_is_left_to_pytorch():
     report = ingot.explain(
-        lambda x: (torch.linalg.eigh(x.sin())[1] * 2).cumsum(0), (torch.ones(4, 4),)
+        lambda x: (torch.linalg.eig(x.sin())[1].real * 2).cumsum(0), (torch.ones(4, 4),)
     )
     assert (report.operators[0].operator, report.operators[0].status) == (
-        "aten.linalg_eigh.default",
+        "aten.linalg_eig.default",
         "left to PyTorch",
     )
-    assert "eigh(x.sin())" in str(report) and "A build would fail" in str(report)
+    assert "eig(x.sin())" in str(report) and "A build would fail" in str(report)
     assert [x.calls[0].operators[0] for x in report.entries] == [
         "aten.sin.default",
         "aten.mul.Tensor",
@@ -116,7 +116,7 @@ def test_verify_covers_the_range_and_leaves_state_alone():
 def test_the_layer_that_loses_most_comes_first():
     module = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6))
     with torch.no_grad():  # An outlier takes the whole range of int8 from the next layer's input.
-        module[0].bias[0], module[1].weight[:, 0] = 500, 0
+        module[0].bias[0], module[1].weigt[:, 0] = 500, 0
     assert ingot.verify(module, example()).sensitive_layers[0].layer == "1"
 
 

@@ -38,6 +38,7 @@ from ingot.torch_compat.custom import (
     uncount_write,
     unknown_integer,
 )
+from ingot.torch_compat.data_free import covariance
 from ingot.torch_compat.data_guards import answering_about_data_sizes, as_operator
 from ingot.torch_compat.linear_algebra import factors_transpose
 from ingot.torch_compat.modules import (

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 
 from ingot.torch_compat.operators import COMPOSITE, aten
@@ -19,41 +18,31 @@ CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 _MEAN, _SUM = 1, 2
 
 
-@torch.library.custom_op("ingot_ctc::loss", mutates_args=())
-def _loss(
-    scores: Tensor,
-    targets: Tensor,
-    lengths: Tensor,
-    counts: Tensor,
-    blank: int,
-    zero_infinity: bool,
-) -> Tensor:
-    """Each sample's loss. `zero_infinity` only affects the gradient."""
-    losses: Tensor = aten._ctc_loss.Tensor(scores, targets, lengths, counts, blank)[0]
-    return losses
+_ARGUMENTS = "Tensor scores, Tensor targets, Tensor lengths, Tensor counts, int blank, bool zeroes"
 
 
-@torch.library.custom_op("ingot_ctc::loss_backward", mutates_args=())
-def _loss_backward(
-    gradient: Tensor, scores: Tensor, targets: Tensor, lengths: Tensor, counts: Tensor, blank: int
-) -> Tensor:
-    given = scores, targets, lengths, counts
-    saved = aten._ctc_loss.Tensor(*given, blank)
-    result: Tensor = aten._ctc_loss_backward.Tensor(gradient, *given, *saved, blank)
-    return result.contiguous()
+@torch.library.custom_op("ingot_ctc::loss", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")
+def _loss(*arguments: Any) -> Any:
+    """Each sample's loss. `zeroes`, which is `zero_infinity`, affects only the gradient."""
+    return aten._ctc_loss.Tensor(*arguments)[0]
+
+
+@torch.library.custom_op(
+    "ingot_ctc::loss_backward", mutates_args=(), schema=f"(Tensor gradient, {_ARGUMENTS}) -> Tensor"
+)
+def _loss_backward(gradient: Tensor, *arguments: Any) -> Any:
+    tensors, options = arguments[:4], arguments[4:]
+    saved = aten._ctc_loss.Tensor(*arguments)
+    return aten._ctc_loss_backward.Tensor(gradient, *tensors, *saved, *options).contiguous()
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    *tensors, ctx.blank, ctx.zero_infinity = inputs
-    ctx.save_for_backward(output, *tensors)
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
 
 
 def _backward(ctx: Any, gradient: Tensor) -> Any:
-    losses, *tensors = ctx.saved_tensors
-    result = _loss_backward(gradient, *tensors, ctx.blank)
-    if ctx.zero_infinity:
-        result = result.masked_fill(losses[:, None] == torch.inf, 0)
-    return result, *[None] * 5
+    return _loss_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
 _loss.register_fake(lambda scores, *_: scores.new_empty(scores.shape[1]))
@@ -61,19 +50,19 @@ _loss_backward.register_fake(lambda _, scores, *__: scores.new_empty(scores.shap
 _loss.register_autograd(_backward, setup_context=_save)
 
 
-def differentiable_ctc() -> Patches:
+def traceable_ctc(always: bool = False) -> Patches:
+    """Replaces the calls on fake tensors that need a gradient on the CPU, or all of them."""
+
+    def kernel(original: Any, scores: Tensor, *args: Any, **kwargs: Any) -> Any:
+        trains = torch.is_grad_enabled() and scores.requires_grad and scores.is_cpu
+        run = _ctc_loss if is_fake(scores) and (always or trains) else original
+        return run(scores, *args, **kwargs)
+
     patch = Patches()
     for operator in CTC:
-        original = operator.py_kernels.get(COMPOSITE)
-        patch.kernel(operator, COMPOSITE, functools.partial(_choose, operator, original))
+        original = operator.py_kernels.get(COMPOSITE, functools.partial(operator._op_dk, COMPOSITE))
+        patch.kernel(operator, COMPOSITE, functools.partial(kernel, original))
     return patch
-
-
-def _choose(operator: OpOverload, original: Any, scores: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if torch.is_grad_enabled() and scores.requires_grad and scores.is_cpu and is_fake(scores):
-        return _ctc_loss(scores, *args, **kwargs)
-    run = original or functools.partial(operator._op_dk, COMPOSITE)
-    return run(scores, *args, **kwargs)
 
 
 def _ctc_loss(

@@ -21,7 +21,7 @@ def data_free_formulas() -> Patches:
     patch = Patches()
     for operator in (aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor):
         patch.kernel(operator, AUTOGRAD, functools.partial(_index_fill, operator))
-    patch.kernel(aten.cov.default, COMPOSITE, _covariance)
+    patch.kernel(aten.cov.default, COMPOSITE, _traced_covariance)
     select = aten.masked_select.default
     patch.entry(fake_kernels, select, functools.partial(_fake_select, fake_kernels[select]))
     return patch
@@ -29,13 +29,13 @@ def data_free_formulas() -> Patches:
 
 def _index_fill(operator: OpOverload, x: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
     """PyTorch's gradient for the value takes the unique indices, whose number depends on data."""
-    if not (torch.is_grad_enabled() and value.requires_grad and is_fake(value) and x.ndim):
-        return operator._op_dk(torch._C.DispatchKey.AutogradCPU, x, dim, index, value)
+    if not (torch.is_grad_enabled() and value.requires_grad and is_fake(value)):
+        return operator._op_dk(AUTOGRAD, x, dim, index, value)
     _check(value.ndim == 0, lambda: "index_fill takes a value without axes")
     shape = [size if axis == dim % x.ndim else 1 for axis, size in enumerate(x.shape)]
     is_filled = x.new_zeros(shape, dtype=torch.bool).index_fill(dim, index, True)
     target = x if operator is aten.index_fill_.int_Tensor else x.clone()
-    return target.masked_fill_(is_filled, value)
+    return target.copy_(torch.where(is_filled, value, x))
 
 
 def _fake_select(original: Any, mode: Any, operator: Any, x: Tensor, mask: Tensor) -> Any:
@@ -49,14 +49,18 @@ def _require(claim: Tensor, message: str) -> None:
     aten._assert_async.msg(claim.all(), message)
 
 
-def _covariance(
+def _traced_covariance(x: Tensor, **options: Any) -> Any:
+    result = covariance(x, **options) if is_fake(x) else NotImplemented
+    return aten.cov.default._op_dk(COMPOSITE, x, **options) if result is NotImplemented else result
+
+
+def covariance(
     x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None
 ) -> Any:
-    """PyTorch tests the weights and the degrees of freedom in Python's way, by their values."""
+    """`torch.cov` of real numbers. PyTorch's reads the weights and the degrees of freedom."""
+    if x.is_complex() or x.dtype is torch.bool or x.ndim > 2:
+        return NotImplemented
     given = [each for each in (fweights, aweights) if each is not None]
-    if not (is_fake(x) and x.is_floating_point() and x.ndim <= 2):
-        keywords = {"correction": correction, "fweights": fweights, "aweights": aweights}
-        return aten.cov.default._op_dk(COMPOSITE, x, **keywords)
     rows = x if x.ndim == 2 else x.reshape(1, -1)
     for each, is_real in ((fweights, False), (aweights, True)):
         if each is not None:

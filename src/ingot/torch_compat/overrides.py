@@ -15,7 +15,7 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
-from ingot.torch_compat.ctc import CTC, differentiable_ctc
+from ingot.torch_compat.ctc import CTC, traceable_ctc
 from ingot.torch_compat.data_free import data_free_formulas
 from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
@@ -49,8 +49,7 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
             kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
             patch.kernel(operator, COMPOSITE, functools.partial(shapes, kernel))
             patch.entry(decomposition_table, operator, functools.partial(shapes, rule))
-        for operator in CTC:
-            patch.kernel(operator, COMPOSITE, functools.partial(_ctc_shape, operator))
+        patch.enter_context(traceable_ctc(always=True))
         yield
 
 
@@ -60,7 +59,7 @@ def without_faulty_rules() -> Iterator[None]:
     with eager_fast_paths(), faithful_view_writes(), whole_resizing(), Patches() as patch:
         patch.enter_context(any_number_of_boxes())
         patch.enter_context(least_squares_shapes())
-        patch.enter_context(differentiable_ctc())
+        patch.enter_context(traceable_ctc())
         patch.enter_context(data_free_formulas())
         patch.enter_context(symbolic_zero_tangents())
         # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
@@ -96,13 +95,6 @@ def _with_dropout(original: Callable[..., Any], x: Any, *arguments: Any) -> Any:
         )
         finals += final
     return x, finals
-
-
-def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:
-    if not isinstance(scores, FakeTensor | functional_tensor.FunctionalTensor):
-        return operator._op_dk(COMPOSITE, scores, *others)
-    is_reduced = len(others) < 5 or others[4] != 0  # The reduction, of which 0 is none.
-    return scores.new_empty(() if is_reduced else scores.shape[1:-1])
 
 
 def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:

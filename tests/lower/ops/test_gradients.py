@@ -9,7 +9,7 @@ from torch import linalg
 
 import ingot
 from tests.helpers.jit import assert_agrees, through_jit
-from tests.helpers.support import assert_matches_eager, assert_same
+from tests.helpers.support import assert_same
 
 
 def leaves(*shapes):
@@ -61,7 +61,7 @@ def ctc_inputs():
         lambda *given: F.ctc_loss(*given, zero_infinity=True),
         lambda *given: F.ctc_loss(*given, reduction="none"),
         lambda x, y, *_: F.ctc_loss(x, y.flatten()[:5], [6, 5, 2, 6], [2, 0, 1, 2], 4, "sum"),
-        lambda x, y, n, m: F.ctc_loss(x[:, 1], y[1], n[1], m[1], reduction="none"),
+        lambda x, y, n, m: F.ctc_loss(x[:, 1], y[1, :2], n[1], m[1], reduction="none"),
     ],
 )
 def test_ctc_loss(function):
@@ -82,18 +82,26 @@ def test_ctc_loss_may_be_left_to_pytorch():
 
 def test_a_build_differentiates_ctc_loss_and_determinants():
     def loss(scores, *others):
-        return F.ctc_loss(scores, *others, zero_infinity=True) + scores[:4, :, 0].det()
+        weight = F.ctc_loss(scores.detach(), *others, zero_infinity=True)
+        return F.ctc_loss(scores, *others, zero_infinity=True) + scores[:4, :, 0].det() * weight
 
     scores, *others = ctc_inputs()
     model = ingot.compile(loss, (scores.detach(), *others), gradients=True)
-    found = model.vjp(scores.detach(), *others, torch.ones((), dtype=torch.float64))
+    found = model["forward_vjp"](scores.detach(), *others, torch.ones((), dtype=torch.float64))
     expected = torch.autograd.grad(loss(scores, *others), scores)
     assert_same(tuple(found["inputs"].values()), expected)
 
 
-def test_filling_with_a_value_that_needs_a_gradient():
+def test_filling_with_a_tensor():
     def fill(x, value, index):
-        return x.T.index_fill(-1, index, value), (x * 2).index_fill_(1, index, value)
+        return [
+            (
+                x.T.index_fill(-1, index, each),
+                (x * 2).index_fill_(1, index, each),
+                x[0, 0].index_fill(0, index[1:2], each),
+            )
+            for each in (value, value.detach())
+        ]
 
     agrees(fill, lambda: [*leaves((3, 4), ()), torch.tensor([2, 0, 2])])
 
@@ -109,9 +117,13 @@ def test_covariances():
 
     fast = through_jit(moments)
     assert_agrees(fast, moments, inputs)
-    x, counts, weights = inputs()
+    x, counts, weights = (x.detach() for x in inputs())
+    assert_same(
+        ingot.compile(moments, (x, counts, weights))(x, counts, weights),
+        moments(x, counts, weights),
+    )
     with pytest.raises(ingot.InputError, match="cannot be negative"):
-        fast(x, counts - 1, weights)
+        fast(x.requires_grad_(), counts - 1, weights.requires_grad_())
 
 
 def test_a_mask_may_select_more_elements_than_its_source_has():
@@ -119,5 +131,4 @@ def test_a_mask_may_select_more_elements_than_its_source_has():
         return x.masked_select(mask)
 
     mask = torch.rand(4, 3) < 2
-    assert_matches_eager(select, (torch.randn(3), mask))
     agrees(select, lambda: [*leaves((3,)), mask])

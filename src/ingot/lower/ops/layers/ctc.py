@@ -160,13 +160,15 @@ def _gradient(
     lengths: Value,
     counts: Value,
     blank: int,
+    zero_infinity: bool,
 ) -> Value:
     """As in eager, it is the gradient for the logits if `log_probs` is their `log_softmax`."""
     paths = _Alignments.of(context, log_probs, targets, lengths, counts, blank)
     builder, scores = context.builder, paths.scores
     joint = paths.walk(keeps=True)[1] + paths.walk(backward=True, keeps=True)[1]
     # Each time is normalized by its own sum, which cancels much of the rounding along the way.
-    weights = (joint - joint.reduce("max", [2])).map("exp")
+    peaks = joint.reduce("max", [2])
+    weights = (joint - peaks).map("exp")
     labels = builder.broadcast(paths.labels.value, weights.shape)
     blanks = builder.full(scores.shape, 0, scores.dtype)
     sums = elements(builder, blanks, 2, labels).write(builder, blanks, weights.value, "add")
@@ -174,6 +176,7 @@ def _gradient(
     slopes = where(scores.equals(_LOG_ZERO), math.nan, slopes)  # Eager divides 0 by 0 there.
     times = arange(builder, scores.shape[0], DType.int64).reshape((scores.shape[0], 1, 1))
     scaled = slopes * operand(context, gradient).reshape(paths.lengths.shape)
+    scaled = where(peaks.equals(_LOG_ZERO), 0, scaled) if zero_infinity else scaled
     return finish(context, where(times < paths.lengths, scaled, 0))
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ingot import torch_compat
 from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
@@ -233,6 +234,19 @@ def var_mean(
     freedom = torch.full((), count, dtype=wide.dtype) - (1 if correction is None else correction)
     variance = (deviations * deviations).sum(axes, keepdim) / freedom.clamp(min=0)
     return variance.to(source.dtype), mean.reshape(variance.shape).to(source.dtype)
+
+
+RULES.rule(aten.cov.default)(torch_compat.covariance)
+
+
+@RULES.rule(aten.corrcoef.default)
+def corrcoef(source: Tensor) -> Any:
+    if (moments := torch_compat.covariance(source)) is NotImplemented:
+        return NotImplemented
+    if not moments.ndim:
+        return moments / moments
+    spread = moments.diagonal().sqrt()
+    return (moments / spread[:, None] / spread).clamp(-1, 1)
 
 
 @RULES.rule(aten.var.correction)
