@@ -13,6 +13,7 @@ from ingot.torch_compat.patches import Patches
 
 _check: Callable[..., None] = torch._check
 _broadcast: Callable[..., Any] = torch.broadcast_shapes
+_smaller: Callable[..., Any] = torch.sym_min
 
 
 def least_squares_shapes() -> Patches:
@@ -45,7 +46,7 @@ def _fake_least_squares(
             solution.squeeze(-1) if is_vector else solution,
             a.new_empty((*batch, count) if has_residuals else 0, dtype=real),
             a.new_empty(0 if driver == "gels" else own, dtype=torch.int64),
-            a.new_empty((*own, torch.sym_min(rows, columns)) if has_values else 0, dtype=real),
+            a.new_empty((*own, _smaller(rows, columns)) if has_values else 0, dtype=real),
         )
 
 

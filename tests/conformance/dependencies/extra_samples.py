@@ -114,6 +114,8 @@ def special_arguments():
     scores, targets = torch.ones(4, 2, 3), torch.ones(3, dtype=torch.int64)
     torch.ctc_loss(scores, targets, [4, 4], [1, 2])
     torch.ctc_loss(scores, targets, torch.tensor([4, 4]), torch.tensor([1, 2]))
+    given = scores, targets, torch.tensor([4, 4]), torch.tensor([1, 2]), 0, True
+    torch.ops.ingot_ctc.loss_backward(torch.ops.ingot_ctc.loss(*given), *given)
 
 
 EXTRAS = {

@@ -186,7 +186,7 @@ class _Trial:
         return BoundCall(call.operator, tuple(map(argument, parameters, call.arguments)))
 
     def results(self):
-        has_shape_rule = self.sample.operator in (*_RECURRENT, *_CTC)
+        has_shape_rule = self.sample.operator in (*_RECURRENT, *_CTC, _LEAST_SQUARES)
         with torch_compat.own_shape_rules() if has_shape_rule else contextlib.nullcontext():
             return leaves(self.call().apply(self.sample.operator))
 
@@ -277,6 +277,7 @@ class _Trial:
 
 _RECURRENT = (*torch_compat.RECURRENT, *torch_compat.PACKED_RECURRENT)
 _CTC = (torch.ops.aten.ctc_loss.Tensor, torch.ops.aten.ctc_loss.IntList)
+_LEAST_SQUARES = torch.ops.aten.linalg_lstsq.default
 _choices = functools.cache(Policy(experimental=True).choices)
 _forms = functools.cache(functional_forms)
 

@@ -82,7 +82,8 @@ def _of_tall(x: Term, full: bool) -> tuple[Term, Term, Term]:
     rotated = take_rows(rotated, order)
     left = transposed(part(rotated, -1, width, count))
     if reflectors:
-        left = apply_q(*reflectors, _extended(left, height, height if full else count))
+        tails, weights = reflectors
+        left = apply_q(tails, weights, _extended(left, height, height if full else count))
     # The rows are the right vectors times their values. Reflections normalize them, and also
     # find orthogonal directions for those that are zero, and for the rest of a full basis.
     packed, weights = qr_factor(transposed(part(rotated, -1, 0, width)))
