@@ -179,7 +179,16 @@ class _Interceptor(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _require_no_crash(func, args, kwargs or {})
         return self._handle(func, args, kwargs or {})
+
+
+def _require_no_crash(operator: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raises where a run with made-up sizes would end the process. In 2.13, MKL's gelss does."""
+    if operator is aten.linalg_lstsq.default and (kwargs.get("driver") or "").lower() == "gelss":
+        a, b = args[:2]
+        if type(b) is torch.Tensor and a.numel() and not b.numel():
+            raise RuntimeError("lstsq with driver='gelss' needs a right-hand side")
 
 
 def multiplies_bfloat16() -> bool:

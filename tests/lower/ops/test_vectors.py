@@ -150,3 +150,16 @@ def test_least_squares_fails_where_it_cannot_follow_eager(options, last, message
     assert_same(model(a, b), fit(a, b))
     with pytest.raises(ingot.InputError, match=message):
         model(a * torch.tensor([1, last]), b)
+
+
+@pytest.mark.slow
+def test_least_squares_takes_dynamic_sizes():
+    def fit(a, b):
+        return linalg.lstsq(a, b, driver="gelss").solution
+
+    def inputs(rows, count):
+        return matrices(rows, 3), matrices(rows, count)
+
+    rows, count = Dim("rows", min=4, max=100), Dim("count", max=100)
+    shapes, others = [{0: rows}, {0: rows, 1: count}], [inputs(50, 1), inputs(4, 5)]
+    assert_matches_eager(fit, inputs(6, 2), dynamic_shapes=shapes, other_inputs=others)

@@ -1,5 +1,7 @@
 """`linalg.lstsq`, by the SVD. Where eager's result would depend on its method, the run fails."""
 
+import math
+
 import torch
 
 from ingot.ir import sizes
@@ -53,7 +55,7 @@ def _least_squares(
     if 0 in a.shape:
         solution = _product(transposed(a), b)
         return results(context, solution, zeros(solution, 1, b.shape[-1]), zeros(a, 1, 1), None)
-    check(~a.is_nan(), "the matrix of lstsq holds NaN")
+    check(abs(a) < math.inf, "the matrix of lstsq is not finite")
     left, values, right = singular_triplets(a, full=False)
     kept = _kept(values, source, rcond, driver)
     weights = where(kept, _product(transposed(left), b) / values, 0)
