@@ -84,7 +84,7 @@ def _ctc_loss(
     if zero_infinity:
         losses = losses.masked_fill(losses == torch.inf, 0)
     if reduction == _MEAN:
-        return (losses / counts.clamp(min=1).to(losses.dtype)).mean()
+        return (losses / counts.clamp(min=1).to(losses)).mean()
     if reduction == _SUM:
         return losses.sum()
     return losses if is_batched else losses.squeeze(0)

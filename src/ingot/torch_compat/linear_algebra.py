@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_impls import op_implementations_dict as fake_kernels
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ingot.torch_compat.operators import aten
+from ingot.torch_compat.operators import AUTOGRAD, aten
 from ingot.torch_compat.patches import Patches
 
 _check: Callable[..., None] = torch._check
@@ -16,16 +17,28 @@ _broadcast: Callable[..., Any] = torch.broadcast_shapes
 _smaller: Callable[..., Any] = torch.sym_min
 
 
-def least_squares_shapes() -> Patches:
-    """Gives `lstsq` the shapes that it has for matrices of full rank. All versions have no rule."""
+def linear_algebra_rules() -> Patches:
+    """For all versions."""
     patch = Patches()
     patch.entry(fake_kernels, aten.linalg_lstsq.default, _fake_least_squares)
+    patch.kernel(aten.linalg_householder_product.default, AUTOGRAD, _householder_product)
     return patch
+
+
+def _householder_product(vectors: Any, weights: Any) -> Any:
+    """Differentiates in float64. The formula inverts each reflection, which magnifies rounding."""
+    run = functools.partial(aten.linalg_householder_product.default._op_dk, AUTOGRAD)
+    trains = torch.is_grad_enabled() and (vectors.requires_grad or weights.requires_grad)
+    is_narrow = vectors.dtype is weights.dtype is torch.float32
+    if trains and is_narrow and vectors.is_cpu and is_fake(vectors):
+        return run(vectors.double(), weights.double()).float()
+    return run(vectors, weights)
 
 
 def _fake_least_squares(
     mode: Any, _: object, a: Any, b: Any, rcond: object = None, *, driver: str | None = None
 ) -> Any:
+    """PyTorch has no rule. These are the shapes for matrices of full rank."""
     if a.device.type != "cpu":
         return NotImplemented
     driver = (driver or "gelsy").lower()

@@ -19,7 +19,7 @@ from ingot.torch_compat.ctc import CTC, traceable_ctc
 from ingot.torch_compat.data_free import data_free_formulas
 from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
-from ingot.torch_compat.linear_algebra import least_squares_shapes
+from ingot.torch_compat.linear_algebra import linear_algebra_rules
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.resizing import whole_resizing
@@ -58,7 +58,7 @@ def without_faulty_rules() -> Iterator[None]:
     """Patches the places where PyTorch's tracers depart from eager before Ingot sees the graph."""
     with eager_fast_paths(), faithful_view_writes(), whole_resizing(), Patches() as patch:
         patch.enter_context(any_number_of_boxes())
-        patch.enter_context(least_squares_shapes())
+        patch.enter_context(linear_algebra_rules())
         patch.enter_context(traceable_ctc())
         patch.enter_context(data_free_formulas())
         patch.enter_context(symbolic_zero_tangents())

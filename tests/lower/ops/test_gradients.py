@@ -73,6 +73,7 @@ def test_ctc_loss_takes_dynamic_sizes():
     agrees(lambda *given: F.ctc_loss(*given, zero_infinity=True), ctc_inputs, dynamic=True)
 
 
+@pytest.mark.slow
 def test_ctc_loss_may_be_left_to_pytorch():
     def loss(*given):
         return F.ctc_loss(*given, zero_infinity=True)
@@ -106,6 +107,7 @@ def test_filling_with_a_tensor():
     agrees(fill, lambda: [*leaves((3, 4), ()), torch.tensor([2, 0, 2])])
 
 
+@pytest.mark.slow
 def test_covariances():
     def moments(x, counts, weights):
         both = torch.cov(x, correction=2, fweights=counts, aweights=weights.exp())
@@ -132,3 +134,19 @@ def test_a_mask_may_select_more_elements_than_its_source_has():
 
     mask = torch.rand(4, 3) < 2
     agrees(select, lambda: [*leaves((3,)), mask])
+
+
+@pytest.mark.slow
+def test_reflections_are_differentiated_in_float64():
+    def gradients(function, dtype):
+        torch.manual_seed(0)
+        given = [x.float().to(dtype) for x in leaves((5, 5), (3,))]
+        return torch.autograd.grad(function(*given).sum(), given)
+
+    def product(vectors, weights):
+        return linalg.householder_product(vectors, weights)
+
+    fast = through_jit(product)
+    found = [gradients(fast, torch.float32) for _ in range(2)][-1]
+    assert fast.specializations[0].hits == 1
+    assert_same(found, tuple(x.float() for x in gradients(product, torch.float64)))

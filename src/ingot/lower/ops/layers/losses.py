@@ -111,20 +111,23 @@ def _linear_cross_entropy(
     reduction: str,
     ignored: int,
     smoothing: float = 0,
-    *_: object,
+    *options: object,
 ) -> tuple[Tensor, ...]:
     """Computes the loss without chunks, and the gradients that eager computes along with it."""
     scores = functional.linear(source, matrix, bias)
     loss = functional.cross_entropy(
         scores, target, weight, None, ignored, None, reduction, smoothing
     )
+    if not any(wanted := options[-3:]):
+        return loss, loss.new_empty(0, 0), loss.new_empty(0, 0), loss.new_empty(0)
     is_counted = target != ignored
     classes = target.where(is_counted, 0)
     shares = (is_counted if weight is None else weight[classes].where(is_counted, 0)).to(loss.dtype)
     shares = shares / shares.sum() if reduction == "mean" else shares
     is_target = classes[:, None] == torch.arange(matrix.shape[0])
     slopes = (scores.softmax(-1) - is_target.to(loss.dtype)) * shares[:, None]
-    return loss, slopes @ matrix, slopes.T @ source, slopes.sum(0)
+    pairs = zip((slopes @ matrix, slopes.T @ source, slopes.sum(0)), wanted, strict=True)
+    return loss, *(x if is_wanted else x.new_empty([0] * x.ndim) for x, is_wanted in pairs)
 
 
 def _linear_cross_entropies(*arguments: Any) -> Tensor:
