@@ -7,8 +7,11 @@ to work without it.
 from torch._ops import OpOverload
 
 from ingot.torch_compat.autograd import (
+    TracedInterface,
     aot_compile,
+    base_of,
     boxed,
+    compiled_node,
     custom_backward,
     custom_function_arguments,
     exporting_below_autograd,
@@ -18,11 +21,12 @@ from ingot.torch_compat.autograd import (
     is_differentiating,
     is_in_backward,
     is_in_custom_function,
+    keeps_graph,
     leaves_of,
-    replays_rng,
     run_formula,
     set_gradient,
     traced_interface,
+    transform_arguments,
 )
 from ingot.torch_compat.custom import (
     Opaque,
@@ -88,7 +92,6 @@ from ingot.torch_compat.operators import (
 )
 from ingot.torch_compat.overrides import (
     PACKED_RECURRENT,
-    RECURRENT,
     can_preserve,
     own_shape_rules,
     undecomposed,
@@ -104,6 +107,7 @@ from ingot.torch_compat.programs import (
     load_program,
     unflatten,
 )
+from ingot.torch_compat.recurrent_layers import RECURRENT
 from ingot.torch_compat.sizes import (
     answers_about_sizes,
     concrete_keys,
@@ -121,6 +125,7 @@ from ingot.torch_compat.sizes import (
     printed_as,
     violates_dynamic_shapes,
 )
+from ingot.torch_compat.sparse import SPARSE_LAYOUTS, SPARSE_REMEDY
 from ingot.torch_compat.tensors import (
     NATIVE_LIBRARY,
     SETTINGS,
@@ -144,6 +149,7 @@ from ingot.torch_compat.tensors import (
     is_transforming,
     keeps_grad_mode,
     memory_id,
+    note_writes,
     overlaps,
     same_memory,
     storage_references,
@@ -152,6 +158,7 @@ from ingot.torch_compat.tensors import (
     unwrapped,
     without_function_modes,
     without_saved_tensor_hooks,
+    write_counts,
 )
 from ingot.torch_compat.tracers import (
     SYMBOLIC_MATH,
@@ -159,11 +166,14 @@ from ingot.torch_compat.tracers import (
     Tracer,
     example_size,
     expression,
+    fake_mode_of,
     functionalized,
     is_functionalizing,
+    new_data_size,
     outside_traces,
     record_frames,
     size_range,
+    sym_max,
     sym_not,
     symbols_in,
     tensor_of_symbols,

@@ -111,9 +111,9 @@ def belongs_to_transform(tensor: torch.Tensor) -> bool:
     return bool(torch._C._functorch.is_gradtrackingtensor(tensor))
 
 
-def has_history(value: object) -> bool:
-    """Whether a value is a tensor with a `grad_fn` or a backward hook."""
-    return isinstance(value, torch.Tensor) and bool(value.grad_fn or value._backward_hooks)
+def has_history(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has a `grad_fn` or a backward hook."""
+    return bool(tensor.grad_fn or tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def tensor_attribute(function: Any) -> tuple[str | None, bool]:
@@ -179,6 +179,14 @@ def storage_references(storage: torch.UntypedStorage) -> int:
 
 def count_writes(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def write_counts(values: Sequence[object]) -> list[int]:
+    return [count_writes(x) for x in values if isinstance(x, torch.Tensor)]
+
+
+note_writes: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
+"""Tells autograd that these tensors have been written."""
 
 
 def memory_id(tensor: torch.Tensor) -> int:

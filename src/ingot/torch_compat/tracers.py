@@ -11,9 +11,11 @@ import torch
 from torch import _refs
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._guards import TracingContext, tracing
+from torch._functorch._aot_autograd import graph_compile
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.function import BackwardCFunction
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as size_config
@@ -72,6 +74,25 @@ def symbols_in(example: object) -> list[Any]:
     return list(free_symbols(example)) if isinstance(example, Symbolic) else []
 
 
+def fake_mode_of(fake: torch.Tensor) -> Any:
+    return detect_fake_mode([fake])
+
+
+def new_data_size(mode: FakeTensorMode) -> torch.SymInt:
+    """A size that the importer will measure."""
+    sizes: Any = mode.shape_env
+    with sizes.ignore_fresh_unbacked_symbols():
+        size: torch.SymInt = sizes.create_unbacked_symint()
+    torch._check(size >= 0)  # type: ignore[no-untyped-call,unused-ignore]
+    return size
+
+
+def _saved_tensors(context: Any) -> Any:
+    """Unpacking a saved result runs the fake tensors' own code, which no function mode may see."""
+    with torch._C.DisableTorchFunction():
+        return vars(torch._C._FunctionBase)["saved_tensors"].__get__(context)
+
+
 class Tracer:
     """Traces one function on fake tensors, with symbols that no other trace shares."""
 
@@ -82,10 +103,14 @@ class Tracer:
     def size(self, name: str, example: int) -> torch.SymInt:
         if example > 1:
             return self._integer(self._sizes.create_symbol, name, example)
-        return self.number(name, example)
+        return self._integer(self._sizes.create_unspecified_symbol, name, example)
 
-    def number(self, name: str, example: int) -> torch.SymInt:
-        """A symbolic integer that may have any value, 0 and 1 included."""
+    def number(self, name: str, example: Any) -> Any:
+        """A symbolic integer or float that may have any value, 0 and 1 included."""
+        if isinstance(example, float):
+            source = ConstantSource(name)
+            symbol = self._sizes.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+            return self._sizes.create_symfloatnode(symbol, hint=example, source=source)
         return self._integer(self._sizes.create_unspecified_symbol, name, example)
 
     def _integer(self, create: Callable[..., Any], name: str, example: int) -> torch.SymInt:
@@ -128,7 +153,12 @@ class Tracer:
         """The context in which `aot_compile` finds this tracer's symbols."""
         # Packages test `is_compiling` before they look at a tensor's values for a short cut.
         compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-        with compiling, tracing(TracingContext(self._mode)):
+        # All versions: this pass is for Dynamo's floats, and would ask it to start again.
+        floats = mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
+        unpacking = mock.patch.object(
+            BackwardCFunction, "saved_tensors", property(_saved_tensors), create=True
+        )
+        with compiling, floats, unpacking, tracing(TracingContext(self._mode)):
             yield
 
     @contextlib.contextmanager
@@ -185,6 +215,12 @@ def record_frames(keep: Callable[[Sequence[FrameSummary]], list[FrameSummary]]) 
     tracer: Any = getattr(get_proxy_mode(), "tracer", None)
     if tracer is not None:
         tracer._filter_traceback_frames = lambda frames: StackSummary.from_list(keep(frames))
+
+
+def is_traced_below_autograd() -> bool:
+    """Whether a tracer is recording the operators that composite kernels and autograd call."""
+    mode = get_proxy_mode()
+    return mode is not None and not mode.pre_dispatch
 
 
 @contextlib.contextmanager
