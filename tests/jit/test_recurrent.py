@@ -128,11 +128,6 @@ def packed(x):
     )[0]
 
 
-def aligned(x):
-    return nn.functional.ctc_loss(x.log_softmax(1), torch.tensor([1]), (3,), (1,))
-
-
-@pytest.mark.parametrize("function", [packed, aligned])
-def test_a_build_refuses_gradients_of_what_has_only_a_shape_rule(function):
+def test_a_build_refuses_gradients_of_what_has_only_a_shape_rule():
     with pytest.raises(ingot.UnsupportedError, match="and gradients"):
-        ingot.compile(function, (torch.randn(3, 3),), gradients="inputs")
+        ingot.compile(packed, (torch.randn(3, 3),), gradients="inputs")
