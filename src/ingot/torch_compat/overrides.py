@@ -17,8 +17,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from ingot.torch_compat.checkpoints import without_replayed_draws
+from ingot.torch_compat.ctc import CTC, traceable_ctc
+from ingot.torch_compat.data_free import data_free_formulas
 from ingot.torch_compat.data_guards import answering_about_data_sizes
 from ingot.torch_compat.fast_paths import eager_fast_paths
+from ingot.torch_compat.linear_algebra import linear_algebra_rules
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.recurrent_layers import (
@@ -37,7 +40,6 @@ from ingot.torch_compat.zero_tangents import symbolic_zero_tangents
 _check: Callable[..., None] = torch._check
 
 PACKED_RECURRENT = (aten.gru.data, aten.lstm.data, aten.rnn_tanh.data, aten.rnn_relu.data)
-_CTC = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 _MARGIN_LOSSES = (aten.multilabel_margin_loss_forward.default, aten.multi_margin_loss.default)
 
 
@@ -58,8 +60,7 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
             kernel, rule = operator.py_kernels[COMPOSITE], decomposition_table[operator]
             patch.kernel(operator, COMPOSITE, functools.partial(shapes, kernel))
             patch.entry(decomposition_table, operator, functools.partial(shapes, rule))
-        for operator in _CTC:
-            patch.kernel(operator, COMPOSITE, functools.partial(_ctc_shape, operator))
+        patch.enter_context(traceable_ctc(always=True))
         yield
 
 
@@ -68,6 +69,9 @@ def without_faulty_rules() -> Iterator[None]:
     """Patches the places where PyTorch's tracers depart from eager before Ingot sees the graph."""
     with eager_fast_paths(), faithful_view_writes(), whole_resizing(), Patches() as patch:
         patch.enter_context(any_number_of_boxes())
+        patch.enter_context(linear_algebra_rules())
+        patch.enter_context(traceable_ctc())
+        patch.enter_context(data_free_formulas())
         patch.enter_context(differentiable_loops())
         patch.enter_context(symbolic_zero_tangents())
         # All versions: the fused optimizers cannot be functionalized. Ingot fuses the plain ones.
@@ -115,14 +119,6 @@ def _require_no_autograd(subject: str) -> None:
         raise refusal(f"uses {subject} and gradients", "use only one of them in a build")
 
 
-def _ctc_shape(operator: OpOverload, scores: Any, *others: Any) -> Any:
-    if not isinstance(scores, FakeTensor | functional_tensor.FunctionalTensor):
-        return operator._op_dk(COMPOSITE, scores, *others)
-    _require_no_autograd("ctc_loss")
-    is_reduced = len(others) < 5 or others[4] != 0  # The reduction, of which 0 is none.
-    return scores.new_empty(() if is_reduced else scores.shape[1:-1])
-
-
 def _recurrent_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
     sequence, hidden, weights, _, layers, _, _, bidirectional, batch_first = arguments
     is_fake = isinstance(sequence, FakeTensor | functional_tensor.FunctionalTensor)
@@ -159,7 +155,7 @@ def _packed_shapes(original: Callable[..., Any], *arguments: Any) -> Any:
 def undecomposed(composites: Iterable[OpOverload]) -> Iterator[None]:
     """Stops `aot_compile` from decomposing these and the recurrent layers, without gradients."""
     override: Any = _override_composite_implicit_decomp
-    kept = dict.fromkeys((*composites, *RECURRENT, *_CTC), _special_op_to_preserve_cia)
+    kept = dict.fromkeys((*composites, *RECURRENT, *CTC), _special_op_to_preserve_cia)
     with own_shape_rules(data_sizes=False), override(kept):
         yield
 
