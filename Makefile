@@ -3,6 +3,7 @@
 #   make test [TORCH=x.y.z]    lint, type-check and test
 #   make sweeps                the tests that take too long for `make test`
 #   make packages              compile other packages' programs, with the PyTorch of torchvision
+#   make potentials            check and time the energies and forces of torchani and e3nn
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
 #   make dependencies [ARGS=-h] record what each operator depends on, for runtimes
@@ -27,7 +28,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps packages gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files fuzz-tokenizers replay windows
+.PHONY: torch demo test sweeps packages potentials gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files fuzz-tokenizers replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -44,7 +45,11 @@ sweeps: $(VENV)/.has-tools
 	$(RUN) pytest -n 2 -m sweep $(ARGS)
 
 packages: $(VENV)/.has-models
-	$(RUN) pytest tests/e2e/packages.py tests/e2e/potentials.py tests/lower/ops/test_torchvision.py -m '' $(ARGS)
+	$(RUN) pytest tests/e2e/packages.py tests/lower/ops/test_torchvision.py -m '' $(ARGS)
+
+potentials: $(VENV)/.has-potentials
+	$(RUN) pytest tests/e2e/potentials.py
+	$(RUN) benchmarks.potentials
 
 gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
@@ -119,6 +124,10 @@ $(VENV)/.has-tools: requirements-dev.txt $(VENV)/.has-package
 
 $(VENV)/.has-peers: benchmarks/requirements.txt $(VENV)/.has-package
 	$(INSTALL) torch==$(TORCH) --requirement $<
+	touch $@
+
+$(VENV)/.has-potentials: $(VENV)/.has-tools
+	$(INSTALL) torch==$(TORCH) e3nn==0.6.0 torchani==2.9.0
 	touch $@
 
 $(VENV)/.has-models: tests/e2e/packages.txt $(VENV)/.has-package

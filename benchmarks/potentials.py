@@ -1,4 +1,4 @@
-"""Times energies and forces of two packages' potentials, in the environment of `make packages`."""
+"""Times energies and forces of two packages' potentials: `make potentials`."""
 
 import argparse
 import copy

@@ -68,7 +68,9 @@ def run_case(settings, case):
     variant, name = case
     start, executor = cpu_seconds(), EXECUTORS[settings["executor"]]
     if VARIANTS[variant].requires_grad:
-        outcomes = gradients.outcomes_of(name, settings["limit"], settings["seed"])
+        outcomes = gradients.outcomes_of(
+            name, VARIANTS[variant].order, settings["limit"], settings["seed"]
+        )
     else:
         outcomes = outcomes_of(name, variant, executor, settings["limit"], settings["seed"])
     return Result(name, variant, settings, round(cpu_seconds() - start, 2), outcomes)

@@ -22,13 +22,13 @@ BATCH_SIZE = 32
 
 
 @torch.no_grad()
-def outcomes_of(name, limit, seed):
+def outcomes_of(name, order, limit, seed):
     info, samples = OPINFOS[name], samples_of(name, "gradients", limit, seed)
     samples = [dataclasses.replace(x, function=without_signs(info, x.function)) for x in samples]
     outcomes, expected = {}, {}
     for sample in samples:
         try:
-            expected[sample] = eligibility.run_eagerly(_differentiated(sample))
+            expected[sample] = eligibility.run_eagerly(_differentiated(sample, order))
             if why := eligibility.uncounted(info, eligibility.run_eagerly(sample)):
                 raise IneligibleError(why)
             if not expected[sample].results:
@@ -40,7 +40,7 @@ def outcomes_of(name, limit, seed):
     while batches:
         batch = batches.pop()
         try:
-            found = _compiled_gradients(batch)
+            found = _compiled_gradients(batch, order)
         except Exception as error:
             if len(batch) > 1:
                 batches += [[sample] for sample in batch]
@@ -51,7 +51,9 @@ def outcomes_of(name, limit, seed):
             try:
                 verdict = (
                     PASSED,
-                    judge(info, _differentiated(sample), observed, expected[sample], whole=True),
+                    judge(
+                        info, _differentiated(sample, order), observed, expected[sample], whole=True
+                    ),
                 )
             except WrongError as error:
                 verdict = WRONG, str(error)
@@ -78,7 +80,14 @@ def _leaves(sample, tensors):
     return [x.requires_grad_(y.requires_grad) for x, y in zip(tensors, sample.tensors, strict=True)]
 
 
-def _products(groups):
+def _derivatives(groups, order):
+    for left in reversed(range(order)):
+        found = _products(groups, create_graph=left > 0)
+        groups = [(x, inputs) for x, (_, inputs) in zip(found, groups, strict=True)]
+    return found
+
+
+def _products(groups, create_graph):
     """For each pair of results and inputs, the gradient of a fixed random sum of those results."""
     roots, vectors = [], []
     for results, _ in groups:
@@ -93,13 +102,13 @@ def _products(groups):
         return [[] for _ in groups]
     flat = [x for own in leaves for x in own]
     found = iter(
-        torch.autograd.grad(roots, flat, vectors, allow_unused=True, materialize_grads=True)
+        torch.autograd.grad(roots, flat, vectors, None, create_graph, materialize_grads=True)
     )
     return [[next(found).to_dense() for _ in own] for own in leaves]
 
 
 @functools.cache
-def _differentiated(sample):
+def _differentiated(sample, order):
     """A sample whose results are the gradients."""
 
     def gradients(*args, **kwargs):
@@ -107,15 +116,14 @@ def _differentiated(sample):
         tensors = [x for x in leaves if torch.is_tensor(x)]
         copies = _leaves(sample, [x.detach().clone() for x in tensors])
         with torch.enable_grad():
-            return _products([(dataclasses.replace(sample, leaves=tuple(leaves))(copies), copies)])[
-                0
-            ]
+            results = dataclasses.replace(sample, leaves=tuple(leaves))(copies)
+            return _derivatives([(results, copies)], order)[0]
 
     return dataclasses.replace(sample, function=gradients)
 
 
 @torch.enable_grad()
-def _compiled_gradients(batch):
+def _compiled_gradients(batch, order):
     calls = [sample.__call__ for sample in batch]
     fast = ingot.jit(
         lambda given: [f(x) for f, x in zip(calls, given, strict=True)], fallback=False, threads=1
@@ -124,7 +132,7 @@ def _compiled_gradients(batch):
         inputs = [_leaves(sample, [x.detach().clone() for x in sample.tensors]) for sample in batch]
         results = fast(inputs)
     assert fast.specializations[0].hits == 1
-    found = _products(list(zip(results, inputs, strict=True)))
+    found = _derivatives(list(zip(results, inputs, strict=True)), order)
     return [
         Observed(gradients, sample.inputs()) for gradients, sample in zip(found, batch, strict=True)
     ]

@@ -30,6 +30,7 @@ class Variant:
     dynamic: bool = False
     """Whether every axis is dynamic where the operator lets it be."""
     requires_grad: bool = False
+    order: int = 1
 
 
 def _with_extremes(tensor):
@@ -52,6 +53,7 @@ VARIANTS = {
     "float16": Variant(torch.float16),
     "dynamic": Variant(torch.float32, dynamic=True),
     "gradients": Variant(torch.float32, requires_grad=True),
+    "second_derivatives": Variant(torch.float32, requires_grad=True, order=2),
     "extremes": Variant(torch.float32, _with_extremes),
 }
 DEFAULT_VARIANTS = ["float32", "int64", "bool", "bfloat16", "noncontiguous", "float64", "uint8"]

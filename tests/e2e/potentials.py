@@ -1,4 +1,4 @@
-"""Energies and forces of potentials as their packages ship them: `make packages`."""
+"""Energies and forces of potentials as their packages ship them: `make potentials`."""
 
 import pytest
 import torch

@@ -48,6 +48,7 @@ def cosine(optimizer):
     return lr_scheduler.CosineAnnealingLR(optimizer, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimize", "schedule", "specializations"),
     [
@@ -97,6 +98,7 @@ def test_gradients_accumulate_between_steps(set_to_none):
     like_eager(session, 1 + set_to_none)
 
 
+@pytest.mark.slow
 def test_a_step_takes_any_batch_and_spares_a_gradient_that_was_kept():
     def session(wrap):
         optimizer, kept = optim.Adam((net := mlp(3, 4, 1)).parameters()), []
@@ -229,6 +231,7 @@ def normalized():
     return nn.Sequential(first, nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1, False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "order", "kind"),
     [(lambda: mlp(3, 4, 1), 3, "dynamic"), (Steering, 2, "static"), (normalized, 2, "static")],

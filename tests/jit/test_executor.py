@@ -167,8 +167,15 @@ CHANGES = {
     "self.kinds has changed": lambda m: m.kinds.symmetric_difference_update("ab"),
     "is 'off', not 'on'": lambda m: m.flags.update(off=m.flags.pop("on")),
     "['gain'] is 3.0": lambda m: m.settings.update(gain=3.0),
-    "['lr'] is 0.25": lambda m: m.optimizer.param_groups[0].update(lr=0.25),
 }
+
+
+def test_a_learning_rate_is_an_input():
+    fast, x = ingot.jit(module := Tunable(), fallback=False), torch.ones(2)
+    for rate in (0.5, 0.25, 0.0):
+        module.optimizer.param_groups[0]["lr"] = rate
+        assert torch.equal(fast(x), module(x))
+    assert [each.hits for each in fast.specializations] == [2]
 
 
 @pytest.mark.parametrize("reason", CHANGES)

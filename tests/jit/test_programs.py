@@ -48,6 +48,6 @@ def test_weights_stay_live_and_sizes_may_change():
     assert module.exits == twin.exits > 0 and fast.specializations[0].hits > 15
 
 
-def test_with_gradients_it_runs_eagerly():
-    with pytest.raises(ingot.UnsupportedError, match="gradients do not pass"):
+def test_with_a_gradient_of_a_size_from_data_it_runs_eagerly():
+    with pytest.raises(ingot.UnsupportedError, match="has a size from data"):
         ingot.jit(Early(), fallback=False)(torch.ones(2, 3))

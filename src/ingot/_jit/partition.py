@@ -298,7 +298,7 @@ class Partition:
             if not _is_number(node):
                 return copies[node]
             dtype = number_dtype(node.meta["val"])
-            options = {"dtype": dtype, "device": "cpu"}
+            options: dict[str, Any] = {"dtype": dtype, "device": "cpu"}
             return graph.call_function(torch.full, ((), copies[node]), options)
 
         def add_segment(level: int) -> None:

@@ -21,6 +21,7 @@ from ingot._jit.hazards import Hazards
 from ingot._jit.higher_order import Differentiable, Extend, Recompile
 from ingot._jit.inputs import CallInputs, replaced
 from ingot._jit.layouts import TensorLayout
+from ingot._jit.partition import tensors_of
 from ingot._jit.recycling import is_large
 from ingot._jit.symbols import FakeInputs, fake_like
 from ingot._jit.tracing import FlatFunction, InputRoles, JitCall, Survey, survey
@@ -222,6 +223,7 @@ def _compile(
         if traced.regions:
             fakes.tracer.add_checks(module)
             nest_regions(module, traced.regions)
+            _require_known_cotangents(module)
 
     try:
         with call.conversion.installed(), fakes.tracer.context():
@@ -231,6 +233,15 @@ def _compile(
         if trace_ended or isinstance(error, IngotError):
             raise
         raise explain_trace(error) from error
+
+
+def _require_known_cotangents(module: GraphModule) -> None:
+    given = tensors_of(module.graph.find_nodes(op="placeholder"))
+    if any(facts.is_from_data(size) for x in given for size in x.shape):
+        raise UnsupportedError(
+            "it tests the values in a tensor, and a result that needs a gradient has a size from "
+            "data; pad that result, or take the gradient within it"
+        )
 
 
 def _recompiler(

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as PromotionKind
+from torch._prims_common import elementwise_dtypes
 
 from ingot.torch_compat.operators import aten
 from ingot.torch_compat.patches import Patches
@@ -40,7 +42,9 @@ def _zeros(left: Any, right: Any) -> Tensor:
     tensors = [x for x in (left, right) if isinstance(x, Tensor)]
     shape = _broadcast_shapes(*(x.shape for x in tensors))
     device = max(tensors, key=Tensor.dim).device
-    return torch._efficientzerotensor(shape, dtype=torch.result_type(left, right), device=device)
+    # Not `result_type`, which is an operator, and would make these zeros ordinary ones.
+    _, dtype = elementwise_dtypes(left, right, type_promotion_kind=PromotionKind.DEFAULT)
+    return torch._efficientzerotensor(shape, dtype=dtype, device=device)
 
 
 def _dense(x: Any, like: Tensor) -> Tensor:
@@ -49,7 +53,7 @@ def _dense(x: Any, like: Tensor) -> Tensor:
     return torch.full(like.shape, 0 if _is_zero(x) else x, dtype=like.dtype, device=like.device)
 
 
-def _sum(sign: int, left: Any, right: Any, alpha: Any = 1) -> Tensor:
+def _sum(sign: int, left: Any, right: Any, alpha: float = 1) -> Tensor:
     zeros = _zeros(left, right)
     if _is_zero(right):
         return zeros if _is_zero(left) else _dense(left, zeros)

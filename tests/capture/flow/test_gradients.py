@@ -78,7 +78,7 @@ def derivative(function, order):
     return differentiated
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "function", [unsafe_arm, early_return, written, selected, iterated, accumulated, collected]
 )
@@ -89,6 +89,7 @@ def test_the_gradient_is_eager_s(function, order):
         assert_same(model(x), source(x), str(x), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [iterated, collected])
 def test_in_c_with_a_dynamic_size(function):
     source = derivative(function, 1)
@@ -118,6 +119,7 @@ def test_the_option():
         assert_same(tuple(found.values()), grad(net(x), list(net.parameters()), WEIGHT))
 
 
+@pytest.mark.slow
 def test_a_training_step_under_the_jit():
     def trained(wrap):
         optimizer = torch.optim.SGD((net := Halting()).parameters(), 0.1)
@@ -136,6 +138,7 @@ def test_a_training_step_under_the_jit():
     assert fast.specializations[0].hits == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [early_return, written, selected, iterated])
 def test_a_jitted_function_is_differentiated_from_outside(function):
     fast = ingot.jit(function, fallback=False)
