@@ -93,7 +93,7 @@ def for_each_sample(net, x):
         lambda net, x: func.jvp(net, (x,), (x.cos(),)),
         lambda net, x: func.vmap(func.jacrev(net))(x),
         lambda net, x: func.vmap(func.jacfwd(net))(x),
-        lambda net, x: func.vmap(func.hessian(lambda x: net(x).prod()))(x),
+        lambda net, x: func.vmap(func.hessian(lambda x: net(x).square().sum()))(x),
         lambda net, x: func.jacrev(net)(x),
         lambda net, x: func.jvp(lambda x: ((x + MASK) * 2).softmax(1), (x,), (x,)),
         lambda net, x: torch.autograd.functional.jacobian(net, x[0]),

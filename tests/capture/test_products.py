@@ -183,10 +183,10 @@ def test_verify_compares_the_gradients(monkeypatch):
     assert report.passed
     assert {x.output for x in report.comparisons} >= {"grad_input", "grad_0_weight"}
 
-    @ingot.decomposition(torch.ops.aten.tanh_backward.default, category="faulty tanh")
+    @ingot.decomposition(torch.ops.aten.tanh_backward.default, category="faulty")
     def faulty(gradient, y):
         return gradient * (1 - y)
 
-    policy = ingot.Decompositions(enable=["faulty tanh"])
+    policy = ingot.Decompositions(enable=["faulty"])
     report = ingot.verify(net, (torch.randn(4, 3),), decompositions=policy, **request)
     assert report.divergence.cause == "the compiled gradient is wrong"

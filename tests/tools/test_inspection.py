@@ -116,7 +116,7 @@ def test_verify_covers_the_range_and_leaves_state_alone():
 def test_the_layer_that_loses_most_comes_first():
     module = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6))
     with torch.no_grad():  # An outlier takes the whole range of int8 from the next layer's input.
-        module[0].bias[0], module[1].weigt[:, 0] = 500, 0
+        module[0].bias[0], module[1].weight[:, 0] = 500, 0
     assert ingot.verify(module, example()).sensitive_layers[0].layer == "1"
 
 

@@ -99,7 +99,8 @@ IG_INLINE ig_mask ig_load_member(const void *from, int width, int64_t stride, in
 #endif
 #if defined(IG_MASKS_NARROW)
   if (is_close) {
-    bytes all = __builtin_ia32_loaddquqi512_mask(start, (bytes){0}, UINT64_MAX >> (64 - span));
+    uint64_t within = UINT64_MAX >> (64 - span);
+    bytes all = __builtin_ia32_loaddquqi512_mask((const void *)start, (bytes){0}, within);
 #if defined(__AVX512VBMI__)
     uint64_t own = width == 1 ? 0x1111111111111111 : 0x3333333333333333;
     __asm__("vpermb %1, %2, %0%{%3%}%{z%}"
