@@ -181,6 +181,14 @@ def test_a_hook_that_is_added_later_runs():
     assert len(seen) == 1
 
 
+def test_a_hook_on_an_accumulator_is_refused():
+    net = mlp(3, 1)
+    node = torch.autograd.graph.get_gradient_edge(net[0].weight).node
+    node.register_hook(lambda *_: None)
+    with pytest.raises(UnsupportedError, match="which has a hook"):
+        ingot.jit(lambda x: net(x).sum().backward(), fallback=False)(torch.randn(2, 3))
+
+
 def test_transforms_at_many_sizes():
     def session(wrap):
         layer = nn.Linear(3, 2)

@@ -84,7 +84,7 @@ class Executor:
     def _run(
         self,
         specialization: Specialization,
-        inputs: list[Any],
+        inputs: Sequence[Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:

@@ -144,7 +144,7 @@ class Guard:
             "type": type(tensor),
         }
 
-    def passes_quickly(self, arguments: tuple[Any, ...]) -> Any:
+    def passes_quickly(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
         """Returns the code's inputs, or None. The caller has compared the non-tensor arguments."""
         if (fast_path := self._fast_path) is None:
             return None

@@ -40,6 +40,18 @@ class _Undifferentiable(torch.autograd.Function):
         raise UnsupportedError(f"this backward pass cannot be differentiated: {context.reason}")
 
 
+class _Constant(torch.autograd.Function):
+    """Ties a gradient to its input, with a derivative of zero, as eager's formulas often do."""
+
+    @staticmethod
+    def forward(context: Any, gradient: Tensor, _input: Tensor) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(context: Any, cotangent: Tensor) -> tuple[None, Tensor]:
+        return None, torch.zeros_like(cotangent)
+
+
 def refusing(node: Any, reason: str) -> None:
     """Has the backward of an autograd node say why it cannot be differentiated."""
     node.register_hook(
@@ -152,7 +164,9 @@ class Differentiable:
         if is_new and not rehearsal.agree(list(gradients.values()), list(expected.values())):
             self._pullbacks[form].pop()
             raise UnsupportedError("it gives other gradients when it is run again")
-        return tuple(map(gradients.get, tensors))
+        tie: Any = _Constant.apply
+        tied = {at: x if x.requires_grad else tie(x, inputs[at]) for at, x in gradients.items()}
+        return tuple(map(tied.get, tensors))
 
     def _pullback(self, form: _Form, given: Sequence[Any]) -> tuple["Differentiable", bool]:
         tensors = [x for x in given if isinstance(x, Tensor)]

@@ -23,6 +23,8 @@ from ingot.torch_compat.custom import plain_mutation
 from ingot.torch_compat.operators import aten
 from ingot.torch_compat.overrides import without_faulty_rules
 from ingot.torch_compat.patches import Patches
+from ingot.torch_compat.tensors import is_fake, without_function_modes
+from ingot.torch_compat.tracers import outside_traces
 
 _ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
@@ -211,8 +213,16 @@ def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:
-    with torch._C.DisableTorchFunction():
-        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    """Whether a leaf has hooks, or the node that accumulates its gradient has some from Python."""
+    with outside_traces(), without_function_modes(), torch.enable_grad():
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            return True
+        if not (tensor.requires_grad and tensor.is_leaf) or is_fake(tensor):
+            return False
+        node = torch.autograd.graph.get_gradient_edge(tensor).node
+        # Only a handle gives access to the table of hooks.
+        with node.register_hook(print) as after, node.register_prehook(print) as before:
+            return any(len(x.hooks_dict_ref() or ()) > 1 for x in (after, before))
 
 
 def is_differentiating() -> bool:
