@@ -71,8 +71,11 @@ class Equivariant(nn.Module):
 
     def forward(self, species: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         positions = positions.detach().requires_grad_()
-        features = nn.functional.one_hot(species, 4).to(positions.dtype)
-        return with_forces(self.model({"pos": positions, "x": features}), positions)
+        return with_forces(self.model(_graph(species, positions)), positions)
+
+
+def _graph(species: Tensor, positions: Tensor) -> dict[str, Tensor]:
+    return {"pos": positions, "x": nn.functional.one_hot(species, 4).to(positions.dtype)}
 
 
 POTENTIALS = {"torchani": Ani, "e3nn": Equivariant}
@@ -93,13 +96,13 @@ def force_error(compiled: Any, module: nn.Module, inputs: tuple[Tensor, Tensor])
     return max(float((x - y).norm() / y.norm()) for x, y in pairs)
 
 
-def scripted(module: nn.Module) -> nn.Module:
-    from e3nn.util import jit
-
+def scripted(module: nn.Module, inputs: tuple[Tensor, Tensor]) -> nn.Module:
+    """e3nn's network cannot be scripted, so it is traced for these inputs."""
     twin: Any = copy.deepcopy(module)
-    twin.model = (
-        jit.script(twin.model) if isinstance(twin, Equivariant) else torch.jit.script(twin.model)
-    )
+    if isinstance(twin, Equivariant):
+        twin.model = torch.jit.trace(twin.model, (_graph(*inputs),), check_trace=False)
+    else:
+        twin.model = torch.jit.script(twin.model)
     return twin
 
 
@@ -107,9 +110,9 @@ def measure(name: str, dtype: torch.dtype, rounds: int) -> list[dict[str, str]]:
     module, start = potential(name, dtype), time.perf_counter()
     compiled = ingot.compile(module, molecule(12, dtype), dynamic_shapes=DYNAMIC_SHAPES)
     seconds, rows = time.perf_counter() - start, []
-    runners = {"eager": module, "TorchScript": scripted(module), "Ingot": compiled}
     for atoms in (20, 500):
         inputs = molecule(atoms, dtype)
+        runners = {"eager": module, "TorchScript": scripted(module, inputs), "Ingot": compiled}
         if not (error := force_error(compiled, module, inputs)) < TOLERANCE:
             raise RuntimeError(f"{name} has a relative error of {error:.1e}")
         calls = {k: functools.partial(run, *inputs) for k, run in runners.items()}
