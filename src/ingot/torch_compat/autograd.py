@@ -26,6 +26,10 @@ from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.tensors import is_fake, without_function_modes
 from ingot.torch_compat.tracers import outside_traces
 
+_KEEPING_DETACH: dict[OpOverload, Callable[..., Any]] = {
+    aten.detach.default: lambda _: NotImplemented
+}
+"""2.14: a trace would make it an alias, which a gradient of the traced graph would pass."""
 _ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
@@ -86,7 +90,7 @@ def aot_compile(
             bw_compiler=without_dynamo(lambda *given: boxed(without_dynamo(backward(*given).run))),
             inference_compiler=inference,
             partition_fn=partition,
-            decompositions=decompositions,
+            decompositions=decompositions | _KEEPING_DETACH,
         )
 
 
@@ -236,7 +240,7 @@ def exporting_below_autograd() -> contextlib.AbstractContextManager[Any]:
     """Has export record what autograd runs, and not the calls that it is given. All versions."""
 
     def below(function: Any, **options: Any) -> Any:
-        options["pre_dispatch"] = False
+        options.update(pre_dispatch=False, decomposition_table=_KEEPING_DETACH)
         return make_fx(function, **options)
 
     return mock.patch.object(export_trace, "make_fx", below)
