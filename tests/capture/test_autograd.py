@@ -56,6 +56,14 @@ def test_an_input_needs_a_gradient_if_its_example_does():
     agrees(lambda x: grad(x.sin().prod(), x)[0], needs_gradient=True)
 
 
+def test_attention_of_any_length():
+    def attended(x):
+        tokens = x[None, None]
+        return functional.scaled_dot_product_attention(tokens, tokens * 2, tokens).square().sum()
+
+    agrees(func.grad(attended))
+
+
 def third_derivative(net, x):
     y = net(x := x.clone().requires_grad_())
     for _ in range(3):

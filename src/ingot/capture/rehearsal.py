@@ -79,6 +79,8 @@ class Rehearsal:
                 self._observer.heap.undo_with(functools.partial(torch_compat.uncount_write, tensor))
         if not (self._allows_effects or (_is_safe_to_try(operator) and self._calls < _MOST_CALLS)):
             raise InconclusiveError
+        if "flash_attention" in str(operator) and not all(x.numel() for x in args[:3]):
+            raise InconclusiveError  # PyTorch's kernel would divide by zero.
         for tensor in written:
             if (memory := torch_compat.memory_id(tensor)) not in self._new:
                 if id(tensor) not in self._written:

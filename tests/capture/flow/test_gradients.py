@@ -98,6 +98,21 @@ def test_in_c_with_a_dynamic_size(function):
         assert_same(model(x), source(x), rtol=1e-3, atol=1e-4)
 
 
+def test_transforms_within_a_region():
+    def descended(x):
+        while x.norm() > 0.5:
+            x = x - 0.2 * torch.func.grad(lambda x: (x * WEIGHT).square().sum() + x @ x)(x)
+        return x
+
+    def mapped(x):
+        return (torch.vmap(lambda w: (w * x).sin().sum())(WEIGHT * x) if x[0] > 0 else x).sum()
+
+    for source in (descended, derivative(mapped, 1)):
+        model = Interpreted(import_source(source, (POINTS[0],)))
+        for x in POINTS:
+            assert_same(model(x), source(x), rtol=1e-3, atol=1e-4)
+
+
 class Halting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -172,6 +187,7 @@ def shrinking(x):
     ("function", "text"),
     [
         (custom, "autograd.Function"),
+        (lambda x: torch.func.grad(unsafe_arm)(x).sum(), "under torch.func"),
         (noisy, "random numbers"),
         (clipped_unseen, "where autograd does not see it"),
         (shrinking, "changes a size"),

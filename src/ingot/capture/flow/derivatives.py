@@ -35,7 +35,7 @@ class Dependence:
     tags: dict[Tensor, int] = field(default_factory=dict)
     """For each older tensor, its position among the `arguments`."""
     arguments: list[Tensor] = field(default_factory=list)
-    """For each, a tensor with the history that it had when it was first read."""
+    """For each, a tensor with the history that it had when it was first read, if it had any."""
     obstacle: str | None = None
     """What the region does that its graph would not show, as in 'the model ...'."""
     cotangents: dict[int, Tensor] = field(default_factory=dict)
@@ -102,7 +102,8 @@ class Derivatives:
         if tensor not in dependence.tags:
             dependence.tags[tensor] = len(dependence.arguments)
             with torch.enable_grad():
-                dependence.arguments.append(_snapshot(tensor))
+                kept = _snapshot(tensor) if tensor.requires_grad else torch.empty(0)
+            dependence.arguments.append(kept)
         with torch.no_grad():
             self._mark(markers.TAG, dependence.number, dependence.tags[tensor], tensor)
 

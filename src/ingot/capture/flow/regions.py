@@ -13,7 +13,7 @@ from ingot import torch_compat
 from ingot.capture.flow import markers, scalars
 from ingot.capture.flow.derivatives import Dependence, Derivatives, is_inexact, obstacle_in
 from ingot.capture.flow.scalars import boxed
-from ingot.capture.flow.signals import Site
+from ingot.capture.flow.signals import Site, refuse
 from ingot.capture.flow.slots import JoinSlot
 from ingot.capture.flow.writes import TensorLog, Write
 from ingot.capture.python.observer import unobserved
@@ -69,6 +69,9 @@ class Regions:
 
     def owned(self, site: Site, *regions: TraceRegion) -> None:
         """Makes regions the arms of one branch, or the body of a loop."""
+        if torch_compat.is_differentiating():
+            action = "has a branch or loop on data under torch.func or forward-mode autograd"
+            refuse(action, "use autograd.grad, or choose with torch.where", str(site))
         dependence = Dependence(regions[0].number, regions[0].started, site)
         for region in regions if self.derivatives else ():
             region.dependence = dependence
@@ -101,16 +104,21 @@ class Regions:
         open = [x.dependence for x in self._open if x.dependence]
         if not (open and self.derivatives):
             return False
-        for tensor in (x for x in given if is_inexact(x) and id(x) not in self.current.tagged):
-            self.current.tagged.add(id(tensor))
-            for dependence in (x for x in open if self.log.birth(tensor) < x.started):
-                self.derivatives.tag(dependence, operand := self.log.as_operand(tensor))
-                # After a write, the graph makes a view again from its base.
-                if (base := torch_compat.base_of(operand)) is not None:
-                    self.derivatives.tag(dependence, base)
+        with torch_compat.without_function_modes():
+            for tensor in filter(is_inexact, map(torch_compat.unwrapped, given)):
+                if id(tensor) not in self.current.tagged:
+                    self._tag(self.derivatives, tensor, open)
         for dependence in open if written is not None else ():
             dependence.obstacle = dependence.obstacle or obstacle_in(function, written)
         return True
+
+    def _tag(self, derivatives: Derivatives, tensor: Tensor, open: Sequence[Dependence]) -> None:
+        self.current.tagged.add(id(tensor))
+        for dependence in (x for x in open if self.log.birth(tensor) < x.started):
+            derivatives.tag(dependence, operand := self.log.as_operand(tensor))
+            # After a write, the graph makes a view again from its base.
+            if (base := torch_compat.base_of(operand)) is not None:
+                derivatives.tag(dependence, base)
 
     @unobserved
     def enter(self, region: TraceRegion) -> None:

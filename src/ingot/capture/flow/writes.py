@@ -278,6 +278,7 @@ class TensorLog(TorchFunctionMode):
     def _note(self, tensor: Tensor, time: int) -> None:
         if id(tensor) not in self._births:
             self._births[id(tensor)] = tensor, time
+            self._births.setdefault(id(inner := torch_compat.unwrapped(tensor)), (inner, time))
             self._owners.setdefault(torch_compat.memory_id(tensor), tensor)
 
     def _before_write(self, memory: int, name: str) -> None:
