@@ -49,7 +49,7 @@ class FakeWeights(TorchFunctionMode):
 
     def _is_loose(self, tensor: Tensor) -> bool:
         with torch_compat.without_function_modes():
-            is_real = not torch_compat.is_fake(tensor)
+            is_real = torch_compat.unwrapped(tensor) is tensor and not torch_compat.is_fake(tensor)
             return is_real and tensor.requires_grad and id(tensor) not in self._fakes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

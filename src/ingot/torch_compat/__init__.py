@@ -23,11 +23,14 @@ from ingot.torch_compat.autograd import (
     is_in_custom_function,
     keeps_graph,
     leaves_of,
+    needs_gradient,
     recomputing_under,
     run_formula,
     set_gradient,
     traced_interface,
     transform_arguments,
+    transform_depth,
+    transforms_other_than_grad,
 )
 from ingot.torch_compat.custom import (
     Opaque,

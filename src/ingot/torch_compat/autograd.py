@@ -236,6 +236,24 @@ def is_differentiating() -> bool:
     return is_transformed or torch.autograd.forward_ad._current_level >= 0
 
 
+def transform_depth() -> int:
+    return len(torch._C._functorch.get_interpreter_stack() or ())
+
+
+def transforms_other_than_grad() -> bool:
+    """Whether `vmap` or forward-mode autograd is on."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return is_dual or any(x.key().name != "Grad" for x in levels)
+
+
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    """Whether it does at any level of `torch.func`, or beneath them."""
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
 def exporting_below_autograd() -> contextlib.AbstractContextManager[Any]:
     """Has export record what autograd runs, and not the calls that it is given. All versions."""
 

@@ -98,6 +98,27 @@ def test_in_c_with_a_dynamic_size(function):
         assert_same(model(x), source(x), rtol=1e-3, atol=1e-4)
 
 
+def twice(function):
+    return torch.func.grad(lambda x: torch.func.grad(function)(x).square().sum())
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        torch.func.grad(early_return),
+        torch.func.grad(written),
+        torch.func.grad_and_value(iterated),
+        lambda x: torch.func.vjp(collected, x)[1](x[0]),
+        twice(unsafe_arm),
+        derivative(lambda x: torch.func.grad(lambda y: unsafe_arm(y * x))(WEIGHT).sum(), 1),
+    ],
+)
+def test_torch_func(source):
+    model = Interpreted(import_source(source, (POINTS[0],)))
+    for x in POINTS:
+        assert_same(model(x), source(x), str(x), rtol=1e-3, atol=1e-4)
+
+
 def test_transforms_within_a_region():
     def descended(x):
         while x.norm() > 0.5:
@@ -166,6 +187,11 @@ def custom(x):
     return (Reversal.apply(x) if x[0] > 0 else x * x).sum()
 
 
+def mapped_arm(x):
+    y = x * 2
+    return (torch.vmap(lambda w: w * y)(WEIGHT).sum(0) if x[0] > 0 else WEIGHT).sum()
+
+
 def noisy(x):
     return (x * torch.rand(3) if x[0] > 0 else x * x).sum()
 
@@ -187,7 +213,9 @@ def shrinking(x):
     ("function", "text"),
     [
         (custom, "autograd.Function"),
-        (lambda x: torch.func.grad(unsafe_arm)(x).sum(), "under torch.func"),
+        (lambda x: torch.func.jvp(unsafe_arm, (x,), (x,))[1], "forward-mode"),
+        (lambda x: torch.func.jacrev(unsafe_arm)(x).sum(), "several gradients at once"),
+        (lambda x: torch.func.grad(mapped_arm)(x).sum(), "uses torch.func"),
         (noisy, "random numbers"),
         (clipped_unseen, "where autograd does not see it"),
         (shrinking, "changes a size"),

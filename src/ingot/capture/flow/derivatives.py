@@ -32,6 +32,8 @@ class Dependence:
     started: int
     """The time from which tensors are its own."""
     site: Site
+    transforms: int = field(default_factory=torch_compat.transform_depth)
+    """How many transforms of `torch.func` are around it."""
     tags: dict[Tensor, int] = field(default_factory=dict)
     """For each older tensor, its position among the `arguments`."""
     arguments: list[Tensor] = field(default_factory=list)
@@ -43,16 +45,20 @@ class Dependence:
 
     @property
     def needs_gradient(self) -> bool:
-        return any(x.requires_grad for x in self.arguments)
+        return any(map(torch_compat.needs_gradient, self.arguments))
 
 
+# Under `torch.func` each of these is applied once for each level, with that level's inputs.
 class _Snapshot(torch.autograd.Function):
     """Keeps a tensor's history, which a later write would replace."""
 
     @staticmethod
-    def forward(context: Any, tensor: Tensor) -> Tensor:
-        context.set_materialize_grads(False)
+    def forward(tensor: Tensor) -> Tensor:
         return tensor.detach()
+
+    @staticmethod
+    def setup_context(context: Any, _inputs: Any, _output: Tensor) -> None:
+        context.set_materialize_grads(False)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
@@ -63,22 +69,28 @@ class _Hub(torch.autograd.Function):
     """Stands between the arguments and the results. It runs once those have their cotangents."""
 
     @staticmethod
-    def forward(context: Any, backward: Callable[[], Sequence[Any]], *_: Tensor) -> Tensor:
-        context.set_materialize_grads(False)
-        context.run = backward
+    def forward(_backward: Callable[..., Sequence[Any]], *_: Tensor) -> Tensor:
         return torch.empty(0)
 
     @staticmethod
+    def setup_context(context: Any, inputs: Any, _output: Tensor) -> None:
+        context.set_materialize_grads(False)
+        context.run, *context.arguments = inputs
+
+    @staticmethod
     def backward(context: Any, _: None) -> tuple[Any, ...]:
-        return None, *context.run()
+        return None, *context.run(context.arguments, context.needs_input_grad[1:])
 
 
 class _Result(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, note: Callable[..., None], make: Any, _hub: Tensor) -> Any:
+    def forward(_note: Callable[..., None], value: Tensor, _hub: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, _output: Tensor) -> None:
         context.set_materialize_grads(False)
-        context.note = note
-        return make()
+        context.note = inputs[0]
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[None, ...]:
@@ -102,7 +114,7 @@ class Derivatives:
         if tensor not in dependence.tags:
             dependence.tags[tensor] = len(dependence.arguments)
             with torch.enable_grad():
-                kept = _snapshot(tensor) if tensor.requires_grad else torch.empty(0)
+                kept = _snapshot(tensor) if torch_compat.needs_gradient(tensor) else torch.empty(0)
             dependence.arguments.append(kept)
         with torch.no_grad():
             self._mark(markers.TAG, dependence.number, dependence.tags[tensor], tensor)
@@ -110,14 +122,16 @@ class Derivatives:
     @unobserved
     def result(self, dependence: Dependence, position: int, make: Callable[[], Tensor]) -> Any:
         """Calls `make`, which must add a marker, and gives that its history."""
+        with torch.no_grad():
+            value = make()
         if not dependence.needs_gradient:
-            return make()
+            return value
         with torch.enable_grad():
             if dependence not in self._hubs:
-                backward = unobserved(lambda: self._backward(dependence))
+                backward = unobserved(functools.partial(self._backward, dependence))
                 self._hubs[dependence] = _hub(backward, *dependence.arguments)
             hub = self._hubs[dependence]
-            return _result(lambda x: dependence.cotangents.update({position: x}), make, hub)
+            return _result(lambda x: dependence.cotangents.update({position: x}), value, hub)
 
     @unobserved
     def parameter(self, site: Site, initial: Tensor, make: Callable[[], Tensor]) -> Any:
@@ -125,18 +139,25 @@ class Derivatives:
             action = "takes a gradient through earlier rounds, within a loop on data"
             refuse(action, "detach() what the loop passes on", str(site))
 
+        with torch.no_grad():
+            value = make()
         with torch.enable_grad():
-            return _result(refusal, make, initial)
+            return _result(refusal, value, initial)
 
-    def _backward(self, of: Dependence) -> list[Tensor | None]:
+    def _backward(
+        self, of: Dependence, arguments: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
         cotangents, of.cotangents = of.cotangents, {}
         if not cotangents:
             return [None] * len(of.arguments)
+        if torch_compat.transforms_other_than_grad():
+            action = "takes several gradients at once through a branch or loop on data"
+            refuse(action, "take one at a time, with torch.func.grad", str(of.site))
         if of.obstacle:
             action = f"{of.obstacle} in a branch or loop on data that a gradient passes"
             refuse(action, "do that before or after it", str(of.site))
         own = Dependence(next(self._numbers), of.started, of.site)
-        own.arguments = [*of.arguments, *cotangents.values()] if torch.is_grad_enabled() else []
+        own.arguments = [*arguments, *cotangents.values()] if torch.is_grad_enabled() else []
         with torch.no_grad():
             given = list(cotangents), list(cotangents.values())
             self._mark(markers.PULLBACK, own.number, of.number, len(of.arguments), *given)
@@ -145,14 +166,20 @@ class Derivatives:
             return self._mark(markers.GRADIENT, own.number, at, list(like.shape), like.dtype)
 
         return [
-            self.result(own, at, functools.partial(gradient, at, x)) if x.requires_grad else None
-            for at, x in enumerate(of.arguments)
+            self.result(own, at, functools.partial(gradient, at, x)) if wanted[at] else None
+            for at, x in enumerate(arguments)
         ]
 
 
-def obstacle_in(function: Any, written: Iterable[tuple[Tensor, Tensor]]) -> str | None:
+def obstacle_in(
+    dependence: Dependence, function: Any, written: Iterable[tuple[Tensor, Tensor]]
+) -> str | None:
     """Why a call's gradient is not that of its operators. `written` has each with its base."""
-    if function in torch_compat.RUNS_BACKWARD or torch_compat.is_differentiating():
+    is_nested = torch_compat.transform_depth() > dependence.transforms
+    if is_nested and dependence.transforms:
+        action = "uses torch.func both around and within a branch or loop on data"
+        refuse(action, "use autograd.grad around it", str(dependence.site))
+    if function in torch_compat.RUNS_BACKWARD or (is_nested and torch_compat.is_differentiating()):
         return "takes a gradient"
     if torch_compat.is_in_custom_function():
         return "uses an autograd.Function"

@@ -69,9 +69,9 @@ class Regions:
 
     def owned(self, site: Site, *regions: TraceRegion) -> None:
         """Makes regions the arms of one branch, or the body of a loop."""
-        if torch_compat.is_differentiating():
-            action = "has a branch or loop on data under torch.func or forward-mode autograd"
-            refuse(action, "use autograd.grad, or choose with torch.where", str(site))
+        if torch_compat.is_differentiating() and torch_compat.transforms_other_than_grad():
+            action = "has a branch or loop on data under vmap or forward-mode autograd"
+            refuse(action, "use torch.func.grad, or choose with torch.where", str(site))
         dependence = Dependence(regions[0].number, regions[0].started, site)
         for region in regions if self.derivatives else ():
             region.dependence = dependence
@@ -82,7 +82,7 @@ class Regions:
 
     def parameter(self, body: TraceRegion, initial: Tensor, shape: Sequence[Any]) -> Any:
         make = functools.partial(self.mark, markers.PARAMETER, body.number, initial, shape)
-        if not (self.derivatives and body.dependence and initial.requires_grad):
+        if not (self.derivatives and body.dependence and torch_compat.needs_gradient(initial)):
             return make()
         with self.log.unchecked():
             return self.derivatives.parameter(body.dependence.site, initial, make)
@@ -94,7 +94,7 @@ class Regions:
         make = functools.partial(self.mark, markers.JOIN, region.number, *values, *rest)
         if not (self.derivatives and region.dependence and is_inexact(values[0])):
             return make()
-        if not (loops or any(x.requires_grad for x in values)):
+        if not (loops or any(map(torch_compat.needs_gradient, values))):
             return make()
         with self.log.unchecked():
             return self.derivatives.result(region.dependence, position, make)
@@ -104,17 +104,21 @@ class Regions:
         open = [x.dependence for x in self._open if x.dependence]
         if not (open and self.derivatives):
             return False
-        with torch_compat.without_function_modes():
-            for tensor in filter(is_inexact, map(torch_compat.unwrapped, given)):
-                if id(tensor) not in self.current.tagged:
-                    self._tag(self.derivatives, tensor, open)
+        for tensor in (x for x in given if is_inexact(x) and id(x) not in self.current.tagged):
+            self.current.tagged.add(id(tensor))
+            for dependence in open:
+                if torch_compat.transform_depth() == dependence.transforms:
+                    self._tag(self.derivatives, dependence, tensor)
+                elif not dependence.transforms:
+                    with torch_compat.without_function_modes():
+                        self._tag(self.derivatives, dependence, torch_compat.unwrapped(tensor))
         for dependence in open if written is not None else ():
-            dependence.obstacle = dependence.obstacle or obstacle_in(function, written)
+            found = obstacle_in(dependence, function, written)
+            dependence.obstacle = dependence.obstacle or found
         return True
 
-    def _tag(self, derivatives: Derivatives, tensor: Tensor, open: Sequence[Dependence]) -> None:
-        self.current.tagged.add(id(tensor))
-        for dependence in (x for x in open if self.log.birth(tensor) < x.started):
+    def _tag(self, derivatives: Derivatives, dependence: Dependence, tensor: Tensor) -> None:
+        if self.log.birth(tensor) < dependence.started:
             derivatives.tag(dependence, operand := self.log.as_operand(tensor))
             # After a write, the graph makes a view again from its base.
             if (base := torch_compat.base_of(operand)) is not None:

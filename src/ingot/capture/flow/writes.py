@@ -211,6 +211,8 @@ class TensorLog(TorchFunctionMode):
         attribute = torch_compat.tensor_attribute(func)[0]
         is_query = attribute in _METADATA or attribute in _AUTOGRAD_STATE
         is_query |= func is markers.TAG or getattr(func, "namespace", None) == "prim"
+        # Under `torch.func`, a mode also sees staging apply its own autograd functions.
+        is_query |= name == "custom_function_call" and not self._is_checking
         if self.before_call and not is_query:
             args, kwargs = self._for_autograd(self.before_call, func, given, args, kwargs)
         if not self._is_checking or attribute in _METADATA:
@@ -277,8 +279,10 @@ class TensorLog(TorchFunctionMode):
 
     def _note(self, tensor: Tensor, time: int) -> None:
         if id(tensor) not in self._births:
+            # A wrapper of `torch.func` is as old as the tensor in it.
+            inner = torch_compat.unwrapped(tensor)
+            _, time = self._births.setdefault(id(inner), (inner, time))
             self._births[id(tensor)] = tensor, time
-            self._births.setdefault(id(inner := torch_compat.unwrapped(tensor)), (inner, time))
             self._owners.setdefault(torch_compat.memory_id(tensor), tensor)
 
     def _before_write(self, memory: int, name: str) -> None:
