@@ -15,12 +15,20 @@ SLOWER = "PyTorch's kernel for it is faster"
 _LARGE, _LARGE_MATRIX = 1 << 16, 1 << 12
 """With fewer elements, the cost of cutting a segment in two would outweigh the gain."""
 _FEWEST_ELEMENTS = {
-    **dict.fromkeys(("linalg_ldl_solve", "linalg_pinv"), _LARGE_MATRIX),
+    "linalg_ldl_solve": _LARGE_MATRIX,
     **dict.fromkeys(("frexp", "grid_sampler_3d", "hash_tensor"), _LARGE),
     **{f"special_bessel_{kind}{order}": _LARGE for kind in "jy" for order in (0, 1)},
 }
-_BY_JACOBI = ("_linalg_eigh", "_linalg_svd", "linalg_eigh", "linalg_lstsq", "linalg_svd")
-"""Their vectors lose on large matrices, though not on many small ones."""
+_SPECTRAL = (
+    "_linalg_eigh",
+    "_linalg_svd",
+    "linalg_eigh",
+    "linalg_lstsq",
+    "linalg_pinv",
+    "linalg_svd",
+)
+"""Their vectors lose on matrices of more rows and columns than this, but not on many small ones."""
+_MAX_SPECTRAL = 128
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "linear", "matmul", "mm")
 _MANY_ROWS = 32
 """With fewer rows, a product waits for memory, whatever its instructions."""
@@ -38,14 +46,16 @@ def slower_nodes(module: GraphModule, policy: Policy) -> Iterator[Node]:
 def _is_slower(node: Node) -> bool:
     assert isinstance(node.target, torch_compat.OpOverload)
     name, tensors = node.target.overloadpacket.__name__, tensors_of([node, *node.all_input_nodes])
-    if name not in (*_FEWEST_ELEMENTS, *_BY_JACOBI, *_PRODUCTS) or not all(
+    if name not in (*_FEWEST_ELEMENTS, *_SPECTRAL, *_PRODUCTS) or not all(
         x.is_cpu for x in tensors
     ):
         return False
-    if name in _BY_JACOBI:
+    if name in _SPECTRAL:
         (matrix,) = tensors_of(node.all_input_nodes[:1])
-        has_vectors = any(x.ndim == matrix.ndim for x in tensors_of(node.users))
-        return has_vectors and math.prod(_example_shape(matrix)[-2:]) >= _LARGE_MATRIX
+        has_vectors = name == "linalg_pinv" or any(
+            x.ndim == matrix.ndim for x in tensors_of(node.users)
+        )
+        return has_vectors and min(_example_shape(matrix)[-2:]) > _MAX_SPECTRAL
     largest = max(math.prod(_example_shape(x)) for x in tensors)
     if name in _FEWEST_ELEMENTS:
         return largest >= _FEWEST_ELEMENTS[name]

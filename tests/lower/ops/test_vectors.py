@@ -87,6 +87,25 @@ def test_eigenvectors_of_hard_matrices(size):
         assert_eigh(model(a.where(torch.ones_like(a).triu() > 0, math.nan)), a)
 
 
+@pytest.mark.slow
+def test_values_alone_of_large_hard_matrices():
+    def values(square, tall):
+        return linalg.eigvalsh(square), linalg.svdvals(square), linalg.svdvals(tall.mT)
+
+    square, tall = hard(66, 66), hard(140, 66)
+    for model in models(values, square, tall):
+        for found, expected in zip(model(square, tall), values(square, tall), strict=True):
+            assert_near(found[..., None], expected[..., None], expected[..., None])
+
+
+def test_blocks_of_very_different_sizes_keep_their_values():
+    def values(a):
+        return linalg.eigvalsh(a), linalg.svdvals(a)
+
+    block = matrices(3, 3) @ matrices(3, 3).mT + torch.eye(3)
+    assert_matches_eager(values, (torch.block_diag(1e-30 * block, block),), rtol=1e-12, atol=0)
+
+
 def test_small_values_of_a_diagonal_matrix_are_kept():
     def decomposed(a):
         return [x.abs() for x in (*linalg.eigh(a), *linalg.svd(a))]

@@ -11,7 +11,7 @@ from ingot.ir.hot.factorizations import (
     LU,
     QR,
     Cholesky,
-    Orthogonalize,
+    Diagonalize,
     Reflect,
     Spectrum,
     Substitute,
@@ -24,7 +24,7 @@ from ingot.ir.hot.quantized import Quantized, Rounding
 from ingot.ir.hot.records import KernelRecord, Option
 
 _LAYERS = (Matmul, Conv, Depthwise, Planar, Attention, Quantized, IntegerConv, IntegerDepthwise)
-_MATHEMATICS = (Fourier, Cholesky, LU, LDL, Substitute, QR, Reflect, Spectrum, Orthogonalize)
+_MATHEMATICS = (Fourier, Cholesky, LU, LDL, Substitute, QR, Reflect, Spectrum, Diagonalize)
 _IN_FLOAT32 = [op.record for op in (*_LAYERS, *_MATHEMATICS)]
 _IN_FLOAT64 = [record.for_dtype(DType.float64) for record in _IN_FLOAT32 if record.has_float64]
 RECORDS: Mapping[str, KernelRecord] = MappingProxyType(
@@ -42,6 +42,7 @@ __all__ = [
     "Cholesky",
     "Conv",
     "Depthwise",
+    "Diagonalize",
     "Fourier",
     "HotOp",
     "IntegerConv",
@@ -51,7 +52,6 @@ __all__ = [
     "Lines",
     "Matmul",
     "Option",
-    "Orthogonalize",
     "Planar",
     "Product",
     "Quantized",

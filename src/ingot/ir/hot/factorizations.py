@@ -302,7 +302,7 @@ class Spectrum(_OnMatrices):
         rows=("batch",),
         columns=("ig_smaller(rows, columns)",),
         terms=("rows", "columns"),
-        calls=("householder", *_BLOCKS),
+        calls=("band", "householder", *_BLOCKS),
         options=MICROKERNEL_OPTIONS,
     )
 
@@ -322,34 +322,46 @@ class Spectrum(_OnMatrices):
 
 
 @dataclass(frozen=True)
-class Orthogonalize(_OnMatrices):
-    """Rotates rows until they are orthogonal in their first `width` columns, in any order and sign.
+class Diagonalize(_OnMatrices):
+    """Eigenvectors or singular vectors of matrices that are scaled to about 1, and are not tall.
 
-    The matrices are scaled to about 1. One that does not converge becomes NaN.
+    A row holds a right vector, then the left one unless `symmetric`, and then their value. The rows
+    come in any order and with any signs. If the iteration does not converge, the values are NaN.
     """
 
-    width: Size
+    symmetric: bool
 
     record = KernelRecord(
-        "orthogonalize",
+        "diagonalize",
         _shape(
-            "orthogonalize",
-            "Only the first `width` columns are measured.",
-            *("rows", "columns", "width"),
-            requires=("0 <= width && width <= columns",),
+            "diagonalize",
+            "If `symmetric`, the eigenvectors are wanted, and otherwise the singular vectors.",
+            *("rows", "columns", "symmetric"),
+            requires=(
+                "symmetric == 0 || (symmetric == 1 && rows == columns)",
+                "rows <= columns",
+            ),
         ),
         operands=(_stack("matrix", "rows", "columns"),),
         rows=("batch", "rows"),
-        columns=("columns",),
+        columns=("columns + (symmetric ? 0 : rows) + 1",),
         terms=("rows", "16"),
-        calls=("gemm_pack",),
+        calls=("band", "householder", *_BLOCKS),
+        options=MICROKERNEL_OPTIONS,
     )
+
+    def _result_shape(self, rows: Size, columns: Size) -> Shape:
+        return rows, columns + (0 if self.symmetric else rows) + 1
 
     def shape(
         self, operands: Sequence[TensorType], strides: Sequence[Shape]
     ) -> Mapping[str, FieldValue]:
-        return {**super().shape(operands, strides), "width": self.width}
+        return {**super().shape(operands, strides), "symmetric": int(self.symmetric)}
 
     def evaluate(self, types: Types, arrays: Sequence[Array], known: Known) -> Array:
-        measured = arrays[0][..., : sizes.evaluate(self.width, known.__getitem__)]
-        return np.asarray(np.linalg.svd(np.nan_to_num(measured)).U.swapaxes(1, 2) @ arrays[0])
+        x = np.nan_to_num(arrays[0])
+        if self.symmetric:
+            values, vectors = np.linalg.eigh(x)
+            return np.concatenate([vectors.swapaxes(1, 2), values[..., None]], -1)
+        left, values, right = np.linalg.svd(x, full_matrices=False)
+        return np.concatenate([right, left.swapaxes(1, 2), values[..., None]], -1)

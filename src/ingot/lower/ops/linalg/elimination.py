@@ -43,7 +43,7 @@ _SINGULAR = "the matrix is singular"
 _INDEFINITE = "the matrix is not positive-definite"
 
 
-def _substitute(triangle: Term, given: Term, upper: bool, unit: bool = False) -> Term:
+def substitute(triangle: Term, given: Term, upper: bool, unit: bool = False) -> Term:
     """Solves `triangle @ x = given` by substitution. The other triangle affects no result."""
 
     def step(at: Iteration, rest: Term) -> tuple[Term, Term]:
@@ -87,8 +87,8 @@ def _cholesky_ex(context: Context, source: Value, *, upper: bool, check_errors: 
 
 
 def _solve_by_factor(factor: Term, given: Term, upper: bool) -> Term:
-    halfway = _substitute(transposed(factor, upper), given, upper=False)
-    return _substitute(transposed(factor, not upper), halfway, upper=True)
+    halfway = substitute(transposed(factor, upper), given, upper=False)
+    return substitute(transposed(factor, not upper), halfway, upper=True)
 
 
 def _cholesky_solve(context: Context, given: Value, factor: Value, upper: bool) -> Lowered:
@@ -159,8 +159,8 @@ class _Factors:
         packed = transposed(self.packed, adjoint)
         given.builder.demand_equal(packed.shape[-1], given.shape[-2])
         x = given if adjoint else take_rows(given, self.order())
-        x = _substitute(packed, x, upper=False, unit=not adjoint)
-        x = _substitute(packed, x, upper=True, unit=adjoint)
+        x = substitute(packed, x, upper=False, unit=not adjoint)
+        x = substitute(packed, x, upper=True, unit=adjoint)
         return take_rows(x, self.order(inverse=True)) if adjoint else x
 
     def signed_diagonal(self) -> Term:
@@ -280,7 +280,7 @@ def _solve_triangular(
     context: Context, matrix: Value, given: Value, *, upper: bool, left: bool, unitriangular: bool
 ) -> Lowered:
     triangle, x = (transposed(operand(context, value), not left) for value in (matrix, given))
-    solution = _substitute(triangle, x, upper == left, unitriangular)
+    solution = substitute(triangle, x, upper == left, unitriangular)
     return results(context, transposed(solution, not left))
 
 
@@ -288,7 +288,7 @@ def _triangular_solve(
     context: Context, given: Value, matrix: Value, upper: bool, transpose: bool, unit: bool
 ) -> Lowered:
     triangle, x = operand(context, matrix), operand(context, given)
-    solution = _substitute(transposed(triangle, transpose), x, upper != transpose, unit)
+    solution = substitute(transposed(triangle, transpose), x, upper != transpose, unit)
     return results(context, solution, batched_like(triangle, x))
 
 

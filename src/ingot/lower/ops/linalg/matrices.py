@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder, broadcast_shape
-from ingot.ir.control import While
+from ingot.ir.control import Branch, While
 from ingot.ir.dtypes import DType
-from ingot.ir.graph import Value
+from ingot.ir.graph import Graph, Value
 from ingot.ir.hot import HotOp
 from ingot.ir.primitives import Gather
 from ingot.ir.sizes import Shape, Size, Symbol
@@ -118,6 +118,23 @@ def repeat_while(
 
     loop = While(builder.body(values, condition), builder.body(values, step))
     return [Term(builder, value) for value in builder.emit(loop, *values)]
+
+
+def branch(
+    claim: Term,
+    then: Callable[..., Sequence[Term]],
+    otherwise: Callable[..., Sequence[Term]],
+    *given: Term,
+) -> list[Term]:
+    """Runs `then` on `given` if all of `claim` is true, and else `otherwise`."""
+    builder = claim.builder
+
+    def arm(body: Callable[..., Sequence[Term]]) -> Graph:
+        inner = Builder(builder)
+        return inner.finish([x.value for x in body(*(Term(inner, x.value) for x in given))])
+
+    truth = claim.reduce("and", range(len(claim.shape)), keep_axes=False).value
+    return [Term(builder, x) for x in builder.emit(Branch(arm(then), arm(otherwise)), truth)]
 
 
 def part(x: Term, axis: int, start: Size, length: Size) -> Term:

@@ -9,9 +9,10 @@ import torch
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Value
-from ingot.ir.hot import Orthogonalize, Spectrum
+from ingot.ir.hot import Spectrum
 from ingot.lower.lowering import Context, Lowered, Table
 from ingot.lower.ops.common import check, operand
+from ingot.lower.ops.linalg.householder import qr_factor
 from ingot.lower.ops.linalg.matrices import (
     combined,
     flipped,
@@ -23,16 +24,15 @@ from ingot.lower.ops.linalg.matrices import (
     results,
     symmetric,
     transposed,
+    upper_triangle,
 )
 from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.linalg.vectors import eigenpairs, singular_triplets
 from ingot.lower.ops.terms import Term, where
 from ingot.lower.tensors import torch_dtype
 
-_NEGLIGIBLE_SQUARE = 1e-60
-"""As in orthogonalize.c: in a matrix scaled to about 1, a shorter row counts as zero."""
-_MAX_WIDENED = 64
-"""Up to this size, float64 costs a spectrum little time."""
+_MAX_ITERATED = 64
+"""Up to this size, QR steps in float64 take no longer than bisection, even with the vectors."""
 _TAYLOR_BLOCKS, _TAYLOR_POWERS = 5, 4
 """So many terms in all give float64 accuracy for a matrix whose norm is at most 1."""
 
@@ -41,21 +41,18 @@ def _wide(context: Context, source: Value) -> Term:
     return operand(context, source, DType.float64)
 
 
-def _dots(left: Term, right: Term) -> Term:
-    return combined(left * right, "add", -1)
-
-
 def _spectrum(x: Term, is_symmetric: bool) -> Term:
     """Returns the values in ascending order."""
-    is_small = min(map(sizes.typical, x.shape[-2:])) <= _MAX_WIDENED
-    x = x.cast(DType.float64) if is_small else x
+    rows, columns = map(sizes.typical, x.shape[-2:])
+    if min(rows, columns) <= _MAX_ITERATED:
+        values = eigenpairs(x)[0] if is_symmetric else flipped(singular_triplets(x, False)[1], -2)
+        return values.reshape(values.shape[:-1])
     scale = magnitude(x)
-    return on_kernel(Spectrum(is_symmetric), x / scale) * scale.reshape(scale.shape[:-1])
-
-
-def _is_tall(x: Term) -> bool:
-    """Whether to transpose first. That only affects speed: fewer rows converge faster."""
-    return sizes.typical(x.shape[-2]) > sizes.typical(x.shape[-1])
+    x = transposed(x, rows < columns) / scale
+    if max(rows, columns) > 2 * min(rows, columns):
+        # R has the same values, and blocked reflections are faster along the long side.
+        x = upper_triangle(part(qr_factor(x)[0], -2, 0, sizes.minimum(*x.shape[-2:])))
+    return on_kernel(Spectrum(is_symmetric), x) * scale.reshape(scale.shape[:-1])
 
 
 def _reject_nan(x: Term) -> None:
@@ -99,22 +96,14 @@ def _cutoff(context: Context, source: Value, atol: Value | None, rtol: Value | N
 def _pseudoinverse(
     context: Context, source: Value, *, atol: Value | None, rtol: Value | None, hermitian: bool
 ) -> Lowered:
-    builder, x = context.builder, _wide(context, source)
+    x = _wide(context, source)
     x = symmetric(x) if hermitian else x
     _reject_nan(x)
-    tall, scale = _is_tall(x), magnitude(x)
-    x = transposed(x, tall) / scale
-    count, width = x.shape[-2:]
-    beside = builder.concat([x.value, identity(x, count, count).value], source.rank - 1)
-    rotated = on_kernel(Orthogonalize(width), Term(builder, beside))
-    rows, rotation = part(rotated, -1, 0, width), part(rotated, -1, width, count)
-    squares = _dots(rows, rows)
-    values = squares.map("sqrt") * scale
+    left, values, right = singular_triplets(x, full=False)
     absolute, relative = _cutoff(context, source, atol, rtol)
     cutoff = absolute.map("max", relative * combined(values, "max", -2))
-    dropped = (values <= cutoff) | (squares <= _NEGLIGIBLE_SQUARE)
-    inverse = matmul(transposed(where(dropped, 0, rows / squares / scale)), rotation.value)
-    return results(context, transposed(inverse, tall))
+    shrunk = where(values <= cutoff, 0, right / values)
+    return results(context, matmul(transposed(shrunk), transposed(left).value))
 
 
 def _exponential(context: Context, source: Value) -> Lowered:

@@ -1,4 +1,4 @@
-"""Singular vectors and symmetric eigenvectors, by Jacobi rotations in float64.
+"""Singular vectors and symmetric eigenvectors, computed in float64.
 
 Signs follow one rule, so that they depend neither on the order of rotations nor on the target: in
 each eigenvector and each left singular vector, the first of the largest elements is positive.
@@ -6,7 +6,7 @@ each eigenvector and each left singular vector, the first of the largest element
 
 from ingot.ir import sizes
 from ingot.ir.dtypes import DType
-from ingot.ir.hot import Orthogonalize
+from ingot.ir.hot import Diagonalize
 from ingot.ir.sizes import Size
 from ingot.lower.ops.linalg.householder import apply_q, qr_factor
 from ingot.lower.ops.linalg.matrices import (
@@ -24,14 +24,11 @@ from ingot.lower.ops.linalg.matrices import (
     upper_triangle,
     zeros,
 )
-from ingot.lower.ops.linalg.products import matmul
 from ingot.lower.ops.reduction.sorting import sorted_order
 from ingot.lower.ops.terms import Term, where
 
 _TIED = 1 - 1e-6
 """An element of this share of the largest counts as one of the largest, despite rounding."""
-_SHIFT = 1.25
-"""In norms of the matrix. More would cost digits, and less would leave it nearly singular."""
 
 
 def _signs(vectors: Term) -> Term:
@@ -40,13 +37,6 @@ def _signs(vectors: Term) -> Term:
     first = largest_row((size >= combined(size, "max", -2) * _TIED).cast(size.dtype))
     chosen = combined(where(row_numbers(vectors).equals(first), vectors, 0), "add", -2)
     return chosen.lift(1).map("copysign", chosen)
-
-
-def _lengths(rows: Term) -> Term:
-    """Dividing by the largest element keeps the squares in range."""
-    peak = combined(abs(rows), "max", -1)
-    scaled = rows / where(peak > 0, peak, 1)
-    return combined(scaled * scaled, "add", -1).map("sqrt") * peak
 
 
 def _order(column: Term, descending: bool) -> Term:
@@ -68,28 +58,30 @@ def _extended(square: Term, rows: Size, columns: Size) -> Term:
     return where(column_numbers(padded) < square.shape[-1], padded, identity(padded, rows, columns))
 
 
+def _completed(vectors: Term) -> Term:
+    """Adds columns to orthonormal ones until they are a basis."""
+    size = vectors.shape[-2]
+    packed, weights = qr_factor(vectors)
+    basis = apply_q(packed, weights, identity(vectors, size, size))
+    return where(_padded(transposed(diagonal(packed)), 1, size, 1) < 0, -basis, basis)
+
+
 def _of_tall(x: Term, full: bool) -> tuple[Term, Term, Term]:
     """Returns U, a column of values, and V. It is right for a wide matrix too, but slower."""
     height, width = x.shape[-2:]
     count = sizes.minimum(height, width)
-    # Only the triangle of a QR factorization is rotated, so the long side costs no sweeps.
+    # Only the triangle of a QR factorization is rotated, so the long side costs no iterations.
     reflectors = None if height == width else qr_factor(x)
     core = upper_triangle(part(reflectors[0], -2, 0, count)) if reflectors else x
-    beside = x.builder.concat([core.value, identity(x, count, count).value], len(x.shape) - 1)
-    rotated = on_kernel(Orthogonalize(width), Term(x.builder, beside))
-    lengths = _lengths(part(rotated, -1, 0, width))
-    order = _order(lengths, descending=True)
-    rotated = take_rows(rotated, order)
-    left = transposed(part(rotated, -1, width, count))
+    rows = on_kernel(Diagonalize(symmetric=False), core)
+    rows = take_rows(rows, _order(abs(part(rows, -1, width + count, 1)), descending=True))
+    values = part(rows, -1, width + count, 1)
+    left, right = transposed(part(rows, -1, width, count)), part(rows, -1, 0, width)
+    right = transposed(where(values < 0, -right, right))
     if reflectors:
         tails, weights = reflectors
         left = apply_q(tails, weights, _extended(left, height, height if full else count))
-    # The rows are the right vectors times their values. Reflections normalize them, and also
-    # find orthogonal directions for those that are zero, and for the rest of a full basis.
-    packed, weights = qr_factor(transposed(part(rotated, -1, 0, width)))
-    right = apply_q(packed, weights, identity(x, width, width if full else count))
-    turned = _padded(transposed(diagonal(packed)), 1, right.shape[-1], 1)
-    return left, take_rows(lengths, order), where(turned < 0, -right, right)
+    return left, abs(values), _completed(right) if full and count != width else right
 
 
 def singular_triplets(x: Term, full: bool) -> tuple[Term, Term, Term]:
@@ -114,14 +106,8 @@ def eigenpairs(x: Term) -> tuple[Term, Term]:
     """Returns a column of a symmetric matrix's ascending eigenvalues, and its vectors."""
     x = x.cast(DType.float64)
     size, scale = x.shape[-1], magnitude(x)
-    x = x / scale
-    # Rotations find singular vectors, which would mix the eigenvectors of v and -v. A shift makes
-    # the matrix positive-definite, and keeps its eigenvectors.
-    shift = combined(x * x, "add", -2, -1).map("sqrt").clamp(low=1) * _SHIFT
-    rows = on_kernel(Orthogonalize(size), x + identity(x, size, size) * shift)
-    rows = rows / combined(rows * rows, "add", -1).map("sqrt")
-    # Rayleigh quotients keep the digits of small values that subtracting the shift would lose.
-    values = combined(matmul(rows, x.value) * rows, "add", -1)
-    order = _order(values, descending=False)
-    vectors = transposed(take_rows(rows, order))
-    return take_rows(values, order) * scale, vectors * _signs(vectors)
+    rows = on_kernel(Diagonalize(symmetric=True), x / scale)
+    rows = take_rows(rows, _order(part(rows, -1, size, 1), descending=False))
+    vectors = transposed(part(rows, -1, 0, size))
+    unit = where(scale.is_nan(), scale, 1)
+    return part(rows, -1, size, 1) * scale, vectors * (_signs(vectors) * unit)
