@@ -53,6 +53,7 @@ PINNED = [
     (hot.QR(), "ba69914a"),
     (hot.Reflect(True), "50dc4b58"),
     (hot.Spectrum(True), "880fe3f3"),
+    (hot.Distances(), "5ee05ec2"),
     (hot.Diagonalize(True), "8f245d8d"),
     (
         custom.Custom(custom.Export("a::b", "", "", ""), ARGUMENTS, (TYPE,), ((0, 0),), True),

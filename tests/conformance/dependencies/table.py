@@ -36,7 +36,7 @@ _NAMES_WIDTH = 400
 """A larger group takes several lines, so that a change to it shows in a diff."""
 _OTHER_PRIMITIVES = """
     cast bitcast reduce scan scatter argselect argsort measure matmul conv depthwise attention
-    fourier cholesky lu ldl substitute qr reflect spectrum diagonalize
+    fourier cholesky lu ldl substitute qr reflect spectrum diagonalize distances
 """
 _SPECIAL_ROWS = {
     BASE: (BASE_NODES - WITH_DATA_SIZES) | {f"{DTYPE}float64"},

@@ -98,6 +98,30 @@ def test_distances_do_not_cancel_for_points_far_from_the_origin(dtype, offset):
         torch.testing.assert_close(result["distances"], expected)
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)]
+)
+def test_distances_keep_their_digits_within_tight_clusters(dtype):
+    def clouds(rows, columns, depth):
+        centers = 100 * noise(3, depth, dtype=dtype)
+        x, y = (
+            centers[torch.arange(n) % 3] + 1e-3 * noise(n, depth, dtype=dtype)
+            for n in (rows, columns)
+        )
+        y[0], y[1, 0], x[-1, 0] = x[0], torch.nan, torch.inf
+        return x, y
+
+    shapes = [{0: Dim(name, min=2), 1: Dim("depth", min=2)} for name in ("rows", "columns")]
+    model = OnAnyThreads(lambda x, y: {"distances": torch.cdist(x, y)}, clouds(30, 40, 33), shapes)
+    for x, y in (clouds(400, 70, 150), clouds(5, 2100, 3)):
+        expected = (x[:, None].double() - y).norm(dim=-1).to(dtype)
+        for _, result in model.results((x, y)):
+            rtol = 16 * torch.finfo(dtype).eps
+            torch.testing.assert_close(
+                result["distances"], expected, rtol=rtol, atol=0, equal_nan=True
+            )
+
+
 def test_attention_links_beside_a_product_of_the_other_dtype():
     layer = torch.nn.Linear(32, 32).double()
 

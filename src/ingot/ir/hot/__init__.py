@@ -6,6 +6,7 @@ from types import MappingProxyType
 from ingot.ir.dtypes import DType
 from ingot.ir.hot.attention import Attention
 from ingot.ir.hot.convolution import NARROW_GROUPS, Conv, Depthwise, Planar
+from ingot.ir.hot.distances import Distances
 from ingot.ir.hot.factorizations import (
     LDL,
     LU,
@@ -24,7 +25,18 @@ from ingot.ir.hot.quantized import Quantized, Rounding
 from ingot.ir.hot.records import KernelRecord, Option
 
 _LAYERS = (Matmul, Conv, Depthwise, Planar, Attention, Quantized, IntegerConv, IntegerDepthwise)
-_MATHEMATICS = (Fourier, Cholesky, LU, LDL, Substitute, QR, Reflect, Spectrum, Diagonalize)
+_MATHEMATICS = (
+    Fourier,
+    Cholesky,
+    LU,
+    LDL,
+    Substitute,
+    QR,
+    Reflect,
+    Spectrum,
+    Diagonalize,
+    Distances,
+)
 _IN_FLOAT32 = [op.record for op in (*_LAYERS, *_MATHEMATICS)]
 _IN_FLOAT64 = [record.for_dtype(DType.float64) for record in _IN_FLOAT32 if record.has_float64]
 RECORDS: Mapping[str, KernelRecord] = MappingProxyType(
@@ -43,6 +55,7 @@ __all__ = [
     "Conv",
     "Depthwise",
     "Diagonalize",
+    "Distances",
     "Fourier",
     "HotOp",
     "IntegerConv",

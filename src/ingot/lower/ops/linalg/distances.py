@@ -6,49 +6,39 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ingot.ir import sizes
+from ingot.ir.graph import Value
+from ingot.ir.hot import Distances
+from ingot.lower.lowering import Context, DeclinedError, Lowered, Table
+from ingot.lower.ops.common import operand
+from ingot.lower.ops.linalg.matrices import on_kernel, results
 from ingot.lower.ops.rule_helpers import aten, statically
 from ingot.lower.policy.registry import Category
 
 RULES = Category("linear_algebra")
 
-_NEVER_BY_PRODUCT = 2
-_FEWEST = 26
-_ROUNDING = 2.0**-48
-"""A smaller share of the squared lengths is only their rounding: the points are the same."""
+_FEWEST = 16
+"""With fewer points or coordinates, a product does not pay."""
 
 
-@RULES.rule(aten.cdist.default, aten._cdist_forward.default)
-def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
-    """Uses a GEMM only where eager may, and where that pays."""
+def _by_kernel(
+    context: Context, left: Value, right: Value, p: float = 2, _: object = None
+) -> Lowered:
+    """Eager's `compute_mode` trades digits for speed. The kernel keeps them, so it serves all."""
     sides = left.shape[-2], right.shape[-2], left.shape[-1]
-    if (
-        p == 2
-        and compute_mode != _NEVER_BY_PRODUCT
-        and not any(statically(x < _FEWEST) for x in sides)
-    ):
-        squares = _by_product(left, right)
-        return squares.to(torch.promote_types(left.dtype, torch.float32)).sqrt().to(left.dtype)
+    if p != 2 or min(map(sizes.typical, sides)) < _FEWEST or not sizes.at_most(1, sides[-1]):
+        raise DeclinedError("")
+    context.builder.demand_equal(left.shape[-1], right.shape[-1])
+    squares = on_kernel(Distances(), operand(context, left), operand(context, right))
+    return results(context, squares.map("sqrt"))
+
+
+TABLE: Table = {"cdist _cdist_forward _euclidean_dist": _by_kernel}
+
+
+@RULES.rule(aten.cdist.default, aten._cdist_forward.default, aten._euclidean_dist.default)
+def cdist(left: Tensor, right: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
     return _norms(left.unsqueeze(-2) - right.unsqueeze(-3), p)
-
-
-def _by_product(left: Tensor, right: Tensor) -> Tensor:
-    """Squared distances. These cancel for nearby points, so it takes float64."""
-    origin = _nearest_corner(left, right).double()
-    left, right = left.double() - origin, right.double() - origin
-    lengths = (left * left).sum(-1, keepdim=True) + (right * right).sum(-1).unsqueeze(-2)
-    squares = lengths - 2 * (left @ right.mT)
-    return torch.where(squares < lengths * _ROUNDING, 0, squares)
-
-
-def _nearest_corner(*clouds: Tensor) -> Tensor:
-    """The point of their bounding box nearest to 0. Measured from it, no coordinate is larger."""
-
-    def least(points: Tensor) -> Tensor:
-        return functional.pad(points.detach(), (0, 0, 0, 1), value=math.inf).amin(-2, keepdim=True)
-
-    low = torch.minimum(*(least(points) for points in clouds))
-    high = -torch.minimum(*(least(-points) for points in clouds))
-    return (low.clamp(min=0) + high.clamp(max=0)).nan_to_num(0, 0, 0)
 
 
 @RULES.rule(aten.pdist.default, aten._pdist_forward.default)
