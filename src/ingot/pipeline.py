@@ -39,6 +39,7 @@ from ingot.passes.memory.plan_memory import plan_memory
 from ingot.passes.memory.scatter_patches import scatter_patches
 from ingot.passes.memory.update_directly import update_directly
 from ingot.passes.quantize.expand_quantization import expand_quantization
+from ingot.passes.quantize.join_products import join_products
 from ingot.passes.quantize.lower_precision import lower_precision
 
 # Simplifying comes both before and after folding, since each makes work for the other.
@@ -52,6 +53,7 @@ _GRAPH_PASSES = (
     narrow,
     gather_first,
     lower_precision,
+    join_products,
     expand_quantization,
     choose_convolutions,
     prepack_weights,

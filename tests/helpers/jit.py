@@ -63,6 +63,6 @@ def kernel_counts(dump):
     """The calls of kernels in each segment that was dumped, by its role."""
     counts = {}
     for folder in sorted(dump.iterdir()):
-        calls = len(re.findall(r"IG_CALL\(", (folder / "program.c").read_text()))
+        calls = len(re.findall(r"IG_(?:CALL|ROW)\(", (folder / "program.c").read_text()))
         counts.setdefault(folder.name.partition("-")[2], []).append(calls)
     return counts

@@ -213,3 +213,37 @@ def test_the_layers_that_int4_would_harm_most_keep_8_bits():
     lowered = Lowered(module, (torch.randn(1, 128),), precision="int4")
     assert [x.layer for x in lowered.choices if x.arithmetic == "int8"] == ["5"]
     assert [x.rounding.name for x in lowered.products].count("NIBBLES_BY_64") == 15
+
+
+class Siblings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain = nn.ModuleList(nn.Linear(40, n, bias=n != 16) for n in (32, 16, 48))
+        self.odd, self.gate = nn.Linear(40, 20), nn.Linear(40, 16)
+
+    def forward(self, x):
+        return *(layer(x) for layer in (*self.plain, self.odd)), self.gate(x).sigmoid()
+
+
+@pytest.mark.parametrize(
+    "precision", ["int8", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bfloat16", "int4"))]
+)
+@torch.no_grad()
+def test_products_of_one_input_are_joined_and_give_the_same(precision):
+    module, x = Siblings(), torch.randn(2, 5, 40)
+    assert sum(products(module, (x,), precision=precision)) == 3
+    joined = ingot.compile(module, (x,), precision=precision)(x)
+    apart = ingot.compile(
+        lambda *xs: [f(x) for f, x in zip(module.plain, xs, strict=True)],
+        (x, x + 0, x + 0),
+        precision=precision,
+    )
+    assert_same(list(joined[:3]), apart(x, x, x), rtol=0, atol=0)
+    assert all(error(a, b) < LOSSES[precision] for a, b in zip(joined, module(x), strict=True))
+
+
+@torch.no_grad()
+def test_a_weight_that_is_also_used_alone_is_not_joined():
+    module, x = Siblings(), torch.randn(3, 40)
+    module.forward = lambda x: (module.plain[0](x), module.plain[1](x), module.plain[1](x.sin()))
+    assert sum(products(module, (x,), precision="int8")) == 3

@@ -1,9 +1,12 @@
 """Prints an entry point as C: its ports, the checks on its sizes, and its calls in order."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ingot.backends.c import syntax
 from ingot.backends.c.syntax import function, size_declarations, size_text, string
+from ingot.backends.cpu import call_tables
+from ingot.backends.cpu.call_tables import Pointer, PrintedCall
 from ingot.ir import sizes
 from ingot.ir.graph import TensorType
 from ingot.ir.plan import (
@@ -160,6 +163,21 @@ class EntryPrinter:
         declarations = size_declarations(formulas, bound, "run->sizes")
         return function(f"{head}(ig_run *run)", [*declarations, *lines, "return 0;"])
 
+    def _with_tables(self, steps: Iterable[Step]) -> Iterator[Step | list[Call]]:
+        def fits(step: Step) -> bool:
+            return (
+                isinstance(step, Call)
+                and len(step.reads + step.writes) <= call_tables.MAX_OPERANDS
+                and self.kernels[step.kernel] < call_tables.MAX_KERNELS
+            )
+
+        for is_table, group in itertools.groupby(steps, fits):
+            adjacent = list(group)
+            if is_table and len(adjacent) >= call_tables.MIN_CALLS:
+                yield [step for step in adjacent if isinstance(step, Call)]
+            else:
+                yield from adjacent
+
     def _lines(self, steps: Iterable[Step], formulas: list[Size]) -> Iterator[str]:
         """Prints steps, and appends each size that it prints to `formulas`."""
 
@@ -174,24 +192,33 @@ class EntryPrinter:
                 syntax.size_name(symbol) if is_fixed else f"run->sizes[{self.slots[symbol.name]}]"
             )
 
-        def pointer(buffer: Buffer, offset: Size = 0) -> str:
+        def pointer(buffer: Buffer, offset: Size = 0) -> Pointer:
             if buffer in self.ports:
-                start = f"run->ports[{self.ports[buffer]}]"
-                return start if offset == 0 else f"(char *){start} + ({size(offset)})"
-            region = buffer.space.value
-            return f"run->{region} + ({size(self.regions[region].offsets[buffer] + offset)})"
+                start = f"(char *)run->ports[{self.ports[buffer]}]"
+            else:
+                start = f"run->{buffer.space.value}"
+                offset += self.regions[buffer.space.value].offsets[buffer]
+            fixed = sizes.terms(offset).get((), 0)
+            if offset != fixed and fixed < 0:
+                return Pointer(f"{start} + ({size(offset)})", 0)
+            return Pointer(
+                start if offset == fixed else f"{start} + ({size(offset - fixed)})", fixed
+            )
+
+        def printed(call: Call) -> PrintedCall:
+            kernel = f"{self.kernels[call.kernel]} /* {self.names[call.kernel]} */"
+            operands = [pointer(buffer) for buffer in call.reads + call.writes]
+            return PrintedCall(kernel, _sites(call), operands, call.kernel.has_sizes_from_data)
 
         def indented(inner: Iterable[Step]) -> Iterator[str]:
             return (f"  {line}" for line in self._lines(inner, formulas))
 
-        for step in steps:
+        for step in self._with_tables(steps):
             match step:
-                case Call(kernel, reads, writes):
-                    operands = ", ".join(map(pointer, reads + writes))
-                    called = f"{self.kernels[kernel]} /* {self.names[kernel]} */"
-                    if kernel.has_sizes_from_data:
-                        yield f"IG_TRY(ig_redivide(run, {self.kernels[kernel]}));"
-                    yield from (f"IG_CALL({called}, {_sites(step)},", f"        {operands});")
+                case [*calls]:
+                    yield from call_tables.as_tables([printed(call) for call in calls])
+                case Call():
+                    yield from call_tables.as_code(printed(step))
                 case Copy(source, target, offset):
                     length = size(source.type.nbytes)
                     yield f"ig_copy({pointer(target, offset)}, {pointer(source)}, {length});"

@@ -34,7 +34,10 @@ void ig_measure_results(ig_binding *binding) {
 int ig_redivide(ig_run *run, int kernel) {
   ig_session *session = (ig_session *)run;
   ig_step *step = &session->binding->steps[kernel];
-  ig_divide(step, session->binding->entry->kernels[kernel], run->sizes, session->cpu);
+  /* The layers of a model share their kernels, so most calls find the work divided already. */
+  if (step->definitions != session->definitions)
+    ig_divide(step, session->binding->entry->kernels[kernel], run->sizes, session->cpu);
+  step->definitions = session->definitions;
   return ig_place_scratch(session, step);
 }
 #endif

@@ -51,6 +51,7 @@ int ig_define(ig_run *run, int slot, const void *source, int64_t bound, int limi
     return 1;
   }
   binding->sizes[slot] = size;
+  session->definitions++;
   return 0;
 }
 

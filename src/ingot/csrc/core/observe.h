@@ -27,6 +27,9 @@ static void ig_observe(int call, int is_done, void *const *operands, const int64
 }
 
 /* Calls are numbered in source order. */
+#define IG_ROW(...) IG_ROW_WORD(__VA_ARGS__), __COUNTER__
+#define IG_EXTRA_WORDS 1
+#define IG_OBSERVE_ROW(word, ...) ig_observe((word)[1], __VA_ARGS__)
 #undef IG_CALL
 #define IG_CALL(kernel, origin, ...)                      \
   do {                                                    \

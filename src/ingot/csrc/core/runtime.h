@@ -62,6 +62,7 @@ typedef struct {
   ig_work work;
   int64_t slice_units; /* The units that run between two chances to interrupt. */
   size_t scratch_start, scratch_bytes; /* Its offset in the workspace; its size per thread. */
+  uint64_t definitions;                /* That of the session, when the work was divided. */
 } ig_step;
 
 /* All that follows from the shapes of an entry point's inputs. It is kept until they change. */
@@ -110,6 +111,7 @@ typedef struct IG_PUBLIC(session) {
   int64_t unpolled_cost; /* The cost of the kernels run since `should_stop` was last polled. */
   int was_parallel; /* Whether the last kernel ran on several threads. */
 
+  uint64_t definitions;  /* How often a size has been read from data. */
   int64_t outgrown_size; /* If not 0, the run has stopped since this size was above its limit. */
   const char *outgrown_origin;
   void *spare; /* Scratch that did not fit into the workspace. */

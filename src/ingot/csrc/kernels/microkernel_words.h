@@ -16,9 +16,9 @@ IG_INLINE ig_mask ig_right_words(const char *line, int vector, int64_t panel_byt
    next panel, so it can ask far ahead. With several it stays within those. */
 IG_INLINE void ig_prefetch_panels(const char *line, int64_t panel_bytes, int rows, int vectors) {
   int panels = rows < 4 ? ig_ceil_div(vectors * IG_LANES, IG_PANEL) : 0;
-  if (panels == 1) ig_prefetch((uintptr_t)line + 64 * IG_PANEL_ROW_BYTES);
-  IG_UNROLLED(p, panels > 1 ? panels : 0, IG_MOST_VECTORS)
-    __builtin_prefetch((const void *)((uintptr_t)line + p * panel_bytes + 8 * IG_PANEL_ROW_BYTES));
+  int ahead = (panels == 1 ? 48 : 8) * IG_PANEL_ROW_BYTES;
+  IG_UNROLLED(p, panels, IG_MOST_VECTORS)
+    __builtin_prefetch((const void *)((uintptr_t)line + p * panel_bytes + ahead));
 }
 
 /* One row of B. */
