@@ -49,7 +49,7 @@ class Request(NamedTuple):
 
         task = program_for(self.source, options.task)
         if isinstance(options.calibration, Iterable):
-            options = replace(options, calibration=map(task.sample, options.calibration))
+            options = replace(options, calibration=map(task.calls, options.calibration))
         return Request(task.functions, task.examples, task.dynamic_shapes, options, task)
 
 
@@ -209,6 +209,7 @@ def capture_request(request: Request, progress: Progress) -> tuple["Capture", Op
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
     from ingot.capture.program import capture
     from ingot.dump import Dump
+    from ingot.ir.program import Precision
 
     source, examples, dynamic_shapes, options, task = request.resolved()
     graphs: list[str] = []
@@ -225,7 +226,8 @@ def capture_request(request: Request, progress: Progress) -> tuple["Capture", Op
         captured.warn_of_training()
     if task:
         marked = {name: replace(x, task=task.kind) for name, x in captured.conventions.items()}
-        captured = replace(captured, conventions=marked)
+        program = replace(captured.program, precision=Precision(saved_as=task.saved_as))
+        captured = replace(captured, program=program, conventions=marked)
     return captured, options
 
 

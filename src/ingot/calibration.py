@@ -1,7 +1,7 @@
 """Gives a captured model its precision, and runs the user's samples for the passes that ask."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ingot.ir import convention
 from ingot.ir.dtypes import Array
 from ingot.ir.graph import Graph, Value
 from ingot.ir.program import Entry, LayerChoice, Precision, Program
-from ingot.options import Options, SampleReader
+from ingot.options import CallSequence, Options, SampleReader
 from ingot.pipeline import compile_program
 from ingot.progress import Progress, silent
 from ingot.runtime.model import entries_of
@@ -32,7 +32,8 @@ def with_precision(
     samples = (
         None if given is None else _Samples(captured, given, options.threads, progress, is_native)
     )
-    precision = Precision(options.precision, options.keep_float32, samples, report)
+    saved_as = captured.program.precision.saved_as
+    precision = Precision(options.precision, options.keep_float32, samples, report, saved_as)
     return dataclasses.replace(captured.program, precision=precision)
 
 
@@ -80,7 +81,7 @@ class _Samples:
         has_elements = False
         ports = {x.signature.name: x.signature.inputs for x in self.captured.program.entries}
         for number, calls in enumerate(self._flattened()):
-            for name, inputs in calls.items():
+            for name, inputs in calls:
                 for port, tensor in zip(ports[name], inputs, strict=True):
                     has_elements |= tensor.numel() > 0
                     if not bool(tensor.isfinite().all()):
@@ -95,13 +96,14 @@ class _Samples:
                 "iterator that is already used up"
             )
 
-    def _flattened(self) -> Iterator[Mapping[str, Sequence[Any]]]:
+    def _flattened(self) -> Iterator[Iterable[tuple[str, Sequence[Any]]]]:
         if isinstance(self.given, SampleReader):
-            yield from self.given.read(self.captured)
+            yield from (sample.items() for sample in self.given.read(self.captured))
             return
         for number, sample in enumerate(self.given):
             try:
-                yield self.captured.flattened(sample)
+                parts = sample if isinstance(sample, CallSequence) else [sample]
+                yield [call for x in parts for call in self.captured.flattened(x).items()]
             except (IngotError, TypeError) as error:
                 raise InputError(
                     f"calibration sample {number} does not fit: {error}; "

@@ -21,6 +21,10 @@ _MISNAMED_ARGUMENTS = {
 """Maps names that end up in `**options` by mistake to the argument that was probably meant."""
 
 
+class CallSequence(list[Mapping[str, Any]]):
+    """A calibration sample that takes several calls, each a dict by entry point."""
+
+
 class SampleReader(ABC):
     """Calibration data that can be read only once the model's ports are known."""
 

@@ -13,6 +13,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ingot
+from ingot.passes.quantize import choose_nibbles
 from ingot.tasks.generation.chat import work_out
 from tests.helpers.sweeps import sampled
 from tests.helpers.tasks import SIZES, run_example, saved
@@ -103,6 +104,36 @@ def test_conversations_samples_streams_and_bad_input(built):
     made = built("LlamaForCausalLM")
     for check in (converses, samples, streams, refuses, runs_from_c):
         check(made, ingot.load(made.out))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", list(MODELS)[:2])
+def test_a_checkpoint_of_16_bits_keeps_its_size_and_gives_the_text_of_float32(kind, tmp_path):
+    tokenizer, sizes = chat_tokenizer(), {"vocab_size": 4096}
+    source = saved(tmp_path, kind, tokenizer, **MODELS[kind] | sizes)
+    eager = getattr(transformers, kind).from_pretrained(tmp_path)
+    eager.to(torch.float16 if "T5" in kind else torch.bfloat16).save_pretrained(tmp_path)
+    ingot.build(source, task="generate", out=tmp_path / "out")
+    halves = sum(x.nbytes for x in eager.parameters())
+    assert (tmp_path / "out/model.ingot").stat().st_size < 1.5 * halves
+    eager = type(eager).from_pretrained(tmp_path, dtype=torch.float32)
+    ids = tokenizer(PROMPTS[2], return_tensors="pt")["input_ids"]
+    tokens = eager.generate(ids, max_new_tokens=60)[0, 1 if "T5" in kind else ids.shape[1] :]
+    text = ingot.load(tmp_path / "out")(PROMPTS[2], max_new_tokens=60)
+    assert text == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", list(MODELS)[:2])
+def test_texts_calibrate_every_layer_of_the_decoder(kind, tmp_path, monkeypatch):
+    seen, compensated = [], choose_nibbles.compensated
+    monkeypatch.setattr(choose_nibbles, "compensated", lambda *x: seen.append(x) or compensated(*x))
+    wide = {"d_model": 64} if "T5" in kind else {"hidden_size": 64}
+    source = saved(tmp_path, kind, chat_tokenizer(), vocab_size=259, **MODELS[kind] | wide)
+    ingot.compile(source, task="generate", precision="int4", calibration=[*PROMPTS, "a b " * 70])
+    assert len(seen) >= 6
+    with pytest.raises(ingot.UnsupportedError, match="takes many"):
+        ingot.verify(source, task="generate")
 
 
 @pytest.mark.sweep

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from ingot.capture.hf.loading import REMEDY, Loaded
 from ingot.errors import FormatError, UnsupportedError
+from ingot.ir.dtypes import DType
+from ingot.options import CallSequence
 from ingot.tasks.tokenizer.public import Tokenizer
 
 
@@ -25,6 +27,10 @@ class TaskProgram:
     entries: dict[str, TaskEntry]
     inputs_for: Callable[[Any], tuple[Any, ...]] | None = None
     """Turns what a user would call the model with into the arguments of `forward`."""
+    calls_for: Callable[[Any], CallSequence] | None = None
+    """The same for a task that takes several calls."""
+    saved_as: DType | None = None
+    """As in `Precision`, for a task that decodes."""
 
     @property
     def functions(self) -> dict[str, Callable[..., Any]]:
@@ -38,13 +44,13 @@ class TaskProgram:
     def dynamic_shapes(self) -> dict[str, Any]:
         return {name: entry.dynamic_shapes for name, entry in self.entries.items()}
 
-    def sample(self, given: Any) -> dict[str, tuple[Any, ...]]:
-        """Puts a text or an image in the form of `examples`."""
+    def calls(self, given: Any) -> CallSequence:
+        """Puts a sample for calibration, a text or an image, in the form of `examples`."""
+        if self.calls_for:
+            return self.calls_for(given)
         if self.inputs_for is None:
-            raise UnsupportedError(
-                f"the task '{self.kind}' takes no samples; leave out calibration and inputs"
-            )
-        return {"forward": self.inputs_for(given)}
+            raise UnsupportedError(f"the task '{self.kind}' takes no calibration; leave it out")
+        return CallSequence([{"forward": self.inputs_for(given)}])
 
 
 class Labels(nn.Module):

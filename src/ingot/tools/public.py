@@ -43,9 +43,10 @@ def verify(
     from ingot.tools.verify.verifying import verification
 
     folder = None if out is None else as_path(out, "out")
-    subject = Subject(Request(source, example_inputs, dynamic_shapes, Options.parse(options)))
-    if task := subject.request.task:
-        inputs = list(map(task.sample, inputs))
+    request = Request(source, example_inputs, dynamic_shapes, Options.parse(options)).resolved()
+    if request.task and request.task.inputs_for:
+        inputs = [{"forward": request.task.inputs_for(given)} for given in inputs]
+    subject = Subject(request)
     return verification(subject, [subject.captured.flattened(given) for given in inputs], folder)
 
 

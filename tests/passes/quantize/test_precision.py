@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,13 @@ import torch
 from torch import nn
 
 import ingot
+from ingot.ir.dtypes import DType
+from ingot.ir.primitives import Constant
+from ingot.ir.program import Precision
+from ingot.passes.quantize.layers import nodes_of
+from ingot.pipeline import optimized
 from tests.helpers.quantization import CPU_FLAGS, Lowered, error, use_flags
-from tests.helpers.support import assert_same
+from tests.helpers.support import assert_same, backends, import_source
 
 LOSSES = {"bfloat16": 0.008, "int8": 0.025, "int4": 0.12}
 
@@ -247,3 +253,19 @@ def test_a_weight_that_is_also_used_alone_is_not_joined():
     module, x = Siblings(), torch.randn(3, 40)
     module.forward = lambda x: (module.plain[0](x), module.plain[1](x), module.plain[1](x.sin()))
     assert sum(products(module, (x,), precision="int8")) == 3
+
+
+@pytest.mark.parametrize(("rows", "is_exact"), [(3, True), (3, False), (20, True)])
+@torch.no_grad()
+def test_weights_saved_in_16_bits_stay_so_for_few_rows_if_nothing_is_lost(rows, is_exact):
+    module = nn.Sequential(nn.Embedding(50, 40), nn.Linear(40, 50, bias=False))
+    module[1].weight = module[0].weight
+    module = module.bfloat16().float() if is_exact else module
+    tokens = torch.arange(rows)
+    captured = import_source(module, (tokens,))
+    program = replace(captured.program, precision=Precision(saved_as=DType.bfloat16))
+    *_, (_, last) = optimized(program)
+    (weight,) = {x.op.weight for x in nodes_of(last) if isinstance(x.op, Constant)}
+    assert (weight.dtype is DType.bfloat16) == (is_exact and rows == 3)
+    for model in backends(replace(captured, program=program)).values():
+        assert_same(model(tokens), module(tokens))

@@ -13,6 +13,7 @@ from ingot.passes.quantize.choose_nibbles import choose_nibbles
 from ingot.passes.quantize.expand_quantization import has_quantization
 from ingot.passes.quantize.layers import Eligibility, nodes_of
 from ingot.passes.quantize.quantize_weights import pair_halves, quantize_weights
+from ingot.passes.quantize.restore_halves import restore_halves
 from ingot.passes.quantize.stored_weights import stored_weights
 from ingot.passes.quantize.use_integers import use_integers
 from ingot.passes.quantize.use_stored_weights import use_stored_weights
@@ -32,7 +33,9 @@ def lower_precision(program: Program) -> Program:
     if any(stored_weights(node.inputs[1]) for node in products):
         program = use_stored_weights(program)
     if precision.name == "float32":
-        return pair_halves(program, eligibility)
+        program = pair_halves(program, eligibility)
+        saved = precision.saved_as
+        return restore_halves(program, eligibility, saved) if saved else program
     nibbles = choose_nibbles(program, eligibility) if precision.name == "int4" else {}
     program = quantize_weights(program, eligibility, in_float, nibbles)
     if _weights(program) == before:

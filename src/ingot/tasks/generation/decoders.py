@@ -21,7 +21,7 @@ from ingot.tasks.tokenizer.public import padded
 _USUAL_SOURCE = 512
 """In tokens, for an encoder or its decoder if the model has no limit of its own."""
 _PROBE_TOKENS = 6
-_CHUNK = 256
+CHUNK = 256
 """A step reads up to this many tokens of a prompt, which bounds its memory and its time."""
 
 
@@ -103,8 +103,8 @@ class CausalDecoder(Decoder):
         return unchanged
 
     def next_read(self, cached: Tensor, ends: Tensor, rows: Tensor) -> tuple[Tensor, int]:
-        ends = ends.minimum(cached + _CHUNK)
-        return ends, size_from((ends - cached)[rows].max().clamp(min=1), 1, _CHUNK)
+        ends = ends.minimum(cached + CHUNK)
+        return ends, size_from((ends - cached)[rows].max().clamp(min=1), 1, CHUNK)
 
 
 class SourceDecoder(Decoder):

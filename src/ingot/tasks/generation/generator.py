@@ -1,6 +1,7 @@
 """The entry points of the task `generate`. The caller starts, and then steps until it is over."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from ingot.capture.hf.loading import Loaded, has_decoder
+from ingot.errors import InputError
+from ingot.options import CallSequence
 from ingot.tasks.generation.chat import ChatTemplate, work_out
-from ingot.tasks.generation.decoders import Decoder, PromptTokens, decoder_for
+from ingot.tasks.generation.decoders import CHUNK, Decoder, PromptTokens, decoder_for
 from ingot.tasks.generation.scores import ScoreRules
 from ingot.tasks.generation.search import Search
 from ingot.tasks.generation.settings import Settings, as_ids, defaults_of
@@ -20,6 +23,7 @@ from ingot.tasks.texts import compiled, tokenizer_of
 from ingot.tasks.tokenizer.public import Tokenizer
 
 _USUAL_SLOTS = 4
+_CALIBRATED_TOKENS = 32
 
 
 class Generator(nn.Module):
@@ -127,4 +131,15 @@ def generate(loaded: Loaded) -> TaskProgram:
             (*Tokenizer.join(["Hi.", "Hello!", "Bye."]), torch.tensor([1, 2, 1]), stops, *example),
             (size, messages, messages, few, *fixed),
         )
-    return TaskProgram("generate", entries)
+
+    def calls_for(text: Any) -> CallSequence:
+        """A causal model only reads the text. Another must write, to use its decoder."""
+        if not isinstance(text, str):
+            raise InputError(f"a sample for 'generate' is a text, not a {type(text).__name__}")
+        new = _CALIBRATED_TOKENS if has_decoder(model) else 1
+        settings = example._replace(max_new_tokens=new * one, min_new_tokens=0 * one)
+        start = {"start": (*Tokenizer.join([text]), as_ids(None), *settings)}
+        steps = new if has_decoder(model) else math.ceil(len(original(text).input_ids) / CHUNK)
+        return CallSequence([start, *[{"step": ()}] * steps])
+
+    return TaskProgram("generate", entries, calls_for=calls_for, saved_as=loaded.saved_as)

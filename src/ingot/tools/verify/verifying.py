@@ -37,6 +37,11 @@ _FROZEN = "the model does something else on these inputs than when PyTorch trace
 
 
 def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) -> Verification:
+    if (task := subject.request.task) and not task.inputs_for:
+        raise UnsupportedError(
+            f"verify compares single calls, and the task '{task.kind}' takes many; verify the "
+            "model without a task, or compare the text with that of the model's own generate"
+        )
     if any(x.signature.generator for x in subject.plan.procedures):
         raise UnsupportedError("the model draws random numbers, which are not eager's; call eval()")
     if not (trials := list(_trials(subject, given))):
