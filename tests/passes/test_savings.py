@@ -154,3 +154,15 @@ def test_a_norm_prefetches_its_next_row_while_it_works_on_one():
     ]
     counts = [sum(isinstance(x, loops.Prefetch) for x in loop.body) for loop in vector_loops]
     assert counts == [0, 0, 1]
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_a_large_product_is_made_in_the_output_that_replaces_it(is_turned):
+    def clipped(a, b):
+        product = a @ b
+        scale = (b * product.norm()) @ a
+        return (product.T if is_turned else product).contiguous() / scale[0, 0]
+
+    inputs = torch.randn(400, 30), torch.randn(30, 400)
+    (arena,) = checked_plan(clipped, inputs).arenas
+    assert (arena.size < 400 * 400) != is_turned

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
 from ingot._jit.graphs import CompiledGraph, GraphCompiler
+from ingot._jit.halves import Wiring, joined
 from ingot._jit.partition import is_free, tensors_of
 from ingot._jit.updates import applying_updates, mark_updates
 from ingot.capture.functional import faulty_write_checks
@@ -64,25 +65,34 @@ def compile_function(
     `differentiates` tells that the function takes gradients itself.
     """
     compiled, needs_wrapper, unused = CompiledFunction(), False, list[int]()
+    backward_graphs: list[GraphModule] = []
+    wiring: Wiring | None = None
 
     def prepare(module: GraphModule) -> None:
         _remove_profiling(module)
+        _cancel_transposes(module, in_results=False)
         before_compiling(module)
 
     def compiler_for(role: str) -> Callable[[GraphModule, Sequence[Any]], Any]:
         def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
-            nonlocal needs_wrapper
+            nonlocal needs_wrapper, wiring
             if role != "backward":
                 if role == "inference":
                     prepare(module)
                 compiled.interface = torch_compat.traced_interface()
                 compiled.merges_arguments = len(inputs) < len(examples)
                 needs_wrapper = compiled.interface.needs_wrapper or len(inputs) != len(examples)
+                if role == "forward" and compiled.interface.is_plain and not needs_wrapper:
+                    wiring = Wiring.between(
+                        module, backward_graphs[0], len(compiled.interface.roots)
+                    )
                 needs_wrapper |= role == "forward" or _is_unsafe_to_return(module, examples)
                 if not needs_wrapper:
                     mark_updates(module, compiled.mutated)
                     given = enumerate(module.graph.find_nodes(op="placeholder"))
                     unused.extend(at for at, x in given if not x.users and _is_static(x))
+            else:
+                _cancel_transposes(module, in_results=True)
             compiled.graphs[role] = compiler.compile(module, role, differentiates)
             return torch_compat.boxed(compiled.graphs[role].run)
 
@@ -98,6 +108,17 @@ def compile_function(
             compiler_for("backward"),
             table_of(compiler.policy, _DECOMPOSED_BEFORE_MIN_CUT) | faulty_write_checks(),
             prepare,
+            backward_graphs.append,
+        )
+    if wiring and compiled.graphs["forward"].is_whole:
+
+        def compile_backward() -> CompiledGraph:
+            if "backward" not in compiled.graphs:  # With dynamic sizes, AOTAutograd does it early.
+                compiler_for("backward")(backward_graphs[0], ())
+            return compiled.graphs["backward"]
+
+        compiled.run = joined(
+            compiled.graphs["forward"], compile_backward, wiring, compiled.interface
         )
     graph = compiled.graphs.get("inference")
     if graph and graph.is_whole and not needs_wrapper:
@@ -113,6 +134,21 @@ def _remove_profiling(module: GraphModule) -> None:
     for node in reversed(module.graph.nodes):
         if getattr(node.target, "namespace", None) == "profiler" and not node.users:
             module.graph.erase_node(node)
+
+
+def _cancel_transposes(module: GraphModule, in_results: bool) -> None:
+    """The gradients of `linear` transpose twice, and each view outside a segment costs a call.
+
+    What a function returns stays a view, since AOTAutograd has already noted its aliases.
+    """
+    for outer in module.graph.find_nodes(op="call_function", target=aten.t.default):
+        (inner,) = outer.all_input_nodes
+        if inner.target is aten.t.default:
+            (source,) = inner.all_input_nodes
+            outer.replace_all_uses_with(source, lambda user: in_results or user.op != "output")
+            for node in (outer, inner):
+                if not node.users:
+                    module.graph.erase_node(node)
 
 
 def _is_unsafe_to_return(module: GraphModule, examples: Sequence[Any]) -> bool:

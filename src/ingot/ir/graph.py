@@ -35,6 +35,11 @@ class TensorType:
     def nbytes(self) -> Size:
         return self.numel * item_size(self.dtype)
 
+    @property
+    def squeezed(self) -> TensorType:
+        """Without its axes of size 1, which change nothing in memory."""
+        return TensorType(self.dtype, tuple(size for size in self.shape if size != 1))
+
     def at_capacity(self, capacities: Mapping[Symbol, Size]) -> TensorType:
         """The largest that it can be, given the capacity of each size from data."""
         largest = (

@@ -40,8 +40,8 @@ def _verify_steps(procedure: Procedure, written: set[Buffer]) -> None:
         written.update(step.writes)
         if isinstance(step, Call):
             body = step.kernel.body
-            expected = [value.type for value in body.params + body.results]
-            actual = [buffer.type for buffer in step.reads + step.writes]
+            expected = [value.type.squeezed for value in body.params + body.results]
+            actual = [buffer.type.squeezed for buffer in step.reads + step.writes]
             require(expected == actual, "a call's buffers do not fit its kernel")
     require(written.issuperset(procedure.ports), "an output is never written")
     known = procedure.symbols
@@ -60,7 +60,8 @@ def _verify_orders(procedure: Procedure) -> None:
             order = plain = row_major(buffer.type.shape)
             if isinstance(step, Call):
                 body = step.kernel.body
-                order = step.kernel.orders[(body.params + body.results)[position]]
+                value = (body.params + body.results)[position]
+                order, plain = step.kernel.orders[value], row_major(value.shape)
             expected = agreed.setdefault(buffer, order) if buffer.space is Space.ARENA else plain
             require(order == expected, "a buffer's axes are taken in another order than they lie")
 

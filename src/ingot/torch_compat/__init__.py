@@ -31,6 +31,8 @@ from ingot.torch_compat.autograd import (
     transform_arguments,
     transform_depth,
     transforms_other_than_grad,
+    unviewed,
+    without_autocast,
 )
 from ingot.torch_compat.custom import (
     Opaque,

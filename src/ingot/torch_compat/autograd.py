@@ -71,12 +71,18 @@ def aot_compile(
     backward: Callable[..., Any],
     decompositions: dict[OpOverload, Callable[..., Any]],
     before_partitioning: Callable[[GraphModule], None],
+    after_partitioning: Callable[[GraphModule], None],
 ) -> Callable[..., Any]:
-    """Traces a module with AOTAutograd, and hands its graphs to the three compilers."""
+    """Traces a module with AOTAutograd, and hands its graphs to the three compilers.
+
+    `after_partitioning` gets the backward graph, long before its compiler does.
+    """
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         before_partitioning(joint)
-        return _minimum_cut(joint, *args, **kwargs)
+        halves = _minimum_cut(joint, *args, **kwargs)
+        after_partitioning(halves[1])
+        return halves
 
     without_dynamo: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
     # All versions: a tangent with its output's strides would lose elements where those overlap.
@@ -129,6 +135,10 @@ class TracedInterface:
     """The results that are views of a tensor which the graph returns after the others."""
     roots: Sequence[int] = ()
     """Among the results and those bases, the ones that have cotangents."""
+    count: int = 0
+    """How many results there are."""
+    is_plain: bool = False
+    """Whether nothing is mutated, each result is new, and saved tensors must stay unchanged."""
 
 
 def traced_interface() -> TracedInterface:
@@ -148,7 +158,19 @@ def traced_interface() -> TracedInterface:
     roots = [at for at in own if not kinds[at].startswith("alias_of_intermediate")]
     roots += range(len(kinds), len(kinds) + len(bases))
     needs_wrapper = bool(wrapped or subclasses or reshapes or aliases)
-    return TracedInterface(mutated, needs_wrapper, own, bases, roots)
+    has_writes = any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+    is_unchecked = getattr(metadata, "num_tensors_saved_with_no_vc_check", 0)
+    is_plain = set(kinds) <= {"non_alias", "unsafe_view_alias"}
+    is_plain &= not (needs_wrapper or has_writes or is_unchecked)
+    return TracedInterface(mutated, needs_wrapper, own, bases, roots, len(kinds), is_plain)
+
+
+def unviewed(tensor: torch.Tensor) -> torch.Tensor:
+    """An autograd node may not return a view for in-place use, and would leak one that it saved."""
+    return tensor.detach() if tensor._is_view() else tensor
+
+
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
 
 def compiled_node(result: torch.Tensor) -> Any:

@@ -1,0 +1,96 @@
+"""Joins a compiled forward and backward graph in an autograd node.
+
+AOTAutograd's own node serves mutations, aliases and tensor subclasses too, and its Python takes
+as long as a small model. This one serves the functions that have none of those.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ingot import torch_compat
+from ingot._jit.graphs import CompiledGraph
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Where the backward graph's inputs are among the forward graph's results."""
+
+    numbers: Sequence[int]
+    tensors: Sequence[int]
+
+    @staticmethod
+    def between(forward: GraphModule, backward: GraphModule, cotangents: int) -> "Wiring | None":
+        """None unless the backward takes sizes, then tensors, and then contiguous cotangents."""
+        results: Any = forward.graph.output_node().args[0]
+        places = {getattr(x, "name", None): at for at, x in enumerate(results)}
+        given = backward.graph.find_nodes(op="placeholder")
+        saved, vectors = given[: len(given) - cotangents], given[len(given) - cotangents :]
+        numbers = [x for x in saved if isinstance(x.meta.get("val"), torch_compat.Symbolic)]
+        tensors = [x for x in saved if isinstance(x.meta.get("val"), Tensor)]
+        fits = numbers + tensors == saved and all(x.name in places for x in saved)
+        if not fits or not all(x.name.startswith("tangents") for x in vectors):
+            return None
+        if not all(_is_contiguous(x.meta["val"]) for x in vectors):
+            return None
+        return Wiring(*([places[x.name] for x in each] for each in (numbers, tensors)))
+
+
+def _is_contiguous(x: Tensor) -> bool:
+    strides = (x.stride(axis) == math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim))
+    return all(statically_known_true(a | (n == 1)) for a, n in zip(strides, x.shape, strict=True))
+
+
+def joined(
+    forward: CompiledGraph,
+    compile_backward: Callable[[], CompiledGraph],
+    wiring: Wiring,
+    interface: torch_compat.TracedInterface,
+) -> Callable[..., Sequence[Any]]:
+    """The backward graph is compiled when it first runs."""
+    count, roots, backward = interface.count, interface.roots, functools.cache(compile_backward)
+    constant = [at for at in range(count) if at not in roots]
+
+    def pull_back(context: Any, *cotangents: Tensor) -> Any:
+        given = (
+            *context.numbers,
+            *context.saved_tensors,
+            *(cotangents[x].contiguous() for x in roots),
+        )
+        if (graph := backward()).is_whole:
+            return tuple(graph.run(*given))
+        with torch_compat.without_autocast():  # The trace has made its casts.
+            return tuple(graph.run(*given))
+
+    pull_back_once = once_differentiable(pull_back)
+
+    class CompiledByIngot(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *inputs: Any) -> Any:
+            results = forward.run(*inputs)
+            context.numbers = [results[at] for at in wiring.numbers]
+            context.save_for_backward(
+                *[torch_compat.unviewed(results[at]) for at in wiring.tensors]
+            )
+            outputs = [
+                torch_compat.unviewed(x) if torch.is_tensor(x) else x for x in results[:count]
+            ]
+            context.mark_non_differentiable(
+                *filter(torch.is_tensor, (outputs[x] for x in constant))
+            )
+            return tuple(outputs)
+
+        @staticmethod
+        @torch.compiler.disable  # Dynamo may be watching when backward runs.
+        def backward(context: Any, *cotangents: Tensor) -> Any:
+            return (pull_back_once if torch.is_grad_enabled() else pull_back)(context, *cotangents)
+
+    return CompiledByIngot.apply
