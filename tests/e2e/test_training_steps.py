@@ -1,5 +1,8 @@
 """Training steps as people write them, under the JIT and as builds."""
 
+import functools
+import warnings
+
 import pytest
 import torch
 from torch import nn, optim
@@ -61,6 +64,23 @@ def sometimes():
     return net, step
 
 
+def accumulating():
+    """It follows the remedies that a build gives for a step that is not always taken."""
+    optimizer, counts = optim.Adam((net := mlp(3, 4, 1)).parameters(), 0.1), {"calls": 0}
+
+    def step(x):
+        (loss := net(x).square().mean()).backward()
+        counts["calls"] += 1
+        if counts["calls"] % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        return loss.detach()
+
+    for x in torch.randn(3, 5, 3):
+        step(x)
+    return net, step
+
+
 def by_hand():
     net = mlp(3, 4, 1)
 
@@ -117,3 +137,29 @@ def test_a_step_is_eager_s(make, is_jitted):
         assert [x.hits for x in fast.specializations] == [6]
         states = ([(x.detach(), x.grad) for x in each.parameters()] for each in (net, twin))
         assert_same(*states, rtol=1e-3, atol=1e-5)
+
+
+def test_a_build_accumulates_gradients_over_several_calls():
+    (_, step), (_, twin_step) = (torch.manual_seed(0) and accumulating() for _ in range(2))
+    trainer = ingot.compile(step, (torch.randn(5, 3),))
+    for x in torch.randn(8, 5, 3):
+        assert_same(trainer(x), twin_step(x), rtol=1e-3, atol=1e-5)
+
+
+def test_a_jitted_step_may_keep_its_gradients_as_zeros():
+    def make():
+        optimizer = optim.SGD((net := mlp(3, 4, 1)).parameters(), 0.1)
+        optimizer.zero_grad = functools.partial(optimizer.zero_grad, set_to_none=False)
+        return stock(optimizer, net)
+
+    step, twin_step = (torch.manual_seed(0) and make() for _ in range(2))
+    fast = ingot.jit(step, fallback=False)
+    for x in torch.randn(4, 5, 3):
+        assert_same(fast(x), twin_step(x))
+    assert [x.hits for x in fast.specializations] == [3]
+
+
+def test_a_step_gets_no_warning_about_training_mode():
+    net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    with warnings.catch_warnings(action="error"):
+        ingot.compile(stock(optim.SGD(net.parameters(), 0.1), net), (torch.randn(5, 3),))

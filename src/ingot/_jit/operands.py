@@ -31,7 +31,7 @@ _REFUSED = {
     "register_hook": ("registers a hook on a tensor", _DO_IT_OUTSIDE),
     **{x: (f"uses a tensor's {x}", _DO_IT_OUTSIDE) for x in ("_base", "_grad", "share_memory_")},
 }
-"""Refused by name, with a remedy: the check of results would miss them, or exvalue them badly."""
+"""Refused by name, with a remedy: the check of results would miss them, or explain them badly."""
 
 
 class FakeOperandMode(TorchFunctionMode):
@@ -80,6 +80,8 @@ class FakeOperandMode(TorchFunctionMode):
         args = self.replace(tuple(args))
         result = func(*args, **{key: self.replace(value) for key, value in (kwargs or {}).items()})
         is_asked = name in self._observer.names or name not in _ASKED_BY_STAGING
+        # `zero_grad` asks that of a gradient. If it needs none itself, the answer is known.
+        is_asked &= name not in _ASKED_BY_STAGING or args[0].requires_grad
         is_unguarded = name and is_asked and name not in _GUARDED_QUERIES
         if is_unguarded and not any(map(torch.is_tensor, leaves(result))):
             self._observer.refuse(f"uses a tensor's {name}", _DO_IT_OUTSIDE)

@@ -142,7 +142,9 @@ class PythonEntry:
             _untie_unused(program, run.written)
             # Dropout in a model that is in eval mode is deliberate, and gets no warning.
             trains = any(x.training for root in self._modules for x in root.modules())
-            training = training_effects(program) if trains else frozenset()
+            # Nor does a training step, which is meant to be in training mode.
+            is_step = self._invocation.differentiates and any(x.requires_grad for x in run.written)
+            training = training_effects(program) if trains and not is_step else frozenset()
             is_port = [at < len(result.paths) for at in range(len(user_outputs(program)))]
             paths = [(INPUTS, port) for port in range(len(arguments.tensors))]
             # A written tensor that is no buffer yet cannot be functionalized. It is about to

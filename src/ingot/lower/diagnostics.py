@@ -38,6 +38,17 @@ _EXPORT_LIMITS = {
     ),
 }
 """For each limitation of export: a fragment of its error, and the message to show instead."""
+_SIZE_LIMITS = {
+    "unhashable type: non-nested SymInt": (
+        "looks up a dynamic size or a counter in a dict or a set",
+        "compare it with each key instead; for MultiStepLR, use a LambdaLR that does so",
+    ),
+    "Cannot call storage_offset() on tensor with symbolic": (
+        "takes a derivative that PyTorch has only for static sizes",
+        "leave the sizes static, and pad the inputs to them",
+    ),
+}
+"""The same for what PyTorch cannot do with symbolic sizes, with a remedy."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +170,9 @@ def _explain(
     for symptom, meaning in _EXPORT_LIMITS.items():
         if symptom in text:
             return UnsupportedError(meaning)
+    for symptom, (fault, remedy) in _SIZE_LIMITS.items():
+        if symptom in text:
+            return UnsupportedError(f"the model {fault}{place}; {remedy}")
     input_names = rf"(?:\w+\[')?{INPUTS}(?:'\])?|(?<=dimension )inputs"
     text = re.sub(rf"(?:{input_names})\[(\d+)\]", lambda m: ports[int(m[1])], text)
     heading, *details = text.splitlines()

@@ -157,7 +157,7 @@ def test_least_squares_gives_each_drivers_results():
     [
         ({"driver": "gelsd"}, 0, "no residuals"),
         pytest.param({"driver": "gels"}, 0, "needs full rank", marks=pytest.mark.slow),
-        ({"rcond": 0.01}, 1e-3, "drops more than rounding"),
+        ({"rcond": 0.01}, 1e-3, "no clear rank"),
     ],
 )
 def test_least_squares_fails_where_it_cannot_follow_eager(options, last, message):
@@ -169,6 +169,19 @@ def test_least_squares_fails_where_it_cannot_follow_eager(options, last, message
     assert_same(model(a, b), fit(a, b))
     with pytest.raises(ingot.InputError, match=message):
         model(a * torch.tensor([1, last]), b)
+
+
+def test_least_squares_fails_for_a_rank_that_depends_on_the_method():
+    def fitted(a, b):
+        return a @ linalg.lstsq(a, b).solution
+
+    x = torch.linspace(0, 10, 30)
+    model = ingot.compile(fitted, (torch.vander(x, 6), x.sin()))
+    with pytest.raises(ingot.InputError, match="no clear rank"):
+        model(torch.vander(x, 6), x.sin())
+    repeated = torch.vander(x / 10, 3).repeat(1, 2)
+    expected = repeated @ linalg.lstsq(repeated, x.sin(), driver="gelsd").solution
+    assert_same(model(repeated, x.sin()), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.slow

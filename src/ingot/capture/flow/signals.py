@@ -39,6 +39,14 @@ class Mismatch:
     subject: str
     reason: str
 
+    @property
+    def remedy(self) -> str:
+        if self.subject.endswith(".grad"):
+            return "take one step first, and clear gradients with zero_grad(set_to_none=False)"
+        if self.reason.startswith("has other keys"):
+            return "make all its entries before that; for an optimizer's state, take one step first"
+        return "give it one type and rank on all paths, with a tensor as its first value"
+
 
 class UnmergedStop(StagingStop):
     """The model needs a value that has no one type. It may have, if the paths are kept apart."""
@@ -46,7 +54,7 @@ class UnmergedStop(StagingStop):
     def __init__(self, mismatch: Mismatch) -> None:
         super().__init__(
             f"needs {mismatch.subject}, which {mismatch.reason}, after the branch or loop on data",
-            "give it one type and rank on all paths, with a tensor as its first value",
+            mismatch.remedy,
             str(mismatch.site),
         )
         self.site, self.is_result = mismatch.site, mismatch.subject == RESULT

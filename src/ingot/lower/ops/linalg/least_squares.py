@@ -42,19 +42,21 @@ def _kept(values: Term, source: Value, rcond: float | None, driver: str) -> Term
     if driver == "gels":
         check(~values.equals(0) | largest.equals(0), "lstsq with driver='gels' needs full rank")
         return values > 0
-    if rcond is None:
-        return values > noise
-    if rcond >= 1:
+    if rcond is not None and rcond >= 1:
         raise RefusedError("its rcond must be less than 1; pass a share of the largest value")
-    if driver == "gelsd" and rcond <= 0:
+    if rcond is not None and driver == "gelsd" and rcond <= 0:
         rcond = epsilon / 2
-    elif driver == "gelss" and rcond < 0:
+    elif rcond is not None and driver == "gelss" and rcond < 0:
         rcond = epsilon
-    kept = values > largest * max(rcond, 0)
+    kept = values > (noise if rcond is None else largest * max(rcond, 0))
     if driver == "gelsy":
-        # It truncates a pivoted QR factorization, which is another problem than a truncated SVD.
-        message = "the rcond of lstsq drops more than rounding errors; pass driver='gelsd'"
-        check(kept | ~(values > noise), message)
+        # It truncates a pivoted QR factorization, which agrees with a truncated SVD only if what
+        # is dropped is rounding error, far below what is kept.
+        dropped = combined(where(kept, 0, values), "max", -2)
+        is_clear = ~(dropped > noise) & (~kept | (values * math.sqrt(epsilon) > dropped))
+        check(
+            is_clear, "the matrix of lstsq has no clear rank; pass driver='gelsd', or use float64"
+        )
     return kept
 
 
