@@ -45,11 +45,27 @@ TAKEN_FOR_GRANTED = {
 SCALE = """
 int scale(const ingot_tensor *x, double factor, ingot_tensor *y, ingot_error *error) { return 0; }
 """
+RELEASE = "ed7ee91"
+
+
+def in_release(*command):
+    return subprocess.run(["git", *command], cwd=ROOT, capture_output=True, text=True).stdout
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_python_of_a_page_runs(page, tmp_path):
-    text = (ROOT / page).read_text()
+    run_examples((ROOT / page).read_text(), tmp_path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "page", in_release("grep", "-l", "```python", RELEASE, "--", "*.md").split()
+)
+def test_the_python_of_the_last_release_runs(page, tmp_path):
+    run_examples(in_release("show", page), tmp_path)
+
+
+def run_examples(text, tmp_path):
     (tmp_path / "scale.c").write_text(SCALE)
     for source, name in re.findall(r"```c\n(/\* (\S+) \*/\n.*?)```", text, re.DOTALL):
         (tmp_path / name).write_text(source + (ROOT / "examples/echo.c").read_text())

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+import ingot
 from tests.helpers.paths import ROOT
 from tests.helpers.sweeps import sampled
+from tests.helpers.tasks import SIZES, saved
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation"]
@@ -59,6 +61,10 @@ def test_an_installed_ingot_builds_and_runs(way, repository, tmp_path):
     run(site / "bin/ingot", "run", "out", "in.npz", "-o", "result.npz", **there)
     (result,) = np.load(tmp_path / "result.npz").values()
     torch.testing.assert_close(torch.from_numpy(result), model(x).detach())
+
+    source = saved(tmp_path / "encoder", "BertModel", **SIZES)
+    run(site / "bin/ingot", "build", source, "--task", "embed", "-o", "embed", **there)
+    assert ingot.load(tmp_path / "embed")(["one text", "two"]).shape == (2, SIZES["hidden_size"])
 
 
 @pytest.mark.parametrize("is_free_threaded", [False, True])

@@ -1,7 +1,9 @@
 """Training steps as people write them, under the JIT and as builds."""
 
 import functools
+import subprocess
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -163,3 +165,17 @@ def test_a_step_gets_no_warning_about_training_mode():
     net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
     with warnings.catch_warnings(action="error"):
         ingot.compile(stock(optim.SGD(net.parameters(), 0.1), net), (torch.randn(5, 3),))
+
+
+def test_a_c_program_trains_and_goes_on_from_saved_state(tmp_path):
+    def make():
+        return stock(optim.AdamW((net := mlp(3, 4, 1)).parameters(), 0.05), net)
+
+    step, twin_step = (torch.manual_seed(0) and make() for _ in range(2))
+    batches, source = torch.randn(20, 5, 3), Path(__file__).with_name("training.c")
+    ingot.build(step, (batches[0],), out=tmp_path)
+    command = ["cc", "-I.", source, "libmodel.a", "-lm", "-pthread", "-o", "train"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    printed = subprocess.check_output("./train", cwd=tmp_path, input=batches.numpy().tobytes())
+    losses = torch.tensor([float(x) for x in printed.split()])
+    assert_same(losses, torch.stack([twin_step(x) for x in batches]), rtol=1e-3, atol=1e-6)
