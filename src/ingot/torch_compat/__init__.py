@@ -97,7 +97,6 @@ from ingot.torch_compat.operators import (
     written_arguments,
 )
 from ingot.torch_compat.overrides import (
-    PACKED_RECURRENT,
     can_preserve,
     own_shape_rules,
     undecomposed,
@@ -113,7 +112,6 @@ from ingot.torch_compat.programs import (
     load_program,
     unflatten,
 )
-from ingot.torch_compat.recurrent_layers import RECURRENT
 from ingot.torch_compat.sizes import (
     answers_about_sizes,
     concrete_keys,

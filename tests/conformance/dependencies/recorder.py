@@ -29,6 +29,8 @@ from ingot.lower.policy.policy import Policy
 from ingot.lower.rule import Rule
 from ingot.lower.symbolic import SizeTable
 from ingot.tools.coverage.samples import Operand
+from ingot.torch_compat.overrides import PACKED_RECURRENT
+from ingot.torch_compat.recurrent_layers import RECURRENT
 
 WITHOUT_KERNEL = frozenset({"view", "concat", "full", "iota", "constant", "require"})
 
@@ -120,7 +122,7 @@ class Recorder:
 
     def _try_static(self, sample):
         # Under autograd, only a trace takes a recurrent layer for a loop.
-        if self._runs_eagerly and sample.operator in torch_compat.RECURRENT:
+        if self._runs_eagerly and sample.operator in RECURRENT:
             self._try(_Trial(sample, self._tracer))
         inner = self._try(_Trial(sample)) if self._runs_eagerly else None
         if inner is None:  # Eager may have objected to the made-up elements.
@@ -247,7 +249,7 @@ class _Trial:
         call = self.call()
         tensors = [x for x in leaves(call.arguments) if torch.is_tensor(x)]
         wanted = [tensors[at].requires_grad_() for at in positions]
-        has_loop = call.operator in torch_compat.RECURRENT
+        has_loop = call.operator in RECURRENT
         patches = torch_compat.without_faulty_rules() if has_loop else contextlib.nullcontext()
         with torch.enable_grad(), patches, self._intercepting() as edges:
             results = leaves(call.apply(call.operator))
@@ -280,7 +282,7 @@ class _Trial:
             yield edges
 
 
-_RECURRENT = (*torch_compat.RECURRENT, *torch_compat.PACKED_RECURRENT)
+_RECURRENT = (*RECURRENT, *PACKED_RECURRENT)
 _CTC = (torch.ops.aten.ctc_loss.Tensor, torch.ops.aten.ctc_loss.IntList)
 _LEAST_SQUARES = torch.ops.aten.linalg_lstsq.default
 _choices = functools.cache(Policy(experimental=True).choices)

@@ -126,12 +126,12 @@ class ExpressionRewriter(ast.NodeTransformer):
         self.generic_visit(node)
         (operator, *more), right = node.ops, node.comparators[0]
         if isinstance(operator, ast.In | ast.NotIn) and not more:
-            call = runtime_call("contains", self._site(node), node.left, right)
+            call = runtime_call("contains", node.left, right)
         elif isinstance(operator, ast.Eq | ast.NotEq) and not (
             more or isinstance(right, ast.Constant)
         ):
             method = "equals" if isinstance(operator, ast.Eq) else "differs"
-            call = runtime_call(method, self._site(node), node.left, right)
+            call = runtime_call(method, node.left, right)
         elif isinstance(operator, ast.Is | ast.IsNot) and type(getattr(right, "value", 0)) is bool:
             call = runtime_call("is_constant", node.left, right)
         elif isinstance(operator, ast.Is | ast.IsNot) and not (

@@ -155,7 +155,7 @@ class StagedLoop:
                 final = Merge(paths, start, regions, stager.heap, self._site)
                 if final.form != entry.form:
                     continue
-                following = self._next_values(entry, final, body, done)
+                following = self._next_values(entry, final, body)
             return self._results(entry, final, body, initial, following, done)
         raise StagingStop(
             "keeps changing the form of its values in a loop on data",
@@ -198,9 +198,7 @@ class StagedLoop:
             is_pure = not probe.writes and before.equals(stager.snapshot())
         return facts.conjuncts_within(truth, probe.older_symbols) if is_pure else []
 
-    def _next_values(
-        self, entry: Merge, final: Merge, body: TraceRegion, done: int
-    ) -> list[Tensor]:
+    def _next_values(self, entry: Merge, final: Merge, body: TraceRegion) -> list[Tensor]:
         log, following = self._stager.log, []
         pairs = list(zip(entry.slots, final.slots, strict=True))
         for old, new in pairs:

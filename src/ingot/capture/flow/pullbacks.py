@@ -160,7 +160,7 @@ class _LoopPullback:
 
     def _recorded(self) -> tuple[list[Node], Any]:
         """Runs the loop again. Returns a stack for each carried value, and the number of rounds."""
-        out, count = self._out, len(self._initial)
+        out = self._out
         stacked = [out.call(aten.unsqueeze.default, self._initial[at], 0) for at in self._carried]
         empty = [out.call(aten.slice.Tensor, x, 0, 0, 0) for x in stacked]
         so_far, rounds = out.new_size(), out.new_size()
@@ -176,7 +176,7 @@ class _LoopPullback:
         body = inner.finish([*(results[at] for at in self._carried), *rows])
         initial = [*(self._initial[at] for at in self._carried), *empty]
         appended = list(range(len(kept), 2 * len(kept)))
-        constants = [*self._initial[:count], *self._operands]
+        constants = [*self._initial, *self._operands]
         arguments = body, initial, constants, self._count, self._stops, appended
         examples = [*map(out.like, kept), *(out.stack_of(x, rounds) for x in kept)]
         recorded = out.nested(python_loop, arguments, examples)[len(kept) :]

@@ -226,7 +226,7 @@ class FlowRuntime:
         """`match` compares with `True` by identity."""
         return bool(value) if isinstance(value, torch.SymBool) else value
 
-    def equals(self, line: _Line, left: Any, right: Any) -> Any:
+    def equals(self, left: Any, right: Any) -> Any:
         """`==`, which Python would decide at once for each pair of sizes in two shapes."""
         kinds = next(
             (x for x in (list, tuple) if isinstance(left, x) and isinstance(right, x)), None
@@ -237,13 +237,13 @@ class FlowRuntime:
             or not any(map(facts.is_from_data, (*left, *right)))
         ):
             return left == right
-        return self._quantified(line, True, map(operator.eq, left, right))
+        return self._quantified(True, map(operator.eq, left, right))
 
-    def differs(self, line: _Line, left: Any, right: Any) -> Any:
+    def differs(self, left: Any, right: Any) -> Any:
         are_sequences = isinstance(left, list | tuple) and isinstance(right, list | tuple)
-        return self.negation(self.equals(line, left, right)) if are_sequences else left != right
+        return self.negation(self.equals(left, right)) if are_sequences else left != right
 
-    def contains(self, line: _Line, item: Any, container: Any) -> Any:
+    def contains(self, item: Any, container: Any) -> Any:
         if not self._stager.is_staging:
             return item in container
         if isinstance(container, torch.Tensor):
@@ -257,7 +257,7 @@ class FlowRuntime:
         if type(container) in kinds and (
             calls.is_traced(item) or any(map(calls.is_traced, container))
         ):
-            return self._quantified(line, False, (x is item or x == item for x in container))
+            return self._quantified(False, (x is item or x == item for x in container))
         return item in container
 
     def exception(self, make: _Thunk) -> Any:
@@ -296,7 +296,7 @@ class FlowRuntime:
             return self._stager.truth(args[0])
         if (function is any or function is all) and len(args) == 1:
             if not isinstance(args[0], Iterator):
-                return self._quantified(line, function is all, iter(args[0]))
+                return self._quantified(function is all, iter(args[0]))
             following = functools.partial(next, args[0], _EXHAUSTED)
             return self._connect(line, function is all, following(), following)
         if args and any(function is x for x in (isinstance, type, torch.is_tensor)):
@@ -307,7 +307,7 @@ class FlowRuntime:
             return self._extreme(line, function, args, kwargs)
         return calls.symbolic_call(function, args, kwargs)
 
-    def _quantified(self, line: _Line, is_all: bool, items: Iterator[Any]) -> Any:
+    def _quantified(self, is_all: bool, items: Iterator[Any]) -> Any:
         """`any` or `all`, of items that can be evaluated whatever those before them are."""
         combined: Any = is_all
         for item in items:

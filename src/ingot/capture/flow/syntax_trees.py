@@ -28,11 +28,6 @@ class Located:
     ancestors: tuple[ast.AST, ...]
 
     @property
-    def outermost(self) -> Any:
-        """The function around it that no other encloses, or else itself."""
-        return next((x for x in self.ancestors if isinstance(x, Definition)), self.definition)
-
-    @property
     def class_name(self) -> str | None:
         return next((x.name for x in self.ancestors[::-1] if isinstance(x, ast.ClassDef)), None)
 
