@@ -17,7 +17,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ingot import torch_compat
-from ingot._jit.subgraphs import IS_HANDLE, OWNER, Subgraph, number_dtype
+from ingot._jit.subgraphs import IS_HANDLE, OWNER, Subgraph
 from ingot._jit.updates import updated_input
 from ingot.ir import sizes
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
@@ -297,7 +297,7 @@ class Partition:
                 return graph.call_function(_handle_of, (copies[node],))
             if not _is_number(node):
                 return copies[node]
-            dtype = number_dtype(node.meta["val"])
+            dtype = torch_compat.number_dtype(node.meta["val"])
             options: dict[str, Any] = {"dtype": dtype, "device": "cpu"}
             return graph.call_function(torch.full, ((), copies[node]), options)
 

@@ -86,7 +86,7 @@ def import_subgraph(
             inputs.append(SymbolicLayout.of(example, table))
             arguments.append(inputs[-1].read(builder))
         else:
-            dtype = number_dtype(example)
+            dtype = torch_compat.number_dtype(example)
             inputs.append(SymbolicLayout.of(torch.empty((), dtype=dtype, device="cpu"), table))
             arguments.append(RuntimeNumber(arithmetic.in_memory(builder, inputs[-1].read(builder))))
     bindings = []
@@ -100,7 +100,10 @@ def import_subgraph(
     if importer.problems:
         return ImportedSubgraph(None, importer.problems)
     given = (node.meta["val"] for node in graph.output_node().all_input_nodes)
-    tensors = (x if torch.is_tensor(x) else torch.empty((), dtype=number_dtype(x)) for x in given)
+    tensors = (
+        x if torch.is_tensor(x) else torch.empty((), dtype=torch_compat.number_dtype(x))
+        for x in given
+    )
     outputs = [replace(SymbolicLayout.of(x, table), device=subgraph.device) for x in tensors]
     results = [x.value if isinstance(x, RuntimeNumber) else x for x in results]
     written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
@@ -142,12 +145,8 @@ def run_in_pytorch(
     with torch_compat.outside_traces():
         results = interpreter.run(initial_env=values)
     return [
-        x if torch.is_tensor(x) else torch.tensor(x, dtype=number_dtype(x), device="cpu")
+        x
+        if torch.is_tensor(x)
+        else torch.tensor(x, dtype=torch_compat.number_dtype(x), device="cpu")
         for x in results
     ]
-
-
-def number_dtype(example: object) -> torch.dtype:
-    if isinstance(example, bool | torch.SymBool):
-        return torch.bool
-    return torch.int64 if isinstance(example, int | torch.SymInt) else torch.float64

@@ -31,7 +31,6 @@ from ingot.capture.python.heap import Heap
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import PLAIN, ContainerContents, Gradient, Place
 from ingot.capture.python.purity import Effect
-from ingot.capture.rehearsal import draws
 from ingot.capture.state import skeletons
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
@@ -141,7 +140,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         autograd.has_run,
         [id(x) for x in tensors if mode.fakes[id(x)].requires_grad and not x.requires_grad],
         has_history,
-        any(map(draws, operators)),
+        any(map(torch_compat.draws, operators)),
         bool(regions),
     )
 

@@ -92,7 +92,9 @@ class Rehearsal:
         arguments = leaves([args, list(kwargs.values())])
         self.before(operator, arguments)
         result = (
-            self._draw(operator, args, kwargs) if draws(operator) else operator(*args, **kwargs)
+            self._draw(operator, args, kwargs)
+            if torch_compat.draws(operator)
+            else operator(*args, **kwargs)
         )
         given = {torch_compat.memory_id(x) for x in arguments if isinstance(x, Tensor)}
         tensors = (x for x in leaves(result) if isinstance(x, Tensor))
@@ -134,12 +136,6 @@ def copied(values: Sequence[Any]) -> list[Any]:
     """Clones the tensors among `values`. A tensor that occurs twice gets one clone."""
     clones = {id(x): x.clone() for x in values if isinstance(x, Tensor)}
     return [clones.get(id(x), x) for x in values]
-
-
-def draws(operator: Any) -> bool:
-    """Whether an operator is random. CPU attention is tagged as such, but has no dropout."""
-    is_tagged = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
-    return is_tagged and not str(operator).endswith("_for_cpu.default")
 
 
 def _is_safe_to_try(operator: Any) -> bool:

@@ -19,7 +19,6 @@ from ingot.torch_compat.autograd import (
     graph_behind,
     has_hooks,
     is_differentiating,
-    is_in_backward,
     is_in_custom_function,
     keeps_graph,
     leaves_of,
@@ -32,7 +31,6 @@ from ingot.torch_compat.autograd import (
     transform_depth,
     transforms_other_than_grad,
     unviewed,
-    without_autocast,
 )
 from ingot.torch_compat.custom import (
     Opaque,
@@ -77,6 +75,7 @@ from ingot.torch_compat.operators import (
     aten_operators,
     composite_kernel,
     dispatched_names,
+    draws,
     has_schema,
     intercepted,
     is_dispatched,
@@ -148,6 +147,7 @@ from ingot.torch_compat.tensors import (
     has_saved_tensor_hooks,
     is_fake,
     is_fake_class,
+    is_in_backward,
     is_ordinary,
     is_profiling,
     is_transforming,
@@ -174,6 +174,7 @@ from ingot.torch_compat.tracers import (
     functionalized,
     is_functionalizing,
     new_data_size,
+    number_dtype,
     outside_traces,
     record_frames,
     size_range,
@@ -181,5 +182,6 @@ from ingot.torch_compat.tracers import (
     sym_not,
     symbols_in,
     tensor_of_symbols,
+    without_autocast,
     without_tracers,
 )

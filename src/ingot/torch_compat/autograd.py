@@ -170,9 +170,6 @@ def unviewed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor._is_view() else tensor
 
 
-without_autocast: Callable[[], Any] = torch._C._DisableAutocast
-
-
 def compiled_node(result: torch.Tensor) -> Any:
     """The node of AOTAutograd's that a result came from, perhaps through views. None if none."""
     node = result.grad_fn
@@ -193,10 +190,6 @@ keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_kee
 def is_in_custom_function() -> bool:
     """Whether an `autograd.Function` runs. It disables forward AD; in 2.14 it leaves no frame."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_autograd_node() is not None
 
 
 def custom_backward(node: object) -> Any:

@@ -11,8 +11,9 @@ from unittest import mock
 
 import torch
 
-from ingot.torch_compat.operators import intercepted
+from ingot.torch_compat.operators import draws, intercepted
 from ingot.torch_compat.refusals import refusal
+from ingot.torch_compat.tensors import is_in_backward
 from ingot.torch_compat.tracers import is_traced_below_autograd
 
 
@@ -21,7 +22,7 @@ def without_replayed_draws() -> contextlib.AbstractContextManager[Any]:
 
     @contextlib.contextmanager
     def fork_rng(*args: Any, **kwargs: Any) -> Iterator[None]:
-        recomputes = torch._C._current_autograd_node() is not None and is_traced_below_autograd()
+        recomputes = is_in_backward() and is_traced_below_autograd()
         watching = intercepted(_refuse_draw) if recomputes else contextlib.nullcontext()
         with original(*args, **kwargs), watching:
             yield
@@ -30,7 +31,6 @@ def without_replayed_draws() -> contextlib.AbstractContextManager[Any]:
 
 
 def _refuse_draw(operator: Any, args: Any, kwargs: Any) -> Any:
-    is_tagged = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
-    if is_tagged and not str(operator).endswith("_for_cpu.default"):  # That has no dropout.
+    if draws(operator):
         raise refusal("draws random numbers inside a checkpoint", "call the function directly")
     return operator(*args, **kwargs)

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ingot.torch_compat.operators import AUTOGRAD, aten
 from ingot.torch_compat.patches import Patches
+from ingot.torch_compat.tracers import sym_min
 
 _check: Callable[..., None] = torch._check
 _broadcast: Callable[..., Any] = torch.broadcast_shapes
-_smaller: Callable[..., Any] = torch.sym_min
 
 
 def linear_algebra_rules() -> Patches:
@@ -59,7 +59,7 @@ def _fake_least_squares(
             solution.squeeze(-1) if is_vector else solution,
             a.new_empty((*batch, count) if has_residuals else 0, dtype=real),
             a.new_empty(0 if driver == "gels" else own, dtype=torch.int64),
-            a.new_empty((*own, _smaller(rows, columns)) if has_values else 0, dtype=real),
+            a.new_empty((*own, sym_min(rows, columns)) if has_values else 0, dtype=real),
         )
 
 

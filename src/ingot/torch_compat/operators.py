@@ -67,6 +67,12 @@ def written_arguments(
     return [x for each in listed for x in each if x is not None]
 
 
+def draws(operator: Any) -> bool:
+    """Whether an operator is random. CPU attention is tagged as such, but has no dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+    return is_tagged and not str(operator).endswith("_for_cpu.default")
+
+
 def returns_nothing(operator: OpOverload) -> bool:
     return not operator._schema.returns
 

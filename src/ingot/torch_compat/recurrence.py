@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ingot.torch_compat.tensors import is_in_backward
+
 _NAMESPACE = "ingot_layers"
 _LIBRARY = torch.library.Library(_NAMESPACE, "DEF")  # type: ignore[no-untyped-call]
 
@@ -149,7 +151,7 @@ def _differentiate(ctx: Any, to_hiddens: Tensor, to_cells: Tensor, _: Tensor) ->
         saved = ctx.saved_tensors
     inputs, hidden, cell, weight, bias, projection, hiddens, cells, recurrents = saved
     before, loop = _previous(hidden, hiddens), RECURRENCE_BACKWARD
-    if torch.is_grad_enabled() and torch._C._current_autograd_node() is not None:
+    if torch.is_grad_enabled() and is_in_backward():
         # This will be differentiated in its turn, which takes unrolled steps and a fixed length.
         recurrents, loop = functional.linear(before, weight, bias), _backward_steps
     to_cell = to_projection = None

@@ -248,6 +248,10 @@ def is_fake_class(value: object) -> bool:
     return value is FakeTensor or value is functional_tensor.FunctionalTensor
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

@@ -56,6 +56,12 @@ def expression(number: Any) -> Any:
     return number.node.expr if isinstance(number, Symbolic) else sympy.sympify(number)
 
 
+def number_dtype(example: object) -> torch.dtype:
+    if isinstance(example, bool | torch.SymBool):
+        return torch.bool
+    return torch.int64 if isinstance(example, int | torch.SymInt) else torch.float64
+
+
 def example_size(size: torch.SymInt) -> int | None:
     hint = size.node.hint
     return None if hint is None else int(hint)
@@ -230,14 +236,16 @@ def without_tracers() -> Iterator[None]:
         yield
 
 
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+
+
 @contextlib.contextmanager
 def outside_traces() -> Iterator[None]:
     """Suspends the caller's trace and modes, so that another trace can be made."""
-    no_autocast: Any = torch._C._DisableAutocast
     with (
         _disable_current_modes(),
         tracing(None),
-        no_autocast(),
+        without_autocast(),
         torch.inference_mode(False),
         torch.no_grad(),
         contextlib.nullcontext() if default_device() is None else torch.device("cpu"),

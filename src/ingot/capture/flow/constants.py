@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import markers
-from ingot.capture.rehearsal import draws
 from ingot.lower.arguments import leaves
 
 QUERIES = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__")
@@ -86,6 +85,10 @@ def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _if_deterministic(operator: Any, args: Any, kwargs: Any) -> Any:
-    if draws(operator) or getattr(operator, "namespace", "") not in ("aten", "prim", "prims"):
+    if torch_compat.draws(operator) or getattr(operator, "namespace", "") not in (
+        "aten",
+        "prim",
+        "prims",
+    ):
         raise NotConstantError
     return operator(*args, **kwargs)

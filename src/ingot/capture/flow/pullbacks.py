@@ -16,7 +16,6 @@ from torch.fx import GraphModule, Node
 from ingot import torch_compat
 from ingot.capture.flow.derivatives import is_inexact
 from ingot.capture.flow.graph_writer import GraphWriter, example
-from ingot.capture.rehearsal import draws
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
 from ingot.lower.origins import origin_of
@@ -33,7 +32,7 @@ def pullback_of(
     cotangents: Mapping[int, Node],
 ) -> list[Node]:
     """Adds the gradients of the `wanted` operands. `cotangents` are by the module's results."""
-    if random := next((x for x in module.graph.nodes if draws(x.target)), None):
+    if random := next((x for x in module.graph.nodes if torch_compat.draws(x.target)), None):
         raise _refusal(random, "draws random numbers", "draw them before it")
     if not (cotangents and wanted):
         return [out.call(aten.zeros_like.default, operands[at]) for at in wanted]

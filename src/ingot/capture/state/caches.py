@@ -72,7 +72,7 @@ class _History(Rehearsal):
         reads_elements = not (name.startswith("new_") or "_like" in name or operator.is_view)
         tensors = (x for x in arguments if isinstance(x, Tensor))
         depends = any(torch_compat.memory_id(x) in self._makers for x in tensors)
-        self._is_varying = (reads_elements and depends) or rehearsal.draws(operator)
+        self._is_varying = (reads_elements and depends) or torch_compat.draws(operator)
         if self._is_varying:
             self.steps.append([operator, *map(self.operand, arguments)])
 

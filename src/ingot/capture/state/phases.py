@@ -165,7 +165,4 @@ def phase_of(layout: StateLayout, splitter: Splitter) -> Phase:
 def _slot(path: str, variable: Any) -> VariableSlot:
     if isinstance(variable, Tensor):
         return VariableSlot(path, variable.dtype, tuple(variable.shape))
-    if isinstance(variable, bool | torch.SymBool):
-        return VariableSlot(path, torch.bool, None)
-    dtype = torch.int64 if isinstance(variable, int | torch.SymInt) else torch.float64
-    return VariableSlot(path, dtype, None)
+    return VariableSlot(path, torch_compat.number_dtype(variable), None)
