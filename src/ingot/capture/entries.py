@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import GraphModule, Node
 
 from ingot.capture import structure
-from ingot.capture.exported import Exported, Storage, input_tensors, placeholders
+from ingot.capture.exported import Exported, Storage, input_nodes, input_tensors, placeholders
 from ingot.capture.sizes import saved_guards
 from ingot.capture.sizes.symbols import DynamicSizes
 from ingot.capture.structure import Structure
@@ -277,8 +277,7 @@ def _import_phase(
     results = entry.run(program.graph_module, entry.tables[exported], arguments, builder)
     if results is None:
         return None
-    nodes = (node for spec, node in placeholders(program) if spec.kind is InputKind.USER_INPUT)
-    names = (node.name for node in nodes if isinstance(node.meta.get("val"), torch.Tensor))
+    names = (node.name for node in input_nodes(program))
     inputs, returned, updates = dict(zip(names, entry.inputs, strict=True)), [], {}
 
     def update(param: Value, new: Any) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ingot.capture.exported import example_of
 from ingot.capture.flow import markers
 from ingot.capture.flow.derivatives import is_inexact
-from ingot.capture.flow.graph_writer import GraphWriter, example
+from ingot.capture.flow.graph_writer import GraphWriter
 from ingot.capture.flow.pullbacks import pullback_of
 from ingot.capture.flow.scoping import RegionTree
 from ingot.errors import UnsupportedError
@@ -89,7 +90,7 @@ class BackwardMarkers:
         tags: defaultdict[Any, set[Any]] = defaultdict(set)
         for tag in self._by_number[markers.TAG, region]:
             tags[tag.args[3]].add(tag.args[2])
-        for node in (x for x in operands if is_inexact(example(x)) and x.op != "get_attr"):
+        for node in (x for x in operands if is_inexact(example_of(x)) and x.op != "get_attr"):
             if len(tags[node]) != 1:
                 raise UnsupportedError(
                     f"a gradient passes a branch or loop on data at {origin_of(call).line}, which "

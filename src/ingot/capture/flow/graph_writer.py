@@ -9,30 +9,29 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ingot import torch_compat
+from ingot.capture.exported import example_of
 from ingot.lower.arguments import leaves
 
 aten = torch.ops.aten
-
-
-def example(value: Any) -> Any:
-    return value.meta.get("val") if isinstance(value, Node) else value
 
 
 class GraphWriter:
     def __init__(self, root: torch.nn.Module, graph: Graph, cause: Node) -> None:
         """`root` holds the graph's attributes. New nodes get the source line of `cause`."""
         self._root, self._graph, self._cause = root, graph, cause
-        self._mode = torch_compat.fake_mode_of(example(cause.all_input_nodes[0]))
+        self._mode = torch_compat.fake_mode_of(example_of(cause.all_input_nodes[0]))
         self.params: list[Node] = []
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         with self._mode, torch.no_grad():
-            value = target(*map_arg(args, example), **map_arg(kwargs, example))
+            value = target(*map_arg(args, example_of), **map_arg(kwargs, example_of))
         return self._described(self._graph.call_function(target, args, kwargs), value)
 
     def call_fitted(self, tensor: Node, like: Node) -> Node:
         """Gives a tensor the sizes of another, which are other expressions for the same."""
-        for axis, pair in enumerate(zip(example(tensor).shape, example(like).shape, strict=True)):
+        for axis, pair in enumerate(
+            zip(example_of(tensor).shape, example_of(like).shape, strict=True)
+        ):
             if operator.ne(*map(torch_compat.expression, pair)):
                 size = self.size(like, axis)
                 places = self.call(aten.arange.default, size, dtype=torch.int64, device="cpu")
@@ -40,17 +39,17 @@ class GraphWriter:
         return tensor
 
     def size(self, tensor: Node, axis: int) -> Any:
-        size = example(tensor).shape[axis]
+        size = example_of(tensor).shape[axis]
         return size if isinstance(size, int) else self.call(aten.sym_size.int, tensor, axis)
 
     def new_size(self) -> Any:
         return torch_compat.new_data_size(self._mode)
 
     def like(self, node: Node) -> Tensor:
-        return self._empty(example(node).shape, example(node))
+        return self._empty(example_of(node).shape, example_of(node))
 
     def stack_of(self, node: Node, count: Any) -> Tensor:
-        return self._empty((count, *example(node).shape), example(node))
+        return self._empty((count, *example_of(node).shape), example_of(node))
 
     def nested(
         self, target: Any, arguments: Sequence[Any], results: Sequence[Tensor]
@@ -69,7 +68,7 @@ class GraphWriter:
         inner = GraphWriter(torch.nn.Module(), Graph(), self._cause)
         for at, value in enumerate(like):
             parameter = inner._graph.placeholder(f"parameter{at}")
-            inner.params.append(inner._described(parameter, example(value)))
+            inner.params.append(inner._described(parameter, example_of(value)))
         return inner
 
     def finish(self, results: Sequence[Any]) -> GraphModule:
@@ -83,7 +82,7 @@ class GraphWriter:
         for node in own:
             if node.op == "get_attr":
                 held = operator.attrgetter(str(node.target))(module)
-                copies[node] = self._described(self._attribute(held), example(node))
+                copies[node] = self._described(self._attribute(held), example_of(node))
             else:
                 copies[node] = self._graph.node_copy(node, copies.__getitem__)
         results = map_arg(module.graph.output_node().args[0], copies.__getitem__)
@@ -97,7 +96,7 @@ class GraphWriter:
         copies = dict(zip(operands, inner.params, strict=True))
         copies.update((x, inner._attribute(self._held(x))) for x in graphs)
         copy = inner._graph.node_copy(node, copies.__getitem__)
-        if not isinstance(values := example(node), list | tuple):
+        if not isinstance(values := example_of(node), list | tuple):
             return inner.finish([copy]), operands
         items = [inner.call(operator.getitem, copy, at) for at in range(len(values))]
         return inner.finish(items), operands

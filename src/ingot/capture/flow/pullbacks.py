@@ -14,8 +14,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
+from ingot.capture.exported import example_of
 from ingot.capture.flow.derivatives import is_inexact
-from ingot.capture.flow.graph_writer import GraphWriter, example
+from ingot.capture.flow.graph_writer import GraphWriter
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
 from ingot.lower.origins import origin_of
@@ -56,7 +57,7 @@ class _ReverseSweep:
         self._active = set(wanted)
         for node in nodes:
             is_reached = not self._active.isdisjoint(node.all_input_nodes)
-            if is_reached and any(map(is_inexact, leaves(example(node)))):
+            if is_reached and any(map(is_inexact, leaves(example_of(node)))):
                 self._active.add(node)
         self._gradients: dict[Node, dict[int, Node]] = {}
         """For each node, by its results."""
@@ -91,7 +92,7 @@ def _through(
     if node.target is python_loop:
         return _LoopPullback(out, node, active).gradients(cotangents)
     module, operands = out.extracted(node)
-    wanted = [at for at, x in enumerate(operands) if x in active and is_inexact(example(x))]
+    wanted = [at for at, x in enumerate(operands) if x in active and is_inexact(example_of(x))]
     gradients = pullback_of(out, module, operands, wanted, cotangents)
     return list(zip((operands[at] for at in wanted), gradients, strict=True))
 
@@ -100,7 +101,7 @@ def _through_branch(
     out: GraphWriter, node: Node, active: set[Node], cotangents: Mapping[int, Node]
 ) -> list[tuple[Node, Node]]:
     condition, then, otherwise, operands, by_size = out.arguments(node)
-    wanted = [at for at, x in enumerate(operands) if x in active and is_inexact(example(x))]
+    wanted = [at for at, x in enumerate(operands) if x in active and is_inexact(example_of(x))]
     given = [*operands, *cotangents.values()]
 
     def arm(module: GraphModule) -> GraphModule:
@@ -121,15 +122,15 @@ class _LoopPullback:
             out.arguments(node)
         )
         self._carried = [at for at in range(len(self._initial)) if at not in self._lists]
-        self._inexact = [at for at in self._carried if is_inexact(example(self._initial[at]))]
+        self._inexact = [at for at in self._carried if is_inexact(example_of(self._initial[at]))]
         self._wanted = [
-            at for at, x in enumerate(self._operands) if x in active and is_inexact(example(x))
+            at for at, x in enumerate(self._operands) if x in active and is_inexact(example_of(x))
         ]
         self._params = self._body.graph.find_nodes(op="placeholder")
         results = self._body.graph.output_node().args[0]
-        self._rows = {at: example(results[at]).shape[0] for at in self._lists}
-        known = {x for each in node.all_input_nodes for x in _symbols(example(each))}
-        varies = _symbols([example(self._params[1 + at]) for at in self._carried]) - known
+        self._rows = {at: example_of(results[at]).shape[0] for at in self._lists}
+        known = {x for each in node.all_input_nodes for x in _symbols(example_of(each))}
+        varies = _symbols([example_of(self._params[1 + at]) for at in self._carried]) - known
         is_read = any(self._params[1 + at].users for at in self._lists)
         if varies or is_read or _symbols(list(self._rows.values())):
             raise _refusal(node, "changes a size from round to round", "pad it to one size")
@@ -164,7 +165,7 @@ class _LoopPullback:
         empty = [out.call(aten.slice.Tensor, x, 0, 0, 0) for x in stacked]
         so_far, rounds = out.new_size(), out.new_size()
         if self._count is not None and not self._stops:
-            rounds = torch_compat.sym_max(example(self._count), 0)
+            rounds = torch_compat.sym_max(example_of(self._count), 0)
         kept = [self._params[1 + at] for at in self._carried]
         tapes = [out.stack_of(x, so_far) for x in kept]
         inner = out.body([self._params[0], *kept, *tapes, *self._initial, *self._operands])

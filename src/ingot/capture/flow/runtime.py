@@ -19,8 +19,8 @@ from ingot.capture.flow.forks import forked
 from ingot.capture.flow.lists import GrowingList
 from ingot.capture.flow.loops import Rounds, StagedLoop
 from ingot.capture.flow.signals import Site, refuse
-from ingot.capture.flow.snapshots import cell_place
 from ingot.capture.flow.staging import Body, Stager
+from ingot.capture.python.places import cell_place
 from ingot.torch_compat import facts
 
 _Thunk = Callable[[], Any]

@@ -24,6 +24,7 @@ from ingot.capture.python.places import (
     ContainerContents,
     DescriptorSlot,
     Place,
+    cell_place,
     is_a,
     is_same,
 )
@@ -31,12 +32,7 @@ from ingot.capture.python.places import (
 Contents: TypeAlias = tuple[Any, ...]
 """The value of each of an object's `places_in`."""
 
-_CELL = vars(types.CellType)["cell_contents"]
 _ATOMS = (*PLAIN, Tensor, Absent, type, types.ModuleType, types.CodeType, types.FrameType)
-
-
-def cell_place(cell: types.CellType, name: str = "") -> Place:
-    return DescriptorSlot(cell, _CELL, name)
 
 
 def places_in(value: Any) -> list[Place]:

@@ -23,11 +23,11 @@ from ingot.capture.flow.merging import Merge, PathEnd
 from ingot.capture.flow.regions import Regions, TraceRegion
 from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import RESULT, FailedPath, Mismatch, Site, UnmergedStop, refuse
-from ingot.capture.flow.snapshots import Snapshot, cell_place, is_unchanged, places_in
+from ingot.capture.flow.snapshots import Snapshot, is_unchanged, places_in
 from ingot.capture.flow.writes import TensorLog
 from ingot.capture.python.heap import Heap
 from ingot.capture.python.observer import unobserved
-from ingot.capture.python.places import ABSENT, Place, is_a
+from ingot.capture.python.places import ABSENT, Place, cell_place, is_a
 from ingot.lower import origins
 from ingot.torch_compat import facts
 

@@ -36,11 +36,11 @@ from ingot.capture.python.places import (
     Item,
     MemberNames,
     Place,
+    cell_place,
     is_a,
     is_same,
 )
 
-_CELL = vars(types.CellType)["cell_contents"]
 _FUNCTION_SLOTS = [
     vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
 ]
@@ -220,7 +220,7 @@ class Heap:
             for descriptor in () if is_fixed else _FUNCTION_SLOTS:
                 self.load(self.slot(function, descriptor))
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-                if (place := DescriptorSlot(cell, _CELL, name)) not in self._found:
+                if (place := cell_place(cell, name)) not in self._found:
                     self.cells[name].append(self.add_place(place))
 
     def functions(self) -> list[types.FunctionType]:

@@ -31,6 +31,7 @@ PLAIN = (
 
 MUTABLE = (OrderedDict, dict, list, deque, set, bytearray, np.ndarray, ContextVar)
 """The types that have `ContainerContents`. A subclass comes before its base."""
+_CELL = vars(types.CellType)["cell_contents"]
 
 
 def is_a(value: object, kinds: Any) -> bool:
@@ -124,6 +125,10 @@ class DescriptorSlot(Place):
             self.key.__set__(self.owner, value)
         elif self.get() is not ABSENT:
             self.key.__delete__(self.owner)
+
+
+def cell_place(cell: types.CellType, name: str = "") -> Place:
+    return DescriptorSlot(cell, _CELL, name)
 
 
 class Gradient(Place):

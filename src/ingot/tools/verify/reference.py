@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
-from ingot.capture.exported import Exported, program_arguments, user_inputs
+from ingot.capture.exported import Exported, input_nodes, program_arguments, user_inputs
 from ingot.capture.products import cotangent_nodes
 from ingot.capture.rehearsal import Rehearsal
 from ingot.errors import InputError
@@ -82,7 +82,7 @@ class ReferenceRun(_Widening):
         kept = zip(returned, exported.is_port, strict=True)
         self.outputs = [_as_tensor(x) for x, is_port in kept if is_port]
         written = {x.target: new for x, new in pairs if x.kind is OutputKind.USER_INPUT_MUTATION}
-        ports = (x for x in self._inputs if isinstance(x.meta.get("val"), Tensor))
+        ports = input_nodes(program)
         self.mutated = {at: written[x.name] for at, x in enumerate(ports) if x.name in written}
         self.results = [*self.outputs, *self.mutated.values()]
 
