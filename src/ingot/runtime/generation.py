@@ -12,7 +12,9 @@ from ingot.runtime.texts import joined_texts
 
 ROLES = ("system", "user", "assistant")
 """In the order of their numbers."""
-_STOPS, _NEVER = "eos_token_id", 2
+NEVER = 2
+"""`early_stopping="never"`, beside 0 and 1."""
+_STOPS = "eos_token_id"
 
 
 class Generation:
@@ -109,7 +111,7 @@ def _converted(name: str, value: Any) -> Any:
         if ids.size and ids.dtype.kind not in "iu":
             raise InputError(f"{name} is {value!r}; give a token's id, or a list of them")
         return ids.astype(np.int64)
-    value = _NEVER if name == "early_stopping" and value == "never" else value
+    value = NEVER if name == "early_stopping" and value == "never" else value
     if not isinstance(value, numbers.Real | np.bool_):
         raise InputError(f"{name} is {value!r}; give a number")
     return np.array(value, np.float64)

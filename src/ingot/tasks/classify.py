@@ -8,10 +8,8 @@ from ingot.capture.hf import inputs
 from ingot.capture.hf.loading import Loaded
 from ingot.tasks import images
 from ingot.tasks.program import Labels, TaskEntry, TaskProgram, require_weights, unfit
-from ingot.tasks.texts import TextBatches, compiled, tokenizer_of
+from ingot.tasks.texts import USUAL_CONTEXT, TextBatches, compiled, tokenizer_of
 from ingot.tasks.tokenizer.public import Tokenizer
-
-_USUAL_CONTEXT = 512
 
 
 def _scores(logits: Tensor, config: Any) -> Tensor:
@@ -52,7 +50,7 @@ def classify(loaded: Loaded) -> TaskProgram:
         entry = TaskEntry(_ImageClassifier(prepare, model).eval(), example, sizes)
         entries = {"forward": entry} | labels
         return TaskProgram("classify_image", entries, lambda image: (images.as_image(image),))
-    context = inputs.most_tokens(model) or _USUAL_CONTEXT
+    context = inputs.most_tokens(model) or USUAL_CONTEXT
     # The pipeline cuts no text, so one more token is kept, which shows that it is too long.
     tokenizer = compiled(loaded, tokenizer_of(loaded), context + 1)
     batches = TextBatches(tokenizer, _TextClassifier(model), context).eval()

@@ -11,12 +11,11 @@ from torch.nn import functional
 from ingot.capture.hf import inputs
 from ingot.capture.hf.loading import Loaded, has_decoder, reported
 from ingot.tasks.program import TaskProgram, require_weights, unfit
-from ingot.tasks.texts import TextBatches, compiled, tokenizer_of
+from ingot.tasks.texts import USUAL_CONTEXT, TextBatches, compiled, tokenizer_of
 from ingot.tasks.tokenizer import characters
 from ingot.tasks.tokenizer.public import Tokenizer
 from ingot.tasks.tokenizer.steps import parts_of
 
-_USUAL_CONTEXT = 512
 _HARMLESS = ("max_seq_length", "do_lower_case", "unpad_inputs")
 _USUAL_SETTINGS = {
     "transformer_task": "feature-extraction",
@@ -101,7 +100,7 @@ def embed(loaded: Loaded) -> TaskProgram:
         settings.get("max_seq_length") or original.model_max_length,
         inputs.most_tokens(encoder),
     )
-    context = min((x for x in limits if x and x < 2**31), default=_USUAL_CONTEXT)
+    context = min((x for x in limits if x and x < 2**31), default=USUAL_CONTEXT)
     tokenizer = compiled(loaded, original, context)
     batches = TextBatches(tokenizer, _Embedder(encoder, poolings, head), context).eval()
     return TaskProgram("embed", {"forward": batches.entry()}, Tokenizer.join)

@@ -12,6 +12,8 @@ from ingot.tasks.program import TaskEntry, unfit
 from ingot.tasks.sizes import size_from
 from ingot.tasks.tokenizer.public import Tokenizer, Tokens, padded
 
+USUAL_CONTEXT = 512
+"""In tokens, for a model that has no limit of its own."""
 _BATCH_TOKENS, _MOST_ROWS = 512, 32
 """A batch of about this many tokens keeps a product busy, and its activations in the cache."""
 _SAMPLES = ("A short text.", "A longer one, whose batch has to be padded for the others.", "Hi")

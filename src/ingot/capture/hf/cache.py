@@ -68,6 +68,17 @@ def cache_name(module: Any) -> str:
     return "cache" if "cache" in takes else "past_key_values"
 
 
+def adds_mask(module: Any) -> bool:
+    """Only SDPA takes a boolean mask. Other implementations add theirs to the scores."""
+    return getattr(module.config, "_attn_implementation", None) != "sdpa"
+
+
+def last_logits_only(module: Any) -> dict[str, int]:
+    """The arguments that spare a causal model the logits of all but its last token, if any."""
+    takes = inspect.signature(module.forward).parameters
+    return {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+
+
 def cached_layers(module: Any, result: Any) -> list[Any]:
     """The layers of the cache in a causal model's result."""
     if (cache := result.get(cache_name(module))) is None:

@@ -1,14 +1,20 @@
 """Gives a causal language model a fixed-size KV cache, which becomes state."""
 
 import bisect
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from ingot.capture.hf.cache import CacheView, KeysAndValues, cache_name, cached_layers
+from ingot.capture.hf.cache import (
+    CacheView,
+    KeysAndValues,
+    adds_mask,
+    cache_name,
+    cached_layers,
+    last_logits_only,
+)
 from ingot.capture.hf.loading import Loaded
 from ingot.errors import IngotError, UnsupportedError
 from ingot.lower.diagnostics import first_line
@@ -92,17 +98,14 @@ def _require_whole_cache(layer: Any, capacity: int) -> None:
 
 
 def _step(module: Any, cache: _Cache, capacity: int) -> Step:
-    takes = inspect.signature(module.forward).parameters
-    last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-    # Only SDPA takes a boolean mask. Other implementations add theirs to the scores.
-    adds_mask = getattr(module.config, "_attn_implementation", None) != "sdpa"
+    last_only, is_added = last_logits_only(module), adds_mask(module)
 
     def step(input_ids: Tensor) -> dict[str, Tensor]:
         positions = cache.cached + torch.arange(input_ids.shape[1])
         mask = (torch.arange(capacity) <= positions[:, None])[None, None]
         logits = module(
             input_ids=input_ids,
-            attention_mask=torch.where(mask, 0, torch.finfo().min) if adds_mask else mask,
+            attention_mask=torch.where(mask, 0, torch.finfo().min) if is_added else mask,
             position_ids=positions[None],
             use_cache=True,
             return_dict=True,

@@ -77,7 +77,7 @@ def _default_examples(loaded: Loaded) -> Mapping[str, Any]:
             reason = first_line(error)
     raise UnsupportedError(
         f"cannot make up inputs for {loaded.repository.source} ({type(loaded.module).__name__}: "
-        f"{reason}); give example_inputs, or --input NAME=SHAPE:DTYPE for each"
+        f"{reason}); {inputs.GIVE_INPUTS}"
     )
 
 

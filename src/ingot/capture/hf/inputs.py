@@ -17,7 +17,7 @@ _USUAL_SIDE = 224
 _SECOND_OF_SPEECH = 16000
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_GIVE_INPUTS = "give example_inputs, or --input NAME=SHAPE:DTYPE for each"
+GIVE_INPUTS = "give example_inputs, or --input NAME=SHAPE:DTYPE for each"
 _TEXT = ("input_ids", "attention_mask", "token_type_ids")
 SEQUENCES = (*_TEXT, "input_values", "input_features")
 
@@ -46,7 +46,7 @@ def candidates(loaded: Loaded) -> Iterator[dict[str, Tensor]]:
 def _given_by_tokenizer(loaded: Loaded) -> list[str]:
     """The names of the tokenizer's outputs. Without a tokenizer, the config decides."""
     repository, module = loaded.repository, loaded.module
-    with reported(repository, "the tokenizer of ", f"check the network, or {_GIVE_INPUTS}"):
+    with reported(repository, "the tokenizer of ", f"check the network, or {GIVE_INPUTS}"):
         if repository.has_any(*_TOKENIZER_FILES):
             return list(repository.load(repository.transformers.AutoTokenizer).model_input_names)
     has_types = getattr(module.config, "type_vocab_size", 0) > 1 and not loaded.is_causal
@@ -69,7 +69,7 @@ def _given_by_processor(repository: Repository, name: str) -> dict[str, Tensor]:
 
 def _processor_settings(loaded: Loaded) -> dict[str, Any]:
     repository, transformers = loaded.repository, loaded.repository.transformers
-    with reported(repository, "the processor of ", f"check the network, or {_GIVE_INPUTS}"):
+    with reported(repository, "the processor of ", f"check the network, or {GIVE_INPUTS}"):
         if not repository.has_any(*_PROCESSOR_FILES):
             return {}
         if loaded.module.main_input_name == "pixel_values":

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ingot.tasks.generation.settings import NEVER, Settings
+from ingot.runtime.generation import NEVER
+from ingot.tasks.generation.settings import Settings
 
 
 class Beams(nn.Module):

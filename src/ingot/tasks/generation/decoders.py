@@ -2,7 +2,6 @@
 
 import abc
 import importlib
-import inspect
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ingot.capture.hf import decoding, inputs
-from ingot.capture.hf.cache import CacheView, KeysAndValues, cache_name, cached_layers
+from ingot.capture.hf.cache import (
+    CacheView,
+    KeysAndValues,
+    adds_mask,
+    cache_name,
+    cached_layers,
+    last_logits_only,
+)
 from ingot.capture.hf.loading import Loaded, has_decoder
 from ingot.errors import IngotError
 from ingot.lower.diagnostics import first_line
@@ -45,8 +51,7 @@ class Decoder(nn.Module, abc.ABC):
         self.model, self.slots, self.capacity = model, slots, capacity
         self.context = capacity  # The most tokens of a prompt.
         self.cache, self.cache_name = KeysAndValues(layers, slots, capacity), cache_name(model)
-        # Only SDPA takes a boolean mask. Other implementations add theirs to the scores.
-        self.adds_mask = getattr(model.config, "_attn_implementation", None) != "sdpa"
+        self.adds_mask = adds_mask(model)
 
     @abc.abstractmethod
     def forward(self, ids: Tensor, positions: Tensor, used: int) -> Tensor:
@@ -75,8 +80,7 @@ class CausalDecoder(Decoder):
         self.windows = [getattr(layer, "sliding_window", None) for layer in layers]
         kinds = getattr(model.config, "layer_types", None) or [""] * len(layers)
         self.kinds = dict(zip(kinds, self.windows, strict=False))
-        takes = inspect.signature(model.forward).parameters
-        self.last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        self.last_only = last_logits_only(model)
 
     def forward(self, ids: Tensor, positions: Tensor, used: int) -> Tensor:
         ages = positions[..., None] - torch.arange(used)

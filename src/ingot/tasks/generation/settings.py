@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from ingot.capture.hf.loading import Loaded
+from ingot.runtime.generation import NEVER
 from ingot.tasks.program import unfit
 
 UNSET = -1
-NEVER = 2
-"""`early_stopping="never"`, beside 0 and 1."""
 _USUAL_NEW_TOKENS = 20
 _FIXED = ("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")
 """These are compiled in."""
