@@ -31,7 +31,7 @@ _SIMPLE_IN_PLACE = frozenset(
     triu_ relu_ relu6_ leaky_relu_ elu_ silu_ sigmoid_ tanh_ hardtanh_ hardswish_ hardsigmoid_
     """.split()  # noqa: SIM905
 )
-"""In-position operators that equal their functional form if no operand is wider than the first."""
+"""In-place operators that equal their functional form if no operand is wider than the first."""
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:

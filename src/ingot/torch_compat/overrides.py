@@ -48,7 +48,7 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
     """Gives shape rules to the operators whose shapes PyTorch finds by running them. All versions.
 
     PyTorch would unroll a recurrent layer, which fixes its length, and read a CTC loss's lengths.
-    `data_sizes` adds what sizes from data need. The JIT leaves those to PyTorch.
+    `data_sizes` adds what sizes from data need. The JIT traces without it.
     """
     with without_faulty_rules(), Patches() as patch:
         if data_sizes:

@@ -205,7 +205,7 @@ class Conversion:
     def staging(
         self, heap: Heap, as_operand: Callable[[Any], Any], differentiates: bool
     ) -> Iterator[Stager]:
-        """The context of one call of the model, within a trace. `TensorLog` has `as_operand`."""
+        """The context of one call of the model in a trace. For `as_operand`, see `TensorLog`."""
         stager = Stager(lambda: self._must_stage_sizes or self._optional.use())
         stager.log.as_operand = as_operand
         self._heap, self._stager = heap, stager

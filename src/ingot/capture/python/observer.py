@@ -114,7 +114,7 @@ class Observer:
         self.operator_count = 0
         self.listener: RunListener | None = None
         self._loops: dict[tuple[int, int], tuple[int, int]] = {}
-        """For the loop at a line of a frame, that number, and the last `operator_count`."""
+        """By frame and line: a loop's rounds that ran operators, and the last `operator_count`."""
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
         self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
         self._allows_output = Effect.OUTPUT in tolerated
