@@ -1,5 +1,6 @@
 """`ingot.explain`, `ingot.verify` and `ingot.profile`. They import PyTorch only when used."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,7 @@ def explain(
 
     parsed = JitOptions.parse(options)
     request = Request(source, example_inputs, dynamic_shapes, parsed).resolved()
+    parsed = dataclasses.replace(parsed, calibration=request.options.calibration)
     return explanation(request.source, request.example_inputs, request.dynamic_shapes, parsed)
 
 
