@@ -26,6 +26,7 @@ from ingot.lower.policy.policy import Policy
 from ingot.lower.rule import Chooser
 from ingot.lower.symbolic import SizeTable
 from ingot.lower.tensors import WeightTable
+from ingot.torch_compat import number_dtype
 
 IS_HANDLE, OWNER = "is_handle", "owner"
 """The `meta` key of a parameter that is a handle, and the handle's attribute for its object."""
@@ -86,7 +87,7 @@ def import_subgraph(
             inputs.append(SymbolicLayout.of(example, table))
             arguments.append(inputs[-1].read(builder))
         else:
-            dtype = torch_compat.number_dtype(example)
+            dtype = number_dtype(example)
             inputs.append(SymbolicLayout.of(torch.empty((), dtype=dtype, device="cpu"), table))
             arguments.append(RuntimeNumber(arithmetic.in_memory(builder, inputs[-1].read(builder))))
     bindings = []
@@ -100,10 +101,7 @@ def import_subgraph(
     if importer.problems:
         return ImportedSubgraph(None, importer.problems)
     given = (node.meta["val"] for node in graph.output_node().all_input_nodes)
-    tensors = (
-        x if torch.is_tensor(x) else torch.empty((), dtype=torch_compat.number_dtype(x))
-        for x in given
-    )
+    tensors = (x if torch.is_tensor(x) else torch.empty((), dtype=number_dtype(x)) for x in given)
     outputs = [replace(SymbolicLayout.of(x, table), device=subgraph.device) for x in tensors]
     results = [x.value if isinstance(x, RuntimeNumber) else x for x in results]
     written = [layout.written(builder, x) for layout, x in zip(outputs, results, strict=True)]
@@ -145,8 +143,6 @@ def run_in_pytorch(
     with torch_compat.outside_traces():
         results = interpreter.run(initial_env=values)
     return [
-        x
-        if torch.is_tensor(x)
-        else torch.tensor(x, dtype=torch_compat.number_dtype(x), device="cpu")
+        x if torch.is_tensor(x) else torch.tensor(x, dtype=number_dtype(x), device="cpu")
         for x in results
     ]

@@ -14,6 +14,7 @@ from ingot import torch_compat
 from ingot.capture.python.observer import Observer
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
+from ingot.torch_compat import draws
 
 _MOST_CALLS = 100_000
 """On made-up inputs, a loop on data may never end."""
@@ -92,9 +93,7 @@ class Rehearsal:
         arguments = leaves([args, list(kwargs.values())])
         self.before(operator, arguments)
         result = (
-            self._draw(operator, args, kwargs)
-            if torch_compat.draws(operator)
-            else operator(*args, **kwargs)
+            self._draw(operator, args, kwargs) if draws(operator) else operator(*args, **kwargs)
         )
         given = {torch_compat.memory_id(x) for x in arguments if isinstance(x, Tensor)}
         tensors = (x for x in leaves(result) if isinstance(x, Tensor))

@@ -85,10 +85,7 @@ def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _if_deterministic(operator: Any, args: Any, kwargs: Any) -> Any:
-    if torch_compat.draws(operator) or getattr(operator, "namespace", "") not in (
-        "aten",
-        "prim",
-        "prims",
-    ):
+    is_pytorchs = getattr(operator, "namespace", "") in ("aten", "prim", "prims")
+    if torch_compat.draws(operator) or not is_pytorchs:
         raise NotConstantError
     return operator(*args, **kwargs)

@@ -29,9 +29,8 @@ class GraphWriter:
 
     def call_fitted(self, tensor: Node, like: Node) -> Node:
         """Gives a tensor the sizes of another, which are other expressions for the same."""
-        for axis, pair in enumerate(
-            zip(example_of(tensor).shape, example_of(like).shape, strict=True)
-        ):
+        pairs = zip(example_of(tensor).shape, example_of(like).shape, strict=True)
+        for axis, pair in enumerate(pairs):
             if operator.ne(*map(torch_compat.expression, pair)):
                 size = self.size(like, axis)
                 places = self.call(aten.arange.default, size, dtype=torch.int64, device="cpu")
