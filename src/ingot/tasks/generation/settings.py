@@ -59,7 +59,9 @@ class Settings(NamedTuple):
             raise ValueError("top_k, no_repeat_ngram_size and min_length are whole numbers from 0")
         limits = torch.stack([self.max_new_tokens, self.max_length])
         if not (((limits >= 1) | (limits == UNSET)).all() & (self.min_new_tokens >= UNSET)):
-            raise ValueError("max_new_tokens and max_length are 1 or more")
+            raise ValueError(
+                "max_new_tokens and max_length are 1 or more, and min_new_tokens 0 or more"
+            )
         if not ((self.temperature > 0) | (self.do_sample == 0)):
             raise ValueError(
                 "temperature must be above 0; for the likeliest text, set do_sample off"
