@@ -26,6 +26,7 @@ from ingot.lower.policy.policy import Policy
 from ingot.lower.rule import Chooser
 from ingot.lower.symbolic import SizeTable
 from ingot.lower.tensors import WeightTable
+from ingot.torch_compat import number_dtype
 
 IS_HANDLE, OWNER = "is_handle", "owner"
 """The `meta` key of a parameter that is a handle, and the handle's attribute for its object."""
@@ -145,9 +146,3 @@ def run_in_pytorch(
         x if torch.is_tensor(x) else torch.tensor(x, dtype=number_dtype(x), device="cpu")
         for x in results
     ]
-
-
-def number_dtype(example: object) -> torch.dtype:
-    if isinstance(example, bool | torch.SymBool):
-        return torch.bool
-    return torch.int64 if isinstance(example, int | torch.SymInt) else torch.float64

@@ -14,6 +14,7 @@ from ingot import torch_compat
 from ingot.capture.python.observer import Observer
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
+from ingot.torch_compat import draws
 
 _MOST_CALLS = 100_000
 """On made-up inputs, a loop on data may never end."""
@@ -134,12 +135,6 @@ def copied(values: Sequence[Any]) -> list[Any]:
     """Clones the tensors among `values`. A tensor that occurs twice gets one clone."""
     clones = {id(x): x.clone() for x in values if isinstance(x, Tensor)}
     return [clones.get(id(x), x) for x in values]
-
-
-def draws(operator: Any) -> bool:
-    """Whether an operator is random. CPU attention is tagged as such, but has no dropout."""
-    is_tagged = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
-    return is_tagged and not str(operator).endswith("_for_cpu.default")
 
 
 def _is_safe_to_try(operator: Any) -> bool:

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from ingot.capture.hf.loading import Loaded
+from ingot.runtime.generation import NEVER
 from ingot.tasks.program import unfit
 
 UNSET = -1
-NEVER = 2
-"""`early_stopping="never"`, beside 0 and 1."""
 _USUAL_NEW_TOKENS = 20
 _FIXED = ("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")
 """These are compiled in."""
@@ -60,7 +59,9 @@ class Settings(NamedTuple):
             raise ValueError("top_k, no_repeat_ngram_size and min_length are whole numbers from 0")
         limits = torch.stack([self.max_new_tokens, self.max_length])
         if not (((limits >= 1) | (limits == UNSET)).all() & (self.min_new_tokens >= UNSET)):
-            raise ValueError("max_new_tokens and max_length are 1 or more")
+            raise ValueError(
+                "max_new_tokens and max_length are 1 or more, and min_new_tokens 0 or more"
+            )
         if not ((self.temperature > 0) | (self.do_sample == 0)):
             raise ValueError(
                 "temperature must be above 0; for the likeliest text, set do_sample off"
