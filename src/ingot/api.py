@@ -209,7 +209,6 @@ def capture_request(request: Request, progress: Progress) -> tuple["Capture", Op
     # These are imported late so that loading a model needs neither PyTorch nor the compiler.
     from ingot.capture.program import capture
     from ingot.dump import Dump
-    from ingot.ir.program import Precision
 
     source, examples, dynamic_shapes, options, task = request.resolved()
     graphs: list[str] = []
@@ -224,11 +223,7 @@ def capture_request(request: Request, progress: Progress) -> tuple["Capture", Op
     captured = capture(source, examples, dynamic_shapes, policy, show_graph, options.gradients)
     if not options.gradients:
         captured.warn_of_training()
-    if task:
-        marked = {name: replace(x, task=task.kind) for name, x in captured.conventions.items()}
-        program = replace(captured.program, precision=Precision(saved_as=task.saved_as))
-        captured = replace(captured, program=program, conventions=marked)
-    return captured, options
+    return task.marked(captured) if task else captured, options
 
 
 def restructurer(result: "Structure") -> trees.Restructure:

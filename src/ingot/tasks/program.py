@@ -1,14 +1,16 @@
 """What every task's program has: entry points with examples, and a model to run."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from ingot.capture.hf.loading import REMEDY, Loaded
+from ingot.capture.program import Capture
 from ingot.errors import FormatError, UnsupportedError
 from ingot.ir.dtypes import DType
+from ingot.ir.program import Precision
 from ingot.options import CallSequence
 from ingot.tasks.tokenizer.public import Tokenizer
 
@@ -43,6 +45,12 @@ class TaskProgram:
     @property
     def dynamic_shapes(self) -> dict[str, Any]:
         return {name: entry.dynamic_shapes for name, entry in self.entries.items()}
+
+    def marked(self, captured: Capture) -> Capture:
+        """Adds to the capture of its entry points what they do not show."""
+        conventions = {name: replace(x, task=self.kind) for name, x in captured.conventions.items()}
+        program = replace(captured.program, precision=Precision(saved_as=self.saved_as))
+        return replace(captured, program=program, conventions=conventions)
 
     def calls(self, given: Any) -> CallSequence:
         """Puts a sample for calibration, a text or an image, in the form of `examples`."""

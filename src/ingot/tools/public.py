@@ -24,7 +24,7 @@ def explain(
     parsed = JitOptions.parse(options)
     request = Request(source, example_inputs, dynamic_shapes, parsed).resolved()
     parsed = dataclasses.replace(parsed, calibration=request.options.calibration)
-    return explanation(request.source, request.example_inputs, request.dynamic_shapes, parsed)
+    return explanation(request, parsed)
 
 
 def verify(

@@ -4,9 +4,9 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ingot._jit.graphs import GraphCompiler
+from ingot.api import Request
 from ingot.calibration import with_precision
 from ingot.capture.program import try_capture
 from ingot.dump import Dump
@@ -34,13 +34,13 @@ from ingot.tools.work import value_at
 _MOST_LINES = 5
 
 
-def explanation(
-    source: Any, examples: Any, dynamic_shapes: Any, options: JitOptions
-) -> Explanation:
+def explanation(request: Request, options: JitOptions) -> Explanation:
+    source, examples, dynamic_shapes, _, task = request
     compiler = GraphCompiler(options)
     captured, problems = try_capture(
         source, examples, dynamic_shapes, compiler.policy, differentiated=options.gradients
     )
+    captured = task.marked(captured) if task else captured
     program, known = captured.program, dict(captured.example_sizes)
     if problems or options.torch_executed_ops or options.min_block_size > 1:
         # The JIT may cut the model into segments, so show each of those as an entry point.
