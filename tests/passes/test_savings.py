@@ -166,3 +166,16 @@ def test_a_large_product_is_made_in_the_output_that_replaces_it(is_turned):
     inputs = torch.randn(400, 30), torch.randn(30, 400)
     (arena,) = checked_plan(clipped, inputs).arenas
     assert (arena.size < 400 * 400) != is_turned
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_product_that_is_made_in_an_output_may_feed_a_chain_or_a_join(is_joined):
+    first, second, third = (nn.Linear(n, 64, bias=False) for n in (64, 64, 64 + 64 * is_joined))
+
+    def scaled(x):
+        product = first(x)
+        middle = second(x if is_joined else product).relu()
+        last = third(torch.cat([middle, product.exp()], 1) if is_joined else middle)
+        return product * last.mean(0)
+
+    checked_plan(scaled, (torch.randn(8192, 64),))

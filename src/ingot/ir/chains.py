@@ -38,9 +38,9 @@ def joined(calls: Sequence[Call]) -> Call:
     staged: dict[Value, tuple[int, ...]] = {}
     for call in calls:
         body = call.kernel.body
-        for buffer in call.reads:
+        for param, buffer in zip(body.params, call.reads, strict=True):
             if buffer not in values:
-                values[buffer] = Value(buffer.type)
+                values[buffer] = Value(param.type)
                 reads.append(buffer)
         new = {param: values[x] for param, x in zip(body.params, call.reads, strict=True)}
         nodes += _copied(body.nodes, new)

@@ -28,7 +28,8 @@ class Kernel:
     """One loop nest, a hot kernel with its epilogue, a chain of such, or a call of the user's C.
 
     It reads a buffer for each parameter of its body and writes one for each result. A result that
-    is a `Scatter` is written over its base, which must be in that buffer already.
+    is a `Scatter` is written over its base, which must be in that buffer already. A buffer's type
+    may differ from its value's by axes of size 1.
     """
 
     body: Graph

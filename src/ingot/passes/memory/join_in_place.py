@@ -12,7 +12,7 @@ from itertools import groupby
 from ingot.ir import access, indexing, layout, sizes
 from ingot.ir.access import Piece
 from ingot.ir.builder import Builder
-from ingot.ir.graph import Value
+from ingot.ir.graph import TensorType, Value
 from ingot.ir.hot import PANEL, HotOp
 from ingot.ir.identity import SharedKernels
 from ingot.ir.indexing import Index
@@ -186,11 +186,11 @@ class _Editor:
         self.buffers: dict[Value, Buffer] = {}
         for param, buffer in zip(kernel.body.params, call.reads, strict=True):
             if home and buffer is home.piece:
-                whole = self._param(home.whole)
+                whole = self._param(home.whole, home.whole.type)
                 self.orders[whole] = home.order
                 self.new[param] = self.builder.view(whole, param.shape, home.index)
             else:
-                self.new[param] = self._param(buffer)
+                self.new[param] = self._param(buffer, param.type)
         for node, origin in zip(kernel.body.nodes, call.origins, strict=True):
             self.builder.origin = origin
             inputs = [self.new[x] for x in node.inputs]
@@ -198,8 +198,8 @@ class _Editor:
         for old, new in self.new.items():
             self.orders.setdefault(new, kernel.orders[old])
 
-    def _param(self, buffer: Buffer) -> Value:
-        param = self.builder.param(buffer.type)
+    def _param(self, buffer: Buffer, type: TensorType) -> Value:
+        param = self.builder.param(type)
         self.buffers[param] = buffer
         return param
 
