@@ -1,5 +1,7 @@
 """Top-down decomposition: rules, their order, and the report of what is unsupported."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -28,10 +30,10 @@ r = torch.randn
 
 
 def with_rules(rules):
-    category = Category("test", "user")
+    category = Category("test")
     for operator, function in rules.items():
         category.rule(operator)(function)
-    return Policy(user_rules=category)
+    return Policy(user_rules={op: replace(rule, source="user") for op, rule in category.items()})
 
 
 def selected(x, i):

@@ -15,7 +15,6 @@ Templates: TypeAlias = Mapping[frozenset[DType], str]
 
 BOOL = frozenset({DType.bool})
 NUMBERS = FLOATS | INTEGERS
-ORDERED = NUMBERS | BOOL
 ANY = frozenset(DType)
 _IN_INT32 = INTEGERS - {DType.uint32, DType.int64, DType.uint64}
 """The integers whose lanes are int32."""

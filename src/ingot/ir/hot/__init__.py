@@ -18,7 +18,7 @@ from ingot.ir.hot.factorizations import (
     Substitute,
 )
 from ingot.ir.hot.fourier import Fourier, Transform
-from ingot.ir.hot.hot_op import HotOp, Lines, Window
+from ingot.ir.hot.hot_op import HotOp, Window
 from ingot.ir.hot.integers import IntegerConv, IntegerDepthwise, IntegerProduct
 from ingot.ir.hot.products import PANEL, Matmul, Product, panel_of, to_panels
 from ingot.ir.hot.quantized import Quantized, Rounding
@@ -62,7 +62,6 @@ __all__ = [
     "IntegerDepthwise",
     "IntegerProduct",
     "KernelRecord",
-    "Lines",
     "Matmul",
     "Option",
     "Planar",

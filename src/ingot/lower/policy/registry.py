@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from ingot.errors import IngotError
 from ingot.lower.lowering import OpOverload
 from ingot.lower.policy.signatures import fitted
-from ingot.lower.rule import Rule, Source
+from ingot.lower.rule import Rule
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -14,23 +14,20 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Category(dict[OpOverload, Rule]):
     """Rules of one category, by operator. A module adds to it with the decorator `rule`."""
 
-    def __init__(self, name: str, source: Source = "ingot", curated: str = "") -> None:
+    def __init__(self, name: str, curated: str = "") -> None:
         """`curated` lists the packets and overloads for which PyTorch's rules are trusted."""
         super().__init__()
-        self.name, self.curated, self._source = name, curated.split(), source
-
-    def add(self, operator: OpOverload, rule: Rule) -> None:
-        if operator in self:
-            raise duplicate(operator, self[operator], rule)
-        self[operator] = rule
+        self.name, self.curated = name, curated.split()
 
     def rule(self, *operators: OpOverload) -> Callable[[_Function], _Function]:
         def register(function: _Function) -> _Function:
             code = getattr(function, "__code__", None)
             place = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
             for operator in operators:
-                fit = fitted(function, operator)
-                self.add(operator, Rule(fit, self._source, self.name, place))
+                rule = Rule(fitted(function, operator), "ingot", self.name, place)
+                if operator in self:
+                    raise duplicate(operator, self[operator], rule)
+                self[operator] = rule
             return function
 
         return register

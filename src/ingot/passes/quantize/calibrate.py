@@ -231,10 +231,10 @@ def _origins(value: Value) -> Iterator[Value]:
             yield from _origins(operand)
 
 
-def _convolution_of(value: Value, steps: int = _LONGEST_EPILOGUE) -> Node | None:
+def _convolution_of(value: Value) -> Node | None:
     """The nearest convolution in whose epilogue the value could be computed."""
     frontier = [value]
-    for _ in range(steps):
+    for _ in range(_LONGEST_EPILOGUE):
         for each in frontier:
             if isinstance(each.op, Conv | Depthwise):
                 return each.node

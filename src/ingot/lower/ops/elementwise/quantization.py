@@ -28,16 +28,10 @@ _NIBBLE_BLOCKS = {"AVX512": 64, "AVX2": 32}
 """The outputs in a block of PyTorch's packed int4, if it interleaves their halves on this CPU."""
 
 
-def _spread(
-    context: Context,
-    given: Argument | None,
-    shape: Shape,
-    blocks: Shape,
-    dtype: DType = DType.float32,
-) -> Value:
+def _spread(context: Context, given: Argument | None, shape: Shape, blocks: Shape) -> Value:
     """Repeats a number for each block of a tensor. None stands for 0."""
     builder = context.builder
-    value = context.tensor(0 if given is None else given, dtype)
+    value = context.tensor(0 if given is None else given, DType.float32)
     if value.type.numel == 1:
         return builder.broadcast(builder.reshape(value, ()), shape)
     counts = tuple(
@@ -165,11 +159,11 @@ def _choose_parameters(
 
 
 def _choose_symmetric(
-    context: Context, x: Value, low: int, high: int, least: float, _: DType
+    context: Context, x: Value, low: int, high: int, least: float, dtype: DType
 ) -> Sequence[Value]:
     lowest, highest = _extremes(context, x)
     scale = (highest.map("max", -lowest) / ((high - low) / 2)).clamp(low=least)
-    zero = context.builder.full(scale.shape, 128 if _ is DType.uint8 else 0, DType.int64)
+    zero = context.builder.full(scale.shape, 128 if dtype is DType.uint8 else 0, DType.int64)
     return scale.cast(DType.float64).value, zero
 
 
