@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ingot import torch_compat
+from ingot.artifacts.operators.operator_list import listed_name
 from ingot.custom_ops.c_unit import TranslationUnit
 from ingot.custom_ops.classes import ClassDefinition, Object
 from ingot.custom_ops.definitions import (
@@ -212,7 +213,7 @@ def _defining(name: str) -> Iterator[None]:
 
 
 def _full_name(operator: OpOverload) -> str:
-    return str(operator).replace(".", "::", 1).removesuffix(".default")
+    return listed_name(str(operator))
 
 
 def _method(operator: OpOverload) -> Callable[..., Any]:

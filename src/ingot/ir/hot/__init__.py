@@ -18,7 +18,7 @@ from ingot.ir.hot.factorizations import (
     Substitute,
 )
 from ingot.ir.hot.fourier import Fourier, Transform
-from ingot.ir.hot.hot_op import HotOp, Window
+from ingot.ir.hot.hot_op import HotOp, Window, tap_count
 from ingot.ir.hot.integers import IntegerConv, IntegerDepthwise, IntegerProduct
 from ingot.ir.hot.products import PANEL, Matmul, Product, panel_of, to_panels
 from ingot.ir.hot.quantized import Quantized, Rounding
@@ -74,5 +74,6 @@ __all__ = [
     "Transform",
     "Window",
     "panel_of",
+    "tap_count",
     "to_panels",
 ]

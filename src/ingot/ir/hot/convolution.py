@@ -9,7 +9,7 @@ import numpy as np
 from ingot.ir import indexing, sizes
 from ingot.ir.dtypes import FLOATS, Array, DType
 from ingot.ir.graph import TensorType, require
-from ingot.ir.hot.hot_op import FieldValue, HotOp, Lines, Window
+from ingot.ir.hot.hot_op import FieldValue, HotOp, Lines, Window, tap_count
 from ingot.ir.hot.products import MATRIX, PANEL, WEIGHT_DTYPES, Product, can_multiply
 from ingot.ir.hot.records import (
     Field,
@@ -162,7 +162,7 @@ class Conv(Product):
         require(
             can_multiply(operands[0].dtype, operands[1].dtype), "the filter's dtype does not fit"
         )
-        taps = sizes.product(window.taps for window in self.windows)
+        taps = tap_count(self.windows)
         require(depth * groups == taps * operands[0].shape[-1], "the filter does not fit the input")
         return convolved(operands[0], self.windows, groups * outputs)
 
@@ -242,7 +242,7 @@ class Depthwise(HotOp):
     def result_type(self, *operands: TensorType) -> TensorType:
         image, filters = operands
         require(self.group in NARROW_GROUPS, "the groups are too wide")
-        shape = (self.group * sizes.product(x.taps for x in self.windows), image.shape[-1])
+        shape = (self.group * tap_count(self.windows), image.shape[-1])
         require(filters == TensorType(image.dtype, shape), "the filter does not fit the input")
         return convolved(image, self.windows, image.shape[-1])
 
@@ -321,7 +321,7 @@ class Planar(HotOp):
     def result_type(self, *operands: TensorType) -> TensorType:
         image, filters = operands
         groups, outputs, depth = filters.shape
-        taps = sizes.product(window.taps for window in self.windows)
+        taps = tap_count(self.windows)
         require(len(self.windows) <= 2, "a planar convolution has up to 2 spatial axes")
         require(filters.dtype is image.dtype, "a planar convolution's filter has the input's dtype")
         require(depth * groups == taps * image.shape[-1], "the filter does not fit the input")

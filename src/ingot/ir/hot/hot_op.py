@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ class Window:
 
     def output_size(self, size: Size) -> Size:
         return (size + self.before + self.after - self.reach) // self.step + 1
+
+
+def tap_count(windows: Sequence[Window]) -> int:
+    return math.prod(window.taps for window in windows)
 
 
 @dataclass(frozen=True)

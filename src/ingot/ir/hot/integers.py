@@ -20,7 +20,7 @@ from ingot.ir.hot.convolution import (
     lines_of,
     patches,
 )
-from ingot.ir.hot.hot_op import FieldValue, HotOp, Lines, Window
+from ingot.ir.hot.hot_op import FieldValue, HotOp, Lines, Window, tap_count
 from ingot.ir.hot.products import PANEL, STRIP
 from ingot.ir.hot.quantized import from_words
 from ingot.ir.hot.records import Formula, KernelRecord, Option, Strided, Struct, integers
@@ -73,7 +73,7 @@ class IntegerProduct(HotOp):
 
     @property
     def taps(self) -> int:
-        return sizes.typical(sizes.product(window.taps for window in self.windows))
+        return tap_count(self.windows)
 
     @property
     def spare_columns(self) -> int:

@@ -19,7 +19,7 @@ from ingot.ir.hot.convolution import (
     image_operand,
     patches,
 )
-from ingot.ir.hot.hot_op import FieldValue, HotOp, Window
+from ingot.ir.hot.hot_op import FieldValue, HotOp, Window, tap_count
 from ingot.ir.hot.products import PANEL
 from ingot.ir.hot.records import Field, KernelRecord, Option, Strided, Struct, integers
 from ingot.ir.primitives import Known, Types
@@ -185,7 +185,7 @@ class Quantized(HotOp):
     )
 
     def depth(self, image: TensorType) -> Size:
-        return sizes.product(window.taps for window in self.windows) * image.shape[-1]
+        return tap_count(self.windows) * image.shape[-1]
 
     def result_type(self, *operands: TensorType) -> TensorType:
         image, words, *scales = operands

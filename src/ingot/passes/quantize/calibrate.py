@@ -31,7 +31,7 @@ from ingot.passes.quantize.estimates import (
     is_usable,
 )
 from ingot.passes.quantize.integer_filters import suits_integers
-from ingot.passes.quantize.layers import Eligibility, tables_of
+from ingot.passes.quantize.layers import Eligibility, nodes_of, tables_of
 from ingot.passes.quantize.routes import Route, route_to
 from ingot.passes.quantize.statistics import Statistics
 
@@ -181,10 +181,9 @@ class _Calibrator:
         sources = {x.value for route in self._static.values() for x in route.sources}
         sources |= {value for value, later in addends.items() if later in self._static}
         results = [x for entry in self._program.entries for x in entry.graph.results]
-        products = (x for entry in self._program.entries for x in entry.graph.walk())
         exact = [
             x.inputs[0]
-            for x in products
+            for x in nodes_of(self._program)
             if isinstance(x.op, Matmul | Conv | Depthwise) and x not in self._static
         ]
         moved_from = {x for value in (*results, *exact) for x in _origins(value)}

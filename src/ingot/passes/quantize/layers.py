@@ -9,10 +9,9 @@ from functools import cache
 import numpy as np
 
 from ingot.errors import IngotError, did_you_mean
-from ingot.ir import sizes
 from ingot.ir.dtypes import HALVES, Array, DType, convert
 from ingot.ir.graph import Node, Op, Value, Weight
-from ingot.ir.hot import Conv, Depthwise, Matmul, Window
+from ingot.ir.hot import Conv, Depthwise, Matmul, Window, tap_count
 from ingot.ir.primitives import Gather
 from ingot.ir.program import LayerChoice, Program
 from ingot.passes.graph.constants import contents, is_known, transposed_table, weight_beneath
@@ -35,7 +34,7 @@ class Geometry:
 
     @property
     def taps(self) -> int:
-        return sizes.typical(sizes.product(window.taps for window in self.windows))
+        return tap_count(self.windows)
 
     @property
     def depth(self) -> int:
@@ -60,8 +59,7 @@ def geometry_of(op: Op, right: Value) -> Geometry | None:
     if isinstance(op, Matmul) and shape[:2] == [1, 1]:
         return Geometry((Window(1),) * 2, 1, shape[2], shape[3])
     if isinstance(op, Conv):
-        taps = sizes.typical(sizes.product(window.taps for window in op.windows))
-        return Geometry(op.windows, shape[0], shape[1] // taps, shape[2])
+        return Geometry(op.windows, shape[0], shape[1] // tap_count(op.windows), shape[2])
     if isinstance(op, Depthwise) and op.group == 1:
         return Geometry(op.windows, shape[1], 1, 1, is_depthwise=True)
     return None

@@ -13,6 +13,7 @@ from ingot.ir.graph import Value
 from ingot.ir.primitives import Gather, Scan, Scatter
 from ingot.lower.lowering import Context, DeclinedError, Table
 from ingot.lower.ops.common import arange
+from ingot.lower.ops.reduction.reductions import position_dtype
 from ingot.lower.ops.rule_helpers import aten
 from ingot.lower.ops.terms import Term, where
 from ingot.lower.policy.registry import Category
@@ -26,7 +27,7 @@ def true_positions(builder: Builder, mask: Value) -> Term:
     if length == 0:
         return Term(builder, builder.full((0,), 0, DType.int64))
     chosen = Term(builder, builder.cast(builder.reshape(mask, (length,)), DType.bool))
-    ones = chosen.cast(DType.int32 if sizes.at_most(length, 2**31 - 1) else DType.int64)
+    ones = chosen.cast(position_dtype(length))
     total = ones.reduce("add", [0], keep_axes=False).cast(DType.int64)
     count = builder.measure(total.value, length, key=mask)
     ranks = Term(builder, builder.apply(Scan(COMBINERS["add"], 0), ones.value))

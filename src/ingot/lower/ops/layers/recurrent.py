@@ -228,6 +228,13 @@ def _stack(
     return rounded(context, sequence, *stacked)
 
 
+def _states(context: Context, initial: Value | Sequence[Value], batch: Size) -> list[Value]:
+    return [
+        context.builder.broadcast(operand(context, x).value, (x.shape[0], batch, x.shape[2]))
+        for x in _listed(initial)
+    ]
+
+
 def _padded_layers(cell: Cell) -> Lowering:
     def lower(
         context: Context, source: Value, initial: Value | Sequence[Value], *rest: Any
@@ -235,11 +242,7 @@ def _padded_layers(cell: Cell) -> Lowering:
         *settings, batch_first = rest
         builder, time = context.builder, int(batch_first)
         demand_at_most(builder, 1, source.shape[time], "a recurrent layer needs a step")
-        batch = source.shape[1 - time]
-        states = [
-            builder.broadcast(operand(context, x).value, (x.shape[0], batch, x.shape[2]))
-            for x in _listed(initial)
-        ]
+        states = _states(context, initial, source.shape[1 - time])
         direction = functools.partial(_padded_direction, cell, time)
         return _stack(context, direction, source, states, *settings)
 
@@ -252,10 +255,7 @@ def _packed_layers(cell: Cell) -> Lowering:
     ) -> Lowered:
         builder, batch = context.builder, _listed(initial)[0].shape[1]
         demand_at_most(builder, 1, counts.shape[0], "a recurrent layer needs a step")
-        states = [
-            builder.broadcast(operand(context, x).value, (x.shape[0], batch, x.shape[2]))
-            for x in _listed(initial)
-        ]
+        states = _states(context, initial, batch)
         packing = _Packing.of(Term(builder, counts), data.shape[0], batch)
         direction = functools.partial(_packed_direction, cell, packing)
         return _stack(context, direction, data, states, *rest)

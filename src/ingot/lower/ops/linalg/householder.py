@@ -4,7 +4,7 @@ from ingot.ir import sizes
 from ingot.ir.graph import Value
 from ingot.ir.hot import QR, Reflect
 from ingot.lower.lowering import Context, Lowered, Table
-from ingot.lower.ops.common import operand
+from ingot.lower.ops.common import demand_at_most, operand
 from ingot.lower.ops.linalg.matrices import (
     Iteration,
     column_numbers,
@@ -74,9 +74,8 @@ def apply_q(tails: Term, weights: Term, x: Term, transpose: bool = False) -> Ter
 
 
 def _reflectors(context: Context, tails: Value, weights: Value) -> tuple[Term, Term]:
-    count = weights.shape[-1]
     most = sizes.minimum(*tails.shape[-2:])
-    context.builder.demand(most - count, f"{count} <= {most} (each reflection needs a column)")
+    demand_at_most(context.builder, weights.shape[-1], most, "each reflection needs a column")
     return operand(context, tails), operand(context, weights).reshape((*weights.shape, 1))
 
 
