@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 MIN_CALLS, MAX_OPERANDS = 24, 16
-"""With fewer calls, the table's reader costs more than it saves. steps.h has room for so many."""
+"""With fewer calls, the table's reader costs more than it saves. It has room for 16 operands."""
 MAX_KERNELS = 1 << 16
 _MAX_PLACES, _UNIT, _REACH = 256, 64, 1 << 30
 

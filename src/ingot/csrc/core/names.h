@@ -5,7 +5,7 @@
 #include "config.h"
 
 /* A library may hold up to six variants of its kernels, each for a newer CPU. IG_VARIANT is empty
-   for the first, then 1, 2 and so on. The core is compiled once, with IG_VARIANTS as their count. */
+   for the first, then 1, 2 and so on. The core is compiled once; IG_VARIANTS is their count. */
 #ifndef IG_VARIANT
 #define IG_VARIANT
 #endif

@@ -62,7 +62,7 @@ typedef struct {
   ig_work work;
   int64_t slice_units; /* The units that run between two chances to interrupt. */
   size_t scratch_start, scratch_bytes; /* Its offset in the workspace; its size per thread. */
-  uint64_t definitions;                /* That of the session, when the work was divided. */
+  uint64_t definitions;                /* The session's count when the work was divided. */
 } ig_step;
 
 /* All that follows from the shapes of an entry point's inputs. It is kept until they change. */

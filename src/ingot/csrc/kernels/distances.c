@@ -11,8 +11,9 @@
 /* A smaller share of |x|^2 + |y|^2 has lost more than three bits. */
 #define LEAST_SHARE 0.125f
 
-#define EACH_OF(length) \
-  for (int64_t at = 0, count; count = ig_smaller(length - at, IG_LANES), at < length; at += IG_LANES)
+#define EACH_OF(length)                                                               \
+  for (int64_t at = 0, count; count = ig_smaller(length - at, IG_LANES), at < length; \
+       at += IG_LANES)
 
 /* Points as they were given, and measured from the origin with their squared lengths. */
 typedef struct {
@@ -113,7 +114,8 @@ void ig_distances(const ig_distances_shape *shape, const ig_real *left, const ig
   x.squares = x.centered.at + ig_smaller(shape->rows, UNIT_ROWS) * stride;
   for (int64_t unit = begin; unit < end; unit++) {
     int64_t number = unit;
-    int64_t first = ig_split_digit(&number, ig_ceil_div(shape->columns, UNIT_COLUMNS)) * UNIT_COLUMNS;
+    int64_t first =
+        ig_split_digit(&number, ig_ceil_div(shape->columns, UNIT_COLUMNS)) * UNIT_COLUMNS;
     int64_t top = ig_split_digit(&number, ig_ceil_div(shape->rows, UNIT_ROWS)) * UNIT_ROWS;
     int64_t stop = ig_smaller(first + UNIT_COLUMNS, shape->columns);
     x.given = left + number * shape->left_batch + top * x.stride;

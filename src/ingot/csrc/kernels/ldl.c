@@ -1,5 +1,5 @@
 /* The LDL factorization of a symmetric matrix, with Bunch and Kaufman's pivoting. A unit is one
-   matrix. A column is brought up to date only when a step needs it, so the rest is never written. */
+   matrix. A column is updated only when a step needs it, so the rest is never written. */
 #include "dense.h"
 
 /* Their alpha: elements grow no more in a block of two than in two blocks of one. */

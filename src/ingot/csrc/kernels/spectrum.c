@@ -54,7 +54,8 @@ static ig_bands for_bisection(ig_bands found, int symmetric, ig_real *room) {
   ig_bands t = {symmetric ? found.diagonal : room + size, room, size};
   for (int64_t i = 0; i < size; i++) {
     ig_real x = 0;
-    if (i) x = symmetric ? found.beside[i - 1] : (i % 2 ? found.diagonal : found.beside)[(i - 1) / 2];
+    if (i)
+      x = symmetric ? found.beside[i - 1] : (i % 2 ? found.diagonal : found.beside)[(i - 1) / 2];
     t.beside[i] = x * x;
     if (!symmetric) t.diagonal[i] = 0;
   }
