@@ -19,6 +19,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ingot import torch_compat
 from ingot._jit.graphs import CompiledGraph
 
+_without_dynamo: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+"""Dynamo may be watching when a backward pass runs."""
+
 
 @dataclass(frozen=True)
 class Wiring:
@@ -89,7 +92,7 @@ def joined(
             return tuple(outputs)
 
         @staticmethod
-        @torch.compiler.disable  # Dynamo may be watching when backward runs.
+        @_without_dynamo
         def backward(context: Any, *cotangents: Tensor) -> Any:
             return (pull_back_once if torch.is_grad_enabled() else pull_back)(context, *cotangents)
 

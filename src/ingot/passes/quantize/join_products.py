@@ -60,7 +60,7 @@ def _member(node: Node, users: _Users) -> _Member | None:
         return None
     weights = tuple(x.op.weight for x in node.inputs[1:] if isinstance(x.op, Constant))
     reader, read = _only_reader(node.output, users)
-    bias = reader and _bias(reader, read, node.output)
+    bias = _bias(reader, read, node.output) if reader else None
     after = _only_reader(reader.output, users)[0] if reader and bias else reader
     if len(weights) < len(node.inputs) - 1 or (after and isinstance(after.op, Elementwise)):
         return None
