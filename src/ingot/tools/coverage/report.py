@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,10 +119,12 @@ class Coverage:
         title = f"# The {self._subject()}\n" if self.model else _PAGE.format(torch=self.torch)
         lines = [title, "| Support | Operators | Share |", "| --- | ---: | ---: |"]
         lines += [f"| {label} | {n} | {self._percent(n):.1f}% |" for label, n in self._counts()]
-        lines += ["", "| Operator | Category | Support | Note |", "| --- | --- | --- | --- |"]
-        lines += [
-            f"| `{x.operator}` | {x.category} | {x.support} | {x.reason} |" for x in self.rows
-        ]
+        lines += ["", "| Category | Support | Operators |", "| --- | --- | --- |"]
+        groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for row in self.rows:
+            groups[row.category, row.support_with_reason].append(f"`{row.operator}`")
+        for (category, support), names in sorted(groups.items()):
+            lines.append(f"| {category} | {support} | {', '.join(names)} |")
         return "\n".join(lines)
 
     def _subject(self) -> str:
