@@ -208,7 +208,9 @@ EAGER = {
         lambda a, x: x * float(np.add(a, 1, out=a)[0]), np.ones(1)
     ),
     "a list that it did not make": lambda: functools.partial(lambda kept, x: (x + 1, kept), [1]),
-    "grad_fn": lambda: lambda x: x * (x.grad_fn is None),
+    "grad_fn": lambda: functools.partial(
+        lambda w, x: x * (w.grad_fn is None), torch.ones(1, requires_grad=True)
+    ),
     "an attribute on a tensor": lambda: tagging,
 }
 
