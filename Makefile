@@ -3,6 +3,7 @@
 #   make test [TORCH=x.y.z]    lint, type-check and test
 #   make sweeps                the tests that take too long for `make test`
 #   make packages              compile other packages' programs, with the PyTorch of torchvision
+#   make zoo [ARGS=-h]         compare over 200 models of six packages with eager, for docs/models.md
 #   make potentials            check and time the energies and forces of torchani and e3nn
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
@@ -20,7 +21,7 @@
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
 VISION_TORCH := 2.14.1
-TORCH ?= $(if $(filter packages,$(MAKECMDGOALS)),$(VISION_TORCH),$(PINNED_TORCH))
+TORCH ?= $(if $(filter packages zoo,$(MAKECMDGOALS)),$(VISION_TORCH),$(PINNED_TORCH))
 VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
@@ -28,7 +29,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps packages potentials gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files fuzz-tokenizers replay windows
+.PHONY: torch demo test sweeps packages zoo potentials gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files fuzz-tokenizers replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -46,6 +47,9 @@ sweeps: $(VENV)/.has-tools
 
 packages: $(VENV)/.has-models
 	$(RUN) pytest tests/e2e/packages.py tests/lower/ops/test_torchvision.py -m '' $(ARGS)
+
+zoo: $(VENV)/.has-models
+	$(RUN) tests.zoo $(ARGS)
 
 potentials: $(VENV)/.has-potentials
 	$(RUN) pytest tests/e2e/potentials.py

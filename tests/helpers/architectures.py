@@ -133,12 +133,12 @@ def make_model(name, architecture):
     settings = {key: value for key, value in fields.items() if key in known}
     torch.manual_seed(0)
     model = kind(kind.config_class(**{**settings, **architecture.settings})).eval()
-    _randomize(model, architecture.inputs)
+    randomize(model, architecture.inputs)
     return model
 
 
 @torch.no_grad()
-def _randomize(model, inputs):
+def randomize(model, inputs):
     """A new model's biases are 0, its scales 1 and its matrices tiny, which would hide faults."""
     for tensor in model.parameters():
         if tensor.squeeze().ndim > 1:
@@ -146,12 +146,24 @@ def _randomize(model, inputs):
         else:
             tensor.add_(torch.randn_like(tensor) * 0.2)
     # With statistics that fit the data, the input still shows after dozens of layers.
-    norms = [x for x in model.modules() if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d)]
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+    norms = [x for x in model.modules() if isinstance(x, kinds)]
     for norm in norms:
         norm.train().momentum = 0.95
     if norms:
         model(**inputs.make(*inputs.sizes[-1]))
     model.eval()
+
+
+def tensors_of(value, path="output"):
+    """Each tensor of a result, by its path. A loaded folder gives dicts in place of objects."""
+    if isinstance(value, torch.Tensor):
+        return {path: value}
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    items = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    found = (tensors_of(item, f"{path}.{key}") for key, item in items.items())
+    return {} if isinstance(value, type) else {k: x for part in found for k, x in part.items()}
 
 
 _PART = {
@@ -160,8 +172,8 @@ _PART = {
     "num_attention_heads": 3,
     "intermediate_size": 37,
 }
-_TEXT_PART = {**_PART, "vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
-_VISION_PART = {**_PART, "image_size": 32, "patch_size": 8}
+TEXT_PART = {**_PART, "vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+VISION_PART = {**_PART, "image_size": 32, "patch_size": 8}
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 _RESNET = {
     "model_type": "resnet",
@@ -214,7 +226,7 @@ TEXT_MODELS = {
 }
 VISION_MODELS = {
     "BeitForImageClassification": small(image(), use_relative_position_bias=True),
-    "CLIPModel": small(both(TEXT, image()), text_config=_TEXT_PART, vision_config=_VISION_PART),
+    "CLIPModel": small(both(TEXT, image()), text_config=TEXT_PART, vision_config=VISION_PART),
     "ConvNextV2ForImageClassification": small(
         any_image(32), patch_size=4, num_stages=2, hidden_sizes=[10, 18], depths=[1, 2]
     ),
@@ -247,7 +259,7 @@ VISION_MODELS = {
     "SamModel": small(
         both(image(), batch_of("input_points", 1, 3, 2)),
         vision_config={
-            **_VISION_PART,
+            **VISION_PART,
             "num_hidden_layers": 2,
             "output_channels": 16,
             "num_pos_feats": 8,
