@@ -128,6 +128,14 @@ def test_other_uses_are_refused(sparse, function):
         import_source(Holder(sparse, function), (torch.randn(5, 3),))
 
 
+def test_making_a_compressed_matrix_is_refused_with_a_remedy():
+    def product(starts, columns, x):
+        return torch.sparse_csr_tensor(starts, columns, x[:, 0], (2, 2), device=x.device) @ x
+
+    with pytest.raises(ingot.UnsupportedError, match=r"makes a sparse tensor; .*to_dense"):
+        import_source(product, (torch.arange(3), torch.arange(2), torch.randn(2, 3)))
+
+
 def test_a_sparse_input_is_not_taken_for_a_constant():
     with pytest.raises(ingot.IngotError, match=r"[Ss]parse"):
         import_source(lambda a, x: torch.sparse.mm(a, x), (matrix(), torch.randn(5, 3)))

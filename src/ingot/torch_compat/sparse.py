@@ -31,6 +31,9 @@ SPARSE_REMEDY = (
 _check: Callable[..., None] = torch._check
 _NEW_STORAGE: Any = torch.UntypedStorage
 
+_COMPRESSING = tuple(
+    getattr(torch, f"sparse_{layout}_tensor") for layout in ("csr", "csc", "bsr", "bsc")
+)
 _TRANSPOSES = frozenset({"t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute"})
 _CONVERSIONS = frozenset(
     {"to", "float", "double", "type_as", "coalesce", "to_sparse_coo", "to_sparse_csr"}
@@ -101,6 +104,8 @@ class SparseProducts(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # Dynamo traces the bodies of `torch.cond`.
             return func(*args, **kwargs)
         given = (*args, *kwargs.values())
+        if func in _COMPRESSING and any(map(is_fake, given)) and _is_called_by_traced_model(func):
+            raise refusal("makes a sparse tensor", SPARSE_REMEDY)  # PyTorch would blame devices.
         if not any(map(_is_sparse, tree_leaves(given))):
             return func(*args, **kwargs)
         name = _name_of(func)
