@@ -373,3 +373,29 @@ def test_bad_files(damage, tmp_path, capfd):
         import_source(path)
     assert "\n" not in str(raised.value)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_mapping_that_was_registered_without_names_keeps_its_keys():
+    class Output(collections.OrderedDict):
+        pass
+
+    torch.utils._pytree.register_pytree_node(
+        Output, lambda x: ([*x.values()], [*x]), lambda x, keys: Output(zip(keys, x, strict=True))
+    )
+    captured = import_source(lambda x: Output(sample=x + 1), (torch.randn(2),))
+    assert "sample" in program_text(captured.program)
+
+
+def test_a_model_may_convert_a_layer_only_to_what_it_is():
+    class Router(nn.Module):
+        def __init__(self, dtype):
+            super().__init__()
+            self.layer, self.dtype = nn.Linear(3, 2), dtype
+
+        def forward(self, x):
+            self.layer = self.layer.to(self.dtype)
+            return self.layer(x.to(self.dtype))
+
+    assert_matches_eager(Router(torch.float32), (torch.randn(4, 3),))
+    with pytest.raises(UnsupportedError, match="converts the weights of a module"):
+        import_source(Router(torch.float64), (torch.randn(4, 3),))

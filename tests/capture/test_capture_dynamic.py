@@ -135,6 +135,16 @@ def test_arithmetic_on_sizes():
     assert_matches_eager(f, vectors(6), dynamic_shapes=({0: N},), other_inputs=others)
 
 
+def test_a_check_on_a_ratio_of_sizes():
+    def f(x, y):
+        torch._check(x.shape[0] / y.shape[0] <= 2)
+        return x + y.sum()
+
+    shapes = ({0: Dim.DYNAMIC},) * 2
+    assert_matches_eager(f, vectors(7, 4), dynamic_shapes=shapes, other_inputs=[vectors(10, 5)])
+    assert_rejects(f, vectors(7, 4), vectors(11, 5), dynamic_shapes=shapes)
+
+
 def branch_on_sizes(x, y):
     if x.shape[0] + 2 * y.shape[0] > 10 and x.shape[0] % 3 != 0:
         return x + y.sum()

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from operator import floordiv
+from operator import floordiv, truediv
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import _meta_registrations
@@ -15,8 +16,10 @@ from torch._ops import OpOverload
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ingot.torch_compat.checkpoints import without_replayed_draws
+from ingot.torch_compat.conversions import idle_conversions
 from ingot.torch_compat.ctc import CTC, traceable_ctc
 from ingot.torch_compat.data_free import data_free_formulas
 from ingot.torch_compat.data_guards import answering_about_data_sizes
@@ -54,6 +57,7 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
         if data_sizes:
             patch.enter_context(answering_about_data_sizes())
             patch.enter_context(SparseProducts())
+            patch.enter_context(idle_conversions())
             patch.enter_context(without_replayed_draws())
         for operator in (*RECURRENT, *PACKED_RECURRENT) if data_sizes else RECURRENT:
             shapes = _recurrent_shapes if operator in RECURRENT else _packed_shapes
@@ -80,6 +84,9 @@ def without_faulty_rules() -> Iterator[None]:
             patch.entry(functions, f"_fused_{name}", functions[f"_single_tensor_{name}"])
         # 2.11, but not 2.13: `div_rtn` guards on whether a pooled size is odd or even.
         patch.entry(vars(_meta_registrations), "div_rtn", floordiv)
+        # All versions: a check on a ratio of sizes is built with SymPy's division, which fails.
+        divide = staticmethod(truediv)
+        patch.enter_context(mock.patch.object(PythonReferenceAnalysis, "int_truediv", divide))
         # All versions: a trace would decompose these by rules that differ from eager's kernels.
         for operator in _MARGIN_LOSSES:
             patch.kernel(operator, AUTOGRAD, None)

@@ -75,6 +75,8 @@ def container_children(
     if definition.flatten_with_keys_fn:
         entries: list[Any] = [entry for entry, _ in definition.flatten_with_keys_fn(container)[0]]
         keys = [getattr(entry, dataclasses.fields(entry)[0].name) for entry in entries]
+    elif isinstance(container, Mapping) and [*map(id, container.values())] == [*map(id, items)]:
+        keys = list(container)  # It was registered without names, as diffusers' outputs are.
     return list(zip(keys, items, strict=True)), lambda new: definition.unflatten_fn(new, context)
 
 
