@@ -145,11 +145,16 @@ def randomize(model, inputs):
             tensor.normal_(std=tensor[0].numel() ** -0.5)
         else:
             tensor.add_(torch.randn_like(tensor) * 0.2)
+    for name, tensor in model.named_buffers():
+        if name.endswith("codebook.embed"):
+            tensor.normal_(std=0.2)
     # With statistics that fit the data, the input still shows after dozens of layers.
     kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
     norms = [x for x in model.modules() if isinstance(x, kinds)]
     for norm in norms:
         norm.train().momentum = 0.95
+        if norm.affine:  # Some start near 0, which would silence the input.
+            norm.weight.normal_(1, 0.2)
     if norms:
         model(**inputs.make(*inputs.sizes[-1]))
     model.eval()

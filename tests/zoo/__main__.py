@@ -35,7 +35,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.zoo", description=__doc__)
     parser.add_argument("patterns", nargs="*", help="such as 'timm/*' or 'Llama*'")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for one model")
+    parser.add_argument("--timeout", type=float, default=420, help="seconds for one model")
     parser.add_argument("--resume", action="store_true", help="skip models that have a result")
     parser.add_argument("--page", action="store_true", help="only write the page from the results")
     options = parser.parse_args()

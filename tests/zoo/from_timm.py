@@ -30,6 +30,7 @@ MODELS = {
         depths=(1, 1),
         dims=(16, 32),
         token_mixers=[models.metaformer.SepConv, models.metaformer.Attention],
+        norm_layers=[models.metaformer.LayerNorm2dNoBias, models.metaformer.LayerNormNoBias],
     ),
     "CoaT": _fixed("coat_lite_tiny", 64, embed_dims=(16, 16, 32, 32), serial_depths=_ONES),
     "CoAtNet": _named("test_coatnet", images(160)),

@@ -80,7 +80,7 @@ def _ssd():
     backbone = _backbone()
     backbone.out_channels = [16]
     limits = {"topk_candidates": 30, "detections_per_img": 10}
-    return detection.SSD(backbone, DefaultBoxGenerator([[2]]), (64, 64), 3, **limits)
+    return detection.ssd.SSD(backbone, DefaultBoxGenerator([[2]]), (64, 64), 3, **limits)
 
 
 def _efficientnet():

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+from torch.export import Dim
+
 from tests.helpers.architectures import (
     ARCHITECTURES,
     TEXT,
@@ -12,6 +14,7 @@ from tests.helpers.architectures import (
     VISION_PART,
     VOCABULARY,
     WAVE,
+    Inputs,
     any_image,
     batch_of,
     image,
@@ -95,8 +98,21 @@ _MORE = {
 }
 
 
+def _from_two_tokens(inputs):
+    """Each axis that may be 1 doubles the number of traces, so here only the batch may."""
+    dims = {x.__name__: x for axes in inputs.dynamic_shapes.values() for x in axes.values()}
+    for name in dims.keys() - {"batch"}:
+        dims[name] = Dim(name, min=max(dims[name].min, 2), max=dims[name].max)
+    shapes = {
+        name: {at: dims[x.__name__] for at, x in axes.items()}
+        for name, axes in inputs.dynamic_shapes.items()
+    }
+    sizes = tuple((batch, *(max(x, 2) for x in rest)) for batch, *rest in inputs.sizes)
+    return Inputs(inputs.make, sizes, shapes)
+
+
 def _case(name, architecture):
-    inputs = _DYNAMIC_INPUTS.get(name, architecture.inputs)
+    inputs = _from_two_tokens(_DYNAMIC_INPUTS.get(name, architecture.inputs))
     architecture = dataclasses.replace(architecture, inputs=inputs)
     return Case(functools.partial(make_model, name, architecture), inputs)
 
