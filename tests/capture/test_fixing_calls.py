@@ -34,6 +34,16 @@ def of_selected(x):
     return torch.linspace(2, 5, count), torch.hann_window(count)
 
 
+def halves(x):
+    return (*torch.cat([x, x + 1]).chunk(2), *torch.chunk(x, chunks=2, dim=1))
+
+
+def resampled(x):
+    count = x.shape[0]
+    kept = torch.ceil(torch.as_tensor(2 * count / 3)).long()
+    return x[:kept], torch.arange(count, -count, -1.0), torch.arange(count, 0, -2.0)
+
+
 def distances(x):
     return torch.cdist(x, x[:, [1, 0]] + 2), torch.cdist(x1=x, x2=x + 1, p=1)
 
@@ -54,7 +64,9 @@ def pooled(x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [ranges, windows, of_selected, distances, round_trip, pooled])
+@pytest.mark.parametrize(
+    "function", [ranges, windows, of_selected, distances, round_trip, pooled, halves, resampled]
+)
 def test_the_size_stays_dynamic(function):
     torch.manual_seed(0)
     assert_matches_eager(

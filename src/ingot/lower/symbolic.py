@@ -178,6 +178,8 @@ class SizeTable:
                 top, bottom = top * next_top, bottom * next_bottom
             elif sizes.at_most(0, next_top):
                 top, bottom = top * next_bottom, bottom * next_top
+            elif sizes.at_most(next_top, -1):
+                top, bottom = -top * next_bottom, -bottom * next_top
             else:
                 raise _not_a_size(real)
         return top, bottom

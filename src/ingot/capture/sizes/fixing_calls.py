@@ -7,7 +7,7 @@ The decompositions must not branch on that size, which may be 0 or 1.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -124,6 +124,15 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
     return source.gather(0, places).movedim(0, dim)
 
 
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    """PyTorch would fix the size to count the pieces, even if their number divides it."""
+    length = input.shape[dim]
+    is_even = isinstance(chunks, int) and chunks > 0 and statically_known_true(length % chunks == 0)
+    if not is_even or isinstance(length, int):
+        return torch.chunk(input, chunks, dim)
+    return torch.split_with_sizes(input, [length // chunks] * chunks, dim)
+
+
 def _diff(
     input: Tensor,
     n: int = 1,
@@ -154,8 +163,8 @@ def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
     return gathering.one_hot(tensor, count)  # type: ignore[arg-type]
 
 
-def _as_tensor(data: Sequence[Any], dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-    """PyTorch keeps sizes dynamic only through `tensor`, which is the same for a list."""
+def _as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    """PyTorch keeps sizes dynamic only through `tensor`, which is the same for numbers."""
     return torch.tensor(data, dtype=dtype, device=device)
 
 
@@ -174,6 +183,8 @@ _TAKE_SIZES: dict[Any, Callable[..., Tensor]] = {
 }
 _FIX_OPERANDS: dict[Any, Callable[..., Tensor]] = {
     torch.cdist: _cdist,
+    torch.chunk: _chunk,
+    Tensor.chunk: _chunk,
     torch.diff: _diff,
     Tensor.diff: _diff,
     torch.max_pool1d: _max_pool1d,
@@ -213,7 +224,7 @@ class KeepingSizes(TorchFunctionMode):
             return self._packed.pad(*args, **kwargs)
         if func in torch_compat.PADS_LIST and args and _has_symbols(_sizes(args[0])):
             return packing.pad_sequence(*args, **kwargs)
-        if func is torch.as_tensor and args and _has_symbols(_items(args[0])):
+        if func is torch.as_tensor and args and _holds_symbols(args[0]):
             return _as_tensor(*args, **kwargs)
         if func is torch.zeros:  # A recurrent layer makes its first state so.
             args = tuple(map(self._packed.as_size, args))
@@ -223,8 +234,9 @@ class KeepingSizes(TorchFunctionMode):
         return result
 
 
-def _items(value: object) -> Sequence[object]:
-    return value if isinstance(value, list | tuple) else ()
+def _holds_symbols(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(x, torch.SymInt | torch.SymFloat) for x in items)
 
 
 def _sizes(values: Iterable[object]) -> Iterator[int]:
