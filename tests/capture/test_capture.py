@@ -399,3 +399,9 @@ def test_a_model_may_convert_a_layer_only_to_what_it_is():
     assert_matches_eager(Router(torch.float32), (torch.randn(4, 3),))
     with pytest.raises(UnsupportedError, match="converts the weights of a module"):
         import_source(Router(torch.float64), (torch.randn(4, 3),))
+
+
+def test_a_key_from_the_text_of_a_tensor_is_refused_with_a_remedy():
+    scales = {"expert_0": 2, "expert_1": 3}
+    with pytest.raises(UnsupportedError, match=r"text of a tensor at test_capture.*index a list"):
+        import_source(lambda x: x * scales[f"expert_{x.argmax()}"], (torch.randn(2),))

@@ -167,6 +167,11 @@ def _explain(
             "always meets a condition, state that first, as in torch._check(kept.shape[0] > 0)"
         )
     text = str(error).split("The error above occurred")[0].strip() or type(error).__name__
+    if isinstance(error, KeyError) and "FakeTensor(" in text:
+        return UnsupportedError(
+            f"the model makes a key from the text of a tensor{place}; "
+            "index a list or a ModuleList with the tensor instead"
+        )
     for symptom, meaning in _EXPORT_LIMITS.items():
         if symptom in text:
             return UnsupportedError(meaning)
