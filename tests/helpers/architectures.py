@@ -99,7 +99,7 @@ def signal(name, least, *features, masked=True):
         mask = {"attention_mask": _padding_mask(batch, length)} if masked else {}
         return {name: torch.randn(batch, length, *features), **mask}
 
-    axes = {**_BATCH, 1: Dim("length", min=least, max=4000)}
+    axes = {**_BATCH, 1: Dim("length", min=least, max=8000)}
     sizes = (2, 3 * least + 1), (1, least), (3, 5 * least + 3)
     return Inputs(make, sizes, dict.fromkeys(make(1, least), axes))
 

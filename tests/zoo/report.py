@@ -60,8 +60,12 @@ def _short(name):
 
 
 def _cause(result):
-    first = result.message.partition("\n")[0]
-    return textwrap.shorten(re.sub(r"^\w+Error: ", "", first), 110).replace("|", r"\|")
+    """The fault and its line, without the quoted source and the remedy."""
+    text = " ".join(result.message.partition("Traceback")[0].split())
+    text = re.sub(r"^\w+Error: (Ingot cannot compile this model: )?", "", text)
+    place = re.search(r" at \S+\.py:\d+", text)
+    fault = re.split(r"; | at \S+\.py:", text)[0]
+    return textwrap.shorten(fault, 100).replace("|", r"\|") + (place[0] if place else "")
 
 
 def _section(results, total):
@@ -87,8 +91,7 @@ def _section(results, total):
     yield "\n".join(rows)
     yield textwrap.fill(
         "The batch is dynamic, as are most lengths, the sizes of graphs, and many image sizes. "
-        f"For {axes['batch']} models (†) Ingot refused all but the batch, and for {axes['none']} "
-        "(‡) it needed static sizes.",
+        f"Only the batch could be for {axes['batch']} (†), and no axis for {axes['none']} (‡).",
         120,
     )
     failures = defaultdict(list)
