@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+import ingot
 from ingot import IngotError, InputError
 from ingot.capture.sizes.dynamic import AxisRanges
 from ingot.ir.control import Loop
@@ -230,3 +231,17 @@ def test_a_file_can_be_narrowed_but_not_made_dynamic(tmp_path):
 def test_wrong_dynamic_shapes(shapes, text):
     with pytest.raises(IngotError, match=text):
         import_source(lambda x: x @ torch.ones(3), torch.ones(4, 3), shapes)
+
+
+@pytest.mark.parametrize("is_from_data", [False, True])
+@pytest.mark.parametrize("rounded", [math.ceil, int])
+def test_a_check_that_rounds_a_ratio_of_sizes_is_kept(rounded, is_from_data):
+    def checked(x):
+        kept = x[x > 0] if is_from_data else x
+        torch._check(rounded(kept.shape[0] / 4) == 2)
+        return kept.sum()
+
+    model = ingot.compile(checked, (torch.ones(8),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert model(torch.ones(8)) == 8
+    with pytest.raises(ingot.InputError):
+        model(torch.ones(20))

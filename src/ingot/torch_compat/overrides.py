@@ -34,6 +34,7 @@ from ingot.torch_compat.recurrent_layers import (
 )
 from ingot.torch_compat.refusals import refusal
 from ingot.torch_compat.resizing import whole_resizing
+from ingot.torch_compat.rounded_checks import keeping_rounded_checks
 from ingot.torch_compat.sparse import SparseProducts
 from ingot.torch_compat.tracers import is_traced_below_autograd
 from ingot.torch_compat.view_writes import faithful_view_writes
@@ -58,6 +59,7 @@ def own_shape_rules(data_sizes: bool = True) -> Iterator[None]:
             patch.enter_context(answering_about_data_sizes())
             patch.enter_context(SparseProducts())
             patch.enter_context(idle_conversions())
+            patch.enter_context(keeping_rounded_checks())
             patch.enter_context(without_replayed_draws())
         for operator in (*RECURRENT, *PACKED_RECURRENT) if data_sizes else RECURRENT:
             shapes = _recurrent_shapes if operator in RECURRENT else _packed_shapes
