@@ -233,8 +233,21 @@ def test_wrong_dynamic_shapes(shapes, text):
         import_source(lambda x: x @ torch.ones(3), torch.ones(4, 3), shapes)
 
 
+@pytest.mark.parametrize(
+    "count", [lambda x: len(range(math.ceil(x))), lambda x: sum(map(int, [x]))]
+)
+def test_a_rounded_ratio_of_sizes_that_became_a_plain_number_is_checked(count):
+    def scaled(x):
+        return x.sum() * count(x.shape[0] / 4)
+
+    model = ingot.compile(scaled, (torch.ones(8),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert model(torch.ones(8)) == 16
+    with pytest.raises(ingot.InputError, match="must satisfy"):
+        model(torch.ones(20))
+
+
 @pytest.mark.parametrize("is_from_data", [False, True])
-@pytest.mark.parametrize("rounded", [math.ceil, int])
+@pytest.mark.parametrize("rounded", [math.ceil, math.trunc])
 def test_a_check_that_rounds_a_ratio_of_sizes_is_kept(rounded, is_from_data):
     def checked(x):
         kept = x[x > 0] if is_from_data else x

@@ -10,6 +10,7 @@ import torch
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import GraphModule, Node
 
+from ingot import torch_compat
 from ingot.capture import structure
 from ingot.capture.exported import Exported, Storage, input_nodes, input_tensors, placeholders
 from ingot.capture.sizes import saved_guards
@@ -161,7 +162,10 @@ class EntryBuilder:
             except RefusedError as error:
                 self._shared.report("a condition on the inputs", error)
         for answer in exported.answers:
-            self._assumptions += _conditions_for(answer, table)
+            try:
+                self._assumptions += _conditions_for(answer, table)
+            except RefusedError as error:
+                self._shared.report("a condition on the inputs", error)
 
     @property
     def assumptions(self) -> tuple[Condition, ...]:
@@ -372,6 +376,8 @@ def _conditions_for(answer: Any, table: SizeTable) -> list[Condition]:
     try:
         return [table.condition(answer)]
     except RefusedError:
+        if torch_compat.is_dropped(answer):  # No node of the graph checks it either.
+            raise
         return [
             table.condition(x >= 2) for x in sorted(answer.free_symbols, key=str) if table.knows(x)
         ]

@@ -329,6 +329,7 @@ class PythonEntry:
             )
         result, regions = results[-1]
         conditions = [x() for x in answers] + (regions.facts.implications if regions else [])
+        conditions += torch_compat.dropped_equations(program)
         return _Trace(program, result, tuple(dict.fromkeys(conditions)), regions)
 
     @contextlib.contextmanager

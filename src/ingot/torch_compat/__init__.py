@@ -111,6 +111,7 @@ from ingot.torch_compat.programs import (
     load_program,
     unflatten,
 )
+from ingot.torch_compat.rounded_checks import dropped_equations, is_dropped
 from ingot.torch_compat.sizes import (
     answers_about_sizes,
     concrete_keys,
