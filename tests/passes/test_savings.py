@@ -156,16 +156,16 @@ def test_a_norm_prefetches_its_next_row_while_it_works_on_one():
     assert counts == [0, 0, 1]
 
 
-@pytest.mark.parametrize("is_turned", [False, True])
-def test_a_large_product_is_made_in_the_output_that_replaces_it(is_turned):
+@pytest.mark.parametrize("move", [None, torch.t, torch.flipud, lambda x: x[:1].expand(400, -1)])
+def test_a_large_product_is_made_in_the_output_that_replaces_it(move):
     def clipped(a, b):
         product = a @ b
         scale = (b * product.norm()) @ a
-        return (product.T if is_turned else product).contiguous() / scale[0, 0]
+        return (move(product) if move else product).contiguous() / scale[0, 0]
 
     inputs = torch.randn(400, 30), torch.randn(30, 400)
     (arena,) = checked_plan(clipped, inputs).arenas
-    assert (arena.size < 400 * 400) != is_turned
+    assert (arena.size < 400 * 400) == (move is None)
 
 
 @pytest.mark.parametrize("is_joined", [False, True])

@@ -227,3 +227,12 @@ def test_a_write_in_a_branch_is_in_place(step):
     plan = checked_plan(module, first, other_inputs=others, atol=1e-4, rtol=1e-5)
     holds_a_copy = sizes.typical(plan.arenas[0].size) >= module.cache.nbytes
     assert holds_a_copy == (step is after_a_copy)
+
+
+def test_state_that_becomes_its_own_mirror_image_is_not_written_in_place():
+    def step(m, x, at):
+        m.cache.copy_(m.cache.flip(1) + x[0])
+        return m.cache.sum(0)
+
+    first, *others = calls()
+    assert_matches_eager(Stateful(step), first, other_inputs=others)

@@ -65,7 +65,8 @@ def _verify_node(node: Node, known: Set[Symbol]) -> None:
             _require_known(index, {*known, *indexing.binding(shape, shape)})
             for at, size in zip(index, node.inputs[0].shape, strict=True):
                 outside = sizes.at_most(at, -1) or sizes.at_most(size, at)
-                require(not outside, f"the index {at} is outside an axis of size {size}")
+                is_read = outside and not any(sizes.at_most(length, 0) for length in shape)
+                require(not is_read, f"the index {at} is outside an axis of size {size}")
         case Iota(type, formula):
             _require_known([formula], {*known, *indexing.binding(type.shape, type.shape)})
         case Indexed(picks):

@@ -98,8 +98,11 @@ def _may_overwrite(call: Step, copy: Copy) -> bool:
         return False
 
     def lies_as_result(value: Value) -> bool:
-        offsets = (layout.offset(x, counters, kernel.orders) for x in (value, result))
-        return value.shape == result.shape and len(set(offsets)) == 1
+        """`value` is the old tensor or a view of it."""
+        place = layout.offset(old, layout.beneath(value)[1], kernel.orders)
+        return value.shape == result.shape and place == layout.offset(
+            result, counters, kernel.orders
+        )
 
     reached = {old}
     for node in body.nodes:
