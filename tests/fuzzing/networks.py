@@ -1,10 +1,15 @@
 """Random stacks of layers, large enough for chains, planar convolution and Winograd's method.
 
+Each is also calibrated to int8, and half of them are compiled for a lesser CPU.
+
 Usage: python -m tests.fuzzing.networks FIRST_SEED LAST_SEED
 """
 
+import os
 import random
 import sys
+import warnings
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +18,7 @@ from torch.export import Dim
 
 from ingot import in_process
 from ingot.pipeline import compile_program
+from tests.helpers import quantization
 from tests.helpers.runtimes import executed
 from tests.helpers.support import import_source
 
@@ -107,8 +113,14 @@ def random_network(draw, rank, channels):
     return nn.Sequential(*blocks).eval()
 
 
-@torch.no_grad()
 def check(seed):
+    flags = random.Random(seed).choice(quantization.CPU_FLAGS) if seed % 2 else ""
+    with mock.patch.dict(os.environ, CC=f"{os.environ.get('CC', 'cc')} {flags}"):
+        check_network(seed)
+
+
+@torch.no_grad()
+def check_network(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     rank, channels, batch = draw.choice([1, 2, 2]), draw.choice(CHANNELS), draw.randint(1, 3)
@@ -128,6 +140,19 @@ def check(seed):
         for actual in (first, generic(x)):
             error = (actual - expected).abs().max()
             assert error <= 1e-4 * expected.abs().max(), f"seed {seed}: the error is {error}"
+    check_int8(seed, module, inputs, (axes,) if axes else None)
+
+
+def check_int8(seed, module, inputs, axes):
+    with warnings.catch_warnings(action="ignore"):  # No layer may be large enough.
+        lowered = quantization.Lowered(
+            module, (inputs[0],), axes, precision="int8", calibration=inputs
+        )
+    x, models = inputs[-1], [lowered.compiled(n) for n in (1, 3)]
+    assert torch.equal(models[0](x), models[1](x)), f"seed {seed}: threads matter in int8"
+    # Results that lie between two levels round either way, and later layers spread that.
+    error = quantization.error(models[0](x), lowered.interpreted()(x))
+    assert error < 0.03, f"seed {seed}: in int8 the error is {error}"
 
 
 if __name__ == "__main__":
