@@ -10,6 +10,7 @@ from ingot.calibration import with_precision
 from ingot.dump import Dump
 from ingot.ir.hot import HotOp
 from ingot.ir.plan import Space
+from ingot.ir.primitives import Pointwise
 from ingot.ir.program import Program
 from ingot.options import Options
 from ingot.pipeline import CPU, compile_program, make_plan, optimized
@@ -51,6 +52,11 @@ class Lowered:
     @property
     def kinds(self):
         return [type(op).__name__ for op in self.products]
+
+    @property
+    def functions(self):
+        nodes = (node for entry in self.program.entries for node in entry.graph.walk())
+        return {node.op.function.name for node in nodes if isinstance(node.op, Pointwise)}
 
     @property
     def stored_dtypes(self):

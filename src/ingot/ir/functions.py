@@ -193,6 +193,8 @@ _TABLE = (
     _operator("add", "+", NUMBERS, np.add),
     _operator("sub", "-", NUMBERS, np.subtract),
     _operator("mul", "*", NUMBERS, np.multiply),
+    # It rounds once where the CPU can, and else twice.
+    _approximate("fma", lambda a, b, c: a * b + c, cost=1, arity=3),
     Function("div", 2, {FLOATS: "{0} / {1}"}, {FLOATS: "{0} / {1}"}, np.divide, cost=6),
     Function(
         "neg",

@@ -10,6 +10,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import ingot
+from ingot.passes.quantize import lower_precision
 from ingot.pipeline import MICROCONTROLLER
 from tests.helpers.quantization import CPU_FLAGS, Lowered, error, use_flags
 from tests.helpers.support import assert_same
@@ -144,6 +145,69 @@ def test_activations_stay_bytes_between_layers(network):
     assert len(lowered.choices) == 8 and lowered.stored_dtypes == {"uint8"}
     x = torch.randn(1, 3, 40, 24)
     assert 1e-5 < error(lowered.compiled()(x), module(x)) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", CPU_FLAGS)
+def test_a_filter_of_three_by_three_slides_over_any_image(flags, monkeypatch):
+    class Slides(nn.Module):
+        def __init__(self):
+            super().__init__()
+            settings = [(1, 1), (2, 1), (1, 0), (2, (0, 4)), ((2, 1), 3)]
+            self.layers = nn.ModuleList(nn.Conv2d(368, 368, 3, *x, groups=368) for x in settings)
+            self.after = nn.ModuleList(nn.Conv2d(368, 16, 1) for _ in settings)
+            self.line = nn.Conv1d(48, 48, 3, padding=1, groups=48)
+
+        def forward(self, image):
+            ends = (F.relu6, F.relu, F.hardswish, lambda x: x, lambda x: x.clamp(-0.2, 0.7))
+            triples = zip(self.layers, ends, self.after, strict=True)
+            results = [after(end(layer(image))) for layer, end, after in triples]
+            return *results, self.line(image[:, :48, 0].sin())
+
+    use_flags(monkeypatch, flags)
+    sizes = {2: Dim("height", min=5, max=40), 3: Dim("width", min=5, max=400)}
+    lowered = calibrated(module := Slides(), noise(2, 368, 7, 9), (sizes,))
+    assert lowered.kinds.count("IntegerDepthwise") == 6
+    model, reference = lowered.compiled(2), lowered.interpreted()
+    for shape in ((5, 5), (6, 8), (5, 301)):
+        image = torch.randn(2, 368, *shape)
+        assert_nearly_same(model(image), reference(image))
+        assert all(x < 0.05 for x in map(error, model(image), module(image)))
+
+
+@pytest.mark.parametrize(
+    ("activation", "is_fitted"),
+    [
+        (F.silu, True),
+        (F.gelu, True),
+        (lambda x: F.gelu(x, approximate="tanh"), True),
+        (lambda x: x * torch.sigmoid(1.702 * x), True),
+        (F.mish, False),
+        (lambda x: F.silu(x) * 1.01, False),
+        (lambda x: F.silu(x / 1000), False),
+    ],
+)
+def test_a_rectifier_that_is_only_rounded_is_fitted_within_an_eighth_of_a_step(
+    activation, is_fitted, monkeypatch
+):
+    class Rounded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(16, 16, bias=False)
+            nn.init.eye_(self.layer.weight)
+
+        def forward(self, x):
+            return self.layer(activation(x))
+
+    x = torch.linspace(-14, 6, 16000)[torch.randperm(16000)].reshape(-1, 16)
+    fitted = calibrated(Rounded(), [x])
+    monkeypatch.setattr(lower_precision, "fit_rectifiers", lambda graph: graph)
+    exact = calibrated(Rounded(), [x]).interpreted()(x)
+    assert fitted.kinds == ["IntegerConv"] and ("fma" in fitted.functions) == is_fitted
+    step = (exact.max() - exact.min()) / 255
+    for run in (fitted.compiled(), fitted.executed()):
+        steps = (run(x) - exact).abs() / step
+        assert steps.max() < 1.05 and (steps > 0.5).float().mean() < 1 / 8
 
 
 def test_what_lies_beyond_the_calibrated_range_saturates():

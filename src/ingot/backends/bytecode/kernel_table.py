@@ -179,7 +179,8 @@ def for_precision(precision: str) -> Iterator[TableEntry]:
     yield MapLoop(Cast(DType.float32), DType.uint8)
     if precision == "int8":
         yield from (Generic(x.record.name) for x in (IntegerConv, IntegerDepthwise))
-        yield from for_primitive("quantize", {DType.float32})
+        for name in ("quantize", "abs", "fma"):
+            yield from for_primitive(name, {DType.float32})
 
 
 def precision_of(entry: Generic) -> str | None:

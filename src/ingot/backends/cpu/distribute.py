@@ -5,7 +5,7 @@ from dataclasses import replace
 from ingot.backends.cpu.cost import cost, iteration_cost
 from ingot.backends.cpu.lanes import MOST_LANES
 from ingot.ir import indexing, loops, sizes
-from ingot.ir.loops import Block, Define, For, Statement
+from ingot.ir.loops import Block, Define, For, Statement, Store
 from ingot.ir.sizes import Size
 
 BEGIN, END, UNITS = map(sizes.variable, ("begin", "end", "units"))
@@ -14,10 +14,13 @@ _UNIT_COST = 1024
 """The cycles in a unit: enough to hide the index arithmetic at its start."""
 _REPEATABLE_COST = 64
 """So many cycles of work outside a loop may be repeated for each of its units."""
+_WORTH_DIVIDING = 16 * _UNIT_COST
 
 
 def distribute(block: Block) -> tuple[Block, Size]:
     """The loops, restricted to the units from `BEGIN` up to `END`, and the number of units."""
+    if sizes.typical(cost(block)) > _WORTH_DIVIDING:
+        block = tuple(_as_loop(at, x) for at, x in enumerate(block))
     nests = [statement for statement in block if loops.writes_result(statement)]
     shared = sizes.typical(cost(tuple(x for x in block if not loops.writes_result(x))))
     dominant = shared > max(_REPEATABLE_COST, sizes.typical(cost(block)) // 16)
@@ -31,6 +34,13 @@ def distribute(block: Block) -> tuple[Block, Size]:
             first += units
         result.append(statement)
     return tuple(result), first
+
+
+def _as_loop(at: int, statement: Statement) -> Statement:
+    """A lone store, such as the corner of a padded image, must not keep the rest on one thread."""
+    if not isinstance(statement, Store) or not loops.writes_result(statement):
+        return statement
+    return For(sizes.counter(f"once{at}", 1), 0, 1, (statement,))
 
 
 def _is_independent(statement: Statement) -> bool:

@@ -32,17 +32,14 @@ IG_INLINE ig_vec load_part(const float *from, int64_t count, int vector) {
   return ig_load_first(from + vector * IG_LANES, ig_smaller(left, IG_LANES));
 }
 
-/* Rounds a group of `length` inputs, of which `count` exist. `rest` may take what is lost. */
-IG_INLINE void round_group(const float *from, int64_t count, int length, int64_t rounding,
-                           int parts, float *group, float *rest) {
 #define EACH_PART IG_UNROLLED(i, length / IG_LANES, 16)
-  if (ig_has_halves(rounding)) {
-    char *to = (char *)group;
-    EACH_PART ig_store_bfloat16_parts(to + i * IG_LANES * 2 * parts, load_part(from, count, i));
-    return;
-  }
+
+/* Puts the scale of a group of `length` inputs, of which `count` exist, into its header. For now
+   the total has the factor that goes with it. */
+IG_INLINE void measure_group(const float *from, int64_t count, int length, int64_t rounding,
+                             float *group) {
   int fits_pairs = rounding == IG_BYTES_BY_64 || rounding == IG_FINE_BYTES;
-  ig_vec peak = {0}, total = {0};
+  ig_vec peak = {0};
   EACH_PART {
     ig_vec x = load_part(from, count, i);
     if (fits_pairs) peak = ig_max_raw(ig_abs(x + ig_swap_lanes(x, 1)), peak);
@@ -50,30 +47,47 @@ IG_INLINE void round_group(const float *from, int64_t count, int length, int64_t
   }
   /* An infinity or a NaN reaches the result through the scale. */
   float largest = ig_max_lanes(peak), factor = largest > 0x1p-100f ? 127 / largest : 0;
+  *(ig_group_header *)group = (ig_group_header){.scale = largest * (1.0f / 127), .total = factor};
+}
+
+/* Rounds a group that has been measured. `rest` may take what is lost. */
+IG_INLINE void round_group(const float *from, int64_t count, int length, int64_t rounding,
+                           int parts, float *group, float *rest) {
+  if (ig_has_halves(rounding)) {
+    char *to = (char *)group;
+    EACH_PART ig_store_bfloat16_parts(to + i * IG_LANES * 2 * parts, load_part(from, count, i));
+    return;
+  }
+  ig_group_header header = *(ig_group_header *)group;
+  ig_vec total = {0};
   EACH_PART {
     /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the lowest bits. */
-    ig_vec x = load_part(from, count, i), shifted = x * factor + 0x1.8p23f;
+    ig_vec x = load_part(from, count, i), shifted = x * header.total + 0x1.8p23f;
     total += shifted - 0x1.8p23f;
-    if (rest) ig_store(rest + i * IG_LANES, x - (shifted - 0x1.8p23f) * (largest * (1.0f / 127)));
+    if (rest) ig_store(rest + i * IG_LANES, x - (shifted - 0x1.8p23f) * header.scale);
     char *to = (char *)(group + IG_HEADER_WORDS) + i * IG_LANES * parts;
     ig_store_signed_parts(to, (ig_mask)shifted, parts);
   }
-  ig_group_header header = {.scale = largest * (1.0f / 127)};
-  header.total = largest < __builtin_inff() ? ig_sum_lanes(total) : 0;
+  header.total = header.scale < __builtin_inff() ? ig_sum_lanes(total) : 0;
   if (!ig_has_nibbles(rounding))
     header.first_sum = (IG_UNSIGNED_BIAS - 128) * (int32_t)header.total;
   *(ig_group_header *)group = header;
 }
 
+/* In one pass, a group would be a chain too long for the CPU to overlap with the next. */
 static void round_row(const float *from, int64_t depth, int64_t rounding, float *to, float *rest) {
   grouping group = grouping_of(rounding);
   int parts = ig_has_halves(rounding) ? IG_BFLOAT16_PARTS : ig_byte_parts(group.format);
-  for (int64_t at = 0; at < depth; at += group.inputs, to += group.left_words) {
-    float *lost = rest ? rest + at : NULL;
-    if (group.inputs == 32) round_group(from + at, depth - at, 32, rounding, parts, to, lost);
-    else if (depth - at >= 64) round_group(from + at, 64, 64, rounding, parts, to, lost);
-    else round_group(from + at, depth - at, 64, rounding, parts, to, lost);
+#define EACH_GROUP(step, ...)                                                             \
+  for (int64_t at = 0, word = 0; at < depth; at += group.inputs, word += group.left_words) \
+    if (group.inputs == 32) step(from + at, depth - at, 32, rounding, __VA_ARGS__);       \
+    else if (depth - at >= 64) step(from + at, 64, 64, rounding, __VA_ARGS__);            \
+    else step(from + at, depth - at, 64, rounding, __VA_ARGS__)
+  if (!ig_has_halves(rounding)) {
+    EACH_GROUP(measure_group, to + word);
   }
+  EACH_GROUP(round_group, parts, to + word, rest ? rest + at : NULL);
+#undef EACH_GROUP
 }
 
 /* One row of the im2col matrix: in place if there is a single tap, or else copied into `buffer`. */

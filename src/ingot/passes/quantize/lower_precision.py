@@ -11,6 +11,7 @@ from ingot.ir.program import Program
 from ingot.passes.quantize.calibrate import calibrate
 from ingot.passes.quantize.choose_nibbles import choose_nibbles
 from ingot.passes.quantize.expand_quantization import has_quantization
+from ingot.passes.quantize.fit_rectifiers import fit_rectifiers
 from ingot.passes.quantize.layers import Eligibility, nodes_of
 from ingot.passes.quantize.quantize_weights import pair_halves, quantize_weights
 from ingot.passes.quantize.restore_halves import restore_halves
@@ -27,6 +28,7 @@ def lower_precision(program: Program) -> Program:
     if precision.name == "int8" and precision.calibration:
         calibrated = calibrate(program, eligibility, precision.calibration)
         program, means, in_float = calibrated.program, calibrated.means, calibrated.in_float
+        program = program.transform(fit_rectifiers)
     if has_quantization(program):
         program = use_integers(program, means)
     products = (x for x in nodes_of(program) if isinstance(x.op, Product))

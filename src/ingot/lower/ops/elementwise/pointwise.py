@@ -255,7 +255,9 @@ TABLE: Table = {
     "lerp.Scalar lerp.Tensor": elementwise(_lerp, operands=2),
     "addcmul": elementwise(lambda x, y, z, scale: x + y * scale * z, operands=3),
     "addcdiv": elementwise(lambda x, y, z, scale: x + y * scale / z, operands=3),
-    "prims::fma": elementwise(lambda x, y, z: x * y + z),
+    "prims::fma": elementwise(
+        lambda x, y, z: x.map("fma", y, z) if x.dtype in FLOATS else x * y + z
+    ),
     "nan_to_num": _nan_to_num,
     "where.self where.Scalar where.ScalarSelf where.ScalarOther prims::where": _where,
     _overloads("masked_fill"): _masked_fill,
