@@ -32,8 +32,8 @@ def with_precision(
     samples = (
         None if given is None else _Samples(captured, given, options.threads, progress, is_native)
     )
-    saved_as = captured.program.precision.saved_as
-    precision = Precision(options.precision, options.keep_float32, samples, report, saved_as)
+    decodes = captured.program.precision.decodes
+    precision = Precision(options.precision, options.keep_float32, samples, report, decodes)
     return dataclasses.replace(captured.program, precision=precision)
 
 

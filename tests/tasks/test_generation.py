@@ -108,13 +108,13 @@ def test_conversations_samples_streams_and_bad_input(built):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", list(MODELS)[:2])
-def test_a_checkpoint_of_16_bits_keeps_its_size_and_gives_the_text_of_float32(kind, tmp_path):
+def test_weights_that_fit_16_bits_take_no_more_and_give_the_text_of_float32(kind, tmp_path):
     tokenizer, sizes = chat_tokenizer(), {"vocab_size": 4096}
     source = saved(tmp_path, kind, tokenizer, **MODELS[kind] | sizes)
     eager = getattr(transformers, kind).from_pretrained(tmp_path)
-    eager.to(torch.float16 if "T5" in kind else torch.bfloat16).save_pretrained(tmp_path)
+    (eager.half().float() if "T5" in kind else eager.bfloat16()).save_pretrained(tmp_path)
     ingot.build(source, task="generate", out=tmp_path / "out")
-    halves = sum(x.nbytes for x in eager.parameters())
+    halves = sum(2 * x.numel() for x in eager.parameters())
     assert (tmp_path / "out/model.ingot").stat().st_size < 1.5 * halves
     eager = type(eager).from_pretrained(tmp_path, dtype=torch.float32)
     ids = tokenizer(PROMPTS[2], return_tensors="pt")["input_ids"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
-from ingot.ir.dtypes import Array, DType
+from ingot.ir.dtypes import Array
 from ingot.ir.graph import Graph, Value, Weight
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol, evaluate
 
@@ -128,8 +128,8 @@ class Precision:
     """Patterns for the paths of the layers and weights that it does not apply to."""
     calibration: Calibration | None = None
     report: Callable[[LayerChoice], None] = lambda choice: None
-    saved_as: DType | None = None
-    """The 16-bit dtype that the float32 weights were widened from, if their checkpoint has one."""
+    decodes: bool = False
+    """Whether it reads its weights for each token. They then take 16 bits if they fit."""
 
 
 @dataclass(frozen=True)

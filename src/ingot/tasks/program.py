@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ingot.capture.hf.loading import REMEDY, Loaded
 from ingot.capture.program import Capture
 from ingot.errors import FormatError, UnsupportedError
-from ingot.ir.dtypes import DType
 from ingot.ir.program import Precision
 from ingot.options import CallSequence
 from ingot.tasks.tokenizer.public import Tokenizer
@@ -31,8 +30,8 @@ class TaskProgram:
     """Turns what a user would call the model with into the arguments of `forward`."""
     calls_for: Callable[[Any], CallSequence] | None = None
     """The same for a task that takes several calls."""
-    saved_as: DType | None = None
-    """As in `Precision`, for a task that decodes."""
+    decodes: bool = False
+    """As in `Precision`."""
 
     @property
     def functions(self) -> dict[str, Callable[..., Any]]:
@@ -49,7 +48,7 @@ class TaskProgram:
     def marked(self, captured: Capture) -> Capture:
         """Adds to the capture of its entry points what they do not show."""
         conventions = {name: replace(x, task=self.kind) for name, x in captured.conventions.items()}
-        program = replace(captured.program, precision=Precision(saved_as=self.saved_as))
+        program = replace(captured.program, precision=Precision(decodes=self.decodes))
         return replace(captured, program=program, conventions=conventions)
 
     def calls(self, given: Any) -> CallSequence:

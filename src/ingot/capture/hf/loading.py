@@ -12,7 +12,6 @@ import torch
 
 from ingot.capture.hf.repository import Repository
 from ingot.errors import FormatError, IngotError, UnsupportedError
-from ingot.ir.dtypes import DType
 from ingot.lower.diagnostics import first_line
 
 REMEDY = "load it yourself, and give Ingot the module and example inputs, as in file.py:function"
@@ -34,8 +33,6 @@ class Loaded:
     """The names of the weights that the checkpoint lacks, by address. Their values are random."""
     warnings: list[str]
     """Why this class may not be the one that the user wants. Each follows the source's name."""
-    saved_as: DType | None
-    """The checkpoint's dtype, if its config names one of 16 bits. The module has float32."""
 
     def scratch_copy(self) -> Any:
         """A copy to try inputs on, since a call may change a module for good, as BigBird's does."""
@@ -78,9 +75,8 @@ def load(source: str, *, keeps_decoder: bool = False) -> Loaded:
             f"is compiled as {type(module).__name__}, which leaves out {lost}; "
             f"if you need that, {REMEDY}"
         )
-    saved_as = {torch.bfloat16: DType.bfloat16, torch.float16: DType.float16}.get(config.dtype)
     is_causal &= not is_base
-    return Loaded(repository, module.eval(), is_causal, missing, warnings, saved_as)
+    return Loaded(repository, module.eval(), is_causal, missing, warnings)
 
 
 def has_decoder(module: Any) -> bool:

@@ -36,8 +36,7 @@ def lower_precision(program: Program) -> Program:
         program = use_stored_weights(program)
     if precision.name == "float32":
         program = pair_halves(program, eligibility)
-        saved = precision.saved_as
-        return restore_halves(program, eligibility, saved) if saved else program
+        return restore_halves(program, eligibility) if precision.decodes else program
     nibbles = choose_nibbles(program, eligibility) if precision.name == "int4" else {}
     program = quantize_weights(program, eligibility, in_float, nibbles)
     if _weights(program) == before:

@@ -1,5 +1,6 @@
-"""Keeps a 16-bit checkpoint's weights in 16 bits where memory bounds the speed, as in decoding.
+"""Keeps weights in 16 bits where they fit exactly and memory bounds the speed, as in decoding.
 
+The values tell, not the checkpoint's dtype: many models were trained in 16 bits and saved in 32.
 The kernels widen them in registers, so the arithmetic is that of float32, and no digit is lost.
 """
 
@@ -23,7 +24,7 @@ from ingot.passes.quantize.layers import Eligibility, Layer, nodes_of, tables_of
 _FEW_ROWS = 12
 
 
-def restore_halves(program: Program, eligibility: Eligibility, dtype: DType) -> Program:
+def restore_halves(program: Program, eligibility: Eligibility) -> Program:
     layers = list(eligibility.layers(program))
     wanted = {layer.weight for layer in layers if _may_have_few_rows(layer)}
     tables = tables_of(program) - {layer.weight for layer in layers}
@@ -31,7 +32,12 @@ def restore_halves(program: Program, eligibility: Eligibility, dtype: DType) -> 
     for node in nodes_of(program):
         others = (x for at, x in enumerate(node.inputs) if at != _narrow_operand(node.op))
         wanted.difference_update(() if isinstance(node.op, View) else map(weight_beneath, others))
-    halves = {weight: half for weight in wanted if (half := _without_loss(weight, dtype))}
+    choices = (
+        {weight: half for weight in wanted if (half := _without_loss(weight, dtype))}
+        for dtype in (DType.bfloat16, DType.float16)
+    )
+    # Each dtype brings kernels of its own, so all take the same.
+    halves = max(choices, key=lambda choice: sum(x.array.size for x in choice))
 
     def narrowed(builder: Builder, value: Value) -> Value:
         if isinstance(value.op, Constant):
@@ -60,7 +66,6 @@ def _may_have_few_rows(layer: Layer) -> bool:
 
 
 def _without_loss(weight: Weight, dtype: DType) -> Weight | None:
-    """None for one that was folded with another, or saved wider than its config says."""
     half = convert(weight.array, DType.float32, dtype)
     is_exact = np.array_equal(convert(half, dtype, DType.float32), weight.array)
     return replace(weight, dtype=dtype, array=half) if is_exact else None

@@ -155,7 +155,7 @@ def transcribe(loaded: Loaded) -> TaskProgram:
         "step": TaskEntry(transcriber.step, (samples,), (length,)),
         "segment": TaskEntry(transcriber.segment, (torch.tensor(0),)),
     }
-    return TaskProgram("transcribe", entries, saved_as=loaded.saved_as)
+    return TaskProgram("transcribe", entries, decodes=True)
 
 
 def _checked_features(loaded: Loaded, extractor: Any, samples: Tensor) -> Tensor:
