@@ -157,3 +157,36 @@ def test_every_dtype_runs_in_lanes(dtype):
     (kernel,) = checked_plan(centred, (torch.ones(40, 40, dtype=dtype),)).kernels
     statements = loops.walk(schedule_for_cpu(kernel).block)
     assert any(isinstance(x, loops.For) and x.vector for x in statements)
+
+
+def norm_backward(x, dy, weight):
+    leading = tuple(range(x.dim() - 1))
+    normed, wanted = x * x.square().mean(-1, True).rsqrt(), dy * weight
+    dx = wanted - normed * (wanted * normed).mean(-1, True)
+    return dx, (dy * normed).sum(leading), dy.sum(leading)
+
+
+@pytest.mark.parametrize("shape", [(1024, 150), (1, 3, 200, 300), (64, 10, 256)])
+def test_sums_along_rows_and_down_columns_share_one_pass(shape):
+    torch.manual_seed(0)
+    inputs = torch.randn(shape), torch.randn(shape), torch.randn(shape[-1])
+    first, second = checked_plan(norm_backward, inputs, rtol=1e-4, atol=1e-4).kernels
+    assert len(first.accumulated) == 2 and len(first.stored) == 3
+    assert all(x.type.numel <= 32 * shape[-1] for x in second.body.params)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x.amax(0), x.sum(0), x.amin(1), (x > 3).any(0), (x * 9).long().sum(0)),
+        lambda x, y: (x - x.mean(0)) / x.std(1, keepdim=True),
+        lambda x, y: (z := x + y.view(300, 512).T.sin()).sum(0) * z.softmax(1),
+        lambda x, y: ((z := torch.cat([x[:200], y[200:] * 2])).sum(0), z.sum(1), z),
+        lambda x, y: ((z := torch.cat([x[:, :77], y[:, 77:] * 2], 1)).sum(0), z.sum(1), z),
+        lambda x, y: (x.sum(0), x.sum(1), x.add_(y).sum(0), torch.cat([x.amax(0), y.amax(0)])),
+    ],
+)
+def test_accumulated_sums_are_right_beside_anything(function):
+    torch.manual_seed(0)
+    plan = checked_plan(function, tuple(torch.randn(512, 300) for _ in "xy"), rtol=1e-4, atol=1e-4)
+    assert any(kernel.accumulated for kernel in plan.kernels)

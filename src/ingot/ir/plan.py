@@ -15,7 +15,7 @@ from ingot.ir.graph import Graph, Node, Origin, TensorType, Value, Weight
 from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Order, Orders
-from ingot.ir.primitives import Check, Indexed, Insert, Pointwise
+from ingot.ir.primitives import Check, Indexed, Insert, Pointwise, Reduce
 from ingot.ir.program import Signature
 from ingot.ir.sizes import Expr, Shape, Size, Symbol
 
@@ -49,6 +49,10 @@ class Kernel:
     @property
     def stored(self) -> tuple[Value, ...]:
         return tuple(map(stored_value, self.body.results))
+
+    @property
+    def accumulated(self) -> list[Value]:
+        return [x for x in self.stored if isinstance(x.op, Reduce) and x.op.accumulates]
 
     @property
     def hot_node(self) -> Node | None:

@@ -297,6 +297,11 @@ class Reduce(Primitive):
 
     combiner: Combiner
     axes: tuple[int, ...]
+    accumulates: bool = False
+    """Whether it is stored by loops over its operand, which combine each element into memory.
+
+    So it can share those with reductions along the rows. An axis before `axes` divides the work.
+    """
 
     def result_type(self, *operands: TensorType) -> TensorType:
         (source,) = operands

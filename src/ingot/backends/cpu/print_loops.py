@@ -200,7 +200,7 @@ class _Printer:
             case Store(memory, _, given, combiner):
                 place, value = self._strided(statement), self._whole(given)
                 if combiner:
-                    both = [vectors.variable(old := f"{given}_old", given.dtype), value]
+                    both = [vectors.variable(old := f"{given}_in_{memory}", given.dtype), value]
                     yield vectors.definition(old, given.dtype, vectors.load(*place, memory.dtype))
                     value = vectors.expression(Pointwise(combiner.function), both, memory.dtype)
                 yield vectors.store(*place, value, memory.dtype)

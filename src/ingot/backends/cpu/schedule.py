@@ -63,10 +63,11 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
         block, rows = divide_scatter(block, kernel)
         block, units = prefetch_gathered_rows(block), sizes.minimum(rows, elements)
         return Scheduled(block_sums(block), units, cost(block), has_unit_per_thread=True)
-    block = prefetch_next_row(stage_strided(vectorize(tile_transposes(block))))
+    block = block if kernel.accumulated else tile_transposes(block)
+    block = prefetch_next_row(stage_strided(vectorize(block)))
     block = shorten_products(group_loads(block))
     divided, units = distribute(prefetch_gathered_rows(block))
-    divided = divided if kernel.overwrites else overlap_tails(divided)
+    divided = divided if kernel.overwrites or kernel.accumulated else overlap_tails(divided)
     if not sizes.at_most(1, elements):
         units = sizes.minimum(units, elements)
     return Scheduled(block_sums(divided), units, cost(block))

@@ -7,7 +7,7 @@ reductions out of the row.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
 from typing import TypeAlias
@@ -123,7 +123,9 @@ class _LoopBuilder:
         ]
         counters = [point[axis] for axis in kernel.nesting]
         op = reads[0][0].op
-        if isinstance(op, Scan | Ranking):
+        if kernel.accumulated:
+            self._accumulating(point, dict(reads))
+        elif isinstance(op, Scan | Ranking):
             counters = [counter for counter in counters if counter != point[op.axis]]
             whole_row = _Nest(self._scan if isinstance(op, Scan) else self._sort)
             self._nest(self.root, counters, reads, whole_row, refine=False)
@@ -134,6 +136,34 @@ class _LoopBuilder:
                     counters.insert(0, counter := sizes.counter(f"i{next(self.numbers)}", 1))
                     reads[at] = value, (*index[: join.axis], counter, *index[join.axis + 1 :])
             self._nest(self.root, counters, reads, _Nest(self._store))
+
+    def _accumulating(self, point: Index, reads: Mapping[Value, Index]) -> None:
+        """Each part of the rows first clears its totals, and then passes over the rows."""
+        totals = {x: x.op for x in self.kernel.accumulated if isinstance(x.op, Reduce)}
+        first = min(axis for op in totals.values() for axis in op.axes)
+
+        def clear(scope: Scope, total: Value, index: Index) -> None:
+            start = Literal(self._temp(total.dtype), totals[total].combiner.identity(total.dtype))
+            address = layout.offset(total, index, self.orders)
+            scope.add(Store(self.memory[total], address, scope.once(total, start)))
+
+        def visit(scope: Scope, value: Value, index: Index) -> None:
+            if value in totals:
+                columns = tuple(map(self._counter, value.shape[first:]))
+                whole = [(value, (*index[:first], *columns))]
+                self._nest(scope, columns, whole, _Nest(clear), refine=False)
+            elif value in reads:
+                self._store(scope, value, index)
+            for total, op in totals.items():
+                if total.operands[0] is value:
+                    kept = tuple(at for axis, at in enumerate(index) if axis not in op.axes)
+                    address = layout.offset(total, kept, self.orders)
+                    element = self._value(scope, value, index)
+                    scope.add(Store(self.memory[total], address, element, op.combiner))
+
+        parts = {x: (*point[:first], *[0] * (x.rank - first)) for x in totals}
+        everything = {**reads, **parts, **{x.operands[0]: point for x in totals}}
+        self._nest(self.root, point, list(everything.items()), _Nest(visit))
 
     def lines(self, axes: Order) -> None:
         (stored,), domain = self.kernel.stored, self.kernel.domain

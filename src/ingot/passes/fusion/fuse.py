@@ -32,7 +32,7 @@ from ingot.ir.primitives import (
 from ingot.ir.sizes import Symbol
 from ingot.passes.fusion.estimates import Estimates
 from ingot.passes.fusion.find_epilogues import find_epilogues
-from ingot.passes.fusion.groups import MOST_NODES, Access, Group, GroupKind
+from ingot.passes.fusion.groups import MOST_NODES, Access, Direction, Group, GroupKind
 from ingot.passes.fusion.inlining import (
     Inline,
     MustStore,
@@ -100,6 +100,11 @@ class _Fuser:
             for group, accesses in needs.items():
                 self._inline(node, group, accesses, Inline())
             return
+        if isinstance(node.op, Reduce) and node.op.accumulates:
+            self.reasons[value] = "it is accumulated in memory"
+            readers = (group.place for group in needs)
+            self._accumulate(node, place, min((self._latest_place(node), *readers)))
+            return
         if reason := self._reason_for_own_kernel(node):
             self.reasons[value] = reason
             self._start_group(node, place)
@@ -141,18 +146,35 @@ class _Fuser:
         self, node: Node, place: int, needs: Mapping[Group, Sequence[Access]], choices: _Choices
     ) -> None:
         """Stores the value from its first reader, from a sibling, or from a new kernel."""
-        value, deadline = node.output, self._deadline(node)
-        deadline = min(self.pinned.get(value, deadline), deadline)
+        value, deadline = node.output, self._latest_place(node)
         first = min(needs, key=lambda group: group.place, default=None)
         if first and first.place < deadline:
             deadline, choice, accesses = first.place, choices[first], needs[first]
             if isinstance(choice, Inline) and self._store_on_the_way(value, first, accesses):
                 self._inline(node, first, accesses, choice)
                 return
-        if sibling := self._sibling(node, deadline):
+        if sibling := self._sibling(value, deadline, direction_of(node, self.orders)):
             self._store(node, sibling)
         else:
             self._start_group(node, place)
+
+    def _accumulate(self, node: Node, place: int, deadline: int) -> None:
+        """Stores a reduction from loops over its operand, in their own order."""
+        (source,), op = node.inputs, node.op
+        assert isinstance(op, Reduce)
+        group = self._sibling(source, deadline, Direction.ALONG_ROWS)
+        if not (group and group.accumulates and group.domain == source.shape):
+            group = Group(place, GroupKind.OPEN, source.shape, layout.row_major(source.shape))
+            group.start_accumulating()
+            self.groups.append(group)
+        group.nodes.add(node)
+        group.stores[node.output] = tuple(x for at, x in enumerate(group.axes) if at not in op.axes)
+        group.sources.update(self.estimates.sources[node.output])
+        self._need(source, group, Access(group.axes))
+
+    def _latest_place(self, node: Node) -> int:
+        """The place before which the node must be stored, whatever kernels read it."""
+        return min(self.pinned.get(node.output, len(self.graph.nodes)), self._deadline(node))
 
     def _deadline(self, node: Node) -> int:
         """The place before which the node must run."""
@@ -182,9 +204,12 @@ class _Fuser:
             accesses = [Access(tuple(counters.get(axis, at) for axis, at in fixed))]
         for each in accesses:
             for operand, needed in self._operand_accesses(node, group, each):
-                shares = self.needs[operand].setdefault(group, {})
-                shares[needed.index] = min(1, shares.get(needed.index, 0) + needed.share)
-                group.needed.add(operand)
+                self._need(operand, group, needed)
+
+    def _need(self, value: Value, group: Group, at: Access) -> None:
+        shares = self.needs[value].setdefault(group, {})
+        shares[at.index] = min(1, shares.get(at.index, 0) + at.share)
+        group.needed.add(value)
 
     def _operand_accesses(self, node: Node, group: Group, at: Access) -> list[tuple[Value, Access]]:
         if at.index is None or isinstance(node.op, HotOp):
@@ -219,12 +244,11 @@ class _Fuser:
                 return True
         return False
 
-    def _sibling(self, node: Node, deadline: int) -> Group | None:
+    def _sibling(self, value: Value, deadline: int, direction: Direction | None) -> Group | None:
         """Finds a kernel before `deadline` that has the same loops and shares some loads."""
-        value, direction = node.output, direction_of(node, self.orders)
         for group in reversed(self.groups[-_SIBLINGS_TRIED:]):
             room = len(group.stores) < _MOST_STORES and group.size < MOST_NODES // 2
-            alike = (group.domain, group.order) == (value.shape, self.orders[value])
+            alike = group.walks(value.shape, self.orders[value])
             related = not group.sources.isdisjoint(self.estimates.sources[value])
             is_free = group.kind is GroupKind.OPEN and group.place < deadline and room
             if is_free and alike and related and not group.conflicts_with(direction):
@@ -247,7 +271,8 @@ class _Fuser:
         self._store(node, self.groups[-1])
 
     def _store(self, node: Node, group: Group) -> None:
-        index = indexing.axes(group.domain)
+        shape = node.output.shape
+        index = indexing.reshaped(shape, group.domain) if group.accumulates else group.axes
         group.stores[node.output] = index
         group.sources.update(self.estimates.sources.get(node.output, ()))
         self._inline(node, group, [Access(index)], Inline())

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from ingot.ir import indexing, sizes
 from ingot.ir.graph import Graph, Node, Value
 from ingot.ir.indexing import Index
-from ingot.ir.layout import Order, Orders
+from ingot.ir.layout import Order, Orders, row_major
 from ingot.ir.plan import Kernel
 from ingot.ir.primitives import Full
 from ingot.ir.sizes import Shape, Size, Symbol
@@ -65,6 +65,7 @@ class Group:
     size: int = 0
     direction: Direction | None = None
     """The direction of its large reductions, if it has any."""
+    accumulates: bool = False
     _hoisted: set[Level] = field(default_factory=set)
     """Levels that work was hoisted to. Each contains the smaller ones, so one nest has them all."""
     _inner: dict[Symbol, Level] = field(default_factory=dict)
@@ -73,6 +74,19 @@ class Group:
     def __post_init__(self) -> None:
         self.axes = indexing.axes(self.domain)
         self.innermost: Level = frozenset(indexing.binding(self.domain, self.domain))
+
+    def start_accumulating(self) -> None:
+        """Fixes the order of its loops, since threads may divide only the outermost."""
+        self.accumulates, self.direction = True, Direction.ALONG_ROWS
+        for depth in range(1, len(self.axes)):
+            self.hoist(self.level(self.axes[:depth]))
+
+    def walks(self, shape: Shape, order: Order) -> bool:
+        """Whether its loops pass over such a tensor in the order of memory."""
+        if not self.accumulates:
+            return (self.domain, self.order) == (shape, order)
+        is_as_large = sizes.product(shape) == sizes.product(self.domain)
+        return is_as_large and shape[-1:] == self.domain[-1:] and order == row_major(shape)
 
     def conflicts_with(self, direction: Direction | None) -> bool:
         return {direction, self.direction} == set(Direction)

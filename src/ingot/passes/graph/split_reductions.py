@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from ingot.ir import sizes
 from ingot.ir.builder import Builder
+from ingot.ir.dtypes import HALVES
 from ingot.ir.graph import Graph, Node, Op, Value
-from ingot.ir.layout import LARGE_REDUCTION, runs_along_rows
+from ingot.ir.layout import LARGE_REDUCTION, row_major, runs_along_rows
 from ingot.ir.primitives import Elementwise, Reduce, View
 from ingot.ir.program import Program
 from ingot.ir.sizes import Size
@@ -19,6 +20,9 @@ _TALL = 256
 _FEW_RESULTS = 1 << 14
 """More partial results than this, for each part, would cost more traffic than they save."""
 _PARTS = range(32, 1, -1)
+_SHORTEST_ACCUMULATED_ROW = 64
+_MOST_ACCUMULATED_ROWS = 1024
+"""They are added one by one, so with more the rounding errors would show."""
 
 
 def split_reductions(program: Program) -> Program:
@@ -27,6 +31,9 @@ def split_reductions(program: Program) -> Program:
 
 def _split(graph: Graph) -> Graph:
     layouts, spread = Layouts(), _spread(graph)
+    reductions = ((x.op, x.inputs[0]) for x in graph.nodes if isinstance(x.op, Reduce))
+    old_layouts = Layouts()
+    by_rows = {x.shape for op, x in reductions if runs_along_rows(op, x, old_layouts)}
 
     def rule(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
         if not isinstance(op, Reduce) or _elements(source := inputs[0]) < LARGE_REDUCTION:
@@ -39,17 +46,39 @@ def _split(graph: Graph) -> Graph:
         # A softmax or a norm stays one kernel, which has its row in the cache.
         if along_rows and spread.get(node.output, 0) >= _elements(source):
             return None
-        outer, *inner = (axis for axis in layouts[source] if axis in op.axes)
+        outer, *inner = (x for x in layouts[source] if x in op.axes and source.shape[x] != 1)
         if (parts := _parts(source.shape[outer], alone=not inner)) == 1:
             return None
         before, (size, *after) = source.shape[:outer], source.shape[outer:]
         cut = builder.reshape(source, (*before, parts, size // parts, *after))
         within = [axis + (axis >= outer) for axis in op.axes]
-        partial = builder.reduce(op.combiner.name, cut, within)
+        # A norm's backward sums along its rows and down its columns, and can do both in one pass.
+        if is_tall and source.shape in by_rows and _can_accumulate(source, op, parts, layouts):
+            kept = tuple(axis for axis in within if cut.shape[axis] != 1)
+            partial = builder.apply(Reduce(op.combiner, kept, accumulates=True), cut)
+            shape = tuple(size for axis, size in enumerate(cut.shape) if axis not in within)
+            partial = builder.reshape(partial, shape)
+        else:
+            partial = builder.reduce(op.combiner.name, cut, within)
         position = outer - sum(axis < outer for axis in op.axes)
         return [builder.reduce(op.combiner.name, partial, [position])]
 
     return rewrite(graph, rule)
+
+
+def _can_accumulate(source: Value, op: Reduce, parts: Size, layouts: Layouts) -> bool:
+    """Whether the reduced axes lie outermost, and each part has a fair number of long rows."""
+    last = max(op.axes)
+    rows, width = (sizes.product(x) for x in (source.shape[: last + 1], source.shape[last + 1 :]))
+    are_outermost = all(axis in op.axes or source.shape[axis] == 1 for axis in range(last))
+    return (
+        are_outermost
+        and layouts[source] == row_major(source.shape)
+        and source.dtype not in HALVES
+        and isinstance(in_part := rows // parts, int)
+        and 1 < in_part <= _MOST_ACCUMULATED_ROWS
+        and sizes.at_most(_SHORTEST_ACCUMULATED_ROW, width)
+    )
 
 
 def _parts(size: Size, alone: bool) -> Size:
