@@ -148,6 +148,19 @@ def test_a_build_accumulates_gradients_over_several_calls():
         assert_same(trainer(x), twin_step(x), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_build_follows_an_optimizer_that_branches_on_its_own_state():
+    def make():
+        step = stock(optim.ASGD((net := mlp(3, 4, 1)).parameters(), 0.1, t0=2), net)
+        step(torch.ones(5, 3))
+        return step
+
+    step, twin_step = (torch.manual_seed(0) and make() for _ in range(2))
+    trainer = ingot.compile(step, (torch.randn(5, 3),))
+    for x in torch.randn(6, 5, 3):
+        assert_same(trainer(x), twin_step(x), rtol=1e-3, atol=1e-5)
+
+
 def test_a_jitted_step_may_keep_its_gradients_as_zeros():
     def make():
         optimizer = optim.SGD((net := mlp(3, 4, 1)).parameters(), 0.1)

@@ -25,7 +25,7 @@ _FORWARDERS = ("torch", "torch._export.non_strict_utils")
 """Modules that only ask on behalf of their callers, as in `max` and `bool`."""
 _TRACERS = re.compile(
     r"logging$|sympy|ingot\.(?!tasks\.|capture\.(flow\.(scalars|runtime)|torchscript))"
-    r"|torch\.(?!nn\.|functional|_tensor$|distributions|ao\.)"
+    r"|torch\.(?!nn\.|functional|_tensor$|distributions|ao\.|optim\.)"
 )
 
 

@@ -250,6 +250,18 @@ def test_an_integer_beyond_64_bits_is_an_error(compute, fits, too_large):
         model(torch.tensor(too_large))
 
 
+def test_a_number_that_is_an_int_or_a_float_stays_so_until_it_is_divided():
+    def quotient(x):
+        return torch.tensor(3 / max(1, x.sum().item()))
+
+    def product(x):
+        return x.long() * (2 * max(1, x.sum().item()))
+
+    agrees(quotient, [UP, -UP])
+    with pytest.raises(ingot.UnsupportedError, match=r"float32 tensor .* or a.* int64 tensor"):
+        ingot.compile(product, (UP,))
+
+
 class Routed(nn.Module):
     def __init__(self):
         super().__init__()

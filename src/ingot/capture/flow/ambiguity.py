@@ -13,6 +13,9 @@ from torch import Tensor
 from ingot import torch_compat
 from ingot.capture.flow.signals import Mismatch, Site, UnmergedStop
 
+_DIVISIONS = ("div", "__truediv__", "__rtruediv__", "__rdiv__", "true_divide")
+_BOXING = "scalar_tensor.default"
+
 
 class Ambiguities:
     def __init__(self) -> None:
@@ -20,6 +23,8 @@ class Ambiguities:
         """The memory whose strides in eager may be other than in the trace."""
         self._types: dict[Any, tuple[Site, bool]] = {}
         """By a tensor's `id` or a symbol: where it was merged, and if it may be an `int`."""
+        self._boxed_ints: set[int] = set()
+        """The `id`s of the float tensors that stand for an `int` in Python's arithmetic."""
 
     def add(self, value: Any, site: Site, may_be_int: bool) -> None:
         self._types.update(dict.fromkeys(_keys(value), (site, may_be_int)))
@@ -31,19 +36,30 @@ class Ambiguities:
         if found := self.of(value):
             raise UnmergedStop(Mismatch(found[0], "the type of a number", "differs between paths"))
 
-    def follow(self, operands: Iterable[Any], results: Iterable[Any]) -> None:
+    def follow(self, name: str, operands: Iterable[Any], results: Iterable[Any]) -> None:
         """Passes an ambiguity on through a call, and stops one whose dtype would depend on it."""
         given = list(operands) if self._types else []
+        if name == _BOXING and given and isinstance(given[0], int | torch.SymInt):
+            self._boxed_ints.update(map(id, results))
         if not (found := [x for x in map(self.of, given) if x]):
             return
         others = [x for x in given if isinstance(x, Tensor) and not self.of(x)]
         is_factory = not any(isinstance(x, Tensor | torch.dtype) for x in given)
+        gives_float = name in _DIVISIONS and not any(isinstance(x, str) for x in given)
+        may_be_int = not gives_float and any(x for _, x in found)
         if not (others or is_factory):
             for result in (x for x in results if not getattr(x, "ndim", 0)):
-                self.add(result, found[0][0], any(may_be_int for _, may_be_int in found))
+                self.add(result, found[0][0], may_be_int and _is_float(result))
+        elif others and self._boxed_ints.issuperset(map(id, others)):
+            for result in filter(_is_float, results if may_be_int else ()):
+                self.add(result, found[0][0], may_be_int)
         elif not any(x.is_floating_point() or x.is_complex() for x in others):
             for operand in (x for x in given if (self.of(x) or (None, False))[1]):
                 self.require_known_type(operand)
+
+
+def _is_float(value: Any) -> bool:
+    return value.is_floating_point() if torch.is_tensor(value) else type(value) is torch.SymFloat
 
 
 def _keys(value: Any) -> list[Any]:

@@ -221,7 +221,7 @@ class TensorLog(TorchFunctionMode):
             self.require_fresh(given)
             self._read_at.update(dict.fromkeys(self.memories(given), self._time))
             result = self._call(func, name, args, kwargs)
-            self.ambiguities.follow(operands, leaves(result))
+            self.ambiguities.follow(name, operands, leaves(result))
         self._constants.note(func, args, kwargs, result)
         made = [x for x in leaves(result) if isinstance(x, Tensor)]
         for tensor in made:
