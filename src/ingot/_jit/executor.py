@@ -1,5 +1,6 @@
 """The profiling executor: it finds the specialization that serves a call, or makes one."""
 
+import gc
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ from ingot.errors import InputError, UnsupportedError, warn_user
 from ingot.options import JitOptions
 
 _MAX_FAILURE_REASONS = 32
+_WORTH_COLLECTING = 1 << 25
 _MAX_TRANSIENT_FORMS = 64
 _WARMING_UP = ContextVar("warming up", default=False)
 """Whether a jitted function is in its eager warm-up. Its trace will inline jitted callees."""
@@ -227,6 +229,10 @@ class Executor:
         if isinstance(inputs, str):
             raise UnsupportedError(f"what it reads changed while it was traced: {inputs}")
         self.specializations.append(made)
+        # A trace leaves cycles that hold its inputs, such as gradients that a step will replace.
+        dense = (x for x in inputs if torch.is_tensor(x) and x.layout is torch.strided)
+        if sum(x.nbytes for x in dense) > _WORTH_COLLECTING:
+            gc.collect()
         return made, inputs
 
     def _refuse(self, error: UnsupportedError) -> None:
