@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._functorch import aot_autograd, eager_transforms, partitioners, vmap
+from torch._functorch import aot_autograd, eager_transforms, partitioners, pyfunctorch, vmap
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext
 from torch._ops import OpOverload
@@ -260,6 +260,27 @@ def transforms_other_than_grad() -> bool:
     levels = torch._C._functorch.get_interpreter_stack() or ()
     is_dual = torch.autograd.forward_ad._current_level >= 0
     return is_dual or any(x.key().name != "Grad" for x in levels)
+
+
+def is_mapping() -> bool:
+    """Whether the innermost transform is `vmap`."""
+    levels = torch._C._functorch.get_interpreter_stack()
+    return bool(levels) and levels[-1].key().name == "Vmap"
+
+
+def on_whole_batches(
+    function: Callable[[list[torch.Tensor]], Sequence[torch.Tensor | None]],
+    tensors: Iterable[torch.Tensor],
+) -> list[torch.Tensor | None]:
+    """Steps out of the innermost `vmap`. The function has its batch as the first axis."""
+    mapping: Any = pyfunctorch.retrieve_current_functorch_interpreter()
+    level, size, private = mapping.level(), mapping.batch_size(), torch._C._functorch
+    unwrapped = [private._unwrap_batched(x, level) for x in tensors]
+    with mapping.lower():
+        results = function(
+            [x.expand(size, *x.shape) if at is None else x.movedim(at, 0) for x, at in unwrapped]
+        )
+    return [None if x is None else private._add_batch_dim(x, 0, level) for x in results]
 
 
 def needs_gradient(tensor: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.autograd import grad
 from torch.export import Dim
+from torch.func import jacrev
 
 import ingot
 from tests.capture.test_products import Reversal
@@ -119,6 +120,43 @@ def test_torch_func(source):
         assert_same(model(x), source(x), str(x), rtol=1e-3, atol=1e-4)
 
 
+def with_a_vector(function):
+    return lambda x: torch.stack([function(x), function(x.flip(0)) * x[0]])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        jacrev(with_a_vector(unsafe_arm)),
+        jacrev(with_a_vector(iterated), chunk_size=1),
+        jacrev(jacrev(written)),
+        jacrev(jacrev(early_return)),
+        jacrev(torch.func.grad(selected)),
+        jacrev(with_a_vector(collected)),
+        pytest.param(jacrev(jacrev(iterated)), marks=pytest.mark.slow),
+        derivative(lambda x: jacrev(with_a_vector(unsafe_arm))(x).square().sum(), 1),
+    ],
+)
+def test_jacobians(source):
+    model = Interpreted(import_source(source, (POINTS[0],)))
+    for x in POINTS:
+        assert_same(model(x), source(x), str(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_jacobian_of_a_solver_in_c_with_a_dynamic_size():
+    def roots(x):
+        y = x * 0 + 1
+        while (y * y - x).abs().max() > 1e-4:
+            y = (y + x / y) / 2
+        return y.cumsum(0)
+
+    shapes = ({0: Dim("n", min=2, max=99)},)
+    model = ingot.compile(lambda x: jacrev(roots)(x), (POINTS[0],), dynamic_shapes=shapes)
+    for x in (POINTS[0], torch.rand(40) + 1):
+        assert_same(model(x), jacrev(roots)(x), rtol=1e-3, atol=1e-4)
+
+
 def test_transforms_within_a_region():
     def descended(x):
         while x.norm() > 0.5:
@@ -214,7 +252,6 @@ def shrinking(x):
     [
         (custom, "autograd.Function"),
         (lambda x: torch.func.jvp(unsafe_arm, (x,), (x,))[1], "forward-mode"),
-        (lambda x: torch.func.jacrev(unsafe_arm)(x).sum(), "several gradients at once"),
         (lambda x: torch.func.grad(mapped_arm)(x).sum(), "uses torch.func"),
         (noisy, "random numbers"),
         (clipped_unseen, "where autograd does not see it"),

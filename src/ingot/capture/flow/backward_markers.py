@@ -17,6 +17,9 @@ from ingot.capture.flow.pullbacks import pullback_of
 from ingot.capture.flow.scoping import RegionTree
 from ingot.errors import UnsupportedError
 from ingot.lower.origins import origin_of
+from ingot.lower.staged import python_loop
+
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class BackwardMarkers:
             yield from self._by_number[markers.PULLBACK, number]
             yield from (x for x in rest[1] if isinstance(x, Node))
             return
-        of, _, results, cotangents = rest
+        of, _, results, cotangents, _ = rest
         yield from cotangents
         if of in self._tree.owners:
             yield from (joins[of][at] for at in results)
@@ -56,17 +59,21 @@ class BackwardMarkers:
         self._calls[region] = call, results
 
     def expand(self, marker: Node, live: set[Node]) -> None:
-        _, number, of, count, results, cotangents = map(_untyped, marker.args)
+        _, number, of, count, results, cotangents, is_batched = map(_untyped, marker.args)
         graph, region = self._module.graph, self._tree.region_of[marker]
         gradients = [x for x in self._by_number[markers.GRADIENT, number] if x in live]
         out, last = GraphWriter(self._module, graph, marker), marker.prev
         function = self._functions.get(of) or self._staged(out, of)
         operands = [*function.operands, *cotangents]
-        inner = out.body(operands)
+        rows = map(out.row_of, cotangents) if is_batched else cotangents
+        inner = out.body([*function.operands, *rows])
         vectors = zip(results, inner.params[len(function.operands) :], strict=True)
         by_result = {function.results.index(at): x for at, x in vectors if at in function.results}
         own = [_untyped(x.args[2]) for x in gradients if x.args[2] in function.arguments]
         module = inner.finish(_gradients(inner, function, own, by_result))
+        if is_batched:
+            like = [function.arguments.index(x) for x in own]
+            module = _for_each_row(out.body(operands), module, len(cotangents), like)
         with graph.inserting_before(marker):
             found = dict(zip(own, out.inline(module, operands)[1], strict=True))
         while (last := last.next) is not marker:
@@ -78,7 +85,7 @@ class BackwardMarkers:
                 gradient.replace_all_uses_with(found[gradient.args[2]])
             else:  # No result that is used depends on it.
                 *_, shape, dtype = gradient.args
-                gradient.target, gradient.args = torch.ops.aten.zeros.default, (shape,)
+                gradient.target, gradient.args = aten.zeros.default, (shape,)
                 gradient.kwargs = {"dtype": dtype}
                 live.add(gradient)
         arguments = [*function.arguments, *range(count, count + len(cotangents))]
@@ -111,8 +118,27 @@ def _gradients(
     parts: defaultdict[Any, list[Node]] = defaultdict(list)
     for at, gradient in found:
         parts[function.arguments[at]].append(gradient)
-    add = functools.partial(out.call, torch.ops.aten.add.Tensor)
+    add = functools.partial(out.call, aten.add.Tensor)
     return [functools.reduce(add, parts[x]) for x in numbers]
+
+
+def _for_each_row(
+    out: GraphWriter, module: GraphModule, batched: int, like: Sequence[int]
+) -> GraphModule:
+    """Maps a graph over the rows of its last operands. Each result is like one of the others."""
+    count, models = out.size(out.params[-1], 0), [out.params[at] for at in like]
+    stacked = (out.call(aten.unsqueeze.default, x, 0) for x in models)
+    empty, so_far = [out.call(aten.slice.Tensor, x, 0, 0, 0) for x in stacked], out.new_size()
+    counter = out.call(aten.zeros.default, [], dtype=torch.int64)
+    inner = out.body([counter, *(out.stack_of(x, so_far) for x in models), *out.params])
+    index = inner.call(aten.unsqueeze.default, inner.params[0], 0)
+    picked = (inner.call(aten.index_select.default, x, 0, index) for x in inner.params[-batched:])
+    rows = [inner.call(aten.select.int, x, 0, 0) for x in picked]
+    _, results = inner.inline(module, [*inner.params[1 + len(like) : -batched], *rows])
+    body = inner.finish([inner.call(aten.unsqueeze.default, x, 0) for x in results])
+    arguments = body, empty, out.params, count, False, list(range(len(like)))
+    stacks = [out.stack_of(x, example_of(count)) for x in models]
+    return out.finish(out.nested(python_loop, arguments, stacks))
 
 
 def _untyped(argument: object) -> Any:

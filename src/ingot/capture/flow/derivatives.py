@@ -7,7 +7,7 @@ leaves markers. `pullbacks` later turns them into branches and loops.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -150,9 +150,26 @@ class Derivatives:
         cotangents, of.cotangents = of.cotangents, {}
         if not cotangents:
             return [None] * len(of.arguments)
+
+        def pull_back(vectors: Iterable[Tensor], is_batched: bool = True) -> list[Tensor | None]:
+            by_result = dict(zip(cotangents, vectors, strict=True))
+            return self._pull_back(of, arguments, wanted, by_result, is_batched)
+
+        if torch_compat.is_mapping():
+            return torch_compat.on_whole_batches(pull_back, cotangents.values())
+        return pull_back(cotangents.values(), is_batched=False)
+
+    def _pull_back(
+        self,
+        of: Dependence,
+        arguments: Sequence[Tensor],
+        wanted: Sequence[bool],
+        cotangents: Mapping[int, Tensor],
+        is_batched: bool,
+    ) -> list[Tensor | None]:
         if torch_compat.transforms_other_than_grad():
-            action = "takes several gradients at once through a branch or loop on data"
-            refuse(action, "take one at a time, with torch.func.grad", str(of.site))
+            action = "takes a gradient through a branch or loop on data under two vmaps, or a jvp"
+            refuse(action, "use torch.func.grad or jacrev alone", str(of.site))
         if of.obstacle:
             action = f"{of.obstacle} in a branch or loop on data that a gradient passes"
             refuse(action, "do that before or after it", str(of.site))
@@ -160,10 +177,13 @@ class Derivatives:
         own.arguments = [*arguments, *cotangents.values()] if torch.is_grad_enabled() else []
         with torch.no_grad():
             given = list(cotangents), list(cotangents.values())
-            self._mark(markers.PULLBACK, own.number, of.number, len(of.arguments), *given)
+            self._mark(
+                markers.PULLBACK, own.number, of.number, len(of.arguments), *given, is_batched
+            )
+        batch = given[1][0].shape[:1] if is_batched else ()
 
         def gradient(at: int, like: Tensor) -> Any:
-            return self._mark(markers.GRADIENT, own.number, at, list(like.shape), like.dtype)
+            return self._mark(markers.GRADIENT, own.number, at, [*batch, *like.shape], like.dtype)
 
         return [
             self.result(own, at, functools.partial(gradient, at, x)) if wanted[at] else None

@@ -47,6 +47,9 @@ class GraphWriter:
     def like(self, node: Node) -> Tensor:
         return self._empty(example_of(node).shape, example_of(node))
 
+    def row_of(self, node: Node) -> Tensor:
+        return self._empty(example_of(node).shape[1:], example_of(node))
+
     def stack_of(self, node: Node, count: Any) -> Tensor:
         return self._empty((count, *example_of(node).shape), example_of(node))
 

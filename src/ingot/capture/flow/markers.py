@@ -59,13 +59,14 @@ COTANGENT = _define("cotangent(Tensor output) -> Tensor", lambda x: _like(x, x.s
 TAG = _define("tag(Tensor anchor, int owner, int argument, Tensor value) -> ()", lambda *_: None)
 """Numbers an older tensor that a branch or a loop reads. `owner` is its first region."""
 PULLBACK = _define(
-    "pullback(Tensor anchor, int number, int of, int count, int[] results, Tensor[] cotangents) "
-    "-> ()",
+    "pullback(Tensor anchor, int number, int of, int count, int[] results, Tensor[] cotangents, "
+    "bool is_batched) -> ()",
     lambda *_: None,
 )
 """The backward pass of a branch, a loop or another pullback.
 
 Its arguments are the `count` of that one, and then the cotangents. Its results are the gradients.
+If it is batched, it runs once for each row of the cotangents, and stacks the gradients.
 """
 GRADIENT = _define(
     "gradient(Tensor anchor, int pullback, int argument, SymInt[] shape, ScalarType dtype) "

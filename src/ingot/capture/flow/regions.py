@@ -71,7 +71,7 @@ class Regions:
         """Makes regions the arms of one branch, or the body of a loop."""
         if torch_compat.is_differentiating() and torch_compat.transforms_other_than_grad():
             action = "has a branch or loop on data under vmap or forward-mode autograd"
-            refuse(action, "use torch.func.grad, or choose with torch.where", str(site))
+            refuse(action, "use torch.func.grad or jacrev, or choose with torch.where", str(site))
         dependence = Dependence(regions[0].number, regions[0].started, site)
         for region in regions if self.derivatives else ():
             region.dependence = dependence
