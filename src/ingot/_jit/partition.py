@@ -21,7 +21,7 @@ from ingot._jit.subgraphs import IS_HANDLE, OWNER, Subgraph
 from ingot._jit.updates import updated_input
 from ingot.ir import sizes
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
-from ingot.lower.arguments import leaves
+from ingot.lower.arguments import is_number, leaves
 from ingot.lower.lowering import RefusedError
 from ingot.lower.objects import custom_object
 from ingot.lower.symbolic import SizeTable
@@ -47,11 +47,7 @@ def is_free(node: Node) -> bool:
         return True
     reads_elements = any(isinstance(x.meta.get("val"), torch.Tensor) for x in node.all_input_nodes)
     is_query = node.target is aten._local_scalar_dense.default or "sym_" in str(node.target)
-    return node.target in _ASSERTIONS or (_is_number(node) and (is_query or not reads_elements))
-
-
-def _is_number(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch_compat.Symbolic | bool | int | float)
+    return node.target in _ASSERTIONS or (is_number(node) and (is_query or not reads_elements))
 
 
 def tensors_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
@@ -295,7 +291,7 @@ class Partition:
         def argument(node: Node) -> Node:
             if _is_object(node):
                 return graph.call_function(_handle_of, (copies[node],))
-            if not _is_number(node):
+            if not is_number(node):
                 return copies[node]
             dtype = torch_compat.number_dtype(node.meta["val"])
             options: dict[str, Any] = {"dtype": dtype, "device": "cpu"}
@@ -312,7 +308,7 @@ class Partition:
                 results = graph.call_function(run, tuple(map(argument, part.inputs)))
             for position, node in enumerate(part.outputs):
                 copies[node] = graph.call_function(operator.getitem, (results, position))
-                if _is_number(node):
+                if is_number(node):
                     copies[node] = graph.call_method("item", (copies[node],))
 
         waiting = sorted(self.parts, reverse=True)

@@ -63,6 +63,10 @@ class BoundCall:
         return self.map(lambda x: dtype_of(x.to_real()) if isinstance(x, torch.dtype) else x)
 
 
+def is_number(node: torch.fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch_compat.Symbolic | bool | int | float)
+
+
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         return tuple(map_leaves(change, item) for item in tree)

@@ -20,7 +20,7 @@ from ingot.ir.primitives import Check
 from ingot.ir.program import Condition
 from ingot.ir.sizes import Symbol
 from ingot.lower import arithmetic, complex_rules, complex_values, data_sizes, tracing
-from ingot.lower.arguments import BoundCall, leaves, map_leaves
+from ingot.lower.arguments import BoundCall, is_number, leaves, map_leaves
 from ingot.lower.complex_values import Complex, ComplexType
 from ingot.lower.control_flow import HIGHER_ORDER, InsertionPoint, may_equal
 from ingot.lower.decisions import Decision
@@ -164,7 +164,7 @@ class Importer:
             if isinstance(item, RuntimeNumber):
                 frame.from_data.add(node)
             return item
-        if _is_number(node) and (number := self._number(frame, node)) is not None:
+        if is_number(node) and (number := self._number(frame, node)) is not None:
             return number
         if target in STAGED or (_is_higher_order(target) and operator_name(node) in HIGHER_ORDER):
             return self._control_flow(frame, node)
@@ -267,7 +267,7 @@ class Importer:
         return results
 
     def _assert(self, frame: Frame, claim: Any, message: Any = "an assertion failed") -> None:
-        if isinstance(claim, Node) and _is_number(claim) and claim not in frame.from_data:
+        if isinstance(claim, Node) and is_number(claim) and claim not in frame.from_data:
             try:
                 condition = frame.sizes.condition(torch_compat.expression(claim.meta["val"]))
                 is_measured = sizes.from_data(condition.margin)
@@ -488,12 +488,8 @@ def _tagged(target: object, tag: torch.Tag) -> bool:
     return isinstance(target, OpOverload) and tag in target.tags
 
 
-def _is_number(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch_compat.Symbolic | bool | int | float)
-
-
 def _is_built_in(node: Node) -> bool:
-    return node.target in _HINTS or node.target in _ASSERTIONS or _is_number(node)
+    return node.target in _HINTS or node.target in _ASSERTIONS or is_number(node)
 
 
 def _has_effect(node: Node) -> bool:

@@ -10,16 +10,14 @@ from ingot.ir.primitives import Full, Gather, Pointwise, Reduce, Scan, View
 from ingot.ir.sizes import LARGEST_SIZE, Size, Symbol
 
 
-def value_at(size: Size, known: Mapping[Symbol, int]) -> int:
-    return int(sizes.evaluate(size, known.__getitem__))
-
-
 def with_data_sizes(procedure: Procedure, known: Mapping[Symbol, int]) -> dict[Symbol, int]:
     """Adds each size from data that `known` lacks: at its bound, or failing that a typical one."""
     values = dict(known)
     for symbol in procedure.capacities:
         assert symbol.bound is not None
-        guess = symbol.likely if symbol.bound == LARGEST_SIZE else value_at(symbol.bound, values)
+        guess = (
+            symbol.likely if symbol.bound == LARGEST_SIZE else sizes.value_at(symbol.bound, values)
+        )
         values.setdefault(symbol, guess)
     return values | {limit: values[symbol] for symbol, limit in procedure.limits.items()}
 

@@ -14,7 +14,7 @@ from ingot.backends.gpu.drivers.device import Device, FaultSite
 from ingot.backends.gpu.drivers.driver import Launch
 from ingot.backends.gpu.printer import Source, print_grid
 from ingot.backends.gpu.schedule import Launches, schedule_for_gpu
-from ingot.backends.gpu.tasks import BLOCK_THREADS, value_of
+from ingot.backends.gpu.tasks import BLOCK_THREADS
 from ingot.backends.loops.build_loops import operand_memory
 from ingot.dump import Dump
 from ingot.ir import sizes
@@ -65,7 +65,7 @@ class SizedProgram:
         (self._procedure,), (arena,) = plan.procedures, plan.arenas
         self._device, self._known, self._lock = device, known, threading.Lock()
         self._regions = {Space.ARENA: arena, Space.WEIGHTS: plan.weights}
-        self.workspace_bytes = self._arena_bytes = value_of(arena.size, known)
+        self.workspace_bytes = self._arena_bytes = sizes.value_at(arena.size, known)
         scheduled = {x: schedule_for_gpu(x, known, is_aligned) for x in self._procedure.kernels}
         sources = {kernel: _sources(kernel, x, known) for kernel, x in scheduled.items()}
         for source in (source for each in sources.values() for source in each):
@@ -92,21 +92,21 @@ class SizedProgram:
         end = self._arena_bytes
         for memory, length in launches.partials.items():
             places[memory] = _Address(len(self._procedure.ports), end)
-            nbytes = value_of(length, known) * item_size(memory.dtype)
+            nbytes = sizes.value_at(length, known) * item_size(memory.dtype)
             end += math.ceil(nbytes / ALIGNMENT) * ALIGNMENT
         self.workspace_bytes = max(self.workspace_bytes, end)
         fault_arguments = faults.address, faults.first_number(_sites(call))
         for grid, source in zip(launches.grids, sources, strict=True):
             operands = [places[x] for x in source.operands]
             numbers = [known[x] for x in source.sizes]
-            if blocks := value_of(grid.blocks, known):
+            if blocks := sizes.value_at(grid.blocks, known):
                 yield _Planned(source, blocks, (*operands, *numbers, *fault_arguments))
 
     def _address(self, buffer: Buffer) -> _Address:
         ports = self._procedure.ports
         if buffer.space is Space.PORT:
             return _Address(ports.index(buffer))
-        offset = value_of(self._regions[buffer.space].offsets[buffer], self._known)
+        offset = sizes.value_at(self._regions[buffer.space].offsets[buffer], self._known)
         return _Address(len(ports) + 1 if buffer.space is Space.WEIGHTS else len(ports), offset)
 
     def _link(self, planned: Sequence[_Planned]) -> None:
@@ -136,7 +136,9 @@ class SizedProgram:
 
 def _sources(kernel: Kernel, launches: Launches, known: Known) -> list[Source]:
     return [
-        print_grid(kernel, grid, stage, known.keys(), value_of(grid.blocks, known) > _MAX_GRID_AXIS)
+        print_grid(
+            kernel, grid, stage, known.keys(), sizes.value_at(grid.blocks, known) > _MAX_GRID_AXIS
+        )
         for stage, grid in enumerate(launches.grids)
     ]
 

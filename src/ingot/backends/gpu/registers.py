@@ -6,6 +6,7 @@ from dataclasses import replace
 from ingot.backends.gpu import tasks
 from ingot.backends.gpu.tasks import TRIP, Step, Sweep, Task
 from ingot.backends.gpu.unroll import lanes_for, sweep_lanes
+from ingot.ir import sizes
 from ingot.ir.dtypes import item_size
 from ingot.ir.loops import Load, Reserve, Statement, Store
 from ingot.ir.primitives import Known
@@ -32,7 +33,7 @@ def rows_in_registers(task: Task, known: Known, is_aligned: bool) -> Task | None
         lanes = max(sweep_lanes(sweep, known) for sweep in sweeps)
     elif is_aligned and task.counters:
         across = lanes_for(task.steps, task.counters[-1], known)
-    if any(tasks.value_of(tasks.count(x.counters[-1:]), known) % lanes for x in sweeps):
+    if any(sizes.value_at(tasks.count(x.counters[-1:]), known) % lanes for x in sweeps):
         return None
     trips = max(1, math.ceil(lengths.pop() / (lanes * task.team.size)))
     if not isinstance(tasks.count(sweeps[0].counters), int):

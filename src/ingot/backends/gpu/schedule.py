@@ -48,7 +48,7 @@ class Launches:
 
 def schedule_for_gpu(kernel: Kernel, known: Known, is_aligned: bool) -> Launches:
     """The sizes in `known` steer the choices, but the code still takes them as parameters."""
-    if tasks.value_of(sizes.product(kernel.domain), known) == 0:
+    if sizes.value_at(sizes.product(kernel.domain), known) == 0:
         return Launches((), {})
     placed = []
     for task in find_tasks(merge_loops(build_loops(kernel)), known):
@@ -108,7 +108,7 @@ def _bounds(size: Size, known: Known) -> tuple[int, int]:
 def _atom_bounds(atom: sizes.Atom, known: Known) -> tuple[int, int]:
     if not any(symbol.extent is not None for symbol in atom.symbols):
         inner = (_bounds(operand, known)[1] for operand in atom.operands)
-        return abs(tasks.value_of(atom, known)), max(inner, default=0)
+        return abs(sizes.value_at(atom, known)), max(inner, default=0)
     if isinstance(atom, Symbol):
         return _bounds(tasks.count([atom]), known)
     own, peak = map(max, zip(*(_bounds(operand, known) for operand in atom.operands), strict=True))

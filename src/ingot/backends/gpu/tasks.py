@@ -95,12 +95,8 @@ def position(counters: Sequence[Symbol]) -> Size:
     return indexing.address(tuple(counters), indexing.dense_strides(extents(counters)))
 
 
-def value_of(size: Size, known: Known) -> int:
-    return int(sizes.evaluate(size, known.__getitem__))
-
-
 def iterations(nest: Task | Sweep, known: Known) -> int:
-    return value_of(count(nest.counters), known)
+    return sizes.value_at(count(nest.counters), known)
 
 
 def statements(steps: Iterable[Step]) -> Iterator[Statement]:
@@ -135,7 +131,7 @@ def writes_result(step: Step) -> bool:
 def trips(block: Iterable[Statement], known: Known) -> int:
     """The total number of iterations of a block's innermost loops."""
     nests = (x for x in block if isinstance(x, For))
-    return sum(value_of(x.extent, known) * max(1, trips(x.body, known)) for x in nests)
+    return sum(sizes.value_at(x.extent, known) * max(1, trips(x.body, known)) for x in nests)
 
 
 def power_of_two(least: float) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ingot.backends.gpu import tasks
 from ingot.backends.gpu.tasks import BLOCK_THREADS, Step, Task, Team
 from ingot.backends.gpu.unroll import lanes_for, stride_along, sweep_lanes
+from ingot.ir import sizes
 from ingot.ir.primitives import Known
 from ingot.ir.sizes import Symbol
 
@@ -54,5 +55,5 @@ def _runs_along(swept: Symbol, across: Symbol, steps: Sequence[Step], known: Kno
         along, over = (stride_along(access, counter, known) for counter in (swept, across))
         if along and over:
             votes += 1 if abs(along) <= abs(over) else -1
-    width, length = (tasks.value_of(x, known) for x in tasks.extents([across, swept]))
+    width, length = (sizes.value_at(x, known) for x in tasks.extents([across, swept]))
     return votes >= 0 or width < _SHORT_SWEEP <= length

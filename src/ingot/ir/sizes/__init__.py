@@ -40,5 +40,6 @@ from ingot.ir.sizes.operations import (
     steps,
     substitute,
     typical,
+    value_at,
 )
 from ingot.ir.sizes.proofs import at_most

@@ -49,6 +49,10 @@ def scaled(size: Size, factor: float) -> Size:
     return size * int(factor) if factor == int(factor) else Scaled(size, factor)
 
 
+def value_at(size: Size, known: Mapping[Symbol, int]) -> int:
+    return int(evaluate(size, known.__getitem__))
+
+
 def evaluate(size: Size, value_of: Callable[[Symbol], Any]) -> Any:
     """Evaluates `size`. The values of its symbols may be integers, sizes or integer arrays."""
     result: Any = 0

@@ -51,7 +51,7 @@ def fit_rectifiers(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, Quantize) and (factors := Grid.of(node.inputs, node.op.dtype)):
             tolerance = _SHARE_OF_A_STEP / float(factors.scales.max())
-            for value in _only_rounded(node.inputs[0], users, set(graph.results)):
+            for value in _only_rounded(node.inputs[0], users):
                 if fit := _fit(value, places, tolerance):
                     fits[value.node] = fit
     arguments, new = {fit.argument for fit in fits.values()}, dict[Value, Value]()
@@ -64,16 +64,14 @@ def fit_rectifiers(graph: Graph) -> Graph:
     return rewrite(graph, rule) if fits else graph
 
 
-def _only_rounded(
-    value: Value, users: Mapping[Value, Sequence[Node]], results: set[Value]
-) -> Iterator[Value]:
+def _only_rounded(value: Value, users: Mapping[Value, Sequence[Node | None]]) -> Iterator[Value]:
     """The values whose errors reach `value` unchanged, and nothing else."""
-    if len(set(users[value])) > 1 or value in results:
+    if len(set(users[value])) > 1:
         return
     is_sum = isinstance(value.op, Pointwise) and value.op.function.name == "add"
     if is_sum or isinstance(value.op, View | Concat):
         for operand in value.operands:
-            yield from _only_rounded(operand, users, results)
+            yield from _only_rounded(operand, users)
     elif value.dtype is DType.float32:
         yield value
 
@@ -116,5 +114,5 @@ def _fit_to(
             points = (chebyshev.chebpts1(4 * degree) + 1) * reach / 2
             dip = Polynomial.fit(points, np.interp(points, _SIZES, dips[0]), degree).convert()
             if np.abs(dip(np.minimum(_SIZES, reach)) - dips).max() <= tolerance:
-                return _Fit(argument, float(reach), dip.coef.tolist())
+                return _Fit(argument, float(reach), dip.coef.real.tolist())
     return None

@@ -10,6 +10,7 @@ from ingot.api import Request
 from ingot.calibration import with_precision
 from ingot.capture.program import try_capture
 from ingot.dump import Dump
+from ingot.ir import sizes
 from ingot.ir.graph import Origin
 from ingot.ir.plan import Buffer, Call, Copy, Kernel, Procedure, Region, Space, accesses
 from ingot.ir.program import Entry, Program
@@ -29,7 +30,6 @@ from ingot.tools.explain.report import (
     OperatorOutcome,
 )
 from ingot.tools.subject import by_name
-from ingot.tools.work import value_at
 
 _MOST_LINES = 5
 
@@ -65,8 +65,8 @@ def explanation(request: Request, options: JitOptions) -> Explanation:
         tuple(_uses(captured.decisions, problems)),
         tuple(_entry(x, arena, known.get(x.signature.name, {}), names) for x, arena in pairs),
         kernels,
-        value_at(plan.weights.size, {}),
-        value_at(plan.state.size, {}),
+        sizes.value_at(plan.weights.size, {}),
+        sizes.value_at(plan.state.size, {}),
     )
 
 
@@ -115,7 +115,10 @@ def _entry(
         span = lifetimes[buffer]
         last = max(0, bisect.bisect_left(moments, span.stop) - 1)
         first = min(last, bisect.bisect_left(moments, span.start))
-        offset, size = value_at(arena.offsets[buffer], known), value_at(buffer.type.nbytes, known)
+        offset, size = (
+            sizes.value_at(arena.offsets[buffer], known),
+            sizes.value_at(buffer.type.nbytes, known),
+        )
         return Allocation(str(buffer.type), offset, size, first, last)
 
     held = {buffer: allocation(buffer) for buffer in arena.offsets}
@@ -123,7 +126,7 @@ def _entry(
     for buffer, each in held.items():
         for moment in lifetimes[buffer]:
             alive[moment] += each.bytes
-    totals = value_at(arena.size, known), max(alive.values(), default=0)
+    totals = sizes.value_at(arena.size, known), max(alive.values(), default=0)
     return EntryPlan(
         procedure.signature.name, by_name(shown), tuple(calls), tuple(held.values()), *totals
     )
@@ -140,6 +143,6 @@ def _call(call: Call, name: str, needs: Sequence[int], known: Mapping[Symbol, in
         tuple(str(buffer.type) for buffer in call.writes),
         "; ".join(dict.fromkeys(reasons)),
         tuple(needs),
-        value_at(work.flops(call.kernel), known),
-        value_at(work.bytes_moved(call.kernel), known),
+        sizes.value_at(work.flops(call.kernel), known),
+        sizes.value_at(work.bytes_moved(call.kernel), known),
     )

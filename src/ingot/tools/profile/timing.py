@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from ingot.errors import IngotError
+from ingot.ir import sizes
 from ingot.ir.dtypes import Array
 from ingot.ir.program import general_name
 from ingot.ir.sizes import Symbol
@@ -100,7 +101,7 @@ def _kernels(
     for kernel, own in numbers.items():
         calls, total = float(counts[own].sum()), float(seconds[own].sum())
         amounts = work.flops(kernel), work.bytes_moved(kernel)
-        flops, moved = (calls * work.value_at(x, known) / max(total, 1e-9) / 1e9 for x in amounts)
+        flops, moved = (calls * sizes.value_at(x, known) / max(total, 1e-9) / 1e9 for x in amounts)
         layers = dict.fromkeys(work.main_origin(subject.calls[number]).module for number in own)
         name = subject.kernel_names[kernel]
         yield KernelTime(name, round(calls), total, flops, moved, tuple(filter(None, layers)))

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ingot.ir import sizes
 from ingot.ir.plan import Procedure
 from ingot.ir.program import Signature
 from ingot.ir.sizes import Symbol
 from ingot.tools.subject import sizes_of
-from ingot.tools.work import value_at, with_data_sizes
+from ingot.tools.work import with_data_sizes
 
 _LARGEST = 4096
 """A size is tried up to this, or up to a few times the example's."""
@@ -40,7 +41,9 @@ def other_sizes(procedure: Procedure, example: Sequence[Tensor]) -> Iterator[lis
         allowed = _nearest_allowed(signature, known)
         if allowed is not None and allowed not in tried:
             tried.append(allowed)
-            shapes = ([value_at(x, allowed) for x in port.type.shape] for port in procedure.ports)
+            shapes = (
+                [sizes.value_at(x, allowed) for x in port.type.shape] for port in procedure.ports
+            )
             yield list(map(_resized, example, shapes))
 
 
@@ -48,7 +51,9 @@ def _elements(procedure: Procedure, known: Mapping[Symbol, int]) -> int:
     """The number of elements in the largest tensor."""
     buffers = (buffer for call in procedure.calls for buffer in call.writes)
     known = with_data_sizes(procedure, known)
-    return max((value_at(x.type.numel, known) for x in (*procedure.ports, *buffers)), default=0)
+    return max(
+        (sizes.value_at(x.type.numel, known) for x in (*procedure.ports, *buffers)), default=0
+    )
 
 
 def _nearest_allowed(signature: Signature, known: dict[Symbol, int]) -> dict[Symbol, int] | None:
@@ -57,7 +62,7 @@ def _nearest_allowed(signature: Signature, known: dict[Symbol, int]) -> dict[Sym
     for step, moved in itertools.product(steps, (*([x] for x in known), list(known))):
         near = known | {symbol: known[symbol] + step for symbol in moved}
         in_range = all(symbol.low <= value <= symbol.high for symbol, value in near.items())
-        if in_range and all(value_at(x.margin, near) >= 0 for x in signature.conditions):
+        if in_range and all(sizes.value_at(x.margin, near) >= 0 for x in signature.conditions):
             return near
     return None
 
