@@ -13,6 +13,7 @@ from torch._functorch import aot_autograd, eager_transforms, partitioners, pyfun
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 from torch.export import _trace as export_trace
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
@@ -248,18 +249,45 @@ def is_differentiating() -> bool:
     """Whether forward-mode autograd, or a transform of `torch.func` that differentiates, is on."""
     levels = torch._C._functorch.get_interpreter_stack() or ()
     is_transformed = any(x.key().name in ("Grad", "Jvp") for x in levels)
-    return is_transformed or torch.autograd.forward_ad._current_level >= 0
+    return is_transformed or forward_ad._current_level >= 0
 
 
 def transform_depth() -> int:
     return len(torch._C._functorch.get_interpreter_stack() or ())
 
 
-def transforms_other_than_grad() -> bool:
-    """Whether `vmap` or forward-mode autograd is on."""
+def forward_levels() -> int:
+    """How many levels of forward-mode autograd are on."""
     levels = torch._C._functorch.get_interpreter_stack() or ()
-    is_dual = torch.autograd.forward_ad._current_level >= 0
-    return is_dual or any(x.key().name != "Grad" for x in levels)
+    if not torch._C._is_fwd_grad_enabled() or forward_ad._current_level < 0:
+        return 0
+    return max(1, sum(x.key().name == "Jvp" for x in levels))
+
+
+def without_forward_mode() -> contextlib.AbstractContextManager[Any]:
+    return forward_ad._set_fwd_grad_enabled(False)
+
+
+def below_jvp(
+    function: Callable[[list[torch.Tensor]], torch.Tensor], tensors: Iterable[torch.Tensor]
+) -> torch.Tensor:
+    """Steps out of `torch.func.jvp`, if that is the innermost transform."""
+    private = torch._C._functorch
+    if not (levels := private.get_interpreter_stack()) or levels[-1].key().name != "Jvp":
+        return function(list(tensors))
+    transform: Any = pyfunctorch.retrieve_current_functorch_interpreter()
+    unwrapped = [private._unwrap_for_grad(x, transform.level()) for x in tensors]
+    with transform.lower():
+        result = function(unwrapped)
+    return private._wrap_for_grad(result, transform.level())
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it is at any level of `torch.func`."""
+    private = torch._C._functorch
+    while private.is_functorch_wrapped_tensor(tensor) and not private.is_batchedtensor(tensor):
+        tensor = private.get_unwrapped(tensor)
+    return private.is_batchedtensor(tensor)
 
 
 def is_mapping() -> bool:
@@ -284,7 +312,9 @@ def on_whole_batches(
 
 
 def needs_gradient(tensor: torch.Tensor) -> bool:
-    """Whether it does at any level of `torch.func`, or beneath them."""
+    """Whether it does at any level of `torch.func`, or beneath them; or may have a tangent."""
+    if forward_levels():
+        return tensor.is_floating_point() or tensor.is_complex()
     while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.requires_grad

@@ -12,6 +12,7 @@ A question of the model's own is never answered here.
 """
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -19,7 +20,9 @@ from typing import Any
 from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
+from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.autograd import forward_ad
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.utils.rnn import pad_packed_sequence
@@ -31,6 +34,7 @@ from ingot.torch_compat.operators import aten
 from ingot.torch_compat.size_trials import PendingCall
 
 _LIBRARIES = ("torch", "ingot", "contextlib", "functools")
+_APPLIERS = ("apply", "custom_function_call_grad")
 _HANDLERS = ("__torch_dispatch__", "__torch_function__", "as_operator")
 """The functions that have a call in their arguments `func`, `args` and `kwargs`."""
 
@@ -119,11 +123,26 @@ def _for_larger_sizes(env: ShapeEnv, question: Any, calls: list[PendingCall]) ->
 def _in_formula(env: ShapeEnv, question: Any, calls: list[PendingCall]) -> bool | None:
     """The same for C++ that asks between the operators that it calls, in a trace below autograd."""
     symbols = set(filter(env.is_unbacked_symint, question.free_symbols))
-    if not calls or calls[0].is_operator or not _gives_tensors_from_cpp(calls[0].function):
+    is_formula = calls and not calls[0].is_operator and _gives_tensors_from_cpp(calls[0].function)
+    # Forward mode compares the layouts of a new result and its tangent, unless they are empty.
+    if forward_ad._current_level >= 0 and (is_formula or _is_asked_by_indexing_or_apply(calls)):
+        are_sizes = True
+    elif is_formula:
+        are_sizes = calls[0].function in RUNS_BACKWARD or symbols <= calls[0].size_symbols
+    else:
         return None
-    are_sizes = calls[0].function in RUNS_BACKWARD or symbols <= calls[0].size_symbols
     are_sizes &= all(env.var_to_range[x].lower >= 0 for x in symbols)
     return _from_least(env, question, symbols, 2) if are_sizes else None
+
+
+def _is_asked_by_indexing_or_apply(calls: list[PendingCall]) -> bool:
+    """Whether the C++ of `Tensor.__getitem__` or of an `autograd.Function` is asking."""
+    pairs = itertools.pairwise(_library_frames())
+    asker = next((outer for inner, outer in pairs if inner.f_code.co_name == "guard_bool"), None)
+    is_indexing = (
+        bool(calls) and calls[0].frame is asker and calls[0].function is Tensor.__getitem__
+    )
+    return is_indexing or (asker is not None and asker.f_code.co_name in _APPLIERS)
 
 
 def _gives_tensors_from_cpp(function: Any) -> bool:
@@ -132,7 +151,8 @@ def _gives_tensors_from_cpp(function: Any) -> bool:
         return False
     packet = getattr(aten, getattr(function, "__name__", "?"), None)
     schemas = [getattr(packet, x)._schema for x in packet.overloads()] if packet else []
-    results = {str(x.type) for schema in schemas for x in schema.returns[:1]}
+    on_tensors = (x for x in schemas if any("Tensor" in str(y.type) for y in x.arguments))
+    results = {str(x.type) for schema in list(on_tensors) or schemas for x in schema.returns[:1]}
     return function in RUNS_BACKWARD or results == {"Tensor"}
 
 

@@ -55,7 +55,8 @@ def _dense(x: Any, like: Tensor) -> Tensor:
 
 def _sum(sign: int, left: Any, right: Any, alpha: float = 1) -> Tensor:
     zeros = _zeros(left, right)
-    if _is_zero(right):
+    # The zero tangent of a Python number arrives as a number.
+    if _is_zero(right) or not (_is_zero(left) or isinstance(right, Tensor)):
         return zeros if _is_zero(left) else _dense(left, zeros)
     return _dense(right, zeros) * (sign * alpha)
 

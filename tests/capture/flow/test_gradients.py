@@ -3,9 +3,9 @@
 import pytest
 import torch
 from torch import nn
-from torch.autograd import grad
+from torch.autograd import forward_ad, grad
 from torch.export import Dim
-from torch.func import jacrev
+from torch.func import hessian, jacfwd, jacrev
 
 import ingot
 from tests.capture.test_products import Reversal
@@ -157,6 +157,46 @@ def test_the_jacobian_of_a_solver_in_c_with_a_dynamic_size():
         assert_same(model(x), jacrev(roots)(x), rtol=1e-3, atol=1e-4)
 
 
+def pushed(function):
+    return lambda x: torch.func.jvp(function, (x,), (x.cos(),))[1]
+
+
+def with_duals(function):
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+    return tangent
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pushed(early_return),
+        pushed(lambda x: x[x > 0.15].sin().sum()),
+        with_duals(written),
+        with_duals(lambda x: (1 - x) * (x + 2) - 3),
+        torch.no_grad()(pushed(unsafe_arm)),
+        lambda x: hessian(unsafe_arm)(x),
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in (
+                pushed(collected),
+                with_duals(selected),
+                with_duals(accumulated),
+                lambda x: jacfwd(with_a_vector(iterated))(x),
+                lambda x: hessian(iterated)(x),
+                derivative(pushed(iterated), 1),
+            )
+        ),
+    ],
+)
+def test_forward_mode(source):
+    model = Interpreted(import_source(source, (POINTS[0],)))
+    for x in POINTS:
+        assert_same(model(x), source(x), str(x), rtol=1e-3, atol=1e-4)
+
+
 def test_transforms_within_a_region():
     def descended(x):
         while x.norm() > 0.5:
@@ -251,7 +291,13 @@ def shrinking(x):
     ("function", "text"),
     [
         (custom, "autograd.Function"),
-        (lambda x: torch.func.jvp(unsafe_arm, (x,), (x,))[1], "forward-mode"),
+        (lambda x: jacfwd(jacfwd(unsafe_arm))(x).sum(), "two levels of forward-mode"),
+        (pushed(early_return), "through no_grad"),
+        (pushed(clipped_unseen), "where autograd does not see it"),
+        (
+            lambda x: torch.vmap(torch.func.grad(lambda w: w * 2 if x[0] > 0 else w))(x).sum(),
+            "vmap",
+        ),
         (lambda x: torch.func.grad(mapped_arm)(x).sum(), "uses torch.func"),
         (noisy, "random numbers"),
         (clipped_unseen, "where autograd does not see it"),

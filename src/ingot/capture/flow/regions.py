@@ -69,9 +69,9 @@ class Regions:
 
     def owned(self, site: Site, *regions: TraceRegion) -> None:
         """Makes regions the arms of one branch, or the body of a loop."""
-        if torch_compat.is_differentiating() and torch_compat.transforms_other_than_grad():
-            action = "has a branch or loop on data under vmap or forward-mode autograd"
-            refuse(action, "use torch.func.grad or jacrev, or choose with torch.where", str(site))
+        if torch_compat.forward_levels() > 1:
+            action = "has a branch or loop on data under two levels of forward-mode autograd"
+            refuse(action, "use torch.func.jacrev for one of them", str(site))
         dependence = Dependence(regions[0].number, regions[0].started, site)
         for region in regions if self.derivatives else ():
             region.dependence = dependence
@@ -112,9 +112,11 @@ class Regions:
                 elif not dependence.transforms:
                     with torch_compat.without_function_modes():
                         self._tag(self.derivatives, dependence, torch_compat.unwrapped(tensor))
+        is_forward = bool(torch_compat.forward_levels())
         for dependence in open if written is not None else ():
             found = obstacle_in(dependence, function, written)
             dependence.obstacle = dependence.obstacle or found
+            dependence.ignores_no_grad |= is_forward and not torch.is_grad_enabled()
         return True
 
     def _tag(self, derivatives: Derivatives, dependence: Dependence, tensor: Tensor) -> None:
@@ -175,7 +177,7 @@ class Regions:
 
     def mark(self, marker: Any, *arguments: Any) -> Any:
         self.has_markers = True
-        with self.log.unchecked():
+        with self.log.unchecked(), torch_compat.without_forward_mode():
             return marker(self._anchor, *arguments)
 
     def _add_scope(self, premises: Sequence[Any]) -> None:

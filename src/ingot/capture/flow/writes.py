@@ -238,7 +238,8 @@ class TensorLog(TorchFunctionMode):
         written = _written(func, args, kwargs)
         bases = [(x, self._owners[torch_compat.memory_id(x)]) for x in written]
         is_passed = hear(func, given, bases if self._is_checking else None)
-        if not (is_passed and self._is_checking) or torch.is_grad_enabled():
+        is_seen = torch.is_grad_enabled() or torch_compat.forward_levels()
+        if not (is_passed and self._is_checking) or is_seen:
             return args, kwargs
 
         def detached(x: Any) -> Any:
