@@ -1,19 +1,20 @@
 """Imports a model's own branches and loops, in which sizes may differ between arms and rounds."""
 
+import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from ingot import torch_compat
 from ingot.ir import indexing, sizes
 from ingot.ir.builder import Builder
 from ingot.ir.control import Branch, While
 from ingot.ir.dtypes import DType
-from ingot.ir.graph import Graph, TensorType, Value
+from ingot.ir.graph import Graph, Node, TensorType, Value
 from ingot.ir.measuring import Measure
 from ingot.ir.sizes import Expr, Shape, Size, Symbol
 from ingot.lower import arithmetic, complex_values
@@ -72,24 +73,35 @@ def _import_arm(at: InsertionPoint, module: GraphModule, operands: Items, by_siz
     """
     conditions, arm = at.builder.conditions, at.branch()
     count, results = len(conditions), arm.store(arm.inline(module, operands))
-    shapes = (x.shape for node in arm.builder.finish(results).walk() for x in node.outputs)
-    is_always_valid = all(sizes.at_most(0, size) for shape in shapes for size in shape)
-    if not by_size or (len(conditions) == count and is_always_valid):
+    nodes = arm.builder.finish(results).walk()
+    if not by_size or (len(conditions) == count and _has_valid_shapes(nodes)):
         return arm.builder, results
     del conditions[count:]
     arm = at.branch()
-    builder = arm.builder
-    own = {x: builder.measure(builder.iota((), x), x) for x in arm.sizes.argument_symbols}
-    arm.sizes.substitute(own)
+    own = _measure_arguments(arm)
+    return arm.builder, arm.store(arm.inline(module, _in_sizes(arm.builder, operands, own)))
 
-    def measured(operand: Any) -> Any:
-        if isinstance(operand, Complex):
-            return operand.map(measured)
-        if isinstance(operand, Value):
-            return _viewed_as(builder, operand, tuple(map(measured, operand.shape)))
-        return sizes.substitute(operand, own) if isinstance(operand, Expr) else operand
 
-    return builder, arm.store(arm.inline(module, map(measured, operands)))
+def _has_valid_shapes(nodes: Iterable[Node]) -> bool:
+    return all(sizes.at_most(0, size) for node in nodes for x in node.outputs for size in x.shape)
+
+
+def _measure_arguments(at: InsertionPoint) -> dict[Symbol, Size]:
+    """Replaces the sizes of the inputs by sizes from data, which are checked where used."""
+    own = {x: at.builder.measure(at.builder.iota((), x), x) for x in at.sizes.argument_symbols}
+    at.sizes.substitute(own)
+    return own
+
+
+def _in_sizes(builder: Builder, items: Items, equal: Mapping[Symbol, Size]) -> list[Any]:
+    def one(item: Any) -> Any:
+        if isinstance(item, Complex):
+            return item.map(one)
+        if isinstance(item, Value):
+            return _viewed_as(builder, item, tuple(map(one, item.shape)))
+        return sizes.substitute(item, equal) if isinstance(item, Expr) else item
+
+    return list(map(one, items))
 
 
 def import_loop(
@@ -102,8 +114,26 @@ def import_loop(
     stops: bool,
     appended: Collection[int],
 ) -> Items:
-    loop = _LoopImport(at, body, at.store(initial), operands, count, stops, appended)
-    return _as_examples(at, examples, loop.counted() or loop.general())
+    """A body that some sizes skip may be invalid for them, and then measures them too."""
+    builder, values = at.builder, at.store(initial)
+
+    def results(at: InsertionPoint, equal: Mapping[Symbol, Size]) -> Sequence[Value]:
+        first, given, (rounds,) = (
+            _in_sizes(builder, x, equal) for x in (values, operands, [count])
+        )
+        loop = _LoopImport(at, body, first, given, rounds, stops, appended)
+        return loop.counted() or loop.general()
+
+    nodes, conditions = len(builder.nodes), len(builder.conditions)
+    final = results(at, {})
+    may_skip = isinstance(count, Expr) and not (sizes.from_data(count) or sizes.at_most(1, count))
+    added = Graph((), tuple(builder.nodes[nodes:]), ()).walk()
+    if may_skip and (len(builder.conditions) > conditions or not _has_valid_shapes(added)):
+        del builder.nodes[nodes:], builder.conditions[conditions:]
+        own = _measure_arguments(inner := dataclasses.replace(at, sizes=at.sizes.copy()))
+        back: dict[Symbol, Size] = {y: x for x, y in own.items() if isinstance(y, Symbol)}
+        final = _in_sizes(builder, results(inner, own), back)
+    return _as_examples(at, examples, final)
 
 
 @dataclass
@@ -131,7 +161,7 @@ class _LoopImport:
     ) -> None:
         self._at, self._body, self._initial, self._operands = at, body, initial, operands
         self._count, self._stops, self._appended = count, stops, appended
-        self._params: Sequence[Node] = body.graph.find_nodes(op="placeholder")[1:][: len(initial)]
+        self._params = body.graph.find_nodes(op="placeholder")[1:][: len(initial)]
         self._examples = [param.meta["val"] for param in self._params]
         self._varying = _open_sizes(at.sizes, self._examples)
 

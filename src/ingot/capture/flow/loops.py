@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ingot import torch_compat
 from ingot.capture.flow import markers
@@ -112,6 +113,9 @@ class StagedLoop:
 
     def _should_roll(self, done: int) -> bool:
         count, may_stop = self._rounds.count, self._stager.depth > self._depth
+        is_size = isinstance(count, torch.SymInt) and not facts.is_from_data(count)
+        if is_size and statically_known_true(count <= done):
+            return False
         if isinstance(count, torch.SymInt) or (
             count is None and may_stop and self._rounds.can_roll
         ):
@@ -180,9 +184,10 @@ class StagedLoop:
 
         def round() -> Exit | None:
             if count is not None:
-                regions.assume(
-                    [torch_compat.expression(number < count)] if facts.is_from_data(count) else []
-                )
+                if facts.is_from_data(count):
+                    regions.assume([torch_compat.expression(number < count)])
+                elif not statically_known_true(done < count):
+                    regions.assume([torch_compat.expression(done < count)])
                 return self._round(number)
             regions.assume(self._premise(number))
             return self._round(number) or self._test(number)
