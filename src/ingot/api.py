@@ -122,6 +122,7 @@ def build_folder(
     compiler = find_compiler(target)
     is_embedded = compiler.target.system == "none"
     program = with_precision(captured, options, progress, is_native=target == "native")
+    program = replace(program, precision=replace(program.precision, saves_memory=is_embedded))
     machine = MICROCONTROLLER if is_embedded and not compiler.has_vectors else CPU
     artifact = compile_program(
         program, dump=options.dump, progress=progress, schemas=captured.schemas, machine=machine

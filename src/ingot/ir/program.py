@@ -130,6 +130,8 @@ class Precision:
     report: Callable[[LayerChoice], None] = lambda choice: None
     decodes: bool = False
     """Whether it reads its weights for each token. They then take 16 bits if they fit."""
+    saves_memory: bool = False
+    """Whether a layer takes bytes for the sake of a board's flash and RAM, and not of speed."""
 
 
 @dataclass(frozen=True)

@@ -200,6 +200,13 @@ IG_INLINE int64_t multiply(ig_tile *tile, int64_t row, int64_t column, int64_t e
 #else
 #define GROUP_SHAPES WORD_SHAPES
 #endif
+/* Where each lane takes a register of its own, larger tiles would only spill. */
+#if IG_NO_VECTORS
+#define SCALAR_ROW_SHAPES(X, type) X(type, 1, 4) X(type, 1, 1)
+#define SHAPES(list, X, type) X(type, 6, 1) X(type, 4, 1) SCALAR_ROW_SHAPES(X, type)
+#else
+#define SHAPES(list, X, type) list(X, type)
+#endif
 
 /* The formats besides reals, as (the option that asks for it, its name, its instances). */
 #if IG_HAS_WORDS
@@ -233,8 +240,12 @@ typedef struct {
 
 /* The compiler drops a list that no option asks for, and with it the instances. */
 #define DEFINE_LIST(option, type, shapes) \
-  shapes(DEFINE, type) static const instance for_##type[] = {shapes(ENTRY, type)};
+  SHAPES(shapes, DEFINE, type) static const instance for_##type[] = {SHAPES(shapes, ENTRY, type)};
+#if IG_NO_VECTORS && !IG_MANY_ROWS
+SCALAR_ROW_SHAPES(DEFINE, REAL) static const instance for_REAL[] = {SCALAR_ROW_SHAPES(ENTRY, REAL)};
+#else
 DEFINE_LIST(1, REAL, REAL_SHAPES)
+#endif
 OTHER_FORMATS(DEFINE_LIST)
 
 IG_INLINE const instance *best_instance(int format, uint32_t rows, uint32_t vectors) {

@@ -32,7 +32,11 @@ IG_INLINE ig_vec load_part(const float *from, int64_t count, int vector) {
   return ig_load_first(from + vector * IG_LANES, ig_smaller(left, IG_LANES));
 }
 
+#if IG_NO_VECTORS /* Unrolled, with code for each lane, the rounding would take 20 KB. */
+#define EACH_PART _Pragma("GCC unroll 1") for (int i = 0; i < length / IG_LANES; i++)
+#else
 #define EACH_PART IG_UNROLLED(i, length / IG_LANES, 16)
+#endif
 
 /* Puts the scale of a group of `length` inputs, of which `count` exist, into its header. For now
    the total has the factor that goes with it. */

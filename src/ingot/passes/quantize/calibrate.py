@@ -15,7 +15,7 @@ import numpy as np
 from ingot.ir.builder import Builder
 from ingot.ir.dtypes import Array
 from ingot.ir.graph import Graph, Node, Op, Value
-from ingot.ir.hot import Conv, Depthwise, Matmul
+from ingot.ir.hot import PANEL, Conv, Depthwise, Matmul
 from ingot.ir.primitives import Concat, Elementwise, Pointwise, Reduce, View
 from ingot.ir.program import Calibration, Program
 from ingot.passes.graph.choose_convolutions import suits_planar
@@ -31,13 +31,15 @@ from ingot.passes.quantize.estimates import (
     is_usable,
 )
 from ingot.passes.quantize.integer_filters import suits_integers
-from ingot.passes.quantize.layers import Eligibility, nodes_of, tables_of
+from ingot.passes.quantize.layers import Eligibility, Layer, nodes_of, tables_of
 from ingot.passes.quantize.routes import Route, route_to
 from ingot.passes.quantize.statistics import Statistics
 
 _LEAST_GAIN = 1.5
 """Rounding on each call is slower, so it must divide the error by this."""
 _LONGEST_EPILOGUE = 12
+_FEWEST_COLUMNS = PANEL // 4
+"""With fewer, a whole panel of bytes is larger than their floats."""
 _POOLING = re.compile(r"aten\.(_?adaptive_)?(avg_pool|mean)")
 
 
@@ -87,7 +89,7 @@ class _Calibrator:
             layer = self._layers.get(node)
             if not layer or layer.weight in tables or not suits_integers(layer.geometry):
                 continue
-            if isinstance(node.op, Conv | Depthwise) and suits_planar(node.op, node):
+            if self._is_too_narrow(layer):
                 continue
             image = node.inputs[0]
             if isinstance(image.shape[-1], int):
@@ -95,6 +97,14 @@ class _Calibrator:
                 if all(self._axes.get(x.value, x.axis) == x.axis for x in route.walk()):
                     self._axes |= {x.value: x.axis for x in route.walk()}
                     yield node, route
+
+    def _is_too_narrow(self, layer: Layer) -> bool:
+        """Few channels are faster in float32, with pixels in the lanes, but larger."""
+        node, geometry = layer.node, layer.geometry
+        if not (isinstance(node.op, Conv | Depthwise) and suits_planar(node.op, node)):
+            return False
+        columns = geometry.groups if geometry.is_depthwise else geometry.outputs
+        return not self._program.precision.saves_memory or columns < _FEWEST_COLUMNS
 
     def _add_sources(self) -> None:
         """Values that the same layers read share a tensor."""
