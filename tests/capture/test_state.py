@@ -14,6 +14,7 @@ from torch import nn
 from torch.export import Dim
 
 import ingot
+from ingot.capture.state.model_state import StateMachine
 from ingot.ir.control import Branch
 from tests.helpers.support import Interpreted, assert_matches_eager, assert_same, import_source
 
@@ -561,3 +562,32 @@ def installs_a_hook(self, x):
 
 def test_what_the_first_call_sets_up_need_not_be_storable():
     captured_like_eager(installs_a_hook)
+
+
+class Delay(nn.Module):
+    """It counts its calls up to `most`, and makes its memory in the first."""
+
+    def __init__(self, most=1):
+        super().__init__()
+        self.calls, self.most = 0, most
+
+    def forward(self, x):
+        if self.most is None:
+            self.calls += 1
+            return x * self.calls
+        if [True, False][self.calls]:
+            self.register_buffer("last", torch.zeros(3))
+            self.calls = self.most
+        return self.last.mul_(0.5).add_(x).clone()
+
+
+def test_layers_that_each_count_their_first_call_are_found_together(monkeypatch):
+    traces, trace = [], StateMachine._trace
+    monkeypatch.setattr(StateMachine, "_trace", lambda *x: (traces.append(x), trace(*x)))
+    captured_like_eager(lambda: nn.Sequential(*(Delay() for _ in range(6))))
+    assert len(traces) <= 5
+
+
+@pytest.mark.slow
+def test_a_counter_that_only_looks_like_such_a_one_stays_a_variable():
+    captured_like_eager(lambda: nn.Sequential(Delay(), Delay(None)), lengths=(3,) * 30)

@@ -7,7 +7,7 @@ skeleton that can occur is a *phase*, and each entry point is traced once in eve
 
 import traceback
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -64,6 +64,8 @@ class StateMachine:
         self._observers: list[Observer] = []
         self._pinned: set[str] = set()
         """The numbers that Python's control flow depends on, so that each value needs a phase."""
+        self._guessed: set[str] | None = set()
+        """Those that are pinned only for being like another, or None once that has gone wrong."""
         self._cache_verdicts: dict[Hashable, bool] = {}
         self._examples: dict[TraceableEntry, Exported] = {}
         self._names: dict[str, str] = {}
@@ -162,9 +164,17 @@ class StateMachine:
                 "many; keep it within a few values, as with min or %, or index a tensor with it"
             ) from None
         if paths := run.needs(error.__cause__) & self._layout.counters:
-            self._pinned |= paths
-            self._restart(replace(self._layout, counters=self._layout.counters - paths))
+            if self._guessed is not None:
+                self._guessed |= self._counters_like(paths)
+            self._pinned |= paths | (self._guessed or set())
+            self._restart(replace(self._layout, counters=self._layout.counters - self._pinned))
             raise _RestartError
+
+    def _counters_like(self, paths: Set[str]) -> set[str]:
+        """The same attribute of other layers, each of which would else cost a trace to find."""
+        places = [x for x in self._layout.places if x.path in self._layout.counters]
+        kinds = {(x.key, x.get()) for x in places if x.path in paths}
+        return {x.path for x in places if (x.key, x.get()) in kinds} - paths
 
     def _update_layout(self) -> None:
         """Restarts if the traces so far have shown other places or counters."""
@@ -221,6 +231,10 @@ class StateMachine:
 
     def _too_many_phases(self, before: Phase, after: Phase) -> UnsupportedError:
         """Restarts instead, if the cause is a counter whose tests can be staged."""
+        if guessed := self._guessed:
+            self._pinned, self._guessed = self._pinned - guessed, None
+            self._restart(replace(self._layout, counters=self._layout.counters | guessed))
+            raise _RestartError
         changing = zip(self._layout.places, before.skeletons, after.skeletons, strict=True)
         paths = [place.path for place, old, new in changing if old != new]
         paths += (variable.path for variable in after.variables if variable not in before.variables)
