@@ -215,6 +215,34 @@ def test_int8_fits_a_cortex_m_as_its_build_says(tmp_path, cortex_m, capsys):
     assert int(constant[1]) == pytest.approx(workspace, rel=0.01)
 
 
+class Sensor(torch.nn.Module):
+    """Its convolutions have few channels, and its loop has a small product."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Conv1d(3, 8, 9), torch.nn.Conv1d(8, 8, 39)
+        self.recurrent = torch.nn.GRU(8, 16)
+
+    def forward(self, x):
+        return self.recurrent(self.second(self.first(x).relu()).relu()[0].T)[1]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_int8_makes_a_narrow_network_smaller_on_a_cortex_m(tmp_path, cortex_m):
+    torch.manual_seed(0)
+    module, (x, *samples) = Sensor(), torch.randn(9, 1, 3, 256)
+    usages, expected = [], module(x)
+    for name, options in ("a", {}), ("b", {"precision": "int8", "calibration": samples}):
+        ingot.build(module, (x,), out=tmp_path / name, target="embedded", **options)
+        usages.append(microcontroller.emulate(tmp_path / name, x.numpy(), expected.numpy()))
+    floats, integers = usages
+    assert_close([floats.output], [expected])
+    assert_close([integers.output], [expected], 2e-2)
+    assert integers.flash < floats.flash < 75_000 and integers.ram < floats.ram
+    assert integers.instructions < floats.instructions
+
+
 @pytest.mark.slow
 def test_an_embedded_runtime_calls_nothing_of_a_system(tmp_path):
     runtime(f"{models.__file__}:mlp", "--target", "embedded", "-o", tmp_path)
