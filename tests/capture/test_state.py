@@ -591,3 +591,13 @@ def test_layers_that_each_count_their_first_call_are_found_together(monkeypatch)
 @pytest.mark.slow
 def test_a_counter_that_only_looks_like_such_a_one_stays_a_variable():
     captured_like_eager(lambda: nn.Sequential(Delay(), Delay(None)), lengths=(3,) * 30)
+
+
+def test_a_module_with_a_bound_setting_keeps_the_names_of_its_inputs():
+    class Streaming(Delay):
+        def forward(self, block, streams=False):
+            return super().forward(block) if streams else block
+
+    source = functools.partial(Streaming(), streams=True)
+    compiled = Interpreted(import_source(source, {"block": torch.ones(3)}))
+    assert_same([compiled(torch.ones(3)), compiled(block=torch.ones(3))][1], torch.full((3,), 1.5))

@@ -1,10 +1,13 @@
 """The arguments of an entry point: their names, their nesting, and their ports."""
 
+import functools
 import inspect
 import keyword
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
 
 from ingot import torch_compat
 from ingot.capture import structure
@@ -87,6 +90,8 @@ def _parameter(declared: torch_compat.SchemaParameter) -> inspect.Parameter:
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     if isinstance(function, torch_compat.OpOverload):
         return inspect.Signature(list(map(_parameter, torch_compat.parameters(function))))
+    if isinstance(function, functools.partial) and isinstance(function.func, nn.Module):
+        function = functools.partial(function.func.forward, *function.args, **function.keywords)
     try:
         return inspect.signature(function)
     except ValueError:  # Built-in functions have no signature.
