@@ -229,7 +229,7 @@ class Sensor(torch.nn.Module):
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_int8_makes_a_narrow_network_smaller_on_a_cortex_m(tmp_path, cortex_m):
+def test_int8_makes_a_narrow_network_smaller_on_a_cortex_m(tmp_path, cortex_m, capsys):
     torch.manual_seed(0)
     module, (x, *samples) = Sensor(), torch.randn(9, 1, 3, 256)
     usages, expected = [], module(x)
@@ -237,6 +237,10 @@ def test_int8_makes_a_narrow_network_smaller_on_a_cortex_m(tmp_path, cortex_m):
         ingot.build(module, (x,), out=tmp_path / name, target="embedded", **options)
         usages.append(microcontroller.emulate(tmp_path / name, x.numpy(), expected.numpy()))
     floats, integers = usages
+    torch.export.save(torch.export.export(module.first, (x,)), source := tmp_path / "m.pt2")
+    assert not execute(["build", str(source), "-o", f"{tmp_path}/c", "--target=embedded"])
+    stack = 1000 * float(re.search(r"stack: at most (\S+) kB", capsys.readouterr().out)[1])
+    assert floats.stack < stack < 1.25 * floats.stack
     assert_close([floats.output], [expected])
     assert_close([integers.output], [expected], 2e-2)
     assert integers.flash < floats.flash < 75_000 and integers.ram < floats.ram

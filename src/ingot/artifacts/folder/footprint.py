@@ -10,7 +10,7 @@ from ingot.backends.artifact import Artifact
 _CALLED = ("open_memory", "session_create", "set_workspace", "run", "ingot")
 """What example.c uses."""
 _SCALAR_STACK, _TILE_STACK, _LARGEST_STACK = 4 << 10, 12 << 10, 64 << 10
-_WITH_SMALL_TILES = {"matmul", "conv", "depthwise", "quantized"}
+_WITH_SMALL_TILES = {"matmul", "conv", "depthwise", "planar", "quantized"}
 _ON_BYTES = {"integer_conv", "integer_depthwise"}
 
 
@@ -30,7 +30,7 @@ def stack_bound(artifact: Artifact, has_vectors: bool) -> int:
     """Kernels keep their tiles on the stack, and without vectors the common ones are small."""
     called = {part.files[0] for part in artifact.parts if part.files}
     sorts = any("ig_sort(" in text for text in artifact.kernels.values())
-    packs = "gemm_pack" in artifact.kernel_files
+    packs = any("#define IG_PLAIN_WEIGHTS 1" in text for text in artifact.sources.values())
     if has_vectors or sorts or packs or not called <= _WITH_SMALL_TILES | _ON_BYTES:
         return _LARGEST_STACK
     return _SCALAR_STACK if called <= _ON_BYTES else _TILE_STACK
