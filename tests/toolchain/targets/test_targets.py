@@ -243,7 +243,7 @@ def test_int8_makes_a_narrow_network_smaller_on_a_cortex_m(tmp_path, cortex_m, c
     assert floats.stack < stack < 1.25 * floats.stack
     assert_close([floats.output], [expected])
     assert_close([integers.output], [expected], 2e-2)
-    assert integers.flash < floats.flash < 75_000 and integers.ram < floats.ram
+    assert integers.flash < floats.flash < 55_000 and integers.ram < floats.ram
     assert integers.instructions < floats.instructions
 
 
