@@ -149,3 +149,11 @@ def test_a_signal_from_its_spectra():
     assert_near(model(spectra, window), synthesized(spectra, window))
     with pytest.raises(ingot.InputError, match="leave a gap"):
         model(spectra, window * 0)
+
+
+@pytest.mark.parametrize("x", [torch.tensor([0.3, -2.0]), torch.tensor(0.7, dtype=torch.float64)])
+def test_a_gradient_passes_a_complex_constant(x):
+    def slope(x):
+        return torch.func.grad(lambda x: ((0.1j * x).exp() / (1 + 2j)).sum().real.square())(x)
+
+    assert_matches_eager(slope, (x,))

@@ -166,6 +166,13 @@ def _divide(top: Any, bottom: Any) -> Any:
     return _to_complex((a * c + b * d) / norm / scale, (b * c - a * d) / norm / scale)
 
 
+def _conjugate(z: Tensor | complex) -> Tensor:
+    """The gradient of a product conjugates the other factor, even if that is a number."""
+    if isinstance(z, Tensor):
+        return torch.complex(z.real, -z.imag)
+    return torch.complex(*(torch.scalar_tensor(x, dtype=torch.float64) for x in (z.real, -z.imag)))
+
+
 def _magnitude(z: Tensor) -> Tensor:
     """Computes the absolute value without `hypot`, which is not vectorized."""
     a, b = z.real.abs(), z.imag.abs()
@@ -220,7 +227,7 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "addmm": lambda bias, z, w, beta, alpha: z @ w * alpha + (bias * beta if beta else 0),
     "div.Tensor div.Scalar prims::div": _divide,
     "reciprocal": lambda z: _divide(1.0, z),
-    "_conj conj conj_physical _conj_physical": lambda z: torch.complex(z.real, -z.imag),
+    "_conj conj conj_physical _conj_physical": _conjugate,
     "_neg_view": torch.neg,
     "abs prims::abs": _magnitude,
     "angle": lambda z: torch.atan2(z.imag, z.real),
