@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import io
 import itertools
 import logging
@@ -15,6 +16,7 @@ import threading
 import time
 import uuid
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,7 +67,7 @@ IMPURE = {
     ],
     "the environment": [lambda: float(os.environ.get("GAIN", 1)), lambda: len(os.getenv("PATH"))],
     "an iterator": [lambda: next(ENDLESS)],
-    "not known to be pure": [lambda: torch.manual_seed(0) and 1, lambda: threading.get_ident()],
+    "not known to be pure": [lambda: torch.manual_seed(0) and 1, lambda: gc.get_count()[0]],
 }
 
 
@@ -102,6 +104,19 @@ def test_what_only_depends_on_constants_is_computed_once():
         assert_same(
             Interpreted(import_source(function, torch.ones(2)))(x := torch.randn(2)), function(x)
         )
+
+
+def test_settings_may_be_kept_by_thread():
+    gains = {threading.get_ident(): 3}
+
+    def function(x):
+        return x * gains.get(threading.get_ident(), 2)
+
+    x, fast = torch.randn(3), ingot.jit(function, fallback=False)
+    assert_same(Interpreted(import_source(function, x))(x), x * 3)
+    assert_same([fast(x), fast(x)], [x * 3] * 2)
+    with ThreadPoolExecutor(1) as other:
+        assert_same(other.submit(fast, x).result(), x * 2)
 
 
 def test_the_models_own_code_is_told_that_it_runs_eagerly():

@@ -154,7 +154,12 @@ def configures_package(variable: str, file: str) -> bool:
 
 
 def is_query(value: Any) -> bool:
-    """Whether a value is a PyTorch function that returns a setting, which can then be guarded."""
+    """Whether a value is a PyTorch function that returns a setting, which can then be guarded.
+
+    The thread's number counts too: libraries keep their settings under it, as in a `local`.
+    """
+    if value is threading.get_ident:
+        return True
     if not (is_a(value, _FREE_FUNCTIONS) and _QUERY.fullmatch(name_of(value))):
         return False
     try:
