@@ -1,5 +1,7 @@
 """Functions whose schemas would fix a dynamic size."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.export import Dim
@@ -34,6 +36,20 @@ def of_selected(x):
     return torch.linspace(2, 5, count), torch.hann_window(count)
 
 
+def frequencies(x):
+    count = x.shape[0]
+    return torch.fft.fftfreq(count), torch.fft.rfftfreq(n=count, d=0.3, dtype=torch.float64)
+
+
+def counted_by_a_tensor(x):
+    count = (x > 0.5).sum() + 1
+    return (
+        torch.fft.fftfreq(count, 2.0),
+        torch.linspace(0, 1, steps=count),
+        torch.hann_window(count),
+    )
+
+
 def halves(x):
     return (*torch.cat([x, x + 1]).chunk(2), *torch.chunk(x, chunks=2, dim=1))
 
@@ -65,7 +81,11 @@ def pooled(x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "function", [ranges, windows, of_selected, distances, round_trip, pooled, halves, resampled]
+    "function",
+    [
+        *(ranges, windows, of_selected, distances, round_trip, pooled, halves, resampled),
+        *(frequencies, counted_by_a_tensor),
+    ],
 )
 def test_the_size_stays_dynamic(function):
     torch.manual_seed(0)
@@ -75,3 +95,20 @@ def test_the_size_stays_dynamic(function):
         dynamic_shapes=({0: Dim("rows", min=1, max=64)},),
         other_inputs=[(torch.rand(rows, 2),) for rows in (1, 2, 4, 7, 31)],
     )
+
+
+def test_the_planner_of_einsum_gets_plain_sizes(monkeypatch):
+    def contract_path(equation, *operands, shapes=False, optimize):
+        assert all(type(n) is int for x in operands for n in (x if shapes else x.shape))
+        return [(1, 2), (0, 1)], None
+
+    planner = torch.backends.opt_einsum
+    monkeypatch.setattr(planner.m, "is_available", lambda: True)
+    monkeypatch.setattr(planner.m, "_opt_einsum", SimpleNamespace(contract_path=contract_path))
+    with planner.flags(enabled=True, strategy="auto"):
+        assert_matches_eager(
+            lambda x: torch.einsum("ia,ja,jb->ib", x, x, x),
+            (torch.rand(5, 2),),
+            dynamic_shapes=({0: Dim("rows", min=2, max=64)},),
+            other_inputs=[(torch.rand(9, 2),)],
+        )

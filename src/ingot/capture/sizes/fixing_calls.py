@@ -7,7 +7,7 @@ The decompositions must not branch on that size, which may be 0 or 1.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -22,6 +22,9 @@ from ingot.lower.ops.indexing import gathering
 from ingot.lower.ops.layers import packing
 from ingot.lower.ops.linalg import fourier
 from ingot.lower.ops.rule_helpers import assume, sym_max
+
+_SOME_SIZE = 256
+"""Stands for a dynamic size in a choice that affects only speed."""
 
 
 def _spaced(
@@ -62,6 +65,13 @@ def _istft(
 ) -> Tensor:
     settings = window, center, normalized, onesided, length, return_complex
     return fourier.istft(input, n_fft, hop_length, win_length, *settings)
+
+
+def _frequencies(is_real: bool, n: int, d: float = 1.0, **options: Any) -> Tensor:
+    at = torch.arange(n // 2 + 1 if is_real else n, device=options.get("device"))
+    cycles = at if is_real else torch.where(at < (n + 1) // 2, at, at - n)
+    step = 1 / (at.new_full((), n, dtype=torch.float64) * d)
+    return cycles.to(options.get("dtype") or torch.get_default_dtype()) * step
 
 
 def _triangle_indices(
@@ -154,6 +164,21 @@ def _diff(
     return rows.movedim(0, dim)
 
 
+def _einsum(equation: str, *operands: Tensor) -> Tensor:
+    """PyTorch has `opt_einsum` order the products if that is installed, which needs plain sizes."""
+    planner: Any = torch.backends.opt_einsum
+    path = None
+    if len(operands) > 2 and planner.enabled and planner.is_available():
+        shapes = [[n if isinstance(n, int) else _SOME_SIZE for n in x.shape] for x in operands]
+        with contextlib.suppress(ValueError):  # A dynamic size has to equal a static one.
+            steps, _ = planner.get_opt_einsum().contract_path(
+                equation, *shapes, shapes=True, optimize=planner.strategy
+            )
+            path = [at for step in steps for at in step]
+    result: Tensor = torch.ops.aten.einsum.default(equation, operands, path=path)
+    return result
+
+
 def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
     if isinstance(num_classes, int) and num_classes != -1:
         result: Tensor = functional.one_hot(tensor, num_classes)
@@ -172,6 +197,8 @@ _TAKE_SIZES: dict[Any, Callable[..., Tensor]] = {
     torch.linspace: _linspace,
     torch.logspace: _logspace,
     torch.istft: _istft,
+    torch.fft.fftfreq: functools.partial(_frequencies, False),
+    torch.fft.rfftfreq: functools.partial(_frequencies, True),
     torch.tril_indices: functools.partial(_triangle_indices, torch.tril),
     torch.triu_indices: functools.partial(_triangle_indices, torch.triu),
     torch.avg_pool1d: _avg_pool1d,
@@ -181,12 +208,19 @@ _TAKE_SIZES: dict[Any, Callable[..., Tensor]] = {
     torch.hann_window: factories.hann_window,
     torch.kaiser_window: factories.kaiser_window,
 }
+_COUNTS: dict[Any, tuple[int, str]] = {
+    **dict.fromkeys((torch.linspace, torch.logspace), (2, "steps")),
+    **dict.fromkeys((torch.fft.fftfreq, torch.fft.rfftfreq), (0, "n")),
+    **{x: (0, "window_length") for x in _TAKE_SIZES if x.__name__.endswith("_window")},
+}
+"""The position and name of the argument that gives the result's length, and may be a tensor."""
 _FIX_OPERANDS: dict[Any, Callable[..., Tensor]] = {
     torch.cdist: _cdist,
     torch.chunk: _chunk,
     Tensor.chunk: _chunk,
     torch.diff: _diff,
     Tensor.diff: _diff,
+    torch.einsum: _einsum,
     torch.max_pool1d: _max_pool1d,
     functional.max_pool1d: _max_pool1d,
     torch.take_along_dim: _take_along_dim,
@@ -212,6 +246,9 @@ class KeepingSizes(TorchFunctionMode):
         kwargs = kwargs or {}
         given = (*args, *kwargs.values())
         is_plain = kwargs.get("out") is None and not kwargs.get("requires_grad")
+        if func in _COUNTS:
+            args, kwargs = _with_plain_count(*_COUNTS[func], args, kwargs)
+            given = (*args, *kwargs.values())
         if func in _TAKE_SIZES and is_plain and _has_symbols(given):
             return _TAKE_SIZES[func](*args, **kwargs)
         if func in _FIX_OPERANDS and is_plain and _has_symbols(_sizes(given)):
@@ -232,6 +269,19 @@ class KeepingSizes(TorchFunctionMode):
         if func in (Tensor.__getitem__, torch.ops.aten.select.int):
             self._packed.note_selection(result, *args)
         return result
+
+
+def _with_plain_count(
+    position: int, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    count = args[position] if position < len(args) else kwargs.get(name)
+    if not isinstance(count, Tensor):
+        return args, kwargs
+    number = count.item()
+    assume(number >= 0, f"{name} cannot be negative")
+    if name in kwargs:
+        return args, {**kwargs, name: number}
+    return (*args[:position], number, *args[position + 1 :]), kwargs
 
 
 def _holds_symbols(value: object) -> bool:
