@@ -35,6 +35,7 @@ from ingot.capture.state import skeletons
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
 from ingot.lower.arguments import leaves
+from ingot.torch_compat import torchscript
 
 _TOLERATED_EFFECTS = (Effect.ENVIRONMENT,)
 """The environment can be guarded like any other dict."""
@@ -263,6 +264,7 @@ def _run(
         torch_compat.transform_arguments(mode.replace),
         torch_compat.recomputing_under(mode),
         torch_compat.concrete_keys(sizes_too=True),
+        torchscript.taking_symbols(),
     ):
         returned = observer.run(call.function, *args, **kwargs)
     after = CallInputs.of((), args, kwargs)

@@ -1,14 +1,19 @@
 """TorchScript's graphs and modules as plain data."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._ops import OpOverload
 from torch.jit._recursive import wrap_cpp_module
+from torch.utils import _pytree as pytree
+
+from ingot.torch_compat.tracers import Symbolic
 
 _MARKED_LINE = re.compile(r"^(.*)\n *~+ <--- HERE", re.M)
 
@@ -96,6 +101,22 @@ def _operator(schema: str) -> OpOverload | None:
 
 def is_script(value: object) -> bool:
     return isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod)
+
+
+def taking_symbols() -> contextlib.AbstractContextManager[Any]:
+    """Runs a scripted function's Python if it is given a symbolic number, as export always does.
+
+    TorchScript would fix the number, or fail if that is from data. All versions.
+    """
+    original = torch.jit.ScriptFunction.__call__
+
+    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        has_symbols = any(isinstance(x, Symbolic) for x in pytree.tree_leaves((args, kwargs)))
+        if has_symbols and (python := getattr(script, "_torchdynamo_inline", None)):
+            return python(*args, **kwargs)
+        return original(script, *args, **kwargs)
+
+    return mock.patch.object(torch.jit.ScriptFunction, "__call__", call)
 
 
 def class_name(value: Any) -> str:

@@ -20,15 +20,29 @@ from ingot.lower.staged import python_branch, python_loop
 aten = torch.ops.aten
 
 _OWNERS = (markers.BRANCH, markers.LOOP)
+_CHECK = aten._linalg_check_errors.default
 
 
 def nest_regions(module: GraphModule, regions: Regions) -> None:
     """Rewrites the module in place."""
+    _unchain_checks(module.graph)
     tree = RegionTree(module.graph)
     keep_values_in_scope(module.graph, tree, regions.facts)
     nesting = _Nesting(module, tree, {regions.facts.current(x) for x in regions.trusted})
     nesting.run()
     module.recompile()
+
+
+def _unchain_checks(graph: Graph) -> None:
+    """Takes the checks of `solve` and its like off the token of effects, which no region passes."""
+    for node in list(graph.nodes):
+        if getattr(node.target, "__name__", "") != "with_effects" or node.args[1] is not _CHECK:
+            continue
+        token, _, *arguments = node.args
+        for user in list(node.users):  # These take the new token, and the result, which is None.
+            user.replace_all_uses_with(token if user.args[1] == 0 else None)
+            graph.erase_node(user)
+        node.target, node.args, node.meta["val"] = _CHECK, tuple(arguments), None
 
 
 def drop_unused_regions(module: GraphModule) -> None:
