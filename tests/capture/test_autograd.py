@@ -175,3 +175,45 @@ def test_a_hook_on_a_weight_is_refused():
     net[0].weight.register_hook(torch.neg)
     with pytest.raises(UnsupportedError, match=r"0\.weight, which has a hook at test_autograd"):
         ingot.compile(step, (torch.randn(6, 3), torch.randn(6, 1)))
+
+
+def bent(x):
+    return x.sin() * x.sum() if x.sum() > 0 else x.cumsum(0).square()
+
+
+@pytest.mark.slow
+def test_batched_gradients_take_dynamic_sizes_and_branches():
+    def source(x):
+        x, unused = x.detach().requires_grad_(), torch.ones(2, requires_grad=True)
+        vectors, y = torch.stack([x, x.cos()]).detach(), bent(x)
+        options = {"is_grads_batched": True, "retain_graph": True}
+        return (
+            grad(y, (unused, x), vectors, allow_unused=True, **options),
+            grad(y, (unused, x), vectors, materialize_grads=True, **options),
+        )
+
+    torch.manual_seed(0)
+    agrees(source, rows=(4, 1, 9, 2, 3))
+
+
+@pytest.mark.slow
+def test_a_vectorized_hessian_through_a_branch():
+    hessian = torch.autograd.functional.hessian
+    torch.manual_seed(0)
+    agrees(lambda x: hessian(lambda x: bent(x).sum(), x, vectorize=True), rows=(4, 1, 9, 2, 3))
+
+
+@pytest.mark.slow
+def test_gradients_through_a_mesh_whose_size_is_from_data():
+    def source(x, counts):
+        x = x.detach().requires_grad_()
+        rows, columns = (torch.arange(int(n)) for n in counts)
+        mesh = (x[0] * rows[:, None] + x[1] * columns + x[2]).sin()
+        spectrum = torch.fft.rfft2(mesh, norm="ortho") * (1 + 0.5j)
+        smooth = torch.fft.irfft2(spectrum, mesh.shape, norm="forward")
+        return smooth, grad((smooth * mesh).sum(), x)
+
+    x = torch.tensor([0.3, 0.7, 0.2], dtype=torch.float64)
+    model = ingot.compile(source, (x, torch.tensor([4, 4])))
+    for counts in map(torch.tensor, ([4, 4], [3, 7], [1, 2], [2, 1], [5, 70])):
+        assert_same(model(x, counts), source(x, counts))

@@ -76,6 +76,8 @@ class WithAutograd(TorchFunctionMode):
             wanted = [self._fake_of(x) for x in leaves(args[1]) if isinstance(x, Tensor)]
             self.differentiates |= not all(map(torch_compat.belongs_to_transform, wanted))
             self.require_no_hooks(wanted)
+            if kwargs.get("is_grads_batched") and _can_map(self._fake_of(leaves(args[0]))):
+                return _batched_grad(*args, **kwargs)
         return func(*args, **kwargs)
 
     def require_no_hooks(self, fakes: Iterable[Tensor]) -> None:
@@ -112,3 +114,28 @@ class WithAutograd(TorchFunctionMode):
             Gradient(fake, "").set(None)
         if not kwargs.get("retain_graph"):
             self._freed |= {x for x in nodes if not torch_compat.leaves_of([x])}
+
+
+def _can_map(outputs: Sequence[Any]) -> bool:
+    """The backward of a model's `autograd.Function` may apply another, which `vmap` refuses."""
+    backwards = filter(None, map(torch_compat.custom_backward, torch_compat.graph_behind(outputs)))
+    return all(x.__module__.startswith("ingot.") for x in backwards)
+
+
+def _batched_grad(
+    outputs: Any, inputs: Sequence[Any], grad_outputs: Any, **options: Any
+) -> tuple[Tensor | None, ...]:
+    """`is_grads_batched` uses an older `vmap`, which takes no dynamic sizes, branches or loops."""
+    plain = {**options, "is_grads_batched": False, "materialize_grads": False}
+
+    def by_position(vectors: Any) -> dict[int, Tensor]:
+        gradients = torch.autograd.grad(outputs, inputs, vectors, **plain)
+        return {at: x for at, x in enumerate(gradients) if x is not None}
+
+    def missing(like: Tensor) -> Tensor | None:
+        if not options.get("materialize_grads"):
+            return None
+        return torch.zeros_like(like, requires_grad=bool(options.get("create_graph")))
+
+    found = torch.vmap(by_position)(grad_outputs)
+    return tuple(found[at] if at in found else missing(x) for at, x in enumerate(inputs))

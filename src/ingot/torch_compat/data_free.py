@@ -1,15 +1,16 @@
 """Mends the formulas and shape rules of PyTorch that depend on data needlessly. All versions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _meta_registrations
 from torch._ops import OpOverload
 from torch._subclasses.fake_impls import op_implementations_dict as fake_kernels
 from torch._subclasses.fake_tensor import is_fake
 
+from ingot.torch_compat.facts import is_from_data
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
 from ingot.torch_compat.patches import Patches
 
@@ -22,6 +23,10 @@ def data_free_formulas() -> Patches:
     for operator in (aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor):
         patch.kernel(operator, AUTOGRAD, functools.partial(_index_fill, operator))
     patch.kernel(aten.cov.default, COMPOSITE, _traced_covariance)
+    patch.kernel(aten._fft_r2c.default, AUTOGRAD, _from_real)
+    patch.kernel(aten._fft_c2r.default, AUTOGRAD, _to_real)
+    rules = vars(_meta_registrations)
+    patch.entry(rules, "_exec_fft", functools.partial(_lay_out_spectrum, rules["_exec_fft"]))
     select = aten.masked_select.default
     patch.entry(fake_kernels, select, functools.partial(_fake_select, fake_kernels[select]))
     return patch
@@ -36,6 +41,42 @@ def _index_fill(operator: OpOverload, x: Tensor, dim: int, index: Tensor, value:
     is_filled = x.new_zeros(shape, dtype=torch.bool).index_fill(dim, index, True)
     target = x if operator is aten.index_fill_.int_Tensor else x.clone()
     return target.copy_(torch.where(is_filled, value, x))
+
+
+def _asks_about_length(x: Tensor, length: Any) -> bool:
+    """The gradient of a real Fourier transform asks whether it has more than two points."""
+    return torch.is_grad_enabled() and x.requires_grad and is_from_data(length)
+
+
+def _from_real(x: Tensor, dims: Sequence[int], norm: int, is_half: bool) -> Any:
+    if not (is_half and _asks_about_length(x, length := x.shape[dims[-1]])):
+        return aten._fft_r2c.default._op_dk(AUTOGRAD, x, dims, norm, is_half)
+    spectrum = aten._fft_c2c.default(torch.complex(x, torch.zeros_like(x)), dims, norm, True)
+    return spectrum.index_select(dims[-1], torch.arange(length // 2 + 1, device=x.device))
+
+
+def _to_real(half: Tensor, dims: Sequence[int], norm: int, length: Any) -> Any:
+    if not _asks_about_length(half, length):
+        return aten._fft_c2r.default._op_dk(AUTOGRAD, half, dims, norm, length)
+    at = torch.arange(length, device=half.device)
+    # A frequency also stands for its mirror image, unless it is that itself.
+    counts = (2 * at <= length).long() + ((at > 0) & (2 * at < length)).long()
+    counts = counts[(..., *[None] * (half.ndim - 1 - dims[-1]))]
+    spectrum = half.index_select(dims[-1], at * (2 * at <= length)) * counts
+    return aten._fft_c2c.default(spectrum, dims, norm, False).real.clone()
+
+
+def _lay_out_spectrum(
+    original: Any, result: Tensor, x: Tensor, shape: Any, dims: Sequence[int], **kwargs: Any
+) -> Any:
+    """The shape rule gets its strides by resizing the result, which compares unrelated sizes."""
+    if not any(map(is_from_data, shape)):
+        return original(result, x, shape, dims, **kwargs)
+    batch = sorted((at for at in range(x.ndim) if at not in dims), key=x.stride, reverse=True)
+    strides, step = {}, 1
+    for axis in reversed([*batch, *dims]):
+        strides[axis], step = step, step * shape[axis]
+    return result.as_strided_(shape, [strides[at] for at in range(x.ndim)])
 
 
 def _fake_select(original: Any, mode: Any, operator: Any, x: Tensor, mask: Tensor) -> Any:

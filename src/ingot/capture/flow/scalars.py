@@ -99,6 +99,8 @@ def rely_on(truth: Any, message: str) -> None:
 
 def as_int(value: Any) -> Any:
     value = number(value)
+    if isinstance(value, torch.SymInt):  # The tracer would keep the truncation, and know less.
+        return value
     return _untyped.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else math.trunc(value)
 
 
