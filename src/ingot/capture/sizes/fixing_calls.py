@@ -67,13 +67,6 @@ def _istft(
     return fourier.istft(input, n_fft, hop_length, win_length, *settings)
 
 
-def _frequencies(is_real: bool, n: int, d: float = 1.0, **options: Any) -> Tensor:
-    at = torch.arange(n // 2 + 1 if is_real else n, device=options.get("device"))
-    cycles = at if is_real else torch.where(at < (n + 1) // 2, at, at - n)
-    step = 1 / (at.new_full((), n, dtype=torch.float64) * d)
-    return cycles.to(options.get("dtype") or torch.get_default_dtype()) * step
-
-
 def _triangle_indices(
     triangle: Callable[[Tensor, int], Tensor], row: int, col: int, offset: int = 0, **options: Any
 ) -> Tensor:
@@ -197,8 +190,8 @@ _TAKE_SIZES: dict[Any, Callable[..., Tensor]] = {
     torch.linspace: _linspace,
     torch.logspace: _logspace,
     torch.istft: _istft,
-    torch.fft.fftfreq: functools.partial(_frequencies, False),
-    torch.fft.rfftfreq: functools.partial(_frequencies, True),
+    torch.fft.fftfreq: factories.fftfreq,
+    torch.fft.rfftfreq: factories.rfftfreq,
     torch.tril_indices: functools.partial(_triangle_indices, torch.tril),
     torch.triu_indices: functools.partial(_triangle_indices, torch.triu),
     torch.avg_pool1d: _avg_pool1d,

@@ -12,6 +12,8 @@ _ZEROS = torch.tensor([0, -3, 5], dtype=torch.int32)
 
 CALLS = [
     *(partial(window, *args) for window in _WINDOWS for args in ((1,), (9,), (8, False))),
+    *(partial(x, n, 0.3) for x in (torch.fft.fftfreq, torch.fft.rfftfreq) for n in (1, 6, 7)),
+    lambda: torch.fft.fftfreq(5, dtype=torch.float64),
     lambda: torch.hamming_window(8, True, 0.6),
     lambda: torch.hamming_window(8, False, 0.6, 0.3),
     lambda: torch.kaiser_window(8, False, 3.0, dtype=torch.float64),

@@ -108,6 +108,23 @@ RULES = Category(
 )
 
 
+def _frequencies(cycles: Tensor, n: int, d: float, dtype: torch.dtype | None) -> Tensor:
+    step = 1 / (cycles.new_full((), n, dtype=torch.float64) * d)
+    return cycles.to(dtype or torch.get_default_dtype()) * step
+
+
+@RULES.rule(aten.fft_fftfreq.default)
+def fftfreq(n: int, d: float = 1.0, **options: Any) -> Tensor:
+    at = torch.arange(n, device=options.get("device"))
+    return _frequencies(torch.where(at < (n + 1) // 2, at, at - n), n, d, options.get("dtype"))
+
+
+@RULES.rule(aten.fft_rfftfreq.default)
+def rfftfreq(n: int, d: float = 1.0, **options: Any) -> Tensor:
+    at = torch.arange(n // 2 + 1, device=options.get("device"))
+    return _frequencies(at, n, d, options.get("dtype"))
+
+
 def _window(
     profile: Callable[[Tensor], Tensor], length: int, periodic: bool, options: dict[str, Any]
 ) -> Tensor:
