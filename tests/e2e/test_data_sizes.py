@@ -73,6 +73,15 @@ def test_a_size_past_the_limit_is_an_error_and_the_model_goes_on():
         assert_same(model(x := torch.tensor([900.0, 1])), stretched(x))
 
 
+def test_sizes_that_multiply_start_with_little_room():
+    def mesh(counts):  # With room for 256 on each axis, this would need terabytes.
+        return torch.ones(counts.tolist()).cumsum(0).cumsum(4).cumsum(2).amax()
+
+    model = ingot.compile(mesh, (torch.full((5,), 3),))
+    for counts in map(torch.tensor, ([2, 3, 4, 5, 6], [300, 2, 1, 2, 3], [3, 40, 2, 2, 9])):
+        assert_same(model(counts), mesh(counts))
+
+
 def test_threads_and_arrays():
     model = ingot.compile(stretched, (torch.ones(2),))
     calls = [np.array([size, 3], np.float32) for size in range(0, 4000, 97)]

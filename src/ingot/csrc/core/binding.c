@@ -147,6 +147,26 @@ IG_COLD static int measure_safely(ig_binding *binding, const ingot_tensor *input
   return 1;
 }
 
+enum { FIRST_LIMIT = 256 };
+
+IG_COLD static int64_t bytes_at(ig_binding *binding, const ingot_tensor *inputs, int first_limit) {
+  binding->first_limit = first_limit;
+  return measure_safely(binding, inputs) ? ig_bound_bytes(binding) : INT64_MAX;
+}
+
+/* Where several sizes from data multiply, as a mesh's do, the usual room for each is far too much.
+   Only then does half the room save well over half the bytes. */
+IG_COLD static void choose_first_limit(ig_binding *binding, const ingot_tensor *inputs) {
+  int limit = FIRST_LIMIT;
+  int64_t bytes = bytes_at(binding, inputs, limit);
+  for (; limit > 2 && bytes > IG_AMPLE_BYTES; limit /= 2) {
+    int64_t fewer = bytes_at(binding, inputs, limit / 2);
+    if (bytes != INT64_MAX && fewer > bytes / 3) break;
+    bytes = fewer;
+  }
+  binding->first_limit = limit;
+}
+
 /* Whether the sizes from data can have room up to their bounds, so that no run outgrows it. */
 IG_COLD static int has_ample_room(ig_binding *binding, const ingot_tensor *inputs) {
   binding->is_ample = 1;
@@ -198,6 +218,7 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
 
   memset(binding->sizes, 0, session->model->program->size_count * sizeof *binding->sizes);
   binding->is_ample = 0;
+  if (IG_DATA_SIZES) binding->first_limit = FIRST_LIMIT;
   bind_sizes(binding, inputs, INT64_MAX);
   const char *condition = ig_violated(binding);
   if (condition) {
@@ -215,6 +236,7 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
 
   if (IG_DATA_SIZES_OF(entry)) {
     binding->shared_scratch_bytes = 0;
+    choose_first_limit(binding, inputs);
     binding->is_ample = has_ample_room(binding, inputs);
   }
   if (!measure_safely(binding, inputs)) return too_large(entry, inputs, error);

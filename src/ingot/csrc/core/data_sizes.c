@@ -4,13 +4,12 @@
    session keeps. A run that meets a size above its limit raises that, and starts again. */
 #include "runtime.h"
 
-enum { FIRST_LIMIT = 256 };
-
 IG_COLD int ig_apply_limits(ig_binding *binding, int64_t cap) {
   const ig_data_sizes *data = binding->entry->data_sizes;
   int capped = 0;
   for (int i = 0; i < data->limit_count; i++) {
-    int64_t least = binding->is_ample && data->limits[i].is_bounded ? IG_AMPLE_BYTES : FIRST_LIMIT;
+    int is_ample = binding->is_ample && data->limits[i].is_bounded;
+    int64_t least = is_ample ? IG_AMPLE_BYTES : binding->first_limit;
     int64_t limit = binding->limits[i] > least ? binding->limits[i] : least;
     capped |= limit > cap;
     binding->sizes[data->limits[i].slot] = limit > cap ? cap : limit;

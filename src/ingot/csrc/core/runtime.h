@@ -80,6 +80,7 @@ typedef struct {
   int64_t *limits;     /* As raised by earlier runs, or 0. */
   int64_t *true_dims;  /* As `dims`, after a run. */
   int is_ample;        /* Whether bounded sizes have room up to their bounds. */
+  int first_limit;     /* The room of any other size from data, until a run outgrows it. */
   size_t shared_scratch_bytes; /* Above the arena, for the kernels that use such sizes. */
 } ig_binding;
 
