@@ -16,7 +16,9 @@ from ingot.ir.graph import Graph, Node, Value
 from ingot.ir.hot import HotOp
 from ingot.ir.indexing import Index
 from ingot.ir.layout import Orders
+from ingot.ir.plan import can_fail
 from ingot.ir.primitives import (
+    Check,
     Concat,
     Constant,
     Full,
@@ -73,6 +75,8 @@ class _Fuser:
         """For each kernel that needs a value, the share of its loops that reads each index."""
         self.pinned = dict.fromkeys(graph.results, len(graph.nodes))
         """Values that must be in memory, with the place by which they must be there."""
+        self.last_for_checks = len(graph.nodes)
+        """The last place for a check, so that it fails before what it may be there to prevent."""
         self.groups: list[Group] = []
         self.reasons: dict[Value, str] = {}
         self.estimates = Estimates(graph, self.tails, traffic_cost)
@@ -83,6 +87,7 @@ class _Fuser:
             if not isinstance(node.op, Primitive):
                 units[place] = node
                 self.pinned.update(dict.fromkeys(node.reads, place))
+                self.last_for_checks = place
             elif not isinstance(node.op, Constant):
                 self._decide(node, place)
         units.update((group.place, group) for group in self.groups)
@@ -178,7 +183,8 @@ class _Fuser:
 
     def _deadline(self, node: Node) -> int:
         """The place before which the node must run."""
-        return self.limits.get(node, len(self.graph.nodes))
+        limit = self.limits.get(node, len(self.graph.nodes))
+        return min(limit, self.last_for_checks + 1) if isinstance(node.op, Check) else limit
 
     def _reason_for_own_kernel(self, node: Node) -> str | None:
         if node.output in self.tails:
@@ -192,6 +198,8 @@ class _Fuser:
 
     def _inline(self, node: Node, group: Group, accesses: Sequence[Access], choice: Inline) -> None:
         group.nodes.add(node)
+        if can_fail(node):
+            self.last_for_checks = min(self.last_for_checks, group.place)
         group.direction = direction_of(node, self.orders) or group.direction
         group.size += not isinstance(node.op, View | Full)
         for level in choice.hoisted:
@@ -274,6 +282,8 @@ class _Fuser:
         shape = node.output.shape
         index = indexing.reshaped(shape, group.domain) if group.accumulates else group.axes
         group.stores[node.output] = index
+        if isinstance(node.op, Check):  # Stores run in order, and the others came later.
+            group.stores = {node.output: index, **group.stores}
         group.sources.update(self.estimates.sources.get(node.output, ()))
         self._inline(node, group, [Access(index)], Inline())
 
