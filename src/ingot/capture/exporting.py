@@ -234,7 +234,7 @@ class PythonEntry:
                 error = failure.unwrapped() if isinstance(failure, FailedPath) else failure
                 if (more := self._next_workarounds(run, error)) != self._workarounds:
                     self._workarounds = more
-                elif run.needs(error) - run.layout.staged or not self._conversion.learn(error):
+                elif run.needs_phases(error) or not self._conversion.learn(error):
                     raise self._conversion.explained(error) from error.__cause__
 
     def _next_workarounds(self, run: PhaseRun, error: BaseException) -> _Workarounds:

@@ -185,6 +185,20 @@ class SizeTable:
         return top, bottom
 
 
+def rounds_to_size(rounding: str, real: Any) -> bool:
+    """Whether `floor`, `ceil`, `trunc` or `round` of a float from sizes has a formula."""
+    if real.is_number:
+        return True
+    table = SizeTable()
+    for symbol in real.free_symbols:
+        table.define(symbol, Symbol(str(symbol), 0, sizes.LARGEST_SIZE))
+    try:
+        table._floor(real, 1)
+    except NotASizeError:
+        return False
+    return rounding != "round"
+
+
 def _not_a_size(expression: Any) -> NotASizeError:
     return NotASizeError(
         f"a dynamic size is computed as {expression}; "

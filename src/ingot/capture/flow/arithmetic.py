@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import scalars
+from ingot.lower.symbolic import rounds_to_size
 from ingot.torch_compat import facts
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -49,9 +50,13 @@ def _binary(name: str, left: Any, right: Any) -> Any:
 
 
 def _rounded(name: str, number: Any, digits: int | None = None) -> Any:
-    """Gives the integer a symbol of its own, so that it can be a size."""
-    is_real = isinstance(number, torch.SymFloat) and facts.is_from_data(number)
-    if digits is not None or not is_real:
+    """Gives the integer a symbol of its own, so that it can be a size.
+
+    That includes a float from sizes, as in `round(height * 640 / width)`, if no formula is exact.
+    """
+    if digits is not None or not isinstance(number, torch.SymFloat):
+        return NotImplemented
+    if not facts.is_from_data(number) and rounds_to_size(name, torch_compat.expression(number)):
         return NotImplemented
     whole = getattr(_real(number), name)()
     scalars.check(whole.abs() < 2.0**63, "a float that becomes an integer is NaN or too large")

@@ -122,6 +122,10 @@ class PhaseRun:
         variables = zip(self.phase.variables, self.given, strict=False)
         return {slot.path for slot, x in variables if needed & set(torch_compat.symbols_in(x))}
 
+    def needs_phases(self, error: BaseException) -> bool:
+        """Whether a failed trace needed a counter that can have a phase for each value."""
+        return bool(self.needs(error) & (self.layout.counters - self.layout.staged))
+
     def read_table_with_int_keys(self) -> bool:
         """Whether the call read a dict or a set with integer keys, other than its own cache."""
         tables = (
@@ -157,7 +161,8 @@ def phase_of(layout: StateLayout, splitter: Splitter) -> Phase:
             raise UnstorableError(
                 path,
                 f"keeps a tensor of a dynamic size in {path}",
-                "state has fixed sizes, so make that axis static, or pass the tensor in and out",
+                "state has fixed sizes, so make that axis static, or pass the tensor in and out; "
+                "if it is only a cache, have the model compute it on every call",
             )
     return Phase(found, tuple(map(_slot, splitter.paths, splitter.variables)))
 
