@@ -82,3 +82,22 @@ def test_a_cache_by_such_a_size_is_refused_with_a_remedy():
     module.is_dynamic = True
     model = ingot.compile(module, (image,), dynamic_shapes=AXES)
     assert torch.equal(model(image.mT), module(image.mT))
+
+
+def anchors(image):
+    """The loop over each piece is split into rows, and must still know its piece."""
+    height, width = (round(x / 20) for x in image.shape[2:])
+    less = round(image.shape[2] / 90)
+    cells = functional.pad(torch.ones(height + 2, width + 2), (0, -less, 0, -less))
+    grids = []
+    for factor in (4, 2, 1):
+        rows, columns = (torch.arange(factor * (x // 3)) + 0.5 for x in cells.shape)
+        grids.append(torch.stack(torch.meshgrid(rows, columns, indexing="ij"), -1).flatten(0, 1))
+    return torch.cat(grids)
+
+
+def test_grids_that_may_be_empty_are_joined():
+    model = ingot.compile(anchors, (torch.rand(1, 2, 40, 60),), dynamic_shapes=AXES)
+    for size in SIZES:
+        image = torch.rand(1, 2, *size)
+        assert torch.equal(model(image), anchors(image))

@@ -113,6 +113,8 @@ class _LoopBuilder:
         self.numbers = count()
         self.loop_count = 0
         self.tile: dict[Value, Temp] = {}
+        self.inside: dict[Node, access.Piece] = {}
+        """For a stored concatenation, the piece whose loops are being built."""
 
     def stores(self) -> None:
         kernel = self.kernel
@@ -248,11 +250,16 @@ class _LoopBuilder:
             outer, within = self._counter(extent // division.factor), self._counter(division.factor)
             return divided([outer, within], outer * division.factor + within, done)
         if isinstance(division, Cut) and (affordable or division.concat is unfinished[0][0].node):
-            for start, stop in pairwise(division.edges):
+            pieces = _stored_pieces(division, counter, unfinished)
+            for at, (start, stop) in enumerate(pairwise(division.edges)):
                 if stop != start:
+                    if pieces and nest.visit == self._store:
+                        # Once this loop is split, the piece may not be provable from the index.
+                        self.inside[division.concat] = pieces[at]
                     step = self._counter(stop - start)
                     part = divided([step], start + step, done | {division.concat})
                     result = self._combine(scope, nest, result, part)
+            self.inside.pop(division.concat, None)
             return result
         body = self._open(scope, counter)
         element = self._nest(body, inner, unfinished, nest, refine)
@@ -344,6 +351,9 @@ class _LoopBuilder:
                 return self._apply(scope, op, dtype, *operands, site=site, guarded=guarded)
             case Gather():
                 return self._value(scope, node.inputs[0], self._picked(scope, node, index))
+            case Concat(axis) if piece := self.inside.get(node):
+                within = (*index[:axis], index[axis] - piece.start, *index[axis + 1 :])
+                return self._value(scope, piece.value, within)
             case Concat(axis):
                 return self._chosen(scope, index[axis], access.pieces_at(node, index), dtype)
             case Reduce(combiner, axes):
@@ -448,6 +458,16 @@ class _LoopBuilder:
 
     def _temp(self, dtype: DType) -> Temp:
         return Temp(f"t{next(self.numbers)}", dtype)
+
+
+def _stored_pieces(cut: Cut, counter: Symbol, reads: Sequence[Read]) -> list[access.Piece]:
+    """The pieces of a concatenation, if it is the only read and the cut gives each a loop."""
+    (value, index), *others = reads
+    if others or value.node is not cut.concat or not isinstance(value.op, Concat):
+        return []
+    pieces = access.pieces(cut.concat)
+    is_whole = index[value.op.axis] == counter and counter.extent == pieces[-1].stop
+    return pieces if is_whole else []
 
 
 def _may_be_empty(value: Value) -> bool:
