@@ -108,6 +108,12 @@ def sequence_call(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def starred_zip(function: Any, rows: Any) -> Any:
+    """`zip(*rows)`, for which Python would need the number of rows."""
+    columns = rows.columns() if function is zip and type(rows) is GrowingList else None
+    return function(*rows) if columns is None else iter(columns)
+
+
 def _slices(input: Tensor, dim: int = 0) -> Indexable | None:
     """`unbind`, if its axis is dynamic."""
     if isinstance(count := input.shape[dim], int):

@@ -84,8 +84,13 @@ class ExpressionRewriter(ast.NodeTransformer):
             ast.Call(thunk(self._test(both), left, middle), operands, []), node
         )
 
+    def _is_transposition(self, node: ast.Call) -> bool:
+        is_starred = [*map(type, node.args)] == [ast.Starred] and not node.keywords
+        return is_starred and _callee_name(node) == "zip" and self._is_deciding(node)
+
     def _iterable(self, node: Any) -> Any:
-        if not (isinstance(node, ast.Call) and _callee_name(node) in calls.SEQUENCE_NAMES):
+        is_sequence = isinstance(node, ast.Call) and _callee_name(node) in calls.SEQUENCE_NAMES
+        if not is_sequence or self._is_transposition(node):
             return self.visit(node)
         callee = at_head(runtime_call("sequence", self.visit(node.func)), node)
         call = ast.Call(
@@ -183,6 +188,9 @@ class ExpressionRewriter(ast.NodeTransformer):
             return chain
         name, parameters = _callee_name(node), self._definition.args
         match node.args:
+            case [ast.Starred(rows)] if self._is_transposition(node):
+                call = runtime_call("starred_zip", node.func, self.visit(rows))
+                return ast.copy_location(call, node)
             case [ast.GeneratorExp(item, loops), *_] if name in _EXHAUSTING:
                 if self._is_deciding(node):
                     node.args[0] = ast.copy_location(ast.ListComp(item, loops), node)

@@ -278,6 +278,13 @@ class GrowingList:
             scalars.require(self.length > 0, "torch.tensor of an empty list needs a dtype")
         return rows.to(dtype or (torch.get_default_dtype() if is_float else format.dtype))
 
+    def columns(self) -> "list[GrowingList] | None":
+        """What `zip(*self)` gives, if its items are tuples or lists."""
+        if not (fields := self._fields()):
+            return None
+        scalars.require(self.length > 0, "zip(*rows) of an empty list has no columns")
+        return fields[1]
+
     def _fields(self) -> "tuple[type, list[GrowingList]] | None":
         """If its items are records, their kind and a list for each field."""
         parts = [Record.of(x, x) for x in self.parts]

@@ -39,6 +39,8 @@ def _item(func: Any, tensor: Tensor) -> Any:
 
 def _subscript(func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
     def entry(x: Any) -> Any:
+        if type(x) is slice:
+            return slice(entry(x.start), entry(x.stop), x.step)
         is_position = isinstance(x, Tensor) and not x.ndim and x.dtype in (torch.int32, torch.int64)
         return _item(Tensor.item, x) if is_position else x
 

@@ -226,6 +226,9 @@ class FlowRuntime:
         """`match` compares with `True` by identity."""
         return bool(value) if isinstance(value, torch.SymBool) else value
 
+    def starred_zip(self, function: Any, rows: Any) -> Any:
+        return calls.starred_zip(function, rows)
+
     def equals(self, left: Any, right: Any) -> Any:
         """`==`, which Python would decide at once for each pair of sizes in two shapes."""
         kinds = next(
