@@ -96,6 +96,8 @@ def test_greedy_text_and_beams(kind, built):
         expected = [made.expected(prompt, **settings) for prompt in PROMPTS]
         assert model(PROMPTS, **settings) == expected, settings
         assert "".join(model.stream(PROMPTS[0], **settings)) == expected[0], settings
+    with pytest.raises(ingot.InputError, match=r"a prompt has more than \d+ tokens"):
+        model("b c " * 400)
 
 
 @pytest.mark.slow
@@ -207,6 +209,7 @@ def streams(made, model):
 def refuses(made, model):
     for prompt, settings, said in (
         (b"\xff", {}, "not UTF-8"),
+        ([{"role": "user", "content": b"ab\xff"}], {}, "a message .* not UTF-8, at byte 2;"),
         ("", {}, "no tokens"),
         ("b c " * 400, {}, "more than 320 tokens"),
         ("b c " * 72, {"min_new_tokens": 99, "max_new_tokens": 99}, "grown past"),

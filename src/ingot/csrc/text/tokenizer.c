@@ -86,11 +86,18 @@ static int check_lengths(const ingot_tensor *lengths, int64_t bytes, ingot_error
   return ingot_fail(error, "the lengths do not add up to the text's %lld bytes", (long long)bytes);
 }
 
+/* Plain bytes are a message within a chat template, whose own bytes the user has not seen. */
+static int fail_at_byte(const uint8_t *plain, int64_t number, int64_t at, ingot_error *error) {
+  int is_message = plain && plain[at];
+  int64_t start = is_message ? at : 0;
+  while (start > 0 && plain[start - 1]) start--;
+  return ingot_fail(error, "%stext %lld is not UTF-8, at byte %lld; convert it from its encoding",
+                    is_message ? "a message in " : "", (long long)number, (long long)(at - start));
+}
+
 static int encode_text(encoder *job, span text, int64_t number, ingot_error *error) {
   const uint8_t *invalid = find_invalid(text);
-  if (invalid)
-    return ingot_fail(error, "text %lld is not UTF-8, at byte %lld; convert it from its encoding",
-                      (long long)number, (long long)(invalid - text.start));
+  if (invalid) return fail_at_byte(job->plain, number, invalid - text.start, error);
   if (size_of(text) <= INT32_MAX) run_steps(job, text);
   if (size_of(text) > INT32_MAX || has_failed(job))
     return ingot_fail(error, "text %lld takes too much memory; cut it up", (long long)number);
