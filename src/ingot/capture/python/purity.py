@@ -29,7 +29,11 @@ class Effect(enum.Enum):
         "draws random numbers outside PyTorch",
         "draw them with torch.rand or its like, or pass them as an input",
     )
-    CLOCK = "reads the clock", "pass the time as an input, and measure outside the model"
+    CLOCK = (
+        "reads the clock",
+        "pass the time as an input, and measure outside the model; in a package, patch that "
+        "module's `time` with a constant while you compile",
+    )
     FILES = "uses a file or the system", "do that beforehand, and keep the result in an attribute"
     ENVIRONMENT = "reads the environment", "do that beforehand, and keep the result in an attribute"
     OUTPUT = "prints, logs or warns", "do that outside it"
