@@ -69,6 +69,7 @@ def _node_text(node: Node, names: ValueNames) -> str:
             field.repr
             and field.name not in ("shape", "results")
             and attribute is not None
+            and not (attribute is False and field.default is False)
             and not shown_elsewhere
         ):
             arguments.append(f"{field.name}={_attribute_text(attribute)}")

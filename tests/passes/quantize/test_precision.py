@@ -257,13 +257,13 @@ def test_a_weight_that_is_also_used_alone_is_not_joined():
 
 @pytest.mark.parametrize(("rows", "is_exact"), [(3, True), (3, False), (20, True)])
 @torch.no_grad()
-def test_weights_saved_in_16_bits_stay_so_for_few_rows_if_nothing_is_lost(rows, is_exact):
+def test_weights_take_16_bits_for_few_rows_if_nothing_is_lost(rows, is_exact):
     module = nn.Sequential(nn.Embedding(50, 40), nn.Linear(40, 50, bias=False))
     module[1].weight = module[0].weight
     module = module.bfloat16().float() if is_exact else module
     tokens = torch.arange(rows)
     captured = import_source(module, (tokens,))
-    program = replace(captured.program, precision=Precision(saved_as=DType.bfloat16))
+    program = replace(captured.program, precision=Precision(decodes=True))
     *_, (_, last) = optimized(program)
     (weight,) = {x.op.weight for x in nodes_of(last) if isinstance(x.op, Constant)}
     assert (weight.dtype is DType.bfloat16) == (is_exact and rows == 3)
