@@ -91,8 +91,10 @@ def _products(groups, create_graph):
     """For each pair of results and inputs, the gradient of a fixed random sum of those results."""
     roots, vectors = [], []
     for results, _ in groups:
-        generator = torch.Generator().manual_seed(0)
-        for x in (x for x in results if torch.is_tensor(x) and x.requires_grad):
+        for at, x in enumerate(results):
+            if not (torch.is_tensor(x) and x.requires_grad):
+                continue
+            generator = torch.Generator().manual_seed(at)
             roots.append(x)
             vectors.append(
                 torch.randn(x.shape, dtype=torch.float32, generator=generator).to(x.dtype)

@@ -285,3 +285,18 @@ def test_torch_compile_names_the_remedy():
     assert_same(slope.detach(), y.detach())
     with pytest.raises(UnsupportedError, match=r"use ingot\.jit"):
         slope.sum().backward()
+
+
+@pytest.mark.parametrize("wrap", [ingot.jit, lambda x: torch.compile(x, backend="ingot")])
+def test_a_refused_second_derivative_is_not_left_out_of_a_sum(wrap):
+    fast = wrap(lambda x: x.sin() * x)
+    x = torch.rand(3, requires_grad=True)
+    for _ in range(2):
+        y = fast(source := x * 1)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True, retain_graph=True)
+    if wrap is ingot.jit:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            y = fast(source)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(ingot.UnsupportedError, match="cannot be differentiated"):
+        torch.autograd.grad((slope + x).sum(), x)

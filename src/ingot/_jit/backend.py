@@ -55,7 +55,8 @@ def compile_graph(
     def training(*arguments: Any) -> Any:
         results = compiled.run(*arguments)
         if node := compiled.node_of(results):
-            refusing(node, "PyTorch forbids that under torch.compile; use ingot.jit in its place")
+            reason = "PyTorch forbids that under torch.compile; use ingot.jit in its place"
+            refusing(node, reason, arguments)
         return results
 
     run = training if "forward" in compiled.graphs else compiled.run

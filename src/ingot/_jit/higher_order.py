@@ -27,6 +27,26 @@ Recompile = Callable[[Extend, FakeInputs], CompiledFunction]
 """Traces a function again, extended, and compiles that."""
 
 
+class _Anchor(torch.autograd.Function):
+    """Depends on some tensors, without keeping them."""
+
+    @staticmethod
+    def forward(context: Any, *_: Tensor) -> Tensor:
+        return torch.empty(0)
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)
+
+
+def _anchor_of(values: Sequence[Any]) -> Tensor:
+    """Autograd skips a node that leads to none of the wanted inputs, so a refusal must."""
+    apply: Any = _Anchor.apply
+    tensors = (x for x in values if isinstance(x, Tensor) and x.requires_grad)
+    anchor: Tensor = apply(torch.empty(0, requires_grad=True), *tensors)
+    return anchor
+
+
 class _Undifferentiable(torch.autograd.Function):
     """Passes gradients on, and raises if they are differentiated."""
 
@@ -52,16 +72,19 @@ class _Constant(torch.autograd.Function):
         return None, torch.zeros_like(cotangent)
 
 
-def refusing(node: Any, reason: str) -> None:
+def refusing(node: Any, reason: str, inputs: Sequence[Any]) -> None:
     """Has the backward of an autograd node say why it cannot be differentiated."""
-    node.register_hook(
-        lambda found, _: _refused(found, reason) if torch.is_grad_enabled() else None
-    )
+    anchor = _anchor_of(inputs)
+
+    def replace(found: Sequence[Any], vectors: Sequence[Any]) -> Any:
+        return _refused(found, reason, [anchor, *vectors]) if torch.is_grad_enabled() else None
+
+    node.register_hook(replace)
 
 
-def _refused(gradients: Sequence[Any], reason: str) -> tuple[Any, ...]:
+def _refused(gradients: Sequence[Any], reason: str, sources: Sequence[Any]) -> tuple[Any, ...]:
     apply: Any = _Undifferentiable.apply
-    anchor = torch.empty(0, requires_grad=True)
+    anchor = _anchor_of(sources)
     guarded = iter(apply(reason, anchor, *(x for x in gradients if x is not None)))
     return tuple(None if x is None else next(guarded) for x in gradients)
 
@@ -115,7 +138,7 @@ class Differentiable:
         if reason := self._obstacle(inputs):
             outputs = compiled.run(*inputs)
             if node := compiled.node_of(outputs):
-                refusing(node, f"{reason}; {_REMEDY}")
+                refusing(node, f"{reason}; {_REMEDY}", inputs)
             return outputs
         kept = list(inputs)
         for at in compiled.mutated:
@@ -133,7 +156,7 @@ class Differentiable:
                     raise UnsupportedError("one of its inputs has been changed in place since")
                 return self._gradients(kept, vectors[len(compiled.mutated) :], found, generator)
             except UnsupportedError as error:
-                return _refused(found, f"{error}; {_REMEDY}")
+                return _refused(found, f"{error}; {_REMEDY}", [*kept, *vectors])
 
         if node := compiled.node_of(outputs):
             node.register_hook(replace)
