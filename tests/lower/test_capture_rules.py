@@ -1,5 +1,6 @@
 """Top-down decomposition: rules, their order, and the report of what is unsupported."""
 
+import importlib
 from dataclasses import replace
 
 import pytest
@@ -98,6 +99,7 @@ def test_pytorch_rules_with_a_dynamic_batch(name):
 
 def test_each_lowering_names_an_operator():
     """A table takes any name, so this is what finds a misspelt one."""
+    importlib.import_module("tests.conformance.dependencies.extra_samples")  # Defines operators.
     removed = {"aten.cholesky.default"} if torch.__version__ >= (2, 14) else set()
     for name in {*LOWERINGS, *complex_rules._FUNCTIONS, *complex_rules._PARTWISE_NAMES} - removed:
         assert name.startswith(("transformers.", "torchvision.")) or names.canonical(name) == name
