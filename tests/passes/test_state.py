@@ -2,6 +2,7 @@
 
 import copy
 import random
+import runpy
 
 import pytest
 import torch
@@ -111,15 +112,20 @@ STATEMENTS = [
     "old = a.clone(); a.copy_(b); b.copy_(old)",
     "b.copy_(a.index_copy(1, at, x.expand(4, 2, 32)))",
     "a, b = b, a",
+    "a[:, at] = a[:, at.flip(0)]",
+    "if at[0] > at[1]: a[2, at] = y[:2]",
+    "if x[0, 0] > 0: b.copy_(a * 2)",
+    "for value in x[0][x[0] > 1]: a[1, at[0]] += value * b[1, at[0]]",
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
-def test_reads_and_writes_in_any_order(seed):
+@pytest.mark.parametrize("seed", range(24))
+def test_reads_and_writes_in_any_order(seed, tmp_path):
     lines = random.Random(seed).choices(STATEMENTS, k=7)
     start = ["def step(m, x, at):", "a, b, y, kept = m.cache, m.other, x.repeat(4, 1), []"]
-    exec("\n    ".join([*start, *lines, "return y, kept"]), scope := {})
+    (file := tmp_path / "step.py").write_text("\n    ".join([*start, *lines, "return y, kept"]))
+    scope = runpy.run_path(str(file))
     first, *others = calls()
     assert_matches_eager(Stateful(scope["step"]), first, other_inputs=others, atol=2e-3, rtol=1e-3)
 
@@ -211,6 +217,24 @@ def in_some_rounds(m, x, at):
     return x + m.cache[0, at]
 
 
+def around_a_branch(m, x, at):
+    m.cache[:, at] = m.cache[:, at.flip(0)]
+    if at[0] > at[1]:
+        m.cache[0, at] = x
+    m.cache[1, 2:4] = x
+    return m.cache.sum(1)
+
+
+def around_a_loop(m, x, at):
+    m.cache[2, at] = m.cache[1, at.flip(0)]
+    count = at[0] * 0
+    while count < at[0]:
+        m.cache[0, at] = x * count
+        count = count + 1
+    m.cache[1, 2:4] = x
+    return m.cache[0, at]
+
+
 def after_a_copy(m, x, at):
     """Both the old and the new value are needed, so they cannot share a buffer."""
     old = m.cache.clone()
@@ -219,8 +243,10 @@ def after_a_copy(m, x, at):
     return (m.cache - old).sum(1)
 
 
-@pytest.mark.parametrize("step", [on_some_calls, in_some_rounds, after_a_copy])
-def test_a_write_in_a_branch_is_in_place(step):
+@pytest.mark.parametrize(
+    "step", [on_some_calls, in_some_rounds, around_a_branch, around_a_loop, after_a_copy]
+)
+def test_a_write_in_a_branch_or_a_loop_is_in_place(step):
     torch.manual_seed(0)
     first, *others = calls() + calls()
     module = Stateful(step)

@@ -79,13 +79,15 @@ def _choose(graph: Graph, updates: Mapping[Value, Value]) -> dict[Node, list[Val
         is_own = base.node in scatters or (base.op == COPY and base.node in places)
         if views is not None and (is_own or base in updates):
             chosen[node] = views
-    # A parameter may only be written over on the way to its own new value.
-    first = set()
-    for param, value in updates.items():
-        while value.node in chosen and value.operands[0] is not param:
-            value = value.operands[0]
-        first.add(value.node)
-    return {x: views for x, views in chosen.items() if x in first or x.inputs[0].node is not None}
+    # A result cannot lie in a parameter's memory, unless it is that parameter's new value.
+    following = {node.inputs[0]: node for node in chosen}
+    for param, new in updates.items():
+        last = param
+        while last in following:
+            last = following[last].output
+        if param in following and last is not new and last in graph.results:
+            del chosen[following[param]]
+    return chosen
 
 
 def _needed_later(

@@ -7,10 +7,11 @@ one around the changed part.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from ingot.ir import access, indexing, sizes
 from ingot.ir.builder import Builder
-from ingot.ir.control import bodies_with_updates
+from ingot.ir.control import Branch, Loop, While, bodies_with_updates
 from ingot.ir.graph import Graph, Node, Op, Value
 from ingot.ir.indexing import Index
 from ingot.ir.layout import beneath
@@ -27,15 +28,19 @@ class _Patch:
     """The operands of the scatter, without its base."""
 
 
+_Plans: TypeAlias = dict[Value, tuple[Value, list[_Patch]]]
+"""For each version of a tensor, the one before it and the patches to that."""
+
+
 def scatter_patches(program: Program) -> Program:
     return program.transform_entries(_scatter)
 
 
 def _scatter(entry: Entry) -> Graph:
-    plans: dict[Value, tuple[Value, list[_Patch]]] = {}
+    plans: _Plans = {}
     for _, updates in ((entry.graph, entry.updates), *bodies_with_updates(entry.graph)):
         for param, update in updates.items():
-            plans |= _steps_back(update, param)
+            plans |= _all_steps_back(update, param)
     renamings = defaultdict[Builder, dict[Value, Value]](dict)
 
     def rule(builder: Builder, node: Node, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
@@ -54,22 +59,44 @@ def _scatter(entry: Entry) -> Graph:
     return rewrite(entry.graph, rule) if plans else entry.graph
 
 
-def _steps_back(value: Value, param: Value) -> dict[Value, tuple[Value, list[_Patch]]]:
-    """Expresses each version of `param` up to `value` as patches to the last, or gives {}."""
+def _all_steps_back(update: Value, param: Value) -> _Plans:
+    """Follows the versions of `param` back from `update`, through branches and loops."""
+    plans: _Plans = {}
+    ends = [update]
+    for end in ends:
+        if found := _steps_back(end, param):
+            steps, start = found
+            plans |= steps
+            ends += [x for x in _flowing_into(start) if x not in ends]
+    return plans
+
+
+def _flowing_into(value: Value) -> Sequence[Value]:
+    """The results of the arms of a branch, or what a loop starts a carried value with."""
+    if not value.node or not isinstance(value.op, Branch | Loop | While):
+        return ()
+    at = value.node.outputs.index(value)
+    if isinstance(value.op, Branch):
+        return [arm.results[at] for arm in value.op.bodies]
+    return value.operands[at : at + 1]
+
+
+def _steps_back(value: Value, param: Value) -> tuple[_Plans, Value] | None:
+    """The patches that lead to `value` from `param` or from control flow, and their start."""
     steps = {}
-    while value is not param:
+    while value is not param and not _flowing_into(value):
         if isinstance(value.op, Scatter) and not isinstance(value.operands[0].op, View):
             value = value.operands[0]
             continue
         earlier = next((x for x in _viewed(value) if x.type == param.type), None)
         if earlier is None:
-            return {}
+            return None
         patches = list(_patches(value, earlier, indexing.axes(value.shape)))
         changed = sum(sizes.typical(patch.operands[0].type.numel) for patch in patches)
         if 2 * changed > sizes.typical(value.type.numel):
-            return {}
+            return None
         steps[value], value = (earlier, patches), earlier
-    return steps
+    return steps, value
 
 
 def _viewed(value: Value) -> Iterator[Value]:
