@@ -69,6 +69,10 @@ class Origin:
         name = self.operator.replace(".", "::", 1).removesuffix(".default")
         return frozenset([name] if "::" in name else [])
 
+    def after(self, message: str) -> str:
+        """The message of a check that fails here, and the place."""
+        return f"{message}, at {self.line}" if self.line else message
+
     def __str__(self) -> str:
         return f"{self.operator} at {self.line}" if self.line else self.operator
 

@@ -135,7 +135,7 @@ class Call:
         """What to say of each of the kernel's `fallible_nodes` if it fails in this call."""
         origins = dict(zip(self.kernel.body.nodes, self.origins, strict=True))
         texts = (
-            f"{x.op.message} ({origins[x]})" if isinstance(x.op, Check) else str(origins[x])
+            origins[x].after(x.op.message) if isinstance(x.op, Check) else str(origins[x])
             for x in self.kernel.fallible_nodes
         )
         return [text.replace("\0", " ") for text in texts]

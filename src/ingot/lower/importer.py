@@ -35,7 +35,7 @@ from ingot.lower.lowering import (
     RefusedError,
     RuntimeNumber,
 )
-from ingot.lower.origins import operator_name, origin_of
+from ingot.lower.origins import ASSERTIONS, operator_name, origin_of
 from ingot.lower.rule import Chooser, Rule, cycle_start
 from ingot.lower.staged import STAGED, pullback, python_branch
 from ingot.lower.staged_import import import_branch, import_loop
@@ -45,7 +45,6 @@ from ingot.lower.wrappers import wrapped_call
 
 aten = torch.ops.aten
 
-_ASSERTIONS = {aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default}
 _HINTS = {
     aten._assert_tensor_metadata.default,
     aten.sym_constrain_range.default,
@@ -157,7 +156,7 @@ class Importer:
             return self._attribute(frame, str(target))
         if target in _HINTS:
             return None
-        if target in _ASSERTIONS:
+        if target in ASSERTIONS:
             return self._assert(frame, *node.args)
         if target is operator.getitem:
             item = operator.getitem(*frame.read(node.args))
@@ -489,7 +488,7 @@ def _tagged(target: object, tag: torch.Tag) -> bool:
 
 
 def _is_built_in(node: Node) -> bool:
-    return node.target in _HINTS or node.target in _ASSERTIONS or is_number(node)
+    return node.target in _HINTS or node.target in ASSERTIONS or is_number(node)
 
 
 def _has_effect(node: Node) -> bool:

@@ -16,6 +16,11 @@ from ingot.lower.lowering import OpOverload
 
 ROOT = "ingot_root"
 """The prefix of the attributes in which capture holds the user's modules."""
+ASSERTIONS = {
+    torch.ops.aten._assert_scalar.default,
+    torch.ops.aten._assert_async.msg,
+    torch.ops.aten._assert_async.default,
+}
 
 _OWN_FOLDER = f"{PurePath(__file__).parent.parent}{os.sep}"
 _TASKS_FOLDER = f"{_OWN_FOLDER}tasks{os.sep}"
@@ -30,7 +35,7 @@ _ROOT_PREFIX = re.compile(rf"^{ROOT}\d*\.?")
 def origin_of(node: Node) -> Origin:
     modules = list(node.meta.get("nn_module_stack", {}).values())
     path = user_path(modules[-1][0]) if modules else ""
-    line = _source_line(node.meta.get("stack_trace") or "")
+    line = _source_line(node.meta.get("stack_trace") or "", node.target in ASSERTIONS)
     return Origin(operator_name(node), line, path, node.name)
 
 
@@ -71,10 +76,11 @@ def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _source_line(stack_trace: str) -> str:
+def _source_line(stack_trace: str, is_check: bool) -> str:
+    """A task's check has none, since its message is for a user who did not write that line."""
     frames = [frame for frame in _FRAME.findall(stack_trace) if not _is_compiler_file(frame[0])]
     frames = [frame for frame in frames if not is_framework_file(frame[0])] or frames
-    if not frames:
+    if not frames or (is_check and frames[-1][0].startswith(_TASKS_FOLDER)):
         return ""
     file, line, text = frames[-1]
     return f"{PurePath(file).name}:{line}: {text.strip()}".removesuffix(": ")

@@ -151,8 +151,8 @@ def _grid_of(blocks: int) -> tuple[int, int, int]:
 def _sites(call: Call) -> tuple[FaultSite, ...]:
     def message(op: object) -> str:
         if isinstance(op, Indexed):
-            return "index {value} is out of bounds for an axis of size {limit}"
-        return "a check failed" if isinstance(op, Check) else "integer division by zero"
+            return "index {value} is out of bounds for an axis of size {limit}, in"
+        return "a check failed:" if isinstance(op, Check) else "integer division by zero, in"
 
     messages = (message(node.op) for node in call.kernel.fallible_nodes)
     return tuple(map(FaultSite, messages, call.site_texts))

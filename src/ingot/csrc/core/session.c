@@ -170,7 +170,7 @@ IG_COLD static ingot_status report_fault(ig_session *session, ingot_error *error
   if (session->fault == IG_FAULT_CUSTOM)
     return ig_report(error, INGOT_ERROR_RUN, "%.350s%sstatus %d, in %s", message,
                      *message ? "; " : "", (int)session->fault_value, origin);
-  return ig_report(error, INGOT_ERROR_RUN, "a check failed, in %s", origin);
+  return ig_report(error, INGOT_ERROR_RUN, "a check failed: %s", origin);
 }
 
 static ingot_status execute(ig_session *session, ig_binding *binding, const ingot_tensor *inputs,

@@ -28,7 +28,7 @@ class FaultSite:
     """A place in a model at which a kernel can fail."""
 
     message: str
-    """A format string, which may use `{value}` and `{limit}`."""
+    """What goes before the origin: a format string, which may use `{value}` and `{limit}`."""
     origin: str
 
 
@@ -58,7 +58,7 @@ class Faults:
         number, limit = divmod(word, 1 << _LIMIT_BITS)
         site = self._sites[number - 1]
         raise InputError(
-            f"{site.message.format(value=value, limit=limit)}, in {site.origin}; "
+            f"{site.message.format(value=value, limit=limit)} {site.origin}; "
             "the GPU went on, so that call's results and all that came of them are wrong"
         )
 
