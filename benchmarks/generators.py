@@ -71,7 +71,7 @@ def ingot_chat(file: str, threads: int, _: Sequence[Any]) -> Call:
     model = _ingot(file, threads)
 
     def turn() -> str:
-        model("x", max_new_tokens=1)  # Or else the cache would still hold the prompt.
+        model.stream("x")  # It begins another text, or the cache would still hold the prompt.
         return model(MESSAGES, max_new_tokens=TURN, min_new_tokens=TURN)
 
     return turn

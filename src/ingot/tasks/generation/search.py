@@ -72,7 +72,8 @@ class Search(nn.Module):
             )
         moved = (parents != slots).nonzero()[:, 0]
         self.decoder.cache.move(parents[moved], moved, size_from(self.cached.max(), 0, capacity))
-        self._read(rows)
+        if self.is_running.any():
+            self._read(rows)
 
     def _read(self, rows: Tensor) -> None:
         """A row with fewer tokens to read than the others reads some earlier ones again."""
