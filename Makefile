@@ -4,6 +4,7 @@
 #   make sweeps                the tests that take too long for `make test`
 #   make packages              compile other packages' programs, with the PyTorch of torchvision
 #   make zoo [ARGS=-h]         compare over 200 models of six packages with eager, for docs/models.md
+#   make published             run the tasks of published models from C, against transformers
 #   make potentials            check and time the energies and forces of torchani and e3nn
 #   make bench [ARGS=small]    time Ingot against its peers
 #   make conformance [ARGS=-h] run PyTorch's own operator samples through Ingot
@@ -29,7 +30,7 @@ INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
 # Modules are compiled when first imported, which is far fewer of them, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: torch demo test sweeps packages zoo potentials gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files fuzz-tokenizers replay windows
+.PHONY: torch demo test sweeps packages zoo published potentials gpu bench conformance dependencies fuzz fuzz-control fuzz-python fuzz-networks fuzz-files fuzz-tokenizers replay windows
 .NOTPARALLEL:
 
 torch: $(VENV)/.has-torch-$(TORCH)
@@ -50,6 +51,9 @@ packages: $(VENV)/.has-models
 
 zoo: $(VENV)/.has-models
 	$(RUN) tests.zoo $(ARGS)
+
+published: $(VENV)/.has-tools $(VENV)/.has-peers
+	$(RUN) pytest tests/e2e/published.py $(ARGS)
 
 potentials: $(VENV)/.has-potentials
 	$(RUN) pytest tests/e2e/potentials.py
@@ -116,7 +120,7 @@ $(VENV)/.has-torch-$(TORCH): | $(VENV)/bin/pip
 	$(INSTALL) torch==$(TORCH)
 	touch $@
 
-EXTENSION_SOURCES := $(wildcard src/ingot/csrc/python/*.c) $(addprefix src/ingot/csrc/core/,interface.h types.h)
+EXTENSION_SOURCES := $(wildcard src/ingot/csrc/python/*.[ch]) $(addprefix src/ingot/csrc/core/,interface.h types.h)
 
 $(VENV)/.has-package: pyproject.toml setup.py $(EXTENSION_SOURCES) $(VENV)/.has-torch-$(TORCH)
 	$(INSTALL) torch==$(TORCH) --editable .

@@ -14,6 +14,7 @@ from setuptools.errors import BaseError, CCompilerError
 # A free-threaded Python has no stable ABI, so there a wheel is for one version.
 HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 ABI_MACRO = ("Py_LIMITED_API", "0x030B0000") if HAS_STABLE_ABI else ("Py_GIL_DISABLED", "1")
+HEADERS = "core/interface", "core/types", "python/openmp"
 
 # Ingot supports machines whose only compiler is its `zig` extra. pip builds in an environment
 # that has no extras, so zig must be a build requirement there.
@@ -49,7 +50,7 @@ setup(
         Extension(
             "ingot._native",
             sorted(glob("src/ingot/csrc/python/*.c")),
-            depends=["src/ingot/csrc/core/interface.h", "src/ingot/csrc/core/types.h"],
+            depends=[f"src/ingot/csrc/{x}.h" for x in HEADERS],
             define_macros=[ABI_MACRO],
             py_limited_api=HAS_STABLE_ABI,
         )

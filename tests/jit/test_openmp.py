@@ -1,5 +1,6 @@
-"""Short segments on PyTorch's own threads."""
+"""Segments on PyTorch's own threads."""
 
+import ctypes
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import ingot
+from ingot import torch_compat
 from ingot._jit.openmp import openmp_threads_for
 from tests.helpers.support import assert_same
 
@@ -21,11 +23,25 @@ def two_threads():
 
 
 @pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="PyTorch has no OpenMP")
-def test_only_short_segments_on_large_tensors_take_them():
-    assert openmp_threads_for(2, 3, 10**6)
-    assert not any(
-        openmp_threads_for(*x) for x in [(3, 3, 10**6), (2, 99, 10**6), (2, None, 10**6), (2, 3, 9)]
-    )
+def test_only_segments_on_large_tensors_take_them():
+    assert openmp_threads_for(2, 10**6)
+    assert not openmp_threads_for(3, 10**6) and not openmp_threads_for(2, 9)
+
+
+def chain(x, rows):
+    for _ in range(12):
+        x = (x @ x.T / 20).softmax(1)[rows]
+    return x
+
+
+def test_pytorch_has_its_threads_back_after_many_kernels_and_after_a_failure():
+    fast, x, rows = ingot.jit(chain, fallback=False), torch.randn(300, 300), torch.randperm(300)
+    for _ in range(3):
+        assert_same(fast(x, rows), chain(x, rows))
+    with pytest.raises(ingot.InputError, match="out of bounds"):
+        fast(x, rows + 1)
+    assert not ctypes.CDLL(torch_compat.NATIVE_LIBRARY).omp_in_parallel()
+    assert_same(fast(x, rows), chain(x, rows))
 
 
 def test_from_several_threads_with_any_setting_and_after_a_fork():

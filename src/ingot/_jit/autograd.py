@@ -93,6 +93,7 @@ def compile_function(
                     unused.extend(at for at, x in given if not x.users and _is_static(x))
             else:
                 _cancel_transposes(module, in_results=True)
+                _own_summed_results(module)
             compiled.graphs[role] = compiler.compile(module, role, differentiates)
             return torch_compat.boxed(compiled.graphs[role].run)
 
@@ -149,6 +150,14 @@ def _cancel_transposes(module: GraphModule, in_results: bool) -> None:
             for node in (outer, inner):
                 if not node.users:
                     module.graph.erase_node(node)
+
+
+def _own_summed_results(module: GraphModule) -> None:
+    """A bias's gradient is a view of a sum. As a copy, the segment gives it in its final shape."""
+    for view in module.graph.find_nodes(op="call_function", target=aten.view.default):
+        total, is_result = view.all_input_nodes[0], [x.op for x in view.users] == ["output"]
+        if is_result and total.target is aten.sum.dim_IntList and len(total.users) == 1:
+            view.target = aten.view_copy.default
 
 
 def _is_unsafe_to_return(module: GraphModule, examples: Sequence[Any]) -> bool:

@@ -35,7 +35,7 @@ class CpuExecutable:
         (signature,) = program.signatures()
         threads = threads or torch.get_num_threads()
         largest = max((sizes.typical(port.numel) for port in self._ports), default=0)
-        openmp = openmp_threads_for(threads, artifact.entries[0].calls, largest)
+        openmp = openmp_threads_for(threads, largest)
         self._signature = signature
         self._caller = Sessions(program, threads, openmp).caller(signature)
 

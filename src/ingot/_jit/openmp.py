@@ -1,4 +1,4 @@
-"""Runs short segments on PyTorch's OpenMP threads.
+"""Runs segments on PyTorch's OpenMP threads.
 
 Those spin for milliseconds after each operator, so Ingot's own pool would find its cores taken.
 """
@@ -15,14 +15,12 @@ from ingot._native import OPENMP_PARALLEL_FOR
 from ingot.runtime.sessions import Threads
 
 _FUNCTIONS = (
-    "GOMP_parallel",
+    "GOMP_parallel_start",
+    "GOMP_parallel_end",
     "omp_get_thread_num",
-    "omp_get_num_threads",
     torch_compat.THREAD_COUNT,
 )
 """The fields of the struct `openmp` in csrc/python/openmp.c."""
-_MAX_KERNEL_CALLS = 8
-"""OpenMP waits for all its threads after each kernel, which takes long on a busy machine."""
 _MIN_ELEMENTS = 1 << 16
 """On tensors this large PyTorch uses its threads too."""
 _IMPORTING_PROCESS = os.getpid()
@@ -39,10 +37,9 @@ class _OpenMpThreads:
         self.address = ctypes.addressof(self._context)
 
 
-def openmp_threads_for(threads: int, calls: int | None, largest_tensor: int) -> Threads | None:
-    """Returns PyTorch's threads if they suit a segment with this many kernel calls."""
-    is_short = calls is not None and calls <= _MAX_KERNEL_CALLS
-    suits = is_short and largest_tensor >= _MIN_ELEMENTS and threads == torch.get_num_threads()
+def openmp_threads_for(threads: int, largest_tensor: int) -> Threads | None:
+    """Returns PyTorch's threads if they suit a segment."""
+    suits = largest_tensor >= _MIN_ELEMENTS and threads == torch.get_num_threads()
     # OpenMP's threads do not survive a fork, and OpenMP would wait for them forever.
     is_child = os.getpid() != _IMPORTING_PROCESS or multiprocessing.parent_process() is not None
     return _find_threads() if suits and not is_child else None

@@ -30,8 +30,6 @@ class EntrySummary:
     inputs: tuple[PortSummary, ...]
     outputs: tuple[PortSummary, ...]
     ranges: Mapping[str, tuple[int, int]]
-    calls: int | None = None
-    """How many calls of kernels a run makes at most, unless it has a loop."""
 
 
 @dataclass(frozen=True)

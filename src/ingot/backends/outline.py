@@ -2,7 +2,7 @@
 
 from ingot.backends.artifact import Artifact, EntrySummary, PortSummary, Section
 from ingot.ir import identity, sizes
-from ingot.ir.plan import Plan, Procedure, Region, Repeat, walk
+from ingot.ir.plan import Plan, Procedure, Region
 
 
 def without_code(plan: Plan) -> Artifact:
@@ -39,6 +39,4 @@ def _summary(procedure: Procedure) -> EntrySummary:
     )
     ranges = {x.symbol.name: (x.symbol.low, x.symbol.high) for x in signature.bindings}
     ranges |= {symbol.name: (symbol.low, symbol.high) for symbol in procedure.capacities}
-    repeats = any(isinstance(step, Repeat) for step in walk(procedure.steps))
-    calls = None if repeats else len(procedure.calls)
-    return EntrySummary(signature.name, ports[:inputs], ports[inputs:], ranges, calls)
+    return EntrySummary(signature.name, ports[:inputs], ports[inputs:], ranges)

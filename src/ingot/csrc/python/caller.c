@@ -12,6 +12,7 @@
 /* Only the types of these functions are used. Python supplies their addresses. */
 #define IG_PUBLIC(name) unlinked_##name
 #include "../core/interface.h"
+#include "openmp.h"
 
 typedef __typeof__(IG_PUBLIC(output_shapes)) shapes_function;
 typedef __typeof__(IG_PUBLIC(run)) run_function;
@@ -211,11 +212,13 @@ static ingot_status run_detached(const caller *entry, void *session, ingot_tenso
   detached_thread thread = {PyEval_SaveThread(), entry->paused, 0};
   if (entry->set_interrupt) entry->set_interrupt(session, has_handler_raised, &thread, NULL);
   *is_done = 1;
+  ig_team *outer_team = ig_openmp_begin_run();
   ingot_status status =
       entry->run_sized ? entry->run_sized(session, entry->index, ports, entry->input_count, outputs,
                                           entry->output_count, is_done, error)
                        : entry->run(session, entry->index, ports, entry->input_count, outputs,
                                     entry->output_count, error);
+  ig_openmp_end_run(outer_team);
   PyEval_RestoreThread(thread.state);
   return status;
 }

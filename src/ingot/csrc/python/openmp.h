@@ -1,0 +1,8 @@
+/* PyTorch's OpenMP threads join a run at its first parallel kernel, and stay until it ends. */
+#pragma once
+
+typedef struct ig_team ig_team;
+
+/* A signal handler may start a run within another, so this returns the team of the outer one. */
+ig_team *ig_openmp_begin_run(void);
+void ig_openmp_end_run(ig_team *outer);
