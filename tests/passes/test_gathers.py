@@ -70,3 +70,14 @@ def test_a_stencil_along_rows_stages_each_row():
 def test_a_running_sum_of_floats_keeps_its_order():
     x = torch.tensor([1e30, -1e30, *[1.0] * 60]).repeat(2, 1)
     assert torch.equal(ingot.compile(lambda x: x.cumsum(1), (x,))(x), x.cumsum(1))
+
+
+def test_only_a_huge_fill_bypasses_the_caches():
+    def spread(rows, x):
+        return torch.full((rows, 33), 0.5).index_add(0, torch.tensor([7, rows - 1]), x)
+
+    def streams(rows):
+        found = statements(lambda x: spread(rows, x), torch.randn(2, 33))
+        return any(isinstance(x, loops.Store) and x.streams for x in found)
+
+    assert streams(130_001) and not streams(1001)

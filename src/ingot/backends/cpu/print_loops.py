@@ -197,6 +197,9 @@ class _Printer:
             case Load(result, memory, _, before, after):
                 value = vectors.load(*self._strided(statement), memory.dtype, before, after)
                 yield vectors.definition(result.name, result.dtype, value)
+            case Store(value=given, streams=True):
+                (value,) = self._whole(given)
+                yield f"ig_stream_first({self._strided(statement)[0]}, {value}, count);"
             case Store(memory, _, given, combiner):
                 place, value = self._strided(statement), self._whole(given)
                 if combiner:
@@ -259,6 +262,8 @@ class _Printer:
         yield f"for (int64_t {counter} = {self._size(loop.start)}; {counter} < {stop}; {step}) {{"
         yield from (f"  {line}" for line in body)
         yield "}"
+        if any(isinstance(x, Store) and x.streams for x in loop.body):
+            yield "ig_end_streaming();"
         yield from lines.after
 
     def _fold(self, loop: For, fold: Fold, inner: "_Printer") -> FoldLines:

@@ -36,6 +36,29 @@
 #define IG_PREFETCH(array, index) \
   __builtin_prefetch((const void *)((uintptr_t)(array) + (index) * sizeof *(array)))
 
+#ifdef __AVX__
+#define IG_STREAMING_STORE "vmovntps"
+#else
+#define IG_STREAMING_STORE "movntps"
+#endif
+
+/* A non-temporal store, where the address allows one. Other threads see it once it has ended. */
+IG_INLINE void ig_stream_first(float *to, ig_vec v, int count) {
+#if defined(__SSE2__) && !IG_NO_VECTORS
+  if (count == IG_LANES && (uintptr_t)to % sizeof v == 0) {
+    __asm__(IG_STREAMING_STORE " %1, %0" : "=m"(*(ig_vec *)to) : "x"(v));
+    return;
+  }
+#endif
+  ig_store_first(to, v, count);
+}
+
+IG_INLINE void ig_end_streaming(void) {
+#if defined(__SSE2__) && !IG_NO_VECTORS
+  __asm__ volatile("sfence" ::: "memory");
+#endif
+}
+
 #define IG_REINTERPRET(from, to, value) (((union { from before; to after; }){value}).after)
 
 /* Fails with the origin of place number `site`. A call's origin is a run of strings, one for each

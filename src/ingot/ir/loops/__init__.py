@@ -77,6 +77,8 @@ class Store:
     value: Temp
     combiner: Combiner | None = None
     """Combines the value with the element that is there. Without one, the value replaces it."""
+    streams: bool = False
+    """A hint that the element need not stay in a cache."""
 
 
 @dataclass(frozen=True)
