@@ -35,6 +35,21 @@ def test_an_output_whose_windows_overlap_gets_all_of_its_gradient(door):
 
 
 @pytest.mark.parametrize("door", DOORS.values(), ids=DOORS)
+def test_the_cotangents_of_sums_and_others_come_in_any_order(door):
+    def three(x):
+        return (x * x).view(-1), x + 1, x.sin()[:, None].exp()
+
+    fast = door(three)
+    for rows, summed in ((3, "yyy"), (3, "yyy"), (3, "nyn"), (5, "nnn"), (6, "yyy"), (3, "yyy")):
+        x = torch.randn(rows, 4, requires_grad=True)
+        losses = (
+            sum(3 * (y if how == "y" else y.cos()).sum() for y, how in zip(ys, summed, strict=True))
+            for ys in (fast(x), three(x))
+        )
+        assert_same(*(torch.autograd.grad(loss, x) for loss in losses))
+
+
+@pytest.mark.parametrize("door", DOORS.values(), ids=DOORS)
 def test_backward_does_not_compute_again_from_an_input_that_was_changed(door):
     def count(x, counter):
         scale = counter + torch.ones(9, 1)

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
 from ingot._jit.graphs import CompiledGraph, GraphCompiler
-from ingot._jit.halves import Wiring, joined
+from ingot._jit.halves import Wiring, joined, taking_broadcasts
 from ingot._jit.partition import is_free, tensors_of
 from ingot._jit.updates import applying_updates, mark_updates
 from ingot.capture.functional import faulty_write_checks
@@ -112,10 +112,12 @@ def compile_function(
             backward_graphs.append,
         )
     if wiring and compiled.graphs["forward"].is_whole:
+        early = compiled.graphs.get("backward")  # AOTAutograd compiles it, if sizes are dynamic.
 
-        def compile_backward() -> CompiledGraph:
-            if "backward" not in compiled.graphs:  # With dynamic sizes, AOTAutograd does it early.
-                compiler_for("backward")(backward_graphs[0], ())
+        def compile_backward(are_broadcast: Sequence[bool]) -> CompiledGraph:
+            if early and not any(are_broadcast):
+                return early
+            compiler_for("backward")(taking_broadcasts(backward_graphs[0], are_broadcast), ())
             return compiled.graphs["backward"]
 
         compiled.run = joined(

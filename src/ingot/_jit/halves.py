@@ -5,6 +5,7 @@ as long as a small model. This one serves the functions that have none of those.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ingot import torch_compat
@@ -21,6 +22,7 @@ from ingot._jit.graphs import CompiledGraph
 
 _without_dynamo: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 """Dynamo may be watching when a backward pass runs."""
+_CONTIGUOUS = {"memory_format": torch.contiguous_format}
 
 
 @dataclass(frozen=True)
@@ -52,23 +54,37 @@ def _is_contiguous(x: Tensor) -> bool:
     return all(statically_known_true(a | (n == 1)) for a, n in zip(strides, x.shape, strict=True))
 
 
+def taking_broadcasts(backward: GraphModule, are_broadcast: Sequence[bool]) -> GraphModule:
+    """A copy that takes some cotangents as a `sum` gives them: one number, with strides of 0."""
+    graph = Graph()
+    graph.output(graph.graph_copy(backward.graph, {}))
+    given = graph.find_nodes(op="placeholder")
+    for vector in itertools.compress(given[-len(are_broadcast) :], are_broadcast):
+        users, dense = set(vector.users), vector.meta["val"]
+        with graph.inserting_after(given[-1]):
+            filled = graph.call_function(torch.ops.aten.clone.default, (vector,), _CONTIGUOUS)
+        vector.replace_all_uses_with(filled, users.__contains__)
+        filled.meta, vector.meta = vector.meta, {"val": dense.new_empty(()).expand(dense.shape)}
+    return GraphModule(backward, graph)
+
+
 def joined(
     forward: CompiledGraph,
-    compile_backward: Callable[[], CompiledGraph],
+    compile_backward: Callable[[Sequence[bool]], CompiledGraph],
     wiring: Wiring,
     interface: torch_compat.TracedInterface,
 ) -> Callable[..., Sequence[Any]]:
-    """The backward graph is compiled when it first runs."""
+    """A backward graph is compiled when it first runs, for which cotangents are broadcasts."""
     count, roots, backward = interface.count, interface.roots, functools.cache(compile_backward)
     constant = [at for at in range(count) if at not in roots]
 
     def pull_back(context: Any, *cotangents: Tensor) -> Any:
-        given = (
-            *context.numbers,
-            *context.saved_tensors,
-            *(cotangents[x].contiguous() for x in roots),
-        )
-        if (graph := backward()).is_whole:
+        given, are_broadcast = [*context.numbers, *context.saved_tensors], []
+        for root in roots:
+            vector = cotangents[root]
+            are_broadcast.append(not (vector.is_contiguous() or any(vector.stride())))
+            given.append(vector if are_broadcast[-1] else vector.contiguous())
+        if (graph := backward(tuple(are_broadcast))).is_whole:
             return tuple(graph.run(*given))
         with torch_compat.without_autocast():  # The trace has made its casts.
             return tuple(graph.run(*given))

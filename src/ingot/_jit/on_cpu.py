@@ -34,7 +34,8 @@ class CpuExecutable:
         program = in_process.load_program(artifact, {}, dump=dump)
         (signature,) = program.signatures()
         threads = threads or torch.get_num_threads()
-        largest = max((sizes.typical(port.numel) for port in self._ports), default=0)
+        values = [*entry.graph.params, *(x for node in entry.graph.walk() for x in node.outputs)]
+        largest = max((sizes.typical(x.type.numel) for x in values), default=0)
         openmp = openmp_threads_for(threads, largest)
         self._signature = signature
         self._caller = Sessions(program, threads, openmp).caller(signature)
