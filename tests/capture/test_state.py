@@ -302,6 +302,22 @@ def test_a_cache_is_no_state(make, is_dynamic):
     assert not captured_like_eager(make, lengths, dynamic_shapes=shapes).signature.state
 
 
+@model(calls=0, last=None)
+def changes_late(self, x):
+    self.calls = min(self.calls + 1, 7)
+    previous, self.last = self.last, x * 2
+    return x + previous if self.calls == 7 else x
+
+
+def test_state_is_found_deep_in_a_model_that_shares_a_layer():
+    def make():
+        activation = nn.SiLU()
+        inner = Model(lambda self, x: self.part(activation(x)), part=changes_late())
+        return Model(lambda self, x: self.net(x), net=nn.Sequential(activation, activation, inner))
+
+    assert captured_like_eager(make, (3,) * 9).signature.state
+
+
 def test_entry_points_share_what_python_keeps():
     class Stream(nn.Module):
         last = None

@@ -306,7 +306,7 @@ class PythonEntry:
             torch_compat.hashable_sizes() if enabled.hashes_sizes else contextlib.nullcontext()
         )
         with (
-            torch_compat.without_attribute_checks(),
+            torch_compat.with_the_models_own_objects(),
             torch_compat.answers_about_sizes(self._conversion.note_guard) as answers,
             torch_compat.concrete_keys(sizes_too=False),
             hashing as hashed,

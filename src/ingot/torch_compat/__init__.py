@@ -72,7 +72,7 @@ from ingot.torch_compat.modules import (
     is_operator_name,
     is_optimizer,
     script_text,
-    without_attribute_checks,
+    with_the_models_own_objects,
 )
 from ingot.torch_compat.operators import (
     SchemaParameter,

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -14,6 +15,7 @@ from torch._higher_order_ops.scan import scan
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import _trace
+from torch.fx.experimental.proxy_tensor import PythonKeyTracer, _ModuleStackTracer
 from torch.nn.modules import module
 
 GLOBAL_HOOKS: tuple[dict[int, Any], ...] = tuple(
@@ -123,9 +125,17 @@ def hiding_compilation() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.multiple(torch.compiler, _is_compiling_flag=False, _is_exporting_flag=False)
 
 
-def without_attribute_checks() -> contextlib.AbstractContextManager[Any]:
-    """Stops export from replacing each container attribute with a copy. All versions."""
-    return mock.patch.object(_trace, "_detect_attribute_assignment", contextlib.nullcontext)
+@contextlib.contextmanager
+def with_the_models_own_objects() -> Iterator[None]:
+    """Stops export from handing the model stand-ins, in which the observer would see no state.
+
+    It would copy each container, and if any module is shared, wrap them all. All versions.
+    """
+    with (
+        mock.patch.object(_trace, "_detect_attribute_assignment", contextlib.nullcontext),
+        mock.patch.object(_ModuleStackTracer, "getattr", PythonKeyTracer.getattr),
+    ):
+        yield
 
 
 def buffers_of(owner: torch.nn.Module) -> dict[str, Any]:
