@@ -61,6 +61,10 @@ HOMES = {
     "list": Home(BOX + "[0]", BOX + " = [{value}]"),
     "namespace": Home(BOX + ".it", BOX + " = types.SimpleNamespace(it={value})"),
     "child": Home(BOX + ".it", f"{BOX} = nn.Module()\n{BOX}.it = {{value}}"),
+    "shared_grandchild": Home(
+        BOX + ".left.it",
+        f"{BOX} = nn.Module()\n{BOX}.left = {BOX}.right = nn.Module()\n{BOX}.left.it = {{value}}",
+    ),
     "slots": Home(
         BOX + ".it",
         BOX + " = Box_{name}({value})",
