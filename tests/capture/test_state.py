@@ -318,6 +318,23 @@ def test_state_is_found_deep_in_a_model_that_shares_a_layer():
     assert captured_like_eager(make, (3,) * 9).signature.state
 
 
+def test_a_weight_may_hold_a_cache_but_no_state():
+    @model(weight=nn.Parameter(torch.ones(3)))
+    def caches(self, x):
+        if not hasattr(self.weight, "doubled"):
+            self.weight.doubled = self.weight * 2
+        return x * self.weight.doubled
+
+    @model(weight=nn.Parameter(torch.ones(3)))
+    def counts(self, x):
+        self.weight.calls = getattr(self.weight, "calls", 0) + 1
+        return x * self.weight + (self.weight.calls > 50)
+
+    captured_like_eager(caches)
+    with pytest.raises(ingot.UnsupportedError, match=r"in self.weight.calls at test_state.py:\d+"):
+        captured_like_eager(counts)
+
+
 def test_entry_points_share_what_python_keeps():
     class Stream(nn.Module):
         last = None

@@ -185,6 +185,8 @@ def effect_of(value: Any) -> Effect | None:
         if not is_a(value, torch.jit.ScriptFunction):  # No guard can see its attributes.
             return Effect.SCRIPTED
         return Effect.OUTPUT if re.search("prim::Print|aten::warn", script) else None
+    if is_a(value, weakref.ProxyTypes):
+        return None  # It has every protocol. The object behind it is checked by itself.
     if is_a(value, abc.Iterator) and _is_native(value, "__next__"):
         return effect_by_name(name_of(value)) or Effect.ITERATOR
     if not is_a(value, _FUNCTIONS) and not any(_is_native(value, x) for x in _PROTOCOLS):
