@@ -318,6 +318,31 @@ def test_state_is_found_deep_in_a_model_that_shares_a_layer():
     assert captured_like_eager(make, (3,) * 9).signature.state
 
 
+def test_the_attributes_of_a_weight_are_read():
+    @model(weight=nn.Parameter(torch.ones(3)), calls=0)
+    def warms_up(self, x):
+        self.calls = min(self.calls + 1, 9)
+        return x * self.weight + (self.calls >= getattr(self.weight, "delay", 99))
+
+    def make():
+        module = warms_up()
+        module.weight.delay = 9
+        return module
+
+    compiled, twin, x = Interpreted(import_source(make(), torch.ones(3))), make(), torch.randn(3)
+    assert_same([compiled(x) for _ in range(10)], [twin(x).detach() for _ in range(10)])
+
+
+def test_what_c_keeps_in_an_object_is_not_assigned():
+    @model(error=ValueError(0))
+    def counts(self, x):
+        self.error.args = (self.error.args[0] + 1,)
+        return x + (self.error.args[0] > 50)
+
+    with pytest.raises(ingot.UnsupportedError, match=r"assigns to self.error.args at test_state"):
+        captured_like_eager(counts)
+
+
 def test_a_weight_may_hold_a_cache_but_no_state():
     @model(weight=nn.Parameter(torch.ones(3)))
     def caches(self, x):

@@ -169,6 +169,19 @@ def test_whatever_it_read_is_guarded(change, monkeypatch):
     assert hits(fast) == 3
 
 
+@torch.no_grad()
+def test_the_first_call_adds_to_a_gradient_once():
+    weight = nn.Parameter(torch.ones(3))
+
+    def accumulate(x):
+        weight.grad = x * 2 if weight.grad is None else weight.grad + x * 2
+
+    fast = through_jit(accumulate)
+    for count in (1, 2, 3):
+        fast(torch.ones(3))
+        assert weight.grad.tolist() == [2 * count] * 3
+
+
 def test_is_between_tensors():
     fast = through_jit(lambda query, key: query * 2 if query is key else query + key * 3)
     a, b = torch.randn(2), torch.randn(2)

@@ -27,7 +27,7 @@ from ingot.capture.fakes import uncaught_failures
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.conversion import Conversion
 from ingot.capture.flow.regions import Regions
-from ingot.capture.python.heap import Heap
+from ingot.capture.python.heap import Heap, Restoring
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import PLAIN, ContainerContents, Gradient, Place
 from ingot.capture.python.purity import Effect
@@ -56,7 +56,8 @@ class JitCall:
 
     def observer(self, carried: Sequence[Place] = (), is_eager: bool = False) -> Observer:
         """Returns an observer that knows the function and the objects among its arguments."""
-        observer = Observer(_TOLERATED_EFFECTS, carried, self.admits_tracing, is_eager)
+        restores = Restoring.AUTOGRAD if is_eager else Restoring.NOTHING
+        observer = Observer(_TOLERATED_EFFECTS, carried, self.admits_tracing, is_eager, restores)
         observer.listener = None if is_eager else self.conversion
         for path, value in {"self": self.function, **self.given.objects}.items():
             observer.take(value, path)

@@ -198,26 +198,15 @@ class PythonEntry:
                 self._invocation, traces, run.observer, effects, self._conversion.is_needed
             ):
                 self._require_path_of_static_trace(run)
-            if run.observer.names_on_tensors:
-                self._require_no_state_on_weights(first, run)
+            kept = run.kept_on_weights
+            if kept and not caches.is_cache(kept, self.samples(first)):
+                raise UnsupportedError(
+                    f"the model keeps state on a weight, in {kept[0].path}"
+                    f"{run.observer.line_of(kept[0].path)}; keep it in an attribute of the module"
+                )
             conditions = comparison.sizes_unlike_eager(self._invocation, traces)
             self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *conditions))
         return [self._checked[first], *traces[1:]]
-
-    def _require_no_state_on_weights(self, first: Exported, run: PhaseRun) -> None:
-        """A trace gets fakes for the weights, so only eager shows what it keeps on them."""
-        if (eager := self._invocation.rehearse(Shapes(first).at({}))) is None:
-            return
-        heap = eager.observer.heap
-        tables = {id(vars(x)) for x in heap.tensors.values()}
-        missed = (heap.overwritten.keys() & heap.reads) - {*run.layout.places, *run.changed}
-        kept = [place for place in missed if id(place.owner) in tables]
-        if kept and not caches.is_cache(kept, self.samples(first)):
-            path = min(place.path for place in kept)
-            raise UnsupportedError(
-                f"the model keeps state on a weight, in {path}{eager.observer.line_of(path)}; "
-                "keep it in an attribute of the module"
-            )
 
     def _require_path_of_static_trace(self, run: PhaseRun) -> None:
         """Where eager cannot be rehearsed, compares the path with that of a static-size trace."""
@@ -278,6 +267,10 @@ class PythonEntry:
             torch_compat.record_frames(origins.frames_to_record)
             weights = _weights(root)
             run.real = {torch_compat.memory_id(weights[name]): x for name, x in real.items()}
+            # A fake lacks the attributes that the user has set on the weight.
+            tables = {id(vars(weights[name])): vars(x) for name, x in real.items()}
+            for name, weight in real.items():
+                vars(weights[name]).update(vars(weight) | vars(weights[name]))
             observer = Observer(
                 TOLERATED, run.layout.places, enabled.admits_tracing, restores=Restoring.ELEMENTS
             )
@@ -297,6 +290,7 @@ class PythonEntry:
                 with self._autograd(observer, swap):
                     result, outputs, gradients = self._call(observer, inputs, weights)
                 variables = run.collect()
+                run.note_attributes_of_weights(tables)
                 stager.log.require_fresh([*outputs, *variables])
                 stager.log.require_separate(variables, run.given)
                 run.uncacheable = stager.uncacheable(run.changed, run.unstorable)

@@ -113,7 +113,8 @@ class Lookup:
             return DescriptorSlot(owner, inherited, name).get()
         if heap.knows(owner) and not is_a(owner, Tensor):
             heap.inspected[id(owner)] = owner
-        if is_data_descriptor or (is_a(owner, Tensor) and inherited is not ABSENT):
+        is_method = is_a(owner, Tensor) and inherited is not ABSENT and name not in vars(owner)
+        if is_data_descriptor or is_method:
             return UNKNOWN
         tables = tables_of(owner)
         for table in tables if inherited is ABSENT else tables[:1]:

@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, GetSetDescriptorType
 from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -353,7 +353,7 @@ class Observer:
             for cell in (x for x in heap.cells[access.name][:] if x.get() is value):
                 heap.load(cell, access.next_attr)
         elif isinstance(access, bytecode.AttributeStore):
-            lookup.store(owner := self._evaluate(frame, access.owner), access.name)
+            self._store(owner := self._evaluate(frame, access.owner), access.name)
             if self.listener:
                 self.listener.note_store(frame, owner)
         elif isinstance(access, bytecode.StoreGlobal):
@@ -379,6 +379,14 @@ class Observer:
         elif isinstance(access, bytecode.MatchClass):
             self._reads_everything = True
             lookup.all_attributes(UNKNOWN)
+
+    def _store(self, owner: Any, name: str | None) -> None:
+        self._lookup.store(owner, name)
+        if name and self.heap.knows(owner) and not is_a(owner, torch.Tensor):
+            setter = inspect.getattr_static(type(owner), name, None)
+            if is_a(setter, GetSetDescriptorType):  # It is in C, so its effect cannot be undone.
+                path = f"{self.heap.path_of(owner)}.{name}"
+                self.refuse(f"assigns to {path}", "do that outside the model")
 
     def _count_round(self, frame: FrameType, is_start: bool) -> None:
         key, now = (id(frame), frame.f_lineno), self.operator_count
@@ -428,7 +436,7 @@ class Observer:
         owner, name, *_ = *arguments, UNKNOWN, UNKNOWN
         name = name if is_a(name, str) else None
         if callee.name in _ATTRIBUTE_WRITERS:
-            self._lookup.store(owner, name)
+            self._store(owner, name)
         elif name:
             self.names.add(name)
             self._attribute(owner, name)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ingot import torch_compat
 from ingot.capture.exported import Storage
 from ingot.capture.python.heap import Restoring
 from ingot.capture.python.observer import Observer
-from ingot.capture.python.places import Place
+from ingot.capture.python.places import Item, MemberNames, Place
 from ingot.capture.python.purity import Effect
 from ingot.capture.state import skeletons
 from ingot.capture.state.skeletons import Skeleton, Splitter, UnstorableError
@@ -76,6 +76,8 @@ class PhaseRun:
     """Those among them whose values could not be state."""
     uncacheable: Collection[Place] = ()
     """Those that are state if they are read, whatever a test on the example would say."""
+    kept_on_weights: Sequence[Place] = ()
+    """The attributes of real weights that the call read and changed on their fakes."""
     written: list[Tensor] = field(default_factory=list)
     """The real tensors that the call wrote to. The tracer sets this, `used` and `real`."""
     used: list[Tensor] = field(default_factory=list)
@@ -152,6 +154,15 @@ class PhaseRun:
                 self.unstorable.add(place)
             self.changed[place] = splitter.variables
         return self.after.variables
+
+    def note_attributes_of_weights(self, tables: Mapping[int, dict[str, Any]]) -> None:
+        """`tables` has the `vars` of each real weight, by the `id` of its fake's."""
+        reads = self.observer.heap.reads
+        self.kept_on_weights = [
+            Item(tables[id(x.owner)], x.key, x.path)
+            for x in self.changed
+            if id(x.owner) in tables and (x in reads or MemberNames(x.owner, "") in reads)
+        ]
 
 
 def phase_of(layout: StateLayout, splitter: Splitter) -> Phase:
