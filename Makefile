@@ -22,7 +22,7 @@
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
 VISION_TORCH := 2.14.1
-TORCH ?= $(if $(filter packages zoo,$(MAKECMDGOALS)),$(VISION_TORCH),$(PINNED_TORCH))
+TORCH ?= $(if $(filter packages zoo published,$(MAKECMDGOALS)),$(VISION_TORCH),$(PINNED_TORCH))
 VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --disable-pip-version-check --no-compile
@@ -52,7 +52,7 @@ packages: $(VENV)/.has-models
 zoo: $(VENV)/.has-models
 	$(RUN) tests.zoo $(ARGS)
 
-published: $(VENV)/.has-tools $(VENV)/.has-peers
+published: $(VENV)/.has-models
 	$(RUN) pytest tests/e2e/published.py $(ARGS)
 
 potentials: $(VENV)/.has-potentials
