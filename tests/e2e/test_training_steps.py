@@ -141,6 +141,25 @@ def test_a_step_is_eager_s(make, is_jitted):
         assert_same(*states, rtol=1e-3, atol=1e-5)
 
 
+def test_a_step_that_clears_the_gradients_last_leaves_the_model_as_it_was():
+    def make():
+        optimizer = optim.SGD((net := mlp(3, 4, 1)).parameters(), 0.1, momentum=0.5)
+
+        def step(x):
+            (loss := net(x).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return net, step
+
+    (net, step), (_, twin_step) = (torch.manual_seed(0) and make() for _ in range(2))
+    trainer = ingot.compile(step, (torch.randn(5, 3),))
+    assert all(x.grad is None for x in net.parameters())
+    for x in torch.randn(4, 5, 3):
+        assert_same(trainer(x), twin_step(x), rtol=1e-3, atol=1e-5)
+
+
 def test_a_build_accumulates_gradients_over_several_calls():
     (_, step), (_, twin_step) = (torch.manual_seed(0) and accumulating() for _ in range(2))
     trainer = ingot.compile(step, (torch.randn(5, 3),))

@@ -1,5 +1,6 @@
 """A model as a guest in a process: its threads, signals, floating-point mode and quotas."""
 
+import asyncio
 import os
 import re
 import signal
@@ -114,6 +115,21 @@ def test_a_handler_cannot_use_the_state_of_the_call_that_ctrl_c_interrupts():
         signal.signal(signal.SIGINT, before)
     model.reset()
     assert model(zero, torch.tensor(4)) == 4
+
+
+def test_an_event_loop_hears_of_one_ctrl_c_once():
+    total, heard = torch.tensor(0), []
+    model = ingot.compile(lambda x, end: total.add_(count_to(x, end)) * 1, (total * 1, total + 4))
+
+    async def serve():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, heard.append, "SIGINT")
+        (timer := threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))).start()
+        model(torch.tensor(0), torch.tensor(40_000_000))
+        timer.join()
+        await asyncio.sleep(0.1)
+
+    asyncio.run(serve())
+    assert heard == ["SIGINT"]
 
 
 def test_other_handlers_wait_until_the_state_is_whole():

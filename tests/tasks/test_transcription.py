@@ -159,6 +159,10 @@ def reads_files(model, folder):
         channels = np.stack([samples + 0.25, samples - 0.25], 1)
         soundfile.write(path, channels, RATE, subtype, format=kind)
         assert run_example(out, path, "--timestamps", "--language=de") == lines.splitlines()
+    soundfile.write(path, samples, RATE, "PCM_24")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:34] + bytes([20]) + whole[35:])  # 20 bits, in 3 bytes.
+    assert run_example(out, path, "--timestamps", "--language=de") == lines.splitlines()
     command = [sys.executable, "-m", "ingot", "run", out, path, "--set", "language=de"]
     assert subprocess.check_output([*command, "--set", "timestamps=true"]).decode() == lines
     path.write_bytes(path.read_bytes()[:30])

@@ -32,6 +32,7 @@ from ingot.lower.frames import MISSING
 from ingot.lower.importer import Importer
 from ingot.lower.lowering import RefusedError
 from ingot.lower.objects import custom_object
+from ingot.lower.ops.creation.random import OWN_GENERATOR
 from ingot.lower.origins import user_path
 from ingot.lower.rule import Chooser
 from ingot.lower.staged_import import Arm, branch_of
@@ -93,6 +94,8 @@ class Shared:
                 return self.weights.instance(custom)
             if isinstance(tensor, torch.Tensor):
                 return self.weights.weight(name, tensor)
+            if isinstance(tensor, torch.Generator):
+                raise RefusedError(OWN_GENERATOR)
             raise RefusedError("its class is not one of an ingot.Library; define it there")
         except RefusedError as error:
             self.report(f"the weight '{name}'", error)

@@ -267,6 +267,9 @@ class Heap:
 
     def restore(self) -> None:
         """Restores everything to how it was found, including the order of attributes."""
+        # Places come last, since a tensor may be reached only after its `.grad` has changed.
+        for undo in reversed(self._undo_log):
+            undo()
         changes = self.changes()
         for place, found in changes.items():
             place.set(found)
@@ -274,8 +277,6 @@ class Heap:
             namespace = self._namespaces[id(table)]
             if not namespace.is_shared and list(table) != list(namespace.found):
                 table.update({name: table.pop(name) for name in namespace.found})
-        for undo in reversed(self._undo_log):
-            undo()
         for cache in self.caches:
             cache.forget_later_results()
 

@@ -297,8 +297,7 @@ ingot_status ig_bind(ig_session *session, int index, const ingot_tensor *inputs,
     return ig_null_argument(error);
   int entry_count = session->model->program->entry_count;
   if (index < 0 || index >= entry_count)
-    return ig_report(error, INGOT_ERROR_USAGE, "there is no entry point %d; the model has %d",
-                     index, entry_count);
+    return ig_report(error, INGOT_ERROR_USAGE, "there is no entry point %d", index);
   *binding = &session->bindings[index];
   const ig_entry *entry = (*binding)->entry;
   if (input_count != entry->input_count)

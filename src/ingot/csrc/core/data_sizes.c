@@ -17,14 +17,13 @@ IG_COLD int ig_apply_limits(ig_binding *binding, int64_t cap) {
   return capped;
 }
 
-IG_COLD void ig_forget_limits(ig_binding *binding) {
+IG_COLD static void forget_limits(ig_binding *binding) {
   memset(binding->limits, 0, binding->entry->data_sizes->limit_count * sizeof *binding->limits);
   binding->bound = 0;
 }
 
 IG_COLD static int stop(ig_run *run, ingot_status status) {
-  ig_call call = {.origin = run->failure.message, .run = run};
-  return ig_fail(&call, IG_FAULT_STOPPED, status, 0);
+  return ig_stop(run, status, run->failure.message);
 }
 
 IG_COLD int ig_unmet(ig_run *run, const char *condition) {
@@ -94,11 +93,11 @@ IG_COLD ingot_status ig_grow(ig_session *session, int index, const ingot_tensor 
   if (status || *binding != outgrown || ig_bound_bytes(*binding) > IG_MOST_DATA_BYTES) {
     status = ig_report(error, INGOT_ERROR_RUN,
                        "a size from the data is %lld, which needs more than the limit of %lld "
-                       "bytes (IG_MOST_DATA_BYTES), in %s",
+                       "bytes (IG_MOST_DATA_BYTES) or a runtime's IG_MOST_WORKSPACE_BYTES, in %s",
                        size, (long long)IG_MOST_DATA_BYTES, session->outgrown_origin);
   } else {
     status = IG_PUBLIC(reserve)(session, (*binding)->workspace_bytes, error);
   }
-  if (status) ig_forget_limits(outgrown);
+  if (status) forget_limits(outgrown);
   return status;
 }

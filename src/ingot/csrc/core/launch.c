@@ -101,8 +101,7 @@ int ig_poll(ig_run *run) {
   ig_session *session = (ig_session *)run;
   session->unpolled_cost = 0;
   if (!session->should_stop || !session->should_stop(session->stop_context)) return 0;
-  ig_call call = {.origin = "the run was interrupted", .run = run};
-  return ig_fail(&call, IG_FAULT_STOPPED, INGOT_ERROR_RUN, 0);
+  return ig_stop(run, INGOT_ERROR_RUN, "the run was interrupted");
 }
 
 /* Only the caller's thread may call `should_stop`. The others see the answer in `failed`. */

@@ -216,6 +216,11 @@ ingot_status ig_bind(ig_session *session, int entry, const ingot_tensor *inputs,
 ingot_status ig_attach(ig_binding *binding, const ingot_tensor *inputs,
                        const ingot_tensor *outputs, ingot_error *error);
 
+/* Fails the run with a status and a message of the runtime's own. */
+static inline __attribute__((unused)) int ig_stop(ig_run *run, int status, const char *why) {
+  return ig_fail(&(ig_call){.origin = why, .run = run}, IG_FAULT_STOPPED, status, 0);
+}
+
 /* Divides a kernel's work for these sizes. */
 #define ig_divide IG_LINK_NAME(divide)
 void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, ig_cpu cpu);
@@ -223,8 +228,6 @@ void ig_divide(ig_step *step, const ig_kernel *kernel, const int64_t *sizes, ig_
 /* Sets the limits in the array of sizes, but to at most `cap`. Returns whether any was capped. */
 #define ig_apply_limits IG_LINK_NAME(apply_limits)
 int ig_apply_limits(ig_binding *binding, int64_t cap);
-#define ig_forget_limits IG_LINK_NAME(forget_limits)
-void ig_forget_limits(ig_binding *binding);
 
 /* Makes the shared scratch large enough for a step, as divided for some sizes from data. */
 #define ig_note_scratch IG_LINK_NAME(note_scratch)

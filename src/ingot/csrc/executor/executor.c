@@ -227,13 +227,9 @@ IG_COLD ingot_status ig_prepare(ig_session *session, ig_binding *binding, ingot_
                    (long long)IG_MOST_WORKSPACE_BYTES);
 }
 
-IG_COLD static int stop(ig_run *run, ingot_status status, const char *why) {
-  return ig_fail(&(ig_call){.origin = why, .run = run}, IG_FAULT_STOPPED, status, 0);
-}
-
 IG_COLD static int stop_damaged(ig_run *run) {
   ig_damaged("the model's file", unsafe_plan, &run->failure);
-  return stop(run, INGOT_ERROR_FILE, run->failure.message);
+  return ig_stop(run, INGOT_ERROR_FILE, run->failure.message);
 }
 
 /* Zeroes an output's uninitialized bytes before `start`. The caller then writes up to `end`. */
@@ -396,8 +392,8 @@ int ig_execute(ig_run *run) {
     if (!jumps) continue;
     if (step->target < next) {
       if (++iterations > IG_MOST_ITERATIONS)
-        return stop(run, INGOT_ERROR_RUN,
-                    "the model's loops exceed this runtime's limit (IG_MOST_ITERATIONS)");
+        return ig_stop(run, INGOT_ERROR_RUN,
+                       "the model's loops exceed this runtime's limit (IG_MOST_ITERATIONS)");
       if (ig_poll(run)) return 1;
     }
     next = step->target;

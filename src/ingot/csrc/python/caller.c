@@ -167,15 +167,27 @@ typedef struct {
   int64_t last_check; /* In milliseconds; or 0 before the run's first poll. */
 } detached_thread;
 
+/* Raising the signal again would tell an event loop of it twice. */
+static int call_handler_of_sigint(void) {
+  PyObject *module = PyImport_ImportModule("signal"), *frame = (PyObject *)PyEval_GetFrame();
+  PyObject *handler = module ? PyObject_CallMethod(module, "getsignal", "i", SIGINT) : NULL;
+  PyObject *result =
+      handler ? PyObject_CallFunction(handler, "iO", SIGINT, frame ? frame : Py_None) : NULL;
+  int status = result ? 0 : -1;
+  Py_XDECREF(module);
+  Py_XDECREF(handler);
+  Py_XDECREF(result);
+  return status;
+}
+
 /* Runs pending signal handlers, and returns -1 if one raised. A model's state is half updated
    during a run, and a handler may want to use it, say to save it on SIGTERM. So for a model with
    state, only SIGINT makes handlers run before the run ends. */
 static int run_handlers(PyObject *paused) {
   if (paused == Py_None) return PyErr_CheckSignals();
-  if (!PyOS_InterruptOccurred()) return 0;
-  PyErr_SetInterruptEx(SIGINT); /* The query above has cleared the signal. */
+  if (!PyOS_InterruptOccurred()) return 0; /* This clears the signal. */
   PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
-  int status = !thread || PySet_Add(paused, thread) ? -1 : PyErr_CheckSignals();
+  int status = !thread || PySet_Add(paused, thread) ? -1 : call_handler_of_sigint();
   PySet_Clear(paused);
   Py_XDECREF(thread);
   return status;

@@ -47,6 +47,8 @@ static void wait_a_little(uint64_t spins) {
   else if (spins % SPINS_PER_YIELD == 0) sched_yield();
 #if defined(__x86_64__) || defined(__i386__)
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
 #endif
 }
 

@@ -1,4 +1,5 @@
-/* PyTorch's OpenMP threads join a run at its first parallel kernel, and stay until it ends. */
+/* PyTorch's OpenMP threads join a run at its first parallel kernel, and stay until it ends.
+   So a signal handler that runs meanwhile finds PyTorch on one thread. */
 #pragma once
 
 typedef struct ig_team ig_team;

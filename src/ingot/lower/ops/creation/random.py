@@ -20,12 +20,13 @@ from ingot.lower.ops.rule_helpers import assert_all, aten
 from ingot.lower.ops.terms import Term, compute_dtype
 from ingot.lower.policy.registry import Category
 
+OWN_GENERATOR = "a compiled model has a generator of its own; leave `generator` out"
 _SIGNIFICAND_BITS = {DType.bfloat16: 8, DType.float16: 11, DType.float32: 24, DType.float64: 53}
 
 
 def _reject_generator(generator: object) -> None:
     if generator is not None:
-        raise DeclinedError("a compiled model has a generator of its own; leave `generator` out")
+        raise DeclinedError(OWN_GENERATOR)
 
 
 def _bits(context: Context, generator: object) -> Term:
