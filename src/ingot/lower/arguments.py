@@ -47,6 +47,13 @@ class BoundCall:
         listed = (list(x) if isinstance(x, tuple) else x for x in self.arguments)
         return BoundCall(self.operator, tuple(listed))
 
+    @property
+    def has_runtime_shape(self) -> bool:
+        """Whether a list of sizes has a number from a tensor."""
+        pairs = zip(torch_compat.parameters(self.operator), self.arguments, strict=True)
+        lists = (x for name, x in pairs if "SymInt" in name.type and isinstance(x, list | tuple))
+        return any(isinstance(size, RuntimeNumber) for shape in lists for size in shape)
+
     def for_lowering(self, lowering: Lowering) -> "BoundCall":
         """Converts dtypes, and declines a run-time number where the lowering needs a constant."""
         parameters = torch_compat.parameters(self.operator)

@@ -345,7 +345,9 @@ class Importer:
     ) -> list[Any]:
         """Tries each choice in turn. One that declines has all that it emitted rolled back."""
         builder, call = frame.builder, bound.map(frame.read)
-        if any(type and any(map(sizes.from_data, type.shape)) for type in types):
+        # The trace may also have found a number to equal another size, which an assertion checks.
+        is_measured = any(type and any(map(sizes.from_data, type.shape)) for type in types)
+        if is_measured or call.has_runtime_shape:
             call = bound.map(frame.read_as_size)
         is_open = any(torch.is_tensor(x) and not t for x, t in zip(examples, types, strict=True))
         context = Context(

@@ -101,6 +101,18 @@ def test_hot_kernels_take_such_sizes():
     assert_follows_eager(Layers().eval(), atol=1e-4, rtol=1e-4)
 
 
+def test_a_number_that_must_equal_a_size_serves_as_one():
+    def masked(x, lengths):
+        longest = lengths.max().item()
+        torch._check(longest == x.shape[1])
+        return x * (torch.arange(longest).expand(2, longest) < lengths[:, None])
+
+    shapes, short = ({1: Dim("frames", min=2)}, None), (torch.randn(2, 4), torch.tensor([1, 4]))
+    example = torch.randn(2, 7), torch.tensor([7, 2])
+    assert_matches_eager(masked, example, dynamic_shapes=shapes, other_inputs=[short])
+    assert_rejects(masked, example, (example[0], short[1]), dynamic_shapes=shapes)
+
+
 def test_one_mask_is_counted_once():
     def select_twice(x, y):
         mask = x > 0
