@@ -8,7 +8,10 @@ from torch import linalg
 from torch.export import Dim
 from torch.nn import functional
 
+import ingot
 from ingot.errors import InputError
+from tests.helpers.quantization import CPU_FLAGS, use_flags
+from tests.helpers.support import assert_same
 from tests.helpers.sweeps import sampled
 from tests.helpers.threads import EXACT, TOLERANCES, OnAnyThreads, noise
 
@@ -76,6 +79,21 @@ def test_tall_and_wide_matrices(dtype, shape):
     inputs = [(shuffled(dominant(batch, *shape, dtype=dtype)),) for batch in (2, 0, 7)]
     model = OnAnyThreads(factor, inputs[0], [{0: BATCH}])
     model.assert_matches_eager(*inputs[1:], **TOLERANCES[dtype])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", CPU_FLAGS)
+def test_rows_of_whole_panels_with_vectors_of_any_width(flags, monkeypatch):
+    """The epilogues are no plain copies, and might take such rows to come in whole panels."""
+
+    def factor(a, small):
+        symmetric, (values, vectors) = a + a.mT, linalg.eigh(small + small.mT)
+        found = linalg.eigvalsh(symmetric), linalg.svdvals(a), linalg.cholesky(symmetric)
+        return [x.exp() for x in (*found, linalg.solve(a, a.mT), values, vectors.abs())]
+
+    use_flags(monkeypatch, flags)
+    inputs = dominant(80, 80, dtype=torch.float32), torch.arange(15.0).diag() / 9 + 0.01
+    assert_same(ingot.compile(factor, inputs)(*inputs), factor(*inputs), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -215,6 +215,35 @@ def test_int8_fits_a_cortex_m_as_its_build_says(tmp_path, cortex_m, capsys):
     assert int(constant[1]) == pytest.approx(workspace, rel=0.01)
 
 
+EVERY_COUNT_OF_ROWS = """
+#include <stdio.h>
+#include "example.c"
+static float x[128 * 2048], y[128 * 10];
+int main(void) {
+  ingot_error error;
+  int failed = example_start(model_ingot, model_ingot_size, &error);
+  for (int rows = 2; rows <= 128 && !failed; rows++) {
+    ingot_tensor in = {x, INGOT_FLOAT32, 2, {rows, 2048}}, out = {y, INGOT_FLOAT32, 2, {rows, 10}};
+    failed = example_run(&in, 1, &out, 1, &error);
+  }
+  if (failed) fprintf(stderr, "%s", error.message);
+  return failed;
+}"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most_shapes", [1000, 10])
+def test_the_memory_of_an_embedded_build_serves_every_call(most_shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr("ingot.workspace._MOST_SHAPES", most_shapes)
+    shapes, layer = ({0: torch.export.Dim("rows", max=128)},), torch.nn.Linear(2048, 10)
+    ingot.build(
+        layer, (torch.ones(3, 2048),), dynamic_shapes=shapes, target="embedded", out=tmp_path
+    )
+    (tmp_path / "main.c").write_text(EVERY_COUNT_OF_ROWS)
+    run("cc", "main.c", "libmodel.a", "-lm", "-o", "main", cwd=tmp_path)
+    run("./main", cwd=tmp_path)
+
+
 class Sensor(torch.nn.Module):
     """Its convolutions have few channels, and its loop has a small product."""
 

@@ -104,13 +104,14 @@ def _require_room_for_weights(artifact: Artifact, target: Target) -> None:
 def _static_bytes(artifact: Artifact) -> int:
     """Bounds the memory of the model and one session, apart from its workspace.
 
-    The numbers bound what `ig_binding_init` allocates for a kernel, a size, a port and an axis.
+    The numbers bound what `ig_binding_init` allocates for a kernel, a size, a port and an axis,
+    with pointers of 64 bits.
     """
-    kernels, sizes = 128 * len(artifact.kernels), 8 * len(artifact.slots)
+    kernels, sizes = 136 * len(artifact.kernels), 8 * len(artifact.slots)
     ports = (port for entry in artifact.entries for port in entry.inputs + entry.outputs)
     tables = (320 + kernels + 2 * sizes) * len(artifact.entries)
     tables += sum(20 + 16 * len(port.shape) for port in ports)
-    return 1024 + artifact.state.size + 16 * len(artifact.objects) + tables
+    return 1408 + artifact.state.size + 16 * len(artifact.objects) + tables
 
 
 def build_runtime(

@@ -194,6 +194,9 @@ IG_COLD static int place_scratch(ig_binding *binding) {
   if (IG_DATA_SIZES) binding->workspace_bytes += binding->shared_scratch_bytes;
   for (int i = 0; i < binding->entry->kernel_count; i++) {
     ig_step *step = &binding->steps[i];
+#ifdef IG_SIZES_FOR_SMALLER_SHAPES /* For a build that only measures the workspace. */
+    if (step->work.most_scratch > step->work.scratch) step->work.scratch = step->work.most_scratch;
+#endif
     if (!step->threads || !step->work.scratch) continue;
     if (step->work.scratch > IG_MAX_BYTES / step->threads) return 0;
     step->scratch_start = ig_aligned(step->scratch_start);

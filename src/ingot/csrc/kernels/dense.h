@@ -6,6 +6,11 @@
 
 #include "microkernel.h"
 
+/* Steps `at` through a range, with the `count` of lanes that each vector has. */
+#define IG_IN_VECTORS(from, to)                                                      \
+  for (int64_t at = from, count; count = ig_smaller((to) - at, IG_LANES), at < (to); \
+       at += IG_LANES)
+
 /* A matrix that is written, whose rows are padded to whole vectors. */
 typedef struct {
   ig_real *at;

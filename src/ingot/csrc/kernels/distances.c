@@ -11,10 +11,6 @@
 /* A smaller share of |x|^2 + |y|^2 has lost more than three bits. */
 #define LEAST_SHARE 0.125f
 
-#define EACH_OF(length)                                                               \
-  for (int64_t at = 0, count; count = ig_smaller(length - at, IG_LANES), at < length; \
-       at += IG_LANES)
-
 /* Points as they were given, and measured from the origin with their squared lengths. */
 typedef struct {
   const ig_real *given;
@@ -57,7 +53,7 @@ static void center_as_columns(points *y, int64_t depth, const ig_real *origin) {
 
 static ig_real from_differences(const ig_real *x, const ig_real *y, int64_t depth) {
   ig_vec sum = {0};
-  EACH_OF(depth) {
+  IG_IN_VECTORS(0, depth) {
     ig_vec difference = ig_load_first(x + at, count) - ig_load_first(y + at, count);
     sum = ig_fma(difference, difference, sum);
   }
@@ -81,7 +77,7 @@ static void measure(const points *x, int64_t top, int64_t rows, const points *y,
                            ig_smaller(DEPTH_BLOCK, depth - from));
   }
   for (int64_t i = top; i < top + rows; i++, result += IG_STRIP)
-    EACH_OF(y->count) {
+    IG_IN_VECTORS(0, y->count) {
       ig_vec both = ig_load(y->squares + at) + x->squares[i];
       ig_vec square = ig_fma(ig_splat(-2), ig_load(result + at), both);
       ig_mask is_exact = square > both * LEAST_SHARE;

@@ -177,6 +177,8 @@ __attribute__((cold)) void ig_gemm_divide(const ig_gemm *gemm, const ig_cpu *cpu
   int64_t most = ig_smaller(rows, IG_MAX_MC + IG_MR) * (depth > MAX_KC ? IG_MAX_NC : IG_STRIP);
   if (ig_is_plain(gemm->right))
     most += ig_round_up(ig_smaller(depth, PACKED_KC), IG_PANEL) * IG_STRIP;
+  /* The sums of even a few rows outgrow a microcontroller's stack. */
+  if (IG_NO_VECTORS) most = ig_larger(most, (2 * IG_MR + STUB_ROWS) * IG_STRIP);
   if (most > STACK_SIZE) work->most_scratch = most * sizeof(ig_real);
   work->units = gemm_count * column_blocks * ig_ceil_div(rows, blocking[MC]);
   work->cost = gemm_count * ig_ceil_div(columns, IG_LANES) * (rows + 3) * (depth + 4) / 2;

@@ -1,27 +1,24 @@
 /* Makes and applies Householder reflections. */
 #include "householder.h"
 
-#define EACH_OF_TAIL                                                                  \
-  for (int64_t at = 1, count; count = ig_smaller(length - at, IG_LANES), at < length; \
-       at += IG_LANES)
-
 ig_real ig_make_reflection(ig_real *x, int64_t length) {
   ig_vec peaks = {0}, squares = {0};
-  EACH_OF_TAIL peaks = ig_max(peaks, ig_abs(ig_load_first(x + at, count)));
+  IG_IN_VECTORS(1, length) peaks = ig_max(peaks, ig_abs(ig_load_first(x + at, count)));
   ig_real peak = ig_max_lanes(peaks), head = x[0];
   if (peak == 0) return 0;
   /* Dividing by the largest element keeps the squares in range. It also keeps the digits of a
      subnormal length, without which the reflection would not be orthogonal. */
   if (IG_LIBM(fabs)(head) > peak) peak = IG_LIBM(fabs)(head);
   head /= peak;
-  EACH_OF_TAIL {
+  IG_IN_VECTORS(1, length) {
     ig_vec scaled = ig_load_first(x + at, count) / peak;
     squares = ig_fma(scaled, scaled, squares);
     ig_store_first(x + at, scaled, count);
   }
   ig_real image = -IG_LIBM(copysign)(ig_root(ig_sum_lanes(squares) + head * head), head);
   x[0] = image * peak;
-  EACH_OF_TAIL ig_store_first(x + at, ig_load_first(x + at, count) / (head - image), count);
+  IG_IN_VECTORS(1, length)
+    ig_store_first(x + at, ig_load_first(x + at, count) / (head - image), count);
   return (image - head) / image;
 }
 

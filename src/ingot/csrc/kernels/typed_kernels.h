@@ -14,8 +14,8 @@
 
 /* Hot kernels see their result as a matrix, and never store it. They hand each finished tile, while
    it is still in L1, to a generated `ig_epilogue`. `tile` holds `rows` by `columns` elements, with
-   rows `stride` apart, and starts at (`row`, `column`) of the result. If the result's columns are
-   whole panels, so are the tile's, however few lanes the CPU has.
+   rows `stride` apart, and starts at (`row`, `column`) of the result. If the primitive's
+   `group_width` is whole panels, so are the tile's columns, however few lanes the CPU has.
 
    An `ig_simple` is an epilogue as data: `result = min(max(sums + bias + residual, low), high)`, in
    that order. A hot kernel may apply it to sums that are still in registers, in place of calling

@@ -55,6 +55,9 @@ class _OnMatrices(HotOp):
     def _result_shape(self, rows: Size, columns: Size) -> Shape:
         return rows, columns
 
+    def group_width(self, *operands: TensorType) -> Size:
+        return 1  # Their tiles may start at any column.
+
     def multiply_adds(self, *operands: TensorType) -> Size:
         return operands[-1].numel * sizes.minimum(*operands[0].shape[1:]) // 2
 
