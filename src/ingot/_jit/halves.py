@@ -22,7 +22,7 @@ from ingot._jit.graphs import CompiledGraph
 
 _without_dynamo: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 """Dynamo may be watching when a backward pass runs."""
-_CONTIGUOUS = {"memory_format": torch.contiguous_format}
+_CONTIGUOUS: dict[str, Any] = {"memory_format": torch.contiguous_format}
 
 
 @dataclass(frozen=True)
