@@ -142,7 +142,7 @@ def test_it_compiles_in_a_module_and_is_no_state():
     module = pickle.loads(pickle.dumps(copy.deepcopy(Echo())))
     example = ingot.Tokenizer.join(["a few words"])[:1]
     model = ingot.compile(module, example, dynamic_shapes=({0: Dim("bytes", min=0)},))
-    with pytest.raises(ingot.InputError, match="not UTF-8"):
+    with pytest.raises(ingot.InputError, match=r"not UTF-8.* at test_tokenizer.py:\d+"):
         model(torch.tensor([255], dtype=torch.uint8))
     for text in ("", "a", "ﷺ " * 500, *random_texts(20)):
         given, _ = ingot.Tokenizer.join([text])

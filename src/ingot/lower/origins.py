@@ -24,6 +24,7 @@ ASSERTIONS = {
 
 _OWN_FOLDER = f"{PurePath(__file__).parent.parent}{os.sep}"
 _TASKS_FOLDER = f"{_OWN_FOLDER}tasks{os.sep}"
+_TOKENIZER_FOLDER = f"{_TASKS_FOLDER}tokenizer{os.sep}"
 _FRAMEWORK_FOLDERS = tuple(
     f"{PurePath(x).parent}{os.sep}" for x in (torch.__file__, functools.__file__)
 )
@@ -67,7 +68,7 @@ def user_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
 def frames_to_record(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
     """Chooses a node's stack trace: the model's innermost line."""
     # A model made only of PyTorch's layers has no lines of its own, so use the layers' lines.
-    lines = user_frames(frames) or [
+    lines = [x for x in user_frames(frames) if not x.filename.startswith(_TOKENIZER_FOLDER)] or [
         frame
         for frame in frames
         if frame.name == "forward" and not _is_compiler_file(frame.filename)

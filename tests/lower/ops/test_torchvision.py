@@ -67,3 +67,13 @@ def test_its_python_compiles_and_builds(tmp_path):
     ingot.build(detector, (*given, scores), out=tmp_path)
     with torch.no_grad():
         assert_same(ingot.load(tmp_path)(*given, scores), detector(*given, scores))
+
+
+def test_the_jit_compiles_suppression():
+    def kept(boxes, scores):
+        return boxes[torchvision.ops.nms(boxes * 2, scores, 0.5)] + 1
+
+    fast, inputs = ingot.jit(kept, fallback=False), odd_boxes(30, torch.float32)
+    for _ in range(2):
+        assert_same(fast(*inputs), kept(*inputs))
+    assert [x.hits for x in fast.specializations] == [1]

@@ -316,6 +316,8 @@ class Heap:
         if is_a(value, type):
             self._add_class(value)
             return
+        if torch_compat.is_operator(value):
+            return  # Its attributes are caches that a tracer fills.
         if is_a(value, Tensor):
             self.tensors[id(value)] = value
             if self._restores:
