@@ -7,6 +7,7 @@ from torch.nn import functional
 import ingot
 from ingot.backends.cpu.schedule import schedule_for_cpu
 from ingot.ir import loops
+from ingot.ir.primitives import Concat, Scatter
 from tests.helpers.support import assert_matches_eager, assert_same, checked_plan
 
 
@@ -81,3 +82,13 @@ def test_only_a_huge_fill_bypasses_the_caches():
         return any(isinstance(x, loops.Store) and x.streams for x in found)
 
     assert streams(130_001) and not streams(1001)
+
+
+def test_messages_of_many_pieces_are_joined_before_they_are_scattered():
+    def gathered(x, edges):
+        messages = torch.cat([x.sin(), x[:, :7] * 2, x.exp().repeat_interleave(3, 1)], 1)
+        return torch.zeros(9, messages.shape[1]).index_add(0, edges, messages)
+
+    kernels = checked_plan(gathered, (torch.randn(300, 16), torch.randint(9, (300,)))).kernels
+    kinds = [{type(node.op) for node in kernel.body.nodes} for kernel in kernels]
+    assert any(Scatter in x for x in kinds) and not any({Scatter, Concat} <= x for x in kinds)

@@ -21,6 +21,7 @@ from ingot.ir.primitives import (
     Check,
     Concat,
     Constant,
+    Elementwise,
     Full,
     Iota,
     Primitive,
@@ -47,6 +48,7 @@ _MOST_STORES = 8
 _SIBLINGS_TRIED = 4
 _FEWEST_PADDED = 1 << 12
 _COST_BY_LANES = 32
+_MOST_SCATTERED_PIECES = 2
 
 _Choices: TypeAlias = Mapping[Group, Inline | MustStore]
 
@@ -223,7 +225,9 @@ class _Fuser:
         if at.index is None or isinstance(node.op, HotOp):
             return [(operand, Access(None)) for operand in node.inputs]
         if isinstance(node.op, Scatter):
-            return [(node.inputs[0], Access(None)), *((x, at) for x in node.inputs[1:])]
+            base, updates, *indices = node.inputs
+            updating = Access(None) if self._is_pieced_together(updates) else at
+            return [(base, Access(None)), (updates, updating), *((x, at) for x in indices)]
         reduced = node.op.axes if isinstance(node.op, Reduce) else ()
         extents = {axis: node.inputs[0].shape[axis] for axis in reduced}
         counters = group.open_loops(group.level(at.index), extents) if reduced else {}
@@ -234,6 +238,18 @@ class _Fuser:
             (x, Access(index, at.share * (sizes.typical(x.type.numel) / whole if shared else 1)))
             for x, index in operands
         ]
+
+    def _is_pieced_together(self, updates: Value) -> bool:
+        """A scatter's loops are not cut, so each update would compute every piece of a join."""
+        reached, pending = {updates}, [updates]
+        while pending and len(reached) < MOST_NODES:
+            value = pending.pop()
+            if isinstance(value.op, Elementwise | View | Concat) and value not in self.tails:
+                pending += (x for x in value.operands if x not in reached)
+                reached.update(value.operands)
+        pieces = sum(len(x.operands) for x in reached if isinstance(x.op, Concat))
+        is_large = sizes.typical(updates.type.numel) >= _FEWEST_PADDED
+        return pieces > _MOST_SCATTERED_PIECES and is_large and self.traffic_cost < _COST_BY_LANES
 
     def _store_on_the_way(self, value: Value, group: Group, accesses: Sequence[Access]) -> bool:
         """Has `group` store `value` too, if it computes each element of it exactly once."""
