@@ -14,7 +14,7 @@ from ingot._jit.halves import Wiring, joined, taking_broadcasts
 from ingot._jit.partition import is_free, tensors_of
 from ingot._jit.updates import applying_updates, mark_updates
 from ingot.capture.functional import faulty_write_checks
-from ingot.capture.program import ONE_TRACE_AT_A_TIME
+from ingot.capture.program import ONE_TRACE_AT_A_TIME, tracing_alone
 from ingot.errors import warn_user
 from ingot.lower.lowering import OpOverload
 from ingot.lower.policy.table import table_of
@@ -117,8 +117,10 @@ def compile_function(
         def compile_backward(are_broadcast: Sequence[bool]) -> CompiledGraph:
             if early and not any(are_broadcast):
                 return early
-            compiler_for("backward")(taking_broadcasts(backward_graphs[0], are_broadcast), ())
-            return compiled.graphs["backward"]
+            with tracing_alone():
+                module = taking_broadcasts(backward_graphs[0], are_broadcast)
+                compiler_for("backward")(module, ())
+                return compiled.graphs["backward"]
 
         compiled.run = joined(
             compiled.graphs["forward"], compile_backward, wiring, compiled.interface

@@ -33,6 +33,7 @@ from ingot.capture.python.places import (
     ClassItem,
     ContainerContents,
     DescriptorSlot,
+    Gradient,
     Item,
     MemberNames,
     Place,
@@ -267,9 +268,6 @@ class Heap:
 
     def restore(self) -> None:
         """Restores everything to how it was found, including the order of attributes."""
-        # Places come last, since a tensor may be reached only after its `.grad` has changed.
-        for undo in reversed(self._undo_log):
-            undo()
         changes = self.changes()
         for place, found in changes.items():
             place.set(found)
@@ -277,6 +275,8 @@ class Heap:
             namespace = self._namespaces[id(table)]
             if not namespace.is_shared and list(table) != list(namespace.found):
                 table.update({name: table.pop(name) for name in namespace.found})
+        for undo in reversed(self._undo_log):
+            undo()
         for cache in self.caches:
             cache.forget_later_results()
 
@@ -331,9 +331,7 @@ class Heap:
         for table in tables_of(value):
             self._add_namespace(table, f"{path}.", is_shared=is_module)
         if is_a(value, MUTABLE) and value is not sys.modules and not self.namespace(value):
-            contents = self.add_place(ContainerContents(value, path))
-            if contents.key is np.ndarray:
-                self.undo_with(functools.partial(self._restore_place, contents))
+            self.add_place(ContainerContents(value, path))
         for kind in type(value).__mro__:
             self._add(kind, defined_name(kind))
             for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
@@ -368,6 +366,8 @@ class Heap:
     def add_place(self, place: Place) -> Place:
         if place not in self._found:
             self._found[place] = place.get()
+            if place.key is np.ndarray or type(place) is Gradient:  # A tensor's mark covers it too.
+                self.undo_with(functools.partial(self._restore_place, place))
         return place
 
 
