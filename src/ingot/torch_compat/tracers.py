@@ -20,7 +20,12 @@ from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as size_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    free_symbols,
+    free_unbacked_symbols,
+)
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -203,7 +208,8 @@ class Tracer:
             *self._sizes.guards,
             *self._sizes.deferred_runtime_asserts.get(None, []),
         ]
-        return [guard.expr for guard in guards]
+        # PyTorch 2.11 files a claim on a float from data here too. `add_checks` covers that.
+        return [guard.expr for guard in guards if not free_unbacked_symbols(guard.expr)]
 
     def add_checks(self, module: GraphModule) -> None:
         """Adds nodes that check what the trace has assumed of its unbacked symbols."""
