@@ -13,6 +13,7 @@ from examples import echo
 from ingot.cli.application import execute
 from ingot.cli.examples import parse_shapes
 from ingot.cli.models import parse_ranges
+from tests.helpers.support import exports_objects
 
 MODEL = """
 import torch
@@ -119,6 +120,7 @@ def test_ranges_as_people_type_them(tmp_path):
 
 
 @pytest.mark.slow
+@exports_objects
 def test_a_runtime_knows_the_operators_that_its_models_file_defines(tmp_path):
     command = [sys.executable, "-m", "ingot", "runtime", f"{echo.__file__}:make", "-o", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

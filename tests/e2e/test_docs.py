@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.helpers.paths import ROOT
+from tests.helpers.support import exports_objects
 
 PAGES = [
     str(page.relative_to(ROOT))
@@ -52,7 +53,9 @@ def in_release(*command):
     return subprocess.run(["git", *command], cwd=ROOT, capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, marks=exports_objects) if "tasks" in x else x for x in PAGES]
+)
 def test_the_python_of_a_page_runs(page, tmp_path):
     run_examples((ROOT / page).read_text(), tmp_path)
 

@@ -15,8 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import ingot
 from ingot.passes.quantize import choose_nibbles
 from ingot.tasks.generation.chat import work_out
+from tests.helpers.support import exports_objects
 from tests.helpers.sweeps import sampled
 from tests.helpers.tasks import SIZES, run_example, saved
+
+pytestmark = exports_objects
 
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}<s>be brief<|end|>{% endif %}"

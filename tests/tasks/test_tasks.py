@@ -14,8 +14,11 @@ import ingot
 from ingot.cli.application import execute
 from ingot.cli.flags import Flags
 from ingot.cli.media import read_samples
+from tests.helpers.support import exports_objects
 from tests.helpers.tasks import LABELS, SIZES, add_modules, picture, run_example, saved
 from tests.helpers.texts import random_texts
+
+pytestmark = exports_objects
 
 TEXTS = ["", "The object's identity never changes", *random_texts(70)]
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.export import Dim
 
 import ingot
+from tests.helpers.support import exports_objects
 from tests.helpers.sweeps import rotation, sampled
 from tests.helpers.texts import random_texts
 from tests.helpers.tokenizers import KINDS, like_llama2
@@ -138,6 +139,7 @@ class Echo(nn.Module):
         return ids, self.tokenizer.decode(ids.flip(0))
 
 
+@exports_objects
 def test_it_compiles_in_a_module_and_is_no_state():
     module = pickle.loads(pickle.dumps(copy.deepcopy(Echo())))
     example = ingot.Tokenizer.join(["a few words"])[:1]

@@ -13,7 +13,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ingot
 from ingot.tasks.transcription.features import LogMel
+from tests.helpers.support import exports_objects
 from tests.helpers.tasks import SIZES, run_example, saved
+
+pytestmark = exports_objects
 
 RATE, WINDOW = 16000, 2
 """A window has this many seconds, not 30."""
