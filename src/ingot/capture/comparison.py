@@ -44,6 +44,12 @@ def compare_with_eager(
     has_same_path = eager.observer.path[: len(tracing.path)] == tracing.path
     is_explained = eager.rehearsal.has_drawn and (has_same_path or is_rewritten)
     if not is_explained and not all(map(rehearsal.agree, found, eager.results)):
+        again = source.rehearse([x.shape for x in eager.inputs], calls)
+        if again and not all(map(rehearsal.agree, again.results, eager.results)):
+            raise UnsupportedError(
+                "eager gives other results each time for the examples, as `lstsq` does for a "
+                "matrix of unclear rank, so the trace cannot be checked; give other examples"
+            )
         raise tracing.divergence(eager.observer)
     if not eager.rehearsal.has_drawn and (test := eager.observer.identity_test):
         _require_same_results_if_aliased(source, traces, format_frame(test), eager.inputs, calls)

@@ -50,7 +50,17 @@ def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
             if "as_strided" not in str(user.target):
                 user.replace_input_with(given, copy)
     _save_draws(joint)
+    _transpose_by_permuting(joint)
     return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def _transpose_by_permuting(joint: GraphModule) -> None:
+    """The partitioner does not know `transpose` as a view, and would save its result."""
+    for node in joint.graph.find_nodes(op="call_function", target=aten.transpose.int):
+        source, first, second = node.args
+        if axes := list(range(node.meta["val"].ndim)):
+            axes[first], axes[second] = axes[second], axes[first]
+        node.target, node.args = aten.permute.default, (source, axes)
 
 
 def _save_draws(joint: GraphModule) -> None:
@@ -88,7 +98,10 @@ def aot_compile(
     without_dynamo: Any = torch.compiler.disable  # Dynamo may be watching when backward runs.
     # All versions: a tangent with its output's strides would lose elements where those overlap.
     # No saved tensor is overwritten, so a backward pass can be repeated.
-    settings = autograd_config.patch(guess_tangent_strides_as_outputs=False, donated_buffer=False)
+    # A view costs nothing inside the backward graph, but a call of PyTorch if it is saved.
+    settings = autograd_config.patch(
+        guess_tangent_strides_as_outputs=False, donated_buffer=False, recompute_views=True
+    )
     with without_faulty_rules(), plain_mutation(), settings:
         return aot_autograd.aot_module_simplified(
             module,

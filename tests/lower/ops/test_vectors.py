@@ -176,7 +176,7 @@ def test_least_squares_fails_for_a_rank_that_depends_on_the_method():
         return a @ linalg.lstsq(a, b).solution
 
     x = torch.linspace(0, 10, 30)
-    model = ingot.compile(fitted, (torch.vander(x, 6), x.sin()))
+    model = ingot.compile(fitted, (torch.eye(30, 6), x.sin()))  # Eager varies on the next matrix.
     with pytest.raises(ingot.InputError, match="no clear rank"):
         model(torch.vander(x, 6), x.sin())
     repeated = torch.vander(x / 10, 3).repeat(1, 2)
