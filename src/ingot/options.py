@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ingot.errors import IngotError, did_you_mean
+from ingot.errors import IngotError, did_you_mean, warn_user
 from ingot.lower.policy.public import Decompositions, operator_names
 from ingot.runtime.shared_library import MAX_THREADS
 
@@ -99,6 +99,8 @@ class JitOptions(Options):
         options = cls.parse(given)
         if options.task:
             raise IngotError("a task is for a model by its name; use ingot.compile")
+        if options.gradients or options.keep_float32:
+            warn_user("the JIT has no use for gradients= or keep_float32=; leave them out")
         if options.precision != "float32":
             raise IngotError(
                 f"precision={options.precision!r} packs weights once, but the JIT reads them on "

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import ingot
 from ingot.errors import UnsupportedError
-from tests.helpers.support import assert_same
+from tests.helpers.support import Interpreted, assert_same, import_source
 
 ROWS = ({0: Dim("rows", min=1, max=64)},)
 MASK = torch.tensor([0, -torch.inf, 0])
@@ -155,6 +155,48 @@ def test_a_training_step_is_built(optimize, extra, warm):
     for batch in batches:
         assert_same(model["step"](*batch), twin_step(*batch), rtol=1e-4, atol=1e-5)
     assert_same(model["weight"](), twin[0].weight, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("door", ["compile", "jit"])
+def test_a_step_with_a_grad_scaler_skips_overflows(door):
+    def scaled():
+        torch.manual_seed(0)
+        net, scaler = mlp(3, 4, 1), torch.amp.GradScaler("cpu", 4.0, growth_interval=2)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(loss := net(x).square().mean() * x[0, 0]).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return loss.detach(), scaler.scale(torch.ones(()))
+
+        return step
+
+    batches, step, twin = torch.rand(9, 2, 3), scaled(), scaled()
+    batches[5, 0, 0] = torch.inf
+    model = ingot.jit(step, fallback=False) if door == "jit" else ingot.compile(step, (batches[0],))
+    assert_same([model(x) for x in batches], [twin(x) for x in batches])
+
+
+def freezing(net, at_start):
+    def gradient(x):
+        net[0].requires_grad_(True) if at_start else None
+        net.zero_grad()
+        net(x).sum().backward()
+        net[0].requires_grad_(False)
+        return sum(x.grad.sum() for x in net.parameters() if x.grad is not None)
+
+    return gradient
+
+
+def test_a_weight_is_not_frozen_for_later_calls():
+    net, x = mlp(3, 2, 1), torch.randn(2, 3)
+    with pytest.raises(UnsupportedError, match=r"requires_grad at test_autograd.*every call"):
+        import_source(freezing(net, at_start=False), x)
+    model = Interpreted(import_source(freezing(net, at_start=True), x))
+    assert_same([model(x), model(x)], [freezing(net, at_start=True)(x) for _ in range(2)])
 
 
 def test_gradients_accumulate_over_calls():

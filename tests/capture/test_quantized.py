@@ -80,7 +80,10 @@ def by_pt2e():
     quantizer = x86.X86InductorQuantizer()
     quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
     graph = torch.export.export(Residual().eval(), (image(),)).module()
-    return convert_pt2e(observed(prepare_pt2e(graph, quantizer)))
+    module = convert_pt2e(observed(prepare_pt2e(graph, quantizer)))
+    if "quantize" not in module.code:
+        pytest.skip("this torchao quantizes nothing with this PyTorch")
+    return module
 
 
 def saved(script):

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import re
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -331,6 +332,32 @@ def test_the_attributes_of_a_weight_are_read():
 
     compiled, twin, x = Interpreted(import_source(make(), torch.ones(3))), make(), torch.randn(3)
     assert_same([compiled(x) for _ in range(10)], [twin(x).detach() for _ in range(10)])
+
+
+def test_only_the_version_of_a_constant_weight_is_read():
+    def counting(name):
+        @model(fixed=nn.Buffer(torch.ones(3)), total=nn.Buffer(torch.ones(3)))
+        def reads(self, x):
+            self.total.add_(1)
+            return x + (getattr(self, name)._version > 50)
+
+        return reads
+
+    captured_like_eager(counting("fixed"))
+    with pytest.raises(ingot.UnsupportedError, match=r"reads the version of .* at test_state"):
+        captured_like_eager(counting("total"))
+
+
+def test_a_weak_set_is_watched():
+    seen, layers = weakref.WeakSet(), [nn.ReLU() for _ in range(10)]
+
+    def fills(x):
+        seen.add(layers[min(len(seen), 9)])
+        return x + (len(seen) > 9)
+
+    with pytest.raises(ingot.UnsupportedError, match=r"seen\.data"):
+        import_source(fills, torch.ones(3))
+    assert not seen
 
 
 def test_what_c_keeps_in_an_object_is_not_assigned():

@@ -136,7 +136,7 @@ def write_corpus(folder):
             api.Request(source, (example,), (VARYING,), Options.parse(options)), "", len
         )
         artifact, plan = made.artifact, made.assembly.plan
-        offers |= made.assembly.offers
+        offers |= made.assembly.table_entries
         compiled |= made.assembly.compiled if number % 3 == 2 or number == 0 else {}
         objects = b"".join(
             len(x).to_bytes(64, "little") + x + bytes(-len(x) % 64) for x in artifact.objects

@@ -69,14 +69,14 @@ def executed(
     """The Program as a Model on generic kernels, or with `compiles` on compiled ones alone."""
     artifact, packing = pack_program(program, {})
     if within is not None:
-        beyond = {offer.name for offer in packing.offers} - within
+        beyond = {offer.name for offer in packing.table_entries} - within
         assert not beyond, f"a runtime for its roots would lack {sorted(beyond)}"
     if compiles:
         library = library_of((), packing.compiled)
-    elif packing.offers.keys() <= every_offer():
+    elif packing.table_entries.keys() <= every_offer():
         library = whole_library()
     else:
-        library = library_of(packing.offers)
+        library = library_of(packing.table_entries)
     return make_model(
         LoadedProgram(library, write_memory(artifact, conventions)),
         conventions,

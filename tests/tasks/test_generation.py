@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import json
+import math
 import subprocess
 import sys
 
@@ -14,7 +15,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ingot
 from ingot.passes.quantize import choose_nibbles
+from ingot.runtime.generation import Generation
 from ingot.tasks.generation.chat import work_out
+from ingot.tools.verify.texts import margin
 from tests.helpers.support import exports_objects
 from tests.helpers.sweeps import sampled
 from tests.helpers.tasks import SIZES, run_example, saved
@@ -137,8 +140,28 @@ def test_texts_calibrate_every_layer_of_the_decoder(kind, tmp_path, monkeypatch)
     source = saved(tmp_path, kind, chat_tokenizer(), vocab_size=259, **MODELS[kind] | wide)
     ingot.compile(source, task="generate", precision="int4", calibration=[*PROMPTS, "a b " * 70])
     assert len(seen) >= 6
-    with pytest.raises(ingot.UnsupportedError, match="takes many"):
-        ingot.verify(source, task="generate")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", list(MODELS)[:2])
+def test_verify_compares_the_text(kind, tmp_path, monkeypatch):
+    source = saved(tmp_path, kind, chat_tokenizer(), vocab_size=259, **MODELS[kind])
+    report = ingot.verify(source, task="generate", inputs=PROMPTS[:3])
+    assert report.passed and [x.compiled_error for x in report.comparisons] == [0, 0, 0]
+    monkeypatch.setattr(Generation, "_text", lambda *_: "Something else")
+    assert "'Something else', where eager" in str(ingot.verify(source, task="generate"))
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"), [("a there", 0.25), ("a", 0.5), ("a the cat the", 0.1), ("b", math.inf)]
+)
+def test_texts_are_judged_where_they_part(found, expected):
+    words = ["", "a", " the", " there", " t", " cat"]
+    scores = torch.tensor(
+        [[0, 8, 0, 0, 0, 0], [4, 0, 8, 6, 7.9, 0], [0] * 5 + [8], [8, 0, 7.2] * 2]
+    )
+    error = margin(found, [1, 2, 5, 0], scores, lambda some: "".join(words[x] for x in some))
+    assert error == pytest.approx(expected)
 
 
 @pytest.mark.sweep

@@ -135,6 +135,13 @@ def test_it_runs_in_a_runtime_and_in_node(tmp_path, monkeypatch):
     assert json.loads(printed) == [RATE, *model(samples, "de", True)]
 
 
+@pytest.mark.sweep
+def test_verify_compares_the_words(tmp_path):
+    whisper(tmp_path)
+    report = ingot.verify(f"hf:{tmp_path}", task="transcribe", inputs=[sound(1), sound(5)])
+    assert report.passed and [x.note for x in report.comparisons] == ["", ""]
+
+
 def refuses(model):
     usual = model(sound(1))
     for samples, settings, message in (

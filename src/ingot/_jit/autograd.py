@@ -1,6 +1,7 @@
 """Runs AOTAutograd on a function, and compiles the functional graphs that it produces."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,12 +10,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ingot import torch_compat
+from ingot._jit.backward import BackwardGraphs, noting_absent_cotangents
 from ingot._jit.graphs import CompiledGraph, GraphCompiler
-from ingot._jit.halves import Wiring, joined, taking_broadcasts
+from ingot._jit.halves import Wiring, joined
 from ingot._jit.partition import is_free, tensors_of
 from ingot._jit.updates import applying_updates, mark_updates
 from ingot.capture.functional import faulty_write_checks
-from ingot.capture.program import ONE_TRACE_AT_A_TIME, tracing_alone
+from ingot.capture.program import ONE_TRACE_AT_A_TIME
 from ingot.errors import warn_user
 from ingot.lower.lowering import OpOverload
 from ingot.lower.policy.table import table_of
@@ -73,58 +75,52 @@ def compile_function(
         _cancel_transposes(module, in_results=False)
         before_compiling(module)
 
-    def compiler_for(role: str) -> Callable[[GraphModule, Sequence[Any]], Any]:
-        def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
-            nonlocal needs_wrapper, wiring
-            if role != "backward":
-                if role == "inference":
-                    prepare(module)
-                compiled.interface = torch_compat.traced_interface()
-                compiled.merges_arguments = len(inputs) < len(examples)
-                needs_wrapper = compiled.interface.needs_wrapper or len(inputs) != len(examples)
-                if role == "forward" and compiled.interface.is_plain and not needs_wrapper:
-                    wiring = Wiring.between(
-                        module, backward_graphs[0], len(compiled.interface.roots)
-                    )
-                needs_wrapper |= role == "forward" or _is_unsafe_to_return(module, examples)
-                if not needs_wrapper:
-                    mark_updates(module, compiled.mutated)
-                    given = enumerate(module.graph.find_nodes(op="placeholder"))
-                    unused.extend(at for at, x in given if not x.users and _is_static(x))
-            else:
-                _cancel_transposes(module, in_results=True)
-                _own_summed_results(module)
-            compiled.graphs[role] = compiler.compile(module, role, differentiates)
-            return torch_compat.boxed(compiled.graphs[role].run)
+    def compile_role(role: str, module: GraphModule) -> CompiledGraph:
+        compiled.graphs[role] = compiler.compile(module, role, differentiates)
+        return compiled.graphs[role]
 
-        return compile_graph
+    def compile_first(role: str, module: GraphModule, inputs: Sequence[Any]) -> Any:
+        nonlocal needs_wrapper, wiring
+        if role == "inference":
+            prepare(module)
+        interface = compiled.interface = torch_compat.traced_interface()
+        compiled.merges_arguments = len(inputs) < len(examples)
+        needs_wrapper = interface.needs_wrapper or len(inputs) != len(examples)
+        if role == "forward" and interface.is_plain and not needs_wrapper:
+            wiring = Wiring.between(module, backward_graphs[0], len(interface.roots))
+        needs_wrapper |= role == "forward" or _is_unsafe_to_return(module, examples)
+        if not needs_wrapper:
+            mark_updates(module, compiled.mutated)
+            given = enumerate(module.graph.find_nodes(op="placeholder"))
+            unused.extend(at for at, x in given if not x.users and _is_static(x))
+        return torch_compat.boxed(compile_role(role, module).run)
+
+    def compile_backward(module: GraphModule) -> CompiledGraph:
+        _cancel_transposes(module, in_results=True)
+        _own_summed_results(module)
+        return compile_role("backward", module)
+
+    def backward_of_wrapper(module: GraphModule, _inputs: Sequence[Any]) -> Any:
+        graphs = BackwardGraphs(module, compile_backward)
+        return torch_compat.boxed(graphs.in_wrapper(compiled.interface.cotangents))
 
     trains = differentiates or is_training(examples)
     with ONE_TRACE_AT_A_TIME, _keeping_composites_whole(trains, compiler):
         compiled.run = torch_compat.aot_compile(
             function,
             examples,
-            compiler_for("inference"),
-            compiler_for("forward"),
-            compiler_for("backward"),
+            functools.partial(compile_first, "inference"),
+            functools.partial(compile_first, "forward"),
+            backward_of_wrapper,
             table_of(compiler.policy, _DECOMPOSED_BEFORE_MIN_CUT) | faulty_write_checks(),
             prepare,
             backward_graphs.append,
         )
     if wiring and compiled.graphs["forward"].is_whole:
-        early = compiled.graphs.get("backward")  # AOTAutograd compiles it, if sizes are dynamic.
-
-        def compile_backward(are_broadcast: Sequence[bool]) -> CompiledGraph:
-            if early and not any(are_broadcast):
-                return early
-            with tracing_alone():
-                module = taking_broadcasts(backward_graphs[0], are_broadcast)
-                compiler_for("backward")(module, ())
-                return compiled.graphs["backward"]
-
-        compiled.run = joined(
-            compiled.graphs["forward"], compile_backward, wiring, compiled.interface
-        )
+        backward = BackwardGraphs(backward_graphs[0], compile_backward)
+        compiled.run = joined(compiled.graphs["forward"], backward, wiring, compiled.interface)
+    elif len(compiled.interface.cotangents) > 1:
+        compiled.run = noting_absent_cotangents(compiled.run, compiled.node_of)
     graph = compiled.graphs.get("inference")
     if graph and graph.is_whole and not needs_wrapper:
         # AOTAutograd's wrapper takes longer than a small model, and would copy each update.

@@ -4,8 +4,6 @@ AOTAutograd's own node serves mutations, aliases and tensor subclasses too, and 
 as long as a small model. This one serves the functions that have none of those.
 """
 
-import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ingot import torch_compat
+from ingot._jit.backward import BackwardGraphs, Cotangent
 from ingot._jit.graphs import CompiledGraph
 
 _without_dynamo: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 """Dynamo may be watching when a backward pass runs."""
-_CONTIGUOUS: dict[str, Any] = {"memory_format": torch.contiguous_format}
 
 
 @dataclass(frozen=True)
@@ -54,37 +52,27 @@ def _is_contiguous(x: Tensor) -> bool:
     return all(statically_known_true(a | (n == 1)) for a, n in zip(strides, x.shape, strict=True))
 
 
-def taking_broadcasts(backward: GraphModule, are_broadcast: Sequence[bool]) -> GraphModule:
-    """A copy that takes some cotangents as a `sum` gives them: one number, with strides of 0."""
-    graph = Graph()
-    graph.output(graph.graph_copy(backward.graph, {}))
-    given = graph.find_nodes(op="placeholder")
-    for vector in itertools.compress(given[-len(are_broadcast) :], are_broadcast):
-        users, dense = set(vector.users), vector.meta["val"]
-        with graph.inserting_after(given[-1]):
-            filled = graph.call_function(torch.ops.aten.clone.default, (vector,), _CONTIGUOUS)
-        vector.replace_all_uses_with(filled, users.__contains__)
-        filled.meta, vector.meta = vector.meta, {"val": dense.new_empty(()).expand(dense.shape)}
-    return GraphModule(backward, graph)
-
-
 def joined(
     forward: CompiledGraph,
-    compile_backward: Callable[[Sequence[bool]], CompiledGraph],
+    backward: BackwardGraphs,
     wiring: Wiring,
     interface: torch_compat.TracedInterface,
 ) -> Callable[..., Sequence[Any]]:
-    """A backward graph is compiled when it first runs, for which cotangents are broadcasts."""
-    count, roots, backward = interface.count, interface.roots, functools.cache(compile_backward)
+    count, roots = interface.count, interface.roots
     constant = [at for at in range(count) if at not in roots]
 
-    def pull_back(context: Any, *cotangents: Tensor) -> Any:
-        given, are_broadcast = [*context.numbers, *context.saved_tensors], []
+    def pull_back(context: Any, *cotangents: Tensor | None) -> Any:
+        given, forms = [*context.numbers, *context.saved_tensors], []
         for root in roots:
-            vector = cotangents[root]
-            are_broadcast.append(not (vector.is_contiguous() or any(vector.stride())))
-            given.append(vector if are_broadcast[-1] else vector.contiguous())
-        if (graph := backward(tuple(are_broadcast))).is_whole:
+            if (vector := cotangents[root]) is None:
+                vector, form = torch_compat.zero_cotangent(context, root), Cotangent.ABSENT
+            elif vector.is_contiguous() or any(vector.stride()):
+                vector, form = vector.contiguous(), Cotangent.DENSE
+            else:
+                form = Cotangent.BROADCAST
+            given.append(vector)
+            forms.append(form)
+        if (graph := backward.compiled_for(tuple(forms))).is_whole:
             return tuple(graph.run(*given))
         with torch_compat.without_autocast():  # The trace has made its casts.
             return tuple(graph.run(*given))
@@ -95,6 +83,7 @@ def joined(
         @staticmethod
         def forward(context: Any, *inputs: Any) -> Any:
             results = forward.run(*inputs)
+            context.set_materialize_grads(False)
             context.numbers = [results[at] for at in wiring.numbers]
             context.save_for_backward(
                 *[torch_compat.unviewed(results[at]) for at in wiring.tensors]

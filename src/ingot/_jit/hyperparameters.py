@@ -24,6 +24,6 @@ class Hyperparameters:
         splitter = Splitter(lambda _: False)
         for place in places:
             splitter.place(place)
-        floats = {path: x for path, x in splitter.constants.items() if type(x) is float}
+        floats = {path: x for path, x in splitter.constants.items() if is_a(x, float)}
         self._moved.update(k for k, x in floats.items() if self._first.setdefault(k, x) != x)
         return places, {k for k in floats if k.endswith("['lr']") or k in self._moved}

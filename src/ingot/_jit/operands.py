@@ -24,12 +24,13 @@ _GUARDED_QUERIES = frozenset(
 """The attributes of a tensor that need not return a tensor. The guards cover their results."""
 _ASKED_BY_STAGING = ("is_leaf", "grad_fn")
 _DO_IT_OUTSIDE = "do that outside it"
+_INTERNALS = (torch_compat.BASE_ATTRIBUTE, torch_compat.RAW_GRADIENT_ATTRIBUTE, "share_memory_")
 _REFUSED = {
     "numpy": ("converts a tensor to NumPy", "use PyTorch's operators"),
     "__array__": ("converts a tensor to NumPy", "use PyTorch's operators"),
     "data_ptr": ("reads a tensor's address", "use a custom operator"),
     "register_hook": ("registers a hook on a tensor", _DO_IT_OUTSIDE),
-    **{x: (f"uses a tensor's {x}", _DO_IT_OUTSIDE) for x in ("_base", "_grad", "share_memory_")},
+    **{x: (f"uses a tensor's {x}", _DO_IT_OUTSIDE) for x in _INTERNALS},
 }
 """Refused by name, with a remedy: the check of results would miss them, or explain them badly."""
 

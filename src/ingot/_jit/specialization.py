@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from torch.fx import GraphModule
 
 from ingot import torch_compat
 from ingot._jit.autograd import CompiledFunction, compile_function
+from ingot._jit.backward import refusing_inner_hooks
 from ingot._jit.dependencies import Dependencies
 from ingot._jit.effects import Replay
 from ingot._jit.graphs import GraphCompiler
@@ -25,7 +27,9 @@ from ingot._jit.partition import tensors_of
 from ingot._jit.recycling import is_large
 from ingot._jit.symbols import FakeInputs, fake_like
 from ingot._jit.tracing import FlatFunction, InputRoles, JitCall, Survey, survey
+from ingot._jit.updates import keeping_versions
 from ingot.capture import rehearsal, structure
+from ingot.capture.flow import markers
 from ingot.capture.flow.nesting import nest_regions
 from ingot.capture.flow.signals import FailedPath, RetraceStop, StagingStop
 from ingot.capture.program import tracing_alone
@@ -128,7 +132,10 @@ def _survey(call: JitCall, observers: list[Observer]) -> Survey:
             tracer.context(),
             torch_compat.own_shape_rules(data_sizes=False),
             tracer.faking(),
+            warnings.catch_warnings(),
         ):
+            # A survey that meets a gradient through a marker is made again, to let that pass.
+            warnings.filterwarnings("ignore", f"{markers.NAMESPACE}::")
             observers.append(call.observer())
             found = survey(call, lambda tensor: fake_like(tracer, tensor, None), observers[0])
     except IngotError:
@@ -189,6 +196,10 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
     if "forward" in compiled.graphs:
         recompile = _recompiler(call, roles, guard, compiler)
         made._run = Differentiable(compiled, recompile, dynamic, found.is_random).run
+        if feeding := [at for at in traced.feeding if at in compiled.interface.own]:
+            made._run = refusing_inner_hooks(made._run, feeding)
+    if uncounted := [at for at in compiled.mutated if id(tensors[at]) in found.same_versions]:
+        made._run = keeping_versions(made._run, uncounted)
     made._released = _released(roles, traced, compiled, [*tensors, *numbers])
     made._hazards = (
         Hazards(compiled.mutated, offsets, leaves if found.differentiates else ()) or None

@@ -38,8 +38,13 @@ def fake_like(tracer: torch_compat.Tracer, tensor: Tensor, name: str | None) -> 
 
     Sizes of 0 and 1 stay concrete, since PyTorch branches on them.
     """
-    if not torch_compat.is_ordinary(tensor) or tensor.layout != torch.strided:
-        raise UnsupportedError(f"it uses a {type(tensor).__name__} of layout {tensor.layout}")
+    if tensor.layout != torch.strided:
+        raise UnsupportedError(
+            f"it uses a tensor of layout {tensor.layout}; make it dense, as an embedding's "
+            "gradient is with sparse=False"
+        )
+    if not torch_compat.is_ordinary(tensor):
+        raise UnsupportedError(f"it uses a {type(tensor).__name__}; use a plain tensor")
     strides = list[Any](tensor.stride())
     if name is None:
         return tracer.like(tensor, list(tensor.shape), strides)

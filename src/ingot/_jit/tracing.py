@@ -22,7 +22,7 @@ from ingot._jit.hyperparameters import Hyperparameters
 from ingot._jit.inputs import CallInputs, replaced
 from ingot._jit.operands import FakeOperandMode
 from ingot.capture import structure
-from ingot.capture.autograd import WithAutograd
+from ingot.capture.autograd import WithAutograd, is_users
 from ingot.capture.fakes import uncaught_failures
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.conversion import Conversion
@@ -85,6 +85,8 @@ class Survey:
     """Whether a gradient may later pass through the call as a whole."""
     is_random: bool
     is_staged: bool
+    same_versions: set[int]
+    """The ids of the tensors whose versions eager keeps, even if a norm or `.data` writes them."""
 
 
 def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observer) -> Survey:
@@ -122,7 +124,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         # Without its dependences, a branch or a loop cuts its results' histories.
         has_history = any(x.requires_grad for x in mode.fakes.values()) and torch.is_grad_enabled()
         nodes = [] if autograd.accumulates else nodes
-        for node in filter(_is_users, nodes):
+        for node in filter(is_users, nodes):
             with mode:
                 observer.run(torch_compat.run_formula, node)
         if unexpected := heap.effects().keys() - changes.keys():
@@ -144,6 +146,12 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         has_history,
         any(map(torch_compat.draws, operators)),
         bool(regions),
+        {
+            real
+            for real, fake in mode.fakes.items()
+            if observer.with_data_taken.keys() & {real, id(fake)}
+            or not torch_compat.count_writes(fake)
+        },
     )
 
 
@@ -209,6 +217,8 @@ class FlatFunction(torch.nn.Module):
         self.replay: Replay
         self.sources: list[int]
         """For each variable of the replay, its position among the inputs and then the outputs."""
+        self.feeding: list[int] = []
+        """The outputs through which the gradient of another output flows."""
 
     def forward(self, *fakes: Any) -> list[Any]:
         call, roles, positions = self._context
@@ -242,6 +252,7 @@ class FlatFunction(torch.nn.Module):
                 outputs.append(value)
         if roles.leaves is not None:
             return [x.detach() if torch.is_tensor(x) and x.requires_grad else x for x in outputs]
+        self.feeding = _feeding_others(outputs)
         for node in torch_compat.graph_behind([*outputs, *fakes]):
             _prepare_backward(node, FakeOperandMode(observer, by_identity, None))
         return list(outputs)
@@ -285,6 +296,18 @@ def _run(
     return result, results, stager.marked_regions
 
 
+def _feeding_others(outputs: Sequence[Any]) -> list[int]:
+    """A view among them gets its history from its base, as in eager, and does not count."""
+    own = [
+        x
+        for x in outputs
+        if torch.is_tensor(x) and not any(torch_compat.base_of(x) is y for y in outputs)
+    ]
+    edges = {edge for node in torch_compat.graph_behind(own) for edge in node.next_functions}
+    tensors = {at: x for at, x in enumerate(outputs) if torch.is_tensor(x) and x.grad_fn}
+    return [at for at, x in tensors.items() if (x.grad_fn, x.output_nr) in edges]
+
+
 def _mutable_parts(value: Any) -> Iterator[Any]:
     """Yields each container within a value, other than tuples."""
     pending, seen = [value], {}
@@ -297,15 +320,9 @@ def _mutable_parts(value: Any) -> Iterator[Any]:
                 pending += (item for _, item in flattened[0])
 
 
-def _is_users(node: Any) -> bool:
-    """Whether an autograd node belongs to a `Function` other than Ingot's own."""
-    backward = torch_compat.custom_backward(node)
-    return bool(backward) and not backward.__module__.startswith("ingot.")
-
-
 def _prepare_backward(node: Any, mode: Any) -> None:
     """Keeps real tensors out of the backward graph, which would freeze them or lose gradients."""
-    if _is_users(node):
+    if is_users(node):
         # A hook must return None, or its result would replace the gradients.
         node.register_prehook(lambda _: mode.__enter__() and None)
         node.register_hook(lambda *_: mode.__exit__(None, None, None))

@@ -49,3 +49,15 @@ def applying_updates(
         return results[count:]
 
     return call
+
+
+def keeping_versions(
+    run: Callable[..., Sequence[Any]], positions: Sequence[int]
+) -> Callable[..., Sequence[Any]]:
+    """A graph of eager's may hold these inputs, and would fail if their versions changed."""
+
+    def call(*inputs: Any) -> Sequence[Any]:
+        with torch_compat.uncounted_writes([inputs[at] for at in positions]):
+            return run(*inputs)
+
+    return call

@@ -1,10 +1,11 @@
 """What `ingot.jit` returns: an executor, wrapped to look like the function or module it runs."""
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -15,10 +16,16 @@ from ingot.capture.python.observer import OBSERVER
 from ingot.errors import IngotError
 from ingot.options import JitOptions
 
+_METHODS = {
+    name: method
+    for name, method in vars(nn.Module).items()
+    if inspect.isfunction(method) and not name.startswith("__") and name != "forward"
+}
+
 
 def wrap(source: Callable[..., Any], kinds: Sequence[str], options: JitOptions) -> Any:
     if isinstance(source, nn.Module):
-        return JitModule(source, kinds, options)
+        return (_JitContainer if isinstance(source, Sized) else JitModule)(source, kinds, options)
     return JitFunction(source, kinds, options)
 
 
@@ -92,15 +99,17 @@ class JitModule(_Jitted, nn.Module):
     def __init__(self, source: nn.Module, kinds: Sequence[str], options: JitOptions) -> None:
         tables = {name: vars(source)[name] for name in vars(nn.Module()) if name != "training"}
         vars(self).update(tables)
-        vars(self).update((name, getattr(source, name)) for name in torch_compat.STATE_METHODS)
+        overridden = (k for k, x in _METHODS.items() if getattr(type(source), k) is not x)
+        for name in {*torch_compat.STATE_METHODS, "apply", "train", *overridden}:
+            vars(self)[name] = functools.partial(self._on_source, name)
         super().__init__(source, kinds, options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self(*args, **kwargs)
 
-    def train(self, mode: bool = True) -> Self:
-        self.__wrapped__.train(mode)
-        return self
+    def _on_source(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.__wrapped__, method)(*args, **kwargs)
+        return self if result is self.__wrapped__ else result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
@@ -108,5 +117,22 @@ class JitModule(_Jitted, nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
     def __repr__(self) -> str:
         return f"ingot.jit({self.__wrapped__!r})"
+
+
+class _JitContainer(JitModule):
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.__wrapped__
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__wrapped__[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__wrapped__[key] = value

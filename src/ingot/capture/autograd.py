@@ -4,6 +4,7 @@ The trace is then made below autograd, and has the operators of both passes. So 
 `autograd.Function`s act as in eager. The `.grad` of a weight is a place like any other.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
+from ingot.capture.flow.conditional_gradients import conditional_nodes, keeping_zeros
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import Gradient
 from ingot.lower.arguments import leaves
@@ -76,8 +78,10 @@ class WithAutograd(TorchFunctionMode):
             wanted = [self._fake_of(x) for x in leaves(args[1]) if isinstance(x, Tensor)]
             self.differentiates |= not all(map(torch_compat.belongs_to_transform, wanted))
             self.require_no_hooks(wanted)
-            if kwargs.get("is_grads_batched") and _can_map(self._fake_of(leaves(args[0]))):
-                return _batched_grad(*args, **kwargs)
+            roots = self._fake_of(leaves(args[0]))
+            is_mapped = kwargs.get("is_grads_batched") and _can_map(roots)
+            with keeping_zeros(conditional_nodes(roots)):
+                return (_batched_grad if is_mapped else func)(*args, **kwargs)
         return func(*args, **kwargs)
 
     def require_no_hooks(self, fakes: Iterable[Tensor]) -> None:
@@ -101,25 +105,44 @@ class WithAutograd(TorchFunctionMode):
         if kwargs.get("create_graph"):
             self._observer.refuse("calls backward(create_graph=True)", "use autograd.grad")
         self.differentiates = self.accumulates = True
-        nodes = torch_compat.graph_behind(self._fake_of(leaves(args[0])))
+        nodes = torch_compat.graph_behind(roots := self._fake_of(leaves(args[0])))
         fakes = torch_compat.leaves_of(nodes)
         self.require_no_hooks(fakes)
         placed = [(x, place, self._load(place)) for x in fakes if (place := self._place_of(x))]
         for fake, _, old in placed:
-            Gradient(fake, "").set(self._fake_of(old))
-        func(*args, **kwargs)
+            Gradient(fake, "").set(None if old is None else old.clone())
+        conditional, ran = conditional_nodes(roots), set[Any]()
+        with keeping_zeros(conditional), contextlib.ExitStack() as hooks:
+            for node in filter(torch_compat.saves_tensors, nodes):
+                hooks.enter_context(node.register_prehook(lambda _, node=node: ran.add(node)))
+            func(*args, **kwargs)
+        unsure = set(torch_compat.leaves_of(conditional))
         for fake, place, old in placed:
-            if (new := Gradient(fake, "").get()) is not self._fake_of(old):
-                self._store(place, new)
+            new = Gradient(fake, "").get()
             Gradient(fake, "").set(None)
+            if old is not None:
+                with torch.no_grad():
+                    old.copy_(new)  # Staging would not see autograd's own write.
+            elif new is not None and fake in unsure:
+                self._observer.refuse(
+                    f"gives {place.path} a value on some paths only, and else leaves it None",
+                    "set it to zeros beforehand, and use zero_grad(set_to_none=False)",
+                )
+            elif new is not None:
+                self._store(place, new)
         if not kwargs.get("retain_graph"):
-            self._freed |= {x for x in nodes if not torch_compat.leaves_of([x])}
+            self._freed |= ran
 
 
 def _can_map(outputs: Sequence[Any]) -> bool:
     """The backward of a model's `autograd.Function` may apply another, which `vmap` refuses."""
-    backwards = filter(None, map(torch_compat.custom_backward, torch_compat.graph_behind(outputs)))
-    return all(x.__module__.startswith("ingot.") for x in backwards)
+    return not any(map(is_users, torch_compat.graph_behind(outputs)))
+
+
+def is_users(node: Any) -> bool:
+    """Whether an autograd node belongs to a `Function` other than Ingot's own."""
+    backward = torch_compat.custom_backward(node)
+    return bool(backward) and not backward.__module__.startswith("ingot.")
 
 
 def _batched_grad(

@@ -37,6 +37,7 @@ from ingot.capture.sizes import dynamic
 from ingot.capture.sizes.dynamic import Axis, Dims
 from ingot.capture.sizes.fixing_calls import KeepingSizes
 from ingot.capture.state import caches, control_buffers
+from ingot.capture.state.autograd_flags import FlagUses
 from ingot.capture.state.control_buffers import ControlBuffer
 from ingot.capture.state.phases import TOLERATED, PhaseRun, eager_observer
 from ingot.capture.structure import Structure
@@ -287,7 +288,8 @@ class PythonEntry:
                 self._conversion.staging(observer.heap, as_operand, differentiates) as stager,
             ):
                 stager.log.from_data |= stager.log.memories(inputs)
-                with self._autograd(observer, swap):
+                run.flags = FlagUses(run.real, inputs, differentiates)
+                with self._autograd(observer, swap), run.flags:
                     result, outputs, gradients = self._call(observer, inputs, weights)
                 variables = run.collect()
                 run.note_attributes_of_weights(tables)

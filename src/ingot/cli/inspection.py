@@ -9,6 +9,7 @@ import typer
 from ingot.cli.arrays import as_tensor, chosen_entry, read_inputs
 from ingot.cli.files import write_text
 from ingot.cli.flags import POLICY, PRECISION, SOURCE, Flags, folder, repeatable, with_flags
+from ingot.cli.media import read_samples, read_sound
 from ingot.cli.models import Model
 from ingot.cli.reports import Json, deliver, preparing_report
 from ingot.tools import public
@@ -45,7 +46,10 @@ def explain(
 def verify(
     model: Model,
     inputs: Annotated[
-        list[Path] | None, repeatable(metavar="FILE.npz", help="More inputs to try.")
+        list[Path] | None,
+        repeatable(
+            metavar="FILE", help="More inputs to try: .npz, or a task's .txt, image or sound."
+        ),
     ] = None,
     entry: EntryName = None,
     out: Annotated[
@@ -67,10 +71,16 @@ def verify(
         progress("Compiling")
         subject = read_subject(model, flags)
         progress("Comparing")
-        from ingot.tools.verify.verifying import verification
+        from ingot.tools.verify.verifying import task_verification, verification
 
-        samples = [read_sample(subject, file, entry) for file in inputs or ()]
-        report = verification(subject, samples, out)
+        if flags.task == "transcribe":
+            sounds = [read_sound(str(file), subject.model.sample_rate) for file in inputs or ()]
+            report = task_verification(subject, sounds, out)
+        elif flags.task:
+            report = task_verification(subject, list(read_samples(inputs or ())), out)
+        else:
+            samples = [read_sample(subject, file, entry) for file in inputs or ()]
+            report = verification(subject, samples, out)
     deliver(str(report), report.data(), json)
     if not report.passed:
         raise typer.Exit(1)

@@ -1,6 +1,7 @@
 """The state of one FX graph while it is imported."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -66,8 +67,10 @@ class Frame:
             node = producer.args[0]
 
     def used_results(self, node: Node) -> Collection[int]:
+        """Positions among the leaves of a node's result, an item of which may be a list."""
         users = [user for user in node.users if user in self.live]
         if users and all(user.target is operator.getitem for user in users):
-            count = len(node.meta["val"])
-            return {position % count for user in users for position in leaves(user.args[1])}
+            numbers = itertools.count()
+            positions = map_leaves(lambda _: next(numbers), node.meta["val"])
+            return set(leaves([positions[user.args[1]] for user in users]))
         return range(len(leaves(node.meta.get("val"))))

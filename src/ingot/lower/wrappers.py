@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from ingot import torch_compat
 from ingot.lower.arguments import BoundCall
 from ingot.lower.lowering import OpOverload, RefusedError
 
@@ -30,8 +31,7 @@ def wrapped_call(node: Node) -> Wrapped | None:
 
 def _with_whole_bases(keywords: dict[str, Any]) -> dict[str, Any]:
     """Passes the base of each mutated argument directly. Version 2 lists bases and views apart."""
-    bases = keywords.pop("_all_bases")
-    positions = {k[1:].removesuffix("_base_index"): x for k, x in keywords.items() if k[0] == "_"}
+    bases, positions = torch_compat.mutated_bases(keywords)
     if list(positions.values()) != list(range(len(bases))):
         raise RefusedError(
             "it writes to a view or a list, in a program that was decomposed before Ingot saw it; "

@@ -109,7 +109,7 @@ def embed(loaded: Loaded) -> TaskProgram:
 def _add_lowercase(tokenizer: Any) -> None:
     present = parts_of(json.loads(tokenizer.to_str())["normalizer"], "normalizers")
     if not any(part["type"] == "Lowercase" for part in present):
-        kinds = characters.library().normalizers
+        kinds = characters.hf_package().normalizers
         rest = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = kinds.Sequence([kinds.Lowercase(), *rest])
 

@@ -30,8 +30,8 @@ class TaskProgram:
     """Turns what a user would call the model with into the arguments of `forward`."""
     calls_for: Callable[[Any], CallSequence] | None = None
     """The same for a task that takes several calls."""
-    decodes: bool = False
-    """As in `Precision`."""
+    writer: Loaded | None = None
+    """The model, if it writes text token by token."""
 
     @property
     def functions(self) -> dict[str, Callable[..., Any]]:
@@ -48,7 +48,7 @@ class TaskProgram:
     def marked(self, captured: Capture) -> Capture:
         """Adds to the capture of its entry points what they do not show."""
         conventions = {name: replace(x, task=self.kind) for name, x in captured.conventions.items()}
-        program = replace(captured.program, precision=Precision(decodes=self.decodes))
+        program = replace(captured.program, precision=Precision(decodes=self.writer is not None))
         return replace(captured, program=program, conventions=conventions)
 
     def calls(self, given: Any) -> CallSequence:

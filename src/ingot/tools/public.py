@@ -42,13 +42,13 @@ def verify(
     `example_inputs`. A script that reproduces a mismatch goes to `out`, or to a temporary folder.
     """
     from ingot.tools.subject import Subject
-    from ingot.tools.verify.verifying import verification
+    from ingot.tools.verify.verifying import task_verification, verification
 
     folder = None if out is None else as_path(out, "out")
     request = Request(source, example_inputs, dynamic_shapes, Options.parse(options)).resolved()
-    if request.task and request.task.inputs_for:
-        inputs = [{"forward": request.task.inputs_for(given)} for given in inputs]
     subject = Subject(request)
+    if request.task:
+        return task_verification(subject, inputs, folder)
     return verification(subject, [subject.captured.flattened(given) for given in inputs], folder)
 
 

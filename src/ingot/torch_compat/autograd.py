@@ -1,15 +1,16 @@
-"""AOTAutograd, its min-cut partitioner, and autograd's graph."""
+"""AOTAutograd, and autograd's graph."""
 
 import contextlib
 import inspect
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._functorch import aot_autograd, eager_transforms, partitioners, pyfunctorch, vmap
+from torch._functorch import aot_autograd, eager_transforms, pyfunctorch, vmap
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext
 from torch._ops import OpOverload
@@ -18,11 +19,11 @@ from torch.export import _trace as export_trace
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils import checkpoint
-from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.torch_compat.custom import plain_mutation
 from ingot.torch_compat.operators import aten
 from ingot.torch_compat.overrides import without_faulty_rules
+from ingot.torch_compat.partitioner import minimum_cut
 from ingot.torch_compat.patches import Patches
 from ingot.torch_compat.tensors import is_fake, without_function_modes
 from ingot.torch_compat.tracers import outside_traces
@@ -32,46 +33,6 @@ _KEEPING_DETACH: dict[OpOverload, Callable[..., Any]] = {
 }
 """2.14: a trace would make it an alias, which a gradient of the traced graph would pass."""
 _ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-
-
-def _minimum_cut(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Partitions a joint graph, saving a copy of any mutated input. All versions.
-
-    The partitioner would save the input itself, which has changed by the time that backward runs.
-    """
-    graph, parameters = joint.graph, joint.graph.find_nodes(op="placeholder")
-    mutated = [getattr(x, "mutated_input", None) for x in graph.output_node().meta["desc"]]
-    for given in (x for x in parameters if x.meta["desc"] in mutated):
-        with graph.inserting_after(parameters[-1]):
-            copy = graph.call_function(aten.clone.default, (given,))
-        with given.meta["val"].fake_mode:
-            copy.meta = {"val": given.meta["val"].clone(), "recompute": CheckpointPolicy.MUST_SAVE}
-        for user in [x for x in given.users if x is not copy and x.op != "output"]:
-            if "as_strided" not in str(user.target):
-                user.replace_input_with(given, copy)
-    _save_draws(joint)
-    _transpose_by_permuting(joint)
-    return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
-
-
-def _transpose_by_permuting(joint: GraphModule) -> None:
-    """The partitioner does not know `transpose` as a view, and would save its result."""
-    for node in joint.graph.find_nodes(op="call_function", target=aten.transpose.int):
-        source, first, second = node.args
-        if axes := list(range(node.meta["val"].ndim)):
-            axes[first], axes[second] = axes[second], axes[first]
-        node.target, node.args = aten.permute.default, (source, axes)
-
-
-def _save_draws(joint: GraphModule) -> None:
-    """Keeps random results within a checkpoint, which only PyTorch's generator could draw again."""
-    for node in joint.graph.nodes:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_random and "recompute" in node.meta:
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-            if not isinstance(node.meta["val"], torch.Tensor):
-                for item in node.users:
-                    item.meta.pop("recompute", None)
 
 
 def aot_compile(
@@ -91,7 +52,7 @@ def aot_compile(
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         before_partitioning(joint)
-        halves = _minimum_cut(joint, *args, **kwargs)
+        halves = minimum_cut(joint, *args, **kwargs)
         after_partitioning(halves[1])
         return halves
 
@@ -151,6 +112,8 @@ class TracedInterface:
     """Among the results and those bases, the ones that have cotangents."""
     count: int = 0
     """How many results there are."""
+    cotangents: Sequence[int] = ()
+    """Among the autograd node's results, which begin with the mutated inputs, those that do."""
     is_plain: bool = False
     """Whether nothing is mutated, each result is new, and saved tensors must stay unchanged."""
 
@@ -176,7 +139,11 @@ def traced_interface() -> TracedInterface:
     is_unchecked = getattr(metadata, "num_tensors_saved_with_no_vc_check", 0)
     is_plain = set(kinds) <= {"non_alias", "unsafe_view_alias"}
     is_plain &= not (needs_wrapper or has_writes or is_unchecked)
-    return TracedInterface(mutated, needs_wrapper, own, bases, roots, len(kinds), is_plain)
+    cotangents = [at for at, x in enumerate(written) if x.mutates_data and x.requires_grad]
+    cotangents += (len(mutated) + at for at in roots)
+    return TracedInterface(
+        mutated, needs_wrapper, own, bases, roots, len(kinds), cotangents, is_plain
+    )
 
 
 def unviewed(tensor: torch.Tensor) -> torch.Tensor:
@@ -223,6 +190,29 @@ def graph_behind(values: Sequence[object]) -> list[Any]:
                 seen[further] = None
                 nodes.append(further)
     return nodes
+
+
+def saves_tensors(node: Any) -> bool:
+    """Whether an autograd node may keep tensors, so that it cannot run twice."""
+    return bool(custom_backward(node)) or any(x.startswith("_raw_saved_") for x in dir(node))
+
+
+def zero_cotangent(node: Any, position: int) -> torch.Tensor:
+    """Zeros for one result of an autograd node, with strides of 0."""
+    like = node._input_metadata[position]
+    return torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def future_hooks(result: torch.Tensor) -> dict[int, Any]:
+    """The table that gets any hooks which are registered on a new result of an autograd node."""
+    node: Any = result.grad_fn
+    result._backward_hooks = hooks = OrderedDict[int, Any]()
+    node._register_hook_dict(result)
+    return hooks
 
 
 def leaves_of(nodes: Iterable[Any]) -> list[torch.Tensor]:

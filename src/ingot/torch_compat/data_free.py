@@ -2,13 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import mul
 from typing import Any
+from unittest import mock
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, _meta_registrations
 from torch._ops import OpOverload
 from torch._subclasses.fake_impls import op_implementations_dict as fake_kernels
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import FloorDiv, LShift, PowByNatural, RShift
 
 from ingot.torch_compat.facts import is_from_data
 from ingot.torch_compat.operators import AUTOGRAD, COMPOSITE, aten
@@ -29,7 +34,28 @@ def data_free_formulas() -> Patches:
     patch.entry(rules, "_exec_fft", functools.partial(_lay_out_spectrum, rules["_exec_fft"]))
     select = aten.masked_select.default
     patch.entry(fake_kernels, select, functools.partial(_fake_select, fake_kernels[select]))
+    count = aten.bincount.default
+    patch.entry(fake_kernels, count, functools.partial(_fake_bincount, fake_kernels[count]))
+    for shift, scale in (LShift, mul), (RShift, FloorDiv):
+        patch.enter_context(mock.patch.object(shift, "eval", functools.partial(_shifted, scale)))
     return patch
+
+
+def _shifted(scale: Callable[[Any, Any], Any], base: Any, count: Any) -> Any:
+    """2.11, but not 2.13: a shift asks for the sign of its count."""
+    if count.is_negative:
+        raise ValueError("negative shift count")
+    return scale(base, PowByNatural(sympy.Integer(2), count))
+
+
+def _fake_bincount(original: Callable[..., Tensor], *given: Any, **keywords: Any) -> Tensor:
+    """2.11, but not 2.13: the result has the dtype of the indices."""
+    weights = given[3] if len(given) > 3 else keywords.get("weights")
+    counts = original(*given, **keywords)
+    if weights is None or statically_known_true(given[2].numel() == 0):
+        return counts.new_empty(counts.shape, dtype=torch.int64)
+    dtype = torch.float32 if weights.dtype is torch.float32 else torch.float64
+    return counts.new_empty(counts.shape, dtype=dtype)
 
 
 def _index_fill(operator: OpOverload, x: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:

@@ -25,6 +25,8 @@ GLOBAL_HOOKS: tuple[dict[int, Any], ...] = tuple(
 )
 """The tables of the hooks that run when any module is called."""
 
+SCRIPT_MODULE = "torch.jit._script"
+
 STATE_METHODS = ("state_dict", "_load_from_state_dict")
 
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
@@ -61,10 +63,11 @@ PURE = tuple(
 
 _MODEL_CODE = re.compile(
     r"torch\.(nn\.(?!functional|attention|init)|ao\.|distributions|backends|optim"
-    r"|testing|utils\._contextlib)"
+    r"|amp\.grad_scaler|testing|utils\._contextlib)"
 )
 _LAYER_FILE = re.compile(
-    re.escape(os.path.dirname(torch.__file__)) + r".((nn|ao|distributions|optim)\W|functional\.py)"
+    re.escape(os.path.dirname(torch.__file__))
+    + r".((nn|ao|distributions|optim)\W|functional\.py|amp.grad_scaler)"
 )
 _MODELLED = ("Module.__getattr__", "Module.__setattr__", "Module.__delattr__")
 _OPERATORS = frozenset(f"torch.{name}" for name in dir(torch._C._VariableFunctions))
@@ -127,7 +130,7 @@ def hiding_compilation() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def with_the_models_own_objects() -> Iterator[None]:
-    """Stops export from handing the model stand-ins, in which the observer would see no state.
+    """Stops export from handing the model proxies, in which the observer would see no state.
 
     It would copy each container, and if any module is shared, wrap them all. All versions.
     """

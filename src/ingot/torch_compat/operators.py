@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -153,6 +154,21 @@ def overloads(namespace: str, name: str) -> list[OpOverload]:
     packet = getattr(getattr(torch.ops, namespace), name)
     every = [getattr(packet, overload) for overload in packet.overloads()]
     return [x for x in every if is_dispatched(x)] or every
+
+
+def chunked_cross_entropies() -> list[OpOverload]:
+    """With a reduction, and without. PyTorch defines them, if at all, on their module's import."""
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module("torch.nn.modules.linear_cross_entropy")
+    name = "_linear_cross_entropy_batch_chunked"
+    return [*overloads("torch_nn", name), *overloads("torch_nn", f"{name}_no_reduction")]
+
+
+def mutated_bases(keywords: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Takes out of `auto_functionalized_v2`'s keywords its bases, and each argument's position."""
+    bases = keywords.pop("_all_bases")
+    positions = {k[1:].removesuffix("_base_index"): x for k, x in keywords.items() if k[0] == "_"}
+    return bases, positions
 
 
 def aten_operators() -> list[OpOverload]:

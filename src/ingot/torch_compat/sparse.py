@@ -140,7 +140,7 @@ class SparseProducts(TorchFunctionMode):
         """Transposes or converts the real matrix. The result keeps the entries of the original."""
         matrix = self._matrix(args[0])
         with without_tracers():
-            others = [_stand_in(x) for x in args[1:]]
+            others = [_placeholder(x) for x in args[1:]]
             real: Tensor = func(matrix.real, *others, **kwargs)
         if real is matrix.real:
             return real
@@ -222,7 +222,7 @@ def _real_of(tensor: Tensor) -> Tensor | None:
     return next((_real_of(x) for x in sources if x is not fake), None)
 
 
-def _stand_in(value: object) -> object:
+def _placeholder(value: object) -> object:
     """A real tensor in place of one that only gives its dtype and device."""
     if not isinstance(value, Tensor):
         return value

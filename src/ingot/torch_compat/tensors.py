@@ -116,6 +116,9 @@ def has_history(tensor: torch.Tensor) -> bool:
     return bool(tensor.grad_fn or tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+BASE_ATTRIBUTE, RAW_GRADIENT_ATTRIBUTE, VERSION_ATTRIBUTE = "_base", "_grad", "_version"
+
+
 def tensor_attribute(function: Any) -> tuple[str | None, bool]:
     """The name of the method or property that a function mode got, and whether it is being set."""
     name = getattr(function, "__name__", "")
@@ -187,6 +190,12 @@ def write_counts(values: Sequence[object]) -> list[int]:
 
 note_writes: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
 """Tells autograd that these tensors have been written."""
+
+
+def uncounted_writes(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """On exit, restores the versions of these tensors."""
+    counted = tuple(x for x in tensors if not x.is_inference())
+    return torch.autograd._unsafe_preserve_version_counter(counted)  # type: ignore[attr-defined]
 
 
 def memory_id(tensor: torch.Tensor) -> int:

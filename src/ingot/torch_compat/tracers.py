@@ -119,7 +119,7 @@ class Tracer:
     def number(self, name: str, example: Any) -> Any:
         """A symbolic integer or float that may have any value, 0 and 1 included."""
         if isinstance(example, float):
-            source = ConstantSource(name)
+            source, example = ConstantSource(name), float(example)
             symbol = self._sizes.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
             return self._sizes.create_symfloatnode(symbol, hint=example, source=source)
         return self._integer(self._sizes.create_unspecified_symbol, name, example)

@@ -99,6 +99,29 @@ def test_a_branch_on_constants_is_folded():
     assert not ops_of(agrees(scaled, [UP]), Branch)
 
 
+@torch.enable_grad()
+def as_gradient(x, total):
+    weight = torch.ones(3, requires_grad=True)
+    weight.grad = total
+    (weight * x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, to: nn.functional.batch_norm(x.expand(2, 3), to, torch.ones(3), training=True),
+        lambda x, to: torch.ops.aten.max(x[None], 0, max=to, max_values=torch.zeros(3).long()),
+        as_gradient,
+    ],
+)
+def test_what_an_operator_writes_on_the_side_is_no_constant(write):
+    def signed(x):
+        write(x, total := torch.zeros(3))
+        return x + 1 if total.sum() > 0 else x
+
+    agrees(signed, [DOWN, UP])
+
+
 def test_a_random_number_is_no_constant():
     def either(x):
         return x.repeat(9) if torch.rand(2).sum() > 1 else -x.repeat(9)

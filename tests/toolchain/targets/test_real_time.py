@@ -29,7 +29,7 @@ def folder(request, tmp_path_factory):
         ingot.build(*models.everything(), dynamic_shapes=LENGTHS, out=out)
         return out
     made = api.pack_in_memory(api.Request(*models.everything(), LENGTHS, Options()), "", len)
-    generated = generate_runtime(made.assembly.offers, ())
+    generated = generate_runtime(made.assembly.table_entries, ())
     folders.build_runtime(generated, Blame({}, {}), "", out, name="model")
     standalone.write(made.artifact, made.conventions, out / "model.ingot", embed=False)
     return out

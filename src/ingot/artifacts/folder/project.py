@@ -7,6 +7,7 @@ from pathlib import Path
 from ingot.artifacts.folder.build_files import build_settings
 from ingot.artifacts.folder.fortran import fortran_settings
 from ingot.backends.artifact import EntrySummary, PortSummary
+from ingot.backends.c.syntax import inert_in_comment
 from ingot.errors import IngotError
 from ingot.ir.sizes import LARGEST_SIZE
 from ingot.toolchain.compiler import Compiler
@@ -120,6 +121,5 @@ def _describe_port(port: PortSummary) -> str:
 
 
 def _as_comment(text: str) -> str:
-    """Keeps a model's text from ending the comment, nesting another, or forming a trigraph."""
     printable = "".join(c if c.isprintable() and c != "\\" else "_" for c in text)
-    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", printable)
+    return inert_in_comment(printable)

@@ -68,7 +68,7 @@ class Selection:
 
     def add_model(self, assembly: Assembly, compiles: bool) -> None:
         """Adds only the kernels that a model runs. `add_list` adds what similar ones may need."""
-        for entry, operators in assembly.offers.items():
+        for entry, operators in assembly.table_entries.items():
             self._add([entry], *operators)
         if compiles:
             self.compiled |= assembly.compiled

@@ -49,7 +49,7 @@ _SPACES = {
 @dataclass(frozen=True)
 class Assembly:
     plan: encoding.Bytecode
-    offers: Mapping[TableEntry, frozenset[str]]
+    table_entries: Mapping[TableEntry, frozenset[str]]
     """The kernel table entries that the generic bodies need, each with its operators."""
     compiled: Mapping[Specialized, frozenset[str]]
     """The kernels that a runtime may compile for speed, each with its operators."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ingot.backends.bytecode.specialized import Specialized
 from ingot.backends.c import syntax
-from ingot.backends.c.syntax import dtype_code, function, size_name, size_text
+from ingot.backends.c.syntax import constant_name, function, size_name, size_text
 from ingot.ir import sizes
 from ingot.ir.custom import Export, Parameter
 from ingot.ir.primitives import Insert, Scatter
@@ -27,7 +27,9 @@ def compiled_check(kernel: Specialized, name: str) -> str:
     for at, value in enumerate(body.params + body.results):
         access = "IG_READS" if at < len(body.params) else writes
         count = size_text(value.type.numel)
-        conditions.append(f"ig_touch_dense(checker, {dtype_code(value.dtype)}, {access}, {count})")
+        conditions.append(
+            f"ig_touch_dense(checker, {constant_name(value.dtype)}, {access}, {count})"
+        )
     lines += ("return " + " &&\n       ".join(conditions) + ";").split("\n")
     return function("__attribute__((cold))\n" + _CHECK.format(name), lines)
 

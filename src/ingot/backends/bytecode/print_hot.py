@@ -10,7 +10,7 @@ from itertools import count
 
 from ingot.backends.c import syntax
 from ingot.backends.c.hot_header import enumeration
-from ingot.backends.c.syntax import DIVIDE, RUN, dtype_code, function
+from ingot.backends.c.syntax import DIVIDE, RUN, constant_name, function
 from ingot.ir.dtypes import DType, item_size
 from ingot.ir.hot import KernelRecord
 from ingot.ir.hot.records import Field, Formula, Matrices, Strided, Struct
@@ -85,7 +85,7 @@ def _read(operand: Strided | Matrices) -> Formula:
     extents = ", ".join(operand.extents)
     if isinstance(operand, Matrices):
         return f"ig_touch_matrices(checker, &{operand.name}, {extents})"
-    dtype = dtype_code(operand.dtype) if isinstance(operand.dtype, DType) else operand.dtype
+    dtype = constant_name(operand.dtype) if isinstance(operand.dtype, DType) else operand.dtype
     dtype = dtype or "IG_REAL"
     if operand.strides is None:
         read = f"ig_touch_dense(checker, {dtype}, IG_READS, IG_POINTS({extents}))"

@@ -19,7 +19,7 @@ from ingot.backends.bytecode.print_hot import print_generic
 from ingot.backends.bytecode.specialized import Specialized
 from ingot.backends.c import syntax
 from ingot.backends.c.hot_header import print_header
-from ingot.backends.c.syntax import dtype_code
+from ingot.backends.c.syntax import constant_name
 from ingot.backends.cpu.generate import shards
 from ingot.backends.cpu.print_kernel import KernelSource, kernel_name, print_kernel
 from ingot.backends.cpu.schedule import schedule_for_cpu
@@ -139,11 +139,11 @@ class _Table:
         """Adds a loop's entry. Returns the definitions that its C needs, and that C."""
         if isinstance(loop, RowLoop):
             symbol = self._declare("ig_row_loop", stem)
-            fields = f".result = {dtype_code(loop.dtype)}, .rows = {symbol}"
+            fields = f".result = {constant_name(loop.dtype)}, .rows = {symbol}"
             self._add(loop.name, f"{loop.kind.upper()}_LOOP", fields)
             return "", print_loops.row_loop(loop, symbol, stem)
         symbol = self._declare("ig_map_loop", stem)
-        result, first, others = map(dtype_code, (loop.result, loop.operands[0], loop.dtype))
+        result, first, others = map(constant_name, (loop.result, loop.operands[0], loop.dtype))
         fields = f".arity = {len(loop.operands)}, {result}, {first}, {others}, .map = {symbol}"
         self._add(loop.name, "MAP_LOOP", fields)
         definition = loop.op.function.definition if isinstance(loop.op, Pointwise) else ""

@@ -67,13 +67,9 @@ def _numbers_of_element(field: Field, value: FieldValue) -> Iterator[Size]:
         yield value
 
 
-def constant_name(member: Enum) -> str:
-    return f"IG_{member.name.upper()}"
-
-
 def initializer_text(value: FieldValue) -> str:
     if isinstance(value, Enum):
-        return constant_name(value)
+        return syntax.constant_name(value)
     if isinstance(value, float):
         return syntax.literal(value, DType.float32)
     if isinstance(value, int | Expr):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Set
 from enum import Enum
 
 from ingot.backends.c import syntax
-from ingot.backends.c.hot_calls import constant_name
+from ingot.backends.c.syntax import constant_name
 from ingot.ir.dtypes import DType
 from ingot.ir.hot import PANEL, RECORDS, KernelRecord, Option
 from ingot.ir.hot.records import FLOAT32_ONLY, Field, Matrices, Strided, Struct

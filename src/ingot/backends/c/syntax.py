@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
 
 import numpy as np
 
@@ -33,8 +34,8 @@ def memory_type(dtype: DType) -> str:
     return "uint8_t" if dtype is DType.bool else value_type(dtype)
 
 
-def dtype_code(dtype: DType) -> str:
-    return f"IG_{dtype.name.upper()}"
+def constant_name(member: Enum) -> str:
+    return f"IG_{member.name.upper()}"
 
 
 def literal(value: Scalar, dtype: DType) -> str:
@@ -102,11 +103,13 @@ def string(text: str) -> str:
 
 
 def comment(lines: Iterable[str]) -> str:
-    def harmless(line: str) -> str:
-        line = re.sub(r"[^ -~]|\\", "?", line)
-        return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", line)
+    plain = (re.sub(r"[^ -~]|\\", "?", line) for line in lines)
+    return "/* " + "\n   ".join(map(inert_in_comment, plain)) + " */"
 
-    return "/* " + "\n   ".join(map(harmless, lines)) + " */"
+
+def inert_in_comment(text: str) -> str:
+    """Keeps a text from ending the comment, nesting another, or forming a trigraph."""
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", text)
 
 
 def function(head: str, lines: Iterable[str]) -> str:

@@ -62,7 +62,7 @@ class EntryPrinter:
         signature = self.procedure.signature
         names = signature.inputs + signature.outputs
         ports = [
-            f"{{{string(name)}, {syntax.dtype_code(port.type.dtype)}, {len(port.type.shape)}, "
+            f"{{{string(name)}, {syntax.constant_name(port.type.dtype)}, {len(port.type.shape)}, "
             f"{int(position in signature.mutated)}}},"
             for name, (port, position) in zip(names, self.ports.items(), strict=True)
         ]

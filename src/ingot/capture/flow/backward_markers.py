@@ -62,7 +62,8 @@ class BackwardMarkers:
         _, number, of, count, results, cotangents, is_batched = map(_untyped, marker.args)
         graph, region = self._module.graph, self._tree.region_of[marker]
         gradients = [x for x in self._by_number[markers.GRADIENT, number] if x in live]
-        out, last = GraphWriter(self._module, graph, marker), marker.prev
+        anchor = example_of(marker.all_input_nodes[0])
+        out, last = GraphWriter(self._module, graph, marker, anchor), marker.prev
         function = self._functions.get(of) or self._staged(out, of)
         operands = [*function.operands, *cotangents]
         rows = map(out.row_of, cotangents) if is_batched else cotangents

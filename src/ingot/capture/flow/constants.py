@@ -4,7 +4,8 @@ The tracer forgets the value of all but the smallest tensors. So each call on co
 and repeated on real tensors if the model asks for its result.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +34,27 @@ class _Recipe:
 
 class Constants:
     def __init__(self, is_written: Callable[[Tensor], bool]) -> None:
-        self._is_written = is_written
+        self._is_known_written = is_written
+        self._written: set[int] = set()
         self._recipes: dict[int, tuple[Tensor, _Recipe]] = {}
+
+    @contextlib.contextmanager
+    def watching(self, function: Any, given: Sequence[Tensor]) -> Iterator[None]:
+        """Finds what a call writes to constants. Only its operators tell, as in `batch_norm`."""
+        watched = {torch_compat.memory_id(x) for x in given if id(x) in self._recipes}
+        if torch_compat.tensor_attribute(function) == ("grad", True):  # Autograd adds to it.
+            self._written.update(map(torch_compat.memory_id, given[1:]))
+
+        def run(operator: Any, args: Any, kwargs: Any) -> Any:
+            written = torch_compat.written_arguments(operator, args, kwargs)
+            self._written |= watched.intersection(map(torch_compat.memory_id, written))
+            return operator(*args, **kwargs)
+
+        with torch_compat.intercepted(run) if watched else contextlib.nullcontext():
+            yield
+
+    def _is_written(self, tensor: Tensor) -> bool:
+        return self._is_known_written(tensor) or torch_compat.memory_id(tensor) in self._written
 
     def note(self, function: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> None:
         is_marker = getattr(function, "namespace", None) == markers.NAMESPACE

@@ -26,6 +26,14 @@ def is_inexact(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+@dataclass
+class ArmReads:
+    """The older tensors that an arm or a loop's body reads itself, and the regions within it."""
+
+    tensors: set[Tensor] = field(default_factory=set)
+    inner: list["Dependence"] = field(default_factory=list)
+
+
 @dataclass(eq=False)
 class Dependence:
     """What the results of one branch, loop or pullback depend on."""
@@ -40,6 +48,7 @@ class Dependence:
     """For each older tensor, its position among the `arguments`."""
     arguments: list[Tensor] = field(default_factory=list)
     """For each, a tensor with the history that it had when it was first read, if it had any."""
+    arms: list[ArmReads] = field(default_factory=list)
     obstacle: str | None = None
     """What the region does that its graph would not show, as in 'the model ...'."""
     cotangents: dict[int, Tensor] = field(default_factory=dict)
@@ -124,6 +133,11 @@ class _Result(_Node):
     @staticmethod
     def jvp(context: Any, *_: Tensor | None) -> Any:
         return context.push(context.value)
+
+
+def dependence_of(node: Any) -> Dependence | None:
+    """That of an autograd node which stands for a branch, a loop or a pullback."""
+    return node.of if torch_compat.custom_backward(node) is _Hub.backward else None
 
 
 _snapshot: Any = _Snapshot.apply

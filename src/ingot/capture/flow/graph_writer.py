@@ -16,10 +16,12 @@ aten = torch.ops.aten
 
 
 class GraphWriter:
-    def __init__(self, root: torch.nn.Module, graph: Graph, cause: Node) -> None:
-        """`root` holds the graph's attributes. New nodes get the source line of `cause`."""
-        self._root, self._graph, self._cause = root, graph, cause
-        self._mode = torch_compat.fake_mode_of(example_of(cause.all_input_nodes[0]))
+    def __init__(self, root: torch.nn.Module, graph: Graph, cause: Node, fake: Tensor) -> None:
+        """`root` holds the graph's attributes. New nodes get the source line of `cause`, and
+        examples of the same mode as `fake`.
+        """
+        self._root, self._graph, self._cause, self._fake = root, graph, cause, fake
+        self._mode = torch_compat.fake_mode_of(fake)
         self.params: list[Node] = []
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -67,7 +69,7 @@ class GraphWriter:
 
     def body(self, like: Sequence[Any]) -> "GraphWriter":
         """Starts a graph whose parameters are like these nodes, examples or numbers."""
-        inner = GraphWriter(torch.nn.Module(), Graph(), self._cause)
+        inner = GraphWriter(torch.nn.Module(), Graph(), self._cause, self._fake)
         for at, value in enumerate(like):
             parameter = inner._graph.placeholder(f"parameter{at}")
             inner.params.append(inner._described(parameter, example_of(value)))

@@ -11,7 +11,13 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import markers, scalars
-from ingot.capture.flow.derivatives import Dependence, Derivatives, is_inexact, obstacle_in
+from ingot.capture.flow.derivatives import (
+    ArmReads,
+    Dependence,
+    Derivatives,
+    is_inexact,
+    obstacle_in,
+)
 from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import Site, refuse
 from ingot.capture.flow.slots import JoinSlot
@@ -39,6 +45,7 @@ class TraceRegion:
     dependence: Dependence | None = None
     """That of the branch or loop that it belongs to, if gradients may pass."""
     tagged: set[int] = field(default_factory=set)
+    reads: ArmReads = field(default_factory=ArmReads)
 
 
 class Regions:
@@ -73,6 +80,8 @@ class Regions:
             action = "has a branch or loop on data under two levels of forward-mode autograd"
             refuse(action, "use torch.func.jacrev for one of them", str(site))
         dependence = Dependence(regions[0].number, regions[0].started, site)
+        dependence.arms = [x.reads for x in regions]
+        self.current.reads.inner.append(dependence)
         for region in regions if self.derivatives else ():
             region.dependence = dependence
 
@@ -122,6 +131,7 @@ class Regions:
     def _tag(self, derivatives: Derivatives, dependence: Dependence, tensor: Tensor) -> None:
         if self.log.birth(tensor) < dependence.started:
             derivatives.tag(dependence, operand := self.log.as_operand(tensor))
+            self.current.reads.tensors.add(operand)
             # After a write, the graph makes a view again from its base.
             if (base := torch_compat.base_of(operand)) is not None:
                 derivatives.tag(dependence, base)

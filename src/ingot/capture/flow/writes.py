@@ -35,7 +35,13 @@ _METADATA = (
     "dtype",
     "device",
 )
-_AUTOGRAD_STATE = ("requires_grad", "requires_grad_", "grad", "is_leaf", "_base")
+_AUTOGRAD_STATE = (
+    "requires_grad",
+    "requires_grad_",
+    "grad",
+    "is_leaf",
+    torch_compat.BASE_ATTRIBUTE,
+)
 _VIEWS_IF_POSSIBLE = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 _LAYOUT_QUERIES = ("is_contiguous", "stride", "as_strided", "storage_offset")
 _AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|floordiv|mod|pow)__|(add|sub|mul|div)_")
@@ -220,7 +226,8 @@ class TensorLog(TorchFunctionMode):
         else:
             self.require_fresh(given)
             self._read_at.update(dict.fromkeys(self.memories(given), self._time))
-            result = self._call(func, name, args, kwargs)
+            with self._constants.watching(func, given):
+                result = self._call(func, name, args, kwargs)
             self.ambiguities.follow(name, operands, leaves(result))
         self._constants.note(func, args, kwargs, result)
         made = [x for x in leaves(result) if isinstance(x, Tensor)]
@@ -310,7 +317,9 @@ class TensorLog(TorchFunctionMode):
     def _assign(self, tensor: Tensor, value: Tensor) -> None:
         with self.unchecked():
             is_guarded = tensor.requires_grad and tensor.is_leaf
-            if self.before_call and tensor.grad_fn and torch_compat.base_of(tensor) is None:
+            with torch_compat.without_function_modes():  # It is not the model that asks.
+                has_history = tensor.grad_fn and torch_compat.base_of(tensor) is None
+            if self.before_call and has_history:
                 tensor.detach_()  # No gradient may go to the history that it had in a region.
             with self.with_history():
                 (tensor.detach() if is_guarded else tensor).copy_(value)

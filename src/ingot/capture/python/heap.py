@@ -180,7 +180,9 @@ class Heap:
     def load(self, place: Place, next_attr: str | None = None) -> Any:
         """Reads a place and tracks its value: shallowly, if `next_attr` shows that to be enough."""
         value = place.get()
-        if self.read(place):
+        if isinstance(place, ContainerContents):
+            self._use_contents(place.owner)  # It may by now hold objects that the run has made.
+        elif self.read(place):
             is_appended_to = next_attr in ("append", "extend") and _only_grows(value)
             is_module_access = next_attr is not None and is_a(value, types.ModuleType)
             if is_appended_to or is_module_access:

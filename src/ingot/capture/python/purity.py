@@ -79,7 +79,7 @@ _EFFECTS = {
     Effect.SAVING: _prefixes(
         "torch.autograd.graph.saved_tensors_hooks torch.autograd.graph.save_on_cpu"
     ),
-    Effect.SCRIPTED: _prefixes("torch.jit._script"),
+    Effect.SCRIPTED: _prefixes(torch_compat.SCRIPT_MODULE),
     Effect.UNKNOWN: _prefixes("builtins.memoryview"),
     Effect.FILES: _prefixes(
         "io _io posix nt _socket builtins.input builtins.breakpoint builtins.open",
@@ -128,7 +128,8 @@ def is_trusted(module: str) -> bool:
 
 def reads_itself_unobserved(value: object) -> bool:
     """Whether an object has unobserved methods that may read any of its attributes."""
-    holds_data = str(type(value).__module__).startswith(("numpy.poly", "scipy.", "weakref"))
+    module = str(type(value).__module__)
+    holds_data = module.startswith(("numpy.poly", "scipy.", "weakref", "_weakrefset"))
     is_record = is_a(value, types.SimpleNamespace | enum.Enum)
     return is_record or (holds_data and not is_a(value, weakref.ref))
 

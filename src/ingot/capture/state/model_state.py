@@ -20,6 +20,7 @@ from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import ABSENT, Place
 from ingot.capture.state import caches, skeletons
 from ingot.capture.state.aliasing import require_own_memory
+from ingot.capture.state.autograd_flags import require_steady_flags
 from ingot.capture.state.phases import Phase, PhaseRun, StateLayout, VariableSlot, phase_of
 from ingot.capture.state.skeletons import Splitter, UnstorableError
 from ingot.errors import IngotError, UnsupportedError
@@ -112,6 +113,8 @@ class StateMachine:
                     self._update_layout()
                     self._add_successors(phase)
                 runs = [run for run, _ in self._runs.values()]
+                kept = (torch_compat.memory_id(x.tensor) for x in self._storage.values())
+                require_steady_flags([run.flags for run in runs], {*self._varying, *kept})
                 return require_own_memory(runs, self._initial, self._storage_for)
             except _RestartError:
                 continue

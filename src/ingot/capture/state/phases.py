@@ -16,6 +16,7 @@ from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import Item, MemberNames, Place
 from ingot.capture.python.purity import Effect
 from ingot.capture.state import skeletons
+from ingot.capture.state.autograd_flags import FlagUses
 from ingot.capture.state.skeletons import Skeleton, Splitter, UnstorableError
 from ingot.lower.arguments import leaves
 
@@ -65,6 +66,7 @@ class PhaseRun:
     literals: Collection[int] = ()
     """That of each buffer that this trace takes for a constant."""
     observer: Observer = field(default_factory=lambda: Observer(TOLERATED))
+    flags: FlagUses = field(init=False)
     before: Splitter = field(init=False)
     after: Splitter = field(init=False)
     next: Phase = field(init=False)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 from torch import Tensor, nn
 
 from ingot import torch_compat
@@ -110,7 +111,7 @@ class Splitter:
             earlier = next((at for at, x in enumerate(self.variables) if x is value), None)
             return self._variable(value, path) if earlier is None else Variable(earlier)
         if is_a(value, torch_compat.Symbolic) or (
-            type(value) in (int, float) and path in self.counters
+            type(value) in (int, float, np.float64) and path in self.counters
         ):
             return self._variable(value, path)
         for at, container in enumerate(self.containers):

@@ -1,6 +1,6 @@
 /* The CPU as the hot kernels see it, and the helpers that they share.
 
-   The instruction set fixes the shape of a register tile, here. The size of the cache comes at run
+   The instruction set fixes the shape of a microkernel's tile. The size of the cache comes at run
    time, in an `ig_cpu`, and chooses only blocks that leave the order of additions alone. */
 #pragma once
 

@@ -2,7 +2,7 @@
 
 Such a function is `max(x, 0)` plus a dip that depends on `|x|` alone and dies away. A short
 polynomial follows the dip to within a fraction of a step, at half the cost. Rectifiers are told by
-their values, so it does not matter how a model spells one.
+their values, so it does not matter how a model expresses one.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -142,4 +142,4 @@ def generate(loaded: Loaded) -> TaskProgram:
         steps = new if has_decoder(model) else math.ceil(len(original(text).input_ids) / CHUNK)
         return CallSequence([start, *[{"step": ()}] * steps])
 
-    return TaskProgram("generate", entries, calls_for=calls_for, decodes=True)
+    return TaskProgram("generate", entries, calls_for=calls_for, writer=loaded)

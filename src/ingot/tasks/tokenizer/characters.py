@@ -22,7 +22,7 @@ CharSet: TypeAlias = Array
 _SURROGATES = range(0xD800, 0xE000)
 
 
-def library(name: str = "tokenizers") -> Any:
+def hf_package(name: str = "tokenizers") -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -32,7 +32,7 @@ def library(name: str = "tokenizers") -> Any:
 def loaded(**parts: Any) -> Any:
     """Makes a tokenizer of `tokenizers` from parts of a `tokenizer.json`."""
     empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
-    return library().Tokenizer.from_str(json.dumps(empty | parts))
+    return hf_package().Tokenizer.from_str(json.dumps(empty | parts))
 
 
 @functools.cache
@@ -50,14 +50,14 @@ def set_of(chars: str) -> CharSet:
 @functools.cache
 def matched_by(pattern: str) -> CharSet:
     """The characters that a pattern for one character matches, in Oniguruma's dialect."""
-    remover = library().normalizers.Replace(library().Regex(f"(?:{pattern})+"), "")
+    remover = hf_package().normalizers.Replace(hf_package().Regex(f"(?:{pattern})+"), "")
     return set_of(_everything()) & ~set_of(remover.normalize_str(_everything()))
 
 
 @functools.cache
 def with_property(pattern: str) -> CharSet:
     """The same for the package `regex`, which knows more of Unicode's properties."""
-    return set_of("".join(library("regex").findall(f"(?:{pattern})+", _everything())))
+    return set_of("".join(hf_package("regex").findall(f"(?:{pattern})+", _everything())))
 
 
 @functools.cache
@@ -96,7 +96,10 @@ def _replacements(settings: str) -> Mapping[str, str]:
 @functools.cache
 def combining_classes() -> Array:
     """Numbers in the order of the canonical combining classes. A starter has 0."""
-    decompose, composite = library().normalizers.NFD().normalize_str, replacements({"type": "NFD"})
+    decompose, composite = (
+        hf_package().normalizers.NFD().normalize_str,
+        replacements({"type": "NFD"}),
+    )
     # Marks of the highest and the lowest class stay in this order only around a starter.
     high, low = "\u0345", "\u0334"
 
@@ -118,7 +121,7 @@ def combining_classes() -> Array:
 @functools.cache
 def composites() -> Mapping[tuple[int, int], int]:
     """What canonical composition makes of a starter and the next character."""
-    compose = library().normalizers.NFC().normalize_str
+    compose = hf_package().normalizers.NFC().normalize_str
     return {
         (ord(starter), ord(parts[-1])): ord(whole)
         for whole, parts in replacements({"type": "NFD"}).items()

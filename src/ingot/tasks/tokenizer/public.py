@@ -48,7 +48,7 @@ class Tokenizer(nn.Module):
         is_named = isinstance(source, str | os.PathLike)
         name = os.fspath(source) if is_named else getattr(source, "name_or_path", "") or "the model"
         original = _read(name) if is_named else getattr(source, "backend_tokenizer", source)
-        if not isinstance(original, characters.library().Tokenizer):
+        if not isinstance(original, characters.hf_package().Tokenizer):
             raise UnsupportedError(
                 f"a {type(source).__name__} has no {_FILE}; give a model's name or folder, "
                 "or tokenize outside the model"
@@ -129,7 +129,7 @@ def _read(name: str) -> Any:
                 return getattr(made, "backend_tokenizer", made)
             path = repository.path(_FILE)
     try:
-        return characters.library().Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        return characters.hf_package().Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except IngotError:
         raise
     except Exception as error:  # `tokenizers` raises plain exceptions.

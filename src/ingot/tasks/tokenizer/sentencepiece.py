@@ -33,7 +33,7 @@ def _joining(context: str) -> CharSet:
     units[512 ^ last] = last | 1 << 8 | (512 ^ last ^ 768) << 10
     units[768] = 1 << 31
     precompiled = units.nbytes.to_bytes(4, "little") + units.tobytes() + b"\0"
-    normalize = characters.library().normalizers.Precompiled(precompiled).normalize_str
+    normalize = characters.hf_package().normalizers.Precompiled(precompiled).normalize_str
 
     def is_joined(char: str) -> bool:
         text = context.format(char)

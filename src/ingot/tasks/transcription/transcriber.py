@@ -155,7 +155,7 @@ def transcribe(loaded: Loaded) -> TaskProgram:
         "step": TaskEntry(transcriber.step, (samples,), (length,)),
         "segment": TaskEntry(transcriber.segment, (torch.tensor(0),)),
     }
-    return TaskProgram("transcribe", entries, decodes=True)
+    return TaskProgram("transcribe", entries, writer=loaded)
 
 
 def _checked_features(loaded: Loaded, extractor: Any, samples: Tensor) -> Tensor:

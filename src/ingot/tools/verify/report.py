@@ -61,6 +61,7 @@ class Verification(Report):
     """The branches and loop bodies that no input ran, and that are therefore not verified."""
     choices: tuple["LayerChoice", ...] = ()
     """What calibration, or int4, gave each layer."""
+    title: str = "Relative errors against float64"
 
     def __bool__(self) -> bool:
         return self.passed
@@ -80,7 +81,7 @@ class Verification(Report):
             for x in self.comparisons
         )
         titles = "inputs", "output", "compiled", "eager", "limit", ""
-        yield "Relative errors against float64\n" + table(titles, rows)
+        yield f"{self.title}\n{table(titles, rows)}"
         if self.sensitive_layers:
             losses = (
                 (x.layer, x.operator, f"{x.bfloat16:.1e}", f"{x.int8:.1e}")

@@ -9,6 +9,7 @@ _NOISE_FACTOR = 8
 """An error may be this many times PyTorch's own rounding error on the same graph."""
 _FLOORS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 """The error that is always allowed, by the dtype of the result."""
+LOW_PRECISION_LIMITS = {"bfloat16": 0.05, "int8": 0.15, "int4": 0.3}
 
 
 def error_of(actual: Tensor, exact: Tensor) -> float:

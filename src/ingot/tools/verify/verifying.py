@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ from ingot.tools.verify.reference import ReferenceRun
 from ingot.tools.verify.report import Comparison, Divergence, Verification
 from ingot.tools.verify.reproducing import write_script
 from ingot.tools.verify.sensitivity import layer_losses
-from ingot.tools.verify.tolerances import error_of, limit_for
+from ingot.tools.verify.texts import text_verification
+from ingot.tools.verify.tolerances import LOW_PRECISION_LIMITS, error_of, limit_for
 from ingot.tools.verify.trials import other_sizes
 
 _COMPILED_IS_OFF = "the compiled model is wrong"
@@ -32,16 +34,20 @@ _GRADIENT_IS_OFF = "the compiled gradient is wrong"
 _TRACE_IS_OFF = "eager differs from its own trace"
 _LOSES_TOO_MUCH = "the precision loses too much; keep the layers that lose most in float32"
 _BOTH_REFUSE = "both refuse them"
-_LOW_PRECISION_LIMITS = {"bfloat16": 0.05, "int8": 0.15, "int4": 0.3}
 _FROZEN = "the model does something else on these inputs than when PyTorch traced it"
 
 
+def task_verification(subject: Subject, samples: Sequence[Any], out: Path | None) -> Verification:
+    """`samples` are what a user would call the model with."""
+    task = subject.request.task
+    assert task is not None
+    if task.writer:
+        return text_verification(subject, task.writer, samples)
+    calls = (call for sample in samples for call in task.calls(sample))
+    return verification(subject, list(map(subject.captured.flattened, calls)), out)
+
+
 def verification(subject: Subject, given: Sequence[Inputs], out: Path | None) -> Verification:
-    if (task := subject.request.task) and not task.inputs_for:
-        raise UnsupportedError(
-            f"verify compares single calls, and the task '{task.kind}' takes many; verify the "
-            "model without a task, or compare the text with that of the model's own generate"
-        )
     if any(x.signature.generator for x in subject.plan.procedures):
         raise UnsupportedError("the model draws random numbers, which are not eager's; call eval()")
     if not (trials := list(_trials(subject, given))):
@@ -167,13 +173,13 @@ def _judged(
 ) -> Comparison:
     ours, theirs = error_of(compiled, exact), error_of(eager, exact)
     limit = limit_for(compiled.dtype, error_of(traced, exact))
-    if precision in _LOW_PRECISION_LIMITS:
-        limit = max(limit, _LOW_PRECISION_LIMITS[precision])
+    if precision in LOW_PRECISION_LIMITS:
+        limit = max(limit, LOW_PRECISION_LIMITS[precision])
     # Where float64 takes another path, as at an overflow or a tie, agreeing with eager is enough.
     if error_of(compiled, eager) <= limit_for(compiled.dtype):
         problem = ""
     elif ours > limit:
-        problem = _LOSES_TOO_MUCH if precision in _LOW_PRECISION_LIMITS else _COMPILED_IS_OFF
+        problem = _LOSES_TOO_MUCH if precision in LOW_PRECISION_LIMITS else _COMPILED_IS_OFF
     else:
         problem = _TRACE_IS_OFF if theirs > limit else ""
     return replace(row, compiled_error=ours, eager_error=theirs, limit=limit, problem=problem)

@@ -1,13 +1,12 @@
 """Losses and their gradients."""
 
-import contextlib
-import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ingot import torch_compat
 from ingot.lower.lowering import DeclinedError
 from ingot.lower.ops.rule_helpers import assert_all, aten, in_float32
 from ingot.lower.policy.registry import Category
@@ -135,13 +134,9 @@ def _linear_cross_entropies(*arguments: Any) -> Tensor:
     return _linear_cross_entropy(source, matrix, target, bias, weight, "none", ignored)[0]
 
 
-# Newer versions of PyTorch define these operators, when their module is first imported.
-with contextlib.suppress(ModuleNotFoundError, AttributeError):
-    importlib.import_module("torch.nn.modules.linear_cross_entropy")
-    _CHUNKED = torch.ops.torch_nn._linear_cross_entropy_batch_chunked.default
-    RULES.rule(_CHUNKED)(_linear_cross_entropy)
-    _UNREDUCED = torch.ops.torch_nn._linear_cross_entropy_batch_chunked_no_reduction.default
-    RULES.rule(_UNREDUCED)(_linear_cross_entropies)
+if _CHUNKED := torch_compat.chunked_cross_entropies():
+    RULES.rule(_CHUNKED[0])(_linear_cross_entropy)
+    RULES.rule(_CHUNKED[1])(_linear_cross_entropies)
 
 
 GRADIENTS = Category(
