@@ -6,10 +6,12 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -114,12 +116,37 @@ def print_peak(name: str, runner: str) -> None:
         if count == 2:
             Path("/proc/self/clear_refs").write_text("5")
         step(*batch())
-    print(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    print(Path("/proc/self/status").read_text())
+
+
+def built_peak_megabytes(name: str) -> float:
+    """That of a process without PyTorch, which trains with a build of the step."""
+    import ingot
+
+    step, batch = trainer(name, RUNNERS[0])
+    step(*(inputs := batch()))
+    with tempfile.TemporaryDirectory() as folder:
+        ingot.build(step, inputs, out=f"{folder}/step")
+        np.savez(f"{folder}/inputs.npz", *inputs)
+        return _reported_megabytes(
+            """if True:
+            import ingot, numpy
+            step, inputs = ingot.load("step"), list(numpy.load("inputs.npz").values())
+            for _ in range(8):
+                step(*inputs)
+            print(open("/proc/self/status").read())""",
+            folder,
+        )
+
+
+def _reported_megabytes(program: str, folder: str | None = None) -> float:
+    status = subprocess.check_output([sys.executable, "-c", program], cwd=folder, text=True)
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
 
 
 def peak_megabytes(name: str, runner: str) -> float:
     program = f"from benchmarks.training import print_peak; print_peak({name!r}, {runner!r})"
-    return int(subprocess.check_output([sys.executable, "-c", program]).split()[-1]) / 1024
+    return _reported_megabytes(program)
 
 
 def measure(name: str, runners: list[str], rounds: int) -> dict[str, str]:
@@ -138,9 +165,9 @@ def measure(name: str, runners: list[str], rounds: int) -> dict[str, str]:
         **{runner: f"{time:.4g}" for runner, time in times.items()},
         "Speed-up": f"{min(peers) / ours:.2f}x",
         "Losses apart": f"{apart:.0e}",
-        "Peak, MB: Ingot, eager": ", ".join(
-            f"{peak_megabytes(name, x):.0f}" for x in (RUNNERS[-1], RUNNERS[0])
-        ),
+        "Peak, MB: eager": f"{peak_megabytes(name, RUNNERS[0]):.0f}",
+        "Peak: ingot.jit": f"{peak_megabytes(name, RUNNERS[-1]):.0f}",
+        "Peak: a build": f"{built_peak_megabytes(name):.0f}",
     }
 
 

@@ -159,6 +159,11 @@ def test_few_channels_on_long_lines_leave_the_lanes_to_pixels(layer, shape, kern
     assert hot_calls(checked_plan(layer, (torch.randn(shape),), **LOOSE)) == [[kernel]]
 
 
+CLAMPS_TO_NAN = pytest.mark.skipif(
+    not torch.ones(99).clamp(min=math.nan).isnan().all(), reason="this eager ignores a NaN bound"
+)
+
+
 @pytest.mark.parametrize(
     ("epilogue", "is_simple"),
     [
@@ -171,7 +176,7 @@ def test_few_channels_on_long_lines_leave_the_lanes_to_pixels(layer, shape, kern
         (lambda y, bias, other: y.relu() + other, False),
         (lambda y, bias, other: y + other[:, :1], False),
         (lambda y, bias, other: y + y, False),
-        (lambda y, bias, other: y.clamp(min=math.nan), False),
+        pytest.param(lambda y, bias, other: y.clamp(min=math.nan), False, marks=CLAMPS_TO_NAN),
         (lambda y, bias, other: (y + bias).half(), False),
     ],
 )

@@ -27,6 +27,12 @@ def long_permutation():
     torch.randperm(20_000)
 
 
+def loss_scaling():
+    one = torch.ones(())
+    aten._amp_foreach_non_finite_check_and_unscale([torch.ones(3), torch.ones(3).half()], one, one)
+    aten._amp_update_scale(one, one.int(), one, 2.0, 0.5, 9)
+
+
 def experts():
     rows, matrices = torch.ones(16, 8), torch.ones(2, 8, 8)
     ends = torch.tensor([8, 16], dtype=torch.int32)
@@ -129,6 +135,7 @@ EXTRAS = {
     for x in (
         plumbing,
         long_permutation,
+        loss_scaling,
         experts,
         detection,
         quantization,

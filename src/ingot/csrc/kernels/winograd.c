@@ -19,10 +19,10 @@ enum { PATCHES, COLUMNS, DEPTH, WIDTH, KEEPS_FILTER };
 #define LEAST_COST (1 << 19) /* A smaller convolution keeps the plain method's rounding. */
 #define FINISHED_FLOATS 4096 /* The outputs that wait for the epilogue. */
 
-/* The scheme for a convolution, or NULL. */
+/* The scheme for one plane of a convolution, or NULL. */
 static const ig_winograd_scheme *scheme_of(const ig_conv_shape *shape) {
   const ig_conv_axis *plane = &shape->axes[0], *down = &shape->axes[1], *across = &shape->axes[2];
-  int is_flat = plane->input == 1 && plane->output == 1 && plane->taps == 1 && !plane->padding;
+  int is_flat = plane->taps == 1 && !plane->padding;
   int is_square = down->taps == 3 && down->step == across->step && down->dilation == 1;
   int is_line = down->taps == 1 && down->step == 1 && down->dilation == 1;
   int has_scheme = (IG_WINOGRAD_SQUARES && is_square) || (IG_WINOGRAD_LINES && is_line);
@@ -121,7 +121,7 @@ __attribute__((cold)) void ig_winograd_consider(const ig_conv_shape *shape, cons
   blocking[PATCHES] = ig_smaller(patches, most_patches(shape, scheme, cpu, blocking));
   /* A smaller image may take this method even if this one does not. */
   work->most_scratch = ig_larger(work->most_scratch, scratch_bytes(shape, scheme, blocking));
-  if (plain <= cost) return;
+  if (plain <= cost || shape->axes[0].input != 1 || shape->axes[0].output != 1) return;
 
   int64_t blocks = ig_ceil_div(patches, blocking[PATCHES]);
   int64_t strips = ig_ceil_div(columns, blocking[COLUMNS]);
