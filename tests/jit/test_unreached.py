@@ -107,7 +107,7 @@ def routed_step(has_gradients):
 
 @pytest.mark.slow
 def test_a_step_whose_gradients_may_be_none_is_refused_with_a_remedy():
-    with pytest.raises(UnsupportedError, match=r"grad a value on some paths only.*set_to_none"):
+    with pytest.raises(UnsupportedError, match=r"grad None on some paths only.*set_to_none"):
         import_source(routed_step(has_gradients=False)[1], SIGNED[0])
 
     def session(wrap):
@@ -162,7 +162,7 @@ def test_a_norm_runs_twice_before_one_backward_pass():
     like_eager(session)
 
 
-@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda x: x.register_hook(torch.neg)])
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda x: x.register_hook(print)])
 def test_a_hook_between_two_results_is_refused(watch):
     net = mlp(3, 3)
     fast = ingot.jit(lambda x: (features := net(x), features.sin()), fallback=False)
@@ -170,6 +170,7 @@ def test_a_hook_between_two_results_is_refused(watch):
         sum(fast(SIGNED[0])).sum().backward()
     features, result = fast(SIGNED[0])
     watch(features)
+    features.sum().backward(retain_graph=True)
     with pytest.raises(UnsupportedError, match="passes it unseen"):
         result.sum().backward()
 

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ingot import torch_compat
 from ingot.capture.exported import example_of
-from ingot.capture.flow.derivatives import is_inexact
+from ingot.capture.flow.derivatives import is_inexact, is_users
 from ingot.capture.flow.graph_writer import GraphWriter
 from ingot.lower.arguments import leaves
 from ingot.lower.staged import pullback, python_branch, python_loop
@@ -190,3 +191,23 @@ _NESTED: Mapping[Any, Callable[[GraphWriter, Node, Mapping[Node, Any]], list[Rea
     python_branch: _through_branch,
     python_loop: _through_loop,
 }
+
+
+def tie_functions(results: Sequence[Any]) -> None:
+    """Makes each of the user's `autograd.Function`s behind the results of a trace one unit.
+
+    Its formula need not be linear. Eager runs all of it if any of its results has a cotangent.
+    """
+    traced = [x for x in results if isinstance(x, Tensor) and torch_compat.is_fake(x)]
+    for node in filter(is_users, torch_compat.graph_behind(traced)):
+        node.register_prehook(lambda cotangents: _tied(cotangents, cotangents))
+        node.register_hook(_tied)
+
+
+def _tied(values: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def tied(value: Tensor) -> Tensor:
+        for other in (x for x in cotangents if x is not None and x is not value):
+            value = value - other.new_zeros((), dtype=value.dtype, device=value.device)
+        return value
+
+    return tuple(x if x is None or x.layout is not torch.strided else tied(x) for x in values)

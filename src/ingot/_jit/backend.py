@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ingot._jit.absent_gradients import tie_functions
 from ingot._jit.autograd import compile_function
 from ingot._jit.graphs import GraphCompiler
 from ingot._jit.hazards import SHARED_MEMORY, Hazards
@@ -37,6 +38,10 @@ def compile_graph(
     if reason := _reason_to_refuse(module, examples):
         report(reason)
         return forward
+    if any("autograd_function" in str(x.target) for x in module.graph.nodes):
+        output = module.graph.output_node()
+        with module.graph.inserting_before(output):
+            module.graph.call_function(tie_functions, output.args)
     try:
         compiled = compile_function(module, examples, GraphCompiler(parsed))
     except UnsupportedError as error:

@@ -3,7 +3,7 @@
 import enum
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +45,7 @@ class BackwardGraphs:
         places = list(map(parameters.index, _cotangents(self._module.graph)))
 
         def run(*inputs: Any) -> Any:
+            require_unbatched([inputs[at] for at in places])
             is_given = torch_compat.running_node().metadata.get(_GIVEN)
             given, forms = list(inputs), [Cotangent.DENSE] * len(places)
             if is_given and len(places) == len(positions):  # A tensor subclass has several.
@@ -69,6 +70,14 @@ class BackwardGraphs:
         return replace(compiled, run=dropping_unreached(compiled.run, flagged))
 
 
+def require_unbatched(cotangents: Sequence[Any]) -> None:
+    if any(map(torch_compat.is_batched_cotangent, cotangents)):
+        raise UnsupportedError(
+            "a compiled backward pass takes no batch of cotangents, as of is_grads_batched or "
+            "vectorize; jit the function that takes the gradient, or leave this one undecorated"
+        )
+
+
 def noting_absent_cotangents(
     run: Callable[..., Sequence[Any]], node_of: Callable[[Sequence[Any]], Any]
 ) -> Callable[..., Sequence[Any]]:
@@ -87,28 +96,38 @@ def noting_absent_cotangents(
 
 
 def refusing_inner_hooks(
-    run: Callable[..., Sequence[Any]], positions: Sequence[int]
+    run: Callable[..., Sequence[Any]],
+    feeding: Mapping[int, Set[int]],
+    interface: torch_compat.TracedInterface,
 ) -> Callable[..., Sequence[Any]]:
-    """The results at `positions` feed others, along edges that autograd does not see."""
+    """Each result in `feeding` feeds some others, along edges that autograd does not see."""
+    # The cotangent of a view goes to its base, which comes after the results.
+    bases = [at for at in interface.roots if at >= interface.count]
+    fed = [
+        [
+            len(interface.mutated) + at
+            for at in (*others, *(bases if others - {*interface.roots} else ()))
+        ]
+        for others in feeding.values()
+    ]
+
+    def check(watched: Sequence[tuple[Any, Any]], cotangents: Sequence[Any]) -> None:
+        for (hooks, result), others in zip(watched, fed, strict=True):
+            is_watched = hooks or getattr(result(), "retains_grad", False)
+            if is_watched and any(cotangents[at] is not None for at in others):
+                raise UnsupportedError(
+                    "a result of a jitted function has a hook or retain_grad, but the gradient of "
+                    "another passes it unseen; jit the parts before and after it separately"
+                )
 
     def call(*inputs: Any) -> Sequence[Any]:
         results = run(*inputs)
-        for at in positions:
-            hooks = torch_compat.future_hooks(results[at])
-            hooks[-1] = functools.partial(
-                _refuse_hooks, weakref.ref(hooks), weakref.ref(results[at])
-            )
+        inner = [results[at] for at in feeding]
+        watched = [(torch_compat.future_hooks(x), weakref.ref(x)) for x in inner]
+        torch_compat.compiled_node(inner[0]).register_prehook(functools.partial(check, watched))
         return results
 
     return call
-
-
-def _refuse_hooks(hooks: Callable[[], Any], result: Callable[[], Any], _cotangent: object) -> None:
-    if len(hooks()) > 1 or getattr(result(), "retains_grad", False):
-        raise UnsupportedError(
-            "a result of a jitted function has a hook or retain_grad, but the gradient of its "
-            "other results passes it unseen; jit the parts before and after it separately"
-        )
 
 
 def _cotangents(graph: Graph) -> list[Node]:

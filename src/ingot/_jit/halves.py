@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ingot import torch_compat
-from ingot._jit.backward import BackwardGraphs, Cotangent
+from ingot._jit.backward import BackwardGraphs, Cotangent, require_unbatched
 from ingot._jit.graphs import CompiledGraph
 
 _without_dynamo: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
@@ -62,6 +62,7 @@ def joined(
     constant = [at for at in range(count) if at not in roots]
 
     def pull_back(context: Any, *cotangents: Tensor | None) -> Any:
+        require_unbatched(cotangents)
         given, forms = [*context.numbers, *context.saved_tensors], []
         for root in roots:
             if (vector := cotangents[root]) is None:

@@ -196,8 +196,8 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
     if "forward" in compiled.graphs:
         recompile = _recompiler(call, roles, guard, compiler)
         made._run = Differentiable(compiled, recompile, dynamic, found.is_random).run
-        if feeding := [at for at in traced.feeding if at in compiled.interface.own]:
-            made._run = refusing_inner_hooks(made._run, feeding)
+        if feeding := {k: x for k, x in traced.feeding.items() if k in compiled.interface.own}:
+            made._run = refusing_inner_hooks(made._run, feeding, compiled.interface)
     if uncounted := [at for at in compiled.mutated if id(tensors[at]) in found.same_versions]:
         made._run = keeping_versions(made._run, uncounted)
     made._released = _released(roles, traced, compiled, [*tensors, *numbers])

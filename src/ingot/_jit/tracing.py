@@ -16,16 +16,18 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot._jit import effects
+from ingot._jit.absent_gradients import tie_functions
 from ingot._jit.arguments import ArgumentGradient, CurrentArguments
 from ingot._jit.effects import CarriedState, Replay
 from ingot._jit.hyperparameters import Hyperparameters
 from ingot._jit.inputs import CallInputs, replaced
 from ingot._jit.operands import FakeOperandMode
 from ingot.capture import structure
-from ingot.capture.autograd import WithAutograd, is_users
+from ingot.capture.autograd import WithAutograd
 from ingot.capture.fakes import uncaught_failures
 from ingot.capture.flow.choice import OptionalStaging
 from ingot.capture.flow.conversion import Conversion
+from ingot.capture.flow.derivatives import is_users
 from ingot.capture.flow.regions import Regions
 from ingot.capture.python.heap import Heap, Restoring
 from ingot.capture.python.observer import Observer
@@ -95,8 +97,15 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
     heap, operators, tensors = observer.heap, set[Any](), list(call.given.tensors.values())
     autograd = _autograd(call, observer, mode, CurrentArguments(tensors))
 
+    counted: set[int] = set()
+
     def record_operator(target: Any, args: Any, kwargs: Any) -> Any:
         operators.add(target)
+        for tensor in torch_compat.written_arguments(target, args, kwargs, only_counted=True):
+            if observer.data_aliases.keys().isdisjoint(
+                map(id, (tensor, torch_compat.base_of(tensor)))
+            ):
+                counted.add(torch_compat.memory_id(tensor))
         if any(id(x) in heap.tensors for x in leaves([args, list(kwargs.values())])):
             observer.refuse("hands a tensor to code that Ingot cannot follow", "pass a clone()")
         return target(*args, **kwargs)
@@ -146,12 +155,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         has_history,
         any(map(torch_compat.draws, operators)),
         bool(regions),
-        {
-            real
-            for real, fake in mode.fakes.items()
-            if observer.with_data_taken.keys() & {real, id(fake)}
-            or not torch_compat.count_writes(fake)
-        },
+        {k for k, x in mode.fakes.items() if torch_compat.memory_id(x) not in counted},
     )
 
 
@@ -217,8 +221,8 @@ class FlatFunction(torch.nn.Module):
         self.replay: Replay
         self.sources: list[int]
         """For each variable of the replay, its position among the inputs and then the outputs."""
-        self.feeding: list[int] = []
-        """The outputs through which the gradient of another output flows."""
+        self.feeding: dict[int, set[int]] = {}
+        """For each output through which gradients of others flow, those others."""
 
     def forward(self, *fakes: Any) -> list[Any]:
         call, roles, positions = self._context
@@ -253,6 +257,7 @@ class FlatFunction(torch.nn.Module):
         if roles.leaves is not None:
             return [x.detach() if torch.is_tensor(x) and x.requires_grad else x for x in outputs]
         self.feeding = _feeding_others(outputs)
+        tie_functions(outputs)
         for node in torch_compat.graph_behind([*outputs, *fakes]):
             _prepare_backward(node, FakeOperandMode(observer, by_identity, None))
         return list(outputs)
@@ -296,16 +301,19 @@ def _run(
     return result, results, stager.marked_regions
 
 
-def _feeding_others(outputs: Sequence[Any]) -> list[int]:
-    """A view among them gets its history from its base, as in eager, and does not count."""
-    own = [
-        x
-        for x in outputs
-        if torch.is_tensor(x) and not any(torch_compat.base_of(x) is y for y in outputs)
-    ]
-    edges = {edge for node in torch_compat.graph_behind(own) for edge in node.next_functions}
+def _feeding_others(outputs: Sequence[Any]) -> dict[int, set[int]]:
+    """A view of another output gets its history from that, as in eager, and does not count."""
     tensors = {at: x for at, x in enumerate(outputs) if torch.is_tensor(x) and x.grad_fn}
-    return [at for at, x in tensors.items() if (x.grad_fn, x.output_nr) in edges]
+    positions, found = (
+        {(x.grad_fn, x.output_nr): at for at, x in tensors.items()},
+        dict[int, set[int]](),
+    )
+    for at, tensor in tensors.items():
+        if not any(torch_compat.base_of(tensor) is x for x in tensors.values()):
+            edges = (x for node in torch_compat.graph_behind([tensor]) for x in node.next_functions)
+            for edge in positions.keys() & edges:
+                found.setdefault(positions[edge], set()).add(at)
+    return found
 
 
 def _mutable_parts(value: Any) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence, Sized
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -101,15 +102,11 @@ class JitModule(_Jitted, nn.Module):
         vars(self).update(tables)
         overridden = (k for k, x in _METHODS.items() if getattr(type(source), k) is not x)
         for name in {*torch_compat.STATE_METHODS, "apply", "train", *overridden}:
-            vars(self)[name] = functools.partial(self._on_source, name)
+            vars(self)[name] = functools.partial(_on_source, weakref.ref(self), source, name)
         super().__init__(source, kinds, options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self(*args, **kwargs)
-
-    def _on_source(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self.__wrapped__, method)(*args, **kwargs)
-        return self if result is self.__wrapped__ else result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
@@ -122,6 +119,14 @@ class JitModule(_Jitted, nn.Module):
 
     def __repr__(self) -> str:
         return f"ingot.jit({self.__wrapped__!r})"
+
+
+def _on_source(
+    wrapper: Callable[[], Any], source: Any, method: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`wrapper` is a weak reference, since a cycle would keep the weights alive."""
+    result = getattr(source, method)(*args, **kwargs)
+    return wrapper() if result is source else result
 
 
 class _JitContainer(JitModule):

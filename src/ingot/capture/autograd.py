@@ -5,7 +5,7 @@ The trace is then made below autograd, and has the operators of both passes. So 
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
-from ingot.capture.flow.conditional_gradients import conditional_nodes, keeping_zeros
+from ingot.capture.flow import scalars
+from ingot.capture.flow.conditional_gradients import (
+    conditional_nodes,
+    keeping_zeros,
+    uncertain_loops,
+)
+from ingot.capture.flow.derivatives import is_users
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import Gradient
 from ingot.lower.arguments import leaves
 
 _BACKWARD = (torch.autograd.backward, Tensor.backward)
+_KEEP_GRADIENTS = "set each .grad to zeros beforehand, and use zero_grad(set_to_none=False)"
 
 
 class AutogradStop(BaseException):
@@ -80,7 +87,7 @@ class WithAutograd(TorchFunctionMode):
             self.require_no_hooks(wanted)
             roots = self._fake_of(leaves(args[0]))
             is_mapped = kwargs.get("is_grads_batched") and _can_map(roots)
-            with keeping_zeros(conditional_nodes(roots)):
+            with keeping_zeros(conditional_nodes(roots, uncertain_loops(roots))):
                 return (_batched_grad if is_mapped else func)(*args, **kwargs)
         return func(*args, **kwargs)
 
@@ -111,38 +118,40 @@ class WithAutograd(TorchFunctionMode):
         placed = [(x, place, self._load(place)) for x in fakes if (place := self._place_of(x))]
         for fake, _, old in placed:
             Gradient(fake, "").set(None if old is None else old.clone())
-        conditional, ran = conditional_nodes(roots), set[Any]()
+        conditional, ran = conditional_nodes(roots, uncertain_loops(roots)), set[Any]()
         with keeping_zeros(conditional), contextlib.ExitStack() as hooks:
             for node in filter(torch_compat.saves_tensors, nodes):
                 hooks.enter_context(node.register_prehook(lambda _, node=node: ran.add(node)))
             func(*args, **kwargs)
-        unsure = set(torch_compat.leaves_of(conditional))
+        made = {}
         for fake, place, old in placed:
             new = Gradient(fake, "").get()
             Gradient(fake, "").set(None)
             if old is not None:
                 with torch.no_grad():
                     old.copy_(new)  # Staging would not see autograd's own write.
-            elif new is not None and fake in unsure:
-                self._observer.refuse(
-                    f"gives {place.path} a value on some paths only, and else leaves it None",
-                    "set it to zeros beforehand, and use zero_grad(set_to_none=False)",
-                )
             elif new is not None:
                 self._store(place, new)
+                made[fake] = place
+        if not made.keys().isdisjoint(torch_compat.leaves_of(conditional)):
+            self._require_on_all_paths(roots, made)
         if not kwargs.get("retain_graph"):
             self._freed |= ran
+
+    def _require_on_all_paths(self, roots: Sequence[Any], made: Mapping[Tensor, Gradient]) -> None:
+        """A compiled call cannot leave a gradient None on some paths."""
+        unsure = torch_compat.leaves_of(conditional_nodes(roots))
+        if path := next((made[x].path for x in unsure if x in made), None):
+            self._observer.refuse(f"leaves {path} None on some paths only", _KEEP_GRADIENTS)
+        for loop in sorted(uncertain_loops(roots), key=lambda x: x.number):
+            if loop.has_run:
+                message = f"the loop{loop.site} has no rounds, so a gradient would stay None"
+                scalars.check(loop.has_run(), f"{message}; {_KEEP_GRADIENTS}")
 
 
 def _can_map(outputs: Sequence[Any]) -> bool:
     """The backward of a model's `autograd.Function` may apply another, which `vmap` refuses."""
     return not any(map(is_users, torch_compat.graph_behind(outputs)))
-
-
-def is_users(node: Any) -> bool:
-    """Whether an autograd node belongs to a `Function` other than Ingot's own."""
-    backward = torch_compat.custom_backward(node)
-    return bool(backward) and not backward.__module__.startswith("ingot.")
 
 
 def _batched_grad(

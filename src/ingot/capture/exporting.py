@@ -194,7 +194,7 @@ class PythonEntry:
         first = traces[0]
         if first not in self._checked:
             run = self._runs[first.program]
-            effects = bool(run.layout.places or run.changed)
+            effects = bool(run.layout.places or run.changed or run.flags.changed)
             if not comparison.compare_with_eager(
                 self._invocation, traces, run.observer, effects, self._conversion.is_needed
             ):
@@ -288,7 +288,7 @@ class PythonEntry:
                 self._conversion.staging(observer.heap, as_operand, differentiates) as stager,
             ):
                 stager.log.from_data |= stager.log.memories(inputs)
-                run.flags = FlagUses(run.real, inputs, differentiates)
+                run.flags = FlagUses(run.real, differentiates)
                 with self._autograd(observer, swap), run.flags:
                     result, outputs, gradients = self._call(observer, inputs, weights)
                 variables = run.collect()

@@ -22,6 +22,7 @@ from ingot.torch_compat.autograd import (
     graph_behind,
     has_hooks,
     is_batched,
+    is_batched_cotangent,
     is_differentiating,
     is_in_custom_function,
     is_mapping,

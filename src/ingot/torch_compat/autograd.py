@@ -293,6 +293,13 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return private.is_batchedtensor(tensor)
 
 
+def is_batched_cotangent(value: Any) -> bool:
+    private = torch._C._functorch
+    return value is not None and (
+        private.is_legacy_batchedtensor(value) or private.is_batchedtensor(value)
+    )
+
+
 def is_mapping() -> bool:
     """Whether the innermost transform is `vmap`."""
     levels = torch._C._functorch.get_interpreter_stack()

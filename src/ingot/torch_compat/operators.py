@@ -51,14 +51,14 @@ def mutates(operator: object) -> bool:
 
 
 def written_arguments(
-    operator: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+    operator: object, args: Sequence[Any], kwargs: Mapping[str, Any], only_counted: bool = False
 ) -> list[Any]:
-    """The arguments that a call mutates, including norms' statistics, which schemas omit."""
+    """The arguments that a call mutates. Schemas omit norms' statistics, and so do versions."""
     if not isinstance(operator, OpOverload):
         return []
     arguments = operator._schema.arguments
     given = dict(zip((x.name for x in arguments), args, strict=False)) | dict(kwargs)
-    trains = given.get("training") or given.get("use_input_stats")
+    trains = not only_counted and (given.get("training") or given.get("use_input_stats"))
     found = (
         given.get(x.name)
         for x in arguments

@@ -25,7 +25,7 @@ def minimum_cut(joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: 
     backward = _ancestors([joint.graph.output_node()]) - _ancestors(results)
     readers = (x for x in backward if x.op != "output" and not _asks_for_size(x))
     read = {_base(x).name for node in readers for x in node.all_input_nodes}
-    _copy_inputs(joint, read)
+    _copy_inputs(joint, read | {_base(x).name for x in results})  # A view needs its true base.
     _save_draws(joint)
     _transpose_by_permuting(joint)
     forward, *rest = partitioners.min_cut_rematerialization_partition(

@@ -7,58 +7,68 @@ import contextlib
 import functools
 import graphlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ingot import torch_compat
-from ingot.capture.flow.derivatives import Dependence, dependence_of
+from ingot.capture.flow.derivatives import Dependence, is_ingots, joined_by
 
 
-def conditional_nodes(roots: Sequence[Any]) -> list[Any]:
-    """A loop counts as running at least once."""
+def conditional_nodes(roots: Sequence[Any], skipped: Collection[Dependence] = ()) -> list[Any]:
+    """The loops that can tell whether they ran count as running, unless they are `skipped`."""
     nodes = torch_compat.graph_behind(roots)
-    if not any(map(dependence_of, nodes)):
+    if not any(map(joined_by, nodes)):
         return []
-    inputs = {node: [x for x, _ in node.next_functions] for node in nodes}
-    bits = {node: 1 << at for at, node in enumerate(nodes)}
-    certain: dict[Any, int] = {None: 0}
-    """For each node, the set of those that run whenever it does."""
-    order = graphlib.TopologicalSorter(inputs).static_order()
-    for node in filter(None, order):
-        behind, dependence = [certain[x] for x in inputs[node]], dependence_of(node)
-        if dependence and dependence.arms:
-            behind = [_on_all_paths(dependence, dict(zip(dependence.tags, behind, strict=False)))]
-        certain[node] = _union([bits[node], *behind])
     with torch_compat.without_function_modes():
-        always = _union([certain[x.grad_fn] for x in roots if isinstance(x, Tensor)])
-    return [x for x in nodes if not always & bits[x]]
-
-
-def _on_all_paths(dependence: Dependence, behind: Mapping[Tensor, int]) -> int:
-    by_arm = (
-        _union(
-            [
-                *(behind.get(x, 0) for x in arm.tensors),
-                *(_on_all_paths(x, behind) for x in arm.inner),
-            ]
+        first = [_key(x) for x in roots if isinstance(x, Tensor)]
+        inputs, pending = dict[Any, list[Any]](), list(first)
+        for key in pending:
+            if key not in inputs:
+                inputs[key] = _inputs_of(key, skipped)
+                pending += inputs[key]
+    bits = {key: 1 << at for at, key in enumerate(inputs)}
+    certain: dict[Any, int] = {}
+    """For each node, the set of those that run whenever it does."""
+    for key in graphlib.TopologicalSorter(inputs).static_order():
+        combine = operator.and_ if _is_choice(key) else operator.or_
+        certain[key] = bits[key] | functools.reduce(
+            combine, [certain[x] for x in inputs[key]] or [0]
         )
-        for arm in dependence.arms
-    )
-    return functools.reduce(operator.and_, by_arm)
+    always = functools.reduce(operator.or_, map(certain.__getitem__, first))
+    return [x for x in nodes if not always & bits.get(_key(x), 0)]
 
 
-def _union(sets: Sequence[int]) -> int:
-    return functools.reduce(operator.or_, sets, 0)
+def uncertain_loops(roots: Sequence[Any]) -> set[Dependence]:
+    joins = filter(None, map(joined_by, torch_compat.graph_behind(roots)))
+    return {x.dependence for x in joins if x.dependence.has_run}
+
+
+def _key(value: Any) -> Any:
+    """For a tensor, its node. A leaf may have none yet, so it goes by its `id`."""
+    if isinstance(value, Tensor):
+        return value.grad_fn or id(value)
+    return next(map(id, torch_compat.leaves_of([value])), value)
+
+
+def _is_choice(key: Any) -> bool:
+    return bool((joined := joined_by(key)) and joined.values)
+
+
+def _inputs_of(key: Any, skipped: Collection[Dependence]) -> list[Any]:
+    if (joined := joined_by(key)) and joined.values:
+        values = joined.before if joined.dependence in skipped else joined.values
+        return list(map(_key, values))
+    return [_key(x) for x, _ in getattr(key, "next_functions", ()) if x]
 
 
 @contextlib.contextmanager
 def keeping_zeros(nodes: Sequence[Any]) -> Iterator[None]:
     """Has nodes give zeros for zeros even where their derivative is infinite, as that of `sqrt`."""
     with contextlib.ExitStack() as hooks:
-        for node in nodes:
+        for node in (x for x in nodes if not is_ingots(x)):
             hooks.enter_context(node.register_hook(_without_zero_times_infinity))
         yield
 

@@ -26,14 +26,6 @@ def is_inexact(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-@dataclass
-class ArmReads:
-    """The older tensors that an arm or a loop's body reads itself, and the regions within it."""
-
-    tensors: set[Tensor] = field(default_factory=set)
-    inner: list["Dependence"] = field(default_factory=list)
-
-
 @dataclass(eq=False)
 class Dependence:
     """What the results of one branch, loop or pullback depend on."""
@@ -48,7 +40,8 @@ class Dependence:
     """For each older tensor, its position among the `arguments`."""
     arguments: list[Tensor] = field(default_factory=list)
     """For each, a tensor with the history that it had when it was first read, if it had any."""
-    arms: list[ArmReads] = field(default_factory=list)
+    has_run: Callable[[], Tensor] | None = None
+    """For a loop that may have no rounds, tells whether it had any."""
     obstacle: str | None = None
     """What the region does that its graph would not show, as in 'the model ...'."""
     cotangents: dict[int, Tensor] = field(default_factory=dict)
@@ -62,6 +55,35 @@ class Dependence:
     @property
     def needs_gradient(self) -> bool:
         return any(map(torch_compat.needs_gradient, self.arguments))
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Takes the cotangent of one result of a branch, a loop or a pullback."""
+
+    dependence: Dependence
+    position: int
+    values: Sequence[Tensor]
+    """What it is at the end of each path, with the history that eager would give it there."""
+    before: Sequence[Tensor]
+    """The same for a loop that has no rounds."""
+
+    def __call__(self, cotangent: Tensor) -> None:
+        self.dependence.cotangents[self.position] = cotangent
+
+
+def is_ingots(node: Any) -> bool:
+    """Whether an autograd node belongs to a `Function` of Ingot's own."""
+    return getattr(torch_compat.custom_backward(node), "__module__", "").startswith("ingot.")
+
+
+def is_users(node: Any) -> bool:
+    return bool(torch_compat.custom_backward(node)) and not is_ingots(node)
+
+
+def joined_by(node: Any) -> Joined | None:
+    is_result = torch_compat.custom_backward(node) is _Result.backward
+    return node.note if is_result and isinstance(node.note, Joined) else None
 
 
 class _Node(torch.autograd.Function):
@@ -135,11 +157,6 @@ class _Result(_Node):
         return context.push(context.value)
 
 
-def dependence_of(node: Any) -> Dependence | None:
-    """That of an autograd node which stands for a branch, a loop or a pullback."""
-    return node.of if torch_compat.custom_backward(node) is _Hub.backward else None
-
-
 _snapshot: Any = _Snapshot.apply
 _hub: Any = _Hub.apply
 _result: Any = _Result.apply
@@ -163,7 +180,14 @@ class Derivatives:
             self._mark(markers.TAG, dependence.number, dependence.tags[tensor], tensor)
 
     @unobserved
-    def result(self, dependence: Dependence, position: int, make: Callable[[], Tensor]) -> Any:
+    def result(
+        self,
+        dependence: Dependence,
+        position: int,
+        make: Callable[[], Tensor],
+        values: Sequence[Tensor] = (),
+        before: Sequence[Tensor] = (),
+    ) -> Any:
         """Calls `make`, which must add a marker, and gives that its history."""
         with torch.no_grad():
             value = make()
@@ -175,7 +199,7 @@ class Derivatives:
                 self._hubs[dependence] = _hub(dependence, backward, *dependence.arguments)
             hub = self._hubs[dependence]
             push = unobserved(functools.partial(self._forward, dependence, position))
-            return _result(lambda x: dependence.cotangents.update({position: x}), push, value, hub)
+            return _result(Joined(dependence, position, values, before), push, value, hub)
 
     @unobserved
     def parameter(self, site: Site, initial: Tensor, make: Callable[[], Tensor]) -> Any:

@@ -15,13 +15,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ingot import torch_compat
 from ingot.capture.flow import markers
+from ingot.capture.flow.calls import is_traced
 from ingot.capture.flow.choice import LONG_IF_DYNAMIC, LONG_LOOP, OptionalStaging
 from ingot.capture.flow.exits import Ending, Exit
 from ingot.capture.flow.merging import Merge, PathEnd
 from ingot.capture.flow.regions import TraceRegion
 from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import FailedPath, RetraceStop, Site, StagingStop, refuse
-from ingot.capture.flow.slots import JoinSlot
+from ingot.capture.flow.slots import DEAD, JoinSlot
 from ingot.capture.flow.staging import Body, Stager
 from ingot.torch_compat import facts
 
@@ -261,9 +262,12 @@ class StagedLoop:
             ):
                 final.known_sizes[slot.dims[0]] = initial[at].shape[0] + count * added
 
+        may_skip = self._may_be_skipped(body, count, entry.slots[0] if stops else None, initial)
+
         def join(at: int, shape: list[Any]) -> Any:
-            values = initial[at], following[at]
-            made = regions.join(body, at, values, shape, appends[at], loops=True)
+            values, ends = (initial[at], following[at]), final.slots[at].values
+            paths = [0] * (may_skip and ends[0] is not DEAD) + [1] * (ends[-1] is not DEAD)
+            made = regions.join(body, at, values, shape, appends[at], loops=True, paths=paths)
             if not final.slots[at].is_memory:
                 stager.log.may_be(made, [entry.slots[at].result], self._site)
                 # No round may run, and then it is its first value.
@@ -273,3 +277,20 @@ class StagedLoop:
             return made
 
         return stager.install(final, self._site, join)
+
+    def _may_be_skipped(
+        self, body: TraceRegion, count: Any, status: JoinSlot | None, initial: Sequence[Tensor]
+    ) -> bool:
+        """Whether a backward pass must reckon with no rounds, and cannot check that later."""
+        has_count = count is None or statically_known_true(count > 0)
+        if not body.dependence or (has_count and not (status and is_traced(status.values[0]))):
+            return False
+        if self._stager.regions.depth:
+            return True
+
+        def has_run() -> Tensor:
+            is_counted = boxed(has_count or count > 0, torch.bool)
+            return is_counted & (initial[0] == 0) if status else is_counted
+
+        body.dependence.has_run = has_run
+        return False

@@ -11,13 +11,7 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import markers, scalars
-from ingot.capture.flow.derivatives import (
-    ArmReads,
-    Dependence,
-    Derivatives,
-    is_inexact,
-    obstacle_in,
-)
+from ingot.capture.flow.derivatives import Dependence, Derivatives, is_inexact, obstacle_in
 from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import Site, refuse
 from ingot.capture.flow.slots import JoinSlot
@@ -45,7 +39,6 @@ class TraceRegion:
     dependence: Dependence | None = None
     """That of the branch or loop that it belongs to, if gradients may pass."""
     tagged: set[int] = field(default_factory=set)
-    reads: ArmReads = field(default_factory=ArmReads)
 
 
 class Regions:
@@ -80,8 +73,6 @@ class Regions:
             action = "has a branch or loop on data under two levels of forward-mode autograd"
             refuse(action, "use torch.func.jacrev for one of them", str(site))
         dependence = Dependence(regions[0].number, regions[0].started, site)
-        dependence.arms = [x.reads for x in regions]
-        self.current.reads.inner.append(dependence)
         for region in regions if self.derivatives else ():
             region.dependence = dependence
 
@@ -97,16 +88,25 @@ class Regions:
             return self.derivatives.parameter(body.dependence.site, initial, make)
 
     def join(
-        self, region: TraceRegion, position: int, values: Sequence[Tensor], *rest: Any, loops: bool
+        self,
+        region: TraceRegion,
+        position: int,
+        values: Sequence[Tensor],
+        *rest: Any,
+        loops: bool,
+        paths: Sequence[int],
     ) -> Any:
-        """In a loop, a gradient may reach a value only after several rounds."""
+        """`paths` are those after which it may be read. In a loop, a gradient may reach a value
+        only after several rounds.
+        """
         make = functools.partial(self.mark, markers.JOIN, region.number, *values, *rest)
         if not (self.derivatives and region.dependence and is_inexact(values[0])):
             return make()
         if not (loops or any(map(torch_compat.needs_gradient, values))):
             return make()
         with self.log.unchecked():
-            return self.derivatives.result(region.dependence, position, make)
+            live = [values[at] for at in paths]
+            return self.derivatives.result(region.dependence, position, make, live, values[:1])
 
     def _before_call(self, function: Any, given: Sequence[Tensor], written: Any) -> bool:
         """Tags the older operands. Returns whether a gradient may pass the open regions."""
@@ -131,7 +131,6 @@ class Regions:
     def _tag(self, derivatives: Derivatives, dependence: Dependence, tensor: Tensor) -> None:
         if self.log.birth(tensor) < dependence.started:
             derivatives.tag(dependence, operand := self.log.as_operand(tensor))
-            self.current.reads.tensors.add(operand)
             # After a write, the graph makes a view again from its base.
             if (base := torch_compat.base_of(operand)) is not None:
                 derivatives.tag(dependence, base)

@@ -23,6 +23,7 @@ from ingot.capture.flow.merging import Merge, PathEnd
 from ingot.capture.flow.regions import Regions, TraceRegion
 from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import RESULT, FailedPath, Mismatch, Site, UnmergedStop, refuse
+from ingot.capture.flow.slots import DEAD
 from ingot.capture.flow.snapshots import Snapshot, is_unchanged, places_in
 from ingot.capture.flow.writes import TensorLog
 from ingot.capture.python.heap import Heap
@@ -331,7 +332,8 @@ class Stager:
 
         def join(position: int, shape: list[Any]) -> Any:
             values, slot = [each[position] for each in operands], merge.slots[position]
-            result = regions.join(then, position, values, shape, False, loops=False)
+            paths = [at for at, x in enumerate(slot.values) if x is not DEAD]
+            result = regions.join(then, position, values, shape, False, loops=False, paths=paths)
             for path, end in enumerate(ends):
                 self.log.may_be(result, slot.sources(path), branch.site)
                 self.log.mark_stale(result, slot.sources(path), end.region.stale)

@@ -108,8 +108,8 @@ class Observer:
         """The names of the attributes and globals that the run read."""
         self.names_on_tensors: set[str] = set()
         """The custom attributes that the run looked for on fake tensors."""
-        self.with_data_taken: dict[int, torch.Tensor] = {}
-        """By `id`, the tensors whose `.data` the run took."""
+        self.data_aliases: dict[int, torch.Tensor] = {}
+        """By `id`, what `.data` has given. In eager, a write to it changes no version."""
         self.asked_if_traced = False
         self.identity_test: traceback.FrameSummary | None = None
         """The first line that may have asked whether two tensors are the same object."""
@@ -517,7 +517,7 @@ class _AtomicOperators(TorchFunctionMode):
         if name == "data" and assigns:
             self._observer.refuse("assigns to .data", "write .data.copy_(...) instead")
         if name == "data":
-            func, self._observer.with_data_taken[id(args[0])] = torch.Tensor.detach, args[0]
+            func = self._data_of
         kwargs, tracer = kwargs or {}, sys.gettrace()
         self._observer.operator_count += 1
         if func is torch.Tensor.unbind and args[1:] == (0,) and args[0].ndim:
@@ -534,3 +534,7 @@ class _AtomicOperators(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             sys.settrace(tracer)
+
+    def _data_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        alias = tensor.detach()
+        return self._observer.data_aliases.setdefault(id(alias), alias)

@@ -20,19 +20,16 @@ from ingot.lower.diagnostics import place_of
 class FlagUses(TorchFunctionMode):
     """Records how one trace uses them. Tensors are known by the `memory_id` of the real ones."""
 
-    def __init__(
-        self, real: Mapping[int, Tensor], inputs: Sequence[Tensor], differentiates: bool
-    ) -> None:
+    def __init__(self, real: Mapping[int, Tensor], differentiates: bool) -> None:
         """`real` has the weights, by the `memory_id` of their fakes."""
         super().__init__()
         self.relied_on: set[int] = set()
         """The weights whose `requires_grad` mattered before the call had set it."""
-        self.versions: dict[int | None, str] = {}
-        """The tensors whose versions it read, with the line. None stands for an argument."""
+        self.versions: dict[int, str] = {}
+        """The weights whose versions it read, with the line."""
         self._assigned: dict[int, tuple[bool, str]] = {}
         self._weights = {**real, **{torch_compat.memory_id(x): x for x in real.values()}}
-        self._inputs = set(map(torch_compat.memory_id, inputs))
-        self._differentiates = differentiates
+        self.differentiates = differentiates
         self._found = {torch_compat.memory_id(x): x.requires_grad for x in real.values()}
 
     @property
@@ -48,8 +45,7 @@ class FlagUses(TorchFunctionMode):
 
     def _note(self, name: str | None, assigns: bool, args: Sequence[Any]) -> None:
         if name == torch_compat.VERSION_ATTRIBUTE:
-            is_input = torch_compat.memory_id(args[0]) in self._inputs
-            for memory in [None] if is_input else self._weights_among(args):
+            for memory in self._weights_among(args):
                 self.versions.setdefault(memory, place_of(traceback.extract_stack()))
         elif name == "requires_grad_" or (name == "requires_grad" and assigns):
             for memory in self._weights_among(args):
@@ -58,7 +54,7 @@ class FlagUses(TorchFunctionMode):
             self.relied_on.update(x for x in self._weights_among(args) if x not in self._assigned)
 
     def _is_recording(self) -> bool:
-        return self._differentiates and torch.is_grad_enabled()
+        return self.differentiates and torch.is_grad_enabled()
 
     def _weights_among(self, args: Sequence[Any]) -> list[int]:
         memories = (torch_compat.memory_id(x) for x in leaves(args) if isinstance(x, Tensor))
@@ -69,13 +65,15 @@ def require_steady_flags(traces: Sequence[FlagUses], written: Collection[int]) -
     """`traces` are those of all entry points in all phases, which write to `written`."""
     relied_on = {memory for trace in traces for memory in trace.relied_on}
     for memory, line in (x for trace in traces for x in trace.changed.items()):
-        if memory in relied_on:
+        # If each call makes the change, the comparison with eager sees both cases.
+        is_compared = all(memory in x.changed and not x.differentiates for x in traces)
+        if memory in relied_on and not is_compared:
             raise UnsupportedError(
                 f"the model changes a weight's requires_grad{line}, and a later call depends on "
                 "that; set it outside the model, or at the start of every call"
             )
     for read, line in (x for trace in traces for x in trace.versions.items()):
-        if read is None or read in written:
+        if read in written:
             raise UnsupportedError(
                 f"the model reads the version of a tensor that changes between calls{line}; "
                 "count the changes in an attribute instead"
