@@ -200,3 +200,55 @@ def test_a_jitted_module_has_the_methods_of_its_source():
     assert (len(fast), fast[0], list(fast)) == (1, source[0], [source[0]])
     del fast.grid
     assert "grid" not in vars(source)
+
+
+class Penalized(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, y):
+        return x * 2, y * 3
+
+    @staticmethod
+    def backward(context, first, second):
+        return first * 2, second * 3 + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("used", [0, 2])
+def test_a_function_runs_whole_or_not_at_all(used):
+    def session(wrap):
+        net = three_layers()
+        fast = wrap(lambda x: (*Penalized.apply(net[0](x), net[1](x)), net[2](x)))
+        for x in SIGNED:
+            net.zero_grad()
+            fast(x)[used].sum().backward()
+            yield gradients(net)
+
+    like_eager(session)
+
+
+@pytest.mark.slow
+def test_a_view_of_an_input_keeps_its_offset():
+    def session(wrap):
+        weight, data = torch.ones((), requires_grad=True), torch.arange(30.0)
+        fast = wrap(lambda x: (x[x.shape[0] // 2 :], (x - weight).square().sum()))
+        return ([x.detach() for x in fast(data[10:end])] for end in (20, 20, 24))
+
+    like_eager(session, strategy=[("dynamic", 1)])
+
+
+@pytest.mark.slow
+def test_a_step_fails_if_its_loop_has_no_rounds():
+    net = three_layers()
+
+    def step(x):
+        net.zero_grad()
+        y = net[0](x)
+        for _ in range(int(x[0].clamp(min=0))):
+            y = net[1](y)
+        y.sum().backward()
+        return net[1].bias.grad.clone()
+
+    model = Interpreted(import_source(step, SIGNED[0]))
+    assert_same(model(SIGNED[2]), step(SIGNED[2]))
+    with pytest.raises(ingot.InputError, match="has no rounds"):
+        model(SIGNED[1])

@@ -122,6 +122,7 @@ from ingot.torch_compat.programs import (
     dim_request,
     guards_code,
     load_program,
+    register_container,
     unflatten,
 )
 from ingot.torch_compat.rounded_checks import dropped_equations, is_dropped
@@ -134,7 +135,6 @@ from ingot.torch_compat.sizes import (
     excludes,
     hashable_sizes,
     hashed_a_size,
-    is_extreme,
     may_overflow,
     narrowings,
     needed_symbols,

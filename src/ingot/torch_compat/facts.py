@@ -241,6 +241,11 @@ def data_symbol_count() -> int:
     return int(mode.shape_env.unbacked_symint_counter)
 
 
+def has_numbers_from_data() -> bool:
+    mode: Any = detect_fake_mode()
+    return bool(mode and (mode.shape_env.unbacked_symfloat_counter or data_symbol_count()))
+
+
 def is_from_data(number: Any) -> bool:
     return isinstance(number, Symbolic) and number.node.hint is None
 

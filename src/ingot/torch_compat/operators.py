@@ -58,11 +58,12 @@ def written_arguments(
         return []
     arguments = operator._schema.arguments
     given = dict(zip((x.name for x in arguments), args, strict=False)) | dict(kwargs)
-    trains = not only_counted and (given.get("training") or given.get("use_input_stats"))
+    trains = given.get("training") or given.get("use_input_stats")
     found = (
         given.get(x.name)
         for x in arguments
         if (x.alias_info and x.alias_info.is_write) or (trains and x.name.startswith("running_"))
+        if not (only_counted and trains and x.name.startswith("running_"))
     )
     listed = (each if isinstance(each, list | tuple) else [each] for each in found)
     return [x for each in listed for x in each if x is not None]

@@ -89,3 +89,7 @@ def decomposed(program: ExportedProgram, rules: Mapping[Any, Any]) -> ExportedPr
     with mock.patch.object(export_utils, "_materialize_cpp_cia_ops", list_once):
         result: ExportedProgram = program.run_decompositions(dict(rules))
     return result
+
+
+register_container: Callable[..., None] = pytree._private_register_pytree_node
+"""Takes a class, and the functions that flatten an instance and make it again."""

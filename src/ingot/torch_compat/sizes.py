@@ -265,12 +265,6 @@ def depend_on_sizes_alone(values: Sequence[Any]) -> bool:
     return bool(symbolic) and _are_backed(*symbolic)
 
 
-def is_extreme(value: Any) -> bool:
-    """Whether a value is a symbolic number that involves a minimum or a maximum."""
-    parts = sympy.preorder_traversal(expression(value)) if isinstance(value, Symbolic) else ()
-    return any(type(part).__name__ in ("Max", "Min") for part in parts)
-
-
 def violates_dynamic_shapes(error: BaseException) -> bool:
     """Whether export has failed since the model restricts a size that was to be dynamic."""
     return str(error).lstrip().startswith(("Constraints violated", "Found the following conflicts"))

@@ -94,6 +94,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     **{f"__r{x}__": functools.partial(_reflected, x) for x in _REFLECTED},
     **_ROUNDINGS,
     "__invert__": lambda number: -1 - number,
+    "__rdivmod__": lambda right, left: (left // right, left % right),
     "__divmod__": lambda left, right: (left // right, left % right),
 }
 """What takes the place of each method of a symbolic number."""

@@ -14,7 +14,7 @@ from ingot.torch_compat import Symbolic
 
 NAMES = frozenset(
     {"bool", "len", "min", "max", "any", "all", "sum", "isinstance", "type", "is_tensor", "list"}
-    | {"tolist"}
+    | {"tolist", "id"}
     | {function.__name__ for function in (*scalars.ON_NUMBERS, *scalars.ON_TWO_NUMBERS)}
 )
 """The functions that `FlowRuntime.callee` may replace."""
@@ -98,6 +98,8 @@ def sequence_call(function: Any, args: Any, kwargs: Any) -> Any:
     if first and function is enumerate:
         (offset,) = (*args[1:], *kwargs.values()) or (0,)
         return Indexable(first.count, lambda at: (at + offset, first.item(at)))
+    if first and function is reversed and isinstance(args[0], Tensor):
+        return indexable(args[0].flip(0))  # It is a copy in eager too.
     if first and function is reversed:
         return Indexable(first.count, lambda at: first.item(first.count - 1 - at))
     if first and function is zip and all(parts := list[Any](map(indexable, args))):

@@ -5,14 +5,19 @@ and repeated on real tensors if the model asks for its result.
 """
 
 import contextlib
+import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ingot import torch_compat
 from ingot.capture.flow import markers
+from ingot.capture.python.places import is_a
 from ingot.lower.arguments import leaves
 
 QUERIES = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__")
@@ -59,7 +64,9 @@ class Constants:
     def note(self, function: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> None:
         is_marker = getattr(function, "namespace", None) == markers.NAMESPACE
         if not is_marker and all(map(self._may_be_constant, leaves([args, [*kwargs.values()]]))):
-            given = _mapped(lambda x: x, args)  # The model may go on to change a list.
+            # The model may go on to change a container. Only `as_tensor` would then see that.
+            keep = (lambda x: x) if function is torch.as_tensor else _copy_if_mutable
+            given, kwargs = _mapped(keep, args), {k: _mapped(keep, x) for k, x in kwargs.items()}
             for position, made in enumerate(leaves(result)):
                 if isinstance(made, Tensor) and torch_compat.is_fake(made):
                     recipe = _Recipe(function, given, kwargs, position)
@@ -95,6 +102,10 @@ class Constants:
             result = recipe.function(*args, **dict(zip(recipe.kwargs, given, strict=True)))
             done[id(value)] = leaves(result)[recipe.position]
         return done.get(id(value), value)
+
+
+def _copy_if_mutable(value: Any) -> Any:
+    return copy.copy(value) if is_a(value, np.ndarray | deque) else value
 
 
 def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:

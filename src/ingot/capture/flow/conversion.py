@@ -20,6 +20,7 @@ from ingot import torch_compat
 from ingot.capture.flow import arithmetic, emitting, rewriting, syntax_trees
 from ingot.capture.flow.choice import LONG_IF_DYNAMIC, LONG_LOOP, OptionalStaging
 from ingot.capture.flow.expressions import RewriteRequest
+from ingot.capture.flow.lists import GrowingList
 from ingot.capture.flow.merging import SharedListStop
 from ingot.capture.flow.runtime import FlowRuntime
 from ingot.capture.flow.signals import (
@@ -130,12 +131,18 @@ class Conversion:
             self._optional.use()
             raise RetraceStop
 
-    def note_question(self, frame: FrameType) -> None:
+    def note_question(self, frame: FrameType, is_about_truth: bool = False) -> None:
         """Only rewritten code gives the right type and identity for a merged or symbolic value."""
-        file = frame.f_code.co_filename
-        if not (self._stager and self._stager.is_staging) or origins.is_framework_file(file):
+        file, stager = frame.f_code.co_filename, self._stager
+        if not stager or origins.is_framework_file(file):
             return
-        is_concerned = any(map(self._stager.log.is_merged, list(frame.f_locals.values())))
+        values, is_own = list(frame.f_locals.values()), not origins.installed_package(file)
+        if not stager.is_staging:
+            is_concerned = is_about_truth and is_own and facts.has_numbers_from_data()
+        else:
+            # The comparison with eager checks the example's path alone.
+            is_concerned = is_own and (stager.regions.depth > 0 or is_about_truth)
+            is_concerned |= any(stager.log.is_merged(x) or type(x) is GrowingList for x in values)
         if is_concerned and self.add(FrameSummary(file, frame.f_lineno, "")):
             raise RetraceStop
 

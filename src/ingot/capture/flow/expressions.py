@@ -2,7 +2,7 @@
 
 import ast
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,11 +65,11 @@ class ExpressionRewriter(ast.NodeTransformer):
             is_all = isinstance(node.op, ast.And)
             call = runtime_call("connective", self._site(node), is_all, first, *map(thunk, others))
             return ast.copy_location(call, node)
-        if isinstance(node, ast.Compare) and (chain := self._chain(node)):
+        if isinstance(node, ast.Compare) and (chain := self._chain(node, self._test)):
             return chain
         return self.visit(node)
 
-    def _chain(self, node: ast.Compare) -> ast.expr | None:
+    def _chain(self, node: ast.Compare, rewrite: Callable[[Any], Any]) -> ast.expr | None:
         """Splits `a < b < c` into two comparisons, which evaluate `b` once."""
         if len(node.ops) < 2 or not can_delay(node):
             return None
@@ -80,9 +80,7 @@ class ExpressionRewriter(ast.NodeTransformer):
             ast.copy_location(ast.BoolOp(ast.And(), [first, second]), node)
         )
         operands = [self.visit(node.left), self.visit(node.comparators[0])]
-        return ast.copy_location(
-            ast.Call(thunk(self._test(both), left, middle), operands, []), node
-        )
+        return ast.copy_location(ast.Call(thunk(rewrite(both), left, middle), operands, []), node)
 
     def _is_transposition(self, node: ast.Call) -> bool:
         is_starred = [*map(type, node.args)] == [ast.Starred] and not node.keywords
@@ -126,7 +124,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         return ast.copy_location(runtime_call("negation", self._test(node.operand)), node)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        if chain := self._chain(node):
+        if chain := self._chain(node, self.visit):
             return chain
         self.generic_visit(node)
         (operator, *more), right = node.ops, node.comparators[0]
@@ -181,7 +179,11 @@ class ExpressionRewriter(ast.NodeTransformer):
     def visit_Subscript(self, node: Any) -> Any:
         return self._through_index(node) or self.generic_visit(node)
 
-    visit_Attribute = visit_Subscript
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        if node.attr != "__class__" or not isinstance(node.ctx, ast.Load):
+            return self.visit_Subscript(node)
+        call = runtime_call("class_of", self._site(node), self.visit(node.value))
+        return ast.copy_location(call, node)
 
     def visit_Call(self, node: ast.Call) -> Any:
         if chain := self._through_index(node):

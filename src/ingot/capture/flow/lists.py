@@ -10,8 +10,10 @@ from torch import Tensor
 from ingot import torch_compat
 from ingot.capture.flow import scalars
 from ingot.capture.flow.scalars import boxed
-from ingot.capture.flow.signals import refuse
+from ingot.capture.flow.signals import Site, refuse
 from ingot.capture.flow.writes import TensorLog
+from ingot.capture.python.observer import is_observing
+from ingot.lower.arguments import leaves
 
 _JOINING = (torch.cat, torch.concat, torch.concatenate)
 
@@ -259,6 +261,20 @@ class GrowingList:
 
         return item
 
+    def matches(self, item: Any) -> Tensor:
+        """For each of its items, whether that equals `item`."""
+        if fields := self._fields():
+            kind: Any = list if fields[0] is _ListItem else tuple
+            if not isinstance(item, kind) or len(item) != len(fields[1]):
+                _refuse("looks for an item of another kind in")
+            return torch.stack([x.matches(y) for x, y in zip(fields[1], item, strict=True)]).all(0)
+        rows, format = self._rows(None)
+        is_narrow = isinstance(item, Tensor) and item.is_floating_point()
+        if format.rank is None:
+            rows = rows.to(item.dtype if is_narrow else torch.float64)
+        found: Tensor = rows == item
+        return found
+
     def total(self, start: Any = 0) -> Any:
         rows, format = self._rows(None)
         if format.rank is None:
@@ -312,6 +328,31 @@ class GrowingList:
             )
         format = ItemFormat(found.dtype, found.rank, axis)
         return torch.cat([format.rows(part) for part in self.parts]), format
+
+
+@dataclass(frozen=True)
+class StaleItem:
+    """All that is left in a list which a `GrowingList` has replaced."""
+
+    site: Site
+
+    def refuse(self) -> NoReturn:
+        action = "changes the length of a list while an expression holds it, in a branch on data"
+        refuse(action, "make the call that changes it in a statement before", str(self.site))
+
+    @classmethod
+    def __torch_function__(cls, _func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        next(x for x in leaves([args, [*(kwargs or {}).values()]]) if type(x) is cls).refuse()
+
+
+def _flattened(items: GrowingList) -> tuple[list[Any], GrowingList]:
+    """PyTorch's own `tree_map` must pass it on whole. The model's would miss its items."""
+    if is_observing():
+        _refuse("maps a function over")
+    return [], items
+
+
+torch_compat.register_container(GrowingList, _flattened, lambda _, items: items)
 
 
 def parts_of(items: Iterable[Any]) -> tuple[Any, ...]:

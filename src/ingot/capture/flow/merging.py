@@ -125,13 +125,22 @@ class Merge:
         """The mutable objects whose aliases depend on the path. The model must not change them."""
         uses = collections.Counter(x for key in self._objects for x in set(key) if x != id(DEAD))
         uses.update(self._absorbed)
-        return [
-            x
-            for key, (values, merged) in self._objects.items()
-            if any(uses[each] > 1 for each in key)
-            for x in (merged, *values)
-            if x is not DEAD
-        ]
+        identities, found = self._regions.log.identities, []
+        for key, (values, merged) in self._objects.items():
+            sources, is_shared = [x for x in values if x is not DEAD], any(uses[x] > 1 for x in key)
+            if merged is not sources[0]:
+                is_shared = identities.add(merged, sources, self._site, is_shared)
+            found += [merged, *sources] if is_shared else []
+        return found
+
+    def replaced_lists(self) -> list[list[Any]]:
+        """The lists in whose place every name now has a `GrowingList`."""
+        pairs = (
+            ({id(x): x for x in values if x is not DEAD}, merged)
+            for values, merged in self._objects.values()
+        )
+        grown = ([*sources.values()] for sources, merged in pairs if type(merged) is GrowingList)
+        return [x[0] for x in grown if len(x) == 1 and type(x[0]) is list]
 
     @unobserved
     def _plan(self) -> bool:
@@ -236,7 +245,13 @@ class Merge:
         if all(new is old for new, old in zip(items, first, strict=True)):
             return first
         make = getattr(type(first), "_make", type(first))
-        return _Later(lambda: make(list(map(self._built, items))))
+
+        def merged() -> Any:
+            made = make(list(map(self._built, items)))
+            self._regions.log.identities.add(made, [first, *others], self._site, is_shared=False)
+            return made
+
+        return _Later(merged)
 
     def _object(self, values: _Values, at: tuple[Any, ...], merge: Callable[..., None]) -> Any:
         """Merges mutable objects: in place if they are one, and otherwise into a new one."""
@@ -455,6 +470,8 @@ def _fits(leaf: Any, tensor: Tensor) -> bool:
     if tensor.ndim:
         return False
     if tensor.dtype is torch.float32 and type(leaf) is float:
+        if 2**24 < abs(leaf) < 2**53:  # Such as a time. Beyond that it can only be a bound.
+            return float(np.float32(leaf)) == leaf
         return leaf == 0 or not math.isfinite(leaf) or _FLOAT32.tiny < abs(leaf) < _FLOAT32.max
     if tensor.dtype.is_floating_point and type(leaf) is int:
         return abs(leaf) <= 1 / torch.finfo(tensor.dtype).eps

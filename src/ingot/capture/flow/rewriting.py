@@ -193,9 +193,10 @@ class _Function(ExpressionRewriter):
             case ast.With() | ast.Try() | ast.TryStar():
                 self._guarded(out, node)
             case ast.Match():
-                node.subject = ast.copy_location(
-                    runtime_call("subject", self.visit(node.subject)), node
-                )
+                patterns = (x for case in node.cases for x in ast.walk(case.pattern))
+                has_classes = any(isinstance(x, ast.MatchClass) for x in patterns)
+                subject = runtime_call("subject", self.visit(node.subject), has_classes)
+                node.subject = ast.copy_location(subject, node)
                 for case in node.cases:
                     case.body = self._block(case.body) or [ast.Pass()]
                 out.append(node)

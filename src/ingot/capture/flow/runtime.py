@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ingot import torch_compat
 from ingot.capture.flow import calls, lookups, scalars
@@ -209,6 +210,8 @@ class FlowRuntime:
 
     def is_constant(self, value: Any, constant: bool) -> Any:
         if not isinstance(value, torch.SymBool):
+            if isinstance(value, torch.Tensor) and value.dtype is torch.bool:
+                self._stager.log.ambiguities.require_known_type(value)
             return value is constant
         return value if constant else torch_compat.sym_not(value)
 
@@ -222,9 +225,21 @@ class FlowRuntime:
         if self._stager.is_staging:
             self._stager.log.require_known_identity(left, right)
 
-    def subject(self, value: Any) -> Any:
-        """`match` compares with `True` by identity."""
+    def subject(self, value: Any, tests_classes: bool) -> Any:
+        """`match` compares with `True` by identity, and asks for classes in C."""
+        if type(value) in (tuple, list):
+            items = [self.subject(x, tests_classes) for x in value]
+            return value if all(map(operator.is_, items, value)) else type(value)(items)
+        is_traced = isinstance(value, torch.SymInt | torch.SymFloat) and tests_classes
+        if is_traced or type(value) is GrowingList:
+            refuse("matches a pattern against a value that depends on data", "use if")
+        if tests_classes:
+            self._stager.log.ambiguities.require_known_type(value)
         return bool(value) if isinstance(value, torch.SymBool) else value
+
+    def class_of(self, line: _Line, value: Any) -> Any:
+        is_special = calls.is_traced(value) or type(value) is GrowingList
+        return self.callee(line, type)(value) if is_special else value.__class__
 
     def starred_zip(self, function: Any, rows: Any) -> Any:
         return calls.starred_zip(function, rows)
@@ -252,9 +267,7 @@ class FlowRuntime:
         if isinstance(container, torch.Tensor):
             return self._stager.truth((container == item).any())
         if type(container) is GrowingList:
-            is_narrow = isinstance(item, torch.Tensor) and item.is_floating_point()
-            items = container.as_tensor(item.dtype if is_narrow else torch.float64)
-            return self._stager.truth((items == item).any())
+            return self._stager.truth(container.matches(item).any())
         is_number = isinstance(item, torch_compat.Symbolic)
         kinds = (list, tuple, set, frozenset, range, dict) if is_number else (list, tuple)
         if type(container) in kinds and (
@@ -304,11 +317,17 @@ class FlowRuntime:
             return self._connect(line, function is all, following(), following)
         if args and any(function is x for x in (isinstance, type, torch.is_tensor)):
             self._stager.log.ambiguities.require_known_type(args[0])
+        if function is id and args:
+            self._stager.log.require_own_identity(args[0])
         if (vector := calls.listed_vector(function)) is not None:
             return GrowingList.of_numbers(self._stager.log, vector)
         if function is builtins.min or function is builtins.max:
             return self._extreme(line, function, args, kwargs)
-        return calls.symbolic_call(function, args, kwargs)
+        result = calls.symbolic_call(function, args, kwargs)
+        is_sum = function is sum and type(args[0]) is GrowingList and torch.is_tensor(result)
+        if is_sum and not (result.ndim or statically_known_true(args[0].length > 0)):
+            self._stager.log.ambiguities.add(result, Site(*line), False)  # It may be Python's 0.
+        return result
 
     def _quantified(self, is_all: bool, items: Iterator[Any]) -> Any:
         """`any` or `all`, of items that can be evaluated whatever those before them are."""

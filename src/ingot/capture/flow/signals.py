@@ -43,6 +43,8 @@ class Mismatch:
     def remedy(self) -> str:
         if self.subject.endswith(".grad"):
             return "take one step first, and clear gradients with zero_grad(set_to_none=False)"
+        if self.subject.startswith("the identity"):
+            return "keep its position in a list, and compare those"
         if self.reason.startswith("has other keys"):
             return "make all its entries before that; for an optimizer's state, take one step first"
         return "give it one type and rank on all paths, with a tensor as its first value"

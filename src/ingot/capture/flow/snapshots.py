@@ -33,6 +33,11 @@ Contents: TypeAlias = tuple[Any, ...]
 """The value of each of an object's `places_in`."""
 
 _ATOMS = (*PLAIN, Tensor, Absent, type, types.ModuleType, types.CodeType, types.FrameType)
+_TEE: type = type(itertools.tee(())[0])
+_COMBINATORIC = (
+    *(itertools.product, itertools.permutations),
+    *(itertools.combinations, itertools.combinations_with_replacement),
+)
 
 
 def places_in(value: Any) -> list[Place]:
@@ -131,13 +136,19 @@ def _is_opaque(value: Any, heap: Heap) -> bool:
 
 def _referents(value: Any) -> list[Any]:
     if is_a(value, types.FunctionType):
-        return [*(value.__closure__ or ()), *(value.__defaults__ or ())]
+        return [
+            *(value.__closure__ or ()),
+            *(value.__defaults__ or ()),
+            *filter(None, [vars(value)]),
+        ]
     return gc.get_referents(value)
 
 
 def _position(iterator: Any) -> Any:
-    if is_a(iterator, itertools.cycle):  # It does not tell, so it may always have advanced.
+    if is_a(iterator, (itertools.cycle, _TEE)):  # It does not tell, so it may always have advanced.
         return object()
+    if is_a(iterator, _COMBINATORIC):  # It keeps its last result.
+        return [list(map(id, x)) for x in gc.get_referents(iterator) if type(x) is tuple]
     if is_a(iterator, types.GeneratorType):
         frame = iterator.gi_frame
         return frame and (frame.f_lasti, *map(id, frame.f_locals.values()))

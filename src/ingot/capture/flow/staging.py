@@ -18,7 +18,7 @@ import torch
 from ingot import torch_compat
 from ingot.capture.flow import arithmetic, markers, raising, scalars
 from ingot.capture.flow.exits import Ending, Exit
-from ingot.capture.flow.lists import GrowingList
+from ingot.capture.flow.lists import GrowingList, StaleItem
 from ingot.capture.flow.merging import Merge, PathEnd
 from ingot.capture.flow.regions import Regions, TraceRegion
 from ingot.capture.flow.scalars import boxed
@@ -82,11 +82,13 @@ class Stager:
         self._open: list[_OpenBranch] = []
         """The branches of which one arm has jumped, while the trace is in the other."""
         self._frozen: list[tuple[Any, list[Any], Site]] = []
+        self._replaced: list[list[Any]] = []
 
     @contextlib.contextmanager
     def running(self, heap: Heap, differentiates: bool) -> Iterator[None]:
         with (
             self.log,
+            self.log.identities,
             facts.without_guards_on_one(),
             torch_compat.overriding_numbers(arithmetic.METHODS),
         ):
@@ -275,11 +277,20 @@ class Stager:
         for scope in self.scopes:
             own = {*scope.variables, scope.result}
             scope.unbound.update({k: x for k, x in merge.unbound.items() if k in own})
-        for value in merge.ambiguous_objects():
+        ambiguous = merge.ambiguous_objects()
+        for value in ambiguous:
             self._frozen.append((value, [x.get() for x in places_in(value)], site))
+        # An expression that is being evaluated may still hold one, as in `a.append(grow(a))`.
+        for old in (x for x in merge.replaced_lists() if not any(x is y for y in ambiguous)):
+            old[:] = [StaleItem(site)]
+            self._replaced.append(old)
         return ending
 
     def require_frozen_unchanged(self) -> None:
+        for stale in (
+            x for old in self._replaced if len(old) > 1 for x in old if type(x) is StaleItem
+        ):
+            stale.refuse()
         for value, contents, site in self._frozen:
             if not is_unchanged(tuple(contents), tuple(x.get() for x in places_in(value))):
                 refuse(

@@ -135,11 +135,17 @@ def only_raises(file: str, line: int) -> bool:
 
 
 def handlers_around(frame: FrameType) -> Iterator[ast.ExceptHandler]:
-    """The handlers of the `try` statements in whose bodies a frame is."""
+    """The handlers of the `try` and `with suppress` statements in whose bodies a frame is."""
     line, found = frame.f_lineno, list[ast.ExceptHandler]()
     for node, _ in nodes_around(tree_of(frame.f_code.co_filename), line):
         if isinstance(node, Definition):
             found.clear()
         elif isinstance(node, ast.Try) and any(covers(x, line) for x in node.body):
             found += node.handlers
+        elif isinstance(node, ast.With) and any(covers(x, line) for x in node.body):
+            calls = (x.context_expr for x in node.items if isinstance(x.context_expr, ast.Call))
+            kinds = (x.args for x in calls if ast.unparse(x.func).endswith("suppress"))
+            found += (
+                ast.ExceptHandler(ast.Tuple(x, ast.Load()), None, [ast.Pass()]) for x in kinds
+            )
     return iter(found)

@@ -19,6 +19,7 @@ from ingot.capture.flow import markers
 from ingot.capture.flow.aliases import Aliases
 from ingot.capture.flow.ambiguity import Ambiguities
 from ingot.capture.flow.constants import QUERIES, Constants, NotConstantError
+from ingot.capture.flow.identities import Identities
 from ingot.capture.flow.overrides import OVERRIDES
 from ingot.capture.flow.signals import Mismatch, Site, UnmergedStop, refuse
 from ingot.capture.python.places import is_a
@@ -44,7 +45,9 @@ _AUTOGRAD_STATE = (
 )
 _VIEWS_IF_POSSIBLE = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 _LAYOUT_QUERIES = ("is_contiguous", "stride", "as_strided", "storage_offset")
-_AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|floordiv|mod|pow)__|(add|sub|mul|div)_")
+_AUGMENTED = re.compile(
+    r"__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)__|(add|sub|mul|div)_"
+)
 _UNLIKE_ON_BOOLS = ("__invert__", "add", "add_", "__add__", "__radd__", "__iadd__")
 """Python takes a `bool` for an integer in these, and PyTorch does not."""
 _RESHAPES = frozenset(
@@ -75,7 +78,7 @@ class TensorLog(TorchFunctionMode):
         self.aliases = Aliases(lambda memory: self._is_older(memory, 0))
         self._read_at: dict[int, int] = {}
         self._written_at: dict[int, int] = {}
-        self.ambiguities = Ambiguities()
+        self.ambiguities, self.identities = Ambiguities(), Identities()
         self.from_data: set[int] = set()
         """The memory whose elements may depend on an input."""
         self._changed: set[int] = set()
@@ -168,7 +171,8 @@ class TensorLog(TorchFunctionMode):
             return bool(
                 self.ambiguities.of(value) or self.aliases.sources(torch_compat.memory_id(value))
             )
-        return is_a(value, torch_compat.Symbolic) and facts.is_from_data(value)
+        is_number = is_a(value, torch_compat.Symbolic) and facts.is_from_data(value)
+        return is_number or self.identities.is_merged(value)
 
     def require_separate(self, kept: Sequence[Any], replaced: Sequence[Any]) -> None:
         """Refuses state that is written in place, and is one tensor on some paths only.
@@ -188,12 +192,23 @@ class TensorLog(TorchFunctionMode):
                 self.aliases.refuse(memory)
 
     def require_known_identity(self, left: Any, right: Any) -> None:
+        self.identities.require_known(left, right)
         if isinstance(left, Tensor) and isinstance(right, Tensor) and left is not right:
             (first,), (second,) = self.memories([left]), self.memories([right])
             if second in self.aliases.sharers(first) and (site := self.aliases.site_of(first)):
                 raise UnmergedStop(
                     Mismatch(site, "the identity of a tensor", "differs between paths")
                 )
+
+    def require_own_identity(self, value: Any) -> None:
+        """For `id`, whose result may be compared with that of any object."""
+        self.identities.require_own(value)
+        if (
+            isinstance(value, Tensor)
+            and self.aliases.sources(memory := torch_compat.memory_id(value))
+            and (site := self.aliases.site_of(memory))
+        ):
+            raise UnmergedStop(Mismatch(site, "the identity of a tensor", "differs between paths"))
 
     def require_fresh(self, values: Iterable[Any]) -> None:
         if self.aliases.stale:
@@ -273,6 +288,11 @@ class TensorLog(TorchFunctionMode):
                 if name in _VIEWS_IF_POSSIBLE:
                     self.may_be(copy := func(*args, **kwargs).clone(), [first], site)
                     return copy
+            if name in _VIEWS_IF_POSSIBLE and any(map(facts.is_from_data, first.shape)):
+                result = func(*args, **kwargs)
+                if torch_compat.memory_id(result) != memory:  # For some sizes it may be a view.
+                    self.may_be(result, [first])
+                return result
             if name in QUERIES:
                 with contextlib.suppress(NotConstantError):
                     return self._constants.answer(func, *args)
@@ -296,6 +316,8 @@ class TensorLog(TorchFunctionMode):
     def _before_write(self, memory: int, name: str) -> None:
         self._changed.add(memory)
         if name in _RESHAPES:
+            if self.aliases.sharers(memory):
+                self.aliases.refuse(memory)
             if self._open and self._is_older(memory, self._open[-1][0]):
                 action = f"calls {name} on an older tensor in a branch or a loop on data"
                 refuse(action, "use the form that returns a new tensor")

@@ -16,7 +16,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, GetSetDescriptorType
@@ -80,8 +80,8 @@ class RunListener(Protocol):
     def note_guard(self, frame: FrameType) -> None:
         """A frame is about to restrict a dynamic size."""
 
-    def note_question(self, frame: FrameType) -> None:
-        """A frame is about to ask for the type or the identity of a value."""
+    def note_question(self, frame: FrameType, is_about_truth: bool = False) -> None:
+        """A frame is about to ask for the type or the identity of a value, such as `is True`."""
 
     def note_store(self, frame: FrameType, owner: Any) -> None:
         """An attribute of an object is about to be assigned."""
@@ -343,7 +343,10 @@ class Observer:
         if isinstance(access, Global | Attribute):
             self.names.add(access.name)
             value = self._evaluate(frame, access)
-            if self.listener and access.is_called and access.name in _TYPE_TESTS:
+            is_test = access.name == "__class__" or (
+                access.is_called and access.name in _TYPE_TESTS
+            )
+            if self.listener and is_test:
                 self.listener.note_question(frame)
             if access.is_called and is_a(value, type):
                 for name in purity.native_constructors(value):
@@ -370,8 +373,8 @@ class Observer:
         elif isinstance(access, bytecode.Reflection):
             self._reflect(frame, access)
         elif isinstance(access, bytecode.Identity):
-            if self.listener and not any(isinstance(x, ConstOperand) for x in access.operands):
-                self.listener.note_question(frame)
+            if self.listener:
+                self._note_identity_test(self.listener, frame, access.operands)
             if not (self.identity_test or origins.is_framework_file(frame.f_code.co_filename)):
                 operands = (self._evaluate(frame, x) for x in access.operands)
                 if all(x is UNKNOWN or is_a(x, torch.Tensor) for x in operands):
@@ -379,8 +382,21 @@ class Observer:
         elif isinstance(access, bytecode.LoopStep):
             self._count_round(frame, access.is_start)
         elif isinstance(access, bytecode.MatchClass):
+            if self.listener:
+                self.listener.note_question(frame, is_about_truth=True)
             self._reads_everything = True
             lookup.all_attributes(UNKNOWN)
+
+    def _note_identity_test(
+        self, listener: RunListener, frame: FrameType, operands: Sequence[Operand]
+    ) -> None:
+        constants = [x.value for x in operands if isinstance(x, ConstOperand)]
+        if not constants:
+            listener.note_question(frame)
+        elif any(type(x) is bool for x in constants):
+            values = [self._evaluate(frame, x) for x in operands]
+            if any(x is UNKNOWN or is_a(x, torch.SymBool | torch.Tensor) for x in values):
+                listener.note_question(frame, is_about_truth=True)
 
     def _store(self, owner: Any, name: str | None) -> None:
         self._lookup.store(owner, name)
@@ -471,6 +487,11 @@ class Observer:
         context.__enter__()
         frame.f_trace_lines = False
         return on_event
+
+
+def is_observing() -> bool:
+    """Whether the model's own code is running, and not an operator or Ingot's."""
+    return isinstance(getattr(sys.gettrace(), "__self__", None), Observer)
 
 
 def unobserved(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

@@ -179,13 +179,14 @@ class ContainerContents(Place):
                 owner.set(only)
         elif kind is bytearray:
             owner[:] = value[0]
+        elif issubclass(kind, dict):
+            if not is_same(self.get()[::2], value[::2]):  # Otherwise a loop over it may go on.
+                kind.clear(owner)
+            for key, item in zip(value[::2], value[1::2], strict=True):
+                kind.__setitem__(owner, key, item)
         else:
             kind.clear(owner)
-            if issubclass(kind, dict):
-                for key, item in zip(value[::2], value[1::2], strict=True):
-                    kind.__setitem__(owner, key, item)
-            else:
-                (kind.update if kind is set else kind.extend)(owner, value)
+            (kind.update if kind is set else kind.extend)(owner, value)
 
     def labels(self, contents: tuple[Any, ...]) -> list[str]:
         """For each item, the suffix that extends the container's path to it."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from ingot import torch_compat
 from ingot.capture.exported import Exported, Storage, Transition
 from ingot.capture.python.observer import Observer
-from ingot.capture.python.places import ABSENT, Place
+from ingot.capture.python.places import ABSENT, ClassItem, Place
 from ingot.capture.state import caches, skeletons
 from ingot.capture.state.aliasing import require_own_memory
 from ingot.capture.state.autograd_flags import require_steady_flags
@@ -29,6 +29,7 @@ from ingot.lower.tensors import claim
 
 _MOST_PHASES = 24
 """The limit on phases, not counting those in which bounded deques fill up."""
+_MOST_NAMESAKES = 4
 _MAX_DEQUE = 256
 _LARGEST_FACTOR = 2**31
 
@@ -152,6 +153,10 @@ class StateMachine:
         """Records a place under a unique path, and returns its name if it is a buffer."""
         name = entry.name_of(place)
         if place not in self._found:
+            namesakes = (x for x in self._found if x.key == place.key and type(x) is ClassItem)
+            if sum(x.path.startswith(place.path) for x in namesakes) > _MOST_NAMESAKES:
+                action = f"changes {place.path}, of a class that each call makes anew"
+                raise UnstorableError(place.path, action, "keep that in a variable")
             path = claim(place.path, {x.path for x in self._found})
             self._found[place.renamed(path)] = place.get()
             if name:
@@ -186,6 +191,9 @@ class StateMachine:
         settled = self._surely_state | self._uncacheable
         doubtful = [place for place in live if place not in settled]
         sized = [place for place in doubtful if place in self._size_dependent]
+        # No sample can show that a remembered size is unimportant, unless it labels a table.
+        if not any(torch.is_tensor(x) for place in sized for x in self._size_dependent[place]):
+            doubtful, sized = [place for place in doubtful if place not in sized], []
         cached = next((x for x in (doubtful, sized) if self._is_cache(x)), [])
         heaps = (observer.heap for observer in self._observers)
         state = [place for place in live if place not in cached]
@@ -206,11 +214,6 @@ class StateMachine:
 
     def _is_cache(self, places: Sequence[Place]) -> bool:
         key = frozenset(places), len(self._examples)
-        left = [x for place in places for x in self._size_dependent.get(place, ())]
-        # A running maximum of sizes is state, though no sample may exceed it, unless it sizes a
-        # table that is kept beside it.
-        if any(map(torch_compat.is_extreme, left)) and not any(map(torch.is_tensor, left)):
-            return False
         if places and key not in self._cache_verdicts:
             samples = [entry.samples(first) for entry, first in self._examples.items()]
             every = [x for each in samples for x in each]
