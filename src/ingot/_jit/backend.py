@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ingot import torch_compat
 from ingot._jit.absent_gradients import tie_functions
 from ingot._jit.autograd import compile_function
 from ingot._jit.graphs import GraphCompiler
@@ -77,7 +78,9 @@ def compile_graph(
 
 def _reason_to_refuse(module: GraphModule, examples: Sequence[Any]) -> str | None:
     """Finds what Dynamo can put in a graph, but a back end that retraces it would get wrong."""
-    if any(node.target in (torch.Tensor.set_, "set_") for node in module.graph.nodes):
+    calls = (node.target for node in module.graph.nodes if node.op.startswith("call"))
+    names = {getattr(target, "__name__", target) for target in calls}
+    if not names.isdisjoint(torch_compat.ASSIGNS_DATA):
         return "it assigns to .data; write .data.copy_(...) instead"
     # Dynamo makes a float from Python's `random` an input, traced as float32 but passed as float64.
     for node, example in zip(module.graph.nodes, examples, strict=False):

@@ -82,6 +82,8 @@ class Rehearsal:
             raise InconclusiveError
         if "flash_attention" in str(operator) and not all(x.numel() for x in args[:3]):
             raise InconclusiveError  # PyTorch's kernel would divide by zero.
+        if "roi_" in str(operator) and not _are_regions_of(*args[:2]):
+            raise InconclusiveError  # torchvision's kernels would read outside the batch.
         for tensor in written:
             if (memory := torch_compat.memory_id(tensor)) not in self._new:
                 if id(tensor) not in self._written:
@@ -140,6 +142,11 @@ def copied(values: Sequence[Any]) -> list[Any]:
 def _is_safe_to_try(operator: Any) -> bool:
     is_known = getattr(operator, "namespace", "") in _WITHOUT_EFFECTS
     return is_known and not _UNCHECKED_INDICES.search(str(operator))
+
+
+def _are_regions_of(images: Tensor, regions: Tensor) -> bool:
+    numbers = regions[..., :1]
+    return bool(((numbers >= 0) & (numbers < len(images)) & regions.isfinite()).all())
 
 
 def samples_like(example: Any, shape: Sequence[int]) -> Iterator[Tensor]:

@@ -144,6 +144,7 @@ from ingot.torch_compat.sizes import (
 )
 from ingot.torch_compat.sparse import SPARSE_LAYOUTS, SPARSE_REMEDY
 from ingot.torch_compat.tensors import (
+    ASSIGNS_DATA,
     BASE_ATTRIBUTE,
     NATIVE_LIBRARY,
     RAW_GRADIENT_ATTRIBUTE,

@@ -116,6 +116,8 @@ def has_history(tensor: torch.Tensor) -> bool:
     return bool(tensor.grad_fn or tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+ASSIGNS_DATA = ("set_", "shallow_copy_data_")
+"""What Dynamo calls for an assignment to `.data`, before 2.14 and since."""
 BASE_ATTRIBUTE, RAW_GRADIENT_ATTRIBUTE, VERSION_ATTRIBUTE = "_base", "_grad", "_version"
 
 
