@@ -273,3 +273,40 @@ def test_the_guide(tmp_path):
         ["sh", "-ec", commands], cwd=tmp_path, env={**os.environ, "PATH": path}, text=True
     )
     assert "1 <= input_dim0 <= 64" in printed and float(printed.split()[-1]) < 1e-5
+
+
+def doubling(module, inputs: tuple[Tensor], result: Tensor):
+    return result * 2
+
+
+class Windowed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gains, self.calls = [1, 2, 3, 4], 0
+        self.register_forward_hook(doubling)
+
+    def forward(self, x):
+        self.calls = min(self.calls + 1, 5)
+        if self.calls == 3:
+            self.gains.remove(1)
+        if self.calls == 4:
+            del self.gains[0]
+        table = {"a": x * self.gains[0], "b": x * max(float(x[0].sqrt()), 0.5)}
+        return torch.stack(list(table.values()))
+
+
+def test_hooks_containers_and_nan_mean_what_they_do_in_torchscript():
+    calls = [torch.tensor([x, 2.0]) for x in (4, -1, 9, -1, 0)]
+    model = Interpreted(import_source(torch.jit.script(Windowed()), calls[0]))
+    twin = torch.jit.script(Windowed())
+    torch.testing.assert_close(list(map(model, calls)), list(map(twin, calls)))
+
+
+def test_a_number_gets_the_type_of_its_parameter():
+    @torch.jit.script
+    def scaled(x, gain: float, count: int):
+        return x.to(torch.uint8) * gain + count // 2
+
+    model = Interpreted(import_source(scaled, (torch.ones(1), 100, torch.tensor(3))))
+    inputs = torch.tensor([7.0]), 100, torch.tensor(9)
+    torch.testing.assert_close(model(*inputs), scaled(*inputs))

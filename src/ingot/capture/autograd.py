@@ -5,7 +5,7 @@ The trace is then made below autograd, and has the operators of both passes. So 
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ingot.capture.flow.conditional_gradients import (
     keeping_zeros,
     uncertain_loops,
 )
-from ingot.capture.flow.derivatives import is_users
+from ingot.capture.flow.derivatives import Dependence, is_users
 from ingot.capture.python.observer import Observer
 from ingot.capture.python.places import Gradient
 from ingot.lower.arguments import leaves
@@ -140,13 +140,20 @@ class WithAutograd(TorchFunctionMode):
 
     def _require_on_all_paths(self, roots: Sequence[Any], made: Mapping[Tensor, Gradient]) -> None:
         """A compiled call cannot leave a gradient None on some paths."""
-        unsure = torch_compat.leaves_of(conditional_nodes(roots))
-        if path := next((made[x].path for x in unsure if x in made), None):
+
+        def first_lost(skipped: Collection[Dependence]) -> str | None:
+            unsure = torch_compat.leaves_of(conditional_nodes(roots, skipped))
+            return next((made[x].path for x in unsure if x in made), None)
+
+        if path := first_lost(()):
             self._observer.refuse(f"leaves {path} None on some paths only", _KEEP_GRADIENTS)
+        harmless: list[Dependence] = []
         for loop in sorted(uncertain_loops(roots), key=lambda x: x.number):
-            if loop.has_run:
-                message = f"the loop{loop.site} has no rounds, so a gradient would stay None"
+            if loop.has_run and (path := first_lost([*harmless, loop])):
+                message = f"the loop{loop.site} has no rounds, so {path} would stay None"
                 scalars.check(loop.has_run(), f"{message}; {_KEEP_GRADIENTS}")
+            else:
+                harmless.append(loop)
 
 
 def _can_map(outputs: Sequence[Any]) -> bool:

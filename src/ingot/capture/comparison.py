@@ -90,15 +90,15 @@ def sizes_unlike_eager(source: Invocation, traces: Sequence[Exported]) -> list[A
 
     A model can notice such a size without a comparison, as from the rank that `squeeze` gives.
     """
-    shapes, conditions = Shapes(traces[0]), []
+    shapes, conditions, calls = Shapes(traces[0]), [], min(len(traces), _MOST_CALLS)
     small = (x for x in shapes.traced if shapes.lowest(x) == 1)
     for symbol, value in itertools.product(small, (1, 0)):
         if any(torch_compat.excludes(x, symbol, value) for x in traces[0].answers):
             continue  # That size already gets a trace of its own.
-        eager = source.rehearse(shapes.at({symbol: value}))
+        eager = source.rehearse(shapes.at({symbol: value}), calls)
         if eager and not eager.rehearsal.has_drawn:
-            found = _run_traces(traces, eager.inputs, 1)
-            if found is None or not rehearsal.agree(found[0], eager.results[0]):
+            found = _run_traces(traces, eager.inputs, calls)
+            if found is None or not all(map(rehearsal.agree, found, eager.results)):
                 conditions.append(torch_compat.differs(symbol, value))
     return conditions
 

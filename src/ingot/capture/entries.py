@@ -396,4 +396,4 @@ def convention_of(exported: Exported, result: Structure) -> Convention:
     arguments = exported.arguments
     trees = (argument.tree for argument in arguments.structures)
     parameters = tuple(zip(arguments.values, trees, strict=True))
-    return Convention(parameters, arguments.positional, result.tree)
+    return Convention(parameters, arguments.positional, result.tree, ordered=arguments.ordered)

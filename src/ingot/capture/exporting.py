@@ -15,7 +15,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 
 from ingot import torch_compat
-from ingot.capture import comparison
+from ingot.capture import argument_forms, comparison
 from ingot.capture.autograd import AutogradStop, WithAutograd, WithoutAutograd
 from ingot.capture.exported import Exported, FixedSizes, Transition, placeholders, user_outputs
 from ingot.capture.fakes import refusing_numpy, uncaught_failures
@@ -206,7 +206,9 @@ class PythonEntry:
                     f"{run.observer.line_of(kept[0].path)}; keep it in an attribute of the module"
                 )
             conditions = comparison.sizes_unlike_eager(self._invocation, traces)
-            self._checked[first] = dataclasses.replace(first, answers=(*first.answers, *conditions))
+            arguments = argument_forms.with_checks(self._invocation, first)
+            answers = (*first.answers, *conditions)
+            self._checked[first] = dataclasses.replace(first, arguments=arguments, answers=answers)
         return [self._checked[first], *traces[1:]]
 
     def _require_path_of_static_trace(self, run: PhaseRun) -> None:

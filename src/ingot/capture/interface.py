@@ -23,6 +23,8 @@ class Arguments:
     positional: int
     structures: tuple[Structure, ...]
     tensors: tuple[Any, ...]
+    ordered: tuple[str, ...] = ()
+    """As in `Convention`."""
 
     @staticmethod
     def of(values: Mapping[str, Any], positional: int) -> "Arguments":

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,13 @@ from ingot.capture.interface import BoundExamples
 from ingot.capture.python.observer import Observer
 from ingot.capture.rehearsal import Rehearsal
 from ingot.capture.state.phases import eager_observer
-from ingot.capture.structure import Structure
+from ingot.capture.structure import Path, Structure
+from ingot.errors import UnsupportedError
 from ingot.ir.convention import Leaf
 from ingot.lower.arguments import leaves
 from ingot.runtime import trees
 
+_MAX_DEPTH = 32
 _LARGEST_SIZE = 4096
 _ELEMENT_BUDGET = 1 << 16
 """Sample inputs may have this many elements, or twice as many as the example if that is more."""
@@ -44,21 +46,34 @@ class Invocation:
     differentiates: bool = False
     """Whether the source needs autograd. Its inputs then need gradients if their examples do."""
 
-    def call(self, observer: Observer, inputs: Sequence[Any]) -> tuple[Structure, list[Any]]:
+    def call(
+        self, observer: Observer, inputs: Sequence[Any], change: Callable[[Any], Any] = lambda x: x
+    ) -> tuple[Structure, list[Any]]:
+        """`change` gets the list of the positional arguments, and the dict of the others."""
         if not self.differentiates:
-            return self._call(observer, inputs)
+            return self._call(observer, inputs, change)
         with torch.inference_mode(False), torch.enable_grad():
             pairs = zip(inputs, self.bound.arguments.tensors, strict=True)
             leaves = {id(x): _as_given(x, example) for x, example in pairs}
-            return self._call(observer, [leaves[id(x)] for x in inputs])
+            return self._call(observer, [leaves[id(x)] for x in inputs], change)
 
-    def _call(self, observer: Observer, inputs: Sequence[Any]) -> tuple[Structure, list[Any]]:
+    def _call(
+        self, observer: Observer, inputs: Sequence[Any], change: Callable[[Any], Any]
+    ) -> tuple[Structure, list[Any]]:
         arguments, unnamed = self.bound.arguments, self.bound.unnamed
         values = arguments.rebuild(inputs)
-        keywords = zip(list(arguments.values)[unnamed:], values[unnamed:], strict=True)
+        keywords = dict(zip(list(arguments.values)[unnamed:], values[unnamed:], strict=True))
         observer.take(self.source, "self")
-        returned = observer.run(self.source, *values[:unnamed], **dict(keywords))
-        return structure.flatten(returned, "output", is_result=True)
+        returned = observer.run(self.source, *change(values[:unnamed]), **change(keywords))
+        result, outputs = structure.flatten(returned, "output", is_result=True)
+        known = set(map(id, (*inputs, *outputs)))
+        for name, value in zip(arguments.values, values, strict=True):
+            if path := _new_tensor_in(value, (name,), known):
+                raise UnsupportedError(
+                    f"the model stores a tensor in its argument {structure.format_path(path)}, "
+                    f"where no caller would find it; return it too, or work on a copy of {name}"
+                )
+        return result, outputs
 
     def leaves(self, observer: Observer, inputs: Sequence[Tensor]) -> list[Any]:
         result, outputs = self.call(observer, inputs)
@@ -102,6 +117,13 @@ class Invocation:
                 continue
             return done
         return None
+
+
+def _new_tensor_in(value: Any, path: Path, known: Collection[int]) -> Path | None:
+    if isinstance(value, Tensor):
+        return None if id(value) in known else path
+    items = inner[0] if (inner := structure.children(value)) and len(path) < _MAX_DEPTH else []
+    return next(filter(None, (_new_tensor_in(x, (*path, key), known) for key, x in items)), None)
 
 
 def _as_given(tensor: Tensor, example: Any) -> Tensor:

@@ -146,7 +146,8 @@ def _is_safe_to_try(operator: Any) -> bool:
 
 def _are_regions_of(images: Tensor, regions: Tensor) -> bool:
     numbers = regions[..., :1]
-    return bool(((numbers >= 0) & (numbers < len(images)) & regions.isfinite()).all())
+    is_valid = (numbers >= 0) & (numbers < len(images)) & regions.isfinite()
+    return bool(images.numel() and is_valid.all())
 
 
 def samples_like(example: Any, shape: Sequence[int]) -> Iterator[Tensor]:

@@ -69,7 +69,10 @@ def children(value: Any) -> _Children | None:
     if inner := torch_compat.container_children(value):
         return inner
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _attributes(value, [field.name for field in dataclasses.fields(value)], {})
+        fields = [field.name for field in dataclasses.fields(value)]
+        others = {k: x for k, x in getattr(value, "__dict__", {}).items() if k not in fields}
+        data = [name for name, item in others.items() if trees.is_data(item)]
+        return _attributes(value, fields + data, {k: others[k] for k in others.keys() - data})
     return None
 
 
@@ -121,11 +124,10 @@ def _flatten(
             f"{format_path(path)} is a list whose length depends on data; "
             "return torch.stack, torch.cat or torch.tensor of it"
         )
-    if isinstance(value, np.generic):
-        value = value.item()
-    constant = value if is_result else storable(value)
+    plain = value.item() if isinstance(value, np.generic) else value
+    constant = plain if is_result else storable(plain)
     if constant is None or isinstance(constant, bool | int | float | str | EnumMember):
-        return Fixed(constant), lambda _: value
+        return Fixed(constant), lambda _: plain if is_result else value
     if len(path) > _MAX_DEPTH:
         raise UnsupportedError(f"{format_path(path[:2])} contains itself; leave it out")
     inner = result_children(value) if is_result else children(value)

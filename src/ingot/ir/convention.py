@@ -13,6 +13,8 @@ class Leaf:
     scalar: bool = False
     complex: bool = False
     """Whether Python sees a complex tensor, and the port has a last axis for its two parts."""
+    axes: tuple[int, ...] | None = None
+    """If results depend on an argument's strides, it must be dense in this order of its axes."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Fields:
 
     items: tuple[tuple[Key, "Tree"], ...]
     is_tuple: bool = False
+    is_ordered: bool = False
+    """Whether results depend on the order of an argument's keys."""
 
 
 Tree: TypeAlias = Leaf | Fixed | Sequence | Fields
@@ -78,6 +82,8 @@ class Convention:
     result: Tree
     task: str = ""
     """If set, the entry point is one of those that this task has."""
+    ordered: tuple[str, ...] = ()
+    """The keyword arguments on whose order results depend."""
 
 
 def task_among(conventions: Iterable[Convention]) -> str:

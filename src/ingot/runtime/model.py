@@ -60,7 +60,7 @@ class EntryPoint:
         is_port = [tree == Leaf() for tree in arguments]
         constants = {at: x.value for at, x in enumerate(arguments) if _is_simple_constant(x)}
         is_flat = self.convention.positional == len(arguments) == sum(is_port) + len(constants)
-        if not (is_flat and any(is_port)) or self._complex_outputs:
+        if not (is_flat and any(is_port)) or self._complex_outputs or self.convention.ordered:
             return self._call
         on_arrays = partial(self._caller.with_fast_path, sum(is_port), self._result)
         if not constants:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -52,6 +52,8 @@ def flatten_arguments(
         if name not in names:
             raise InputError(f"unknown argument '{name}'; the model takes {_signature(convention)}")
         given[name] = value
+    if convention.ordered:
+        _check_order([x for x in kwargs if x in convention.ordered], convention.ordered, "keywords")
     flat: list[Any] = []
     for name, tree in convention.parameters:
         if name not in given:
@@ -74,6 +76,8 @@ def _signature(convention: Convention) -> str:
 
 def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
     if isinstance(tree, Leaf):
+        if tree.axes is not None:
+            _check_strides(tree.axes, value, path)
         flat.append(value)
     elif isinstance(tree, Fixed):
         _check_fixed(tree, value, path)
@@ -107,12 +111,46 @@ def _fields(tree: Fields, value: Any, path: str) -> list[Any]:
         own_keys = {storable_key(key): key for key in value}
         if own_keys.keys() != set(keys) or len(value) != len(keys):
             raise InputError(f"argument '{path}' has the keys {list(value)}, expected {keys}")
+        if tree.is_ordered:
+            _check_order(list(own_keys), keys, f"keys of '{path}'")
         return [value[own_keys[key]] for key in keys]
     if tree.is_tuple and type(value) is tuple and len(value) == len(keys):
         return list(value)
-    if not all(isinstance(key, str) and hasattr(value, key) for key in keys):
+    attributes = (
+        vars(value) if hasattr(value, "__dataclass_fields__") and hasattr(value, "__dict__") else {}
+    )
+    if extra := [name for name in attributes.keys() - keys if is_data(attributes[name])]:
+        raise InputError(f"argument '{path}' has '{min(extra)}', which the example did not have")
+    if value is None or not all(isinstance(key, str) and hasattr(value, key) for key in keys):
         raise InputError(f"argument '{path}' is {_describe(value)}, expected the fields {keys}")
     return [getattr(value, str(key)) for key in keys]
+
+
+def is_data(attribute: Any) -> bool:
+    """Whether an attribute of a dataclass counts as a field, though it is not declared."""
+    return isinstance(attribute, bool | int | float | str) or hasattr(attribute, "__dlpack__")
+
+
+def _check_order(given: list[Any], expected: Iterable[Any], subject: str) -> None:
+    if set(given) == set(expected) and given != list(expected):
+        raise InputError(
+            f"the model depends on the order of the {subject}; give them as {list(expected)}"
+        )
+
+
+def _check_strides(axes: tuple[int, ...], value: Any, path: str) -> None:
+    if getattr(value, "ndim", None) != len(axes):
+        return  # The port reports that.
+    is_array = isinstance(value, np.ndarray)
+    if not (
+        value.transpose(axes).flags.c_contiguous
+        if is_array
+        else value.permute(axes).is_contiguous()
+    ):
+        raise InputError(
+            f"the model depends on the strides of '{path}', as when it writes to its reshape; give "
+            f"it the layout of the example, which is dense with its axes in the order {list(axes)}"
+        )
 
 
 def _describe(value: Any) -> str:

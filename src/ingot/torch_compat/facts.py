@@ -273,6 +273,16 @@ def has_input_sizes(number: Any) -> bool:
     return any(x.is_integer and not env.is_unbacked_symint(x) for x in _symbols(number))
 
 
+def common_integer(choice: torch.SymBool, first: Any, second: Any) -> Any:
+    """One of two integers, if it equals the other wherever that is chosen; or else None."""
+    pair = expression(first), expression(second)
+    equalities = {sympy.Eq(*x, evaluate=False) for x in (pair, pair[::-1])}
+    for holds, other in (expression(choice), second), (~expression(choice), first):
+        if equalities & set(_conjuncts(sympy.to_nnf(holds))):
+            return other
+    return None
+
+
 def chosen_size(choice: torch.SymBool, then: Any, otherwise: Any) -> Any:
     """`then if choice else otherwise` as arithmetic; None unless only the inputs' sizes occur."""
     if any(map(is_from_data, (choice, then, otherwise))):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -16,6 +16,8 @@ from torch.utils import _pytree as pytree
 from ingot.torch_compat.tracers import Symbolic
 
 _MARKED_LINE = re.compile(r"^(.*)\n *~+ <--- HERE", re.M)
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
 
 @dataclass(frozen=True)
@@ -147,3 +149,16 @@ def attributes_of(module: Any) -> dict[str, Any]:
 def children_of(module: Any) -> dict[str, Any]:
     """Unlike `named_children`, this lists a module under each of its names."""
     return dict(module._modules.items())
+
+
+def has_hooks(script: Any) -> bool:
+    return isinstance(script, torch.nn.Module) and any(getattr(script, x) for x in _HOOK_TABLES)
+
+
+def copy_hooks(script: Any, module: torch.nn.Module, translate: Callable[[Any], Any]) -> None:
+    """Gives a module the hooks that run around a script when Python calls it."""
+    for name in _HOOK_TABLES:
+        for key, hook in getattr(script, name).items():
+            is_scripted = isinstance(hook, torch.jit.ScriptFunction)
+            getattr(module, name)[key] = translate(hook) if is_scripted else hook
+        getattr(module, f"{name}_with_kwargs").update(getattr(script, f"{name}_with_kwargs"))

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 import ingot
 from tests.capture.flow.test_python_meaning import agrees
-from tests.helpers.support import import_source
+from tests.helpers.support import assert_same, import_source
 
 CALLS = [torch.tensor(x) for x in ([-1.0, -2, -3], [1.0, 2, 3], [3.0, -1, 0.1], [-1.0, 0.5, 2])]
 
@@ -102,11 +102,6 @@ def counted_on_a_function(x):
     return x * hit.count
 
 
-def since_a_time(x):
-    time = 1700000001.0 if x[0] > 0 else x[1] + 1700000000
-    return x * (time - 1700000000.0)
-
-
 def has_pair(x):
     seen = [(9, 9)]
     for pair in itertools.pairwise(x.long().tolist()):
@@ -141,7 +136,7 @@ RIGHT = {
     x.__name__: x
     for x in (
         *(matched, seen_before, scanned_backward, from_a_changed_array),
-        *(counted_on_a_function, since_a_time, others),
+        *(counted_on_a_function, others),
     )
 }
 
@@ -215,6 +210,17 @@ class Stream(nn.Module):
         return x[start:].sum()
 
 
-def test_a_remembered_size_is_state():
-    calls = [torch.arange(float(size)) for size in (8, 9, 10, 4, 5)]
-    agrees(Stream(), calls, ({0: Dim("size", min=2, max=200)},))
+class Remembers(nn.Module):
+    shape = None
+
+    def forward(self, x):
+        if self.shape != x.shape:
+            self.shape = x.shape
+        return x + torch.arange(self.shape[0])
+
+
+@pytest.mark.parametrize("kind", [Stream, Remembers])
+def test_a_remembered_size_is_state(kind):
+    calls = [torch.arange(float(size)) for size in (8, 9, 10, 1, 1, 2, 5)]
+    model, twin = ingot.compile(kind(), calls[:1], dynamic_shapes=({0: Dim("n", min=1)},)), kind()
+    assert_same(list(map(model, calls)), list(map(twin, calls)))

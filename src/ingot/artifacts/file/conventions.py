@@ -14,6 +14,7 @@ def conventions_to_json(conventions: Mapping[str, Convention]) -> bytes:
             "positional": convention.positional,
             "result": _encode(convention.result),
             **({"task": convention.task} if convention.task else {}),
+            **({"ordered": convention.ordered} if convention.ordered else {}),
         }
         for entry, convention in conventions.items()
     }
@@ -29,6 +30,7 @@ def conventions_from_json(text: bytes) -> dict[str, Convention]:
                 int(fields["positional"]),
                 _decode(fields["result"]),
                 str(fields.get("task", "")),
+                tuple(map(str, fields.get("ordered", ()))),
             )
             for entry, fields in json.loads(text).items()
         }
@@ -38,16 +40,17 @@ def conventions_from_json(text: bytes) -> dict[str, Convention]:
 
 def _encode(tree: Tree) -> list[Any]:
     match tree:
-        case Leaf(scalar, is_complex):
-            return ["scalar" if scalar else "complex" if is_complex else "tensor"]
+        case Leaf(scalar, is_complex, axes):
+            kind = "scalar" if scalar else "complex" if is_complex else "tensor"
+            return [kind] if axes is None else [kind, axes]
         case Fixed(float(value)):
             return ["float", repr(float(value))]  # JSON has no infinities and no NaN.
         case Fixed(value):
             return ["fixed", _encode_constant(value)]
         case Sequence(items, is_list):
             return ["list" if is_list else "tuple", [_encode(item) for item in items]]
-        case Fields(fields, is_tuple):
-            kind = "namedtuple" if is_tuple else "dict"
+        case Fields(fields, is_tuple, is_ordered):
+            kind = "namedtuple" if is_tuple else "ordered" if is_ordered else "dict"
             return [kind, [[_encode_constant(key), _encode(item)] for key, item in fields]]
 
 
@@ -55,6 +58,8 @@ def _decode(encoded: Any) -> Tree:
     match encoded:
         case ["tensor" | "scalar" | "complex" as kind]:
             return Leaf(kind == "scalar", kind == "complex")
+        case ["tensor" | "complex" as kind, list(axes)]:
+            return Leaf(False, kind == "complex", tuple(map(int, axes)))
         case ["float", str(text)]:
             return Fixed(float(text))
         case ["fixed", None]:
@@ -63,9 +68,9 @@ def _decode(encoded: Any) -> Tree:
             return Fixed(_decode_constant(value))
         case ["list" | "tuple" as kind, list(items)]:
             return Sequence(tuple(map(_decode, items)), kind == "list")
-        case ["dict" | "namedtuple" as kind, list(fields)]:
+        case ["dict" | "ordered" | "namedtuple" as kind, list(fields)]:
             decoded = tuple((_decode_constant(key), _decode(item)) for key, item in fields)
-            return Fields(decoded, kind != "dict")
+            return Fields(decoded, kind == "namedtuple", kind == "ordered")
     raise ValueError("malformed conventions")
 
 

@@ -38,6 +38,15 @@ def conditional_nodes(roots: Sequence[Any], skipped: Collection[Dependence] = ()
             combine, [certain[x] for x in inputs[key]] or [0]
         )
     always = functools.reduce(operator.or_, map(certain.__getitem__, first))
+    # The results of one branch share its choice, so on each path one of them may reach a node.
+    joins = {key: x for key in inputs if (x := joined_by(key)) and x.dependence not in skipped}
+    for owner in sorted({x.dependence for x in joins.values()}, key=lambda x: -x.number):
+        results = [x for key, x in joins.items() if x.dependence is owner and always & bits[key]]
+        paths = set.intersection(*(set(x.values) for x in results)) if results else set()
+        with torch_compat.without_function_modes():
+            by_path = [[certain[_key(x.values[at])] for x in results] for at in paths]
+        reached = [functools.reduce(operator.or_, x) for x in by_path]
+        always |= functools.reduce(operator.and_, reached or [0])
     return [x for x in nodes if not always & bits.get(_key(x), 0)]
 
 
@@ -59,7 +68,7 @@ def _is_choice(key: Any) -> bool:
 
 def _inputs_of(key: Any, skipped: Collection[Dependence]) -> list[Any]:
     if (joined := joined_by(key)) and joined.values:
-        values = joined.before if joined.dependence in skipped else joined.values
+        values = joined.before if joined.dependence in skipped else joined.values.values()
         return list(map(_key, values))
     return [_key(x) for x, _ in getattr(key, "next_functions", ()) if x]
 

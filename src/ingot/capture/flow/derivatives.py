@@ -63,8 +63,8 @@ class Joined:
 
     dependence: Dependence
     position: int
-    values: Sequence[Tensor]
-    """What it is at the end of each path, with the history that eager would give it there."""
+    values: Mapping[int, Tensor]
+    """What it is on each path after which it may be read, with the history that eager gives it."""
     before: Sequence[Tensor]
     """The same for a loop that has no rounds."""
 
@@ -185,7 +185,7 @@ class Derivatives:
         dependence: Dependence,
         position: int,
         make: Callable[[], Tensor],
-        values: Sequence[Tensor] = (),
+        values: Mapping[int, Tensor] = {},
         before: Sequence[Tensor] = (),
     ) -> Any:
         """Calls `make`, which must add a marker, and gives that its history."""

@@ -1,5 +1,7 @@
 """Lists whose length depends on data. Their items lie in tensors, a row or more for each."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -12,7 +14,7 @@ from ingot.capture.flow import scalars
 from ingot.capture.flow.scalars import boxed
 from ingot.capture.flow.signals import Site, refuse
 from ingot.capture.flow.writes import TensorLog
-from ingot.capture.python.observer import is_observing
+from ingot.lower import origins
 from ingot.lower.arguments import leaves
 
 _JOINING = (torch.cat, torch.concat, torch.concatenate)
@@ -347,7 +349,8 @@ class StaleItem:
 
 def _flattened(items: GrowingList) -> tuple[list[Any], GrowingList]:
     """PyTorch's own `tree_map` must pass it on whole. The model's would miss its items."""
-    if is_observing():
+    callers = (x.f_code.co_filename for x, _ in traceback.walk_stack(sys._getframe(1)))
+    if not origins.is_framework_file(next(x for x in callers if "pytree" not in x)):
         _refuse("maps a function over")
     return [], items
 

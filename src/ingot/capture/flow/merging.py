@@ -375,6 +375,9 @@ class Merge:
         """One formula for an integer, if the inputs' sizes decide it. That is no data size."""
         if self._choice is None or any(scalars.dtype_of(x) is not torch.int64 for x in values):
             return None
+        common = facts.common_integer(self._choice, *values)  # As after `if n != m: n = m`.
+        if common is not None and not facts.is_from_data(common):
+            return common
         return facts.chosen_size(self._choice, *values)
 
     def _tensor(self, values: _Values, tensors: Sequence[Tensor]) -> tuple[JoinSlot, _Later]:
@@ -470,8 +473,6 @@ def _fits(leaf: Any, tensor: Tensor) -> bool:
     if tensor.ndim:
         return False
     if tensor.dtype is torch.float32 and type(leaf) is float:
-        if 2**24 < abs(leaf) < 2**53:  # Such as a time. Beyond that it can only be a bound.
-            return float(np.float32(leaf)) == leaf
         return leaf == 0 or not math.isfinite(leaf) or _FLOAT32.tiny < abs(leaf) < _FLOAT32.max
     if tensor.dtype.is_floating_point and type(leaf) is int:
         return abs(leaf) <= 1 / torch.finfo(tensor.dtype).eps

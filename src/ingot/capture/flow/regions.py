@@ -105,7 +105,7 @@ class Regions:
         if not (loops or any(map(torch_compat.needs_gradient, values))):
             return make()
         with self.log.unchecked():
-            live = [values[at] for at in paths]
+            live = {at: values[at] for at in paths}
             return self.derivatives.result(region.dependence, position, make, live, values[:1])
 
     def _before_call(self, function: Any, given: Sequence[Tensor], written: Any) -> bool:

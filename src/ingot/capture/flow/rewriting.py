@@ -194,9 +194,9 @@ class _Function(ExpressionRewriter):
                 self._guarded(out, node)
             case ast.Match():
                 patterns = (x for case in node.cases for x in ast.walk(case.pattern))
-                has_classes = any(isinstance(x, ast.MatchClass) for x in patterns)
-                subject = runtime_call("subject", self.visit(node.subject), has_classes)
-                node.subject = ast.copy_location(subject, node)
+                classes = [ast.unparse(x.cls) for x in patterns if isinstance(x, ast.MatchClass)]
+                subject = runtime_call("subject", self.visit(node.subject), " ".join(classes))
+                node.subject = at_head(subject, node)
                 for case in node.cases:
                     case.body = self._block(case.body) or [ast.Pass()]
                 out.append(node)

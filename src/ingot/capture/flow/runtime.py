@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import functools
 import operator
+import re
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ from ingot.torch_compat import facts
 
 _Thunk = Callable[[], Any]
 _Line = tuple[str, int]
+_NUMBERS = re.compile(r"\b(int|float|Number|Integral|Real)\b")
 
 
 def _nothing() -> None:
@@ -225,15 +227,18 @@ class FlowRuntime:
         if self._stager.is_staging:
             self._stager.log.require_known_identity(left, right)
 
-    def subject(self, value: Any, tests_classes: bool) -> Any:
-        """`match` compares with `True` by identity, and asks for classes in C."""
+    def subject(self, value: Any, classes: str) -> Any:
+        """`match` compares with `True` by identity, and asks in C for the `classes` it names."""
         if type(value) in (tuple, list):
-            items = [self.subject(x, tests_classes) for x in value]
+            items = [self.subject(x, classes) for x in value]
             return value if all(map(operator.is_, items, value)) else type(value)(items)
-        is_traced = isinstance(value, torch.SymInt | torch.SymFloat) and tests_classes
+        is_traced = isinstance(value, torch.SymInt | torch.SymFloat) and _NUMBERS.search(classes)
         if is_traced or type(value) is GrowingList:
-            refuse("matches a pattern against a value that depends on data", "use if")
-        if tests_classes:
+            refuse(
+                "matches a pattern against a value that varies between calls",
+                "use if and isinstance",
+            )
+        if classes:
             self._stager.log.ambiguities.require_known_type(value)
         return bool(value) if isinstance(value, torch.SymBool) else value
 

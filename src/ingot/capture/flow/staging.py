@@ -151,6 +151,7 @@ class Stager:
         self.scopes.append(scope)
         try:
             self.dispatch(self.joined(body), None)
+            self.require_frozen_unchanged()
             return self.read(scope.result)
         finally:
             self.scopes.pop()
@@ -287,10 +288,14 @@ class Stager:
         return ending
 
     def require_frozen_unchanged(self) -> None:
-        for stale in (
-            x for old in self._replaced if len(old) > 1 for x in old if type(x) is StaleItem
-        ):
-            stale.refuse()
+        named = (
+            {id(x.get()) for scope in self.scopes for x in scope.variables}
+            if self._replaced
+            else ()
+        )
+        for old in (x for x in self._replaced if len(x) > 1 or id(x) in named):
+            for stale in (x for x in old if type(x) is StaleItem):
+                stale.refuse()
         for value, contents, site in self._frozen:
             if not is_unchanged(tuple(contents), tuple(x.get() for x in places_in(value))):
                 refuse(

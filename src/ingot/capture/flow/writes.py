@@ -83,6 +83,8 @@ class TensorLog(TorchFunctionMode):
         """The memory whose elements may depend on an input."""
         self._changed: set[int] = set()
         """The memory that the model has written or reshaped."""
+        self._reshaped: set[int] = set()
+        """The memory of the tensors whose shapes are stale too, if their elements are."""
         self._constants = Constants(lambda x: torch_compat.memory_id(x) in self._changed)
 
     def tick(self) -> int:
@@ -236,6 +238,8 @@ class TensorLog(TorchFunctionMode):
         is_query |= name == "custom_function_call" and not self._is_checking
         if self.before_call and not is_query:
             args, kwargs = self._for_autograd(self.before_call, func, given, args, kwargs)
+        if self._reshaped and self._is_checking:
+            self.aliases.use(self._reshaped & self.memories(given))
         if not self._is_checking or attribute in _METADATA:
             result = func(*args, **kwargs)
         else:
@@ -316,8 +320,9 @@ class TensorLog(TorchFunctionMode):
     def _before_write(self, memory: int, name: str) -> None:
         self._changed.add(memory)
         if name in _RESHAPES:
-            if self.aliases.sharers(memory):
-                self.aliases.refuse(memory)
+            if self.aliases.site_of(memory):
+                self.aliases.write(memory)
+                self._reshaped |= self.aliases.sharers(memory)
             if self._open and self._is_older(memory, self._open[-1][0]):
                 action = f"calls {name} on an older tensor in a branch or a loop on data"
                 refuse(action, "use the form that returns a new tensor")

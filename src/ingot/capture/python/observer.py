@@ -489,11 +489,6 @@ class Observer:
         return on_event
 
 
-def is_observing() -> bool:
-    """Whether the model's own code is running, and not an operator or Ingot's."""
-    return isinstance(getattr(sys.gettrace(), "__self__", None), Observer)
-
-
 def unobserved(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """For Ingot's own work during a run, which observation would only slow down."""
 

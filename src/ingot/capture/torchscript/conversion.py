@@ -51,7 +51,10 @@ def export_script(
         rounds = any("quantize" in kind for kind in kinds)
         _compare(_run_twice(scratch, arguments), expected, _QUANTIZED_TOLERANCE if rounds else 1e-4)
         source = mirrors.callable_for(script)
-    return _with_oracle(export(source), function, signature)
+    exported = export(source)
+    return (
+        exported if torchscript.has_hooks(script) else _with_oracle(exported, function, signature)
+    )
 
 
 def _with_oracle(exported: Exported, script: Any, signature: inspect.Signature) -> Exported:

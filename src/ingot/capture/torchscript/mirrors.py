@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ingot.capture.torchscript import operators
+from ingot.capture.torchscript import numbers, operators
 from ingot.capture.torchscript.translation import translated
 from ingot.lower.tensors import identity
 from ingot.torch_compat import torchscript
@@ -69,6 +69,7 @@ class Mirrors:
                 self._register(mirror, name, value, name in parameters)
         for name, child in torchscript.children_of(script).items():
             mirror.add_module(name, self._mirror(child))
+        torchscript.copy_hooks(script, mirror, lambda hook: _as_python(hook, None))
         for name, value in attributes.items():
             if not isinstance(value, Tensor):
                 vars(mirror)[name] = self._attribute(value)
@@ -119,9 +120,7 @@ class _WeightList:
 
 def _read(attribute: Any) -> Any:
     if isinstance(attribute, _WeightList):
-        return tuple(
-            getattr(x.module, x.name) if isinstance(x, _Weight) else x for x in attribute.items
-        )
+        return [getattr(x.module, x.name) if isinstance(x, _Weight) else x for x in attribute.items]
     return operators.fresh(attribute) if isinstance(attribute, torch.ScriptObject) else attribute
 
 
@@ -140,12 +139,28 @@ def signature_of(function: Any) -> inspect.Signature:
 def _as_python(function: Any, owner: ScriptMirror | None) -> Callable[..., Any]:
     run, signature = translated(torchscript.graph_of(function), _read), signature_of(function)
 
+    declared = function.schema.arguments[owner is not None :]
+
     def method(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return operators.with_tensors(
-            run(*bound.args) if owner is None else run(owner, *bound.args)
-        )
+        given = [_converted(x, y.type) for x, y in zip(bound.args, declared, strict=True)]
+        return operators.with_tensors(run(*given) if owner is None else run(owner, *given))
 
     method.__signature__ = signature  # type: ignore[attr-defined]
     return method
+
+
+def _converted(value: Any, type: Any) -> Any:
+    """An argument as TorchScript takes it from Python, which copies its containers."""
+    kind, inner = type.kind(), type.containedTypes()
+    if value is None:
+        return None
+    if kind == "OptionalType":
+        return _converted(value, inner[0])
+    if kind == "ListType" and isinstance(value, list | tuple):
+        return [_converted(x, inner[0]) for x in value]
+    if kind == "DictType" and isinstance(value, dict):
+        return {key: _converted(x, inner[1]) for key, x in value.items()}
+    cast = {"IntType": "Int", "FloatType": "Float"}.get(kind)
+    return numbers.ON_ANYTHING[cast](value) if cast else value

@@ -8,12 +8,13 @@ import operator
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ingot.capture.flow import calls, scalars
 from ingot.capture.flow.slots import DEAD
+from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
 
 
@@ -58,6 +59,16 @@ def _variadic(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return fold
 
 
+def _extreme(beats: Callable[..., Any], of_integers: Callable[..., Any], *pair: Any) -> Any:
+    """If either is NaN, TorchScript gives the second."""
+    if all(scalars.dtype_of(x) is torch.int64 for x in pair):
+        return of_integers(*pair)
+    if not any(map(calls.is_traced, pair)):
+        return float(pair[0] if beats(*pair) else pair[1])
+    left, right = (scalars.boxed(x, torch.float64) for x in pair)
+    return torch.where(beats(left, right), left, right).item()
+
+
 def _of_number(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *numbers: calls.symbolic_call(function, numbers, {})
 
@@ -86,8 +97,13 @@ ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
     **{x.__name__: _of_number(x) for x in scalars.ON_NUMBERS if x not in (int, float)},
     "abs": abs,
     "round": lambda number: scalars.as_float(round(number)),
-    "min": _variadic(torch.sym_min),
-    "max": _variadic(torch.sym_max),
+    "min": _variadic(functools.partial(_extreme, operator.lt, torch.sym_min)),
+    "max": _variadic(functools.partial(_extreme, operator.gt, torch.sym_max)),
+    "sum": sum,
+    "divmod": lambda left, right: (left // right, left % right),
+    "__lshift__": operator.lshift,
+    "__rshift__": operator.rshift,
+    "__xor__": operator.xor,
     "__and__": operator.and_,
     "__or__": operator.or_,
     "__not__": torch.sym_not,
@@ -113,12 +129,27 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda items, *arguments: getattr(items, name)(*arguments)
 
 
+class _Message(str):
+    """A text with a gap, or with a number that TorchScript may print in another way."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise UnsupportedError("it computes with a text that it has formatted a number into")
+
+    __eq__ = __ne__ = __hash__ = __len__ = __contains__ = __getitem__ = _refuse
+
+    def __add__(self, other: str) -> "_Message":
+        return _Message(f"{self}{other}")
+
+    def __radd__(self, other: str) -> "_Message":
+        return _Message(f"{other}{self}")
+
+
 def _format(text: str, *values: Any) -> str:
-    """Only messages use it, so it leaves out what it would have to fix."""
+    """It is meant for messages, so it leaves out what it would have to fix."""
     for value in values:
         is_known = not any(map(calls.is_traced, leaves(value)))
         text = text.replace("{}", str(value) if is_known else "?", 1)
-    return text
+    return text if all(type(x) in (int, str) for x in values) else _Message(text)
 
 
 ON_ANYTHING: Mapping[str, Callable[..., Any]] = {
@@ -147,6 +178,14 @@ ON_ANYTHING: Mapping[str, Callable[..., Any]] = {
     "warn": lambda *_: None,
     "Print": lambda *_: None,
 }
+
+ON_CONTAINERS: Mapping[str, Callable[..., Any]] = {
+    **{x: _method(x) for x in ("remove", "copy", "index", "count", "get", "update", "setdefault")},
+    **{x: lambda table, x=x: list(getattr(table, x)()) for x in ("keys", "values", "items")},
+    "sort": lambda items, reverse: items.sort(reverse=reverse),
+    "Delete": operator.delitem,
+}
+"""For calls on a list or a dict."""
 
 PROPERTIES: Mapping[str, Callable[..., Any]] = {
     "size": lambda x, *axis: x.shape[axis[0]] if axis else list(x.shape),

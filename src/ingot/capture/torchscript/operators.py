@@ -94,6 +94,8 @@ def _evaluate(node: ScriptNode, arguments: list[Any]) -> Any:
     if namespace in ("aten", "prim"):
         if name in numbers.ON_ANYTHING:
             return numbers.ON_ANYTHING[name](*arguments)
+        if name in numbers.ON_CONTAINERS and isinstance(arguments[0], list | dict | GrowingList):
+            return numbers.ON_CONTAINERS[name](*arguments)
         if (size := _on_size_tensors(name, arguments)) is not None:
             return size
         arguments = [x if isinstance(x, list) else with_tensors(x) for x in arguments]
@@ -105,6 +107,12 @@ def _evaluate(node: ScriptNode, arguments: list[Any]) -> Any:
             return arguments[0][slice(*arguments[1:])]
     if node.operator is None:
         raise UnsupportedError(f"it uses {node.kind}, which has no counterpart in torch.export")
+    if (
+        torch_compat.mutates(node.operator)
+        and "foreach" not in name
+        and type(arguments[0]) in (list, dict)
+    ):
+        raise UnsupportedError(f"it changes a list or a dict with {node.kind}")
     return _call_operator(node.operator, with_tensors(arguments))
 
 

@@ -1,0 +1,133 @@
+"""Finds whether a model depends on the order of its arguments' keys, or on their strides.
+
+A compiled model sees neither. Where eager gives other results for another form of the example, each
+call is checked to have the example's form.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ingot.capture import rehearsal, structure
+from ingot.capture.exported import Exported, input_nodes
+from ingot.capture.interface import Arguments
+from ingot.capture.invocation import Invocation, Shapes
+from ingot.capture.rehearsal import Rehearsal
+from ingot.capture.state.phases import eager_observer
+from ingot.errors import UnsupportedError
+from ingot.ir import convention
+from ingot.ir.convention import Fields, Leaf, Tree
+
+_Outcome: TypeAlias = dict[Any, Any] | None
+"""The results of a call and then its inputs, by their paths; None if it fails."""
+
+
+def with_checks(source: Invocation, trace: Exported) -> Arguments:
+    """The trace's arguments, marked with what calls must keep."""
+    arguments, ports = trace.arguments, _ports_at_risk(trace)
+    keywords = [name for x in source.bound.groups.values() if isinstance(x, dict) for name in x]
+    has_order = len(keywords) > 1 or any(map(_has_order, arguments.values.values()))
+    if not (has_order or ports) or not (eager := source.rehearse(Shapes(trace).at({}))):
+        return arguments
+    dense = [x.contiguous() for x in eager.inputs]
+    usual = _outcome(source, rehearsal.copied(dense))
+    is_ordered = has_order and _differ(usual, _outcome(source, rehearsal.copied(dense), True))
+    axes = {}
+    for port, shows_in_results in ports.items():
+        example = torch.as_tensor(arguments.tensors[port])
+        for other in (_with_gaps(dense[port]), _with_axes(dense[port], _axes_of(example))):
+            inputs = [other if at == port else x.clone() for at, x in enumerate(dense)]
+            if _differ(usual, _outcome(source, inputs), None if shows_in_results else [port]):
+                axes[port] = _required_axes(example, arguments.ports[port])
+    counter = itertools.count()
+
+    def marked(tree: Tree) -> Tree:
+        match tree:
+            case Leaf():
+                return replace(tree, axes=axes.get(next(counter)))
+            case convention.Sequence(items):
+                return replace(tree, items=tuple(map(marked, items)))
+            case Fields(items, is_tuple):
+                fields = tuple((key, marked(x)) for key, x in items)
+                return Fields(fields, is_tuple, is_ordered and not is_tuple)
+        return tree
+
+    structures = tuple(replace(x, tree=marked(x.tree)) for x in arguments.structures)
+    return replace(arguments, structures=structures, ordered=tuple(keywords) if is_ordered else ())
+
+
+def _ports_at_risk(trace: Exported) -> dict[int, bool]:
+    """Strides matter to `as_strided`, and to whether a write passes a `reshape`.
+
+    A port has False if only a write could tell, which the trace has lost.
+    """
+    program = trace.program
+    written = {spec.target for spec in program.graph_signature.output_specs}
+    uses_strides = any("as_strided" in str(x.target) for x in program.graph.nodes)
+    pairs = enumerate(zip(input_nodes(program), trace.arguments.tensors, strict=True))
+    found = {at: (x, uses_strides or node.name in written) for at, (node, x) in pairs if x.ndim}
+    return {at: is_seen for at, (x, is_seen) in found.items() if is_seen or _is_strided(x)}
+
+
+def _is_strided(example: Any) -> bool:
+    return isinstance(example, Tensor) and not example.is_contiguous()
+
+
+def _has_order(value: Any) -> bool:
+    items = inner[0] if (inner := structure.children(value)) else []
+    return (type(value) is dict and len(value) > 1) or any(_has_order(x) for _, x in items)
+
+
+def _reversed(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _reversed(item) for key, item in reversed(value.items())}
+    inner = structure.children(value)
+    return inner[1]([_reversed(item) for _, item in inner[0]]) if inner else value
+
+
+def _outcome(source: Invocation, inputs: Sequence[Tensor], reverses: bool = False) -> _Outcome:
+    observer = eager_observer()
+    change: Callable[[Any], Any] = _reversed if reverses else lambda x: x
+    try:
+        with Rehearsal(observer).undone():
+            result, outputs = source.call(observer, inputs, change)
+            found: Mapping[Any, Any] = dict(zip(result.paths, outputs, strict=True))
+            values = {**found, **dict(enumerate(inputs))}
+            return {k: x.clone() if torch.is_tensor(x) else x for k, x in values.items()}
+    except Exception:  # The model may reject a form with any exception. Then no result is wrong.
+        return None
+
+
+def _differ(left: _Outcome, right: _Outcome, paths: Sequence[Any] | None = None) -> bool:
+    if left is None or right is None:
+        return False
+    is_close = (rehearsal.is_close(left[x], right[x]) for x in paths or left)
+    return left.keys() != right.keys() or not all(is_close)
+
+
+def _axes_of(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.is_contiguous():
+        return tuple(range(tensor.ndim))
+    return tuple(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
+
+
+def _with_axes(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return torch.empty_permuted(tensor.shape, axes, dtype=tensor.dtype).copy_(tensor)
+
+
+def _with_gaps(tensor: Tensor) -> Tensor:
+    """A copy in which no two axes can be merged."""
+    larger = tensor.new_zeros([*(size + 1 for size in tensor.shape), 2])
+    return larger[..., 0][tuple(map(slice, tensor.shape))].copy_(tensor)
+
+
+def _required_axes(example: Tensor, name: str) -> tuple[int, ...]:
+    if not example.permute(axes := _axes_of(example)).is_contiguous():
+        raise UnsupportedError(
+            f"the model depends on the strides of {name}, whose example has gaps; give a clone()"
+        )
+    return axes
