@@ -204,6 +204,18 @@ def tie_functions(results: Sequence[Any]) -> None:
         node.register_hook(_tied)
 
 
+def untie(module: GraphModule) -> None:
+    """Removes what `tie_functions` has added, once the graph has been pruned."""
+    for zero in module.graph.find_nodes(op="call_function", target=aten.new_zeros.default):
+        for user in [x for x in zero.users if x.target is aten.sub.Tensor and x.args[1] is zero]:
+            value: Any = user.args[0]
+            if not zero.args[1] and example_of(value).dtype is example_of(user).dtype:
+                user.replace_all_uses_with(value)
+                module.graph.erase_node(user)
+        if not zero.users:
+            module.graph.erase_node(zero)
+
+
 def _tied(values: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
     def tied(value: Tensor) -> Tensor:
         for other in (x for x in cotangents if x is not None and x is not value):

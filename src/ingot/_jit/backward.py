@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ingot import torch_compat
-from ingot._jit.absent_gradients import dropping_unreached, prune
+from ingot._jit.absent_gradients import dropping_unreached, prune, untie
 from ingot._jit.graphs import CompiledGraph
 from ingot.capture.program import tracing_alone
 from ingot.errors import UnsupportedError
@@ -63,6 +63,7 @@ class BackwardGraphs:
             by_node = dict(zip(_cotangents(graph), forms, strict=True))
             module = GraphModule(self._module, graph)
             flagged = prune(module, {x: form != Cotangent.ABSENT for x, form in by_node.items()})
+            untie(module)
             for vector in (x for x, form in by_node.items() if form != Cotangent.DENSE and x.users):
                 _take_as_broadcast(vector)
             module.recompile()

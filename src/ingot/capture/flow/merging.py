@@ -129,7 +129,9 @@ class Merge:
         for key, (values, merged) in self._objects.items():
             sources, is_shared = [x for x in values if x is not DEAD], any(uses[x] > 1 for x in key)
             if merged is not sources[0]:
-                is_shared = identities.add(merged, sources, self._site, is_shared)
+                was_shared = identities.add(merged, sources, self._site, is_shared)
+                # A loop passes its list on from round to round, and the old names are gone.
+                is_shared |= was_shared and type(merged) is not GrowingList
             found += [merged, *sources] if is_shared else []
         return found
 

@@ -192,7 +192,7 @@ class StateMachine:
         doubtful = [place for place in live if place not in settled]
         sized = [place for place in doubtful if place in self._size_dependent]
         # No sample can show that a remembered size is unimportant, unless it labels a table.
-        if not any(torch.is_tensor(x) for place in sized for x in self._size_dependent[place]):
+        if not any(torch.is_tensor(x) for left in self._size_dependent.values() for x in left):
             doubtful, sized = [place for place in doubtful if place not in sized], []
         cached = next((x for x in (doubtful, sized) if self._is_cache(x)), [])
         heaps = (observer.heap for observer in self._observers)
