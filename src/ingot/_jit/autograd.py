@@ -118,7 +118,8 @@ def compile_function(
         )
     if wiring and compiled.graphs["forward"].is_whole:
         backward = BackwardGraphs(backward_graphs[0], compile_backward)
-        compiled.run = joined(compiled.graphs["forward"], backward, wiring, compiled.interface)
+        forward, has_numbers = compiled.graphs["forward"], not all(map(torch.is_tensor, examples))
+        compiled.run = joined(forward, backward, wiring, compiled.interface, has_numbers)
     elif len(compiled.interface.cotangents) > 1:
         compiled.run = noting_absent_cotangents(compiled.run, compiled.node_of)
     graph = compiled.graphs.get("inference")

@@ -71,6 +71,14 @@ class BackwardGraphs:
         return replace(compiled, run=dropping_unreached(compiled.run, flagged))
 
 
+def add_hook(node: Any, hook: Callable[[Sequence[Any], Sequence[Any]], Any]) -> None:
+    """Like `register_hook`, which costs as much as a small kernel. Ingot's own node has a list."""
+    if (hooks := getattr(node, "cheap_hooks", None)) is None:
+        node.register_hook(hook)
+    else:
+        hooks.append(hook)
+
+
 def require_unbatched(cotangents: Sequence[Any]) -> None:
     if any(map(torch_compat.is_batched_cotangent, cotangents)):
         raise UnsupportedError(
@@ -112,7 +120,7 @@ def refusing_inner_hooks(
         for others in feeding.values()
     ]
 
-    def check(watched: Sequence[tuple[Any, Any]], cotangents: Sequence[Any]) -> None:
+    def check(watched: Sequence[tuple[Any, Any]], _: object, cotangents: Sequence[Any]) -> None:
         for (hooks, result), others in zip(watched, fed, strict=True):
             is_watched = hooks or getattr(result(), "retains_grad", False)
             if is_watched and any(cotangents[at] is not None for at in others):
@@ -125,7 +133,7 @@ def refusing_inner_hooks(
         results = run(*inputs)
         inner = [results[at] for at in feeding]
         watched = [(torch_compat.future_hooks(x), weakref.ref(x)) for x in inner]
-        torch_compat.compiled_node(inner[0]).register_prehook(functools.partial(check, watched))
+        add_hook(torch_compat.compiled_node(inner[0]), functools.partial(check, watched))
         return results
 
     return call

@@ -57,7 +57,9 @@ def joined(
     backward: BackwardGraphs,
     wiring: Wiring,
     interface: torch_compat.TracedInterface,
+    has_numbers: bool,
 ) -> Callable[..., Sequence[Any]]:
+    """`has_numbers` tells whether some of the inputs are no tensors."""
     count, roots = interface.count, interface.roots
     constant = [at for at in range(count) if at not in roots]
 
@@ -85,21 +87,26 @@ def joined(
         def forward(context: Any, *inputs: Any) -> Any:
             results = forward.run(*inputs)
             context.set_materialize_grads(False)
+            context.cheap_hooks = None if has_numbers else []
             context.numbers = [results[at] for at in wiring.numbers]
             context.save_for_backward(
-                *[torch_compat.unviewed(results[at]) for at in wiring.tensors]
+                *map(torch_compat.unviewed, map(results.__getitem__, wiring.tensors))
             )
             outputs = [
-                torch_compat.unviewed(x) if torch.is_tensor(x) else x for x in results[:count]
+                torch_compat.unviewed(x) if isinstance(x, Tensor) else x for x in results[:count]
             ]
-            context.mark_non_differentiable(
-                *filter(torch.is_tensor, (outputs[x] for x in constant))
-            )
+            if constant:
+                context.mark_non_differentiable(
+                    *filter(torch.is_tensor, map(outputs.__getitem__, constant))
+                )
             return tuple(outputs)
 
         @staticmethod
         @_without_dynamo
         def backward(context: Any, *cotangents: Tensor) -> Any:
-            return (pull_back_once if torch.is_grad_enabled() else pull_back)(context, *cotangents)
+            found = (pull_back_once if torch.is_grad_enabled() else pull_back)(context, *cotangents)
+            for hook in context.cheap_hooks or ():
+                found = hook(found, cotangents) or found
+            return found
 
-    return CompiledByIngot.apply
+    return torch_compat.applier(CompiledByIngot)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ingot import torch_compat
 from ingot._jit.autograd import CompiledFunction
+from ingot._jit.backward import add_hook
 from ingot._jit.guards import SizeGuard, layouts
 from ingot._jit.symbols import FakeInputs
 from ingot.capture import rehearsal
@@ -79,7 +80,7 @@ def refusing(node: Any, reason: str, inputs: Sequence[Any]) -> None:
     def replace(found: Sequence[Any], vectors: Sequence[Any]) -> Any:
         return _refused(found, reason, [anchor, *vectors]) if torch.is_grad_enabled() else None
 
-    node.register_hook(replace)
+    add_hook(node, replace)
 
 
 def _refused(gradients: Sequence[Any], reason: str, sources: Sequence[Any]) -> tuple[Any, ...]:
@@ -159,7 +160,7 @@ class Differentiable:
                 return _refused(found, f"{error}; {_REMEDY}", [*kept, *vectors])
 
         if node := compiled.node_of(outputs):
-            node.register_hook(replace)
+            add_hook(node, replace)
         return outputs
 
     def _obstacle(self, inputs: Sequence[Any]) -> str | None:

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from ingot.torch_compat.autograd import (
     TracedInterface,
     aot_compile,
+    applier,
     base_of,
     below_jvp,
     boxed,

@@ -151,6 +151,14 @@ def unviewed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor._is_view() else tensor
 
 
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the Python that only `torch.func` needs."""
+    whole: Any = function.apply
+    native = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    is_transforming = torch._C._are_functorch_transforms_active
+    return lambda *inputs: (whole if is_transforming() else native)(*inputs)
+
+
 def compiled_node(result: torch.Tensor) -> Any:
     """The node of AOTAutograd's that a result came from, perhaps through views. None if none."""
     node = result.grad_fn
