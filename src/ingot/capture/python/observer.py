@@ -19,21 +19,19 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType, GetSetDescriptorType
+from types import CodeType, FrameType, GetSetDescriptorType
 from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from ingot import torch_compat
 from ingot.capture.python import bytecode, purity
+from ingot.capture.python.atomic_operators import AtomicOperators
 from ingot.capture.python.bytecode import Attribute, ConstOperand, Free, Global, Local, Operand
 from ingot.capture.python.heap import Heap, Restoring
 from ingot.capture.python.lookup import UNKNOWN, Lookup
 from ingot.capture.python.places import Place, is_a
 from ingot.capture.python.purity import Effect
-from ingot.capture.sizes.subscripts import SQUEEZES, SUBSCRIPTS, squeezed, subscripted
 from ingot.errors import UnsupportedError
 from ingot.lower import origins
 from ingot.lower.diagnostics import format_frame, place_of
@@ -118,7 +116,7 @@ class Observer:
         self._loops: dict[tuple[int, int], tuple[int, int]] = {}
         """By frame and line: a loop's rounds that ran operators, and the last `operator_count`."""
         self._tolerated, self._admits_tracing = tolerated, admits_tracing
-        self._mode = contextlib.nullcontext() if is_eager else _AtomicOperators(self)
+        self._mode = contextlib.nullcontext() if is_eager else AtomicOperators(self)
         self._allows_output = Effect.OUTPUT in tolerated
         self._codes: dict[int, _CodeInfo] = {}
         """Keyed by `id`, since the hash of a code object is recomputed each time."""
@@ -514,43 +512,3 @@ def _without_gc() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-class _AtomicOperators(TorchFunctionMode):
-    """Suspends observation inside an operator, whose Python would run several times slower."""
-
-    def __init__(self, observer: Observer) -> None:
-        super().__init__()
-        self._observer = observer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **kwargs or {})
-        if torch_compat.keeps_grad_mode(func, args):  # Export takes quadratic time over these.
-            return None
-        # Tracers lose track of the result of `.data`, and drop an assignment to it.
-        name, assigns = torch_compat.tensor_attribute(func)
-        if name == "data" and assigns:
-            self._observer.refuse("assigns to .data", "write .data.copy_(...) instead")
-        if name == "data":
-            func = self._data_of
-        kwargs, tracer = kwargs or {}, sys.gettrace()
-        self._observer.operator_count += 1
-        if func is torch.Tensor.unbind and args[1:] == (0,) and args[0].ndim:
-            self._observer.note_unbinding(args[0])
-        calls_back = func in torch_compat.RUNS_BACKWARD or any(
-            is_a(x, FunctionType | nn.Module) for x in (*args, *kwargs.values())
-        )
-        sys.settrace(tracer if calls_back else None)
-        try:
-            if func in SUBSCRIPTS:
-                return subscripted(func, *args)
-            if func in SQUEEZES and args:
-                return squeezed(func, *args, **kwargs)
-            return func(*args, **kwargs)
-        finally:
-            sys.settrace(tracer)
-
-    def _data_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        alias = tensor.detach()
-        return self._observer.data_aliases.setdefault(id(alias), alias)
