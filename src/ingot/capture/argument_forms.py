@@ -128,6 +128,6 @@ def _with_gaps(tensor: Tensor) -> Tensor:
 def _required_axes(example: Tensor, name: str) -> tuple[int, ...]:
     if not example.permute(axes := _axes_of(example)).is_contiguous():
         raise UnsupportedError(
-            f"the model depends on the strides of {name}, whose example has gaps; give a clone()"
+            f"the model depends on the strides of {name}, which is not dense; give a clone() of it"
         )
     return axes
