@@ -72,8 +72,7 @@ class Search(nn.Module):
             )
         moved = (parents != slots).nonzero()[:, 0]
         self.decoder.cache.move(parents[moved], moved, size_from(self.cached.max(), 0, capacity))
-        if self.is_running.any():
-            self._read(rows)
+        self._read(rows)  # Even after the last token, since calibration cannot see into a branch.
 
     def _read(self, rows: Tensor) -> None:
         """A row with fewer tokens to read than the others reads some earlier ones again."""
