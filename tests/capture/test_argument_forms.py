@@ -29,6 +29,21 @@ def test_the_order_of_keys_is_checked_where_it_matters():
         model["joined"](table, d=ONE, c=TWO)
 
 
+def test_a_model_that_cannot_be_rehearsed_keeps_the_forms_of_its_example():
+    def bagged(table, x):
+        x.reshape(-1).mul_(2)
+        bags = torch.nn.functional.embedding_bag(torch.tensor([[0, 1]]), x)
+        return torch.cat(list(table.values())) + bags
+
+    table, square = {"a": ONE, "b": TWO}, torch.arange(4.0).view(2, 2)
+    model = ingot.compile(bagged, (table, square.clone()))
+    assert_same(model(table, square.clone()), bagged(table, square.clone()))
+    with pytest.raises(ingot.InputError, match="order of the keys of 'table'"):
+        model({"b": TWO, "a": ONE}, square)
+    with pytest.raises(ingot.InputError, match="strides of 'x'"):
+        model(table, square.T)
+
+
 @pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
 def test_strides_are_checked_where_a_write_depends_on_them(axes):
     def doubled(x, y):

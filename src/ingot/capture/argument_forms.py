@@ -1,11 +1,11 @@
 """Finds whether a model depends on the order of its arguments' keys, or on their strides.
 
-A compiled model sees neither. Where eager gives other results for another form of the example, each
-call is checked to have the example's form.
+A compiled model sees neither. Unless eager gives the same results for another form of the example,
+each call is checked to have the example's form.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -22,8 +22,62 @@ from ingot.errors import UnsupportedError
 from ingot.ir import convention
 from ingot.ir.convention import Fields, Leaf, Tree
 
-_Outcome: TypeAlias = dict[Any, Any] | None
-"""The results of a call and then its inputs, by their paths; None if it fails."""
+_Outcome: TypeAlias = dict[Any, Any]
+"""The results of a call and then its inputs, by their paths."""
+_Change: TypeAlias = Callable[[Any], Any]
+
+
+def _kept(value: Any) -> Any:
+    return value
+
+
+class _Eager:
+    """Tries other forms of the example. Where it cannot be rehearsed, any of them may matter."""
+
+    def __init__(self, source: Invocation, trace: Exported) -> None:
+        rehearsed = source.rehearse(Shapes(trace).at({}))
+        self._source = source
+        self._dense = [x.contiguous() for x in rehearsed.inputs] if rehearsed else []
+        self._usual = self._outcome(rehearsal.copied(self._dense)) if rehearsed else None
+
+    def may_depend_on_order(self) -> bool:
+        return not self._usual or self._differs(rehearsal.copied(self._dense), _reversed)
+
+    def may_depend_on_strides(self, port: int, axes: tuple[int, ...], in_results: bool) -> bool:
+        """Unless the difference may show `in_results`, only the input itself is compared."""
+        if not self._usual:
+            return True
+        for other in (_with_gaps(self._dense[port]), _with_axes(self._dense[port], axes)):
+            inputs = [other if at == port else x.clone() for at, x in enumerate(self._dense)]
+            if self._differs(inputs, paths=None if in_results else [port]):
+                return True
+        return False
+
+    def _differs(
+        self, inputs: Sequence[Tensor], change: _Change = _kept, paths: Sequence[Any] | None = None
+    ) -> bool:
+        usual, other = self._usual or {}, self._outcome(inputs, change)
+        if other is None:  # Eager has no result for this form, so ours cannot contradict it.
+            return False
+        return usual.keys() != other.keys() or not all(
+            rehearsal.is_close(usual[x], other[x]) for x in paths or usual
+        )
+
+    def _outcome(self, inputs: Sequence[Tensor], change: _Change = _kept) -> _Outcome | None:
+        """None if the model rejects the inputs, and empty if it is not safe to try them."""
+        observer = eager_observer()
+        try:
+            with Rehearsal(observer).undone():
+                result, outputs = self._source.call(observer, inputs, change)
+                values = {
+                    **dict(zip(result.paths, outputs, strict=True)),
+                    **dict(enumerate(inputs)),
+                }
+                return {k: x.clone() if torch.is_tensor(x) else x for k, x in values.items()}
+        except rehearsal.InconclusiveError:
+            return {}
+        except Exception:  # The model may reject a form with any exception.
+            return None
 
 
 def with_checks(source: Invocation, trace: Exported) -> Arguments:
@@ -31,18 +85,16 @@ def with_checks(source: Invocation, trace: Exported) -> Arguments:
     arguments, ports = trace.arguments, _ports_at_risk(trace)
     keywords = [name for x in source.bound.groups.values() if isinstance(x, dict) for name in x]
     has_order = len(keywords) > 1 or any(map(_has_order, arguments.values.values()))
-    if not (has_order or ports) or not (eager := source.rehearse(Shapes(trace).at({}))):
+    if not (has_order or ports):
         return arguments
-    dense = [x.contiguous() for x in eager.inputs]
-    usual = _outcome(source, rehearsal.copied(dense))
-    is_ordered = has_order and _differ(usual, _outcome(source, rehearsal.copied(dense), True))
-    axes = {}
-    for port, shows_in_results in ports.items():
-        example = torch.as_tensor(arguments.tensors[port])
-        for other in (_with_gaps(dense[port]), _with_axes(dense[port], _axes_of(example))):
-            inputs = [other if at == port else x.clone() for at, x in enumerate(dense)]
-            if _differ(usual, _outcome(source, inputs), None if shows_in_results else [port]):
-                axes[port] = _required_axes(example, arguments.ports[port])
+    eager = _Eager(source, trace)
+    is_ordered = has_order and eager.may_depend_on_order()
+    examples = {port: torch.as_tensor(arguments.tensors[port]) for port in ports}
+    axes = {
+        port: _required_axes(example, arguments.ports[port])
+        for port, example in examples.items()
+        if eager.may_depend_on_strides(port, _axes_of(example), ports[port])
+    }
     counter = itertools.count()
 
     def marked(tree: Tree) -> Tree:
@@ -89,26 +141,6 @@ def _reversed(value: Any) -> Any:
     return inner[1]([_reversed(item) for _, item in inner[0]]) if inner else value
 
 
-def _outcome(source: Invocation, inputs: Sequence[Tensor], reverses: bool = False) -> _Outcome:
-    observer = eager_observer()
-    change: Callable[[Any], Any] = _reversed if reverses else lambda x: x
-    try:
-        with Rehearsal(observer).undone():
-            result, outputs = source.call(observer, inputs, change)
-            found: Mapping[Any, Any] = dict(zip(result.paths, outputs, strict=True))
-            values = {**found, **dict(enumerate(inputs))}
-            return {k: x.clone() if torch.is_tensor(x) else x for k, x in values.items()}
-    except Exception:  # The model may reject a form with any exception. Then no result is wrong.
-        return None
-
-
-def _differ(left: _Outcome, right: _Outcome, paths: Sequence[Any] | None = None) -> bool:
-    if left is None or right is None:
-        return False
-    is_close = (rehearsal.is_close(left[x], right[x]) for x in paths or left)
-    return left.keys() != right.keys() or not all(is_close)
-
-
 def _axes_of(tensor: Tensor) -> tuple[int, ...]:
     if tensor.is_contiguous():
         return tuple(range(tensor.ndim))
@@ -128,6 +160,6 @@ def _with_gaps(tensor: Tensor) -> Tensor:
 def _required_axes(example: Tensor, name: str) -> tuple[int, ...]:
     if not example.permute(axes := _axes_of(example)).is_contiguous():
         raise UnsupportedError(
-            f"the model depends on the strides of {name}, which is not dense; give a clone() of it"
+            f"the model may depend on the strides of {name}, which is not dense; give its clone()"
         )
     return axes

@@ -134,7 +134,7 @@ def is_data(attribute: Any) -> bool:
 def _check_order(given: list[Any], expected: Iterable[Any], subject: str) -> None:
     if set(given) == set(expected) and given != list(expected):
         raise InputError(
-            f"the model depends on the order of the {subject}; give them as {list(expected)}"
+            f"the model may depend on the order of the {subject}; give them as {list(expected)}"
         )
 
 
@@ -148,8 +148,8 @@ def _check_strides(axes: tuple[int, ...], value: Any, path: str) -> None:
         else value.permute(axes).is_contiguous()
     ):
         raise InputError(
-            f"the model depends on the strides of '{path}', as when it writes to its reshape; give "
-            f"it the layout of the example, which is dense with its axes in the order {list(axes)}"
+            f"the model may depend on the strides of '{path}', as when it writes to its reshape; "
+            f"give it the layout of the example: dense, with its axes in the order {list(axes)}"
         )
 
 
