@@ -29,6 +29,17 @@ def test_the_order_of_keys_is_checked_where_it_matters():
         model["joined"](table, d=ONE, c=TWO)
 
 
+def test_a_list_is_told_from_a_tuple_where_it_matters():
+    entries = {"picked": lambda x, at: x[at], "summed": lambda x, at: x + at[0] + at[1]}
+    square = torch.arange(4.0).view(2, 2)
+    model = ingot.compile(entries, dict.fromkeys(entries, (square, [0, 1])))
+    model = pickle.loads(pickle.dumps(model))
+    assert_same(model["picked"](square, [0, 1]), square)
+    assert_same(model["summed"](square, (0, 1)), square + 1)
+    with pytest.raises(ingot.InputError, match="'at' is a tuple of 2, expected a list"):
+        model["picked"](square, (0, 1))
+
+
 def test_a_model_that_cannot_be_rehearsed_keeps_the_forms_of_its_example():
     def bagged(table, x):
         x.reshape(-1).mul_(2)
@@ -92,3 +103,21 @@ def test_a_dataclass_has_its_other_attributes_too():
     batch.mask = ONE
     with pytest.raises(ingot.InputError, match="has 'mask', which the example did not have"):
         model(batch, gain)
+
+
+def test_a_dataclass_must_have_the_class_whose_methods_were_traced():
+    @dataclasses.dataclass
+    class Level:
+        x: torch.Tensor
+
+        def scaled(self):
+            return self.x * 2
+
+    class Louder(Level):
+        def scaled(self):
+            return self.x * 3
+
+    model = pickle.loads(pickle.dumps(ingot.compile(lambda level: level.scaled(), (Level(TWO),))))
+    assert_same([model(Level(ONE)), model({"x": ONE})], [TWO, TWO])
+    with pytest.raises(ingot.InputError, match="a Louder, but the model was compiled with a Level"):
+        model(Louder(ONE))

@@ -168,6 +168,30 @@ def test_methods_share_the_attributes_that_they_change():
     assert script.calls == 0 and not script.level.any()
 
 
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.written, self.read = [0], [0]
+
+    @torch.jit.export
+    def link(self):
+        self.read = self.written
+
+    def forward(self, x):
+        self.written[0] += 1
+        return x * self.read[0]
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_two_attributes_may_hold_one_list(is_linked):
+    script = torch.jit.script(Tally())
+    if is_linked:
+        script.link()
+    model = Interpreted(import_source(script, (X,)))
+    for _ in range(3):
+        torch.testing.assert_close(model(X), script(X))
+
+
 def test_a_script_with_state_and_branches_may_be_a_submodule():
     module, twin = (
         nn.Sequential(nn.Tanh(), x, nn.ReLU()) for x in (torch.jit.script(Meter()), Meter())

@@ -82,6 +82,40 @@ def test_a_path_that_is_not_taken_gives_no_gradient(model):
     like_eager(session)
 
 
+@pytest.mark.slow
+def test_nor_does_it_give_one_of_the_second_order():
+    def session(wrap):
+        net = three_layers()
+        fast = wrap(lambda x: net[0](x).sin() if x.sum() > 0 else net[1](x).cos())
+        for x in SIGNED[:1] + SIGNED:
+            net.zero_grad()
+            x = x.clone().requires_grad_()
+            torch.autograd.grad(fast(x).sum(), x, create_graph=True)[0].square().sum().backward()
+            yield gradients(net)
+
+    like_eager(session)
+
+
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[1:]])
+def test_an_unused_input_that_is_written_gives_no_gradient(part):
+    def session(wrap):
+        weights = nn.ParameterList(torch.randn(3) for _ in range(2))
+
+        def scale(*inputs):
+            for x, weight in zip(inputs, weights, strict=True):
+                x.mul_(weight)
+
+        fast = wrap(scale)
+        for step in range(3):
+            weights.zero_grad()
+            inputs = [part(torch.randn(2, 3, requires_grad=True) * 2) for _ in weights]
+            fast(*inputs)
+            inputs[step % 2].sum().backward()
+            yield gradients(weights)
+
+    like_eager(session)
+
+
 def test_an_infinite_derivative_before_an_untaken_arm_does_no_harm():
     def slope(x):
         root = (x := x.detach().requires_grad_()).abs().sqrt()

@@ -49,10 +49,12 @@ class CompiledFunction:
         """The positions of the arguments that the function writes to."""
         return self.interface.mutated
 
-    def node_of(self, results: Sequence[Any]) -> Any:
+    def node_of(self, inputs: Sequence[Any], results: Sequence[Any]) -> Any:
         """The autograd node of a call; None if it has none."""
-        own = self.interface.own
-        return torch_compat.compiled_node(results[own[0]]) if own else None
+        if own := self.interface.own:
+            return torch_compat.compiled_node(results[own[0]])
+        written = (self.mutated[at] for at in self.interface.cotangents if at < len(self.mutated))
+        return next(filter(None, (torch_compat.writing_node(inputs[at]) for at in written)), None)
 
 
 def compile_function(

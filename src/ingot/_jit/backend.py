@@ -60,7 +60,7 @@ def compile_graph(
 
     def training(*arguments: Any) -> Any:
         results = compiled.run(*arguments)
-        if node := compiled.node_of(results):
+        if node := compiled.node_of(arguments, results):
             reason = "PyTorch forbids that under torch.compile; use ingot.jit in its place"
             refusing(node, reason, arguments)
         return results

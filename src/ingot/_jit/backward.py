@@ -88,7 +88,7 @@ def require_unbatched(cotangents: Sequence[Any]) -> None:
 
 
 def noting_absent_cotangents(
-    run: Callable[..., Sequence[Any]], node_of: Callable[[Sequence[Any]], Any]
+    run: Callable[..., Sequence[Any]], node_of: Callable[[Sequence[Any], Sequence[Any]], Any]
 ) -> Callable[..., Sequence[Any]]:
     """Only a hook on AOTAutograd's node can tell them from zeros."""
 
@@ -97,7 +97,7 @@ def noting_absent_cotangents(
 
     def call(*inputs: Any) -> Sequence[Any]:
         results = run(*inputs)
-        if node := node_of(results):
+        if node := node_of(inputs, results):
             node.register_prehook(note)
         return results
 

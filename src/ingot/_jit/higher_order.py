@@ -73,6 +73,19 @@ class _Constant(torch.autograd.Function):
         return None, torch.zeros_like(cotangent)
 
 
+class _Unreached(torch.autograd.Function):
+    """Marks an input that got no gradient. Zeros for it then come from an arm that is not taken."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(context: Any, cotangent: Tensor | None) -> Tensor | None:
+        return cotangent if cotangent is not None and cotangent.any() else None
+
+
 def refusing(node: Any, reason: str, inputs: Sequence[Any]) -> None:
     """Has the backward of an autograd node say why it cannot be differentiated."""
     anchor = _anchor_of(inputs)
@@ -138,7 +151,7 @@ class Differentiable:
         compiled = self.compiled
         if reason := self._obstacle(inputs):
             outputs = compiled.run(*inputs)
-            if node := compiled.node_of(outputs):
+            if node := compiled.node_of(inputs, outputs):
                 refusing(node, f"{reason}; {_REMEDY}", inputs)
             return outputs
         kept = list(inputs)
@@ -159,7 +172,7 @@ class Differentiable:
             except UnsupportedError as error:
                 return _refused(found, f"{error}; {_REMEDY}", [*kept, *vectors])
 
-        if node := compiled.node_of(outputs):
+        if node := compiled.node_of(inputs, outputs):
             add_hook(node, replace)
         return outputs
 
@@ -181,6 +194,9 @@ class Differentiable:
             return None
         # A view is a tensor of its own, should a cotangent be an input or occur twice.
         given = [*inputs, *(vectors[at].contiguous().view_as(vectors[at]) for at in roots)]
+        mark: Any = _Unreached.apply
+        for at in (x for x in tensors if x not in expected and inputs[x].requires_grad):
+            given[at] = mark(inputs[at])
         flags = tuple(isinstance(x, Tensor) and x.requires_grad for x in given)
         pullback, is_new = self._pullback(form := _Form(roots, tuple(expected), flags), given)
         with _drawing_again(generator):

@@ -1,11 +1,11 @@
-"""Finds whether a model depends on the order of its arguments' keys, or on their strides.
+"""Finds whether a model depends on the order of keys, on strides, or on a list being no tuple.
 
-A compiled model sees neither. Unless eager gives the same results for another form of the example,
+A compiled model sees none. Unless eager gives the same results for another form of the example,
 each call is checked to have the example's form.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ from ingot.ir.convention import Fields, Leaf, Tree
 _Outcome: TypeAlias = dict[Any, Any]
 """The results of a call and then its inputs, by their paths."""
 _Change: TypeAlias = Callable[[Any], Any]
+_OTHER_SEQUENCE: Mapping[type, _Change] = {list: tuple, tuple: list}
 
 
 def _kept(value: Any) -> Any:
@@ -40,8 +41,8 @@ class _Eager:
         self._dense = [x.contiguous() for x in rehearsed.inputs] if rehearsed else []
         self._usual = self._outcome(rehearsal.copied(self._dense)) if rehearsed else None
 
-    def may_depend_on_order(self) -> bool:
-        return not self._usual or self._differs(rehearsal.copied(self._dense), _reversed)
+    def may_depend_on(self, change: _Change) -> bool:
+        return not self._usual or self._differs(rehearsal.copied(self._dense), change)
 
     def may_depend_on_strides(self, port: int, axes: tuple[int, ...], in_results: bool) -> bool:
         """Unless the difference may show `in_results`, only the input itself is compared."""
@@ -84,11 +85,14 @@ def with_checks(source: Invocation, trace: Exported) -> Arguments:
     """The trace's arguments, marked with what calls must keep."""
     arguments, ports = trace.arguments, _ports_at_risk(trace)
     keywords = [name for x in source.bound.groups.values() if isinstance(x, dict) for name in x]
-    has_order = len(keywords) > 1 or any(map(_has_order, arguments.values.values()))
-    if not (has_order or ports):
+    parts = [part for value in arguments.values.values() for part in _parts(value)]
+    has_order = len(keywords) > 1 or any(type(x) is dict and len(x) > 1 for x in parts)
+    has_sequence = any(type(x) in _OTHER_SEQUENCE for x in parts)
+    if not (has_order or has_sequence or ports):
         return arguments
     eager = _Eager(source, trace)
-    is_ordered = has_order and eager.may_depend_on_order()
+    is_ordered = has_order and eager.may_depend_on(_reversed)
+    is_exact = has_sequence and eager.may_depend_on(_with_other_sequences)
     examples = {port: torch.as_tensor(arguments.tensors[port]) for port in ports}
     axes = {
         port: _required_axes(example, arguments.ports[port])
@@ -102,10 +106,10 @@ def with_checks(source: Invocation, trace: Exported) -> Arguments:
             case Leaf():
                 return replace(tree, axes=axes.get(next(counter)))
             case convention.Sequence(items):
-                return replace(tree, items=tuple(map(marked, items)))
+                return replace(tree, items=tuple(map(marked, items)), is_exact=is_exact)
             case Fields(items, is_tuple):
                 fields = tuple((key, marked(x)) for key, x in items)
-                return Fields(fields, is_tuple, is_ordered and not is_tuple)
+                return replace(tree, items=fields, is_ordered=is_ordered and not is_tuple)
         return tree
 
     structures = tuple(replace(x, tree=marked(x.tree)) for x in arguments.structures)
@@ -129,9 +133,17 @@ def _is_strided(example: Any) -> bool:
     return isinstance(example, Tensor) and not example.is_contiguous()
 
 
-def _has_order(value: Any) -> bool:
-    items = inner[0] if (inner := structure.children(value)) else []
-    return (type(value) is dict and len(value) > 1) or any(_has_order(x) for _, x in items)
+def _parts(value: Any) -> Iterator[Any]:
+    yield value
+    for _, item in inner[0] if (inner := structure.children(value)) else ():
+        yield from _parts(item)
+
+
+def _with_other_sequences(value: Any) -> Any:
+    if not (inner := structure.children(value)):
+        return value
+    make = _OTHER_SEQUENCE.get(type(value), inner[1])
+    return make([_with_other_sequences(item) for _, item in inner[0]])
 
 
 def _reversed(value: Any) -> Any:

@@ -58,6 +58,8 @@ class Fixed:
 class Sequence:
     items: tuple["Tree", ...]
     is_list: bool = False
+    is_exact: bool = False
+    """Whether results depend on whether an argument is a list or a tuple."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Fields:
     is_tuple: bool = False
     is_ordered: bool = False
     """Whether results depend on the order of an argument's keys."""
+    kind: str = ""
+    """The name of an argument's dataclass, whose methods have been traced."""
 
 
 Tree: TypeAlias = Leaf | Fixed | Sequence | Fields

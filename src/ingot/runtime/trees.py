@@ -82,7 +82,8 @@ def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
     elif isinstance(tree, Fixed):
         _check_fixed(tree, value, path)
     elif isinstance(tree, Sequence):
-        if not isinstance(value, tuple | list) or len(value) != len(tree.items):
+        kinds = (tuple, list)[tree.is_list] if tree.is_exact else tuple | list
+        if not isinstance(value, kinds) or len(value) != len(tree.items):
             raise InputError(
                 f"argument '{path}' is {_describe(value)}, "
                 f"expected a {'list' if tree.is_list else 'tuple'} of {len(tree.items)}"
@@ -116,9 +117,13 @@ def _fields(tree: Fields, value: Any, path: str) -> list[Any]:
         return [value[own_keys[key]] for key in keys]
     if tree.is_tuple and type(value) is tuple and len(value) == len(keys):
         return list(value)
-    attributes = (
-        vars(value) if hasattr(value, "__dataclass_fields__") and hasattr(value, "__dict__") else {}
-    )
+    is_dataclass = hasattr(value, "__dataclass_fields__")
+    if is_dataclass and tree.kind not in ("", type(value).__name__):
+        raise InputError(
+            f"argument '{path}' is a {type(value).__name__}, but the model was compiled with a "
+            f"{tree.kind}; compile it again for another class"
+        )
+    attributes = getattr(value, "__dict__", {}) if is_dataclass else {}
     if extra := [name for name in attributes.keys() - keys if is_data(attributes[name])]:
         raise InputError(f"argument '{path}' has '{min(extra)}', which the example did not have")
     if value is None or not all(isinstance(key, str) and hasattr(value, key) for key in keys):

@@ -41,6 +41,7 @@ from ingot.torch_compat.autograd import (
     transform_depth,
     unviewed,
     without_forward_mode,
+    writing_node,
     zero_cotangent,
 )
 from ingot.torch_compat.custom import (

@@ -161,7 +161,18 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def compiled_node(result: torch.Tensor) -> Any:
     """The node of AOTAutograd's that a result came from, perhaps through views. None if none."""
-    node = result.grad_fn
+    return _function_behind(result.grad_fn)
+
+
+def writing_node(mutated: torch.Tensor) -> Any:
+    """The node of AOTAutograd's whose result has just been copied into a tensor. None if none."""
+    node = mutated.grad_fn
+    while node and not node.name().endswith(("CopyBackwards", "CopySlices")):
+        node = node.next_functions[0][0] if node.next_functions else None
+    return node and _function_behind(node.next_functions[1][0])
+
+
+def _function_behind(node: Any) -> Any:
     while node and not isinstance(node, torch.autograd.function.BackwardCFunction):
         node = node.next_functions[0][0]
     return node

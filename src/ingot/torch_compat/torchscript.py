@@ -146,6 +146,18 @@ def attributes_of(module: Any) -> dict[str, Any]:
     return {name: x for name, x in found if not isinstance(x, torch._C.ScriptModule)}
 
 
+def are_one_object(*attributes: tuple[Any, str]) -> bool:
+    """Compares two attributes, each a module and a name. Python only gets copies of containers."""
+    graph, values = torch._C.Graph(), []
+    for module, name in attributes:
+        (owner := graph.addInput("")).setType(module._c._type())
+        read = graph.insertNode(graph.create("prim::GetAttr", [owner], 1))
+        values.append(read.s_("name", name).output().setType(torch._C.AnyType.get()))
+    is_same = graph.insertNode(graph.create("aten::__is__", values, 1)).output()
+    graph.registerOutput(is_same.setType(torch._C.BoolType.get()))
+    return bool(torch._C._jit_interpret_graph(graph, tuple(x._c for x, _ in attributes)))
+
+
 def children_of(module: Any) -> dict[str, Any]:
     """Unlike `named_children`, this lists a module under each of its names."""
     return dict(module._modules.items())

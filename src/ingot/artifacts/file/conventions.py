@@ -47,11 +47,13 @@ def _encode(tree: Tree) -> list[Any]:
             return ["float", repr(float(value))]  # JSON has no infinities and no NaN.
         case Fixed(value):
             return ["fixed", _encode_constant(value)]
-        case Sequence(items, is_list):
-            return ["list" if is_list else "tuple", [_encode(item) for item in items]]
-        case Fields(fields, is_tuple, is_ordered):
+        case Sequence(items, is_list, is_exact):
+            encoded = ["list" if is_list else "tuple", [_encode(item) for item in items]]
+            return [*encoded, "exact"] if is_exact else encoded
+        case Fields(fields, is_tuple, is_ordered, name):
             kind = "namedtuple" if is_tuple else "ordered" if is_ordered else "dict"
-            return [kind, [[_encode_constant(key), _encode(item)] for key, item in fields]]
+            pairs = [[_encode_constant(key), _encode(item)] for key, item in fields]
+            return [kind, pairs, name] if name else [kind, pairs]
 
 
 def _decode(encoded: Any) -> Tree:
@@ -66,11 +68,11 @@ def _decode(encoded: Any) -> Tree:
             return Fixed(None)
         case ["fixed", value]:
             return Fixed(_decode_constant(value))
-        case ["list" | "tuple" as kind, list(items)]:
-            return Sequence(tuple(map(_decode, items)), kind == "list")
-        case ["dict" | "ordered" | "namedtuple" as kind, list(fields)]:
+        case ["list" | "tuple" as kind, list(items), *rest] if rest in ([], ["exact"]):
+            return Sequence(tuple(map(_decode, items)), kind == "list", bool(rest))
+        case ["dict" | "ordered" | "namedtuple" as kind, list(fields), *name] if len(name) < 2:
             decoded = tuple((_decode_constant(key), _decode(item)) for key, item in fields)
-            return Fields(decoded, kind == "namedtuple", kind == "ordered")
+            return Fields(decoded, kind == "namedtuple", kind == "ordered", "".join(name))
     raise ValueError("malformed conventions")
 
 

@@ -27,6 +27,7 @@ class Mirrors:
     def __init__(self) -> None:
         self._modules: dict[Any, ScriptMirror] = {}
         self._weights: dict[Any, _Weight] = {}
+        self._containers: list[tuple[tuple[Any, str], Any]] = []
 
     def callable_for(self, script: Any) -> Any:
         """What to capture in place of a module, a method or a function."""
@@ -72,8 +73,18 @@ class Mirrors:
         torchscript.copy_hooks(script, mirror, lambda hook: _as_python(hook, None))
         for name, value in attributes.items():
             if not isinstance(value, Tensor):
-                vars(mirror)[name] = self._attribute(value)
+                vars(mirror)[name] = self._attribute(self._shared(value, (script, name)))
         return mirror
+
+    def _shared(self, value: Any, attribute: tuple[Any, str]) -> Any:
+        """One copy serves all the attributes that hold a list or a dict."""
+        if not isinstance(value, list | dict):
+            return value
+        for other, known in self._containers:
+            if len(known) == len(value) and torchscript.are_one_object(other, attribute):
+                return known
+        self._containers.append((attribute, value))
+        return value
 
     def _register(self, mirror: nn.Module, name: str, tensor: Tensor, is_parameter: bool) -> None:
         if known := self._weights.get(identity(tensor)) if tensor.numel() else None:
