@@ -1,5 +1,7 @@
 """What eager's backward pass does not reach or read, a compiled one must not either."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -207,6 +209,21 @@ def test_a_hook_between_two_results_is_refused(watch):
     features.sum().backward(retain_graph=True)
     with pytest.raises(UnsupportedError, match="passes it unseen"):
         result.sum().backward()
+
+
+def test_so_is_a_gradient_by_the_first_of_them():
+    def heads(x):
+        return (features := x.exp()), features.sin()
+
+    fast, x = ingot.jit(heads, fallback=False), SIGNED[0].clone().requires_grad_()
+    for _ in range(2):
+        (features, result), grad = fast(x), partial(torch.autograd.grad, retain_graph=True)
+        loss = (features * result).sum()
+        assert_same(grad(loss, [x, result]), (*grad(torch.mul(*heads(x)).sum(), x), features))
+        assert_same(grad(features.square().sum(), features), (2 * features,))
+    for wanted in ([features], [x, features]):
+        with pytest.raises(UnsupportedError, match="is differentiated by, but"):
+            grad(loss, wanted)
 
 
 def test_a_result_that_a_partial_backward_pass_leaves_is_not_detached():

@@ -2,8 +2,7 @@
 
 import enum
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -99,41 +98,6 @@ def noting_absent_cotangents(
         results = run(*inputs)
         if node := node_of(inputs, results):
             node.register_prehook(note)
-        return results
-
-    return call
-
-
-def refusing_inner_hooks(
-    run: Callable[..., Sequence[Any]],
-    feeding: Mapping[int, Set[int]],
-    interface: torch_compat.TracedInterface,
-) -> Callable[..., Sequence[Any]]:
-    """Each result in `feeding` feeds some others, along edges that autograd does not see."""
-    # The cotangent of a view goes to its base, which comes after the results.
-    bases = [at for at in interface.roots if at >= interface.count]
-    fed = [
-        [
-            len(interface.mutated) + at
-            for at in (*others, *(bases if others - {*interface.roots} else ()))
-        ]
-        for others in feeding.values()
-    ]
-
-    def check(watched: Sequence[tuple[Any, Any]], _: object, cotangents: Sequence[Any]) -> None:
-        for (hooks, result), others in zip(watched, fed, strict=True):
-            is_watched = hooks or getattr(result(), "retains_grad", False)
-            if is_watched and any(cotangents[at] is not None for at in others):
-                raise UnsupportedError(
-                    "a result of a jitted function has a hook or retain_grad, but the gradient of "
-                    "another passes it unseen; jit the parts before and after it separately"
-                )
-
-    def call(*inputs: Any) -> Sequence[Any]:
-        results = run(*inputs)
-        inner = [results[at] for at in feeding]
-        watched = [(torch_compat.future_hooks(x), weakref.ref(x)) for x in inner]
-        add_hook(torch_compat.compiled_node(inner[0]), functools.partial(check, watched))
         return results
 
     return call

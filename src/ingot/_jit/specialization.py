@@ -14,13 +14,13 @@ from torch.fx import GraphModule
 
 from ingot import torch_compat
 from ingot._jit.autograd import CompiledFunction, compile_function
-from ingot._jit.backward import refusing_inner_hooks
 from ingot._jit.dependencies import Dependencies
 from ingot._jit.effects import Replay
 from ingot._jit.graphs import GraphCompiler
 from ingot._jit.guards import Guard, Reads
 from ingot._jit.hazards import Hazards
 from ingot._jit.higher_order import Differentiable, Extend, Recompile
+from ingot._jit.inner_results import guarding_inner_results
 from ingot._jit.inputs import CallInputs, replaced
 from ingot._jit.layouts import TensorLayout
 from ingot._jit.partition import tensors_of
@@ -197,7 +197,7 @@ def _specialize(kind: str, call: JitCall, found: Survey, compiler: GraphCompiler
         recompile = _recompiler(call, roles, guard, compiler)
         made._run = Differentiable(compiled, recompile, dynamic, found.is_random).run
         if feeding := {k: x for k, x in traced.feeding.items() if k in compiled.interface.own}:
-            made._run = refusing_inner_hooks(made._run, feeding, compiled.interface)
+            made._run = guarding_inner_results(made._run, feeding, compiled.interface)
     if uncounted := [at for at in compiled.mutated if id(tensors[at]) in found.same_versions]:
         made._run = keeping_versions(made._run, uncounted)
     made._released = _released(roles, traced, compiled, [*tensors, *numbers])

@@ -70,10 +70,8 @@ class _Eager:
         try:
             with Rehearsal(observer).undone():
                 result, outputs = self._source.call(observer, inputs, change)
-                values = {
-                    **dict(zip(result.paths, outputs, strict=True)),
-                    **dict(enumerate(inputs)),
-                }
+                values: _Outcome = dict(zip(result.paths, outputs, strict=True))
+                values |= enumerate(inputs)
                 return {k: x.clone() if torch.is_tensor(x) else x for k, x in values.items()}
         except rehearsal.InconclusiveError:
             return {}

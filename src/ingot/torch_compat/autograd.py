@@ -211,6 +211,21 @@ def graph_behind(values: Sequence[object]) -> list[Any]:
     return nodes
 
 
+def edges_behind(roots: Sequence[Any]) -> Iterator[tuple[Any, int]]:
+    """Each node that gets a gradient from `roots`, with the number of the result that it is for."""
+    yield from ((x.grad_fn, x.output_nr) for x in roots if isinstance(x, torch.Tensor))
+    for node in graph_behind(roots):
+        yield from node.next_functions
+
+
+def partial_backward_pass() -> tuple[Sequence[Any], Sequence[Any]]:
+    """The outputs and `inputs` of the backward pass under way, if it has those. No API tells."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
+        frame = frame.f_back
+    return (frame.f_locals["t_outputs"], frame.f_locals["args"][3]) if frame else ((), ())
+
+
 def saves_tensors(node: Any) -> bool:
     """Whether an autograd node may keep tensors, so that it cannot run twice."""
     return bool(custom_backward(node)) or any(x.startswith("_raw_saved_") for x in dir(node))
@@ -226,10 +241,11 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
-def future_hooks(result: torch.Tensor) -> dict[int, Any]:
-    """The table that gets any hooks which are registered on a new result of an autograd node."""
+def future_hooks(result: torch.Tensor, first: Any) -> dict[int, Any]:
+    """The table that gets any hooks which are registered on a new result, after `first`."""
     node: Any = result.grad_fn
-    result._backward_hooks = hooks = OrderedDict[int, Any]()
+    first.__torch_unserializable__ = True  # Or saving the result would warn.
+    result._backward_hooks = hooks = OrderedDict({-1: first})
     node._register_hook_dict(result)
     return hooks
 

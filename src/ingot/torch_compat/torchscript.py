@@ -155,7 +155,7 @@ def are_one_object(*attributes: tuple[Any, str]) -> bool:
         values.append(read.s_("name", name).output().setType(torch._C.AnyType.get()))
     is_same = graph.insertNode(graph.create("aten::__is__", values, 1)).output()
     graph.registerOutput(is_same.setType(torch._C.BoolType.get()))
-    return bool(torch._C._jit_interpret_graph(graph, tuple(x._c for x, _ in attributes)))
+    return bool(torch._C._jit_interpret_graph(graph, tuple(x._c for x, _ in attributes)))  # type: ignore[attr-defined]
 
 
 def children_of(module: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 import ingot
 from tests.capture.flow.test_python_meaning import agrees
-from tests.helpers.support import assert_same, import_source
+from tests.helpers.support import Interpreted, assert_same, import_source
 
 CALLS = [torch.tensor(x) for x in ([-1.0, -2, -3], [1.0, 2, 3], [3.0, -1, 0.1], [-1.0, 0.5, 2])]
 
@@ -224,3 +224,17 @@ def test_a_remembered_size_is_state(kind):
     calls = [torch.arange(float(size)) for size in (8, 9, 10, 1, 1, 2, 5)]
     model, twin = ingot.compile(kind(), calls[:1], dynamic_shapes=({0: Dim("n", min=1)},)), kind()
     assert_same(list(map(model, calls)), list(map(twin, calls)))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x, gain: x.double() * gain, lambda x, gain: x * int(gain * 100)]
+)
+def test_a_float_keeps_its_digits_though_another_path_has_a_float32_tensor(use):
+    def program(x):
+        gain = 0.29
+        if x[0] > 0:
+            gain = x.max()
+        return use(x, gain)
+
+    model = Interpreted(import_source(program, CALLS[1]))
+    assert_same(list(map(model, CALLS)), list(map(program, CALLS)), rtol=0, atol=0)

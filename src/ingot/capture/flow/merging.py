@@ -403,6 +403,8 @@ class Merge:
             log.ambiguities.layouts
         )
         self._visits.append((is_mixed, may_be_int, is_dense))
+        if first.dtype is torch.float32 and any(map(self._loses_digits, live)):
+            log.ambiguities.rounded.add(self._site)
 
         def make() -> Any:
             if is_mixed:
@@ -412,6 +414,12 @@ class Merge:
             return slot.result
 
         return slot, _Later(make)
+
+    def _loses_digits(self, leaf: Any) -> bool:
+        ambiguities = self._regions.log.ambiguities
+        if found := ambiguities.of(leaf):
+            return found[0] in ambiguities.rounded
+        return type(leaf) is float and math.isfinite(leaf) and float(np.float32(leaf)) != leaf
 
     def _may_be_int(self, leaf: Any) -> bool:
         found = self._regions.log.ambiguities.of(leaf)

@@ -21,7 +21,7 @@ from ingot.lower.diagnostics import first_line
 
 Step: TypeAlias = Callable[[Tensor], dict[str, Tensor]]
 
-_PROBE_TOKENS = 6
+PROBE_TOKENS = 6
 USUAL_CAPACITY = 2048
 """In tokens. Each session holds the whole cache, and some models allow a hundred times more."""
 
@@ -39,7 +39,7 @@ def make_step(loaded: Loaded, wanted: int) -> tuple[Step, int]:
     reproduce its usual logits with the cache.
     """
     module = loaded.module
-    tokens = torch.arange(1, min(wanted, _PROBE_TOKENS) + 1)[None] % module.config.vocab_size
+    tokens = torch.arange(1, min(wanted, PROBE_TOKENS) + 1)[None] % module.config.vocab_size
     try:
         with torch.no_grad():
             usual = loaded.scratch_copy()(input_ids=tokens, use_cache=True)

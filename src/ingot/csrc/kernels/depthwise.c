@@ -295,15 +295,10 @@ void ig_depthwise_divide(const ig_depthwise_shape *shape, const ig_cpu *cpu, ig_
                     .cost = vectors * (taps + 4) * 2 / 3};
 }
 
-static int64_t first_row_of(const ig_depthwise_shape *shape, int64_t unit) {
-  int64_t width = shape->axes[2].output;
-  int64_t part = ig_split_digit(&unit, ig_ceil_div(width, UNIT_PIXELS));
-  return unit * width + part * UNIT_PIXELS;
-}
-
 void ig_depthwise(const ig_depthwise_shape *shape, const ig_real *input, const ig_real *filter,
                   ig_epilogue *epilogue, const ig_call *call, int64_t begin, int64_t end,
                   void *scratch) {
-  ig_depthwise_band(shape, input, filter, epilogue, call, first_row_of(shape, begin),
-                    first_row_of(shape, end), scratch);
+  begin = ig_first_pixel(&shape->axes[2], UNIT_PIXELS, begin);
+  end = ig_first_pixel(&shape->axes[2], UNIT_PIXELS, end);
+  ig_depthwise_band(shape, input, filter, epilogue, call, begin, end, scratch);
 }

@@ -354,18 +354,14 @@ void ig_integer_depthwise_divide(const ig_integer_depthwise_shape *shape, const 
                     .scratch = floats * sizeof(float)};
 }
 
-static int64_t first_row_of(const ig_integer_depthwise_shape *shape, int64_t unit) {
-  int64_t width = shape->axes[2].output;
-  int64_t part = ig_split_digit(&unit, ig_ceil_div(width, UNIT_PIXELS));
-  return unit * width + part * UNIT_PIXELS;
-}
-
 void ig_integer_depthwise(const ig_integer_depthwise_shape *shape, const uint8_t *input,
                           const int8_t *filter, const float *scales, const float *biases,
                           const int32_t *totals, const uint8_t *border, ig_epilogue *epilogue,
                           const ig_call *call, int64_t begin, int64_t end, void *scratch) {
+  begin = ig_first_pixel(&shape->axes[2], UNIT_PIXELS, begin);
+  end = ig_first_pixel(&shape->axes[2], UNIT_PIXELS, end);
   ig_integer_depthwise_band(shape, input, filter, scales, biases, totals, border, epilogue, call,
-                            first_row_of(shape, begin), first_row_of(shape, end), scratch);
+                            begin, end, scratch);
 }
 
 #endif

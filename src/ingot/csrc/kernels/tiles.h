@@ -150,6 +150,12 @@ IG_INLINE ig_range ig_clip(int64_t start, int64_t spacing, int64_t count, int64_
   return inside;
 }
 
+/* The first pixel of a unit, where each line along `axis` is cut into units of so many `pixels`. */
+IG_INLINE int64_t ig_first_pixel(const ig_conv_axis *axis, int64_t pixels, int64_t unit) {
+  int64_t part = ig_split_digit(&unit, ig_ceil_div(axis->output, pixels));
+  return unit * axis->output + part * pixels;
+}
+
 IG_INLINE int ig_is_inside(const ig_conv_axis *axis, int64_t coordinate) {
   return (uint64_t)coordinate < (uint64_t)axis->input;
 }

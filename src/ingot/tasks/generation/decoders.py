@@ -17,6 +17,7 @@ from ingot.capture.hf.cache import (
     cached_layers,
     last_logits_only,
 )
+from ingot.capture.hf.decoding import PROBE_TOKENS
 from ingot.capture.hf.loading import Loaded, has_decoder
 from ingot.errors import IngotError
 from ingot.lower.diagnostics import first_line
@@ -26,7 +27,6 @@ from ingot.tasks.tokenizer.public import padded
 
 _USUAL_SOURCE = 512
 """In tokens, for an encoder or its decoder if the model has no limit of its own."""
-_PROBE_TOKENS = 6
 CHUNK = 256
 """A step reads up to this many tokens of a prompt, which bounds its memory and its time."""
 
@@ -237,12 +237,12 @@ def _probe(model: Any, count: int) -> Tensor:
 
 
 def _causal(loaded: Loaded, slots: int) -> tuple[Decoder, Tensor, Tensor]:
-    model, short = loaded.module, _probe(loaded.module, _PROBE_TOKENS)[:1]
+    model, short = loaded.module, _probe(loaded.module, PROBE_TOKENS)[:1]
     layers = cached_layers(model, model(input_ids=short, use_cache=True))
     wanted = min(inputs.most_tokens(model) or decoding.USUAL_CAPACITY, decoding.USUAL_CAPACITY)
     capacity = decoding.longest_with_stable_keys(loaded, short, wanted)
     decoder = CausalDecoder(model, layers, slots, capacity)
-    count = max([_PROBE_TOKENS, *(x + 2 for x in decoder.windows if x and x + 2 <= capacity)])
+    count = max([PROBE_TOKENS, *(x + 2 for x in decoder.windows if x and x + 2 <= capacity)])
     tokens, ends = _probe(model, count), torch.tensor([[count], [count - 2]])
     for positions in ((ends - count + torch.arange(-1, count - 1)).clamp(min=0), ends - 1):
         found = decoder(tokens.gather(1, positions), positions, count)
@@ -251,8 +251,8 @@ def _causal(loaded: Loaded, slots: int) -> tuple[Decoder, Tensor, Tensor]:
 
 
 def _with_source(loaded: Loaded, slots: int) -> tuple[Decoder, Tensor, Tensor]:
-    model, tokens = loaded.module, _probe(loaded.module, _PROBE_TOKENS)
-    mask = (torch.arange(_PROBE_TOKENS) < torch.tensor([[_PROBE_TOKENS], [3]])).long()
+    model, tokens = loaded.module, _probe(loaded.module, PROBE_TOKENS)
+    mask = (torch.arange(PROBE_TOKENS) < torch.tensor([[PROBE_TOKENS], [3]])).long()
     usual = model(input_ids=tokens, attention_mask=mask, decoder_input_ids=tokens, use_cache=True)
     longest = min(inputs.most_tokens(model) or _USUAL_SOURCE, decoding.USUAL_CAPACITY)
     decoder = SourceDecoder(model, usual, slots, min(longest, _USUAL_SOURCE), longest)
@@ -261,7 +261,7 @@ def _with_source(loaded: Loaded, slots: int) -> tuple[Decoder, Tensor, Tensor]:
 
 
 def _with_features(loaded: Loaded, slots: int, features: Tensor) -> tuple[Decoder, Tensor, Tensor]:
-    model, tokens = loaded.module, _probe(loaded.module, _PROBE_TOKENS)[:1]
+    model, tokens = loaded.module, _probe(loaded.module, PROBE_TOKENS)[:1]
     usual = model(features, decoder_input_ids=tokens, use_cache=True)
     length = usual.encoder_last_hidden_state.shape[1]
     decoder = SourceDecoder(model, usual, slots, model.config.max_target_positions, length)
