@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import typing
 
 import numpy as np
 import pytest
@@ -119,5 +120,22 @@ def test_a_dataclass_must_have_the_class_whose_methods_were_traced():
 
     model = pickle.loads(pickle.dumps(ingot.compile(lambda level: level.scaled(), (Level(TWO),))))
     assert_same([model(Level(ONE)), model({"x": ONE})], [TWO, TWO])
+    with pytest.raises(ingot.InputError, match="a Louder, but the model was compiled with a Level"):
+        model(Louder(ONE))
+
+
+def test_a_named_tuple_must_have_that_class_too_or_be_a_result():
+    class Level(typing.NamedTuple):
+        x: torch.Tensor
+
+        def scaled(self):
+            return Level(self.x * 2)
+
+    class Louder(Level):
+        def scaled(self):
+            return Level(self.x * 3)
+
+    model = pickle.loads(pickle.dumps(ingot.compile(lambda level: level.scaled(), (Level(TWO),))))
+    assert_same([model(model(Level(ONE))).x, model((ONE,)).x], [TWO * 2, TWO])
     with pytest.raises(ingot.InputError, match="a Louder, but the model was compiled with a Level"):
         model(Louder(ONE))

@@ -148,7 +148,7 @@ def _flatten(
     if isinstance(value, list | tuple) and not names:
         tree = convention.Sequence(subtrees, is_list=isinstance(value, list))
     else:
-        kind = type(value).__name__ if dataclasses.is_dataclass(value) and not is_result else ""
+        kind = "" if is_result else trees.class_name(value)
         tree = Fields(tuple(zip(keys, subtrees, strict=True)), isinstance(value, tuple), kind=kind)
     return tree, lambda leaves: make([build(leaves) for _, build in parts])
 

@@ -71,7 +71,7 @@ class Fields:
     is_ordered: bool = False
     """Whether results depend on the order of an argument's keys."""
     kind: str = ""
-    """The name of an argument's dataclass, whose methods have been traced."""
+    """The name of an argument's dataclass or named tuple, whose methods have been traced."""
 
 
 Tree: TypeAlias = Leaf | Fixed | Sequence | Fields

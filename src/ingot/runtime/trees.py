@@ -117,18 +117,23 @@ def _fields(tree: Fields, value: Any, path: str) -> list[Any]:
         return [value[own_keys[key]] for key in keys]
     if tree.is_tuple and type(value) is tuple and len(value) == len(keys):
         return list(value)
-    is_dataclass = hasattr(value, "__dataclass_fields__")
-    if is_dataclass and tree.kind not in ("", type(value).__name__):
+    if tree.kind and class_name(value) not in ("", tree.kind):
         raise InputError(
-            f"argument '{path}' is a {type(value).__name__}, but the model was compiled with a "
+            f"argument '{path}' is a {class_name(value)}, but the model was compiled with a "
             f"{tree.kind}; compile it again for another class"
         )
-    attributes = getattr(value, "__dict__", {}) if is_dataclass else {}
+    attributes = getattr(value, "__dict__", {}) if hasattr(value, "__dataclass_fields__") else {}
     if extra := [name for name in attributes.keys() - keys if is_data(attributes[name])]:
         raise InputError(f"argument '{path}' has '{min(extra)}', which the example did not have")
     if value is None or not all(isinstance(key, str) and hasattr(value, key) for key in keys):
         raise InputError(f"argument '{path}' is {_describe(value)}, expected the fields {keys}")
     return [getattr(value, str(key)) for key in keys]
+
+
+def class_name(value: Any) -> str:
+    """That of a dataclass or a named tuple, unless it is one that a loaded model returns."""
+    is_record = hasattr(value, "__dataclass_fields__") or hasattr(value, "_fields")
+    return type(value).__name__ if is_record and type(value).__module__ != __name__ else ""
 
 
 def is_data(attribute: Any) -> bool:

@@ -163,6 +163,12 @@ def reshaped(x):
     return matrix
 
 
+def reshaped_with_no_branch(x):
+    matrix, count = torch.stack([x, x]), (x > 0).sum().item()
+    matrix.narrow(1, 0, count).flatten().add_(1)
+    return matrix
+
+
 def from_a_product(x):
     pairs = itertools.product(range(2), range(2))
     return (x * next(pairs)[1] if x[0] > 0 else x) * next(pairs)[1]
@@ -189,6 +195,7 @@ def on_a_new_class(x):
     [
         (reduced, "while an expression holds it"),
         (reshaped, "shares its memory on some paths only"),
+        (reshaped_with_no_branch, r"(?s)shares its memory on some paths only.*flatten\(\).add_"),
         (from_a_product, "advances an iterator"),
         (suppressed, "catches an exception"),
         (on_a_new_class, "each call makes anew"),
@@ -238,3 +245,12 @@ def test_a_float_keeps_its_digits_though_another_path_has_a_float32_tensor(use):
 
     model = Interpreted(import_source(program, CALLS[1]))
     assert_same(list(map(model, CALLS)), list(map(program, CALLS)), rtol=0, atol=0)
+
+
+def test_a_reshape_that_may_be_a_view_can_be_written_if_nothing_tells():
+    def program(x):
+        return torch.stack([x, x]).narrow(1, 0, (x > 0).sum().item()).flatten().add_(1)
+
+    compiled = Interpreted(import_source(program, CALLS[1]))
+    for x in CALLS:
+        assert_same(compiled(x), program(x))

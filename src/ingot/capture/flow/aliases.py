@@ -4,11 +4,13 @@ After `y = a if test else b`, eager's `y` is one of the two, while the trace has
 any of the three makes those that it may share memory with *stale*, and they must not be used again.
 """
 
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NoReturn
 
 from ingot.capture.flow.signals import SharedWriteStop, Site
+from ingot.lower.diagnostics import place_of
 
 
 class Aliases:
@@ -24,6 +26,8 @@ class Aliases:
         self._copied: defaultdict[int, set[int]] = defaultdict(set)
         """The same, without the sources of those."""
         self._sites: dict[int, Site] = {}
+        self._overtaken_at: dict[int, str] = {}
+        """The place of the write that made memory stale."""
 
     def add(self, copy: int, sources: Iterable[int], site: Site | None) -> None:
         for source in sources:
@@ -51,7 +55,9 @@ class Aliases:
         sharers = self.sharers(memory)
         if any(map(self._is_external, sharers)):
             self.refuse(memory)
-        self.stale |= sharers
+        if sharers:
+            self.stale |= sharers
+            self._overtaken_at |= dict.fromkeys(sharers, place_of(traceback.extract_stack()))
 
     def use(self, memories: Collection[int]) -> None:
         for memory in self.stale.intersection(memories):
@@ -62,4 +68,4 @@ class Aliases:
         return next(filter(None, sites), None)
 
     def refuse(self, memory: int) -> NoReturn:
-        raise SharedWriteStop(self.site_of(memory))
+        raise SharedWriteStop(self.site_of(memory), self._overtaken_at.get(memory))

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from traceback import FrameSummary
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -34,6 +34,7 @@ from ingot.capture.flow.signals import (
 )
 from ingot.capture.flow.staging import Stager
 from ingot.capture.flow.syntax_trees import Definition
+from ingot.capture.flow.writes import UncertainWrites
 from ingot.capture.python.heap import Heap
 from ingot.capture.python.places import is_a
 from ingot.errors import UnsupportedError
@@ -155,6 +156,10 @@ class Conversion:
         ):
             refuse("sets an attribute of a tensor on some paths only", "keep that in a variable")
 
+    def _follow_writes(self) -> NoReturn:
+        frames = origins.user_frames(traceback.extract_stack())
+        raise RetraceStop if any(map(self.add, reversed(frames))) else SharedWriteStop(None)
+
     def _note_functions(self, error: BaseException | None) -> None:
         """A code object does not know its functions, so all that a trace has reached are kept."""
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__)) if error else ()
@@ -217,7 +222,10 @@ class Conversion:
         stager.log.as_operand = as_operand
         self._heap, self._stager = heap, stager
         if not self.is_needed:
-            with torch_compat.overriding_numbers(arithmetic.CORRECTIONS):
+            with (
+                torch_compat.overriding_numbers(arithmetic.CORRECTIONS),
+                UncertainWrites(self._follow_writes),
+            ):
                 yield stager
             return
         with stager.running(heap, differentiates), self.runtime.staging_with(stager):

@@ -65,10 +65,11 @@ class UnmergedStop(StagingStop):
 class SharedWriteStop(StagingStop):
     """A write in place reaches another tensor on some paths through the branch at `site`."""
 
-    def __init__(self, site: Site | None) -> None:
+    def __init__(self, site: Site | None, place: str | None = None) -> None:
         super().__init__(
             "needs a write in place to reach a tensor that shares its memory on some paths only",
             "write x = x + y in place of x += y, or clone() the tensor before the write",
+            place,
         )
         self.site = site
 

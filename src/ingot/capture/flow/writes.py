@@ -292,9 +292,9 @@ class TensorLog(TorchFunctionMode):
                 if name in _VIEWS_IF_POSSIBLE:
                     self.may_be(copy := func(*args, **kwargs).clone(), [first], site)
                     return copy
-            if name in _VIEWS_IF_POSSIBLE and any(map(facts.is_from_data, first.shape)):
+            if _is_view_by_data(name, first):
                 result = func(*args, **kwargs)
-                if torch_compat.memory_id(result) != memory:  # For some sizes it may be a view.
+                if torch_compat.memory_id(result) != memory:
                     self.may_be(result, [first])
                 return result
             if name in QUERIES:
@@ -350,6 +350,33 @@ class TensorLog(TorchFunctionMode):
                 tensor.detach_()  # No gradient may go to the history that it had in a region.
             with self.with_history():
                 (tensor.detach() if is_guarded else tensor).copy_(value)
+
+
+class UncertainWrites(TorchFunctionMode):
+    """In a trace without a `TensorLog`, reports a write that needs one to be followed."""
+
+    def __init__(self, report: Callable[[], None]) -> None:
+        super().__init__()
+        self._report = report
+        self._uncertain: dict[int, Tensor] = {}
+        """By memory, the copies that may be views in eager, and their sources."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, uncertain = kwargs or {}, self._uncertain
+        if uncertain and uncertain.keys() & map(
+            torch_compat.memory_id, _written(func, args, kwargs)
+        ):
+            self._report()
+        result = func(*args, **kwargs)
+        if args and _is_view_by_data(getattr(func, "__name__", ""), args[0]):
+            both = {torch_compat.memory_id(x): x for x in (args[0], result)}
+            uncertain |= both if len(both) == 2 else {}
+        return result
+
+
+def _is_view_by_data(name: str, tensor: Tensor) -> bool:
+    """Whether a call that copies in the trace may give a view for some sizes from data."""
+    return name in _VIEWS_IF_POSSIBLE and any(map(facts.is_from_data, tensor.shape))
 
 
 def _written(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
