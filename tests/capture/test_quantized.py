@@ -118,6 +118,8 @@ def test_its_layers_run_on_the_integer_kernels(kind):
     head = "Quantized" if "training" in kind else "IntegerConv"  # Training rounds no average.
     assert lowered.kinds == ["IntegerConv", "IntegerDepthwise", "IntegerConv", head]
     model, inputs = lowered.compiled(), [scale * image() for scale in (1, 1, 1, 1, 0.2, 5)]
+    if not torch.cpu.get_capabilities().get("avx512_vnni"):
+        inputs[-1].clamp_(max=3)  # PyTorch's sums would saturate for bytes above 127.
     assert_same_levels(*(torch.cat(list(map(run, inputs))) for run in (model, module)))
 
 
