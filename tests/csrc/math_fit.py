@@ -1,7 +1,4 @@
-"""Fits the polynomials of vmath.h, and writes vmath_fits.h: `python -m tests.csrc.math_fit`.
-
-It also prints the table of the float32 `erf` on AVX-512.
-"""
+"""Fits the polynomials of vmath.h, and writes vmath_fits.h: `python -m tests.csrc.math_fit`."""
 
 import math
 import textwrap
@@ -12,7 +9,8 @@ import numpy as np
 from tests.csrc.math_targets import HEADERS
 
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
-ERF_STEP = 17 / 64
+ERF_SPAN, ERF_END = 4.25, 3.9375
+"""The lanes of a table are evenly spread over the span. At the end, erf rounds to 1."""
 ERFC_CENTRE = 3
 
 
@@ -48,24 +46,18 @@ def format_coefficients(coefficients):
     return ", ".join(f"{c!s}f" if c else "0" for c in coefficients)
 
 
-def show_erf_table():
-    r = nodes(0, ERF_STEP / 2)
-    pieces = [[0, *fit(r, erf(r), range(1, 6), erf(r))[0]]]
-    for piece in range(1, 15):
-        r = nodes(-ERF_STEP / 2, ERF_STEP / 2)
-        value = erf(piece * ERF_STEP + r)
-        pieces.append(fit(r, value, range(6), value)[0])
-    # The last piece is within an ULP of 1. As a constant, it makes erf reach 1 exactly.
-    pieces.append([np.float32(1), 0, 0, 0, 0, 0])
-    for row in zip(*pieces, strict=True):
-        print(
-            textwrap.fill(
-                f"{{{format_coefficients(row)}}},",
-                100,
-                initial_indent=" " * 4,
-                subsequent_indent=" " * 5,
-            )
-        )
+def erf_table(lanes, terms):
+    """Lane i is a polynomial about the point i * step, and each row has one power's terms."""
+    step = ERF_SPAN / lanes
+    r = nodes(0, step / 2)
+    pieces = [[0, *fit(r, erf(r), range(1, terms), erf(r))[0]]]
+    r = nodes(-step / 2, step / 2)
+    for piece in range(1, lanes):
+        value = erf(piece * step + r)
+        is_one = value.min() > 1 - 2**-24  # Within an ULP. As a constant, it reaches 1 exactly.
+        pieces.append([1, *[0] * (terms - 1)] if is_one else fit(r, value, range(terms), value)[0])
+    rows = zip(*pieces, strict=True)
+    return ", ".join(f"{{{format_coefficients(map(np.float32, row))}}}" for row in rows)
 
 
 def float32_fits():
@@ -130,14 +122,16 @@ def definition(name, numbers):
 def main():
     mp.mp.dps = 60
     text = "/* The polynomials of vmath.h, constant term first, from tests/csrc/math_fit.py. */\n"
-    text += f"#pragma once\n\n#define IG_ERFC_CENTRE {ERFC_CENTRE}\n\n"
+    text += f"#pragma once\n\n#define IG_ERFC_CENTRE {ERFC_CENTRE}\n"
+    text += f"#define IG_ERF_SPAN {ERF_SPAN}f\n#define IG_ERF_END {ERF_END}f\n\n"
+    for lanes, terms in ((8, 7), (16, 6)):
+        text += definition(f"IG_ERF_TABLE_{lanes}", erf_table(lanes, terms))
     for name, terms in float32_fits():
         text += definition(f"IG_FIT_{name}_f32", format_coefficients(map(np.float32, terms)))
     text += "\n"
     for name, terms in float64_fits():
         text += definition(f"IG_FIT_{name}_f64", ", ".join(map(repr, terms)))
     (HEADERS / "vmath_fits.h").write_text(text)
-    show_erf_table()
 
 
 if __name__ == "__main__":

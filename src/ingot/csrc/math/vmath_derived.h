@@ -136,34 +136,21 @@ IG_INLINE ig_vec ig_erf(ig_vec x) {
   ig_vec near = ig_fma(x, IG_POLYNOMIAL(x * x, ERF), x);
   ig_vec size = ig_min(ig_abs(x), ig_splat(6));
   return ig_select(size < 1, near, ig_copysign(1 - ig_erfc_of_size(size), x));
-#elif defined(IG_AVX512)
-  ig_vec size = ig_min(ig_abs(x), ig_splat(4));
+#elif defined(IG_AVX512) || defined(IG_AVX2)
   /* Lane i of the table is a polynomial about the point i * step; a row fits one register. */
-  static const ig_vec table[6] = {
-    {0, 0.29282323f, 0.54752845f, 0.740237f, 0.8670583f, 0.93965334f, 0.9757977f, 0.9914503f,
-     0.997346f, 0.9992774f, 0.9998277f, 0.99996406f, 0.99999344f, 0.999999f, 0.9999999f, 1.0f},
-    {1.1283792f, 1.0515082f, 0.85091394f, 0.5979623f, 0.36490288f, 0.1933731f, 0.08898772f,
-     0.03556145f, 0.01234082f, 0.0037189808f, 0.0009732381f, 0.0002211717f, 4.3647087e-05f,
-     7.4799086e-06f, 1.1131472e-06f, 0},
-    {-1.3880502e-05f, -0.27929473f, -0.45204183f, -0.47650367f, -0.38771424f, -0.2568201f,
-     -0.14182352f, -0.06613249f, -0.026229987f, -0.008899858f, -0.0025784997f, -0.0006443498f,
-     -0.00013619859f, -3.8975082e-05f, -1.5673275e-05f, 0},
-    {-0.37561193f, -0.30100086f, -0.1235518f, 0.053814054f, 0.1529922f, 0.16293995f, 0.12102756f,
-     0.0701102f, 0.033037692f, 0.012929801f, 0.00425338f, 0.0011850189f, 0.00028105863f,
-     5.695588e-05f, 9.88845e-06f, 0},
-    {-0.006068499f, 0.13167004f, 0.18232667f, 0.13716236f, 0.048423786f, -0.022400565f,
-     -0.04892801f, -0.04246666f, -0.02606725f, -0.012026743f, -0.005201908f, -0.0016400239f,
-     -0.0005735415f, 0.0006531254f, 0.0006358859f, 0},
-    {0.13481481f, 0.07358345f, -0.0010552134f, -0.059186816f, -0.06597241f, -0.036966674f,
-     -0.005169678f, 0.010946859f, 0.012447404f, 0.008073578f, 0.003828292f, 0.0014286485f,
-     0.0004334016f, 0.000108804685f, 2.2853284e-05f, 0},
-  };
-  const float step = 17.0f / 64;
+#if defined(IG_AVX512)
+  static const ig_vec table[] = {IG_ERF_TABLE_16};
+#else
+  static const ig_vec table[] = {IG_ERF_TABLE_8};
+#endif
+  const int degree = sizeof table / sizeof *table - 1;
+  const float step = IG_ERF_SPAN / IG_LANES;
+  ig_vec size = ig_min(ig_abs(x), ig_splat(IG_ERF_END));
   ig_vec piece = ig_add_scaled(ig_splat(0x1p23f), size, 1 / step);
   ig_vec r = ig_add_scaled(size, piece - 0x1p23f, -step);
-  ig_vec sum = ig_permute(table[5], (ig_mask)piece);
+  ig_vec sum = ig_permute(table[degree], (ig_mask)piece);
   IG_UNROLL_FULLY
-  for (int power = 4; power >= 0; power--)
+  for (int power = degree - 1; power >= 0; power--)
     sum = ig_fma(sum, r, ig_permute(table[power], (ig_mask)piece));
   return ig_copysign(sum, x);
 #else
