@@ -11,6 +11,7 @@ from ingot.backends.cpu.lanes import Lanes
 from ingot.backends.cpu.schedule import schedule_for_cpu
 from ingot.ir import loops, sizes
 from ingot.ir.hot import Attention, Depthwise, Matmul
+from ingot.ir.primitives import Reduce
 from tests.helpers.support import assert_same, checked_plan, kernel_count
 
 
@@ -95,6 +96,15 @@ def test_zeros_around_an_image_become_padding(fill, copies):
 def test_threads_share_a_long_reduction(reduce, shape):
     first = checked_plan(reduce, (torch.rand(shape),)).kernels[0]
     assert sizes.typical(schedule_for_cpu(first).units) >= 4
+
+
+def test_threads_do_not_each_repeat_a_reduction_over_a_size_from_data():
+    def scaled(x, count):
+        torch._check(count.item() >= 0)
+        return x * torch.arange(count.item()).float().sin().sum()
+
+    last = checked_plan(scaled, (torch.rand(1 << 20), torch.tensor(5))).kernels[-1]
+    assert not any(isinstance(x.op, Reduce) for x in last.body.nodes)
 
 
 def strides_in_lanes(kernels):

@@ -86,7 +86,17 @@ def _conflict_of_reduction(
         return MustStore("the kernel that needs it has too few results to share it among threads")
     if is_first_step and direction is Direction.ACROSS_ROWS:
         return MustStore("threads share it better by rows")
+    if results >= layout.LARGE_REDUCTION and _is_total_of_unknown_length(node, group):
+        return MustStore("each thread would repeat it")
     return None
+
+
+def _is_total_of_unknown_length(node: Node, group: Group) -> bool:
+    """The typical value of a size from data is a guess, which says nothing beside other sizes."""
+    if not isinstance(node.op, Reduce) or node.output.type.numel != 1:
+        return False
+    own = sizes.symbols(node.inputs[0].type.numel) - sizes.symbols(sizes.product(group.domain))
+    return any(map(sizes.from_data, own))
 
 
 def _by_repeated_work(
