@@ -76,16 +76,23 @@ def _inputs_of(key: Any, skipped: Collection[Dependence]) -> list[Any]:
 @contextlib.contextmanager
 def keeping_zeros(nodes: Sequence[Any]) -> Iterator[None]:
     """Has nodes give zeros for zeros even where their derivative is infinite, as that of `sqrt`."""
+    passed_on: dict[int, tuple[Tensor, Tensor]] = {}
+    """By `id`, the gradients that these nodes have made, each with whether its node was reached."""
+
+    def is_reached_by(cotangent: Tensor) -> Tensor:
+        # Looking at each cotangent would put a reduction between any two nodes, and stop fusion.
+        known = passed_on.get(id(cotangent))
+        return known[1] if known else cotangent.detach().ne(0).any()
+
+    def without_zero_times_infinity(gradients: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        if not (given := [is_reached_by(x) for x in cotangents if x is not None]):
+            return None
+        is_reached = functools.reduce(operator.or_, given)
+        kept = [x if x is None else torch.where(is_reached | x.eq(x), x, 0) for x in gradients]
+        passed_on.update((id(x), (x, is_reached)) for x in kept if x is not None)
+        return tuple(kept)
+
     with contextlib.ExitStack() as hooks:
         for node in (x for x in nodes if not is_ingots(x)):
-            hooks.enter_context(node.register_hook(_without_zero_times_infinity))
+            hooks.enter_context(node.register_hook(without_zero_times_infinity))
         yield
-
-
-def _without_zero_times_infinity(gradients: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-    if not (given := [x.detach().ne(0).any() for x in cotangents if x is not None]):
-        return None
-    is_reached = functools.reduce(operator.or_, given)
-    return tuple(
-        x if x is None else torch.where(is_reached | x.isfinite(), x, 0) for x in gradients
-    )
