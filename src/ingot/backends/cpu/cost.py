@@ -54,7 +54,5 @@ def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:
 def _edge_share(load: Load, lanes: Lanes, whole: int) -> int:
     """The part of a cost that falls on each vector, if only those that cross an edge pay it."""
     assert lanes.counter.extent is not None
-    moving = [x for x in sizes.atoms(load.address) if lanes.counter in x.symbols]
-    periods = (x.operands[1] for x in moving if isinstance(x, sizes.Quotient))
-    run = min(map(sizes.typical, (lanes.counter.extent, *periods)))
+    run = min(map(sizes.typical, (lanes.counter.extent, *lanes.periods(load))))
     return whole * MOST_LANES // max(run, MOST_LANES)

@@ -64,6 +64,11 @@ class Lanes:
         extremes = sizes.steps(load.address, self.counter)
         return next((stride for stride in (1, 2, -1) if stride in extremes), None)
 
+    def periods(self, load: Load) -> list[Size]:
+        """After how many elements each wrap in an address comes again."""
+        moving = (x for x in sizes.atoms(load.address) if self.counter in x.symbols)
+        return [x.operands[1] for x in moving if isinstance(x, sizes.Quotient)]
+
     def has_vector_form(self, statement: Statement) -> bool:
         match statement:
             case Apply(op=op, operands=operands):

@@ -38,6 +38,7 @@ from ingot.ir.primitives import Check, Pointwise
 from ingot.ir.sizes import Extreme, Size, Symbol
 
 _FEWEST_LANES = 4
+_SHORTEST_RUN = 8
 _COSTLY_ITERATION = 1 << 15
 """From this many cycles for an iteration, the cost of a poll is lost in it."""
 _LONG_REDUCTION = 1 << 27
@@ -67,6 +68,12 @@ def _needs_polling(loop: For) -> bool:
     return each >= _COSTLY_ITERATION and each * trips >= _LONG_REDUCTION
 
 
+def _stride_of_runs(load: Load, lanes: Lanes) -> int | None:
+    """None where a wrap comes so often that hardly any vector is without one."""
+    is_broken = any(sizes.at_most(x, _SHORTEST_RUN - 1) for x in lanes.periods(load))
+    return None if is_broken else lanes.usual_stride(load)
+
+
 def print_loops(block: Block, outside: Set[Symbol]) -> Iterator[str]:
     """Prints a block. `outside` holds the symbols that come from the array of sizes."""
     return _Printer(frozenset(outside), scratch_offsets(block)[0]).block(block)
@@ -90,7 +97,7 @@ class _Printer:
                 yield from self._scalar(statement)
             elif self.lanes.has_vector_form(statement):
                 yield from self._vector(statement)
-            elif isinstance(statement, Load) and (stride := self.lanes.usual_stride(statement)):
+            elif isinstance(statement, Load) and (stride := _stride_of_runs(statement, self.lanes)):
                 yield from self._piecewise_load(statement, stride)
             elif isinstance(statement, Load) and item_size(statement.memory.dtype) == 4:
                 yield self._gather(statement)
