@@ -39,6 +39,17 @@ IG_INLINE void ig_word_step(ig_sums sum, const float *const left[IG_MR], int64_t
   }
 }
 
+/* Like `ig_end_round` for each row in so many bytes of B, but it skips the rounds that only wait. */
+IG_INLINE void ig_end_steps(ig_prefetcher *next, const ig_tile *tile, int64_t panel_bytes, int rows,
+                            int vectors, uintptr_t bytes) {
+  uintptr_t steps = bytes / IG_PANEL_ROW_BYTES;
+  while (IG_PREFETCHED_LINES && next->wait - 1 < steps) {
+    steps -= next->wait, next->wait = 1;
+    ig_end_round(next, tile, panel_bytes, rows, vectors, 1);
+  }
+  next->wait -= steps;
+}
+
 /* Multiplies a span of a grouped format. The integers of each group are scaled, and added to
    `total`, for which there are no registers left. */
 IG_INLINE void ig_sum_groups(ig_sums total, const ig_tile *tile, const float *const left[IG_MR],
@@ -59,8 +70,7 @@ IG_INLINE void ig_sum_groups(ig_sums total, const ig_tile *tile, const float *co
     }
     if (has_scales) ig_prefetch_panels(line, panel_bytes, rows, vectors);
     /* With this branch in the loop below, gcc would spill the sums. */
-    for (const char *each = line; rows >= 4 && each != stop; each += IG_PANEL_ROW_BYTES)
-      ig_end_round(next, tile, panel_bytes, rows, vectors, 1);
+    if (rows >= 4) ig_end_steps(next, tile, panel_bytes, rows, vectors, stop - line);
     at += IG_HEADER_WORDS, line += (has_scales + is_wide) * IG_PANEL_ROW_BYTES;
     do {
       ig_word_step(sum, left, at, 0, line, panel_bytes, rows, vectors, format);
