@@ -12,7 +12,7 @@ from tests.helpers.sweeps import rotation
 # Tests run side by side, so PyTorch's idle threads would spin on a core that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-SLOW_TURNS = 6
+SLOW_TURNS = 8
 CANNOT_BE_INSTALLED = re.compile(
     "GPU|real driver|x86-64|AVX2|two processors|ELF|/proc|seccomp|[Ss]anitize|PyTorch|git checkout"
 )

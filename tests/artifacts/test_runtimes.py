@@ -68,6 +68,7 @@ def test_other_weights_run_on_compiled_kernels_and_other_networks_on_generic_one
         assert found["compiled_calls"] == found["calls"] * is_compiled
 
 
+@pytest.mark.slow
 def test_generic_only_leaves_the_compiled_kernels_out(run, runtime):
     generic = runtime(":mlp", "--generic-only")
     run("pack", ":mlp", "-o", "m.ingot")
@@ -133,6 +134,7 @@ def test_a_misspelt_dtype_is_named():
         Selection(DependencyGraph()).add_list(listing)
 
 
+@pytest.mark.slow
 def test_runtimes_are_small(runtime):
     small = (f"{workloads.__file__}:{name}" for name in workloads.GROUPS["small"])
     assert kilobytes(runtime()) <= 33

@@ -160,6 +160,7 @@ def test_a_step_that_clears_the_gradients_last_leaves_the_model_as_it_was():
         assert_same(trainer(x), twin_step(x), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_build_accumulates_gradients_over_several_calls():
     (_, step), (_, twin_step) = (torch.manual_seed(0) and accumulating() for _ in range(2))
     trainer = ingot.compile(step, (torch.randn(5, 3),))

@@ -110,6 +110,7 @@ class Tagger(nn.Module):
         return self.layer(x + features)[0]
 
 
+@pytest.mark.slow
 def test_a_build_has_gradients_for_any_length():
     module, shapes = Tagger().double().eval(), ({0: Dim("steps", min=1, max=99), 1: Dim("batch")},)
     example = torch.randn(4, 3, 3, dtype=torch.float64)

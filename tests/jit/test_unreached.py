@@ -127,6 +127,16 @@ def test_an_infinite_derivative_before_an_untaken_arm_does_no_harm():
     assert_same(list(map(model, SIGNED)), list(map(slope, SIGNED)))
 
 
+def test_before_a_taken_arm_zero_times_infinity_is_eager_s_nan():
+    def slope(x):
+        muted = (x := x.detach().requires_grad_()).sqrt() * 0
+        return torch.autograd.grad((muted if x[0] > 1 else x * x).sum(), x)[0].isnan()
+
+    points = torch.tensor([[2.0, 0], [1, 0]])
+    model = Interpreted(import_source(slope, (points[0],)))
+    assert_same(list(map(model, points)), list(map(slope, points)))
+
+
 def routed_step(has_gradients):
     net = three_layers()
     optimizer = optim.SGD(net.parameters(), 0.1, weight_decay=0.5)

@@ -137,6 +137,7 @@ def with_a_vector(function):
         derivative(lambda x: jacrev(with_a_vector(unsafe_arm))(x).square().sum(), 1),
     ],
 )
+@pytest.mark.slow
 def test_jacobians(source):
     model = Interpreted(import_source(source, (POINTS[0],)))
     for x in POINTS:

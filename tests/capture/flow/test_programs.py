@@ -4,7 +4,7 @@ import torch
 from tests.capture.flow.programs import PROGRAMS
 from tests.helpers.support import assert_matches_eager
 
-QUICK = ("chain_of_arms", "writes_in_arms", "tensor_shrinks")
+QUICK = ("writes_in_arms", "tensor_shrinks")
 
 
 @pytest.mark.parametrize(

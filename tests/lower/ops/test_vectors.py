@@ -137,6 +137,7 @@ def test_an_infinity_spoils_only_its_own_matrix():
     assert all(x[0].isfinite().all() and x[1].isnan().all() for x in model(a))
 
 
+@pytest.mark.slow
 def test_least_squares_gives_each_drivers_results():
     def fits(tall, b, deficient):
         return (
