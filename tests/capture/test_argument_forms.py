@@ -56,6 +56,26 @@ def test_a_model_that_cannot_be_rehearsed_keeps_the_forms_of_its_example():
         model(table, square.T)
 
 
+def test_strides_are_free_if_no_write_of_such_a_model_may_reach_them():
+    def bagged(x):
+        return torch.nn.functional.embedding_bag(torch.tensor([[0, 1]]), x).relu_()
+
+    table = torch.arange(8.0).view(2, 4)
+    model = ingot.compile(bagged, (table[:, ::2],))
+    assert_same(model(table[:, :2].T), bagged(table[:, :2].T))
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, lambda: torch.autocast("cpu")])
+def test_a_write_to_a_reshape_is_seen_within_a_context(context):
+    def doubled(x):
+        with context():
+            x.flatten()[1:].mul_(2)
+        return x + 0
+
+    with pytest.raises(ingot.InputError, match="strides of 'x'"):
+        ingot.compile(doubled, (torch.ones(2, 3).T,))(torch.ones(3, 2))
+
+
 @pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
 def test_strides_are_checked_where_a_write_depends_on_them(axes):
     def doubled(x, y):

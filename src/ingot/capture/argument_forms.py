@@ -124,7 +124,11 @@ def _ports_at_risk(trace: Exported) -> dict[int, bool]:
     uses_strides = any("as_strided" in str(x.target) for x in program.graph.nodes)
     pairs = enumerate(zip(input_nodes(program), trace.arguments.tensors, strict=True))
     found = {at: (x, uses_strides or node.name in written) for at, (node, x) in pairs if x.ndim}
-    return {at: is_seen for at, (x, is_seen) in found.items() if is_seen or _is_strided(x)}
+    return {
+        at: is_seen
+        for at, (x, is_seen) in found.items()
+        if is_seen or (at in trace.reshaped_and_written and _is_strided(x))
+    }
 
 
 def _is_strided(example: Any) -> bool:

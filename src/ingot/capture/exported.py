@@ -73,6 +73,8 @@ class Exported:
     """Runs the source eagerly, from flat inputs to flat outputs. None for an adopted program."""
     training: frozenset[str] = frozenset()
     """What the model does only because it was left in training mode, in words."""
+    reshaped_and_written: frozenset[int] = frozenset()
+    """The input ports whose copies were written, where other strides might have given views."""
     omissions: tuple[str, ...] = ()
     """Warnings about what the user may expect of the source and does not get."""
     with_product: Callable[["VectorJacobian"], "Exported"] | None = None

@@ -24,7 +24,12 @@ from ingot.capture.flow.conversion import Conversion
 from ingot.capture.flow.nesting import drop_unused_regions, nest_regions
 from ingot.capture.flow.regions import Regions
 from ingot.capture.flow.signals import FailedPath, RetraceStop, StagingStop
-from ingot.capture.functional import functionalized, inline_wrappers, remove_simple_effects
+from ingot.capture.functional import (
+    functionalized,
+    inline_wrappers,
+    remove_simple_effects,
+    written_through_copies,
+)
 from ingot.capture.interface import Arguments, BoundExamples
 from ingot.capture.invocation import Invocation, Shapes
 from ingot.capture.modules import modules_of
@@ -154,6 +159,7 @@ class PythonEntry:
             if regions:
                 inline_wrappers(program.graph_module)
                 drop_unused_regions(program.graph_module)
+            reshaped_and_written = written_through_copies(program)
             remove_simple_effects(program.graph_module)
             is_oblivious = regions or self._invocation.differentiates
             with facts.without_guards_on_one() if is_oblivious else contextlib.nullcontext():
@@ -170,6 +176,7 @@ class PythonEntry:
             examples=arguments.tensors,
             call=lambda *inputs: self._invocation.eager_outputs(result, inputs),
             training=training,
+            reshaped_and_written=reshaped_and_written,
             with_product=functools.cache(functools.partial(self._with_product, run)),
         )
 

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ingot import torch_compat
+from ingot.capture.exported import input_nodes
 from ingot.capture.flow import markers
 from ingot.capture.training import TRAINING_FLAGS
 from ingot.errors import UnsupportedError
@@ -76,6 +77,31 @@ def inline_wrappers(module: GraphModule) -> None:
     if any(map(_wrapped_call, module.graph.nodes)):
         module.graph = _inlined(module)
         module.delete_all_unused_submodules()
+
+
+def written_through_copies(program: ExportedProgram) -> frozenset[int]:
+    """The input ports that a write would reach, if each `reshape` of theirs had given a view.
+
+    Below autograd, such a copy is a `clone`.
+    """
+    graph, written = _inlined(program.graph_module), set[int]()
+    ports: defaultdict[StorageWeakRef, set[int]] = defaultdict(set)
+    for port, node in enumerate(input_nodes(program)):
+        for storage in storages(node):
+            ports[storage].add(port)
+
+    def behind(node: Node) -> set[int]:
+        return {port for storage in storages(node) for port in ports[storage]}
+
+    for node in graph.nodes:
+        targets = torch_compat.written_arguments(node.target, node.args, node.kwargs)
+        if any(x.op == "get_attr" for x in node.all_input_nodes):  # Its body may write.
+            targets = node.all_input_nodes
+        written.update(*(behind(x) for x in targets if isinstance(x, Node)))
+        if torch_compat.returns_view(node.target) or node.target is aten.clone.default:
+            for storage in storages(node):
+                ports[storage] |= behind(node.all_input_nodes[0])
+    return frozenset(written)
 
 
 def _inlined(module: GraphModule) -> Graph:
