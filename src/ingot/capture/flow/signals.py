@@ -69,7 +69,7 @@ class SharedWriteStop(StagingStop):
         super().__init__(
             "needs a write in place to reach a tensor that shares its memory on some paths only",
             "write x = x + y in place of x += y, or clone() the tensor before the write",
-            place,
+            place or place_of(traceback.extract_stack()) or str(site or ""),
         )
         self.site = site
 
