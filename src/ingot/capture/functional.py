@@ -100,7 +100,7 @@ def written_through_copies(program: ExportedProgram) -> frozenset[int]:
         written.update(*(behind(x) for x in targets if isinstance(x, Node)))
         if torch_compat.returns_view(node.target) or node.target is aten.clone.default:
             for storage in storages(node):
-                ports[storage] |= behind(node.all_input_nodes[0])
+                ports[storage].update(*map(behind, node.all_input_nodes[:1]))
     return frozenset(written)
 
 
