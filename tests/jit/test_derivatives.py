@@ -170,12 +170,17 @@ def test_a_result_that_needs_another_backward_is_refused():
         ingot.jit(twice, fallback=False)(torch.randn(2, 3))
 
 
-def test_a_hook_that_is_added_later_runs():
+@pytest.mark.parametrize("kind", ["on the weight", "register_hook", "register_prehook"])
+def test_a_hook_that_is_added_later_runs(kind):
     net, seen = mlp(3, 1), []
     fast = ingot.jit(lambda x: net(x).sum().backward())
     for _ in range(2):
         fast(torch.randn(2, 3))
-    net[0].weight.register_post_accumulate_grad_hook(seen.append)
+    if kind == "on the weight":
+        net[0].weight.register_post_accumulate_grad_hook(seen.append)
+    else:
+        accumulator = torch.autograd.graph.get_gradient_edge(net[0].weight).node
+        getattr(accumulator, kind)(lambda *given: seen.append(given))
     with pytest.warns(UserWarning, match="history or a hook"):
         fast(torch.randn(2, 3))
     assert len(seen) == 1

@@ -270,6 +270,14 @@ def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
         tensor.grad = gradient
 
 
+def has_history(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has a `grad_fn` or hooks. It is fast enough for each weight of each call."""
+    if tensor.grad_fn or tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        return True
+    # An accumulator lives only while something holds it, and it holds its leaf in turn.
+    return tensor._use_count() > 1 and has_hooks(tensor)
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     """Whether a leaf has hooks, or the node that accumulates its gradient has some from Python."""
     with outside_traces(), without_function_modes(), torch.enable_grad():

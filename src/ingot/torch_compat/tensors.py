@@ -111,11 +111,6 @@ def belongs_to_transform(tensor: torch.Tensor) -> bool:
     return bool(torch._C._functorch.is_gradtrackingtensor(tensor))
 
 
-def has_history(tensor: torch.Tensor) -> bool:
-    """Whether a tensor has a `grad_fn` or a backward hook."""
-    return bool(tensor.grad_fn or tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
 ASSIGNS_DATA = ("set_", "shallow_copy_data_")
 """What Dynamo calls for an assignment to `.data`, before 2.14 and since."""
 BASE_ATTRIBUTE, RAW_GRADIENT_ATTRIBUTE, VERSION_ATTRIBUTE = "_base", "_grad", "_version"
