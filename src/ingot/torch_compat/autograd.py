@@ -275,7 +275,7 @@ def has_history(tensor: torch.Tensor) -> bool:
     if tensor.grad_fn or tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
         return True
     # An accumulator lives only while something holds it, and it holds its leaf in turn.
-    return tensor._use_count() > 1 and has_hooks(tensor)
+    return tensor._use_count() > 1 and has_hooks(tensor)  # type: ignore[attr-defined]
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:

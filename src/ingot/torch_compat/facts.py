@@ -196,12 +196,17 @@ class Facts:
         return fact.xreplace(self._examples) is not sympy.false
 
     def _assume(self, fact: Any) -> None:
+        """A part that contradicts the others is left out. No call comes there, so less will do."""
         env = self._env
         for part in _conjuncts(fact):
-            if (part := env.simplify(part)).free_symbols and self._holds(part):
+            part = env.simplify(part)
+            if part.free_symbols and self._holds(part) and self._is_possible(part):
                 env._maybe_guard_rel(part)
                 env.axioms.update(dict(env.get_implications(env.simplify(part))))
                 self._exclude_end(part)
+
+    def _is_possible(self, fact: Any) -> bool:
+        return self._env._maybe_evaluate_static(fact) is not sympy.false
 
     def _exclude_end(self, fact: Any) -> None:
         """PyTorch does not conclude from `size != 0` that the size is positive."""

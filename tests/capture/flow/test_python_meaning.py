@@ -143,6 +143,14 @@ def test_numbers_and_loops_agree_with_eager(function):
     agrees(function, [UP, DOWN, ODD])
 
 
+def test_an_arm_that_no_size_can_reach():
+    def always(x):
+        count = len(x[x > 0])
+        return x + 1 if count > 0 or count == 0 else x - 1
+
+    agrees(always, [UP, DOWN, -UP])
+
+
 def test_a_loop_over_the_rows_of_a_dynamic_axis():
     def total(x):
         result = x.new_zeros(())
