@@ -1,10 +1,11 @@
-"""Loops that are rearranged for threads and caches: scatters by rows, and transposes by tiles."""
+"""Loops that are rearranged for threads, caches and pipelines."""
 
 import pytest
 import torch
 from torch.export import Dim
 from torch.nn import functional
 
+import ingot
 from ingot.errors import InputError
 from tests.helpers.sweeps import sampled
 from tests.helpers.threads import EXACT, OnAnyThreads, noise
@@ -76,3 +77,16 @@ def test_transposes_with_partial_tiles(dtype):
     shapes = [{0: batch, 1: rows, 2: columns}, {0: batch, 1: columns, 2: rows}]
     others = inputs(2, 2, 3), inputs(2, 64, 128), inputs(65, 65, 63), inputs(3, 1000, 7)
     OnAnyThreads(transpose, inputs(5, 9, 11), shapes).assert_matches_eager(*others, **EXACT)
+
+
+@pytest.mark.parametrize("width", [128, 139])
+def test_a_pass_over_a_row_that_is_cut_before_long_functions(width, tmp_path):
+    def activations(x, y):
+        normal = functional.layer_norm(x + y, (width,), y[0], y[1])
+        gated = torch.where(normal > y, functional.mish(normal), y.half().float())
+        return {"normal": normal, "gated": gated, "total": functional.gelu(gated).sum(1)}
+
+    inputs = noise(9, width).float(), noise(9, width, seed=1).float()
+    OnAnyThreads(activations, inputs).assert_matches_eager()
+    ingot.compile(activations, inputs, dump=tmp_path)
+    assert "_row = scratch(" in next(tmp_path.glob("*-loops.txt")).read_text()

@@ -16,6 +16,7 @@ from ingot.backends.cpu.prefetch import (
 )
 from ingot.backends.cpu.shorten_products import shorten_products
 from ingot.backends.cpu.simple_epilogue import SimpleEpilogue, as_simple
+from ingot.backends.cpu.split_chains import split_chains
 from ingot.backends.cpu.stage_strided import stage_strided
 from ingot.backends.cpu.stream import stream_fill
 from ingot.backends.cpu.tile_transposes import tile_transposes
@@ -65,7 +66,7 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
         block, units = prefetch_gathered_rows(block), sizes.minimum(rows, elements)
         return Scheduled(block_sums(block), units, cost(block), has_unit_per_thread=True)
     block = block if kernel.accumulated else tile_transposes(block)
-    block = prefetch_next_row(stage_strided(vectorize(block)))
+    block = prefetch_next_row(split_chains(stage_strided(vectorize(block))))
     block = stream_fill(shorten_products(group_loads(block)))
     divided, units = distribute(prefetch_gathered_rows(block))
     divided = divided if kernel.overwrites or kernel.accumulated else overlap_tails(divided)
