@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
@@ -83,6 +83,15 @@ def _exported(make, *arguments):
         raise
 
 
+def _with_dense_input(programs, number, position):
+    """The remedy for a written input with gaps, beside an operator that cannot be rehearsed."""
+    inputs = list(programs[number].inputs)
+    assert inputs[position].layout != "dense"
+    inputs[position] = replace(inputs[position], layout="dense")
+    changed = replace(programs[number], inputs=tuple(inputs))
+    return [changed if at == number else x for at, x in enumerate(programs)]
+
+
 def static(programs, make=_compiled):
     """`ingot.compile` or a runtime, at the example's size and at others."""
     axes = [
@@ -90,7 +99,13 @@ def static(programs, make=_compiled):
         for p in programs
     ]
     example = ([program.tensors() for program in programs],)
-    model = _exported(make, _together(programs), example, (axes,))
+    try:
+        model = _exported(make, _together(programs), example, (axes,))
+    except ingot.UnsupportedError as error:
+        if not (named := re.search(r"strides of inputs_(\d+)_(\d+), which is not", str(error))):
+            raise
+        static(_with_dense_input(programs, *map(int, named.groups())), make)
+        return
 
     def check(sizes):
         expected = [
