@@ -5,8 +5,8 @@ of the weights, is ordinary operators on all steps at once. The Python loops her
 runs if it is left with them; `lower` has the compiled ones.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -40,6 +40,27 @@ def _gru_gates(inputs: Tensor, recurrents: Tensor) -> tuple[Tensor, ...]:
     return reset, (x[1] + h[1]).sigmoid(), (x[2] + reset * h[2]).tanh()
 
 
+def _lstm(x: Tensor, recurrent: Tensor, _: Tensor, cell: Tensor) -> tuple[Tensor, ...]:
+    admit, keep, candidate, emit = _lstm_gates(x, recurrent)
+    cell = keep * cell + admit * candidate
+    return emit * cell.tanh(), cell
+
+
+def _gru(x: Tensor, recurrent: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
+    _, keep, candidate = _gru_gates(x, recurrent)
+    return ((hidden - candidate) * keep + candidate,)
+
+
+Cell: TypeAlias = Callable[..., tuple[Tensor, ...]]
+"""Computes the next state from the projected input, the projected hidden value, and the state."""
+CELLS: Mapping[str, Cell] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda x, recurrent, _: ((x + recurrent).tanh(),),
+    "rnn_relu": lambda x, recurrent, _: ((x + recurrent).relu(),),
+}
+
+
 def _forward_steps(
     kind: str,
     inputs: Tensor,
@@ -52,15 +73,9 @@ def _forward_steps(
     steps = []
     for x in inputs:
         recurrent = functional.linear(hidden, weight, bias)
-        if kind == "lstm":
-            admit, keep, candidate, emit = _lstm_gates(x, recurrent)
-            cell = keep * cell + admit * candidate
-            hidden = emit * cell.tanh()
-        elif kind == "gru":
-            _, keep, candidate = _gru_gates(x, recurrent)
-            hidden = (hidden - candidate) * keep + candidate
-        else:
-            hidden = (x + recurrent).tanh() if kind == "rnn_tanh" else (x + recurrent).relu()
+        state = (hidden, cell) if kind == "lstm" else (hidden,)
+        hidden, *rest = CELLS[kind](x, recurrent, *state)
+        cell = rest[0] if rest else cell
         hidden = hidden if projection is None else functional.linear(hidden, projection)
         steps.append((hidden, cell, recurrent))
     return tuple(_stacked(steps))

@@ -18,6 +18,7 @@ from ingot.capture.quantized.values import (
 )
 from ingot.errors import UnsupportedError
 from ingot.lower.arguments import leaves
+from ingot.torch_compat.recurrence import CELLS
 
 _VIEWS = re.compile(
     "alias|chunk|contiguous|detach|dropout|expand|flatten|getitem|narrow|permute|reshape|select"
@@ -28,7 +29,7 @@ _ON_THE_SAME_GRID = re.compile(
     "|pixel_(un)?shuffle|reflection_pad.d|relu6?|repeat|stack|threshold"
 )
 _AVERAGES = re.compile("(adaptive_)?avg_pool.d|interpolate|mean|upsample_.*")
-_RECURRENT = re.compile(f"quantized_({'|'.join(recurrent.CELLS)})(_cell_dynamic)?")
+_RECURRENT = re.compile(f"quantized_({'|'.join(CELLS)})(_cell_dynamic)?")
 _FIXED_GRIDS = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
 """For quint8."""
 
@@ -40,7 +41,7 @@ def emulate(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
             *args, **{"zero" if k == "zero_point" else k: x for k, x in kwargs.items()}
         )
     if found := _RECURRENT.fullmatch(name):
-        cell = recurrent.CELLS[found[1]]
+        cell = CELLS[found[1]]
         return recurrent.one_step(cell, *args[:4]) if found[2] else recurrent.layers(cell, *args)
     if str(function).startswith("quantized."):
         return _layer(name, *args, **kwargs)

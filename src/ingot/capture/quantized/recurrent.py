@@ -1,7 +1,7 @@
 """Dynamically quantized recurrent layers."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,30 +9,7 @@ from torch.nn import functional
 
 from ingot.capture.quantized.values import REMEDY, PackedCell, PackedWeights
 from ingot.errors import UnsupportedError
-
-Cell: TypeAlias = Callable[..., tuple[Tensor, ...]]
-"""Computes the next state from the projected input, the projected hidden value, and the state."""
-
-
-def _lstm(x: Tensor, h: Tensor, _: Tensor, cell: Tensor) -> tuple[Tensor, ...]:
-    input_gate, forget, candidate, output_gate = (x + h).chunk(4, -1)
-    cell = forget.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
-    return output_gate.sigmoid() * cell.tanh(), cell
-
-
-def _gru(x: Tensor, h: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
-    xs, hs = x.chunk(3, -1), h.chunk(3, -1)
-    reset, update = (xs[0] + hs[0]).sigmoid(), (xs[1] + hs[1]).sigmoid()
-    candidate = (xs[2] + reset * hs[2]).tanh()
-    return ((hidden - candidate) * update + candidate,)
-
-
-CELLS: dict[str, Cell] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda x, h, _: ((x + h).tanh(),),
-    "rnn_relu": lambda x, h, _: ((x + h).relu(),),
-}
+from ingot.torch_compat.recurrence import Cell
 
 
 def one_step(
