@@ -1,5 +1,6 @@
 """What eager's backward pass does not reach or read, a compiled one must not either."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import nn, optim
 
 import ingot
 from ingot.errors import UnsupportedError
+from ingot.torch_compat import backward_passes
 from tests.capture.test_autograd import mlp
 from tests.helpers.support import Interpreted, assert_same, import_source
 from tests.jit.test_derivatives import gradients, like_eager, training_state
@@ -234,6 +236,29 @@ def test_so_is_a_gradient_by_the_first_of_them():
     for wanted in ([features], [x, features]):
         with pytest.raises(UnsupportedError, match="is differentiated by, but"):
             grad(loss, wanted)
+
+
+def test_a_backward_pass_is_seen_from_another_thread_as_a_gpus_nodes_need():
+    x, seen = torch.ones(2, requires_grad=True), []
+    with ThreadPoolExecutor() as pool:
+        x.register_hook(lambda _: seen.extend(pool.submit(list, backward_passes()).result()))
+        torch.autograd.grad(loss := x.exp().sum(), x)
+    assert [(id(roots[0]), id(wanted[0])) for roots, wanted in seen] == [(id(loss), id(x))]
+
+
+def test_a_total_of_losses_must_be_detached():
+    net, total = mlp(3, 1), torch.zeros(())
+
+    def step(x, kept):
+        (loss := net(x).sum()).backward()
+        total.add_(kept(loss))
+
+    with pytest.raises(UnsupportedError, match=r"write `loss.detach\(\)`"):
+        ingot.jit(lambda x: step(x, lambda loss: loss), fallback=False)(SIGNED[0])
+    total, fast = torch.zeros(()), ingot.jit(lambda x: step(x, torch.detach), fallback=False)
+    for x in SIGNED:
+        fast(x)
+    assert_same(total, sum(net(x).sum() for x in SIGNED).detach())
 
 
 def test_a_result_that_a_partial_backward_pass_leaves_is_not_detached():

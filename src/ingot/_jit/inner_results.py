@@ -50,8 +50,8 @@ def guarding_inner_results(
 
 
 def _require_no_gradient_by(result: Callable[[], Any], fed: Sequence[int], _: object) -> None:
-    roots, wanted = torch_compat.partial_backward_pass()
-    if any(x is result() for x in wanted):
-        node = torch_compat.compiled_node(result())
-        if any(x is node and at in fed for x, at in torch_compat.edges_behind(roots)):
-            raise UnsupportedError(_UNSEEN.format("is differentiated by"))
+    for roots, wanted in torch_compat.backward_passes():
+        if any(x is result() for x in wanted):
+            node = torch_compat.compiled_node(result())
+            if any(x is node and at in fed for x, at in torch_compat.edges_behind(roots)):
+                raise UnsupportedError(_UNSEEN.format("is differentiated by"))

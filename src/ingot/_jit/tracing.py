@@ -5,7 +5,7 @@ outputs, AOTAutograd then traces it.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -128,6 +128,7 @@ def survey(call: JitCall, fake_of: Callable[[Tensor], Tensor], observer: Observe
         outputs = observer.run(mode.replace, [*results, *kept.variables])
         if autograd.accumulates:
             _require_spent(autograd, outputs)
+            _require_no_written_history(mode.fakes.values(), counted)
         # The backward of an `autograd.Function` may read something that the forward does not.
         nodes = torch_compat.graph_behind([*outputs, *mode.fakes.values()])
         # Without its dependences, a branch or a loop cuts its results' histories.
@@ -175,6 +176,14 @@ def _require_spent(autograd: WithAutograd, outputs: Sequence[Any]) -> None:
         raise UnsupportedError(
             "it calls backward(), and also gives a tensor that can still be differentiated; "
             "detach() that one"
+        )
+
+
+def _require_no_written_history(given: Iterable[Tensor], written: Set[int]) -> None:
+    if any(x.grad_fn and torch_compat.memory_id(x) in written for x in given):
+        raise UnsupportedError(
+            "it calls backward(), and also writes a history into a tensor, as `total += loss` "
+            "does; write `loss.detach()` there"
         )
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+import sys
 import threading
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -218,12 +220,16 @@ def edges_behind(roots: Sequence[Any]) -> Iterator[tuple[Any, int]]:
         yield from node.next_functions
 
 
-def partial_backward_pass() -> tuple[Sequence[Any], Sequence[Any]]:
-    """The outputs and `inputs` of the backward pass under way, if it has those. No API tells."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
-        frame = frame.f_back
-    return (frame.f_locals["t_outputs"], frame.f_locals["args"][3]) if frame else ((), ())
+def backward_passes() -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
+    """The outputs and `inputs` of each backward pass under way. No API tells.
+
+    A GPU's nodes run on a thread of the engine, while the call that started them waits on another.
+    """
+    starter = torch.autograd.graph._engine_run_backward.__code__
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_code is starter:
+                yield frame.f_locals["t_outputs"], frame.f_locals["args"][3]
 
 
 def saves_tensors(node: Any) -> bool:
