@@ -9,6 +9,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 import ingot
+from ingot.ir.hot import RECORDS, Option
 from tests.helpers.threads import TOLERANCES, OnAnyThreads, noise
 
 TIGHT = TOLERANCES[torch.float64]
@@ -130,3 +131,9 @@ def test_attention_links_beside_a_product_of_the_other_dtype():
 
     x = torch.randn(1, 2, 40, 32)
     torch.testing.assert_close(ingot.compile(both, (x,))(x), both(x))
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_the_microkernel_comes_with_the_epilogue_that_another_dtype_switches_on(name):
+    files = {x.removeprefix("f64_") for x in RECORDS[name].files({*Option})}
+    assert "simple_epilogue" in files or "microkernel" not in files

@@ -12,6 +12,7 @@ from ingot.ir.graph import TensorType, require
 from ingot.ir.hot.hot_op import FieldValue, HotOp, Lines, Window, tap_count
 from ingot.ir.hot.products import MATRIX, PANEL, WEIGHT_DTYPES, Product, can_multiply
 from ingot.ir.hot.records import (
+    MICROKERNEL_OPTIONS,
     Field,
     Formula,
     KernelRecord,
@@ -307,11 +308,7 @@ class Planar(HotOp):
         columns=("axes[2].output",),
         terms=(*TAPS, "input_channels"),
         calls=("microkernel", "gemm_pack"),
-        options={
-            Option.MANY_ROWS: (),
-            Option.EDGE_TILES: (),
-            Option.WINOGRAD_PLANES: ("planar_winograd",),
-        },
+        options={**MICROKERNEL_OPTIONS, Option.WINOGRAD_PLANES: ("planar_winograd",)},
     )
 
     def accepts(self, operand: int, shape: Shape, strides: Shape) -> bool:
@@ -354,4 +351,5 @@ class Planar(HotOp):
         down = [(x.taps, x.step, x.dilation) for x in self.windows[:-1]]
         is_deep = sizes.at_most(3 * _WINOGRAD_PLANAR_DEPTH, operands[1].shape[-1])
         may_suit = down == [(3, 1, 1)] and is_deep and operands[0].dtype is DType.float32
-        return self.record.options.keys() - (set() if may_suit else {Option.WINOGRAD_PLANES})
+        planes = {Option.WINOGRAD_PLANES} if may_suit else set()
+        return {Option.MANY_ROWS, Option.EDGE_TILES, *planes}
