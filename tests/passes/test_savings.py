@@ -163,7 +163,7 @@ def test_a_norm_prefetches_its_next_row_while_it_works_on_one():
         x for x in loops.walk(schedule_for_cpu(kernel).block) if getattr(x, "vector", False)
     ]
     counts = [sum(isinstance(x, loops.Prefetch) for x in loop.body) for loop in vector_loops]
-    assert counts == [0, 0, 1]
+    assert counts == [0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("move", [None, torch.t, torch.flipud, lambda x: x[:1].expand(400, -1)])
