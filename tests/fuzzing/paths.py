@@ -83,8 +83,11 @@ def _exported(make, *arguments):
         raise
 
 
-def _with_dense_input(programs, number, position):
+def _with_dense_input(programs, refusal, skipped=0):
     """The remedy for a written input with gaps, beside an operator that cannot be rehearsed."""
+    if not (named := re.search(r"strides of inputs_(\d+)_(\d+), which is not", str(refusal))):
+        raise refusal
+    number, position = int(named[1]), int(named[2]) + skipped
     inputs = list(programs[number].inputs)
     assert inputs[position].layout != "dense"
     inputs[position] = replace(inputs[position], layout="dense")
@@ -102,9 +105,7 @@ def static(programs, make=_compiled):
     try:
         model = _exported(make, _together(programs), example, (axes,))
     except ingot.UnsupportedError as error:
-        if not (named := re.search(r"strides of inputs_(\d+)_(\d+), which is not", str(error))):
-            raise
-        static(_with_dense_input(programs, *map(int, named.groups())), make)
+        static(_with_dense_input(programs, error), make)
         return
 
     def check(sizes):
@@ -170,7 +171,11 @@ def state(programs):
             _assert_agrees(p, ours, theirs, lambda p=p: eagerly([p], _widened)[call][0])
 
     expected = _in_pytorch(lambda: eagerly(programs))
-    model = _exported(ingot.compile, _Stateful(programs), (inputs(programs),))
+    try:
+        model = _exported(ingot.compile, _Stateful(programs), (inputs(programs),))
+    except ingot.UnsupportedError as error:
+        state(_with_dense_input(programs, error, skipped=1))
+        return
     check(0)
     saved = model.save_state()
     check(1)
