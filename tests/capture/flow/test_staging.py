@@ -54,6 +54,19 @@ def test_a_raise_or_an_assertion_is_a_check_with_the_models_words():
             model(x)
 
 
+def test_so_is_torchs_own_assertion_whose_message_python_always_formats():
+    def checked(x):
+        kept = x[x > 0]
+        torch._assert(kept.ndim == 1, f"the shape is {kept.shape}")
+        torch._assert(kept.sum() > 3, f"{len(kept)} are too little")
+        return kept * 2
+
+    model = Interpreted(import_source(checked, (UP,)))
+    assert_same(model(UP), UP * 2)
+    with pytest.raises(ingot.InputError, match=r"\? are too little"):
+        model(DOWN)
+
+
 def test_an_arm_that_only_raises_costs_no_branch_and_tells_the_rest():
     def largest(x):
         kept = x[x > 2]

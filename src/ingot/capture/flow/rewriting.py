@@ -15,6 +15,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ingot.capture.flow import syntax_trees
 from ingot.capture.flow.emitting import (
     SUSPENDS,
     at_head,
@@ -205,6 +206,8 @@ class _Function(ExpressionRewriter):
                 failure = at_head(ast.Raise(at_head(error, node), None), node)
                 check = ast.If(ast.UnaryOp(ast.Not(), test), [failure], [])
                 self._statement(out, ast.fix_missing_locations(at_head(check, node)), [])
+            case ast.Expr(ast.Call(args=[test, message])) if syntax_trees.is_assertion(node):
+                self._statement(out, ast.copy_location(ast.Assert(test, message), node), [])
             case ast.Return(value):
                 given = self.visit(value) if value else None
                 out.append(at_head(ast.Return(runtime_call("returns", given)), node))

@@ -125,10 +125,18 @@ def function_at(file: str, line: int) -> Site | None:
     return Site(file, found[-1].lineno) if found else None
 
 
+def is_assertion(node: ast.AST) -> bool:
+    """An `assert`, or the call that stands for one in code that `torch.fx` must trace."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name("torch"), "_assert"), [_, _] as given, [])):
+            return not any(isinstance(x, ast.Starred) for x in given)
+    return isinstance(node, ast.Assert)
+
+
 def only_raises(file: str, line: int) -> bool:
     """Whether a line is in an assertion, or in an `if` that does nothing but raise."""
     return any(
-        isinstance(node, ast.Assert)
+        is_assertion(node)
         or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise) and not node.orelse)
         for node, _ in nodes_around(tree_of(file), line)
     )
