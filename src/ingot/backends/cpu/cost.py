@@ -10,6 +10,7 @@ from ingot.ir.sizes import Size
 
 SHUFFLED_STRIDES = (-1, 2, 3, 4)
 _ACROSS_LANES = 8
+_LONG_FUNCTION = 16
 _PIECEWISE_COST = 3
 _SORT_COST = 64
 _TRANSPOSE_COST = 2048
@@ -23,6 +24,11 @@ def iteration_cost(loop: For, lanes: Lanes | None = None) -> Size:
     """The cost of one iteration, which in a vector loop covers several elements."""
     overhead = _ACROSS_LANES if loop.after and loop.vector else 3 if loop.fold else 1
     return overhead + cost(loop.body + loop.after, Lanes.of(loop) if loop.vector else lanes)
+
+
+def is_long_function(statement: Statement) -> bool:
+    """Whether it costs as much as a polynomial approximation, such as that of exp."""
+    return isinstance(statement, Apply) and sizes.typical(cost((statement,))) >= _LONG_FUNCTION
 
 
 def _statement_cost(statement: Statement, lanes: Lanes | None) -> Size:

@@ -8,6 +8,7 @@ from ingot.backends.cpu.cost import cost
 from ingot.backends.cpu.distribute import BEGIN, END, distribute
 from ingot.backends.cpu.divide_scatter import divide_scatter
 from ingot.backends.cpu.group_loads import group_loads
+from ingot.backends.cpu.join_passes import join_passes
 from ingot.backends.cpu.overlap_tails import overlap_tails
 from ingot.backends.cpu.prefetch import (
     prefetch_gathered_rows,
@@ -67,7 +68,7 @@ def schedule_for_cpu(kernel: Kernel) -> Scheduled:
         return Scheduled(block_sums(block), units, cost(block), has_unit_per_thread=True)
     block = block if kernel.accumulated else tile_transposes(block)
     block = prefetch_next_row(split_chains(stage_strided(vectorize(block))))
-    block = stream_fill(shorten_products(group_loads(block)))
+    block = stream_fill(shorten_products(group_loads(join_passes(block))))
     divided, units = distribute(prefetch_gathered_rows(block))
     divided = divided if kernel.overwrites or kernel.accumulated else overlap_tails(divided)
     if not sizes.at_most(1, elements):

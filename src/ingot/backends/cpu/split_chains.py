@@ -7,13 +7,11 @@ body runs at the latency of its chain. Shorter loops, with rows in L1 between th
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ingot.backends.cpu.cost import cost
+from ingot.backends.cpu.cost import cost, is_long_function
 from ingot.backends.cpu.lanes import Lanes
 from ingot.ir import loops, sizes
 from ingot.ir.loops import Apply, Block, For, Load, Memory, Reserve, Statement, Store, Temp
 
-_LONG_FUNCTION = 16
-"""The cost of a polynomial approximation, such as that of exp."""
 _LONG_CHAIN = 3
 """So many additions, each waiting for the last, are worth a store and a load."""
 _SHORTEST_ROW, _LONGEST_ROW = 128, 2048
@@ -66,7 +64,7 @@ def _cuts(body: Block) -> list[int]:
     for at, statement in enumerate(body):
         if not isinstance(statement, Apply):
             continue
-        if costs[at] >= _LONG_FUNCTION and max(depths.values(), default=0) >= _LONG_CHAIN:
+        if is_long_function(statement) and max(depths.values(), default=0) >= _LONG_CHAIN:
             return [x for x in range(at, 0, -1) if sum(costs[x:at]) < _LONG_CHAIN]
         depths[statement.result] = costs[at] + max(depths.get(x, 0) for x in statement.operands)
     return []
