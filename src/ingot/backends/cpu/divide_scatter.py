@@ -28,24 +28,30 @@ def divide_scatter(block: Block, kernel: Kernel) -> tuple[Block, Size]:
 
     def changed(loop: For) -> list[For]:
         nonlocal most
-        store = next((x for x in loop.body if isinstance(x, Store) and not x.memory.scratch), None)
-        if store is None:
+        inside = list(loops.walk(loop.body))
+        store = next((x for x in inside if isinstance(x, Store) and not x.memory.scratch), None)
+        if most != 0 or store is None:
             return [loop]
-        lanes, length = Lanes.of(loop), sizes.typical(loop.extent)
-        is_innermost = not any(isinstance(x, For) for x in loop.body)
-        loop = replace(
-            loop, vector=is_innermost and lanes.stride(store) == 1 and length >= _FEWEST_LANES
-        )
-        for stride in (strides[axis] for axis in reversed(order) if length >= _SHORTEST_RUN):
-            if sizes.at_most(1, stride) and lanes.varying.isdisjoint(
+        if not any(isinstance(x, For) for x in inside) and _run(loop) >= _FEWEST_LANES:
+            loop = replace(loop, vector=Lanes.of(loop).stride(store) == 1)
+        moving = {loop.counter, *map(loops.result_of, inside)}
+        moving |= {x.counter for x in inside if isinstance(x, For)}
+        for stride in (strides[axis] for axis in reversed(order) if _run(loop) >= _SHORTEST_RUN):
+            if sizes.at_most(1, stride) and moving.isdisjoint(
                 sizes.symbols(row := store.address // stride)
             ):
                 most = result.type.numel // stride
-                inside = sizes.minimum(row - first + 1, end - row)
+                owned = sizes.minimum(row - first + 1, end - row)
                 once = sizes.counter(f"owns_{loop.counter}", 1)
-                return [For(once, 0, sizes.clamp(inside, 0, 1), (loop,))]
+                return [For(once, 0, sizes.clamp(owned, 0, 1), (loop,))]
         return [loop]
 
     block = loops.map_loops(block, changed)
     share = Define(first, BEGIN * most // UNITS), Define(end, END * most // UNITS)
     return block if most == 0 else (*share, *block), sizes.maximum(most, 1)
+
+
+def _run(loop: For) -> int:
+    """How many updates the loop typically makes."""
+    updating = [x for x in loop.body if isinstance(x, For) and loops.writes_result(x)]
+    return sizes.typical(loop.extent) * max(map(_run, updating), default=1)

@@ -191,7 +191,9 @@ class _LoopBuilder:
             scope.add(Store(self.memory[result], address, value, op.combiner))
 
         point = tuple(self._counter(size) for size in self.kernel.domain)
-        self._nest(self.root, point, [(node.inputs[1], point)], _Nest(update), refine=False)
+        # Threads share a single nest, so the loops may be split but not cut.
+        uncut = frozenset(self.kernel.body.nodes)
+        self._nest(self.root, point, [(node.inputs[1], point)], _Nest(update), done=uncut)
 
     def epilogue(self, product: Value) -> None:
         width = product.shape[-1]

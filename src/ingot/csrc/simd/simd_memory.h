@@ -39,6 +39,7 @@ IG_INLINE void ig_store_first(ig_aliasing_real *to, ig_vec v, int count) {
 #elif defined(IG_AVX2)
   /* This masked store is slow enough on AMD to be worth a branch. */
   if (count == IG_LANES) ig_store(to, v);
+  else if (IG_KNOWN(count == IG_LANES / 2)) __builtin_memcpy(to, &v, sizeof v / 2);
   else IG_X86(maskstore, 256)((void *)to, (ig_builtin_mask)ig_first_lanes(count), v);
 #else
   if (count == IG_LANES) {
