@@ -156,6 +156,36 @@ def test_narrow_groups_fill_the_lanes(width, step, taps):
     assert [node.op.group for node in library_nodes(plan, Depthwise)] == [width]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("width", [100, 5000])
+def test_a_row_is_summed_in_the_pass_that_computes_it(dtype, width):
+    rows = torch.randn(2, 9, width, dtype=dtype).unbind()
+    (kernel,) = checked_plan(lambda x, y: F.layer_norm(x + y, (width,)), rows).kernels
+    passes = [x for x in loops.walk(schedule_for_cpu(kernel).block) if getattr(x, "vector", False)]
+    assert [bool(x.fold) for x in passes] == [True, True, False]
+
+
+def test_the_differences_of_all_pairs_are_stored_a_coordinate_at_a_time():
+    def pulls(a, b):
+        apart = (a[:, None] - b[None]).tanh()
+        return apart.sum(0), apart.sum(1), apart.flatten(1)[:, 4:9]
+
+    plan = checked_plan(pulls, (torch.randn(300, 3), torch.randn(200, 3)))
+    sums = [k for k in plan.kernels if any(isinstance(x.op, Reduce) for x in k.body.nodes)]
+    assert {stride for stride, _ in strides_in_lanes(sums)} == {1}
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(8, 4), (3, 16), (2, 5)])
+def test_outer_products_are_added_to_their_rows_without_division(outer, inner):
+    def add(total, rows, a, b):
+        return total.index_add(0, rows, (a[:, :, None] * b[:, None]).flatten(1))
+
+    factors = torch.randn(3000, outer), torch.randn(3000, inner)
+    plan = checked_plan(add, (torch.randn(70, outer * inner), torch.randint(70, (3000,)), *factors))
+    assert {stride for stride, _ in strides_in_lanes(plan.kernels)} == {1}
+    assert (schedule_for_cpu(plan.kernels[-1]).units > 1) == (outer * inner >= 32)
+
+
 def test_a_norm_prefetches_its_next_row_while_it_works_on_one():
     plan = checked_plan(lambda x: F.gelu(F.layer_norm(x, (500,))), (torch.randn(99, 500),))
     (kernel,) = plan.kernels

@@ -23,9 +23,13 @@ def row_major(shape: Shape) -> Order:
     return tuple(axis for axis, size in enumerate(shape) if size != 1)
 
 
+def is_long(size: Size) -> bool:
+    return sizes.typical(size) >= _SHORT_AXIS
+
+
 def runs_along_rows(reduction: Reduce, source: Value, orders: Orders) -> bool:
     """Whether the innermost long axis is reduced. If not, whole rows are combined with others."""
-    long = [axis for axis in orders[source] if sizes.typical(source.shape[axis]) >= _SHORT_AXIS]
+    long = [axis for axis in orders[source] if is_long(source.shape[axis])]
     return not long or long[-1] in reduction.axes
 
 

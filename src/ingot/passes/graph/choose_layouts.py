@@ -32,11 +32,15 @@ from ingot.ir.sizes import Shape, Size
 from ingot.passes.graph.repeats import varying_axes, without_repeats
 from ingot.passes.graph.rewrite import rewrite
 
+_FEWEST_IN_PLANES = 1 << 13
+"""Planes may take one more kernel, which a smaller tensor does not repay."""
+
 
 class _Strength(IntEnum):
     NONE = 0
     MEMORY = 1
-    HOT_KERNEL = 2
+    PLANES = 2
+    HOT_KERNEL = 3
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,8 @@ class Layouts(Mapping[Value, Order]):
                 return _Preference(order, operands[0].strength)
             case Elementwise() | Concat() if value.op != COPY:
                 leader = max(operands, key=lambda x: (x.strength, len(x.order)))
+                if leader.strength is _Strength.NONE and _is_large_grid_of_points(value.shape):
+                    return _Preference((plain[-1], *plain[:-1]), _Strength.PLANES)
                 added = tuple(axis for axis in plain if axis not in leader.order)
                 # Stacking adds an axis, which keeps its place if the others are in theirs.
                 in_place = list(leader.order) == sorted(leader.order)
@@ -109,6 +115,17 @@ class Layouts(Mapping[Value, Order]):
         strides = {axis: stride(axis) for axis in layout.row_major(view.shape)}
         irregular = 0 in strides.values()
         return tuple(strides if irregular else sorted(strides, key=lambda axis: -strides[axis]))
+
+
+def _is_large_grid_of_points(shape: Shape) -> bool:
+    """Whether a short axis follows two long ones, as in the differences of all pairs of points.
+
+    What is made of broadcasts alone may lie in any order, and a plane for each coordinate lets
+    vectors be stored whole.
+    """
+    is_long = [layout.is_long(size) for size in shape if size != 1]
+    is_large = sizes.typical(sizes.product(shape)) >= _FEWEST_IN_PLANES
+    return is_large and is_long[-3:] == [True, True, False]
 
 
 def _gathered_order(shape: Shape, picks: Sequence[Size | None], source: Order) -> Order:
