@@ -513,6 +513,16 @@ def test_state_of_a_dynamic_size_is_refused():
         import_source(keeps_its_first_length(), torch.ones(3), ({0: Dim("n", min=2)},))
 
 
+@model(gains={})
+def keeps_a_gain_for_each_length(self, x):
+    return x * self.gains.setdefault(x.shape[0], 2)
+
+
+def test_a_dynamic_size_that_is_kept_as_a_key_is_refused_at_its_line():
+    with pytest.raises(ingot.UnsupportedError, match=r"a set at test_state.*gains.setdefault"):
+        import_source(keeps_a_gain_for_each_length(), torch.ones(3), ({0: Dim("n")},))
+
+
 def test_a_table_that_is_looked_up_by_a_dynamic_size_is_refused():
     with pytest.raises(ingot.UnsupportedError, match=re.escape("in a dict or a set at test_state")):
         import_source(lambda x: x * {5: 2}.get(x.shape[0], 1), torch.ones(3), ({0: Dim("n")},))

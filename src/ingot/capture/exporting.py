@@ -74,7 +74,8 @@ class _Workarounds:
 
     buffers: Sequence[ControlBuffer] = ()
     admits_tracing: bool = False
-    hashes_sizes: bool = False
+    hashing: BaseException | None = None
+    """The failure of the first try to hash a size. Once there is one, sizes have hashes."""
     changes_buffers: bool = False
     """Whether the model changes a buffer that steers it, which therefore is no literal."""
     loose_weights: tuple[Tensor, ...] = dataclasses.field(default=(), compare=False)
@@ -251,12 +252,14 @@ class PythonEntry:
                 if (more := self._next_workarounds(run, error)) != self._workarounds:
                     self._workarounds = more
                 elif run.needs_phases(error) or not self._conversion.learn(error):
+                    # Restoring a dict hashes its keys again, but not at a line of the model's.
+                    error = (torch_compat.hashed_a_size(error) and more.hashing) or error
                     raise self._conversion.explained(error) from error.__cause__
 
     def _next_workarounds(self, run: PhaseRun, error: BaseException) -> _Workarounds:
         enabled = self._workarounds
         if torch_compat.hashed_a_size(error):
-            return dataclasses.replace(enabled, hashes_sizes=True)
+            return dataclasses.replace(enabled, hashing=enabled.hashing or error)
         if run.observer.asked_if_traced and not enabled.admits_tracing:
             return dataclasses.replace(enabled, admits_tracing=True)
         if isinstance(error, control_buffers.ChangedBufferError):
@@ -324,9 +327,7 @@ class PythonEntry:
         real, differentiates = _weights(root), self._invocation.differentiates
         replaced = real if differentiates else {}
         run.replaced = set(map(id, replaced.values()))
-        hashing = (
-            torch_compat.hashable_sizes() if enabled.hashes_sizes else contextlib.nullcontext()
-        )
+        hashing = torch_compat.hashable_sizes() if enabled.hashing else contextlib.nullcontext()
         with (
             torch_compat.with_the_models_own_objects(),
             torch_compat.answers_about_sizes(self._conversion.note_guard) as answers,
