@@ -112,6 +112,38 @@ def test_what_autograd_saved_outlasts_the_trial_of_an_operator_that_writes():
     assert_agrees(ingot.jit(function), function, inputs)
 
 
+def test_a_write_to_a_slice_that_needs_a_gradient_happens_once_in_a_call():
+    calls = torch.zeros(1)
+
+    def function(x):
+        calls.add_(1)
+        x[1:] *= 2
+        return x.sin()
+
+    fast = through_jit(function)
+    for count in (1, 2):
+        leaf = torch.arange(3.0).requires_grad_()
+        (slope,) = torch.autograd.grad(fast(leaf.clone()).sum(), leaf)
+        assert_same(slope, torch.tensor([0.0, 2, 4]).cos() * torch.tensor([1, 2, 2]))
+        assert calls == count
+
+
+def test_compiling_undoes_a_write_to_a_slice_of_a_parameter():
+    class Decaying(torch.nn.Linear):
+        @torch.no_grad()
+        def forward(self, x):
+            self.calls += 1
+            self.weight[0] *= 0.5
+            return super().forward(x) + self.calls
+
+    module, x = Decaying(3, 2), torch.randn(3)
+    module.register_buffer("calls", torch.zeros(1))
+    before = {name: x.clone() for name, x in module.state_dict().items()}
+    compiled = ingot.compile(module, (x,))
+    assert_same(dict(module.state_dict()), before)
+    assert_same(compiled(x), module(x))
+
+
 @pytest.fixture
 def rule_for_short_inputs():
     with mock.patch.dict(REGISTERED):

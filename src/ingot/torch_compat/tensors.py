@@ -221,7 +221,7 @@ class TensorMark:
                 self._alias = tensor.detach()
                 self._elements = _bytes_of(tensor).clone() if with_elements else None
                 self._version = None if tensor.is_inference() else tensor._version
-                self._leaf = (tensor.requires_grad, tensor.grad) if tensor.is_leaf else None
+                self._leaf = (tensor.requires_grad, tensor.grad) if _is_leaf(tensor) else None
                 self._hooks = dict(tensor._backward_hooks or {})
 
     def restore(self) -> None:
@@ -233,9 +233,9 @@ class TensorMark:
                 tensor.data = self._alias
             if self._elements is not None and not torch.equal(_bytes_of(tensor), self._elements):
                 _bytes_of(tensor).copy_(self._elements)
-            if self._leaf is not None and not tensor.is_leaf and not tensor._is_view():
+            if self._leaf is not None and not tensor._is_view() and not tensor.is_leaf:
                 tensor.detach_()
-            if self._leaf is not None and tensor.is_leaf:
+            if self._leaf is not None and _is_leaf(tensor):
                 if tensor.requires_grad != self._leaf[0]:
                     tensor.requires_grad_(self._leaf[0])
                 if tensor.grad is not self._leaf[1]:
@@ -244,6 +244,11 @@ class TensorMark:
                 del tensor._backward_hooks[key]  # type: ignore[union-attr]
             if self._version is not None and tensor._version != self._version:
                 torch._C._autograd._unsafe_set_version_counter((tensor,), (self._version,))
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    """`is_leaf` raises for a view that was made under `no_grad`, once it has been written."""
+    return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ An object is *tracked* from when the run first reaches it, which is before the r
 Any untracked object was made by the run itself.
 """
 
+import contextlib
 import enum
 import functools
 import operator
@@ -277,8 +278,9 @@ class Heap:
             namespace = self._namespaces[id(table)]
             if not namespace.is_shared and list(table) != list(namespace.found):
                 table.update({name: table.pop(name) for name in namespace.found})
-        for undo in reversed(self._undo_log):
-            undo()
+        with contextlib.ExitStack() as undos:  # If one fails, the others still run.
+            for undo in self._undo_log:
+                undos.callback(undo)
         for cache in self.caches:
             cache.forget_later_results()
 
