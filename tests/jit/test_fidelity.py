@@ -65,6 +65,20 @@ def test_a_trace_adds_no_decomposition_that_a_module_loading_meanwhile_could_kee
     assert inside == outside
 
 
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_backward_pass_whose_tensors_have_only_derived_sizes(writes):
+    def halves(x, count):
+        if writes:
+            count.add_(1)
+        first, second = x.chunk(2)
+        return first * 2, functional.pad(second, (1, 2)).sin()
+
+    fast = through_jit(halves, dynamic=True)
+    for shape in ((7, 5), (12, 3), (9, 8)):
+        assert_agrees(fast, halves, lambda s=shape: (*random_inputs(*s)(), torch.zeros(())))
+    assert len(fast.specializations) == 1
+
+
 def test_a_backward_pass_that_is_not_told_a_size_from_data():
     def with_loops(x, edges):
         edges = torch.cat([edges[edges > 1], torch.arange(4)])

@@ -160,7 +160,7 @@ class Partition:
     def _why_unsized(self, node: Node) -> str | None:
         """Returns why an operand's sizes cannot be expressed in known symbols, if so.
 
-        A backward pass may get a tensor of `n + 6` rows, and no input that gives `n` itself.
+        A backward pass may get a tensor of `n + 6` rows, and nothing that gives `n` from data.
         """
         if node.target is operator.getitem or node in self._formulas:
             return None

@@ -2,6 +2,7 @@
 
 It would save an input that the function mutates. To recompute something it would also save an input
 or a result that eager does not, and that the caller may therefore change. So it gets copies.
+And it passes on a symbolic size only where that is an input of its own, as Dynamo makes it.
 """
 
 import operator
@@ -16,23 +17,25 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.torch_compat.operators import aten, returns_view
+from ingot.torch_compat.tracers import Symbolic, expression, symbols_in
 
 _OPTIONAL = "ingot_optional_copy"
 
 
 def minimum_cut(joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
     results = _nodes(_outputs(joint)[:num_fwd_outputs])
-    backward = _ancestors([joint.graph.output_node()]) - _ancestors(results)
-    readers = (x for x in backward if x.op != "output" and not _asks_for_size(x))
+    later = _ancestors([joint.graph.output_node()]) - _ancestors(results)
+    readers = (x for x in later if x.op != "output" and not _asks_for_size(x))
     read = {_base(x).name for node in readers for x in node.all_input_nodes}
     _copy_inputs(joint, read | {_base(x).name for x in results})  # A view needs its true base.
     _save_draws(joint)
     _transpose_by_permuting(joint)
-    forward, *rest = partitioners.min_cut_rematerialization_partition(
+    forward, backward, *rest = partitioners.min_cut_rematerialization_partition(
         joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
     )
     _copy_only_what_is_saved(forward, num_fwd_outputs, read)
-    return forward, *rest
+    _save_sizes(forward, backward)
+    return forward, backward, *rest
 
 
 def _copy_inputs(joint: GraphModule, read: Collection[str]) -> None:
@@ -65,6 +68,33 @@ def _copy_only_what_is_saved(forward: GraphModule, count: int, read: Collection[
                 outputs[at] = _copy_of(result, output.prev)
     output.args = (tuple(outputs),)
     forward.recompile()
+
+
+def _save_sizes(forward: GraphModule, backward: GraphModule) -> None:
+    """A backward pass may get tensors of `n + 6` or `n // 2` rows, and none that gives `n`."""
+    given = backward.graph.find_nodes(op="placeholder")
+    numbers = [x for x in given if isinstance(x.meta.get("val"), Symbolic)]
+    missing = {symbol for x in given for symbol in symbols_in(x.meta.get("val"))}
+    missing -= {expression(x.meta["val"]) for x in numbers} | set(_axes_by_size(given))
+    output, inputs = forward.graph.output_node(), forward.graph.find_nodes(op="placeholder")
+    for formula, (tensor, axis) in _axes_by_size(inputs).items():
+        if formula in missing:
+            name = f"size_{formula}"
+            with forward.graph.inserting_before(output):
+                size = forward.graph.call_function(aten.sym_size.int, (tensor, axis), name=name)
+            with backward.graph.inserting_before(given[len(numbers)]):
+                taken = backward.graph.placeholder(name)
+            size.meta["val"] = taken.meta["val"] = tensor.meta["val"].shape[axis]
+            output.args = ((*_outputs(forward), size),)
+    if missing:
+        forward.recompile()
+        backward.recompile()
+
+
+def _axes_by_size(nodes: Iterable[Node]) -> dict[Any, tuple[Node, int]]:
+    """Maps the formula of each size that these tensors have to a tensor and its axis."""
+    tensors = (x for x in nodes if symbols_in(x.meta.get("val")) and torch.is_tensor(x.meta["val"]))
+    return {expression(n): (x, axis) for x in tensors for axis, n in enumerate(x.meta["val"].shape)}
 
 
 def _copy_of(node: Node, after: Node) -> Node:
