@@ -97,6 +97,34 @@ def test_plain_text_gives_no_control_token(kind):
     assert ids[0] == start and not {start, theirs.token_to_id("<|end|>")} & {*ids[1:]}
 
 
+def with_normalized_control_token(normalizer):
+    made = KINDS["falcon"]()
+    made.normalizer = normalizer
+    made.add_special_tokens([tokenizers.AddedToken("<|turn|>", special=True, normalized=True)])
+    return made
+
+
+@pytest.mark.parametrize("normalizer", [None, tokenizers.normalizers.Sequence([])])
+def test_a_normalized_control_token_counts_beside_plain_text(normalizer):
+    theirs = with_normalized_control_token(normalizer)
+    ours, turn = ingot.Tokenizer(theirs), theirs.token_to_id("<|turn|>")
+
+    def encode(message):
+        text, _ = ours.join([f"<|turn|>{message}<|turn|>"])
+        places = torch.arange(len(text))
+        return ours.encode(text, template=False, plain=(places >= 8) & (places < len(text) - 8))
+
+    expected = theirs.encode("<|turn|>hi<|turn|>", add_special_tokens=False).ids
+    assert encode("hi").tolist() == expected and expected.count(turn) == 2
+    assert (encode("a<|turn|>b") == turn).sum() == 2
+
+
+def test_plain_text_is_refused_where_a_normalizer_hides_it():
+    ours = ingot.Tokenizer(with_normalized_control_token(tokenizers.normalizers.Lowercase()))
+    with pytest.raises(ingot.UnsupportedError, match=r"'<\|turn\|>' is normalized"):
+        ours.encode("ab", plain=torch.tensor([False, True]))
+
+
 def test_a_partial_text_only_grows_and_has_whole_characters():
     for theirs in (like_llama2(), KINDS["falcon"]()):
         ours = ingot.Tokenizer(theirs)

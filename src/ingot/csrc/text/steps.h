@@ -65,8 +65,9 @@ typedef struct {
   uint32_t step_count;
   buffer rewritten[MAX_STEPS];
   cutter cut;
-  const uint8_t *text, *plain; /* If not NULL, a flag for each byte that cannot be special. */
-  size_t wanted;               /* The rest of the text does not matter after so many ids. */
+  span text;
+  const uint8_t *plain; /* If not NULL, a flag for each byte that cannot be special. */
+  size_t wanted;        /* The rest of the text does not matter after so many ids. */
   int64_t budget;
 } encoder;
 
@@ -97,10 +98,11 @@ static void split(encoder *self, uint32_t index, span piece, int is_at_start) {
   }
 }
 
-/* Only the first step sees the text itself. Later ones go by what it found for their piece. */
-static int is_plain(const encoder *self, uint32_t index, span piece) {
-  if (index > 0 || !self->plain) return self->cut.is_plain;
-  return memchr(self->plain + (piece.start - self->text), 1, size_of(piece)) != NULL;
+/* A piece that a step has rewritten goes by what was found for the piece that it came from. */
+static int is_plain(const encoder *self, span piece) {
+  size_t at = (uintptr_t)piece.start - (uintptr_t)self->text.start;
+  if (!self->plain || at >= size_of(self->text)) return self->cut.is_plain;
+  return memchr(self->plain + at, 1, size_of(piece)) != NULL;
 }
 
 static int touches_word(const char_table *kinds, span token, span piece) {
@@ -111,7 +113,7 @@ static int touches_word(const char_table *kinds, span token, span piece) {
 
 static void run_between(encoder *self, uint32_t index, span piece, int is_at_start) {
   if (piece.start >= piece.end) return;
-  self->cut.is_plain = is_plain(self, index, piece);
+  self->cut.is_plain = is_plain(self, piece);
   run_step(self, index + 1, piece, is_at_start);
 }
 
@@ -119,11 +121,11 @@ static void split_at_added(encoder *self, uint32_t index, span piece, int is_at_
   const step *own = &self->steps[index];
   const uint8_t *done = piece.start;
   for (const uint8_t *at = piece.start; at < piece.end;) {
-    prefix found = longest_prefix(&own->keys, 0, (span){at, piece.end});
+    prefix found = longest_prefix(&own->keys, (span){at, piece.end});
     span token = {at++, found.end};
     if (found.value == NONE) continue;
     uint32_t id = own->numbers.at[found.value], options = own->text.start[found.value];
-    if (self->cut.known->flags.start[id] & SPECIAL && is_plain(self, index, token)) continue;
+    if (self->cut.known->flags.start[id] & SPECIAL && is_plain(self, token)) continue;
     at = token.end;
     if (options & WHOLE_WORD && touches_word(&own->chars, token, piece)) continue;
     if (options & LEFT)
@@ -184,7 +186,7 @@ static void run_steps(encoder *self, span text) {
   int64_t allowed = ((int64_t)size_of(text) + 16) * MAX_GROWTH;
   self->budget = allowed < INT32_MAX ? allowed : INT32_MAX;
   self->cut.ids.size = self->cut.is_plain = 0;
-  self->text = text.start;
+  self->text = text;
   run_step(self, 0, text, 1);
 }
 

@@ -149,8 +149,8 @@ static inline int next_prefix(const trie *self, prefix *found, const uint8_t *en
 }
 
 /* Its value is NONE if there is none. */
-static prefix longest_prefix(const trie *self, uint32_t node, span text) {
-  prefix found = {node, NONE, text.start};
+static prefix longest_prefix(const trie *self, span text) {
+  prefix found = {0, NONE, text.start};
   while (next_prefix(self, &found, text.end)) {}
   return found;
 }

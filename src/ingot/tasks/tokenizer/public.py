@@ -1,5 +1,6 @@
 """`ingot.Tokenizer`."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from ingot.tasks.sizes import size_from
 from ingot.tasks.tokenizer import characters
 from ingot.tasks.tokenizer.compiling import compile_tokenizer
 from ingot.tasks.tokenizer.library import Tables
+from ingot.tasks.tokenizer.steps import rewritten_special_tokens
 
 _FILE = "tokenizer.json"
 
@@ -61,6 +63,7 @@ class Tokenizer(nn.Module):
             original, name, keeps_end=side == "left", decodes=decodes, cleans_up=cleans_up
         )
         self.tables = Tables(torch.frombuffer(bytearray(tables), dtype=torch.uint8))
+        self._rewritten = rewritten_special_tokens(json.loads(original.to_str()))
         self.max_length = truncation.get("max_length") if max_length == "saved" else max_length
         self.pad_id = getattr(source, "pad_token_id", 0) or (original.padding or {}).get(
             "pad_id", 0
@@ -93,6 +96,11 @@ class Tokenizer(nn.Module):
         self, text: Tensor, lengths: Tensor, *, template: bool = True, plain: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Gives the ids of all texts, which zeros may follow, and the count of each."""
+        if plain is not None and self._rewritten:
+            raise UnsupportedError(
+                f"the special token {self._rewritten[0]!r} is normalized, so it cannot be told "
+                f'from the same text in a message; set its "normalized" to false in {_FILE}'
+            )
         limit = self.max_length or 0
         room = limit * lengths.numel()
         if not limit:

@@ -78,6 +78,13 @@ def step_tables(settings: Settings, normalizer: Any) -> list[bytes]:
     return [tables.number(x.kind) + tables.number(x.options) + x.tables for x in steps]
 
 
+def rewritten_special_tokens(settings: Settings) -> list[str]:
+    """Those that are looked for in a normalizer's result, whose bytes have no flag for plain."""
+    normalizes = any(parts_of(settings["normalizer"], "normalizers"))
+    tokens = settings["added_tokens"] if normalizes else ()
+    return [x["content"] for x in tokens if x["special"] and x["normalized"]]
+
+
 def _rewrites(splitters: Sequence[Settings]) -> bool:
     return any(x["type"] in ("Metaspace", "ByteLevel") for x in splitters)
 
