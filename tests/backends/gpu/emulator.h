@@ -37,8 +37,6 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
-template <class T> static T __ldg(const T *memory) { return *memory; }
-
 static inline unsigned __shfl_xor_sync(unsigned mask, unsigned word, int distance) {
   if (mask != 0xffffffff || IG_WARP != 32) __builtin_trap();
   return __shfl_xor(word, distance);

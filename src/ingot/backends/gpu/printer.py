@@ -56,7 +56,7 @@ def print_grid(
     taken = sorted(symbols & dynamic, key=lambda symbol: symbol.name)
     index = "int64_t" if grid.is_wide else "int"
     parameters = [
-        *(_pointer(x, is_written=x in written) for x in operands),
+        *(_pointer(x, is_written=x in written, may_alias=kernel.overwrites) for x in operands),
         *(f"{index} {syntax.size_name(symbol)}" for symbol in taken),
         "ig_fault *fault, int sites",
     ]
@@ -250,9 +250,9 @@ class _Printer:
         return syntax.size_text(size, name)
 
 
-def _pointer(memory: Memory, is_written: bool) -> str:
-    qualifier = "" if is_written else "const "
-    return f"{qualifier}{memory_type(memory.dtype)} *__restrict__ {memory}"
+def _pointer(memory: Memory, is_written: bool, may_alias: bool) -> str:
+    qualifier, pointer = "" if is_written else "const ", "*" if may_alias else "*__restrict__ "
+    return f"{qualifier}{memory_type(memory.dtype)} {pointer}{memory}"
 
 
 def _applied(op: Elementwise, operands: Sequence[Temp], site: int | None) -> str:

@@ -3,8 +3,6 @@
 
 #define IG_LIBM_H /* Skips libm.h, whose functions are built in here. */
 
-template <class T> static inline T ig_read_only(const T *memory) { return __ldg(memory); }
-
 static inline unsigned ig_exchange(unsigned word, int distance) {
   return __shfl_xor_sync(0xffffffff, word, distance);
 }

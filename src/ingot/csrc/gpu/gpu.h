@@ -38,7 +38,7 @@ template <class A, class B> IG_INLINE auto ig_floor_div(A a, B b) -> decltype(a 
   return a / b - (a % b < 0);
 }
 
-/* Memory. No kernel reads what it writes, so reads may take the read-only path. */
+/* Memory. The compiler takes the read-only path by itself, for a pointer that is restricted. */
 
 template <int BYTES> struct ig_bytes;
 template <> struct ig_bytes<1> { typedef unsigned char type; };
@@ -49,7 +49,7 @@ template <> struct ig_bytes<16> { typedef uint4 type; };
 
 template <int COUNT, class T> IG_INLINE void ig_load(T *local, const T *memory) {
   typedef typename ig_bytes<COUNT * sizeof(T)>::type Wide;
-  const Wide wide = ig_read_only((const Wide *)memory);
+  const Wide wide = *(const Wide *)memory;
   memcpy(local, &wide, sizeof wide);
 }
 

@@ -26,8 +26,6 @@ static inline uint16_t ig_to_float16(float x) { return __builtin_bit_cast(uint16
 
 #endif
 
-template <class T> static inline T ig_read_only(const T *memory) { return *memory; }
-
 static inline unsigned ig_exchange(unsigned word, int distance) {
   return __shfl_xor(word, distance);
 }
