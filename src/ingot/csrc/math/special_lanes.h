@@ -1,4 +1,4 @@
-/* The commonest functions of special.h for vectors. They too compute in double. */
+/* The commonest functions of special.h for vectors, also in double; and nextafter. */
 #pragma once
 
 #include "special.h"

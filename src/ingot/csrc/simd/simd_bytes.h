@@ -15,8 +15,8 @@ typedef uint8_t ig_bytes __attribute__((vector_size(IG_VECTOR_BYTES)));
   __asm__(name " %2, %0" : "=x"(to) : "0"((__typeof__(to))a), "x"(b))
 #endif
 
-/* Rounds to the nearest integer, ties to even. No lane may be NaN, or above 2^22. One that is far
-   below zero stays negative. */
+/* Rounds to the nearest integer, ties to even. No lane may be NaN, or above 2^22. One below -1
+   gives some negative number. */
 IG_INLINE ig_mask ig_nearest(ig_vec x) {
   ig_mask nearest;
 #if IG_X86_BYTES
