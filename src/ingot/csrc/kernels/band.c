@@ -4,8 +4,7 @@
 /* `row -= x_factor * x + y_factor * y`. */
 IG_INLINE void subtract_two(ig_real *row, const ig_real *x, ig_real x_factor, const ig_real *y,
                             ig_real y_factor, int64_t length) {
-  for (int64_t at = 0; at < length; at += IG_LANES) {
-    int count = ig_smaller(length - at, IG_LANES);
+  IG_IN_VECTORS(0, length) {
     ig_vec rest = ig_load_first(row + at, count);
     rest = ig_fma(ig_load_first(x + at, count), ig_splat(-x_factor), rest);
     rest = ig_fma(ig_load_first(y + at, count), ig_splat(-y_factor), rest);

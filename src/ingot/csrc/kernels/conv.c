@@ -223,8 +223,8 @@ ig_gemm *ig_conv_as_gemm(const ig_conv_shape *shape, ig_implicit_gemm *room) {
   room->gemm =
       (ig_gemm){.batch = {1, 1},
                 .groups = shape->groups,
-                .rows = shape->batch * axes[0].output * axes[1].output * axes[2].output,
-                .depth = axes[0].taps * axes[1].taps * axes[2].taps * shape->input_channels,
+                .rows = ig_count_pixels(shape->batch, axes),
+                .depth = ig_count_taps(axes) * shape->input_channels,
                 .columns = shape->output_channels,
                 .left = &room->input,
                 .right = &shape->filter,

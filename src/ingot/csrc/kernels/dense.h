@@ -1,7 +1,8 @@
 /* The building blocks of the factorizations, which work on a row-major copy of their matrix.
 
    They halve it again and again, as Gustavson and Toledo do, so that nearly all the arithmetic is
-   in products. Columns are cut only at multiples of IG_PANEL, so whole vectors may be touched. */
+   in products. Whole vectors are touched, so columns are cut at multiples of IG_PANEL, or else the
+   rows have room to spare. */
 #pragma once
 
 #include "microkernel.h"
@@ -22,11 +23,6 @@ typedef struct {
   const ig_real *at;
   int64_t row, column;
 } ig_strided;
-
-/* An odd number of cache lines, so that a column falls into all the sets of a cache. */
-IG_INLINE int64_t ig_dense_stride(int64_t columns) {
-  return ig_round_up(columns, IG_PANEL) | IG_PANEL;
-}
 
 IG_INLINE ig_dense ig_dense_from(ig_dense m, int64_t row, int64_t column) {
   return (ig_dense){ig_moved(m.at, row * m.stride + column), m.stride};

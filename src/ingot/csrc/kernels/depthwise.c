@@ -289,7 +289,7 @@ void ig_depthwise_divide(const ig_depthwise_shape *shape, const ig_cpu *cpu, ig_
   (void)cpu;
   const ig_conv_axis *axes = shape->axes;
   int64_t lines = shape->batch * axes[0].output * axes[1].output;
-  int64_t taps = axes[0].taps * axes[1].taps * axes[2].taps * shape->group;
+  int64_t taps = ig_count_taps(axes) * shape->group;
   int64_t vectors = lines * axes[2].output * ig_ceil_div(shape->channels, IG_LANES);
   *work = (ig_work){.units = vectors ? lines * ig_ceil_div(axes[2].output, UNIT_PIXELS) : 0,
                     .cost = vectors * (taps + 4) * 2 / 3};

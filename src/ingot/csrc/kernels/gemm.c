@@ -11,10 +11,9 @@ enum { PACK_NONE, PACK_LAST, PACK_ALL };
 /* How the next block of B is prefetched. */
 enum {
   PREFETCH_NONE,
-  PREFETCH_PANELS,
+  PREFETCH_NEXT,
   PREFETCH_ONCE,    /* Panels, of a B that then stays in L2. */
   PREFETCH_COLUMNS, /* A dense transposed strip, which is one stretch of memory. */
-  PREFETCH_ROWS,
   PREFETCH_WIDE /* Row-major, in units many strips wide and blocks a few rows deep. */
 };
 
@@ -69,7 +68,7 @@ static int choose_prefetch(const ig_gemm *gemm, int packing) {
   int large = gemm->depth * gemm->columns > SMALL_MATRIX;
   if (packing != PACK_ALL && gemm->rows <= FEW_ROWS && large) return PREFETCH_WIDE;
   if (gemm->rows <= IG_MR) return PREFETCH_NONE;
-  if (right->column_stride == 1) return PREFETCH_ROWS;
+  if (right->column_stride == 1) return PREFETCH_NEXT;
   int dense = right->row_stride == 1 && right->column_stride == gemm->depth;
   return dense ? PREFETCH_COLUMNS : PREFETCH_NONE;
 }
@@ -126,7 +125,7 @@ static void block_prepacked(const ig_gemm *gemm, const ig_cpu *cpu, int divides_
   int stays = gemm->groups * gemm->depth * columns <= ig_l2_reals(cpu, 4);
   blocking[PREFETCH] = gemm->rows <= IG_MR ? PREFETCH_NONE
                        : stays             ? PREFETCH_ONCE
-                                           : PREFETCH_PANELS;
+                                           : PREFETCH_NEXT;
 }
 
 /* Shrinks MC from `limit`, while that is cheap, until the threads get equal shares. */
@@ -265,11 +264,8 @@ static ig_block block_ahead(const job *j, int64_t from, int64_t column, int64_t 
 static void aim_prefetch(const job *j, int64_t from, int64_t column, ig_tile *tile) {
   int prefetch = j->blocking[PREFETCH];
   tile->ahead = tile->period = 0;
-  if (prefetch == PREFETCH_PANELS || (prefetch == PREFETCH_ONCE && !j->has_read_right)) {
+  if (prefetch == PREFETCH_NEXT || (prefetch == PREFETCH_ONCE && !j->has_read_right)) {
     ig_block next = block_ahead(j, from, column, j->blocking[STRIP]);
-    ig_aim_prefetch(tile, (uintptr_t)next.start, next.row_bytes, j->rows);
-  } else if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_ROWS) {
-    ig_block next = block_ahead(j, from, column, IG_STRIP);
     ig_aim_prefetch(tile, (uintptr_t)next.start, next.row_bytes, j->rows);
   } else if (IG_PLAIN_WEIGHTS && prefetch == PREFETCH_COLUMNS) {
     ig_block next = right_block(j, &j->next, 0, 0, IG_STRIP);

@@ -69,7 +69,7 @@ IG_INLINE void copy_row(const ig_real *from, int64_t columns, ig_real *to) {
 }
 
 void ig_pack_block(const ig_block *block, ig_real *to, int64_t stride) {
-  int is_dense = block->column_bytes == sizeof(ig_real) && block->panel_bytes == IG_PANEL_ROW_BYTES;
+  int is_dense = block->column_bytes == sizeof(ig_real);
   if (is_dense && block->format == IG_REAL && block->columns > IG_PANEL) {
     for (int64_t row = 0; row < block->rows; row++)
       copy_row((const ig_real *)(block->start + row * block->row_bytes), block->columns,
@@ -82,9 +82,7 @@ void ig_pack_block(const ig_block *block, ig_real *to, int64_t stride) {
   int64_t band = transposed ? block->rows : 8;
   for (int64_t row = 0; row < block->rows; row += band) {
     for (int64_t column = 0; column < block->columns; column += IG_LANES) {
-      const char *from = block->start + row * block->row_bytes +
-                         column / IG_PANEL * block->panel_bytes +
-                         column % IG_PANEL * block->column_bytes;
+      const char *from = block->start + row * block->row_bytes + column * block->column_bytes;
       int columns = ig_smaller(block->columns - column, IG_LANES);
       if (transposed) transpose_columns(block, from, columns, to + column, stride);
       else

@@ -12,7 +12,7 @@ typedef struct {
 static ig_gemm *as_gemm(const ig_integer_conv_shape *shape, room *own) {
   const ig_conv_axis *axes = shape->axes;
   int64_t channels = shape->input_channels / 4;
-  int64_t depth = axes[0].taps * axes[1].taps * axes[2].taps * channels;
+  int64_t depth = ig_count_taps(axes) * channels;
   own->in_words = (ig_conv_shape){
       .batch = shape->batch,
       .batch_stride = shape->batch_stride / 4,

@@ -1,8 +1,8 @@
 /* Depthwise convolution of bytes, on the dot product of words.
 
    The input lines under a line of the output are interleaved, four at a time, so that a word holds
-   one channel of a column of taps. One instruction then takes that whole column. A filter of 3 by 3
-   stays in registers and slides along the lines; for any other the words go through scratch. */
+   one channel of a column of taps. One instruction then takes that whole column. Where `can_slide`
+   holds, the filter stays in registers; otherwise the words go through scratch. */
 #include "formats.h"
 
 #if !IG_NO_VECTORS

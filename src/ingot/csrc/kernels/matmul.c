@@ -7,7 +7,7 @@ typedef enum {
   DOTS     /* Both operands are dense along K, and one is too thin to repay packing. */
 } method;
 
-#define ROW_UNIT 128 /* The columns in a unit of ONE_ROW. */
+#define ROW_UNIT 128 /* The most columns in a unit of ONE_ROW. */
 /* With more weights than this, ONE_ROW is memory-bound, and smaller units balance better. */
 #define STREAMED_SIZE 65536
 #define DOTS_THIN 4 /* The most rows or columns that count as thin. */

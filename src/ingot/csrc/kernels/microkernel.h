@@ -56,8 +56,8 @@ typedef struct {
   uintptr_t ahead, ahead_step, period;
 } ig_tile;
 
-/* Each accumulator starts from zero and takes its terms in the order of the spans, whatever the
-   block's shape. The old C is added last, so that rounding errors do not pile up over blocks. */
+/* Each accumulator takes its terms in the order of the spans, whatever the block's shape. The old
+   C is added last, so that rounding errors do not pile up over blocks. */
 #define ig_microkernel IG_TYPED_LINK_NAME(microkernel)
 void ig_microkernel(ig_tile *tile);
 
@@ -122,7 +122,8 @@ IG_INLINE ig_block ig_real_block(const ig_real *start, int64_t rows, int64_t col
                     column_stride * size, column_stride * IG_PANEL_ROW_BYTES};
 }
 
-/* Packs a block as rows of reals that are `stride` apart, padded with zeros to whole vectors. */
+/* Packs a block that is not in panels as rows of reals that are `stride` apart, padded with zeros
+   to whole vectors. */
 #define ig_pack_block IG_TYPED_LINK_NAME(pack_block)
 void ig_pack_block(const ig_block *block, ig_real *to, int64_t stride);
 

@@ -39,7 +39,7 @@ IG_INLINE void ig_word_step(ig_sums sum, const float *const left[IG_MR], int64_t
   }
 }
 
-/* Like `ig_end_round` for each row in so many bytes of B, but it skips the rounds that only wait. */
+/* Like `ig_end_round` for each row in so many bytes of B, but skips the rounds that only wait. */
 IG_INLINE void ig_end_steps(ig_prefetcher *next, const ig_tile *tile, int64_t panel_bytes, int rows,
                             int vectors, uintptr_t bytes) {
   uintptr_t steps = bytes / IG_PANEL_ROW_BYTES;

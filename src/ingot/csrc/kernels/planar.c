@@ -28,8 +28,7 @@ static layout lay_out(const ig_planar_shape *shape, int64_t lines, int64_t pixel
   layout s = {.copies = shares ? 1 : across->taps,
               .lines = (lines - 1) * down->step + down->taps,
               .length = pixels + (shares ? (across->taps - 1) * across->dilation : 0)};
-  /* An odd number of cache lines spreads the rows over the cache's sets. */
-  s.pitch = ig_round_up(s.length + IG_LANES, IG_PANEL) | IG_PANEL;
+  s.pitch = ig_dense_stride(s.length + IG_LANES);
   s.line_size = shape->input_channels * s.pitch;
   s.copy_size = s.lines * s.line_size;
   s.size = s.copies * s.copy_size;

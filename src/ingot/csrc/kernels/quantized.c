@@ -101,7 +101,7 @@ static const float *im2col_row(const ig_quantized_shape *shape, const float *inp
   int64_t start[3], channels = shape->input_channels;
   for (int a = 2; a >= 0; a--)
     start[a] = ig_split_digit(&row, axes[a].output) * axes[a].step - axes[a].padding;
-  int single = axes[0].taps * axes[1].taps * axes[2].taps == 1;
+  int single = ig_count_taps(axes) == 1;
   float *to = buffer;
   for (int64_t z = 0; z < axes[0].taps; z++)
     for (int64_t y = 0; y < axes[1].taps; y++)
@@ -185,18 +185,17 @@ static void multiply_rounded(void *state, const float *input, int64_t row, int64
 static void start_job(const ig_quantized_shape *shape, job *j) {
   const ig_conv_axis *axes = shape->axes;
   grouping group = grouping_of(shape->rounding);
-  int64_t depth = axes[0].taps * axes[1].taps * axes[2].taps * shape->input_channels;
+  int64_t depth = ig_count_taps(axes) * shape->input_channels;
   int64_t words = ig_ceil_div(depth, group.inputs) * group.left_words;
   int64_t rest = is_fine(shape->rounding) ? words : 0;
   *j = (job){.shape = shape,
              .group = group,
              .depth = depth,
-             /* An odd number of cache lines keeps the rows in different sets. */
-             .stride = ig_round_up(words + rest, 16) | 16,
+             .stride = ig_dense_stride(words + rest),
              .rest = rest,
              .gemm = {.batch = {1, 1},
                       .groups = 1,
-                      .rows = shape->batch * axes[0].output * axes[1].output * axes[2].output,
+                      .rows = ig_count_pixels(shape->batch, axes),
                       .depth = ig_quantized_rows(shape->rounding, depth),
                       .columns = shape->output_channels,
                       .left = &j->left,

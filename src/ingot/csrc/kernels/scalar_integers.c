@@ -124,14 +124,6 @@ static __attribute__((noinline)) void list_taps(cursor *c, const uint8_t **pixel
   if (a < 0) c->image = (const uint8_t *)((uintptr_t)c->image + c->batch_stride);
 }
 
-static size_t count_taps(const ig_conv_axis *axes) {
-  return (size_t)axes[0].taps * (size_t)axes[1].taps * (size_t)axes[2].taps;
-}
-
-static int64_t count_pixels(int64_t batch, const ig_conv_axis *axes) {
-  return batch * axes[0].output * axes[1].output * axes[2].output;
-}
-
 /* Widens the patches of a tile's pixels, once for all the columns. */
 static __attribute__((noinline)) void widen(const uint8_t *const *pixels, size_t taps, size_t first,
                                             size_t channels, halves *to) {
@@ -184,7 +176,7 @@ static __attribute__((noinline)) void multiply_panel(panel *own) {
 
 void ig_integer_conv_divide(const ig_integer_conv_shape *shape, const ig_cpu *cpu, ig_work *work) {
   (void)cpu;
-  int64_t taps = count_taps(shape->axes), pixels = count_pixels(shape->batch, shape->axes);
+  int64_t taps = ig_count_taps(shape->axes), pixels = ig_count_pixels(shape->batch, shape->axes);
   *work = (ig_work){
       .units = pixels,
       .cost = pixels * taps * shape->groups * shape->input_channels * shape->output_channels,
@@ -196,7 +188,7 @@ void ig_integer_conv_band(const ig_integer_conv_shape *shape, const uint8_t *inp
                           const int32_t *totals, const uint8_t *border, ig_epilogue *epilogue,
                           const ig_call *call, int64_t first_row, int64_t end_row, void *scratch) {
   (void)totals;
-  size_t taps = count_taps(shape->axes), channels = shape->input_channels;
+  size_t taps = ig_count_taps(shape->axes), channels = shape->input_channels;
   size_t words = taps * channels / 4, outputs = shape->output_channels;
   halves *left = scratch;
   const uint8_t **pixels = (const uint8_t **)(left + PIXELS * words);
@@ -275,7 +267,7 @@ static __attribute__((noinline)) void convolve_channels(const tap *taps, const t
 void ig_integer_depthwise_divide(const ig_integer_depthwise_shape *shape, const ig_cpu *cpu,
                                  ig_work *work) {
   (void)cpu;
-  int64_t taps = count_taps(shape->axes), pixels = count_pixels(shape->batch, shape->axes);
+  int64_t taps = ig_count_taps(shape->axes), pixels = ig_count_pixels(shape->batch, shape->axes);
   *work = (ig_work){
       .units = pixels, .cost = 4 * pixels * taps * shape->channels, .scratch = taps * sizeof(tap)};
 }
@@ -286,7 +278,7 @@ void ig_integer_depthwise_band(const ig_integer_depthwise_shape *shape, const ui
                                const ig_call *call, int64_t first_row, int64_t end_row,
                                void *scratch) {
   const ig_scaling scaling = {.scales = scales, .biases = biases, .totals = totals};
-  size_t count = count_taps(shape->axes), across = shape->axes[2].taps, stride = 0;
+  size_t count = ig_count_taps(shape->axes), across = shape->axes[2].taps, stride = 0;
   size_t channels = shape->channels, padded = (channels + IG_PANEL - 1) / IG_PANEL * IG_PANEL;
   tap *taps = scratch;
   for (size_t at = 0, outer = 0; at < count; outer = ++at / across)

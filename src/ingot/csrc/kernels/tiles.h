@@ -159,3 +159,16 @@ IG_INLINE int64_t ig_first_pixel(const ig_conv_axis *axis, int64_t pixels, int64
 IG_INLINE int ig_is_inside(const ig_conv_axis *axis, int64_t coordinate) {
   return (uint64_t)coordinate < (uint64_t)axis->input;
 }
+
+/* An odd number of cache lines, so that a column falls into all the sets of a cache. */
+IG_INLINE int64_t ig_dense_stride(int64_t columns) {
+  return ig_round_up(columns, IG_PANEL) | IG_PANEL;
+}
+
+IG_INLINE int64_t ig_count_taps(const ig_conv_axis *axes) {
+  return axes[0].taps * axes[1].taps * axes[2].taps;
+}
+
+IG_INLINE int64_t ig_count_pixels(int64_t batch, const ig_conv_axis *axes) {
+  return batch * axes[0].output * axes[1].output * axes[2].output;
+}
