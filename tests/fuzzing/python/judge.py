@@ -179,13 +179,15 @@ def through_dynamo(file, expected):
     try:
         run(counting)
     except Exception as error:
-        try:
-            # Any back end that differentiates a graph frees all of it in one backward pass.
-            run("aot_eager" if "a second time" in str(error) else "eager")
-        except Exception as own:
-            # A later fault of Dynamo's does not excuse an earlier one of Ingot's.
-            if fault_site(own) == fault_site(error):
-                return Verdict(DYNAMO, str(own))
+        # The second has AOTAutograd's guards too, and frees a whole graph in one backward pass.
+        has_raised = "a second time" in str(error) or not isinstance(error, DifferenceError)
+        for backend in ("eager", "aot_eager") if has_raised else ("eager",):
+            try:
+                run(backend)
+            except Exception as own:
+                # A later fault of Dynamo's does not excuse an earlier one of Ingot's.
+                if fault_site(own) == fault_site(error):
+                    return Verdict(DYNAMO, str(own))
         raise
     finally:
         logger.removeFilter(note)
