@@ -442,3 +442,29 @@ def test_a_function_whose_source_is_gone_or_edited_is_refused(tmp_path):
     for function in module.f, scope["f"]:
         with pytest.raises(ingot.UnsupportedError, match=r":2.*source is missing or has been edit"):
             import_source(function, (UP,))
+
+
+def operator_then_branch(x):
+    (y,) = torch.while_loop(lambda y: y.sum() < 9, lambda y: (y + 2,), (x,))
+    return y * 2 if y[0] > 3 else y
+
+
+def operator_in_a_branch(x):
+    y = x * 1
+    if x[0] > 0:
+        y.add_(1)
+        y = torch.cond(y.sum() > 10, lambda a: a * y, lambda a: a - y, (x,))
+    return y
+
+
+def operator_in_a_loop(x):
+    while x.sum() < 20:
+        x = torch.cond(x[0] > 4, lambda a: a + 3, lambda a: a + 1, (x,))
+    return x
+
+
+@pytest.mark.parametrize(
+    "program", [operator_then_branch, operator_in_a_branch, operator_in_a_loop]
+)
+def test_pytorchs_own_control_flow_mixes_with_pythons(program):
+    agrees(program, [UP, DOWN, UP * 4])

@@ -227,6 +227,8 @@ class TensorLog(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # `torch.cond` comes again, as one operator.
+            return func(*args, **kwargs)
         operands, name = leaves([args, list(kwargs.values())]), getattr(func, "__name__", "")
         given = [x for x in operands if isinstance(x, Tensor)]
         for tensor in given:
