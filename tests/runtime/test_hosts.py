@@ -1,6 +1,7 @@
 """A model as a guest in a process: its threads, signals, floating-point mode and quotas."""
 
 import asyncio
+import contextlib
 import os
 import re
 import signal
@@ -143,6 +144,37 @@ def test_other_handlers_wait_until_the_state_is_whole():
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert len(saved) == 1
+
+
+@pytest.mark.parametrize("outcome", ["is trimmed", "outgrows its room", "is an error"])
+def test_a_waiting_handler_saves_the_state_whatever_follows_the_run(outcome):
+    def counted(x, end, length):
+        count = count_to(x, end)
+        if length < 0:
+            raise ValueError("no length")
+        marks = torch.zeros((length + count - end).item())
+        return marks + total.add_(count)
+
+    total, zero, saved = torch.tensor(0), torch.tensor(0), []
+    model = ingot.compile(counted, (zero, zero + 4, zero + 3))
+    length = {"is trimmed": 3, "outgrows its room": 1000, "is an error": -1}[outcome]
+    before = signal.signal(signal.SIGUSR1, lambda *_: saved.append(try_to_save()))
+
+    def try_to_save():
+        with contextlib.suppress(ingot.IngotError):  # A failed run may leave no state to save.
+            return model.save_state()
+
+    try:
+        (timer := threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGUSR1))).start()
+        if length < 0:
+            with pytest.raises(Exception, match="no length"):
+                model(zero, zero + 20_000_000, zero + length)
+        else:
+            assert model(zero, zero + 20_000_000, zero + length).tolist() == [20_000_000] * length
+        timer.join()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(saved) == 1 and (saved[0] or length < 0)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

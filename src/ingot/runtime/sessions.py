@@ -108,8 +108,9 @@ class Sessions:
         self._pools: dict[int, Threads | None] = {}  # Every session, with the pool that it uses.
         self._detached: list[int] = []  # Sessions that are still to be given their threads.
         self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self.paused: set[int] | None = set() if program.has_state else None
-        """The thread that holds the only session, while its run waits on a signal handler."""
+        self.paused: dict[int, int | None] | None = {} if program.has_state else None
+        """The thread that holds the only session while a signal handler can run in it. It maps to
+        the session if the state is whole, so that the handler may save it, or else to None."""
         if program.has_state:
             self.take, self.give = self._waiting.get_nowait, self._waiting.put
         else:
@@ -227,8 +228,13 @@ class Sessions:
 
     @contextlib.contextmanager
     def _one_session(self) -> Iterator[int]:
-        session = self.acquire()
+        paused, thread = {} if self.paused is None else self.paused, threading.get_ident()
+        if held := paused.get(thread):
+            yield held
+            return
+        session = paused[thread] = self.acquire()
         try:
             yield session
         finally:
+            paused.clear()
             self.give(session)

@@ -180,16 +180,22 @@ static int call_handler_of_sigint(void) {
   return status;
 }
 
+/* Enters this thread in `Sessions.paused`, and returns -1 on an exception. */
+static int pause_call(PyObject *paused, PyObject *session) {
+  PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+  int status = thread ? PyDict_SetItem(paused, thread, session) : -1;
+  Py_XDECREF(thread);
+  return status;
+}
+
 /* Runs pending signal handlers, and returns -1 if one raised. A model's state is half updated
    during a run, and a handler may want to use it, say to save it on SIGTERM. So for a model with
    state, only SIGINT makes handlers run before the run ends. */
 static int run_handlers(PyObject *paused) {
   if (paused == Py_None) return PyErr_CheckSignals();
   if (!PyOS_InterruptOccurred()) return 0; /* This clears the signal. */
-  PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
-  int status = !thread || PySet_Add(paused, thread) ? -1 : call_handler_of_sigint();
-  PySet_Clear(paused);
-  Py_XDECREF(thread);
+  int status = pause_call(paused, Py_None) ? -1 : call_handler_of_sigint();
+  PyDict_Clear(paused);
   return status;
 }
 
@@ -246,38 +252,51 @@ static PyObject *trimmed(const caller *entry, PyObject *results, const ingot_ten
   return results;
 }
 
+/* Signal handlers can run within `allocate`. The state is whole then, so they may use it. */
+static PyObject *outputs_in(const caller *entry, PyObject *session, PyObject *allocate,
+                            ingot_tensor *outputs) {
+  if (!allocate || entry->paused == Py_None) return new_outputs(entry, allocate, outputs);
+  if (pause_call(entry->paused, session)) return NULL;
+  PyObject *results = new_outputs(entry, allocate, outputs);
+  PyDict_Clear(entry->paused);
+  return results;
+}
+
 /* `ports` holds the inputs and then the outputs. `allocate` says who makes the outputs: it is a
-   Python function, NULL for NumPy, or None if they exist already. */
-static PyObject *run_in(const caller *entry, void *session, ingot_tensor *ports,
-                        PyObject *allocate) {
+   Python function, NULL for NumPy, or None if they exist already. NULL is returned for an exception
+   or for a `*status` that is an error. */
+static PyObject *run_in(const caller *entry, PyObject *session, ingot_tensor *ports,
+                        PyObject *allocate, ingot_status *status, ingot_error *error) {
   ingot_tensor *outputs = ports + entry->input_count;
+  void *address = PyLong_AsVoidPtr(session);
   int has_outputs = allocate == Py_None, is_done = 0;
-  ingot_error error;
-  ingot_status status = INGOT_OK;
-  if (!has_outputs)
-    status = entry->output_shapes(session, entry->index, ports, entry->input_count, outputs,
-                                  entry->output_count, &error);
-  while (!status) {
-    PyObject *results = has_outputs ? Py_NewRef(Py_None) : new_outputs(entry, allocate, outputs);
+  *status = has_outputs ? INGOT_OK
+                        : entry->output_shapes(address, entry->index, ports, entry->input_count,
+                                               outputs, entry->output_count, error);
+  while (!*status) {
+    PyObject *results =
+        has_outputs ? Py_NewRef(Py_None) : outputs_in(entry, session, allocate, outputs);
     if (!results) return NULL;
     for (int i = 0; allocate && !entry->run_sized && i < entry->output_count; i++)
       advise_huge_pages(&outputs[i]);
-    status = run_detached(entry, session, ports, &is_done, &error);
-    if (!status && is_done)
-      return entry->run_sized && !has_outputs ? trimmed(entry, results, outputs) : results;
+    *status = run_detached(entry, address, ports, &is_done, error);
+    if (!*status && is_done) return results;
     Py_DECREF(results);
   }
-  return PyErr_Occurred() ? NULL : raise_status(entry, status, &error);
+  return NULL;
 }
 
-/* Borrows a session for the run, as the docstring of `Sessions` describes. */
+/* Borrows a session for the run, as the docstring of `Sessions` describes. It is given back before
+   any more Python runs, since the handlers that have waited then run too. */
 static PyObject *run_in_session(const caller *entry, ingot_tensor *ports, PyObject *allocate) {
   PyObject *session = PyObject_CallNoArgs(entry->take);
   if (!session) {
     PyErr_Clear();
     if (!(session = PyObject_CallNoArgs(entry->acquire))) return NULL;
   }
-  PyObject *results = run_in(entry, PyLong_AsVoidPtr(session), ports, allocate);
+  ingot_status status;
+  ingot_error error;
+  PyObject *results = run_in(entry, session, ports, allocate, &status, &error);
 
   PyObject *type, *value, *traceback;
   if (!results) PyErr_Fetch(&type, &value, &traceback);
@@ -288,7 +307,9 @@ static PyObject *run_in_session(const caller *entry, ingot_tensor *ports, PyObje
     Py_CLEAR(results);
   Py_XDECREF(given);
   Py_DECREF(session);
-  return results;
+  if (!results) return PyErr_Occurred() ? NULL : raise_status(entry, status, &error);
+  int has_spare_room = entry->run_sized && allocate != Py_None;
+  return has_spare_room ? trimmed(entry, results, ports + entry->input_count) : results;
 }
 
 /* With `allocate`, the inputs are views. With NULL they may be anything, and the result is None
