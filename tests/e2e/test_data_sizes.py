@@ -178,3 +178,13 @@ def test_a_runtime_without_the_feature_links_unoptimized(tmp_path):
     assert not execute(["runtime", "-o", str(tmp_path)])
     sources = [*COMPILE_FLAGS, "-O0", "-fPIC", *tmp_path.glob("src/*.c")]
     kit.run("cc", "-shared", "-Wl,--no-undefined", *sources, "-lm", "-pthread", cwd=tmp_path)
+
+
+def test_room_that_grew_for_other_shapes_is_given_up():
+    def table(x, n):
+        return x[:, None] + torch.arange(n.item())
+
+    rows = {0: torch.export.Dim("rows")}
+    model = ingot.compile(table, (torch.rand(3), torch.tensor(4)), dynamic_shapes=(rows, None))
+    for x, n in ((torch.rand(1), 10**7), (torch.rand(100_000), 2), (torch.rand(1), 10**7)):
+        assert torch.equal(model(x, torch.tensor(n)), table(x, torch.tensor(n)))

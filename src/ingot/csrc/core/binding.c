@@ -239,6 +239,9 @@ static ingot_status rebind(ig_session *session, ig_binding *binding, const ingot
 
   if (IG_DATA_SIZES_OF(entry)) {
     binding->shared_scratch_bytes = 0;
+    /* Limits that were raised for other shapes can be far too much room for these. */
+    if (!session->outgrown_size && bytes_at(binding, inputs, 2) > IG_AMPLE_BYTES)
+      memset(binding->limits, 0, entry->data_sizes->limit_count * sizeof *binding->limits);
     choose_first_limit(binding, inputs);
     binding->is_ample = has_ample_room(binding, inputs);
   }

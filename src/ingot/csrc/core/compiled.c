@@ -18,7 +18,7 @@ IG_COLD ingot_status ig_open_program(int variant, ig_section hash, ig_section pl
 IG_COLD void ig_close_program(const ig_program *program) { (void)program; }
 
 IG_COLD const char *ig_violated(ig_binding *binding) {
-  return binding->entry->violated ? binding->entry->violated(binding->sizes) : NULL;
+  return binding->entry->violated(binding->sizes);
 }
 
 IG_COLD int64_t ig_measure(ig_binding *binding) {

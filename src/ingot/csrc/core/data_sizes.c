@@ -88,8 +88,9 @@ IG_COLD ingot_status ig_grow(ig_session *session, int index, const ingot_tensor 
   ig_binding *outgrown = *binding;
   const ig_entry *entry = outgrown->entry;
   long long size = session->outgrown_size;
-  session->outgrown_size = session->unfinished = outgrown->bound = 0;
+  session->unfinished = outgrown->bound = 0;
   ingot_status status = ig_bind(session, index, inputs, entry->input_count, binding, NULL);
+  session->outgrown_size = 0;
   if (status || *binding != outgrown || ig_bound_bytes(*binding) > IG_MOST_DATA_BYTES) {
     status = ig_report(error, INGOT_ERROR_RUN,
                        "a size from the data is %lld, which needs more than the limit of %lld "

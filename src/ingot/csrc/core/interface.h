@@ -54,14 +54,14 @@ int IG_PUBLIC(seed)(IG_PUBLIC(session) *session, uint64_t seed);
 ingot_status IG_PUBLIC(output_shapes)(
     IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
     ingot_tensor *outputs, int output_count, ingot_error *error);
-/* Writes to the outputs' data. It allocates only if the workspace has to grow. */
+/* Writes to the outputs' data. It allocates only if the workspace or its scratch has to grow. */
 ingot_status IG_PUBLIC(run)(
     IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
     const ingot_tensor *outputs, int output_count, ingot_error *error);
 /* As `run`, which refuses an entry point if its outputs' sizes depend on the data. For those,
    `output_shapes` gives the room to allocate. If this sets `*is_done`, each output now has its true
    shape, and is dense at the start of its memory. If not, the outputs were too small, and the run
-   has changed nothing but their shapes: allocate for those, and call it again. */
+   has changed nothing but them: allocate for their new shapes, and call it again. */
 ingot_status IG_PUBLIC(run_sized)(
     IG_PUBLIC(session) *session, int entry, const ingot_tensor *inputs, int input_count,
     ingot_tensor *outputs, int output_count, int *is_done, ingot_error *error);

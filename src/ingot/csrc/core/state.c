@@ -23,7 +23,7 @@ static void **handle(const ig_session *session, int object) {
 
 /* An object's record is its length, padded to INGOT_ALIGNMENT, and what get_state wrote. */
 static size_t record_bytes(size_t length) {
-  return (length + 2 * INGOT_ALIGNMENT - 1) / INGOT_ALIGNMENT * INGOT_ALIGNMENT;
+  return INGOT_ALIGNMENT + ig_aligned(length);
 }
 
 static size_t saved_length(const ig_session *session, int object) {
