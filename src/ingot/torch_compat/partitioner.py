@@ -30,12 +30,12 @@ def minimum_cut(joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: 
     _copy_inputs(joint, read | {_base(x).name for x in results})  # A view needs its true base.
     _save_draws(joint)
     _transpose_by_permuting(joint)
-    forward, backward, *rest = partitioners.min_cut_rematerialization_partition(
+    forward, backward = partitioners.min_cut_rematerialization_partition(
         joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
     )
     _copy_only_what_is_saved(forward, num_fwd_outputs, read)
     _save_sizes(forward, backward)
-    return forward, backward, *rest
+    return forward, backward
 
 
 def _copy_inputs(joint: GraphModule, read: Collection[str]) -> None:
