@@ -76,7 +76,8 @@ def main(arguments: list[str] | None = None) -> int:
     print(report.as_markdown(results, description))
     if options.chart:
         chart.draw(results, options.chart)
-    return 1 if report.failures(results) else 0
+    # That a peer fails, as OpenVINO does in float64, is a finding, and is in the report.
+    return any(result.outcomes[name].failure for result in results for name in options.ours)
 
 
 if __name__ == "__main__":
