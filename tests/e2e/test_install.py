@@ -13,6 +13,7 @@ import torch
 
 import ingot
 from tests.helpers.paths import ROOT
+from tests.helpers.support import exports_objects
 from tests.helpers.sweeps import sampled
 from tests.helpers.tasks import SIZES, saved
 
@@ -42,6 +43,7 @@ def repository(tmp_path):
 
 
 @pytest.mark.slow
+@exports_objects
 @pytest.mark.parametrize("way", sampled(["git", "wheel"], 2))
 def test_an_installed_ingot_builds_and_runs(way, repository, tmp_path):
     requirement = f"git+{repository.as_uri()}"
